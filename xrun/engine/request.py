@@ -1,0 +1,29 @@
+"""What goes into the engine and what comes out, as token ids."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xrun.sampling import Sampling
+
+# "length" is max_tokens; "context" is the end of the context window.
+Finish = Literal["stop", "length", "context", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None  # None runs until the context ends
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """What one step did for one request. A prefill chunk before the last brings no tokens."""
+
+    request_id: int
+    tokens: tuple[int, ...] = ()  # a final stop token included
+    prefilled: int = 0  # prompt tokens that this step read
+    cached: int = 0  # prompt tokens that needed no reading, on the request's first update
+    finish: Finish | None = None
+    error: str | None = None  # the cause and the fix, when finish is "error"

@@ -1,0 +1,31 @@
+"""Errors that name a cause and a fix. Each carries the exit code that the command line uses."""
+
+
+class XrunError(Exception):
+    """Base of every error that xrun raises on purpose."""
+
+    exit_code = 1
+
+
+class UsageError(XrunError):
+    """A bad option or input, such as a prompt that is too long."""
+
+    exit_code = 2
+
+
+class ModelError(XrunError):
+    """The model cannot run here as asked: unsupported, damaged, not found or too large."""
+
+    exit_code = 3
+
+
+class RunError(XrunError):
+    """A fault while running, such as non-finite values or output that cannot be written."""
+
+    exit_code = 4
+
+
+class IncompleteError(XrunError):
+    """The run ended without a whole answer."""
+
+    exit_code = 5

@@ -1,0 +1,25 @@
+"""What the user asks of the engine. The plan turns these wishes into decisions."""
+
+from dataclasses import dataclass
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """Engine settings under vLLM's names. None leaves the choice to the plan."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    device: str = "auto"
+    backend: str = "sycl"
+    dtype: str = "auto"
+    quantization: str = "auto"
+    group_size: int | None = None
+    kv_cache_dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 64
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
