@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.tiny import write_tiny
+
+# Compiled kernels outlive a test run, but stay out of the user's own cache.
+os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
+# transformers' bars would land in the captured output of whichever test first asks for a model.
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.pop("XRUN_MODEL", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` gives a checkpoint folder. Tests share it: copy before editing."""
+    folders = {}
+
+    def get(family, **options):
+        key = repr((family, sorted(options.items())))
+        if key not in folders:
+            folders[key] = write_tiny(tmp_path_factory.mktemp(family), family, **options)
+        return folders[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,187 @@
+"""Tiny checkpoints of each family, written by transformers.
+
+They keep real head sizes and head ratios, and every parameter is randomised widely enough that a
+wrong rotary table, a skipped norm or a dropped bias changes the logits.
+"""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+
+END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2
+# Odd, and larger than the tokenizer, as real vocabularies are padded beyond theirs.
+VOCAB_SIZE = 515
+
+COMMON = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": 4096,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": TURN_END,
+    "pad_token_id": None,
+}
+
+# To add a family, add its config here. `omit` names keys that its real config.json lacks.
+FAMILIES = {
+    "llama": {
+        "model_type": "llama",
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "hidden_size": 192,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100000.0},
+    },
+    "llama3": {
+        "model_type": "llama",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "hidden_size": 256,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "eos_token_id": [END_OF_TEXT, TURN_START, TURN_END],
+        # A short original context puts frequencies in all three bands within a short prompt.
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+        "omit": ["head_dim"],
+    },
+    "yarn": {
+        "model_type": "llama",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 50000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+        },
+    },
+    "qwen2": {
+        "model_type": "qwen2",
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    },
+}
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
+    "{% if enable_thinking is defined and not enable_thinking %}"
+    "{{ '<think>\\n\\n</think>\\n\\n' }}"
+    "{% endif %}{% endif %}"
+)
+
+CORPUS = """
+system: You are a helpful assistant. user: Why is the sky blue? assistant: Hello there!
+Sunlight holds every colour, and the air scatters short waves more strongly than long ones, so blue
+light reaches the eye from all directions. In the evening the light crosses much more atmosphere,
+and what remains is red and orange. The quick brown fox jumps over the lazy dog, then stops to
+think about the question before giving an answer. One, two, three, four, five: 12345 67890.
+def main(): return sum(number for number in range(100))  # café, naïve, 你好, 世界, 🙂
+"""
+
+
+def write_tiny(
+    folder, family, *, dtype=torch.float32, seed=0, max_shard_size=None, **config_overrides
+):
+    """Write a whole checkpoint, tokenizer included, and return its folder."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = Path(folder)
+    settings = copy.deepcopy(COMMON | FAMILIES[family] | config_overrides)
+    omitted = [key for key in settings.pop("omit", []) if key not in config_overrides]
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    randomise(model, seed)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size or "1GB")
+    write_tokenizer(folder)
+    edit_config(folder, remove=omitted)
+    return folder
+
+
+@torch.no_grad()
+def randomise(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("bias"):
+            parameter.copy_(0.5 * noise)
+        elif parameter.ndim == 1:
+            parameter.copy_(1 + 0.3 * noise)
+        else:
+            # A gain above 1 sharpens attention, and keeps a tied head from echoing its input.
+            parameter.copy_(1.5 * noise / parameter.shape[-1] ** 0.5)
+
+
+def write_tokenizer(folder):
+    """Train a byte-level BPE, which takes milliseconds and always gives the same merges."""
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 5,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def edit_config(folder, *, remove=(), **changes):
+    """Change config.json in place. Use it on a copy, never on the `tiny` fixture's folder."""
+    path = Path(folder) / "config.json"
+    config = json.loads(path.read_text()) | changes
+    kept = {key: value for key, value in config.items() if key not in remove}
+    path.write_text(json.dumps(kept, indent=2))
+    return Path(folder)
+
+
+def to_old_layout(folder, *, type_key="rope_type"):
+    """Rewrite config.json in place as transformers 4 wrote it. The oldest ones used key `type`."""
+    config = json.loads((Path(folder) / "config.json").read_text())
+    scaling = config["rope_parameters"]
+    theta, kind = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    return edit_config(
+        folder,
+        remove=["rope_parameters", "dtype", "layer_types"],
+        rope_theta=theta,
+        rope_scaling=None if kind == "default" else {type_key: kind, **scaling},
+        torch_dtype=config["dtype"],
+    )
