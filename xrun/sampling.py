@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from xrun.errors import UsageError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -15,3 +17,30 @@ class Sampling:
     frequency_penalty: float = 0.0  # on generated tokens
     repetition_penalty: float = 1.0  # on the prompt too
     seed: int | None = None  # None draws a fresh one
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 1000)
+        check_number("top_k", self.top_k, -1, 2**31 - 1, whole=True)
+        check_number("top_p", self.top_p, 0, 1, above=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if self.seed is not None:
+            check_number("seed", self.seed, 0, 2**63 - 1, whole=True)
+
+
+def check_number(
+    name: str, value: object, low: float, high: float, *, whole: bool = False, above: bool = False
+) -> None:
+    """Refuse a setting outside its range. NaN fails every comparison, so it is refused too."""
+    if (
+        isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and (isinstance(value, int) or not whole)
+        and (low < value <= high if above else low <= value <= high)
+    ):
+        return
+    kind = "a whole number" if whole else "a number"
+    span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+    raise UsageError(f"--{name.replace('_', '-')} must be {kind} {span}, not {value!r}.")

@@ -1,0 +1,45 @@
+"""Run language models on Intel GPUs. Start with `xrun.load`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from xrun.errors import IncompleteError, ModelError, RunError, UsageError, XrunError
+
+if TYPE_CHECKING:
+    from xrun.api import LLM, load, make_plan
+    from xrun.text.completion import Completion
+    from xrun.text.stream import Stream
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "IncompleteError",
+    "ModelError",
+    "RunError",
+    "Stream",
+    "UsageError",
+    "XrunError",
+    "load",
+    "make_plan",
+]
+
+# Imported on first use, since torch takes seconds to load.
+_LAZY = {
+    "LLM": "xrun.api",
+    "load": "xrun.api",
+    "make_plan": "xrun.api",
+    "Completion": "xrun.text.completion",
+    "Stream": "xrun.text.stream",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("xrun")
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'xrun' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

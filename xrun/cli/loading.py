@@ -1,0 +1,33 @@
+"""Opening a model for a command, and telling the user what was decided."""
+
+from typing import TYPE_CHECKING
+
+from xrun.cli.terminal import Terminal
+from xrun.options import EngineOptions
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
+    from xrun.plan import Plan
+
+
+def open_llm(options: EngineOptions, terminal: Terminal) -> "LLM":
+    """Plan and read the tokenizer. Weights wait until needed, so a bad prompt is refused early."""
+    from xrun.api import LLM
+
+    llm = LLM(options, terminal.progress)
+    terminal.note(llm.plan.describe())
+    report_adjustments(llm.plan, terminal)
+    return llm
+
+
+def load_llm(options: EngineOptions, terminal: Terminal) -> "LLM":
+    llm = open_llm(options, terminal)
+    llm.load_weights()
+    return llm
+
+
+def report_adjustments(plan: "Plan", terminal: Terminal) -> None:
+    for note in plan.notes:
+        terminal.note(note)
+    for warning in plan.warnings:
+        terminal.warn(warning)

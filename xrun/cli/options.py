@@ -1,0 +1,155 @@
+"""The options that commands share, each declared once.
+
+A group of options mirrors a class. Each argument of the class has one entry in the group's table,
+and takes its default from the class. The command receives one instance of the class.
+"""
+
+import functools
+import inspect
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from xrun.cli.terminal import Terminal
+from xrun.options import EngineOptions
+from xrun.text.decoding import decode_text
+from xrun.text.settings import Settings
+
+Command = Callable[..., None]
+
+
+def parse_tokens(value: str) -> int | None:
+    """A count such as 4096, 64K or 1M. vLLM's `auto` and -1 leave it to the plan."""
+    if value.lower() in ("auto", "-1"):
+        return None
+    match = re.fullmatch(r"(\d{1,12})|(\d{1,6}(?:\.\d+)?)([km])", value.strip().lower())
+    if not match:
+        raise BadParameter(f"{value!r} is not a number of tokens, such as 4096 or 64K.")
+    if match[1]:
+        return int(match[1])
+    return int(float(match[2]) * (2**10 if match[3] == "k" else 2**20))
+
+
+def parse_object(value: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise BadParameter(f"not JSON ({error}). Quote it like '{{\"key\": 1}}'.") from error
+    if not isinstance(parsed, dict):
+        raise BadParameter("it must be a JSON object, like '{\"key\": 1}'.")
+    return parsed
+
+
+def parse_text(value: str) -> str:
+    """Decode an argument again if the locale could not."""
+    if re.search("[\udc80-\udcff]", value):
+        return decode_text(os.fsencode(value), "An argument")
+    return value
+
+
+def _option(kind: object, *names: str, help: str, **details: Any) -> object:
+    return Annotated[kind, Option(*names, help=help, **details)]
+
+
+def _tokens(help: str) -> object:
+    return _option(int | None, help=help, parser=parse_tokens, metavar="TOKENS")
+
+
+def _json(*names: str, help: str) -> object:
+    return _option(object, *names, help=help, parser=parse_object, metavar="JSON")
+
+
+_ENGINE = {
+    "model": _option(str, "--model", "-m", envvar="XRUN_MODEL", help="A folder or a hub id."),
+    "revision": _option(str | None, help="A branch, tag or commit of a hub model."),
+    "device": _option(str, help="auto, cpu, xpu or xpu:N."),
+    "backend": _option(str, help="sycl, or torch where SYCL cannot run."),
+    "dtype": _option(str, help="auto (the checkpoint's), bfloat16, float16 or float32."),
+    "quantization": _option(
+        str, "--quantization", "-q", help="auto (the checkpoint's), or int8 or int4 at load."
+    ),
+    "group_size": _option(int | None, help="Weights that share a scale. Default: 128."),
+    "kv_cache_dtype": _option(str, help="The type of the KV cache."),
+    "max_model_len": _tokens("Context, as 4096 or 64K. Default: the model's, or what fits."),
+    "max_num_seqs": _option(
+        int | None,
+        *("--max-num-seqs", "--batch-size", "--max-concurrency"),
+        help="Slots in the batch. Default: 1 in chat, up to 16 elsewhere.",
+    ),
+    "max_num_batched_tokens": _tokens("Prompt tokens that one step reads."),
+    "block_size": _option(int, help="Tokens in a page of the KV cache."),
+    "gpu_memory_utilization": _option(float, help="The share of device memory to use."),
+    "enforce_eager": _option(bool, help="Launch each kernel anew, with no recorded steps."),
+}
+
+_GENERATION = {
+    "system": _option(str | None, parser=parse_text, metavar="TEXT", help="The system message."),
+    "max_tokens": _tokens("The longest answer. Default: until the context ends."),
+    "temperature": _option(float | None, help="0 is greedy. Default: the checkpoint's."),
+    "top_p": _option(float | None, help="Keep the likeliest tokens, up to this probability."),
+    "top_k": _option(int | None, help="Keep this many of the likeliest tokens; 0 keeps all."),
+    "min_p": _option(float | None, help="Drop tokens below this share of the top probability."),
+    "presence_penalty": _option(float | None, help="Lower every token already generated."),
+    "frequency_penalty": _option(
+        float | None, help="Lower a token for each time it was generated."
+    ),
+    "repetition_penalty": _option(float | None, help="Above 1, lower every token seen so far."),
+    "seed": _option(int | None, help="Make sampling repeatable."),
+    "stop": _option(
+        list[str] | None,
+        parser=parse_text,
+        metavar="TEXT",
+        help="End the answer before this text. Repeatable.",
+    ),
+    "ignore_eos": _option(bool, "--ignore-eos", help="Go on past end-of-sequence tokens."),
+    "raw": _option(bool, "--raw", help="Use no chat template, and read control tokens as such."),
+    "chat_template_kwargs": _json(
+        "--default-chat-template-kwargs", help="Variables for the chat template."
+    ),
+    "generation_config": _option(
+        str, help="Sampling defaults: auto (the checkpoint's) or vllm (neutral)."
+    ),
+    "override_generation_config": _json(help="Changes to the sampling defaults."),
+}
+
+_TERMINAL = {
+    "quiet": _option(bool, "--quiet", help="Print only problems to standard error."),
+}
+
+
+def _group(
+    argument: str, build: Callable[..., object], table: Mapping[str, object]
+) -> Callable[[Command], Command]:
+    """A decorator that shows typer the table's options in place of the command's `argument`."""
+    shared = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=table[name])
+        for name, parameter in inspect.signature(build).parameters.items()
+    ]
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        own = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for name, parameter in signature.parameters.items()
+            if name != argument
+        ]
+
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> None:
+            built = build(**{name: values.pop(name) for name in table})
+            command(**values, **{argument: built})
+
+        vars(wrapper)["__signature__"] = signature.replace(parameters=own + shared)
+        wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
+        return wrapper
+
+    return decorate
+
+
+with_engine_options = _group("options", EngineOptions, _ENGINE)
+with_generation_options = _group("settings", Settings, _GENERATION)
+with_terminal = _group("terminal", Terminal, _TERMINAL)

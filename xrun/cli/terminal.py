@@ -1,0 +1,120 @@
+"""The two output streams: answers go to standard output, everything else to standard error."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from xrun.errors import RunError
+from xrun.progress import Advance
+
+# Every control character except tab and newline. Each sequence that drives a terminal has one.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class OutputError(RunError):
+    """Standard output cannot be written."""
+
+
+class Terminal:
+    """Writes plain text, never markup. Colour and bars appear only on a terminal."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
+        # Python sets a stream to None when the shell closed it.
+        self.stdout: TextIO | None = sys.stdout
+        self.stderr: TextIO | None = sys.stderr
+        self._mid_line = False
+
+    def write(self, text: str) -> None:
+        """Send text to standard output at once, as UTF-8 whatever the locale."""
+        if self.stdout is None:
+            raise OutputError("Standard output is closed. Send it to a file or a pipe.")
+        if not text:
+            return
+        if self.stdout.isatty():
+            text = _defuse(text)
+        self._mid_line = not text.endswith("\n")
+        try:
+            self.stdout.buffer.write(text.encode(errors="replace"))
+            self.stdout.buffer.flush()
+        except OSError as error:
+            discard(self.stdout)
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise OutputError(
+                f"Cannot write to standard output: {error.strerror}. Send it somewhere else."
+            ) from error
+
+    def write_json(self, value: object) -> None:
+        self.write(json.dumps(value, ensure_ascii=False) + "\n")
+
+    def end_line(self) -> None:
+        """Finish the last line of standard output, if it is unfinished."""
+        if self._mid_line:
+            self.write("\n")
+
+    def note(self, message: str) -> None:
+        """Say something that --quiet hides."""
+        if not self.quiet:
+            self._tell(message, style="2")
+
+    def warn(self, message: str) -> None:
+        """Report a problem that the run survives."""
+        self._tell(f"warning: {message}", style="33")
+
+    def error(self, message: str) -> None:
+        self._tell(f"error: {message}", style="31")
+
+    def show(self, text: str) -> None:
+        """Send text to standard error as it is. A broken standard error never ends the run."""
+        if self.stderr is None:
+            return
+        try:
+            self.stderr.write(text)
+            self.stderr.flush()
+        except OSError:
+            discard(self.stderr)
+
+    @contextmanager
+    def progress(self, label: str, total: int, unit: str) -> Iterator[Advance]:
+        """A `Progress` that draws a bar, and removes it when the job ends."""
+        if self.quiet or not self._stderr_is_terminal():
+            yield lambda amount: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(
+            desc=_defuse(label),
+            total=total,
+            unit=unit if unit == "B" else f" {unit}",
+            unit_scale=unit == "B",
+            file=self.stderr,
+            leave=False,
+            dynamic_ncols=True,
+        ) as bar:
+            yield bar.update
+
+    def _tell(self, message: str, style: str) -> None:
+        message = _defuse(message)  # Messages quote file names and chat templates.
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        if self._stderr_is_terminal() and not plain:
+            message = f"\x1b[{style}m{message}\x1b[0m"
+        self.show(message + "\n")
+
+    def _stderr_is_terminal(self) -> bool:
+        return self.stderr is not None and self.stderr.isatty()
+
+
+def discard(stream: TextIO) -> None:
+    """Point a broken stream at the null device, or Python's flush at exit would fail again."""
+    with suppress(OSError), open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
+def _defuse(text: str) -> str:
+    """Spell out control characters, so that text cannot move the cursor or set the clipboard."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))

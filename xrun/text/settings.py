@@ -1,0 +1,95 @@
+"""What the user asks of one answer, and how that combines with the checkpoint's defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from xrun.errors import ModelError, UsageError
+from xrun.sampling import Sampling, check_number
+
+_SAMPLING = tuple(field.name for field in fields(Sampling))
+_OVERRIDABLE = (*_SAMPLING, "do_sample", "max_new_tokens")
+_FILTERS = {"top_k", "top_p", "min_p"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Generation options. A sampling setting left at None comes from the generation config."""
+
+    system: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    raw: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.generation_config.lower() not in ("auto", "vllm"):
+            raise UsageError(
+                f"--generation-config must be auto or vllm, not {self.generation_config!r}."
+            )
+        if unknown := sorted(set(self.override_generation_config or ()) - set(_OVERRIDABLE)):
+            raise UsageError(
+                f"--override-generation-config cannot set {', '.join(unknown)}.\n"
+                f"It takes {', '.join(_OVERRIDABLE)}."
+            )
+        if self.token_limit is not None:
+            check_number("max_tokens", self.token_limit, 1, 2**31 - 1, whole=True)
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise UsageError("--stop takes text of one character or more.")
+        if self.raw and (self.system is not None or self.chat_template_kwargs):
+            raise UsageError(
+                "--raw uses no chat template, so it takes no --system or template arguments. "
+                "Write them into the prompt, or drop --raw."
+            )
+        Sampling(**self._chosen())  # Refuses a bad value now, before any model is loaded.
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def token_limit(self) -> int | None:
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return (self.override_generation_config or {}).get("max_new_tokens")
+
+    def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
+        """Explicit settings win over the overrides, and those over the checkpoint's config."""
+        chosen = self._chosen()
+        if self.generation_config.lower() == "vllm":
+            defaults, samples = {}, True
+        else:
+            defaults = _sampling_values(generation_config)
+            # A config that says nothing about sampling is greedy, as it is in transformers.
+            tuned = bool(defaults.keys() & {"temperature", *_FILTERS})
+            samples = generation_config.get("do_sample", tuned)
+        # Asking for a filter is asking to sample, since it would otherwise do nothing.
+        samples = samples or bool(chosen.keys() & _FILTERS)
+        if not (self.override_generation_config or {}).get("do_sample", samples):
+            defaults["temperature"] = 0.0
+        try:
+            return Sampling(**defaults | chosen)
+        except UsageError as error:
+            raise ModelError(
+                f"The model's generation_config.json is faulty: {error}\n"
+                "Set that option yourself, or ignore the file with --generation-config vllm."
+            ) from error
+
+    def _chosen(self) -> dict[str, Any]:
+        overrides = _sampling_values(self.override_generation_config or {})
+        return overrides | _sampling_values(vars(self))
+
+
+def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: source[name] for name in _SAMPLING if source.get(name) is not None}
