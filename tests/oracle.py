@@ -7,9 +7,11 @@ import torch
 
 @lru_cache(maxsize=8)
 def reference_model(source):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, GenerationConfig
 
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    model.generation_config = GenerationConfig()  # No stop ids, penalties or sampling.
+    return model
 
 
 @torch.no_grad()
@@ -21,10 +23,8 @@ def reference_logits(folder, tokens):
 @torch.no_grad()
 def reference_tokens(folder, prompt, count):
     """The next `count` greedy tokens, without stopping at an end-of-sequence token."""
-    model = reference_model(str(folder))
-    fresh, cache, tokens = list(prompt), None, []
-    for _ in range(count):
-        output = model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)
-        fresh, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
-        tokens += fresh
-    return tokens
+    prompt = torch.tensor([list(prompt)])
+    tokens = reference_model(str(folder)).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False
+    )
+    return tokens[0, prompt.shape[1] :].tolist()

@@ -1,0 +1,102 @@
+"""Which of a checkpoint's files matter, judged by their names."""
+
+import re
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+
+from xrun.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+)
+# Quantizers put draft heads and other extras in these, and often leave them out of the index.
+SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")
+# The same weights under other names, or not the model's weights at all.
+FOREIGN_FILES = ("consolidated*.safetensors", "adapter_model*.safetensors", ".*")
+PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+
+
+def weight_files(name: str, files: Collection[str], index: Mapping[str, str]) -> list[str]:
+    """The files that hold the tensors, given the top-level `files`. Some may be missing."""
+    side = _matching(files, SIDE_FILES)
+    if index:
+        main = set(index.values())
+    elif SINGLE in files:
+        main = {SINGLE}
+    else:
+        candidates = _matching(files, ("*.safetensors",)) - side - _matching(files, FOREIGN_FILES)
+        main = _without_index(name, files, candidates)
+    return sorted(main | side)
+
+
+def index_applies(files: Collection[str], index: Mapping[str, str]) -> bool:
+    """As in transformers, a single file wins over an index left behind by an earlier save."""
+    return SINGLE not in files or SINGLE in index.values()
+
+
+def refuse_other_formats(name: str, files: Collection[str]) -> None:
+    """Name the format of a checkpoint that holds no safetensors model."""
+    if "adapter_config.json" in files:
+        raise ModelError(
+            f"{name} is a LoRA adapter, not a whole model. Merge it into its base model first."
+        )
+    if _matching(files, ("*.gguf",)):
+        raise gguf_error(name)
+    if pickles := _matching(files, PICKLES):
+        raise ModelError(
+            f"{name} has its weights only as pickles ({min(pickles)}), which can run code. "
+            "Use a safetensors release, or save one with transformers' save_pretrained."
+        )
+
+
+def gguf_error(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is in GGUF format, which xrun does not read. "
+        "Use the model's safetensors release, with --quantization int4 for a similar size."
+    )
+
+
+def _without_index(name: str, files: Collection[str], candidates: set[str]) -> set[str]:
+    if not candidates:
+        refuse_other_formats(name, files)
+        raise ModelError(
+            f"{name} has neither {SINGLE} nor {INDEX}. "
+            "Download its weights, or use a release in transformers' format."
+        )
+    main = {min(candidates)}
+    if numbered := NUMBERED.fullmatch(min(candidates)):
+        stem, number, count = numbered.groups()
+        main = {
+            f"{stem}-{part:0{len(number)}}-of-{count}.safetensors"
+            for part in range(1, int(count) + 1)
+        }
+    if others := candidates - main:
+        raise ModelError(
+            f"{name} has several sets of weights ({min(candidates)}, {max(others)}) and no "
+            f"{INDEX}. Put one set in a folder of its own."
+        )
+    return main
+
+
+def _matching(files: Collection[str], patterns: Collection[str]) -> set[str]:
+    return {file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)}

@@ -1,0 +1,226 @@
+"""A checkpoint as the rest of xrun sees it, wherever its files come from."""
+
+import hashlib
+import json
+import mmap
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+
+from xrun.checkpoint import layout
+from xrun.checkpoint.folder import LocalFolder, path_hint
+from xrun.checkpoint.shard import (
+    BadFileError,
+    Header,
+    TensorInfo,
+    map_file,
+    refuse_lfs_pointer,
+    view_tensor,
+)
+from xrun.errors import ModelError, UsageError
+from xrun.progress import Progress, silent
+
+HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.ASCII)
+
+
+class Source(Protocol):
+    """A folder or a hub repository. Small files are in `folder`; weights may not be yet."""
+
+    folder: Path
+    files: frozenset[str]  # the top level only
+
+    def has(self, file: str) -> bool: ...
+    def header(self, file: str) -> Header: ...
+    def fetch(self, files: Collection[str], progress: Progress) -> None: ...
+    def repair(self, file: str) -> str: ...
+
+
+class Checkpoint:
+    def __init__(self, name: str, source: Source, progress: Progress = silent) -> None:
+        self.name = name
+        self.folder = source.folder
+        self._source = source
+        self.config = self._read_config()
+        self.generation_config = self._read_json(layout.GENERATION_CONFIG)
+        index = self._read_index()
+        self._headers = self._read_headers(layout.weight_files(name, source.files, index), progress)
+        self._file_of = self._locate_tensors(index)
+        self.tensors: Mapping[str, TensorInfo] = {
+            tensor: self._headers[file].tensors[tensor] for tensor, file in self._file_of.items()
+        }
+        # A file stays mapped only while one of its tensors is alive, so streaming holds no pages.
+        self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
+
+    def fetch_weights(self, progress: Progress = silent) -> None:
+        """Download the weight files that are not here yet."""
+        missing = [file for file in self._headers if not (self.folder / file).is_file()]
+        self._source.fetch(missing, progress)
+        for file in missing:
+            self._read_header(file)  # Only now can a header be checked against its file's size.
+
+    def read(self, name: str) -> torch.Tensor:
+        """A CPU tensor mapped from its file: only what is used is read. Never write to it."""
+        if name not in self._file_of:
+            raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
+        file = self._file_of[name]
+        with self._blaming(file):
+            mapping = self._mappings.get(file)
+            if mapping is None:
+                mapping = self._mappings[file] = map_file(self.folder / file)
+            return view_tensor(mapping, self._headers[file], name)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the weights do. Valid after `fetch_weights`."""
+        facts: list[object] = [str(self.folder)]
+        for file in self._headers:
+            with self._blaming(file):
+                status = (self.folder / file).stat()
+            facts.append((file, status.st_size, status.st_mtime_ns))
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+    def _read_config(self) -> dict[str, Any]:
+        if layout.CONFIG not in self._source.files:
+            layout.refuse_other_formats(self.name, self._source.files)
+            raise ModelError(
+                f"{self.name} has no config.json. Give the folder or hub id of a model in "
+                "transformers' format, with config.json at its top level."
+            )
+        return self._read_json(layout.CONFIG)
+
+    def _read_json(self, file: str) -> dict[str, Any]:
+        """A file that the checkpoint does not have reads as empty."""
+        if file not in self._source.files:
+            return {}
+        with self._blaming(file):
+            content = (self.folder / file).read_bytes()
+            refuse_lfs_pointer(content)
+            try:
+                value = json.loads(content)
+            except (ValueError, RecursionError) as error:
+                raise BadFileError(f"is not valid JSON ({error})") from error
+            if not isinstance(value, dict):
+                raise BadFileError("does not hold a JSON object")
+            return value
+
+    def _read_index(self) -> dict[str, str]:
+        if layout.INDEX not in self._source.files:
+            return {}
+        index = self._read_json(layout.INDEX).get("weight_map")
+        with self._blaming(layout.INDEX):
+            if not isinstance(index, dict) or not index:
+                raise BadFileError("has no weight_map")
+            for file in index.values():
+                if not _is_inside(file):
+                    raise BadFileError(f"names {file!r}, which is not a file of the checkpoint")
+        return index if layout.index_applies(self._source.files, index) else {}
+
+    def _read_headers(self, files: list[str], progress: Progress) -> dict[str, Header]:
+        if missing := [file for file in files if not self._source.has(file)]:
+            more = f" and {len(missing) - 1} more of its weight files" if missing[1:] else ""
+            raise ModelError(
+                f"{self.name} is missing {missing[0]}{more}. "
+                "Download the rest, or use a complete copy of the model."
+            )
+        if all((self.folder / file).is_file() for file in files):
+            return {file: self._read_header(file) for file in files}
+        headers = {}
+        with progress("Reading headers", len(files), "file") as advance:
+            pool = ThreadPoolExecutor(8)
+            try:
+                for file, header in zip(files, pool.map(self._read_header, files), strict=True):
+                    headers[file] = header
+                    advance(1)
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+        return headers
+
+    def _read_header(self, file: str) -> Header:
+        with self._blaming(file):
+            return self._source.header(file)
+
+    def _locate_tensors(self, index: Mapping[str, str]) -> dict[str, str]:
+        """The files have the last word on where a tensor is; the index only says it must exist."""
+        file_of: dict[str, str] = {}
+        for file, header in self._headers.items():
+            for tensor in header.tensors:
+                if file_of.setdefault(tensor, file) != file:
+                    raise ModelError(
+                        f"{self.name} has tensor {tensor} in both {file_of[tensor]} and {file}. "
+                        "Remove the file that does not belong, or download the model again."
+                    )
+        for tensor, file in index.items():
+            if tensor not in file_of:
+                raise ModelError(
+                    f"{self.folder / file} lacks tensor {tensor}, which the index places there. "
+                    f"{self._source.repair(file)}"
+                )
+        return file_of
+
+    @contextmanager
+    def _blaming(self, file: str) -> Iterator[None]:
+        path = self.folder / file
+        try:
+            yield
+        except BadFileError as error:
+            raise ModelError(f"{path} {error}. {error.fix or self._source.repair(file)}") from error
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+
+def open_checkpoint(
+    model: str, revision: str | None = None, progress: Progress = silent
+) -> Checkpoint:
+    """Open a folder or a hub id. This reads small files and headers, and downloads no weights."""
+    if not model.strip():
+        raise UsageError("The model's name is empty. Give --model a folder or a hub id.")
+    # Unlike Path's, these two functions never raise on an odd name.
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        if revision:
+            raise UsageError(f"--revision is for hub ids, and {model} is a local path. Drop it.")
+        try:
+            folder = LocalFolder(model, path)
+        except OSError as error:
+            raise _unreadable(path, error) from error
+        return Checkpoint(model, folder, progress)
+    if model.lower().endswith(".gguf"):
+        raise layout.gguf_error(model)
+    if not HUB_ID.fullmatch(model):
+        raise ModelError(
+            f"Model folder {model} was not found. "
+            f"Check the path, or give a hub id such as owner/name.{path_hint(path)}"
+        )
+    return _open_hub(model, revision or None, progress)
+
+
+def _open_hub(model: str, revision: str | None, progress: Progress) -> Checkpoint:
+    from xrun.checkpoint.hub import HubRepository  # Folders need not pay for the hub's client.
+
+    repository = HubRepository(model, revision)
+    if not repository.is_listed:
+        with suppress(ModelError):
+            return Checkpoint(model, repository, progress)
+        repository = HubRepository(model, revision, refresh=True)
+    return Checkpoint(model, repository, progress)
+
+
+def _is_inside(file: object) -> bool:
+    if not isinstance(file, str) or not file.isprintable():
+        return False
+    path = PurePosixPath(file)
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(
+        f"{path} cannot be read: {error.strerror or error}. Check that it exists and is readable."
+    )
