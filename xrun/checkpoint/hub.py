@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from xrun.checkpoint.folder import path_hint
 from xrun.checkpoint.layout import CONFIG, SMALL_FILES, VOCABULARIES
@@ -151,7 +151,8 @@ def _hidden_bar(advance: Advance) -> "type[tqdm[Any]]":
 
     class HiddenBar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*arguments, **options)
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))

@@ -74,7 +74,7 @@ class Checkpoint:
         with self._blaming(file):
             mapping = self._mappings.get(file)
             if mapping is None:
-                mapping = self._mappings[file] = map_file(self.folder / file)
+                mapping = self._mappings[file] = map_file(self.folder / file, self._headers[file])
             return view_tensor(mapping, self._headers[file], name)
 
     @property

@@ -107,9 +107,12 @@ def parse_header(entries: Any) -> Header:
     return Header(tensors, offsets, end)
 
 
-def map_file(path: Path) -> mmap.mmap:
+def map_file(path: Path, header: Header) -> mmap.mmap:
     """A private mapping, so that nothing can ever write to the user's file."""
     with path.open("rb") as file:
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if path.stat().st_size != LENGTH_BYTES + length + header.data_bytes:
+            raise BadFileError("changed after it was opened", "Retry once it is fully written.")
         return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
@@ -118,10 +121,7 @@ def view_tensor(mapping: mmap.mmap, header: Header, name: str) -> torch.Tensor:
     info = header.tensors[name]
     if info.nbytes == 0:
         return torch.empty(info.shape, dtype=info.dtype)
-    start = LENGTH_BYTES + int.from_bytes(mapping[:LENGTH_BYTES], "little")
-    if len(mapping) != start + header.data_bytes:
-        raise BadFileError("changed after it was opened", "Wait until it is written, then retry.")
-    offset = start + header.offsets[name]
+    offset = len(mapping) - header.data_bytes + header.offsets[name]
     data = torch.frombuffer(mapping, dtype=torch.uint8, count=info.nbytes, offset=offset)
     if offset % info.dtype.itemsize:
         data = data.clone()  # Early writers did not align their tensors.
