@@ -1,0 +1,61 @@
+# make run        answer PROMPT with MODEL, after setting up .venv
+# make test       lint, type-check and test; ARGS go to pytest
+# make test-full  the same, with the slow tests too
+# make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
+
+PYTHON = python3
+VENV = .venv
+PROMPT = Why is the sky blue?
+MODEL =
+ARGS =
+# `xpu` when an Intel GPU is present. It matters only while $(VENV) has no torch.
+TORCH = $(shell grep -qs 0x8086 /sys/class/drm/*/device/vendor && echo xpu || echo default)
+
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install
+TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
+installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
+
+.PHONY: run test test-full lint format bench
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+
+# The prompt travels in the environment, so that its quotes never meet the shell.
+run: export RUN_PROMPT = $(value PROMPT)
+run: $(VENV)/.installed
+	@$(BIN)/xrun chat --no-stdin $(if $(MODEL),--model "$(MODEL)") -- "$$RUN_PROMPT"
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+test-full: lint
+	$(BIN)/python -m pytest -m "full or not full" $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# llama.cpp is built from source, since a ready-made build may not use this CPU's vector units.
+bench: $(VENV)/.installed-bench
+	@$(call installed,llama_cpp) || $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
+		sys.exit('xrun needs Python 3.11 or later. Try: make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes in first: left to itself, pip would choose a build that cannot see Intel GPUs.
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	@$(call installed,torch) || $(INSTALL) $(TORCH_INDEX) torch==2.13.0
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) --quiet --editable ".[$*]"
+	@touch $@
