@@ -1,0 +1,1 @@
+"""xrun beside llama.cpp. Run with `python -m benchmarks.compare`."""

@@ -1,0 +1,119 @@
+"""A Llama checkpoint as llama.cpp's files, written once and kept in a cache folder."""
+
+import ctypes
+import hashlib
+import os
+import random
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
+from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.errors import ModelError, RunError
+
+CONVERTER_VERSION = 1  # part of the files' names; raise it when their contents change
+TOLERANCE = 0.01  # float16 rounding gives about 0.001, and a wrong rotary layout over 0.1
+
+
+class GgufFiles:
+    def __init__(self, model: str, cache: Path) -> None:
+        start_llama_cpp()
+        self._checkpoint = open_checkpoint(model)
+        self._checkpoint.fetch_weights()
+        key = hashlib.sha256(f"{CONVERTER_VERSION} {self._checkpoint.identity}".encode())
+        self._folder = cache / f"{Path(model).name}-{key.hexdigest()[:12]}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def path(self, gguf_type: str) -> Path:
+        """The file of a type such as F16 or Q4_0, written if it is missing."""
+        path = self._folder / f"{gguf_type}.gguf"
+        if not path.exists():
+            partial = path.with_suffix(f".{os.getpid()}.partial")
+            try:
+                if gguf_type == "F16":
+                    write_f16(self._checkpoint, partial)
+                else:
+                    quantize(self.path("F16"), partial, gguf_type)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        return path
+
+    def verify(self) -> None:
+        """Checks, once for each version of llama.cpp, that it computes the same model."""
+        record = self._folder / f"verified-{llama_cpp.__version__}"
+        if record.exists():
+            return
+        error = logit_error(self._checkpoint.folder, self.path("F16"))
+        if not error < TOLERANCE:
+            raise RunError(
+                f"The logits of {self.path('F16')} differ from transformers' by {error:.1%}. "
+                "The converter does not suit this llama.cpp or this model."
+            )
+        record.write_text(f"relative error of the logits: {error:.2e}\n")
+
+
+def write_f16(checkpoint: Checkpoint, path: Path) -> None:
+    config = LlamaConfig.from_dict(checkpoint.config).to_dict()
+    rotary = config["rope_parameters"]
+    if checkpoint.config["model_type"] != "llama" or rotary["rope_type"] != "default":
+        raise ModelError(f"{checkpoint.name} is not a Llama with plain rotary embeddings.")
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_freq_base(rotary["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")  # both engines are given token ids
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name in checkpoint.tensors:
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if gguf_name is None:
+            raise ModelError(f"GGUF has no place for {name} of {checkpoint.name}.")
+        tensor = checkpoint.read(name)
+        if ".q_proj." in name or ".k_proj." in name:
+            tensor = interleave_rotary_pairs(tensor, config["head_dim"])
+        dtype = torch.float16 if tensor.ndim == 2 else torch.float32
+        writer.add_tensor(gguf_name, tensor.to(dtype).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def interleave_rotary_pairs(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """transformers rotates channel i with i + head_dim / 2; llama.cpp rotates neighbours."""
+    return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def quantize(source: Path, target: Path, gguf_type: str) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = gguf.LlamaFileType[f"MOSTLY_{gguf_type}"]
+    paths = os.fsencode(source), os.fsencode(target)
+    if llama_cpp.llama_model_quantize(*paths, ctypes.pointer(settings)):
+        raise RunError(f"llama.cpp cannot write {target}. Free disk space, or change --cache.")
+
+
+def logit_error(folder: Path, path: Path) -> float:
+    """How far a GGUF file's logits lie from transformers', as a share of their norm."""
+    model = LlamaModel(path)
+    tokens = random.Random(0).choices(range(model.vocab_size), k=64)
+    context = LlamaContext(model, length=len(tokens), sequences=1, threads=1, flash=False)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        expected = reference(torch.tensor([tokens])).logits[0].numpy()
+    return float(np.linalg.norm(context.logits(tokens) - expected) / np.linalg.norm(expected))

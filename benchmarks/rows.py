@@ -1,0 +1,71 @@
+"""The work that both engines are given."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A format of xrun's, and the GGUF type that it is compared with."""
+
+    label: str
+    quantization: str
+    gguf_type: str
+    group_size: int | None = None
+
+
+INT4 = Weights("INT4 group 128", "int4", "Q4_0")
+INT4_GROUP_32 = Weights("INT4 group 32", "int4", "Q4_0", group_size=32)
+INT8 = Weights("INT8", "int8", "Q8_0")
+UNQUANTIZED = Weights("16-bit", "auto", "F16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str
+    weights: Weights
+    target: float  # the ratio of xrun's speed to llama.cpp's that the project aims for
+    model: str = LARGE_MODEL
+    phase: Literal["prefill", "decode"] = "decode"
+    sequences: int = 1
+    prompt_len: int = 256
+    steps: int = 64  # decode steps that a turn times
+    # Where the prompts take minutes to read, each turn goes on from where the last one stopped.
+    resumes: bool = False
+
+    def context(self, turns: int) -> int:
+        """Tokens that a sequence can reach, with one to spare so that no turn ends it."""
+        return self.prompt_len + WARM_UP_STEPS + self.steps * (turns if self.resumes else 1) + 2
+
+    def prompts(self, vocab_size: int) -> list[list[int]]:
+        """Random ids: the speed of a dense model does not depend on the text."""
+        generator = random.Random(0)
+        ids = range(vocab_size)
+        return [generator.choices(ids, k=self.prompt_len) for _ in range(self.sequences)]
+
+    def describe(self) -> str:
+        model = self.model.rstrip("/").rsplit("/", 1)[-1].removesuffix("-Instruct")
+        batch = f"{self.sequences} × " if self.sequences > 1 else ""
+        work = "prefill of" if self.phase == "prefill" else "decode after"
+        formats = f"{self.weights.label} against {self.weights.gguf_type}"
+        return f"{model}, {formats}, {work} {batch}{self.prompt_len:,} tokens"
+
+
+ROWS = {
+    row.name: row
+    for row in (
+        Row(name="int4", weights=INT4, target=1.15),
+        Row(name="int4-g32", weights=INT4_GROUP_32, target=1.0),
+        Row(name="prefill", weights=INT4, target=1.1, phase="prefill"),
+        Row(name="batch", weights=INT4, target=1.2, sequences=16, steps=16, resumes=True),
+        Row(name="long", weights=INT4, target=1.0, prompt_len=4096, steps=32, resumes=True),
+        Row(name="int8", weights=INT8, target=1.05),
+        Row(name="16-bit", weights=UNQUANTIZED, target=1.05),
+        Row(name="small", weights=INT4, target=1.0, model=SMALL_MODEL),
+    )
+}

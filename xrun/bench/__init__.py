@@ -1,0 +1,1 @@
+"""Throughput and latency, measured as `vllm bench serve` measures them."""

@@ -1,0 +1,124 @@
+"""A benchmark from its options to its result: choose the requests, size the plan, run, report."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from xrun.api import LLM
+from xrun.bench import metrics, sharegpt, workload
+from xrun.bench.run import Run
+from xrun.bench.saving import FORMAT_VERSION
+from xrun.bench.source import load_conversations
+from xrun.bench.workload import BenchOptions, Sample
+from xrun.errors import UsageError
+from xrun.options import EngineOptions
+from xrun.progress import Progress
+
+
+class Benchmark:
+    """Making one reads no weights, so that bad input is refused early."""
+
+    def __init__(
+        self,
+        settings: BenchOptions,
+        options: EngineOptions,
+        progress: Progress,
+        note: Callable[[str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._settings, self._progress = settings, progress
+        # The requests depend on the device and the tokenizer, and the final plan on the requests.
+        self.llm = LLM(options, progress)
+        self._tokenizer = self.llm.tokenizer.transformers
+        self._dataset, samples = self._choose_samples(note, warn)
+        self.llm = self._fitted_llm(options, samples)
+        self.run = Run(
+            samples,
+            workload.arrival_times(len(samples), settings.request_rate, settings.seed),
+            self.llm.stop_ids if settings.stops_at_eos else frozenset(),
+        )
+
+    def warm_up(self) -> None:
+        """Loads the weights, and gets kernel loading and step recording out of the way."""
+        engine, plan = self.llm.engine, self.llm.plan
+        samples = workload.warm_up_samples(self._plain_ids(), plan.max_num_seqs, plan.max_model_len)
+        with self._progress("Warming up", len(samples), "requests") as advance:
+            Run(samples, [0.0] * len(samples)).drive(engine, advance)
+
+    def measure(self) -> None:
+        with self._progress("Benchmarking", len(self.run.traces), "requests") as advance:
+            self.run.drive(self.llm.engine, advance)
+
+    def result(self, status: str, detailed: bool) -> dict[str, Any]:
+        plan, settings = self.llm.plan, self._settings
+        return {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "date": f"{datetime.now():%Y%m%d-%H%M%S}",
+            "model_id": plan.model,
+            "dataset": self._dataset,
+            "num_prompts": len(self.run.traces),
+            "request_rate": "inf" if math.isinf(settings.request_rate) else settings.request_rate,
+            "max_concurrency": plan.max_num_seqs,
+            "seed": settings.seed,
+            "ignore_eos": not settings.stops_at_eos,
+            "plan": plan.brief(),
+            "quantization": plan.quantization,
+            "max_model_len": plan.max_model_len,
+            **metrics.summarize(self.run, plan.bytes_per_token),
+            **(metrics.details(self.run, self._tokenizer.decode) if detailed else {}),
+        }
+
+    def _choose_samples(
+        self, note: Callable[[str], None], warn: Callable[[str], None]
+    ) -> tuple[str, list[Sample]]:
+        settings = self._settings
+        count = settings.num_prompts or workload.default_num_prompts(self.llm.plan.device)
+        if settings.dataset == "random":
+            input_len = settings.input_len or workload.RANDOM_INPUT_LEN
+            output_len = settings.output_len or workload.RANDOM_OUTPUT_LEN
+            ids = self._plain_ids()
+            return "random", workload.random_samples(
+                ids, count, input_len, output_len, settings.seed
+            )
+        source = load_conversations(settings.dataset_path, note, warn)
+        samples = sharegpt.sample_pairs(
+            source.pairs,
+            lambda text: self._tokenizer.encode(text, verbose=False),
+            count,
+            settings.output_len,
+            settings.seed,
+        )
+        if len(samples) < count:
+            note(f"Usable conversations: {len(samples)}. They are repeated to make {count}.")
+        return source.label, sharegpt.repeat_to(samples, count, settings.seed)
+
+    def _fitted_llm(self, options: EngineOptions, samples: list[Sample]) -> LLM:
+        longest = max(samples, key=lambda sample: sample.total_len)
+        needs = (
+            f"The longest request needs {longest.total_len:,} tokens of context "
+            f"({len(longest.prompt):,} in, {longest.output_len:,} out)"
+        )
+        if options.max_model_len is not None and longest.total_len > options.max_model_len:
+            raise UsageError(
+                f"{needs}, but --max-model-len is {options.max_model_len:,}. "
+                "Raise it, or leave it out."
+            )
+        fitted = replace(
+            options,
+            max_model_len=options.max_model_len or longest.total_len,
+            max_num_seqs=options.max_num_seqs or min(self.llm.plan.max_num_seqs, len(samples)),
+        )
+        try:
+            return LLM(fitted, self._progress)
+        except UsageError as error:  # the first plan passed, so only the length can be at fault
+            raise UsageError(
+                f"{needs}, more than this model takes. Lower --input-len or --output-len."
+            ) from error
+
+    def _plain_ids(self) -> list[int]:
+        """Ids that both the model and the tokenizer know, apart from control tokens."""
+        known = range(min(self.llm.plan.vocab_size, len(self._tokenizer)))
+        return sorted(set(known) - set(self._tokenizer.added_tokens_decoder))

@@ -1,0 +1,113 @@
+"""A run's records as the figures of `vllm bench serve`, and as a table."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from xrun.bench.run import Run, Trace
+
+LATENCIES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Inter-token latency",
+    "e2el": "End to end",
+    "slot_wait": "Wait for a slot",
+}
+STATISTICS: Mapping[str, Callable[[list[float]], Any]] = {
+    "mean": np.mean,
+    "median": np.median,
+    "std": np.std,
+    "p99": lambda values: np.percentile(values, 99),
+}
+TOTALS = {
+    "completed": "Requests completed",
+    "failed": "Requests failed",
+    "max_concurrency": "Slots",
+    "duration": "Duration (s)",
+    "total_input_tokens": "Input tokens",
+    "total_output_tokens": "Output tokens",
+    "request_throughput": "Request throughput (req/s)",
+    "output_throughput": "Output throughput (tok/s)",
+    "total_token_throughput": "Total throughput (tok/s)",
+    "prefill_tokens_per_s": "Prefill steps (tok/s)",
+    "decode_tokens_per_s": "Decode steps (tok/s)",
+    "weight_gb_per_s": "Weights read in decode (GB/s)",
+}
+
+
+def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
+    """Totals and latencies cover completed requests. A figure with no data behind it is None."""
+    done = run.completed
+    inputs = sum(len(trace.sample.prompt) for trace in done)
+    outputs = sum(len(trace.tokens) for trace in done)
+    summary: dict[str, float | None] = {
+        "duration": run.duration,
+        "completed": len(done),
+        "failed": len(run.traces) - len(done),
+        "total_input_tokens": inputs,
+        "total_output_tokens": outputs,
+        "request_throughput": _rate(len(done), run.duration),
+        "output_throughput": _rate(outputs, run.duration),
+        "total_token_throughput": _rate(inputs + outputs, run.duration),
+        "prefill_tokens_per_s": _rate(run.prefill.tokens, run.prefill.seconds),
+        "decode_tokens_per_s": _rate(run.decode.tokens, run.decode.seconds),
+        "weight_gb_per_s": _rate(run.decode.steps * bytes_per_step / 1e9, run.decode.seconds),
+    }
+    latencies = {
+        "ttft": [trace.emissions[0] - trace.sent for trace in done],
+        "tpot": [
+            (trace.emissions[-1] - trace.emissions[0]) / (len(trace.tokens) - 1)
+            for trace in done
+            if len(trace.tokens) > 1
+        ],
+        "itl": [gap for trace in done for gap in _gaps(trace)],
+        "e2el": [trace.emissions[-1] - trace.sent for trace in done],
+        "slot_wait": [trace.sent - trace.arrival for trace in done],
+    }
+    for name, seconds in latencies.items():
+        for statistic, compute in STATISTICS.items():
+            summary[f"{statistic}_{name}_ms"] = 1000 * float(compute(seconds)) if seconds else None
+    return summary
+
+
+def details(run: Run, decode: Callable[[list[int]], object]) -> dict[str, list[Any]]:
+    """A list for each key, with an item for each request. Times are in seconds, as in vLLM."""
+    traces = run.traces
+    return {
+        "input_lens": [len(trace.sample.prompt) for trace in traces],
+        "output_lens": [len(trace.tokens) for trace in traces],
+        "ttfts": [trace.emissions[0] - trace.sent if trace.tokens else 0.0 for trace in traces],
+        "itls": [_gaps(trace) for trace in traces],
+        "slot_waits": [max(trace.sent - trace.arrival, 0.0) for trace in traces],
+        "generated_texts": [decode(trace.tokens) for trace in traces],
+        "errors": [trace.error or "" for trace in traces],
+    }
+
+
+def table(result: Mapping[str, Any]) -> str:
+    lines = [f"Model    {result['model_id']}", f"Dataset  {result['dataset']}"]
+    if result["status"] != "finished":
+        lines.append(f"Status   {result['status']}; unfinished requests count as failed")
+    lines.append("")
+    lines += [f"{label:<32}{_cell(result[key])}" for key, label in TOTALS.items()]
+    lines += ["", f"{'Latency (ms)':<32}" + "".join(map(_cell, STATISTICS))]
+    for name, label in LATENCIES.items():
+        cells = (_cell(result[f"{statistic}_{name}_ms"]) for statistic in STATISTICS)
+        lines.append(f"{label:<32}{''.join(cells)}")
+    return "\n".join(lines) + "\n"
+
+
+def _cell(value: float | str | None) -> str:
+    if isinstance(value, float):
+        return f"{value:>12.2f}"
+    return f"{'-' if value is None else value:>12}"
+
+
+def _gaps(trace: Trace) -> list[float]:
+    return [later - earlier for earlier, later in pairwise(trace.emissions)]
+
+
+def _rate(amount: float, seconds: float) -> float | None:
+    return amount / seconds if seconds else None

@@ -1,0 +1,104 @@
+"""Sends requests to the engine as they arrive, and records when each token comes out."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from xrun.bench.workload import Sample
+from xrun.engine.request import Request, Update
+from xrun.progress import Advance
+from xrun.sampling import Sampling
+
+if TYPE_CHECKING:
+    from xrun.engine.loop import Engine
+
+LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
+
+
+@dataclass
+class Trace:
+    """One request's life. Times are seconds from the start of the run."""
+
+    sample: Sample
+    arrival: float
+    sent: float = 0.0  # when it had both arrived and a slot
+    emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
+    tokens: list[int] = field(default_factory=list)
+    error: str | None = "The run ended before this request did."
+
+
+@dataclass
+class Phase:
+    """The steps of one kind, added up."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class Run:
+    """Its records are whole after every step, so a run that is cut short can still report."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        arrivals: Sequence[float],
+        stop_ids: frozenset[int] = frozenset(),
+        clock: Callable[[], float] = time.perf_counter,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.traces = [Trace(*each) for each in zip(samples, arrivals, strict=True)]
+        self.prefill, self.decode = Phase(), Phase()
+        self.duration = 0.0
+        self._stop_ids, self._clock, self._sleep = stop_ids, clock, sleep
+
+    @property
+    def completed(self) -> list[Trace]:
+        return [trace for trace in self.traces if trace.error is None]
+
+    def drive(self, engine: "Engine", advance: Advance) -> None:
+        """Runs every request, and calls `advance(1)` as each ends."""
+        waiting = deque(self.traces)
+        running: dict[int, Trace] = {}
+        free_since = deque([0.0] * engine.plan.max_num_seqs)
+        start = self._clock()
+        while waiting or running:
+            now = self._clock() - start
+            while waiting and free_since and waiting[0].arrival <= now:
+                trace = waiting.popleft()
+                # Not `now`: a request that arrives during a step waits on the engine from then.
+                trace.sent = max(trace.arrival, free_since.popleft())
+                running[engine.add(self._request(trace.sample))] = trace
+            if not running:
+                self._sleep(min(waiting[0].arrival - now, LONGEST_SLEEP_S))
+                continue
+            updates = engine.step()
+            self.duration = self._clock() - start
+            self._count_step(updates, self.duration - now)
+            for update in updates:
+                trace = running[update.request_id]
+                if update.tokens:
+                    trace.tokens += update.tokens
+                    trace.emissions.append(self.duration)
+                if update.finish is not None:
+                    trace.error = update.error
+                    del running[update.request_id]
+                    free_since.append(self.duration)
+                    advance(1)
+
+    def _request(self, sample: Sample) -> Request:
+        return Request(
+            prompt=sample.prompt,
+            sampling=Sampling(temperature=0),
+            max_tokens=sample.output_len,
+            stop_ids=self._stop_ids,
+        )
+
+    def _count_step(self, updates: list[Update], seconds: float) -> None:
+        prefilled = sum(update.prefilled for update in updates)
+        phase = self.prefill if prefilled else self.decode
+        phase.steps += 1
+        phase.tokens += prefilled or sum(len(update.tokens) for update in updates)
+        phase.seconds += seconds

@@ -1,0 +1,121 @@
+"""Result files: one JSON object a line, so that a file of one run is also plain JSON."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from xrun.errors import RunError, UsageError
+from xrun.text.decoding import decode_text
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    path: Path
+    append: bool
+
+    def check(self) -> None:
+        """Refuses now, before any time is spent, what `save` could not or should not write."""
+        check_writable(self.path)
+        count = len(self._earlier_lines())
+        if count > 1 and not self.append:
+            raise UsageError(
+                f"{self.path} holds {count} results, which saving would erase. "
+                "Add --append-result, or choose another --result-filename."
+            )
+
+    def save(self, result: Mapping[str, Any]) -> None:
+        with _lock(self.path.resolve().parent):  # runs that end together must not lose a line
+            lines = self._earlier_lines() if self.append else []
+            write_atomically(self.path, "\n".join([*lines, json.dumps(result)]) + "\n")
+
+    def _earlier_lines(self) -> list[str]:
+        try:
+            text = decode_text(self.path.read_bytes(), str(self.path), limit=None)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path}: {error.strerror}.") from error
+        lines = [line for line in text.split("\n") if line.strip()]
+        if not all(map(_is_result, lines)):
+            raise UsageError(
+                f"{self.path} holds something other than benchmark results, one a line. "
+                "Choose another --result-filename."
+            )
+        return lines
+
+
+def default_filename(model: str, request_rate: float, append: bool) -> str:
+    """A file to append to has no date in its name, so that the next run finds it."""
+    name = re.sub(r"[^\w.-]+", "_", Path(model).name)
+    if append:
+        return f"xrun-{name}.jsonl"
+    return f"xrun-{request_rate:g}qps-{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
+
+
+def check_writable(path: Path) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"Cannot save to {path}: it is not a regular file. Name a file.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise UsageError(f"Cannot save to {path}: it is read-only. Choose another file.")
+        probe = _partial(path)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot save to {path}: {error.strerror}. Choose a folder that exists and is writable."
+        ) from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """The file holds either its old contents or all of the new ones, whatever happens."""
+    partial = _partial(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path.resolve())
+    except OSError as error:
+        raise RunError(f"Cannot save to {path}: {error.strerror}. Choose another place.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _partial(path: Path) -> Path:
+    target = path.resolve()
+    return target.with_name(f".{target.name}.{os.getpid()}.partial")
+
+
+def _is_result(line: str) -> bool:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and "request_throughput" in value
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Locks the folder, since the file itself is replaced. Saving goes on if that cannot be."""
+    descriptor = None
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
