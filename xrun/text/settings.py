@@ -87,8 +87,10 @@ class Settings:
             ) from error
 
     def _chosen(self) -> dict[str, Any]:
-        overrides = _sampling_values(self.override_generation_config or {})
-        return overrides | _sampling_values(vars(self))
+        overrides = dict(self.override_generation_config or {})
+        if overrides.get("do_sample") is False:
+            overrides["temperature"] = 0.0
+        return _sampling_values(overrides) | _sampling_values(vars(self))
 
 
 def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:

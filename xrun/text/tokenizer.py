@@ -1,0 +1,134 @@
+"""The checkpoint's tokenizer and chat template, through transformers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xrun.errors import ModelError, UsageError
+from xrun.text.escaping import Escaper
+from xrun.text.messages import Message
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# Arguments of apply_chat_template itself, which would never reach the template as variables.
+_RESERVED = frozenset(
+    {"conversation", "messages", "chat_template", "tokenize", "add_generation_prompt"}
+)
+
+
+class Tokenizer:
+    """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
+        self.transformers: Any = _load(folder, name)
+        self._backend = self.transformers.backend_tokenizer
+        self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
+        self._backend.no_padding()
+        self._escaper = Escaper(self._backend)
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
+
+    def encode(self, text: str) -> list[int]:
+        """Encode a raw prompt. Control tokens in it count as such, and BOS appears once."""
+        _check_unicode(text)
+        tokens: list[int] = self._backend.encode(text).ids
+        bos = self.transformers.bos_token
+        if bos and text.startswith(bos):
+            plain: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            if tokens[: len(plain) + 1] == [self.transformers.bos_token_id, *plain]:
+                return tokens[1:]
+        return tokens
+
+    def encode_chat(
+        self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Encode messages and the opening of the answer. Text in a message stays text."""
+        escaped = [self._escaper.escape(message) for message in messages]
+        text = self._render(escaped, template_kwargs or {})
+        _check_unicode(text)
+        # The template writes BOS itself if the model wants one.
+        return self._escaper.encode(text)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Decode without control tokens, or ids from the padding beyond the vocabulary."""
+        text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
+        return text
+
+    def piece(self, token: int) -> str | None:
+        """The vocabulary's entry for a token, or None for a token that `decode` leaves out."""
+        return None if token in self._special_ids else self._backend.id_to_token(token)
+
+    def stop_ids(
+        self, config: Mapping[str, Any], generation_config: Mapping[str, Any]
+    ) -> frozenset[int]:
+        """Every end-of-sequence id. Checkpoints spread them over four places that disagree."""
+        found = [self.transformers.eos_token_id]
+        for source in (config, config.get("text_config") or {}, generation_config):
+            value = source.get("eos_token_id")
+            found += value if isinstance(value, list) else [value]
+        return frozenset(token for token in found if isinstance(token, int) and token >= 0)
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        from jinja2 import TemplateSyntaxError
+
+        if not self.transformers.chat_template:
+            raise UsageError(
+                f"{self.name} has no chat template, so it is probably a base model.\n"
+                "Use --raw to continue plain text, or choose an instruction-tuned model."
+            )
+        if reserved := sorted(_RESERVED & variables.keys()):
+            raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
+        try:
+            text: str = self.transformers.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **variables
+            )
+        except TemplateSyntaxError as error:
+            raise ModelError(
+                f"The chat template of {self.name} is damaged at line {error.lineno}: "
+                f"{error.message}\nFetch the model again, or use --raw."
+            ) from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise UsageError(
+                f"The chat template of {self.name} refused the request: {_summary(error)}\n"
+                "Change the messages, --system or --default-chat-template-kwargs."
+            ) from error
+        return text
+
+
+def _load(folder: Path, name: str) -> Any:
+    # Without this check transformers builds an empty tokenizer, and says nothing.
+    if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
+        raise ModelError(
+            f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
+            "from the model that it was made from."
+        )
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        raise ModelError(
+            f"The tokenizer of {name} cannot be read: {_summary(error)}\n"
+            "Fetch its files again. A tokenizer that needs the checkpoint's own code cannot run."
+        ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(
+            f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
+        )
+    return tokenizer
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"The prompt holds a lone surrogate, {text[error.start]!r}, which is not a character. "
+            "Decode the text with its real encoding."
+        ) from error
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
