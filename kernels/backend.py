@@ -1,0 +1,60 @@
+"""The ways to run an op that need no SYCL: through its twin, or only on paper."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import torch
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.shape import Shape
+from xrun.kernels.source import Kernel
+from xrun.progress import Progress, silent
+
+Run = Callable[[Op], None]
+Program = Callable[[Run], object]  # issues ops, and does nothing else
+
+
+class Backend(Protocol):
+    workspace: Workspace
+
+    def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
+        """Do now whatever would delay the first run of these programs."""
+
+    def run(self, op: Op) -> None: ...
+
+    def record(self, program: Program) -> Callable[[], object]:
+        """Return a call that has the program's effect."""
+
+    def wait(self) -> None:
+        """Let all work end, so that torch may touch its tensors."""
+
+
+class TorchBackend:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+
+    def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
+        for program in programs:
+            program(lambda op: None)  # This brings the workspace to its full size.
+
+    def run(self, op: Op) -> None:
+        with torch.no_grad():
+            op.twin()
+
+    def record(self, program: Program) -> Callable[[], object]:
+        return lambda: program(self.run)
+
+    def wait(self) -> None:
+        """Twins are torch ops, which are in order with all others."""
+
+
+def trace(program: Program, shape: Shape, workspace: Workspace) -> list[Launch | HostCall]:
+    """The work that a program would do. It needs no device, and accepts meta tensors."""
+    work: list[Launch | HostCall] = []
+    program(lambda op: work.extend(op.lower(shape, workspace)))
+    return work
+
+
+def kernels_of(work: Iterable[Launch | HostCall]) -> list[Kernel]:
+    return list(dict.fromkeys(item.kernel for item in work if isinstance(item, Launch)))

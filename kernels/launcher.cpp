@@ -1,0 +1,189 @@
+// The C interface through which Python compiles, loads and submits kernels.
+// It is the only code that touches the runtime's experimental extensions.
+#include <CL/cl.h>
+#include <dlfcn.h>
+
+#include <cstring>
+#include <optional>
+#include <sycl/backend/opencl.hpp>
+#include <sycl/sycl.hpp>
+namespace ex = sycl::ext::oneapi::experimental;
+
+namespace {
+
+// A driver has been seen to leak on each replay until it aborts; a fresh graph starts it over.
+constexpr int kReplaysPerGraph = 2000;
+
+using Sink = void (*)(const void* bytes, size_t size);
+
+struct Launch {
+  sycl::kernel kernel;
+  sycl::nd_range<1> range;
+  std::string kinds;  // 'p' for a pointer, and 'v' for a 32-bit value
+  std::vector<uint64_t> values;
+
+  void submit(sycl::queue& queue) const {
+    ex::submit(queue, [&](sycl::handler& handler) {
+      for (size_t index = 0; index < kinds.size(); ++index) {
+        if (kinds[index] == 'p') handler.set_arg(index, reinterpret_cast<void*>(values[index]));
+        else handler.set_arg(index, uint32_t(values[index]));
+      }
+      handler.parallel_for(range, kernel);
+    });
+  }
+};
+
+struct Segment {
+  bool as_graph;
+  std::vector<Launch> launches;
+  std::optional<ex::command_graph<ex::graph_state::executable>> graph;
+  int replays = 0;
+
+  void build_graph(sycl::queue& queue) {
+    // A queue of its own, so that a borrowed one is never left in the recording state.
+    sycl::queue recorder(queue.get_context(), queue.get_device(), sycl::property::queue::in_order{});
+    ex::command_graph recording(queue.get_context(), queue.get_device());
+    recording.begin_recording(recorder);
+    for (const Launch& launch : launches) launch.submit(recorder);
+    recording.end_recording();
+    queue.wait();
+    graph = recording.finalize();
+  }
+
+  void replay(sycl::queue& queue) {
+    if (!as_graph) {
+      for (const Launch& launch : launches) launch.submit(queue);
+      return;
+    }
+    if (replays++ % kReplaysPerGraph == 0) build_graph(queue);
+    ex::execute_graph(queue, *graph);
+  }
+};
+
+// Every entry point returns null, or a message that stays valid until the thread's next failure.
+template <class Body>
+const char* guarded(Body body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+// The runtime has loaded an OpenCL library by now, and that same one must serve these calls.
+#define OPENCL(name) reinterpret_cast<decltype(&name)>(opencl_function(#name))
+void* opencl_function(const char* name) {
+  void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_NOLOAD);
+  void* function = library ? dlsym(library, name) : nullptr;
+  if (!function) throw std::runtime_error(std::string("no OpenCL function ") + name);
+  return function;
+}
+
+void check(cl_int status) {
+  if (status != CL_SUCCESS) throw std::runtime_error("OpenCL error " + std::to_string(status));
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* xrun_cpu_queue(sycl::queue** queue) {
+  return guarded([&] {
+    const auto rethrow = [](sycl::exception_list errors) {
+      for (const auto& error : errors) std::rethrow_exception(error);
+    };
+    *queue = new sycl::queue(sycl::cpu_selector_v, rethrow, sycl::property::queue::in_order{});
+  });
+}
+
+// Gives the device's name, then its driver's version.
+const char* xrun_describe(sycl::queue* queue, Sink sink) {
+  return guarded([&] {
+    if (!queue->is_in_order()) throw std::runtime_error("the queue is not in order");
+    const sycl::device device = queue->get_device();
+    for (const std::string& text : {device.get_info<sycl::info::device::name>(),
+                                    device.get_info<sycl::info::device::driver_version>()})
+      sink(text.data(), text.size());
+  });
+}
+
+// Gives one SPIR-V image for each kernel in the source.
+const char* xrun_compile(sycl::queue* queue, const char* text, Sink sink) {
+  return guarded([&] {
+    auto source = ex::create_kernel_bundle_from_source(queue->get_context(), ex::source_language::sycl, std::string(text));
+    const std::vector<std::string> options{"-fsycl-device-code-split=per_kernel"};
+    for (const auto& image : ex::build(source, ex::properties{ex::build_options{options}})) {
+      const auto spirv = image.ext_oneapi_get_backend_content();
+      sink(spirv.data(), spirv.size());
+    }
+  });
+}
+
+const char* xrun_load_spirv(sycl::queue* queue, const std::byte* bytes, size_t size, const char* name,
+                            sycl::kernel** kernel) {
+  return guarded([&] {
+    auto source = ex::create_kernel_bundle_from_source(queue->get_context(), ex::source_language::spirv,
+                                                       std::vector<std::byte>(bytes, bytes + size));
+    *kernel = new sycl::kernel(ex::build(source, {queue->get_device()}).ext_oneapi_get_kernel(name));
+  });
+}
+
+// Gives a kernel's machine code, or nothing outside OpenCL: Level Zero's driver keeps its own cache.
+const char* xrun_save_native(sycl::queue* queue, sycl::kernel* kernel, Sink sink) {
+  return guarded([&] {
+    if (queue->get_backend() != sycl::backend::opencl || queue->get_context().get_devices().size() != 1) return;
+    cl_program program;
+    size_t size;
+    check(OPENCL(clGetKernelInfo)(sycl::get_native<sycl::backend::opencl>(*kernel), CL_KERNEL_PROGRAM, sizeof program, &program, nullptr));
+    check(OPENCL(clGetProgramInfo)(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, nullptr));
+    std::vector<unsigned char> binary(size);
+    unsigned char* data = binary.data();
+    check(OPENCL(clGetProgramInfo)(program, CL_PROGRAM_BINARIES, sizeof data, &data, nullptr));
+    sink(data, size);
+  });
+}
+
+const char* xrun_load_native(sycl::queue* queue, const unsigned char* bytes, size_t size, const char* name,
+                             sycl::kernel** kernel) {
+  return guarded([&] {
+    constexpr auto opencl = sycl::backend::opencl;
+    const cl_device_id device = sycl::get_native<opencl>(queue->get_device());
+    cl_int status;
+    const cl_program program = OPENCL(clCreateProgramWithBinary)(
+        sycl::get_native<opencl>(queue->get_context()), 1, &device, &size, &bytes, nullptr, &status);
+    check(status);
+    check(OPENCL(clBuildProgram)(program, 1, &device, "", nullptr, nullptr));
+    const cl_kernel native = OPENCL(clCreateKernel)(program, name, &status);
+    check(status);
+    *kernel = new sycl::kernel(sycl::make_kernel<opencl>(native, queue->get_context()));
+  });
+}
+
+// Submits a launch now, or adds it to `segment` if there is one.
+const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kernel, size_t groups,
+                        size_t group_size, const char* kinds, const uint64_t* values, bool check_pointers) {
+  return guarded([&] {
+    Launch launch{*kernel, {groups * group_size, group_size}, kinds, {values, values + std::strlen(kinds)}};
+    for (size_t index = 0; check_pointers && kinds[index]; ++index)
+      if (kinds[index] == 'p' && values[index] &&
+          sycl::get_pointer_type(reinterpret_cast<void*>(values[index]), queue->get_context()) == sycl::usm::alloc::unknown)
+        throw std::runtime_error("argument " + std::to_string(index) + " is not memory of this device");
+    if (segment) segment->launches.push_back(std::move(launch));
+    else launch.submit(*queue);
+  });
+}
+
+const char* xrun_new_segment(sycl::queue* queue, bool as_graph, Segment** segment) {
+  return guarded([&] {
+    *segment = new Segment{as_graph && queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph)};
+  });
+}
+
+const char* xrun_replay(sycl::queue* queue, Segment* segment) { return guarded([&] { segment->replay(*queue); }); }
+const char* xrun_free_segment(Segment* segment) { return guarded([&] { delete segment; }); }
+const char* xrun_wait(sycl::queue* queue) { return guarded([&] { queue->wait_and_throw(); }); }
+
+}  // extern "C"

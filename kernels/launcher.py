@@ -1,0 +1,122 @@
+"""The Python side of launcher.cpp."""
+
+import ctypes
+import os
+import tempfile
+from collections.abc import Sequence
+from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
+
+from xrun.errors import RunError
+from xrun.kernels.runtime import Runtime
+
+Handle = int  # the address of a queue, a kernel or a segment
+
+_Sink = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
+_SIGNATURES = {
+    "cpu_queue": [c_void_p],
+    "describe": [c_void_p, _Sink],
+    "compile": [c_void_p, c_char_p, _Sink],
+    "load_spirv": [c_void_p, c_char_p, c_size_t, c_char_p, c_void_p],
+    "load_native": [c_void_p, c_char_p, c_size_t, c_char_p, c_void_p],
+    "save_native": [c_void_p, c_void_p, _Sink],
+    "launch": [c_void_p, c_void_p, c_void_p, c_size_t, c_size_t, c_char_p, c_void_p, c_bool],
+    "new_segment": [c_void_p, c_bool, c_void_p],
+    "replay": [c_void_p, c_void_p],
+    "free_segment": [c_void_p],
+    "wait": [c_void_p],
+}
+
+
+class LauncherError(RunError):
+    """The SYCL runtime refused a call. `detail` is its whole message."""
+
+    def __init__(self, action: str, detail: str) -> None:
+        summary = detail.strip().partition("\n")[0]
+        super().__init__(
+            f"The SYCL runtime failed ({action.replace('_', ' ')}): {summary}\n"
+            "Check the device's driver, or use --backend torch."
+        )
+        self.detail = detail
+
+
+class Launcher:
+    def __init__(self, runtime: Runtime) -> None:
+        runtime.expose_cpu_device()
+        library = _load_library(runtime.launcher())
+        self._functions = {name: library[f"xrun_{name}"] for name in _SIGNATURES}
+        for name, function in self._functions.items():
+            function.argtypes, function.restype = _SIGNATURES[name], c_char_p
+
+    def cpu_queue(self) -> Handle:
+        return self._make("cpu_queue")
+
+    def describe(self, queue: Handle) -> list[str]:
+        """The device's name and its driver's version."""
+        return [text.decode().strip() for text in self._gather("describe", queue)]
+
+    def compile(self, queue: Handle, source: str) -> list[bytes]:
+        return self._gather("compile", queue, source.encode())
+
+    def load_spirv(self, queue: Handle, image: bytes, symbol: str) -> Handle:
+        return self._make("load_spirv", queue, image, len(image), symbol.encode())
+
+    def load_native(self, queue: Handle, image: bytes, symbol: str) -> Handle:
+        return self._make("load_native", queue, image, len(image), symbol.encode())
+
+    def save_native(self, queue: Handle, kernel: Handle) -> bytes:
+        return b"".join(self._gather("save_native", queue, kernel))
+
+    def launch(
+        self,
+        queue: Handle,
+        segment: Handle | None,
+        kernel: Handle,
+        size: tuple[int, int],
+        kinds: bytes,
+        values: Sequence[int],
+        check_pointers: bool,
+    ) -> None:
+        """Submit a kernel, or add it to a segment. `size` is work-groups, and items in each."""
+        array = (c_uint64 * len(values))(*values)
+        self._call("launch", queue, segment, kernel, *size, kinds, array, check_pointers)
+
+    def new_segment(self, queue: Handle, as_graph: bool) -> Handle:
+        return self._make("new_segment", queue, as_graph)
+
+    def replay(self, queue: Handle, segment: Handle) -> None:
+        self._call("replay", queue, segment)
+
+    def free_segment(self, segment: Handle) -> None:
+        self._call("free_segment", segment)
+
+    def wait(self, queue: Handle) -> None:
+        self._call("wait", queue)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if message := self._functions[name](*arguments):
+            raise LauncherError(name, message.decode(errors="replace"))
+
+    def _make(self, name: str, *arguments: object) -> Handle:
+        handle = c_void_p()
+        self._call(name, *arguments, byref(handle))
+        return handle.value or 0
+
+    def _gather(self, name: str, *arguments: object) -> list[bytes]:
+        found: list[bytes] = []
+        sink = _Sink(lambda start, size: found.append(ctypes.string_at(start, size)))
+        self._call(name, *arguments, sink)
+        return found
+
+
+def _load_library(image: bytes) -> ctypes.CDLL:
+    """Load from memory, which works when the cache is read-only or mounted noexec."""
+    if not hasattr(os, "memfd_create"):  # Some Python builds leave it out.
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(image)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    descriptor = os.memfd_create("xrun-launcher")
+    with open(descriptor, "wb", closefd=False) as memory:
+        memory.write(image)
+    # The descriptor stays open: the loader would take a later file of that number for this one.
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -1,0 +1,84 @@
+"""What an op is: a twin in plain torch, and the launches that compute the same."""
+
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.operand import Operand
+from xrun.kernels.packed import FLOATS
+from xrun.kernels.shape import Shape
+from xrun.kernels.source import Kernel, Parameter
+
+Argument = Tensor | Operand | int | float | None
+
+# Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
+_POINTED_AT = FLOATS | {"float": torch.float32, "int8_t": torch.int8, "uint8_t": torch.uint8}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    groups: int
+    arguments: Mapping[str, Argument]
+    weight_bytes: int = 0  # what it reads of the model's weights
+
+    def encode(self, device: torch.device) -> tuple[bytes, list[int]]:
+        """The launcher's form of the arguments, each checked against the kernel's signature."""
+        given: dict[str, Argument] = {}
+        for name, value in self.arguments.items():
+            if isinstance(value, Operand):
+                given[f"{name}_stride"] = value.values.stride(0)
+                given |= {f"{name}_{field}": part for field, part in vars(value).items()}
+            else:
+                given[name] = value
+        parameters = self.kernel.parameters
+        if odd := given.keys() ^ {parameter.name for parameter in parameters}:
+            raise TypeError(f"{self.kernel}: missing or unknown arguments {sorted(odd)}")
+        kinds = "".join("p" if parameter.is_pointer else "v" for parameter in parameters)
+        return kinds.encode(), [self._word(each, given[each.name], device) for each in parameters]
+
+    def _word(self, parameter: Parameter, value: Argument, device: torch.device) -> int:
+        match parameter.is_pointer, parameter.type, value:
+            case True, _, None:
+                return 0
+            case True, kind, Tensor() as tensor:
+                dtype = _POINTED_AT.get(kind, torch.int32)
+                if tensor.dtype == dtype and tensor.device == device and _is_dense(tensor):
+                    return tensor.data_ptr()
+                value_text = f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+            case False, "float", float(number) | int(number):
+                return int.from_bytes(struct.pack("<f", number), "little")
+            case False, "int", int(number) if abs(number) < 2**31:
+                return number & 0xFFFFFFFF
+            case _:
+                value_text = repr(value)
+        raise TypeError(
+            f"{self.kernel} on {device}: {parameter.name} is {parameter.type}, not {value_text}"
+        )
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Work between kernels that torch does, and that a recording must repeat."""
+
+    name: str
+    call: Callable[[], object]
+
+
+Work = Iterator[Launch | HostCall]
+
+
+class Op(Protocol):
+    def twin(self) -> None:
+        """The specification."""
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work: ...
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.shape[-1] == 1 or tensor.stride(-1) == 1

@@ -1,0 +1,56 @@
+"""Activations as matmuls read them. The other side is Operand in sycl/layouts.hpp."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 32  # rows are padded with zeros to a multiple of this, and rounded in blocks of it
+
+
+def divide_up(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int = BLOCK) -> int:
+    return divide_up(value, step) * step
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The kernel that makes a matmul's input also rounds it, so that it is rounded only once."""
+
+    values: Tensor  # float32 [rows, padded width]
+    codes: Tensor | None = None  # int8, the same shape
+    scales: Tensor | None = None  # float32 [rows, blocks, 2]: the step, and the rounded sum
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def blocks(self) -> int:
+        return self.values.shape[1] // BLOCK
+
+    def narrow(self, first: int, count: int) -> "Operand":
+        parts = (self.codes, self.scales)
+        return Operand(
+            self.values[first : first + count],
+            *(None if part is None else part[first : first + count] for part in parts),
+        )
+
+    def write(self, values: Tensor) -> None:
+        self.values.copy_(F.pad(values, (0, self.values.shape[1] - values.shape[1])))
+        if self.codes is None or self.scales is None:
+            return
+        blocks = self.values.unflatten(1, (-1, BLOCK))
+        size = blocks.abs().amax(-1, keepdim=True)
+        codes = (blocks * torch.where(size > 1e-30, 127 / size, 0)).round()
+        self.codes.copy_(codes.flatten(1))
+        self.scales.copy_(torch.cat([size / 127, codes.sum(-1, keepdim=True) * (size / 127)], -1))
+
+    def rounded(self) -> Tensor:
+        if self.codes is None or self.scales is None:
+            return self.values
+        return (self.codes.unflatten(1, (-1, BLOCK)) * self.scales[..., :1]).flatten(1)

@@ -1,0 +1,11 @@
+"""Every op of a step. Each has a twin in plain torch, and lowers to kernels of sycl/."""
+
+from xrun.kernels.ops.attention import Attention
+from xrun.kernels.ops.embed import Embed
+from xrun.kernels.ops.matmul import Matmul
+from xrun.kernels.ops.norm import Norm
+from xrun.kernels.ops.quantize import Quantize
+from xrun.kernels.ops.rotary import Angles, Rotary
+from xrun.kernels.ops.sample import Sample
+
+__all__ = ["Angles", "Attention", "Embed", "Matmul", "Norm", "Quantize", "Rotary", "Sample"]

@@ -1,0 +1,119 @@
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Launch, Work
+from xrun.kernels.shape import Shape
+from xrun.kernels.spans import Spans
+from xrun.sampling import Sampling
+
+NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
+
+# One slot's settings. The other side is Settings in sycl/sampling.hpp.
+SETTINGS = np.dtype(
+    [
+        *((name, "<f4") for name in ("temperature", "top_p", "min_p")),
+        *((f"{name}_penalty", "<f4") for name in ("presence", "frequency", "repetition")),
+        ("top_k", "<i4"),
+        ("prompt_length", "<i4"),
+        ("seed", "<u8"),
+    ]
+)
+SETTINGS_WORDS = SETTINGS.itemsize // 4
+_COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
+_WORD = 0xFFFFFFFF
+
+
+def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArray[np.int32]:
+    values = vars(sampling) | {"prompt_length": prompt_length, "seed": seed}
+    if sampling.temperature < _COLDEST:
+        values["temperature"] = 0
+    return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """Picks each real row's next token, and notes the row's own token in the slot's history."""
+
+    logits: Tensor  # [rows, padded vocabulary]
+    vocabulary: int
+    spans: Spans
+    tokens: Tensor  # int32 [rows]
+    settings: Tensor  # int32 [slots, SETTINGS_WORDS]
+    histories: Tensor  # int32 [slots, context]
+    samples: Tensor  # out: int32 [rows]
+
+    def twin(self) -> None:
+        for slot, start, rows in self.spans:
+            settings = self.settings[slot].cpu().numpy().view(SETTINGS)[0]
+            for position, row in enumerate(range(rows.start, rows.stop), start):
+                self.histories[slot, position] = self.tokens[row]
+                history = self.histories[slot, : position + 1].long()
+                self.samples[row] = _choose(self.logits[row, : self.vocabulary], settings, history)
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        rows, stride = self.logits.shape
+        yield Launch(
+            shape.kernel("sample"),
+            rows,
+            {
+                **self.spans.arguments,
+                "logits": self.logits,
+                "all_settings": self.settings,
+                "tokens": self.tokens,
+                "histories": self.histories,
+                "all_scores": workspace.take("sample scores", rows, stride),
+                "all_spare": workspace.take("sample spare", rows, stride),
+                "samples": self.samples,
+                "vocabulary": self.vocabulary,
+                "stride": stride,
+                "history_stride": self.histories.stride(0),
+            },
+        )
+
+
+def _choose(logits: Tensor, settings: np.void, history: Tensor) -> int:
+    if not logits.isfinite().all():
+        return NOT_FINITE
+    scores = _penalize(logits, settings, history)
+    if settings["temperature"] == 0:
+        return int(scores.argmax())
+    scores = (scores / float(settings["temperature"])).clamp(-1e37, 1e37)
+    ranked = scores.sort(descending=True).values
+    if 0 < settings["top_k"] < len(scores):
+        ranked = ranked[ranked >= ranked[settings["top_k"] - 1]]
+    if settings["top_p"] < 1:
+        ranked = ranked[: int((ranked.softmax(0).cumsum(0) < float(settings["top_p"])).sum()) + 1]
+    if settings["min_p"] > 0:
+        ranked = ranked[ranked >= ranked[0] + float(np.log(settings["min_p"]))]
+    noise = gumbel_noise(int(settings["seed"]), len(history), len(scores)).to(scores.device)
+    return int(torch.where(scores >= ranked[-1], scores - ranked[0] + noise, -torch.inf).argmax())
+
+
+def _penalize(logits: Tensor, settings: np.void, history: Tensor) -> Tensor:
+    seen = history.bincount(minlength=len(logits)) > 0
+    counts = history[settings["prompt_length"] :].bincount(minlength=len(logits))
+    repetition = float(settings["repetition_penalty"])
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    frequency = counts * float(settings["frequency_penalty"])
+    presence = (counts > 0) * float(settings["presence_penalty"])
+    return torch.where(seen, damped, logits) - (frequency + presence)
+
+
+def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
+    """Depends on the seed, the position to be predicted and the token alone."""
+    low, high = np.array([[seed + 0x9E3779B9 & _WORD], [seed >> 32]], np.uint32)
+    key = _mix(_mix(low) + np.uint32(position))
+    hashed = _mix(_mix(np.arange(vocabulary, dtype=np.uint32) + key) ^ _mix(key + high))
+    uniform = torch.from_numpy(((hashed >> 9).astype(np.float32) + 0.5) * np.float32(2**-23))
+    return -(-uniform.log()).log()
+
+
+def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+    return x ^ x >> 16

@@ -1,0 +1,104 @@
+"""One layer's paged KV cache. The other side is Tile and Pages in sycl/layouts.hpp."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xrun.kernels.operand import round_up
+from xrun.kernels.packed import FLOATS, Allocate
+from xrun.kernels.source import LANES, Constant
+
+
+@dataclass(frozen=True)
+class Pages:
+    """A tile holds sixteen tokens of one head: keys by channel, values by token, any scales."""
+
+    pool: Tensor  # uint8 [pages, heads, tiles, tile bytes]
+    table: Tensor  # int32 [slots, pages]: the pages of each slot, shared by all layers
+    kind: str  # a key of FLOATS
+    head_size: int
+
+    @classmethod
+    def empty(
+        cls,
+        table: Tensor,
+        kind: str,
+        *,
+        pages: int,
+        page_size: int,
+        heads: int,
+        head_size: int,
+        allocate: Allocate,
+    ) -> "Pages":
+        size = FLOATS[kind].itemsize
+        tile_bytes = 2 * LANES * (round_up(head_size, LANES) * size + (4 if size == 1 else 0))
+        pool = allocate((pages, heads, page_size // LANES, tile_bytes), torch.uint8)
+        return cls(pool, table, kind, head_size)
+
+    @property
+    def heads(self) -> int:
+        return self.pool.shape[1]
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.head_size, LANES)
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        return {"Cache": self.kind, "kHead": self.head_size}
+
+    @property
+    def arguments(self) -> dict[str, Tensor | int]:
+        return {
+            "pool": self.pool,
+            "page_table": self.table,
+            "table_stride": self.table.stride(0),
+            "kv_heads": self.heads,
+            "page_tiles": self.pool.shape[2],
+        }
+
+    def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
+        """Store float32 [tokens, heads, head size]."""
+        index = self._index(slot, start, start + len(keys))
+        dtype = FLOATS[self.kind]
+        for (stored, scales), plain in zip(self._views(), (keys, values), strict=True):
+            plain = F.pad(plain, (0, self.padded_size - self.head_size))
+            if scales is not None:
+                largest = torch.finfo(dtype).max
+                size = plain.abs().amax(-1, keepdim=True).clamp(min=1e-20)
+                scales[index] = size / largest
+                plain = (plain * (largest / size)).clamp(-largest, largest)
+            stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, (self.padded_size, -1))
+
+    def read(self, slot: int, start: int, end: int) -> list[Tensor]:
+        """Keys and values, each float32 [tokens, heads, head size]."""
+        index = self._index(slot, start, end)
+        found = []
+        for stored, scales in self._views():
+            plain = stored[index].contiguous().flatten(-2).view(FLOATS[self.kind]).float()
+            found.append(
+                (plain if scales is None else plain * scales[index])[..., : self.head_size]
+            )
+        return found
+
+    def _index(self, slot: int, start: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
+        positions = torch.arange(start, end, device=self.pool.device)
+        tiles, page_tiles = positions // LANES, self.pool.shape[2]
+        return self.table[slot, tiles // page_tiles].long(), tiles % page_tiles, positions % LANES
+
+    def _views(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Keys, then values: bytes [page, tile, token, head, channel, byte], and scales."""
+        size, padded = FLOATS[self.kind].itemsize, self.padded_size
+        half = LANES * padded * size
+        keys = self.pool[..., :half].unflatten(-1, (padded, LANES, size)).transpose(3, 4)
+        values = self.pool[..., half : 2 * half].unflatten(-1, (LANES, padded, size))
+        keys, values = keys.movedim(1, 3), values.movedim(1, 3)
+        if size > 1:
+            return [(keys, None), (values, None)]
+        scales = self.pool[..., 2 * half :].view(torch.float32).unflatten(-1, (2, LANES, 1))
+        return [
+            (keys, scales[:, :, :, 0].movedim(1, 3)),
+            (values, scales[:, :, :, 1].movedim(1, 3)),
+        ]

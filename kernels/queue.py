@@ -1,0 +1,80 @@
+"""A SYCL queue, xrun's own or torch's, and the kernels that are loaded for it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+from xrun.cache import recall, store
+from xrun.kernels.compiler import entry_path, spirv_images
+from xrun.kernels.launcher import Handle, Launcher, LauncherError
+from xrun.kernels.op import Launch
+from xrun.kernels.runtime import Runtime, find_runtime
+from xrun.kernels.source import Kernel
+from xrun.progress import Progress, silent
+
+
+class Queue:
+    def __init__(
+        self,
+        runtime: Runtime,
+        launcher: Launcher,
+        device: torch.device,
+        address: Callable[[], Handle],
+    ) -> None:
+        """`address` gives a `sycl::queue*`. It is asked each time, as torch may change streams."""
+        self.runtime, self.launcher, self.device, self.address = runtime, launcher, device, address
+        self.identity = (runtime.version, *launcher.describe(address()))
+        # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
+        self.checks_pointers = device.type != "cpu"
+        self._loaded: dict[Kernel, Handle] = {}
+
+    def load(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
+        missing = [kernel for kernel in kernels if not self._load_native(kernel)]
+        if not missing:
+            return
+        with progress("Compiling kernels", len(missing), "kernel") as advance:
+            for kernel, image in spirv_images(self.runtime, missing).items():
+                handle = self.launcher.load_spirv(self.address(), image, kernel.symbol)
+                self._loaded[kernel] = handle
+                if native := self.launcher.save_native(self.address(), handle):
+                    store(entry_path(kernel, "native", self.identity), native)
+                advance(1)
+
+    def submit(self, launch: Launch, segment: Handle | None = None) -> None:
+        kernel = launch.kernel
+        if kernel not in self._loaded:
+            self.load([kernel])
+        self.launcher.launch(
+            self.address(),
+            segment,
+            self._loaded[kernel],
+            (launch.groups, kernel.group_size),
+            *launch.encode(self.device),
+            check_pointers=self.checks_pointers and segment is not None,
+        )
+
+    def wait(self) -> None:
+        self.launcher.wait(self.address())
+
+    def _load_native(self, kernel: Kernel) -> bool:
+        if kernel not in self._loaded and (
+            image := recall(entry_path(kernel, "native", self.identity))
+        ):
+            with suppress(LauncherError):  # A cache may have come from another machine.
+                self._loaded[kernel] = self.launcher.load_native(
+                    self.address(), image, kernel.symbol
+                )
+        return kernel in self._loaded
+
+
+@cache
+def open_queue(device: torch.device) -> Queue:
+    """The process's queue for a device."""
+    runtime = find_runtime()
+    launcher = Launcher(runtime)
+    if device.type == "xpu":
+        return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
+    own = launcher.cpu_queue()
+    return Queue(runtime, launcher, device, lambda: own)

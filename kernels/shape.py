@@ -1,0 +1,45 @@
+"""How kernels are cut to fit a class of device."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from xrun.kernels.source import Constant, Dialect, Kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    name: str
+    dialect: Dialect
+    parts: int = 1  # sub-groups in a work-group, which split a matmul's inner sum
+    rows: int  # rows that a matmul holds in registers
+    tiles: int  # runs of sixteen outputs that it holds for each
+    queries: int  # queries that attention holds in registers
+    groups: int  # work-groups that keep the device busy
+    as_graph: bool = True
+
+    def kernel(self, file: str, *, parts: int | None = None, **constants: Constant) -> Kernel:
+        parts = min(parts or self.parts, self.parts)
+        return Kernel(file, self.dialect, parts, tuple(constants.items()))
+
+
+VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
+AVX2 = Shape(name="cpu-avx2", dialect="avx2", rows=4, tiles=1, queries=4, groups=16)
+PLAIN_CPU = Shape(name="cpu", dialect="vector", rows=2, tiles=1, queries=4, groups=16)
+XE = Shape(name="xe", dialect="subgroup", parts=8, rows=6, tiles=2, queries=8, groups=256)
+
+
+def cpu_shapes() -> list[Shape]:
+    """The shapes that this machine's CPU can run, fastest first."""
+    try:
+        flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
+    except OSError:
+        flags = set()
+    needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}, PLAIN_CPU: set()}
+    return [shape for shape, wanted in needs.items() if wanted <= flags]
+
+
+def shape_for(device: torch.device) -> Shape:
+    return cpu_shapes()[0] if device.type == "cpu" else XE

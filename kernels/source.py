@@ -1,0 +1,97 @@
+"""A kernel: one file of sycl/, specialised by compile-time constants."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Literal
+
+from xrun.cache import fingerprint
+
+# How sixteen lanes are spelled: a GPU's sub-group, or a CPU's vector with its byte products.
+Dialect = Literal["subgroup", "vnni", "avx2", "vector"]
+Constant = str | int  # A string names a type.
+
+LANES = 16
+_FOLDER = Path(__file__).with_name("sycl")
+_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "panel.hpp", "sampling.hpp")
+_OPERAND = r"float* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    is_pointer: bool
+
+
+@dataclass(frozen=True)
+class Kernel:
+    file: str
+    dialect: Dialect
+    parts: int
+    constants: tuple[tuple[str, Constant], ...]
+
+    @property
+    def group_size(self) -> int:
+        return self.parts * LANES if self.dialect == "subgroup" else 1
+
+    @cached_property
+    def name(self) -> str:
+        """Changes with anything that changes the kernel's code."""
+        return f"{self.file}_{fingerprint(_preamble(self.dialect), self._body())}"
+
+    @property
+    def symbol(self) -> str:
+        return f"__sycl_kernel_{self.name}"
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """Read from the source, so that Python's arguments cannot drift from it."""
+        declared = _read(f"{self.file}.cpp").partition("\nKERNEL(")[2].partition(") {")[0]
+        found = re.findall(
+            r"(\w+)(\*?) (\w+)(?:,|$)", re.sub(r"OPERAND\((\w+)\)", _OPERAND, declared)
+        )
+        types = dict(self.constants)
+        return tuple(
+            Parameter(name, str(types.get(kind, kind)), bool(star)) for kind, star, name in found
+        )
+
+    def __str__(self) -> str:
+        return f"{self.file}({', '.join(f'{key}={value}' for key, value in self.constants)})"
+
+    def definition(self) -> str:
+        return (
+            f"#define KERNEL_NAME {self.name}\nnamespace of_{self.name} {{\n"
+            f"{self._body()}}}\n#undef KERNEL_NAME\n"
+        )
+
+    def _body(self) -> str:
+        lines = [
+            f"using {key} = {value};"
+            if isinstance(value, str)
+            else f"constexpr int {key} = {value:d};"
+            for key, value in (("kParts", self.parts), *self.constants)
+        ]
+        return "\n".join([*lines, _labelled(f"{self.file}.cpp")])
+
+
+def translation_unit(dialect: Dialect, kernels: Iterable[Kernel]) -> str:
+    return _preamble(dialect) + "".join(kernel.definition() for kernel in kernels)
+
+
+@cache
+def _preamble(dialect: Dialect) -> str:
+    lanes = "lanes_subgroup.hpp" if dialect == "subgroup" else "lanes_vector.hpp"
+    headers = map(_labelled, ("prelude.hpp", lanes, *_SHARED_HEADERS))
+    return f"#define DOTS_{dialect.upper()}\n" + "".join(headers)
+
+
+def _labelled(file: str) -> str:
+    return f'#line 1 "{file}"\n{_read(file)}'
+
+
+@cache
+def _read(file: str) -> str:
+    return (_FOLDER / file).read_text(encoding="utf-8")

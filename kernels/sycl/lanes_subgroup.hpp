@@ -1,0 +1,61 @@
+// Sixteen lanes as a sub-group of sixteen work-items: the form for GPUs.
+#include <sycl/sycl.hpp>
+#include <sycl/ext/oneapi/dot_product.hpp>
+namespace ex = sycl::ext::oneapi::experimental;
+
+#define KERNEL                                                            \
+  extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>))  \
+      SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::sub_group_size<kLanes>))     \
+          SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::work_group_size<kLanes * kParts>)) void KERNEL_NAME
+#define LOCAL(type, name, count)                           \
+  static ex::work_group_static<type[count]> name##_memory; \
+  type* const name = &name##_memory[0]
+
+template <class T>
+using Lanes = T;
+using Floats = float;
+using Ints = int32_t;
+using Words = uint32_t;
+
+INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
+INLINE int part() { return item().get_sub_group().get_group_linear_id(); }
+INLINE int first_lane() { return item().get_sub_group().get_local_linear_id(); }
+constexpr int kLaneStep = kLanes;
+INLINE void barrier() { sycl::group_barrier(item().get_group()); }
+
+template <class T>
+INLINE T load_raw(const T* from) { return from[first_lane()]; }
+template <class T>
+INLINE void store_raw(T* to, T value) { to[first_lane()] = value; }
+template <class T, class From>
+INLINE T convert(From value) { return T(value); }
+template <class T, class F>
+INLINE T each_lane(F make) { return make(first_lane()); }
+template <class T, class F>
+INLINE void for_lanes(Lanes<T> value, F use) { use(first_lane(), value); }
+
+template <class T>
+INLINE T sum(T value) { return reduce_over_group(item().get_sub_group(), value, sycl::plus<T>()); }
+template <class T>
+INLINE T largest(T value) {
+  return reduce_over_group(item().get_sub_group(), value, sycl::maximum<T>());
+}
+template <class T>
+INLINE T group_sum(T value) { return reduce_over_group(item().get_group(), value, sycl::plus<T>()); }
+template <class T>
+INLINE T group_largest(T value) {
+  return reduce_over_group(item().get_group(), value, sycl::maximum<T>());
+}
+
+INLINE void count_up(int* counter) {
+  sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::work_group>(*counter) += 1;
+}
+INLINE void prefetch(const void*) {}
+
+template <int kBits>
+struct ByteDots {
+  static constexpr int kOffset = 0;
+  Ints total = 0;
+  INLINE void add(Words codes, int32_t x) { total = sycl::ext::oneapi::dot_acc(codes, x, total); }
+  INLINE Ints result() const { return total; }
+};

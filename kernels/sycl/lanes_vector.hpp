@@ -1,0 +1,116 @@
+// Sixteen lanes as one vector in one work-item: the form for CPUs.
+// The CPU compiler never turns a sub-group's byte products into dot-product instructions, and
+// these two headers compile several times faster than all of sycl.hpp.
+#include <sycl/ext/oneapi/free_function_queries.hpp>
+#include <sycl/ext/oneapi/kernel_properties/properties.hpp>
+#include <sycl/nd_item.hpp>
+namespace ex = sycl::ext::oneapi::experimental;
+
+#define KERNEL extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>)) void KERNEL_NAME
+#define LOCAL(type, name, count) alignas(64) type name[count]
+
+template <class T>
+using Lanes = T __attribute__((ext_vector_type(kLanes)));
+using Floats = Lanes<float>;
+using Ints = Lanes<int32_t>;
+using Words = Lanes<uint32_t>;
+
+INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
+constexpr int part() { return 0; }
+constexpr int first_lane() { return 0; }
+constexpr int kLaneStep = 1;
+INLINE void barrier() {}
+
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned { Lanes<T> value; };
+template <class T>
+INLINE Lanes<T> load_raw(const T* from) { return reinterpret_cast<const Unaligned<T>*>(from)->value; }
+template <class T>
+INLINE void store_raw(T* to, Lanes<T> value) { reinterpret_cast<Unaligned<T>*>(to)->value = value; }
+template <class T, class From>
+INLINE Lanes<T> convert(From value) { return __builtin_convertvector(value, Lanes<T>); }
+template <class T, class F>
+INLINE Lanes<T> each_lane(F make) {
+  Lanes<T> value;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) value[lane] = make(lane);
+  return value;
+}
+template <class T, class F>
+INLINE void for_lanes(Lanes<T> value, F use) {
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) use(lane, T(value[lane]));
+}
+
+template <class V, class F>
+INLINE auto fold(V value, F join) {
+  const auto eight = join(value.lo, value.hi);
+  const auto four = join(eight.lo, eight.hi);
+  const auto two = join(four.lo, four.hi);
+  return join(two.x, two.y);
+}
+template <class V>
+INLINE auto sum(V value) { return fold(value, [](auto a, auto b) { return a + b; }); }
+template <class V>
+INLINE auto largest(V value) { return fold(value, [](auto a, auto b) { return a > b ? a : b; }); }
+template <class V>
+INLINE auto group_sum(V value) { return sum(value); }
+template <class V>
+INLINE auto group_largest(V value) { return largest(value); }
+
+INLINE void count_up(int* counter) { ++*counter; }
+INLINE void prefetch(const void* line) { asm volatile("prefetcht1 (%0)" : : "r"(uint64_t(line))); }
+
+#if defined(DOTS_VNNI)
+template <int kBits>
+struct ByteDots {
+  static constexpr int kOffset = 0;
+  Ints total = 0;
+  INLINE void add(Words codes, int32_t x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(Ints(x)));
+  }
+  INLINE Ints result() const { return total; }
+};
+#elif defined(DOTS_AVX2)
+using Half = int32_t __attribute__((ext_vector_type(kLanes / 2)));
+#define AVX2(name)                                           \
+  INLINE Half name(Half a, Half b) {                         \
+    Half result;                                             \
+    asm(#name " %2, %1, %0" : "=x"(result) : "x"(a), "x"(b)); \
+    return result;                                           \
+  }
+AVX2(vpmaddubsw) AVX2(vpmaddwd) AVX2(vpaddw) AVX2(vpsignb)
+
+template <int kBits>
+struct ByteDots {
+  // Pairs of full bytes would saturate 16 bits, so they are centred and their signs moved to x.
+  static constexpr int kOffset = kBits == 8 ? 128 : 0;
+  Half low = 0, high = 0;
+
+  INLINE static Half add(Half total, Half codes, Half x) {
+    if constexpr (kBits == 4) return vpaddw(total, vpmaddubsw(codes, x));  // 16 * 15 * 127 fits
+    codes ^= Half(int32_t(0x80808080));
+    return total + widen(vpmaddubsw(vpsignb(codes, codes), vpsignb(x, codes)));
+  }
+  INLINE static Half widen(Half pairs) { return vpmaddwd(pairs, Half(0x00010001)); }
+  INLINE void add(Words codes, int32_t x) {
+    low = add(low, convert<int32_t>(codes).lo, Half(x));
+    high = add(high, convert<int32_t>(codes).hi, Half(x));
+  }
+  INLINE Ints result() const {
+    Ints total;
+    total.lo = kBits == 4 ? widen(low) : low;
+    total.hi = kBits == 4 ? widen(high) : high;
+    return total;
+  }
+};
+#else
+template <int kBits>
+struct ByteDots {
+  static constexpr int kOffset = 0;
+  Ints total = 0;
+  INLINE void add(Words codes, int32_t x) {
+    UNROLL for (int shift = 0; shift < 32; shift += 8)
+      total += convert<int32_t>(codes >> shift & 255) * int32_t(int8_t(x >> shift));
+  }
+  INLINE Ints result() const { return total; }
+};
+#endif

@@ -1,0 +1,74 @@
+// The memory layouts that kernels share. Their Python sides are in operand.py, packed.py and pages.py.
+
+// A matmul's input, as its producer writes it.
+struct Operand {
+  float* values;  // [rows][stride]
+  int8_t* codes;  // [rows][stride], or null when no consumer rounds
+  float* scales;  // [rows][stride / kBlock][2]: the step, and the sum of the rounded values
+  int stride;
+
+  INLINE void write(int row, int block, Floats low, Floats high) const {
+    const int64_t at = int64_t(row) * stride + block * kBlock;
+    store(values + at, low);
+    store(values + at + kLanes, high);
+    if (!codes) return;
+    const float size = largest_magnitude(greater(magnitude_bits(low), magnitude_bits(high)));
+    const float step = size / 127.f, inverse = size > 1e-30f ? 127.f / size : 0.f;
+    low = nearest(low * inverse);
+    high = nearest(high * inverse);
+    store_raw(codes + at, convert<int8_t>(convert<int32_t>(low)));
+    store_raw(codes + at + kLanes, convert<int8_t>(convert<int32_t>(high)));
+    const float total = sum(low + high) * step;
+    if (leader()) scales[at / kBlock * 2] = step, scales[at / kBlock * 2 + 1] = total;
+  }
+};
+#define OPERAND(name) float* name##_values, int8_t* name##_codes, float* name##_scales, int name##_stride
+#define AS_OPERAND(name) Operand{name##_values, name##_codes, name##_scales, name##_stride}
+
+// Weights come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
+constexpr int kPanel = 32;
+
+template <class Weight>
+struct Packing {
+  static constexpr bool kInteger = kSame<Weight, int4> || kSame<Weight, int8>;
+  static constexpr int kBits = kSame<Weight, int4> ? 4 : 8 * sizeof(Weight);
+  static constexpr int kPerWord = 32 / kBits, kWordsPerBlock = kBlock / kPerWord;
+  static constexpr bool kScaled = kBits <= 8;
+  static constexpr float kMiddle = kInteger ? 1 << (kBits - 1) : 0;
+
+  // Nibbles alternate between a word's two halves, so one mask gives four neighbours as bytes.
+  static constexpr int shift(int index) { return kBits == 4 ? index % 4 * 8 + index / 4 * 4 : index * kBits; }
+
+  INLINE static Floats code(Words word, int index) {
+    if constexpr (kInteger) return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1)));
+    else return decode<Weight>(word >> shift(index));
+  }
+};
+
+// Sixteen tokens of one KV head. Lanes own tokens in the keys, and channels in the values.
+template <class Cache, int kHead>
+struct Tile {
+  static constexpr bool kScaled = sizeof(Cache) == 1;
+  static constexpr int kPadded = round_up(kHead, kLanes);
+  static constexpr int kBytes = 2 * kLanes * (kPadded * sizeof(Cache) + (kScaled ? 4 : 0));
+  uint8_t* bytes;
+
+  INLINE Cache* keys() const { return reinterpret_cast<Cache*>(bytes); }  // [kPadded][kLanes]
+  INLINE Cache* values() const { return keys() + kPadded * kLanes; }      // [kLanes][kPadded]
+  INLINE float* key_scales() const { return reinterpret_cast<float*>(values() + kPadded * kLanes); }
+  INLINE float* value_scales() const { return key_scales() + kLanes; }
+};
+
+// One sequence's view of one head in a pool of [pages][heads][tiles].
+template <class Cache, int kHead>
+struct Pages {
+  uint8_t* pool;
+  const int* table;
+  int heads, head, page_tiles;
+
+  INLINE Tile<Cache, kHead> tile(int position) const {
+    const unsigned index = unsigned(position) / kLanes;
+    const int64_t page = table[index / page_tiles];
+    return {pool + ((page * heads + head) * page_tiles + index % page_tiles) * Tile<Cache, kHead>::kBytes};
+  }
+};

@@ -1,0 +1,32 @@
+// out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = silu(gate) * up.
+// A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
+KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const float* bias,
+       OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
+  constexpr int kSides = kGated ? 2 : 1;
+  LOCAL(float, sums, kParts * kSides * kRows * kPanel);
+  const int panel = group_id() % panels, first = group_id() / panels * group_rows;
+  const int last = lesser(rows, first + group_rows);
+  const int share = divide_up(blocks, kParts), begin = part() * share, end = lesser(blocks, begin + share);
+
+  for (int row = first; row < last; row += kRows) {
+    const int count = lesser(kRows, last - row);
+    int64_t offsets[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) offsets[r] = int64_t(lesser(row + r, last - 1)) * x_stride;
+    _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
+      Panel<Weight, Scale, kZeros, kRounded, kTiles>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks)
+          .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
+                                sums + (part() * kSides + side) * kRows * kPanel);
+    barrier();
+
+    for (int r = part(); r < count; r += kParts) {
+      const auto total = [&](int side, int lane) {
+        Floats value = bias ? load(bias + (panel * kSides + side) * kPanel + lane) : Floats(0.f);
+        for (int p = 0; p < kParts; ++p) value += load(sums + ((p * kSides + side) * kRows + r) * kPanel + lane);
+        return value;
+      };
+      const auto result = [&](int lane) { return kGated ? silu(total(0, lane)) * total(1, lane) : total(0, lane); };
+      AS_OPERAND(out).write(row + r, panel, result(0), result(kLanes));
+    }
+    barrier();
+  }
+}

@@ -1,0 +1,93 @@
+// Stored number types and arithmetic on lanes. bf16 and FP8 are converted with bit operations,
+// because the runtime's own bfloat16 crashes when its SPIR-V is read back.
+enum class float16 : uint16_t {};
+enum class bfloat16 : uint16_t {};
+enum class e4m3 : uint8_t {};
+enum class e5m2 : uint8_t {};
+using float32 = float;
+struct int4 {};
+struct int8 {};
+
+template <class A, class B>
+constexpr bool kSame = __is_same(A, B);
+template <class T>
+using Raw = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+
+INLINE int group_id() { return item().get_group(0); }
+INLINE bool leader() { return first_lane() == 0; }
+INLINE Ints lane_ids() { return each_lane<int32_t>([](int lane) { return lane; }); }
+INLINE Words bits_of(Floats value) { return __builtin_bit_cast(Words, value); }
+INLINE Floats from_bits(Words bits) { return __builtin_bit_cast(Floats, bits); }
+
+constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
+constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
+template <class T>
+constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T>
+constexpr T greater(T a, T b) { return a > b ? a : b; }
+template <class T>
+INLINE T exponential(T x) { return __builtin_elementwise_exp(x); }
+template <class T>
+INLINE T logarithm(T x) { return __builtin_elementwise_log(x); }
+template <class T>
+INLINE T sigmoid(T x) { return 1.f / (1.f + exponential(-x)); }
+template <class T>
+INLINE T silu(T x) { return x * sigmoid(x); }
+INLINE float inverse_root(float x) { return 1.f / __builtin_sqrtf(x); }
+INLINE Floats nearest(Floats x) { return __builtin_elementwise_rint(x); }
+INLINE Floats clamp(Floats x, float low, float high) { return lesser(greater(x, Floats(low)), Floats(high)); }
+
+// Magnitudes are compared as integers, where NaN is the largest, so that it is never dropped.
+INLINE Words magnitude_bits(Floats value) { return bits_of(value) & 0x7fffffff; }
+INLINE float largest_magnitude(Words bits) { return __builtin_bit_cast(float, largest(bits)); }
+
+// Reads the low bits of each word, and ignores the rest.
+template <class T>
+INLINE Floats decode(Words bits) {
+  if constexpr (kSame<T, float32>) return from_bits(bits);
+  if constexpr (kSame<T, bfloat16>) return from_bits(bits << 16);
+  if constexpr (kSame<T, float16>)
+    return convert<float>(__builtin_bit_cast(Lanes<_Float16>, convert<uint16_t>(bits)));
+  if constexpr (kSame<T, e5m2>) return decode<float16>(bits << 8);
+  if constexpr (kSame<T, e4m3>) {  // as a half of the same bits, which keeps subnormals exact
+    const Ints extended = convert<int32_t>(convert<int8_t>(bits));
+    return decode<float16>(convert<uint32_t>(extended) << 7 & 0xbf80) * 256.f;
+  }
+}
+
+template <class T>
+constexpr float kLargest = kSame<T, e4m3> ? 448.f : 57344.f;
+
+// Rounds to the nearest, ties to even. FP8 saturates.
+template <class T>
+INLINE Words encode(Floats value) {
+  const Words bits = bits_of(value);
+  if constexpr (kSame<T, float32>) {
+    return bits;
+  } else if constexpr (kSame<T, float16>) {
+    return convert<uint32_t>(__builtin_bit_cast(Lanes<uint16_t>, convert<_Float16>(value)));
+  } else if constexpr (kSame<T, bfloat16>) {
+    const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return magnitude_bits(value) > 0x7f800000 ? Words(0x7fc0) : rounded;
+  } else {
+    constexpr int kMantissa = kSame<T, e4m3> ? 3 : 2, kBias = kSame<T, e4m3> ? 7 : 15;
+    constexpr int kDropped = 23 - kMantissa;
+    const Floats size = lesser(from_bits(magnitude_bits(value)), Floats(kLargest<T>));
+    const Words kept = bits_of(size) + ((1 << (kDropped - 1)) - 1) + (bits_of(size) >> kDropped & 1);
+    const Words normal = (kept >> kDropped) - ((127 - kBias) << kMantissa);
+    const Words subnormal = convert<uint32_t>(nearest(size * float(1 << (kBias - 1 + kMantissa))));
+    return (size < 1.f / (1 << (kBias - 1)) ? subnormal : normal) | (bits >> 24 & 0x80);
+  }
+}
+
+template <class T>
+INLINE Floats load(const T* from) {
+  if constexpr (kSame<T, float32>) return load_raw(from);
+  else return decode<T>(convert<uint32_t>(load_raw(reinterpret_cast<const Raw<T>*>(from))));
+}
+
+template <class T>
+INLINE void store(T* to, Floats value) {
+  if constexpr (kSame<T, float32>) store_raw(to, value);
+  else store_raw(reinterpret_cast<Raw<T>*>(to), convert<Raw<T>>(encode<T>(value)));
+}

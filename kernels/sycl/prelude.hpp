@@ -1,0 +1,22 @@
+// Kernels are written for "parts" of sixteen lanes that share their control flow. A work-group has
+// kParts of them. lanes_vector.hpp and lanes_subgroup.hpp each define:
+//
+//   Floats, Ints, Words       a value in each lane, with the usual operators and `mask ? a : b`
+//   part(), barrier(), LOCAL  the place in the work-group, and the memory that its parts share
+//   sum, largest              over one part; group_sum and group_largest cover the work-group
+//   each_lane, for_lanes      make or use the lanes one at a time
+//   ByteDots<bits>            up to eight sums of four unsigned codes times four signed bytes;
+//                             every code counts as kOffset less than it is
+#include <cstdint>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+// Shares a scalar loop between the lanes of a part.
+#define SPREAD(index, count) for (int index = first_lane(); index < (count); index += kLaneStep)
+
+constexpr int kLanes = 16;
+constexpr int kBlock = 32;  // activations are padded to, and rounded in, blocks of this width
+constexpr float kInfinity = __builtin_inff();
+
+// One sequence's share of a step: `count` rows appended at position `start`.
+struct Span { int slot, start, count; };

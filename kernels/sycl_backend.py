@@ -1,0 +1,107 @@
+"""Runs ops as SYCL kernels, one by one or from a recording."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xrun.kernels.backend import Program, kernels_of, trace
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.queue import Queue
+from xrun.kernels.shape import Shape
+from xrun.progress import Progress, silent
+
+
+class SyclBackend:
+    def __init__(self, queue: Queue, shape: Shape, workspace: Workspace) -> None:
+        self.queue, self.shape, self.workspace = queue, shape, workspace
+        self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
+        weakref.finalize(self, _drain, queue, self._in_flight)
+
+    def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
+        work = (item for each in programs for item in trace(each, self.shape, self.workspace))
+        self.queue.load(kernels_of(work), progress)
+
+    def run(self, op: Op) -> None:
+        for item in op.lower(self.shape, self.workspace):
+            if isinstance(item, HostCall):
+                _call_between(self.queue, item)
+            else:
+                self._in_flight.append(item)
+                self.queue.submit(item)
+
+    def record(self, program: Program) -> "Recording":
+        with _OnlyViews():
+            work = trace(program, self.shape, self.workspace)
+        return Recording(self.queue, work, self.shape.as_graph)
+
+    def wait(self) -> None:
+        _drain(self.queue, self._in_flight)
+
+
+class Recording:
+    """Segments of kernels, each replayed with one call, and the host calls between them."""
+
+    def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], as_graph: bool) -> None:
+        queue.load(kernels_of(work))
+        self._queue = queue
+        self._parts: list[Callable[[], None]] = []
+        segments: list[int] = []
+        weakref.finalize(self, _release, queue, segments, list(work))
+        for _, items in groupby(work, type):
+            segment = None
+            for item in items:
+                if isinstance(item, HostCall):
+                    self._parts.append(partial(_call_between, queue, item))
+                    continue
+                if segment is None:
+                    segments.append(
+                        segment := queue.launcher.new_segment(queue.address(), as_graph)
+                    )
+                    self._parts.append(partial(_replay, queue, segment))
+                queue.submit(item, segment)
+
+    def __call__(self) -> None:
+        for part in self._parts:
+            part()
+
+
+class _OnlyViews(TorchDispatchMode):
+    """Refuses torch ops that compute, since a replay would skip them."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not func.is_view and func.name() != "aten::empty.memory_format":
+            raise TypeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
+        return func(*args, **kwargs or {})
+
+
+def _call_between(queue: Queue, item: HostCall) -> None:
+    # On a GPU torch shares the queue, which keeps its ops in order with the kernels.
+    if queue.device.type == "cpu":
+        queue.wait()
+    item.call()
+
+
+def _replay(queue: Queue, segment: int) -> None:
+    queue.launcher.replay(queue.address(), segment)
+
+
+def _drain(queue: Queue, held: list[Any]) -> None:
+    queue.wait()
+    held.clear()
+
+
+def _release(queue: Queue, segments: list[int], held: list[Any]) -> None:
+    _drain(queue, held)
+    for segment in segments:
+        queue.launcher.free_segment(segment)
