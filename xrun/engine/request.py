@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out, as token ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from xrun.sampling import Sampling
@@ -12,7 +12,7 @@ Finish = Literal["stop", "length", "context", "error"]
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: tuple[int, ...]
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None runs until the context ends
     stop_ids: frozenset[int] = frozenset()
 

@@ -1,0 +1,72 @@
+"""A model's settings. transformers supplies the defaults, and reads old and nested layouts."""
+
+import copy
+import math
+from typing import Any
+
+from xrun.checkpoint import Checkpoint
+from xrun.errors import ModelError
+
+_LARGEST_SIZE = 2**31 - 1
+
+
+class Config:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers import CONFIG_MAPPING
+
+        self._name = checkpoint.name
+        settings = copy.deepcopy(checkpoint.config)
+        settings.pop("quantization_config", None)
+        try:
+            self.whole: Any = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+            self.text: Any = self.whole.get_text_config()
+        except Exception as error:  # Its validators raise many types.
+            raise self.invalid(" ".join(str(error).split())[:200]) from error
+        self.hidden = self.size("hidden_size")
+        self.layers = self.size("num_hidden_layers")
+        self.vocabulary = self.size("vocab_size")
+        self.context = self.size("max_position_embeddings")
+        self.heads = self.size("num_attention_heads")
+        self.kv_heads = self.size("num_key_value_heads")
+        self.head_size = self.size("head_dim", self.hidden // self.heads)
+        self.epsilon = self.number("rms_norm_eps")
+        if self.heads % self.kv_heads:
+            raise self.invalid(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
+        if self.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise self.unsupported(f"the activation {self.get('hidden_act')!r}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = getattr(self.text, key, None)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= _LARGEST_SIZE:
+            raise self.invalid(f"{key} is {value!r}, and must be a positive whole number")
+        return value
+
+    def number(self, key: str) -> float:
+        value = self.get(key)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.invalid(f"{key} is {value!r}, and must be a number from 0 up")
+        return float(value)
+
+    @property
+    def window(self) -> int | None:
+        """The shortest sliding window. Within it, such a layer is ordinary attention."""
+        kinds = self.get("layer_types")
+        if self.get("sliding_window") is None or (kinds and "sliding_attention" not in kinds):
+            return None
+        return self.size("sliding_window")
+
+    def invalid(self, problem: str) -> ModelError:
+        return ModelError(
+            f"The config.json of {self._name} is not valid: {problem}.\n"
+            "Download it again, or correct that setting."
+        )
+
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(
+            f"{self._name} uses {feature}, which xrun does not implement.\n"
+            "Choose a release of the model without it."
+        )

@@ -1,0 +1,68 @@
+"""The layers that hold no state."""
+
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.operand import Operand, round_up
+from xrun.kernels.packed import PANEL
+from xrun.models.config import Config
+from xrun.models.step import Step
+from xrun.quant.loader import Loader, Part
+
+
+class RMSNorm:
+    def __init__(self, config: Config, loader: Loader, name: str) -> None:
+        self.width, self.epsilon = config.hidden, config.epsilon
+        self.weight = loader.vector(f"{name}.weight", self.width)
+
+    def __call__(self, step: Step, residual: Tensor, update: Tensor | None) -> Operand:
+        """Adds the last layer's update to the residual stream on the way."""
+        out = step.workspace.operand("normed", len(residual), self.width)
+        step.run(
+            ops.Norm(
+                residual=residual,
+                update=update,
+                weight=self.weight,
+                out=out,
+                width=self.width,
+                epsilon=self.epsilon,
+            )
+        )
+        return out
+
+
+class Linear:
+    """One or more linear modules with the same input."""
+
+    def __init__(self, loader: Loader, *parts: Part) -> None:
+        self.matrices = loader.stack(*parts)
+        self.sizes = [part.rows for part in parts]
+        self.width = sum(map(round_up, self.sizes))
+
+    def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
+        """[rows, width], in the workspace's buffer of that name."""
+        out, first = step.workspace.take(buffer, x.rows, self.width), 0
+        for matrix in self.matrices:
+            columns = out[:, first : (first := first + matrix.weight.panels * PANEL)]
+            step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=Operand(columns)))
+        return out
+
+    def split(self, out: Tensor) -> list[Tensor]:
+        """Each module's columns, without their padding."""
+        padded = out.split_with_sizes([round_up(size) for size in self.sizes], 1)
+        return [columns[:, :size] for columns, size in zip(padded, self.sizes, strict=True)]
+
+
+class MLP:
+    def __init__(self, config: Config, loader: Loader, name: str, *, bias: bool = False) -> None:
+        hidden, self.width = config.hidden, config.size("intermediate_size")
+        gate, up = (
+            Part(f"{name}.{each}_proj", self.width, hidden, bias) for each in ("gate", "up")
+        )
+        self.gate_up = loader.interleave(gate, up)
+        self.down = Linear(loader, Part(f"{name}.down_proj", hidden, self.width, bias))
+
+    def __call__(self, step: Step, x: Operand) -> Tensor:
+        inner, matrix = step.workspace.operand("inner", x.rows, self.width), self.gate_up
+        step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=inner, gated=True))
+        return self.down(step, inner, "update")

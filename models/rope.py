@@ -1,0 +1,62 @@
+"""Rotary positions."""
+
+import torch
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.models.config import Config
+from xrun.models.step import Step
+from xrun.quant.loader import Loader
+
+# The others change their frequencies as a sequence grows, which a KV cache cannot follow.
+_SCALINGS = ("linear", "llama3", "yarn")
+
+
+class Rope:
+    def __init__(self, config: Config, loader: Loader) -> None:
+        frequencies, self.gain = _frequencies(config)
+        self.channels = 2 * len(frequencies)
+        size = (self.channels,)
+        self.frequencies = loader.computed(size, torch.float32, lambda: frequencies.repeat(2))
+        self.axis_of = loader.computed(size, torch.int32, lambda: torch.zeros(size))
+        # YaRN is switched on by editing the config, whose own limit then often stays as it was.
+        parameters = config.get("rope_parameters")
+        self.context = config.context
+        if parameters["rope_type"] == "yarn" and parameters.get("factor"):
+            stretched = parameters["original_max_position_embeddings"] * parameters["factor"]
+            self.context = max(self.context, int(stretched))
+
+    def __call__(self, step: Step) -> Tensor:
+        out = step.workspace.take("angles", step.rows, 2, self.channels)
+        step.run(
+            ops.Angles(
+                positions=step.positions,
+                frequencies=self.frequencies,
+                axis_of=self.axis_of,
+                gain=self.gain,
+                out=out,
+            )
+        )
+        return out
+
+
+def _frequencies(config: Config) -> tuple[Tensor, float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parameters = config.get("rope_parameters", {})
+    kind = parameters.get("rope_type")
+    if kind != "default" and kind not in _SCALINGS:
+        raise config.unsupported(f"{kind!r} rotary scaling")
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise config.unsupported("partial rotary")
+    try:
+        if kind == "default":
+            exponents = torch.arange(0, config.head_size, 2).float() / config.head_size
+            frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        else:
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config.text)
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise config.invalid(f"its rotary settings cannot be used ({error})") from error
+    if not frequencies.isfinite().all() or 2 * len(frequencies) != config.head_size:
+        raise config.invalid("its rotary settings give no usable frequencies")
+    return frequencies, float(gain)

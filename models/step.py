@@ -1,0 +1,26 @@
+"""What layers are told about a step."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xrun.kernels.backend import Run
+from xrun.kernels.memory import Workspace
+from xrun.kernels.spans import Spans
+from xrun.models.cache import Cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """Append rows to each sequence at its length. Prefill and decoding differ only in how many."""
+
+    run: Run
+    workspace: Workspace
+    cache: Cache
+    spans: Spans
+    tokens: Tensor  # int32 [rows]
+    positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
+
+    @property
+    def rows(self) -> int:
+        return self.spans.total_rows

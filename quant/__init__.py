@@ -1,0 +1,1 @@
+"""Turns each disk format into a PackedWeight. Used only while loading."""

@@ -1,0 +1,1 @@
+"""The loop: a static batch of slots over a paged cache, in token ids."""

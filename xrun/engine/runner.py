@@ -1,0 +1,108 @@
+"""The device's side of the loop. It holds the model, and runs the steps that it is told to."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xrun.checkpoint import Checkpoint
+from xrun.kernels.backend import Backend, TorchBackend
+from xrun.kernels.memory import Workspace
+from xrun.kernels.operand import round_up
+from xrun.kernels.queue import open_queue
+from xrun.kernels.shape import shape_for
+from xrun.kernels.sycl_backend import SyclBackend
+from xrun.models.families import build_model
+from xrun.models.programs import Programs
+from xrun.plan import Plan
+from xrun.progress import Progress
+from xrun.quant.loader import Loader
+
+
+class Rows(NamedTuple):
+    """Tokens to append to a slot at position `start`."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+
+
+def open_backend(plan: Plan) -> Backend:
+    device = torch.device(plan.device)
+    workspace = Workspace(device, plan.rounds_activations)
+    if plan.backend == "torch":
+        return TorchBackend(workspace)
+    return SyclBackend(open_queue(device), shape_for(device), workspace)
+
+
+class Runner:
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, backend: Backend, progress: Progress
+    ) -> None:
+        self.plan, self.backend = plan, backend
+        checkpoint.fetch_weights(progress)
+        loader = Loader(checkpoint, plan.policy, backend.workspace.device)
+        self.programs = Programs(build_model(loader), plan.geometry, backend.workspace)
+        backend.prepare(self.programs.extremes(), progress)
+        loader.fill(backend, progress)
+        self._recorded: dict[int, Callable[[], object]] = {}
+
+    def assign(self, slot: int, pages: Sequence[int]) -> None:
+        self.programs.cache.table[slot, : len(pages)] = torch.tensor(pages)
+
+    def configure(self, slot: int, prompt: Sequence[int], settings: NDArray[np.int32]) -> None:
+        self.programs.histories[slot, : len(prompt)] = torch.tensor(prompt)
+        self.programs.settings[slot] = torch.from_numpy(settings)
+
+    def prefill(self, rows: Rows) -> int:
+        count = len(rows.tokens)
+        self.programs.inputs.host["last_span"][0] = rows.slot, rows.start + count - 1, 1
+        self._send([rows], 1, count)
+        return self._run(partial(self.programs.prefill, count, self.backend.run))[0]
+
+    def decode(self, batch: Sequence[Rows]) -> list[int]:
+        size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
+        self._send(batch, size, 1)
+        program = partial(self.programs.decode, size)
+        if self.plan.enforce_eager:
+            return self._run(partial(program, self.backend.run))[: len(batch)]
+        if size not in self._recorded:
+            self._recorded[size] = self.backend.record(program)
+        return self._run(self._recorded[size])[: len(batch)]
+
+    def score(self, rows: Rows) -> Tensor:
+        """The logits after each token, valid until the next step."""
+        self._send([rows], 1, len(rows.tokens))
+        try:
+            return self.programs.score(len(rows.tokens), self.backend.run)
+        finally:
+            self.backend.wait()
+
+    def _bucket(self, sequences: int) -> int:
+        """Few enough sizes to record each, and close enough that padding costs little."""
+        step = 1 if sequences <= 8 else 1 << (sequences - 1).bit_length() - 3
+        return min(round_up(sequences, step), self.plan.max_num_seqs)
+
+    def _send(self, batch: Sequence[Rows], sequences: int, width: int) -> None:
+        inputs = self.programs.inputs.host
+        spans = inputs["spans"][:sequences]
+        tokens = inputs["tokens"][: sequences * width].reshape(sequences, width)
+        spans[:], tokens[:] = 0, 0
+        for index, (slot, start, new) in enumerate(batch):
+            spans[index] = slot, start, len(new)
+            tokens[index, : len(new)] = new
+        inputs["positions"][: sequences * width] = (spans[:, 1:2] + np.arange(width)).reshape(-1, 1)
+        self.programs.inputs.send()
+
+    def _run(self, step: Callable[[], object]) -> list[int]:
+        try:
+            step()
+        finally:
+            self.backend.wait()
+        self.programs.outputs.receive()
+        samples: list[int] = self.programs.outputs.host["samples"].tolist()
+        return samples

@@ -1,0 +1,64 @@
+"""Checks the options that need no model, and spells each value in one way."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from xrun.errors import UsageError
+from xrun.kernels.operand import BLOCK
+from xrun.kernels.source import LANES
+from xrun.options import EngineOptions
+from xrun.sampling import check_number
+
+DTYPES = ("bfloat16", "float16", "float32")
+LOAD_QUANTIZATIONS = ("int8", "int4")
+CACHE_KINDS = {name: name for name in DTYPES}  # the kernels' name for each cache type
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+_QUANTIZATION_ALIASES = {"sym_int4": "int4", "sym_int8": "int8", "none": "auto"}
+_LIMITS = {"max_model_len": 2**30, "max_num_seqs": 4096, "max_num_batched_tokens": 2**30}
+
+
+def normalize(options: EngineOptions) -> EngineOptions:
+    for name, limit in _LIMITS.items():
+        if (value := getattr(options, name)) is not None:
+            check_number(name, value, 1, limit, whole=True)
+    check_number("gpu_memory_utilization", options.gpu_memory_utilization, 0, 1, above=True)
+    _check_multiple("block_size", options.block_size, LANES, 4096)
+    if options.group_size is not None:
+        _check_multiple("group_size", options.group_size, BLOCK, 2**20)
+    return replace(
+        options,
+        device=str(options.device).lower(),
+        backend=_choose("backend", options.backend, ("sycl", "torch"), {}),
+        dtype=_choose("dtype", options.dtype, ("auto", *DTYPES), _DTYPE_ALIASES),
+        quantization=_choose(
+            "quantization",
+            options.quantization,
+            ("auto", *LOAD_QUANTIZATIONS),
+            _QUANTIZATION_ALIASES,
+        ),
+        kv_cache_dtype=_choose(
+            "kv-cache-dtype", options.kv_cache_dtype, ("auto", *CACHE_KINDS), _DTYPE_ALIASES
+        ),
+    )
+
+
+def _choose(option: str, value: object, choices: Iterable[str], aliases: Mapping[str, str]) -> str:
+    # str() lets Python callers pass torch.float16 or None.
+    word = str(value).lower().removeprefix("torch.").replace("-", "_")
+    word = aliases.get(word, word)
+    if word not in choices:
+        raise UsageError(f"--{option} cannot be {value!r}. Choose one of: {', '.join(choices)}.")
+    return word
+
+
+def _check_multiple(name: str, value: int, step: int, limit: int) -> None:
+    check_number(name, value, step, limit, whole=True)
+    if value % step:
+        raise UsageError(f"--{name.replace('_', '-')} must be a multiple of {step}, not {value}.")

@@ -1,0 +1,122 @@
+"""Fits slots, context and pages into the memory that the weights leave."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from xrun.errors import ModelError, UsageError
+from xrun.kernels.backend import trace
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Launch
+from xrun.kernels.shape import Shape
+from xrun.models.cache import Geometry
+from xrun.models.decoder import Decoder
+from xrun.models.programs import Programs
+from xrun.options import EngineOptions
+from xrun.plan.choices import CACHE_KINDS
+from xrun.plan.device import Device
+from xrun.plan.plan import Memory, format_size
+
+LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
+_MOST_SLOTS = 16
+_CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
+_SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    geometry: Geometry
+    memory: Memory
+    decode_work: list[Launch | HostCall]  # a step of one sequence
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitter:
+    options: EngineOptions  # with no dtype left at auto
+    model: Decoder  # on the meta device
+    weights: int
+    device: Device
+    shape: Shape
+    rounds: bool
+
+    def fit(self) -> Fit:
+        options, notes = self.options, list[str]()
+        budget = self.device.budget(options.gpu_memory_utilization)
+        wish = self._wish(notes)
+        scratch, page_sizes, work = self._measure(wish)
+        page = sum(page_sizes)
+        room = min((budget - self.weights - scratch) // page, LARGEST_TENSOR // max(page_sizes))
+        pages = min(room, wish.slots * wish.pages_per_slot)
+        context = min(wish.context, pages * wish.page_size)
+        least = options.max_model_len or min(wish.context, _SHORTEST_CONTEXT)
+        if context < least:
+            cache = replace(wish, context=least).pages_per_slot * page
+            raise self._too_large(least, context, scratch + cache, budget)
+        if context < wish.context:
+            notes.append(
+                f"The context is {context:,} tokens, which is what fits. "
+                f"The model allows {wish.context:,}."
+            )
+        memory = Memory(
+            weights=self.weights,
+            kv_cache=pages * page,
+            workspace=scratch,
+            total=self.weights + pages * page + scratch,
+            available=budget,
+        )
+        geometry = replace(wish, context=context, chunk=min(wish.chunk, context), pages=pages)
+        return Fit(geometry=geometry, memory=memory, decode_work=work, notes=notes)
+
+    def _wish(self, notes: list[str]) -> Geometry:
+        options, limit = self.options, self.model.context
+        context = options.max_model_len or limit
+        reason = ", as xrun has no sliding window" if limit == self.model.config.window else ""
+        if context > limit:
+            raise UsageError(
+                f"--max-model-len is {context:,}, and {options.model} allows {limit:,}{reason}.\n"
+                f"Use {limit:,} or less."
+            )
+        if reason and not options.max_model_len:
+            notes.append(f"The context is {limit:,} tokens{reason}.")
+        usual = _CPU_CHUNK if self.device.is_cpu else _GPU_CHUNK
+        chunk = min(options.max_num_batched_tokens or usual, context)
+        if chunk > _LARGEST_CHUNK:
+            chunk = _LARGEST_CHUNK
+            notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
+        return Geometry(
+            slots=options.max_num_seqs or _MOST_SLOTS,
+            context=context,
+            chunk=chunk,
+            page_size=options.block_size,
+            pages=1,
+            cache_kind=CACHE_KINDS[options.kv_cache_dtype],
+        )
+
+    def _measure(self, geometry: Geometry) -> tuple[int, list[int], list[Launch | HostCall]]:
+        """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
+        workspace = Workspace(torch.device("meta"), self.rounds)
+        programs = Programs(self.model, geometry, workspace)
+        *_, decode_work = (trace(each, self.shape, workspace) for each in programs.extremes())
+        page_sizes = programs.cache.page_bytes
+        fixed = programs.arena.nbytes - sum(page_sizes) * geometry.pages
+        mail = programs.inputs.nbytes + programs.outputs.nbytes
+        return workspace.nbytes + fixed + mail, page_sizes, decode_work
+
+    def _too_large(self, least: int, fitting: int, besides: int, budget: int) -> ModelError:
+        options = self.options
+        fixes = []
+        if fitting > 0:
+            fixes.append(f"--max-model-len {fitting}")
+        if options.quantization != "int4":
+            fixes.append("--quantization int4")
+        if options.max_num_seqs != 1:
+            fixes.append("fewer --max-num-seqs")
+        if budget < self.device.free:
+            fixes.append("a higher --gpu-memory-utilization")
+        return ModelError(
+            f"{options.model} needs {format_size(self.weights + besides)} at a context of "
+            f"{least:,} ({format_size(self.weights)} of it weights), and {self.device.id} has "
+            f"{format_size(budget)} for it.\nTry {', '.join(fixes)}{' or ' * bool(fixes)}"
+            "a smaller model."
+        )

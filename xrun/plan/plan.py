@@ -1,0 +1,103 @@
+"""What a run will do. Nothing later decides a dtype, a format or a size."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from xrun.errors import UsageError
+from xrun.models.cache import Geometry
+from xrun.plan.choices import CACHE_KINDS, LOAD_QUANTIZATIONS
+from xrun.quant.policy import Policy
+
+_BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes on the device."""
+
+    weights: int
+    kv_cache: int
+    workspace: int
+    total: int
+    available: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    model: str
+    model_type: str
+    device: str
+    device_name: str
+    backend: str
+    enforce_eager: bool
+    dtype: str
+    kv_cache_dtype: str
+    quantization: str
+    group_size: int
+    rounds_activations: bool
+    tensor_parallel_size: int
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_pages: int
+    bytes_per_token: int
+    memory: Memory
+    weight_formats: Mapping[str, str]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def policy(self) -> Policy:
+        at_load = self.quantization if self.quantization in LOAD_QUANTIZATIONS else None
+        return Policy(dtype=self.dtype, quantization=at_load, group_size=self.group_size)
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(
+            slots=self.max_num_seqs,
+            context=self.max_model_len,
+            chunk=self.max_num_batched_tokens,
+            page_size=self.block_size,
+            pages=self.num_pages,
+            cache_kind=CACHE_KINDS[self.kv_cache_dtype],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"notes": list(self.notes), "warnings": list(self.warnings)}
+
+    def brief(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _BRIEF}
+
+    def describe(self) -> str:
+        """One line."""
+        facts = [f"{self.device} ({self.backend})", self.dtype]
+        if self.quantization != "none":
+            facts.append(f"{self.quantization} weights")
+        if self.kv_cache_dtype != self.dtype:
+            facts.append(f"{self.kv_cache_dtype} cache")
+        facts.append(f"context {self.max_model_len:,}")
+        if self.max_num_seqs > 1:
+            facts.append(f"{self.max_num_seqs} slots")
+        return f"{self.model}: {', '.join(facts)}, {format_size(self.memory.total)}"
+
+    def too_long(self, tokens: int) -> UsageError:
+        return UsageError(
+            f"The prompt has {tokens} tokens, and the context holds {self.max_model_len}, "
+            "answer included.\nShorten the prompt, or raise --max-model-len if the model allows it."
+        )
+
+    def not_finite(self) -> str:
+        """The likeliest cause of logits that are not finite, and its fix."""
+        problem = "The model's output is not finite"
+        if self.dtype == "float16":
+            return f"{problem}: float16 probably overflowed.\nUse --dtype bfloat16."
+        if self.kv_cache_dtype == "float16":
+            return f"{problem}: float16 probably overflowed.\nUse --kv-cache-dtype bfloat16."
+        return f"{problem}.\nIts weights may be damaged: download them again."
+
+
+def format_size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,86 @@
+"""Makes the plan, by building the real model on the meta device."""
+
+from dataclasses import replace
+
+import torch
+
+from xrun.checkpoint import Checkpoint
+from xrun.errors import ModelError
+from xrun.kernels.op import Launch
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.shape import shape_for
+from xrun.models.families import build_model
+from xrun.options import EngineOptions
+from xrun.plan.choices import LOAD_QUANTIZATIONS, normalize
+from xrun.plan.device import choose_device
+from xrun.plan.fitting import LARGEST_TENSOR, Fitter
+from xrun.plan.plan import Plan, format_size
+from xrun.quant.loader import Loader
+from xrun.quant.policy import DEFAULT_GROUP, Policy
+from xrun.quant.stored import FLOAT_DTYPES
+
+
+def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
+    options = _settle_dtypes(normalize(options), checkpoint)
+    device = choose_device(options.device)
+    at_load = options.quantization if options.quantization in LOAD_QUANTIZATIONS else None
+    policy = Policy(
+        dtype=options.dtype, quantization=at_load, group_size=options.group_size or DEFAULT_GROUP
+    )
+    loader = Loader(checkpoint, policy, torch.device("meta"))
+    model = build_model(loader)
+    largest = max(tensor.nbytes for tensor in loader.arena.tensors)
+    if largest > LARGEST_TENSOR and not device.is_cpu:
+        raise ModelError(
+            f"{checkpoint.name} has a weight of {format_size(largest)}, and Arc GPUs take no "
+            "tensor of 4 GiB.\nUse --dtype bfloat16 or --quantization int8."
+        )
+    rounds = options.dtype != "float32" and any(each.is_integer for each in loader.formats.values())
+    fit = Fitter(
+        options=options,
+        model=model,
+        weights=loader.arena.nbytes,
+        device=device,
+        shape=shape_for(torch.device(device.id)),
+        rounds=rounds,
+    ).fit()
+    if options.group_size and not at_load:
+        fit.notes.append("--group-size has no effect without --quantization int4 or int8.")
+    return Plan(
+        model=checkpoint.name,
+        model_type=checkpoint.config["model_type"],
+        device=device.id,
+        device_name=device.name,
+        backend=options.backend,
+        enforce_eager=bool(options.enforce_eager) or options.backend == "torch",
+        dtype=options.dtype,
+        kv_cache_dtype=options.kv_cache_dtype,
+        quantization=at_load or "none",
+        group_size=policy.group_size,
+        rounds_activations=rounds,
+        tensor_parallel_size=1,
+        vocab_size=model.vocabulary,
+        max_model_len=fit.geometry.context,
+        max_num_seqs=fit.geometry.slots,
+        max_num_batched_tokens=fit.geometry.chunk,
+        block_size=fit.geometry.page_size,
+        num_pages=fit.geometry.pages,
+        bytes_per_token=sum(x.weight_bytes for x in fit.decode_work if isinstance(x, Launch)),
+        memory=fit.memory,
+        weight_formats={name: str(format) for name, format in loader.formats.items()},
+        notes=tuple(fit.notes),
+        warnings=(),
+    )
+
+
+def _settle_dtypes(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
+    dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
+    cache = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    return replace(options, dtype=dtype, kv_cache_dtype=cache)
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> str:
+    """That of the largest float tensor, since the config's word for it is often stale."""
+    floats = (info for info in checkpoint.tensors.values() if info.dtype in FLOAT_DTYPES)
+    largest = max(floats, key=lambda info: info.nbytes // info.dtype.itemsize, default=None)
+    return FLOAT_NAMES.get(largest.dtype, "float32") if largest else "float32"
