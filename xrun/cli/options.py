@@ -118,6 +118,7 @@ _GENERATION = {
 
 _TERMINAL = {
     "quiet": _option(bool, "--quiet", help="Print only problems to standard error."),
+    "debug": _option(bool, "--debug", help="Show tracebacks and the warnings of libraries."),
 }
 
 

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TextIO
 
 from xrun.errors import RunError
@@ -22,8 +24,9 @@ class OutputError(RunError):
 class Terminal:
     """Writes plain text, never markup. Colour and bars appear only on a terminal."""
 
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool = False, debug: bool = False) -> None:
         self.quiet = quiet
+        self.debug = debug
         # Python sets a stream to None when the shell closed it.
         self.stdout: TextIO | None = sys.stdout
         self.stderr: TextIO | None = sys.stderr
@@ -50,7 +53,9 @@ class Terminal:
             ) from error
 
     def write_json(self, value: object) -> None:
-        self.write(json.dumps(value, ensure_ascii=False) + "\n")
+        # json leaves DEL and the C1 controls as they are, and a terminal obeys some of those.
+        text = json.dumps(value, ensure_ascii=False)
+        self.write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
     def end_line(self) -> None:
         """Finish the last line of standard output, if it is unfinished."""
@@ -66,8 +71,11 @@ class Terminal:
         """Report a problem that the run survives."""
         self._tell(f"warning: {message}", style="33")
 
-    def error(self, message: str) -> None:
-        self._tell(f"error: {message}", style="31")
+    def report(self, error: Exception, cause: Exception | None = None) -> None:
+        """Show an error. Under --debug, the traceback of its cause comes first."""
+        if self.debug:
+            self.show("".join(traceback.format_exception(cause or error)))
+        self._tell(f"error: {error}", style="31")
 
     def show(self, text: str) -> None:
         """Send text to standard error as it is. A broken standard error never ends the run."""
@@ -111,7 +119,7 @@ class Terminal:
 
 def discard(stream: TextIO) -> None:
     """Point a broken stream at the null device, or Python's flush at exit would fail again."""
-    with suppress(OSError), open(os.devnull, "wb") as null:
+    with suppress(OSError), Path(os.devnull).open("wb") as null:
         os.dup2(null.fileno(), stream.fileno())
 
 

@@ -1,0 +1,59 @@
+"""Help, the version, and the exit code of each kind of failure."""
+
+import errno
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from xrun.cli.main import main
+from xrun.errors import IncompleteError, ModelError
+
+
+def test_help_imports_neither_torch_nor_transformers():
+    program = (
+        "import sys; from xrun.cli.main import main\n"
+        "lines = [[], ['--help'], ['chat', '-h'], ['bench', '--help'], ['plan', '--help']]\n"
+        "assert not any(map(main, lines))\n"
+        "assert not {'torch', 'transformers', 'numpy'} & sys.modules.keys()"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=False
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("--gpu-memory-utilization") == 3
+
+
+def test_the_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"xrun {version('xrun')}\n"
+
+
+def test_an_unknown_command_gets_a_suggestion(capsys):
+    assert main(["chta"]) == 2
+    assert "'chat'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code", "message"),
+    [
+        (ModelError("Too large."), 3, "error: Too large.\n"),
+        (IncompleteError("Cut."), 5, "error: Cut.\n"),
+        (MemoryError(), 3, "--quantization int4"),
+        (RuntimeError("UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"), 3, "Out of memory"),
+        (OSError(errno.EIO, "Input/output error", "shard"), 4, "Input/output error: shard"),
+        (ValueError("first\nsecond\nthird"), 4, "--debug"),
+        (KeyboardInterrupt(), 130, ""),
+    ],
+)
+def test_a_traceback_appears_only_with_debug(monkeypatch, capsys, error, exit_code, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("xrun.cli.chat.open_llm", fail)
+    assert main(["chat", "--no-stdin", "Hello", "--quiet"]) == exit_code
+    out, err = capsys.readouterr()
+    assert (out, message in err, len(err.splitlines()) <= 2) == ("", True, True)
+    assert main(["chat", "--no-stdin", "Hello", "--debug"]) == exit_code
+    assert ("Traceback" in capsys.readouterr().err) == (exit_code != 130)

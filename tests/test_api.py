@@ -1,0 +1,105 @@
+"""The Python API against transformers."""
+
+import pytest
+from transformers import AutoTokenizer
+
+import xrun
+from tests.oracle import reference_tokens
+from xrun.engine.loop import Engine
+
+PROMPTS = ["Why is the sky blue?", "One, two, three", "你好 🙂", "The quick brown fox " * 9, "Hi"]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return xrun.load(tiny("qwen3"), backend="torch", max_num_seqs=2, max_model_len=128)
+
+
+def expected(source, prompt, count):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    messages = [{"role": "user", "content": prompt}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    tokens = reference_tokens(source, ids, count)
+    return tokens, tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def answers(tiny):
+    return [expected(tiny("qwen3"), prompt, 10) for prompt in PROMPTS]
+
+
+def test_generate_and_stream_agree_with_transformers(llm, answers):
+    completion = llm.generate(PROMPTS[0], max_tokens=10)
+    assert (completion.token_ids, str(completion)) == answers[0]
+    stream = llm.stream([{"role": "user", "content": PROMPTS[0]}], max_tokens=10)
+    pieces = list(stream)
+    assert (stream.completion.token_ids, "".join(pieces)) == answers[0]
+    assert len(pieces) > 1
+
+
+def test_more_prompts_than_slots_come_back_in_order(llm, answers):
+    completions = llm.generate_many(PROMPTS, max_tokens=10, ignore_eos=True)
+    assert [(each.token_ids, each.text) for each in completions] == answers
+
+
+def test_streams_can_be_read_in_any_order(llm, answers):
+    streams = [llm.stream(prompt, max_tokens=10, ignore_eos=True) for prompt in PROMPTS]
+    texts = ["".join(stream) for stream in reversed(streams)]
+    assert texts[::-1] == [text for _, text in answers]
+
+
+def test_a_slot_is_freed_by_closing_dropping_or_a_stop_string(llm, answers):
+    with llm.stream(PROMPTS[0]) as closed:
+        next(closed)
+    assert (closed.completion, llm.engine.busy) == (None, False)
+    next(llm.stream(PROMPTS[0]))
+    assert not llm.engine.busy
+    stopped = llm.stream(PROMPTS[0], stop=answers[0][1][:4])
+    assert (list(stopped), stopped.completion.finish_reason) == ([], "stop")
+    assert not llm.engine.busy
+
+
+def test_an_interrupted_step_leaves_no_answer_with_a_hole(llm, answers, monkeypatch):
+    step = Engine.step
+
+    def lose_the_updates(engine):
+        step(engine)
+        raise KeyboardInterrupt
+
+    reader, other = (llm.stream(prompt, max_tokens=10) for prompt in PROMPTS[:2])
+    next(other)
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", lose_the_updates)
+        with pytest.raises(KeyboardInterrupt):
+            reader.wait()
+    with pytest.raises(xrun.RunError, match="interrupted"):
+        list(other)
+    assert llm.generate(PROMPTS[0], max_tokens=10).token_ids == answers[0][0]
+
+
+def test_one_bad_prompt_is_named_before_any_starts(llm):
+    with pytest.raises(xrun.UsageError, match=r"Prompt 2: .* holds 128"):
+        llm.generate_many(["Hi", "sky " * 300])
+    assert not llm.engine.busy
+
+
+@pytest.mark.parametrize("prompt", ["", [{"role": "user", "content": "Hi"}]])
+def test_a_raw_prompt_is_a_string_with_some_text(llm, prompt):
+    with pytest.raises(xrun.UsageError):
+        llm.generate(prompt, raw=True)
+
+
+def test_the_plan_is_the_one_that_load_follows(llm, tiny, monkeypatch):
+    monkeypatch.setenv("XRUN_MODEL", str(tiny("qwen3")))
+    plan = xrun.make_plan(backend="torch", max_num_seqs=2, max_model_len=128)
+    assert (plan.model, plan.memory.total) == (llm.plan.model, llm.plan.memory.total)
+
+
+@pytest.mark.full
+def test_a_real_model_answers_as_in_transformers(smol):
+    llm = xrun.load(smol, dtype="float32", max_model_len=256, max_num_seqs=1)
+    completion = llm.generate("What is the capital of France?", temperature=0, max_tokens=24)
+    count = len(completion.token_ids)
+    reference = expected(smol, "What is the capital of France?", count)
+    assert (completion.token_ids, completion.text) == reference
+    assert "Paris" in completion.text

@@ -1,0 +1,112 @@
+"""The `xrun` command: finds the subcommand, and turns every outcome into an exit code."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
+
+import typer
+
+import xrun
+from xrun.cli.bench import bench
+from xrun.cli.chat import chat
+from xrun.cli.failures import explain
+from xrun.cli.plan import plan
+from xrun.cli.spelling import respell
+from xrun.cli.terminal import Terminal, discard
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+# Plain help, since rich's tables cut long option names at 80 columns.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+app.command()(chat)
+app.command()(bench)
+app.command()(plan)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        Terminal().write(f"xrun {xrun.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run language models on Intel GPUs and CPUs."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command line, and return its exit code."""
+    _fill_closed_descriptors()
+    terminal = Terminal()
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv) or ["--help"], terminal)
+    except typer.Exit as early:
+        return early.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        discard(sys.stdout)
+        return PIPE_CLOSED
+    except Exception as cause:
+        error = explain(cause)
+        terminal.report(error, cause)
+        _flush_or_discard()
+        return error.exit_code
+    return 0
+
+
+def _dispatch(words: list[str], terminal: Terminal) -> None:
+    group: Any = typer.main.get_command(app)
+    if command := group.commands.get(words[0]):
+        context = typer.Context(command, help_option_names=["--help", "-h"])
+        arguments = respell(words[1:], command.get_params(context))
+        words = [words[0], *arguments.options, "--", *arguments.positional]
+        terminal.quiet = "--quiet" in arguments.options
+        terminal.debug = "--debug" in arguments.options
+        if arguments.ignored:
+            terminal.note(f"Ignoring {', '.join(arguments.ignored)}: no effect here.")
+    # Not typer's own main, which prints errors its own way and exits with 1 on a closed pipe.
+    libraries = nullcontext() if terminal.debug else _silence_libraries()
+    with libraries, group.make_context("xrun", words) as context:
+        group.invoke(context)
+
+
+@contextmanager
+def _silence_libraries() -> Iterator[None]:
+    """What a user needs to know reaches them through the plan, in xrun's own words."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(record=True, action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _fill_closed_descriptors() -> None:
+    """After `2>&-` the next file opened would become descriptor 2, and get libraries' messages."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _flush_or_discard() -> None:
+    """Python flushes once more at exit, and a failure then would replace the exit code."""
+    if sys.stdout is not None:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            discard(sys.stdout)

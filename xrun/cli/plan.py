@@ -1,0 +1,89 @@
+"""`xrun plan`: what a run would do and the memory it would take, with no weights read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from textwrap import fill
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from xrun.cli.loading import report_adjustments
+from xrun.cli.options import with_engine_options, with_terminal
+from xrun.cli.terminal import Terminal
+from xrun.options import EngineOptions
+
+if TYPE_CHECKING:
+    from xrun.plan import Plan
+
+_LABEL_WIDTH = 18
+
+
+@with_terminal
+@with_engine_options
+def plan(
+    options: EngineOptions,
+    terminal: Terminal,
+    as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,
+) -> None:
+    """Show the plan and its memory sums, without reading weights."""
+    from xrun.api import make_plan
+
+    resolved = make_plan(progress=terminal.progress, **vars(options))
+    if as_json:
+        terminal.write_json(resolved.to_json())
+    else:
+        sections = (_decisions(resolved), _weights(resolved.weight_formats), _memory(resolved))
+        terminal.write("\n\n".join("\n".join(lines) for lines in sections) + "\n")
+    report_adjustments(resolved, terminal)
+
+
+def _decisions(plan: "Plan") -> list[str]:
+    from xrun.plan.plan import format_size
+
+    rounding = ", rounded to 8 bits in low-bit matmuls" if plan.rounds_activations else ""
+    rows = {
+        "Model": f"{plan.model} ({plan.model_type})",
+        "Device": f"{plan.device} ({plan.device_name})",
+        "Backend": f"{plan.backend}, {'eager' if plan.enforce_eager else 'recorded'} steps",
+        "Activations": f"{plan.dtype}{rounding}",
+        "Quantization": plan.quantization,
+        "Context": f"{plan.max_model_len:,} tokens",
+        "Slots": f"{plan.max_num_seqs}",
+        "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",
+        "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
+        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
+    }
+    return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
+
+
+def _weights(formats: Mapping[str, str]) -> list[str]:
+    """One entry for each format, with the modules of all layers counted together."""
+    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for module, weight_format in formats.items():
+        groups[weight_format][module.removesuffix(".weight").rpartition(".")[2]] += 1
+    lines = ["Weights"]
+    for weight_format, counts in groups.items():
+        names = (name if count == 1 else f"{name}×{count}" for name, count in counts.items())
+        label = f"  {weight_format} ".ljust(_LABEL_WIDTH)
+        lines.append(
+            fill(", ".join(names), 80, initial_indent=label, subsequent_indent=" " * len(label))
+        )
+    return lines
+
+
+def _memory(plan: "Plan") -> list[str]:
+    from xrun.plan.plan import format_size
+
+    memory = plan.memory
+    rows = {
+        "weights": memory.weights,
+        "KV cache": memory.kv_cache,
+        "workspace": memory.workspace,
+        "total": memory.total,
+        "available": memory.available,
+    }
+    width = _LABEL_WIDTH - 2
+    return [
+        "Memory",
+        *(f"  {label:<{width}}{format_size(size):>10}" for label, size in rows.items()),
+    ]

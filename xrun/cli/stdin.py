@@ -1,0 +1,50 @@
+"""Reading a prompt from a pipe or a redirected file."""
+
+import os
+import select
+import sys
+from pathlib import Path
+
+from xrun.cli.terminal import Terminal
+from xrun.errors import UsageError
+from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
+
+PATIENCE_S = 3.0
+
+
+def stdin_is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def read_pipe(terminal: Terminal) -> str:
+    """Return all the text on standard input, or nothing if that is a terminal or closed."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        descriptor = sys.stdin.fileno()
+    except OSError:  # A program that embeds xrun can put any object there.
+        return ""
+    try:
+        data = _read(descriptor, terminal)
+    except OSError as error:
+        if os.path.samestat(os.fstat(descriptor), Path(os.devnull).stat()):
+            return ""  # nohup leaves /dev/null there, open only for writing.
+        raise UsageError(
+            f"Standard input cannot be read: {error.strerror}. Pass --no-stdin to skip it."
+        ) from error
+    return decode_text(data, "Standard input")
+
+
+def _read(descriptor: int, terminal: Terminal) -> bytes:
+    data = bytearray()
+    patience: float | None = PATIENCE_S
+    while len(data) <= MAX_TEXT_BYTES:
+        if not select.select([descriptor], [], [], patience)[0]:
+            # ssh, cron and CI jobs hand down pipes that nobody writes to or closes.
+            terminal.warn("Waiting for standard input to end. If none is meant, pass --no-stdin.")
+            patience = None
+        elif chunk := os.read(descriptor, 2**20):
+            data += chunk
+        else:
+            break
+    return bytes(data)
