@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from xrun.errors import RunError
 from xrun.kernels.runtime import Runtime
@@ -12,7 +13,7 @@ from xrun.kernels.runtime import Runtime
 Handle = int  # the address of a queue, a kernel or a segment
 
 _Sink = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
-_SIGNATURES = {
+_SIGNATURES: dict[str, list[Any]] = {
     "cpu_queue": [c_void_p],
     "describe": [c_void_p, _Sink],
     "compile": [c_void_p, c_char_p, _Sink],

@@ -53,4 +53,4 @@ class Operand:
     def rounded(self) -> Tensor:
         if self.codes is None or self.scales is None:
             return self.values
-        return (self.codes.unflatten(1, (-1, BLOCK)) * self.scales[..., :1]).flatten(1)
+        return (self.codes.view(self.rows, -1, BLOCK) * self.scales[..., :1]).flatten(1)

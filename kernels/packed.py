@@ -100,8 +100,11 @@ class PackedWeight:
         }
 
     def __getitem__(self, panels: slice | Tensor) -> "PackedWeight":
-        parts = (None if part is None else part[panels] for part in (self.scales, self.zeros))
-        return PackedWeight(self.format, self.codes[panels], *parts)
+        return self.map(lambda part: part[panels])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
+        others = (None if part is None else change(part) for part in (self.scales, self.zeros))
+        return PackedWeight(self.format, change(self.codes), *others)
 
     def write(self, codes: Tensor, scales: Tensor | None, zeros: Tensor | None) -> None:
         """Pack whole panels: codes [rows, width], as uint8 for integers; others [rows, groups]."""

@@ -20,9 +20,11 @@ class Shape:
     groups: int  # work-groups that keep the device busy
     as_graph: bool = True
 
-    def kernel(self, file: str, *, parts: int | None = None, **constants: Constant) -> Kernel:
-        parts = min(parts or self.parts, self.parts)
-        return Kernel(file, self.dialect, parts, tuple(constants.items()))
+    def kernel(self, file: str, /, **constants: Constant) -> Kernel:
+        return Kernel(file, self.dialect, self.parts, tuple(constants.items()))
+
+    def one_part_kernel(self, file: str, /, **constants: Constant) -> Kernel:
+        return Kernel(file, self.dialect, 1, tuple(constants.items()))
 
 
 VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)

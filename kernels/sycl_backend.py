@@ -35,7 +35,7 @@ class SyclBackend:
                 self.queue.submit(item)
 
     def record(self, program: Program) -> "Recording":
-        with _OnlyViews():
+        with _OnlyViews():  # type: ignore[no-untyped-call]
             work = trace(program, self.shape, self.workspace)
         return Recording(self.queue, work, self.shape.as_graph)
 
@@ -81,7 +81,7 @@ class _OnlyViews(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if not func.is_view and func.name() != "aten::empty.memory_format":
-            raise TypeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
+            raise RuntimeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
         return func(*args, **kwargs or {})
 
 

@@ -38,9 +38,7 @@ def _quantize(values: Tensor, out: PackedWeight, backend: Backend) -> None:
     source = torch.empty(out.panels, out.width, PANEL, device=device)
     source.copy_(values.unflatten(0, (-1, PANEL)).mT)
     # `out` may be every other panel, and the kernel writes whole tensors.
-    whole = PackedWeight.empty(
-        out.format, *values.shape, lambda size, dtype: torch.empty(size, dtype=dtype, device=device)
-    )
+    whole = out.map(lambda part: part.new_empty(part.shape))
     stretches = torch.tensor(STRETCHES[out.format.kind], device=device)
     backend.run(Quantize(source=source, stretches=stretches, out=whole))
     backend.wait()

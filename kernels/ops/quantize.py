@@ -54,7 +54,7 @@ class Quantize:
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
         yield Launch(
-            shape.kernel("quantize", parts=1, Weight=format.kind, Scale=format.scale),
+            shape.one_part_kernel("quantize", Weight=format.kind, Scale=format.scale),
             self.out.panels * divide_up(width, format.group) * PANEL // LANES,
             {
                 "source": self.source,

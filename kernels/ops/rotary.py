@@ -28,7 +28,7 @@ class Angles:
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         rows, axes = self.positions.shape
         sizes = {"axes": axes, "channels": len(self.frequencies)}
-        yield Launch(shape.kernel("angles", parts=1), rows, vars(self) | sizes)
+        yield Launch(shape.one_part_kernel("angles"), rows, vars(self) | sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +66,8 @@ class Rotary:
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         rows, heads, _ = self.q.shape
-        kernel = shape.kernel(
+        kernel = shape.one_part_kernel(
             "rotary",
-            parts=1,
             **self.pages.constants,
             kRotary=self.angles.shape[2],
             kNormAfter=self.norm_after,

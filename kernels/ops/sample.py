@@ -116,4 +116,4 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    return (x ^ x >> 16).astype(np.uint32)

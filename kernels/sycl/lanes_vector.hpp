@@ -65,7 +65,9 @@ struct ByteDots {
   static constexpr int kOffset = 0;
   Ints total = 0;
   INLINE void add(Words codes, int32_t x) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(Ints(x)));
+    // "+v" would not do: for SPIR-V the compiler does not tie such an input to its output.
+    // Being volatile keeps these in order, which keeps the sums in registers.
+    asm volatile("vpdpbusd %2, %1, %0" : "=v"(total) : "v"(codes), "v"(Ints(x)), "0"(total));
   }
   INLINE Ints result() const { return total; }
 };

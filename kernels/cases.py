@@ -1,0 +1,202 @@
+"""Small random instances of each op, at awkward sizes. One table serves every check of a device."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from xrun.kernels import ops
+from xrun.kernels.checking import Case, Stage
+from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.ops.sample import encode_settings
+from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.source import LANES
+from xrun.sampling import Sampling
+
+Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
+
+DECODING = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
+CHUNKS = ((0, 19), (61, 6))
+FORMATS = (
+    Format("float32"),
+    Format("float16"),
+    Format("bfloat16"),
+    Format("int4", 32, "float16"),
+    Format("int8", 128, "float16"),
+)
+SAMPLINGS = (
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(temperature=0.7, top_k=5),
+    Sampling(temperature=1.5, top_p=0.6),
+    Sampling(min_p=0.2),
+    Sampling(temperature=2, top_k=40, top_p=0.9, min_p=0.01),
+    Sampling(temperature=0, presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.8),
+    Sampling(presence_penalty=-2, frequency_penalty=-1, repetition_penalty=0.5),
+)
+
+
+def embed(stage: Stage, format: Format) -> ops.Embed:
+    table = stage.weight(format, 70, 150)
+    tokens = stage.integers(0, 130, 23)
+    return ops.Embed(table=table, tokens=tokens, out=stage.output(23, table.width), first_token=9)
+
+
+def norm(stage: Stage, width: int = 333, rounded: bool = True, update: bool = True) -> ops.Norm:
+    residual = stage.padded(3, width)
+    stage.watch("the residual", lambda: residual)
+    return ops.Norm(
+        residual=residual,
+        update=stage.padded(3, width) if update else None,
+        weight=stage.padded(width),
+        out=stage.output_operand(3, width, rounded),
+        width=width,
+        epsilon=0.01,
+    )
+
+
+def matmul(
+    stage: Stage, format: Format, rounded: bool, gated: bool, rows: int, columns: int = 333
+) -> ops.Matmul:
+    weight = stage.weight(format, 6 * PANEL, columns)
+    return ops.Matmul(
+        weight=weight,
+        x=stage.input_operand(rows, columns, rounded),
+        out=stage.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
+        bias=stage.normal(6 * PANEL) if rows % 2 else None,
+        gated=gated,
+    )
+
+
+def angles(stage: Stage, channels: int = 40) -> ops.Angles:
+    return ops.Angles(
+        positions=stage.integers(0, 200_000, 5, 3),
+        frequencies=stage.normal(channels).abs_(),
+        axis_of=stage.integers(0, 3, channels),
+        gain=1.25,
+        out=stage.output(5, 2, channels),
+    )
+
+
+def rotary(
+    stage: Stage, kind: str, size: int, channels: int, normed: bool = True, after: bool = False
+) -> ops.Rotary:
+    spans = stage.spans(CHUNKS, 19)
+    pages = stage.pages(kind, 2, size, [96] * len(CHUNKS))
+    rounding = max(torch.finfo(FLOATS[kind]).eps, 1e-5)
+    for slot in range(len(CHUNKS)):
+        stage.watch("the cache", lambda slot=slot: torch.cat(pages.read(slot, 0, 96)), rounding)  # type: ignore[misc]
+    q, k, v = stage.normal(spans.total_rows, 8, size).split_with_sizes([4, 2, 2], 1)
+    return ops.Rotary(
+        q=q,
+        k=k,
+        v=v,
+        q_norm=stage.normal(size) if normed else None,
+        k_norm=stage.normal(size) if normed else None,
+        epsilon=0.01,
+        norm_after=after,
+        angles=stage.normal(spans.total_rows, 2, channels),
+        spans=spans,
+        pages=pages,
+        queries=stage.output(spans.total_rows, 4, pages.padded_size),
+    )
+
+
+def attention(
+    stage: Stage, kind: str, size: int, sharing: int, ranges: Ranges, gated: bool = False
+) -> ops.Attention:
+    """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
+    first = int(gated)
+    ranges = [(start + first, count) for start, count in ranges]
+    spans = stage.spans(ranges, max(count for _, count in ranges))
+    pages = stage.pages(kind, 2, size, [sum(each) for each in ranges])
+    for slot, start, rows in spans:
+        length = start + rows.stop - rows.start - first
+        pages.write(slot, first, stage.normal(length, 2, size), stage.normal(length, 2, size))
+    heads = 2 * sharing
+    queries = stage.normal(spans.total_rows, heads, round_up(size, LANES))
+    queries[..., size:] = 0
+    return ops.Attention(
+        queries=queries,
+        spans=spans,
+        pages=pages,
+        scale=2 * size**-0.5,
+        out=stage.output_operand(spans.total_rows, heads * size, rounded=True),
+        gate=stage.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
+        first_position=first,
+    )
+
+
+def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
+    slots = len(SAMPLINGS)
+    spans = stage.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
+    logits = stage.normal(spans.total_rows, round_up(vocabulary)).mul_(2)
+    logits[:, :12] += 4  # The tokens of the history lead, so that penalties decide.
+    logits[:, vocabulary:] = torch.nan
+    logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
+    settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])
+    histories, samples = stage.integers(0, 12, slots, 40), stage.integers(0, 1, spans.total_rows)
+    stage.watch("the samples", lambda: samples, 0)
+    stage.watch("the histories", lambda: histories, 0)
+    return ops.Sample(
+        logits=logits,
+        vocabulary=vocabulary,
+        spans=spans,
+        tokens=stage.integers(0, 12, spans.total_rows),
+        settings=stage.hold(torch.from_numpy(settings)),
+        histories=histories,
+        samples=samples,
+    )
+
+
+def quantize(stage: Stage, format: Format) -> ops.Quantize:
+    width = divide_up(300, format.group) * format.group
+    source = stage.normal(3, width, PANEL)
+    source[0, :, :3] = 0
+    out = PackedWeight.empty(format, 3 * PANEL, width, stage.allocate)
+    # Two steps may fit about equally well, so compare how good the result is.
+    error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
+    stage.watch("the squared error", error, 0.1)
+    return ops.Quantize(source=source, stretches=stage.hold(torch.tensor([1, 0.9, 1.1])), out=out)
+
+
+def all_cases() -> dict[str, Case]:
+    return {
+        " ".join([case.func.__name__, *map(_label, case.keywords.items())]): case
+        for case in _cases()
+    }
+
+
+def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
+    for format in FORMATS:
+        yield partial(embed, format=format)
+        for rounded in {False, format.is_integer}:
+            case = partial(matmul, format=format, rounded=rounded)
+            for rows in (1, 2, 3, 4, 5, 7, 19):
+                yield partial(case, gated=False, rows=rows)
+            yield partial(case, gated=False, rows=13, columns=20)
+            yield partial(case, gated=False, rows=37, columns=8200)
+            if rounded or format.kind == "bfloat16":
+                yield from (partial(case, gated=True, rows=rows) for rows in (1, 18))
+        if format.group:
+            yield partial(quantize, format=format)
+    yield partial(norm)
+    yield partial(norm, width=20, rounded=False, update=False)
+    yield partial(angles)
+    yield partial(rotary, kind="bfloat16", size=64, channels=64, normed=False)
+    yield partial(rotary, kind="float16", size=128, channels=128, after=True)
+    yield partial(rotary, kind="float32", size=72, channels=36)
+    for kind, size, sharing in (("bfloat16", 64, 1), ("float16", 128, 7), ("float32", 72, 3)):
+        for ranges in (DECODING, CHUNKS):
+            yield partial(attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
+    yield partial(attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
+    yield partial(sample)
+    yield partial(sample, vocabulary=13)
+
+
+def _label(item: tuple[str, object]) -> str:
+    name, value = item
+    if isinstance(value, tuple):
+        value = f"{len(value)}x{max(count for _, count in value)}"
+    return f"{name}={value}"

@@ -1,0 +1,145 @@
+"""Runs an op and its twin on equal random tensors, and compares all that either could touch."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.backend import Backend
+from xrun.kernels.op import Op
+from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
+from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.pages import Pages
+from xrun.kernels.spans import Spans
+
+_GUARD = 256  # bytes on each side of a tensor
+_EXACT = 2e-5  # float32 sums in another order
+
+
+class Stage:
+    """Makes a case's tensors. They start as NaN, and lie between guard bands."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.results: list[tuple[str, Callable[[], Tensor], float]] = []
+        self._generator = torch.Generator().manual_seed(0)
+
+    def watch(self, name: str, read: Callable[[], Tensor], tolerance: float = _EXACT) -> None:
+        """`tolerance` is a share of the result's largest value."""
+        self.results.append((name, read, tolerance))
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        whole = torch.full((size + 2 * _GUARD,), 255, dtype=torch.uint8, device=self.device)
+        self.watch("a guard band", lambda: torch.cat([whole[:_GUARD], whole[-_GUARD:]]), 0)
+        return whole[_GUARD:-_GUARD].view(dtype).view(shape)
+
+    def hold(self, values: Tensor) -> Tensor:
+        return self.allocate(tuple(values.shape), values.dtype).copy_(values)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.hold(torch.randn(shape, generator=self._generator))
+
+    def padded(self, *shape: int) -> Tensor:
+        """Random values, and zeros up to a whole block."""
+        values = self.normal(*shape[:-1], round_up(shape[-1]))
+        values[..., shape[-1] :] = 0
+        return values
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return self.hold(torch.randint(low, high, shape, generator=self._generator).int())
+
+    def permutation(self, count: int) -> Tensor:
+        return self.hold(torch.randperm(count, generator=self._generator).int())
+
+    def output(self, *shape: int, tolerance: float = _EXACT) -> Tensor:
+        out = self.allocate(shape)
+        self.watch("the output", lambda: out, tolerance)
+        return out
+
+    def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        operand = self._operand(rows, width, rounded)
+        operand.write(self.normal(rows, width))
+        return operand
+
+    def output_operand(
+        self, rows: int, width: int, rounded: bool, tolerance: float = _EXACT
+    ) -> Operand:
+        out = self._operand(rows, width, rounded)
+        self.watch("the output", lambda: out.values, tolerance)
+        if (scales := out.scales) is not None:
+            # A value on the edge between two codes may fall to either side.
+            self.watch("the rounded output", out.rounded, tolerance + 1 / 120)
+            self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
+        return out
+
+    def weight(self, format: Format, rows: int, columns: int) -> PackedWeight:
+        weight = PackedWeight.empty(format, rows, columns, self.allocate)
+        size = (weight.panels * PANEL, weight.width)
+        grouped = (size[0], divide_up(size[1], format.group or size[1]))
+        spread, levels = columns**-0.5, 1 << min(format.bits, 8)
+        if format.is_integer:
+            codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / levels
+        else:
+            codes = (self.normal(*size) * (1 if format.group else spread)).to(FLOATS[format.kind])
+        weight.write(codes, self.normal(*grouped) * spread, self.integers(0, levels, *grouped))
+        return weight
+
+    def spans(self, ranges: Sequence[tuple[int, int]], rows: int) -> Spans:
+        """Each sequence's start and count. Slots run backwards, so that a row is not its slot."""
+        table = [(len(ranges) - 1 - index, *each) for index, each in enumerate(ranges)]
+        return Spans(self.hold(torch.tensor(table, dtype=torch.int32)), rows)
+
+    def pages(
+        self, kind: str, heads: int, size: int, lengths: Sequence[int], page_size: int = 32
+    ) -> Pages:
+        """An empty cache with its pages out of order, for slots that reach these lengths."""
+        each = divide_up(max(lengths), page_size)
+        table = self.permutation(len(lengths) * each).view(len(lengths), each)
+        return Pages.empty(
+            table,
+            kind,
+            pages=table.numel(),
+            page_size=page_size,
+            heads=heads,
+            head_size=size,
+            allocate=self.allocate,
+        )
+
+    def _operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        size = (rows, round_up(width))
+        if not rounded:
+            return Operand(self.allocate(size))
+        scales = self.allocate((rows, size[1] // BLOCK, 2))
+        return Operand(self.allocate(size), self.allocate(size, torch.int8), scales)
+
+
+Case = Callable[[Stage], Op]
+
+
+def check(case: Case, backend: Backend) -> str | None:
+    """How the backend's result differs from the twin's on the CPU, or None if it does not."""
+    expected, actual = Stage(torch.device("cpu")), Stage(backend.workspace.device)
+    case(expected).twin()
+    backend.run(case(actual))
+    backend.wait()
+    for (name, read, tolerance), (_, other, _) in zip(
+        expected.results, actual.results, strict=True
+    ):
+        wanted, found = read().double(), other().cpu().double()
+        limit = tolerance * float(wanted.nan_to_num(0, 0, 0).abs().max())
+        wrong = ~torch.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
+        if wrong.any():
+            first = tuple(wrong.nonzero()[0].tolist())
+            return (
+                f"{name} has {int(wrong.sum())} wrong values of {wrong.numel()}, "
+                f"such as {found[first]:.6g} for {wanted[first]:.6g} at {list(first)}"
+            )
+    return None
+
+
+def _agreement(sums: Tensor, values: Tensor) -> Tensor:
+    """1 for each block of values that has the given sum."""
+    actual = values.view(*sums.shape, BLOCK).sum(2)
+    return 1 + (sums - actual) / actual.abs().max()

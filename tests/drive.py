@@ -1,0 +1,70 @@
+"""Short ways to run the engine in token ids."""
+
+import random
+
+import torch
+
+from xrun.checkpoint import open_checkpoint
+from xrun.engine.loop import Engine
+from xrun.engine.request import Request
+from xrun.options import EngineOptions
+from xrun.plan import make_plan
+from xrun.sampling import Sampling
+
+GREEDY = Sampling(temperature=0)
+
+
+def plan_for(model, **options):
+    return make_plan(EngineOptions(model=str(model), **options), open_checkpoint(str(model)))
+
+
+def start(model, *, using=None, **options):
+    """An engine whose caches hold NaN, so that a read of what was never written shows."""
+    options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4} | options
+    engine = Engine(plan_for(model, **options), open_checkpoint(str(model)), backend=using)
+    for pages in engine.runner.programs.cache.pages.values():
+        pages.pool.fill_(255)
+    return engine
+
+
+def prompt(length, seed=0, vocabulary=500):
+    generator = random.Random(f"{length} {seed}")
+    return [generator.randrange(3, vocabulary) for _ in range(length)]
+
+
+def request(tokens, count, sampling=GREEDY, **settings):
+    return Request(prompt=tuple(tokens), max_tokens=count, sampling=sampling, **settings)
+
+
+def finish(engine):
+    """Run until idle. Gives each request's updates."""
+    updates = {}
+    while engine.busy:
+        for update in engine.step():
+            updates.setdefault(update.request_id, []).append(update)
+    return updates
+
+
+def tokens_of(updates):
+    return [token for update in updates for token in update.tokens]
+
+
+def answer_all(engine, requests):
+    ids = [engine.add(each) for each in requests]
+    updates = finish(engine)
+    return [tokens_of(updates[each]) for each in ids]
+
+
+def answer(engine, tokens, count, sampling=GREEDY):
+    return answer_all(engine, [request(tokens, count, sampling)])[0]
+
+
+def logits(engine, tokens):
+    return torch.cat(list(engine.logits(tokens)))
+
+
+def assert_same_logits(found, expected, tolerance=2e-4):
+    """To within a share of the largest logit."""
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=tolerance * float(expected.abs().max())
+    )

@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.drive import answer, plan_for, prompt, start
+from tests.tiny import edit_config
+from xrun.checkpoint import Checkpoint
+from xrun.errors import ModelError, UsageError
+from xrun.plan import planner
+from xrun.plan.device import Device
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny("qwen3"), tmp_path / "model")
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    def limit(size):
+        device = Device(id="cpu", name="small", total=size * 2, free=size)
+        monkeypatch.setattr(planner, "choose_device", lambda *wish: device)
+
+    return limit
+
+
+def test_planning_reads_no_weight(tiny, monkeypatch):
+    monkeypatch.delattr(Checkpoint, "fetch_weights")
+    monkeypatch.setattr(Checkpoint, "read", None)
+    plan = json.loads(json.dumps(plan_for(tiny("qwen3"), quantization="int4").to_json()))
+    formats = plan["weight_formats"]
+    assert formats["model.layers.1.mlp.down_proj"] == "int4 group 128"
+    assert (formats["lm_head"], formats["model.embed_tokens"]) == ("int8 group 128", "float32")
+
+
+def test_the_sums_are_what_the_engine_allocates(tiny):
+    engine = start(tiny("qwen3", dtype=torch.bfloat16), dtype="auto", max_num_seqs=3)
+    answer(engine, prompt(300), 3)
+    memory, programs = engine.plan.memory, engine.runner.programs
+    assert memory.kv_cache == 3 * 512 * 2 * (2 * 2 * 128 * 2)  # tokens, layers, K and V of 2 heads
+    on_disk = (tiny("qwen3", dtype=torch.bfloat16) / "model.safetensors").stat().st_size
+    assert memory.weights == pytest.approx(on_disk, rel=0.02)
+    used = programs.arena.nbytes + programs.workspace.nbytes
+    assert memory.kv_cache + memory.workspace == pytest.approx(used, rel=0.002)
+
+
+def test_the_dtype_comes_from_the_tensors(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3", dtype=torch.float16), tmp_path / "model")
+    plan = plan_for(edit_config(folder, dtype="bfloat16"))
+    assert (plan.dtype, plan.kv_cache_dtype) == ("float16", "float16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "rounds"),
+    [("HALF", "SYM_INT4", True), ("float32", "int4", False), (torch.bfloat16, None, False)],
+)
+def test_when_activations_are_rounded(tiny, dtype, quantization, rounds):
+    assert (
+        plan_for(tiny("qwen3"), dtype=dtype, quantization=quantization).rounds_activations is rounds
+    )
+
+
+@pytest.mark.parametrize(("wish", "group"), [(None, 96), (32, 32), (64, 64), (1024, 192)])
+def test_the_group_divides_the_layer(tiny, wish, group):
+    formats = plan_for(tiny("llama"), quantization="int8", group_size=wish).weight_formats
+    assert formats["model.layers.0.self_attn.q_proj"] == f"int8 group {group}"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "--dtype.*bfloat16"),
+        ({"backend": "cuda"}, "sycl, torch"),
+        ({"device": "cuda:0"}, "--device"),
+        ({"quantization": "int3"}, "int4"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"group_size": 48}, "multiple of 32"),
+        ({"max_num_seqs": 0}, "--max-num-seqs"),
+        ({"gpu_memory_utilization": 1.5}, "at most 1"),
+        ({"max_model_len": 5000}, "allows 4,096"),
+    ],
+)
+def test_bad_options(tiny, options, message):
+    with pytest.raises(UsageError, match=message):
+        plan_for(tiny("qwen3"), **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "(?s)'gpt2'.*llama"),
+        ({"remove": ["model_type"]}, "no model_type"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
+        ({"intermediate_size": 512}, r"gate_proj.weight in shape \[384, 128\]"),
+        ({"num_hidden_layers": 3, "remove": ["layer_types"]}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1, "remove": ["layer_types"]}, "not explain: model.layers.1"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "cannot share"),
+    ],
+)
+def test_configs_that_cannot_run(copy, changes, message):
+    with pytest.raises(ModelError, match=message):
+        plan_for(edit_config(copy, **changes))
+
+
+def test_a_missing_head_is_not_replaced_by_the_embedding(tiny, copy):
+    tensors = load_file(tiny("qwen3") / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, copy / "model.safetensors")
+    with pytest.raises(ModelError, match="no tensor lm_head"):
+        plan_for(copy)
+
+
+def test_a_sliding_window_bounds_the_context(copy):
+    window = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
+    edit_config(copy, **window, remove=["layer_types"])
+    assert plan_for(copy).max_model_len == 100
+    with pytest.raises(UsageError, match="sliding window"):
+        plan_for(copy, max_model_len=101)
+
+
+def test_the_context_shrinks_to_what_fits(tiny, memory):
+    memory(12 << 20)
+    plan = plan_for(tiny("qwen3"))
+    assert 512 <= plan.max_model_len == plan.num_pages * plan.block_size < 4096
+    assert plan.memory.total <= 12 << 20
+    assert "what fits" in plan.notes[0]
+    with pytest.raises(ModelError, match=f"--max-model-len {plan.max_model_len}"):
+        plan_for(tiny("qwen3"), max_model_len=4096)
+
+
+def test_a_model_that_does_not_fit(tiny, memory):
+    memory(1 << 20)
+    with pytest.raises(ModelError, match=r"(?s)needs .* has 1\.0 MiB.*--quantization int4"):
+        plan_for(tiny("qwen3"))
