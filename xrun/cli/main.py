@@ -13,6 +13,7 @@ import typer
 import xrun
 from xrun.cli.bench import bench
 from xrun.cli.chat import chat
+from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
 from xrun.cli.plan import plan
 from xrun.cli.spelling import respell
@@ -30,6 +31,7 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(bench)
 app.command()(plan)
+app.command("eval")(evaluate)
 
 
 def _print_version(wanted: bool) -> None:

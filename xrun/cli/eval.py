@@ -1,0 +1,210 @@
+"""`xrun eval`: perplexity on a text, and the distance from a reference's predictions."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from xrun.cli.loading import open_llm
+from xrun.cli.options import parse_tokens, with_engine_options, with_terminal
+from xrun.cli.terminal import Terminal
+from xrun.errors import UsageError
+from xrun.options import EngineOptions
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
+    from xrun.evaluate.scores import Scores
+
+WINDOW = 512
+_CHANGEABLE = (
+    *("model", "revision", "dtype", "quantization", "group-size", "kv-cache-dtype"),
+    *("device", "backend"),
+)
+_AS_STORED = {"quantization": "auto", "group_size": None}
+
+
+def _tokens(help: str) -> Any:
+    return Option(help=help, parser=parse_tokens, metavar="TOKENS")
+
+
+@with_terminal
+@with_engine_options
+def evaluate(
+    options: EngineOptions,
+    terminal: Terminal,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="The text to score. Default: standard input.")
+    ] = None,
+    window: Annotated[
+        int | None, _tokens(f"Tokens in a window, which is scored alone. Default: {WINDOW}.")
+    ] = None,
+    max_tokens: Annotated[int | None, _tokens("Stop after this many tokens of the text.")] = None,
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="CHANGES",
+            help="The reference for KL divergence: `unquantized`, or changes to the options, "
+            "such as kv-cache-dtype=auto or model=FOLDER,dtype=float32.",
+        ),
+    ] = None,
+    also: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CHANGES",
+            help="One more row, such as quantization=int4,group-size=32. Repeatable.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from other settings."""
+    changes = [*([] if against is None else [against]), None, *(also or [])]
+    variants = [options if each is None else apply_changes(options, each) for each in changes]
+    length = WINDOW if window is None else window
+    if max_tokens is not None and max_tokens < 2:
+        raise UsageError(f"--max-tokens must be at least 2, not {max_tokens}.")
+    name = "Standard input" if text is None or text == Path("-") else str(text)
+    with _open(text) as file:
+        from xrun.evaluate.evaluation import check_together, for_windows, score
+        from xrun.evaluate.reading import cut_windows, encode_pieces, read_text
+
+        models = [open_llm(for_windows(each, length), terminal) for each in variants]
+        check_together(models)
+        _warn_of_repeats(models, terminal)
+        tokenizer = models[0].tokenizer
+
+        def read() -> Iterator[list[int]]:
+            tokens = islice(encode_pieces(tokenizer, read_text(file, name)), max_tokens)
+            return cut_windows(tokenizer, tokens, length)
+
+        total = max_tokens or 0
+        if file.seekable():  # A first pass sizes the bar, and finds bad bytes before the long wait.
+            start = file.tell()
+            total = sum(len(each) - 1 for each in read())
+            file.seek(start)
+        windows = read()
+        if (first := next(windows, None)) is None:
+            raise UsageError(f"{name} has too little text to score. Give more with --text FILE.")
+        for model in models:
+            model.load_weights()
+        with terminal.progress("Scoring", total, "tokens") as advance:
+            scores = score(models, chain([first], windows), advance)
+
+    labels = _labels(models)
+    rows = [_row(*each) for each in zip(labels, models, scores, strict=True)]
+    rows[0] |= {"kl_divergence": None, "top1_agreement": None}
+    result = {"window": length, "scored_tokens": scores[0].count, "results": rows}
+    if as_json:
+        terminal.write_json(result)
+    else:
+        terminal.write(_table(result))
+
+
+def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
+    """Options with changes such as `quantization=int4,group-size=32`."""
+    values: dict[str, Any] = {}
+    for change in changes.split(","):
+        name, _, value = (part.strip() for part in change.partition("="))
+        name = name.lower().replace("_", "-").removeprefix("--")
+        if name == "unquantized" and not value:
+            values = _AS_STORED | {"kv_cache_dtype": "auto"} | values
+        elif name not in _CHANGEABLE or not value:
+            raise UsageError(
+                f"{change!r} is no change that --against or --also knows. Write unquantized, or "
+                f"NAME=VALUE with commas between.\nThe names are {', '.join(_CHANGEABLE)}."
+            )
+        elif name == "group-size" and not value.isdecimal():
+            raise UsageError(f"group-size must be a whole number, such as 32, not {value!r}.")
+        else:
+            values[name.replace("-", "_")] = int(value) if name == "group-size" else value
+    # A revision and a quantization belong to their model, and a group size to its quantization.
+    if "model" in values:
+        values = _AS_STORED | {"revision": None} | values
+    if "quantization" in values:
+        values = {"group_size": None} | values
+    return replace(options, **values)
+
+
+def _open(path: Path | None) -> AbstractContextManager[IO[bytes]]:
+    if path is None or path == Path("-"):
+        if sys.stdin is None or sys.stdin.isatty():
+            raise UsageError("There is no text to score. Give --text FILE, or pipe one in.")
+        return nullcontext(sys.stdin.buffer)
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check --text.") from error
+
+
+def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
+    def identity(model: "LLM") -> object:
+        return model.checkpoint.folder, model.plan.brief(), model.plan.weight_formats
+
+    if any(identity(model) == identity(models[0]) for model in models[1:]):
+        terminal.warn(
+            "A row has the same settings as the reference. To compare a quantized checkpoint "
+            "with its source, use --against model=SOURCE."
+        )
+
+
+def _labels(models: Sequence["LLM"]) -> list[str]:
+    """What sets each row apart. Its weights and cache are always named."""
+    plans = [model.plan for model in models]
+    labels = []
+    for plan in plans:
+        facts = [
+            getattr(plan, key)
+            for key in ("model", "device", "backend")
+            if len({getattr(each, key) for each in plans}) > 1
+        ]
+        facts.append(plan.dtype)
+        if plan.quantization != "none":
+            alike = [each for each in plans if each.quantization == plan.quantization]
+            differ = plan.policy.quantization and len({each.group_size for each in alike}) > 1
+            group = f", group {plan.group_size}" if differ else ""
+            facts.append(f"{plan.quantization} weights{group}")
+        if plan.kv_cache_dtype != plan.dtype:
+            facts.append(f"{plan.kv_cache_dtype} cache")
+        labels.append(", ".join(facts))
+    return labels
+
+
+def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
+    plan = model.plan
+    return {
+        "settings": label,
+        "model": plan.model,
+        "plan": plan.brief(),
+        "weight_bytes": plan.memory.weights,
+        "kv_cache_bytes": plan.memory.kv_cache,
+        "perplexity": scores.perplexity,
+        "kl_divergence": scores.kl_divergence,
+        "top1_agreement": scores.top1_agreement,
+    }
+
+
+def _table(result: dict[str, Any]) -> str:
+    from xrun.plan.plan import format_size
+
+    reference, *others = rows = result["results"]
+    lines = [["Settings", "Weights", "Cache", "Perplexity"]]
+    for row in rows:
+        sizes = format_size(row["weight_bytes"]), format_size(row["kv_cache_bytes"])
+        lines.append([row["settings"], *sizes, f"{row['perplexity']:.3f}"])
+    if others:
+        lines[0] += ["Change", "KL", "Top-1"]
+        lines[1] += ["reference", "", ""]
+    for line, row in zip(lines[2:], others, strict=True):
+        change = row["perplexity"] / reference["perplexity"] - 1
+        line += [f"{change:+.2%}", f"{row['kl_divergence']:.5f}", f"{row['top1_agreement']:.1%}"]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    table = (
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in lines
+    )
+    summary = f"Scored {result['scored_tokens']:,} tokens in windows of {result['window']:,}."
+    return "\n".join([*table, "", summary, ""])

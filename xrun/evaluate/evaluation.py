@@ -1,0 +1,101 @@
+"""Steps several models through the same windows together, so that no logits are kept."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from xrun.api import LLM
+from xrun.errors import ModelError, RunError, UsageError
+from xrun.evaluate.scores import Row, Scores, log_softmax
+from xrun.options import EngineOptions
+from xrun.plan.plan import format_size
+from xrun.progress import Advance
+
+
+def for_windows(options: EngineOptions, window: int) -> EngineOptions:
+    """One slot of one window is all the cache that scoring uses."""
+    if window < 2:
+        raise UsageError(f"--window must be at least 2 tokens, not {window}.")
+    if options.max_model_len is not None and options.max_model_len < window:
+        raise UsageError(
+            f"--window {window} is longer than --max-model-len {options.max_model_len}. "
+            "Shorten the window, or leave --max-model-len out."
+        )
+    return replace(options, max_model_len=window, max_num_seqs=1)
+
+
+def check_together(models: Sequence[LLM]) -> None:
+    """Refuse, before any weight is read, models that cannot be compared or held at once."""
+    first = models[0]
+    for other in models[1:]:
+        if other.checkpoint.folder != first.checkpoint.folder and (
+            other.tokenizer.transformers.get_vocab() != first.tokenizer.transformers.get_vocab()
+        ):
+            raise UsageError(
+                f"{first.plan.model} and {other.plan.model} have different vocabularies, so their "
+                "predictions cannot be compared.\nRun xrun eval on each alone."
+            )
+    for device in {model.plan.device for model in models}:
+        sums = [model.plan.memory for model in models if model.plan.device == device]
+        total, available = sum(each.total for each in sums), max(each.available for each in sums)
+        if total > available:
+            raise ModelError(
+                f"The {len(sums)} models need {format_size(total)} together, and {device} has "
+                f"{format_size(available)}.\nCompare fewer at once, or give one of them another "
+                "device, as in --against unquantized,device=cpu."
+            )
+
+
+def score(
+    models: Sequence[LLM], windows: Iterable[Sequence[int]], advance: Advance = lambda count: None
+) -> list[Scores]:
+    """Each model's scores, with the first as the reference of the others.
+
+    A window starts from an empty context, and every token but its first is scored.
+    """
+    for model in models:
+        model.load_weights()
+    scores = [Scores() for _ in models]
+    with _sparing_threads(models):
+        for window in windows:
+            predictions = [_predict(model, window[:-1]) for model in models]
+            for target, reference, *others in zip(window[1:], *predictions, strict=True):
+                scores[0].add(reference, target)
+                for each, row in zip(scores[1:], others, strict=True):
+                    each.add(row, target)
+                    each.compare(row, reference)
+                advance(1)
+    if not scores[0].count:
+        raise UsageError("The text has no token to score. Give a longer one.")
+    for model, each in zip(models, scores, strict=True):
+        if not math.isfinite(each.perplexity + each.kl_divergence):
+            raise _not_finite(model)
+    return scores
+
+
+def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Row]:
+    for chunk in model.engine.logits(tokens):
+        logits = chunk.numpy()
+        if not np.isfinite(logits).all():
+            raise _not_finite(model)
+        yield from map(log_softmax, logits)
+
+
+def _not_finite(model: LLM) -> RunError:
+    return RunError(f"{model.plan.model}: {model.plan.not_finite()}")
+
+
+@contextmanager
+def _sparing_threads(models: Sequence[LLM]) -> Iterator[None]:
+    """After torch copies the logits its threads spin, on the cores that the kernels need."""
+    threads = torch.get_num_threads()
+    if all(model.plan.backend == "sycl" for model in models):
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,51 @@
+"""Running sums over predictions. They use numpy, whose single thread leaves the kernels alone."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.float32]  # [vocabulary]
+
+
+def log_softmax(logits: Row) -> Row:
+    shifted: Row = logits - logits.max()
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+@dataclass
+class Scores:
+    """Both methods take rows of log-probabilities."""
+
+    count: int = 0
+    loss: float = 0.0
+    divergence: float = 0.0
+    agreements: int = 0
+
+    def add(self, row: Row, target: int) -> None:
+        self.count += 1
+        self.loss -= float(row[target])
+
+    def compare(self, row: Row, reference: Row) -> None:
+        if len(row) != len(reference):  # Models of one family pad their vocabulary differently.
+            shared = min(len(row), len(reference))
+            row, reference = log_softmax(row[:shared]), log_softmax(reference[:shared])
+        self.divergence += float((np.exp(reference) * (reference - row)).sum(dtype=np.float64))
+        self.agreements += int(row.argmax() == reference.argmax())
+
+    @property
+    def perplexity(self) -> float:
+        try:
+            return math.exp(self.loss / self.count)
+        except OverflowError:
+            return math.inf
+
+    @property
+    def kl_divergence(self) -> float:
+        """KL(reference ‖ this) in nats a token. Rounding can leave the sum just below zero."""
+        return max(self.divergence / self.count, 0.0)
+
+    @property
+    def top1_agreement(self) -> float:
+        return self.agreements / self.count
