@@ -16,6 +16,7 @@ from xrun.cli.chat import chat
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
 from xrun.cli.plan import plan
+from xrun.cli.quantize import quantize
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
 
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(bench)
 app.command()(plan)
+app.command()(quantize)
 app.command("eval")(evaluate)
 
 

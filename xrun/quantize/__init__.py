@@ -1,0 +1,1 @@
+"""Writing a quantized checkpoint with auto-round."""

@@ -1,0 +1,159 @@
+"""One export, from the checks to the finished folder.
+
+auto-round runs in a child process: it patches transformers, prints freely and writes into its
+working folder, and if the system kills it for memory, someone must still clean up.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.errors import ModelError, RunError, UsageError
+from xrun.progress import Progress, silent
+from xrun.quantize import staging
+from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, Recipe
+from xrun.quantize.samples import cut_samples, read_text
+from xrun.text.tokenizer import Tokenizer
+
+_QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
+
+
+def quantize(
+    model: str,
+    output: Path,
+    recipe: Recipe,
+    revision: str | None = None,
+    progress: Progress = silent,
+    note: Callable[[str], None] = lambda message: None,
+    log: Callable[[str], None] = lambda line: None,
+) -> None:
+    """Write `model`, quantized, to the new folder `output`. `log` gets auto-round's own lines."""
+    staging.check_output(output)
+    if find_spec("auto_round") is None:
+        raise UsageError(
+            "xrun quantize needs auto-round, which the extra `quantize` holds.\n"
+            "Run `pip install '.[quantize]'` in xrun's folder, or `pip install auto-round`."
+        )
+    _check_device(recipe.device)
+    text = None if recipe.text is None else read_text(recipe.text)
+    checkpoint = open_checkpoint(model, revision, progress)
+    _check_source(checkpoint, output)
+    tokenizer = Tokenizer(checkpoint.folder, model)
+    samples = [] if text is None else cut_samples(text, tokenizer, checkpoint, recipe)
+    job = _job(recipe, samples)
+    with staging.workspace(output) as work:
+        checkpoint.fetch_weights(progress)
+        note(
+            f"Calibrating on {len(samples)} × {len(samples[0]):,} tokens, "
+            f"with {job['iters']} iterations a layer."
+            if samples
+            else "Rounding to nearest. Calibrating with --text FILE gives a better model."
+        )
+        staging.link_source(checkpoint.folder, work / "source")
+        (work / "job.json").write_text(json.dumps(job))
+        config = checkpoint.config.get("text_config") or checkpoint.config
+        _run_worker(work, config.get("num_hidden_layers", 1), progress, log)
+        if not _is_quantized(open_checkpoint(str(work / "result")), by_config=False):
+            raise ModelError(
+                f"auto-round quantized no layer of {model}: it needs widths that are multiples "
+                "of 32. Use --quantization at load instead."
+            )
+        staging.publish(work / "result", output)
+
+
+def _check_device(device: str) -> None:
+    if device.startswith("xpu") and int(device[4:] or 0) >= torch.xpu.device_count():
+        raise UsageError(f"torch sees no {device}. Use --device cpu, or run `xrun doctor`.")
+
+
+def _check_source(checkpoint: Checkpoint, output: Path) -> None:
+    if _is_quantized(checkpoint, by_config=True):
+        raise ModelError(
+            f"{checkpoint.name} is already quantized, and rounding twice adds the errors. "
+            "Start from its 16-bit release."
+        )
+    if output.resolve().is_relative_to(checkpoint.folder):
+        raise UsageError(f"{output} is inside the model's own folder. Name one outside it.")
+
+
+def _is_quantized(checkpoint: Checkpoint, *, by_config: bool) -> bool:
+    if by_config and checkpoint.config.get("quantization_config"):
+        return True
+    return any(name.endswith(_QUANTIZED_TENSORS) for name in checkpoint.tensors)
+
+
+def _job(recipe: Recipe, samples: list[list[int]]) -> dict[str, object]:
+    """AutoRound's arguments."""
+    job: dict[str, object] = {
+        "scheme": f"W{recipe.bits}A16",
+        "group_size": recipe.group_size,
+        "sym": recipe.symmetric,
+        "seed": recipe.seed,
+        # To auto-round, 0 is the first accelerator, or the CPU if there is none.
+        "device_map": 0 if recipe.device == "auto" else recipe.device,
+        "samples": samples,
+    }
+    if not samples:
+        return job | {"iters": 0, "disable_opt_rtn": True}
+    return job | {
+        "iters": ITERATIONS if recipe.iterations is None else recipe.iterations,
+        "nsamples": len(samples),
+        "seqlen": len(samples[0]),
+        "batch_size": min(recipe.batch_size or BATCH_SIZE, len(samples)),
+    }
+
+
+def _run_worker(work: Path, layers: int, progress: Progress, log: Callable[[str], None]) -> None:
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+    tail: deque[str] = deque(maxlen=200)
+    with subprocess.Popen(
+        # By path, since the caller's way of finding xrun may not hold in another folder.
+        [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+        cwd=work,
+        env=os.environ | offline | {"AR_WORK_SPACE": str(work / "scratch")},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        process_group=0,  # It may start workers of its own, which must end with it.
+    ) as child:
+        try:
+            with progress("Quantizing", layers, "layer") as advance:
+                done = 0
+                for line in child.stdout or ():
+                    log(line)
+                    tail.append(line.strip())
+                    if (match := _LAYER.search(line)) and int(match[1]) > done:
+                        advance(int(match[1]) - done)
+                        done = int(match[1])
+            child.wait()
+        except BaseException:
+            if child.returncode is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+            raise
+    if child.returncode:
+        raise _failure(child.returncode, [line for line in tail if line])
+
+
+def _failure(status: int, lines: list[str]) -> ModelError | RunError:
+    causes = [line for line in lines if _EXCEPTION.match(line)] or lines
+    cause = causes[-1][:300] if causes and status > 0 else f"it ended with status {status}"
+    if status == -signal.SIGKILL or re.search("out.?of.?memory|allocate memory", cause, re.I):
+        return ModelError(
+            "auto-round ran out of memory, or was killed.\n"
+            "Lower --batch-size, --samples or --sequence-length, or leave out --text."
+        )
+    return RunError(f"auto-round failed: {cause}\nRun again with --debug to see its output.")

@@ -1,0 +1,79 @@
+"""The folders of one export: a harmless view of the source, and an output that appears at once."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from xrun.checkpoint.layout import SMALL_FILES
+from xrun.errors import ModelError, RunError, UsageError
+
+# Each makes transformers import something that the checkpoint names.
+_CODE_KEYS = {"auto_map", "custom_pipelines", "attn_implementation", "_attn_implementation"}
+_COMPANIONS = (*SMALL_FILES, "video_preprocessor_config.json")
+
+
+def check_output(output: Path) -> None:
+    if os.path.lexists(output):
+        raise UsageError(f"{output} already exists, and is never overwritten. Name a new folder.")
+    if not os.path.isdir(output.parent):  # noqa: PTH112 (Path's raises on an odd name)
+        raise UsageError(f"There is no folder {output.parent}. Create it, or write elsewhere.")
+
+
+@contextmanager
+def workspace(output: Path) -> Iterator[Path]:
+    """A folder beside the output, since a rename is atomic only within one file system."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=".xrun-quantize-", dir=output.parent)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write in {output.parent}: {error.strerror}. Choose another --output."
+        ) from error
+    with folder as name:
+        yield Path(name).resolve()
+
+
+def link_source(source: Path, view: Path) -> None:
+    """Some of auto-round's loaders trust a checkpoint's code whatever they are told.
+
+    So they see only safetensors, and configs that name no code.
+    """
+    view.mkdir()
+    for path in source.glob("*.safetensors"):
+        (view / path.name).symlink_to(path)
+    for path in (path for pattern in _COMPANIONS for path in source.glob(pattern)):
+        copy = view / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        if path.name.endswith("config.json"):
+            copy.write_text(json.dumps(_read_without_code(path), indent=2))
+        else:
+            shutil.copyfile(path, copy)
+
+
+def _read_without_code(path: Path) -> object:
+    try:
+        return json.loads(
+            path.read_bytes(),
+            object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k not in _CODE_KEYS},
+        )
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON. Download or copy it again.") from error
+
+
+def publish(folder: Path, output: Path) -> None:
+    # safetensors writes files that only their owner can read.
+    mode = (folder / "config.json").stat().st_mode
+    for path in folder.glob("*.safetensors"):
+        path.chmod(mode)
+    # Without this, a power cut could leave the new name on files that are still empty.
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    check_output(output)
+    folder.rename(output)
