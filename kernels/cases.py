@@ -8,6 +8,7 @@ import torch
 
 from xrun.kernels import ops
 from xrun.kernels.checking import Case, Stage
+from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
@@ -24,6 +25,10 @@ FORMATS = (
     Format("bfloat16"),
     Format("int4", 32, "float16"),
     Format("int8", 128, "float16"),
+    Format("int4", 96, "bfloat16", zeros=True),
+    Format("int8", 64, "float32", zeros=True),
+    Format("e4m3", 128, "bfloat16"),
+    Format("e5m2", 352, "float32"),
 )
 SAMPLINGS = (
     Sampling(temperature=0),
@@ -69,6 +74,16 @@ def matmul(
     )
 
 
+def activate(stage: Stage) -> ops.Activate:
+    gate, up = stage.normal(3, 2, 352).mul_(30).unbind(1)
+    return ops.Activate(gate=gate, up=up, out=stage.output_operand(3, 352, rounded=True))
+
+
+def reorder(stage: Stage) -> ops.Reorder:
+    order, out = stage.integers(-1, 50, 352), stage.output_operand(3, 352, rounded=True)
+    return ops.Reorder(x=stage.normal(3, 64), order=order, out=out)
+
+
 def angles(stage: Stage, channels: int = 40) -> ops.Angles:
     return ops.Angles(
         positions=stage.integers(0, 200_000, 5, 3),
@@ -84,9 +99,13 @@ def rotary(
 ) -> ops.Rotary:
     spans = stage.spans(CHUNKS, 19)
     pages = stage.pages(kind, 2, size, [96] * len(CHUNKS))
-    rounding = max(torch.finfo(FLOATS[kind]).eps, 1e-5)
-    for slot in range(len(CHUNKS)):
-        stage.watch("the cache", lambda slot=slot: torch.cat(pages.read(slot, 0, 96)), rounding)  # type: ignore[misc]
+    stage.watch(
+        "the cache",
+        lambda: torch.cat(
+            [each for slot in range(len(CHUNKS)) for each in pages.read(slot, 0, 96)]
+        ),
+        edge=torch.finfo(FLOATS[kind]).eps,
+    )
     q, k, v = stage.normal(spans.total_rows, 8, size).split_with_sizes([4, 2, 2], 1)
     return ops.Rotary(
         q=q,
@@ -157,8 +176,48 @@ def quantize(stage: Stage, format: Format) -> ops.Quantize:
     out = PackedWeight.empty(format, 3 * PANEL, width, stage.allocate)
     # Two steps may fit about equally well, so compare how good the result is.
     error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
-    stage.watch("the squared error", error, 0.1)
+    stage.watch("the squared error", error, 1e-3, edge=0.1)
     return ops.Quantize(source=source, stretches=stage.hold(torch.tensor([1, 0.9, 1.1])), out=out)
+
+
+def case_like(op: Op) -> Case:
+    """A small case that runs the same kernels as an op of a real step."""
+    match op:
+        case ops.Embed():
+            return partial(embed, format=op.table.format)
+        case ops.Matmul():
+            rounded = op.x.codes is not None
+            return partial(
+                matmul,
+                format=op.weight.format,
+                rounded=rounded,
+                gated=op.gated,
+                rows=min(op.x.rows, 19),
+            )
+        case ops.Rotary():
+            kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
+            return partial(rotary, kind=kind, size=size, channels=channels, after=op.norm_after)
+        case ops.Attention():
+            return partial(
+                attention,
+                kind=op.pages.kind,
+                size=op.pages.head_size,
+                sharing=op.queries.shape[1] // op.pages.heads,
+                ranges=DECODING if op.spans.rows == 1 else CHUNKS,
+                gated=op.gate is not None,
+            )
+        case ops.Quantize():
+            return partial(quantize, format=op.out.format)
+    return _UNSPECIALISED[type(op)]
+
+
+_UNSPECIALISED: dict[type, Case] = {
+    ops.Activate: activate,
+    ops.Angles: angles,
+    ops.Norm: norm,
+    ops.Reorder: reorder,
+    ops.Sample: sample,
+}
 
 
 def all_cases() -> dict[str, Case]:
@@ -171,7 +230,7 @@ def all_cases() -> dict[str, Case]:
 def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
     for format in FORMATS:
         yield partial(embed, format=format)
-        for rounded in {False, format.is_integer}:
+        for rounded in {format.is_integer, format.is_integer and not format.zeros}:
             case = partial(matmul, format=format, rounded=rounded)
             for rows in (1, 2, 3, 4, 5, 7, 19):
                 yield partial(case, gated=False, rows=rows)
@@ -179,15 +238,23 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
             yield partial(case, gated=False, rows=37, columns=8200)
             if rounded or format.kind == "bfloat16":
                 yield from (partial(case, gated=True, rows=rows) for rows in (1, 18))
-        if format.group:
+        if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
             yield partial(quantize, format=format)
     yield partial(norm)
     yield partial(norm, width=20, rounded=False, update=False)
-    yield partial(angles)
+    yield from (partial(angles), partial(activate), partial(reorder))
+    yield partial(rotary, kind="e4m3", size=128, channels=128)
+    yield partial(rotary, kind="e5m2", size=64, channels=64)
     yield partial(rotary, kind="bfloat16", size=64, channels=64, normed=False)
     yield partial(rotary, kind="float16", size=128, channels=128, after=True)
     yield partial(rotary, kind="float32", size=72, channels=36)
-    for kind, size, sharing in (("bfloat16", 64, 1), ("float16", 128, 7), ("float32", 72, 3)):
+    for kind, size, sharing in (
+        ("bfloat16", 64, 1),
+        ("float16", 128, 7),
+        ("float32", 72, 3),
+        ("e4m3", 128, 4),
+        ("e5m2", 64, 2),
+    ):
         for ranges in (DECODING, CHUNKS):
             yield partial(attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
     yield partial(attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)

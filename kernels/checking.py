@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,6 +16,28 @@ from xrun.kernels.spans import Spans
 
 _GUARD = 256  # bytes on each side of a tensor
 _EXACT = 2e-5  # float32 sums in another order
+_ON_EDGES = 0.05
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    read: Callable[[], Tensor]
+    tolerance: float  # a share of the largest value
+    edge: float  # the same for the few values that lie between two codes, and fall to either
+
+    def compare(self, found: Tensor) -> str | None:
+        wanted, found = self.read().double(), found.cpu().double()
+        largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        for tolerance, allowed in ((self.tolerance + self.edge, 0), (self.tolerance, _ON_EDGES)):
+            wrong = ~torch.isclose(found, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
+            if wrong.sum() > allowed * wanted.isfinite().sum():
+                first = tuple(wrong.nonzero()[0].tolist())
+                return (
+                    f"{self.name} has {int(wrong.sum())} wrong values of {wrong.numel()}, "
+                    f"such as {found[first]:.6g} for {wanted[first]:.6g} at {list(first)}"
+                )
+        return None
 
 
 class Stage:
@@ -22,12 +45,13 @@ class Stage:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.results: list[tuple[str, Callable[[], Tensor], float]] = []
+        self.results: list[Result] = []
         self._generator = torch.Generator().manual_seed(0)
 
-    def watch(self, name: str, read: Callable[[], Tensor], tolerance: float = _EXACT) -> None:
-        """`tolerance` is a share of the result's largest value."""
-        self.results.append((name, read, tolerance))
+    def watch(
+        self, name: str, read: Callable[[], Tensor], tolerance: float = _EXACT, edge: float = 0
+    ) -> None:
+        self.results.append(Result(name, read, tolerance, edge))
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -69,8 +93,7 @@ class Stage:
         out = self._operand(rows, width, rounded)
         self.watch("the output", lambda: out.values, tolerance)
         if (scales := out.scales) is not None:
-            # A value on the edge between two codes may fall to either side.
-            self.watch("the rounded output", out.rounded, tolerance + 1 / 120)
+            self.watch("the rounded output", out.rounded, tolerance, edge=1 / 120)
             self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
         return out
 
@@ -124,19 +147,8 @@ def check(case: Case, backend: Backend) -> str | None:
     case(expected).twin()
     backend.run(case(actual))
     backend.wait()
-    for (name, read, tolerance), (_, other, _) in zip(
-        expected.results, actual.results, strict=True
-    ):
-        wanted, found = read().double(), other().cpu().double()
-        limit = tolerance * float(wanted.nan_to_num(0, 0, 0).abs().max())
-        wrong = ~torch.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
-        if wrong.any():
-            first = tuple(wrong.nonzero()[0].tolist())
-            return (
-                f"{name} has {int(wrong.sum())} wrong values of {wrong.numel()}, "
-                f"such as {found[first]:.6g} for {wanted[first]:.6g} at {list(first)}"
-            )
-    return None
+    pairs = zip(expected.results, actual.results, strict=True)
+    return next(filter(None, (wanted.compare(found.read()) for wanted, found in pairs)), None)
 
 
 def _agreement(sums: Tensor, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from xrun.cache import cache_folder, fingerprint, recall, store
+from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.errors import ModelError
 from xrun.kernels.launcher import Launcher, LauncherError
 from xrun.kernels.runtime import Runtime, find_runtime, first_error
@@ -16,7 +16,7 @@ from xrun.kernels.source import Kernel, translation_unit
 
 def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
     """Where something made from a kernel is cached. `facts` are what else it depends on."""
-    return cache_folder() / "kernels" / f"{kernel.file}-{fingerprint(kernel.name, facts)}.{suffix}"
+    return cache_folder() / KERNELS / f"{kernel.file}-{fingerprint(kernel.name, facts)}.{suffix}"
 
 
 def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, bytes]:

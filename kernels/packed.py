@@ -49,7 +49,7 @@ class Format:
     def __str__(self) -> str:
         kind = f"fp8 {self.kind}" if self.kind in ("e4m3", "e5m2") else self.kind
         group = f" group {self.group}" if self.group else ""
-        return f"{kind}{group}{', asymmetric' if self.zeros else ''}"
+        return f"{kind}{group}{' with zero points' if self.zeros else ''}"
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,12 @@ class Queue:
     ) -> None:
         """`address` gives a `sycl::queue*`. It is asked each time, as torch may change streams."""
         self.runtime, self.launcher, self.device, self.address = runtime, launcher, device, address
-        self.identity = (runtime.version, *launcher.describe(address()))
+        self.name, driver = launcher.describe(address())
+        self.identity = (runtime.version, self.name, driver)
         # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
         self.checks_pointers = device.type != "cpu"
         self._loaded: dict[Kernel, Handle] = {}
+        self._trusted: set[Kernel] = set()
 
     def load(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
         missing = [kernel for kernel in kernels if not self._load_native(kernel)]
@@ -41,6 +43,16 @@ class Queue:
                 if native := self.launcher.save_native(self.address(), handle):
                     store(entry_path(kernel, "native", self.identity), native)
                 advance(1)
+
+    def is_trusted(self, kernel: Kernel) -> bool:
+        """Whether the kernel has equalled its twin on this device and driver."""
+        if kernel not in self._trusted and recall(entry_path(kernel, "checked", self.identity)):
+            self._trusted.add(kernel)
+        return kernel in self._trusted
+
+    def trust(self, kernel: Kernel) -> None:
+        self._trusted.add(kernel)
+        store(entry_path(kernel, "checked", self.identity), str(kernel).encode())
 
     def submit(self, launch: Launch, segment: Handle | None = None) -> None:
         kernel = launch.kernel

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from xrun.cache import cache_folder, fingerprint, recall, store
+from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.errors import ModelError
 
 OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
@@ -37,7 +37,7 @@ class Runtime:
     def launcher(self) -> bytes:
         """The launcher's shared library, built on first use."""
         key = fingerprint(_LAUNCHER.read_bytes(), self)
-        path = cache_folder() / "kernels" / f"launcher-{key}"
+        path = cache_folder() / KERNELS / f"launcher-{key}"
         if (library := recall(path)) is None:
             store(path, library := self._build_launcher())
         return library

@@ -81,6 +81,11 @@ def translation_unit(dialect: Dialect, kernels: Iterable[Kernel]) -> str:
     return _preamble(dialect) + "".join(kernel.definition() for kernel in kernels)
 
 
+def source_version(file: str) -> str:
+    """Changes when a file of sycl/ does, or the layouts that it relies on."""
+    return fingerprint(*map(_read, (f"{file}.cpp", "numbers.hpp", "layouts.hpp")))
+
+
 @cache
 def _preamble(dialect: Dialect) -> str:
     lanes = "lanes_subgroup.hpp" if dialect == "subgroup" else "lanes_vector.hpp"

@@ -8,11 +8,15 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from xrun.errors import ModelError
 from xrun.kernels.backend import Program, kernels_of, trace
+from xrun.kernels.cases import case_like
+from xrun.kernels.checking import check
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.queue import Queue
 from xrun.kernels.shape import Shape
+from xrun.kernels.source import Kernel
 from xrun.progress import Progress, silent
 
 
@@ -23,8 +27,19 @@ class SyclBackend:
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
-        work = (item for each in programs for item in trace(each, self.shape, self.workspace))
-        self.queue.load(kernels_of(work), progress)
+        """Load the programs' kernels, and check each against its twin once for this device."""
+        ops: list[Op] = []
+        for program in programs:
+            program(ops.append)
+        users = {
+            kernel: op for op in ops for kernel in kernels_of(op.lower(self.shape, self.workspace))
+        }
+        self.queue.load(users, progress)
+        if unchecked := [kernel for kernel in users if not self.queue.is_trusted(kernel)]:
+            with progress("Checking kernels", len(unchecked), "kernel") as advance:
+                for kernel in unchecked:
+                    self._check(kernel, users[kernel])
+                    advance(1)
 
     def run(self, op: Op) -> None:
         for item in op.lower(self.shape, self.workspace):
@@ -41,6 +56,15 @@ class SyclBackend:
 
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
+
+    def _check(self, kernel: Kernel, op: Op) -> None:
+        apart = SyclBackend(self.queue, self.shape, Workspace(self.queue.device))
+        if difference := check(case_like(op), apart):
+            raise ModelError(
+                f"Kernel {kernel} is wrong on {self.queue.name}: {difference}.\n"
+                "Update the device's driver, or use --backend torch."
+            )
+        self.queue.trust(kernel)
 
 
 class Recording:

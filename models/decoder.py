@@ -53,6 +53,8 @@ class Decoder:
         tied = config.whole.tie_word_embeddings and not loader.has("lm_head")
         self.lm_head = Linear(loader, Part(table if tied else "lm_head", *size, role="head"))
         lookup = self.lm_head if tied else Linear(loader, Part(table, *size, role="embedding"))
+        if lookup.matrices[0].order is not None:
+            raise config.unsupported("an embedding in activation order or in odd groups")
         self.embed_tokens = lookup.matrices[0].weight
 
         self.layers = []

@@ -7,7 +7,7 @@ from xrun.kernels.operand import Operand, round_up
 from xrun.kernels.packed import PANEL
 from xrun.models.config import Config
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Part
+from xrun.quant.loader import Loader, Matrix, Part
 
 
 class RMSNorm:
@@ -37,15 +37,10 @@ class Linear:
     def __init__(self, loader: Loader, *parts: Part) -> None:
         self.matrices = loader.stack(*parts)
         self.sizes = [part.rows for part in parts]
-        self.width = sum(map(round_up, self.sizes))
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
-        """[rows, width], in the workspace's buffer of that name."""
-        out, first = step.workspace.take(buffer, x.rows, self.width), 0
-        for matrix in self.matrices:
-            columns = out[:, first : (first := first + matrix.weight.panels * PANEL)]
-            step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=Operand(columns)))
-        return out
+        """The padded outputs side by side, in the workspace's buffer of that name."""
+        return _project(step, self.matrices, x, buffer)
 
     def split(self, out: Tensor) -> list[Tensor]:
         """Each module's columns, without their padding."""
@@ -63,6 +58,26 @@ class MLP:
         self.down = Linear(loader, Part(f"{name}.down_proj", hidden, self.width, bias))
 
     def __call__(self, step: Step, x: Operand) -> Tensor:
-        inner, matrix = step.workspace.operand("inner", x.rows, self.width), self.gate_up
-        step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=inner, gated=True))
+        inner = step.workspace.operand("inner", x.rows, self.width)
+        if len(self.gate_up) == 1:
+            _multiply(step, self.gate_up[0], x, inner, gated=True)
+        else:
+            gate, up = _project(step, self.gate_up, x, "projected").chunk(2, 1)
+            step.run(ops.Activate(gate=gate, up=up, out=inner))
         return self.down(step, inner, "update")
+
+
+def _project(step: Step, matrices: list[Matrix], x: Operand, buffer: str) -> Tensor:
+    widths = [matrix.weight.panels * PANEL for matrix in matrices]
+    out = step.workspace.take(buffer, x.rows, sum(widths))
+    for matrix, columns in zip(matrices, out.split_with_sizes(widths, 1), strict=True):
+        _multiply(step, matrix, x, Operand(columns))
+    return out
+
+
+def _multiply(step: Step, matrix: Matrix, x: Operand, out: Operand, gated: bool = False) -> None:
+    if matrix.order is not None:
+        reordered = step.workspace.operand("reordered", x.rows, matrix.weight.width)
+        step.run(ops.Reorder(x=x.values, order=matrix.order, out=reordered))
+        x = reordered
+    step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=out, gated=gated))

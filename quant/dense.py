@@ -1,13 +1,9 @@
 """Weights that are stored as plain floats."""
 
-import torch
-
-from xrun.kernels.packed import FLOAT_NAMES, Format
-from xrun.quant.stored import Rows, Stored, Tensors
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.quant.stored import Stored, Tensors
 
 
-def open_dense(tensors: Tensors, module: str, shape: tuple[int, int]) -> Stored:
-    name = f"{module}.weight"
-    dtype = tensors.claim(name, shape).dtype
-    kind = FLOAT_NAMES[torch.float32 if dtype == torch.float64 else dtype]
-    return Stored(format=Format(kind), read=lambda rows: Rows(tensors.read(name)[rows]))
+def open_dense(tensors: Tensors, module: str, rows: int, columns: int) -> Stored:
+    dtype = tensors.claim(name := f"{module}.weight", (rows, columns)).dtype
+    return Stored(kind=FLOAT_NAMES.get(dtype, "float32"), codes=tensors.grid(name))

@@ -13,16 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.cache import fingerprint
 from xrun.checkpoint import Checkpoint
 from xrun.kernels.backend import Backend
 from xrun.kernels.memory import Arena
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.packed import PANEL, Format, PackedWeight
+from xrun.kernels.source import source_version
 from xrun.progress import Progress
-from xrun.quant.dense import open_dense
-from xrun.quant.packing import pack
+from xrun.quant.columns import Columns
+from xrun.quant.detect import UNUSED_SCALES, WEIGHT_SUFFIXES, open_stored, refuse_other_methods
+from xrun.quant.packing import STRETCHES, Packing
 from xrun.quant.policy import Policy, Role
-from xrun.quant.stored import Stored, Tensors
+from xrun.quant.saved import SavedWeights
+from xrun.quant.settings import Settings
+from xrun.quant.stored import Tensors
 
 
 @dataclass(frozen=True)
@@ -46,41 +51,49 @@ class Matrix:
 
     weight: PackedWeight
     bias: Tensor | None
+    order: Tensor | None  # the input's column for each of the weight's, if they differ
 
 
 @dataclass(frozen=True)
 class _Opened:
     part: Part
-    stored: Stored
+    columns: Columns
     format: Format
+
+    @property
+    def layout(self) -> object:
+        """Modules of equal layout can share a matmul."""
+        return self.format, self.columns.stored.group, self.columns.rearranged and self.part.name
 
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, policy: Policy, device: torch.device) -> None:
         self.tensors = Tensors(checkpoint)
+        self.settings = Settings(self.tensors)
+        refuse_other_methods(self.tensors, self.settings)
         self.policy = policy
         self.arena = Arena(device)
         self.formats: dict[str, Format] = {}
-        self._packing: list[tuple[Stored, PackedWeight]] = []
+        self.packings: set[str] = set()  # the disk formats that were met
+        self._packing: list[Packing] = []
+        self._quantized: list[tuple[Sequence[Part], PackedWeight]] = []
         self._copying: list[tuple[Callable[[], Tensor], Tensor]] = []
 
     def has(self, module: str) -> bool:
-        return f"{module}.weight" in self.tensors
+        return any(f"{module}.{suffix}" in self.tensors for suffix in WEIGHT_SUFFIXES)
 
     def stack(self, *parts: Part) -> list[Matrix]:
-        """One above the other, each padded to whole panels. Neighbours of a format become one."""
-        matrices = []
-        for _, members in groupby(map(self._open, parts), lambda each: each.format):
-            group = list(members)
-            edges = accumulate((each.part.panels for each in group), initial=0)
-            places = [slice(*pair) for pair in pairwise(edges)]
-            matrices.append(self._matrix(group, places))
-        return matrices
+        """One above the other, each padded to whole panels. Neighbours of a layout become one."""
+        groups = groupby(map(self._open, parts), lambda each: each.layout)
+        return [self._stack(list(members)) for _, members in groups]
 
-    def interleave(self, gate: Part, up: Part) -> Matrix:
-        """Alternating panels, so that one work-group sees both halves of a gated output."""
-        places = [slice(0, None, 2), slice(1, None, 2)]
-        return self._matrix([self._open(gate), self._open(up)], places)
+    def interleave(self, gate: Part, up: Part) -> list[Matrix]:
+        """One matrix of alternating panels, so that a work-group sees both halves of a gated
+        output. Two, if their layouts differ."""
+        pair = [self._open(gate), self._open(up)]
+        if pair[0].layout != pair[1].layout:
+            return [self._stack([each]) for each in pair]
+        return [self._matrix(pair, [slice(0, None, 2), slice(1, None, 2)])]
 
     def vector(self, name: str, size: int) -> Tensor:
         """float32, padded with zeros to whole blocks."""
@@ -96,11 +109,10 @@ class Loader:
 
     def ignore(self, pattern: str) -> None:
         """Account for tensors that the model has no use for."""
-        unclaimed = self.tensors.unclaimed
-        for name in list(filter(re.compile(pattern).fullmatch, unclaimed)):
-            del unclaimed[name]
+        self.tensors.skip(*filter(re.compile(pattern).fullmatch, self.tensors.unclaimed))
 
     def refuse_leftovers(self) -> None:
+        self.ignore(UNUSED_SCALES)
         if left := list(self.tensors.unclaimed):
             more = f" and {len(left) - 1} more" if left[1:] else ""
             raise self.tensors.fault(
@@ -111,27 +123,53 @@ class Loader:
     def fill(self, backend: Backend, progress: Progress) -> None:
         for make, tensor in self._copying:
             tensor.copy_(make().view(tensor.shape))
-        label = "Quantizing weights" if self.policy.quantization else "Loading weights"
-        with progress(label, sum(out.nbytes for _, out in self._packing), "B") as advance:
-            for stored, out in self._packing:
-                pack(stored, out, backend, advance)
+        saved = self._saved() if self._quantized else None
+        restored = saved is not None and saved.restore(progress)
+        jobs = [job for job in self._packing if not (restored and job.quantizes)]
+        label = "Quantizing weights" if self.policy.at_load and not restored else "Loading weights"
+        with progress(label, sum(job.out.nbytes for job in jobs), "B") as advance:
+            for job in jobs:
+                job.run(backend, advance)
+        if saved and not restored:
+            saved.save()
+
+    def _saved(self) -> SavedWeights:
+        checkpoint = self.tensors.checkpoint
+        contents = [(parts, weight.format) for parts, weight in self._quantized]
+        return SavedWeights(
+            fingerprint(checkpoint.identity, contents, STRETCHES, source_version("quantize")),
+            [tensor for _, weight in self._quantized for tensor in weight.tensors],
+            checkpoint.name,
+            f"{self.policy.at_load} group {self.policy.group_size}",
+        )
 
     def _open(self, part: Part) -> _Opened:
-        stored = open_dense(self.tensors, part.name, (part.rows, part.columns))
-        format = self.policy.format_for(stored.format, part.columns, part.role)
-        self.formats[part.name] = format
-        return _Opened(part, stored, format)
+        packing, stored = open_stored(
+            self.tensors, self.settings, part.name, part.rows, part.columns
+        )
+        self.packings.add(packing)
+        columns = Columns(stored, part.columns)
+        format = self.formats[part.name] = self.policy.format_for(columns, part.role)
+        return _Opened(part, columns, format)
+
+    def _stack(self, group: Sequence[_Opened]) -> Matrix:
+        edges = accumulate((each.part.panels for each in group), initial=0)
+        return self._matrix(group, [slice(*pair) for pair in pairwise(edges)])
 
     def _matrix(self, group: Sequence[_Opened], places: Sequence[slice]) -> Matrix:
         panels = sum(each.part.panels for each in group)
-        first = group[0]
-        weight = PackedWeight.empty(first.format, panels * PANEL, first.part.columns, self.arena)
+        columns = group[0].columns
+        weight = PackedWeight.empty(group[0].format, panels * PANEL, columns.width, self.arena)
         biases = []
         for each, place in zip(group, places, strict=True):
-            self._packing.append((each.stored, weight[place]))
-            if each.part.bias:
-                self.tensors.claim(name := f"{each.part.name}.bias", (each.part.rows,))
+            self._packing.append(Packing(each.columns, each.part.rows, weight[place]))
+            # GPTQ's packers give every module a bias, which is then zero.
+            name = f"{each.part.name}.bias"
+            if each.part.bias or (each.columns.stored.group and name in self.tensors):
+                self.tensors.claim(name, (each.part.rows,))
                 biases.append((name, place))
+        if self._packing[-1].quantizes:
+            self._quantized.append(([each.part for each in group], weight))
 
         def read_biases() -> Tensor:
             joined = torch.zeros(panels, PANEL)
@@ -139,8 +177,13 @@ class Loader:
                 joined[place] = self._read_padded(name).view(-1, PANEL)
             return joined
 
-        bias = self.computed((panels * PANEL,), torch.float32, read_biases) if biases else None
-        return Matrix(weight, bias)
+        return Matrix(
+            weight,
+            self.computed((panels * PANEL,), torch.float32, read_biases) if biases else None,
+            self.computed((weight.width,), torch.int32, columns.order)
+            if columns.rearranged
+            else None,
+        )
 
     def _read_padded(self, name: str) -> Tensor:
         vector = self.tensors.read(name).float()

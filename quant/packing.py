@@ -1,5 +1,7 @@
 """Fills a PackedWeight from a stored one, a few megabytes at a time."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,8 @@ from xrun.kernels.operand import divide_up
 from xrun.kernels.ops import Quantize
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.progress import Advance
-from xrun.quant.stored import Stored
+from xrun.quant.columns import Columns
+from xrun.quant.stored import Grid
 
 _CHUNK_WEIGHTS = 1 << 22
 
@@ -17,30 +20,59 @@ _CHUNK_WEIGHTS = 1 << 22
 STRETCHES = {
     "int4": (1.0, 0.88, 0.91, 0.94, 0.97, 1.03, 1.06, 1.09, 1.12, 1.16, 1.2),
     "int8": (1.0, 0.994, 0.988, 0.982),
+    "e4m3": (1.0, 0.9, 0.8, 0.7, 0.6),
 }
 
 
-def pack(stored: Stored, out: PackedWeight, backend: Backend, advance: Advance) -> None:
-    step = divide_up(_CHUNK_WEIGHTS, PANEL * out.width)
-    for first in range(0, out.panels, step):
-        chunk = out[first : first + step]
-        rows = stored.read(slice(first * PANEL, (first + chunk.panels) * PANEL))
-        values = _pad(rows.codes.to(out.codes.device), chunk.panels * PANEL, out.width)
-        if out.format.group:
-            _quantize(values, chunk, backend)
+@dataclass(frozen=True)
+class Packing:
+    columns: Columns
+    rows: int
+    out: PackedWeight
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.out.format.group and not self.columns.stored.group)
+
+    def run(self, backend: Backend, advance: Advance) -> None:
+        order = self.columns.order().clamp(min=0) if self.columns.rearranged else None
+        step = divide_up(_CHUNK_WEIGHTS, PANEL * self.out.width)
+        for first in range(0, self.out.panels, step):
+            chunk = self.out[first : first + step]
+            rows = slice(first * PANEL, min((first + chunk.panels) * PANEL, self.rows))
+            self._fill(chunk, rows, order, backend)
+            advance(chunk.nbytes)
+
+    def _fill(self, out: PackedWeight, rows: slice, order: Tensor | None, backend: Backend) -> None:
+        stored, height, device = self.columns.stored, out.panels * PANEL, out.codes.device
+        codes = stored.codes(rows, slice(0, self.columns.count))
+        if stored.group:
+            codes = codes.view(torch.uint8)
+        if order is not None:
+            codes = codes[:, order]  # Padding may hold any weight, since its input is zero.
+        codes = _pad(codes.to(device), height, out.width)
+        if self.quantizes:
+            _quantize(codes, out, backend)
+        elif not stored.group:
+            out.write(codes.to(FLOATS[out.format.kind]), None, None)
         else:
-            chunk.write(values.to(FLOATS[out.format.kind]), None, None)
-        advance(chunk.nbytes)
+            groups = divide_up(out.width, out.format.group)
+
+            def grouped(grid: Grid | None) -> Tensor | None:
+                return grid and _pad(grid(rows, slice(0, groups)).to(device), height, groups)
+
+            out.write(codes, grouped(stored.scales), grouped(stored.zeros))
 
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend) -> None:
-    device = values.device
-    source = torch.empty(out.panels, out.width, PANEL, device=device)
+    source = torch.empty(out.panels, out.width, PANEL, device=values.device)
     source.copy_(values.unflatten(0, (-1, PANEL)).mT)
     # `out` may be every other panel, and the kernel writes whole tensors.
     whole = out.map(lambda part: part.new_empty(part.shape))
-    stretches = torch.tensor(STRETCHES[out.format.kind], device=device)
-    backend.run(Quantize(source=source, stretches=stretches, out=whole))
+    stretches = torch.tensor(STRETCHES[out.format.kind], device=values.device)
+    op = Quantize(source=source, stretches=stretches, out=whole)
+    backend.prepare([lambda run: run(op)])
+    backend.run(op)
     backend.wait()
     for target, result in zip(out.tensors, whole.tensors, strict=True):
         target.copy_(result)

@@ -5,25 +5,32 @@ from typing import Literal
 
 from xrun.kernels.operand import BLOCK, round_up
 from xrun.kernels.packed import Format
+from xrun.quant.columns import Columns
 
 Role = Literal["layer", "head", "embedding"]
 
 DEFAULT_GROUP = 128
+# The kind and the scales' type for each choice at load. FP8's scales would underflow float16.
+AT_LOAD = {"int4": ("int4", "float16"), "int8": ("int8", "float16"), "fp8": ("e4m3", "bfloat16")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     dtype: str
-    quantization: str | None = None  # applied at load
+    at_load: str | None = None
     group_size: int = DEFAULT_GROUP
 
-    def format_for(self, stored: Format, columns: int, role: Role) -> Format:
-        if self.quantization is None or role == "embedding":
+    def format_for(self, columns: Columns, role: Role) -> Format:
+        stored = columns.stored
+        if stored.group:
+            return Format(stored.kind, columns.group, stored.scale, stored.zeros is not None)
+        if self.at_load is None or role == "embedding":
             # Kernels widen as they read, so float32 arithmetic needs no float32 copy.
-            return stored if self.dtype == "float32" else Format(self.dtype)
-        if role == "head":  # Four bits here would cost much quality and save little time.
-            return Format("int8", _largest_group(columns, DEFAULT_GROUP), "float16")
-        return Format(self.quantization, _largest_group(columns, self.group_size), "float16")
+            return Format(stored.kind if self.dtype == "float32" else self.dtype)
+        # The head decides close calls, and INT8 is the most exact of the three.
+        name, limit = ("int8", DEFAULT_GROUP) if role == "head" else (self.at_load, self.group_size)
+        kind, scale = AT_LOAD[name]
+        return Format(kind, _largest_group(columns.count, limit), scale)
 
 
 def _largest_group(columns: int, limit: int) -> int:

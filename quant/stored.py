@@ -2,30 +2,31 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint, TensorInfo
 from xrun.errors import ModelError
-from xrun.kernels.packed import Format
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-
-class Rows(NamedTuple):
-    """Some rows of a weight, unpacked."""
-
-    codes: Tensor  # [rows, columns]: floats, or uint8 for integers
-    scales: Tensor | None = None  # [rows, groups]
-    zeros: Tensor | None = None  # uint8 [rows, groups]
+# Reads some rows and columns of a matrix, unpacked, and touches no others.
+Grid = Callable[[slice, slice], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    format: Format
-    read: Callable[[slice], Rows]
+    """weight = (code - zero) × scale"""
+
+    kind: str  # as in Format
+    codes: Grid  # [rows, columns]: floats, or uint8 for integers
+    group: int = 0  # columns that share a scale; 0 for no scales
+    scale: str = "float32"
+    scales: Grid | None = None  # [rows, groups]
+    zeros: Grid | None = None  # uint8 [rows, groups]; without them, the middle code
+    group_of: Callable[[], Tensor] | None = None  # [columns], where groups are not runs
 
 
 class Tensors:
@@ -44,18 +45,22 @@ class Tensors:
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     ) -> TensorInfo:
         info = self.info(name)
-        if info.shape != shape:
-            raise self.fault(
-                f"has {name} in shape {list(info.shape)}, but its config implies {list(shape)}",
-                "Use the config.json that belongs to these weights.",
-            )
         if info.dtype not in dtypes:
             raise self.fault(
                 f"stores {name} as {str(info.dtype).removeprefix('torch.')}, which xrun cannot use",
                 "Use another release of this model.",
             )
+        if info.shape != shape:
+            raise self.fault(
+                f"has {name} in shape {list(info.shape)}, but its config implies {list(shape)}",
+                "Use the config.json that belongs to these weights.",
+            )
         self.unclaimed.pop(name, None)
         return info
+
+    def skip(self, *names: str) -> None:
+        for name in names:
+            self.unclaimed.pop(name, None)
 
     def info(self, name: str) -> TensorInfo:
         if name not in self.infos:
@@ -64,5 +69,27 @@ class Tensors:
             )
         return self.infos[name]
 
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        match self.info(name).shape:
+            case (rows, columns) if rows and columns:
+                return rows, columns
+            case shape:
+                raise self.fault(
+                    f"has {name} in shape {list(shape)}, which is no matrix",
+                    "Use another release of this model.",
+                )
+
+    def grid(self, name: str, *, transposed: bool = False) -> Grid:
+        if transposed:
+            return lambda rows, columns: self.read(name)[columns, rows].T
+        return lambda rows, columns: self.read(name)[rows, columns]
+
     def fault(self, problem: str, fix: str) -> ModelError:
         return ModelError(f"{self.checkpoint.name} {problem}.\n{fix}")
+
+    def unsupported(self, format: str) -> ModelError:
+        return self.fault(
+            f"holds {format} weights, which xrun cannot run",
+            "Use a 4-bit or 8-bit AutoRound, GPTQ or AWQ release, an FP8 one, or the original "
+            "with --quantization int4.",
+        )

@@ -1,14 +1,43 @@
 """The folder that keeps what is slow to make: compiled kernels and packed weights."""
 
 import hashlib
+import json
 import os
+import re
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from xrun.errors import UsageError
+
+KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DEFAULT_LIMIT_GIB = 64
+_SPARE_DISK = 2 << 30
+_ABANDONED_AFTER_S = 3600
+# Only files of these names are ever removed, since the folder may be one of the user's own.
+_ENTRY = re.compile(r".*[0-9a-f]{24}(\.[a-z]+)?(\.\w+\.part)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used: float
+
+    def description(self) -> dict[str, str]:
+        """The model and the format of packed weights."""
+        with suppress(OSError, ValueError, KeyError, TypeError), self.path.open("rb") as file:
+            header = json.loads(file.readline(1 << 16))
+            if self.path.suffix != ".part":
+                return {key: str(header[key]) for key in ("model", "format")}
+        return {"model": self.path.name, "format": "unfinished or damaged"}
 
 
 def cache_folder() -> Path:
@@ -48,3 +77,43 @@ def recall(path: Path) -> bytes | None:
         return None
     digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else None
+
+
+def entries(part: str) -> list[Entry]:
+    """The most recently used first."""
+    found = []
+    for path in (cache_folder() / part).glob("*"):
+        with suppress(OSError):
+            if _ENTRY.fullmatch(path.name) and path.is_file():
+                status = path.stat()
+                found.append(Entry(path, status.st_size, status.st_mtime))
+    return sorted(found, key=lambda entry: -entry.used)
+
+
+def weights_limit() -> int:
+    value = os.environ.get("XRUN_CACHE_GIB") or str(_DEFAULT_LIMIT_GIB)
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", value):
+        raise UsageError(
+            f"XRUN_CACHE_GIB is {value!r}. Set it to a number, or to 0 to keep nothing."
+        )
+    return int(float(value) * 2**30)
+
+
+def make_room(size: int) -> bool:
+    """Drop the packed weights that were used longest ago, until `size` more bytes fit."""
+    (cache_folder() / WEIGHTS).mkdir(parents=True, exist_ok=True)
+    kept = []
+    for entry in entries(WEIGHTS):
+        if entry.path.suffix != ".part":
+            kept.append(entry)
+        elif time.time() - entry.used > _ABANDONED_AFTER_S:
+            entry.path.unlink(missing_ok=True)
+    used = sum(entry.size for entry in kept)
+    room = min(weights_limit(), used + shutil.disk_usage(cache_folder()).free - _SPARE_DISK)
+    if size > room:
+        return False
+    while used + size > room:
+        oldest = kept.pop()
+        oldest.path.unlink(missing_ok=True)
+        used -= oldest.size
+    return True

@@ -6,6 +6,18 @@ from xrun.kernels.ops.matmul import Matmul
 from xrun.kernels.ops.norm import Norm
 from xrun.kernels.ops.quantize import Quantize
 from xrun.kernels.ops.rotary import Angles, Rotary
+from xrun.kernels.ops.rows import Activate, Reorder
 from xrun.kernels.ops.sample import Sample
 
-__all__ = ["Angles", "Attention", "Embed", "Matmul", "Norm", "Quantize", "Rotary", "Sample"]
+__all__ = [
+    "Activate",
+    "Angles",
+    "Attention",
+    "Embed",
+    "Matmul",
+    "Norm",
+    "Quantize",
+    "Reorder",
+    "Rotary",
+    "Sample",
+]

@@ -66,6 +66,9 @@ class Checkpoint:
         for file in missing:
             self._read_header(file)  # Only now can a header be checked against its file's size.
 
+    def is_downloaded(self, name: str) -> bool:
+        return (self.folder / self._file_of[name]).is_file()
+
     def read(self, name: str) -> torch.Tensor:
         """A CPU tensor mapped from its file: only what is used is read. Never write to it."""
         if name not in self._file_of:

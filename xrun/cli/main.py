@@ -12,6 +12,7 @@ import typer
 
 import xrun
 from xrun.cli.bench import bench
+from xrun.cli.cache import cache
 from xrun.cli.chat import chat
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(bench)
 app.command()(plan)
+app.command()(cache)
 app.command()(quantize)
 app.command("eval")(evaluate)
 

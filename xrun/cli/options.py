@@ -70,7 +70,7 @@ _ENGINE = {
     "backend": _option(str, help="sycl, or torch where SYCL cannot run."),
     "dtype": _option(str, help="auto (the checkpoint's), bfloat16, float16 or float32."),
     "quantization": _option(
-        str, "--quantization", "-q", help="auto (the checkpoint's), or int8 or int4 at load."
+        str, "--quantization", "-q", help="auto (the checkpoint's), or fp8, int8 or int4 at load."
     ),
     "group_size": _option(int | None, help="Weights that share a scale. Default: 128."),
     "kv_cache_dtype": _option(str, help="The type of the KV cache."),

@@ -11,6 +11,7 @@ from xrun.cli.loading import report_adjustments
 from xrun.cli.options import with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
+from xrun.sizes import format_size
 
 if TYPE_CHECKING:
     from xrun.plan import Plan
@@ -38,8 +39,6 @@ def plan(
 
 
 def _decisions(plan: "Plan") -> list[str]:
-    from xrun.plan.plan import format_size
-
     rounding = ", rounded to 8 bits in low-bit matmuls" if plan.rounds_activations else ""
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
@@ -72,8 +71,6 @@ def _weights(formats: Mapping[str, str]) -> list[str]:
 
 
 def _memory(plan: "Plan") -> list[str]:
-    from xrun.plan.plan import format_size
-
     memory = plan.memory
     rows = {
         "weights": memory.weights,

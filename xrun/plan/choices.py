@@ -7,11 +7,13 @@ from xrun.errors import UsageError
 from xrun.kernels.operand import BLOCK
 from xrun.kernels.source import LANES
 from xrun.options import EngineOptions
+from xrun.quant.detect import METHODS
+from xrun.quant.policy import AT_LOAD
 from xrun.sampling import check_number
 
 DTYPES = ("bfloat16", "float16", "float32")
-LOAD_QUANTIZATIONS = ("int8", "int4")
-CACHE_KINDS = {name: name for name in DTYPES}  # the kernels' name for each cache type
+# The kernels' name for each type of cache.
+CACHE_KINDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"} | {name: name for name in DTYPES}
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -20,7 +22,15 @@ _DTYPE_ALIASES = {
     "fp32": "float32",
     "float": "float32",
 }
-_QUANTIZATION_ALIASES = {"sym_int4": "int4", "sym_int8": "int8", "none": "auto"}
+_QUANTIZATION_ALIASES = {
+    "sym_int4": "int4",
+    "sym_int8": "int8",
+    "none": "auto",
+    "autoround": "auto_round",
+    "inc": "auto_round",
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+}
 _LIMITS = {"max_model_len": 2**30, "max_num_seqs": 4096, "max_num_batched_tokens": 2**30}
 
 
@@ -40,11 +50,14 @@ def normalize(options: EngineOptions) -> EngineOptions:
         quantization=_choose(
             "quantization",
             options.quantization,
-            ("auto", *LOAD_QUANTIZATIONS),
+            dict.fromkeys(("auto", *AT_LOAD, *METHODS)),
             _QUANTIZATION_ALIASES,
         ),
         kv_cache_dtype=_choose(
-            "kv-cache-dtype", options.kv_cache_dtype, ("auto", *CACHE_KINDS), _DTYPE_ALIASES
+            "kv-cache-dtype",
+            options.kv_cache_dtype,
+            ("auto", *CACHE_KINDS),
+            _DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
         ),
     )
 

@@ -15,7 +15,8 @@ from xrun.models.programs import Programs
 from xrun.options import EngineOptions
 from xrun.plan.choices import CACHE_KINDS
 from xrun.plan.device import Device
-from xrun.plan.plan import Memory, format_size
+from xrun.plan.plan import Memory
+from xrun.sizes import format_size
 
 LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
 _MOST_SLOTS = 16
@@ -39,6 +40,7 @@ class Fitter:
     device: Device
     shape: Shape
     rounds: bool
+    can_shrink: bool  # whether --quantization int4 would help
 
     def fit(self) -> Fit:
         options, notes = self.options, list[str]()
@@ -108,7 +110,7 @@ class Fitter:
         fixes = []
         if fitting > 0:
             fixes.append(f"--max-model-len {fitting}")
-        if options.quantization != "int4":
+        if self.can_shrink:
             fixes.append("--quantization int4")
         if options.max_num_seqs != 1:
             fixes.append("fewer --max-num-seqs")

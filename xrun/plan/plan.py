@@ -6,8 +6,9 @@ from typing import Any
 
 from xrun.errors import UsageError
 from xrun.models.cache import Geometry
-from xrun.plan.choices import CACHE_KINDS, LOAD_QUANTIZATIONS
+from xrun.plan.choices import CACHE_KINDS
 from xrun.quant.policy import Policy
+from xrun.sizes import format_size
 
 _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
 
@@ -34,6 +35,7 @@ class Plan:
     dtype: str
     kv_cache_dtype: str
     quantization: str
+    quantizes_at_load: bool
     group_size: int
     rounds_activations: bool
     tensor_parallel_size: int
@@ -51,8 +53,8 @@ class Plan:
 
     @property
     def policy(self) -> Policy:
-        at_load = self.quantization if self.quantization in LOAD_QUANTIZATIONS else None
-        return Policy(dtype=self.dtype, quantization=at_load, group_size=self.group_size)
+        at_load = self.quantization if self.quantizes_at_load else None
+        return Policy(dtype=self.dtype, at_load=at_load, group_size=self.group_size)
 
     @property
     def geometry(self) -> Geometry:
@@ -97,7 +99,3 @@ class Plan:
         if self.kv_cache_dtype == "float16":
             return f"{problem}: float16 probably overflowed.\nUse --kv-cache-dtype bfloat16."
         return f"{problem}.\nIts weights may be damaged: download them again."
-
-
-def format_size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -11,24 +11,28 @@ from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.shape import shape_for
 from xrun.models.families import build_model
 from xrun.options import EngineOptions
-from xrun.plan.choices import LOAD_QUANTIZATIONS, normalize
+from xrun.plan.choices import normalize
 from xrun.plan.device import choose_device
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
-from xrun.plan.plan import Plan, format_size
+from xrun.plan.plan import Plan
+from xrun.plan.quantization import check_wish, stored_method
 from xrun.quant.loader import Loader
-from xrun.quant.policy import DEFAULT_GROUP, Policy
+from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
 from xrun.quant.stored import FLOAT_DTYPES
+from xrun.sizes import format_size
 
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
     options = _settle_dtypes(normalize(options), checkpoint)
     device = choose_device(options.device)
-    at_load = options.quantization if options.quantization in LOAD_QUANTIZATIONS else None
-    policy = Policy(
-        dtype=options.dtype, quantization=at_load, group_size=options.group_size or DEFAULT_GROUP
-    )
-    loader = Loader(checkpoint, policy, torch.device("meta"))
-    model = build_model(loader)
+    policy = Policy(dtype=options.dtype, group_size=options.group_size or DEFAULT_GROUP)
+    model = build_model(loader := Loader(checkpoint, policy, torch.device("meta")))
+    check_wish(options.quantization, loader)
+    method = stored_method(loader)
+    at_load = options.quantization if options.quantization in AT_LOAD and not method else None
+    if at_load:
+        policy = replace(policy, at_load=at_load)
+        model = build_model(loader := Loader(checkpoint, policy, torch.device("meta")))
     largest = max(tensor.nbytes for tensor in loader.arena.tensors)
     if largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
@@ -43,9 +47,10 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
         device=device,
         shape=shape_for(torch.device(device.id)),
         rounds=rounds,
+        can_shrink=not method and at_load != "int4",
     ).fit()
     if options.group_size and not at_load:
-        fit.notes.append("--group-size has no effect without --quantization int4 or int8.")
+        fit.notes.append("--group-size has an effect only on weights that are quantized at load.")
     return Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
@@ -55,7 +60,8 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
         enforce_eager=bool(options.enforce_eager) or options.backend == "torch",
         dtype=options.dtype,
         kv_cache_dtype=options.kv_cache_dtype,
-        quantization=at_load or "none",
+        quantization=at_load or method or "none",
+        quantizes_at_load=at_load is not None,
         group_size=policy.group_size,
         rounds_activations=rounds,
         tensor_parallel_size=1,

@@ -1,0 +1,44 @@
+"""Small ops on whole rows, for weights that the usual fused matmul cannot serve."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Launch, Work
+from xrun.kernels.operand import Operand
+from xrun.kernels.shape import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activate:
+    """out = silu(gate) × up. The two share a row stride."""
+
+    gate: Tensor  # [rows, padded width]
+    up: Tensor
+    out: Operand
+
+    def twin(self) -> None:
+        self.out.write(F.silu(self.gate) * self.up)
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        sizes = {"stride": self.gate.stride(0), "blocks": self.out.blocks}
+        yield Launch(shape.kernel("activate"), self.out.rows, vars(self) | sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reorder:
+    """out[:, i] = x[:, order[i]], or zero where order[i] is negative."""
+
+    x: Tensor
+    order: Tensor  # int32 [padded width]
+    out: Operand
+
+    def twin(self) -> None:
+        self.out.write(torch.where(self.order < 0, 0, self.x[:, self.order.long()]))
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
+        yield Launch(shape.kernel("reorder"), self.out.rows, vars(self) | sizes)

@@ -1,0 +1,50 @@
+"""GPTQ's packing, which AutoRound also writes. At 4 bits: codes [K / 8, N], zeros [K / G, N / 8]."""
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.operand import divide_up
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.quant.settings import Settings
+from xrun.quant.stored import SCALE_DTYPES, Grid, Stored, Tensors
+from xrun.quant.words import count_bits, unpacked
+
+_ONES = {4: 0x11111111, 8: 0x01010101}
+
+
+def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
+    codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
+    bits = count_bits(tensors, tensors.matrix_shape(codes)[0], columns)
+    groups = tensors.matrix_shape(scales)[0]
+    tensors.claim(codes, (divide_up(columns * bits, 32), rows), (torch.int32,))
+    dtype = tensors.claim(scales, (groups, rows), SCALE_DTYPES).dtype
+    tensors.claim(zeros, (groups, divide_up(rows * bits, 32)), (torch.int32,))
+    zero_words = tensors.grid(zeros, transposed=True)
+    if _zeros_are_stored_less_one(settings):
+        zero_words = _plus_ones(zero_words, bits)
+    group = settings.group_size(module, columns, groups)
+    return Stored(
+        kind=f"int{bits}",
+        codes=unpacked(tensors.grid(codes, transposed=True), bits, axis=1),
+        group=group,
+        scale=FLOAT_NAMES[dtype],
+        scales=tensors.grid(scales, transposed=True),
+        zeros=unpacked(zero_words, bits, axis=0),
+        group_of=settings.activation_order(f"{module}.g_idx", columns, group),
+    )
+
+
+def _zeros_are_stored_less_one(settings: Settings) -> bool:
+    if settings.method == "auto_round":
+        packing = settings.word("packing_format") or settings.word("backend")
+        return packing in ("", "auto") or ("gptq" in packing and "gptqmodel" not in packing)
+    return "gptq_v2" not in (settings.word("checkpoint_format"), settings.word("format"))
+
+
+def _plus_ones(words: Grid, bits: int) -> Grid:
+    """Added to whole words, since a zero point of 0 borrowed from its neighbour."""
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        return (words(rows, columns).long() + _ONES[bits]).int()
+
+    return read

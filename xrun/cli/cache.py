@@ -1,0 +1,77 @@
+"""`xrun cache`: list and clear compiled kernels and packed weights."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xrun.cache import KERNELS, WEIGHTS, Entry, cache_folder, entries, weights_limit
+from xrun.cli.options import with_terminal
+from xrun.cli.terminal import Terminal
+from xrun.errors import RunError
+from xrun.sizes import format_size
+
+
+class Action(StrEnum):
+    list = "list"
+    clear = "clear"
+
+
+class Part(StrEnum):
+    all = "all"
+    kernels = KERNELS
+    weights = WEIGHTS
+
+
+@with_terminal
+def cache(
+    terminal: Terminal,
+    action: Annotated[Action, Argument(case_sensitive=False)] = Action.list,
+    part: Annotated[Part, Argument(case_sensitive=False)] = Part.all,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List or clear compiled kernels and packed weights."""
+    kernels, weights = (
+        entries(name) if part in (name, Part.all) else [] for name in (KERNELS, WEIGHTS)
+    )
+    summary = {
+        "folder": str(cache_folder()),
+        "kernels": {"files": len(kernels), "bytes": _total(kernels)},
+        "weights": [
+            each.description() | {"bytes": each.size, "used": _day(each)} for each in weights
+        ],
+        "weights_limit_bytes": weights_limit(),
+    }
+    lines = [str(cache_folder())]
+    if action == Action.clear:
+        _remove([*kernels, *weights])
+        lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
+    else:
+        if part != Part.weights:
+            lines.append(f"{format_size(_total(kernels)):>10}  kernels, in {len(kernels)} files")
+        for each in weights:
+            about = ", ".join(each.description().values())
+            lines.append(f"{format_size(each.size):>10}  {about}, last used {_day(each)}")
+    if as_json:
+        terminal.write_json(summary)
+    else:
+        terminal.write("\n".join(lines) + "\n")
+
+
+def _remove(found: list[Entry]) -> None:
+    for entry in found:
+        try:
+            entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise RunError(
+                f"Cannot remove {entry.path}: {error.strerror}.\nCheck the folder's permissions."
+            ) from error
+
+
+def _total(found: list[Entry]) -> int:
+    return sum(entry.size for entry in found)
+
+
+def _day(entry: Entry) -> str:
+    return datetime.fromtimestamp(entry.used).date().isoformat()

@@ -1,0 +1,34 @@
+"""Settles `--quantization` against what the checkpoint holds."""
+
+from collections import Counter
+
+from xrun.errors import ModelError
+from xrun.quant.loader import Loader
+from xrun.quant.policy import AT_LOAD
+
+
+def stored_method(loader: Loader) -> str | None:
+    """How a model that was built with nothing quantized at load is quantized on disk."""
+    packings = sorted(loader.packings - {"none"})
+    if not packings:
+        return None
+    return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
+
+
+def check_wish(wish: str, loader: Loader) -> None:
+    """Refuse a `--quantization` that does not describe a quantized checkpoint."""
+    name, method = loader.tensors.checkpoint.name, stored_method(loader)
+    if method is None:
+        if wish not in ("auto", *AT_LOAD):
+            raise ModelError(
+                f"--quantization {wish} names a kind of checkpoint, and {name} is not quantized.\n"
+                "Use --quantization int4, int8 or fp8, or make one with `xrun quantize`."
+            )
+        return
+    kinds = Counter(format.kind for format in loader.formats.values() if format.group)
+    usual = kinds.most_common(1)[0][0]
+    if wish not in ("auto", method, loader.settings.method, usual, *loader.packings):
+        raise ModelError(
+            f"{name} is already quantized ({method}, {usual}), so --quantization {wish} cannot "
+            "apply.\nLeave the option out, or use the unquantized model."
+        )
