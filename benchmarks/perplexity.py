@@ -1,12 +1,12 @@
 """One way to score both engines: the same token windows through the same arithmetic."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xrun.errors import UsageError
+from xrun.evaluate.scores import Scores, log_softmax
 
 WINDOW = 512
 
@@ -24,9 +24,8 @@ def cut_windows(tokens: Sequence[int], count: int) -> list[list[int]]:
 
 def perplexity(logits_of: Callable[[list[int]], Logits], windows: list[list[int]]) -> float:
     """Each window starts from an empty context, and every token but its first is scored."""
-    losses = []
+    scores = Scores()
     for window in windows:
         for logits, target in zip(logits_of(window)[:-1], window[1:], strict=True):
-            shifted = logits.astype(np.float64) - logits.max()
-            losses.append(math.log(np.exp(shifted).sum()) - shifted[target])
-    return math.exp(math.fsum(losses) / len(losses))
+            scores.add(log_softmax(logits), target)
+    return scores.perplexity

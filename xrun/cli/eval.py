@@ -13,7 +13,7 @@ from typer import Option
 from xrun.cli.loading import open_llm
 from xrun.cli.options import parse_tokens, with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import UsageError
+from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -69,10 +69,10 @@ def evaluate(
         raise UsageError(f"--max-tokens must be at least 2, not {max_tokens}.")
     name = "Standard input" if text is None or text == Path("-") else str(text)
     with _open(text) as file:
-        from xrun.evaluate.evaluation import check_together, for_windows, score
+        from xrun.evaluate.evaluation import check_together, score
         from xrun.evaluate.reading import cut_windows, encode_pieces, read_text
 
-        models = [open_llm(for_windows(each, length), terminal) for each in variants]
+        models = [_open_model(each, length, terminal) for each in variants]
         check_together(models)
         _warn_of_repeats(models, terminal)
         tokenizer = models[0].tokenizer
@@ -140,6 +140,17 @@ def _open(path: Path | None) -> AbstractContextManager[IO[bytes]]:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check --text.") from error
 
 
+def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM":
+    from xrun.evaluate.evaluation import for_windows
+
+    options = for_windows(options, window)
+    try:
+        return open_llm(options, terminal)
+    except (UsageError, ModelError) as error:
+        # The plan speaks of its context, which here is the window.
+        raise type(error)(str(error).replace("--max-model-len", "--window")) from error
+
+
 def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
     def identity(model: "LLM") -> object:
         return model.checkpoint.folder, model.plan.brief(), model.plan.weight_formats
@@ -164,7 +175,7 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
         facts.append(plan.dtype)
         if plan.quantization != "none":
             alike = [each for each in plans if each.quantization == plan.quantization]
-            differ = plan.policy.quantization and len({each.group_size for each in alike}) > 1
+            differ = plan.policy.at_load and len({each.group_size for each in alike}) > 1
             group = f", group {plan.group_size}" if differ else ""
             facts.append(f"{plan.quantization} weights{group}")
         if plan.kv_cache_dtype != plan.dtype:
@@ -188,7 +199,7 @@ def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
 
 
 def _table(result: dict[str, Any]) -> str:
-    from xrun.plan.plan import format_size
+    from xrun.sizes import format_size
 
     reference, *others = rows = result["results"]
     lines = [["Settings", "Weights", "Cache", "Perplexity"]]

@@ -12,7 +12,7 @@ from xrun.api import LLM
 from xrun.errors import ModelError, RunError, UsageError
 from xrun.evaluate.scores import Row, Scores, log_softmax
 from xrun.options import EngineOptions
-from xrun.plan.plan import format_size
+from xrun.sizes import format_size
 from xrun.progress import Advance
 
 
