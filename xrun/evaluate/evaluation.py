@@ -12,8 +12,8 @@ from xrun.api import LLM
 from xrun.errors import ModelError, RunError, UsageError
 from xrun.evaluate.scores import Row, Scores, log_softmax
 from xrun.options import EngineOptions
-from xrun.sizes import format_size
 from xrun.progress import Advance
+from xrun.sizes import format_size
 
 
 def for_windows(options: EngineOptions, window: int) -> EngineOptions:
