@@ -6,9 +6,19 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.operand import divide_up
+from xrun.quant.settings import Settings
 from xrun.quant.stored import Grid, Tensors
 
 _USUAL_HEIGHT = 128
+
+
+def block_height(settings: Settings) -> object:
+    """Shapes cannot tell two blocks of 96 rows from one of 128 and a short one."""
+    blocks = [settings.values.get("weight_block_size")]
+    for scheme in settings.table("config_groups").values():
+        weights = scheme.get("weights") if isinstance(scheme, dict) else None
+        blocks.append(weights.get("block_structure") if isinstance(weights, dict) else None)
+    return next((block[0] for block in blocks if isinstance(block, list) and block), None)
 
 
 def by_blocks(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOAT_NAMES
-from xrun.quant.blocks import by_blocks
+from xrun.quant.blocks import block_height, by_blocks
 from xrun.quant.settings import Settings
 from xrun.quant.stored import SCALE_DTYPES, Grid, Stored, Tensors
 from xrun.quant.words import count_bits, unpacked
@@ -27,7 +27,8 @@ def open_compressed(
         tensors.claim(name := f"{module}.weight", (rows, columns), (torch.int8,))
         bits, codes = 8, _unsigned(tensors.grid(name), 8)
 
-    scales, groups = by_blocks(tensors, scale := f"{module}.weight_scale", rows, SCALE_DTYPES)
+    scale, height = f"{module}.weight_scale", block_height(settings)
+    scales, groups = by_blocks(tensors, scale, rows, SCALE_DTYPES, height)
     group = settings.group_size(module, columns, groups)
     return Stored(
         kind=f"int{bits}",
@@ -35,19 +36,21 @@ def open_compressed(
         group=group,
         scale=FLOAT_NAMES[tensors.info(scale).dtype],
         scales=scales,
-        zeros=_zeros(tensors, f"{module}.weight_zero_point", bits, rows, groups),
+        zeros=_zeros(tensors, f"{module}.weight_zero_point", bits, rows, groups, height),
         group_of=settings.activation_order(f"{module}.weight_g_idx", columns, group),
     )
 
 
-def _zeros(tensors: Tensors, name: str, bits: int, rows: int, groups: int) -> Grid | None:
+def _zeros(
+    tensors: Tensors, name: str, bits: int, rows: int, groups: int, height: object
+) -> Grid | None:
     if name not in tensors:
         return None
     if tensors.info(name).dtype == torch.int32:
         tensors.claim(name, (divide_up(rows * bits, 32), groups), (torch.int32,))
         return unpacked(tensors.grid(name), bits, axis=0)
     tensors.claim(name, tensors.info(name.replace("zero_point", "scale")).shape, (torch.int8,))
-    return _unsigned(by_blocks(tensors, name, rows, (torch.int8,))[0], bits)
+    return _unsigned(by_blocks(tensors, name, rows, (torch.int8,), height)[0], bits)
 
 
 def _unsigned(signed: Grid, bits: int) -> Grid:

@@ -3,7 +3,7 @@
 import torch
 
 from xrun.kernels.packed import FLOAT_NAMES
-from xrun.quant.blocks import by_blocks
+from xrun.quant.blocks import block_height, by_blocks
 from xrun.quant.settings import Settings
 from xrun.quant.stored import SCALE_DTYPES, Stored, Tensors
 
@@ -17,9 +17,7 @@ def open_fp8(tensors: Tensors, settings: Settings, module: str, rows: int, colum
     name = next((each for each in names if each in tensors), names[1])
     if tensors.info(name).dtype in (torch.uint8, torch.float8_e8m0fnu):
         raise tensors.unsupported("MXFP8")
-    block = settings.values.get("weight_block_size")
-    height = block[0] if isinstance(block, list) and block else None
-    scales, groups = by_blocks(tensors, name, rows, SCALE_DTYPES, height)
+    scales, groups = by_blocks(tensors, name, rows, SCALE_DTYPES, block_height(settings))
     return Stored(
         kind=FLOAT_NAMES[dtype],
         codes=tensors.grid(codes),

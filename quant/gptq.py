@@ -1,4 +1,4 @@
-"""GPTQ's packing, which AutoRound also writes. At 4 bits: codes [K / 8, N], zeros [K / G, N / 8]."""
+"""GPTQ's and AutoRound's packing: at 4 bits, codes [K / 8, N] and zeros [K / G, N / 8]."""
 
 import torch
 from torch import Tensor
@@ -14,15 +14,19 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
     codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
-    bits = count_bits(tensors, tensors.matrix_shape(codes)[0], columns)
-    groups = tensors.matrix_shape(scales)[0]
-    tensors.claim(codes, (divide_up(columns * bits, 32), rows), (torch.int32,))
+    words, groups = tensors.matrix_shape(codes)[0], tensors.matrix_shape(scales)[0]
+    # AutoRound without calibration pads the codes to whole groups, so the zeros tell the bits best.
+    fitting = [n for n in (4, 8) if divide_up(rows * n, 32) == tensors.matrix_shape(zeros)[1]]
+    bits = fitting[0] if len(fitting) == 1 else count_bits(tensors, words, columns)
+    group = settings.group_size(module, columns, groups)
+    needed = divide_up(columns * bits, 32)
+    padded = words > needed and (groups == 1 or words * 32 == groups * group * bits)
+    tensors.claim(codes, (words if padded else needed, rows), (torch.int32,))
     dtype = tensors.claim(scales, (groups, rows), SCALE_DTYPES).dtype
     tensors.claim(zeros, (groups, divide_up(rows * bits, 32)), (torch.int32,))
     zero_words = tensors.grid(zeros, transposed=True)
     if _zeros_are_stored_less_one(settings):
         zero_words = _plus_ones(zero_words, bits)
-    group = settings.group_size(module, columns, groups)
     return Stored(
         kind=f"int{bits}",
         codes=unpacked(tensors.grid(codes, transposed=True), bits, axis=1),

@@ -20,6 +20,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.tiny import edit_config
@@ -133,7 +134,8 @@ def _auto_round(source, folder, format, dequantize, settings):
     rounder = AutoRound(str(source), **defaults | fixed | settings)
     _, written = rounder.quantize_and_save(str(folder / "scratch"), format=format)
     model = Path(written if isinstance(written, str) else written[0]).rename(folder / "model")
-    return Export(model, _dequantize_auto_round(model, folder / "float") if dequantize else None)
+    reference = _dequantize_auto_round(model, folder / "float", source) if dequantize else None
+    return Export(model, reference)
 
 
 def _activation_order(source, folder, shared, settings):
@@ -148,7 +150,7 @@ def _activation_order(source, folder, shared, settings):
     return Export(model, _dequantize_auto_round(model, folder / "float"))
 
 
-def _dequantize_auto_round(folder, reference):
+def _dequantize_auto_round(folder, reference, source=None):
     from auto_round.export.export_to_autoround.export import (
         dynamic_import_quant_linear_for_packing,
     )
@@ -156,6 +158,7 @@ def _dequantize_auto_round(folder, reference):
     from compressed_tensors.quantization import QuantizationArgs, dequantize
 
     tensors, config = read_tensors(folder), read_quantization(folder)
+    originals = read_tensors(source) if source else {}
     packing = config.get("packing_format") or config["quant_method"]
     for layer in _layers(tensors, ".qweight"):
         codes, zeros = tensors.pop(f"{layer}.qweight"), tensors.pop(f"{layer}.qzeros")
@@ -167,7 +170,9 @@ def _dequantize_auto_round(folder, reference):
             kind = dynamic_import_quant_linear_for_packing(packing, bits, group, config["sym"])
             groups = tensors.pop(f"{layer}.g_idx", None)
             weight = _apply_to_identity(kind, bits, group, codes, zeros, scales, groups)
-        tensors[f"{layer}.weight"] = weight.T
+        # The route that never loads the model pads each row to whole groups.
+        width = originals.get(f"{layer}.weight", weight.T).shape[1]
+        tensors[f"{layer}.weight"] = weight.T[:, :width]
     # auto-round multiplies FP8 blocks out only in bf16, so the other library does these.
     for layer in _layers(tensors, ".weight_scale_inv"):
         blocks = QuantizationArgs(
@@ -189,15 +194,16 @@ def _layer_settings(config, layer):
 
 def _apply_to_identity(kind, bits, group, codes, zeros, scales, groups):
     """[K, N] from the library's layer. With a g_idx it is right only for N <= K, hence strips."""
-    width, strips = len(codes) * 32 // bits, []
-    for start in range(0, scales.shape[1], 32):
+    width, outputs, strips = len(codes) * 32 // bits, scales.shape[1], []
+    codes, zeros, scales = (F.pad(each, (0, 32)) for each in (codes, zeros, scales))
+    for start in range(0, outputs, 32):
         layer = kind(bits, group, width, 32, bias=False, g_idx=True)
         layer.qweight, layer.scales = codes[:, start : start + 32], scales[:, start : start + 32]
         layer.qzeros = zeros[:, start // 32 * bits :][:, :bits]
         if groups is not None:
             layer.g_idx = groups
         strips.append(layer(torch.eye(width)))
-    return torch.cat(strips, dim=1)
+    return torch.cat(strips, dim=1)[:, :outputs]
 
 
 def _compressed(source, folder, format, preset, ignore, shuffle, weights):
@@ -272,8 +278,7 @@ def _observe(module, arguments):
         rows = len(weight)
     tile = (rows, columns if columns > 0 else weight.shape[1])
     high, low = (
-        sign * torch.nn.functional.max_pool2d(sign * weight[None], tile, ceil_mode=True)[0]
-        for sign in (1, -1)
+        sign * F.max_pool2d(sign * weight[None], tile, ceil_mode=True)[0] for sign in (1, -1)
     )
     overall = None
     if hasattr(module, "weight_global_scale"):
