@@ -140,3 +140,8 @@ def test_a_model_that_does_not_fit(tiny, memory):
     memory(1 << 20)
     with pytest.raises(ModelError, match=r"(?s)needs .* has 1\.0 MiB.*--quantization int4"):
         plan_for(tiny("qwen3"))
+
+
+def test_a_method_is_refused_for_a_checkpoint_that_is_not_quantized(tiny):
+    with pytest.raises(ModelError, match="not quantized"):
+        plan_for(tiny("qwen3"), quantization="auto-round")

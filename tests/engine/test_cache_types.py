@@ -1,0 +1,88 @@
+"""FP8 caches, and values beyond the range of a type."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.drive import logits, plan_for, prompt, start
+from tests.oracle import reference_logits
+from xrun.cli.main import main
+
+
+def rescaled(source, folder, **factors):
+    """A copy with each tensor whose name holds a key multiplied by its factor."""
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    for part, factor in factors.items():
+        tensors |= {name: tensor * factor for name, tensor in tensors.items() if part in name}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
+def test_fp8_takes_at_most_55_percent(tiny, family, cache):
+    small, usual = (
+        plan_for(tiny(family), dtype="bfloat16", kv_cache_dtype=each).memory.kv_cache
+        for each in (cache, "auto")
+    )
+    assert 0.5 < small / usual <= 0.55
+
+
+@pytest.mark.parametrize("backend", ["sycl", "torch"])
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**-14])
+def test_keys_and_values_beyond_e4m3s_range_lose_nothing(tiny, tmp_path, backend, factor):
+    """The rescaled model computes the same function."""
+    factors = {"k_proj": factor, "q_proj": 1 / factor, "v_proj": factor, "o_proj": 1 / factor}
+    tokens = prompt(80)
+    expected = reference_logits(tiny("llama"), tokens)
+    usual, extreme = (
+        (logits(start(folder, kv_cache_dtype="fp8", backend=backend), tokens) - expected).norm()
+        for folder in (tiny("llama"), rescaled(tiny("llama"), tmp_path / "model", **factors))
+    )
+    assert 0 < extreme < 1.01 * usual < 0.2 * expected.norm()
+
+
+def test_the_current_chunk_is_read_back_from_the_cache(tiny):
+    whole, single = (
+        logits(start(tiny("llama"), kv_cache_dtype="fp8", max_num_batched_tokens=rows), prompt(30))
+        for rows in (32, 1)
+    )
+    exact = reference_logits(tiny("llama"), prompt(30))
+    assert (whole - single).norm() < 0.1 * (whole - exact).norm()
+
+
+def chat(capsys, folder, *options):
+    capsys.readouterr()
+    fixed = ["--temperature", "0", "--max-tokens", "12", "--no-stdin", "--quiet"]
+    return main(["chat", "-m", str(folder), *fixed, *options, "Hello"]), *capsys.readouterr()
+
+
+@pytest.mark.parametrize("backend", ["sycl", "torch"])
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {"k_proj": 2.0**17, "q_proj": 2.0**-17},  # The cache overflows.
+        {"up_proj": 2.0**20, "down_proj": 2.0**-20},  # The weights do.
+    ],
+)
+def test_float16_overflow_exits_4_and_suggests_bfloat16(tiny, tmp_path, capsys, factors, backend):
+    folder = rescaled(tiny("llama"), tmp_path / "model", **factors)
+    code, out, err = chat(capsys, folder, "--dtype", "half", "--backend", backend)
+    assert (code, out.strip()) == (4, "")
+    assert "--dtype bfloat16" in err
+    healthy = chat(capsys, tiny("llama"), "--dtype", "bfloat16", "--backend", backend)
+    assert chat(capsys, folder, "--dtype", "bfloat16", "--backend", backend) == healthy
+
+
+def test_activations_beyond_float16_do_no_harm(tiny, tmp_path):
+    half = tiny("llama", dtype=torch.float16)
+    factors = {"embed_tokens": 2.0**14, "o_proj": 2.0**14, "down_proj": 2.0**14}
+    folder = rescaled(half, tmp_path / "model", **factors)
+    found, expected = (
+        logits(start(folder, dtype="half"), prompt(30)),
+        reference_logits(folder, prompt(30)),
+    )
+    assert (found - expected).norm() < 0.01 * expected.norm()

@@ -1,0 +1,109 @@
+"""Every combination of types runs a short prompt, a long one, decoding and a second turn.
+
+CI covers every pair of values, and `make test-full` the whole product of the first four axes.
+"""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests import exports
+from tests.drive import answer, logits, prompt, start
+from tests.oracle import reference_logits
+
+# What each lossy choice may add to the logits' error, as a share of their norm.
+WEIGHT_LOSS = {
+    "float": 0,
+    "int8": 0.08,
+    "int4": 0.6,
+    "fp8": 0.2,
+    "auto_round": 0.06,
+    "fp8 blocks": 0,
+}
+CACHE_LOSS = {"auto": 0, "fp8": 0.2, "fp8_e5m2": 0.35}
+HALF_LOSS = 0.04
+
+TYPES = {
+    "stored": ["bfloat16", "float16", "float32"],
+    "dtype": ["auto", "bfloat16", "float16", "float32"],
+    "weights": list(WEIGHT_LOSS),
+    "cache": list(CACHE_LOSS),
+}
+FEATURES = {"family": ["qwen3", "llama"], "eager": [False, True]}
+
+
+def covering_pairs(axes):
+    """Greedily, cells that hold every pair of values between them."""
+    cells = list(itertools.product(*([(axis, x) for x in values] for axis, values in axes.items())))
+    random.Random(0).shuffle(cells)
+    pairs = {cell: set(itertools.combinations(cell, 2)) for cell in cells}
+    missing = set().union(*pairs.values())
+    while missing:
+        best = max(cells, key=lambda cell: len(pairs[cell] & missing))
+        missing -= pairs[best]
+        yield dict(best)
+
+
+def whole_product():
+    choose = random.Random(0).choice
+    for values in itertools.product(*TYPES.values()):
+        features = {axis: choose(options) for axis, options in FEATURES.items()}
+        yield dict(zip(TYPES, values, strict=True)) | features
+
+
+def named(cells, *marks):
+    return [pytest.param(x, id="-".join(map(str, x.values())), marks=marks) for x in cells]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tiny, tmp_path_factory):
+    """A folder, and the one that transformers reads for its reference."""
+    exporters = {
+        "auto_round": lambda *paths: exports.auto_round(*paths, scheme="W4A16", group_size=64),
+        "fp8 blocks": lambda *paths: exports.fp8_blocks(*paths, block=(64, 64)),
+    }
+    made = {}
+
+    def get(family, stored, weights):
+        source = tiny(family, dtype=getattr(torch, stored))
+        if weights not in exporters:
+            return source, source
+        if (key := (source, weights)) not in made:
+            made[key] = exporters[weights](source, tmp_path_factory.mktemp("export") / "out")
+        return made[key]
+
+    return get
+
+
+@pytest.mark.parametrize(
+    "cell", named(covering_pairs(TYPES | FEATURES)) + named(whole_product(), pytest.mark.full)
+)
+def test_cell(checkpoint, cell):
+    folder, reference = checkpoint(cell["family"], cell["stored"], cell["weights"])
+    engine = start(
+        folder,
+        dtype=cell["dtype"],
+        quantization=cell["weights"]
+        if folder == reference and cell["weights"] != "float"
+        else "auto",
+        kv_cache_dtype=cell["cache"],
+        enforce_eager=cell["eager"],
+        max_num_batched_tokens=100,
+    )
+    loss = WEIGHT_LOSS[cell["weights"]] + CACHE_LOSS[cell["cache"]]
+    loss += 1e-4 if engine.plan.dtype == "float32" else HALF_LOSS
+
+    def turn(tokens):
+        generated = answer(engine, tokens, 5)
+        whole = tokens + generated
+        found, expected = logits(engine, whole[:-1]), reference_logits(reference, whole[:-1])
+        assert (found - expected).norm() < loss * expected.norm()
+        # Decoding chose what the same engine prefers when it reads the text in chunks.
+        chosen = found[-5:].gather(1, torch.tensor(generated)[:, None])
+        assert (found[-5:].amax(1, keepdim=True) - chosen).max() <= 0.3 * loss * found.std()
+        return whole
+
+    turn(prompt(1))
+    turn(turn(prompt(230)) + prompt(9))
