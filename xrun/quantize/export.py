@@ -52,7 +52,7 @@ def quantize(
     _check_source(checkpoint, output)
     tokenizer = Tokenizer(checkpoint.folder, model)
     samples = [] if text is None else cut_samples(text, tokenizer, checkpoint, recipe)
-    job = _job(recipe, samples)
+    job = _job(recipe, samples, checkpoint)
     with staging.workspace(output) as work:
         checkpoint.fetch_weights(progress)
         note(
@@ -94,7 +94,7 @@ def _is_quantized(checkpoint: Checkpoint, *, by_config: bool) -> bool:
     return any(name.endswith(_QUANTIZED_TENSORS) for name in checkpoint.tensors)
 
 
-def _job(recipe: Recipe, samples: list[list[int]]) -> dict[str, object]:
+def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> dict[str, object]:
     """AutoRound's arguments."""
     job: dict[str, object] = {
         "scheme": f"W{recipe.bits}A16",
@@ -106,7 +106,11 @@ def _job(recipe: Recipe, samples: list[list[int]]) -> dict[str, object]:
         "samples": samples,
     }
     if not samples:
-        return job | {"iters": 0, "disable_opt_rtn": True}
+        # Its route that never loads the model needs little memory, but pads a short last group,
+        # which its own layers then cannot load, and skips every layer if groups are whole rows.
+        widths = {info.shape[-1] for info in checkpoint.tensors.values() if len(info.shape) == 2}
+        load = recipe.group_size < 0 or any(width % recipe.group_size for width in widths)
+        return job | {"iters": 0, "disable_opt_rtn": True, "disable_model_free": load}
     return job | {
         "iters": ITERATIONS if recipe.iterations is None else recipe.iterations,
         "nsamples": len(samples),
@@ -151,7 +155,9 @@ def _run_worker(work: Path, layers: int, progress: Progress, log: Callable[[str]
 def _failure(status: int, lines: list[str]) -> ModelError | RunError:
     causes = [line for line in lines if _EXCEPTION.match(line)] or lines
     cause = causes[-1][:300] if causes and status > 0 else f"it ended with status {status}"
-    if status == -signal.SIGKILL or re.search("out.?of.?memory|allocate memory", cause, re.I):
+    if status == -signal.SIGKILL or re.search(
+        "out.?of.?memory|allocate memory|MemoryError", cause, re.IGNORECASE
+    ):
         return ModelError(
             "auto-round ran out of memory, or was killed.\n"
             "Lower --batch-size, --samples or --sequence-length, or leave out --text."

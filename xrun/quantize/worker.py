@@ -1,5 +1,6 @@
 """The child process that runs auto-round. Its working folder holds `job.json` and `source`."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ def main() -> None:
     import torch
     from auto_round import AutoRound
 
+    gc.freeze()  # auto-round collects after every layer, and need not walk the imports each time.
     job = json.loads(Path("job.json").read_text())
     samples = [torch.tensor([tokens]) for tokens in job.pop("samples")]
     # auto-round takes a list of batches as they are, and fetches a data set if it is given none.
