@@ -23,6 +23,7 @@ class XrunRunner:
             device="cpu",
             quantization=row.weights.quantization,
             group_size=row.weights.group_size,
+            enable_prefix_caching=False,
             max_num_seqs=row.sequences,
             max_model_len=max(row.context(turns), WINDOW + 1),
         )

@@ -147,6 +147,68 @@ def attention(
     )
 
 
+def convolve(stage: Stage, size: int, taps: int, ranges: Ranges, ring: int = 5) -> ops.Convolve:
+    spans, channels = stage.spans(ranges, max(count for _, count in ranges)), 4 * size + 160
+    rings = stage.normal(len(ranges), max(ring, taps - 1), channels)
+    stage.watch("the rings", lambda: rings)
+    return ops.Convolve(
+        x=stage.normal(spans.total_rows, channels + 32)[:, :channels],
+        weight=stage.normal(taps, channels),
+        spans=spans,
+        rings=rings,
+        key_heads=2,
+        key_size=size,
+        out=stage.output(spans.total_rows, channels),
+    )
+
+
+def delta(stage: Stage, key_size: int, size: int, ranges: Ranges, ring: int = 3) -> ops.Delta:
+    spans, heads = stage.spans(ranges, max(count for _, count in ranges)), 6
+    states = stage.normal(len(ranges), ring, heads, size, key_size)
+    stage.watch("the states", lambda: states)
+    widths = [heads * size, heads, heads]
+    z, a, b = stage.normal(spans.total_rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+    return ops.Delta(
+        mixed=stage.normal(spans.total_rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
+        z=z,
+        a=a,
+        b=b,
+        a_log=stage.normal(heads),
+        dt_bias=stage.normal(heads),
+        norm=stage.normal(size),
+        epsilon=0.001,
+        key_heads=2,
+        spans=spans,
+        states=states,
+        out=stage.output_operand(spans.total_rows, heads * size, rounded=True),
+    )
+
+
+def accept(stage: Stage, following: int | None = None) -> ops.Accept:
+    drafting = [(7 * index, (4, 4, 1, 0, 3)[index % 5]) for index in range(40)]
+    spans = stage.spans(drafting, 4) if following is None else stage.spans([(5, 21)], 21)
+    count, rows = spans.sequences, spans.total_rows
+    return ops.Accept(
+        spans=spans,
+        tokens=stage.integers(5, 7, rows),
+        positions=stage.integers(0, 999, rows, 3),
+        samples=stage.integers(5, 7, rows),
+        following=None if following is None else stage.integers(following, following + 1, 1),
+        limits=stage.integers(-2, 5, count).add_(spans.table[:, 1:].sum(1)),
+        kept_spans=stage.integer_output(count, 3),
+        next_tokens=stage.integer_output(rows),
+        last_rows=stage.integer_output(count),
+        chain_spans=stage.integer_output(3, count, 3),
+        chain_tokens=stage.integer_output(count),
+        chain_positions=stage.integer_output(3, count, 3),
+    )
+
+
+def gather(stage: Stage) -> ops.Gather:
+    out = stage.output_operand(4, 352, rounded=True)
+    return ops.Gather(x=stage.normal(9, 352), rows=stage.integers(0, 9, 4), out=out)
+
+
 def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
     slots = len(SAMPLINGS)
     spans = stage.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
@@ -155,8 +217,7 @@ def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
     logits[:, vocabulary:] = torch.nan
     logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
     settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])
-    histories, samples = stage.integers(0, 12, slots, 40), stage.integers(0, 1, spans.total_rows)
-    stage.watch("the samples", lambda: samples, 0)
+    histories = stage.integers(-1, 12, slots, 40)
     stage.watch("the histories", lambda: histories, 0)
     return ops.Sample(
         logits=logits,
@@ -165,7 +226,7 @@ def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
         tokens=stage.integers(0, 12, spans.total_rows),
         settings=stage.hold(torch.from_numpy(settings)),
         histories=histories,
-        samples=samples,
+        samples=stage.integer_output(spans.total_rows),
     )
 
 
@@ -206,14 +267,21 @@ def case_like(op: Op) -> Case:
                 ranges=DECODING if op.spans.rows == 1 else CHUNKS,
                 gated=op.gate is not None,
             )
+        case ops.Convolve():
+            return partial(convolve, size=op.key_size, taps=len(op.weight), ranges=CHUNKS)
+        case ops.Delta():
+            size, key_size = op.states.shape[3:]
+            return partial(delta, key_size=key_size, size=size, ranges=CHUNKS)
         case ops.Quantize():
             return partial(quantize, format=op.out.format)
     return _UNSPECIALISED[type(op)]
 
 
 _UNSPECIALISED: dict[type, Case] = {
+    ops.Accept: accept,
     ops.Activate: activate,
     ops.Angles: angles,
+    ops.Gather: gather,
     ops.Norm: norm,
     ops.Reorder: reorder,
     ops.Sample: sample,
@@ -258,6 +326,13 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
         for ranges in (DECODING, CHUNKS):
             yield partial(attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
     yield partial(attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
+    for ranges in (DECODING, CHUNKS, ((1, 3), (2, 2))):
+        for ring in (1, 4):
+            yield partial(convolve, size=128, taps=4, ranges=ranges, ring=ring + 2)
+            yield partial(delta, key_size=128, size=128, ranges=ranges, ring=ring)
+    yield partial(delta, key_size=32, size=96, ranges=CHUNKS)
+    yield from (partial(accept, following=token) for token in (None, -1, 9))
+    yield partial(gather)
     yield partial(sample)
     yield partial(sample, vocabulary=13)
 

@@ -82,6 +82,11 @@ class Stage:
         self.watch("the output", lambda: out, tolerance)
         return out
 
+    def integer_output(self, *shape: int) -> Tensor:
+        out = self.allocate(shape, torch.int32)
+        self.watch("the output", lambda: out, 0)
+        return out
+
     def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         operand = self._operand(rows, width, rounded)
         operand.write(self.normal(rows, width))

@@ -50,17 +50,17 @@ class Workspace:
     def __init__(self, device: torch.device, rounds: bool = False) -> None:
         self.device = device
         self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
-        self._buffers: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers.values())
+        return sum(buffer.nbytes for buffer in self.buffers.values())
 
     def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         count = math.prod(shape)
-        buffer = self._buffers.get(name)
+        buffer = self.buffers.get(name)
         if buffer is None or len(buffer) < count:
-            buffer = self._buffers[name] = torch.empty(count, dtype=dtype, device=self.device)
+            buffer = self.buffers[name] = torch.empty(count, dtype=dtype, device=self.device)
         return buffer[:count].view(shape)
 
     def operand(self, name: str, rows: int, width: int) -> Operand:

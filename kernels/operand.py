@@ -40,6 +40,13 @@ class Operand:
             *(None if part is None else part[first : first + count] for part in parts),
         )
 
+    def columns(self, first: int, count: int) -> "Operand":
+        """Whole blocks of each row."""
+        place, blocks = slice(first, first + count), slice(first // BLOCK, (first + count) // BLOCK)
+        if self.codes is None or self.scales is None:
+            return Operand(self.values[:, place])
+        return Operand(self.values[:, place], self.codes[:, place], self.scales[:, blocks])
+
     def write(self, values: Tensor) -> None:
         self.values.copy_(F.pad(values, (0, self.values.shape[1] - values.shape[1])))
         if self.codes is None or self.scales is None:

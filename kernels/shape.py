@@ -26,6 +26,11 @@ class Shape:
     def one_part_kernel(self, file: str, /, **constants: Constant) -> Kernel:
         return Kernel(file, self.dialect, 1, tuple(constants.items()))
 
+    def wide_kernel(self, file: str, /, **constants: Constant) -> Kernel:
+        """For work that comes in few work-groups."""
+        parts = 4 * self.parts if self.dialect == "subgroup" else 1
+        return Kernel(file, self.dialect, parts, tuple(constants.items()))
+
 
 VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
 AVX2 = Shape(name="cpu-avx2", dialect="avx2", rows=4, tiles=1, queries=4, groups=16)

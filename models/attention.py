@@ -21,19 +21,23 @@ class Attention:
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: bool = False,
+        gated: bool = False,
+        first_position: int = 0,
     ) -> None:
         self.heads, self.kv_heads, self.size = config.heads, config.kv_heads, config.head_size
-        self.epsilon = config.epsilon
+        self.epsilon, self.gated, self.first_position = config.epsilon, gated, first_position
         hidden, width, kv_width = config.hidden, self.heads * self.size, self.kv_heads * self.size
         self.qkv = Linear(
             loader,
-            Part(f"{name}.q_proj", width, hidden, qkv_bias),
+            Part(f"{name}.q_proj", width * (1 + gated), hidden, qkv_bias),
             Part(f"{name}.k_proj", kv_width, hidden, qkv_bias),
             Part(f"{name}.v_proj", kv_width, hidden, qkv_bias),
         )
         self.out = Linear(loader, Part(f"{name}.o_proj", hidden, width, out_bias))
         self.q_norm, self.k_norm = (
-            loader.vector(f"{name}.{each}_norm.weight", self.size)[: self.size] if qk_norm else None
+            loader.vector(f"{name}.{each}_norm.weight", self.size, config.norm_offset)[: self.size]
+            if qk_norm
+            else None
             for each in "qk"
         )
 
@@ -42,14 +46,14 @@ class Attention:
 
     def __call__(self, step: Step, x: Operand, angles: Tensor) -> Tensor:
         pages = step.cache.pages[self]
-        projected = self.qkv.split(self.qkv(step, x, "projected"))
-        q, k, v = (each.view(x.rows, -1, self.size) for each in projected)  # [rows, heads, size]
+        q, k, v = self.qkv.split(self.qkv(step, x, "projected"))
+        q = q.view(x.rows, self.heads, -1)  # A gated head's query is followed by its gate.
         queries = step.workspace.take("queries", x.rows, self.heads, pages.padded_size)
         step.run(
             ops.Rotary(
-                q=q,
-                k=k,
-                v=v,
+                q=q[..., : self.size],
+                k=k.view(x.rows, -1, self.size),
+                v=v.view(x.rows, -1, self.size),
                 q_norm=self.q_norm,
                 k_norm=self.k_norm,
                 epsilon=self.epsilon,
@@ -62,7 +66,13 @@ class Attention:
         mixed = step.workspace.operand("inner", x.rows, self.heads * self.size)
         step.run(
             ops.Attention(
-                queries=queries, spans=step.spans, pages=pages, scale=self.size**-0.5, out=mixed
+                queries=queries,
+                spans=step.spans,
+                pages=pages,
+                scale=self.size**-0.5,
+                out=mixed,
+                gate=q[..., self.size :] if self.gated else None,
+                first_position=self.first_position,
             )
         )
         return self.out(step, mixed, "update")

@@ -1,10 +1,11 @@
 """What sequences leave behind in the layers. All of it is addressed by slot and position."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from xrun.kernels.memory import Arena
 from xrun.kernels.operand import divide_up
@@ -16,13 +17,29 @@ class Geometry:
     slots: int
     context: int
     chunk: int  # the most rows of a prefill step
+    drafts: int  # the most that a sequence checks in a step
     page_size: int
     pages: int
+    snapshots: int  # copies of one sequence's recurrent state
     cache_kind: str
 
     @property
     def pages_per_slot(self) -> int:
         return divide_up(self.context, self.page_size)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Recurrent state, with a place for each draft, so that rolling back moves nothing."""
+
+    places: Tensor  # [slots, ring, ...]
+    saved: Tensor  # [snapshots, reach or 1, ...]
+    reach: int  # how many earlier rows' inputs a row reads; 0 for a state
+
+    def pairs(self, slot: int, length: int, snapshot: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """What a sequence of this length needs, in its slot and in a snapshot."""
+        for index, saved in enumerate(self.saved[snapshot]):
+            yield self.places[slot, (length - self.reach + index) % self.places.shape[1]], saved
 
 
 class Stateful(Protocol):
@@ -34,6 +51,7 @@ class Cache:
         self.geometry = geometry
         self.table = arena((geometry.slots, geometry.pages_per_slot), torch.int32)
         self.pages: dict[Stateful, Pages] = {}
+        self.rings: dict[Stateful, list[Ring]] = {}
         self._arena = arena
         for layer in layers:
             layer.reserve(self)
@@ -42,6 +60,10 @@ class Cache:
     def page_bytes(self) -> list[int]:
         """What a page takes in each layer."""
         return [pages.pool[0].nbytes for pages in self.pages.values()]
+
+    @property
+    def all_rings(self) -> list[Ring]:
+        return [ring for rings in self.rings.values() for ring in rings]
 
     def add_pages(self, layer: Stateful, heads: int, head_size: int) -> None:
         self.pages[layer] = Pages.empty(
@@ -53,3 +75,23 @@ class Cache:
             head_size=head_size,
             allocate=self._arena,
         )
+
+    def add_ring(self, layer: Stateful, shape: tuple[int, ...], reach: int = 0) -> None:
+        geometry, held = self.geometry, max(reach, 1)
+        places = self._arena((geometry.slots, held + geometry.drafts, *shape), torch.float32)
+        saved = self._arena((geometry.snapshots, held, *shape), torch.float32)
+        self.rings.setdefault(layer, []).append(Ring(places, saved, reach))
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pages in self.pages.values():
+            pages.pool[target] = pages.pool[source]
+
+    def save(self, slot: int, length: int, snapshot: int) -> None:
+        for ring in self.all_rings:
+            for live, saved in ring.pairs(slot, length, snapshot):
+                saved.copy_(live)
+
+    def restore(self, slot: int, length: int, snapshot: int) -> None:
+        for ring in self.all_rings:
+            for live, saved in ring.pairs(slot, length, snapshot):
+                live.copy_(saved)

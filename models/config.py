@@ -29,6 +29,8 @@ class Config:
         self.heads = self.size("num_attention_heads")
         self.kv_heads = self.size("num_key_value_heads")
         self.head_size = self.size("head_dim", self.hidden // self.heads)
+        self.tied = bool(getattr(self.whole, "tie_word_embeddings", False))
+        self.norm_offset = 0  # Some families' norms multiply by 1 + weight.
         self.epsilon = self.number("rms_norm_eps")
         if self.heads % self.kv_heads:
             raise self.invalid(f"{self.heads} heads cannot share {self.kv_heads} KV heads")

@@ -7,19 +7,20 @@ from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.quant.loader import Loader
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5")
 
 
 def build_model(loader: Loader) -> Decoder:
     checkpoint = loader.tensors.checkpoint
     model_type = checkpoint.config.get("model_type")
-    if model_type not in FAMILIES:
+    family = str(model_type).removesuffix("_text")  # A nested model's text part, saved alone.
+    if family not in FAMILIES:
         found = f"is a {model_type!r} model" if model_type else "has no model_type in config.json"
         raise ModelError(
             f"{checkpoint.name} {found}, which xrun cannot run.\n"
             f"Choose a model of one of these types: {', '.join(FAMILIES)}."
         )
-    model: Decoder = import_module(f"xrun.models.{model_type}").build(Config(checkpoint), loader)
+    model: Decoder = import_module(f"xrun.models.{family}").build(Config(checkpoint), loader)
     loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved it.
     loader.refuse_leftovers()
     return model

@@ -13,11 +13,13 @@ from xrun.quant.loader import Loader, Matrix, Part
 class RMSNorm:
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.width, self.epsilon = config.hidden, config.epsilon
-        self.weight = loader.vector(f"{name}.weight", self.width)
+        self.weight = loader.vector(f"{name}.weight", self.width, config.norm_offset)
 
-    def __call__(self, step: Step, residual: Tensor, update: Tensor | None) -> Operand:
+    def __call__(
+        self, step: Step, residual: Tensor, update: Tensor | None, out: Operand | None = None
+    ) -> Operand:
         """Adds the last layer's update to the residual stream on the way."""
-        out = step.workspace.operand("normed", len(residual), self.width)
+        out = out or step.workspace.operand("normed", len(residual), self.width)
         step.run(
             ops.Norm(
                 residual=residual,

@@ -1,5 +1,6 @@
 """Whole steps as lists of ops, with the buffers that they read and write."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +10,6 @@ from xrun.kernels import ops
 from xrun.kernels.backend import Program, Run
 from xrun.kernels.mailbox import Mailbox
 from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.operand import Operand
 from xrun.kernels.ops.sample import SETTINGS_WORDS
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache, Geometry
@@ -22,47 +22,65 @@ SCORED_ROWS = 32  # rows that get logits at once when a text is scored
 class Programs:
     def __init__(self, model: Decoder, geometry: Geometry, workspace: Workspace) -> None:
         self.model, self.geometry, self.workspace = model, geometry, workspace
+        slots, self.widest = geometry.slots, geometry.drafts + 1
         self.arena = Arena(workspace.device)
         self.cache = Cache(model.mixers, geometry, self.arena)
-        self.settings = self.arena((geometry.slots, SETTINGS_WORDS), torch.int32)
-        self.histories = self.arena((geometry.slots, geometry.context), torch.int32)
+        self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
+        self.histories = self.arena((slots, geometry.context), torch.int32)
         self.scored_rows = min(SCORED_ROWS, geometry.chunk)
-        rows = max(geometry.chunk, geometry.slots)
+        rows = max(geometry.chunk, slots * self.widest)
         self.inputs = Mailbox(
             workspace.device,
             {
-                "spans": (geometry.slots, 3),
+                "spans": (slots, 3),
+                "limits": (slots,),  # the length that each sequence has pages for
                 "last_span": (1, 3),  # a prefill chunk's last row
+                "following": (1,),  # the prompt's token after that row, or -1
                 "tokens": (rows,),
                 "positions": (rows, 1),
             },
         )
-        self.outputs = Mailbox(workspace.device, {"samples": (geometry.slots,)})
+        # The chain is each sequence's newest token, then its drafts.
+        self.outputs = Mailbox(
+            workspace.device, {"samples": (slots * self.widest,), "chain": (self.widest, slots)}
+        )
 
     def extremes(self) -> list[Program]:
         """Between them, these use every kernel and the most of every buffer."""
         return [
             partial(self.prefill, self.geometry.chunk),
-            partial(self.decode, self.geometry.slots),
             partial(self.score, self.scored_rows),
-            partial(self.decode, 1),
+            *(
+                partial(self.decode, sequences, width)
+                for sequences in dict.fromkeys([self.geometry.slots, 1])
+                for width in dict.fromkeys([self.widest, 1])
+            ),
         ]
 
     def prefill(self, rows: int, run: Run) -> None:
         """Append a chunk to one sequence, and sample after its last row."""
         step = self._step(run, 1, rows)
-        hidden = self.model(step).narrow(rows - 1, 1)
-        last = Spans(self.inputs.device["last_span"], 1)
-        self._sample(step, hidden, last, step.tokens[rows - 1 :])
+        hidden = self.model(step)
+        last = replace(
+            step, spans=Spans(self.inputs.device["last_span"], 1), tokens=step.tokens[rows - 1 :]
+        )
+        logits = self.model.lm_head(last, hidden.narrow(rows - 1, 1), "logits")
+        self._sample(last, logits, self.outputs.device["samples"])
+        self._draft(step, hidden.values, self.inputs.device["following"])
 
-    def decode(self, sequences: int, run: Run) -> None:
-        step = self._step(run, sequences, 1)
-        self._sample(step, self.model(step), step.spans, step.tokens)
+    def decode(self, sequences: int, width: int, run: Run) -> None:
+        """Append each sequence's newest token and its drafts, and sample after each."""
+        step = self._step(run, sequences, width)
+        hidden = self.model(step)
+        self._sample(
+            step, self.model.lm_head(step, hidden, "logits"), self.outputs.device["samples"]
+        )
+        self._draft(step, hidden.values, None)
 
     def score(self, rows: int, run: Run) -> Tensor:
         """Append a chunk to one sequence, and give the logits after each row."""
         step = self._step(run, 1, rows)
-        return self.model.logits(step, self.model(step))[:, : self.model.vocabulary]
+        return self.model.lm_head(step, self.model(step), "logits")[:, : self.model.vocabulary]
 
     def _step(self, run: Run, sequences: int, rows: int) -> Step:
         inputs = self.inputs.device
@@ -75,15 +93,55 @@ class Programs:
             positions=inputs["positions"][: sequences * rows],
         )
 
-    def _sample(self, step: Step, hidden: Operand, spans: Spans, tokens: Tensor) -> None:
+    def _sample(self, step: Step, logits: Tensor, out: Tensor) -> None:
         step.run(
             ops.Sample(
-                logits=self.model.logits(step, hidden),
+                logits=logits,
                 vocabulary=self.model.vocabulary,
-                spans=spans,
-                tokens=tokens,
+                spans=step.spans,
+                tokens=step.tokens,
                 settings=self.settings,
                 histories=self.histories,
-                samples=self.outputs.device["samples"],
+                samples=out,
             )
         )
+
+    def _draft(self, step: Step, hidden: Tensor, following: Tensor | None) -> None:
+        """Run the MTP head over the rows that were kept, then on its own drafts."""
+        model, head = self.model, self.model.mtp
+        if head is None:
+            return
+        sequences, depth = step.spans.sequences, self.geometry.drafts
+        chain = self.outputs.device["chain"][:, :sequences]
+        integers = partial(self.workspace.take, dtype=torch.int32)
+        accept = ops.Accept(
+            spans=step.spans,
+            tokens=step.tokens,
+            positions=step.positions,
+            samples=self.outputs.device["samples"],
+            following=following,
+            limits=self.inputs.device["limits"],
+            kept_spans=integers("kept spans", sequences, 3),
+            next_tokens=integers("next tokens", step.rows),
+            last_rows=integers("last rows", sequences),
+            chain_spans=integers("chain spans", depth, sequences, 3),
+            chain_tokens=chain[0],
+            chain_positions=integers("chain positions", depth, sequences, step.positions.shape[1]),
+        )
+        step.run(accept)
+        kept = replace(
+            step, spans=Spans(accept.kept_spans, step.spans.rows), tokens=accept.next_tokens
+        )
+        every = head(kept, model.embed(kept), hidden, model.rope(kept))
+        drafted = self.workspace.operand("drafted", sequences, head.width)
+        step.run(ops.Gather(x=every.values, rows=accept.last_rows, out=drafted))
+        for number in range(depth):
+            link = replace(
+                step,
+                spans=Spans(accept.chain_spans[number], 1),
+                tokens=chain[number],
+                positions=accept.chain_positions[number],
+            )
+            if number:
+                drafted = head(link, model.embed(link), drafted.values, model.rope(link))
+            self._sample(link, model.draft_lm_head(link, drafted, "logits"), chain[number + 1])

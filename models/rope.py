@@ -13,8 +13,9 @@ _SCALINGS = ("linear", "llama3", "yarn")
 
 
 class Rope:
-    def __init__(self, config: Config, loader: Loader) -> None:
-        frequencies, self.gain = _frequencies(config)
+    def __init__(self, config: Config, loader: Loader, *, partial: bool = False) -> None:
+        """`partial` says that the family may turn only the first channels of a head."""
+        frequencies, self.gain = _frequencies(config, partial)
         self.channels = 2 * len(frequencies)
         size = (self.channels,)
         self.frequencies = loader.computed(size, torch.float32, lambda: frequencies.repeat(2))
@@ -40,23 +41,28 @@ class Rope:
         return out
 
 
-def _frequencies(config: Config) -> tuple[Tensor, float]:
+def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.get("rope_parameters", {})
     kind = parameters.get("rope_type")
     if kind != "default" and kind not in _SCALINGS:
         raise config.unsupported(f"{kind!r} rotary scaling")
-    if parameters.get("partial_rotary_factor", 1) != 1:
+    share = parameters.get("partial_rotary_factor", 1)
+    if share != 1 and not partial:
         raise config.unsupported("partial rotary")
     try:
+        channels = int(config.head_size * share)
         if kind == "default":
-            exponents = torch.arange(0, config.head_size, 2).float() / config.head_size
+            exponents = torch.arange(0, channels, 2).float() / channels
             frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
             frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config.text)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise config.invalid(f"its rotary settings cannot be used ({error})") from error
-    if not frequencies.isfinite().all() or 2 * len(frequencies) != config.head_size:
+    if (
+        not frequencies.isfinite().all()
+        or not 0 < 2 * len(frequencies) == channels <= config.head_size
+    ):
         raise config.invalid("its rotary settings give no usable frequencies")
     return frequencies, float(gain)

@@ -82,6 +82,10 @@ class Loader:
     def has(self, module: str) -> bool:
         return any(f"{module}.{suffix}" in self.tensors for suffix in WEIGHT_SUFFIXES)
 
+    def is_quantized(self, part: Part) -> bool:
+        """On disk."""
+        return bool(self._open(part).columns.stored.group)
+
     def stack(self, *parts: Part) -> list[Matrix]:
         """One above the other, each padded to whole panels. Neighbours of a layout become one."""
         groups = groupby(map(self._open, parts), lambda each: each.layout)
@@ -95,10 +99,12 @@ class Loader:
             return [self._stack([each]) for each in pair]
         return [self._matrix(pair, [slice(0, None, 2), slice(1, None, 2)])]
 
-    def vector(self, name: str, size: int) -> Tensor:
-        """float32, padded with zeros to whole blocks."""
+    def vector(self, name: str, size: int, offset: float = 0) -> Tensor:
+        """float32, padded to whole blocks."""
         self.tensors.claim(name, (size,))
-        return self.computed((round_up(size),), torch.float32, lambda: self._read_padded(name))
+        return self.computed(
+            (round_up(size),), torch.float32, lambda: self._read_padded(name) + offset
+        )
 
     def computed(
         self, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]
@@ -122,7 +128,7 @@ class Loader:
 
     def fill(self, backend: Backend, progress: Progress) -> None:
         for make, tensor in self._copying:
-            tensor.copy_(make().view(tensor.shape))
+            tensor.copy_(make().reshape(tensor.shape))
         saved = self._saved() if self._quantized else None
         restored = saved is not None and saved.restore(progress)
         jobs = [job for job in self._packing if not (restored and job.quantizes)]
@@ -134,13 +140,13 @@ class Loader:
             saved.save()
 
     def _saved(self) -> SavedWeights:
-        checkpoint = self.tensors.checkpoint
+        checkpoint, policy = self.tensors.checkpoint, self.policy
         contents = [(parts, weight.format) for parts, weight in self._quantized]
         return SavedWeights(
             fingerprint(checkpoint.identity, contents, STRETCHES, source_version("quantize")),
             [tensor for _, weight in self._quantized for tensor in weight.tensors],
             checkpoint.name,
-            f"{self.policy.at_load} group {self.policy.group_size}",
+            f"{policy.at_load} group {policy.group_size}" if policy.at_load else "int4 draft head",
         )
 
     def _open(self, part: Part) -> _Opened:
@@ -149,7 +155,8 @@ class Loader:
         )
         self.packings.add(packing)
         columns = Columns(stored, part.columns)
-        format = self.formats[part.name] = self.policy.format_for(columns, part.role)
+        label = f"{part.name} (draft copy)" if part.role == "draft" else part.name
+        format = self.formats[label] = self.policy.format_for(columns, part.role)
         return _Opened(part, columns, format)
 
     def _stack(self, group: Sequence[_Opened]) -> Matrix:

@@ -7,7 +7,7 @@ from xrun.kernels.operand import BLOCK, round_up
 from xrun.kernels.packed import Format
 from xrun.quant.columns import Columns
 
-Role = Literal["layer", "head", "embedding"]
+Role = Literal["layer", "head", "embedding", "draft"]
 
 DEFAULT_GROUP = 128
 # The kind and the scales' type for each choice at load. FP8's scales would underflow float16.
@@ -19,20 +19,24 @@ class Policy:
     dtype: str
     at_load: str | None = None
     group_size: int = DEFAULT_GROUP
+    mtp: bool = False  # whether an MTP head is loaded
+    draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
 
     def format_for(self, columns: Columns, role: Role) -> Format:
         stored = columns.stored
         if stored.group:
             return Format(stored.kind, columns.group, stored.scale, stored.zeros is not None)
+        if role == "draft":
+            return _quantized("int4", columns.count, DEFAULT_GROUP)
         if self.at_load is None or role == "embedding":
             # Kernels widen as they read, so float32 arithmetic needs no float32 copy.
             return Format(stored.kind if self.dtype == "float32" else self.dtype)
-        # The head decides close calls, and INT8 is the most exact of the three.
-        name, limit = ("int8", DEFAULT_GROUP) if role == "head" else (self.at_load, self.group_size)
-        kind, scale = AT_LOAD[name]
-        return Format(kind, _largest_group(columns.count, limit), scale)
+        if role == "head":  # It decides close calls, and INT8 is the most exact of the three.
+            return _quantized("int8", columns.count, DEFAULT_GROUP)
+        return _quantized(self.at_load, columns.count, self.group_size)
 
 
-def _largest_group(columns: int, limit: int) -> int:
-    width = round_up(columns)
-    return max(size for size in range(BLOCK, min(limit, width) + 1, BLOCK) if width % size == 0)
+def _quantized(name: str, columns: int, largest_group: int) -> Format:
+    (kind, scale), width = AT_LOAD[name], round_up(columns)
+    sizes = range(BLOCK, min(largest_group, width) + 1, BLOCK)
+    return Format(kind, max(size for size in sizes if width % size == 0), scale)

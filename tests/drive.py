@@ -21,9 +21,13 @@ def plan_for(model, **options):
 def start(model, *, using=None, **options):
     """An engine whose caches hold NaN, so that a read of what was never written shows."""
     options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4} | options
+    options.setdefault("enable_prefix_caching", False)
     engine = Engine(plan_for(model, **options), open_checkpoint(str(model)), backend=using)
     for pages in engine.runner.programs.cache.pages.values():
         pages.pool.fill_(255)
+    for ring in engine.runner.programs.cache.all_rings:
+        ring.places.fill_(torch.nan)
+        ring.saved.fill_(torch.nan)
     return engine
 
 

@@ -1,6 +1,8 @@
 """What the user asks of the engine. The plan turns these wishes into decisions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -22,4 +24,7 @@ class EngineOptions:
     max_num_batched_tokens: int | None = None
     block_size: int = 64
     gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool | None = None
+    mtp: int | None = None
+    speculative_config: Mapping[str, Any] | None = None
     enforce_eager: bool = False

@@ -1,19 +1,25 @@
 """Every op of a step. Each has a twin in plain torch, and lowers to kernels of sycl/."""
 
+from xrun.kernels.ops.accept import Accept
 from xrun.kernels.ops.attention import Attention
+from xrun.kernels.ops.delta import Convolve, Delta
 from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.matmul import Matmul
 from xrun.kernels.ops.norm import Norm
 from xrun.kernels.ops.quantize import Quantize
 from xrun.kernels.ops.rotary import Angles, Rotary
-from xrun.kernels.ops.rows import Activate, Reorder
+from xrun.kernels.ops.rows import Activate, Gather, Reorder
 from xrun.kernels.ops.sample import Sample
 
 __all__ = [
+    "Accept",
     "Activate",
     "Angles",
     "Attention",
+    "Convolve",
+    "Delta",
     "Embed",
+    "Gather",
     "Matmul",
     "Norm",
     "Quantize",

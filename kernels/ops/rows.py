@@ -1,4 +1,4 @@
-"""Small ops on whole rows, for weights that the usual fused matmul cannot serve."""
+"""Small ops on whole rows."""
 
 from dataclasses import dataclass
 
@@ -42,3 +42,19 @@ class Reorder:
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
         yield Launch(shape.kernel("reorder"), self.out.rows, vars(self) | sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gather:
+    """out[i] = x[rows[i]]"""
+
+    x: Tensor
+    rows: Tensor  # int32
+    out: Operand
+
+    def twin(self) -> None:
+        self.out.write(self.x[self.rows.long()])
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
+        yield Launch(shape.kernel("gather"), self.out.rows, vars(self) | sizes)

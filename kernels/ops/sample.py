@@ -58,7 +58,7 @@ class Sample:
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         rows, stride = self.logits.shape
         yield Launch(
-            shape.kernel("sample"),
+            shape.wide_kernel("sample"),
             rows,
             {
                 **self.spans.arguments,
@@ -95,8 +95,10 @@ def _choose(logits: Tensor, settings: np.void, history: Tensor) -> int:
 
 
 def _penalize(logits: Tensor, settings: np.void, history: Tensor) -> Tensor:
-    seen = history.bincount(minlength=len(logits)) > 0
-    counts = history[settings["prompt_length"] :].bincount(minlength=len(logits))
+    def count(tokens: Tensor) -> Tensor:
+        return tokens[tokens != NOT_FINITE].bincount(minlength=len(logits))
+
+    seen, counts = count(history) > 0, count(history[settings["prompt_length"] :])
     repetition = float(settings["repetition_penalty"])
     damped = torch.where(logits > 0, logits / repetition, logits * repetition)
     frequency = counts * float(settings["frequency_penalty"])

@@ -47,6 +47,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Span* spans, con
     barrier();
     for (int at = part() * kLanes + first_lane(); at <= position; at += kParts * kLaneStep) {
       const int token = at < span.start ? history[at] : tokens[row - position + at];
+      if (token < 0) continue;  // a draft that was not finite
       scores[token] = 1.f;
       if (at >= settings.prompt_length) count_up(counts + token);
     }

@@ -83,6 +83,13 @@ _ENGINE = {
     "max_num_batched_tokens": _tokens("Prompt tokens that one step reads."),
     "block_size": _option(int, help="Tokens in a page of the KV cache."),
     "gpu_memory_utilization": _option(float, help="The share of device memory to use."),
+    "enable_prefix_caching": _option(
+        bool | None, help="Reuse what earlier prompts had in common. Default: on, but not in bench."
+    ),
+    "mtp": _option(
+        int | None, metavar="K", help="Drafts a step; 0 for none. Default: 3 with an MTP head."
+    ),
+    "speculative_config": _json(help="Drafting: method (mtp or ngram), num_speculative_tokens."),
     "enforce_eager": _option(bool, help="Launch each kernel anew, with no recorded steps."),
 }
 

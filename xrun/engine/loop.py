@@ -1,19 +1,22 @@
-"""The host's side of the loop: which request holds which slot and pages, and what runs next."""
+"""The host's side of the loop: which requests wait, and what runs next."""
 
 import itertools
+import operator
 import secrets
 from collections import abc, deque
+from dataclasses import replace
 
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
 from xrun.engine.interrupts import deferring_interrupt
+from xrun.engine.ngram import NgramDrafter
+from xrun.engine.placement import Placement
 from xrun.engine.request import Request, Update
-from xrun.engine.runner import Rows, Runner, open_backend
+from xrun.engine.runner import Rows, Runner, Sampled, open_backend
 from xrun.engine.sequence import Sequence
 from xrun.errors import UsageError
 from xrun.kernels.backend import Backend
-from xrun.kernels.operand import divide_up
 from xrun.kernels.ops.sample import NOT_FINITE, encode_settings
 from xrun.plan import Plan
 from xrun.progress import Progress, silent
@@ -37,9 +40,7 @@ class Engine:
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}
         self._updates: list[Update] = []
-        # Stacks, so that a light load keeps touching the same memory.
-        self._free_slots = list(reversed(range(plan.max_num_seqs)))
-        self._free_pages = list(reversed(range(plan.num_pages)))
+        self._placement = Placement(plan, self.runner)
 
     @property
     def pending(self) -> int:
@@ -61,7 +62,7 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """Drop a request. One that has ended is left alone."""
         if request_id in self._running:
-            self._release(self._running.pop(request_id))
+            self._placement.release(self._running.pop(request_id), keep=True)
         else:
             self._waiting = deque(each for each in self._waiting if each.id != request_id)
         self._updates = [each for each in self._updates if each.request_id != request_id]
@@ -70,9 +71,8 @@ class Engine:
         """After a KeyboardInterrupt, the next call gives the interrupted step's updates."""
         if not self._updates:
             with deferring_interrupt():
-                self._admit()
                 reading = (each for each in self._running.values() if each.unread_prompt)
-                if sequence := next(reading, None):
+                if sequence := next(reading, None) or self._admit():
                     self._updates = [self._prefill(sequence)]
                 elif self._running:
                     self._updates = self._decode(list(self._running.values()))
@@ -84,7 +84,7 @@ class Engine:
         self._check(tokens, spare=0)
         request = Request(prompt=tuple(tokens), max_tokens=1)
         sequence = Sequence(next(self._ids), request, self.plan.max_model_len)
-        if not self._place(sequence):
+        if not self._placement.place(sequence, reuse=False):
             raise UsageError("Scoring needs a free slot. Let the running requests end first.")
         try:
             size = self.runner.programs.scored_rows
@@ -92,7 +92,7 @@ class Engine:
                 rows = Rows(sequence.slot, start, tokens[start : start + size])
                 yield self.runner.score(rows).to("cpu", copy=True)
         finally:
-            self._release(sequence)
+            self._placement.release(sequence, keep=False)
 
     def _check(self, tokens: abc.Sequence[int], spare: int) -> None:
         plan = self.plan
@@ -106,52 +106,53 @@ class Engine:
                 "Use the tokenizer that belongs to this model."
             )
 
-    def _admit(self) -> None:
-        while self._waiting and self._place(sequence := self._waiting[0]):
-            self._running[sequence.id] = self._waiting.popleft()
-            prompt, sampling = sequence.request.prompt, sequence.request.sampling
-            seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-            settings = encode_settings(sampling, len(prompt), seed)
-            self.runner.configure(sequence.slot, prompt, settings)
-
-    def _place(self, sequence: Sequence) -> bool:
-        """Reserve all that the sequence could ever need, so that nothing is preempted."""
-        count = divide_up(sequence.limit, self.plan.block_size)
-        if not self._free_slots or count > len(self._free_pages):
-            return False
-        sequence.slot = self._free_slots.pop()
-        sequence.pages = [self._free_pages.pop() for _ in range(count)]
-        self.runner.assign(sequence.slot, sequence.pages)
-        return True
-
-    def _release(self, sequence: Sequence) -> None:
-        self._free_slots.append(sequence.slot)
-        self._free_pages += reversed(sequence.pages)
+    def _admit(self) -> Sequence | None:
+        """One at a time, so that each can reuse the prompt of the one before."""
+        if not (self._waiting and self._placement.place(sequence := self._waiting[0])):
+            return None
+        self._running[sequence.id] = self._waiting.popleft()
+        prompt, sampling = sequence.request.prompt, sequence.request.sampling
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self.runner.configure(sequence.slot, prompt, encode_settings(sampling, len(prompt), seed))
+        if (wish := self.plan.speculation) and wish.method == "ngram":
+            sequence.drafter = NgramDrafter(wish.prompt_lookup_min, wish.prompt_lookup_max)
+        return sequence
 
     def _prefill(self, sequence: Sequence) -> Update:
-        start = sequence.length
-        count = min(sequence.unread_prompt, self.plan.max_num_batched_tokens)
-        token = self.runner.prefill(
-            Rows(sequence.slot, start, sequence.tokens[start : start + count])
-        )
-        sequence.length += count
-        if sequence.unread_prompt and token != NOT_FINITE:
-            return Update(request_id=sequence.id, prefilled=count)
-        return self._commit(sequence, [token], prefilled=count)
+        start, prompt = sequence.length, sequence.request.prompt
+        pauses = (at for at in sequence.pauses if at > start)
+        end = min(start + self.plan.max_num_batched_tokens, len(prompt), *pauses)
+        rows = Rows(sequence.slot, start, prompt[start:end], sequence.limit)
+        sampled = self.runner.prefill(rows, prompt[end] if end < len(prompt) else None)
+        sequence.length, cached, sequence.cached = end, sequence.cached, 0
+        if sequence.unread_prompt and sampled.samples != [NOT_FINITE]:
+            update = Update(request_id=sequence.id)
+        else:
+            update = self._commit(sequence, sampled)
+        # Pages serve at any length, so without snapshots one entry at the end covers all.
+        worth_keeping = end in sequence.pauses if self.plan.memory.state else end == len(prompt)
+        if worth_keeping and not update.finish:
+            self._placement.remember(sequence)
+        return replace(update, prefilled=end - start, cached=cached)
 
     def _decode(self, batch: list[Sequence]) -> list[Update]:
-        rows = [Rows(each.slot, each.length, each.tokens[-1:]) for each in batch]
-        samples = self.runner.decode(rows)
-        return [self._commit(each, [token]) for each, token in zip(batch, samples, strict=True)]
+        rows = [Rows(x.slot, x.length, [x.tokens[-1], *x.drafts], x.limit) for x in batch]
+        return list(map(self._commit, batch, self.runner.decode(rows)))
 
-    def _commit(self, sequence: Sequence, samples: list[int], prefilled: int = 0) -> Update:
-        tokens, finish = sequence.extend(samples)
+    def _commit(self, sequence: Sequence, sampled: Sampled) -> Update:
+        drafts = sequence.drafts
+        tokens, finish = sequence.extend(sampled.samples)
         if finish:
-            self._release(self._running.pop(sequence.id))
+            self._placement.release(self._running.pop(sequence.id), keep=finish != "error")
+        elif sequence.drafter:
+            sequence.propose(sequence.drafter.draft(sequence.tokens, self.plan.drafts))
+        else:
+            sequence.propose(sampled.drafts)
         return Update(
             request_id=sequence.id,
             tokens=tokens,
-            prefilled=prefilled,
+            drafted=len(drafts),
+            accepted=sum(map(operator.eq, tokens, drafts)),
             finish=finish,
             error=self.plan.not_finite() if finish == "error" else None,
         )

@@ -15,6 +15,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None runs until the context ends
     stop_ids: frozenset[int] = frozenset()
+    # How much of the prompt a later one is likely to repeat: all before the assistant's turn.
+    boundary: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,5 +27,7 @@ class Update:
     tokens: tuple[int, ...] = ()  # a final stop token included
     prefilled: int = 0  # prompt tokens that this step read
     cached: int = 0  # prompt tokens that needed no reading, on the request's first update
+    drafted: int = 0  # drafts that this step checked
+    accepted: int = 0  # how many of them, from the first, were right
     finish: Finish | None = None
     error: str | None = None  # the cause and the fix, when finish is "error"

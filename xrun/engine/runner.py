@@ -29,6 +29,12 @@ class Rows(NamedTuple):
     slot: int
     start: int
     tokens: Sequence[int]
+    limit: int = 0  # the MTP head drafts up to this length
+
+
+class Sampled(NamedTuple):
+    samples: list[int]  # after each row
+    drafts: list[int]  # the MTP head's, after the last row that was right
 
 
 def open_backend(plan: Plan) -> Backend:
@@ -49,7 +55,7 @@ class Runner:
         self.programs = Programs(build_model(loader), plan.geometry, backend.workspace)
         backend.prepare(self.programs.extremes(), progress)
         loader.fill(backend, progress)
-        self._recorded: dict[int, Callable[[], object]] = {}
+        self._recorded: dict[tuple[int, int], Callable[[], object]] = {}
 
     def assign(self, slot: int, pages: Sequence[int]) -> None:
         self.programs.cache.table[slot, : len(pages)] = torch.tensor(pages)
@@ -58,21 +64,33 @@ class Runner:
         self.programs.histories[slot, : len(prompt)] = torch.tensor(prompt)
         self.programs.settings[slot] = torch.from_numpy(settings)
 
-    def prefill(self, rows: Rows) -> int:
-        count = len(rows.tokens)
-        self.programs.inputs.host["last_span"][0] = rows.slot, rows.start + count - 1, 1
-        self._send([rows], 1, count)
-        return self._run(partial(self.programs.prefill, count, self.backend.run))[0]
+    def copy_page(self, source: int, target: int) -> None:
+        self.programs.cache.copy_page(source, target)
 
-    def decode(self, batch: Sequence[Rows]) -> list[int]:
+    def save(self, slot: int, length: int, snapshot: int) -> None:
+        self.programs.cache.save(slot, length, snapshot)
+
+    def restore(self, slot: int, length: int, snapshot: int) -> None:
+        self.programs.cache.restore(slot, length, snapshot)
+
+    def prefill(self, rows: Rows, following: int | None) -> Sampled:
+        """`following` is the prompt's next token, if it goes on."""
+        count, inputs = len(rows.tokens), self.programs.inputs.host
+        inputs["last_span"][0] = rows.slot, rows.start + count - 1, 1
+        inputs["following"][0] = -1 if following is None else following
+        self._send([rows if following is None else rows._replace(limit=0)], 1, count)
+        return self._run(partial(self.programs.prefill, count, self.backend.run), 1, 1)[0]
+
+    def decode(self, batch: Sequence[Rows]) -> list[Sampled]:
         size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
-        self._send(batch, size, 1)
-        program = partial(self.programs.decode, size)
+        width = max(len(rows.tokens) for rows in batch)
+        self._send(batch, size, width)
+        program = partial(self.programs.decode, size, width)
         if self.plan.enforce_eager:
-            return self._run(partial(program, self.backend.run))[: len(batch)]
-        if size not in self._recorded:
-            self._recorded[size] = self.backend.record(program)
-        return self._run(self._recorded[size])[: len(batch)]
+            return self._run(partial(program, self.backend.run), len(batch), width)
+        if (size, width) not in self._recorded:
+            self._recorded[size, width] = self.backend.record(program)
+        return self._run(self._recorded[size, width], len(batch), width)
 
     def score(self, rows: Rows) -> Tensor:
         """The logits after each token, valid until the next step."""
@@ -92,17 +110,19 @@ class Runner:
         spans = inputs["spans"][:sequences]
         tokens = inputs["tokens"][: sequences * width].reshape(sequences, width)
         spans[:], tokens[:] = 0, 0
-        for index, (slot, start, new) in enumerate(batch):
-            spans[index] = slot, start, len(new)
+        for index, (slot, start, new, limit) in enumerate(batch):
+            spans[index], inputs["limits"][index] = (slot, start, len(new)), limit
             tokens[index, : len(new)] = new
         inputs["positions"][: sequences * width] = (spans[:, 1:2] + np.arange(width)).reshape(-1, 1)
         self.programs.inputs.send()
 
-    def _run(self, step: Callable[[], object]) -> list[int]:
+    def _run(self, step: Callable[[], object], sequences: int, width: int) -> list[Sampled]:
         try:
             step()
         finally:
             self.backend.wait()
         self.programs.outputs.receive()
-        samples: list[int] = self.programs.outputs.host["samples"].tolist()
-        return samples
+        outputs = self.programs.outputs.host
+        samples = outputs["samples"][: sequences * width].reshape(sequences, width)
+        drafts = outputs["chain"][1 : None if self.plan.uses_mtp else 1, :sequences].T
+        return list(map(Sampled, samples.tolist(), drafts.tolist()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from xrun.engine.ngram import NgramDrafter
 from xrun.engine.request import Finish, Request
 from xrun.kernels.ops.sample import NOT_FINITE
 
@@ -11,6 +12,10 @@ class Sequence:
         self.id, self.request = id, request
         self.tokens = list(request.prompt)
         self.length = 0  # how many of the tokens the cache holds
+        self.cached = 0  # how many it held from the start, until that is reported
+        self.pauses: list[int] = []  # lengths at which prefill stops for a snapshot
+        self.drafts: list[int] = []
+        self.drafter: NgramDrafter | None = None
         self.slot = -1
         self.pages: list[int] = []
         wanted = len(self.tokens) + (request.max_tokens or context)
@@ -21,17 +26,24 @@ class Sequence:
     def unread_prompt(self) -> int:
         return max(len(self.request.prompt) - self.length, 0)
 
+    def propose(self, drafts: Iterable[int]) -> None:
+        """Keep as many as could be of use: a step gives one token more than it accepts."""
+        self.drafts = list(drafts)[: self.limit - len(self.tokens) - 1]
+        if NOT_FINITE in self.drafts:
+            del self.drafts[self.drafts.index(NOT_FINITE) :]
+
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
-        """Take sampled tokens up to the first that ends the answer, and say which were taken."""
+        """Take samples until one differs from its draft or ends the answer. Gives those taken."""
         before = len(self.tokens)
         finish: Finish | None = None
-        for token in samples:
+        for token, draft in zip(samples, [*self.drafts, None], strict=False):
             if token == NOT_FINITE:
                 finish = "error"
                 break
             self.tokens.append(token)
             if token in self.request.stop_ids or len(self.tokens) == self.limit:
                 finish = "stop" if token in self.request.stop_ids else self._at_limit
+            if finish or token != draft:
                 break
         self.length = len(self.tokens) - 1
         return tuple(self.tokens[before:]), finish

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from xrun.errors import ModelError, UsageError
+from xrun.plan.cards import find_card
 
 # A container's limit and use, under cgroups version 2 and version 1.
 _CGROUPS = (
@@ -50,6 +51,11 @@ def choose_device(wish: str) -> Device:
     if int(match[1]) >= count:
         raise UsageError(f"There is no {wish}. torch sees xpu:0 to xpu:{count - 1}.")
     return _gpu(int(match[1]))
+
+
+def imagine_device(card_name: str) -> Device:
+    card = find_card(card_name)
+    return Device(id="xpu:0", name=card.name, total=card.mebibytes << 20, free=card.mebibytes << 20)
 
 
 def _is_integrated(index: int) -> bool:

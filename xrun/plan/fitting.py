@@ -1,6 +1,7 @@
 """Fits slots, context and pages into the memory that the weights leave."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -33,6 +34,18 @@ class Fit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Needs:
+    workspace: int
+    state: int
+    page_sizes: list[int]  # in each layer
+    largest: int
+    decode_work: list[Launch | HostCall]
+
+    def within(self, room: int) -> bool:
+        return self.workspace + self.state <= room // 2 and self.largest <= LARGEST_TENSOR
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fitter:
     options: EngineOptions  # with no dtype left at auto
     model: Decoder  # on the meta device
@@ -40,21 +53,35 @@ class Fitter:
     device: Device
     shape: Shape
     rounds: bool
+    drafts: int
     can_shrink: bool  # whether --quantization int4 would help
 
     def fit(self) -> Fit:
         options, notes = self.options, list[str]()
         budget = self.device.budget(options.gpu_memory_utilization)
         wish = self._wish(notes)
-        scratch, page_sizes, work = self._measure(wish)
-        page = sum(page_sizes)
-        room = min((budget - self.weights - scratch) // page, LARGEST_TENSOR // max(page_sizes))
-        pages = min(room, wish.slots * wish.pages_per_slot)
+        needs = self._measure(wish)
+        # Slots that nobody asked for leave at least half of the room to the pages.
+        while (
+            not options.max_num_seqs and wish.slots > 1 and not needs.within(budget - self.weights)
+        ):
+            wish = replace(wish, slots=wish.slots // 2, snapshots=self._prefixes(wish.slots // 2))
+            needs = self._measure(wish)
+        if needs.largest > LARGEST_TENSOR and not self.device.is_cpu:
+            raise ModelError(
+                f"{wish.slots} slots need a buffer of {format_size(needs.largest)}, and Arc GPUs "
+                "take no tensor of 4 GiB.\nLower --max-num-seqs."
+            )
+        page, besides = sum(needs.page_sizes), needs.workspace + needs.state
+        room = (budget - self.weights - besides) // max(page, 1)
+        pages = min(
+            room, wish.slots * wish.pages_per_slot, LARGEST_TENSOR // max([1, *needs.page_sizes])
+        )
         context = min(wish.context, pages * wish.page_size)
         least = options.max_model_len or min(wish.context, _SHORTEST_CONTEXT)
         if context < least:
             cache = replace(wish, context=least).pages_per_slot * page
-            raise self._too_large(least, context, scratch + cache, budget)
+            raise self._too_large(least, context, besides + cache, budget)
         if context < wish.context:
             notes.append(
                 f"The context is {context:,} tokens, which is what fits. "
@@ -63,12 +90,17 @@ class Fitter:
         memory = Memory(
             weights=self.weights,
             kv_cache=pages * page,
-            workspace=scratch,
-            total=self.weights + pages * page + scratch,
+            state=needs.state,
+            workspace=needs.workspace,
+            total=self.weights + pages * page + besides,
             available=budget,
         )
         geometry = replace(wish, context=context, chunk=min(wish.chunk, context), pages=pages)
-        return Fit(geometry=geometry, memory=memory, decode_work=work, notes=notes)
+        return Fit(geometry=geometry, memory=memory, decode_work=needs.decode_work, notes=notes)
+
+    def _prefixes(self, slots: int) -> int:
+        """A conversation needs two, and a shared system message one."""
+        return 0 if self.options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
 
     def _wish(self, notes: list[str]) -> Geometry:
         options, limit = self.options, self.model.context
@@ -86,8 +118,11 @@ class Fitter:
         if chunk > _LARGEST_CHUNK:
             chunk = _LARGEST_CHUNK
             notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
+        slots = options.max_num_seqs or _MOST_SLOTS
         return Geometry(
-            slots=options.max_num_seqs or _MOST_SLOTS,
+            slots=slots,
+            drafts=self.drafts,
+            snapshots=self._prefixes(slots),
             context=context,
             chunk=chunk,
             page_size=options.block_size,
@@ -95,15 +130,24 @@ class Fitter:
             cache_kind=CACHE_KINDS[options.kv_cache_dtype],
         )
 
-    def _measure(self, geometry: Geometry) -> tuple[int, list[int], list[Launch | HostCall]]:
+    def _measure(self, geometry: Geometry) -> Needs:
         """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
         workspace = Workspace(torch.device("meta"), self.rounds)
         programs = Programs(self.model, geometry, workspace)
-        *_, decode_work = (trace(each, self.shape, workspace) for each in programs.extremes())
+        for program in programs.extremes():
+            trace(program, self.shape, workspace)
         page_sizes = programs.cache.page_bytes
-        fixed = programs.arena.nbytes - sum(page_sizes) * geometry.pages
-        mail = programs.inputs.nbytes + programs.outputs.nbytes
-        return workspace.nbytes + fixed + mail, page_sizes, decode_work
+        state = sum(ring.places.nbytes + ring.saved.nbytes for ring in programs.cache.all_rings)
+        tables = programs.arena.nbytes - sum(page_sizes) * geometry.pages - state
+        return Needs(
+            workspace=workspace.nbytes + tables + programs.inputs.nbytes + programs.outputs.nbytes,
+            state=state,
+            page_sizes=page_sizes,
+            largest=max(
+                each.nbytes for each in (*programs.arena.tensors, *workspace.buffers.values())
+            ),
+            decode_work=trace(partial(programs.decode, 1, programs.widest), self.shape, workspace),
+        )
 
     def _too_large(self, least: int, fitting: int, besides: int, budget: int) -> ModelError:
         options = self.options
@@ -118,7 +162,7 @@ class Fitter:
             fixes.append("a higher --gpu-memory-utilization")
         return ModelError(
             f"{options.model} needs {format_size(self.weights + besides)} at a context of "
-            f"{least:,} ({format_size(self.weights)} of it weights), and {self.device.id} has "
+            f"{least:,} ({format_size(self.weights)} of it weights), and {self.device.name} has "
             f"{format_size(budget)} for it.\nTry {', '.join(fixes)}{' or ' * bool(fixes)}"
             "a smaller model."
         )

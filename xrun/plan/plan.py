@@ -7,6 +7,7 @@ from typing import Any
 from xrun.errors import UsageError
 from xrun.models.cache import Geometry
 from xrun.plan.choices import CACHE_KINDS
+from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
 from xrun.sizes import format_size
 
@@ -19,6 +20,7 @@ class Memory:
 
     weights: int
     kv_cache: int
+    state: int  # recurrent, with its snapshots
     workspace: int
     total: int
     available: int
@@ -38,6 +40,8 @@ class Plan:
     quantizes_at_load: bool
     group_size: int
     rounds_activations: bool
+    speculation: Speculation | None
+    draft_head_copy: bool
     tensor_parallel_size: int
     vocab_size: int
     max_model_len: int
@@ -45,6 +49,7 @@ class Plan:
     max_num_batched_tokens: int
     block_size: int
     num_pages: int
+    cached_prefixes: int  # the most that are kept for reuse
     bytes_per_token: int
     memory: Memory
     weight_formats: Mapping[str, str]
@@ -52,9 +57,23 @@ class Plan:
     warnings: tuple[str, ...]
 
     @property
+    def drafts(self) -> int:
+        return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    @property
+    def uses_mtp(self) -> bool:
+        return self.speculation is not None and self.speculation.method == "mtp"
+
+    @property
     def policy(self) -> Policy:
         at_load = self.quantization if self.quantizes_at_load else None
-        return Policy(dtype=self.dtype, at_load=at_load, group_size=self.group_size)
+        return Policy(
+            dtype=self.dtype,
+            at_load=at_load,
+            group_size=self.group_size,
+            mtp=self.uses_mtp,
+            draft_copy=self.draft_head_copy,
+        )
 
     @property
     def geometry(self) -> Geometry:
@@ -62,6 +81,8 @@ class Plan:
             slots=self.max_num_seqs,
             context=self.max_model_len,
             chunk=self.max_num_batched_tokens,
+            drafts=self.drafts,
+            snapshots=self.cached_prefixes,
             page_size=self.block_size,
             pages=self.num_pages,
             cache_kind=CACHE_KINDS[self.kv_cache_dtype],
@@ -80,6 +101,8 @@ class Plan:
             facts.append(f"{self.quantization} weights")
         if self.kv_cache_dtype != self.dtype:
             facts.append(f"{self.kv_cache_dtype} cache")
+        if self.speculation:
+            facts.append(f"{self.drafts} {self.speculation.method} draft{'s' * (self.drafts > 1)}")
         facts.append(f"context {self.max_model_len:,}")
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")

@@ -1,5 +1,6 @@
 """Makes the plan, by building the real model on the meta device."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,30 +10,71 @@ from xrun.errors import ModelError
 from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.shape import shape_for
+from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import EngineOptions
 from xrun.plan.choices import normalize
-from xrun.plan.device import choose_device
+from xrun.plan.device import Device, choose_device, imagine_device
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
+from xrun.plan.speculation import Speculation, wished_speculation
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
 from xrun.quant.stored import FLOAT_DTYPES
 from xrun.sizes import format_size
 
 
-def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
-    options = _settle_dtypes(normalize(options), checkpoint)
-    device = choose_device(options.device)
-    policy = Policy(dtype=options.dtype, group_size=options.group_size or DEFAULT_GROUP)
-    model = build_model(loader := Loader(checkpoint, policy, torch.device("meta")))
+def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
+    """With `card`, the plan is for that card and not for this machine."""
+    options, notes = _settle_dtypes(normalize(options), checkpoint), list[str]()
+    device = imagine_device(card) if card else choose_device(options.device)
+    speculation = wished_speculation(options, notes)
+    wants_mtp = speculation is not None and speculation.method == "mtp"
+    policy = Policy(
+        dtype=options.dtype, group_size=options.group_size or DEFAULT_GROUP, mtp=wants_mtp
+    )
+    model, loader = _sketch(checkpoint, policy)
     check_wish(options.quantization, loader)
     method = stored_method(loader)
-    at_load = options.quantization if options.quantization in AT_LOAD and not method else None
-    if at_load:
-        policy = replace(policy, at_load=at_load)
-        model = build_model(loader := Loader(checkpoint, policy, torch.device("meta")))
+    if options.quantization in AT_LOAD and not method:
+        policy = replace(policy, at_load=options.quantization)
+    elif options.group_size:
+        notes.append("--group-size has an effect only on weights that are quantized at load.")
+    if wants_mtp and model.mtp is None:
+        if options.mtp or options.speculative_config is not None:
+            raise ModelError(
+                f"{checkpoint.name} has no MTP head.\nLeave the option out, or draft from the "
+                """text with --speculative-config '{"method": "ngram"}'."""
+            )
+        speculation = None
+
+    def plan_with(policy: Policy) -> Plan:
+        sketch = (model, loader) if policy == loader.policy else _sketch(checkpoint, policy)
+        return _plan(options, device, speculation, *sketch, notes)
+
+    # float32 is for exact results, and those include the drafts.
+    if model.mtp and options.dtype != "float32":
+        with suppress(ModelError):
+            return plan_with(replace(policy, draft_copy=True))
+        notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
+    return plan_with(policy)
+
+
+def _sketch(checkpoint: Checkpoint, policy: Policy) -> tuple[Decoder, Loader]:
+    loader = Loader(checkpoint, policy, torch.device("meta"))
+    return build_model(loader), loader
+
+
+def _plan(
+    options: EngineOptions,
+    device: Device,
+    speculation: Speculation | None,
+    model: Decoder,
+    loader: Loader,
+    notes: list[str],
+) -> Plan:
+    checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
     largest = max(tensor.nbytes for tensor in loader.arena.tensors)
     if largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
@@ -47,10 +89,9 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
         device=device,
         shape=shape_for(torch.device(device.id)),
         rounds=rounds,
-        can_shrink=not method and at_load != "int4",
+        drafts=speculation.num_speculative_tokens if speculation else 0,
+        can_shrink=not method and policy.at_load != "int4",
     ).fit()
-    if options.group_size and not at_load:
-        fit.notes.append("--group-size has an effect only on weights that are quantized at load.")
     return Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
@@ -60,10 +101,12 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
         enforce_eager=bool(options.enforce_eager) or options.backend == "torch",
         dtype=options.dtype,
         kv_cache_dtype=options.kv_cache_dtype,
-        quantization=at_load or method or "none",
-        quantizes_at_load=at_load is not None,
+        quantization=policy.at_load or method or "none",
+        quantizes_at_load=policy.at_load is not None,
         group_size=policy.group_size,
         rounds_activations=rounds,
+        speculation=speculation,
+        draft_head_copy=model.draft_lm_head is not model.lm_head,
         tensor_parallel_size=1,
         vocab_size=model.vocabulary,
         max_model_len=fit.geometry.context,
@@ -71,10 +114,11 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint) -> Plan:
         max_num_batched_tokens=fit.geometry.chunk,
         block_size=fit.geometry.page_size,
         num_pages=fit.geometry.pages,
+        cached_prefixes=fit.geometry.snapshots,
         bytes_per_token=sum(x.weight_bytes for x in fit.decode_work if isinstance(x, Launch)),
         memory=fit.memory,
         weight_formats={name: str(format) for name, format in loader.formats.items()},
-        notes=tuple(fit.notes),
+        notes=(*notes, *fit.notes),
         warnings=(),
     )
 

@@ -1,0 +1,35 @@
+"""A block is two norms, a mixer and a feed-forward."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from xrun.kernels.operand import Operand
+from xrun.models.cache import Stateful
+from xrun.models.config import Config
+from xrun.models.layers import RMSNorm
+from xrun.models.step import Step
+from xrun.quant.loader import Loader
+
+
+class Mixer(Stateful, Protocol):
+    def __call__(self, step: Step, x: Operand, angles: Tensor) -> Tensor: ...
+
+
+FeedForward = Callable[[Step, Operand], Tensor]
+Parts = tuple[Mixer, FeedForward]
+
+
+class Block:
+    def __init__(self, config: Config, loader: Loader, name: str, parts: Parts) -> None:
+        self.mixer, self.feed_forward = parts
+        self.input_layernorm = RMSNorm(config, loader, f"{name}.input_layernorm")
+        self.post_attention_layernorm = RMSNorm(config, loader, f"{name}.post_attention_layernorm")
+
+    def __call__(
+        self, step: Step, residual: Tensor, update: Tensor | None, angles: Tensor
+    ) -> Tensor:
+        """Returns an update that the next norm adds to the residual stream."""
+        update = self.mixer(step, self.input_layernorm(step, residual, update), angles)
+        return self.feed_forward(step, self.post_attention_layernorm(step, residual, update))

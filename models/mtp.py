@@ -1,0 +1,39 @@
+"""The multi-token prediction head, which drafts the token after next."""
+
+from torch import Tensor
+
+from xrun.kernels.operand import BLOCK, Operand
+from xrun.models.block import Block, Parts
+from xrun.models.config import Config
+from xrun.models.layers import Linear, RMSNorm
+from xrun.models.step import Step
+from xrun.quant.loader import Loader, Part
+
+LAYER = "mtp.layers.0"
+# Entry i depends on token i + 1, and is cached at that token's position. So a prefix's entries
+# depend on the prefix alone, and position 0 is empty.
+FIRST_POSITION = 1
+
+
+def has_head(loader: Loader) -> bool:
+    return loader.has("mtp.fc")
+
+
+class MtpHead:
+    def __init__(self, config: Config, loader: Loader, parts: Parts) -> None:
+        self.width = config.hidden
+        if self.width % BLOCK:
+            raise config.unsupported(f"an MTP head of width {self.width}")
+        self.pre_fc_norm_embedding = RMSNorm(config, loader, "mtp.pre_fc_norm_embedding")
+        self.pre_fc_norm_hidden = RMSNorm(config, loader, "mtp.pre_fc_norm_hidden")
+        self.fc = Linear(loader, Part("mtp.fc", self.width, 2 * self.width))
+        self.layer = Block(config, loader, LAYER, parts)
+        self.norm = RMSNorm(config, loader, "mtp.norm")
+
+    def __call__(self, step: Step, embedded: Tensor, hidden: Tensor, angles: Tensor) -> Operand:
+        """`hidden` is the model's output for each row, and `embedded` the token after it."""
+        joined = step.workspace.operand("inner", step.rows, 2 * self.width)
+        self.pre_fc_norm_embedding(step, embedded, None, joined.columns(0, self.width))
+        self.pre_fc_norm_hidden(step, hidden, None, joined.columns(self.width, self.width))
+        residual = self.fc(step, joined, "residual")
+        return self.norm(step, residual, self.layer(step, residual, None, angles))

@@ -1,0 +1,53 @@
+"""Qwen3.5 and Qwen3.8: Gated DeltaNet layers between gated attention layers, and an MTP head."""
+
+from collections.abc import Callable
+
+from xrun.models import mtp
+from xrun.models.attention import Attention
+from xrun.models.block import FeedForward, Parts
+from xrun.models.config import Config
+from xrun.models.decoder import Decoder
+from xrun.models.deltanet import DeltaNet
+from xrun.models.layers import MLP
+from xrun.models.rope import Rope
+from xrun.quant.loader import Loader
+
+
+def build(
+    config: Config, loader: Loader, feed_forward: Callable[[Config, Loader, str], FeedForward] = MLP
+) -> Decoder:
+    config.norm_offset = 1
+    bias = config.get("attention_bias", False)
+
+    def attention_parts(name: str, first_position: int = 0) -> Parts:
+        attention = Attention(
+            config,
+            loader,
+            f"{name}.self_attn",
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norm=True,
+            gated=True,
+            first_position=first_position,
+        )
+        return attention, feed_forward(config, loader, f"{name}.mlp")
+
+    def parts(number: int, name: str) -> Parts:
+        kind = config.get("layer_types")[number]
+        if kind == "full_attention":
+            return attention_parts(name)
+        if kind != "linear_attention":
+            raise config.unsupported(f"{kind!r} layers")
+        mixer = DeltaNet(config, loader, f"{name}.linear_attn")
+        return mixer, feed_forward(config, loader, f"{name}.mlp")
+
+    loader.ignore(r"(model\.)?visual\..*")
+    nested = "model.language_model"
+    return Decoder(
+        config,
+        loader,
+        parts,
+        name=nested if loader.has(f"{nested}.embed_tokens") else "model",
+        rope=Rope(config, loader, partial=True),
+        mtp_parts=lambda name: attention_parts(name, mtp.FIRST_POSITION),
+    )
