@@ -238,7 +238,11 @@ def quantize(stage: Stage, format: Format) -> ops.Quantize:
     # Two steps may fit about equally well, so compare how good the result is.
     error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
     stage.watch("the squared error", error, 1e-3, edge=0.1)
-    return ops.Quantize(source=source, stretches=stage.hold(torch.tensor([1, 0.9, 1.1])), out=out)
+    return ops.Quantize(
+        source=source,
+        stretches=stage.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
+        out=out,
+    )
 
 
 def case_like(op: Op) -> Case:

@@ -63,7 +63,7 @@ class Stage:
         return self.allocate(tuple(values.shape), values.dtype).copy_(values)
 
     def normal(self, *shape: int) -> Tensor:
-        return self.hold(torch.randn(shape, generator=self._generator))
+        return self.hold(torch.randn(shape, generator=self._generator, dtype=torch.float32))
 
     def padded(self, *shape: int) -> Tensor:
         """Random values, and zeros up to a whole block."""

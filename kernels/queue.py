@@ -1,5 +1,6 @@
 """A SYCL queue, xrun's own or torch's, and the kernels that are loaded for it."""
 
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import torch
 
 from xrun.cache import recall, store
+from xrun.errors import ModelError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
 from xrun.kernels.op import Launch
@@ -88,5 +90,12 @@ def open_queue(device: torch.device) -> Queue:
     launcher = Launcher(runtime)
     if device.type == "xpu":
         return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
-    own = launcher.cpu_queue()
+    try:
+        own = launcher.cpu_queue()
+    except LauncherError as error:
+        selector = "ONEAPI_DEVICE_SELECTOR"
+        fix = f"Unset {selector}" if selector in os.environ else "Reinstall intel-opencl-rt"
+        raise ModelError(
+            f"The SYCL runtime offers no CPU device.\n{fix}, or use --backend torch."
+        ) from error
     return Queue(runtime, launcher, device, lambda: own)

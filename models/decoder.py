@@ -35,6 +35,8 @@ class Decoder:
         table = Part(f"{name}.embed_tokens", config.vocabulary, config.hidden, role="embedding")
         # A head on disk is used whatever the config says.
         tied = config.tied and not loader.has("lm_head")
+        if config.tied and loader.has("lm_head") and not loader.has(table.name):
+            tied, table = True, replace(table, name="lm_head")
         head = replace(table, name=table.name if tied else "lm_head", role="head")
         self.lm_head = self.draft_lm_head = Linear(loader, head)
         (lookup,) = (self.lm_head if tied else Linear(loader, table)).matrices

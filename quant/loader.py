@@ -138,6 +138,7 @@ class Loader:
                 job.run(backend, advance)
         if saved and not restored:
             saved.save()
+        self._copying.clear()  # Its closures would keep the weights alive after the model.
 
     def _saved(self) -> SavedWeights:
         checkpoint, policy = self.tensors.checkpoint, self.policy
@@ -179,7 +180,7 @@ class Loader:
             self._quantized.append(([each.part for each in group], weight))
 
         def read_biases() -> Tensor:
-            joined = torch.zeros(panels, PANEL)
+            joined = torch.zeros(panels, PANEL, dtype=torch.float32)
             for name, place in biases:
                 joined[place] = self._read_padded(name).view(-1, PANEL)
             return joined

@@ -65,11 +65,11 @@ class Packing:
 
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend) -> None:
-    source = torch.empty(out.panels, out.width, PANEL, device=values.device)
+    source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=values.device)
     source.copy_(values.unflatten(0, (-1, PANEL)).mT)
     # `out` may be every other panel, and the kernel writes whole tensors.
     whole = out.map(lambda part: part.new_empty(part.shape))
-    stretches = torch.tensor(STRETCHES[out.format.kind], device=values.device)
+    stretches = source.new_tensor(STRETCHES[out.format.kind])
     op = Quantize(source=source, stretches=stretches, out=whole)
     backend.prepare([lambda run: run(op)])
     backend.run(op)

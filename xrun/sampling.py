@@ -1,6 +1,7 @@
 """How the next token is chosen."""
 
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from xrun.errors import UsageError
 
@@ -35,10 +36,11 @@ def check_number(
 ) -> None:
     """Refuse a setting outside its range. NaN fails every comparison, so it is refused too."""
     if (
-        isinstance(value, int | float)
+        isinstance(value, Real)
         and not isinstance(value, bool)
-        and (isinstance(value, int) or not whole)
-        and (low < value <= high if above else low <= value <= high)
+        and (isinstance(value, Integral) or not whole)
+        and not (value <= low if above else value < low)
+        and value <= high
     ):
         return
     kind = "a whole number" if whole else "a number"

@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import signal
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -119,3 +121,28 @@ def test_a_row_that_is_not_finite_fails_alone(folder, tmp_path, backend):
     assert tokens_of(updates[good]) == reference_tokens(folder, prompt(9), 5)
     for _ in range(2):  # Both slots serve again.
         assert answer(engine, prompt(9), 5) == reference_tokens(folder, prompt(9), 5)
+
+
+def test_dropping_the_engine_frees_its_weights_at_once(folder):
+    engine = start(folder, quantization="int8")
+    answer(engine, prompt(9), 3)
+    weight = weakref.ref(engine.runner.programs.model.lm_head.matrices[0].weight.codes)
+    gc.disable()
+    try:
+        del engine
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_the_callers_torch_settings_do_no_harm(tiny, monkeypatch):
+    monkeypatch.setenv("XRUN_CACHE_GIB", "0")
+    folder, options = tiny("qwen2"), {"quantization": "int8", "group_size": 32}
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            engine = Engine(plan_for(folder, **options), open_checkpoint(str(folder)))
+        found = answer(engine, prompt(9), 9)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found == answer(start(folder, **options), prompt(9), 9)

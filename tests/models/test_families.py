@@ -78,3 +78,12 @@ def test_saved_rotary_tables_are_ignored(tiny, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     tokens = prompt(9)
     assert_same_logits(logits(start(folder), tokens), reference_logits(tiny("llama"), tokens))
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "m")
+    tensors = load_file(tiny("llama") / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    tokens = prompt(9)
+    assert_same_logits(logits(start(folder), tokens), reference_logits(tiny("llama"), tokens))

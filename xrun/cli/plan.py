@@ -39,12 +39,12 @@ def plan(
 
 
 def _decisions(plan: "Plan") -> list[str]:
-    rounding = ", rounded to 8 bits in low-bit matmuls" if plan.rounds_activations else ""
+    rounding = "; integer matmuls round their input to 8 bits" if plan.rounds_activations else ""
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
         "Device": f"{plan.device} ({plan.device_name})",
         "Backend": f"{plan.backend}, {'eager' if plan.enforce_eager else 'recorded'} steps",
-        "Activations": f"{plan.dtype}{rounding}",
+        "Type": f"{plan.dtype}{rounding}",
         "Quantization": plan.quantization,
         "Context": f"{plan.max_model_len:,} tokens",
         "Slots": f"{plan.max_num_seqs}",

@@ -6,6 +6,7 @@ import secrets
 from collections import abc, deque
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
@@ -35,7 +36,8 @@ class Engine:
         backend: Backend | None = None,
     ) -> None:
         self.plan = plan
-        self.runner = Runner(plan, checkpoint, backend or open_backend(plan), progress)
+        with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
+            self.runner = Runner(plan, checkpoint, backend or open_backend(plan), progress)
         self._ids = itertools.count()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}

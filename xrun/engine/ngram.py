@@ -18,7 +18,7 @@ class NgramDrafter:
                     self._after[tuple(tokens[end - size : end])] = end
         self._indexed = len(tokens)
         for size in self._sizes:
-            if (end := self._after.get(tuple(tokens[-size:]))) is not None:
-                period = len(tokens) - end  # A match near the end repeats itself.
-                return [tokens[end + index % period] for index in range(count)]
+            if first := self._after.get(tuple(tokens[-size:])):
+                period = len(tokens) - first  # A match near the end repeats itself.
+                return [tokens[first + index % period] for index in range(count)]
         return []

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from xrun.errors import ModelError, UsageError
+from xrun.kernels.runtime import find_runtime
 from xrun.plan.cards import find_card
 
 # A container's limit and use, under cgroups version 2 and version 1.
@@ -38,6 +39,8 @@ def choose_device(wish: str) -> Device:
     match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}))?", wish)
     if not match:
         raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu or xpu:N.")
+    with suppress(ModelError):  # Counting GPUs may start the runtime, which lists devices once.
+        find_runtime().expose_cpu_device()
     count = 0 if wish == "cpu" else torch.xpu.device_count()
     if wish in ("cpu", "auto") and not count:
         return _cpu()

@@ -87,6 +87,11 @@ class Fitter:
                 f"The context is {context:,} tokens, which is what fits. "
                 f"The model allows {wish.context:,}."
             )
+        if wish.slots > 1 and pages < 2 * wish.pages_per_slot:
+            notes.append(
+                f"The slots share a cache of {pages * wish.page_size:,} tokens. "
+                "A request with no token limit takes a whole context of it."
+            )
         memory = Memory(
             weights=self.weights,
             kv_cache=pages * page,

@@ -9,6 +9,7 @@ from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError
 from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.runtime import find_runtime
 from xrun.kernels.shape import shape_for
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
@@ -29,6 +30,8 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     """With `card`, the plan is for that card and not for this machine."""
     options, notes = _settle_dtypes(normalize(options), checkpoint), list[str]()
     device = imagine_device(card) if card else choose_device(options.device)
+    if options.backend == "sycl" and not card:
+        find_runtime()  # It refuses one that is absent or too old.
     speculation = wished_speculation(options, notes)
     wants_mtp = speculation is not None and speculation.method == "mtp"
     policy = Policy(
