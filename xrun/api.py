@@ -95,7 +95,7 @@ class LLM:
     def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
         if not settings.raw:
             messages = to_messages(prompt, settings.system)
-            return self.tokenizer.encode_chat(messages, settings.chat_template_kwargs)
+            return self.tokenizer.encode_chat(messages, settings.template_variables)
         if not isinstance(prompt, str):
             raise UsageError("A raw prompt is a string. Messages need the chat template.")
         return self.tokenizer.encode(prompt)

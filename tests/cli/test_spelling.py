@@ -32,7 +32,13 @@ def parse(monkeypatch, capsys):
     ("line", "expected"),
     [
         ("", {}),
-        ("-tp=1 --tensor_parallel_size 1 --no-enable-prefix-caching --mtp 0", {}),
+        ("-tp=1 --tensor_parallel_size 1 --no-enable-expert-parallel", {}),
+        ("--no-enable-prefix-caching --mtp 0", {"enable_prefix_caching": False, "mtp": 0}),
+        (
+            """--enable_prefix_caching --speculative-config '{"method": "ngram"}'""",
+            {"enable_prefix_caching": True, "speculative_config": {"method": "ngram"}},
+        ),
+        ("--reasoning-parser qwen3 --no-think --reasoning_effort low", {}),
         ("--gpu-memory-util=0.5", {"gpu_memory_utilization": 0.5}),
         ("--max_num_batched_tokens 5048", {"max_num_batched_tokens": 5048}),
         ("--max-model-len 64K", {"max_model_len": 65536}),
@@ -80,6 +86,8 @@ def test_server_options_get_one_note_that_holds_no_values(parse):
         ("--override-generation-config {top_k:1}", "not JSON"),
         ("--default-chat-template-kwargs []", "JSON object"),
         ("-tp=4", "--tensor-parallel-size other than 1"),
+        ("--enable-expert-parallel", "has no --enable-expert-parallel"),
+        ("--raw --no-think", "drop --raw"),
         ("there friend", "Put a prompt in quotes"),
     ],
 )

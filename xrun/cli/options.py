@@ -114,6 +114,10 @@ _GENERATION = {
     ),
     "ignore_eos": _option(bool, "--ignore-eos", help="Go on past end-of-sequence tokens."),
     "raw": _option(bool, "--raw", help="Use no chat template, and read control tokens as such."),
+    "think": _option(bool | None, help="Reason before answering. Default: the chat template's."),
+    "reasoning_effort": _option(
+        str | None, metavar="LEVEL", help="How long to reason, as the chat template names it."
+    ),
     "chat_template_kwargs": _json(
         "--default-chat-template-kwargs", help="Variables for the chat template."
     ),

@@ -41,6 +41,7 @@ _IGNORED = (
             "--port",
             "--api-key",
             "--served-model-name",
+            "--reasoning-parser",  # Reasoning is always split, by the tokenizer's own tags.
             "--generation-config",
             "--override-generation-config",
             "--default-chat-template-kwargs",
@@ -50,14 +51,11 @@ _IGNORED = (
 _ABSENT = {
     "--tensor-parallel-size": Known("--tensor-parallel-size", takes_value=True, only=("1",)),
     "-tp": Known("--tensor-parallel-size", takes_value=True, only=("1",)),
-    "--mtp": Known("--mtp", takes_value=True, only=("0",)),
-    "--speculative-config": Known("--speculative-config", takes_value=True, only=()),
     "--step-timeout": Known("--step-timeout", takes_value=True, only=()),
-    **{
-        name: Known(name, takes_value=False, only=() if name.startswith("--enable") else ("",))
-        for feature in ("prefix-caching", "expert-parallel")
-        for name in (f"--enable-{feature}", f"--no-enable-{feature}")
-    },
+    "--enable-expert-parallel": Known("--enable-expert-parallel", takes_value=False, only=()),
+    "--no-enable-expert-parallel": Known(
+        "--no-enable-expert-parallel", takes_value=False, only=("",)
+    ),
 }
 # As in argparse, "-5" and "- a list item" are no options.
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)

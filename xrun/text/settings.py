@@ -29,6 +29,8 @@ class Settings:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     raw: bool = False
+    think: bool | None = None
+    reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None
@@ -47,16 +49,30 @@ class Settings:
             check_number("max_tokens", self.token_limit, 1, 2**31 - 1, whole=True)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise UsageError("--stop takes text of one character or more.")
-        if self.raw and (self.system is not None or self.chat_template_kwargs):
+        if not isinstance(self.think, bool | None):
+            raise UsageError(f"think is True, False or None, not {self.think!r}.")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise UsageError("chat_template_kwargs is a dict, such as {'preserve_thinking': True}.")
+        if self.raw and (self.system is not None or self.template_variables):
             raise UsageError(
-                "--raw uses no chat template, so it takes no --system or template arguments. "
-                "Write them into the prompt, or drop --raw."
+                "--raw uses no chat template, so it takes no --system, --think, --reasoning-effort "
+                "or template arguments.\nWrite them into the prompt, or drop --raw."
             )
         Sampling(**self._chosen())  # Refuses a bad value now, before any model is loaded.
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """`think` and `reasoning_effort` win over the same variables in the template arguments."""
+        variables = dict(self.chat_template_kwargs or {})
+        if self.think is not None:
+            variables["enable_thinking"] = self.think
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = str(self.reasoning_effort).lower()
+        return variables
 
     @property
     def token_limit(self) -> int | None:
