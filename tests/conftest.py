@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.tiny import write_tiny
+from tests.training import cached_trained
 
 # Compiled kernels outlive a test run, but stay out of the user's own cache.
 os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
@@ -28,6 +29,12 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """`.folder` is a nested hybrid with an MTP head, which knows the tokens of `.passage`."""
+    return cached_trained(Path(os.environ["XRUN_CACHE"]) / "test models")
 
 
 @pytest.fixture(scope="session")

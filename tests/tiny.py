@@ -25,7 +25,30 @@ COMMON = {
     "pad_token_id": None,
 }
 
-# To add a family, add its config here. `omit` names keys that its real config.json lacks.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,  # Real configs say so with or without a head on disk.
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+
+# To add a family, add its config here. `omit` names keys that its real config.json lacks, and
+# `nest` is the outer config of one that keeps these keys under `text_config`.
 FAMILIES = {
     "llama": {
         "model_type": "llama",
@@ -86,7 +109,26 @@ FAMILIES = {
         "tie_word_embeddings": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
+    "qwen3_5": HYBRID,
+    "qwen3_5_nested": HYBRID
+    | {
+        "nest": {
+            "model_type": "qwen3_5",
+            "tie_word_embeddings": False,
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 32,
+                "intermediate_size": 64,
+                "num_heads": 2,
+                "num_position_embeddings": 16,
+                "out_hidden_size": 128,
+                "patch_size": 4,
+            },
+        }
+    },
 }
+
+NORMS_FROM_ZERO = {"Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"}  # They multiply by 1 + w.
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -112,13 +154,16 @@ def write_tiny(
     folder, family, *, dtype=torch.float32, seed=0, max_shard_size=None, **config_overrides
 ):
     """Write a whole checkpoint, tokenizer included, and return its folder."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     folder = Path(folder)
     settings = copy.deepcopy(COMMON | FAMILIES[family] | config_overrides)
     omitted = [key for key in settings.pop("omit", []) if key not in config_overrides]
+    kind = AutoModelForCausalLM
+    if outer := settings.pop("nest", None):
+        kind, settings = AutoModelForImageTextToText, outer | {"text_config": settings}
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+        model = kind.from_config(AutoConfig.for_model(**settings))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size or "1GB")
     write_tokenizer(folder)
@@ -133,6 +178,10 @@ def randomise(model, seed):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             parameter.copy_(0.5 * noise)
+        elif name.endswith("A_log"):  # Some heads forget at once, and some hold a whole prompt.
+            parameter.copy_(torch.linspace(-5, 1, len(noise)) + 0.3 * noise)
+        elif type(model.get_submodule(name.rpartition(".")[0])).__name__ in NORMS_FROM_ZERO:
+            parameter.copy_(0.3 * noise)
         elif parameter.ndim == 1:
             parameter.copy_(1 + 0.3 * noise)
         else:
