@@ -103,3 +103,24 @@ def test_a_real_model_answers_as_in_transformers(smol):
     reference = expected(smol, "What is the capital of France?", count)
     assert (completion.token_ids, completion.text) == reference
     assert "Paris" in completion.text
+
+
+def test_an_unknown_keyword_is_refused_with_the_nearest(tiny):
+    with pytest.raises(xrun.UsageError, match="nearest is max_model_len"):
+        xrun.load(tiny("llama"), max_model_length=64)
+    with pytest.raises(xrun.UsageError, match="Pass it to generate"):
+        xrun.make_plan(tiny("llama"), temperature=0)
+    llm = xrun.load(tiny("llama"), backend="torch")
+    with pytest.raises(xrun.UsageError, match="nearest is max_tokens"):
+        llm.generate("Hi", max_new_tokens=4)
+    with pytest.raises(xrun.UsageError, match="Pass it to load"):
+        llm.generate_many(["Hi"], mtp=2)
+
+
+def test_unloading_fails_open_answers_and_the_next_request_loads_again(tiny):
+    llm = xrun.load(tiny("llama"), backend="torch")
+    before = llm.generate("Hi", max_tokens=4).token_ids
+    stream = llm.stream("Hi")
+    llm.unload_weights()
+    assert "unloaded" in stream.wait().error
+    assert llm.generate("Hi", max_tokens=4).token_ids == before

@@ -8,6 +8,7 @@ from xrun.errors import IncompleteError, ModelError, RunError, UsageError, XrunE
 if TYPE_CHECKING:
     from xrun.api import LLM, load, make_plan
     from xrun.text.completion import Completion
+    from xrun.text.reasoning import Piece
     from xrun.text.stream import Stream
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Completion",
     "IncompleteError",
     "ModelError",
+    "Piece",
     "RunError",
     "Stream",
     "UsageError",
@@ -29,6 +31,7 @@ _LAZY = {
     "load": "xrun.api",
     "make_plan": "xrun.api",
     "Completion": "xrun.text.completion",
+    "Piece": "xrun.text.reasoning",
     "Stream": "xrun.text.stream",
 }
 

@@ -1,10 +1,15 @@
 """The Python API: `load` a model, then `generate` or `stream`."""
 
+import gc
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import fields
+from difflib import get_close_matches
 from time import perf_counter
 from typing import Any
+
+import torch
 
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
@@ -16,6 +21,7 @@ from xrun.plan import make_plan as plan_checkpoint
 from xrun.progress import Progress, silent
 from xrun.text.completion import Answer, Completion
 from xrun.text.messages import Prompt, to_messages
+from xrun.text.reasoning import Splitter, find_tags
 from xrun.text.settings import Settings
 from xrun.text.stream import Dispatcher, Stream
 from xrun.text.tokenizer import Tokenizer
@@ -30,10 +36,12 @@ def load(model: Model = None, *, progress: Progress = silent, **options: Any) ->
     return llm
 
 
-def make_plan(model: Model = None, *, progress: Progress = silent, **options: Any) -> Plan:
-    """Return the plan that `load` would follow, without reading or downloading any weights."""
+def make_plan(
+    model: Model = None, *, card: str | None = None, progress: Progress = silent, **options: Any
+) -> Plan:
+    """Return the plan that `load` would follow here, or on a `card`. No weights are read."""
     wishes = _engine_options(model, options)
-    return plan_checkpoint(wishes, open_checkpoint(wishes.model, wishes.revision, progress))
+    return plan_checkpoint(wishes, open_checkpoint(wishes.model, wishes.revision, progress), card)
 
 
 class LLM:
@@ -57,6 +65,15 @@ class LLM:
     def load_weights(self) -> None:
         self._loaded()
 
+    def unload_weights(self) -> None:
+        """Free the device's memory. Open answers fail, and the next request loads again."""
+        if self._dispatcher is not None:
+            self._dispatcher.fail_all("The model was unloaded during this answer. Ask again.")
+            self._dispatcher = None
+            gc.collect()
+            if self.plan.device != "cpu":
+                torch.xpu.empty_cache()
+
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """Answer a string, or a list of messages."""
         with self.stream(prompt, **settings) as stream:
@@ -67,14 +84,14 @@ class LLM:
 
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
         """Answer piece by piece. The stream's `completion` is set when it ends."""
-        chosen = Settings(**settings)
-        return self._start(self._request(prompt, chosen), chosen.stop_strings)
+        chosen = _settings(settings)
+        return self._start(self._request(prompt, chosen), chosen)
 
     def generate_many(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
         """Answer prompts side by side, in order. One that fails has `error` set; the rest go on."""
         if isinstance(prompts, str):
             raise UsageError("generate_many takes a list of prompts. Use generate for one.")
-        chosen = Settings(**settings)
+        chosen = _settings(settings)
         requests = []
         for number, prompt in enumerate(prompts, 1):
             try:
@@ -82,15 +99,12 @@ class LLM:
             except UsageError as error:
                 raise UsageError(f"Prompt {number}: {error}") from error
         with ExitStack() as stack:
-            streams = [
-                stack.enter_context(self._start(request, chosen.stop_strings))
-                for request in requests
-            ]
+            streams = [stack.enter_context(self._start(request, chosen)) for request in requests]
             return [stream.wait() for stream in streams]
 
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would read for this prompt."""
-        return self._encode(prompt, Settings(**settings))
+        return self._encode(prompt, _settings(settings))
 
     def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
         if not settings.raw:
@@ -105,16 +119,26 @@ class LLM:
         # The engine refuses this too, but only once the weights are downloaded and loaded.
         if len(tokens) >= self.plan.max_model_len:
             raise self.plan.too_long(len(tokens))
+        boundary = None
+        if not settings.raw:
+            messages = to_messages(prompt, settings.system)
+            boundary = self.tokenizer.boundary(tokens, messages, settings.template_variables)
         return Request(
             prompt=tuple(tokens),
+            boundary=boundary,
             sampling=settings.sampling(self.checkpoint.generation_config),
             max_tokens=settings.token_limit,
             stop_ids=frozenset() if settings.ignore_eos else self.stop_ids,
         )
 
-    def _start(self, request: Request, stops: Sequence[str]) -> Stream:
+    def _start(self, request: Request, settings: Settings) -> Stream:
         dispatcher = self._loaded()
-        answer = Answer(self.tokenizer, len(request.prompt), stops)
+        tags = None  # A raw prompt has no turns, and its continuation is given as it comes.
+        if request.boundary is not None:
+            tags = find_tags(self.tokenizer, request.prompt, request.boundary)
+        splitter = Splitter(self.tokenizer, settings.stop_strings, tags)
+        method = self.plan.speculation.method if self.plan.speculation else None
+        answer = Answer(splitter, len(request.prompt), method, self.plan.drafts)
         return Stream(dispatcher, dispatcher.add(request, answer), answer)
 
     def _loaded(self) -> Dispatcher:
@@ -128,4 +152,20 @@ class LLM:
 def _engine_options(model: Model, options: dict[str, Any]) -> EngineOptions:
     if model is None:
         model = os.environ.get("XRUN_MODEL") or DEFAULT_MODEL
+    _check_keywords(options, EngineOptions, Settings, "generate or stream")
     return EngineOptions(model=os.fspath(model), **options)
+
+
+def _settings(settings: dict[str, Any]) -> Settings:
+    _check_keywords(settings, Settings, EngineOptions, "load")
+    return Settings(**settings)
+
+
+def _check_keywords(given: Iterable[str], kind: Any, other_kind: Any, other_call: str) -> None:
+    known = [field.name for field in fields(kind)]
+    for name in given:
+        if name in (field.name for field in fields(other_kind)):
+            raise UsageError(f"{name} has no place in this call. Pass it to {other_call}.")
+        if name not in known:
+            (nearest,) = get_close_matches(name, known, n=1, cutoff=0)
+            raise UsageError(f"There is no keyword {name}. The nearest is {nearest}.")

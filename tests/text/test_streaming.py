@@ -7,6 +7,7 @@ from tests.tiny import VOCAB_SIZE
 from xrun.engine.request import Update
 from xrun.text.completion import Answer
 from xrun.text.detokenizer import Detokenizer, StopStrings
+from xrun.text.reasoning import Splitter
 
 
 def pieces_of(tokenizer, tokens):
@@ -19,14 +20,14 @@ def plain(tokenizer, text):
 
 
 def answer_to(tokenizer, tokens, finish, stops=(), width=1):
-    answer = Answer(tokenizer, 3, stops)
+    answer = Answer(Splitter(tokenizer, stops, None), 3)
     for start in range(0, len(tokens), width):
         last = start + width >= len(tokens)
         run = tuple(tokens[start : start + width])
         answer.take(Update(request_id=0, tokens=run, finish=finish if last else None), 0.1)
         if answer.completion:
             break
-    assert "".join(answer.unread) == answer.completion.text
+    assert "".join(piece.text for piece in answer.unread) == answer.completion.text
     return answer.completion
 
 

@@ -8,6 +8,7 @@ from xrun.errors import IncompleteError
 
 if TYPE_CHECKING:
     from xrun.api import LLM
+    from xrun.text.acceptance import Speculation
     from xrun.text.completion import Completion
     from xrun.text.stream import Stream
 
@@ -16,15 +17,21 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, as_json: bool
     """Print all that the model gives, and only then raise if the answer is not whole."""
     with stream:
         try:
-            for piece in stream:
-                if not as_json:
-                    terminal.write(piece)
+            for text, is_reasoning in stream.pieces():
+                if is_reasoning:
+                    terminal.aside(text)
+                elif not as_json:
+                    terminal.end_aside()
+                    terminal.write(text)
         finally:
+            terminal.end_aside()
             terminal.end_line()
             if as_json and stream.completion:
                 terminal.write_json(_to_json(llm, stream.completion))
         completion = stream.wait()
     terminal.note(_statistics(completion))
+    if completion.unanswered:
+        raise _unanswered(completion, llm.plan.max_model_len)
     if completion.context_exhausted:
         raise IncompleteError(
             f"The answer was cut short where the context of {llm.plan.max_model_len} tokens ends.\n"
@@ -32,29 +39,53 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, as_json: bool
         )
 
 
+def _unanswered(completion: "Completion", context: int) -> IncompleteError:
+    if completion.context_exhausted:
+        cause, fix = f"The context of {context} tokens ended", "Raise --max-model-len"
+    elif completion.finish_reason == "length":
+        cause, fix = "--max-tokens was reached", "Raise --max-tokens"
+    else:
+        cause, fix = "The output ended", "Ask again"
+    return IncompleteError(
+        f"{cause} while the model was thinking, so there is no answer.\n"
+        f"{fix}, lower --reasoning-effort, or use --no-think."
+    )
+
+
 def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
     timings = {"load_s": llm.load_s, **asdict(completion.timings)}
     return {
         "text": completion.text,
-        "reasoning": None,
+        "reasoning": completion.reasoning,
         "tool_calls": [],
         "finish_reason": completion.finish_reason,
         "token_ids": completion.token_ids,
         "usage": asdict(completion.usage),
         "timings": {name: round(value, 4) for name, value in timings.items()},
-        "speculation": None,
+        "speculation": asdict(completion.speculation) if completion.speculation else None,
         "plan": llm.plan.brief(),
     }
 
 
 def _statistics(completion: "Completion") -> str:
     usage, timings = completion.usage, completion.timings
+    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
     line = (
-        f"{usage.prompt_tokens} tokens in at {timings.prefill_tokens_per_s:.1f} tok/s, "
+        f"{usage.prompt_tokens} tokens in{cached} at {timings.prefill_tokens_per_s:.1f} tok/s, "
         f"{usage.completion_tokens} out"
     )
     if timings.decode_tokens_per_s:
         line += f" at {timings.decode_tokens_per_s:.1f} tok/s"
     if completion.finish_reason == "length" and not completion.context_exhausted:
         line += ", stopped by --max-tokens"
-    return line
+    return f"{line}; {_drafts(completion.speculation)}" if completion.speculation else line
+
+
+def _drafts(speculation: "Speculation") -> str:
+    if not speculation.drafted:
+        return f"no {speculation.method} drafts"
+    shares = " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position)
+    return (
+        f"{speculation.accepted} of {speculation.drafted} {speculation.method} drafts accepted "
+        f"(by position {shares}), {speculation.tokens_per_step:.2f} tokens a step"
+    )

@@ -1,13 +1,13 @@
 """`xrun chat`: one answer for a prompt or a pipe, otherwise a conversation."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from xrun.cli.answer import print_answer
 from xrun.cli.conversation import Conversation
-from xrun.cli.loading import load_llm, open_llm
+from xrun.cli.loading import open_llm
 from xrun.cli.options import (
     parse_text,
     with_engine_options,
@@ -19,6 +19,9 @@ from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.text.settings import Settings
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
 
 
 @with_terminal
@@ -44,12 +47,23 @@ def chat(
             raise UsageError(
                 "A conversation needs the chat template. Give --raw a prompt or a pipe."
             )
-        Conversation(load_llm(options, terminal), settings, terminal, as_json).run()
+        Conversation(_open(options, settings, terminal), settings, terminal, as_json).run()
         return
     piped = "" if no_stdin else read_pipe(terminal)
     text = _join(piped, parse_text(prompt or ""), settings.raw)
-    llm = open_llm(options, terminal)
+    llm = _open(options, settings, terminal)
     print_answer(llm, llm.stream(text, **vars(settings)), terminal, as_json)
+
+
+def _open(options: EngineOptions, settings: Settings, terminal: Terminal) -> "LLM":
+    llm = open_llm(options, terminal)
+    for option, variable, value in (
+        ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
+        ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
+    ):
+        if value is not None and not llm.tokenizer.template_reads(variable):
+            terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
+    return llm
 
 
 def _join(piped: str, prompt: str, raw: bool) -> str:

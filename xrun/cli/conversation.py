@@ -29,6 +29,7 @@ class Conversation:
     def run(self) -> None:
         # A template that refuses these settings would refuse every turn, so find out now.
         self.llm.encode("Hello", **vars(self.settings))
+        self.llm.load_weights()
         _prepare_input()
         self.terminal.note("Ctrl-C stops an answer. Ctrl-D leaves.")
         while True:
@@ -58,8 +59,12 @@ class Conversation:
         try:
             print_answer(self.llm, stream, self.terminal, self.as_json)
         finally:
-            if stream.text or (stream.completion and not stream.completion.error):
-                self.messages = [*messages, {"role": "assistant", "content": stream.text}]
+            if (
+                stream.text
+                or stream.reasoning
+                or (stream.completion and not stream.completion.error)
+            ):
+                self.messages = [*messages, stream.message]
         self.terminal.show("\n")
 
     def _fit(self, messages: list[Message]) -> list[Message]:

@@ -20,12 +20,6 @@ def open_llm(options: EngineOptions, terminal: Terminal) -> "LLM":
     return llm
 
 
-def load_llm(options: EngineOptions, terminal: Terminal) -> "LLM":
-    llm = open_llm(options, terminal)
-    llm.load_weights()
-    return llm
-
-
 def report_adjustments(plan: "Plan", terminal: Terminal) -> None:
     for note in plan.notes:
         terminal.note(note)

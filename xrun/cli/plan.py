@@ -24,12 +24,15 @@ _LABEL_WIDTH = 18
 def plan(
     options: EngineOptions,
     terminal: Terminal,
+    card: Annotated[
+        str | None, Option(help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,
 ) -> None:
     """Show the plan and its memory sums, without reading weights."""
     from xrun.api import make_plan
 
-    resolved = make_plan(progress=terminal.progress, **vars(options))
+    resolved = make_plan(card=card, progress=terminal.progress, **vars(options))
     if as_json:
         terminal.write_json(resolved.to_json())
     else:
@@ -50,9 +53,25 @@ def _decisions(plan: "Plan") -> list[str]:
         "Slots": f"{plan.max_num_seqs}",
         "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
+        "Drafts": _drafts(plan),
+        "Prefix reuse": _reuse(plan),
         "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
     }
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
+
+
+def _drafts(plan: "Plan") -> str:
+    if plan.speculation is None:
+        return "none"
+    copy = ", reading a 4-bit copy of the output head" if plan.draft_head_copy else ""
+    return f"{plan.speculation.method}, up to {plan.drafts} a step{copy}"
+
+
+def _reuse(plan: "Plan") -> str:
+    if not plan.cached_prefixes:
+        return "off"
+    snapshots = ", each with a snapshot of the recurrent state" if plan.memory.state else ""
+    return f"up to {plan.cached_prefixes} prefixes{snapshots}"
 
 
 def _weights(formats: Mapping[str, str]) -> list[str]:
@@ -75,6 +94,7 @@ def _memory(plan: "Plan") -> list[str]:
     rows = {
         "weights": memory.weights,
         "KV cache": memory.kv_cache,
+        **({"recurrent state": memory.state} if memory.state else {}),
         "workspace": memory.workspace,
         "total": memory.total,
         "available": memory.available,

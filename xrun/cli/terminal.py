@@ -30,7 +30,7 @@ class Terminal:
         # Python sets a stream to None when the shell closed it.
         self.stdout: TextIO | None = sys.stdout
         self.stderr: TextIO | None = sys.stderr
-        self._mid_line = False
+        self._mid_line = self._mid_aside = False
 
     def write(self, text: str) -> None:
         """Send text to standard output at once, as UTF-8 whatever the locale."""
@@ -66,6 +66,18 @@ class Terminal:
         """Say something that --quiet hides."""
         if not self.quiet:
             self._tell(message, style="2")
+
+    def aside(self, text: str) -> None:
+        """Stream a piece of text that is no part of the answer. --quiet hides it."""
+        if text and not self.quiet:
+            self._mid_aside = True
+            self.show(self._styled(text, style="2"))
+
+    def end_aside(self) -> None:
+        """Finish the aside's last line. On a terminal a blank one parts it from what follows."""
+        if self._mid_aside:
+            self._mid_aside = False
+            self.show("\n\n" if self._stderr_is_terminal() else "\n")
 
     def warn(self, message: str) -> None:
         """Report a problem that the run survives."""
@@ -107,11 +119,12 @@ class Terminal:
             yield bar.update
 
     def _tell(self, message: str, style: str) -> None:
-        message = _defuse(message)  # Messages quote file names and chat templates.
+        self.show(self._styled(message, style) + "\n")
+
+    def _styled(self, text: str, style: str) -> str:
+        text = _defuse(text)  # It may quote file names, chat templates or the model.
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        if self._stderr_is_terminal() and not plain:
-            message = f"\x1b[{style}m{message}\x1b[0m"
-        self.show(message + "\n")
+        return f"\x1b[{style}m{text}\x1b[0m" if self._stderr_is_terminal() and not plain else text
 
     def _stderr_is_terminal(self) -> bool:
         return self.stderr is not None and self.stderr.isatty()

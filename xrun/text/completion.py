@@ -1,14 +1,14 @@
 """A finished answer, and the assembly of one from the engine's updates."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal
 
 from xrun.engine.request import Finish, Update
-from xrun.text.detokenizer import Detokenizer, StopStrings
-from xrun.text.tokenizer import Tokenizer
+from xrun.text.acceptance import Acceptance, Speculation
+from xrun.text.messages import Message, assistant_message
+from xrun.text.reasoning import Piece, Splitter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,26 +28,37 @@ class Timings:
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
-    token_ids: list[int]  # The token that ended the answer is included.
+    reasoning: str | None  # None if the model did not reason.
+    token_ids: list[int]  # Those of the reasoning, and the one that ended the answer, included.
     finish_reason: Literal["stop", "length", "error"]
     context_exhausted: bool  # "length" was the end of the context, and not max_tokens.
+    unanswered: bool  # It ended while the model reasoned, or right afterwards.
     error: str | None
     usage: Usage
     timings: Timings
+    speculation: Speculation | None
+
+    @property
+    def message(self) -> Message:
+        """The answer as the next message of its conversation."""
+        return assistant_message(self.text, self.reasoning)
 
     def __str__(self) -> str:
         return self.text
 
 
 class Answer:
-    """One request in progress. `unread` gathers its text, and `completion` is set at its end."""
+    """One request in progress. `unread` gathers its pieces, and `completion` is set at its end."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_tokens: int, stops: Sequence[str]) -> None:
-        self.unread: deque[str] = deque()
+    def __init__(
+        self, splitter: Splitter, prompt_tokens: int, method: str | None = None, drafts: int = 0
+    ) -> None:
+        self.unread: deque[Piece] = deque()
         self.completion: Completion | None = None
-        self._detokenizer = Detokenizer(tokenizer)
-        self._stops = StopStrings(stops)
-        self._pieces: list[str] = []
+        self._splitter = splitter
+        self._method, self._drafts = method, drafts
+        self._acceptance = Acceptance()
+        self._pieces: list[Piece] = []
         self._tokens: list[int] = []
         self._prompt_tokens = prompt_tokens
         self._cached = self._prefilled = 0
@@ -56,22 +67,29 @@ class Answer:
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(piece.text for piece in self._pieces if not piece.is_reasoning)
+
+    @property
+    def reasoning(self) -> str | None:
+        if not self._splitter.reasoned:
+            return None
+        return "".join(piece.text for piece in self._pieces if piece.is_reasoning)
 
     def take(self, update: Update, step_s: float) -> None:
         self._count(update, step_s)
+        before = len(self._tokens)
         for number, token in enumerate(update.tokens, 1):
             self._tokens.append(token)
             # A stop token is no part of the text, even where the tokenizer would print it.
             if not (update.finish == "stop" and number == len(update.tokens)):
-                self._emit(self._stops.push(self._detokenizer.push(token)))
-            if self._stops.found:
-                self._finish("stop", None)
-                return
-        if update.finish is not None:
-            self._emit(self._stops.push(self._detokenizer.flush()))
-            self._emit(self._stops.flush())
-            self._finish("stop" if self._stops.found else update.finish, update.error)
+                self._emit(self._splitter.push(token))
+            if self._splitter.stopped:
+                break
+        self._acceptance.count(update, len(self._tokens) - before)
+        if update.finish is not None and not self._splitter.stopped:
+            self._emit(self._splitter.flush())
+        if finish := "stop" if self._splitter.stopped else update.finish:
+            self._finish(finish, update.error)
 
     def _count(self, update: Update, step_s: float) -> None:
         self._cached += update.cached
@@ -83,14 +101,17 @@ class Answer:
             if not self._tokens:
                 self._first_token = self._last_token
 
-    def _emit(self, text: str) -> None:
-        if text:
-            self._pieces.append(text)
-            self.unread.append(text)
+    def _emit(self, pieces: list[Piece]) -> None:
+        self._pieces += pieces
+        self.unread += pieces
 
     def _finish(self, finish: Finish, error: str | None) -> None:
+        text, splitter, method = self.text, self._splitter, self._method
         self.completion = Completion(
-            text=self.text,
+            text=text,
+            reasoning=self.reasoning,
+            unanswered=splitter.reasoned and not (text.strip() or splitter.stopped),
+            speculation=self._acceptance.summary(method, self._drafts) if method else None,
             token_ids=self._tokens,
             finish_reason="length" if finish == "context" else finish,
             context_exhausted=finish == "context",

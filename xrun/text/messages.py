@@ -24,6 +24,12 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
     return [{"role": "system", "content": system}, *turns]
 
 
+def assistant_message(text: str, reasoning: str | None) -> Message:
+    """Templates take past reasoning from `reasoning_content`, and decide whether to keep it."""
+    message = {"role": "assistant", "content": text}
+    return message if reasoning is None else message | {"reasoning_content": reasoning}
+
+
 def _checked(message: object, number: int) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"Message {number} has no role. Write it like {_EXAMPLE}.")

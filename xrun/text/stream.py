@@ -1,11 +1,14 @@
 """Answers that arrive piece by piece, from an engine that several of them share."""
 
+from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Self
 
 from xrun.engine.request import Request, Update
 from xrun.errors import RunError
 from xrun.text.completion import Answer, Completion
+from xrun.text.messages import Message, assistant_message
+from xrun.text.reasoning import Piece
 
 if TYPE_CHECKING:
     from xrun.engine.loop import Engine
@@ -67,6 +70,16 @@ class Stream:
         return self._answer.text
 
     @property
+    def reasoning(self) -> str | None:
+        """The reasoning so far, or None if there is none."""
+        return self._answer.reasoning
+
+    @property
+    def message(self) -> Message:
+        """The answer so far, as the next message of its conversation."""
+        return assistant_message(self.text, self.reasoning)
+
+    @property
     def completion(self) -> Completion | None:
         """The whole answer, once it has ended. It stays None for a stream closed before then."""
         return self._answer.completion
@@ -75,13 +88,17 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        while not (self._answer.unread or self.completion or self._closed):
-            self._step()
-        if self._answer.unread:
-            return self._answer.unread.popleft()
+        return next(piece.text for piece in self.pieces() if not piece.is_reasoning)
+
+    def pieces(self) -> Iterator[Piece]:
+        """The reasoning as well as the answer. Iterating the stream itself gives the answer."""
+        while self._answer.unread or not (self.completion or self._closed):
+            if self._answer.unread:
+                yield self._answer.unread.popleft()
+            else:
+                self._step()
         if self.completion and self.completion.error:
             raise RunError(self.completion.error)
-        raise StopIteration
 
     def wait(self) -> Completion:
         """Run to the end. A fault in this answer is reported in its `error`, and not raised."""

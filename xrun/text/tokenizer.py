@@ -40,14 +40,34 @@ class Tokenizer:
         return tokens
 
     def encode_chat(
-        self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        opening: bool = True,
     ) -> list[int]:
-        """Encode messages and the opening of the answer. Text in a message stays text."""
+        """Encode messages and the `opening` of the answer. Text in a message stays text."""
         escaped = [self._escaper.escape(message) for message in messages]
-        text = self._render(escaped, template_kwargs or {})
+        text = self._render(escaped, template_kwargs or {}, opening)
         _check_unicode(text)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
+
+    def boundary(
+        self, prompt: Sequence[int], messages: Sequence[Message], template_kwargs: Mapping[str, Any]
+    ) -> int:
+        """How many tokens of the encoded `messages` stand before the assistant's turn."""
+        history = self.encode_chat(messages, template_kwargs, opening=False)
+        # A token can span the join, and a template can end a closed conversation in its own way.
+        pairs = enumerate(zip(history, prompt, strict=False))
+        return next((at for at, (a, b) in pairs if a != b), min(len(history), len(prompt)))
+
+    def template_reads(self, variable: str) -> bool:
+        return variable in str(self.transformers.chat_template)
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._backend.token_to_id(spelling)
+        return token
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Decode without control tokens, or ids from the padding beyond the vocabulary."""
@@ -68,7 +88,9 @@ class Tokenizer:
             found += value if isinstance(value, list) else [value]
         return frozenset(token for token in found if isinstance(token, int) and token >= 0)
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
+    ) -> str:
         from jinja2 import TemplateSyntaxError
 
         if not self.transformers.chat_template:
@@ -80,7 +102,7 @@ class Tokenizer:
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
         try:
             text: str = self.transformers.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **variables
+                messages, tokenize=False, add_generation_prompt=opening, **variables
             )
         except TemplateSyntaxError as error:
             raise ModelError(
@@ -88,9 +110,11 @@ class Tokenizer:
                 f"{error.message}\nFetch the model again, or use --raw."
             ) from error
         except Exception as error:  # A template is a program, and can raise anything.
+            fix = "Change the messages, --system or --default-chat-template-kwargs."
+            if "reasoning_effort" in variables and "effort" in str(error).lower():
+                fix = "Give --reasoning-effort a level that the template knows, or leave it out."
             raise UsageError(
-                f"The chat template of {self.name} refused the request: {_summary(error)}\n"
-                "Change the messages, --system or --default-chat-template-kwargs."
+                f"The chat template of {self.name} refused the request: {_summary(error)}\n{fix}"
             ) from error
         return text
 

@@ -1,0 +1,61 @@
+"""How well drafts did, added up from the engine's updates."""
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from xrun.engine.request import Update
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    method: str
+    drafted: int
+    accepted: int
+    # For each position, the share of the steps with drafts that accepted a draft there.
+    acceptance_by_position: list[float]
+    tokens_per_step: float  # Over all decode steps, also those that had no draft to check.
+
+
+@dataclass
+class Acceptance:
+    """A step counts once for each request in it."""
+
+    steps: int = 0
+    tokens: int = 0
+    drafting_steps: int = 0
+    drafted: int = 0
+    accepted_at: list[int] = field(default_factory=list)
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.accepted_at)
+
+    def count(self, update: Update, kept: int) -> None:
+        """`kept` is how many of the update's tokens were used, since a stop string can cut them."""
+        if update.prefilled or not kept:
+            return
+        self.steps += 1
+        self.tokens += kept
+        self.drafting_steps += bool(update.drafted)
+        self.drafted += update.drafted
+        self._add_accepted([1] * min(update.accepted, kept))
+
+    def merge(self, other: "Acceptance") -> None:
+        self.steps += other.steps
+        self.tokens += other.tokens
+        self.drafting_steps += other.drafting_steps
+        self.drafted += other.drafted
+        self._add_accepted(other.accepted_at)
+
+    def summary(self, method: str, positions: int) -> Speculation:
+        counts = self.accepted_at + [0] * (positions - len(self.accepted_at))
+        return Speculation(
+            method=method,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            acceptance_by_position=[count / max(self.drafting_steps, 1) for count in counts],
+            tokens_per_step=self.tokens / self.steps if self.steps else 1.0,
+        )
+
+    def _add_accepted(self, counts: list[int]) -> None:
+        self.accepted_at = list(map(sum, zip_longest(self.accepted_at, counts, fillvalue=0)))
