@@ -1,11 +1,13 @@
 """`xrun bench` from its arguments to its output, on a tiny model."""
 
 import json
+import weakref
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.tiny import CORPUS
 from xrun.bench.source import BUILT_IN
 from xrun.cli.main import main
 from xrun.engine.loop import Engine
@@ -70,6 +72,38 @@ def test_only_emitted_tokens_count(bench, tiny):
     assert (stopped["total_output_tokens"], ignored["total_output_tokens"]) == (2, 2 * 6)
 
 
+def test_repeated_prompts_are_reused_only_on_request(bench, tmp_path):
+    data = write_conversations(tmp_path / "data.json", PROMPTS[:1], "The air scatters short waves.")
+    options = ("--dataset-path", data, "--num-prompts", 3, "--json")
+    assert json.loads(bench(*options)[1])["total_cached_tokens"] == 0
+    reused = json.loads(bench(*options, "--enable-prefix-caching")[1])
+    assert reused["total_cached_tokens"] == 2 * (reused["total_input_tokens"] // 3 - 1)
+    assert "spec_decode_acceptance_rate" not in reused
+
+
+def test_the_net_gain_runs_one_load_on_one_engine_at_a_time(bench, trained, tmp_path, monkeypatch):
+    build, runners, drafts = Engine.__init__, [], []
+
+    def build_alone(engine, plan, *arguments):
+        assert not any(runner() for runner in runners)
+        build(engine, plan, *arguments)
+        runners.append(weakref.ref(engine.runner))
+        drafts.append(plan.drafts)
+
+    monkeypatch.setattr(Engine, "__init__", build_alone)
+    data = write_conversations(tmp_path / "data.json", [CORPUS[:35]], "unused")
+    options = ("--dataset-path", data, "--num-prompts", 1, "--output-len", 24, "--ignore-eos")
+    code, out, _ = bench(*options, "--mtp", 2, "--net-gain", "--save-result", model=trained.folder)
+    result = json.loads(next(tmp_path.glob("xrun-*.json")).read_text())
+    plain = result["without_drafts"]
+    assert (code, drafts) == (0, [2, 0])
+    assert 0 < result["spec_decode_acceptance_rate"] < 100
+    assert result["total_output_tokens"] == plain["total_output_tokens"] == 24
+    assert result["net_gain"] == pytest.approx(plain["duration"] / result["duration"])
+    assert "Accepted at position 2" in out
+    assert f"{result['decode_gain']:.2f}" in out.splitlines()[-1]
+
+
 def test_runs_append_to_one_file_and_print_a_table(bench, tmp_path):
     for count in (1, 3):
         options = ("--num-prompts", count, "--request-rate", 200, "--append-result", "--quiet")
@@ -111,6 +145,7 @@ def test_finished_requests_are_kept(bench, tmp_path, monkeypatch, error, status,
         (["--dataset", "sonnet"], "sharegpt or random"),
         (["--num-prompts", 0], "--num-prompts"),
         (["--request-rate", "nan"], "--request-rate"),
+        ([*RANDOM, "--net-gain"], "this has none"),
         (["--input-len", 5], "--dataset random"),
         (["--dataset-path", "absent.json"], "absent.json"),
         ([*RANDOM, "--result-filename", "absent/result.json"], "Cannot save"),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from xrun.bench.metrics import details, summarize
+from xrun.bench.metrics import details, drafting, summarize
 from xrun.bench.run import Run
 from xrun.bench.workload import Sample, arrival_times, warm_up_samples
 from xrun.engine.request import Update
@@ -98,6 +98,35 @@ def test_several_tokens_in_a_step_are_one_emission():
     result = drive(ClockworkEngine(slots=1, width=3), [sample(4, 7)])
     assert result["itls"] == [[DECODE_S, DECODE_S]]
     assert result["mean_tpot_ms"] == pytest.approx(1000 * DECODE_S / 3)
+
+
+def test_acceptance_is_counted_by_position_and_rejected_drafts_are_no_output():
+    engine = ClockworkEngine(slots=1)
+    steps = iter(
+        [Update(request_id=0, **step)]
+        for step in (
+            {"tokens": (7,), "prefilled": 3, "cached": 1},
+            {"tokens": (7, 7, 7), "drafted": 3, "accepted": 2},
+            {"tokens": (7,), "drafted": 3},
+            {"tokens": (7,)},
+            {"tokens": (7, 7), "drafted": 2, "accepted": 1, "finish": "length"},
+        )
+    )
+    engine.step = steps.__next__
+    run = Run([sample(4, 8)], [0.0])
+    run.drive(engine, lambda amount: None)
+    summary = summarize(run, bytes_per_step=1)
+    assert (summary["total_output_tokens"], summary["total_cached_tokens"]) == (8, 1)
+    assert drafting(run, "ngram", 3) == {
+        "spec_decode_method": "ngram",
+        "spec_decode_num_drafts": 3,
+        "spec_decode_draft_tokens": 8,
+        "spec_decode_accepted_tokens": 3,
+        "spec_decode_acceptance_rate": 37.5,
+        "spec_decode_acceptance_length": 2.0,
+        "spec_decode_per_position_acceptance_rates": [2 / 3, 1 / 3, 0],
+        "tokens_per_step": 7 / 4,
+    }
 
 
 def test_a_failed_request_frees_its_slot_and_adds_nothing_to_the_totals():

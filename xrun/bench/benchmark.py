@@ -29,30 +29,38 @@ class Benchmark:
         warn: Callable[[str], None],
     ) -> None:
         self._settings, self._progress = settings, progress
+        # A data set repeats prompts, and reusing them would measure the cache.
+        options = replace(options, enable_prefix_caching=bool(options.enable_prefix_caching))
         # The requests depend on the device and the tokenizer, and the final plan on the requests.
         self.llm = LLM(options, progress)
+        if settings.net_gain and self.llm.plan.speculation is None:
+            raise UsageError(
+                "--net-gain compares a run with drafts against one without, and this has none.\n"
+                """Use a model with an MTP head, or --speculative-config '{"method": "ngram"}'."""
+            )
         self._tokenizer = self.llm.tokenizer.transformers
         self._dataset, samples = self._choose_samples(note, warn)
         self.llm = self._fitted_llm(options, samples)
-        self.run = Run(
-            samples,
-            workload.arrival_times(len(samples), settings.request_rate, settings.seed),
-            self.llm.stop_ids if settings.stops_at_eos else frozenset(),
-        )
-
-    def warm_up(self) -> None:
-        """Loads the weights, and gets kernel loading and step recording out of the way."""
-        engine, plan = self.llm.engine, self.llm.plan
-        samples = workload.warm_up_samples(self._plain_ids(), plan.max_num_seqs, plan.max_model_len)
-        with self._progress("Warming up", len(samples), "requests") as advance:
-            Run(samples, [0.0] * len(samples)).drive(engine, advance)
+        # Planned now, while the device's memory is still free.
+        self._plain_llm = self._without_drafts(options) if settings.net_gain else None
+        self._plain_summary: dict[str, float | None] | None = None
+        self.run = self._new_run(samples)
 
     def measure(self) -> None:
-        with self._progress("Benchmarking", len(self.run.traces), "requests") as advance:
-            self.run.drive(self.llm.engine, advance)
+        self._drive(self.llm, self.run, "Benchmarking")
+        if self._plain_llm is not None and self.run.completed:
+            self.llm.unload_weights()
+            run = self._new_run([trace.sample for trace in self.run.traces])
+            self._drive(self._plain_llm, run, "Benchmarking without drafts")
+            self._plain_summary = metrics.summarize(run, self._plain_llm.plan.bytes_per_token)
 
     def result(self, status: str, detailed: bool) -> dict[str, Any]:
         plan, settings = self.llm.plan, self._settings
+        figures: dict[str, Any] = metrics.summarize(self.run, plan.bytes_per_token)
+        if plan.speculation:
+            figures |= metrics.drafting(self.run, plan.speculation.method, plan.drafts)
+        if self._plain_summary:
+            figures |= metrics.gains(figures, self._plain_summary)
         return {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -67,9 +75,39 @@ class Benchmark:
             "plan": plan.brief(),
             "quantization": plan.quantization,
             "max_model_len": plan.max_model_len,
-            **metrics.summarize(self.run, plan.bytes_per_token),
+            "prefix_caching": plan.cached_prefixes > 0,
+            **figures,
             **(metrics.details(self.run, self._tokenizer.decode) if detailed else {}),
         }
+
+    def _new_run(self, samples: list[Sample]) -> Run:
+        settings = self._settings
+        return Run(
+            samples,
+            workload.arrival_times(len(samples), settings.request_rate, settings.seed),
+            self.llm.stop_ids if settings.stops_at_eos else frozenset(),
+        )
+
+    def _drive(self, llm: LLM, run: Run, label: str) -> None:
+        """The warm-up gets kernel loading and step recording out of the way."""
+        engine, plan = llm.engine, llm.plan
+        samples = workload.warm_up_samples(
+            self._plain_ids(), plan.max_num_seqs, plan.max_model_len, plan.drafts
+        )
+        with self._progress("Warming up", len(samples), "requests") as advance:
+            Run(samples, [0.0] * len(samples)).drive(engine, advance)
+        with self._progress(label, len(run.traces), "requests") as advance:
+            run.drive(engine, advance)
+
+    def _without_drafts(self, options: EngineOptions) -> LLM:
+        plain = replace(
+            options,
+            mtp=0,
+            speculative_config=None,
+            max_model_len=self.llm.plan.max_model_len,
+            max_num_seqs=self.llm.plan.max_num_seqs,
+        )
+        return LLM(plain, self._progress)
 
     def _choose_samples(
         self, note: Callable[[str], None], warn: Callable[[str], None]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xrun.bench.run import Run, Trace
+from xrun.text.acceptance import Acceptance
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -27,6 +28,7 @@ TOTALS = {
     "max_concurrency": "Slots",
     "duration": "Duration (s)",
     "total_input_tokens": "Input tokens",
+    "total_cached_tokens": "Input tokens reused",
     "total_output_tokens": "Output tokens",
     "request_throughput": "Request throughput (req/s)",
     "output_throughput": "Output throughput (tok/s)",
@@ -35,6 +37,14 @@ TOTALS = {
     "decode_tokens_per_s": "Decode steps (tok/s)",
     "weight_gb_per_s": "Weights read in decode (GB/s)",
 }
+DRAFTS = {
+    "spec_decode_draft_tokens": "Drafted tokens",
+    "spec_decode_accepted_tokens": "Accepted tokens",
+    "spec_decode_acceptance_rate": "Acceptance rate (%)",
+    "spec_decode_acceptance_length": "Acceptance length",
+    "tokens_per_step": "Tokens a step",
+}
+GAINS = {"net_gain": "output_throughput", "decode_gain": "decode_tokens_per_s"}
 
 
 def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
@@ -47,6 +57,7 @@ def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
         "completed": len(done),
         "failed": len(run.traces) - len(done),
         "total_input_tokens": inputs,
+        "total_cached_tokens": sum(trace.cached for trace in done),
         "total_output_tokens": outputs,
         "request_throughput": _rate(len(done), run.duration),
         "output_throughput": _rate(outputs, run.duration),
@@ -70,6 +81,36 @@ def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
         for statistic, compute in STATISTICS.items():
             summary[f"{statistic}_{name}_ms"] = 1000 * float(compute(seconds)) if seconds else None
     return summary
+
+
+def drafting(run: Run, method: str, positions: int) -> dict[str, Any]:
+    """vLLM's figures, which leave out the steps with no draft, and tokens a step over all."""
+    total = Acceptance()
+    for trace in run.completed:
+        total.merge(trace.acceptance)
+    summary = total.summary(method, positions)
+    return {
+        "spec_decode_method": method,
+        "spec_decode_num_drafts": total.drafting_steps,
+        "spec_decode_draft_tokens": total.drafted,
+        "spec_decode_accepted_tokens": total.accepted,
+        "spec_decode_acceptance_rate": _rate(100 * total.accepted, total.drafted),
+        "spec_decode_acceptance_length": _rate(
+            total.drafting_steps + total.accepted, total.drafting_steps
+        ),
+        "spec_decode_per_position_acceptance_rates": summary.acceptance_by_position,
+        "tokens_per_step": _rate(total.tokens, total.steps),
+    }
+
+
+def gains(drafted: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
+    """Speed with drafts over speed without. Below 1, drafts cost more than they bring."""
+    same_load = drafted["completed"] == plain["completed"]
+    ratios = {
+        name: drafted[key] / plain[key] if same_load and drafted[key] and plain[key] else None
+        for name, key in GAINS.items()
+    }
+    return {**ratios, "without_drafts": dict(plain)}
 
 
 def details(run: Run, decode: Callable[[list[int]], object]) -> dict[str, list[Any]]:
@@ -96,7 +137,22 @@ def table(result: Mapping[str, Any]) -> str:
     for name, label in LATENCIES.items():
         cells = (_cell(result[f"{statistic}_{name}_ms"]) for statistic in STATISTICS)
         lines.append(f"{label:<32}{''.join(cells)}")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines + _draft_lines(result)) + "\n"
+
+
+def _draft_lines(result: Mapping[str, Any]) -> list[str]:
+    if "spec_decode_method" not in result:
+        return []
+    lines = ["", f"{'Drafts':<32}{_cell(result['spec_decode_method'])}"]
+    lines += [f"{label:<32}{_cell(result[key])}" for key, label in DRAFTS.items()]
+    for position, share in enumerate(result["spec_decode_per_position_acceptance_rates"], 1):
+        lines.append(f"{f'Accepted at position {position} (%)':<32}{_cell(100 * share)}")
+    if plain := result.get("without_drafts"):
+        lines += ["", f"{'Net gain':<32}" + "".join(map(_cell, ("drafts", "no drafts", "ratio")))]
+        for name, key in GAINS.items():
+            cells = map(_cell, (result[key], plain[key], result[name]))
+            lines.append(f"{TOTALS[key]:<32}{''.join(cells)}")
+    return lines
 
 
 def _cell(value: float | str | None) -> str:

@@ -10,6 +10,7 @@ from xrun.bench.workload import Sample
 from xrun.engine.request import Request, Update
 from xrun.progress import Advance
 from xrun.sampling import Sampling
+from xrun.text.acceptance import Acceptance
 
 if TYPE_CHECKING:
     from xrun.engine.loop import Engine
@@ -26,6 +27,8 @@ class Trace:
     sent: float = 0.0  # when it had both arrived and a slot
     emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
     tokens: list[int] = field(default_factory=list)
+    cached: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
     error: str | None = "The run ended before this request did."
 
 
@@ -79,6 +82,8 @@ class Run:
             self._count_step(updates, self.duration - now)
             for update in updates:
                 trace = running[update.request_id]
+                trace.cached += update.cached
+                trace.acceptance.count(update, len(update.tokens))
                 if update.tokens:
                     trace.tokens += update.tokens
                     trace.emissions.append(self.duration)

@@ -28,6 +28,7 @@ class BenchOptions:
     request_rate: float = math.inf
     seed: int = 0
     ignore_eos: bool = False
+    net_gain: bool = False
 
     def __post_init__(self) -> None:
         if self.dataset not in DATASETS:
@@ -75,7 +76,7 @@ def random_samples(
     return [Sample(tuple(generator.choices(ids, k=input_len)), output_len) for _ in range(count)]
 
 
-def warm_up_samples(ids: Sequence[int], slots: int, context: int) -> list[Sample]:
+def warm_up_samples(ids: Sequence[int], slots: int, context: int, drafts: int = 0) -> list[Sample]:
     """Short requests that end in waves, each halving the batch, so every size is met once.
 
     Their tokens are their own, so no cache can hold a part of a measured prompt.
@@ -84,7 +85,8 @@ def warm_up_samples(ids: Sequence[int], slots: int, context: int) -> list[Sample
     samples = []
     for slot in range(slots):
         input_len = min(64 if slot == 0 else 4, context // 2)
-        output_len = min(3 + slots.bit_length() - slot.bit_length(), context - input_len)
+        steps = 3 + slots.bit_length() - slot.bit_length()
+        output_len = min(steps * (drafts + 1), context - input_len)
         samples.append(Sample(tuple(generator.choices(ids, k=input_len)), output_len))
     return samples
 

@@ -49,6 +49,9 @@ def bench(
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on past end-of-sequence tokens.")
     ] = False,
+    net_gain: Annotated[
+        bool, Option("--net-gain", help="Run the same load again without drafts, and compare.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     save_result: Annotated[bool, Option("--save-result", help="Save the result as JSON.")] = False,
     save_detailed: Annotated[
@@ -70,6 +73,7 @@ def bench(
         request_rate=request_rate,
         seed=seed,
         ignore_eos=ignore_eos,
+        net_gain=net_gain,
     )
     file = None
     if save_result or save_detailed or append_result or result_filename or result_dir:
@@ -82,7 +86,6 @@ def bench(
     benchmark = Benchmark(settings, options, terminal.progress, terminal.note, terminal.warn)
     terminal.note(benchmark.llm.plan.describe())
     report_adjustments(benchmark.llm.plan, terminal)
-    benchmark.warm_up()
     try:
         benchmark.measure()
     except BaseException as error:
