@@ -37,26 +37,29 @@ class Placement:
         self._free_pages = list(reversed(range(plan.num_pages)))
         self._free_snapshots = list(reversed(range(plan.cached_prefixes)))
         self._holders = Counter[int]()
-        self._reserved = 0  # pages of running sequences
+        self._placed: list[Sequence] = []
         self._prefixes: list[Prefix] = []  # the one used longest ago first
 
     def place(self, sequence: Sequence, reuse: bool = True) -> bool:
         """Reserve all that the sequence could ever need, so that nothing is preempted."""
         count = divide_up(sequence.limit, self._plan.block_size)
-        if not self._free_slots or self._reserved + count > self._plan.num_pages:
+        if not self._free_slots:
             return False
-        self._reserved += count
+        if count + sum(len(each.pages) for each in self._placed) > self._plan.num_pages:
+            return False
         sequence.slot = self._free_slots.pop()
-        if reuse and self._plan.cached_prefixes:
-            self._resume(sequence)
+        source = self._resume(sequence) if reuse and self._plan.cached_prefixes else None
         self._add_pages(sequence, count)
+        self._placed.append(sequence)
+        if self._recurrent and source and source not in self._prefixes:
+            self.remember(sequence)  # It gave up its last page, and nothing later can stand for it.
         self._runner.assign(sequence.slot, sequence.pages)
         return True
 
     def release(self, sequence: Sequence, keep: bool) -> None:
         if keep:
             self.remember(sequence)
-        self._reserved -= len(sequence.pages)
+        self._placed.remove(sequence)
         self._free_slots.append(sequence.slot)
         self._drop(sequence.pages)
 
@@ -78,7 +81,7 @@ class Placement:
             self._runner.save(sequence.slot, sequence.length, snapshot)
         self._prefixes.append(Prefix(tokens, pages, snapshot))
 
-    def _resume(self, sequence: Sequence) -> None:
+    def _resume(self, sequence: Sequence) -> Prefix | None:
         prompt = np.array(sequence.tokens)
         best, shared = None, 0
         for prefix in self._prefixes:
@@ -97,9 +100,13 @@ class Placement:
                 self._runner.restore(sequence.slot, sequence.length, best.snapshot)
         if self._recurrent:
             # Where two prompts have parted, a third is likely to.
+            for other in self._placed:
+                matching = _common(np.array(other.request.prompt), prompt) - self._lookahead
+                shared = max(shared, min(matching, len(prompt) - 1))
             fork = shared if shared >= sequence.length + _WORTH_A_SNAPSHOT else 0
             wanted = {fork, sequence.request.boundary or 0}
             sequence.pauses = sorted(at for at in wanted if sequence.length < at < len(prompt))
+        return best
 
     def _add_pages(self, sequence: Sequence, count: int) -> None:
         pages = sequence.pages
