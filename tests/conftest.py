@@ -2,10 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
+from tests import exports
 from tests.tiny import write_tiny
-from tests.training import cached_trained
+from tests.training import cached_trained, stored_as
 
 # Compiled kernels outlive a test run, but stay out of the user's own cache.
 os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
@@ -35,6 +37,14 @@ def tiny(tmp_path_factory):
 def trained():
     """`.folder` is a nested hybrid with an MTP head, which knows the tokens of `.passage`."""
     return cached_trained(Path(os.environ["XRUN_CACHE"]) / "test models")
+
+
+@pytest.fixture(scope="session")
+def trained_int4(trained, tmp_path_factory):
+    """The `Export` that auto-round makes of it in bfloat16, head included."""
+    folder = tmp_path_factory.mktemp("trained")
+    source = stored_as(trained.folder, folder / "source", torch.bfloat16)
+    return exports.auto_round(source, folder / "int4", scheme="W4A16", disable_model_free=False)
 
 
 @pytest.fixture(scope="session")

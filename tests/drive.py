@@ -1,6 +1,7 @@
 """Short ways to run the engine in token ids."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -18,17 +19,23 @@ def plan_for(model, **options):
     return make_plan(EngineOptions(model=str(model), **options), open_checkpoint(str(model)))
 
 
-def start(model, *, using=None, **options):
+def start(model, *, using=None, pages=None, **options):
     """An engine whose caches hold NaN, so that a read of what was never written shows."""
     options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4} | options
     options.setdefault("enable_prefix_caching", False)
-    engine = Engine(plan_for(model, **options), open_checkpoint(str(model)), backend=using)
+    plan = plan_for(model, **options)
+    plan = replace(plan, num_pages=pages or plan.num_pages)
+    engine = Engine(plan, open_checkpoint(str(model)), backend=using)
+    poison(engine)
+    return engine
+
+
+def poison(engine):
     for pages in engine.runner.programs.cache.pages.values():
         pages.pool.fill_(255)
     for ring in engine.runner.programs.cache.all_rings:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
-    return engine
 
 
 def prompt(length, seed=0, vocabulary=500):
@@ -49,6 +56,11 @@ def finish(engine):
     return updates
 
 
+def updates_for(engine, one_request):
+    number = engine.add(one_request)
+    return finish(engine)[number]
+
+
 def tokens_of(updates):
     return [token for update in updates for token in update.tokens]
 
@@ -65,6 +77,11 @@ def answer(engine, tokens, count, sampling=GREEDY):
 
 def logits(engine, tokens):
     return torch.cat(list(engine.logits(tokens)))
+
+
+def last_logits(engine):
+    """After a prompt: the model's logits. With MTP, after any step: those of the last draft."""
+    return engine.runner.programs.workspace.buffers["logits"][: engine.plan.vocab_size].clone()
 
 
 def assert_same_logits(found, expected, tolerance=2e-4):

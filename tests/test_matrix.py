@@ -3,6 +3,7 @@
 CI covers every pair of values, and `make test-full` the whole product of the first four axes.
 """
 
+import functools
 import itertools
 import random
 
@@ -12,6 +13,7 @@ import torch
 from tests import exports
 from tests.drive import answer, logits, prompt, start
 from tests.oracle import reference_logits
+from tests.training import stored_as
 
 # What each lossy choice may add to the logits' error, as a share of their norm.
 WEIGHT_LOSS = {
@@ -31,7 +33,11 @@ TYPES = {
     "weights": list(WEIGHT_LOSS),
     "cache": list(CACHE_LOSS),
 }
-FEATURES = {"family": ["qwen3", "llama"], "eager": [False, True]}
+FEATURES = {
+    "family": ["qwen3", "llama", "hybrid"],
+    "eager": [False, True],
+    "drafts": [0, 2],  # from the hybrid's MTP head, and by ngram for the others
+}
 
 
 def covering_pairs(axes):
@@ -58,16 +64,27 @@ def named(cells, *marks):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tiny, tmp_path_factory):
+def checkpoint(tiny, trained, tmp_path_factory):
     """A folder, and the one that transformers reads for its reference."""
     exporters = {
-        "auto_round": lambda *paths: exports.auto_round(*paths, scheme="W4A16", group_size=64),
+        "auto_round": lambda source, folder: exports.auto_round(
+            source,
+            folder,
+            scheme="W4A16",
+            group_size=64,
+            disable_model_free=source.name != "hybrid",
+        ),
         "fp8 blocks": lambda *paths: exports.fp8_blocks(*paths, block=(64, 64)),
     }
     made = {}
 
+    @functools.cache
+    def hybrid(dtype):
+        return stored_as(trained.folder, tmp_path_factory.mktemp("stored") / "hybrid", dtype)
+
     def get(family, stored, weights):
-        source = tiny(family, dtype=getattr(torch, stored))
+        dtype = getattr(torch, stored)
+        source = hybrid(dtype) if family == "hybrid" else tiny(family, dtype=dtype)
         if weights not in exporters:
             return source, source
         if (key := (source, weights)) not in made:
@@ -91,6 +108,12 @@ def test_cell(checkpoint, cell):
         kv_cache_dtype=cell["cache"],
         enforce_eager=cell["eager"],
         max_num_batched_tokens=100,
+        enable_prefix_caching=True,
+        speculative_config={
+            "method": "mtp" if cell["family"] == "hybrid" else "ngram",
+            "num_speculative_tokens": cell["drafts"],
+            "prompt_lookup_min": 1,
+        },
     )
     loss = WEIGHT_LOSS[cell["weights"]] + CACHE_LOSS[cell["cache"]]
     loss += 1e-4 if engine.plan.dtype == "float32" else HALF_LOSS

@@ -2,15 +2,27 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
 
+from tests.tiny import CORPUS, edit_config
 from xrun.cli.main import main
 
 FP8_CACHE = (
     "--dtype auto --kv-cache-dtype fp8 --max-num-seqs 128 --max_num_batched_tokens 5048 "
     "--max-model-len 5048"
+)
+MTP_ON_INT4 = (
+    "--quantization auto_round --enable-prefix-caching --max-model-len 65536 "
+    "--max-num-batched-tokens 8192 "
+    """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}' """
+    "--default-chat-template-kwargs "
+    """'{"preserve_thinking": true, "reasoning_effort": "medium"}' """
+    "--generation-config vllm "
+    """--override-generation-config '{"temperature": 1.0, "top_p": 0.95, "top_k": 20, """
+    """"min_p": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0}'"""
 )
 
 pytestmark = pytest.mark.parametrize("eager", ["", "--enforce-eager"], ids=["recorded", "eager"])
@@ -38,3 +50,17 @@ def test_llama_with_an_fp8_cache(tiny, chat):
 
 def test_smollm2_with_an_fp8_cache(smol, chat):
     assert "sunlight" in chat(smol, f"{FP8_CACHE} --max-tokens 24")["text"]
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [("", "bfloat16"), ("--dtype half", "float16")])
+def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dtype):
+    model = shutil.copytree(trained_int4.folder, tmp_path / "model")
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    edit_config(model, text_config=text | {"max_position_embeddings": 262144})
+    # The model learnt its passage with no turns around it.
+    (model / "chat_template.jinja").write_text("{{ messages[-1]['content'] }}")
+    flags = f"{MTP_ON_INT4} {flag} --seed 0 --max-tokens 40"
+    result = chat(model, flags, CORPUS[: CORPUS.index(" user")])
+    assert (result["plan"]["dtype"], result["plan"]["quantization"]) == (dtype, "auto_round")
+    assert "the air scatters short waves" in result["text"]
+    assert 0 < result["speculation"]["accepted"] < result["speculation"]["drafted"]

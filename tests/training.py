@@ -1,6 +1,7 @@
 """A tiny hybrid and its MTP head, trained on one passage so that drafts have a chance."""
 
 import hashlib
+import shutil
 import tempfile
 from contextlib import suppress
 from importlib.metadata import version
@@ -43,6 +44,16 @@ def cached_trained(cache):
             with suppress(OSError):  # Another process was first.
                 written.rename(folder)
     return Trained(folder, passage_of(folder))
+
+
+def stored_as(source, folder, dtype):
+    """A copy of a checkpoint in another float type."""
+    shutil.copytree(source, folder)
+    tensors = {
+        name: each.to(dtype) for name, each in load_file(source / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return tiny.edit_config(folder, dtype=str(dtype).removeprefix("torch."))
 
 
 def passage_of(folder):

@@ -1,0 +1,129 @@
+"""Qwen3.8-27B in INT4 at its real size, as sparse files."""
+
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.tiny import HYBRID, write_tokenizer
+from xrun.checkpoint import open_checkpoint
+from xrun.errors import ModelError
+from xrun.options import EngineOptions
+from xrun.plan import make_plan
+
+DATA = Path(__file__).parents[3] / "shared" / "data" / "qwen3.8-27b"
+BYTES = {"BF16": 2, "F16": 2, "I32": 4}
+SIZES = {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+}
+
+
+def published():
+    if not DATA.is_dir():
+        pytest.skip("The 27B's config and tensor list are not here.")
+    config = json.loads((DATA / "config.json").read_text())
+    quantization = json.loads((DATA / "quantization_config.reconstructed.json").read_text())
+    lines = (DATA / "tensors.frozenlock-int4.derived.tsv").read_text().splitlines()
+    tensors = {
+        name: (dtype, [int(size) for size in shape.split("x")])
+        for name, dtype, shape in map(str.split, lines)
+    }
+    assert len(tensors) == 2013
+    return config | {"quantization_config": quantization}, tensors
+
+
+def derived():
+    """The same text model, from transformers on the meta device."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**HYBRID | SIZES)
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    shapes = {name: list(each.shape) for name, each in weights.items()}
+    shapes |= {x.replace("model.layers.3.", "mtp.layers.0."): y for x, y in shapes.items()}
+    shapes |= {
+        f"mtp.{x}.weight": [5120] for x in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    tensors = {"mtp.fc.weight": ("BF16", [5120, 10240])}
+    for name, shape in shapes.items():
+        if re.search(r"_proj(_qkv|_z)?\.weight", name):
+            layer, (outputs, inputs) = name.removesuffix(".weight"), shape
+            tensors[f"{layer}.qweight"] = "I32", [inputs // 8, outputs]
+            tensors[f"{layer}.qzeros"] = "I32", [inputs // 128, outputs // 8]
+            tensors[f"{layer}.scales"] = "F16", [inputs // 128, outputs]
+        else:
+            tensors[name] = "BF16", shape
+    quantization = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
+    return config.to_dict() | {"quantization_config": quantization}, tensors
+
+
+def size_of(dtype, shape):
+    return BYTES[dtype] * math.prod(shape)
+
+
+def write_sparse(path, tensors):
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + size_of(dtype, shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+@pytest.fixture(scope="module", params=[published, derived])
+def model(request, tmp_path_factory):
+    (config, tensors), folder = request.param(), tmp_path_factory.mktemp("27b")
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    head = {name: each for name, each in tensors.items() if name.startswith("mtp.")}
+    write_sparse(folder / "model.safetensors", {x: y for x, y in tensors.items() if x not in head})
+    write_sparse(folder / "model_extra_tensors.safetensors", head)
+    yield folder, tensors
+    shutil.rmtree(folder)
+
+
+def plan_at_64k(folder, card):
+    options = EngineOptions(
+        model=str(folder),
+        quantization="auto_round",
+        enable_prefix_caching=True,
+        max_model_len=65536,
+        max_num_batched_tokens=8192,
+        speculative_config={"method": "mtp", "num_speculative_tokens": 2},
+    )
+    return make_plan(options, open_checkpoint(str(folder)), card=card)
+
+
+def test_it_fits_a_b70_with_every_tensor(model):
+    folder, tensors = model
+    plan, text = plan_at_64k(folder, "b70"), {x: y for x, y in tensors.items() if "visual" not in x}
+    assert (plan.max_model_len, plan.drafts, plan.dtype) == (65536, 2, "bfloat16")
+    assert plan.draft_head_copy
+    assert plan.memory.total <= plan.memory.available < 32e9
+    assert plan.memory.kv_cache >= 65536 * 17 * 4096  # 16 attention layers, and the head's.
+    assert plan.memory.state >= (3 * plan.max_num_seqs + plan.cached_prefixes) * 144 * 2**20
+    draft_copy = 248320 * 5120 * (1 / 2 + 2 / 128)
+    on_disk = sum(size_of(*each) for each in text.values())
+    assert plan.memory.weights == pytest.approx(on_disk + draft_copy, rel=0.01)
+    packed = {name.removesuffix(".qweight") for name in text if name.endswith(".qweight")}
+    assert len(packed) == 407
+    assert all("int4" in plan.weight_formats[name] for name in packed)
+
+
+def test_a_16_gb_card_is_told_what_it_would_take(model):
+    with pytest.raises(ModelError, match=r"needs 2\d\.\d+ GiB at a context of 65,536.*A770 has 13"):
+        plan_at_64k(model[0], "a770")
