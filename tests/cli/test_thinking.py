@@ -194,9 +194,7 @@ def test_a_stream_gives_the_answer_and_its_pieces_give_both(model, script):
 
 
 @pytest.mark.parametrize("kept", [True, False])
-@pytest.mark.parametrize(
-    "model", ["attention", pytest.param("recurrent", marks=pytest.mark.full)], indirect=True
-)
+@pytest.mark.parametrize("model", ["attention", "recurrent"], indirect=True)
 def test_five_turns_through_the_api_read_only_the_last_exchange(model, script, kept):
     llm = load(model, backend="torch", max_num_seqs=1)
     settings = {"temperature": 0, "chat_template_kwargs": {"preserve_thinking": kept}}
@@ -215,9 +213,7 @@ def test_five_turns_through_the_api_read_only_the_last_exchange(model, script, k
 
 
 @pytest.mark.parametrize("kept", [True, False])
-@pytest.mark.parametrize(
-    "model", ["recurrent", pytest.param("real", marks=pytest.mark.full)], indirect=True
-)
+@pytest.mark.parametrize("model", ["recurrent", "real"], indirect=True)
 def test_five_turns_of_a_conversation_read_only_the_last_exchange(converse, script, kept):
     variables = json.dumps({"preserve_thinking": kept})
     code, out, err = converse(QUESTIONS, "--default-chat-template-kwargs", variables)
