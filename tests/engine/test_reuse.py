@@ -66,9 +66,12 @@ def test_five_turns_read_only_the_last_exchange(begin, kind, thinking):
         history += prompt(9, turn)
         boundary = len(history)
         # The turn's header, then the token that opens the thinking.
-        cached, said = read(engine, [*history, 1, 30, 513], 12, boundary=boundary)
+        tokens = [*history, 1, 30, 513]
+        # With no token limit, as in a chat, each answer reserves the whole cache.
+        stop = reference_tokens(engine.plan.model, tokens, 12)[-1]
+        cached, said = read(engine, tokens, None, boundary=boundary, stop_ids={stop})
         assert cached >= known
-        history += [1, 30, *([513, *said] if thinking == "kept" else said[7:]), 2]
+        history += [1, 30, *([513, *said] if thinking == "kept" else said[-2:]), 2]
         known = len(history) - 2 if thinking == "kept" else boundary
 
 
