@@ -29,6 +29,9 @@ class Backend(Protocol):
     def wait(self) -> None:
         """Let all work end, so that torch may touch its tensors."""
 
+    def abandon(self) -> None:
+        """Never wait for the device again, since it has stalled."""
+
 
 class TorchBackend:
     def __init__(self, workspace: Workspace) -> None:
@@ -47,6 +50,9 @@ class TorchBackend:
 
     def wait(self) -> None:
         """Twins are torch ops, which are in order with all others."""
+
+    def abandon(self) -> None:
+        """This backend never waits."""
 
 
 def trace(program: Program, shape: Shape, workspace: Workspace) -> list[Launch | HostCall]:

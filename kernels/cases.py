@@ -8,10 +8,12 @@ import torch
 
 from xrun.kernels import ops
 from xrun.kernels.checking import Case, Stage
+from xrun.kernels.group import ALONE
 from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up, round_up
-from xrun.kernels.ops.sample import encode_settings
+from xrun.kernels.ops.sample import Split, encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.routing import Routing
 from xrun.kernels.source import LANES
 from xrun.sampling import Sampling
 
@@ -79,9 +81,53 @@ def activate(stage: Stage) -> ops.Activate:
     return ops.Activate(gate=gate, up=up, out=stage.output_operand(3, 352, rounded=True))
 
 
-def reorder(stage: Stage) -> ops.Reorder:
-    order, out = stage.integers(-1, 50, 352), stage.output_operand(3, 352, rounded=True)
-    return ops.Reorder(x=stage.normal(3, 64), order=order, out=out)
+def reorder(stage: Stage, routed: bool = False) -> ops.Reorder:
+    routing = _routed(stage) if routed else None
+    return ops.Reorder(
+        x=stage.normal(38, 64),
+        order=stage.integers(-1, 50, 5, 352),
+        out=stage.output_operand(routing.pairs if routing else 38, 352, rounded=not routed),
+        routing=routing,
+        sources=routing.sources if routing else None,
+    )
+
+
+def route(stage: Stage, normalize: bool = True) -> ops.Route:
+    """A rank's 5 of 21 experts. Logits repeat, so ties are decided too."""
+    pairs = 38 * 3
+    sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
+    out = Routing(5, stage.output(38, 3), *(stage.integer_output(*size) for size in sizes))
+    logits, spans = stage.normal(38, 32).mul_(3).round_()[:, :21], stage.spans(CHUNKS, 19)
+    return ops.Route(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
+
+
+def experts(stage: Stage, format: Format, rounded: bool, gated: bool) -> ops.Matmul:
+    routing = _routed(stage)
+    return ops.Matmul(
+        weight=stage.weight(format, 5 * 4 * PANEL, 333),
+        x=stage.input_operand(38 if gated else routing.pairs, 333, rounded),
+        out=stage.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
+        bias=stage.normal(5 * 4 * PANEL),
+        gated=gated,
+        routing=routing,
+        sources=routing.sources if gated else None,
+    )
+
+
+def combine(stage: Stage) -> ops.Combine:
+    routing = _routed(stage)
+    return ops.Combine(
+        results=stage.normal(routing.pairs, 96),
+        routing=routing,
+        shared=stage.normal(38, 96),
+        shared_gate=stage.normal(38, 32)[:, :1],
+        out=stage.output(38, 96),
+    )
+
+
+def _routed(stage: Stage) -> Routing:
+    (op := route(stage)).twin()
+    return op.out
 
 
 def angles(stage: Stage, channels: int = 40) -> ops.Angles:
@@ -209,7 +255,7 @@ def gather(stage: Stage) -> ops.Gather:
     return ops.Gather(x=stage.normal(9, 352), rows=stage.integers(0, 9, 4), out=out)
 
 
-def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
+def sample(stage: Stage, vocabulary: int = 1003, split: bool = False) -> ops.Sample:
     slots = len(SAMPLINGS)
     spans = stage.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
     logits = stage.normal(spans.total_rows, round_up(vocabulary)).mul_(2)
@@ -220,7 +266,8 @@ def sample(stage: Stage, vocabulary: int = 1003) -> ops.Sample:
     histories = stage.integers(-1, 12, slots, 40)
     stage.watch("the histories", lambda: histories, 0)
     return ops.Sample(
-        logits=logits,
+        logits=logits[:, :vocabulary],
+        split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
         vocabulary=vocabulary,
         spans=spans,
         tokens=stage.integers(0, 12, spans.total_rows),
@@ -252,6 +299,8 @@ def case_like(op: Op) -> Case:
             return partial(embed, format=op.table.format)
         case ops.Matmul():
             rounded = op.x.codes is not None
+            if op.routing:
+                return partial(experts, format=op.weight.format, rounded=rounded, gated=op.gated)
             return partial(
                 matmul,
                 format=op.weight.format,
@@ -276,6 +325,8 @@ def case_like(op: Op) -> Case:
         case ops.Delta():
             size, key_size = op.states.shape[3:]
             return partial(delta, key_size=key_size, size=size, ranges=CHUNKS)
+        case ops.Sample():
+            return partial(sample, split=op.split is not None)
         case ops.Quantize():
             return partial(quantize, format=op.out.format)
     return _UNSPECIALISED[type(op)]
@@ -288,7 +339,8 @@ _UNSPECIALISED: dict[type, Case] = {
     ops.Gather: gather,
     ops.Norm: norm,
     ops.Reorder: reorder,
-    ops.Sample: sample,
+    ops.Route: route,
+    ops.Combine: combine,
 }
 
 
@@ -306,10 +358,12 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
             case = partial(matmul, format=format, rounded=rounded)
             for rows in (1, 2, 3, 4, 5, 7, 19):
                 yield partial(case, gated=False, rows=rows)
+            yield partial(experts, format=format, rounded=rounded, gated=False)
             yield partial(case, gated=False, rows=13, columns=20)
             yield partial(case, gated=False, rows=37, columns=8200)
             if rounded or format.kind == "bfloat16":
                 yield from (partial(case, gated=True, rows=rows) for rows in (1, 18))
+                yield partial(experts, format=format, rounded=rounded, gated=True)
         if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
             yield partial(quantize, format=format)
     yield partial(norm)
@@ -337,7 +391,11 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
     yield partial(delta, key_size=32, size=96, ranges=CHUNKS)
     yield from (partial(accept, following=token) for token in (None, -1, 9))
     yield partial(gather)
+    yield from (partial(route), partial(route, normalize=False), partial(combine))
+    yield partial(reorder, routed=True)
     yield partial(sample)
+    yield partial(sample, split=True)
+    yield partial(sample, vocabulary=13, split=True)
     yield partial(sample, vocabulary=13)
 
 

@@ -1,12 +1,11 @@
 """The Python side of launcher.cpp."""
 
 import ctypes
-import os
-import tempfile
 from collections.abc import Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+from xrun.cache import nameless_file
 from xrun.errors import RunError
 from xrun.kernels.runtime import Runtime
 
@@ -111,12 +110,7 @@ class Launcher:
 
 def _load_library(image: bytes) -> ctypes.CDLL:
     """Load from memory, which works when the cache is read-only or mounted noexec."""
-    if not hasattr(os, "memfd_create"):  # Some Python builds leave it out.
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(image)
-            file.flush()
-            return ctypes.CDLL(file.name)
-    descriptor = os.memfd_create("xrun-launcher")
+    descriptor = nameless_file()
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(image)
     # The descriptor stays open: the loader would take a later file of that number for this one.

@@ -17,7 +17,12 @@ from xrun.kernels.source import Kernel, Parameter
 Argument = Tensor | Operand | int | float | None
 
 # Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
-_POINTED_AT = FLOATS | {"float": torch.float32, "int8_t": torch.int8, "uint8_t": torch.uint8}
+_POINTED_AT = FLOATS | {
+    "float": torch.float32,
+    "Search": torch.float32,
+    "int8_t": torch.int8,
+    "uint8_t": torch.uint8,
+}
 
 
 @dataclass(frozen=True)

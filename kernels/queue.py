@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from xrun.cache import recall, store
-from xrun.errors import ModelError
+from xrun.cache import recall, store, taking_turns
+from xrun.errors import ModelError, RunError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
 from xrun.kernels.op import Launch
@@ -31,6 +31,8 @@ class Queue:
         self.identity = (runtime.version, self.name, driver)
         # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
         self.checks_pointers = device.type != "cpu"
+        self.stalled = False
+        self.abandoned: list[object] = []
         self._loaded: dict[Kernel, Handle] = {}
         self._trusted: set[Kernel] = set()
 
@@ -38,7 +40,8 @@ class Queue:
         missing = [kernel for kernel in kernels if not self._load_native(kernel)]
         if not missing:
             return
-        with progress("Compiling kernels", len(missing), "kernel") as advance:
+        with progress("Compiling kernels", len(missing), "kernel") as advance, taking_turns():
+            missing = [kernel for kernel in missing if not self._load_native(kernel)]
             for kernel, image in spirv_images(self.runtime, missing).items():
                 handle = self.launcher.load_spirv(self.address(), image, kernel.symbol)
                 self._loaded[kernel] = handle
@@ -83,9 +86,15 @@ class Queue:
         return kernel in self._loaded
 
 
-@cache
 def open_queue(device: torch.device) -> Queue:
     """The process's queue for a device."""
+    if (queue := _open_queue(device)).stalled:
+        raise RunError(f"{queue.name} stalled earlier in this process.\nStart a new one.")
+    return queue
+
+
+@cache
+def _open_queue(device: torch.device) -> Queue:
     runtime = find_runtime()
     launcher = Launcher(runtime)
     if device.type == "xpu":

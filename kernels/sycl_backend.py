@@ -57,6 +57,9 @@ class SyclBackend:
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
 
+    def abandon(self) -> None:
+        self.queue.stalled = True
+
     def _check(self, kernel: Kernel, op: Op) -> None:
         apart = SyclBackend(self.queue, self.shape, Workspace(self.queue.device))
         if difference := check(case_like(op), apart):
@@ -121,11 +124,14 @@ def _replay(queue: Queue, segment: int) -> None:
 
 
 def _drain(queue: Queue, held: list[Any]) -> None:
-    queue.wait()
+    if queue.stalled:
+        queue.abandoned += held  # Its kernels may yet write to their tensors.
+    else:
+        queue.wait()
     held.clear()
 
 
 def _release(queue: Queue, segments: list[int], held: list[Any]) -> None:
     _drain(queue, held)
-    for segment in segments:
+    for segment in () if queue.stalled else segments:
         queue.launcher.free_segment(segment)

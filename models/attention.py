@@ -8,7 +8,9 @@ from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers import Linear
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Part
+from xrun.quant.loader import Loader
+from xrun.quant.part import Part
+from xrun.quant.shard import scaled
 
 
 class Attention:
@@ -24,16 +26,24 @@ class Attention:
         gated: bool = False,
         first_position: int = 0,
     ) -> None:
-        self.heads, self.kv_heads, self.size = config.heads, config.kv_heads, config.head_size
+        kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
+        self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
         self.epsilon, self.gated, self.first_position = config.epsilon, gated, first_position
-        hidden, width, kv_width = config.hidden, self.heads * self.size, self.kv_heads * self.size
+
+        def projection(letter: str, count: int, own: range, size: int) -> Part:
+            module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
+            return Part(module, count * size, config.hidden, qkv_bias, own_rows=rows)
+
         self.qkv = Linear(
             loader,
-            Part(f"{name}.q_proj", width * (1 + gated), hidden, qkv_bias),
-            Part(f"{name}.k_proj", kv_width, hidden, qkv_bias),
-            Part(f"{name}.v_proj", kv_width, hidden, qkv_bias),
+            projection("q", config.heads, heads, self.size * (1 + gated)),
+            projection("k", config.kv_heads, kv_heads, self.size),
+            projection("v", config.kv_heads, kv_heads, self.size),
         )
-        self.out = Linear(loader, Part(f"{name}.o_proj", hidden, width, out_bias))
+        width, own = config.heads * self.size, scaled(heads, self.size)
+        self.out = Linear(
+            loader, Part(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
+        )
         self.q_norm, self.k_norm = (
             loader.vector(f"{name}.{each}_norm.weight", self.size, config.norm_offset)[: self.size]
             if qk_norm

@@ -1,4 +1,4 @@
-"""A block is two norms, a mixer and a feed-forward."""
+"""A block is two norms, a mixer and a feed-forward. Each of the two gives its rank's share."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -31,5 +31,6 @@ class Block:
         self, step: Step, residual: Tensor, update: Tensor | None, angles: Tensor
     ) -> Tensor:
         """Returns an update that the next norm adds to the residual stream."""
-        update = self.mixer(step, self.input_layernorm(step, residual, update), angles)
-        return self.feed_forward(step, self.post_attention_layernorm(step, residual, update))
+        x = self.input_layernorm(step, residual, update)
+        x = self.post_attention_layernorm(step, residual, step.summed(self.mixer(step, x, angles)))
+        return step.summed(self.feed_forward(step, x))

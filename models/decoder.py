@@ -13,7 +13,8 @@ from xrun.models.config import Config
 from xrun.models.layers import Linear, RMSNorm
 from xrun.models.rope import Rope
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Part
+from xrun.quant.loader import Loader
+from xrun.quant.part import Part
 
 
 class Decoder:
@@ -32,7 +33,9 @@ class Decoder:
         self.rope = rope or Rope(config, loader)
         self.context = min(self.rope.context, config.window or self.rope.context)
 
-        table = Part(f"{name}.embed_tokens", config.vocabulary, config.hidden, role="embedding")
+        self.own_tokens = loader.shard.columns(config.vocabulary)
+        size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
+        table = Part(f"{name}.embed_tokens", *size, role="embedding", own_rows=own)
         # A head on disk is used whatever the config says.
         tied = config.tied and not loader.has("lm_head")
         if config.tied and loader.has("lm_head") and not loader.has(table.name):
@@ -72,5 +75,11 @@ class Decoder:
 
     def embed(self, step: Step) -> Tensor:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
-        step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out))
-        return out
+        first = self.own_tokens.start
+        step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out, first_token=first))
+        return step.summed(out)
+
+    def logits(self, step: Step, hidden: Operand, *, drafting: bool = False) -> Tensor:
+        """For this rank's tokens."""
+        head = self.draft_lm_head if drafting else self.lm_head
+        return head.split(head(step, hidden, "logits"))[0]

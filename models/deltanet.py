@@ -1,5 +1,7 @@
 """Gated DeltaNet: a mixer whose state has a fixed size, however long the sequence is."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -9,32 +11,49 @@ from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers import Linear
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Part
+from xrun.quant.loader import Loader
+from xrun.quant.part import Part
+from xrun.quant.shard import scaled
 
 
 class DeltaNet:
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
-        self.key_heads = config.size("linear_num_key_heads")
-        self.heads = config.size("linear_num_value_heads")
-        self.key_size = config.size("linear_key_head_dim")
-        self.value_size = config.size("linear_value_head_dim")
+        all_keys, all_heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
+        self.key_size, self.value_size = (
+            config.size(f"linear_{x}_head_dim") for x in ("key", "value")
+        )
         self.taps, self.epsilon = config.size("linear_conv_kernel_dim"), config.epsilon
-        if self.key_size % BLOCK or self.value_size % BLOCK or self.heads % self.key_heads:
+        if self.key_size % BLOCK or self.value_size % BLOCK or all_heads % all_keys:
             raise config.unsupported("DeltaNet heads of these sizes")
-        self.width = self.heads * self.value_size
-        self.channels = 2 * self.key_heads * self.key_size + self.width
-        sizes = {"qkv": self.channels, "z": self.width, "b": self.heads, "a": self.heads}
+        keys, heads = loader.shard.heads(all_keys, all_heads)
+        key_width, width = all_keys * self.key_size, all_heads * self.value_size
+        values, channels = scaled(heads, self.value_size), 2 * key_width + width
+        qkv = (
+            scaled(keys, self.key_size),
+            scaled(keys, self.key_size, key_width),
+            scaled(heads, self.value_size, 2 * key_width),
+        )
+        self.key_heads, self.heads = len(keys), len(heads)
+        self.width, self.channels = len(values), sum(map(len, qkv))
+
         self.in_proj = Linear(
             loader,
-            *(Part(f"{name}.in_proj_{key}", size, config.hidden) for key, size in sizes.items()),
+            Part(f"{name}.in_proj_qkv", channels, config.hidden, own_rows=qkv),
+            Part(f"{name}.in_proj_z", width, config.hidden, own_rows=(values,)),
+            Part(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
+            Part(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
         )
-        self.out_proj = Linear(loader, Part(f"{name}.out_proj", config.hidden, self.width))
-        loader.tensors.claim(conv := f"{name}.conv1d.weight", (self.channels, 1, self.taps))
+        self.out_proj = Linear(
+            loader, Part(f"{name}.out_proj", config.hidden, width, own_columns=values)
+        )
+        loader.tensors.claim(conv := f"{name}.conv1d.weight", (channels, 1, self.taps))
         self.conv1d = loader.computed(
-            (self.taps, self.channels), torch.float32, lambda: loader.tensors.read(conv)[:, 0].T
+            (self.taps, self.channels),
+            torch.float32,
+            lambda: loader.tensors.read(conv)[list(chain(*qkv)), 0].T,
         )
-        self.a_log = loader.vector(f"{name}.A_log", self.heads)[: self.heads]
-        self.dt_bias = loader.vector(f"{name}.dt_bias", self.heads)[: self.heads]
+        self.a_log = loader.vector(f"{name}.A_log", all_heads, own=heads)[: self.heads]
+        self.dt_bias = loader.vector(f"{name}.dt_bias", all_heads, own=heads)[: self.heads]
         self.norm = loader.vector(f"{name}.norm.weight", self.value_size)
 
     def reserve(self, cache: Cache) -> None:

@@ -1,13 +1,16 @@
 """The layers that hold no state."""
 
+from functools import partial
+
 from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import Operand, round_up
-from xrun.kernels.packed import PANEL
+from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Matrix, Part
+from xrun.quant.loader import Loader
+from xrun.quant.part import Matrix, Part
 
 
 class RMSNorm:
@@ -38,7 +41,7 @@ class Linear:
 
     def __init__(self, loader: Loader, *parts: Part) -> None:
         self.matrices = loader.stack(*parts)
-        self.sizes = [part.rows for part in parts]
+        self.sizes = [part.height for part in parts]
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
         """The padded outputs side by side, in the workspace's buffer of that name."""
@@ -51,35 +54,82 @@ class Linear:
 
 
 class MLP:
-    def __init__(self, config: Config, loader: Loader, name: str, *, bias: bool = False) -> None:
-        hidden, self.width = config.hidden, config.size("intermediate_size")
+    def __init__(
+        self,
+        config: Config,
+        loader: Loader,
+        name: str,
+        *,
+        bias: bool = False,
+        width: int | None = None,
+        experts: tuple[int, range] = (0, range(1)),
+    ) -> None:
+        """`experts` is how many there are, and which of them this rank holds."""
+        hidden, width = config.hidden, width or config.size("intermediate_size")
+        whole = experts[0] and loader.policy.expert_parallel
+        own = range(width) if whole else loader.shard.columns(width)
+        self.width = len(own)
+        part = partial(Part, bias=bias, experts=experts[0], own_experts=experts[1])
         gate, up = (
-            Part(f"{name}.{each}_proj", self.width, hidden, bias) for each in ("gate", "up")
+            part(f"{name}.{x}_proj", width, hidden, own_rows=(own,)) for x in ("gate", "up")
         )
         self.gate_up = loader.interleave(gate, up)
-        self.down = Linear(loader, Part(f"{name}.down_proj", hidden, self.width, bias))
+        self.down = Linear(loader, part(f"{name}.down_proj", hidden, width, own_columns=own))
 
-    def __call__(self, step: Step, x: Operand) -> Tensor:
-        inner = step.workspace.operand("inner", x.rows, self.width)
+    def __call__(
+        self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
+    ) -> Tensor:
+        """With a routing, the result has a row for each pair."""
+        inner = step.workspace.operand("inner", routing.pairs if routing else x.rows, self.width)
+        sources = routing.sources if routing else None
         if len(self.gate_up) == 1:
-            _multiply(step, self.gate_up[0], x, inner, gated=True)
+            _multiply(step, self.gate_up[0], x, inner, routing, sources, gated=True)
         else:
-            gate, up = _project(step, self.gate_up, x, "projected").chunk(2, 1)
+            gate, up = _project(step, self.gate_up, x, "projected", routing, sources).chunk(2, 1)
             step.run(ops.Activate(gate=gate, up=up, out=inner))
-        return self.down(step, inner, "update")
+        return _project(step, self.down.matrices, inner, buffer, routing)
 
 
-def _project(step: Step, matrices: list[Matrix], x: Operand, buffer: str) -> Tensor:
-    widths = [matrix.weight.panels * PANEL for matrix in matrices]
-    out = step.workspace.take(buffer, x.rows, sum(widths))
+def _project(
+    step: Step,
+    matrices: list[Matrix],
+    x: Operand,
+    buffer: str,
+    routing: Routing | None = None,
+    sources: Tensor | None = None,
+) -> Tensor:
+    widths = [matrix.height for matrix in matrices]
+    out = step.workspace.take(buffer, routing.pairs if routing else x.rows, sum(widths))
     for matrix, columns in zip(matrices, out.split_with_sizes(widths, 1), strict=True):
-        _multiply(step, matrix, x, Operand(columns))
+        _multiply(step, matrix, x, Operand(columns), routing, sources)
     return out
 
 
-def _multiply(step: Step, matrix: Matrix, x: Operand, out: Operand, gated: bool = False) -> None:
+def _multiply(
+    step: Step,
+    matrix: Matrix,
+    x: Operand,
+    out: Operand,
+    routing: Routing | None,
+    sources: Tensor | None,
+    gated: bool = False,
+) -> None:
     if matrix.order is not None:
-        reordered = step.workspace.operand("reordered", x.rows, matrix.weight.width)
-        step.run(ops.Reorder(x=x.values, order=matrix.order, out=reordered))
-        x = reordered
-    step.run(ops.Matmul(weight=matrix.weight, bias=matrix.bias, x=x, out=out, gated=gated))
+        ordered = step.workspace.operand("reordered", out.rows, matrix.weight.width)
+        step.run(
+            ops.Reorder(
+                x=x.values, order=matrix.order, out=ordered, routing=routing, sources=sources
+            )
+        )
+        x, sources = ordered, None
+    step.run(
+        ops.Matmul(
+            weight=matrix.weight,
+            bias=matrix.bias,
+            x=x,
+            out=out,
+            gated=gated,
+            routing=routing,
+            sources=sources,
+        )
+    )

@@ -7,7 +7,8 @@ from xrun.models.block import Block, Parts
 from xrun.models.config import Config
 from xrun.models.layers import Linear, RMSNorm
 from xrun.models.step import Step
-from xrun.quant.loader import Loader, Part
+from xrun.quant.loader import Loader
+from xrun.quant.part import Part
 
 LAYER = "mtp.layers.0"
 # Entry i depends on token i + 1, and is cached at that token's position. So a prefix's entries

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.backend import Program, Run
+from xrun.kernels.group import Group
 from xrun.kernels.mailbox import Mailbox
 from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.ops.sample import SETTINGS_WORDS
+from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache, Geometry
 from xrun.models.decoder import Decoder
@@ -20,8 +21,10 @@ SCORED_ROWS = 32  # rows that get logits at once when a text is scored
 
 
 class Programs:
-    def __init__(self, model: Decoder, geometry: Geometry, workspace: Workspace) -> None:
-        self.model, self.geometry, self.workspace = model, geometry, workspace
+    def __init__(
+        self, model: Decoder, geometry: Geometry, workspace: Workspace, group: Group
+    ) -> None:
+        self.model, self.geometry, self.workspace, self.group = model, geometry, workspace, group
         slots, self.widest = geometry.slots, geometry.drafts + 1
         self.arena = Arena(workspace.device)
         self.cache = Cache(model.mixers, geometry, self.arena)
@@ -36,6 +39,7 @@ class Programs:
                 "limits": (slots,),  # the length that each sequence has pages for
                 "last_span": (1, 3),  # a prefill chunk's last row
                 "following": (1,),  # the prompt's token after that row, or -1
+                "filters": (2,),  # whether any row uses top-k; top-p
                 "tokens": (rows,),
                 "positions": (rows, 1),
             },
@@ -64,7 +68,7 @@ class Programs:
         last = replace(
             step, spans=Spans(self.inputs.device["last_span"], 1), tokens=step.tokens[rows - 1 :]
         )
-        logits = self.model.lm_head(last, hidden.narrow(rows - 1, 1), "logits")
+        logits = self.model.logits(last, hidden.narrow(rows - 1, 1))
         self._sample(last, logits, self.outputs.device["samples"])
         self._draft(step, hidden.values, self.inputs.device["following"])
 
@@ -72,21 +76,20 @@ class Programs:
         """Append each sequence's newest token and its drafts, and sample after each."""
         step = self._step(run, sequences, width)
         hidden = self.model(step)
-        self._sample(
-            step, self.model.lm_head(step, hidden, "logits"), self.outputs.device["samples"]
-        )
+        self._sample(step, self.model.logits(step, hidden), self.outputs.device["samples"])
         self._draft(step, hidden.values, None)
 
     def score(self, rows: int, run: Run) -> Tensor:
-        """Append a chunk to one sequence, and give the logits after each row."""
+        """Append a chunk to one sequence, and give this rank's logits after each row."""
         step = self._step(run, 1, rows)
-        return self.model.lm_head(step, self.model(step), "logits")[:, : self.model.vocabulary]
+        return self.model.logits(step, self.model(step))
 
     def _step(self, run: Run, sequences: int, rows: int) -> Step:
         inputs = self.inputs.device
         return Step(
             run=run,
             workspace=self.workspace,
+            group=self.group,
             cache=self.cache,
             spans=Spans(inputs["spans"][:sequences], rows),
             tokens=inputs["tokens"][: sequences * rows],
@@ -94,6 +97,7 @@ class Programs:
         )
 
     def _sample(self, step: Step, logits: Tensor, out: Tensor) -> None:
+        split = Split(self.group, self.model.own_tokens.start, self.inputs.host["filters"])
         step.run(
             ops.Sample(
                 logits=logits,
@@ -103,6 +107,7 @@ class Programs:
                 settings=self.settings,
                 histories=self.histories,
                 samples=out,
+                split=split if self.group.size > 1 else None,
             )
         )
 
@@ -144,4 +149,4 @@ class Programs:
             )
             if number:
                 drafted = head(link, model.embed(link), drafted.values, model.rope(link))
-            self._sample(link, model.draft_lm_head(link, drafted, "logits"), chain[number + 1])
+            self._sample(link, model.logits(link, drafted, drafting=True), chain[number + 1])

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from xrun.kernels.backend import Run
+from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
+from xrun.kernels.ops import AllReduce
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache
 
@@ -16,6 +18,7 @@ class Step:
 
     run: Run
     workspace: Workspace
+    group: Group
     cache: Cache
     spans: Spans
     tokens: Tensor  # int32 [rows]
@@ -24,3 +27,9 @@ class Step:
     @property
     def rows(self) -> int:
         return self.spans.total_rows
+
+    def summed(self, share: Tensor) -> Tensor:
+        """Adds the other ranks' shares of a result to this one's."""
+        if self.group.size > 1:
+            self.run(AllReduce(self.group, share))
+        return share

@@ -1,5 +1,6 @@
 """Kernels need each group of columns to be a run of whole blocks. Other groups are rearranged."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,41 +13,57 @@ from xrun.quant.stored import Stored
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that a rank holds. Where they cut a group, each piece repeats its scale."""
+
     stored: Stored
-    count: int
+    total: int
+    own: range
 
     @property
     def rearranged(self) -> bool:
-        stored = self.stored
-        odd = stored.group % BLOCK != 0 and stored.group < self.count
-        return odd or stored.group_of is not None
+        odd = self.stored.group % BLOCK != 0 and self.stored.group < self.total
+        cut = 0 < self.stored.group < self.total and self.own.start % BLOCK != 0
+        return odd or cut or self.stored.group_of is not None
 
     @property
     def group(self) -> int:
         """Its size in memory."""
-        return round_up(self.stored.group)
+        if self.stored.group >= self.total:
+            return round_up(len(self.own))
+        if self.rearranged:
+            return round_up(self.stored.group) if len(self.own) == self.total else BLOCK
+        return math.gcd(self.stored.group, self.own.start)
 
     @property
     def width(self) -> int:
-        if self.rearranged:
-            return divide_up(self.count, self.stored.group) * self.group
-        return round_up(self.count)
+        if not self.rearranged:
+            return round_up(len(self.own))
+        groups = divide_up(self.total, self.stored.group)
+        if len(self.own) == self.total:
+            return groups * self.group
+        # Each group that may have columns here may need padding.
+        met = groups if self.stored.group_of else divide_up(len(self.own), self.stored.group) + 1
+        return round_up(len(self.own) + met * (BLOCK - 1))
 
-    def order(self) -> Tensor:
-        """The stored column at each place, or -1 for padding."""
-        stored, columns = self.stored, torch.arange(self.count)
-        group_of = stored.group_of() if stored.group_of else columns // stored.group
-        groups, by_group = group_of.sort(stable=True)
-        place_in_group = columns - torch.searchsorted(groups, groups)
-        if (
-            groups[0] < 0
-            or groups[-1] * self.group >= self.width
-            or place_in_group.max() >= self.group
-        ):
+    def arrange(self) -> tuple[Tensor | None, Tensor]:
+        """The own column at each place (-1 for padding), and the stored group of each group."""
+        stored, own, size = self.stored, torch.arange(self.own.start, self.own.stop), self.group
+        if not self.rearranged:
+            return None, own[::size] // stored.group
+        groups, by_group = (
+            stored.group_of()[own] if stored.group_of else own // stored.group
+        ).sort(stable=True)
+        met, counts = groups.unique(return_counts=True)
+        pieces = -(-counts // size)
+        if met[0] < 0 or met[-1] * stored.group >= self.total or pieces.sum() * size > self.width:
             raise ModelError(
                 "The checkpoint's activation order (g_idx) does not fit its groups.\n"
                 "Download it again, or use another release of the model."
             )
-        order = torch.full((self.width,), -1)
-        order[groups * self.group + place_in_group] = by_group
-        return order
+        padding = pieces * size - counts
+        order, sources = torch.full((self.width,), -1), met[:1].repeat(self.width // size)
+        order[torch.arange(len(own)) + (padding.cumsum(0) - padding).repeat_interleave(counts)] = (
+            by_group
+        )
+        sources[: int(pieces.sum())] = met.repeat_interleave(pieces)
+        return order, sources

@@ -17,61 +17,42 @@ from xrun.cache import fingerprint
 from xrun.checkpoint import Checkpoint
 from xrun.kernels.backend import Backend
 from xrun.kernels.memory import Arena
-from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.operand import round_up
 from xrun.kernels.packed import PANEL, Format, PackedWeight
 from xrun.kernels.source import source_version
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
 from xrun.quant.detect import UNUSED_SCALES, WEIGHT_SUFFIXES, open_stored, refuse_other_methods
 from xrun.quant.packing import STRETCHES, Packing
-from xrun.quant.policy import Policy, Role
+from xrun.quant.part import Matrix, Part
+from xrun.quant.policy import Policy
 from xrun.quant.saved import SavedWeights
 from xrun.quant.settings import Settings
+from xrun.quant.shard import Shard
 from xrun.quant.stored import Tensors
-
-
-@dataclass(frozen=True)
-class Part:
-    """A linear module of the checkpoint, in the shape that the config implies."""
-
-    name: str
-    rows: int
-    columns: int
-    bias: bool = False
-    role: Role = "layer"
-
-    @property
-    def panels(self) -> int:
-        return divide_up(self.rows, PANEL)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """What one matmul needs."""
-
-    weight: PackedWeight
-    bias: Tensor | None
-    order: Tensor | None  # the input's column for each of the weight's, if they differ
 
 
 @dataclass(frozen=True)
 class _Opened:
     part: Part
-    columns: Columns
+    copies: list[Columns]  # one, or one for each of this rank's experts
     format: Format
 
     @property
     def layout(self) -> object:
         """Modules of equal layout can share a matmul."""
-        return self.format, self.columns.stored.group, self.columns.rearranged and self.part.name
+        columns = self.copies[0]
+        return self.format, columns.stored.group, columns.rearranged and self.part.name
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, policy: Policy, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, policy: Policy, device: torch.device, shard: Shard
+    ) -> None:
         self.tensors = Tensors(checkpoint)
         self.settings = Settings(self.tensors)
         refuse_other_methods(self.tensors, self.settings)
-        self.policy = policy
+        self.policy, self.shard = policy, shard
         self.arena = Arena(device)
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the disk formats that were met
@@ -84,7 +65,7 @@ class Loader:
 
     def is_quantized(self, part: Part) -> bool:
         """On disk."""
-        return bool(self._open(part).columns.stored.group)
+        return bool(self._open(part).copies[0].stored.group)
 
     def stack(self, *parts: Part) -> list[Matrix]:
         """One above the other, each padded to whole panels. Neighbours of a layout become one."""
@@ -97,13 +78,14 @@ class Loader:
         pair = [self._open(gate), self._open(up)]
         if pair[0].layout != pair[1].layout:
             return [self._stack([each]) for each in pair]
-        return [self._matrix(pair, [slice(0, None, 2), slice(1, None, 2)])]
+        return [self._matrix(pair, [range(first, 2 * gate.panels, 2) for first in (0, 1)])]
 
-    def vector(self, name: str, size: int, offset: float = 0) -> Tensor:
+    def vector(self, name: str, size: int, offset: float = 0, own: range | None = None) -> Tensor:
         """float32, padded to whole blocks."""
         self.tensors.claim(name, (size,))
+        kept = own or range(size)
         return self.computed(
-            (round_up(size),), torch.float32, lambda: self._read_padded(name) + offset
+            (round_up(len(kept)),), torch.float32, lambda: self._read_padded(name, [kept]) + offset
         )
 
     def computed(
@@ -133,7 +115,7 @@ class Loader:
         restored = saved is not None and saved.restore(progress)
         jobs = [job for job in self._packing if not (restored and job.quantizes)]
         label = "Quantizing weights" if self.policy.at_load and not restored else "Loading weights"
-        with progress(label, sum(job.out.nbytes for job in jobs), "B") as advance:
+        with progress(label, sum(job.nbytes for job in jobs), "B") as advance:
             for job in jobs:
                 job.run(backend, advance)
         if saved and not restored:
@@ -151,48 +133,66 @@ class Loader:
         )
 
     def _open(self, part: Part) -> _Opened:
-        packing, stored = open_stored(
-            self.tensors, self.settings, part.name, part.rows, part.columns
-        )
-        self.packings.add(packing)
-        columns = Columns(stored, part.columns)
+        copies = []
+        for module in part.modules:
+            packing, stored = open_stored(
+                self.tensors, self.settings, module, part.rows, part.columns
+            )
+            self.packings.add(packing)
+            copies.append(Columns(stored, part.columns, part.own_columns or range(part.columns)))
+            # GPTQ's packers give every module a bias, which is then zero.
+            if part.bias or (stored.group and f"{module}.bias" in self.tensors):
+                self.tensors.claim(f"{module}.bias", (part.rows,))
+        layouts = {(self.policy.format_for(x, part.role), x.width, x.rearranged) for x in copies}
+        if len(layouts) > 1:
+            raise self.tensors.fault(
+                f"stores the experts {part.name} in different formats",
+                "Use a release that quantizes the experts of a layer alike.",
+            )
         label = f"{part.name} (draft copy)" if part.role == "draft" else part.name
-        format = self.formats[label] = self.policy.format_for(columns, part.role)
-        return _Opened(part, columns, format)
+        format = self.formats[label] = layouts.pop()[0]
+        return _Opened(part, [copies[number] for number in part.own_experts], format)
 
     def _stack(self, group: Sequence[_Opened]) -> Matrix:
         edges = accumulate((each.part.panels for each in group), initial=0)
-        return self._matrix(group, [slice(*pair) for pair in pairwise(edges)])
+        return self._matrix(group, [range(*pair) for pair in pairwise(edges)])
 
-    def _matrix(self, group: Sequence[_Opened], places: Sequence[slice]) -> Matrix:
-        panels = sum(each.part.panels for each in group)
-        columns = group[0].columns
-        weight = PackedWeight.empty(group[0].format, panels * PANEL, columns.width, self.arena)
+    def _matrix(self, group: Sequence[_Opened], places: Sequence[range]) -> Matrix:
+        copies, height = group[0].copies, sum(map(len, places))
+        rows, width = len(copies) * height * PANEL, copies[0].width
+        weight = PackedWeight.empty(group[0].format, rows, width, self.arena)
         biases = []
         for each, place in zip(group, places, strict=True):
-            self._packing.append(Packing(each.columns, each.part.rows, weight[place]))
-            # GPTQ's packers give every module a bias, which is then zero.
-            name = f"{each.part.name}.bias"
-            if each.part.bias or (each.columns.stored.group and name in self.tensors):
-                self.tensors.claim(name, (each.part.rows,))
-                biases.append((name, place))
+            part, modules = each.part, each.part.modules
+            for index, (number, columns) in enumerate(
+                zip(part.own_experts, each.copies, strict=True)
+            ):
+                panels = range(
+                    index * height + place.start, index * height + place.stop, place.step
+                )
+                self._packing.append(Packing(columns, part.row_ranges, weight, panels))
+                # Where ranks split the columns and add their results, only one adds the bias.
+                name = f"{modules[number]}.bias"
+                if name in self.tensors and columns.own.start == 0:
+                    biases.append((name, part.row_ranges, panels))
         if self._packing[-1].quantizes:
             self._quantized.append(([each.part for each in group], weight))
 
         def read_biases() -> Tensor:
-            joined = torch.zeros(panels, PANEL, dtype=torch.float32)
-            for name, place in biases:
-                joined[place] = self._read_padded(name).view(-1, PANEL)
+            joined = torch.zeros(weight.panels, PANEL, dtype=torch.float32)
+            for name, ranges, panels in biases:
+                joined[list(panels)] = self._read_padded(name, ranges).view(-1, PANEL)
             return joined
 
-        return Matrix(
-            weight,
-            self.computed((panels * PANEL,), torch.float32, read_biases) if biases else None,
-            self.computed((weight.width,), torch.int32, columns.order)
-            if columns.rearranged
-            else None,
-        )
+        def read_orders() -> Tensor:
+            return torch.stack([x for columns in copies if (x := columns.arrange()[0]) is not None])
 
-    def _read_padded(self, name: str) -> Tensor:
-        vector = self.tensors.read(name).float()
+        bias = self.computed((rows,), torch.float32, read_biases) if biases else None
+        if not copies[0].rearranged:
+            return Matrix(weight, height * PANEL, bias, None)
+        order = self.computed((len(copies), width), torch.int32, read_orders)
+        return Matrix(weight, height * PANEL, bias, order)
+
+    def _read_padded(self, name: str, ranges: Sequence[range]) -> Tensor:
+        vector = torch.cat([self.tensors.read(name)[x.start : x.stop] for x in ranges]).float()
         return F.pad(vector, (0, round_up(len(vector)) - len(vector)))

@@ -1,5 +1,6 @@
 """Fills a PackedWeight from a stored one, a few megabytes at a time."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,41 +28,65 @@ STRETCHES = {
 @dataclass(frozen=True)
 class Packing:
     columns: Columns
-    rows: int
-    out: PackedWeight
+    rows: Sequence[range]
+    matrix: PackedWeight
+    panels: range  # of the matrix
 
     @property
     def quantizes(self) -> bool:
-        return bool(self.out.format.group and not self.columns.stored.group)
+        return bool(self.matrix.format.group and not self.columns.stored.group)
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes // self.matrix.panels * len(self.panels)
 
     def run(self, backend: Backend, advance: Advance) -> None:
-        order = self.columns.order().clamp(min=0) if self.columns.rearranged else None
-        step = divide_up(_CHUNK_WEIGHTS, PANEL * self.out.width)
-        for first in range(0, self.out.panels, step):
-            chunk = self.out[first : first + step]
-            rows = slice(first * PANEL, min((first + chunk.panels) * PANEL, self.rows))
-            self._fill(chunk, rows, order, backend)
-            advance(chunk.nbytes)
+        order, groups = self.columns.arrange() if self.columns.stored.group else (None, None)
+        step = divide_up(_CHUNK_WEIGHTS, PANEL * self.matrix.width)
+        for first in range(0, len(self.panels), step):
+            panels = self.panels[first : first + step]
+            out = self.matrix[panels.start : panels.stop : panels.step]
+            self._fill(out, first * PANEL, order, groups, backend)
+            advance(out.nbytes)
 
-    def _fill(self, out: PackedWeight, rows: slice, order: Tensor | None, backend: Backend) -> None:
-        stored, height, device = self.columns.stored, out.panels * PANEL, out.codes.device
-        codes = stored.codes(rows, slice(0, self.columns.count))
-        if stored.group:
-            codes = codes.view(torch.uint8)
-        if order is not None:
-            codes = codes[:, order]  # Padding may hold any weight, since its input is zero.
-        codes = _pad(codes.to(device), height, out.width)
+    def _fill(
+        self,
+        out: PackedWeight,
+        first: int,
+        order: Tensor | None,
+        groups: Tensor | None,
+        backend: Backend,
+    ) -> None:
+        stored, own, height = self.columns.stored, self.columns.own, out.panels * PANEL
+
+        def read(grid: Grid, columns: slice, picked: Tensor | None, width: int) -> Tensor:
+            pieces = [grid(rows, columns) for rows in _within(self.rows, first, height)]
+            pieces = [x.view(torch.uint8) if x.element_size() == 1 else x for x in pieces]
+            found = torch.cat(pieces) if pieces[1:] else pieces[0]
+            # Padding may hold any weight, since its input is zero.
+            found = found if picked is None else found[:, picked]
+            return _pad(found.to(out.codes.device), height, width)
+
+        codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
         if self.quantizes:
             _quantize(codes, out, backend)
-        elif not stored.group:
+        elif groups is None:
             out.write(codes.to(FLOATS[out.format.kind]), None, None)
         else:
-            groups = divide_up(out.width, out.format.group)
+            held = slice(int(groups.min()), int(groups.max()) + 1)
+            scales, zeros = (
+                grid and read(grid, held, groups - held.start, len(groups))
+                for grid in (stored.scales, stored.zeros)
+            )
+            out.write(codes, scales, zeros)
 
-            def grouped(grid: Grid | None) -> Tensor | None:
-                return grid and _pad(grid(rows, slice(0, groups)).to(device), height, groups)
 
-            out.write(codes, grouped(stored.scales), grouped(stored.zeros))
+def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
+    """The stored rows for `count` rows from `first` on, of the ranges laid end to end."""
+    for rows in ranges:
+        if part := rows[max(first, 0) : max(first + count, 0)]:
+            yield slice(part.start, part.stop)
+        first -= len(rows)
 
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend) -> None:

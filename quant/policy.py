@@ -7,7 +7,7 @@ from xrun.kernels.operand import BLOCK, round_up
 from xrun.kernels.packed import Format
 from xrun.quant.columns import Columns
 
-Role = Literal["layer", "head", "embedding", "draft"]
+Role = Literal["layer", "head", "embedding", "router", "draft"]
 
 DEFAULT_GROUP = 128
 # The kind and the scales' type for each choice at load. FP8's scales would underflow float16.
@@ -19,6 +19,7 @@ class Policy:
     dtype: str
     at_load: str | None = None
     group_size: int = DEFAULT_GROUP
+    expert_parallel: bool = False
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
 
@@ -27,13 +28,13 @@ class Policy:
         if stored.group:
             return Format(stored.kind, columns.group, stored.scale, stored.zeros is not None)
         if role == "draft":
-            return _quantized("int4", columns.count, DEFAULT_GROUP)
-        if self.at_load is None or role == "embedding":
+            return _quantized("int4", len(columns.own), DEFAULT_GROUP)
+        if self.at_load is None or role in ("embedding", "router"):
             # Kernels widen as they read, so float32 arithmetic needs no float32 copy.
             return Format(stored.kind if self.dtype == "float32" else self.dtype)
         if role == "head":  # It decides close calls, and INT8 is the most exact of the three.
-            return _quantized("int8", columns.count, DEFAULT_GROUP)
-        return _quantized(self.at_load, columns.count, self.group_size)
+            return _quantized("int8", len(columns.own), DEFAULT_GROUP)
+        return _quantized(self.at_load, len(columns.own), self.group_size)
 
 
 def _quantized(name: str, columns: int, largest_group: int) -> Format:

@@ -1,6 +1,7 @@
 """One linear weight as a checkpoint stores it."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -34,12 +35,26 @@ class Tensors:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.infos: Mapping[str, TensorInfo] = checkpoint.tensors
-        self.read = checkpoint.read
+        self.infos = dict(checkpoint.tensors)
+        self._aliases: dict[str, tuple[str, int, slice]] = {}
         self.unclaimed = dict.fromkeys(self.infos)
 
     def __contains__(self, name: str) -> bool:
         return name in self.infos
+
+    def read(self, name: str) -> Tensor:
+        if name in self._aliases:
+            source, index, rows = self._aliases[name]
+            return self.checkpoint.read(source)[index, rows]
+        return self.checkpoint.read(name)
+
+    def add_alias(self, name: str, source: str, index: int, rows: slice) -> None:
+        """Give a name to some rows of one matrix in a stack."""
+        info = self.infos[source]
+        shape = (rows.stop - rows.start, info.shape[2])
+        self.infos[name] = TensorInfo(info.dtype, shape, math.prod(shape) * info.dtype.itemsize)
+        self._aliases[name], self.unclaimed[name] = (source, index, rows), None
+        self.skip(source)
 
     def claim(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES

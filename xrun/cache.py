@@ -1,5 +1,6 @@
 """The folder that keeps what is slow to make: compiled kernels and packed weights."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,7 @@ KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT_GIB = 64
+_TURN_TRIES = 400
 _SPARE_DISK = 2 << 30
 _ABANDONED_AFTER_S = 3600
 # Only files of these names are ever removed, since the folder may be one of the user's own.
@@ -61,6 +63,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Lets one process compile what several need. It is only a saving, so nobody waits long."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            (folder := cache_folder() / KERNELS).mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            for _ in range(_TURN_TRIES):
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.1)
+        yield
+
+
+def nameless_file() -> int:
+    """The descriptor of a file in memory, which ends with the last process that holds it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("xrun")
+    with tempfile.TemporaryFile() as file:  # Some Python builds leave the first out.
+        return os.dup(file.fileno())
 
 
 def store(path: Path, content: bytes) -> None:

@@ -29,3 +29,7 @@ class IncompleteError(XrunError):
     """The run ended without a whole answer."""
 
     exit_code = 5
+
+
+class StallError(RunError):
+    """A step passed its deadline. The device may never answer again."""

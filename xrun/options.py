@@ -27,4 +27,7 @@ class EngineOptions:
     enable_prefix_caching: bool | None = None
     mtp: int | None = None
     speculative_config: Mapping[str, Any] | None = None
+    tensor_parallel_size: int | None = None
+    enable_expert_parallel: bool = False
+    step_timeout: float = 60
     enforce_eager: bool = False

@@ -4,9 +4,11 @@ from xrun.kernels.ops.accept import Accept
 from xrun.kernels.ops.attention import Attention
 from xrun.kernels.ops.delta import Convolve, Delta
 from xrun.kernels.ops.embed import Embed
+from xrun.kernels.ops.experts import Combine, Route
 from xrun.kernels.ops.matmul import Matmul
 from xrun.kernels.ops.norm import Norm
 from xrun.kernels.ops.quantize import Quantize
+from xrun.kernels.ops.reduce import AllReduce
 from xrun.kernels.ops.rotary import Angles, Rotary
 from xrun.kernels.ops.rows import Activate, Gather, Reorder
 from xrun.kernels.ops.sample import Sample
@@ -14,8 +16,10 @@ from xrun.kernels.ops.sample import Sample
 __all__ = [
     "Accept",
     "Activate",
+    "AllReduce",
     "Angles",
     "Attention",
+    "Combine",
     "Convolve",
     "Delta",
     "Embed",
@@ -25,5 +29,6 @@ __all__ = [
     "Quantize",
     "Reorder",
     "Rotary",
+    "Route",
     "Sample",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Work
 from xrun.kernels.operand import Operand
+from xrun.kernels.routing import Routing
 from xrun.kernels.shape import Shape
 
 
@@ -33,15 +34,22 @@ class Reorder:
     """out[:, i] = x[:, order[i]], or zero where order[i] is negative."""
 
     x: Tensor
-    order: Tensor  # int32 [padded width]
+    order: Tensor  # int32 [experts, padded width]
     out: Operand
+    routing: Routing | None = None  # as in Matmul
+    sources: Tensor | None = None
 
     def twin(self) -> None:
-        self.out.write(torch.where(self.order < 0, 0, self.x[:, self.order.long()]))
+        for expert, places in self.routing or [(0, slice(0, self.out.rows))]:
+            x = self.x[places] if self.sources is None else self.x[self.sources[places].long()]
+            order = self.order[expert].long()
+            self.out.narrow(places.start, len(x)).write(torch.where(order < 0, 0, x[:, order]))
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        arguments = {name: getattr(self, name) for name in ("x", "order", "sources", "out")}
+        arguments["experts"] = self.routing.experts if self.routing else None
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield Launch(shape.kernel("reorder"), self.out.rows, vars(self) | sizes)
+        yield Launch(shape.kernel("reorder"), self.out.rows, arguments | sizes)
 
 
 @dataclass(frozen=True, kw_only=True)

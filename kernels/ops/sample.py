@@ -1,12 +1,14 @@
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Argument, HostCall, Launch, Work
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 from xrun.sampling import Sampling
@@ -25,6 +27,7 @@ SETTINGS = np.dtype(
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
+_BINS = 2048
 _WORD = 0xFFFFFFFF
 
 
@@ -35,45 +38,89 @@ def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArra
     return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32)
 
 
+def filters_of(settings: NDArray[np.int32]) -> tuple[bool, bool]:
+    """Whether a slot uses top-k, and top-p."""
+    own = settings.view(SETTINGS)[0]
+    return own["temperature"] > 0 and own["top_k"] > 0, own["temperature"] > 0 and own["top_p"] < 1
+
+
+@dataclass(frozen=True)
+class Split:
+    """A vocabulary that is split over ranks. They find the cuts of top-k and top-p together, a
+    few bits at a time, and never gather the logits."""
+
+    group: Group
+    first_token: int
+    filters: NDArray[np.int32]  # on the host: whether a row of this step uses top-k; top-p
+
+    def lower(
+        self, shape: Shape, workspace: Workspace, rows: int, arguments: dict[str, Argument]
+    ) -> Work:
+        posts = workspace.take("sample posts", rows, self.group.size, 2)
+        bins = workspace.take("sample bins", rows, _BINS)
+        arguments = arguments | {
+            "searches": workspace.take("sample searches", rows, 4),
+            "all_posts": posts,
+            "all_bins": bins,
+            "first": self.first_token,
+            "rank": self.group.rank,
+            "ranks": self.group.size,
+        }
+        posting = partial(self.group.all_reduce, posts)
+        searches = (partial(self._search, which, bins) for which in (0, 0, 0, 1, 1, 1))
+        for stage, call in enumerate([posting, *searches, posting, None]):
+            yield Launch(shape.wide_kernel("sample_split"), rows, arguments | {"stage": stage})
+            if call:
+                yield HostCall("all-reduce", call)
+
+    def _search(self, which: int, bins: Tensor) -> None:
+        if self.filters[which]:
+            self.group.all_reduce(bins)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     """Picks each real row's next token, and notes the row's own token in the slot's history."""
 
-    logits: Tensor  # [rows, padded vocabulary]
+    logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
     vocabulary: int
     spans: Spans
     tokens: Tensor  # int32 [rows]
     settings: Tensor  # int32 [slots, SETTINGS_WORDS]
     histories: Tensor  # int32 [slots, context]
     samples: Tensor  # out: int32 [rows]
+    split: Split | None = None
 
     def twin(self) -> None:
+        logits = self.logits
+        if split := self.split:
+            logits = split.group.join_columns(logits, split.first_token, self.vocabulary)
         for slot, start, rows in self.spans:
             settings = self.settings[slot].cpu().numpy().view(SETTINGS)[0]
             for position, row in enumerate(range(rows.start, rows.stop), start):
                 self.histories[slot, position] = self.tokens[row]
                 history = self.histories[slot, : position + 1].long()
-                self.samples[row] = _choose(self.logits[row, : self.vocabulary], settings, history)
+                self.samples[row] = _choose(logits[row], settings, history)
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
-        rows, stride = self.logits.shape
-        yield Launch(
-            shape.wide_kernel("sample"),
-            rows,
-            {
-                **self.spans.arguments,
-                "logits": self.logits,
-                "all_settings": self.settings,
-                "tokens": self.tokens,
-                "histories": self.histories,
-                "all_scores": workspace.take("sample scores", rows, stride),
-                "all_spare": workspace.take("sample spare", rows, stride),
-                "samples": self.samples,
-                "vocabulary": self.vocabulary,
-                "stride": stride,
-                "history_stride": self.histories.stride(0),
-            },
-        )
+        (rows, count), stride = self.logits.shape, self.logits.stride(0)
+        arguments: dict[str, Argument] = {
+            **self.spans.arguments,
+            "logits": self.logits,
+            "all_settings": self.settings,
+            "tokens": self.tokens,
+            "histories": self.histories,
+            "all_scores": workspace.take("sample scores", rows, stride),
+            "all_spare": workspace.take("sample spare", rows, stride),
+            "samples": self.samples,
+            "count": count,
+            "stride": stride,
+            "history_stride": self.histories.stride(0),
+        }
+        if self.split is None:
+            yield Launch(shape.wide_kernel("sample"), rows, arguments)
+        else:
+            yield from self.split.lower(shape, workspace, rows, arguments)
 
 
 def _choose(logits: Tensor, settings: np.void, history: Tensor) -> int:

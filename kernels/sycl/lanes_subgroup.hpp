@@ -33,6 +33,8 @@ template <class T, class F>
 INLINE T each_lane(F make) { return make(first_lane()); }
 template <class T, class F>
 INLINE void for_lanes(Lanes<T> value, F use) { use(first_lane(), value); }
+template <class T>
+INLINE T lane_of(Lanes<T> value, int) { return value; }
 
 template <class T>
 INLINE T sum(T value) { return reduce_over_group(item().get_sub_group(), value, sycl::plus<T>()); }
@@ -47,8 +49,8 @@ INLINE T group_largest(T value) {
   return reduce_over_group(item().get_group(), value, sycl::maximum<T>());
 }
 
-INLINE void count_up(int* counter) {
-  sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::work_group>(*counter) += 1;
+INLINE void add_to(int* counter, int amount) {
+  sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::work_group>(*counter) += amount;
 }
 INLINE void prefetch(const void*) {}
 

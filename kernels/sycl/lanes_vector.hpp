@@ -40,6 +40,9 @@ INLINE void for_lanes(Lanes<T> value, F use) {
   UNROLL for (int lane = 0; lane < kLanes; ++lane) use(lane, T(value[lane]));
 }
 
+template <class T>
+INLINE T lane_of(Lanes<T> value, int lane) { return value[lane]; }
+
 template <class V, class F>
 INLINE auto fold(V value, F join) {
   const auto eight = join(value.lo, value.hi);
@@ -56,7 +59,7 @@ INLINE auto group_sum(V value) { return sum(value); }
 template <class V>
 INLINE auto group_largest(V value) { return largest(value); }
 
-INLINE void count_up(int* counter) { ++*counter; }
+INLINE void add_to(int* counter, int amount) { *counter += amount; }
 INLINE void prefetch(const void* line) { asm volatile("prefetcht1 (%0)" : : "r"(uint64_t(line))); }
 
 #if defined(DOTS_VNNI)

@@ -1,17 +1,23 @@
 // out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = silu(gate) * up.
 // A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
-KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const float* bias,
-       OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
+// With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
+KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const float* bias, const int* runs,
+       const int* sources, OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
   constexpr int kSides = kGated ? 2 : 1;
   LOCAL(float, sums, kParts * kSides * kRows * kPanel);
-  const int panel = group_id() % panels, first = group_id() / panels * group_rows;
-  const int last = lesser(rows, first + group_rows);
+  const int run = group_id() / panels, out_panel = group_id() % panels;
+  const int panel = out_panel + (runs ? runs[3 * run] * panels : 0);
+  const int first = runs ? runs[3 * run + 1] : run * group_rows;
+  const int last = runs ? first + runs[3 * run + 2] : lesser(rows, first + group_rows);
   const int share = divide_up(blocks, kParts), begin = part() * share, end = lesser(blocks, begin + share);
 
   for (int row = first; row < last; row += kRows) {
     const int count = lesser(kRows, last - row);
     int64_t offsets[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) offsets[r] = int64_t(lesser(row + r, last - 1)) * x_stride;
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const int at = lesser(row + r, last - 1);
+      offsets[r] = int64_t(sources ? sources[at] : at) * x_stride;
+    }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
       Panel<Weight, Scale, kZeros, kRounded, kTiles>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks)
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
@@ -25,7 +31,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const f
         return value;
       };
       const auto result = [&](int lane) { return kGated ? silu(total(0, lane)) * total(1, lane) : total(0, lane); };
-      AS_OPERAND(out).write(row + r, panel, result(0), result(kLanes));
+      AS_OPERAND(out).write(row + r, out_panel, result(0), result(kLanes));
     }
     barrier();
   }

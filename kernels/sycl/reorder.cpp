@@ -1,6 +1,10 @@
-// out[:, i] = x[:, order[i]], or zero where order[i] is negative.
-KERNEL(const float* x, const int* order, OPERAND(out), int stride, int blocks) {
-  const float* row = x + int64_t(group_id()) * stride;
+// out[:, i] = x[:, order[i]], or zero where order[i] is negative. With `experts`, each row has its
+// expert's order, and `sources` may say which row of x it is.
+KERNEL(const float* x, const int* order, const int* experts, const int* sources, OPERAND(out), int stride, int blocks) {
+  const int expert = experts ? experts[group_id()] : 0;
+  if (expert < 0) return;
+  order += expert * blocks * kBlock;
+  const float* row = x + int64_t(sources ? sources[group_id()] : group_id()) * stride;
   for (int block = part(); block < blocks; block += kParts) {
     const auto picked = [&](int first) {
       return each_lane<float>([&](int lane) { return order[first + lane] < 0 ? 0.f : row[order[first + lane]]; });

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from xrun.errors import ModelError, UsageError
-from xrun.plan.device import choose_device
+from xrun.plan.device import choose_devices
 
 INTEGRATED = SimpleNamespace(name="Iris", total_memory=60 << 30, is_integrated_gpu=True)
 CARD = SimpleNamespace(name="Arc", total_memory=12 << 30, is_integrated_gpu=False)
@@ -39,21 +39,32 @@ def gpus(monkeypatch):
 )
 def test_a_card_comes_before_an_integrated_gpu(gpus, found, wish, chosen, free):
     gpus(*found)
-    device = choose_device(wish)
+    device = choose_devices(wish, None)[0]
     assert (device.id, device.free) == (chosen, free << 30)
 
 
 def test_the_cpu_serves_when_asked_or_alone(gpus):
     gpus(CARD)
-    assert choose_device("cpu").id == "cpu"
+    assert choose_devices("cpu", None)[0].id == "cpu"
     gpus()
-    assert choose_device("auto").id == "cpu"
+    assert choose_devices("auto", None)[0].id == "cpu"
 
 
 def test_a_gpu_that_is_not_there(gpus):
     gpus()
     with pytest.raises(ModelError, match="XPU build"):
-        choose_device("xpu")
+        choose_devices("xpu", None)[0]
     gpus(CARD)
     with pytest.raises(UsageError, match="no xpu:1"):
-        choose_device("xpu:1")
+        choose_devices("xpu:1", None)[0]
+
+
+def test_several_ranks_take_cards_only_unless_named(gpus):
+    gpus(INTEGRATED, CARD, CARD)
+    assert [each.id for each in choose_devices("auto", 2)] == ["xpu:1", "xpu:2"]
+    assert [each.id for each in choose_devices("xpu:2,0", None)] == ["xpu:2", "xpu:0"]
+    with pytest.raises(ModelError, match="3 discrete GPUs, and torch sees 2"):
+        choose_devices("auto", 3)
+    for wish, ranks in (("xpu:1,1", None), ("xpu:1,2", 3), ("xpu:1", 2)):
+        with pytest.raises(UsageError, match="once"):
+            choose_devices(wish, ranks)

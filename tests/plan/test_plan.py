@@ -22,7 +22,7 @@ def copy(tiny, tmp_path):
 def memory(monkeypatch):
     def limit(size):
         device = Device(id="cpu", name="small", total=size * 2, free=size)
-        monkeypatch.setattr(planner, "choose_device", lambda *wish: device)
+        monkeypatch.setattr(planner, "choose_devices", lambda *wish: [device])
 
     return limit
 

@@ -66,7 +66,7 @@ def _json(*names: str, help: str) -> object:
 _ENGINE = {
     "model": _option(str, "--model", "-m", envvar="XRUN_MODEL", help="A folder or a hub id."),
     "revision": _option(str | None, help="A branch, tag or commit of a hub model."),
-    "device": _option(str, help="auto, cpu, xpu or xpu:N."),
+    "device": _option(str, help="auto, cpu, xpu, xpu:N or xpu:N,M."),
     "backend": _option(str, help="sycl, or torch where SYCL cannot run."),
     "dtype": _option(str, help="auto (the checkpoint's), bfloat16, float16 or float32."),
     "quantization": _option(
@@ -90,6 +90,13 @@ _ENGINE = {
         int | None, metavar="K", help="Drafts a step; 0 for none. Default: 3 with an MTP head."
     ),
     "speculative_config": _json(help="Drafting: method (mtp or ngram), num_speculative_tokens."),
+    "tensor_parallel_size": _option(
+        int | None, "--tensor-parallel-size", "-tp", help="Devices to split the model over."
+    ),
+    "enable_expert_parallel": _option(bool, help="Give each device whole experts."),
+    "step_timeout": _option(
+        float, metavar="SECONDS", help="End the run when a step stalls this long; 0 never does."
+    ),
     "enforce_eager": _option(bool, help="Launch each kernel anew, with no recorded steps."),
 }
 

@@ -6,15 +6,16 @@ import secrets
 from collections import abc, deque
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
+from xrun.engine.crew import Crew
 from xrun.engine.interrupts import deferring_interrupt
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.placement import Placement
+from xrun.engine.ranks.worker import join_torchrun
 from xrun.engine.request import Request, Update
-from xrun.engine.runner import Rows, Runner, Sampled, open_backend
+from xrun.engine.runner import Rows, Runner, Sampled
 from xrun.engine.sequence import Sequence
 from xrun.errors import UsageError
 from xrun.kernels.backend import Backend
@@ -22,6 +23,7 @@ from xrun.kernels.ops.sample import NOT_FINITE, encode_settings
 from xrun.plan import Plan
 from xrun.progress import Progress, silent
 from xrun.sampling import check_number
+from xrun.torchrun import torchrun_place
 
 
 class Engine:
@@ -36,13 +38,15 @@ class Engine:
         backend: Backend | None = None,
     ) -> None:
         self.plan = plan
-        with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
-            self.runner = Runner(plan, checkpoint, backend or open_backend(plan), progress)
+        if (place := torchrun_place()) and place.rank:
+            join_torchrun(place)
+        self._crew = Crew(plan, checkpoint, backend, progress)
+        self.runner, self.warnings = self._crew.runner, self._crew.warnings
         self._ids = itertools.count()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}
         self._updates: list[Update] = []
-        self._placement = Placement(plan, self.runner)
+        self._placement = Placement(plan, self._crew)
 
     @property
     def pending(self) -> int:
@@ -81,6 +85,10 @@ class Engine:
         updates, self._updates = self._updates, []
         return updates
 
+    def close(self) -> None:
+        """End the other ranks now. Dropping the engine does the same."""
+        self._crew.close()
+
     def logits(self, tokens: abc.Sequence[int]) -> abc.Iterator[Tensor]:
         """The logits after each token, a few rows at a time, by decoding's own arithmetic."""
         self._check(tokens, spare=0)
@@ -92,7 +100,9 @@ class Engine:
             size = self.runner.programs.scored_rows
             for start in range(0, len(tokens), size):
                 rows = Rows(sequence.slot, start, tokens[start : start + size])
-                yield self.runner.score(rows).to("cpu", copy=True)
+                with deferring_interrupt():
+                    scored = self._crew.step(Runner.score, rows)
+                yield scored
         finally:
             self._placement.release(sequence, keep=False)
 
@@ -115,7 +125,9 @@ class Engine:
         self._running[sequence.id] = self._waiting.popleft()
         prompt, sampling = sequence.request.prompt, sequence.request.sampling
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        self.runner.configure(sequence.slot, prompt, encode_settings(sampling, len(prompt), seed))
+        self._crew.later(
+            Runner.configure, sequence.slot, prompt, encode_settings(sampling, len(prompt), seed)
+        )
         if (wish := self.plan.speculation) and wish.method == "ngram":
             sequence.drafter = NgramDrafter(wish.prompt_lookup_min, wish.prompt_lookup_max)
         return sequence
@@ -125,7 +137,7 @@ class Engine:
         pauses = (at for at in sequence.pauses if at > start)
         end = min(start + self.plan.max_num_batched_tokens, len(prompt), *pauses)
         rows = Rows(sequence.slot, start, prompt[start:end], sequence.limit)
-        sampled = self.runner.prefill(rows, prompt[end] if end < len(prompt) else None)
+        sampled = self._crew.step(Runner.prefill, rows, prompt[end] if end < len(prompt) else None)
         sequence.length, cached, sequence.cached = end, sequence.cached, 0
         if sequence.unread_prompt and sampled.samples != [NOT_FINITE]:
             update = Update(request_id=sequence.id)
@@ -139,7 +151,7 @@ class Engine:
 
     def _decode(self, batch: list[Sequence]) -> list[Update]:
         rows = [Rows(x.slot, x.length, [x.tokens[-1], *x.drafts], x.limit) for x in batch]
-        return list(map(self._commit, batch, self.runner.decode(rows)))
+        return list(map(self._commit, batch, self._crew.step(Runner.decode, rows)))
 
     def _commit(self, sequence: Sequence, sampled: Sampled) -> Update:
         drafts = sequence.drafts

@@ -11,8 +11,11 @@ from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
 from xrun.kernels.backend import Backend, TorchBackend
+from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
+from xrun.kernels.ops.sample import filters_of
 from xrun.kernels.queue import open_queue
 from xrun.kernels.shape import shape_for
 from xrun.kernels.sycl_backend import SyclBackend
@@ -21,6 +24,10 @@ from xrun.models.programs import Programs
 from xrun.plan import Plan
 from xrun.progress import Progress
 from xrun.quant.loader import Loader
+from xrun.quant.shard import Shard
+
+_SHORT_STEP = 16  # rows
+_GPU_OPS_A_WAIT = 32
 
 
 class Rows(NamedTuple):
@@ -37,8 +44,9 @@ class Sampled(NamedTuple):
     drafts: list[int]  # the MTP head's, after the last row that was right
 
 
-def open_backend(plan: Plan) -> Backend:
-    device = torch.device(plan.device)
+def open_backend(plan: Plan, device: torch.device) -> Backend:
+    if device.type == "xpu":
+        torch.xpu.set_device(device)
     workspace = Workspace(device, plan.rounds_activations)
     if plan.backend == "torch":
         return TorchBackend(workspace)
@@ -47,15 +55,18 @@ def open_backend(plan: Plan) -> Backend:
 
 class Runner:
     def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, backend: Backend, progress: Progress
+        self, plan: Plan, checkpoint: Checkpoint, backend: Backend, group: Group, progress: Progress
     ) -> None:
         self.plan, self.backend = plan, backend
-        checkpoint.fetch_weights(progress)
-        loader = Loader(checkpoint, plan.policy, backend.workspace.device)
-        self.programs = Programs(build_model(loader), plan.geometry, backend.workspace)
+        loader = Loader(
+            checkpoint, plan.policy, backend.workspace.device, Shard(group.rank, group.size)
+        )
+        self.programs = Programs(build_model(loader), plan.geometry, backend.workspace, group)
         backend.prepare(self.programs.extremes(), progress)
         loader.fill(backend, progress)
         self._recorded: dict[tuple[int, int], Callable[[], object]] = {}
+        self._filters = np.zeros((plan.max_num_seqs, 2), bool)
+        self.beats = 0  # grows while a long step makes progress
 
     def assign(self, slot: int, pages: Sequence[int]) -> None:
         self.programs.cache.table[slot, : len(pages)] = torch.tensor(pages)
@@ -63,6 +74,7 @@ class Runner:
     def configure(self, slot: int, prompt: Sequence[int], settings: NDArray[np.int32]) -> None:
         self.programs.histories[slot, : len(prompt)] = torch.tensor(prompt)
         self.programs.settings[slot] = torch.from_numpy(settings)
+        self._filters[slot] = filters_of(settings)
 
     def copy_page(self, source: int, target: int) -> None:
         self.programs.cache.copy_page(source, target)
@@ -79,7 +91,8 @@ class Runner:
         inputs["last_span"][0] = rows.slot, rows.start + count - 1, 1
         inputs["following"][0] = -1 if following is None else following
         self._send([rows if following is None else rows._replace(limit=0)], 1, count)
-        return self._run(partial(self.programs.prefill, count, self.backend.run), 1, 1)[0]
+        run = self._run_beating if count > _SHORT_STEP else self.backend.run
+        return self._run(partial(self.programs.prefill, count, run), 1, 1)[0]
 
     def decode(self, batch: Sequence[Rows]) -> list[Sampled]:
         size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
@@ -93,11 +106,21 @@ class Runner:
         return self._run(self._recorded[size, width], len(batch), width)
 
     def score(self, rows: Rows) -> Tensor:
-        """The logits after each token, valid until the next step."""
+        """The logits after each token, on the host."""
         self._send([rows], 1, len(rows.tokens))
         try:
-            return self.programs.score(len(rows.tokens), self.backend.run)
+            own = self.programs.score(len(rows.tokens), self.backend.run)
         finally:
+            self.backend.wait()
+        model = self.programs.model
+        whole = self.programs.group.join_columns(own, model.own_tokens.start, model.vocabulary)
+        return whole.to("cpu", copy=True)
+
+    def _run_beating(self, op: Op) -> None:
+        """Waiting now and then shows the watchdog that a long step is alive."""
+        self.backend.run(op)
+        self.beats += 1
+        if self.backend.workspace.device.type == "cpu" or self.beats % _GPU_OPS_A_WAIT == 0:
             self.backend.wait()
 
     def _bucket(self, sequences: int) -> int:
@@ -114,6 +137,7 @@ class Runner:
             spans[index], inputs["limits"][index] = (slot, start, len(new)), limit
             tokens[index, : len(new)] = new
         inputs["positions"][: sequences * width] = (spans[:, 1:2] + np.arange(width)).reshape(-1, 1)
+        inputs["filters"][:] = self._filters[[rows.slot for rows in batch]].any(0)
         self.programs.inputs.send()
 
     def _run(self, step: Callable[[], object], sequences: int, width: int) -> list[Sampled]:

@@ -10,6 +10,7 @@ from xrun.options import EngineOptions
 from xrun.quant.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import check_number
+from xrun.torchrun import torchrun_place
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The kernels' name for each type of cache.
@@ -31,7 +32,12 @@ _QUANTIZATION_ALIASES = {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
 }
-_LIMITS = {"max_model_len": 2**30, "max_num_seqs": 4096, "max_num_batched_tokens": 2**30}
+_LIMITS = {
+    "tensor_parallel_size": 64,
+    "max_model_len": 2**30,
+    "max_num_seqs": 4096,
+    "max_num_batched_tokens": 2**30,
+}
 
 
 def normalize(options: EngineOptions) -> EngineOptions:
@@ -39,11 +45,13 @@ def normalize(options: EngineOptions) -> EngineOptions:
         if (value := getattr(options, name)) is not None:
             check_number(name, value, 1, limit, whole=True)
     check_number("gpu_memory_utilization", options.gpu_memory_utilization, 0, 1, above=True)
+    check_number("step_timeout", options.step_timeout, 0, 10**7)
     _check_multiple("block_size", options.block_size, LANES, 4096)
     if options.group_size is not None:
         _check_multiple("group_size", options.group_size, BLOCK, 2**20)
     return replace(
         options,
+        tensor_parallel_size=_ranks(options.tensor_parallel_size),
         device=str(options.device).lower(),
         backend=_choose("backend", options.backend, ("sycl", "torch"), {}),
         dtype=_choose("dtype", options.dtype, ("auto", *DTYPES), _DTYPE_ALIASES),
@@ -60,6 +68,13 @@ def normalize(options: EngineOptions) -> EngineOptions:
             _DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
         ),
     )
+
+
+def _ranks(wish: int | None) -> int | None:
+    place = torchrun_place()
+    if place and wish not in (None, place.size):
+        raise UsageError(f"torchrun started {place.size} ranks, and -tp is {wish}. Leave -tp out.")
+    return place.size if place else wish
 
 
 def _choose(option: str, value: object, choices: Iterable[str], aliases: Mapping[str, str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -34,31 +34,48 @@ class Device:
         return min(int(self.total * utilization), self.free)
 
 
-def choose_device(wish: str) -> Device:
-    """`auto` takes a discrete GPU, then an integrated one, then the CPU."""
-    match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}))?", wish)
+def choose_devices(wish: str, ranks: int | None) -> list[Device]:
+    """One for each rank. `auto` takes discrete GPUs, then an integrated one, then the CPU."""
+    match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", wish.replace(" ", ""))
     if not match:
-        raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu or xpu:N.")
+        raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M.")
     with suppress(ModelError):  # Counting GPUs may start the runtime, which lists devices once.
         find_runtime().expose_cpu_device()
     count = 0 if wish == "cpu" else torch.xpu.device_count()
     if wish in ("cpu", "auto") and not count:
-        return _cpu()
+        cpu, ranks = _cpu(), ranks or 1
+        return [replace(cpu, total=cpu.total // ranks, free=cpu.free // ranks)] * ranks
     if not count:
         raise ModelError(
             f"--device {wish} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
             "Install torch's XPU build and the GPU's driver, or use --device cpu."
         )
-    if match[1] is None:
-        return _gpu(min(range(count), key=_is_integrated))
-    if int(match[1]) >= count:
-        raise UsageError(f"There is no {wish}. torch sees xpu:0 to xpu:{count - 1}.")
-    return _gpu(int(match[1]))
+    return list(map(_gpu, _named(match[1], ranks, count) if match[1] else _best(ranks or 1, count)))
 
 
-def imagine_device(card_name: str) -> Device:
+def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
     card = find_card(card_name)
-    return Device(id="xpu:0", name=card.name, total=card.mebibytes << 20, free=card.mebibytes << 20)
+    size = card.mebibytes << 20
+    return [Device(id=f"xpu:{n}", name=card.name, total=size, free=size) for n in range(ranks or 1)]
+
+
+def _named(numbers: str, ranks: int | None, count: int) -> list[int]:
+    indices = list(map(int, numbers.split(",")))
+    if max(indices) >= count:
+        raise UsageError(f"There is no xpu:{max(indices)}. torch sees xpu:0 to xpu:{count - 1}.")
+    if len(set(indices)) != len(indices) or ranks not in (None, len(indices)):
+        raise UsageError(f"--device xpu:{numbers} must name each of {ranks or 'its'} devices once.")
+    return indices
+
+
+def _best(ranks: int, count: int) -> list[int]:
+    cards = [index for index in range(count) if not _is_integrated(index)]
+    if ranks > max(len(cards), 1):
+        raise ModelError(
+            f"-tp {ranks} needs {ranks} discrete GPUs, and torch sees {len(cards)}.\n"
+            "Lower -tp, name the devices as in --device xpu:0,1, or use --device cpu."
+        )
+    return cards[:ranks] or [0]
 
 
 def _is_integrated(index: int) -> bool:

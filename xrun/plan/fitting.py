@@ -7,8 +7,10 @@ import torch
 
 from xrun.errors import ModelError, UsageError
 from xrun.kernels.backend import trace
+from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch
+from xrun.kernels.operand import divide_up
 from xrun.kernels.shape import Shape
 from xrun.models.cache import Geometry
 from xrun.models.decoder import Decoder
@@ -52,6 +54,7 @@ class Fitter:
     weights: int
     device: Device
     shape: Shape
+    ranks: int
     rounds: bool
     drafts: int
     can_shrink: bool  # whether --quantization int4 would help
@@ -138,7 +141,7 @@ class Fitter:
     def _measure(self, geometry: Geometry) -> Needs:
         """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
         workspace = Workspace(torch.device("meta"), self.rounds)
-        programs = Programs(self.model, geometry, workspace)
+        programs = Programs(self.model, geometry, workspace, Group(0, self.ranks))
         for program in programs.extremes():
             trace(program, self.shape, workspace)
         page_sizes = programs.cache.page_bytes
@@ -163,6 +166,9 @@ class Fitter:
             fixes.append("--quantization int4")
         if options.max_num_seqs != 1:
             fixes.append("fewer --max-num-seqs")
+        if not self.device.is_cpu:
+            cards = max(divide_up((self.weights + besides) * self.ranks, budget), self.ranks + 1)
+            fixes.append(f"-tp {cards}")
         if budget < self.device.free:
             fixes.append("a higher --gpu-memory-utilization")
         return ModelError(

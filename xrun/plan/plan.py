@@ -16,7 +16,7 @@ _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size"
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes on the device."""
+    """Bytes on each device."""
 
     weights: int
     kv_cache: int
@@ -31,6 +31,7 @@ class Plan:
     model: str
     model_type: str
     device: str
+    devices: tuple[str, ...]  # by rank
     device_name: str
     backend: str
     enforce_eager: bool
@@ -43,6 +44,8 @@ class Plan:
     speculation: Speculation | None
     draft_head_copy: bool
     tensor_parallel_size: int
+    expert_parallel: bool
+    step_timeout: float
     vocab_size: int
     max_model_len: int
     max_num_seqs: int
@@ -71,6 +74,7 @@ class Plan:
             dtype=self.dtype,
             at_load=at_load,
             group_size=self.group_size,
+            expert_parallel=self.expert_parallel,
             mtp=self.uses_mtp,
             draft_copy=self.draft_head_copy,
         )
@@ -89,14 +93,15 @@ class Plan:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"notes": list(self.notes), "warnings": list(self.warnings)}
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(self).items()}
 
     def brief(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _BRIEF}
 
     def describe(self) -> str:
         """One line."""
-        facts = [f"{self.device} ({self.backend})", self.dtype]
+        ranks = self.tensor_parallel_size
+        facts = [f"{f'{ranks} ranks on ' * (ranks > 1)}{self.device} ({self.backend})", self.dtype]
         if self.quantization != "none":
             facts.append(f"{self.quantization} weights")
         if self.kv_cache_dtype != self.dtype:
@@ -106,7 +111,8 @@ class Plan:
         facts.append(f"context {self.max_model_len:,}")
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")
-        return f"{self.model}: {', '.join(facts)}, {format_size(self.memory.total)}"
+        facts.append(f"{format_size(self.memory.total)}{' each' * (ranks > 1)}")
+        return f"{self.model}: {', '.join(facts)}"
 
     def too_long(self, tokens: int) -> UsageError:
         return UsageError(

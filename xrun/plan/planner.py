@@ -15,13 +15,14 @@ from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import EngineOptions
 from xrun.plan.choices import normalize
-from xrun.plan.device import Device, choose_device, imagine_device
+from xrun.plan.device import Device, choose_devices, imagine_devices
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
 from xrun.plan.speculation import Speculation, wished_speculation
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
+from xrun.quant.shard import Shard
 from xrun.quant.stored import FLOAT_DTYPES
 from xrun.sizes import format_size
 
@@ -29,15 +30,28 @@ from xrun.sizes import format_size
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """With `card`, the plan is for that card and not for this machine."""
     options, notes = _settle_dtypes(normalize(options), checkpoint), list[str]()
-    device = imagine_device(card) if card else choose_device(options.device)
+    ranks = options.tensor_parallel_size
+    devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.
     speculation = wished_speculation(options, notes)
     wants_mtp = speculation is not None and speculation.method == "mtp"
     policy = Policy(
-        dtype=options.dtype, group_size=options.group_size or DEFAULT_GROUP, mtp=wants_mtp
+        dtype=options.dtype,
+        group_size=options.group_size or DEFAULT_GROUP,
+        mtp=wants_mtp,
+        expert_parallel=bool(options.enable_expert_parallel),
     )
-    model, loader = _sketch(checkpoint, policy)
+    model, loader = _sketch(checkpoint, policy, 1)
+    if len(devices) > (most := loader.shard.most_ranks):
+        counts = ", ".join(map(str, range(1, most + 1)))
+        raise ModelError(
+            f"{checkpoint.name} cannot be split over {len(devices)} ranks: a layer has only {most} "
+            f"heads, experts or blocks.\nThese values of -tp work: {counts}."
+        )
+    if policy.expert_parallel and not any("*" in name for name in loader.formats):
+        notes.append("--enable-expert-parallel has no effect on a model without experts.")
+        policy = replace(policy, expert_parallel=False)
     check_wish(options.quantization, loader)
     method = stored_method(loader)
     if options.quantization in AT_LOAD and not method:
@@ -53,8 +67,9 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         speculation = None
 
     def plan_with(policy: Policy) -> Plan:
-        sketch = (model, loader) if policy == loader.policy else _sketch(checkpoint, policy)
-        return _plan(options, device, speculation, *sketch, notes)
+        known = policy == loader.policy and len(devices) == 1
+        sketch = (model, loader) if known else _sketch(checkpoint, policy, len(devices))
+        return _plan(options, devices, speculation, *sketch, notes)
 
     # float32 is for exact results, and those include the drafts.
     if model.mtp and options.dtype != "float32":
@@ -64,20 +79,23 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     return plan_with(policy)
 
 
-def _sketch(checkpoint: Checkpoint, policy: Policy) -> tuple[Decoder, Loader]:
-    loader = Loader(checkpoint, policy, torch.device("meta"))
+def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
+    """Rank 0's part, which is the largest."""
+    loader = Loader(checkpoint, policy, torch.device("meta"), Shard(0, ranks))
     return build_model(loader), loader
 
 
 def _plan(
     options: EngineOptions,
-    device: Device,
+    devices: list[Device],
     speculation: Speculation | None,
     model: Decoder,
     loader: Loader,
     notes: list[str],
 ) -> Plan:
     checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
+    device = min(devices, key=lambda each: each.budget(options.gpu_memory_utilization))
+    ids = tuple(each.id for each in devices)
     largest = max(tensor.nbytes for tensor in loader.arena.tensors)
     if largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
@@ -91,6 +109,7 @@ def _plan(
         weights=loader.arena.nbytes,
         device=device,
         shape=shape_for(torch.device(device.id)),
+        ranks=len(devices),
         rounds=rounds,
         drafts=speculation.num_speculative_tokens if speculation else 0,
         can_shrink=not method and policy.at_load != "int4",
@@ -98,7 +117,8 @@ def _plan(
     return Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
-        device=device.id,
+        device="cpu" if device.is_cpu else "xpu:" + ",".join(ids).replace("xpu:", ""),
+        devices=ids,
         device_name=device.name,
         backend=options.backend,
         enforce_eager=bool(options.enforce_eager) or options.backend == "torch",
@@ -110,7 +130,9 @@ def _plan(
         rounds_activations=rounds,
         speculation=speculation,
         draft_head_copy=model.draft_lm_head is not model.lm_head,
-        tensor_parallel_size=1,
+        tensor_parallel_size=len(devices),
+        expert_parallel=policy.expert_parallel,
+        step_timeout=float(options.step_timeout),
         vocab_size=model.vocabulary,
         max_model_len=fit.geometry.context,
         max_num_seqs=fit.geometry.slots,

@@ -1,0 +1,20 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xrun.kernels.group import Group
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Work
+from xrun.kernels.shape import Shape
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    group: Group
+    tensor: Tensor
+
+    def twin(self) -> None:
+        self.group.all_reduce(self.tensor)
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        yield HostCall("all-reduce", self.twin)

@@ -1,0 +1,69 @@
+"""A mixture of experts."""
+
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.operand import Operand
+from xrun.kernels.routing import Routing
+from xrun.models.config import Config
+from xrun.models.layers import MLP, Linear
+from xrun.models.step import Step
+from xrun.quant.fused import unfuse
+from xrun.quant.loader import Loader
+from xrun.quant.part import Part
+
+
+class Experts:
+    """Ranks split the experts between them, or else each expert's width."""
+
+    def __init__(
+        self,
+        config: Config,
+        loader: Loader,
+        name: str,
+        *,
+        normalize: bool = True,
+        shared: bool = False,
+    ) -> None:
+        count, self.choices = config.size("num_experts"), config.size("num_experts_per_tok")
+        if self.choices > count:
+            raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
+        self.normalize = normalize
+        self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
+        gates = [Part(f"{name}.gate", count, config.hidden, role="router")]
+        self.shared_expert = None
+        if shared:
+            gates.append(Part(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
+            width = config.size("shared_expert_intermediate_size")
+            self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
+        self.gate = Linear(loader, *gates)
+        unfuse(loader.tensors, f"{name}.experts", count)
+        width = config.size("moe_intermediate_size")
+        self.experts = MLP(
+            config, loader, f"{name}.experts.*", width=width, experts=(count, self.own)
+        )
+
+    def __call__(self, step: Step, x: Operand) -> Tensor:
+        logits, *shared_gate = self.gate.split(self.gate(step, x, "router"))
+        routing = Routing.empty(step.workspace, x.rows, self.choices, len(self.own))
+        step.run(
+            ops.Route(
+                logits=logits,
+                spans=step.spans,
+                normalize=self.normalize,
+                first_expert=self.own.start,
+                out=routing,
+            )
+        )
+        results = self.experts(step, x, "experts", routing)
+        out = step.workspace.take("update", *x.values.shape)
+        step.run(
+            ops.Combine(
+                results=results,
+                routing=routing,
+                shared=self.shared_expert(step, x, "shared") if self.shared_expert else None,
+                shared_gate=shared_gate[0] if shared_gate else None,
+                out=out,
+            )
+        )
+        return out

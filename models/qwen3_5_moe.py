@@ -1,0 +1,13 @@
+"""Qwen3.5's layers, with experts and a gated shared one in place of each MLP."""
+
+from functools import partial
+
+from xrun.models import qwen3_5
+from xrun.models.config import Config
+from xrun.models.decoder import Decoder
+from xrun.models.moe import Experts
+from xrun.quant.loader import Loader
+
+
+def build(config: Config, loader: Loader) -> Decoder:
+    return qwen3_5.build(config, loader, partial(Experts, shared=True))

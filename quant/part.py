@@ -1,0 +1,52 @@
+"""What a layer asks the loader for, and what it gets."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xrun.kernels.operand import divide_up
+from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.quant.policy import Role
+
+
+@dataclass(frozen=True)
+class Part:
+    """A linear module of the checkpoint, in the shape that the config implies."""
+
+    name: str  # For experts, * stands for the number.
+    rows: int
+    columns: int
+    bias: bool = False
+    role: Role = "layer"
+    # What this rank holds, if not all.
+    own_rows: tuple[range, ...] | None = None
+    own_columns: range | None = None
+    experts: int = 0
+    own_experts: range = range(1)
+
+    @property
+    def row_ranges(self) -> tuple[range, ...]:
+        return self.own_rows or (range(self.rows),)
+
+    @property
+    def height(self) -> int:
+        return sum(map(len, self.row_ranges))
+
+    @property
+    def panels(self) -> int:
+        return divide_up(self.height, PANEL)
+
+    @property
+    def modules(self) -> list[str]:
+        """On all ranks."""
+        return [self.name.replace("*", str(number)) for number in range(self.experts or 1)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What one matmul needs. Experts lie one above the other."""
+
+    weight: PackedWeight
+    height: int  # padded rows, of one expert
+    bias: Tensor | None
+    order: Tensor | None  # [experts, width]: the input's column for each of the weight's

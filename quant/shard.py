@@ -1,0 +1,57 @@
+"""Which part of each layer a rank holds. Earlier ranks never hold less than later ones."""
+
+from xrun.kernels.operand import BLOCK, divide_up
+
+_WORTH_ALIGNING = 1.03  # Cutting a group in two repeats its scales, which costs about as much.
+
+
+class Shard:
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.most_ranks = 1 << 30  # that what was split so far would allow
+
+    def items(self, count: int) -> range:
+        self.most_ranks = min(self.most_ranks, count)
+        return _share(count, self.rank, self.size)
+
+    def columns(self, width: int) -> range:
+        """Whole blocks, and whole groups of the usual sizes where that keeps the shares even."""
+        self.most_ranks = min(self.most_ranks, divide_up(width, BLOCK))
+
+        def largest(unit: int) -> int:
+            return divide_up(divide_up(width, unit), self.size) * unit
+
+        aligned = (
+            x
+            for x in (128, 64)
+            if width >= x * self.size and largest(x) <= _WORTH_ALIGNING * largest(BLOCK)
+        )
+        unit = next(aligned, BLOCK)
+        units = _share(divide_up(width, unit), self.rank, self.size)
+        return range(units.start * unit, min(units.stop * unit, width))
+
+    def heads(self, shared: int, heads: int) -> tuple[range, range]:
+        """KV heads, and the heads that share them. Ranks that outnumber the first hold copies."""
+        self.most_ranks = min(self.most_ranks, heads)
+        each = heads // shared
+        if self.size <= shared:
+            own = _share(shared, self.rank, self.size)
+            return own, scaled(own, each)
+        # Counted from the end, so that the first KV head has the fewest ranks.
+        from_end = self.size - 1 - self.rank
+        index = next(n for n in range(shared) if from_end in _share(self.size, n, shared))
+        team, head = _share(self.size, index, shared), shared - 1 - index
+        return range(head, head + 1), scaled(
+            _share(each, team[-1] - from_end, len(team)), 1, head * each
+        )
+
+
+def scaled(items: range, size: int, first: int = 0) -> range:
+    """The rows or columns of items of this size, which start at `first`."""
+    return range(first + items.start * size, first + items.stop * size)
+
+
+def _share(count: int, index: int, shares: int) -> range:
+    least, extra = divmod(count, shares)
+    start = index * least + min(index, extra)
+    return range(start, start + least + (index < extra))

@@ -1,0 +1,176 @@
+"""Makes the same calls on every rank's Runner, and gives each step a deadline."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from xrun.checkpoint import Checkpoint
+from xrun.engine.ranks.board import ClosedError
+from xrun.engine.ranks.collectives import CHOICE, connect, wants_host_memory
+from xrun.engine.ranks.followers import Followers
+from xrun.engine.runner import Runner, open_backend
+from xrun.engine.watchdog import TICK_S, DeviceThread
+from xrun.errors import RunError, StallError, XrunError
+from xrun.kernels.backend import Backend
+from xrun.kernels.group import ALONE, Group
+from xrun.plan import Plan
+from xrun.progress import Advance, Progress
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
+_FROZEN_S = 1.0
+
+
+class Crew:
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, backend: Backend | None, progress: Progress
+    ) -> None:
+        self._plan, self._steps = plan, 0
+        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._failure: XrunError | None = None
+        self._thread = DeviceThread()
+        self._followers: list[Followers] = []  # one or none; shared with the finalizer
+        self._end = weakref.finalize(self, _end, self._thread, self._followers)
+        self.warnings: list[str] = []
+        try:
+            self.runner = self._load(checkpoint, backend, progress)
+        except BaseException:
+            self.close(failed=True)
+            raise
+
+    def later(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], object],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        """Call a method of Runner before the next step."""
+        self._calls.append((method, arguments))
+
+    def step(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        if not self._end.alive:
+            raise self._failure or RunError("The model was closed. Load it again.")
+        self.later(method, *arguments, **keywords)
+        calls, self._calls = self._calls, []
+        self._steps += 1
+
+        def run() -> Any:
+            for followers in self._followers:
+                followers.board.broadcast(calls)
+            return [call(self.runner, *values) for call, values in calls][-1]
+
+        during = f"in step {self._steps} ({method.__name__})"
+        try:
+            result: Result = self._watch(
+                run, during, self._plan.step_timeout, lambda: self.runner.beats
+            )
+        except BaseException as error:
+            # The ranks are out of step, or the device's state is unknown.
+            self._failure = error if isinstance(error, XrunError) else None
+            if isinstance(error, StallError):
+                self.runner.backend.abandon()
+            self.close(failed=True)
+            raise
+        return result
+
+    def close(self, failed: bool = False) -> None:
+        if self._end.detach():
+            _end(self._thread, self._followers, failed)
+
+    def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
+        plan, device, group = self._plan, torch.device(self._plan.devices[0]), ALONE
+        checkpoint.fetch_weights(progress)
+        backend = backend or open_backend(plan, device)
+        self._thread.call(
+            lambda: torch.xpu.set_device(device) if device.type == "xpu" else None, lambda: None
+        )
+        if plan.tensor_parallel_size == 1:
+            with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
+                return Runner(plan, checkpoint, backend, group, progress)
+        host = wants_host_memory(device)
+        self._followers.append(
+            followers := self._thread.call(lambda: Followers(plan), lambda: None)
+        )
+        board, during = followers.board, "while loading"
+        self._watch(lambda: board.broadcast((plan, str(checkpoint.folder), host)), during)
+        self._watch(board.exchange, during)
+        all_reduce, warning = self._watch(
+            lambda: connect(board, followers.store, device, host),
+            "in the first all-reduce",
+            plan.step_timeout and max(plan.step_timeout, _START_UP_S),
+        )
+        self.warnings += filter(None, [warning])
+        group = Group(0, board.size, all_reduce)
+        progress = self._until_closed(progress)
+        runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)
+        self._watch(board.exchange, during)
+        return runner
+
+    def _until_closed(self, progress: Progress) -> Progress:
+        """Stops a load on the device's thread, once the caller has given up on it."""
+
+        @contextmanager
+        def guarded(label: str, total: int, unit: str) -> Iterator[Advance]:
+            def advance_if_open(amount: int) -> None:
+                if not self._end.alive:
+                    raise ClosedError
+                advance(amount)
+
+            with progress(label, total, unit) as advance:
+                yield advance_if_open
+
+        return guarded
+
+    def _watch(
+        self,
+        job: Callable[[], Result],
+        during: str,
+        deadline_s: float = 0,
+        beats: Callable[[], int] = lambda: 0,
+    ) -> Result:
+        """The deadline starts again with each beat. With none, only a frozen rank is a stall."""
+        followers = self._followers[0] if self._followers else None
+        watched: dict[int, tuple[int, float]] = {}  # by rank, and 0 for the job: last seen, since
+
+        def tick() -> None:
+            if followers and (error := followers.loss(during)):
+                raise error
+            for rank, value in enumerate([beats(), *(followers.pulses[1:] if followers else ())]):
+                last, silence = watched.get(rank, (value, 0.0))
+                watched[rank] = value, silence + TICK_S if value == last else 0.0
+            frozen_s = _FROZEN_S if deadline_s else max(self._plan.step_timeout, _START_UP_S)
+            frozen = [rank for rank in watched if rank and watched[rank][1] >= frozen_s]
+            if watched[0][1] >= deadline_s > 0 or (
+                frozen and not deadline_s and self._plan.step_timeout
+            ):
+                ranks = frozen or (followers.laggards() if followers else [0])
+                raise self._stall(ranks, during, deadline_s or frozen_s)
+
+        return self._thread.call(job, tick)
+
+    def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
+        names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)
+        in_collective = len(ranks) == self._plan.tensor_parallel_size > 1
+        fix = f"Try {CHOICE}=host" if in_collective else "Check `dmesg` for a reset of the device"
+        return StallError(
+            f"Rank{'s' * (len(ranks) > 1)} {names} stalled {during}: "
+            f"no progress for {seconds:g} s.\n"
+            f"{fix}, or raise --step-timeout if the machine is only slow."
+        )
+
+
+def _end(thread: DeviceThread, followers: list[Followers], failed: bool = False) -> None:
+    for each in followers:
+        with suppress(OSError):
+            each.end(failed)
+    thread.end(patience_s=1 if failed else 10)

@@ -1,0 +1,1 @@
+"""Several devices: one process each, with the user's own as rank 0."""

@@ -1,0 +1,129 @@
+"""Rank 0's view of the other ranks: it starts or meets them, watches them, and ends them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from xrun.engine.ranks.board import Board
+from xrun.engine.ranks.collectives import FOREVER, LOOPBACK
+from xrun.errors import ModelError, RunError, UsageError, XrunError
+from xrun.plan import Plan
+from xrun.torchrun import torchrun_place
+
+BOARD_KEY = "xrun board"
+_ISOLATE = "XRUN_ISOLATE_CARDS"
+_GRACE_S = 2
+
+
+class Followers:
+    def __init__(self, plan: Plan) -> None:
+        """Call this on a thread that lives as long as the run: the children die with it."""
+        self.board = Board.create(plan.tensor_parallel_size)
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._logs = {rank: tempfile.TemporaryFile() for rank in self.ranks}  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{self.board.descriptor}"
+        if torchrun_place():
+            self.store: dist.Store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
+            if self.store.check([board_key()]):
+                raise UsageError("Under torchrun, xrun loads one model. Use -tp without torchrun.")
+            self.store.set(board_key(), path)
+        else:
+            self.store, port = _loopback_store(self.board.size)
+            for rank in self.ranks:
+                self._children[rank] = self._spawn(plan, rank, port)
+
+    @property
+    def ranks(self) -> range:
+        return range(1, self.board.size)
+
+    @property
+    def pulses(self) -> list[int]:
+        pulses: list[int] = self.board.headers["pulse"].tolist()
+        return pulses
+
+    def loss(self, during: str) -> XrunError | None:
+        """The error for a rank that has raised or died."""
+        for rank in self.ranks:
+            status = self._children[rank].poll() if self._children else None
+            header = self.board.headers[rank]
+            if code := int(header["exit_code"]):
+                kind = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
+                message = header["error"].decode(errors="replace")
+                return kind.get(code, RunError)(f"Rank {rank} failed {during}: {message}")
+            if status is not None:
+                return RunError(
+                    f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}"
+                )
+        return None
+
+    def laggards(self) -> list[int]:
+        """The ranks that others wait for."""
+        arrivals = self.board.headers["arrivals"].tolist()
+        return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
+
+    def end(self, failed: bool) -> None:
+        self.board.close()
+        if failed and not self._children:  # torchrun cannot end a frozen rank for half a minute.
+            for pid in self.board.headers["pid"][1:].tolist():
+                with suppress(OSError):
+                    if pid:
+                        os.kill(pid, signal.SIGKILL)
+        for child in self._children.values():
+            child.kill()  # A follower holds nothing that needs saving.
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_S)
+        for log in self._logs.values():
+            log.close()
+
+    def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        device = torch.device(plan.devices[rank])
+        if device.type == "cpu":
+            threads = str(max(len(os.sched_getaffinity(0)) // self.board.size, 1))
+            environment |= {"SYCL_CPU_NUM_CUS": threads, "OMP_NUM_THREADS": threads}
+        elif os.environ.get(_ISOLATE) == "1":
+            visible = os.environ.get("ZE_AFFINITY_MASK")
+            card = visible.split(",")[device.index].strip() if visible else str(device.index)
+            environment["ZE_AFFINITY_MASK"], device = card, torch.device("xpu:0")
+        facts = (os.getpid(), self.board.descriptor, rank, self.board.size, port, device)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "xrun.engine.ranks.worker", *map(str, facts)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._logs[rank],
+            stderr=subprocess.STDOUT,
+            pass_fds=[self.board.descriptor],
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
+        )
+
+    def _describe_end(self, rank: int, status: int) -> str:
+        if status == -signal.SIGKILL:
+            return "it was killed, perhaps for lack of memory.\nTry a lower --max-model-len."
+        log = self._logs[rank]
+        log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
+        last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        ending = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+        return f"{ending}{f' ({last})' if last else ''}.\nCheck `dmesg` for a fault of the device."
+
+
+def board_key() -> str:
+    return f"{BOARD_KEY} {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+
+
+def _loopback_store(size: int) -> tuple[dist.Store, int]:
+    """Left to itself, a TCPStore listens on every interface."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
+    store = dist.TCPStore(
+        LOOPBACK, port, size, True, FOREVER, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    return store, port

@@ -1,0 +1,101 @@
+"""A rank other than 0. It makes the calls that rank 0 makes, and consults no clock and no text."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from xrun.engine.ranks.board import Board, ClosedError
+from xrun.errors import RunError, XrunError
+from xrun.torchrun import Place
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_PULSE_S = 0.2
+
+
+def join_torchrun(place: Place) -> NoReturn:
+    import torch.distributed as dist
+
+    from xrun.engine.ranks.collectives import FOREVER
+    from xrun.engine.ranks.followers import board_key
+
+    _die_with_parent(os.getppid())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
+    descriptor = os.open(store.get(board_key()), os.O_RDWR)
+    _exit_after(Board(descriptor, *place), lambda: store, None)
+
+
+def follow(board: Board, open_store: Callable[[], "Store"], device_name: str | None) -> int:
+    """Serve until rank 0 ends the run. Gives the exit code."""
+    try:
+        _serve(board, open_store(), device_name)
+    except ClosedError:
+        return 0
+    except Exception as error:
+        known = isinstance(error, XrunError)
+        summary = f"{type(error).__name__}: {str(error).strip()[:300].partition(chr(10))[0]}"
+        code = error.exit_code if isinstance(error, XrunError) else RunError.exit_code
+        board.report(code, str(error) if known else summary)
+        return code
+
+
+def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
+    import torch
+
+    from xrun.checkpoint import open_checkpoint
+    from xrun.engine.ranks.collectives import connect
+    from xrun.engine.runner import Runner, open_backend
+    from xrun.kernels.group import Group
+    from xrun.progress import silent
+
+    plan, folder, host = board.broadcast()
+    device = torch.device(device_name or plan.devices[board.rank])
+    backend = open_backend(plan, device)
+    board.exchange()
+    group = Group(board.rank, board.size, connect(board, store, device, host)[0])
+    runner = Runner(plan, open_checkpoint(folder), backend, group, silent)
+    board.exchange()
+    while True:
+        for method, arguments in board.broadcast():
+            method(runner, *arguments)
+
+
+def _exit_after(board: Board, open_store: Callable[[], "Store"], device: str | None) -> NoReturn:
+    def pulse() -> None:
+        while True:
+            board.headers["pulse"][board.rank] += 1
+            time.sleep(_PULSE_S)
+
+    threading.Thread(target=pulse, daemon=True).start()
+    os._exit(follow(board, open_store, device))  # An orderly exit could wait on a stuck device.
+
+
+def _die_with_parent(parent: int) -> None:
+    """The kernel does it, so it holds after a KILL, and for a frozen process."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(RunError.exit_code)
+
+
+def _main(parent: int, descriptor: int, rank: int, size: int, port: int, *, device: str) -> None:
+    def open_store() -> "Store":
+        from torch.distributed import TCPStore
+
+        from xrun.engine.ranks.collectives import FOREVER, LOOPBACK
+
+        return TCPStore(LOOPBACK, port, size, False, FOREVER)
+
+    _die_with_parent(parent)
+    _exit_after(Board(descriptor, rank, size), open_store, device)
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:-1]), device=sys.argv[-1])

@@ -1,0 +1,21 @@
+"""What torchrun tells a process about its place. This needs no torch."""
+
+import os
+from typing import NamedTuple
+
+from xrun.errors import UsageError
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+def torchrun_place() -> Place | None:
+    """None unless torchrun started this process as one of several."""
+    size = int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    if size == 1:
+        return None
+    if int(os.environ.get("LOCAL_WORLD_SIZE", size)) != size:
+        raise UsageError("xrun runs on one machine. Give torchrun --nnodes 1.")
+    return Place(int(os.environ["RANK"]), size)
