@@ -14,6 +14,8 @@ os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache
 # transformers' bars would land in the captured output of whichever test first asks for a model.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("XRUN_MODEL", None)
+# Tiny tensors gain nothing from threads, which spin against the kernels and other tests.
+torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -69,6 +69,7 @@ class LLM:
         """Free the device's memory. Open answers fail, and the next request loads again."""
         if self._dispatcher is not None:
             self._dispatcher.fail_all("The model was unloaded during this answer. Ask again.")
+            self._dispatcher.engine.close()
             self._dispatcher = None
             gc.collect()
             if self.plan.device != "cpu":

@@ -33,3 +33,7 @@ class IncompleteError(XrunError):
 
 class StallError(RunError):
     """A step passed its deadline. The device may never answer again."""
+
+
+class XrunWarning(UserWarning):
+    """A problem that the run survives. The command line shows these, and no library's."""

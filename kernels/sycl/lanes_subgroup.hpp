@@ -19,6 +19,7 @@ using Words = uint32_t;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 INLINE int part() { return item().get_sub_group().get_group_linear_id(); }
+INLINE int parts() { return item().get_local_range(0) / kLanes; }
 INLINE int first_lane() { return item().get_sub_group().get_local_linear_id(); }
 constexpr int kLaneStep = kLanes;
 INLINE void barrier() { sycl::group_barrier(item().get_group()); }

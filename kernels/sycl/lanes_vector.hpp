@@ -17,6 +17,7 @@ using Words = Lanes<uint32_t>;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 constexpr int part() { return 0; }
+constexpr int parts() { return 1; }
 constexpr int first_lane() { return 0; }
 constexpr int kLaneStep = 1;
 INLINE void barrier() {}

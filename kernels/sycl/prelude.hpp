@@ -1,5 +1,5 @@
 // Kernels are written for "parts" of sixteen lanes that share their control flow. A work-group has
-// kParts of them. lanes_vector.hpp and lanes_subgroup.hpp each define:
+// kParts, or parts(), of them. lanes_vector.hpp and lanes_subgroup.hpp each define:
 //
 //   Floats, Ints, Words       a value in each lane, with the usual operators and `mask ? a : b`
 //   part(), barrier(), LOCAL  the place in the work-group, and the memory that its parts share

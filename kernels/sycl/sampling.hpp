@@ -20,7 +20,7 @@ INLINE Floats noise(const Settings& settings, int position, Ints tokens) {
   return -logarithm(-logarithm(uniform));
 }
 
-#define OVER_TOKENS(at) for (int at = part() * kLanes; at < count; at += kParts * kLanes)
+#define OVER_TOKENS(at) for (int at = part() * kLanes; at < count; at += parts() * kLanes)
 
 // One row's scores for the tokens from `first` to `first + count`. The whole work-group uses it.
 struct Scores {
@@ -38,7 +38,7 @@ struct Scores {
     if (penalized) {
       OVER_TOKENS(at) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
       barrier();
-      for (int at = part() * kLaneStep + first_lane(); at <= position; at += kParts * kLaneStep) {
+      for (int at = part() * kLaneStep + first_lane(); at <= position; at += parts() * kLaneStep) {
         const int token = (at < start ? history[at] : tokens[at - position]) - first;
         if (token < 0 || token >= count) continue;
         scores[token] = 1.f;

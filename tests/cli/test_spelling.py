@@ -32,7 +32,11 @@ def parse(monkeypatch, capsys):
     ("line", "expected"),
     [
         ("", {}),
-        ("-tp=1 --tensor_parallel_size 1 --no-enable-expert-parallel", {}),
+        ("-tp=1 --tensor_parallel_size 1 --no-enable-expert-parallel", {"tensor_parallel_size": 1}),
+        (
+            "-tp=4 --enable-expert-parallel",
+            {"tensor_parallel_size": 4, "enable_expert_parallel": True},
+        ),
         ("--no-enable-prefix-caching --mtp 0", {"enable_prefix_caching": False, "mtp": 0}),
         (
             """--enable_prefix_caching --speculative-config '{"method": "ngram"}'""",
@@ -85,8 +89,6 @@ def test_server_options_get_one_note_that_holds_no_values(parse):
         ("--max-model-len lots", "4096 or 64K"),
         ("--override-generation-config {top_k:1}", "not JSON"),
         ("--default-chat-template-kwargs []", "JSON object"),
-        ("-tp=4", "--tensor-parallel-size other than 1"),
-        ("--enable-expert-parallel", "has no --enable-expert-parallel"),
         ("--raw --no-think", "drop --raw"),
         ("there friend", "Put a prompt in quotes"),
     ],

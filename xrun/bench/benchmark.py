@@ -95,6 +95,7 @@ class Benchmark:
             self._plain_ids(), plan.max_num_seqs, plan.max_model_len, plan.drafts
         )
         with self._progress("Warming up", len(samples), "requests") as advance:
+            engine.record_steps()
             Run(samples, [0.0] * len(samples)).drive(engine, advance)
         with self._progress(label, len(run.traces), "requests") as advance:
             run.drive(engine, advance)

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -20,9 +20,12 @@ from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
+from xrun.errors import StallError, XrunWarning
+from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
+_LOADING = ("chat", "bench", "eval")
 
 # Plain help, since rich's tables cut long option names at 80 columns.
 app = typer.Typer(
@@ -71,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         error = explain(cause)
         terminal.report(error, cause)
         _flush_or_discard()
+        if isinstance(error, StallError) and argv is None:
+            os._exit(error.exit_code)  # An orderly exit would wait for the stuck device.
         return error.exit_code
     return 0
 
@@ -80,23 +85,39 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
     if command := group.commands.get(words[0]):
         context = typer.Context(command, help_option_names=["--help", "-h"])
         arguments = respell(words[1:], command.get_params(context))
+        _follow_torchrun(words[0], arguments.options)
         words = [words[0], *arguments.options, "--", *arguments.positional]
         terminal.quiet = "--quiet" in arguments.options
         terminal.debug = "--debug" in arguments.options
         if arguments.ignored:
             terminal.note(f"Ignoring {', '.join(arguments.ignored)}: no effect here.")
     # Not typer's own main, which prints errors its own way and exits with 1 on a closed pipe.
-    libraries = nullcontext() if terminal.debug else _silence_libraries()
-    with libraries, group.make_context("xrun", words) as context:
+    with _own_warnings_only(terminal), group.make_context("xrun", words) as context:
         group.invoke(context)
 
 
+def _follow_torchrun(command: str, options: list[str]) -> None:
+    """torchrun gives every rank the command line, and only rank 0 acts on it."""
+    if (place := torchrun_place()) and place.rank:
+        if command not in _LOADING or {"--help", "--dry-run"} & set(options):
+            raise typer.Exit
+        from xrun.engine.ranks.worker import join_torchrun
+
+        join_torchrun(place)
+
+
 @contextmanager
-def _silence_libraries() -> Iterator[None]:
-    """What a user needs to know reaches them through the plan, in xrun's own words."""
-    logging.disable(logging.CRITICAL)
+def _own_warnings_only(terminal: Terminal) -> Iterator[None]:
+    """Without --debug, what a user needs to know reaches them in xrun's own words."""
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if terminal.debug or issubclass(category, XrunWarning):
+            terminal.warn(str(message))
+
+    logging.disable(logging.NOTSET if terminal.debug else logging.CRITICAL)
     try:
-        with warnings.catch_warnings(record=True, action="ignore"):
+        with warnings.catch_warnings(action="default"):
+            warnings.showwarning = show
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -46,6 +46,7 @@ def _decisions(plan: "Plan") -> list[str]:
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
         "Device": f"{plan.device} ({plan.device_name})",
+        "Ranks": _ranks(plan),
         "Backend": f"{plan.backend}, {'eager' if plan.enforce_eager else 'recorded'} steps",
         "Type": f"{plan.dtype}{rounding}",
         "Quantization": plan.quantization,
@@ -58,6 +59,13 @@ def _decisions(plan: "Plan") -> list[str]:
         "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
     }
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
+
+
+def _ranks(plan: "Plan") -> str:
+    if plan.tensor_parallel_size == 1:
+        return "1"
+    experts = ", with whole experts" if plan.expert_parallel else ""
+    return f"{plan.tensor_parallel_size}{experts}; the sizes below are those of the largest"
 
 
 def _drafts(plan: "Plan") -> str:

@@ -16,8 +16,6 @@ class Known:
     name: str
     takes_value: bool
     ignored: bool = False
-    # For a feature that xrun lacks: the values that ask nothing of it. None if there is no limit.
-    only: tuple[str, ...] | None = None
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Arguments:
     ignored: list[str] = field(default_factory=list)
 
 
-# A command that declares an option of these two tables gets it as usual.
+# A command that declares an option of this table gets it as usual.
 _IGNORED = (
     *(
         Known(name, takes_value=False, ignored=True)
@@ -48,22 +46,13 @@ _IGNORED = (
         )
     ),
 )
-_ABSENT = {
-    "--tensor-parallel-size": Known("--tensor-parallel-size", takes_value=True, only=("1",)),
-    "-tp": Known("--tensor-parallel-size", takes_value=True, only=("1",)),
-    "--step-timeout": Known("--step-timeout", takes_value=True, only=()),
-    "--enable-expert-parallel": Known("--enable-expert-parallel", takes_value=False, only=()),
-    "--no-enable-expert-parallel": Known(
-        "--no-enable-expert-parallel", takes_value=False, only=("",)
-    ),
-}
 # As in argparse, "-5" and "- a list item" are no options.
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
 def respell(words: Iterable[str], parameters: Iterable[Any]) -> Arguments:
     """Resolve underscores, capitals and prefixes against a typer command's parameters."""
-    table = {known.name: known for known in _IGNORED} | _ABSENT | dict(_declared(parameters))
+    table = {known.name: known for known in _IGNORED} | dict(_declared(parameters))
     arguments = Arguments()
     remaining = iter(words)
     for word in remaining:
@@ -104,11 +93,7 @@ def _find(written: str, table: Mapping[str, Known]) -> Known:
 def _add(arguments: Arguments, known: Known, value: str | None) -> None:
     if known.takes_value != (value is not None):
         raise UsageError(f"{known.name} {'needs a' if known.takes_value else 'takes no'} value.")
-    if known.only is not None:
-        if (value or "") not in known.only:
-            allowed = f" other than {known.only[0]}" if known.only else ""
-            raise UsageError(f"This version of xrun has no {known.name}{allowed}. Leave it out.")
-    elif known.ignored:
+    if known.ignored:
         arguments.ignored.append(known.name)  # Without its value, which may be a secret.
     elif known.name == "--backend" and (value or "").lower() == "vllm":
         arguments.ignored.append("--backend vllm")

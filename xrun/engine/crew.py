@@ -1,5 +1,6 @@
 """Makes the same calls on every rank's Runner, and gives each step a deadline."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from xrun.engine.ranks.collectives import CHOICE, connect, wants_host_memory
 from xrun.engine.ranks.followers import Followers
 from xrun.engine.runner import Runner, open_backend
 from xrun.engine.watchdog import TICK_S, DeviceThread
-from xrun.errors import RunError, StallError, XrunError
+from xrun.errors import RunError, StallError, XrunError, XrunWarning
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
 from xrun.plan import Plan
@@ -36,7 +37,6 @@ class Crew:
         self._thread = DeviceThread()
         self._followers: list[Followers] = []  # one or none; shared with the finalizer
         self._end = weakref.finalize(self, _end, self._thread, self._followers)
-        self.warnings: list[str] = []
         try:
             self.runner = self._load(checkpoint, backend, progress)
         except BaseException:
@@ -109,7 +109,8 @@ class Crew:
             "in the first all-reduce",
             plan.step_timeout and max(plan.step_timeout, _START_UP_S),
         )
-        self.warnings += filter(None, [warning])
+        if warning:
+            warnings.warn(warning, XrunWarning, stacklevel=1)
         group = Group(0, board.size, all_reduce)
         progress = self._until_closed(progress)
         runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)

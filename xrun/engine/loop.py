@@ -41,7 +41,7 @@ class Engine:
         if (place := torchrun_place()) and place.rank:
             join_torchrun(place)
         self._crew = Crew(plan, checkpoint, backend, progress)
-        self.runner, self.warnings = self._crew.runner, self._crew.warnings
+        self.runner = self._crew.runner
         self._ids = itertools.count()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}
@@ -84,6 +84,11 @@ class Engine:
                     self._updates = self._decode(list(self._running.values()))
         updates, self._updates = self._updates, []
         return updates
+
+    def record_steps(self) -> None:
+        """Record every size of decode step now. Otherwise each is recorded on first use."""
+        with deferring_interrupt():
+            self._crew.step(Runner.record_steps)
 
     def close(self) -> None:
         """End the other ranks now. Dropping the engine does the same."""

@@ -98,12 +98,15 @@ class Runner:
         size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
         width = max(len(rows.tokens) for rows in batch)
         self._send(batch, size, width)
-        program = partial(self.programs.decode, size, width)
-        if self.plan.enforce_eager:
-            return self._run(partial(program, self.backend.run), len(batch), width)
-        if (size, width) not in self._recorded:
-            self._recorded[size, width] = self.backend.record(program)
-        return self._run(self._recorded[size, width], len(batch), width)
+        return self._run(self._decode_step(size, width), len(batch), width)
+
+    def record_steps(self) -> None:
+        widths = range(1, self.programs.widest + 1)
+        for size in set(map(self._bucket, range(1, self.plan.max_num_seqs + 1))):
+            # The MTP head always fills the step, except just before a limit.
+            for width in widths[-1:] if self.plan.uses_mtp else widths:
+                self._decode_step(size, width)
+                self.beats += 1
 
     def score(self, rows: Rows) -> Tensor:
         """The logits after each token, on the host."""
@@ -115,6 +118,14 @@ class Runner:
         model = self.programs.model
         whole = self.programs.group.join_columns(own, model.own_tokens.start, model.vocabulary)
         return whole.to("cpu", copy=True)
+
+    def _decode_step(self, size: int, width: int) -> Callable[[], object]:
+        program = partial(self.programs.decode, size, width)
+        if self.plan.enforce_eager:
+            return partial(program, self.backend.run)
+        if (size, width) not in self._recorded:
+            self._recorded[size, width] = self.backend.record(program)
+        return self._recorded[size, width]
 
     def _run_beating(self, op: Op) -> None:
         """Waiting now and then shows the watchdog that a long step is alive."""

@@ -25,7 +25,14 @@ def for_windows(options: EngineOptions, window: int) -> EngineOptions:
             f"--window {window} is longer than --max-model-len {options.max_model_len}. "
             "Shorten the window, or leave --max-model-len out."
         )
-    return replace(options, max_model_len=window, max_num_seqs=1)
+    return replace(
+        options,
+        max_model_len=window,
+        max_num_seqs=1,
+        mtp=0,
+        speculative_config=None,
+        enable_prefix_caching=False,
+    )
 
 
 def check_together(models: Sequence[LLM]) -> None:

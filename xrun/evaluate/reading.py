@@ -7,7 +7,7 @@ from itertools import islice
 from typing import IO
 
 from xrun.errors import UsageError
-from xrun.text.decoding import _wide_encoding, decode_text
+from xrun.text.decoding import decode_text, wide_encoding
 from xrun.text.tokenizer import Tokenizer
 
 PIECE_BYTES = 2**16
@@ -18,7 +18,7 @@ MARGIN = 2048
 def read_text(file: IO[bytes], name: str) -> Iterator[str]:
     """Pieces that join to what `decode_text` makes of the whole file."""
     data = _read(file, name)
-    wide = _wide_encoding(data)
+    wide = wide_encoding(data)
     # This decoder only keeps characters whole. `decode_text` judges and cleans each piece.
     decoder = codecs.getincrementaldecoder(wide or "utf-8")("strict" if wide else "surrogateescape")
     guard = held = ""

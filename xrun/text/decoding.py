@@ -30,7 +30,7 @@ def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -
             f"{name} holds more than {limit / 2**20:g} MiB of text. "
             "Pass a part of it, for example with `head -c 100000`."
         )
-    if encoding := _wide_encoding(data):
+    if encoding := wide_encoding(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
@@ -43,7 +43,7 @@ def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def _wide_encoding(data: bytes) -> str | None:
+def wide_encoding(data: bytes) -> str | None:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
