@@ -26,10 +26,10 @@ run: $(VENV)/.installed
 	@$(BIN)/xrun chat --no-stdin $(if $(MODEL),--model "$(MODEL)") -- "$$RUN_PROMPT"
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-full: lint
-	$(BIN)/python -m pytest -m "full or not full" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "full or not full" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

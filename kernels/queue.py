@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from xrun.cache import recall, store, taking_turns
+from xrun.cache import fingerprint, recall, store, taking_turns
 from xrun.errors import ModelError, RunError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
@@ -40,7 +40,8 @@ class Queue:
         missing = [kernel for kernel in kernels if not self._load_native(kernel)]
         if not missing:
             return
-        with progress("Compiling kernels", len(missing), "kernel") as advance, taking_turns():
+        key = fingerprint(*sorted(kernel.name for kernel in missing))
+        with progress("Compiling kernels", len(missing), "kernel") as advance, taking_turns(key):
             missing = [kernel for kernel in missing if not self._load_native(kernel)]
             for kernel, image in spirv_images(self.runtime, missing).items():
                 handle = self.launcher.load_spirv(self.address(), image, kernel.symbol)

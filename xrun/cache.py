@@ -66,12 +66,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def taking_turns() -> Iterator[None]:
+def taking_turns(key: str) -> Iterator[None]:
     """Lets one process compile what several need. It is only a saving, so nobody waits long."""
     with ExitStack() as stack:
         with suppress(OSError):
             (folder := cache_folder() / KERNELS).mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            stack.callback(
+                os.close, descriptor := os.open(folder / f"{key}.lock", os.O_CREAT, 0o600)
+            )
             for _ in range(_TURN_TRIES):
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

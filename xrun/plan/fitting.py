@@ -164,12 +164,12 @@ class Fitter:
             fixes.append(f"--max-model-len {fitting}")
         if self.can_shrink:
             fixes.append("--quantization int4")
-        if options.max_num_seqs != 1:
+        if (options.max_num_seqs or 1) > 1 and self.weights < budget:
             fixes.append("fewer --max-num-seqs")
         if not self.device.is_cpu:
             cards = max(divide_up((self.weights + besides) * self.ranks, budget), self.ranks + 1)
             fixes.append(f"-tp {cards}")
-        if budget < self.device.free:
+        if self.weights + besides <= self.device.free:
             fixes.append("a higher --gpu-memory-utilization")
         return ModelError(
             f"{options.model} needs {format_size(self.weights + besides)} at a context of "
