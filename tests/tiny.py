@@ -109,7 +109,32 @@ FAMILIES = {
         "tie_word_embeddings": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000000.0},
+    },
     "qwen3_5": HYBRID,
+    "qwen3_5_moe": HYBRID
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 8,
+        "linear_num_value_heads": 4,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 128,
+        "omit": ["intermediate_size"],
+    },
     "qwen3_5_nested": HYBRID
     | {
         "nest": {
