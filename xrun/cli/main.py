@@ -20,7 +20,7 @@ from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
-from xrun.errors import StallError, XrunWarning
+from xrun.errors import RunError, XrunWarning
 from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -60,9 +60,17 @@ def _root(
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _fill_closed_descriptors()
+    code = _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    if argv is None and code in (RunError.exit_code, INTERRUPTED):
+        _flush_or_discard()
+        os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
+    return code
+
+
+def _run(words: list[str]) -> int:
     terminal = Terminal()
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv) or ["--help"], terminal)
+        _dispatch(words, terminal)
     except typer.Exit as early:
         return early.exit_code
     except KeyboardInterrupt:
@@ -74,8 +82,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         error = explain(cause)
         terminal.report(error, cause)
         _flush_or_discard()
-        if isinstance(error, StallError) and argv is None:
-            os._exit(error.exit_code)  # An orderly exit would wait for the stuck device.
         return error.exit_code
     return 0
 
@@ -99,7 +105,7 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
 def _follow_torchrun(command: str, options: list[str]) -> None:
     """torchrun gives every rank the command line, and only rank 0 acts on it."""
     if (place := torchrun_place()) and place.rank:
-        if command not in _LOADING or {"--help", "--dry-run"} & set(options):
+        if command not in _LOADING or {"--help", "-h", "--dry-run"} & set(options):
             raise typer.Exit
         from xrun.engine.ranks.worker import join_torchrun
 

@@ -13,7 +13,7 @@ from xrun.engine.ranks.board import ClosedError
 from xrun.engine.ranks.collectives import CHOICE, connect, wants_host_memory
 from xrun.engine.ranks.followers import Followers
 from xrun.engine.runner import Runner, open_backend
-from xrun.engine.watchdog import TICK_S, DeviceThread
+from xrun.engine.watchdog import DeviceThread, Silence
 from xrun.errors import RunError, StallError, XrunError, XrunWarning
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
@@ -24,7 +24,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
-_FROZEN_S = 1.0
+_FROZEN_S = 1.0  # without a pulse, for a rank to be named as the cause of a stall
 
 
 class Crew:
@@ -32,6 +32,7 @@ class Crew:
         self, plan: Plan, checkpoint: Checkpoint, backend: Backend | None, progress: Progress
     ) -> None:
         self._plan, self._steps = plan, 0
+        self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
         self._calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self._failure: XrunError | None = None
         self._thread = DeviceThread()
@@ -77,9 +78,9 @@ class Crew:
         except BaseException as error:
             # The ranks are out of step, or the device's state is unknown.
             self._failure = error if isinstance(error, XrunError) else None
-            if isinstance(error, StallError):
-                self.runner.backend.abandon()
             self.close(failed=True)
+            if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
+                self.runner.backend.abandon()
             raise
         return result
 
@@ -89,6 +90,7 @@ class Crew:
 
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch.device(self._plan.devices[0]), ALONE
+        host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
         checkpoint.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
         self._thread.call(
@@ -97,7 +99,6 @@ class Crew:
         if plan.tensor_parallel_size == 1:
             with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
                 return Runner(plan, checkpoint, backend, group, progress)
-        host = wants_host_memory(device)
         self._followers.append(
             followers := self._thread.call(lambda: Followers(plan), lambda: None)
         )
@@ -107,7 +108,7 @@ class Crew:
         all_reduce, warning = self._watch(
             lambda: connect(board, followers.store, device, host),
             "in the first all-reduce",
-            plan.step_timeout and max(plan.step_timeout, _START_UP_S),
+            self._start_up_s,
         )
         if warning:
             warnings.warn(warning, XrunWarning, stacklevel=1)
@@ -141,23 +142,27 @@ class Crew:
     ) -> Result:
         """The deadline starts again with each beat. With none, only a frozen rank is a stall."""
         followers = self._followers[0] if self._followers else None
-        watched: dict[int, tuple[int, float]] = {}  # by rank, and 0 for the job: last seen, since
+        work, pulses = Silence(), {rank: Silence() for rank in followers.ranks} if followers else {}
+        frozen_s = _FROZEN_S if deadline_s else self._start_up_s
 
         def tick() -> None:
             if followers and (error := followers.loss(during)):
                 raise error
-            for rank, value in enumerate([beats(), *(followers.pulses[1:] if followers else ())]):
-                last, silence = watched.get(rank, (value, 0.0))
-                watched[rank] = value, silence + TICK_S if value == last else 0.0
-            frozen_s = _FROZEN_S if deadline_s else max(self._plan.step_timeout, _START_UP_S)
-            frozen = [rank for rank in watched if rank and watched[rank][1] >= frozen_s]
-            if watched[0][1] >= deadline_s > 0 or (
-                frozen and not deadline_s and self._plan.step_timeout
-            ):
+            frozen = [
+                rank
+                for rank, pulse in pulses.items()
+                if followers and pulse.note(followers.pulse(rank)) >= frozen_s > 0
+            ]
+            if work.note(beats()) >= deadline_s if deadline_s else frozen:
                 ranks = frozen or (followers.laggards() if followers else [0])
                 raise self._stall(ranks, during, deadline_s or frozen_s)
 
-        return self._thread.call(job, tick)
+        try:
+            return self._thread.call(job, tick)
+        except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
+            if followers and (error := followers.loss(during, suspected=True)):
+                raise error from symptom
+            raise
 
     def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
         names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)

@@ -28,12 +28,27 @@ class DeviceThread:
             tick()
         return future.result()
 
-    def end(self, patience_s: float) -> bool:
-        """Whether it has ended."""
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def end(self, patience_s: float) -> None:
         self._jobs.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(patience_s)
-        return not self._thread.is_alive()
+
+
+class Silence:
+    """How long a counter has stood still, for one who looks at it on each tick."""
+
+    def __init__(self) -> None:
+        self._count: int | None = None
+        self._ticks = 0
+
+    def note(self, count: int) -> float:
+        self._ticks = self._ticks + 1 if count == self._count else 0
+        self._count = count
+        return self._ticks * TICK_S
 
 
 def _work(jobs: SimpleQueue[_Job | None]) -> None:

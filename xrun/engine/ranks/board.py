@@ -56,6 +56,10 @@ class Board:
         return board
 
     @property
+    def is_closed(self) -> bool:
+        return bool(self._closed[0])
+
+    @property
     def outbox(self) -> NDArray[np.uint8]:
         """Where this rank writes its part of the next exchange."""
         box: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2, self.rank]

@@ -6,13 +6,17 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import suppress
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from xrun.engine.ranks.board import Board
 from xrun.engine.ranks.collectives import FOREVER, LOOPBACK
+from xrun.engine.watchdog import TICK_S
 from xrun.errors import ModelError, RunError, UsageError, XrunError
 from xrun.plan import Plan
 from xrun.torchrun import torchrun_place
@@ -20,6 +24,7 @@ from xrun.torchrun import torchrun_place
 BOARD_KEY = "xrun board"
 _ISOLATE = "XRUN_ISOLATE_CARDS"
 _GRACE_S = 2
+_DYING_S = 1  # from a process's sockets closing to its end
 
 
 class Followers:
@@ -43,24 +48,25 @@ class Followers:
     def ranks(self) -> range:
         return range(1, self.board.size)
 
-    @property
-    def pulses(self) -> list[int]:
-        pulses: list[int] = self.board.headers["pulse"].tolist()
-        return pulses
+    def pulse(self, rank: int) -> int:
+        return int(self.board.headers["pulse"][rank])
 
-    def loss(self, during: str) -> XrunError | None:
-        """The error for a rank that has raised or died."""
-        for rank in self.ranks:
-            status = self._children[rank].poll() if self._children else None
+    def loss(self, during: str, suspected: bool = False) -> XrunError | None:
+        """The error for a rank that has died or raised."""
+        raised = np.flatnonzero(self.board.headers["exit_code"])
+        # A death makes other ranks raise, in torch.distributed, just before it can be seen.
+        until = time.monotonic() + (_DYING_S if suspected or len(raised) else 0)
+        while not (ended := self._ended()) and time.monotonic() < until:
+            time.sleep(TICK_S)
+        for rank, status in ended.items():
+            return RunError(f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}")
+        for rank in raised:
             header = self.board.headers[rank]
-            if code := int(header["exit_code"]):
-                kind = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
-                message = header["error"].decode(errors="replace")
-                return kind.get(code, RunError)(f"Rank {rank} failed {during}: {message}")
-            if status is not None:
-                return RunError(
-                    f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}"
-                )
+            kinds = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
+            message = header["error"].decode(errors="replace")
+            return kinds.get(header["exit_code"], RunError)(
+                f"Rank {rank} failed {during}: {message}"
+            )
         return None
 
     def laggards(self) -> list[int]:
@@ -69,12 +75,9 @@ class Followers:
         return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
 
     def end(self, failed: bool) -> None:
+        if failed and torchrun_place():
+            self._end_under_torchrun()
         self.board.close()
-        if failed and not self._children:  # torchrun cannot end a frozen rank for half a minute.
-            for pid in self.board.headers["pid"][1:].tolist():
-                with suppress(OSError):
-                    if pid:
-                        os.kill(pid, signal.SIGKILL)
         for child in self._children.values():
             child.kill()  # A follower holds nothing that needs saving.
         for child in self._children.values():
@@ -82,6 +85,23 @@ class Followers:
                 child.wait(_GRACE_S)
         for log in self._logs.values():
             log.close()
+
+    def _end_under_torchrun(self) -> None:
+        """torchrun would take half a minute to end a frozen rank."""
+        if threading.current_thread() is threading.main_thread():
+            # It answers a rank's end with TERM to the rest, which would cut off rank 0's report.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for pid in filter(None, self.board.headers["pid"][1:].tolist()):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _ended(self) -> dict[int, int]:
+        """The exit status of each child that has ended without a report."""
+        return {
+            rank: status
+            for rank, child in self._children.items()
+            if (status := child.poll()) is not None and not self.board.headers["exit_code"][rank]
+        }
 
     def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

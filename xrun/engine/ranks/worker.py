@@ -75,7 +75,10 @@ def _exit_after(board: Board, open_store: Callable[[], "Store"], device: str | N
             time.sleep(_PULSE_S)
 
     threading.Thread(target=pulse, daemon=True).start()
-    os._exit(follow(board, open_store, device))  # An orderly exit could wait on a stuck device.
+    code = follow(board, open_store, device)
+    while not board.is_closed:  # If this rank left, torchrun would end rank 0 before it reports.
+        time.sleep(_PULSE_S)
+    os._exit(code)  # An orderly exit could wait on a stuck device.
 
 
 def _die_with_parent(parent: int) -> None:

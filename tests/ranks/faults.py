@@ -1,0 +1,56 @@
+"""Faults to run on one rank, inside a step: `crew.later(faults.on_rank, 1, faults.die)`."""
+
+import inspect
+import os
+import signal
+import threading
+import time
+
+
+def on_rank(runner, rank, fault):
+    if runner.programs.group.rank == rank:
+        fault()
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail():
+    raise ValueError("a rigged fault")
+
+
+def stick():
+    """The process lives and has a pulse, as it does when its device never answers."""
+    threading.Event().wait()
+
+
+def interrupt_parent():
+    os.kill(os.getppid(), signal.SIGINT)
+
+
+def interrupt_a_stall():
+    """On rank 0: Ctrl-C twice, in a step that never ends."""
+    main, deferring = threading.main_thread().ident, signal.getsignal(signal.SIGINT)
+    signal.pthread_kill(main, signal.SIGINT)
+    while not inspect.getclosurevars(deferring).nonlocals["frames"]:  # Two at once count as one.
+        time.sleep(0.01)
+    signal.pthread_kill(main, signal.SIGINT)
+    stick()
+
+
+def suspend_parent():
+    """For longer than the deadline of 5 s."""
+    os.kill(os.getppid(), signal.SIGSTOP)
+    time.sleep(7)
+    os.kill(os.getppid(), signal.SIGCONT)
+    time.sleep(0.5)  # The parent looks at the step a few more times before it ends.
+
+
+def interrupt():
+    """On rank 0."""
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -1,0 +1,35 @@
+"""`python -m tests.ranks.rigged RANK FAULT bench ...`: a fault follows the second finished request.
+
+The deadline is held off until then, so that a slow machine cannot trip it.
+"""
+
+import sys
+from dataclasses import replace
+
+from tests.ranks import faults
+from xrun.bench.run import Run
+from xrun.cli.main import main
+
+
+def rig(rank, fault):
+    from xrun.engine.crew import Crew
+
+    drive, start = Run.drive, Crew.__init__
+
+    def start_without_deadline(crew, plan, *arguments):
+        start(crew, replace(plan, step_timeout=0), *arguments)
+
+    def rigged_drive(run, engine, advance):
+        def advance_and_strike(amount):
+            if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
+                engine._crew._plan = engine.plan
+                engine._crew.later(faults.on_rank, rank, fault)
+
+        drive(run, engine, advance_and_strike)
+
+    Run.drive, Crew.__init__ = rigged_drive, start_without_deadline
+
+
+if __name__ == "__main__":
+    rig(int(sys.argv.pop(1)), getattr(faults, sys.argv.pop(1)))
+    sys.exit(main())
