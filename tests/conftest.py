@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests import exports
+from tests.threads import start_on_threads
 from tests.tiny import write_tiny
 from tests.training import cached_trained, stored_as
 
@@ -52,3 +53,17 @@ def trained_int4(trained, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def on_ranks():
+    """`on_ranks(model, ranks, **options)` starts an engine whose ranks are threads."""
+    engines = []
+
+    def start(model, ranks, **options):
+        engines.append(start_on_threads(model, ranks, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.oracle import reference_draft_logits, reference_logits, reference_tokens
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
 from xrun.engine.request import Request
@@ -31,9 +32,13 @@ def start(model, *, using=None, pages=None, **options):
 
 
 def poison(engine):
-    for pages in engine.runner.programs.cache.pages.values():
+    poison_runner(engine.runner)
+
+
+def poison_runner(runner):
+    for pages in runner.programs.cache.pages.values():
         pages.pool.fill_(255)
-    for ring in engine.runner.programs.cache.all_rings:
+    for ring in runner.programs.cache.all_rings:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
 
@@ -81,7 +86,8 @@ def logits(engine, tokens):
 
 def last_logits(engine):
     """After a prompt: the model's logits. With MTP, after any step: those of the last draft."""
-    return engine.runner.programs.workspace.buffers["logits"][: engine.plan.vocab_size].clone()
+    ranks = [runner.programs for runner in getattr(engine, "runners", [engine.runner])]
+    return torch.cat([x.workspace.buffers["logits"][: len(x.model.own_tokens)] for x in ranks])
 
 
 def assert_same_logits(found, expected, tolerance=2e-4):
@@ -89,3 +95,24 @@ def assert_same_logits(found, expected, tolerance=2e-4):
     torch.testing.assert_close(
         found, expected, rtol=0, atol=tolerance * float(expected.abs().max())
     )
+
+
+def assert_gives_reference(engine, reference, length=40, count=8):
+    tokens = prompt(length)
+    assert_same_logits(logits(engine, tokens), reference_logits(reference, tokens))
+    found, expected = answer(engine, tokens, count), reference_tokens(reference, tokens, count)
+    assert found == expected, (found, expected)
+
+
+def assert_drafts_match(engine, reference, tokens, steps):
+    """After the prompt and after each step. Gives how many drafts each step accepted."""
+    number, tokens, accepted = engine.add(request(tokens, 100)), list(tokens), []
+    while len(accepted) <= steps:
+        (update,) = engine.step()
+        if update.tokens:
+            tokens += update.tokens
+            accepted.append(update.accepted)
+            expected = reference_draft_logits(reference, tokens, engine.plan.drafts)
+            assert_same_logits(last_logits(engine), expected[-1])
+    engine.abort(number)
+    return accepted[1:]

@@ -63,6 +63,14 @@ def fp8_blocks(source, folder, *, block=(128, 128), scale_dtype=torch.float32, i
     return _in_child(_fp8_blocks, source, folder, block, scale_dtype, ignore)
 
 
+def fused(source, folder):
+    """Each layer's experts in two tensors, as transformers holds them. Gives only the folder."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    return _write(source, folder, model.state_dict())
+
+
 def reference_for(folder, reference):
     """The reference for a folder that auto-round wrote elsewhere."""
     return _in_child(_dequantize_auto_round, folder, reference)
@@ -307,8 +315,9 @@ def _fp8_blocks(source, folder, block, scale_dtype, ignore):
     quantizer = SimpleNamespace(quantization_config=config)
     tensors = read_tensors(source)
     dense = dict(tensors)
-    for layer in _linear_layers(tensors, ignore):
-        weight, scale = f"{layer}.weight", f"{layer}.weight_scale_inv"
+    stacks = [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]
+    for weight in [*(f"{layer}.weight" for layer in _linear_layers(tensors, ignore)), *stacks]:
+        scale = f"{weight}_scale_inv"
         tensors |= Fp8Quantize(quantizer).convert({weight: tensors[weight]})
         if scale in tensors:
             tensors[scale] = tensors[scale].to(scale_dtype)

@@ -96,6 +96,25 @@ def write_trained(folder):
     _train(head.layers, HEAD_STEPS, head_loss)
     for name, tensor in model.state_dict().items():
         tensors[name.replace("model.", "model.language_model.", 1)] = tensor
+    return _save_with_head(folder, tensors, head)
+
+
+def write_with_random_head(folder, family, **options):
+    """Its drafts are hardly ever right, but their logits can be checked."""
+    from transformers import AutoModelForCausalLM
+    from transformers.modeling_layers import MtpModel
+
+    tiny.write_tiny(folder, family, **options)
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    declare_head(model)
+    with torch.random.fork_rng(devices=[]):
+        head = MtpModel(model, 1)
+    tiny.randomise(head.layers, seed=1)
+    return _save_with_head(folder, tensors, head)
+
+
+def _save_with_head(folder, tensors, head):
     for name, tensor in head.layers[0].state_dict().items():
         part, _, rest = name.partition(".")
         tensors[HEAD_NAMES[f"{part}."] + rest] = tensor

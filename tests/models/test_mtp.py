@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from tests import exports
 from tests.drive import (
+    assert_drafts_match,
     assert_same_logits,
     last_logits,
     plan_for,
@@ -23,20 +24,6 @@ from tests.drive import (
 from tests.oracle import reference_draft_logits
 from tests.tiny import edit_config
 from xrun.errors import ModelError
-
-
-def assert_drafts_match(engine, reference, tokens, steps):
-    """After the prompt and after each step. Gives how many drafts each step accepted."""
-    number, tokens, accepted = engine.add(request(tokens, 100)), list(tokens), []
-    while len(accepted) <= steps:
-        (update,) = engine.step()
-        if update.tokens:
-            tokens += update.tokens
-            accepted.append(update.accepted)
-            expected = reference_draft_logits(reference, tokens, engine.plan.drafts)
-            assert_same_logits(last_logits(engine), expected[-1])
-    engine.abort(number)
-    return accepted[1:]
 
 
 def rewritten(source, folder, **files):

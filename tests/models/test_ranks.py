@@ -1,0 +1,148 @@
+"""However a model is split over ranks, it computes what transformers computes."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tests.drive import (
+    answer_all,
+    assert_drafts_match,
+    assert_gives_reference,
+    plan_for,
+    prompt,
+    request,
+    start,
+    tokens_of,
+    updates_for,
+)
+from tests.oracle import reference_tokens
+from tests.tiny import FAMILIES
+from xrun.errors import ModelError
+from xrun.sampling import Sampling
+
+BACKENDS = ["sycl", "torch"]
+SAMPLINGS = [
+    Sampling(temperature=1.5, top_p=0.95),
+    Sampling(temperature=0),
+    Sampling(temperature=1, top_k=20, top_p=0.8, repetition_penalty=1.3),
+    Sampling(temperature=2, min_p=0.1, presence_penalty=1.5, frequency_penalty=0.5),
+    Sampling(temperature=3, top_k=5),
+]
+
+
+def splits():
+    """CI takes each family once, and the mixtures of experts on every count."""
+    quick = {"llama": 3, "llama3": 4, "yarn": 3, "qwen2": 4, "qwen3": 2, "qwen3_5": 4}
+    for family, ranks, apart, backend in itertools.product(
+        FAMILIES, (2, 3, 4), (False, True), BACKENDS
+    ):
+        if (apart and "moe" not in family) or (family, ranks) == ("llama", 4):
+            continue
+        in_ci = "moe" in family or quick.get(family) == ranks
+        in_ci &= backend == "sycl" or ranks == 3
+        name = f"{family}-{ranks}-{'experts' if apart else 'widths'}-{backend}"
+        marks = () if in_ci else pytest.mark.full
+        yield pytest.param(family, ranks, apart, backend, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("family", "ranks", "apart", "backend"), list(splits()))
+def test_each_family(tiny, on_ranks, family, ranks, apart, backend):
+    """The vocabulary is odd, and most of them have fewer KV heads than ranks."""
+    options = {"enable_expert_parallel": apart, "backend": backend, "max_num_batched_tokens": 50}
+    assert_gives_reference(on_ranks(tiny(family), ranks, **options), tiny(family), 70)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_sizes_that_fit_no_block_with_every_bias(tiny, on_ranks, ranks, backend):
+    sizes = {"hidden_size": 75, "intermediate_size": 101, "head_dim": 24}
+    folder = tiny("llama", **sizes, attention_bias=True, mlp_bias=True)
+    assert_gives_reference(on_ranks(folder, ranks, backend=backend), folder)
+
+
+def test_kv_heads_that_ranks_cannot_share_evenly(tiny, on_ranks):
+    folder = tiny("qwen3", num_attention_heads=6, num_key_value_heads=3)
+    for ranks in (2, 4, 5):
+        assert_gives_reference(on_ranks(folder, ranks), folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "most"),
+    [("llama", {}, 3), ("qwen3_5_moe", {}, 4), ("qwen3_moe", {"enable_expert_parallel": True}, 6)],
+)
+def test_a_refusal_lists_the_counts_that_work(tiny, on_ranks, family, options, most):
+    counts = ", ".join(map(str, range(1, most + 1)))
+    with pytest.raises(ModelError, match=rf"over {most + 1} ranks.*\n.*: {counts}\.$"):
+        plan_for(tiny(family), tensor_parallel_size=most + 1, device="cpu", **options)
+    assert_gives_reference(on_ranks(tiny(family), most, **options), tiny(family))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_batch_of_different_samplings_gives_the_tokens_of_one_rank(tiny, on_ranks, backend):
+    """Rows end at different steps, so each filter is in use in some steps only."""
+    requests = [
+        request(prompt(3 + 7 * number), 6 + 4 * number, replace(sampling, seed=number))
+        for number, sampling in enumerate(SAMPLINGS)
+    ]
+    expected = answer_all(start(tiny("qwen3_moe"), backend=backend), requests)
+    engine = on_ranks(tiny("qwen3_moe"), 3, backend=backend, enable_expert_parallel=True)
+    assert answer_all(engine, requests) == expected
+
+
+def test_no_message_of_a_decode_step_is_as_large_as_the_logits(tiny, on_ranks):
+    folder, sizes = tiny("qwen3", vocab_size=20011), []
+    engine = on_ranks(folder, 2, enforce_eager=True)
+    group = engine.runner.programs.group
+
+    def noting(all_reduce, tensor):
+        sizes.append(tensor.numel())
+        all_reduce(tensor)
+
+    engine.runner.programs.group = replace(group, all_reduce=partial(noting, group.all_reduce))
+    requests = [request(prompt(1), 4, replace(SAMPLINGS[2], seed=0))]
+    assert answer_all(engine, requests) == answer_all(start(folder), requests)
+    assert 0 < max(sizes) < 20011 / 8
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_reused_prefix(tiny, on_ranks, family):
+    engine = on_ranks(tiny(family), 2, enable_prefix_caching=True, block_size=16)
+    first = prompt(45)
+    second = first + tokens_of(updates_for(engine, request(first, 6, boundary=37))) + prompt(5)
+    for tokens, least in [(second, 45), (first[:40] + prompt(7), 32)]:
+        updates = updates_for(engine, request(tokens, 6))
+        assert sum(update.cached for update in updates) >= least
+        assert tokens_of(updates) == reference_tokens(tiny(family), tokens, 6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_int4_hybrid_drafts_as_on_one_rank(trained, trained_int4, on_ranks, backend):
+    folder, reference = trained_int4
+    options, wish = {"mtp": 2, "backend": backend}, request(trained.passage[:10], 30)
+    engine = on_ranks(folder, 2, **options)
+    found, alone = (updates_for(each, wish) for each in (engine, start(folder, **options)))
+    assert [(x.tokens, x.accepted) for x in found] == [(x.tokens, x.accepted) for x in alone]
+    assert tokens_of(found) == reference_tokens(reference, wish.prompt, 30)
+    assert sum(assert_drafts_match(engine, reference, trained.passage[:20], 4)) > 0
+
+
+def test_the_4_bit_copy_of_the_head_is_split_too(trained, trained_int4, on_ranks):
+    engine = on_ranks(trained_int4.folder, 2, mtp=2, dtype="bfloat16")
+    updates = updates_for(engine, request(trained.passage[:10], 40))
+    assert engine.plan.draft_head_copy
+    assert tokens_of(updates) == trained.passage[10:50]
+    assert sum(x.accepted for x in updates) > 0.3 * sum(x.drafted for x in updates)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_each_rank_holds_its_share_of_the_weights(tiny, on_ranks, apart):
+    folder = tiny("qwen3_moe", num_experts=8, num_key_value_heads=4, num_attention_heads=8)
+    engine = on_ranks(folder, 4, enable_expert_parallel=apart, backend="torch")
+    on_disk = (folder / "model.safetensors").stat().st_size
+    assert engine.plan.memory.weights == pytest.approx(on_disk / 4, rel=0.03)
+    for runner in engine.runners:
+        (down,) = runner.programs.model.layers[0].feed_forward.experts.down.matrices
+        assert down.weight.nbytes == 8 * 768 * 128 * torch.float32.itemsize / 4

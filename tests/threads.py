@@ -1,0 +1,80 @@
+"""Ranks as threads of the test process, since a new process spends seconds on imports.
+
+Everything but the spawning is real: the board, the collectives and each follower's loop.
+"""
+
+import functools
+import os
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from tests.drive import poison_runner, start
+from xrun.engine.ranks import worker
+from xrun.engine.ranks.board import Board
+from xrun.engine.ranks.followers import Followers
+from xrun.engine.runner import Runner
+from xrun.kernels import queue
+
+_thread = threading.local()
+
+
+@functools.cache
+def queue_for(rank, device):
+    """As in a process of its own, a rank shares no queue and no loaded kernel."""
+    return queue._open_queue.__wrapped__(device) if rank else queue.open_queue(device)
+
+
+class ThreadRank:
+    """Stands in for a follower's Popen. It ends when the board is closed."""
+
+    def __init__(self, followers, rank):
+        self.board = Board(os.dup(followers.board.descriptor), rank, followers.board.size)
+        self.store, self.status = followers.store, None
+        self.thread = threading.Thread(target=self.follow, daemon=True)
+        self.thread.start()
+
+    def follow(self):
+        _thread.rank = self.board.rank
+        self.status = worker.follow(self.board, lambda: self.store, None)
+
+    def poll(self):
+        self.board.headers["pulse"][self.board.rank] += 1
+        return self.status
+
+    def kill(self):
+        pass
+
+    def wait(self, timeout):
+        self.thread.join(timeout)
+
+
+@contextmanager
+def ranks_as_threads():
+    def open_queue(device):
+        return queue_for(getattr(_thread, "rank", 0), device)
+
+    with (
+        mock.patch.object(Followers, "_spawn", lambda self, _, rank, __: ThreadRank(self, rank)),
+        mock.patch("xrun.engine.runner.open_queue", open_queue),
+    ):
+        yield
+
+
+def start_on_threads(model, ranks, **options):
+    """As `start`. The engine gains `runners`, one for each rank."""
+    runners, build = {}, Runner.__init__
+
+    def build_and_keep(runner, *arguments):
+        build(runner, *arguments)
+        poison_runner(runner)
+        for buffer in runner.programs.workspace.buffers.values():
+            buffer.view(torch.uint8).fill_(255)
+        runners[runner.programs.group.rank] = runner
+
+    with ranks_as_threads(), mock.patch.object(Runner, "__init__", build_and_keep):
+        engine = start(model, tensor_parallel_size=ranks, device="cpu", **options)
+    engine.runners = [runners[rank] for rank in range(ranks)]
+    return engine
