@@ -2,6 +2,7 @@
 # make test       lint, type-check and test; ARGS go to pytest
 # make test-full  the same, with the slow tests too
 # make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
+# make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
 PYTHON = python3
 VENV = .venv
@@ -16,7 +17,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: run test test-full lint format bench
+.PHONY: run test test-full lint format bench soak
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -44,6 +45,9 @@ format: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	@$(call installed,llama_cpp) || $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \

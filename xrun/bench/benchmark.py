@@ -39,18 +39,19 @@ class Benchmark:
                 """Use a model with an MTP head, or --speculative-config '{"method": "ngram"}'."""
             )
         self._tokenizer = self.llm.tokenizer.transformers
-        self._dataset, samples = self._choose_samples(note, warn)
-        self.llm = self._fitted_llm(options, samples)
+        self._dataset, self._samples = self._choose_samples(note, warn)
+        self.llm = self._fitted_llm(options, self._samples)
         # Planned now, while the device's memory is still free.
         self._plain_llm = self._without_drafts(options) if settings.net_gain else None
         self._plain_summary: dict[str, float | None] | None = None
-        self.run = self._new_run(samples)
+        self.run = self._new_run()
 
     def measure(self) -> None:
+        self.run = self._new_run()
         self._drive(self.llm, self.run, "Benchmarking")
         if self._plain_llm is not None and self.run.completed:
             self.llm.unload_weights()
-            run = self._new_run([trace.sample for trace in self.run.traces])
+            run = self._new_run()
             self._drive(self._plain_llm, run, "Benchmarking without drafts")
             self._plain_summary = metrics.summarize(run, self._plain_llm.plan.bytes_per_token)
 
@@ -80,8 +81,8 @@ class Benchmark:
             **(metrics.details(self.run, self._tokenizer.decode) if detailed else {}),
         }
 
-    def _new_run(self, samples: list[Sample]) -> Run:
-        settings = self._settings
+    def _new_run(self) -> Run:
+        settings, samples = self._settings, self._samples
         return Run(
             samples,
             workload.arrival_times(len(samples), settings.request_rate, settings.seed),

@@ -44,6 +44,10 @@ class Crew:
             self.close(failed=True)
             raise
 
+    @property
+    def is_closed(self) -> bool:
+        return not self._end.alive
+
     def later(
         self,
         method: Callable[Concatenate[Runner, Arguments], object],
@@ -59,7 +63,7 @@ class Crew:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        if not self._end.alive:
+        if self.is_closed:
             raise self._failure or RunError("The model was closed. Load it again.")
         self.later(method, *arguments, **keywords)
         calls, self._calls = self._calls, []
@@ -124,7 +128,7 @@ class Crew:
         @contextmanager
         def guarded(label: str, total: int, unit: str) -> Iterator[Advance]:
             def advance_if_open(amount: int) -> None:
-                if not self._end.alive:
+                if self.is_closed:
                     raise ClosedError
                 advance(amount)
 

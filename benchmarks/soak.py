@@ -1,0 +1,124 @@
+"""Repeats a heavy benchmark on one loaded model, and fails if the ranks' memory grows."""
+
+import argparse
+import gc
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from xrun.bench.benchmark import Benchmark
+from xrun.bench.saving import ResultFile
+from xrun.bench.workload import BenchOptions
+from xrun.errors import RunError, XrunError
+from xrun.options import EngineOptions
+from xrun.progress import silent
+
+MIB = 1 << 20
+# The first rounds touch KV pages for the first time, and fill the allocators' pools.
+SETTLING_ROUNDS = 2
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    add = parser.add_argument
+    add("--model", help="default: a tiny Qwen3 MoE with random weights and experts of width 768")
+    add("--dataset-path", type=Path, help="a ShareGPT file; default: the real one, from the hub")
+    add("--device", default="auto")
+    add("--rounds", type=int, default=10)
+    add("--ranks", type=int, default=4)
+    add("--num-prompts", type=int, default=200, help="and as many slots")
+    add("--output-len", type=int, help="default: the length of ShareGPT's reply")
+    add("--request-rate", type=float, default=50)
+    add("--growth", type=float, default=16, help="MiB that a rank may gain after round 2")
+    add("--output", type=Path, help="append each round's detailed result to this file")
+    arguments = parser.parse_args(argv)
+    if arguments.rounds <= SETTLING_ROUNDS:
+        parser.error(f"--rounds must be above {SETTLING_ROUNDS}, or there is nothing to compare")
+    return arguments
+
+
+def resident_mib() -> list[float]:
+    """By rank, since rank 0 is this process and starts the others in order."""
+    gc.collect()
+    own = psutil.Process()
+    followers = [each for each in own.children() if "xrun.engine.ranks.worker" in each.cmdline()]
+    followers.sort(key=lambda each: (each.create_time(), each.pid))
+    return [each.memory_info().rss / MIB for each in (own, *followers)]
+
+
+def check_flat(history: list[list[float]], allowed_mib: float) -> float:
+    """Gives the most that any rank gained."""
+    settled, *later = history[SETTLING_ROUNDS - 1 :]
+    gain, rank = max(
+        (size - settled[rank], rank) for sizes in later for rank, size in enumerate(sizes)
+    )
+    if gain > allowed_mib:
+        raise RunError(f"Rank {rank} grew by {gain:.1f} MiB after round {SETTLING_ROUNDS}.")
+    return gain
+
+
+def soak(arguments: argparse.Namespace, scratch: Path) -> None:
+    file = ResultFile(arguments.output or scratch / "rounds.jsonl", append=True)
+    file.check()
+    settings = BenchOptions(
+        dataset_path=arguments.dataset_path,
+        num_prompts=arguments.num_prompts,
+        output_len=arguments.output_len,
+        request_rate=arguments.request_rate,
+        ignore_eos=True,
+    )
+    options = EngineOptions(
+        model=arguments.model or write_tiny_moe(scratch / "model"),
+        device=arguments.device,
+        dtype="float16",
+        quantization="fp8",
+        tensor_parallel_size=arguments.ranks,
+        enable_expert_parallel=True,
+        max_num_seqs=arguments.num_prompts,
+    )
+    benchmark = Benchmark(settings, options, silent, print, print)
+    print(benchmark.llm.plan.describe())
+    history = []
+    try:
+        for number in range(1, arguments.rounds + 1):
+            benchmark.measure()
+            result = benchmark.result("finished", detailed=True)
+            file.save(result)
+            if result["failed"]:
+                raise RunError(f"Round {number}: {next(filter(None, result['errors']))}")
+            history.append(resident_mib())
+            print(
+                f"Round {number}: {result['completed']} requests, {result['total_input_tokens']} "
+                f"tokens in, {result['total_output_tokens']} out, {result['duration']:.1f} s;",
+                "MiB by rank:",
+                *(f"{size:.1f}" for size in history[-1]),
+                flush=True,
+            )
+    finally:
+        benchmark.llm.unload_weights()
+    gain = check_flat(history, arguments.growth)
+    print(f"Flat: no rank gained more than {gain:.1f} MiB after round {SETTLING_ROUNDS}.")
+
+
+def write_tiny_moe(folder: Path) -> str:
+    from tests.tiny import write_tiny
+
+    return str(write_tiny(folder, "qwen3_moe", moe_intermediate_size=768))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            soak(arguments, Path(scratch))
+    except XrunError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
