@@ -3,10 +3,13 @@
 import json
 import shlex
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from tests.oracle import reference_logits
+from tests.threads import ranks_as_threads
 from tests.tiny import CORPUS, edit_config
 from xrun.cli.main import main
 
@@ -24,8 +27,16 @@ MTP_ON_INT4 = (
     """--override-generation-config '{"temperature": 1.0, "top_p": 0.95, "top_k": 20, """
     """"min_p": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0}'"""
 )
+MOE_ON_FOUR = (
+    "--dtype=auto --quantization fp8 -tp=4 --enable-expert-parallel --block-size 64 "
+    "--max-model-len=65536 --max-num-batched-tokens=65536 --gpu-memory-util=0.9 "
+    "--no-enable-prefix-caching --disable-sliding-window --trust-remote-code"
+)
 
-pytestmark = pytest.mark.parametrize("eager", ["", "--enforce-eager"], ids=["recorded", "eager"])
+
+@pytest.fixture(params=["", "--enforce-eager"], ids=["recorded", "eager"])
+def eager(request):
+    return request.param
 
 
 @pytest.fixture
@@ -64,3 +75,28 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dt
     assert (result["plan"]["dtype"], result["plan"]["quantization"]) == (dtype, "auto_round")
     assert "the air scatters short waves" in result["text"]
     assert 0 < result["speculation"]["accepted"] < result["speculation"]["drafted"]
+
+
+@pytest.mark.parametrize(
+    ("eager", "ranks"),
+    [
+        ("--enforce-eager", "processes"),
+        ("", "threads"),
+        pytest.param("", "processes", marks=pytest.mark.full),
+    ],
+)
+def test_experts_in_fp8_on_four_ranks(tiny, chat, eager, ranks):
+    from transformers import AutoTokenizer
+
+    model = tiny("qwen3_moe", dtype=torch.bfloat16, max_position_embeddings=262144)
+    with ranks_as_threads() if ranks == "threads" else nullcontext():
+        result = chat(model, f"{MOE_ON_FOUR} --temperature 0 --ignore-eos --max-tokens 20")
+    plan, generated = result["plan"], result["token_ids"]
+    assert (plan["tensor_parallel_size"], plan["quantization"]) == (4, "fp8")
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        messages, add_generation_prompt=True
+    )["input_ids"]
+    # FP8 may change a close call.
+    logits = reference_logits(model, prompt + generated[:-1])[-20:]
+    assert (logits.argmax(1) == torch.tensor(generated)).sum() >= 14

@@ -1,0 +1,104 @@
+"""Mixtures of experts: their options, their storage and their MTP head."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests import exports
+from tests.drive import (
+    answer_all,
+    assert_drafts_match,
+    assert_gives_reference,
+    plan_for,
+    prompt,
+    request,
+)
+from tests.oracle import reference_tokens
+from tests.tiny import edit_config
+from tests.training import write_with_random_head
+from xrun.errors import ModelError
+
+BACKENDS = ["sycl", "torch"]
+
+
+@pytest.fixture(scope="module")
+def with_head(tmp_path_factory):
+    return write_with_random_head(tmp_path_factory.mktemp("head"), "qwen3_5_moe")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"norm_topk_prob": False},
+        {"mlp_only_layers": [0], "attention_bias": True, "tie_word_embeddings": True},
+        {"decoder_sparse_step": 2, "num_experts_per_tok": 6},
+        {"num_experts": 131, "num_experts_per_tok": 8, "moe_intermediate_size": 40},
+        {"hidden_size": 76, "moe_intermediate_size": 100, "num_experts_per_tok": 1},
+    ],
+    ids="-".join,
+)
+def test_each_option_of_the_config(tiny, on_ranks, changes):
+    folder = tiny("qwen3_moe", **{"moe_intermediate_size": 64} | changes)
+    for ranks, apart in [(1, False), (2, False), (2, True)]:
+        assert_gives_reference(on_ranks(folder, ranks, enable_expert_parallel=apart), folder)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("idle", [0, 1])
+def test_no_token_reaches_the_experts_of_a_rank(tiny, tmp_path, on_ranks, idle, backend):
+    """Tokens share a large first channel, which routers hold against three of the experts."""
+    folder = shutil.copytree(tiny("qwen3_moe"), tmp_path / "m")
+    tensors, unused = exports.read_tensors(folder), range(3 * idle, 3 * idle + 3)
+    tensors["model.embed_tokens.weight"][:, 0] = 30
+    for layer in ("model.layers.0", "model.layers.1"):
+        tensors[f"{layer}.post_attention_layernorm.weight"][0] = 1
+        tensors[f"{layer}.mlp.gate.weight"][unused, 0] = -5
+        for expert in unused:  # It would show if either side read them.
+            tensors[f"{layer}.mlp.experts.{expert}.down_proj.weight"].fill_(torch.nan)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    engine = on_ranks(folder, 2, enable_expert_parallel=True, backend=backend)
+    assert_gives_reference(engine, folder)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_batch_with_padding_rows_and_rejected_drafts(tiny, on_ranks, family):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    options = {"max_num_seqs": 20, "speculative_config": ngram, "enable_expert_parallel": True}
+    prompts = [prompt(2 + number, vocabulary=9) for number in range(17)]
+    found = answer_all(on_ranks(tiny(family), 2, **options), [request(x, 3) for x in prompts])
+    assert found == [reference_tokens(tiny(family), x, 3) for x in prompts]
+
+
+@pytest.mark.parametrize(("ranks", "apart"), [(1, False), (3, False), (4, True)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_fused_experts(tiny, tmp_path, on_ranks, family, ranks, apart):
+    folder = exports.fused(tiny(family), tmp_path / "m")
+    assert not [name for name in exports.read_tensors(folder) if "experts.0." in name]
+    assert_gives_reference(on_ranks(folder, ranks, enable_expert_parallel=apart), tiny(family))
+
+
+def test_fused_experts_of_another_count_are_refused(tiny, tmp_path):
+    folder = exports.fused(tiny("qwen3_moe"), tmp_path / "m")
+    tensors = exports.read_tensors(folder)
+    name = "model.layers.1.mlp.experts.down_proj"
+    save_file(tensors | {name: tensors[name][:5].clone()}, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=rf"{name} in shape \[5, 128, 768\].*6 experts"):
+        plan_for(folder)
+
+
+def test_more_choices_than_experts_are_refused(tiny, tmp_path):
+    folder = edit_config(shutil.copytree(tiny("qwen3_moe"), tmp_path / "m"), num_experts_per_tok=7)
+    with pytest.raises(ModelError, match="7 of 6 experts"):
+        plan_for(folder)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "apart", "backend"),
+    [(1, False, "sycl"), (2, False, "sycl"), (4, True, "sycl"), (2, True, "torch")],
+)
+def test_an_mtp_head_with_experts(with_head, on_ranks, ranks, apart, backend):
+    engine = on_ranks(with_head, ranks, mtp=2, enable_expert_parallel=apart, backend=backend)
+    assert_drafts_match(engine, with_head, prompt(20), 2)
+    assert_gives_reference(engine, with_head)
