@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests import exports
-from tests.drive import answer, logits, prompt, start
+from tests.drive import answer, logits, prompt
 from tests.oracle import reference_logits
 from tests.training import stored_as
 
@@ -26,6 +26,8 @@ WEIGHT_LOSS = {
 }
 CACHE_LOSS = {"auto": 0, "fp8": 0.2, "fp8_e5m2": 0.35}
 HALF_LOSS = 0.04
+# The last expert chosen counts for little here, so a router's close call is no great loss.
+SMALL_MOE = {"num_attention_heads": 4, "moe_intermediate_size": 192, "num_experts_per_tok": 5}
 
 TYPES = {
     "stored": ["bfloat16", "float16", "float32"],
@@ -34,7 +36,8 @@ TYPES = {
     "cache": list(CACHE_LOSS),
 }
 FEATURES = {
-    "family": ["qwen3", "llama", "hybrid"],
+    "family": ["qwen3", "llama", "hybrid", "qwen3_moe"],
+    "ranks": ["1 rank", "2 ranks", "2 ranks by expert"],
     "eager": [False, True],
     "drafts": [0, 2],  # from the hybrid's MTP head, and by ngram for the others
 }
@@ -84,7 +87,8 @@ def checkpoint(tiny, trained, tmp_path_factory):
 
     def get(family, stored, weights):
         dtype = getattr(torch, stored)
-        source = hybrid(dtype) if family == "hybrid" else tiny(family, dtype=dtype)
+        sizes = SMALL_MOE if family == "qwen3_moe" else {}
+        source = hybrid(dtype) if family == "hybrid" else tiny(family, dtype=dtype, **sizes)
         if weights not in exporters:
             return source, source
         if (key := (source, weights)) not in made:
@@ -97,10 +101,12 @@ def checkpoint(tiny, trained, tmp_path_factory):
 @pytest.mark.parametrize(
     "cell", named(covering_pairs(TYPES | FEATURES)) + named(whole_product(), pytest.mark.full)
 )
-def test_cell(checkpoint, cell):
+def test_cell(checkpoint, on_ranks, cell):
     folder, reference = checkpoint(cell["family"], cell["stored"], cell["weights"])
-    engine = start(
+    engine = on_ranks(
         folder,
+        int(cell["ranks"][0]),
+        enable_expert_parallel=cell["ranks"].endswith("expert"),
         dtype=cell["dtype"],
         quantization=cell["weights"]
         if folder == reference and cell["weights"] != "float"
