@@ -53,9 +53,9 @@ class Followers:
 
     def loss(self, during: str, suspected: bool = False) -> XrunError | None:
         """The error for a rank that has died or raised."""
-        raised = np.flatnonzero(self.board.headers["exit_code"])
+        raised = np.flatnonzero(self.board.headers["exit_code"]).tolist()
         # A death makes other ranks raise, in torch.distributed, just before it can be seen.
-        until = time.monotonic() + (_DYING_S if suspected or len(raised) else 0)
+        until = time.monotonic() + (_DYING_S if suspected or raised else 0)
         while not (ended := self._ended()) and time.monotonic() < until:
             time.sleep(TICK_S)
         for rank, status in ended.items():
