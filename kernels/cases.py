@@ -1,19 +1,21 @@
 """Small random instances of each op, at awkward sizes. One table serves every check of a device."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.checking import Case, Stage
+from xrun.kernels.checking import EXACT, Case, Stage
 from xrun.kernels.group import ALONE
 from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import Split, encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
+from xrun.kernels.shape import MANY_ROWS
 from xrun.kernels.source import LANES
 from xrun.sampling import Sampling
 
@@ -21,6 +23,7 @@ Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
 
 DECODING = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
 CHUNKS = ((0, 19), (61, 6))
+PROMPT = ((45, MANY_ROWS + 3),)
 FORMATS = (
     Format("float32"),
     Format("float16"),
@@ -70,7 +73,9 @@ def matmul(
     return ops.Matmul(
         weight=weight,
         x=stage.input_operand(rows, columns, rounded),
-        out=stage.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
+        out=stage.output_operand(
+            rows, (3 if gated else 6) * PANEL, rounded and gated, _tolerance(rows)
+        ),
         bias=stage.normal(6 * PANEL) if rows % 2 else None,
         gated=gated,
     )
@@ -125,6 +130,11 @@ def combine(stage: Stage) -> ops.Combine:
     )
 
 
+def _tolerance(rows: int) -> float:
+    """Matrix units take 16-bit operands, and no rounded ones."""
+    return 0.04 if rows >= MANY_ROWS else EXACT
+
+
 def _routed(stage: Stage) -> Routing:
     (op := route(stage)).twin()
     return op.out
@@ -175,6 +185,8 @@ def attention(
     first = int(gated)
     ranges = [(start + first, count) for start, count in ranges]
     spans = stage.spans(ranges, max(count for _, count in ranges))
+    if len(ranges) == 1:
+        spans = replace(spans, on_host=lambda: ranges[0][0])
     pages = stage.pages(kind, 2, size, [sum(each) for each in ranges])
     for slot, start, rows in spans:
         length = start + rows.stop - rows.start - first
@@ -187,7 +199,7 @@ def attention(
         spans=spans,
         pages=pages,
         scale=2 * size**-0.5,
-        out=stage.output_operand(spans.total_rows, heads * size, rounded=True),
+        out=stage.output_operand(spans.total_rows, heads * size, True, _tolerance(spans.rows)),
         gate=stage.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
         first_position=first,
     )
@@ -306,18 +318,19 @@ def case_like(op: Op) -> Case:
                 format=op.weight.format,
                 rounded=rounded,
                 gated=op.gated,
-                rows=min(op.x.rows, 19),
+                rows=MANY_ROWS + 3 if op.x.rows >= MANY_ROWS else min(op.x.rows, 19),
             )
         case ops.Rotary():
             kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
             return partial(rotary, kind=kind, size=size, channels=channels, after=op.norm_after)
         case ops.Attention():
+            chunk = op.spans.on_host and op.spans.rows >= MANY_ROWS
             return partial(
                 attention,
                 kind=op.pages.kind,
                 size=op.pages.head_size,
                 sharing=op.queries.shape[1] // op.pages.heads,
-                ranges=DECODING if op.spans.rows == 1 else CHUNKS,
+                ranges=PROMPT if chunk else DECODING if op.spans.rows == 1 else CHUNKS,
                 gated=op.gate is not None,
             )
         case ops.Convolve():
@@ -356,13 +369,13 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
         yield partial(embed, format=format)
         for rounded in {format.is_integer, format.is_integer and not format.zeros}:
             case = partial(matmul, format=format, rounded=rounded)
-            for rows in (1, 2, 3, 4, 5, 7, 19):
+            for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
                 yield partial(case, gated=False, rows=rows)
             yield partial(experts, format=format, rounded=rounded, gated=False)
             yield partial(case, gated=False, rows=13, columns=20)
             yield partial(case, gated=False, rows=37, columns=8200)
             if rounded or format.kind == "bfloat16":
-                yield from (partial(case, gated=True, rows=rows) for rows in (1, 18))
+                yield from (partial(case, gated=True, rows=rows) for rows in (1, 18, MANY_ROWS + 3))
                 yield partial(experts, format=format, rounded=rounded, gated=True)
         if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
             yield partial(quantize, format=format)
@@ -381,7 +394,7 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
         ("e4m3", 128, 4),
         ("e5m2", 64, 2),
     ):
-        for ranges in (DECODING, CHUNKS):
+        for ranges in (DECODING, CHUNKS, PROMPT):
             yield partial(attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
     yield partial(attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
     for ranges in (DECODING, CHUNKS, ((1, 3), (2, 2))):

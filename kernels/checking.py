@@ -15,7 +15,7 @@ from xrun.kernels.pages import Pages
 from xrun.kernels.spans import Spans
 
 _GUARD = 256  # bytes on each side of a tensor
-_EXACT = 2e-5  # float32 sums in another order
+EXACT = 2e-5  # float32 sums in another order
 _ON_EDGES = 0.05
 
 
@@ -49,7 +49,7 @@ class Stage:
         self._generator = torch.Generator().manual_seed(0)
 
     def watch(
-        self, name: str, read: Callable[[], Tensor], tolerance: float = _EXACT, edge: float = 0
+        self, name: str, read: Callable[[], Tensor], tolerance: float = EXACT, edge: float = 0
     ) -> None:
         self.results.append(Result(name, read, tolerance, edge))
 
@@ -77,7 +77,7 @@ class Stage:
     def permutation(self, count: int) -> Tensor:
         return self.hold(torch.randperm(count, generator=self._generator).int())
 
-    def output(self, *shape: int, tolerance: float = _EXACT) -> Tensor:
+    def output(self, *shape: int, tolerance: float = EXACT) -> Tensor:
         out = self.allocate(shape)
         self.watch("the output", lambda: out, tolerance)
         return out
@@ -93,7 +93,7 @@ class Stage:
         return operand
 
     def output_operand(
-        self, rows: int, width: int, rounded: bool, tolerance: float = _EXACT
+        self, rows: int, width: int, rounded: bool, tolerance: float = EXACT
     ) -> Operand:
         out = self._operand(rows, width, rounded)
         self.watch("the output", lambda: out.values, tolerance)

@@ -47,8 +47,9 @@ class Arena:
 class Workspace:
     """Scratch buffers by name. A name's buffer grows to its largest use, and then stays put."""
 
-    def __init__(self, device: torch.device, rounds: bool = False) -> None:
+    def __init__(self, device: torch.device, rounds: bool = False, dtype: str = "float32") -> None:
         self.device = device
+        self.dtype = dtype  # of what goes to the matrix units
         self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
         self.buffers: dict[str, Tensor] = {}
 

@@ -31,6 +31,11 @@ class Launch:
     groups: int
     arguments: Mapping[str, Argument]
     weight_bytes: int = 0  # what it reads of the model's weights
+    detail: str = ""  # tells it from other launches of its file in a profile
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.file} {self.detail}".strip()
 
     def encode(self, device: torch.device) -> tuple[bytes, list[int]]:
         """The launcher's form of the arguments, each checked against the kernel's signature."""

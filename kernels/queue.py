@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from xrun.errors import ModelError, RunError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
 from xrun.kernels.op import Launch
-from xrun.kernels.runtime import Runtime, find_runtime
+from xrun.kernels.runtime import Runtime, find_runtime, refuse_two_runtimes
 from xrun.kernels.source import Kernel
 from xrun.progress import Progress, silent
 
@@ -99,6 +100,7 @@ def _open_queue(device: torch.device) -> Queue:
     runtime = find_runtime()
     launcher = Launcher(runtime)
     if device.type == "xpu":
+        refuse_two_runtimes(Path("/proc/self/maps").read_text())
         return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
     try:
         own = launcher.cpu_queue()

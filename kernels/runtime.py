@@ -84,6 +84,16 @@ def find_runtime() -> Runtime:
     return Runtime(package.version, prefix)
 
 
+def refuse_two_runtimes(memory_map: str) -> None:
+    """A queue of one runtime would crash the other."""
+    loaded = sorted(set(re.findall(r"/.*/libsycl\.so[.\d]*$", memory_map, re.MULTILINE)))
+    if len(loaded) > 1:
+        raise ModelError(
+            f"Two SYCL runtimes are loaded: {' and '.join(loaded)}.\n"
+            "Use a shell without oneAPI's setvars.sh, so that torch loads the one from pip."
+        )
+
+
 def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:

@@ -8,6 +8,8 @@ import torch
 
 from xrun.kernels.source import Constant, Dialect, Kernel
 
+MANY_ROWS = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
@@ -19,6 +21,7 @@ class Shape:
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that keep the device busy
     as_graph: bool = True
+    matrix_units: bool = False  # whether MANY_ROWS or more go to torch's matmul and attention
 
     def kernel(self, file: str, /, **constants: Constant) -> Kernel:
         return Kernel(file, self.dialect, self.parts, tuple(constants.items()))
@@ -35,7 +38,27 @@ class Shape:
 VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
 AVX2 = Shape(name="cpu-avx2", dialect="avx2", rows=4, tiles=1, queries=4, groups=16)
 PLAIN_CPU = Shape(name="cpu", dialect="vector", rows=2, tiles=1, queries=4, groups=16)
-XE = Shape(name="xe", dialect="subgroup", parts=8, rows=6, tiles=2, queries=8, groups=256)
+XE = Shape(
+    name="xe",
+    dialect="subgroup",
+    parts=8,
+    rows=6,
+    tiles=2,
+    queries=8,
+    groups=256,
+    matrix_units=True,
+)
+# What is left when a shape computes wrongly: few registers, no shared sums, no graph, no oneDNN.
+CAUTIOUS_XE = Shape(
+    name="xe-cautious",
+    dialect="subgroup",
+    parts=1,
+    rows=2,
+    tiles=1,
+    queries=2,
+    groups=256,
+    as_graph=False,
+)
 
 
 def cpu_shapes() -> list[Shape]:
@@ -50,3 +73,7 @@ def cpu_shapes() -> list[Shape]:
 
 def shape_for(device: torch.device) -> Shape:
     return cpu_shapes()[0] if device.type == "cpu" else XE
+
+
+def cautious_shape(shape: Shape) -> Shape:
+    return CAUTIOUS_XE if shape.dialect == "subgroup" else PLAIN_CPU

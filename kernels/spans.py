@@ -1,6 +1,6 @@
 """Which sequence each row of a step belongs to. The other side is Span in sycl/prelude.hpp."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,6 +12,7 @@ class Spans:
 
     table: Tensor  # int32 [sequences, 3]: slot, start, count
     rows: int
+    on_host: Callable[[], int] | None = None  # for a prefill chunk: its start, without a read
 
     @property
     def sequences(self) -> int:

@@ -1,5 +1,6 @@
 """Runs ops as SYCL kernels, one by one or from a recording."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -8,15 +9,15 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import ModelError
+from xrun.errors import ModelError, XrunWarning
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.cases import case_like
 from xrun.kernels.checking import check
+from xrun.kernels.launcher import LauncherError
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.queue import Queue
-from xrun.kernels.shape import Shape
-from xrun.kernels.source import Kernel
+from xrun.kernels.shape import Shape, cautious_shape
 from xrun.progress import Progress, silent
 
 
@@ -31,15 +32,14 @@ class SyclBackend:
         ops: list[Op] = []
         for program in programs:
             program(ops.append)
-        users = {
-            kernel: op for op in ops for kernel in kernels_of(op.lower(self.shape, self.workspace))
-        }
-        self.queue.load(users, progress)
-        if unchecked := [kernel for kernel in users if not self.queue.is_trusted(kernel)]:
-            with progress("Checking kernels", len(unchecked), "kernel") as advance:
-                for kernel in unchecked:
-                    self._check(kernel, users[kernel])
-                    advance(1)
+        difference = self._prove(ops, progress)
+        if difference and self.shape != (cautious := cautious_shape(self.shape)):
+            self.shape, first = cautious, difference
+            if not (difference := self._prove(ops, progress)):
+                advice = "Using slower, cautious kernels. Please report `xrun doctor --kernels`."
+                warnings.warn(f"{first}.\n{advice}", XrunWarning, stacklevel=1)
+        if difference:
+            raise ModelError(f"{difference}.\nUpdate the device's driver, or use --backend torch.")
 
     def run(self, op: Op) -> None:
         for item in op.lower(self.shape, self.workspace):
@@ -60,14 +60,25 @@ class SyclBackend:
     def abandon(self) -> None:
         self.queue.stalled = True
 
-    def _check(self, kernel: Kernel, op: Op) -> None:
-        apart = SyclBackend(self.queue, self.shape, Workspace(self.queue.device))
-        if difference := check(case_like(op), apart):
-            raise ModelError(
-                f"Kernel {kernel} is wrong on {self.queue.name}: {difference}.\n"
-                "Update the device's driver, or use --backend torch."
-            )
-        self.queue.trust(kernel)
+    def _prove(self, ops: list[Op], progress: Progress) -> str | None:
+        """What is wrong with the first kernel that cannot be built or differs from its twin."""
+        users = {x: op for op in ops for x in kernels_of(op.lower(self.shape, self.workspace))}
+        unchecked = [kernel for kernel in users if not self.queue.is_trusted(kernel)]
+        workspace = Workspace(self.queue.device, dtype=self.workspace.dtype)
+        try:
+            self.queue.load(users, progress)
+            with (progress if unchecked else silent)(
+                "Checking kernels", len(unchecked), "kernel"
+            ) as advance:
+                for kernel in unchecked:
+                    apart = SyclBackend(self.queue, self.shape, workspace)
+                    if difference := check(case_like(users[kernel]), apart):
+                        return f"Kernel {kernel} is wrong on {self.queue.name}: {difference}"
+                    self.queue.trust(kernel)
+                    advance(1)
+        except LauncherError as error:
+            return str(error).partition("\n")[0]
+        return None
 
 
 class Recording:

@@ -54,6 +54,7 @@ class Programs:
         return [
             partial(self.prefill, self.geometry.chunk),
             partial(self.score, self.scored_rows),
+            partial(self.prefill, min(self.geometry.chunk, 2)),
             *(
                 partial(self.decode, sequences, width)
                 for sequences in dict.fromkeys([self.geometry.slots, 1])
@@ -64,6 +65,8 @@ class Programs:
     def prefill(self, rows: int, run: Run) -> None:
         """Append a chunk to one sequence, and sample after its last row."""
         step = self._step(run, 1, rows)
+        spans = self.inputs.host["spans"]
+        step = replace(step, spans=replace(step.spans, on_host=lambda: int(spans[0, 1])))
         hidden = self.model(step)
         last = replace(
             step, spans=Spans(self.inputs.device["last_span"], 1), tokens=step.tokens[rows - 1 :]
@@ -134,9 +137,9 @@ class Programs:
             chain_positions=integers("chain positions", depth, sequences, step.positions.shape[1]),
         )
         step.run(accept)
-        kept = replace(
-            step, spans=Spans(accept.kept_spans, step.spans.rows), tokens=accept.next_tokens
-        )
+        start = step.spans.on_host
+        spans = Spans(accept.kept_spans, step.spans.rows, start and (lambda: start() + 1))
+        kept = replace(step, spans=spans, tokens=accept.next_tokens)
         every = head(kept, model.embed(kept), hidden, model.rope(kept))
         drafted = self.workspace.operand("drafted", sequences, head.width)
         step.run(ops.Gather(x=every.values, rows=accept.last_rows, out=drafted))

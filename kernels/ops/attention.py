@@ -1,17 +1,22 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import HostCall, Launch, Work
 from xrun.kernels.operand import Operand, divide_up
+from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
-from xrun.kernels.shape import Shape
+from xrun.kernels.shape import MANY_ROWS, Shape
+from xrun.kernels.source import LANES
 from xrun.kernels.spans import Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
 _MOST_SPLITS = 64
+_MOST_SCORES = 1 << 27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,30 +53,21 @@ class Attention:
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         rows, heads, padded = self.queries.shape
-        sharing = heads // self.pages.heads
-        held_heads = max(n for n in range(1, shape.queries + 1) if sharing % n == 0)
-        held_rows = 1 if self.spans.rows == 1 else shape.queries // held_heads
-        groups = self.spans.sequences * divide_up(self.spans.rows, held_rows) * heads // held_heads
-        splits = min(divide_up(shape.groups, groups), _MOST_SPLITS)
-        partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
-        shared = {**self.spans.arguments, "partials": partials, "heads": heads, "splits": splits}
-        yield Launch(
-            shape.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
-            groups * splits,
-            {
-                **shared,
-                **self.pages.arguments,
-                "all_queries": self.queries,
-                "first_position": self.first_position,
-                "scale": self.scale,
-            },
-        )
+        if shape.matrix_units and rows >= MANY_ROWS and self.spans.on_host:
+            partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
+            yield from self._through_torch(shape, workspace, partials, self.spans.on_host)
+        else:
+            partials, launch = self._split(shape, workspace)
+            yield launch
         group_blocks = max(shape.parts, rows * self.out.blocks // shape.groups)
         yield Launch(
             shape.kernel("merge", kHead=self.pages.head_size),
             rows * divide_up(self.out.blocks, group_blocks),
             {
-                **shared,
+                **self.spans.arguments,
+                "partials": partials,
+                "heads": heads,
+                "splits": partials.shape[2],
                 "out": self.out,
                 "gate": self.gate,
                 "gate_stride": 0 if self.gate is None else self.gate.stride(0),
@@ -79,3 +75,68 @@ class Attention:
                 "group_blocks": group_blocks,
             },
         )
+
+    def _split(self, shape: Shape, workspace: Workspace) -> tuple[Tensor, Launch]:
+        rows, heads, padded = self.queries.shape
+        sharing = heads // self.pages.heads
+        held_heads = max(n for n in range(1, shape.queries + 1) if sharing % n == 0)
+        held_rows = 1 if self.spans.rows == 1 else shape.queries // held_heads
+        groups = self.spans.sequences * divide_up(self.spans.rows, held_rows) * heads // held_heads
+        splits = min(divide_up(shape.groups, groups), _MOST_SPLITS)
+        partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
+        launch = Launch(
+            shape.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
+            groups * splits,
+            {
+                **self.spans.arguments,
+                **self.pages.arguments,
+                "partials": partials,
+                "heads": heads,
+                "splits": splits,
+                "all_queries": self.queries,
+                "first_position": self.first_position,
+                "scale": self.scale,
+            },
+        )
+        return partials, launch
+
+    def _through_torch(
+        self, shape: Shape, workspace: Workspace, partials: Tensor, start: Callable[[], int]
+    ) -> Work:
+        pages, (rows, heads, padded) = self.pages, self.queries.shape
+        capacity, dtype = (
+            pages.table.shape[1] * pages.pool.shape[2] * LANES,
+            FLOATS[workspace.dtype],
+        )
+        keys, values = workspace.take(
+            "dense cache", 2, 1, pages.heads, capacity, padded, dtype=dtype
+        )
+        shares = divide_up(shape.groups, pages.heads)
+        yield Launch(
+            shape.kernel("unpage", **pages.constants, Dense=workspace.dtype),
+            pages.heads * shares,
+            {
+                **pages.arguments,
+                "spans": self.spans.table,
+                "keys": keys,
+                "values": values,
+                "capacity": capacity,
+                "shares": shares,
+            },
+        )
+
+        def attend() -> None:
+            # Should torch fall back on plain arithmetic, its scores still stay bounded.
+            step = max(_MOST_SCORES // (heads * (start() + rows)), 1)
+            for first in range(0, rows, step):
+                q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
+                seen = slice(self.first_position, start() + first + q.shape[2])
+                size = (q.shape[2], seen.stop - seen.start)
+                mask = q.new_full(size, -torch.inf).triu_(size[1] - size[0] + 1)
+                out = F.scaled_dot_product_attention(
+                    q, keys[:, :, seen], values[:, :, seen], mask, scale=self.scale, enable_gqa=True
+                )
+                partials[first : first + step, :, 0, :padded] = out[0].transpose(0, 1)
+            partials[..., padded:] = 1  # A single split, with a mass of 1.
+
+        yield HostCall("torch attention", attend)

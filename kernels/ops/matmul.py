@@ -1,17 +1,19 @@
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import HostCall, Launch, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
-from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.routing import Routing
-from xrun.kernels.shape import Shape
+from xrun.kernels.shape import MANY_ROWS, Shape
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
+_TILE_WEIGHTS = 1 << 25
 _GROUP_BYTES = 1 << 18  # a work-group's rows stay within a core's cache
 
 
@@ -54,6 +56,9 @@ class Matmul:
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         weight, rows, routing = self.weight, self.x.rows, self.routing
+        if shape.matrix_units and rows >= MANY_ROWS and not routing:
+            yield from self._through_torch(shape, workspace)
+            return
         rounded = weight.format.is_integer and self.x.codes is not None
         experts = routing.expert_count if routing else 1
         panels = weight.panels // experts // (2 if self.gated else 1)
@@ -82,4 +87,30 @@ class Matmul:
                 "panels": panels,
             },
             weight.nbytes // experts * (len(routing.runs) if routing else 1),
+            f"{weight.format.kind} {'experts ' * bool(routing)}{weight.panels // experts * PANEL}×{weight.width}",
         )
+
+    def _through_torch(self, shape: Shape, workspace: Workspace) -> Work:
+        """Expands a tile at a time for torch's matmul, which reaches the matrix units."""
+        weight, rows, dense = self.weight, self.x.rows, workspace.dtype
+        take = partial(workspace.take, dtype=FLOATS[dense])
+        x = take("dense input", rows, weight.width)
+        yield HostCall("convert", partial(x.copy_, self.x.values))
+        step = 2 * divide_up(_TILE_WEIGHTS, 2 * PANEL * weight.width)
+        for first in range(0, weight.panels, step):
+            tile = weight[first : first + step]
+            expanded = take("dense weight", weight.width, tile.panels * PANEL)
+            product = take("dense product", rows, tile.panels * PANEL)
+            yield Launch(
+                shape.wide_kernel("dequantize", **weight.format.constants, Dense=dense),
+                tile.panels,
+                {**tile.arguments, "out": expanded, "panels": tile.panels},
+                tile.nbytes,
+            )
+            yield HostCall("torch matmul", partial(torch.mm, x, expanded, out=product))
+            places = {"panels": tile.panels, "first_panel": first}
+            yield Launch(
+                shape.kernel("finish", Dense=dense, kGated=self.gated),
+                rows,
+                {"product": product, "bias": self.bias, "out": self.out, **places},
+            )

@@ -20,6 +20,7 @@ from xrun.engine.sequence import Sequence
 from xrun.errors import UsageError
 from xrun.kernels.backend import Backend
 from xrun.kernels.ops.sample import NOT_FINITE, encode_settings
+from xrun.kernels.timing import KernelTime
 from xrun.plan import Plan
 from xrun.progress import Progress, silent
 from xrun.sampling import check_number
@@ -90,6 +91,37 @@ class Engine:
         with deferring_interrupt():
             self._crew.step(Runner.record_steps)
 
+    def profile(self, prompts: abc.Sequence[abc.Sequence[int]]) -> dict[str, list[KernelTime]]:
+        """Time the first prompt's first chunk, and a decode step after them all, by kernel."""
+        sequences = []
+        try:
+            for prompt in prompts:
+                self._check(prompt, spare=self.plan.drafts + 2)
+                request = Request(prompt=tuple(prompt), max_tokens=self.plan.drafts + 2)
+                if not self._start(
+                    sequence := Sequence(-1, request, self.plan.max_model_len), reuse=False
+                ):
+                    break
+                sequences.append(sequence)
+                for start in range(0, len(prompt), size := self.plan.max_num_batched_tokens):
+                    self._crew.step(
+                        Runner.prefill,
+                        Rows(sequence.slot, start, prompt[start : start + size]),
+                        None,
+                    )
+            if not sequences:
+                raise UsageError("Profiling needs a free slot. Let the running requests end first.")
+            tokens = [prompts[0][0]] * (self.plan.drafts + 1)
+            batch = [Rows(x.slot, len(x.tokens), tokens, x.limit) for x in sequences]
+            chunk = Rows(sequences[0].slot, 0, prompts[0][: self.plan.max_num_batched_tokens])
+            return {
+                "decode": self._crew.step(Runner.profile, batch, False),
+                "prefill": self._crew.step(Runner.profile, [chunk], True),
+            }
+        finally:
+            for sequence in sequences:
+                self._placement.release(sequence, keep=False)
+
     def close(self) -> None:
         """End the other ranks now. Dropping the engine does the same."""
         self._crew.close()
@@ -125,9 +157,14 @@ class Engine:
 
     def _admit(self) -> Sequence | None:
         """One at a time, so that each can reuse the prompt of the one before."""
-        if not (self._waiting and self._placement.place(sequence := self._waiting[0])):
+        if not (self._waiting and self._start(sequence := self._waiting[0], reuse=True)):
             return None
         self._running[sequence.id] = self._waiting.popleft()
+        return sequence
+
+    def _start(self, sequence: Sequence, reuse: bool) -> bool:
+        if not self._placement.place(sequence, reuse):
+            return False
         prompt, sampling = sequence.request.prompt, sequence.request.sampling
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         self._crew.later(
@@ -135,7 +172,7 @@ class Engine:
         )
         if (wish := self.plan.speculation) and wish.method == "ngram":
             sequence.drafter = NgramDrafter(wish.prompt_lookup_min, wish.prompt_lookup_max)
-        return sequence
+        return True
 
     def _prefill(self, sequence: Sequence) -> Update:
         start, prompt = sequence.length, sequence.request.prompt

@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
-from xrun.kernels.backend import Backend, TorchBackend
+from xrun.errors import UsageError
+from xrun.kernels.backend import Backend, TorchBackend, trace
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
 from xrun.kernels.ops.sample import filters_of
 from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import shape_for
 from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.timing import KernelTime, profile
+from xrun.kernels.tuning import tuned_shape
 from xrun.models.families import build_model
 from xrun.models.programs import Programs
 from xrun.plan import Plan
@@ -47,10 +49,11 @@ class Sampled(NamedTuple):
 def open_backend(plan: Plan, device: torch.device) -> Backend:
     if device.type == "xpu":
         torch.xpu.set_device(device)
-    workspace = Workspace(device, plan.rounds_activations)
+    workspace = Workspace(device, plan.rounds_activations, plan.dtype)
     if plan.backend == "torch":
         return TorchBackend(workspace)
-    return SyclBackend(open_queue(device), shape_for(device), workspace)
+    queue = open_queue(device)
+    return SyclBackend(queue, tuned_shape(queue), workspace)
 
 
 class Runner:
@@ -87,10 +90,8 @@ class Runner:
 
     def prefill(self, rows: Rows, following: int | None) -> Sampled:
         """`following` is the prompt's next token, if it goes on."""
-        count, inputs = len(rows.tokens), self.programs.inputs.host
-        inputs["last_span"][0] = rows.slot, rows.start + count - 1, 1
-        inputs["following"][0] = -1 if following is None else following
-        self._send([rows if following is None else rows._replace(limit=0)], 1, count)
+        count = len(rows.tokens)
+        self._send_chunk(rows, following)
         run = self._run_beating if count > _SHORT_STEP else self.backend.run
         return self._run(partial(self.programs.prefill, count, run), 1, 1)[0]
 
@@ -119,6 +120,22 @@ class Runner:
         whole = self.programs.group.join_columns(own, model.own_tokens.start, model.vocabulary)
         return whole.to("cpu", copy=True)
 
+    def profile(self, batch: Sequence[Rows], prefill: bool) -> list[KernelTime]:
+        """Time a step kernel by kernel. Its sequences cannot go on afterwards."""
+        if not isinstance(self.backend, SyclBackend):
+            raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
+        width = max(len(rows.tokens) for rows in batch)
+        self._send(batch, len(batch), width)
+        program = partial(self.programs.decode, len(batch), width)
+        if prefill:
+            self._send_chunk(batch[0], None)
+            program = partial(self.programs.prefill, width)
+        work = trace(program, self.backend.shape, self.backend.workspace)
+        return profile(self.backend, work, 1 if prefill else 5, self._beat)
+
+    def _beat(self) -> None:
+        self.beats += 1
+
     def _decode_step(self, size: int, width: int) -> Callable[[], object]:
         program = partial(self.programs.decode, size, width)
         if self.plan.enforce_eager:
@@ -138,6 +155,12 @@ class Runner:
         """Few enough sizes to record each, and close enough that padding costs little."""
         step = 1 if sequences <= 8 else 1 << (sequences - 1).bit_length() - 3
         return min(round_up(sequences, step), self.plan.max_num_seqs)
+
+    def _send_chunk(self, rows: Rows, following: int | None) -> None:
+        count, inputs = len(rows.tokens), self.programs.inputs.host
+        inputs["last_span"][0] = rows.slot, rows.start + count - 1, 1
+        inputs["following"][0] = -1 if following is None else following
+        self._send([rows if following is None else rows._replace(limit=0)], 1, count)
 
     def _send(self, batch: Sequence[Rows], sequences: int, width: int) -> None:
         inputs = self.programs.inputs.host

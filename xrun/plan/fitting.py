@@ -140,7 +140,7 @@ class Fitter:
 
     def _measure(self, geometry: Geometry) -> Needs:
         """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
-        workspace = Workspace(torch.device("meta"), self.rounds)
+        workspace = Workspace(torch.device("meta"), self.rounds, self.options.dtype)
         programs = Programs(self.model, geometry, workspace, Group(0, self.ranks))
         for program in programs.extremes():
             trace(program, self.shape, workspace)

@@ -53,7 +53,9 @@ class Plan:
     block_size: int
     num_pages: int
     cached_prefixes: int  # the most that are kept for reuse
-    bytes_per_token: int
+    bytes_per_token: int  # weights that a decode step of one sequence reads on each device
+    launches_per_step: int
+    ceiling_steps_per_s: float | None  # if those reads ran at the card's rated bandwidth
     memory: Memory
     weight_formats: Mapping[str, str]
     notes: tuple[str, ...]

@@ -14,6 +14,7 @@ from xrun.kernels.shape import shape_for
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import EngineOptions
+from xrun.plan.cards import recognize
 from xrun.plan.choices import normalize
 from xrun.plan.device import Device, choose_devices, imagine_devices
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
@@ -114,6 +115,8 @@ def _plan(
         drafts=speculation.num_speculative_tokens if speculation else 0,
         can_shrink=not method and policy.at_load != "int4",
     ).fit()
+    launches = [item for item in fit.decode_work if isinstance(item, Launch)]
+    reads, card = sum(launch.weight_bytes for launch in launches), recognize(device.name)
     return Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
@@ -140,7 +143,9 @@ def _plan(
         block_size=fit.geometry.page_size,
         num_pages=fit.geometry.pages,
         cached_prefixes=fit.geometry.snapshots,
-        bytes_per_token=sum(x.weight_bytes for x in fit.decode_work if isinstance(x, Launch)),
+        bytes_per_token=reads,
+        launches_per_step=len(launches),
+        ceiling_steps_per_s=round(card.gb_per_s * 1e9 / reads, 1) if card else None,
         memory=fit.memory,
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         notes=(*notes, *fit.notes),

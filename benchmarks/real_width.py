@@ -1,0 +1,127 @@
+"""A few layers of the large models at their real width, with random weights.
+
+`python -m benchmarks.real_width hybrid` or `experts` compares them with transformers in float32,
+and then times them. The vocabulary shrinks with the depth, so the head keeps its share of a step.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import drive, oracle, tiny
+
+HYBRID = {  # 4 of Qwen3.8-27B's 64 layers
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "vocab_size": 248320 // 16,
+}
+EXPERTS = {  # 2 of Qwen3-Coder-30B-A3B's 48 layers
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "vocab_size": 151936 // 24,
+}
+PROMPT = drive.prompt(70)
+
+
+def compare(folder: Path) -> None:
+    expected, tokens = (
+        oracle.reference_logits(folder, PROMPT),
+        oracle.reference_tokens(folder, PROMPT, 8),
+    )
+    oracle.reference_model.cache_clear()
+    engine = drive.start(folder)
+    found = drive.logits(engine, PROMPT)
+    drive.assert_same_logits(found, expected)
+    assert drive.answer(engine, PROMPT, 8) == tokens
+    error = (found - expected).abs().max() / expected.abs().max()
+    print(f"float32: transformers' tokens, and its logits to {error:.1e} of the largest")
+
+
+def add_head(folder: Path) -> None:
+    """A copy of the attention layer. What a step costs does not depend on what is accepted."""
+    tensors, layer = load_file(folder / "model.safetensors"), "model.layers.3."
+    head = {x.replace(layer, "mtp.layers.0."): y.clone() for x, y in tensors.items() if layer in x}
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"mtp.{name}.weight"] = tensors["model.norm.weight"].clone()
+    width = HYBRID["hidden_size"]
+    head["mtp.fc.weight"] = (torch.randn(width, 2 * width) / width**0.5).bfloat16()
+    save_file(head, folder / "model_extra_tensors.safetensors")
+
+
+def time_drafts(folder: Path) -> None:
+    options = {"dtype": "bfloat16", "quantization": "int4", "max_num_seqs": 1}
+    engines = {count: drive.start(folder, mtp=count, **options) for count in (0, 2)}
+    times: dict[int, list[float]] = {count: [] for count in engines}
+    for engine in engines.values():
+        engine.add(drive.request(PROMPT, 400))
+    for _ in range(40):
+        for count, engine in engines.items():
+            start = time.perf_counter()
+            engine.step()
+            times[count].append(time.perf_counter() - start)
+    plain, drafting = (statistics.median(each) for each in times.values())
+    print(
+        f"INT4 step: {plain * 1e3:.1f} ms plain, {drafting * 1e3:.1f} ms with 2 drafts ({drafting / plain:.2f}×)"
+    )
+    # Drafts from the text cost nothing to make, which leaves the cost of checking them.
+    checking = drive.start(
+        folder, speculative_config={"method": "ngram", "num_speculative_tokens": 2}, **options
+    )
+    for name, engine in (("plain", engines[0]), ("checking 2", checking), ("MTP 2", engines[2])):
+        drive.finish(engine)
+        kernels = engine.profile([PROMPT])["decode"]
+        seconds, reads = sum(x.seconds for x in kernels), engine.plan.bytes_per_token
+        print(f"  {name:<11} reads {reads / 1e6:5.0f} MB; its kernels take {seconds * 1e3:.1f} ms")
+
+
+def time_experts(folder: Path) -> None:
+    for quantization in ("fp8", "int4"):
+        engine = drive.start(folder, dtype="bfloat16", quantization=quantization)
+        rates: dict[bool, list[float]] = {True: [], False: []}
+        for seed in range(9):
+            kernels = [x for x in engine.profile([drive.prompt(8, seed)])["decode"] if x.bytes]
+            for experts, found in rates.items():
+                own = [x for x in kernels if ("experts" in x.name) == experts and x.bytes > 1 << 21]
+                found.append(sum(x.bytes for x in own) / sum(x.seconds for x in own) / 1e9)
+        experts, dense = map(statistics.median, rates.values())
+        print(
+            f"{quantization}: experts {experts:.1f} GB/s, dense {dense:.1f} GB/s ({experts / dense:.0%})"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["hybrid", "experts"])
+    parser.add_argument("--folder", type=Path, help="Keep the checkpoint here, or reuse it.")
+    parser.add_argument("--only", choices=["compare", "time"])
+    arguments = parser.parse_args()
+    hybrid = arguments.model == "hybrid"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or Path(scratch)
+        if not (folder / "config.json").exists():
+            family, sizes = ("qwen3_5", HYBRID) if hybrid else ("qwen3_moe", EXPERTS)
+            tiny.write_tiny(folder, family, dtype=torch.bfloat16, max_shard_size="9GB", **sizes)
+            if hybrid:
+                add_head(folder)
+        if arguments.only != "time":
+            compare(folder)
+        if arguments.only != "compare":
+            (time_drafts if hybrid else time_experts)(folder)
+
+
+if __name__ == "__main__":
+    main()
