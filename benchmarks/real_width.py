@@ -75,7 +75,8 @@ def time_drafts(folder: Path) -> None:
             times[count].append(time.perf_counter() - start)
     plain, drafting = (statistics.median(each) for each in times.values())
     print(
-        f"INT4 step: {plain * 1e3:.1f} ms plain, {drafting * 1e3:.1f} ms with 2 drafts ({drafting / plain:.2f}×)"
+        f"INT4 step: {plain * 1e3:.1f} ms plain, "
+        f"{drafting * 1e3:.1f} ms with 2 drafts ({drafting / plain:.2f}×)"
     )
     # Drafts from the text cost nothing to make, which leaves the cost of checking them.
     checking = drive.start(
@@ -99,7 +100,8 @@ def time_experts(folder: Path) -> None:
                 found.append(sum(x.bytes for x in own) / sum(x.seconds for x in own) / 1e9)
         experts, dense = map(statistics.median, rates.values())
         print(
-            f"{quantization}: experts {experts:.1f} GB/s, dense {dense:.1f} GB/s ({experts / dense:.0%})"
+            f"{quantization}: experts {experts:.1f} GB/s, "
+            f"dense {dense:.1f} GB/s ({experts / dense:.0%})"
         )
 
 

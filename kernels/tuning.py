@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -64,9 +65,9 @@ def tune(queue: Queue, usual: Shape, report: Callable[[Trial], None], layers: in
     """Tries the candidates, and keeps the best. Each workload has `layers` sets of weights, so
     that it cannot sit in a cache."""
     loads, best = _workloads(queue.device, layers), usual
-    for setting, values in (_GPU_CHOICES if usual.dialect == "subgroup" else _CPU_CHOICES).items():
+    for setting, values in _choices(usual).items():
         times = {}
-        for value in dict.fromkeys([getattr(best, setting), *values]):
+        for value in values:
             trial = _try(queue, replace(best, **{setting: value}), setting, *loads[setting])
             report(trial)
             if trial.seconds is not None:
@@ -75,6 +76,17 @@ def tune(queue: Queue, usual: Shape, report: Callable[[Trial], None], layers: in
             best = replace(best, **{setting: min(times, key=times.__getitem__)})
     store(_path(queue, usual), json.dumps(asdict(best)).encode())
     return best
+
+
+def candidate_count(usual: Shape) -> int:
+    return sum(map(len, _choices(usual).values()))
+
+
+def _choices(usual: Shape) -> dict[str, list[Any]]:
+    table = _GPU_CHOICES if usual.dialect == "subgroup" else _CPU_CHOICES
+    return {
+        key: list(dict.fromkeys([getattr(usual, key), *values])) for key, values in table.items()
+    }
 
 
 def _try(queue: Queue, shape: Shape, setting: str, case: Case, load: list[Op]) -> Trial:

@@ -72,6 +72,7 @@ class Matmul:
             kRows=shape.rows,
             kTiles=shape.tiles,
         )
+        size = f"{weight.panels // experts * PANEL}×{weight.width}"
         yield Launch(
             kernel,
             panels * (len(routing.runs) if routing else divide_up(rows, group_rows)),
@@ -87,7 +88,7 @@ class Matmul:
                 "panels": panels,
             },
             weight.nbytes // experts * (len(routing.runs) if routing else 1),
-            f"{weight.format.kind} {'experts ' * bool(routing)}{weight.panels // experts * PANEL}×{weight.width}",
+            f"{weight.format.kind} {size}{' experts' * bool(routing)}",
         )
 
     def _through_torch(self, shape: Shape, workspace: Workspace) -> Work:

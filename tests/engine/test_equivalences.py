@@ -1,14 +1,9 @@
 """However the work is cut or shared, the tokens are the same."""
 
 import pytest
-import torch
 
 from tests.drive import answer, answer_all, assert_same_logits, logits, prompt, request, start
 from tests.oracle import reference_logits, reference_tokens
-from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import XE
-from xrun.kernels.sycl_backend import SyclBackend
 from xrun.sampling import Sampling
 
 SEEDED = Sampling(temperature=1.2, top_k=50, top_p=0.95, repetition_penalty=1.2, seed=11)
@@ -61,10 +56,3 @@ def test_prompts_a_b_a_give_the_same_a_twice(tiny):
     engine = start(tiny("llama"), max_num_seqs=1)
     first, other, again = (answer(engine, prompt(size), 20, SEEDED) for size in (9, 100, 9))
     assert first == again != other
-
-
-def test_the_gpu_shape_gives_transformers_tokens(tiny):
-    cpu, folder, tokens = torch.device("cpu"), tiny("qwen3"), prompt(70)
-    engine = start(folder, using=SyclBackend(open_queue(cpu), XE, Workspace(cpu)))
-    assert_same_logits(logits(engine, tokens), reference_logits(folder, tokens))
-    assert answer(engine, tokens, 8) == reference_tokens(folder, tokens, 8)

@@ -7,28 +7,47 @@ import pytest
 import torch
 
 from xrun.kernels import cases
+from xrun.kernels.backend import kernels_of
 from xrun.kernels.checking import Stage, check
+from xrun.kernels.compiler import spirv_images
 from xrun.kernels.memory import Workspace
 from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import XE, cpu_shapes
+from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
 from xrun.kernels.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
 CASES = cases.all_cases()
-SHAPES = [*cpu_shapes(), XE]
+SHAPES = [*cpu_shapes(), XE, CAUTIOUS_XE]
+# In CI the other CPU shapes run what sets them apart, which is the byte products.
+USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
+
+
+def is_usual(shape, name):
+    return shape in USUAL_SHAPES or (shape != CAUTIOUS_XE and APART in name and "zero" not in name)
 
 
 @cache
-def backend_for(shape):
+def backend_for(shape, usual):
+    """With its cases compiled together."""
     backend = SyclBackend(open_queue(CPU), shape, Workspace(CPU))
-    backend.prepare([lambda run: [run(case(Stage(CPU))) for case in CASES.values()]])
+    ops = (case(Stage(CPU)) for name, case in CASES.items() if is_usual(shape, name) == usual)
+    spirv_images(
+        backend.queue.runtime,
+        kernels_of(x for op in ops for x in op.lower(shape, backend.workspace)),
+    )
     return backend
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [
+        pytest.param(x, y, id=f"{x.name}-{y}", marks=() if is_usual(x, y) else pytest.mark.full)
+        for x in SHAPES
+        for y in CASES
+    ],
+)
 def test_kernel_equals_twin(shape, name):
-    assert check(CASES[name], backend_for(shape)) is None
+    assert check(CASES[name], backend_for(shape, is_usual(shape, name))) is None
 
 
 class Meddling(SyclBackend):

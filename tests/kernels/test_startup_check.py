@@ -5,14 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.drive import start
-from xrun.errors import ModelError
+from tests.drive import answer, prompt, start
+from tests.oracle import reference_tokens
+from xrun.errors import ModelError, XrunWarning
 from xrun.kernels import ops, queue, sycl_backend
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.cases import all_cases, case_like
 from xrun.kernels.checking import Stage
 from xrun.kernels.memory import Workspace
-from xrun.kernels.shape import XE, cpu_shapes
+from xrun.kernels.shape import PLAIN_CPU, XE, cpu_shapes
 
 CPU = torch.device("cpu")
 
@@ -49,6 +50,18 @@ def test_a_wrong_kernel_stops_the_load_each_time(tiny, fresh, monkeypatch):
     for _ in range(2):
         with pytest.raises(ModelError, match=r"(?s)Kernel norm.* is wrong on .*--backend torch"):
             start(tiny("llama"), using=fresh())
+
+
+def test_a_wrong_shape_gives_way_to_a_cautious_one(tiny, fresh, monkeypatch):
+    lower, backend, folder = ops.Norm.lower, fresh(), tiny("llama")
+
+    def lower_wrongly(op, shape, workspace):
+        return lower(op if shape == PLAIN_CPU else replace(op, epsilon=1), shape, workspace)
+
+    monkeypatch.setattr(ops.Norm, "lower", lower_wrongly)
+    with pytest.warns(XrunWarning, match=r"(?s)Kernel norm.* is wrong.*cautious"):
+        engine = start(folder, using=backend)
+    assert answer(engine, prompt(9), 9) == reference_tokens(folder, prompt(9), 9)
 
 
 @pytest.mark.parametrize("shape", [cpu_shapes()[0], XE], ids=lambda shape: shape.name)

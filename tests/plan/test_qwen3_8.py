@@ -127,3 +127,11 @@ def test_it_fits_a_b70_with_every_tensor(model):
 def test_a_16_gb_card_is_told_what_it_would_take(model):
     with pytest.raises(ModelError, match=r"needs 2\d\.\d+ GiB at a context of 65,536.*A770 has 13"):
         plan_at_64k(model[0], "a770")
+
+
+def test_a_step_takes_at_most_nine_launches_a_layer(model):
+    options = EngineOptions(model=str(model[0]), max_model_len=4096, mtp=0)
+    plan = make_plan(options, open_checkpoint(options.model), card="b70")
+    assert plan.launches_per_step <= 9 * 64 + 5  # Embedding, angles, norm, head and sampling.
+    read = sum(size_of(*y) for x, y in model[1].items() if not re.search("visual|mtp|embed_t", x))
+    assert plan.ceiling_steps_per_s == pytest.approx(608e9 / read, rel=0.01)

@@ -56,7 +56,8 @@ def _decisions(plan: "Plan") -> list[str]:
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
         "Drafts": _drafts(plan),
         "Prefix reuse": _reuse(plan),
-        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights, in {plan.launches_per_step:,} launches",
+        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
+        "Launches": f"{plan.launches_per_step:,} a decode step",
     }
     if ceiling := plan.ceiling_steps_per_s:
         rows["Ceiling"] = f"{ceiling:,} steps/s at the card's rated bandwidth; not a measurement"

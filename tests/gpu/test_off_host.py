@@ -1,0 +1,99 @@
+"""Each family loads and steps on a device that is not the host, and that cannot be read."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests import exports
+from tests.drive import plan_for
+from tests.tiny import FAMILIES
+from xrun.checkpoint import open_checkpoint
+from xrun.engine.runner import Runner
+from xrun.kernels import ops
+from xrun.kernels.group import Group
+from xrun.kernels.memory import Workspace
+from xrun.kernels.shape import XE
+from xrun.kernels.sycl_backend import SyclBackend
+from xrun.progress import silent
+
+META = torch.device("meta")
+
+
+class PaperQueue:
+    """Checks each launch's arguments as a real queue does, and runs nothing."""
+
+    device, stalled = META, False
+
+    def __init__(self):
+        self.launches = 0
+
+    def submit(self, launch):
+        launch.encode(META)
+        self.launches += 1
+
+    def is_trusted(self, kernel):
+        return True
+
+    def load(self, kernels, progress):
+        pass
+
+    def wait(self):
+        pass
+
+
+@pytest.fixture
+def run_steps(monkeypatch):
+    monkeypatch.setenv("XRUN_CACHE_GIB", "0")
+
+    def run(folder, ranks=1, **options):
+        plan = plan_for(
+            folder, dtype="half", max_model_len=256, tensor_parallel_size=ranks, **options
+        )
+        backend = SyclBackend(
+            PaperQueue(), XE, Workspace(META, plan.rounds_activations, plan.dtype)
+        )
+        group = Group(
+            ranks - 1, ranks, lambda tensor: tensor.add_(torch.empty_like(tensor, device=META))
+        )
+        runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
+        runner.assign(0, [1, 0])
+        runner.copy_page(0, 1)
+        runner.save(0, 5, 0)
+        runner.restore(0, 5, 0)
+        loading = backend.queue.launches
+        for program in runner.programs.extremes():
+            program(backend.run)
+        return backend.queue.launches - loading
+
+    return run
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(tiny, run_steps, family):
+    assert run_steps(tiny(family), quantization="int4", kv_cache_dtype="fp8") > 50
+
+
+def test_drafts_and_ranks(trained, run_steps):
+    assert run_steps(trained.folder, ranks=2) > 200
+
+
+def test_a_checkpoint_in_activation_order(tiny, run_steps, tmp_path):
+    folder, _ = exports.compressed(
+        tiny("qwen3"), tmp_path, preset="W4A16_ASYM", group_size=64, shuffle=True
+    )
+    assert run_steps(folder) > 50
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda op: replace(op, weight=torch.ones(op.weight.shape)), "on cpu"),
+        (lambda op: replace(op, epsilon=op.weight[0].item()), "meta"),
+    ],
+)
+def test_a_host_tensor_or_a_read_is_noticed(tiny, run_steps, monkeypatch, mistake, message):
+    lower, folder = ops.Norm.lower, tiny("llama")
+    monkeypatch.setattr(ops.Norm, "lower", lambda op, *rest: lower(mistake(op), *rest))
+    with pytest.raises((TypeError, RuntimeError), match=message):
+        run_steps(folder)

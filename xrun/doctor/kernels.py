@@ -1,0 +1,53 @@
+"""Checks and tunes the kernels on the user's own device."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from xrun.errors import XrunError
+from xrun.kernels.backend import kernels_of
+from xrun.kernels.cases import all_cases
+from xrun.kernels.checking import Stage, check
+from xrun.kernels.memory import Workspace
+from xrun.kernels.queue import open_queue
+from xrun.kernels.shape import shape_for
+from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.tuning import Trial, candidate_count, tune, tuned_shape
+from xrun.progress import Progress
+
+
+def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
+    """Every case of the table against its twin. `failures` says what is wrong with each."""
+    queue, table = open_queue(device), all_cases()
+    backend = SyclBackend(queue, tuned_shape(queue), Workspace(device, dtype="bfloat16"))
+    ops = (case(Stage(torch.device("cpu"))) for case in table.values())
+    paper = Workspace(torch.device("cpu"), dtype="bfloat16")
+    kernels = kernels_of(item for op in ops for item in op.lower(backend.shape, paper))
+    failures = {}
+    try:
+        queue.load(kernels, progress)
+    except XrunError as error:  # The cases below will tell which kernel it was.
+        failures["loading"] = str(error).partition("\n")[0]
+    with progress("Checking kernels", len(table), "case") as advance:
+        for name, case in table.items():
+            try:
+                difference = check(case, backend)
+            except (XrunError, RuntimeError) as error:
+                difference = str(error).partition("\n")[0]
+            if difference:
+                failures[name] = difference
+            advance(1)
+    return {"shape": asdict(backend.shape), "cases": len(table), "failures": failures}
+
+
+def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
+    queue, usual, trials = open_queue(device), shape_for(device), list[Trial]()
+    with progress("Timing shapes", candidate_count(usual), "shape") as advance:
+
+        def note(trial: Trial) -> None:
+            trials.append(trial)
+            advance(1)
+
+        best = tune(queue, usual, note)
+    return {"usual": asdict(usual), "chosen": asdict(best), "trials": list(map(asdict, trials))}
