@@ -284,6 +284,8 @@ def sample(stage: Stage, vocabulary: int = 1003, split: bool = False) -> ops.Sam
         spans=spans,
         tokens=stage.integers(0, 12, spans.total_rows),
         settings=stage.hold(torch.from_numpy(settings)),
+        masked=stage.integers(0, 2, spans.total_rows),
+        masks=stage.integers(-(2**31), 2**31, spans.total_rows, divide_up(vocabulary, 32)),
         histories=histories,
         samples=stage.integer_output(spans.total_rows),
     )

@@ -81,5 +81,7 @@ class Decoder:
 
     def logits(self, step: Step, hidden: Operand, *, drafting: bool = False) -> Tensor:
         """For this rank's tokens."""
-        head = self.draft_lm_head if drafting else self.lm_head
-        return head.split(head(step, hidden, "logits"))[0]
+        head, buffer = (
+            (self.draft_lm_head, "draft logits") if drafting else (self.lm_head, "logits")
+        )
+        return head.split(head(step, hidden, buffer))[0]

@@ -12,6 +12,7 @@ from xrun.kernels.group import Group
 from xrun.kernels.mailbox import Mailbox
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
+from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache, Geometry
 from xrun.models.decoder import Decoder
@@ -30,6 +31,7 @@ class Programs:
         self.cache = Cache(model.mixers, geometry, self.arena)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
         self.histories = self.arena((slots, geometry.context), torch.int32)
+        self.masks = self.arena((slots * self.widest, divide_up(model.vocabulary, 32)), torch.int32)
         self.scored_rows = min(SCORED_ROWS, geometry.chunk)
         rows = max(geometry.chunk, slots * self.widest)
         self.inputs = Mailbox(
@@ -40,6 +42,7 @@ class Programs:
                 "last_span": (1, 3),  # a prefill chunk's last row
                 "following": (1,),  # the prompt's token after that row, or -1
                 "filters": (2,),  # whether any row uses top-k; top-p
+                "masked": (slots * self.widest,),  # whether a sampled row has a mask
                 "tokens": (rows,),
                 "positions": (rows, 1),
             },
@@ -87,6 +90,11 @@ class Programs:
         step = self._step(run, 1, rows)
         return self.model.logits(step, self.model(step))
 
+    def last_logits(self, rows: int) -> Tensor:
+        """This rank's, for the rows that the last step sampled."""
+        count = len(self.model.own_tokens)
+        return self.workspace.take("logits", rows, round_up(count))[:, :count]
+
     def _step(self, run: Run, sequences: int, rows: int) -> Step:
         inputs = self.inputs.device
         return Step(
@@ -99,7 +107,7 @@ class Programs:
             positions=inputs["positions"][: sequences * rows],
         )
 
-    def _sample(self, step: Step, logits: Tensor, out: Tensor) -> None:
+    def _sample(self, step: Step, logits: Tensor, out: Tensor, drafting: bool = False) -> None:
         split = Split(self.group, self.model.own_tokens.start, self.inputs.host["filters"])
         step.run(
             ops.Sample(
@@ -110,6 +118,8 @@ class Programs:
                 settings=self.settings,
                 histories=self.histories,
                 samples=out,
+                masked=None if drafting else self.inputs.device["masked"],
+                masks=self.masks,
                 split=split if self.group.size > 1 else None,
             )
         )
@@ -152,4 +162,6 @@ class Programs:
             )
             if number:
                 drafted = head(link, model.embed(link), drafted.values, model.rope(link))
-            self._sample(link, model.logits(link, drafted, drafting=True), chain[number + 1])
+            self._sample(
+                link, model.logits(link, drafted, drafting=True), chain[number + 1], drafting=True
+            )

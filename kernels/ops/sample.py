@@ -89,6 +89,8 @@ class Sample:
     settings: Tensor  # int32 [slots, SETTINGS_WORDS]
     histories: Tensor  # int32 [slots, context]
     samples: Tensor  # out: int32 [rows]
+    masked: Tensor | None = None  # int32 [rows]: whether the row has a mask
+    masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
     split: Split | None = None
 
     def twin(self) -> None:
@@ -100,7 +102,13 @@ class Sample:
             for position, row in enumerate(range(rows.start, rows.stop), start):
                 self.histories[slot, position] = self.tokens[row]
                 history = self.histories[slot, : position + 1].long()
-                self.samples[row] = _choose(logits[row], settings, history)
+                self.samples[row] = _choose(logits[row], settings, history, self._banned(row))
+
+    def _banned(self, row: int) -> Tensor:
+        tokens = torch.arange(self.vocabulary, device=self.logits.device)
+        if self.masked is None or self.masks is None or not self.masked[row]:
+            return tokens < 0
+        return self.masks[row, tokens // 32] >> tokens % 32 & 1 == 0
 
     def lower(self, shape: Shape, workspace: Workspace) -> Work:
         (rows, count), stride = self.logits.shape, self.logits.stride(0)
@@ -109,6 +117,9 @@ class Sample:
             "logits": self.logits,
             "all_settings": self.settings,
             "tokens": self.tokens,
+            "masked": self.masked,
+            "masks": self.masks,
+            "mask_stride": 0 if self.masks is None else self.masks.stride(0),
             "histories": self.histories,
             "all_scores": workspace.take("sample scores", rows, stride),
             "all_spare": workspace.take("sample spare", rows, stride),
@@ -123,13 +134,14 @@ class Sample:
             yield from self.split.lower(shape, workspace, rows, arguments)
 
 
-def _choose(logits: Tensor, settings: np.void, history: Tensor) -> int:
+def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) -> int:
     if not logits.isfinite().all():
         return NOT_FINITE
     scores = _penalize(logits, settings, history)
+    scores = (scores / (float(settings["temperature"]) or 1)).clamp(-1e37, 1e37)
+    scores[banned] = -torch.inf
     if settings["temperature"] == 0:
         return int(scores.argmax())
-    scores = (scores / float(settings["temperature"])).clamp(-1e37, 1e37)
     ranked = scores.sort(descending=True).values
     if 0 < settings["top_k"] < len(scores):
         ranked = ranked[ranked >= ranked[settings["top_k"] - 1]]

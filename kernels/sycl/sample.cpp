@@ -25,17 +25,19 @@ INLINE float find_cut(const float* scores, int count, float low, float peak, flo
 }
 
 KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* tokens,
+       const int* masked, const int* masks, int mask_stride,
        int* histories, float* all_scores, float* all_spare, int* samples, int count, int stride,
        int span_rows, int history_stride) {
   const int64_t row = group_id();
   const Span span = spans[row / span_rows];
   if (row % span_rows >= span.count) return;
   const Settings settings = all_settings[span.slot];
+  const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
   const Scores own{settings, all_scores + row * stride, 0, count, span.start + int(row % span_rows)};
   float* spare = all_spare + row * stride;
 
   float cut, top;
-  const float peak = own.fill(logits + row * stride, tokens + row, histories + int64_t(span.slot) * history_stride,
+  const float peak = own.fill(logits + row * stride, tokens + row, mask, histories + int64_t(span.slot) * history_stride,
                               span.start, reinterpret_cast<int*>(spare), &cut);
   const bool filters = !own.greedy() && peak < kInfinity;
   if (filters && settings.top_k > 0 && settings.top_k < count)

@@ -57,6 +57,7 @@ INLINE void post_bins(const Scores& own, const Search& search, int level, bool b
 }
 
 KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* tokens,
+       const int* masked, const int* masks, int mask_stride,
        int* histories, float* all_scores, float* all_spare, Search* searches, float* all_posts,
        float* all_bins, int* samples, int first, int count, int stride, int span_rows,
        int history_stride, int rank, int ranks, int stage) {
@@ -65,6 +66,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Span* spans, con
   const Span span = spans[row / span_rows];
   if (row % span_rows >= span.count) return;
   const Settings settings = all_settings[span.slot];
+  const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
   const Scores own{settings, all_scores + row * stride, first, count, span.start + int(row % span_rows)};
   const bool writer = part() == 0 && leader();
   float* posts = all_posts + row * 2 * ranks;
@@ -81,7 +83,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Span* spans, con
 
   float top;
   if (stage == 0) {
-    top = own.fill(logits + row * stride, tokens + row, histories + int64_t(span.slot) * history_stride,
+    top = own.fill(logits + row * stride, tokens + row, mask, histories + int64_t(span.slot) * history_stride,
                    span.start, reinterpret_cast<int*>(all_spare + row * stride), &top);
     return post(top, 0);
   }

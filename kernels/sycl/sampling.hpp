@@ -31,8 +31,10 @@ struct Scores {
   INLINE bool greedy() const { return settings.temperature == 0.f; }
 
   // Applies penalties and temperature, and notes the row's token in its slot's history. `tokens`
-  // points at that token. Gives the highest score, or infinity if a logit is not finite.
-  INLINE float fill(const float* logits, const int* tokens, int* history, int start, int* repeats, float* lowest) const {
+  // points at that token, and `mask`, if any, has a bit for each token that is allowed.
+  // Gives the highest score, or infinity if a logit is not finite.
+  INLINE float fill(const float* logits, const int* tokens, const int* mask, int* history, int start,
+                    int* repeats, float* lowest) const {
     if (part() == 0 && leader()) history[position] = *tokens;
     const bool penalized = settings.presence != 0.f || settings.frequency != 0.f || settings.repetition != 1.f;
     if (penalized) {
@@ -62,7 +64,8 @@ struct Scores {
       if (!greedy()) score /= settings.temperature;
       score = clamp(score, -1e37f, 1e37f);
       lows = greater(lows, -score);
-      score = real ? score : Floats(-kInfinity);
+      const int allowed = mask ? mask[(first + at) / 32] >> (first + at) % 32 : -1;
+      score = real & ((Ints(allowed) >> lane_ids() & 1) != 0) ? score : Floats(-kInfinity);
       highs = greater(highs, score);
       store(scores + at, score);
     }

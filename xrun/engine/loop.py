@@ -14,7 +14,7 @@ from xrun.engine.interrupts import deferring_interrupt
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.placement import Placement
 from xrun.engine.ranks.worker import join_torchrun
-from xrun.engine.request import Request, Update
+from xrun.engine.request import MOST_LOGPROBS, Request, Update
 from xrun.engine.runner import Rows, Runner, Sampled
 from xrun.engine.sequence import Sequence
 from xrun.errors import UsageError
@@ -62,6 +62,8 @@ class Engine:
         self._check(request.prompt, spare=1)
         if request.max_tokens is not None:
             check_number("max_tokens", request.max_tokens, 1, 2**63 - 1, whole=True)
+        if request.logprobs is not None:
+            check_number("logprobs", request.logprobs, 0, MOST_LOGPROBS, whole=True)
         sequence = Sequence(next(self._ids), request, self.plan.max_model_len)
         self._waiting.append(sequence)
         return sequence.id
@@ -179,6 +181,8 @@ class Engine:
         pauses = (at for at in sequence.pauses if at > start)
         end = min(start + self.plan.max_num_batched_tokens, len(prompt), *pauses)
         rows = Rows(sequence.slot, start, prompt[start:end], sequence.limit)
+        if end == len(prompt):
+            rows = rows._replace(masks=sequence.masks(), logprobs=sequence.request.logprobs)
         sampled = self._crew.step(Runner.prefill, rows, prompt[end] if end < len(prompt) else None)
         sequence.length, cached, sequence.cached = end, sequence.cached, 0
         if sequence.unread_prompt and sampled.samples != [NOT_FINITE]:
@@ -192,7 +196,13 @@ class Engine:
         return replace(update, prefilled=end - start, cached=cached)
 
     def _decode(self, batch: list[Sequence]) -> list[Update]:
-        rows = [Rows(x.slot, x.length, [x.tokens[-1], *x.drafts], x.limit) for x in batch]
+        rows = []
+        for each in batch:
+            masks = each.masks()
+            tokens = [each.tokens[-1], *each.drafts]
+            rows.append(
+                Rows(each.slot, each.length, tokens, each.limit, masks, each.request.logprobs)
+            )
         return list(map(self._commit, batch, self._crew.step(Runner.decode, rows)))
 
     def _commit(self, sequence: Sequence, sampled: Sampled) -> Update:
@@ -207,6 +217,7 @@ class Engine:
         return Update(
             request_id=sequence.id,
             tokens=tokens,
+            logprobs=tuple(sampled.logprobs[: len(tokens)]),
             drafted=len(drafts),
             accepted=sum(map(operator.eq, tokens, drafts)),
             finish=finish,

@@ -1,12 +1,40 @@
 """What goes into the engine and what comes out, as token ids."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from xrun.sampling import Sampling
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+MOST_LOGPROBS = 20
+
 # "length" is max_tokens; "context" is the end of the context window.
 Finish = Literal["stop", "length", "context", "error"]
+
+
+class Constraint(Protocol):
+    """Limits which tokens an answer may have. It has state, so it serves one request."""
+
+    def masks(self, drafts: Sequence[int]) -> "list[NDArray[np.int32] | None]":
+        """A mask for the next token, and one after each draft for as long as they are allowed.
+
+        Bit t % 32 of word t // 32 allows token t, and one bit at least is set. None allows all.
+        """
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """These tokens were generated."""
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of the model's own distribution, before penalties, temperature, filters and constraints."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +45,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     # How much of the prompt a later one is likely to repeat: all before the assistant's turn.
     boundary: int | None = None
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +55,7 @@ class Update:
 
     request_id: int
     tokens: tuple[int, ...] = ()  # a final stop token included
+    logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
     prefilled: int = 0  # prompt tokens that this step read
     cached: int = 0  # prompt tokens that needed no reading, on the request's first update
     drafted: int = 0  # drafts that this step checked

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,9 @@ from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
-from xrun.kernels.ops.sample import filters_of
+from xrun.kernels.ops.sample import NOT_FINITE, filters_of
+from xrun.engine.logprobs import logprobs_of
+from xrun.engine.request import Logprobs
 from xrun.kernels.queue import open_queue
 from xrun.kernels.sycl_backend import SyclBackend
 from xrun.kernels.timing import KernelTime, profile
@@ -39,11 +42,14 @@ class Rows(NamedTuple):
     start: int
     tokens: Sequence[int]
     limit: int = 0  # the MTP head drafts up to this length
+    masks: Sequence[NDArray[np.int32] | None] = ()  # for the rows that are sampled
+    logprobs: int | None = None
 
 
 class Sampled(NamedTuple):
     samples: list[int]  # after each row
     drafts: list[int]  # the MTP head's, after the last row that was right
+    logprobs: list[Logprobs]  # for each sample up to any that is not finite
 
 
 def open_backend(plan: Plan, device: torch.device) -> Backend:
@@ -93,13 +99,13 @@ class Runner:
         count = len(rows.tokens)
         self._send_chunk(rows, following)
         run = self._run_beating if count > _SHORT_STEP else self.backend.run
-        return self._run(partial(self.programs.prefill, count, run), 1, 1)[0]
+        return self._run(partial(self.programs.prefill, count, run), [rows], 1)[0]
 
     def decode(self, batch: Sequence[Rows]) -> list[Sampled]:
         size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
         width = max(len(rows.tokens) for rows in batch)
         self._send(batch, size, width)
-        return self._run(self._decode_step(size, width), len(batch), width)
+        return self._run(self._decode_step(size, width), batch, width)
 
     def record_steps(self) -> None:
         widths = range(1, self.programs.widest + 1)
@@ -116,9 +122,7 @@ class Runner:
             own = self.programs.score(len(rows.tokens), self.backend.run)
         finally:
             self.backend.wait()
-        model = self.programs.model
-        whole = self.programs.group.join_columns(own, model.own_tokens.start, model.vocabulary)
-        return whole.to("cpu", copy=True)
+        return self._whole(own).clone()
 
     def profile(self, batch: Sequence[Rows], prefill: bool) -> list[KernelTime]:
         """Time a step kernel by kernel. Its sequences cannot go on afterwards."""
@@ -166,15 +170,20 @@ class Runner:
         inputs = self.programs.inputs.host
         spans = inputs["spans"][:sequences]
         tokens = inputs["tokens"][: sequences * width].reshape(sequences, width)
-        spans[:], tokens[:] = 0, 0
-        for index, (slot, start, new, limit) in enumerate(batch):
+        spans[:], tokens[:], inputs["masked"][:] = 0, 0, 0
+        for index, (slot, start, new, limit, masks, _) in enumerate(batch):
             spans[index], inputs["limits"][index] = (slot, start, len(new)), limit
             tokens[index, : len(new)] = new
+            for row, mask in enumerate(masks, index * width):
+                if mask is not None:
+                    inputs["masked"][row] = 1
+                    self.programs.masks[row] = torch.from_numpy(mask)
         inputs["positions"][: sequences * width] = (spans[:, 1:2] + np.arange(width)).reshape(-1, 1)
         inputs["filters"][:] = self._filters[[rows.slot for rows in batch]].any(0)
         self.programs.inputs.send()
 
-    def _run(self, step: Callable[[], object], sequences: int, width: int) -> list[Sampled]:
+    def _run(self, step: Callable[[], object], batch: Sequence[Rows], width: int) -> list[Sampled]:
+        sequences = len(batch)
         try:
             step()
         finally:
@@ -183,4 +192,16 @@ class Runner:
         outputs = self.programs.outputs.host
         samples = outputs["samples"][: sequences * width].reshape(sequences, width)
         drafts = outputs["chain"][1 : None if self.plan.uses_mtp else 1, :sequences].T
-        return list(map(Sampled, samples.tolist(), drafts.tolist()))
+        found = [Sampled(*each, []) for each in zip(samples.tolist(), drafts.tolist(), strict=True)]
+        for index, (rows, sampled) in enumerate(zip(batch, found, strict=True)):
+            if rows.logprobs is not None:
+                own = self.programs.last_logits(sequences * width)[index * width :][:width]
+                tokens = takewhile(NOT_FINITE.__ne__, sampled.samples[: len(rows.tokens)])
+                counts = repeat(rows.logprobs)
+                sampled.logprobs.extend(map(logprobs_of, self._whole(own).numpy(), tokens, counts))
+        return found
+
+    def _whole(self, logits: Tensor) -> Tensor:
+        """All ranks' logits, on the host."""
+        model, group = self.programs.model, self.programs.group
+        return group.join_columns(logits, model.own_tokens.start, model.vocabulary).cpu()

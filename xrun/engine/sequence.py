@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.request import Finish, Request
 from xrun.kernels.ops.sample import NOT_FINITE
@@ -32,6 +35,14 @@ class Sequence:
         if NOT_FINITE in self.drafts:
             del self.drafts[self.drafts.index(NOT_FINITE) :]
 
+    def masks(self) -> list[NDArray[np.int32] | None]:
+        """For the next step. Drafts that the constraint forbids are dropped."""
+        if self.request.constraint is None:
+            return []
+        masks = self.request.constraint.masks(self.drafts)
+        del self.drafts[len(masks) - 1 :]
+        return masks
+
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Take samples until one differs from its draft or ends the answer. Gives those taken."""
         before = len(self.tokens)
@@ -46,4 +57,6 @@ class Sequence:
             if finish or token != draft:
                 break
         self.length = len(self.tokens) - 1
+        if self.request.constraint:
+            self.request.constraint.advance(self.tokens[before:])
         return tuple(self.tokens[before:]), finish
