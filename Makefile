@@ -1,6 +1,7 @@
 # make run        answer PROMPT with MODEL, after setting up .venv
 # make test       lint, type-check and test; ARGS go to pytest
 # make test-full  the same, with the slow tests too
+# make test-gpu-build  compile the kernels for real GPUs with ocloc
 # make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
@@ -17,7 +18,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: run test test-full lint format bench soak
+.PHONY: run test test-full test-gpu-build lint format bench soak
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -31,6 +32,9 @@ test: lint
 
 test-full: lint
 	$(BIN)/python -m pytest -n 2 -m "full or not full" $(ARGS)
+
+test-gpu-build: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -11,8 +11,8 @@ from xrun.kernels.backend import Program, Run
 from xrun.kernels.group import Group
 from xrun.kernels.mailbox import Mailbox
 from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
 from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache, Geometry
 from xrun.models.decoder import Decoder

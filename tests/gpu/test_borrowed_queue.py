@@ -24,8 +24,12 @@ from xrun.kernels.sycl_backend import SyclBackend
 CPU = torch.device("cpu")
 OWNER = """
 #include <sycl/sycl.hpp>
-extern "C" sycl::queue* make() { return new sycl::queue(sycl::cpu_selector_v, sycl::property::queue::in_order{}); }
-extern "C" void* allocate(sycl::queue* queue, size_t size) { return sycl::malloc_shared(size, *queue); }
+extern "C" sycl::queue* make() {
+  return new sycl::queue(sycl::cpu_selector_v, sycl::property::queue::in_order{});
+}
+extern "C" void* allocate(sycl::queue* queue, size_t size) {
+  return sycl::malloc_shared(size, *queue);
+}
 """
 
 
@@ -80,8 +84,9 @@ def test_a_recording_refuses_memory_that_is_not_the_devices(owner):
     backend.record(lambda run: run(op))()
     backend.wait()
     assert out.values.flatten().tolist() == pytest.approx([1] * 32)
+    on_host = replace(op, weight=torch.ones(32))
     with pytest.raises(RunError, match="argument 2 is not memory of this device"):
-        backend.record(lambda run: run(replace(op, weight=torch.ones(32))))
+        backend.record(lambda run: run(on_host))
 
 
 def test_a_second_runtime_is_refused():

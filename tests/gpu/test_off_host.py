@@ -48,7 +48,7 @@ def run_steps(monkeypatch):
 
     def run(folder, ranks=1, **options):
         plan = plan_for(
-            folder, dtype="half", max_model_len=256, tensor_parallel_size=ranks, **options
+            folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
         )
         backend = SyclBackend(
             PaperQueue(), XE, Workspace(META, plan.rounds_activations, plan.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 
 from xrun.api import LLM
 from xrun.bench import metrics, sharegpt, workload
+from xrun.bench.profile import profile
 from xrun.bench.run import Run
 from xrun.bench.saving import FORMAT_VERSION
 from xrun.bench.source import load_conversations
@@ -38,6 +39,9 @@ class Benchmark:
                 "--net-gain compares a run with drafts against one without, and this has none.\n"
                 """Use a model with an MTP head, or --speculative-config '{"method": "ngram"}'."""
             )
+        if settings.profile and self.llm.plan.backend != "sycl":
+            raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
+        self._profile: dict[str, Any] | None = None
         self._tokenizer = self.llm.tokenizer.transformers
         self._dataset, self._samples = self._choose_samples(note, warn)
         self.llm = self._fitted_llm(options, self._samples)
@@ -49,6 +53,8 @@ class Benchmark:
     def measure(self) -> None:
         self.run = self._new_run()
         self._drive(self.llm, self.run, "Benchmarking")
+        if self._settings.profile:
+            self._profile = profile(self.llm, self._samples)
         if self._plain_llm is not None and self.run.completed:
             self.llm.unload_weights()
             run = self._new_run()
@@ -62,6 +68,8 @@ class Benchmark:
             figures |= metrics.drafting(self.run, plan.speculation.method, plan.drafts)
         if self._plain_summary:
             figures |= metrics.gains(figures, self._plain_summary)
+        if self._profile:
+            figures["profile"] = self._profile
         return {
             "format_version": FORMAT_VERSION,
             "status": status,

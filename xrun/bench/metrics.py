@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xrun.bench.profile import profile_table
 from xrun.bench.run import Run, Trace
 from xrun.text.acceptance import Acceptance
 
@@ -137,7 +138,11 @@ def table(result: Mapping[str, Any]) -> str:
     for name, label in LATENCIES.items():
         cells = (_cell(result[f"{statistic}_{name}_ms"]) for statistic in STATISTICS)
         lines.append(f"{label:<32}{''.join(cells)}")
-    return "\n".join(lines + _draft_lines(result)) + "\n"
+    return (
+        "\n".join(lines + _draft_lines(result))
+        + "\n"
+        + (profile_table(result["profile"]) if "profile" in result else "")
+    )
 
 
 def _draft_lines(result: Mapping[str, Any]) -> list[str]:

@@ -28,6 +28,7 @@ class BenchOptions:
     request_rate: float = math.inf
     seed: int = 0
     ignore_eos: bool = False
+    profile: bool = False
     net_gain: bool = False
 
     def __post_init__(self) -> None:

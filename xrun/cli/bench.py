@@ -57,6 +57,9 @@ def bench(
         bool, Option("--net-gain", help="Run the same load again without drafts, and compare.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Add the time and GB/s of each kernel.")
+    ] = False,
     save_result: Annotated[bool, Option("--save-result", help="Save the result as JSON.")] = False,
     save_detailed: Annotated[
         bool, Option("--save-detailed", help="Save each request's times and text too.")
@@ -78,6 +81,7 @@ def bench(
         seed=seed,
         ignore_eos=ignore_eos,
         net_gain=net_gain,
+        profile=profile,
     )
     file = None
     if save_result or save_detailed or append_result or result_filename or result_dir:

@@ -14,6 +14,7 @@ import xrun
 from xrun.cli.bench import bench
 from xrun.cli.cache import cache
 from xrun.cli.chat import chat
+from xrun.cli.doctor import doctor
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
 from xrun.cli.plan import plan
@@ -37,6 +38,7 @@ app.command()(chat)
 app.command()(bench)
 app.command()(plan)
 app.command()(cache)
+app.command()(doctor)
 app.command()(quantize)
 app.command("eval")(evaluate)
 

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
-from xrun.errors import UsageError
+from xrun.engine.logprobs import logprobs_of
+from xrun.engine.request import Logprobs
 from xrun.kernels.backend import Backend, TorchBackend, trace
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
 from xrun.kernels.ops.sample import NOT_FINITE, filters_of
-from xrun.engine.logprobs import logprobs_of
-from xrun.engine.request import Logprobs
 from xrun.kernels.queue import open_queue
 from xrun.kernels.sycl_backend import SyclBackend
 from xrun.kernels.timing import KernelTime, profile
@@ -126,8 +125,7 @@ class Runner:
 
     def profile(self, batch: Sequence[Rows], prefill: bool) -> list[KernelTime]:
         """Time a step kernel by kernel. Its sequences cannot go on afterwards."""
-        if not isinstance(self.backend, SyclBackend):
-            raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
+        assert isinstance(self.backend, SyclBackend), "Only SYCL kernels can be profiled."
         width = max(len(rows.tokens) for rows in batch)
         self._send(batch, len(batch), width)
         program = partial(self.programs.decode, len(batch), width)

@@ -64,7 +64,7 @@ def normalize(options: EngineOptions) -> EngineOptions:
         kv_cache_dtype=_choose(
             "kv-cache-dtype",
             options.kv_cache_dtype,
-            ("auto", *CACHE_KINDS),
+            ("auto", "fp8", *CACHE_KINDS),
             _DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
         ),
     )

@@ -164,6 +164,10 @@ class Fitter:
             fixes.append(f"--max-model-len {fitting}")
         if self.can_shrink:
             fixes.append("--quantization int4")
+        if self.weights < budget and not options.kv_cache_dtype.startswith("fp8"):
+            fixes.append("--kv-cache-dtype fp8")
+        if self.weights < budget and self.model.mtp:
+            fixes.append("--mtp 0")
         if (options.max_num_seqs or 1) > 1 and self.weights < budget:
             fixes.append("fewer --max-num-seqs")
         if not self.device.is_cpu:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from xrun.cache import weights_limit
 from xrun.checkpoint import Checkpoint
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
 from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime import find_runtime
@@ -32,6 +33,9 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     """With `card`, the plan is for that card and not for this machine."""
     options, notes = _settle_dtypes(normalize(options), checkpoint), list[str]()
     ranks = options.tensor_parallel_size
+    if card and options.device != "auto":
+        raise UsageError("--card takes the place of --device. Leave that out, and count with -tp.")
+    weights_limit()  # A bad limit is refused now, and not after the weights are quantized.
     devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.

@@ -43,7 +43,13 @@ def _from_config(config: object, notes: list[str]) -> Speculation | None:
     count = _whole(config, _COUNT, _USUAL_DRAFTS[method], 0, MOST_DRAFTS)
     shortest = _whole(config, _SHORTEST, 0, 1, 16)
     longest = _whole(config, _LONGEST, max(shortest, 4), shortest or 1, 16)
-    if unused := sorted(map(str, config.keys() - {"method", "model", _COUNT, _SHORTEST, _LONGEST})):
+    if unused := sorted(
+        map(
+            str,
+            config.keys()
+            - {"method" if config.get("method") else "model", _COUNT, _SHORTEST, _LONGEST},
+        )
+    ):
         notes.append(f"Ignoring {', '.join(unused)} in --speculative-config: no effect here.")
     return Speculation(method, count, shortest or min(2, longest), longest) if count else None
 
