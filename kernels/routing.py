@@ -19,9 +19,12 @@ class Routing:
     sources: Tensor  # [pairs]: the row at each place
     experts: Tensor  # [pairs]: the expert at each place, or -1
     runs: Tensor  # [experts that could be chosen, 3]: expert, first place, count; then zeros
+    all_experts: int
 
     @classmethod
-    def empty(cls, workspace: Workspace, rows: int, choices: int, experts: int) -> "Routing":
+    def empty(
+        cls, workspace: Workspace, rows: int, choices: int, experts: int, all_experts: int
+    ) -> "Routing":
         pairs = rows * choices
         return cls(
             experts,
@@ -30,11 +33,17 @@ class Routing:
             workspace.take("routing sources", pairs, dtype=torch.int32),
             workspace.take("routing experts", pairs, dtype=torch.int32),
             workspace.take("routing runs", min(experts, pairs), 3, dtype=torch.int32),
+            all_experts,
         )
 
     @property
     def pairs(self) -> int:
         return len(self.sources)
+
+    @property
+    def share_read(self) -> float:
+        """Of this rank's experts, on average, if the pairs all differ."""
+        return min(self.pairs / self.all_experts, 1)
 
     def __iter__(self) -> Iterator[tuple[int, slice]]:
         """Each chosen expert, and its places. It reads the device, so twins only."""

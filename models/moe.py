@@ -45,7 +45,9 @@ class Experts:
 
     def __call__(self, step: Step, x: Operand) -> Tensor:
         logits, *shared_gate = self.gate.split(self.gate(step, x, "router"))
-        routing = Routing.empty(step.workspace, x.rows, self.choices, len(self.own))
+        routing = Routing.empty(
+            step.workspace, x.rows, self.choices, len(self.own), logits.shape[1]
+        )
         step.run(
             ops.Route(
                 logits=logits,

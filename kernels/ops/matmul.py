@@ -87,7 +87,7 @@ class Matmul:
                 "group_rows": group_rows,
                 "panels": panels,
             },
-            weight.nbytes // experts * (len(routing.runs) if routing else 1),
+            round(weight.nbytes * (routing.share_read if routing else 1)),
             f"{weight.format.kind} {size}{' experts' * bool(routing)}",
         )
 

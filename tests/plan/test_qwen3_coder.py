@@ -73,8 +73,7 @@ def test_it_fits_four_b60s_in_fp8_with_every_tensor(model, apart):
     weights = ((experts + attention + table) * with_scales + 2 * table) / 4 + routers
     assert plan.memory.weights == pytest.approx(weights, rel=0.01)
     read = (experts * 8 / 128 + attention + table) * with_scales / 4 + routers
-    if not apart:
-        assert plan.bytes_per_token == pytest.approx(read, rel=0.02)
+    assert plan.bytes_per_token == pytest.approx(read, rel=0.02)
 
 
 @pytest.mark.full
