@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
@@ -17,6 +18,7 @@ from typer import BadParameter, Option
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
 from xrun.text.decoding import decode_text
+from xrun.text.json_input import read_json_file
 from xrun.text.settings import Settings
 
 Command = Callable[..., None]
@@ -61,6 +63,16 @@ def _tokens(help: str) -> object:
 
 def _json(*names: str, help: str) -> object:
     return _option(object, *names, help=help, parser=parse_object, metavar="JSON")
+
+
+def _json_file(what: str, help: str) -> object:
+    def read(path: str) -> object:
+        content = read_json_file(Path(path), what)
+        if content is None:  # It would pass for an option that was not given.
+            raise BadParameter(f"{path} holds only null.")
+        return content
+
+    return _option(object, help=help, parser=read, metavar="FILE")
 
 
 _ENGINE = {
@@ -120,6 +132,17 @@ _GENERATION = {
         help="End the answer before this text. Repeatable.",
     ),
     "ignore_eos": _option(bool, "--ignore-eos", help="Go on past end-of-sequence tokens."),
+    "logprobs": _option(
+        int | None, metavar="N", help="Report log-probabilities, with the N likeliest tokens."
+    ),
+    "schema": _json_file("--schema", help="A JSON Schema that the answer must match."),
+    "tools": _json_file("--tools", help="OpenAI's list of tools. xrun runs none of them."),
+    "tool_choice": _option(str, help="auto, or none to read no calls in the answer."),
+    "tool_call_parser": _option(
+        str | None,
+        metavar="NAME",
+        help="qwen3_coder, hermes or llama3_json. Default: the chat template's form.",
+    ),
     "raw": _option(bool, "--raw", help="Use no chat template, and read control tokens as such."),
     "think": _option(bool | None, help="Reason before answering. Default: the chat template's."),
     "reasoning_effort": _option(

@@ -29,7 +29,12 @@ class Arguments:
 _IGNORED = (
     *(
         Known(name, takes_value=False, ignored=True)
-        for name in ("--trust-remote-code", "--disable-sliding-window", "--disable-log-requests")
+        for name in (
+            "--trust-remote-code",
+            "--disable-sliding-window",
+            "--disable-log-requests",
+            "--enable-auto-tool-choice",  # Calls are read whenever there are tools.
+        )
     ),
     *(
         Known(name, takes_value=True, ignored=True)
@@ -40,6 +45,7 @@ _IGNORED = (
             "--api-key",
             "--served-model-name",
             "--reasoning-parser",  # Reasoning is always split, by the tokenizer's own tags.
+            "--tool-call-parser",
             "--generation-config",
             "--override-generation-config",
             "--default-chat-template-kwargs",

@@ -1,9 +1,9 @@
 """A finished answer, and the assembly of one from the engine's updates."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal
 
 from xrun.engine.request import Finish, Update
 from xrun.text.acceptance import Acceptance, Speculation
@@ -30,18 +30,21 @@ class Completion:
     text: str
     reasoning: str | None  # None if the model did not reason.
     token_ids: list[int]  # Those of the reasoning, and the one that ended the answer, included.
-    finish_reason: Literal["stop", "length", "error"]
+    finish_reason: Literal["stop", "length", "tool_calls", "error"]
     context_exhausted: bool  # "length" was the end of the context, and not max_tokens.
     unanswered: bool  # It ended while the model reasoned, or right afterwards.
     error: str | None
     usage: Usage
     timings: Timings
     speculation: Speculation | None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # As OpenAI's.
+    logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
+    schema_incomplete: bool = False  # It ended before the JSON did.
 
     @property
     def message(self) -> Message:
         """The answer as the next message of its conversation."""
-        return assistant_message(self.text, self.reasoning)
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     def __str__(self) -> str:
         return self.text

@@ -24,9 +24,13 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
     return [{"role": "system", "content": system}, *turns]
 
 
-def assistant_message(text: str, reasoning: str | None) -> Message:
+def assistant_message(
+    text: str, reasoning: str | None, tool_calls: Sequence[Mapping[str, Any]] = ()
+) -> Message:
     """Templates take past reasoning from `reasoning_content`, and decide whether to keep it."""
-    message = {"role": "assistant", "content": text}
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    if tool_calls:
+        message |= {"content": text or None, "tool_calls": list(tool_calls)}
     return message if reasoning is None else message | {"reasoning_content": reasoning}
 
 

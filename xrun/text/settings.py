@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from xrun.engine.request import MOST_LOGPROBS
 from xrun.errors import ModelError, UsageError
 from xrun.sampling import Sampling, check_number
 
@@ -28,6 +29,11 @@ class Settings:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
+    logprobs: int | None = None
+    schema: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str = "auto"
+    tool_call_parser: str | None = None
     raw: bool = False
     think: bool | None = None
     reasoning_effort: str | None = None
@@ -58,6 +64,8 @@ class Settings:
                 "--raw uses no chat template, so it takes no --system, --think, --reasoning-effort "
                 "or template arguments.\nWrite them into the prompt, or drop --raw."
             )
+        if self.logprobs is not None:
+            check_number("logprobs", self.logprobs, 0, MOST_LOGPROBS, whole=True)
         Sampling(**self._chosen())  # Refuses a bad value now, before any model is loaded.
 
     @property
