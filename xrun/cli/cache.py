@@ -9,13 +9,17 @@ from typer import Argument, Option
 from xrun.cache import KERNELS, WEIGHTS, Entry, cache_folder, entries, weights_limit
 from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import RunError
+from xrun.errors import RunError, UsageError
 from xrun.sizes import format_size
 
 
 class Action(StrEnum):
     list = "list"
     clear = "clear"
+    # A part alone lists it.
+    all = "all"
+    kernels = KERNELS
+    weights = WEIGHTS
 
 
 class Part(StrEnum):
@@ -27,11 +31,18 @@ class Part(StrEnum):
 @with_terminal
 def cache(
     terminal: Terminal,
-    action: Annotated[Action, Argument(case_sensitive=False)] = Action.list,
-    part: Annotated[Part, Argument(case_sensitive=False)] = Part.all,
+    action: Annotated[
+        Action, Argument(case_sensitive=False, help="list or clear. A part alone lists it.")
+    ] = Action.list,
+    part: Annotated[Part | None, Argument(case_sensitive=False, help="Default: all.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List or clear compiled kernels and packed weights."""
+    if action not in (Action.list, Action.clear):
+        if part is not None:
+            raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
+        part = Part(action)
+    part = part or Part.all
     kernels, weights = (
         entries(name) if part in (name, Part.all) else [] for name in (KERNELS, WEIGHTS)
     )
@@ -41,7 +52,7 @@ def cache(
         "weights": [
             each.description() | {"bytes": each.size, "used": _day(each)} for each in weights
         ],
-        "weights_limit_bytes": weights_limit(),
+        "weights_limit_bytes": _limit(terminal),
     }
     lines = [str(cache_folder())]
     if action == Action.clear:
@@ -57,6 +68,15 @@ def cache(
         terminal.write_json(summary)
     else:
         terminal.write("\n".join(lines) + "\n")
+
+
+def _limit(terminal: Terminal) -> int | None:
+    """Listing and clearing need no limit, so a bad one does not stop them."""
+    try:
+        return weights_limit()
+    except UsageError as error:
+        terminal.warn(str(error))
+        return None
 
 
 def _remove(found: list[Entry]) -> None:
