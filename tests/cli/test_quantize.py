@@ -7,13 +7,16 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests import drive, exports
 from tests.oracle import reference_logits, reference_tokens
-from tests.tiny import CORPUS, edit_config
+from tests.tiny import CORPUS, FAMILIES, edit_config
+from tests.training import stored_as
 from xrun.checkpoint import open_checkpoint
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
+from xrun.errors import RunError
 from xrun.quantize import export, staging
 from xrun.quantize.recipe import Recipe
 from xrun.quantize.samples import cut_samples
@@ -106,6 +109,65 @@ def test_options_reach_the_checkpoint(quantize, tmp_path, arguments, expected):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    "arguments",
+    [(), ("--group-size", -1), ("--text", "text.txt", *CALIBRATION)],
+    ids=["files", "loaded", "calibrated"],
+)
+def test_a_nested_model_keeps_its_tower_and_its_head(
+    quantize, source, trained, tmp_path, capsys, arguments
+):
+    shutil.rmtree(source)
+    stored_as(trained.folder, source, torch.bfloat16)
+    processor = {"image_processor_type": "Qwen2VLImageProcessorFast", "patch_size": 4}
+    (source / "preprocessor_config.json").write_text(json.dumps(processor))
+    code, errors = quantize(*arguments)
+    assert code == 0, errors
+    output = tmp_path / "out"
+    assert json.loads((output / "preprocessor_config.json").read_text()) == processor
+    old, new = (json.loads((each / "config.json").read_text()) for each in (source, output))
+    assert (new["architectures"], new["model_type"]) == (old["architectures"], old["model_type"])
+    for key in ("text_config", "vision_config"):
+        assert new[key].items() >= old[key].items()
+    settings = new["quantization_config"]
+    assert settings.get("model_free", False) == (not arguments)
+    assert settings["extra_config"]["mtp.fc"]["bits"] == 16
+
+    before, after = exports.read_tensors(source), exports.read_tensors(output)
+    assert {name.rpartition(".")[0] for name in after} == {
+        name.rpartition(".")[0] for name in before
+    }
+    for name in ("mtp.fc.weight", *(name for name in before if ".visual." in name)):
+        assert torch.equal(after[name], before[name]), name
+    for layers in ("model.language_model.layers", "mtp.layers"):
+        assert f"{layers}.0.mlp.down_proj.qweight" in after
+        assert layers in settings["block_name_to_quantize"]
+
+    prompt = CORPUS[: CORPUS.index(" holds")]
+    options = "--raw --no-stdin --json --backend torch --temperature 0 --max-tokens 12 --mtp 2"
+    assert main(["chat", "-m", str(output), prompt, *options.split()]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    start = len(Tokenizer(source, "").encode(prompt))
+    assert answer["token_ids"] == trained.passage[start : start + 12]
+    assert answer["speculation"]["accepted"] >= 4
+
+
+def test_the_widths_of_a_tower_do_not_make_auto_round_load_the_model(tiny):
+    assert FAMILIES["qwen3_5_nested"]["nest"]["vision_config"]["intermediate_size"] % 128
+    checkpoint = open_checkpoint(str(tiny("qwen3_5_nested")))
+    assert not export._job(Recipe(group_size=128), [], checkpoint)["disable_model_free"]
+    assert export._job(Recipe(group_size=256), [], checkpoint)["disable_model_free"]
+
+
+def test_an_export_that_lost_the_head_is_refused(trained, tmp_path):
+    result = shutil.copytree(trained.folder, tmp_path / "result")
+    tensors = {"model.visual.pos_embed.weight": torch.ones(1), "layer.qweight": torch.ones(1)}
+    save_file(tensors, result / "model.safetensors")
+    with pytest.raises(RunError, match="left out the MTP head"):
+        export._check_result(open_checkpoint(str(result)), open_checkpoint(str(trained.folder)))
+
+
+@pytest.mark.full
 def test_calibration_brings_the_model_closer_on_its_text(quantize, source, text, tmp_path):
     assert quantize(output="rounded")[0] == 0
     assert quantize("--text", text, "--iters", 50, "--seqlen", 64, output="tuned")[0] == 0
@@ -190,6 +252,13 @@ def test_the_extra_is_named_when_auto_round_is_absent(quantize, monkeypatch):
     ("ending", "expected", "words"),
     [
         ("raise OSError(28, 'No space left on device')", 4, "No space left"),
+        (
+            "raise ImportError('\\nIt needs\\ntorchvision.')",
+            4,
+            "ImportError: It needs torchvision.",
+        ),
+        ("raise OSError(os.path.abspath('source/config.json'))", 4, "/source/config.json"),
+        ("raise OSError(os.path.abspath('export/half'))", 4, "OSError: export/half"),
         ("raise MemoryError", 3, "out of memory"),
         ("os.kill(os.getpid(), 9)", 3, "out of memory"),
     ],
@@ -202,6 +271,7 @@ def test_a_failure_leaves_nothing(quantize, tmp_path_factory, monkeypatch, endin
     code, errors = quantize()
     assert code == expected
     assert words in errors
+    assert ".xrun-quantize-" not in errors
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -26,6 +26,7 @@ from xrun.quantize.samples import cut_samples, read_text
 from xrun.text.tokenizer import Tokenizer
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_TOWER, _HEAD = ("model.visual.", "visual."), "mtp."
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 
@@ -64,12 +65,9 @@ def quantize(
         staging.link_source(checkpoint.folder, work / "source")
         (work / "job.json").write_text(json.dumps(job))
         config = checkpoint.config.get("text_config") or checkpoint.config
-        _run_worker(work, config.get("num_hidden_layers", 1), progress, log)
-        if not _is_quantized(open_checkpoint(str(work / "result")), by_config=False):
-            raise ModelError(
-                f"auto-round quantized no layer of {model}: it needs widths that are multiples "
-                "of 32. Use --quantization at load instead."
-            )
+        _run_worker(work, model, config.get("num_hidden_layers", 1), progress, log)
+        _check_result(open_checkpoint(str(work / "result")), checkpoint)
+        staging.copy_processor_configs(work / "source", work / "result")
         staging.publish(work / "result", output)
 
 
@@ -88,6 +86,25 @@ def _check_source(checkpoint: Checkpoint, output: Path) -> None:
         raise UsageError(f"{output} is inside the model's own folder. Name one outside it.")
 
 
+def _check_result(result: Checkpoint, source: Checkpoint) -> None:
+    if not _is_quantized(result, by_config=False):
+        raise ModelError(
+            f"auto-round quantized no layer of {source.name}: it needs widths that are multiples "
+            "of 32. Use --quantization at load instead."
+        )
+    # It copies what transformers does not load as a last step, and only warns if that fails.
+    for part, prefix in (("vision tower", _TOWER), ("MTP head", _HEAD)):
+        if _holds(source, prefix) and not _holds(result, prefix):
+            raise RunError(
+                f"auto-round left out the {part} of {source.name}.\n"
+                "Check the free disk space, and run again with --debug to see its output."
+            )
+
+
+def _holds(checkpoint: Checkpoint, prefix: str | tuple[str, ...]) -> bool:
+    return any(name.startswith(prefix) for name in checkpoint.tensors)
+
+
 def _is_quantized(checkpoint: Checkpoint, *, by_config: bool) -> bool:
     if by_config and checkpoint.config.get("quantization_config"):
         return True
@@ -95,7 +112,8 @@ def _is_quantized(checkpoint: Checkpoint, *, by_config: bool) -> bool:
 
 
 def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> dict[str, object]:
-    """AutoRound's arguments."""
+    """AutoRound's arguments, and the worker's own `samples` and `load_with_tower`."""
+    load = bool(samples) or _needs_loading(checkpoint, recipe.group_size)
     job: dict[str, object] = {
         "scheme": f"W{recipe.bits}A16",
         "group_size": recipe.group_size,
@@ -104,12 +122,11 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
         # To auto-round, 0 is the first accelerator, or the CPU if there is none.
         "device_map": 0 if recipe.device == "auto" else recipe.device,
         "samples": samples,
+        "load_with_tower": load and _holds(checkpoint, _TOWER),
     }
+    if not load and _holds(checkpoint, _HEAD):
+        job["ignore_layers"] = "mtp.fc"  # As the other route and published exports do.
     if not samples:
-        # Its route that never loads the model needs little memory, but pads a short last group,
-        # which its own layers then cannot load, and skips every layer if groups are whole rows.
-        widths = {info.shape[-1] for info in checkpoint.tensors.values() if len(info.shape) == 2}
-        load = recipe.group_size < 0 or any(width % recipe.group_size for width in widths)
         return job | {"iters": 0, "disable_opt_rtn": True, "disable_model_free": load}
     return job | {
         "iters": ITERATIONS if recipe.iterations is None else recipe.iterations,
@@ -119,7 +136,19 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
     }
 
 
-def _run_worker(work: Path, layers: int, progress: Progress, log: Callable[[str], None]) -> None:
+def _needs_loading(checkpoint: Checkpoint, group_size: int) -> bool:
+    # The route that never loads the model needs little memory, but pads a short last group,
+    # which auto-round's own layers then cannot load, and skips every layer if groups are rows.
+    return group_size < 0 or any(
+        info.shape[1] % group_size
+        for name, info in checkpoint.tensors.items()
+        if len(info.shape) == 2 and not name.startswith(_TOWER)
+    )
+
+
+def _run_worker(
+    work: Path, model: str, layers: int, progress: Progress, log: Callable[[str], None]
+) -> None:
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     tail: deque[str] = deque(maxlen=200)
     with subprocess.Popen(
@@ -149,12 +178,16 @@ def _run_worker(work: Path, layers: int, progress: Progress, log: Callable[[str]
                 child.wait()
             raise
     if child.returncode:
-        raise _failure(child.returncode, [line for line in tail if line])
+        # The workspace is gone by the time anyone reads this.
+        lines = [line.replace(str(work / "source"), model) for line in tail if line]
+        raise _failure(child.returncode, [line.replace(f"{work}/", "") for line in lines])
 
 
 def _failure(status: int, lines: list[str]) -> ModelError | RunError:
-    causes = [line for line in lines if _EXCEPTION.match(line)] or lines
-    cause = causes[-1][:300] if causes and status > 0 else f"it ended with status {status}"
+    start = max((at for at, line in enumerate(lines) if _EXCEPTION.match(line)), default=-1)
+    # A message may begin on the line after its exception's name.
+    words = " ".join(lines[start:] if lines and lines[start].endswith(":") else lines[start:][:1])
+    cause = words[:300] if words and status > 0 else f"it ended with status {status}"
     if status == -signal.SIGKILL or re.search(
         "out.?of.?memory|allocate memory|MemoryError", cause, re.IGNORECASE
     ):

@@ -63,6 +63,12 @@ def _read_without_code(path: Path) -> object:
         raise ModelError(f"{path} is not valid JSON. Download or copy it again.") from error
 
 
+def copy_processor_configs(view: Path, folder: Path) -> None:
+    """Images need these, and auto-round writes them only for a processor that it has loaded."""
+    for path in view.glob("*processor_config.json"):
+        shutil.copyfile(path, folder / path.name)
+
+
 def publish(folder: Path, output: Path) -> None:
     # safetensors writes files that only their owner can read.
     mode = (folder / "config.json").stat().st_mode
