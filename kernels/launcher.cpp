@@ -16,6 +16,19 @@ constexpr int kReplaysPerGraph = 2000;
 
 using Sink = void (*)(const void* bytes, size_t size);
 
+// The runtime has loaded an OpenCL library by now, and that same one must serve these calls.
+#define OPENCL(name) reinterpret_cast<decltype(&name)>(opencl_function(#name))
+void* opencl_function(const char* name) {
+  void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_NOLOAD);
+  void* function = library ? dlsym(library, name) : nullptr;
+  if (!function) throw std::runtime_error(std::string("no OpenCL function ") + name);
+  return function;
+}
+
+void check(cl_int status) {
+  if (status != CL_SUCCESS) throw std::runtime_error("OpenCL error " + std::to_string(status));
+}
+
 struct Launch {
   sycl::kernel kernel;
   sycl::nd_range<1> range;
@@ -31,13 +44,47 @@ struct Launch {
       handler.parallel_for(range, kernel);
     });
   }
+
+  // A copy of the kernel that holds its arguments.
+  cl_kernel bind() const {
+    cl_int status;
+    const cl_kernel bound = OPENCL(clCloneKernel)(sycl::get_native<sycl::backend::opencl>(kernel), &status);
+    check(status);
+    static const auto set_pointer = OPENCL(clSetKernelArgSVMPointer);
+    static const auto set_value = OPENCL(clSetKernelArg);
+    for (size_t index = 0; index < kinds.size(); ++index)
+      check(kinds[index] == 'p' ? set_pointer(bound, index, reinterpret_cast<void*>(values[index]))
+                                : set_value(bound, index, sizeof(uint32_t), &values[index]));
+    return bound;
+  }
 };
 
 struct Segment {
-  bool as_graph;
+  bool as_graph, direct;
   std::vector<Launch> launches;
   std::optional<ex::command_graph<ex::graph_state::executable>> graph;
   int replays = 0;
+  std::vector<cl_kernel> bound;
+
+  ~Segment() {
+    for (const cl_kernel kernel : bound) OPENCL(clReleaseKernel)(kernel);
+  }
+
+  // On a CPU a launch costs as much as a small kernel, and setting arguments is part of that.
+  void replay_on_cpu(sycl::queue& queue) {
+    static const auto enqueue = OPENCL(clEnqueueNDRangeKernel);
+    static const auto finish = OPENCL(clFinish);
+    static const auto release = OPENCL(clReleaseCommandQueue);
+    while (bound.size() < launches.size()) bound.push_back(launches[bound.size()].bind());
+    queue.wait();
+    const cl_command_queue native = sycl::get_native<sycl::backend::opencl>(queue);
+    for (size_t index = 0; index < bound.size(); ++index) {
+      const size_t all = launches[index].range.get_global_range()[0], each = launches[index].range.get_local_range()[0];
+      check(enqueue(native, bound[index], 1, nullptr, &all, &each, 0, nullptr, nullptr));
+    }
+    check(finish(native));  // SYCL does not know of this work, so it could not wait for it.
+    release(native);
+  }
 
   void build_graph(sycl::queue& queue) {
     // A queue of its own, so that a borrowed one is never left in the recording state.
@@ -52,6 +99,7 @@ struct Segment {
 
   void replay(sycl::queue& queue) {
     if (!as_graph) {
+      if (direct) return replay_on_cpu(queue);
       for (const Launch& launch : launches) launch.submit(queue);
       return;
     }
@@ -71,19 +119,6 @@ const char* guarded(Body body) {
     message = error.what();
     return message.c_str();
   }
-}
-
-// The runtime has loaded an OpenCL library by now, and that same one must serve these calls.
-#define OPENCL(name) reinterpret_cast<decltype(&name)>(opencl_function(#name))
-void* opencl_function(const char* name) {
-  void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_NOLOAD);
-  void* function = library ? dlsym(library, name) : nullptr;
-  if (!function) throw std::runtime_error(std::string("no OpenCL function ") + name);
-  return function;
-}
-
-void check(cl_int status) {
-  if (status != CL_SUCCESS) throw std::runtime_error("OpenCL error " + std::to_string(status));
 }
 
 }  // namespace
@@ -176,9 +211,9 @@ const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kern
   });
 }
 
-const char* xrun_new_segment(sycl::queue* queue, bool as_graph, Segment** segment) {
+const char* xrun_new_segment(sycl::queue* queue, bool as_graph, bool direct, Segment** segment) {
   return guarded([&] {
-    *segment = new Segment{as_graph && queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph)};
+    *segment = new Segment{as_graph && queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph), direct};
   });
 }
 

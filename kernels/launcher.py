@@ -20,7 +20,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "load_native": [c_void_p, c_char_p, c_size_t, c_char_p, c_void_p],
     "save_native": [c_void_p, c_void_p, _Sink],
     "launch": [c_void_p, c_void_p, c_void_p, c_size_t, c_size_t, c_char_p, c_void_p, c_bool],
-    "new_segment": [c_void_p, c_bool, c_void_p],
+    "new_segment": [c_void_p, c_bool, c_bool, c_void_p],
     "replay": [c_void_p, c_void_p],
     "free_segment": [c_void_p],
     "wait": [c_void_p],
@@ -80,8 +80,9 @@ class Launcher:
         array = (c_uint64 * len(values))(*values)
         self._call("launch", queue, segment, kernel, *size, kinds, array, check_pointers)
 
-    def new_segment(self, queue: Handle, as_graph: bool) -> Handle:
-        return self._make("new_segment", queue, as_graph)
+    def new_segment(self, queue: Handle, as_graph: bool, direct: bool) -> Handle:
+        """One that is no graph is a loop of launches: through SYCL, or `direct` through OpenCL."""
+        return self._make("new_segment", queue, as_graph, direct)
 
     def replay(self, queue: Handle, segment: Handle) -> None:
         self._call("replay", queue, segment)

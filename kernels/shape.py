@@ -20,7 +20,7 @@ class Shape:
     tiles: int  # runs of sixteen outputs that it holds for each
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that keep the device busy
-    as_graph: bool = True
+    as_graph: bool = False  # The CPU device loses 2 KB on each launch of each replay of a graph.
     matrix_units: bool = False  # whether MANY_ROWS or more go to torch's matmul and attention
 
     def kernel(self, file: str, /, **constants: Constant) -> Kernel:
@@ -46,18 +46,12 @@ XE = Shape(
     tiles=2,
     queries=8,
     groups=256,
+    as_graph=True,
     matrix_units=True,
 )
 # What is left when a shape computes wrongly: few registers, no shared sums, no graph, no oneDNN.
 CAUTIOUS_XE = Shape(
-    name="xe-cautious",
-    dialect="subgroup",
-    parts=1,
-    rows=2,
-    tiles=1,
-    queries=2,
-    groups=256,
-    as_graph=False,
+    name="xe-cautious", dialect="subgroup", parts=1, rows=2, tiles=1, queries=2, groups=256
 )
 
 

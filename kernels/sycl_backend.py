@@ -52,7 +52,7 @@ class SyclBackend:
     def record(self, program: Program) -> "Recording":
         with _OnlyViews():  # type: ignore[no-untyped-call]
             work = trace(program, self.shape, self.workspace)
-        return Recording(self.queue, work, self.shape.as_graph)
+        return Recording(self.queue, work, self.shape)
 
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
@@ -84,8 +84,9 @@ class SyclBackend:
 class Recording:
     """Segments of kernels, each replayed with one call, and the host calls between them."""
 
-    def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], as_graph: bool) -> None:
+    def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], shape: Shape) -> None:
         queue.load(kernels_of(work))
+        ways = (shape.as_graph, shape.dialect != "subgroup")
         self._queue = queue
         self._parts: list[Callable[[], None]] = []
         segments: list[int] = []
@@ -97,9 +98,7 @@ class Recording:
                     self._parts.append(partial(_call_between, queue, item))
                     continue
                 if segment is None:
-                    segments.append(
-                        segment := queue.launcher.new_segment(queue.address(), as_graph)
-                    )
+                    segments.append(segment := queue.launcher.new_segment(queue.address(), *ways))
                     self._parts.append(partial(_replay, queue, segment))
                 queue.submit(item, segment)
 

@@ -25,7 +25,7 @@ def time_work(
     before: Callable[[], object] = lambda: None,
 ) -> float:
     """The median time of a replay."""
-    replay, times = Recording(backend.queue, work, backend.shape.as_graph), []
+    replay, times = Recording(backend.queue, work, backend.shape), []
     for _ in range(repeats + 1):
         before()
         backend.wait()
@@ -43,7 +43,7 @@ def profile(
     kinds = defaultdict(list)
     for item in work:
         kinds[item.name].append(item)
-    whole = Recording(backend.queue, work, backend.shape.as_graph)
+    whole = Recording(backend.queue, work, backend.shape)
 
     def refresh() -> None:
         whole()  # Real values return to the buffers, and the timed weights leave the caches.

@@ -42,7 +42,6 @@ _CPU_CHOICES = {
     "rows": (4, 6, 8),
     "groups": (8, 16, 64),
     "queries": (4, 8),
-    "as_graph": (True, False),
 }
 
 

@@ -47,7 +47,7 @@ def test_host_calls_run_in_order_between_segments(as_graph):
 
 
 def test_a_graph_survives_being_rebuilt():
-    total, one, runner = torch.zeros(1, 32), torch.ones(1, 32), backend()
+    total, one, runner = torch.zeros(1, 32), torch.ones(1, 32), backend(as_graph=True)
     replay = runner.record(lambda run: run(add(total, one)))
     for _ in range(4100):
         replay()

@@ -59,7 +59,6 @@ class Heap(ctypes.Structure):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="On the CPU device, each replay of a SYCL graph leaks.")
 def test_decode_steps_keep_no_memory(tiny):
     if not (heap := getattr(ctypes.CDLL(None), "mallinfo2", None)):
         pytest.skip("This C library has no mallinfo2.")
