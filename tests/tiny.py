@@ -13,6 +13,14 @@ import torch
 END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2
 # Odd, and larger than the tokenizer, as real vocabularies are padded beyond theirs.
 VOCAB_SIZE = 515
+# Only families with a tower have these in their tokenizer.
+IMAGE_START, IMAGE, IMAGE_END = 512, 513, 514
+IMAGE_TOKENS = {
+    "image_start_token": "<|vision_start|>",
+    "image_token": "<|image_pad|>",
+    "image_end_token": "<|vision_end|>",
+}
+PATCH = 4
 
 COMMON = {
     "num_hidden_layers": 2,
@@ -140,6 +148,9 @@ FAMILIES = {
         "nest": {
             "model_type": "qwen3_5",
             "tie_word_embeddings": False,
+            "image_token_id": IMAGE,
+            "vision_start_token_id": IMAGE_START,
+            "vision_end_token_id": IMAGE_END,
             "vision_config": {
                 "depth": 1,
                 "hidden_size": 32,
@@ -147,9 +158,51 @@ FAMILIES = {
                 "num_heads": 2,
                 "num_position_embeddings": 16,
                 "out_hidden_size": 128,
-                "patch_size": 4,
+                "patch_size": PATCH,
             },
         }
+    },
+    "hunyuan_vl": {
+        "model_type": "hunyuan_vl_text",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        # Far below the real base, under which the last two axes would hardly turn anything.
+        "rope_parameters": {
+            "rope_type": "xdrope",
+            "rope_theta": 10.0,
+            "alpha": 3.0,
+            "factor": 1.0,
+            "xdrope_section": [16, 16, 16, 16],
+        },
+        "nest": {
+            "model_type": "hunyuan_vl",
+            "tie_word_embeddings": True,
+            "image_token_id": IMAGE,
+            "im_start_id": IMAGE_START,
+            "im_end_id": IMAGE_END,
+            "vision_config": {
+                "num_hidden_layers": 2,
+                "hidden_size": 144,
+                "intermediate_size": 100,
+                "num_attention_heads": 2,
+                "max_image_size": 8 * PATCH,
+                "out_hidden_size": 128,
+                "patch_size": PATCH,
+            },
+        },
+    },
+}
+
+# By the outer config's model_type.
+PREPROCESSORS = {
+    "hunyuan_vl": {"image_processor_type": "HunYuanVLImageProcessor", "temporal_patch_size": 1},
+    "qwen3_5": {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "temporal_patch_size": 2,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
     },
 }
 
@@ -164,6 +217,13 @@ CHAT_TEMPLATE = (
     "{{ '<think>\\n\\n</think>\\n\\n' }}"
     "{% endif %}{% endif %}"
 )
+
+IMAGE_TEMPLATE = (
+    "{% macro render(content) %}{% if content is string %}{{ content }}{% else %}"
+    "{% for part in content %}{% if part['type'] == 'text' %}{{ part['text'] }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}"
+    "{% endif %}{% endmacro %}"
+) + CHAT_TEMPLATE.replace("message['content']", "render(message['content'])")
 
 CORPUS = """
 system: You are a helpful assistant. user: Why is the sky blue? assistant: Hello there!
@@ -191,7 +251,9 @@ def write_tiny(
         model = kind.from_config(AutoConfig.for_model(**settings))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size or "1GB")
-    write_tokenizer(folder)
+    write_tokenizer(folder, images=bool(outer))
+    if outer:
+        write_preprocessor(folder, outer["model_type"])
     edit_config(folder, remove=omitted)
     return folder
 
@@ -210,11 +272,20 @@ def randomise(model, seed):
         elif parameter.ndim == 1:
             parameter.copy_(1 + 0.3 * noise)
         else:
+            inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
             # A gain above 1 sharpens attention, and keeps a tied head from echoing its input.
-            parameter.copy_(1.5 * noise / parameter.shape[-1] ** 0.5)
+            parameter.copy_(1.5 * noise / inputs**0.5)
 
 
-def write_tokenizer(folder):
+def write_preprocessor(folder, model_type):
+    """Images are scaled to between 4 and 64 merged patches."""
+    size = {"shortest_edge": (4 * PATCH) ** 2, "longest_edge": (16 * PATCH) ** 2}
+    settings = PREPROCESSORS[model_type.removesuffix("_moe")]
+    settings = settings | {"patch_size": PATCH, "merge_size": 2, "size": size}
+    (Path(folder) / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+def write_tokenizer(folder, images=False):
     """Train a byte-level BPE, which takes milliseconds and always gives the same merges."""
     from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
@@ -230,11 +301,15 @@ def write_tokenizer(folder):
     )
     tokenizer.train_from_iterator([CORPUS], trainer)
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    if images:
+        spare = range(tokenizer.get_vocab_size(), IMAGE_START)
+        tokenizer.add_special_tokens([*(f"<|spare_{x}|>" for x in spare), *IMAGE_TOKENS.values()])
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
-        chat_template=CHAT_TEMPLATE,
+        chat_template=IMAGE_TEMPLATE if images else CHAT_TEMPLATE,
+        **({"extra_special_tokens": IMAGE_TOKENS} if images else {}),
     ).save_pretrained(folder)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_IMAGE_PIXELS = 2048 * 2048  # An A4 page at 200 dpi fits.
+XDROPE_LAYOUTS = ("transformers", "tencent")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +33,6 @@ class EngineOptions:
     enable_expert_parallel: bool = False
     step_timeout: float = 60
     enforce_eager: bool = False
+    vision: bool = False  # whether to load the vision tower
+    max_image_pixels: int | None = None
+    xdrope_layout: str = "transformers"

@@ -37,9 +37,18 @@ class Logprobs:
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
 
 
+@dataclass(frozen=True, eq=False)
+class Image:
+    start: int  # the index in the prompt of its first placeholder token
+    pixels: "NDArray[np.float32]" = field(repr=False)  # [patches, values], from the image processor
+    grid: tuple[int, int]  # height and width, in patches
+    key: int  # a 62-bit hash of pixels and grid
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    prompt: tuple[int, ...]
+    prompt: tuple[int, ...]  # with every placeholder token of its images
+    images: tuple[Image, ...] = ()  # in order
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None runs until the context ends
     stop_ids: frozenset[int] = frozenset()
