@@ -49,7 +49,7 @@ class Checkpoint:
         self.folder = source.folder
         self._source = source
         self.config = self._read_config()
-        self.generation_config = self._read_json(layout.GENERATION_CONFIG)
+        self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
         self._headers = self._read_headers(layout.weight_files(name, source.files, index), progress)
         self._file_of = self._locate_tensors(index)
@@ -97,9 +97,9 @@ class Checkpoint:
                 f"{self.name} has no config.json. Give the folder or hub id of a model in "
                 "transformers' format, with config.json at its top level."
             )
-        return self._read_json(layout.CONFIG)
+        return self.read_json(layout.CONFIG)
 
-    def _read_json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str) -> dict[str, Any]:
         """A file that the checkpoint does not have reads as empty."""
         if file not in self._source.files:
             return {}
@@ -117,7 +117,7 @@ class Checkpoint:
     def _read_index(self) -> dict[str, str]:
         if layout.INDEX not in self._source.files:
             return {}
-        index = self._read_json(layout.INDEX).get("weight_map")
+        index = self.read_json(layout.INDEX).get("weight_map")
         with self._blaming(layout.INDEX):
             if not isinstance(index, dict) or not index:
                 raise BadFileError("has no weight_map")

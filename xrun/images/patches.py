@@ -1,0 +1,105 @@
+"""Pages as a vision tower takes them, through transformers' image processors for Pillow."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from xrun.checkpoint import Checkpoint
+from xrun.errors import ModelError, UsageError
+
+Grid = tuple[int, int]
+
+MOST_ELONGATED = 200  # The processors' own limit.
+
+_SETTINGS = (
+    *("size", "min_pixels", "max_pixels", "resample"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+)
+# The processor class's own defaults are those of Qwen2-VL, which normalises differently.
+_QWEN_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_QWEN_SIZE = {"shortest_edge": 256**2, "longest_edge": 4096**2}
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    pixels: NDArray[np.float32]  # [patches, values]
+    grid: Grid
+    key: int
+
+
+class Patcher:
+    """Scales a page to whole patches, within `max_pixels`, and cuts it up."""
+
+    def __init__(self, checkpoint: Checkpoint, max_pixels: int) -> None:
+        saved = checkpoint.read_json("processor_config.json").get("image_processor")
+        saved = saved or checkpoint.read_json("preprocessor_config.json")
+        try:
+            self._processor = processor = _processor(checkpoint.config, saved)
+            self._side: int = processor.patch_size * processor.merge_size
+            self._most: int = min(processor.size.longest_edge, max_pixels)
+            self._least: int = min(processor.size.shortest_edge, self._most)
+            if self._least < 1:
+                raise ValueError("its sizes must be positive")
+            trial = self._cut(Image.new("RGB", (1, 1)), (self._side, self._side))
+            if not np.isfinite(trial.pixels).all():
+                raise ValueError("it gives values that are not finite")
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ModelError(
+                f"The preprocessor_config.json of {checkpoint.name} is faulty: {error}.\n"
+                "Fetch it again, or remove it to use the family's defaults."
+            ) from error
+
+    def grid(self, page: Image.Image, name: str) -> Grid:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        if max(page.size) > MOST_ELONGATED * min(page.size):
+            raise UsageError(
+                f"{name} is {page.width} x {page.height}: one side is more than {MOST_ELONGATED} "
+                "times the other. Cut it into pieces."
+            )
+        side, merge = self._side, self._processor.merge_size
+        # Both families round in this way.
+        height, width = smart_resize(page.height, page.width, side, self._least, self._most)
+        rows, columns = height // side, width // side
+        # Rounding up a small or thin image can pass the limit that the plan counted on.
+        while rows * columns > max(1, self._most // side**2):
+            rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+        return rows * merge, columns * merge
+
+    def patches(self, page: Image.Image, grid: Grid) -> Patches:
+        patch = self._processor.patch_size
+        return self._cut(page, (grid[1] * patch, grid[0] * patch))
+
+    def _cut(self, page: Image.Image, size: tuple[int, int]) -> Patches:
+        page = page.resize(size, self._processor.resample)
+        result = self._processor(images=[page], do_resize=False, return_tensors="np")
+        pixels = np.ascontiguousarray(result["pixel_values"], dtype=np.float32)
+        _, height, width = map(int, result["image_grid_thw"][0])
+        digest = hashlib.sha256(f"{height}x{width}".encode())
+        digest.update(pixels.data)
+        return Patches(pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
+
+
+def _processor(config: Mapping[str, Any], saved: Mapping[str, Any]) -> Any:
+    settings = {key: saved[key] for key in _SETTINGS if saved.get(key) is not None}
+    # The tower's weights fix the shape of a patch, whatever the processor's file says.
+    tower = config.get("vision_config") or {}
+    settings["patch_size"] = tower.get("patch_size", 16)
+    settings["merge_size"] = tower.get("spatial_merge_size", 2)
+    if config["model_type"] == "hunyuan_vl":
+        from transformers.models.hunyuan_vl.image_processing_pil_hunyuan_vl import (
+            HunYuanVLImageProcessorPil,
+        )
+
+        # Tencent's file names Lanczos, but its code resizes bicubically.
+        return HunYuanVLImageProcessorPil(**settings | {"resample": Image.Resampling.BICUBIC})
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    settings["temporal_patch_size"] = tower.get("temporal_patch_size", 2)
+    defaults: dict[str, Any] = {**_QWEN_DEFAULTS, "size": dict(_QWEN_SIZE)}
+    return Qwen2VLImageProcessorPil(**defaults | settings)
