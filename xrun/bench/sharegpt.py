@@ -1,14 +1,13 @@
 """Reading ShareGPT files, and sampling them by the rules of `vllm bench serve`."""
 
-import json
 import random
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from xrun.bench.workload import Sample
 from xrun.errors import UsageError
-from xrun.text.decoding import decode_text
+from xrun.text.json_entries import CHUNK_BYTES, read_entries
 
 MIN_TOKENS = 4
 MAX_PROMPT_TOKENS = 1024
@@ -18,38 +17,24 @@ MAX_FILE_BYTES = 2**31  # three times the real file; it stops an endless pipe
 Pair = tuple[str, str]  # a conversation's first two turns
 
 _SHAPE = 'Expected a list of {"conversations": [{"value": PROMPT}, {"value": REPLY}]}.'
-_NOT_SPACE = re.compile(r"\S")
 
 
 def read_pairs(path: Path) -> list[Pair]:
     """The first two turns of each entry that has two, from a JSON list or from JSON Lines."""
+    pairs, size = [], 0
     try:
         with path.open("rb") as file:
-            text = decode_text(file.read(MAX_FILE_BYTES + 1), str(path), limit=MAX_FILE_BYTES)
+            for entry in read_entries(iter(partial(file.read, CHUNK_BYTES), b""), str(path)):
+                if (size := size + len(entry.text)) > MAX_FILE_BYTES:
+                    raise UsageError(f"{path} holds more than 2 GiB of text. Pass a part of it.")
+                name = f"{entry.place} of {path}"
+                if pair := _first_turns(entry.parse(name), name):
+                    pairs.append(pair)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check --dataset-path.") from error
-    if text.startswith("version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    try:
-        entries = list(_entries(text))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.\n{_SHAPE}") from error
-    pairs = [
-        pair
-        for number, entry in enumerate(entries, start=1)
-        if (pair := _first_turns(entry, f"Entry {number} of {path}"))
-    ]
     if not pairs:
         raise UsageError(f"{path} holds no conversation of two turns or more.\n{_SHAPE}")
     return pairs
-
-
-def _entries(text: str) -> Iterator[object]:
-    decoder = json.JSONDecoder()
-    end = 0
-    while start := _NOT_SPACE.search(text, end):
-        value, end = decoder.raw_decode(text, start.start())
-        yield from value if isinstance(value, list) else [value]
 
 
 def _first_turns(entry: object, name: str) -> Pair | None:

@@ -1,7 +1,9 @@
 """Bytes as people save them, turned into clean text."""
 
 import codecs
+import itertools
 import re
+from collections.abc import Iterator
 
 from xrun.errors import UsageError
 
@@ -18,6 +20,18 @@ _MARKS = (
 # Logs hold bells, backspaces, form feeds and escapes, so those do not count.
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _SAMPLE = 4096
+_STRAYS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
+_STRAY = re.compile("[\udc80-\udcff]")
+# What people most often pass by mistake: how it begins, its name and the fix.
+_FORMATS = (
+    (b"%PDF-", "a PDF", "Extract its text, for example with `pdftotext FILE -`."),
+    (b"\x1f\x8b", "gzip", "Unpack it with `zcat`."),
+    (b"\x28\xb5\x2f\xfd", "zstd", "Unpack it with `zstdcat`."),
+    (b"PK\x03\x04", "a zip or Office file", "Unpack it, or export it as text."),
+    (b"PAR1\x15", "Parquet", "Export it as JSON Lines."),
+    (b"\x89PNG", "a PNG image", "Pass text instead."),
+    (b"\xff\xd8\xff", "a JPEG image", "Pass text instead."),
+)
 
 
 def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -> str:
@@ -30,17 +44,38 @@ def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -
             f"{name} holds more than {limit / 2**20:g} MiB of text. "
             "Pass a part of it, for example with `head -c 100000`."
         )
+    _refuse_known_formats(data, name)
     if encoding := wide_encoding(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             raise _binary(name) from None
     else:
-        text = _decode_narrow(data)
-    sample = text[:_SAMPLE]
-    if "\0" in text or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 20):
+        text = _mend(data.decode(errors="surrogateescape"))
+    if _looks_binary(text):
         raise _binary(name)
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def decode_json_chunks(chunks: Iterator[bytes], name: str) -> Iterator[str]:
+    """Decode a stream of JSON in the same encodings, as it arrives. Line ends stay as they are."""
+    head = b""
+    while len(head) < 8 and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    _refuse_known_formats(head, name)
+    wide = wide_encoding(head)
+    errors = "surrogatepass" if wide else "surrogateescape"
+    decoder = codecs.getincrementaldecoder(wide or "utf-8-sig")(errors)
+    try:
+        start = decoder.decode(head)
+        # In what begins as JSON, a stray NUL spoils only its own row.
+        if not start.lstrip().startswith(('{"', "[{")) and _looks_binary(start[:_SAMPLE]):
+            raise _binary(name)
+        for text in itertools.chain([start], map(decoder.decode, chunks)):
+            yield text if wide else _mend(text)
+        yield _mend(decoder.decode(b"", final=True))
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is damaged {wide}. Save it again, as UTF-8.") from None
 
 
 def wide_encoding(data: bytes) -> str | None:
@@ -55,15 +90,20 @@ def wide_encoding(data: bytes) -> str | None:
     return None
 
 
-def _decode_narrow(data: bytes) -> str:
-    """UTF-8, with each byte that is not UTF-8 read as Windows-1252, since logs mix the two."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        strays = {
-            0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
-        }
-        return data.decode(errors="surrogateescape").translate(strays)
+def _mend(text: str) -> str:
+    """Read each byte that was not UTF-8 as Windows-1252, since logs mix the two."""
+    return text.translate(_STRAYS) if not text.isascii() and _STRAY.search(text) else text
+
+
+def _looks_binary(text: str) -> bool:
+    sample = text[:_SAMPLE]
+    return "\0" in text or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 20)
+
+
+def _refuse_known_formats(data: bytes, name: str) -> None:
+    for start, kind, fix in _FORMATS:
+        if data.startswith(start):
+            raise UsageError(f"{name} holds binary data ({kind}), not text. {fix}")
 
 
 def _binary(name: str) -> UsageError:
