@@ -1,0 +1,55 @@
+"""Short digests of what a job depends on. They are stored, so a change needs a new VERSION."""
+
+import hashlib
+import json
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from xrun.text.settings import Settings
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
+
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
+
+
+def digest(value: object) -> str:
+    """Keys keep their order, since a schema's order shapes the answer."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def settings_digest(settings: Settings, prompt: str | None) -> str:
+    """Defaults are left out, so that a release with more options resumes an older one's job."""
+    given = {
+        field.name: value
+        for field in fields(settings)
+        if (value := getattr(settings, field.name)) != field.default and value != []
+    }
+    return digest([prompt, sorted(given.items())])
+
+
+def model_digest(llm: "LLM") -> str:
+    """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
+    checkpoint, plan = llm.checkpoint, llm.plan
+    return digest(
+        [
+            checkpoint.config,
+            checkpoint.generation_config,
+            llm.tokenizer.transformers.chat_template,
+            sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
+            [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
+        ]
+    )
+
+
+def weights_digest(llm: "LLM") -> str:
+    """Tells a fine-tune from its base by samples, since reading every byte would take minutes."""
+    import torch
+
+    total = hashlib.sha256()
+    # Not every nth name, which could miss one kind of projection in every layer.
+    for name in sorted(llm.checkpoint.tensors, key=digest)[:_SAMPLED_TENSORS]:
+        data = llm.checkpoint.read(name).reshape(-1).view(torch.uint8)
+        for start in (0, len(data) // 2):
+            total.update(data[start : start + _SAMPLED_BYTES].numpy().tobytes())
+    return total.hexdigest()[:16]

@@ -1,0 +1,102 @@
+"""The output file: one writer at a time, a whole line at a time, and nothing lost unasked."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from time import monotonic
+
+from xrun.batch.resume import Earlier, read_earlier
+from xrun.errors import RunError, UsageError
+
+_SYNC_EVERY_S = 5.0
+
+
+def refuse_input_as_output(output: os.stat_result, inputs: Iterable[os.stat_result]) -> None:
+    if stat.S_ISREG(output.st_mode) and any(os.path.samestat(output, each) for each in inputs):
+        raise UsageError("The output is also the input, which it would destroy. Name another -o.")
+
+
+def inspect_output(path: Path, resume: bool, overwrite: bool) -> Earlier:
+    """Refuse what the options do not allow, and read what is to be resumed. Changes nothing."""
+    if not path.is_file():
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise UsageError(f"Cannot write {path}: {cause}. Check -o.")
+        if resume and path.exists():
+            raise UsageError(f"--resume needs a regular file, and {path} is not one.")
+    elif resume:
+        with path.open("rb") as file:
+            return read_earlier(file, str(path))
+    elif path.stat().st_size and not overwrite:
+        raise UsageError(f"{path} exists. Pass --resume to continue it, or --overwrite.")
+    return Earlier()
+
+
+class OutputFile:
+    """Old content stays until the first new line, so a run that cannot start costs nothing."""
+
+    def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
+        self._path, self._is_new = path, not os.path.lexists(path)
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}. Check -o.") from error
+        try:
+            self._regular = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+            self._lock()
+            self.earlier = inspect_output(path, resume, overwrite)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        self._begun = False
+        self._synced = monotonic()
+
+    def write(self, line: str) -> None:
+        self._append(line.encode(), sync=monotonic() - self._synced > _SYNC_EVERY_S)
+
+    def finish(self) -> None:
+        self._append(b"", sync=True)
+
+    def close(self) -> None:
+        if self._is_new and not self._begun and not self.earlier.size:
+            self._path.unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+    def _append(self, data: bytes, sync: bool) -> None:
+        try:
+            if self._regular and not self._begun:
+                self._begun = True
+                data = self._cut() + data
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+            if self._regular and sync:
+                os.fsync(self._descriptor)
+                self._synced = monotonic()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self._path}: {error.strerror}. Fix that, then pass --resume."
+            ) from error
+
+    def _cut(self) -> bytes:
+        """Drop what is not kept, and give the newline that the rest lacks, if it does."""
+        os.ftruncate(self._descriptor, size := self.earlier.size)
+        if not size:
+            return b""
+        with self._path.open("rb") as file:
+            file.seek(size - 1)
+            return b"" if file.read(1) == b"\n" else b"\n"
+
+    def _lock(self) -> None:
+        try:
+            if self._regular:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some cluster file systems have no locks, and must still work.
+            if error.errno == errno.EWOULDBLOCK:
+                raise UsageError(
+                    f"Another run is writing {self._path}. Wait for it, or give each its own -o."
+                ) from error

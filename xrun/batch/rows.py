@@ -1,0 +1,114 @@
+"""The rows of a job: their ids and their shards, from JSON entries or from files."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from xrun.batch.digests import digest
+from xrun.errors import UsageError
+from xrun.text.json_entries import Entry
+
+# After this many lines without one JSON object, the input is some other kind of file.
+_HOPELESS = 1000
+EXAMPLE = '{"prompt": "Hello"}'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    number: int  # from 1, over all shards
+    custom_id: str | int
+    place: str  # as errors name it
+    value: dict[str, Any] = field(default_factory=dict)
+    problem: Problem | None = None
+
+    @property
+    def digest(self) -> str:
+        return digest([self.custom_id, self.value])
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Every `count`th row, from row `index`."""
+
+    index: int = 1
+    count: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """0 stands for N, so that task ids from 0 and from 1 both cover each row once."""
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+        if not match or not int(match[2]) or int(match[1]) > int(match[2]):
+            raise UsageError(f"--shard takes I/N with I at most N, such as 2/8, not {text!r}.")
+        return cls(int(match[1]) or int(match[2]), int(match[2]))
+
+    def has(self, row: Row) -> bool:
+        return (row.number - self.index) % self.count == 0
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
+def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
+    found_object = False
+    for number, entry in enumerate(entries, 1):
+        row = Row(number=number, custom_id=str(entry.number), place=entry.place)
+        try:
+            value = entry.parse(entry.place)
+            if not isinstance(value, dict):
+                raise UsageError(f"{entry.place} is not a JSON object. Write it like {EXAMPLE}.")
+        except UsageError as error:
+            if number == _HOPELESS and not found_object:
+                raise UsageError(
+                    f"{name} has no JSON object in its first {_HOPELESS:,} rows.\n"
+                    f"Write each on one line, like {EXAMPLE}. For text: jq -cR '{{prompt: .}}'"
+                ) from error
+            yield replace(row, problem=Problem(code="invalid_json", message=str(error)))
+        else:
+            found_object = True
+            yield _identified(replace(row, value=value))
+
+
+def _identified(row: Row) -> Row:
+    custom_id = row.value.get("custom_id")
+    if custom_id is None:
+        return row
+    if type(custom_id) in (str, int):
+        return replace(row, custom_id=custom_id)
+    message = f"{row.place}: custom_id must be a string or a whole number."
+    return replace(row, problem=Problem(code="invalid_request", message=message))
+
+
+def file_rows(
+    names: Iterable[str], read: Callable[[str], str], prompt: str, raw: bool
+) -> Iterator[Row]:
+    """Each file is asked what `xrun chat PROMPT < FILE` would ask."""
+    for number, name in enumerate(names, 1):
+        row = Row(number=number, custom_id=name, place=name)
+        try:
+            if not (text := read(name)).strip():
+                raise UsageError(f"{name} is empty. Leave it out.")
+        except UsageError as error:
+            yield replace(row, problem=Problem(code="invalid_file", message=str(error)))
+        else:
+            text = text.rstrip("\n") if prompt or not raw else text
+            yield replace(row, value={"prompt": f"{text}\n\n{prompt}" if prompt else text})
+
+
+def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
+    seen: set[str] = set()
+    for row in rows:
+        if row.problem:
+            yield row
+        elif str(row.custom_id) in seen:
+            message = f"{row.place}: an earlier row has this custom_id. Give each its own."
+            yield replace(row, problem=Problem(code="duplicate_custom_id", message=message))
+        else:
+            seen.add(str(row.custom_id))
+            yield row

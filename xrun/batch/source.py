@@ -1,0 +1,108 @@
+"""Where rows come from. A file can be read again, and a pipe is read once, as it arrives."""
+
+import os
+import select
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from xrun.batch.rows import Row, file_rows, json_rows
+from xrun.errors import UsageError
+from xrun.text.decoding import MAX_TEXT_BYTES
+from xrun.text.json_entries import CHUNK_BYTES, read_entries
+from xrun.text.json_input import read_text_file
+
+_PATIENCE_S = 3.0
+
+
+class JsonSource:
+    """JSON Lines or a list. When a pipe is dry, `while_waiting` runs until it gives False."""
+
+    def __init__(self, descriptor: int, name: str, warn: Callable[[str], None]) -> None:
+        self.name = name
+        self.statuses = [os.fstat(descriptor)]
+        self.repeatable = stat.S_ISREG(self.statuses[0].st_mode)
+        self.while_waiting: Callable[[], bool] = lambda: False
+        self._descriptor, self._warn = descriptor, warn
+        self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
+
+    def rows(self) -> Iterator[Row]:
+        return json_rows(read_entries(self._chunks(), self.name), self.name)
+
+    def keep(self, stack: ExitStack) -> None:
+        """Copy a pipe to a temporary file, so that all of it can be checked before any is used."""
+        if self.repeatable:
+            return
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+        def copying() -> Iterator[bytes]:
+            for chunk in self._chunks():
+                copy.write(chunk)
+                yield chunk
+
+        for _ in json_rows(read_entries(copying(), self.name), self.name):
+            pass  # Parsing refuses endless junk before it fills the disk.
+        copy.flush()
+        self._descriptor, self._start, self.repeatable = copy.fileno(), 0, True
+
+    def _chunks(self) -> Iterator[bytes]:
+        if self.repeatable:
+            os.lseek(self._descriptor, self._start, os.SEEK_SET)
+        elif not self._ready(_PATIENCE_S):
+            self._warn(f"{self.name} is silent; waiting for rows. To read a file, pass -i FILE.")
+        while True:
+            while not self._ready(0):
+                if not self.while_waiting():
+                    self._ready(None)
+            try:
+                chunk = os.read(self._descriptor, CHUNK_BYTES)
+            except OSError as error:
+                raise unreadable(self.name, error) from error
+            if not chunk:
+                return
+            yield chunk
+
+    def _ready(self, seconds: float | None) -> bool:
+        return bool(select.select([self._descriptor], [], [], seconds)[0])
+
+
+class FileSource:
+    """One row for each file. `-` is read through `read_pipe`."""
+
+    name = "The list of files"
+    repeatable = True
+
+    def __init__(
+        self, names: Sequence[str], prompt: str, raw: bool, read_pipe: Callable[[], str]
+    ) -> None:
+        self._names, self._prompt, self._raw, self._read_pipe = names, prompt, raw, read_pipe
+        self._piped: dict[str, str | UsageError] = {}
+        self.statuses = []
+        for name in names:
+            with suppress(OSError):
+                self.statuses.append(os.fstat(0) if name == "-" else Path(name).stat())
+
+    def rows(self) -> Iterator[Row]:
+        return file_rows(self._names, self._read, self._prompt, self._raw)
+
+    def _read(self, name: str) -> str:
+        if name != "-" and os.path.isfile(name):  # noqa: PTH113 (it never raises)
+            return read_text_file(Path(name), name, limit=MAX_TEXT_BYTES)
+        if name not in self._piped:  # Such as <(command), which can be read only once.
+            try:
+                self._piped[name] = (
+                    self._read_pipe()
+                    if name == "-"
+                    else read_text_file(Path(name), name, limit=MAX_TEXT_BYTES)
+                )
+            except UsageError as error:
+                self._piped[name] = error
+        if isinstance(found := self._piped[name], UsageError):
+            raise found
+        return found
+
+
+def unreadable(name: str, error: OSError) -> UsageError:
+    return UsageError(f"{name} cannot be read: {error.strerror}. Check -i.")

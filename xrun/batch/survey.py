@@ -1,0 +1,28 @@
+"""A first pass over the input: how many rows there are, and whether they are still the same."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xrun.batch.digests import digest
+from xrun.batch.resume import Earlier
+from xrun.batch.rows import Row, Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    digest: str
+    remaining: int  # rows of this shard that have no line yet
+
+
+def survey(rows: Iterable[Row], shard: Shard, earlier: Earlier) -> Survey:
+    whole, remaining, last = "", 0, 0
+    for row in rows:
+        own, last = row.digest, row.number
+        whole = digest([whole, own])
+        if row.number not in earlier.digests:
+            remaining += shard.has(row)
+        elif earlier.digests[row.number] != own:
+            raise earlier.mismatch("input", f" ({row.place} differs)")
+    if last < max(earlier.digests, default=0):
+        raise earlier.mismatch("input", " (rows are missing)")
+    return Survey(digest=whole, remaining=remaining)

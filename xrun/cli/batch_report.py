@@ -1,0 +1,83 @@
+"""What `xrun batch` says on standard error: a bar, the rows that fail, and a summary."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from xrun.batch.results import Result
+from xrun.batch.resume import Earlier
+from xrun.cli.terminal import Terminal
+from xrun.errors import IncompleteError
+from xrun.progress import Advance
+
+
+class Report:
+    def __init__(self, terminal: Terminal, earlier: Earlier) -> None:
+        self.terminal, self.earlier = terminal, earlier
+        self.most_shown = 10  # The output has them all.
+        self._done = self._failed = self._cut = self._tokens = 0
+        self._advance: Advance = lambda amount: None
+        self._advice = "Find them with: jq 'select(.error)'"
+
+    @contextmanager
+    def counting(self, label: str, total: int | None) -> Iterator[None]:
+        with self.terminal.progress(label, total or 0, "rows") as self._advance:
+            yield
+
+    def count(self, result: Result) -> None:
+        self._done += 1
+        if result.completion:
+            self._tokens += result.completion.usage.completion_tokens
+            self._cut += result.completion.finish_reason == "length" and not result.problem
+        if result.problem:
+            self._failed += 1
+            if self._failed <= self.most_shown:
+                self.warn(result.problem.message)
+        self._advance(1)
+
+    def write(self, line: str) -> None:
+        with _above_bar():
+            self.terminal.write(line)
+
+    def warn(self, message: str) -> None:
+        with _above_bar():
+            self.terminal.warn(message)
+
+    def resuming(self, remaining: int | None) -> None:
+        if done := len(self.earlier.digests):
+            self.terminal.note(f"Resuming: {_rows(done)} done, {remaining or 0:,} to go.")
+
+    def checked(self, tokens: int) -> None:
+        self._advice = "Nothing was run."
+        good = self._done - self._failed
+        self.terminal.note(f"{_rows(good)} ready to run, with {tokens:,} prompt tokens.")
+
+    def stopped(self) -> None:
+        if saved := self._done + len(self.earlier.digests):
+            self.terminal.note(f"{_rows(saved)} saved. Add --resume to do the rest.")
+
+    def finished(self, seconds: float) -> None:
+        if self._done:
+            self.terminal.note(
+                f"{_rows(self._done)} in {seconds:.1f} s, "
+                f"{self._tokens:,} tokens out at {self._tokens / seconds:.1f} tok/s"
+            )
+        if self._cut:
+            self.terminal.warn(
+                f'The token limit cut {_rows(self._cut)} short (finish_reason "length"). '
+                "--max-tokens raises it."
+            )
+
+    def raise_if_failed(self) -> None:
+        if failed := self._failed + self.earlier.failed:
+            total = self._done + len(self.earlier.digests)
+            raise IncompleteError(f"{failed:,} of {_rows(total)} failed. {self._advice}")
+
+
+def _above_bar() -> AbstractContextManager[None]:
+    from tqdm import tqdm
+
+    return tqdm.external_write_mode(nolock=True)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
