@@ -2,12 +2,12 @@
 
 import gc
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from difflib import get_close_matches
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,12 +19,16 @@ from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
 from xrun.progress import Progress, silent
+from xrun.text.calls import CallReader
 from xrun.text.completion import Answer, Completion
+from xrun.text.constraint import SchemaConstraint
 from xrun.text.messages import Prompt, to_messages
-from xrun.text.reasoning import Splitter, find_tags
+from xrun.text.reasoning import Splitter, Tags, find_tags, may_reason
 from xrun.text.settings import Settings
 from xrun.text.stream import Dispatcher, Stream
 from xrun.text.tokenizer import Tokenizer
+from xrun.text.tools import choose_form
+from xrun.text.vocabulary import Vocabulary
 
 Model = str | os.PathLike[str] | None
 
@@ -54,6 +58,7 @@ class LLM:
         self.plan = plan_checkpoint(options, checkpoint)
         self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.name)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
+        self._vocabulary = Vocabulary(self.tokenizer, self.plan.vocab_size, self.stop_ids)
         self.load_s = perf_counter() - started
         self._progress = progress
         self._dispatcher: Dispatcher | None = None
@@ -107,8 +112,13 @@ class LLM:
         """Return the token ids that the model would read for this prompt."""
         return self._encode(prompt, _settings(settings))
 
+    def check(self, prompt: Prompt, **settings: Any) -> int:
+        """Refuse what `stream` would, without loading weights. Return the prompt's token count."""
+        return len(self._request(prompt, _settings(settings)).prompt)
+
     def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
         if not settings.raw:
+            self._call_reader(settings)  # Refuses tools that this template cannot serve.
             messages = to_messages(prompt, settings.system)
             return self.tokenizer.encode_chat(messages, settings.template_variables)
         if not isinstance(prompt, str):
@@ -130,16 +140,45 @@ class LLM:
             sampling=settings.sampling(self.checkpoint.generation_config),
             max_tokens=settings.token_limit,
             stop_ids=frozenset() if settings.ignore_eos else self.stop_ids,
+            constraint=self._constraint(settings, tokens, boundary),
+            logprobs=settings.logprobs,
         )
 
+    def _tags(self, prompt: Sequence[int], boundary: int | None) -> Tags | None:
+        # A raw prompt has no turns, and its continuation is given as it comes.
+        return None if boundary is None else find_tags(self.tokenizer, prompt, boundary)
+
+    def _constraint(
+        self, settings: Settings, prompt: Sequence[int], boundary: int | None
+    ) -> SchemaConstraint | None:
+        if settings.schema is None:
+            return None
+        tags = self._tags(prompt, boundary)
+        if tags and not may_reason(self.tokenizer, tags, prompt[boundary:]):
+            tags = None
+        return SchemaConstraint(self._vocabulary, settings.schema, tags)
+
+    def _call_reader(self, settings: Settings) -> CallReader | None:
+        if not (tools := settings.offered_tools):
+            return None
+        form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
+        return CallReader(form, tools)
+
     def _start(self, request: Request, settings: Settings) -> Stream:
+        vocabulary = None if request.logprobs is None else self._vocabulary.ready()
         dispatcher = self._loaded()
-        tags = None  # A raw prompt has no turns, and its continuation is given as it comes.
-        if request.boundary is not None:
-            tags = find_tags(self.tokenizer, request.prompt, request.boundary)
+        tags = self._tags(request.prompt, request.boundary)
         splitter = Splitter(self.tokenizer, settings.stop_strings, tags)
         method = self.plan.speculation.method if self.plan.speculation else None
-        answer = Answer(splitter, len(request.prompt), method, self.plan.drafts)
+        answer = Answer(
+            splitter,
+            len(request.prompt),
+            method,
+            self.plan.drafts,
+            reader=self._call_reader(settings),
+            constraint=cast("SchemaConstraint | None", request.constraint),
+            vocabulary=vocabulary,
+        )
         return Stream(dispatcher, dispatcher.add(request, answer), answer)
 
     def _loaded(self) -> Dispatcher:

@@ -137,7 +137,7 @@ _GENERATION = {
     ),
     "schema": _json_file("--schema", help="A JSON Schema that the answer must match."),
     "tools": _json_file("--tools", help="OpenAI's list of tools. xrun runs none of them."),
-    "tool_choice": _option(str, help="auto, or none to read no calls in the answer."),
+    "tool_choice": _option(str, help="auto, or none to offer no tools in this turn."),
     "tool_call_parser": _option(
         str | None,
         metavar="NAME",

@@ -3,12 +3,19 @@
 from collections import deque
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from xrun.engine.request import Finish, Update
 from xrun.text.acceptance import Acceptance, Speculation
+from xrun.text.calls import Call, CallReader
 from xrun.text.messages import Message, assistant_message
 from xrun.text.reasoning import Piece, Splitter
+
+if TYPE_CHECKING:
+    from xrun.text.constraint import SchemaConstraint
+    from xrun.text.vocabulary import Vocabulary
+
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +37,14 @@ class Completion:
     text: str
     reasoning: str | None  # None if the model did not reason.
     token_ids: list[int]  # Those of the reasoning, and the one that ended the answer, included.
-    finish_reason: Literal["stop", "length", "tool_calls", "error"]
+    finish_reason: FinishReason
     context_exhausted: bool  # "length" was the end of the context, and not max_tokens.
     unanswered: bool  # It ended while the model reasoned, or right afterwards.
     error: str | None
     usage: Usage
     timings: Timings
     speculation: Speculation | None
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # As OpenAI's.
+    tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
     logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
     schema_incomplete: bool = False  # It ended before the JSON did.
 
@@ -54,11 +61,21 @@ class Answer:
     """One request in progress. `unread` gathers its pieces, and `completion` is set at its end."""
 
     def __init__(
-        self, splitter: Splitter, prompt_tokens: int, method: str | None = None, drafts: int = 0
+        self,
+        splitter: Splitter,
+        prompt_tokens: int,
+        method: str | None = None,
+        drafts: int = 0,
+        *,
+        reader: CallReader | None = None,
+        constraint: "SchemaConstraint | None" = None,
+        vocabulary: "Vocabulary | None" = None,  # Given when log-probabilities are wanted.
     ) -> None:
         self.unread: deque[Piece] = deque()
         self.completion: Completion | None = None
         self._splitter = splitter
+        self._reader, self._constraint, self._vocabulary = reader, constraint, vocabulary
+        self._logprobs: list[dict[str, Any]] = []
         self._method, self._drafts = method, drafts
         self._acceptance = Acceptance()
         self._pieces: list[Piece] = []
@@ -78,11 +95,21 @@ class Answer:
             return None
         return "".join(piece.text for piece in self._pieces if piece.is_reasoning)
 
+    @property
+    def tool_calls(self) -> list[Call]:
+        return list(self._reader.calls) if self._reader else []
+
+    @property
+    def prefill(self) -> tuple[int, int]:
+        return self._cached + self._prefilled, self._prompt_tokens
+
     def take(self, update: Update, step_s: float) -> None:
         self._count(update, step_s)
         before = len(self._tokens)
         for number, token in enumerate(update.tokens, 1):
             self._tokens.append(token)
+            if self._vocabulary:
+                self._logprobs.append(self._vocabulary.describe(token, update.logprobs[number - 1]))
             # A stop token is no part of the text, even where the tokenizer would print it.
             if not (update.finish == "stop" and number == len(update.tokens)):
                 self._emit(self._splitter.push(token))
@@ -105,18 +132,33 @@ class Answer:
                 self._first_token = self._last_token
 
     def _emit(self, pieces: list[Piece]) -> None:
-        self._pieces += pieces
-        self.unread += pieces
+        for piece in pieces:
+            if self._reader and not piece.is_reasoning:
+                piece = Piece(self._reader.push(piece.text), is_reasoning=False)
+            self._add(piece)
+
+    def _add(self, piece: Piece) -> None:
+        if piece.text:
+            self._pieces.append(piece)
+            self.unread.append(piece)
 
     def _finish(self, finish: Finish, error: str | None) -> None:
-        text, splitter, method = self.text, self._splitter, self._method
+        if self._reader:
+            self._add(Piece(self._reader.flush(), is_reasoning=False))
+        if self._constraint and self._constraint.error and finish != "error":
+            finish, error = "error", self._constraint.error
+        text, calls, splitter, method = self.text, self.tool_calls, self._splitter, self._method
+        reason: FinishReason = "length" if finish == "context" else finish
         self.completion = Completion(
             text=text,
             reasoning=self.reasoning,
-            unanswered=splitter.reasoned and not (text.strip() or splitter.stopped),
+            unanswered=splitter.reasoned and not (text.strip() or calls or splitter.stopped),
             speculation=self._acceptance.summary(method, self._drafts) if method else None,
             token_ids=self._tokens,
-            finish_reason="length" if finish == "context" else finish,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            tool_calls=calls,
+            logprobs=self._logprobs if self._vocabulary else None,
+            schema_incomplete=bool(self._constraint and not self._constraint.complete),
             context_exhausted=finish == "context",
             error=error if finish == "error" else None,
             usage=Usage(

@@ -15,6 +15,8 @@ from xrun.text.messages import Message
 
 # Unicode reserves these noncharacters for a program's internal use.
 _MARK = "\ufdd0\ufdef\ufdd0"
+# How the mark comes out where a template prints a list with Python's repr, or JSON as ASCII.
+_SPELT_MARK = ascii(_MARK)[1:-1]
 # Some tokenizers also add runs of spaces or plain words, and those are ordinary text.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 
@@ -32,10 +34,17 @@ class Escaper:
         """Mark the control tokens in every string of a message."""
         # An earlier answer keeps its markup: templates look for </think> there to drop reasoning.
         spellings = self._special if message["role"] == "assistant" else self._control
-        return {key: _mark(value, spellings) for key, value in message.items()}
+        return {
+            key: _mark(value, self._control if key == "tool_calls" else spellings)
+            for key, value in message.items()
+        }
+
+    def escape_data(self, value: Any) -> Any:
+        return _mark(value, self._control)
 
     def encode(self, text: str) -> list[int]:
         """Encode text that may hold marks, adding no tokens around it."""
+        text = text.replace(_SPELT_MARK, _MARK)
         backend = self._unmarking_backend if _MARK in text else self._backend
         tokens: list[int] = backend.encode(text, add_special_tokens=False).ids
         return tokens

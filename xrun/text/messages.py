@@ -1,5 +1,6 @@
 """Prompts as callers give them, checked and turned into OpenAI-style messages."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
 
 
 def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
@@ -34,10 +36,43 @@ def assistant_message(
     return message if reasoning is None else message | {"reasoning_content": reasoning}
 
 
+def for_template(message: Message) -> Message:
+    """Templates want text as content, arguments as a mapping, and no empty list of calls."""
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    if not (calls := message.get("tool_calls")):
+        return plain
+    calls = [
+        {**call, "function": {**call["function"], "arguments": _arguments(call)}} for call in calls
+    ]
+    return plain | {"content": message.get("content") or "", "tool_calls": calls}
+
+
+def _arguments(call: object) -> Mapping[str, Any] | None:
+    """None if the call is malformed."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        return None
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return None
+    return arguments if isinstance(arguments, Mapping) else None
+
+
 def _checked(message: object, number: int) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"Message {number} has no role. Write it like {_EXAMPLE}.")
     content = message.get("content")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple) or any(_arguments(call) is None for call in calls):
+            raise UsageError(
+                f"Each tool call of message {number} needs a name, and a JSON object as "
+                f"arguments.\nWrite them like {_CALL}."
+            )
+        if content is None:
+            return {**message, "content": None}
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):

@@ -35,6 +35,14 @@ def find_tags(tokenizer: Tokenizer, prompt: Sequence[int], boundary: int) -> Tag
     return Tags(opening, closing, opened)
 
 
+def may_reason(tokenizer: Tokenizer, tags: Tags, turn: Sequence[int]) -> bool:
+    """`turn` is the start of the answer that the prompt holds.
+
+    Some models have the tags in their vocabulary, but were never taught to use them.
+    """
+    return tags.opened or (tags.closing not in turn and tokenizer.template_reads(_CLOSING))
+
+
 class Splitter:
     """Turns tokens into pieces. Reasoning comes first or not at all; a later tag is plain text.
 

@@ -7,6 +7,8 @@ from typing import Any
 from xrun.engine.request import MOST_LOGPROBS
 from xrun.errors import ModelError, UsageError
 from xrun.sampling import Sampling, check_number
+from xrun.text.schema import check_schema
+from xrun.text.tools import Tool, check_tools, named_form, with_parameters
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
 _OVERRIDABLE = (*_SAMPLING, "do_sample", "max_new_tokens")
@@ -31,7 +33,7 @@ class Settings:
     ignore_eos: bool = False
     logprobs: int | None = None
     schema: Mapping[str, Any] | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
+    tools: Sequence[Tool] | None = None
     tool_choice: str = "auto"
     tool_call_parser: str | None = None
     raw: bool = False
@@ -59,10 +61,14 @@ class Settings:
             raise UsageError(f"think is True, False or None, not {self.think!r}.")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise UsageError("chat_template_kwargs is a dict, such as {'preserve_thinking': True}.")
+        self._check_tools()
+        if self.schema is not None:
+            self._check_schema()
         if self.raw and (self.system is not None or self.template_variables):
             raise UsageError(
-                "--raw uses no chat template, so it takes no --system, --think, --reasoning-effort "
-                "or template arguments.\nWrite them into the prompt, or drop --raw."
+                "--raw uses no chat template, so it takes no --system, --think, --tools, "
+                "--reasoning-effort or template arguments.\n"
+                "Write them into the prompt, or drop --raw."
             )
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, 0, MOST_LOGPROBS, whole=True)
@@ -73,9 +79,15 @@ class Settings:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     @property
+    def offered_tools(self) -> list[Tool]:
+        return with_parameters(self.tools or ()) if self.tool_choice.lower() == "auto" else []
+
+    @property
     def template_variables(self) -> dict[str, Any]:
         """`think` and `reasoning_effort` win over the same variables in the template arguments."""
         variables = dict(self.chat_template_kwargs or {})
+        if tools := self.offered_tools:
+            variables["tools"] = tools
         if self.think is not None:
             variables["enable_thinking"] = self.think
         if self.reasoning_effort is not None:
@@ -109,6 +121,30 @@ class Settings:
                 f"The model's generation_config.json is faulty: {error}\n"
                 "Set that option yourself, or ignore the file with --generation-config vllm."
             ) from error
+
+    def _check_tools(self) -> None:
+        if not (isinstance(self.tool_choice, str) and self.tool_choice.lower() in ("auto", "none")):
+            raise UsageError(
+                f"--tool-choice must be auto or none, not {self.tool_choice!r}.\n"
+                "To force one call, give the tool's parameters as the schema."
+            )
+        if self.tools is not None:
+            check_tools(self.tools)
+        if self.tool_call_parser is not None:
+            named_form(self.tool_call_parser)
+
+    def _check_schema(self) -> None:
+        check_schema(self.schema)
+        if self.ignore_eos:
+            raise UsageError("--ignore-eos would run past the end of the schema's JSON. Drop one.")
+        # The JSON is one line, so a stop string with a line break is never met.
+        if cutting := [stop for stop in self.stop_strings if "\n" not in stop]:
+            raise UsageError(f"--stop {cutting[0]!r} could cut the schema's JSON short. Drop one.")
+        if self.offered_tools:
+            raise UsageError(
+                "A schema leaves the model no way to call a tool.\n"
+                "Drop the schema, or set --tool-choice none."
+            )
 
     def _chosen(self) -> dict[str, Any]:
         overrides = dict(self.override_generation_config or {})

@@ -77,7 +77,7 @@ class Stream:
     @property
     def message(self) -> Message:
         """The answer so far, as the next message of its conversation."""
-        return assistant_message(self.text, self.reasoning)
+        return assistant_message(self.text, self.reasoning, self._answer.tool_calls)
 
     @property
     def completion(self) -> Completion | None:
@@ -89,6 +89,14 @@ class Stream:
 
     def __next__(self) -> str:
         return next(piece.text for piece in self.pieces() if not piece.is_reasoning)
+
+    def prefill(self) -> Iterator[tuple[int, int]]:
+        """Read the prompt. After each step, give the count of its tokens done and of them all."""
+        done, total = self._answer.prefill
+        while done < total and not (self.completion or self._closed):
+            self._step()
+            done, total = self._answer.prefill
+            yield done, total
 
     def pieces(self) -> Iterator[Piece]:
         """The reasoning as well as the answer. Iterating the stream itself gives the answer."""
@@ -107,6 +115,11 @@ class Stream:
                 raise ValueError("The stream was closed before its answer ended.")
             self._step()
         return completion
+
+    def advance(self) -> None:
+        """Run one step of the engine, for every open stream, unless this one has ended."""
+        if not (self.completion or self._closed):
+            self._step()
 
     def close(self) -> None:
         if not self._closed:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xrun.errors import ModelError, UsageError
 from xrun.text.escaping import Escaper
-from xrun.text.messages import Message
+from xrun.text.messages import Message, for_template
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Arguments of apply_chat_template itself, which would never reach the template as variables.
@@ -47,8 +47,11 @@ class Tokenizer:
         opening: bool = True,
     ) -> list[int]:
         """Encode messages and the `opening` of the answer. Text in a message stays text."""
-        escaped = [self._escaper.escape(message) for message in messages]
-        text = self._render(escaped, template_kwargs or {}, opening)
+        escaped = [self._escaper.escape(for_template(message)) for message in messages]
+        variables = dict(template_kwargs or {})
+        if "tools" in variables:
+            variables["tools"] = self._escaper.escape_data(variables["tools"])
+        text = self._render(escaped, variables, opening)
         _check_unicode(text)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
@@ -62,8 +65,14 @@ class Tokenizer:
         pairs = enumerate(zip(history, prompt, strict=False))
         return next((at for at, (a, b) in pairs if a != b), min(len(history), len(prompt)))
 
+    @property
+    def template(self) -> str:
+        """The source of the chat template, or of all of them where there are several."""
+        source = self.transformers.chat_template or ""
+        return "\n".join(source.values()) if isinstance(source, dict) else str(source)
+
     def template_reads(self, variable: str) -> bool:
-        return variable in str(self.transformers.chat_template)
+        return variable in self.template
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)
@@ -97,6 +106,11 @@ class Tokenizer:
             raise UsageError(
                 f"{self.name} has no chat template, so it is probably a base model.\n"
                 "Use --raw to continue plain text, or choose an instruction-tuned model."
+            )
+        if any("tool_calls" in each for each in messages) and not self.template_reads("tool_calls"):
+            raise UsageError(
+                f"The chat template of {self.name} would leave out the tool calls in the messages."
+                "\nChoose a model that calls tools, or write the calls as text."
             )
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")

@@ -1,0 +1,111 @@
+"""Schemas, tools and log-probabilities through a whole model."""
+
+import json
+import shutil
+
+import jsonschema
+import pytest
+
+import xrun
+from tests.oracle import reference_logits
+from tests.tiny import CHAT_TEMPLATE
+from xrun.api import LLM
+from xrun.engine.sequence import Sequence
+from xrun.options import EngineOptions
+
+SCHEMA = {
+    "type": "array",
+    "items": {"enum": ["the sky is blue", "the sky is red", 7]},
+    "minItems": 3,
+    "maxItems": 4,
+}
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
+# It offers tools in Qwen's JSON form, and opens the reasoning when it is asked to think.
+TEMPLATE = (
+    '{% if tools %}{{ tools | tojson }}<tool_call>{"arguments": {} }</tool_call>{% endif %}'
+    + CHAT_TEMPLATE
+    + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+)
+OPTIONS = {"backend": "torch", "max_num_seqs": 2, "max_model_len": 256}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path_factory.mktemp("structured") / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return xrun.load(folder, **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def drafting(folder):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    return xrun.load(folder, speculative_config=ngram, **OPTIONS)
+
+
+def begin_with(monkeypatch, tokens):
+    """A tiny model can neither think nor call, so its first tokens are chosen for it."""
+    extend = Sequence.extend
+
+    def scripted(sequence, samples):
+        rest = tokens[len(sequence.tokens) - len(sequence.request.prompt) :]
+        return extend(sequence, [*rest, *samples[len(rest) :]][: len(samples)])
+
+    monkeypatch.setattr(Sequence, "extend", scripted)
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_a_random_model_validates_with_and_without_drafts(llm, drafting, monkeypatch, think):
+    if think:
+        begin_with(monkeypatch, llm.tokenizer.encode("Air</think>"))
+    prompts = ["Why?", json.dumps(SCHEMA["items"]["enum"] * 2)]
+    chosen = {"schema": SCHEMA, "think": think, "temperature": 1, "seed": 3}
+    plain, drafted = (model.generate_many(prompts, **chosen) for model in (llm, drafting))
+    assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]
+    assert sum(each.speculation.accepted for each in drafted) > 0
+    for each in drafted:
+        jsonschema.validate(json.loads(each.text), SCHEMA)
+        assert (each.finish_reason, each.schema_incomplete) == ("stop", False)
+        assert each.reasoning == ("Air" if think else None)
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_max_tokens_leaves_the_schema_incomplete(llm, think):
+    completion = llm.generate("Why?", schema=SCHEMA, think=think, max_tokens=3)
+    assert (completion.finish_reason, completion.schema_incomplete) == ("length", True)
+
+
+def test_logprobs_are_the_models_own_under_a_schema_with_drafts(drafting, folder):
+    chosen = {"schema": SCHEMA, "think": False, "logprobs": 2}
+    prompt = drafting.encode("Why?", **chosen)
+    completion = drafting.generate("Why?", **chosen)
+    logits = reference_logits(folder, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+    rows = logits.log_softmax(-1)
+    for entry, token, row in zip(completion.logprobs, completion.token_ids, rows, strict=True):
+        found = [each["logprob"] for each in (entry, *entry["top_logprobs"])]
+        assert found == pytest.approx([row[token].item(), *row.topk(2).values.tolist()], abs=1e-3)
+    assert "".join(each["token"] for each in completion.logprobs) == f"{completion}<|im_end|>"
+    assert drafting.generate("Why?", max_tokens=1).logprobs is None
+
+
+def test_a_call_is_read_only_when_tools_are_offered(llm, monkeypatch):
+    output = 'Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    begin_with(monkeypatch, llm.tokenizer.encode(f"{output}<|im_end|>"))
+    stream = llm.stream("When?", tools=TOOLS)
+    assert ("".join(stream), stream.completion.finish_reason) == ("Wait.", "tool_calls")
+    assert stream.message["tool_calls"][0]["function"] == {"name": "now", "arguments": "{}"}
+    assert '"now"' in llm.tokenizer.decode(llm.encode("When?", tools=TOOLS))
+    assert llm.encode("When?", tools=TOOLS, tool_choice="none") == llm.encode("When?")
+    unread = llm.generate("When?", tools=TOOLS, tool_choice="none")
+    assert (unread.text, unread.tool_calls, unread.finish_reason) == (output, [], "stop")
+
+
+@pytest.mark.parametrize("chosen", [{"schema": {"not": {}}}, {"tools": TOOLS}])
+def test_a_refusal_comes_before_the_weights(tiny, monkeypatch, chosen):
+    monkeypatch.delattr("xrun.api.Engine")
+    with pytest.raises(xrun.UsageError):
+        LLM(EngineOptions(model=str(tiny("qwen3")), **OPTIONS)).generate("Why?", **chosen)

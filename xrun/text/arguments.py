@@ -1,0 +1,82 @@
+"""Gives the arguments of a tool call the types that the tool's schema asks for."""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_NO_VALUE = object()
+
+
+def typed(arguments: Mapping[str, Any], schema: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
+    """`as_text` says that the form writes every value as bare text.
+
+    A value that cannot take its type stays as it was written, for the caller to refuse.
+    """
+    properties = schema.get("properties", {})
+    result = {}
+    for name, value in arguments.items():
+        types = _types(properties.get(name, schema.get("additionalProperties")), schema, set())
+        if isinstance(value, str) and (as_text or (types and "string" not in types)):
+            value = _from_text(value, types)
+        elif isinstance(value, int | float) and types - {"null"} == {"string"}:
+            value = json.dumps(value)
+        result[name] = value
+    return result
+
+
+def _from_text(text: str, types: set[str]) -> Any:
+    if types == {"string"}:
+        return text
+    # Where text will do, `None` and `1_000` are more likely to be text than to be Python.
+    value = _literal(text.strip(), python=bool(types) and "string" not in types)
+    if isinstance(value, float) and value.is_integer() and "integer" in types:
+        value = int(value)
+    kind = _NAMES.get(type(value), "string")
+    fits = not types or kind in types or (kind == "integer" and "number" in types)
+    return value if fits and kind != "string" else text
+
+
+def _literal(text: str, python: bool) -> Any:
+    """Qwen3-Coder's template prints Python's `True` and `{'a': 1}`, so the model does too."""
+    for read in (json.loads, ast.literal_eval) if python else (json.loads,):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return json.loads(json.dumps(read(text), allow_nan=False))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
+            continue
+    return _NO_VALUE
+
+
+def _types(schema: object, root: Mapping[str, Any], seen: set[str]) -> set[str]:
+    """The JSON types that a schema allows, or none if it does not say."""
+    if not isinstance(schema, Mapping):
+        return set()
+    if kind := schema.get("type"):
+        return set(map(str, kind if isinstance(kind, list) else [kind]))
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list):
+        return {_NAMES.get(type(value), "string") for value in values}
+    options = [
+        option
+        for key in ("anyOf", "oneOf", "allOf")
+        if isinstance(schema.get(key), list)
+        for option in schema[key]
+    ]
+    if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
+        seen.add(reference)
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, Mapping) else None
+        options.append(target)
+    return {kind for option in options for kind in _types(option, root, seen)}

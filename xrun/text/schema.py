@@ -1,0 +1,47 @@
+"""A JSON Schema, checked and written as a grammar for llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from xrun.errors import UsageError
+
+# No white space is left to the model, so it cannot run on in it. These options also replace any
+# in the schema, some of which would let an invalid answer through.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> str:
+    """Models are trained to leave a blank line after their reasoning, so there they may."""
+    text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
+    lead = r"/\n{1,2}/? " if after_reasoning else ""
+    return f"start: {lead}answer\nanswer: %json {text}"
+
+
+def check_schema(schema: object) -> None:
+    from llguidance import LLMatcher
+
+    if not isinstance(schema, Mapping):
+        raise UsageError('The schema must be a JSON object, such as {"type": "object"}.')
+    # Unknown keywords mean nothing in a schema, so the wrapper would allow any JSON at all.
+    for key in ("json_schema", "schema"):
+        if isinstance(schema.get(key), Mapping):
+            raise UsageError(f'The schema is in a wrapper. Give only what is under "{key}".')
+    try:
+        grammar = to_grammar(schema)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The schema is not plain JSON: {error}.") from error
+    _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+    if problems:
+        raise refusal(problems[0])
+
+
+def refusal(problem: str) -> UsageError:
+    return UsageError(
+        f"The schema cannot be enforced: {summary(problem)}.\nCorrect that part, or take it out."
+    )
+
+
+def summary(problem: str) -> str:
+    """llguidance's message, without the grammar that it quotes."""
+    return problem.strip().partition("\n")[0][:300].rstrip(".:")

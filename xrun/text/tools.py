@@ -1,0 +1,85 @@
+"""The tools that a model is offered, and the form in which its template has it call them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from xrun.errors import UsageError
+
+Tool = Mapping[str, Any]
+Form = Literal["qwen3_coder", "hermes", "llama3_json"]
+
+# vLLM's names for its parsers.
+_FORMS: dict[str, Form] = {
+    "qwen3_coder": "qwen3_coder",
+    "qwen3_xml": "qwen3_coder",
+    "hermes": "hermes",
+    "llama3_json": "llama3_json",
+}
+_EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
+
+
+def check_tools(tools: object) -> None:
+    if not isinstance(tools, list | tuple):
+        raise UsageError(f"The tools must be a list, such as [{_EXAMPLE}].")
+    names = set()
+    for number, tool in enumerate(tools, 1):
+        function = tool.get("function") if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
+            raise UsageError(f"Tool {number} is not a function. Write it like {_EXAMPLE}.")
+        name, parameters = function.get("name"), function.get("parameters") or {}
+        if not (isinstance(name, str) and re.fullmatch(r'[^\s<>"\\]+', name)):
+            raise UsageError(f"Tool {number} needs a name without spaces, quotes or < and >.")
+        if name in names:
+            raise UsageError(f"Two tools are named {name}. Rename one.")
+        names.add(name)
+        if not (
+            isinstance(parameters, Mapping)
+            and isinstance(parameters.get("properties", {}), Mapping)
+        ):
+            raise UsageError(f"The parameters of {name} must be the JSON Schema of an object.")
+    try:
+        json.dumps(tools, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The tools are not plain JSON: {error}.") from error
+
+
+def with_parameters(tools: Sequence[Tool]) -> list[Tool]:
+    """OpenAI lets a function leave out its parameters, and some templates do not."""
+    none = {"parameters": {"type": "object", "properties": {}}}
+    return [
+        tool
+        if tool["function"].get("parameters")
+        else {**tool, "function": {**tool["function"], **none}}
+        for tool in tools
+    ]
+
+
+def named_form(name: object) -> Form:
+    if form := _FORMS.get(str(name).lower().replace("-", "_")):
+        return form
+    raise UsageError(
+        f"--tool-call-parser must be one of {', '.join(_FORMS)}, not {name!r}.\n"
+        "Without it, the chat template decides."
+    )
+
+
+def choose_form(template: str, parser: str | None, model: str) -> Form:
+    if not re.search(r"\btools\b", template):
+        raise UsageError(
+            f"The chat template of {model} has no place for tools, so it would never see them.\n"
+            "Choose a model that calls tools, such as a Qwen or Llama 3.1, or leave them out."
+        )
+    if parser is not None:
+        return named_form(parser)
+    if "<tool_call>" in template and "<parameter=" in template:
+        return "qwen3_coder"
+    if "<tool_call>" in template and re.search(r'"arguments\\?":', template):
+        return "hermes"
+    if "ipython" in template and re.search(r'"parameters\\?":', template):
+        return "llama3_json"
+    raise UsageError(
+        f"The chat template of {model} writes tool calls in a form that xrun does not know.\n"
+        f"If one fits, name it with --tool-call-parser: {', '.join(_FORMS)}."
+    )
