@@ -26,7 +26,8 @@ def encoded(image, kind="PNG", **options):
 
 
 def tiff(first, *others, **options):
-    return encoded(first, "TIFF", save_all=True, append_images=others, **options)
+    copies = [page.copy() for page in others]  # Pillow would reuse the settings of their last save.
+    return encoded(first, "TIFF", save_all=True, append_images=copies, **options)
 
 
 def data_url(image):

@@ -12,7 +12,7 @@ LINKED = {"kernels", "models", "quant"}
 # options and so on) are leaves: anyone may import them, and they import only each other.
 LAYERS = [
     {"cli", "__main__"},
-    {"__init__", "api", "batch", "bench", "doctor", "quantize", "evaluate", "text"},
+    {"__init__", "api", "batch", "bench", "doctor", "quantize", "evaluate", "images", "text"},
     {"engine"},
     {"plan"},
     {"models"},

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.oracle import reference_logits
+from tests.pictures import noise, reference_answer
 from tests.threads import ranks_as_threads
 from tests.tiny import CORPUS, edit_config
 from xrun.cli.main import main
@@ -100,3 +101,12 @@ def test_experts_in_fp8_on_four_ranks(tiny, chat, eager, ranks):
     # FP8 may change a close call.
     logits = reference_logits(model, prompt + generated[:-1])[-20:]
     assert (logits.argmax(1) == torch.tensor(generated)).sum() >= 14
+
+
+def test_hunyuanocr_in_half_with_an_image(tiny, tmp_path, chat):
+    model, page = tiny("hunyuan_vl", dtype=torch.bfloat16), noise(56, 40)
+    page.save(tmp_path / "page.png")
+    flags = f"--dtype half --image {tmp_path / 'page.png'} --ignore-eos --max-tokens 8"
+    result = chat(model, flags, "What does it say?")
+    assert (result["plan"]["dtype"], result["plan"]["backend"]) == ("float16", "sycl")
+    assert result["token_ids"] == reference_answer(model, [page, "What does it say?"]).tokens

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from time import perf_counter
 from typing import Any, cast
@@ -15,6 +15,9 @@ from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
 from xrun.engine.request import Request
 from xrun.errors import RunError, UsageError
+from xrun.images.parts import attach
+from xrun.images.prompts import ImagePrompts, too_long
+from xrun.images.source import ImageFile
 from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
@@ -22,7 +25,7 @@ from xrun.progress import Progress, silent
 from xrun.text.calls import CallReader
 from xrun.text.completion import Answer, Completion
 from xrun.text.constraint import SchemaConstraint
-from xrun.text.messages import Prompt, to_messages
+from xrun.text.messages import Message, Prompt, to_messages
 from xrun.text.reasoning import Splitter, Tags, find_tags, may_reason
 from xrun.text.settings import Settings
 from xrun.text.stream import Dispatcher, Stream
@@ -48,6 +51,15 @@ def make_plan(
     return plan_checkpoint(wishes, open_checkpoint(wishes.model, wishes.revision, progress), card)
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    tokens: list[int]
+    unexpanded: list[int]  # with one token for each image
+    messages: list[Message] | None  # as the template reads them; None for a raw prompt
+    files: list[ImageFile]
+    starts: list[int]  # of each page's tokens
+
+
 class LLM:
     """A model, for use from one thread. Its methods' `settings` are the fields of `Settings`."""
 
@@ -56,11 +68,12 @@ class LLM:
         started = perf_counter()
         self.checkpoint = checkpoint = open_checkpoint(options.model, options.revision, progress)
         self.plan = plan_checkpoint(options, checkpoint)
-        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.name)
+        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.name, self.plan.image_token_id)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
         self._vocabulary = Vocabulary(self.tokenizer, self.plan.vocab_size, self.stop_ids)
         self.load_s = perf_counter() - started
-        self._progress = progress
+        self._images = ImagePrompts(checkpoint, self.plan)
+        self.options, self._progress = options, progress
         self._dispatcher: Dispatcher | None = None
 
     @property
@@ -79,6 +92,19 @@ class LLM:
             gc.collect()
             if self.plan.device != "cpu":
                 torch.xpu.empty_cache()
+
+    def enable_vision(self) -> None:
+        """Plan for the vision tower. If weights were loaded without it, they are freed.
+
+        Open answers run to their ends first, and can still be read.
+        """
+        if self.plan.vision:
+            return
+        self._images.require_support()
+        if self._dispatcher is not None:
+            self._dispatcher.finish_all()
+        self.unload_weights()  # The new plan counts on their memory.
+        self.plan = plan_checkpoint(replace(self.options, vision=True), self.checkpoint)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """Answer a string, or a list of messages."""
@@ -104,38 +130,53 @@ class LLM:
                 requests.append(self._request(prompt, chosen))
             except UsageError as error:
                 raise UsageError(f"Prompt {number}: {error}") from error
+        if any(request.images for request in requests):
+            self.enable_vision()
         with ExitStack() as stack:
             streams = [stack.enter_context(self._start(request, chosen)) for request in requests]
             return [stream.wait() for stream in streams]
 
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would read for this prompt."""
-        return self._encode(prompt, _settings(settings))
+        return self._encode(prompt, _settings(settings)).tokens
 
     def check(self, prompt: Prompt, **settings: Any) -> int:
         """Refuse what `stream` would, without loading weights. Return the prompt's token count."""
         return len(self._request(prompt, _settings(settings)).prompt)
 
-    def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
+    def _encode(self, prompt: Prompt, settings: Settings) -> _Encoded:
+        messages, fetch = None, settings.fetch_images
         if not settings.raw:
             self._call_reader(settings)  # Refuses tools that this template cannot serve.
-            messages = to_messages(prompt, settings.system)
-            return self.tokenizer.encode_chat(messages, settings.template_variables)
-        if not isinstance(prompt, str):
+            messages = attach(to_messages(prompt, settings.system), settings.image_sources)
+            messages, files = self._images.extract(messages, fetch)
+            tokens = self.tokenizer.encode_chat(messages, settings.template_variables)
+        elif isinstance(prompt, str):
+            files = [self._images.read(source, fetch) for source in settings.image_sources]
+            tokens = self.tokenizer.encode(prompt)
+        else:
             raise UsageError("A raw prompt is a string. Messages need the chat template.")
-        return self.tokenizer.encode(prompt)
+        expanded, starts = self._images.expand(tokens, files, settings.raw)
+        return _Encoded(expanded, tokens, messages, files, starts)
+
+    def _boundary(self, encoded: _Encoded, settings: Settings) -> int | None:
+        """How many tokens stand before the assistant's turn."""
+        if encoded.messages is None:
+            return None
+        short, variables = encoded.unexpanded, settings.template_variables
+        boundary = self.tokenizer.boundary(short, encoded.messages, variables)
+        return self._images.expanded_length(short[:boundary], encoded.files)
 
     def _request(self, prompt: Prompt, settings: Settings) -> Request:
-        tokens = self._encode(prompt, settings)
+        encoded = self._encode(prompt, settings)
+        tokens = encoded.tokens
         # The engine refuses this too, but only once the weights are downloaded and loaded.
         if len(tokens) >= self.plan.max_model_len:
-            raise self.plan.too_long(len(tokens))
-        boundary = None
-        if not settings.raw:
-            messages = to_messages(prompt, settings.system)
-            boundary = self.tokenizer.boundary(tokens, messages, settings.template_variables)
+            raise too_long(self.plan, len(tokens), len(encoded.starts))
+        boundary = self._boundary(encoded, settings)
         return Request(
             prompt=tuple(tokens),
+            images=self._images.images(encoded.files, encoded.starts),
             boundary=boundary,
             sampling=settings.sampling(self.checkpoint.generation_config),
             max_tokens=settings.token_limit,
@@ -166,6 +207,8 @@ class LLM:
 
     def _start(self, request: Request, settings: Settings) -> Stream:
         vocabulary = None if request.logprobs is None else self._vocabulary.ready()
+        if request.images:
+            self.enable_vision()
         dispatcher = self._loaded()
         tags = self._tags(request.prompt, request.boundary)
         splitter = Splitter(self.tokenizer, settings.stop_strings, tags)

@@ -25,12 +25,14 @@ def settings_digest(settings: Settings, prompt: str | None) -> str:
         for field in fields(settings)
         if (value := getattr(settings, field.name)) != field.default and value != []
     }
+    given.pop("fetch_images", None)  # It changes no answer.
     return digest([prompt, sorted(given.items())])
 
 
 def model_digest(llm: "LLM") -> str:
     """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
     checkpoint, plan = llm.checkpoint, llm.plan
+    seeing = [plan.max_image_pixels, llm.options.xdrope_layout.lower()]
     return digest(
         [
             checkpoint.config,
@@ -38,6 +40,7 @@ def model_digest(llm: "LLM") -> str:
             llm.tokenizer.transformers.chat_template,
             sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
+            *(seeing if plan.takes_images else []),
         ]
     )
 

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, Self
 
 from xrun.batch.digests import digest
+from xrun.batch.images import is_image, page_requests
 from xrun.errors import UsageError
+from xrun.images.parts import has_images
 from xrun.text.json_entries import Entry
 
 # After this many lines without one JSON object, the input is some other kind of file.
@@ -31,6 +34,11 @@ class Row:
     @property
     def digest(self) -> str:
         return digest([self.custom_id, self.value])
+
+    @property
+    def has_images(self) -> bool:
+        bodies = (self.value, self.value.get("body"))
+        return any(isinstance(body, dict) and has_images(body.get("messages")) for body in bodies)
 
 
 @dataclass(frozen=True)
@@ -88,17 +96,27 @@ def _identified(row: Row) -> Row:
 def file_rows(
     names: Iterable[str], read: Callable[[str], str], prompt: str, raw: bool
 ) -> Iterator[Row]:
-    """Each file is asked what `xrun chat PROMPT < FILE` would ask."""
-    for number, name in enumerate(names, 1):
-        row = Row(number=number, custom_id=name, place=name)
+    """Each file is asked what `xrun chat PROMPT < FILE` would ask, or `--image FILE`."""
+    numbers = count(1)
+    for name in names:
         try:
-            if not (text := read(name)).strip():
-                raise UsageError(f"{name} is empty. Leave it out.")
+            if is_image(name):
+                values = page_requests(name, prompt)
+            else:
+                values = {name: _text_request(name, read(name), prompt, raw)}
         except UsageError as error:
-            yield replace(row, problem=Problem(code="invalid_file", message=str(error)))
+            problem = Problem(code="invalid_file", message=" ".join(str(error).splitlines()))
+            yield Row(number=next(numbers), custom_id=name, place=name, problem=problem)
         else:
-            text = text.rstrip("\n") if prompt or not raw else text
-            yield replace(row, value={"prompt": f"{text}\n\n{prompt}" if prompt else text})
+            for place, value in values.items():
+                yield Row(number=next(numbers), custom_id=place, place=place, value=value)
+
+
+def _text_request(name: str, text: str, prompt: str, raw: bool) -> dict[str, Any]:
+    if not text.strip():
+        raise UsageError(f"{name} is empty. Leave it out.")
+    text = text.rstrip("\n") if prompt or not raw else text
+    return {"prompt": f"{text}\n\n{prompt}" if prompt else text}
 
 
 def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:

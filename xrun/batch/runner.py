@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from xrun.batch.request import RowRequest, read_request
 from xrun.batch.results import Result, judge
 from xrun.batch.rows import Problem, Row
-from xrun.errors import UsageError
+from xrun.errors import ModelError, UsageError
+from xrun.images.parts import has_images, read_parts
+from xrun.text.messages import to_messages
 from xrun.text.settings import Settings
 
 if TYPE_CHECKING:
@@ -69,7 +71,7 @@ class BatchRunner:
                 self._admit(row)
                 while len(self._running) >= self._llm.plan.max_num_seqs:
                     self.step()
-        except UsageError:  # The rest of the input cannot be read.
+        except (UsageError, ModelError):  # The input breaks off, or a late tower does not fit.
             self._drain()
             raise
         else:
@@ -114,6 +116,10 @@ class BatchRunner:
 
     def _request(self, row: Row) -> RowRequest:
         request = read_request(row.value, self._defaults)
+        if has_images(request.prompt) and self._llm.plan.takes_images:
+            # A row is encoded more than once, and an image should be fetched only once.
+            messages = read_parts(to_messages(request.prompt), request.settings.fetch_images)
+            request = replace(request, prompt=messages)
         for key in request.ignored:
             if key not in self._ignored and len(self._ignored) < _MOST_IGNORED:
                 self._ignored.add(key)

@@ -12,17 +12,19 @@ from xrun.batch.rows import Row, Shard
 class Survey:
     digest: str
     remaining: int  # rows of this shard that have no line yet
+    with_images: int  # of those
 
 
 def survey(rows: Iterable[Row], shard: Shard, earlier: Earlier) -> Survey:
-    whole, remaining, last = "", 0, 0
+    whole, remaining, with_images, last = "", 0, 0, 0
     for row in rows:
         own, last = row.digest, row.number
         whole = digest([whole, own])
         if row.number not in earlier.digests:
             remaining += shard.has(row)
+            with_images += shard.has(row) and row.has_images
         elif earlier.digests[row.number] != own:
             raise earlier.mismatch("input", f" ({row.place} differs)")
     if last < max(earlier.digests, default=0):
         raise earlier.mismatch("input", " (rows are missing)")
-    return Survey(digest=whole, remaining=remaining)
+    return Survey(digest=whole, remaining=remaining, with_images=with_images)

@@ -31,6 +31,7 @@ from xrun.cli.options import (
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
+from xrun.images.parts import embed
 from xrun.options import EngineOptions
 from xrun.text.settings import Settings
 
@@ -45,7 +46,8 @@ def batch(
     settings: Settings,
     terminal: Terminal,
     files: Annotated[
-        list[str] | None, Argument(metavar="[FILE]...", help="Texts to ask --prompt about.")
+        list[str] | None,
+        Argument(metavar="[FILE]...", help="Texts or images to ask --prompt about."),
     ] = None,
     input_name: Annotated[
         str | None,
@@ -75,6 +77,8 @@ def batch(
         raise UsageError("--resume keeps the output and --overwrite replaces it. Pass one.")
     if resume and output_name == "-":
         raise UsageError("--resume needs the file to continue. Name it with -o.")
+    images = [embed(source, settings.fetch_images) for source in settings.image_sources]
+    settings = replace(settings, images=images)
     with ExitStack() as stack:
         if prompt is None:
             source: Source = _json_source(input_name, files or [], terminal, stack)
@@ -94,6 +98,8 @@ def batch(
             source.keep(stack)
         job = Job(settings=settings_digest(settings, prompt), shard=str(part))
         work = _find_work(source, part, earlier, job)
+        if images or (work.count and work.with_images == work.count):
+            options = replace(options, vision=True)  # A text-only model would fail every row.
         report = Report(terminal, earlier)
         if dry_run:
             _check(work, options, settings, report)
@@ -107,6 +113,7 @@ class _Work:
     source: Source
     rows: Iterator[Row]  # those still to do
     count: int | None  # of them; not known for a pipe
+    with_images: int  # of them, as far as they have been seen
     job: Job
 
 
@@ -139,11 +146,11 @@ def _refuse_overlap(path: Path | None, source: Source) -> None:
 def _find_work(source: Source, shard: Shard, earlier: Earlier, job: Job) -> _Work:
     """Everything here comes before the model is opened, so bad input is refused at once."""
     earlier.check(job)
-    count = None
+    count = with_images = None
     if source.repeatable:
         found = survey(source.rows(), shard, earlier)
         earlier.check(job := replace(job, input=found.digest))
-        count = found.remaining
+        count, with_images = found.remaining, found.with_images
     rows = refusing_duplicates(source.rows())
     start = []
     for row in rows:
@@ -157,11 +164,13 @@ def _find_work(source: Source, shard: Shard, earlier: Earlier, job: Job) -> _Wor
         for row in itertools.chain(start, rows)
         if shard.has(row) and row.number not in earlier.digests
     )
-    return _Work(source, remaining, count, job)
+    if with_images is None:
+        with_images = sum(row.has_images for row in start)
+    return _Work(source, remaining, count, with_images, job)
 
 
 def _check(work: _Work, options: EngineOptions, settings: Settings, report: Report) -> None:
-    llm = open_llm(options, report.terminal)
+    llm = open_llm(options, report.terminal, images=work.with_images > 0)
     report.earlier.check(Job(model=model_digest(llm)))
     report.most_shown = sys.maxsize
     with report.counting("Checking", work.count):
@@ -176,7 +185,7 @@ def _run(
     report: Report,
     output: OutputFile | None,
 ) -> None:
-    llm = open_llm(options, report.terminal)
+    llm = open_llm(options, report.terminal, images=work.with_images > 0)
     report.earlier.check(job := replace(work.job, model=model_digest(llm)))
     llm.checkpoint.fetch_weights(report.terminal.progress)
     report.earlier.check(job := replace(job, weights=weights_digest(llm)))

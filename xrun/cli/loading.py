@@ -10,11 +10,16 @@ if TYPE_CHECKING:
     from xrun.plan import Plan
 
 
-def open_llm(options: EngineOptions, terminal: Terminal) -> "LLM":
-    """Plan and read the tokenizer. Weights wait until needed, so a bad prompt is refused early."""
+def open_llm(options: EngineOptions, terminal: Terminal, images: bool = False) -> "LLM":
+    """Plan and read the tokenizer. Weights wait until needed, so a bad prompt is refused early.
+
+    `images` says that some will come. Unlike --vision, it lets a text-only model open.
+    """
     from xrun.api import LLM
 
     llm = LLM(options, terminal.progress)
+    if images and llm.plan.takes_images:
+        llm.enable_vision()
     terminal.note(llm.plan.describe())
     report_adjustments(llm.plan, terminal)
     return llm

@@ -110,6 +110,11 @@ _ENGINE = {
         float, metavar="SECONDS", help="End the run when a step stalls this long; 0 never does."
     ),
     "enforce_eager": _option(bool, help="Launch each kernel anew, with no recorded steps."),
+    "vision": _option(bool, "--vision", help="Load the vision tower now, not at the first image."),
+    "max_image_pixels": _option(
+        int | None, metavar="N", help="Scale larger images down to this. Default: 4194304."
+    ),
+    "xdrope_layout": _option(str, help="HunyuanOCR's image positions: transformers or tencent."),
 }
 
 _GENERATION = {
@@ -143,6 +148,13 @@ _GENERATION = {
         metavar="NAME",
         help="qwen3_coder, hermes or llama3_json. Default: the chat template's form.",
     ),
+    "images": _option(
+        list[str] | None,
+        "--image",
+        metavar="FILE",
+        help="A PNG, JPEG, WebP or TIFF to put before the prompt. Repeatable.",
+    ),
+    "fetch_images": _option(bool, "--fetch-images", help="Download images with http(s) URLs."),
     "raw": _option(bool, "--raw", help="Use no chat template, and read control tokens as such."),
     "think": _option(bool | None, help="Reason before answering. Default: the chat template's."),
     "reasoning_effort": _option(

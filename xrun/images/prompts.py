@@ -98,3 +98,13 @@ class ImagePrompts:
         from xrun.images.reader import ImageReader
 
         return ImageReader(Patcher(self._checkpoint, self._plan.max_image_pixels))
+
+
+def too_long(plan: Plan, tokens: int, images: int) -> UsageError:
+    if not images:
+        return plan.too_long(tokens)
+    return UsageError(
+        f"With {images} image{'s' * (images > 1)} the prompt has {tokens} tokens, and the context "
+        f"holds {plan.max_model_len}, answer included.\n"
+        "Give fewer pages, lower --max-image-pixels, or raise --max-model-len."
+    )

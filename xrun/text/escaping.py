@@ -22,10 +22,13 @@ _MARKUP = re.compile(r"<.+>|\[.+\]")
 
 
 class Escaper:
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, image_token_id: int | None = None) -> None:
         self._backend = backend
-        added = backend.get_added_tokens_decoder().values()
+        by_id = backend.get_added_tokens_decoder()
+        added = by_id.values()
         self._special = {token.content for token in added if token.special}
+        if image_token_id in by_id:  # Not every copy of a tokenizer calls it special.
+            self._special.add(by_id[image_token_id].content)
         self._control = self._special | {
             token.content for token in added if _MARKUP.fullmatch(token.content)
         }

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xrun.errors import UsageError
+from xrun.images.parts import Part, image_part, part_source
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_PARTS = '{"type": "text", "text": "Hi"} or {"type": "image_url", "image_url": {"url": "a.png"}}'
 _CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
 
 
@@ -73,12 +75,26 @@ def _checked(message: object, number: int) -> Message:
             )
         if content is None:
             return {**message, "content": None}
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
+    if isinstance(content, list):
+        content = _checked_parts(content, number)
+    elif not isinstance(content, str):
         raise UsageError(f"The content of message {number} is not text. Write it like {_EXAMPLE}.")
     return {**message, "content": content}
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _checked_parts(content: list[Any], number: int) -> str | list[Part]:
+    """Texts that touch are joined here. A template could make a control token of two halves."""
+    parts: list[Part] = []
+    for part in content:
+        if (source := part_source(part)) is not None:
+            parts.append(image_part(source))
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            before = [parts.pop()["text"]] if parts and "text" in parts[-1] else []
+            parts.append({"type": "text", "text": "\n".join([*before, part["text"]])})
+        else:
+            raise UsageError(
+                f"A part of message {number} is not text or an image.\nWrite it like {_PARTS}."
+            )
+    if any("image_url" in part for part in parts):
+        return parts
+    return parts[0]["text"] if parts else ""

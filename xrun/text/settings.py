@@ -36,6 +36,8 @@ class Settings:
     tools: Sequence[Tool] | None = None
     tool_choice: str = "auto"
     tool_call_parser: str | None = None
+    images: Sequence[Any] | None = None  # paths, URLs, bytes or Pillow images
+    fetch_images: bool = False
     raw: bool = False
     think: bool | None = None
     reasoning_effort: str | None = None
@@ -81,6 +83,13 @@ class Settings:
     @property
     def offered_tools(self) -> list[Tool]:
         return with_parameters(self.tools or ()) if self.tool_choice.lower() == "auto" else []
+
+    @property
+    def image_sources(self) -> tuple[object, ...]:
+        images: object = self.images
+        if isinstance(images, str | bytes | bytearray) or not isinstance(images, Sequence | None):
+            return (images,)
+        return tuple(images or ())
 
     @property
     def template_variables(self) -> dict[str, Any]:

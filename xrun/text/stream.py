@@ -42,6 +42,15 @@ class Dispatcher:
             if answer is None or answer.completion is not None:
                 self.abort(update.request_id)  # The engine knows nothing of stop strings.
 
+    def finish_all(self) -> None:
+        """Run every answer to its end. Their streams keep what they have not given out."""
+        try:
+            while self.engine.busy:
+                self.step()
+        except BaseException:
+            self.fail_all("A step was interrupted during this answer. Ask again.")
+            raise
+
     def fail_all(self, error: str) -> None:
         for request_id, answer in list(self._answers.items()):
             if answer.completion is None:

@@ -18,13 +18,13 @@ _RESERVED = frozenset(
 class Tokenizer:
     """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, image_token_id: int | None = None) -> None:
         self.name = name
         self.transformers: Any = _load(folder, name)
         self._backend = self.transformers.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
         self._backend.no_padding()
-        self._escaper = Escaper(self._backend)
+        self._escaper = Escaper(self._backend, image_token_id)
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
 
@@ -95,6 +95,8 @@ class Tokenizer:
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]
+            if config.get("model_type") == "hunyuan_vl":  # It may end a page with either token.
+                found.append(source.get("eod_token_id"))
         return frozenset(token for token in found if isinstance(token, int) and token >= 0)
 
     def _render(
@@ -125,6 +127,8 @@ class Tokenizer:
             ) from error
         except Exception as error:  # A template is a program, and can raise anything.
             fix = "Change the messages, --system or --default-chat-template-kwargs."
+            if any(isinstance(message.get("content"), list) for message in messages):
+                fix += " Images need a user's message, and a template that shows them."
             if "reasoning_effort" in variables and "effort" in str(error).lower():
                 fix = "Give --reasoning-effort a level that the template knows, or leave it out."
             raise UsageError(

@@ -1,0 +1,44 @@
+"""Image files as rows. Each page of a scan is a row, so that none outgrows the context."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from xrun.images.parts import with_images
+from xrun.images.source import image_format, read_image
+
+# These are no texts even when they cannot be read as images, and the error should say so.
+_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".heic", ".avif", ".pdf"}
+)
+
+
+def is_image(name: str) -> bool:
+    if name == "-" or not os.path.isfile(name):  # noqa: PTH113 (it never raises)
+        return False
+    try:
+        with Path(name).open("rb") as file:
+            return Path(name).suffix.lower() in _SUFFIXES or bool(image_format(file.read(12)))
+    except OSError:
+        return False
+
+
+def page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
+    """By row id: the file's name, or NAME#PAGE where it has several."""
+    from xrun.images.decoding import count_pages
+
+    file = read_image(Path(name))
+    pages = count_pages(file)
+    # With the content in the row's digest, --resume notices a file that has changed.
+    metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
+    marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]
+    # Under ./ a name such as data:1.png is still a path.
+    path = f"./{name}" if ":" in name and not name.startswith("/") else name
+    return {
+        name + mark: {
+            "messages": [{"role": "user", "content": with_images(prompt, [path + mark])}],
+            "metadata": metadata,
+        }
+        for mark in marks
+    }
