@@ -1,0 +1,112 @@
+"""JSON as people save it: encodings, lists and lines, any split into chunks, and the limits."""
+
+import gzip
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xrun.errors import UsageError
+from xrun.text.json_entries import read_entries
+from xrun.text.json_input import MAX_DEPTH, MAX_JSON_BYTES, read_json_file
+
+ROWS = [{"prompt": '“Café” at 5 €, [a] {b} "c" \\'}, {"messages": [{"role": "user"}]}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+LAYOUTS = {
+    "lines": "\n".join(LINES),
+    "blank lines": "\n \n" + "\n\n".join(LINES) + "\n\n",
+    "list": json.dumps(ROWS, ensure_ascii=False),
+    "indented list": "\n" + json.dumps(ROWS, ensure_ascii=False, indent=2) + "\n",
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"]'), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def outcomes(data, size=2**18):
+    found = []
+    for entry in read_entries((data[at : at + size] for at in range(0, len(data), size)), "It"):
+        try:
+            found.append(entry.parse(entry.place))
+        except UsageError as error:
+            found.append(str(error))
+    return found
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_way_to_save_gives_the_same_values(encoding, tmp_path):
+    for text, newline in itertools.product(LAYOUTS.values(), ["\n", "\r\n"]):
+        data = text.replace("\n", newline).encode(encoding)
+        assert outcomes(data) == outcomes(data, 1) == ROWS
+    (tmp_path / "s.json").write_bytes(data)
+    assert read_json_file(tmp_path / "s.json", "--schema") == ROWS
+
+
+@given(st.lists(VALUES, max_size=4), st.integers(1, 40), st.sampled_from(["utf-8", "utf-16"]))
+def test_any_split_gives_what_json_gives(values, size, encoding):
+    rows = [{"value": value} for value in values]
+    assert outcomes(json.dumps(values, ensure_ascii=False).encode(encoding), size) == values
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    assert outcomes(lines.encode(encoding), size) == rows
+
+
+def test_joined_files_may_each_have_a_mark():
+    assert outcomes(b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES)) == ROWS
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n{}", "[{},{},{}]"])
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        ("{'a': 1}", "not valid JSON"),
+        ('{"a": NaN}', "NaN"),
+        ('{"a": "\0"}', "control character"),
+        ("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1), "100 levels"),
+        (None, "32 MiB"),
+    ],
+    ids=["quotes", "nan", "nul", "deep", "long"],
+)
+def test_a_bad_entry_spoils_only_itself(layout, bad, words):
+    bad = bad or f'"{"a" * MAX_JSON_BYTES}"'
+    first, second, third = outcomes(layout.format(LINES[0], bad, LINES[1]).encode())
+    assert [first, third] == ROWS
+    assert second.startswith(("Line 2 ", "Entry 2 "))
+    assert words in second
+
+
+def test_the_deepest_nesting_allowed_and_brackets_in_strings_pass():
+    text = '{"a":' * MAX_DEPTH + json.dumps("[" * 500) + "}" * MAX_DEPTH
+    assert outcomes(text.encode()) == [json.loads(text)]
+
+
+def test_a_first_line_that_is_a_list_does_not_hide_the_lines_after_it():
+    assert outcomes(f"[1, 2]\n{LINES[0]}".encode()) == [[1, 2], ROWS[0]]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "words"), [(b"y", "far longer"), (b"[", "nests"), (b"\0", "binary")]
+)
+def test_endless_input_is_refused(chunk, words):
+    with pytest.raises(UsageError, match=words):
+        list(read_entries(itertools.repeat(chunk * 2**18), "It"))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (gzip.compress(b"{}"), "It holds binary data .gzip.*zcat"),
+        (b"%PDF-1.4\n1 0 obj", "It holds binary data .a PDF"),
+        (LAYOUTS["indented list"][:-9].encode(), "ends inside entry 2, at line"),
+        (b"[{}] more", "text follows"),
+        ("{}\n{}".encode("utf-16")[:-1], "damaged utf-16"),
+    ],
+    ids=["gzip", "pdf", "cut list", "after the list", "cut character"],
+)
+def test_input_that_cannot_be_followed_is_named(data, words):
+    with pytest.raises(UsageError, match=words):
+        outcomes(data)
