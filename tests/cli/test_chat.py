@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.tiny import edit_config
 from xrun.cli import stdin
@@ -59,6 +61,7 @@ def test_the_json_record(xrun, expect):
         "tool_calls": [],
         "finish_reason": "length",
         "token_ids": expected.tokens,
+        "logprobs": None,
         "usage": {
             "prompt_tokens": len(expected.prompt),
             "cached_tokens": 0,
@@ -76,6 +79,8 @@ def test_the_json_record(xrun, expect):
     [
         (b"One, two\n", [], "One, two"),
         (b"One, two\n", ["Go on"], "One, two\n\nGo on"),
+        (b"\xef\xbb\xbfOne,\r\ntwo\r\n", [], "One,\ntwo"),
+        (b"caf\xe9 \x93now\x94", [], "café “now”"),
         (b"", ["Go on"], "Go on"),
         (b"\0", ["Go on", "--no-stdin"], "Go on"),
         ("café\r\nnaïve\r\n".encode("utf-16"), ["--", "--json"], "café\nnaïve\n\n--json"),
@@ -95,6 +100,33 @@ def test_a_pipe_without_text_is_refused(xrun, pipe, piped, message):
     pipe.close()
     code, out, err = xrun("chat")
     assert (code, out, message in err) == (2, "", True)
+
+
+@pytest.mark.parametrize("mode", ["r", "w"])  # nohup leaves it open for writing.
+def test_the_null_device_as_input(xrun, expect, monkeypatch, mode):
+    with Path(os.devnull).open(mode) as null:
+        monkeypatch.setattr(sys, "stdin", null)
+        assert tokens_of(xrun("chat", QUESTION, *SHORT, "--json")) == expect(QUESTION).tokens
+        code, out, err = xrun("chat")
+    assert (code, out, "no prompt" in err) == (2, "", True)
+
+
+def test_logprobs_are_those_of_transformers(xrun, expect, tiny):
+    expected = expect(QUESTION)
+    model = AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    logits = model(torch.tensor([expected.prompt])).logits[0, -1].detach()
+    entries = json.loads(xrun("chat", QUESTION, *SHORT, "--json", "--logprobs", 2)[1])["logprobs"]
+    best = [top["logprob"] for top in entries[0]["top_logprobs"]]
+    assert best == pytest.approx(logits.log_softmax(0).topk(2).values.tolist(), abs=1e-3)
+    code, _, err = xrun("chat", QUESTION, "--logprobs", 2)
+    assert (code, "--json" in err) == (2, True)
+
+
+def test_a_schema_that_is_cut_short_exits_with_5(xrun, tmp_path):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 50}
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema))
+    code, out, err = xrun("chat", QUESTION, *SHORT, "--schema", path)
+    assert (code, out.lstrip()[0], "Raise --max-tokens" in err) == (5, "[", True)
 
 
 def test_an_endless_pipe_is_refused(xrun, monkeypatch):

@@ -3,13 +3,20 @@
 import json
 import os
 import pty
+import re
 import select
+import shutil
 import subprocess
 import sys
+import termios
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from tests.tiny import CHAT_TEMPLATE
 from xrun.engine.loop import Engine
+from xrun.text.completion import Answer
 
 
 @pytest.fixture
@@ -69,6 +76,157 @@ def test_an_interrupted_answer_is_kept_as_far_as_it_got(converse, expect, monkey
     assert answers == [expect("Hello", shown, "Why?").tokens]
 
 
+def test_regen_undo_and_clear_change_what_the_model_reads(converse, expect):
+    lines = ["Hello", "Oops", "/undo", "Why?", "/regen", "/clear", "Why?", "/undo", "/undo", "So?"]
+    answers, err = converse(lines, "--system", "Be brief.")
+    ask = partial(expect, system="Be brief.")
+    first = ask("Hello")
+    second = ask("Hello", first.text, "Why?")
+    assert answers[2:] == [
+        second.tokens,
+        second.tokens,
+        ask("Why?").tokens,
+        ask("Hello", first.text, "Why?", second.text, "So?").tokens,
+    ]
+    assert "At temperature 0" in err
+
+
+def test_regen_differs_despite_a_seed(converse):
+    answers, _ = converse(["Hello", "/regen", "/regen"], "--seed", 1, "--temperature", 2)
+    assert len(set(map(tuple, answers))) == 3
+
+
+def test_set_changes_a_setting_and_resets_it(converse, expect):
+    lines = ["/set max-tokens=3", "/set system Be brief.", "Hello", "/set", "/clear"]
+    answers, err = converse([*lines, "/set max_tokens", "/set system", "Hello"])
+    assert answers == [expect("Hello", system="Be brief.", count=3).tokens, expect("Hello").tokens]
+    assert re.search(r"temperature +0\.0\n.*max_tokens +3\n", err, re.DOTALL)
+
+
+def test_think_reaches_the_template(converse, expect, tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    template = model / "chat_template.jinja"
+    check = "{% if enable_thinking is false %}{{ raise_exception('I must think.') }}{% endif %}"
+    template.write_text(check + template.read_text())
+    answers, err = converse(["/think off", "/think high", "Hello"], "-m", model)
+    assert answers == [expect("Hello").tokens]
+    assert re.search("I must think.*does not read reasoning_effort.*think +on", err, re.DOTALL)
+
+
+def test_read_puts_files_before_the_next_message(converse, expect, tmp_path):
+    (path := tmp_path / "my notes.txt").write_bytes("café\r\ntwo\r\n".encode("utf-16"))
+    answers, _ = converse([f"/read '{path}'", f"/read {path}", "/undo", "Why?", "/clear", "So?"])
+    assert answers == [expect("café\ntwo\n\nWhy?").tokens, expect("So?").tokens]
+
+
+def test_help_stats_and_exit_work_under_quiet(converse, expect):
+    answers, err = converse(["/help", "Hello", "/stats", "/exit", "Unread"], "--quiet")
+    assert len(answers) == 1
+    for name in ("read", "regen", "undo", "clear", "set", "think", "stats", "save", "exit"):
+        assert f"\n/{name} " in err
+    assert f"Last answer: {len(expect('Hello').prompt)} tokens in" in err
+
+
+def test_a_faulty_command_gets_a_word_and_changes_nothing(converse, expect, tmp_path):
+    (binary := tmp_path / "a.out").write_bytes(b"\x7fELF\0")
+    faults = {
+        "/regn": "Did you mean /regen?",
+        "/regen": "no answer",
+        "/undo": "nothing to take back",
+        "/clear all": "takes nothing",
+        "/read": "/read FILE",
+        f"/read {binary}": "binary",
+        f"/read {tmp_path}": "Is a directory",
+        "/set tempurature 1": "Did you mean temperature?",
+        "/set temp hot": "takes a number",
+        "/set top_p 7": "at most 1",
+        "/result 3": "No tool call",
+    }
+    answers, err = converse([*faults, "/etc/hosts is what?"])
+    assert answers == [expect("/etc/hosts is what?").tokens]
+    for error, words in zip(err.split("error: ")[1:], faults.values(), strict=True):
+        assert words in error
+
+
+def test_save_writes_a_copy_and_replaces_only_its_own(converse, expect, tmp_path):
+    mine, other = tmp_path / "mine.json", tmp_path / "other.json"
+    other.write_text(theirs := '{"messages": [{"role": "user", "content": "Theirs"}]}')
+    lines = ["Oops", f"/save {mine}", "/undo", "Hello", f"/save {mine}", f"/save {other}", "/clear"]
+    _, err = converse(lines)
+    assert (other.read_text(), "another conversation" in err) == (theirs, True)
+    answers, _ = converse(["Why?"], "--session", mine)
+    assert answers == [expect("Hello", expect("Hello").text, "Why?").tokens]
+
+
+def test_one_shot_calls_continue_a_session_that_keeps_dropped_turns(xrun, expect, tmp_path):
+    path = tmp_path / "chat.json"
+    ask = partial(xrun, "chat", "--session", path, "--max-tokens", 8)
+    first = expect("Hello", system="Be brief.")
+    second = expect("Hello", first.text, "Why?", system="Be brief.")
+    third = expect("So?", system="Be brief.")
+    assert ask("Hello", "--system", "Be brief.")[1] == first.text + "\n"
+    assert ask("Why?")[1] == second.text + "\n"
+    _, out, err = ask("So?", "--max-model-len", len(third.prompt) + 12)
+    assert (out, "Dropped the oldest 2 exchanges" in err) == (third.text + "\n", True)
+    assert ask("sky " * 300, "--max-model-len", 128)[0] == 2
+    texts = ["Be brief.", "Hello", first.text, "Why?", second.text, "So?", third.text]
+    roles = ["system", *["user", "assistant"] * 3]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    assert json.loads(path.read_text()) == {"version": 1, "messages": messages}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """A tiny model calls no tool, so its first answer is given two calls."""
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    made = [{"id": name, "type": "function", "function": function} for name in ("a", "b")]
+    take, left = Answer.take, [made]
+
+    def call_tools(answer, *arguments):
+        take(answer, *arguments)
+        if answer.completion and left:
+            answer.completion = replace(answer.completion, tool_calls=left.pop())
+
+    monkeypatch.setattr(Answer, "take", call_tools)
+    return made
+
+
+@pytest.fixture
+def caller(tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    shown = "message['content'] + (message.tool_calls or []) | tojson"
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("message['content']", shown))
+    return model
+
+
+def check_results(path, calls):
+    _, calling, *results, answer = json.loads(path.read_text())["messages"]
+    assert (calling["tool_calls"], answer["role"]) == (calls, "assistant")
+    assert results == [
+        {"role": "tool", "tool_call_id": "a", "content": "Rain"},
+        {"role": "tool", "tool_call_id": "b", "content": "Sun"},
+    ]
+
+
+def test_tool_results_go_back_through_a_session(xrun, calls, caller, tmp_path, monkeypatch):
+    path = tmp_path / "chat.json"
+    ask = partial(xrun, "chat", "--session", path, "--max-tokens", 8, model=caller)
+    assert list(map(json.loads, ask("Hello")[1].split("\n")[-3:-1])) == calls
+    code, _, err = ask("--tool-result", "Rain")
+    assert (code, "for each call" in err) == (2, True)
+    monkeypatch.setattr("xrun.cli.chat.read_pipe", lambda _: "Sun\n")
+    assert ask("--tool-result", "Rain", "--tool-result", "-")[0] == 0
+    check_results(path, calls)
+
+
+def test_tool_results_go_back_in_a_conversation(converse, calls, caller, tmp_path):
+    path = tmp_path / "chat.json"
+    lines = ["Hello", "/result Rain", "/result Sun", "/regen"]
+    answers, err = converse(lines, "--session", path, "-m", caller)
+    assert (len(answers), err.count("result of weather")) == (3, 2)
+    check_results(path, calls)
+
+
 def read_until(screen, ending):
     seen = b""
     while ending not in seen:
@@ -77,34 +235,59 @@ def read_until(screen, ending):
     return seen.decode(errors="replace")
 
 
-def test_pasting_and_control_keys_on_a_terminal(tiny, expect):
-    pasted = expect("One, two,\nthree", count=12)
+def test_keys_pastes_and_the_bar_on_a_terminal(tiny, expect, tmp_path):
+    path, history = tmp_path / "chat.json", tmp_path / "history"
+    history.write_text("\n# From an earlier run\n+Remembered\n")
     program = "import os, sys, xrun.cli.main as cli; os.login_tty(0); sys.exit(cli.main())"
-    # The first answer ends at this stop string, and the later ones run on.
-    arguments = ["chat", "-m", tiny("llama"), "--ignore-eos", "--stop", pasted.text[1:]]
+    arguments = ["chat", "-m", tiny("llama"), "--backend", "torch", "--session", path]
+    arguments += ["--ignore-eos", "--max-tokens", "2", "--max-num-batched-tokens", "64"]
     screen, device = pty.openpty()
+    termios.tcsetwinsize(device, (24, 80))
+    modes = termios.tcgetattr(screen)
+    environment = {"TERM": "xterm", "LC_ALL": "C", "XRUN_HISTORY": str(history)}
+    environment |= {"PROMPT_TOOLKIT_NO_CPR": "1", "OMP_NUM_THREADS": "1"}
     process = subprocess.Popen(
-        [sys.executable, "-c", program, *arguments],
-        stdin=device,
-        env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
+        [sys.executable, "-c", program, *arguments], stdin=device, env=os.environ | environment
     )
     os.close(device)
-    ready = b"\x1b[?2004h> "  # The prompt, with bracketed paste switched on.
+    ready, sent = b"\x1b[?2004h", b"\x1b[?2004l"  # Bracketed paste is on while a prompt is open.
+
+    def send(keys):
+        os.write(screen, keys)
+        read_until(screen, sent)
+        return read_until(screen, ready)
+
     try:
         read_until(screen, ready)
-        os.write(screen, b"\x1b[200~One, two,\rthree\x1b[201~\r")
-        assert f"{len(pasted.prompt)} tokens in" in read_until(screen, ready)
-        for question in (b"Go on", b"caf\xe9 again"):
-            os.write(screen, question + b"\r")
-            read_until(screen, b"\n")
-            read_until(screen, b"e")
-            os.write(screen, b"\x03")
-            rest = read_until(screen, ready)
-            assert "tokens in" not in rest
-            assert "error:" not in rest
+        first = send(b"\x1b[200~One, two,\rthree\x1b[201~\r")
+        assert f"{len(expect('One, two,' + chr(10) + 'three').prompt)} tokens in" in first
+        assert "Reading the prompt" not in first
+        send(b"No\r\tmarks\r\rhere\r")
+        send(b"Never sent\x03")
+        send(b"caf\xe9\x1b\rna\xc3\xafve\r")
+        os.write(screen, b"\x12Remem")  # Ctrl-R
+        read_until(screen, b"bered")
+        os.write(screen, b"\r")
+        read_until(screen, b">")
+        send(b"\r")
+        assert "Reading the prompt" in send(b"sky " * 150 + b"\r")
+        send(b"/undo\r")
+        send(b"/set max_tokens 100000\r")
+        os.write(screen, b"Go on\r")
+        read_until(screen, sent)
+        read_until(screen, b"e")
+        os.write(screen, b"\x03")
+        assert "Stopped." in read_until(screen, ready)
+        send(b"/set max_tokens\r")
+        assert "2 out" in send(b"Still there?\r")
         os.write(screen, b"\x04")
         assert process.wait(120) == 0
+        assert termios.tcgetattr(screen) == modes
     finally:
         process.kill()
         process.wait()
         os.close(screen)
+    asked = [message["content"] for message in json.loads(path.read_text())["messages"][::2]]
+    pasted = ["One, two,\nthree", "No\n\tmarks\n\nhere", "café\nnaïve"]
+    assert asked == [*pasted, "Remembered", "Go on", "Still there?"]
+    assert "+One, two,\n+three\n" in history.read_text()

@@ -1,9 +1,11 @@
 """Help, the version, and the exit code of each kind of failure."""
 
 import errno
+import os
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -11,18 +13,38 @@ from xrun.cli.main import main
 from xrun.errors import IncompleteError, ModelError
 
 
-def test_help_imports_neither_torch_nor_transformers():
+def test_help_and_completion_import_neither_torch_nor_transformers():
     program = (
-        "import sys; from xrun.cli.main import main\n"
+        "import os, sys; from xrun.cli.main import main\n"
         "lines = [[], ['--help'], ['chat', '-h'], ['bench', '--help'], ['plan', '--help']]\n"
         "assert not any(map(main, lines))\n"
-        "assert not {'torch', 'transformers', 'numpy'} & sys.modules.keys()"
+        "os.environ.update(_XRUN_COMPLETE='complete_bash', COMP_WORDS='xrun ch', COMP_CWORD='1')\n"
+        "assert not main([])\n"
+        "assert not {'torch', 'transformers', 'numpy', 'prompt_toolkit'} & sys.modules.keys()"
     )
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("--gpu-memory-utilization") == 3
+    assert result.stdout.endswith("\nchat\n")
+
+
+def test_bash_completes_an_option(capsys):
+    assert main(["completion", "bash"]) == 0
+    script = capsys.readouterr().out + (
+        "COMP_WORDS=(xrun chat 'Two words' --max-tokens 5 --sess); COMP_CWORD=5\n"
+        '_xrun_completion xrun; echo "${COMPREPLY[@]}"'
+    )
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
+    assert output == b"--session\n"
+
+
+@pytest.mark.parametrize(("shell", "code"), [("zsh", 0), ("FISH", 0), ("csh", 2)])
+def test_other_shells(capsys, shell, code):
+    assert main(["completion", shell]) == code
+    assert (f"complete_{shell.lower()}" in capsys.readouterr().out) == (code == 0)
 
 
 def test_the_version(capsys):

@@ -1,35 +1,45 @@
 """Printing one answer, as a stream of text or as one JSON object."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 
 if TYPE_CHECKING:
     from xrun.api import LLM
+    from xrun.cli.live import LiveMarkdown
     from xrun.text.acceptance import Speculation
     from xrun.text.completion import Completion
     from xrun.text.stream import Stream
 
+Form = Literal["text", "markdown", "json"]
+# Prompt tokens left after the first step. Fewer are read before a bar could be seen.
+_WORTH_A_BAR = 64
 
-def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, as_json: bool) -> None:
+
+def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: Form) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
+    output = _live(terminal) if form == "markdown" else terminal
     with stream:
         try:
+            _read_prompt(stream, terminal)
             for text, is_reasoning in stream.pieces():
                 if is_reasoning:
                     terminal.aside(text)
-                elif not as_json:
+                elif form != "json":
                     terminal.end_aside()
-                    terminal.write(text)
+                    output.write(text)
         finally:
             terminal.end_aside()
-            terminal.end_line()
-            if as_json and stream.completion:
+            output.end_line()
+            if form == "json" and stream.completion:
                 terminal.write_json(_to_json(llm, stream.completion))
         completion = stream.wait()
-    terminal.note(_statistics(completion))
+    if form != "json":
+        for call in completion.tool_calls:
+            terminal.write_json(call)
+    terminal.note(statistics(completion))
     if completion.unanswered:
         raise _unanswered(completion, llm.plan.max_model_len)
     if completion.context_exhausted:
@@ -37,6 +47,32 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, as_json: bool
             f"The answer was cut short where the context of {llm.plan.max_model_len} tokens ends.\n"
             "Raise --max-model-len, shorten the prompt, or set --max-tokens."
         )
+    if completion.schema_incomplete:
+        cut = completion.finish_reason == "length"
+        raise IncompleteError(
+            "The answer ended before its JSON did, so it does not match the schema.\n"
+            + (
+                "Raise --max-tokens, or bound the schema's strings and arrays."
+                if cut
+                else "Drop --stop, or ask again."
+            )
+        )
+
+
+def _live(terminal: Terminal) -> "LiveMarkdown":
+    from xrun.cli.live import LiveMarkdown
+
+    return LiveMarkdown(terminal)
+
+
+def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
+    steps = stream.prefill()
+    done, total = next(steps, (0, 0))
+    if total - done >= _WORTH_A_BAR:
+        with terminal.progress("Reading the prompt", total, "tokens", done) as advance:
+            for read, _ in steps:
+                advance(read - done)
+                done = read
 
 
 def _unanswered(completion: "Completion", context: int) -> IncompleteError:
@@ -57,9 +93,10 @@ def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
     return {
         "text": completion.text,
         "reasoning": completion.reasoning,
-        "tool_calls": [],
+        "tool_calls": completion.tool_calls,
         "finish_reason": completion.finish_reason,
         "token_ids": completion.token_ids,
+        "logprobs": completion.logprobs,
         "usage": asdict(completion.usage),
         "timings": {name: round(value, 4) for name, value in timings.items()},
         "speculation": asdict(completion.speculation) if completion.speculation else None,
@@ -67,7 +104,7 @@ def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
     }
 
 
-def _statistics(completion: "Completion") -> str:
+def statistics(completion: "Completion") -> str:
     usage, timings = completion.usage, completion.timings
     cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
     line = (

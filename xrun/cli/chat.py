@@ -1,11 +1,12 @@
 """`xrun chat`: one answer for a prompt or a pipe, otherwise a conversation."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from xrun.cli.answer import print_answer
+from xrun.cli.answer import Form, print_answer
 from xrun.cli.conversation import Conversation
 from xrun.cli.loading import open_llm
 from xrun.cli.options import (
@@ -18,6 +19,8 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
+from xrun.text.messages import Message
+from xrun.text.session import Session, tool_result
 from xrun.text.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,21 +41,68 @@ def chat(
         bool, Option("--json", help="Print one JSON object, with token ids and timings.")
     ] = False,
     no_stdin: Annotated[bool, Option("--no-stdin", help="Do not read a pipe.")] = False,
+    session_file: Annotated[
+        Path | None,
+        Option("--session", metavar="FILE", help="Continue the conversation kept in this file."),
+    ] = None,
+    tool_results: Annotated[
+        list[str] | None,
+        Option(
+            "--tool-result",
+            metavar="TEXT",
+            help="The result of the session's next tool call; - reads the pipe. Repeatable.",
+        ),
+    ] = None,
+    markdown: Annotated[bool, Option(help="Draw Markdown when the output is a terminal.")] = True,
 ) -> None:
     """Answer a prompt or a pipe, or hold a conversation."""
     if options.max_num_seqs is None:
         options = replace(options, max_num_seqs=1)
-    if prompt is None and stdin_is_terminal():
-        if settings.raw:
-            raise UsageError(
-                "A conversation needs the chat template. Give --raw a prompt or a pipe."
-            )
-        Conversation(_open(options, settings, terminal), settings, terminal, as_json).run()
+    interactive = prompt is None and not tool_results and stdin_is_terminal()
+    if settings.raw and (interactive or session_file):
+        raise UsageError(
+            "A conversation needs the chat template. "
+            "Give --raw a prompt or a pipe, and no --session."
+        )
+    form: Form = "json" if as_json else "text"
+    if markdown and terminal.can_draw and not (as_json or settings.raw) and settings.schema is None:
+        form = "markdown"
+    if settings.logprobs is not None and not as_json:
+        raise UsageError("--logprobs are reported in the JSON record. Add --json.")
+    session = Session(session_file)
+    if interactive:
+        from xrun.cli.interactive import Interactive
+
+        llm = _open(options, settings, terminal)
+        Interactive(Conversation(llm, settings, terminal, form, session)).run()
         return
-    piped = "" if no_stdin else read_pipe(terminal)
-    text = _join(piped, parse_text(prompt or ""), settings.raw)
-    llm = _open(options, settings, terminal)
-    print_answer(llm, llm.stream(text, **vars(settings)), terminal, as_json)
+    skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
+    piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
+    if settings.raw and not tool_results:
+        text = _join(piped, prompt, raw=True)
+        llm = _open(options, settings, terminal)
+        print_answer(llm, llm.stream(text, **vars(settings)), terminal, form)
+        return
+    new = _new_messages(session, piped, prompt, tool_results or [])
+    Conversation(_open(options, settings, terminal), settings, terminal, form, session).answer(new)
+
+
+def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:
+    if not results:
+        waits = session.turns and session.turns[-1]["role"] in ("user", "tool")
+        if waits and not (piped + prompt).strip():
+            return []  # Another program has written the last message into the file.
+        return [{"role": "user", "content": _join(piped, prompt, raw=False)}]
+    if not (calls := session.unanswered_calls):
+        raise UsageError("--tool-result needs a --session whose last answer called a tool.")
+    if len(results) != len(calls):
+        raise UsageError(
+            f"Tool calls that wait in {session.path}: {len(calls)}. Results given: {len(results)}."
+            "\nGive one --tool-result for each call, in their order."
+        )
+    texts = [piped.rstrip("\n") if text == "-" else parse_text(text) for text in results]
+    new = list(map(tool_result, calls, texts))
+    return [*new, {"role": "user", "content": prompt}] if prompt.strip() else new
 
 
 def _open(options: EngineOptions, settings: Settings, terminal: Terminal) -> "LLM":

@@ -1,94 +1,83 @@
-"""A conversation on a terminal."""
+"""Turns of a conversation: fitting them to the context, answering, and keeping them."""
 
-import sys
-from contextlib import suppress
-from io import TextIOWrapper
+from bisect import bisect_left
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from xrun.cli.answer import print_answer
-from xrun.cli.options import parse_text
-from xrun.cli.terminal import OutputError, Terminal
-from xrun.errors import IncompleteError, RunError, UsageError
+from xrun.cli.answer import Form, print_answer
+from xrun.cli.terminal import Terminal
+from xrun.engine.interrupts import deferring_interrupt
 from xrun.text.messages import Message
+from xrun.text.session import Session, exchange_starts
 from xrun.text.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
-
-_PROMPT = "> "
+    from xrun.text.completion import Completion
 
 
 class Conversation:
-    def __init__(self, llm: "LLM", settings: Settings, terminal: Terminal, as_json: bool) -> None:
+    def __init__(
+        self, llm: "LLM", settings: Settings, terminal: Terminal, form: Form, session: Session
+    ) -> None:
         self.llm = llm
-        self.settings = settings
+        self.settings = replace(settings, system=None)
         self.terminal = terminal
-        self.as_json = as_json
-        self.messages: list[Message] = []  # Whole exchanges: a question, then its answer.
+        self.form = form
+        self.session = session
+        self.completions: list[Completion] = []
+        self._dropped = 0
+        if settings.system is not None:
+            session.set_system(settings.system)
 
-    def run(self) -> None:
-        # A template that refuses these settings would refuse every turn, so find out now.
-        self.llm.encode("Hello", **vars(self.settings))
-        self.llm.load_weights()
-        _prepare_input()
-        self.terminal.note("Ctrl-C stops an answer. Ctrl-D leaves.")
-        while True:
-            try:
-                if question := self._read().strip():
-                    self.ask(question)
-            except EOFError:
-                self.terminal.show("\n")
-                return
-            except KeyboardInterrupt:
-                self.terminal.show("\n")
-            except OutputError:
-                raise
-            except (UsageError, RunError, IncompleteError) as error:
-                self.terminal.report(error)
+    def answer(
+        self, new: list[Message], *, keep: int | None = None, settings: Settings | None = None
+    ) -> None:
+        """Answer `new`, after the first `keep` turns or all of them.
 
-    def ask(self, question: str) -> None:
-        """Answer one turn. An answer that is cut short stays in the history as far as it got."""
-        messages = self._fit([*self.messages, {"role": "user", "content": question}])
-        stream = self.llm.stream(messages, **vars(self.settings))
-        if dropped := (len(self.messages) + 1 - len(messages)) // 2:
-            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
-            self.terminal.warn(
-                f"Dropped the oldest {oldest} to fit the context of "
-                f"{self.llm.plan.max_model_len} tokens."
-            )
+        An answer that is cut short is kept as far as it got. If none comes, nothing changes.
+        """
+        keep = len(self.session.turns) if keep is None else keep
+        messages = self._fit([*self.session.turns[:keep], *new])
+        stream = self.llm.stream(messages, **vars(settings or self.settings))
         try:
-            print_answer(self.llm, stream, self.terminal, self.as_json)
+            print_answer(self.llm, stream, self.terminal, self.form)
         finally:
-            if (
-                stream.text
-                or stream.reasoning
-                or (stream.completion and not stream.completion.error)
-            ):
-                self.messages = [*messages, stream.message]
-        self.terminal.show("\n")
+            if completion := stream.completion:
+                self.completions.append(completion)
+            if stream.text or stream.reasoning or (completion and not completion.error):
+                self.session.truncate(keep)
+                self.session.extend([*new, completion.message if completion else stream.message])
+                self.save()
 
-    def _fit(self, messages: list[Message]) -> list[Message]:
-        """Drop the oldest exchanges until the answer has room."""
+    def save(self) -> None:
+        # Stopped between the write and its record, a session would add the same turn twice.
+        with deferring_interrupt():
+            raced = self.session.save()
+        if raced:
+            self.terminal.warn(
+                f"Another run changed {self.session.path}. It now holds the turns of both."
+            )
+
+    def _fit(self, turns: list[Message]) -> list[Message]:
+        """Leave out the oldest exchanges until the answer has room. The session keeps them."""
         context = self.llm.plan.max_model_len
         room = max(1, min(self.settings.token_limit or 2048, context // 4))
-        while len(messages) > 1:
-            if len(self.llm.encode(messages, **vars(self.settings))) + room <= context:
-                break
-            messages = messages[2:]
-        return messages
+        head, starts = self.session.head, exchange_starts(turns)
 
-    def _read(self) -> str:
-        if sys.stdout is not None and sys.stdout.isatty():
-            return parse_text(input(_PROMPT))
-        self.terminal.show(_PROMPT)  # input() would write it among the answers.
-        return parse_text(input())
+        def length(start: int) -> int:
+            return len(self.llm.encode([*head, *turns[start:]], **vars(self.settings)))
 
-
-def _prepare_input() -> None:
-    if isinstance(sys.stdin, TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # One stray byte must not end the talk.
-    with suppress(ImportError):
-        import readline
-
-        # A pasted block then arrives as one message, and not as one for each line.
-        readline.parse_and_bind("set enable-bracketed-paste on")
+        dropped = 0
+        if len(starts) > 1 and length(0) + room > context:
+            if (least := length(starts[-1])) >= context:
+                raise self.llm.plan.too_long(least)
+            dropped = bisect_left(starts[:-1], True, key=lambda at: length(at) + room <= context)
+        if dropped > self._dropped:
+            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
+            kept = f" {self.session.path} keeps everything." if self.session.path else ""
+            self.terminal.warn(
+                f"Dropped the oldest {oldest} to fit the context of {context} tokens.{kept}"
+            )
+        self._dropped = dropped
+        return [*head, *turns[starts[dropped] :]]

@@ -11,9 +11,11 @@ from typing import Annotated, Any
 import typer
 
 import xrun
+from xrun.cli.batch import batch
 from xrun.cli.bench import bench
 from xrun.cli.cache import cache
 from xrun.cli.chat import chat
+from xrun.cli.completion import VARIABLE, complete, completion
 from xrun.cli.doctor import doctor
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
@@ -26,7 +28,7 @@ from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
-_LOADING = ("chat", "bench", "eval")
+_LOADING = ("chat", "batch", "bench", "eval")
 
 # Plain help, since rich's tables cut long option names at 80 columns.
 app = typer.Typer(
@@ -35,12 +37,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 app.command()(chat)
+app.command()(batch)
 app.command()(bench)
 app.command()(plan)
 app.command()(cache)
 app.command()(doctor)
 app.command()(quantize)
 app.command("eval")(evaluate)
+app.command()(completion)
 
 
 def _print_version(wanted: bool) -> None:
@@ -90,6 +94,8 @@ def _run(words: list[str]) -> int:
 
 def _dispatch(words: list[str], terminal: Terminal) -> None:
     group: Any = typer.main.get_command(app)
+    if instruction := os.environ.get(VARIABLE):
+        complete(group, instruction)
     if command := group.commands.get(words[0]):
         context = typer.Context(command, help_option_names=["--help", "-h"])
         arguments = respell(words[1:], command.get_params(context))

@@ -34,12 +34,14 @@ class Terminal:
 
     def write(self, text: str) -> None:
         """Send text to standard output at once, as UTF-8 whatever the locale."""
+        self.draw(defuse(text) if self.stdout is not None and self.stdout.isatty() else text)
+
+    def draw(self, text: str) -> None:
+        """Write as it is. For text with xrun's own terminal codes, and none of the model's."""
         if self.stdout is None:
             raise OutputError("Standard output is closed. Send it to a file or a pipe.")
         if not text:
             return
-        if self.stdout.isatty():
-            text = _defuse(text)
         self._mid_line = not text.endswith("\n")
         try:
             self.stdout.buffer.write(text.encode(errors="replace"))
@@ -51,6 +53,18 @@ class Terminal:
             raise OutputError(
                 f"Cannot write to standard output: {error.strerror}. Send it somewhere else."
             ) from error
+
+    @property
+    def can_draw(self) -> bool:
+        """Whether standard output is a terminal that can move its cursor."""
+        return self.stdout is not None and self.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+    def size(self) -> tuple[int, int]:
+        """The columns and rows of standard output."""
+        with suppress(OSError):
+            if self.stdout is not None and all(size := os.get_terminal_size(self.stdout.fileno())):
+                return size.columns, size.lines
+        return 80, 24
 
     def write_json(self, value: object) -> None:
         # json leaves DEL and the C1 controls as they are, and a terminal obeys some of those.
@@ -66,6 +80,15 @@ class Terminal:
         """Say something that --quiet hides."""
         if not self.quiet:
             self._tell(message, style="2")
+
+    def reply(self, message: str) -> None:
+        """Say what the user asked for, even under --quiet, apart from the answers."""
+        self.show(defuse(message) + "\n")
+
+    def gap(self) -> None:
+        """Leave a blank line on a terminal."""
+        if self._stderr_is_terminal():
+            self.show("\n")
 
     def aside(self, text: str) -> None:
         """Stream a piece of text that is no part of the answer. --quiet hides it."""
@@ -100,7 +123,7 @@ class Terminal:
             discard(self.stderr)
 
     @contextmanager
-    def progress(self, label: str, total: int, unit: str) -> Iterator[Advance]:
+    def progress(self, label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
         """A `Progress` that draws a bar, and removes it when the job ends."""
         if self.quiet or not self._stderr_is_terminal():
             yield lambda amount: None
@@ -108,8 +131,9 @@ class Terminal:
         from tqdm import tqdm
 
         with tqdm(
-            desc=_defuse(label),
+            desc=defuse(label),
             total=total,
+            initial=done,
             unit=unit if unit == "B" else f" {unit}",
             unit_scale=unit == "B",
             file=self.stderr,
@@ -122,7 +146,7 @@ class Terminal:
         self.show(self._styled(message, style) + "\n")
 
     def _styled(self, text: str, style: str) -> str:
-        text = _defuse(text)  # It may quote file names, chat templates or the model.
+        text = defuse(text)  # It may quote file names, chat templates or the model.
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         return f"\x1b[{style}m{text}\x1b[0m" if self._stderr_is_terminal() and not plain else text
 
@@ -136,6 +160,6 @@ def discard(stream: TextIO) -> None:
         os.dup2(null.fileno(), stream.fileno())
 
 
-def _defuse(text: str) -> str:
+def defuse(text: str) -> str:
     """Spell out control characters, so that text cannot move the cursor or set the clipboard."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))

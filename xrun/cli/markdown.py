@@ -1,0 +1,101 @@
+"""Markdown as styled lines. The model's text picks among styles, and never writes a code."""
+
+import os
+import re
+from collections import Counter
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich.color import ColorSystem
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.segment import Segment
+from rich.style import Style
+from rich.syntax import Syntax
+from rich.text import Text
+from rich.theme import Theme
+
+from xrun.cli.terminal import defuse
+
+# No backgrounds, so that light and dark terminals both work.
+_THEME = {"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.block_quote": "none"}
+
+
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        self.text.justify = "left"
+        yield self.text
+
+
+class _Code(CodeBlock):
+    """With no margin, so that code can be copied from the screen."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+
+
+class _Markdown(Markdown):
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "heading_open": _Heading,
+        "fence": _Code,
+        "code_block": _Code,
+    }
+
+
+class Renderer:
+    def __init__(self) -> None:
+        # Each of these rules would hide text, such as <div>, &amp; or [1]: a source.
+        self._parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+        self._parser.disable(["reference", "entity", "image"])
+        self._console = Console(theme=Theme(_THEME), markup=False, emoji=False, highlight=False)
+        self._colour = not os.environ.get("NO_COLOR")
+
+    def blocks(self, text: str) -> list[str]:
+        """Cut text into its paragraphs, lists, tables and so on. Joined, they are the text."""
+        lines = re.findall(r"[^\n]*\n|[^\n]+", text)
+        tokens = self._parser.parse(text)
+        starts = [token.map[0] for token in tokens if token.map and not token.level]
+        edges = [0, *starts[1:], len(lines)]
+        return ["".join(lines[edges[at] : edges[at + 1]]) for at in range(len(starts))]
+
+    def lines(self, block: str, width: int) -> list[str]:
+        """One block. If drawing it would lose a letter or a digit, it is shown as written."""
+        markdown = _Markdown("", hyperlinks=False)
+        markdown.parsed = tokens = self._parser.parse(block)
+        for token in tokens:
+            _keep_line_breaks(token)
+        drawn = self._draw(markdown, width)
+        shown = "".join(segment.text for line in drawn for segment in line)
+        languages = "".join(token.info for token in tokens if token.type == "fence")
+        if Counter(letters(block)) - Counter(letters(shown + languages)):
+            drawn = self._draw(Text(block.strip("\n")), width)
+        lines = [self._paint(line) for line in drawn]
+        filled = [at for at, line in enumerate(lines) if line]
+        return lines[filled[0] : filled[-1] + 1] if filled else []
+
+    def _draw(self, renderable: RenderableType, width: int) -> list[list[Segment]]:
+        options = self._console.options.update(width=width)
+        return self._console.render_lines(renderable, options, pad=False)
+
+    def _paint(self, line: list[Segment]) -> str:
+        line = list(Segment.simplify(line))
+        painted = ""
+        for text, style, _ in reversed(line):
+            style = (style or Style()).update_link(None)
+            style = style if self._colour else style.without_color
+            # A link's %1b is decoded by the parser, so the text is defused once more.
+            text = defuse(text if painted else text.rstrip())
+            painted = style.render(text, color_system=ColorSystem.STANDARD) + painted
+        return painted
+
+
+def letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text))
+
+
+def _keep_line_breaks(token: Token) -> None:
+    """Models break a line where they mean to, as in verse or an address."""
+    for child in token.children or ():
+        if child.type == "softbreak":
+            child.type = "hardbreak"
