@@ -23,12 +23,15 @@ class Attention:
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: bool = False,
+        norm_names: tuple[str, str] = ("q_norm", "k_norm"),
+        norm_after: bool = False,
         gated: bool = False,
         first_position: int = 0,
     ) -> None:
         kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
         self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
         self.epsilon, self.gated, self.first_position = config.epsilon, gated, first_position
+        self.norm_after = norm_after
 
         def projection(letter: str, count: int, own: range, size: int) -> Part:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
@@ -45,10 +48,10 @@ class Attention:
             loader, Part(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
         )
         self.q_norm, self.k_norm = (
-            loader.vector(f"{name}.{each}_norm.weight", self.size, config.norm_offset)[: self.size]
+            loader.vector(f"{name}.{each}.weight", self.size, config.norm_offset)[: self.size]
             if qk_norm
             else None
-            for each in "qk"
+            for each in norm_names
         )
 
     def reserve(self, cache: Cache) -> None:
@@ -67,6 +70,7 @@ class Attention:
                 q_norm=self.q_norm,
                 k_norm=self.k_norm,
                 epsilon=self.epsilon,
+                norm_after=self.norm_after,
                 angles=angles,
                 spans=step.spans,
                 pages=pages,

@@ -54,6 +54,16 @@ class Config:
         return float(value)
 
     @property
+    def has_tower(self) -> bool:
+        return getattr(self.whole, "vision_config", None) is not None
+
+    def of_tower(self) -> "Config":
+        """A view whose `get`, `size` and `number` read the vision tower's settings."""
+        view = copy.copy(self)
+        view.text = self.whole.vision_config
+        return view
+
+    @property
     def window(self) -> int | None:
         """The shortest sliding window. Within it, such a layer is ordinary attention."""
         kinds = self.get("layer_types")

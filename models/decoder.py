@@ -10,14 +10,19 @@ from xrun.kernels.operand import Operand
 from xrun.models import mtp
 from xrun.models.block import Block, Mixer, Parts
 from xrun.models.config import Config
+from xrun.models.images import ImageLayout
 from xrun.models.layers import Linear, RMSNorm
 from xrun.models.rope import Rope
 from xrun.models.step import Step
+from xrun.models.tower import Tower
 from xrun.quant.loader import Loader
 from xrun.quant.part import Part
 
 
 class Decoder:
+    images: ImageLayout | None = None  # if the checkpoint has a vision tower
+    tower: Tower | None = None  # if it is loaded
+
     def __init__(
         self,
         config: Config,
@@ -31,6 +36,7 @@ class Decoder:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
         self.config, self.vocabulary = config, config.vocabulary
         self.rope = rope or Rope(config, loader)
+        self._vision = loader.policy.vision
         self.context = min(self.rope.context, config.window or self.rope.context)
 
         self.own_tokens = loader.shard.columns(config.vocabulary)
@@ -65,6 +71,10 @@ class Decoder:
     def mixers(self) -> list[Mixer]:
         return [layer.mixer for layer in (*self.layers, *([self.mtp.layer] if self.mtp else []))]
 
+    @property
+    def axes(self) -> int:
+        return self.images.axes if self.images and self._vision else 1
+
     def __call__(self, step: Step) -> Operand:
         """The hidden state of each row, after the last norm."""
         residual = self.embed(step)
@@ -77,6 +87,11 @@ class Decoder:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
         first = self.own_tokens.start
         step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out, first_token=first))
+        for top, count, values in step.insets:
+            start, end = max(top, 0), min(top + count, step.rows)
+            if start < end:
+                x = None if values is None else values[start - top : end - top]
+                step.run(ops.Paste(x=x, out=out[start:end, : self.config.hidden]))
         return step.summed(out)
 
     def logits(self, step: Step, hidden: Operand, *, drafting: bool = False) -> Tensor:

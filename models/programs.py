@@ -1,5 +1,6 @@
 """Whole steps as lists of ops, with the buffers that they read and write."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache, Geometry
 from xrun.models.decoder import Decoder
+from xrun.models.images import Inset
 from xrun.models.step import Step
 
 SCORED_ROWS = 32  # rows that get logits at once when a text is scored
@@ -44,7 +46,8 @@ class Programs:
                 "filters": (2,),  # whether any row uses top-k; top-p
                 "masked": (slots * self.widest,),  # whether a sampled row has a mask
                 "tokens": (rows,),
-                "positions": (rows, 1),
+                "positions": (rows, model.axes),
+                "next_positions": (rows, model.axes),  # of the token after each row
             },
         )
         # The chain is each sequence's newest token, then its drafts.
@@ -65,9 +68,9 @@ class Programs:
             ),
         ]
 
-    def prefill(self, rows: int, run: Run) -> None:
+    def prefill(self, rows: int, run: Run, insets: Sequence[Inset] = ()) -> None:
         """Append a chunk to one sequence, and sample after its last row."""
-        step = self._step(run, 1, rows)
+        step = self._step(run, 1, rows, insets)
         spans = self.inputs.host["spans"]
         step = replace(step, spans=replace(step.spans, on_host=lambda: int(spans[0, 1])))
         hidden = self.model(step)
@@ -85,9 +88,9 @@ class Programs:
         self._sample(step, self.model.logits(step, hidden), self.outputs.device["samples"])
         self._draft(step, hidden.values, None)
 
-    def score(self, rows: int, run: Run) -> Tensor:
+    def score(self, rows: int, run: Run, insets: Sequence[Inset] = ()) -> Tensor:
         """Append a chunk to one sequence, and give this rank's logits after each row."""
-        step = self._step(run, 1, rows)
+        step = self._step(run, 1, rows, insets)
         return self.model.logits(step, self.model(step))
 
     def last_logits(self, rows: int) -> Tensor:
@@ -95,7 +98,7 @@ class Programs:
         count = len(self.model.own_tokens)
         return self.workspace.take("logits", rows, round_up(count))[:, :count]
 
-    def _step(self, run: Run, sequences: int, rows: int) -> Step:
+    def _step(self, run: Run, sequences: int, rows: int, insets: Sequence[Inset] = ()) -> Step:
         inputs = self.inputs.device
         return Step(
             run=run,
@@ -105,6 +108,7 @@ class Programs:
             spans=Spans(inputs["spans"][:sequences], rows),
             tokens=inputs["tokens"][: sequences * rows],
             positions=inputs["positions"][: sequences * rows],
+            insets=insets,
         )
 
     def _sample(self, step: Step, logits: Tensor, out: Tensor, drafting: bool = False) -> None:
@@ -135,7 +139,7 @@ class Programs:
         accept = ops.Accept(
             spans=step.spans,
             tokens=step.tokens,
-            positions=step.positions,
+            positions=self.inputs.device["next_positions"][: step.rows],
             samples=self.outputs.device["samples"],
             following=following,
             limits=self.inputs.device["limits"],
@@ -149,7 +153,13 @@ class Programs:
         step.run(accept)
         start = step.spans.on_host
         spans = Spans(accept.kept_spans, step.spans.rows, start and (lambda: start() + 1))
-        kept = replace(step, spans=spans, tokens=accept.next_tokens)
+        kept = replace(
+            step,
+            spans=spans,
+            tokens=accept.next_tokens,
+            positions=accept.positions,
+            insets=[each._replace(first_row=each.first_row - 1) for each in step.insets],
+        )
         every = head(kept, model.embed(kept), hidden, model.rope(kept))
         drafted = self.workspace.operand("drafted", sequences, head.width)
         step.run(ops.Gather(x=every.values, rows=accept.last_rows, out=drafted))
@@ -159,6 +169,7 @@ class Programs:
                 spans=Spans(accept.chain_spans[number], 1),
                 tokens=chain[number],
                 positions=accept.chain_positions[number],
+                insets=(),
             )
             if number:
                 drafted = head(link, model.embed(link), drafted.values, model.rope(link))

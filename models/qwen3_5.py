@@ -9,6 +9,7 @@ from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.deltanet import DeltaNet
 from xrun.models.layers import MLP
+from xrun.models.qwen3_5_tower import QwenTower, find_tower, image_layout, interleaved_axes
 from xrun.models.rope import Rope
 from xrun.quant.loader import Loader
 
@@ -41,13 +42,20 @@ def build(
         mixer = DeltaNet(config, loader, f"{name}.linear_attn")
         return mixer, feed_forward(config, loader, f"{name}.mlp")
 
-    loader.ignore(r"(model\.)?visual\..*")
+    tower = find_tower(loader) if config.has_tower else None
+    axes = interleaved_axes(config) if tower and loader.policy.vision else ()
     nested = "model.language_model"
-    return Decoder(
+    model = Decoder(
         config,
         loader,
         parts,
         name=nested if loader.has(f"{nested}.embed_tokens") else "model",
-        rope=Rope(config, loader, partial=True),
+        rope=Rope(config, loader, partial=True, axis_of=axes),
         mtp_parts=lambda name: attention_parts(name, mtp.FIRST_POSITION),
     )
+    model.images = image_layout(config) if tower else None
+    if tower and model.images and loader.loads_tower:
+        model.tower = QwenTower(config, loader, model.images, tower)
+    else:
+        loader.ignore(r"(model\.)?visual\..*")
+    return model

@@ -1,5 +1,7 @@
 """Rotary positions."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,17 @@ _SCALINGS = ("linear", "llama3", "yarn")
 
 
 class Rope:
-    def __init__(self, config: Config, loader: Loader, *, partial: bool = False) -> None:
-        """`partial` says that the family may turn only the first channels of a head."""
+    def __init__(
+        self, config: Config, loader: Loader, *, partial: bool = False, axis_of: Sequence[int] = ()
+    ) -> None:
+        """`partial` says that the family may turn only the first channels of a head. `axis_of`
+        gives each channel's axis of position, which text does without: its axes are all equal."""
         frequencies, self.gain = _frequencies(config, partial)
         self.channels = 2 * len(frequencies)
         size = (self.channels,)
         self.frequencies = loader.computed(size, torch.float32, lambda: frequencies.repeat(2))
-        self.axis_of = loader.computed(size, torch.int32, lambda: torch.zeros(size))
+        axes = torch.tensor(axis_of or [0] * self.channels)
+        self.axis_of = loader.computed(size, torch.int32, lambda: axes)
         # YaRN is switched on by editing the config, whose own limit then often stays as it was.
         parameters = config.get("rope_parameters")
         self.context = config.context

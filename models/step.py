@@ -1,5 +1,6 @@
 """What layers are told about a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.ops import AllReduce
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache
+from xrun.models.images import Inset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Step:
     spans: Spans
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
+    insets: Sequence[Inset] = ()
 
     @property
     def rows(self) -> int:

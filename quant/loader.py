@@ -18,7 +18,7 @@ from xrun.checkpoint import Checkpoint
 from xrun.kernels.backend import Backend
 from xrun.kernels.memory import Arena
 from xrun.kernels.operand import round_up
-from xrun.kernels.packed import PANEL, Format, PackedWeight
+from xrun.kernels.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.source import source_version
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
@@ -29,7 +29,7 @@ from xrun.quant.policy import Policy
 from xrun.quant.saved import SavedWeights
 from xrun.quant.settings import Settings
 from xrun.quant.shard import Shard
-from xrun.quant.stored import Tensors
+from xrun.quant.stored import FLOAT_DTYPES, Tensors
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,15 @@ class Loader:
     def has(self, module: str) -> bool:
         return any(f"{module}.{suffix}" in self.tensors for suffix in WEIGHT_SUFFIXES)
 
+    def pick(self, prefix: str, *names: str) -> str:
+        """The name that a module has in this checkpoint, or else its first."""
+        return prefix + next((name for name in names if self.has(prefix + name)), names[0])
+
+    @property
+    def loads_tower(self) -> bool:
+        """Rank 0 runs it for all."""
+        return self.policy.vision and self.shard.rank == 0
+
     def is_quantized(self, part: Part) -> bool:
         """On disk."""
         return bool(self._open(part).copies[0].stored.group)
@@ -79,6 +88,19 @@ class Loader:
         if pair[0].layout != pair[1].layout:
             return [self._stack([each]) for each in pair]
         return [self._matrix(pair, [range(first, 2 * gate.panels, 2) for first in (0, 1)])]
+
+    def plain(self, module: str, shape: tuple[int, ...]) -> Tensor:
+        """A vision tower's weight, whole and unpacked, as torch takes it."""
+        name = f"{module}.weight"
+        floats = name in self.tensors and self.tensors.info(name).dtype in FLOAT_DTYPES
+        if self.has(module) and not floats:
+            raise self.tensors.fault(
+                f"has a quantized vision tower ({module}), which xrun cannot run",
+                "Use it for text only, or choose a release whose tower is not quantized.",
+            )
+        stored = FLOAT_NAMES.get(self.tensors.claim(name, shape).dtype, "float32")
+        format = self.formats[module] = self.policy.unquantized(stored)
+        return self.computed(shape, FLOATS[format.kind], lambda: self.tensors.read(name))
 
     def vector(self, name: str, size: int, offset: float = 0, own: range | None = None) -> Tensor:
         """float32, padded to whole blocks."""

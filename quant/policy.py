@@ -22,6 +22,9 @@ class Policy:
     expert_parallel: bool = False
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
+    vision: bool = False  # whether prompts may hold images
+    tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
+    xdrope_layout: str = "transformers"
 
     def format_for(self, columns: Columns, role: Role) -> Format:
         stored = columns.stored
@@ -30,11 +33,14 @@ class Policy:
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
         if self.at_load is None or role in ("embedding", "router"):
-            # Kernels widen as they read, so float32 arithmetic needs no float32 copy.
-            return Format(stored.kind if self.dtype == "float32" else self.dtype)
+            return self.unquantized(stored.kind)
         if role == "head":  # It decides close calls, and INT8 is the most exact of the three.
             return _quantized("int8", len(columns.own), DEFAULT_GROUP)
         return _quantized(self.at_load, len(columns.own), self.group_size)
+
+    def unquantized(self, stored: str) -> Format:
+        """Weights are widened as they are read, so float32 arithmetic needs no float32 copy."""
+        return Format(stored if self.dtype == "float32" else self.dtype)
 
 
 def _quantized(name: str, columns: int, largest_group: int) -> Format:

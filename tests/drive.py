@@ -3,12 +3,14 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from tests.oracle import reference_draft_logits, reference_logits, reference_tokens
+from tests.tiny import IMAGE, IMAGE_END, IMAGE_START, PATCH
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
-from xrun.engine.request import Request
+from xrun.engine.request import Image, Request
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.sampling import Sampling
@@ -48,6 +50,23 @@ def prompt(length, seed=0, vocabulary=500):
     return [generator.randrange(3, vocabulary) for _ in range(length)]
 
 
+def illustrated(family, *pieces, seed=0):
+    """Tokens and images. A piece is a length of text, or the grid of an image of noise."""
+    tokens, images, framed = [], [], family == "hunyuan_vl"
+    for number, piece in enumerate(pieces):
+        if isinstance(piece, int):
+            tokens += prompt(piece, number)
+            continue
+        height, width = piece
+        noise = np.random.default_rng([seed, number, *piece])
+        shape = (height * width, (3 if framed else 6) * PATCH**2)
+        pixels, key = noise.standard_normal(shape, np.float32), int(noise.integers(2**62))
+        images.append(Image(len(tokens) + 1, pixels, piece, key))
+        count = height // 2 * (width // 2 + framed) + 2 * framed
+        tokens += [IMAGE_START, *[IMAGE] * count, IMAGE_END]
+    return tokens, tuple(images)
+
+
 def request(tokens, count, sampling=GREEDY, **settings):
     return Request(prompt=tuple(tokens), max_tokens=count, sampling=sampling, **settings)
 
@@ -76,12 +95,12 @@ def answer_all(engine, requests):
     return [tokens_of(updates[each]) for each in ids]
 
 
-def answer(engine, tokens, count, sampling=GREEDY):
-    return answer_all(engine, [request(tokens, count, sampling)])[0]
+def answer(engine, tokens, count, sampling=GREEDY, images=()):
+    return answer_all(engine, [request(tokens, count, sampling, images=images)])[0]
 
 
-def logits(engine, tokens):
-    return torch.cat(list(engine.logits(tokens)))
+def logits(engine, tokens, images=()):
+    return torch.cat(list(engine.logits(tokens, images)))
 
 
 def last_logits(engine):
@@ -106,15 +125,15 @@ def assert_gives_reference(engine, reference, length=40, count=8):
     assert found == expected, (found, expected)
 
 
-def assert_drafts_match(engine, reference, tokens, steps):
+def assert_drafts_match(engine, reference, tokens, steps, images=()):
     """After the prompt and after each step. Gives how many drafts each step accepted."""
-    number, tokens, accepted = engine.add(request(tokens, 100)), list(tokens), []
+    number, tokens, accepted = engine.add(request(tokens, 100, images=images)), list(tokens), []
     while len(accepted) <= steps:
         (update,) = engine.step()
         if update.tokens:
             tokens += update.tokens
             accepted.append(update.accepted)
-            expected = reference_draft_logits(reference, tokens, engine.plan.drafts)
+            expected = reference_draft_logits(reference, tokens, engine.plan.drafts, images)
             assert_same_logits(last_logits(engine), expected[-1])
     engine.abort(number)
     return accepted[1:]

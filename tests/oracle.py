@@ -6,27 +6,60 @@ import torch
 
 
 @lru_cache(maxsize=8)
-def reference_model(source):
-    from transformers import AutoModelForCausalLM, GenerationConfig
+def reference_model(source, tower=False):
+    import transformers
+    from transformers import AutoConfig, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    # This family has no class for its text part alone.
+    tower = tower or AutoConfig.from_pretrained(source).model_type == "hunyuan_vl"
+    kind = transformers.AutoModelForImageTextToText if tower else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(source, dtype=torch.float32).eval()
     model.generation_config = GenerationConfig()  # No stop ids, penalties or sampling.
     return model
 
 
+def image_inputs(model, tokens, images):
+    """An answer may hold a placeholder by chance, so only runs from an image's start count."""
+    kinds = torch.zeros(1, len(tokens), dtype=torch.int32)
+    for image in images:
+        end = image.start
+        while end < len(tokens) and tokens[end] == model.config.image_token_id:
+            end += 1
+        kinds[0, image.start : end] = 1
+    return {
+        "pixel_values": torch.cat([torch.from_numpy(image.pixels) for image in images]),
+        "image_grid_thw": torch.tensor([[1, *image.grid] for image in images]),
+        "mm_token_type_ids": kinds,
+    }
+
+
+def embedded(model, tokens, images):
+    """The embeddings [1, n, width] with the images in place, and the positions [axes, 1, n]."""
+    ids = torch.tensor([list(tokens)])
+    pixels, grids, kinds = image_inputs(model, tokens, images).values()
+    rows = model.get_input_embeddings()(ids)
+    rows[kinds.bool()] = torch.cat(model.model.get_image_features(pixels, grids).pooler_output)
+    return rows, model.model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=grids)[0]
+
+
 @torch.no_grad()
-def reference_logits(folder, tokens):
+def reference_logits(folder, tokens, images=()):
     """The logits after each token: [len(tokens), vocab]."""
+    if images:
+        model = reference_model(str(folder), tower=True)
+        rows, positions = embedded(model, tokens, images)
+        return model(inputs_embeds=rows, position_ids=positions).logits[0]
     return reference_model(str(folder))(torch.tensor([list(tokens)])).logits[0]
 
 
 @torch.no_grad()
-def reference_tokens(folder, prompt, count):
+def reference_tokens(folder, prompt, count, images=()):
     """The next `count` greedy tokens, without stopping at an end-of-sequence token."""
+    model = reference_model(str(folder), tower=True) if images else reference_model(str(folder))
+    inputs = image_inputs(model, prompt, images) if images else {}
     prompt = torch.tensor([list(prompt)])
-    tokens = reference_model(str(folder)).generate(
-        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False
-    )
+    inputs["attention_mask"] = torch.ones_like(prompt)
+    tokens = model.generate(prompt, **inputs, max_new_tokens=count, do_sample=False)
     return tokens[0, prompt.shape[1] :].tolist()
 
 
@@ -51,8 +84,10 @@ def run_head(head, hidden, following):
 
 
 @torch.no_grad()
-def reference_draft_logits(folder, tokens, count):
+def reference_draft_logits(folder, tokens, count, images=()):
     """The logits of `count` greedy drafts after `tokens`: [count, vocab]. Nothing is cached."""
+    if images:
+        return _draft_logits_after_images(str(folder), list(tokens), count, images)
     model, head = reference_model(str(folder)), reference_head(str(folder))
     hidden = model.model(torch.tensor([list(tokens[:-1])])).last_hidden_state[0]
     following, rows = list(tokens[1:]), []
@@ -61,3 +96,17 @@ def reference_draft_logits(folder, tokens, count):
         rows.append(model.lm_head(last))
         hidden, following = torch.cat([hidden, last]), [*following, int(rows[-1].argmax())]
     return torch.cat(rows)
+
+
+def _draft_logits_after_images(source, tokens, count, images):
+    """As for text, a row has the embedding and the position of the token after it."""
+    model, head = reference_model(source, tower=True), reference_head(source)
+    rows, positions = embedded(model, tokens, images)
+    hidden = model.model(inputs_embeds=rows, position_ids=positions).last_hidden_state[:, :-1]
+    found = []
+    for _ in range(count):
+        rows, positions = embedded(model, tokens, images)
+        last = head.forward_layer(0, hidden, positions[..., 1:], None, None, rows[:, 1:])[:, -1:]
+        found.append(model.lm_head(last[0]))
+        hidden, tokens = torch.cat([hidden, last], 1), [*tokens, int(found[-1].argmax())]
+    return torch.cat(found)

@@ -322,6 +322,13 @@ def edit_config(folder, *, remove=(), **changes):
     return Path(folder)
 
 
+def to_flat_layout(folder):
+    """Rewrite a nested config.json in place, with the text model's keys at the top."""
+    text = json.loads((Path(folder) / "config.json").read_text())["text_config"]
+    del text["model_type"]
+    return edit_config(folder, remove=["text_config"], **text)
+
+
 def to_old_layout(folder, *, type_key="rope_type"):
     """Rewrite config.json in place as transformers 4 wrote it. The oldest ones used key `type`."""
     config = json.loads((Path(folder) / "config.json").read_text())

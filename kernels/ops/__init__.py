@@ -7,6 +7,7 @@ from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.experts import Combine, Route
 from xrun.kernels.ops.matmul import Matmul
 from xrun.kernels.ops.norm import Norm
+from xrun.kernels.ops.paste import Paste
 from xrun.kernels.ops.quantize import Quantize
 from xrun.kernels.ops.reduce import AllReduce
 from xrun.kernels.ops.rotary import Angles, Rotary
@@ -26,6 +27,7 @@ __all__ = [
     "Gather",
     "Matmul",
     "Norm",
+    "Paste",
     "Quantize",
     "Reorder",
     "Rotary",

@@ -63,22 +63,37 @@ class Crew:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        if self.is_closed:
-            raise self._failure or RunError("The model was closed. Load it again.")
         self.later(method, *arguments, **keywords)
         calls, self._calls = self._calls, []
-        self._steps += 1
 
         def run() -> Any:
             for followers in self._followers:
                 followers.board.broadcast(calls)
             return [call(self.runner, *values) for call, values in calls][-1]
 
-        during = f"in step {self._steps} ({method.__name__})"
+        result: Result = self._step(run, method.__name__)
+        return result
+
+    def lead(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """A step of rank 0 alone, which the others wait out."""
+        return self._step(lambda: method(self.runner, *arguments, **keywords), method.__name__)
+
+    def close(self, failed: bool = False) -> None:
+        if self._end.detach():
+            _end(self._thread, self._followers, failed)
+
+    def _step(self, job: Callable[[], Result], name: str) -> Result:
+        if self.is_closed:
+            raise self._failure or RunError("The model was closed. Load it again.")
+        self._steps += 1
+        during = f"in step {self._steps} ({name})"
         try:
-            result: Result = self._watch(
-                run, during, self._plan.step_timeout, lambda: self.runner.beats
-            )
+            return self._watch(job, during, self._plan.step_timeout, lambda: self.runner.beats)
         except BaseException as error:
             # The ranks are out of step, or the device's state is unknown.
             self._failure = error if isinstance(error, XrunError) else None
@@ -86,11 +101,6 @@ class Crew:
             if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
                 self.runner.backend.abandon()
             raise
-        return result
-
-    def close(self, failed: bool = False) -> None:
-        if self._end.detach():
-            _end(self._thread, self._followers, failed)
 
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch.device(self._plan.devices[0]), ALONE

@@ -2,17 +2,20 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 
 @contextmanager
-def deferring_interrupt() -> Iterator[None]:
-    """The first Ctrl-C takes effect when the block ends, and a second one at once."""
+def deferring_interrupt() -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C takes effect when the block ends, and a second one at once.
+
+    The block gets a function that says whether one is waiting.
+    """
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
+        yield lambda: False
         return
     frames: list[FrameType | None] = []
 
@@ -23,7 +26,7 @@ def deferring_interrupt() -> Iterator[None]:
 
     signal.signal(signal.SIGINT, note)
     try:
-        yield
+        yield lambda: bool(frames)
     finally:
         signal.signal(signal.SIGINT, usual)
     if frames:

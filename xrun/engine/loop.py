@@ -14,7 +14,7 @@ from xrun.engine.interrupts import deferring_interrupt
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.placement import Placement
 from xrun.engine.ranks.worker import join_torchrun
-from xrun.engine.request import MOST_LOGPROBS, Request, Update
+from xrun.engine.request import MOST_LOGPROBS, Image, Request, Update
 from xrun.engine.runner import Rows, Runner, Sampled
 from xrun.engine.sequence import Sequence
 from xrun.errors import UsageError
@@ -64,7 +64,7 @@ class Engine:
             check_number("max_tokens", request.max_tokens, 1, 2**63 - 1, whole=True)
         if request.logprobs is not None:
             check_number("logprobs", request.logprobs, 0, MOST_LOGPROBS, whole=True)
-        sequence = Sequence(next(self._ids), request, self.plan.max_model_len)
+        sequence = Sequence(next(self._ids), request, self.plan)
         self._waiting.append(sequence)
         return sequence.id
 
@@ -79,10 +79,10 @@ class Engine:
     def step(self) -> list[Update]:
         """After a KeyboardInterrupt, the next call gives the interrupted step's updates."""
         if not self._updates:
-            with deferring_interrupt():
+            with deferring_interrupt() as interrupted:
                 reading = (each for each in self._running.values() if each.unread_prompt)
                 if sequence := next(reading, None) or self._admit():
-                    self._updates = [self._prefill(sequence)]
+                    self._updates = self._prefill(sequence, interrupted)
                 elif self._running:
                     self._updates = self._decode(list(self._running.values()))
         updates, self._updates = self._updates, []
@@ -100,9 +100,7 @@ class Engine:
             for prompt in prompts:
                 self._check(prompt, spare=self.plan.drafts + 2)
                 request = Request(prompt=tuple(prompt), max_tokens=self.plan.drafts + 2)
-                if not self._start(
-                    sequence := Sequence(-1, request, self.plan.max_model_len), reuse=False
-                ):
+                if not self._start(sequence := Sequence(-1, request, self.plan), reuse=False):
                     break
                 sequences.append(sequence)
                 for start in range(0, len(prompt), size := self.plan.max_num_batched_tokens):
@@ -128,18 +126,21 @@ class Engine:
         """End the other ranks now. Dropping the engine does the same."""
         self._crew.close()
 
-    def logits(self, tokens: abc.Sequence[int]) -> abc.Iterator[Tensor]:
+    def logits(
+        self, tokens: abc.Sequence[int], images: abc.Sequence[Image] = ()
+    ) -> abc.Iterator[Tensor]:
         """The logits after each token, a few rows at a time, by decoding's own arithmetic."""
         self._check(tokens, spare=0)
-        request = Request(prompt=tuple(tokens), max_tokens=1)
-        sequence = Sequence(next(self._ids), request, self.plan.max_model_len)
+        request = Request(prompt=tuple(tokens), images=tuple(images), max_tokens=1)
+        sequence = Sequence(next(self._ids), request, self.plan)
         if not self._placement.place(sequence, reuse=False):
             raise UsageError("Scoring needs a free slot. Let the running requests end first.")
         try:
             size = self.runner.programs.scored_rows
             for start in range(0, len(tokens), size):
-                rows = Rows(sequence.slot, start, tokens[start : start + size])
+                rows = self._chunk(sequence, start, min(start + size, len(tokens)))
                 with deferring_interrupt():
+                    self._look(sequence, rows, lambda: False)
                     scored = self._crew.step(Runner.score, rows)
                 yield scored
         finally:
@@ -176,11 +177,32 @@ class Engine:
             sequence.drafter = NgramDrafter(wish.prompt_lookup_min, wish.prompt_lookup_max)
         return True
 
-    def _prefill(self, sequence: Sequence) -> Update:
+    def _chunk(self, sequence: Sequence, start: int, end: int) -> Rows:
+        # The MTP head reads one token further.
+        images = sequence.images.within(start, end + self.plan.uses_mtp)
+        return Rows(
+            sequence.slot,
+            start,
+            sequence.request.prompt[start:end],
+            sequence.limit,
+            positions=sequence.images.positions(start, end + 1),
+            images=[(x.start - start, self.plan.image_tokens(x.grid), x.key) for x in images],
+        )
+
+    def _look(self, sequence: Sequence, rows: Rows, interrupted: abc.Callable[[], bool]) -> bool:
+        """A tower can take minutes, and changes no state, so Ctrl-C need not wait for it."""
+        keys = {key for _, _, key in rows.images}
+        images = [image for image in sequence.request.images if image.key in keys]
+        crew = self._crew
+        return not images or crew.lead(Runner.look, images, lambda: interrupted() or crew.is_closed)
+
+    def _prefill(self, sequence: Sequence, interrupted: abc.Callable[[], bool]) -> list[Update]:
         start, prompt = sequence.length, sequence.request.prompt
         pauses = (at for at in sequence.pauses if at > start)
         end = min(start + self.plan.max_num_batched_tokens, len(prompt), *pauses)
-        rows = Rows(sequence.slot, start, prompt[start:end], sequence.limit)
+        rows = self._chunk(sequence, start, end)
+        if not self._look(sequence, rows, interrupted):
+            return []
         if end == len(prompt):
             rows = rows._replace(masks=sequence.masks(), logprobs=sequence.request.logprobs)
         sampled = self._crew.step(Runner.prefill, rows, prompt[end] if end < len(prompt) else None)
@@ -193,16 +215,15 @@ class Engine:
         worth_keeping = end in sequence.pauses if self.plan.memory.state else end == len(prompt)
         if worth_keeping and not update.finish:
             self._placement.remember(sequence)
-        return replace(update, prefilled=end - start, cached=cached)
+        return [replace(update, prefilled=end - start, cached=cached)]
 
     def _decode(self, batch: list[Sequence]) -> list[Update]:
         rows = []
         for each in batch:
             masks = each.masks()
             tokens = [each.tokens[-1], *each.drafts]
-            rows.append(
-                Rows(each.slot, each.length, tokens, each.limit, masks, each.request.logprobs)
-            )
+            logprobs, offset = each.request.logprobs, each.images.offset
+            rows.append(Rows(each.slot, each.length, tokens, each.limit, masks, logprobs, offset))
         return list(map(self._commit, batch, self._crew.step(Runner.decode, rows)))
 
     def _commit(self, sequence: Sequence, sampled: Sampled) -> Update:

@@ -68,7 +68,7 @@ class Placement:
         """Keep the sequence as it stands. It may go on: it only writes beyond this length."""
         if not (self._plan.cached_prefixes and sequence.length):
             return
-        tokens = np.array(sequence.tokens[: sequence.length + 1])
+        tokens = sequence.images.keyed(sequence.tokens[: sequence.length + 1])
         for prefix in list(self._prefixes):
             covered = _common(prefix.tokens, tokens) == len(prefix.tokens)
             if covered and (not self._recurrent or prefix.length == sequence.length):
@@ -83,7 +83,7 @@ class Placement:
         self._prefixes.append(Prefix(tokens, pages, snapshot))
 
     def _resume(self, sequence: Sequence) -> Prefix | None:
-        prompt = np.array(sequence.tokens)
+        prompt = sequence.images.keyed(sequence.tokens)
         best, shared = None, 0
         for prefix in self._prefixes:
             matching = _common(prefix.tokens, prompt) - self._lookahead
@@ -102,7 +102,8 @@ class Placement:
         if self._recurrent:
             # Where two prompts have parted, a third is likely to.
             for other in self._placed:
-                matching = _common(np.array(other.request.prompt), prompt) - self._lookahead
+                theirs = other.images.keyed(other.request.prompt)
+                matching = _common(theirs, prompt) - self._lookahead
                 shared = max(shared, min(matching, len(prompt) - 1))
             fork = shared if shared >= sequence.length + _WORTH_A_SNAPSHOT else 0
             wanted = {fork, sequence.request.boundary or 0}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
 from xrun.engine.logprobs import logprobs_of
-from xrun.engine.request import Logprobs
+from xrun.engine.request import Image, Logprobs
 from xrun.kernels.backend import Backend, TorchBackend, trace
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
@@ -24,6 +24,7 @@ from xrun.kernels.sycl_backend import SyclBackend
 from xrun.kernels.timing import KernelTime, profile
 from xrun.kernels.tuning import tuned_shape
 from xrun.models.families import build_model
+from xrun.models.images import Inset
 from xrun.models.programs import Programs
 from xrun.plan import Plan
 from xrun.progress import Progress
@@ -43,12 +44,19 @@ class Rows(NamedTuple):
     limit: int = 0  # the MTP head drafts up to this length
     masks: Sequence[NDArray[np.int32] | None] = ()  # for the rows that are sampled
     logprobs: int | None = None
+    offset: int = 0  # from an index to its rotary position, after images
+    positions: NDArray[np.int32] | None = None  # in place of that: [tokens + 1, axes]
+    images: Sequence[tuple[int, int, int]] = ()  # the first row, the rows and the key of each
 
 
 class Sampled(NamedTuple):
     samples: list[int]  # after each row
     drafts: list[int]  # the MTP head's, after the last row that was right
     logprobs: list[Logprobs]  # for each sample up to any that is not finite
+
+
+class _StoppedError(Exception):
+    """Unwinds a vision tower."""
 
 
 def open_backend(plan: Plan, device: torch.device) -> Backend:
@@ -74,6 +82,7 @@ class Runner:
         loader.fill(backend, progress)
         self._recorded: dict[tuple[int, int], Callable[[], object]] = {}
         self._filters = np.zeros((plan.max_num_seqs, 2), bool)
+        self._seen: dict[int, Tensor] = {}  # images' tokens, by key
         self.beats = 0  # grows while a long step makes progress
 
     def assign(self, slot: int, pages: Sequence[int]) -> None:
@@ -93,12 +102,34 @@ class Runner:
     def restore(self, slot: int, length: int, snapshot: int) -> None:
         self.programs.cache.restore(slot, length, snapshot)
 
+    def look(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
+        """Have the tokens of these images and of no others at hand, unless stopped on the way."""
+        tower, keys = self.programs.model.tower, {image.key for image in images}
+        assert tower, "Only rank 0 has a tower."
+        self._seen = {key: tokens for key, tokens in self._seen.items() if key in keys}
+
+        def beat() -> None:
+            self.backend.wait()
+            self.beats += 1
+            if stopped():
+                raise _StoppedError
+
+        try:
+            for image in images:
+                if image.key not in self._seen:
+                    pixels = torch.from_numpy(np.require(image.pixels, np.float32, "CW"))
+                    self._seen[image.key] = tower(pixels, image.grid, beat)
+        except _StoppedError:
+            return False
+        return True
+
     def prefill(self, rows: Rows, following: int | None) -> Sampled:
         """`following` is the prompt's next token, if it goes on."""
         count = len(rows.tokens)
         self._send_chunk(rows, following)
         run = self._run_beating if count > _SHORT_STEP else self.backend.run
-        return self._run(partial(self.programs.prefill, count, run), [rows], 1)[0]
+        step = partial(self.programs.prefill, count, run, self._insets(rows))
+        return self._run(step, [rows], 1)[0]
 
     def decode(self, batch: Sequence[Rows]) -> list[Sampled]:
         size = len(batch) if self.plan.enforce_eager else self._bucket(len(batch))
@@ -118,7 +149,7 @@ class Runner:
         """The logits after each token, on the host."""
         self._send([rows], 1, len(rows.tokens))
         try:
-            own = self.programs.score(len(rows.tokens), self.backend.run)
+            own = self.programs.score(len(rows.tokens), self.backend.run, self._insets(rows))
         finally:
             self.backend.wait()
         return self._whole(own).clone()
@@ -134,6 +165,10 @@ class Runner:
             program = partial(self.programs.prefill, width)
         work = trace(program, self.backend.shape, self.backend.workspace)
         return profile(self.backend, work, 1 if prefill else 5, self._beat)
+
+    def _insets(self, rows: Rows) -> list[Inset]:
+        holds = self.programs.model.tower is not None
+        return [Inset(top, size, self._seen[x] if holds else None) for top, size, x in rows.images]
 
     def _beat(self) -> None:
         self.beats += 1
@@ -169,14 +204,22 @@ class Runner:
         spans = inputs["spans"][:sequences]
         tokens = inputs["tokens"][: sequences * width].reshape(sequences, width)
         spans[:], tokens[:], inputs["masked"][:] = 0, 0, 0
-        for index, (slot, start, new, limit, masks, _) in enumerate(batch):
-            spans[index], inputs["limits"][index] = (slot, start, len(new)), limit
-            tokens[index, : len(new)] = new
-            for row, mask in enumerate(masks, index * width):
+        firsts = np.zeros((sequences, 1), np.int32)
+        for index, rows in enumerate(batch):
+            spans[index] = rows.slot, rows.start, len(rows.tokens)
+            inputs["limits"][index], firsts[index] = rows.limit, rows.start + rows.offset
+            tokens[index, : len(rows.tokens)] = rows.tokens
+            for row, mask in enumerate(rows.masks, index * width):
                 if mask is not None:
                     inputs["masked"][row] = 1
                     self.programs.masks[row] = torch.from_numpy(mask)
-        inputs["positions"][: sequences * width] = (spans[:, 1:2] + np.arange(width)).reshape(-1, 1)
+        if (given := batch[0].positions) is None:
+            positions = (firsts + np.arange(width)).reshape(-1, 1)
+            following = positions + 1
+        else:
+            positions, following = given[:-1], given[1:]
+        inputs["positions"][: len(positions)] = positions
+        inputs["next_positions"][: len(positions)] = following
         inputs["filters"][:] = self._filters[[rows.slot for rows in batch]].any(0)
         self.programs.inputs.send()
 

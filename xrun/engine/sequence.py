@@ -5,14 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from xrun.engine.images import PromptImages
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.request import Finish, Request
 from xrun.kernels.ops.sample import NOT_FINITE
+from xrun.plan import Plan
 
 
 class Sequence:
-    def __init__(self, id: int, request: Request, context: int) -> None:
-        self.id, self.request = id, request
+    def __init__(self, id: int, request: Request, plan: Plan) -> None:
+        self.id, self.request, context = id, request, plan.max_model_len
+        self.images = PromptImages(request, plan)
         self.tokens = list(request.prompt)
         self.length = 0  # how many of the tokens the cache holds
         self.cached = 0  # how many it held from the start, until that is reported

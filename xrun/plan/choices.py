@@ -6,7 +6,7 @@ from dataclasses import replace
 from xrun.errors import UsageError
 from xrun.kernels.operand import BLOCK
 from xrun.kernels.source import LANES
-from xrun.options import EngineOptions
+from xrun.options import DEFAULT_IMAGE_PIXELS, XDROPE_LAYOUTS, EngineOptions
 from xrun.quant.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import check_number
@@ -37,6 +37,7 @@ _LIMITS = {
     "max_model_len": 2**30,
     "max_num_seqs": 4096,
     "max_num_batched_tokens": 2**30,
+    "max_image_pixels": 2**30,
 }
 
 
@@ -54,6 +55,8 @@ def normalize(options: EngineOptions) -> EngineOptions:
         tensor_parallel_size=_ranks(options.tensor_parallel_size),
         device=str(options.device).lower(),
         backend=_choose("backend", options.backend, ("sycl", "torch"), {}),
+        xdrope_layout=_choose("xdrope-layout", options.xdrope_layout, XDROPE_LAYOUTS, {}),
+        max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
         dtype=_choose("dtype", options.dtype, ("auto", *DTYPES), _DTYPE_ALIASES),
         quantization=_choose(
             "quantization",

@@ -147,8 +147,11 @@ class Fitter:
         page_sizes = programs.cache.page_bytes
         state = sum(ring.places.nbytes + ring.saved.nbytes for ring in programs.cache.all_rings)
         tables = programs.arena.nbytes - sum(page_sizes) * geometry.pages - state
+        scratch = workspace.nbytes + programs.inputs.nbytes + programs.outputs.nbytes
+        if self.model.tower and (pixels := self.options.max_image_pixels):
+            scratch += self.model.tower.scratch_bytes(pixels, geometry.context, geometry.chunk)
         return Needs(
-            workspace=workspace.nbytes + tables + programs.inputs.nbytes + programs.outputs.nbytes,
+            workspace=scratch + tables,
             state=state,
             page_sizes=page_sizes,
             largest=max(
@@ -168,6 +171,8 @@ class Fitter:
             fixes.append("--kv-cache-dtype fp8")
         if self.weights < budget and self.model.mtp:
             fixes.append("--mtp 0")
+        if self.weights < budget and self.model.tower:
+            fixes.append("a lower --max-image-pixels")
         if (options.max_num_seqs or 1) > 1 and self.weights < budget:
             fixes.append("fewer --max-num-seqs")
         if not self.device.is_cpu:

@@ -6,6 +6,7 @@ from typing import Any
 
 from xrun.errors import UsageError
 from xrun.models.cache import Geometry
+from xrun.models.images import Grid, ImageLayout
 from xrun.plan.choices import CACHE_KINDS
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
@@ -46,6 +47,12 @@ class Plan:
     tensor_parallel_size: int
     expert_parallel: bool
     step_timeout: float
+    takes_images: bool  # whether the checkpoint has a vision tower that xrun supports
+    vision: bool  # whether it is loaded
+    image_layout: ImageLayout | None
+    max_image_pixels: int
+    tower_dtype: str  # of its matmuls and attention
+    xdrope_layout: str
     vocab_size: int
     max_model_len: int
     max_num_seqs: int
@@ -70,6 +77,14 @@ class Plan:
         return self.speculation is not None and self.speculation.method == "mtp"
 
     @property
+    def image_token_id(self) -> int | None:
+        return self.image_layout.token_id if self.image_layout else None
+
+    def image_tokens(self, grid: Grid) -> int:
+        assert self.image_layout, "This model takes no images."
+        return self.image_layout.tokens(grid)
+
+    @property
     def policy(self) -> Policy:
         at_load = self.quantization if self.quantizes_at_load else None
         return Policy(
@@ -79,6 +94,9 @@ class Plan:
             expert_parallel=self.expert_parallel,
             mtp=self.uses_mtp,
             draft_copy=self.draft_head_copy,
+            vision=self.vision,
+            tower_dtype=self.tower_dtype,
+            xdrope_layout=self.xdrope_layout,
         )
 
     @property
@@ -110,6 +128,8 @@ class Plan:
             facts.append(f"{self.kv_cache_dtype} cache")
         if self.speculation:
             facts.append(f"{self.drafts} {self.speculation.method} draft{'s' * (self.drafts > 1)}")
+        if self.vision:
+            facts.append("vision tower")
         facts.append(f"context {self.max_model_len:,}")
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")

@@ -14,7 +14,7 @@ from xrun.kernels.runtime import find_runtime
 from xrun.kernels.shape import shape_for
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
-from xrun.options import EngineOptions
+from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.cards import recognize
 from xrun.plan.choices import normalize
 from xrun.plan.device import Device, choose_devices, imagine_devices
@@ -22,6 +22,7 @@ from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
 from xrun.plan.speculation import Speculation, wished_speculation
+from xrun.plan.vision import check_vision, with_vision
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
 from xrun.quant.shard import Shard
@@ -47,7 +48,9 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         mtp=wants_mtp,
         expert_parallel=bool(options.enable_expert_parallel),
     )
+    policy = with_vision(policy, options, devices[0])
     model, loader = _sketch(checkpoint, policy, 1)
+    check_vision(options, model, checkpoint.name, notes)
     if len(devices) > (most := loader.shard.most_ranks):
         counts = ", ".join(map(str, range(1, most + 1)))
         raise ModelError(
@@ -140,6 +143,12 @@ def _plan(
         tensor_parallel_size=len(devices),
         expert_parallel=policy.expert_parallel,
         step_timeout=float(options.step_timeout),
+        takes_images=model.images is not None,
+        vision=policy.vision,
+        image_layout=model.images,
+        max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
+        tower_dtype=policy.tower_dtype,
+        xdrope_layout=policy.xdrope_layout,
         vocab_size=model.vocabulary,
         max_model_len=fit.geometry.context,
         max_num_seqs=fit.geometry.slots,

@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Work
+from xrun.kernels.shape import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paste:
+    """out = x, or zero without it. Only prompts need it, so it is left to torch."""
+
+    x: Tensor | None
+    out: Tensor
+
+    def twin(self) -> None:
+        if self.x is None:
+            self.out.zero_()
+        else:
+            self.out.copy_(self.x)
+
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        yield HostCall("paste", self.twin)

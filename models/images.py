@@ -1,0 +1,40 @@
+"""How images lie in a prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Grid = tuple[int, int]  # height and width, in patches
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageLayout(ABC):
+    token_id: int  # of the placeholder
+    patch: int  # pixels along a patch's side
+    merge: int  # patches along a token's side
+    values: int  # in a patch
+    axes: int  # of a rotary position
+
+    @abstractmethod
+    def tokens(self, grid: Grid) -> int: ...
+
+    @abstractmethod
+    def positions(self, length: int, images: Sequence[tuple[int, Grid]]) -> NDArray[np.int32]:
+        """[length, axes], for a prompt with images that start at these indices."""
+
+    def counting(self, length: int) -> NDArray[np.int32]:
+        """The positions of text alone."""
+        return np.arange(length, dtype=np.int32)[:, None].repeat(self.axes, 1)
+
+
+class Inset(NamedTuple):
+    """An image's tokens, which take the place of embeddings. It may reach beyond a step's rows."""
+
+    first_row: int
+    rows: int
+    values: Tensor | None  # [rows, hidden]. Only rank 0 has them, and the others add zeros.
