@@ -18,6 +18,7 @@ from xrun.cli.options import (
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
+from xrun.images.parts import attach, embed, has_images
 from xrun.options import EngineOptions
 from xrun.text.messages import Message
 from xrun.text.session import Session, tool_result
@@ -70,11 +71,15 @@ def chat(
     if settings.logprobs is not None and not as_json:
         raise UsageError("--logprobs are reported in the JSON record. Add --json.")
     session = Session(session_file)
+    images = [embed(source, settings.fetch_images) for source in settings.image_sources]
+    settings = replace(settings, images=images if settings.raw else None)
+    if images or has_images(session.turns):
+        options = replace(options, vision=True)
     if interactive:
         from xrun.cli.interactive import Interactive
 
         llm = _open(options, settings, terminal)
-        Interactive(Conversation(llm, settings, terminal, form, session)).run()
+        Interactive(Conversation(llm, settings, terminal, form, session), images).run()
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
@@ -84,6 +89,9 @@ def chat(
         print_answer(llm, llm.stream(text, **vars(settings)), terminal, form)
         return
     new = _new_messages(session, piped, prompt, tool_results or [])
+    if images and not (new and new[-1]["role"] == "user"):
+        new.append({"role": "user", "content": ""})
+    new = attach(new, images)
     Conversation(_open(options, settings, terminal), settings, terminal, form, session).answer(new)
 
 

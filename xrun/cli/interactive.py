@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -22,7 +22,8 @@ from xrun.cli.answer import statistics
 from xrun.cli.conversation import Conversation
 from xrun.cli.editor import open_editor
 from xrun.cli.terminal import OutputError
-from xrun.errors import IncompleteError, RunError, UsageError
+from xrun.errors import IncompleteError, ModelError, RunError, UsageError
+from xrun.images.parts import embed, with_images
 from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
 from xrun.text.messages import Message
 from xrun.text.session import Session, exchange_starts, tool_result
@@ -42,20 +43,26 @@ class Command(NamedTuple):
     help: str
 
 
+class Attachment(NamedTuple):
+    content: str  # a text, or a data: URL
+    is_image: bool = False
+
+
 class Interactive:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, images: Sequence[str] = ()) -> None:
         self.conversation = conversation
         self.llm, self.terminal = conversation.llm, conversation.terminal
         self.session = conversation.session
         self._initial = conversation.settings
-        self._attached: list[str] = []
+        self._attached = [Attachment(url, is_image=True) for url in images]
         self._cleared: list[Message] = []
         self._copies: dict[Path, Session] = {}
         self._commands = {
             "/help": Command(self._help, "", "Show this"),
             "/read": Command(self._read, "FILE", "Put a text file before the next message"),
+            "/image": Command(self._image, "FILE", "Put an image before the next message"),
             "/regen": Command(self._regen, "", "Replace the last answer with a new one"),
-            "/undo": Command(self._undo, "", "Take back the last exchange, /read or /clear"),
+            "/undo": Command(self._undo, "", "Take back the last exchange, file or /clear"),
             "/clear": Command(self._clear, "", "Start again, with the same system message"),
             "/set": Command(self._set, "[NAME [VALUE]]", "List settings, reset one or change one"),
             "/think": Command(self._think, "[on|off|LEVEL]", "Reason before answering, or not"),
@@ -90,7 +97,10 @@ class Interactive:
             if match and (match[1].lower() in self._commands or "\n" not in line):
                 self._command(match[1].lower(), match[2] or "")
             else:
-                self._answer([{"role": "user", "content": self._with_files(line)}])
+                images = [each.content for each in self._attached if each.is_image]
+                content = with_images(self._with_files(line), images)
+                self._attached = []
+                self._answer([{"role": "user", "content": content}])
         except KeyboardInterrupt:
             self.terminal.note("Stopped.")
         except OutputError:
@@ -124,8 +134,10 @@ class Interactive:
                     self.terminal.note(f"Give the result of {name} with /result TEXT.")
 
     def _with_files(self, text: str) -> str:
-        parts, self._attached = [*self._attached, text], []
-        return "\n\n".join(filter(None, parts))
+        """Take the texts that wait. Images wait on for a message of the user."""
+        texts = [each.content for each in self._attached if not each.is_image]
+        self._attached = [each for each in self._attached if each.is_image]
+        return "\n\n".join(filter(None, [*texts, text]))
 
     def _check(self, settings: Settings) -> None:
         """A template that refuses these settings would refuse every turn, so find out now."""
@@ -146,8 +158,26 @@ class Interactive:
             raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
         if not text.strip():
             raise UsageError(f"{path} holds no text.")
-        self._attached.append(text)
+        self._attached.append(Attachment(text))
         self.terminal.reply(f"Read {len(text):,} characters. They go before your next message.")
+
+    def _image(self, name: str) -> None:
+        settings = self.conversation.settings
+        url = embed(_unquoted(name), settings.fetch_images)
+        tokens = self.llm.check("", **vars(replace(settings, images=[url])))
+        if not self.llm.plan.vision:
+            self.terminal.note("Loading again with the vision tower. --vision does so at once.")
+            try:
+                self.llm.enable_vision()
+            except ModelError as error:  # The conversation can go on without.
+                raise UsageError(str(error)) from error
+            self.terminal.note(self.llm.plan.describe())
+            self.llm.load_weights()
+        self._attached.append(Attachment(url, is_image=True))
+        tokens -= len(self.llm.encode("", **vars(settings)))
+        self.terminal.reply(
+            f"Read an image of {tokens:,} tokens. It goes before your next message."
+        )
 
     def _regen(self) -> None:
         turns, settings = self.session.turns, self.conversation.settings
@@ -254,7 +284,7 @@ class Interactive:
     def _result(self, text: str) -> None:
         if not (calls := self.session.unanswered_calls):
             raise UsageError("No tool call waits for a result.")
-        if not (text or self._attached):
+        if not text and all(each.is_image for each in self._attached):
             raise UsageError("Write it as /result TEXT, or /read a file first.")
         result = tool_result(calls[0], self._with_files(text))
         if len(calls) == 1:
@@ -274,6 +304,7 @@ class _Completer(Completer):
         self._commands = WordCompleter(commands, sentence=True)
         self._arguments = {
             "/read": paths,
+            "/image": paths,
             "/save": paths,
             "/set": WordCompleter(list(tuning.NAMES), sentence=True),
             "/think": WordCompleter(["on", "off"], sentence=True),
@@ -287,10 +318,13 @@ class _Completer(Completer):
             yield from self._arguments[name].get_completions(Document(rest), event)
 
 
-def _path(name: str) -> Path:
+def _unquoted(name: str) -> str:
     """Terminals put quotes around a file that is dropped on them."""
-    if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":
-        name = name[1:-1]
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
+
+
+def _path(name: str) -> Path:
+    name = _unquoted(name)
     if "\0" in name:
         raise UsageError("A file name cannot hold a NUL character.")
     return Path(os.path.expanduser(name))  # noqa: PTH111, as Path's own raises for an unknown user

@@ -1,5 +1,6 @@
 """A conversation's messages, and the file that keeps them between runs."""
 
+import errno
 import fcntl
 import json
 import os
@@ -191,11 +192,14 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _write(path: Path, document: Document) -> None:
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+    data = text.encode(errors="backslashreplace")  # JSON's own form for a surrogate.
+    if len(data) > MAX_SESSION_BYTES:  # It could not be read again.
+        raise OSError(errno.EFBIG, f"it would hold more than {MAX_SESSION_BYTES // 2**20} MiB")
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".xrun-", suffix=".tmp")
     try:
         with os.fdopen(descriptor, "wb") as file:
             os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
-            file.write(text.encode(errors="backslashreplace"))  # JSON's own form for a surrogate.
+            file.write(data)
             file.flush()
             os.fsync(descriptor)
         Path(name).replace(path)
