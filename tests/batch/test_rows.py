@@ -161,7 +161,7 @@ def test_a_prompt_is_asked_of_each_file(xrun, expect, tmp_path, monkeypatch):
     assert choice(lines["a.md"])["message"]["content"] == (
         expect("Café\nnoir\n\nSum up", count=4).text
     )
-    assert "b.png holds binary data" in lines["b.png"]["error"]["message"]
+    assert "b.png is damaged" in lines["b.png"]["error"]["message"]
     assert (code, lines["c"]["error"]["code"]) == (5, "invalid_file")
 
 

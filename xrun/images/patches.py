@@ -97,7 +97,8 @@ def _processor(config: Mapping[str, Any], saved: Mapping[str, Any]) -> Any:
         )
 
         # Tencent's file names Lanczos, but its code resizes bicubically.
-        return HunYuanVLImageProcessorPil(**settings | {"resample": Image.Resampling.BICUBIC})
+        settings["resample"] = Image.Resampling.BICUBIC
+        return HunYuanVLImageProcessorPil(**settings)
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
     settings["temporal_patch_size"] = tower.get("temporal_patch_size", 2)
