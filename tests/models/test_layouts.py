@@ -18,6 +18,7 @@ def test_the_dtype_is_that_of_the_tensors_in_any_layout(tiny, tmp_path, stated):
     assert plan_for(folder).to_json()["dtype"] == "bfloat16"
 
 
+@pytest.mark.full
 def test_an_old_nested_layout_with_a_tied_head_agrees_at_position_2000(tiny, tmp_path):
     source = tiny(
         "qwen3_5_nested",

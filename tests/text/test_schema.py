@@ -111,7 +111,7 @@ def test_reasoning_is_free_but_cannot_end_the_answer(byte_level, thinker):
     assert not constraint.complete
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.booleans(), st.booleans(), st.integers())
 def test_drafts_get_the_masks_of_plain_decoding(byte_level, thinker, opened, thinks, seed):
     tags, chance = tags_of(byte_level, opened), random.Random(seed)

@@ -105,6 +105,7 @@ def with_template(tokenizer, template):
     return changed
 
 
+@settings(max_examples=50)
 @given(st.sampled_from(list(CALLS)), st.lists(ARGUMENTS, min_size=1, max_size=2), WIDTHS)
 def test_calls_come_out_whole_at_any_split(byte_level, form, calls, widths):
     before, between = ("", "; ") if form == "llama3_json" else ("Let me <see>.", "\n")

@@ -1,6 +1,7 @@
 """A JSON Schema, checked and written as a grammar for llguidance."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,4 +45,8 @@ def refusal(problem: str) -> UsageError:
 
 def summary(problem: str) -> str:
     """llguidance's message, without the grammar that it quotes."""
-    return problem.strip().partition("\n")[0][:300].rstrip(".:")
+    first, *rest = problem.strip().splitlines() or [""]
+    parts = [re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first)]
+    # The cause of a bad pattern comes some lines later.
+    parts += [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join(parts)[:300].rstrip(".:")
