@@ -33,7 +33,7 @@ def test_help_and_completion_import_neither_torch_nor_transformers():
 def test_bash_completes_an_option(capsys):
     assert main(["completion", "bash"]) == 0
     script = capsys.readouterr().out + (
-        "COMP_WORDS=(xrun chat 'Two words' --max-tokens 5 --sess); COMP_CWORD=5\n"
+        "COMP_WORDS=(xrun chat \"'Two words'\" --max-tokens 5 --sess); COMP_CWORD=5\n"
         '_xrun_completion xrun; echo "${COMPREPLY[@]}"'
     )
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -33,6 +33,7 @@ class Session:
         self.path = path
         self.system: Message | None
         self.turns: list[Message]
+        self._kept: int  # How many of the saved turns are still wanted.
         self._adopt([])
         if path is not None:
             try:
@@ -111,7 +112,7 @@ class Session:
     def _adopt(self, messages: list[Message]) -> None:
         self.system, self.turns = _split(messages)
         self._saved_system, self._saved = self.system, self.turns
-        self._kept = len(self.turns)  # How many of the saved turns are still wanted.
+        self._kept = len(self.turns)
 
 
 def tool_result(call: Message, text: str) -> Message:
