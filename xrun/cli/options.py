@@ -114,7 +114,7 @@ _ENGINE = {
 
 _GENERATION = {
     "system": _option(str | None, parser=parse_text, metavar="TEXT", help="The system message."),
-    "max_tokens": _tokens("The longest answer. Default: until the context ends."),
+    "max_tokens": _tokens("The longest answer. Default: until the context ends; 2048 in batch."),
     "temperature": _option(float | None, help="0 is greedy. Default: the checkpoint's."),
     "top_p": _option(float | None, help="Keep the likeliest tokens, up to this probability."),
     "top_k": _option(int | None, help="Keep this many of the likeliest tokens; 0 keeps all."),
