@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from xrun.batch.results import VERSION, Job
@@ -69,7 +69,7 @@ def _take(earlier: Earlier, value: Any, number: int) -> None:
             isinstance(facts.get(key), str | None) for key in _DIFFERENCES
         ):
             earlier.digests[row] = digest
-            earlier.jobs.add(Job(**{each.name: facts.get(each.name) for each in fields(Job)}))
+            earlier.jobs.add(Job(**{key: value["xrun"].get(key) for key in _DIFFERENCES}))
             earlier.failed += value.get("error") is not None
         case _:
             raise _foreign(number, earlier.name)
