@@ -1,0 +1,47 @@
+"""Draws the ratios of a `make bench` result: `python -m benchmarks.chart RESULT.json > x.svg`."""
+
+import json
+import sys
+from html import escape
+from pathlib import Path
+
+LABELS = {
+    "int4-g32": "INT4 group 32, decode",
+    "int4": "INT4 group 128, decode",
+    "prefill": "INT4 prefill",
+    "batch": "INT4, 16 sequences",
+    "long": "INT4 at 4,096 tokens",
+    "int8": "INT8 decode",
+    "16-bit": "16-bit decode",
+    "small": "135M INT4 decode",
+}
+LEFT, TOP, BARS, ROW = 180, 44, 400, 28
+
+
+def draw(result: dict) -> str:
+    rows = result["rows"]
+    unit, bottom = BARS / max(1, *(row["ratio"] for row in rows)), TOP + ROW * len(rows)
+    title = f"xrun's speed over llama.cpp's, on {result['threads']} cores of {result['processor']}"
+    shapes = [
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="12" y="22" font-weight="bold">{escape(title)}</text>',
+    ]
+    for index, row in enumerate(rows):
+        y, width = TOP + ROW * index, row["ratio"] * unit
+        shapes += [
+            f'<text x="{LEFT - 8}" y="{y + 15}" text-anchor="end">{LABELS[row["row"]["name"]]}</text>',
+            f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="20" fill="#4a90c4"/>',
+            f'<text x="{LEFT + max(width, unit) + 6:.0f}" y="{y + 15}">{row["ratio"]:.2f}×</text>',
+        ]
+    even = f"{LEFT + unit:.0f}"
+    shapes += [
+        f'<path d="M{even} {TOP - 6}V{bottom}" stroke="black" stroke-dasharray="4 3"/>',
+        f'<text x="{even}" y="{bottom + 16}" text-anchor="middle">llama.cpp</text>',
+    ]
+    size = f'width="{LEFT + BARS + 60}" height="{bottom + 28}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([head, *shapes, "</svg>"])
+
+
+if __name__ == "__main__":
+    print(draw(json.loads(Path(sys.argv[1]).read_text())))
