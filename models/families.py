@@ -7,7 +7,7 @@ from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.quant.loader import Loader
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")
 
 
 def build_model(loader: Loader) -> Decoder:

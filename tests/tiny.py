@@ -93,6 +93,15 @@ FAMILIES = {
             "original_max_position_embeddings": 1024,
         },
     },
+    "mistral": {
+        "model_type": "mistral",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    },
     "qwen2": {
         "model_type": "qwen2",
         "num_attention_heads": 7,
