@@ -34,7 +34,9 @@ class LlamaRunner:
         if row.phase == "decode":
             prompt = self._prompts[0]
             for name, context in self._contexts.items():
-                key = zlib.crc32(repr((llama_cpp.__version__, name, prompt)).encode())
+                # A saved prompt loads only into a context with as many sequences.
+                facts = (llama_cpp.__version__, name, prompt, row.sequences)
+                key = zlib.crc32(repr(facts).encode())
                 context.fill(prompt, path.with_suffix(f".{key:08x}.kv"))
 
     def describe(self) -> str:
