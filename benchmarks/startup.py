@@ -5,8 +5,15 @@ import subprocess
 import sys
 import time
 
+from xrun.checkpoint import open_checkpoint
+from xrun.options import DEFAULT_MODEL
+
+IMPORTS = "import sys, torch; from transformers import AutoTokenizer"
+FOLDER = str(open_checkpoint(DEFAULT_MODEL).folder)
 COMMANDS = {
-    "imports": ["-c", "import torch; from transformers import AutoTokenizer; print(flush=True)"],
+    "imports": ["-c", f"{IMPORTS}; print(flush=True)"],
+    # Most of this is more imports, which transformers leaves until it knows the model's type.
+    "tokenizer": ["-c", f"{IMPORTS}; AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)", FOLDER],
     "xrun chat": ["-m", "xrun", "chat", "--quiet", "--no-stdin", "--max-tokens", "2", "Hello"],
 }
 
@@ -21,9 +28,11 @@ def seconds_to_output(arguments: list[str]) -> float:
 
 
 def main() -> None:
-    turns = [list(map(seconds_to_output, COMMANDS.values())) for _ in range(6)][1:]
-    imports, chat = map(statistics.median, zip(*turns, strict=True))
-    print(f"imports {imports:.2f} s, first token {chat:.2f} s: {chat - imports:+.2f} s")
+    turns = [list(map(seconds_to_output, COMMANDS.values())) for _ in range(4)][1:]
+    *others, chat = map(statistics.median, zip(*turns, strict=True))
+    print(f"first token {chat:.2f} s")
+    for name, seconds in zip(COMMANDS, others, strict=False):
+        print(f"{name:<11} {seconds:.2f} s, so xrun adds {chat - seconds:.2f} s")
 
 
 if __name__ == "__main__":
