@@ -39,7 +39,9 @@ def draw(result: dict) -> str:
         f'<text x="{even}" y="{bottom + 16}" text-anchor="middle">llama.cpp</text>',
     ]
     size = f'width="{LEFT + BARS + 60}" height="{bottom + 28}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([head, *shapes, "</svg>"])
 
 

@@ -13,7 +13,11 @@ FOLDER = str(open_checkpoint(DEFAULT_MODEL).folder)
 COMMANDS = {
     "imports": ["-c", f"{IMPORTS}; print(flush=True)"],
     # Most of this is more imports, which transformers leaves until it knows the model's type.
-    "tokenizer": ["-c", f"{IMPORTS}; AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)", FOLDER],
+    "tokenizer": [
+        "-c",
+        f"{IMPORTS}; AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)",
+        FOLDER,
+    ],
     "xrun chat": ["-m", "xrun", "chat", "--quiet", "--no-stdin", "--max-tokens", "2", "Hello"],
 }
 

@@ -101,7 +101,8 @@ def route(stage: Stage, normalize: bool = True) -> ops.Route:
     """A rank's 5 of 21 experts. Logits repeat, so ties are decided too."""
     pairs = 38 * 3
     sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
-    out = Routing(5, stage.output(38, 3), *(stage.integer_output(*size) for size in sizes), 21)
+    places, sources, chosen, runs = (stage.integer_output(*size) for size in sizes)
+    out = Routing(5, stage.output(38, 3), places, sources, chosen, runs, 21)
     logits, spans = stage.normal(38, 32).mul_(3).round_()[:, :21], stage.spans(CHUNKS, 19)
     return ops.Route(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
 

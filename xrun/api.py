@@ -182,6 +182,8 @@ class LLM:
         return Stream(dispatcher, dispatcher.add(request, answer), answer)
 
     def _loaded(self) -> Dispatcher:
+        if self._dispatcher is not None and self._dispatcher.engine.is_closed:
+            self.unload_weights()
         if self._dispatcher is None:
             started = perf_counter()
             self._dispatcher = Dispatcher(Engine(self.plan, self.checkpoint, self._progress))

@@ -31,7 +31,11 @@ class IncompleteError(XrunError):
     exit_code = 5
 
 
-class StallError(RunError):
+class DeviceError(RunError):
+    """A device or a rank failed, which ends every answer and closes the model."""
+
+
+class StallError(DeviceError):
     """A step passed its deadline. The device may never answer again."""
 
 

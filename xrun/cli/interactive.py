@@ -22,7 +22,7 @@ from xrun.cli.answer import statistics
 from xrun.cli.conversation import Conversation
 from xrun.cli.editor import open_editor
 from xrun.cli.terminal import OutputError
-from xrun.errors import IncompleteError, RunError, UsageError
+from xrun.errors import DeviceError, IncompleteError, RunError, UsageError
 from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
 from xrun.text.messages import Message
 from xrun.text.session import Session, exchange_starts, tool_result
@@ -93,7 +93,7 @@ class Interactive:
                 self._answer([{"role": "user", "content": self._with_files(line)}])
         except KeyboardInterrupt:
             self.terminal.note("Stopped.")
-        except OutputError:
+        except (OutputError, DeviceError):
             raise
         except (UsageError, RunError, IncompleteError) as error:
             self.terminal.report(error)

@@ -1,5 +1,6 @@
 """The `xrun` command: finds the subcommand, and turns every outcome into an exit code."""
 
+import gc
 import logging
 import os
 import sys
@@ -28,6 +29,7 @@ from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
+_OBJECTS_A_COLLECTION = 100_000
 _LOADING = ("chat", "batch", "bench", "eval")
 
 # Plain help, since rich's tables cut long option names at 80 columns.
@@ -66,6 +68,9 @@ def _root(
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _fill_closed_descriptors()
+    if argv is None:
+        # Imports make a million objects, which the collector would otherwise walk many times.
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
     code = _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
     if argv is None and code in (RunError.exit_code, INTERRUPTED):
         _flush_or_discard()

@@ -14,7 +14,7 @@ from xrun.engine.ranks.collectives import CHOICE, connect, wants_host_memory
 from xrun.engine.ranks.followers import Followers
 from xrun.engine.runner import Runner, open_backend
 from xrun.engine.watchdog import DeviceThread, Silence
-from xrun.errors import RunError, StallError, XrunError, XrunWarning
+from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
 from xrun.plan import Plan
@@ -85,6 +85,9 @@ class Crew:
             self.close(failed=True)
             if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
                 self.runner.backend.abandon()
+            if isinstance(error, RunError) and not isinstance(error, DeviceError):
+                self._failure = DeviceError(str(error))
+                raise self._failure from error
             raise
         return result
 

@@ -58,6 +58,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.pending or self._updates)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._crew.is_closed
+
     def add(self, request: Request) -> int:
         self._check(request.prompt, spare=1)
         if request.max_tokens is not None:
