@@ -28,8 +28,9 @@ def draw(result: dict) -> str:
     ]
     for index, row in enumerate(rows):
         y, width = TOP + ROW * index, row["ratio"] * unit
+        label = LABELS[row["row"]["name"]]
         shapes += [
-            f'<text x="{LEFT - 8}" y="{y + 15}" text-anchor="end">{LABELS[row["row"]["name"]]}</text>',
+            f'<text x="{LEFT - 8}" y="{y + 15}" text-anchor="end">{label}</text>',
             f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="20" fill="#4a90c4"/>',
             f'<text x="{LEFT + max(width, unit) + 6:.0f}" y="{y + 15}">{row["ratio"]:.2f}×</text>',
         ]
