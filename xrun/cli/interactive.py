@@ -22,7 +22,7 @@ from xrun.cli.answer import statistics
 from xrun.cli.conversation import Conversation
 from xrun.cli.editor import open_editor
 from xrun.cli.terminal import OutputError
-from xrun.errors import IncompleteError, ModelError, RunError, UsageError
+from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
 from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
 from xrun.text.messages import Message
@@ -103,7 +103,7 @@ class Interactive:
                 self._answer([{"role": "user", "content": content}])
         except KeyboardInterrupt:
             self.terminal.note("Stopped.")
-        except OutputError:
+        except (OutputError, DeviceError):
             raise
         except (UsageError, RunError, IncompleteError) as error:
             self.terminal.report(error)
