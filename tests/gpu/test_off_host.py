@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests import exports
-from tests.drive import plan_for
+from tests.drive import illustrated, plan_for
 from tests.tiny import FAMILIES
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.runner import Runner
+from xrun.engine.runner import Rows, Runner
 from xrun.kernels import ops
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
@@ -46,10 +46,11 @@ class PaperQueue:
 def run_steps(monkeypatch):
     monkeypatch.setenv("XRUN_CACHE_GIB", "0")
 
-    def run(folder, ranks=1, **options):
+    def run(folder, ranks=1, images=(), **options):
         plan = plan_for(
             folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
         )
+        plan = replace(plan, tower_dtype=plan.dtype)  # as on a GPU
         backend = SyclBackend(
             PaperQueue(), XE, Workspace(META, plan.rounds_activations, plan.dtype)
         )
@@ -64,6 +65,13 @@ def run_steps(monkeypatch):
         loading = backend.queue.launches
         for program in runner.programs.extremes():
             program(backend.run)
+        for image in images:
+            assert runner.look([image], lambda: False)
+            place = (image.start, plan.image_tokens(image.grid), image.key)
+            (inset,) = insets = runner._insets(Rows(0, 0, [], images=[place]))
+            assert inset.values.shape == (inset.rows, 128)
+            assert (inset.values.device, inset.values.dtype) == (META, torch.float32)
+            runner.programs.prefill(20, backend.run, insets)
         return backend.queue.launches - loading
 
     return run
@@ -72,6 +80,11 @@ def run_steps(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(tiny, run_steps, family):
     assert run_steps(tiny(family), quantization="int4", kv_cache_dtype="fp8") > 50
+
+
+@pytest.mark.parametrize("family", ["hunyuan_vl", "qwen3_5_nested"])
+def test_each_tower(tiny, run_steps, family):
+    assert run_steps(tiny(family), images=illustrated(family, 3, (4, 6))[1], vision=True) > 50
 
 
 def test_drafts_and_ranks(trained, run_steps):

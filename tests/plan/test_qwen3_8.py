@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,19 @@ def test_it_fits_a_b70_with_every_tensor(model):
     packed = {name.removesuffix(".qweight") for name in text if name.endswith(".qweight")}
     assert len(packed) == 407
     assert all("int4" in plan.weight_formats[name] for name in packed)
+
+
+def test_its_tower_is_counted_when_it_is_loaded(model):
+    folder, tensors = model
+    if not (tower := sum(size_of(*each) for name, each in tensors.items() if "visual" in name)):
+        pytest.skip("The derived list has only the text model.")
+    options = EngineOptions(model=str(folder), max_model_len=8192, max_num_seqs=1)
+    text, whole = (
+        make_plan(replace(options, vision=vision), open_checkpoint(str(folder)), card="b70")
+        for vision in (False, True)
+    )
+    assert whole.memory.weights - text.memory.weights == pytest.approx(tower, rel=0.002)
+    assert (whole.image_token_id, whole.image_tokens((110, 78))) == (248056, 55 * 39)
 
 
 def test_a_16_gb_card_is_told_what_it_would_take(model):

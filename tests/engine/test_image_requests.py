@@ -1,0 +1,100 @@
+"""What the engine does around images: reuse, checks, the deadline and Ctrl-C."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.drive import finish, illustrated, request, start, tokens_of, updates_for
+from tests.oracle import reference_tokens
+from xrun.errors import UsageError
+from xrun.models.tower import Tower
+
+FAMILY = "hunyuan_vl"
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The grid of each image that a tower has begun."""
+    grids, call = [], Tower.__call__
+    monkeypatch.setattr(Tower, "__call__", lambda *given: grids.append(given[2]) or call(*given))
+    return grids
+
+
+def cached_when_asked(engine, folder, tokens, images, **settings):
+    updates = updates_for(engine, request(tokens, 4, images=images, **settings))
+    assert tokens_of(updates) == reference_tokens(folder, tokens, 4, images)
+    return updates[0].cached
+
+
+def test_reuse_tells_images_apart(tiny, looks):
+    folder, pieces = tiny(FAMILY), (5, (8, 6), 3, (4, 10), 6)
+    engine = start(folder, vision=True, enable_prefix_caching=True, max_num_batched_tokens=8)
+    tokens, (first, second) = illustrated(FAMILY, *pieces)
+    others = illustrated(FAMILY, *pieces, seed=1)[1]
+    assert cached_when_asked(engine, folder, tokens, (first, second)) == 0
+    assert cached_when_asked(engine, folder, tokens, (first, others[1])) == second.start
+    assert cached_when_asked(engine, folder, tokens, others) == first.start
+    assert cached_when_asked(engine, folder, [*tokens, 7], (first, second)) >= len(tokens)
+    assert looks == [(8, 6), (4, 10), (4, 10), (8, 6), (4, 10)]
+
+
+def test_a_hybrid_resumes_after_an_image_and_within_one(trained):
+    engine = start(trained.folder, vision=True, enable_prefix_caching=True)
+    for seed, boundary in enumerate([12, 33]):
+        tokens, images = illustrated("qwen3_5", 5, (8, 12), 9, seed=seed)
+        assert cached_when_asked(engine, trained.folder, tokens, images, boundary=boundary) == 0
+        assert cached_when_asked(engine, trained.folder, [*tokens[:-3], 7], images) == boundary
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: [replace(x, start=x.start + 1)], "needs 10 placeholder tokens"),
+        (lambda x: [replace(x, start=-1)], "placeholder tokens"),
+        (lambda x: [x, x], "Image 2 needs"),
+        (lambda x: [replace(x, grid=(3, 8))], "not cut into the patches"),
+        (lambda x: [replace(x, pixels=x.pixels[:, :5])], "not cut into the patches"),
+        (lambda x: illustrated(FAMILY, (8, 8))[1], "1,024 pixels.*room for 400"),
+    ],
+)
+def test_a_bad_image_is_refused(tiny, change, message):
+    engine = start(tiny(FAMILY), vision=True, max_image_pixels=400, backend="torch")
+    tokens, (image,) = illustrated(FAMILY, 2, (4, 6), 2)
+    with pytest.raises(UsageError, match=message):
+        engine.add(request(tokens, 1, images=tuple(change(image))))
+    assert not engine.busy
+
+
+@pytest.mark.parametrize(("family", "message"), [(FAMILY, "vision=True"), ("llama", "only text")])
+def test_an_image_needs_a_tower(tiny, family, message):
+    tokens, images = illustrated(FAMILY, (4, 4))
+    with pytest.raises(UsageError, match=message):
+        start(tiny(family), backend="torch").add(request(tokens, 1, images=images))
+
+
+def test_a_tower_beats_with_each_block(tiny, monkeypatch):
+    monkeypatch.setattr("xrun.models.tower.ROWS", 8)
+    runner = start(tiny(FAMILY), vision=True, backend="torch").runner
+    assert runner.look(illustrated(FAMILY, (8, 8))[1], lambda: False)
+    assert runner.beats >= 2 * 3 * 8  # layers, passes and blocks
+
+
+def test_ctrl_c_stops_a_tower_and_loses_nothing(tiny, monkeypatch, looks):
+    engine = start(tiny(FAMILY), vision=True, backend="torch")
+    tokens, images = illustrated(FAMILY, 2, (4, 6), 2)
+    number = engine.add(request(tokens, 4, images=images))
+
+    def interrupt_once():
+        if not engine.runner.beats:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.15)  # The main thread must wake to run the handler.
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runner.backend, "wait", interrupt_once)
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+    assert tokens_of(finish(engine)[number]) == reference_tokens(tiny(FAMILY), tokens, 4, images)
+    assert len(looks) == 2
