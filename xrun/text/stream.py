@@ -142,7 +142,9 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        # An answer that ended has left the engine, which may itself be gone by now.
+        if self.completion is None:
+            self.close()
 
     def _step(self) -> None:
         try:
