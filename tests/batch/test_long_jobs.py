@@ -86,5 +86,5 @@ def test_ten_times_the_rows_take_no_more_memory_but_for_their_ids(tiny, tmp_path
         assert (process.returncode, len(by_id(output.read_text()))) == (0, count)
         peaks.append(peak)
     print(f"Peak memory: {peaks[0] / 2**20:.1f} and {peaks[1] / 2**20:.1f} MiB")
-    # An id takes under 200 bytes in a set, and two runs of one job differ by up to 4 MiB.
+    # An id takes about 200 bytes in a set. The rest is an allowance for the allocator.
     assert 0 < peaks[1] < peaks[0] + 18_000 * 200 + 4 * 2**20
