@@ -12,7 +12,9 @@ import pytest
 from tests.batch.lines import by_id, choice, numbered, texts
 from xrun import api
 from xrun.batch.request import read_request
+from xrun.batch.rows import json_rows
 from xrun.engine.loop import Engine
+from xrun.text.json_entries import Entry
 from xrun.text.settings import Settings
 
 TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
@@ -231,3 +233,9 @@ def test_a_hopeless_job_is_refused_before_the_model_is_opened(batch, rows, argum
     code, out, err = batch(rows, "-o", "out.jsonl", *arguments, model="./none")
     assert (code, out, Path("out.jsonl").exists()) == (2, "", False)
     assert words in err
+
+
+def test_a_row_with_nan_keeps_its_id():
+    entry = Entry("Line", 6, '{"custom_id": "f", "prompt": "Hi", "temperature": NaN}')
+    (row,) = json_rows([entry], "in.jsonl")
+    assert (row.custom_id, row.problem.code) == ("f", "invalid_json")

@@ -291,3 +291,12 @@ def test_keys_pastes_and_the_bar_on_a_terminal(tiny, expect, tmp_path):
     pasted = ["One, two,\nthree", "No\n\tmarks\n\nhere", "café\nnaïve"]
     assert asked == [*pasted, "Remembered", "Go on", "Still there?"]
     assert "+One, two,\n+three\n" in history.read_text()
+
+
+def test_a_file_outlasts_a_turn_that_fails(converse, expect, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("The sky")
+    lines = [f"/read {notes}", "sky " * 300, "Why?", "Hello"]
+    answers, err = converse(lines, "--max-model-len", 128)
+    first = expect("The sky\n\nWhy?")
+    assert answers == [first.tokens, expect("The sky\n\nWhy?", first.text, "Hello").tokens]
+    assert err.count("Your files wait") == 1

@@ -200,3 +200,16 @@ def test_the_bytes_of_logprobs_add_up_to_the_text(byte_level, thinker):
     entries = [thinker.describe(token, logprobs) for token in plain(byte_level, text)]
     assert bytes(byte for entry in entries for byte in entry["bytes"]) == text.encode()
     assert entries[0]["top_logprobs"] == [{"token": "", "logprob": -9999.0, "bytes": []}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"faults": ["string"]}, "probably an example"),
+        ({"name": "f", "parameters": {"type": "object"}}, "probably an example"),
+        ({"type": "array", "items": {"type": "object", "minProperties": 2}}, "minProperties"),
+    ],
+)
+def test_schemas_that_would_let_anything_or_repeats_through(schema, message):
+    with pytest.raises(UsageError, match=message):
+        Settings(schema=schema)

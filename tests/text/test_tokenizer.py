@@ -126,3 +126,9 @@ def test_the_system_setting_replaces_a_system_message():
 def test_a_malformed_prompt_is_refused(byte_level, prompt):
     with pytest.raises(UsageError):
         byte_level.encode_chat(to_messages(prompt))
+
+
+def test_a_role_that_a_template_could_skip_is_renamed_or_refused():
+    assert to_messages([{"role": "developer", "content": "x"}])[0]["role"] == "system"
+    with pytest.raises(UsageError, match="role 'human'"):
+        to_messages([{"role": "human", "content": "x"}])

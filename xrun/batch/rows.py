@@ -1,7 +1,9 @@
 """The rows of a job: their ids and their shards, from JSON entries or from files."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Self
@@ -77,6 +79,9 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
                     f"{name} has no JSON object in its first {_HOPELESS:,} rows.\n"
                     f"Write each on one line, like {EXAMPLE}. For text: jq -cR '{{prompt: .}}'"
                 ) from error
+            with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
+                if isinstance(loose := json.loads(entry.text), dict):
+                    row = replace(_identified(replace(row, value=loose)), value=row.value)
             yield replace(row, problem=Problem(code="invalid_json", message=str(error)))
         else:
             found_object = True
@@ -125,7 +130,8 @@ def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
         if row.problem:
             yield row
         elif str(row.custom_id) in seen:
-            message = f"{row.place}: an earlier row has this custom_id. Give each its own."
+            origin = "" if "custom_id" in row.value else ", which is this row's default"
+            message = f"{row.place}: an earlier row has this custom_id{origin}. Give each its own."
             yield replace(row, problem=Problem(code="duplicate_custom_id", message=message))
         else:
             seen.add(str(row.custom_id))

@@ -45,7 +45,10 @@ class Conversation:
         finally:
             if completion := stream.completion:
                 self.completions.append(completion)
-            if stream.text or stream.reasoning or (completion and not completion.error):
+            answered = stream.text or (completion and completion.tool_calls)
+            begun = stream.reasoning or (completion and not completion.error)
+            # An old answer gives way only to a real one.
+            if answered or (begun and keep == len(self.session.turns)):
                 self.session.truncate(keep)
                 self.session.extend([*new, completion.message if completion else stream.message])
                 self.save()

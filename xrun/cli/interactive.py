@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -99,8 +100,8 @@ class Interactive:
             else:
                 images = [each.content for each in self._attached if each.is_image]
                 content = with_images(self._with_files(line), images)
-                self._attached = []
-                self._answer([{"role": "user", "content": content}])
+                with self._using_up(self._attached):
+                    self._answer([{"role": "user", "content": content}])
         except KeyboardInterrupt:
             self.terminal.note("Stopped.")
         except (OutputError, DeviceError):
@@ -134,10 +135,20 @@ class Interactive:
                     self.terminal.note(f"Give the result of {name} with /result TEXT.")
 
     def _with_files(self, text: str) -> str:
-        """Take the texts that wait. Images wait on for a message of the user."""
         texts = [each.content for each in self._attached if not each.is_image]
-        self._attached = [each for each in self._attached if each.is_image]
         return "\n\n".join(filter(None, [*texts, text]))
+
+    @contextmanager
+    def _using_up(self, used: list[Attachment]) -> Iterator[None]:
+        """Files wait on until a turn that holds them is stored."""
+        before = len(self.session.turns)
+        try:
+            yield
+        finally:
+            if len(self.session.turns) > before:
+                self._attached = [each for each in self._attached if each not in used]
+            elif used:
+                self.terminal.note("Your files wait for the next message. /undo takes one back.")
 
     def _check(self, settings: Settings) -> None:
         """A template that refuses these settings would refuse every turn, so find out now."""
@@ -287,12 +298,14 @@ class Interactive:
         if not text and all(each.is_image for each in self._attached):
             raise UsageError("Write it as /result TEXT, or /read a file first.")
         result = tool_result(calls[0], self._with_files(text))
-        if len(calls) == 1:
-            self._answer([result])
-        else:
-            self.session.extend([result])
-            self.conversation.save()
-            self._ask_for_result()
+        # Images wait on for a message of the user.
+        with self._using_up([each for each in self._attached if not each.is_image]):
+            if len(calls) == 1:
+                self._answer([result])
+            else:
+                self.session.extend([result])
+                self.conversation.save()
+                self._ask_for_result()
 
     def _exit(self) -> None:
         raise EOFError

@@ -10,6 +10,7 @@ from xrun.images.parts import Part, image_part, part_source
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
+_ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _PARTS = '{"type": "text", "text": "Hi"} or {"type": "image_url", "image_url": {"url": "a.png"}}'
 _CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
@@ -66,7 +67,11 @@ def _arguments(call: object) -> Mapping[str, Any] | None:
 def _checked(message: object, number: int) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"Message {number} has no role. Write it like {_EXAMPLE}.")
-    content = message.get("content")
+    if message["role"] not in _ROLES:  # Some templates would skip the message without a word.
+        raise UsageError(
+            f"Message {number} has the role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
+        )
+    message, content = {**message, "role": _ROLES[message["role"]]}, message.get("content")
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple) or any(_arguments(call) is None for call in calls):
             raise UsageError(

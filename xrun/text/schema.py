@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xrun.errors import UsageError
@@ -10,6 +10,22 @@ from xrun.errors import UsageError
 # No white space is left to the model, so it cannot run on in it. These options also replace any
 # in the schema, some of which would let an invalid answer through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A schema with none of these at its top allows nearly any JSON.
+_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "items",
+    "prefixItems",
+    "enum",
+    "const",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "pattern",
+    "format",
+}
 
 
 def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> str:
@@ -28,6 +44,11 @@ def check_schema(schema: object) -> None:
     for key in ("json_schema", "schema"):
         if isinstance(schema.get(key), Mapping):
             raise UsageError(f'The schema is in a wrapper. Give only what is under "{key}".')
+    if schema and not schema.keys() & _KEYWORDS:
+        raise UsageError(
+            "The schema has no keyword that limits the answer, so it is probably an example or a "
+            'tool.\nWrite a JSON Schema, such as {"type": "object", "properties": {...}}.'
+        )
     try:
         grammar = to_grammar(schema)
     except (TypeError, ValueError, RecursionError) as error:
@@ -35,6 +56,26 @@ def check_schema(schema: object) -> None:
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     if problems:
         raise refusal(problems[0])
+    if any(map(_counts_free_keys, _objects_in(schema))):
+        raise refusal("minProperties is above the count of required keys, and a key could repeat")
+
+
+def _objects_in(value: object) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping):
+        yield value
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        yield from _objects_in(inner)
+
+
+def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
+    least, required = schema.get("minProperties"), schema.get("required")
+    named = len(required) if isinstance(required, list) else 0
+    return (
+        isinstance(least, int)
+        and least > named + 1
+        and schema.get("additionalProperties") is not False
+    )
 
 
 def refusal(problem: str) -> UsageError:

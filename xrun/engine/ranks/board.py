@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import pickle
+import weakref
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class ClosedError(Exception):
 class Board:
     def __init__(self, descriptor: int, rank: int, size: int) -> None:
         self.descriptor, self.rank, self.size = descriptor, rank, size
+        weakref.finalize(self, os.close, descriptor)
         memory = np.frombuffer(mmap.mmap(descriptor, _bytes_for(size)), np.uint8)
         headers, messages, self._closed = np.split(memory, [size * _HEADER.itemsize, -1])
         self.headers = headers.view(_HEADER)
@@ -106,9 +108,6 @@ class Board:
         self._closed[0] = 1
         for semaphore in self._semaphores:
             self._libc.sem_post(semaphore)
-
-    def __del__(self) -> None:
-        os.close(self.descriptor)
 
 
 def _bytes_for(size: int) -> int:
