@@ -1,7 +1,7 @@
 """The ways to run an op that need no SYCL: through its twin, or only on paper."""
 
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
 Program = Callable[[Run], object]  # issues ops, and does nothing else
+Fused = Mapping[type, Callable[[Any], None]]  # for a class of op, what runs in place of its twin
 
 
 class Backend(Protocol):
@@ -34,8 +35,8 @@ class Backend(Protocol):
 
 
 class TorchBackend:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+    def __init__(self, workspace: Workspace, fused: Fused | None = None) -> None:
+        self.workspace, self.fused = workspace, fused or {}
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         for program in programs:
@@ -43,7 +44,10 @@ class TorchBackend:
 
     def run(self, op: Op) -> None:
         with torch.no_grad():
-            op.twin()
+            if fused := self.fused.get(type(op)):
+                fused(op)
+            else:
+                op.twin()
 
     def record(self, program: Program) -> Callable[[], object]:
         return lambda: program(self.run)

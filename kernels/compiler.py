@@ -10,7 +10,7 @@ from pathlib import Path
 from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.errors import ModelError
 from xrun.kernels.launcher import Launcher, LauncherError
-from xrun.kernels.runtime import Runtime, find_runtime, first_error
+from xrun.kernels.runtime import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
 from xrun.kernels.source import Kernel, translation_unit
 
 
@@ -39,7 +39,8 @@ def _compile_in_child(source: str) -> list[bytes]:
         "SYCL_CACHE_PERSISTENT": "0",
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
-    environment.pop("ONEAPI_DEVICE_SELECTOR", None)  # It compiles on the CPU, for any device.
+    if environment.get(SELECTOR) != CPU_ONLY:
+        environment.pop(SELECTOR, None)  # It compiles on the CPU, for any device.
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(
             [sys.executable, "-P", "-m", __name__, folder],

@@ -1,11 +1,13 @@
 """Finds the SYCL runtime that pip installed, and builds the launcher against it."""
 
+import ctypes
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +16,9 @@ from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.errors import ModelError
 
 OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
+FIRST_TORCH = "2.13.0"  # whose XPU build brings such a runtime
+XPU_INDEX = "https://download.pytorch.org/whl/xpu"
+SELECTOR, CPU_ONLY = "ONEAPI_DEVICE_SELECTOR", "opencl:cpu"
 _LAUNCHER = Path(__file__).with_name("launcher.cpp")
 _FALLBACK = "or use --backend torch, which is slower."
 
@@ -33,6 +38,12 @@ class Runtime:
             )
         listed = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(":"))
         os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys([str(driver), *listed]))
+        if SELECTOR in os.environ:
+            # libOpenCL cannot find these. It relies on Level Zero's adapter to have loaded them,
+            # and a selector may leave that out.
+            for name in ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so"):
+                with suppress(OSError):
+                    ctypes.CDLL(str(self.prefix / "lib" / name))
 
     def launcher(self) -> bytes:
         """The launcher's shared library, built on first use."""
@@ -61,6 +72,19 @@ class Runtime:
             return output.read_bytes()
 
 
+def hide_gpus() -> None:
+    """Keep the runtime from loading GPU drivers, since a broken one would take the CPU with it."""
+    os.environ[SELECTOR] = CPU_ONLY
+    os.environ["OCL_ICD_VENDORS"] = os.devnull  # in place of the system's list of OpenCL drivers
+
+
+def runtime_version() -> str | None:
+    try:
+        return metadata.version("intel-sycl-rt")
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def find_runtime() -> Runtime:
     try:
         package = metadata.distribution("intel-sycl-rt")
@@ -72,7 +96,8 @@ def find_runtime() -> Runtime:
     if int(package.version.partition(".")[0]) < OLDEST_YEAR:
         raise ModelError(
             f"SYCL runtime {package.version} cannot compile kernels; {OLDEST_YEAR}.0 is the first "
-            f"that can.\nInstall torch 2.13 or later with its own runtime, {_FALLBACK}"
+            "that can.\nOn Intel's older images (torch 2.8 to 2.12), use --backend torch, which is "
+            f"slower. Or get torch 2.13 or later: `pip install -U torch --index-url {XPU_INDEX}`."
         )
     record = re.search(r"^(.*)libsycl\.so,", package.read_text("RECORD") or "", re.MULTILINE)
     prefix = Path(str(package.locate_file(record[1] if record else ""))).resolve().parent

@@ -7,6 +7,7 @@ import torch
 
 from xrun.errors import ModelError, UsageError
 from xrun.plan.device import choose_devices
+from xrun.plan.survey import Survey
 
 INTEGRATED = SimpleNamespace(name="Iris", total_memory=60 << 30, is_integrated_gpu=True)
 CARD = SimpleNamespace(name="Arc", total_memory=12 << 30, is_integrated_gpu=False)
@@ -14,6 +15,8 @@ CARD = SimpleNamespace(name="Arc", total_memory=12 << 30, is_integrated_gpu=Fals
 
 @pytest.fixture
 def gpus(monkeypatch):
+    monkeypatch.setattr("xrun.plan.device.survey", lambda: Survey((), (), unusable=False))
+
     def install(*found):
         def free_memory(index):
             if found[index].is_integrated_gpu:

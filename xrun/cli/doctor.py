@@ -1,19 +1,38 @@
-"""`xrun doctor`: check and tune the kernels on this machine's device."""
+"""`xrun doctor`: check the machine, the kernels and the collectives."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
+from xrun.sizes import format_size
+
+if TYPE_CHECKING:
+    from xrun.doctor.machine import Report
+
+_MOST_RANKS = 64
 
 
 @with_terminal
 def doctor(
     terminal: Terminal,
-    device: Annotated[str, Option(help="auto, cpu, xpu or xpu:N.")] = "auto",
+    *,
+    device: Annotated[str, Option(help="auto, cpu, xpu, xpu:N or xpu:N,M.")] = "auto",
+    backend: Annotated[str, Option(help="sycl or torch.")] = "sycl",
+    ranks: Annotated[
+        int | None,
+        Option(
+            "--tensor-parallel-size",
+            "-tp",
+            min=1,
+            max=_MOST_RANKS,
+            help="Check the collectives between this many ranks.",
+        ),
+    ] = None,
     kernels: Annotated[
         bool, Option("--kernels", help="Check every kernel case against its twin.")
     ] = False,
@@ -22,31 +41,81 @@ def doctor(
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check the device and its kernels."""
-    import torch
+    """Check this machine, and name the fix for each problem."""
+    if (backend := backend.lower()) not in ("sycl", "torch"):
+        raise UsageError(f"--backend cannot be {backend!r}. Choose sycl or torch.")
+    if backend == "torch" and (kernels or tune):
+        raise UsageError("--kernels and --tune are for the SYCL kernels. Leave out --backend.")
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise ModelError(
+            f"torch cannot be imported: {str(error).strip().partition(chr(10))[0]}\n"
+            "Use a shell without oneAPI's setvars.sh, or reinstall torch."
+        ) from error
 
-    import xrun
     from xrun.doctor.kernels import check_kernels, tune_kernels
-    from xrun.kernels.queue import open_queue
-    from xrun.plan.device import choose_devices
+    from xrun.doctor.machine import examine
 
-    chosen = torch.device(choose_devices(device.lower(), None)[0].id)
-    runtime, name, driver = open_queue(chosen).identity
-    facts = {"xrun": xrun.__version__, "torch": torch.__version__, "SYCL runtime": runtime}
-    report: dict[str, Any] = {"machine": facts | {"device": f"{chosen} ({name})", "driver": driver}}
-    if tune:
-        report["tuning"] = tune_kernels(chosen, terminal.progress)
-    if kernels:
-        report["kernels"] = check_kernels(chosen, terminal.progress)
+    report, extras = examine(device.lower(), backend, ranks), {}
+    if tune and report.backend:
+        extras["tuning"] = tune_kernels(torch.device(report.chosen[0]), terminal.progress)
+    if kernels and report.backend:
+        extras["kernels"] = check_kernels(torch.device(report.chosen[0]), terminal.progress)
+        if extras["kernels"]["failures"]:
+            message = "Some kernels are wrong here.\nUpdate the driver, or report this output."
+            report.add(message, stops=True)
     if as_json:
-        terminal.write_json(report)
+        terminal.write_json({"ok": report.ok, **asdict(report), **extras})
     else:
-        lines = [f"{key:<14}{value}" for key, value in report["machine"].items()]
-        lines += _tuning_lines(report["tuning"]) if tune else []
-        lines += _kernel_lines(report["kernels"]) if kernels else []
-        terminal.write("\n".join(lines) + "\n")
-    if kernels and report["kernels"]["failures"]:
-        raise ModelError("Some kernels are wrong here.\nUpdate the driver, or report this output.")
+        lines = [f"{label:<14}{value}" for label, value in _facts(report)]
+        lines += _tuning_lines(extras["tuning"]) if "tuning" in extras else []
+        lines += _kernel_lines(extras["kernels"]) if "kernels" in extras else []
+        terminal.write("\n".join([*lines, *_problem_lines(report)]) + "\n")
+    if not report.ok:
+        raise ModelError("xrun cannot run here as asked. The report names each error's fix.")
+
+
+def _facts(report: "Report") -> list[tuple[str, str]]:
+    machine = report.machine
+    rows = [
+        ("xrun", f"{machine['xrun']}, on Python {machine['python']} and {machine['system']}"),
+        ("torch", f"{machine['torch']}, {machine['torch_build']} build"),
+        ("SYCL runtime", machine["sycl_runtime"] or "none"),
+        ("Compiler", machine["compiler"] or "none"),
+        *([("IPEX", machine["ipex"])] if machine["ipex"] else []),
+        ("Cache", f"{machine['cache']}"),
+        *(("Intel GPU", line) for line in list(map(_gpu, report.gpus)) or ["none"]),
+    ]
+    for device in report.devices:
+        memory = f"{format_size(device['free'])} free of {format_size(device['total'])}"
+        chosen = " (chosen)" * (device["id"] in report.chosen)
+        rows.append(("Device", f"{device['id']}{chosen}: {device['name']}, {memory}"))
+    if backend := report.backend:
+        detail = f", driver {backend['driver']}" if "driver" in backend else ""
+        if backend.get("fused_ops"):
+            detail += f", with IPEX's {' and '.join(backend['fused_ops'])}"
+        rows.append(("Backend", f"{backend['name']}{detail}: a trial op is right"))
+    if sums := report.collectives:
+        speed = f"sums are right, and 8 KB takes {sums['all_reduce_8kb_ms']} ms"
+        rows.append(("Collectives", f"{sums['ranks']} ranks through {sums['path']}: {speed}"))
+    return rows
+
+
+def _gpu(gpu: Mapping[str, Any]) -> str:
+    access = f"{gpu['node']} {'opens' if gpu['accessible'] else 'is forbidden'}"
+    return (
+        f"{'integrated' if gpu['integrated'] else 'card'} {gpu['pci_id']} at {gpu['address']}, "
+        f"kernel driver {gpu['kernel_driver'] or 'none'}, "
+        f"{access if gpu['node'] else 'not in /dev/dri'}"
+    )
+
+
+def _problem_lines(report: "Report") -> list[str]:
+    lines = []
+    for problem in report.problems:
+        lines += ["", f"{problem['severity']}: {problem['cause']}", f"  {problem['fix']}"]
+    return lines or ["", "No problems found."]
 
 
 def _tuning_lines(tuning: Mapping[str, Any]) -> list[str]:

@@ -17,7 +17,7 @@ from xrun.models.families import build_model
 from xrun.options import EngineOptions
 from xrun.plan.cards import recognize
 from xrun.plan.choices import normalize
-from xrun.plan.device import Device, choose_devices, imagine_devices
+from xrun.plan.device import Device, choose_devices, imagine_devices, warning_if_refused
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
@@ -81,7 +81,8 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         with suppress(ModelError):
             return plan_with(replace(policy, draft_copy=True))
         notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
-    return plan_with(policy)
+    with warning_if_refused(devices[0]):
+        return plan_with(policy)
 
 
 def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
@@ -153,7 +154,7 @@ def _plan(
         memory=fit.memory,
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         notes=(*notes, *fit.notes),
-        warnings=(),
+        warnings=device.warnings,
     )
 
 

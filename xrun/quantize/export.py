@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -18,7 +19,8 @@ from pathlib import Path
 import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
-from xrun.errors import ModelError, RunError, UsageError
+from xrun.errors import ModelError, RunError, UsageError, XrunWarning
+from xrun.plan.survey import survey
 from xrun.progress import Progress, silent
 from xrun.quantize import staging
 from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, Recipe
@@ -72,7 +74,10 @@ def quantize(
 
 
 def _check_device(device: str) -> None:
-    if device.startswith("xpu") and int(device[4:] or 0) >= torch.xpu.device_count():
+    if device == "auto" and not torch.cuda.is_available():
+        for warning in survey().fallback_warnings() if survey().unusable else ():
+            warnings.warn(warning, XrunWarning, stacklevel=1)
+    if device.startswith("xpu") and int(device[4:] or 0) >= survey().count():
         raise UsageError(f"torch sees no {device}. Use --device cpu, or run `xrun doctor`.")
 
 

@@ -1,0 +1,108 @@
+import json
+import os
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from xrun.child import ChildError
+from xrun.cli.main import main
+from xrun.doctor import machine as doctor
+
+
+@pytest.fixture
+def examine(machine, capsys):
+    def run(*arguments):
+        code = main(["doctor", "--json", *arguments])
+        report = json.loads(capsys.readouterr().out)
+        assert code == (0 if report["ok"] else 3)
+        return report
+
+    return run
+
+
+def problems(report):
+    return "\n".join("{severity}: {cause} {fix}".format(**each) for each in report["problems"])
+
+
+def test_the_cpu_works_with_the_gpus_hidden(machine, examine):
+    """The trials are real: a kernel in one child, and sums between two more."""
+    machine.plug()
+    machine.build(None)
+    os.environ["XRUN_COLLECTIVES"] = "distributed"
+    report = examine("-tp", "2")
+    assert report["ok"], problems(report)
+    assert [each["severity"] for each in report["problems"]] == ["warning"]
+    assert report["machine"]["torch"] == torch.__version__
+    assert report["machine"]["sycl_runtime"] == metadata.version("intel-sycl-rt")
+    assert report["backend"]["driver"]
+    assert (report["collectives"]["ranks"], report["collectives"]["path"]) == (2, "gloo")
+
+
+def test_a_card_that_works(machine, no_trial, capsys):
+    machine.plug()
+    machine.driver("1", {"name": "Arc Pro B60", "is_integrated_gpu": False})
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert "card E211 at 0000:03:00.0, kernel driver xe" in text
+    assert "renderD128 opens" in text
+    assert "xpu:0 (chosen): Arc Pro B60, 20.00 GiB free of 24.00 GiB" in text
+    assert "No problems found." in text
+
+
+def test_every_problem_is_named_and_stops_only_a_run_on_the_gpu(machine, no_trial, examine):
+    machine.plug(node=False)
+    machine.build("cuda")
+    assert examine()["ok"]
+    report = examine("--device", "XPU")
+    assert not report["ok"]
+    assert report["gpus"][0]["node"] is None
+    assert "--device /dev/dri" in problems(report)
+    assert "CUDA build" in problems(report)
+
+
+def test_too_few_cards(machine, examine):
+    machine.plug()
+    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
+    assert "error: -tp 2 needs 2 discrete GPUs" in problems(examine("-tp=2"))
+
+
+def test_an_old_runtime_stops_only_the_sycl_backend(no_trial, examine, monkeypatch):
+    real, old = metadata.distribution, SimpleNamespace(version="2025.3.1")
+    monkeypatch.setattr(metadata, "distribution", lambda x: old if "sycl" in x else real(x))
+    report = examine("--kernels")
+    assert not report["ok"]
+    assert "--backend torch" in problems(report)
+    assert examine("--backend", "torch")["ok"]
+
+
+def test_no_compiler_and_no_cache(machine, no_trial, examine):
+    (machine.root / "file").touch()
+    os.environ.update(CXX="no-such-c++", XRUN_CACHE=str(machine.root / "file/cache"))
+    found = problems(examine())
+    assert "apt install g++" in found
+    assert "Set XRUN_CACHE" in found
+
+
+@pytest.mark.parametrize(
+    ("trial", "fix"), [("try_backend", "--backend torch"), ("try_collectives", "COLLECTIVES=host")]
+)
+def test_a_trial_that_crashes(no_trial, examine, monkeypatch, trial, fix):
+    def crash(*arguments):
+        raise ChildError("crashed (Aborted)")
+
+    monkeypatch.setattr(doctor, "try_collectives", lambda devices: {"warning": None})
+    monkeypatch.setattr(doctor, trial, crash)
+    report = examine("-tp", "2")
+    (problem,) = report["problems"]
+    assert not report["ok"]
+    assert "crashed (Aborted)" in problem["cause"]
+    assert fix in problem["fix"]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["-tp 0", "-tp 999", "--device tpu", "--backend cuda", "--backend torch --tune"]
+)
+def test_bad_options(machine, arguments):
+    assert main(["doctor", *arguments.split()]) == 2

@@ -1,0 +1,84 @@
+"""Asks questions in child processes, which a driver may crash or hang without harm to the asker."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO, Any, NoReturn
+
+from xrun.errors import ModelError, XrunError
+
+_MARK = "xrun answer: "  # Drivers print too.
+_POLL_S = 0.02
+_GRACE_S = 2  # A process that is stuck in the kernel outlives KILL.
+
+
+class ChildError(XrunError):
+    """A child gave no answer. The message says what it did, as in "crashed (Aborted)"."""
+
+
+def ask(
+    module: str, questions: Sequence[object], deadline_s: int, descriptors: Sequence[int] = ()
+) -> list[Any]:
+    """Run a module once for each question, all at the same time. The module calls `answer`."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with ExitStack() as stack:
+        children = {}
+        for question in questions:
+            log = stack.enter_context(tempfile.TemporaryFile())
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, json.dumps([question, deadline_s])],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+                env=environment,
+            )
+            stack.callback(_end, child)
+            children[child] = log
+        answers, until = dict[object, Any](), time.monotonic() + deadline_s
+        while len(answers) < len(children):
+            if time.monotonic() > until:
+                raise ChildError(f"gave no answer in {deadline_s} s")
+            time.sleep(_POLL_S)
+            for child, log in children.items():
+                if child not in answers and child.poll() is not None:
+                    answers[child] = _read(log, child.returncode)
+        return [answers[child] for child in children]
+
+
+def answer(job: Callable[[Any], object]) -> NoReturn:
+    """The child's side of `ask`."""
+    question, deadline_s = json.loads(sys.argv[1])
+    signal.alarm(deadline_s + _GRACE_S)  # in case the asker is killed
+    try:
+        reply = {"value": job(question)}
+    except XrunError as error:
+        reply = {"error": str(error)}
+    os.write(1, f"\n{_MARK}{json.dumps(reply)}\n".encode())
+    os._exit(0)  # An orderly exit could wait on a stuck device.
+
+
+def _read(log: IO[bytes], status: int) -> Any:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    for line in lines:
+        if line.startswith(_MARK):
+            reply = json.loads(line.removeprefix(_MARK))
+            if "error" in reply:
+                raise ModelError(reply["error"])
+            return reply["value"]
+    if status < 0:
+        raise ChildError(f"crashed ({signal.strsignal(-status)})")
+    raise ChildError(f"failed ({lines[-1][:200] if lines else f'exit code {status}'})")
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.kill()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_GRACE_S)

@@ -1,0 +1,157 @@
+"""Examines the machine for one way of running, and names the fix for each problem."""
+
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from xrun import __version__
+from xrun.cache import cache_folder
+from xrun.child import ChildError
+from xrun.doctor.trials import try_backend, try_collectives
+from xrun.engine.ranks.collectives import CHOICE
+from xrun.errors import ModelError
+from xrun.kernels import ipex
+from xrun.kernels.runtime import find_compiler, find_runtime, runtime_version
+from xrun.plan import survey
+from xrun.plan.device import choose_devices, list_devices
+from xrun.plan.hardware import Gpu
+
+
+@dataclass
+class Report:
+    machine: dict[str, str | None] = field(default_factory=dict)
+    gpus: list[dict[str, Any]] = field(default_factory=list)  # as Linux knows them
+    devices: list[dict[str, Any]] = field(default_factory=list)  # as torch does
+    chosen: list[str] = field(default_factory=list)  # by rank
+    backend: dict[str, Any] | None = None
+    collectives: dict[str, Any] | None = None
+    problems: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(problem["severity"] != "error" for problem in self.problems)
+
+    def add(self, message: object, *, stops: bool) -> None:
+        """`message` is a cause, and a fix on the next line."""
+        cause, _, fix = str(message).partition("\n")
+        problem = {"severity": "error" if stops else "warning", "cause": cause, "fix": fix}
+        self.problems = [*(each for each in self.problems if each["cause"] != cause), problem]
+
+    @contextmanager
+    def checking(self, *, stops: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except ModelError as error:
+            self.add(error, stops=stops)
+
+
+def examine(device: str, backend: str, ranks: int | None) -> Report:
+    report = Report()
+    survey.forget()
+    found = survey.survey()
+    report.gpus = list(map(_describe, found.gpus))
+    report.devices = list(map(asdict, list_devices()))
+    for problem in found.problems:
+        report.add(problem, stops=found.unusable and device.startswith("xpu"))
+    if report.ok:
+        with report.checking():
+            report.chosen = [each.id for each in choose_devices(device, ranks)]
+    _check_software(report, backend)
+    if report.ok:
+        with report.checking():
+            _check_backend(report, backend)
+    if len(report.chosen) > 1:
+        with report.checking():
+            _check_collectives(report)
+    return report
+
+
+def _describe(gpu: Gpu) -> dict[str, Any]:
+    return {
+        "address": gpu.address,
+        "pci_id": f"{gpu.pci_id:04X}",
+        "integrated": gpu.is_integrated,
+        "kernel_driver": gpu.driver,
+        "node": str(gpu.node) if gpu.node and gpu.node.exists() else None,
+        "accessible": gpu.is_accessible,
+    }
+
+
+def _check_software(report: Report, backend: str) -> None:
+    report.machine = {
+        "xrun": __version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "torch": torch.__version__,
+        "torch_build": survey.torch_build(),
+        "sycl_runtime": runtime_version(),
+        "compiler": None,
+        "ipex": ipex.installed_version(),
+        "cache": str(cache_folder()),
+    }
+    if backend == "sycl":
+        with report.checking():
+            find_runtime().expose_cpu_device()
+    # A launcher in the cache needs no compiler. Without either, the trial of the backend fails.
+    with report.checking(stops=False):
+        report.machine["compiler"] = _compiler_version(required=backend == "sycl")
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            os.write(file.fileno(), b"room")
+    except OSError as error:
+        report.add(
+            f"Nothing can be kept in {cache_folder()} ({error.strerror}), so every start is slow.\n"
+            "Set XRUN_CACHE to a folder that you can write to.",
+            stops=False,
+        )
+
+
+def _compiler_version(required: bool) -> str | None:
+    try:
+        command = find_compiler()
+    except ModelError:
+        if required:
+            raise
+        return None
+    result = subprocess.run(
+        [*command, "--version"], capture_output=True, text=True, errors="replace", check=False
+    )
+    return result.stdout.partition("\n")[0] or shlex.join(command)
+
+
+def _check_backend(report: Report, backend: str) -> None:
+    device = report.chosen[0]
+    fix = "Run `pip install --force-reinstall intel-opencl-rt`, or use --backend torch."
+    if device != "cpu":
+        fix = survey.driver_fix()
+    elif backend == "torch":
+        fix = f"Reinstall torch, and remove {ipex.PACKAGE} if it is installed."
+    try:
+        result = try_backend(device, backend)
+    except ChildError as error:
+        raise ModelError(f"A trial of --backend {backend} on {device} {error}.\n{fix}") from None
+    for warning in result.pop("warnings"):
+        report.add(warning, stops=False)
+    if difference := result.pop("difference"):
+        raise ModelError(f"A trial op on {device} is wrong: {difference}.\n{fix}")
+    report.backend = {"name": backend, **result}
+
+
+def _check_collectives(report: Report) -> None:
+    fix = f"Set {CHOICE}=host, and check `sudo dmesg` for a fault of a device."
+    try:
+        result = try_collectives(report.chosen)
+    except ChildError as error:
+        raise ModelError(f"A sum over {len(report.chosen)} ranks {error}.\n{fix}") from None
+    if warning := result.pop("warning"):
+        report.add(f"{warning}\n{fix}", stops=False)
+    report.collectives = result

@@ -1,0 +1,96 @@
+"""The Intel GPUs that Linux knows of, whatever torch sees. Reading this loads no driver."""
+
+import grp
+import os
+import pwd
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path("/")
+_INTEL, _DISPLAY = "0x8086", "0x03"
+_INTEGRATED = "0000:00:02.0"  # Intel's processors keep their graphics here.
+_DRIVERS = ("xe", "i915")
+
+
+class Problem(NamedTuple):
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.fix}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    address: str
+    pci_id: int
+    driver: str | None  # the kernel's
+    node: Path | None  # its render node, which need not exist in a container
+
+    @property
+    def is_integrated(self) -> bool:
+        return self.address == _INTEGRATED
+
+    @property
+    def is_accessible(self) -> bool:
+        return self.node is not None and os.access(self.node, os.R_OK | os.W_OK)
+
+    def problem(self) -> Problem | None:
+        """What keeps this process from opening the GPU."""
+        if self.driver is None:
+            return Problem(
+                f"No kernel driver has claimed the Intel GPU at {self.address}.",
+                "Run `sudo modprobe xe` (`i915` for Arc A). If that does not help, update the "
+                "kernel and linux-firmware, and read `sudo dmesg`.",
+            )
+        if self.driver not in _DRIVERS:
+            return Problem(
+                f"The Intel GPU at {self.address} is held by {self.driver}, and not by xe or i915.",
+                f"Run `sudo driverctl unset-override {self.address}`, or take it out of "
+                f"{self.driver}'s options and reboot.",
+            )
+        if self.node is None or not self.node.exists():
+            return Problem(
+                f"The Intel GPU at {self.address} has no render node in /dev/dri.",
+                "Start a container with `--device /dev/dri`. On a host, read `sudo dmesg`.",
+            )
+        if not self.is_accessible:
+            return Problem(f"This user may not open {self.node}.", _way_in(self.node))
+        return None
+
+
+def intel_gpus() -> list[Gpu]:
+    found = []
+    for folder in sorted(ROOT.glob("sys/bus/pci/devices/*")):
+        with suppress(OSError, ValueError):
+            if (folder / "vendor").read_text().strip() != _INTEL:
+                continue
+            # A virtual function is a share of a card that is listed already.
+            if (folder / "class").read_text()[:4] != _DISPLAY or (folder / "physfn").exists():
+                continue
+            driver, node = folder / "driver", next(folder.glob("drm/renderD*"), None)
+            found.append(
+                Gpu(
+                    address=folder.name,
+                    pci_id=int((folder / "device").read_text(), 16),
+                    driver=driver.readlink().name if driver.is_symlink() else None,
+                    node=ROOT / "dev/dri" / node.name if node else None,
+                )
+            )
+    return found
+
+
+def _way_in(node: Path) -> str:
+    status, wanted = node.stat(), stat.S_IRGRP | stat.S_IWGRP
+    if status.st_gid == 0 or status.st_mode & wanted != wanted:
+        return f"Run `sudo chgrp render {node} && sudo chmod g+rw {node}`, and join that group."
+    try:
+        group, user = grp.getgrgid(status.st_gid), pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container has the host's numbers without their names.
+        return f"Start the container with `--group-add {status.st_gid}`."
+    if user in group.gr_mem:
+        return f"Log in again, or run `newgrp {group.gr_name}`: this session predates the group."
+    return f"Run `sudo usermod -aG {group.gr_name} {user}`, and log in again."
