@@ -6,7 +6,7 @@ from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from xrun.cache import nameless_file
-from xrun.errors import RunError
+from xrun.errors import RunError, lack_of_memory
 from xrun.kernels.runtime import Runtime
 
 Handle = int  # the address of a queue, a kernel or a segment
@@ -95,7 +95,8 @@ class Launcher:
 
     def _call(self, name: str, *arguments: object) -> None:
         if message := self._functions[name](*arguments):
-            raise LauncherError(name, message.decode(errors="replace"))
+            error = LauncherError(name, message.decode(errors="replace"))
+            raise lack_of_memory(error) or error
 
     def _make(self, name: str, *arguments: object) -> Handle:
         handle = c_void_p()

@@ -43,9 +43,15 @@ class Entry:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("XRUN_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "xrun"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "xrun")
+    folder = Path(os.environ.get("XRUN_CACHE") or usual)
+    try:
+        return folder.expanduser()
+    except RuntimeError as error:  # as for a container's nameless user
+        raise UsageError(
+            f"The cache {folder} is in a home folder that does not exist. "
+            "Set XRUN_CACHE to a folder's full path."
+        ) from error
 
 
 def fingerprint(*facts: object) -> str:

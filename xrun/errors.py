@@ -1,5 +1,13 @@
 """Errors that name a cause and a fix. Each carries the exit code that the command line uses."""
 
+import errno
+import re
+
+# How torch's allocators, Level Zero and OpenCL say it.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE
+)
+
 
 class XrunError(Exception):
     """Base of every error that xrun raises on purpose."""
@@ -37,3 +45,13 @@ class StallError(RunError):
 
 class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
+
+
+def lack_of_memory(error: Exception) -> ModelError | None:
+    """The error to report, if that is what a library's exception means."""
+    if isinstance(error, OSError):
+        found = error.errno == errno.ENOMEM
+    else:
+        found = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    fix = "Lower --max-model-len or --max-num-seqs, try --quantization int4, or close programs."
+    return ModelError(f"Out of memory.\n{fix}") if found else None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from xrun.engine.ranks.board import Board, ClosedError
-from xrun.errors import RunError, XrunError
+from xrun.errors import RunError, XrunError, lack_of_memory
 from xrun.torchrun import Place
 
 if TYPE_CHECKING:
@@ -40,11 +40,11 @@ def follow(board: Board, open_store: Callable[[], "Store"], device_name: str | N
     except ClosedError:
         return 0
     except Exception as error:
-        known = isinstance(error, XrunError)
+        known = error if isinstance(error, XrunError) else lack_of_memory(error)
         summary = f"{type(error).__name__}: {str(error).strip()[:300].partition(chr(10))[0]}"
-        code = error.exit_code if isinstance(error, XrunError) else RunError.exit_code
-        board.report(code, str(error) if known else summary)
-        return code
+        reported = known or RunError(summary)
+        board.report(reported.exit_code, str(reported))
+        return reported.exit_code
 
 
 def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
