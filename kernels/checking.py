@@ -46,6 +46,7 @@ class Stage:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.results: list[Result] = []
+        self.memory: list[Tensor] = []
         self._generator = torch.Generator().manual_seed(0)
 
     def watch(
@@ -56,6 +57,7 @@ class Stage:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         whole = torch.full((size + 2 * _GUARD,), 255, dtype=torch.uint8, device=self.device)
+        self.memory.append(whole)
         self.watch("a guard band", lambda: torch.cat([whole[:_GUARD], whole[-_GUARD:]]), 0)
         return whole[_GUARD:-_GUARD].view(dtype).view(shape)
 
@@ -149,8 +151,12 @@ Case = Callable[[Stage], Op]
 def check(case: Case, backend: Backend) -> str | None:
     """How the backend's result differs from the twin's on the CPU, or None if it does not."""
     expected, actual = Stage(torch.device("cpu")), Stage(backend.workspace.device)
-    case(expected).twin()
-    backend.run(case(actual))
+    twin, op = case(expected).twin, case(actual)
+    # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.
+    for theirs, ours in zip(actual.memory, expected.memory, strict=True):
+        theirs.copy_(ours)
+    twin()
+    backend.run(op)
     backend.wait()
     pairs = zip(expected.results, actual.results, strict=True)
     return next(filter(None, (wanted.compare(found.read()) for wanted, found in pairs)), None)

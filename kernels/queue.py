@@ -31,7 +31,7 @@ class Queue:
         self.name, driver = launcher.describe(address())
         self.identity = (runtime.version, self.name, driver)
         # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
-        self.checks_pointers = device.type != "cpu"
+        self.checks_pointers = device.type != "cpu" and not _maps_virtual_memory()
         self.stalled = False
         self.abandoned: list[object] = []
         self._loaded: dict[Kernel, Handle] = {}
@@ -86,6 +86,12 @@ class Queue:
                     self.address(), image, kernel.symbol
                 )
         return kernel in self._loaded
+
+
+def _maps_virtual_memory() -> bool:
+    """Many Arc recipes ask torch for it, and SYCL may then not know a tensor for the device's."""
+    settings = (os.environ.get(f"PYTORCH{x}_ALLOC_CONF", "") for x in ("", "_CUDA", "_XPU"))
+    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
 
 
 def open_queue(device: torch.device) -> Queue:

@@ -9,6 +9,7 @@ import torch
 from xrun.kernels.source import Constant, Dialect, Kernel
 
 MANY_ROWS = 64
+_MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Shape:
 
     def wide_kernel(self, file: str, /, **constants: Constant) -> Kernel:
         """For work that comes in few work-groups."""
-        parts = 4 * self.parts if self.dialect == "subgroup" else 1
+        parts = min(4 * self.parts, _MOST_PARTS) if self.dialect == "subgroup" else 1
         return Kernel(file, self.dialect, parts, tuple(constants.items()))
 
 

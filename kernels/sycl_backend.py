@@ -3,19 +3,23 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import ModelError, XrunWarning
+from xrun.errors import ModelError, XrunWarning, lack_of_memory
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.cases import case_like
 from xrun.kernels.checking import check
 from xrun.kernels.launcher import LauncherError
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.operand import BLOCK, Operand
+from xrun.kernels.ops import Norm
 from xrun.kernels.queue import Queue
 from xrun.kernels.shape import Shape, cautious_shape
 from xrun.progress import Progress, silent
@@ -25,6 +29,7 @@ class SyclBackend:
     def __init__(self, queue: Queue, shape: Shape, workspace: Workspace) -> None:
         self.queue, self.shape, self.workspace = queue, shape, workspace
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
+        self._graphs_proved = False
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
@@ -40,6 +45,12 @@ class SyclBackend:
                 warnings.warn(f"{first}.\n{advice}", XrunWarning, stacklevel=1)
         if difference:
             raise ModelError(f"{difference}.\nUpdate the device's driver, or use --backend torch.")
+        if self.shape.as_graph and not self._graphs_proved:
+            self._graphs_proved = True
+            if fault := self._prove_graphs():
+                self.shape = replace(self.shape, as_graph=False)
+                problem = f"Graphs do not work on {self.queue.name}: {fault}"
+                warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
 
     def run(self, op: Op) -> None:
         for item in op.lower(self.shape, self.workspace):
@@ -76,9 +87,26 @@ class SyclBackend:
                         return f"Kernel {kernel} is wrong on {self.queue.name}: {difference}"
                     self.queue.trust(kernel)
                     advance(1)
-        except LauncherError as error:
+        except (LauncherError, RuntimeError) as error:  # The second is torch's, or oneDNN's.
+            if lack_of_memory(error):
+                raise
             return str(error).partition("\n")[0]
         return None
+
+    def _prove_graphs(self) -> str | None:
+        """What is wrong with replays. They must keep their order among torch's own ops."""
+        total, one, out = torch.ones(3, 1, BLOCK, dtype=torch.float32).to(self.queue.device)
+        op = Norm(residual=total, update=one, weight=one[0], out=Operand(out), width=1, epsilon=1)
+        (add,) = op.lower(self.shape, self.workspace)
+        double = HostCall("double", partial(total.mul_, 2))
+        try:
+            replay = Recording(self.queue, [add, add, double], self.shape)
+            replay()
+            replay()
+            self.wait()
+        except LauncherError as error:
+            return error.detail.strip().partition("\n")[0]
+        return None if total.cpu().eq(16).all() else "a replay gave wrong values"
 
 
 class Recording:

@@ -120,6 +120,7 @@ class Loader:
                 job.run(backend, advance)
         if saved and not restored:
             saved.save()
+        backend.wait()  # Steps run on another thread, which may have another stream.
         self._copying.clear()  # Its closures would keep the weights alive after the model.
 
     def _saved(self) -> SavedWeights:

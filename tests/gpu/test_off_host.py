@@ -50,8 +50,9 @@ def run_steps(monkeypatch):
         plan = plan_for(
             folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
         )
+        shape = replace(XE, as_graph=False)  # Proving that graphs work takes a read.
         backend = SyclBackend(
-            PaperQueue(), XE, Workspace(META, plan.rounds_activations, plan.dtype)
+            PaperQueue(), shape, Workspace(META, plan.rounds_activations, plan.dtype)
         )
         group = Group(
             ranks - 1, ranks, lambda tensor: tensor.add_(torch.empty_like(tensor, device=META))

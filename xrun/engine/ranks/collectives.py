@@ -21,6 +21,15 @@ LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=3650)  # The watchdog keeps the deadlines.
 _MESSAGE = MESSAGE_BYTES // 4
 _CHECKED_SIZES = (1, 2048, 3 * _MESSAGE + 5)
+# Left to itself, oneCCL prints warnings to standard output. It also listens on the network, and
+# fails on a machine that has none.
+_ONECCL_DEFAULTS = {
+    "CCL_LOG_LEVEL": "error",
+    "CCL_ATL_TRANSPORT": "ofi",
+    "CCL_KVS_IFACE": "lo",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
 
 
 def wants_host_memory(device: torch.device) -> bool:
@@ -74,11 +83,15 @@ class Distributed:
         self._group = open_process_group(store, rank, size, device)
         # oneCCL keeps a peer's handle to a buffer after it is freed, so there is only this one.
         self._buffer = torch.empty(_MESSAGE, dtype=torch.float32, device=device)
+        self._options = dist.AllreduceOptions()
+        # On the kernels' own queue. Otherwise xccl takes another, and joins the two by events.
+        self._options.asyncOp = False
 
     def __call__(self, tensor: Tensor) -> None:
         for piece in tensor.view(-1).split_with_sizes(_sizes(tensor.numel())):
             staged = self._buffer[: len(piece)].copy_(piece)
-            self._group.allreduce([staged]).wait()
+            if (work := self._group.allreduce([staged], self._options)) is not None:
+                work.wait()
             piece.copy_(staged)
 
 
@@ -88,6 +101,10 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
         raise RuntimeError("this torch has no xccl")
     kind: Any = getattr(dist, "ProcessGroupXCCL" if device.type == "xpu" else "ProcessGroupGloo")
     if device.type == "xpu":
+        for name, value in _ONECCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if torch.__version__ < "2.9":  # It takes no options there.
+            return kind(dist.PrefixStore("xrun", store), rank, size)
         options = kind.Options()
         options.global_ranks_in_group, options.group_name = list(range(size)), "xrun"
     else:

@@ -1,0 +1,99 @@
+"""Ways in which a card differs from the CPU device, each acted out on the CPU."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from xrun.engine.ranks.collectives import open_process_group
+from xrun.errors import XrunWarning
+from xrun.kernels import cases
+from xrun.kernels.checking import Stage, check
+from xrun.kernels.launcher import Launcher, LauncherError
+from xrun.kernels.memory import Workspace
+from xrun.kernels.packed import Format
+from xrun.kernels.queue import Queue, open_queue
+from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
+from xrun.kernels.sycl_backend import SyclBackend
+
+CPU, XPU = torch.device("cpu"), torch.device("xpu:0")
+
+
+def backend_in(shape):
+    return SyclBackend(open_queue(CPU), shape, Workspace(CPU))
+
+
+@pytest.mark.filterwarnings("error")
+def test_graphs_that_work_are_kept():
+    (backend := backend_in(XE)).prepare([])
+    assert backend.shape == XE
+
+
+def refuse(*arguments):
+    raise LauncherError("replay", "UR_RESULT_ERROR_UNSUPPORTED_FEATURE")
+
+
+@pytest.mark.parametrize(
+    ("replay", "cause"), [(refuse, "UNSUPPORTED_FEATURE"), (lambda *_: None, "wrong values")]
+)
+def test_graphs_that_fail_are_dropped_before_the_first_prompt(monkeypatch, replay, cause):
+    monkeypatch.setattr(Launcher, "replay", replay)
+    with pytest.warns(XrunWarning, match=f"Graphs do not work .*{cause}"):
+        (backend := backend_in(XE)).prepare([])
+    assert backend.shape == replace(XE, as_graph=False)
+
+
+@pytest.mark.full
+def test_a_matmul_that_torch_refuses_gives_way_to_the_cautious_shape(monkeypatch):
+    def no_primitive(*arguments, **options):
+        raise RuntimeError("could not create a primitive")
+
+    op = cases.matmul(Stage(CPU), Format("bfloat16"), False, False, 67)
+    monkeypatch.setattr(Queue, "is_trusted", lambda *_: False)
+    monkeypatch.setattr(torch, "mm", no_primitive)
+    with pytest.warns(XrunWarning, match="could not create a primitive"):
+        (backend := backend_in(XE)).prepare([lambda run: run(op)])
+    assert backend.shape == CAUTIOUS_XE
+
+
+def test_inputs_that_a_device_rounds_its_own_way_do_not_fail_a_right_kernel():
+    tips = iter([0, 1 / 127])
+
+    def case(stage):
+        op = cases.norm(stage)
+        op.weight[0] += next(tips)
+        return op
+
+    assert check(case, backend_in(cpu_shapes()[0])) is None
+
+
+def test_no_tuned_shape_has_work_groups_beyond_512_items():
+    assert replace(XE, parts=16).wide_kernel("sample").group_size == 512
+
+
+@pytest.mark.parametrize(
+    ("setting", "checks"),
+    [("", True), ("expandable_segments:False", True), ("x:1,expandable_segments: True", False)],
+)
+def test_pointers_into_virtual_memory_are_not_checked(monkeypatch, setting, checks):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", setting)
+    own = open_queue(CPU)
+    assert Queue(own.runtime, own.launcher, XPU, own.address).checks_pointers is checks
+
+
+def test_oneccl_starts_silent_and_on_loopback_unless_the_user_says_otherwise(monkeypatch):
+    class Xccl:
+        class Options:
+            global_ranks_in_group = ()
+
+        def __init__(self, store, rank, size, options):
+            self.environment = dict(os.environ)
+
+    monkeypatch.setattr(os, "environ", {"FI_PROVIDER": "shm"})
+    monkeypatch.setattr(dist, "is_xccl_available", lambda: True)
+    monkeypatch.setattr(dist, "ProcessGroupXCCL", Xccl, raising=False)
+    seen = open_process_group(dist.HashStore(), 0, 2, XPU).environment
+    names = ("CCL_LOG_LEVEL", "CCL_KVS_IFACE", "FI_PROVIDER")
+    assert [seen[name] for name in names] == ["error", "lo", "shm"]
