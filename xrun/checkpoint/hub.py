@@ -43,7 +43,8 @@ class HubRepository:
         with self._explained():
             try:
                 remote = hub.parse_safetensors_file_metadata(self.name, file, revision=self.commit)
-            except errors.SafetensorsParsingError as error:
+            # The client lets the others through from JSON that is no header.
+            except (errors.SafetensorsParsingError, AttributeError, TypeError) as error:
                 raise BadFileError(
                     "is damaged on the hub: it has no valid safetensors header",
                     "Try another --revision, or another release of this model.",
@@ -109,7 +110,7 @@ class HubRepository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, httpx2.HTTPError, errors.XetDownloadError) as error:
+        except (OSError, httpx2.HTTPError, RuntimeError) as error:  # hf_xet raises the last.
             # The client reports a failed request as a miss in its cache, caused by that failure.
             missed = isinstance(error, errors.LocalEntryNotFoundError)
             raise ModelError(self._explain((missed and error.__cause__) or error)) from error
