@@ -8,6 +8,12 @@ from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError
 
 _LARGEST_SIZE = 2**31 - 1
+_LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
+_ORIGINAL = "original_max_position_embeddings"
+# The most that each rotary setting may be.
+_ROTARY_LIMITS = {"rope_theta": 1e38, "partial_rotary_factor": 1} | dict.fromkeys(
+    (_ORIGINAL, "factor", "attention_factor", "mscale", "mscale_all_dim"), _LARGEST_SIZE
+)
 
 
 class Config:
@@ -17,6 +23,7 @@ class Config:
         self._name = checkpoint.name
         settings = copy.deepcopy(checkpoint.config)
         settings.pop("quantization_config", None)
+        self._disarm(settings)
         try:
             self.whole: Any = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
             self.text: Any = self.whole.get_text_config()
@@ -32,6 +39,9 @@ class Config:
         self.tied = bool(getattr(self.whole, "tie_word_embeddings", False))
         self.norm_offset = 0  # Some families' norms multiply by 1 + weight.
         self.epsilon = self.number("rms_norm_eps")
+        if self.head_size > _LARGEST_HEAD:
+            raise self.unsupported(f"heads of {self.head_size:,} channels")
+        self._check_rotary(self.get("rope_parameters"))
         if self.heads % self.kv_heads:
             raise self.invalid(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
         if self.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -63,7 +73,7 @@ class Config:
 
     def invalid(self, problem: str) -> ModelError:
         return ModelError(
-            f"The config.json of {self._name} is not valid: {problem}.\n"
+            f"The config.json of {self._name} is not valid: {problem[:300]}.\n"
             "Download it again, or correct that setting."
         )
 
@@ -72,3 +82,23 @@ class Config:
             f"{self._name} uses {feature}, which xrun does not implement.\n"
             "Choose a release of the model without it."
         )
+
+    def _disarm(self, settings: dict[str, Any]) -> None:
+        """transformers makes a list entry for each label and layer, however many they are."""
+        settings.pop("num_labels", None)
+        layers = settings.get("num_hidden_layers")
+        if isinstance(layers, int) and layers > _MOST_LAYERS:
+            raise self.invalid(f"num_hidden_layers is more than {_MOST_LAYERS:,}")
+        for inner in settings.values():
+            if isinstance(inner, dict):
+                self._disarm(inner)
+
+    def _check_rotary(self, parameters: object) -> None:
+        if not isinstance(parameters, dict):
+            raise self.invalid("it has no rotary settings")
+        for key, most in _ROTARY_LIMITS.items():
+            value = parameters.get(key)
+            if value is not None and not (isinstance(value, int | float) and 0 <= value <= most):
+                raise self.invalid(f"{key} is {value!r}, and must be a number from 0 to {most}")
+        if (parameters.get(_ORIGINAL) or 1) * (parameters.get("factor") or 1) > _LARGEST_SIZE:
+            raise self.invalid(f"its rotary factor stretches the context past {_LARGEST_SIZE:,}")

@@ -13,7 +13,8 @@ def unfuse(tensors: Tensors, prefix: str, experts: int) -> None:
             if (name := f"{prefix}.{fused}{ending}") not in tensors:
                 continue
             shape = tensors.info(name).shape
-            if len(shape) != 3 or shape[0] != experts or (shape[1] > 1 and shape[1] % len(modules)):
+            is_stack = len(shape) == 3 and all(shape) and shape[0] == experts
+            if not is_stack or (shape[1] > 1 and shape[1] % len(modules)):
                 raise tensors.fault(
                     f"has {name} in shape {list(shape)}, which does not fit {experts} experts",
                     "Use the config.json that belongs to these weights.",

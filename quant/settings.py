@@ -1,6 +1,5 @@
 """What a config says about its quantization. It is asked only what the tensors cannot tell."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -9,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xrun.checkpoint.layout import QUANTIZATION_CONFIGS
 from xrun.kernels.operand import BLOCK, divide_up, round_up
 from xrun.quant.stored import Tensors
-
-_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 
 class Settings:
@@ -23,7 +21,8 @@ class Settings:
         self._stated_groups = list(dict.fromkeys(_group_sizes(self.values)))
 
     def word(self, key: str) -> str:
-        return str(self.values.get(key) or "").lower()
+        """Fit to stand in a message."""
+        return repr(str(self.values.get(key) or "").lower())[1:-1][:100]
 
     def table(self, key: str) -> Mapping[str, Any]:
         value = self.values.get(key)
@@ -64,10 +63,21 @@ class Settings:
     def _override(self, module: str) -> object:
         overrides = self.table("extra_config")
         for pattern in [module] if module in overrides else overrides:
-            with suppress(re.error):
+            if pattern != module and _may_not_end(pattern):
+                raise self._tensors.fault(
+                    f"has a pattern in extra_config that is too intricate: {pattern[:80]!r}",
+                    "Write the modules' names in its place.",
+                )
+            with suppress(re.error, OverflowError):
                 if pattern == module or re.search(pattern, module):
                     return overrides[pattern]
         return None
+
+
+def _may_not_end(pattern: str) -> bool:
+    """Matching takes exponential time in repeats, and in repeated groups."""
+    repeats, choices = (sum(map(pattern.count, marks)) for marks in ("*+{", "?("))
+    return repeats > 4 or choices > 4 or bool(re.search(r"\)[*+{]", pattern))
 
 
 def _find(tensors: Tensors) -> Mapping[str, Any]:
@@ -77,11 +87,8 @@ def _find(tensors: Tensors) -> Mapping[str, Any]:
             for key in ("quantization_config", "compression_config"):
                 if isinstance(found := config.get(key), dict):
                     return found
-    for file in _FILES:
-        with suppress(OSError, ValueError, RecursionError):
-            if isinstance(found := json.loads((checkpoint.folder / file).read_bytes()), dict):
-                return found
-    return {}
+    # A damaged one is refused, since only it may say how zero points are stored.
+    return next(filter(None, map(checkpoint.read_json, QUANTIZATION_CONFIGS)), {})
 
 
 def _group_sizes(value: object) -> Iterator[int]:

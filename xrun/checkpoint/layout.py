@@ -11,6 +11,7 @@ GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
@@ -25,8 +26,7 @@ SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
-    "quantization_config.json",
-    "quantize_config.json",
+    *QUANTIZATION_CONFIGS,
 )
 # Quantizers put draft heads and other extras in these, and often leave them out of the index.
 SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")

@@ -29,6 +29,8 @@ from xrun.progress import Progress, silent
 
 HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
 HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.ASCII)
+_MOST_JSON_BYTES = 100_000_000
+_MOST_JSON_LEVELS = 50  # What reads a config recurses.
 
 
 class Source(Protocol):
@@ -49,7 +51,7 @@ class Checkpoint:
         self.folder = source.folder
         self._source = source
         self.config = self._read_config()
-        self.generation_config = self._read_json(layout.GENERATION_CONFIG)
+        self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
         self._headers = self._read_headers(layout.weight_files(name, source.files, index), progress)
         self._file_of = self._locate_tensors(index)
@@ -97,13 +99,15 @@ class Checkpoint:
                 f"{self.name} has no config.json. Give the folder or hub id of a model in "
                 "transformers' format, with config.json at its top level."
             )
-        return self._read_json(layout.CONFIG)
+        return self.read_json(layout.CONFIG)
 
-    def _read_json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str) -> dict[str, Any]:
         """A file that the checkpoint does not have reads as empty."""
         if file not in self._source.files:
             return {}
         with self._blaming(file):
+            if (self.folder / file).stat().st_size > _MOST_JSON_BYTES:
+                raise BadFileError("is far too large for a file of settings")
             content = (self.folder / file).read_bytes()
             refuse_lfs_pointer(content)
             try:
@@ -112,12 +116,14 @@ class Checkpoint:
                 raise BadFileError(f"is not valid JSON ({error})") from error
             if not isinstance(value, dict):
                 raise BadFileError("does not hold a JSON object")
+            if _nests_beyond(value, _MOST_JSON_LEVELS):
+                raise BadFileError(f"nests more than {_MOST_JSON_LEVELS} levels deep")
             return value
 
     def _read_index(self) -> dict[str, str]:
         if layout.INDEX not in self._source.files:
             return {}
-        index = self._read_json(layout.INDEX).get("weight_map")
+        index = self.read_json(layout.INDEX).get("weight_map")
         with self._blaming(layout.INDEX):
             if not isinstance(index, dict) or not index:
                 raise BadFileError("has no weight_map")
@@ -214,6 +220,13 @@ def _open_hub(model: str, revision: str | None, progress: Progress) -> Checkpoin
             return Checkpoint(model, repository, progress)
         repository = HubRepository(model, revision, refresh=True)
     return Checkpoint(model, repository, progress)
+
+
+def _nests_beyond(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_nests_beyond(item, levels - 1) for item in items)
 
 
 def _is_inside(file: object) -> bool:

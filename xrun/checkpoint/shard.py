@@ -139,13 +139,15 @@ def _refuse_other_formats(start: bytes) -> None:
 
 
 def _parse_entry(name: str, entry: Any) -> tuple[TensorInfo, int]:
+    if not name.isprintable():  # Errors name tensors.
+        raise BadFileError(f"is damaged: it has a tensor named {name[:80]!r}")
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if all(
             type(size) is int and size >= 0 for size in shape
         ):
             if code not in DTYPES:
                 raise BadFileError(
-                    f"stores {name} as {code}, a type that xrun cannot read",
+                    f"stores {name} as {repr(code[:20])[1:-1]}, a type that xrun cannot read",
                     "Use another release of this model.",
                 )
             if end - begin == math.prod(shape) * DTYPES[code].itemsize:
