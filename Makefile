@@ -2,11 +2,13 @@
 # make test       lint, type-check and test; ARGS go to pytest
 # make test-full  the same, with the slow tests too
 # make test-gpu-build  compile the kernels for real GPUs with ocloc
+# make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
 PYTHON = python3
 VENV = .venv
+IPEX_VENV = .venv-ipex
 PROMPT = Why is the sky blue?
 MODEL =
 ARGS =
@@ -18,7 +20,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: run test test-full test-gpu-build lint format bench soak
+.PHONY: run test test-full test-gpu-build test-ipex lint format bench soak
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -35,6 +37,9 @@ test-full: lint
 
 test-gpu-build: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
+
+test-ipex: $(IPEX_VENV)/.installed
+	$(IPEX_VENV)/bin/python -m pytest tests/ipex/older_image.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -53,10 +58,10 @@ bench: $(VENV)/.installed-bench
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-$(BIN)/pip:
+$(BIN)/pip $(IPEX_VENV)/bin/pip: %/bin/pip:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
 		sys.exit('xrun needs Python 3.11 or later. Try: make PYTHON=python3.11')"
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $*
 
 # torch goes in first: left to itself, pip would choose a build that cannot see Intel GPUs.
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
@@ -66,4 +71,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.installed-%: $(VENV)/.installed
 	$(INSTALL) --quiet --editable ".[$*]"
+	@touch $@
+
+# Like one of Intel's older images, into which xrun is installed afterwards.
+$(IPEX_VENV)/.installed: pyproject.toml | $(IPEX_VENV)/bin/pip
+	$(IPEX_VENV)/bin/pip install torch==2.8.0 "intel-sycl-rt==2025.*" "intel-opencl-rt==2025.*"
+	$(IPEX_VENV)/bin/pip install --editable ".[ipex]" pytest hypothesis
 	@touch $@

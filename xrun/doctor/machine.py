@@ -87,7 +87,7 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
 
 def _check_software(report: Report, backend: str) -> None:
     report.machine = {
-        "xrun": __version__,
+        "xrun": str(__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "torch": torch.__version__,

@@ -15,6 +15,7 @@ from xrun.engine.logprobs import logprobs_of
 from xrun.engine.request import Logprobs
 from xrun.kernels.backend import Backend, TorchBackend, trace
 from xrun.kernels.group import Group
+from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
@@ -56,7 +57,7 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
         torch.xpu.set_device(device)
     workspace = Workspace(device, plan.rounds_activations, plan.dtype)
     if plan.backend == "torch":
-        return TorchBackend(workspace)
+        return TorchBackend(workspace, fused_ops(device))
     queue = open_queue(device)
     return SyclBackend(queue, tuned_shape(queue), workspace)
 

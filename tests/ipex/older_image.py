@@ -1,0 +1,72 @@
+"""torch 2.8, SYCL runtime 2025 and the real extension. Only `make test-ipex` collects this file."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from tests.drive import answer, assert_same_logits, logits, prompt, start
+from tests.oracle import reference_logits, reference_tokens
+from tests.tiny import FAMILIES
+from xrun.cli.main import main
+from xrun.kernels import cases, ipex, ops
+from xrun.kernels.backend import TorchBackend
+from xrun.kernels.checking import check
+from xrun.kernels.memory import Workspace
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
+
+
+def test_installing_xrun_left_torch_in_place():
+    assert torch.__version__.startswith("2.8.")
+    assert ipex.installed_version().startswith("2.8.")
+
+
+def overflowing(stage):
+    op = cases.norm(stage, width=64, rounded=False)
+    op.residual[1] *= 1e25
+    return op
+
+
+@pytest.mark.parametrize(
+    "case", [cases.activate, cases.norm, partial(cases.norm, width=5120), overflowing]
+)
+def test_the_fused_ops_equal_their_twins(case):
+    fused = ipex.fused_ops(CPU)
+    assert set(fused) == {ops.Norm, ops.Activate}
+    assert check(case, TorchBackend(Workspace(CPU), fused)) is None
+
+
+def test_every_twin_runs():
+    backend = TorchBackend(Workspace(CPU))
+    assert not [name for name, case in cases.all_cases().items() if check(case, backend)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers(tiny, family):
+    folder, tokens = tiny(family), prompt(40)
+    engine = start(folder, backend="torch")
+    assert ops.Norm in engine.runner.backend.fused
+    assert_same_logits(logits(engine, tokens), reference_logits(folder, tokens))
+    assert answer(engine, tokens, 6) == reference_tokens(folder, tokens, 6)
+
+
+@pytest.mark.parametrize(
+    "options", ["--quantization int4", "--quantization fp8 --kv-cache-dtype fp8 -tp 2"]
+)
+def test_chat(tiny, capsys, options):
+    command = ["chat", "-m", str(tiny("llama")), "--no-stdin", "--json", *options.split(), "Hi"]
+    assert main(command) == 3
+    assert "use --backend torch" in capsys.readouterr().err
+    assert main([*command, "--backend", "torch", "--max-tokens", "4", "--ignore-eos"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 4
+
+
+def test_the_doctor(capsys, monkeypatch):
+    monkeypatch.setenv("XRUN_COLLECTIVES", "distributed")
+    assert main(["doctor", "--backend", "torch", "-tp", "2", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["backend"]["fused_ops"] == ["Norm", "Activate"]
+    assert report["collectives"]["path"] == "gloo"
