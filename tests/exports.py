@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import edit_config
 
 # What quantizers leave alone: embeddings, the head, routers and vision.
-UNQUANTIZED = r"embed|lm_head|\.gate$|shared_expert_gate|visual"
+UNQUANTIZED = r"embed|lm_head|\.gate$|shared_expert_gate|visual|^vit\."
 
 
 class Export(NamedTuple):

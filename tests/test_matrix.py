@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests import exports
-from tests.drive import answer, logits, prompt
+from tests.drive import answer, illustrated, logits, prompt
 from tests.oracle import reference_logits
 from tests.training import stored_as
 
@@ -36,16 +36,24 @@ TYPES = {
     "cache": list(CACHE_LOSS),
 }
 FEATURES = {
-    "family": ["qwen3", "llama", "hybrid", "qwen3_moe"],
+    "family": ["qwen3", "llama", "hybrid", "qwen3_moe", "hunyuan_vl"],
+    "images": ["text", "images"],
     "ranks": ["1 rank", "2 ranks", "2 ranks by expert"],
     "eager": [False, True],
     "drafts": [0, 2],  # from the hybrid's MTP head, and by ngram for the others
 }
 
 
+def exists(cell):
+    if cell["family"] == "hunyuan_vl":
+        return cell["weights"] != "auto_round"  # That library would quantize its tower too.
+    return cell["family"] == "hybrid" or cell["images"] == "text"
+
+
 def covering_pairs(axes):
     """Greedily, cells that hold every pair of values between them."""
     cells = list(itertools.product(*([(axis, x) for x in values] for axis, values in axes.items())))
+    cells = [cell for cell in cells if exists(dict(cell))]
     random.Random(0).shuffle(cells)
     pairs = {cell: set(itertools.combinations(cell, 2)) for cell in cells}
     missing = set().union(*pairs.values())
@@ -58,8 +66,9 @@ def covering_pairs(axes):
 def whole_product():
     choose = random.Random(0).choice
     for values in itertools.product(*TYPES.values()):
-        features = {axis: choose(options) for axis, options in FEATURES.items()}
-        yield dict(zip(TYPES, values, strict=True)) | features
+        types = dict(zip(TYPES, values, strict=True))
+        cells = (types | {x: choose(y) for x, y in FEATURES.items()} for _ in itertools.count())
+        yield next(filter(exists, cells))
 
 
 def named(cells, *marks):
@@ -112,6 +121,7 @@ def test_cell(checkpoint, on_ranks, cell):
         if folder == reference and cell["weights"] != "float"
         else "auto",
         kv_cache_dtype=cell["cache"],
+        vision=cell["images"] == "images",
         enforce_eager=cell["eager"],
         max_num_batched_tokens=100,
         enable_prefix_caching=True,
@@ -124,10 +134,11 @@ def test_cell(checkpoint, on_ranks, cell):
     loss = WEIGHT_LOSS[cell["weights"]] + CACHE_LOSS[cell["cache"]]
     loss += 1e-4 if engine.plan.dtype == "float32" else HALF_LOSS
 
-    def turn(tokens):
-        generated = answer(engine, tokens, 5)
+    def turn(tokens, images=()):
+        generated = answer(engine, tokens, 5, images=images)
         whole = tokens + generated
-        found, expected = logits(engine, whole[:-1]), reference_logits(reference, whole[:-1])
+        found = logits(engine, whole[:-1], images)
+        expected = reference_logits(reference, whole[:-1], images)
         assert (found - expected).norm() < loss * expected.norm()
         # Decoding chose what the same engine prefers when it reads the text in chunks.
         chosen = found[-5:].gather(1, torch.tensor(generated)[:, None])
@@ -135,4 +146,7 @@ def test_cell(checkpoint, on_ranks, cell):
         return whole
 
     turn(prompt(1))
-    turn(turn(prompt(230)) + prompt(9))
+    tokens, images = prompt(230), ()
+    if engine.plan.vision:  # The image lies across the edge of a chunk.
+        tokens, images = illustrated(cell["family"], 80, (10, 14), 110)
+    turn(turn(tokens, images) + prompt(9), images)
