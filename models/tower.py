@@ -122,7 +122,8 @@ class Tower(ABC):
     def in_squares(self, x: Tensor) -> Tensor:
         """[height, width, n] to [patches, n], with those that become one token side by side."""
         merge = self.layout.merge
-        return x.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+        squares = x.view(len(x) // merge, merge, -1, merge, x.shape[2])
+        return squares.transpose(1, 2).flatten(0, 3)
 
     def each_square(self, x: Tensor, merger: Callable[[Tensor], Tensor], beat: Beat) -> Tensor:
         """`merger` makes [rows, hidden] of [rows, patches in a square, width]."""

@@ -46,7 +46,7 @@ FEATURES = {
 
 def exists(cell):
     if cell["family"] == "hunyuan_vl":
-        return cell["weights"] != "auto_round"  # That library would quantize its tower too.
+        return cell["weights"] != "auto_round"  # The tests have no such export of it.
     return cell["family"] == "hybrid" or cell["images"] == "text"
 
 

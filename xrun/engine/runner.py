@@ -117,7 +117,7 @@ class Runner:
         try:
             for image in images:
                 if image.key not in self._seen:
-                    pixels = torch.from_numpy(np.require(image.pixels, np.float32, "CW"))
+                    pixels = torch.from_numpy(np.require(image.pixels, np.float32, ["C", "W"]))
                     self._seen[image.key] = tower(pixels, image.grid, beat)
         except _StoppedError:
             return False
