@@ -3,6 +3,7 @@
 # make test-full  the same, with the slow tests too
 # make test-gpu-build  compile the kernels for real GPUs with ocloc
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
+# make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
@@ -20,7 +21,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: run test test-full test-gpu-build test-ipex lint format bench soak
+.PHONY: reports run test test-full test-gpu-build test-ipex lint format bench soak
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -40,6 +41,9 @@ test-gpu-build: $(VENV)/.installed-dev
 
 test-ipex: $(IPEX_VENV)/.installed
 	$(IPEX_VENV)/bin/python -m pytest tests/ipex/older_image.py $(ARGS)
+
+reports: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -v -m "full or not full" tests/test_reports.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,16 +1,14 @@
-"""Small random instances of each op, at awkward sizes. One table serves every check of a device."""
+"""Small random instances of each op, at awkward sizes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.checking import EXACT, Case, Stage
+from xrun.kernels.checking import EXACT, Stage
 from xrun.kernels.group import ALONE
-from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import Split, encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
@@ -24,17 +22,6 @@ Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
 DECODING = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
 CHUNKS = ((0, 19), (61, 6))
 PROMPT = ((45, MANY_ROWS + 3),)
-FORMATS = (
-    Format("float32"),
-    Format("float16"),
-    Format("bfloat16"),
-    Format("int4", 32, "float16"),
-    Format("int8", 128, "float16"),
-    Format("int4", 96, "bfloat16", zeros=True),
-    Format("int8", 64, "float32", zeros=True),
-    Format("e4m3", 128, "bfloat16"),
-    Format("e5m2", 352, "float32"),
-)
 SAMPLINGS = (
     Sampling(temperature=0),
     Sampling(),
@@ -305,118 +292,3 @@ def quantize(stage: Stage, format: Format) -> ops.Quantize:
         stretches=stage.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
         out=out,
     )
-
-
-def case_like(op: Op) -> Case:
-    """A small case that runs the same kernels as an op of a real step."""
-    match op:
-        case ops.Embed():
-            return partial(embed, format=op.table.format)
-        case ops.Matmul():
-            rounded = op.x.codes is not None
-            if op.routing:
-                return partial(experts, format=op.weight.format, rounded=rounded, gated=op.gated)
-            return partial(
-                matmul,
-                format=op.weight.format,
-                rounded=rounded,
-                gated=op.gated,
-                rows=MANY_ROWS + 3 if op.x.rows >= MANY_ROWS else min(op.x.rows, 19),
-            )
-        case ops.Rotary():
-            kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
-            return partial(rotary, kind=kind, size=size, channels=channels, after=op.norm_after)
-        case ops.Attention():
-            chunk = op.spans.on_host and op.spans.rows >= MANY_ROWS
-            return partial(
-                attention,
-                kind=op.pages.kind,
-                size=op.pages.head_size,
-                sharing=op.queries.shape[1] // op.pages.heads,
-                ranges=PROMPT if chunk else DECODING if op.spans.rows == 1 else CHUNKS,
-                gated=op.gate is not None,
-            )
-        case ops.Convolve():
-            return partial(convolve, size=op.key_size, taps=len(op.weight), ranges=CHUNKS)
-        case ops.Delta():
-            size, key_size = op.states.shape[3:]
-            return partial(delta, key_size=key_size, size=size, ranges=CHUNKS)
-        case ops.Sample():
-            return partial(sample, split=op.split is not None)
-        case ops.Quantize():
-            return partial(quantize, format=op.out.format)
-    return _UNSPECIALISED[type(op)]
-
-
-_UNSPECIALISED: dict[type, Case] = {
-    ops.Accept: accept,
-    ops.Activate: activate,
-    ops.Angles: angles,
-    ops.Gather: gather,
-    ops.Norm: norm,
-    ops.Reorder: reorder,
-    ops.Route: route,
-    ops.Combine: combine,
-}
-
-
-def all_cases() -> dict[str, Case]:
-    return {
-        " ".join([case.func.__name__, *map(_label, case.keywords.items())]): case
-        for case in _cases()
-    }
-
-
-def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
-    for format in FORMATS:
-        yield partial(embed, format=format)
-        for rounded in {format.is_integer, format.is_integer and not format.zeros}:
-            case = partial(matmul, format=format, rounded=rounded)
-            for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
-                yield partial(case, gated=False, rows=rows)
-            yield partial(experts, format=format, rounded=rounded, gated=False)
-            yield partial(case, gated=False, rows=13, columns=20)
-            yield partial(case, gated=False, rows=37, columns=8200)
-            if rounded or format.kind == "bfloat16":
-                yield from (partial(case, gated=True, rows=rows) for rows in (1, 18, MANY_ROWS + 3))
-                yield partial(experts, format=format, rounded=rounded, gated=True)
-        if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
-            yield partial(quantize, format=format)
-    yield partial(norm)
-    yield partial(norm, width=20, rounded=False, update=False)
-    yield from (partial(angles), partial(activate), partial(reorder))
-    yield partial(rotary, kind="e4m3", size=128, channels=128)
-    yield partial(rotary, kind="e5m2", size=64, channels=64)
-    yield partial(rotary, kind="bfloat16", size=64, channels=64, normed=False)
-    yield partial(rotary, kind="float16", size=128, channels=128, after=True)
-    yield partial(rotary, kind="float32", size=72, channels=36)
-    for kind, size, sharing in (
-        ("bfloat16", 64, 1),
-        ("float16", 128, 7),
-        ("float32", 72, 3),
-        ("e4m3", 128, 4),
-        ("e5m2", 64, 2),
-    ):
-        for ranges in (DECODING, CHUNKS, PROMPT):
-            yield partial(attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
-    yield partial(attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
-    for ranges in (DECODING, CHUNKS, ((1, 3), (2, 2))):
-        for ring in (1, 4):
-            yield partial(convolve, size=128, taps=4, ranges=ranges, ring=ring + 2)
-            yield partial(delta, key_size=128, size=128, ranges=ranges, ring=ring)
-    yield partial(delta, key_size=32, size=96, ranges=CHUNKS)
-    yield from (partial(accept, following=token) for token in (None, -1, 9))
-    yield partial(gather)
-    yield from (partial(route), partial(route, normalize=False), partial(combine))
-    yield partial(reorder, routed=True)
-    yield partial(sample)
-    yield partial(sample, split=True)
-    yield partial(sample, vocabulary=13, split=True)
-    yield partial(sample, vocabulary=13)
-
-
-def _label(item: tuple[str, object]) -> str:
-    name, value = item
-    if isinstance(value, tuple):
-        value = f"{len(value)}x{max(count for _, count in value)}"
-    return f"{name}={value}"

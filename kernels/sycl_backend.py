@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xrun.errors import ModelError, XrunWarning, lack_of_memory
 from xrun.kernels.backend import Program, kernels_of, trace
-from xrun.kernels.cases import case_like
+from xrun.kernels.case_table import case_like
 from xrun.kernels.checking import check
 from xrun.kernels.launcher import LauncherError
 from xrun.kernels.memory import Workspace

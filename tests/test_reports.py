@@ -12,6 +12,7 @@ from tests.oracle import reference_logits
 from tests.pictures import noise, reference_answer
 from tests.threads import ranks_as_threads
 from tests.tiny import CORPUS, edit_config
+from xrun.bench.source import BUILT_IN
 from xrun.cli.main import main
 
 FP8_CACHE = (
@@ -110,3 +111,16 @@ def test_hunyuanocr_in_half_with_an_image(tiny, tmp_path, chat):
     result = chat(model, flags, "What does it say?")
     assert (result["plan"]["dtype"], result["plan"]["backend"]) == ("float16", "sycl")
     assert result["token_ids"] == reference_answer(model, [page, "What does it say?"]).tokens
+
+
+@pytest.mark.full
+def test_200_requests_on_four_ranks(tiny, tmp_path, eager):
+    flags = (
+        "--dtype float16 --quantization fp8 -tp=4 --enable-expert-parallel --dataset sharegpt "
+        "--num-prompts 200 --max-concurrency 200 --request-rate 100 --ignore-eos --save-detailed "
+        f"--append-result --output-len 4 {eager}"
+    )
+    files = ["--dataset-path", str(BUILT_IN), "--result-filename", str(tmp_path / "runs")]
+    assert main(["bench", "--model", str(tiny("qwen3_moe")), *flags.split(), *files]) == 0
+    result = json.loads((tmp_path / "runs").read_text())
+    assert (result["failed"], result["output_lens"]) == (0, [4] * 200)

@@ -16,6 +16,7 @@ from tests.plan.test_qwen3_8 import HYBRID, SIZES, write_sparse
 from xrun.checkpoint import open_checkpoint
 from xrun.kernels import cases, source
 from xrun.kernels.backend import kernels_of, trace
+from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage
 from xrun.kernels.compiler import spirv_images
 from xrun.kernels.group import Group
@@ -177,7 +178,7 @@ def test_the_kernels_of_the_27b_and_the_coder(real_kernels, device, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", [XE, CAUTIOUS_XE], ids=lambda shape: shape.name)
 def test_the_whole_case_table(shape, device, tmp_path):
-    assert_build(kernels_of_cases(cases.all_cases().values(), shape), device, tmp_path)
+    assert_build(kernels_of_cases(all_cases().values(), shape), device, tmp_path)
 
 
 def test_a_spill_is_noticed(tmp_path):

@@ -12,6 +12,7 @@ from tests.tiny import FAMILIES
 from xrun.cli.main import main
 from xrun.kernels import cases, ipex, ops
 from xrun.kernels.backend import TorchBackend
+from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import check
 from xrun.kernels.memory import Workspace
 
@@ -41,7 +42,7 @@ def test_the_fused_ops_equal_their_twins(case):
 
 def test_every_twin_runs():
     backend = TorchBackend(Workspace(CPU))
-    assert not [name for name, case in cases.all_cases().items() if check(case, backend)]
+    assert not [name for name, case in all_cases().items() if check(case, backend)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,6 +8,7 @@ import torch
 
 from xrun.kernels import cases
 from xrun.kernels.backend import kernels_of
+from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
 from xrun.kernels.compiler import spirv_images
 from xrun.kernels.memory import Workspace
@@ -16,7 +17,7 @@ from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
 from xrun.kernels.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
-CASES = cases.all_cases()
+CASES = all_cases()
 SHAPES = [*cpu_shapes(), XE, CAUTIOUS_XE]
 # In CI the other CPU shapes run what sets them apart, which is the byte products.
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"

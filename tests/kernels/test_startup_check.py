@@ -10,7 +10,7 @@ from tests.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
 from xrun.kernels import ops, queue, sycl_backend
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.cases import all_cases, case_like
+from xrun.kernels.case_table import all_cases, case_like
 from xrun.kernels.checking import Stage
 from xrun.kernels.memory import Workspace
 from xrun.kernels.shape import PLAIN_CPU, XE, cpu_shapes

@@ -7,7 +7,7 @@ import torch
 
 from xrun.errors import XrunError
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.cases import all_cases
+from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
 from xrun.kernels.memory import Workspace
 from xrun.kernels.queue import open_queue

@@ -1,6 +1,7 @@
 """JSON as people save it, within limits that are checked before it is parsed."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def parse_json(text: str, name: str) -> Any:
         raise UsageError(f"{name} is empty. It must hold JSON.")
     _check_depth(text, name)
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        return json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
     except json.JSONDecodeError as error:
         place = f"column {error.colno}"
         if "\n" in text.strip():
@@ -49,6 +50,12 @@ def parse_json(text: str, name: str) -> Any:
 
 def _refuse_constant(word: str) -> None:
     raise ValueError(f"{word} is not a JSON number")
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise ValueError(f"{digits[:20]} is too large a number")
+    return number
 
 
 def _check_depth(text: str, name: str) -> None:

@@ -1,0 +1,144 @@
+"""Which cases are run: one like each op of a plan, or the whole table."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from xrun.kernels import cases, ops
+from xrun.kernels.cases import CHUNKS, DECODING, PROMPT
+from xrun.kernels.checking import Case
+from xrun.kernels.op import Op
+from xrun.kernels.packed import Format
+from xrun.kernels.shape import MANY_ROWS
+
+FORMATS = (
+    Format("float32"),
+    Format("float16"),
+    Format("bfloat16"),
+    Format("int4", 32, "float16"),
+    Format("int8", 128, "float16"),
+    Format("int4", 96, "bfloat16", zeros=True),
+    Format("int8", 64, "float32", zeros=True),
+    Format("e4m3", 128, "bfloat16"),
+    Format("e5m2", 352, "float32"),
+)
+
+
+def case_like(op: Op) -> Case:
+    """A small case that runs the same kernels as an op of a real step."""
+    match op:
+        case ops.Embed():
+            return partial(cases.embed, format=op.table.format)
+        case ops.Matmul():
+            rounded = op.x.codes is not None
+            if op.routing:
+                return partial(
+                    cases.experts, format=op.weight.format, rounded=rounded, gated=op.gated
+                )
+            return partial(
+                cases.matmul,
+                format=op.weight.format,
+                rounded=rounded,
+                gated=op.gated,
+                rows=MANY_ROWS + 3 if op.x.rows >= MANY_ROWS else min(op.x.rows, 19),
+            )
+        case ops.Rotary():
+            kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
+            return partial(
+                cases.rotary, kind=kind, size=size, channels=channels, after=op.norm_after
+            )
+        case ops.Attention():
+            chunk = op.spans.on_host and op.spans.rows >= MANY_ROWS
+            return partial(
+                cases.attention,
+                kind=op.pages.kind,
+                size=op.pages.head_size,
+                sharing=op.queries.shape[1] // op.pages.heads,
+                ranges=PROMPT if chunk else DECODING if op.spans.rows == 1 else CHUNKS,
+                gated=op.gate is not None,
+            )
+        case ops.Convolve():
+            return partial(cases.convolve, size=op.key_size, taps=len(op.weight), ranges=CHUNKS)
+        case ops.Delta():
+            size, key_size = op.states.shape[3:]
+            return partial(cases.delta, key_size=key_size, size=size, ranges=CHUNKS)
+        case ops.Sample():
+            return partial(cases.sample, split=op.split is not None)
+        case ops.Quantize():
+            return partial(cases.quantize, format=op.out.format)
+    return _UNSPECIALISED[type(op)]
+
+
+_UNSPECIALISED: dict[type, Case] = {
+    ops.Accept: cases.accept,
+    ops.Activate: cases.activate,
+    ops.Angles: cases.angles,
+    ops.Gather: cases.gather,
+    ops.Norm: cases.norm,
+    ops.Reorder: cases.reorder,
+    ops.Route: cases.route,
+    ops.Combine: cases.combine,
+}
+
+
+def all_cases() -> dict[str, Case]:
+    return {
+        " ".join([case.func.__name__, *map(_label, case.keywords.items())]): case
+        for case in _cases()
+    }
+
+
+def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
+    for format in FORMATS:
+        yield partial(cases.embed, format=format)
+        for rounded in {format.is_integer, format.is_integer and not format.zeros}:
+            case = partial(cases.matmul, format=format, rounded=rounded)
+            for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
+                yield partial(case, gated=False, rows=rows)
+            yield partial(cases.experts, format=format, rounded=rounded, gated=False)
+            yield partial(case, gated=False, rows=13, columns=20)
+            yield partial(case, gated=False, rows=37, columns=8200)
+            if rounded or format.kind == "bfloat16":
+                yield from (partial(case, gated=True, rows=rows) for rows in (1, 18, MANY_ROWS + 3))
+                yield partial(cases.experts, format=format, rounded=rounded, gated=True)
+        if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
+            yield partial(cases.quantize, format=format)
+    yield partial(cases.norm)
+    yield partial(cases.norm, width=20, rounded=False, update=False)
+    yield from (partial(cases.angles), partial(cases.activate), partial(cases.reorder))
+    yield partial(cases.rotary, kind="e4m3", size=128, channels=128)
+    yield partial(cases.rotary, kind="e5m2", size=64, channels=64)
+    yield partial(cases.rotary, kind="bfloat16", size=64, channels=64, normed=False)
+    yield partial(cases.rotary, kind="float16", size=128, channels=128, after=True)
+    yield partial(cases.rotary, kind="float32", size=72, channels=36)
+    for kind, size, sharing in (
+        ("bfloat16", 64, 1),
+        ("float16", 128, 7),
+        ("float32", 72, 3),
+        ("e4m3", 128, 4),
+        ("e5m2", 64, 2),
+    ):
+        for ranges in (DECODING, CHUNKS, PROMPT):
+            yield partial(cases.attention, kind=kind, size=size, sharing=sharing, ranges=ranges)
+    yield partial(
+        cases.attention, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True
+    )
+    for ranges in (DECODING, CHUNKS, ((1, 3), (2, 2))):
+        for ring in (1, 4):
+            yield partial(cases.convolve, size=128, taps=4, ranges=ranges, ring=ring + 2)
+            yield partial(cases.delta, key_size=128, size=128, ranges=ranges, ring=ring)
+    yield partial(cases.delta, key_size=32, size=96, ranges=CHUNKS)
+    yield from (partial(cases.accept, following=token) for token in (None, -1, 9))
+    yield partial(cases.gather)
+    yield from (partial(cases.route), partial(cases.route, normalize=False), partial(cases.combine))
+    yield partial(cases.reorder, routed=True)
+    yield partial(cases.sample)
+    yield partial(cases.sample, split=True)
+    yield partial(cases.sample, vocabulary=13, split=True)
+    yield partial(cases.sample, vocabulary=13)
+
+
+def _label(item: tuple[str, object]) -> str:
+    name, value = item
+    if isinstance(value, tuple):
+        value = f"{len(value)}x{max(count for _, count in value)}"
+    return f"{name}={value}"
