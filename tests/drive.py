@@ -106,9 +106,8 @@ def logits(engine, tokens, images=()):
 def last_logits(engine):
     """After a prompt: the model's logits. With MTP, after any step: those of the last draft."""
     ranks = [runner.programs for runner in getattr(engine, "runners", [engine.runner])]
-    return torch.cat(
-        [x.workspace.buffers["draft logits"][: len(x.model.own_tokens)] for x in ranks]
-    )
+    name = "draft logits" if engine.plan.uses_mtp else "logits"
+    return torch.cat([x.workspace.buffers[name][: len(x.model.own_tokens)] for x in ranks])
 
 
 def assert_same_logits(found, expected, tolerance=2e-4):
