@@ -28,7 +28,7 @@ from xrun.quantize.samples import cut_samples, read_text
 from xrun.text.tokenizer import Tokenizer
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
-_TOWER, _HEAD = ("model.visual.", "visual."), "mtp."
+_TOWER, _HEAD = ("model.visual.", "visual.", "vit.", "model.vision_tower."), "mtp."
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 
