@@ -144,3 +144,21 @@ def test_only_the_option_lets_a_row_fetch_and_it_fetches_once(run, model, server
     _, lines, _ = run("batch", "-i", "in.jsonl", "--fetch-images")
     assert texts(lines) == {"1": reference_answer(model, [noise(8, 8), "Read"]).text}
     assert server.asked == ["/page.png"]
+
+
+def test_an_image_is_never_taken_for_the_output_or_the_prompt(run):
+    before = Path("wide.png").read_bytes()
+    code, _, err = run("batch", "--prompt", "Q", "tall one.webp", "-o", "wide.png", "--overwrite")
+    assert (code, Path("wide.png").read_bytes()) == (2, before)
+    assert "is an image" in err
+    code, _, err = run("chat", "--image", "tall one.webp", "wide.png")
+    assert (code, "Repeat --image" in err) == (2, True)
+
+
+def test_a_page_is_redone_by_its_id_and_a_cut_file_is_an_invalid_one(run):
+    WIDE.save("scan.tif", save_all=True, append_images=[TALL])
+    Path("cut.png").write_bytes(Path("wide.png").read_bytes()[:-900])
+    _, whole, _ = run("batch", "--prompt", "Q", "scan.tif")
+    _, lines, _ = run("batch", "--prompt", "Q", "scan.tif#2", "cut.png")
+    assert texts(lines)["scan.tif#2"] == texts(whole)["scan.tif#2"]
+    assert [line["error"]["code"] for line in lines if line["error"]] == ["invalid_file"]

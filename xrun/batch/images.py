@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.images.parts import with_images
-from xrun.images.source import image_format, read_image
+from xrun.images.source import image_format, locate_page, read_image
 
 # These are no texts even when they cannot be read as images, and the error should say so.
 _SUFFIXES = frozenset(
@@ -15,6 +15,7 @@ _SUFFIXES = frozenset(
 
 
 def is_image(name: str) -> bool:
+    name, _ = locate_page(name)
     if name == "-" or not os.path.isfile(name):  # noqa: PTH113 (it never raises)
         return False
     try:
@@ -29,7 +30,7 @@ def page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
     from xrun.images.decoding import count_pages
 
     file = read_image(Path(name))
-    pages = count_pages(file)
+    pages = count_pages(file) if file.page is None else 1  # A page's id names it already.
     # With the content in the row's digest, --resume notices a file that has changed.
     metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
     marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]

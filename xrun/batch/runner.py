@@ -151,4 +151,7 @@ def _refusal(row: Row, error: Exception) -> Problem:
     cause = str(error)
     if not isinstance(error, UsageError):
         cause = f"Its fields cannot be used ({type(error).__name__}: {cause[:200]}). Check them."
-    return Problem(code="invalid_request", message=f"{row.place}: {' '.join(cause.splitlines())}")
+    cause = " ".join(cause.splitlines())
+    if cause.startswith(f"{row.place} "):  # The row is a file, and the fault is in it.
+        return Problem(code="invalid_file", message=cause)
+    return Problem(code="invalid_request", message=f"{row.place}: {cause}")

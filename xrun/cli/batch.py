@@ -13,6 +13,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xrun.batch.digests import model_digest, settings_digest, weights_digest
+from xrun.batch.images import is_image
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import Job, Result, result_line
 from xrun.batch.resume import Earlier
@@ -136,6 +137,8 @@ def _json_source(
 
 
 def _refuse_overlap(path: Path | None, source: Source) -> None:
+    if path and is_image(str(path)):  # A row or --image may name it.
+        raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
     with suppress(OSError):  # It does not exist yet, or is no file.
         if path:
             refuse_input_as_output(path.stat(), source.statuses)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from xrun.batch.images import is_image
 from xrun.cli.answer import Form, print_answer
 from xrun.cli.conversation import Conversation
 from xrun.cli.loading import open_llm
@@ -70,6 +71,8 @@ def chat(
         form = "markdown"
     if settings.logprobs is not None and not as_json:
         raise UsageError("--logprobs are reported in the JSON record. Add --json.")
+    if settings.image_sources and prompt and is_image(prompt):
+        raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
     images = [embed(source, settings.fetch_images) for source in settings.image_sources]
     settings = replace(settings, images=images if settings.raw else None)

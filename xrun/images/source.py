@@ -59,10 +59,13 @@ def read_image(source: object, *, fetch: bool = False, pipes: bool = False) -> I
     return _read_path(source, pipes)
 
 
+def locate_page(location: str) -> tuple[str, int | None]:
+    """The path and the page in `scan.tif#3`, unless a file has that very name."""
+    return (location, None) if os.path.lexists(location) else _split_page(location)
+
+
 def _read_path(location: str, pipes: bool) -> ImageFile:
-    page = None
-    if not os.path.lexists(location):  # A file may have # in its name.
-        location, page = _split_page(location)
+    location, page = locate_page(location)
     name = location if len(location) <= 200 else f"{location[:40]}..."
     try:
         path = Path(os.path.expanduser(location))  # noqa: PTH111

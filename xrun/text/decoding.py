@@ -29,8 +29,8 @@ _FORMATS = (
     (b"\x28\xb5\x2f\xfd", "zstd", "Unpack it with `zstdcat`."),
     (b"PK\x03\x04", "a zip or Office file", "Unpack it, or export it as text."),
     (b"PAR1\x15", "Parquet", "Export it as JSON Lines."),
-    (b"\x89PNG", "a PNG image", "Pass text instead."),
-    (b"\xff\xd8\xff", "a JPEG image", "Pass text instead."),
+    (b"\x89PNG", "a PNG image", "Give it with --image FILE, or --image /dev/stdin."),
+    (b"\xff\xd8\xff", "a JPEG image", "Give it with --image FILE, or --image /dev/stdin."),
 )
 
 

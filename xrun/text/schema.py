@@ -23,6 +23,8 @@ _KEYWORDS = {
     "anyOf",
     "oneOf",
     "allOf",
+    "not",
+    "if",
     "pattern",
     "format",
 }
