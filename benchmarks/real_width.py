@@ -14,26 +14,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import drive, oracle, tiny
+from tests.real_sizes import CODER, QWEN_27B
 
-HYBRID = {  # 4 of Qwen3.8-27B's 64 layers
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
-    "vocab_size": 248320 // 16,
-}
-EXPERTS = {  # 2 of Qwen3-Coder-30B-A3B's 48 layers
-    "num_hidden_layers": 2,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "vocab_size": 151936 // 24,
-}
+
+def first_layers(sizes: dict[str, int], layers: int) -> dict[str, int]:
+    vocabulary = sizes["vocab_size"] * layers // sizes["num_hidden_layers"]
+    return sizes | {"num_hidden_layers": layers, "vocab_size": vocabulary}
+
+
+HYBRID, EXPERTS = first_layers(QWEN_27B, 4), first_layers(CODER, 2)
 PROMPT = drive.prompt(70)
 
 

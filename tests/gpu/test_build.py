@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.plan.test_qwen3_8 import HYBRID, SIZES, write_sparse
+from tests.real_sizes import CODER, QWEN_27B, describe, in_int4_with_head, write_sparse
+from tests.tiny import HYBRID
 from xrun.checkpoint import open_checkpoint
 from xrun.kernels import cases, source
 from xrun.kernels.backend import kernels_of, trace
@@ -36,48 +37,14 @@ pytestmark = pytest.mark.gpu_build
 CPU, META = torch.device("cpu"), torch.device("meta")
 DEVICES = ["acm-g10", "pvc", "bmg-g21"]
 # Depth changes no kernel, so a few layers stand for all.
-HYBRID_27B = HYBRID | SIZES | {"num_hidden_layers": 4}
-CODER = {
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 1,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "vocab_size": 151936,
-}
+HYBRID_27B = HYBRID | QWEN_27B | {"num_hidden_layers": 4}
+CODER_30B = CODER | {"model_type": "qwen3_moe", "num_hidden_layers": 1}
 
 
 def write_model(folder, settings, packed):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**settings)
-    with META:
-        shapes = {
-            x: list(y.shape)
-            for x, y in AutoModelForCausalLM.from_config(config).state_dict().items()
-        }
-    if packed:
-        shapes |= {x.replace("model.layers.3.", "mtp.layers.0."): y for x, y in shapes.items()}
-        shapes |= {
-            f"mtp.{x}.weight": [5120]
-            for x in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-        }
-        shapes["mtp.fc.weight"] = [5120, 10240]
-    tensors = {}
-    for name, shape in shapes.items():
-        if packed and re.search(r"_proj(_qkv|_z)?\.weight", name):
-            layer, (rows, columns) = name.removesuffix(".weight"), shape
-            tensors[f"{layer}.qweight"] = "I32", [columns // 8, rows]
-            tensors[f"{layer}.qzeros"] = "I32", [columns // 128, rows // 8]
-            tensors[f"{layer}.scales"] = "F16", [columns // 128, rows]
-        else:
-            tensors[name] = "BF16", shape
-    (folder / "config.json").write_text(json.dumps(config.to_dict()))
-    write_sparse(folder / "model.safetensors", tensors)
+    config, tensors = describe(settings)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_sparse(folder / "model.safetensors", in_int4_with_head(tensors) if packed else tensors)
     return open_checkpoint(str(folder))
 
 
@@ -100,7 +67,7 @@ def kernels_of_cases(found, shape):
 @pytest.fixture(scope="module")
 def real_kernels(tmp_path_factory):
     hybrid = write_model(tmp_path_factory.mktemp("27b"), HYBRID_27B, packed=True)
-    coder = write_model(tmp_path_factory.mktemp("coder"), CODER, packed=False)
+    coder = write_model(tmp_path_factory.mktemp("coder"), CODER_30B, packed=False)
     at_load = [Format("int4", 128, "float16"), Format("e4m3", 128, "bfloat16")]
     others = [
         cases.activate,

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from tests.pictures import noise, reference_answer
-from tests.plan.test_qwen3_8 import write_sparse
+from tests.real_sizes import write_sparse
 from xrun.api import LLM
 from xrun.options import EngineOptions
 

@@ -1,15 +1,14 @@
 """Qwen3.8-27B in INT4 at its real size, as sparse files."""
 
 import json
-import math
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.real_sizes import QWEN_27B, describe, in_int4_with_head, size_of, write_sparse
 from tests.tiny import HYBRID, write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
@@ -17,18 +16,6 @@ from xrun.options import EngineOptions
 from xrun.plan import make_plan
 
 DATA = Path(__file__).parents[3] / "shared" / "data" / "qwen3.8-27b"
-BYTES = {"BF16": 2, "F16": 2, "I32": 4}
-SIZES = {
-    "num_hidden_layers": 64,
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
-    "vocab_size": 248320,
-    "max_position_embeddings": 262144,
-}
 
 
 def published():
@@ -47,42 +34,9 @@ def published():
 
 def derived():
     """The same text model, from transformers on the meta device."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**HYBRID | SIZES)
-    with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(config).state_dict()
-    shapes = {name: list(each.shape) for name, each in weights.items()}
-    shapes |= {x.replace("model.layers.3.", "mtp.layers.0."): y for x, y in shapes.items()}
-    shapes |= {
-        f"mtp.{x}.weight": [5120] for x in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-    }
-    tensors = {"mtp.fc.weight": ("BF16", [5120, 10240])}
-    for name, shape in shapes.items():
-        if re.search(r"_proj(_qkv|_z)?\.weight", name):
-            layer, (outputs, inputs) = name.removesuffix(".weight"), shape
-            tensors[f"{layer}.qweight"] = "I32", [inputs // 8, outputs]
-            tensors[f"{layer}.qzeros"] = "I32", [inputs // 128, outputs // 8]
-            tensors[f"{layer}.scales"] = "F16", [inputs // 128, outputs]
-        else:
-            tensors[name] = "BF16", shape
+    config, tensors = describe(HYBRID | QWEN_27B)
     quantization = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
-    return config.to_dict() | {"quantization_config": quantization}, tensors
-
-
-def size_of(dtype, shape):
-    return BYTES[dtype] * math.prod(shape)
-
-
-def write_sparse(path, tensors):
-    header, end = {}, 0
-    for name, (dtype, shape) in tensors.items():
-        start, end = end, end + size_of(dtype, shape)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+    return config | {"quantization_config": quantization}, in_int4_with_head(tensors)
 
 
 @pytest.fixture(scope="module", params=[published, derived])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.plan.test_qwen3_8 import size_of, write_sparse
+from tests.real_sizes import size_of, write_sparse
 from tests.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests import hunyuan_ocr
 from tests.drive import plan_for
-from tests.plan.test_qwen3_8 import write_sparse
+from tests.real_sizes import write_sparse
 from tests.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError
