@@ -1,6 +1,5 @@
 """Turns kernels into SPIR-V, once. Run as a module, this is the child process that compiles."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.child import child_environment, command_for
 from xrun.errors import ModelError
 from xrun.kernels.launcher import Launcher, LauncherError
 from xrun.kernels.runtime import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
@@ -35,15 +35,12 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
 
 def _compile_in_child(source: str) -> list[bytes]:
     """The compiler crashes under SYCL_CACHE_PERSISTENT=1, which many Arc guides set."""
-    environment = os.environ | {
-        "SYCL_CACHE_PERSISTENT": "0",
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-    }
+    environment = child_environment() | {"SYCL_CACHE_PERSISTENT": "0"}
     if environment.get(SELECTOR) != CPU_ONLY:
         environment.pop(SELECTOR, None)  # It compiles on the CPU, for any device.
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, folder],
+            command_for(__name__, folder),
             input=source,
             capture_output=True,
             encoding="utf-8",

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from xrun.errors import XrunWarning
+from xrun.errors import XrunWarning, first_line
 from xrun.kernels import cases, ops
 from xrun.kernels.backend import Fused, TorchBackend
 from xrun.kernels.checking import Case, check
@@ -52,7 +52,7 @@ def fused_ops(device: torch.device) -> Fused:
         with redirect_stdout(io.StringIO()):  # It prints its complaints where the answer goes.
             library = importlib.import_module("intel_extension_for_pytorch.llm.functional")
     except (Exception, SystemExit) as error:
-        summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        summary = f"{type(error).__name__}: {first_line(error)}"
         reason = f"{PACKAGE} {version} is not used: importing it failed ({summary}).\n{_REMOVE}"
         warnings.warn(reason, XrunWarning, stacklevel=1)
         return {}

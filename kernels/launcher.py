@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from xrun.cache import nameless_file
-from xrun.errors import RunError, lack_of_memory
+from xrun.errors import RunError, first_line, lack_of_memory
+from xrun.files import nameless_file
 from xrun.kernels.runtime import Runtime
 
 Handle = int  # the address of a queue, a kernel or a segment
@@ -31,9 +31,8 @@ class LauncherError(RunError):
     """The SYCL runtime refused a call. `detail` is its whole message."""
 
     def __init__(self, action: str, detail: str) -> None:
-        summary = detail.strip().partition("\n")[0]
         super().__init__(
-            f"The SYCL runtime failed ({action.replace('_', ' ')}): {summary}\n"
+            f"The SYCL runtime failed ({action.replace('_', ' ')}): {first_line(detail)}\n"
             "Check the device's driver, or use --backend torch."
         )
         self.detail = detail

@@ -7,11 +7,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from xrun.files import MAP_NORESERVE
 from xrun.kernels.operand import BLOCK, Operand, round_up
 
 _LINE = 64
 _CHUNK = 32 << 20
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
 
 
 class Arena:
@@ -75,7 +75,7 @@ class Workspace:
 
 def _map(size: int) -> Tensor:
     """Anonymous memory, which costs nothing until it is touched."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     with suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -13,7 +13,7 @@ from xrun.errors import ModelError, RunError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
 from xrun.kernels.op import Launch
-from xrun.kernels.runtime import Runtime, find_runtime, refuse_two_runtimes
+from xrun.kernels.runtime import SELECTOR, Runtime, find_runtime, refuse_two_runtimes
 from xrun.kernels.source import Kernel
 from xrun.progress import Progress, silent
 
@@ -111,8 +111,7 @@ def _open_queue(device: torch.device) -> Queue:
     try:
         own = launcher.cpu_queue()
     except LauncherError as error:
-        selector = "ONEAPI_DEVICE_SELECTOR"
-        fix = f"Unset {selector}" if selector in os.environ else "Reinstall intel-opencl-rt"
+        fix = f"Unset {SELECTOR}" if SELECTOR in os.environ else "Reinstall intel-opencl-rt"
         raise ModelError(
             f"The SYCL runtime offers no CPU device.\n{fix}, or use --backend torch."
         ) from error

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import ModelError, XrunWarning, lack_of_memory
+from xrun.errors import ModelError, XrunWarning, first_line, lack_of_memory
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.case_table import case_like
 from xrun.kernels.checking import check
@@ -90,7 +90,7 @@ class SyclBackend:
         except (LauncherError, RuntimeError) as error:  # The second is torch's, or oneDNN's.
             if lack_of_memory(error):
                 raise
-            return str(error).partition("\n")[0]
+            return first_line(error)
         return None
 
     def _prove_graphs(self) -> str | None:
@@ -105,7 +105,7 @@ class SyclBackend:
             replay()
             self.wait()
         except LauncherError as error:
-            return error.detail.strip().partition("\n")[0]
+            return first_line(error.detail)
         return None if total.cpu().eq(16).all() else "a replay gave wrong values"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
-from xrun.errors import XrunError
+from xrun.errors import XrunError, first_line
 from xrun.kernels import cases, ops
 from xrun.kernels.backend import trace
 from xrun.kernels.checking import Case, Stage, check
@@ -95,7 +95,7 @@ def _try(queue: Queue, shape: Shape, setting: str, case: Case, load: list[Op]) -
         work = trace(lambda run: list(map(run, load)), shape, backend.workspace)
         seconds = None if fault else time_work(backend, work, repeats=9)
     except XrunError as error:
-        seconds, fault = None, str(error).partition("\n")[0]
+        seconds, fault = None, first_line(error)
     return Trial(setting, getattr(shape, setting), seconds, fault)
 
 

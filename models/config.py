@@ -2,10 +2,12 @@
 
 import copy
 import math
+from importlib import metadata
 from typing import Any
 
+from xrun.cache import remembered
 from xrun.checkpoint import Checkpoint
-from xrun.errors import ModelError
+from xrun.errors import ModelError, first_line
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
@@ -17,18 +19,15 @@ _ROTARY_LIMITS = {"rope_theta": 1e38, "partial_rotary_factor": 1} | dict.fromkey
 
 
 class Config:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import CONFIG_MAPPING
+    def __init__(self, checkpoint: Checkpoint, family: str) -> None:
+        self._name, self.family = checkpoint.name, family
+        self._saved = copy.deepcopy(checkpoint.config)
+        self._saved.pop("quantization_config", None)
+        self._disarm(self._saved)
+        # Some of transformers' config classes take over a second to import.
+        facts = (metadata.version("transformers"), self._saved)
+        self.whole, self._own, self._tower = remembered("config", facts, self._resolve)
 
-        self._name = checkpoint.name
-        settings = copy.deepcopy(checkpoint.config)
-        settings.pop("quantization_config", None)
-        self._disarm(settings)
-        try:
-            self.whole: Any = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-            self.text: Any = self.whole.get_text_config()
-        except Exception as error:  # Its validators raise many types.
-            raise self.invalid(" ".join(str(error).split())[:200]) from error
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
         self.vocabulary = self.size("vocab_size")
@@ -36,7 +35,7 @@ class Config:
         self.heads = self.size("num_attention_heads")
         self.kv_heads = self.size("num_key_value_heads")
         self.head_size = self.size("head_dim", self.hidden // self.heads)
-        self.tied = bool(getattr(self.whole, "tie_word_embeddings", False))
+        self.tied = bool(self.whole.get("tie_word_embeddings"))
         self.norm_offset = 0  # Some families' norms multiply by 1 + weight.
         self.epsilon = self.number("rms_norm_eps")
         if self.head_size > _LARGEST_HEAD:
@@ -48,7 +47,7 @@ class Config:
             raise self.unsupported(f"the activation {self.get('hidden_act')!r}")
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = getattr(self.text, key, None)
+        value = self._own.get(key)
         return default if value is None else value
 
     def size(self, key: str, default: int | None = None) -> int:
@@ -65,12 +64,12 @@ class Config:
 
     @property
     def has_tower(self) -> bool:
-        return getattr(self.whole, "vision_config", None) is not None
+        return self._tower is not None
 
     def of_tower(self) -> "Config":
         """A view whose `get`, `size` and `number` read the vision tower's settings."""
         view = copy.copy(self)
-        view.text = self.whole.vision_config
+        view._own = self._tower
         return view
 
     @property
@@ -80,6 +79,15 @@ class Config:
         if self.get("sliding_window") is None or (kinds and "sliding_attention" not in kinds):
             return None
         return self.size("sliding_window")
+
+    def in_transformers(self) -> Any:
+        """transformers' own object for the whole config."""
+        from transformers import CONFIG_MAPPING
+
+        try:
+            return CONFIG_MAPPING[self._saved["model_type"]].from_dict(copy.deepcopy(self._saved))
+        except Exception as error:  # Its validators raise many types.
+            raise self.invalid(" ".join(str(error).split())[:200]) from error
 
     def invalid(self, problem: str) -> ModelError:
         return ModelError(
@@ -92,6 +100,17 @@ class Config:
             f"{self._name} uses {feature}, which xrun does not implement.\n"
             "Choose a release of the model without it."
         )
+
+    def _resolve(self) -> list[dict[str, Any] | None]:
+        """The settings of the whole, the text model and the tower, under each of their names."""
+        whole = self.in_transformers()
+        try:
+            return [
+                None if part is None else {x: getattr(part, x, None) for x in _names(part)}
+                for part in (whole, whole.get_text_config(), getattr(whole, "vision_config", None))
+            ]
+        except (TypeError, ValueError) as error:
+            raise self.invalid(first_line(error)) from error
 
     def _disarm(self, settings: dict[str, Any]) -> None:
         """transformers makes a list entry for each label and layer, however many they are."""
@@ -112,3 +131,7 @@ class Config:
                 raise self.invalid(f"{key} is {value!r}, and must be a number from 0 to {most}")
         if (parameters.get(_ORIGINAL) or 1) * (parameters.get("factor") or 1) > _LARGEST_SIZE:
             raise self.invalid(f"its rotary factor stretches the context past {_LARGEST_SIZE:,}")
+
+
+def _names(part: Any) -> list[str]:
+    return [*getattr(part, "__dict__", ()), *getattr(part, "attribute_map", ())]

@@ -29,7 +29,8 @@ def build_model(loader: Loader) -> Decoder:
             f"{checkpoint.name} {found}, which xrun cannot run.\n"
             f"Choose a model of one of these types: {', '.join(FAMILIES)}."
         )
-    model: Decoder = import_module(f"xrun.models.{family}").build(Config(checkpoint), loader)
+    config = Config(checkpoint, family)
+    model: Decoder = import_module(f"xrun.models.{family}").build(config, loader)
     loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved it.
     loader.refuse_leftovers()
     return model

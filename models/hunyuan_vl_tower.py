@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,14 @@ class HunyuanLayout(ImageLayout):
             inner[:, -2], inner[:, -3] = np.divmod(np.arange(len(inner)), grid[1] // self.merge + 1)
             inner[:, -1] = number
         return positions
+
+    def processor(self, settings: dict[str, Any]) -> Any:
+        from PIL.Image import Resampling
+        from transformers.models.hunyuan_vl import image_processing_pil_hunyuan_vl as pil
+
+        # Tencent's file names Lanczos, but its code resizes bicubically.
+        settings = settings | {"resample": Resampling.BICUBIC}
+        return pil.HunYuanVLImageProcessorPil(**settings)
 
 
 class HunyuanTower(Tower):
@@ -109,7 +118,7 @@ def find_tower(loader: Loader) -> str | None:
 def image_layout(config: Config, axes: int) -> ImageLayout:
     own = config.of_tower()
     return HunyuanLayout(
-        token_id=config.whole.image_token_id,
+        token_id=config.whole["image_token_id"],
         patch=own.size("patch_size"),
         merge=own.size("spatial_merge_size"),
         values=own.size("num_channels") * own.size("patch_size") ** 2,

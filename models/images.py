@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,10 @@ class ImageLayout(ABC):
     @abstractmethod
     def positions(self, length: int, images: Sequence[tuple[int, Grid]]) -> NDArray[np.int32]:
         """[length, axes], for a prompt with images that start at these indices."""
+
+    @abstractmethod
+    def processor(self, settings: dict[str, Any]) -> Any:
+        """transformers' image processor for Pillow, given the checkpoint's settings for it."""
 
     def counting(self, length: int) -> NDArray[np.int32]:
         """The positions of text alone."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,18 @@ class QwenLayout(ImageLayout):
             positions[start : start + count] = first + np.stack([0 * rows, rows, columns], 1)
             positions[start + count :] -= count - max(grid) // self.merge
         return positions
+
+    def processor(self, settings: dict[str, Any]) -> Any:
+        from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pil
+
+        # The class's own defaults are those of Qwen2-VL, which normalises differently.
+        defaults: dict[str, Any] = {
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+            "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+            "temporal_patch_size": self.values // (3 * self.patch**2),
+        }
+        return pil.Qwen2VLImageProcessorPil(**defaults | settings)
 
 
 class QwenTower(Tower):
@@ -102,7 +115,7 @@ def image_layout(config: Config) -> ImageLayout:
     own = config.of_tower()
     patch = own.size("patch_size")
     return QwenLayout(
-        token_id=config.whole.image_token_id,
+        token_id=config.whole["image_token_id"],
         patch=patch,
         merge=own.size("spatial_merge_size"),
         values=own.size("in_channels") * own.size("temporal_patch_size") * patch**2,

@@ -48,8 +48,6 @@ class Rope:
 
 
 def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     parameters = config.get("rope_parameters", {})
     kind = parameters.get("rope_type")
     if kind != "default" and kind not in _SCALINGS:
@@ -63,7 +61,10 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
             exponents = torch.arange(0, channels, 2).float() / channels
             frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
-            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config.text)
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            text = config.in_transformers().get_text_config()
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](text)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise config.invalid(f"its rotary settings cannot be used ({error})") from error
     if (

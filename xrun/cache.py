@@ -6,15 +6,15 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from xrun.errors import UsageError
+from xrun.files import replacing
 
 KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
 
@@ -59,16 +59,10 @@ def fingerprint(*facts: object) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, even when two processes write it at once."""
+def writing(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    with replacing(path) as file:
+        yield file
 
 
 @contextmanager
@@ -88,17 +82,9 @@ def taking_turns(key: str) -> Iterator[None]:
         yield
 
 
-def nameless_file() -> int:
-    """The descriptor of a file in memory, which ends with the last process that holds it."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("xrun")
-    with tempfile.TemporaryFile() as file:  # Some Python builds leave the first out.
-        return os.dup(file.fileno())
-
-
 def store(path: Path, content: bytes) -> None:
     """Keep an entry if the folder allows it. A full or read-only cache only costs time."""
-    with suppress(OSError), replacing(path) as file:
+    with suppress(OSError), writing(path) as file:
         file.write(hashlib.sha256(content).digest() + content)
 
 
@@ -110,6 +96,18 @@ def recall(path: Path) -> bytes | None:
         return None
     digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else None
+
+
+def remembered(name: str, facts: object, work_out: Callable[[], object]) -> Any:
+    """An answer that is slow to get and depends on `facts` alone, as it reads back from JSON."""
+    path = None
+    with suppress(UsageError):  # With no folder, it is worked out each time.
+        path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts)}"
+    if not (text := path and recall(path)):
+        text = json.dumps(work_out(), default=lambda other: None).encode()
+        if path:
+            store(path, text)
+    return json.loads(text)
 
 
 def entries(part: str) -> list[Entry]:

@@ -22,22 +22,31 @@ class ChildError(XrunError):
     """A child gave no answer. The message says what it did, as in "crashed (Aborted)"."""
 
 
+def command_for(module: str, *arguments: object) -> list[str]:
+    """-P keeps the working folder's files from shadowing a package."""
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def child_environment() -> dict[str, str]:
+    """In it a child finds the packages that this process does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
 def ask(
     module: str, questions: Sequence[object], deadline_s: int, descriptors: Sequence[int] = ()
 ) -> list[Any]:
     """Run a module once for each question, all at the same time. The module calls `answer`."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with ExitStack() as stack:
         children = {}
         for question in questions:
             log = stack.enter_context(tempfile.TemporaryFile())
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, json.dumps([question, deadline_s])],
+                command_for(module, json.dumps([question, deadline_s])),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
-                env=environment,
+                env=child_environment(),
             )
             stack.callback(_end, child)
             children[child] = log

@@ -7,6 +7,7 @@ import re
 _OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE
 )
+_LONGEST_LINE = 300
 
 
 class XrunError(Exception):
@@ -59,3 +60,9 @@ def lack_of_memory(error: Exception) -> ModelError | None:
         found = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
     fix = "Lower --max-model-len or --max-num-seqs, try --quantization int4, or close programs."
     return ModelError(f"Out of memory.\n{fix}") if found else None
+
+
+def first_line(error: BaseException | str) -> str:
+    """As much of a library's message as fits into one of ours."""
+    line = str(error).strip().partition("\n")[0][:_LONGEST_LINE]
+    return line or (type(error).__name__ if isinstance(error, BaseException) else "")

@@ -1,5 +1,9 @@
-"""Counts of bytes as people read them."""
+"""Sizes and counts as people read them."""
 
 
 def format_size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -183,6 +183,12 @@ def test_an_option_that_the_template_never_reads_gets_a_warning(xrun):
     assert "--no-think" not in err
 
 
+def test_a_batch_gets_that_warning_too(xrun, tmp_path):
+    (tmp_path / "rows").write_text('{"prompt": "Hi"}')
+    err = xrun("batch", "-i", tmp_path / "rows", "--dry-run", "--reasoning-effort", "low")[2]
+    assert "--reasoning-effort has no effect" in err
+
+
 def test_a_stream_gives_the_answer_and_its_pieces_give_both(model, script):
     llm = load(model, backend="torch")
     assert "".join(llm.stream("Why?")) == ANSWER

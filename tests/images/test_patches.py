@@ -6,13 +6,19 @@ import pytest
 
 from tests.pictures import noise, reference_processor
 from tests.tiny import PATCH
+from xrun import make_plan
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError
 from xrun.images.patches import Patcher
 
 
+def patcher_for(folder, max_pixels):
+    layout = make_plan(folder, backend="torch").image_layout
+    return Patcher(open_checkpoint(str(folder)), layout, max_pixels)
+
+
 def cut(folder, page, max_pixels=2**22):
-    patcher = Patcher(open_checkpoint(str(folder)), max_pixels)
+    patcher = patcher_for(folder, max_pixels)
     return patcher.patches(page, patcher.grid(page, "page"))
 
 
@@ -33,7 +39,7 @@ def test_patches_are_those_of_transformers(family, tmp_path):
 
 
 def test_the_limit_on_pixels_holds_for_any_shape(family):
-    patcher = Patcher(open_checkpoint(str(family)), 300)
+    patcher = patcher_for(family, 300)
     for size in [(500, 500), (3, 4), (400, 2), (1, 200)]:
         height, width = patcher.grid(noise(*size), "page")
         assert 0 < height * width * PATCH**2 <= 300

@@ -1,28 +1,11 @@
 """Image files as rows. Each page of a scan is a row, so that none outgrows the context."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
 from xrun.images.parts import with_images
-from xrun.images.source import image_format, locate_page, read_image
-
-# These are no texts even when they cannot be read as images, and the error should say so.
-_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".heic", ".avif", ".pdf"}
-)
-
-
-def is_image(name: str) -> bool:
-    name, _ = locate_page(name)
-    if name == "-" or not os.path.isfile(name):  # noqa: PTH113 (it never raises)
-        return False
-    try:
-        with Path(name).open("rb") as file:
-            return Path(name).suffix.lower() in _SUFFIXES or bool(image_format(file.read(12)))
-    except OSError:
-        return False
+from xrun.images.source import read_image
 
 
 def page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:

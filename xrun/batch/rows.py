@@ -9,10 +9,12 @@ from itertools import count
 from typing import Any, Self
 
 from xrun.batch.digests import digest
-from xrun.batch.images import is_image, page_requests
+from xrun.batch.images import page_requests
 from xrun.errors import UsageError
 from xrun.images.parts import has_images
+from xrun.images.source import is_image
 from xrun.text.json_entries import Entry
+from xrun.text.messages import join_prompt
 
 # After this many lines without one JSON object, the input is some other kind of file.
 _HOPELESS = 1000
@@ -120,8 +122,7 @@ def file_rows(
 def _text_request(name: str, text: str, prompt: str, raw: bool) -> dict[str, Any]:
     if not text.strip():
         raise UsageError(f"{name} is empty. Leave it out.")
-    text = text.rstrip("\n") if prompt or not raw else text
-    return {"prompt": f"{text}\n\n{prompt}" if prompt else text}
+    return {"prompt": join_prompt(text, prompt, raw)}
 
 
 def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:

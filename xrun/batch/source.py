@@ -10,9 +10,8 @@ from pathlib import Path
 
 from xrun.batch.rows import Row, file_rows, json_rows
 from xrun.errors import UsageError
-from xrun.text.decoding import MAX_TEXT_BYTES
+from xrun.text.decoding import read_text_file
 from xrun.text.json_entries import CHUNK_BYTES, read_entries
-from xrun.text.json_input import read_text_file
 
 _PATIENCE_S = 3.0
 
@@ -89,13 +88,11 @@ class FileSource:
 
     def _read(self, name: str) -> str:
         if name != "-" and os.path.isfile(name):  # noqa: PTH113 (it never raises)
-            return read_text_file(Path(name), name, limit=MAX_TEXT_BYTES)
+            return read_text_file(Path(name), name)
         if name not in self._piped:  # Such as <(command), which can be read only once.
             try:
                 self._piped[name] = (
-                    self._read_pipe()
-                    if name == "-"
-                    else read_text_file(Path(name), name, limit=MAX_TEXT_BYTES)
+                    self._read_pipe() if name == "-" else read_text_file(Path(name), name)
                 )
             except UsageError as error:
                 self._piped[name] = error

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import re
-import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.errors import RunError, UsageError
+from xrun.files import replacing
 from xrun.text.decoding import decode_text
 
 FORMAT_VERSION = 1
@@ -68,9 +69,7 @@ def check_writable(path: Path) -> None:
             raise UsageError(f"Cannot save to {path}: it is not a regular file. Name a file.")
         if path.exists() and not os.access(path, os.W_OK):
             raise UsageError(f"Cannot save to {path}: it is read-only. Choose another file.")
-        probe = _partial(path)
-        probe.touch()
-        probe.unlink()
+        tempfile.NamedTemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise UsageError(
             f"Cannot save to {path}: {error.strerror}. Choose a folder that exists and is writable."
@@ -79,24 +78,11 @@ def check_writable(path: Path) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """The file holds either its old contents or all of the new ones, whatever happens."""
-    partial = _partial(path)
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path.resolve())
+        with replacing(path.resolve(), durable=True, mode=0o666) as file:
+            file.write(text.encode())
     except OSError as error:
         raise RunError(f"Cannot save to {path}: {error.strerror}. Choose another place.") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _partial(path: Path) -> Path:
-    target = path.resolve()
-    return target.with_name(f".{target.name}.{os.getpid()}.partial")
 
 
 def _is_result(line: str) -> bool:

@@ -8,6 +8,7 @@ import httpx2
 import huggingface_hub
 
 from xrun.bench.sharegpt import Pair, read_pairs
+from xrun.errors import first_line
 
 REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
 FILENAME = "ShareGPT_V3_unfiltered_cleaned_split.json"
@@ -31,9 +32,9 @@ def load_conversations(
     try:
         return Conversations("sharegpt", read_pairs(_hub_file(note)))
     except (OSError, httpx2.HTTPError) as error:
-        reason = str(error).strip().partition("\n")[0].removesuffix(": None.").rstrip(".")
+        reason = first_line(error).removesuffix(": None.").rstrip(".")
         warn(
-            f"ShareGPT cannot be fetched ({reason or type(error).__name__}), so this run uses a "
+            f"ShareGPT cannot be fetched ({reason}), so this run uses a "
             "small model-written sample.\nIts figures do not compare with published ones; for "
             f"those, give --dataset-path {FILENAME}."
         )

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from xrun.checkpoint.folder import path_hint
 from xrun.checkpoint.layout import CONFIG, SMALL_FILES, VOCABULARIES
 from xrun.checkpoint.shard import BadFileError, Header, parse_header, read_header
-from xrun.errors import ModelError
+from xrun.errors import ModelError, first_line
 from xrun.progress import Advance, Progress
 
 
@@ -143,7 +143,7 @@ class HubRepository:
                 f"{name} is neither a folder nor fully cached, and the hub cannot be reached. "
                 f"Check the network and any proxy, then try again.{hint}"
             )
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = first_line(error).rstrip(".")
         return f"Downloading {name} failed: {cause}. Try again, or set HF_HOME to another folder."
 
 

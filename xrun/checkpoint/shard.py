@@ -3,13 +3,14 @@
 import json
 import math
 import mmap
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from xrun.files import MAP_NORESERVE
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -32,8 +33,6 @@ DTYPES = {
 LFS_POINTER = b"version https://git-lfs"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-# Without this flag Linux refuses a private mapping of a file that is larger than memory.
-MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 @dataclass(frozen=True)

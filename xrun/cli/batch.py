@@ -13,7 +13,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xrun.batch.digests import model_digest, settings_digest, weights_digest
-from xrun.batch.images import is_image
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import Job, Result, result_line
 from xrun.batch.resume import Earlier
@@ -22,7 +21,7 @@ from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
 from xrun.batch.survey import survey
 from xrun.cli.batch_report import Report
-from xrun.cli.loading import open_llm
+from xrun.cli.loading import open_to_generate
 from xrun.cli.options import (
     parse_text,
     with_engine_options,
@@ -33,6 +32,7 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.images.parts import embed
+from xrun.images.source import is_image
 from xrun.options import EngineOptions
 from xrun.text.settings import Settings
 
@@ -173,7 +173,7 @@ def _find_work(source: Source, shard: Shard, earlier: Earlier, job: Job) -> _Wor
 
 
 def _check(work: _Work, options: EngineOptions, settings: Settings, report: Report) -> None:
-    llm = open_llm(options, report.terminal, images=work.with_images > 0)
+    llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)
     report.earlier.check(Job(model=model_digest(llm)))
     report.most_shown = sys.maxsize
     with report.counting("Checking", work.count):
@@ -188,7 +188,7 @@ def _run(
     report: Report,
     output: OutputFile | None,
 ) -> None:
-    llm = open_llm(options, report.terminal, images=work.with_images > 0)
+    llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)
     report.earlier.check(job := replace(work.job, model=model_digest(llm)))
     llm.checkpoint.fetch_weights(report.terminal.progress)
     report.earlier.check(job := replace(job, weights=weights_digest(llm)))

@@ -8,6 +8,7 @@ from xrun.batch.resume import Earlier
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 from xrun.progress import Advance
+from xrun.sizes import counted
 
 
 class Report:
@@ -44,40 +45,36 @@ class Report:
 
     def resuming(self, remaining: int | None) -> None:
         if done := len(self.earlier.digests):
-            self.terminal.note(f"Resuming: {_rows(done)} done, {remaining or 0:,} to go.")
+            self.terminal.note(f"Resuming: {counted(done, 'row')} done, {remaining or 0:,} to go.")
 
     def checked(self, tokens: int) -> None:
         self._advice = "Nothing was run."
         good = self._done - self._failed
-        self.terminal.note(f"{_rows(good)} ready to run, with {tokens:,} prompt tokens.")
+        self.terminal.note(f"{counted(good, 'row')} ready to run, with {tokens:,} prompt tokens.")
 
     def stopped(self) -> None:
         if saved := self._done + len(self.earlier.digests):
-            self.terminal.note(f"{_rows(saved)} saved. Add --resume to do the rest.")
+            self.terminal.note(f"{counted(saved, 'row')} saved. Add --resume to do the rest.")
 
     def finished(self, seconds: float) -> None:
         if self._done:
             self.terminal.note(
-                f"{_rows(self._done)} in {seconds:.1f} s, "
+                f"{counted(self._done, 'row')} in {seconds:.1f} s, "
                 f"{self._tokens:,} tokens out at {self._tokens / seconds:.1f} tok/s"
             )
         if self._cut:
             self.terminal.warn(
-                f'The token limit cut {_rows(self._cut)} short (finish_reason "length"). '
+                f'The token limit cut {counted(self._cut, "row")} short (finish_reason "length"). '
                 "--max-tokens raises it."
             )
 
     def raise_if_failed(self) -> None:
         if failed := self._failed + self.earlier.failed:
             total = self._done + len(self.earlier.digests)
-            raise IncompleteError(f"{failed:,} of {_rows(total)} failed. {self._advice}")
+            raise IncompleteError(f"{failed:,} of {counted(total, 'row')} failed. {self._advice}")
 
 
 def _above_bar() -> AbstractContextManager[None]:
     from tqdm import tqdm
 
     return tqdm.external_write_mode(nolock=True)
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

@@ -1,10 +1,6 @@
 """`xrun bench`: throughput and latency."""
 
 import math
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +10,7 @@ from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
 from xrun.cli.loading import report_adjustments
 from xrun.cli.options import with_engine_options, with_terminal
+from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
 from xrun.options import EngineOptions
@@ -94,7 +91,7 @@ def bench(
     benchmark = Benchmark(settings, options, terminal.progress, terminal.note, terminal.warn)
     terminal.note(benchmark.llm.plan.describe())
     report_adjustments(benchmark.llm.plan, terminal)
-    with _unwinding_on(signal.SIGTERM), _unwinding_on(signal.SIGHUP):
+    with unwinding_on_kill():
         try:
             benchmark.measure()
         except BaseException as error:
@@ -106,31 +103,6 @@ def bench(
     if errors := [trace.error for trace in benchmark.run.traces if trace.error]:
         kind = IncompleteError if benchmark.run.completed else RunError
         raise kind(f"{len(errors)} of {len(benchmark.run.traces)} requests failed. {errors[0]}")
-
-
-@contextmanager
-def _unwinding_on(number: signal.Signals) -> Iterator[None]:
-    """The signal still ends the process, but only once the block has saved its work."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(number) != signal.SIG_DFL:  # as under nohup
-        yield
-        return
-    received = False
-
-    def unwind(*_: object) -> None:
-        nonlocal received
-        if not received:  # A closing terminal may send two.
-            received = True
-            raise SystemExit(128 + number)
-
-    signal.signal(number, unwind)
-    try:
-        yield
-    finally:
-        if signal.getsignal(number) is unwind:  # A failure under torchrun sets it aside.
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(number)
 
 
 def _report(

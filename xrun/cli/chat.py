@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from xrun.batch.images import is_image
 from xrun.cli.answer import Form, print_answer
 from xrun.cli.conversation import Conversation
-from xrun.cli.loading import open_llm
+from xrun.cli.loading import open_to_generate
 from xrun.cli.options import (
     parse_text,
     with_engine_options,
@@ -20,13 +19,11 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.images.parts import attach, embed, has_images
+from xrun.images.source import is_image
 from xrun.options import EngineOptions
-from xrun.text.messages import Message
+from xrun.text.messages import Message, join_prompt
 from xrun.text.session import Session, tool_result
 from xrun.text.settings import Settings
-
-if TYPE_CHECKING:
-    from xrun.api import LLM
 
 
 @with_terminal
@@ -81,21 +78,23 @@ def chat(
     if interactive:
         from xrun.cli.interactive import Interactive
 
-        llm = _open(options, settings, terminal)
+        llm = open_to_generate(options, settings, terminal)
         Interactive(Conversation(llm, settings, terminal, form, session), images).run()
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
     if settings.raw and not tool_results:
         text = _join(piped, prompt, raw=True)
-        llm = _open(options, settings, terminal)
+        llm = open_to_generate(options, settings, terminal)
         print_answer(llm, llm.stream(text, **vars(settings)), terminal, form)
         return
     new = _new_messages(session, piped, prompt, tool_results or [])
     if images and not (new and new[-1]["role"] == "user"):
         new.append({"role": "user", "content": ""})
     new = attach(new, images)
-    Conversation(_open(options, settings, terminal), settings, terminal, form, session).answer(new)
+    Conversation(
+        open_to_generate(options, settings, terminal), settings, terminal, form, session
+    ).answer(new)
 
 
 def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:
@@ -116,22 +115,8 @@ def _new_messages(session: Session, piped: str, prompt: str, results: list[str])
     return [*new, {"role": "user", "content": prompt}] if prompt.strip() else new
 
 
-def _open(options: EngineOptions, settings: Settings, terminal: Terminal) -> "LLM":
-    llm = open_llm(options, terminal)
-    for option, variable, value in (
-        ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
-        ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
-    ):
-        if value is not None and not llm.tokenizer.template_reads(variable):
-            terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
-    return llm
-
-
 def _join(piped: str, prompt: str, raw: bool) -> str:
-    # `echo hi | xrun chat` asks what `xrun chat hi` asks. In raw text the last newline matters.
-    if prompt or not raw:
-        piped = piped.rstrip("\n")
-    text = "\n\n".join(part for part in (piped, prompt) if part)
+    text = join_prompt(piped, prompt, raw)
     if not (text if raw else text.strip()):
         raise UsageError(
             'There is no prompt. Pass one, as in `xrun chat "Hello"`, or pipe in some text.'

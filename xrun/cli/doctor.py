@@ -8,7 +8,7 @@ from typer import Option
 
 from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import ModelError, UsageError
+from xrun.errors import ModelError, UsageError, first_line
 from xrun.sizes import format_size
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def doctor(
         import torch
     except (ImportError, OSError) as error:
         raise ModelError(
-            f"torch cannot be imported: {str(error).strip().partition(chr(10))[0]}\n"
+            f"torch cannot be imported: {first_line(error)}\n"
             "Use a shell without oneAPI's setvars.sh, or reinstall torch."
         ) from error
 

@@ -11,10 +11,11 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from xrun.cli.loading import open_llm
-from xrun.cli.options import parse_tokens, with_engine_options, with_terminal
+from xrun.cli.options import tokens_option, with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions
+from xrun.sizes import format_size
 
 if TYPE_CHECKING:
     from xrun.api import LLM
@@ -28,10 +29,6 @@ _CHANGEABLE = (
 _AS_STORED = {"quantization": "auto", "group_size": None}
 
 
-def _tokens(help: str) -> Any:
-    return Option(help=help, parser=parse_tokens, metavar="TOKENS")
-
-
 @with_terminal
 @with_engine_options
 def evaluate(
@@ -41,9 +38,11 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="The text to score. Default: standard input.")
     ] = None,
     window: Annotated[
-        int | None, _tokens(f"Tokens in a window, which is scored alone. Default: {WINDOW}.")
+        int | None, tokens_option(f"Tokens in a window, which is scored alone. Default: {WINDOW}.")
     ] = None,
-    max_tokens: Annotated[int | None, _tokens("Stop after this many tokens of the text.")] = None,
+    max_tokens: Annotated[
+        int | None, tokens_option("Stop after this many tokens of the text.")
+    ] = None,
     against: Annotated[
         str | None,
         Option(
@@ -199,8 +198,6 @@ def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
 
 
 def _table(result: dict[str, Any]) -> str:
-    from xrun.sizes import format_size
-
     reference, *others = rows = result["results"]
     lines = [["Settings", "Weights", "Cache", "Perplexity"]]
     for row in rows:

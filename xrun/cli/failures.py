@@ -2,7 +2,7 @@
 
 from typer import TyperException
 
-from xrun.errors import RunError, UsageError, XrunError, lack_of_memory
+from xrun.errors import RunError, UsageError, XrunError, first_line, lack_of_memory
 
 
 def explain(error: Exception) -> XrunError:
@@ -18,8 +18,7 @@ def explain(error: Exception) -> XrunError:
     if isinstance(error, OSError) and error.strerror:
         place = f": {error.filename}" if error.filename else ""
         return RunError(f"{error.strerror}{place}.\nRun again with --debug to see where.")
-    summary = str(error).strip().partition("\n")[0][:300]
     return RunError(
-        f"Unexpected {type(error).__name__}: {summary}\n"
+        f"Unexpected {type(error).__name__}: {first_line(error)}\n"
         "Run again with --debug, and report the traceback."
     )

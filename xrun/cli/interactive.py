@@ -18,14 +18,15 @@ from prompt_toolkit.completion import (
 )
 from prompt_toolkit.document import Document
 
-from xrun.cli import tuning
+from xrun.cli import settable
 from xrun.cli.answer import statistics
 from xrun.cli.conversation import Conversation
 from xrun.cli.editor import open_editor
 from xrun.cli.terminal import OutputError
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
-from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
+from xrun.sizes import counted
+from xrun.text.decoding import read_text_file
 from xrun.text.messages import Message
 from xrun.text.session import Session, exchange_starts, tool_result
 from xrun.text.settings import Settings
@@ -77,7 +78,9 @@ class Interactive:
         self._check(self.conversation.settings)
         self.llm.load_weights()
         if count := len(exchange_starts(self.session.turns)):
-            self.terminal.note(f"Continuing {self.session.path} after {_exchanges(count)}.")
+            self.terminal.note(
+                f"Continuing {self.session.path} after {counted(count, 'exchange')}."
+            )
         self.terminal.note("/help lists the commands. Ctrl-C stops an answer. Ctrl-D leaves.")
         self._ask_for_result()
         self.terminal.gap()
@@ -162,11 +165,7 @@ class Interactive:
 
     def _read(self, name: str) -> None:
         path = _path(name)
-        try:
-            with path.open("rb") as file:
-                text = decode_text(file.read(MAX_TEXT_BYTES + 1), str(path)).rstrip("\n")
-        except OSError as error:
-            raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+        text = read_text_file(path, str(path)).rstrip("\n")
         if not text.strip():
             raise UsageError(f"{path} holds no text.")
         self._attached.append(Attachment(text))
@@ -226,12 +225,12 @@ class Interactive:
 
     def _set(self, argument: str) -> None:
         name, value, *_ = *re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""
-        names = [tuning.find(name)] if name else list(tuning.NAMES)
+        names = [settable.find(name)] if name else list(settable.NAMES)
         if names == ["system"]:
             self.session.set_system(value or None)
             self.conversation.save()
         elif name:
-            chosen = tuning.parse(names[0], value) if value else getattr(self._initial, names[0])
+            chosen = settable.parse(names[0], value) if value else getattr(self._initial, names[0])
             self._change(replace(self.conversation.settings, **{names[0]: chosen}))
         self._show(names)
 
@@ -253,7 +252,7 @@ class Interactive:
 
     def _show(self, names: list[str]) -> None:
         for name in names:
-            self.terminal.reply(f"{name:20}{tuning.describe(name, self.conversation)}")
+            self.terminal.reply(f"{name:20}{settable.describe(name, self.conversation)}")
 
     def _stats(self) -> None:
         conversation, plan = self.conversation, self.llm.plan
@@ -263,7 +262,7 @@ class Interactive:
         self.terminal.reply(plan.describe())
         self.terminal.reply(
             f"Context: {used} of {plan.max_model_len} tokens, "
-            f"in {_exchanges(len(exchange_starts(turns)))}"
+            f"in {counted(len(exchange_starts(turns)), 'exchange')}"
         )
         if completions:
             written = sum(completion.usage.completion_tokens for completion in completions)
@@ -319,7 +318,7 @@ class _Completer(Completer):
             "/read": paths,
             "/image": paths,
             "/save": paths,
-            "/set": WordCompleter(list(tuning.NAMES), sentence=True),
+            "/set": WordCompleter(list(settable.NAMES), sentence=True),
             "/think": WordCompleter(["on", "off"], sentence=True),
         }
 
@@ -341,7 +340,3 @@ def _path(name: str) -> Path:
     if "\0" in name:
         raise UsageError("A file name cannot hold a NUL character.")
     return Path(os.path.expanduser(name))  # noqa: PTH111, as Path's own raises for an unknown user
-
-
-def _exchanges(count: int) -> str:
-    return f"{count} exchange{'' if count == 1 else 's'}"

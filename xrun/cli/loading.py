@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
+from xrun.text.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
@@ -22,6 +23,19 @@ def open_llm(options: EngineOptions, terminal: Terminal, images: bool = False) -
         llm.enable_vision()
     terminal.note(llm.plan.describe())
     report_adjustments(llm.plan, terminal)
+    return llm
+
+
+def open_to_generate(
+    options: EngineOptions, settings: Settings, terminal: Terminal, images: bool = False
+) -> "LLM":
+    llm = open_llm(options, terminal, images)
+    for option, variable, value in (
+        ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
+        ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
+    ):
+        if value is not None and not llm.tokenizer.template_reads(variable):
+            terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
     return llm
 
 

@@ -57,8 +57,12 @@ def _option(kind: object, *names: str, help: str, **details: Any) -> object:
     return Annotated[kind, Option(*names, help=help, **details)]
 
 
+def tokens_option(help: str) -> Any:
+    return Option(help=help, parser=parse_tokens, metavar="TOKENS")
+
+
 def _tokens(help: str) -> object:
-    return _option(int | None, help=help, parser=parse_tokens, metavar="TOKENS")
+    return Annotated[int | None, tokens_option(help)]
 
 
 def _json(*names: str, help: str) -> object:

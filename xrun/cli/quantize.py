@@ -1,14 +1,12 @@
 """`xrun quantize`: write a quantized checkpoint with auto-round."""
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from xrun.cli.options import with_terminal
+from xrun.cli.signals import kill_as_interrupt
 from xrun.cli.terminal import Terminal
 from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGTH, Recipe
 
@@ -69,24 +67,7 @@ def quantize(
 
     output = output.expanduser()
     log = terminal.show if terminal.debug else lambda line: None
-    with _termination_as_interrupt():
+    with kill_as_interrupt():
         export.quantize(model, output, recipe, revision, terminal.progress, terminal.note, log)
     size = sum(path.stat().st_size for path in output.glob("*.safetensors"))
     terminal.note(f"Wrote {output} ({size / 2**20:,.1f} MiB of weights).")
-
-
-@contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
-    """`kill` or a closed terminal must clean up as Ctrl-C does. nohup's choice is respected."""
-    numbers = [
-        number
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) == signal.SIG_DFL
-    ]
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

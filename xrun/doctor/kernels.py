@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from xrun.errors import XrunError
+from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
@@ -28,13 +28,13 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     try:
         queue.load(kernels, progress)
     except XrunError as error:  # The cases below will tell which kernel it was.
-        failures["loading"] = str(error).partition("\n")[0]
+        failures["loading"] = first_line(error)
     with progress("Checking kernels", len(table), "case") as advance:
         for name, case in table.items():
             try:
                 difference = check(case, backend)
             except (XrunError, RuntimeError) as error:
-                difference = str(error).partition("\n")[0]
+                difference = first_line(error)
             if difference:
                 failures[name] = difference
             advance(1)

@@ -17,7 +17,7 @@ from xrun.cache import cache_folder
 from xrun.child import ChildError
 from xrun.doctor.trials import try_backend, try_collectives
 from xrun.engine.ranks.collectives import CHOICE
-from xrun.errors import ModelError
+from xrun.errors import ModelError, first_line
 from xrun.kernels import ipex
 from xrun.kernels.runtime import find_compiler, find_runtime, runtime_version
 from xrun.plan import survey
@@ -125,7 +125,7 @@ def _compiler_version(required: bool) -> str | None:
     result = subprocess.run(
         [*command, "--version"], capture_output=True, text=True, errors="replace", check=False
     )
-    return result.stdout.partition("\n")[0] or shlex.join(command)
+    return first_line(result.stdout) or shlex.join(command)
 
 
 def _check_backend(report: Report, backend: str) -> None:

@@ -1,14 +1,22 @@
 """Log-probabilities of a row of logits. It uses numpy, which wakes no torch threads."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from xrun.engine.request import Logprobs
 
+Row = NDArray[np.float32]  # [vocabulary]
 
-def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
-    shifted = logits - logits.max()
-    values = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
+
+def log_softmax(logits: Row) -> Row:
+    shifted: Row = logits - logits.max()
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def logprobs_of(logits: Row, token: int, count: int) -> Logprobs:
+    values = log_softmax(logits)
     count = min(count, len(values))
     best = np.argpartition(-values, count - 1)[:count].tolist()
     best.sort(key=lambda each: (-values[each], each))

@@ -111,7 +111,7 @@ class Runner:
 
         def beat() -> None:
             self.backend.wait()
-            self.beats += 1
+            self._beat()
             if stopped():
                 raise _StoppedError
 
@@ -144,7 +144,7 @@ class Runner:
             # The MTP head always fills the step, except just before a limit.
             for width in widths[-1:] if self.plan.uses_mtp else widths:
                 self._decode_step(size, width)
-                self.beats += 1
+                self._beat()
 
     def score(self, rows: Rows) -> Tensor:
         """The logits after each token, on the host."""
@@ -185,7 +185,7 @@ class Runner:
     def _run_beating(self, op: Op) -> None:
         """Waiting now and then shows the watchdog that a long step is alive."""
         self.backend.run(op)
-        self.beats += 1
+        self._beat()
         if self.backend.workspace.device.type == "cpu" or self.beats % _GPU_OPS_A_WAIT == 0:
             self.backend.wait()
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from xrun.api import LLM
+from xrun.engine.logprobs import Row, log_softmax
 from xrun.errors import ModelError, RunError, UsageError
-from xrun.evaluate.scores import Row, Scores, log_softmax
+from xrun.evaluate.scores import Scores
 from xrun.options import EngineOptions
 from xrun.progress import Advance
 from xrun.sizes import format_size

@@ -4,14 +4,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Row = NDArray[np.float32]  # [vocabulary]
-
-
-def log_softmax(logits: Row) -> Row:
-    shifted: Row = logits - logits.max()
-    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
+from xrun.engine.logprobs import Row, log_softmax
 
 
 @dataclass

@@ -7,7 +7,7 @@ from time import monotonic
 
 import httpx2
 
-from xrun.errors import UsageError
+from xrun.errors import UsageError, first_line
 
 SECONDS = 30.0
 MOST_REDIRECTS = 5
@@ -34,7 +34,7 @@ def download(url: str, name: str, limit: int) -> bytes:
     except (TimeoutError, httpx2.TimeoutException):
         cause = f"it took more than {SECONDS:g} s"
     except (_RefusedError, httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0] or type(error).__name__
+        cause = first_line(error)
     raise UsageError(f"{name} cannot be fetched: {cause}.\nCheck the URL, or give a path.")
 
 

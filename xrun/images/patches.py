@@ -1,9 +1,7 @@
 """Pages as a vision tower takes them, through transformers' image processors for Pillow."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +9,7 @@ from PIL import Image
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, UsageError
-
-Grid = tuple[int, int]
+from xrun.models.images import Grid, ImageLayout
 
 MOST_ELONGATED = 200  # The processors' own limit.
 
@@ -20,9 +17,6 @@ _SETTINGS = (
     *("size", "min_pixels", "max_pixels", "resample"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
 )
-# The processor class's own defaults are those of Qwen2-VL, which normalises differently.
-_QWEN_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-_QWEN_SIZE = {"shortest_edge": 256**2, "longest_edge": 4096**2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +29,14 @@ class Patches:
 class Patcher:
     """Scales a page to whole patches, within `max_pixels`, and cuts it up."""
 
-    def __init__(self, checkpoint: Checkpoint, max_pixels: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: ImageLayout, max_pixels: int) -> None:
         saved = checkpoint.read_json("processor_config.json").get("image_processor")
         saved = saved or checkpoint.read_json("preprocessor_config.json")
         try:
-            self._processor = processor = _processor(checkpoint.config, saved)
+            settings = {key: saved[key] for key in _SETTINGS if saved.get(key) is not None}
+            # The tower's weights fix the shape of a patch, whatever the processor's file says.
+            settings |= {"patch_size": layout.patch, "merge_size": layout.merge}
+            self._processor = processor = layout.processor(settings)
             self._side: int = processor.patch_size * processor.merge_size
             self._most: int = min(processor.size.longest_edge, max_pixels)
             self._least: int = min(processor.size.shortest_edge, self._most)
@@ -83,24 +80,3 @@ class Patcher:
         digest = hashlib.sha256(f"{height}x{width}".encode())
         digest.update(pixels.data)
         return Patches(pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
-
-
-def _processor(config: Mapping[str, Any], saved: Mapping[str, Any]) -> Any:
-    settings = {key: saved[key] for key in _SETTINGS if saved.get(key) is not None}
-    # The tower's weights fix the shape of a patch, whatever the processor's file says.
-    tower = config.get("vision_config") or {}
-    settings["patch_size"] = tower.get("patch_size", 16)
-    settings["merge_size"] = tower.get("spatial_merge_size", 2)
-    if config["model_type"] == "hunyuan_vl":
-        from transformers.models.hunyuan_vl.image_processing_pil_hunyuan_vl import (
-            HunYuanVLImageProcessorPil,
-        )
-
-        # Tencent's file names Lanczos, but its code resizes bicubically.
-        settings["resample"] = Image.Resampling.BICUBIC
-        return HunYuanVLImageProcessorPil(**settings)
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-
-    settings["temporal_patch_size"] = tower.get("temporal_patch_size", 2)
-    defaults: dict[str, Any] = {**_QWEN_DEFAULTS, "size": dict(_QWEN_SIZE)}
-    return Qwen2VLImageProcessorPil(**defaults | settings)

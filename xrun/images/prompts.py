@@ -11,6 +11,7 @@ from xrun.images.parts import Part, has_images, part_source
 from xrun.images.placeholders import Placeholders
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
+from xrun.sizes import counted
 from xrun.text.messages import Message
 
 if TYPE_CHECKING:
@@ -97,14 +98,16 @@ class ImagePrompts:
         from xrun.images.patches import Patcher
         from xrun.images.reader import ImageReader
 
-        return ImageReader(Patcher(self._checkpoint, self._plan.max_image_pixels))
+        plan = self._plan
+        assert plan.image_layout
+        return ImageReader(Patcher(self._checkpoint, plan.image_layout, plan.max_image_pixels))
 
 
 def too_long(plan: Plan, tokens: int, images: int) -> UsageError:
     if not images:
         return plan.too_long(tokens)
     return UsageError(
-        f"With {images} image{'s' * (images > 1)} the prompt has {tokens} tokens, and the context "
+        f"With {counted(images, 'image')} the prompt has {tokens} tokens, and the context "
         f"holds {plan.max_model_len}, answer included.\n"
         "Give fewer pages, lower --max-image-pixels, or raise --max-model-len."
     )

@@ -4,8 +4,9 @@ import hashlib
 from collections import OrderedDict
 
 from xrun.images.decoding import read_pages
-from xrun.images.patches import Grid, Patcher, Patches
+from xrun.images.patches import Patcher, Patches
 from xrun.images.source import ImageFile
+from xrun.models.images import Grid
 
 _KEPT_BYTES = 256 * 2**20
 _KEPT_GRIDS = 4096

@@ -20,6 +20,10 @@ _SIGNATURES = {
     "webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
     "tiff": re.compile(rb"II[*+]\0|MM\0[*+]"),
 }
+# These are no texts even when they cannot be read as images, and the error should say so.
+_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".heic", ".avif", ".pdf"}
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,17 @@ class ImageFile:
 def image_format(start: bytes) -> str | None:
     """Which of the four formats a file's first 12 bytes announce."""
     return next((name for name, pattern in _SIGNATURES.items() if pattern.match(start)), None)
+
+
+def is_image(name: str) -> bool:
+    name, _ = locate_page(name)
+    if name == "-" or not os.path.isfile(name):  # noqa: PTH113 (it never raises)
+        return False
+    try:
+        with Path(name).open("rb") as file:
+            return Path(name).suffix.lower() in _SUFFIXES or bool(image_format(file.read(12)))
+    except OSError:
+        return False
 
 
 def read_image(source: object, *, fetch: bool = False, pipes: bool = False) -> ImageFile:

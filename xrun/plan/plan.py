@@ -10,7 +10,7 @@ from xrun.models.images import Grid, ImageLayout
 from xrun.plan.choices import CACHE_KINDS
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
-from xrun.sizes import format_size
+from xrun.sizes import counted, format_size
 
 _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
 
@@ -127,7 +127,7 @@ class Plan:
         if self.kv_cache_dtype != self.dtype:
             facts.append(f"{self.kv_cache_dtype} cache")
         if self.speculation:
-            facts.append(f"{self.drafts} {self.speculation.method} draft{'s' * (self.drafts > 1)}")
+            facts.append(counted(self.drafts, f"{self.speculation.method} draft"))
         if self.vision:
             facts.append("vision tower")
         facts.append(f"context {self.max_model_len:,}")

@@ -24,7 +24,8 @@ from xrun.plan.survey import survey
 from xrun.progress import Progress, silent
 from xrun.quantize import staging
 from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, Recipe
-from xrun.quantize.samples import cut_samples, read_text
+from xrun.quantize.samples import cut_samples
+from xrun.text.decoding import read_text_file
 from xrun.text.tokenizer import Tokenizer
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
@@ -47,10 +48,10 @@ def quantize(
     if find_spec("auto_round") is None:
         raise UsageError(
             "xrun quantize needs auto-round, which the extra `quantize` holds.\n"
-            "Run `pip install '.[quantize]'` in xrun's folder, or `pip install auto-round`."
+            "Run `pip install '.[quantize]'` in xrun's folder."
         )
     _check_device(recipe.device)
-    text = None if recipe.text is None else read_text(recipe.text)
+    text = None if recipe.text is None else read_text_file(recipe.text, str(recipe.text))
     checkpoint = open_checkpoint(model, revision, progress)
     _check_source(checkpoint, output)
     tokenizer = Tokenizer(checkpoint.folder, model)

@@ -1,23 +1,11 @@
 """Calibration samples, cut from the user's text."""
 
 import random
-from pathlib import Path
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.quantize.recipe import SAMPLES, SEQUENCE_LENGTH, Recipe
-from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
 from xrun.text.tokenizer import Tokenizer
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return decode_text(file.read(MAX_TEXT_BYTES + 1), str(path))
-    except OSError as error:
-        raise UsageError(
-            f"{path} cannot be read: {error.strerror}. Give --text a text file."
-        ) from error
 
 
 def cut_samples(

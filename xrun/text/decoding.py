@@ -4,6 +4,7 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from xrun.errors import UsageError
 
@@ -55,6 +56,14 @@ def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -
     if _looks_binary(text):
         raise _binary(name)
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def read_text_file(path: Path, name: str, *, limit: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            return decode_text(file.read(limit + 1), name, limit=limit)
+    except OSError as error:
+        raise UsageError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
 
 
 def decode_json_chunks(chunks: Iterator[bytes], name: str) -> Iterator[str]:

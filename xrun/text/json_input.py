@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.errors import UsageError
-from xrun.text.decoding import decode_text
+from xrun.text.decoding import read_text_file
 
 # One line, array element or small file. Room for the longest context, and for images in base64.
 MAX_JSON_BYTES = 32 * 2**20
@@ -22,14 +22,6 @@ def read_json_file(path: Path, what: str) -> Any:
     """Return the one value in a file. `what` names it in errors, as in "--schema"."""
     name = f"{what} {path}"
     return parse_json(read_text_file(path, name, limit=MAX_JSON_BYTES), name)
-
-
-def read_text_file(path: Path, name: str, *, limit: int) -> str:
-    try:
-        with path.open("rb") as file:
-            return decode_text(file.read(limit + 1), name, limit=limit)
-    except OSError as error:
-        raise UsageError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
 
 
 def parse_json(text: str, name: str) -> Any:

@@ -29,6 +29,14 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
     return [{"role": "system", "content": system}, *turns]
 
 
+def join_prompt(text: str, question: str, raw: bool) -> str:
+    """A pipe's or a file's text, and then the question about it."""
+    # `echo hi | xrun chat` asks what `xrun chat hi` asks. In raw text the last newline matters.
+    if question or not raw:
+        text = text.rstrip("\n")
+    return "\n\n".join(filter(None, (text, question)))
+
+
 def assistant_message(
     text: str, reasoning: str | None, tool_calls: Sequence[Mapping[str, Any]] = ()
 ) -> Message:

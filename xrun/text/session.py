@@ -4,14 +4,13 @@ import errno
 import fcntl
 import json
 import os
-import stat
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from xrun.errors import RunError, UsageError
+from xrun.files import replacing
 from xrun.text.decoding import decode_text
 from xrun.text.json_input import parse_json
 from xrun.text.messages import Message
@@ -196,13 +195,5 @@ def _write(path: Path, document: Document) -> None:
     data = text.encode(errors="backslashreplace")  # JSON's own form for a surrogate.
     if len(data) > MAX_SESSION_BYTES:  # It could not be read again.
         raise OSError(errno.EFBIG, f"it would hold more than {MAX_SESSION_BYTES // 2**20} MiB")
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".xrun-", suffix=".tmp")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    with replacing(path, durable=True) as file:
+        file.write(data)

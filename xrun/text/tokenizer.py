@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xrun.errors import ModelError, UsageError
+from xrun.cache import remembered
+from xrun.checkpoint.layout import VOCABULARIES
+from xrun.errors import ModelError, UsageError, first_line
 from xrun.text.escaping import Escaper
 from xrun.text.messages import Message, for_template
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Arguments of apply_chat_template itself, which would never reach the template as variables.
 _RESERVED = frozenset(
     {"conversation", "messages", "chat_template", "tokenize", "add_generation_prompt"}
@@ -95,8 +96,7 @@ class Tokenizer:
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]
-            if config.get("model_type") == "hunyuan_vl":  # It may end a page with either token.
-                found.append(source.get("eod_token_id"))
+            found.append(source.get("eod_token_id"))  # the end of a document
         return frozenset(token for token in found if isinstance(token, int) and token >= 0)
 
     def _render(
@@ -132,27 +132,23 @@ class Tokenizer:
             if "reasoning_effort" in variables and "effort" in str(error).lower():
                 fix = "Give --reasoning-effort a level that the template knows, or leave it out."
             raise UsageError(
-                f"The chat template of {self.name} refused the request: {_summary(error)}\n{fix}"
+                f"The chat template of {self.name} refused the request: {first_line(error)}\n{fix}"
             ) from error
         return text
 
 
 def _load(folder: Path, name: str) -> Any:
     # Without this check transformers builds an empty tokenizer, and says nothing.
-    if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
+    if not any((folder / file).is_file() for file in VOCABULARIES):
         raise ModelError(
             f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
             "from the model that it was made from."
         )
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
+        tokenizer = _from_pretrained(folder)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise ModelError(
-            f"The tokenizer of {name} cannot be read: {_summary(error)}\n"
+            f"The tokenizer of {name} cannot be read: {first_line(error)}\n"
             "Fetch its files again. A tokenizer that needs the checkpoint's own code cannot run."
         ) from error
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -160,6 +156,25 @@ def _load(folder: Path, name: str) -> Any:
             f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
         )
     return tokenizer
+
+
+def _from_pretrained(folder: Path) -> Any:
+    """AutoTokenizer's choice is kept, since making it imports the model's slow config class."""
+    import transformers
+
+    loaded = []
+
+    def choose_class() -> str:
+        options = {"trust_remote_code": False, "local_files_only": True}
+        loaded.append(transformers.AutoTokenizer.from_pretrained(folder, **options))
+        return type(loaded[0]).__name__
+
+    files = sorted(path for path in folder.glob("*.json") if path.is_file())
+    stamps = [(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
+    name = remembered("tokenizer", (transformers.__version__, stamps), choose_class)
+    if loaded:
+        return loaded[0]
+    return getattr(transformers, name).from_pretrained(folder, local_files_only=True)
 
 
 def _check_unicode(text: str) -> None:
@@ -170,7 +185,3 @@ def _check_unicode(text: str) -> None:
             f"The prompt holds a lone surrogate, {text[error.start]!r}, which is not a character. "
             "Decode the text with its real encoding."
         ) from error
-
-
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

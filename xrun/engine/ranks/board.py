@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xrun.cache import nameless_file
+from xrun.files import nameless_file
 
 MESSAGE_BYTES = 1 << 20  # A larger all-reduce has been seen to hang on B60s, at 22 MB.
 

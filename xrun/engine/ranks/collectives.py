@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from xrun.engine.ranks.board import MESSAGE_BYTES, Board
-from xrun.errors import RunError, UsageError
+from xrun.errors import RunError, UsageError, first_line
 
 AllReduce = Callable[[Tensor], None]
 
@@ -50,7 +50,7 @@ def connect(
             chosen = Distributed(store, board.rank, board.size, device)
             problem = None if _is_right(chosen, board, device) else "gave wrong sums"
         except RuntimeError as error:
-            problem = f"failed ({str(error).strip().partition(chr(10))[0][:200]})"
+            problem = f"failed ({first_line(error)})"
         if _on_all_ranks(problem is None, board):
             return chosen, None
         problem = f"torch.distributed {problem or 'failed on another rank'}, "

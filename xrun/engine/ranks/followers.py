@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from xrun.child import child_environment, command_for
 from xrun.engine.ranks.board import Board
 from xrun.engine.ranks.collectives import FOREVER, LOOPBACK
 from xrun.engine.watchdog import TICK_S
@@ -104,7 +104,7 @@ class Followers:
         }
 
     def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = child_environment()
         device = torch.device(plan.devices[rank])
         if device.type == "cpu":
             threads = str(max(len(os.sched_getaffinity(0)) // self.board.size, 1))
@@ -115,7 +115,7 @@ class Followers:
             environment["ZE_AFFINITY_MASK"], device = card, torch.device("xpu:0")
         facts = (os.getpid(), self.board.descriptor, rank, self.board.size, port, device)
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "xrun.engine.ranks.worker", *map(str, facts)],
+            command_for("xrun.engine.ranks.worker", *facts),
             stdin=subprocess.DEVNULL,
             stdout=self._logs[rank],
             stderr=subprocess.STDOUT,

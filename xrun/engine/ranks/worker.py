@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from xrun.engine.ranks.board import Board, ClosedError
-from xrun.errors import RunError, XrunError, lack_of_memory
+from xrun.errors import RunError, XrunError, first_line, lack_of_memory
 from xrun.torchrun import Place
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ def follow(board: Board, open_store: Callable[[], "Store"], device_name: str | N
         return 0
     except Exception as error:
         known = error if isinstance(error, XrunError) else lack_of_memory(error)
-        summary = f"{type(error).__name__}: {str(error).strip()[:300].partition(chr(10))[0]}"
-        reported = known or RunError(summary)
+        reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
         board.report(reported.exit_code, str(reported))
         return reported.exit_code
 
@@ -64,8 +63,8 @@ def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
     runner = Runner(plan, open_checkpoint(folder), backend, group, silent)
     board.exchange()
     while True:
-        for method, arguments in board.broadcast():
-            method(runner, *arguments)
+        for call in board.broadcast():
+            call(runner)
 
 
 def _exit_after(board: Board, open_store: Callable[[], "Store"], device: str | None) -> NoReturn:
