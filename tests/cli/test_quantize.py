@@ -11,8 +11,10 @@ from safetensors.torch import save_file
 
 from tests import drive, exports
 from tests.oracle import reference_logits, reference_tokens
+from tests.pictures import noise
 from tests.tiny import CORPUS, FAMILIES, edit_config
 from tests.training import stored_as
+from xrun import load
 from xrun.checkpoint import open_checkpoint
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
@@ -150,6 +152,27 @@ def test_a_nested_model_keeps_its_tower_and_its_head(
     start = len(Tokenizer(source, "").encode(prompt))
     assert answer["token_ids"] == trained.passage[start : start + 12]
     assert answer["speculation"]["accepted"] >= 4
+
+
+@pytest.mark.full
+def test_hunyuan_ocr_still_reads_images(quantize, source, text, tiny, tmp_path):
+    shutil.rmtree(source)
+    shutil.copytree(tiny("hunyuan_vl", dtype=torch.bfloat16), source)
+    code, errors = quantize("--text", text, *CALIBRATION)
+    assert (code, "Leave out --text" in errors) == (3, True)
+    code, errors = quantize("--group-size", 32)
+    assert code == 0, errors
+    before, after = exports.read_tensors(source), exports.read_tensors(tmp_path / "out")
+    tower = [name for name in before if name.startswith(export._TOWER)]
+    assert tower
+    assert all(torch.equal(after[name], before[name]) for name in tower)
+    llm = load(tmp_path / "out", backend="torch")
+    assert llm.plan.quantization == "auto_round"
+    first, second = (
+        llm.generate("Read", images=[noise(32, 32, seed)], max_tokens=1, logprobs=1).logprobs
+        for seed in (0, 1)
+    )
+    assert first != second
 
 
 def test_the_widths_of_a_tower_do_not_make_auto_round_load_the_model(tiny):

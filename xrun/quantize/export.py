@@ -130,8 +130,15 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
         "samples": samples,
         "load_with_tower": load and _holds(checkpoint, _TOWER),
     }
-    if not load and _holds(checkpoint, _HEAD):
-        job["ignore_layers"] = "mtp.fc"  # As the other route and published exports do.
+    if load and checkpoint.config.get("model_type") == "hunyuan_vl":
+        raise ModelError(
+            f"auto-round cannot save {checkpoint.name} once it has loaded it.\n"
+            "Leave out --text, and use a --group-size that divides every width, such as 32."
+        )
+    # The other route and published exports leave these alone.
+    kept = [name for name in (*_TOWER, "mtp.fc") if _holds(checkpoint, name)]
+    if kept and not load:
+        job["ignore_layers"] = ",".join(kept)
     if not samples:
         return job | {"iters": 0, "disable_opt_rtn": True, "disable_model_free": load}
     return job | {
