@@ -1,5 +1,6 @@
 """What transformers worked out for a model is kept, and must equal what it would say again."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from tests.drive import plan_for
-from tests.tiny import FAMILIES, edit_config
+from tests.text.conftest import write_sentencepiece
+from tests.tiny import CORPUS, FAMILIES, edit_config
+from xrun.checkpoint import open_checkpoint
 from xrun.models.config import Config
 from xrun.text.tokenizer import Tokenizer
 
@@ -31,11 +34,11 @@ def test_every_setting_that_a_family_reads_is_that_of_transformers(tiny, family,
     assert "hidden_size" in asked
 
 
-def test_a_warm_start_imports_no_config_class(tiny):
+def test_a_warm_start_imports_none_of_transformers_models(tiny):
     code = (
         "import sys, xrun; from xrun.options import EngineOptions;"
         "xrun.LLM(EngineOptions(model=sys.argv[1]));"
-        "print('transformers.models.llama.configuration_llama' in sys.modules)"
+        "print('transformers.models' in sys.modules)"
     )
     folder = tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     command = [sys.executable, "-c", code, folder]
@@ -49,14 +52,32 @@ def test_an_edited_config_is_noticed(tiny, tmp_path):
         assert plan_for(folder, max_model_len=None).max_model_len == length
 
 
-def test_the_tokenizer_follows_its_files_warm_as_well_as_cold(tiny, tmp_path):
-    folder, classes = shutil.copytree(tiny("llama"), tmp_path / "model"), set()
-    for name in ("TokenizersBackend", "Qwen2Tokenizer"):
-        (folder / "tokenizer_config.json").write_text(f'{{"tokenizer_class": "{name}"}}')
-        wanted = AutoTokenizer.from_pretrained(folder)
-        for _ in range(2):
-            found = Tokenizer(folder, "model").transformers
-            assert found.backend_tokenizer.to_str() == wanted.backend_tokenizer.to_str()
-            assert found.special_tokens_map == wanted.special_tokens_map
-            classes.add(type(found))
-    assert len(classes) == 2
+def assert_as_in_transformers(folder):
+    wanted, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi é"}]
+    for _ in ("cold", "warm"):
+        found = Tokenizer(folder, "model")
+        assert found.transformers.backend_tokenizer.to_str() == wanted.backend_tokenizer.to_str()
+        assert found.transformers.special_tokens_map == wanted.special_tokens_map
+        assert found.encode(CORPUS) == wanted.encode(CORPUS)
+        ids = wanted.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert found.encode_chat(chat) == ids
+
+
+def test_the_tokenizer_follows_each_change_of_its_files(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    named = [{"name": "default", "template": "{{ image_token }}{{ messages[0].content }}"}]
+    for settings in (
+        {"tokenizer_class": "Qwen2Tokenizer"},
+        {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<|im_start|>"},
+        {"extra_special_tokens": {"image_token": "<picture>"}, "chat_template": named},
+    ):
+        settings = {"chat_template": "{{ bos_token }}{{ messages[0].content }}"} | settings
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        assert_as_in_transformers(folder)
+
+
+def test_sentencepiece_and_a_real_tokenizer(smol, tmp_path):
+    write_sentencepiece(tmp_path)
+    assert_as_in_transformers(tmp_path)
+    assert_as_in_transformers(open_checkpoint(smol).folder)

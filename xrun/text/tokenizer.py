@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xrun.cache import remembered
-from xrun.checkpoint.layout import VOCABULARIES
 from xrun.errors import ModelError, UsageError, first_line
 from xrun.text.escaping import Escaper
 from xrun.text.messages import Message, for_template
+from xrun.text.tokenizer_files import load_tokenizer
 
 # Arguments of apply_chat_template itself, which would never reach the template as variables.
 _RESERVED = frozenset(
@@ -21,7 +20,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, name: str, image_token_id: int | None = None) -> None:
         self.name = name
-        self.transformers: Any = _load(folder, name)
+        self.transformers: Any = load_tokenizer(folder, name)
         self._backend = self.transformers.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
         self._backend.no_padding()
@@ -135,46 +134,6 @@ class Tokenizer:
                 f"The chat template of {self.name} refused the request: {first_line(error)}\n{fix}"
             ) from error
         return text
-
-
-def _load(folder: Path, name: str) -> Any:
-    # Without this check transformers builds an empty tokenizer, and says nothing.
-    if not any((folder / file).is_file() for file in VOCABULARIES):
-        raise ModelError(
-            f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
-            "from the model that it was made from."
-        )
-    try:
-        tokenizer = _from_pretrained(folder)
-    except Exception as error:  # The tokenizers library raises a bare Exception.
-        raise ModelError(
-            f"The tokenizer of {name} cannot be read: {first_line(error)}\n"
-            "Fetch its files again. A tokenizer that needs the checkpoint's own code cannot run."
-        ) from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ModelError(
-            f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
-        )
-    return tokenizer
-
-
-def _from_pretrained(folder: Path) -> Any:
-    """AutoTokenizer's choice is kept, since making it imports the model's slow config class."""
-    import transformers
-
-    loaded = []
-
-    def choose_class() -> str:
-        options = {"trust_remote_code": False, "local_files_only": True}
-        loaded.append(transformers.AutoTokenizer.from_pretrained(folder, **options))
-        return type(loaded[0]).__name__
-
-    files = sorted(path for path in folder.glob("*.json") if path.is_file())
-    stamps = [(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-    name = remembered("tokenizer", (transformers.__version__, stamps), choose_class)
-    if loaded:
-        return loaded[0]
-    return getattr(transformers, name).from_pretrained(folder, local_files_only=True)
 
 
 def _check_unicode(text: str) -> None:
