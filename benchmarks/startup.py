@@ -9,14 +9,20 @@ from xrun.checkpoint import open_checkpoint
 from xrun.options import DEFAULT_MODEL
 
 IMPORTS = "import sys, torch; from transformers import AutoTokenizer"
-FOLDER = str(open_checkpoint(DEFAULT_MODEL).folder)
+CHECKPOINT = open_checkpoint(DEFAULT_MODEL)
 COMMANDS = {
     "imports": ["-c", f"{IMPORTS}; print(flush=True)"],
     # Most of this is more imports, which transformers leaves until it knows the model's type.
     "tokenizer": [
         "-c",
         f"{IMPORTS}; AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)",
-        FOLDER,
+        str(CHECKPOINT.folder),
+    ],
+    # Some virtual machines take seconds to hand out the memory that the weights are packed into.
+    "memory": [
+        "-c",
+        f"{IMPORTS}; torch.ones(int(sys.argv[1]), dtype=torch.uint8); print(flush=True)",
+        str(sum(tensor.nbytes for tensor in CHECKPOINT.tensors.values())),
     ],
     "xrun chat": ["-m", "xrun", "chat", "--quiet", "--no-stdin", "--max-tokens", "2", "Hello"],
 }
@@ -32,7 +38,7 @@ def seconds_to_output(arguments: list[str]) -> float:
 
 
 def main() -> None:
-    turns = [list(map(seconds_to_output, COMMANDS.values())) for _ in range(4)][1:]
+    turns = [list(map(seconds_to_output, COMMANDS.values())) for _ in range(6)][1:]
     *others, chat = map(statistics.median, zip(*turns, strict=True))
     print(f"first token {chat:.2f} s")
     for name, seconds in zip(COMMANDS, others, strict=False):

@@ -52,7 +52,7 @@ XE = Shape(
 )
 # What is left when a shape computes wrongly: few registers, no shared sums, no graph, no oneDNN.
 CAUTIOUS_XE = Shape(
-    name="xe-cautious", dialect="subgroup", parts=1, rows=2, tiles=1, queries=2, groups=256
+    name="xe-cautious", dialect="subgroup", parts=1, rows=4, tiles=1, queries=2, groups=256
 )
 
 

@@ -7,6 +7,7 @@ namespace ex = sycl::ext::oneapi::experimental;
   extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>))  \
       SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::sub_group_size<kLanes>))     \
           SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::work_group_size<kLanes * kParts>)) void KERNEL_NAME
+#define UNROLL_ON_GPU UNROLL
 #define LOCAL(type, name, count)                           \
   static ex::work_group_static<type[count]> name##_memory; \
   type* const name = &name##_memory[0]

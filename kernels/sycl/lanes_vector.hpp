@@ -7,6 +7,7 @@
 namespace ex = sycl::ext::oneapi::experimental;
 
 #define KERNEL extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>)) void KERNEL_NAME
+#define UNROLL_ON_GPU _Pragma("nounroll")
 #define LOCAL(type, name, count) alignas(64) type name[count]
 
 template <class T>

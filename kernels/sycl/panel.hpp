@@ -88,7 +88,7 @@ struct Panel {
     Floats totals[kPasses][kRows][kTiles] = {};
     int group = begin / group_blocks, left = group_blocks - begin % group_blocks;
     for (int block = begin; block < end; ++block) {
-      _Pragma("nounroll") for (int pass = 0; pass < kPasses; ++pass) {
+      UNROLL_ON_GPU for (int pass = 0; pass < kPasses; ++pass) {
         const uint32_t* words = codes + int64_t(block) * kBlockWords + pass * kTiles * kLanes;
         const int group_at = group * kPanel + pass * kTiles * kLanes;
         Floats sums[kRows][kTiles];

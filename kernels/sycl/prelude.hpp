@@ -5,6 +5,7 @@
 //   part(), barrier(), LOCAL  the place in the work-group, and the memory that its parts share
 //   sum, largest              over one part; group_sum and group_largest cover the work-group
 //   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value there
+//   UNROLL_ON_GPU             for a loop that would spill on a CPU, and index memory on a GPU
 //   ByteDots<bits>            up to eight sums of four unsigned codes times four signed bytes;
 //                             every code counts as kOffset less than it is
 #include <cstdint>

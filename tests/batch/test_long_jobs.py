@@ -81,7 +81,8 @@ def test_ten_times_the_rows_take_no_more_memory_but_for_their_ids(tiny, tmp_path
             watched, peak = psutil.Process(process.pid), 0
             while process.poll() is None:
                 if output.exists() and output.stat().st_size:
-                    peak = max(peak, watched.memory_info().rss)
+                    memory = watched.memory_info()  # Libraries' pages come and go.
+                    peak = max(peak, memory.rss - memory.shared)
                 time.sleep(0.05)
         assert (process.returncode, len(by_id(output.read_text()))) == (0, count)
         peaks.append(peak)
