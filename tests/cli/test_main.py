@@ -73,7 +73,7 @@ def test_a_traceback_appears_only_with_debug(monkeypatch, capsys, error, exit_co
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("xrun.cli.chat.open_llm", fail)
+    monkeypatch.setattr("xrun.cli.loading.open_llm", fail)
     assert main(["chat", "--no-stdin", "Hello", "--quiet"]) == exit_code
     out, err = capsys.readouterr()
     assert (out, message in err, len(err.splitlines()) <= 2) == ("", True, True)

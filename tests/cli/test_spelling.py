@@ -24,7 +24,7 @@ def parse(monkeypatch, capsys):
         assert out == ""
         return code, seen.pop() if seen else None, err
 
-    monkeypatch.setattr("xrun.cli.chat.open_llm", stop_there)
+    monkeypatch.setattr("xrun.cli.loading.open_llm", stop_there)
     return run
 
 

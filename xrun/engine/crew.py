@@ -4,7 +4,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from operator import methodcaller
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -34,7 +33,7 @@ class Crew:
     ) -> None:
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
-        self._calls: list[Callable[[Runner], Any]] = []
+        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self._failure: XrunError | None = None
         self._thread = DeviceThread()
         self._followers: list[Followers] = []  # one or none; shared with the finalizer
@@ -56,7 +55,7 @@ class Crew:
         **keywords: Arguments.kwargs,
     ) -> None:
         """Call a method of Runner before the next step."""
-        self._calls.append(methodcaller(method.__name__, *arguments, **keywords))
+        self._calls.append((method, arguments, keywords))
 
     def step(
         self,
@@ -70,7 +69,7 @@ class Crew:
         def run() -> Any:
             for followers in self._followers:
                 followers.board.broadcast(calls)
-            return [call(self.runner) for call in calls][-1]
+            return [call(self.runner, *values, **named) for call, values, named in calls][-1]
 
         result: Result = self._step(run, method.__name__)
         return result

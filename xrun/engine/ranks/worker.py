@@ -63,8 +63,8 @@ def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
     runner = Runner(plan, open_checkpoint(folder), backend, group, silent)
     board.exchange()
     while True:
-        for call in board.broadcast():
-            call(runner)
+        for method, arguments, keywords in board.broadcast():
+            method(runner, *arguments, **keywords)
 
 
 def _exit_after(board: Board, open_store: Callable[[], "Store"], device: str | None) -> NoReturn:
