@@ -17,6 +17,7 @@ from xrun.kernels.spans import Spans
 _GUARD = 256  # bytes on each side of a tensor
 EXACT = 2e-5  # float32 sums in another order
 _ON_EDGES = 0.05
+_PAGE_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,9 @@ class Stage:
     def permutation(self, count: int) -> Tensor:
         return self.hold(torch.randperm(count, generator=self._generator).int())
 
-    def output(self, *shape: int, tolerance: float = EXACT) -> Tensor:
+    def output(self, *shape: int) -> Tensor:
         out = self.allocate(shape)
-        self.watch("the output", lambda: out, tolerance)
+        self.watch("the output", lambda: out)
         return out
 
     def integer_output(self, *shape: int) -> Tensor:
@@ -121,17 +122,15 @@ class Stage:
         table = [(len(ranges) - 1 - index, *each) for index, each in enumerate(ranges)]
         return Spans(self.hold(torch.tensor(table, dtype=torch.int32)), rows)
 
-    def pages(
-        self, kind: str, heads: int, size: int, lengths: Sequence[int], page_size: int = 32
-    ) -> Pages:
+    def pages(self, kind: str, heads: int, size: int, lengths: Sequence[int]) -> Pages:
         """An empty cache with its pages out of order, for slots that reach these lengths."""
-        each = divide_up(max(lengths), page_size)
+        each = divide_up(max(lengths), _PAGE_SIZE)
         table = self.permutation(len(lengths) * each).view(len(lengths), each)
         return Pages.empty(
             table,
             kind,
             pages=table.numel(),
-            page_size=page_size,
+            page_size=_PAGE_SIZE,
             heads=heads,
             head_size=size,
             allocate=self.allocate,

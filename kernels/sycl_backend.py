@@ -115,7 +115,6 @@ class Recording:
     def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], shape: Shape) -> None:
         queue.load(kernels_of(work))
         ways = (shape.as_graph, shape.dialect != "subgroup")
-        self._queue = queue
         self._parts: list[Callable[[], None]] = []
         segments: list[int] = []
         weakref.finalize(self, _release, queue, segments, list(work))

@@ -7,13 +7,14 @@ import torch
 from xrun.child import answer
 
 
-def _count(_: None) -> int:
-    count = torch.xpu.device_count()
+def _count(_: None) -> tuple[int, int]:
+    """All GPUs, and the discrete ones. An older torch cannot tell them apart."""
+    count, cards = torch.xpu.device_count(), 0
     for index in range(count):
-        torch.xpu.get_device_properties(index)
+        cards += not getattr(torch.xpu.get_device_properties(index), "is_integrated_gpu", False)
         with suppress(RuntimeError):
             torch.xpu.mem_get_info(index)
-    return count
+    return count, cards
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from importlib import metadata
+from collections.abc import Callable
 from typing import Any
 
 from xrun.cache import remembered
@@ -24,9 +24,7 @@ class Config:
         self._saved = copy.deepcopy(checkpoint.config)
         self._saved.pop("quantization_config", None)
         self._disarm(self._saved)
-        # Some of transformers' config classes take over a second to import.
-        facts = (metadata.version("transformers"), self._saved)
-        self.whole, self._own, self._tower = remembered("config", facts, self._resolve)
+        self.whole, self._own, self._tower = self.remembered("config", self._resolve)
 
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
@@ -79,6 +77,10 @@ class Config:
         if self.get("sliding_window") is None or (kinds and "sliding_attention" not in kinds):
             return None
         return self.size("sliding_window")
+
+    def remembered(self, name: str, work_out: Callable[[], object]) -> Any:
+        """For what needs `in_transformers`, whose imports take a second or two."""
+        return remembered(name, self._saved, work_out)
 
     def in_transformers(self) -> Any:
         """transformers' own object for the whole config."""

@@ -61,10 +61,8 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
             exponents = torch.arange(0, channels, 2).float() / channels
             frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-            text = config.in_transformers().get_text_config()
-            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](text)
+            values, gain = config.remembered("rotary", lambda: _scaled(config, kind))
+            frequencies = torch.tensor(values, dtype=torch.float32)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise config.invalid(f"its rotary settings cannot be used ({error})") from error
     if (
@@ -73,3 +71,10 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
     ):
         raise config.invalid("its rotary settings give no usable frequencies")
     return frequencies, float(gain)
+
+
+def _scaled(config: Config, kind: str) -> tuple[list[float], float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config.in_transformers().get_text_config())
+    return frequencies.tolist(), float(gain)

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from tests.drive import plan_for
 from tests.text.conftest import write_sentencepiece
 from tests.tiny import CORPUS, FAMILIES, edit_config
+from xrun import cache
 from xrun.checkpoint import open_checkpoint
 from xrun.models.config import Config
 from xrun.text.tokenizer import Tokenizer
@@ -40,9 +41,20 @@ def test_a_warm_start_imports_none_of_transformers_models(tiny):
         "xrun.LLM(EngineOptions(model=sys.argv[1]));"
         "print('transformers.models' in sys.modules)"
     )
-    folder = tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    folder = tiny("llama3")
     command = [sys.executable, "-c", code, folder]
     assert [subprocess.check_output(command, text=True) for _ in range(2)] == ["True\n", "False\n"]
+
+
+def test_a_new_release_of_a_library_starts_afresh(monkeypatch, tmp_path):
+    answers = iter(range(3))
+
+    def ask():
+        return cache.remembered("answer", tmp_path, lambda: next(answers))
+
+    assert [ask(), ask()] == [0, 0]
+    monkeypatch.setattr(cache.metadata, "version", lambda name: "99")
+    assert ask() == 1
 
 
 def test_an_edited_config_is_noticed(tiny, tmp_path):
@@ -66,11 +78,11 @@ def assert_as_in_transformers(folder):
 def test_the_tokenizer_follows_each_change_of_its_files(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
-    named = [{"name": "default", "template": "{{ image_token }}{{ messages[0].content }}"}]
+    named = [{"name": "default", "template": "{{ picture }}{{ messages[0].content }}"}]
     for settings in (
         {"tokenizer_class": "Qwen2Tokenizer"},
         {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<|im_start|>"},
-        {"extra_special_tokens": {"image_token": "<picture>"}, "chat_template": named},
+        {"extra_special_tokens": {"picture": "<picture>"}, "chat_template": named},
     ):
         settings = {"chat_template": "{{ bos_token }}{{ messages[0].content }}"} | settings
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,7 +1,8 @@
-"""The folder that keeps what is slow to make: compiled kernels and packed weights."""
+"""The folder that keeps what is slow to make: compiled kernels, packed weights and tokenizers."""
 
 import fcntl
 import hashlib
+import inspect
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -99,10 +101,14 @@ def recall(path: Path) -> bytes | None:
 
 
 def remembered(name: str, facts: object, work_out: Callable[[], object]) -> Any:
-    """An answer that is slow to get and depends on `facts` alone, as it reads back from JSON."""
-    path = None
+    """A slow answer of transformers', as it reads back from JSON.
+
+    It may depend on `facts`, on the libraries' versions, and on the file that defines `work_out`.
+    """
+    versions = [metadata.version(each) for each in ("transformers", "tokenizers")]
+    path, code = None, Path(inspect.getfile(work_out)).read_bytes()
     with suppress(UsageError):  # With no folder, it is worked out each time.
-        path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts)}"
+        path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts, versions, code)}"
     if not (text := path and recall(path)):
         text = json.dumps(work_out(), default=lambda other: None).encode()
         if path:

@@ -14,7 +14,7 @@ def parse(monkeypatch, capsys):
     """Runs `xrun chat` up to the point where it would open the model."""
     seen = []
 
-    def stop_there(options, terminal):
+    def stop_there(options, *_):
         seen.append(options)
         raise ModelError("Far enough.")
 

@@ -16,7 +16,10 @@ import os, resource, signal, time, types
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 print("a driver's chatter", end="", flush=True)
 open(__file__ + ".calls", "a").write("x")
-xpu = types.SimpleNamespace(device_count=lambda: {}, get_device_properties=str, mem_get_info=str)
+properties = lambda index: types.SimpleNamespace(**dict(enumerate({})).get(index, dict()))
+xpu = types.SimpleNamespace(
+    device_count=lambda: {}, get_device_properties=properties, mem_get_info=str
+)
 """
 
 
@@ -46,7 +49,7 @@ class Machine:
         """`answer` is the child's count, as an expression. This process sees `devices`."""
         self.build("xpu")
         (self.root / "site").mkdir(exist_ok=True)
-        (self.root / "site/torch.py").write_text(CHILD_TORCH.format(answer))
+        (self.root / "site/torch.py").write_text(CHILD_TORCH.format(devices, answer))
         self._patch.setattr(sys, "path", [str(self.root / "site"), *sys.path])
         if devices:
             found = [SimpleNamespace(total_memory=24 << 30, **each) for each in devices]

@@ -147,6 +147,14 @@ def test_an_integrated_gpu_in_place_of_a_card(machine):
     assert not choose_devices("xpu:0", None)[0].warnings
 
 
+def test_an_integrated_gpu_does_not_count_for_a_card_that_the_driver_cannot_see(machine):
+    machine.plug(INTEGRATED, driver="i915")
+    machine.plug()
+    machine.driver("1", {"name": "Iris", "is_integrated_gpu": True})
+    (warning,) = choose_devices("auto", None)[0].warnings
+    assert warning.startswith("Using the integrated GPU. torch sees 1 of 2")
+
+
 @pytest.mark.parametrize(
     "devices",
     [

@@ -12,10 +12,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
-SMALL_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    INDEX,
+TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
     "tokenizer_config.json",
@@ -24,6 +21,12 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+)
+SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    *TOKENIZER_FILES,
     "preprocessor_config.json",
     "processor_config.json",
     *QUANTIZATION_CONFIGS,

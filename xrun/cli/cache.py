@@ -60,7 +60,8 @@ def cache(
         lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
     else:
         if part != Part.weights:
-            lines.append(f"{format_size(_total(kernels)):>10}  kernels, in {len(kernels)} files")
+            about = f"kernels and tokenizers, in {len(kernels)} files"
+            lines.append(f"{format_size(_total(kernels)):>10}  {about}")
         for each in weights:
             about = ", ".join(each.description().values())
             lines.append(f"{format_size(each.size):>10}  {about}, last used {_day(each)}")

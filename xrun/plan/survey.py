@@ -60,8 +60,8 @@ def survey() -> Survey:
         problems.append(_wrong_build())
     elif reachable:
         try:
-            count = _count_in_child(gpus)
-            problems += _unseen(gpus, count, len(gpus) - len(problems))
+            count, cards = _count_in_child(gpus)
+            problems += _unseen(gpus, count, cards, len(gpus) - len(problems))
         except ChildError as error:
             problems.append(Problem(f"The query for Intel GPUs {error}.", driver_fix()))
     if not count:
@@ -92,29 +92,29 @@ def _wrong_build() -> Problem:
     )
 
 
-def _unseen(gpus: tuple[Gpu, ...], count: int, reachable: int) -> list[Problem]:
+def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[Problem]:
     """A mask may hide some GPUs on purpose, and an integrated one may be too old for torch."""
     masks = [name for name in _MASKS if name in os.environ]
     if not count and masks:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)
         return [Problem(f"torch sees no GPU under {settings}.", f"Run `unset {' '.join(masks)}`.")]
     cards = sum(not gpu.is_integrated and not gpu.problem() for gpu in gpus)
-    if masks or count >= max(cards, 1):
+    if masks or (count and seen_cards >= cards):
         return []
     cause = f"torch sees {count} of {reachable} Intel GPUs: the compute driver is absent or old."
     return [Problem(cause, driver_fix())]
 
 
-def _count_in_child(gpus: tuple[Gpu, ...]) -> int:
+def _count_in_child(gpus: tuple[Gpu, ...]) -> tuple[int, int]:
     """The child takes seconds to import torch, so a good answer stands until something changes."""
     state = _driver_state(gpus).encode()
-    known, _, remembered = (recall(_memory()) or b"").partition(b" ")
-    if known == state:
-        return int(remembered)
-    count: int = ask("xrun.kernels.xpu_query", [None], _DEADLINE_S)[0]
+    match (recall(_memory()) or b"").split():
+        case [known, all_seen, cards_seen] if known == state:
+            return int(all_seen), int(cards_seen)
+    count, cards = ask("xrun.kernels.xpu_query", [None], _DEADLINE_S)[0]
     if count:
-        store(_memory(), b"%b %d" % (state, count))
-    return count
+        store(_memory(), b"%b %d %d" % (state, count, cards))
+    return count, cards
 
 
 def _driver_state(gpus: tuple[Gpu, ...]) -> str:

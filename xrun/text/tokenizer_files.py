@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from xrun.cache import remembered
-from xrun.checkpoint.layout import INDEX, SMALL_FILES, VOCABULARIES
+from xrun.checkpoint.layout import CONFIG, TOKENIZER_FILES, VOCABULARIES
 from xrun.errors import ModelError, first_line
 from xrun.files import nameless_file
 
-_FILES = (*(name for name in SMALL_FILES if name != INDEX), "tekken.json")
+_FILES = (CONFIG, *TOKENIZER_FILES, "tekken.json")
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
@@ -28,11 +28,11 @@ def load_tokenizer(folder: Path, name: str) -> Any:
 
     try:
         # transformers has exceptions for some models, which it knows by their paths.
-        facts = (transformers.__version__, folder, _digests(folder))
+        facts = (folder, _digests(folder))
         layout, settings = remembered("tokenizer", facts, lambda: _convert(folder, name))
         with os.fdopen(descriptor := nameless_file(), "wb") as file:
             file.write(layout.encode())
-            file.flush()
+            file.seek(0)
             path = f"/dev/fd/{descriptor}"  # Given an object, it would make a copy of it.
             return transformers.TokenizersBackend(tokenizer_file=path, **settings)
     except ModelError:
@@ -59,5 +59,7 @@ def _convert(folder: Path, name: str) -> tuple[str, dict[str, Any]]:
         raise ModelError(
             f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
         )
-    settings = {"chat_template": found.chat_template, **found.special_tokens_map}
+    named = found.special_tokens_map
+    usual = {key: named.pop(key) for key in type(found).SPECIAL_TOKENS_ATTRIBUTES if key in named}
+    settings = {"chat_template": found.chat_template, **usual, "extra_special_tokens": named}
     return found.backend_tokenizer.to_str(), settings
