@@ -146,13 +146,17 @@ class Loader:
         self._copying.clear()  # Its closures would keep the weights alive after the model.
 
     def _saved(self) -> SavedWeights:
-        checkpoint, policy = self.tensors.checkpoint, self.policy
+        checkpoint = self.tensors.checkpoint
         contents = [(parts, weight.format) for parts, weight in self._quantized]
+        layers = (format for parts, format in contents if parts[0].role == "layer")
+        label = " and ".join(dict.fromkeys(map(str, layers))) or "int4 draft head"
+        if self.shard.size > 1:
+            label += f", rank {self.shard.rank} of {self.shard.size}"
         return SavedWeights(
             fingerprint(checkpoint.identity, contents, STRETCHES, source_version("quantize")),
             [tensor for _, weight in self._quantized for tensor in weight.tensors],
             checkpoint.name,
-            f"{policy.at_load} group {policy.group_size}" if policy.at_load else "int4 draft head",
+            label,
         )
 
     def _open(self, part: Part) -> _Opened:

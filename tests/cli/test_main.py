@@ -30,15 +30,19 @@ def test_help_and_completion_import_neither_torch_nor_transformers():
     assert result.stdout.endswith("\nchat\n")
 
 
-def test_bash_completes_an_option(capsys):
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [("--max-tokens 5 --sess", b"--session\n"), ("--json --dtype bf", b"bfloat16\n")],
+)
+def test_bash_completes_options_and_values(capsys, words, wanted):
     assert main(["completion", "bash"]) == 0
     script = capsys.readouterr().out + (
-        "COMP_WORDS=(xrun chat \"'Two words'\" --max-tokens 5 --sess); COMP_CWORD=5\n"
+        f"COMP_WORDS=(xrun chat \"'Two words'\" {words}); COMP_CWORD=5\n"
         '_xrun_completion xrun; echo "${COMPREPLY[@]}"'
     )
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
-    assert output == b"--session\n"
+    assert output == wanted
 
 
 @pytest.mark.parametrize(("shell", "code"), [("zsh", 0), ("FISH", 0), ("csh", 2)])

@@ -45,7 +45,7 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: Form) -
     if completion.context_exhausted:
         raise IncompleteError(
             f"The answer was cut short where the context of {llm.plan.max_model_len} tokens ends.\n"
-            "Raise --max-model-len, shorten the prompt, or set --max-tokens."
+            "Shorten the prompt, set --max-tokens, or raise --max-model-len if the model allows it."
         )
     if completion.schema_incomplete:
         cut = completion.finish_reason == "length"

@@ -101,7 +101,7 @@ def batch(
         work = _find_work(source, part, earlier, job)
         if images or (work.count and work.with_images == work.count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
-        report = Report(terminal, earlier)
+        report = Report(terminal, earlier, path)
         if dry_run:
             _check(work, options, settings, report)
         else:

@@ -1,7 +1,9 @@
 """What `xrun batch` says on standard error: a bar, the rows that fail, and a summary."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from xrun.batch.results import Result
 from xrun.batch.resume import Earlier
@@ -12,12 +14,14 @@ from xrun.sizes import counted
 
 
 class Report:
-    def __init__(self, terminal: Terminal, earlier: Earlier) -> None:
+    def __init__(self, terminal: Terminal, earlier: Earlier, output: Path | None) -> None:
         self.terminal, self.earlier = terminal, earlier
         self.most_shown = 10  # The output has them all.
         self._done = self._failed = self._cut = self._tokens = 0
         self._advance: Advance = lambda amount: None
         self._advice = "Find them with: jq 'select(.error)'"
+        if output:
+            self._advice += f" {shlex.quote(str(output))}"
 
     @contextmanager
     def counting(self, label: str, total: int | None) -> Iterator[None]:
@@ -62,6 +66,8 @@ class Report:
                 f"{counted(self._done, 'row')} in {seconds:.1f} s, "
                 f"{self._tokens:,} tokens out at {self._tokens / seconds:.1f} tok/s"
             )
+        elif not self.earlier.digests:
+            self.terminal.note("This shard has no rows.")
         if self._cut:
             self.terminal.warn(
                 f'The token limit cut {counted(self._cut, "row")} short (finish_reason "length"). '

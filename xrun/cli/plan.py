@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import with_engine_options, with_terminal
+from xrun.cli.options import offering, with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
 from xrun.sizes import format_size
@@ -25,7 +25,11 @@ def plan(
     options: EngineOptions,
     terminal: Terminal,
     card: Annotated[
-        str | None, Option(help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.")
+        str | None,
+        Option(
+            help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.",
+            **offering("b70 b60 b50 b580 a770"),
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,
 ) -> None:
