@@ -15,6 +15,7 @@ from tests.tiny import CORPUS, edit_config
 from xrun.bench.source import BUILT_IN
 from xrun.cli.main import main
 
+QUESTION = "Why is the sky blue?"
 FP8_CACHE = (
     "--dtype auto --kv-cache-dtype fp8 --max-num-seqs 128 --max_num_batched_tokens 5048 "
     "--max-model-len 5048"
@@ -43,7 +44,7 @@ def eager(request):
 
 @pytest.fixture
 def chat(capsys, eager):
-    def run(model, flags, prompt="Why is the sky blue?"):
+    def run(model, flags, prompt=QUESTION):
         capsys.readouterr()
         words = ["chat", "--model", str(model), "--json", "--no-stdin", *shlex.split(flags)]
         code = main([*words, *eager.split(), prompt])
@@ -54,6 +55,17 @@ def chat(capsys, eager):
     return run
 
 
+def logits_behind(model, generated):
+    """transformers' logits at each token of an answer to the usual question."""
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": QUESTION}]
+    prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        messages, add_generation_prompt=True
+    )["input_ids"]
+    return reference_logits(model, prompt + generated[:-1])[-len(generated) :]
+
+
 def test_llama_with_an_fp8_cache(tiny, chat):
     model = tiny("llama3", dtype=torch.bfloat16, max_position_embeddings=131072)
     result = chat(model, f"{FP8_CACHE} --ignore-eos --max-tokens 20")
@@ -62,7 +74,10 @@ def test_llama_with_an_fp8_cache(tiny, chat):
 
 
 def test_smollm2_with_an_fp8_cache(smol, chat):
-    assert "sunlight" in chat(smol, f"{FP8_CACHE} --max-tokens 24")["text"]
+    generated = chat(smol, f"{FP8_CACHE} --max-tokens 24")["token_ids"]
+    logits = logits_behind(smol, generated)
+    # Rounding differs between CPUs, and decides close calls, so the words are not fixed.
+    assert (logits.max(1).values - logits[range(24), generated]).max() < 0.5
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("", "bfloat16"), ("--dtype half", "float16")])
@@ -88,19 +103,13 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dt
     ],
 )
 def test_experts_in_fp8_on_four_ranks(tiny, chat, eager, ranks):
-    from transformers import AutoTokenizer
-
     model = tiny("qwen3_moe", dtype=torch.bfloat16, max_position_embeddings=262144)
     with ranks_as_threads() if ranks == "threads" else nullcontext():
         result = chat(model, f"{MOE_ON_FOUR} --temperature 0 --ignore-eos --max-tokens 20")
     plan, generated = result["plan"], result["token_ids"]
     assert (plan["tensor_parallel_size"], plan["quantization"]) == (4, "fp8")
-    messages = [{"role": "user", "content": "Why is the sky blue?"}]
-    prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
-        messages, add_generation_prompt=True
-    )["input_ids"]
     # FP8 may change a close call.
-    logits = reference_logits(model, prompt + generated[:-1])[-20:]
+    logits = logits_behind(model, generated)
     assert (logits.argmax(1) == torch.tensor(generated)).sum() >= 14
 
 
