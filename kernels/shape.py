@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,6 +11,9 @@ from xrun.kernels.source import Constant, Dialect, Kernel
 
 MANY_ROWS = 64
 _MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers
+
+# Every launch of an unrecorded step asks for its kernel, which parses its source only once.
+_shared = cache(Kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +29,15 @@ class Shape:
     matrix_units: bool = False  # whether MANY_ROWS or more go to torch's matmul and attention
 
     def kernel(self, file: str, /, **constants: Constant) -> Kernel:
-        return Kernel(file, self.dialect, self.parts, tuple(constants.items()))
+        return _shared(file, self.dialect, self.parts, tuple(constants.items()))
 
     def one_part_kernel(self, file: str, /, **constants: Constant) -> Kernel:
-        return Kernel(file, self.dialect, 1, tuple(constants.items()))
+        return _shared(file, self.dialect, 1, tuple(constants.items()))
 
     def wide_kernel(self, file: str, /, **constants: Constant) -> Kernel:
         """For work that comes in few work-groups."""
         parts = min(4 * self.parts, _MOST_PARTS) if self.dialect == "subgroup" else 1
-        return Kernel(file, self.dialect, parts, tuple(constants.items()))
+        return _shared(file, self.dialect, parts, tuple(constants.items()))
 
 
 VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
