@@ -66,13 +66,14 @@ def test_alone_and_in_a_ragged_batch(trained, expected, drafts, mode):
 
 
 @pytest.mark.parametrize(
-    "drafts", [2, *(pytest.param(each, marks=pytest.mark.full) for each in (0, 1, 3, 4))]
+    ("drafts", "longest"),
+    [(2, 80), *(pytest.param(each, 200, marks=pytest.mark.full) for each in range(5))],
 )
-def test_every_prompt_length(trained, drafts):
+def test_every_prompt_length(trained, drafts, longest):
     passage = trained.passage
     assert reference_logits(trained.folder, passage[:-1]).argmax(-1).tolist() == passage[1:]
     engine = start(trained.folder, mtp=drafts, max_num_batched_tokens=72, max_num_seqs=1)
-    for length in range(1, 201):
+    for length in range(1, longest + 1):
         poison(engine)
         updates = updates_for(engine, request(passage[:length], 6))
         assert tokens_of(updates) == passage[length : length + 6], length

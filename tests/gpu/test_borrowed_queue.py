@@ -60,7 +60,7 @@ def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, shape):
     assert answer(engine, tokens, 12) == reference_tokens(trained.folder, tokens, 12)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 def test_many_rows_in_16_bits_and_in_several_tiles(owner, monkeypatch, dtype):
     monkeypatch.setattr(matmul, "_TILE_WEIGHTS", 1)
     backend, format = borrow(owner, dtype=dtype), Format("int4", 96, "bfloat16", zeros=True)

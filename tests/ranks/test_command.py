@@ -79,7 +79,7 @@ def default_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
-@pytest.mark.parametrize("name", ["TERM", "KILL", pytest.param("HUP", marks=full)])
+@pytest.mark.parametrize("name", ["KILL", *(pytest.param(x, marks=full) for x in ("TERM", "HUP"))])
 def test_even_a_frozen_rank_ends_with_its_parent(bench, saved, name):
     number = signal.Signals[f"SIG{name}"]
     command = bench(1, "freeze", deadline=0, preexec_fn=default_signals)
