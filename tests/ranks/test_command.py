@@ -73,16 +73,10 @@ def test_a_stall_on_one_device_ends_the_run_though_its_thread_never_returns(benc
     assert saved() == ("failed", 2, [3, 3])
 
 
-def default_signals():
-    """A test run in the background inherits them as ignored."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-
-
 @pytest.mark.parametrize("name", ["KILL", *(pytest.param(x, marks=full) for x in ("TERM", "HUP"))])
 def test_even_a_frozen_rank_ends_with_its_parent(bench, saved, name):
     number = signal.Signals[f"SIG{name}"]
-    command = bench(1, "freeze", deadline=0, preexec_fn=default_signals)
+    command = bench(1, "freeze", deadline=0)
     command.wait_for(lambda: any(x.status() == "stopped" for x in command.process.children()))
     command.process.send_signal(number)
     assert command.finish() == -number, command.err
@@ -94,7 +88,7 @@ def test_even_a_frozen_rank_ends_with_its_parent(bench, saved, name):
 @full
 @pytest.mark.parametrize(("rank", "fault"), [(1, "interrupt_parent"), (0, "interrupt_a_stall")])
 def test_ctrl_c_ends_every_rank(bench, saved, rank, fault):
-    command = bench(rank, fault, deadline=0, preexec_fn=default_signals)
+    command = bench(rank, fault, deadline=0)
     assert command.finish() == 130, command.err
     assert command.descendants
     assert saved() == ("interrupted", 2, [3, 3])

@@ -41,14 +41,6 @@ def expected(tiny):
     return reference_tokens(tiny("qwen3"), PROMPT, 8)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A test run in the background inherits SIGINT as ignored."""
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, usual)
-
-
 def follower_of(engine):
     return psutil.Process(int(engine._crew._followers[0].board.headers["pid"][1]))
 
@@ -58,7 +50,7 @@ def listening(*processes):
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
-def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch, ctrl_c):
+def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch):
     """One test, since each follower takes seconds to start."""
     earlier = listening(psutil.Process())
     host = start(step_timeout=IMPATIENT)  # A load that outlasts the deadline is no stall.
