@@ -73,6 +73,7 @@ def test_llama_with_an_fp8_cache(tiny, chat):
     assert len(set(result["token_ids"])) > 5
 
 
+@pytest.mark.parametrize("eager", ["", pytest.param("--enforce-eager", marks=pytest.mark.full)])
 def test_smollm2_with_an_fp8_cache(smol, chat):
     generated = chat(smol, f"{FP8_CACHE} --max-tokens 24")["token_ids"]
     logits = logits_behind(smol, generated)
@@ -97,8 +98,8 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dt
 @pytest.mark.parametrize(
     ("eager", "ranks"),
     [
-        ("--enforce-eager", "processes"),
         ("", "threads"),
+        pytest.param("--enforce-eager", "processes", marks=pytest.mark.full),
         pytest.param("", "processes", marks=pytest.mark.full),
     ],
 )

@@ -228,7 +228,7 @@ def test_five_turns_of_a_conversation_read_only_the_last_exchange(converse, scri
     assert_only_the_last_exchange_is_read(script, kept)
 
 
-@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("kept", [pytest.param(True, marks=pytest.mark.full), False])
 @pytest.mark.parametrize("left", [1, 9], ids=["answering", "thinking"])
 @pytest.mark.parametrize("model", ["recurrent"], indirect=True)
 def test_an_interrupted_answer_costs_no_earlier_turn(converse, script, kept, left):

@@ -52,7 +52,11 @@ def expected(trained):
 
 @pytest.mark.parametrize(
     ("drafts", "mode"),
-    [(drafts, "recorded") for drafts in (0, 1, 2, 3, 4, 8)] + [(3, "eager"), (3, "torch")],
+    [
+        *((drafts, "recorded") for drafts in (0, 1, 2, 3, 4, 8)),
+        (3, "torch"),
+        pytest.param(3, "eager", marks=pytest.mark.full),
+    ],
 )
 def test_alone_and_in_a_ragged_batch(trained, expected, drafts, mode):
     engine = start(trained.folder, mtp=drafts, max_num_batched_tokens=48, **MODES[mode])

@@ -1,5 +1,6 @@
 """Each kernel equals its twin, in every shape that this CPU can run."""
 
+import re
 from dataclasses import replace
 from functools import cache, partial
 
@@ -21,9 +22,13 @@ CASES = all_cases()
 SHAPES = [*cpu_shapes(), XE, CAUTIOUS_XE]
 # In CI the other CPU shapes run what sets them apart, which is the byte products.
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
+# The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
+COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
 
 
 def is_usual(shape, name):
+    if shape == XE and COMBINED.search(name):
+        return False
     return shape in USUAL_SHAPES or (shape != CAUTIOUS_XE and APART in name and "zero" not in name)
 
 

@@ -25,7 +25,7 @@ def test_each_family(tiny, family, backend):
     assert_matches(tiny(family), backend=backend)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["sycl", pytest.param("torch", marks=pytest.mark.full)])
 def test_smollm2(smol, backend):
     from transformers import AutoTokenizer
 

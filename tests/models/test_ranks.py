@@ -24,6 +24,7 @@ from xrun.errors import ModelError
 from xrun.sampling import Sampling
 
 BACKENDS = ["sycl", "torch"]
+SYCL_IN_CI = ["sycl", pytest.param("torch", marks=pytest.mark.full)]
 SAMPLINGS = [
     Sampling(temperature=1.5, top_p=0.95),
     Sampling(temperature=0),
@@ -42,7 +43,7 @@ def splits():
         if (apart and "moe" not in family) or (family, ranks) == ("llama", 4):
             continue
         in_ci = "moe" in family or quick.get(family) == ranks
-        in_ci &= backend == "sycl" or ranks == 3
+        in_ci &= backend == "sycl" or (ranks == 3 and family != "qwen3_5_moe")
         name = f"{family}-{ranks}-{'experts' if apart else 'widths'}-{backend}"
         marks = () if in_ci else pytest.mark.full
         yield pytest.param(family, ranks, apart, backend, id=name, marks=marks)
@@ -80,7 +81,7 @@ def test_a_refusal_lists_the_counts_that_work(tiny, on_ranks, family, options, m
     assert_gives_reference(on_ranks(tiny(family), most, **options), tiny(family))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SYCL_IN_CI)
 def test_a_batch_of_different_samplings_gives_the_tokens_of_one_rank(tiny, on_ranks, backend):
     """Rows end at different steps, so each filter is in use in some steps only."""
     requests = [
@@ -118,7 +119,7 @@ def test_a_reused_prefix(tiny, on_ranks, family):
         assert tokens_of(updates) == reference_tokens(tiny(family), tokens, 6)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SYCL_IN_CI)
 def test_the_int4_hybrid_drafts_as_on_one_rank(trained, trained_int4, on_ranks, backend):
     folder, reference = trained_int4
     options, wish = {"mtp": 2, "backend": backend}, request(trained.passage[:10], 30)
