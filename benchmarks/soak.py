@@ -1,6 +1,7 @@
 """Repeats a heavy benchmark on one loaded model, and fails if the ranks' memory grows."""
 
 import argparse
+import ctypes
 import gc
 import sys
 import tempfile
@@ -43,6 +44,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def resident_mib() -> list[float]:
     """By rank, since rank 0 is this process and starts the others in order."""
     gc.collect()
+    # Appending a result reads all earlier ones, and glibc keeps what that frees.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     own = psutil.Process()
     followers = [each for each in own.children() if "xrun.engine.ranks.worker" in each.cmdline()]
     followers.sort(key=lambda each: (each.create_time(), each.pid))
