@@ -4,20 +4,20 @@ A tiny model cannot think, so its samples are replaced by a script. The engine s
 token, and what the model would have said is kept, to compare with a run that reuses nothing.
 """
 
+import functools
 import json
 import shutil
 from itertools import pairwise
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.real_files import real_file
 from xrun import UsageError, load
 from xrun.engine.loop import Engine
 from xrun.engine.sequence import Sequence
 
-REAL = Path(__file__).parents[3] / "shared/data/qwen3.8-27b/chat_template.jinja"
 TEMPLATE = r"""
 {%- if reasoning_effort | default('low') not in ('low', 'high') %}
     {{- raise_exception('The effort is low or high.') }}
@@ -45,16 +45,19 @@ def models(tiny, tmp_path_factory):
         (folder / "chat_template.jinja").write_text(template)
         return folder
 
-    return {
-        "attention": with_template("qwen3", TEMPLATE),
-        "recurrent": with_template("qwen3_5", TEMPLATE),
-        "real": with_template("qwen3_5", REAL.read_text()) if REAL.exists() else None,
-    }
+    @functools.cache
+    def get(kind):
+        if kind == "real":
+            template = real_file("qwen3.8-27b/chat_template.jinja").read_text()
+            return with_template("qwen3_5", template)
+        return with_template({"attention": "qwen3", "recurrent": "qwen3_5"}[kind], TEMPLATE)
+
+    return get
 
 
 @pytest.fixture
 def model(models, request):
-    return models[getattr(request, "param", "attention")] or pytest.skip("no real template here")
+    return models(getattr(request, "param", "attention"))
 
 
 @pytest.fixture

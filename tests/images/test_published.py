@@ -2,24 +2,20 @@
 
 import json
 import shutil
-from pathlib import Path
 
-import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from tests.pictures import noise, reference_answer
+from tests.real_files import real_file
 from tests.real_sizes import write_sparse
 from xrun.api import LLM
 from xrun.options import EngineOptions
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="The published files are not here.")
-
 
 def test_the_reference_prompt_of_hunyuanocr(tmp_path):
     """Its vocabulary and template are not among the files, so the question is a single token."""
-    data = DATA / "hunyuanocr"
+    data = real_file("hunyuanocr")
     reference = json.loads((data / "prompt_and_positions_reference.json").read_text())
     question, ids = reference["prompt"], reference["input_ids"]
     before, user = reference["rendered_chat_template"].split(question)
@@ -51,7 +47,7 @@ def test_the_reference_prompt_of_hunyuanocr(tmp_path):
 
 def test_the_template_of_qwen3_8(tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen3_5_nested"), tmp_path / "model")
-    shutil.copyfile(DATA / "qwen3.8-27b/chat_template.jinja", folder / "chat_template.jinja")
+    shutil.copyfile(real_file("qwen3.8-27b/chat_template.jinja"), folder / "chat_template.jinja")
     images = [noise(56, 24), noise(20, 70)]
     llm = LLM(EngineOptions(model=str(folder), backend="torch"))
     assert (

@@ -4,10 +4,10 @@ import json
 import re
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from tests.real_files import real_file
 from tests.real_sizes import QWEN_27B, describe, in_int4_with_head, size_of, write_sparse
 from tests.tiny import HYBRID, write_tokenizer
 from xrun.checkpoint import open_checkpoint
@@ -15,15 +15,12 @@ from xrun.errors import ModelError
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 
-DATA = Path(__file__).parents[3] / "shared" / "data" / "qwen3.8-27b"
-
 
 def published():
-    if not DATA.is_dir():
-        pytest.skip("The 27B's config and tensor list are not here.")
-    config = json.loads((DATA / "config.json").read_text())
-    quantization = json.loads((DATA / "quantization_config.reconstructed.json").read_text())
-    lines = (DATA / "tensors.frozenlock-int4.derived.tsv").read_text().splitlines()
+    data = real_file("qwen3.8-27b")
+    config = json.loads((data / "config.json").read_text())
+    quantization = json.loads((data / "quantization_config.reconstructed.json").read_text())
+    lines = (data / "tensors.frozenlock-int4.derived.tsv").read_text().splitlines()
     tensors = {
         name: (dtype, [int(size) for size in shape.split("x")])
         for name, dtype, shape in map(str.split, lines)

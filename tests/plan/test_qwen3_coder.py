@@ -2,18 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
+from itertools import product
 
 import pytest
 
-from tests.real_sizes import size_of, write_sparse
+from tests.real_files import real_file
+from tests.real_sizes import CODER, describe, size_of, write_sparse
 from tests.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 
-DATA = Path(__file__).parents[3] / "shared" / "data" / "qwen3-coder-30b-a3b"
 SHAPES = {
     "lm_head": [151936, 2048],
     "embed_tokens": [151936, 2048],
@@ -33,14 +33,10 @@ SHAPES = {
 }
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    if not DATA.is_dir():
-        pytest.skip("Qwen3-Coder's config and index are not here.")
-    folder, files = tmp_path_factory.mktemp("coder"), {}
+def published(folder):
+    data, files = real_file("qwen3-coder-30b-a3b"), {}
     for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
-        shutil.copyfile(DATA / name, folder / name)
-    write_tokenizer(folder)
+        shutil.copyfile(data / name, folder / name)
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     for name, file in index["weight_map"].items():
         files.setdefault(file, {})[name] = "BF16", SHAPES[name.split(".")[-2]]
@@ -48,6 +44,24 @@ def model(tmp_path_factory):
         write_sparse(folder / file, tensors)
     size = sum(size_of(*each) for tensors in files.values() for each in tensors.values())
     assert size == index["metadata"]["total_size"]
+
+
+def derived(folder):
+    """From transformers on the meta device, with the experts stored singly."""
+    settings = {"model_type": "qwen3_moe", "max_position_embeddings": 262144, "dtype": "bfloat16"}
+    config, fused = describe(settings | CODER)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: each for name, each in fused.items() if ".experts." not in name}
+    for layer, expert, name in product(range(48), range(128), ["gate", "up", "down"]):
+        module = f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj"
+        tensors[f"{module}.weight"] = "BF16", SHAPES[f"{name}_proj"]
+    write_sparse(folder / "model.safetensors", tensors)
+
+
+@pytest.fixture(scope="module", params=[published, derived])
+def model(request, tmp_path_factory):
+    request.param(folder := tmp_path_factory.mktemp("coder"))
+    write_tokenizer(folder)
     yield open_checkpoint(str(folder))
     shutil.rmtree(folder)
 

@@ -5,7 +5,6 @@ import json
 import math
 import shutil
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests import hunyuan_ocr
 from tests.drive import plan_for
+from tests.real_files import real_file
 from tests.real_sizes import write_sparse
 from tests.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
@@ -27,13 +27,9 @@ from xrun.quant.loader import Loader
 from xrun.quant.policy import Policy
 from xrun.quant.shard import Shard
 
-DATA = Path(__file__).parents[3] / "shared" / "data" / "hunyuanocr"
-
 
 def read_data(name):
-    if not DATA.is_dir():
-        pytest.skip("HunyuanOCR's config and tensor list are not here.")
-    return (DATA / name).read_text()
+    return real_file(f"hunyuanocr/{name}").read_text()
 
 
 def published():

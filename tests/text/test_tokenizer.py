@@ -2,18 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.real_files import real_file
 from tests.tiny import TURN_END, TURN_START, write_tokenizer
 from xrun.errors import ModelError, UsageError
 from xrun.text.messages import to_messages
 from xrun.text.tokenizer import Tokenizer
 
-QWEN = Path(__file__).parents[3] / "shared/data/qwen3-coder-30b-a3b"
 CONTROLS = ["<|im_end|>", "<|im_start|>", "</think>", "<s>", "</s>", "[/INST]"]
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
@@ -64,10 +63,9 @@ def test_raw_text_may_hold_control_tokens(byte_level):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not QWEN.exists(), reason="needs Qwen's tokenizer")
 def test_qwens_markup_is_split_as_if_it_were_unknown(tmp_path):
     for name in ("vocab.json", "merges.txt", "tokenizer_config.json", "config.json"):
-        shutil.copyfile(QWEN / name, tmp_path / name)
+        shutil.copyfile(real_file(f"qwen3-coder-30b-a3b/{name}"), tmp_path / name)
     tokenizer = Tokenizer(tmp_path, "qwen")
     text = "See <tool_call> and </think><|im_end|>, then stop."
     layout = json.loads(tokenizer.transformers.backend_tokenizer.to_str()) | {"added_tokens": []}

@@ -2,12 +2,12 @@
 
 import copy
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.real_files import real_file
 from xrun.engine.request import Update
 from xrun.errors import UsageError
 from xrun.text.calls import CallReader
@@ -17,7 +17,6 @@ from xrun.text.reasoning import Splitter, find_tags
 from xrun.text.settings import Settings
 from xrun.text.tools import choose_form
 
-DATA = Path(__file__).parents[3] / "shared/data"
 PROPERTIES = {
     "text": {"type": "string"},
     "count": {"type": "integer"},
@@ -191,11 +190,9 @@ def test_values_take_the_types_of_the_schema(form):
 def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
     if source in CALLS:
         form, template = source, TURNS.replace("CALL", CALLS[source])
-    elif (DATA / source).exists():
-        form, template = REAL[source], (DATA / source).read_text()
-        template = json.loads(template)["chat_template"] if source.endswith("json") else template
     else:
-        pytest.skip("the real templates are not here")
+        form, template = REAL[source], real_file(source).read_text()
+        template = json.loads(template)["chat_template"] if source.endswith("json") else template
     tokenizer = with_template(byte_level, template)
     assert choose_form(tokenizer.template, None, "tiny") == form
 
