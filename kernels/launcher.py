@@ -7,6 +7,7 @@ from typing import Any
 
 from xrun.errors import RunError, first_line, lack_of_memory
 from xrun.files import nameless_file
+from xrun.host import claim_process, is_forked, keeping_signal_handlers
 from xrun.kernels.runtime import Runtime
 
 Handle = int  # the address of a queue, a kernel or a segment
@@ -40,6 +41,7 @@ class LauncherError(RunError):
 
 class Launcher:
     def __init__(self, runtime: Runtime) -> None:
+        claim_process()
         runtime.expose_cpu_device()
         library = _load_library(runtime.launcher())
         self._functions = {name: library[f"xrun_{name}"] for name in _SIGNATURES}
@@ -47,7 +49,8 @@ class Launcher:
             function.argtypes, function.restype = _SIGNATURES[name], c_char_p
 
     def cpu_queue(self) -> Handle:
-        return self._make("cpu_queue")
+        with keeping_signal_handlers():
+            return self._make("cpu_queue")
 
     def describe(self, queue: Handle) -> list[str]:
         """The device's name and its driver's version."""
@@ -57,7 +60,8 @@ class Launcher:
         return self._gather("compile", queue, source.encode())
 
     def load_spirv(self, queue: Handle, image: bytes, symbol: str) -> Handle:
-        return self._make("load_spirv", queue, image, len(image), symbol.encode())
+        with keeping_signal_handlers():  # A GPU's driver loads its compiler now.
+            return self._make("load_spirv", queue, image, len(image), symbol.encode())
 
     def load_native(self, queue: Handle, image: bytes, symbol: str) -> Handle:
         return self._make("load_native", queue, image, len(image), symbol.encode())
@@ -87,10 +91,12 @@ class Launcher:
         self._call("replay", queue, segment)
 
     def free_segment(self, segment: Handle) -> None:
-        self._call("free_segment", segment)
+        if not is_forked():
+            self._call("free_segment", segment)
 
     def wait(self, queue: Handle) -> None:
-        self._call("wait", queue)
+        if not is_forked():  # Finalizers call these two, and the work is the parent's.
+            self._call("wait", queue)
 
     def _call(self, name: str, *arguments: object) -> None:
         if message := self._functions[name](*arguments):

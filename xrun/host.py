@@ -1,0 +1,70 @@
+"""Keeps xrun from harming the program that imports it: its signal handlers, and its forks."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
+
+from xrun.errors import UsageError
+
+_libc = ctypes.PyDLL(None)  # These calls are too short to give up the GIL for.
+_SIGNALS = tuple(map(int, signal.valid_signals()))
+_Action = ctypes.c_size_t * 19  # struct sigaction, which starts with the handler
+_owner: int | None = None
+# A fork never frees these: torch.distributed's destructors would join threads that it lacks.
+kept_in_forks: WeakSet[object] = WeakSet()
+
+
+def _leak() -> None:
+    for each in kept_in_forks:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+
+os.register_at_fork(after_in_child=_leak)
+
+
+def is_forked() -> bool:
+    """Whether this is a fork of a process that had started a device. It has none of its threads."""
+    return _owner not in (None, os.getpid())
+
+
+def claim_process() -> None:
+    """Call this before work that starts or needs a runtime's threads."""
+    global _owner  # noqa: PLW0603
+    if is_forked():
+        raise UsageError(
+            "This process was forked after xrun had started a device, so no model can run in it.\n"
+            'Start it with spawn, as in multiprocessing.get_context("spawn"), and load there.'
+        )
+    _owner = os.getpid()
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """LLVM, inside Intel's drivers, takes 15 signals as it loads. This works on any thread."""
+    before = list(map(_action, _SIGNALS))
+    try:
+        yield
+    finally:
+        for number, old in zip(_SIGNALS, before, strict=True):
+            if (handler := _action(number)[0]) != old[0] and _is_a_librarys(handler):
+                _libc.sigaction(number, old, None)
+
+
+def _action(number: int) -> "ctypes.Array[ctypes.c_size_t]":
+    _libc.sigaction(number, None, action := _Action())
+    return action
+
+
+def _is_a_librarys(handler: int) -> bool:
+    """What another thread has set through Python in the meantime must stay."""
+    python = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
+    return _library_of(handler) not in (0, _library_of(python))
+
+
+def _library_of(address: int | None) -> int:
+    """Where it is loaded, or 0, as for SIG_DFL and SIG_IGN."""
+    _libc.dladdr(ctypes.c_void_p(address), info := (ctypes.c_size_t * 4)())
+    return int(info[1])
