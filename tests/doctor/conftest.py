@@ -2,24 +2,23 @@
 
 import os
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests.doctor import mock_xpu
 from xrun.doctor import machine as doctor
 from xrun.kernels.queue import open_queue
 from xrun.plan import hardware, survey
 
 CHILD_TORCH = """
-import os, resource, signal, time, types
+import os, resource, signal, time
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 print("a driver's chatter", end="", flush=True)
 open(__file__ + ".calls", "a").write("x")
-properties = lambda index: types.SimpleNamespace(**dict(enumerate({})).get(index, dict()))
-xpu = types.SimpleNamespace(
-    device_count=lambda: {}, get_device_properties=properties, mem_get_info=str
-)
+{}
+xpu = MockXpu({})
 """
 
 
@@ -46,19 +45,16 @@ class Machine:
             self._patch.setattr(torch.version, name, "1" if name == kind else None)
 
     def driver(self, answer, *devices):
-        """`answer` is the child's count, as an expression. This process sees `devices`."""
+        """The child evaluates `answer` first. It and this process find `devices`."""
         self.build("xpu")
         (self.root / "site").mkdir(exist_ok=True)
-        (self.root / "site/torch.py").write_text(CHILD_TORCH.format(devices, answer))
+        source = Path(mock_xpu.__file__).read_text() + CHILD_TORCH.format(answer, devices)
+        (self.root / "site/torch.py").write_text(source)
         self._patch.setattr(sys, "path", [str(self.root / "site"), *sys.path])
-        if devices:
-            found = [SimpleNamespace(total_memory=24 << 30, **each) for each in devices]
-            self._patch.setattr(torch.xpu, "device_count", lambda: len(found))
-            self._patch.setattr(torch.xpu, "get_device_properties", found.__getitem__)
-            self._patch.setattr(torch.xpu, "memory_reserved", lambda index: 0)
-            self._patch.setattr(torch.xpu, "mem_get_info", lambda index: (20 << 30, 24 << 30))
-        else:
+        if not devices:
             self._patch.setattr(torch.xpu, "device_count", lambda: pytest.fail("It would crash."))
+            return None
+        return mock_xpu.MockXpu(devices).install(torch.xpu, self._patch)
 
     @property
     def queries(self):
@@ -85,4 +81,5 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def no_trial(monkeypatch):
     """Spares the child that runs a kernel, which takes seconds."""
-    monkeypatch.setattr(doctor, "try_backend", lambda *_: {"difference": None, "warnings": []})
+    result = {"difference": None, "torch_fault": None, "warnings": []}
+    monkeypatch.setattr(doctor, "try_backend", lambda *_: dict(result))

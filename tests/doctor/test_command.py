@@ -9,6 +9,7 @@ import torch
 from xrun.child import ChildError
 from xrun.cli.main import main
 from xrun.doctor import machine as doctor
+from xrun.doctor import trials
 
 
 @pytest.fixture
@@ -65,7 +66,46 @@ def test_every_problem_is_named_and_stops_only_a_run_on_the_gpu(machine, no_tria
 def test_too_few_cards(machine, examine):
     machine.plug()
     machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
-    assert "error: -tp 2 needs 2 discrete GPUs" in problems(examine("-tp=2"))
+    found = problems(examine("-tp=2"))
+    assert "error: -tp 2 needs 2 discrete GPUs" in found
+    assert "xpu:0,1" not in found  # Beside a card, torch lists no integrated GPU.
+
+
+@pytest.mark.parametrize(
+    ("module", "call", "name"),
+    [(torch, "mm", "matmul"), (trials, "scaled_dot_product_attention", "attention")],
+)
+@pytest.mark.parametrize("fault", ["fails", "gives wrong values"])
+def test_a_fault_in_torchs_own_ops(machine, examine, monkeypatch, *, module, call, name, fault):
+    real = getattr(module, call)
+
+    def faulty(*arguments):
+        if arguments[0].dtype == torch.float16 and fault == "fails":
+            raise RuntimeError("OpenCL device not found")
+        return real(*arguments) * (1.1 if arguments[0].dtype == torch.float16 else 1)
+
+    def on_the_cpu(module, questions, deadline_s):
+        return [trials._try(questions[0] | {"device": "cpu"})]
+
+    machine.plug()
+    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
+    monkeypatch.setattr(trials, "ask", on_the_cpu)
+    monkeypatch.setattr(module, call, faulty)
+    found = problems(examine("--backend", "torch"))
+    assert f"error: torch's {name} {fault}" in found
+    assert "intel-opencl-icd" in found
+
+
+def test_a_crash_on_a_card_names_the_older_adapter(machine, examine, monkeypatch):
+    def crash(*arguments):
+        raise ChildError("crashed (Segmentation fault)")
+
+    machine.plug()
+    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
+    monkeypatch.setattr(doctor, "try_backend", crash)
+    assert "SYCL_UR_USE_LEVEL_ZERO_V2=0" in problems(examine())
+    os.environ["SYCL_UR_USE_LEVEL_ZERO_V2"] = "0"
+    assert "SYCL_UR_USE_LEVEL_ZERO_V2" not in problems(examine())
 
 
 def test_an_old_runtime_stops_only_the_sycl_backend(no_trial, examine, monkeypatch):

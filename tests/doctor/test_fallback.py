@@ -99,7 +99,7 @@ def test_a_forbidden_render_node(machine, monkeypatch, *, group, mode, members, 
         (CRASH, {}, ["crashed (Segmentation fault)", "libze-intel-gpu1"]),
         (CRASH, {"SETVARS_COMPLETED": "1"}, ["crashed", "without oneAPI's setvars.sh"]),
         ("1 / 0", {}, ["failed (ZeroDivisionError"]),
-        ("0", {}, ["sees 0 of 1", "libze-intel-gpu1"]),
+        ("0", {}, ["sees 0 of 1", "libze-intel-gpu1", "intel-opencl-icd"]),
         ("0", {"ZE_AFFINITY_MASK": "7"}, ["ZE_AFFINITY_MASK=7", "unset ZE_AFFINITY_MASK"]),
     ],
 )

@@ -1,32 +1,27 @@
 """The choice of device, with torch.xpu's answers mocked."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
+from tests.doctor.mock_xpu import MockXpu
 from xrun.errors import ModelError, UsageError
-from xrun.plan.device import choose_devices
+from xrun.plan.device import Device, choose_devices
 from xrun.plan.survey import Survey
 
-INTEGRATED = SimpleNamespace(name="Iris", total_memory=60 << 30, is_integrated_gpu=True)
-CARD = SimpleNamespace(name="Arc", total_memory=12 << 30, is_integrated_gpu=False)
+INTEGRATED = {"name": "Iris", "total_memory": 60 << 30, "is_integrated_gpu": True}
+INTEGRATED |= {"reserved": 1 << 30}
+CARD = {"name": "Arc", "total_memory": 12 << 30, "is_integrated_gpu": False, "free": 10 << 30}
 
 
 @pytest.fixture
 def gpus(monkeypatch):
-    monkeypatch.setattr("xrun.plan.device.survey", lambda: Survey((), (), unusable=False))
+    for module in ("device", "isolation"):
+        monkeypatch.setattr(f"xrun.plan.{module}.survey", lambda: Survey((), (), unusable=False))
 
-    def install(*found):
-        def free_memory(index):
-            if found[index].is_integrated_gpu:
-                raise RuntimeError("The device doesn't support querying the available free memory")
-            return 10 << 30, 12 << 30
-
-        monkeypatch.setattr(torch.xpu, "device_count", lambda: len(found))
-        monkeypatch.setattr(torch.xpu, "get_device_properties", found.__getitem__)
-        monkeypatch.setattr(torch.xpu, "memory_reserved", lambda index: 1 << 30)
-        monkeypatch.setattr(torch.xpu, "mem_get_info", free_memory)
+    def install(*found, host_free=64 << 30):
+        host = Device(id="cpu", name="CPU", total=64 << 30, free=host_free)
+        monkeypatch.setattr("xrun.plan.device._cpu", lambda: host)
+        MockXpu(found).install(torch.xpu, monkeypatch)
 
     return install
 
@@ -44,6 +39,12 @@ def test_a_card_comes_before_an_integrated_gpu(gpus, found, wish, chosen, free):
     gpus(*found)
     device = choose_devices(wish, None)[0]
     assert (device.id, device.free) == (chosen, free << 30)
+
+
+@pytest.mark.parametrize(("gpu", "budget"), [(INTEGRATED, 4), (CARD, 10)])
+def test_only_an_integrated_gpu_is_held_to_the_hosts_free_memory(gpus, gpu, budget):
+    gpus(gpu, host_free=4 << 30)
+    assert choose_devices("auto", None)[0].budget(0.9) == budget << 30
 
 
 def test_the_cpu_serves_when_asked_or_alone(gpus):

@@ -1,20 +1,15 @@
 """Ranks as threads, each with its own view of one board."""
 
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from benchmarks import collectives as benchmark
-from tests import drive
 from xrun.engine.ranks import collectives
 from xrun.engine.ranks.board import MESSAGE_BYTES, Board
-from xrun.engine.ranks.followers import Followers
 from xrun.errors import RunError, UsageError
 
 CPU = torch.device("cpu")
@@ -102,32 +97,6 @@ def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("XRUN_COLLECTIVES", "nccl")
     with pytest.raises(UsageError, match="cannot be 'nccl'"):
         collectives.wants_host_memory(CPU)
-
-
-@pytest.mark.parametrize(
-    ("isolate", "mask", "expected"),
-    [
-        ("", "", [("", "xpu:2"), ("", "xpu:1")]),
-        ("", "4,5,7", [("4,5,7", "xpu:2"), ("4,5,7", "xpu:1")]),
-        ("1", "", [("2", "xpu:0"), ("1", "xpu:0")]),
-        ("1", "4, 5, 7", [("7", "xpu:0"), ("5", "xpu:0")]),
-    ],
-)
-def test_an_isolated_rank_sees_one_card_of_the_users_mask(
-    tiny, monkeypatch, isolate, mask, expected
-):
-    plan = drive.plan_for(tiny("qwen3"), tensor_parallel_size=3, device="cpu")
-    started = []
-
-    def record(words, env, **options):
-        started.append((env["ZE_AFFINITY_MASK"], words[-1]))
-        return SimpleNamespace(kill=lambda: None, wait=lambda seconds: None)
-
-    monkeypatch.setattr(subprocess, "Popen", record)
-    monkeypatch.setenv("XRUN_ISOLATE_CARDS", isolate)
-    monkeypatch.setenv("ZE_AFFINITY_MASK", mask)
-    Followers(replace(plan, devices=("xpu:0", "xpu:2", "xpu:1"))).end(failed=False)
-    assert started == expected
 
 
 @pytest.mark.full

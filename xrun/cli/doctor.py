@@ -47,7 +47,7 @@ def doctor(
     if backend == "torch" and (kernels or tune):
         raise UsageError("--kernels and --tune are for the SYCL kernels. Leave out --backend.")
     try:
-        import torch
+        import torch  # noqa: F401
     except (ImportError, OSError) as error:
         raise ModelError(
             f"torch cannot be imported: {first_line(error)}\n"
@@ -56,12 +56,13 @@ def doctor(
 
     from xrun.doctor.kernels import check_kernels, tune_kernels
     from xrun.doctor.machine import examine
+    from xrun.plan.isolation import torch_device
 
     report, extras = examine(device.lower(), backend, ranks), {}
     if tune and report.backend:
-        extras["tuning"] = tune_kernels(torch.device(report.chosen[0]), terminal.progress)
+        extras["tuning"] = tune_kernels(torch_device(report.chosen[0]), terminal.progress)
     if kernels and report.backend:
-        extras["kernels"] = check_kernels(torch.device(report.chosen[0]), terminal.progress)
+        extras["kernels"] = check_kernels(torch_device(report.chosen[0]), terminal.progress)
         if extras["kernels"]["failures"]:
             message = "Some kernels are wrong here.\nUpdate the driver, or report this output."
             report.add(message, stops=True)
@@ -95,7 +96,7 @@ def _facts(report: "Report") -> list[tuple[str, str]]:
         detail = f", driver {backend['driver']}" if "driver" in backend else ""
         if backend.get("fused_ops"):
             detail += f", with IPEX's {' and '.join(backend['fused_ops'])}"
-        rows.append(("Backend", f"{backend['name']}{detail}: a trial op is right"))
+        rows.append(("Backend", f"{backend['name']}{detail}: test computations are right"))
     if sums := report.collectives:
         speed = f"sums are right, and 8 KB takes {sums['all_reduce_8kb_ms']} ms"
         rows.append(("Collectives", f"{sums['ranks']} ranks through {sums['path']}: {speed}"))

@@ -24,6 +24,8 @@ from xrun.plan import survey
 from xrun.plan.device import choose_devices, list_devices
 from xrun.plan.hardware import Gpu
 
+_ADAPTER = "SYCL_UR_USE_LEVEL_ZERO_V2"
+
 
 @dataclass
 class Report:
@@ -136,13 +138,17 @@ def _check_backend(report: Report, backend: str) -> None:
     elif backend == "torch":
         fix = f"Reinstall torch, and remove {ipex.PACKAGE} if it is installed."
     try:
-        result = try_backend(device, backend)
+        result = try_backend(device, backend, len(report.chosen))
     except ChildError as error:
+        if device != "cpu" and "crashed" in str(error) and os.environ.get(_ADAPTER) != "0":
+            fix = f"Try {_ADAPTER}=0, which avoids a crash at the first kernel. Otherwise: {fix}"
         raise ModelError(f"A trial of --backend {backend} on {device} {error}.\n{fix}") from None
     for warning in result.pop("warnings"):
         report.add(warning, stops=False)
     if difference := result.pop("difference"):
         raise ModelError(f"A trial op on {device} is wrong: {difference}.\n{fix}")
+    if fault := result.pop("torch_fault"):
+        raise ModelError(f"{fault}\n{'Reinstall torch.' if device == 'cpu' else fix}")
     report.backend = {"name": backend, **result}
 
 

@@ -1,18 +1,21 @@
 """What the doctor tries on a device. Run as a module, this is the child process that tries it."""
 
+import os
 import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention
 
 from xrun.child import answer, ask
 from xrun.engine.ranks.board import Board
 from xrun.engine.ranks.collectives import connect, wants_host_memory
-from xrun.errors import XrunWarning
+from xrun.errors import XrunWarning, first_line
 from xrun.kernels import cases
 from xrun.kernels.backend import TorchBackend
 from xrun.kernels.checking import check
@@ -21,14 +24,15 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.queue import open_queue
 from xrun.kernels.sycl_backend import SyclBackend
 from xrun.kernels.tuning import tuned_shape
+from xrun.plan.isolation import isolating_variables
 
 _DEADLINE_S = 180  # The first kernel waits for the launcher's build and for the compiler.
 _TIMED_SUMS, _TIMED_VALUES = 20, 2048
 
 
-def try_backend(device: str, backend: str) -> dict[str, Any]:
-    """Run one op. `difference` says how its result differs from the twin's on the CPU."""
-    question = {"device": device, "backend": backend}
+def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
+    """Run one op of xrun's, and two of torch's. `difference` and `torch_fault` are what failed."""
+    question = _place(device, ranks) | {"backend": backend}
     result: dict[str, Any] = ask(__name__, [question], _DEADLINE_S)[0]
     return result
 
@@ -38,9 +42,35 @@ def try_collectives(devices: list[str]) -> dict[str, Any]:
     board, host = Board.create(len(devices)), wants_host_memory(torch.device(devices[0]))
     with tempfile.TemporaryDirectory() as folder:
         shared = {"board": board.descriptor, "size": board.size, "folder": folder, "host": host}
-        questions = [shared | {"rank": rank, "device": each} for rank, each in enumerate(devices)]
+        questions = [
+            shared | {"rank": rank} | _place(each, board.size) for rank, each in enumerate(devices)
+        ]
         result: dict[str, Any] = ask(__name__, questions, _DEADLINE_S, [board.descriptor])[0]
     return result
+
+
+def _place(device: str, ranks: int) -> dict[str, Any]:
+    """A child sees the cards that a run's process would."""
+    variables = isolating_variables(device, ranks)
+    return {"device": "xpu:0" if variables else device, "variables": variables}
+
+
+def _torch_fault(device: torch.device) -> str | None:
+    """Prompts and images go through these two, which on a GPU need oneDNN and the OpenCL driver."""
+    noise = torch.randn(3, 1, 2, 64, 64, generator=torch.Generator().manual_seed(0)).half()
+    mask = torch.ones(1, 1, 64, 64, dtype=torch.bool).tril()
+    trials: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "matmul": lambda x: torch.mm(x[0, 0, 0], x[1, 0, 0]),
+        "attention": lambda x: scaled_dot_product_attention(x[0], x[1], x[2], mask.to(x.device)),
+    }
+    for name, trial in trials.items():
+        try:
+            result = trial(noise.to(device)).cpu().float()
+        except RuntimeError as error:
+            return f"torch's {name} fails on {device.type}: {first_line(error)}"
+        if not torch.allclose(result, trial(noise.float()), rtol=0.02, atol=0.02):
+            return f"torch's {name} gives wrong values on {device.type}."
+    return None
 
 
 def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
@@ -77,10 +107,11 @@ def _sum(device: torch.device, board: Board, folder: str, host: bool) -> dict[st
 
 
 def _try(question: dict[str, Any]) -> dict[str, Any]:
+    os.environ.update(question["variables"])
     if (device := torch.device(question["device"])).type == "xpu":
         torch.xpu.set_device(device)
     if "backend" in question:
-        return _run_op(device, question["backend"])
+        return _run_op(device, question["backend"]) | {"torch_fault": _torch_fault(device)}
     board = Board(question["board"], question["rank"], question["size"])
     return _sum(device, board, question["folder"], question["host"])
 

@@ -15,9 +15,11 @@ from xrun.engine.ranks.followers import Followers
 from xrun.engine.runner import Runner, open_backend
 from xrun.engine.watchdog import DeviceThread, Silence
 from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning
+from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
 from xrun.plan import Plan
+from xrun.plan.isolation import torch_device
 from xrun.progress import Advance, Progress
 
 Arguments = ParamSpec("Arguments")
@@ -31,6 +33,8 @@ class Crew:
     def __init__(
         self, plan: Plan, checkpoint: Checkpoint, backend: Backend | None, progress: Progress
     ) -> None:
+        claim_process()
+        kept_in_forks.add(self)
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
         self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
@@ -39,7 +43,8 @@ class Crew:
         self._followers: list[Followers] = []  # one or none; shared with the finalizer
         self._end = weakref.finalize(self, _end, self._thread, self._followers)
         try:
-            self.runner = self._load(checkpoint, backend, progress)
+            with keeping_signal_handlers():
+                self.runner = self._load(checkpoint, backend, progress)
         except BaseException:
             self.close(failed=True)
             raise
@@ -88,6 +93,7 @@ class Crew:
             _end(self._thread, self._followers, failed)
 
     def _step(self, job: Callable[[], Result], name: str) -> Result:
+        claim_process()
         if self.is_closed:
             raise self._failure or RunError("The model was closed. Load it again.")
         self._steps += 1
@@ -106,7 +112,7 @@ class Crew:
             raise
 
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
-        plan, device, group = self._plan, torch.device(self._plan.devices[0]), ALONE
+        plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
         host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
         checkpoint.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
@@ -193,6 +199,8 @@ class Crew:
 
 
 def _end(thread: DeviceThread, followers: list[Followers], failed: bool = False) -> None:
+    if is_forked():  # The ranks are the parent's.
+        return
     for each in followers:
         with suppress(OSError):
             each.end(failed)

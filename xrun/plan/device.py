@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +10,15 @@ from pathlib import Path
 import psutil
 import torch
 
+from xrun.child import ChildError
 from xrun.errors import ModelError, UsageError, XrunWarning
 from xrun.kernels.runtime import find_runtime
+from xrun.kernels.xpu_query import Xpu
 from xrun.plan.cards import find_card
-from xrun.plan.survey import Survey, survey
+from xrun.plan.isolation import ISOLATE, isolating_variables, start_on, visible_xpus
+from xrun.plan.survey import Survey, driver_fix, query, survey
+from xrun.sizes import format_size
+from xrun.torchrun import torchrun_place
 
 # A container's limit and use, under cgroups version 2 and version 1.
 _CGROUPS = (
@@ -30,6 +35,7 @@ class Device:
     total: int
     free: int
     warnings: tuple[str, ...] = ()  # why it serves in place of a better one
+    is_mirrored: bool = False  # whether the driver may hold a copy of its memory in host RAM
 
     @property
     def is_cpu(self) -> bool:
@@ -45,7 +51,7 @@ def choose_devices(wish: str, ranks: int | None) -> list[Device]:
     if not match:
         raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M.")
     found = _survey()  # For the CPU too, since its runtime loads the GPUs' drivers.
-    count = 0 if wish == "cpu" else found.count()
+    count = len(xpus := () if wish == "cpu" else found.listed())
     if wish in ("cpu", "auto") and not count:
         cpu, ranks = _cpu(), ranks or 1
         cpu = replace(cpu, warnings=found.fallback_warnings() if wish == "auto" else ())
@@ -57,16 +63,32 @@ def choose_devices(wish: str, ranks: int | None) -> list[Device]:
             f"--device {wish} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
             "Install torch's XPU build and the GPU's driver, or use --device cpu."
         )
-    if match[1]:
-        return list(map(_gpu, _named(match[1], ranks, count)))
-    indices = _best(ranks or 1, count)
-    reasons = found.problems if _is_integrated(indices[0]) else ()
+    indices = _named(match[1], ranks, count) if match[1] else _best(ranks or 1, xpus)
+    place = torchrun_place()
+    start_on(f"xpu:{indices[place.rank % len(indices) if place else 0]}", len(indices))
+    reasons = found.problems if not match[1] and _is_integrated(xpus[indices[0]]) else ()
     notices = tuple(f"Using the integrated GPU. {problem}" for problem in reasons)
-    return [replace(_gpu(index), warnings=notices) for index in indices]
+    gpus = [replace(gpu, warnings=notices) for gpu in _gpus(indices)]
+    if len(gpus) > 1 and not isolating_variables(gpus[-1].id, len(gpus)):
+        return [replace(gpu, is_mirrored=True) for gpu in gpus]  # whatever rank 0 sees
+    return gpus
 
 
 def list_devices() -> list[Device]:
-    return [*map(_gpu, range(_survey().count())), _cpu()]
+    return [*_gpus(range(_survey().count())), _cpu()]
+
+
+def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ...]:
+    needed = bytes_each * sum(device.is_mirrored for device in devices)
+    if not needed or needed <= (free := _cpu().free):
+        return ()
+    fix = f"Set {ISOLATE}=1" if len(devices) > 1 else "Show it one card with ZE_AFFINITY_MASK"
+    warning = (
+        "A process sees several cards, and the driver may then mirror their memory in host RAM: "
+        f"{format_size(needed)}, where {format_size(free)} is free.\n"
+        f"{fix}, or lower --gpu-memory-utilization."
+    )
+    return (warning,)
 
 
 @contextmanager
@@ -101,31 +123,46 @@ def _named(numbers: str, ranks: int | None, count: int) -> list[int]:
     return indices
 
 
-def _best(ranks: int, count: int) -> list[int]:
-    cards = [index for index in range(count) if not _is_integrated(index)]
+def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
+    cards = [index for index, xpu in enumerate(xpus) if not _is_integrated(xpu)]
     if ranks > max(len(cards), 1):
         raise ModelError(
             f"-tp {ranks} needs {ranks} discrete GPUs, and torch sees {len(cards)}.\n"
-            "Lower -tp, name the devices as in --device xpu:0,1, or use --device cpu."
+            "Lower -tp, or use --device cpu. `xrun doctor` says if a card is out of reach."
         )
+    if torch.xpu.is_initialized():
+        visible = visible_xpus()  # An earlier model may have left this process one card.
+        cards.sort(key=lambda index: index not in visible)
     return cards[:ranks] or [0]
 
 
-def _is_integrated(index: int) -> bool:
-    properties = torch.xpu.get_device_properties(index)
-    if hasattr(properties, "is_integrated_gpu"):
-        return bool(properties.is_integrated_gpu)
-    if hasattr(properties, "device_id"):  # Older releases of torch say less.
-        return any(gpu.is_integrated for gpu in survey().gpus if gpu.pci_id == properties.device_id)
-    return bool(_INTEGRATED_NAME.search(properties.name))
+def _is_integrated(xpu: Xpu) -> bool:
+    if xpu.is_integrated is not None:
+        return bool(xpu.is_integrated)
+    if xpu.pci_id is not None:
+        return any(gpu.is_integrated for gpu in survey().gpus if gpu.pci_id == xpu.pci_id)
+    return bool(_INTEGRATED_NAME.search(xpu.name))
 
 
-def _gpu(index: int) -> Device:
-    properties = torch.xpu.get_device_properties(index)
-    free = properties.total_memory - torch.xpu.memory_reserved(index)
-    with suppress(RuntimeError):  # Several integrated GPUs cannot answer.
-        free = min(free, torch.xpu.mem_get_info(index)[0])
-    return Device(id=f"xpu:{index}", name=properties.name, total=properties.total_memory, free=free)
+def _gpus(indices: Sequence[int]) -> list[Device]:
+    xpus = visible_xpus() if indices else {}
+    is_mirrored = sum(not _is_integrated(xpu) for xpu in xpus.values()) > 1
+    if not xpus.keys() >= set(indices):
+        try:  # Only a child can say what is free on a card that this process does not see.
+            xpus = dict(enumerate(query(survey().gpus, {}, fresh=True))) | xpus
+        except ChildError as error:
+            raise ModelError(f"The query for Intel GPUs {error}.\n{driver_fix()}") from None
+    if lost := set(indices) - xpus.keys():
+        raise ModelError(f"torch no longer sees xpu:{min(lost)}.\nRun `xrun doctor`.")
+    return [_gpu(index, xpus[index], is_mirrored) for index in indices]
+
+
+def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
+    # An integrated GPU's memory is the host's.
+    free = min(xpu.free, _cpu().free) if _is_integrated(xpu) else xpu.free
+    return Device(
+        id=f"xpu:{index}", name=xpu.name, total=xpu.total, free=free, is_mirrored=is_mirrored
+    )
 
 
 def _cpu() -> Device:

@@ -17,7 +17,13 @@ from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.cards import recognize
 from xrun.plan.choices import normalize
-from xrun.plan.device import Device, choose_devices, imagine_devices, warning_if_refused
+from xrun.plan.device import (
+    Device,
+    choose_devices,
+    imagine_devices,
+    mirror_warnings,
+    warning_if_refused,
+)
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
@@ -163,7 +169,7 @@ def _plan(
         memory=fit.memory,
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         notes=(*notes, *fit.notes),
-        warnings=device.warnings,
+        warnings=(*device.warnings, *mirror_warnings(devices, fit.memory.total)),
     )
 
 

@@ -1,5 +1,6 @@
 """Whether torch can use the machine's Intel GPUs, and if not, why."""
 
+import json
 import os
 import shlex
 import sys
@@ -12,16 +13,19 @@ import torch
 
 from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.child import ChildError, ask
-from xrun.kernels.runtime import FIRST_TORCH, XPU_INDEX, hide_gpus
+from xrun.kernels.runtime import FIRST_TORCH, SELECTOR, XPU_INDEX, hide_gpus
+from xrun.kernels.xpu_query import Xpu, list_xpus
 from xrun.plan import hardware
 from xrun.plan.hardware import Gpu, Problem
 
 DRIVER_FIX = (
-    "Install Level Zero's loader and driver from one recent release: on Ubuntu, `sudo "
-    "add-apt-repository ppa:kobuk-team/intel-graphics && sudo apt install libze1 libze-intel-gpu1`."
+    "Install Level Zero's loader and driver and the OpenCL driver, from one recent release: on "
+    "Ubuntu, `sudo add-apt-repository ppa:kobuk-team/intel-graphics && "
+    "sudo apt install libze1 libze-intel-gpu1 intel-opencl-icd`."
 )
+MASK = "ZE_AFFINITY_MASK"
 _DEADLINE_S = 60
-_MASKS = ("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
+_MASKS = (SELECTOR, MASK)
 _DRIVER_VARIABLES = ("LD_", "ONEAPI_", "SYCL_", "UR_", "ZE")
 
 
@@ -30,9 +34,14 @@ class Survey:
     gpus: tuple[Gpu, ...]
     problems: tuple[Problem, ...]
     unusable: bool  # There are GPUs, and torch must not be asked about them.
+    xpus: tuple[Xpu, ...] = ()  # the child's answer, whose free memory may be old
+
+    def listed(self) -> tuple[Xpu, ...]:
+        """Where Linux shows no GPU, as under WSL, no child was asked."""
+        return self.xpus if self.xpus or self.unusable else tuple(list_xpus())
 
     def count(self) -> int:
-        return 0 if self.unusable else torch.xpu.device_count()
+        return len(self.listed())
 
     def fallback_warnings(self) -> tuple[str, ...]:
         """What to say when the CPU serves in place of a GPU."""
@@ -55,18 +64,35 @@ def survey() -> Survey:
         return Survey((), (), unusable=False)
     cards_first = sorted(gpus, key=lambda gpu: gpu.is_integrated)
     problems = [problem for gpu in cards_first if (problem := gpu.problem())]
-    reachable, count = len(problems) < len(gpus), 0
+    reachable, xpus = len(problems) < len(gpus), tuple[Xpu, ...]()
     if torch_build() != "XPU":
         problems.append(_wrong_build())
     elif reachable:
         try:
-            count, cards = _count_in_child(gpus)
-            problems += _unseen(gpus, count, cards, len(gpus) - len(problems))
+            xpus = query(gpus, {})
+            cards = sum(not xpu.is_integrated for xpu in xpus)
+            problems += _unseen(gpus, len(xpus), cards, len(gpus) - len(problems))
         except ChildError as error:
             problems.append(Problem(f"The query for Intel GPUs {error}.", driver_fix()))
-    if not count:
+    if not xpus:
         hide_gpus()
-    return Survey(gpus, tuple(problems), unusable=not count)
+    return Survey(gpus, tuple(problems), unusable=not xpus, xpus=xpus)
+
+
+def query(
+    gpus: tuple[Gpu, ...], variables: dict[str, str], *, fresh: bool = False
+) -> tuple[Xpu, ...]:
+    """What torch sees in a child that also has these variables.
+
+    The child takes seconds to import torch, so good answers stand until something changes.
+    """
+    state, key = _driver_state(gpus), fingerprint(variables)
+    known = json.loads(recall(_memory()) or b"{}").get(state, {})
+    if fresh or key not in known:
+        known[key] = ask("xrun.kernels.xpu_query", [variables], _DEADLINE_S)[0]
+        if known[key] or variables:  # A mask that shows nothing is an answer too.
+            store(_memory(), json.dumps({state: known}).encode())
+    return tuple(Xpu(*each) for each in known[key])
 
 
 def forget() -> None:
@@ -105,18 +131,6 @@ def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) 
     return [Problem(cause, driver_fix())]
 
 
-def _count_in_child(gpus: tuple[Gpu, ...]) -> tuple[int, int]:
-    """The child takes seconds to import torch, so a good answer stands until something changes."""
-    state = _driver_state(gpus).encode()
-    match (recall(_memory()) or b"").split():
-        case [known, all_seen, cards_seen] if known == state:
-            return int(all_seen), int(cards_seen)
-    count, cards = ask("xrun.kernels.xpu_query", [None], _DEADLINE_S)[0]
-    if count:
-        store(_memory(), b"%b %d %d" % (state, count, cards))
-    return count, cards
-
-
 def _driver_state(gpus: tuple[Gpu, ...]) -> str:
     """Changes with a reboot, with any library that is installed, and with the drivers' settings."""
     facts: list[object] = [gpus, torch.__version__, os.getuid(), os.getgroups()]
@@ -129,4 +143,4 @@ def _driver_state(gpus: tuple[Gpu, ...]) -> str:
 
 
 def _memory() -> Path:
-    return cache_folder() / KERNELS / f"gpus-{fingerprint(sys.prefix)}"
+    return cache_folder() / KERNELS / f"xpus-{fingerprint(sys.prefix)}"

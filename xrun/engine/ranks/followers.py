@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
 from xrun.child import child_environment, command_for
@@ -19,10 +18,10 @@ from xrun.engine.ranks.collectives import FOREVER, LOOPBACK
 from xrun.engine.watchdog import TICK_S
 from xrun.errors import ModelError, RunError, UsageError, XrunError
 from xrun.plan import Plan
+from xrun.plan.isolation import isolating_variables
 from xrun.torchrun import torchrun_place
 
 BOARD_KEY = "xrun board"
-_ISOLATE = "XRUN_ISOLATE_CARDS"
 _GRACE_S = 2
 _DYING_S = 1  # from a process's sockets closing to its end
 
@@ -105,14 +104,12 @@ class Followers:
 
     def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
         environment = child_environment()
-        device = torch.device(plan.devices[rank])
-        if device.type == "cpu":
+        device = plan.devices[rank]
+        if device == "cpu":
             threads = str(max(len(os.sched_getaffinity(0)) // self.board.size, 1))
             environment |= {"SYCL_CPU_NUM_CUS": threads, "OMP_NUM_THREADS": threads}
-        elif os.environ.get(_ISOLATE) == "1":
-            visible = os.environ.get("ZE_AFFINITY_MASK")
-            card = visible.split(",")[device.index].strip() if visible else str(device.index)
-            environment["ZE_AFFINITY_MASK"], device = card, torch.device("xpu:0")
+        elif variables := isolating_variables(device, self.board.size):
+            environment, device = environment | variables, "xpu:0"
         facts = (os.getpid(), self.board.descriptor, rank, self.board.size, port, device)
         return subprocess.Popen(
             command_for("xrun.engine.ranks.worker", *facts),

@@ -53,10 +53,11 @@ def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
     from xrun.engine.ranks.collectives import connect
     from xrun.engine.runner import Runner, open_backend
     from xrun.kernels.group import Group
+    from xrun.plan.isolation import torch_device
     from xrun.progress import silent
 
     plan, folder, host = board.broadcast()
-    device = torch.device(device_name or plan.devices[board.rank])
+    device = torch.device(device_name) if device_name else torch_device(plan.devices[board.rank])
     backend = open_backend(plan, device)
     board.exchange()
     group = Group(board.rank, board.size, connect(board, store, device, host)[0])
