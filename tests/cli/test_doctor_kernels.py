@@ -2,18 +2,16 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 
 from xrun.cli.main import main
-from xrun.doctor import kernels, machine, trials
+from xrun.doctor import kernels, trials
 from xrun.kernels import cases, ops, tuning
 
 
 @pytest.fixture(autouse=True)
 def short_table(monkeypatch):
     monkeypatch.setattr(kernels, "all_cases", lambda: {"norm": cases.norm, "angles": cases.angles})
-    in_process = lambda device, backend: trials._run_op(torch.device(device), backend)  # noqa: E731
-    monkeypatch.setattr(machine, "try_backend", in_process)
+    monkeypatch.setattr(trials, "ask", lambda module, asked, deadline_s: [trials._try(asked[0])])
 
 
 def test_kernels_that_are_right(capsys):
