@@ -42,14 +42,33 @@ def embedded(model, tokens, images):
     return rows, model.model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=grids)[0]
 
 
+def rounded(x, dtype):
+    """FP8 has a scale for each head of each token, which takes its extreme to the type's."""
+    if dtype.itemsize > 1:
+        return x.to(dtype).float()
+    scale = x.abs().amax(-1, keepdim=True) / torch.finfo(dtype).max
+    return (x / scale).to(dtype).float() * scale
+
+
+def rounding_cache(model, dtype):
+    from transformers import DynamicCache
+
+    class RoundingCache(DynamicCache):
+        def update(self, keys, values, *more, **named):
+            return super().update(rounded(keys, dtype), rounded(values, dtype), *more, **named)
+
+    return RoundingCache(config=model.config)
+
+
 @torch.no_grad()
-def reference_logits(folder, tokens, images=()):
-    """The logits after each token: [len(tokens), vocab]."""
+def reference_logits(folder, tokens, images=(), cache=None):
+    """The logits after each token: [len(tokens), vocab]. `cache` is the dtype of K and V."""
+    model = reference_model(str(folder), tower=True) if images else reference_model(str(folder))
+    inputs = {"cache": rounding_cache(model, cache)} if cache else {}
     if images:
-        model = reference_model(str(folder), tower=True)
         rows, positions = embedded(model, tokens, images)
-        return model(inputs_embeds=rows, position_ids=positions).logits[0]
-    return reference_model(str(folder))(torch.tensor([list(tokens)])).logits[0]
+        return model(inputs_embeds=rows, position_ids=positions, **inputs).logits[0]
+    return model(torch.tensor([list(tokens)]), **inputs).logits[0]
 
 
 @torch.no_grad()

@@ -12,28 +12,29 @@ import torch
 
 from tests import exports
 from tests.drive import answer, illustrated, logits, prompt
+from tests.held_weights import watching_loads, with_held_weights
 from tests.oracle import reference_logits
 from tests.training import stored_as
 
-# What each lossy choice may add to the logits' error, as a share of their norm.
-WEIGHT_LOSS = {
-    "float": 0,
-    "int8": 0.08,
-    "int4": 0.6,
-    "fp8": 0.2,
-    "auto_round": 0.06,
-    "fp8 blocks": 0,
-}
-CACHE_LOSS = {"auto": 0, "fp8": 0.2, "fp8_e5m2": 0.35}
-HALF_LOSS = 0.04
+CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# The logits' error, as a share of their norm, for each type of cache. The oracle rounds K and V
+# too, so what remains is a close call that falls the other way: up to 2e-6, 2e-4, 2e-3 and 3e-3
+# were measured. Another CPU makes other close calls.
+BOUNDS = {"float32": 2e-5, "16 bits": 2e-3, "fp8": 0.012, "fp8_e5m2": 0.02}
+# Unless the dtype is float32, integer matmuls round their input to 8 bits, and the oracle does not.
+# In the head alone, which is INT8 beside FP8 layers, that measures 0.0064.
+HEAD_BOUND = 0.008
+# In the layers it also changes how K and V round: 0.038, 0.082 and 0.12. A tower that runs in
+# bfloat16, as it does on some CPUs, has the same effect.
+ROUNDED_BOUNDS = {"16 bits": 0.05, "fp8": 0.11, "fp8_e5m2": 0.16}
 # The last expert chosen counts for little here, so a router's close call is no great loss.
 SMALL_MOE = {"num_attention_heads": 4, "moe_intermediate_size": 192, "num_experts_per_tok": 5}
 
 TYPES = {
     "stored": ["bfloat16", "float16", "float32"],
     "dtype": ["auto", "bfloat16", "float16", "float32"],
-    "weights": list(WEIGHT_LOSS),
-    "cache": list(CACHE_LOSS),
+    "weights": ["float", "int8", "int4", "fp8", "auto_round", "fp8 blocks"],
+    "cache": ["auto", *CACHES],
 }
 FEATURES = {
     "family": ["qwen3", "llama", "hybrid", "qwen3_moe", "hunyuan_vl"],
@@ -107,42 +108,70 @@ def checkpoint(tiny, trained, tmp_path_factory):
     return get
 
 
+def dtype_of(cell):
+    return getattr(torch, cell["stored" if cell["dtype"] == "auto" else "dtype"])
+
+
+@pytest.fixture
+def start(checkpoint, on_ranks, tmp_path):
+    """A cell's engine, and transformers' logits with the same weights and type of cache."""
+
+    def get(cell):
+        folder, reference = checkpoint(cell["family"], cell["stored"], cell["weights"])
+        at_load = folder == reference and cell["weights"] != "float"
+        with watching_loads() as packings:
+            engine = on_ranks(
+                folder,
+                int(cell["ranks"][0]),
+                enable_expert_parallel=cell["ranks"].endswith("expert"),
+                dtype=cell["dtype"],
+                quantization=cell["weights"] if at_load else "auto",
+                kv_cache_dtype=cell["cache"],
+                vision=cell["images"] == "images",
+                enforce_eager=cell["eager"],
+                max_num_batched_tokens=100,
+                enable_prefix_caching=True,
+                speculative_config={
+                    "method": "mtp" if cell["family"] == "hybrid" else "ngram",
+                    "num_speculative_tokens": cell["drafts"],
+                    "prompt_lookup_min": 1,
+                },
+            )
+        held = with_held_weights(reference, packings, tmp_path / "held")
+        cache = CACHES.get(cell["cache"], dtype_of(cell))
+        return engine, functools.partial(reference_logits, held, cache=cache)
+
+    return get
+
+
+def bound_for(cell, plan):
+    exact = dtype_of(cell) == torch.float32
+    cache = cell["cache"] if cell["cache"] in CACHES else "float32" if exact else "16 bits"
+    rounded = cell["weights"] if cell["dtype"] != "float32" else None
+    if rounded in ("int8", "int4", "auto_round") or (plan.vision and plan.tower_dtype != "float32"):
+        return ROUNDED_BOUNDS.get(cache, ROUNDED_BOUNDS["16 bits"])
+    return BOUNDS[cache] + HEAD_BOUND * (rounded == "fp8")
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
 @pytest.mark.parametrize(
     "cell", named(covering_pairs(TYPES | FEATURES)) + named(whole_product(), pytest.mark.full)
 )
-def test_cell(checkpoint, on_ranks, cell):
-    folder, reference = checkpoint(cell["family"], cell["stored"], cell["weights"])
-    engine = on_ranks(
-        folder,
-        int(cell["ranks"][0]),
-        enable_expert_parallel=cell["ranks"].endswith("expert"),
-        dtype=cell["dtype"],
-        quantization=cell["weights"]
-        if folder == reference and cell["weights"] != "float"
-        else "auto",
-        kv_cache_dtype=cell["cache"],
-        vision=cell["images"] == "images",
-        enforce_eager=cell["eager"],
-        max_num_batched_tokens=100,
-        enable_prefix_caching=True,
-        speculative_config={
-            "method": "mtp" if cell["family"] == "hybrid" else "ngram",
-            "num_speculative_tokens": cell["drafts"],
-            "prompt_lookup_min": 1,
-        },
-    )
-    loss = WEIGHT_LOSS[cell["weights"]] + CACHE_LOSS[cell["cache"]]
-    loss += 1e-4 if engine.plan.dtype == "float32" else HALF_LOSS
+def test_cell(start, cell):
+    engine, oracle = start(cell)
+    bound = bound_for(cell, engine.plan)
 
     def turn(tokens, images=()):
         generated = answer(engine, tokens, 5, images=images)
         whole = tokens + generated
         found = logits(engine, whole[:-1], images)
-        expected = reference_logits(reference, whole[:-1], images)
-        assert (found - expected).norm() < loss * expected.norm()
+        assert error(found, oracle(whole[:-1], images)) < bound
         # Decoding chose what the same engine prefers when it reads the text in chunks.
         chosen = found[-5:].gather(1, torch.tensor(generated)[:, None])
-        assert (found[-5:].amax(1, keepdim=True) - chosen).max() <= 0.3 * loss * found.std()
+        assert (found[-5:].amax(1, keepdim=True) - chosen).max() <= bound * found.std()
         return whole
 
     turn(prompt(1))
@@ -150,3 +179,17 @@ def test_cell(checkpoint, on_ranks, cell):
     if engine.plan.vision:  # The image lies across the edge of a chunk.
         tokens, images = illustrated(cell["family"], 80, (10, 14), 110)
     turn(turn(tokens, images) + prompt(9), images)
+
+
+@pytest.mark.parametrize(
+    ("weights", "cache", "factor"), [("int4", "fp8_e5m2", 1.25), ("fp8", "fp8", 1.03)]
+)
+def test_a_wrong_scale_in_one_matrix_is_noticed(start, weights, cache, factor):
+    """The first case has the loosest bound of all."""
+    cell = {axis: values[0] for axis, values in (TYPES | FEATURES).items()}
+    cell |= {"family": "llama", "weights": weights, "cache": cache}
+    (engine, oracle), tokens = start(cell), prompt(90)
+    expected, bound = oracle(tokens), bound_for(cell, engine.plan)
+    assert error(logits(engine, tokens), expected) < bound
+    engine.runner.programs.model.layers[0].feed_forward.down.matrices[0].weight.scales.mul_(factor)
+    assert error(logits(engine, tokens), expected) > bound

@@ -55,7 +55,7 @@ def chat(capsys, eager):
     return run
 
 
-def logits_behind(model, generated):
+def logits_behind(model, generated, cache=None):
     """transformers' logits at each token of an answer to the usual question."""
     from transformers import AutoTokenizer
 
@@ -63,14 +63,22 @@ def logits_behind(model, generated):
     prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
         messages, add_generation_prompt=True
     )["input_ids"]
-    return reference_logits(model, prompt + generated[:-1])[-len(generated) :]
+    return reference_logits(model, prompt + generated[:-1], cache=cache)[-len(generated) :]
 
 
 def test_llama_with_an_fp8_cache(tiny, chat):
     model = tiny("llama3", dtype=torch.bfloat16, max_position_embeddings=131072)
-    result = chat(model, f"{FP8_CACHE} --ignore-eos --max-tokens 20")
+    result = chat(model, f"{FP8_CACHE} --ignore-eos --max-tokens 20 --logprobs 0")
     assert (result["plan"]["dtype"], result["plan"]["kv_cache_dtype"]) == ("bfloat16", "fp8_e4m3")
-    assert len(set(result["token_ids"])) > 5
+    found = torch.tensor([each["logprob"] for each in result["logprobs"]])
+    rounded, exact = (
+        logits_behind(model, result["token_ids"], cache).log_softmax(1)
+        for cache in (torch.float8_e4m3fn, None)
+    )
+    chosen = range(20), result["token_ids"]
+    assert (rounded.amax(1) - rounded[chosen]).max() < 0.1
+    # The bound is tight enough to tell this cache from one that rounds nothing.
+    assert (found - rounded[chosen]).abs().max() < 0.1 < (found - exact[chosen]).abs().max()
 
 
 @pytest.mark.parametrize("eager", ["", pytest.param("--enforce-eager", marks=pytest.mark.full)])
