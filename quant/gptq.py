@@ -25,17 +25,38 @@ def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, colu
     dtype = tensors.claim(scales, (groups, rows), SCALE_DTYPES).dtype
     tensors.claim(zeros, (groups, divide_up(rows * bits, 32)), (torch.int32,))
     zero_words = tensors.grid(zeros, transposed=True)
-    if _zeros_are_stored_less_one(settings):
-        zero_words = _plus_ones(zero_words, bits)
+    scale_grid, zero_grid = tensors.grid(scales, transposed=True), None
+    if settings.is_symmetric(module):
+        # Its zero is the middle code. Some writers store that less one and some do not, alike in
+        # all that their configs say.
+        scale_grid = _if_level(scale_grid, unpacked(zero_words, bits, axis=0), tensors, zeros)
+    elif _zeros_are_stored_less_one(settings):
+        zero_grid = unpacked(_plus_ones(zero_words, bits), bits, axis=0)
+    else:
+        zero_grid = unpacked(zero_words, bits, axis=0)
     return Stored(
         kind=f"int{bits}",
         codes=unpacked(tensors.grid(codes, transposed=True), bits, axis=1),
         group=group,
         scale=FLOAT_NAMES[dtype],
-        scales=tensors.grid(scales, transposed=True),
-        zeros=unpacked(zero_words, bits, axis=0),
+        scales=scale_grid,
+        zeros=zero_grid,
         group_of=settings.activation_order(f"{module}.g_idx", columns, group),
     )
+
+
+def _if_level(scales: Grid, zeros: Grid, tensors: Tensors, name: str) -> Grid:
+    """Dropping zero points that differ would give wrong text."""
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        if torch.ne(*zeros(rows, columns).aminmax()):
+            raise tensors.fault(
+                f"has zero points that differ in {name}, which its config calls symmetric",
+                'Set "sym" to false in its quantization config.',
+            )
+        return scales(rows, columns)
+
+    return read
 
 
 def _zeros_are_stored_less_one(settings: Settings) -> bool:

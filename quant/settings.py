@@ -19,6 +19,11 @@ class Settings:
         self.values = _find(tensors)
         self.method = self.word("quant_method").replace("-", "_").removeprefix("intel/")
         self._stated_groups = list(dict.fromkeys(_group_sizes(self.values)))
+        self._sym = self.values.get("sym")
+        overrides = (*self.table("extra_config").values(), *self.table("dynamic").values())
+        self._sym_varies = any(
+            isinstance(own, dict) and own.get("sym") not in (None, self._sym) for own in overrides
+        )
 
     def word(self, key: str) -> str:
         """Fit to stand in a message."""
@@ -27,6 +32,11 @@ class Settings:
     def table(self, key: str) -> Mapping[str, Any]:
         value = self.values.get(key)
         return value if isinstance(value, dict) else {}
+
+    def is_symmetric(self, module: str) -> bool:
+        # Matching every expert against every pattern would take seconds.
+        own = self._override(module).get("sym") if self._sym_varies else None
+        return (self._sym if own is None else own) is True
 
     def group_size(self, module: str, columns: int, groups: int) -> int:
         """Shapes alone cannot tell 8 groups of 120 from 7 of 128 and a short one."""
@@ -60,18 +70,23 @@ class Settings:
             ordered = self.values.get("desc_act", self.method == "compressed_tensors")
         return (lambda: tensors.read(name).long()) if ordered else None
 
-    def _override(self, module: str) -> object:
-        overrides = self.table("extra_config")
-        for pattern in [module] if module in overrides else overrides:
-            if pattern != module and _may_not_end(pattern):
-                raise self._tensors.fault(
-                    f"has a pattern in extra_config that is too intricate: {pattern[:80]!r}",
-                    "Write the modules' names in its place.",
-                )
-            with suppress(re.error, OverflowError):
-                if pattern == module or re.search(pattern, module):
-                    return overrides[pattern]
-        return None
+    def _override(self, module: str) -> Mapping[str, Any]:
+        """The module's own settings: AutoRound's `extra_config`, or GPTQModel's `dynamic`."""
+        for key, matches in (("extra_config", re.search), ("dynamic", re.match)):
+            overrides = self.table(key)
+            for written in [module] if module in overrides else overrides:
+                pattern = written.removeprefix("+:")
+                if pattern.startswith("-:") or not isinstance(own := overrides[written], dict):
+                    continue  # It names modules that are not quantized.
+                if pattern != module and _may_not_end(pattern):
+                    raise self._tensors.fault(
+                        f"has a pattern in {key} that is too intricate: {pattern[:80]!r}",
+                        "Write the modules' names in its place.",
+                    )
+                with suppress(re.error, OverflowError):
+                    if pattern == module or matches(pattern, module):
+                        return own
+        return {}
 
 
 def _may_not_end(pattern: str) -> bool:
