@@ -23,7 +23,7 @@ from xrun.kernels.source import source_version
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
 from xrun.quant.detect import UNUSED_SCALES, WEIGHT_SUFFIXES, open_stored, refuse_other_methods
-from xrun.quant.packing import STRETCHES, Packing
+from xrun.quant.packing import STRETCHES, Packing, staged
 from xrun.quant.part import Matrix, Part
 from xrun.quant.policy import Policy
 from xrun.quant.saved import SavedWeights
@@ -132,7 +132,7 @@ class Loader:
 
     def fill(self, backend: Backend, progress: Progress) -> None:
         for make, tensor in self._copying:
-            tensor.copy_(make().reshape(tensor.shape))
+            tensor.copy_(staged(make(), tensor).reshape(tensor.shape))
         saved = self._saved() if self._quantized else None
         restored = saved is not None and saved.restore(progress)
         jobs = [job for job in self._packing if not (restored and job.quantizes)]
@@ -140,6 +140,7 @@ class Loader:
         with progress(label, sum(job.nbytes for job in jobs), "B") as advance:
             for job in jobs:
                 job.run(backend, advance)
+        self.tensors.checkpoint.refuse_changes()
         if saved and not restored:
             saved.save()
         backend.wait()  # Steps run on another thread, which may have another stream.

@@ -65,7 +65,7 @@ class Packing:
             found = torch.cat(pieces) if pieces[1:] else pieces[0]
             # Padding may hold any weight, since its input is zero.
             found = found if picked is None else found[:, picked]
-            return _pad(found.to(out.codes.device), height, width)
+            return _pad(staged(found, out.codes).to(out.codes.device), height, width)
 
         codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
         if self.quantizes:
@@ -79,6 +79,11 @@ class Packing:
                 for grid in (stored.scales, stored.zeros)
             )
             out.write(codes, scales, zeros)
+
+
+def staged(source: Tensor, target: Tensor) -> Tensor:
+    """A copy to a card straight from a file's mapping has been reported to stall."""
+    return source if target.is_cpu else source.clone()
 
 
 def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:

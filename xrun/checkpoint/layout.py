@@ -35,6 +35,7 @@ SMALL_FILES = (
 SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")
 # The same weights under other names, or not the model's weights at all.
 FOREIGN_FILES = ("consolidated*.safetensors", "adapter_model*.safetensors", ".*")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model*")
 PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
 NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
@@ -57,9 +58,13 @@ def index_applies(files: Collection[str], index: Mapping[str, str]) -> bool:
     return SINGLE not in files or SINGLE in index.values()
 
 
+def adapter_file(files: Collection[str]) -> str | None:
+    return min(_matching(files, ADAPTER_FILES), default=None)
+
+
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
     """Name the format of a checkpoint that holds no safetensors model."""
-    if "adapter_config.json" in files:
+    if adapter_file(files):
         raise ModelError(
             f"{name} is a LoRA adapter, not a whole model. Merge it into its base model first."
         )

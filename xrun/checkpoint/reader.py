@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,17 +21,19 @@ from xrun.checkpoint.shard import (
     BadFileError,
     Header,
     TensorInfo,
+    changed_error,
     map_file,
     refuse_lfs_pointer,
     view_tensor,
 )
-from xrun.errors import ModelError, UsageError
+from xrun.errors import ModelError, UsageError, XrunWarning
 from xrun.progress import Progress, silent
 
 HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
 HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 _MOST_JSON_BYTES = 100_000_000
 _MOST_JSON_LEVELS = 50  # What reads a config recurses.
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
 
 
 class Source(Protocol):
@@ -50,6 +53,7 @@ class Checkpoint:
         self.name = name
         self.folder = source.folder
         self._source = source
+        self._stamps: dict[str, tuple[int, ...]] = {}  # of each weight file, when first seen
         self.config = self._read_config()
         self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
@@ -63,9 +67,17 @@ class Checkpoint:
 
     def fetch_weights(self, progress: Progress = silent) -> None:
         """Download the weight files that are not here yet."""
+        if adapter := layout.adapter_file(self._source.files):
+            warnings.warn(
+                f"{self.name} also holds a LoRA adapter ({adapter}), which xrun does not apply. "
+                "Merge it into the weights, unless they hold it already.",
+                XrunWarning,
+                stacklevel=1,
+            )
         missing = [file for file in self._headers if not (self.folder / file).is_file()]
         self._source.fetch(missing, progress)
         for file in missing:
+            self._stamps.pop(file, None)
             self._read_header(file)  # Only now can a header be checked against its file's size.
 
     def is_downloaded(self, name: str) -> bool:
@@ -77,20 +89,44 @@ class Checkpoint:
             raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
         file = self._file_of[name]
         with self._blaming(file):
+            self._check_stamp(file)
             mapping = self._mappings.get(file)
             if mapping is None:
                 mapping = self._mappings[file] = map_file(self.folder / file, self._headers[file])
             return view_tensor(mapping, self._headers[file], name)
 
+    def refuse_changes(self) -> None:
+        """Passes only if all that has been read so far came from the files as they were opened."""
+        for file in self._headers:
+            with self._blaming(file):
+                self._check_stamp(file)
+
     @property
     def identity(self) -> str:
         """Changes whenever the weights do. Valid after `fetch_weights`."""
-        facts: list[object] = [str(self.folder)]
-        for file in self._headers:
-            with self._blaming(file):
-                status = (self.folder / file).stat()
-            facts.append((file, status.st_size, status.st_mtime_ns))
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+        self.refuse_changes()
+        # A read-only image can give two files one stamp, so their contents count too.
+        return _digest([str(self.folder), sorted(self._stamps.items()), self.sample_digest()])
+
+    def sample_digest(self) -> str:
+        """Tells a fine-tune from its base by samples, since reading every byte would take minutes.
+
+        Batch output stores it, so it must stay as it is.
+        """
+        total = hashlib.sha256()
+        # Not every nth name, which could miss one kind of projection in every layer.
+        for name in sorted(self.tensors, key=_digest)[:_SAMPLED_TENSORS]:
+            data = self.read(name).reshape(-1).view(torch.uint8)
+            for start in (0, len(data) // 2):
+                total.update(data[start : start + _SAMPLED_BYTES].numpy().tobytes())
+        return total.hexdigest()[:16]
+
+    def _check_stamp(self, file: str) -> None:
+        """Programs can set a file's mtime back, but not its ctime."""
+        status = (self.folder / file).stat()
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if self._stamps.setdefault(file, stamp) != stamp:
+            raise changed_error()
 
     def _read_config(self) -> dict[str, Any]:
         if layout.CONFIG not in self._source.files:
@@ -154,6 +190,8 @@ class Checkpoint:
 
     def _read_header(self, file: str) -> Header:
         with self._blaming(file):
+            if (self.folder / file).is_file():
+                self._check_stamp(file)
             return self._source.header(file)
 
     def _locate_tensors(self, index: Mapping[str, str]) -> dict[str, str]:
@@ -220,6 +258,10 @@ def _open_hub(model: str, revision: str | None, progress: Progress) -> Checkpoin
             return Checkpoint(model, repository, progress)
         repository = HubRepository(model, revision, refresh=True)
     return Checkpoint(model, repository, progress)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _nests_beyond(value: object, levels: int) -> bool:

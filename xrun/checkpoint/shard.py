@@ -59,6 +59,12 @@ class BadFileError(Exception):
         self.fix = fix
 
 
+def changed_error() -> BadFileError:
+    return BadFileError(
+        "changed after it was opened", "Load the model again once it is fully written."
+    )
+
+
 def refuse_lfs_pointer(start: bytes) -> None:
     if start.startswith(LFS_POINTER):
         raise BadFileError(
@@ -111,7 +117,7 @@ def map_file(path: Path, header: Header) -> mmap.mmap:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         if path.stat().st_size != LENGTH_BYTES + length + header.data_bytes:
-            raise BadFileError("changed after it was opened", "Retry once it is fully written.")
+            raise changed_error()
         return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
