@@ -28,7 +28,7 @@ class Sampling:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         if self.seed is not None:
-            check_number("seed", self.seed, 0, 2**63 - 1, whole=True)
+            check_number("seed", self.seed, -(2**63), 2**63 - 1, whole=True)
 
 
 def check_number(

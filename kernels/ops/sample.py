@@ -32,7 +32,7 @@ _WORD = 0xFFFFFFFF
 
 
 def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArray[np.int32]:
-    values = vars(sampling) | {"prompt_length": prompt_length, "seed": seed}
+    values = vars(sampling) | {"prompt_length": prompt_length, "seed": int(seed) % 2**64}
     if sampling.temperature < _COLDEST:
         values["temperature"] = 0
     return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32)

@@ -1,5 +1,6 @@
 import pytest
 
+from xrun import load
 from xrun.errors import ModelError, UsageError
 from xrun.sampling import Sampling
 from xrun.text.settings import Settings
@@ -55,3 +56,17 @@ def test_a_faulty_generation_config_is_the_models_fault_and_can_be_overruled():
     with pytest.raises(ModelError, match="generation_config"):
         Settings().sampling({"top_p": 7})
     assert Settings(top_p=0.5).sampling({"top_p": 7}).top_p == 0.5
+
+
+def test_any_64_bit_seed_is_repeatable_and_its_own(tiny):
+    def answers(backend):
+        llm = load(tiny("llama"), backend=backend, dtype="float32", max_model_len=64)
+        hot = {"temperature": 5, "max_tokens": 6, "ignore_eos": True}
+        return [tuple(llm.generate("Hi", seed=seed, **hot).token_ids) for seed in seeds]
+
+    seeds = [-1, -(2**63), 0, 1, 2**63 - 1]
+    found = answers("sycl")
+    assert (found, len(set(found))) == (answers("torch"), len(seeds))
+    for seed in (2**63, -(2**63) - 1):
+        with pytest.raises(UsageError, match="--seed"):
+            Settings(seed=seed)

@@ -14,18 +14,13 @@ from xrun.text.settings import Settings
 DEFAULT_MAX_TOKENS = 2048
 _URL = "/v1/chat/completions"
 
-_NUMBERS = (*(field.name for field in fields(Sampling)), "max_tokens")  # Settings checks these.
+_AS_GIVEN = (  # Settings checks these.
+    *(field.name for field in fields(Sampling)),
+    *("max_tokens", "stop", "ignore_eos", "raw", "think", "system", "reasoning_effort"),
+    "tool_choice",
+)
 _FLAG, _TEXT = (bool, "true or false"), (str, "a string")
 _LIST, _OBJECT = (list, "a list"), (dict, "an object")
-_AS_GIVEN: dict[str, tuple[Any, str]] = {
-    "stop": (str | list, "a string or a list of strings"),
-    "ignore_eos": _FLAG,
-    "raw": _FLAG,
-    "think": _FLAG,
-    "system": _TEXT,
-    "reasoning_effort": _TEXT,
-    "tool_choice": (str | dict, '"auto" or "none"'),
-}
 _TRANSLATED: dict[str, tuple[Any, str]] = {
     "prompt": _TEXT,
     "messages": _LIST,
@@ -49,7 +44,7 @@ _HARMLESS = (
     *("custom_id", "method", "url", "body", "model", "stream", "stream_options"),
     *("user", "metadata", "store", "service_tier"),
 )
-_KNOWN = {*_NUMBERS, *_AS_GIVEN, *_TRANSLATED, *_UNSUPPORTED, *_HARMLESS}
+_KNOWN = {*_AS_GIVEN, *_TRANSLATED, *_UNSUPPORTED, *_HARMLESS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +84,7 @@ def read_request(value: Mapping[str, Any], defaults: Settings) -> RowRequest:
 
 
 def _check_fields(body: Mapping[str, Any]) -> None:
-    for key, (kind, words) in (_AS_GIVEN | _TRANSLATED).items():
+    for key, (kind, words) in _TRANSLATED.items():
         if key in body and not isinstance(body[key], kind):
             raise UsageError(f"{key} must be {words}.")
     for key, neutral in _UNSUPPORTED.items():
@@ -126,7 +121,7 @@ def _has_system_message(prompt: Prompt) -> bool:
 
 
 def _changes(body: Mapping[str, Any], defaults: Settings) -> dict[str, Any]:
-    changes = {key: body[key] for key in (*_NUMBERS, *_AS_GIVEN) if key in body}
+    changes = {key: body[key] for key in _AS_GIVEN if key in body}
     if "max_completion_tokens" in body:
         changes["max_tokens"] = body["max_completion_tokens"]
     if variables := body.get("chat_template_kwargs"):

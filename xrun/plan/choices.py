@@ -53,7 +53,7 @@ def normalize(options: EngineOptions) -> EngineOptions:
     return replace(
         options,
         tensor_parallel_size=_ranks(options.tensor_parallel_size),
-        device=str(options.device).lower(),
+        device=options.device.lower(),
         backend=_choose("backend", options.backend, ("sycl", "torch"), {}),
         xdrope_layout=_choose("xdrope-layout", options.xdrope_layout, XDROPE_LAYOUTS, {}),
         max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
@@ -80,9 +80,8 @@ def _ranks(wish: int | None) -> int | None:
     return place.size if place else wish
 
 
-def _choose(option: str, value: object, choices: Iterable[str], aliases: Mapping[str, str]) -> str:
-    # str() lets Python callers pass torch.float16 or None.
-    word = str(value).lower().removeprefix("torch.").replace("-", "_")
+def _choose(option: str, value: str, choices: Iterable[str], aliases: Mapping[str, str]) -> str:
+    word = value.lower().removeprefix("torch.").replace("-", "_")
     word = aliases.get(word, word)
     if word not in choices:
         raise UsageError(f"--{option} cannot be {value!r}. Choose one of: {', '.join(choices)}.")

@@ -1,11 +1,14 @@
 """What the user asks of one answer, and how that combines with the checkpoint's defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from os import PathLike
+from typing import Annotated, Any
 
 from xrun.engine.request import MOST_LOGPROBS
 from xrun.errors import ModelError, UsageError
+from xrun.fields import Flag, check_types, checked
+from xrun.images.source import ImageFile
 from xrun.sampling import Sampling, check_number
 from xrun.text.schema import check_schema
 from xrun.text.tools import Tool, check_tools, named_form, with_parameters
@@ -13,6 +16,18 @@ from xrun.text.tools import Tool, check_tools, named_form, with_parameters
 _SAMPLING = tuple(field.name for field in fields(Sampling))
 _OVERRIDABLE = (*_SAMPLING, "do_sample", "max_new_tokens")
 _FILTERS = {"top_k", "top_p", "min_p"}
+
+
+def _listed(value: object) -> object:
+    """A set or an array, as a sequence."""
+    if isinstance(value, Iterable) and not isinstance(value, Sequence | Mapping):
+        return tuple(value)
+    return value
+
+
+def _images(value: object) -> object:
+    alone = isinstance(value, str | bytes | bytearray | PathLike | ImageFile)
+    return (value,) if alone or hasattr(value, "getpixel") else value  # Pillow is slow to import.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +44,16 @@ class Settings:
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool = False
+    stop: Annotated[str | Sequence[str] | None, _listed] = None
+    ignore_eos: Flag = False
     logprobs: int | None = None
     schema: Mapping[str, Any] | None = None
     tools: Sequence[Tool] | None = None
     tool_choice: str = "auto"
     tool_call_parser: str | None = None
-    images: Sequence[Any] | None = None  # paths, URLs, bytes or Pillow images
-    fetch_images: bool = False
-    raw: bool = False
+    images: Annotated[Sequence[Any] | None, _images] = None  # paths, URLs, bytes or Pillow images
+    fetch_images: Flag = False
+    raw: Flag = False
     think: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -46,6 +61,8 @@ class Settings:
     override_generation_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        self._check_tool_choice()  # First, since OpenAI's object for it gets advice of its own.
+        check_types(self)
         if self.generation_config.lower() not in ("auto", "vllm"):
             raise UsageError(
                 f"--generation-config must be auto or vllm, not {self.generation_config!r}."
@@ -55,15 +72,16 @@ class Settings:
                 f"--override-generation-config cannot set {', '.join(unknown)}.\n"
                 f"It takes {', '.join(_OVERRIDABLE)}."
             )
+        samples = (self.override_generation_config or {}).get("do_sample", True)
+        checked("do_sample in override_generation_config", samples, Flag)
         if self.token_limit is not None:
             check_number("max_tokens", self.token_limit, 1, 2**31 - 1, whole=True)
-        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+        if not all(self.stop_strings):
             raise UsageError("--stop takes text of one character or more.")
-        if not isinstance(self.think, bool | None):
-            raise UsageError(f"think is True, False or None, not {self.think!r}.")
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise UsageError("chat_template_kwargs is a dict, such as {'preserve_thinking': True}.")
-        self._check_tools()
+        if self.tools is not None:
+            check_tools(self.tools)
+        if self.tool_call_parser is not None:
+            named_form(self.tool_call_parser)
         if self.schema is not None:
             self._check_schema()
         if self.raw and (self.system is not None or self.template_variables):
@@ -86,10 +104,7 @@ class Settings:
 
     @property
     def image_sources(self) -> tuple[object, ...]:
-        images: object = self.images
-        if isinstance(images, str | bytes | bytearray) or not isinstance(images, Sequence | None):
-            return (images,)
-        return tuple(images or ())
+        return tuple(self.images or ())
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -100,7 +115,7 @@ class Settings:
         if self.think is not None:
             variables["enable_thinking"] = self.think
         if self.reasoning_effort is not None:
-            variables["reasoning_effort"] = str(self.reasoning_effort).lower()
+            variables["reasoning_effort"] = self.reasoning_effort.lower()
         return variables
 
     @property
@@ -131,16 +146,12 @@ class Settings:
                 "Set that option yourself, or ignore the file with --generation-config vllm."
             ) from error
 
-    def _check_tools(self) -> None:
+    def _check_tool_choice(self) -> None:
         if not (isinstance(self.tool_choice, str) and self.tool_choice.lower() in ("auto", "none")):
             raise UsageError(
                 f"--tool-choice must be auto or none, not {self.tool_choice!r}.\n"
                 "To force one call, give the tool's parameters as the schema."
             )
-        if self.tools is not None:
-            check_tools(self.tools)
-        if self.tool_call_parser is not None:
-            named_form(self.tool_call_parser)
 
     def _check_schema(self) -> None:
         check_schema(self.schema)
