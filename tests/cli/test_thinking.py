@@ -198,7 +198,7 @@ def test_a_stream_gives_the_answer_and_its_pieces_give_both(model, script):
     pieces = list(llm.stream("Why?", stop="air").pieces())
     assert "".join(piece.text for piece in pieces if piece.is_reasoning) == THOUGHT
     assert "".join(piece.text for piece in pieces) == THOUGHT + ANSWER
-    with pytest.raises(UsageError, match="True, False or None"):
+    with pytest.raises(UsageError, match="think must be true or false"):
         llm.generate("Why?", think="no")
 
 
@@ -247,3 +247,10 @@ def test_an_interrupted_answer_costs_no_earlier_turn(converse, script, kept, lef
     warm, script.samples, script.interrupt = script.samples, [], 2 * length - left
     converse(QUESTIONS[:3], *options, "--no-enable-prefix-caching")
     assert warm == script.samples
+
+
+def test_batch_writes_the_reasoning_under_both_names(xrun, model, script, tmp_path):
+    (rows := tmp_path / "in.jsonl").write_text('{"prompt": "Why?"}')
+    _, out, _ = xrun("batch", "-i", rows, "--max-model-len", 256, model=model)
+    message = json.loads(out)["response"]["body"]["choices"][0]["message"]
+    assert (message["reasoning"], message["reasoning_content"]) == (THOUGHT, THOUGHT)

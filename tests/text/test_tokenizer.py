@@ -80,6 +80,42 @@ def test_stop_ids_come_from_all_four_places(byte_level):
     assert byte_level.stop_ids({"eos_token_id": -1}, {"eos_token_id": None}) == {TURN_END}
 
 
+@pytest.mark.parametrize(
+    ("closing", "special", "stops"),
+    [
+        ("<|im_end|>\n", True, True),
+        ("</think> <|im_end|>\n<|im_start|>", True, True),
+        ("<|im_end|>\n", False, True),
+        ("\n\n### User:", True, False),
+        ("{{ raise_exception('No') }}", True, False),
+    ],
+)
+def test_the_token_that_closes_a_turn_ends_an_answer(tmp_path, closing, special, stops):
+    """Here only <|endoftext|>, token 0, is listed as an end."""
+    write_tokenizer(tmp_path)
+    turn = "<|im_start|>{{ m.role }}\n{{ m.content }}"
+    end = f"{{% if m.role == 'assistant' %}}{closing}{{% endif %}}"
+    (tmp_path / "chat_template.jinja").write_text(
+        f"{{% for m in messages %}}{turn}{end}{{% endfor %}}"
+    )
+    config, layout = tmp_path / "tokenizer_config.json", tmp_path / "tokenizer.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": "<|endoftext|>"}))
+    content = json.loads(layout.read_text())
+    content["added_tokens"][TURN_END]["special"] = special
+    layout.write_text(json.dumps(content))
+    assert Tokenizer(tmp_path, "tuned").stop_ids({}, {}) == ({0, TURN_END} if stops else {0})
+
+
+@pytest.mark.parametrize("given", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("read", ["reasoning", "reasoning_content"])
+def test_past_reasoning_reaches_the_template_under_either_name(tmp_path, given, read):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(f"{{{{ messages[0].{read} }}}}")
+    tokenizer = Tokenizer(tmp_path, "thinker")
+    message = {"role": "assistant", "content": "Air.", read: None, given: "Hm.<|im_end|>"}
+    assert tokenizer.decode(tokenizer.encode_chat(to_messages([message]))) == "Hm.<|im_end|>"
+
+
 def test_template_variables_reach_the_template(byte_level):
     tokens = byte_level.encode_chat(MESSAGES[:2], {"enable_thinking": False})
     assert byte_level.decode(tokens).endswith("<think>\n\n</think>\n\n")

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from xrun.batch.rows import Problem, Row
+from xrun.text.messages import REASONING_KEYS
 
 if TYPE_CHECKING:
     from xrun.text.completion import Completion
@@ -74,7 +75,7 @@ def result_line(result: Result, model: str, job: Job) -> str:
 def _chat_completion(completion: "Completion", model: str, key: str) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": completion.text}
     if completion.reasoning is not None:
-        message["reasoning_content"] = completion.reasoning
+        message |= dict.fromkeys(REASONING_KEYS, completion.reasoning)
     if completion.tool_calls:
         message |= {"content": completion.text or None, "tool_calls": completion.tool_calls}
     usage, logprobs = completion.usage, completion.logprobs

@@ -20,6 +20,7 @@ from xrun.cli.completion import VARIABLE, complete, completion
 from xrun.cli.doctor import doctor
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
+from xrun.cli.options import refuse_model_as_argument
 from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
 from xrun.cli.spelling import respell
@@ -105,6 +106,8 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
         context = typer.Context(command, help_option_names=["--help", "-h"])
         arguments = respell(words[1:], command.get_params(context))
         _follow_torchrun(words[0], arguments.options)
+        if words[0] in ("chat", "bench", "plan"):
+            refuse_model_as_argument(arguments)
         words = [words[0], *arguments.options, "--", *arguments.positional]
         terminal.quiet = "--quiet" in arguments.options
         terminal.debug = "--debug" in arguments.options

@@ -5,6 +5,7 @@ and takes its default from the class. The command receives one instance of the c
 """
 
 import functools
+import glob
 import inspect
 import json
 import os
@@ -15,13 +16,21 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from xrun.cli.spelling import Arguments
 from xrun.cli.terminal import Terminal
+from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.text.decoding import decode_text
 from xrun.text.json_input import read_json_file
 from xrun.text.settings import Settings
 
 Command = Callable[..., None]
+
+# A size, a version or a family after the slash, as in owner/Name-7B.
+_MODEL_NAME = re.compile(
+    r"/.*([-_]\d+(\.\d+)?[bm]\b|[a-z]-v?\d|-instruct|-chat|qwen|llama|mi[sx]tral|hunyuan|smollm)",
+    re.IGNORECASE,
+)
 
 
 def parse_tokens(value: str) -> int | None:
@@ -51,6 +60,21 @@ def parse_text(value: str) -> str:
     if re.search("[\udc80-\udcff]", value):
         return decode_text(os.fsencode(value), "An argument")
     return value
+
+
+def refuse_model_as_argument(arguments: Arguments) -> None:
+    """`vllm serve` takes the model where chat takes a prompt, which may be "TCP/IP" or "1/2"."""
+    if not arguments.positional or any(x.startswith("--model=") for x in arguments.options):
+        return
+    word = arguments.positional[0]
+    folder = os.path.expanduser(word)  # noqa: PTH111  Path's methods raise on a long prompt.
+    has_weights = word and "\0" not in word and glob.glob(f"{glob.escape(folder)}/*.safetensors")  # noqa: PTH207
+    is_path = re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", word, re.ASCII)
+    if has_weights or (is_path and (arguments.ignored or _MODEL_NAME.search(word))):
+        raise UsageError(
+            f"{word} looks like a model, so write --model {word}.\n"
+            "If it is the prompt, name the model to ask with --model."
+        )
 
 
 def offering(words: str) -> dict[str, Any]:
@@ -137,7 +161,7 @@ _ENGINE = {
     ),
     "xdrope_layout": _option(
         str,
-        help="HunyuanOCR's image positions: transformers or tencent.",
+        help="HunyuanOCR's image positions: tencent or transformers.",
         **offering("transformers tencent"),
     ),
 }

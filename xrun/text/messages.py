@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 from xrun.errors import UsageError
@@ -10,6 +11,7 @@ from xrun.images.parts import Part, image_part, part_source
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
+REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _PARTS = '{"type": "text", "text": "Hi"} or {"type": "image_url", "image_url": {"url": "a.png"}}'
@@ -48,8 +50,14 @@ def assistant_message(
 
 
 def for_template(message: Message) -> Message:
-    """Templates want text as content, arguments as a mapping, and no empty list of calls."""
+    """Templates want text as content, arguments as a mapping, and no empty list of calls.
+
+    They read past reasoning under either name.
+    """
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    for key, other in permutations(REASONING_KEYS):
+        if isinstance(message.get(other), str) and not message.get(key):
+            plain[key] = message[other]
     if not (calls := message.get("tool_calls")):
         return plain
     calls = [

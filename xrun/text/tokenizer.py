@@ -1,10 +1,11 @@
 """The checkpoint's tokenizer and chat template, through transformers."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xrun.errors import ModelError, UsageError, first_line
+from xrun.errors import ModelError, UsageError, XrunError, first_line
 from xrun.text.escaping import Escaper
 from xrun.text.messages import Message, for_template
 from xrun.text.tokenizer_files import load_tokenizer
@@ -13,6 +14,8 @@ from xrun.text.tokenizer_files import load_tokenizer
 _RESERVED = frozenset(
     {"conversation", "messages", "chat_template", "tokenize", "add_generation_prompt"}
 )
+_ANSWER = "An answer that no template holds"
+_TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
 
 
 class Tokenizer:
@@ -91,12 +94,25 @@ class Tokenizer:
         self, config: Mapping[str, Any], generation_config: Mapping[str, Any]
     ) -> frozenset[int]:
         """Every end-of-sequence id. Checkpoints spread them over four places that disagree."""
-        found = [self.transformers.eos_token_id]
+        found = [self.transformers.eos_token_id, self._turn_end()]
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]
             found.append(source.get("eod_token_id"))  # the end of a document
         return frozenset(token for token in found if isinstance(token, int) and token >= 0)
+
+    def _turn_end(self) -> int | None:
+        """The control token that closes an answer in the template. Fine-tunes often list none."""
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
+        try:
+            after = self._render(turns, {}, opening=False).partition(_ANSWER)[2]
+        except XrunError:  # A prompt that needs the template will report it.
+            return None
+        for token in self._escaper.encode(after.encode(errors="replace").decode()):
+            # Not every tokenizer calls its control tokens special.
+            if token in self._special_ids or _TURN_MARK.fullmatch(self.piece(token) or ""):
+                return token
+        return None
 
     def _render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
