@@ -24,7 +24,7 @@ class Policy:
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images
     tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
-    xdrope_layout: str = "transformers"
+    xdrope_layout: str = "tencent"
 
     def format_for(self, columns: Columns, role: Role) -> Format:
         stored = columns.stored

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 
 
 @lru_cache(maxsize=8)
@@ -15,7 +16,30 @@ def reference_model(source, tower=False):
     kind = transformers.AutoModelForImageTextToText if tower else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(source, dtype=torch.float32).eval()
     model.generation_config = GenerationConfig()  # No stop ids, penalties or sampling.
+    if model.config.model_type == "hunyuan_vl":
+        for change in tencents_changes(model.model):
+            setattr(*change)
     return model
+
+
+def tencents_changes(model):
+    """The two methods in which transformers differs from the code that trained HunyuanOCR."""
+    rotary, embeddings = model.language_model.rotary_emb, model.vision_tower.embeddings
+
+    def by_channel(each_axis):
+        parts = each_axis.split(rotary.mrope_section, -1)
+        return torch.cat([part[axis] for axis, part in enumerate(parts)] * 2, -1)
+
+    def by_factor(_, height, width):
+        side = embeddings.position_edge
+        table = embeddings.position_embedding.weight[1:].T.reshape(1, -1, side, side)
+        factors = [(int(size) + 0.1) / side for size in (height, width)]
+        return F.interpolate(table, scale_factor=factors, mode="bilinear").flatten(2).mT
+
+    return [
+        (rotary, "recomposition_frequencies", by_channel),
+        (embeddings, "interpolate_pos_encoding", by_factor),
+    ]
 
 
 def image_inputs(model, tokens, images):

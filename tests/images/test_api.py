@@ -41,12 +41,12 @@ def test_answers_are_those_of_transformers(family, tmp_path, loads):
 def test_reuse_tells_apart_two_images_at_one_path(family, tmp_path):
     llm, path = unloaded(family, block_size=16), tmp_path / "page.png"
     answers = []
-    for seed in (0, 0, 1):
+    for seed in (0, 0, 2):
         noise(64, 64, seed).save(path)
         answers.append(llm.generate("Read it", images=path, **SHORT))
     assert answers[1].usage.cached_tokens >= 64
     assert answers[0].token_ids == answers[1].token_ids != answers[2].token_ids
-    assert answers[2].token_ids == reference_answer(family, [noise(64, 64, 1), "Read it"]).tokens
+    assert answers[2].token_ids == reference_answer(family, [noise(64, 64, 2), "Read it"]).tokens
 
 
 def test_pages_of_a_tiff_and_raw_prompts(family):

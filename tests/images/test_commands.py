@@ -108,7 +108,7 @@ def test_a_batch_of_scans(run, model, loads):
     note = reference_answer(model, "Hello\n\nRead").text
     assert found == {"note.txt": note, "fax#1": wide, "fax#2": tall, "wide.png": wide}
     assert loads == [True]
-    assert run("batch", *arguments, "--resume", "--xdrope-layout", "tencent")[0] == 2
+    assert run("batch", *arguments, "--resume", "--xdrope-layout", "transformers")[0] == 2
     TALL.save("wide.png")
     code, _, err = run("batch", *arguments, "--resume")
     assert (code, "wide.png differs" in err) == (2, True)

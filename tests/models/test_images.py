@@ -5,8 +5,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from tests.drive import (
@@ -20,7 +18,7 @@ from tests.drive import (
     request,
     start,
 )
-from tests.oracle import reference_logits, reference_model, reference_tokens
+from tests.oracle import reference_logits, reference_model, reference_tokens, tencents_changes
 from tests.tiny import FAMILIES, to_flat_layout
 from xrun.models import tower
 
@@ -138,26 +136,12 @@ def test_a_flat_config_and_transformers_own_names(tiny, tmp_path):
     assert answer(start(folder), prompt(9), 4) == reference_tokens(source, prompt(9), 4)
 
 
-def test_tencents_layout(tiny, engine_for, monkeypatch):
-    """transformers, changed in the two places where Tencent's code differs from it."""
+def test_transformers_layout(tiny, engine_for, monkeypatch):
+    """The oracle follows Tencent's code in two places. Without those it is transformers itself."""
     folder, (tokens, images) = tiny(HUNYUAN), illustrated(HUNYUAN, *TWO)
-    engine = engine_for(HUNYUAN, xdrope_layout="tencent")
-    model = reference_model(str(folder), tower=True).model
-
-    def by_channel(each_axis):
-        return torch.stack([each_axis[x % 64 // 16, ..., x % 64] for x in range(128)], -1)
-
-    def by_factor(_, height, width):
-        table = model.vision_tower.embeddings.position_embedding.weight[1:].T.reshape(1, -1, 8, 8)
-        factors = [(int(size) + 0.1) / 8 for size in (height, width)]
-        return F.interpolate(table, scale_factor=factors, mode="bilinear").flatten(2).mT
-
-    changes = [
-        (model.language_model.rotary_emb, "recomposition_frequencies", by_channel),
-        (model.vision_tower.embeddings, "interpolate_pos_encoding", by_factor),
-    ]
-    for change in changes:
+    engine = engine_for(HUNYUAN, xdrope_layout="transformers")
+    for module, method, _ in tencents_changes(reference_model(str(folder), tower=True).model):
         with pytest.raises(AssertionError, match="not close"):
             assert_sees(engine, folder, tokens, images)
-        monkeypatch.setattr(*change)
+        monkeypatch.delitem(vars(module), method)
     assert_sees(engine, folder, tokens, images)

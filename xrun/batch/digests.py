@@ -10,8 +10,6 @@ from xrun.text.settings import Settings
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
-
 
 def digest(value: object) -> str:
     """Keys keep their order, since a schema's order shapes the answer."""
@@ -32,7 +30,9 @@ def settings_digest(settings: Settings, prompt: str | None) -> str:
 def model_digest(llm: "LLM") -> str:
     """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
     checkpoint, plan = llm.checkpoint, llm.plan
-    seeing = [plan.max_image_pixels, llm.options.xdrope_layout.lower()]
+    # Other models have no layout, and their stored digests hold this word.
+    layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
+    seeing = [plan.max_image_pixels, layout.lower()]
     return digest(
         [
             checkpoint.config,
@@ -46,13 +46,4 @@ def model_digest(llm: "LLM") -> str:
 
 
 def weights_digest(llm: "LLM") -> str:
-    """Tells a fine-tune from its base by samples, since reading every byte would take minutes."""
-    import torch
-
-    total = hashlib.sha256()
-    # Not every nth name, which could miss one kind of projection in every layer.
-    for name in sorted(llm.checkpoint.tensors, key=digest)[:_SAMPLED_TENSORS]:
-        data = llm.checkpoint.read(name).reshape(-1).view(torch.uint8)
-        for start in (0, len(data) // 2):
-            total.update(data[start : start + _SAMPLED_BYTES].numpy().tobytes())
-    return total.hexdigest()[:16]
+    return llm.checkpoint.sample_digest()

@@ -9,7 +9,7 @@ from xrun.batch.results import VERSION, Job
 from xrun.errors import UsageError
 
 _DIFFERENCES = {
-    "model": "another model or quantization",
+    "model": "another model or quantization, or other image options such as --xdrope-layout",
     "weights": "another model's weights",
     "settings": "other generation options or another --prompt",
     "input": "an input that has changed since",

@@ -19,7 +19,7 @@ def with_vision(policy: Policy, options: EngineOptions, device: Device) -> Polic
 
 
 def check_vision(options: EngineOptions, model: Decoder, name: str, notes: list[str]) -> None:
-    if options.xdrope_layout != "transformers" and model.config.family != "hunyuan_vl":
+    if options.xdrope_layout != EngineOptions.xdrope_layout and model.config.family != "hunyuan_vl":
         notes.append("--xdrope-layout has an effect only on HunyuanOCR.")
     if not options.vision:
         return
