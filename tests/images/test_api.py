@@ -41,12 +41,17 @@ def test_answers_are_those_of_transformers(family, tmp_path, loads):
 def test_reuse_tells_apart_two_images_at_one_path(family, tmp_path):
     llm, path = unloaded(family, block_size=16), tmp_path / "page.png"
     answers = []
-    for seed in (0, 0, 2):
+    for seed in (0, 0, 1):
         noise(64, 64, seed).save(path)
-        answers.append(llm.generate("Read it", images=path, **SHORT))
+        answers.append(llm.generate("Read it", images=path, logprobs=0, **SHORT))
     assert answers[1].usage.cached_tokens >= 64
-    assert answers[0].token_ids == answers[1].token_ids != answers[2].token_ids
-    assert answers[2].token_ids == reference_answer(family, [noise(64, 64, 2), "Read it"]).tokens
+    # A tiny model may answer two pictures alike, but not with the same probabilities.
+    answers.append(unloaded(family).generate("Read it", images=path, logprobs=0, **SHORT))
+    old, again, new, fresh = ([x["logprob"] for x in each.logprobs] for each in answers)
+    assert again == pytest.approx(old, abs=1e-4)
+    assert new == pytest.approx(fresh, abs=1e-4)
+    assert new != pytest.approx(old, abs=1e-3)
+    assert answers[2].token_ids == reference_answer(family, [noise(64, 64, 1), "Read it"]).tokens
 
 
 def test_pages_of_a_tiff_and_raw_prompts(family):
