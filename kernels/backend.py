@@ -9,6 +9,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.shape import Shape
 from xrun.kernels.source import Kernel
+from xrun.kernels.variants import Refused, choose
 from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
@@ -23,6 +24,9 @@ class Backend(Protocol):
         """Do now whatever would delay the first run of these programs."""
 
     def run(self, op: Op) -> None: ...
+
+    def rounding(self, op: Op) -> float:
+        """The share by which the op's results may differ from its twin's, beyond float32's."""
 
     def record(self, program: Program) -> Callable[[], object]:
         """Return a call that has the program's effect."""
@@ -49,6 +53,9 @@ class TorchBackend:
             else:
                 op.twin()
 
+    def rounding(self, op: Op) -> float:
+        return 0
+
     def record(self, program: Program) -> Callable[[], object]:
         return lambda: program(self.run)
 
@@ -59,10 +66,12 @@ class TorchBackend:
         """This backend never waits."""
 
 
-def trace(program: Program, shape: Shape, workspace: Workspace) -> list[Launch | HostCall]:
+def trace(
+    program: Program, shape: Shape, workspace: Workspace, refused: Refused = ()
+) -> list[Launch | HostCall]:
     """The work that a program would do. It needs no device, and accepts meta tensors."""
     work: list[Launch | HostCall] = []
-    program(lambda op: work.extend(op.lower(shape, workspace)))
+    program(lambda op: work.extend(choose(op, shape, refused).lower(workspace)))
     return work
 
 

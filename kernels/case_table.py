@@ -9,6 +9,7 @@ from xrun.kernels.checking import Case
 from xrun.kernels.op import Op
 from xrun.kernels.packed import Format
 from xrun.kernels.shape import MANY_ROWS
+from xrun.kernels.variants import Choice
 
 FORMATS = (
     Format("float32"),
@@ -23,37 +24,45 @@ FORMATS = (
 )
 
 
-def case_like(op: Op) -> Case:
-    """A small case that runs the same kernels as an op of a real step."""
+def cases_like(choice: Choice) -> list[Case]:
+    """Small cases that run all the code that an op of a real step could."""
+    match op := choice.op:
+        case ops.Matmul():
+            kind = {"format": op.weight.format, "rounded": op.rounded, "gated": op.gated}
+            if op.routing:
+                return [partial(cases.experts, **kind)]
+            if choice.variant.through_torch:
+                return [partial(cases.matmul, **kind, rows=MANY_ROWS + 3)]
+            # Each count of rows may have a body of its own.
+            counts = [*range(1, choice.shape.rows + 1), 19]
+            return [partial(cases.matmul, **kind, rows=rows) for rows in counts]
+    return [_case_like(op, choice.variant.through_torch)]
+
+
+def _case_like(op: Op, through_torch: bool) -> Case:
     match op:
         case ops.Embed():
             return partial(cases.embed, format=op.table.format)
-        case ops.Matmul():
-            rounded = op.x.codes is not None
-            if op.routing:
-                return partial(
-                    cases.experts, format=op.weight.format, rounded=rounded, gated=op.gated
-                )
-            return partial(
-                cases.matmul,
-                format=op.weight.format,
-                rounded=rounded,
-                gated=op.gated,
-                rows=MANY_ROWS + 3 if op.x.rows >= MANY_ROWS else min(op.x.rows, 19),
-            )
+        case ops.Norm():
+            rounded = op.out.codes is not None
+            return partial(cases.norm, rounded=rounded, update=op.update is not None)
+        case ops.Reorder():
+            return partial(cases.reorder, routed=op.routing is not None)
+        case ops.Route():
+            return partial(cases.route, normalize=op.normalize)
+        case ops.Accept():
+            return partial(cases.accept, following=None if op.following is None else 9)
         case ops.Rotary():
             kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
-            return partial(
-                cases.rotary, kind=kind, size=size, channels=channels, after=op.norm_after
-            )
+            norms = {"normed": op.q_norm is not None, "after": op.norm_after}
+            return partial(cases.rotary, kind=kind, size=size, channels=channels, **norms)
         case ops.Attention():
-            chunk = op.spans.on_host and op.spans.rows >= MANY_ROWS
             return partial(
                 cases.attention,
                 kind=op.pages.kind,
                 size=op.pages.head_size,
                 sharing=op.queries.shape[1] // op.pages.heads,
-                ranges=PROMPT if chunk else DECODING if op.spans.rows == 1 else CHUNKS,
+                ranges=PROMPT if through_torch else DECODING if op.spans.rows == 1 else CHUNKS,
                 gated=op.gate is not None,
             )
         case ops.Convolve():
@@ -65,26 +74,24 @@ def case_like(op: Op) -> Case:
             return partial(cases.sample, split=op.split is not None)
         case ops.Quantize():
             return partial(cases.quantize, format=op.out.format)
-    return _UNSPECIALISED[type(op)]
+    return partial(_UNSPECIALISED[type(op)])
 
 
 _UNSPECIALISED: dict[type, Case] = {
-    ops.Accept: cases.accept,
     ops.Activate: cases.activate,
     ops.Angles: cases.angles,
     ops.Gather: cases.gather,
-    ops.Norm: cases.norm,
-    ops.Reorder: cases.reorder,
-    ops.Route: cases.route,
     ops.Combine: cases.combine,
 }
 
 
 def all_cases() -> dict[str, Case]:
-    return {
-        " ".join([case.func.__name__, *map(_label, case.keywords.items())]): case
-        for case in _cases()
-    }
+    return {label(case): case for case in _cases()}
+
+
+def label(case: Case) -> str:
+    assert isinstance(case, partial)
+    return " ".join([case.func.__name__, *map(_label, case.keywords.items())])
 
 
 def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
@@ -95,6 +102,7 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
             for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
                 yield partial(case, gated=False, rows=rows)
             yield partial(cases.experts, format=format, rounded=rounded, gated=False)
+            yield partial(case, gated=False, rows=MANY_ROWS + 3, prefill=False)
             yield partial(case, gated=False, rows=13, columns=20)
             yield partial(case, gated=False, rows=37, columns=8200)
             if rounded or format.kind == "bfloat16":

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from xrun.kernels import ops
-from xrun.kernels.checking import EXACT, Stage
+from xrun.kernels.checking import Stage
 from xrun.kernels.group import ALONE
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import Split, encode_settings
@@ -54,17 +55,22 @@ def norm(stage: Stage, width: int = 333, rounded: bool = True, update: bool = Tr
 
 
 def matmul(
-    stage: Stage, format: Format, rounded: bool, gated: bool, rows: int, columns: int = 333
+    stage: Stage,
+    format: Format,
+    rounded: bool,
+    gated: bool,
+    rows: int,
+    columns: int = 333,
+    prefill: bool = True,
 ) -> ops.Matmul:
     weight = stage.weight(format, 6 * PANEL, columns)
     return ops.Matmul(
         weight=weight,
         x=stage.input_operand(rows, columns, rounded),
-        out=stage.output_operand(
-            rows, (3 if gated else 6) * PANEL, rounded and gated, _tolerance(rows)
-        ),
+        out=stage.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
         bias=stage.normal(6 * PANEL) if rows % 2 else None,
         gated=gated,
+        prefill=prefill,
     )
 
 
@@ -95,7 +101,15 @@ def route(stage: Stage, normalize: bool = True) -> ops.Route:
 
 
 def experts(stage: Stage, format: Format, rounded: bool, gated: bool) -> ops.Matmul:
-    routing = _routed(stage)
+    """The runs have every length from 1 to 9, and then a long one."""
+    counts = torch.tensor([*range(1, 10), 37])
+    firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
+    runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
+    routing = replace(
+        _routed(stage),
+        sources=stage.integers(0, 38, pairs),
+        runs=stage.hold(F.pad(runs, (0, 0, 0, 2)).int()),
+    )
     return ops.Matmul(
         weight=stage.weight(format, 5 * 4 * PANEL, 333),
         x=stage.input_operand(38 if gated else routing.pairs, 333, rounded),
@@ -116,11 +130,6 @@ def combine(stage: Stage) -> ops.Combine:
         shared_gate=stage.normal(38, 32)[:, :1],
         out=stage.output(38, 96),
     )
-
-
-def _tolerance(rows: int) -> float:
-    """Matrix units take 16-bit operands, and no rounded ones."""
-    return 0.04 if rows >= MANY_ROWS else EXACT
 
 
 def _routed(stage: Stage) -> Routing:
@@ -187,7 +196,7 @@ def attention(
         spans=spans,
         pages=pages,
         scale=2 * size**-0.5,
-        out=stage.output_operand(spans.total_rows, heads * size, True, _tolerance(spans.rows)),
+        out=stage.output_operand(spans.total_rows, heads * size, True),
         gate=stage.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
         first_position=first,
     )

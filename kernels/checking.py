@@ -27,10 +27,11 @@ class Result:
     tolerance: float  # a share of the largest value
     edge: float  # the same for the few values that lie between two codes, and fall to either
 
-    def compare(self, found: Tensor) -> str | None:
+    def compare(self, found: Tensor, slack: float = 0) -> str | None:
         wanted, found = self.read().double(), found.cpu().double()
         largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
-        for tolerance, allowed in ((self.tolerance + self.edge, 0), (self.tolerance, _ON_EDGES)):
+        usual = self.tolerance and self.tolerance + slack
+        for tolerance, allowed in ((usual + self.edge, 0), (usual, _ON_EDGES)):
             wrong = ~torch.isclose(found, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
             if wrong.sum() > allowed * wanted.isfinite().sum():
                 first = tuple(wrong.nonzero()[0].tolist())
@@ -93,15 +94,14 @@ class Stage:
     def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         operand = self._operand(rows, width, rounded)
         operand.write(self.normal(rows, width))
+        operand.values.copy_(operand.rounded())  # Then a variant may read either.
         return operand
 
-    def output_operand(
-        self, rows: int, width: int, rounded: bool, tolerance: float = EXACT
-    ) -> Operand:
+    def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         out = self._operand(rows, width, rounded)
-        self.watch("the output", lambda: out.values, tolerance)
+        self.watch("the output", lambda: out.values)
         if (scales := out.scales) is not None:
-            self.watch("the rounded output", out.rounded, tolerance, edge=1 / 120)
+            self.watch("the rounded output", out.rounded, edge=1 / 120)
             self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
         return out
 
@@ -158,7 +158,8 @@ def check(case: Case, backend: Backend) -> str | None:
     backend.run(op)
     backend.wait()
     pairs = zip(expected.results, actual.results, strict=True)
-    return next(filter(None, (wanted.compare(found.read()) for wanted, found in pairs)), None)
+    slack = backend.rounding(op)
+    return next(filter(None, (ours.compare(theirs.read(), slack) for ours, theirs in pairs)), None)
 
 
 def _agreement(sums: Tensor, values: Tensor) -> Tensor:

@@ -145,13 +145,16 @@ const char* xrun_describe(sycl::queue* queue, Sink sink) {
   });
 }
 
-// Gives one SPIR-V image for each kernel in the source.
+// Gives one SPIR-V image for each kernel in the source. `build` would also link them for the CPU,
+// which is slow, and fails on what only a GPU has.
 const char* xrun_compile(sycl::queue* queue, const char* text, Sink sink) {
   return guarded([&] {
     auto source = ex::create_kernel_bundle_from_source(queue->get_context(), ex::source_language::sycl, std::string(text));
     const std::vector<std::string> options{"-fsycl-device-code-split=per_kernel"};
-    for (const auto& image : ex::build(source, ex::properties{ex::build_options{options}})) {
-      const auto spirv = image.ext_oneapi_get_backend_content();
+    for (const auto& image : ex::compile(source, ex::properties{ex::build_options{options}})) {
+      // Only executable images have the accessor, and they have the same representation.
+      using Executable = sycl::device_image<sycl::bundle_state::executable>;
+      const auto spirv = reinterpret_cast<const Executable&>(image).ext_oneapi_get_backend_content();
       sink(spirv.data(), spirv.size());
     }
   });

@@ -1,9 +1,10 @@
 """What an op is: a twin in plain torch, and the launches that compute the same."""
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from xrun.kernels.shape import Shape
 from xrun.kernels.source import Kernel, Parameter
 
 Argument = Tensor | Operand | int | float | None
+Use = tuple[Kernel, tuple[bool, ...]]  # and which of its arguments are null
 
 # Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
 _POINTED_AT = FLOATS | {
@@ -36,6 +38,11 @@ class Launch:
     @property
     def name(self) -> str:
         return f"{self.kernel.file} {self.detail}".strip()
+
+    @property
+    def use(self) -> Use:
+        """Launches that differ in this run different code."""
+        return self.kernel, tuple(value is None for value in self.arguments.values())
 
     def encode(self, device: torch.device) -> tuple[bytes, list[int]]:
         """The launcher's form of the arguments, each checked against the kernel's signature."""
@@ -83,11 +90,28 @@ class HostCall:
 Work = Iterator[Launch | HostCall]
 
 
-class Op(Protocol):
+@dataclass(frozen=True)
+class Variant:
+    """One way to compute an op."""
+
+    name: str
+    lower: Callable[[Any, Shape, Workspace], Work]
+    applies: Callable[[Any, Shape], bool] = lambda op, shape: True
+    through_torch: bool = False  # It computes in the plan's dtype, with torch's own kernels.
+
+
+class Op(ABC):
+    @abstractmethod
     def twin(self) -> None:
         """The specification."""
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work: ...
+    @abstractmethod
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+        """The variant that always applies."""
+
+    def variants(self) -> tuple[Variant, ...]:
+        """The fastest first."""
+        return (Variant("plain", type(self).lower),)
 
 
 def _is_dense(tensor: Tensor) -> bool:

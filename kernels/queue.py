@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from xrun.cache import fingerprint, recall, store, taking_turns
+from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store, taking_turns
 from xrun.errors import ModelError, RunError
 from xrun.kernels.compiler import entry_path, spirv_images
 from xrun.kernels.launcher import Handle, Launcher, LauncherError
@@ -35,7 +35,7 @@ class Queue:
         self.stalled = False
         self.abandoned: list[object] = []
         self._loaded: dict[Kernel, Handle] = {}
-        self._trusted: set[Kernel] = set()
+        self._trusted: set[str] = set()
 
     def load(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
         missing = [kernel for kernel in kernels if not self._load_native(kernel)]
@@ -51,15 +51,14 @@ class Queue:
                     store(entry_path(kernel, "native", self.identity), native)
                 advance(1)
 
-    def is_trusted(self, kernel: Kernel) -> bool:
-        """Whether the kernel has equalled its twin on this device and driver."""
-        if kernel not in self._trusted and recall(entry_path(kernel, "checked", self.identity)):
-            self._trusted.add(kernel)
-        return kernel in self._trusted
+    def is_trusted(self, check: str) -> bool:
+        """Whether the check of that name has passed on this device and driver."""
+        return check in self._trusted or recall(self._verdict_path(check)) is not None
 
-    def trust(self, kernel: Kernel) -> None:
-        self._trusted.add(kernel)
-        store(entry_path(kernel, "checked", self.identity), str(kernel).encode())
+    def trust(self, check: str, lasting: bool) -> None:
+        self._trusted.add(check)
+        if lasting:
+            store(self._verdict_path(check), b"")
 
     def submit(self, launch: Launch, segment: Handle | None = None) -> None:
         kernel = launch.kernel
@@ -76,6 +75,9 @@ class Queue:
 
     def wait(self) -> None:
         self.launcher.wait(self.address())
+
+    def _verdict_path(self, check: str) -> Path:
+        return cache_folder() / KERNELS / f"check-{fingerprint(check, self.identity)}"
 
     def _load_native(self, kernel: Kernel) -> bool:
         if kernel not in self._loaded and (

@@ -54,7 +54,7 @@ XE = Shape(
     as_graph=True,
     matrix_units=True,
 )
-# What is left when a shape computes wrongly: few registers, no shared sums, no graph, no oneDNN.
+# What is left for an op that computes wrongly: few registers, no shared sums, no oneDNN.
 CAUTIOUS_XE = Shape(
     name="xe-cautious", dialect="subgroup", parts=1, rows=4, tiles=1, queries=2, groups=256
 )

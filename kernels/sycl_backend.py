@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -11,23 +12,30 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from xrun.cache import fingerprint
 from xrun.errors import ModelError, XrunWarning, first_line, lack_of_memory
 from xrun.kernels.backend import Program, kernels_of, trace
-from xrun.kernels.case_table import case_like
+from xrun.kernels.case_table import cases_like, label
 from xrun.kernels.checking import check
 from xrun.kernels.launcher import LauncherError
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.op import HostCall, Launch, Op, Use
 from xrun.kernels.operand import BLOCK, Operand
 from xrun.kernels.ops import Norm
+from xrun.kernels.packed import FLOATS
 from xrun.kernels.queue import Queue
-from xrun.kernels.shape import Shape, cautious_shape
+from xrun.kernels.shape import Shape
+from xrun.kernels.variants import Choice, choices, choose
 from xrun.progress import Progress, silent
+
+OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install intel-opencl-icd`."
+_REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doctor --kernels`."
 
 
 class SyclBackend:
     def __init__(self, queue: Queue, shape: Shape, workspace: Workspace) -> None:
         self.queue, self.shape, self.workspace = queue, shape, workspace
+        self.refused: set[str] = set()  # the variants that this device has failed
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
         self._graphs_proved = False
         weakref.finalize(self, _drain, queue, self._in_flight)
@@ -37,14 +45,8 @@ class SyclBackend:
         ops: list[Op] = []
         for program in programs:
             program(ops.append)
-        difference = self._prove(ops, progress)
-        if difference and self.shape != (cautious := cautious_shape(self.shape)):
-            self.shape, first = cautious, difference
-            if not (difference := self._prove(ops, progress)):
-                advice = "Using slower, cautious kernels. Please report `xrun doctor --kernels`."
-                warnings.warn(f"{first}.\n{advice}", XrunWarning, stacklevel=1)
-        if difference:
-            raise ModelError(f"{difference}.\nUpdate the device's driver, or use --backend torch.")
+        while failure := self._prove(ops, progress):
+            self._refuse(*failure)
         if self.shape.as_graph and not self._graphs_proved:
             self._graphs_proved = True
             if fault := self._prove_graphs():
@@ -52,8 +54,18 @@ class SyclBackend:
                 problem = f"Graphs do not work on {self.queue.name}: {fault}"
                 warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
 
+    def choose(self, op: Op) -> Choice:
+        return choose(op, self.shape, self.refused)
+
+    def trace(self, program: Program) -> list[Launch | HostCall]:
+        return trace(program, self.shape, self.workspace, self.refused)
+
+    def rounding(self, op: Op) -> float:
+        dense = self.choose(op).variant.through_torch
+        return 2 * torch.finfo(FLOATS[self.workspace.dtype]).eps if dense else 0
+
     def run(self, op: Op) -> None:
-        for item in op.lower(self.shape, self.workspace):
+        for item in self.choose(op).lower(self.workspace):
             if isinstance(item, HostCall):
                 _call_between(self.queue, item)
             else:
@@ -62,7 +74,7 @@ class SyclBackend:
 
     def record(self, program: Program) -> "Recording":
         with _OnlyViews():  # type: ignore[no-untyped-call]
-            work = trace(program, self.shape, self.workspace)
+            work = self.trace(program)
         return Recording(self.queue, work, self.shape)
 
     def wait(self) -> None:
@@ -71,33 +83,56 @@ class SyclBackend:
     def abandon(self) -> None:
         self.queue.stalled = True
 
-    def _prove(self, ops: list[Op], progress: Progress) -> str | None:
-        """What is wrong with the first kernel that cannot be built or differs from its twin."""
-        users = {x: op for op in ops for x in kernels_of(op.lower(self.shape, self.workspace))}
-        unchecked = [kernel for kernel in users if not self.queue.is_trusted(kernel)]
-        workspace = Workspace(self.queue.device, dtype=self.workspace.dtype)
-        try:
-            self.queue.load(users, progress)
-            with (progress if unchecked else silent)(
-                "Checking kernels", len(unchecked), "kernel"
-            ) as advance:
-                for kernel in unchecked:
-                    apart = SyclBackend(self.queue, self.shape, workspace)
-                    if difference := check(case_like(users[kernel]), apart):
-                        return f"Kernel {kernel} is wrong on {self.queue.name}: {difference}"
-                    self.queue.trust(kernel)
-                    advance(1)
-        except (LauncherError, RuntimeError) as error:  # The second is torch's, or oneDNN's.
-            if lack_of_memory(error):
-                raise
-            return first_line(error)
+    def _prove(self, ops: list[Op], progress: Progress) -> tuple[Choice, str] | None:
+        """The first choice that cannot be built or differs from its twin, and what is wrong."""
+        uses: dict[tuple[Use, ...], Choice] = {}
+        for choice in map(self.choose, ops):
+            launches = (x for x in choice.lower(self.workspace) if isinstance(x, Launch))
+            uses[tuple(launch.use for launch in launches)] = choice
+        uses.pop((), None)
+        with suppress(LauncherError):  # One by one, below, the culprit shows.
+            self.queue.load(dict.fromkeys(x for use in uses for x, _ in use), progress)
+        trials = {}
+        for use, choice in uses.items():
+            kernels, cases = [kernel for kernel, _ in use], cases_like(choice)
+            key = fingerprint([x.name for x in kernels], *map(label, cases))
+            if choice.variant.through_torch:
+                key += self.workspace.dtype
+            if not self.queue.is_trusted(key):
+                trials[key] = choice, kernels, cases
+        apart = SyclBackend(
+            self.queue, self.shape, Workspace(self.queue.device, dtype=self.workspace.dtype)
+        )
+        apart.refused = self.refused
+        with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
+            for key, (choice, kernels, cases) in trials.items():
+                try:
+                    self.queue.load(kernels)
+                    if difference := next(filter(None, (check(x, apart) for x in cases)), None):
+                        return choice, f"is wrong on {self.queue.name}: {difference}"
+                except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
+                    if lack_of_memory(error):
+                        raise
+                    return choice, f"fails on {self.queue.name}: {first_line(error)}"
+                # What torch can run depends on packages that the driver's version does not show.
+                self.queue.trust(key, lasting=not choice.variant.through_torch)
+                advance(1)
         return None
+
+    def _refuse(self, choice: Choice, fault: str) -> None:
+        problem = f"Kernel {choice.name} {fault}."
+        if not next(choices(choice.op, self.shape, self.refused | {choice.name}), None):
+            raise ModelError(f"{problem}\nUpdate the device's driver, or use --backend torch.")
+        self.refused.add(choice.name)
+        advice = OPENCL_ADVICE if choice.variant.through_torch else _REPORT_ADVICE
+        instead = f"Using {self.choose(choice.op).name}, which is slower."
+        warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
 
     def _prove_graphs(self) -> str | None:
         """What is wrong with replays. They must keep their order among torch's own ops."""
         total, one, out = torch.ones(3, 1, BLOCK, dtype=torch.float32).to(self.queue.device)
         op = Norm(residual=total, update=one, weight=one[0], out=Operand(out), width=1, epsilon=1)
-        (add,) = op.lower(self.shape, self.workspace)
+        (add,) = self.choose(op).lower(self.workspace)
         double = HostCall("double", partial(total.mul_, 2))
         try:
             replay = Recording(self.queue, [add, add, double], self.shape)

@@ -13,7 +13,6 @@ import torch
 from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
 from xrun.errors import XrunError, first_line
 from xrun.kernels import cases, ops
-from xrun.kernels.backend import trace
 from xrun.kernels.checking import Case, Stage, check
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.op import Op
@@ -92,7 +91,7 @@ def _try(queue: Queue, shape: Shape, setting: str, case: Case, load: list[Op]) -
     backend = SyclBackend(queue, shape, Workspace(queue.device))
     try:
         fault = check(case, backend)
-        work = trace(lambda run: list(map(run, load)), shape, backend.workspace)
+        work = backend.trace(lambda run: list(map(run, load)))
         seconds = None if fault else time_work(backend, work, repeats=9)
     except XrunError as error:
         seconds, fault = None, first_line(error)

@@ -3,6 +3,7 @@
 Only the residual stream, q, k and v exist for all patches at once. The rest goes block by block.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.errors import XrunWarning, first_line, lack_of_memory
 from xrun.kernels.packed import FLOATS
+from xrun.kernels.sycl_backend import OPENCL_ADVICE
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
 from xrun.quant.loader import Loader
@@ -63,6 +66,7 @@ class Tower(ABC):
     patch_embedding: Dense
     table: Tensor  # of positions: [side, side, width]
     layers: list[Layer]
+    _fused = True  # until torch's own attention fails
 
     def __init__(self, config: Config, loader: Loader, layout: ImageLayout) -> None:
         own = config.of_tower()
@@ -145,10 +149,23 @@ class Tower(ABC):
                 whole[0, :, rows] = part.transpose(0, 1)
         # No later block reads these queries, so their results take their place.
         for rows in blocks(patches, min(max(SCORES // (self.heads * patches), 1), ROWS), beat):
-            q[:, :, rows] = F.scaled_dot_product_attention(q[:, :, rows], k, v)
+            q[:, :, rows] = self._attend(q[:, :, rows], k, v)
         for rows in blocks(patches, ROWS, beat):
             x[rows] += layer.out(q[0, :, rows].transpose(0, 1).flatten(1))
             x[rows] += layer.down(self.activation(layer.up(layer.mlp_norm(x[rows]))))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self._fused:
+            try:
+                return F.scaled_dot_product_attention(q, k, v)
+            except RuntimeError as error:
+                if lack_of_memory(error):
+                    raise
+                self._fused = False
+                problem = f"torch's attention fails in the vision tower: {first_line(error)}."
+                instead = f"Using plain matmuls, which are slower. {OPENCL_ADVICE}"
+                warnings.warn(f"{problem}\n{instead}", XrunWarning, stacklevel=1)
+        return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
 
 
 def blocks(count: int, size: int, beat: Beat) -> Iterator[slice]:

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Accept:
+class Accept(Op):
     """Keeps the drafts that equal the samples, and lays out the draft head's passes.
 
     The head reads each kept row with the token after it, and caches it at that token's position.

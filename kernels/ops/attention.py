@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -6,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch, Work
+from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
@@ -20,7 +19,7 @@ _MOST_SCORES = 1 << 27
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention:
+class Attention(Op):
     """Causal attention over the cache, which already holds the step's own keys and values."""
 
     queries: Tensor  # [rows, heads, padded head size]
@@ -51,16 +50,13 @@ class Attention:
         weights = (scores * self.scale).masked_fill(future, -torch.inf).softmax(-1)
         return torch.einsum("hgrt,thc->rhgc", weights, values).flatten(1, 2)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
-        rows, heads, padded = self.queries.shape
-        if shape.matrix_units and rows >= MANY_ROWS and self.spans.on_host:
-            partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
-            yield from self._through_torch(shape, workspace, partials, self.spans.on_host)
-        else:
-            partials, launch = self._split(shape, workspace)
-            yield launch
+    def variants(self) -> tuple[Variant, ...]:
+        return _VARIANTS
+
+    def _merge(self, shape: Shape, partials: Tensor) -> Launch:
+        rows, heads, _ = self.queries.shape
         group_blocks = max(shape.parts, rows * self.out.blocks // shape.groups)
-        yield Launch(
+        return Launch(
             shape.kernel("merge", kHead=self.pages.head_size),
             rows * divide_up(self.out.blocks, group_blocks),
             {
@@ -76,7 +72,7 @@ class Attention:
             },
         )
 
-    def _split(self, shape: Shape, workspace: Workspace) -> tuple[Tensor, Launch]:
+    def lower(self, shape: Shape, workspace: Workspace) -> Work:
         rows, heads, padded = self.queries.shape
         sharing = heads // self.pages.heads
         held_heads = max(n for n in range(1, shape.queries + 1) if sharing % n == 0)
@@ -84,7 +80,7 @@ class Attention:
         groups = self.spans.sequences * divide_up(self.spans.rows, held_rows) * heads // held_heads
         splits = min(divide_up(shape.groups, groups), _MOST_SPLITS)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
-        launch = Launch(
+        yield Launch(
             shape.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
             groups * splits,
             {
@@ -98,12 +94,12 @@ class Attention:
                 "scale": self.scale,
             },
         )
-        return partials, launch
+        yield self._merge(shape, partials)
 
-    def _through_torch(
-        self, shape: Shape, workspace: Workspace, partials: Tensor, start: Callable[[], int]
-    ) -> Work:
-        pages, (rows, heads, padded) = self.pages, self.queries.shape
+    def through_torch(self, shape: Shape, workspace: Workspace) -> Work:
+        pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.spans.on_host
+        assert start
+        partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
         capacity, dtype = (
             pages.table.shape[1] * pages.pool.shape[2] * LANES,
             FLOATS[workspace.dtype],
@@ -132,7 +128,8 @@ class Attention:
                 q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
                 seen = slice(self.first_position, start() + first + q.shape[2])
                 size = (q.shape[2], seen.stop - seen.start)
-                mask = q.new_full(size, -torch.inf).triu_(size[1] - size[0] + 1)
+                # oneDNN's fused kernel takes only a mask of four dimensions.
+                mask = q.new_full(size, -torch.inf).triu_(size[1] - size[0] + 1)[None, None]
                 out = F.scaled_dot_product_attention(
                     q, keys[:, :, seen], values[:, :, seen], mask, scale=self.scale, enable_gqa=True
                 )
@@ -140,3 +137,15 @@ class Attention:
             partials[..., padded:] = 1  # A single split, with a mass of 1.
 
         yield HostCall("torch attention", attend)
+        yield self._merge(shape, partials)
+
+
+_VARIANTS = (
+    Variant(
+        "torch",
+        Attention.through_torch,
+        lambda op, shape: shape.matrix_units and op.spans.on_host and op.spans.rows >= MANY_ROWS,
+        through_torch=True,
+    ),
+    Variant("plain", Attention.lower),
+)

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolve:
+class Convolve(Op):
     """A causal depthwise convolution and SiLU. Then q and k get unit length, and q its scale."""
 
     x: Tensor  # [rows, channels]: q, k, v
@@ -56,7 +56,7 @@ class Convolve:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delta:
+class Delta(Op):
     """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride."""
 
     mixed: Tensor  # [rows, channels], from Convolve

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.packed import PANEL, PackedWeight
 from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embed:
+class Embed(Op):
     """Looks up rows of a table that starts at `first_token`. Tokens outside it give zeros."""
 
     table: PackedWeight

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.routing import Routing
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Route:
+class Route(Op):
     """A softmax over all experts, of which each real row chooses the likeliest."""
 
     logits: Tensor  # [rows, all experts], padded in memory to whole blocks
@@ -66,7 +66,7 @@ class Route:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Combine:
+class Combine(Op):
     """out = the weighted sum of each row's experts + sigmoid(shared_gate) × shared"""
 
     results: Tensor  # [pairs, padded width]

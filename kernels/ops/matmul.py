@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch, Work
+from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.routing import Routing
@@ -18,7 +18,7 @@ _GROUP_BYTES = 1 << 18  # a work-group's rows stay within a core's cache
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul:
+class Matmul(Op):
     """out = x Wᵀ + bias. Integer weights meet the rounded x, if there is one.
 
     With a routing, the weight is a stack of experts, and `out` has a row for each pair.
@@ -31,6 +31,7 @@ class Matmul:
     gated: bool = False  # Panels alternate between gate and up, and out = silu(gate) × up.
     routing: Routing | None = None
     sources: Tensor | None = None  # each pair's row of x, unless x too has a row for each
+    prefill: bool = False  # Only a prompt has rows enough to repay expanding the weights.
 
     def twin(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
@@ -54,12 +55,15 @@ class Matmul:
         gate, up = out.view(len(x), -1, 2, PANEL).unbind(2)
         return (F.silu(gate) * up).flatten(1)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
-        weight, rows, routing = self.weight, self.x.rows, self.routing
-        if shape.matrix_units and rows >= MANY_ROWS and not routing:
-            yield from self._through_torch(shape, workspace)
-            return
-        rounded = weight.format.is_integer and self.x.codes is not None
+    @property
+    def rounded(self) -> bool:
+        return self.weight.format.is_integer and self.x.codes is not None
+
+    def variants(self) -> tuple[Variant, ...]:
+        return _VARIANTS
+
+    def lower(self, shape: Shape, workspace: Workspace, byte_dots: bool = False) -> Work:
+        weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
         experts = routing.expert_count if routing else 1
         panels = weight.panels // experts // (2 if self.gated else 1)
         fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
@@ -68,6 +72,7 @@ class Matmul:
             "matmul",
             **weight.format.constants,
             kRounded=rounded,
+            kByteDots=byte_dots,
             kGated=self.gated,
             kRows=shape.rows,
             kTiles=shape.tiles,
@@ -91,7 +96,7 @@ class Matmul:
             f"{weight.format.kind} {size}{' experts' * bool(routing)}",
         )
 
-    def _through_torch(self, shape: Shape, workspace: Workspace) -> Work:
+    def through_torch(self, shape: Shape, workspace: Workspace) -> Work:
         """Expands a tile at a time for torch's matmul, which reaches the matrix units."""
         weight, rows, dense = self.weight, self.x.rows, workspace.dtype
         take = partial(workspace.take, dtype=FLOATS[dense])
@@ -115,3 +120,21 @@ class Matmul:
                 rows,
                 {"product": product, "bias": self.bias, "out": self.out, **places},
             )
+
+
+_VARIANTS = (
+    Variant(
+        "torch",
+        Matmul.through_torch,
+        lambda op, shape: (
+            shape.matrix_units and op.prefill and op.x.rows >= MANY_ROWS and not op.routing
+        ),
+        through_torch=True,
+    ),
+    Variant(
+        "dp4a",
+        partial(Matmul.lower, byte_dots=True),
+        lambda op, shape: op.rounded and shape.dialect != "vector",
+    ),
+    Variant("plain", Matmul.lower),
+)

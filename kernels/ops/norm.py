@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
 from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
-class Norm:
+class Norm(Op):
     """residual += update, then out = rmsnorm(residual) × weight."""
 
     residual: Tensor  # [rows, padded width]

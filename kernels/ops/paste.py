@@ -3,12 +3,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Work
+from xrun.kernels.op import HostCall, Op, Work
 from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
-class Paste:
+class Paste(Op):
     """out = x, or zero without it. Only prompts need it, so it is left to torch."""
 
     x: Tensor | None

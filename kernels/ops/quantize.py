@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.shape import Shape
@@ -13,7 +13,7 @@ from xrun.kernels.source import LANES
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantize:
+class Quantize(Op):
     """Quantizes symmetrically. For each group it stretches the plain step by each of `stretches`,
     refits the step by least squares, and keeps the best."""
 

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Work
+from xrun.kernels.op import HostCall, Op, Work
 from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True)
-class AllReduce:
+class AllReduce(Op):
     group: Group
     tensor: Tensor
 

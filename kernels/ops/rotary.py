@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.pages import Pages
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Angles:
+class Angles(Op):
     """The cosines and sines that every layer's rotary shares."""
 
     positions: Tensor  # int32 [rows, axes]
@@ -32,7 +32,7 @@ class Angles:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rotary:
+class Rotary(Op):
     """Norms and rotates q and k, hands on q, and stores k and v. The three share a row stride."""
 
     q: Tensor  # [rows, heads, head size]

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Work
+from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
 from xrun.kernels.routing import Routing
 from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
-class Activate:
+class Activate(Op):
     """out = silu(gate) × up. The two share a row stride."""
 
     gate: Tensor  # [rows, padded width]
@@ -30,7 +30,7 @@ class Activate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reorder:
+class Reorder(Op):
     """out[:, i] = x[:, order[i]], or zero where order[i] is negative."""
 
     x: Tensor
@@ -53,7 +53,7 @@ class Reorder:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gather:
+class Gather(Op):
     """out[i] = x[rows[i]]"""
 
     x: Tensor

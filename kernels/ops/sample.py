@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Argument, HostCall, Launch, Work
+from xrun.kernels.op import Argument, HostCall, Launch, Op, Work
 from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 from xrun.sampling import Sampling
@@ -79,7 +79,7 @@ class Split:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample:
+class Sample(Op):
     """Picks each real row's next token, and notes the row's own token in the slot's history."""
 
     logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks

@@ -3,7 +3,7 @@
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, Dense* out, int panels,
        int blocks, int group_blocks) {
   using Packed = Packing<Weight>;
-  const auto panel = Panel<Weight, Scale, kZeros, false, 1>::at(group_id(), codes, scales, zeros, blocks, group_blocks);
+  const auto panel = Panel<Weight, Scale, kZeros>::at(group_id(), codes, scales, zeros, blocks, group_blocks);
   const int64_t stride = panels * kPanel;
   for (int block = part(); block < blocks; block += kParts)
     for (int tile = 0; tile < kPanel; tile += kLanes) {

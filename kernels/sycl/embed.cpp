@@ -5,7 +5,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const i
   const int token = tokens[group_id()] - first_token;
   const bool held = token >= 0 && token < table_rows;
   const int row = held ? token % kPanel : 0;
-  const auto panel = Panel<Weight, Scale, kZeros, false, 1>::at(held ? token / kPanel : 0, codes, scales, zeros, blocks, group_blocks);
+  const auto panel = Panel<Weight, Scale, kZeros>::at(held ? token / kPanel : 0, codes, scales, zeros, blocks, group_blocks);
 
   for (int first = part() * kLanes; first < blocks * kBlock; first += kParts * kLanes) {
     const Words words = each_lane<uint32_t>([&](int lane) {

@@ -1,6 +1,5 @@
 // Sixteen lanes as a sub-group of sixteen work-items: the form for GPUs.
 #include <sycl/sycl.hpp>
-#include <sycl/ext/oneapi/dot_product.hpp>
 namespace ex = sycl::ext::oneapi::experimental;
 
 #define KERNEL                                                            \
@@ -56,10 +55,13 @@ INLINE void add_to(int* counter, int amount) {
 }
 INLINE void prefetch(const void*) {}
 
+// OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, in which the compiler misses nibbles.
+SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
+
 template <int kBits>
 struct ByteDots {
   static constexpr int kOffset = 0;
   Ints total = 0;
-  INLINE void add(Words codes, int32_t x) { total = sycl::ext::oneapi::dot_acc(codes, x, total); }
+  INLINE void add(Words codes, int32_t x) { total += dot_4x8packed_us_int(codes, x); }
   INLINE Ints result() const { return total; }
 };

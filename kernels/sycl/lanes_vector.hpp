@@ -111,13 +111,5 @@ struct ByteDots {
 };
 #else
 template <int kBits>
-struct ByteDots {
-  static constexpr int kOffset = 0;
-  Ints total = 0;
-  INLINE void add(Words codes, int32_t x) {
-    UNROLL for (int shift = 0; shift < 32; shift += 8)
-      total += convert<int32_t>(codes >> shift & 255) * int32_t(int8_t(x >> shift));
-  }
-  INLINE Ints result() const { return total; }
-};
+struct ByteDots;  // This dialect has no such instruction.
 #endif

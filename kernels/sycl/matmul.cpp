@@ -19,7 +19,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const f
       offsets[r] = int64_t(sources ? sources[at] : at) * x_stride;
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
-      Panel<Weight, Scale, kZeros, kRounded, kTiles>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks)
+      Panel<Weight, Scale, kZeros, kRounded, kByteDots, kTiles>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks)
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
                                 sums + (part() * kSides + side) * kRows * kPanel);
     barrier();

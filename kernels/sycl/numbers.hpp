@@ -33,7 +33,8 @@ template <class T>
 INLINE T sigmoid(T x) { return 1.f / (1.f + exponential(-x)); }
 template <class T>
 INLINE T silu(T x) { return x * sigmoid(x); }
-INLINE float inverse_root(float x) { return 1.f / __builtin_sqrtf(x); }
+// Not sqrtf: the device's C library is never linked in, so a GPU would be left with a call to nothing.
+INLINE float inverse_root(float x) { return 1.f / __builtin_elementwise_sqrt(x); }
 INLINE Floats nearest(Floats x) { return __builtin_elementwise_rint(x); }
 INLINE Floats clamp(Floats x, float low, float high) { return lesser(greater(x, Floats(low)), Floats(high)); }
 

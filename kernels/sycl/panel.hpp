@@ -1,6 +1,17 @@
 // One panel of weights times a few rows: the inner loop of every matmul.
 
-template <class Weight, class Scale, bool kZeros, bool kRounded, int kTiles>
+// ByteDots in plain arithmetic.
+struct PlainDots {
+  static constexpr int kOffset = 0;
+  Ints total = 0;
+  INLINE void add(Words codes, int32_t x) {
+    UNROLL for (int shift = 0; shift < 32; shift += 8)
+      total += convert<int32_t>(codes >> shift & 255) * int32_t(int8_t(x >> shift));
+  }
+  INLINE Ints result() const { return total; }
+};
+
+template <class Weight, class Scale, bool kZeros, bool kRounded = false, bool kByteDots = false, int kTiles = 1>
 struct Panel {
   using Packed = Packing<Weight>;
   static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel;
@@ -56,7 +67,7 @@ struct Panel {
   template <int kRows>
   INLINE void rounded_block(const uint32_t* words, int group_at, const Operand& input,
                             const int64_t* x, int column, Floats (*sums)[kTiles]) const {
-    using Dots = ByteDots<Packed::kBits>;
+    using Dots = std::conditional_t<kByteDots, ByteDots<Packed::kBits>, PlainDots>;
     constexpr int kQuads = Packed::kPerWord / 4;
     Dots dots[kRows][kTiles];
     UNROLL for (int word = 0; word < Packed::kWordsPerBlock; ++word) {

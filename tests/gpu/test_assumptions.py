@@ -10,12 +10,11 @@ import torch.distributed as dist
 from xrun.engine.ranks.collectives import open_process_group
 from xrun.errors import XrunWarning
 from xrun.kernels import cases
-from xrun.kernels.checking import Stage, check
+from xrun.kernels.checking import check
 from xrun.kernels.launcher import Launcher, LauncherError
 from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
 from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
+from xrun.kernels.shape import XE, cpu_shapes
 from xrun.kernels.sycl_backend import SyclBackend
 
 CPU, XPU = torch.device("cpu"), torch.device("xpu:0")
@@ -43,19 +42,6 @@ def test_graphs_that_fail_are_dropped_before_the_first_prompt(monkeypatch, repla
     with pytest.warns(XrunWarning, match=f"Graphs do not work .*{cause}"):
         (backend := backend_in(XE)).prepare([])
     assert backend.shape == replace(XE, as_graph=False)
-
-
-@pytest.mark.full
-def test_a_matmul_that_torch_refuses_gives_way_to_the_cautious_shape(monkeypatch):
-    def no_primitive(*arguments, **options):
-        raise RuntimeError("could not create a primitive")
-
-    op = cases.matmul(Stage(CPU), Format("bfloat16"), False, False, 67)
-    monkeypatch.setattr(Queue, "is_trusted", lambda *_: False)
-    monkeypatch.setattr(torch, "mm", no_primitive)
-    with pytest.warns(XrunWarning, match="could not create a primitive"):
-        (backend := backend_in(XE)).prepare([lambda run: run(op)])
-    assert backend.shape == CAUTIOUS_XE
 
 
 def test_inputs_that_a_device_rounds_its_own_way_do_not_fail_a_right_kernel():

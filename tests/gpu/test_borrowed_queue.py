@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import xrun
 from tests.drive import answer, assert_same_logits, logits, prompt, start
 from tests.oracle import reference_logits, reference_tokens
 from xrun.errors import ModelError, RunError
@@ -20,6 +21,7 @@ from xrun.kernels.queue import Queue, open_queue
 from xrun.kernels.runtime import find_compiler, refuse_two_runtimes
 from xrun.kernels.shape import CAUTIOUS_XE, XE
 from xrun.kernels.sycl_backend import SyclBackend
+from xrun.options import DEFAULT_MODEL
 
 CPU = torch.device("cpu")
 OWNER = """
@@ -95,3 +97,12 @@ def test_a_second_runtime_is_refused():
     refuse_two_runtimes(one)
     with pytest.raises(ModelError, match=r"/env/lib/libsycl.so.9 and /opt/intel/lib/libsycl.so.8"):
         refuse_two_runtimes(one + line("/opt/intel/lib/libsycl.so.8.0.0"))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
+def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
+    monkeypatch.setattr("xrun.engine.runner.tuned_shape", lambda queue: XE)
+    llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
+    assert llm.engine.runner.backend.shape == XE
+    assert "Paris" in llm.generate("What is the capital of France?", max_tokens=12).text

@@ -32,7 +32,7 @@ class PaperQueue:
         launch.encode(META)
         self.launches += 1
 
-    def is_trusted(self, kernel):
+    def is_trusted(self, check):
         return True
 
     def load(self, kernels, progress):

@@ -13,6 +13,7 @@ from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
 from xrun.kernels.compiler import spirv_images
 from xrun.kernels.memory import Workspace
+from xrun.kernels.packed import Format
 from xrun.kernels.queue import open_queue
 from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
 from xrun.kernels.sycl_backend import SyclBackend
@@ -39,7 +40,7 @@ def backend_for(shape, usual):
     ops = (case(Stage(CPU)) for name, case in CASES.items() if is_usual(shape, name) == usual)
     spirv_images(
         backend.queue.runtime,
-        kernels_of(x for op in ops for x in op.lower(shape, backend.workspace)),
+        kernels_of(x for op in ops for x in backend.choose(op).lower(backend.workspace)),
     )
     return backend
 
@@ -68,6 +69,11 @@ class Meddling(SyclBackend):
 def test_a_wrong_result_is_noticed():
     backend = Meddling(lambda op: replace(op, epsilon=0.011))
     assert "the output has" in check(cases.norm, backend)
+
+
+def test_many_rows_are_held_to_the_same_tolerance_as_few():
+    case = partial(cases.matmul, format=Format("bfloat16"), rounded=False, gated=False, rows=67)
+    assert "the output has" in check(case, Meddling(lambda op: replace(op, bias=op.bias * 1.001)))
 
 
 def test_a_write_beyond_the_output_is_noticed():

@@ -1,38 +1,46 @@
 """Before the first prompt, each kernel of a plan runs once against its twin."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.drive import answer, prompt, start
 from tests.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
-from xrun.kernels import ops, queue, sycl_backend
+from xrun.kernels import cases, ops, queue, sycl_backend
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.case_table import all_cases, case_like
-from xrun.kernels.checking import Stage
+from xrun.kernels.case_table import all_cases, cases_like
+from xrun.kernels.checking import Stage, check
+from xrun.kernels.launcher import Launcher, LauncherError
 from xrun.kernels.memory import Workspace
+from xrun.kernels.packed import Format
 from xrun.kernels.shape import PLAIN_CPU, XE, cpu_shapes
+from xrun.kernels.variants import choose
 
-CPU = torch.device("cpu")
+CPU, USUAL = torch.device("cpu"), cpu_shapes()[0]
+INT4 = {"format": Format("int4", 32, "float16"), "rounded": True, "gated": False}
+PROMPT_ATTENTION = partial(
+    cases.attention, kind="bfloat16", size=64, sharing=1, ranges=cases.PROMPT
+)
 
 
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
     """Gives backends that have the compiled kernels, but know of no check."""
-    shared, usual = queue.open_queue(CPU), queue.entry_path
-
-    def entry_path(kernel, suffix, *facts):
-        path = usual(kernel, suffix, *facts)
-        return tmp_path / path.name if suffix == "checked" else path
-
-    monkeypatch.setattr(queue, "entry_path", entry_path)
-    return lambda: sycl_backend.SyclBackend(
+    shared = queue.open_queue(CPU)
+    monkeypatch.setattr(queue, "cache_folder", lambda: tmp_path)
+    return lambda shape=USUAL, dtype="float32": sycl_backend.SyclBackend(
         queue.Queue(shared.runtime, shared.launcher, CPU, shared.address),
-        cpu_shapes()[0],
-        Workspace(CPU),
+        shape,
+        Workspace(CPU, dtype=dtype),
     )
+
+
+def prepare(backend, *cases):
+    backend.prepare([lambda run: [run(case(Stage(CPU))) for case in cases]])
 
 
 def test_the_result_is_cached(tiny, fresh, monkeypatch):
@@ -52,24 +60,88 @@ def test_a_wrong_kernel_stops_the_load_each_time(tiny, fresh, monkeypatch):
             start(tiny("llama"), using=fresh())
 
 
-def test_a_wrong_shape_gives_way_to_a_cautious_one(tiny, fresh, monkeypatch):
+def test_a_wrong_op_gives_way_to_its_cautious_shape_alone(tiny, fresh, monkeypatch):
     lower, backend, folder = ops.Norm.lower, fresh(), tiny("llama")
 
     def lower_wrongly(op, shape, workspace):
         return lower(op if shape == PLAIN_CPU else replace(op, epsilon=1), shape, workspace)
 
     monkeypatch.setattr(ops.Norm, "lower", lower_wrongly)
-    with pytest.warns(XrunWarning, match=r"(?s)Kernel norm.* is wrong.*cautious"):
+    with pytest.warns(XrunWarning, match=r"(?s)Kernel norm.* is wrong.*Using norm \(plain, cpu\)"):
         engine = start(folder, using=backend)
+    assert backend.refused == {f"norm (plain, {USUAL.name})"}
     assert answer(engine, prompt(9), 9) == reference_tokens(folder, prompt(9), 9)
 
 
-@pytest.mark.parametrize("shape", [cpu_shapes()[0], XE], ids=lambda shape: shape.name)
-def test_an_ops_case_runs_the_ops_own_kernels(shape):
+@pytest.mark.parametrize("rows", [*range(1, USUAL.rows + 1), "routed"])
+def test_a_fault_in_one_body_of_a_matmul_is_found(fresh, monkeypatch, rows):
+    """The plan shows the check a plain matmul of one row and a routed one."""
+    submit = queue.Queue.submit
+
+    def submit_wrongly(self, launch, segment=None):
+        given = launch.arguments
+        if dict(launch.kernel.constants)["kByteDots"] and rows == (
+            given["rows"] if given["runs"] is None else "routed"
+        ):
+            launch = replace(launch, arguments=given | {"group_blocks": 2})
+        submit(self, launch, segment)
+
+    monkeypatch.setattr(queue.Queue, "submit", submit_wrongly)
+    with pytest.warns(XrunWarning, match=r"(?s)matmul \(dp4a.* is wrong.*Using matmul \(plain"):
+        prepare(fresh(), partial(cases.experts, **INT4), partial(cases.matmul, **INT4, rows=1))
+
+
+def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
+    load = Launcher.load_spirv
+
+    def old_driver(self, address, image, symbol):
+        if b"dot_4x8packed" in image:
+            raise LauncherError("load_spirv", "undefined reference to dot_4x8packed_us_int")
+        return load(self, address, image, symbol)
+
+    monkeypatch.setattr(Launcher, "load_spirv", old_driver)
+    monkeypatch.setattr(queue.Queue, "_load_native", lambda self, x: x in self._loaded)
+    backend, case = fresh(XE), partial(cases.matmul, **INT4, rows=3)
+    with pytest.warns(XrunWarning, match=r"(?s)undefined reference.*Using matmul \(plain, xe\)"):
+        prepare(backend, cases.norm, case)
+    assert (backend.refused, backend.shape) == ({"matmul (dp4a, xe)"}, XE)
+    assert check(case, backend) is None
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "case"),
+    [
+        (torch, "mm", partial(cases.matmul, **INT4, rows=67)),
+        (F, "scaled_dot_product_attention", PROMPT_ATTENTION),
+    ],
+)
+def test_what_torch_refuses_gives_way_to_our_own_kernel(fresh, monkeypatch, module, name, case):
+    def no_primitive(*arguments, **options):
+        raise RuntimeError("OpenCL device not found")
+
+    prepare(fresh(XE), case)  # An earlier run's success is no proof, since a package may go.
+    monkeypatch.setattr(module, name, no_primitive)
+    with pytest.warns(XrunWarning, match=r"(?s)OpenCL device not found.*intel-opencl-icd"):
+        prepare(backend := fresh(XE), case)
+    assert (len(backend.refused), backend.shape) == (1, XE)
+    assert backend.choose(case(Stage(CPU))).shape == XE
+    assert check(case, backend) is None
+
+
+def test_prefill_attention_gives_torch_the_mask_that_onednn_fuses(fresh, monkeypatch):
+    masks, attend = [], F.scaled_dot_product_attention
+    spy = lambda *given, **named: masks.append(given[3]) or attend(*given, **named)  # noqa: E731
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    assert check(PROMPT_ATTENTION, fresh(XE)) is None
+    assert [mask.dim() for mask in masks] == [4]
+
+
+@pytest.mark.parametrize("shape", [USUAL, XE], ids=lambda shape: shape.name)
+def test_an_ops_cases_run_the_ops_own_kernels(shape):
+    def kernels(op):
+        return kernels_of(choose(op, shape).lower(Workspace(CPU)))
+
     for name, case in all_cases().items():
         op = case(Stage(CPU))
-        own, checked = (
-            kernels_of(each.lower(shape, Workspace(CPU)))
-            for each in (op, case_like(op)(Stage(CPU)))
-        )
-        assert own == checked, name
+        for alike in cases_like(choose(op, shape))[:: shape.rows]:
+            assert kernels(alike(Stage(CPU))) == kernels(op), name

@@ -91,6 +91,18 @@ def test_the_mtp_head_sees_the_images_too(trained, on_ranks, ranks, chunk):
     assert_sees(engine, trained.folder, tokens, images)
 
 
+def test_a_tower_whose_attention_torch_refuses_uses_plain_matmuls(tiny, monkeypatch):
+    def no_primitive(*arguments):
+        raise RuntimeError("OpenCL device not found")
+
+    folder, (tokens, images) = tiny("hunyuan_vl"), illustrated("hunyuan_vl", 3, (4, 6), 2)
+    expected = reference_logits(folder, tokens, images)
+    engine = start(folder, vision=True, xdrope_layout="transformers", backend="torch")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", no_primitive)
+    with pytest.warns(UserWarning, match="intel-opencl-icd"):
+        assert_same_logits(logits(engine, tokens, images), expected)
+
+
 def test_experts(tiny):
     nest = FAMILIES[QWEN]["nest"] | {"model_type": "qwen3_5_moe"}
     folder = tiny("qwen3_5_moe", nest=nest)

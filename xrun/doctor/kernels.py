@@ -23,7 +23,7 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     backend = SyclBackend(queue, tuned_shape(queue), Workspace(device, dtype="bfloat16"))
     ops = (case(Stage(torch.device("cpu"))) for case in table.values())
     paper = Workspace(torch.device("cpu"), dtype="bfloat16")
-    kernels = kernels_of(item for op in ops for item in op.lower(backend.shape, paper))
+    kernels = kernels_of(item for op in ops for item in backend.choose(op).lower(paper))
     failures = {}
     try:
         queue.load(kernels, progress)

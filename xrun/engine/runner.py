@@ -13,7 +13,7 @@ from torch import Tensor
 from xrun.checkpoint import Checkpoint
 from xrun.engine.logprobs import logprobs_of
 from xrun.engine.request import Image, Logprobs
-from xrun.kernels.backend import Backend, TorchBackend, trace
+from xrun.kernels.backend import Backend, TorchBackend
 from xrun.kernels.group import Group
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
@@ -164,7 +164,7 @@ class Runner:
         if prefill:
             self._send_chunk(batch[0], None)
             program = partial(self.programs.prefill, width)
-        work = trace(program, self.backend.shape, self.backend.workspace)
+        work = self.backend.trace(program)
         return profile(self.backend, work, 1 if prefill else 5, self._beat)
 
     def _insets(self, rows: Rows) -> list[Inset]:
