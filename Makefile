@@ -1,7 +1,8 @@
 # make run        answer PROMPT with MODEL, after setting up .venv
 # make test       lint, type-check and test; ARGS go to pytest
 # make test-full  the same, with the slow tests too
-# make test-gpu-build  compile the kernels for real GPUs with ocloc
+# make test-gpu-build  compile the kernels for real GPUs, and check their assembly
+# make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
@@ -10,6 +11,10 @@
 PYTHON = python3
 VENV = .venv
 IPEX_VENV = .venv-ipex
+# Intel's offline GPU compiler. This one is fetched when first needed.
+OWN_OCLOC = .ocloc/ocloc
+export OCLOC ?= $(OWN_OCLOC)
+NEEDS_OCLOC = $(filter $(OWN_OCLOC),$(OCLOC))
 PROMPT = Why is the sky blue?
 MODEL =
 ARGS =
@@ -21,7 +26,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: reports run test test-full test-gpu-build test-ipex lint format bench soak
+.PHONY: reports run test test-full test-gpu-build test-ipex lint format bench soak xe-report
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -33,11 +38,17 @@ run: $(VENV)/.installed
 test: lint
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-full: lint
+test-full: lint $(NEEDS_OCLOC)
 	$(BIN)/python -m pytest -n 2 -m "full or not full" $(ARGS)
 
-test-gpu-build: $(VENV)/.installed-dev
+test-gpu-build: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
+
+xe-report: $(VENV)/.installed $(NEEDS_OCLOC)
+	$(BIN)/python -m benchmarks.xe.report $(ARGS)
+
+$(OWN_OCLOC):
+	benchmarks/xe/get-ocloc $(@D)
 
 test-ipex: $(IPEX_VENV)/.installed
 	$(IPEX_VENV)/bin/python -m pytest tests/ipex/older_image.py $(ARGS)

@@ -18,6 +18,21 @@ QWEN_27B = {
     "vocab_size": 248320,
     "max_position_embeddings": 262144,
 }
+QWEN_35B = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 40,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+}
 CODER = {
     "num_hidden_layers": 48,
     "hidden_size": 2048,

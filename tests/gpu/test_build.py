@@ -1,154 +1,126 @@
-"""Every kernel compiles for real GPUs in its GPU shape. `make test-gpu-build` runs this."""
+"""What the kernels compile to on real GPUs. `make test-gpu-build` runs this."""
 
 import json
-import re
-import shutil
-import struct
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.real_sizes import CODER, QWEN_27B, describe, in_int4_with_head, write_sparse
-from tests.tiny import HYBRID
-from xrun.checkpoint import open_checkpoint
+from benchmarks.xe import assembly, report
+from benchmarks.xe.models import MODELS
+from xrun.cli.main import main
 from xrun.kernels import cases, source
-from xrun.kernels.backend import kernels_of, trace
+from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage
 from xrun.kernels.compiler import spirv_images
-from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime import find_runtime
 from xrun.kernels.shape import CAUTIOUS_XE, XE
-from xrun.models.families import build_model
-from xrun.models.programs import Programs
-from xrun.options import EngineOptions
-from xrun.plan import make_plan
-from xrun.quant.loader import Loader
-from xrun.quant.shard import Shard
+from xrun.kernels.variants import choose
 
 pytestmark = pytest.mark.gpu_build
 
-CPU, META = torch.device("cpu"), torch.device("meta")
-DEVICES = ["acm-g10", "pvc", "bmg-g21"]
-# Depth changes no kernel, so a few layers stand for all.
-HYBRID_27B = HYBRID | QWEN_27B | {"num_hidden_layers": 4}
-CODER_30B = CODER | {"model_type": "qwen3_moe", "num_hidden_layers": 1}
-
-
-def write_model(folder, settings, packed):
-    config, tensors = describe(settings)
-    (folder / "config.json").write_text(json.dumps(config))
-    write_sparse(folder / "model.safetensors", in_int4_with_head(tensors) if packed else tensors)
-    return open_checkpoint(str(folder))
-
-
-def kernels_of_plan(checkpoint, **options):
-    plan = make_plan(EngineOptions(max_model_len=4096, **options), checkpoint, card="b70")
-    ranks, workspace = (
-        plan.tensor_parallel_size,
-        Workspace(META, plan.rounds_activations, plan.dtype),
-    )
-    model = build_model(Loader(checkpoint, plan.policy, META, Shard(0, ranks)))
-    programs = Programs(model, plan.geometry, workspace, Group(0, ranks))
-    return kernels_of(x for each in programs.extremes() for x in trace(each, XE, workspace))
-
-
-def kernels_of_cases(found, shape):
-    workspace = Workspace(CPU, dtype="bfloat16")
-    return kernels_of(x for case in found for x in case(Stage(CPU)).lower(shape, workspace))
+CPU = torch.device("cpu")
+# The card whose plan each GPU runs.
+CARDS = {"bmg-g21": "b580", "bmg-g31": "b70", "lnl-m": "b580", "acm-g10": "a770"}
+RUNS = [
+    ("27B", ""),
+    ("27B", "--kv-cache-dtype fp8"),
+    ("Coder", "-q int4"),
+    ("Coder", "-q fp8 --dtype half -tp 4"),
+]
 
 
 @pytest.fixture(scope="module")
-def real_kernels(tmp_path_factory):
-    hybrid = write_model(tmp_path_factory.mktemp("27b"), HYBRID_27B, packed=True)
-    coder = write_model(tmp_path_factory.mktemp("coder"), CODER_30B, packed=False)
+def models(tmp_path_factory):
+    """Depth changes no kernel, so a few layers stand for all."""
+    return {x: MODELS[x].write(tmp_path_factory.mktemp(x), num_hidden_layers=4) for x, _ in RUNS}
+
+
+@pytest.fixture(scope="module", params=CARDS)
+def built(request, models, tmp_path_factory):
+    """A device, the steps that `xrun plan` dumps for it, and the listing of each file."""
+    folder, steps = tmp_path_factory.mktemp("kernels"), []
+    for model, options in RUNS:
+        words = ["-m", str(models[model]), "--card", CARDS[request.param], *options.split()]
+        assert main(["plan", *words, "--max-model-len", "4096", "--dump-kernels", str(folder)]) == 0
+        steps.append(json.loads((folder / "kernels.json").read_text()))
+    images = {path.name: path.read_bytes() for path in folder.glob("*.spv")}
+    return request.param, steps, assembly.build_all(images, request.param)
+
+
+def listings_of(found, shape, device, refused=()):
+    workspace = Workspace(CPU, dtype="bfloat16")
+    work = (x for case in found for x in choose(case(Stage(CPU)), shape, refused).lower(workspace))
+    return assembly.build_all(spirv_images(find_runtime(), kernels_of(work)), device)
+
+
+def faults_of(listings):
+    return {str(name): listing.faults for name, listing in listings.items() if listing.faults}
+
+
+def test_every_kernel_file_builds_without_a_fault(built):
+    device, steps, listings = built
     at_load = [Format("int4", 128, "float16"), Format("e4m3", 128, "bfloat16")]
-    others = [
-        cases.activate,
-        cases.reorder,
-        *(lambda x, y=y: cases.quantize(x, y) for y in at_load),
-    ]
-    kernels = [
-        *kernels_of_plan(hybrid),
-        *kernels_of_plan(hybrid, kv_cache_dtype="fp8"),
-        *kernels_of_plan(coder, quantization="fp8", dtype="half", tensor_parallel_size=4),
-        *kernels_of_cases(others, XE),
-    ]
-    return list(dict.fromkeys(kernels))
-
-
-def uses_doubles(image):
-    words, at = struct.unpack(f"<{len(image) // 4}I", image), 5
-    while at < len(words):
-        if words[at] & 0xFFFF == 22 and words[at + 2] == 64:  # OpTypeFloat
-            return True
-        at += words[at] >> 16
-    return False
-
-
-def faults_of(image, device, folder):
-    folder.mkdir()
-    (folder / "kernel.spv").write_bytes(image)
-    command = f"ocloc compile -spirv_input -file kernel.spv -device {device} --format zebin"
-    result = subprocess.run(
-        command.split(), cwd=folder, capture_output=True, text=True, check=False
-    )
-    log = result.stdout + result.stderr
-    if "Cannot get HW Info" in log or "Could not determine device" in log:
-        return None
-    if result.returncode:
-        return [log.strip()]
-    notes = max(
-        folder.iterdir(), key=lambda path: b"execution_env" in path.read_bytes()
-    ).read_bytes()
-    local = max(map(int, re.findall(rb"slm_size: +(\d+)", notes)), default=0)
-    checks = {
-        "has no notes": b"execution_env" not in notes,
-        "spills registers": "spill" in log
-        or bool(re.search(rb"spill_fill_space|spill_size: +[1-9]", notes)),
-        "keeps an array outside registers": b"per_thread_memory_buffers" in notes,
-        "uses fp64": uses_doubles(image),
-        f"takes {local} bytes of local memory": local > 65536,
-    }
-    return [fault for fault, found in checks.items() if found]
-
-
-def assert_build(kernels, device, folder):
-    assert shutil.which("ocloc"), "Install ocloc. On Debian it is in the package intel-opencl-icd."
-    images = spirv_images(find_runtime(), kernels)
-    with ThreadPoolExecutor() as pool:
-        found = list(pool.map(lambda x: faults_of(images[x], device, folder / x.name), images))
-    if found[0] is None and device == "bmg-g21":
-        pytest.skip("This ocloc does not know Battlemage.")
-    assert {
-        str(kernel): faults for kernel, faults in zip(images, found, strict=True) if faults != []
-    } == {}
-
-
-def test_the_real_models_use_every_kernel_file(real_kernels):
+    rare = [cases.activate, cases.reorder, *(partial(cases.quantize, format=x) for x in at_load)]
+    others = listings_of(rare, XE, device)
+    assert faults_of(listings | others) == {}
+    used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in Path(source.__file__).with_name("sycl").glob("*.cpp")}
-    assert {kernel.file for kernel in real_kernels} == files
+    assert used | {kernel.file for kernel in others} == files
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_kernels_of_the_27b_and_the_coder(real_kernels, device, tmp_path):
-    assert_build(real_kernels, device, tmp_path)
+def multiplies_bytes_in_hardware(listing):
+    """Each loop that loads weights has the instruction, and none spells the products out."""
+    hot = [x for x in listing.loops if x.loaded >= 512]
+    return hot and all(loop.unit in ("dp4a", "dpas") and loop.products >= 512 for loop in hot)
+
+
+def test_every_integer_matmul_of_a_decode_step_holds_dp4a(built):
+    _, steps, listings = built
+    found = {
+        (x["file"], x["weight"], x["experts"])
+        for each in steps
+        for x in each["decode"]
+        if x["op"] == "matmul" and x["weight"] in ("int4", "int8")
+    }
+    assert {each[1:] for each in found} == {("int4", False), ("int4", True), ("int8", False)}
+    assert [x for x in found if not multiplies_bytes_in_hardware(listings[x[0]])] == []
+
+
+def test_a_matmul_without_dp4a_is_noticed():
+    case = partial(
+        cases.matmul, format=Format("int4", 128, "float16"), rounded=True, gated=False, rows=1
+    )
+    (plain,) = listings_of([case], XE, "bmg-g21", {"matmul (dp4a, xe)"}).values()
+    assert not multiplies_bytes_in_hardware(plain)
+    assert plain.faults == []
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", CARDS)
 @pytest.mark.parametrize("shape", [XE, CAUTIOUS_XE], ids=lambda shape: shape.name)
-def test_the_whole_case_table(shape, device, tmp_path):
-    assert_build(kernels_of_cases(all_cases().values(), shape), device, tmp_path)
+def test_the_whole_case_table(shape, device):
+    assert faults_of(listings_of(all_cases().values(), shape, device)) == {}
 
 
-def test_a_spill_is_noticed(tmp_path):
-    case = lambda stage: cases.matmul(stage, Format("bfloat16"), False, False, 1)  # noqa: E731
-    with pytest.raises(AssertionError, match="spills"):
-        assert_build(kernels_of_cases([case], replace(XE, rows=20)), "acm-g10", tmp_path)
+def test_a_spill_is_noticed():
+    case = partial(cases.matmul, format=Format("bfloat16"), rounded=False, gated=False, rows=1)
+    (listing,) = listings_of([case], replace(XE, rows=40), "acm-g10").values()
+    assert "spills registers" in listing.faults
+
+
+def test_a_device_that_cannot_be_built_for_fails():
+    with pytest.raises(assembly.BuildError, match="cannot build for no-such-gpu"):
+        listings_of([cases.gather], XE, "no-such-gpu")
+
+
+def test_the_report_reckons_a_large_matmul_by_its_bytes(models):
+    work = report.WORKS[0]
+    lines = report.lines_of(report.trace(models["27B"], "auto", work), work.context, "bmg-g21")
+    (head,) = (line for line in lines if line.name == "matmul bfloat16 248320×5120")
+    assert head.seconds("good") == pytest.approx(248320 * 5120 * 2 / 560e9, rel=0.01)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,11 +33,24 @@ def plan(
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,
+    kernel_folder: Annotated[
+        Path | None,
+        Option(
+            "--dump-kernels",
+            metavar="DIR",
+            help="Write the SPIR-V of a decode step and a prefill chunk, and kernels.json.",
+        ),
+    ] = None,
 ) -> None:
     """Show the plan and its memory sums, without reading weights."""
-    from xrun.api import make_plan
+    from xrun.checkpoint import open_checkpoint
+    from xrun.plan import make_plan
+    from xrun.plan.dump import dump_kernels
 
-    resolved = make_plan(card=card, progress=terminal.progress, **vars(options))
+    checkpoint = open_checkpoint(options.model, options.revision, terminal.progress)
+    resolved = make_plan(options, checkpoint, card)
+    if kernel_folder is not None:
+        dump_kernels(resolved, checkpoint, kernel_folder)
     if as_json:
         terminal.write_json(resolved.to_json())
     else:

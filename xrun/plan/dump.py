@@ -1,0 +1,100 @@
+"""A plan's steps on paper, and their kernels as files for a GPU's offline compiler."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from xrun.checkpoint import Checkpoint
+from xrun.errors import UsageError
+from xrun.kernels import ops
+from xrun.kernels.backend import Program, kernels_of
+from xrun.kernels.compiler import spirv_images
+from xrun.kernels.group import Group
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.runtime import find_runtime
+from xrun.kernels.shape import shape_for
+from xrun.kernels.variants import choose
+from xrun.models.families import build_model
+from xrun.models.programs import Programs
+from xrun.plan.plan import Plan
+from xrun.quant.loader import Loader
+from xrun.quant.shard import Shard
+
+INDEX = "kernels.json"
+
+
+class Traced(NamedTuple):
+    op: Op
+    item: Launch | HostCall
+
+
+class Sketch:
+    """Rank 0's steps, on the meta device."""
+
+    def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
+        meta, ranks = torch.device("meta"), plan.tensor_parallel_size
+        model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
+        workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
+        self.programs = Programs(model, plan.geometry, workspace, Group(0, ranks))
+        self.shape = shape_for(torch.device(plan.devices[0]))
+
+    def decode(self, sequences: int, width: int) -> list[Traced]:
+        return list(self._trace(partial(self.programs.decode, sequences, width)))
+
+    def prefill(self, rows: int) -> list[Traced]:
+        return list(self._trace(partial(self.programs.prefill, rows)))
+
+    def _trace(self, program: Program) -> Iterator[Traced]:
+        issued: list[Op] = []
+        program(issued.append)
+        for op in issued:
+            for item in choose(op, self.shape).lower(self.programs.workspace):
+                yield Traced(op, item)
+
+
+def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the SPIR-V of the largest decode step and of a full prefill chunk, and their index."""
+    if plan.backend != "sycl":
+        raise UsageError("--dump-kernels is for the SYCL kernels. Leave out --backend.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"--dump-kernels needs a folder, and {folder} cannot be one: {error.strerror}."
+        ) from error
+    sketch = Sketch(plan, checkpoint)
+    steps = {
+        "decode": sketch.decode(plan.max_num_seqs, plan.drafts + 1),
+        "prefill": sketch.prefill(plan.max_num_batched_tokens),
+    }
+    kernels = kernels_of(item for step in steps.values() for _, item in step)
+    for kernel, image in spirv_images(find_runtime(), kernels).items():
+        (folder / f"{kernel.name}.spv").write_bytes(image)
+    index = {name: [_describe(*each) for each in step] for name, step in steps.items()}
+    (folder / INDEX).write_text(json.dumps(index, indent=1) + "\n")
+
+
+def _describe(op: Op, item: Launch | HostCall) -> dict[str, Any]:
+    launch = item if isinstance(item, Launch) else None
+    weight = getattr(op, "table", op.weight if isinstance(op, ops.Matmul) else None)
+    return {
+        "file": launch and f"{launch.kernel.name}.spv",
+        "op": launch.kernel.file if launch else item.name,
+        "weight": weight and weight.format.kind,
+        "experts": isinstance(op, ops.Matmul) and op.routing is not None,
+        "rows": _rows(op),
+        "groups": launch.groups if launch else 0,
+        "bytes": launch.weight_bytes if launch else 0,
+    }
+
+
+def _rows(op: Any) -> int:
+    if hasattr(op, "spans"):
+        return int(op.spans.total_rows)
+    out = op.tensor if isinstance(op, ops.AllReduce) else op.out
+    return len(out if isinstance(out, torch.Tensor) else out.values)
