@@ -1,11 +1,16 @@
 """The Python API against transformers."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from transformers import AutoTokenizer
 
 import xrun
 from tests.oracle import reference_tokens
 from xrun.engine.loop import Engine
+from xrun.options import EngineOptions
+from xrun.progress import silent
 
 PROMPTS = ["Why is the sky blue?", "One, two, three", "你好 🙂", "The quick brown fox " * 9, "Hi"]
 
@@ -75,6 +80,51 @@ def test_an_interrupted_step_leaves_no_answer_with_a_hole(llm, answers, monkeypa
     with pytest.raises(xrun.RunError, match="interrupted"):
         list(other)
     assert llm.generate(PROMPTS[0], max_tokens=10).token_ids == answers[0][0]
+
+
+def test_threads_get_the_answers_that_they_have_alone_and_share_steps(llm, answers, monkeypatch):
+    step, sizes = Engine.step, []
+
+    def counting(engine):
+        sizes.append(len(updates := step(engine)))
+        return updates
+
+    def ask(prompt):
+        return "".join(llm.stream(prompt, max_tokens=10, ignore_eos=True))
+
+    async def ask_all():
+        return await asyncio.gather(*(asyncio.to_thread(ask, each) for each in 4 * PROMPTS))
+
+    monkeypatch.setattr(Engine, "step", counting)
+    assert asyncio.run(ask_all()) == 4 * [text for _, text in answers]
+    assert max(sizes) == llm.plan.max_num_seqs
+
+
+def test_threads_that_race_to_the_first_prompt_load_once(tiny, answers):
+    labels = []
+    progress = lambda label, *rest: labels.append(label) or silent(label, *rest)  # noqa: E731
+    llm = xrun.LLM(EngineOptions(model=str(tiny("qwen3")), backend="torch"), progress)
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda prompt: llm.generate(prompt, max_tokens=10).text, PROMPTS[:1] * 4)
+    assert list(found) == [answers[0][1]] * 4
+    assert labels.count("Loading weights") == 1
+
+
+def test_a_stream_that_is_collected_while_another_closes_gives_up_its_slot(llm, monkeypatch):
+    closing, dropped, abort = llm.stream("Hi"), [llm.stream("Ho")], Engine.abort
+    next(closing), next(dropped[0])
+    depth = []
+
+    def abort_and_collect(engine, request_id):
+        assert not depth, "The engine was entered twice."
+        depth.append(1)
+        dropped.clear()
+        abort(engine, request_id)
+        depth.clear()
+
+    monkeypatch.setattr(Engine, "abort", abort_and_collect)
+    closing.close()
+    assert not llm.engine.busy
 
 
 def test_one_bad_prompt_is_named_before_any_starts(llm):

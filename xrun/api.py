@@ -2,12 +2,14 @@
 
 import gc
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from functools import wraps
+from threading import RLock
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,6 +17,7 @@ from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
 from xrun.engine.request import Request
 from xrun.errors import RunError, UsageError
+from xrun.host import refuse_fork
 from xrun.images.parts import attach
 from xrun.images.prompts import ImagePrompts, too_long
 from xrun.images.source import ImageFile
@@ -34,6 +37,7 @@ from xrun.text.tools import choose_form
 from xrun.text.vocabulary import Vocabulary
 
 Model = str | os.PathLike[str] | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def load(model: Model = None, *, progress: Progress = silent, **options: Any) -> "LLM":
@@ -51,6 +55,16 @@ def make_plan(
     return plan_checkpoint(wishes, open_checkpoint(wishes.model, wishes.revision, progress), card)
 
 
+def _locked(method: _Method) -> _Method:
+    @wraps(method)
+    def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
+        refuse_fork()  # A fork may have inherited the lock while it was held.
+        with self._lock:
+            return method(self, *arguments, **keywords)
+
+    return cast("_Method", call)
+
+
 @dataclass(frozen=True)
 class _Encoded:
     tokens: list[int]
@@ -61,10 +75,11 @@ class _Encoded:
 
 
 class LLM:
-    """A model, for use from one thread. Its methods' `settings` are the fields of `Settings`."""
+    """A model, which threads may share. Its methods' `settings` are the fields of `Settings`."""
 
     def __init__(self, options: EngineOptions, progress: Progress = silent) -> None:
         """Make the plan and read the tokenizer. The weights load when they are first needed."""
+        refuse_fork()
         started = perf_counter()
         self.checkpoint = checkpoint = open_checkpoint(options.model, options.revision, progress)
         self.plan = plan_checkpoint(options, checkpoint)
@@ -75,6 +90,7 @@ class LLM:
         self._images = ImagePrompts(checkpoint, self.plan)
         self.options, self._progress = options, progress
         self._dispatcher: Dispatcher | None = None
+        self._lock = RLock()  # over loading and over preparing a prompt, but never over a step
 
     @property
     def engine(self) -> Engine:
@@ -83,16 +99,17 @@ class LLM:
     def load_weights(self) -> None:
         self._loaded()
 
+    @_locked
     def unload_weights(self) -> None:
         """Free the device's memory. Open answers fail, and the next request loads again."""
         if self._dispatcher is not None:
-            self._dispatcher.fail_all("The model was unloaded during this answer. Ask again.")
-            self._dispatcher.engine.close()
+            self._dispatcher.close("The model was unloaded during this answer. Ask again.")
             self._dispatcher = None
             gc.collect()
             if self.plan.device != "cpu":
                 torch.xpu.empty_cache()
 
+    @_locked
     def enable_vision(self) -> None:
         """Plan for the vision tower. If weights were loaded without it, they are freed.
 
@@ -136,6 +153,7 @@ class LLM:
             streams = [stack.enter_context(self._start(request, chosen)) for request in requests]
             return [stream.wait() for stream in streams]
 
+    @_locked
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would read for this prompt."""
         return self._encode(prompt, _settings(settings)).tokens
@@ -167,6 +185,7 @@ class LLM:
         boundary = self.tokenizer.boundary(short, encoded.messages, variables)
         return self._images.expanded_length(short[:boundary], encoded.files)
 
+    @_locked
     def _request(self, prompt: Prompt, settings: Settings) -> Request:
         encoded = self._encode(prompt, settings)
         tokens = encoded.tokens
@@ -205,6 +224,7 @@ class LLM:
         form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
         return CallReader(form, tools)
 
+    @_locked
     def _start(self, request: Request, settings: Settings) -> Stream:
         vocabulary = None if request.logprobs is None else self._vocabulary.ready()
         if request.images:
@@ -224,6 +244,7 @@ class LLM:
         )
         return Stream(dispatcher, dispatcher.add(request, answer), answer)
 
+    @_locked
     def _loaded(self) -> Dispatcher:
         if self._dispatcher is not None and self._dispatcher.engine.is_closed:
             self.unload_weights()

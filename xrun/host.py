@@ -13,6 +13,7 @@ _libc = ctypes.PyDLL(None)  # These calls are too short to give up the GIL for.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _Action = ctypes.c_size_t * 19  # struct sigaction, which starts with the handler
 _owner: int | None = None
+_is_command = False
 # A fork never frees these: torch.distributed's destructors would join threads that it lacks.
 kept_in_forks: WeakSet[object] = WeakSet()
 
@@ -25,19 +26,33 @@ def _leak() -> None:
 os.register_at_fork(after_in_child=_leak)
 
 
+def run_as_command() -> None:
+    """The process is xrun's own, so no other code in it can want a device."""
+    global _is_command  # noqa: PLW0603
+    _is_command = True
+
+
+def is_command() -> bool:
+    return _is_command
+
+
 def is_forked() -> bool:
     """Whether this is a fork of a process that had started a device. It has none of its threads."""
     return _owner not in (None, os.getpid())
 
 
-def claim_process() -> None:
-    """Call this before work that starts or needs a runtime's threads."""
-    global _owner  # noqa: PLW0603
+def refuse_fork() -> None:
     if is_forked():
         raise UsageError(
             "This process was forked after xrun had started a device, so no model can run in it.\n"
             'Start it with spawn, as in multiprocessing.get_context("spawn"), and load there.'
         )
+
+
+def claim_process() -> None:
+    """Call this before work that starts a runtime's threads."""
+    global _owner  # noqa: PLW0603
+    refuse_fork()
     _owner = os.getpid()
 
 

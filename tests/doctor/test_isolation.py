@@ -21,8 +21,9 @@ MASK, SELECTOR, ISOLATE = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "XRUN_IS
 
 
 @pytest.fixture
-def cards(machine):
+def cards(machine, monkeypatch):
     """Alike but for their UUIDs, which are letters, and their free memory: 10 GiB, 11, 12."""
+    monkeypatch.setattr("xrun.host._is_command", True)
 
     def plug(letters, **variables):
         gpus = [
@@ -61,6 +62,13 @@ def test_one_rank_starts_on_its_card_alone(cards, *, letters, variables, asked, 
     assert (chosen.free >> 30, chosen.is_mirrored) == (10 + letters.index(card), False)
     assert torch_device(chosen.id) == torch.device("xpu:0")
     assert {name: os.environ[name] for name in (MASK, SELECTOR) if name in os.environ} == variables
+
+
+def test_a_program_that_imports_xrun_keeps_all_its_cards(cards, monkeypatch):
+    xpu = cards("ab")
+    monkeypatch.setattr("xrun.host._is_command", False)
+    assert [choose_devices(x, None)[0].id for x in ("xpu:0", "xpu:1")] == ["xpu:0", "xpu:1"]
+    assert seen(xpu) == "ab"
 
 
 def test_the_next_start_asks_no_child(machine, cards):
@@ -104,7 +112,7 @@ def test_a_second_model_shares_the_card_or_is_refused(tiny, cards, monkeypatch):
             xrun.load(tiny("llama"), device=asked)
         assert caught.value.args == ("xpu:1", ("xpu:1",), "xpu:0")
     assert xrun.make_plan(tiny("llama"), device="xpu:0").memory.available == 10 << 30
-    with pytest.raises(UsageError, match=f"(?s)cannot use xpu:0.*{ISOLATE}=0"):
+    with pytest.raises(UsageError, match=f"(?s)cannot use xpu:0.*unset {ISOLATE}"):
         xrun.load(tiny("llama"), device="xpu:0")
 
 

@@ -26,6 +26,7 @@ from xrun.cli.quantize import quantize
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
 from xrun.errors import RunError, XrunWarning
+from xrun.host import run_as_command
 from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -72,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # Imports make a million objects, which the collector would otherwise walk many times.
         gc.set_threshold(_OBJECTS_A_COLLECTION)
+        run_as_command()
     code = _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
     if argv is None and code in (RunError.exit_code, INTERRUPTED):
         _flush_or_discard()

@@ -63,14 +63,20 @@ class Engine:
         return self._crew.is_closed
 
     def add(self, request: Request) -> int:
+        self.enqueue(sequence := self.accept(request))
+        return sequence.id
+
+    def accept(self, request: Request) -> Sequence:
+        """Check a request and number it. Any thread may."""
         self._check(request.prompt, spare=1)
         if request.max_tokens is not None:
             check_number("max_tokens", request.max_tokens, 1, 2**63 - 1, whole=True)
         if request.logprobs is not None:
             check_number("logprobs", request.logprobs, 0, MOST_LOGPROBS, whole=True)
-        sequence = Sequence(next(self._ids), request, self.plan)
+        return Sequence(next(self._ids), request, self.plan)
+
+    def enqueue(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
-        return sequence.id
 
     def abort(self, request_id: int) -> None:
         """Drop a request. One that has ended is left alone."""

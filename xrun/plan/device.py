@@ -82,7 +82,9 @@ def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ..
     needed = bytes_each * sum(device.is_mirrored for device in devices)
     if not needed or needed <= (free := _cpu().free):
         return ()
-    fix = f"Set {ISOLATE}=1" if len(devices) > 1 else "Show it one card with ZE_AFFINITY_MASK"
+    fix = f"Set {ISOLATE}=1, or show it one card with ZE_AFFINITY_MASK"
+    if len(devices) > 1:
+        fix = f"Set {ISOLATE}=1"
     warning = (
         "A process sees several cards, and the driver may then mirror their memory in host RAM: "
         f"{format_size(needed)}, where {format_size(free)} is free.\n"

@@ -10,6 +10,7 @@ import torch
 
 from xrun.child import ChildError
 from xrun.errors import UsageError
+from xrun.host import is_command
 from xrun.kernels.runtime import SELECTOR
 from xrun.kernels.xpu_query import Xpu, list_xpus
 from xrun.plan.survey import MASK, query, survey
@@ -21,8 +22,9 @@ def isolating_variables(device: str, ranks: int) -> dict[str, str]:
     """Under these torch sees that card alone, as xpu:0. Empty if there is no wish or no way."""
     if (choice := os.environ.get(ISOLATE, "")) not in ("", "0", "1"):
         raise UsageError(f"{ISOLATE} cannot be {choice!r}. Choose 0 or 1.")
-    # oneCCL is reported to hang on isolated cards in Docker, so several ranks have to ask.
-    wanted = choice == "1" if choice or ranks > 1 else True
+    # oneCCL is reported to hang on isolated cards in Docker, so several ranks have to ask. So does
+    # a program that imports xrun, since it may want its other cards.
+    wanted = choice == "1" if choice else ranks == 1 and is_command()
     if device == "cpu" or not wanted or not _can_tell_cards_apart():
         return {}
     index, found = torch.device(device).index, survey()
@@ -71,7 +73,7 @@ def torch_device(device: str) -> torch.device:
     if device not in visible:
         raise UsageError(
             f"This process cannot use {device}: it started on another card, and sees only that.\n"
-            f"Use a process for each card, or set {ISOLATE}=0 before the first plan or load."
+            f"Use a process for each card, or unset {ISOLATE}."
         )
     return torch.device("xpu", visible.index(device))
 

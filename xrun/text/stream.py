@@ -1,11 +1,15 @@
 """Answers that arrive piece by piece, from an engine that several of them share."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from threading import Condition, Lock
 from time import perf_counter
 from typing import TYPE_CHECKING, Self
 
 from xrun.engine.request import Request, Update
-from xrun.errors import RunError
+from xrun.errors import RunError, XrunError
+from xrun.host import refuse_fork
 from xrun.text.completion import Answer, Completion
 from xrun.text.messages import Message, assistant_message
 from xrun.text.reasoning import Piece
@@ -15,53 +19,90 @@ if TYPE_CHECKING:
 
 
 class Dispatcher:
-    """Steps the engine for whichever stream is being read, and gives each update to its owner."""
+    """Steps the engine for whichever stream is being read, and gives each update to its owner.
+
+    One thread at a time has the engine. Others, and the garbage collector, leave their changes in
+    an inbox, so that they never wait for a step and never land in the middle of one.
+    """
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self._answers: dict[int, Answer] = {}
-        self._stepping = False
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._owner, self._released = Lock(), Condition()
 
     def add(self, request: Request, answer: Answer) -> int:
-        request_id = self.engine.add(request)
-        self._answers[request_id] = answer
-        return request_id
-
-    def step(self) -> None:
-        started = perf_counter()
-        self._stepping = True
-        try:
-            updates = self.engine.step()
-        finally:
-            self._stepping = False
-        step_s = perf_counter() - started
-        for update in updates:
-            answer = self._answers.get(update.request_id)
-            if answer is not None:
-                answer.take(update, step_s)
-            if answer is None or answer.completion is not None:
-                self.abort(update.request_id)  # The engine knows nothing of stop strings.
-
-    def finish_all(self) -> None:
-        """Run every answer to its end. Their streams keep what they have not given out."""
-        try:
-            while self.engine.busy:
-                self.step()
-        except BaseException:
-            self.fail_all("A step was interrupted during this answer. Ask again.")
-            raise
-
-    def fail_all(self, error: str) -> None:
-        for request_id, answer in list(self._answers.items()):
-            if answer.completion is None:
-                answer.take(Update(request_id=request_id, finish="error", error=error), 0.0)
-            self.abort(request_id)
+        sequence = self.engine.accept(request)
+        self._answers[sequence.id] = answer
+        self._post(partial(self.engine.enqueue, sequence))
+        return sequence.id
 
     def abort(self, request_id: int) -> None:
         self._answers.pop(request_id, None)
-        # The garbage collector can drop a stream in mid-step. Its next update aborts it then.
-        if not self._stepping:
-            self.engine.abort(request_id)
+        self._post(partial(self.engine.abort, request_id))
+
+    def step(self) -> None:
+        """Run a step, or wait for the one that another thread is running."""
+        refuse_fork()
+        if not self._take_turn(self._step):
+            with self._released:
+                if self._owner.locked():
+                    self._released.wait()
+
+    def finish_all(self) -> None:
+        """Run every answer to its end. Their streams keep what they have not given out."""
+        while self._answers:
+            self.step()
+
+    def close(self, error: str) -> None:
+        self._post(partial(self._fail_all, error))
+        self._post(self.engine.close)
+        while self._inbox or not self.engine.is_closed:
+            self.step()
+
+    def _post(self, change: Callable[[], object]) -> None:
+        self._inbox.append(change)
+        self._take_turn(lambda: None)
+
+    def _take_turn(self, work: Callable[[], None]) -> bool:
+        if not self._owner.acquire(blocking=False):
+            return False
+        try:
+            for part in (self._read_inbox, work, self._read_inbox):
+                part()
+        finally:
+            self._owner.release()
+            with self._released:
+                self._released.notify_all()
+        return True
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            self._inbox.popleft()()
+
+    def _step(self) -> None:
+        started = perf_counter()
+        try:
+            updates = self.engine.step()
+            step_s = perf_counter() - started
+            for update in updates:
+                answer = self._answers.get(update.request_id)
+                if answer is not None:
+                    answer.take(update, step_s)
+                if answer is None or answer.completion is not None:
+                    self.abort(update.request_id)  # The engine knows nothing of stop strings.
+        except BaseException as error:
+            # The step may have swallowed a token of any answer, which must not go on.
+            interrupted = "A step was interrupted during this answer. Ask again."
+            self._fail_all(str(error) if isinstance(error, XrunError) else interrupted)
+            self._read_inbox()
+            raise
+
+    def _fail_all(self, error: str) -> None:
+        for request_id, answer in self._answers.copy().items():
+            if answer.completion is None:
+                answer.take(Update(request_id=request_id, finish="error", error=error), 0.0)
+            self.abort(request_id)
 
 
 class Stream:
@@ -109,7 +150,7 @@ class Stream:
 
     def pieces(self) -> Iterator[Piece]:
         """The reasoning as well as the answer. Iterating the stream itself gives the answer."""
-        while self._answer.unread or not (self.completion or self._closed):
+        while not (self.completion or self._closed) or self._answer.unread:
             if self._answer.unread:
                 yield self._answer.unread.popleft()
             else:
@@ -148,11 +189,7 @@ class Stream:
 
     def _step(self) -> None:
         try:
-            if not self._dispatcher.engine.busy:
-                raise RunError("The engine no longer has this request. Ask again.")
             self._dispatcher.step()
         except BaseException:
             self.close()
-            # The step may have swallowed a token of any other answer, which must not go on.
-            self._dispatcher.fail_all("A step was interrupted during this answer. Ask again.")
             raise
