@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from xrun.kernels import cases, ops
 from xrun.kernels.cases import CHUNKS, DECODING, PROMPT
@@ -28,7 +29,8 @@ def cases_like(choice: Choice) -> list[Case]:
     """Small cases that run all the code that an op of a real step could."""
     match op := choice.op:
         case ops.Matmul():
-            kind = {"format": op.weight.format, "rounded": op.rounded, "gated": op.gated}
+            kind: dict[str, Any] = {"rounded": op.rounded, "gated": op.gated}
+            kind["format"] = op.weight.format
             if op.routing:
                 return [partial(cases.experts, **kind)]
             if choice.variant.through_torch:
@@ -54,7 +56,7 @@ def _case_like(op: Op, through_torch: bool) -> Case:
             return partial(cases.accept, following=None if op.following is None else 9)
         case ops.Rotary():
             kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
-            norms = {"normed": op.q_norm is not None, "after": op.norm_after}
+            norms: dict[str, Any] = {"normed": op.q_norm is not None, "after": op.norm_after}
             return partial(cases.rotary, kind=kind, size=size, channels=channels, **norms)
         case ops.Attention():
             return partial(

@@ -165,7 +165,7 @@ class Tower(ABC):
                 problem = f"torch's attention fails in the vision tower: {first_line(error)}."
                 instead = f"Using plain matmuls, which are slower. {OPENCL_ADVICE}"
                 warnings.warn(f"{problem}\n{instead}", XrunWarning, stacklevel=1)
-        return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
+        return torch.softmax(q * q.shape[-1] ** -0.5 @ k.mT, -1) @ v
 
 
 def blocks(count: int, size: int, beat: Beat) -> Iterator[slice]:

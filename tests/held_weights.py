@@ -19,8 +19,8 @@ ROUNDING = {"int4": 0.13, "e4m3": 0.033, "int8": 0.009}
 
 @contextmanager
 def watching_loads():
-    """Gives a list that gains each (module, packing) which a rank rounds from floats."""
-    found, build = [], Loader._matrix
+    """Gives a list that gains each (module, packing or tower weight) that a rank may round."""
+    found, build, plain = [], Loader._matrix, Loader.plain
 
     def build_and_keep(loader, group, places):
         first, matrix = len(loader._packing), build(loader, group, places)
@@ -30,7 +30,12 @@ def watching_loads():
             found.extend((name, job) for name, job in pairs if not job.columns.stored.group)
         return matrix
 
-    with mock.patch.object(Loader, "_matrix", build_and_keep):
+    def keep_plain(loader, module, shape):
+        if not (tensor := plain(loader, module, shape)).is_meta:
+            found.append((module, tensor))
+        return tensor
+
+    with mock.patch.multiple(Loader, _matrix=build_and_keep, plain=keep_plain):
         yield found
 
 
@@ -41,6 +46,11 @@ def with_held_weights(source, packings, folder):
         stored |= load_file(file)
     held, changed = {name: each.float().clone() for name, each in stored.items()}, False
     for module, job in packings:
+        if isinstance(job, torch.Tensor):
+            name = f"{module}.weight"
+            held[name] = stored[name].to(job.dtype).float()
+            changed |= not held[name].equal(stored[name].float())
+            continue
         name, own, panels = f"{module}.weight", job.columns.own, job.panels
         place = [row for rows in job.rows for row in rows], slice(own.start, own.stop)
         original, kind = stored[name][place].float(), job.matrix.format.kind

@@ -17,7 +17,7 @@ from xrun.checkpoint import open_checkpoint
 from xrun.engine.loop import Engine
 from xrun.engine.request import Request
 from xrun.errors import RunError, UsageError
-from xrun.host import refuse_fork
+from xrun.host import is_forked, refuse_fork
 from xrun.images.parts import attach
 from xrun.images.prompts import ImagePrompts, too_long
 from xrun.images.source import ImageFile
@@ -99,9 +99,13 @@ class LLM:
     def load_weights(self) -> None:
         self._loaded()
 
-    @_locked
     def unload_weights(self) -> None:
         """Free the device's memory. Open answers fail, and the next request loads again."""
+        if not is_forked():  # They are the parent's.
+            self._unload()
+
+    @_locked
+    def _unload(self) -> None:
         if self._dispatcher is not None:
             self._dispatcher.close("The model was unloaded during this answer. Ask again.")
             self._dispatcher = None

@@ -105,4 +105,4 @@ def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
     monkeypatch.setattr("xrun.engine.runner.tuned_shape", lambda queue: XE)
     llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
     assert llm.engine.runner.backend.shape == XE
-    assert "Paris" in llm.generate("What is the capital of France?", max_tokens=12).text
+    assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14).text

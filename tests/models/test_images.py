@@ -97,8 +97,8 @@ def test_a_tower_whose_attention_torch_refuses_uses_plain_matmuls(tiny, monkeypa
 
     folder, (tokens, images) = tiny("hunyuan_vl"), illustrated("hunyuan_vl", 3, (4, 6), 2)
     expected = reference_logits(folder, tokens, images)
-    engine = start(folder, vision=True, xdrope_layout="transformers", backend="torch")
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", no_primitive)
+    engine = start(folder, vision=True, backend="torch")
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", no_primitive)
     with pytest.warns(UserWarning, match="intel-opencl-icd"):
         assert_same_logits(logits(engine, tokens, images), expected)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.drive import logits, prompt, start
 from xrun.cache import WEIGHTS, entries
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError
+from xrun.quant.loader import Loader
 from xrun.quant.packing import Packing
 
 FILE = "model.safetensors"
@@ -64,20 +66,16 @@ def test_a_swap_during_a_load_is_an_error_and_is_not_cached(folder, swap, tiny, 
 
 
 def test_ranks_never_read_two_models(folder, swap, on_ranks, monkeypatch):
+    """Rank 1 is so late that rank 0 has read all of the old file."""
+    filled, fill = threading.Event(), Loader.fill
+
     def swap_and_open(name):
+        assert filled.wait(60)
         swap()
         return open_checkpoint(name)
 
-    monkeypatch.setattr("xrun.checkpoint.open_checkpoint", swap_and_open)  # as rank 1 opens it
-    first = Checkpoint.refuse_changes
-
-    def once_swapped(checkpoint):
-        while (folder / FILE).read_bytes() == before:
-            os.sched_yield()
-        first(checkpoint)
-
-    before = (folder / FILE).read_bytes()
-    monkeypatch.setattr(Checkpoint, "refuse_changes", once_swapped)
+    monkeypatch.setattr(Loader, "fill", lambda *given: (fill(*given), filled.set()))
+    monkeypatch.setattr("xrun.checkpoint.open_checkpoint", swap_and_open)
     with pytest.raises(ModelError, match="changed after it was opened"):
         on_ranks(folder, 2, backend="torch")
 

@@ -139,6 +139,7 @@ class Crew:
         progress = self._until_closed(progress)
         runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)
         self._watch(board.exchange, during)
+        checkpoint.refuse_changes()  # Another rank may have opened the files after this one's load.
         return runner
 
     def _until_closed(self, progress: Progress) -> Progress:
