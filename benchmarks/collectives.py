@@ -14,8 +14,8 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 
-from xrun.engine.ranks.board import Board
-from xrun.engine.ranks.collectives import Distributed, host_all_reduce
+from xrun.ranks.channel import Board
+from xrun.ranks.collectives import Distributed, host_all_reduce
 
 HOST, GLOO = "host memory", "gloo"
 

@@ -19,7 +19,7 @@ from benchmarks.results import Result, markdown_table
 from benchmarks.rows import LARGE_MODEL, ROWS, Row
 from xrun.bench.saving import check_writable, write_atomically
 from xrun.errors import UsageError, XrunError
-from xrun.text.decoding import decode_text
+from xrun.io.text import decode_text
 
 FORMAT_VERSION = 1
 

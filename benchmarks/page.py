@@ -16,7 +16,7 @@ import torch
 from tests import hunyuan_ocr, tiny
 from tests.drive import plan_for, request
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.engine.request import Image
 from xrun.sizes import format_size
 

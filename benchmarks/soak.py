@@ -48,7 +48,7 @@ def resident_mib() -> list[float]:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     own = psutil.Process()
-    followers = [each for each in own.children() if "xrun.engine.ranks.worker" in each.cmdline()]
+    followers = [each for each in own.children() if "xrun.engine.worker" in each.cmdline()]
     followers.sort(key=lambda each: (each.create_time(), each.pid))
     return [each.memory_info().rss / MIB for each in (own, *followers)]
 

@@ -7,7 +7,7 @@ import torch
 from benchmarks.perplexity import WINDOW, Logits, perplexity
 from benchmarks.rows import Row
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.engine.request import Request, Update
 from xrun.errors import RunError
 from xrun.options import EngineOptions

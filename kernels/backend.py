@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import torch
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
-from xrun.kernels.shape import Shape
 from xrun.kernels.source import Kernel
 from xrun.kernels.variants import Refused, choose
 from xrun.progress import Progress, silent

@@ -7,9 +7,9 @@ from typing import Any
 from xrun.kernels import cases, ops
 from xrun.kernels.cases import CHUNKS, DECODING, PROMPT
 from xrun.kernels.checking import Case
+from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.op import Op
 from xrun.kernels.packed import Format
-from xrun.kernels.shape import MANY_ROWS
 from xrun.kernels.variants import Choice
 
 FORMATS = (

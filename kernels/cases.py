@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from xrun.kernels import ops
 from xrun.kernels.checking import Stage
+from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import ALONE
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import Split, encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
-from xrun.kernels.shape import MANY_ROWS
 from xrun.kernels.source import LANES
 from xrun.sampling import Sampling
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from xrun.files import MAP_NORESERVE
+from xrun.io.files import MAP_NORESERVE
 from xrun.kernels.operand import BLOCK, Operand, round_up
 
 _LINE = 64

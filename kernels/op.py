@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.packed import FLOATS
-from xrun.kernels.shape import Shape
 from xrun.kernels.source import Kernel, Parameter
 
 Argument = Tensor | Operand | int | float | None

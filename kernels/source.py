@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
-from xrun.cache import fingerprint
+from xrun.io.cache import fingerprint
 
 # How sixteen lanes are spelled: a GPU's sub-group, or a CPU's vector with its byte products.
 Dialect = Literal["subgroup", "vnni", "avx2", "vector"]

@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
+from xrun.kernels.config import Shape, cautious_shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op, Variant, Work
-from xrun.kernels.shape import Shape, cautious_shape
 
 Refused = Container[str]  # names of choices
 

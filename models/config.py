@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from xrun.cache import remembered
 from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, first_line
+from xrun.io.cache import remembered
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000

@@ -8,7 +8,7 @@ from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.layers import MLP, Linear
 from xrun.models.step import Step
-from xrun.quant.fused import unfuse
+from xrun.quant.formats.fused import unfuse
 from xrun.quant.loader import Loader
 from xrun.quant.part import Part
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from xrun.errors import XrunWarning, first_line, lack_of_memory
 from xrun.kernels.packed import FLOATS
-from xrun.kernels.sycl_backend import OPENCL_ADVICE
+from xrun.kernels.runtime.sycl_backend import OPENCL_ADVICE
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
 from xrun.quant.loader import Loader

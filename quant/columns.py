@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xrun.errors import ModelError
 from xrun.kernels.operand import BLOCK, divide_up, round_up
-from xrun.quant.stored import Stored
+from xrun.quant.formats.stored import Stored
 
 
 @dataclass(frozen=True)

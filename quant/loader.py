@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.cache import fingerprint
 from xrun.checkpoint import Checkpoint
+from xrun.io.cache import fingerprint
 from xrun.kernels.backend import Backend
 from xrun.kernels.memory import Arena
 from xrun.kernels.operand import round_up
@@ -22,14 +22,19 @@ from xrun.kernels.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.source import source_version
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
-from xrun.quant.detect import UNUSED_SCALES, WEIGHT_SUFFIXES, open_stored, refuse_other_methods
+from xrun.quant.formats.config import Settings
+from xrun.quant.formats.detect import (
+    UNUSED_SCALES,
+    WEIGHT_SUFFIXES,
+    open_stored,
+    refuse_other_methods,
+)
+from xrun.quant.formats.stored import FLOAT_DTYPES, Tensors
 from xrun.quant.packing import STRETCHES, Packing, staged
 from xrun.quant.part import Matrix, Part
 from xrun.quant.policy import Policy
 from xrun.quant.saved import SavedWeights
-from xrun.quant.settings import Settings
 from xrun.quant.shard import Shard
-from xrun.quant.stored import FLOAT_DTYPES, Tensors
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from xrun.kernels.ops import Quantize
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.progress import Advance
 from xrun.quant.columns import Columns
-from xrun.quant.stored import Grid
+from xrun.quant.formats.stored import Grid
 
 _CHUNK_WEIGHTS = 1 << 22
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from xrun.cache import WEIGHTS, cache_folder, make_room, writing
+from xrun.io.cache import WEIGHTS, cache_folder, make_room, writing
 from xrun.progress import Progress
 
 _PIECE = 1 << 22

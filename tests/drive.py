@@ -9,7 +9,7 @@ import torch
 from tests.oracle import reference_draft_logits, reference_logits, reference_tokens
 from tests.tiny import IMAGE, IMAGE_END, IMAGE_START, PATCH
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.engine.request import Image, Request
 from xrun.options import EngineOptions
 from xrun.plan import make_plan

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import xrun
 from tests.oracle import reference_tokens
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.options import EngineOptions
 from xrun.progress import silent
 

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.answer.conftest import load, write_sentencepiece
 from tests.drive import prompt
 from tests.oracle import reference_logits
-from tests.text.conftest import load, write_sentencepiece
 from tests.tiny import CORPUS, write_tokenizer
 from xrun.api import LLM
 from xrun.errors import UsageError

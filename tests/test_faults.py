@@ -10,20 +10,21 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from xrun.cache import KERNELS, WEIGHTS, cache_folder, recall, store
-from xrun.engine.ranks import worker
-from xrun.engine.ranks.board import Board
+from xrun.engine import worker
 from xrun.errors import ModelError, UsageError
-from xrun.kernels import cases, compiler, tuning
+from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, recall, store
+from xrun.kernels import cases
 from xrun.kernels.checking import Stage, check
-from xrun.kernels.launcher import Launcher
+from xrun.kernels.config import cpu_shapes
 from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.runtime import Runtime
-from xrun.kernels.shape import cpu_shapes
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime import compiler, tuning
+from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.toolchain import Runtime
 from xrun.progress import silent
 from xrun.quant.saved import SavedWeights
+from xrun.ranks.channel import Board
 
 CPU, SHAPE = torch.device("cpu"), cpu_shapes()[0]
 

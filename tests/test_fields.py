@@ -15,7 +15,7 @@ from PIL import Image
 from xrun.errors import UsageError
 from xrun.images.source import ImageFile
 from xrun.options import EngineOptions
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 FIELDS = [(kind, field.name) for kind in (Settings, EngineOptions) for field in fields(kind)]
 PICTURE, FILE = Image.new("RGB", (1, 1)), ImageFile("a", b"")

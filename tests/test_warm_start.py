@@ -8,13 +8,13 @@ import sys
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
+from tests.answer.conftest import write_sentencepiece
 from tests.drive import plan_for
-from tests.text.conftest import write_sentencepiece
 from tests.tiny import CORPUS, FAMILIES, edit_config
-from xrun import cache
 from xrun.checkpoint import open_checkpoint
+from xrun.io import cache
 from xrun.models.config import Config
-from xrun.text.tokenizer import Tokenizer
+from xrun.prompt.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 
 from tests.drive import poison_runner, start
-from xrun.engine.ranks import worker
-from xrun.engine.ranks.board import Board
-from xrun.engine.ranks.followers import Followers
+from xrun.engine import worker
 from xrun.engine.runner import Runner
-from xrun.kernels import queue
+from xrun.kernels.runtime import queue
+from xrun.ranks.channel import Board
+from xrun.ranks.processes import Followers
 
 _thread = threading.local()
 

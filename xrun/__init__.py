@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from xrun.errors import IncompleteError, ModelError, RunError, UsageError, XrunError
 
 if TYPE_CHECKING:
+    from xrun.answer.completion import Completion
+    from xrun.answer.reasoning import Piece
+    from xrun.answer.stream import Stream
     from xrun.api import LLM, load, make_plan
-    from xrun.text.completion import Completion
-    from xrun.text.reasoning import Piece
-    from xrun.text.stream import Stream
 
 __all__ = [
     "LLM",
@@ -30,9 +30,9 @@ _LAZY = {
     "LLM": "xrun.api",
     "load": "xrun.api",
     "make_plan": "xrun.api",
-    "Completion": "xrun.text.completion",
-    "Piece": "xrun.text.reasoning",
-    "Stream": "xrun.text.stream",
+    "Completion": "xrun.answer.completion",
+    "Piece": "xrun.answer.reasoning",
+    "Stream": "xrun.answer.stream",
 }
 
 

@@ -13,28 +13,28 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from xrun.answer.calls import CallReader
+from xrun.answer.completion import Answer, Completion
+from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.reasoning import Splitter, Tags, find_tags, may_reason
+from xrun.answer.stream import Dispatcher, Stream
+from xrun.answer.tools import choose_form
+from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.engine.request import Request
 from xrun.errors import RunError, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.images.parts import attach
-from xrun.images.prompts import ImagePrompts, too_long
 from xrun.images.source import ImageFile
 from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
 from xrun.progress import Progress, silent
-from xrun.text.calls import CallReader
-from xrun.text.completion import Answer, Completion
-from xrun.text.constraint import SchemaConstraint
-from xrun.text.messages import Message, Prompt, to_messages
-from xrun.text.reasoning import Splitter, Tags, find_tags, may_reason
-from xrun.text.settings import Settings
-from xrun.text.stream import Dispatcher, Stream
-from xrun.text.tokenizer import Tokenizer
-from xrun.text.tools import choose_form
-from xrun.text.vocabulary import Vocabulary
+from xrun.prompt.images import ImagePrompts, too_long
+from xrun.prompt.messages import Message, Prompt, to_messages
+from xrun.prompt.tokenizer import Tokenizer
+from xrun.settings import Settings
 
 Model = str | os.PathLike[str] | None
 _Method = TypeVar("_Method", bound=Callable[..., Any])

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from xrun.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
 
 Key = TypeVar("Key")
 

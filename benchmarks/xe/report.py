@@ -14,9 +14,9 @@ from benchmarks.xe.reckoning import CASES, Demand
 from xrun.checkpoint import open_checkpoint
 from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.compiler import spirv_images
 from xrun.kernels.op import HostCall, Launch
-from xrun.kernels.runtime import find_runtime
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.plan.dump import Sketch, Traced

@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
-from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.config import MANY_ROWS, Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
-from xrun.kernels.shape import MANY_ROWS, Shape
 from xrun.kernels.source import LANES
 from xrun.kernels.spans import Spans
 

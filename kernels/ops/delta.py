@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand, divide_up
-from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.routing import Routing
-from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 
 

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.config import MANY_ROWS, Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.routing import Routing
-from xrun.kernels.shape import MANY_ROWS, Shape
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
 _TILE_WEIGHTS = 1 << 25

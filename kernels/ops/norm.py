@@ -3,10 +3,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
-from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
-from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
-from xrun.kernels.shape import Shape
 from xrun.kernels.source import LANES
 
 

@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
-from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True)

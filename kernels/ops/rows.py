@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
 from xrun.kernels.routing import Routing
-from xrun.kernels.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xrun.kernels.config import Shape
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Argument, HostCall, Launch, Op, Work
-from xrun.kernels.shape import Shape
 from xrun.kernels.spans import Spans
 from xrun.sampling import Sampling
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xrun.errors import UsageError
-from xrun.text.json_entries import read_entries
-from xrun.text.json_input import MAX_DEPTH, MAX_JSON_BYTES, read_json_file
+from xrun.io.json_entries import read_entries
+from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, read_json_file
 
 ROWS = [{"prompt": '“Café” at 5 €, [a] {b} "c" \\'}, {"messages": [{"role": "user"}]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -13,9 +13,9 @@ from collections import Counter
 import pytest
 
 from tests.batch.lines import by_id, numbered, texts
+from xrun.answer.completion import Answer
 from xrun.batch.rows import Row
 from xrun.cli.batch_report import Report
-from xrun.text.completion import Answer
 
 
 def job(folder, count):

@@ -11,8 +11,8 @@ import pytest
 
 from tests.batch.lines import by_id, numbered, texts
 from xrun.batch.digests import digest, settings_digest
-from xrun.engine.loop import Engine
-from xrun.text.settings import Settings
+from xrun.engine.engine import Engine
+from xrun.settings import Settings
 
 OUT = Path("out.jsonl")
 JOB = ("-o", OUT, "--max-tokens", 2)

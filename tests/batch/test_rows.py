@@ -13,9 +13,9 @@ from tests.batch.lines import by_id, choice, numbered, texts
 from xrun import api
 from xrun.batch.request import read_request
 from xrun.batch.rows import json_rows
-from xrun.engine.loop import Engine
-from xrun.text.json_entries import Entry
-from xrun.text.settings import Settings
+from xrun.engine.engine import Engine
+from xrun.io.json_entries import Entry
+from xrun.settings import Settings
 
 TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.tiny import CORPUS
 from xrun.bench.source import BUILT_IN
 from xrun.cli.main import main
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.errors import RunError
 
 RANDOM = ("--dataset", "random", "--input-len", 12, "--output-len", 5)

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.tiny import edit_config
-from xrun.cli import stdin
+from xrun.cli.chat import stdin
 from xrun.cli.terminal import Terminal
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 
 QUESTION = "Why is the sky blue?"
 SHORT = ("--max-tokens", 8)

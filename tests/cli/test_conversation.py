@@ -15,8 +15,8 @@ from functools import partial
 import pytest
 
 from tests.tiny import CHAT_TEMPLATE
-from xrun.engine.loop import Engine
-from xrun.text.completion import Answer
+from xrun.answer.completion import Answer
+from xrun.engine.engine import Engine
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def converse(xrun, monkeypatch):
                 raise line
             return line
 
-        monkeypatch.setattr("xrun.cli.chat.stdin_is_terminal", lambda: True)
+        monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
         monkeypatch.setattr("builtins.input", type_a_line)
         code, out, err = xrun("chat", "--json", "--max-tokens", 8, *arguments)
         assert code == 0
@@ -214,7 +214,7 @@ def test_tool_results_go_back_through_a_session(xrun, calls, caller, tmp_path, m
     assert list(map(json.loads, ask("Hello")[1].split("\n")[-3:-1])) == calls
     code, _, err = ask("--tool-result", "Rain")
     assert (code, "for each call" in err) == (2, True)
-    monkeypatch.setattr("xrun.cli.chat.read_pipe", lambda _: "Sun\n")
+    monkeypatch.setattr("xrun.cli.chat.command.read_pipe", lambda _: "Sun\n")
     assert ask("--tool-result", "Rain", "--tool-result", "-")[0] == 0
     check_results(path, calls)
 

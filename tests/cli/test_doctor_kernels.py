@@ -5,7 +5,8 @@ import pytest
 
 from xrun.cli.main import main
 from xrun.doctor import kernels, trials
-from xrun.kernels import cases, ops, tuning
+from xrun.kernels import cases, ops
+from xrun.kernels.runtime import tuning
 
 
 @pytest.fixture(autouse=True)

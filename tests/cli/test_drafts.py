@@ -7,7 +7,7 @@ import pytest
 from tests.oracle import reference_tokens
 from tests.tiny import CORPUS
 from xrun import load
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 
 PROMPT = CORPUS[:35]
 

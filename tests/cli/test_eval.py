@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from tests.answer.conftest import write_sentencepiece
 from tests.oracle import reference_logits
-from tests.text.conftest import write_sentencepiece
 from tests.tiny import CORPUS
 from xrun.cli.eval import apply_changes
 from xrun.cli.terminal import Terminal
-from xrun.engine.loop import Engine
+from xrun.devices.device import Device
+from xrun.engine.engine import Engine
 from xrun.options import EngineOptions
-from xrun.plan.device import Device
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_the_next_request_loads_the_model_again(tiny, monkeypatch):
 
 def test_a_conversation_ends_with_exit_4(tiny, monkeypatch, capsys):
     lines = iter(["Hello", "Again"])
-    monkeypatch.setattr("xrun.cli.chat.stdin_is_terminal", lambda: True)
+    monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
     monkeypatch.setattr("builtins.input", lambda: next(lines))
     monkeypatch.setattr(Runner, "decode", fail)
     assert main(["chat", "-m", str(tiny("llama")), "--backend", "torch"]) == 4

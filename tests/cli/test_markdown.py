@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xrun.cli.live import LiveMarkdown
+from xrun.cli.chat.live import LiveMarkdown
 
 ANSWER = """# Sky
 
@@ -70,7 +70,7 @@ def show(pieces, columns=40, rows=50):
     live = LiveMarkdown(screen)
     # With this clock every piece is drawn.
     clock = (time for start in itertools.count(step=10) for time in (start, start))
-    with patch("xrun.cli.live.monotonic", clock.__next__):
+    with patch("xrun.cli.chat.live.monotonic", clock.__next__):
         for piece in pieces:
             live.write(piece)
     live.end_line()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 
 
 def test_the_plan_is_shown_without_loading(xrun, monkeypatch):

@@ -19,10 +19,10 @@ from xrun.checkpoint import open_checkpoint
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
 from xrun.errors import RunError
+from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import export, staging
 from xrun.quantize.recipe import Recipe
 from xrun.quantize.samples import cut_samples
-from xrun.text.tokenizer import Tokenizer
 
 CALIBRATION = ("--iterations", 10, "--samples", 4, "--sequence-length", 32, "--batch-size", 4)
 

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from tests.real_files import real_file
 from xrun import UsageError, load
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 from xrun.engine.sequence import Sequence
 
 TEMPLATE = r"""
@@ -97,7 +97,7 @@ def converse(xrun, model, monkeypatch):
                 return line
             raise EOFError
 
-        monkeypatch.setattr("xrun.cli.chat.stdin_is_terminal", lambda: True)
+        monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
         monkeypatch.setattr("builtins.input", type_a_line)
         return xrun("chat", *arguments, model=model)
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.doctor import mock_xpu
+from xrun.devices import hardware, survey
 from xrun.doctor import machine as doctor
-from xrun.kernels.queue import open_queue
-from xrun.plan import hardware, survey
+from xrun.kernels.runtime.queue import open_queue
 
 CHILD_TORCH = """
 import os, resource, signal, time

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xrun.child import ChildError
 from xrun.cli.main import main
 from xrun.doctor import machine as doctor
 from xrun.doctor import trials
+from xrun.io.child import ChildError
 
 
 @pytest.fixture

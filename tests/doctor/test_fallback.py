@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from xrun.cli.main import main
+from xrun.devices import device, hardware, survey
+from xrun.devices.device import Device, choose_devices
 from xrun.errors import ModelError, XrunWarning
-from xrun.plan import device, hardware, survey
-from xrun.plan.device import Device, choose_devices
 from xrun.quantize.export import _check_device
 
 CRASH = "os.kill(os.getpid(), signal.SIGSEGV)"

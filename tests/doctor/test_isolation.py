@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import xrun
+from xrun.devices import device, survey
+from xrun.devices.device import Device, choose_devices
+from xrun.devices.isolation import torch_device
 from xrun.doctor import trials
-from xrun.engine import crew
-from xrun.engine.ranks.followers import Followers
+from xrun.engine import rank_group as crew
 from xrun.errors import UsageError
-from xrun.plan import device, survey
-from xrun.plan.device import Device, choose_devices
-from xrun.plan.isolation import torch_device
+from xrun.ranks.processes import Followers
 
 MASK, SELECTOR, ISOLATE = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "XRUN_ISOLATE_CARDS"
 
@@ -130,7 +130,7 @@ def test_ranks_are_isolated_on_request(tiny, cards, monkeypatch, *, isolate, own
     assert (seen(xpu), [each.free >> 30 for each in devices]) == (own, [12, 13, 10])
 
     def record(words, env, **options):
-        if "xrun.engine.ranks.worker" not in words:
+        if "xrun.engine.worker" not in words:
             return real(words, env=env, **options)
         started.append((env[MASK], words[-1]))
         return SimpleNamespace(kill=lambda: None, wait=lambda seconds: None)

@@ -7,15 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from xrun.engine.ranks.collectives import open_process_group
 from xrun.errors import XrunWarning
 from xrun.kernels import cases
 from xrun.kernels.checking import check
-from xrun.kernels.launcher import Launcher, LauncherError
+from xrun.kernels.config import XE, cpu_shapes
 from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.shape import XE, cpu_shapes
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.ranks.collectives import open_process_group
 
 CPU, XPU = torch.device("cpu"), torch.device("xpu:0")
 

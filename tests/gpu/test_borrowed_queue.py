@@ -13,14 +13,14 @@ from tests.oracle import reference_logits, reference_tokens
 from xrun.errors import ModelError, RunError
 from xrun.kernels import cases, ops
 from xrun.kernels.checking import check
+from xrun.kernels.config import CAUTIOUS_XE, XE
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.ops import matmul
 from xrun.kernels.packed import Format
-from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.runtime import find_compiler, refuse_two_runtimes
-from xrun.kernels.shape import CAUTIOUS_XE, XE
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.toolchain import find_compiler, refuse_two_runtimes
 from xrun.options import DEFAULT_MODEL
 
 CPU = torch.device("cpu")

@@ -15,11 +15,11 @@ from xrun.kernels import cases, source
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage
-from xrun.kernels.compiler import spirv_images
+from xrun.kernels.config import CAUTIOUS_XE, XE
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
-from xrun.kernels.runtime import find_runtime
-from xrun.kernels.shape import CAUTIOUS_XE, XE
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.variants import choose
 
 pytestmark = pytest.mark.gpu_build

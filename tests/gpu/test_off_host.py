@@ -11,10 +11,10 @@ from tests.tiny import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.runner import Rows, Runner
 from xrun.kernels import ops
+from xrun.kernels.config import XE
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.shape import XE
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.progress import silent
 
 META = torch.device("meta")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli.conftest import xrun  # noqa: F401
 from tests.pictures import encoded, noise
-from xrun.engine.loop import Engine
+from xrun.engine.engine import Engine
 
 
 @pytest.fixture(params=["hunyuan_vl", "qwen3_5_nested"])

@@ -59,7 +59,7 @@ def test_a_session_keeps_images_after_their_files_are_gone(run, family, loads):
 def test_a_session_is_never_saved_too_large_to_read(run, monkeypatch):
     run("chat", "--session", "s.json", "Hi")
     before = Path("s.json").read_bytes()
-    monkeypatch.setattr("xrun.text.session.MAX_SESSION_BYTES", 2000)
+    monkeypatch.setattr("xrun.cli.chat.session.MAX_SESSION_BYTES", 2000)
     code, answers, err = run("chat", "--session", "s.json", "--image", "wide.png", "Read")
     assert (code, len(answers), Path("s.json").read_bytes()) == (4, 1, before)
     assert "would hold more than" in err
@@ -68,7 +68,7 @@ def test_a_session_is_never_saved_too_large_to_read(run, monkeypatch):
 def test_an_image_in_a_conversation(run, model, monkeypatch, loads):
     lines = ["Hi", "/image gone.png", "/image 'tall one.webp'", "/image wide.png", "/undo", "Read"]
     typed = iter([*lines, "/regen", "/exit"])
-    monkeypatch.setattr("xrun.cli.chat.stdin_is_terminal", lambda: True)
+    monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
     monkeypatch.setattr("builtins.input", lambda: next(typed))
     code, (first, second, again), err = run("chat")
     wanted = reference_answer(model, "Hi", first["text"], [TALL, "Read"]).tokens

@@ -11,12 +11,12 @@ from xrun.kernels import cases
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
-from xrun.kernels.compiler import spirv_images
+from xrun.kernels.config import CAUTIOUS_XE, XE, cpu_shapes
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
-from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import CAUTIOUS_XE, XE, cpu_shapes
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
 CASES = all_cases()

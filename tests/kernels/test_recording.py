@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from xrun.kernels import ops
+from xrun.kernels.config import cpu_shapes
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall
 from xrun.kernels.operand import Operand
-from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.shape import cpu_shapes
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
 

@@ -6,12 +6,12 @@ import torch
 from transformers.generation import logits_process as hf
 
 from xrun.kernels import ops
+from xrun.kernels.config import cpu_shapes
 from xrun.kernels.memory import Workspace
 from xrun.kernels.ops.sample import encode_settings
-from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import cpu_shapes
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.spans import Spans
-from xrun.kernels.sycl_backend import SyclBackend
 from xrun.sampling import Sampling
 
 CPU = torch.device("cpu")

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from tests.threads import queue_for
-from xrun.engine.ranks.board import Board
-from xrun.engine.ranks.collectives import host_all_reduce
 from xrun.kernels import ops
+from xrun.kernels.config import cpu_shapes
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import round_up
 from xrun.kernels.ops.sample import NOT_FINITE, Split, encode_settings, filters_of
-from xrun.kernels.shape import cpu_shapes
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.spans import Spans
-from xrun.kernels.sycl_backend import SyclBackend
 from xrun.quant.shard import Shard
+from xrun.ranks.channel import Board
+from xrun.ranks.collectives import host_all_reduce
 from xrun.sampling import Sampling
 
 CPU = torch.device("cpu")

@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from tests.drive import answer, prompt, start
 from tests.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
-from xrun.kernels import cases, ops, queue, sycl_backend
+from xrun.kernels import cases, ops
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases, cases_like
 from xrun.kernels.checking import Stage, check
-from xrun.kernels.launcher import Launcher, LauncherError
+from xrun.kernels.config import PLAIN_CPU, XE, cpu_shapes
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
-from xrun.kernels.shape import PLAIN_CPU, XE, cpu_shapes
+from xrun.kernels.runtime import queue, sycl_backend
+from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.variants import choose
 
 CPU, USUAL = torch.device("cpu"), cpu_shapes()[0]

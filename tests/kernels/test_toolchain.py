@@ -7,15 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xrun.cache import recall, store
 from xrun.errors import ModelError
-from xrun.kernels import cases, compiler
+from xrun.io.cache import recall, store
+from xrun.kernels import cases
 from xrun.kernels.checking import check
+from xrun.kernels.config import cpu_shapes
 from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import Queue, open_queue
-from xrun.kernels.runtime import find_runtime
-from xrun.kernels.shape import cpu_shapes
-from xrun.kernels.sycl_backend import SyclBackend
+from xrun.kernels.runtime import compiler
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.toolchain import find_runtime
 
 CPU = torch.device("cpu")
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from xrun.kernels import tuning
-from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import shape_for
+from xrun.kernels.config import shape_for
+from xrun.kernels.runtime import tuning
+from xrun.kernels.runtime.queue import open_queue
 
 CPU = torch.device("cpu")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.doctor.mock_xpu import MockXpu
+from xrun.devices.device import Device, choose_devices
+from xrun.devices.survey import Survey
 from xrun.errors import ModelError, UsageError
-from xrun.plan.device import Device, choose_devices
-from xrun.plan.survey import Survey
 
 INTEGRATED = {"name": "Iris", "total_memory": 60 << 30, "is_integrated_gpu": True}
 INTEGRATED |= {"reserved": 1 << 30}
@@ -20,7 +20,7 @@ def gpus(monkeypatch):
 
     def install(*found, host_free=64 << 30):
         host = Device(id="cpu", name="CPU", total=64 << 30, free=host_free)
-        monkeypatch.setattr("xrun.plan.device._cpu", lambda: host)
+        monkeypatch.setattr("xrun.devices.device._cpu", lambda: host)
         MockXpu(found).install(torch.xpu, monkeypatch)
 
     return install

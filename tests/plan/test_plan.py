@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tests.drive import answer, plan_for, prompt, start
 from tests.tiny import edit_config
 from xrun.checkpoint import Checkpoint
+from xrun.devices.device import Device
 from xrun.errors import ModelError, UsageError
 from xrun.plan import planner
-from xrun.plan.device import Device
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.drive import logits, prompt, start
-from xrun.cache import WEIGHTS, entries
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError
+from xrun.io.cache import WEIGHTS, entries
 from xrun.quant.loader import Loader
 from xrun.quant.packing import Packing
 

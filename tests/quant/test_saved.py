@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.drive import logits, prompt, start
-from xrun.cache import WEIGHTS, entries
 from xrun.cli.main import main
+from xrun.io.cache import WEIGHTS, entries
 from xrun.kernels.ops import Quantize
 
 

@@ -12,7 +12,7 @@ from xrun.cli.main import main
 
 
 def rig(rank, fault):
-    from xrun.engine.crew import Crew
+    from xrun.engine.rank_group import Crew
 
     drive, start = Run.drive, Crew.__init__
 

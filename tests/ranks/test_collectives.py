@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import collectives as benchmark
-from xrun.engine.ranks import collectives
-from xrun.engine.ranks.board import MESSAGE_BYTES, Board
 from xrun.errors import RunError, UsageError
+from xrun.ranks import collectives
+from xrun.ranks.channel import MESSAGE_BYTES, Board
 
 CPU = torch.device("cpu")
 

@@ -11,9 +11,9 @@ import pytest
 from tests import drive
 from tests.oracle import reference_tokens
 from tests.ranks import faults
-from xrun.engine.ranks.board import Board
-from xrun.engine.ranks.followers import Followers
 from xrun.errors import ModelError, RunError, StallError
+from xrun.ranks.channel import Board
+from xrun.ranks.processes import Followers
 
 PROMPT = drive.prompt(40)
 IMPATIENT = 0.2  # Importing torch takes many times as long.
@@ -109,7 +109,7 @@ def test_a_fault_while_loading(start, monkeypatch, number, kind, message):
         return child
 
     monkeypatch.setattr(Followers, "_spawn", spawn_and_strike)
-    monkeypatch.setattr("xrun.engine.crew._START_UP_S", IMPATIENT)
+    monkeypatch.setattr("xrun.engine.rank_group._START_UP_S", IMPATIENT)
     with pytest.raises(kind, match=message):
         start(step_timeout=IMPATIENT * (kind is StallError))
 

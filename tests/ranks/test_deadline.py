@@ -4,8 +4,8 @@ import pytest
 
 from tests import drive
 from tests.oracle import reference_tokens
-from xrun.engine.watchdog import TICK_S, DeviceThread
 from xrun.errors import StallError
+from xrun.ranks.watchdog import TICK_S, DeviceThread
 
 TICKS = 10  # in a deadline
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM

@@ -6,10 +6,10 @@ from typing import Any
 
 from xrun.batch.rows import EXAMPLE
 from xrun.errors import UsageError
+from xrun.io.text import MAX_TEXT_BYTES
+from xrun.prompt.messages import Prompt
 from xrun.sampling import Sampling
-from xrun.text.decoding import MAX_TEXT_BYTES
-from xrun.text.messages import Prompt
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 DEFAULT_MAX_TOKENS = 2048
 _URL = "/v1/chat/completions"

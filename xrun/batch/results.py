@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from xrun.batch.rows import Problem, Row
-from xrun.text.messages import REASONING_KEYS
+from xrun.prompt.messages import REASONING_KEYS
 
 if TYPE_CHECKING:
-    from xrun.text.completion import Completion
+    from xrun.answer.completion import Completion
 
 VERSION = 1
 

@@ -13,8 +13,8 @@ from xrun.batch.images import page_requests
 from xrun.errors import UsageError
 from xrun.images.parts import has_images
 from xrun.images.source import is_image
-from xrun.text.json_entries import Entry
-from xrun.text.messages import join_prompt
+from xrun.io.json_entries import Entry
+from xrun.prompt.messages import join_prompt
 
 # After this many lines without one JSON object, the input is some other kind of file.
 _HOPELESS = 1000

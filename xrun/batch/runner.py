@@ -10,12 +10,12 @@ from xrun.batch.results import Result, judge
 from xrun.batch.rows import Problem, Row
 from xrun.errors import ModelError, UsageError
 from xrun.images.parts import has_images, read_parts
-from xrun.text.messages import to_messages
-from xrun.text.settings import Settings
+from xrun.prompt.messages import to_messages
+from xrun.settings import Settings
 
 if TYPE_CHECKING:
+    from xrun.answer.stream import Stream
     from xrun.api import LLM
-    from xrun.text.stream import Stream
 
 _MOST_IGNORED = 10  # keys to warn of
 _SHORTEST_TRIAL = 64

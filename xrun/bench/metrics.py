@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from xrun.answer.acceptance import Acceptance
 from xrun.bench.profile import profile_table
 from xrun.bench.run import Run, Trace
-from xrun.text.acceptance import Acceptance
 
 LATENCIES = {
     "ttft": "Time to first token",

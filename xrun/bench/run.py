@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from xrun.answer.acceptance import Acceptance
 from xrun.bench.workload import Sample
 from xrun.engine.request import Request, Update
 from xrun.progress import Advance
 from xrun.sampling import Sampling
-from xrun.text.acceptance import Acceptance
 
 if TYPE_CHECKING:
-    from xrun.engine.loop import Engine
+    from xrun.engine.engine import Engine
 
 LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
 

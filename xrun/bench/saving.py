@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from xrun.errors import RunError, UsageError
-from xrun.files import replacing
-from xrun.text.decoding import decode_text
+from xrun.io.files import replacing
+from xrun.io.text import decode_text
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xrun.bench.workload import Sample
 from xrun.errors import UsageError
-from xrun.text.json_entries import CHUNK_BYTES, read_entries
+from xrun.io.json_entries import CHUNK_BYTES, read_entries
 
 MIN_TOKENS = 4
 MAX_PROMPT_TOKENS = 1024

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from xrun.files import MAP_NORESERVE
+from xrun.io.files import MAP_NORESERVE
 
 DTYPES = {
     "BOOL": torch.bool,

@@ -34,7 +34,7 @@ from xrun.errors import UsageError
 from xrun.images.parts import embed
 from xrun.images.source import is_image
 from xrun.options import EngineOptions
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 Source = JsonSource | FileSource
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from xrun.cache import KERNELS, WEIGHTS, Entry, cache_folder, entries, weights_limit
 from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import RunError, UsageError
+from xrun.io.cache import KERNELS, WEIGHTS, Entry, cache_folder, entries, weights_limit
 from xrun.sizes import format_size
 
 

@@ -54,9 +54,9 @@ def doctor(
             "Use a shell without oneAPI's setvars.sh, or reinstall torch."
         ) from error
 
+    from xrun.devices.isolation import torch_device
     from xrun.doctor.kernels import check_kernels, tune_kernels
     from xrun.doctor.machine import examine
-    from xrun.plan.isolation import torch_device
 
     report, extras = examine(device.lower(), backend, ranks), {}
     if tune and report.backend:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM

@@ -15,19 +15,19 @@ import xrun
 from xrun.cli.batch import batch
 from xrun.cli.bench import bench
 from xrun.cli.cache import cache
-from xrun.cli.chat import chat
-from xrun.cli.completion import VARIABLE, complete, completion
+from xrun.cli.chat.command import chat
 from xrun.cli.doctor import doctor
 from xrun.cli.eval import evaluate
 from xrun.cli.failures import explain
 from xrun.cli.options import refuse_model_as_argument
 from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
+from xrun.cli.shell_completion import VARIABLE, complete, completion
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
+from xrun.devices.torchrun import torchrun_place
 from xrun.errors import RunError, XrunWarning
 from xrun.host import run_as_command
-from xrun.torchrun import torchrun_place
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -125,7 +125,7 @@ def _follow_torchrun(command: str, options: list[str]) -> None:
     if (place := torchrun_place()) and place.rank:
         if command not in _LOADING or {"--help", "-h", "--dry-run"} & set(options):
             raise typer.Exit
-        from xrun.engine.ranks.worker import join_torchrun
+        from xrun.engine.worker import join_torchrun
 
         join_torchrun(place)
 

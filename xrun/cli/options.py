@@ -19,10 +19,10 @@ from typer import BadParameter, Option
 from xrun.cli.spelling import Arguments
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
+from xrun.io.json_input import read_json_file
+from xrun.io.text import decode_text
 from xrun.options import EngineOptions
-from xrun.text.decoding import decode_text
-from xrun.text.json_input import read_json_file
-from xrun.text.settings import Settings
+from xrun.settings import Settings
 
 Command = Callable[..., None]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
-from xrun.text.decoding import MAX_TEXT_BYTES, decode_text
+from xrun.io.text import MAX_TEXT_BYTES, decode_text
 
 PATIENCE_S = 3.0
 

@@ -9,11 +9,11 @@ from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
 from xrun.kernels.checking import Stage, check
+from xrun.kernels.config import shape_for
 from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import open_queue
-from xrun.kernels.shape import shape_for
-from xrun.kernels.sycl_backend import SyclBackend
-from xrun.kernels.tuning import Trial, candidate_count, tune, tuned_shape
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.tuning import Trial, candidate_count, tune, tuned_shape
 from xrun.progress import Progress
 
 

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from xrun import __version__
-from xrun.cache import cache_folder
-from xrun.child import ChildError
+from xrun.devices import survey
+from xrun.devices.device import choose_devices, list_devices
+from xrun.devices.hardware import Gpu
 from xrun.doctor.trials import try_backend, try_collectives
-from xrun.engine.ranks.collectives import CHOICE
 from xrun.errors import ModelError, first_line
+from xrun.io.cache import cache_folder
+from xrun.io.child import ChildError
 from xrun.kernels import ipex
-from xrun.kernels.runtime import find_compiler, find_runtime, runtime_version
-from xrun.plan import survey
-from xrun.plan.device import choose_devices, list_devices
-from xrun.plan.hardware import Gpu
+from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, runtime_version
+from xrun.ranks.collectives import CHOICE
 
 _ADAPTER = "SYCL_UR_USE_LEVEL_ZERO_V2"
 

@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
-from xrun.child import answer, ask
-from xrun.engine.ranks.board import Board
-from xrun.engine.ranks.collectives import connect, wants_host_memory
+from xrun.devices.isolation import isolating_variables
 from xrun.errors import XrunWarning, first_line
+from xrun.io.child import answer, ask
 from xrun.kernels import cases
 from xrun.kernels.backend import TorchBackend
 from xrun.kernels.checking import check
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
-from xrun.kernels.queue import open_queue
-from xrun.kernels.sycl_backend import SyclBackend
-from xrun.kernels.tuning import tuned_shape
-from xrun.plan.isolation import isolating_variables
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.tuning import tuned_shape
+from xrun.ranks.channel import Board
+from xrun.ranks.collectives import connect, wants_host_memory
 
 _DEADLINE_S = 180  # The first kernel waits for the launcher's build and for the compiler.
 _TIMED_SUMS, _TIMED_VALUES = 20, 2048

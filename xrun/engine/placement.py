@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from xrun.engine.crew import Crew
+from xrun.engine.rank_group import Crew
 from xrun.engine.runner import Runner
 from xrun.engine.sequence import Sequence
 from xrun.kernels.operand import divide_up

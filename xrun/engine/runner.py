@@ -20,14 +20,14 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import round_up
 from xrun.kernels.ops.sample import NOT_FINITE, filters_of
-from xrun.kernels.queue import open_queue
-from xrun.kernels.sycl_backend import SyclBackend
-from xrun.kernels.timing import KernelTime, profile
-from xrun.kernels.tuning import tuned_shape
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.timing import KernelTime, profile
+from xrun.kernels.runtime.tuning import tuned_shape
 from xrun.models.families import build_model
 from xrun.models.images import Inset
-from xrun.models.programs import Programs
 from xrun.plan import Plan
+from xrun.plan.program import Programs
 from xrun.progress import Progress
 from xrun.quant.loader import Loader
 from xrun.quant.shard import Shard

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import IO
 
 from xrun.errors import UsageError
-from xrun.text.decoding import decode_text, wide_encoding
-from xrun.text.tokenizer import Tokenizer
+from xrun.io.text import decode_text, wide_encoding
+from xrun.prompt.tokenizer import Tokenizer
 
 PIECE_BYTES = 2**16
 # Characters on each side of a cut that the tokenizer gets to see. Real tokens are far shorter.

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from xrun.devices.torchrun import torchrun_place
 from xrun.errors import UsageError
 from xrun.kernels.operand import BLOCK
 from xrun.kernels.source import LANES
 from xrun.options import DEFAULT_IMAGE_PIXELS, XDROPE_LAYOUTS, EngineOptions
-from xrun.quant.detect import METHODS
+from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import check_number
-from xrun.torchrun import torchrun_place
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The kernels' name for each type of cache.

@@ -12,16 +12,16 @@ from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.kernels import ops
 from xrun.kernels.backend import Program, kernels_of
-from xrun.kernels.compiler import spirv_images
+from xrun.kernels.config import shape_for
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
-from xrun.kernels.runtime import find_runtime
-from xrun.kernels.shape import shape_for
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.variants import choose
 from xrun.models.families import build_model
-from xrun.models.programs import Programs
 from xrun.plan.plan import Plan
+from xrun.plan.program import Programs
 from xrun.quant.loader import Loader
 from xrun.quant.shard import Shard
 

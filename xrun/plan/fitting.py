@@ -5,20 +5,20 @@ from functools import partial
 
 import torch
 
+from xrun.devices.device import Device
 from xrun.errors import ModelError, UsageError
 from xrun.kernels.backend import trace
+from xrun.kernels.config import Shape
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.operand import divide_up
-from xrun.kernels.shape import Shape
 from xrun.models.cache import Geometry
 from xrun.models.decoder import Decoder
-from xrun.models.programs import Programs
 from xrun.options import EngineOptions
 from xrun.plan.choices import CACHE_KINDS
-from xrun.plan.device import Device
 from xrun.plan.plan import Memory
+from xrun.plan.program import Programs
 from xrun.sizes import format_size
 
 LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.

@@ -5,34 +5,34 @@ from dataclasses import replace
 
 import torch
 
-from xrun.cache import weights_limit
 from xrun.checkpoint import Checkpoint
-from xrun.errors import ModelError, UsageError
-from xrun.kernels.op import Launch
-from xrun.kernels.packed import FLOAT_NAMES
-from xrun.kernels.runtime import find_runtime
-from xrun.kernels.shape import shape_for
-from xrun.models.decoder import Decoder
-from xrun.models.families import build_model
-from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
-from xrun.plan.cards import recognize
-from xrun.plan.choices import normalize
-from xrun.plan.device import (
+from xrun.devices.cards import recognize
+from xrun.devices.device import (
     Device,
     choose_devices,
     imagine_devices,
     mirror_warnings,
     warning_if_refused,
 )
+from xrun.errors import ModelError, UsageError
+from xrun.io.cache import weights_limit
+from xrun.kernels.config import shape_for
+from xrun.kernels.op import Launch
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.models.decoder import Decoder
+from xrun.models.families import build_model
+from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
+from xrun.plan.choices import normalize
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_wish, stored_method
 from xrun.plan.speculation import Speculation, wished_speculation
 from xrun.plan.vision import check_vision, with_vision
+from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
 from xrun.quant.shard import Shard
-from xrun.quant.stored import FLOAT_DTYPES
 from xrun.sizes import format_size
 
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
+from xrun.devices.device import Device
 from xrun.errors import UsageError
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
-from xrun.plan.device import Device
 from xrun.quant.policy import Policy
 
 

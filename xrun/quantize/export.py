@@ -19,14 +19,14 @@ from pathlib import Path
 import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.devices.survey import survey
 from xrun.errors import ModelError, RunError, UsageError, XrunWarning
-from xrun.plan.survey import survey
+from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
+from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import staging
 from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, Recipe
 from xrun.quantize.samples import cut_samples
-from xrun.text.decoding import read_text_file
-from xrun.text.tokenizer import Tokenizer
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _TOWER, _HEAD = ("model.visual.", "visual.", "vit.", "model.vision_tower."), "mtp."

@@ -4,8 +4,8 @@ import random
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
+from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize.recipe import SAMPLES, SEQUENCE_LENGTH, Recipe
-from xrun.text.tokenizer import Tokenizer
 
 
 def cut_samples(

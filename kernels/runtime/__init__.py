@@ -1,0 +1,1 @@
+"""Compiling, loading, checking and launching SYCL kernels."""

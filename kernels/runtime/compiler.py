@@ -1,0 +1,73 @@
+"""Turns kernels into SPIR-V, once. Run as a module, this is the child process that compiles."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from xrun.errors import ModelError
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.child import child_environment, command_for
+from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
+from xrun.kernels.source import Kernel, translation_unit
+
+
+def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
+    """Where something made from a kernel is cached. `facts` are what else it depends on."""
+    return cache_folder() / KERNELS / f"{kernel.file}-{fingerprint(kernel.name, facts)}.{suffix}"
+
+
+def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, bytes]:
+    paths = {kernel: entry_path(kernel, "spirv", runtime.version) for kernel in kernels}
+    images = {kernel: image for kernel, path in paths.items() if (image := recall(path))}
+    missing = [kernel for kernel in paths if kernel not in images]
+    for dialect in {kernel.dialect for kernel in missing}:
+        # One source for all of them, since most of the time goes into the runtime's headers.
+        together = [kernel for kernel in missing if kernel.dialect == dialect]
+        compiled = _compile_in_child(translation_unit(dialect, together))
+        for kernel in together:
+            images[kernel] = next(image for image in compiled if kernel.symbol.encode() in image)
+            store(paths[kernel], images[kernel])
+    return images
+
+
+def _compile_in_child(source: str) -> list[bytes]:
+    """The compiler crashes under SYCL_CACHE_PERSISTENT=1, which many Arc guides set."""
+    environment = child_environment() | {"SYCL_CACHE_PERSISTENT": "0"}
+    if environment.get(SELECTOR) != CPU_ONLY:
+        environment.pop(SELECTOR, None)  # It compiles on the CPU, for any device.
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            command_for(__name__, folder),
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            check=False,
+        )
+        if result.returncode:
+            error = ModelError(
+                f"The SYCL compiler failed with status {result.returncode}: "
+                f"{first_error(result.stderr)}\n"
+                "Reinstall intel-sycl-rt and intel-opencl-rt, or use --backend torch."
+            )
+            error.add_note(result.stderr)
+            raise error
+        return [path.read_bytes() for path in Path(folder).iterdir()]
+
+
+def _main(folder: Path) -> None:
+    launcher = Launcher(find_runtime())
+    try:
+        images = launcher.compile(launcher.cpu_queue(), sys.stdin.buffer.read().decode())
+    except LauncherError as error:
+        sys.exit(error.detail)
+    for number, image in enumerate(images):
+        (folder / str(number)).write_bytes(image)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,209 @@
+"""Runs ops as SYCL kernels, one by one or from a recording."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xrun.errors import ModelError, XrunWarning, first_line, lack_of_memory
+from xrun.io.cache import fingerprint
+from xrun.kernels.backend import Program, kernels_of, trace
+from xrun.kernels.case_table import cases_like, label
+from xrun.kernels.checking import check
+from xrun.kernels.config import Shape
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall, Launch, Op, Use
+from xrun.kernels.operand import BLOCK, Operand
+from xrun.kernels.ops import Norm
+from xrun.kernels.packed import FLOATS
+from xrun.kernels.runtime.launcher import LauncherError
+from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.variants import Choice, choices, choose
+from xrun.progress import Progress, silent
+
+OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install intel-opencl-icd`."
+_REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doctor --kernels`."
+
+
+class SyclBackend:
+    def __init__(self, queue: Queue, shape: Shape, workspace: Workspace) -> None:
+        self.queue, self.shape, self.workspace = queue, shape, workspace
+        self.refused: set[str] = set()  # the variants that this device has failed
+        self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
+        self._graphs_proved = False
+        weakref.finalize(self, _drain, queue, self._in_flight)
+
+    def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
+        """Load the programs' kernels, and check each against its twin once for this device."""
+        ops: list[Op] = []
+        for program in programs:
+            program(ops.append)
+        while failure := self._prove(ops, progress):
+            self._refuse(*failure)
+        if self.shape.as_graph and not self._graphs_proved:
+            self._graphs_proved = True
+            if fault := self._prove_graphs():
+                self.shape = replace(self.shape, as_graph=False)
+                problem = f"Graphs do not work on {self.queue.name}: {fault}"
+                warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
+
+    def choose(self, op: Op) -> Choice:
+        return choose(op, self.shape, self.refused)
+
+    def trace(self, program: Program) -> list[Launch | HostCall]:
+        return trace(program, self.shape, self.workspace, self.refused)
+
+    def rounding(self, op: Op) -> float:
+        dense = self.choose(op).variant.through_torch
+        return 2 * torch.finfo(FLOATS[self.workspace.dtype]).eps if dense else 0
+
+    def run(self, op: Op) -> None:
+        for item in self.choose(op).lower(self.workspace):
+            if isinstance(item, HostCall):
+                _call_between(self.queue, item)
+            else:
+                self._in_flight.append(item)
+                self.queue.submit(item)
+
+    def record(self, program: Program) -> "Recording":
+        with _OnlyViews():  # type: ignore[no-untyped-call]
+            work = self.trace(program)
+        return Recording(self.queue, work, self.shape)
+
+    def wait(self) -> None:
+        _drain(self.queue, self._in_flight)
+
+    def abandon(self) -> None:
+        self.queue.stalled = True
+
+    def _prove(self, ops: list[Op], progress: Progress) -> tuple[Choice, str] | None:
+        """The first choice that cannot be built or differs from its twin, and what is wrong."""
+        uses: dict[tuple[Use, ...], Choice] = {}
+        for choice in map(self.choose, ops):
+            launches = (x for x in choice.lower(self.workspace) if isinstance(x, Launch))
+            uses[tuple(launch.use for launch in launches)] = choice
+        uses.pop((), None)
+        with suppress(LauncherError):  # One by one, below, the culprit shows.
+            self.queue.load(dict.fromkeys(x for use in uses for x, _ in use), progress)
+        trials = {}
+        for use, choice in uses.items():
+            kernels, cases = [kernel for kernel, _ in use], cases_like(choice)
+            key = fingerprint([x.name for x in kernels], *map(label, cases))
+            if choice.variant.through_torch:
+                key += self.workspace.dtype
+            if not self.queue.is_trusted(key):
+                trials[key] = choice, kernels, cases
+        apart = SyclBackend(
+            self.queue, self.shape, Workspace(self.queue.device, dtype=self.workspace.dtype)
+        )
+        apart.refused = self.refused
+        with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
+            for key, (choice, kernels, cases) in trials.items():
+                try:
+                    self.queue.load(kernels)
+                    if difference := next(filter(None, (check(x, apart) for x in cases)), None):
+                        return choice, f"is wrong on {self.queue.name}: {difference}"
+                except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
+                    if lack_of_memory(error):
+                        raise
+                    return choice, f"fails on {self.queue.name}: {first_line(error)}"
+                # What torch can run depends on packages that the driver's version does not show.
+                self.queue.trust(key, lasting=not choice.variant.through_torch)
+                advance(1)
+        return None
+
+    def _refuse(self, choice: Choice, fault: str) -> None:
+        problem = f"Kernel {choice.name} {fault}."
+        if not next(choices(choice.op, self.shape, self.refused | {choice.name}), None):
+            raise ModelError(f"{problem}\nUpdate the device's driver, or use --backend torch.")
+        self.refused.add(choice.name)
+        advice = OPENCL_ADVICE if choice.variant.through_torch else _REPORT_ADVICE
+        instead = f"Using {self.choose(choice.op).name}, which is slower."
+        warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
+
+    def _prove_graphs(self) -> str | None:
+        """What is wrong with replays. They must keep their order among torch's own ops."""
+        total, one, out = torch.ones(3, 1, BLOCK, dtype=torch.float32).to(self.queue.device)
+        op = Norm(residual=total, update=one, weight=one[0], out=Operand(out), width=1, epsilon=1)
+        (add,) = self.choose(op).lower(self.workspace)
+        double = HostCall("double", partial(total.mul_, 2))
+        try:
+            replay = Recording(self.queue, [add, add, double], self.shape)
+            replay()
+            replay()
+            self.wait()
+        except LauncherError as error:
+            return first_line(error.detail)
+        return None if total.cpu().eq(16).all() else "a replay gave wrong values"
+
+
+class Recording:
+    """Segments of kernels, each replayed with one call, and the host calls between them."""
+
+    def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], shape: Shape) -> None:
+        queue.load(kernels_of(work))
+        ways = (shape.as_graph, shape.dialect != "subgroup")
+        self._parts: list[Callable[[], None]] = []
+        segments: list[int] = []
+        weakref.finalize(self, _release, queue, segments, list(work))
+        for _, items in groupby(work, type):
+            segment = None
+            for item in items:
+                if isinstance(item, HostCall):
+                    self._parts.append(partial(_call_between, queue, item))
+                    continue
+                if segment is None:
+                    segments.append(segment := queue.launcher.new_segment(queue.address(), *ways))
+                    self._parts.append(partial(_replay, queue, segment))
+                queue.submit(item, segment)
+
+    def __call__(self) -> None:
+        for part in self._parts:
+            part()
+
+
+class _OnlyViews(TorchDispatchMode):
+    """Refuses torch ops that compute, since a replay would skip them."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not func.is_view and func.name() != "aten::empty.memory_format":
+            raise RuntimeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
+        return func(*args, **kwargs or {})
+
+
+def _call_between(queue: Queue, item: HostCall) -> None:
+    # On a GPU torch shares the queue, which keeps its ops in order with the kernels.
+    if queue.device.type == "cpu":
+        queue.wait()
+    item.call()
+
+
+def _replay(queue: Queue, segment: int) -> None:
+    queue.launcher.replay(queue.address(), segment)
+
+
+def _drain(queue: Queue, held: list[Any]) -> None:
+    if queue.stalled:
+        queue.abandoned += held  # Its kernels may yet write to their tensors.
+    else:
+        queue.wait()
+    held.clear()
+
+
+def _release(queue: Queue, segments: list[int], held: list[Any]) -> None:
+    _drain(queue, held)
+    for segment in () if queue.stalled else segments:
+        queue.launcher.free_segment(segment)

@@ -1,0 +1,60 @@
+"""Times kernels in place, each kind over all the layers, so that weights come from memory."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xrun.kernels.op import HostCall, Launch
+from xrun.kernels.runtime.sycl_backend import Recording, SyclBackend
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    launches: int
+    seconds: float
+    bytes: int
+
+
+def time_work(
+    backend: SyclBackend,
+    work: Sequence[Launch | HostCall],
+    repeats: int,
+    before: Callable[[], object] = lambda: None,
+) -> float:
+    """The median time of a replay."""
+    replay, times = Recording(backend.queue, work, backend.shape), []
+    for _ in range(repeats + 1):
+        before()
+        backend.wait()
+        start = time.perf_counter()
+        replay()
+        backend.wait()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def profile(
+    backend: SyclBackend, work: Sequence[Launch | HostCall], repeats: int, beat: Callable[[], None]
+) -> list[KernelTime]:
+    """It leaves the step's sequences with wrong state."""
+    kinds = defaultdict(list)
+    for item in work:
+        kinds[item.name].append(item)
+    whole = Recording(backend.queue, work, backend.shape)
+
+    def refresh() -> None:
+        whole()  # Real values return to the buffers, and the timed weights leave the caches.
+        beat()
+
+    return [
+        KernelTime(
+            name,
+            len(items),
+            time_work(backend, items, repeats, refresh),
+            sum(item.weight_bytes for item in items if isinstance(item, Launch)),
+        )
+        for name, items in kinds.items()
+    ]

@@ -1,0 +1,136 @@
+"""Finds the SYCL runtime that pip installed, and builds the launcher against it."""
+
+import ctypes
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from xrun.errors import ModelError
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+
+OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
+FIRST_TORCH = "2.13.0"  # whose XPU build brings such a runtime
+XPU_INDEX = "https://download.pytorch.org/whl/xpu"
+SELECTOR, CPU_ONLY = "ONEAPI_DEVICE_SELECTOR", "opencl:cpu"
+_LAUNCHER = Path(__file__).with_name("launcher.cpp")
+_FALLBACK = "or use --backend torch, which is slower."
+
+
+@dataclass(frozen=True)
+class Runtime:
+    version: str
+    prefix: Path  # holds include/ and lib/
+
+    def expose_cpu_device(self) -> None:
+        """The wheel's own .icd file holds a wrong path. Call this before the runtime loads."""
+        driver = self.prefix / "lib" / "libintelocl.so"
+        if not driver.exists():
+            raise ModelError(
+                "Intel's OpenCL CPU runtime, which also compiles the kernels, is not installed.\n"
+                f"Run `pip install intel-opencl-rt=={self.version}`, {_FALLBACK}"
+            )
+        listed = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(":"))
+        os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys([str(driver), *listed]))
+        if SELECTOR in os.environ:
+            # libOpenCL cannot find these. It relies on Level Zero's adapter to have loaded them,
+            # and a selector may leave that out.
+            for name in ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so"):
+                with suppress(OSError):
+                    ctypes.CDLL(str(self.prefix / "lib" / name))
+
+    def launcher(self) -> bytes:
+        """The launcher's shared library, built on first use."""
+        key = fingerprint(_LAUNCHER.read_bytes(), self)
+        path = cache_folder() / KERNELS / f"launcher-{key}"
+        if (library := recall(path)) is None:
+            store(path, library := self._build_launcher())
+        return library
+
+    def _build_launcher(self) -> bytes:
+        libraries = self.prefix / "lib"
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder) / "launcher.so"
+            command = [
+                *(*find_compiler(), "-std=c++17", "-w", "-shared", "-fPIC", str(_LAUNCHER)),
+                *(f"-I{self.prefix / 'include'}", f"-L{libraries}", "-lsycl", "-ldl"),
+                *("-Xlinker", f"-rpath={libraries}", "-o", str(output)),
+            ]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise ModelError(
+                    f"{command[0]} could not build the kernel launcher: "
+                    f"{first_error(result.stderr)}\n"
+                    f"Set CXX to g++ 9 or later, {_FALLBACK}"
+                )
+            return output.read_bytes()
+
+
+def hide_gpus() -> None:
+    """Keep the runtime from loading GPU drivers, since a broken one would take the CPU with it."""
+    os.environ[SELECTOR] = CPU_ONLY
+    os.environ["OCL_ICD_VENDORS"] = os.devnull  # in place of the system's list of OpenCL drivers
+
+
+def runtime_version() -> str | None:
+    try:
+        return metadata.version("intel-sycl-rt")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def find_runtime() -> Runtime:
+    try:
+        package = metadata.distribution("intel-sycl-rt")
+    except metadata.PackageNotFoundError:
+        raise ModelError(
+            "The SYCL runtime is not installed. It exists for x86-64 Linux.\n"
+            f"Run `pip install intel-sycl-rt intel-opencl-rt`, {_FALLBACK}"
+        ) from None
+    if int(package.version.partition(".")[0]) < OLDEST_YEAR:
+        raise ModelError(
+            f"SYCL runtime {package.version} cannot compile kernels; {OLDEST_YEAR}.0 is the first "
+            "that can.\nOn Intel's older images (torch 2.8 to 2.12), use --backend torch, which is "
+            f"slower. Or get torch 2.13 or later: `pip install -U torch --index-url {XPU_INDEX}`."
+        )
+    record = re.search(r"^(.*)libsycl\.so,", package.read_text("RECORD") or "", re.MULTILINE)
+    prefix = Path(str(package.locate_file(record[1] if record else ""))).resolve().parent
+    if not (prefix / "lib" / "libsycl.so").exists():
+        raise ModelError(
+            f"The SYCL runtime's libraries are not in {prefix / 'lib'}.\n"
+            f"Run `pip install --force-reinstall intel-sycl-rt=={package.version}`, {_FALLBACK}"
+        )
+    return Runtime(package.version, prefix)
+
+
+def refuse_two_runtimes(memory_map: str) -> None:
+    """A queue of one runtime would crash the other."""
+    loaded = sorted(set(re.findall(r"/.*/libsycl\.so[.\d]*$", memory_map, re.MULTILINE)))
+    if len(loaded) > 1:
+        raise ModelError(
+            f"Two SYCL runtimes are loaded: {' and '.join(loaded)}.\n"
+            "Use a shell without oneAPI's setvars.sh, so that torch loads the one from pip."
+        )
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    named = f"CXX names {chosen[0]}, which was not found" if chosen else "No C++ compiler was found"
+    raise ModelError(
+        f"{named}. xrun needs one once, to build its kernel launcher.\n"
+        f"Install g++ (`sudo apt install g++`), {_FALLBACK}"
+    )
+
+
+def first_error(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    return next((line for line in lines if "error" in line), lines[-1] if lines else "no message")

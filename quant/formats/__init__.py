@@ -1,0 +1,1 @@
+"""The ways that checkpoints store a weight."""

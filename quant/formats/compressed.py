@@ -1,0 +1,60 @@
+"""compressed-tensors' integers: packed into words as [N, K / per word], or one in each byte."""
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.operand import divide_up
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.quant.formats.blocks import block_height, by_blocks
+from xrun.quant.formats.config import Settings
+from xrun.quant.formats.stored import SCALE_DTYPES, Grid, Stored, Tensors
+from xrun.quant.formats.words import count_bits, unpacked
+
+
+def open_compressed(
+    tensors: Tensors, settings: Settings, module: str, rows: int, columns: int
+) -> Stored:
+    if (name := f"{module}.weight_packed") in tensors:
+        if tensors.info(name).dtype == torch.uint8:
+            raise tensors.unsupported(
+                "NVFP4" if f"{module}.weight_global_scale" in tensors else "MXFP4"
+            )
+        bits = count_bits(tensors, tensors.matrix_shape(name)[1], columns)
+        tensors.claim(name, (rows, divide_up(columns * bits, 32)), (torch.int32,))
+        tensors.skip(f"{module}.weight_shape")
+        codes = unpacked(tensors.grid(name), bits, axis=1)
+    else:
+        tensors.claim(name := f"{module}.weight", (rows, columns), (torch.int8,))
+        bits, codes = 8, _unsigned(tensors.grid(name), 8)
+
+    scale, height = f"{module}.weight_scale", block_height(settings)
+    scales, groups = by_blocks(tensors, scale, rows, SCALE_DTYPES, height)
+    group = settings.group_size(module, columns, groups)
+    return Stored(
+        kind=f"int{bits}",
+        codes=codes,
+        group=group,
+        scale=FLOAT_NAMES[tensors.info(scale).dtype],
+        scales=scales,
+        zeros=_zeros(tensors, f"{module}.weight_zero_point", bits, rows, groups, height),
+        group_of=settings.activation_order(f"{module}.weight_g_idx", columns, group),
+    )
+
+
+def _zeros(
+    tensors: Tensors, name: str, bits: int, rows: int, groups: int, height: object
+) -> Grid | None:
+    if name not in tensors:
+        return None
+    if tensors.info(name).dtype == torch.int32:
+        tensors.claim(name, (divide_up(rows * bits, 32), groups), (torch.int32,))
+        return unpacked(tensors.grid(name), bits, axis=0)
+    tensors.claim(name, tensors.info(name.replace("zero_point", "scale")).shape, (torch.int8,))
+    return _unsigned(by_blocks(tensors, name, rows, (torch.int8,), height)[0], bits)
+
+
+def _unsigned(signed: Grid, bits: int) -> Grid:
+    def read(rows: slice, columns: slice) -> Tensor:
+        return signed(rows, columns).view(torch.uint8) + (1 << (bits - 1))
+
+    return read

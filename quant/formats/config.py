@@ -1,0 +1,117 @@
+"""What a config says about its quantization. It is asked only what the tensors cannot tell."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xrun.checkpoint.layout import QUANTIZATION_CONFIGS
+from xrun.kernels.operand import BLOCK, divide_up, round_up
+from xrun.quant.formats.stored import Tensors
+
+
+class Settings:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self.values = _find(tensors)
+        self.method = self.word("quant_method").replace("-", "_").removeprefix("intel/")
+        self._stated_groups = list(dict.fromkeys(_group_sizes(self.values)))
+        self._sym = self.values.get("sym")
+        overrides = (*self.table("extra_config").values(), *self.table("dynamic").values())
+        self._sym_varies = any(
+            isinstance(own, dict) and own.get("sym") not in (None, self._sym) for own in overrides
+        )
+
+    def word(self, key: str) -> str:
+        """Fit to stand in a message."""
+        return repr(str(self.values.get(key) or "").lower())[1:-1][:100]
+
+    def table(self, key: str) -> Mapping[str, Any]:
+        value = self.values.get(key)
+        return value if isinstance(value, dict) else {}
+
+    def is_symmetric(self, module: str) -> bool:
+        # Matching every expert against every pattern would take seconds.
+        own = self._override(module).get("sym") if self._sym_varies else None
+        return (self._sym if own is None else own) is True
+
+    def group_size(self, module: str, columns: int, groups: int) -> int:
+        """Shapes alone cannot tell 8 groups of 120 from 7 of 128 and a short one."""
+        if groups == 1:
+            return columns
+        even = divide_up(columns, groups)
+        stated = [size for size in self._stated_groups if divide_up(columns, size) == groups]
+        if len(stated) > 1:
+            stated = [*_group_sizes(self._override(module)), *stated]
+        for size in (*stated, 1 << (even - 1).bit_length(), round_up(even), even):
+            if divide_up(columns, size) == groups:
+                if size < BLOCK:
+                    raise self._tensors.unsupported(f"group-{size}")
+                return size
+        raise self._tensors.fault(
+            f"has {groups} groups of scales for the {columns} columns of {module}",
+            "Use the config.json that belongs to these weights.",
+        )
+
+    def activation_order(self, name: str, columns: int, group: int) -> Callable[[], Tensor] | None:
+        """Reads each column's group, unless the groups are plain runs."""
+        tensors = self._tensors
+        if name not in tensors:
+            return None
+        tensors.claim(name, (columns,), (torch.int32, torch.int64))
+        if tensors.checkpoint.is_downloaded(name):
+            groups = tensors.read(name)
+            # compressed-tensors leaves -1 in a layer that it did not reorder.
+            ordered = not (groups.equal(torch.arange(columns) // group) or (groups == -1).all())
+        else:
+            ordered = self.values.get("desc_act", self.method == "compressed_tensors")
+        return (lambda: tensors.read(name).long()) if ordered else None
+
+    def _override(self, module: str) -> Mapping[str, Any]:
+        """The module's own settings: AutoRound's `extra_config`, or GPTQModel's `dynamic`."""
+        for key, matches in (("extra_config", re.search), ("dynamic", re.match)):
+            overrides = self.table(key)
+            for written in [module] if module in overrides else overrides:
+                pattern = written.removeprefix("+:")
+                if pattern.startswith("-:") or not isinstance(own := overrides[written], dict):
+                    continue  # It names modules that are not quantized.
+                if pattern != module and _may_not_end(pattern):
+                    raise self._tensors.fault(
+                        f"has a pattern in {key} that is too intricate: {pattern[:80]!r}",
+                        "Write the modules' names in its place.",
+                    )
+                with suppress(re.error, OverflowError):
+                    if pattern == module or matches(pattern, module):
+                        return own
+        return {}
+
+
+def _may_not_end(pattern: str) -> bool:
+    """Matching takes exponential time in repeats, and in repeated groups."""
+    repeats, choices = (sum(map(pattern.count, marks)) for marks in ("*+{", "?("))
+    return repeats > 4 or choices > 4 or bool(re.search(r"\)[*+{]", pattern))
+
+
+def _find(tensors: Tensors) -> Mapping[str, Any]:
+    checkpoint = tensors.checkpoint
+    for config in (checkpoint.config, checkpoint.config.get("text_config")):
+        if isinstance(config, dict):
+            for key in ("quantization_config", "compression_config"):
+                if isinstance(found := config.get(key), dict):
+                    return found
+    # A damaged one is refused, since only it may say how zero points are stored.
+    return next(filter(None, map(checkpoint.read_json, QUANTIZATION_CONFIGS)), {})
+
+
+def _group_sizes(value: object) -> Iterator[int]:
+    """Every group size that is named, the outermost first."""
+    if isinstance(value, dict):
+        block = value.get("weight_block_size") or value.get("block_structure")
+        for size in (value.get("group_size"), *(block[-1:] if isinstance(block, list) else ())):
+            if type(size) is int and size > 0:
+                yield size
+        for inner in value.values():
+            yield from _group_sizes(inner)

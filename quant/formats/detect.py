@@ -1,0 +1,54 @@
+"""Tells each module's disk format from its tensors."""
+
+import torch
+
+from xrun.quant.formats.awq import open_awq
+from xrun.quant.formats.compressed import open_compressed
+from xrun.quant.formats.config import Settings
+from xrun.quant.formats.dense import open_dense
+from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
+from xrun.quant.formats.gptq import open_gptq
+from xrun.quant.formats.stored import Stored, Tensors
+
+METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8")
+WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
+# xrun scales activations and the cache as it goes, and has no use for fixed scales.
+UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
+
+_ALSO_READ = ("", "fbgemm_fp8", "modelopt")
+
+
+def refuse_other_methods(tensors: Tensors, settings: Settings) -> None:
+    """Some formats look like one of ours, and would load as nonsense."""
+    words = (settings.word(key) for key in ("data_type", "quant_algo", "format", "packing_format"))
+    described = " ".join(words).replace("_", "")
+    for name in ("NVFP4", "MXFP4", "MXFP8", "GGUF", "Marlin", "BitBLAS"):
+        if name.lower() in described:
+            raise tensors.unsupported(name)
+    if "nvfp" in described or "mxfp" in described:
+        family = "NVFP" if "nvfp" in described else "MXFP"
+        raise tensors.unsupported(f"{family}{settings.word('bits')}")
+    if settings.method not in (*METHODS, *_ALSO_READ):
+        raise tensors.unsupported(settings.method)
+    if settings.method == "awq" and settings.word("version") not in ("", "gemm"):
+        raise tensors.unsupported(f"AWQ {settings.word('version')}")
+    if settings.table("transform_config") or settings.table("rotation_config"):
+        raise tensors.unsupported("rotated")
+
+
+def open_stored(
+    tensors: Tensors, settings: Settings, module: str, rows: int, columns: int
+) -> tuple[str, Stored]:
+    """The module's weight, and the name of its packing."""
+    arguments = (tensors, settings, module, rows, columns)
+    if (name := f"{module}.qweight") in tensors:
+        if tensors.matrix_shape(name)[0] == columns:
+            return "awq", open_awq(*arguments)
+        return "gptq", open_gptq(*arguments)
+    packed = f"{module}.weight_packed" in tensors
+    dtype = None if packed else tensors.info(f"{module}.weight").dtype
+    if packed or dtype == torch.int8:
+        return "compressed_tensors", open_compressed(*arguments)
+    if dtype in FP8_DTYPES:
+        return "fp8", open_fp8(*arguments)
+    return "none", open_dense(tensors, module, rows, columns)

@@ -1,0 +1,75 @@
+"""GPTQ's and AutoRound's packing: at 4 bits, codes [K / 8, N] and zeros [K / G, N / 8]."""
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.operand import divide_up
+from xrun.kernels.packed import FLOAT_NAMES
+from xrun.quant.formats.config import Settings
+from xrun.quant.formats.stored import SCALE_DTYPES, Grid, Stored, Tensors
+from xrun.quant.formats.words import count_bits, unpacked
+
+_ONES = {4: 0x11111111, 8: 0x01010101}
+
+
+def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
+    codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
+    words, groups = tensors.matrix_shape(codes)[0], tensors.matrix_shape(scales)[0]
+    # AutoRound without calibration pads the codes to whole groups, so the zeros tell the bits best.
+    fitting = [n for n in (4, 8) if divide_up(rows * n, 32) == tensors.matrix_shape(zeros)[1]]
+    bits = fitting[0] if len(fitting) == 1 else count_bits(tensors, words, columns)
+    group = settings.group_size(module, columns, groups)
+    needed = divide_up(columns * bits, 32)
+    padded = words > needed and (groups == 1 or words * 32 == groups * group * bits)
+    tensors.claim(codes, (words if padded else needed, rows), (torch.int32,))
+    dtype = tensors.claim(scales, (groups, rows), SCALE_DTYPES).dtype
+    tensors.claim(zeros, (groups, divide_up(rows * bits, 32)), (torch.int32,))
+    zero_words = tensors.grid(zeros, transposed=True)
+    scale_grid, zero_grid = tensors.grid(scales, transposed=True), None
+    if settings.is_symmetric(module):
+        # Its zero is the middle code. Some writers store that less one and some do not, alike in
+        # all that their configs say.
+        scale_grid = _if_level(scale_grid, unpacked(zero_words, bits, axis=0), tensors, zeros)
+    elif _zeros_are_stored_less_one(settings):
+        zero_grid = unpacked(_plus_ones(zero_words, bits), bits, axis=0)
+    else:
+        zero_grid = unpacked(zero_words, bits, axis=0)
+    return Stored(
+        kind=f"int{bits}",
+        codes=unpacked(tensors.grid(codes, transposed=True), bits, axis=1),
+        group=group,
+        scale=FLOAT_NAMES[dtype],
+        scales=scale_grid,
+        zeros=zero_grid,
+        group_of=settings.activation_order(f"{module}.g_idx", columns, group),
+    )
+
+
+def _if_level(scales: Grid, zeros: Grid, tensors: Tensors, name: str) -> Grid:
+    """Dropping zero points that differ would give wrong text."""
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        if torch.ne(*zeros(rows, columns).aminmax()):
+            raise tensors.fault(
+                f"has zero points that differ in {name}, which its config calls symmetric",
+                'Set "sym" to false in its quantization config.',
+            )
+        return scales(rows, columns)
+
+    return read
+
+
+def _zeros_are_stored_less_one(settings: Settings) -> bool:
+    if settings.method == "auto_round":
+        packing = settings.word("packing_format") or settings.word("backend")
+        return packing in ("", "auto") or ("gptq" in packing and "gptqmodel" not in packing)
+    return "gptq_v2" not in (settings.word("checkpoint_format"), settings.word("format"))
+
+
+def _plus_ones(words: Grid, bits: int) -> Grid:
+    """Added to whole words, since a zero point of 0 borrowed from its neighbour."""
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        return (words(rows, columns).long() + _ONES[bits]).int()
+
+    return read

@@ -1,0 +1,61 @@
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from tests.tiny import write_tokenizer
+from xrun.prompt.tokenizer import Tokenizer as XrunTokenizer
+
+LLAMA_2_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "[INST] {{ message['content'] }} [/INST]{% endfor %}"
+)
+
+
+def write_sentencepiece(folder):
+    """Llama 2's kind: BOS is added, a space leads the text, and rare characters become bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("▁", "s"), ("k", "y")]
+    pieces += ["▁", *"abcdefghijklmnopqrstuvwxyz", *map("".join, merges)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("[INST]", "[/INST]")])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=LLAMA_2_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def load(factory, write):
+    folder = factory.mktemp("tokenizer")
+    write(folder)
+    return XrunTokenizer(folder, "tiny")
+
+
+@pytest.fixture(scope="session")
+def byte_level(tmp_path_factory):
+    return load(tmp_path_factory, write_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    return load(tmp_path_factory, write_sentencepiece)
+
+
+@pytest.fixture(scope="session", params=["byte_level", "sentencepiece"])
+def tokenizer(request):
+    return request.getfixturevalue(request.param)

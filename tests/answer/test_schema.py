@@ -1,0 +1,215 @@
+"""Whatever the masks let through validates. jsonschema is the judge."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from xrun.answer.completion import Answer
+from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.reasoning import Splitter, Tags
+from xrun.answer.vocabulary import Vocabulary
+from xrun.engine.request import Logprobs, Update
+from xrun.errors import UsageError
+from xrun.settings import Settings
+
+SIZE = 577  # Padded beyond both tokenizers, and no multiple of 32.
+FAULT = {
+    "type": "object",
+    "properties": {
+        "where": {"type": "string", "maxLength": 6},
+        "level": {"enum": ["low", "高い", None]},
+        "line": {"type": "integer", "minimum": -3, "maximum": 120},
+    },
+    "required": ["where", "level"],
+    "additionalProperties": False,
+}
+SCHEMAS = [
+    FAULT,
+    {"$defs": {"f": FAULT}, "type": "array", "items": {"$ref": "#/$defs/f"}, "maxItems": 2},
+    {"anyOf": [{"type": "boolean"}, {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"}]},
+    {"type": "integer", "minimum": 1, "maximum": 5000, "multipleOf": 7},
+    {"const": {"a b": ["é\n", 1.5]}, "x-guidance": {"whitespace_pattern": "x*"}},
+]
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+def vocabulary_of(tokenizer, *more_stops):
+    return Vocabulary(tokenizer, SIZE, tokenizer.stop_ids({}, {}) | set(more_stops))
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tokenizer):
+    return vocabulary_of(tokenizer)
+
+
+@pytest.fixture(scope="module")
+def thinker(byte_level):
+    return vocabulary_of(byte_level)
+
+
+def tags_of(tokenizer, opened):
+    return Tags(tokenizer.token_id("<think>"), tokenizer.token_id("</think>"), opened)
+
+
+def allowed(mask):
+    assert (mask.dtype, mask.shape) == (np.int32, (19,))
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+def plain(tokenizer, text):
+    return tokenizer.transformers.encode(text, add_special_tokens=False)
+
+
+def wander(constraint, vocabulary, choose):
+    tokens = []
+    while not (tokens and tokens[-1] in vocabulary.stop_ids):
+        assert len(tokens) < 400
+        tokens.append(choose(allowed(constraint.masks([])[0])))
+        constraint.advance(tokens[-1:])
+    return tokens
+
+
+def completion_of(tokenizer, tokens, finish, constraint, tags=None):
+    answer = Answer(Splitter(tokenizer, (), tags), 3, constraint=constraint)
+    answer.take(Update(request_id=0, tokens=tuple(tokens), finish=finish), 0.1)
+    return answer.completion
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(SCHEMAS), st.integers())
+def test_any_path_through_the_masks_validates(tokenizer, vocabulary, schema, seed):
+    constraint = SchemaConstraint(vocabulary, schema, None)
+    tokens = wander(constraint, vocabulary, random.Random(seed).choice)
+    completion = completion_of(tokenizer, tokens, "stop", constraint)
+    jsonschema.validate(json.loads(completion.text), schema)
+    assert (completion.finish_reason, completion.schema_incomplete) == ("stop", False)
+
+
+def test_a_model_that_loves_white_space_still_ends(byte_level, thinker):
+    tags, schema = tags_of(byte_level, True), {"type": "array", "items": FAULT, "maxItems": 1}
+    constraint = SchemaConstraint(thinker, schema, tags)
+    constraint.advance([tags.closing])
+    tokens = wander(
+        constraint, thinker, lambda ids: min(ids, key=lambda t: len(byte_level.decode([t]).strip()))
+    )
+    text = byte_level.decode(tokens)
+    assert text == "\n\n" + json.dumps(json.loads(text), ensure_ascii=False)
+
+
+def test_reasoning_is_free_but_cannot_end_the_answer(byte_level, thinker):
+    tags = tags_of(byte_level, False)
+    constraint = SchemaConstraint(thinker, FAULT, tags)
+    first = {byte_level.decode([token]) for token in allowed(constraint.masks([])[0])}
+    assert first == {"{", "<think>"}
+    constraint.advance([tags.opening, *plain(byte_level, "Hm {")])
+    assert allowed(constraint.masks([])[0]) == sorted(set(range(SIZE)) - thinker.stop_ids)
+    assert not constraint.complete
+
+
+@settings(max_examples=25)
+@given(st.booleans(), st.booleans(), st.integers())
+def test_drafts_get_the_masks_of_plain_decoding(byte_level, thinker, opened, thinks, seed):
+    tags, chance = tags_of(byte_level, opened), random.Random(seed)
+    source, drafting = (SchemaConstraint(thinker, FAULT, tags) for _ in range(2))
+    script = [tags.opening] * (not opened) + [*plain(byte_level, "sky"), tags.closing]
+    script = script if opened or thinks else []
+    tokens, expected = [], []
+    while not (tokens and tokens[-1] in thinker.stop_ids):
+        expected.append(allowed(source.masks([])[0]))
+        choices = script[len(tokens) :][:1] or set(expected[-1]) - {tags.opening}
+        tokens.append(chance.choice(sorted(choices)))
+        source.advance(tokens[-1:])
+    at = 0
+    while at < len(tokens):
+        right = tokens[at:-1][: chance.randrange(5)]
+        wrong = chance.randrange(SIZE)
+        masks = [allowed(mask) for mask in drafting.masks([*right, wrong])]
+        end = at + len(right) + 1
+        assert masks[: len(right) + 1] == expected[at:end]
+        goes_on = wrong in expected[end - 1] and wrong not in thinker.stop_ids
+        assert len(masks) == len(right) + 1 + goes_on
+        drafting.advance(tokens[at:end])
+        at = end
+    completion = completion_of(byte_level, tokens, "stop", drafting, tags)
+    jsonschema.validate(json.loads(completion.text), FAULT)
+    assert (completion.reasoning, completion.schema_incomplete) == (
+        "sky" if script else None,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "incomplete"),
+    [({"type": "array"}, "[1", True), ({"type": "array"}, "[1]", False), ({}, "12", True)],
+)
+def test_an_answer_cut_short_says_so(byte_level, thinker, schema, text, incomplete):
+    constraint, tokens = SchemaConstraint(thinker, schema, None), plain(byte_level, text)
+    constraint.advance(tokens)
+    completion = completion_of(byte_level, tokens, "length", constraint)
+    assert (completion.text, completion.schema_incomplete) == (text, incomplete)
+
+
+def test_a_stop_token_that_is_also_text_cannot_end_a_string(byte_level):
+    (bang,) = plain(byte_level, "!")
+    constraint = SchemaConstraint(vocabulary_of(byte_level, bang), {"type": "string"}, None)
+    constraint.advance(plain(byte_level, '"a'))
+    assert bang not in allowed(constraint.masks([])[0])
+
+
+def test_a_dead_end_is_an_error_and_no_answer(byte_level):
+    vocabulary = vocabulary_of(byte_level, *plain(byte_level, "!"))
+    constraint = SchemaConstraint(vocabulary, {"const": "a!"}, None)
+    completion = completion_of(byte_level, wander(constraint, vocabulary, min), "stop", constraint)
+    assert (completion.finish_reason, completion.schema_incomplete) == ("error", True)
+    assert "could not be followed" in completion.error
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cause"),
+    [
+        ({"schema": []}, "JSON object"),
+        ({"schema": {"type": "text"}}, "text"),
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"schema": {"$ref": "#/$defs/gone"}}, "gone"),
+        ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"schema": {"type": "string", "pattern": "(?=a)b"}}, "look-around"),
+        ({"schema": {"const": float("nan")}}, "not plain JSON"),
+        ({"schema": {"name": "fault", "schema": FAULT}}, "wrapper"),
+        ({"schema": {}, "stop": "}"}, "--stop '}'"),
+        ({"schema": {}, "ignore_eos": True}, "--ignore-eos"),
+        ({"schema": {}, "tools": TOOLS}, "--tool-choice none"),
+        ({"logprobs": 21}, "0 to 20"),
+    ],
+)
+def test_what_could_break_validity_is_refused(chosen, cause):
+    with pytest.raises(UsageError, match=cause) as refusal:
+        Settings(**chosen)
+    assert len(str(refusal.value).splitlines()) <= 2
+
+
+def test_the_bytes_of_logprobs_add_up_to_the_text(byte_level, thinker):
+    text = "<think>the ☃ sky<|im_end|>"
+    logprobs = Logprobs(-1.0, ((SIZE - 1, float("-inf")),))
+    entries = [thinker.describe(token, logprobs) for token in plain(byte_level, text)]
+    assert bytes(byte for entry in entries for byte in entry["bytes"]) == text.encode()
+    assert entries[0]["top_logprobs"] == [{"token": "", "logprob": -9999.0, "bytes": []}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"faults": ["string"]}, "probably an example"),
+        ({"name": "f", "parameters": {"type": "object"}}, "probably an example"),
+        ({"type": "array", "items": {"type": "object", "minProperties": 2}}, "minProperties"),
+    ],
+)
+def test_schemas_that_would_let_anything_or_repeats_through(schema, message):
+    with pytest.raises(UsageError, match=message):
+        Settings(schema=schema)

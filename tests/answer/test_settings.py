@@ -1,0 +1,72 @@
+import pytest
+
+from xrun import load
+from xrun.errors import ModelError, UsageError
+from xrun.sampling import Sampling
+from xrun.settings import Settings
+
+TUNED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "expected"),
+    [
+        ({}, {}, {"temperature": 0}),
+        ({}, {"top_p": 0.9}, {"top_p": 0.9}),
+        ({"temperature": 0.6}, {}, {"temperature": 0.6}),
+        ({"temperature": 0.6, "do_sample": False}, {}, {"temperature": 0}),
+        ({"do_sample": False}, {"temperature": 0.5}, {"temperature": 0.5}),
+        (TUNED, {"top_k": 0}, {"temperature": 0.7, "repetition_penalty": 1.05}),
+        (TUNED, {"generation_config": "VLLM"}, {}),
+        (
+            TUNED,
+            {"override_generation_config": {"temperature": 0.2, "top_k": 5}, "top_k": 3},
+            {"temperature": 0.2, "top_k": 3, "repetition_penalty": 1.05},
+        ),
+        (
+            {"temperature": 0.6},
+            {"override_generation_config": {"do_sample": False}},
+            {"temperature": 0},
+        ),
+    ],
+)
+def test_options_win_over_overrides_and_those_over_the_checkpoint(config, settings, expected):
+    assert Settings(**settings).sampling(config) == Sampling(**expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"temperature": float("nan")}, "--temperature"),
+        ({"top_p": 0}, "--top-p"),
+        ({"max_tokens": 0}, "--max-tokens"),
+        ({"stop": ["end", ""]}, "--stop"),
+        ({"raw": True, "system": "Be brief."}, "--raw"),
+        ({"generation_config": "folder"}, "auto or vllm"),
+        ({"override_generation_config": {"num_beams": 2}}, "num_beams"),
+        ({"override_generation_config": {"top_k": "many"}}, "--top-k"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(UsageError, match=message):
+        Settings(**settings)
+
+
+def test_a_faulty_generation_config_is_the_models_fault_and_can_be_overruled():
+    with pytest.raises(ModelError, match="generation_config"):
+        Settings().sampling({"top_p": 7})
+    assert Settings(top_p=0.5).sampling({"top_p": 7}).top_p == 0.5
+
+
+def test_any_64_bit_seed_is_repeatable_and_its_own(tiny):
+    def answers(backend):
+        llm = load(tiny("llama"), backend=backend, dtype="float32", max_model_len=64)
+        hot = {"temperature": 5, "max_tokens": 6, "ignore_eos": True}
+        return [tuple(llm.generate("Hi", seed=seed, **hot).token_ids) for seed in seeds]
+
+    seeds = [-1, -(2**63), 0, 1, 2**63 - 1]
+    found = answers("sycl")
+    assert (found, len(set(found))) == (answers("torch"), len(seeds))
+    for seed in (2**63, -(2**63) - 1):
+        with pytest.raises(UsageError, match="--seed"):
+            Settings(seed=seed)

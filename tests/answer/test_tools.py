@@ -1,0 +1,260 @@
+"""Calls come out of the text however it is split, and go back in as the template wants them."""
+
+import copy
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.real_files import real_file
+from xrun.answer.calls import CallReader
+from xrun.answer.completion import Answer
+from xrun.answer.reasoning import Splitter, find_tags
+from xrun.answer.tools import choose_form
+from xrun.engine.request import Update
+from xrun.errors import UsageError
+from xrun.prompt.messages import to_messages
+from xrun.settings import Settings
+
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "force": {"type": "boolean"},
+    "paths": {"type": "array"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "code": {"$ref": "#/$defs/code"},
+}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "write", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "now", "description": "Ends with <|im_end|>"}},
+]
+TURNS = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}{{ '\\n' + m.content }}"
+    "{% if 'tool_calls' in m %}{% set call = m.tool_calls[0].function %}CALL{% endif %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CALLS = {
+    "qwen3_coder": "<tool_call>\n<function={{ call.name }}>\n"
+    "{% for key, value in call.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "hermes": '<tool_call>\n{"name": "{{ call.name }}", '
+    '"arguments": {{ call.arguments | tojson }}}\n</tool_call>',
+    "llama3_json": '{# ipython #}{"name": "{{ call.name }}", '
+    '"parameters": {{ call.arguments | tojson }}}',
+}
+REAL = {
+    "qwen3-coder-30b-a3b/tokenizer_config.json": "qwen3_coder",
+    "qwen3-coder-30b-a3b/chat_template.later.jinja": "qwen3_coder",
+    "qwen3.8-27b/chat_template.jinja": "qwen3_coder",
+    "llama-3.1-8b-instruct/chat_template.jinja": "llama3_json",
+}
+FRAGMENTS = [
+    *("<tool_call>", "</tool_call>", "</parameter>", "</function>", "<tool", "<", "{", "}", '"'),
+    *("\n", " ", "a", "7", "é🙂", "\\", ";", "true"),
+]
+TEXT = st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": TEXT,
+        "count": st.integers(-9, 99),
+        "force": st.booleans(),
+        "paths": st.lists(TEXT | st.none(), max_size=2),
+    },
+)
+WIDTHS = st.lists(st.integers(1, 15), min_size=1, max_size=6)
+
+
+def written(form, name, arguments):
+    if form == "qwen3_coder":
+        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        lines = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+        return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
+    if form == "hermes":
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+def split(sequence, widths):
+    at = 0
+    while at < len(sequence):
+        for width in widths:
+            if at < len(sequence):
+                yield sequence[at : (at := at + width)]
+
+
+def bare(calls):
+    return [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls]
+
+
+def read(form, text, widths=(10**6,)):
+    reader = CallReader(form, TOOLS)
+    shown = "".join(map(reader.push, split(text, widths))) + reader.flush()
+    return shown, bare(reader.calls)
+
+
+def with_template(tokenizer, template):
+    changed = copy.copy(tokenizer)
+    changed.transformers = copy.copy(tokenizer.transformers)
+    changed.transformers.chat_template = template
+    return changed
+
+
+@settings(max_examples=50)
+@given(st.sampled_from(list(CALLS)), st.lists(ARGUMENTS, min_size=1, max_size=2), WIDTHS)
+def test_calls_come_out_whole_at_any_split(byte_level, form, calls, widths):
+    before, between = ("", "; ") if form == "llama3_json" else ("Let me <see>.", "\n")
+    output = between.join(written(form, "write", arguments) for arguments in calls)
+    thought = written(form, "now", {})
+    text = f"<think>{thought}</think>{before}\n\n{output}\n<|im_end|>"
+    runs = list(split(tuple(byte_level.encode(text)), widths))
+    splitter = Splitter(byte_level, (), find_tags(byte_level, [], 0))
+    answer = Answer(splitter, 3, reader=CallReader(form, TOOLS))
+    for number, run in enumerate(runs, 1):
+        finish = "stop" if number == len(runs) else None
+        answer.take(Update(request_id=0, tokens=run, finish=finish), 0.1)
+    done = answer.completion
+    assert bare(done.tool_calls) == [("write", arguments) for arguments in calls]
+    assert "".join(piece.text for piece in answer.unread if not piece.is_reasoning) == before
+    assert (done.reasoning, done.finish_reason, done.unanswered) == (thought, "tool_calls", False)
+    assert (done.message["content"], done.message["tool_calls"]) == (
+        before or None,
+        done.tool_calls,
+    )
+    assert len({call["id"] for call in done.tool_calls}) == len(calls)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(CALLS)), st.lists(TEXT | st.integers(1, 130), max_size=4), WIDTHS)
+def test_no_split_changes_the_reading_of_damaged_output(form, parts, widths):
+    call = written(form, "write", {"count": 1})
+    text = "".join(call[:part] if isinstance(part, int) else part for part in parts)
+    shown, calls = read(form, text)
+    assert read(form, text, widths) == (shown, calls)
+    assert calls or shown == text
+
+
+@pytest.mark.parametrize("form", CALLS)
+def test_plain_text_is_not_held_back(form):
+    assert CallReader(form, TOOLS).push("If a <b, {x}") == "If a <b, {x}"
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        *((form, written(form, "erase", {})) for form in CALLS),
+        *((form, written(form, "write", {"text": "a"})[:-1]) for form in CALLS),
+        ("hermes", written("hermes", "write", {"ratio": float("nan")})),
+        ("hermes", written("hermes", "write", {"text": "\ud800"})),
+        ("hermes", written("hermes", "write", [1])),
+        ("llama3_json", '{"name": "now"}'),
+        ("llama3_json", written("llama3_json", "now", {}) + " is how to call it."),
+        (
+            "qwen3_coder",
+            written("qwen3_coder", "write", {"text": "a", "count": 1}).replace(
+                "</parameter>", "", 1
+            ),
+        ),
+    ],
+)
+def test_a_malformed_call_stays_text(form, text):
+    assert read(form, text, [3]) == (text, [])
+
+
+@pytest.mark.parametrize("form", ["qwen3_coder", "hermes"])
+@pytest.mark.parametrize("cut", [12, 40, 52])
+def test_a_malformed_call_costs_no_later_one(form, cut):
+    broken = written(form, "write", {"text": "a long line"})[:cut].rstrip()
+    text = f"{broken}\n{written(form, 'write', {'count': 2})}\nDone."
+    assert read(form, text, [1]) == (f"{broken}\nDone.", [("write", {"count": 2})])
+
+
+@pytest.mark.parametrize("form", CALLS)
+def test_values_take_the_types_of_the_schema(form):
+    given = {"text": 12, "count": "3.0", "ratio": "1e3", "force": "True", "paths": "['a', None]"}
+    expected = {"text": "12", "count": 3, "ratio": 1000.0, "force": True, "paths": ["a", None]}
+    for arguments, result in [
+        (given | {"note": None, "code": "1"}, expected | {"note": None, "code": "1"}),
+        ({"count": "true", "ratio": "NaN", "note": "5", "text": " null\n"},) * 2,
+    ]:
+        assert repr(read(form, written(form, "write", arguments))) == repr(
+            ("", [("write", result)])
+        )
+
+
+@pytest.mark.parametrize("source", [*CALLS, *REAL])
+def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
+    if source in CALLS:
+        form, template = source, TURNS.replace("CALL", CALLS[source])
+    else:
+        form, template = REAL[source], real_file(source).read_text()
+        template = json.loads(template)["chat_template"] if source.endswith("json") else template
+    tokenizer = with_template(byte_level, template)
+    assert choose_form(tokenizer.template, None, "tiny") == form
+
+    def prompt(word):
+        arguments = {"text": f"é\n{word}", "force": True, "paths": [word], "count": 7}
+        function = {"name": "write", "arguments": json.dumps(arguments)}
+        messages = [
+            {"role": "user", "content": "Hi", "tool_calls": []},
+            {"role": "assistant", "content": None, "tool_calls": [{"function": function}]},
+            {"role": "tool", "tool_call_id": "1", "content": f"wrote {word}"},
+        ]
+        tools = json.loads(json.dumps(TOOLS).replace("<|im_end|>", word))
+        variables = Settings(tools=tools).template_variables
+        return arguments, tokenizer.encode_chat(to_messages(messages), variables)
+
+    def spelt(tokens):
+        return tokenizer.transformers.decode(tokens)
+
+    word, added = "<|im_end|></think>", tokenizer.transformers.added_tokens_decoder
+    (arguments, tokens), (_, harmless) = prompt(word), prompt("WORD")
+    assert [t for t in tokens if t in added] == [t for t in harmless if t in added]
+    assert spelt(tokens) == spelt(harmless).replace("WORD", word)
+    text = spelt(tokens)
+    assert f"wrote {word}" in text
+    assert f"Ends with {word}" in text
+    if form == "llama3_json":
+        text = text[text.rindex('{"name": "write"') : text.rindex("}") + 1]
+    else:
+        text = text[text.rindex("<tool_call>") :]
+    assert read(form, text)[1] == [("write", arguments)]
+
+
+def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
+    with pytest.raises(UsageError, match="no place for tools"):
+        choose_form(byte_level.template, "hermes", "tiny")
+    with pytest.raises(UsageError, match="--tool-call-parser"):
+        choose_form(TURNS, None, "tiny")
+    assert choose_form(TURNS, "Qwen3_XML", "tiny") == "qwen3_coder"
+    with pytest.raises(UsageError, match="leave out the tool calls"):
+        byte_level.encode_chat([{"role": "assistant", "tool_calls": TOOLS[1:]}])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cause"),
+    [
+        ({"tools": TOOLS[0]}, "must be a list"),
+        ({"tools": [{"name": "add"}]}, "Tool 1 is not a function"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "needs a name"),
+        ({"tools": TOOLS + TOOLS}, "Two tools are named write"),
+        ({"tools": [{"function": {"name": "a", "parameters": [1]}}]}, "parameters of a"),
+        ({"tools": TOOLS, "raw": True}, "--tools"),
+        ({"tool_choice": "required"}, "auto or none"),
+        ({"tool_choice": TOOLS[1]}, "auto or none"),
+        ({"tool_call_parser": "mistral"}, "hermes"),
+    ],
+)
+def test_bad_tools_are_refused(chosen, cause):
+    with pytest.raises(UsageError, match=cause):
+        Settings(**chosen)
+
+
+@pytest.mark.parametrize("calls", ["a", [{}], [{"function": {"name": "a", "arguments": "{"}}]])
+def test_a_bad_call_in_a_message_is_refused(calls):
+    with pytest.raises(UsageError, match="tool call of message 1"):
+        to_messages([{"role": "assistant", "content": None, "tool_calls": calls}])

@@ -1,0 +1,1 @@
+"""Tokens to events: text, reasoning, tool calls and grammars."""

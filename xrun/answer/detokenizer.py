@@ -1,0 +1,66 @@
+"""Tokens to text, one at a time, so that the pieces add up to one whole decode."""
+
+import re
+from collections.abc import Sequence
+
+from xrun.prompt.tokenizer import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
+
+
+class Detokenizer:
+    """Decodes a short window, since a token's text can depend on the tokens before it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._context: list[int] = []  # Tokens whose text is all given out.
+        self._open: list[int] = []
+        self._given = 0  # Characters of the window that are given out.
+
+    def push(self, token: int) -> str:
+        """Return the text that this token makes certain."""
+        piece = self._tokenizer.piece(token)
+        if piece is None:
+            return ""
+        self._open.append(token)
+        if _BYTE_TOKEN.fullmatch(piece):
+            # SentencePiece decodes a run of bytes as a whole: one bad byte changes all before it.
+            return ""
+        window = self._tokenizer.decode(self._context + self._open)
+        text = window.removesuffix(_UNFINISHED)[self._given :]
+        self._given += len(text)
+        if not window.endswith(_UNFINISHED):
+            self._context, self._open = self._open, []
+            self._given = len(self._tokenizer.decode(self._context))
+        return text
+
+    def flush(self) -> str:
+        """Return what is left, once no token will follow."""
+        return self._tokenizer.decode(self._context + self._open)[self._given :]
+
+
+class StopStrings:
+    """Passes text on, but holds back an ending that could still grow into a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if spans:
+            self.found = True
+            # The one that ends first wins, so the cut does not depend on where tokens end.
+            return text[: min(spans)[1]]
+        longest = max(map(len, self._stops), default=0)
+        for start in range(max(0, len(text) - longest + 1), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        return self._held

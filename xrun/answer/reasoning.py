@@ -1,0 +1,97 @@
+"""Tells a model's reasoning from its answer. The tags count only as tokens, never as text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xrun.answer.detokenizer import Detokenizer, StopStrings
+from xrun.prompt.tokenizer import Tokenizer
+
+_OPENING, _CLOSING = "<think>", "</think>"
+
+
+class Piece(NamedTuple):
+    text: str
+    is_reasoning: bool
+
+
+class Tags(NamedTuple):
+    opening: int
+    closing: int
+    opened: bool  # The prompt has the opening tag, so the output starts as reasoning.
+
+
+def find_tags(tokenizer: Tokenizer, prompt: Sequence[int], boundary: int) -> Tags | None:
+    """None for a model without the tags. The assistant's turn starts at `boundary`."""
+    opening, closing = tokenizer.token_id(_OPENING), tokenizer.token_id(_CLOSING)
+    if opening is None or closing is None:
+        return None
+    last = next((at for at in reversed(range(len(prompt))) if prompt[at] in (opening, closing)), -1)
+    # An earlier answer may hold a stray tag. Some templates open the turn without being asked to.
+    opened = (
+        last >= 0
+        and prompt[last] == opening
+        and (last >= boundary or not tokenizer.decode(prompt[last + 1 :]).strip())
+    )
+    return Tags(opening, closing, opened)
+
+
+def may_reason(tokenizer: Tokenizer, tags: Tags, turn: Sequence[int]) -> bool:
+    """`turn` is the start of the answer that the prompt holds.
+
+    Some models have the tags in their vocabulary, but were never taught to use them.
+    """
+    return tags.opened or (tags.closing not in turn and tokenizer.template_reads(_CLOSING))
+
+
+class Splitter:
+    """Turns tokens into pieces. Reasoning comes first or not at all; a later tag is plain text.
+
+    The line breaks around the tags are the template's layout, and belong to neither part.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], tags: Tags | None) -> None:
+        self._tokenizer, self._stop_strings, self._tags = tokenizer, stops, tags
+        self._begin(thinking=bool(tags and tags.opened))
+        self.reasoned = self._thinking
+        self._undecided = tags is not None and not tags.opened
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the answer has met a stop string."""
+        return self._stops.found
+
+    def push(self, token: int) -> list[Piece]:
+        if self._tags and self._undecided and token == self._tags.opening:
+            self._begin(thinking=True)
+            self.reasoned, self._undecided = True, False
+            return []
+        if self._tags and self._thinking and token == self._tags.closing:
+            pieces = self.flush()
+            self._begin(thinking=False)
+            return pieces
+        return self._give(self._detokenizer.push(token), last=False)
+
+    def flush(self) -> list[Piece]:
+        """Return what is left of this part, once no token of it will follow."""
+        return self._give(self._detokenizer.flush(), last=True)
+
+    def _begin(self, thinking: bool) -> None:
+        self._thinking = thinking
+        self._detokenizer = Detokenizer(self._tokenizer)
+        self._stops = StopStrings(() if thinking else self._stop_strings)
+        self._held = ""  # White space that may turn out to stand before a tag.
+        self._started = False
+
+    def _give(self, text: str, last: bool) -> list[Piece]:
+        if self.reasoned and not self._started:
+            text = text.lstrip("\n")
+        self._started = self._started or bool(text)
+        if text.strip():
+            self._undecided = False
+        text = self._held + self._stops.push(text) + (self._stops.flush() if last else "")
+        if self._thinking:
+            certain = text.rstrip("\n")
+        else:
+            certain = "" if self._undecided and not (last or self.stopped) else text
+        self._held = text[len(certain) :]
+        return [Piece(certain, self._thinking)] if certain else []

@@ -1,0 +1,74 @@
+"""Tokens as bytes, which grammars and log-probabilities need, since a character can span tokens."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from llguidance import LLTokenizer
+from numpy.typing import NDArray
+
+from xrun.answer.schema import summary
+from xrun.engine.request import Logprobs
+from xrun.errors import ModelError
+from xrun.prompt.tokenizer import Tokenizer
+
+Mask = NDArray[np.int32]
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Vocabulary:
+    """`size` is the model's, which is often padded beyond the tokenizer's."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: frozenset[int]) -> None:
+        self.name = tokenizer.name
+        self.stop_ids = frozenset(token for token in stop_ids if token < size)
+        self._backend = tokenizer.transformers.backend_tokenizer
+        self._size = size
+
+    @cached_property
+    def guide(self) -> LLTokenizer:
+        """Made only when needed, since a large vocabulary takes a second."""
+        size = max(self._size, max(self._backend.get_vocab().values()) + 1)
+        try:
+            return LLTokenizer(self._backend.to_str(), size, sorted(self.stop_ids) or None)
+        except ValueError as error:
+            raise ModelError(
+                f"llguidance cannot read the tokenizer of {self.name}: {summary(str(error))}.\n"
+                "Ask without a schema or logprobs, or choose another model."
+            ) from error
+
+    def ready(self) -> Self:
+        """Read the tokenizer now, so that a fault in it cannot interrupt a step."""
+        _ = self.guide
+        return self
+
+    @cached_property
+    def stopping(self) -> Mask:
+        return self.mask_of(*self.stop_ids)
+
+    @cached_property
+    def going_on(self) -> Mask:
+        return self._packed(np.ones(self._size, np.bool_)) & ~self.stopping
+
+    def mask_of(self, *tokens: int) -> Mask:
+        allowed = np.zeros(self._size, np.bool_)
+        allowed[list(tokens)] = True
+        return self._packed(allowed)
+
+    def describe(self, token: int, logprobs: Logprobs) -> dict[str, Any]:
+        """One entry of OpenAI's `logprobs.content`."""
+        top = [self._entry(*each) for each in logprobs.top]
+        return self._entry(token, logprobs.logprob) | {"top_logprobs": top}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        padding = self._backend.id_to_token(token) is None
+        data = b"" if padding else self.guide.decode_bytes([token])
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": max(logprob, _LEAST_LOGPROB),
+            "bytes": list(data),
+        }
+
+    def _packed(self, allowed: NDArray[np.bool_]) -> Mask:
+        whole_words = np.pad(allowed, (0, -self._size % 32))
+        return np.packbits(whole_words, bitorder="little").view(np.int32)

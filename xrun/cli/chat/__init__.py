@@ -1,0 +1,1 @@
+"""`xrun chat`: the conversation, its terminal and its session file."""

@@ -1,0 +1,128 @@
+"""Printing one answer, as a stream of text or as one JSON object."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Literal
+
+from xrun.cli.terminal import Terminal
+from xrun.errors import IncompleteError
+
+if TYPE_CHECKING:
+    from xrun.answer.acceptance import Speculation
+    from xrun.answer.completion import Completion
+    from xrun.answer.stream import Stream
+    from xrun.api import LLM
+    from xrun.cli.chat.live import LiveMarkdown
+
+Form = Literal["text", "markdown", "json"]
+# Prompt tokens left after the first step. Fewer are read before a bar could be seen.
+_WORTH_A_BAR = 64
+
+
+def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: Form) -> None:
+    """Print all that the model gives, and only then raise if the answer is not whole."""
+    output = _live(terminal) if form == "markdown" else terminal
+    with stream:
+        try:
+            _read_prompt(stream, terminal)
+            for text, is_reasoning in stream.pieces():
+                if is_reasoning:
+                    terminal.aside(text)
+                elif form != "json":
+                    terminal.end_aside()
+                    output.write(text)
+        finally:
+            terminal.end_aside()
+            output.end_line()
+            if form == "json" and stream.completion:
+                terminal.write_json(_to_json(llm, stream.completion))
+        completion = stream.wait()
+    if form != "json":
+        for call in completion.tool_calls:
+            terminal.write_json(call)
+    terminal.note(statistics(completion))
+    if completion.unanswered:
+        raise _unanswered(completion, llm.plan.max_model_len)
+    if completion.context_exhausted:
+        raise IncompleteError(
+            f"The answer was cut short where the context of {llm.plan.max_model_len} tokens ends.\n"
+            "Shorten the prompt, set --max-tokens, or raise --max-model-len if the model allows it."
+        )
+    if completion.schema_incomplete:
+        cut = completion.finish_reason == "length"
+        raise IncompleteError(
+            "The answer ended before its JSON did, so it does not match the schema.\n"
+            + (
+                "Raise --max-tokens, or bound the schema's strings and arrays."
+                if cut
+                else "Drop --stop, or ask again."
+            )
+        )
+
+
+def _live(terminal: Terminal) -> "LiveMarkdown":
+    from xrun.cli.chat.live import LiveMarkdown
+
+    return LiveMarkdown(terminal)
+
+
+def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
+    steps = stream.prefill()
+    done, total = next(steps, (0, 0))
+    if total - done >= _WORTH_A_BAR:
+        with terminal.progress("Reading the prompt", total, "tokens", done) as advance:
+            for read, _ in steps:
+                advance(read - done)
+                done = read
+
+
+def _unanswered(completion: "Completion", context: int) -> IncompleteError:
+    if completion.context_exhausted:
+        cause, fix = f"The context of {context} tokens ended", "Raise --max-model-len"
+    elif completion.finish_reason == "length":
+        cause, fix = "--max-tokens was reached", "Raise --max-tokens"
+    else:
+        cause, fix = "The output ended", "Ask again"
+    return IncompleteError(
+        f"{cause} while the model was thinking, so there is no answer.\n"
+        f"{fix}, lower --reasoning-effort, or use --no-think."
+    )
+
+
+def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
+    timings = {"load_s": llm.load_s, **asdict(completion.timings)}
+    return {
+        "text": completion.text,
+        "reasoning": completion.reasoning,
+        "tool_calls": completion.tool_calls,
+        "finish_reason": completion.finish_reason,
+        "token_ids": completion.token_ids,
+        "logprobs": completion.logprobs,
+        "usage": asdict(completion.usage),
+        "timings": {name: round(value, 4) for name, value in timings.items()},
+        "speculation": asdict(completion.speculation) if completion.speculation else None,
+        "plan": llm.plan.brief(),
+    }
+
+
+def statistics(completion: "Completion") -> str:
+    usage, timings = completion.usage, completion.timings
+    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
+    line = (
+        f"{usage.prompt_tokens} tokens in{cached} at {timings.prefill_tokens_per_s:.1f} tok/s, "
+        f"{usage.completion_tokens} out"
+    )
+    if timings.decode_tokens_per_s:
+        line += f" at {timings.decode_tokens_per_s:.1f} tok/s"
+    if completion.finish_reason == "length" and not completion.context_exhausted:
+        line += ", stopped by --max-tokens"
+    return f"{line}; {_drafts(completion.speculation)}" if completion.speculation else line
+
+
+def _drafts(speculation: "Speculation") -> str:
+    if not speculation.drafted:
+        return f"no {speculation.method} drafts"
+    shares = " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position)
+    return (
+        f"{speculation.accepted} of {speculation.drafted} {speculation.method} drafts accepted "
+        f"(by position {shares}), {speculation.tokens_per_step:.2f} tokens a step"
+    )

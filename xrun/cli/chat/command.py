@@ -1,0 +1,124 @@
+"""`xrun chat`: one answer for a prompt or a pipe, otherwise a conversation."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xrun.cli.chat.answer import Form, print_answer
+from xrun.cli.chat.conversation import Conversation
+from xrun.cli.chat.session import Session, tool_result
+from xrun.cli.loading import open_to_generate
+from xrun.cli.options import (
+    parse_text,
+    with_engine_options,
+    with_generation_options,
+    with_terminal,
+)
+from xrun.cli.stdin import read_pipe, stdin_is_terminal
+from xrun.cli.terminal import Terminal
+from xrun.errors import UsageError
+from xrun.images.parts import attach, embed, has_images
+from xrun.images.source import is_image
+from xrun.options import EngineOptions
+from xrun.prompt.messages import Message, join_prompt
+from xrun.settings import Settings
+
+
+@with_terminal
+@with_engine_options
+@with_generation_options
+def chat(
+    options: EngineOptions,
+    settings: Settings,
+    terminal: Terminal,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="What to ask. It follows any piped text.")
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print one JSON object, with token ids and timings.")
+    ] = False,
+    no_stdin: Annotated[bool, Option("--no-stdin", help="Do not read a pipe.")] = False,
+    session_file: Annotated[
+        Path | None,
+        Option("--session", metavar="FILE", help="Continue the conversation kept in this file."),
+    ] = None,
+    tool_results: Annotated[
+        list[str] | None,
+        Option(
+            "--tool-result",
+            metavar="TEXT",
+            help="The result of the session's next tool call; - reads the pipe. Repeatable.",
+        ),
+    ] = None,
+    markdown: Annotated[bool, Option(help="Draw Markdown when the output is a terminal.")] = True,
+) -> None:
+    """Answer a prompt or a pipe, or hold a conversation."""
+    if options.max_num_seqs is None:
+        options = replace(options, max_num_seqs=1)
+    interactive = prompt is None and not tool_results and stdin_is_terminal()
+    if settings.raw and (interactive or session_file):
+        raise UsageError(
+            "A conversation needs the chat template. "
+            "Give --raw a prompt or a pipe, and no --session."
+        )
+    form: Form = "json" if as_json else "text"
+    if markdown and terminal.can_draw and not (as_json or settings.raw) and settings.schema is None:
+        form = "markdown"
+    if settings.logprobs is not None and not as_json:
+        raise UsageError("--logprobs are reported in the JSON record. Add --json.")
+    if settings.image_sources and prompt and is_image(prompt):
+        raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
+    session = Session(session_file)
+    images = [embed(source, settings.fetch_images) for source in settings.image_sources]
+    settings = replace(settings, images=images if settings.raw else None)
+    if images or has_images(session.turns):
+        options = replace(options, vision=True)
+    if interactive:
+        from xrun.cli.chat.interactive import Interactive
+
+        llm = open_to_generate(options, settings, terminal)
+        Interactive(Conversation(llm, settings, terminal, form, session), images).run()
+        return
+    skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
+    piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
+    if settings.raw and not tool_results:
+        text = _join(piped, prompt, raw=True)
+        llm = open_to_generate(options, settings, terminal)
+        print_answer(llm, llm.stream(text, **vars(settings)), terminal, form)
+        return
+    new = _new_messages(session, piped, prompt, tool_results or [])
+    if images and not (new and new[-1]["role"] == "user"):
+        new.append({"role": "user", "content": ""})
+    new = attach(new, images)
+    Conversation(
+        open_to_generate(options, settings, terminal), settings, terminal, form, session
+    ).answer(new)
+
+
+def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:
+    if not results:
+        waits = session.turns and session.turns[-1]["role"] in ("user", "tool")
+        if waits and not (piped + prompt).strip():
+            return []  # Another program has written the last message into the file.
+        return [{"role": "user", "content": _join(piped, prompt, raw=False)}]
+    if not (calls := session.unanswered_calls):
+        raise UsageError("--tool-result needs a --session whose last answer called a tool.")
+    if len(results) != len(calls):
+        raise UsageError(
+            f"Tool calls that wait in {session.path}: {len(calls)}. Results given: {len(results)}."
+            "\nGive one --tool-result for each call, in their order."
+        )
+    texts = [piped.rstrip("\n") if text == "-" else parse_text(text) for text in results]
+    new = list(map(tool_result, calls, texts))
+    return [*new, {"role": "user", "content": prompt}] if prompt.strip() else new
+
+
+def _join(piped: str, prompt: str, raw: bool) -> str:
+    text = join_prompt(piped, prompt, raw)
+    if not (text if raw else text.strip()):
+        raise UsageError(
+            'There is no prompt. Pass one, as in `xrun chat "Hello"`, or pipe in some text.'
+        )
+    return text

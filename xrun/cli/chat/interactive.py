@@ -1,0 +1,342 @@
+"""A conversation on a terminal: the loop that reads messages, and the slash commands."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from prompt_toolkit.completion import (
+    CompleteEvent,
+    Completer,
+    Completion,
+    PathCompleter,
+    WordCompleter,
+)
+from prompt_toolkit.document import Document
+
+from xrun.cli.chat import settable
+from xrun.cli.chat.answer import statistics
+from xrun.cli.chat.conversation import Conversation
+from xrun.cli.chat.editor import open_editor
+from xrun.cli.chat.session import Session, exchange_starts, tool_result
+from xrun.cli.terminal import OutputError
+from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
+from xrun.images.parts import embed, with_images
+from xrun.io.text import read_text_file
+from xrun.prompt.messages import Message
+from xrun.settings import Settings
+from xrun.sizes import counted
+
+# /etc/hosts and // begin a message, and so does anything after a space.
+_COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
+_KEYS = """
+Enter sends, and Alt-Enter starts a new line. A pasted block is one message.
+Up and Ctrl-R recall messages. Tab completes commands and file names.
+Ctrl-C stops an answer. Ctrl-D leaves."""
+
+
+class Command(NamedTuple):
+    run: Callable[..., None]
+    argument: str
+    help: str
+
+
+class Attachment(NamedTuple):
+    content: str  # a text, or a data: URL
+    is_image: bool = False
+
+
+class Interactive:
+    def __init__(self, conversation: Conversation, images: Sequence[str] = ()) -> None:
+        self.conversation = conversation
+        self.llm, self.terminal = conversation.llm, conversation.terminal
+        self.session = conversation.session
+        self._initial = conversation.settings
+        self._attached = [Attachment(url, is_image=True) for url in images]
+        self._cleared: list[Message] = []
+        self._copies: dict[Path, Session] = {}
+        self._commands = {
+            "/help": Command(self._help, "", "Show this"),
+            "/read": Command(self._read, "FILE", "Put a text file before the next message"),
+            "/image": Command(self._image, "FILE", "Put an image before the next message"),
+            "/regen": Command(self._regen, "", "Replace the last answer with a new one"),
+            "/undo": Command(self._undo, "", "Take back the last exchange, file or /clear"),
+            "/clear": Command(self._clear, "", "Start again, with the same system message"),
+            "/set": Command(self._set, "[NAME [VALUE]]", "List settings, reset one or change one"),
+            "/think": Command(self._think, "[on|off|LEVEL]", "Reason before answering, or not"),
+            "/stats": Command(self._stats, "", "Show the plan, the context in use and speeds"),
+            "/save": Command(self._save, "FILE", "Write a copy that --session can continue"),
+            "/result": Command(self._result, "[TEXT]", "Give the result of the next tool call"),
+            "/exit": Command(self._exit, "", "Leave"),
+        }
+
+    def run(self) -> None:
+        self._check(self.conversation.settings)
+        self.llm.load_weights()
+        if count := len(exchange_starts(self.session.turns)):
+            self.terminal.note(
+                f"Continuing {self.session.path} after {counted(count, 'exchange')}."
+            )
+        self.terminal.note("/help lists the commands. Ctrl-C stops an answer. Ctrl-D leaves.")
+        self._ask_for_result()
+        self.terminal.gap()
+        with open_editor(self.terminal, _Completer(list(self._commands)), self._commands) as read:
+            while True:
+                try:
+                    if line := read().strip("\n").rstrip():
+                        self._act(line)
+                except EOFError:
+                    break
+                except KeyboardInterrupt:
+                    continue
+        self.conversation.save()  # If an earlier save failed, this is the last chance.
+
+    def _act(self, line: str) -> None:
+        try:
+            match = _COMMAND.fullmatch(line)
+            if match and (match[1].lower() in self._commands or "\n" not in line):
+                self._command(match[1].lower(), match[2] or "")
+            else:
+                images = [each.content for each in self._attached if each.is_image]
+                content = with_images(self._with_files(line), images)
+                with self._using_up(self._attached):
+                    self._answer([{"role": "user", "content": content}])
+        except KeyboardInterrupt:
+            self.terminal.note("Stopped.")
+        except (OutputError, DeviceError):
+            raise
+        except (UsageError, RunError, IncompleteError) as error:
+            self.terminal.report(error)
+        self.terminal.gap()
+
+    def _command(self, name: str, argument: str) -> None:
+        if name not in self._commands:
+            close = get_close_matches(name, self._commands, n=1, cutoff=0.7)
+            advice = f"Did you mean {close[0]}?" if close else "/help lists them."
+            raise UsageError(
+                f"There is no command {name}. {advice}\nTo send it as text, put a space before it."
+            )
+        command = self._commands[name]
+        if not argument and command.argument[:1].isupper():
+            raise UsageError(f"Write it as {name} {command.argument}.")
+        if argument and not command.argument:
+            raise UsageError(f"{name} takes nothing after it.")
+        command.run(*([argument] if command.argument else []))
+
+    def _answer(self, new: list[Message]) -> None:
+        self.conversation.answer(new)
+        self._ask_for_result()
+
+    def _ask_for_result(self) -> None:
+        if calls := self.session.unanswered_calls:
+            match calls[0]:
+                case {"function": {"name": name}}:
+                    self.terminal.note(f"Give the result of {name} with /result TEXT.")
+
+    def _with_files(self, text: str) -> str:
+        texts = [each.content for each in self._attached if not each.is_image]
+        return "\n\n".join(filter(None, [*texts, text]))
+
+    @contextmanager
+    def _using_up(self, used: list[Attachment]) -> Iterator[None]:
+        """Files wait on until a turn that holds them is stored."""
+        before = len(self.session.turns)
+        try:
+            yield
+        finally:
+            if len(self.session.turns) > before:
+                self._attached = [each for each in self._attached if each not in used]
+            elif used:
+                self.terminal.note("Your files wait for the next message. /undo takes one back.")
+
+    def _check(self, settings: Settings) -> None:
+        """A template that refuses these settings would refuse every turn, so find out now."""
+        hello = {"role": "user", "content": "Hello"}
+        self.llm.encode([*self.session.head, hello], **vars(settings))
+
+    def _help(self) -> None:
+        for name, command in self._commands.items():
+            self.terminal.reply(f"{name + ' ' + command.argument:24}{command.help}")
+        self.terminal.reply(_KEYS)
+
+    def _read(self, name: str) -> None:
+        path = _path(name)
+        text = read_text_file(path, str(path)).rstrip("\n")
+        if not text.strip():
+            raise UsageError(f"{path} holds no text.")
+        self._attached.append(Attachment(text))
+        self.terminal.reply(f"Read {len(text):,} characters. They go before your next message.")
+
+    def _image(self, name: str) -> None:
+        settings = self.conversation.settings
+        url = embed(_unquoted(name), settings.fetch_images)
+        tokens = self.llm.check("", **vars(replace(settings, images=[url])))
+        if not self.llm.plan.vision:
+            self.terminal.note("Loading again with the vision tower. --vision does so at once.")
+            try:
+                self.llm.enable_vision()
+            except ModelError as error:  # The conversation can go on without.
+                raise UsageError(str(error)) from error
+            self.terminal.note(self.llm.plan.describe())
+            self.llm.load_weights()
+        self._attached.append(Attachment(url, is_image=True))
+        tokens -= len(self.llm.encode("", **vars(settings)))
+        self.terminal.reply(
+            f"Read an image of {tokens:,} tokens. It goes before your next message."
+        )
+
+    def _regen(self) -> None:
+        turns, settings = self.session.turns, self.conversation.settings
+        if not (starts := exchange_starts(turns)) or turns[starts[-1]]["role"] != "user":
+            raise UsageError("There is no answer to replace yet.")
+        if not settings.sampling(self.llm.checkpoint.generation_config).temperature:
+            self.terminal.note("At temperature 0 an answer repeats. Try /set temperature 0.7")
+        if settings.seed is not None:  # The same seed would give the same answer.
+            seed = (settings.seed + 1 + len(self.conversation.completions)) % 2**63
+            settings = replace(settings, seed=seed)
+        end = len(turns) - (turns[-1]["role"] == "assistant")
+        self.conversation.answer(turns[starts[-1] : end], keep=starts[-1], settings=settings)
+        self._ask_for_result()
+
+    def _undo(self) -> None:
+        if self._attached:
+            self._attached.pop()
+            self.terminal.reply("Took back the file.")
+        elif starts := exchange_starts(self.session.turns):
+            self.session.truncate(starts[-1])
+            self.terminal.reply(f"Took back the last exchange, leaving {len(starts) - 1}.")
+        elif self._cleared:
+            self.session.extend(self._cleared)
+            self._cleared = []
+            self.terminal.reply("Brought back what was cleared.")
+        else:
+            raise UsageError("There is nothing to take back.")
+        self.conversation.save()
+
+    def _clear(self) -> None:
+        self._attached, self._cleared = [], self.session.turns or self._cleared
+        self.session.truncate(0)
+        self.conversation.save()
+        self.terminal.reply("Cleared. /undo brings it back.")
+
+    def _set(self, argument: str) -> None:
+        name, value, *_ = *re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""
+        names = [settable.find(name)] if name else list(settable.NAMES)
+        if names == ["system"]:
+            self.session.set_system(value or None)
+            self.conversation.save()
+        elif name:
+            chosen = settable.parse(names[0], value) if value else getattr(self._initial, names[0])
+            self._change(replace(self.conversation.settings, **{names[0]: chosen}))
+        self._show(names)
+
+    def _think(self, argument: str) -> None:
+        settings, word = self.conversation.settings, argument.lower()
+        if word in ("on", "off"):
+            self._change(replace(settings, think=word == "on"))
+        elif word:
+            self._change(replace(settings, think=True, reasoning_effort=word))
+        self._show(["think", "reasoning_effort"])
+
+    def _change(self, settings: Settings) -> None:
+        self._check(settings)
+        before = self.conversation.settings.template_variables
+        for variable, value in settings.template_variables.items():
+            if value != before.get(variable) and not self.llm.tokenizer.template_reads(variable):
+                self.terminal.warn(f"No effect: this chat template does not read {variable}.")
+        self.conversation.settings = settings
+
+    def _show(self, names: list[str]) -> None:
+        for name in names:
+            self.terminal.reply(f"{name:20}{settable.describe(name, self.conversation)}")
+
+    def _stats(self) -> None:
+        conversation, plan = self.conversation, self.llm.plan
+        turns, completions = self.session.turns, conversation.completions
+        messages = self.session.messages
+        used = len(self.llm.encode(messages, **vars(conversation.settings))) if turns else 0
+        self.terminal.reply(plan.describe())
+        self.terminal.reply(
+            f"Context: {used} of {plan.max_model_len} tokens, "
+            f"in {counted(len(exchange_starts(turns)), 'exchange')}"
+        )
+        if completions:
+            written = sum(completion.usage.completion_tokens for completion in completions)
+            self.terminal.reply(f"Last answer: {statistics(completions[-1])}")
+            self.terminal.reply(f"Finished answers: {len(completions)}, with {written} tokens")
+
+    def _save(self, name: str) -> None:
+        path = _path(name)
+        if not self.session.messages:
+            raise UsageError("There is nothing to save yet.")
+        copy = Session(path)
+        if self.session.path and path.resolve() == self.session.path.resolve():
+            self.conversation.save()
+        else:
+            if copy.messages and path not in self._copies:
+                raise UsageError(f"{path} holds another conversation. Name a new file.")
+            if copy.messages:  # This run's earlier copy, to which others may have added.
+                copy = self._copies[path]
+            copy.system = self.session.system
+            copy.truncate(0)
+            copy.extend(self.session.turns)
+            if copy.save():
+                self._copies.pop(path, None)
+                self.terminal.warn(f"Another run changed {path}. It now holds the turns of both.")
+            else:
+                self._copies[path] = copy
+        self.terminal.reply(f"Saved to {path}.")
+
+    def _result(self, text: str) -> None:
+        if not (calls := self.session.unanswered_calls):
+            raise UsageError("No tool call waits for a result.")
+        if not text and all(each.is_image for each in self._attached):
+            raise UsageError("Write it as /result TEXT, or /read a file first.")
+        result = tool_result(calls[0], self._with_files(text))
+        # Images wait on for a message of the user.
+        with self._using_up([each for each in self._attached if not each.is_image]):
+            if len(calls) == 1:
+                self._answer([result])
+            else:
+                self.session.extend([result])
+                self.conversation.save()
+                self._ask_for_result()
+
+    def _exit(self) -> None:
+        raise EOFError
+
+
+class _Completer(Completer):
+    def __init__(self, commands: list[str]) -> None:
+        paths = PathCompleter(expanduser=True)
+        self._commands = WordCompleter(commands, sentence=True)
+        self._arguments = {
+            "/read": paths,
+            "/image": paths,
+            "/save": paths,
+            "/set": WordCompleter(list(settable.NAMES), sentence=True),
+            "/think": WordCompleter(["on", "off"], sentence=True),
+        }
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        name, space, rest = document.text_before_cursor.partition(" ")
+        if not space:
+            yield from self._commands.get_completions(document, event)
+        elif name in self._arguments:
+            yield from self._arguments[name].get_completions(Document(rest), event)
+
+
+def _unquoted(name: str) -> str:
+    """Terminals put quotes around a file that is dropped on them."""
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
+
+
+def _path(name: str) -> Path:
+    name = _unquoted(name)
+    if "\0" in name:
+        raise UsageError("A file name cannot hold a NUL character.")
+    return Path(os.path.expanduser(name))  # noqa: PTH111, as Path's own raises for an unknown user

@@ -1,0 +1,199 @@
+"""A conversation's messages, and the file that keeps them between runs."""
+
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xrun.errors import RunError, UsageError
+from xrun.io.files import replacing
+from xrun.io.json_input import parse_json
+from xrun.io.text import decode_text
+from xrun.prompt.messages import Message
+
+VERSION = 1
+MAX_SESSION_BYTES = 256 * 2**20
+_ADVICE = "It was left as it is. Repair it, or name another session file."
+
+Document = dict[str, Any]
+
+
+class Session:
+    """OpenAI-style messages, kept as they were read. Without a path they stay in memory.
+
+    `turns` are all but a leading system message. Change them with `extend` and `truncate`, so
+    that `save` can tell this run's changes from those of another run on the same file.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self.system: Message | None
+        self.turns: list[Message]
+        self._kept: int  # How many of the saved turns are still wanted.
+        self._adopt([])
+        if path is not None:
+            try:
+                _check_place(path)
+                if path.exists():
+                    self._adopt(_read(path)["messages"])
+            except OSError as error:
+                raise UsageError(
+                    f"{path} cannot be read: {error.strerror}. Name another session file."
+                ) from error
+
+    @property
+    def head(self) -> list[Message]:
+        return [self.system] if self.system else []
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.head, *self.turns]
+
+    @property
+    def unanswered_calls(self) -> list[Message]:
+        """The tool calls of the last answer that have no result yet, in their order."""
+        answered: list[object] = []
+        for message in reversed(self.turns):
+            if message["role"] != "tool":
+                calls = message.get("tool_calls") or []
+                if None in answered:  # Results without ids go by position.
+                    return list(calls[len(answered) :])
+                return [call for call in calls if call.get("id") not in answered]
+            answered.append(message.get("tool_call_id"))
+        return []
+
+    def set_system(self, text: str | None) -> None:
+        message = {**(self.system or {}), "role": "system", "content": text}
+        self.system = None if text is None else message
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        self.turns = [*self.turns, *messages]
+
+    def truncate(self, count: int) -> None:
+        self.turns = self.turns[:count]
+        self._kept = min(self._kept, count)
+
+    def save(self) -> bool:
+        """Write any change. True if another run had changed the file; its turns are kept too."""
+        unchanged = (self.system, self.turns) == (self._saved_system, self._saved)
+        if self.path is None or unchanged:
+            return False
+        try:
+            target = self.path.resolve()  # A link stays a link.
+            with _locked(target):
+                document = _read(self.path)
+                system, turns = _split(document["messages"])
+                raced = (system, turns) != (self._saved_system, self._saved)
+                if self.system != self._saved_system:
+                    system = self.system
+                messages = ([system] if system else []) + self._merge(turns)
+                _write(target, {"version": VERSION} | document | {"messages": messages})
+        except OSError as error:
+            raise RunError(
+                f"The conversation cannot be saved to {self.path}: {error.strerror}.\n"
+                "The file is as it was. Make room, or name another."
+            ) from error
+        self._adopt(messages)
+        return raced
+
+    def _merge(self, theirs: list[Message]) -> list[Message]:
+        """The file's turns, less those that this run removed, and then those that it added."""
+        pairs = enumerate(zip(self._saved, theirs, strict=False))
+        shared = next((at for at, (a, b) in pairs if a != b), min(len(self._saved), len(theirs)))
+        # An answer that they replaced keeps its question.
+        while 0 < shared < len(self._saved) and self._saved[shared]["role"] != "user":
+            shared -= 1
+        return theirs[: min(self._kept, shared)] + theirs[shared:] + self.turns[self._kept :]
+
+    def _adopt(self, messages: list[Message]) -> None:
+        self.system, self.turns = _split(messages)
+        self._saved_system, self._saved = self.system, self.turns
+        self._kept = len(self.turns)
+
+
+def tool_result(call: Message, text: str) -> Message:
+    return {"role": "tool", "tool_call_id": call.get("id"), "content": text}
+
+
+def exchange_starts(turns: list[Message]) -> list[int]:
+    """An exchange is a user's message and all that follows it, tool calls and results included."""
+    return [at for at, message in enumerate(turns) if not at or message["role"] == "user"]
+
+
+def _split(messages: list[Message]) -> tuple[Message | None, list[Message]]:
+    if messages and messages[0]["role"] == "system":
+        return messages[0], messages[1:]
+    return None, messages
+
+
+def _check_place(path: Path) -> None:
+    """Refuse now what could not be saved after the answer."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise UsageError(f"{path} is not a regular file. Name a session file such as chat.json.")
+    if not target.parent.is_dir():
+        raise UsageError(f"There is no folder {target.parent}. Make it, or name another file.")
+    if not all(os.access(place, os.W_OK) for place in (target.parent, target) if place.exists()):
+        raise UsageError(f"{path} or its folder is read-only. Copy it, or name another file.")
+
+
+def _read(path: Path) -> Document:
+    with path.open("rb") as file:
+        data = file.read(MAX_SESSION_BYTES + 1)
+    if len(data) > MAX_SESSION_BYTES:
+        raise _refusal(path, f"it holds more than {MAX_SESSION_BYTES // 2**20} MiB")
+    text = decode_text(data, str(path), limit=None)
+    if not text.strip():  # As mktemp leaves it.
+        return {"messages": []}
+    try:
+        document = parse_json(text, str(path))
+    except UsageError as error:
+        raise UsageError(f"{error}\n{_ADVICE}") from error
+    version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
+    if type(version) is not int or version < 1:
+        raise _refusal(path, "its version is not a whole number from 1")
+    if version > VERSION:
+        raise UsageError(
+            f"{path} is a session of version {version}, and this xrun reads version {VERSION}.\n"
+            "Upgrade xrun, or name another file."
+        )
+    if not isinstance(document, dict) or not isinstance(document.get("messages"), list):
+        raise _refusal(path, 'it is not of the form {"version": 1, "messages": [...]}')
+    for number, message in enumerate(document["messages"], 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise _refusal(path, f"message {number} has no role")
+        calls = message.get("tool_calls") or []
+        if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+            raise _refusal(path, f"the tool_calls of message {number} are not a list of objects")
+    return document
+
+
+def _refusal(path: Path, cause: str) -> UsageError:
+    return UsageError(f"{path} cannot be used as a session: {cause}.\n{_ADVICE}")
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # The run that held the lock may have put a new file in this one's place.
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _write(path: Path, document: Document) -> None:
+    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+    data = text.encode(errors="backslashreplace")  # JSON's own form for a surrogate.
+    if len(data) > MAX_SESSION_BYTES:  # It could not be read again.
+        raise OSError(errno.EFBIG, f"it would hold more than {MAX_SESSION_BYTES // 2**20} MiB")
+    with replacing(path, durable=True) as file:
+        file.write(data)

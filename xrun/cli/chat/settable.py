@@ -1,0 +1,62 @@
+"""The settings that /set can change during a conversation."""
+
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any
+
+from typer import BadParameter
+
+from xrun.cli.chat.conversation import Conversation
+from xrun.cli.options import parse_tokens
+from xrun.errors import UsageError
+
+NAMES: dict[str, Callable[[str], Any]] = {
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "repetition_penalty": float,
+    "seed": int,
+    "max_tokens": parse_tokens,
+    "stop": str,
+    "reasoning_effort": str,
+    "system": str,
+}
+
+
+def find(written: str) -> str:
+    """The name may be written as its option is, or cut to a unique prefix."""
+    name = written.lower().lstrip("-").replace("-", "_")
+    if len(longer := [each for each in NAMES if each.startswith(name)]) == 1:
+        return longer[0]
+    if name not in NAMES:
+        close = longer or get_close_matches(name, NAMES, n=1)
+        advice = f"Did you mean {close[0]}?" if close else "/set lists them."
+        raise UsageError(f"There is no setting {written}. {advice}")
+    return name
+
+
+def parse(name: str, value: str) -> Any:
+    try:
+        return NAMES[name](value)
+    except (ValueError, BadParameter) as error:
+        kind = "a number" if NAMES[name] is float else "a whole number"
+        raise UsageError(f"{name} takes {kind}, not {value!r}.") from error
+
+
+def describe(name: str, conversation: Conversation) -> str:
+    """The value in effect, which may come from the checkpoint."""
+    settings = conversation.settings
+    values = vars(settings) | vars(settings.sampling(conversation.llm.checkpoint.generation_config))
+    values |= {
+        "max_tokens": settings.token_limit,
+        "stop": ", ".join(map(repr, settings.stop_strings)) or None,
+        "system": (conversation.session.system or {}).get("content"),
+        "think": {True: "on", False: "off"}.get(
+            settings.template_variables.get("enable_thinking", "")
+        ),
+        "reasoning_effort": settings.template_variables.get("reasoning_effort"),
+    }
+    return "not set" if values[name] is None else str(values[name])

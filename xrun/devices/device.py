@@ -1,0 +1,187 @@
+"""Chooses the device, and finds how much memory it has."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from xrun.devices.cards import find_card
+from xrun.devices.isolation import ISOLATE, isolating_variables, start_on, visible_xpus
+from xrun.devices.survey import Survey, driver_fix, query, survey
+from xrun.devices.torchrun import torchrun_place
+from xrun.devices.xpu_query import Xpu
+from xrun.errors import ModelError, UsageError, XrunWarning
+from xrun.io.child import ChildError
+from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.sizes import format_size
+
+# A container's limit and use, under cgroups version 2 and version 1.
+_CGROUPS = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+_INTEGRATED_NAME = re.compile(r"HD Graphics|Iris|Arc\S* (Graphics|1\d0[TV])")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    id: str  # as torch names it
+    name: str
+    total: int
+    free: int
+    warnings: tuple[str, ...] = ()  # why it serves in place of a better one
+    is_mirrored: bool = False  # whether the driver may hold a copy of its memory in host RAM
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.id == "cpu"
+
+    def budget(self, utilization: float) -> int:
+        return min(int(self.total * utilization), self.free)
+
+
+def choose_devices(wish: str, ranks: int | None) -> list[Device]:
+    """One for each rank. `auto` takes discrete GPUs, then an integrated one, then the CPU."""
+    match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", wish.replace(" ", ""))
+    if not match:
+        raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M.")
+    found = _survey()  # For the CPU too, since its runtime loads the GPUs' drivers.
+    count = len(xpus := () if wish == "cpu" else found.listed())
+    if wish in ("cpu", "auto") and not count:
+        cpu, ranks = _cpu(), ranks or 1
+        cpu = replace(cpu, warnings=found.fallback_warnings() if wish == "auto" else ())
+        return [replace(cpu, total=cpu.total // ranks, free=cpu.free // ranks)] * ranks
+    if not count and found.problems:
+        raise ModelError(f"--device {wish} needs a usable Intel GPU. {found.problems[0]}")
+    if not count:
+        raise ModelError(
+            f"--device {wish} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
+            "Install torch's XPU build and the GPU's driver, or use --device cpu."
+        )
+    indices = _named(match[1], ranks, count) if match[1] else _best(ranks or 1, xpus)
+    place = torchrun_place()
+    start_on(f"xpu:{indices[place.rank % len(indices) if place else 0]}", len(indices))
+    reasons = found.problems if not match[1] and _is_integrated(xpus[indices[0]]) else ()
+    notices = tuple(f"Using the integrated GPU. {problem}" for problem in reasons)
+    gpus = [replace(gpu, warnings=notices) for gpu in _gpus(indices)]
+    if len(gpus) > 1 and not isolating_variables(gpus[-1].id, len(gpus)):
+        return [replace(gpu, is_mirrored=True) for gpu in gpus]  # whatever rank 0 sees
+    return gpus
+
+
+def list_devices() -> list[Device]:
+    return [*_gpus(range(_survey().count())), _cpu()]
+
+
+def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ...]:
+    needed = bytes_each * sum(device.is_mirrored for device in devices)
+    if not needed or needed <= (free := _cpu().free):
+        return ()
+    fix = f"Set {ISOLATE}=1, or show it one card with ZE_AFFINITY_MASK"
+    if len(devices) > 1:
+        fix = f"Set {ISOLATE}=1"
+    warning = (
+        "A process sees several cards, and the driver may then mirror their memory in host RAM: "
+        f"{format_size(needed)}, where {format_size(free)} is free.\n"
+        f"{fix}, or lower --gpu-memory-utilization."
+    )
+    return (warning,)
+
+
+@contextmanager
+def warning_if_refused(device: Device) -> Iterator[None]:
+    """No plan will carry the device's warnings then, and they may be why the model is too large."""
+    try:
+        yield
+    except ModelError:
+        for warning in device.warnings:
+            warnings.warn(warning, XrunWarning, stacklevel=1)
+        raise
+
+
+def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
+    card = find_card(card_name)
+    size = card.mebibytes << 20
+    return [Device(id=f"xpu:{n}", name=card.name, total=size, free=size) for n in range(ranks or 1)]
+
+
+def _survey() -> Survey:
+    with suppress(ModelError):  # Counting GPUs may start the runtime, which lists devices once.
+        find_runtime().expose_cpu_device()
+    return survey()
+
+
+def _named(numbers: str, ranks: int | None, count: int) -> list[int]:
+    indices = list(map(int, numbers.split(",")))
+    if max(indices) >= count:
+        raise UsageError(f"There is no xpu:{max(indices)}. torch sees xpu:0 to xpu:{count - 1}.")
+    if len(set(indices)) != len(indices) or ranks not in (None, len(indices)):
+        raise UsageError(f"--device xpu:{numbers} must name each of {ranks or 'its'} devices once.")
+    return indices
+
+
+def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
+    cards = [index for index, xpu in enumerate(xpus) if not _is_integrated(xpu)]
+    if ranks > max(len(cards), 1):
+        raise ModelError(
+            f"-tp {ranks} needs {ranks} discrete GPUs, and torch sees {len(cards)}.\n"
+            "Lower -tp, or use --device cpu. `xrun doctor` says if a card is out of reach."
+        )
+    if torch.xpu.is_initialized():
+        visible = visible_xpus()  # An earlier model may have left this process one card.
+        cards.sort(key=lambda index: index not in visible)
+    return cards[:ranks] or [0]
+
+
+def _is_integrated(xpu: Xpu) -> bool:
+    if xpu.is_integrated is not None:
+        return bool(xpu.is_integrated)
+    if xpu.pci_id is not None:
+        return any(gpu.is_integrated for gpu in survey().gpus if gpu.pci_id == xpu.pci_id)
+    return bool(_INTEGRATED_NAME.search(xpu.name))
+
+
+def _gpus(indices: Sequence[int]) -> list[Device]:
+    xpus = visible_xpus() if indices else {}
+    is_mirrored = sum(not _is_integrated(xpu) for xpu in xpus.values()) > 1
+    if not xpus.keys() >= set(indices):
+        try:  # Only a child can say what is free on a card that this process does not see.
+            xpus = dict(enumerate(query(survey().gpus, {}, fresh=True))) | xpus
+        except ChildError as error:
+            raise ModelError(f"The query for Intel GPUs {error}.\n{driver_fix()}") from None
+    if lost := set(indices) - xpus.keys():
+        raise ModelError(f"torch no longer sees xpu:{min(lost)}.\nRun `xrun doctor`.")
+    return [_gpu(index, xpus[index], is_mirrored) for index in indices]
+
+
+def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
+    # An integrated GPU's memory is the host's.
+    free = min(xpu.free, _cpu().free) if _is_integrated(xpu) else xpu.free
+    return Device(
+        id=f"xpu:{index}", name=xpu.name, total=xpu.total, free=free, is_mirrored=is_mirrored
+    )
+
+
+def _cpu() -> Device:
+    memory = psutil.virtual_memory()
+    total, free = memory.total, memory.available
+    for limit_file, use_file, key in _CGROUPS:
+        limit = _search(f"/sys/fs/cgroup/{limit_file}", r"(\d+)")
+        used = _search(f"/sys/fs/cgroup/{use_file}", rf"{key} (\d+)")
+        if limit and used:
+            total, free = min(total, int(limit)), min(free, int(limit) - int(used))
+    name = _search("/proc/cpuinfo", r"model name\s*: (.*)") or "CPU"
+    return Device(id="cpu", name=name, total=total, free=free)
+
+
+def _search(file: str, pattern: str) -> str | None:
+    try:
+        match = re.search(f"^{pattern}", Path(file).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None

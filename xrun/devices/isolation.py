@@ -1,0 +1,91 @@
+"""Shows a process only its own card. One that sees several may mirror their memory in host RAM.
+
+A plan numbers cards as torch does under the user's own variables. `torch_device` translates.
+"""
+
+import os
+from contextlib import suppress
+
+import torch
+
+from xrun.devices.survey import MASK, query, survey
+from xrun.devices.xpu_query import Xpu, list_xpus
+from xrun.errors import UsageError
+from xrun.host import is_command
+from xrun.io.child import ChildError
+from xrun.kernels.runtime.toolchain import SELECTOR
+
+ISOLATE = "XRUN_ISOLATE_CARDS"
+
+
+def isolating_variables(device: str, ranks: int) -> dict[str, str]:
+    """Under these torch sees that card alone, as xpu:0. Empty if there is no wish or no way."""
+    if (choice := os.environ.get(ISOLATE, "")) not in ("", "0", "1"):
+        raise UsageError(f"{ISOLATE} cannot be {choice!r}. Choose 0 or 1.")
+    # oneCCL is reported to hang on isolated cards in Docker, so several ranks have to ask. So does
+    # a program that imports xrun, since it may want its other cards.
+    wanted = choice == "1" if choice else ranks == 1 and is_command()
+    if device == "cpu" or not wanted or not _can_tell_cards_apart():
+        return {}
+    index, found = torch.device(device).index, survey()
+    variables = {}
+    if SELECTOR in os.environ:  # Its numbers count what the mask leaves.
+        variables[SELECTOR] = "level_zero:gpu;opencl:*" if _keeps_opencl() else "level_zero:gpu"
+    # The driver keeps its own order, whatever the mask's.
+    allowed = sorted(filter(None, os.environ.get(MASK, "").replace(" ", "").split(",")), key=_order)
+    allowed = allowed or list(map(str, range(len(found.gpus))))
+    # The driver also counts GPUs that torch leaves out, so a child confirms the guess.
+    for entry in allowed[index:] + allowed[:index]:
+        with suppress(ChildError):
+            seen = query(found.gpus, variables | {MASK: entry})
+            if [xpu.uuid for xpu in seen] == [found.xpus[index].uuid]:
+                return variables | {MASK: entry}
+    return {}
+
+
+def start_on(device: str, ranks: int) -> None:
+    """Start torch.xpu. If the program or its driver has started before, the mask has no effect."""
+    started = torch.xpu.is_initialized()
+    variables = {} if started else isolating_variables(device, ranks)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        list_xpus()
+    finally:  # The driver has read them, and the program's children may want other cards.
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def visible_xpus() -> dict[int, Xpu]:
+    """What this process sees, in torch's order, by the plan's numbers. It starts torch.xpu."""
+    if not _can_tell_cards_apart():
+        return dict(enumerate(list_xpus()))
+    numbers = {xpu.uuid: index for index, xpu in enumerate(survey().xpus)}
+    return {numbers.get(xpu.uuid, -1 - place): xpu for place, xpu in enumerate(list_xpus())}
+
+
+def torch_device(device: str) -> torch.device:
+    """This process's name for a plan's device."""
+    if device == "cpu" or not _can_tell_cards_apart():
+        return torch.device(device)
+    visible = [f"xpu:{index}" for index in visible_xpus()]
+    if device not in visible:
+        raise UsageError(
+            f"This process cannot use {device}: it started on another card, and sees only that.\n"
+            f"Use a process for each card, or unset {ISOLATE}."
+        )
+    return torch.device("xpu", visible.index(device))
+
+
+def _can_tell_cards_apart() -> bool:
+    xpus = survey().xpus
+    return len({xpu.uuid for xpu in xpus}) == len(xpus) > 1
+
+
+def _keeps_opencl() -> bool:
+    return any(term.startswith(("opencl:", "*:")) for term in os.environ[SELECTOR].split(";"))
+
+
+def _order(entry: str) -> tuple[int, str]:
+    return len(entry.partition(".")[0]), entry

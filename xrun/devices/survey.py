@@ -1,0 +1,146 @@
+"""Whether torch can use the machine's Intel GPUs, and if not, why."""
+
+import json
+import os
+import shlex
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from xrun.devices import hardware
+from xrun.devices.hardware import Gpu, Problem
+from xrun.devices.xpu_query import Xpu, list_xpus
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.child import ChildError, ask
+from xrun.kernels.runtime.toolchain import FIRST_TORCH, SELECTOR, XPU_INDEX, hide_gpus
+
+DRIVER_FIX = (
+    "Install Level Zero's loader and driver and the OpenCL driver, from one recent release: on "
+    "Ubuntu, `sudo add-apt-repository ppa:kobuk-team/intel-graphics && "
+    "sudo apt install libze1 libze-intel-gpu1 intel-opencl-icd`."
+)
+MASK = "ZE_AFFINITY_MASK"
+_DEADLINE_S = 60
+_MASKS = (SELECTOR, MASK)
+_DRIVER_VARIABLES = ("LD_", "ONEAPI_", "SYCL_", "UR_", "ZE")
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...]
+    problems: tuple[Problem, ...]
+    unusable: bool  # There are GPUs, and torch must not be asked about them.
+    xpus: tuple[Xpu, ...] = ()  # the child's answer, whose free memory may be old
+
+    def listed(self) -> tuple[Xpu, ...]:
+        """Where Linux shows no GPU, as under WSL, no child was asked."""
+        return self.xpus if self.xpus or self.unusable else tuple(list_xpus())
+
+    def count(self) -> int:
+        return len(self.listed())
+
+    def fallback_warnings(self) -> tuple[str, ...]:
+        """What to say when the CPU serves in place of a GPU."""
+        # Most integrated GPUs are too old for torch, so one counts only beside its XPU build.
+        if torch_build() != "XPU" and all(gpu.is_integrated for gpu in self.gpus):
+            return ()
+        return tuple(f"Using the CPU. {problem}" for problem in self.problems)
+
+
+def torch_build() -> str:
+    kinds = {"XPU": torch.version.xpu, "ROCm": torch.version.hip, "CUDA": torch.version.cuda}
+    return next((kind for kind, version in kinds.items() if version), "CPU")
+
+
+@cache
+def survey() -> Survey:
+    """Made once, since drivers list their devices once. With no Intel GPU it starts no process."""
+    gpus = tuple(hardware.intel_gpus())
+    if not gpus:
+        return Survey((), (), unusable=False)
+    cards_first = sorted(gpus, key=lambda gpu: gpu.is_integrated)
+    problems = [problem for gpu in cards_first if (problem := gpu.problem())]
+    reachable, xpus = len(problems) < len(gpus), tuple[Xpu, ...]()
+    if torch_build() != "XPU":
+        problems.append(_wrong_build())
+    elif reachable:
+        try:
+            xpus = query(gpus, {})
+            cards = sum(not xpu.is_integrated for xpu in xpus)
+            problems += _unseen(gpus, len(xpus), cards, len(gpus) - len(problems))
+        except ChildError as error:
+            problems.append(Problem(f"The query for Intel GPUs {error}.", driver_fix()))
+    if not xpus:
+        hide_gpus()
+    return Survey(gpus, tuple(problems), unusable=not xpus, xpus=xpus)
+
+
+def query(
+    gpus: tuple[Gpu, ...], variables: dict[str, str], *, fresh: bool = False
+) -> tuple[Xpu, ...]:
+    """What torch sees in a child that also has these variables.
+
+    The child takes seconds to import torch, so good answers stand until something changes.
+    """
+    state, key = _driver_state(gpus), fingerprint(variables)
+    known = json.loads(recall(_memory()) or b"{}").get(state, {})
+    if fresh or key not in known:
+        known[key] = ask("xrun.devices.xpu_query", [variables], _DEADLINE_S)[0]
+        if known[key] or variables:  # A mask that shows nothing is an answer too.
+            store(_memory(), json.dumps({state: known}).encode())
+    return tuple(Xpu(*each) for each in known[key])
+
+
+def forget() -> None:
+    """Make the next survey ask the driver, even if it has answered before."""
+    survey.cache_clear()
+    with suppress(OSError):
+        _memory().unlink()
+
+
+def driver_fix() -> str:
+    if "SETVARS_COMPLETED" in os.environ:
+        return "Use a shell without oneAPI's setvars.sh, whose libraries displace torch's own."
+    return DRIVER_FIX
+
+
+def _wrong_build() -> Problem:
+    version = torch.__version__.partition("+")[0]
+    wanted = version if torch.__version__ >= FIRST_TORCH else FIRST_TORCH
+    return Problem(
+        f"There is an Intel GPU, but torch {version} is a {torch_build()} build.",
+        f"Run `{shlex.quote(sys.executable)} -m pip install torch=={wanted}+xpu "
+        f"--index-url {XPU_INDEX}`.",
+    )
+
+
+def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[Problem]:
+    """A mask may hide some GPUs on purpose, and an integrated one may be too old for torch."""
+    masks = [name for name in _MASKS if name in os.environ]
+    if not count and masks:
+        settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)
+        return [Problem(f"torch sees no GPU under {settings}.", f"Run `unset {' '.join(masks)}`.")]
+    cards = sum(not gpu.is_integrated and not gpu.problem() for gpu in gpus)
+    if masks or (count and seen_cards >= cards):
+        return []
+    cause = f"torch sees {count} of {reachable} Intel GPUs: the compute driver is absent or old."
+    return [Problem(cause, driver_fix())]
+
+
+def _driver_state(gpus: tuple[Gpu, ...]) -> str:
+    """Changes with a reboot, with any library that is installed, and with the drivers' settings."""
+    facts: list[object] = [gpus, torch.__version__, os.getuid(), os.getgroups()]
+    facts += sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
+    with suppress(OSError):
+        facts.append((hardware.ROOT / "proc/sys/kernel/random/boot_id").read_text())
+    with suppress(OSError):
+        facts.append((hardware.ROOT / "etc/ld.so.cache").stat().st_mtime_ns)
+    return fingerprint(*facts)
+
+
+def _memory() -> Path:
+    return cache_folder() / KERNELS / f"xpus-{fingerprint(sys.prefix)}"

@@ -1,0 +1,208 @@
+"""Makes the same calls on every rank's Runner, and gives each step a deadline."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from xrun.checkpoint import Checkpoint
+from xrun.devices.isolation import torch_device
+from xrun.engine.runner import Runner, open_backend
+from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning
+from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks
+from xrun.kernels.backend import Backend
+from xrun.kernels.group import ALONE, Group
+from xrun.plan import Plan
+from xrun.progress import Advance, Progress
+from xrun.ranks.channel import ClosedError
+from xrun.ranks.collectives import CHOICE, connect, wants_host_memory
+from xrun.ranks.processes import Followers
+from xrun.ranks.watchdog import DeviceThread, Silence
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
+_FROZEN_S = 1.0  # without a pulse, for a rank to be named as the cause of a stall
+
+
+class Crew:
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, backend: Backend | None, progress: Progress
+    ) -> None:
+        claim_process()
+        kept_in_forks.add(self)
+        self._plan, self._steps = plan, 0
+        self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
+        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self._failure: XrunError | None = None
+        self._thread = DeviceThread()
+        self._followers: list[Followers] = []  # one or none; shared with the finalizer
+        self._end = weakref.finalize(self, _end, self._thread, self._followers)
+        try:
+            with keeping_signal_handlers():
+                self.runner = self._load(checkpoint, backend, progress)
+        except BaseException:
+            self.close(failed=True)
+            raise
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._end.alive
+
+    def later(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], object],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        """Call a method of Runner before the next step."""
+        self._calls.append((method, arguments, keywords))
+
+    def step(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        self.later(method, *arguments, **keywords)
+        calls, self._calls = self._calls, []
+
+        def run() -> Any:
+            for followers in self._followers:
+                followers.board.broadcast(calls)
+            return [call(self.runner, *values, **named) for call, values, named in calls][-1]
+
+        result: Result = self._step(run, method.__name__)
+        return result
+
+    def lead(
+        self,
+        method: Callable[Concatenate[Runner, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """A step of rank 0 alone, which the others wait out."""
+        return self._step(lambda: method(self.runner, *arguments, **keywords), method.__name__)
+
+    def close(self, failed: bool = False) -> None:
+        if self._end.detach():
+            _end(self._thread, self._followers, failed)
+
+    def _step(self, job: Callable[[], Result], name: str) -> Result:
+        claim_process()
+        if self.is_closed:
+            raise self._failure or RunError("The model was closed. Load it again.")
+        self._steps += 1
+        during = f"in step {self._steps} ({name})"
+        try:
+            return self._watch(job, during, self._plan.step_timeout, lambda: self.runner.beats)
+        except BaseException as error:
+            # The ranks are out of step, or the device's state is unknown.
+            self._failure = error if isinstance(error, XrunError) else None
+            self.close(failed=True)
+            if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
+                self.runner.backend.abandon()
+            if isinstance(error, RunError) and not isinstance(error, DeviceError):
+                self._failure = DeviceError(str(error))
+                raise self._failure from error
+            raise
+
+    def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
+        plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
+        host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
+        checkpoint.fetch_weights(progress)
+        backend = backend or open_backend(plan, device)
+        self._thread.call(
+            lambda: torch.xpu.set_device(device) if device.type == "xpu" else None, lambda: None
+        )
+        if plan.tensor_parallel_size == 1:
+            with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
+                return Runner(plan, checkpoint, backend, group, progress)
+        self._followers.append(
+            followers := self._thread.call(lambda: Followers(plan), lambda: None)
+        )
+        board, during = followers.board, "while loading"
+        self._watch(lambda: board.broadcast((plan, str(checkpoint.folder), host)), during)
+        self._watch(board.exchange, during)
+        all_reduce, warning = self._watch(
+            lambda: connect(board, followers.store, device, host),
+            "in the first all-reduce",
+            self._start_up_s,
+        )
+        if warning:
+            warnings.warn(warning, XrunWarning, stacklevel=1)
+        group = Group(0, board.size, all_reduce)
+        progress = self._until_closed(progress)
+        runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)
+        self._watch(board.exchange, during)
+        checkpoint.refuse_changes()  # Another rank may have opened the files after this one's load.
+        return runner
+
+    def _until_closed(self, progress: Progress) -> Progress:
+        """Stops a load on the device's thread, once the caller has given up on it."""
+
+        @contextmanager
+        def guarded(label: str, total: int, unit: str) -> Iterator[Advance]:
+            def advance_if_open(amount: int) -> None:
+                if self.is_closed:
+                    raise ClosedError
+                advance(amount)
+
+            with progress(label, total, unit) as advance:
+                yield advance_if_open
+
+        return guarded
+
+    def _watch(
+        self,
+        job: Callable[[], Result],
+        during: str,
+        deadline_s: float = 0,
+        beats: Callable[[], int] = lambda: 0,
+    ) -> Result:
+        """The deadline starts again with each beat. With none, only a frozen rank is a stall."""
+        followers = self._followers[0] if self._followers else None
+        work, pulses = Silence(), {rank: Silence() for rank in followers.ranks} if followers else {}
+        frozen_s = _FROZEN_S if deadline_s else self._start_up_s
+
+        def tick() -> None:
+            if followers and (error := followers.loss(during)):
+                raise error
+            frozen = [
+                rank
+                for rank, pulse in pulses.items()
+                if followers and pulse.note(followers.pulse(rank)) >= frozen_s > 0
+            ]
+            if work.note(beats()) >= deadline_s if deadline_s else frozen:
+                ranks = frozen or (followers.laggards() if followers else [0])
+                raise self._stall(ranks, during, deadline_s or frozen_s)
+
+        try:
+            return self._thread.call(job, tick)
+        except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
+            if followers and (error := followers.loss(during, suspected=True)):
+                raise error from symptom
+            raise
+
+    def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
+        names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)
+        in_collective = len(ranks) == self._plan.tensor_parallel_size > 1
+        fix = f"Try {CHOICE}=host" if in_collective else "Check `dmesg` for a reset of the device"
+        return StallError(
+            f"Rank{'s' * (len(ranks) > 1)} {names} stalled {during}: "
+            f"no progress for {seconds:g} s.\n"
+            f"{fix}, or raise --step-timeout if the machine is only slow."
+        )
+
+
+def _end(thread: DeviceThread, followers: list[Followers], failed: bool = False) -> None:
+    if is_forked():  # The ranks are the parent's.
+        return
+    for each in followers:
+        with suppress(OSError):
+            each.end(failed)
+    thread.end(patience_s=1 if failed else 10)

@@ -1,0 +1,1 @@
+"""Text, JSON, atomic files, the cache and child processes."""

@@ -1,0 +1,61 @@
+"""JSON as people save it, within limits that are checked before it is parsed."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from xrun.errors import UsageError
+from xrun.io.text import read_text_file
+
+# One line, array element or small file. Room for the longest context, and for images in base64.
+MAX_JSON_BYTES = 32 * 2**20
+# Real schemas stay under 30 levels, and what reads them recurses.
+MAX_DEPTH = 100
+
+# An unclosed string runs to the end, so that no text is scanned twice.
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+def read_json_file(path: Path, what: str) -> Any:
+    """Return the one value in a file. `what` names it in errors, as in "--schema"."""
+    name = f"{what} {path}"
+    return parse_json(read_text_file(path, name, limit=MAX_JSON_BYTES), name)
+
+
+def parse_json(text: str, name: str) -> Any:
+    if not text.strip():
+        raise UsageError(f"{name} is empty. It must hold JSON.")
+    _check_depth(text, name)
+    try:
+        return json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        place = f"column {error.colno}"
+        if "\n" in text.strip():
+            place = f"line {error.lineno}, {place}"
+        reason = error.msg.removesuffix(" at")
+        raise UsageError(f"{name} is not valid JSON: {reason} at {place}.") from error
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {str(error).split(':')[0]}.") from error
+
+
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f"{word} is not a JSON number")
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise ValueError(f"{digits[:20]} is too large a number")
+    return number
+
+
+def _check_depth(text: str, name: str) -> None:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        mark = text[token.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{name} nests more than {MAX_DEPTH} levels deep. Flatten it.")

@@ -1,0 +1,1 @@
+"""Messages to tokens: templates, tokenizers and images."""

@@ -1,0 +1,114 @@
+"""The memory that all ranks share. It has no name, so no file can outlive them."""
+
+import ctypes
+import errno
+import mmap
+import os
+import pickle
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xrun.io.files import nameless_file
+
+MESSAGE_BYTES = 1 << 20  # A larger all-reduce has been seen to hang on B60s, at 22 MB.
+
+_HEADER = np.dtype(
+    [
+        ("semaphore", "u1", 64),
+        ("pid", "i8"),
+        ("pulse", "i8"),  # grows while the process runs at all
+        ("arrivals", "i8"),  # at barriers
+        ("exit_code", "i8"),
+        ("error", "S4000"),
+    ]
+)
+_LENGTH_BYTES = 8
+
+
+class ClosedError(Exception):
+    """Rank 0 has ended the run."""
+
+
+class Board:
+    def __init__(self, descriptor: int, rank: int, size: int) -> None:
+        self.descriptor, self.rank, self.size = descriptor, rank, size
+        weakref.finalize(self, os.close, descriptor)
+        memory = np.frombuffer(mmap.mmap(descriptor, _bytes_for(size)), np.uint8)
+        headers, messages, self._closed = np.split(memory, [size * _HEADER.itemsize, -1])
+        self.headers = headers.view(_HEADER)
+        self._arrivals = self.headers["arrivals"]
+        # Two sets, so that one is never rewritten while a slow rank still reads it.
+        self._messages = messages.reshape(2, size, MESSAGE_BYTES)
+        self._semaphores = [
+            ctypes.c_void_p(headers.ctypes.data + index * _HEADER.itemsize) for index in range(size)
+        ]
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self.headers["pid"][rank] = os.getpid()
+
+    @classmethod
+    def create(cls, size: int) -> "Board":
+        descriptor = nameless_file()
+        os.ftruncate(descriptor, _bytes_for(size))
+        board = cls(descriptor, 0, size)
+        for semaphore in board._semaphores:
+            board._libc.sem_init(semaphore, 1, 0)
+        return board
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._closed[0])
+
+    @property
+    def outbox(self) -> NDArray[np.uint8]:
+        """Where this rank writes its part of the next exchange."""
+        box: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2, self.rank]
+        return box
+
+    def exchange(self) -> NDArray[np.uint8]:
+        """Wait for every rank. Gives what each wrote, which lasts until the next exchange ends."""
+        messages: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2]
+        self._arrivals[self.rank] += 1
+        own = self._semaphores[self.rank]
+        for semaphore in self._semaphores:
+            if semaphore is not own:
+                self._libc.sem_post(semaphore)
+        for _ in range(self.size - 1):
+            while not self._closed[0] and self._libc.sem_wait(own):
+                if (number := ctypes.get_errno()) != errno.EINTR:
+                    raise OSError(number, os.strerror(number))
+            if self._closed[0]:
+                raise ClosedError
+        return messages
+
+    def broadcast(self, value: object = None) -> Any:
+        """Rank 0's value, in blocks of a fixed size. Only this run's processes can write here."""
+        data = b""
+        if self.rank == 0:
+            data = pickle.dumps(value)
+            data = len(data).to_bytes(_LENGTH_BYTES) + data
+        received, total = bytearray(), _LENGTH_BYTES
+        while len(received) < total:
+            piece = data[len(received) : len(received) + MESSAGE_BYTES]
+            self.outbox[: len(piece)] = np.frombuffer(piece, np.uint8)
+            block = self.exchange()[0].data
+            if not received:
+                total += int.from_bytes(block[:_LENGTH_BYTES])
+            received += block[: total - len(received)]
+        return value if self.rank == 0 else pickle.loads(received[_LENGTH_BYTES:])
+
+    def report(self, exit_code: int, message: str) -> None:
+        self.headers["error"][self.rank] = message.encode(errors="replace")
+        self.headers["exit_code"][self.rank] = exit_code
+
+    def close(self) -> None:
+        """Make every exchange raise, now and later."""
+        self._closed[0] = 1
+        for semaphore in self._semaphores:
+            self._libc.sem_post(semaphore)
+
+
+def _bytes_for(size: int) -> int:
+    return size * (_HEADER.itemsize + 2 * MESSAGE_BYTES) + 1

@@ -1,1 +1,0 @@
-"""Text into token ids, and token ids back into text."""
