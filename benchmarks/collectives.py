@@ -14,34 +14,36 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 
-from xrun.ranks.channel import Board
+from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import Distributed, host_all_reduce
 
 HOST, GLOO = "host memory", "gloo"
 
 
-def measure(board: Board, store: str, arguments: argparse.Namespace) -> dict[str, list[float]]:
+def measure(
+    channel: SharedChannel, store: str, arguments: argparse.Namespace
+) -> dict[str, list[float]]:
     """The seconds that each call took on this rank."""
     torch.set_num_threads(1)
     paths = {
-        HOST: partial(host_all_reduce, board),
-        GLOO: Distributed(dist.FileStore(store, 2), board.rank, 2, torch.device("cpu")),
+        HOST: partial(host_all_reduce, channel),
+        GLOO: Distributed(dist.FileStore(store, 2), channel.rank, 2, torch.device("cpu")),
     }
     seconds = {name: [] for name in paths}
     tensor = torch.empty(arguments.bytes // 4)
     values = tensor.numpy()
     for turn in range(arguments.turns + 1):
         for name in (HOST, GLOO) if turn % 2 else (GLOO, HOST):
-            board.exchange()
+            channel.exchange()
             for _ in range(arguments.repeats):
-                values.fill(board.rank + 1)
+                values.fill(channel.rank + 1)
                 started = perf_counter()
                 paths[name](tensor)
                 if turn:  # The first is a warm-up.
                     seconds[name].append(perf_counter() - started)
             if not (values == 3).all():
                 raise SystemExit(f"The sum through {name} is wrong.")
-    board.exchange()
+    channel.exchange()
     return seconds
 
 
@@ -56,9 +58,9 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--bytes must be 4 or more, and --turns and --repeats 1 or more")
     if arguments.follow:
         descriptor, store = arguments.follow
-        measure(Board(int(descriptor), 1, 2), store, arguments)
+        measure(SharedChannel(int(descriptor), 1, 2), store, arguments)
         return
-    board = Board.create(2)
+    channel = SharedChannel.create(2)
     with tempfile.TemporaryDirectory() as folder:
         store = str(Path(folder) / "store")
         words = [
@@ -67,14 +69,14 @@ def main(argv: Sequence[str]) -> None:
             __spec__.name,
             *argv,
             "--follow",
-            str(board.descriptor),
+            str(channel.descriptor),
             store,
         ]
-        with subprocess.Popen(words, pass_fds=[board.descriptor]) as follower:
+        with subprocess.Popen(words, pass_fds=[channel.descriptor]) as worker:
             try:
-                seconds = measure(board, store, arguments)
+                seconds = measure(channel, store, arguments)
             finally:
-                follower.kill()
+                worker.kill()
     medians = {name: statistics.median(each) for name, each in seconds.items()}
     cores = len(os.sched_getaffinity(0))
     print(f"{arguments.bytes:,} bytes, 2 ranks on {cores} CPUs, {len(seconds[HOST]):,} calls each")

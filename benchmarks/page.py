@@ -66,7 +66,9 @@ def read_page(engine: Engine, dpi: int) -> None:
     print(f"{16 * width} × {16 * height} pixels, {len(pixels):,} patches, {len(prompt):,} tokens")
     engine.add(request(prompt, 1 + ANSWER, images=(image,)))
     with timed("tower"):
-        engine.runner.look([image], lambda: False)  # The first chunk finds its tokens ready.
+        engine.runner.encode_images(
+            [image], lambda: False
+        )  # The first chunk finds its tokens ready.
     with timed("prompt"):
         while not engine.step()[0].tokens:
             pass

@@ -48,9 +48,9 @@ def resident_mib() -> list[float]:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     own = psutil.Process()
-    followers = [each for each in own.children() if "xrun.engine.worker" in each.cmdline()]
-    followers.sort(key=lambda each: (each.create_time(), each.pid))
-    return [each.memory_info().rss / MIB for each in (own, *followers)]
+    workers = [each for each in own.children() if "xrun.engine.worker" in each.cmdline()]
+    workers.sort(key=lambda each: (each.create_time(), each.pid))
+    return [each.memory_info().rss / MIB for each in (own, *workers)]
 
 
 def check_flat(history: list[list[float]], allowed_mib: float) -> float:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.source import Kernel
@@ -67,11 +67,11 @@ class TorchBackend:
 
 
 def trace(
-    program: Program, shape: Shape, workspace: Workspace, refused: Refused = ()
+    program: Program, config: KernelConfig, workspace: Workspace, refused: Refused = ()
 ) -> list[Launch | HostCall]:
     """The work that a program would do. It needs no device, and accepts meta tensors."""
     work: list[Launch | HostCall] = []
-    program(lambda op: work.extend(choose(op, shape, refused).lower(workspace)))
+    program(lambda op: work.extend(choose(op, config, refused).lower(workspace)))
     return work
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Mailbox:
+class StepBuffers:
     """Named int32 arrays at fixed addresses. The host uses numpy, which wakes no torch threads."""
 
     def __init__(self, device: torch.device, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -36,7 +36,7 @@ def cases_like(choice: Choice) -> list[Case]:
             if choice.variant.through_torch:
                 return [partial(cases.matmul, **kind, rows=MANY_ROWS + 3)]
             # Each count of rows may have a body of its own.
-            counts = [*range(1, choice.shape.rows + 1), 19]
+            counts = [*range(1, choice.config.rows + 1), 19]
             return [partial(cases.matmul, **kind, rows=rows) for rows in counts]
     return [_case_like(op, choice.variant.through_torch)]
 
@@ -58,7 +58,7 @@ def _case_like(op: Op, through_torch: bool) -> Case:
             kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
             norms: dict[str, Any] = {"normed": op.q_norm is not None, "after": op.norm_after}
             return partial(cases.rotary, kind=kind, size=size, channels=channels, **norms)
-        case ops.Attention():
+        case ops.PagedAttention():
             return partial(
                 cases.attention,
                 kind=op.pages.kind,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from xrun.kernels import ops
-from xrun.kernels.checking import Stage
+from xrun.kernels.checking import CaseBuilder
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import ALONE
 from xrun.kernels.operand import divide_up, round_up
@@ -35,27 +35,29 @@ SAMPLINGS = (
 )
 
 
-def embed(stage: Stage, format: Format) -> ops.Embed:
-    table = stage.weight(format, 70, 150)
-    tokens = stage.integers(0, 130, 23)
-    return ops.Embed(table=table, tokens=tokens, out=stage.output(23, table.width), first_token=9)
+def embed(build: CaseBuilder, format: Format) -> ops.Embed:
+    table = build.weight(format, 70, 150)
+    tokens = build.integers(0, 130, 23)
+    return ops.Embed(table=table, tokens=tokens, out=build.output(23, table.width), first_token=9)
 
 
-def norm(stage: Stage, width: int = 333, rounded: bool = True, update: bool = True) -> ops.Norm:
-    residual = stage.padded(3, width)
-    stage.watch("the residual", lambda: residual)
+def norm(
+    build: CaseBuilder, width: int = 333, rounded: bool = True, update: bool = True
+) -> ops.Norm:
+    residual = build.padded(3, width)
+    build.watch("the residual", lambda: residual)
     return ops.Norm(
         residual=residual,
-        update=stage.padded(3, width) if update else None,
-        weight=stage.padded(width),
-        out=stage.output_operand(3, width, rounded),
+        update=build.padded(3, width) if update else None,
+        weight=build.padded(width),
+        out=build.output_operand(3, width, rounded),
         width=width,
         epsilon=0.01,
     )
 
 
 def matmul(
-    stage: Stage,
+    build: CaseBuilder,
     format: Format,
     rounded: bool,
     gated: bool,
@@ -63,241 +65,248 @@ def matmul(
     columns: int = 333,
     prefill: bool = True,
 ) -> ops.Matmul:
-    weight = stage.weight(format, 6 * PANEL, columns)
+    weight = build.weight(format, 6 * PANEL, columns)
     return ops.Matmul(
         weight=weight,
-        x=stage.input_operand(rows, columns, rounded),
-        out=stage.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
-        bias=stage.normal(6 * PANEL) if rows % 2 else None,
+        x=build.input_operand(rows, columns, rounded),
+        out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
+        bias=build.normal(6 * PANEL) if rows % 2 else None,
         gated=gated,
         prefill=prefill,
     )
 
 
-def activate(stage: Stage) -> ops.Activate:
-    gate, up = stage.normal(3, 2, 352).mul_(30).unbind(1)
-    return ops.Activate(gate=gate, up=up, out=stage.output_operand(3, 352, rounded=True))
+def activate(build: CaseBuilder) -> ops.Activate:
+    gate, up = build.normal(3, 2, 352).mul_(30).unbind(1)
+    return ops.Activate(gate=gate, up=up, out=build.output_operand(3, 352, rounded=True))
 
 
-def reorder(stage: Stage, routed: bool = False) -> ops.Reorder:
-    routing = _routed(stage) if routed else None
+def reorder(build: CaseBuilder, routed: bool = False) -> ops.Reorder:
+    routing = _routed(build) if routed else None
     return ops.Reorder(
-        x=stage.normal(38, 64),
-        order=stage.integers(-1, 50, 5, 352),
-        out=stage.output_operand(routing.pairs if routing else 38, 352, rounded=not routed),
+        x=build.normal(38, 64),
+        order=build.integers(-1, 50, 5, 352),
+        out=build.output_operand(routing.pairs if routing else 38, 352, rounded=not routed),
         routing=routing,
         sources=routing.sources if routing else None,
     )
 
 
-def route(stage: Stage, normalize: bool = True) -> ops.Route:
+def route(build: CaseBuilder, normalize: bool = True) -> ops.Route:
     """A rank's 5 of 21 experts. Logits repeat, so ties are decided too."""
     pairs = 38 * 3
     sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
-    places, sources, chosen, runs = (stage.integer_output(*size) for size in sizes)
-    out = Routing(5, stage.output(38, 3), places, sources, chosen, runs, 21)
-    logits, spans = stage.normal(38, 32).mul_(3).round_()[:, :21], stage.spans(CHUNKS, 19)
+    places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
+    out = Routing(5, build.output(38, 3), places, sources, chosen, runs, 21)
+    logits, spans = build.normal(38, 32).mul_(3).round_()[:, :21], build.spans(CHUNKS, 19)
     return ops.Route(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
 
 
-def experts(stage: Stage, format: Format, rounded: bool, gated: bool) -> ops.Matmul:
+def experts(build: CaseBuilder, format: Format, rounded: bool, gated: bool) -> ops.Matmul:
     """The runs have every length from 1 to 9, and then a long one."""
     counts = torch.tensor([*range(1, 10), 37])
     firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
     runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
     routing = replace(
-        _routed(stage),
-        sources=stage.integers(0, 38, pairs),
-        runs=stage.hold(F.pad(runs, (0, 0, 0, 2)).int()),
+        _routed(build),
+        sources=build.integers(0, 38, pairs),
+        runs=build.hold(F.pad(runs, (0, 0, 0, 2)).int()),
     )
     return ops.Matmul(
-        weight=stage.weight(format, 5 * 4 * PANEL, 333),
-        x=stage.input_operand(38 if gated else routing.pairs, 333, rounded),
-        out=stage.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
-        bias=stage.normal(5 * 4 * PANEL),
+        weight=build.weight(format, 5 * 4 * PANEL, 333),
+        x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
+        out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
+        bias=build.normal(5 * 4 * PANEL),
         gated=gated,
         routing=routing,
         sources=routing.sources if gated else None,
     )
 
 
-def combine(stage: Stage) -> ops.Combine:
-    routing = _routed(stage)
+def combine(build: CaseBuilder) -> ops.Combine:
+    routing = _routed(build)
     return ops.Combine(
-        results=stage.normal(routing.pairs, 96),
+        results=build.normal(routing.pairs, 96),
         routing=routing,
-        shared=stage.normal(38, 96),
-        shared_gate=stage.normal(38, 32)[:, :1],
-        out=stage.output(38, 96),
+        shared=build.normal(38, 96),
+        shared_gate=build.normal(38, 32)[:, :1],
+        out=build.output(38, 96),
     )
 
 
-def _routed(stage: Stage) -> Routing:
-    (op := route(stage)).twin()
+def _routed(build: CaseBuilder) -> Routing:
+    (op := route(build)).twin()
     return op.out
 
 
-def angles(stage: Stage, channels: int = 40) -> ops.Angles:
+def angles(build: CaseBuilder, channels: int = 40) -> ops.Angles:
     return ops.Angles(
-        positions=stage.integers(0, 200_000, 5, 3),
-        frequencies=stage.normal(channels).abs_(),
-        axis_of=stage.integers(0, 3, channels),
+        positions=build.integers(0, 200_000, 5, 3),
+        frequencies=build.normal(channels).abs_(),
+        axis_of=build.integers(0, 3, channels),
         gain=1.25,
-        out=stage.output(5, 2, channels),
+        out=build.output(5, 2, channels),
     )
 
 
 def rotary(
-    stage: Stage, kind: str, size: int, channels: int, normed: bool = True, after: bool = False
+    build: CaseBuilder,
+    kind: str,
+    size: int,
+    channels: int,
+    normed: bool = True,
+    after: bool = False,
 ) -> ops.Rotary:
-    spans = stage.spans(CHUNKS, 19)
-    pages = stage.pages(kind, 2, size, [96] * len(CHUNKS))
-    stage.watch(
+    spans = build.spans(CHUNKS, 19)
+    pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
+    build.watch(
         "the cache",
         lambda: torch.cat(
             [each for slot in range(len(CHUNKS)) for each in pages.read(slot, 0, 96)]
         ),
         edge=torch.finfo(FLOATS[kind]).eps,
     )
-    q, k, v = stage.normal(spans.total_rows, 8, size).split_with_sizes([4, 2, 2], 1)
+    q, k, v = build.normal(spans.total_rows, 8, size).split_with_sizes([4, 2, 2], 1)
     return ops.Rotary(
         q=q,
         k=k,
         v=v,
-        q_norm=stage.normal(size) if normed else None,
-        k_norm=stage.normal(size) if normed else None,
+        q_norm=build.normal(size) if normed else None,
+        k_norm=build.normal(size) if normed else None,
         epsilon=0.01,
         norm_after=after,
-        angles=stage.normal(spans.total_rows, 2, channels),
+        angles=build.normal(spans.total_rows, 2, channels),
         spans=spans,
         pages=pages,
-        queries=stage.output(spans.total_rows, 4, pages.padded_size),
+        queries=build.output(spans.total_rows, 4, pages.padded_size),
     )
 
 
 def attention(
-    stage: Stage, kind: str, size: int, sharing: int, ranges: Ranges, gated: bool = False
-) -> ops.Attention:
+    build: CaseBuilder, kind: str, size: int, sharing: int, ranges: Ranges, gated: bool = False
+) -> ops.PagedAttention:
     """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
     first = int(gated)
     ranges = [(start + first, count) for start, count in ranges]
-    spans = stage.spans(ranges, max(count for _, count in ranges))
+    spans = build.spans(ranges, max(count for _, count in ranges))
     if len(ranges) == 1:
         spans = replace(spans, on_host=lambda: ranges[0][0])
-    pages = stage.pages(kind, 2, size, [sum(each) for each in ranges])
+    pages = build.pages(kind, 2, size, [sum(each) for each in ranges])
     for slot, start, rows in spans:
         length = start + rows.stop - rows.start - first
-        pages.write(slot, first, stage.normal(length, 2, size), stage.normal(length, 2, size))
+        pages.write(slot, first, build.normal(length, 2, size), build.normal(length, 2, size))
     heads = 2 * sharing
-    queries = stage.normal(spans.total_rows, heads, round_up(size, LANES))
+    queries = build.normal(spans.total_rows, heads, round_up(size, LANES))
     queries[..., size:] = 0
-    return ops.Attention(
+    return ops.PagedAttention(
         queries=queries,
         spans=spans,
         pages=pages,
         scale=2 * size**-0.5,
-        out=stage.output_operand(spans.total_rows, heads * size, True),
-        gate=stage.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
+        out=build.output_operand(spans.total_rows, heads * size, True),
+        gate=build.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
         first_position=first,
     )
 
 
-def convolve(stage: Stage, size: int, taps: int, ranges: Ranges, ring: int = 5) -> ops.Convolve:
-    spans, channels = stage.spans(ranges, max(count for _, count in ranges)), 4 * size + 160
-    rings = stage.normal(len(ranges), max(ring, taps - 1), channels)
-    stage.watch("the rings", lambda: rings)
+def convolve(
+    build: CaseBuilder, size: int, taps: int, ranges: Ranges, ring: int = 5
+) -> ops.Convolve:
+    spans, channels = build.spans(ranges, max(count for _, count in ranges)), 4 * size + 160
+    rings = build.normal(len(ranges), max(ring, taps - 1), channels)
+    build.watch("the rings", lambda: rings)
     return ops.Convolve(
-        x=stage.normal(spans.total_rows, channels + 32)[:, :channels],
-        weight=stage.normal(taps, channels),
+        x=build.normal(spans.total_rows, channels + 32)[:, :channels],
+        weight=build.normal(taps, channels),
         spans=spans,
         rings=rings,
         key_heads=2,
         key_size=size,
-        out=stage.output(spans.total_rows, channels),
+        out=build.output(spans.total_rows, channels),
     )
 
 
-def delta(stage: Stage, key_size: int, size: int, ranges: Ranges, ring: int = 3) -> ops.Delta:
-    spans, heads = stage.spans(ranges, max(count for _, count in ranges)), 6
-    states = stage.normal(len(ranges), ring, heads, size, key_size)
-    stage.watch("the states", lambda: states)
+def delta(build: CaseBuilder, key_size: int, size: int, ranges: Ranges, ring: int = 3) -> ops.Delta:
+    spans, heads = build.spans(ranges, max(count for _, count in ranges)), 6
+    states = build.normal(len(ranges), ring, heads, size, key_size)
+    build.watch("the states", lambda: states)
     widths = [heads * size, heads, heads]
-    z, a, b = stage.normal(spans.total_rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+    z, a, b = build.normal(spans.total_rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
     return ops.Delta(
-        mixed=stage.normal(spans.total_rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
+        mixed=build.normal(spans.total_rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
         z=z,
         a=a,
         b=b,
-        a_log=stage.normal(heads),
-        dt_bias=stage.normal(heads),
-        norm=stage.normal(size),
+        a_log=build.normal(heads),
+        dt_bias=build.normal(heads),
+        norm=build.normal(size),
         epsilon=0.001,
         key_heads=2,
         spans=spans,
         states=states,
-        out=stage.output_operand(spans.total_rows, heads * size, rounded=True),
+        out=build.output_operand(spans.total_rows, heads * size, rounded=True),
     )
 
 
-def accept(stage: Stage, following: int | None = None) -> ops.Accept:
+def accept(build: CaseBuilder, following: int | None = None) -> ops.Accept:
     drafting = [(7 * index, (4, 4, 1, 0, 3)[index % 5]) for index in range(40)]
-    spans = stage.spans(drafting, 4) if following is None else stage.spans([(5, 21)], 21)
+    spans = build.spans(drafting, 4) if following is None else build.spans([(5, 21)], 21)
     count, rows = spans.sequences, spans.total_rows
     return ops.Accept(
         spans=spans,
-        tokens=stage.integers(5, 7, rows),
-        positions=stage.integers(0, 999, rows, 3),
-        samples=stage.integers(5, 7, rows),
-        following=None if following is None else stage.integers(following, following + 1, 1),
-        limits=stage.integers(-2, 5, count).add_(spans.table[:, 1:].sum(1)),
-        kept_spans=stage.integer_output(count, 3),
-        next_tokens=stage.integer_output(rows),
-        last_rows=stage.integer_output(count),
-        chain_spans=stage.integer_output(3, count, 3),
-        chain_tokens=stage.integer_output(count),
-        chain_positions=stage.integer_output(3, count, 3),
+        tokens=build.integers(5, 7, rows),
+        positions=build.integers(0, 999, rows, 3),
+        samples=build.integers(5, 7, rows),
+        following=None if following is None else build.integers(following, following + 1, 1),
+        limits=build.integers(-2, 5, count).add_(spans.table[:, 1:].sum(1)),
+        kept_spans=build.integer_output(count, 3),
+        next_tokens=build.integer_output(rows),
+        last_rows=build.integer_output(count),
+        chain_spans=build.integer_output(3, count, 3),
+        chain_tokens=build.integer_output(count),
+        chain_positions=build.integer_output(3, count, 3),
     )
 
 
-def gather(stage: Stage) -> ops.Gather:
-    out = stage.output_operand(4, 352, rounded=True)
-    return ops.Gather(x=stage.normal(9, 352), rows=stage.integers(0, 9, 4), out=out)
+def gather(build: CaseBuilder) -> ops.Gather:
+    out = build.output_operand(4, 352, rounded=True)
+    return ops.Gather(x=build.normal(9, 352), rows=build.integers(0, 9, 4), out=out)
 
 
-def sample(stage: Stage, vocabulary: int = 1003, split: bool = False) -> ops.Sample:
+def sample(build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> ops.Sample:
     slots = len(SAMPLINGS)
-    spans = stage.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
-    logits = stage.normal(spans.total_rows, round_up(vocabulary)).mul_(2)
+    spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
+    logits = build.normal(spans.total_rows, round_up(vocabulary)).mul_(2)
     logits[:, :12] += 4  # The tokens of the history lead, so that penalties decide.
     logits[:, vocabulary:] = torch.nan
     logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
     settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])
-    histories = stage.integers(-1, 12, slots, 40)
-    stage.watch("the histories", lambda: histories, 0)
+    histories = build.integers(-1, 12, slots, 40)
+    build.watch("the histories", lambda: histories, 0)
     return ops.Sample(
         logits=logits[:, :vocabulary],
         split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
         vocabulary=vocabulary,
         spans=spans,
-        tokens=stage.integers(0, 12, spans.total_rows),
-        settings=stage.hold(torch.from_numpy(settings)),
-        masked=stage.integers(0, 2, spans.total_rows),
-        masks=stage.integers(-(2**31), 2**31, spans.total_rows, divide_up(vocabulary, 32)),
+        tokens=build.integers(0, 12, spans.total_rows),
+        settings=build.hold(torch.from_numpy(settings)),
+        masked=build.integers(0, 2, spans.total_rows),
+        masks=build.integers(-(2**31), 2**31, spans.total_rows, divide_up(vocabulary, 32)),
         histories=histories,
-        samples=stage.integer_output(spans.total_rows),
+        samples=build.integer_output(spans.total_rows),
     )
 
 
-def quantize(stage: Stage, format: Format) -> ops.Quantize:
+def quantize(build: CaseBuilder, format: Format) -> ops.Quantize:
     width = divide_up(300, format.group) * format.group
-    source = stage.normal(3, width, PANEL)
+    source = build.normal(3, width, PANEL)
     source[0, :, :3] = 0
-    out = PackedWeight.empty(format, 3 * PANEL, width, stage.allocate)
+    out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
     # Two steps may fit about equally well, so compare how good the result is.
     error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
-    stage.watch("the squared error", error, 1e-3, edge=0.1)
+    build.watch("the squared error", error, 1e-3, edge=0.1)
     return ops.Quantize(
         source=source,
-        stretches=stage.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
+        stretches=build.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
         out=out,
     )

@@ -21,7 +21,7 @@ _PAGE_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Result:
+class Watched:
     name: str
     read: Callable[[], Tensor]
     tolerance: float  # a share of the largest value
@@ -42,19 +42,19 @@ class Result:
         return None
 
 
-class Stage:
+class CaseBuilder:
     """Makes a case's tensors. They start as NaN, and lie between guard bands."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.results: list[Result] = []
+        self.results: list[Watched] = []
         self.memory: list[Tensor] = []
         self._generator = torch.Generator().manual_seed(0)
 
     def watch(
         self, name: str, read: Callable[[], Tensor], tolerance: float = EXACT, edge: float = 0
     ) -> None:
-        self.results.append(Result(name, read, tolerance, edge))
+        self.results.append(Watched(name, read, tolerance, edge))
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -144,12 +144,12 @@ class Stage:
         return Operand(self.allocate(size), self.allocate(size, torch.int8), scales)
 
 
-Case = Callable[[Stage], Op]
+Case = Callable[[CaseBuilder], Op]
 
 
 def check(case: Case, backend: Backend) -> str | None:
     """How the backend's result differs from the twin's on the CPU, or None if it does not."""
-    expected, actual = Stage(torch.device("cpu")), Stage(backend.workspace.device)
+    expected, actual = CaseBuilder(torch.device("cpu")), CaseBuilder(backend.workspace.device)
     twin, op = case(expected).twin, case(actual)
     # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.
     for theirs, ours in zip(actual.memory, expected.memory, strict=True):

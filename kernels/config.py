@@ -17,7 +17,7 @@ _shared = cache(Kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class KernelConfig:
     name: str
     dialect: Dialect
     parts: int = 1  # sub-groups in a work-group, which split a matmul's inner sum
@@ -40,10 +40,10 @@ class Shape:
         return _shared(file, self.dialect, parts, tuple(constants.items()))
 
 
-VNNI = Shape(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
-AVX2 = Shape(name="cpu-avx2", dialect="avx2", rows=4, tiles=1, queries=4, groups=16)
-PLAIN_CPU = Shape(name="cpu", dialect="vector", rows=2, tiles=1, queries=4, groups=16)
-XE = Shape(
+VNNI = KernelConfig(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)
+AVX2 = KernelConfig(name="cpu-avx2", dialect="avx2", rows=4, tiles=1, queries=4, groups=16)
+PLAIN_CPU = KernelConfig(name="cpu", dialect="vector", rows=2, tiles=1, queries=4, groups=16)
+XE = KernelConfig(
     name="xe",
     dialect="subgroup",
     parts=8,
@@ -55,24 +55,24 @@ XE = Shape(
     matrix_units=True,
 )
 # What is left for an op that computes wrongly: few registers, no shared sums, no oneDNN.
-CAUTIOUS_XE = Shape(
+CAUTIOUS_XE = KernelConfig(
     name="xe-cautious", dialect="subgroup", parts=1, rows=4, tiles=1, queries=2, groups=256
 )
 
 
-def cpu_shapes() -> list[Shape]:
+def cpu_configs() -> list[KernelConfig]:
     """The shapes that this machine's CPU can run, fastest first."""
     try:
         flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
     except OSError:
         flags = set()
     needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}, PLAIN_CPU: set()}
-    return [shape for shape, wanted in needs.items() if wanted <= flags]
+    return [config for config, wanted in needs.items() if wanted <= flags]
 
 
-def shape_for(device: torch.device) -> Shape:
-    return cpu_shapes()[0] if device.type == "cpu" else XE
+def config_for(device: torch.device) -> KernelConfig:
+    return cpu_configs()[0] if device.type == "cpu" else XE
 
 
-def cautious_shape(shape: Shape) -> Shape:
-    return CAUTIOUS_XE if shape.dialect == "subgroup" else PLAIN_CPU
+def cautious_config(config: KernelConfig) -> KernelConfig:
+    return CAUTIOUS_XE if config.dialect == "subgroup" else PLAIN_CPU

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.packed import FLOATS
@@ -95,8 +95,8 @@ class Variant:
     """One way to compute an op."""
 
     name: str
-    lower: Callable[[Any, Shape, Workspace], Work]
-    applies: Callable[[Any, Shape], bool] = lambda op, shape: True
+    lower: Callable[[Any, KernelConfig, Workspace], Work]
+    applies: Callable[[Any, KernelConfig], bool] = lambda op, config: True
     through_torch: bool = False  # It computes in the plan's dtype, with torch's own kernels.
 
 
@@ -106,7 +106,7 @@ class Op(ABC):
         """The specification."""
 
     @abstractmethod
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         """The variant that always applies."""
 
     def variants(self) -> tuple[Variant, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from xrun.kernels.config import Shape, cautious_shape
+from xrun.kernels.config import KernelConfig, cautious_config
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op, Variant, Work
 
@@ -13,19 +13,19 @@ Refused = Container[str]  # names of choices
 class Choice(NamedTuple):
     op: Op
     variant: Variant
-    shape: Shape
+    config: KernelConfig
 
     @property
     def name(self) -> str:
-        return f"{type(self.op).__name__.lower()} ({self.variant.name}, {self.shape.name})"
+        return f"{type(self.op).__name__.lower()} ({self.variant.name}, {self.config.name})"
 
     def lower(self, workspace: Workspace) -> Work:
-        return self.variant.lower(self.op, self.shape, workspace)
+        return self.variant.lower(self.op, self.config, workspace)
 
 
-def choices(op: Op, shape: Shape, refused: Refused = ()) -> Iterator[Choice]:
+def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Choice]:
     """After the last variant, all of them get another try in the cautious shape."""
-    for each in (shape, cautious_shape(shape)):
+    for each in (config, cautious_config(config)):
         for variant in op.variants():
             if variant.applies(op, each):
                 choice = Choice(op, variant, each)
@@ -33,5 +33,5 @@ def choices(op: Op, shape: Shape, refused: Refused = ()) -> Iterator[Choice]:
                     yield choice
 
 
-def choose(op: Op, shape: Shape, refused: Refused = ()) -> Choice:
-    return next(choices(op, shape, refused))
+def choose(op: Op, config: KernelConfig, refused: Refused = ()) -> Choice:
+    return next(choices(op, config, refused))

@@ -9,7 +9,7 @@ from xrun.models.config import Config
 from xrun.models.layers import Linear
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
-from xrun.quant.part import Part
+from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
 
 
@@ -33,9 +33,9 @@ class Attention:
         self.epsilon, self.gated, self.first_position = config.epsilon, gated, first_position
         self.norm_after = norm_after
 
-        def projection(letter: str, count: int, own: range, size: int) -> Part:
+        def projection(letter: str, count: int, own: range, size: int) -> LinearSpec:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
-            return Part(module, count * size, config.hidden, qkv_bias, own_rows=rows)
+            return LinearSpec(module, count * size, config.hidden, qkv_bias, own_rows=rows)
 
         self.qkv = Linear(
             loader,
@@ -45,7 +45,7 @@ class Attention:
         )
         width, own = config.heads * self.size, scaled(heads, self.size)
         self.out = Linear(
-            loader, Part(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
+            loader, LinearSpec(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
         )
         self.q_norm, self.k_norm = (
             loader.vector(f"{name}.{each}.weight", self.size, config.norm_offset)[: self.size]
@@ -79,7 +79,7 @@ class Attention:
         )
         mixed = step.workspace.operand("inner", x.rows, self.heads * self.size)
         step.run(
-            ops.Attention(
+            ops.PagedAttention(
                 queries=queries,
                 spans=step.spans,
                 pages=pages,

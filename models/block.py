@@ -18,11 +18,11 @@ class Mixer(Stateful, Protocol):
 
 
 FeedForward = Callable[[Step, Operand], Tensor]
-Parts = tuple[Mixer, FeedForward]
+Sublayers = tuple[Mixer, FeedForward]
 
 
 class Block:
-    def __init__(self, config: Config, loader: Loader, name: str, parts: Parts) -> None:
+    def __init__(self, config: Config, loader: Loader, name: str, parts: Sublayers) -> None:
         self.mixer, self.feed_forward = parts
         self.input_layernorm = RMSNorm(config, loader, f"{name}.input_layernorm")
         self.post_attention_layernorm = RMSNorm(config, loader, f"{name}.post_attention_layernorm")

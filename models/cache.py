@@ -13,7 +13,7 @@ from xrun.kernels.pages import Pages
 
 
 @dataclass(frozen=True, kw_only=True)
-class Geometry:
+class CacheConfig:
     slots: int
     context: int
     chunk: int  # the most rows of a prefill step
@@ -47,7 +47,7 @@ class Stateful(Protocol):
 
 
 class Cache:
-    def __init__(self, layers: Iterable[Stateful], geometry: Geometry, arena: Arena) -> None:
+    def __init__(self, layers: Iterable[Stateful], geometry: CacheConfig, arena: Arena) -> None:
         self.geometry = geometry
         self.table = arena((geometry.slots, geometry.pages_per_slot), torch.int32)
         self.pages: dict[Stateful, Pages] = {}

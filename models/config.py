@@ -7,7 +7,7 @@ from typing import Any
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, first_line
-from xrun.io.cache import remembered
+from xrun.io.cache import cached
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
@@ -24,7 +24,7 @@ class Config:
         self._saved = copy.deepcopy(checkpoint.config)
         self._saved.pop("quantization_config", None)
         self._disarm(self._saved)
-        self.whole, self._own, self._tower = self.remembered("config", self._resolve)
+        self.whole, self._own, self._tower = self.cached("config", self._resolve)
 
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
@@ -78,9 +78,9 @@ class Config:
             return None
         return self.size("sliding_window")
 
-    def remembered(self, name: str, work_out: Callable[[], object]) -> Any:
+    def cached(self, name: str, work_out: Callable[[], object]) -> Any:
         """For what needs `in_transformers`, whose imports take a second or two."""
-        return remembered(name, self._saved, work_out)
+        return cached(name, self._saved, work_out)
 
     def in_transformers(self) -> Any:
         """transformers' own object for the whole config."""

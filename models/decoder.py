@@ -8,7 +8,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.operand import Operand
 from xrun.models import mtp
-from xrun.models.block import Block, Mixer, Parts
+from xrun.models.block import Block, Mixer, Sublayers
 from xrun.models.config import Config
 from xrun.models.images import ImageLayout
 from xrun.models.layers import Linear, RMSNorm
@@ -16,7 +16,7 @@ from xrun.models.rope import Rope
 from xrun.models.step import Step
 from xrun.models.tower import Tower
 from xrun.quant.loader import Loader
-from xrun.quant.part import Part
+from xrun.quant.part import LinearSpec
 
 
 class Decoder:
@@ -27,11 +27,11 @@ class Decoder:
         self,
         config: Config,
         loader: Loader,
-        choose: Callable[[int, str], Parts],
+        choose: Callable[[int, str], Sublayers],
         *,
         name: str = "model",
         rope: Rope | None = None,
-        mtp_parts: Callable[[str], Parts] | None = None,
+        mtp_parts: Callable[[str], Sublayers] | None = None,
     ) -> None:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
         self.config, self.vocabulary = config, config.vocabulary
@@ -41,7 +41,7 @@ class Decoder:
 
         self.own_tokens = loader.shard.columns(config.vocabulary)
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
-        table = Part(f"{name}.embed_tokens", *size, role="embedding", own_rows=own)
+        table = LinearSpec(f"{name}.embed_tokens", *size, role="embedding", own_rows=own)
         # A head on disk is used whatever the config says.
         tied = config.tied and not loader.has("lm_head")
         if config.tied and loader.has("lm_head") and not loader.has(table.name):
@@ -87,7 +87,7 @@ class Decoder:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
         first = self.own_tokens.start
         step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out, first_token=first))
-        for top, count, values in step.insets:
+        for top, count, values in step.embeddings:
             start, end = max(top, 0), min(top + count, step.rows)
             if start < end:
                 x = None if values is None else values[start - top : end - top]

@@ -12,7 +12,7 @@ from xrun.models.config import Config
 from xrun.models.layers import Linear
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
-from xrun.quant.part import Part
+from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
 
 
@@ -38,13 +38,13 @@ class DeltaNet:
 
         self.in_proj = Linear(
             loader,
-            Part(f"{name}.in_proj_qkv", channels, config.hidden, own_rows=qkv),
-            Part(f"{name}.in_proj_z", width, config.hidden, own_rows=(values,)),
-            Part(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
-            Part(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
+            LinearSpec(f"{name}.in_proj_qkv", channels, config.hidden, own_rows=qkv),
+            LinearSpec(f"{name}.in_proj_z", width, config.hidden, own_rows=(values,)),
+            LinearSpec(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
+            LinearSpec(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
         )
         self.out_proj = Linear(
-            loader, Part(f"{name}.out_proj", config.hidden, width, own_columns=values)
+            loader, LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)
         )
         loader.tensors.claim(conv := f"{name}.conv1d.weight", (channels, 1, self.taps))
         self.conv1d = loader.computed(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
-from xrun.models.tower import Beat, Dense, Layer, LayerNorm, Tower
+from xrun.models.tower import Dense, Heartbeat, Layer, LayerNorm, Tower
 from xrun.quant.loader import Loader
 
 # Here and below, the published checkpoints' name comes first, and then transformers' own.
@@ -82,8 +82,8 @@ class HunyuanTower(Tower):
             return self.resized_table(scale_factor=factors).flatten(0, 1)
         return self.resized_table(size=grid).flatten(0, 1)
 
-    def merged(self, x: Tensor, grid: Grid, beat: Beat) -> Tensor:
-        tokens = self.each_square(self.in_squares(x.unflatten(0, grid)), self._merge, beat)
+    def merged(self, x: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
+        tokens = self.each_square(self.in_squares(x.unflatten(0, grid)), self._merge, heartbeat)
         rows = tokens.unflatten(0, (grid[0] // self.layout.merge, -1))
         newlines = self._last_norm(self.project(self.newline)).expand(len(rows), 1, -1)
         begin, end = (self._last_norm(each)[None] for each in (self.begin, self.end))

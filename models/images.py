@@ -36,7 +36,7 @@ class ImageLayout(ABC):
         return np.arange(length, dtype=np.int32)[:, None].repeat(self.axes, 1)
 
 
-class Inset(NamedTuple):
+class ImageEmbedding(NamedTuple):
     """An image's tokens, which take the place of embeddings. It may reach beyond a step's rows."""
 
     first_row: int

@@ -10,7 +10,7 @@ from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
-from xrun.quant.part import Matrix, Part
+from xrun.quant.part import LinearSpec, Matrix
 
 
 class RMSNorm:
@@ -39,7 +39,7 @@ class RMSNorm:
 class Linear:
     """One or more linear modules with the same input."""
 
-    def __init__(self, loader: Loader, *parts: Part) -> None:
+    def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
         self.matrices = loader.stack(*parts)
         self.sizes = [part.height for part in parts]
 
@@ -69,7 +69,7 @@ class MLP:
         whole = experts[0] and loader.policy.expert_parallel
         own = range(width) if whole else loader.shard.columns(width)
         self.width = len(own)
-        part = partial(Part, bias=bias, experts=experts[0], own_experts=experts[1])
+        part = partial(LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1])
         gate, up = (
             part(f"{name}.{x}_proj", width, hidden, own_rows=(own,)) for x in ("gate", "up")
         )

@@ -10,7 +10,7 @@ from xrun.models.layers import MLP, Linear
 from xrun.models.step import Step
 from xrun.quant.formats.fused import unfuse
 from xrun.quant.loader import Loader
-from xrun.quant.part import Part
+from xrun.quant.part import LinearSpec
 
 
 class Experts:
@@ -30,10 +30,10 @@ class Experts:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
         self.normalize = normalize
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
-        gates = [Part(f"{name}.gate", count, config.hidden, role="router")]
+        gates = [LinearSpec(f"{name}.gate", count, config.hidden, role="router")]
         self.shared_expert = None
         if shared:
-            gates.append(Part(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
+            gates.append(LinearSpec(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
             width = config.size("shared_expert_intermediate_size")
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from xrun.kernels.operand import BLOCK, Operand
-from xrun.models.block import Block, Parts
+from xrun.models.block import Block, Sublayers
 from xrun.models.config import Config
 from xrun.models.layers import Linear, RMSNorm
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
-from xrun.quant.part import Part
+from xrun.quant.part import LinearSpec
 
 LAYER = "mtp.layers.0"
 # Entry i depends on token i + 1, and is cached at that token's position. So a prefix's entries
@@ -21,13 +21,13 @@ def has_head(loader: Loader) -> bool:
 
 
 class MtpHead:
-    def __init__(self, config: Config, loader: Loader, parts: Parts) -> None:
+    def __init__(self, config: Config, loader: Loader, parts: Sublayers) -> None:
         self.width = config.hidden
         if self.width % BLOCK:
             raise config.unsupported(f"an MTP head of width {self.width}")
         self.pre_fc_norm_embedding = RMSNorm(config, loader, "mtp.pre_fc_norm_embedding")
         self.pre_fc_norm_hidden = RMSNorm(config, loader, "mtp.pre_fc_norm_hidden")
-        self.fc = Linear(loader, Part("mtp.fc", self.width, 2 * self.width))
+        self.fc = Linear(loader, LinearSpec("mtp.fc", self.width, 2 * self.width))
         self.layer = Block(config, loader, LAYER, parts)
         self.norm = RMSNorm(config, loader, "mtp.norm")
 

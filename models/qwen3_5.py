@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from xrun.models import mtp
 from xrun.models.attention import Attention
-from xrun.models.block import FeedForward, Parts
+from xrun.models.block import FeedForward, Sublayers
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.deltanet import DeltaNet
@@ -20,7 +20,7 @@ def build(
     config.norm_offset = 1
     bias = config.get("attention_bias", False)
 
-    def attention_parts(name: str, first_position: int = 0) -> Parts:
+    def attention_parts(name: str, first_position: int = 0) -> Sublayers:
         attention = Attention(
             config,
             loader,
@@ -33,7 +33,7 @@ def build(
         )
         return attention, feed_forward(config, loader, f"{name}.mlp")
 
-    def parts(number: int, name: str) -> Parts:
+    def parts(number: int, name: str) -> Sublayers:
         kind = config.get("layer_types")[number]
         if kind == "full_attention":
             return attention_parts(name)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
-from xrun.models.tower import Beat, Dense, Layer, LayerNorm, Tower, Turn
+from xrun.models.tower import Dense, Heartbeat, Layer, LayerNorm, Tower, Turn
 from xrun.quant.loader import Loader
 
 _EPSILON = 1e-6
@@ -100,8 +100,8 @@ class QwenTower(Tower):
 
         return turn
 
-    def merged(self, x: Tensor, grid: Grid, beat: Beat) -> Tensor:
-        return self.each_square(x, self._merge, beat)
+    def merged(self, x: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
+        return self.each_square(x, self._merge, heartbeat)
 
     def _merge(self, squares: Tensor) -> Tensor:
         return self.project(F.gelu(self.join(self.norm(squares).flatten(1))))

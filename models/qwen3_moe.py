@@ -1,7 +1,7 @@
 """Qwen3-Coder and the other Qwen3 mixtures of experts."""
 
 from xrun.models.attention import Attention
-from xrun.models.block import Parts
+from xrun.models.block import Sublayers
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.layers import MLP
@@ -13,7 +13,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     bias, normalize = config.get("attention_bias", False), config.get("norm_topk_prob", False)
     dense, every = config.get("mlp_only_layers", []), config.size("decoder_sparse_step")
 
-    def parts(number: int, name: str) -> Parts:
+    def parts(number: int, name: str) -> Sublayers:
         attention = Attention(
             config, loader, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, qk_norm=True
         )

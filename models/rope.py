@@ -61,7 +61,7 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
             exponents = torch.arange(0, channels, 2).float() / channels
             frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
-            values, gain = config.remembered("rotary", lambda: _scaled(config, kind))
+            values, gain = config.cached("rotary", lambda: _scaled(config, kind))
             frequencies = torch.tensor(values, dtype=torch.float32)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise config.invalid(f"its rotary settings cannot be used ({error})") from error

@@ -11,7 +11,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.ops import AllReduce
 from xrun.kernels.spans import Spans
 from xrun.models.cache import Cache
-from xrun.models.images import Inset
+from xrun.models.images import ImageEmbedding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Step:
     spans: Spans
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
-    insets: Sequence[Inset] = ()
+    embeddings: Sequence[ImageEmbedding] = ()
 
     @property
     def rows(self) -> int:

@@ -23,7 +23,7 @@ from xrun.quant.loader import Loader
 ROWS = 1024
 SCORES = 2**26  # that one attention call may hold, where torch has no fused kernel for it
 
-Beat = Callable[[], None]  # says that a block of work has been issued
+Heartbeat = Callable[[], None]  # says that a block of work has been issued
 Turn = Callable[[Tensor, slice], Tensor]  # rotates [rows, heads, head size] of these patches
 
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
@@ -85,20 +85,20 @@ class Tower(ABC):
         """A new float32 tensor [patches, width], in the order of the pixels."""
 
     @abstractmethod
-    def merged(self, x: Tensor, grid: Grid, beat: Beat) -> Tensor:
+    def merged(self, x: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
         """The last layer's output as tokens."""
 
     def rotary(self, grid: Grid) -> Turn:
         return lambda x, rows: x
 
-    def __call__(self, pixels: Tensor, grid: Grid, beat: Beat) -> Tensor:
+    def __call__(self, pixels: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
         """float32 [tokens, hidden], from pixels [patches, values] on the host."""
         x, turn = self.learned_positions(grid), self.rotary(grid)
-        for rows in blocks(len(x), ROWS, beat):
+        for rows in blocks(len(x), ROWS, heartbeat):
             x[rows] += self.patch_embedding(pixels[rows].to(x.device))
         for layer in self.layers:
-            self._run_layer(layer, x, turn, beat)
-        return self.merged(x, grid, beat)
+            self._run_layer(layer, x, turn, heartbeat)
+        return self.merged(x, grid, heartbeat)
 
     def scratch_bytes(self, most_pixels: int, context: int, chunk: int) -> int:
         """A bound on what torch allocates for an image, and on the tokens that wait to be read."""
@@ -129,28 +129,30 @@ class Tower(ABC):
         squares = x.view(len(x) // merge, merge, -1, merge, x.shape[2])
         return squares.transpose(1, 2).flatten(0, 3)
 
-    def each_square(self, x: Tensor, merger: Callable[[Tensor], Tensor], beat: Beat) -> Tensor:
+    def each_square(
+        self, x: Tensor, merger: Callable[[Tensor], Tensor], heartbeat: Heartbeat
+    ) -> Tensor:
         """`merger` makes [rows, hidden] of [rows, patches in a square, width]."""
         squares = x.unflatten(0, (-1, self.layout.merge**2))
         out = x.new_empty(len(squares), self.hidden)
-        for rows in blocks(len(out), max(ROWS // squares.shape[1], 1), beat):
+        for rows in blocks(len(out), max(ROWS // squares.shape[1], 1), heartbeat):
             out[rows] = merger(squares[rows])
         return out
 
-    def _run_layer(self, layer: Layer, x: Tensor, turn: Turn, beat: Beat) -> None:
+    def _run_layer(self, layer: Layer, x: Tensor, turn: Turn, heartbeat: Heartbeat) -> None:
         patches = len(x)
         shape = (3, 1, self.heads, patches, self.width // self.heads)
         q, k, v = x.new_empty(shape, dtype=self.dtype)
-        for rows in blocks(patches, ROWS, beat):
+        for rows in blocks(patches, ROWS, heartbeat):
             normed = layer.attention_norm(x[rows]).to(self.dtype)
             projected = torch.cat([module(normed) for module in layer.qkv], 1)
             new_q, new_k, new_v = projected.unflatten(1, (3, self.heads, -1)).unbind(1)
             for whole, part in ((q, turn(new_q, rows)), (k, turn(new_k, rows)), (v, new_v)):
                 whole[0, :, rows] = part.transpose(0, 1)
         # No later block reads these queries, so their results take their place.
-        for rows in blocks(patches, min(max(SCORES // (self.heads * patches), 1), ROWS), beat):
+        for rows in blocks(patches, min(max(SCORES // (self.heads * patches), 1), ROWS), heartbeat):
             q[:, :, rows] = self._attend(q[:, :, rows], k, v)
-        for rows in blocks(patches, ROWS, beat):
+        for rows in blocks(patches, ROWS, heartbeat):
             x[rows] += layer.out(q[0, :, rows].transpose(0, 1).flatten(1))
             x[rows] += layer.down(self.activation(layer.up(layer.mlp_norm(x[rows]))))
 
@@ -168,7 +170,7 @@ class Tower(ABC):
         return torch.softmax(q * q.shape[-1] ** -0.5 @ k.mT, -1) @ v
 
 
-def blocks(count: int, size: int, beat: Beat) -> Iterator[slice]:
+def blocks(count: int, size: int, heartbeat: Heartbeat) -> Iterator[slice]:
     for first in range(0, count, size):
         yield slice(first, first + size)
-        beat()
+        heartbeat()

@@ -22,7 +22,7 @@ from xrun.kernels.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.source import source_version
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
-from xrun.quant.formats.config import Settings
+from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.detect import (
     UNUSED_SCALES,
     WEIGHT_SUFFIXES,
@@ -31,7 +31,7 @@ from xrun.quant.formats.detect import (
 )
 from xrun.quant.formats.stored import FLOAT_DTYPES, Tensors
 from xrun.quant.packing import STRETCHES, Packing, staged
-from xrun.quant.part import Matrix, Part
+from xrun.quant.part import LinearSpec, Matrix
 from xrun.quant.policy import Policy
 from xrun.quant.saved import SavedWeights
 from xrun.quant.shard import Shard
@@ -39,7 +39,7 @@ from xrun.quant.shard import Shard
 
 @dataclass(frozen=True)
 class _Opened:
-    part: Part
+    part: LinearSpec
     copies: list[Columns]  # one, or one for each of this rank's experts
     format: Format
 
@@ -55,14 +55,14 @@ class Loader:
         self, checkpoint: Checkpoint, policy: Policy, device: torch.device, shard: Shard
     ) -> None:
         self.tensors = Tensors(checkpoint)
-        self.settings = Settings(self.tensors)
+        self.settings = QuantConfig(self.tensors)
         refuse_other_methods(self.tensors, self.settings)
         self.policy, self.shard = policy, shard
         self.arena = Arena(device)
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the disk formats that were met
         self._packing: list[Packing] = []
-        self._quantized: list[tuple[Sequence[Part], PackedWeight]] = []
+        self._quantized: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
         self._copying: list[tuple[Callable[[], Tensor], Tensor]] = []
 
     def has(self, module: str) -> bool:
@@ -77,16 +77,16 @@ class Loader:
         """Rank 0 runs it for all."""
         return self.policy.vision and self.shard.rank == 0
 
-    def is_quantized(self, part: Part) -> bool:
+    def is_quantized(self, part: LinearSpec) -> bool:
         """On disk."""
         return bool(self._open(part).copies[0].stored.group)
 
-    def stack(self, *parts: Part) -> list[Matrix]:
+    def stack(self, *parts: LinearSpec) -> list[Matrix]:
         """One above the other, each padded to whole panels. Neighbours of a layout become one."""
         groups = groupby(map(self._open, parts), lambda each: each.layout)
         return [self._stack(list(members)) for _, members in groups]
 
-    def interleave(self, gate: Part, up: Part) -> list[Matrix]:
+    def interleave(self, gate: LinearSpec, up: LinearSpec) -> list[Matrix]:
         """One matrix of alternating panels, so that a work-group sees both halves of a gated
         output. Two, if their layouts differ."""
         pair = [self._open(gate), self._open(up)]
@@ -165,7 +165,7 @@ class Loader:
             label,
         )
 
-    def _open(self, part: Part) -> _Opened:
+    def _open(self, part: LinearSpec) -> _Opened:
         copies = []
         for module in part.modules:
             packing, stored = open_stored(

@@ -13,7 +13,7 @@ from xrun.kernels.ops import Quantize
 from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
 from xrun.progress import Advance
 from xrun.quant.columns import Columns
-from xrun.quant.formats.stored import Grid
+from xrun.quant.formats.stored import MatrixReader
 
 _CHUNK_WEIGHTS = 1 << 22
 
@@ -59,7 +59,7 @@ class Packing:
     ) -> None:
         stored, own, height = self.columns.stored, self.columns.own, out.panels * PANEL
 
-        def read(grid: Grid, columns: slice, picked: Tensor | None, width: int) -> Tensor:
+        def read(grid: MatrixReader, columns: slice, picked: Tensor | None, width: int) -> Tensor:
             pieces = [grid(rows, columns) for rows in _within(self.rows, first, height)]
             pieces = [x.view(torch.uint8) if x.element_size() == 1 else x for x in pieces]
             found = torch.cat(pieces) if pieces[1:] else pieces[0]

@@ -10,7 +10,7 @@ from xrun.quant.policy import Role
 
 
 @dataclass(frozen=True)
-class Part:
+class LinearSpec:
     """A linear module of the checkpoint, in the shape that the config implies."""
 
     name: str  # For experts, * stands for the number.

@@ -12,10 +12,10 @@ import torch
 
 from xrun.engine import worker
 from xrun.errors import ModelError, UsageError
-from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, recall, store
+from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, read, store
 from xrun.kernels import cases
-from xrun.kernels.checking import Stage, check
-from xrun.kernels.config import cpu_shapes
+from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime import compiler, tuning
 from xrun.kernels.runtime.launcher import Launcher
@@ -24,15 +24,15 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import Runtime
 from xrun.progress import silent
 from xrun.quant.saved import SavedWeights
-from xrun.ranks.channel import Board
+from xrun.ranks.channel import SharedChannel
 
-CPU, SHAPE = torch.device("cpu"), cpu_shapes()[0]
+CPU, SHAPE = torch.device("cpu"), cpu_configs()[0]
 
 
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
     """Starts a queue on an empty cache, and checks a kernel. The compiler's runs are counted."""
-    own, op = open_queue(CPU), cases.norm(Stage(CPU))
+    own, op = open_queue(CPU), cases.norm(CaseBuilder(CPU))
     (launch,) = op.lower(SHAPE, Workspace(CPU))
     images = list(compiler.spirv_images(own.runtime, [launch.kernel]).values())
     library = own.runtime.launcher()
@@ -69,7 +69,7 @@ def test_a_full_cache_keeps_its_old_entries_and_no_part_of_a_new_one(monkeypatch
     with files_of_at_most(1000):
         store(entry, bytes(2000))
         saved.save()
-    assert (recall(entry), saved.restore(silent)) == (b"old", False)
+    assert (read(entry), saved.restore(silent)) == (b"old", False)
     assert set(tmp_path.rglob("*")) == {entry, tmp_path / WEIGHTS}
 
 
@@ -96,9 +96,9 @@ def test_every_kind_of_kernel_entry_is_made_again_when_it_is_damaged(fresh, tmp_
     for path in kept:
         path.write_bytes(path.read_bytes()[:-1])
     fresh()
-    assert all(map(recall, kept))
+    assert all(map(read, kept))
     store(tuning._path(queue, SHAPE), b'{"rows": 3}')
-    assert tuning.tuned_shape(queue) == SHAPE
+    assert tuning.tuned_config(queue) == SHAPE
 
 
 def test_machine_code_that_the_driver_refuses_is_made_again_from_spirv(fresh, tmp_path):
@@ -106,7 +106,7 @@ def test_machine_code_that_the_driver_refuses_is_made_again_from_spirv(fresh, tm
     (native,) = (tmp_path / KERNELS).glob("*.native")
     store(native, foreign := b"from another machine" * 9)
     fresh()
-    assert (len(fresh.compiled), recall(native) != foreign) == (1, True)
+    assert (len(fresh.compiled), read(native) != foreign) == (1, True)
 
 
 def test_two_first_runs_at_once_compile_once(fresh, monkeypatch):
@@ -137,6 +137,6 @@ def test_a_driver_that_is_out_of_memory_is_not_called_faulty():
 
 def test_another_rank_that_is_out_of_memory_names_the_fix(monkeypatch):
     monkeypatch.setattr(worker, "_serve", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    board = Board.create(1)
-    assert worker.follow(board, lambda: None, None) == ModelError.exit_code
-    assert b"Lower --max-model-len" in board.headers["error"][0]
+    channel = SharedChannel.create(1)
+    assert worker.follow(channel, lambda: None, None) == ModelError.exit_code
+    assert b"Lower --max-model-len" in channel.headers["error"][0]

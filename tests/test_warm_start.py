@@ -50,7 +50,7 @@ def test_a_new_release_of_a_library_starts_afresh(monkeypatch, tmp_path):
     answers = iter(range(3))
 
     def ask():
-        return cache.remembered("answer", tmp_path, lambda: next(answers))
+        return cache.cached("answer", tmp_path, lambda: next(answers))
 
     assert [ask(), ask()] == [0, 0]
     monkeypatch.setattr(cache.metadata, "version", lambda name: "99")

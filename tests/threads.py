@@ -1,6 +1,6 @@
 """Ranks as threads of the test process, since a new process spends seconds on imports.
 
-Everything but the spawning is real: the board, the collectives and each follower's loop.
+Everything but the spawning is real: the channel, the collectives and each worker's loop.
 """
 
 import functools
@@ -15,8 +15,8 @@ from tests.drive import poison_runner, start
 from xrun.engine import worker
 from xrun.engine.runner import Runner
 from xrun.kernels.runtime import queue
-from xrun.ranks.channel import Board
-from xrun.ranks.processes import Followers
+from xrun.ranks.channel import SharedChannel
+from xrun.ranks.processes import WorkerProcesses
 
 _thread = threading.local()
 
@@ -28,20 +28,20 @@ def queue_for(rank, device):
 
 
 class ThreadRank:
-    """Stands in for a follower's Popen. It ends when the board is closed."""
+    """Stands in for a worker's Popen. It ends when the channel is closed."""
 
-    def __init__(self, followers, rank):
-        self.board = Board(os.dup(followers.board.descriptor), rank, followers.board.size)
-        self.store, self.status = followers.store, None
+    def __init__(self, workers, rank):
+        self.channel = SharedChannel(os.dup(workers.channel.descriptor), rank, workers.channel.size)
+        self.store, self.status = workers.store, None
         self.thread = threading.Thread(target=self.follow, daemon=True)
         self.thread.start()
 
     def follow(self):
-        _thread.rank = self.board.rank
-        self.status = worker.follow(self.board, lambda: self.store, None)
+        _thread.rank = self.channel.rank
+        self.status = worker.follow(self.channel, lambda: self.store, None)
 
     def poll(self):
-        self.board.headers["pulse"][self.board.rank] += 1
+        self.channel.headers["heartbeat"][self.channel.rank] += 1
         return self.status
 
     def kill(self):
@@ -57,7 +57,9 @@ def ranks_as_threads():
         return queue_for(getattr(_thread, "rank", 0), device)
 
     with (
-        mock.patch.object(Followers, "_spawn", lambda self, _, rank, __: ThreadRank(self, rank)),
+        mock.patch.object(
+            WorkerProcesses, "_spawn", lambda self, _, rank, __: ThreadRank(self, rank)
+        ),
         mock.patch("xrun.engine.runner.open_queue", open_queue),
     ):
         yield

@@ -51,8 +51,10 @@ def make_plan(
     model: Model = None, *, card: str | None = None, progress: Progress = silent, **options: Any
 ) -> Plan:
     """Return the plan that `load` would follow here, or on a `card`. No weights are read."""
-    wishes = _engine_options(model, options)
-    return plan_checkpoint(wishes, open_checkpoint(wishes.model, wishes.revision, progress), card)
+    requested = _engine_options(model, options)
+    return plan_checkpoint(
+        requested, open_checkpoint(requested.model, requested.revision, progress), card
+    )
 
 
 def _locked(method: _Method) -> _Method:

@@ -1,4 +1,4 @@
-"""What the user asks of the engine. The plan turns these wishes into decisions."""
+"""What the user asks of the engine. The plan turns these requests into decisions."""
 
 import os
 from collections.abc import Mapping

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 
 Key = TypeVar("Key")
 
@@ -156,7 +156,7 @@ def ocloc() -> tuple[str, str]:
 def build(image: bytes, device: str) -> Listing:
     program, version = ocloc()
     path = cache_folder() / KERNELS / f"listing-{fingerprint(image, device, version)}"
-    if (listing := recall(path)) is None:
+    if (listing := read(path)) is None:
         store(path, listing := _run(program, image, device).encode())
     return Listing(*listing.decode().split(_NOTES))
 

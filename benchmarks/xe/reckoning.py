@@ -83,7 +83,7 @@ class Demand:
 
 
 def of_host_call(op: Op, call: HostCall, context: int) -> Demand:
-    if isinstance(op, ops.Attention):
+    if isinstance(op, ops.PagedAttention):
         rows, heads, size = op.queries.shape
         return Demand(4 * op.queries.nbytes, flops=4 * rows * (context + rows) * heads * size)
     tensors = [x for x in (*call.call.args, *call.call.keywords.values()) if isinstance(x, Tensor)]
@@ -138,7 +138,7 @@ def _matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> D
     )
 
 
-def _attention(op: ops.Attention, launch: Launch, listing: Listing, context: int) -> Demand:
+def _attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
     constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
     length, chunk = context + op.spans.rows, launch.kernel.parts * LANES
     token_bytes = op.pages.pool.shape[3] / LANES  # of one head

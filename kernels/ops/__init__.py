@@ -1,7 +1,7 @@
 """Every op of a step. Each has a twin in plain torch, and lowers to kernels of sycl/."""
 
 from xrun.kernels.ops.accept import Accept
-from xrun.kernels.ops.attention import Attention
+from xrun.kernels.ops.attention import PagedAttention
 from xrun.kernels.ops.delta import Convolve, Delta
 from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.experts import Combine, Route
@@ -19,7 +19,6 @@ __all__ = [
     "Activate",
     "AllReduce",
     "Angles",
-    "Attention",
     "Combine",
     "Convolve",
     "Delta",
@@ -27,6 +26,7 @@ __all__ = [
     "Gather",
     "Matmul",
     "Norm",
+    "PagedAttention",
     "Paste",
     "Quantize",
     "Reorder",

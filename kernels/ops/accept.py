@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.spans import Spans
@@ -53,8 +53,8 @@ class Accept(Op):
                 self.chain_spans[link, sequence] = torch.tensor([slot, position, live])
                 self.chain_positions[link, sequence] = self.positions[last] + link
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         depth, sequences, axes = self.chain_positions.shape
         sizes = {"depth": depth, "sequences": sequences, "axes": axes}
         arguments = vars(self) | self.spans.arguments | sizes
-        yield Launch(shape.one_part_kernel("accept"), sequences, arguments)
+        yield Launch(config.one_part_kernel("accept"), sequences, arguments)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS, Shape
+from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
@@ -19,7 +19,7 @@ _MOST_SCORES = 1 << 27
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Op):
+class PagedAttention(Op):
     """Causal attention over the cache, which already holds the step's own keys and values."""
 
     queries: Tensor  # [rows, heads, padded head size]
@@ -53,11 +53,11 @@ class Attention(Op):
     def variants(self) -> tuple[Variant, ...]:
         return _VARIANTS
 
-    def _merge(self, shape: Shape, partials: Tensor) -> Launch:
+    def _merge(self, config: KernelConfig, partials: Tensor) -> Launch:
         rows, heads, _ = self.queries.shape
-        group_blocks = max(shape.parts, rows * self.out.blocks // shape.groups)
+        group_blocks = max(config.parts, rows * self.out.blocks // config.groups)
         return Launch(
-            shape.kernel("merge", kHead=self.pages.head_size),
+            config.kernel("merge", kHead=self.pages.head_size),
             rows * divide_up(self.out.blocks, group_blocks),
             {
                 **self.spans.arguments,
@@ -72,16 +72,16 @@ class Attention(Op):
             },
         )
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, heads, padded = self.queries.shape
         sharing = heads // self.pages.heads
-        held_heads = max(n for n in range(1, shape.queries + 1) if sharing % n == 0)
-        held_rows = 1 if self.spans.rows == 1 else shape.queries // held_heads
+        held_heads = max(n for n in range(1, config.queries + 1) if sharing % n == 0)
+        held_rows = 1 if self.spans.rows == 1 else config.queries // held_heads
         groups = self.spans.sequences * divide_up(self.spans.rows, held_rows) * heads // held_heads
-        splits = min(divide_up(shape.groups, groups), _MOST_SPLITS)
+        splits = min(divide_up(config.groups, groups), _MOST_SPLITS)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
         yield Launch(
-            shape.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
+            config.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
             groups * splits,
             {
                 **self.spans.arguments,
@@ -94,9 +94,9 @@ class Attention(Op):
                 "scale": self.scale,
             },
         )
-        yield self._merge(shape, partials)
+        yield self._merge(config, partials)
 
-    def through_torch(self, shape: Shape, workspace: Workspace) -> Work:
+    def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.spans.on_host
         assert start
         partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
@@ -107,9 +107,9 @@ class Attention(Op):
         keys, values = workspace.take(
             "dense cache", 2, 1, pages.heads, capacity, padded, dtype=dtype
         )
-        shares = divide_up(shape.groups, pages.heads)
+        shares = divide_up(config.groups, pages.heads)
         yield Launch(
-            shape.kernel("unpage", **pages.constants, Dense=workspace.dtype),
+            config.kernel("unpage", **pages.constants, Dense=workspace.dtype),
             pages.heads * shares,
             {
                 **pages.arguments,
@@ -137,15 +137,15 @@ class Attention(Op):
             partials[..., padded:] = 1  # A single split, with a mass of 1.
 
         yield HostCall("torch attention", attend)
-        yield self._merge(shape, partials)
+        yield self._merge(config, partials)
 
 
 _VARIANTS = (
     Variant(
         "torch",
-        Attention.through_torch,
-        lambda op, shape: shape.matrix_units and op.spans.on_host and op.spans.rows >= MANY_ROWS,
+        PagedAttention.through_torch,
+        lambda op, config: config.matrix_units and op.spans.on_host and op.spans.rows >= MANY_ROWS,
         through_torch=True,
     ),
-    Variant("plain", Attention.lower),
+    Variant("plain", PagedAttention.lower),
 )

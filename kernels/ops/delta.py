@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand, divide_up
@@ -39,10 +39,10 @@ class Convolve(Op):
             for row in range(max(len(x) - size, 0), len(x)):
                 ring[(start + row) % size] = x[row]
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         taps, channels = self.weight.shape
         yield Launch(
-            shape.kernel("convolve", kKey=self.key_size, kTaps=taps),
+            config.kernel("convolve", kKey=self.key_size, kTaps=taps),
             self.spans.sequences * divide_up(channels, self.key_size),
             {
                 **{name: getattr(self, name) for name in ("x", "weight", "rings", "out")},
@@ -91,11 +91,11 @@ class Delta(Op):
         normed = F.rms_norm(out[..., 0], (value_size,), self.norm, self.epsilon)
         self.out.write(normed.flatten(1) * F.silu(self.z))
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         _, size, heads, value_size, key_size = self.states.shape
         names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
         yield Launch(
-            shape.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=shape.tiles),
+            config.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=config.tiles),
             self.spans.sequences * heads,
             {
                 **{name: getattr(self, name) for name in names},

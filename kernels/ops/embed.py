@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.packed import PANEL, PackedWeight
@@ -25,9 +25,9 @@ class Embed(Op):
         found = self.table[panels].dequantize()[place * PANEL + rows % PANEL]
         self.out.copy_(torch.where(held[:, None], found, 0))
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         yield Launch(
-            shape.kernel("embed", **self.table.format.constants),
+            config.kernel("embed", **self.table.format.constants),
             len(self.tokens),
             {
                 **self.table.arguments,

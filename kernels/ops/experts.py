@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.routing import Routing
@@ -41,11 +41,11 @@ class Route(Op):
             [experts, counts.cumsum(0) - counts, counts], 1
         )
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         out = self.out
         tensors = ("weights", "places", "sources", "experts", "runs")
         yield Launch(
-            shape.wide_kernel("route"),
+            config.wide_kernel("route"),
             1,
             {
                 **{name: getattr(out, name) for name in tensors},
@@ -82,10 +82,10 @@ class Combine(Op):
         if self.shared is not None and self.shared_gate is not None:
             self.out.add_(self.shared * self.shared_gate.sigmoid())
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, width = self.out.shape
         yield Launch(
-            shape.wide_kernel("combine"),
+            config.wide_kernel("combine"),
             rows,
             {
                 **{

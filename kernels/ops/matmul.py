@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS, Shape
+from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
@@ -62,20 +62,20 @@ class Matmul(Op):
     def variants(self) -> tuple[Variant, ...]:
         return _VARIANTS
 
-    def lower(self, shape: Shape, workspace: Workspace, byte_dots: bool = False) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace, byte_dots: bool = False) -> Work:
         weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
         experts = routing.expert_count if routing else 1
         panels = weight.panels // experts // (2 if self.gated else 1)
         fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
-        group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), shape.rows)
-        kernel = shape.kernel(
+        group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), config.rows)
+        kernel = config.kernel(
             "matmul",
             **weight.format.constants,
             kRounded=rounded,
             kByteDots=byte_dots,
             kGated=self.gated,
-            kRows=shape.rows,
-            kTiles=shape.tiles,
+            kRows=config.rows,
+            kTiles=config.tiles,
         )
         size = f"{weight.panels // experts * PANEL}×{weight.width}"
         yield Launch(
@@ -96,7 +96,7 @@ class Matmul(Op):
             f"{weight.format.kind} {size}{' experts' * bool(routing)}",
         )
 
-    def through_torch(self, shape: Shape, workspace: Workspace) -> Work:
+    def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         """Expands a tile at a time for torch's matmul, which reaches the matrix units."""
         weight, rows, dense = self.weight, self.x.rows, workspace.dtype
         take = partial(workspace.take, dtype=FLOATS[dense])
@@ -108,7 +108,7 @@ class Matmul(Op):
             expanded = take("dense weight", weight.width, tile.panels * PANEL)
             product = take("dense product", rows, tile.panels * PANEL)
             yield Launch(
-                shape.wide_kernel("dequantize", **weight.format.constants, Dense=dense),
+                config.wide_kernel("dequantize", **weight.format.constants, Dense=dense),
                 tile.panels,
                 {**tile.arguments, "out": expanded, "panels": tile.panels},
                 tile.nbytes,
@@ -116,7 +116,7 @@ class Matmul(Op):
             yield HostCall("torch matmul", partial(torch.mm, x, expanded, out=product))
             places = {"panels": tile.panels, "first_panel": first}
             yield Launch(
-                shape.kernel("finish", Dense=dense, kGated=self.gated),
+                config.kernel("matmul_epilogue", Dense=dense, kGated=self.gated),
                 rows,
                 {"product": product, "bias": self.bias, "out": self.out, **places},
             )
@@ -126,15 +126,15 @@ _VARIANTS = (
     Variant(
         "torch",
         Matmul.through_torch,
-        lambda op, shape: (
-            shape.matrix_units and op.prefill and op.x.rows >= MANY_ROWS and not op.routing
+        lambda op, config: (
+            config.matrix_units and op.prefill and op.x.rows >= MANY_ROWS and not op.routing
         ),
         through_torch=True,
     ),
     Variant(
         "dp4a",
         partial(Matmul.lower, byte_dots=True),
-        lambda op, shape: op.rounded and shape.dialect != "vector",
+        lambda op, config: op.rounded and config.dialect != "vector",
     ),
     Variant("plain", Matmul.lower),
 )

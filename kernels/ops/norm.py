@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
@@ -28,5 +28,5 @@ class Norm(Op):
         factor = torch.rsqrt(mean + self.epsilon) + (mean - mean)
         self.out.write(self.residual * factor * self.weight)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
-        yield Launch(shape.kernel("norm"), self.out.rows, vars(self))
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        yield Launch(config.kernel("norm"), self.out.rows, vars(self))

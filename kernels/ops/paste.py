@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
 
@@ -20,5 +20,5 @@ class Paste(Op):
         else:
             self.out.copy_(self.x)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         yield HostCall("paste", self.twin)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import divide_up
@@ -51,10 +51,10 @@ class Quantize(Op):
             return x.round().clamp(-self._range, self._range - 1)
         return x.clamp(-self._range, self._range).to(FLOATS["e4m3"]).float()
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
         yield Launch(
-            shape.one_part_kernel("quantize", Weight=format.kind, Scale=format.scale),
+            config.one_part_kernel("quantize", Weight=format.kind, Scale=format.scale),
             self.out.panels * divide_up(width, format.group) * PANEL // LANES,
             {
                 "source": self.source,

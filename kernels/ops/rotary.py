@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.pages import Pages
@@ -25,10 +25,10 @@ class Angles(Op):
         angles = self.positions[:, self.axis_of.long()] * self.frequencies
         self.out.copy_(torch.stack([angles.cos(), angles.sin()], 1) * self.gain)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, axes = self.positions.shape
         sizes = {"axes": axes, "channels": len(self.frequencies)}
-        yield Launch(shape.one_part_kernel("angles"), rows, vars(self) | sizes)
+        yield Launch(config.one_part_kernel("angles"), rows, vars(self) | sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +64,9 @@ class Rotary(Op):
         x = torch.cat([turning * cosines + torch.cat([-high, low], -1) * sines, rest], -1)
         return normed(x) if self.norm_after else x
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, heads, _ = self.q.shape
-        kernel = shape.one_part_kernel(
+        kernel = config.one_part_kernel(
             "rotary",
             **self.pages.constants,
             kRotary=self.angles.shape[2],

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
 from xrun.kernels.operand import Operand
@@ -24,9 +24,9 @@ class Activate(Op):
     def twin(self) -> None:
         self.out.write(F.silu(self.gate) * self.up)
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.gate.stride(0), "blocks": self.out.blocks}
-        yield Launch(shape.kernel("activate"), self.out.rows, vars(self) | sizes)
+        yield Launch(config.kernel("activate"), self.out.rows, vars(self) | sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +45,11 @@ class Reorder(Op):
             order = self.order[expert].long()
             self.out.narrow(places.start, len(x)).write(torch.where(order < 0, 0, x[:, order]))
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         arguments = {name: getattr(self, name) for name in ("x", "order", "sources", "out")}
         arguments["experts"] = self.routing.experts if self.routing else None
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield Launch(shape.kernel("reorder"), self.out.rows, arguments | sizes)
+        yield Launch(config.kernel("reorder"), self.out.rows, arguments | sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,6 @@ class Gather(Op):
     def twin(self) -> None:
         self.out.write(self.x[self.rows.long()])
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield Launch(shape.kernel("gather"), self.out.rows, vars(self) | sizes)
+        yield Launch(config.kernel("gather"), self.out.rows, vars(self) | sizes)

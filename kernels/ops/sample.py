@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Argument, HostCall, Launch, Op, Work
@@ -54,7 +54,7 @@ class Split:
     filters: NDArray[np.int32]  # on the host: whether a row of this step uses top-k; top-p
 
     def lower(
-        self, shape: Shape, workspace: Workspace, rows: int, arguments: dict[str, Argument]
+        self, config: KernelConfig, workspace: Workspace, rows: int, arguments: dict[str, Argument]
     ) -> Work:
         posts = workspace.take("sample posts", rows, self.group.size, 2)
         bins = workspace.take("sample bins", rows, _BINS)
@@ -69,7 +69,7 @@ class Split:
         posting = partial(self.group.all_reduce, posts)
         searches = (partial(self._search, which, bins) for which in (0, 0, 0, 1, 1, 1))
         for stage, call in enumerate([posting, *searches, posting, None]):
-            yield Launch(shape.wide_kernel("sample_split"), rows, arguments | {"stage": stage})
+            yield Launch(config.wide_kernel("sample_split"), rows, arguments | {"stage": stage})
             if call:
                 yield HostCall("all-reduce", call)
 
@@ -110,7 +110,7 @@ class Sample(Op):
             return tokens < 0
         return self.masks[row, tokens // 32] >> tokens % 32 & 1 == 0
 
-    def lower(self, shape: Shape, workspace: Workspace) -> Work:
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         (rows, count), stride = self.logits.shape, self.logits.stride(0)
         arguments: dict[str, Argument] = {
             **self.spans.arguments,
@@ -129,9 +129,9 @@ class Sample(Op):
             "history_stride": self.histories.stride(0),
         }
         if self.split is None:
-            yield Launch(shape.wide_kernel("sample"), rows, arguments)
+            yield Launch(config.wide_kernel("sample"), rows, arguments)
         else:
-            yield from self.split.lower(shape, workspace, rows, arguments)
+            yield from self.split.lower(config, workspace, rows, arguments)
 
 
 def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) -> int:

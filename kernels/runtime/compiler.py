@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from xrun.errors import ModelError
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import child_environment, command_for
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
@@ -21,7 +21,7 @@ def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
 
 def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, bytes]:
     paths = {kernel: entry_path(kernel, "spirv", runtime.version) for kernel in kernels}
-    images = {kernel: image for kernel, path in paths.items() if (image := recall(path))}
+    images = {kernel: image for kernel, path in paths.items() if (image := read(path))}
     missing = [kernel for kernel in paths if kernel not in images]
     for dialect in {kernel.dialect for kernel in missing}:
         # One source for all of them, since most of the time goes into the runtime's headers.

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from xrun.errors import ModelError, RunError
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store, taking_turns
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, lock, read, store
 from xrun.kernels.op import Launch
 from xrun.kernels.runtime.compiler import entry_path, spirv_images
 from xrun.kernels.runtime.launcher import Handle, Launcher, LauncherError
@@ -42,7 +42,7 @@ class Queue:
         if not missing:
             return
         key = fingerprint(*sorted(kernel.name for kernel in missing))
-        with progress("Compiling kernels", len(missing), "kernel") as advance, taking_turns(key):
+        with progress("Compiling kernels", len(missing), "kernel") as advance, lock(key):
             missing = [kernel for kernel in missing if not self._load_native(kernel)]
             for kernel, image in spirv_images(self.runtime, missing).items():
                 handle = self.launcher.load_spirv(self.address(), image, kernel.symbol)
@@ -53,7 +53,7 @@ class Queue:
 
     def is_trusted(self, check: str) -> bool:
         """Whether the check of that name has passed on this device and driver."""
-        return check in self._trusted or recall(self._verdict_path(check)) is not None
+        return check in self._trusted or read(self._verdict_path(check)) is not None
 
     def trust(self, check: str, lasting: bool) -> None:
         self._trusted.add(check)
@@ -81,7 +81,7 @@ class Queue:
 
     def _load_native(self, kernel: Kernel) -> bool:
         if kernel not in self._loaded and (
-            image := recall(entry_path(kernel, "native", self.identity))
+            image := read(entry_path(kernel, "native", self.identity))
         ):
             with suppress(LauncherError):  # A cache may have come from another machine.
                 self._loaded[kernel] = self.launcher.load_native(

@@ -17,7 +17,7 @@ from xrun.io.cache import fingerprint
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.case_table import cases_like, label
 from xrun.kernels.checking import check
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Use
 from xrun.kernels.operand import BLOCK, Operand
@@ -33,8 +33,8 @@ _REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doct
 
 
 class SyclBackend:
-    def __init__(self, queue: Queue, shape: Shape, workspace: Workspace) -> None:
-        self.queue, self.shape, self.workspace = queue, shape, workspace
+    def __init__(self, queue: Queue, config: KernelConfig, workspace: Workspace) -> None:
+        self.queue, self.config, self.workspace = queue, config, workspace
         self.refused: set[str] = set()  # the variants that this device has failed
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
         self._graphs_proved = False
@@ -47,18 +47,18 @@ class SyclBackend:
             program(ops.append)
         while failure := self._prove(ops, progress):
             self._refuse(*failure)
-        if self.shape.as_graph and not self._graphs_proved:
+        if self.config.as_graph and not self._graphs_proved:
             self._graphs_proved = True
             if fault := self._prove_graphs():
-                self.shape = replace(self.shape, as_graph=False)
+                self.config = replace(self.config, as_graph=False)
                 problem = f"Graphs do not work on {self.queue.name}: {fault}"
                 warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
 
     def choose(self, op: Op) -> Choice:
-        return choose(op, self.shape, self.refused)
+        return choose(op, self.config, self.refused)
 
     def trace(self, program: Program) -> list[Launch | HostCall]:
-        return trace(program, self.shape, self.workspace, self.refused)
+        return trace(program, self.config, self.workspace, self.refused)
 
     def rounding(self, op: Op) -> float:
         dense = self.choose(op).variant.through_torch
@@ -75,7 +75,7 @@ class SyclBackend:
     def record(self, program: Program) -> "Recording":
         with _OnlyViews():  # type: ignore[no-untyped-call]
             work = self.trace(program)
-        return Recording(self.queue, work, self.shape)
+        return Recording(self.queue, work, self.config)
 
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
@@ -101,7 +101,7 @@ class SyclBackend:
             if not self.queue.is_trusted(key):
                 trials[key] = choice, kernels, cases
         apart = SyclBackend(
-            self.queue, self.shape, Workspace(self.queue.device, dtype=self.workspace.dtype)
+            self.queue, self.config, Workspace(self.queue.device, dtype=self.workspace.dtype)
         )
         apart.refused = self.refused
         with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
@@ -121,7 +121,7 @@ class SyclBackend:
 
     def _refuse(self, choice: Choice, fault: str) -> None:
         problem = f"Kernel {choice.name} {fault}."
-        if not next(choices(choice.op, self.shape, self.refused | {choice.name}), None):
+        if not next(choices(choice.op, self.config, self.refused | {choice.name}), None):
             raise ModelError(f"{problem}\nUpdate the device's driver, or use --backend torch.")
         self.refused.add(choice.name)
         advice = OPENCL_ADVICE if choice.variant.through_torch else _REPORT_ADVICE
@@ -135,7 +135,7 @@ class SyclBackend:
         (add,) = self.choose(op).lower(self.workspace)
         double = HostCall("double", partial(total.mul_, 2))
         try:
-            replay = Recording(self.queue, [add, add, double], self.shape)
+            replay = Recording(self.queue, [add, add, double], self.config)
             replay()
             replay()
             self.wait()
@@ -147,9 +147,11 @@ class SyclBackend:
 class Recording:
     """Segments of kernels, each replayed with one call, and the host calls between them."""
 
-    def __init__(self, queue: Queue, work: Sequence[Launch | HostCall], shape: Shape) -> None:
+    def __init__(
+        self, queue: Queue, work: Sequence[Launch | HostCall], config: KernelConfig
+    ) -> None:
         queue.load(kernels_of(work))
-        ways = (shape.as_graph, shape.dialect != "subgroup")
+        ways = (config.as_graph, config.dialect != "subgroup")
         self._parts: list[Callable[[], None]] = []
         segments: list[int] = []
         weakref.finalize(self, _release, queue, segments, list(work))

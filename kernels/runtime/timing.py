@@ -25,7 +25,7 @@ def time_work(
     before: Callable[[], object] = lambda: None,
 ) -> float:
     """The median time of a replay."""
-    replay, times = Recording(backend.queue, work, backend.shape), []
+    replay, times = Recording(backend.queue, work, backend.config), []
     for _ in range(repeats + 1):
         before()
         backend.wait()
@@ -37,17 +37,20 @@ def time_work(
 
 
 def profile(
-    backend: SyclBackend, work: Sequence[Launch | HostCall], repeats: int, beat: Callable[[], None]
+    backend: SyclBackend,
+    work: Sequence[Launch | HostCall],
+    repeats: int,
+    heartbeat: Callable[[], None],
 ) -> list[KernelTime]:
     """It leaves the step's sequences with wrong state."""
     kinds = defaultdict(list)
     for item in work:
         kinds[item.name].append(item)
-    whole = Recording(backend.queue, work, backend.shape)
+    whole = Recording(backend.queue, work, backend.config)
 
     def refresh() -> None:
         whole()  # Real values return to the buffers, and the timed weights leave the caches.
-        beat()
+        heartbeat()
 
     return [
         KernelTime(

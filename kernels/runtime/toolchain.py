@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from xrun.errors import ModelError
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 
 OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
 FIRST_TORCH = "2.13.0"  # whose XPU build brings such a runtime
@@ -49,7 +49,7 @@ class Runtime:
         """The launcher's shared library, built on first use."""
         key = fingerprint(_LAUNCHER.read_bytes(), self)
         path = cache_folder() / KERNELS / f"launcher-{key}"
-        if (library := recall(path)) is None:
+        if (library := read(path)) is None:
             store(path, library := self._build_launcher())
         return library
 

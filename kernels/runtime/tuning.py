@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from xrun.errors import XrunError, first_line
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.kernels import cases, ops
-from xrun.kernels.checking import Case, Stage, check
-from xrun.kernels.config import Shape, shape_for
+from xrun.kernels.checking import Case, CaseBuilder, check
+from xrun.kernels.config import KernelConfig, config_for
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import Operand
@@ -52,14 +52,16 @@ class Trial:
     fault: str | None
 
 
-def tuned_shape(queue: Queue) -> Shape:
-    usual = shape_for(queue.device)
+def tuned_config(queue: Queue) -> KernelConfig:
+    usual = config_for(queue.device)
     with suppress(TypeError, ValueError):
-        return Shape(**json.loads(recall(_path(queue, usual)) or b""))
+        return KernelConfig(**json.loads(read(_path(queue, usual)) or b""))
     return usual
 
 
-def tune(queue: Queue, usual: Shape, report: Callable[[Trial], None], layers: int = 24) -> Shape:
+def tune(
+    queue: Queue, usual: KernelConfig, report: Callable[[Trial], None], layers: int = 24
+) -> KernelConfig:
     """Tries the candidates, and keeps the best. Each workload has `layers` sets of weights, so
     that it cannot sit in a cache."""
     loads, best = _workloads(queue.device, layers), usual
@@ -76,54 +78,54 @@ def tune(queue: Queue, usual: Shape, report: Callable[[Trial], None], layers: in
     return best
 
 
-def candidate_count(usual: Shape) -> int:
+def candidate_count(usual: KernelConfig) -> int:
     return sum(map(len, _choices(usual).values()))
 
 
-def _choices(usual: Shape) -> dict[str, list[Any]]:
+def _choices(usual: KernelConfig) -> dict[str, list[Any]]:
     table = _GPU_CHOICES if usual.dialect == "subgroup" else _CPU_CHOICES
     return {
         key: list(dict.fromkeys([getattr(usual, key), *values])) for key, values in table.items()
     }
 
 
-def _try(queue: Queue, shape: Shape, setting: str, case: Case, load: list[Op]) -> Trial:
-    backend = SyclBackend(queue, shape, Workspace(queue.device))
+def _try(queue: Queue, config: KernelConfig, setting: str, case: Case, load: list[Op]) -> Trial:
+    backend = SyclBackend(queue, config, Workspace(queue.device))
     try:
         fault = check(case, backend)
         work = backend.trace(lambda run: list(map(run, load)))
         seconds = None if fault else time_work(backend, work, repeats=9)
     except XrunError as error:
         seconds, fault = None, first_line(error)
-    return Trial(setting, getattr(shape, setting), seconds, fault)
+    return Trial(setting, getattr(config, setting), seconds, fault)
 
 
-def _path(queue: Queue, usual: Shape) -> Path:
+def _path(queue: Queue, usual: KernelConfig) -> Path:
     return cache_folder() / KERNELS / f"shape-{fingerprint(queue.identity, usual)}"
 
 
 def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[Op]]]:
-    stage, arena = Stage(device), Arena(device)
+    build, arena = CaseBuilder(device), Arena(device)
 
-    def filled(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return arena(shape, dtype).fill_(1)
+    def filled(config: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return arena(config, dtype).fill_(1)
 
     weights = [PackedWeight.empty(_INT4, 2 * _WIDTH, _WIDTH, filled) for _ in range(layers)]
 
     def matmuls(*counts: int) -> Iterator[Op]:
         for rows in counts:
-            x, out = stage.input_operand(rows, _WIDTH, True), stage.output(rows, 2 * _WIDTH)
+            x, out = build.input_operand(rows, _WIDTH, True), build.output(rows, 2 * _WIDTH)
             yield from (ops.Matmul(weight=weight, x=x, out=Operand(out)) for weight in weights)
 
     table = torch.arange(_CONTEXT // 64, dtype=torch.int32, device=device)[None]
     sizes = {"pages": table.numel(), "page_size": 64, "heads": _HEADS, "head_size": _HEAD}
     attentions: list[Op] = [
-        ops.Attention(
-            queries=stage.normal(1, _HEADS * _SHARING, _HEAD),
-            spans=stage.spans([(_CONTEXT - 1, 1)], 1),
+        ops.PagedAttention(
+            queries=build.normal(1, _HEADS * _SHARING, _HEAD),
+            spans=build.spans([(_CONTEXT - 1, 1)], 1),
             pages=Pages.empty(table, "bfloat16", **sizes, allocate=filled),
             scale=1,
-            out=stage.output_operand(1, _HEADS * _SHARING * _HEAD, True),
+            out=build.output_operand(1, _HEADS * _SHARING * _HEAD, True),
         )
         for _ in range(layers)
     ]
@@ -135,5 +137,5 @@ def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[
         **dict.fromkeys(("parts", "tiles"), (matmul, list(matmuls(1, 4)))),
         "rows": (matmul, list(matmuls(1, 4, 16))),
         **dict.fromkeys(("groups", "queries"), (attention, attentions)),
-        "as_graph": (cases.norm, [cases.norm(stage)] * 400),
+        "as_graph": (cases.norm, [cases.norm(build)] * 400),
     }

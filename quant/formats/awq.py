@@ -4,14 +4,16 @@ import torch
 
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOAT_NAMES
-from xrun.quant.formats.config import Settings
+from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors
 from xrun.quant.formats.words import count_bits, unpacked
 
 _PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
 
 
-def open_awq(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
+def open_awq(
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
+) -> Stored:
     codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
     bits = count_bits(tensors, tensors.matrix_shape(codes)[1], rows)
     groups, words = tensors.matrix_shape(scales)[0], divide_up(rows * bits, 32)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.operand import divide_up
-from xrun.quant.formats.config import Settings
-from xrun.quant.formats.stored import Grid, Tensors
+from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.stored import MatrixReader, Tensors
 
 _USUAL_HEIGHT = 128
 
 
-def block_height(settings: Settings) -> object:
+def block_height(settings: QuantConfig) -> object:
     """Shapes cannot tell two blocks of 96 rows from one of 128 and a short one."""
     blocks = [settings.values.get("weight_block_size")]
     for scheme in settings.table("config_groups").values():
@@ -23,7 +23,7 @@ def block_height(settings: Settings) -> object:
 
 def by_blocks(
     tensors: Tensors, name: str, rows: int, dtypes: tuple[torch.dtype, ...], height: object = None
-) -> tuple[Grid, int]:
+) -> tuple[MatrixReader, int]:
     """The values for each row, and how many groups a row has. `height` is the config's word."""
     shape = tensors.claim(name, tensors.info(name).shape, dtypes).shape
     bands, groups = (math.prod(shape), 1) if len(shape) < 2 else tensors.matrix_shape(name)

@@ -6,13 +6,13 @@ from torch import Tensor
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.quant.formats.blocks import block_height, by_blocks
-from xrun.quant.formats.config import Settings
-from xrun.quant.formats.stored import SCALE_DTYPES, Grid, Stored, Tensors
+from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
 from xrun.quant.formats.words import count_bits, unpacked
 
 
 def open_compressed(
-    tensors: Tensors, settings: Settings, module: str, rows: int, columns: int
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
 ) -> Stored:
     if (name := f"{module}.weight_packed") in tensors:
         if tensors.info(name).dtype == torch.uint8:
@@ -43,7 +43,7 @@ def open_compressed(
 
 def _zeros(
     tensors: Tensors, name: str, bits: int, rows: int, groups: int, height: object
-) -> Grid | None:
+) -> MatrixReader | None:
     if name not in tensors:
         return None
     if tensors.info(name).dtype == torch.int32:
@@ -53,7 +53,7 @@ def _zeros(
     return _unsigned(by_blocks(tensors, name, rows, (torch.int8,), height)[0], bits)
 
 
-def _unsigned(signed: Grid, bits: int) -> Grid:
+def _unsigned(signed: MatrixReader, bits: int) -> MatrixReader:
     def read(rows: slice, columns: slice) -> Tensor:
         return signed(rows, columns).view(torch.uint8) + (1 << (bits - 1))
 

@@ -13,7 +13,7 @@ from xrun.kernels.operand import BLOCK, divide_up, round_up
 from xrun.quant.formats.stored import Tensors
 
 
-class Settings:
+class QuantConfig:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self.values = _find(tensors)

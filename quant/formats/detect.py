@@ -4,7 +4,7 @@ import torch
 
 from xrun.quant.formats.awq import open_awq
 from xrun.quant.formats.compressed import open_compressed
-from xrun.quant.formats.config import Settings
+from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.dense import open_dense
 from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
 from xrun.quant.formats.gptq import open_gptq
@@ -18,7 +18,7 @@ UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|inp
 _ALSO_READ = ("", "fbgemm_fp8", "modelopt")
 
 
-def refuse_other_methods(tensors: Tensors, settings: Settings) -> None:
+def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
     """Some formats look like one of ours, and would load as nonsense."""
     words = (settings.word(key) for key in ("data_type", "quant_algo", "format", "packing_format"))
     described = " ".join(words).replace("_", "")
@@ -37,7 +37,7 @@ def refuse_other_methods(tensors: Tensors, settings: Settings) -> None:
 
 
 def open_stored(
-    tensors: Tensors, settings: Settings, module: str, rows: int, columns: int
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
 ) -> tuple[str, Stored]:
     """The module's weight, and the name of its packing."""
     arguments = (tensors, settings, module, rows, columns)

@@ -4,13 +4,15 @@ import torch
 
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.quant.formats.blocks import block_height, by_blocks
-from xrun.quant.formats.config import Settings
+from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def open_fp8(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
+def open_fp8(
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
+) -> Stored:
     dtype = tensors.claim(codes := f"{module}.weight", (rows, columns), FP8_DTYPES).dtype
     # In spite of its name, the first is multiplied in too.
     names = (f"{module}.weight_scale_inv", f"{module}.weight_scale")

@@ -5,14 +5,16 @@ from torch import Tensor
 
 from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import FLOAT_NAMES
-from xrun.quant.formats.config import Settings
-from xrun.quant.formats.stored import SCALE_DTYPES, Grid, Stored, Tensors
+from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
 from xrun.quant.formats.words import count_bits, unpacked
 
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, columns: int) -> Stored:
+def open_gptq(
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
+) -> Stored:
     codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
     words, groups = tensors.matrix_shape(codes)[0], tensors.matrix_shape(scales)[0]
     # AutoRound without calibration pads the codes to whole groups, so the zeros tell the bits best.
@@ -45,7 +47,9 @@ def open_gptq(tensors: Tensors, settings: Settings, module: str, rows: int, colu
     )
 
 
-def _if_level(scales: Grid, zeros: Grid, tensors: Tensors, name: str) -> Grid:
+def _if_level(
+    scales: MatrixReader, zeros: MatrixReader, tensors: Tensors, name: str
+) -> MatrixReader:
     """Dropping zero points that differ would give wrong text."""
 
     def read(rows: slice, columns: slice) -> Tensor:
@@ -59,14 +63,14 @@ def _if_level(scales: Grid, zeros: Grid, tensors: Tensors, name: str) -> Grid:
     return read
 
 
-def _zeros_are_stored_less_one(settings: Settings) -> bool:
+def _zeros_are_stored_less_one(settings: QuantConfig) -> bool:
     if settings.method == "auto_round":
         packing = settings.word("packing_format") or settings.word("backend")
         return packing in ("", "auto") or ("gptq" in packing and "gptqmodel" not in packing)
     return "gptq_v2" not in (settings.word("checkpoint_format"), settings.word("format"))
 
 
-def _plus_ones(words: Grid, bits: int) -> Grid:
+def _plus_ones(words: MatrixReader, bits: int) -> MatrixReader:
     """Added to whole words, since a zero point of 0 borrowed from its neighbour."""
 
     def read(rows: slice, columns: slice) -> Tensor:

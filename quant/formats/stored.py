@@ -14,7 +14,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # Reads some rows and columns of a matrix, unpacked, and touches no others.
-Grid = Callable[[slice, slice], Tensor]
+MatrixReader = Callable[[slice, slice], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,11 @@ class Stored:
     """weight = (code - zero) × scale"""
 
     kind: str  # as in Format
-    codes: Grid  # [rows, columns]: floats, or uint8 for integers
+    codes: MatrixReader  # [rows, columns]: floats, or uint8 for integers
     group: int = 0  # columns that share a scale; 0 for no scales
     scale: str = "float32"
-    scales: Grid | None = None  # [rows, groups]
-    zeros: Grid | None = None  # uint8 [rows, groups]; without them, the middle code
+    scales: MatrixReader | None = None  # [rows, groups]
+    zeros: MatrixReader | None = None  # uint8 [rows, groups]; without them, the middle code
     group_of: Callable[[], Tensor] | None = None  # [columns], where groups are not runs
 
 
@@ -94,7 +94,7 @@ class Tensors:
                     "Use another release of this model.",
                 )
 
-    def grid(self, name: str, *, transposed: bool = False) -> Grid:
+    def grid(self, name: str, *, transposed: bool = False) -> MatrixReader:
         if transposed:
             return lambda rows, columns: self.read(name)[columns, rows].T
         return lambda rows, columns: self.read(name)[rows, columns]

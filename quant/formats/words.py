@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.operand import divide_up
-from xrun.quant.formats.stored import Grid, Tensors
+from xrun.quant.formats.stored import MatrixReader, Tensors
 
 
 def count_bits(tensors: Tensors, words: int, values: int) -> int:
@@ -19,7 +19,9 @@ def count_bits(tensors: Tensors, words: int, values: int) -> int:
     return 4  # The check of its shape will say what is wrong.
 
 
-def unpacked(words: Grid, bits: int, *, axis: int, order: Sequence[int] = ()) -> Grid:
+def unpacked(
+    words: MatrixReader, bits: int, *, axis: int, order: Sequence[int] = ()
+) -> MatrixReader:
     """The values of words that are packed along `axis`. `order` says where each one lies."""
     each = 32 // bits
 

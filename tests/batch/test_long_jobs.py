@@ -15,7 +15,7 @@ import pytest
 from tests.batch.lines import by_id, numbered, texts
 from xrun.answer.completion import Answer
 from xrun.batch.rows import Row
-from xrun.cli.batch_report import Report
+from xrun.cli.batch_report import BatchReport
 
 
 def job(folder, count):
@@ -54,7 +54,7 @@ def test_a_killed_batch_resumes_with_each_id_once(xrun, tiny, expect, tmp_path, 
 
 
 def test_only_the_rows_in_slots_are_held(batch, monkeypatch):
-    count, held, results = Report.count, Counter(), []
+    count, held, results = BatchReport.count, Counter(), []
 
     def census(self, result):
         count(self, result)
@@ -63,7 +63,7 @@ def test_only_the_rows_in_slots_are_held(batch, monkeypatch):
             held.update(type(each) for each in gc.get_objects())
 
     gc.collect()
-    monkeypatch.setattr(Report, "count", census)
+    monkeypatch.setattr(BatchReport, "count", census)
     assert batch(numbered(40), "--max-tokens", 1, "--max-num-seqs", 2)[0] == 0
     assert 0 < held[Row] <= 6
     assert 0 < held[Answer] <= 4

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from xrun.bench.metrics import details, drafting, summarize
-from xrun.bench.run import Run
-from xrun.bench.workload import Sample, arrival_times, warm_up_samples
+from xrun.bench.run import BenchRun
+from xrun.bench.workload import BenchRequest, arrival_times, warm_up_samples
 from xrun.engine.request import Update
 
 PREFILL_S, DECODE_S = 3.0, 1.0
@@ -55,13 +55,13 @@ class ClockworkEngine:
 
 def drive(engine, samples, arrivals=None):
     arrivals = arrivals or [0.0] * len(samples)
-    run = Run(samples, arrivals, clock=lambda: engine.now, sleep=engine.sleep)
+    run = BenchRun(samples, arrivals, clock=lambda: engine.now, sleep=engine.sleep)
     run.drive(engine, lambda amount: None)
     return summarize(run, bytes_per_step=2 * 10**9) | details(run, len)
 
 
 def sample(input_len, output_len):
-    return Sample((1,) * input_len, output_len)
+    return BenchRequest((1,) * input_len, output_len)
 
 
 def test_the_engines_queue_counts_toward_the_first_token():
@@ -113,7 +113,7 @@ def test_acceptance_is_counted_by_position_and_rejected_drafts_are_no_output():
         )
     )
     engine.step = steps.__next__
-    run = Run([sample(4, 8)], [0.0])
+    run = BenchRun([sample(4, 8)], [0.0])
     run.drive(engine, lambda amount: None)
     summary = summarize(run, bytes_per_step=1)
     assert (summary["total_output_tokens"], summary["total_cached_tokens"]) == (8, 1)

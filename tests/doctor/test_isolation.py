@@ -13,9 +13,9 @@ from xrun.devices import device, survey
 from xrun.devices.device import Device, choose_devices
 from xrun.devices.isolation import torch_device
 from xrun.doctor import trials
-from xrun.engine import rank_group as crew
+from xrun.engine import rank_group
 from xrun.errors import UsageError
-from xrun.ranks.processes import Followers
+from xrun.ranks.processes import WorkerProcesses
 
 MASK, SELECTOR, ISOLATE = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "XRUN_ISOLATE_CARDS"
 
@@ -106,7 +106,7 @@ def test_a_second_model_shares_the_card_or_is_refused(tiny, cards, monkeypatch):
         raise LookupError(plan.device, plan.devices, str(device))
 
     cards("ab")
-    monkeypatch.setattr(crew, "open_backend", opened)
+    monkeypatch.setattr(rank_group, "open_backend", opened)
     for asked in ("xpu:1", "auto"):
         with pytest.raises(LookupError) as caught:
             xrun.load(tiny("llama"), device=asked)
@@ -136,7 +136,7 @@ def test_ranks_are_isolated_on_request(tiny, cards, monkeypatch, *, isolate, own
         return SimpleNamespace(kill=lambda: None, wait=lambda seconds: None)
 
     monkeypatch.setattr(subprocess, "Popen", record)
-    Followers(replace(plan, devices=tuple(each.id for each in devices))).end(failed=False)
+    WorkerProcesses(replace(plan, devices=tuple(each.id for each in devices))).end(failed=False)
     assert started == others
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from xrun.errors import XrunWarning
 from xrun.kernels import cases
 from xrun.kernels.checking import check
-from xrun.kernels.config import XE, cpu_shapes
+from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.queue import Queue, open_queue
@@ -20,14 +20,14 @@ from xrun.ranks.collectives import open_process_group
 CPU, XPU = torch.device("cpu"), torch.device("xpu:0")
 
 
-def backend_in(shape):
-    return SyclBackend(open_queue(CPU), shape, Workspace(CPU))
+def backend_in(config):
+    return SyclBackend(open_queue(CPU), config, Workspace(CPU))
 
 
 @pytest.mark.filterwarnings("error")
 def test_graphs_that_work_are_kept():
     (backend := backend_in(XE)).prepare([])
-    assert backend.shape == XE
+    assert backend.config == XE
 
 
 def refuse(*arguments):
@@ -41,18 +41,18 @@ def test_graphs_that_fail_are_dropped_before_the_first_prompt(monkeypatch, repla
     monkeypatch.setattr(Launcher, "replay", replay)
     with pytest.warns(XrunWarning, match=f"Graphs do not work .*{cause}"):
         (backend := backend_in(XE)).prepare([])
-    assert backend.shape == replace(XE, as_graph=False)
+    assert backend.config == replace(XE, as_graph=False)
 
 
 def test_inputs_that_a_device_rounds_its_own_way_do_not_fail_a_right_kernel():
     tips = iter([0, 1 / 127])
 
-    def case(stage):
-        op = cases.norm(stage)
+    def case(build):
+        op = cases.norm(build)
         op.weight[0] += next(tips)
         return op
 
-    assert check(case, backend_in(cpu_shapes()[0])) is None
+    assert check(case, backend_in(cpu_configs()[0])) is None
 
 
 def test_no_tuned_shape_has_work_groups_beyond_512_items():

@@ -47,17 +47,17 @@ def owner(tmp_path_factory):
     return library, library.make()
 
 
-def borrow(owner, shape=XE, dtype="float32"):
+def borrow(owner, config=XE, dtype="float32"):
     own = open_queue(CPU)
     queue = Queue(own.runtime, own.launcher, CPU, lambda: owner[1])
-    return SyclBackend(queue, shape, Workspace(CPU, dtype=dtype))
+    return SyclBackend(queue, config, Workspace(CPU, dtype=dtype))
 
 
-@pytest.mark.parametrize("shape", [XE, pytest.param(CAUTIOUS_XE, marks=pytest.mark.full)])
-def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, shape):
+@pytest.mark.parametrize("config", [XE, pytest.param(CAUTIOUS_XE, marks=pytest.mark.full)])
+def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, config):
     """The prompt has a chunk for torch's matmul and attention, a second one, and a short rest."""
     tokens = trained.passage[:150]
-    engine = start(trained.folder, using=borrow(owner, shape), max_num_batched_tokens=70)
+    engine = start(trained.folder, using=borrow(owner, config), max_num_batched_tokens=70)
     assert_same_logits(logits(engine, prompt(9)), reference_logits(trained.folder, prompt(9)))
     assert answer(engine, tokens, 12) == reference_tokens(trained.folder, tokens, 12)
 
@@ -66,17 +66,17 @@ def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, shape):
 def test_many_rows_in_16_bits_and_in_several_tiles(owner, monkeypatch, dtype):
     monkeypatch.setattr(matmul, "_TILE_WEIGHTS", 1)
     backend, format = borrow(owner, dtype=dtype), Format("int4", 96, "bfloat16", zeros=True)
-    assert check(lambda stage: cases.matmul(stage, format, True, True, 67), backend) is None
+    assert check(lambda build: cases.matmul(build, format, True, True, 67), backend) is None
     assert (
-        check(lambda stage: cases.attention(stage, "e4m3", 128, 4, cases.PROMPT, True), backend)
+        check(lambda build: cases.attention(build, "e4m3", 128, 4, cases.PROMPT, True), backend)
         is None
     )
 
 
 def test_a_recording_refuses_memory_that_is_not_the_devices(owner):
-    def on_device(*shape):
+    def on_device(*config):
         memory = (ctypes.c_float * 32).from_address(owner[0].allocate(owner[1], 128))
-        return torch.frombuffer(memory, dtype=torch.float32).view(shape).fill_(2)
+        return torch.frombuffer(memory, dtype=torch.float32).view(config).fill_(2)
 
     backend, out = borrow(owner), Operand(on_device(1, 32))
     backend.queue.checks_pointers = True
@@ -102,7 +102,7 @@ def test_a_second_runtime_is_refused():
 @pytest.mark.full
 @pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
-    monkeypatch.setattr("xrun.engine.runner.tuned_shape", lambda queue: XE)
+    monkeypatch.setattr("xrun.engine.runner.tuned_config", lambda queue: XE)
     llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
-    assert llm.engine.runner.backend.shape == XE
+    assert llm.engine.runner.backend.config == XE
     assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14).text

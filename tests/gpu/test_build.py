@@ -14,7 +14,7 @@ from xrun.cli.main import main
 from xrun.kernels import cases, source
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import Stage
+from xrun.kernels.checking import CaseBuilder
 from xrun.kernels.config import CAUTIOUS_XE, XE
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
@@ -53,9 +53,13 @@ def built(request, models, tmp_path_factory):
     return request.param, steps, assembly.build_all(images, request.param)
 
 
-def listings_of(found, shape, device, refused=()):
+def listings_of(found, config, device, refused=()):
     workspace = Workspace(CPU, dtype="bfloat16")
-    work = (x for case in found for x in choose(case(Stage(CPU)), shape, refused).lower(workspace))
+    work = (
+        x
+        for case in found
+        for x in choose(case(CaseBuilder(CPU)), config, refused).lower(workspace)
+    )
     return assembly.build_all(spirv_images(find_runtime(), kernels_of(work)), device)
 
 
@@ -103,9 +107,9 @@ def test_a_matmul_without_dp4a_is_noticed():
 
 @pytest.mark.full
 @pytest.mark.parametrize("device", CARDS)
-@pytest.mark.parametrize("shape", [XE, CAUTIOUS_XE], ids=lambda shape: shape.name)
-def test_the_whole_case_table(shape, device):
-    assert faults_of(listings_of(all_cases().values(), shape, device)) == {}
+@pytest.mark.parametrize("config", [XE, CAUTIOUS_XE], ids=lambda config: config.name)
+def test_the_whole_case_table(config, device):
+    assert faults_of(listings_of(all_cases().values(), config, device)) == {}
 
 
 def test_a_spill_is_noticed():

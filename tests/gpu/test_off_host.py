@@ -51,9 +51,9 @@ def run_steps(monkeypatch):
             folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
         )
         plan = replace(plan, tower_dtype=plan.dtype)  # as on a GPU
-        shape = replace(XE, as_graph=False)  # Proving that graphs work takes a read.
+        config = replace(XE, as_graph=False)  # Proving that graphs work takes a read.
         backend = SyclBackend(
-            PaperQueue(), shape, Workspace(META, plan.rounds_activations, plan.dtype)
+            PaperQueue(), config, Workspace(META, plan.rounds_activations, plan.dtype)
         )
         group = Group(
             ranks - 1, ranks, lambda tensor: tensor.add_(torch.empty_like(tensor, device=META))
@@ -67,12 +67,12 @@ def run_steps(monkeypatch):
         for program in runner.programs.extremes():
             program(backend.run)
         for image in images:
-            assert runner.look([image], lambda: False)
+            assert runner.encode_images([image], lambda: False)
             place = (image.start, plan.image_tokens(image.grid), image.key)
-            (inset,) = insets = runner._insets(Rows(0, 0, [], images=[place]))
-            assert inset.values.shape == (inset.rows, 128)
-            assert (inset.values.device, inset.values.dtype) == (META, torch.float32)
-            runner.programs.prefill(20, backend.run, insets)
+            (embedding,) = embeddings = runner._embeddings(Rows(0, 0, [], images=[place]))
+            assert embedding.values.shape == (embedding.rows, 128)
+            assert (embedding.values.device, embedding.values.dtype) == (META, torch.float32)
+            runner.programs.prefill(20, backend.run, embeddings)
         return backend.queue.launches - loading
 
     return run

@@ -10,8 +10,8 @@ import torch
 from xrun.kernels import cases
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import Stage, check
-from xrun.kernels.config import CAUTIOUS_XE, XE, cpu_shapes
+from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.config import CAUTIOUS_XE, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
@@ -20,24 +20,28 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
 CASES = all_cases()
-SHAPES = [*cpu_shapes(), XE, CAUTIOUS_XE]
+SHAPES = [*cpu_configs(), XE, CAUTIOUS_XE]
 # In CI the other CPU shapes run what sets them apart, which is the byte products.
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
 # The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
 COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
 
 
-def is_usual(shape, name):
-    if shape == XE and COMBINED.search(name):
+def is_usual(config, name):
+    if config == XE and COMBINED.search(name):
         return False
-    return shape in USUAL_SHAPES or (shape != CAUTIOUS_XE and APART in name and "zero" not in name)
+    return config in USUAL_SHAPES or (
+        config != CAUTIOUS_XE and APART in name and "zero" not in name
+    )
 
 
 @cache
-def backend_for(shape, usual):
+def backend_for(config, usual):
     """With its cases compiled together."""
-    backend = SyclBackend(open_queue(CPU), shape, Workspace(CPU))
-    ops = (case(Stage(CPU)) for name, case in CASES.items() if is_usual(shape, name) == usual)
+    backend = SyclBackend(open_queue(CPU), config, Workspace(CPU))
+    ops = (
+        case(CaseBuilder(CPU)) for name, case in CASES.items() if is_usual(config, name) == usual
+    )
     spirv_images(
         backend.queue.runtime,
         kernels_of(x for op in ops for x in backend.choose(op).lower(backend.workspace)),
@@ -46,15 +50,15 @@ def backend_for(shape, usual):
 
 
 @pytest.mark.parametrize(
-    ("shape", "name"),
+    ("config", "name"),
     [
         pytest.param(x, y, id=f"{x.name}-{y}", marks=() if is_usual(x, y) else pytest.mark.full)
         for x in SHAPES
         for y in CASES
     ],
 )
-def test_kernel_equals_twin(shape, name):
-    assert check(CASES[name], backend_for(shape, is_usual(shape, name))) is None
+def test_kernel_equals_twin(config, name):
+    assert check(CASES[name], backend_for(config, is_usual(config, name))) is None
 
 
 class Meddling(SyclBackend):

@@ -3,21 +3,21 @@
 import pytest
 import torch
 
-from xrun.kernels.checking import Stage
+from xrun.kernels.checking import CaseBuilder
 from xrun.kernels.packed import FLOATS, Format, PackedWeight
 
 
 @pytest.fixture
-def stage():
-    return Stage(torch.device("cpu"))
+def build():
+    return CaseBuilder(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize(("kind", "levels"), [("int4", 16), ("int8", 256)])
-def test_integer_weights(stage, kind, levels, zeros):
-    weight = PackedWeight.empty(Format(kind, 64, "float16", zeros), 64, 160, stage.allocate)
-    codes, points = stage.integers(0, levels, 64, 160), stage.integers(0, levels, 64, 3)
-    scales = stage.normal(64, 3).half()
+def test_integer_weights(build, kind, levels, zeros):
+    weight = PackedWeight.empty(Format(kind, 64, "float16", zeros), 64, 160, build.allocate)
+    codes, points = build.integers(0, levels, 64, 160), build.integers(0, levels, 64, 3)
+    scales = build.normal(64, 3).half()
     weight.write(codes.byte(), scales, points)
     group = torch.arange(160) // 64
     expected = (codes - (points[:, group] if zeros else levels // 2)) * scales[:, group].float()
@@ -25,16 +25,16 @@ def test_integer_weights(stage, kind, levels, zeros):
 
 
 @pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16"])
-def test_float_weights(stage, kind):
-    weight = PackedWeight.empty(Format(kind), 64, 96, stage.allocate)
-    values = stage.normal(64, 96).to(FLOATS[kind])
+def test_float_weights(build, kind):
+    weight = PackedWeight.empty(Format(kind), 64, 96, build.allocate)
+    values = build.normal(64, 96).to(FLOATS[kind])
     weight.write(values, None, None)
     assert torch.equal(weight.dequantize(), values.float())
 
 
-def test_pages(stage):
-    pages = stage.pages("bfloat16", 2, 24, [100, 100])
-    written = stage.normal(2, 2, 90, 2, 24)
+def test_pages(build):
+    pages = build.pages("bfloat16", 2, 24, [100, 100])
+    written = build.normal(2, 2, 90, 2, 24)
     for slot, (keys, values) in enumerate(written):
         pages.write(slot, 5, keys, values)
     found = torch.stack([torch.stack(pages.read(slot, 5, 95)) for slot in range(2)])

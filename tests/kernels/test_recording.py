@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.config import cpu_shapes
+from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall
 from xrun.kernels.operand import Operand
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 def backend(queue=None, **changes):
     return SyclBackend(
-        queue or open_queue(CPU), replace(cpu_shapes()[0], **changes), Workspace(CPU)
+        queue or open_queue(CPU), replace(cpu_configs()[0], **changes), Workspace(CPU)
     )
 
 
@@ -30,7 +30,7 @@ def add(total, update):
 class Double:
     tensor: torch.Tensor
 
-    def lower(self, shape, workspace):
+    def lower(self, config, workspace):
         yield HostCall("double", lambda: self.tensor.mul_(2))
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as hf
 
 from xrun.kernels import ops
-from xrun.kernels.config import cpu_shapes
+from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.ops.sample import encode_settings
 from xrun.kernels.runtime.queue import open_queue
@@ -24,7 +24,7 @@ def draw(sampling, seeds, history=(0,), prompt_length=1, logits=LOGITS):
     settings = np.stack([encode_settings(sampling, prompt_length, seed) for seed in seeds])
     spans = torch.tensor([(slot, len(history) - 1, 1) for slot in range(count)]).int()
     samples = torch.zeros(count, dtype=torch.int32)
-    backend = SyclBackend(open_queue(CPU), cpu_shapes()[0], Workspace(CPU))
+    backend = SyclBackend(open_queue(CPU), cpu_configs()[0], Workspace(CPU))
     backend.run(
         ops.Sample(
             logits=logits.repeat(count, 1),

@@ -10,7 +10,7 @@ import torch
 
 from tests.threads import queue_for
 from xrun.kernels import ops
-from xrun.kernels.config import cpu_shapes
+from xrun.kernels.config import cpu_configs
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import round_up
@@ -18,7 +18,7 @@ from xrun.kernels.ops.sample import NOT_FINITE, Split, encode_settings, filters_
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.spans import Spans
 from xrun.quant.shard import Shard
-from xrun.ranks.channel import Board
+from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import host_all_reduce
 from xrun.sampling import Sampling
 
@@ -41,23 +41,23 @@ def draw(logits, settings, histories, own=range(VOCABULARY), split=None):
         split=split,
     )
     queue = queue_for(split.group.rank if split else 0, CPU)
-    backend = SyclBackend(queue, cpu_shapes()[0], Workspace(CPU))
+    backend = SyclBackend(queue, cpu_configs()[0], Workspace(CPU))
     backend.run(op)
     backend.wait()
     return op.samples.tolist()
 
 
 def draw_on_ranks(ranks, logits, settings, histories):
-    first, filters = Board.create(ranks), np.array([filters_of(x) for x in settings]).any(0)
+    first, filters = SharedChannel.create(ranks), np.array([filters_of(x) for x in settings]).any(0)
 
     def on_rank(rank):
-        board, own = Board(os.dup(first.descriptor), rank, ranks), Shard(rank, ranks)
-        group = Group(rank, ranks, partial(host_all_reduce, board))
+        channel, own = SharedChannel(os.dup(first.descriptor), rank, ranks), Shard(rank, ranks)
+        group = Group(rank, ranks, partial(host_all_reduce, channel))
         tokens = own.columns(VOCABULARY)
         try:
             return draw(logits, settings, histories, tokens, Split(group, tokens.start, filters))
         except BaseException:
-            board.close()
+            channel.close()
             raise
 
     with ThreadPoolExecutor(ranks) as threads:

@@ -13,15 +13,15 @@ from xrun.errors import ModelError, XrunWarning
 from xrun.kernels import cases, ops
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases, cases_like
-from xrun.kernels.checking import Stage, check
-from xrun.kernels.config import PLAIN_CPU, XE, cpu_shapes
+from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.config import PLAIN_CPU, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime import queue, sycl_backend
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.variants import choose
 
-CPU, USUAL = torch.device("cpu"), cpu_shapes()[0]
+CPU, USUAL = torch.device("cpu"), cpu_configs()[0]
 INT4 = {"format": Format("int4", 32, "float16"), "rounded": True, "gated": False}
 PROMPT_ATTENTION = partial(
     cases.attention, kind="bfloat16", size=64, sharing=1, ranges=cases.PROMPT
@@ -33,15 +33,15 @@ def fresh(monkeypatch, tmp_path):
     """Gives backends that have the compiled kernels, but know of no check."""
     shared = queue.open_queue(CPU)
     monkeypatch.setattr(queue, "cache_folder", lambda: tmp_path)
-    return lambda shape=USUAL, dtype="float32": sycl_backend.SyclBackend(
+    return lambda config=USUAL, dtype="float32": sycl_backend.SyclBackend(
         queue.Queue(shared.runtime, shared.launcher, CPU, shared.address),
-        shape,
+        config,
         Workspace(CPU, dtype=dtype),
     )
 
 
 def prepare(backend, *cases):
-    backend.prepare([lambda run: [run(case(Stage(CPU))) for case in cases]])
+    backend.prepare([lambda run: [run(case(CaseBuilder(CPU))) for case in cases]])
 
 
 def test_the_result_is_cached(tiny, fresh, monkeypatch):
@@ -64,8 +64,8 @@ def test_a_wrong_kernel_stops_the_load_each_time(tiny, fresh, monkeypatch):
 def test_a_wrong_op_gives_way_to_its_cautious_shape_alone(tiny, fresh, monkeypatch):
     lower, backend, folder = ops.Norm.lower, fresh(), tiny("llama")
 
-    def lower_wrongly(op, shape, workspace):
-        return lower(op if shape == PLAIN_CPU else replace(op, epsilon=1), shape, workspace)
+    def lower_wrongly(op, config, workspace):
+        return lower(op if config == PLAIN_CPU else replace(op, epsilon=1), config, workspace)
 
     monkeypatch.setattr(ops.Norm, "lower", lower_wrongly)
     with pytest.warns(XrunWarning, match=r"(?s)Kernel norm.* is wrong.*Using norm \(plain, cpu\)"):
@@ -105,7 +105,7 @@ def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
     backend, case = fresh(XE), partial(cases.matmul, **INT4, rows=3)
     with pytest.warns(XrunWarning, match=r"(?s)undefined reference.*Using matmul \(plain, xe\)"):
         prepare(backend, cases.norm, case)
-    assert (backend.refused, backend.shape) == ({"matmul (dp4a, xe)"}, XE)
+    assert (backend.refused, backend.config) == ({"matmul (dp4a, xe)"}, XE)
     assert check(case, backend) is None
 
 
@@ -124,8 +124,8 @@ def test_what_torch_refuses_gives_way_to_our_own_kernel(fresh, monkeypatch, modu
     monkeypatch.setattr(module, name, no_primitive)
     with pytest.warns(XrunWarning, match=r"(?s)OpenCL device not found.*intel-opencl-icd"):
         prepare(backend := fresh(XE), case)
-    assert (len(backend.refused), backend.shape) == (1, XE)
-    assert backend.choose(case(Stage(CPU))).shape == XE
+    assert (len(backend.refused), backend.config) == (1, XE)
+    assert backend.choose(case(CaseBuilder(CPU))).shape == XE
     assert check(case, backend) is None
 
 
@@ -137,12 +137,12 @@ def test_prefill_attention_gives_torch_the_mask_that_onednn_fuses(fresh, monkeyp
     assert [mask.dim() for mask in masks] == [4]
 
 
-@pytest.mark.parametrize("shape", [USUAL, XE], ids=lambda shape: shape.name)
-def test_an_ops_cases_run_the_ops_own_kernels(shape):
+@pytest.mark.parametrize("config", [USUAL, XE], ids=lambda config: config.name)
+def test_an_ops_cases_run_the_ops_own_kernels(config):
     def kernels(op):
-        return kernels_of(choose(op, shape).lower(Workspace(CPU)))
+        return kernels_of(choose(op, config).lower(Workspace(CPU)))
 
     for name, case in all_cases().items():
-        op = case(Stage(CPU))
-        for alike in cases_like(choose(op, shape))[:: shape.rows]:
-            assert kernels(alike(Stage(CPU))) == kernels(op), name
+        op = case(CaseBuilder(CPU))
+        for alike in cases_like(choose(op, config))[:: config.rows]:
+            assert kernels(alike(CaseBuilder(CPU))) == kernels(op), name

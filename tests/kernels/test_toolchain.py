@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from xrun.errors import ModelError
-from xrun.io.cache import recall, store
+from xrun.io.cache import read, store
 from xrun.kernels import cases
 from xrun.kernels.checking import check
-from xrun.kernels.config import cpu_shapes
+from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime import compiler
 from xrun.kernels.runtime.queue import Queue, open_queue
@@ -57,7 +57,7 @@ def test_kernels_compile_once_and_again_when_the_cache_is_damaged(monkeypatch, t
 
     def run_in_a_fresh_queue():
         queue = Queue(shared.runtime, shared.launcher, CPU, shared.address)
-        assert check(cases.norm, SyclBackend(queue, cpu_shapes()[0], Workspace(CPU))) is None
+        assert check(cases.norm, SyclBackend(queue, cpu_configs()[0], Workspace(CPU))) is None
         return len(compiled)
 
     assert [run_in_a_fresh_queue(), run_in_a_fresh_queue()] == [1, 1]
@@ -70,4 +70,4 @@ def test_a_cache_that_cannot_be_written_only_forgets(tmp_path):
     (tmp_path / "file").touch()
     store(tmp_path / "file" / "entry", b"lost")
     store(tmp_path / "entry", b"kept")
-    assert [recall(tmp_path / "file" / "entry"), recall(tmp_path / "entry")] == [None, b"kept"]
+    assert [read(tmp_path / "file" / "entry"), read(tmp_path / "entry")] == [None, b"kept"]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from xrun.kernels.config import shape_for
+from xrun.kernels.config import config_for
 from xrun.kernels.runtime import tuning
 from xrun.kernels.runtime.queue import open_queue
 
@@ -16,33 +16,35 @@ def tune(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_WIDTH", 64)
 
-    def run(seconds, fault=lambda shape: None):
-        monkeypatch.setattr(tuning, "time_work", lambda backend, *_, **__: seconds(backend.shape))
-        monkeypatch.setattr(tuning, "check", lambda case, backend: fault(backend.shape))
+    def run(seconds, fault=lambda config: None):
+        monkeypatch.setattr(tuning, "time_work", lambda backend, *_, **__: seconds(backend.config))
+        monkeypatch.setattr(tuning, "check", lambda case, backend: fault(backend.config))
         trials = []
-        return tuning.tune(open_queue(CPU), shape_for(CPU), trials.append, layers=1), trials
+        return tuning.tune(open_queue(CPU), config_for(CPU), trials.append, layers=1), trials
 
     return run
 
 
 def test_the_fastest_correct_shape_is_kept(tune):
     best, trials = tune(
-        lambda shape: abs(shape.rows - 5.9) + 100 / shape.groups,
-        lambda shape: "wrong" if shape.groups == 64 else None,
+        lambda config: abs(config.rows - 5.9) + 100 / config.groups,
+        lambda config: "wrong" if config.groups == 64 else None,
     )
-    assert best == replace(shape_for(CPU), rows=6, groups=16) == tuning.tuned_shape(open_queue(CPU))
+    assert (
+        best == replace(config_for(CPU), rows=6, groups=16) == tuning.tuned_config(open_queue(CPU))
+    )
     assert [(x.setting, x.value) for x in trials if x.fault] == [("groups", 64)]
-    assert len(trials) == tuning.candidate_count(shape_for(CPU))
+    assert len(trials) == tuning.candidate_count(config_for(CPU))
 
 
 def test_a_gain_within_the_noise_changes_nothing(tune):
-    best, _ = tune(lambda shape: 1 if shape == shape_for(CPU) else 0.99)
-    assert best == shape_for(CPU)
+    best, _ = tune(lambda config: 1 if config == config_for(CPU) else 0.99)
+    assert best == config_for(CPU)
 
 
 @pytest.mark.full
 def test_real_timings(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
     trials = []
-    tuning.tune(open_queue(CPU), shape_for(CPU), trials.append, layers=1)
+    tuning.tune(open_queue(CPU), config_for(CPU), trials.append, layers=1)
     assert all(trial.fault is None and trial.seconds > 0 for trial in trials)

@@ -101,9 +101,9 @@ def test_a_head_is_used_although_the_config_denies_it(trained, tmp_path):
 
 def test_an_absent_head_is_an_error_only_when_it_is_asked_for(tiny):
     assert plan_for(tiny("qwen3_5_nested")).speculation is None
-    for wish in ({"mtp": 2}, {"speculative_config": {"method": "mtp"}}):
+    for requested in ({"mtp": 2}, {"speculative_config": {"method": "mtp"}}):
         with pytest.raises(ModelError, match=r"no MTP head\.\n.*ngram"):
-            plan_for(tiny("qwen3_5_nested"), **wish)
+            plan_for(tiny("qwen3_5_nested"), **requested)
 
 
 def test_half_a_head_is_refused_by_name(trained, tmp_path):

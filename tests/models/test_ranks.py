@@ -122,11 +122,11 @@ def test_a_reused_prefix(tiny, on_ranks, family):
 @pytest.mark.parametrize("backend", SYCL_IN_CI)
 def test_the_int4_hybrid_drafts_as_on_one_rank(trained, trained_int4, on_ranks, backend):
     folder, reference = trained_int4
-    options, wish = {"mtp": 2, "backend": backend}, request(trained.passage[:10], 30)
+    options, requested = {"mtp": 2, "backend": backend}, request(trained.passage[:10], 30)
     engine = on_ranks(folder, 2, **options)
-    found, alone = (updates_for(each, wish) for each in (engine, start(folder, **options)))
+    found, alone = (updates_for(each, requested) for each in (engine, start(folder, **options)))
     assert [(x.tokens, x.accepted) for x in found] == [(x.tokens, x.accepted) for x in alone]
-    assert tokens_of(found) == reference_tokens(reference, wish.prompt, 30)
+    assert tokens_of(found) == reference_tokens(reference, requested.prompt, 30)
     assert sum(assert_drafts_match(engine, reference, trained.passage[:20], 4)) > 0
 
 

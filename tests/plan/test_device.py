@@ -27,7 +27,7 @@ def gpus(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("found", "wish", "chosen", "free"),
+    ("found", "requested", "chosen", "free"),
     [
         ([INTEGRATED, CARD], "auto", "xpu:1", 10),
         ([INTEGRATED, CARD], "xpu", "xpu:1", 10),
@@ -35,9 +35,9 @@ def gpus(monkeypatch):
         ([INTEGRATED], "auto", "xpu:0", 59),
     ],
 )
-def test_a_card_comes_before_an_integrated_gpu(gpus, found, wish, chosen, free):
+def test_a_card_comes_before_an_integrated_gpu(gpus, found, requested, chosen, free):
     gpus(*found)
-    device = choose_devices(wish, None)[0]
+    device = choose_devices(requested, None)[0]
     assert (device.id, device.free) == (chosen, free << 30)
 
 
@@ -69,6 +69,6 @@ def test_several_ranks_take_cards_only_unless_named(gpus):
     assert [each.id for each in choose_devices("xpu:2,0", None)] == ["xpu:2", "xpu:0"]
     with pytest.raises(ModelError, match="3 discrete GPUs, and torch sees 2"):
         choose_devices("auto", 3)
-    for wish, ranks in (("xpu:1,1", None), ("xpu:1,2", 3), ("xpu:1", 2)):
+    for requested, ranks in (("xpu:1,1", None), ("xpu:1,2", 3), ("xpu:1", 2)):
         with pytest.raises(UsageError, match="once"):
-            choose_devices(wish, ranks)
+            choose_devices(requested, ranks)

@@ -22,7 +22,7 @@ def copy(tiny, tmp_path):
 def memory(monkeypatch):
     def limit(size):
         device = Device(id="cpu", name="small", total=size * 2, free=size)
-        monkeypatch.setattr(planner, "choose_devices", lambda *wish: [device])
+        monkeypatch.setattr(planner, "choose_devices", lambda *requested: [device])
 
     return limit
 
@@ -63,9 +63,9 @@ def test_when_activations_are_rounded(tiny, dtype, quantization, rounds):
     )
 
 
-@pytest.mark.parametrize(("wish", "group"), [(None, 96), (32, 32), (64, 64), (1024, 192)])
-def test_the_group_divides_the_layer(tiny, wish, group):
-    formats = plan_for(tiny("llama"), quantization="int8", group_size=wish).weight_formats
+@pytest.mark.parametrize(("requested", "group"), [(None, 96), (32, 32), (64, 64), (1024, 192)])
+def test_the_group_divides_the_layer(tiny, requested, group):
+    formats = plan_for(tiny("llama"), quantization="int8", group_size=requested).weight_formats
     assert formats["model.layers.0.self_attn.q_proj"] == f"int8 group {group}"
 
 

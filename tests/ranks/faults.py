@@ -1,4 +1,4 @@
-"""Faults to run on one rank, inside a step: `crew.later(faults.on_rank, 1, faults.die)`."""
+"""Faults to run on one rank, inside a step: `rank_group.later(faults.on_rank, 1, faults.die)`."""
 
 import inspect
 import os
@@ -25,7 +25,7 @@ def fail():
 
 
 def stick():
-    """The process lives and has a pulse, as it does when its device never answers."""
+    """The process lives and has a heartbeat, as it does when its device never answers."""
     threading.Event().wait()
 
 

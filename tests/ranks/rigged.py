@@ -7,27 +7,27 @@ import sys
 from dataclasses import replace
 
 from tests.ranks import faults
-from xrun.bench.run import Run
+from xrun.bench.run import BenchRun
 from xrun.cli.main import main
 
 
 def rig(rank, fault):
-    from xrun.engine.rank_group import Crew
+    from xrun.engine.rank_group import RankGroup
 
-    drive, start = Run.drive, Crew.__init__
+    drive, start = BenchRun.drive, RankGroup.__init__
 
-    def start_without_deadline(crew, plan, *arguments):
-        start(crew, replace(plan, step_timeout=0), *arguments)
+    def start_without_deadline(rank_group, plan, *arguments):
+        start(rank_group, replace(plan, step_timeout=0), *arguments)
 
     def rigged_drive(run, engine, advance):
         def advance_and_strike(amount):
             if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
-                engine._crew._plan = engine.plan
-                engine._crew.later(faults.on_rank, rank, fault)
+                engine._rank_group._plan = engine.plan
+                engine._rank_group.later(faults.on_rank, rank, fault)
 
         drive(run, engine, advance_and_strike)
 
-    Run.drive, Crew.__init__ = rigged_drive, start_without_deadline
+    BenchRun.drive, RankGroup.__init__ = rigged_drive, start_without_deadline
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Ranks as threads, each with its own view of one board."""
+"""Ranks as threads, each with its own view of one channel."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +10,17 @@ import torch.distributed as dist
 from benchmarks import collectives as benchmark
 from xrun.errors import RunError, UsageError
 from xrun.ranks import collectives
-from xrun.ranks.channel import MESSAGE_BYTES, Board
+from xrun.ranks.channel import MESSAGE_BYTES, SharedChannel
 
 CPU = torch.device("cpu")
 
 
 def on_each_rank(size, job):
-    first = Board.create(size)
-    boards = [first, *(Board(os.dup(first.descriptor), rank, size) for rank in range(1, size))]
+    first = SharedChannel.create(size)
+    boards = [
+        first,
+        *(SharedChannel(os.dup(first.descriptor), rank, size) for rank in range(1, size)),
+    ]
     with ThreadPoolExecutor(size) as pool:
         try:
             return list(pool.map(job, boards, timeout=300))
@@ -35,10 +38,10 @@ def connect_and_sum(size, host, count=MESSAGE_BYTES // 4 + 3):
     """Checks one sum, of more than a message, and gives each rank's warning."""
     store, expected = dist.HashStore(), sum(whole_numbers(rank, count) for rank in range(size))
 
-    def job(board):
-        all_reduce, warning = collectives.connect(board, store, CPU, host)
-        all_reduce(tensor := whole_numbers(board.rank, count))
-        board.exchange()  # A rank that left early would close gloo's sockets.
+    def job(channel):
+        all_reduce, warning = collectives.connect(channel, store, CPU, host)
+        all_reduce(tensor := whole_numbers(channel.rank, count))
+        channel.exchange()  # A rank that left early would close gloo's sockets.
         assert tensor.equal(expected)
         return warning
 
@@ -52,7 +55,7 @@ def test_sums_are_right(host):
 
 def test_a_broadcast_may_span_messages():
     value = bytes(range(251)) * (MESSAGE_BYTES // 100)
-    received = on_each_rank(3, lambda board: board.broadcast(None if board.rank else value))
+    received = on_each_rank(3, lambda channel: channel.broadcast(None if channel.rank else value))
     assert received == [value] * 3
 
 
@@ -78,7 +81,7 @@ def test_a_backend_that_cannot_start_gives_way_to_host_memory(monkeypatch):
 
 
 def test_wrong_sums_through_host_memory_end_the_run(monkeypatch):
-    monkeypatch.setattr(collectives, "host_all_reduce", lambda board, tensor: None)
+    monkeypatch.setattr(collectives, "host_all_reduce", lambda channel, tensor: None)
     with pytest.raises(RunError, match="even through host memory"):
         connect_and_sum(2, host=True)
 

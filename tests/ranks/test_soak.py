@@ -39,7 +39,7 @@ def test_idle_slots_add_no_work(tiny, monkeypatch):
         backend, grids = engine.runner.backend, []
 
         def record(program, right=backend.record):
-            grids.extend(trace(program, backend.shape, backend.workspace))
+            grids.extend(trace(program, backend.config, backend.workspace))
             return right(program)
 
         monkeypatch.setattr(backend, "record", record)

@@ -7,7 +7,7 @@ from xrun.engine.request import Update
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
+class DraftStats:
     method: str
     drafted: int
     accepted: int
@@ -47,9 +47,9 @@ class Acceptance:
         self.drafted += other.drafted
         self._add_accepted(other.accepted_at)
 
-    def summary(self, method: str, positions: int) -> Speculation:
+    def summary(self, method: str, positions: int) -> DraftStats:
         counts = self.accepted_at + [0] * (positions - len(self.accepted_at))
-        return Speculation(
+        return DraftStats(
             method=method,
             drafted=self.drafted,
             accepted=self.accepted,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xrun.answer.arguments import typed
-from xrun.answer.tools import Form, Tool
+from xrun.answer.tools import CallFormat, Tool
 
 Call = dict[str, Any]
 
@@ -22,7 +22,7 @@ _PARAMETER = re.compile(
 class CallReader:
     """Passes text on, but holds back what could still be a call, and the white space before it."""
 
-    def __init__(self, form: Form, tools: Sequence[Tool]) -> None:
+    def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
         self.calls: list[Call] = []
         self._form = form
         functions = [tool["function"] for tool in tools]

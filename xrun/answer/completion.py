@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from xrun.answer.acceptance import Acceptance, Speculation
+from xrun.answer.acceptance import Acceptance, DraftStats
 from xrun.answer.calls import Call, CallReader
 from xrun.answer.reasoning import Piece, Splitter
 from xrun.engine.request import Finish, Update
@@ -43,7 +43,7 @@ class Completion:
     error: str | None
     usage: Usage
     timings: Timings
-    speculation: Speculation | None
+    speculation: DraftStats | None
     tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
     logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
     schema_incomplete: bool = False  # It ended before the JSON did.

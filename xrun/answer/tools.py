@@ -8,10 +8,10 @@ from typing import Any, Literal
 from xrun.errors import UsageError
 
 Tool = Mapping[str, Any]
-Form = Literal["qwen3_coder", "hermes", "llama3_json"]
+CallFormat = Literal["qwen3_coder", "hermes", "llama3_json"]
 
 # vLLM's names for its parsers.
-_FORMS: dict[str, Form] = {
+_FORMS: dict[str, CallFormat] = {
     "qwen3_coder": "qwen3_coder",
     "qwen3_xml": "qwen3_coder",
     "hermes": "hermes",
@@ -56,7 +56,7 @@ def with_parameters(tools: Sequence[Tool]) -> list[Tool]:
     ]
 
 
-def named_form(name: object) -> Form:
+def named_form(name: object) -> CallFormat:
     if form := _FORMS.get(str(name).lower().replace("-", "_")):
         return form
     raise UsageError(
@@ -65,7 +65,7 @@ def named_form(name: object) -> Form:
     )
 
 
-def choose_form(template: str, parser: str | None, model: str) -> Form:
+def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
     if not re.search(r"\btools\b", template):
         raise UsageError(
             f"The chat template of {model} has no place for tools, so it would never see them.\n"

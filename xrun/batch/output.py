@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
 
-from xrun.batch.resume import Earlier, read_earlier
+from xrun.batch.resume import ResumeState, read_earlier
 from xrun.errors import RunError, UsageError
 
 _SYNC_EVERY_S = 5.0
@@ -19,7 +19,7 @@ def refuse_input_as_output(output: os.stat_result, inputs: Iterable[os.stat_resu
         raise UsageError("The output is also the input, which it would destroy. Name another -o.")
 
 
-def inspect_output(path: Path, resume: bool, overwrite: bool) -> Earlier:
+def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
     """Refuse what the options do not allow, and read what is to be resumed. Changes nothing."""
     if not path.is_file():
         if path.is_dir() or not path.parent.is_dir():
@@ -32,7 +32,7 @@ def inspect_output(path: Path, resume: bool, overwrite: bool) -> Earlier:
             return read_earlier(file, str(path))
     elif path.stat().st_size and not overwrite:
         raise UsageError(f"{path} exists. Pass --resume to continue it, or --overwrite.")
-    return Earlier()
+    return ResumeState()
 
 
 class OutputFile:

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from xrun.batch.rows import Problem, Row
+from xrun.batch.rows import Row, RowError
 from xrun.prompt.messages import REASONING_KEYS
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class Job:
 class Result:
     row: Row
     completion: "Completion | None" = None
-    problem: Problem | None = None  # beside a completion, it says why that is not whole
+    problem: RowError | None = None  # beside a completion, it says why that is not whole
 
 
 def judge(row: Row, completion: "Completion") -> Result:
     def flawed(code: str, message: str, kept: "Completion | None" = completion) -> Result:
-        return Result(row, kept, Problem(code=code, message=f"{row.place}: {message}"))
+        return Result(row, kept, RowError(code=code, message=f"{row.place}: {message}"))
 
     if completion.error:
         return flawed("generation_failed", completion.error, None)

@@ -18,7 +18,7 @@ _DIFFERENCES = {
 
 
 @dataclass
-class Earlier:
+class ResumeState:
     name: str = ""
     digests: dict[int, str] = field(default_factory=dict)  # by row number
     jobs: set[Job] = field(default_factory=set)
@@ -39,8 +39,8 @@ class Earlier:
         )
 
 
-def read_earlier(lines: Iterable[bytes], name: str) -> Earlier:
-    earlier, torn = Earlier(name), 0
+def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
+    earlier, torn = ResumeState(name), 0
     for number, line in enumerate(lines, 1):
         if line.strip():
             if torn:
@@ -61,7 +61,7 @@ def read_earlier(lines: Iterable[bytes], name: str) -> Earlier:
     return earlier
 
 
-def _take(earlier: Earlier, value: Any, number: int) -> None:
+def _take(earlier: ResumeState, value: Any, number: int) -> None:
     match value:
         case {"xrun": {"version": int(version)}} if version > VERSION:
             raise UsageError(f"{earlier.name} was written by a newer xrun. Upgrade to resume it.")

@@ -22,7 +22,7 @@ EXAMPLE = '{"prompt": "Hello"}'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
+class RowError:
     code: str
     message: str
 
@@ -33,7 +33,7 @@ class Row:
     custom_id: str | int
     place: str  # as errors name it
     value: dict[str, Any] = field(default_factory=dict)
-    problem: Problem | None = None
+    problem: RowError | None = None
 
     @property
     def digest(self) -> str:
@@ -46,7 +46,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RowShard:
     """Every `count`th row, from row `index`."""
 
     index: int = 1
@@ -84,7 +84,7 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
             with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
                 if isinstance(loose := json.loads(entry.text), dict):
                     row = replace(_identified(replace(row, value=loose)), value=row.value)
-            yield replace(row, problem=Problem(code="invalid_json", message=str(error)))
+            yield replace(row, problem=RowError(code="invalid_json", message=str(error)))
         else:
             found_object = True
             yield _identified(replace(row, value=value))
@@ -97,7 +97,7 @@ def _identified(row: Row) -> Row:
     if type(custom_id) in (str, int):
         return replace(row, custom_id=custom_id)
     message = f"{row.place}: custom_id must be a string or a whole number."
-    return replace(row, problem=Problem(code="invalid_request", message=message))
+    return replace(row, problem=RowError(code="invalid_request", message=message))
 
 
 def file_rows(
@@ -112,7 +112,7 @@ def file_rows(
             else:
                 values = {name: _text_request(name, read(name), prompt, raw)}
         except UsageError as error:
-            problem = Problem(code="invalid_file", message=" ".join(str(error).splitlines()))
+            problem = RowError(code="invalid_file", message=" ".join(str(error).splitlines()))
             yield Row(number=next(numbers), custom_id=name, place=name, problem=problem)
         else:
             for place, value in values.items():
@@ -133,7 +133,7 @@ def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
         elif str(row.custom_id) in seen:
             origin = "" if "custom_id" in row.value else ", which is this row's default"
             message = f"{row.place}: an earlier row has this custom_id{origin}. Give each its own."
-            yield replace(row, problem=Problem(code="duplicate_custom_id", message=message))
+            yield replace(row, problem=RowError(code="duplicate_custom_id", message=message))
         else:
             seen.add(str(row.custom_id))
             yield row

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from xrun.batch.request import RowRequest, read_request
 from xrun.batch.results import Result, judge
-from xrun.batch.rows import Problem, Row
+from xrun.batch.rows import Row, RowError
 from xrun.errors import ModelError, UsageError
 from xrun.images.parts import has_images, read_parts
 from xrun.prompt.messages import to_messages
@@ -147,11 +147,11 @@ class BatchRunner:
         return room if _SHORTEST_TRIAL <= room < (settings.token_limit or 0) else None
 
 
-def _refusal(row: Row, error: Exception) -> Problem:
+def _refusal(row: Row, error: Exception) -> RowError:
     cause = str(error)
     if not isinstance(error, UsageError):
         cause = f"Its fields cannot be used ({type(error).__name__}: {cause[:200]}). Check them."
     cause = " ".join(cause.splitlines())
     if cause.startswith(f"{row.place} "):  # The row is a file, and the fault is in it.
-        return Problem(code="invalid_file", message=cause)
-    return Problem(code="invalid_request", message=f"{row.place}: {cause}")
+        return RowError(code="invalid_file", message=cause)
+    return RowError(code="invalid_request", message=f"{row.place}: {cause}")

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xrun.batch.digests import digest
-from xrun.batch.resume import Earlier
-from xrun.batch.rows import Row, Shard
+from xrun.batch.resume import ResumeState
+from xrun.batch.rows import Row, RowShard
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class InputSurvey:
     digest: str
     remaining: int  # rows of this shard that have no line yet
     with_images: int  # of those
 
 
-def survey(rows: Iterable[Row], shard: Shard, earlier: Earlier) -> Survey:
+def survey(rows: Iterable[Row], shard: RowShard, earlier: ResumeState) -> InputSurvey:
     whole, remaining, with_images, last = "", 0, 0, 0
     for row in rows:
         own, last = row.digest, row.number
@@ -27,4 +27,4 @@ def survey(rows: Iterable[Row], shard: Shard, earlier: Earlier) -> Survey:
             raise earlier.mismatch("input", f" ({row.place} differs)")
     if last < max(earlier.digests, default=0):
         raise earlier.mismatch("input", " (rows are missing)")
-    return Survey(digest=whole, remaining=remaining, with_images=with_images)
+    return InputSurvey(digest=whole, remaining=remaining, with_images=with_images)

@@ -9,10 +9,10 @@ from typing import Any
 from xrun.api import LLM
 from xrun.bench import metrics, sharegpt, workload
 from xrun.bench.profile import profile
-from xrun.bench.run import Run
+from xrun.bench.run import BenchRun
 from xrun.bench.saving import FORMAT_VERSION
 from xrun.bench.source import load_conversations
-from xrun.bench.workload import BenchOptions, Sample
+from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.progress import Progress
@@ -89,15 +89,15 @@ class Benchmark:
             **(metrics.details(self.run, self._tokenizer.decode) if detailed else {}),
         }
 
-    def _new_run(self) -> Run:
+    def _new_run(self) -> BenchRun:
         settings, samples = self._settings, self._samples
-        return Run(
+        return BenchRun(
             samples,
             workload.arrival_times(len(samples), settings.request_rate, settings.seed),
             self.llm.stop_ids if settings.stops_at_eos else frozenset(),
         )
 
-    def _drive(self, llm: LLM, run: Run, label: str) -> None:
+    def _drive(self, llm: LLM, run: BenchRun, label: str) -> None:
         """The warm-up gets kernel loading and step recording out of the way."""
         engine, plan = llm.engine, llm.plan
         samples = workload.warm_up_samples(
@@ -105,7 +105,7 @@ class Benchmark:
         )
         with self._progress("Warming up", len(samples), "requests") as advance:
             engine.record_steps()
-            Run(samples, [0.0] * len(samples)).drive(engine, advance)
+            BenchRun(samples, [0.0] * len(samples)).drive(engine, advance)
         with self._progress(label, len(run.traces), "requests") as advance:
             run.drive(engine, advance)
 
@@ -121,7 +121,7 @@ class Benchmark:
 
     def _choose_samples(
         self, note: Callable[[str], None], warn: Callable[[str], None]
-    ) -> tuple[str, list[Sample]]:
+    ) -> tuple[str, list[BenchRequest]]:
         settings = self._settings
         count = settings.num_prompts or workload.default_num_prompts(self.llm.plan.device)
         if settings.dataset == "random":
@@ -143,7 +143,7 @@ class Benchmark:
             note(f"Usable conversations: {len(samples)}. They are repeated to make {count}.")
         return source.label, sharegpt.repeat_to(samples, count, settings.seed)
 
-    def _fitted_llm(self, options: EngineOptions, samples: list[Sample]) -> LLM:
+    def _fitted_llm(self, options: EngineOptions, samples: list[BenchRequest]) -> LLM:
         longest = max(samples, key=lambda sample: sample.total_len)
         needs = (
             f"The longest request needs {longest.total_len:,} tokens of context "

@@ -8,7 +8,7 @@ import numpy as np
 
 from xrun.answer.acceptance import Acceptance
 from xrun.bench.profile import profile_table
-from xrun.bench.run import Run, Trace
+from xrun.bench.run import BenchRun, Trace
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -48,7 +48,7 @@ DRAFTS = {
 GAINS = {"net_gain": "output_throughput", "decode_gain": "decode_tokens_per_s"}
 
 
-def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
+def summarize(run: BenchRun, bytes_per_step: int) -> dict[str, float | None]:
     """Totals and latencies cover completed requests. A figure with no data behind it is None."""
     done = run.completed
     inputs = sum(len(trace.sample.prompt) for trace in done)
@@ -84,7 +84,7 @@ def summarize(run: Run, bytes_per_step: int) -> dict[str, float | None]:
     return summary
 
 
-def drafting(run: Run, method: str, positions: int) -> dict[str, Any]:
+def drafting(run: BenchRun, method: str, positions: int) -> dict[str, Any]:
     """vLLM's figures, which leave out the steps with no draft, and tokens a step over all."""
     total = Acceptance()
     for trace in run.completed:
@@ -114,7 +114,7 @@ def gains(drafted: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any
     return {**ratios, "without_drafts": dict(plain)}
 
 
-def details(run: Run, decode: Callable[[list[int]], object]) -> dict[str, list[Any]]:
+def details(run: BenchRun, decode: Callable[[list[int]], object]) -> dict[str, list[Any]]:
     """A list for each key, with an item for each request. Times are in seconds, as in vLLM."""
     traces = run.traces
     return {

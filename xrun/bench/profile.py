@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xrun.api import LLM
-from xrun.bench.workload import Sample
+from xrun.bench.workload import BenchRequest
 
 
-def profile(llm: LLM, samples: Sequence[Sample]) -> dict[str, Any]:
+def profile(llm: LLM, samples: Sequence[BenchRequest]) -> dict[str, Any]:
     """A prefill chunk of the first prompt, and a decode step with a prompt in each slot."""
     plan = llm.plan
     longest = max(plan.max_model_len - plan.drafts - 2, 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from xrun.answer.acceptance import Acceptance
-from xrun.bench.workload import Sample
+from xrun.bench.workload import BenchRequest
 from xrun.engine.request import Request, Update
 from xrun.progress import Advance
 from xrun.sampling import Sampling
@@ -22,7 +22,7 @@ LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rat
 class Trace:
     """One request's life. Times are seconds from the start of the run."""
 
-    sample: Sample
+    sample: BenchRequest
     arrival: float
     sent: float = 0.0  # when it had both arrived and a slot
     emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
@@ -41,12 +41,12 @@ class Phase:
     seconds: float = 0.0
 
 
-class Run:
+class BenchRun:
     """Its records are whole after every step, so a run that is cut short can still report."""
 
     def __init__(
         self,
-        samples: Sequence[Sample],
+        samples: Sequence[BenchRequest],
         arrivals: Sequence[float],
         stop_ids: frozenset[int] = frozenset(),
         clock: Callable[[], float] = time.perf_counter,
@@ -93,7 +93,7 @@ class Run:
                     free_since.append(self.duration)
                     advance(1)
 
-    def _request(self, sample: Sample) -> Request:
+    def _request(self, sample: BenchRequest) -> Request:
         return Request(
             prompt=sample.prompt,
             sampling=Sampling(temperature=0),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from xrun.bench.workload import Sample
+from xrun.bench.workload import BenchRequest
 from xrun.errors import UsageError
 from xrun.io.json_entries import CHUNK_BYTES, read_entries
 
@@ -56,16 +56,16 @@ def sample_pairs(
     count: int,
     output_len: int | None,
     seed: int,
-) -> list[Sample]:
+) -> list[BenchRequest]:
     """Up to `count` samples, in the order that vLLM would pick them with the same seed."""
     shuffled = list(pairs)
     random.Random(seed).shuffle(shuffled)
-    samples: list[Sample] = []
+    samples: list[BenchRequest] = []
     for prompt, reply in shuffled:
         if len(samples) == count:
             break
         length = output_len or len(encode(_well_formed(reply)))
-        sample = Sample(tuple(encode(_well_formed(prompt))), length)
+        sample = BenchRequest(tuple(encode(_well_formed(prompt))), length)
         if (
             MIN_TOKENS <= len(sample.prompt) <= MAX_PROMPT_TOKENS
             and sample.total_len <= MAX_TOTAL_TOKENS
@@ -82,7 +82,7 @@ def sample_pairs(
     return samples
 
 
-def repeat_to(samples: list[Sample], count: int, seed: int) -> list[Sample]:
+def repeat_to(samples: list[BenchRequest], count: int, seed: int) -> list[BenchRequest]:
     generator = random.Random(seed)
     return samples + [generator.choice(samples) for _ in range(count - len(samples))]
 

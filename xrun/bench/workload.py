@@ -57,7 +57,7 @@ class BenchOptions:
 
 
 @dataclass(frozen=True)
-class Sample:
+class BenchRequest:
     prompt: tuple[int, ...]
     output_len: int
 
@@ -72,12 +72,16 @@ def default_num_prompts(device: str) -> int:
 
 def random_samples(
     ids: Sequence[int], count: int, input_len: int, output_len: int, seed: int
-) -> list[Sample]:
+) -> list[BenchRequest]:
     generator = random.Random(seed)
-    return [Sample(tuple(generator.choices(ids, k=input_len)), output_len) for _ in range(count)]
+    return [
+        BenchRequest(tuple(generator.choices(ids, k=input_len)), output_len) for _ in range(count)
+    ]
 
 
-def warm_up_samples(ids: Sequence[int], slots: int, context: int, drafts: int = 0) -> list[Sample]:
+def warm_up_samples(
+    ids: Sequence[int], slots: int, context: int, drafts: int = 0
+) -> list[BenchRequest]:
     """Short requests that end in waves, each halving the batch, so every size is met once.
 
     Their tokens are their own, so no cache can hold a part of a measured prompt.
@@ -88,7 +92,7 @@ def warm_up_samples(ids: Sequence[int], slots: int, context: int, drafts: int = 
         input_len = min(64 if slot == 0 else 4, context // 2)
         steps = 3 + slots.bit_length() - slot.bit_length()
         output_len = min(steps * (drafts + 1), context - input_len)
-        samples.append(Sample(tuple(generator.choices(ids, k=input_len)), output_len))
+        samples.append(BenchRequest(tuple(generator.choices(ids, k=input_len)), output_len))
     return samples
 
 

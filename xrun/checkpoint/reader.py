@@ -36,7 +36,7 @@ _MOST_JSON_LEVELS = 50  # What reads a config recurses.
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
 
 
-class Source(Protocol):
+class Repository(Protocol):
     """A folder or a hub repository. Small files are in `folder`; weights may not be yet."""
 
     folder: Path
@@ -49,7 +49,7 @@ class Source(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, name: str, source: Source, progress: Progress = silent) -> None:
+    def __init__(self, name: str, source: Repository, progress: Progress = silent) -> None:
         self.name = name
         self.folder = source.folder
         self._source = source

@@ -15,12 +15,12 @@ from typer import Argument, Option
 from xrun.batch.digests import model_digest, settings_digest, weights_digest
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import Job, Result, result_line
-from xrun.batch.resume import Earlier
-from xrun.batch.rows import EXAMPLE, Row, Shard, refusing_duplicates
+from xrun.batch.resume import ResumeState
+from xrun.batch.rows import EXAMPLE, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
 from xrun.batch.survey import survey
-from xrun.cli.batch_report import Report
+from xrun.cli.batch_report import BatchReport
 from xrun.cli.loading import open_to_generate
 from xrun.cli.options import (
     parse_text,
@@ -73,7 +73,7 @@ def batch(
     ] = "1/1",
 ) -> None:
     """Answer many prompts or files with one load."""
-    part = Shard.parse(shard)
+    part = RowShard.parse(shard)
     if resume and overwrite:
         raise UsageError("--resume keeps the output and --overwrite replaces it. Pass one.")
     if resume and output_name == "-":
@@ -89,7 +89,7 @@ def batch(
             source = FileSource(files, prompt, settings.raw, lambda: read_pipe(terminal))
         path = None if output_name == "-" else Path(output_name)
         _refuse_overlap(path, source)
-        earlier, output = Earlier(), None
+        earlier, output = ResumeState(), None
         if path and dry_run:
             earlier = inspect_output(path, resume, overwrite=True)
         elif path:
@@ -101,7 +101,7 @@ def batch(
         work = _find_work(source, part, earlier, job)
         if images or (work.count and work.with_images == work.count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
-        report = Report(terminal, earlier, path)
+        report = BatchReport(terminal, earlier, path)
         if dry_run:
             _check(work, options, settings, report)
         else:
@@ -146,7 +146,7 @@ def _refuse_overlap(path: Path | None, source: Source) -> None:
             refuse_input_as_output(os.fstat(sys.stdout.fileno()), source.statuses)
 
 
-def _find_work(source: Source, shard: Shard, earlier: Earlier, job: Job) -> _Work:
+def _find_work(source: Source, shard: RowShard, earlier: ResumeState, job: Job) -> _Work:
     """Everything here comes before the model is opened, so bad input is refused at once."""
     earlier.check(job)
     count = with_images = None
@@ -172,7 +172,7 @@ def _find_work(source: Source, shard: Shard, earlier: Earlier, job: Job) -> _Wor
     return _Work(source, remaining, count, with_images, job)
 
 
-def _check(work: _Work, options: EngineOptions, settings: Settings, report: Report) -> None:
+def _check(work: _Work, options: EngineOptions, settings: Settings, report: BatchReport) -> None:
     llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)
     report.earlier.check(Job(model=model_digest(llm)))
     report.most_shown = sys.maxsize
@@ -185,7 +185,7 @@ def _run(
     work: _Work,
     options: EngineOptions,
     settings: Settings,
-    report: Report,
+    report: BatchReport,
     output: OutputFile | None,
 ) -> None:
     llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)

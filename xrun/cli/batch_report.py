@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from xrun.batch.results import Result
-from xrun.batch.resume import Earlier
+from xrun.batch.resume import ResumeState
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 from xrun.progress import Advance
 from xrun.sizes import counted
 
 
-class Report:
-    def __init__(self, terminal: Terminal, earlier: Earlier, output: Path | None) -> None:
+class BatchReport:
+    def __init__(self, terminal: Terminal, earlier: ResumeState, output: Path | None) -> None:
         self.terminal, self.earlier = terminal, earlier
         self.most_shown = 10  # The output has them all.
         self._done = self._failed = self._cut = self._tokens = 0

@@ -9,7 +9,7 @@ from typer import Option
 from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import offering, with_engine_options, with_terminal
+from xrun.cli.options import completions, with_engine_options, with_terminal
 from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
@@ -24,7 +24,10 @@ def bench(
     dataset: Annotated[
         str,
         Option(
-            "--dataset", "--dataset-name", help="sharegpt or random.", **offering("sharegpt random")
+            "--dataset",
+            "--dataset-name",
+            help="sharegpt or random.",
+            **completions("sharegpt random"),
         ),
     ] = "sharegpt",
     dataset_path: Annotated[

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import RunError, UsageError
-from xrun.io.cache import KERNELS, WEIGHTS, Entry, cache_folder, entries, weights_limit
+from xrun.io.cache import KERNELS, WEIGHTS, CacheEntry, cache_folder, entries, weights_limit
 from xrun.sizes import format_size
 
 
@@ -22,7 +22,7 @@ class Action(StrEnum):
     weights = WEIGHTS
 
 
-class Part(StrEnum):
+class Section(StrEnum):
     all = "all"
     kernels = KERNELS
     weights = WEIGHTS
@@ -34,17 +34,17 @@ def cache(
     action: Annotated[
         Action, Argument(case_sensitive=False, help="list or clear. A part alone lists it.")
     ] = Action.list,
-    part: Annotated[Part | None, Argument(case_sensitive=False, help="Default: all.")] = None,
+    part: Annotated[Section | None, Argument(case_sensitive=False, help="Default: all.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List or clear compiled kernels and packed weights."""
     if action not in (Action.list, Action.clear):
         if part is not None:
             raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
-        part = Part(action)
-    part = part or Part.all
+        part = Section(action)
+    part = part or Section.all
     kernels, weights = (
-        entries(name) if part in (name, Part.all) else [] for name in (KERNELS, WEIGHTS)
+        entries(name) if part in (name, Section.all) else [] for name in (KERNELS, WEIGHTS)
     )
     summary = {
         "folder": str(cache_folder()),
@@ -59,7 +59,7 @@ def cache(
         _remove([*kernels, *weights])
         lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
     else:
-        if part != Part.weights:
+        if part != Section.weights:
             about = f"kernels and tokenizers, in {len(kernels)} files"
             lines.append(f"{format_size(_total(kernels)):>10}  {about}")
         for each in weights:
@@ -80,7 +80,7 @@ def _limit(terminal: Terminal) -> int | None:
         return None
 
 
-def _remove(found: list[Entry]) -> None:
+def _remove(found: list[CacheEntry]) -> None:
     for entry in found:
         try:
             entry.path.unlink(missing_ok=True)
@@ -90,9 +90,9 @@ def _remove(found: list[Entry]) -> None:
             ) from error
 
 
-def _total(found: list[Entry]) -> int:
+def _total(found: list[CacheEntry]) -> int:
     return sum(entry.size for entry in found)
 
 
-def _day(entry: Entry) -> str:
+def _day(entry: CacheEntry) -> str:
     return datetime.fromtimestamp(entry.used).date().isoformat()

@@ -77,7 +77,7 @@ def refuse_model_as_argument(arguments: Arguments) -> None:
         )
 
 
-def offering(words: str) -> dict[str, Any]:
+def completions(words: str) -> dict[str, Any]:
     """An option's settings for Tab to complete these values."""
     return {
         "autocompletion": lambda incomplete: [x for x in words.split() if x.startswith(incomplete)]
@@ -113,23 +113,25 @@ def _json_file(what: str, help: str) -> object:
 _ENGINE = {
     "model": _option(str, "--model", "-m", envvar="XRUN_MODEL", help="A folder or a hub id."),
     "revision": _option(str | None, help="A branch, tag or commit of a hub model."),
-    "device": _option(str, help="auto, cpu, xpu, xpu:N or xpu:N,M.", **offering("auto cpu xpu")),
-    "backend": _option(str, help="sycl, or torch where SYCL cannot run.", **offering("sycl torch")),
+    "device": _option(str, help="auto, cpu, xpu, xpu:N or xpu:N,M.", **completions("auto cpu xpu")),
+    "backend": _option(
+        str, help="sycl, or torch where SYCL cannot run.", **completions("sycl torch")
+    ),
     "dtype": _option(
         str,
         help="auto (the checkpoint's), bfloat16, float16 or float32.",
-        **offering("auto bfloat16 float16 float32"),
+        **completions("auto bfloat16 float16 float32"),
     ),
     "quantization": _option(
         str,
         "--quantization",
         "-q",
         help="auto (the checkpoint's), or fp8, int8 or int4 at load.",
-        **offering("auto fp8 int8 int4 auto_round gptq awq"),
+        **completions("auto fp8 int8 int4 auto_round gptq awq"),
     ),
     "group_size": _option(int | None, help="Weights that share a scale. Default: 128."),
     "kv_cache_dtype": _option(
-        str, help="The type of the KV cache.", **offering("auto fp8 fp8_e4m3 fp8_e5m2")
+        str, help="The type of the KV cache.", **completions("auto fp8 fp8_e4m3 fp8_e5m2")
     ),
     "max_model_len": _tokens("Context, as 4096 or 64K. Default: the model's, or what fits."),
     "max_num_seqs": _option(
@@ -162,7 +164,7 @@ _ENGINE = {
     "xdrope_layout": _option(
         str,
         help="HunyuanOCR's image positions: tencent or transformers.",
-        **offering("transformers tencent"),
+        **completions("transformers tencent"),
     ),
 }
 
@@ -192,13 +194,13 @@ _GENERATION = {
     "schema": _json_file("--schema", help="A JSON Schema that the answer must match."),
     "tools": _json_file("--tools", help="OpenAI's list of tools. xrun runs none of them."),
     "tool_choice": _option(
-        str, help="auto, or none to offer no tools in this turn.", **offering("auto none")
+        str, help="auto, or none to offer no tools in this turn.", **completions("auto none")
     ),
     "tool_call_parser": _option(
         str | None,
         metavar="NAME",
         help="qwen3_coder, hermes or llama3_json. Default: the chat template's form.",
-        **offering("qwen3_coder hermes llama3_json"),
+        **completions("qwen3_coder hermes llama3_json"),
     ),
     "images": _option(
         list[str] | None,
@@ -218,7 +220,7 @@ _GENERATION = {
     "generation_config": _option(
         str,
         help="Sampling defaults: auto (the checkpoint's) or vllm (neutral).",
-        **offering("auto vllm"),
+        **completions("auto vllm"),
     ),
     "override_generation_config": _json(help="Changes to the sampling defaults."),
 }

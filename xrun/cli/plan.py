@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import offering, with_engine_options, with_terminal
+from xrun.cli.options import completions, with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
 from xrun.sizes import format_size
@@ -29,7 +29,7 @@ def plan(
         str | None,
         Option(
             help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.",
-            **offering("b70 b60 b50 b580 a770"),
+            **completions("b70 b60 b50 b580 a770"),
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit
 from typer.completion import completion_init, get_completion_script, shell_complete  # type: ignore[attr-defined]
 
-from xrun.cli.options import offering
+from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 
@@ -15,7 +15,7 @@ VARIABLE = "_XRUN_COMPLETE"
 
 def completion(
     shell: Annotated[
-        str, Argument(metavar="SHELL", help="bash, zsh or fish.", **offering("bash zsh fish"))
+        str, Argument(metavar="SHELL", help="bash, zsh or fish.", **completions("bash zsh fish"))
     ],
 ) -> None:
     """Print a shell's completion script.

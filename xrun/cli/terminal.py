@@ -34,7 +34,9 @@ class Terminal:
 
     def write(self, text: str) -> None:
         """Send text to standard output at once, as UTF-8 whatever the locale."""
-        self.draw(defuse(text) if self.stdout is not None and self.stdout.isatty() else text)
+        self.draw(
+            escape_controls(text) if self.stdout is not None and self.stdout.isatty() else text
+        )
 
     def draw(self, text: str) -> None:
         """Write as it is. For text with xrun's own terminal codes, and none of the model's."""
@@ -83,7 +85,7 @@ class Terminal:
 
     def reply(self, message: str) -> None:
         """Say what the user asked for, even under --quiet, apart from the answers."""
-        self.show(defuse(message) + "\n")
+        self.show(escape_controls(message) + "\n")
 
     def gap(self) -> None:
         """Leave a blank line on a terminal."""
@@ -131,7 +133,7 @@ class Terminal:
         from tqdm import tqdm
 
         with tqdm(
-            desc=defuse(label),
+            desc=escape_controls(label),
             total=total,
             initial=done,
             unit=unit if unit == "B" else f" {unit}",
@@ -146,7 +148,7 @@ class Terminal:
         self.show(self._styled(message, style) + "\n")
 
     def _styled(self, text: str, style: str) -> str:
-        text = defuse(text)  # It may quote file names, chat templates or the model.
+        text = escape_controls(text)  # It may quote file names, chat templates or the model.
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         return f"\x1b[{style}m{text}\x1b[0m" if self._stderr_is_terminal() and not plain else text
 
@@ -160,6 +162,6 @@ def discard(stream: TextIO) -> None:
         os.dup2(null.fileno(), stream.fileno())
 
 
-def defuse(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out control characters, so that text cannot move the cursor or set the clipboard."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))

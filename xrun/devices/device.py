@@ -45,22 +45,24 @@ class Device:
         return min(int(self.total * utilization), self.free)
 
 
-def choose_devices(wish: str, ranks: int | None) -> list[Device]:
+def choose_devices(requested: str, ranks: int | None) -> list[Device]:
     """One for each rank. `auto` takes discrete GPUs, then an integrated one, then the CPU."""
-    match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", wish.replace(" ", ""))
+    match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", requested.replace(" ", ""))
     if not match:
-        raise UsageError(f"--device cannot be {wish!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M.")
+        raise UsageError(
+            f"--device cannot be {requested!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M."
+        )
     found = _survey()  # For the CPU too, since its runtime loads the GPUs' drivers.
-    count = len(xpus := () if wish == "cpu" else found.listed())
-    if wish in ("cpu", "auto") and not count:
+    count = len(xpus := () if requested == "cpu" else found.listed())
+    if requested in ("cpu", "auto") and not count:
         cpu, ranks = _cpu(), ranks or 1
-        cpu = replace(cpu, warnings=found.fallback_warnings() if wish == "auto" else ())
+        cpu = replace(cpu, warnings=found.fallback_warnings() if requested == "auto" else ())
         return [replace(cpu, total=cpu.total // ranks, free=cpu.free // ranks)] * ranks
     if not count and found.problems:
-        raise ModelError(f"--device {wish} needs a usable Intel GPU. {found.problems[0]}")
+        raise ModelError(f"--device {requested} needs a usable Intel GPU. {found.problems[0]}")
     if not count:
         raise ModelError(
-            f"--device {wish} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
+            f"--device {requested} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
             "Install torch's XPU build and the GPU's driver, or use --device cpu."
         )
     indices = _named(match[1], ranks, count) if match[1] else _best(ranks or 1, xpus)

@@ -14,7 +14,7 @@ import torch
 from xrun.devices import hardware
 from xrun.devices.hardware import Gpu, Problem
 from xrun.devices.xpu_query import Xpu, list_xpus
-from xrun.io.cache import KERNELS, cache_folder, fingerprint, recall, store
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import ChildError, ask
 from xrun.kernels.runtime.toolchain import FIRST_TORCH, SELECTOR, XPU_INDEX, hide_gpus
 
@@ -87,7 +87,7 @@ def query(
     The child takes seconds to import torch, so good answers stand until something changes.
     """
     state, key = _driver_state(gpus), fingerprint(variables)
-    known = json.loads(recall(_memory()) or b"{}").get(state, {})
+    known = json.loads(read(_memory()) or b"{}").get(state, {})
     if fresh or key not in known:
         known[key] = ask("xrun.devices.xpu_query", [variables], _DEADLINE_S)[0]
         if known[key] or variables:  # A mask that shows nothing is an answer too.

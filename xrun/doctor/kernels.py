@@ -8,20 +8,20 @@ import torch
 from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import Stage, check
-from xrun.kernels.config import shape_for
+from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.config import config_for
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.tuning import Trial, candidate_count, tune, tuned_shape
+from xrun.kernels.runtime.tuning import Trial, candidate_count, tune, tuned_config
 from xrun.progress import Progress
 
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     """Every case of the table against its twin. `failures` says what is wrong with each."""
     queue, table = open_queue(device), all_cases()
-    backend = SyclBackend(queue, tuned_shape(queue), Workspace(device, dtype="bfloat16"))
-    ops = (case(Stage(torch.device("cpu"))) for case in table.values())
+    backend = SyclBackend(queue, tuned_config(queue), Workspace(device, dtype="bfloat16"))
+    ops = (case(CaseBuilder(torch.device("cpu"))) for case in table.values())
     paper = Workspace(torch.device("cpu"), dtype="bfloat16")
     kernels = kernels_of(item for op in ops for item in backend.choose(op).lower(paper))
     failures = {}
@@ -38,11 +38,11 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
             if difference:
                 failures[name] = difference
             advance(1)
-    return {"shape": asdict(backend.shape), "cases": len(table), "failures": failures}
+    return {"shape": asdict(backend.config), "cases": len(table), "failures": failures}
 
 
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    queue, usual, trials = open_queue(device), shape_for(device), list[Trial]()
+    queue, usual, trials = open_queue(device), config_for(device), list[Trial]()
     with progress("Timing shapes", candidate_count(usual), "shape") as advance:
 
         def note(trial: Trial) -> None:

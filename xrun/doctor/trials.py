@@ -22,8 +22,8 @@ from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.tuning import tuned_shape
-from xrun.ranks.channel import Board
+from xrun.kernels.runtime.tuning import tuned_config
+from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import connect, wants_host_memory
 
 _DEADLINE_S = 180  # The first kernel waits for the launcher's build and for the compiler.
@@ -39,13 +39,19 @@ def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
 
 def try_collectives(devices: list[str]) -> dict[str, Any]:
     """Connect a process for each device, as a run does, and time a small sum."""
-    board, host = Board.create(len(devices)), wants_host_memory(torch.device(devices[0]))
+    channel, host = SharedChannel.create(len(devices)), wants_host_memory(torch.device(devices[0]))
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"board": board.descriptor, "size": board.size, "folder": folder, "host": host}
+        shared = {
+            "channel": channel.descriptor,
+            "size": channel.size,
+            "folder": folder,
+            "host": host,
+        }
         questions = [
-            shared | {"rank": rank} | _place(each, board.size) for rank, each in enumerate(devices)
+            shared | {"rank": rank} | _place(each, channel.size)
+            for rank, each in enumerate(devices)
         ]
-        result: dict[str, Any] = ask(__name__, questions, _DEADLINE_S, [board.descriptor])[0]
+        result: dict[str, Any] = ask(__name__, questions, _DEADLINE_S, [channel.descriptor])[0]
     return result
 
 
@@ -76,7 +82,7 @@ def _torch_fault(device: torch.device) -> str | None:
 def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
-        difference = check(cases.norm, SyclBackend(queue, tuned_shape(queue), Workspace(device)))
+        difference = check(cases.norm, SyclBackend(queue, tuned_config(queue), Workspace(device)))
         return {"driver": queue.identity[2], "difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
         fused = fused_ops(device)
@@ -87,19 +93,19 @@ def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
     }
 
 
-def _sum(device: torch.device, board: Board, folder: str, host: bool) -> dict[str, Any]:
-    store = dist.FileStore(f"{folder}/store", board.size)
-    all_reduce, warning = connect(board, store, device, host)
+def _sum(device: torch.device, channel: SharedChannel, folder: str, host: bool) -> dict[str, Any]:
+    store = dist.FileStore(f"{folder}/store", channel.size)
+    all_reduce, warning = connect(channel, store, device, host)
     tensor, seconds = torch.zeros(_TIMED_VALUES, device=device), []
     for _ in range(_TIMED_SUMS):
         started = time.perf_counter()
         all_reduce(tensor)
         tensor.cpu()  # waits for the device
         seconds.append(time.perf_counter() - started)
-    board.exchange()  # A rank that left early would close the others' sockets.
+    channel.exchange()  # A rank that left early would close the others' sockets.
     library = "xccl" if device.type == "xpu" else "gloo"
     return {
-        "ranks": board.size,
+        "ranks": channel.size,
         "path": "host memory" if host or warning else library,
         "all_reduce_8kb_ms": round(1e3 * statistics.median(seconds), 3),
         "warning": warning,
@@ -112,8 +118,8 @@ def _try(question: dict[str, Any]) -> dict[str, Any]:
         torch.xpu.set_device(device)
     if "backend" in question:
         return _run_op(device, question["backend"]) | {"torch_fault": _torch_fault(device)}
-    board = Board(question["board"], question["rank"], question["size"])
-    return _sum(device, board, question["folder"], question["host"])
+    channel = SharedChannel(question["channel"], question["rank"], question["size"])
+    return _sum(device, channel, question["folder"], question["host"])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.engine.interrupts import deferring_interrupt
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.placement import Placement
-from xrun.engine.rank_group import Crew
+from xrun.engine.rank_group import RankGroup
 from xrun.engine.request import MOST_LOGPROBS, Image, Request, Update
 from xrun.engine.runner import Rows, Runner, Sampled
 from xrun.engine.sequence import Sequence
@@ -41,13 +41,13 @@ class Engine:
         self.plan = plan
         if (place := torchrun_place()) and place.rank:
             join_torchrun(place)
-        self._crew = Crew(plan, checkpoint, backend, progress)
-        self.runner = self._crew.runner
+        self._rank_group = RankGroup(plan, checkpoint, backend, progress)
+        self.runner = self._rank_group.runner
         self._ids = itertools.count()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}
         self._updates: list[Update] = []
-        self._placement = Placement(plan, self._crew)
+        self._placement = Placement(plan, self._rank_group)
 
     @property
     def pending(self) -> int:
@@ -60,7 +60,7 @@ class Engine:
 
     @property
     def is_closed(self) -> bool:
-        return self._crew.is_closed
+        return self._rank_group.is_closed
 
     def add(self, request: Request) -> int:
         self.enqueue(sequence := self.accept(request))
@@ -101,7 +101,7 @@ class Engine:
     def record_steps(self) -> None:
         """Record every size of decode step now. Otherwise each is recorded on first use."""
         with deferring_interrupt():
-            self._crew.step(Runner.record_steps)
+            self._rank_group.step(Runner.record_steps)
 
     def profile(self, prompts: abc.Sequence[abc.Sequence[int]]) -> dict[str, list[KernelTime]]:
         """Time the first prompt's first chunk, and a decode step after them all, by kernel."""
@@ -114,7 +114,7 @@ class Engine:
                     break
                 sequences.append(sequence)
                 for start in range(0, len(prompt), size := self.plan.max_num_batched_tokens):
-                    self._crew.step(
+                    self._rank_group.step(
                         Runner.prefill,
                         Rows(sequence.slot, start, prompt[start : start + size]),
                         None,
@@ -125,8 +125,8 @@ class Engine:
             batch = [Rows(x.slot, len(x.tokens), tokens, x.limit) for x in sequences]
             chunk = Rows(sequences[0].slot, 0, prompts[0][: self.plan.max_num_batched_tokens])
             return {
-                "decode": self._crew.step(Runner.profile, batch, False),
-                "prefill": self._crew.step(Runner.profile, [chunk], True),
+                "decode": self._rank_group.step(Runner.profile, batch, False),
+                "prefill": self._rank_group.step(Runner.profile, [chunk], True),
             }
         finally:
             for sequence in sequences:
@@ -134,7 +134,7 @@ class Engine:
 
     def close(self) -> None:
         """End the other ranks now. Dropping the engine does the same."""
-        self._crew.close()
+        self._rank_group.close()
 
     def logits(
         self, tokens: abc.Sequence[int], images: abc.Sequence[Image] = ()
@@ -150,8 +150,8 @@ class Engine:
             for start in range(0, len(tokens), size):
                 rows = self._chunk(sequence, start, min(start + size, len(tokens)))
                 with deferring_interrupt():
-                    self._look(sequence, rows, lambda: False)
-                    scored = self._crew.step(Runner.score, rows)
+                    self._encode_images(sequence, rows, lambda: False)
+                    scored = self._rank_group.step(Runner.score, rows)
                 yield scored
         finally:
             self._placement.release(sequence, keep=False)
@@ -180,11 +180,13 @@ class Engine:
             return False
         prompt, sampling = sequence.request.prompt, sequence.request.sampling
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        self._crew.later(
+        self._rank_group.later(
             Runner.configure, sequence.slot, prompt, encode_settings(sampling, len(prompt), seed)
         )
-        if (wish := self.plan.speculation) and wish.method == "ngram":
-            sequence.drafter = NgramDrafter(wish.prompt_lookup_min, wish.prompt_lookup_max)
+        if (requested := self.plan.speculation) and requested.method == "ngram":
+            sequence.drafter = NgramDrafter(
+                requested.prompt_lookup_min, requested.prompt_lookup_max
+            )
         return True
 
     def _chunk(self, sequence: Sequence, start: int, end: int) -> Rows:
@@ -199,23 +201,29 @@ class Engine:
             images=[(x.start - start, self.plan.image_tokens(x.grid), x.key) for x in images],
         )
 
-    def _look(self, sequence: Sequence, rows: Rows, interrupted: abc.Callable[[], bool]) -> bool:
+    def _encode_images(
+        self, sequence: Sequence, rows: Rows, interrupted: abc.Callable[[], bool]
+    ) -> bool:
         """A tower can take minutes, and changes no state, so Ctrl-C need not wait for it."""
         keys = {key for _, _, key in rows.images}
         images = [image for image in sequence.request.images if image.key in keys]
-        crew = self._crew
-        return not images or crew.lead(Runner.look, images, lambda: interrupted() or crew.is_closed)
+        rank_group = self._rank_group
+        return not images or rank_group.lead(
+            Runner.encode_images, images, lambda: interrupted() or rank_group.is_closed
+        )
 
     def _prefill(self, sequence: Sequence, interrupted: abc.Callable[[], bool]) -> list[Update]:
         start, prompt = sequence.length, sequence.request.prompt
         pauses = (at for at in sequence.pauses if at > start)
         end = min(start + self.plan.max_num_batched_tokens, len(prompt), *pauses)
         rows = self._chunk(sequence, start, end)
-        if not self._look(sequence, rows, interrupted):
+        if not self._encode_images(sequence, rows, interrupted):
             return []
         if end == len(prompt):
             rows = rows._replace(masks=sequence.masks(), logprobs=sequence.request.logprobs)
-        sampled = self._crew.step(Runner.prefill, rows, prompt[end] if end < len(prompt) else None)
+        sampled = self._rank_group.step(
+            Runner.prefill, rows, prompt[end] if end < len(prompt) else None
+        )
         sequence.length, cached, sequence.cached = end, sequence.cached, 0
         if sequence.unread_prompt and sampled.samples != [NOT_FINITE]:
             update = Update(request_id=sequence.id)
@@ -234,7 +242,7 @@ class Engine:
             tokens = [each.tokens[-1], *each.drafts]
             logprobs, offset = each.request.logprobs, each.images.offset
             rows.append(Rows(each.slot, each.length, tokens, each.limit, masks, logprobs, offset))
-        return list(map(self._commit, batch, self._crew.step(Runner.decode, rows)))
+        return list(map(self._commit, batch, self._rank_group.step(Runner.decode, rows)))
 
     def _commit(self, sequence: Sequence, sampled: Sampled) -> Update:
         drafts = sequence.drafts

@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from xrun.engine.request import Logprobs
 
-Row = NDArray[np.float32]  # [vocabulary]
+Logits = NDArray[np.float32]  # [vocabulary]
 
 
-def log_softmax(logits: Row) -> Row:
-    shifted: Row = logits - logits.max()
+def log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - logits.max()
     return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
-def logprobs_of(logits: Row, token: int, count: int) -> Logprobs:
+def logprobs_of(logits: Logits, token: int, count: int) -> Logprobs:
     values = log_softmax(logits)
     count = min(count, len(values))
     best = np.argpartition(-values, count - 1)[:count].tolist()

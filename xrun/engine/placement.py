@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from xrun.engine.rank_group import Crew
+from xrun.engine.rank_group import RankGroup
 from xrun.engine.runner import Runner
 from xrun.engine.sequence import Sequence
 from xrun.kernels.operand import divide_up
@@ -29,8 +29,8 @@ class Prefix:
 
 
 class Placement:
-    def __init__(self, plan: Plan, crew: Crew) -> None:
-        self._plan, self._crew = plan, crew
+    def __init__(self, plan: Plan, rank_group: RankGroup) -> None:
+        self._plan, self._rank_group = plan, rank_group
         self._recurrent = plan.memory.state > 0
         self._lookahead = int(plan.uses_mtp)
         # Stacks, so that a light load keeps touching the same memory.
@@ -54,7 +54,7 @@ class Placement:
         self._placed.append(sequence)
         if self._recurrent and source and source not in self._prefixes:
             self.remember(sequence)  # It gave up its last page, and nothing later can stand for it.
-        self._crew.later(Runner.assign, sequence.slot, sequence.pages)
+        self._rank_group.later(Runner.assign, sequence.slot, sequence.pages)
         return True
 
     def release(self, sequence: Sequence, keep: bool) -> None:
@@ -79,7 +79,7 @@ class Placement:
         self._holders.update(pages)
         snapshot = self._free_snapshots.pop() if self._recurrent else None
         if snapshot is not None:
-            self._crew.later(Runner.save, sequence.slot, sequence.length, snapshot)
+            self._rank_group.later(Runner.save, sequence.slot, sequence.length, snapshot)
         self._prefixes.append(Prefix(tokens, pages, snapshot))
 
     def _resume(self, sequence: Sequence) -> Prefix | None:
@@ -98,7 +98,9 @@ class Placement:
             sequence.pages = best.pages[: sequence.length // self._plan.block_size + 1]
             self._holders.update(sequence.pages)
             if best.snapshot is not None:
-                self._crew.later(Runner.restore, sequence.slot, sequence.length, best.snapshot)
+                self._rank_group.later(
+                    Runner.restore, sequence.slot, sequence.length, best.snapshot
+                )
         if self._recurrent:
             # Where two prompts have parted, a third is likely to.
             for other in self._placed:
@@ -121,7 +123,7 @@ class Placement:
         if shares_last():  # It is about to be written to.
             shared = pages.pop()
             pages.append(self._take())
-            self._crew.later(Runner.copy_page, shared, pages[-1])
+            self._rank_group.later(Runner.copy_page, shared, pages[-1])
             self._drop([shared])
         pages += [self._take() for _ in range(count - len(pages))]
 

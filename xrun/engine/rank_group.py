@@ -19,17 +19,17 @@ from xrun.plan import Plan
 from xrun.progress import Advance, Progress
 from xrun.ranks.channel import ClosedError
 from xrun.ranks.collectives import CHOICE, connect, wants_host_memory
-from xrun.ranks.processes import Followers
-from xrun.ranks.watchdog import DeviceThread, Silence
+from xrun.ranks.processes import WorkerProcesses
+from xrun.ranks.watchdog import DeviceThread, StallTimer
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
-_FROZEN_S = 1.0  # without a pulse, for a rank to be named as the cause of a stall
+_FROZEN_S = 1.0  # without a heartbeat, for a rank to be named as the cause of a stall
 
 
-class Crew:
+class RankGroup:
     def __init__(
         self, plan: Plan, checkpoint: Checkpoint, backend: Backend | None, progress: Progress
     ) -> None:
@@ -40,8 +40,8 @@ class Crew:
         self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self._failure: XrunError | None = None
         self._thread = DeviceThread()
-        self._followers: list[Followers] = []  # one or none; shared with the finalizer
-        self._end = weakref.finalize(self, _end, self._thread, self._followers)
+        self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
+        self._end = weakref.finalize(self, _end, self._thread, self._workers)
         try:
             with keeping_signal_handlers():
                 self.runner = self._load(checkpoint, backend, progress)
@@ -64,42 +64,42 @@ class Crew:
 
     def step(
         self,
-        method: Callable[Concatenate[Runner, Arguments], Result],
+        method: Callable[Concatenate[Runner, Arguments], T],
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
-    ) -> Result:
+    ) -> T:
         self.later(method, *arguments, **keywords)
         calls, self._calls = self._calls, []
 
         def run() -> Any:
-            for followers in self._followers:
-                followers.board.broadcast(calls)
+            for workers in self._workers:
+                workers.channel.broadcast(calls)
             return [call(self.runner, *values, **named) for call, values, named in calls][-1]
 
-        result: Result = self._step(run, method.__name__)
+        result: T = self._step(run, method.__name__)
         return result
 
     def lead(
         self,
-        method: Callable[Concatenate[Runner, Arguments], Result],
+        method: Callable[Concatenate[Runner, Arguments], T],
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
-    ) -> Result:
+    ) -> T:
         """A step of rank 0 alone, which the others wait out."""
         return self._step(lambda: method(self.runner, *arguments, **keywords), method.__name__)
 
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
-            _end(self._thread, self._followers, failed)
+            _end(self._thread, self._workers, failed)
 
-    def _step(self, job: Callable[[], Result], name: str) -> Result:
+    def _step(self, job: Callable[[], T], name: str) -> T:
         claim_process()
         if self.is_closed:
             raise self._failure or RunError("The model was closed. Load it again.")
         self._steps += 1
         during = f"in step {self._steps} ({name})"
         try:
-            return self._watch(job, during, self._plan.step_timeout, lambda: self.runner.beats)
+            return self._watch(job, during, self._plan.step_timeout, lambda: self.runner.heartbeats)
         except BaseException as error:
             # The ranks are out of step, or the device's state is unknown.
             self._failure = error if isinstance(error, XrunError) else None
@@ -122,23 +122,23 @@ class Crew:
         if plan.tensor_parallel_size == 1:
             with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
                 return Runner(plan, checkpoint, backend, group, progress)
-        self._followers.append(
-            followers := self._thread.call(lambda: Followers(plan), lambda: None)
+        self._workers.append(
+            workers := self._thread.call(lambda: WorkerProcesses(plan), lambda: None)
         )
-        board, during = followers.board, "while loading"
-        self._watch(lambda: board.broadcast((plan, str(checkpoint.folder), host)), during)
-        self._watch(board.exchange, during)
+        channel, during = workers.channel, "while loading"
+        self._watch(lambda: channel.broadcast((plan, str(checkpoint.folder), host)), during)
+        self._watch(channel.exchange, during)
         all_reduce, warning = self._watch(
-            lambda: connect(board, followers.store, device, host),
+            lambda: connect(channel, workers.store, device, host),
             "in the first all-reduce",
             self._start_up_s,
         )
         if warning:
             warnings.warn(warning, XrunWarning, stacklevel=1)
-        group = Group(0, board.size, all_reduce)
+        group = Group(0, channel.size, all_reduce)
         progress = self._until_closed(progress)
         runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)
-        self._watch(board.exchange, during)
+        self._watch(channel.exchange, during)
         checkpoint.refuse_changes()  # Another rank may have opened the files after this one's load.
         return runner
 
@@ -159,32 +159,35 @@ class Crew:
 
     def _watch(
         self,
-        job: Callable[[], Result],
+        job: Callable[[], T],
         during: str,
         deadline_s: float = 0,
-        beats: Callable[[], int] = lambda: 0,
-    ) -> Result:
+        heartbeats: Callable[[], int] = lambda: 0,
+    ) -> T:
         """The deadline starts again with each beat. With none, only a frozen rank is a stall."""
-        followers = self._followers[0] if self._followers else None
-        work, pulses = Silence(), {rank: Silence() for rank in followers.ranks} if followers else {}
+        workers = self._workers[0] if self._workers else None
+        work, timers = (
+            StallTimer(),
+            {rank: StallTimer() for rank in workers.ranks} if workers else {},
+        )
         frozen_s = _FROZEN_S if deadline_s else self._start_up_s
 
         def tick() -> None:
-            if followers and (error := followers.loss(during)):
+            if workers and (error := workers.loss(during)):
                 raise error
             frozen = [
                 rank
-                for rank, pulse in pulses.items()
-                if followers and pulse.note(followers.pulse(rank)) >= frozen_s > 0
+                for rank, timer in timers.items()
+                if workers and timer.note(workers.heartbeat(rank)) >= frozen_s > 0
             ]
-            if work.note(beats()) >= deadline_s if deadline_s else frozen:
-                ranks = frozen or (followers.laggards() if followers else [0])
+            if work.note(heartbeats()) >= deadline_s if deadline_s else frozen:
+                ranks = frozen or (workers.laggards() if workers else [0])
                 raise self._stall(ranks, during, deadline_s or frozen_s)
 
         try:
             return self._thread.call(job, tick)
         except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
-            if followers and (error := followers.loss(during, suspected=True)):
+            if workers and (error := workers.loss(during, suspected=True)):
                 raise error from symptom
             raise
 
@@ -199,10 +202,10 @@ class Crew:
         )
 
 
-def _end(thread: DeviceThread, followers: list[Followers], failed: bool = False) -> None:
+def _end(thread: DeviceThread, workers: list[WorkerProcesses], failed: bool = False) -> None:
     if is_forked():  # The ranks are the parent's.
         return
-    for each in followers:
+    for each in workers:
         with suppress(OSError):
             each.end(failed)
     thread.end(patience_s=1 if failed else 10)

@@ -23,9 +23,9 @@ from xrun.kernels.ops.sample import NOT_FINITE, filters_of
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import KernelTime, profile
-from xrun.kernels.runtime.tuning import tuned_shape
+from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.families import build_model
-from xrun.models.images import Inset
+from xrun.models.images import ImageEmbedding
 from xrun.plan import Plan
 from xrun.plan.program import Programs
 from xrun.progress import Progress
@@ -67,7 +67,7 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(device))
     queue = open_queue(device)
-    return SyclBackend(queue, tuned_shape(queue), workspace)
+    return SyclBackend(queue, tuned_config(queue), workspace)
 
 
 class Runner:
@@ -84,7 +84,7 @@ class Runner:
         self._recorded: dict[tuple[int, int], Callable[[], object]] = {}
         self._filters = np.zeros((plan.max_num_seqs, 2), bool)
         self._seen: dict[int, Tensor] = {}  # images' tokens, by key
-        self.beats = 0  # grows while a long step makes progress
+        self.heartbeats = 0  # grows while a long step makes progress
 
     def assign(self, slot: int, pages: Sequence[int]) -> None:
         self.programs.cache.table[slot, : len(pages)] = torch.tensor(pages)
@@ -103,15 +103,15 @@ class Runner:
     def restore(self, slot: int, length: int, snapshot: int) -> None:
         self.programs.cache.restore(slot, length, snapshot)
 
-    def look(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
+    def encode_images(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
         """Have the tokens of these images and of no others at hand, unless stopped on the way."""
         tower, keys = self.programs.model.tower, {image.key for image in images}
         assert tower, "Only rank 0 has a tower."
         self._seen = {key: tokens for key, tokens in self._seen.items() if key in keys}
 
-        def beat() -> None:
+        def heartbeat() -> None:
             self.backend.wait()
-            self._beat()
+            self._heartbeat()
             if stopped():
                 raise _StoppedError
 
@@ -119,7 +119,7 @@ class Runner:
             for image in images:
                 if image.key not in self._seen:
                     pixels = torch.from_numpy(np.require(image.pixels, np.float32, ["C", "W"]))
-                    self._seen[image.key] = tower(pixels, image.grid, beat)
+                    self._seen[image.key] = tower(pixels, image.grid, heartbeat)
         except _StoppedError:
             return False
         return True
@@ -129,7 +129,7 @@ class Runner:
         count = len(rows.tokens)
         self._send_chunk(rows, following)
         run = self._run_beating if count > _SHORT_STEP else self.backend.run
-        step = partial(self.programs.prefill, count, run, self._insets(rows))
+        step = partial(self.programs.prefill, count, run, self._embeddings(rows))
         return self._run(step, [rows], 1)[0]
 
     def decode(self, batch: Sequence[Rows]) -> list[Sampled]:
@@ -144,13 +144,13 @@ class Runner:
             # The MTP head always fills the step, except just before a limit.
             for width in widths[-1:] if self.plan.uses_mtp else widths:
                 self._decode_step(size, width)
-                self._beat()
+                self._heartbeat()
 
     def score(self, rows: Rows) -> Tensor:
         """The logits after each token, on the host."""
         self._send([rows], 1, len(rows.tokens))
         try:
-            own = self.programs.score(len(rows.tokens), self.backend.run, self._insets(rows))
+            own = self.programs.score(len(rows.tokens), self.backend.run, self._embeddings(rows))
         finally:
             self.backend.wait()
         return self._whole(own).clone()
@@ -165,14 +165,17 @@ class Runner:
             self._send_chunk(batch[0], None)
             program = partial(self.programs.prefill, width)
         work = self.backend.trace(program)
-        return profile(self.backend, work, 1 if prefill else 5, self._beat)
+        return profile(self.backend, work, 1 if prefill else 5, self._heartbeat)
 
-    def _insets(self, rows: Rows) -> list[Inset]:
+    def _embeddings(self, rows: Rows) -> list[ImageEmbedding]:
         holds = self.programs.model.tower is not None
-        return [Inset(top, size, self._seen[x] if holds else None) for top, size, x in rows.images]
+        return [
+            ImageEmbedding(top, size, self._seen[x] if holds else None)
+            for top, size, x in rows.images
+        ]
 
-    def _beat(self) -> None:
-        self.beats += 1
+    def _heartbeat(self) -> None:
+        self.heartbeats += 1
 
     def _decode_step(self, size: int, width: int) -> Callable[[], object]:
         program = partial(self.programs.decode, size, width)
@@ -185,8 +188,8 @@ class Runner:
     def _run_beating(self, op: Op) -> None:
         """Waiting now and then shows the watchdog that a long step is alive."""
         self.backend.run(op)
-        self._beat()
-        if self.backend.workspace.device.type == "cpu" or self.beats % _GPU_OPS_A_WAIT == 0:
+        self._heartbeat()
+        if self.backend.workspace.device.type == "cpu" or self.heartbeats % _GPU_OPS_A_WAIT == 0:
             self.backend.wait()
 
     def _bucket(self, sequences: int) -> int:

@@ -11,42 +11,44 @@ from typing import TYPE_CHECKING, NoReturn
 
 from xrun.devices.torchrun import Place
 from xrun.errors import RunError, XrunError, first_line, lack_of_memory
-from xrun.ranks.channel import Board, ClosedError
+from xrun.ranks.channel import ClosedError, SharedChannel
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_PULSE_S = 0.2
+_HEARTBEAT_S = 0.2
 
 
 def join_torchrun(place: Place) -> NoReturn:
     import torch.distributed as dist
 
     from xrun.ranks.collectives import FOREVER
-    from xrun.ranks.processes import board_key
+    from xrun.ranks.processes import channel_key
 
     _die_with_parent(os.getppid())
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
-    descriptor = os.open(store.get(board_key()), os.O_RDWR)
-    _exit_after(Board(descriptor, *place), lambda: store, None)
+    descriptor = os.open(store.get(channel_key()), os.O_RDWR)
+    _exit_after(SharedChannel(descriptor, *place), lambda: store, None)
 
 
-def follow(board: Board, open_store: Callable[[], "Store"], device_name: str | None) -> int:
+def follow(
+    channel: SharedChannel, open_store: Callable[[], "Store"], device_name: str | None
+) -> int:
     """Serve until rank 0 ends the run. Gives the exit code."""
     try:
-        _serve(board, open_store(), device_name)
+        _serve(channel, open_store(), device_name)
     except ClosedError:
         return 0
     except Exception as error:
         known = error if isinstance(error, XrunError) else lack_of_memory(error)
         reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
-        board.report(reported.exit_code, str(reported))
+        channel.report(reported.exit_code, str(reported))
         return reported.exit_code
 
 
-def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
+def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> NoReturn:
     import torch
 
     from xrun.checkpoint import open_checkpoint
@@ -56,28 +58,30 @@ def _serve(board: Board, store: "Store", device_name: str | None) -> NoReturn:
     from xrun.progress import silent
     from xrun.ranks.collectives import connect
 
-    plan, folder, host = board.broadcast()
-    device = torch.device(device_name) if device_name else torch_device(plan.devices[board.rank])
+    plan, folder, host = channel.broadcast()
+    device = torch.device(device_name) if device_name else torch_device(plan.devices[channel.rank])
     backend = open_backend(plan, device)
-    board.exchange()
-    group = Group(board.rank, board.size, connect(board, store, device, host)[0])
+    channel.exchange()
+    group = Group(channel.rank, channel.size, connect(channel, store, device, host)[0])
     runner = Runner(plan, open_checkpoint(folder), backend, group, silent)
-    board.exchange()
+    channel.exchange()
     while True:
-        for method, arguments, keywords in board.broadcast():
+        for method, arguments, keywords in channel.broadcast():
             method(runner, *arguments, **keywords)
 
 
-def _exit_after(board: Board, open_store: Callable[[], "Store"], device: str | None) -> NoReturn:
-    def pulse() -> None:
+def _exit_after(
+    channel: SharedChannel, open_store: Callable[[], "Store"], device: str | None
+) -> NoReturn:
+    def heartbeat() -> None:
         while True:
-            board.headers["pulse"][board.rank] += 1
-            time.sleep(_PULSE_S)
+            channel.headers["heartbeat"][channel.rank] += 1
+            time.sleep(_HEARTBEAT_S)
 
-    threading.Thread(target=pulse, daemon=True).start()
-    code = follow(board, open_store, device)
-    while not board.is_closed:  # If this rank left, torchrun would end rank 0 before it reports.
-        time.sleep(_PULSE_S)
+    threading.Thread(target=heartbeat, daemon=True).start()
+    code = follow(channel, open_store, device)
+    while not channel.is_closed:  # If this rank left, torchrun would end rank 0 before it reports.
+        time.sleep(_HEARTBEAT_S)
     os._exit(code)  # An orderly exit could wait on a stuck device.
 
 
@@ -97,7 +101,7 @@ def _main(parent: int, descriptor: int, rank: int, size: int, port: int, *, devi
         return TCPStore(LOOPBACK, port, size, False, FOREVER)
 
     _die_with_parent(parent)
-    _exit_after(Board(descriptor, rank, size), open_store, device)
+    _exit_after(SharedChannel(descriptor, rank, size), open_store, device)
 
 
 if __name__ == "__main__":

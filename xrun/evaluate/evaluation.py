@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from xrun.api import LLM
-from xrun.engine.logprobs import Row, log_softmax
+from xrun.engine.logprobs import Logits, log_softmax
 from xrun.errors import ModelError, RunError, UsageError
 from xrun.evaluate.scores import Scores
 from xrun.options import EngineOptions
@@ -85,7 +85,7 @@ def score(
     return scores
 
 
-def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Row]:
+def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:
     for chunk in model.engine.logits(tokens):
         logits = chunk.numpy()
         if not np.isfinite(logits).all():

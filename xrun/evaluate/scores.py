@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrun.engine.logprobs import Row, log_softmax
+from xrun.engine.logprobs import Logits, log_softmax
 
 
 @dataclass
@@ -17,11 +17,11 @@ class Scores:
     divergence: float = 0.0
     agreements: int = 0
 
-    def add(self, row: Row, target: int) -> None:
+    def add(self, row: Logits, target: int) -> None:
         self.count += 1
         self.loss -= float(row[target])
 
-    def compare(self, row: Row, reference: Row) -> None:
+    def compare(self, row: Logits, reference: Logits) -> None:
         if len(row) != len(reference):  # Models of one family pad their vocabulary differently.
             shared = min(len(row), len(reference))
             row, reference = log_softmax(row[:shared]), log_softmax(reference[:shared])

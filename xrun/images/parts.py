@@ -6,10 +6,10 @@ from typing import Any
 from xrun.errors import UsageError
 from xrun.images.source import read_image
 
-Part = Mapping[str, Any]
+ContentPart = Mapping[str, Any]
 
 
-def image_part(source: object) -> Part:
+def image_part(source: object) -> ContentPart:
     return {"type": "image_url", "image_url": {"url": source}}
 
 
@@ -36,7 +36,9 @@ def has_images(messages: object) -> bool:
     )
 
 
-def with_images(content: str | Sequence[Part], sources: Iterable[object]) -> str | Sequence[Part]:
+def with_images(
+    content: str | Sequence[ContentPart], sources: Iterable[object]
+) -> str | Sequence[ContentPart]:
     """Images go before the text, as both families were trained."""
     if not (parts := list(map(image_part, sources))):
         return content
@@ -45,7 +47,7 @@ def with_images(content: str | Sequence[Part], sources: Iterable[object]) -> str
     return [*parts, *content]
 
 
-def attach(messages: Sequence[Part], sources: Sequence[object]) -> list[Part]:
+def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[ContentPart]:
     """Add images to the last message of the user."""
     if not sources:
         return list(messages)
@@ -57,10 +59,10 @@ def attach(messages: Sequence[Part], sources: Sequence[object]) -> list[Part]:
     return [*messages[:at], message, *messages[at + 1 :]]
 
 
-def read_parts(messages: Sequence[Part], fetch: bool) -> list[Part]:
+def read_parts(messages: Sequence[ContentPart], fetch: bool) -> list[ContentPart]:
     """Put the bytes in each image part, so that using the messages again reads nothing."""
 
-    def read(part: Part) -> Part:
+    def read(part: ContentPart) -> ContentPart:
         source = part_source(part)
         return part if source is None else image_part(read_image(source, fetch=fetch))
 

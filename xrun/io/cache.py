@@ -30,7 +30,7 @@ _ENTRY = re.compile(r".*[0-9a-f]{24}(\.[a-z]+)?(\.\w+\.part)?")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     size: int
     used: float
@@ -68,7 +68,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def taking_turns(key: str) -> Iterator[None]:
+def lock(key: str) -> Iterator[None]:
     """Lets one process compile what several need. It is only a saving, so nobody waits long."""
     with ExitStack() as stack:
         with suppress(OSError):
@@ -90,7 +90,7 @@ def store(path: Path, content: bytes) -> None:
         file.write(hashlib.sha256(content).digest() + content)
 
 
-def recall(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     """What `store` kept, or None if it is absent or damaged."""
     try:
         stored = path.read_bytes()
@@ -100,7 +100,7 @@ def recall(path: Path) -> bytes | None:
     return content if hashlib.sha256(content).digest() == digest else None
 
 
-def remembered(name: str, facts: object, work_out: Callable[[], object]) -> Any:
+def cached(name: str, facts: object, work_out: Callable[[], object]) -> Any:
     """A slow answer of transformers', as it reads back from JSON.
 
     It may depend on `facts`, on the libraries' versions, and on the file that defines `work_out`.
@@ -109,21 +109,21 @@ def remembered(name: str, facts: object, work_out: Callable[[], object]) -> Any:
     path, code = None, Path(inspect.getfile(work_out)).read_bytes()
     with suppress(UsageError):  # With no folder, it is worked out each time.
         path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts, versions, code)}"
-    if not (text := path and recall(path)):
+    if not (text := path and read(path)):
         text = json.dumps(work_out(), default=lambda other: None).encode()
         if path:
             store(path, text)
     return json.loads(text)
 
 
-def entries(part: str) -> list[Entry]:
+def entries(part: str) -> list[CacheEntry]:
     """The most recently used first."""
     found = []
     for path in (cache_folder() / part).glob("*"):
         with suppress(OSError):
             if _ENTRY.fullmatch(path.name) and path.is_file():
                 status = path.stat()
-                found.append(Entry(path, status.st_size, status.st_mtime))
+                found.append(CacheEntry(path, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: -entry.used)
 
 

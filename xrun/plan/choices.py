@@ -73,11 +73,13 @@ def normalize(options: EngineOptions) -> EngineOptions:
     )
 
 
-def _ranks(wish: int | None) -> int | None:
+def _ranks(requested: int | None) -> int | None:
     place = torchrun_place()
-    if place and wish not in (None, place.size):
-        raise UsageError(f"torchrun started {place.size} ranks, and -tp is {wish}. Leave -tp out.")
-    return place.size if place else wish
+    if place and requested not in (None, place.size):
+        raise UsageError(
+            f"torchrun started {place.size} ranks, and -tp is {requested}. Leave -tp out."
+        )
+    return place.size if place else requested
 
 
 def _choose(option: str, value: str, choices: Iterable[str], aliases: Mapping[str, str]) -> str:

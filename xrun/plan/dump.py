@@ -12,7 +12,7 @@ from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.kernels import ops
 from xrun.kernels.backend import Program, kernels_of
-from xrun.kernels.config import shape_for
+from xrun.kernels.config import config_for
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
@@ -41,7 +41,7 @@ class Sketch:
         model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
         self.programs = Programs(model, plan.geometry, workspace, Group(0, ranks))
-        self.shape = shape_for(torch.device(plan.devices[0]))
+        self.config = config_for(torch.device(plan.devices[0]))
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
         return list(self._trace(partial(self.programs.decode, sequences, width)))
@@ -53,7 +53,7 @@ class Sketch:
         issued: list[Op] = []
         program(issued.append)
         for op in issued:
-            for item in choose(op, self.shape).lower(self.programs.workspace):
+            for item in choose(op, self.config).lower(self.programs.workspace):
                 yield Traced(op, item)
 
 

@@ -8,12 +8,12 @@ import torch
 from xrun.devices.device import Device
 from xrun.errors import ModelError, UsageError
 from xrun.kernels.backend import trace
-from xrun.kernels.config import Shape
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.operand import divide_up
-from xrun.models.cache import Geometry
+from xrun.models.cache import CacheConfig
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
 from xrun.plan.choices import CACHE_KINDS
@@ -29,7 +29,7 @@ _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    geometry: Geometry
+    geometry: CacheConfig
     memory: Memory
     decode_work: list[Launch | HostCall]  # a step of one sequence
     notes: list[str]
@@ -53,7 +53,7 @@ class Fitter:
     model: Decoder  # on the meta device
     weights: int
     device: Device
-    shape: Shape
+    config: KernelConfig
     ranks: int
     rounds: bool
     drafts: int
@@ -62,37 +62,45 @@ class Fitter:
     def fit(self) -> Fit:
         options, notes = self.options, list[str]()
         budget = self.device.budget(options.gpu_memory_utilization)
-        wish = self._wish(notes)
-        needs = self._measure(wish)
+        requested = self._requested(notes)
+        needs = self._measure(requested)
         # Slots that nobody asked for leave at least half of the room to the pages.
         while (
-            not options.max_num_seqs and wish.slots > 1 and not needs.within(budget - self.weights)
+            not options.max_num_seqs
+            and requested.slots > 1
+            and not needs.within(budget - self.weights)
         ):
-            wish = replace(wish, slots=wish.slots // 2, snapshots=self._prefixes(wish.slots // 2))
-            needs = self._measure(wish)
+            requested = replace(
+                requested,
+                slots=requested.slots // 2,
+                snapshots=self._prefixes(requested.slots // 2),
+            )
+            needs = self._measure(requested)
         if needs.largest > LARGEST_TENSOR and not self.device.is_cpu:
             raise ModelError(
-                f"{wish.slots} slots need a buffer of {format_size(needs.largest)}, and Arc GPUs "
-                "take no tensor of 4 GiB.\nLower --max-num-seqs."
+                f"{requested.slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
+                "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
             )
         page, besides = sum(needs.page_sizes), needs.workspace + needs.state
         room = (budget - self.weights - besides) // max(page, 1)
         pages = min(
-            room, wish.slots * wish.pages_per_slot, LARGEST_TENSOR // max([1, *needs.page_sizes])
+            room,
+            requested.slots * requested.pages_per_slot,
+            LARGEST_TENSOR // max([1, *needs.page_sizes]),
         )
-        context = min(wish.context, pages * wish.page_size)
-        least = options.max_model_len or min(wish.context, _SHORTEST_CONTEXT)
+        context = min(requested.context, pages * requested.page_size)
+        least = options.max_model_len or min(requested.context, _SHORTEST_CONTEXT)
         if context < least:
-            cache = replace(wish, context=least).pages_per_slot * page
+            cache = replace(requested, context=least).pages_per_slot * page
             raise self._too_large(least, context, besides + cache, budget)
-        if context < wish.context:
+        if context < requested.context:
             notes.append(
                 f"The context is {context:,} tokens, which is what fits. "
-                f"The model allows {wish.context:,}."
+                f"The model allows {requested.context:,}."
             )
-        if wish.slots > 1 and pages < 2 * wish.pages_per_slot:
+        if requested.slots > 1 and pages < 2 * requested.pages_per_slot:
             notes.append(
-                f"The slots share a cache of {pages * wish.page_size:,} tokens. "
+                f"The slots share a cache of {pages * requested.page_size:,} tokens. "
                 "A request with no token limit takes a whole context of it."
             )
         memory = Memory(
@@ -103,14 +111,16 @@ class Fitter:
             total=self.weights + pages * page + besides,
             available=budget,
         )
-        geometry = replace(wish, context=context, chunk=min(wish.chunk, context), pages=pages)
+        geometry = replace(
+            requested, context=context, chunk=min(requested.chunk, context), pages=pages
+        )
         return Fit(geometry=geometry, memory=memory, decode_work=needs.decode_work, notes=notes)
 
     def _prefixes(self, slots: int) -> int:
         """A conversation needs two, and a shared system message one."""
         return 0 if self.options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
 
-    def _wish(self, notes: list[str]) -> Geometry:
+    def _requested(self, notes: list[str]) -> CacheConfig:
         options, limit = self.options, self.model.context
         context = options.max_model_len or limit
         reason = ", as xrun has no sliding window" if limit == self.model.config.window else ""
@@ -127,7 +137,7 @@ class Fitter:
             chunk = _LARGEST_CHUNK
             notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
         slots = options.max_num_seqs or _MOST_SLOTS
-        return Geometry(
+        return CacheConfig(
             slots=slots,
             drafts=self.drafts,
             snapshots=self._prefixes(slots),
@@ -138,12 +148,12 @@ class Fitter:
             cache_kind=CACHE_KINDS[options.kv_cache_dtype],
         )
 
-    def _measure(self, geometry: Geometry) -> Needs:
+    def _measure(self, geometry: CacheConfig) -> Needs:
         """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
         workspace = Workspace(torch.device("meta"), self.rounds, self.options.dtype)
         programs = Programs(self.model, geometry, workspace, Group(0, self.ranks))
         for program in programs.extremes():
-            trace(program, self.shape, workspace)
+            trace(program, self.config, workspace)
         page_sizes = programs.cache.page_bytes
         state = sum(ring.places.nbytes + ring.saved.nbytes for ring in programs.cache.all_rings)
         tables = programs.arena.nbytes - sum(page_sizes) * geometry.pages - state
@@ -157,7 +167,7 @@ class Fitter:
             largest=max(
                 each.nbytes for each in (*programs.arena.tensors, *workspace.buffers.values())
             ),
-            decode_work=trace(partial(programs.decode, 1, programs.widest), self.shape, workspace),
+            decode_work=trace(partial(programs.decode, 1, programs.widest), self.config, workspace),
         )
 
     def _too_large(self, least: int, fitting: int, besides: int, budget: int) -> ModelError:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from xrun.errors import UsageError
-from xrun.models.cache import Geometry
+from xrun.models.cache import CacheConfig
 from xrun.models.images import Grid, ImageLayout
 from xrun.plan.choices import CACHE_KINDS
 from xrun.plan.speculation import Speculation
@@ -100,8 +100,8 @@ class Plan:
         )
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry(
+    def geometry(self) -> CacheConfig:
+        return CacheConfig(
             slots=self.max_num_seqs,
             context=self.max_model_len,
             chunk=self.max_num_batched_tokens,

@@ -16,7 +16,7 @@ from xrun.devices.device import (
 )
 from xrun.errors import ModelError, UsageError
 from xrun.io.cache import weights_limit
-from xrun.kernels.config import shape_for
+from xrun.kernels.config import config_for
 from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
@@ -26,8 +26,8 @@ from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.choices import normalize
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
-from xrun.plan.quantization import check_wish, stored_method
-from xrun.plan.speculation import Speculation, wished_speculation
+from xrun.plan.quantization import check_requested, stored_method
+from xrun.plan.speculation import Speculation, requested_speculation
 from xrun.plan.vision import check_vision, with_vision
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
@@ -46,7 +46,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.
-    speculation = wished_speculation(options, notes)
+    speculation = requested_speculation(options, notes)
     wants_mtp = speculation is not None and speculation.method == "mtp"
     policy = Policy(
         dtype=options.dtype,
@@ -66,7 +66,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     if policy.expert_parallel and not any("*" in name for name in loader.formats):
         notes.append("--enable-expert-parallel has no effect on a model without experts.")
         policy = replace(policy, expert_parallel=False)
-    check_wish(options.quantization, loader)
+    check_requested(options.quantization, loader)
     method = stored_method(loader)
     if options.quantization in AT_LOAD and not method:
         policy = replace(policy, at_load=options.quantization)
@@ -123,7 +123,7 @@ def _plan(
         model=model,
         weights=loader.arena.nbytes,
         device=device,
-        shape=shape_for(torch.device(device.id)),
+        config=config_for(torch.device(device.id)),
         ranks=len(devices),
         rounds=rounds,
         drafts=speculation.num_speculative_tokens if speculation else 0,

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.backend import Program, Run
-from xrun.kernels.buffers import Mailbox
+from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
 from xrun.kernels.spans import Spans
-from xrun.models.cache import Cache, Geometry
+from xrun.models.cache import Cache, CacheConfig
 from xrun.models.decoder import Decoder
-from xrun.models.images import Inset
+from xrun.models.images import ImageEmbedding
 from xrun.models.step import Step
 
 SCORED_ROWS = 32  # rows that get logits at once when a text is scored
@@ -25,7 +25,7 @@ SCORED_ROWS = 32  # rows that get logits at once when a text is scored
 
 class Programs:
     def __init__(
-        self, model: Decoder, geometry: Geometry, workspace: Workspace, group: Group
+        self, model: Decoder, geometry: CacheConfig, workspace: Workspace, group: Group
     ) -> None:
         self.model, self.geometry, self.workspace, self.group = model, geometry, workspace, group
         slots, self.widest = geometry.slots, geometry.drafts + 1
@@ -36,7 +36,7 @@ class Programs:
         self.masks = self.arena((slots * self.widest, divide_up(model.vocabulary, 32)), torch.int32)
         self.scored_rows = min(SCORED_ROWS, geometry.chunk)
         rows = max(geometry.chunk, slots * self.widest)
-        self.inputs = Mailbox(
+        self.inputs = StepBuffers(
             workspace.device,
             {
                 "spans": (slots, 3),
@@ -51,7 +51,7 @@ class Programs:
             },
         )
         # The chain is each sequence's newest token, then its drafts.
-        self.outputs = Mailbox(
+        self.outputs = StepBuffers(
             workspace.device, {"samples": (slots * self.widest,), "chain": (self.widest, slots)}
         )
 
@@ -68,9 +68,9 @@ class Programs:
             ),
         ]
 
-    def prefill(self, rows: int, run: Run, insets: Sequence[Inset] = ()) -> None:
+    def prefill(self, rows: int, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> None:
         """Append a chunk to one sequence, and sample after its last row."""
-        step = self._step(run, 1, rows, insets)
+        step = self._step(run, 1, rows, embeddings)
         spans = self.inputs.host["spans"]
         step = replace(step, spans=replace(step.spans, on_host=lambda: int(spans[0, 1])))
         hidden = self.model(step)
@@ -88,9 +88,9 @@ class Programs:
         self._sample(step, self.model.logits(step, hidden), self.outputs.device["samples"])
         self._draft(step, hidden.values, None)
 
-    def score(self, rows: int, run: Run, insets: Sequence[Inset] = ()) -> Tensor:
+    def score(self, rows: int, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Tensor:
         """Append a chunk to one sequence, and give this rank's logits after each row."""
-        step = self._step(run, 1, rows, insets)
+        step = self._step(run, 1, rows, embeddings)
         return self.model.logits(step, self.model(step))
 
     def last_logits(self, rows: int) -> Tensor:
@@ -98,7 +98,9 @@ class Programs:
         count = len(self.model.own_tokens)
         return self.workspace.take("logits", rows, round_up(count))[:, :count]
 
-    def _step(self, run: Run, sequences: int, rows: int, insets: Sequence[Inset] = ()) -> Step:
+    def _step(
+        self, run: Run, sequences: int, rows: int, embeddings: Sequence[ImageEmbedding] = ()
+    ) -> Step:
         inputs = self.inputs.device
         return Step(
             run=run,
@@ -108,7 +110,7 @@ class Programs:
             spans=Spans(inputs["spans"][:sequences], rows),
             tokens=inputs["tokens"][: sequences * rows],
             positions=inputs["positions"][: sequences * rows],
-            insets=insets,
+            embeddings=embeddings,
         )
 
     def _sample(self, step: Step, logits: Tensor, out: Tensor, drafting: bool = False) -> None:
@@ -158,7 +160,7 @@ class Programs:
             spans=spans,
             tokens=accept.next_tokens,
             positions=accept.positions,
-            insets=[each._replace(first_row=each.first_row - 1) for each in step.insets],
+            embeddings=[each._replace(first_row=each.first_row - 1) for each in step.embeddings],
         )
         every = head(kept, model.embed(kept), hidden, model.rope(kept))
         drafted = self.workspace.operand("drafted", sequences, head.width)
@@ -169,7 +171,7 @@ class Programs:
                 spans=Spans(accept.chain_spans[number], 1),
                 tokens=chain[number],
                 positions=accept.chain_positions[number],
-                insets=(),
+                embeddings=(),
             )
             if number:
                 drafted = head(link, model.embed(link), drafted.values, model.rope(link))

@@ -15,20 +15,21 @@ def stored_method(loader: Loader) -> str | None:
     return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
 
 
-def check_wish(wish: str, loader: Loader) -> None:
+def check_requested(requested: str, loader: Loader) -> None:
     """Refuse a `--quantization` that does not describe a quantized checkpoint."""
     name, method = loader.tensors.checkpoint.name, stored_method(loader)
     if method is None:
-        if wish not in ("auto", *AT_LOAD):
+        if requested not in ("auto", *AT_LOAD):
             raise ModelError(
-                f"--quantization {wish} names a kind of checkpoint, and {name} is not quantized.\n"
-                "Use --quantization int4, int8 or fp8, or make one with `xrun quantize`."
+                f"--quantization {requested} names a kind of checkpoint, and {name} is not "
+                "quantized.\nUse --quantization int4, int8 or fp8, or make one with "
+                "`xrun quantize`."
             )
         return
     kinds = Counter(format.kind for format in loader.formats.values() if format.group)
     usual = kinds.most_common(1)[0][0]
-    if wish not in ("auto", method, loader.settings.method, usual, *loader.packings):
+    if requested not in ("auto", method, loader.settings.method, usual, *loader.packings):
         raise ModelError(
-            f"{name} is already quantized ({method}, {usual}), so --quantization {wish} cannot "
-            "apply.\nLeave the option out, or use the unquantized model."
+            f"{name} is already quantized ({method}, {usual}), so --quantization {requested} "
+            "cannot apply.\nLeave the option out, or use the unquantized model."
         )

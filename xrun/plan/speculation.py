@@ -21,7 +21,7 @@ class Speculation:
     prompt_lookup_max: int = 4
 
 
-def wished_speculation(options: EngineOptions, notes: list[str]) -> Speculation | None:
+def requested_speculation(options: EngineOptions, notes: list[str]) -> Speculation | None:
     """With neither option this is MTP, which the plan drops if the model has no head."""
     if options.mtp is not None:
         check_number("mtp", options.mtp, 0, MOST_DRAFTS, whole=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Image
 from xrun.errors import UsageError
-from xrun.images.parts import Part, has_images, part_source
+from xrun.images.parts import ContentPart, has_images, part_source
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
 from xrun.prompt.messages import Message
@@ -42,7 +42,7 @@ class ImagePrompts:
         plain, files = [], []
         for message in messages:
             if has_images([message]):
-                parts: list[Part] = []
+                parts: list[ContentPart] = []
                 for part in message["content"]:
                     if (source := part_source(part)) is None:
                         parts.append(part)

@@ -6,7 +6,7 @@ from itertools import permutations
 from typing import Any
 
 from xrun.errors import UsageError
-from xrun.images.parts import Part, image_part, part_source
+from xrun.images.parts import ContentPart, image_part, part_source
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
@@ -103,9 +103,9 @@ def _checked(message: object, number: int) -> Message:
     return {**message, "content": content}
 
 
-def _checked_parts(content: list[Any], number: int) -> str | list[Part]:
+def _checked_parts(content: list[Any], number: int) -> str | list[ContentPart]:
     """Texts that touch are joined here. A template could make a control token of two halves."""
-    parts: list[Part] = []
+    parts: list[ContentPart] = []
     for part in content:
         if (source := part_source(part)) is not None:
             parts.append(image_part(source))

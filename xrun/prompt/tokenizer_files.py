@@ -11,7 +11,7 @@ from typing import Any
 
 from xrun.checkpoint.layout import CONFIG, TOKENIZER_FILES, VOCABULARIES
 from xrun.errors import ModelError, first_line
-from xrun.io.cache import remembered
+from xrun.io.cache import cached
 from xrun.io.files import nameless_file
 
 _FILES = (CONFIG, *TOKENIZER_FILES, "tekken.json")
@@ -29,7 +29,7 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     try:
         # transformers has exceptions for some models, which it knows by their paths.
         facts = (folder, _digests(folder))
-        layout, settings = remembered("tokenizer", facts, lambda: _convert(folder, name))
+        layout, settings = cached("tokenizer", facts, lambda: _convert(folder, name))
         with os.fdopen(descriptor := nameless_file(), "wb") as file:
             file.write(layout.encode())
             file.seek(0)

@@ -19,7 +19,7 @@ _HEADER = np.dtype(
     [
         ("semaphore", "u1", 64),
         ("pid", "i8"),
-        ("pulse", "i8"),  # grows while the process runs at all
+        ("heartbeat", "i8"),  # grows while the process runs at all
         ("arrivals", "i8"),  # at barriers
         ("exit_code", "i8"),
         ("error", "S4000"),
@@ -32,7 +32,7 @@ class ClosedError(Exception):
     """Rank 0 has ended the run."""
 
 
-class Board:
+class SharedChannel:
     def __init__(self, descriptor: int, rank: int, size: int) -> None:
         self.descriptor, self.rank, self.size = descriptor, rank, size
         weakref.finalize(self, os.close, descriptor)
@@ -49,13 +49,13 @@ class Board:
         self.headers["pid"][rank] = os.getpid()
 
     @classmethod
-    def create(cls, size: int) -> "Board":
+    def create(cls, size: int) -> "SharedChannel":
         descriptor = nameless_file()
         os.ftruncate(descriptor, _bytes_for(size))
-        board = cls(descriptor, 0, size)
-        for semaphore in board._semaphores:
-            board._libc.sem_init(semaphore, 1, 0)
-        return board
+        channel = cls(descriptor, 0, size)
+        for semaphore in channel._semaphores:
+            channel._libc.sem_init(semaphore, 1, 0)
+        return channel
 
     @property
     def is_closed(self) -> bool:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from xrun.errors import RunError, UsageError, first_line
-from xrun.ranks.channel import MESSAGE_BYTES, Board
+from xrun.ranks.channel import MESSAGE_BYTES, SharedChannel
 
-AllReduce = Callable[[Tensor], None]
+Reducer = Callable[[Tensor], None]
 
 CHOICE = "XRUN_COLLECTIVES"
 LOOPBACK = "127.0.0.1"
@@ -40,22 +40,22 @@ def wants_host_memory(device: torch.device) -> bool:
 
 
 def connect(
-    board: Board, store: dist.Store, device: torch.device, host: bool
-) -> tuple[AllReduce, str | None]:
+    channel: SharedChannel, store: dist.Store, device: torch.device, host: bool
+) -> tuple[Reducer, str | None]:
     """The first path that gives right sums on every rank, and a warning if that is the second."""
-    through_host = partial(host_all_reduce, board)
+    through_host = partial(host_all_reduce, channel)
     problem = None
     if not host:
         try:
-            chosen = Distributed(store, board.rank, board.size, device)
-            problem = None if _is_right(chosen, board, device) else "gave wrong sums"
+            chosen = Distributed(store, channel.rank, channel.size, device)
+            problem = None if _is_right(chosen, channel, device) else "gave wrong sums"
         except RuntimeError as error:
             problem = f"failed ({first_line(error)})"
-        if _on_all_ranks(problem is None, board):
+        if _on_all_ranks(problem is None, channel):
             return chosen, None
         problem = f"torch.distributed {problem or 'failed on another rank'}, "
         problem += "so the ranks exchange through host memory, which is slower."
-    if not _on_all_ranks(_is_right(through_host, board, device), board):
+    if not _on_all_ranks(_is_right(through_host, channel, device), channel):
         raise RunError(
             "Sums between ranks come back wrong, even through host memory.\n"
             "Check the cards and their driver, or run on one device."
@@ -63,15 +63,15 @@ def connect(
     return through_host, problem
 
 
-def host_all_reduce(board: Board, tensor: Tensor) -> None:
+def host_all_reduce(channel: SharedChannel, tensor: Tensor) -> None:
     # numpy does the work on a CPU, since a torch op would wake threads that then spin.
     on_host = tensor.is_cpu
     values = (tensor if on_host else tensor.cpu()).numpy().reshape(-1)
     for first in range(0, len(values), _MESSAGE):
         piece = values[first : first + _MESSAGE]
-        board.outbox.view(np.float32)[: len(piece)] = piece
+        channel.outbox.view(np.float32)[: len(piece)] = piece
         with np.errstate(all="ignore"):
-            np.add.reduce(board.exchange().view(np.float32)[:, : len(piece)], out=piece)
+            np.add.reduce(channel.exchange().view(np.float32)[:, : len(piece)], out=piece)
     if not on_host:
         tensor.copy_(torch.from_numpy(values).view(tensor.shape))
 
@@ -118,17 +118,17 @@ def _sizes(count: int) -> list[int]:
     return [min(_MESSAGE, count - first) for first in range(0, count, _MESSAGE)]
 
 
-def _is_right(all_reduce: AllReduce, board: Board, device: torch.device) -> bool:
+def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device) -> bool:
     """Peer access may be advertised, and still copy wrong bytes."""
     results = []
     for count in _CHECKED_SIZES:
         pattern = (torch.arange(count) % 1009 + 1).float()
-        tensor = (pattern * (board.rank + 1)).to(device)
+        tensor = (pattern * (channel.rank + 1)).to(device)
         all_reduce(tensor)
-        results.append(tensor.cpu().equal(pattern * (board.size * (board.size + 1) // 2)))
+        results.append(tensor.cpu().equal(pattern * (channel.size * (channel.size + 1) // 2)))
     return all(results)
 
 
-def _on_all_ranks(truth: bool, board: Board) -> bool:
-    board.outbox[0] = truth
-    return bool(board.exchange()[:, 0].all())
+def _on_all_ranks(truth: bool, channel: SharedChannel) -> bool:
+    channel.outbox[0] = truth
+    return bool(channel.exchange()[:, 0].all())

@@ -17,42 +17,42 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ModelError, RunError, UsageError, XrunError
 from xrun.io.child import child_environment, command_for
 from xrun.plan import Plan
-from xrun.ranks.channel import Board
+from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import FOREVER, LOOPBACK
 from xrun.ranks.watchdog import TICK_S
 
-BOARD_KEY = "xrun board"
+CHANNEL_KEY = "xrun channel"
 _GRACE_S = 2
 _DYING_S = 1  # from a process's sockets closing to its end
 
 
-class Followers:
+class WorkerProcesses:
     def __init__(self, plan: Plan) -> None:
         """Call this on a thread that lives as long as the run: the children die with it."""
-        self.board = Board.create(plan.tensor_parallel_size)
+        self.channel = SharedChannel.create(plan.tensor_parallel_size)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._logs = {rank: tempfile.TemporaryFile() for rank in self.ranks}  # noqa: SIM115
-        path = f"/proc/{os.getpid()}/fd/{self.board.descriptor}"
+        path = f"/proc/{os.getpid()}/fd/{self.channel.descriptor}"
         if torchrun_place():
             self.store: dist.Store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
-            if self.store.check([board_key()]):
+            if self.store.check([channel_key()]):
                 raise UsageError("Under torchrun, xrun loads one model. Use -tp without torchrun.")
-            self.store.set(board_key(), path)
+            self.store.set(channel_key(), path)
         else:
-            self.store, port = _loopback_store(self.board.size)
+            self.store, port = _loopback_store(self.channel.size)
             for rank in self.ranks:
                 self._children[rank] = self._spawn(plan, rank, port)
 
     @property
     def ranks(self) -> range:
-        return range(1, self.board.size)
+        return range(1, self.channel.size)
 
-    def pulse(self, rank: int) -> int:
-        return int(self.board.headers["pulse"][rank])
+    def heartbeat(self, rank: int) -> int:
+        return int(self.channel.headers["heartbeat"][rank])
 
     def loss(self, during: str, suspected: bool = False) -> XrunError | None:
         """The error for a rank that has died or raised."""
-        raised = np.flatnonzero(self.board.headers["exit_code"]).tolist()
+        raised = np.flatnonzero(self.channel.headers["exit_code"]).tolist()
         # A death makes other ranks raise, in torch.distributed, just before it can be seen.
         until = time.monotonic() + (_DYING_S if suspected or raised else 0)
         while not (ended := self._ended()) and time.monotonic() < until:
@@ -60,7 +60,7 @@ class Followers:
         for rank, status in ended.items():
             return RunError(f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}")
         for rank in raised:
-            header = self.board.headers[rank]
+            header = self.channel.headers[rank]
             kinds = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
             message = header["error"].decode(errors="replace")
             return kinds.get(header["exit_code"], RunError)(
@@ -70,15 +70,15 @@ class Followers:
 
     def laggards(self) -> list[int]:
         """The ranks that others wait for."""
-        arrivals = self.board.headers["arrivals"].tolist()
+        arrivals = self.channel.headers["arrivals"].tolist()
         return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
 
     def end(self, failed: bool) -> None:
         if failed and torchrun_place():
             self._end_under_torchrun()
-        self.board.close()
+        self.channel.close()
         for child in self._children.values():
-            child.kill()  # A follower holds nothing that needs saving.
+            child.kill()  # A worker holds nothing that needs saving.
         for child in self._children.values():
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_GRACE_S)
@@ -90,7 +90,7 @@ class Followers:
         if threading.current_thread() is threading.main_thread():
             # It answers a rank's end with TERM to the rest, which would cut off rank 0's report.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for pid in filter(None, self.board.headers["pid"][1:].tolist()):
+        for pid in filter(None, self.channel.headers["pid"][1:].tolist()):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -99,24 +99,24 @@ class Followers:
         return {
             rank: status
             for rank, child in self._children.items()
-            if (status := child.poll()) is not None and not self.board.headers["exit_code"][rank]
+            if (status := child.poll()) is not None and not self.channel.headers["exit_code"][rank]
         }
 
     def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
         environment = child_environment()
         device = plan.devices[rank]
         if device == "cpu":
-            threads = str(max(len(os.sched_getaffinity(0)) // self.board.size, 1))
+            threads = str(max(len(os.sched_getaffinity(0)) // self.channel.size, 1))
             environment |= {"SYCL_CPU_NUM_CUS": threads, "OMP_NUM_THREADS": threads}
-        elif variables := isolating_variables(device, self.board.size):
+        elif variables := isolating_variables(device, self.channel.size):
             environment, device = environment | variables, "xpu:0"
-        facts = (os.getpid(), self.board.descriptor, rank, self.board.size, port, device)
+        facts = (os.getpid(), self.channel.descriptor, rank, self.channel.size, port, device)
         return subprocess.Popen(
             command_for("xrun.engine.worker", *facts),
             stdin=subprocess.DEVNULL,
             stdout=self._logs[rank],
             stderr=subprocess.STDOUT,
-            pass_fds=[self.board.descriptor],
+            pass_fds=[self.channel.descriptor],
             env=environment,
             start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
         )
@@ -131,8 +131,8 @@ class Followers:
         return f"{ending}{f' ({last})' if last else ''}.\nCheck `dmesg` for a fault of the device."
 
 
-def board_key() -> str:
-    return f"{BOARD_KEY} {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+def channel_key() -> str:
+    return f"{CHANNEL_KEY} {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
 
 
 def _loopback_store(size: int) -> tuple[dist.Store, int]:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 _Job = tuple[Callable[[], Any], Future[Any]]
 
 TICK_S = 0.1
@@ -19,10 +19,10 @@ class DeviceThread:
         self._thread = threading.Thread(target=_work, args=[self._jobs], name="xrun", daemon=True)
         self._thread.start()
 
-    def call(self, job: Callable[[], Result], tick: Callable[[], None]) -> Result:
+    def call(self, job: Callable[[], T], tick: Callable[[], None]) -> T:
         """`tick` runs each TICK_S until the job ends, and may raise. Counting ticks, unlike
         reading a clock, leaves out the time that the process or the machine was suspended."""
-        future: Future[Result] = Future()
+        future: Future[T] = Future()
         self._jobs.put((job, future))
         while not wait([future], TICK_S).done:
             tick()
@@ -38,7 +38,7 @@ class DeviceThread:
             self._thread.join(patience_s)
 
 
-class Silence:
+class StallTimer:
     """How long a counter has stood still, for one who looks at it on each tick."""
 
     def __init__(self) -> None:

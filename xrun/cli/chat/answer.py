@@ -7,18 +7,18 @@ from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 
 if TYPE_CHECKING:
-    from xrun.answer.acceptance import Speculation
+    from xrun.answer.acceptance import DraftStats
     from xrun.answer.completion import Completion
     from xrun.answer.stream import Stream
     from xrun.api import LLM
     from xrun.cli.chat.live import LiveMarkdown
 
-Form = Literal["text", "markdown", "json"]
+OutputStyle = Literal["text", "markdown", "json"]
 # Prompt tokens left after the first step. Fewer are read before a bar could be seen.
 _WORTH_A_BAR = 64
 
 
-def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: Form) -> None:
+def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: OutputStyle) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
     output = _live(terminal) if form == "markdown" else terminal
     with stream:
@@ -118,7 +118,7 @@ def statistics(completion: "Completion") -> str:
     return f"{line}; {_drafts(completion.speculation)}" if completion.speculation else line
 
 
-def _drafts(speculation: "Speculation") -> str:
+def _drafts(speculation: "DraftStats") -> str:
     if not speculation.drafted:
         return f"no {speculation.method} drafts"
     shares = " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from xrun.cli.chat.answer import Form, print_answer
+from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
 from xrun.cli.loading import open_to_generate
@@ -63,7 +63,7 @@ def chat(
             "A conversation needs the chat template. "
             "Give --raw a prompt or a pipe, and no --session."
         )
-    form: Form = "json" if as_json else "text"
+    form: OutputStyle = "json" if as_json else "text"
     if markdown and terminal.can_draw and not (as_json or settings.raw) and settings.schema is None:
         form = "markdown"
     if settings.logprobs is not None and not as_json:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from xrun.cli.chat.answer import Form, print_answer
+from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 class Conversation:
     def __init__(
-        self, llm: "LLM", settings: Settings, terminal: Terminal, form: Form, session: Session
+        self,
+        llm: "LLM",
+        settings: Settings,
+        terminal: Terminal,
+        form: OutputStyle,
+        session: Session,
     ) -> None:
         self.llm = llm
         self.settings = replace(settings, system=None)

@@ -39,7 +39,7 @@ Up and Ctrl-R recall messages. Tab completes commands and file names.
 Ctrl-C stops an answer. Ctrl-D leaves."""
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     run: Callable[..., None]
     argument: str
     help: str
@@ -60,18 +60,24 @@ class Interactive:
         self._cleared: list[Message] = []
         self._copies: dict[Path, Session] = {}
         self._commands = {
-            "/help": Command(self._help, "", "Show this"),
-            "/read": Command(self._read, "FILE", "Put a text file before the next message"),
-            "/image": Command(self._image, "FILE", "Put an image before the next message"),
-            "/regen": Command(self._regen, "", "Replace the last answer with a new one"),
-            "/undo": Command(self._undo, "", "Take back the last exchange, file or /clear"),
-            "/clear": Command(self._clear, "", "Start again, with the same system message"),
-            "/set": Command(self._set, "[NAME [VALUE]]", "List settings, reset one or change one"),
-            "/think": Command(self._think, "[on|off|LEVEL]", "Reason before answering, or not"),
-            "/stats": Command(self._stats, "", "Show the plan, the context in use and speeds"),
-            "/save": Command(self._save, "FILE", "Write a copy that --session can continue"),
-            "/result": Command(self._result, "[TEXT]", "Give the result of the next tool call"),
-            "/exit": Command(self._exit, "", "Leave"),
+            "/help": SlashCommand(self._help, "", "Show this"),
+            "/read": SlashCommand(self._read, "FILE", "Put a text file before the next message"),
+            "/image": SlashCommand(self._image, "FILE", "Put an image before the next message"),
+            "/regen": SlashCommand(self._regen, "", "Replace the last answer with a new one"),
+            "/undo": SlashCommand(self._undo, "", "Take back the last exchange, file or /clear"),
+            "/clear": SlashCommand(self._clear, "", "Start again, with the same system message"),
+            "/set": SlashCommand(
+                self._set, "[NAME [VALUE]]", "List settings, reset one or change one"
+            ),
+            "/think": SlashCommand(
+                self._think, "[on|off|LEVEL]", "Reason before answering, or not"
+            ),
+            "/stats": SlashCommand(self._stats, "", "Show the plan, the context in use and speeds"),
+            "/save": SlashCommand(self._save, "FILE", "Write a copy that --session can continue"),
+            "/result": SlashCommand(
+                self._result, "[TEXT]", "Give the result of the next tool call"
+            ),
+            "/exit": SlashCommand(self._exit, "", "Leave"),
         }
 
     def run(self) -> None:

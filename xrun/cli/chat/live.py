@@ -4,7 +4,7 @@ import re
 from time import monotonic
 
 from xrun.cli.chat.markdown import Renderer, letters
-from xrun.cli.terminal import Terminal, defuse
+from xrun.cli.terminal import Terminal, escape_controls
 
 _STYLE = re.compile(r"\x1b\[[\d;]*m")
 # A last line that holds only a marker so far, such as `2.` or `##`, would flicker.
@@ -24,7 +24,7 @@ class LiveMarkdown:
         self._next_frame = 0.0
 
     def write(self, text: str) -> None:
-        self._open += defuse(text)
+        self._open += escape_controls(text)
         if (started := monotonic()) >= self._next_frame:
             self._draw(_BARE_MARKER.sub("", self._open))
             # A long block is drawn less often, so that the model keeps the processor.

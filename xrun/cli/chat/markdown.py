@@ -16,7 +16,7 @@ from rich.syntax import Syntax
 from rich.text import Text
 from rich.theme import Theme
 
-from xrun.cli.terminal import defuse
+from xrun.cli.terminal import escape_controls
 
 # No backgrounds, so that light and dark terminals both work.
 _THEME = {"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.block_quote": "none"}
@@ -85,7 +85,7 @@ class Renderer:
             style = (style or Style()).update_link(None)
             style = style if self._colour else style.without_color
             # A link's %1b is decoded by the parser, so the text is defused once more.
-            text = defuse(text if painted else text.rstrip())
+            text = escape_controls(text if painted else text.rstrip())
             painted = style.render(text, color_system=ColorSystem.STANDARD) + painted
         return painted
 

@@ -12,8 +12,8 @@ from tests import drive
 from tests.oracle import reference_tokens
 from tests.ranks import faults
 from xrun.errors import ModelError, RunError, StallError
-from xrun.ranks.channel import Board
-from xrun.ranks.processes import Followers
+from xrun.ranks.channel import SharedChannel
+from xrun.ranks.processes import WorkerProcesses
 
 PROMPT = drive.prompt(40)
 IMPATIENT = 0.2  # Importing torch takes many times as long.
@@ -21,7 +21,7 @@ IMPATIENT = 0.2  # Importing torch takes many times as long.
 
 @pytest.fixture
 def start(tiny):
-    """Starts an engine on two ranks, and checks afterwards that its follower is gone."""
+    """Starts an engine on two ranks, and checks afterwards that its worker is gone."""
     before, engines = set(psutil.Process().children()), []
 
     def start(**options):
@@ -42,7 +42,7 @@ def expected(tiny):
 
 
 def follower_of(engine):
-    return psutil.Process(int(engine._crew._followers[0].board.headers["pid"][1]))
+    return psutil.Process(int(engine._rank_group._workers[0].channel.headers["pid"][1]))
 
 
 def listening(*processes):
@@ -51,10 +51,10 @@ def listening(*processes):
 
 
 def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch):
-    """One test, since each follower takes seconds to start."""
+    """One test, since each worker takes seconds to start."""
     earlier = listening(psutil.Process())
     host = start(step_timeout=IMPATIENT)  # A load that outlasts the deadline is no stall.
-    host._crew._plan = replace(host.plan, step_timeout=0)
+    host._rank_group._plan = replace(host.plan, step_timeout=0)
     monkeypatch.setenv("XRUN_COLLECTIVES", "distributed")
     gloo = start()
     assert type(gloo.runner.programs.group.all_reduce).__name__ == "Distributed"
@@ -64,19 +64,19 @@ def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch)
     assert len(addresses) >= 4  # two stores, and gloo on each rank
     assert all(ipaddress.ip_address(each.ip).is_loopback for each in addresses)
 
-    gloo._crew.later(faults.on_rank, 1, faults.die)
+    gloo._rank_group.later(faults.on_rank, 1, faults.die)
     with pytest.raises(RunError, match=r"Rank 1 was lost in step 9 \(prefill\): it was killed"):
         drive.answer(gloo, PROMPT, 8)
 
     number = host.add(drive.request(PROMPT, 8))
     host.step()
-    host._crew.later(faults.on_rank, 0, faults.interrupt)
+    host._rank_group.later(faults.on_rank, 0, faults.interrupt)
     with pytest.raises(KeyboardInterrupt):
         host.step()
     host.abort(number)
     assert drive.answer(host, PROMPT, 8) == expected
 
-    host._crew.later(faults.on_rank, 1, faults.fail)
+    host._rank_group.later(faults.on_rank, 1, faults.fail)
     for _ in range(2):  # A later request hears of the first cause.
         with pytest.raises(RunError, match=r"Rank 1 failed in step 19 .* a rigged fault"):
             drive.answer(host, PROMPT, 8)
@@ -89,7 +89,7 @@ def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch)
 )
 def test_a_fault_while_idle_shows_in_the_next_step(start, number, message):
     engine = start()
-    engine._crew._plan = replace(engine.plan, step_timeout=2 * (number == signal.SIGSTOP))
+    engine._rank_group._plan = replace(engine.plan, step_timeout=2 * (number == signal.SIGSTOP))
     follower_of(engine).send_signal(number)
     with pytest.raises(RunError, match=rf"{message} in step 1 \(prefill\)"):
         drive.answer(engine, PROMPT, 8)
@@ -103,12 +103,12 @@ def test_a_fault_while_idle_shows_in_the_next_step(start, number, message):
     ],
 )
 def test_a_fault_while_loading(start, monkeypatch, number, kind, message):
-    def spawn_and_strike(*arguments, spawn=Followers._spawn):
+    def spawn_and_strike(*arguments, spawn=WorkerProcesses._spawn):
         child = spawn(*arguments)
         child.send_signal(number)
         return child
 
-    monkeypatch.setattr(Followers, "_spawn", spawn_and_strike)
+    monkeypatch.setattr(WorkerProcesses, "_spawn", spawn_and_strike)
     monkeypatch.setattr("xrun.engine.rank_group._START_UP_S", IMPATIENT)
     with pytest.raises(kind, match=message):
         start(step_timeout=IMPATIENT * (kind is StallError))
@@ -116,11 +116,11 @@ def test_a_fault_while_loading(start, monkeypatch, number, kind, message):
 
 @pytest.mark.full
 def test_a_rank_that_cannot_load_gives_its_own_error(start, monkeypatch, tmp_path):
-    def send_an_empty_folder(board, value, broadcast=Board.broadcast):
+    def send_an_empty_folder(channel, value, broadcast=SharedChannel.broadcast):
         plan, _, host = value
-        return broadcast(board, (plan, str(tmp_path), host))
+        return broadcast(channel, (plan, str(tmp_path), host))
 
-    monkeypatch.setattr(Board, "broadcast", send_an_empty_folder)
+    monkeypatch.setattr(SharedChannel, "broadcast", send_an_empty_folder)
     with pytest.raises(ModelError, match=r"Rank 1 failed while loading: .*config\.json"):
         start()
 
@@ -128,8 +128,8 @@ def test_a_rank_that_cannot_load_gives_its_own_error(start, monkeypatch, tmp_pat
 @pytest.mark.full
 def test_dropping_an_engine_ends_its_ranks(tiny):
     engine = drive.start(tiny("qwen3"), tensor_parallel_size=2, device="cpu")
-    follower = follower_of(engine)
+    worker = follower_of(engine)
     drive.answer(engine, PROMPT, 2)
     del engine
     gc.collect()
-    assert not follower.is_running()
+    assert not worker.is_running()
