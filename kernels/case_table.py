@@ -112,6 +112,7 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
                 yield partial(cases.experts, format=format, rounded=rounded, gated=True)
         if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
             yield partial(cases.quantize, format=format)
+    yield partial(cases.quantize, format=Format("int8", 32, "float16"))
     yield partial(cases.norm)
     yield partial(cases.norm, width=20, rounded=False, update=False)
     yield from (partial(cases.angles), partial(cases.activate), partial(cases.reorder))

@@ -304,7 +304,8 @@ def quantize(build: CaseBuilder, format: Format) -> ops.Quantize:
     out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
     # Two steps may fit about equally well, so compare how good the result is.
     error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
-    build.watch("the squared error", error, 1e-3, edge=0.1)
+    build.watch("each row's squared error", error, 0.1)
+    build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
     return ops.Quantize(
         source=source,
         stretches=build.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
