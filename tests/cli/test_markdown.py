@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xrun.cli.chat.live import LiveMarkdown
+from xrun.cli.chat.markdown import Renderer
 
 ANSWER = """# Sky
 
@@ -121,3 +122,37 @@ def test_a_list_taller_than_the_screen_has_each_line_once():
     assert screen.text.split() == [
         word for number in range(1, 15) for word in (str(number), "item")
     ]
+
+
+LONG = {
+    "code": ("```python\n", "def f{0}():\n    return w{0}\n\n\n", "```"),
+    "code in a list": ("1. Run:\n\n    ```\n", "    echo w{0}\n", "    ```"),
+    "table": ("| Name | Note |\n|---|---|\n", "| w{0} | some words that fill the row |\n", ""),
+    "list": ("", "- an item\n  - of the name w{0}\n", ""),
+    "one line": ("", "and then w{0} ", ""),
+}
+
+
+def long_block(kind, length):
+    opening, line, closing = LONG[kind]
+    count = length // len(line)
+    text = opening + "".join(map(line.format, range(count))) + closing + "\n\n**Done**"
+    return [text[at : at + 701] for at in range(0, len(text), 701)], count
+
+
+@pytest.mark.parametrize("kind", LONG)
+def test_a_long_block_is_shown_once_and_no_frame_draws_it_whole(kind):
+    pieces, count = long_block(kind, 12_000)
+    with patch.object(Renderer, "lines", autospec=True, side_effect=Renderer.lines) as lines:
+        screen = show(pieces, columns=80, rows=24)
+    assert max(len(call.args[1]) for call in lines.call_args_list) <= 5200
+    assert re.findall(r"w(\d+)", screen.text) == list(map(str, range(count)))
+    assert screen.text.endswith("\n\nDone")
+    assert not re.search(r"[`|]", screen.text)
+    assert screen.text.count("Run:") <= 1
+
+
+def test_long_code_is_shown_as_written():
+    pieces, _ = long_block("code", 7000)
+    code = "".join(pieces).removeprefix("```python\n").partition("```")[0]
+    assert show(pieces).text == show(["".join(pieces)]).text == code.rstrip() + "\n\nDone"

@@ -20,7 +20,8 @@ class LiveMarkdown:
         self._renderer = Renderer()
         self._open = ""  # The text of the blocks that may still change.
         self._shown: list[str] = []  # Their lines, which stand just above the cursor.
-        self._first = True
+        # What opens the first of them a second time, if it goes on from the text above.
+        self._head: str | None = ""
         self._next_frame = 0.0
 
     def write(self, text: str) -> None:
@@ -34,19 +35,34 @@ class LiveMarkdown:
         self._draw(self._open)
 
     def _draw(self, text: str) -> None:
+        """Draw a long block in parts, so that a frame costs the same however far it has got."""
+        while cut := self._renderer.cut(blocks := self._renderer.blocks(text)):
+            done, head = cut
+            self._show(done)
+            if head:  # Blank lines within code are a part of it.
+                self._terminal.draw("\n" * (len(done[-1]) - len(done[-1].rstrip("\n")) - 1))
+            used = sum(map(len, done))
+            text, self._open = head + text[used:], head + self._open[used:]
+            self._shown, self._head = [], head
+        drawn = self._show(blocks)
+        if len(blocks) > 2:  # The last block can still turn out to belong to the one before it.
+            self._open, self._head = self._open[sum(map(len, blocks[:-2])) :], None
+            self._shown = [*drawn[-2], *drawn[-1]]
+
+    def _show(self, blocks: list[str]) -> list[list[str]]:
         columns, rows = self._terminal.size()
-        blocks = self._renderer.blocks(text)
         # The last column stays free, since terminals disagree about some characters' widths.
-        drawn = [self._renderer.lines(block, max(columns - 1, 8)) for block in blocks]
-        for block in drawn[self._first :]:
-            block.insert(0, "")
+        width = max(columns - 1, 8)
+        drawn = [["", *self._renderer.lines(block, width)] for block in blocks]
+        if drawn and self._head is not None:
+            # A table's columns take new widths, so only its header is shown again.
+            head = ["", *self._renderer.lines(self._head, width)]
+            if list(map(_spaced, drawn[0][: len(head)])) == list(map(_spaced, head)):
+                del drawn[0][: len(head)]
         lines = [line for block in drawn for line in block]
-        codes = self._changes(lines, reach=rows - 1)
-        # The last block can still turn out to belong to the one before it.
-        self._open = self._open[sum(map(len, blocks[:-2])) :]
-        self._shown = [line for block in drawn[-2:] for line in block]
-        self._first = self._first and len(blocks) <= 2
+        codes, self._shown = self._changes(lines, reach=rows - 1), lines
         self._terminal.draw(codes)
+        return drawn
 
     def _changes(self, lines: list[str], reach: int) -> str:
         gone = max(0, len(self._shown) - reach)  # These have scrolled off the screen.
@@ -59,6 +75,10 @@ class LiveMarkdown:
         up = len(self._shown) - max(same, gone)
         erase = f"\r\x1b[{up}A" + "\x1b[2K\x1b[B" * up + f"\x1b[{up}A" if up else ""
         return erase + "".join(f"\r{line}\n" for line in lines[same:])
+
+
+def _spaced(line: str) -> list[str]:
+    return _STYLE.sub("", line).split()
 
 
 def _words(line: str) -> str:

@@ -6,7 +6,6 @@ from collections import Counter
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich.color import ColorSystem
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
@@ -20,6 +19,9 @@ from xrun.cli.terminal import escape_controls
 
 # No backgrounds, so that light and dark terminals both work.
 _THEME = {"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.block_quote": "none"}
+# Where a long block is cut: at a new definition or item, else a line, else a word, else anywhere.
+_PART = re.compile(r"(?s).{2000,4000}?\n\n(?=\S)|.{4000,5000}?\n(?=[^\n])|.{5000,5100}? |.{5100}")
+_OPENING_LINES = {"list_item_open": 1, "fence": 1, "table_open": 2}
 
 
 class _Heading(Heading):
@@ -59,20 +61,35 @@ class Renderer:
         edges = [0, *starts[1:], len(lines)]
         return ["".join(lines[edges[at] : edges[at + 1]]) for at in range(len(starts))]
 
+    def cut(self, blocks: list[str]) -> tuple[list[str], str] | None:
+        """The blocks up to a long one's first part, and the lines that open it for the rest."""
+        for at, block in enumerate(blocks):
+            if part := _PART.match(block.rstrip()):
+                lines, row = block.split("\n"), part[0].count("\n")
+                head = {
+                    number: lines[number] + "\n"
+                    for token in self._parser.parse(block)
+                    if token.map and token.map[0] < row < token.map[1]
+                    for number in range(*token.map)[: _OPENING_LINES.get(token.type, 0)]
+                }
+                opening = "".join(head.values())
+                return [*blocks[:at], part[0]], opening if len(opening) < 1000 else ""
+        return None
+
     def lines(self, block: str, width: int) -> list[str]:
         """One block. If drawing it would lose a letter or a digit, it is shown as written."""
         markdown = _Markdown("", hyperlinks=False)
         markdown.parsed = tokens = self._parser.parse(block)
-        for token in tokens:
-            _keep_line_breaks(token)
+        for child in (child for token in tokens for child in token.children or ()):
+            if child.type == "softbreak":  # Models break a line where they mean to, as in verse.
+                child.type = "hardbreak"
         drawn = self._draw(markdown, width)
         shown = "".join(segment.text for line in drawn for segment in line)
         languages = "".join(token.info for token in tokens if token.type == "fence")
         if Counter(letters(block)) - Counter(letters(shown + languages)):
             drawn = self._draw(Text(block.strip("\n")), width)
-        lines = [self._paint(line) for line in drawn]
-        filled = [at for at, line in enumerate(lines) if line]
-        return lines[filled[0] : filled[-1] + 1] if filled else []
+        painted = "\n".join(map(self._paint, drawn)).strip("\n")
+        return painted.split("\n") if painted else []
 
     def _draw(self, renderable: RenderableType, width: int) -> list[list[Segment]]:
         options = self._console.options.update(width=width)
@@ -92,10 +109,3 @@ class Renderer:
 
 def letters(text: str) -> str:
     return "".join(filter(str.isalnum, text))
-
-
-def _keep_line_breaks(token: Token) -> None:
-    """Models break a line where they mean to, as in verse or an address."""
-    for child in token.children or ():
-        if child.type == "softbreak":
-            child.type = "hardbreak"
