@@ -85,7 +85,7 @@ def test_a_failed_write_leaves_the_file_and_the_next_one_catches_up(path, monkey
         patch.setattr(os, "fsync", fail)
         with pytest.raises(RunError, match="No space"):
             add(session, exchange("Two"))
-    assert (stored(path), list(path.parent.iterdir())) == (exchange("One"), [path])
+    assert (stored(path), list(path.parent.glob("*.part"))) == (exchange("One"), [])
     add(session, exchange("Three"))
     assert stored(path) == exchange("One") + exchange("Two") + exchange("Three")
 

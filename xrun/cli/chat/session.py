@@ -1,11 +1,9 @@
 """A conversation's messages, and the file that keeps them between runs."""
 
 import errno
-import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +36,7 @@ class Session:
         if path is not None:
             try:
                 _check_place(path)
-                if path.exists():
-                    self._adopt(_read(path)["messages"])
+                self._adopt(_read(path)["messages"])
             except OSError as error:
                 raise UsageError(
                     f"{path} cannot be read: {error.strerror}. Name another session file."
@@ -82,15 +79,20 @@ class Session:
         unchanged = (self.system, self.turns) == (self._saved_system, self._saved)
         if self.path is None or unchanged:
             return False
+        from filelock import FileLock
+
         try:
             target = self.path.resolve()  # A link stays a link.
-            with _locked(target):
+            with FileLock(target.with_name(f".{target.name[-50:]}.lock")):
                 document = _read(self.path)
                 system, turns = _split(document["messages"])
                 raced = (system, turns) != (self._saved_system, self._saved)
                 if self.system != self._saved_system:
                     system = self.system
-                messages = ([system] if system else []) + self._merge(turns)
+                # What this run took back goes, unless the other run has rewritten the same history.
+                if turns[: len(self._saved)] == self._saved:
+                    del turns[self._kept : len(self._saved)]
+                messages = ([system] if system else []) + turns + self.turns[self._kept :]
                 _write(target, {"version": VERSION} | document | {"messages": messages})
         except OSError as error:
             raise RunError(
@@ -99,15 +101,6 @@ class Session:
             ) from error
         self._adopt(messages)
         return raced
-
-    def _merge(self, theirs: list[Message]) -> list[Message]:
-        """The file's turns, less those that this run removed, and then those that it added."""
-        pairs = enumerate(zip(self._saved, theirs, strict=False))
-        shared = next((at for at, (a, b) in pairs if a != b), min(len(self._saved), len(theirs)))
-        # An answer that they replaced keeps its question.
-        while 0 < shared < len(self._saved) and self._saved[shared]["role"] != "user":
-            shared -= 1
-        return theirs[: min(self._kept, shared)] + theirs[shared:] + self.turns[self._kept :]
 
     def _adopt(self, messages: list[Message]) -> None:
         self.system, self.turns = _split(messages)
@@ -142,11 +135,11 @@ def _check_place(path: Path) -> None:
 
 
 def _read(path: Path) -> Document:
-    with path.open("rb") as file:
-        data = file.read(MAX_SESSION_BYTES + 1)
-    if len(data) > MAX_SESSION_BYTES:
+    if not path.exists():
+        return {"messages": []}
+    if path.stat().st_size > MAX_SESSION_BYTES:
         raise _refusal(path, f"it holds more than {MAX_SESSION_BYTES // 2**20} MiB")
-    text = decode_text(data, str(path), limit=None)
+    text = decode_text(path.read_bytes(), str(path), limit=None)
     if not text.strip():  # As mktemp leaves it.
         return {"messages": []}
     try:
@@ -174,20 +167,6 @@ def _read(path: Path) -> Document:
 
 def _refusal(path: Path, cause: str) -> UsageError:
     return UsageError(f"{path} cannot be used as a session: {cause}.\n{_ADVICE}")
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # The run that held the lock may have put a new file in this one's place.
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                yield
-                return
-        finally:
-            os.close(descriptor)
 
 
 def _write(path: Path, document: Document) -> None:
