@@ -302,8 +302,11 @@ def quantize(build: CaseBuilder, format: Format) -> ops.Quantize:
     source = build.normal(3, width, PANEL)
     source[0, :, :3] = 0
     out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
+
     # Two steps may fit about equally well, so compare how good the result is.
-    error = lambda: (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)  # noqa: E731
+    def error() -> torch.Tensor:
+        return (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)
+
     build.watch("each row's squared error", error, 0.1)
     build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
     return ops.Quantize(

@@ -8,9 +8,11 @@ from transformers import AutoTokenizer
 
 import xrun
 from tests.oracle import reference_tokens
+from xrun.answer import events
 from xrun.engine.engine import Engine
 from xrun.options import EngineOptions
 from xrun.progress import silent
+from xrun.settings import Settings
 
 PROMPTS = ["Why is the sky blue?", "One, two, three", "你好 🙂", "The quick brown fox " * 9, "Hi"]
 
@@ -67,8 +69,8 @@ def test_a_slot_is_freed_by_closing_dropping_or_a_stop_string(llm, answers):
 def test_an_interrupted_step_leaves_no_answer_with_a_hole(llm, answers, monkeypatch):
     step = Engine.step
 
-    def lose_the_updates(engine):
-        step(engine)
+    def lose_the_updates(engine, ahead):
+        step(engine, ahead)
         raise KeyboardInterrupt
 
     reader, other = (llm.stream(prompt, max_tokens=10) for prompt in PROMPTS[:2])
@@ -85,8 +87,8 @@ def test_an_interrupted_step_leaves_no_answer_with_a_hole(llm, answers, monkeypa
 def test_threads_get_the_answers_that_they_have_alone_and_share_steps(llm, answers, monkeypatch):
     step, sizes = Engine.step, []
 
-    def counting(engine):
-        sizes.append(len(updates := step(engine)))
+    def counting(engine, ahead):
+        sizes.append(len(updates := step(engine, ahead)))
         return updates
 
     def ask(prompt):
@@ -125,6 +127,39 @@ def test_a_stream_that_is_collected_while_another_closes_gives_up_its_slot(llm, 
     monkeypatch.setattr(Engine, "abort", abort_and_collect)
     closing.close()
     assert not llm.engine.busy
+
+
+def test_a_sink_gets_typed_events_and_its_fault_ends_only_its_answer(llm, answers):
+    good, bad, settings = [], [], Settings(max_tokens=10, ignore_eos=True, logprobs=0)
+
+    def faulty(event):
+        bad.append(event)
+        if isinstance(event, events.Text):
+            raise KeyError("a bug")
+
+    llm.submit(llm.prepare(PROMPTS[1], settings), faulty)
+    llm.submit(llm.prepare(PROMPTS[0], settings), good.append)
+    llm.loop.drain()
+    count = len(llm.encode(PROMPTS[0]))
+    assert (good[0], type(good[-1]), good[-1].cause) == ((count, count), events.End, None)
+    assert "".join(x.text for x in good if isinstance(x, events.Text)) == answers[0][1]
+    assert sum(isinstance(x, events.TokenLogprobs) for x in good) == 10
+    assert (type(bad[-1].cause), bad[-1].completion.finish_reason) == (KeyError, "error")
+
+
+def test_a_stream_whose_request_left_the_engine_fails(llm):
+    stream = llm.stream("Hi", max_tokens=2)
+    while llm.engine.busy:
+        llm.engine.step()
+    assert "no longer has" in stream.wait().error
+
+
+def test_unloading_in_the_middle_of_a_step_does_not_wait_for_itself(tiny):
+    """As a handler of TERM would."""
+    llm = xrun.load(tiny("llama"), backend="torch")
+    other = llm.stream("Ho")
+    llm.submit(llm.prepare("Hi", Settings()), lambda event: llm.unload_weights())
+    assert "unloaded" in other.wait().error
 
 
 def test_one_bad_prompt_is_named_before_any_starts(llm):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xrun.answer.completion import Answer
-from xrun.answer.reasoning import Splitter, find_tags
+from tests.answer.reading import answer_for
+from xrun.answer.reasoning import find_tags
 from xrun.engine.request import Update
 
 OPEN, PLAIN, CLOSED = "assistant\n<think>\n", "assistant\n", "assistant\n<think>\n\n</think>\n\n"
@@ -16,12 +16,12 @@ def answer_to(tokenizer, turn, parts, stops=(), width=1, history="user\nHi\n"):
     tokens = [token for part in parts for token in tokenizer.encode(part)]
     before = tokenizer.encode(history)
     tags = find_tags(tokenizer, before + tokenizer.encode(turn), len(before))
-    answer = Answer(Splitter(tokenizer, stops, tags), 3)
+    answer = answer_for(tokenizer, stops=stops, tags=tags)
     for start in range(0, len(tokens), width):
         finish = "length" if start + width >= len(tokens) else None
         run = tuple(tokens[start : start + width])
         if not answer.completion:
-            answer.take(Update(request_id=0, tokens=run, finish=finish), 0.1)
+            answer.take(Update(request_id=0, tokens=run, finish=finish))
     return answer.completion
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xrun.answer.completion import Answer
+from tests.answer.reading import answer_for
 from xrun.answer.constraint import SchemaConstraint
-from xrun.answer.reasoning import Splitter, Tags
+from xrun.answer.reasoning import Tags
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Logprobs, Update
 from xrun.errors import UsageError
@@ -75,8 +75,8 @@ def wander(constraint, vocabulary, choose):
 
 
 def completion_of(tokenizer, tokens, finish, constraint, tags=None):
-    answer = Answer(Splitter(tokenizer, (), tags), 3, constraint=constraint)
-    answer.take(Update(request_id=0, tokens=tuple(tokens), finish=finish), 0.1)
+    answer = answer_for(tokenizer, tags=tags, constraint=constraint)
+    answer.take(Update(request_id=0, tokens=tuple(tokens), finish=finish))
     return answer.completion
 
 

@@ -3,10 +3,10 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tests.answer.reading import answer_for
 from tests.tiny import VOCAB_SIZE
-from xrun.answer.completion import Answer
 from xrun.answer.detokenizer import Detokenizer, StopStrings
-from xrun.answer.reasoning import Splitter
+from xrun.answer.events import Text
 from xrun.engine.request import Update
 
 
@@ -20,14 +20,14 @@ def plain(tokenizer, text):
 
 
 def answer_to(tokenizer, tokens, finish, stops=(), width=1):
-    answer = Answer(Splitter(tokenizer, stops, None), 3)
+    answer = answer_for(tokenizer, stops=stops)
     for start in range(0, len(tokens), width):
         last = start + width >= len(tokens)
         run = tuple(tokens[start : start + width])
-        answer.take(Update(request_id=0, tokens=run, finish=finish if last else None), 0.1)
+        answer.take(Update(request_id=0, tokens=run, finish=finish if last else None))
         if answer.completion:
             break
-    assert "".join(piece.text for piece in answer.unread) == answer.completion.text
+    assert "".join(x.text for x in answer.events if isinstance(x, Text)) == answer.completion.text
     return answer.completion
 
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.answer.reading import answer_for
 from tests.real_files import real_file
 from xrun.answer.calls import CallReader
-from xrun.answer.completion import Answer
-from xrun.answer.reasoning import Splitter, find_tags
+from xrun.answer.events import Text, ToolCall
+from xrun.answer.reasoning import find_tags
 from xrun.answer.tools import choose_form
 from xrun.engine.request import Update
 from xrun.errors import UsageError
@@ -112,14 +113,16 @@ def test_calls_come_out_whole_at_any_split(byte_level, form, calls, widths):
     thought = written(form, "now", {})
     text = f"<think>{thought}</think>{before}\n\n{output}\n<|im_end|>"
     runs = list(split(tuple(byte_level.encode(text)), widths))
-    splitter = Splitter(byte_level, (), find_tags(byte_level, [], 0))
-    answer = Answer(splitter, 3, reader=CallReader(form, TOOLS))
+    answer = answer_for(
+        byte_level, tags=find_tags(byte_level, [], 0), calls=CallReader(form, TOOLS)
+    )
     for number, run in enumerate(runs, 1):
         finish = "stop" if number == len(runs) else None
-        answer.take(Update(request_id=0, tokens=run, finish=finish), 0.1)
+        answer.take(Update(request_id=0, tokens=run, finish=finish))
     done = answer.completion
     assert bare(done.tool_calls) == [("write", arguments) for arguments in calls]
-    assert "".join(piece.text for piece in answer.unread if not piece.is_reasoning) == before
+    assert "".join(x.text for x in answer.events if isinstance(x, Text)) == before
+    assert [x.call for x in answer.events if isinstance(x, ToolCall)] == answer.tool_calls
     assert (done.reasoning, done.finish_reason, done.unanswered) == (thought, "tool_calls", False)
     assert (done.message["content"], done.message["tool_calls"]) == (
         before or None,

@@ -13,7 +13,7 @@ from collections import Counter
 import pytest
 
 from tests.batch.lines import by_id, numbered, texts
-from xrun.answer.completion import Answer
+from xrun.answer.answer import Answer
 from xrun.batch.rows import Row
 from xrun.cli.batch_report import BatchReport
 

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.batch.lines import by_id, numbered, texts
+from xrun.answer.answer import Answer
 from xrun.batch.digests import digest, settings_digest
 from xrun.engine.engine import Engine
+from xrun.prompt.encoder import PromptEncoder
 from xrun.settings import Settings
 
 OUT = Path("out.jsonl")
@@ -25,13 +27,30 @@ def whole(batch):
     return OUT.read_bytes()
 
 
+@pytest.mark.parametrize(("owner", "name"), [(PromptEncoder, "prepare"), (Answer, "_count")])
+def test_a_bug_of_ours_is_no_bad_row(batch, monkeypatch, owner, name):
+    real, calls = getattr(owner, name), []
+
+    def fail_once(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise TypeError("a bug")
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, fail_once)
+    code, _, err = batch(ROWS, *JOB)
+    assert (code, "Unexpected TypeError" in err) == (4, True)
+    assert batch(ROWS, *JOB, "--resume")[0] == 0
+    assert [line["error"] for line in by_id(OUT.read_text()).values()] == [None] * len(ROWS)
+
+
 def test_an_interrupted_batch_keeps_its_results_and_resumes(batch, expect, monkeypatch):
     step = Engine.step
 
-    def step_until_two_are_saved(self):
+    def step_until_two_are_saved(self, ahead):
         if OUT.read_text().count("\n") == 2:
             raise KeyboardInterrupt
-        return step(self)
+        return step(self, ahead)
 
     rows = ["bad", *ROWS]
     with monkeypatch.context() as patch:

@@ -9,6 +9,7 @@ import pytest
 from xrun.bench.metrics import details, drafting, summarize
 from xrun.bench.run import BenchRun
 from xrun.bench.workload import BenchRequest, arrival_times, warm_up_samples
+from xrun.engine.loop import Loop
 from xrun.engine.request import Update
 
 PREFILL_S, DECODE_S = 3.0, 1.0
@@ -27,13 +28,18 @@ class ClockworkEngine:
     def sleep(self, seconds):
         self.now += seconds
 
-    def add(self, request):
+    def accept(self, request):
         number = next(self.ids)
         self.unread[number], self.left[number] = len(request.prompt), request.max_tokens
         assert len(self.left) <= self.plan.max_num_seqs
-        return number
+        return SimpleNamespace(id=number)
 
-    def step(self):
+    def enqueue(self, sequence):
+        pass
+
+    abort, busy = enqueue, True
+
+    def step(self, ahead):
         if self.unread:
             self.now += PREFILL_S
             number = min(self.unread)
@@ -56,7 +62,7 @@ class ClockworkEngine:
 def drive(engine, samples, arrivals=None):
     arrivals = arrivals or [0.0] * len(samples)
     run = BenchRun(samples, arrivals, clock=lambda: engine.now, sleep=engine.sleep)
-    run.drive(engine, lambda amount: None)
+    run.drive(Loop(engine), lambda amount: None)
     return summarize(run, bytes_per_step=2 * 10**9) | details(run, len)
 
 
@@ -112,9 +118,9 @@ def test_acceptance_is_counted_by_position_and_rejected_drafts_are_no_output():
             {"tokens": (7, 7), "drafted": 2, "accepted": 1, "finish": "length"},
         )
     )
-    engine.step = steps.__next__
+    engine.step = lambda ahead: next(steps)
     run = BenchRun([sample(4, 8)], [0.0])
-    run.drive(engine, lambda amount: None)
+    run.drive(Loop(engine), lambda amount: None)
     summary = summarize(run, bytes_per_step=1)
     assert (summary["total_output_tokens"], summary["total_cached_tokens"]) == (8, 1)
     assert drafting(run, "ngram", 3) == {

@@ -62,8 +62,8 @@ def test_a_message_that_is_too_long_costs_no_history(converse, expect):
 def test_an_interrupted_answer_is_kept_as_far_as_it_got(converse, expect, monkeypatch):
     step, tokens = Engine.step, []
 
-    def interrupt_the_fifth_token(engine):
-        updates = step(engine)
+    def interrupt_the_fifth_token(engine, ahead):
+        updates = step(engine, ahead)
         tokens.extend(token for update in updates for token in update.tokens)
         if len(tokens) == 5:
             raise KeyboardInterrupt

@@ -16,8 +16,8 @@ PROMPT = CORPUS[:35]
 def updates(monkeypatch):
     step, seen = Engine.step, []
 
-    def record(engine):
-        new = step(engine)
+    def record(engine, ahead):
+        new = step(engine, ahead)
         seen.extend(update for update in new if update.tokens)
         return new
 

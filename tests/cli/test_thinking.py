@@ -73,8 +73,8 @@ def script(model, monkeypatch):
             script.prompts.append(list(sequence.request.prompt))
         return extend(sequence, [tokenizer.encode(script.output)[said]])
 
-    def count_prefill(engine):
-        updates = step(engine)
+    def count_prefill(engine, ahead):
+        updates = step(engine, ahead)
         script.read += [(update.request_id, update.prefilled) for update in updates]
         if len(script.samples) == script.interrupt:
             script.interrupt = None

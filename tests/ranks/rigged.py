@@ -19,13 +19,15 @@ def rig(rank, fault):
     def start_without_deadline(rank_group, plan, *arguments):
         start(rank_group, replace(plan, step_timeout=0), *arguments)
 
-    def rigged_drive(run, engine, advance):
+    def rigged_drive(run, loop, advance):
+        engine = loop.engine
+
         def advance_and_strike(amount):
             if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
                 engine._rank_group._plan = engine.plan
                 engine._rank_group.later(faults.on_rank, rank, fault)
 
-        drive(run, engine, advance_and_strike)
+        drive(run, loop, advance_and_strike)
 
     BenchRun.drive, RankGroup.__init__ = rigged_drive, start_without_deadline
 

@@ -1,18 +1,29 @@
 """Tokens to text, one at a time, so that the pieces add up to one whole decode."""
 
 import re
-from collections.abc import Sequence
-
-from xrun.prompt.tokenizer import Tokenizer
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
 
 
+class Tokens(Protocol):
+    """What reading an answer needs of the tokenizer."""
+
+    name: str
+    transformers: Any
+
+    def decode(self, tokens: Iterable[int]) -> str: ...
+    def piece(self, token: int) -> str | None: ...
+    def token_id(self, spelling: str) -> int | None: ...
+    def template_reads(self, variable: str) -> bool: ...
+
+
 class Detokenizer:
     """Decodes a short window, since a token's text can depend on the tokens before it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokens) -> None:
         self._tokenizer = tokenizer
         self._context: list[int] = []  # Tokens whose text is all given out.
         self._open: list[int] = []

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xrun.answer.detokenizer import Detokenizer, StopStrings
-from xrun.prompt.tokenizer import Tokenizer
+from xrun.answer.detokenizer import Detokenizer, StopStrings, Tokens
 
 _OPENING, _CLOSING = "<think>", "</think>"
 
@@ -20,7 +19,7 @@ class Tags(NamedTuple):
     opened: bool  # The prompt has the opening tag, so the output starts as reasoning.
 
 
-def find_tags(tokenizer: Tokenizer, prompt: Sequence[int], boundary: int) -> Tags | None:
+def find_tags(tokenizer: Tokens, prompt: Sequence[int], boundary: int) -> Tags | None:
     """None for a model without the tags. The assistant's turn starts at `boundary`."""
     opening, closing = tokenizer.token_id(_OPENING), tokenizer.token_id(_CLOSING)
     if opening is None or closing is None:
@@ -35,7 +34,7 @@ def find_tags(tokenizer: Tokenizer, prompt: Sequence[int], boundary: int) -> Tag
     return Tags(opening, closing, opened)
 
 
-def may_reason(tokenizer: Tokenizer, tags: Tags, turn: Sequence[int]) -> bool:
+def may_reason(tokenizer: Tokens, tags: Tags, turn: Sequence[int]) -> bool:
     """`turn` is the start of the answer that the prompt holds.
 
     Some models have the tags in their vocabulary, but were never taught to use them.
@@ -49,7 +48,7 @@ class Splitter:
     The line breaks around the tags are the template's layout, and belong to neither part.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], tags: Tags | None) -> None:
+    def __init__(self, tokenizer: Tokens, stops: Sequence[str], tags: Tags | None) -> None:
         self._tokenizer, self._stop_strings, self._tags = tokenizer, stops, tags
         self._begin(thinking=bool(tags and tags.opened))
         self.reasoned = self._thinking

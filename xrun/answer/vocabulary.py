@@ -7,10 +7,10 @@ import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
+from xrun.answer.detokenizer import Tokens
 from xrun.answer.schema import summary
 from xrun.engine.request import Logprobs
 from xrun.errors import ModelError
-from xrun.prompt.tokenizer import Tokenizer
 
 Mask = NDArray[np.int32]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -19,7 +19,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 class Vocabulary:
     """`size` is the model's, which is often padded beyond the tokenizer's."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokens, size: int, stop_ids: frozenset[int]) -> None:
         self.name = tokenizer.name
         self.stop_ids = frozenset(token for token in stop_ids if token < size)
         self._backend = tokenizer.transformers.backend_tokenizer

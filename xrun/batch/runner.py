@@ -1,42 +1,29 @@
 """Keeps every slot busy with rows, and hands over each result as it finishes."""
 
-import secrets
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from queue import Empty, Queue
+from threading import Thread
 from typing import TYPE_CHECKING
 
-from xrun.batch.request import RowRequest, read_request
+from xrun.answer.answer import Prepared
+from xrun.answer.events import End, Event
+from xrun.batch.request import read_request
 from xrun.batch.results import Result, judge
 from xrun.batch.rows import Row, RowError
 from xrun.errors import ModelError, UsageError
-from xrun.images.parts import has_images, read_parts
-from xrun.prompt.messages import to_messages
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
-    from xrun.answer.stream import Stream
     from xrun.api import LLM
 
 _MOST_IGNORED = 10  # keys to warn of
-_SHORTEST_TRIAL = 64
-# Templates, tokenizers and grammars are handed a row's own data, and fail on it in their own ways.
-_BAD_ROW = (UsageError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
-
-
-@dataclass(frozen=True)
-class _Running:
-    row: Row
-    request: RowRequest
-    stream: "Stream"
-    trial_limit: int | None
+_GLANCE_S = 0.001  # at a pipe, between steps
 
 
 class BatchRunner:
-    """A request reserves pages for its whole token limit, though most answers end far sooner.
-
-    Where that would leave slots empty, a row first runs as a trial within one slot's share of the
-    cache. If it needs more, it runs again in full with the same seed, so the text is the same.
-    """
+    """Only a UsageError is a row's own fault. After any other it stays undone, for --resume."""
 
     def __init__(
         self,
@@ -46,112 +33,108 @@ class BatchRunner:
         warn: Callable[[str], None],
     ) -> None:
         self._llm, self._defaults, self._deliver, self._warn = llm, defaults, deliver, warn
-        self._running: dict[int, _Running] = {}
+        self._open = 0
+        self._ended: deque[tuple[Row, bool, End]] = deque()
         self._ignored: set[str] = set()
-        self._trials = self._repeats = 0
+        self._fault: BaseException | None = None
 
     def check(self, rows: Iterable[Row]) -> int:
         """Deliver what can be known without weights. Gives the good rows' prompt tokens."""
         tokens = 0
         for row in rows:
-            problem = row.problem
-            try:
-                if not problem:
-                    request = self._request(row)
-                    tokens += self._llm.check(request.prompt, **vars(request.settings))
-            except _BAD_ROW as error:
-                problem = _refusal(row, error)
-            self._deliver(Result(row, problem=problem))
+            if found := self._prepare(row):
+                tokens += len(found[0].request.prompt)
+                self._deliver(Result(row))
         return tokens
 
-    def run(self, rows: Iterable[Row]) -> None:
-        """A row is read only when a slot is free for it. The weights must be loaded."""
+    def run(self, rows: Iterable[Row], piped: bool) -> None:
+        """As many rows wait as run, so that the step after one's end is full again."""
         try:
-            for row in rows:
+            for row in self._as_they_arrive(rows) if piped else rows:
                 self._admit(row)
-                while len(self._running) >= self._llm.plan.max_num_seqs:
-                    self.step()
-        except (UsageError, ModelError):  # The input breaks off, or a late tower does not fit.
-            self._drain()
-            raise
-        else:
-            self._drain()
-        finally:
-            for each in self._running.values():
-                each.stream.close()
+                while self._open >= 2 * self._llm.plan.max_num_seqs:
+                    self._step()
+        except (UsageError, ModelError) as error:  # The input breaks off, or a tower does not fit.
+            self._fault = error
+        while self._open:
+            self._step()
+        if self._fault:
+            raise self._fault
 
-    def step(self) -> bool:
-        """Run one step of the engine. False if there is nothing to do."""
-        if not self._running:
-            return False
-        next(iter(self._running.values())).stream.advance()
-        for each in list(self._running.values()):
-            if (completion := each.stream.completion) is None:
-                continue
-            del self._running[each.row.number]
-            each.stream.close()
-            if each.trial_limit and completion.usage.completion_tokens >= each.trial_limit:
-                self._repeats += 1
-                self._start(each.row, each.request, None)
-                continue
-            if each.request.one_call:
-                completion = replace(completion, tool_calls=completion.tool_calls[:1])
-            self._deliver(judge(each.row, completion))
-        return True
+    def _as_they_arrive(self, rows: Iterable[Row]) -> Iterator[Row]:
+        arrived = Queue[Row | BaseException | None](1)
 
-    def _drain(self) -> None:
-        while self.step():
-            pass
+        def read() -> None:
+            try:
+                for row in rows:
+                    arrived.put(row)
+                arrived.put(None)
+            except BaseException as error:
+                arrived.put(error)
+
+        Thread(target=read, daemon=True).start()
+        while True:
+            try:
+                item = arrived.get(timeout=_GLANCE_S if self._open else None)
+            except Empty:
+                self._step()
+                continue
+            if isinstance(item, BaseException):
+                raise item
+            if item is None:
+                return
+            yield item
+
+    def _step(self) -> None:
+        try:
+            self._llm.step()
+        finally:  # What ended before a stall or an interrupt is kept.
+            while self._ended:
+                row, one_call, (completion, cause) = self._ended.popleft()
+                self._open -= 1
+                if cause:
+                    self._fault = self._fault or cause
+                    continue
+                calls = completion.tool_calls[: 1 if one_call else None]
+                self._deliver(judge(row, replace(completion, tool_calls=calls)))
 
     def _admit(self, row: Row) -> None:
+        if not (found := self._prepare(row)):
+            return
+        prepared, one_call = found
+
+        def sink(event: Event) -> None:
+            if isinstance(event, End):
+                self._ended.append((row, one_call, event))
+
+        try:
+            self._llm.submit(prepared, sink)
+            self._open += 1
+        except UsageError as error:  # A tower may have shortened the context.
+            self._deliver(Result(row, problem=_refusal(row, error)))
+
+    def _prepare(self, row: Row) -> tuple[Prepared, bool] | None:
+        """The request, and whether it wants one call at most. A bad row is delivered as such."""
         problem = row.problem
         try:
             if not problem:
-                request = self._request(row)
-                self._start(row, request, self._trial_limit(request))
-        except _BAD_ROW as error:
+                request = read_request(row.value, self._defaults)
+                for key in request.ignored:
+                    self._ignore(row, key)
+                return self._llm.prepare(request.prompt, request.settings), request.one_call
+        except UsageError as error:
             problem = _refusal(row, error)
-        if problem:
-            self._deliver(Result(row, problem=problem))
+        self._deliver(Result(row, problem=problem))
+        return None
 
-    def _request(self, row: Row) -> RowRequest:
-        request = read_request(row.value, self._defaults)
-        if has_images(request.prompt) and self._llm.plan.takes_images:
-            # A row is encoded more than once, and an image should be fetched only once.
-            messages = read_parts(to_messages(request.prompt), request.settings.fetch_images)
-            request = replace(request, prompt=messages)
-        for key in request.ignored:
-            if key not in self._ignored and len(self._ignored) < _MOST_IGNORED:
-                self._ignored.add(key)
-                self._warn(f"{row.place}: ignoring the key {key[:40]!r}, here and in later rows.")
-        return request
-
-    def _start(self, row: Row, request: RowRequest, trial_limit: int | None) -> None:
-        settings = request.settings
-        if trial_limit:
-            self._trials += 1
-            # A fresh seed for the second run would favour short answers.
-            if settings.sampling(self._llm.checkpoint.generation_config).seed is None:
-                request = replace(request, settings=replace(settings, seed=secrets.randbits(63)))
-            settings = replace(request.settings, max_tokens=trial_limit)
-        stream = self._llm.stream(request.prompt, **vars(settings))
-        self._running[row.number] = _Running(row, request, stream, trial_limit)
-
-    def _trial_limit(self, request: RowRequest) -> int | None:
-        plan, settings = self._llm.plan, request.settings
-        share = plan.num_pages // plan.max_num_seqs * plan.block_size
-        # Trials are wasted on a job of long answers.
-        if share >= plan.max_model_len or settings.ignore_eos or 4 * self._repeats > self._trials:
-            return None
-        room = share - len(self._llm.encode(request.prompt, **vars(settings)))
-        return room if _SHORTEST_TRIAL <= room < (settings.token_limit or 0) else None
+    def _ignore(self, row: Row, key: str) -> None:
+        if key not in self._ignored and len(self._ignored) < _MOST_IGNORED:
+            self._ignored.add(key)
+            self._warn(f"{row.place}: ignoring the key {key[:40]!r}, here and in later rows.")
 
 
-def _refusal(row: Row, error: Exception) -> RowError:
-    cause = str(error)
-    if not isinstance(error, UsageError):
-        cause = f"Its fields cannot be used ({type(error).__name__}: {cause[:200]}). Check them."
-    cause = " ".join(cause.splitlines())
+def _refusal(row: Row, error: UsageError) -> RowError:
+    cause = " ".join(str(error).splitlines())
     if cause.startswith(f"{row.place} "):  # The row is a file, and the fault is in it.
         return RowError(code="invalid_file", message=cause)
     return RowError(code="invalid_request", message=f"{row.place}: {cause}")

@@ -17,13 +17,12 @@ _PATIENCE_S = 3.0
 
 
 class JsonSource:
-    """JSON Lines or a list. When a pipe is dry, `while_waiting` runs until it gives False."""
+    """JSON Lines or a list."""
 
     def __init__(self, descriptor: int, name: str, warn: Callable[[str], None]) -> None:
         self.name = name
         self.statuses = [os.fstat(descriptor)]
         self.repeatable = stat.S_ISREG(self.statuses[0].st_mode)
-        self.while_waiting: Callable[[], bool] = lambda: False
         self._descriptor, self._warn = descriptor, warn
         self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
 
@@ -52,9 +51,7 @@ class JsonSource:
         elif not self._ready(_PATIENCE_S):
             self._warn(f"{self.name} is silent; waiting for rows. To read a file, pass -i FILE.")
         while True:
-            while not self._ready(0):
-                if not self.while_waiting():
-                    self._ready(None)
+            self._ready(None)  # The pipe may be one that does not block.
             try:
                 chunk = os.read(self._descriptor, CHUNK_BYTES)
             except OSError as error:

@@ -99,15 +99,15 @@ class Benchmark:
 
     def _drive(self, llm: LLM, run: BenchRun, label: str) -> None:
         """The warm-up gets kernel loading and step recording out of the way."""
-        engine, plan = llm.engine, llm.plan
+        loop, plan = llm.loop, llm.plan
         samples = workload.warm_up_samples(
             self._plain_ids(), plan.max_num_seqs, plan.max_model_len, plan.drafts
         )
         with self._progress("Warming up", len(samples), "requests") as advance:
-            engine.record_steps()
-            BenchRun(samples, [0.0] * len(samples)).drive(engine, advance)
+            loop.engine.record_steps()
+            BenchRun(samples, [0.0] * len(samples)).drive(loop, advance)
         with self._progress(label, len(run.traces), "requests") as advance:
-            run.drive(engine, advance)
+            run.drive(loop, advance)
 
     def _without_drafts(self, options: EngineOptions) -> LLM:
         plain = replace(

@@ -13,7 +13,7 @@ from xrun.progress import Advance
 from xrun.sampling import Sampling
 
 if TYPE_CHECKING:
-    from xrun.engine.engine import Engine
+    from xrun.engine.loop import Loop
 
 LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
 
@@ -34,7 +34,7 @@ class Trace:
 
 @dataclass
 class Phase:
-    """The steps of one kind, added up."""
+    """The steps of one kind, added up. One that reads any prompt counts as prefill."""
 
     steps: int = 0
     tokens: int = 0
@@ -61,11 +61,12 @@ class BenchRun:
     def completed(self) -> list[Trace]:
         return [trace for trace in self.traces if trace.error is None]
 
-    def drive(self, engine: "Engine", advance: Advance) -> None:
+    def drive(self, loop: "Loop", advance: Advance) -> None:
         """Runs every request, and calls `advance(1)` as each ends."""
         waiting = deque(self.traces)
         running: dict[int, Trace] = {}
-        free_since = deque([0.0] * engine.plan.max_num_seqs)
+        free_since = deque([0.0] * loop.engine.plan.max_num_seqs)
+        updates: list[Update] = []
         start = self._clock()
         while waiting or running:
             now = self._clock() - start
@@ -73,11 +74,12 @@ class BenchRun:
                 trace = waiting.popleft()
                 # Not `now`: a request that arrives during a step waits on the engine from then.
                 trace.sent = max(trace.arrival, free_since.popleft())
-                running[engine.add(self._request(trace.sample))] = trace
+                running[loop.submit(self._request(trace.sample), updates.append)] = trace
             if not running:
                 self._sleep(min(waiting[0].arrival - now, LONGEST_SLEEP_S))
                 continue
-            updates = engine.step()
+            updates.clear()
+            loop.step()
             self.duration = self._clock() - start
             self._count_step(updates, self.duration - now)
             for update in updates:

@@ -199,15 +199,13 @@ def _run(
         report.count(result)
 
     runner = BatchRunner(llm, settings, deliver, report.warn)
-    if isinstance(work.source, JsonSource):
-        work.source.while_waiting = runner.step
     report.resuming(work.count)
     if work.count != 0:
         llm.load_weights()
     started = perf_counter()
     try:
         with report.counting("Answering", work.count):
-            runner.run(work.rows)
+            runner.run(work.rows, piped=not work.source.repeatable)
     except BaseException:
         if output:
             report.stopped()

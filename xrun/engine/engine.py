@@ -5,6 +5,7 @@ import operator
 import secrets
 from collections import abc, deque
 from dataclasses import replace
+from time import perf_counter
 
 from torch import Tensor
 
@@ -86,8 +87,9 @@ class Engine:
             self._waiting = deque(each for each in self._waiting if each.id != request_id)
         self._updates = [each for each in self._updates if each.request_id != request_id]
 
-    def step(self) -> list[Update]:
+    def step(self, ahead: bool = False) -> list[Update]:
         """After a KeyboardInterrupt, the next call gives the interrupted step's updates."""
+        started = perf_counter()
         if not self._updates:
             with deferring_interrupt() as interrupted:
                 reading = (each for each in self._running.values() if each.unread_prompt)
@@ -96,7 +98,7 @@ class Engine:
                 elif self._running:
                     self._updates = self._decode(list(self._running.values()))
         updates, self._updates = self._updates, []
-        return updates
+        return [replace(each, seconds=perf_counter() - started) for each in updates]
 
     def record_steps(self) -> None:
         """Record every size of decode step now. Otherwise each is recorded on first use."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from xrun.errors import XrunError, first_line
 from xrun.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -71,3 +72,14 @@ class Update:
     accepted: int = 0  # how many of them, from the first, were right
     finish: Finish | None = None
     error: str | None = None  # the cause and the fix, when finish is "error"
+    cause: BaseException | None = None  # what failed, if that was not the request's own doing
+    seconds: float = 0.0  # that the step took
+
+
+def failure(request_id: int, cause: BaseException) -> Update:
+    error = "A step was interrupted during this answer. Ask again."
+    if isinstance(cause, XrunError):
+        error = str(cause)
+    elif isinstance(cause, Exception):
+        error = f"Unexpected {type(cause).__name__}: {first_line(cause)}\nPlease report it."
+    return Update(request_id=request_id, finish="error", error=error, cause=cause)

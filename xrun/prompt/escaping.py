@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from xrun.prompt.messages import Message
+from xrun.answer.completion import Message
 
 # Unicode reserves these noncharacters for a program's internal use.
 _MARK = "\ufdd0\ufdef\ufdd0"

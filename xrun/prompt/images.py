@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from xrun.answer.completion import Message
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Image
 from xrun.errors import UsageError
 from xrun.images.parts import ContentPart, has_images, part_source
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
-from xrun.prompt.messages import Message
 from xrun.prompt.placeholders import Placeholders
 from xrun.sizes import counted
 

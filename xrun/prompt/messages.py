@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
+from xrun.answer.completion import Message
 from xrun.errors import UsageError
 from xrun.images.parts import ContentPart, image_part, part_source
 
-Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
@@ -37,16 +37,6 @@ def join_prompt(text: str, question: str, raw: bool) -> str:
     if question or not raw:
         text = text.rstrip("\n")
     return "\n\n".join(filter(None, (text, question)))
-
-
-def assistant_message(
-    text: str, reasoning: str | None, tool_calls: Sequence[Mapping[str, Any]] = ()
-) -> Message:
-    """Templates take past reasoning from `reasoning_content`, and decide whether to keep it."""
-    message: dict[str, Any] = {"role": "assistant", "content": text}
-    if tool_calls:
-        message |= {"content": text or None, "tool_calls": list(tool_calls)}
-    return message if reasoning is None else message | {"reasoning_content": reasoning}
 
 
 def for_template(message: Message) -> Message:

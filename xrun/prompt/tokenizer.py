@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from xrun.answer.completion import Message
 from xrun.errors import ModelError, UsageError, XrunError, first_line
 from xrun.prompt.escaping import Escaper
-from xrun.prompt.messages import Message, for_template
+from xrun.prompt.messages import for_template
 from xrun.prompt.tokenizer_files import load_tokenizer
 
 # Arguments of apply_chat_template itself, which would never reach the template as variables.

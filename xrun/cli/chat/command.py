@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from xrun.answer.completion import Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
@@ -22,7 +23,7 @@ from xrun.errors import UsageError
 from xrun.images.parts import attach, embed, has_images
 from xrun.images.source import is_image
 from xrun.options import EngineOptions
-from xrun.prompt.messages import Message, join_prompt
+from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
 
 

@@ -4,11 +4,11 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from xrun.answer.completion import Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
-from xrun.prompt.messages import Message
 from xrun.settings import Settings
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from prompt_toolkit.completion import (
 )
 from prompt_toolkit.document import Document
 
+from xrun.answer.completion import Message
 from xrun.cli.chat import settable
 from xrun.cli.chat.answer import statistics
 from xrun.cli.chat.conversation import Conversation
@@ -27,7 +28,6 @@ from xrun.cli.terminal import OutputError
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
 from xrun.io.text import read_text_file
-from xrun.prompt.messages import Message
 from xrun.settings import Settings
 from xrun.sizes import counted
 

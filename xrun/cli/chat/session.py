@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from xrun.answer.completion import Message
 from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 from xrun.io.json_input import parse_json
 from xrun.io.text import decode_text
-from xrun.prompt.messages import Message
 
 VERSION = 1
 MAX_SESSION_BYTES = 256 * 2**20

@@ -1,0 +1,142 @@
+"""One answer in progress: the engine's updates go in, and events come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from xrun.answer.acceptance import Acceptance
+from xrun.answer.calls import Call, CallReader
+from xrun.answer.completion import Completion, FinishReason, Timings, Usage
+from xrun.answer.detokenizer import Tokens
+from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
+from xrun.answer.reasoning import Piece, Splitter, Tags
+from xrun.engine.request import Finish, Request, Update
+
+if TYPE_CHECKING:
+    from xrun.answer.constraint import SchemaConstraint
+    from xrun.answer.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """A request, and how to read its answer. It has state, so it serves once."""
+
+    request: Request
+    tokenizer: Tokens
+    stops: Sequence[str] = ()
+    tags: Tags | None = None
+    calls: CallReader | None = None
+    constraint: "SchemaConstraint | None" = None
+    vocabulary: "Vocabulary | None" = None  # given when log-probabilities are wanted
+    draft_method: str | None = None
+    drafts: int = 0
+
+
+class Answer:
+    def __init__(self, prepared: Prepared, sink: Sink) -> None:
+        self.completion: Completion | None = None
+        self.progress = PromptProgress(0, len(prepared.request.prompt))
+        self.tool_calls: list[Call] = []
+        self._prepared, self._sink = prepared, sink
+        self._splitter = Splitter(prepared.tokenizer, prepared.stops, prepared.tags)
+        self._logprobs: list[dict[str, Any]] = []
+        self._acceptance = Acceptance()
+        self._pieces: list[Piece] = []
+        self._tokens: list[int] = []
+        self._cached, self._prefill_s = 0, 0.0
+        self._started = self._first_token = self._last_token = perf_counter()
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self._pieces if not piece.is_reasoning)
+
+    @property
+    def reasoning(self) -> str | None:
+        if not self._splitter.reasoned:
+            return None
+        return "".join(piece.text for piece in self._pieces if piece.is_reasoning)
+
+    def take(self, update: Update) -> bool:
+        """Whether the answer has ended. The engine knows nothing of stop strings."""
+        self._count(update)
+        before, splitter, vocabulary = len(self._tokens), self._splitter, self._prepared.vocabulary
+        for number, token in enumerate(update.tokens, 1):
+            self._tokens.append(token)
+            if vocabulary:
+                self._logprobs.append(vocabulary.describe(token, update.logprobs[number - 1]))
+                self._sink(TokenLogprobs(self._logprobs[-1]))
+            # A stop token is no part of the text, even where the tokenizer would print it.
+            if not (update.finish == "stop" and number == len(update.tokens)):
+                self._read(splitter.push(token))
+            if splitter.stopped:
+                break
+        self._acceptance.count(update, len(self._tokens) - before)
+        if (update.finish or splitter.stopped) and not update.cause:
+            self._read([] if splitter.stopped else splitter.flush(), last=True)
+        if finish := "stop" if splitter.stopped and not update.cause else update.finish:
+            completion = self._complete(finish, update.error)
+            try:
+                self._sink(End(completion, update.cause))
+            finally:  # Last, so that a reader on another thread finds all events before it.
+                self.completion = completion
+        return self.completion is not None
+
+    def _count(self, update: Update) -> None:
+        if read := update.cached + update.prefilled:
+            self._cached += update.cached
+            self._prefill_s += update.seconds
+            self.progress = PromptProgress(self.progress.done + read, self.progress.total)
+            self._sink(self.progress)
+        if update.tokens:
+            self._last_token = perf_counter()
+            if not self._tokens:
+                self._first_token = self._last_token
+
+    def _read(self, pieces: list[Piece], last: bool = False) -> None:
+        reader = self._prepared.calls
+        for text, is_reasoning in pieces:
+            self._give(reader.push(text) if reader and not is_reasoning else text, is_reasoning)
+        if reader:
+            self._give(reader.flush() if last else "", is_reasoning=False)
+            for call in reader.calls[len(self.tool_calls) :]:
+                self.tool_calls.append(call)
+                self._sink(ToolCall(call))
+
+    def _give(self, text: str, is_reasoning: bool) -> None:
+        if text:
+            self._pieces.append(Piece(text, is_reasoning))
+            self._sink(Reasoning(text) if is_reasoning else Text(text))
+
+    def _complete(self, finish: Finish, error: str | None) -> Completion:
+        prepared, splitter, (done, total) = self._prepared, self._splitter, self.progress
+        text, calls, constraint = self.text, self.tool_calls, prepared.constraint
+        if constraint and constraint.error and finish != "error":
+            finish, error = "error", constraint.error
+        reason: FinishReason = "length" if finish == "context" else finish
+        method, decode_s = prepared.draft_method, self._last_token - self._first_token
+        return Completion(
+            text=text,
+            reasoning=self.reasoning,
+            unanswered=splitter.reasoned and not (text.strip() or calls or splitter.stopped),
+            speculation=self._acceptance.summary(method, prepared.drafts) if method else None,
+            token_ids=self._tokens,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            tool_calls=calls,
+            logprobs=self._logprobs if prepared.vocabulary else None,
+            schema_incomplete=bool(constraint and not constraint.complete),
+            context_exhausted=finish == "context",
+            error=error if finish == "error" else None,
+            usage=Usage(
+                prompt_tokens=total, cached_tokens=self._cached, completion_tokens=len(self._tokens)
+            ),
+            timings=Timings(
+                ttft_s=self._first_token - self._started,
+                prefill_tokens_per_s=_rate(done - self._cached, self._prefill_s),
+                decode_tokens_per_s=_rate(len(self._tokens) - 1, decode_s),
+            ),
+        )
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return tokens / seconds if seconds > 0 else 0.0

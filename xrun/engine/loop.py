@@ -1,0 +1,117 @@
+"""The one owner of the engine: `submit`, `cancel` and `step`, from any thread."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from threading import Condition, Lock, get_ident
+
+from xrun.engine.engine import Engine
+from xrun.engine.request import Request, Update, failure
+from xrun.errors import RunError, UsageError
+from xrun.host import refuse_fork
+
+UpdateSink = Callable[[Update], object]  # It gives a true value once it wants no more.
+
+
+class Loop:
+    """One thread at a time has the engine. Others, and the garbage collector, leave their changes
+    in an inbox, so that they never wait for a step and never land in the middle of one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._sinks: dict[int, UpdateSink] = {}
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._lock, self._released = Lock(), Condition()
+        self._owner: int | None = None
+
+    def submit(self, request: Request, sink: UpdateSink) -> int:
+        sequence = self.engine.accept(request)
+
+        def enqueue() -> None:
+            self._sinks[sequence.id] = sink
+            self.engine.enqueue(sequence)
+
+        self._post(enqueue)
+        return sequence.id
+
+    def cancel(self, request_id: int) -> None:
+        self._post(partial(self._remove, request_id))
+
+    def step(self) -> None:
+        """Run a step, or wait for the one that another thread is running."""
+        refuse_fork()
+        if self._owner == get_ident():
+            raise UsageError("A sink or a signal handler cannot wait for an answer. Use submit.")
+        if not self._take_turn(self._step):
+            with self._released:
+                if self._lock.locked():
+                    self._released.wait()
+
+    def drain(self) -> None:
+        while self._inbox or self._sinks:
+            self.step()
+
+    def close(self, reason: str) -> None:
+        self._post(partial(self._fail_all, RunError(reason)))
+        self._post(self.engine.close)
+        if self._owner == get_ident():  # as from a signal handler, which may never return
+            self._read_inbox()
+        while self._inbox or not self.engine.is_closed:
+            self.step()
+
+    def _post(self, change: Callable[[], object]) -> None:
+        self._inbox.append(change)
+        self._take_turn(lambda: None)
+
+    def _take_turn(self, work: Callable[[], None]) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            self._owner = get_ident()
+            self._read_inbox()
+            work()
+        finally:
+            try:
+                self._read_inbox()
+            finally:
+                self._owner = None
+                self._lock.release()
+                with self._released:
+                    self._released.notify_all()
+        return True
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            self._inbox.popleft()()
+
+    def _step(self) -> None:
+        if not self.engine.busy:
+            self._fail_all(RunError("The engine no longer has this request. Ask again."))
+        try:
+            # The device is on the next step while the sinks, and their readers, do the text work.
+            for update in self.engine.step(ahead=True):
+                self._deliver(update)
+        except BaseException as error:
+            self._fail_all(error)  # The step may have swallowed a token of any answer.
+            raise
+
+    def _deliver(self, update: Update) -> None:
+        if not (sink := self._sinks.get(update.request_id)):
+            return
+        try:
+            ended = sink(update) or update.finish
+        except Exception as error:
+            ended = True
+            with suppress(Exception):
+                sink(failure(update.request_id, error))
+        if ended:
+            self._remove(update.request_id)
+
+    def _remove(self, request_id: int) -> None:
+        if self._sinks.pop(request_id, None):
+            self.engine.abort(request_id)
+
+    def _fail_all(self, cause: BaseException) -> None:
+        for request_id in list(self._sinks):
+            self._deliver(failure(request_id, cause))
