@@ -1,5 +1,7 @@
 """A wrongly typed option is refused by name, and Python's other spellings of a right one work."""
 
+import math
+import pickle
 import subprocess
 import sys
 from dataclasses import fields, replace
@@ -12,9 +14,18 @@ import pytest
 import torch
 from PIL import Image
 
+from xrun.cli.chat import settable
+from xrun.cli.main import main
 from xrun.errors import UsageError
+from xrun.fields import declared
 from xrun.images.source import ImageFile
+from xrun.kernels.operand import BLOCK
+from xrun.kernels.source import LANES
+from xrun.openai.request import read_body
 from xrun.options import EngineOptions
+from xrun.plan.choices import CACHE_KINDS
+from xrun.quant.formats.detect import METHODS
+from xrun.quant.policy import AT_LOAD
 from xrun.settings import Settings
 
 FIELDS = [(kind, field.name) for kind in (Settings, EngineOptions) for field in fields(kind)]
@@ -24,8 +35,10 @@ PICTURE, FILE = Image.new("RGB", (1, 1)), ImageFile("a", b"")
 @pytest.mark.parametrize("value", [object(), 1j])
 def test_every_field_is_checked(value):
     for kind, name in FIELDS:
-        with pytest.raises(UsageError, match=name.replace("_", "[-_]")):
+        with pytest.raises(UsageError, match=f"^{name} must") as caught:
             replace(kind(), **{name: value})
+        error = pickle.loads(pickle.dumps(caught.value))
+        assert (error.param, error.code) == (name, "invalid_value")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +56,7 @@ def test_every_field_is_checked(value):
         (Settings, "seed", True, "a whole number"),
         (Settings, "max_tokens", 2.5, "a whole number"),
         (Settings, "images", 5, "a list"),
-        (Settings, "generation_config", None, "a string"),
+        (Settings, "generation_config", None, "one of auto, vllm"),
         (Settings, "override_generation_config", 5, "a JSON object"),
         (Settings, "override_generation_config", {1: 2}, "a JSON object"),
         (Settings, "override_generation_config", {"do_sample": "no"}, "true or false"),
@@ -54,7 +67,7 @@ def test_every_field_is_checked(value):
     ],
 )
 def test_the_error_says_what_is_wanted(kind, name, value, wanted):
-    with pytest.raises(UsageError, match=f"{name} must be {wanted}, not"):
+    with pytest.raises(UsageError, match=f"{name} must be {wanted}( .*)?, not"):
         kind(**{name: value})
 
 
@@ -62,7 +75,11 @@ def test_the_error_says_what_is_wanted(kind, name, value, wanted):
     ("kind", "name", "value", "stored"),
     [
         (EngineOptions, "model", Path("a/b"), "a/b"),
-        (EngineOptions, "dtype", torch.float16, "torch.float16"),
+        (EngineOptions, "dtype", torch.float16, "float16"),
+        (EngineOptions, "quantization", "GPTQ-Marlin", "gptq"),
+        (EngineOptions, "max_num_seqs", 4.0, 4),
+        (Settings, "top_k", 20.0, 20),
+        (Settings, "tool_choice", "NONE", "NONE"),
         (EngineOptions, "kv_cache_dtype", np.dtype("float16"), "float16"),
         (EngineOptions, "device", torch.device("cpu"), "cpu"),
         (EngineOptions, "quantization", None, "auto"),
@@ -85,6 +102,49 @@ def test_the_error_says_what_is_wanted(kind, name, value, wanted):
 def test_other_spellings(kind, name, value, stored):
     found = vars(kind(**{name: value}))[name]
     assert (found, type(found)) == (stored, type(stored))
+
+
+@pytest.mark.parametrize("value", [0, 1.01, math.nan, math.inf, 10**400])
+def test_bounds(value):
+    with pytest.raises(UsageError, match="top_p must be a number above 0 up to 1, not"):
+        Settings(top_p=value)
+
+
+def test_the_declarations_agree_with_the_kernels():
+    """They repeat these values, whose modules import torch."""
+    options = declared(EngineOptions)
+    assert set(options["quantization"].choices) == {"auto", *AT_LOAD, *METHODS}
+    assert set(options["kv_cache_dtype"].choices) == {"auto", "fp8", *CACHE_KINDS}
+    assert options["group_size"].bounds["multiple_of"] == BLOCK
+    assert options["block_size"].bounds["multiple_of"] == LANES
+
+
+def test_each_front_end_spells_an_option_in_its_way(capsys):
+    assert main(["chat", "--top-p", "7", "Hi"]) == 2
+    assert "error: --top-p must" in capsys.readouterr().err
+    with pytest.raises(UsageError, match=r"^top_p must") as caught:
+        Settings(top_p=7)
+    assert str(caught.value.respell(settable.COMMANDS)).startswith("/set top_p must")
+    with pytest.raises(UsageError) as caught:
+        read_body({"prompt": "Hi", "top_p": 7}, Settings())
+    assert caught.value.args[0].startswith("top_p must")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["'a --seed b'", repr("it's \" --seed "), "`x --device y`", "a--seed", "--seed.txt", "--seeds"],
+)
+def test_the_text_in_a_message_keeps_its_flags(text):
+    error = UsageError(f"The model's {text} needs --top-p, not a row's -tp.")
+    assert str(error) == f"The model's {text} needs top_p, not a row's tensor_parallel_size."
+
+
+def test_whole_numbers_may_have_a_point():
+    body = {"prompt": "Hi", "max_completion_tokens": 5.0, "top_logprobs": 2.0, "seed": 1.0}
+    settings = read_body(body, Settings()).settings
+    assert repr([settings.max_tokens, settings.logprobs, settings.seed]) == "[5, 2, 1]"
+    settings = Settings(override_generation_config={"max_new_tokens": 5.0, "top_k": 3.0})
+    assert repr([settings.token_limit, settings.sampling({}).top_k]) == "[5, 3]"
 
 
 def test_help_imports_neither_torch_nor_pydantic():

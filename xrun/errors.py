@@ -1,8 +1,21 @@
-"""Errors that name a cause and a fix. Each carries the exit code that the command line uses."""
+"""Errors that name a cause and a fix. Each carries the exit code that the command line uses.
+
+A message names an option by its flag, such as --top-p, and quotes the user's own text. Each front
+end respells the flags outside quotes in its own way.
+"""
 
 import errno
 import re
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Self
 
+KEYWORDS: dict[str, str] = {}  # Python's keyword for each flag. The declarations fill it.
+SPELLING: ContextVar[Mapping[str, str]] = ContextVar("spelling", default=KEYWORDS)
+
+_QUOTE_OR_FLAG = re.compile(
+    r"""(?<!\w)(['"`])(?:\\.|[^\\\n])*?\1|(?<!\S)--?[a-z][a-z-]*(?=[.,:]?(?:\s|$))"""
+)
 # How torch's allocators, Level Zero and OpenCL say it.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE
@@ -11,33 +24,45 @@ _LONGEST_LINE = 300
 
 
 class XrunError(Exception):
-    """Base of every error that xrun raises on purpose."""
+    """Base of every error that xrun raises on purpose. `param` is the keyword at fault, if any."""
 
-    exit_code = 1
+    exit_code, code = 1, "error"
+
+    def __init__(self, *args: object, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.param, self.code = param, code or self.code
+
+    def __str__(self) -> str:
+        return spell(super().__str__(), SPELLING.get())
+
+    def respell(self, names: Mapping[str, str]) -> Self:
+        """For a front end that has names of its own for some options."""
+        self.args = (spell(super().__str__(), names),)
+        return self
 
 
 class UsageError(XrunError):
     """A bad option or input, such as a prompt that is too long."""
 
-    exit_code = 2
+    exit_code, code = 2, "invalid_request"
 
 
 class ModelError(XrunError):
     """The model cannot run here as asked: unsupported, damaged, not found or too large."""
 
-    exit_code = 3
+    exit_code, code = 3, "model_error"
 
 
 class RunError(XrunError):
     """A fault while running, such as non-finite values or output that cannot be written."""
 
-    exit_code = 4
+    exit_code, code = 4, "run_error"
 
 
 class IncompleteError(XrunError):
     """The run ended without a whole answer."""
 
-    exit_code = 5
+    exit_code, code = 5, "incomplete"
 
 
 class DeviceError(RunError):
@@ -50,6 +75,10 @@ class StallError(DeviceError):
 
 class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
+
+
+def spell(message: str, names: Mapping[str, str]) -> str:
+    return _QUOTE_OR_FLAG.sub(lambda word: names.get(word[0], word[0]), message)
 
 
 def lack_of_memory(error: Exception) -> ModelError | None:

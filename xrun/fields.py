@@ -1,14 +1,15 @@
-"""Holds a dataclass's fields to their annotations.
+"""A setting is declared once, as a dataclass's field with its type, bounds and help.
 
-`Annotated[kind, function]` first passes the value through the function, which respells what Python
-callers may give in place of that kind. pydantic is imported late, since `--help` has no use for it.
+The checks, the command line's options, /set and a request's fields derive from that. pydantic is
+imported late, since `--help` has no use for it.
 """
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from functools import cache
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
 from numbers import Integral, Real
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
@@ -17,56 +18,104 @@ from xrun.errors import UsageError
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
+Object = Mapping[str, Any]
+
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
     str: "a string",
+    Path: "a path",
     Mapping: "a JSON object",
     Sequence: "a list",
     Sequence[str]: "a list of strings",
-    Sequence[Mapping[str, Any]]: "a list of JSON objects",
+    Sequence[Object]: "a list of JSON objects",
 }
+_BOUNDS = {"ge": "from", "gt": "above", "le": "up to", "multiple_of": "in multiples of"}
 
 
-def _bit(value: object) -> object:
-    return bool(value) if isinstance(value, int) and value in (0, 1) else value
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    name: str = ""
+    type: Any = None
+    default: Any = None
+    help: str = ""
+    bounds: Object = field(default_factory=dict)  # as pydantic names them
+    choices: Collection[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    before: Callable[[Any], object] = lambda value: value  # respells what Python may give
+    fix: str = ""  # advice for a refused value
+    flags: str = ""  # where the name alone does not give them; a lone one has no --no- form
+    metavar: str | None = None  # It also chooses how the command line reads the value.
+
+    @property
+    def flag(self) -> str:
+        return (self.flags or f"--{self.name.replace('_', '-')}").split()[0]
+
+    @cached_property
+    def kinds(self) -> list[Any]:
+        kinds = get_args(self.type) if isinstance(self.type, UnionType) else [self.type]
+        return [kind for kind in kinds if kind is not NoneType]
+
+    def check(self, given: object, label: str = "") -> Any:
+        """The value in its one spelling. An error calls it `label`, or else by its flag."""
+        value = self.before(_builtin(given))
+        if self.type is bool and value is None:
+            return False
+        if self.kinds == [bool] and type(value) is int and value in (0, 1):
+            return bool(value)
+        if int in self.kinds and type(value) is float and value.is_integer():
+            value = int(value)  # JSON has one kind of number.
+        if self.choices and isinstance(value, str):
+            word = value.lower().removeprefix("torch.").replace("-", "_")
+            if (word := self.aliases.get(word, word)) in self.choices:
+                return word
+        elif self._adapter.validator.isinstance_python(value, strict=True):
+            return value
+        problem = f"{label or self.flag} must be {self._wanted()}, not {reprlib.repr(given)}."
+        raise UsageError(f"{problem}\n{self.fix}".strip(), param=self.name, code="invalid_value")
+
+    @cached_property
+    def _adapter(self) -> "TypeAdapter[Any]":
+        from pydantic import Field, TypeAdapter
+
+        annotation: Any = Annotated[self.type, Field(**self.bounds)]
+        return TypeAdapter(annotation)
+
+    def _wanted(self) -> str:
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
+        kinds = " or ".join(_WORDS.get(kind) or _WORDS[get_origin(kind)] for kind in self.kinds)
+        return " ".join([kinds, *(f"{_BOUNDS[key]} {x}" for key, x in self.bounds.items())])
 
 
-Flag = Annotated[bool, lambda value: False if value is None else _bit(value)]
-OptionalFlag = Annotated[bool | None, _bit]
-
-
-def check_types(instance: Any) -> None:
-    """For `__post_init__`. It stores the respelled values, also in a frozen instance."""
-    for field in fields(instance):
-        if (given := getattr(instance, field.name)) is not field.default:
-            vars(instance)[field.name] = checked(field.name, given, field.type)
-
-
-def checked(name: str, given: object, annotation: Any) -> object:
-    from pydantic import ValidationError
-
-    kind, *steps = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
-    value = _builtin(given)
-    for respell in steps:
-        value = respell(value)
-    try:
-        _adapter(kind).validate_python(value, strict=True)
-    except ValidationError as error:
-        kinds = get_args(kind) if isinstance(kind, UnionType) else [kind]
-        words = [_WORDS.get(x) or _WORDS[get_origin(x)] for x in kinds if x is not NoneType]
-        raise UsageError(
-            f"{name} must be {' or '.join(words)}, not {reprlib.repr(given)}."
-        ) from error
-    return value
+def setting(default: object = None, help: str = "", **details: Any) -> Any:
+    """A dataclass's field. `details` are bounds, such as `ge=0`, and attributes of `Setting`."""
+    bounds = {key: details.pop(key) for key in _BOUNDS if key in details}
+    return field(default=default, metadata={"help": help, "bounds": bounds, **details})
 
 
 @cache
-def _adapter(kind: Any) -> "TypeAdapter[Any]":
-    from pydantic import TypeAdapter
+def declared(kind: Any) -> dict[str, Setting]:
+    return {
+        each.name: Setting(name=each.name, type=each.type, default=each.default, **each.metadata)
+        for each in fields(kind)
+    }
 
-    return TypeAdapter(kind)
+
+def checked(kind: Any, values: Object, label: str = "") -> dict[str, Any]:
+    """Those of the values that `kind` declares. `label` is a template for their names."""
+    return {
+        name: given if given is each.default else each.check(given, label.format(name))
+        for name, given in values.items()
+        if (each := declared(kind).get(name))
+    }
+
+
+def keywords(kind: Any) -> dict[str, str]:
+    """The field that each flag stands for."""
+    table = declared(kind).items()
+    return {flag: name for name, each in table for flag in (each.flag, *each.flags.split())}
 
 
 def _builtin(value: Any) -> object:

@@ -1,15 +1,34 @@
 """What the user asks of the engine. The plan turns these requests into decisions."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
 
-from xrun.fields import Flag, OptionalFlag, check_types
+from xrun.errors import KEYWORDS
+from xrun.fields import Object, checked, keywords, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_IMAGE_PIXELS = 2048 * 2048  # An A4 page at 200 dpi fits.
 XDROPE_LAYOUTS = ("transformers", "tencent")
+MOST_DRAFTS = 8
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+_QUANTIZATION_ALIASES = {
+    "sym_int4": "int4",
+    "sym_int8": "int8",
+    "none": "auto",
+    "autoround": "auto_round",
+    "inc": "auto_round",
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+}
+_TOKENS = {"metavar": "TOKENS", "ge": 1, "le": 2**30}
 
 
 def _path(value: object) -> object:
@@ -18,36 +37,77 @@ def _path(value: object) -> object:
 
 def _name(value: object) -> object:
     """That of torch.float16, a torch.device or a numpy dtype."""
-    return str(value) if type(value).__module__ in ("torch", "numpy.dtypes") else value
+    value = str(value) if type(value).__module__ in ("torch", "numpy.dtypes") else value
+    return value.lower() if isinstance(value, str) else value
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """Engine settings under vLLM's names. None leaves the choice to the plan."""
 
-    model: Annotated[str, _path] = DEFAULT_MODEL
-    revision: str | None = None
-    device: Annotated[str, _name] = "auto"
-    backend: str = "sycl"
-    dtype: Annotated[str, _name] = "auto"
-    quantization: Annotated[str, lambda value: "auto" if value is None else value] = "auto"
-    group_size: int | None = None
-    kv_cache_dtype: Annotated[str, _name] = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    block_size: int = 64
-    gpu_memory_utilization: float = 0.9
-    enable_prefix_caching: OptionalFlag = None
-    mtp: int | None = None
-    speculative_config: Mapping[str, Any] | None = None
-    tensor_parallel_size: int | None = None
-    enable_expert_parallel: Flag = False
-    step_timeout: float = 60
-    enforce_eager: Flag = False
-    vision: Flag = False  # whether to load the vision tower
-    max_image_pixels: int | None = None
-    xdrope_layout: str = "tencent"
+    model: str = setting(DEFAULT_MODEL, "A folder or a hub id.", flags="--model -m", before=_path)
+    revision: str | None = setting(None, "A branch, tag or commit of a hub model.")
+    device: str = setting("auto", "auto, cpu, xpu, xpu:N or xpu:N,M.", before=_name)
+    backend: str = setting("sycl", "torch serves where SYCL cannot run.", choices=("sycl", "torch"))
+    dtype: str = setting(
+        "auto", "auto is the checkpoint's.", choices=_DTYPES, aliases=_DTYPE_ALIASES, before=_name
+    )
+    quantization: str = setting(
+        "auto",
+        "auto is the checkpoint's; fp8, int8 and int4 quantize at load.",
+        choices=("auto", "int4", "int8", "fp8", "auto_round", "gptq", "awq", "compressed_tensors"),
+        aliases=_QUANTIZATION_ALIASES,
+        before=lambda value: "auto" if value is None else value,
+        flags="--quantization -q",
+    )
+    group_size: int | None = setting(
+        None, "Weights that share a scale. Default: 128.", ge=32, le=2**20, multiple_of=32
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "The type of the KV cache.",
+        choices=(*_DTYPES, "fp8", "fp8_e4m3", "fp8_e5m2"),
+        aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
+        before=_name,
+    )
+    max_model_len: int | None = setting(
+        None, "Context, as 4096 or 64K. Default: the model's, or what fits.", **_TOKENS
+    )
+    max_num_seqs: int | None = setting(
+        None,
+        "Slots in the batch. Default: 1 in chat, up to 16 elsewhere.",
+        ge=1,
+        le=4096,
+        flags="--max-num-seqs --batch-size --max-concurrency",
+    )
+    max_num_batched_tokens: int | None = setting(None, "Tokens that one step reads.", **_TOKENS)
+    block_size: int = setting(64, "Tokens in a KV cache page.", ge=16, le=4096, multiple_of=16)
+    gpu_memory_utilization: float = setting(0.9, "The share of device memory to use.", gt=0, le=1)
+    enable_prefix_caching: bool | None = setting(
+        None, "Reuse what earlier prompts had in common. Default: on, but not in bench."
+    )
+    mtp: int | None = setting(
+        None, "Drafts a step; 0 for none. Default: 3 with an MTP head.", ge=0, le=MOST_DRAFTS
+    )
+    speculative_config: Object | None = setting(
+        None, "Speculative decoding: method (mtp or ngram), num_speculative_tokens.", metavar="JSON"
+    )
+    tensor_parallel_size: int | None = setting(
+        None, "Devices to split the model over.", ge=1, le=64, flags="--tensor-parallel-size -tp"
+    )
+    enable_expert_parallel: bool = setting(False, "Give each device whole experts.")
+    step_timeout: float = setting(
+        60, "End the run when a step stalls for this many seconds; 0 never does.", ge=0, le=10**7
+    )
+    enforce_eager: bool = setting(False, "Launch each kernel anew, with no recorded steps.")
+    vision: bool = setting(False, "Load the vision tower before the first image.", flags="--vision")
+    max_image_pixels: int | None = setting(
+        None, f"Scale larger images down to this. Default: {DEFAULT_IMAGE_PIXELS}.", ge=1, le=2**30
+    )
+    xdrope_layout: str = setting("tencent", "HunyuanOCR's image positions.", choices=XDROPE_LAYOUTS)
 
     def __post_init__(self) -> None:
-        check_types(self)
+        vars(self).update(checked(EngineOptions, vars(self)))
+
+
+KEYWORDS.update(keywords(EngineOptions), **{"--card": "card"})

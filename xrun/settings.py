@@ -1,21 +1,28 @@
 """What the user asks of one answer, and how that combines with the checkpoint's defaults."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from os import PathLike
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from xrun.answer.schema import check_schema
-from xrun.answer.tools import Tool, check_tools, named_form, with_parameters
+from xrun.answer.tools import PARSERS, Tool, check_tools, with_parameters
 from xrun.engine.request import MOST_LOGPROBS
-from xrun.errors import ModelError, UsageError
-from xrun.fields import Flag, check_types, checked
+from xrun.errors import KEYWORDS, ModelError, UsageError
+from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.images.source import ImageFile
-from xrun.sampling import Sampling, check_number
+from xrun.sampling import Sampling
 
-_SAMPLING = tuple(field.name for field in fields(Sampling))
-_OVERRIDABLE = (*_SAMPLING, "do_sample", "max_new_tokens")
 _FILTERS = {"top_k", "top_p", "min_p"}
+
+if TYPE_CHECKING:
+    _OptionalSampling = Sampling
+else:
+    _OPTIONAL = [
+        (each.name, each.type | None, field(default=None, metadata=each.metadata))
+        for each in fields(Sampling)
+    ]
+    _OptionalSampling = make_dataclass("OptionalSampling", _OPTIONAL, frozen=True, kw_only=True)
 
 
 def _listed(value: object) -> object:
@@ -31,68 +38,80 @@ def _images(value: object) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Generation options. A sampling setting left at None comes from the generation config."""
+class Settings(_OptionalSampling):
+    """Generation options, with the fields of `Sampling`. None leaves those to the checkpoint."""
 
-    system: str | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: Annotated[str | Sequence[str] | None, _listed] = None
-    ignore_eos: Flag = False
-    logprobs: int | None = None
-    schema: Mapping[str, Any] | None = None
-    tools: Sequence[Tool] | None = None
-    tool_choice: str = "auto"
-    tool_call_parser: str | None = None
-    images: Annotated[Sequence[Any] | None, _images] = None  # paths, URLs, bytes or Pillow images
-    fetch_images: Flag = False
-    raw: Flag = False
-    think: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
+    system: str | None = setting(None, "The system message.", metavar="TEXT")
+    max_tokens: int | None = setting(
+        None,
+        "The longest answer. Default: until the context ends; 2048 in batch.",
+        ge=1,
+        le=2**31 - 1,
+        metavar="TOKENS",
+    )
+    stop: str | Sequence[str] | None = setting(
+        None, "End the answer before this text. Repeatable.", before=_listed, metavar="TEXT"
+    )
+    ignore_eos: bool = setting(False, "Go on past end-of-sequence tokens.", flags="--ignore-eos")
+    logprobs: int | None = setting(
+        None, "Report log-probabilities, with this many likeliest tokens.", ge=0, le=MOST_LOGPROBS
+    )
+    schema: Object | None = setting(None, "A JSON Schema for the answer.", metavar="FILE.json")
+    tools: Sequence[Tool] | None = setting(
+        None, "OpenAI's list of tools. xrun runs none of them.", metavar="FILE.json"
+    )
+    tool_choice: str = setting(
+        "auto",
+        "none offers no tools in this turn.",
+        choices=("auto", "none"),
+        fix="To force one call, give the tool's parameters as the schema.",
+    )
+    tool_call_parser: str | None = setting(None, "Default: the chat template's.", choices=PARSERS)
+    images: Sequence[Any] | None = setting(  # paths, URLs, bytes or Pillow images
+        None,
+        "A PNG, JPEG, WebP or TIFF to put before the prompt. Repeatable.",
+        before=_images,
+        flags="--image",
+        metavar="FILE",
+    )
+    fetch_images: bool = setting(False, "Download images at http(s) URLs.", flags="--fetch-images")
+    raw: bool = setting(False, "Use no chat template, and read control tokens.", flags="--raw")
+    think: bool | None = setting(None, "Reason before answering. Default: the chat template's.")
+    reasoning_effort: str | None = setting(None, "A level that the chat template names.")
+    chat_template_kwargs: Object | None = setting(
+        None, "Variables for the template.", flags="--default-chat-template-kwargs", metavar="JSON"
+    )
+    generation_config: str = setting(
+        "auto", "Sampling defaults: the checkpoint's, or neutral ones.", choices=("auto", "vllm")
+    )
+    override_generation_config: Object | None = setting(
+        None, "Changes to the sampling defaults.", metavar="JSON"
+    )
 
     def __post_init__(self) -> None:
-        self._check_tool_choice()  # First, since OpenAI's object for it gets advice of its own.
-        check_types(self)
-        if self.generation_config.lower() not in ("auto", "vllm"):
-            raise UsageError(
-                f"--generation-config must be auto or vllm, not {self.generation_config!r}."
-            )
-        if unknown := sorted(set(self.override_generation_config or ()) - set(_OVERRIDABLE)):
-            raise UsageError(
-                f"--override-generation-config cannot set {', '.join(unknown)}.\n"
-                f"It takes {', '.join(_OVERRIDABLE)}."
-            )
-        samples = (self.override_generation_config or {}).get("do_sample", True)
-        checked("do_sample in override_generation_config", samples, Flag)
-        if self.token_limit is not None:
-            check_number("max_tokens", self.token_limit, 1, 2**31 - 1, whole=True)
+        for name, value in checked(Settings, vars(self)).items():
+            if not isinstance(value, str):  # Batch output stores a digest of a word's spelling.
+                vars(self)[name] = value
+        for name, value in (self.override_generation_config or {}).items():
+            if name not in _OVERRIDES:
+                raise UsageError(
+                    f"--override-generation-config cannot set {name!r}.\n"
+                    f"It takes {', '.join(_OVERRIDES)}.",
+                    param="override_generation_config",
+                )
+            _OVERRIDES[name].check(value, f"{name} in --override-generation-config")
         if not all(self.stop_strings):
-            raise UsageError("--stop takes text of one character or more.")
-        if self.tools is not None:
-            check_tools(self.tools)
-        if self.tool_call_parser is not None:
-            named_form(self.tool_call_parser)
+            raise UsageError("--stop takes text of one character or more.", param="stop")
+        check_tools(self.tools or ())
         if self.schema is not None:
             self._check_schema()
         if self.raw and (self.system is not None or self.template_variables):
             raise UsageError(
                 "--raw uses no chat template, so it takes no --system, --think, --tools, "
                 "--reasoning-effort or template arguments.\n"
-                "Write them into the prompt, or drop --raw."
+                "Write them into the prompt, or drop --raw.",
+                param="raw",
             )
-        if self.logprobs is not None:
-            check_number("logprobs", self.logprobs, 0, MOST_LOGPROBS, whole=True)
-        Sampling(**self._chosen())  # Refuses a bad value now, before any model is loaded.
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -120,9 +139,8 @@ class Settings:
 
     @property
     def token_limit(self) -> int | None:
-        if self.max_tokens is not None:
-            return self.max_tokens
-        return (self.override_generation_config or {}).get("max_new_tokens")
+        limit = self.max_tokens or (self.override_generation_config or {}).get("max_new_tokens")
+        return limit and int(limit)
 
     def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
         """Explicit settings win over the overrides, and those over the checkpoint's config."""
@@ -146,25 +164,18 @@ class Settings:
                 "Set that option yourself, or ignore the file with --generation-config vllm."
             ) from error
 
-    def _check_tool_choice(self) -> None:
-        if not (isinstance(self.tool_choice, str) and self.tool_choice.lower() in ("auto", "none")):
-            raise UsageError(
-                f"--tool-choice must be auto or none, not {self.tool_choice!r}.\n"
-                "To force one call, give the tool's parameters as the schema."
-            )
-
     def _check_schema(self) -> None:
         check_schema(self.schema)
         if self.ignore_eos:
-            raise UsageError("--ignore-eos would run past the end of the schema's JSON. Drop one.")
+            problem = "--ignore-eos would run past the end of the schema's JSON. Drop one."
         # The JSON is one line, so a stop string with a line break is never met.
-        if cutting := [stop for stop in self.stop_strings if "\n" not in stop]:
-            raise UsageError(f"--stop {cutting[0]!r} could cut the schema's JSON short. Drop one.")
-        if self.offered_tools:
-            raise UsageError(
-                "A schema leaves the model no way to call a tool.\n"
-                "Drop the schema, or set --tool-choice none."
-            )
+        elif cutting := [stop for stop in self.stop_strings if "\n" not in stop]:
+            problem = f"--stop {cutting[0]!r} could cut the schema's JSON short. Drop one."
+        elif self.offered_tools:
+            problem = "A schema leaves no way to call a tool.\nDrop it, or set --tool-choice none."
+        else:
+            return
+        raise UsageError(problem, param="schema")
 
     def _chosen(self) -> dict[str, Any]:
         overrides = dict(self.override_generation_config or {})
@@ -173,5 +184,12 @@ class Settings:
         return _sampling_values(overrides) | _sampling_values(vars(self))
 
 
+_OVERRIDES = declared(_OptionalSampling) | {
+    "do_sample": Setting(name="do_sample", type=bool),
+    "max_new_tokens": declared(Settings)["max_tokens"],
+}
+KEYWORDS.update(keywords(Settings), **{"--no-think": "think=False"})
+
+
 def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: source[name] for name in _SAMPLING if source.get(name) is not None}
+    return {name: source[name] for name in declared(Sampling) if source.get(name) is not None}

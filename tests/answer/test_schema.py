@@ -182,10 +182,10 @@ def test_a_dead_end_is_an_error_and_no_answer(byte_level):
         ({"schema": {"type": "string", "pattern": "(?=a)b"}}, "look-around"),
         ({"schema": {"const": float("nan")}}, "not plain JSON"),
         ({"schema": {"name": "fault", "schema": FAULT}}, "wrapper"),
-        ({"schema": {}, "stop": "}"}, "--stop '}'"),
-        ({"schema": {}, "ignore_eos": True}, "--ignore-eos"),
-        ({"schema": {}, "tools": TOOLS}, "--tool-choice none"),
-        ({"logprobs": 21}, "0 to 20"),
+        ({"schema": {}, "stop": "}"}, "stop '}'"),
+        ({"schema": {}, "ignore_eos": True}, "ignore_eos"),
+        ({"schema": {}, "tools": TOOLS}, "tool_choice none"),
+        ({"logprobs": 21}, "0 up to 20"),
     ],
 )
 def test_what_could_break_validity_is_refused(chosen, cause):

@@ -37,14 +37,14 @@ def test_options_win_over_overrides_and_those_over_the_checkpoint(config, settin
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"temperature": float("nan")}, "--temperature"),
-        ({"top_p": 0}, "--top-p"),
-        ({"max_tokens": 0}, "--max-tokens"),
-        ({"stop": ["end", ""]}, "--stop"),
-        ({"raw": True, "system": "Be brief."}, "--raw"),
-        ({"generation_config": "folder"}, "auto or vllm"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"stop": ["end", ""]}, "stop"),
+        ({"raw": True, "system": "Be brief."}, "raw"),
+        ({"generation_config": "folder"}, "auto, vllm"),
         ({"override_generation_config": {"num_beams": 2}}, "num_beams"),
-        ({"override_generation_config": {"top_k": "many"}}, "--top-k"),
+        ({"override_generation_config": {"top_k": "many"}}, "top_k"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):
@@ -68,5 +68,5 @@ def test_any_64_bit_seed_is_repeatable_and_its_own(tiny):
     found = answers("sycl")
     assert (found, len(set(found))) == (answers("torch"), len(seeds))
     for seed in (2**63, -(2**63) - 1):
-        with pytest.raises(UsageError, match="--seed"):
+        with pytest.raises(UsageError, match="seed"):
             Settings(seed=seed)

@@ -136,7 +136,7 @@ def test_a_tokenizer_file_cannot_cut_the_prompt(tmp_path, byte_level):
     [
         ("tokenizer.json", None, ModelError, "has no tokenizer"),
         ("tokenizer.json", "{", ModelError, "cannot be read"),
-        ("chat_template.jinja", None, UsageError, "--raw"),
+        ("chat_template.jinja", None, UsageError, "Use raw"),
         ("chat_template.jinja", "{% for %}", ModelError, "damaged at line 1"),
         ("chat_template.jinja", "{{ raise_exception('No system') }}", UsageError, "No system"),
     ],

@@ -231,7 +231,7 @@ def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
 def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
     with pytest.raises(UsageError, match="no place for tools"):
         choose_form(byte_level.template, "hermes", "tiny")
-    with pytest.raises(UsageError, match="--tool-call-parser"):
+    with pytest.raises(UsageError, match="tool_call_parser"):
         choose_form(TURNS, None, "tiny")
     assert choose_form(TURNS, "Qwen3_XML", "tiny") == "qwen3_coder"
     with pytest.raises(UsageError, match="leave out the tool calls"):
@@ -244,11 +244,11 @@ def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
         ({"tools": TOOLS[0]}, "must be a list"),
         ({"tools": [{"name": "add"}]}, "Tool 1 is not a function"),
         ({"tools": [{"function": {"name": "a b"}}]}, "needs a name"),
-        ({"tools": TOOLS + TOOLS}, "Two tools are named write"),
-        ({"tools": [{"function": {"name": "a", "parameters": [1]}}]}, "parameters of a"),
-        ({"tools": TOOLS, "raw": True}, "--tools"),
-        ({"tool_choice": "required"}, "auto or none"),
-        ({"tool_choice": TOOLS[1]}, "auto or none"),
+        ({"tools": TOOLS + TOOLS}, "Two tools are named 'write'"),
+        ({"tools": [{"function": {"name": "a", "parameters": [1]}}]}, "parameters of 'a'"),
+        ({"tools": TOOLS, "raw": True}, "tools"),
+        ({"tool_choice": "required"}, "auto, none"),
+        ({"tool_choice": TOOLS[1]}, "auto, none"),
         ({"tool_call_parser": "mistral"}, "hermes"),
     ],
 )

@@ -142,7 +142,7 @@ def test_finished_requests_are_kept(bench, tmp_path, monkeypatch, error, status,
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--dataset", "sonnet"], "sharegpt or random"),
+        (["--dataset", "sonnet"], "sharegpt, random"),
         (["--num-prompts", 0], "--num-prompts"),
         (["--request-rate", "nan"], "--request-rate"),
         ([*RANDOM, "--net-gain"], "this has none"),

@@ -138,5 +138,5 @@ def test_wrong_paths(single):
 def test_wrong_usage(single):
     with pytest.raises(UsageError, match="empty"):
         open_checkpoint("")
-    with pytest.raises(UsageError, match="--revision"):
+    with pytest.raises(UsageError, match="revision"):
         open_checkpoint(str(single), "main")

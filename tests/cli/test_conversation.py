@@ -138,8 +138,8 @@ def test_a_faulty_command_gets_a_word_and_changes_nothing(converse, expect, tmp_
         f"/read {binary}": "binary",
         f"/read {tmp_path}": "Is a directory",
         "/set tempurature 1": "Did you mean temperature?",
-        "/set temp hot": "takes a number",
-        "/set top_p 7": "at most 1",
+        "/set temp hot": "/set temperature must be a number",
+        "/set top_p 7": "/set top_p must be a number above 0 up to 1",
         "/result 3": "No tool call",
     }
     answers, err = converse([*faults, "/etc/hosts is what?"])

@@ -119,7 +119,7 @@ def test_changes_keep_the_other_options(changes, expected):
     [
         (("--against", "int4"), "NAME=VALUE"),
         (("--also", "group-size=big"), "whole number"),
-        (("--also", "dtype=int3"), "cannot be 'int3'"),
+        (("--also", "dtype=int3"), "float32, not 'int3'"),
         (("--window", 1), "--window must be at least 2"),
         (("--window", "8K"), "--window is 8,192"),
         (("--max-model-len", 100), "Shorten the window"),

@@ -97,7 +97,7 @@ def test_text_never_becomes_an_image_token(tiny, careless_copy):
 def test_refusals_come_before_any_weights(tiny, careless_copy, loads):
     with pytest.raises(UsageError, match="reads only text"):
         unloaded(tiny("llama")).generate("Hi", images=[WIDE])
-    with pytest.raises(UsageError, match=r"(?s)With 2 images .* holds 48.*--max-image-pixels"):
+    with pytest.raises(UsageError, match=r"(?s)With 2 images .* holds 48.*max_image_pixels"):
         unloaded(careless_copy, max_model_len=48).generate("Hi", images=[WIDE, TALL])
     with pytest.raises(UsageError, match="not text or an image"):
         unloaded(careless_copy).generate([user({"type": "image_url", "image_url": {}})])

@@ -53,7 +53,7 @@ def test_a_pipe_is_read_only_when_allowed():
 
 
 def test_nothing_is_fetched_unasked(server):
-    with pytest.raises(UsageError, match="--fetch-images"):
+    with pytest.raises(UsageError, match="fetch_images"):
         read_image(f"{server.url}/page.png")
     with pytest.raises(UsageError, match=r"data: or http\(s\)"):
         read_image(server.url.replace("http", "ftp"), fetch=True)

@@ -57,7 +57,7 @@ def test_a_wrong_kernel_stops_the_load_each_time(tiny, fresh, monkeypatch):
     lower = ops.Norm.lower
     monkeypatch.setattr(ops.Norm, "lower", lambda op, *args: lower(replace(op, epsilon=1), *args))
     for _ in range(2):
-        with pytest.raises(ModelError, match=r"(?s)Kernel norm.* is wrong on .*--backend torch"):
+        with pytest.raises(ModelError, match=r"(?s)Kernel norm.* is wrong on .*backend torch"):
             start(tiny("llama"), using=fresh())
 
 

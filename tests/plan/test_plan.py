@@ -72,14 +72,14 @@ def test_the_group_divides_the_layer(tiny, requested, group):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": "int8"}, "--dtype.*bfloat16"),
+        ({"dtype": "int8"}, "dtype.*bfloat16"),
         ({"backend": "cuda"}, "sycl, torch"),
-        ({"device": "cuda:0"}, "--device"),
+        ({"device": "cuda:0"}, "device"),
         ({"quantization": "int3"}, "int4"),
-        ({"block_size": 24}, "multiple of 16"),
-        ({"group_size": 48}, "multiple of 32"),
-        ({"max_num_seqs": 0}, "--max-num-seqs"),
-        ({"gpu_memory_utilization": 1.5}, "at most 1"),
+        ({"block_size": 24}, "multiples of 16"),
+        ({"group_size": 48}, "multiples of 32"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"gpu_memory_utilization": 1.5}, "up to 1"),
         ({"max_model_len": 5000}, "allows 4,096"),
     ],
 )
@@ -132,13 +132,13 @@ def test_the_context_shrinks_to_what_fits(tiny, memory):
     assert 512 <= plan.max_model_len == plan.num_pages * plan.block_size < 4096
     assert plan.memory.total <= 12 << 20
     assert "what fits" in plan.notes[0]
-    with pytest.raises(ModelError, match=f"--max-model-len {plan.max_model_len}"):
+    with pytest.raises(ModelError, match=f"max_model_len {plan.max_model_len}"):
         plan_for(tiny("qwen3"), max_model_len=4096)
 
 
 def test_a_model_that_does_not_fit(tiny, memory):
     memory(1 << 20)
-    with pytest.raises(ModelError, match=r"(?s)needs .* has 1\.0 MiB.*--quantization int4"):
+    with pytest.raises(ModelError, match=r"(?s)needs .* has 1\.0 MiB.*quantization int4"):
         plan_for(tiny("qwen3"))
 
 

@@ -28,11 +28,14 @@ def test_the_head_is_loaded_only_when_it_drafts(trained, options, method, drafts
     [
         ("mtp", "JSON object"),
         ([2], "JSON object"),
-        ({"method": "eagle"}, "'eagle'. Choose mtp or ngram"),
-        ({"model": "some/draft-model"}, "Choose mtp or ngram"),
-        *(({"num_speculative_tokens": x}, "from 0 to 8") for x in (9, -1, 2.5, "2", True)),
+        ({"method": "eagle"}, "mtp, ngram, not 'eagle'"),
+        ({"model": "some/draft-model"}, "mtp, ngram"),
+        *(({"num_speculative_tokens": x}, "from 0 up to 8") for x in (9, -1, 2.5, "2", True)),
         ({"method": "ngram", "prompt_lookup_min": 0}, "prompt_lookup_min"),
-        ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3}, "from 5 to 16"),
+        (
+            {"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3},
+            "below prompt_lookup_min",
+        ),
     ],
 )
 def test_a_bad_config_is_refused(tiny, config, message):
@@ -42,7 +45,7 @@ def test_a_bad_config_is_refused(tiny, config, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"mtp": 9}, "from 0 to 8"), ({"mtp": 2, "speculative_config": {}}, "Give one of them")],
+    [({"mtp": 9}, "from 0 up to 8"), ({"mtp": 2, "speculative_config": {}}, "Give one of them")],
 )
 def test_bad_options_are_refused(tiny, options, message):
     with pytest.raises(UsageError, match=message):

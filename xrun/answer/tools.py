@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from xrun.errors import UsageError
@@ -11,38 +12,35 @@ Tool = Mapping[str, Any]
 CallFormat = Literal["qwen3_coder", "hermes", "llama3_json"]
 
 # vLLM's names for its parsers.
-_FORMS: dict[str, CallFormat] = {
+PARSERS: dict[str, CallFormat] = {
     "qwen3_coder": "qwen3_coder",
     "qwen3_xml": "qwen3_coder",
     "hermes": "hermes",
     "llama3_json": "llama3_json",
 }
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
+_refusal = partial(UsageError, param="tools", code="invalid_value")
 
 
-def check_tools(tools: object) -> None:
-    if not isinstance(tools, list | tuple):
-        raise UsageError(f"The tools must be a list, such as [{_EXAMPLE}].")
+def check_tools(tools: Sequence[Tool]) -> None:
     names = set()
     for number, tool in enumerate(tools, 1):
-        function = tool.get("function") if isinstance(tool, Mapping) else None
+        function = tool.get("function")
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
-            raise UsageError(f"Tool {number} is not a function. Write it like {_EXAMPLE}.")
+            raise _refusal(f"Tool {number} is not a function. Write it like {_EXAMPLE}.")
         name, parameters = function.get("name"), function.get("parameters") or {}
         if not (isinstance(name, str) and re.fullmatch(r'[^\s<>"\\]+', name)):
-            raise UsageError(f"Tool {number} needs a name without spaces, quotes or < and >.")
+            raise _refusal(f"Tool {number} needs a name without spaces, quotes or < and >.")
         if name in names:
-            raise UsageError(f"Two tools are named {name}. Rename one.")
+            raise _refusal(f"Two tools are named {name!r}. Rename one.")
         names.add(name)
-        if not (
-            isinstance(parameters, Mapping)
-            and isinstance(parameters.get("properties", {}), Mapping)
-        ):
-            raise UsageError(f"The parameters of {name} must be the JSON Schema of an object.")
+        properties = isinstance(parameters, Mapping) and parameters.get("properties", {})
+        if not isinstance(properties, Mapping):
+            raise _refusal(f"The parameters of {name!r} must be the JSON Schema of an object.")
     try:
         json.dumps(tools, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"The tools are not plain JSON: {error}.") from error
+        raise _refusal(f"The tools are not plain JSON: {error}.") from error
 
 
 def with_parameters(tools: Sequence[Tool]) -> list[Tool]:
@@ -56,15 +54,6 @@ def with_parameters(tools: Sequence[Tool]) -> list[Tool]:
     ]
 
 
-def named_form(name: object) -> CallFormat:
-    if form := _FORMS.get(str(name).lower().replace("-", "_")):
-        return form
-    raise UsageError(
-        f"--tool-call-parser must be one of {', '.join(_FORMS)}, not {name!r}.\n"
-        "Without it, the chat template decides."
-    )
-
-
 def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
     if not re.search(r"\btools\b", template):
         raise UsageError(
@@ -72,7 +61,7 @@ def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
             "Choose a model that calls tools, such as a Qwen or Llama 3.1, or leave them out."
         )
     if parser is not None:
-        return named_form(parser)
+        return PARSERS[parser.lower().replace("-", "_")]
     if "<tool_call>" in template and "<parameter=" in template:
         return "qwen3_coder"
     if "<tool_call>" in template and re.search(r'"arguments\\?":', template):
@@ -81,5 +70,5 @@ def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
         return "llama3_json"
     raise UsageError(
         f"The chat template of {model} writes tool calls in a form that xrun does not know.\n"
-        f"If one fits, name it with --tool-call-parser: {', '.join(_FORMS)}."
+        f"If one fits, name it with --tool-call-parser: {', '.join(PARSERS)}."
     )

@@ -8,8 +8,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from xrun.errors import UsageError
+from xrun.fields import checked, setting
 
-DATASETS = ("sharegpt", "random")
 RANDOM_INPUT_LEN = 1024
 RANDOM_OUTPUT_LEN = 128
 CPU_PROMPTS = 8  # about a minute on two cores with the default model
@@ -20,28 +20,35 @@ GPU_PROMPTS = 200
 class BenchOptions:
     """What the user asks of a benchmark. None leaves the choice to the data set or the device."""
 
-    dataset: str = "sharegpt"
-    dataset_path: Path | None = None
-    num_prompts: int | None = None
-    input_len: int | None = None
-    output_len: int | None = None
-    request_rate: float = math.inf
-    seed: int = 0
-    ignore_eos: bool = False
-    profile: bool = False
-    net_gain: bool = False
+    dataset: str = setting(
+        "sharegpt",
+        "Where the prompts come from.",
+        choices=("sharegpt", "random"),
+        fix="A file goes in --dataset-path.",
+        flags="--dataset --dataset-name",
+    )
+    dataset_path: Path | None = setting(None, "A ShareGPT file. Default: the hub's.")
+    num_prompts: int | None = setting(None, "Requests. Default: 8 on a CPU, 200 on a GPU.", ge=1)
+    input_len: int | None = setting(
+        None,
+        "A random prompt's tokens. Default: 1024.",
+        ge=1,
+        flags="--input-len --random-input-len",
+    )
+    output_len: int | None = setting(
+        None,
+        "Tokens to generate. Default: as many as ShareGPT's reply, or 128.",
+        ge=1,
+        flags="--output-len --random-output-len --sharegpt-output-len",
+    )
+    request_rate: float = setting(math.inf, "Poisson arrivals a second; inf sends all now.", gt=0)
+    seed: int = setting(0, "Chooses the prompts and their arrival times.")
+    ignore_eos: bool = setting(False, "Go on past end-of-sequence tokens.", flags="--ignore-eos")
+    profile: bool = setting(False, "Add the time and GB/s of each kernel.", flags="--profile")
+    net_gain: bool = setting(False, "Run again without drafts, and compare.", flags="--net-gain")
 
     def __post_init__(self) -> None:
-        if self.dataset not in DATASETS:
-            raise UsageError(
-                f"There is no data set {self.dataset!r}. Use --dataset sharegpt or random; "
-                "a file goes in --dataset-path."
-            )
-        for name in ("num_prompts", "input_len", "output_len"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise UsageError(f"--{name.replace('_', '-')} must be 1 or more, not {value}.")
-        if not self.request_rate > 0:
-            raise UsageError("--request-rate must be above 0, or inf to send everything at once.")
+        vars(self).update(checked(BenchOptions, vars(self)))
         if self.dataset == "random" and self.dataset_path is not None:
             raise UsageError("--dataset random reads no file. Drop it, or drop --dataset-path.")
         if self.dataset == "sharegpt" and self.input_len is not None:

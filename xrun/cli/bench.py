@@ -1,6 +1,5 @@
 """`xrun bench`: throughput and latency."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ from typer import Option
 from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import completions, with_engine_options, with_terminal
+from xrun.cli.options import with_engine_options, with_group, with_terminal
 from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
@@ -18,51 +17,12 @@ from xrun.options import EngineOptions
 
 @with_terminal
 @with_engine_options
+@with_group("settings", BenchOptions)
 def bench(
     options: EngineOptions,
+    settings: BenchOptions,
     terminal: Terminal,
-    dataset: Annotated[
-        str,
-        Option(
-            "--dataset",
-            "--dataset-name",
-            help="sharegpt or random.",
-            **completions("sharegpt random"),
-        ),
-    ] = "sharegpt",
-    dataset_path: Annotated[
-        Path | None, Option(help="A ShareGPT file. Default: the real one, from the hub.")
-    ] = None,
-    num_prompts: Annotated[
-        int | None, Option(help="Requests to send. Default: 8 on a CPU, 200 on a GPU.")
-    ] = None,
-    input_len: Annotated[
-        int | None,
-        Option(
-            "--input-len", "--random-input-len", help="Tokens in a random prompt. Default: 1024."
-        ),
-    ] = None,
-    output_len: Annotated[
-        int | None,
-        Option(
-            *("--output-len", "--random-output-len", "--sharegpt-output-len"),
-            help="Tokens to generate. Default: as many as ShareGPT's reply, or 128.",
-        ),
-    ] = None,
-    request_rate: Annotated[
-        float, Option(help="Requests a second, with exponential gaps; inf sends all at once.")
-    ] = math.inf,
-    seed: Annotated[int, Option(help="Chooses the prompts and their arrival times.")] = 0,
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Go on past end-of-sequence tokens.")
-    ] = False,
-    net_gain: Annotated[
-        bool, Option("--net-gain", help="Run the same load again without drafts, and compare.")
-    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
-    profile: Annotated[
-        bool, Option("--profile", help="Add the time and GB/s of each kernel.")
-    ] = False,
     save_result: Annotated[bool, Option("--save-result", help="Save the result as JSON.")] = False,
     save_detailed: Annotated[
         bool, Option("--save-detailed", help="Save each request's times and text too.")
@@ -74,22 +34,10 @@ def bench(
     result_dir: Annotated[Path | None, Option(help="The folder to save in.")] = None,
 ) -> None:
     """Measure throughput and latency."""
-    settings = BenchOptions(
-        dataset=dataset.lower(),
-        dataset_path=dataset_path,
-        num_prompts=num_prompts,
-        input_len=input_len,
-        output_len=output_len,
-        request_rate=request_rate,
-        seed=seed,
-        ignore_eos=ignore_eos,
-        net_gain=net_gain,
-        profile=profile,
-    )
     file = None
     if save_result or save_detailed or append_result or result_filename or result_dir:
-        name = result_filename or default_filename(options.model, request_rate, append_result)
-        file = ResultFile((result_dir or Path()) / name, append_result)
+        default = default_filename(options.model, settings.request_rate, append_result)
+        file = ResultFile((result_dir or Path()) / (result_filename or default), append_result)
         file.check()
 
     from xrun.bench.benchmark import Benchmark

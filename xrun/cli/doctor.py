@@ -6,33 +6,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from xrun.cli.options import with_terminal
+from xrun.cli.options import with_group, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import ModelError, UsageError, first_line
+from xrun.options import EngineOptions
 from xrun.sizes import format_size
 
 if TYPE_CHECKING:
     from xrun.doctor.machine import Report
 
-_MOST_RANKS = 64
-
 
 @with_terminal
+@with_group("options", EngineOptions, only=("device", "backend", "tensor_parallel_size"))
 def doctor(
+    options: EngineOptions,
     terminal: Terminal,
-    *,
-    device: Annotated[str, Option(help="auto, cpu, xpu, xpu:N or xpu:N,M.")] = "auto",
-    backend: Annotated[str, Option(help="sycl or torch.")] = "sycl",
-    ranks: Annotated[
-        int | None,
-        Option(
-            "--tensor-parallel-size",
-            "-tp",
-            min=1,
-            max=_MOST_RANKS,
-            help="Check the collectives between this many ranks.",
-        ),
-    ] = None,
     kernels: Annotated[
         bool, Option("--kernels", help="Check every kernel case against its twin.")
     ] = False,
@@ -41,10 +29,8 @@ def doctor(
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check this machine, and name the fix for each problem."""
-    if (backend := backend.lower()) not in ("sycl", "torch"):
-        raise UsageError(f"--backend cannot be {backend!r}. Choose sycl or torch.")
-    if backend == "torch" and (kernels or tune):
+    """Check this machine, and name each fix. With -tp, check the collectives too."""
+    if options.backend == "torch" and (kernels or tune):
         raise UsageError("--kernels and --tune are for the SYCL kernels. Leave out --backend.")
     try:
         import torch  # noqa: F401
@@ -58,7 +44,7 @@ def doctor(
     from xrun.doctor.kernels import check_kernels, tune_kernels
     from xrun.doctor.machine import examine
 
-    report, extras = examine(device.lower(), backend, ranks), {}
+    report, extras = examine(options.device, options.backend, options.tensor_parallel_size), {}
     if tune and report.backend:
         extras["tuning"] = tune_kernels(torch_device(report.chosen[0]), terminal.progress)
     if kernels and report.backend:

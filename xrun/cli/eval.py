@@ -11,9 +11,10 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from xrun.cli.loading import open_llm
-from xrun.cli.options import tokens_option, with_engine_options, with_terminal
+from xrun.cli.options import parse_value, tokens_option, with_engine_options, with_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import ModelError, UsageError
+from xrun.errors import UsageError, XrunError
+from xrun.fields import declared
 from xrun.options import EngineOptions
 from xrun.sizes import format_size
 
@@ -116,10 +117,9 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
                 f"{change!r} is no change that --against or --also knows. Write unquantized, or "
                 f"NAME=VALUE with commas between.\nThe names are {', '.join(_CHANGEABLE)}."
             )
-        elif name == "group-size" and not value.isdecimal():
-            raise UsageError(f"group-size must be a whole number, such as 32, not {value!r}.")
         else:
-            values[name.replace("-", "_")] = int(value) if name == "group-size" else value
+            setting = declared(EngineOptions)[name.replace("-", "_")]
+            values[setting.name] = parse_value(setting, value)
     # A revision and a quantization belong to their model, and a group size to its quantization.
     if "model" in values:
         values = _AS_STORED | {"revision": None} | values
@@ -145,9 +145,9 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
     options = for_windows(options, window)
     try:
         return open_llm(options, terminal)
-    except (UsageError, ModelError) as error:
-        # The plan speaks of its context, which here is the window.
-        raise type(error)(str(error).replace("--max-model-len", "--window")) from error
+    except XrunError as error:
+        error.respell({"--max-model-len": "--window"})  # The plan's context is the window here.
+        raise
 
 
 def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:

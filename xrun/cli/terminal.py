@@ -7,10 +7,12 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from xrun.errors import RunError
+from xrun.fields import setting
 from xrun.progress import Advance
 
 # Every control character except tab and newline. Each sequence that drives a terminal has one.
@@ -21,12 +23,14 @@ class OutputError(RunError):
     """Standard output cannot be written."""
 
 
+@dataclass
 class Terminal:
     """Writes plain text, never markup. Colour and bars appear only on a terminal."""
 
-    def __init__(self, quiet: bool = False, debug: bool = False) -> None:
-        self.quiet = quiet
-        self.debug = debug
+    quiet: bool = setting(False, "Print only problems to standard error.", flags="--quiet")
+    debug: bool = setting(False, "Show tracebacks and the warnings of libraries.", flags="--debug")
+
+    def __post_init__(self) -> None:
         # Python sets a stream to None when the shell closed it.
         self.stdout: TextIO | None = sys.stdout
         self.stderr: TextIO | None = sys.stderr

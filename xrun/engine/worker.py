@@ -44,7 +44,7 @@ def follow(
     except Exception as error:
         known = error if isinstance(error, XrunError) else lack_of_memory(error)
         reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
-        channel.report(reported.exit_code, str(reported))
+        channel.report(reported.exit_code, reported.args[0])  # Rank 0 spells the flags.
         return reported.exit_code
 
 

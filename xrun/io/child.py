@@ -68,7 +68,7 @@ def answer(job: Callable[[Any], object]) -> NoReturn:
     try:
         reply = {"value": job(question)}
     except XrunError as error:
-        reply = {"error": str(error)}
+        reply = {"error": error.args[0]}  # The asker spells the flags.
     os.write(1, f"\n{_MARK}{json.dumps(reply)}\n".encode())
     os._exit(0)  # An orderly exit could wait on a stuck device.
 

@@ -139,7 +139,9 @@ class Plan:
     def too_long(self, tokens: int) -> UsageError:
         return UsageError(
             f"The prompt has {tokens} tokens, and the context holds {self.max_model_len}, "
-            "answer included.\nShorten the prompt, or raise --max-model-len if the model allows it."
+            "answer included.\n"
+            "Shorten the prompt, or raise --max-model-len if the model allows it.",
+            code="context_length_exceeded",
         )
 
     def not_finite(self) -> str:

@@ -14,6 +14,7 @@ from xrun.devices.device import (
     mirror_warnings,
     warning_if_refused,
 )
+from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ModelError, UsageError
 from xrun.io.cache import weights_limit
 from xrun.kernels.config import config_for
@@ -23,7 +24,6 @@ from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
-from xrun.plan.choices import normalize
 from xrun.plan.fitting import LARGEST_TENSOR, Fitter
 from xrun.plan.plan import Plan
 from xrun.plan.quantization import check_requested, stored_method
@@ -38,7 +38,7 @@ from xrun.sizes import format_size
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """With `card`, the plan is for that card and not for this machine."""
-    options, notes = _settle_dtypes(normalize(options), checkpoint), list[str]()
+    options, notes = _settle(options, checkpoint), list[str]()
     ranks = options.tensor_parallel_size
     if card and options.device != "auto":
         raise UsageError("--card takes the place of --device. Leave that out, and count with -tp.")
@@ -52,7 +52,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         dtype=options.dtype,
         group_size=options.group_size or DEFAULT_GROUP,
         mtp=wants_mtp,
-        expert_parallel=bool(options.enable_expert_parallel),
+        expert_parallel=options.enable_expert_parallel,
     )
     policy = with_vision(policy, options, devices[0])
     model, loader = _sketch(checkpoint, policy, 1)
@@ -138,7 +138,7 @@ def _plan(
         devices=ids,
         device_name=device.name,
         backend=options.backend,
-        enforce_eager=bool(options.enforce_eager) or options.backend == "torch",
+        enforce_eager=options.enforce_eager or options.backend == "torch",
         dtype=options.dtype,
         kv_cache_dtype=options.kv_cache_dtype,
         quantization=policy.at_load or method or "none",
@@ -173,10 +173,18 @@ def _plan(
     )
 
 
-def _settle_dtypes(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
+def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
+    ranks = options.tensor_parallel_size
+    if (place := torchrun_place()) and ranks not in (None, place.size):
+        raise UsageError(f"torchrun started {place.size} ranks, and -tp is {ranks}. Leave -tp out.")
     dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
-    cache = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    return replace(options, dtype=dtype, kv_cache_dtype=cache)
+    return replace(
+        options,
+        tensor_parallel_size=place.size if place else ranks,
+        dtype=dtype,
+        kv_cache_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
+        max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
+    )
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> str:

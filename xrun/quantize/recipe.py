@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xrun.errors import UsageError
+from xrun.fields import checked, declared, setting
 
 ITERATIONS, SAMPLES, SEQUENCE_LENGTH, BATCH_SIZE = 200, 128, 2048, 8
 
@@ -13,18 +14,27 @@ ITERATIONS, SAMPLES, SEQUENCE_LENGTH, BATCH_SIZE = 200, 128, 2048, 8
 class Recipe:
     """The settings that are None take auto-round's defaults, or as much as the text allows."""
 
-    bits: int = 4
-    group_size: int = 128  # -1: one scale a row
-    symmetric: bool = True
-    text: Path | None = None
-    iterations: int | None = None
-    samples: int | None = None
-    sequence_length: int | None = None
-    batch_size: int | None = None
-    seed: int = 0
-    device: str = "auto"
+    bits: int = setting(4, "4 or 8.")
+    group_size: int = setting(128, "Weights that share a scale: a multiple of 32, or -1 for a row.")
+    symmetric: bool = setting(
+        True, "Asymmetric groups store a zero point.", flags="--symmetric/--asymmetric"
+    )
+    text: Path | None = setting(None, "A text file to calibrate on. Default: round to nearest.")
+    iterations: int | None = setting(
+        None, f"Tuning steps a layer. Default: {ITERATIONS}.", ge=0, flags="--iterations --iters"
+    )
+    samples: int | None = setting(
+        None, f"Pieces of the text. Default: up to {SAMPLES}.", ge=1, flags="--samples --nsamples"
+    )
+    sequence_length: int | None = setting(
+        None, f"In tokens. Default: {SEQUENCE_LENGTH}.", ge=2, flags="--sequence-length --seqlen"
+    )
+    batch_size: int | None = setting(None, f"Samples a tuning step. Default: {BATCH_SIZE}.", ge=1)
+    seed: int = setting(0, "Chooses the samples and their order.", ge=0, le=2**32 - 1)
+    device: str = setting("auto", "auto, cpu, xpu or xpu:N.", before=str.lower)
 
     def __post_init__(self) -> None:
+        vars(self).update(checked(Recipe, vars(self)))
         if self.bits not in (4, 8):
             raise UsageError(f"xrun runs 4 and 8 bits, not {self.bits}. Use --bits 4 or --bits 8.")
         if self.group_size != -1 and (self.group_size < 32 or self.group_size % 32):
@@ -34,17 +44,9 @@ class Recipe:
             )
         if self.bits == 8 and not self.symmetric:
             raise UsageError("auto-round writes 8 bits only symmetrically. Drop --asymmetric.")
-        if not 0 <= self.seed < 2**32:
-            raise UsageError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         if not re.fullmatch(r"auto|cpu|xpu(:\d{1,3})?", self.device):
             raise UsageError(f"Unknown --device {self.device}. Use auto, cpu, xpu or xpu:N.")
-        for option, value, least in (
-            ("--iterations", self.iterations, 0),
-            ("--samples", self.samples, 1),
-            ("--sequence-length", self.sequence_length, 2),
-            ("--batch-size", self.batch_size, 1),
-        ):
-            if value is not None and value < least:
-                raise UsageError(f"{option} must be {least} or more, not {value}.")
-            if value and self.text is None:
-                raise UsageError(f"{option} needs a text to calibrate on. Add --text FILE.")
+        for name in ("iterations", "samples", "sequence_length", "batch_size"):
+            if getattr(self, name) and self.text is None:
+                flag = declared(Recipe)[name].flag
+                raise UsageError(f"{flag} needs a text to calibrate on. Add --text FILE.")

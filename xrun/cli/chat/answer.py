@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Literal
 
+from xrun.answer.verdict import verdict
 from xrun.cli.terminal import Terminal
-from xrun.errors import IncompleteError
 
 if TYPE_CHECKING:
     from xrun.answer.acceptance import DraftStats
@@ -40,23 +40,8 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: OutputS
         for call in completion.tool_calls:
             terminal.write_json(call)
     terminal.note(statistics(completion))
-    if completion.unanswered:
-        raise _unanswered(completion, llm.plan.max_model_len)
-    if completion.context_exhausted:
-        raise IncompleteError(
-            f"The answer was cut short where the context of {llm.plan.max_model_len} tokens ends.\n"
-            "Shorten the prompt, set --max-tokens, or raise --max-model-len if the model allows it."
-        )
-    if completion.schema_incomplete:
-        cut = completion.finish_reason == "length"
-        raise IncompleteError(
-            "The answer ended before its JSON did, so it does not match the schema.\n"
-            + (
-                "Raise --max-tokens, or bound the schema's strings and arrays."
-                if cut
-                else "Drop --stop, or ask again."
-            )
-        )
+    if flaw := verdict(completion):
+        raise flaw
 
 
 def _live(terminal: Terminal) -> "LiveMarkdown":
@@ -73,19 +58,6 @@ def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
             for read, _ in steps:
                 advance(read - done)
                 done = read
-
-
-def _unanswered(completion: "Completion", context: int) -> IncompleteError:
-    if completion.context_exhausted:
-        cause, fix = f"The context of {context} tokens ended", "Raise --max-model-len"
-    elif completion.finish_reason == "length":
-        cause, fix = "--max-tokens was reached", "Raise --max-tokens"
-    else:
-        cause, fix = "The output ended", "Ask again"
-    return IncompleteError(
-        f"{cause} while the model was thinking, so there is no answer.\n"
-        f"{fix}, lower --reasoning-effort, or use --no-think."
-    )
 
 
 def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:

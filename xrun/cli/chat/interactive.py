@@ -24,6 +24,7 @@ from xrun.cli.chat.answer import statistics
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.editor import open_editor
 from xrun.cli.chat.session import Session, exchange_starts, tool_result
+from xrun.cli.options import parse_value
 from xrun.cli.terminal import OutputError
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
@@ -116,7 +117,7 @@ class Interactive:
         except (OutputError, DeviceError):
             raise
         except (UsageError, RunError, IncompleteError) as error:
-            self.terminal.report(error)
+            self.terminal.report(error.respell(settable.COMMANDS))
         self.terminal.gap()
 
     def _command(self, name: str, argument: str) -> None:
@@ -236,8 +237,9 @@ class Interactive:
             self.session.set_system(value or None)
             self.conversation.save()
         elif name:
-            chosen = settable.parse(names[0], value) if value else getattr(self._initial, names[0])
-            self._change(replace(self.conversation.settings, **{names[0]: chosen}))
+            setting = settable.NAMES[names[0]]
+            chosen = parse_value(setting, value) if value else getattr(self._initial, setting.name)
+            self._change(replace(self.conversation.settings, **{setting.name: chosen}))
         self._show(names)
 
     def _think(self, argument: str) -> None:

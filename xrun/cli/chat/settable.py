@@ -1,28 +1,20 @@
 """The settings that /set can change during a conversation."""
 
-from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Any
-
-from typer import BadParameter
 
 from xrun.cli.chat.conversation import Conversation
-from xrun.cli.options import parse_tokens
 from xrun.errors import UsageError
+from xrun.fields import declared
+from xrun.sampling import Sampling
+from xrun.settings import Settings
 
-NAMES: dict[str, Callable[[str], Any]] = {
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "presence_penalty": float,
-    "frequency_penalty": float,
-    "repetition_penalty": float,
-    "seed": int,
-    "max_tokens": parse_tokens,
-    "stop": str,
-    "reasoning_effort": str,
-    "system": str,
+NAMES = {
+    name: declared(Settings)[name]
+    for name in (*declared(Sampling), "max_tokens", "stop", "reasoning_effort", "system")
+}
+COMMANDS = {each.flag: f"/set {name}" for name, each in NAMES.items()} | {
+    "--think": "/think on",
+    "--no-think": "/think off",
 }
 
 
@@ -36,14 +28,6 @@ def find(written: str) -> str:
         advice = f"Did you mean {close[0]}?" if close else "/set lists them."
         raise UsageError(f"There is no setting {written}. {advice}")
     return name
-
-
-def parse(name: str, value: str) -> Any:
-    try:
-        return NAMES[name](value)
-    except (ValueError, BadParameter) as error:
-        kind = "a number" if NAMES[name] is float else "a whole number"
-        raise UsageError(f"{name} takes {kind}, not {value!r}.") from error
 
 
 def describe(name: str, conversation: Conversation) -> str:
