@@ -2,12 +2,14 @@
 
 import json
 import random
+from unittest.mock import patch
 
 import jsonschema
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from tests.answer.reading import answer_for
 from xrun.answer.constraint import SchemaConstraint
@@ -213,3 +215,31 @@ def test_the_bytes_of_logprobs_add_up_to_the_text(byte_level, thinker):
 def test_schemas_that_would_let_anything_or_repeats_through(schema, message):
     with pytest.raises(UsageError, match=message):
         Settings(schema=schema)
+
+
+def with_properties(count):
+    return {"type": "object", "properties": {f"p{at}": {"type": "null"} for at in range(count)}}
+
+
+def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_level):
+    vocabulary, schema = vocabulary_of(byte_level), with_properties(700)
+    with (
+        patch("llguidance.LLMatcher", wraps=LLMatcher) as checker,
+        patch("xrun.answer.vocabulary.LLMatcher", wraps=LLMatcher) as compiler,
+    ):
+        settings = [Settings(schema=dict(schema)) for _ in range(3)]
+        constraints = [SchemaConstraint(vocabulary, each.schema, None) for each in settings]
+    assert (checker.validate_grammar_with_warnings.call_count, compiler.call_count) == (1, 1)
+    for constraint, key in zip(constraints, ("p0", "p350", "p699"), strict=True):
+        assert not constraint.complete
+        for token in plain(byte_level, json.dumps({key: None})):
+            assert token in allowed(constraint.masks([])[0])
+            constraint.advance([token])
+        assert constraint.complete
+
+
+def test_too_many_properties_are_refused_before_anything_is_compiled():
+    schema = {"allOf": [with_properties(2500), with_properties(2501)]}
+    with patch("llguidance.LLMatcher") as checker, pytest.raises(UsageError, match="5,001"):
+        Settings(schema=schema)
+    assert not checker.mock_calls

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from xrun.answer.reasoning import Tags
-from xrun.answer.schema import refusal, summary, to_grammar
+from xrun.answer.schema import summary, to_grammar
 from xrun.answer.vocabulary import Mask, Vocabulary
 from xrun.errors import ModelError
 
@@ -34,10 +34,10 @@ class SchemaConstraint:
         self.error: str | None = None  # Set when the grammar gave up, which ends the answer.
         self._vocabulary, self._tags = vocabulary, tags
         self._stopped = False
-        self._direct = self._after_thought = _compile(vocabulary, to_grammar(schema))
+        self._direct = self._after_thought = vocabulary.matcher(to_grammar(schema))
         self._phase = _Phase.ANSWERING
         if tags:
-            self._after_thought = _compile(vocabulary, to_grammar(schema, after_reasoning=True))
+            self._after_thought = vocabulary.matcher(to_grammar(schema, after_reasoning=True))
             self._phase = _Phase.THINKING if tags.opened else _Phase.CHOOSING
 
     @property
@@ -106,13 +106,6 @@ class SchemaConstraint:
             f"The schema could not be followed to its end: {reason}.\n"
             "Simplify its patterns, bounds or alternatives."
         )
-
-
-def _compile(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
-    if matcher.is_error():
-        raise refusal(matcher.get_error())
-    return matcher
 
 
 def _allows(mask: Mask, token: int) -> bool:

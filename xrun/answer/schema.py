@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from xrun.errors import UsageError
 
+# Compiling takes time with the square of an object's optional properties.
+MAX_PROPERTIES = 5000
 # No white space is left to the model, so it cannot run on in it. These options also replace any
 # in the schema, some of which would let an invalid answer through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -38,8 +41,6 @@ def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> s
 
 
 def check_schema(schema: object) -> None:
-    from llguidance import LLMatcher
-
     if not isinstance(schema, Mapping):
         raise UsageError('The schema must be a JSON object, such as {"type": "object"}.')
     # Unknown keywords mean nothing in a schema, so the wrapper would allow any JSON at all.
@@ -52,22 +53,34 @@ def check_schema(schema: object) -> None:
             'tool.\nWrite a JSON Schema, such as {"type": "object", "properties": {...}}.'
         )
     try:
-        grammar = to_grammar(schema)
+        text = json.dumps(dict(schema), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"The schema is not plain JSON: {error}.") from error
+    _check_enforceable(text)
+
+
+@lru_cache(maxsize=16)  # Every request and every row of a batch brings its schema again.
+def _check_enforceable(text: str) -> None:
+    from llguidance import LLMatcher
+
+    objects: list[dict[str, Any]] = []
+
+    def note(value: dict[str, Any]) -> dict[str, Any]:
+        objects.append(value)
+        return value
+
+    grammar = to_grammar(json.loads(text, object_hook=note))
+    named = (each.get("properties") for each in objects)
+    if (count := sum(len(each) for each in named if isinstance(each, dict))) > MAX_PROPERTIES:
+        raise UsageError(
+            f"The schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}.\n"
+            "Split it, or describe keys of one kind with additionalProperties."
+        )
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     if problems:
         raise refusal(problems[0])
-    if any(map(_counts_free_keys, _objects_in(schema))):
+    if any(map(_counts_free_keys, objects)):
         raise refusal("minProperties is above the count of required keys, and a key could repeat")
-
-
-def _objects_in(value: object) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    for inner in value if isinstance(value, list) else ():
-        yield from _objects_in(inner)
 
 
 def _counts_free_keys(schema: Mapping[str, Any]) -> bool:

@@ -1,19 +1,21 @@
 """Tokens as bytes, which grammars and log-probabilities need, since a character can span tokens."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from xrun.answer.detokenizer import Tokens
-from xrun.answer.schema import summary
+from xrun.answer.schema import MAX_PROPERTIES, refusal, summary
 from xrun.engine.request import Logprobs
 from xrun.errors import ModelError
 
 Mask = NDArray[np.int32]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+# At a key the parser holds four items for each optional property. Its own limit is 2,000.
+_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES)
 
 
 class Vocabulary:
@@ -24,6 +26,7 @@ class Vocabulary:
         self.stop_ids = frozenset(token for token in stop_ids if token < size)
         self._backend = tokenizer.transformers.backend_tokenizer
         self._size = size
+        self._compiled = lru_cache(maxsize=16)(self._compile)
 
     @cached_property
     def guide(self) -> LLTokenizer:
@@ -36,6 +39,16 @@ class Vocabulary:
                 f"llguidance cannot read the tokenizer of {self.name}: {summary(str(error))}.\n"
                 "Ask without a schema or logprobs, or choose another model."
             ) from error
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """A matcher for one answer. The grammar is compiled once."""
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self.guide, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise refusal(matcher.get_error())
+        return matcher
 
     def ready(self) -> Self:
         """Read the tokenizer now, so that a fault in it cannot interrupt a step."""
