@@ -163,6 +163,11 @@ class LLM:
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
     @_locked
+    def count(self, prompt: Prompt, settings: Settings) -> int:
+        """The prompt's tokens. Only one that is far beyond the context is refused as too long."""
+        return len(self._encoder.encode(prompt, settings, self.plan.max_model_len).tokens)
+
+    @_locked
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
         """Template, tokenize and check a prompt, for one `start` or `submit`."""
         return self._encoder.prepare(prompt, settings, self.plan)

@@ -1,6 +1,7 @@
 """Prompts become the ids that transformers gives, except that users' text stays text."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -166,3 +167,27 @@ def test_a_role_that_a_template_could_skip_is_renamed_or_refused():
     assert to_messages([{"role": "developer", "content": "x"}])[0]["role"] == "system"
     with pytest.raises(UsageError, match="role 'human'"):
         to_messages([{"role": "human", "content": "x"}])
+
+
+@pytest.mark.parametrize("raw", [True, False])
+@pytest.mark.parametrize("unit", ["the sky ", " ", "你好", "<|im_end|>"])
+def test_a_huge_prompt_is_refused_by_its_beginning_and_one_that_fits_never(tokenizer, unit, raw):
+    def encode(text, context=None):
+        if raw:
+            return tokenizer.encode(text, context)
+        return tokenizer.encode_chat(to_messages(text), None, context)
+
+    whole = encode(unit * 6000)
+    assert encode(unit * 6000, len(whole) + 1) == whole
+    with pytest.raises(UsageError, match="the context holds 64") as refusal:
+        encode(unit * 300_000, 64)
+    assert 64 <= int(re.search(r"more than (\d+)", str(refusal.value))[1]) < 100_000
+
+
+def test_spaces_that_a_later_token_swallows_do_not_count(tmp_path):
+    write_tokenizer(tmp_path)
+    layout = json.loads((tmp_path / "tokenizer.json").read_text())
+    token = next(each for each in layout["added_tokens"] if each["content"] == "</think>")
+    token["lstrip"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(layout))
+    assert Tokenizer(tmp_path, "tiny").encode(" " * 200_000 + "</think>", 64) == [token["id"]]

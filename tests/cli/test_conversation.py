@@ -11,12 +11,14 @@ import sys
 import termios
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
 from tests.tiny import CHAT_TEMPLATE
-from xrun.answer.completion import Answer
+from xrun.answer.answer import Answer
 from xrun.engine.engine import Engine
+from xrun.prompt.escaping import Escaper
 
 
 @pytest.fixture
@@ -180,14 +182,12 @@ def calls(monkeypatch):
     """A tiny model calls no tool, so its first answer is given two calls."""
     function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
     made = [{"id": name, "type": "function", "function": function} for name in ("a", "b")]
-    take, left = Answer.take, [made]
+    complete, left = Answer._complete, [made]
 
-    def call_tools(answer, *arguments):
-        take(answer, *arguments)
-        if answer.completion and left:
-            answer.completion = replace(answer.completion, tool_calls=left.pop())
+    def call_tools(*arguments):
+        return replace(complete(*arguments), tool_calls=left.pop() if left else [])
 
-    monkeypatch.setattr(Answer, "take", call_tools)
+    monkeypatch.setattr(Answer, "_complete", call_tools)
     return made
 
 
@@ -300,3 +300,25 @@ def test_a_file_outlasts_a_turn_that_fails(converse, expect, tmp_path):
     first = expect("The sky\n\nWhy?")
     assert answers == [first.tokens, expect("The sky\n\nWhy?", first.text, "Hello").tokens]
     assert err.count("Your files wait") == 1
+
+
+@pytest.mark.parametrize("kept", [0, 2, 7, 11])
+def test_a_long_session_costs_what_is_kept(xrun, expect, tmp_path, kept):
+    texts = [f"{word} {number}" for number in range(3000) for word in ("Why", "So")]
+    texts[-2 * kept - 1] = "sky " * 100_000
+    roles = ["user", "assistant"] * 3000
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    (path := tmp_path / "chat.json").write_text(json.dumps({"messages": messages}))
+    with (
+        patch.object(Escaper, "escape", autospec=True, side_effect=Escaper.escape) as templated,
+        patch.object(Escaper, "encode", autospec=True, side_effect=Escaper.encode) as tokenized,
+    ):
+        _, out, err = xrun(
+            "chat", "--session", path, "--json", "--max-tokens", 1, "--max-model-len", 512, "Hi"
+        )
+    prompt = expect(*texts[len(texts) - 2 * kept :], "Hi", count=1).prompt
+    assert json.loads(out)["usage"]["prompt_tokens"] == len(prompt)
+    assert f"Dropped the oldest {3000 - kept} exchanges" in err
+    assert templated.call_count < 50 * (kept + 1)
+    assert sum(len(call.args[1]) for call in tokenized.call_args_list) < 200_000
+    assert json.loads(path.read_text())["messages"][:-2] == messages

@@ -42,7 +42,7 @@ class PromptEncoder:
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
         """`plan` is the present one, whose context shrinks when it gains a vision tower."""
         calls = self._call_reader(settings)
-        encoded = self.encode(prompt, settings)
+        encoded = self.encode(prompt, settings, plan.max_model_len)
         tokens = encoded.tokens
         # The engine refuses this too, but only once the weights are downloaded and loaded.
         if len(tokens) >= plan.max_model_len:
@@ -72,15 +72,16 @@ class PromptEncoder:
             drafts=plan.drafts,
         )
 
-    def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
+    def encode(self, prompt: Prompt, settings: Settings, context: int | None = None) -> Encoded:
+        """A prompt far beyond a `context` is refused, without being read to its end."""
         messages, fetch = None, settings.fetch_images
         if not settings.raw:
             messages = attach(to_messages(prompt, settings.system), settings.image_sources)
             messages, files = self.images.extract(messages, fetch)
-            tokens = self.tokenizer.encode_chat(messages, settings.template_variables)
+            tokens = self.tokenizer.encode_chat(messages, settings.template_variables, context)
         elif isinstance(prompt, str):
             files = [self.images.read(source, fetch) for source in settings.image_sources]
-            tokens = self.tokenizer.encode(prompt)
+            tokens = self.tokenizer.encode(prompt, context)
         else:
             raise UsageError("A raw prompt is a string. Messages need the chat template.")
         expanded, starts = self.images.expand(tokens, files, settings.raw)

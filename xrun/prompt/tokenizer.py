@@ -1,7 +1,7 @@
 """The checkpoint's tokenizer and chat template, through transformers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,12 @@ _RESERVED = frozenset(
 )
 _ANSWER = "An answer that no template holds"
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
+# Far more tokens than the text after a cut could merge away from the end of the text before it.
+_CUT_MARGIN = 4096
+
+
+class TooLongError(UsageError):
+    """A prompt whose beginning already overfills the context, so that the rest was not read."""
 
 
 class Tokenizer:
@@ -31,22 +37,21 @@ class Tokenizer:
         self._escaper = Escaper(self._backend, image_token_id)
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._strips_spaces = any(token.lstrip for token in added.values())
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int | None = None) -> list[int]:
         """Encode a raw prompt. Control tokens in it count as such, and BOS appears once."""
-        _check_unicode(text)
-        tokens: list[int] = self._backend.encode(text).ids
-        bos = self.transformers.bos_token
-        if bos and text.startswith(bos):
-            plain: list[int] = self._backend.encode(text, add_special_tokens=False).ids
-            if tokens[: len(plain) + 1] == [self.transformers.bos_token_id, *plain]:
-                return tokens[1:]
-        return tokens
+        self._check(text, context, self._backend.encode)
+        encoding = self._backend.encode(text)
+        tokens: list[int] = encoding.ids
+        twice = tokens[:2] == [self.transformers.bos_token_id] * 2
+        return tokens[1:] if twice and encoding.special_tokens_mask[0] else tokens
 
     def encode_chat(
         self,
         messages: Sequence[Message],
         template_kwargs: Mapping[str, Any] | None = None,
+        context: int | None = None,
         *,
         opening: bool = True,
     ) -> list[int]:
@@ -56,9 +61,28 @@ class Tokenizer:
         if "tools" in variables:
             variables["tools"] = self._escaper.escape_data(variables["tools"])
         text = self._render(escaped, variables, opening)
-        _check_unicode(text)
+        self._check(text, context, self._escaper.encode)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
+
+    def _check(self, text: str, context: int | None, encode: Callable[[str], Sized]) -> None:
+        """Tokenizing takes 200 bytes a character, so a long text is tried by growing prefixes."""
+        if not text.isascii() and (lone := re.search("[\ud800-\udfff]", text)):
+            raise UsageError(
+                f"The prompt holds a lone surrogate, {lone[0]!r}, which is not a character. "
+                "Decode the text with its real encoding."
+            )
+        size = 6 * (context + _CUT_MARGIN) if context else len(text)
+        while context and size < len(text):
+            # Such a token swallows any number of spaces before it.
+            prefix = text[:size].rstrip() if self._strips_spaces else text[:size]
+            if (least := len(encode(prefix)) - _CUT_MARGIN) >= context:
+                raise TooLongError(
+                    f"The prompt has more than {least} tokens, and the context holds {context}, "
+                    "answer included.\n"
+                    "Shorten the prompt, or raise --max-model-len if the model allows it."
+                )
+            size *= 2
 
     def boundary(
         self, prompt: Sequence[int], messages: Sequence[Message], template_kwargs: Mapping[str, Any]
@@ -151,13 +175,3 @@ class Tokenizer:
                 f"The chat template of {self.name} refused the request: {first_line(error)}\n{fix}"
             ) from error
         return text
-
-
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(
-            f"The prompt holds a lone surrogate, {text[error.start]!r}, which is not a character. "
-            "Decode the text with its real encoding."
-        ) from error

@@ -87,7 +87,7 @@ def chat(
     if settings.raw and not tool_results:
         text = _join(piped, prompt, raw=True)
         llm = open_to_generate(options, settings, terminal)
-        print_answer(llm, llm.stream(text, **vars(settings)), terminal, form)
+        print_answer(llm, llm.start(llm.prepare(text, settings)), terminal, form)
         return
     new = _new_messages(session, piped, prompt, tool_results or [])
     if images and not (new and new[-1]["role"] == "user"):

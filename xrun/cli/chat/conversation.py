@@ -9,6 +9,7 @@ from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
+from xrun.prompt.tokenizer import TooLongError
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -43,8 +44,17 @@ class Conversation:
         An answer that is cut short is kept as far as it got. If none comes, nothing changes.
         """
         keep = len(self.session.turns) if keep is None else keep
-        messages = self._fit([*self.session.turns[:keep], *new])
-        stream = self.llm.stream(messages, **vars(settings or self.settings))
+        messages, dropped = self.fit([*self.session.turns[:keep], *new])
+        prepared = self.llm.prepare(messages, settings or self.settings)
+        if dropped > self._dropped:
+            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
+            kept = f" {self.session.path} keeps everything." if self.session.path else ""
+            context = self.llm.plan.max_model_len
+            self.terminal.warn(
+                f"Dropped the oldest {oldest} to fit the context of {context} tokens.{kept}"
+            )
+        self._dropped = dropped
+        stream = self.llm.start(prepared)
         try:
             print_answer(self.llm, stream, self.terminal, self.form)
         finally:
@@ -67,25 +77,24 @@ class Conversation:
                 f"Another run changed {self.session.path}. It now holds the turns of both."
             )
 
-    def _fit(self, turns: list[Message]) -> list[Message]:
-        """Leave out the oldest exchanges until the answer has room. The session keeps them."""
+    def fit(self, turns: list[Message]) -> tuple[list[Message], int]:
+        """The newest exchanges that leave the answer room, and how many are left out."""
         context = self.llm.plan.max_model_len
         room = max(1, min(self.settings.token_limit or 2048, context // 4))
         head, starts = self.session.head, exchange_starts(turns)
 
-        def length(start: int) -> int:
-            return len(self.llm.encode([*head, *turns[start:]], **vars(self.settings)))
+        def fits(start: int) -> bool:
+            try:
+                return self.llm.count([*head, *turns[start:]], self.settings) + room <= context
+            except TooLongError:
+                return False
 
-        dropped = 0
-        if len(starts) > 1 and length(0) + room > context:
-            if (least := length(starts[-1])) >= context:
-                raise self.llm.plan.too_long(least)
-            dropped = bisect_left(starts[:-1], True, key=lambda at: length(at) + room <= context)
-        if dropped > self._dropped:
-            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
-            kept = f" {self.session.path} keeps everything." if self.session.path else ""
-            self.terminal.warn(
-                f"Dropped the oldest {oldest} to fit the context of {context} tokens.{kept}"
-            )
-        self._dropped = dropped
-        return [*head, *turns[starts[dropped] :]]
+        # Search from the newest, so that the cost follows what is kept. The last always stays.
+        dropped = len(starts) - 1
+        while dropped:
+            further = max(0, dropped - 7 * (len(starts) - dropped))
+            if not fits(starts[further]):
+                dropped = bisect_left(starts, True, further + 1, dropped, key=fits)
+                break
+            dropped = further
+        return [*head, *turns[starts[dropped] :]], dropped

@@ -265,8 +265,7 @@ class Interactive:
     def _stats(self) -> None:
         conversation, plan = self.conversation, self.llm.plan
         turns, completions = self.session.turns, conversation.completions
-        messages = self.session.messages
-        used = len(self.llm.encode(messages, **vars(conversation.settings))) if turns else 0
+        used = self.llm.count(conversation.fit(turns)[0], conversation.settings) if turns else 0
         self.terminal.reply(plan.describe())
         self.terminal.reply(
             f"Context: {used} of {plan.max_model_len} tokens, "
