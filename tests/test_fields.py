@@ -55,6 +55,7 @@ def test_every_field_is_checked(value):
         (Settings, "temperature", True, "a number"),
         (Settings, "seed", True, "a whole number"),
         (Settings, "max_tokens", 2.5, "a whole number"),
+        (Settings, "tool_call_parser", "torch.hermes", "one of"),
         (Settings, "images", 5, "a list"),
         (Settings, "generation_config", None, "one of auto, vllm"),
         (Settings, "override_generation_config", 5, "a JSON object"),

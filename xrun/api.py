@@ -146,7 +146,8 @@ class LLM:
             try:
                 prepared.append(self.prepare(prompt, chosen))
             except UsageError as error:
-                raise UsageError(f"Prompt {number}: {error}") from error
+                error.args = (f"Prompt {number}: {error.args[0]}",)
+                raise
         if any(each.request.images for each in prepared):
             self.enable_vision()
         with ExitStack() as stack:

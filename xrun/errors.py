@@ -7,11 +7,9 @@ end respells the flags outside quotes in its own way.
 import errno
 import re
 from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import Self
 
 KEYWORDS: dict[str, str] = {}  # Python's keyword for each flag. The declarations fill it.
-SPELLING: ContextVar[Mapping[str, str]] = ContextVar("spelling", default=KEYWORDS)
 
 _QUOTE_OR_FLAG = re.compile(
     r"""(?<!\w)(['"`])(?:\\.|[^\\\n])*?\1|(?<!\S)--?[a-z][a-z-]*(?=[.,:]?(?:\s|$))"""
@@ -27,17 +25,18 @@ class XrunError(Exception):
     """Base of every error that xrun raises on purpose. `param` is the keyword at fault, if any."""
 
     exit_code, code = 1, "error"
+    names: Mapping[str, str] = KEYWORDS  # A command empties this, for all its threads.
 
     def __init__(self, *args: object, param: str | None = None, code: str | None = None) -> None:
         super().__init__(*args)
         self.param, self.code = param, code or self.code
 
     def __str__(self) -> str:
-        return spell(super().__str__(), SPELLING.get())
+        return _spell(super().__str__(), self.names)
 
     def respell(self, names: Mapping[str, str]) -> Self:
         """For a front end that has names of its own for some options."""
-        self.args = (spell(super().__str__(), names),)
+        self.args = (_spell(super().__str__(), names),)
         return self
 
 
@@ -77,7 +76,7 @@ class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
 
 
-def spell(message: str, names: Mapping[str, str]) -> str:
+def _spell(message: str, names: Mapping[str, str]) -> str:
     return _QUOTE_OR_FLAG.sub(lambda word: names.get(word[0], word[0]), message)
 
 

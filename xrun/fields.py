@@ -67,7 +67,7 @@ class Setting:
         if int in self.kinds and type(value) is float and value.is_integer():
             value = int(value)  # JSON has one kind of number.
         if self.choices and isinstance(value, str):
-            word = value.lower().removeprefix("torch.").replace("-", "_")
+            word = value.lower().replace("-", "_")
             if (word := self.aliases.get(word, word)) in self.choices:
                 return word
         elif self._adapter.validator.isinstance_python(value, strict=True):

@@ -37,8 +37,9 @@ def _path(value: object) -> object:
 
 def _name(value: object) -> object:
     """That of torch.float16, a torch.device or a numpy dtype."""
-    value = str(value) if type(value).__module__ in ("torch", "numpy.dtypes") else value
-    return value.lower() if isinstance(value, str) else value
+    if isinstance(value, str) or type(value).__module__ in ("torch", "numpy.dtypes"):
+        return str(value).lower().removeprefix("torch.")
+    return "auto" if value is None else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class EngineOptions:
         "auto is the checkpoint's; fp8, int8 and int4 quantize at load.",
         choices=("auto", "int4", "int8", "fp8", "auto_round", "gptq", "awq", "compressed_tensors"),
         aliases=_QUANTIZATION_ALIASES,
-        before=lambda value: "auto" if value is None else value,
+        before=_name,
         flags="--quantization -q",
     )
     group_size: int | None = setting(

@@ -13,6 +13,7 @@ from xrun.batch.request import read_request
 from xrun.batch.results import Result, judge
 from xrun.batch.rows import Row, RowError
 from xrun.errors import ModelError, UsageError
+from xrun.openai.request import FIELD_NAMES
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class BatchRunner:
 
 
 def _refusal(row: Row, error: UsageError) -> RowError:
-    cause = " ".join(str(error).splitlines())
+    cause = " ".join(str(error.respell(FIELD_NAMES)).splitlines())
     if cause.startswith(f"{row.place} "):  # The row is a file, and the fault is in it.
         return RowError(code="invalid_file", message=cause)
     return RowError(code="invalid_request", message=f"{row.place}: {cause}")

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
 from typing import Annotated, Any
 
 import typer
@@ -27,7 +26,7 @@ from xrun.cli.shell_completion import VARIABLE, complete, completion
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import SPELLING, RunError, XrunWarning
+from xrun.errors import KEYWORDS, RunError, XrunError, XrunWarning
 from xrun.host import run_as_command
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -75,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imports make a million objects, which the collector would otherwise walk many times.
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         run_as_command()
-    code = copy_context().run(_run, list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    code = _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
     if argv is None and code in (RunError.exit_code, INTERRUPTED):
         _flush_or_discard()
         os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
@@ -83,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    SPELLING.set({})  # Messages keep their flags.
+    XrunError.names = {}
     terminal = Terminal()
     try:
         _dispatch(words, terminal)
@@ -99,6 +98,8 @@ def _run(words: list[str]) -> int:
         terminal.report(error, cause)
         _flush_or_discard()
         return error.exit_code
+    finally:
+        XrunError.names = KEYWORDS
     return 0
 
 
