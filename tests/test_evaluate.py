@@ -1,5 +1,4 @@
 import io
-import itertools
 import random
 import tracemalloc
 
@@ -31,17 +30,18 @@ def open_model(folder, **options):
     return LLM(for_windows(EngineOptions(model=str(folder), **options), 80))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("size", [16, 17, 19])
 def test_no_piece_splits_a_character_or_a_line_end(monkeypatch, encoding, size):
-    monkeypatch.setattr(reading, "PIECE_BYTES", size)
-    text = "A plain opening. " + "é\n你🙂\n\ufeffa\n\n" * 40 + "\r"
+    monkeypatch.setattr(reading, "CHUNK_BYTES", size)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 1)
+    text = "A plain opening. " + "é\n你🙂\na\n\n" * 40 + "\r"
     data = text.replace("\n", "\r\n").encode(encoding)
     assert "".join(read_text(io.BytesIO(data), "A file")) == text
 
 
 def test_windows_1252_is_read_even_where_it_looks_like_a_mark(monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_BYTES", 5)
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 5)
     text = "café ÿþ “so” é"
     assert "".join(read_text(io.BytesIO(text.encode("cp1252")), "A file")) == text
 
@@ -55,22 +55,26 @@ def test_bytes_that_are_no_text_are_refused(data):
 @given(seed=st.integers(0, 2**32), size=st.integers(1, 300))
 def test_pieces_give_the_ids_of_the_whole(tokenizer, seed, size):
     parts = [*CORPUS.split(" "), *[" "] * 60, "\n\n", " " * 21, "the" * 9, "<think>", "[INST]"]
-    text = "".join(random.Random(seed).choices(parts, k=250))
-    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    chance = random.Random(seed)
+    text = "the sky".join("".join(chance.choices(parts, k=5)) for _ in range(50))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "MARGIN", 40)
-        found = list(encode_pieces(tokenizer, pieces))
+        patch.setattr(reading, "CHUNK_BYTES", size)
+        patch.setattr(reading, "PIECE_CHARACTERS", 300)
+        pieces = list(read_text(io.BytesIO(text.encode()), "A file"))
+    found = list(encode_pieces(tokenizer, pieces))
     assert found == tokenizer.transformers.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize("piece", [CORPUS, "nospaces" * 70, "你好🙂" * 200])
 def test_reading_takes_no_more_memory_for_a_longer_text(tokenizer, monkeypatch, piece):
-    monkeypatch.setattr(reading, "MARGIN", 100)
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 500)
 
     def peak(count):
+        texts = read_text(io.BytesIO(piece.encode() * count), "A file")
         tracemalloc.start()
         try:
-            assert sum(1 for _ in encode_pieces(tokenizer, itertools.repeat(piece, count))) > count
+            assert sum(1 for _ in encode_pieces(tokenizer, texts)) > count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

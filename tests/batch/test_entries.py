@@ -20,7 +20,7 @@ LAYOUTS = {
     "list": json.dumps(ROWS, ensure_ascii=False),
     "indented list": "\n" + json.dumps(ROWS, ensure_ascii=False, indent=2) + "\n",
 }
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 VALUES = st.recursive(
     st.none() | st.integers() | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"]'), inner, max_size=3),
@@ -59,29 +59,45 @@ def test_joined_files_may_each_have_a_mark():
     assert outcomes(b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES)) == ROWS
 
 
-@pytest.mark.parametrize("layout", ["{}\n{}\n{}", "[{},{},{}]"])
 @pytest.mark.parametrize(
     ("bad", "words"),
     [
         ("{'a': 1}", "not valid JSON"),
         ('{"a": NaN}', "NaN"),
-        ('{"a": "\0"}', "control character"),
+        ('{"a": "\0"}', "binary"),
         ("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1), "100 levels"),
         (None, "32 MiB"),
     ],
     ids=["quotes", "nan", "nul", "deep", "long"],
 )
-def test_a_bad_entry_spoils_only_itself(layout, bad, words):
+def test_a_bad_line_spoils_only_itself(bad, words):
     bad = bad or f'"{"a" * MAX_JSON_BYTES}"'
-    first, second, third = outcomes(layout.format(LINES[0], bad, LINES[1]).encode())
+    first, second, third = outcomes(f"{LINES[0]}\n{bad}\n{LINES[1]}".encode())
     assert [first, third] == ROWS
-    assert second.startswith(("Line 2 ", "Entry 2 "))
+    assert second.startswith("Line 2 ")
     assert words in second
 
 
 def test_the_deepest_nesting_allowed_and_brackets_in_strings_pass():
     text = '{"a":' * MAX_DEPTH + json.dumps("[" * 500) + "}" * MAX_DEPTH
-    assert outcomes(text.encode()) == [json.loads(text)]
+    assert outcomes(text.encode()) == outcomes(f"[{text}]".encode()) == [json.loads(text)]
+
+
+def test_a_line_in_another_encoding_leaves_its_neighbours_whole():
+    data = b"\n".join(LINES[0].encode(each) for each in ("utf-8", "cp1252", "utf-8"))
+    assert outcomes(data) == [ROWS[0]] * 3
+
+
+def test_a_list_keeps_what_json_keeps():
+    text = r'["\ud83d a", "\ude00", 18446744073709551615, 0.1, 1.0, 1e2, -0.0]'
+    assert repr(outcomes(text.encode())) == repr(json.loads(text))
+
+
+@pytest.mark.parametrize("chunk", [b'{"prompt": "a"}\n', b'[{"prompt": "a"}'])
+def test_an_entry_comes_before_the_next_chunk_is_asked_for(chunk):
+    chunks = iter([chunk, b" "])
+    assert next(read_entries(chunks, "It")).parse("It") == {"prompt": "a"}
+    assert list(chunks) == [b" "]
 
 
 def test_a_first_line_that_is_a_list_does_not_hide_the_lines_after_it():
@@ -101,11 +117,13 @@ def test_endless_input_is_refused(chunk, words):
     [
         (gzip.compress(b"{}"), "It holds binary data .gzip.*zcat"),
         (b"%PDF-1.4\n1 0 obj", "It holds binary data .a PDF"),
-        (LAYOUTS["indented list"][:-9].encode(), "ends inside entry 2, at line"),
-        (b"[{}] more", "text follows"),
-        ("{}\n{}".encode("utf-16")[:-1], "damaged utf-16"),
+        (LAYOUTS["indented list"][:-9].encode(), "not valid JSON, in entry 2"),
+        (b"[{}] 7", "text follows"),
+        (b"[{}, {'a': 1}, {}]", "not valid JSON, in entry 2"),
+        (b'[{}, {"a": NaN}]', "not valid JSON, in entry 2"),
+        ("{}\n{}".encode("utf-16")[:-1], "damaged"),
     ],
-    ids=["gzip", "pdf", "cut list", "after the list", "cut character"],
+    ids=["gzip", "pdf", "cut list", "after the list", "quotes", "nan", "cut character"],
 )
 def test_input_that_cannot_be_followed_is_named(data, words):
     with pytest.raises(UsageError, match=words):

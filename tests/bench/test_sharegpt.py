@@ -49,8 +49,8 @@ def test_a_file_larger_than_any_prompt_is_read(tmp_path):
     [
         ("", "no conversation"),
         ('[{"messages": []}]', "no conversation"),
-        (TEXT[:-20], "not valid JSON.*line"),
-        ("[" * 100_000, "not valid JSON"),
+        (TEXT[:-20], "not valid JSON, in entry 5"),
+        ("[" * 100_000, "nests more than 100"),
         (json.dumps([entry("a", "b"), entry("a", None)]), "Entry 2 .* no text"),
         ("[3]", "Entry 1 .* not a JSON object"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -82,7 +82,7 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
                     f"Write each on one line, like {EXAMPLE}. For text: jq -cR '{{prompt: .}}'"
                 ) from error
             with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
-                if isinstance(loose := json.loads(entry.text), dict):
+                if isinstance(loose := json.loads(entry.data), dict):
                     row = replace(_identified(replace(row, value=loose)), value=row.value)
             yield replace(row, problem=RowError(code="invalid_json", message=str(error)))
         else:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from xrun.batch.rows import Row, file_rows, json_rows
 from xrun.errors import UsageError
-from xrun.io.json_entries import CHUNK_BYTES, read_entries
-from xrun.io.text import read_text_file
+from xrun.io.json_entries import read_entries
+from xrun.io.text import CHUNK_BYTES, read_text_file
 
 _PATIENCE_S = 3.0
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from xrun.bench.workload import BenchRequest
 from xrun.errors import UsageError
-from xrun.io.json_entries import CHUNK_BYTES, read_entries
+from xrun.io.json_entries import read_entries
+from xrun.io.text import CHUNK_BYTES
 
 MIN_TOKENS = 4
 MAX_PROMPT_TOKENS = 1024
@@ -25,7 +26,7 @@ def read_pairs(path: Path) -> list[Pair]:
     try:
         with path.open("rb") as file:
             for entry in read_entries(iter(partial(file.read, CHUNK_BYTES), b""), str(path)):
-                if (size := size + len(entry.text)) > MAX_FILE_BYTES:
+                if (size := size + len(entry.data)) > MAX_FILE_BYTES:
                     raise UsageError(f"{path} holds more than 2 GiB of text. Pass a part of it.")
                 name = f"{entry.place} of {path}"
                 if pair := _first_turns(entry.parse(name), name):

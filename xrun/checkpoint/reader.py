@@ -27,6 +27,7 @@ from xrun.checkpoint.shard import (
     view_tensor,
 )
 from xrun.errors import ModelError, UsageError, XrunWarning
+from xrun.io.json_input import nests_beyond
 from xrun.progress import Progress, silent
 
 HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -152,7 +153,7 @@ class Checkpoint:
                 raise BadFileError(f"is not valid JSON ({error})") from error
             if not isinstance(value, dict):
                 raise BadFileError("does not hold a JSON object")
-            if _nests_beyond(value, _MOST_JSON_LEVELS):
+            if nests_beyond(value, _MOST_JSON_LEVELS):
                 raise BadFileError(f"nests more than {_MOST_JSON_LEVELS} levels deep")
             return value
 
@@ -262,13 +263,6 @@ def _open_hub(model: str, revision: str | None, progress: Progress) -> Checkpoin
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def _nests_beyond(value: object, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(_nests_beyond(item, levels - 1) for item in items)
 
 
 def _is_inside(file: object) -> bool:

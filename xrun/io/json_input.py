@@ -1,8 +1,7 @@
-"""JSON as people save it, within limits that are checked before it is parsed."""
+"""JSON as people save it, within limits on size and nesting."""
 
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,6 @@ MAX_JSON_BYTES = 32 * 2**20
 # Real schemas stay under 30 levels, and what reads them recurses.
 MAX_DEPTH = 100
 
-# An unclosed string runs to the end, so that no text is scanned twice.
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-
 
 def read_json_file(path: Path, what: str) -> Any:
     """Return the one value in a file. `what` names it in errors, as in "--schema"."""
@@ -27,9 +23,10 @@ def read_json_file(path: Path, what: str) -> Any:
 def parse_json(text: str, name: str) -> Any:
     if not text.strip():
         raise UsageError(f"{name} is empty. It must hold JSON.")
-    _check_depth(text, name)
     try:
-        return json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
+        value = json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
+    except RecursionError:
+        raise too_deep(name) from None
     except json.JSONDecodeError as error:
         place = f"column {error.colno}"
         if "\n" in text.strip():
@@ -38,6 +35,20 @@ def parse_json(text: str, name: str) -> Any:
         raise UsageError(f"{name} is not valid JSON: {reason} at {place}.") from error
     except ValueError as error:
         raise UsageError(f"{name} is not valid JSON: {str(error).split(':')[0]}.") from error
+    if nests_beyond(value, MAX_DEPTH):
+        raise too_deep(name)
+    return value
+
+
+def nests_beyond(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(nests_beyond(item, levels - 1) for item in items)
+
+
+def too_deep(name: str) -> UsageError:
+    return UsageError(f"{name} nests more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
 def _refuse_constant(word: str) -> None:
@@ -48,14 +59,3 @@ def _finite(digits: str) -> float:
     if math.isinf(number := float(digits)):
         raise ValueError(f"{digits[:20]} is too large a number")
     return number
-
-
-def _check_depth(text: str, name: str) -> None:
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
-        return
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        mark = text[token.start()]
-        depth += (mark in "[{") - (mark in "]}")
-        if depth > MAX_DEPTH:
-            raise UsageError(f"{name} nests more than {MAX_DEPTH} levels deep. Flatten it.")

@@ -2,27 +2,19 @@
 
 import codecs
 import itertools
-import re
+import math
 from collections.abc import Iterator
 from pathlib import Path
+
+import charset_normalizer
 
 from xrun.errors import UsageError
 
 # About two million tokens: beyond any context, and little enough to refuse an endless pipe at once.
 MAX_TEXT_BYTES = 8 * 2**20
+CHUNK_BYTES = 2**18
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Logs hold bells, backspaces, form feeds and escapes, so those do not count.
-_CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_SAMPLE = 4096
-_STRAYS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
-_STRAY = re.compile("[\udc80-\udcff]")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the likeliest first
 # What people most often pass by mistake: how it begins, its name and the fix.
 _FORMATS = (
     (b"%PDF-", "a PDF", "Extract its text, for example with `pdftotext FILE -`."),
@@ -43,19 +35,17 @@ def decode_text(data: bytes, name: str, *, limit: int | None = MAX_TEXT_BYTES) -
     if limit is not None and len(data) > limit:
         raise UsageError(
             f"{name} holds more than {limit / 2**20:g} MiB of text. "
-            "Pass a part of it, for example with `head -c 100000`."
+            "Pass a part of it, for example with `head -n 1000`."
         )
     _refuse_known_formats(data, name)
-    if encoding := wide_encoding(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            raise _binary(name) from None
-    else:
-        text = _mend(data.decode(errors="surrogateescape"))
-    if _looks_binary(text):
-        raise _binary(name)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return decode_piece(data, name).replace("\r\n", "\n")
+
+
+def decode_piece(data: bytes, name: str) -> str:
+    """Any run of whole characters, such as a line. Line ends stay as they are."""
+    if (match := _match(data)) is None or "\0" in str(match):
+        raise binary_error(name)
+    return str(match).removeprefix("\ufeff")
 
 
 def read_text_file(path: Path, name: str, *, limit: int = MAX_TEXT_BYTES) -> str:
@@ -66,47 +56,32 @@ def read_text_file(path: Path, name: str, *, limit: int = MAX_TEXT_BYTES) -> str
         raise UsageError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
 
 
-def decode_json_chunks(chunks: Iterator[bytes], name: str) -> Iterator[str]:
-    """Decode a stream of JSON in the same encodings, as it arrives. Line ends stay as they are."""
+def pieces(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """A stream as it arrives, cut between characters. UTF-16 and UTF-32 come out as UTF-8."""
     head = b""
     while len(head) < 8 and (chunk := next(chunks, None)) is not None:
         head += chunk
     _refuse_known_formats(head, name)
-    wide = wide_encoding(head)
-    errors = "surrogatepass" if wide else "surrogateescape"
-    decoder = codecs.getincrementaldecoder(wide or "utf-8-sig")(errors)
+    mark = _match(head[:4])
+    encoding = mark.encoding if mark and mark.bom else "utf_8"
     try:
-        start = decoder.decode(head)
-        # In what begins as JSON, a stray NUL spoils only its own row.
-        if not start.lstrip().startswith(('{"', "[{")) and _looks_binary(start[:_SAMPLE]):
-            raise _binary(name)
-        for text in itertools.chain([start], map(decoder.decode, chunks)):
-            yield text if wide else _mend(text)
-        yield _mend(decoder.decode(b"", final=True))
-    except UnicodeDecodeError:
-        raise UsageError(f"{name} is damaged {wide}. Save it again, as UTF-8.") from None
+        for text in codecs.iterdecode(itertools.chain([head], chunks), encoding, "surrogateescape"):
+            yield text.encode(errors="surrogateescape")
+    except UnicodeError:
+        raise UsageError(f"{name} is damaged text. Save it again, as UTF-8.") from None
 
 
-def wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in most of the odd bytes, or of the even ones.
-    sample = data[:_SAMPLE]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(1, len(sample) // 4, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _mend(text: str) -> str:
-    """Read each byte that was not UTF-8 as Windows-1252, since logs mix the two."""
-    return text.translate(_STRAYS) if not text.isascii() and _STRAY.search(text) else text
-
-
-def _looks_binary(text: str) -> bool:
-    sample = text[:_SAMPLE]
-    return "\0" in text or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 20)
+def _match(data: bytes) -> charset_normalizer.CharsetMatch | None:
+    # Our order decides, so the library need not score. Its own pick spoils UTF-8 like ¯\_(ツ)_/¯.
+    matches = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        threshold=math.inf,
+        steps=1,
+        chunk_size=16,
+        preemptive_behaviour=False,  # A text may quote `charset=`.
+    )
+    return min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
 
 
 def _refuse_known_formats(data: bytes, name: str) -> None:
@@ -115,5 +90,5 @@ def _refuse_known_formats(data: bytes, name: str) -> None:
             raise UsageError(f"{name} holds binary data ({kind}), not text. {fix}")
 
 
-def _binary(name: str) -> UsageError:
+def binary_error(name: str) -> UsageError:
     return UsageError(f"{name} holds binary data, not text. Convert it to UTF-8 text first.")
