@@ -1,6 +1,8 @@
 import json
+import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -63,6 +65,13 @@ def test_a_file_is_mapped_for_as_long_as_a_tensor_lives(weights):
     assert weights.read_bytes() == SAMPLE
 
 
+def test_a_file_that_is_larger_than_memory(weights):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    weights.write_bytes(with_header({"a": entry(0, 2), "b": entry(2, 2 + size)}, b"\7\11"))
+    os.truncate(weights, weights.stat().st_size + size)
+    assert open_checkpoint(str(weights.parent)).read("a").tolist() == [7, 9]
+
+
 def test_a_cut_at_any_byte_is_named(weights):
     for size in range(len(SAMPLE)):
         weights.write_bytes(SAMPLE[:size])
@@ -79,9 +88,12 @@ def test_a_cut_at_any_byte_is_named(weights):
         (bytes(64), "damaged"),
         (SAMPLE + b"\0", "damaged"),
         (with_header([], b""), "damaged"),
-        (with_header({"a": entry(0, 4), "b": entry(2, 6)}, bytes(8)), "overlaps"),
-        (with_header({"a": entry(0, 4, "F32", [2])}, bytes(4)), "entry for a"),
-        (with_header({"a": entry(0, 4, shape=[-2, -2])}, bytes(4)), "entry for a"),
+        (
+            with_header({"a": entry(0, 4), "b": entry(2, 6)}, bytes(8)),
+            "invalid offset for tensor `b`",
+        ),
+        (with_header({"a": entry(0, 4, "F32", [2])}, bytes(4)), "invalid shape"),
+        (with_header({"a": entry(0, 4, shape=[-2, -2])}, bytes(4)), "damaged"),
         (with_header({"a": entry(0, 4, "F4", [8])}, bytes(4)), "as F4"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

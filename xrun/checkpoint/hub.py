@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from xrun.checkpoint.folder import path_hint
 from xrun.checkpoint.layout import CONFIG, SMALL_FILES, VOCABULARIES
-from xrun.checkpoint.shard import BadFileError, Header, parse_header, read_header
+from xrun.checkpoint.shard import BadFileError, Header, make_header, read_header
 from xrun.errors import ModelError, first_line
 from xrun.progress import Advance, Progress
 
@@ -43,13 +43,14 @@ class HubRepository:
         with self._explained():
             try:
                 remote = hub.parse_safetensors_file_metadata(self.name, file, revision=self.commit)
+                tensors = sorted(remote.tensors.items(), key=lambda item: item[1].data_offsets)
+                return make_header((name, each.dtype, each.shape) for name, each in tensors)
             # The client lets the others through from JSON that is no header.
             except (errors.SafetensorsParsingError, AttributeError, TypeError) as error:
                 raise BadFileError(
                     "is damaged on the hub: it has no valid safetensors header",
                     "Try another --revision, or another release of this model.",
                 ) from error
-        return parse_header({name: vars(tensor) for name, tensor in remote.tensors.items()})
 
     def fetch(self, files: Collection[str], progress: Progress) -> None:
         missing = [file for file in files if not (self.folder / file).is_file()]

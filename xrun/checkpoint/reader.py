@@ -21,7 +21,6 @@ from xrun.checkpoint.shard import (
     BadFileError,
     Header,
     TensorInfo,
-    changed_error,
     map_file,
     refuse_lfs_pointer,
     view_tensor,
@@ -93,7 +92,8 @@ class Checkpoint:
             self._check_stamp(file)
             mapping = self._mappings.get(file)
             if mapping is None:
-                mapping = self._mappings[file] = map_file(self.folder / file, self._headers[file])
+                mapping = self._mappings[file] = map_file(self.folder / file)
+                self._check_stamp(file)  # It may have been replaced this very moment.
             return view_tensor(mapping, self._headers[file], name)
 
     def refuse_changes(self) -> None:
@@ -127,7 +127,9 @@ class Checkpoint:
         status = (self.folder / file).stat()
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if self._stamps.setdefault(file, stamp) != stamp:
-            raise changed_error()
+            raise BadFileError(
+                "changed after it was opened", "Load the model again once it is fully written."
+            )
 
     def _read_config(self) -> dict[str, Any]:
         if layout.CONFIG not in self._source.files:

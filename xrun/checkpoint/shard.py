@@ -1,14 +1,13 @@
 """One safetensors file: its header, checked against its size, and its tensors, mapped."""
 
-import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from xrun.io.files import MAP_NORESERVE
 
@@ -31,8 +30,7 @@ DTYPES = {
     "F64": torch.float64,
 }
 LFS_POINTER = b"version https://git-lfs"
-LENGTH_BYTES = 8
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\x03\x04": "a pickle archive, which can run code"}
 
 
 @dataclass(frozen=True)
@@ -59,12 +57,6 @@ class BadFileError(Exception):
         self.fix = fix
 
 
-def changed_error() -> BadFileError:
-    return BadFileError(
-        "changed after it was opened", "Load the model again once it is fully written."
-    )
-
-
 def refuse_lfs_pointer(start: bytes) -> None:
     if start.startswith(LFS_POINTER):
         raise BadFileError(
@@ -74,50 +66,49 @@ def refuse_lfs_pointer(start: bytes) -> None:
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(len(LFS_POINTER))
-        _refuse_other_formats(start)
-        length = int.from_bytes(start[:LENGTH_BYTES], "little")
-        if length > MAX_HEADER_BYTES:
-            raise BadFileError("is damaged: it does not start with a safetensors header")
-        if size < LENGTH_BYTES + length:
-            raise BadFileError(f"is truncated: it ends inside its header, after {size:,} bytes")
-        file.seek(LENGTH_BYTES)
-        try:
-            entries = json.loads(file.read(length))
-        except (ValueError, RecursionError) as error:
-            raise BadFileError("is damaged: its header is not valid JSON") from error
-    header = parse_header(entries)
-    expected = LENGTH_BYTES + length + header.data_bytes
-    if size != expected:
-        fault = "truncated" if size < expected else "damaged"
-        raise BadFileError(f"is {fault}: it has {size:,} bytes and should have {expected:,}")
-    return header
+    """safetensors checks that the tensors tile the file exactly, so that no read can go astray."""
+    with path.open("rb") as raw:
+        start = raw.read(len(LFS_POINTER))
+    refuse_lfs_pointer(start)
+    for mark, kind in _OTHER_FORMATS.items():
+        if start.startswith(mark):
+            raise BadFileError(f"is {kind}", "Use the model's safetensors release.")
+    try:
+        with safe_open(path, "numpy") as file:
+            views = ((name, file.get_slice(name)) for name in file.offset_keys())
+            return make_header((name, view.get_dtype(), view.get_shape()) for name, view in views)
+    except MemoryError:
+        raise BadFileError("is too large to map", "Raise the limit of `ulimit -v`.") from None
+    except SafetensorError as error:
+        cause = repr(str(error).removeprefix("Error while deserializing header: ")[:120])[1:-1]
+        raise BadFileError(
+            f"is truncated or damaged, at {path.stat().st_size:,} bytes: {cause}"
+        ) from error
 
 
-def parse_header(entries: Any) -> Header:
-    """Check that the tensors tile the data exactly, so that no read can go astray."""
-    if not isinstance(entries, dict):
-        raise BadFileError("is damaged: its header is not a JSON object")
-    tensors, offsets = {}, {}
-    for name, entry in entries.items():
-        if name != "__metadata__":
-            tensors[name], offsets[name] = _parse_entry(name, entry)
-    end = 0
-    for name in sorted(tensors, key=lambda name: (offsets[name], tensors[name].nbytes)):
-        if offsets[name] != end:
-            raise BadFileError(f"is damaged: tensor {name} overlaps another or follows a gap")
-        end += tensors[name].nbytes
+def make_header(entries: Iterable[tuple[str, str, Sequence[int]]]) -> Header:
+    """From each tensor's name, type and shape, in the order of the file."""
+    tensors, offsets, end = {}, {}, 0
+    for name, code, shape in entries:
+        if not name.isprintable():  # Errors name tensors.
+            raise BadFileError(f"is damaged: it has a tensor named {name[:80]!r}")
+        if code not in DTYPES:
+            raise BadFileError(
+                f"stores {name} as {repr(code[:20])[1:-1]}, a type that xrun cannot read",
+                "Use another release of this model.",
+            )
+        size = math.prod(shape) * DTYPES[code].itemsize
+        tensors[name], offsets[name] = TensorInfo(DTYPES[code], tuple(shape), size), end
+        end += size
     return Header(tensors, offsets, end)
 
 
-def map_file(path: Path, header: Header) -> mmap.mmap:
-    """A private mapping, so that nothing can ever write to the user's file."""
+def map_file(path: Path) -> mmap.mmap:
+    """A private mapping, so that nothing can ever write to the user's file.
+
+    safetensors' own mapping for torch fails on a file that is larger than memory.
+    """
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-        if path.stat().st_size != LENGTH_BYTES + length + header.data_bytes:
-            raise changed_error()
         return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
@@ -131,30 +122,3 @@ def view_tensor(mapping: mmap.mmap, header: Header, name: str) -> torch.Tensor:
     if offset % info.dtype.itemsize:
         data = data.clone()  # Early writers did not align their tensors.
     return data.view(info.dtype).reshape(info.shape)
-
-
-def _refuse_other_formats(start: bytes) -> None:
-    refuse_lfs_pointer(start)
-    if start.startswith(b"GGUF"):
-        raise BadFileError("is a GGUF file", "Use the model's safetensors release.")
-    if start.startswith(b"PK\x03\x04"):
-        raise BadFileError(
-            "is a pickle archive, which can run code", "Use the model's safetensors release."
-        )
-
-
-def _parse_entry(name: str, entry: Any) -> tuple[TensorInfo, int]:
-    if not name.isprintable():  # Errors name tensors.
-        raise BadFileError(f"is damaged: it has a tensor named {name[:80]!r}")
-    match entry:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if all(
-            type(size) is int and size >= 0 for size in shape
-        ):
-            if code not in DTYPES:
-                raise BadFileError(
-                    f"stores {name} as {repr(code[:20])[1:-1]}, a type that xrun cannot read",
-                    "Use another release of this model.",
-                )
-            if end - begin == math.prod(shape) * DTYPES[code].itemsize:
-                return TensorInfo(DTYPES[code], tuple(shape), end - begin), begin
-    raise BadFileError(f"is damaged: the header's entry for {name} is not valid")
