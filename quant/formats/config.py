@@ -78,21 +78,10 @@ class QuantConfig:
                 pattern = written.removeprefix("+:")
                 if pattern.startswith("-:") or not isinstance(own := overrides[written], dict):
                     continue  # It names modules that are not quantized.
-                if pattern != module and _may_not_end(pattern):
-                    raise self._tensors.fault(
-                        f"has a pattern in {key} that is too intricate: {pattern[:80]!r}",
-                        "Write the modules' names in its place.",
-                    )
                 with suppress(re.error, OverflowError):
                     if pattern == module or matches(pattern, module):
                         return own
         return {}
-
-
-def _may_not_end(pattern: str) -> bool:
-    """Matching takes exponential time in repeats, and in repeated groups."""
-    repeats, choices = (sum(map(pattern.count, marks)) for marks in ("*+{", "?("))
-    return repeats > 4 or choices > 4 or bool(re.search(r"\)[*+{]", pattern))
 
 
 def _find(tensors: Tensors) -> Mapping[str, Any]:

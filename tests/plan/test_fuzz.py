@@ -156,14 +156,6 @@ def test_headers_that_once_crashed_or_garbled_the_error(forged, folder, name, sh
     assert phrase in plan_or_refusal(checkpoint, folder)
 
 
-@pytest.mark.parametrize("pattern", ["(.*)*x", ".*" * 20 + "x", "(.|.)" * 40 + "x"])
-def test_a_pattern_that_would_never_finish_matching(forged, folder, pattern):
-    checkpoint = copy.deepcopy(forged["qwen3"])
-    # 64 and 96 both cut 128 columns in two, so the patterns must decide.
-    checkpoint.config["quantization_config"]["extra_config"] = {pattern: {"group_size": 96}}
-    assert "too intricate" in plan_or_refusal(checkpoint, folder)
-
-
 @pytest.mark.parametrize(("size", "phrase"), [(9, "not valid JSON"), (2**33, "far too large")])
 def test_a_damaged_file_of_quantization_settings_is_not_passed_over(forged, tmp_path, size, phrase):
     checkpoint = copy.deepcopy(forged["qwen3"])
