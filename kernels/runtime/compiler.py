@@ -1,6 +1,5 @@
 """Turns kernels into SPIR-V, once. Run as a module, this is the child process that compiles."""
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Collection
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from xrun.errors import ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
-from xrun.io.child import child_environment, command_for
+from xrun.io.child import child_environment, command_for, running
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
 from xrun.kernels.source import Kernel, translation_unit
@@ -39,34 +38,28 @@ def _compile_in_child(source: str) -> list[bytes]:
     if environment.get(SELECTOR) != CPU_ONLY:
         environment.pop(SELECTOR, None)  # It compiles on the CPU, for any device.
     with tempfile.TemporaryDirectory() as folder:
-        result = subprocess.run(
-            command_for(__name__, folder),
-            input=source,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            env=environment,
-            check=False,
-        )
-        if result.returncode:
+        (Path(folder) / "source").write_bytes(source.encode())
+        with running(command_for(__name__, folder), env=environment) as child:
+            output = child.communicate()[0]
+        if child.returncode:
             error = ModelError(
-                f"The SYCL compiler failed with status {result.returncode}: "
-                f"{first_error(result.stderr)}\n"
+                f"The SYCL compiler failed with status {child.returncode}: "
+                f"{first_error(output)}\n"
                 "Reinstall intel-sycl-rt and intel-opencl-rt, or use --backend torch."
             )
-            error.add_note(result.stderr)
+            error.add_note(output)
             raise error
-        return [path.read_bytes() for path in Path(folder).iterdir()]
+        return [path.read_bytes() for path in Path(folder).glob("*.spirv")]
 
 
 def _main(folder: Path) -> None:
     launcher = Launcher(find_runtime())
     try:
-        images = launcher.compile(launcher.cpu_queue(), sys.stdin.buffer.read().decode())
+        images = launcher.compile(launcher.cpu_queue(), (folder / "source").read_text("utf-8"))
     except LauncherError as error:
         sys.exit(error.detail)
     for number, image in enumerate(images):
-        (folder / str(number)).write_bytes(image)
+        (folder / f"{number}.spirv").write_bytes(image)
 
 
 if __name__ == "__main__":

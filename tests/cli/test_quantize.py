@@ -311,7 +311,7 @@ def test_an_interrupt_leaves_no_file_and_no_process(quantize, monkeypatch, numbe
             signal.getsignal(number)(number, None)
         yield lambda amount: None
 
-    monkeypatch.setattr(export.subprocess, "Popen", record)
+    monkeypatch.setattr(subprocess, "Popen", record)
     monkeypatch.setattr(Terminal, "progress", interrupt)
     assert quantize()[0] == 130
     assert children[-1].returncode == -signal.SIGKILL

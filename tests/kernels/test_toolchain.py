@@ -1,6 +1,5 @@
 """Finding the runtime and the compiler, and caching what they make."""
 
-import subprocess
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -49,11 +48,11 @@ def test_a_missing_or_broken_compiler_is_named(monkeypatch, tmp_path, variable, 
 
 
 def test_kernels_compile_once_and_again_when_the_cache_is_damaged(monkeypatch, tmp_path):
-    shared, compiled, run = open_queue(CPU), [], subprocess.run
+    shared, compiled, run = open_queue(CPU), [], compiler.running
     monkeypatch.setenv("XRUN_CACHE", str(tmp_path))
     monkeypatch.setenv("SYCL_CACHE_PERSISTENT", "1")  # The compiler crashes if it sees this.
     counting = lambda *args, **kwargs: compiled.append(1) or run(*args, **kwargs)  # noqa: E731
-    monkeypatch.setattr(compiler, "subprocess", SimpleNamespace(run=counting))
+    monkeypatch.setattr(compiler, "running", counting)
 
     def run_in_a_fresh_queue():
         queue = Queue(shared.runtime, shared.launcher, CPU, shared.address)

@@ -1,18 +1,17 @@
 """Result files: one JSON object a line, so that a file of one run is also plain JSON."""
 
-import fcntl
 import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from xrun.errors import RunError, UsageError
+from xrun.io.cache import fingerprint, lock
 from xrun.io.files import replacing
 from xrun.io.text import decode_text
 
@@ -35,7 +34,7 @@ class ResultFile:
             )
 
     def save(self, result: Mapping[str, Any]) -> None:
-        with _lock(self.path.resolve().parent):  # runs that end together must not lose a line
+        with lock(fingerprint(self.path.resolve())):  # Runs that end together must lose no line.
             lines = self._earlier_lines() if self.append else []
             write_atomically(self.path, "\n".join([*lines, json.dumps(result)]) + "\n")
 
@@ -91,17 +90,3 @@ def _is_result(line: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return isinstance(value, dict) and "request_throughput" in value
-
-
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    """Locks the folder, since the file itself is replaced. Saving goes on if that cannot be."""
-    descriptor = None
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)

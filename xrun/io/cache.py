@@ -1,6 +1,5 @@
 """The folder that keeps what is slow to make: compiled kernels, packed weights and tokenizers."""
 
-import fcntl
 import hashlib
 import inspect
 import json
@@ -22,7 +21,7 @@ KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT_GIB = 64
-_TURN_TRIES = 400
+_LOCK_WAIT_S = 40
 _SPARE_DISK = 2 << 30
 _ABANDONED_AFTER_S = 3600
 # Only files of these names are ever removed, since the folder may be one of the user's own.
@@ -69,18 +68,12 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def lock(key: str) -> Iterator[None]:
-    """Lets one process compile what several need. It is only a saving, so nobody waits long."""
+    """Lets processes take turns. Nobody waits long, and work goes on where there are no locks."""
+    from filelock import FileLock
+
     with ExitStack() as stack:
-        with suppress(OSError):
-            (folder := cache_folder() / KERNELS).mkdir(parents=True, exist_ok=True)
-            stack.callback(
-                os.close, descriptor := os.open(folder / f"{key}.lock", os.O_CREAT, 0o600)
-            )
-            for _ in range(_TURN_TRIES):
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.1)
+        with suppress(OSError, NotImplementedError, UsageError):
+            stack.enter_context(FileLock(cache_folder() / KERNELS / f"{key}.lock", _LOCK_WAIT_S))
         yield
 
 

@@ -1,4 +1,4 @@
-"""Asks questions in child processes, which a driver may crash or hang without harm to the asker."""
+"""Child processes, which a driver or a compiler may crash or hang without harm to the parent."""
 
 import json
 import os
@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NoReturn
 
 from xrun.errors import ModelError, XrunError
@@ -32,6 +32,29 @@ def child_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
+@contextmanager
+def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    """A child with all its output on `stdout`. It ends with the block, and so do its own."""
+    usual = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "env": child_environment()}
+    child = subprocess.Popen(
+        command,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        process_group=0,
+        **usual | options,
+    )
+    try:
+        yield child
+    finally:
+        if child.returncode is None:
+            os.killpg(child.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_S)
+        if child.stdout:
+            child.stdout.close()
+
+
 def ask(
     module: str, questions: Sequence[object], deadline_s: int, descriptors: Sequence[int] = ()
 ) -> list[Any]:
@@ -40,16 +63,8 @@ def ask(
         children = {}
         for question in questions:
             log = stack.enter_context(tempfile.TemporaryFile())
-            child = subprocess.Popen(
-                command_for(module, json.dumps([question, deadline_s])),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
-                env=child_environment(),
-            )
-            stack.callback(_end, child)
-            children[child] = log
+            command = command_for(module, json.dumps([question, deadline_s]))
+            children[stack.enter_context(running(command, stdout=log, pass_fds=descriptors))] = log
         answers, until = dict[object, Any](), time.monotonic() + deadline_s
         while len(answers) < len(children):
             if time.monotonic() > until:
@@ -85,9 +100,3 @@ def _read(log: IO[bytes], status: int) -> Any:
     if status < 0:
         raise ChildError(f"crashed ({signal.strsignal(-status)})")
     raise ChildError(f"failed ({lines[-1][:200] if lines else f'exit code {status}'})")
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    child.kill()
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(_GRACE_S)

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import warnings
 from collections import deque
@@ -21,6 +20,7 @@ import torch
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.devices.survey import survey
 from xrun.errors import ModelError, RunError, UsageError, XrunWarning
+from xrun.io.child import running
 from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
 from xrun.prompt.tokenizer import Tokenizer
@@ -164,32 +164,21 @@ def _run_worker(
 ) -> None:
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     tail: deque[str] = deque(maxlen=200)
-    with subprocess.Popen(
-        # By path, since the caller's way of finding xrun may not hold in another folder.
-        [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-        cwd=work,
-        env=os.environ | offline | {"AR_WORK_SPACE": str(work / "scratch")},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        process_group=0,  # It may start workers of its own, which must end with it.
-    ) as child:
-        try:
-            with progress("Quantizing", layers, "layer") as advance:
-                done = 0
-                for line in child.stdout or ():
-                    log(line)
-                    tail.append(line.strip())
-                    if (match := _LAYER.search(line)) and int(match[1]) > done:
-                        advance(int(match[1]) - done)
-                        done = int(match[1])
-            child.wait()
-        except BaseException:
-            if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-            raise
+    # By path, since the caller's way of finding xrun may not hold in another folder.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    environment = os.environ | offline | {"AR_WORK_SPACE": str(work / "scratch")}
+    with (
+        running(command, cwd=work, env=environment) as child,
+        progress("Quantizing", layers, "layer") as advance,
+    ):
+        done = 0
+        for line in child.stdout or ():
+            log(line)
+            tail.append(line.strip())
+            if (match := _LAYER.search(line)) and int(match[1]) > done:
+                advance(int(match[1]) - done)
+                done = int(match[1])
+        child.wait()
     if child.returncode:
         # The workspace is gone by the time anyone reads this.
         lines = [line.replace(str(work / "source"), model) for line in tail if line]
