@@ -32,8 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         with suppress(OSError):
-            if self.path == "/slow":  # Each read is in time, and the headers never end.
-                self.wfile.write(b"HTTP/1.0 200 OK\r\nSlow: ")
+            if self.path == "/slow":  # Each read is in time, and the body never ends.
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
                 while not self.server.done.wait(0.02):
                     self.wfile.write(b"x")
                 return

@@ -9,8 +9,9 @@ from PIL import Image, TiffImagePlugin
 
 from tests.pictures import encoded, noise, tiff
 from xrun.errors import UsageError, XrunWarning
-from xrun.images.decoding import count_pages, read_pages
 from xrun.images.source import ImageFile, read_image
+
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL")  # It remarks on damaged files.
 
 FORMATS = ["PNG", "JPEG", "WEBP", "TIFF"]
 # Flat blocks, which lossy formats keep.
@@ -29,7 +30,7 @@ STORED = {
 
 
 def pages(data, page=None):
-    return [np.array(each).astype(int) for each in read_pages(ImageFile("scan", data, page))]
+    return [np.array(each).astype(int) for each in ImageFile("scan", data).open().read(page)]
 
 
 def assert_shows(data, grey, within=0):
@@ -99,7 +100,7 @@ def test_a_tiff_gives_every_page_and_no_thumbnail():
             writer.newFrame()
     data = buffer.getvalue()
     first, second = pages(data)
-    assert count_pages(ImageFile("scan", data)) == 2
+    assert len(ImageFile("scan", data).open()) == 2
     assert np.array_equal(first, sheets[0])
     assert np.array_equal(second[..., 0], sheets[2])
     assert np.array_equal(pages(data, page=2), [second])

@@ -5,7 +5,7 @@ import pytest
 
 from tests.pictures import data_url, encoded, noise
 from xrun.errors import UsageError
-from xrun.images import download, source
+from xrun.images import source
 from xrun.images.source import read_image
 
 PNG = encoded(noise(8, 8))
@@ -73,7 +73,7 @@ def test_nothing_is_fetched_unasked(server):
 def test_a_fetch_that_fails(server, monkeypatch, path, message):
     monkeypatch.setattr(source, "MAX_IMAGE_BYTES", 2**20)
     if path == "/slow":
-        monkeypatch.setattr(download, "SECONDS", 0.2)
+        monkeypatch.setattr(source, "FETCH_SECONDS", 0.2)
     with pytest.raises(UsageError, match=message) as caught:
         read_image(server.url + path, fetch=True)
     assert "secret" not in str(caught.value)

@@ -16,6 +16,8 @@ _NAMES = {
     dict: "object",
 }
 _NO_VALUE = object()
+_SOURCE = "<tool call>"
+warnings.filterwarnings("ignore", module=_SOURCE)  # Python warns of escapes such as \d.
 
 
 def typed(arguments: Mapping[str, Any], schema: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
@@ -49,10 +51,14 @@ def _from_text(text: str, types: set[str]) -> Any:
 
 def _literal(text: str, python: bool) -> Any:
     """Qwen3-Coder's template prints Python's `True` and `{'a': 1}`, so the model does too."""
-    for read in (json.loads, ast.literal_eval) if python else (json.loads,):
+    for as_python in (False, True) if python else (False,):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return json.loads(json.dumps(read(text), allow_nan=False))
+            value = (
+                ast.literal_eval(ast.parse(text, _SOURCE, "eval"))
+                if as_python
+                else json.loads(text)
+            )
+            return json.loads(json.dumps(value, allow_nan=False))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
             continue
     return _NO_VALUE

@@ -21,7 +21,10 @@ class Tokens(Protocol):
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text can depend on the tokens before it."""
+    """Decodes a short window, since a token's text can depend on the tokens before it.
+
+    tokenizers' DecodeStream raises, or gives other text, when a run of byte tokens is not UTF-8.
+    """
 
     def __init__(self, tokenizer: Tokens) -> None:
         self._tokenizer = tokenizer

@@ -1,18 +1,19 @@
 """The rows of a job: their ids and their shards, from JSON entries or from files."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
 from xrun.batch.digests import digest
-from xrun.batch.images import page_requests
 from xrun.errors import UsageError
-from xrun.images.parts import has_images
-from xrun.images.source import is_image
+from xrun.images.parts import has_images, with_images
+from xrun.images.source import is_image, read_image
 from xrun.io.json_entries import Entry
 from xrun.prompt.messages import join_prompt
 
@@ -108,7 +109,7 @@ def file_rows(
     for name in names:
         try:
             if is_image(name):
-                values = page_requests(name, prompt)
+                values = _page_requests(name, prompt)
             else:
                 values = {name: _text_request(name, read(name), prompt, raw)}
         except UsageError as error:
@@ -117,6 +118,24 @@ def file_rows(
         else:
             for place, value in values.items():
                 yield Row(number=next(numbers), custom_id=place, place=place, value=value)
+
+
+def _page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
+    """A row for each page, so that none outgrows the context. Its id is NAME, or NAME#PAGE."""
+    file = read_image(Path(name))
+    pages = len(file.open()) if file.page is None else 1  # A page's id names it already.
+    # With the content in the row's digest, --resume notices a file that has changed.
+    metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
+    marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]
+    # Under ./ a name such as data:1.png is still a path.
+    path = f"./{name}" if ":" in name and not name.startswith("/") else name
+    return {
+        name + mark: {
+            "messages": [{"role": "user", "content": with_images(prompt, [path + mark])}],
+            "metadata": metadata,
+        }
+        for mark in marks
+    }
 
 
 def _text_request(name: str, text: str, prompt: str, raw: bool) -> dict[str, Any]:

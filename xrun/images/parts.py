@@ -59,26 +59,9 @@ def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[C
     return [*messages[:at], message, *messages[at + 1 :]]
 
 
-def read_parts(messages: Sequence[ContentPart], fetch: bool) -> list[ContentPart]:
-    """Put the bytes in each image part, so that using the messages again reads nothing."""
-
-    def read(part: ContentPart) -> ContentPart:
-        source = part_source(part)
-        return part if source is None else image_part(read_image(source, fetch=fetch))
-
-    return [
-        {**message, "content": list(map(read, message["content"]))}
-        if has_images([message])
-        else message
-        for message in messages
-    ]
-
-
 def embed(source: object, fetch: bool) -> str:
     """A data: URL of the image, which outlives its file. Damage is found now, under its name."""
-    from xrun.images.decoding import read_pages
-
     file = read_image(source, fetch=fetch, pipes=True)
-    for _ in read_pages(file):
+    for _ in file.open().read(file.page):
         pass
     return file.data_url

@@ -1,6 +1,7 @@
 """Pages as a vision tower takes them, through transformers' image processors for Pillow."""
 
 import hashlib
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,12 @@ from PIL import Image
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, UsageError
+from xrun.images.source import ImageFile
 from xrun.models.images import Grid, ImageLayout
 
 MOST_ELONGATED = 200  # The processors' own limit.
 
+_KEPT_BYTES, _KEPT_FILES = 256 * 2**20, 4096
 _SETTINGS = (
     *("size", "min_pixels", "max_pixels", "resample"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
@@ -80,3 +83,30 @@ class Patcher:
         digest = hashlib.sha256(f"{height}x{width}".encode())
         digest.update(pixels.data)
         return Patches(pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
+
+
+class ImageReader:
+    """One model's view of files, remembered so that a conversation decodes each only once."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher, self._lock = patcher, threading.Lock()
+        # Grids, patches once they are asked for, and bytes. The least recently used comes first.
+        self._kept: dict[object, tuple[list[Grid], list[Patches], int]] = {}
+
+    def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Patches]]:
+        """Each page's grid, and with `cut` its patches, which wait until the prompt fits."""
+        key = hashlib.sha256(file.data).digest(), file.page  # The file behind a path can change.
+        grids, patches, _ = self._kept.get(key, ([], [], 0))
+        if not grids or (cut and not patches):
+            grids, patches = [], []
+            for page in file.open().read(file.page):
+                grids.append(self._patcher.grid(page, file.name))
+                if cut:
+                    patches.append(self._patcher.patches(page, grids[-1]))
+        size = sum(each.pixels.nbytes for each in patches) + _KEPT_BYTES // _KEPT_FILES
+        with self._lock:
+            self._kept.pop(key, None)
+            self._kept[key] = grids, patches, size
+            while sum(kept[2] for kept in self._kept.values()) > _KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
+        return grids, patches

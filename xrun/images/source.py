@@ -4,13 +4,21 @@ import base64
 import io
 import os
 import re
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from xrun.errors import UsageError
+from xrun.errors import UsageError, first_line
+
+if TYPE_CHECKING:
+    from xrun.images.decoding import Pages
 
 MAX_IMAGE_BYTES = 128 * 2**20
+FETCH_SECONDS = 30.0
+MOST_REDIRECTS = 5
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _PAGE = re.compile(r"(.*)#([0-9]{1,6})", re.DOTALL)
@@ -39,6 +47,18 @@ class ImageFile:
         page = "" if self.page is None else f"#{self.page}"
         payload = base64.b64encode(self.data).decode()
         return f"data:image/{image_format(self.data)};base64,{payload}{page}"
+
+    def open(self) -> "Pages":
+        from xrun.images.decoding import Pages
+
+        if kind := image_format(self.data):
+            return Pages(self.name, self.data, kind)
+        if self.data.startswith(b"%PDF"):
+            raise UsageError(
+                f"{self.name} is a PDF. Make images of it first: pdftoppm -r 150 -png FILE page"
+            )
+        cause = "is not a PNG, JPEG, WebP or TIFF image" if self.data else "is empty"
+        raise UsageError(f"{self.name} {cause}. Convert it to PNG, or give another image.")
 
 
 def image_format(start: bytes) -> str | None:
@@ -127,10 +147,41 @@ def _read_url(url: str, scheme: str, fetch: bool) -> ImageFile:
             f"{name} is on the network, and xrun fetches no image unasked.\n"
             "Pass --fetch-images, or download it and give its path."
         )
-    from xrun.images.download import download
+    import httpx2
 
     url, page = _split_page(url)
-    return _within_limit(name, download(url, name, MAX_IMAGE_BYTES), page)
+    try:
+        return _within_limit(name, _download(url), page)
+    except (TimeoutError, httpx2.TimeoutException):
+        cause = f"it took more than {FETCH_SECONDS:g} s"
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+        cause = first_line(error)
+    raise UsageError(f"{name} cannot be fetched: {cause}.\nCheck the URL, or give a path.")
+
+
+def _download(url: str) -> bytes:
+    """The body, cut off soon after the limit."""
+    import httpx2
+
+    deadline, body = monotonic() + FETCH_SECONDS, bytearray()
+    # A compressed body, or that of a redirect which httpx follows, would be read past the limit.
+    with httpx2.Client(timeout=FETCH_SECONDS, headers={"Accept-Encoding": "identity"}) as client:
+        request = client.build_request("GET", url)
+        for _ in range(MOST_REDIRECTS + 1):
+            with closing(client.send(request, stream=True)) as response:
+                if response.next_request:
+                    request = response.next_request
+                    continue
+                if not response.is_success:
+                    raise OSError(f"the server answered with status {response.status_code}")
+                for chunk in response.iter_raw():
+                    body += chunk
+                    if len(body) > MAX_IMAGE_BYTES:
+                        break
+                    if monotonic() > deadline:
+                        raise TimeoutError
+                return bytes(body)
+    raise OSError(f"it redirects more than {MOST_REDIRECTS} times")
 
 
 def _from_pillow(source: object) -> ImageFile:

@@ -15,7 +15,7 @@ from xrun.prompt.placeholders import Placeholders
 from xrun.sizes import counted
 
 if TYPE_CHECKING:
-    from xrun.images.reader import ImageReader
+    from xrun.images.patches import ImageReader
 
 
 class ImagePrompts:
@@ -48,7 +48,7 @@ class ImagePrompts:
                         parts.append(part)
                     else:
                         files.append(self.read(source, fetch))
-                        parts += [{"type": "image"}] * len(self._reader.grids(files[-1]))
+                        parts += [{"type": "image"}] * len(self._reader.read(files[-1])[0])
                 message = {**message, "content": parts}
             plain.append(message)
         return plain, files
@@ -77,7 +77,7 @@ class ImagePrompts:
         return len(self._placeholders.expand(beginning, self._lengths(files))[0])
 
     def images(self, files: Sequence[ImageFile], starts: Sequence[int]) -> tuple[Image, ...]:
-        pages = [page for file in files for page in self._reader.patches(file)]
+        pages = [page for file in files for page in self._reader.read(file, cut=True)[1]]
         return tuple(
             Image(start, page.pixels, page.grid, page.key)
             for start, page in zip(starts, pages, strict=True)
@@ -85,7 +85,7 @@ class ImagePrompts:
 
     def _lengths(self, files: Sequence[ImageFile]) -> list[int]:
         return [
-            self._plan.image_tokens(grid) for file in files for grid in self._reader.grids(file)
+            self._plan.image_tokens(grid) for file in files for grid in self._reader.read(file)[0]
         ]
 
     @cached_property
@@ -95,8 +95,7 @@ class ImagePrompts:
 
     @cached_property
     def _reader(self) -> "ImageReader":
-        from xrun.images.patches import Patcher
-        from xrun.images.reader import ImageReader
+        from xrun.images.patches import ImageReader, Patcher
 
         plan = self._plan
         assert plan.image_layout
