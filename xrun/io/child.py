@@ -35,14 +35,16 @@ def child_environment() -> dict[str, str]:
 @contextmanager
 def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
     """A child with all its output on `stdout`. It ends with the block, and so do its own."""
-    usual = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "env": child_environment()}
+    options.setdefault("stdout", subprocess.PIPE)
+    options.setdefault("env", child_environment())
     child = subprocess.Popen(
         command,
+        stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
         process_group=0,
-        **usual | options,
+        **options,
     )
     try:
         yield child

@@ -67,7 +67,7 @@ def read_entries(chunks: Iterator[bytes], name: str) -> Iterator[Entry]:
 
 
 def _lines(stream: Iterator[bytes]) -> Iterator[Entry]:
-    begun, number = [], 0
+    begun, number = list[bytes](), 0
     for piece in stream:
         *ends, rest = piece.split(b"\n")
         for end in ends:
