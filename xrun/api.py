@@ -26,6 +26,7 @@ from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
 from xrun.progress import Progress, silent
+from xrun.prompt.chat_model import ModelInfo
 from xrun.prompt.encoder import PromptEncoder
 from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
@@ -92,6 +93,18 @@ class LLM:
     @property
     def engine(self) -> Engine:
         return self.loop.engine
+
+    @property
+    def info(self) -> ModelInfo:
+        return ModelInfo(
+            context=self.plan.max_model_len,
+            vision=bool(self.plan.vision),
+            description=self.plan.describe(),
+            plan=self.plan.brief(),
+            generation_config=self.checkpoint.generation_config,
+            template=self.tokenizer.template,
+            load_s=self.load_s,
+        )
 
     def load_weights(self) -> None:
         _ = self.loop

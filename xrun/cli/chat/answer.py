@@ -5,22 +5,24 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from xrun.answer.verdict import verdict
 from xrun.cli.terminal import Terminal
+from xrun.prompt.chat_model import ChatModel, ModelInfo
 
 if TYPE_CHECKING:
     from xrun.answer.acceptance import DraftStats
     from xrun.answer.completion import Completion
     from xrun.answer.stream import Stream
-    from xrun.api import LLM
-    from xrun.cli.chat.live import LiveMarkdown
 
 OutputStyle = Literal["text", "markdown", "json"]
 # Prompt tokens left after the first step. Fewer are read before a bar could be seen.
 _WORTH_A_BAR = 64
 
 
-def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: OutputStyle) -> None:
+def print_answer(llm: ChatModel, stream: "Stream", terminal: Terminal, form: OutputStyle) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
-    output = _live(terminal) if form == "markdown" else terminal
+    if form == "markdown":  # Importing it would slow every other start.
+        from xrun.cli.chat.live import LiveMarkdown
+
+    output = LiveMarkdown(terminal) if form == "markdown" else terminal
     with stream:
         try:
             _read_prompt(stream, terminal)
@@ -34,7 +36,7 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: OutputS
             terminal.end_aside()
             output.end_line()
             if form == "json" and stream.completion:
-                terminal.write_json(_to_json(llm, stream.completion))
+                terminal.write_json(_to_json(llm.info, stream.completion))
         completion = stream.wait()
     if form != "json":
         for call in completion.tool_calls:
@@ -42,12 +44,6 @@ def print_answer(llm: "LLM", stream: "Stream", terminal: Terminal, form: OutputS
     terminal.note(statistics(completion))
     if flaw := verdict(completion):
         raise flaw
-
-
-def _live(terminal: Terminal) -> "LiveMarkdown":
-    from xrun.cli.chat.live import LiveMarkdown
-
-    return LiveMarkdown(terminal)
 
 
 def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
@@ -60,8 +56,8 @@ def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
                 done = read
 
 
-def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
-    timings = {"load_s": llm.load_s, **asdict(completion.timings)}
+def _to_json(info: ModelInfo, completion: "Completion") -> dict[str, Any]:
+    timings = {"load_s": info.load_s, **asdict(completion.timings)}
     return {
         "text": completion.text,
         "reasoning": completion.reasoning,
@@ -72,7 +68,7 @@ def _to_json(llm: "LLM", completion: "Completion") -> dict[str, Any]:
         "usage": asdict(completion.usage),
         "timings": {name: round(value, 4) for name, value in timings.items()},
         "speculation": asdict(completion.speculation) if completion.speculation else None,
-        "plan": llm.plan.brief(),
+        "plan": info.plan,
     }
 
 

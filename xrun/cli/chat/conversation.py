@@ -2,25 +2,21 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from xrun.answer.completion import Message
+from xrun.answer.completion import Completion, Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
+from xrun.prompt.chat_model import ChatModel
 from xrun.prompt.tokenizer import TooLongError
 from xrun.settings import Settings
-
-if TYPE_CHECKING:
-    from xrun.answer.completion import Completion
-    from xrun.api import LLM
 
 
 class Conversation:
     def __init__(
         self,
-        llm: "LLM",
+        llm: ChatModel,
         settings: Settings,
         terminal: Terminal,
         form: OutputStyle,
@@ -49,7 +45,7 @@ class Conversation:
         if dropped > self._dropped:
             oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
             kept = f" {self.session.path} keeps everything." if self.session.path else ""
-            context = self.llm.plan.max_model_len
+            context = self.llm.info.context
             self.terminal.warn(
                 f"Dropped the oldest {oldest} to fit the context of {context} tokens.{kept}"
             )
@@ -79,7 +75,7 @@ class Conversation:
 
     def fit(self, turns: list[Message]) -> tuple[list[Message], int]:
         """The newest exchanges that leave the answer room, and how many are left out."""
-        context = self.llm.plan.max_model_len
+        context = self.llm.info.context
         room = max(1, min(self.settings.token_limit or 2048, context // 4))
         head, starts = self.session.head, exchange_starts(turns)
 

@@ -163,7 +163,7 @@ class Interactive:
     def _check(self, settings: Settings) -> None:
         """A template that refuses these settings would refuse every turn, so find out now."""
         hello = {"role": "user", "content": "Hello"}
-        self.llm.encode([*self.session.head, hello], **vars(settings))
+        self.llm.prepare([*self.session.head, hello], settings)
 
     def _help(self) -> None:
         for name, command in self._commands.items():
@@ -181,17 +181,17 @@ class Interactive:
     def _image(self, name: str) -> None:
         settings = self.conversation.settings
         url = embed(_unquoted(name), settings.fetch_images)
-        tokens = self.llm.check("", **vars(replace(settings, images=[url])))
-        if not self.llm.plan.vision:
+        self.llm.prepare("", with_image := replace(settings, images=[url]))
+        if not self.llm.info.vision:
             self.terminal.note("Loading again with the vision tower. --vision does so at once.")
             try:
                 self.llm.enable_vision()
             except ModelError as error:  # The conversation can go on without.
                 raise UsageError(str(error)) from error
-            self.terminal.note(self.llm.plan.describe())
+            self.terminal.note(self.llm.info.description)
             self.llm.load_weights()
         self._attached.append(Attachment(url, is_image=True))
-        tokens -= len(self.llm.encode("", **vars(settings)))
+        tokens = self.llm.count("", with_image) - self.llm.count("", settings)
         self.terminal.reply(
             f"Read an image of {tokens:,} tokens. It goes before your next message."
         )
@@ -200,7 +200,7 @@ class Interactive:
         turns, settings = self.session.turns, self.conversation.settings
         if not (starts := exchange_starts(turns)) or turns[starts[-1]]["role"] != "user":
             raise UsageError("There is no answer to replace yet.")
-        if not settings.sampling(self.llm.checkpoint.generation_config).temperature:
+        if not settings.sampling(self.llm.info.generation_config).temperature:
             self.terminal.note("At temperature 0 an answer repeats. Try /set temperature 0.7")
         if settings.seed is not None:  # The same seed would give the same answer.
             seed = (settings.seed + 1 + len(self.conversation.completions)) % 2**63
@@ -254,7 +254,7 @@ class Interactive:
         self._check(settings)
         before = self.conversation.settings.template_variables
         for variable, value in settings.template_variables.items():
-            if value != before.get(variable) and not self.llm.tokenizer.template_reads(variable):
+            if value != before.get(variable) and variable not in self.llm.info.template:
                 self.terminal.warn(f"No effect: this chat template does not read {variable}.")
         self.conversation.settings = settings
 
@@ -263,12 +263,12 @@ class Interactive:
             self.terminal.reply(f"{name:20}{settable.describe(name, self.conversation)}")
 
     def _stats(self) -> None:
-        conversation, plan = self.conversation, self.llm.plan
+        conversation, info = self.conversation, self.llm.info
         turns, completions = self.session.turns, conversation.completions
         used = self.llm.count(conversation.fit(turns)[0], conversation.settings) if turns else 0
-        self.terminal.reply(plan.describe())
+        self.terminal.reply(info.description)
         self.terminal.reply(
-            f"Context: {used} of {plan.max_model_len} tokens, "
+            f"Context: {used} of {info.context} tokens, "
             f"in {counted(len(exchange_starts(turns)), 'exchange')}"
         )
         if completions:

@@ -33,7 +33,7 @@ def find(written: str) -> str:
 def describe(name: str, conversation: Conversation) -> str:
     """The value in effect, which may come from the checkpoint."""
     settings = conversation.settings
-    values = vars(settings) | vars(settings.sampling(conversation.llm.checkpoint.generation_config))
+    values = vars(settings) | vars(settings.sampling(conversation.llm.info.generation_config))
     values |= {
         "max_tokens": settings.token_limit,
         "stop": ", ".join(map(repr, settings.stop_strings)) or None,
