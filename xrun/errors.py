@@ -46,6 +46,10 @@ class UsageError(XrunError):
     exit_code, code = 2, "invalid_request"
 
 
+class TooLongError(UsageError):
+    """A prompt whose beginning already overfills the context, so that the rest was not read."""
+
+
 class ModelError(XrunError):
     """The model cannot run here as asked: unsupported, damaged, not found or too large."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.errors import ModelError, UsageError, XrunError, first_line
+from xrun.errors import ModelError, TooLongError, UsageError, XrunError, first_line
 from xrun.prompt.escaping import Escaper
 from xrun.prompt.messages import for_template
 from xrun.prompt.tokenizer_files import load_tokenizer
@@ -19,10 +19,6 @@ _ANSWER = "An answer that no template holds"
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
 # Far more tokens than the text after a cut could merge away from the end of the text before it.
 _CUT_MARGIN = 4096
-
-
-class TooLongError(UsageError):
-    """A prompt whose beginning already overfills the context, so that the rest was not read."""
 
 
 class Tokenizer:

@@ -8,8 +8,8 @@ from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
+from xrun.errors import TooLongError
 from xrun.prompt.chat_model import ChatModel
-from xrun.prompt.tokenizer import TooLongError
 from xrun.settings import Settings
 
 
