@@ -17,7 +17,10 @@ import pytest
 
 from tests.tiny import CHAT_TEMPLATE
 from xrun.answer.answer import Answer
+from xrun.api import LLM
 from xrun.engine.engine import Engine
+from xrun.errors import UsageError
+from xrun.options import EngineOptions
 from xrun.prompt.escaping import Escaper
 
 
@@ -322,3 +325,11 @@ def test_a_long_session_costs_what_is_kept(xrun, expect, tmp_path, kept):
     assert templated.call_count < 50 * (kept + 1)
     assert sum(len(call.args[1]) for call in tokenized.call_args_list) < 200_000
     assert json.loads(path.read_text())["messages"][:-2] == messages
+
+
+@pytest.mark.parametrize("raw", [True, False])
+def test_a_prompt_that_is_refused_by_its_beginning_can_still_be_encoded(tiny, raw):
+    llm, text = LLM(EngineOptions(model=str(tiny("llama")), backend="torch")), "sky " * 50_000
+    with pytest.raises(UsageError, match=r"more than \d+ tokens"):
+        llm.generate(text, raw=raw)
+    assert llm.tokenizer.decode(llm.encode(text, raw=raw)).count("sky") == 50_000
