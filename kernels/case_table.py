@@ -52,8 +52,6 @@ def _case_like(op: Op, through_torch: bool) -> Case:
             return partial(cases.reorder, routed=op.routing is not None)
         case ops.Route():
             return partial(cases.route, normalize=op.normalize)
-        case ops.Accept():
-            return partial(cases.accept, following=None if op.following is None else 9)
         case ops.Rotary():
             kind, size, channels = op.pages.kind, op.pages.head_size, op.angles.shape[2]
             norms: dict[str, Any] = {"normed": op.q_norm is not None, "after": op.norm_after}
@@ -64,7 +62,7 @@ def _case_like(op: Op, through_torch: bool) -> Case:
                 kind=op.pages.kind,
                 size=op.pages.head_size,
                 sharing=op.queries.shape[1] // op.pages.heads,
-                ranges=PROMPT if through_torch else DECODING if op.spans.rows == 1 else CHUNKS,
+                ranges=PROMPT if through_torch else DECODING if op.segment.widest == 1 else CHUNKS,
                 gated=op.gate is not None,
             )
         case ops.Convolve():
@@ -80,6 +78,8 @@ def _case_like(op: Op, through_torch: bool) -> Case:
 
 
 _UNSPECIALISED: dict[type, Case] = {
+    ops.Accept: cases.accept,
+    ops.TopLogits: cases.top_logits,
     ops.Activate: cases.activate,
     ops.Angles: cases.angles,
     ops.Gather: cases.gather,
@@ -138,7 +138,8 @@ def _cases() -> Iterator[partial]:  # type: ignore[type-arg]
             yield partial(cases.convolve, size=128, taps=4, ranges=ranges, ring=ring + 2)
             yield partial(cases.delta, key_size=128, size=128, ranges=ranges, ring=ring)
     yield partial(cases.delta, key_size=32, size=96, ranges=CHUNKS)
-    yield from (partial(cases.accept, following=token) for token in (None, -1, 9))
+    yield partial(cases.accept)
+    yield from (partial(cases.top_logits), partial(cases.top_logits, vocabulary=13))
     yield partial(cases.gather)
     yield from (partial(cases.route), partial(cases.route, normalize=False), partial(cases.combine))
     yield partial(cases.reorder, routed=True)

@@ -12,17 +12,19 @@ from xrun.kernels.checking import CaseBuilder
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import ALONE
 from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.ops.logprobs import WIDTH
 from xrun.kernels.ops.sample import Split, encode_settings
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
 from xrun.kernels.source import LANES
+from xrun.kernels.spans import Segment
 from xrun.sampling import Sampling
 
 Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
 
-DECODING = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
-CHUNKS = ((0, 19), (61, 6))
-PROMPT = ((45, MANY_ROWS + 3),)
+DECODING: Ranges = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
+CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))  # 38 rows, with their padding
+PROMPT: Ranges = ((45, MANY_ROWS + 3),)
 SAMPLINGS = (
     Sampling(temperature=0),
     Sampling(),
@@ -72,7 +74,7 @@ def matmul(
         out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
         bias=build.normal(6 * PANEL) if rows % 2 else None,
         gated=gated,
-        prefill=prefill,
+        prompt_rows=rows * prefill,
     )
 
 
@@ -98,7 +100,7 @@ def route(build: CaseBuilder, normalize: bool = True) -> ops.Route:
     sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
     places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
     out = Routing(5, build.output(38, 3), places, sources, chosen, runs, 21)
-    logits, spans = build.normal(38, 32).mul_(3).round_()[:, :21], build.spans(CHUNKS, 19)
+    logits, spans = build.normal(38, 32).mul_(3).round_()[:, :21], build.spans(CHUNKS)
     return ops.Route(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
 
 
@@ -157,7 +159,7 @@ def rotary(
     normed: bool = True,
     after: bool = False,
 ) -> ops.Rotary:
-    spans = build.spans(CHUNKS, 19)
+    spans = build.spans(CHUNKS)
     pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
     build.watch(
         "the cache",
@@ -166,7 +168,7 @@ def rotary(
         ),
         edge=torch.finfo(FLOATS[kind]).eps,
     )
-    q, k, v = build.normal(spans.total_rows, 8, size).split_with_sizes([4, 2, 2], 1)
+    q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)
     return ops.Rotary(
         q=q,
         k=k,
@@ -175,10 +177,10 @@ def rotary(
         k_norm=build.normal(size) if normed else None,
         epsilon=0.01,
         norm_after=after,
-        angles=build.normal(spans.total_rows, 2, channels),
+        angles=build.normal(spans.rows, 2, channels),
         spans=spans,
         pages=pages,
-        queries=build.output(spans.total_rows, 4, pages.padded_size),
+        queries=build.output(spans.rows, 4, pages.padded_size),
     )
 
 
@@ -188,23 +190,25 @@ def attention(
     """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
     first = int(gated)
     ranges = [(start + first, count) for start, count in ranges]
-    spans = build.spans(ranges, max(count for _, count in ranges))
-    if len(ranges) == 1:
-        spans = replace(spans, on_host=lambda: ranges[0][0])
+    spans = build.spans(ranges)
+    widest = max(count for _, count in ranges)
+    start = ranges[0][0] if widest >= MANY_ROWS else None
+    segment = Segment(range(len(ranges)), range(spans.rows), widest, start)
     pages = build.pages(kind, 2, size, [sum(each) for each in ranges])
     for slot, start, rows in spans:
         length = start + rows.stop - rows.start - first
         pages.write(slot, first, build.normal(length, 2, size), build.normal(length, 2, size))
     heads = 2 * sharing
-    queries = build.normal(spans.total_rows, heads, round_up(size, LANES))
+    queries = build.normal(spans.rows, heads, round_up(size, LANES))
     queries[..., size:] = 0
     return ops.PagedAttention(
         queries=queries,
         spans=spans,
+        segment=segment,
         pages=pages,
         scale=2 * size**-0.5,
-        out=build.output_operand(spans.total_rows, heads * size, True),
-        gate=build.normal(spans.total_rows, heads, 2 * size)[..., size:] if gated else None,
+        out=build.output_operand(spans.rows, heads * size, True),
+        gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
         first_position=first,
     )
 
@@ -212,28 +216,28 @@ def attention(
 def convolve(
     build: CaseBuilder, size: int, taps: int, ranges: Ranges, ring: int = 5
 ) -> ops.Convolve:
-    spans, channels = build.spans(ranges, max(count for _, count in ranges)), 4 * size + 160
+    spans, channels = build.spans(ranges), 4 * size + 160
     rings = build.normal(len(ranges), max(ring, taps - 1), channels)
     build.watch("the rings", lambda: rings)
     return ops.Convolve(
-        x=build.normal(spans.total_rows, channels + 32)[:, :channels],
+        x=build.normal(spans.rows, channels + 32)[:, :channels],
         weight=build.normal(taps, channels),
         spans=spans,
         rings=rings,
         key_heads=2,
         key_size=size,
-        out=build.output(spans.total_rows, channels),
+        out=build.output(spans.rows, channels),
     )
 
 
 def delta(build: CaseBuilder, key_size: int, size: int, ranges: Ranges, ring: int = 3) -> ops.Delta:
-    spans, heads = build.spans(ranges, max(count for _, count in ranges)), 6
+    spans, heads = build.spans(ranges), 6
     states = build.normal(len(ranges), ring, heads, size, key_size)
     build.watch("the states", lambda: states)
     widths = [heads * size, heads, heads]
-    z, a, b = build.normal(spans.total_rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+    z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
     return ops.Delta(
-        mixed=build.normal(spans.total_rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
+        mixed=build.normal(spans.rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
         z=z,
         a=a,
         b=b,
@@ -244,25 +248,27 @@ def delta(build: CaseBuilder, key_size: int, size: int, ranges: Ranges, ring: in
         key_heads=2,
         spans=spans,
         states=states,
-        out=build.output_operand(spans.total_rows, heads * size, rounded=True),
+        out=build.output_operand(spans.rows, heads * size, rounded=True),
     )
 
 
-def accept(build: CaseBuilder, following: int | None = None) -> ops.Accept:
-    drafting = [(7 * index, (4, 4, 1, 0, 3)[index % 5]) for index in range(40)]
-    spans = build.spans(drafting, 4) if following is None else build.spans([(5, 21)], 21)
-    count, rows = spans.sequences, spans.total_rows
+def accept(build: CaseBuilder) -> ops.Accept:
+    """Spans with drafts, and then a prompt that ends and one that goes on."""
+    spans = build.spans([(7 * x, (4, 4, 1, 0, 3)[x % 5]) for x in range(40)] + [(5, 21)] * 2)
+    count, rows, (_, starts, counts, firsts) = len(spans), spans.rows, spans.table.cpu().T
+    drafts, following = (counts - 1).clamp(min=0), torch.full_like(counts, -1)
+    drafts[-2:], following[-1] = 0, 9
+    limits = starts + counts + build.integers(-2, 5, count).cpu()
     return ops.Accept(
         spans=spans,
+        drafting=build.hold(torch.stack([drafts, firsts + drafts, following, limits], 1)),
         tokens=build.integers(5, 7, rows),
         positions=build.integers(0, 999, rows, 3),
         samples=build.integers(5, 7, rows),
-        following=None if following is None else build.integers(following, following + 1, 1),
-        limits=build.integers(-2, 5, count).add_(spans.table[:, 1:].sum(1)),
-        kept_spans=build.integer_output(count, 3),
+        kept_spans=build.integer_output(count, 4),
         next_tokens=build.integer_output(rows),
         last_rows=build.integer_output(count),
-        chain_spans=build.integer_output(3, count, 3),
+        chain_spans=build.integer_output(3, count, 4),
         chain_tokens=build.integer_output(count),
         chain_positions=build.integer_output(3, count, 3),
     )
@@ -275,8 +281,8 @@ def gather(build: CaseBuilder) -> ops.Gather:
 
 def sample(build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> ops.Sample:
     slots = len(SAMPLINGS)
-    spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)], 3)
-    logits = build.normal(spans.total_rows, round_up(vocabulary)).mul_(2)
+    spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)])
+    logits = build.normal(spans.rows, round_up(vocabulary)).mul_(2)
     logits[:, :12] += 4  # The tokens of the history lead, so that penalties decide.
     logits[:, vocabulary:] = torch.nan
     logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
@@ -288,12 +294,27 @@ def sample(build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> o
         split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
         vocabulary=vocabulary,
         spans=spans,
-        tokens=build.integers(0, 12, spans.total_rows),
+        tokens=build.integers(0, 12, spans.rows),
         settings=build.hold(torch.from_numpy(settings)),
-        masked=build.integers(0, 2, spans.total_rows),
-        masks=build.integers(-(2**31), 2**31, spans.total_rows, divide_up(vocabulary, 32)),
+        masked=build.integers(0, 2, spans.rows),
+        masks=build.integers(-(2**31), 2**31, spans.rows, divide_up(vocabulary, 32)),
         histories=histories,
-        samples=build.integer_output(spans.total_rows),
+        samples=build.integer_output(spans.rows),
+    )
+
+
+def top_logits(build: CaseBuilder, vocabulary: int = 5003) -> ops.TopLogits:
+    """Logits repeat, so ties are decided too."""
+    out = build.allocate((6, 2, WIDTH))
+    build.watch("the masses", lambda: out[..., 1])
+    build.watch("the logits and tokens", lambda: torch.cat([out[..., :1], out[..., 2:]], 2), 0)
+    return ops.TopLogits(
+        logits=build.normal(6, round_up(vocabulary)).mul_(8).round_()[:, :vocabulary],
+        wanted=build.hold(torch.tensor([20, -1, 0, 5, 20, 20], dtype=torch.int32)),
+        samples=build.hold(torch.tensor([7, 7, 3, 12, -1, 9999], dtype=torch.int32)),
+        first_token=5,
+        rank=1,
+        out=out,
     )
 
 

@@ -117,10 +117,14 @@ class CaseBuilder:
         weight.write(codes, self.normal(*grouped) * spread, self.integers(0, levels, *grouped))
         return weight
 
-    def spans(self, ranges: Sequence[tuple[int, int]], rows: int) -> Spans:
-        """Each sequence's start and count. Slots run backwards, so that a row is not its slot."""
-        table = [(len(ranges) - 1 - index, *each) for index, each in enumerate(ranges)]
-        return Spans(self.hold(torch.tensor(table, dtype=torch.int32)), rows)
+    def spans(self, ranges: Sequence[tuple[int, int]]) -> Spans:
+        """Each span's start and count. Slots run backwards, and two rows of padding follow."""
+        table, owners = [], list[int]()
+        for index, (start, count) in enumerate(ranges):
+            table.append((len(ranges) - 1 - index, start, count, len(owners)))
+            owners += [index] * count
+        owners += owners[-1:] * 2 * (len(ranges) > 1)
+        return Spans(*(self.hold(torch.tensor(x, dtype=torch.int32)) for x in (table, owners)))
 
     def pages(self, kind: str, heads: int, size: int, lengths: Sequence[int]) -> Pages:
         """An empty cache with its pages out of order, for slots that reach these lengths."""

@@ -1,33 +1,42 @@
 """Which sequence each row of a step belongs to. The other side is Span in sycl/prelude.hpp."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 
+class Segment(NamedTuple):
+    """Neighbouring spans that attention treats alike, as the host knows them."""
+
+    spans: range
+    rows: range
+    widest: int  # a bound on a span's rows
+    start: int | None = None  # the position of one long chunk of a prompt
+
+
 @dataclass(frozen=True)
 class Spans:
-    """Each sequence has `rows` rows. The first `count` are real, and padding writes no state."""
+    """A span is the rows that a step appends to one sequence. Other rows are padding, which
+    writes no state and may hold anything."""
 
-    table: Tensor  # int32 [sequences, 3]: slot, start, count
-    rows: int
-    on_host: Callable[[], int] | None = None  # for a prefill chunk: its start, without a read
-
-    @property
-    def sequences(self) -> int:
-        return self.table.shape[0]
+    table: Tensor  # int32 [spans, 4]: slot, start, count, first row
+    owners: Tensor  # int32 [rows]: a row's span; for padding, any span that starts before it
 
     @property
-    def total_rows(self) -> int:
-        return self.sequences * self.rows
+    def rows(self) -> int:
+        return len(self.owners)
 
     @property
-    def arguments(self) -> dict[str, Tensor | int]:
-        return {"spans": self.table, "span_rows": self.rows}
+    def arguments(self) -> dict[str, Tensor]:
+        return {"spans": self.table, "owners": self.owners}
+
+    def __len__(self) -> int:
+        return len(self.table)
 
     def __iter__(self) -> Iterator[tuple[int, int, slice]]:
-        """The slot, start and real rows of each sequence. It reads the device, so twins only."""
-        for index, (slot, start, count) in enumerate(self.table.tolist()):
+        """The slot, start and rows of each span. It reads the device, so twins only."""
+        for slot, start, count, first in self.table.tolist():
             if count:
-                yield slot, start, slice(index * self.rows, index * self.rows + count)
+                yield slot, start, slice(first, first + count)

@@ -78,15 +78,18 @@ class Attention:
             )
         )
         mixed = step.workspace.operand("inner", x.rows, self.heads * self.size)
-        step.run(
-            ops.PagedAttention(
-                queries=queries,
-                spans=step.spans,
-                pages=pages,
-                scale=self.size**-0.5,
-                out=mixed,
-                gate=q[..., self.size :] if self.gated else None,
-                first_position=self.first_position,
+        for segment in step.segments:
+            rows = slice(segment.rows.start, segment.rows.stop)
+            step.run(
+                ops.PagedAttention(
+                    queries=queries[rows],
+                    spans=step.spans,
+                    segment=segment,
+                    pages=pages,
+                    scale=self.size**-0.5,
+                    out=mixed.narrow(rows.start, len(segment.rows)),
+                    gate=q[rows, :, self.size :] if self.gated else None,
+                    first_position=self.first_position,
+                )
             )
-        )
         return self.out(step, mixed, "update")

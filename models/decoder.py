@@ -87,8 +87,8 @@ class Decoder:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
         first = self.own_tokens.start
         step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out, first_token=first))
-        for top, count, values in step.embeddings:
-            start, end = max(top, 0), min(top + count, step.rows)
+        for top, count, values, span in step.embeddings:
+            start, end = max(top, span.start), min(top + count, span.stop)
             if start < end:
                 x = None if values is None else values[start - top : end - top]
                 step.run(ops.Paste(x=x, out=out[start:end, : self.config.hidden]))

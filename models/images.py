@@ -37,8 +37,9 @@ class ImageLayout(ABC):
 
 
 class ImageEmbedding(NamedTuple):
-    """An image's tokens, which take the place of embeddings. It may reach beyond a step's rows."""
+    """An image's tokens, which take the place of embeddings. It may reach beyond its span."""
 
     first_row: int
     rows: int
     values: Tensor | None  # [rows, hidden]. Only rank 0 has them, and the others add zeros.
+    span: range  # its sequence's rows

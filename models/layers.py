@@ -131,6 +131,6 @@ def _multiply(
             gated=gated,
             routing=routing,
             sources=sources,
-            prefill=step.spans.on_host is not None,
+            prompt_rows=step.prompt_rows,
         )
     )

@@ -9,27 +9,29 @@ from xrun.kernels.backend import Run
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.ops import AllReduce
-from xrun.kernels.spans import Spans
+from xrun.kernels.spans import Segment, Spans
 from xrun.models.cache import Cache
 from xrun.models.images import ImageEmbedding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Append rows to each sequence at its length. Prefill and decoding differ only in how many."""
+    """Append each span of rows to its sequence. Prefill and decoding differ only in their spans."""
 
     run: Run
     workspace: Workspace
     group: Group
     cache: Cache
     spans: Spans
+    segments: Sequence[Segment]
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
     embeddings: Sequence[ImageEmbedding] = ()
+    prompt_rows: int = 0
 
     @property
     def rows(self) -> int:
-        return self.spans.total_rows
+        return self.spans.rows
 
     def summed(self, share: Tensor) -> Tensor:
         """Adds the other ranks' shares of a result to this one's."""

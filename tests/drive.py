@@ -38,9 +38,9 @@ def poison(engine):
 
 
 def poison_runner(runner):
-    for pages in runner.programs.cache.pages.values():
+    for pages in runner.program.cache.pages.values():
         pages.pool.fill_(255)
-    for ring in runner.programs.cache.all_rings:
+    for ring in runner.program.cache.all_rings:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
 
@@ -105,7 +105,7 @@ def logits(engine, tokens, images=()):
 
 def last_logits(engine):
     """After a prompt: the model's logits. With MTP, after any step: those of the last draft."""
-    ranks = [runner.programs for runner in getattr(engine, "runners", [engine.runner])]
+    ranks = [runner.program for runner in getattr(engine, "runners", [engine.runner])]
     name = "draft logits" if engine.plan.uses_mtp else "logits"
     return torch.cat([x.workspace.buffers[name][: len(x.model.own_tokens)] for x in ranks])
 

@@ -191,5 +191,5 @@ def test_a_wrong_scale_in_one_matrix_is_noticed(start, weights, cache, factor):
     (engine, oracle), tokens = start(cell), prompt(90)
     expected, bound = oracle(tokens), bound_for(cell, engine.plan)
     assert error(logits(engine, tokens), expected) < bound
-    engine.runner.programs.model.layers[0].feed_forward.down.matrices[0].weight.scales.mul_(factor)
+    engine.runner.program.model.layers[0].feed_forward.down.matrices[0].weight.scales.mul_(factor)
     assert error(logits(engine, tokens), expected) > bound

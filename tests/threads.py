@@ -72,9 +72,9 @@ def start_on_threads(model, ranks, **options):
     def build_and_keep(runner, *arguments):
         build(runner, *arguments)
         poison_runner(runner)
-        for buffer in runner.programs.workspace.buffers.values():
+        for buffer in runner.program.workspace.buffers.values():
             buffer.view(torch.uint8).fill_(255)
-        runners[runner.programs.group.rank] = runner
+        runners[runner.program.group.rank] = runner
 
     with ranks_as_threads(), mock.patch.object(Runner, "__init__", build_and_keep):
         engine = start(model, tensor_parallel_size=ranks, device="cpu", **options)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from xrun.fields import Setting, checked, setting
+from xrun.fields import checked, setting
+
+NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
+MOST_LOGPROBS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,3 @@ class Sampling:
 
     def __post_init__(self) -> None:
         vars(self).update(checked(Sampling, vars(self)))
-
-
-def check_number(name: str, value: object, low: int, high: int, *, whole: bool) -> None:
-    Setting(name=name, type=int if whole else float, bounds={"ge": low, "le": high}).check(value)

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from xrun.answer.schema import check_schema
 from xrun.answer.tools import PARSERS, Tool, check_tools, with_parameters
-from xrun.engine.request import MOST_LOGPROBS
 from xrun.errors import KEYWORDS, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.images.source import ImageFile
-from xrun.sampling import Sampling
+from xrun.sampling import MOST_LOGPROBS, Sampling
 
 _FILTERS = {"top_k", "top_p", "min_p"}
 

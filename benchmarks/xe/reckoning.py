@@ -140,7 +140,7 @@ def _matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> D
 
 def _attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
     constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
-    length, chunk = context + op.spans.rows, launch.kernel.parts * LANES
+    length, chunk = context + op.segment.widest, launch.kernel.parts * LANES
     token_bytes = op.pages.pool.shape[3] / LANES  # of one head
     readers = launch.groups / splits
     share = divide_up(divide_up(length, splits), chunk) * chunk
@@ -151,12 +151,12 @@ def _attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context
         for loop in sorted(listing.loops, key=lambda loop: loop.products)[-2:]
         for total in [readers * length * token_bytes / 2]
     ]
-    nbytes = op.spans.sequences * op.pages.heads * length * token_bytes
+    nbytes = len(op.spans) * op.pages.heads * length * token_bytes
     return Demand(nbytes, passes, readers * divide_up(length, share), launch.kernel.parts)
 
 
 def _delta(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
-    state, rows = op.states[0, 0].nbytes * op.spans.sequences, op.spans.rows
+    state, rows = op.states[0, 0].nbytes * len(op.spans), op.spans.rows // len(op.spans)
     loop = max(listing.loops, key=lambda loop: loop.products)
     constants = dict(launch.kernel.constants)
     kept = min(rows, op.states.shape[1])

@@ -5,6 +5,7 @@ from xrun.kernels.ops.attention import PagedAttention
 from xrun.kernels.ops.delta import Convolve, Delta
 from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.experts import Combine, Route
+from xrun.kernels.ops.logprobs import TopLogits
 from xrun.kernels.ops.matmul import Matmul
 from xrun.kernels.ops.norm import Norm
 from xrun.kernels.ops.paste import Paste
@@ -33,4 +34,5 @@ __all__ = [
     "Rotary",
     "Route",
     "Sample",
+    "TopLogits",
 ]

@@ -18,43 +18,41 @@ class Accept(Op):
     """
 
     spans: Spans
+    # [spans, 4]: how many of its last rows are drafts; the place of its last row's sample; the next
+    # token of a prompt that goes on, or -1; and the position below which the chain stays
+    drafting: Tensor
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows, axes]
-    samples: Tensor  # [rows]; for a prompt, only the one after its last row
-    following: Tensor | None  # For a prompt, all is kept. [1]: its next token, or -1 at its end.
-    limits: Tensor  # [sequences]: the chain stays below this position
-    kept_spans: Tensor  # out: [sequences, 3]
+    samples: Tensor
+    kept_spans: Tensor  # out: [spans, 4]
     next_tokens: Tensor  # out: [rows]
-    last_rows: Tensor  # out: [sequences], the last row that was kept
-    chain_spans: Tensor  # out: [depth, sequences, 3]
-    chain_tokens: Tensor  # out: [sequences], the first link's
-    chain_positions: Tensor  # out: [depth, sequences, axes]
+    last_rows: Tensor  # out: [spans], the last row that was kept
+    chain_spans: Tensor  # out: [depth, spans, 4]
+    chain_tokens: Tensor  # out: [spans], the first link's
+    chain_positions: Tensor  # out: [depth, spans, axes]
 
     def twin(self) -> None:
-        width, tokens, samples = self.spans.rows, self.tokens.tolist(), self.samples.tolist()
-        for sequence, (slot, start, count) in enumerate(self.spans.table.tolist()):
-            first = last = sequence * width
-            if self.following is None:
-                while last + 1 < first + count and tokens[last + 1] == samples[last]:
-                    last += 1
-                token = samples[last] if count else 0
-            else:
-                last += count - 1
-                token = samples[0] if self.following < 0 else int(self.following)
-            kept = last - first + 1
+        tokens, samples = self.tokens.tolist(), self.samples.tolist()
+        for index, facts in enumerate(torch.cat([self.spans.table, self.drafting], 1).tolist()):
+            slot, start, count, first, drafts, last_sample, following, limit = facts
+            kept, sample = count - drafts, last_sample - drafts
+            while kept < count and tokens[first + kept] == samples[sample]:
+                kept, sample = kept + 1, sample + 1
+            last = first + max(kept - 1, 0)
+            token = 0 if not count else samples[sample] if following < 0 else following
             self.next_tokens[first:last] = self.tokens[first + 1 : last + 1]
-            self.next_tokens[last : first + width] = self.chain_tokens[sequence] = token
-            self.kept_spans[sequence] = torch.tensor([slot, start + 1, kept if count else 0])
-            self.last_rows[sequence] = last
-            for link, position in enumerate(
-                range(start + kept, start + kept + len(self.chain_spans))
-            ):
-                live = count > 0 and position < int(self.limits[sequence])
-                self.chain_spans[link, sequence] = torch.tensor([slot, position, live])
-                self.chain_positions[link, sequence] = self.positions[last] + link
+            self.next_tokens[last : first + count] = self.chain_tokens[index] = token
+            self.kept_spans[index] = torch.tensor([slot, start + 1, kept, first])
+            self.last_rows[index] = last
+            for link in range(len(self.chain_spans)):
+                live = count > 0 and start + kept + link < limit
+                self.chain_spans[link, index] = torch.tensor(
+                    [slot, start + kept + link, live, index]
+                )
+                self.chain_positions[link, index] = self.positions[last] + link
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         depth, sequences, axes = self.chain_positions.shape
         sizes = {"depth": depth, "sequences": sequences, "axes": axes}
-        arguments = vars(self) | self.spans.arguments | sizes
+        arguments = vars(self) | {"spans": self.spans.table} | sizes
         yield Launch(config.one_part_kernel("accept"), sequences, arguments)

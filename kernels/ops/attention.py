@@ -1,17 +1,17 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS, KernelConfig
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
 from xrun.kernels.source import LANES
-from xrun.kernels.spans import Spans
+from xrun.kernels.spans import Segment, Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
 _MOST_SPLITS = 64
@@ -22,8 +22,9 @@ _MOST_SCORES = 1 << 27
 class PagedAttention(Op):
     """Causal attention over the cache, which already holds the step's own keys and values."""
 
-    queries: Tensor  # [rows, heads, padded head size]
+    queries: Tensor  # [the segment's rows, heads, padded head size]
     spans: Spans
+    segment: Segment
     pages: Pages
     scale: float
     out: Operand  # zero in padding rows
@@ -33,7 +34,9 @@ class PagedAttention(Op):
     def twin(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
         out = torch.zeros_like(queries)
-        for slot, start, rows in self.spans:
+        base = self.segment.rows.start
+        for slot, start, rows in replace(self.spans, table=self._table):
+            rows = slice(rows.start - base, rows.stop - base)
             keys, values = self.pages.read(slot, self.first_position, start + len(out[rows]))
             earlier = start - self.first_position
             for q, result in zip(*(x[rows].split(_TWIN_ROWS) for x in (queries, out)), strict=True):
@@ -42,6 +45,10 @@ class PagedAttention(Op):
             if self.gate is not None:
                 out[rows] *= self.gate[rows].sigmoid()
         self.out.write(out.flatten(1))
+
+    @property
+    def _table(self) -> Tensor:
+        return self.spans.table[self.segment.spans.start : self.segment.spans.stop]
 
     def _attend(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The queries belong to the last keys."""
@@ -61,6 +68,7 @@ class PagedAttention(Op):
             rows * divide_up(self.out.blocks, group_blocks),
             {
                 **self.spans.arguments,
+                "row_base": self.segment.rows.start,
                 "partials": partials,
                 "heads": heads,
                 "splits": partials.shape[2],
@@ -74,18 +82,20 @@ class PagedAttention(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, heads, padded = self.queries.shape
-        sharing = heads // self.pages.heads
+        sharing, widest = heads // self.pages.heads, self.segment.widest
         held_heads = max(n for n in range(1, config.queries + 1) if sharing % n == 0)
-        held_rows = 1 if self.spans.rows == 1 else config.queries // held_heads
-        groups = self.spans.sequences * divide_up(self.spans.rows, held_rows) * heads // held_heads
+        held_rows = 1 if widest == 1 else config.queries // held_heads
+        groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
         splits = min(divide_up(config.groups, groups), _MOST_SPLITS)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
         yield Launch(
             config.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
             groups * splits,
             {
-                **self.spans.arguments,
                 **self.pages.arguments,
+                "spans": self._table,
+                "widest": widest,
+                "row_base": self.segment.rows.start,
                 "partials": partials,
                 "heads": heads,
                 "splits": splits,
@@ -97,8 +107,8 @@ class PagedAttention(Op):
         yield self._merge(config, partials)
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
-        pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.spans.on_host
-        assert start
+        pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.segment.start
+        assert start is not None
         partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
         capacity, dtype = (
             pages.table.shape[1] * pages.pool.shape[2] * LANES,
@@ -113,7 +123,7 @@ class PagedAttention(Op):
             pages.heads * shares,
             {
                 **pages.arguments,
-                "spans": self.spans.table,
+                "spans": self._table,
                 "keys": keys,
                 "values": values,
                 "capacity": capacity,
@@ -123,10 +133,10 @@ class PagedAttention(Op):
 
         def attend() -> None:
             # Should torch fall back on plain arithmetic, its scores still stay bounded.
-            step = max(_MOST_SCORES // (heads * (start() + rows)), 1)
+            step = max(_MOST_SCORES // (heads * (start + rows)), 1)
             for first in range(0, rows, step):
                 q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
-                seen = slice(self.first_position, start() + first + q.shape[2])
+                seen = slice(self.first_position, start + first + q.shape[2])
                 size = (q.shape[2], seen.stop - seen.start)
                 # oneDNN's fused kernel takes only a mask of four dimensions.
                 mask = q.new_full(size, -torch.inf).triu_(size[1] - size[0] + 1)[None, None]
@@ -144,7 +154,7 @@ _VARIANTS = (
     Variant(
         "torch",
         PagedAttention.through_torch,
-        lambda op, config: config.matrix_units and op.spans.on_host and op.spans.rows >= MANY_ROWS,
+        lambda op, config: config.matrix_units and op.segment.start is not None,
         through_torch=True,
     ),
     Variant("plain", PagedAttention.lower),

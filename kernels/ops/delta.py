@@ -43,10 +43,10 @@ class Convolve(Op):
         taps, channels = self.weight.shape
         yield Launch(
             config.kernel("convolve", kKey=self.key_size, kTaps=taps),
-            self.spans.sequences * divide_up(channels, self.key_size),
+            len(self.spans) * divide_up(channels, self.key_size),
             {
                 **{name: getattr(self, name) for name in ("x", "weight", "rings", "out")},
-                **self.spans.arguments,
+                "spans": self.spans.table,
                 "stride": self.x.stride(0),
                 "channels": channels,
                 "key_heads": self.key_heads,
@@ -70,7 +70,7 @@ class Delta(Op):
     key_heads: int
     spans: Spans
     states: Tensor  # [slots, ring, heads, value size, key size]
-    out: Operand  # zero in padding rows
+    out: Operand
 
     def twin(self) -> None:
         _, size, heads, value_size, key_size = self.states.shape
@@ -89,17 +89,19 @@ class Delta(Op):
                 out[row] = state @ q
                 ring[length % size] = state
         normed = F.rms_norm(out[..., 0], (value_size,), self.norm, self.epsilon)
-        self.out.write(normed.flatten(1) * F.silu(self.z))
+        gated = normed.flatten(1) * F.silu(self.z)
+        for _, _, rows in self.spans:
+            self.out.narrow(rows.start, len(gated[rows])).write(gated[rows])
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         _, size, heads, value_size, key_size = self.states.shape
         names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
         yield Launch(
             config.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=config.tiles),
-            self.spans.sequences * heads,
+            len(self.spans) * heads,
             {
                 **{name: getattr(self, name) for name in names},
-                **self.spans.arguments,
+                "spans": self.spans.table,
                 "scratch": workspace.take("delta", self.out.rows, heads, value_size + 2),
                 "stride": self.z.stride(0),
                 "key_heads": self.key_heads,

@@ -31,7 +31,7 @@ class Matmul(Op):
     gated: bool = False  # Panels alternate between gate and up, and out = silu(gate) × up.
     routing: Routing | None = None
     sources: Tensor | None = None  # each pair's row of x, unless x too has a row for each
-    prefill: bool = False  # Only a prompt has rows enough to repay expanding the weights.
+    prompt_rows: int = 0  # in the step. Only many of those repay expanding the weights.
 
     def twin(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
@@ -126,9 +126,7 @@ _VARIANTS = (
     Variant(
         "torch",
         Matmul.through_torch,
-        lambda op, config: (
-            config.matrix_units and op.prefill and op.x.rows >= MANY_ROWS and not op.routing
-        ),
+        lambda op, config: config.matrix_units and op.prompt_rows >= MANY_ROWS and not op.routing,
         through_torch=True,
     ),
     Variant(

@@ -11,9 +11,7 @@ from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Argument, HostCall, Launch, Op, Work
 from xrun.kernels.spans import Spans
-from xrun.sampling import Sampling
-
-NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
+from xrun.sampling import NOT_FINITE, Sampling
 
 # One slot's settings. The other side is Settings in sycl/sampling.hpp.
 SETTINGS = np.dtype(

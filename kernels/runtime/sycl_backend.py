@@ -154,7 +154,8 @@ class Recording:
         ways = (config.as_graph, config.dialect != "subgroup")
         self._parts: list[Callable[[], None]] = []
         segments: list[int] = []
-        weakref.finalize(self, _release, queue, segments, list(work))
+        # Not at exit, when the device's thread may be replaying a step that ran ahead.
+        weakref.finalize(self, _release, queue, segments, list(work)).atexit = False
         for _, items in groupby(work, type):
             segment = None
             for item in items:

@@ -23,6 +23,7 @@ from xrun.kernels.pages import Pages
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import time_work
+from xrun.kernels.spans import Segment
 
 _INT4 = Format("int4", 128, "float16", zeros=True)
 _WIDTH, _HEADS, _HEAD, _SHARING, _CONTEXT = 4096, 4, 128, 8, 8192
@@ -122,7 +123,8 @@ def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[
     attentions: list[Op] = [
         ops.PagedAttention(
             queries=build.normal(1, _HEADS * _SHARING, _HEAD),
-            spans=build.spans([(_CONTEXT - 1, 1)], 1),
+            spans=build.spans([(_CONTEXT - 1, 1)]),
+            segment=Segment(range(1), range(1), 1),
             pages=Pages.empty(table, "bfloat16", **sizes, allocate=filled),
             scale=1,
             out=build.output_operand(1, _HEADS * _SHARING * _HEAD, True),

@@ -32,7 +32,7 @@ INLINE void score_tile(const Cache* keys, const float* queries, const uint8_t* n
 }
 
 KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8_t* pool, float* partials,
-       int heads, int kv_heads, int span_rows, int splits, int table_stride, int page_tiles,
+       int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
        int first_position, float scale) {
   LOCAL(float, queries, kQueries * kPadded);
   LOCAL(float, outputs, kQueries * kPadded);
@@ -41,7 +41,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
   LOCAL(float, masses, kQueries);
   LOCAL(float, fades, kQueries);
 
-  const int row_blocks = divide_up(span_rows, kRows), head_blocks = heads / kHeads;
+  const int row_blocks = divide_up(widest, kRows), head_blocks = heads / kHeads;
   int rest = group_id();
   const auto next = [&](int count) { const int index = rest % count; rest /= count; return index; };
   const int first_row = next(row_blocks) * kRows, split = next(splits), first_head = next(head_blocks) * kHeads;
@@ -49,7 +49,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
   if (first_row >= span.count) return;
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
   const auto index_of = [&](int query) {
-    return (int64_t(rest) * span_rows + row_of(query)) * heads + first_head + query % kHeads;
+    return int64_t(span.first - row_base + row_of(query)) * heads + first_head + query % kHeads;
   };
 
   for (int query = part(); query < kQueries; query += kParts) {

@@ -3,10 +3,10 @@
 constexpr int kVectors = kKey / kLanes;
 
 KERNEL(const float* x, const float* weight, const Span* spans, float* rings, float* out, int stride,
-       int channels, int key_heads, int ring_size, int span_rows) {
+       int channels, int key_heads, int ring_size) {
   const int heads = divide_up(channels, kKey), head = group_id() % heads, first = head * kKey;
   const Span span = spans[group_id() / heads];
-  const int64_t first_row = int64_t(group_id() / heads) * span_rows;
+  const int64_t first_row = span.first;
   const int width = lesser(kKey, channels - first);
   float* ring = rings + int64_t(span.slot) * ring_size * channels + first;
   x += first_row * stride + first;

@@ -11,11 +11,11 @@ INLINE float softplus(float x) {
 
 KERNEL(const float* mixed, const float* z, const float* a, const float* b, const float* a_log,
        const float* dt_bias, const float* norm, const Span* spans, float* states, float* scratch,
-       OPERAND(out), int stride, int key_heads, int heads, int ring_size, int span_rows, float epsilon) {
+       OPERAND(out), int stride, int key_heads, int heads, int ring_size, float epsilon) {
   const int head = group_id() % heads, key_head = head / (heads / key_heads);
   const Span span = spans[group_id() / heads];
-  const int first_row = group_id() / heads * span_rows, channels = 2 * key_heads * kKey + heads * kValue;
-  scratch += int64_t(group_id()) * span_rows * kScratch;
+  const int first_row = span.first, channels = 2 * key_heads * kKey + heads * kValue;
+  scratch += (int64_t(first_row) * heads + head * span.count) * kScratch;
   const auto state_at = [&](int length) {
     return states + ((int64_t(span.slot) * ring_size + length % ring_size) * heads + head) * kValue * kKey;
   };
@@ -57,8 +57,8 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
   }
   barrier();
 
-  for (int row = part(); row < span_rows; row += kParts) {
-    const auto output = [&](int at) { return row < span.count ? load(scratch + row * kScratch + at) : Floats(0.f); };
+  for (int row = part(); row < span.count; row += kParts) {
+    const auto output = [&](int at) { return load(scratch + row * kScratch + at); };
     Floats squares = 0.f;
     for (int at = 0; at < kValue; at += kLanes) squares += output(at) * output(at);
     const float factor = inverse_root(sum(squares) / kValue + epsilon);

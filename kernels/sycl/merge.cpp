@@ -16,11 +16,11 @@ INLINE auto join(const float* partials, int splits, Read read) {
   return total * (1.f / mass);
 }
 
-KERNEL(const float* partials, const float* gate, const Span* spans, OPERAND(out), int heads, int splits,
-       int span_rows, int gate_stride, int gate_head_stride, int group_blocks) {
+KERNEL(const float* partials, const float* gate, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
+       int row_base, int gate_stride, int gate_head_stride, int group_blocks) {
   const int width = heads * kHead, blocks = divide_up(width, kBlock), groups = divide_up(blocks, group_blocks);
   const int row = group_id() / groups, first = group_id() % groups * group_blocks;
-  const bool live = row % span_rows < spans[row / span_rows].count;
+  const bool live = spans[owners[row_base + row]].has(row_base + row);
 
   const auto result = [&](int column, auto read) {
     const int head = column / kHead, channel = column % kHead;

@@ -19,5 +19,9 @@ constexpr int kLanes = 16;
 constexpr int kBlock = 32;  // activations are padded to, and rounded in, blocks of this width
 constexpr float kInfinity = __builtin_inff();
 
-// One sequence's share of a step: `count` rows appended at position `start`.
-struct Span { int slot, start, count; };
+// One sequence's share of a step: `count` rows from row `first` on, appended at position `start`.
+struct Span {
+  int slot, start, count, first;
+  INLINE bool has(int row) const { return row - first < count; }
+  INLINE int position(int row) const { return start + row - first; }
+};

@@ -39,13 +39,13 @@ INLINE float fit(const float* head, float* scale) {
 }
 
 KERNEL(const float* q, const float* k, const float* v, const float* q_norm, const float* k_norm,
-       const float* angles, const Span* spans, const int* page_table, uint8_t* pool, float* queries,
-       int stride, int q_stride, int heads, int kv_heads, int span_rows, int table_stride,
+       const float* angles, const Span* spans, const int* owners, const int* page_table, uint8_t* pool, float* queries,
+       int stride, int q_stride, int heads, int kv_heads, int table_stride,
        int page_tiles, float epsilon) {
   LOCAL(float, head, kPadded);
   const int row = group_id() / (heads + kv_heads), index = group_id() % (heads + kv_heads);
-  const Span span = spans[row / span_rows];
-  if (row % span_rows >= span.count) return;
+  const Span span = spans[owners[row]];
+  if (!span.has(row)) return;
 
   const auto fetch = [&](const float* from) {
     from += int64_t(row) * stride;
@@ -71,7 +71,7 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
       store(queries + (int64_t(row) * heads + index) * kPadded + at, load(head + at));
     return;
   }
-  const int position = span.start + row % span_rows, token = position % kLanes;
+  const int position = span.position(row), token = position % kLanes;
   const CacheTile tile =
       Pages<Cache, kHead>{pool, page_table + int64_t(span.slot) * table_stride, kv_heads, kv_head, page_tiles}.tile(position);
   float factor = fit(head, tile.key_scales() + token);

@@ -1,13 +1,13 @@
 // Chooses each row's experts, and sorts the pairs by expert. One work-group does it all: its parts
 // share out the rows, and then its lanes the experts, so the order needs no atomics.
-KERNEL(const float* logits, const Span* spans, float* weights, int* places, int* sources, int* experts,
-       int* runs, int* chosen, int* counts, int rows, int span_rows, int stride, int all_experts,
+KERNEL(const float* logits, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
+       int* runs, int* chosen, int* counts, int rows, int stride, int all_experts,
        int choices, int first_expert, int held, int run_count, int normalize) {
   for (int row = part(); row < rows; row += kParts) {
     const auto scores = [&](int at) {
       return lane_ids() + at < all_experts ? load(logits + int64_t(row) * stride + at) : Floats(-kInfinity);
     };
-    const bool live = row % span_rows < spans[row / span_rows].count;
+    const bool live = spans[owners[row]].has(row);
     float peak = 0.f, last = kInfinity, total = 0.f;
     int last_expert = -1;
     for (int choice = 0; choice < choices; ++choice) {

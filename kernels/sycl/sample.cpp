@@ -24,16 +24,16 @@ INLINE float find_cut(const float* scores, int count, float low, float peak, flo
   return low;
 }
 
-KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* tokens,
+KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* owners, const int* tokens,
        const int* masked, const int* masks, int mask_stride,
        int* histories, float* all_scores, float* all_spare, int* samples, int count, int stride,
-       int span_rows, int history_stride) {
+       int history_stride) {
   const int64_t row = group_id();
-  const Span span = spans[row / span_rows];
-  if (row % span_rows >= span.count) return;
+  const Span span = spans[owners[row]];
+  if (!span.has(row)) return;
   const Settings settings = all_settings[span.slot];
   const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
-  const Scores own{settings, all_scores + row * stride, 0, count, span.start + int(row % span_rows)};
+  const Scores own{settings, all_scores + row * stride, 0, count, span.position(row)};
   float* spare = all_spare + row * stride;
 
   float cut, top;

@@ -56,18 +56,18 @@ INLINE void post_bins(const Scores& own, const Search& search, int level, bool b
   for (int at = part() * kLanes; at < kBins; at += kParts * kLanes) store(bins + at, convert<float>(load_raw(sums + at)) * unit);
 }
 
-KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* tokens,
+KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* owners, const int* tokens,
        const int* masked, const int* masks, int mask_stride,
        int* histories, float* all_scores, float* all_spare, Search* searches, float* all_posts,
-       float* all_bins, int* samples, int first, int count, int stride, int span_rows,
+       float* all_bins, int* samples, int first, int count, int stride,
        int history_stride, int rank, int ranks, int stage) {
   LOCAL(int, sums, kBins);
   const int64_t row = group_id();
-  const Span span = spans[row / span_rows];
-  if (row % span_rows >= span.count) return;
+  const Span span = spans[owners[row]];
+  if (!span.has(row)) return;
   const Settings settings = all_settings[span.slot];
   const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
-  const Scores own{settings, all_scores + row * stride, first, count, span.start + int(row % span_rows)};
+  const Scores own{settings, all_scores + row * stride, first, count, span.position(row)};
   const bool writer = part() == 0 && leader();
   float* posts = all_posts + row * 2 * ranks;
   float* bins = all_bins + row * kBins;

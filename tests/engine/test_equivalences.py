@@ -23,7 +23,7 @@ def test_every_prompt_length_across_tile_page_and_chunk_edges(tiny):
     engine = start(folder, max_num_batched_tokens=48, block_size=32)
     found = []
     for length in range(1, 141):
-        for pages in engine.runner.programs.cache.pages.values():
+        for pages in engine.runner.program.cache.pages.values():
             pages.pool.fill_(255)
         found += answer(engine, tokens[:length], 1)
     assert found == expected

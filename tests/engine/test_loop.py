@@ -126,7 +126,7 @@ def test_a_row_that_is_not_finite_fails_alone(folder, tmp_path, backend):
 def test_dropping_the_engine_frees_its_weights_at_once(folder):
     engine = start(folder, quantization="int8")
     answer(engine, prompt(9), 3)
-    weight = weakref.ref(engine.runner.programs.model.lm_head.matrices[0].weight.codes)
+    weight = weakref.ref(engine.runner.program.model.lm_head.matrices[0].weight.codes)
     gc.disable()
     try:
         del engine

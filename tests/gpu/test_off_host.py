@@ -9,12 +9,14 @@ from tests import exports
 from tests.drive import illustrated, plan_for
 from tests.tiny import FAMILIES
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.runner import Rows, Runner
+from xrun.engine.batch import Assign, Batch, CopyPage, Snapshot, Span
+from xrun.engine.runner import Runner
 from xrun.kernels import ops
 from xrun.kernels.config import XE
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.plan.program import StepShape
 from xrun.progress import silent
 
 META = torch.device("meta")
@@ -59,20 +61,19 @@ def run_steps(monkeypatch):
             ranks - 1, ranks, lambda tensor: tensor.add_(torch.empty_like(tensor, device=META))
         )
         runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
-        runner.assign(0, [1, 0])
-        runner.copy_page(0, 1)
-        runner.save(0, 5, 0)
-        runner.restore(0, 5, 0)
+        snapshots = [Snapshot(0, 5, 0, restore) for restore in (False, True)]
+        runner.run(Batch([Assign(0, 0, [1, 0]), CopyPage(0, 1), *snapshots]))
         loading = backend.queue.launches
-        for program in runner.programs.extremes():
-            program(backend.run)
+        for shape in runner.program.extremes():
+            runner.program(shape, backend.run)
         for image in images:
             assert runner.encode_images([image], lambda: False)
             place = (image.start, plan.image_tokens(image.grid), image.key)
-            (embedding,) = embeddings = runner._embeddings(Rows(0, 0, [], images=[place]))
+            chunk, shape = Span(0, 0, 0, [3] * 20, images=[place]), StepShape(0, 0, ((0, 20),))
+            (embedding,) = embeddings = runner._send(Batch([], [], [chunk]), shape)[1]
             assert embedding.values.shape == (embedding.rows, 128)
             assert (embedding.values.device, embedding.values.dtype) == (META, torch.float32)
-            runner.programs.prefill(20, backend.run, embeddings)
+            runner.program(shape, backend.run, embeddings)
         return backend.queue.launches - loading
 
     return run

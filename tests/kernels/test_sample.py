@@ -22,14 +22,14 @@ LOGITS = torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(1)) * 1
 def draw(sampling, seeds, history=(0,), prompt_length=1, logits=LOGITS):
     count = len(seeds)
     settings = np.stack([encode_settings(sampling, prompt_length, seed) for seed in seeds])
-    spans = torch.tensor([(slot, len(history) - 1, 1) for slot in range(count)]).int()
+    spans = torch.tensor([(slot, len(history) - 1, 1, slot) for slot in range(count)]).int()
     samples = torch.zeros(count, dtype=torch.int32)
     backend = SyclBackend(open_queue(CPU), cpu_configs()[0], Workspace(CPU))
     backend.run(
         ops.Sample(
             logits=logits.repeat(count, 1),
             vocabulary=VOCABULARY,
-            spans=Spans(spans, 1),
+            spans=Spans(spans, spans[:, 0].contiguous()),
             tokens=torch.full((count,), history[-1], dtype=torch.int32),
             settings=torch.from_numpy(settings),
             histories=torch.tensor(history).int().repeat(count, 1),

@@ -14,13 +14,13 @@ from xrun.kernels.config import cpu_configs
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import round_up
-from xrun.kernels.ops.sample import NOT_FINITE, Split, encode_settings, filters_of
+from xrun.kernels.ops.sample import Split, encode_settings, filters_of
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.spans import Spans
 from xrun.quant.shard import Shard
 from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import host_all_reduce
-from xrun.sampling import Sampling
+from xrun.sampling import NOT_FINITE, Sampling
 
 CPU = torch.device("cpu")
 VOCABULARY, ROWS = 151_937, 16
@@ -29,11 +29,11 @@ VOCABULARY, ROWS = 151_937, 16
 def draw(logits, settings, histories, own=range(VOCABULARY), split=None):
     padded = torch.full((ROWS, round_up(len(own))), torch.nan)
     padded[:, : len(own)] = logits[:, own.start : own.stop]
-    spans = torch.tensor([(slot, histories.shape[1] - 1, 1) for slot in range(ROWS)]).int()
+    spans = torch.tensor([(slot, histories.shape[1] - 1, 1, slot) for slot in range(ROWS)]).int()
     op = ops.Sample(
         logits=padded[:, : len(own)],
         vocabulary=VOCABULARY,
-        spans=Spans(spans, 1),
+        spans=Spans(spans, spans[:, 0].contiguous()),
         tokens=histories[:, -1].clone(),
         settings=torch.from_numpy(settings),
         histories=histories.clone(),

@@ -77,7 +77,7 @@ def test_a_batch_with_rows_of_text(tiny, engine_for, family):
 def test_two_ranks(tiny, on_ranks, family):
     engine = on_ranks(tiny(family), 2, vision=True, max_num_batched_tokens=16)
     assert_sees(engine, tiny(family), *illustrated(family, *TWO))
-    assert [bool(each.programs.model.tower) for each in engine.runners] == [True, False]
+    assert [bool(each.program.model.tower) for each in engine.runners] == [True, False]
 
 
 @pytest.mark.parametrize(("ranks", "chunk"), [(1, 5), (1, 256), (2, 8)])

@@ -143,7 +143,7 @@ def test_heads_of_each_type_on_an_int4_model(trained, trained_int4, tmp_path, st
 
 def test_drafts_read_a_4_bit_copy_of_the_output_head(trained):
     engine = start(trained.folder, dtype="bfloat16")
-    model = engine.runner.programs.model
+    model = engine.runner.program.model
     assert engine.plan.draft_head_copy
     assert model.draft_lm_head is not model.lm_head
     exact = start(trained.folder)

@@ -96,13 +96,13 @@ def test_a_batch_of_different_samplings_gives_the_tokens_of_one_rank(tiny, on_ra
 def test_no_message_of_a_decode_step_is_as_large_as_the_logits(tiny, on_ranks):
     folder, sizes = tiny("qwen3", vocab_size=20011), []
     engine = on_ranks(folder, 2, enforce_eager=True)
-    group = engine.runner.programs.group
+    group = engine.runner.program.group
 
     def noting(all_reduce, tensor):
         sizes.append(tensor.numel())
         all_reduce(tensor)
 
-    engine.runner.programs.group = replace(group, all_reduce=partial(noting, group.all_reduce))
+    engine.runner.program.group = replace(group, all_reduce=partial(noting, group.all_reduce))
     requests = [request(prompt(1), 4, replace(SAMPLINGS[2], seed=0))]
     assert answer_all(engine, requests) == answer_all(start(folder), requests)
     assert 0 < max(sizes) < 20011 / 8
@@ -145,5 +145,5 @@ def test_each_rank_holds_its_share_of_the_weights(tiny, on_ranks, apart):
     on_disk = (folder / "model.safetensors").stat().st_size
     assert engine.plan.memory.weights == pytest.approx(on_disk / 4, rel=0.03)
     for runner in engine.runners:
-        (down,) = runner.programs.model.layers[0].feed_forward.experts.down.matrices
+        (down,) = runner.program.model.layers[0].feed_forward.experts.down.matrices
         assert down.weight.nbytes == 8 * 768 * 128 * torch.float32.itemsize / 4

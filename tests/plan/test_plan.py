@@ -39,7 +39,7 @@ def test_planning_reads_no_weight(tiny, monkeypatch):
 def test_the_sums_are_what_the_engine_allocates(tiny):
     engine = start(tiny("qwen3", dtype=torch.bfloat16), dtype="auto", max_num_seqs=3)
     answer(engine, prompt(300), 3)
-    memory, programs = engine.plan.memory, engine.runner.programs
+    memory, programs = engine.plan.memory, engine.runner.program
     assert memory.kv_cache == 3 * 512 * 2 * (2 * 2 * 128 * 2)  # tokens, layers, K and V of 2 heads
     on_disk = (tiny("qwen3", dtype=torch.bfloat16) / "model.safetensors").stat().st_size
     assert memory.weights == pytest.approx(on_disk, rel=0.02)

@@ -21,7 +21,7 @@ def plain_rounding(weight, bits, group):
 def test_searched_scales_beat_plain_rounding(tiny, backend, bits, share):
     weight = load_file(tiny("qwen3") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     engine = start(tiny("qwen3"), backend=backend, quantization=f"int{bits}")
-    packed = engine.runner.programs.model.layers[1].feed_forward.down.matrices[0].weight
+    packed = engine.runner.program.model.layers[1].feed_forward.down.matrices[0].weight
     assert packed.nbytes == weight.numel() * (bits / 8 + 2 / 128)
     error, plain = (
         (x - weight).square().sum()

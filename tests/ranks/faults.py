@@ -1,15 +1,30 @@
-"""Faults to run on one rank, inside a step: `rank_group.later(faults.on_rank, 1, faults.die)`."""
+"""Faults to run on one rank, inside its next step: `faults.plant(engine, 1, faults.die)`."""
 
 import inspect
 import os
 import signal
+import sys
 import threading
 import time
 
+from xrun.engine.batch import CopyPage
 
-def on_rank(runner, rank, fault):
-    if runner.programs.group.rank == rank:
-        fault()
+
+class Fault(CopyPage):
+    """A command that goes off when the runner of that rank reads it, and then copies nothing."""
+
+    @property
+    def source(self):
+        rank, fault = self
+        if sys._getframe(1).f_locals["self"].program.group.rank == rank:
+            fault()
+        return 0
+
+    target = 0
+
+
+def plant(engine, rank, fault):
+    engine.scheduler._commands.append(Fault(rank, fault))
 
 
 def freeze():

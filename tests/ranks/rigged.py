@@ -24,8 +24,8 @@ def rig(rank, fault):
 
         def advance_and_strike(amount):
             if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
-                engine._rank_group._plan = engine.plan
-                engine._rank_group.later(faults.on_rank, rank, fault)
+                engine._ranks._plan = engine.plan
+                faults.plant(engine, rank, fault)
 
         drive(run, loop, advance_and_strike)
 

@@ -42,7 +42,7 @@ def expected(tiny):
 
 
 def follower_of(engine):
-    return psutil.Process(int(engine._rank_group._workers[0].channel.headers["pid"][1]))
+    return psutil.Process(int(engine._ranks._workers[0].channel.headers["pid"][1]))
 
 
 def listening(*processes):
@@ -54,29 +54,29 @@ def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch)
     """One test, since each worker takes seconds to start."""
     earlier = listening(psutil.Process())
     host = start(step_timeout=IMPATIENT)  # A load that outlasts the deadline is no stall.
-    host._rank_group._plan = replace(host.plan, step_timeout=0)
+    host._ranks._plan = replace(host.plan, step_timeout=0)
     monkeypatch.setenv("XRUN_COLLECTIVES", "distributed")
     gloo = start()
-    assert type(gloo.runner.programs.group.all_reduce).__name__ == "Distributed"
+    assert type(gloo.runner.program.group.all_reduce).__name__ == "Distributed"
     assert drive.answer(host, PROMPT, 8) == drive.answer(gloo, PROMPT, 8) == expected
 
     addresses = listening(psutil.Process(), follower_of(host), follower_of(gloo)) - earlier
     assert len(addresses) >= 4  # two stores, and gloo on each rank
     assert all(ipaddress.ip_address(each.ip).is_loopback for each in addresses)
 
-    gloo._rank_group.later(faults.on_rank, 1, faults.die)
+    faults.plant(gloo, 1, faults.die)
     with pytest.raises(RunError, match=r"Rank 1 was lost in step 9 \(prefill\): it was killed"):
         drive.answer(gloo, PROMPT, 8)
 
     number = host.add(drive.request(PROMPT, 8))
     host.step()
-    host._rank_group.later(faults.on_rank, 0, faults.interrupt)
+    faults.plant(host, 0, faults.interrupt)
     with pytest.raises(KeyboardInterrupt):
         host.step()
     host.abort(number)
     assert drive.answer(host, PROMPT, 8) == expected
 
-    host._rank_group.later(faults.on_rank, 1, faults.fail)
+    faults.plant(host, 1, faults.fail)
     for _ in range(2):  # A later request hears of the first cause.
         with pytest.raises(RunError, match=r"Rank 1 failed in step 19 .* a rigged fault"):
             drive.answer(host, PROMPT, 8)
@@ -89,7 +89,7 @@ def test_two_runs_live_side_by_side_and_fail_apart(start, expected, monkeypatch)
 )
 def test_a_fault_while_idle_shows_in_the_next_step(start, number, message):
     engine = start()
-    engine._rank_group._plan = replace(engine.plan, step_timeout=2 * (number == signal.SIGSTOP))
+    engine._ranks._plan = replace(engine.plan, step_timeout=2 * (number == signal.SIGSTOP))
     follower_of(engine).send_signal(number)
     with pytest.raises(RunError, match=rf"{message} in step 1 \(prefill\)"):
         drive.answer(engine, PROMPT, 8)

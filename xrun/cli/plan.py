@@ -99,8 +99,9 @@ def _drafts(plan: "Plan") -> str:
 def _reuse(plan: "Plan") -> str:
     if not plan.cached_prefixes:
         return "off"
-    snapshots = ", each with a snapshot of the recurrent state" if plan.memory.state else ""
-    return f"up to {plan.cached_prefixes} prefixes{snapshots}"
+    if not plan.memory.state:
+        return "as many prefixes as the free pages hold"
+    return f"up to {plan.cached_prefixes} prefixes, each with a snapshot of the recurrent state"
 
 
 def _weights(formats: Mapping[str, str]) -> list[str]:

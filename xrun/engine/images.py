@@ -1,11 +1,9 @@
 """What a prompt's images mean for the engine: checks, positions, and identity."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from xrun.engine.request import Image, Request
+from xrun.engine.request import Request
 from xrun.errors import UsageError
 from xrun.plan import Plan
 
@@ -14,31 +12,29 @@ class PromptImages:
     def __init__(self, request: Request, plan: Plan) -> None:
         _check(request, plan)
         self._spans = [(x, x.start + plan.image_tokens(x.grid)) for x in request.images]
-        self._positions = None
-        self.offset = 0  # from the index of a token after the prompt to its position
-        if request.images and plan.image_layout:
-            length, places = len(request.prompt), [(x.start, x.grid) for x in request.images]
-            # One more, since the MTP head gives each row the position of the token after it.
-            self._positions = plan.image_layout.positions(length + 1, places)
-            self.offset = int(self._positions[length, 0]) - length
+        assert plan.image_layout
+        length, places = len(request.prompt), [(x.start, x.grid) for x in request.images]
+        self._positions = plan.image_layout.positions(length + 1, places)
+        self.offset = int(self._positions[length, 0]) - length  # to a later token's position
 
-    def positions(self, start: int, end: int) -> NDArray[np.int32] | None:
-        return None if self._positions is None else self._positions[start:end]
+    def positions(self, start: int, end: int) -> NDArray[np.int32]:
+        later = np.arange(max(start, len(self._positions)), end, dtype=np.int32) + self.offset
+        axes = self._positions.shape[1]
+        return np.concatenate([self._positions[start:end], later[:, None].repeat(axes, 1)])
 
-    def within(self, start: int, end: int) -> list[Image]:
-        return [image for image, stop in self._spans if image.start < end and start < stop]
+    def places(self, start: int, end: int) -> list[tuple[int, int, int]]:
+        """Of the images among these tokens: the first row from `start`, the rows and the key."""
+        among = ((x, stop) for x, stop in self._spans if x.start < end and start < stop)
+        return [(image.start - start, stop - image.start, image.key) for image, stop in among]
 
-    def keyed(self, tokens: Sequence[int]) -> NDArray[np.int64]:
+    def keyed(self, tokens: list[int]) -> list[int]:
         """Placeholders are all alike, so each becomes a negative number that names its image."""
-        keyed = np.array(tokens, np.int64)
         for image, stop in self._spans:
-            keyed[image.start : stop] = ~image.key
-        return keyed
+            tokens[image.start : stop] = [~image.key] * len(tokens[image.start : stop])
+        return tokens
 
 
 def _check(request: Request, plan: Plan) -> None:
-    if not request.images:
-        return
     layout, end = plan.image_layout, 0
     if layout is None:
         raise UsageError(f"{plan.model} reads only text. Leave the images out.")

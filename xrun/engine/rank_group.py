@@ -1,18 +1,22 @@
-"""Makes the same calls on every rank's Runner, and gives each step a deadline."""
+"""Gives the same batch to every rank's Runner, and gives each step a deadline."""
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from threading import Event
+from time import perf_counter
+from typing import Any, TypeVar
 
 import torch
 
 from xrun.checkpoint import Checkpoint
 from xrun.devices.isolation import torch_device
-from xrun.engine.runner import Runner, open_backend
+from xrun.engine.batch import Batch
+from xrun.engine.request import Image
+from xrun.engine.runner import Output, Runner, open_backend
 from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning
-from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks
+from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks, refuse_fork
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
 from xrun.plan import Plan
@@ -20,9 +24,8 @@ from xrun.progress import Advance, Progress
 from xrun.ranks.channel import ClosedError
 from xrun.ranks.collectives import CHOICE, connect, wants_host_memory
 from xrun.ranks.processes import WorkerProcesses
-from xrun.ranks.watchdog import DeviceThread, StallTimer
+from xrun.ranks.watchdog import TICK_S, DeviceThread, StallTimer
 
-Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 _START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
@@ -37,7 +40,7 @@ class RankGroup:
         kept_in_forks.add(self)
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
-        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self._launched = Event()
         self._failure: XrunError | None = None
         self._thread = DeviceThread()
         self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
@@ -53,53 +56,55 @@ class RankGroup:
     def is_closed(self) -> bool:
         return not self._end.alive
 
-    def later(
-        self,
-        method: Callable[Concatenate[Runner, Arguments], object],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> None:
-        """Call a method of Runner before the next step."""
-        self._calls.append((method, arguments, keywords))
+    def launch(self, batch: Batch) -> None:
+        """Start a step. It returns once the device has it, so the caller's work delays nothing."""
+        runner, workers, launched = self.runner, self._workers, self._launched
 
-    def step(
-        self,
-        method: Callable[Concatenate[Runner, Arguments], T],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> T:
-        self.later(method, *arguments, **keywords)
-        calls, self._calls = self._calls, []
+        def run() -> tuple[Output, float]:
+            started = perf_counter()
+            try:
+                for each in workers:
+                    each.channel.broadcast(batch)
+                return runner.run(batch, launched.set), perf_counter() - started
+            finally:
+                launched.set()
 
-        def run() -> Any:
-            for workers in self._workers:
-                workers.channel.broadcast(calls)
-            return [call(self.runner, *values, **named) for call, values, named in calls][-1]
+        launched.clear()
+        self._begin(run, "prefill" if batch.chunks else "decode")
+        launched.wait(TICK_S)
 
-        result: T = self._step(run, method.__name__)
+    def collect(self) -> tuple[Output, float]:
+        """The step's output, and the seconds that it took."""
+        result: tuple[Output, float] = self._finish()
         return result
 
-    def lead(
-        self,
-        method: Callable[Concatenate[Runner, Arguments], T],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> T:
+    def encode_images(self, images: Sequence[Image], interrupted: Callable[[], bool]) -> bool:
         """A step of rank 0 alone, which the others wait out."""
-        return self._step(lambda: method(self.runner, *arguments, **keywords), method.__name__)
+        stopped = lambda: interrupted() or self.is_closed  # noqa: E731
+        self._begin(lambda: self.runner.encode_images(images, stopped), "encode_images")
+        return bool(self._finish())
 
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
             _end(self._thread, self._workers, failed)
 
-    def _step(self, job: Callable[[], T], name: str) -> T:
-        claim_process()
+    def _begin(self, job: Callable[[], object], name: str) -> None:
+        self._require_open()
+        self._steps += 1
+        self._during = f"in step {self._steps} ({name})"
+        self._thread.start(job)
+
+    def _require_open(self) -> None:
+        refuse_fork()
         if self.is_closed:
             raise self._failure or RunError("The model was closed. Load it again.")
-        self._steps += 1
-        during = f"in step {self._steps} ({name})"
+
+    def _finish(self) -> Any:
+        self._require_open()
         try:
-            return self._watch(job, during, self._plan.step_timeout, lambda: self.runner.heartbeats)
+            return self._await(
+                self._during, self._plan.step_timeout, lambda: self.runner.heartbeats
+            )
         except BaseException as error:
             # The ranks are out of step, or the device's state is unknown.
             self._failure = error if isinstance(error, XrunError) else None
@@ -116,15 +121,11 @@ class RankGroup:
         host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
         checkpoint.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
-        self._thread.call(
-            lambda: torch.xpu.set_device(device) if device.type == "xpu" else None, lambda: None
-        )
+        self._thread.call(lambda: torch.xpu.set_device(device) if device.type == "xpu" else None)
         if plan.tensor_parallel_size == 1:
             with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
                 return Runner(plan, checkpoint, backend, group, progress)
-        self._workers.append(
-            workers := self._thread.call(lambda: WorkerProcesses(plan), lambda: None)
-        )
+        self._workers.append(workers := self._thread.call(lambda: WorkerProcesses(plan)))
         channel, during = workers.channel, "while loading"
         self._watch(lambda: channel.broadcast((plan, str(checkpoint.folder), host)), during)
         self._watch(channel.exchange, during)
@@ -157,14 +158,13 @@ class RankGroup:
 
         return guarded
 
-    def _watch(
-        self,
-        job: Callable[[], T],
-        during: str,
-        deadline_s: float = 0,
-        heartbeats: Callable[[], int] = lambda: 0,
-    ) -> T:
-        """The deadline starts again with each beat. With none, only a frozen rank is a stall."""
+    def _watch(self, job: Callable[[], T], during: str, deadline_s: float = 0) -> T:
+        self._thread.start(job)
+        value: T = self._await(during, deadline_s, lambda: 0)
+        return value
+
+    def _await(self, during: str, deadline_s: float, heartbeats: Callable[[], int]) -> Any:
+        """Each heartbeat restarts the deadline. With none, only a frozen rank is a stall."""
         workers = self._workers[0] if self._workers else None
         work, timers = (
             StallTimer(),
@@ -185,7 +185,7 @@ class RankGroup:
                 raise self._stall(ranks, during, deadline_s or frozen_s)
 
         try:
-            return self._thread.call(job, tick)
+            return self._thread.result(tick)
         except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
             if workers and (error := workers.loss(during, suspected=True)):
                 raise error from symptom

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from xrun.errors import XrunError, first_line
 from xrun.sampling import Sampling
@@ -10,8 +10,6 @@ from xrun.sampling import Sampling
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-MOST_LOGPROBS = 20
 
 # "length" is max_tokens; "context" is the end of the context window.
 Finish = Literal["stop", "length", "context", "error"]
@@ -57,23 +55,24 @@ class Request:
     boundary: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
+    reuse: bool = True  # whether it takes from the prefix cache, and adds to it
+    scoring: bool = False  # It wants the logits after each token, and has the engine to itself.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Update:
+class Update(NamedTuple):
     """What one step did for one request. A prefill chunk before the last brings no tokens."""
 
     request_id: int
     tokens: tuple[int, ...] = ()  # a final stop token included
-    logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
-    prefilled: int = 0  # prompt tokens that this step read
-    cached: int = 0  # prompt tokens that needed no reading, on the request's first update
+    prefilled: int = 0  # prompt tokens that this step read for the first time
+    cached: int = 0  # prompt tokens before those, which needed no reading
     drafted: int = 0  # drafts that this step checked
     accepted: int = 0  # how many of them, from the first, were right
+    seconds: float = 0.0  # that the step took
     finish: Finish | None = None
+    logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
     error: str | None = None  # the cause and the fix, when finish is "error"
     cause: BaseException | None = None  # what failed, if that was not the request's own doing
-    seconds: float = 0.0  # that the step took
 
 
 def failure(request_id: int, cause: BaseException) -> Update:

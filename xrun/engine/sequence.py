@@ -1,36 +1,41 @@
 """A request on its way through the engine."""
 
+import secrets
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xrun.engine.images import PromptImages
 from xrun.engine.ngram import NgramDrafter
 from xrun.engine.request import Finish, Request
-from xrun.kernels.ops.sample import NOT_FINITE
-from xrun.plan import Plan
+from xrun.sampling import NOT_FINITE
+
+if TYPE_CHECKING:
+    from xrun.engine.images import PromptImages
 
 
 class Sequence:
-    def __init__(self, id: int, request: Request, plan: Plan) -> None:
-        self.id, self.request, context = id, request, plan.max_model_len
-        self.images = PromptImages(request, plan)
-        self.tokens = list(request.prompt)
-        self.length = 0  # how many of the tokens the cache holds
-        self.cached = 0  # how many it held from the start, until that is reported
-        self.pauses: list[int] = []  # lengths at which prefill stops for a snapshot
-        self.drafts: list[int] = []
+    def __init__(self, id: int, request: Request, context: int) -> None:
+        self.id, self.request = id, request
+        self.images: PromptImages | None = None
         self.drafter: NgramDrafter | None = None
+        # It is drawn once, so that reading its tokens again changes nothing.
+        self.seed = secrets.randbits(63) if (seed := request.sampling.seed) is None else seed
+        self.tokens = list(request.prompt)
+        self.drafts: list[int] = []
+        self.length = 0  # how many of the tokens the cache holds
+        self.reading = True  # until the cache holds all that was known when it got its slot
+        self.resumed_at = 0  # the length that the prefix cache gave it then
+        self.reported = 0  # how much of the prompt its updates have accounted for
+        self.pauses: list[int] = []  # lengths at which reading stops for a snapshot
         self.slot = -1
         self.pages: list[int] = []
         wanted = len(self.tokens) + (request.max_tokens or context)
         self.limit = min(wanted, context)
         self._at_limit: Finish = "length" if wanted <= context else "context"
 
-    @property
-    def unread_prompt(self) -> int:
-        return max(len(self.request.prompt) - self.length, 0)
+    def key(self, length: int | None = None) -> tuple[int, ...]:
+        """Its first tokens, as the prefix cache tells them from others'."""
+        tokens = self.tokens[:length]
+        return tuple(self.images.keyed(tokens) if self.images else tokens)
 
     def propose(self, drafts: Iterable[int]) -> None:
         """Keep as many as could be of use: a step gives one token more than it accepts."""
@@ -38,7 +43,7 @@ class Sequence:
         if NOT_FINITE in self.drafts:
             del self.drafts[self.drafts.index(NOT_FINITE) :]
 
-    def masks(self) -> list[NDArray[np.int32] | None]:
+    def masks(self) -> list[Any]:
         """For the next step. Drafts that the constraint forbids are dropped."""
         if self.request.constraint is None:
             return []
@@ -48,18 +53,18 @@ class Sequence:
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Take samples until one differs from its draft or ends the answer. Gives those taken."""
-        before = len(self.tokens)
+        tokens, request, before = self.tokens, self.request, len(self.tokens)
         finish: Finish | None = None
         for token, draft in zip(samples, [*self.drafts, None], strict=False):
             if token == NOT_FINITE:
                 finish = "error"
                 break
-            self.tokens.append(token)
-            if token in self.request.stop_ids or len(self.tokens) == self.limit:
-                finish = "stop" if token in self.request.stop_ids else self._at_limit
+            tokens.append(token)
+            if token in request.stop_ids or len(tokens) == self.limit:
+                finish = "stop" if token in request.stop_ids else self._at_limit
             if finish or token != draft:
                 break
-        self.length = len(self.tokens) - 1
-        if self.request.constraint:
-            self.request.constraint.advance(self.tokens[before:])
-        return tuple(self.tokens[before:]), finish
+        self.length, self.reading = len(tokens) - 1, False
+        if request.constraint:
+            request.constraint.advance(tokens[before:])
+        return tuple(tokens[before:]), finish

@@ -1,4 +1,4 @@
-"""A rank other than 0. It makes the calls that rank 0 makes, and consults no clock and no text."""
+"""A rank other than 0. It runs the batches that rank 0 runs, and consults no clock and no text."""
 
 import ctypes
 import os
@@ -66,8 +66,7 @@ def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> N
     runner = Runner(plan, open_checkpoint(folder), backend, group, silent)
     channel.exchange()
     while True:
-        for method, arguments, keywords in channel.broadcast():
-            method(runner, *arguments, **keywords)
+        runner.run(channel.broadcast())
 
 
 def _exit_after(

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from xrun.api import LLM
-from xrun.engine.logprobs import Logits, log_softmax
 from xrun.errors import ModelError, RunError, UsageError
-from xrun.evaluate.scores import Scores
+from xrun.evaluate.scores import Logits, Scores, log_softmax
 from xrun.options import EngineOptions
 from xrun.progress import Advance
 from xrun.sizes import format_size

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from xrun.engine.logprobs import Logits, log_softmax
+Logits = NDArray[np.float32]  # [vocabulary]
 
 
 @dataclass
@@ -43,3 +44,8 @@ class Scores:
     @property
     def top1_agreement(self) -> float:
         return self.agreements / self.count
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - logits.max()
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.kernels import ops
-from xrun.kernels.backend import Program, kernels_of
+from xrun.kernels.backend import kernels_of
 from xrun.kernels.config import config_for
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
@@ -21,7 +20,7 @@ from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.variants import choose
 from xrun.models.families import build_model
 from xrun.plan.plan import Plan
-from xrun.plan.program import Programs
+from xrun.plan.program import StepProgram, StepShape
 from xrun.quant.loader import Loader
 from xrun.quant.shard import Shard
 
@@ -40,20 +39,20 @@ class Sketch:
         meta, ranks = torch.device("meta"), plan.tensor_parallel_size
         model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
-        self.programs = Programs(model, plan.geometry, workspace, Group(0, ranks))
+        self.program = StepProgram(model, plan.geometry, workspace, Group(0, ranks))
         self.config = config_for(torch.device(plan.devices[0]))
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
-        return list(self._trace(partial(self.programs.decode, sequences, width)))
+        return list(self._trace(StepShape(sequences, sequences * width)))
 
     def prefill(self, rows: int) -> list[Traced]:
-        return list(self._trace(partial(self.programs.prefill, rows)))
+        return list(self._trace(StepShape(0, 0, ((0, rows),))))
 
-    def _trace(self, program: Program) -> Iterator[Traced]:
+    def _trace(self, shape: StepShape) -> Iterator[Traced]:
         issued: list[Op] = []
-        program(issued.append)
+        self.program(shape, issued.append)
         for op in issued:
-            for item in choose(op, self.config).lower(self.programs.workspace):
+            for item in choose(op, self.config).lower(self.program.workspace):
                 yield Traced(op, item)
 
 
@@ -95,6 +94,6 @@ def _describe(op: Op, item: Launch | HostCall) -> dict[str, Any]:
 
 def _rows(op: Any) -> int:
     if hasattr(op, "spans"):
-        return int(op.spans.total_rows)
+        return int(op.spans.rows)
     out = op.tensor if isinstance(op, ops.AllReduce) else op.out
     return len(out if isinstance(out, torch.Tensor) else out.values)

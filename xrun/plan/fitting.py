@@ -16,9 +16,8 @@ from xrun.kernels.operand import divide_up
 from xrun.models.cache import CacheConfig
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
-from xrun.plan.choices import CACHE_KINDS
-from xrun.plan.plan import Memory
-from xrun.plan.program import Programs
+from xrun.plan.plan import CACHE_KINDS, Memory
+from xrun.plan.program import StepProgram, StepShape
 from xrun.sizes import format_size
 
 LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
@@ -101,7 +100,7 @@ class Fitter:
         if requested.slots > 1 and pages < 2 * requested.pages_per_slot:
             notes.append(
                 f"The slots share a cache of {pages * requested.page_size:,} tokens. "
-                "A request with no token limit takes a whole context of it."
+                "When it is full, the youngest request waits."
             )
         memory = Memory(
             weights=self.weights,
@@ -114,6 +113,8 @@ class Fitter:
         geometry = replace(
             requested, context=context, chunk=min(requested.chunk, context), pages=pages
         )
+        if geometry.snapshots and not needs.state:  # Only recurrent state limits the prefixes.
+            geometry = replace(geometry, snapshots=pages)
         return Fit(geometry=geometry, memory=memory, decode_work=needs.decode_work, notes=notes)
 
     def _prefixes(self, slots: int) -> int:
@@ -151,13 +152,15 @@ class Fitter:
     def _measure(self, geometry: CacheConfig) -> Needs:
         """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
         workspace = Workspace(torch.device("meta"), self.rounds, self.options.dtype)
-        programs = Programs(self.model, geometry, workspace, Group(0, self.ranks))
-        for program in programs.extremes():
-            trace(program, self.config, workspace)
-        page_sizes = programs.cache.page_bytes
-        state = sum(ring.places.nbytes + ring.saved.nbytes for ring in programs.cache.all_rings)
-        tables = programs.arena.nbytes - sum(page_sizes) * geometry.pages - state
-        scratch = workspace.nbytes + programs.inputs.nbytes + programs.outputs.nbytes
+        program = StepProgram(self.model, geometry, workspace, Group(0, self.ranks))
+        for shape in program.extremes():
+            trace(partial(program, shape), self.config, workspace)
+        page_sizes = program.cache.page_bytes
+        state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
+        tables = program.arena.nbytes - sum(page_sizes) * geometry.pages - state
+        scratch = (
+            workspace.nbytes + program.inputs.nbytes + program.outputs.nbytes + program.top.nbytes
+        )
         if self.model.tower and (pixels := self.options.max_image_pixels):
             scratch += self.model.tower.scratch_bytes(pixels, geometry.context, geometry.chunk)
         return Needs(
@@ -165,9 +168,11 @@ class Fitter:
             state=state,
             page_sizes=page_sizes,
             largest=max(
-                each.nbytes for each in (*programs.arena.tensors, *workspace.buffers.values())
+                each.nbytes for each in (*program.arena.tensors, *workspace.buffers.values())
             ),
-            decode_work=trace(partial(programs.decode, 1, programs.widest), self.config, workspace),
+            decode_work=trace(
+                partial(program, StepShape(1, program.widest)), self.config, workspace
+            ),
         )
 
     def _too_large(self, least: int, fitting: int, besides: int, budget: int) -> ModelError:

@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from xrun.errors import UsageError
+from xrun.kernels.packed import FLOATS
 from xrun.models.cache import CacheConfig
 from xrun.models.images import Grid, ImageLayout
-from xrun.plan.choices import CACHE_KINDS
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
+# The kernels' name for each type of KV cache.
+CACHE_KINDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"} | {name: name for name in FLOATS}
 _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
 
 

@@ -1,20 +1,24 @@
-"""Whole steps as lists of ops, with the buffers that they read and write."""
+"""The one step, as a list of ops, with the buffers that it reads and writes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.backend import Program, Run
+from xrun.kernels.backend import Run
 from xrun.kernels.buffers import StepBuffers
+from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.operand import divide_up
+from xrun.kernels.ops import logprobs
 from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
-from xrun.kernels.spans import Spans
+from xrun.kernels.spans import Segment, Spans
 from xrun.models.cache import Cache, CacheConfig
 from xrun.models.decoder import Decoder
 from xrun.models.images import ImageEmbedding
@@ -23,95 +27,125 @@ from xrun.models.step import Step
 SCORED_ROWS = 32  # rows that get logits at once when a text is scored
 
 
-class Programs:
+class StepShape(NamedTuple):
+    """All that a step's ops depend on. The rest is in its buffers."""
+
+    decoding: int  # spans, which come first. Each of their rows is sampled.
+    rows: int  # theirs
+    chunks: tuple[
+        tuple[int, int], ...
+    ] = ()  # of prompts: start and count. The last row is sampled.
+    logprobs: bool = False
+    scoring: bool = False  # It gives the logits of every row, and samples none.
+
+
+class StepProgram:
     def __init__(
         self, model: Decoder, geometry: CacheConfig, workspace: Workspace, group: Group
     ) -> None:
         self.model, self.geometry, self.workspace, self.group = model, geometry, workspace, group
         slots, self.widest = geometry.slots, geometry.drafts + 1
+        sampled, rows = slots * self.widest, slots * self.widest + geometry.chunk
         self.arena = Arena(workspace.device)
         self.cache = Cache(model.mixers, geometry, self.arena)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
         self.histories = self.arena((slots, geometry.context), torch.int32)
-        self.masks = self.arena((slots * self.widest, divide_up(model.vocabulary, 32)), torch.int32)
-        self.scored_rows = min(SCORED_ROWS, geometry.chunk)
-        rows = max(geometry.chunk, slots * self.widest)
+        self.masks = self.arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
         self.inputs = StepBuffers(
             workspace.device,
             {
-                "spans": (slots, 3),
-                "limits": (slots,),  # the length that each sequence has pages for
-                "last_span": (1, 3),  # a prefill chunk's last row
-                "following": (1,),  # the prompt's token after that row, or -1
+                "spans": (slots, 4),
+                "drafting": (slots, 4),  # as Accept takes it
+                "each": (slots,),  # 0, 1, 2...
                 "filters": (2,),  # whether any row uses top-k; top-p
-                "masked": (slots * self.widest,),  # whether a sampled row has a mask
+                "owners": (rows,),
                 "tokens": (rows,),
                 "positions": (rows, model.axes),
                 "next_positions": (rows, model.axes),  # of the token after each row
+                # The same of the rows that are sampled, unless all are.
+                "sampled_rows": (sampled,),
+                "sampled_spans": (slots, 4),
+                "sampled_owners": (sampled,),
+                "sampled_tokens": (sampled,),
+                "masked": (sampled,),  # whether the row has a mask
+                "logprobs": (sampled,),  # as TopLogits takes it
             },
         )
+        self.inputs.host["each"][:] = range(slots)
         # The chain is each sequence's newest token, then its drafts.
         self.outputs = StepBuffers(
-            workspace.device, {"samples": (slots * self.widest,), "chain": (self.widest, slots)}
+            workspace.device, {"samples": (sampled,), "chain": (self.widest, slots)}
         )
+        self.top = StepBuffers(workspace.device, {"logits": (sampled, group.size, logprobs.WIDTH)})
 
-    def extremes(self) -> list[Program]:
+    def extremes(self) -> list[StepShape]:
         """Between them, these use every kernel and the most of every buffer."""
-        return [
-            partial(self.prefill, self.geometry.chunk),
-            partial(self.score, self.scored_rows),
-            partial(self.prefill, min(self.geometry.chunk, 2)),
-            *(
-                partial(self.decode, sequences, width)
-                for sequences in dict.fromkeys([self.geometry.slots, 1])
-                for width in dict.fromkeys([self.widest, 1])
-            ),
+        slots, chunk, widest = self.geometry.slots, self.geometry.chunk, self.widest
+        shapes = [
+            StepShape(slots - 1, (slots - 1) * widest, ((0, chunk),)),
+            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
+            StepShape(slots, slots * widest, logprobs=True),
+            StepShape(1, widest),
+            StepShape(1, 1),
         ]
+        return list(dict.fromkeys(shapes))
 
-    def prefill(self, rows: int, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> None:
-        """Append a chunk to one sequence, and sample after its last row."""
-        step = self._step(run, 1, rows, embeddings)
-        spans = self.inputs.host["spans"]
-        step = replace(step, spans=replace(step.spans, on_host=lambda: int(spans[0, 1])))
-        hidden = self.model(step)
-        last = replace(
-            step, spans=Spans(self.inputs.device["last_span"], 1), tokens=step.tokens[rows - 1 :]
-        )
-        logits = self.model.logits(last, hidden.narrow(rows - 1, 1))
-        self._sample(last, logits, self.outputs.device["samples"])
-        self._draft(step, hidden.values, self.inputs.device["following"])
-
-    def decode(self, sequences: int, width: int, run: Run) -> None:
-        """Append each sequence's newest token and its drafts, and sample after each."""
-        step = self._step(run, sequences, width)
-        hidden = self.model(step)
-        self._sample(step, self.model.logits(step, hidden), self.outputs.device["samples"])
-        self._draft(step, hidden.values, None)
-
-    def score(self, rows: int, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Tensor:
-        """Append a chunk to one sequence, and give this rank's logits after each row."""
-        step = self._step(run, 1, rows, embeddings)
-        return self.model.logits(step, self.model(step))
-
-    def last_logits(self, rows: int) -> Tensor:
-        """This rank's, for the rows that the last step sampled."""
-        count = len(self.model.own_tokens)
-        return self.workspace.take("logits", rows, round_up(count))[:, :count]
-
-    def _step(
-        self, run: Run, sequences: int, rows: int, embeddings: Sequence[ImageEmbedding] = ()
-    ) -> Step:
-        inputs = self.inputs.device
-        return Step(
+    def __call__(
+        self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
+    ) -> Tensor:
+        """Append each span's rows to its sequence, sample and draft. Gives this rank's logits."""
+        inputs, segments = self.inputs.device, self._segments(shape)
+        spans, rows = segments[-1].spans.stop, segments[-1].rows.stop
+        step = Step(
             run=run,
             workspace=self.workspace,
             group=self.group,
             cache=self.cache,
-            spans=Spans(inputs["spans"][:sequences], rows),
-            tokens=inputs["tokens"][: sequences * rows],
-            positions=inputs["positions"][: sequences * rows],
+            spans=Spans(inputs["spans"][:spans], inputs["owners"][:rows]),
+            segments=segments,
+            tokens=inputs["tokens"][:rows],
+            positions=inputs["positions"][:rows],
             embeddings=embeddings,
+            prompt_rows=rows - shape.rows,
         )
+        hidden = picked = self.model(step)
+        if shape.scoring:
+            return self.model.logits(step, hidden)
+        last, count = step, shape.rows + len(shape.chunks)
+        if shape.chunks:
+            own = Spans(inputs["sampled_spans"][:spans], inputs["sampled_owners"][:count])
+            last = replace(step, spans=own, tokens=inputs["sampled_tokens"][:count], prompt_rows=0)
+            picked = self.workspace.operand("picked", count, hidden.values.shape[1])
+            run(ops.Gather(x=hidden.values, rows=inputs["sampled_rows"][:count], out=picked))
+        logits, samples = self.model.logits(last, picked), self.outputs.device["samples"]
+        self._sample(last, logits, samples)
+        if shape.logprobs:
+            run(
+                top := ops.TopLogits(
+                    logits=logits,
+                    wanted=inputs["logprobs"],
+                    samples=samples,
+                    first_token=self.model.own_tokens.start,
+                    rank=self.group.rank,
+                    out=self.top.device["logits"][:count].view(torch.float32),
+                )
+            )
+            step.summed(top.out)
+        self._draft(step, hidden.values)
+        return logits
+
+    def _segments(self, shape: StepShape) -> list[Segment]:
+        """Those that decode; then each long chunk alone, and short ones together."""
+        span, row, segments = shape.decoding, shape.rows, []
+        if span:
+            segments.append(Segment(range(span), range(row), 1 if row == span else self.widest))
+        for _, alike in groupby(shape.chunks, lambda chunk: chunk[1] >= MANY_ROWS and object()):
+            starts, counts = zip(*alike, strict=True)
+            spans, rows = range(span, span + len(counts)), range(row, row + sum(counts))
+            start = starts[0] if counts[0] >= MANY_ROWS else None
+            segments.append(Segment(spans, rows, max(counts), start))
+            span, row = spans.stop, rows.stop
+        return segments
 
     def _sample(self, step: Step, logits: Tensor, out: Tensor, drafting: bool = False) -> None:
         split = Split(self.group, self.model.own_tokens.start, self.inputs.host["filters"])
@@ -130,48 +164,50 @@ class Programs:
             )
         )
 
-    def _draft(self, step: Step, hidden: Tensor, following: Tensor | None) -> None:
+    def _draft(self, step: Step, hidden: Tensor) -> None:
         """Run the MTP head over the rows that were kept, then on its own drafts."""
-        model, head = self.model, self.model.mtp
+        model, head, inputs = self.model, self.model.mtp, self.inputs.device
         if head is None:
             return
-        sequences, depth = step.spans.sequences, self.geometry.drafts
-        chain = self.outputs.device["chain"][:, :sequences]
+        count, depth = len(step.spans), self.geometry.drafts
+        chain = self.outputs.device["chain"][:, :count]
         integers = partial(self.workspace.take, dtype=torch.int32)
         accept = ops.Accept(
             spans=step.spans,
+            drafting=inputs["drafting"][:count],
             tokens=step.tokens,
-            positions=self.inputs.device["next_positions"][: step.rows],
+            positions=inputs["next_positions"][: step.rows],
             samples=self.outputs.device["samples"],
-            following=following,
-            limits=self.inputs.device["limits"],
-            kept_spans=integers("kept spans", sequences, 3),
+            kept_spans=integers("kept spans", count, 4),
             next_tokens=integers("next tokens", step.rows),
-            last_rows=integers("last rows", sequences),
-            chain_spans=integers("chain spans", depth, sequences, 3),
+            last_rows=integers("last rows", count),
+            chain_spans=integers("chain spans", depth, count, 4),
             chain_tokens=chain[0],
-            chain_positions=integers("chain positions", depth, sequences, step.positions.shape[1]),
+            chain_positions=integers("chain positions", depth, count, step.positions.shape[1]),
         )
         step.run(accept)
-        start = step.spans.on_host
-        spans = Spans(accept.kept_spans, step.spans.rows, start and (lambda: start() + 1))
         kept = replace(
             step,
-            spans=spans,
+            spans=replace(step.spans, table=accept.kept_spans),
+            segments=[
+                x if x.start is None else x._replace(start=x.start + 1) for x in step.segments
+            ],
             tokens=accept.next_tokens,
             positions=accept.positions,
             embeddings=[each._replace(first_row=each.first_row - 1) for each in step.embeddings],
         )
         every = head(kept, model.embed(kept), hidden, model.rope(kept))
-        drafted = self.workspace.operand("drafted", sequences, head.width)
+        drafted = self.workspace.operand("picked", count, head.width)
         step.run(ops.Gather(x=every.values, rows=accept.last_rows, out=drafted))
         for number in range(depth):
             link = replace(
                 step,
-                spans=Spans(accept.chain_spans[number], 1),
+                spans=Spans(accept.chain_spans[number], inputs["each"][:count]),
+                segments=[Segment(range(count), range(count), 1)],
                 tokens=chain[number],
                 positions=accept.chain_positions[number],
                 embeddings=(),
+                prompt_rows=0,
             )
             if number:
                 drafted = head(link, model.embed(link), drafted.values, model.rope(link))

@@ -2,31 +2,50 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_Job = tuple[Callable[[], Any], Future[Any]]
+_Outcome = tuple[Any, BaseException | None]
 
 TICK_S = 0.1
 
 
 class DeviceThread:
+    """It has one job at a time."""
+
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs, self._outcomes = (
+            SimpleQueue[Callable[[], Any] | None](),
+            SimpleQueue[_Outcome](),
+        )
         # A daemon, since a stuck driver may never let it end.
-        self._thread = threading.Thread(target=_work, args=[self._jobs], name="xrun", daemon=True)
+        self._thread = threading.Thread(
+            target=_work, args=[self._jobs, self._outcomes], name="xrun", daemon=True
+        )
         self._thread.start()
 
-    def call(self, job: Callable[[], T], tick: Callable[[], None]) -> T:
+    def start(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
+
+    def result(self, tick: Callable[[], None]) -> Any:
         """`tick` runs each TICK_S until the job ends, and may raise. Counting ticks, unlike
         reading a clock, leaves out the time that the process or the machine was suspended."""
-        future: Future[T] = Future()
-        self._jobs.put((job, future))
-        while not wait([future], TICK_S).done:
+        while True:
+            try:
+                value, error = self._outcomes.get(timeout=TICK_S)
+                break
+            except Empty:
+                pass
             tick()
-        return future.result()
+        if error:
+            raise error
+        return value
+
+    def call(self, job: Callable[[], T]) -> T:
+        self.start(job)
+        value: T = self.result(lambda: None)
+        return value
 
     @property
     def is_alive(self) -> bool:
@@ -51,11 +70,12 @@ class StallTimer:
         return self._ticks * TICK_S
 
 
-def _work(jobs: SimpleQueue[_Job | None]) -> None:
-    while item := jobs.get():
-        job, future = item
+def _work(jobs: SimpleQueue[Callable[[], Any] | None], outcomes: SimpleQueue[_Outcome]) -> None:
+    while job := jobs.get():
         try:
-            future.set_result(job())
+            outcome: _Outcome = job(), None
         except BaseException as error:
-            future.set_exception(error)
-        del item, job, future  # They would keep a dropped model alive.
+            outcome = None, error
+        del job  # It would keep a dropped model alive.
+        outcomes.put(outcome)
+        del outcome

@@ -1,0 +1,67 @@
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.source import LANES
+from xrun.sampling import MOST_LOGPROBS
+
+# What a rank finds for a row: its peak, the mass relative to that, the sample's logit or 0, the
+# highest logits, and their tokens + 1 or 0. Other ranks' places are 0, so a sum gathers them all.
+WIDTH = 3 + 2 * MOST_LOGPROBS
+_STRETCH = 16 * LANES
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopLogits(Op):
+    """What log-probabilities need, so that a row of logits never crosses to the host."""
+
+    logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
+    wanted: Tensor  # int32 [rows]: how many of the likeliest tokens, or -1 to skip the row
+    samples: Tensor  # int32 [rows]
+    first_token: int
+    rank: int
+    out: Tensor  # [rows, ranks, WIDTH]
+
+    def twin(self) -> None:
+        self.out.zero_()
+        for row, (logits, out) in enumerate(zip(self.logits, self.out[:, self.rank], strict=True)):
+            count, sample = min(int(self.wanted[row]), len(logits)), int(self.samples[row])
+            if count >= 0 and sample >= 0:
+                values, tokens = logits.sort(descending=True, stable=True)
+                out[0], out[1] = values[0], (logits - values[0]).exp().sum()
+                if 0 <= (sample := sample - self.first_token) < len(logits):
+                    out[2] = logits[sample]
+                out[3:][:count] = values[:count]
+                out[3 + MOST_LOGPROBS :][:count] = tokens[:count] + self.first_token + 1
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        rows, count = self.logits.shape
+        stretches = round_up(divide_up(count, _STRETCH), LANES)
+        yield Launch(
+            config.wide_kernel("logprobs", kMost=MOST_LOGPROBS),
+            rows,
+            {
+                **{name: getattr(self, name) for name in ("logits", "wanted", "samples", "out")},
+                "all_peaks": workspace.take("logit peaks", rows, stretches),
+                "first": self.first_token,
+                "count": count,
+                "stride": self.logits.stride(0),
+                "rank": self.rank,
+                "ranks": self.out.shape[1],
+            },
+        )
+
+
+def read_logprobs(found: NDArray[np.float32]) -> tuple[float, list[tuple[int, float]]]:
+    """From one row of `out`: the sample's log-probability, and the tokens found, best first."""
+    peaks, masses, sample = found[:, :3].T.astype(np.float64)
+    total = float(np.logaddexp.reduce(peaks + np.log(masses)))
+    logits, tokens = (each.ravel().tolist() for each in np.split(found[:, 3:], 2, axis=1))
+    top = [(int(token) - 1, x - total) for token, x in zip(tokens, logits, strict=True) if token]
+    return float(sample.sum()) - total, sorted(top, key=lambda each: (-each[1], each[0]))

@@ -1,0 +1,244 @@
+"""The scheduler, the pages and the prefix cache, on a make-believe device that checks each read."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+from itertools import accumulate
+
+import pytest
+
+from xrun.engine.batch import Assign, CopyPage, Snapshot, Start
+from xrun.engine.request import Request
+from xrun.engine.scheduler import Limits, Scheduler
+from xrun.engine.sequence import Sequence
+
+
+def digests(tokens):
+    """What the caches hold at each position: a number that depends on all the tokens so far."""
+    return list(accumulate(tokens, lambda digest, token: (digest * 31 + token) % 1_000_003))
+
+
+def next_token(tokens):
+    return digests(tokens)[-1] % 3 + 1
+
+
+def alone(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Device:
+    def __init__(self, limits, choose):
+        self.limits, self.choose = limits, choose
+        self.tables, self.histories, self.states, self.snapshots = {}, {}, {}, {}
+        self.pages = [{} for _ in range(limits.pages)]  # by layer and place
+
+    def apply(self, command):
+        match command:
+            case Start(slot, tokens):
+                self.histories[slot], self.tables[slot], self.states[slot] = list(tokens), {}, {}
+            case Assign(slot, first, pages):
+                self.tables[slot].update(enumerate(pages, first))
+            case CopyPage(source, target):
+                self.pages[target] = dict(self.pages[source])
+            case Snapshot(slot, length, number, True):
+                self.states[slot] = {length: self.snapshots[number]}
+            case Snapshot(slot, length, number, False):
+                self.snapshots[number] = self.states[slot][length]
+
+    def place(self, slot, layer, position):
+        index, offset = divmod(position, self.limits.page_size)
+        return self.pages[self.tables[slot][index]], (layer, offset)
+
+    def append(self, slot, layer, tokens, positions):
+        """Write these positions, and hold all before them to the slot's own tokens."""
+        wanted = digests(tokens)
+        for position in range(layer == "mtp", positions.stop):
+            page, key = self.place(slot, layer, position)
+            if position in positions:
+                page[key] = wanted[position]
+            assert page.get(key) == wanted[position], (layer, position)
+
+    def run(self, batch):
+        for command in batch.commands:
+            self.apply(command)
+        found = [self.run_span(span, len(span.tokens)) for span in batch.decoding]
+        return zip(*found, *(self.run_span(span, 1) for span in batch.chunks), strict=True)
+
+    def run_span(self, span, sampled):
+        slot, start, end = span.slot, span.start, span.start + len(span.tokens)
+        tokens = self.histories[slot] = [*self.histories[slot][:start], *span.tokens]
+        self.append(slot, "model", tokens, range(start, end))
+        if self.limits.snapshots:
+            assert not start or self.states[slot][start] == digests(tokens)[start - 1]
+            self.states[slot] = dict(list(enumerate(digests(tokens), 1))[-1 - self.limits.drafts :])
+        samples = [next_token(tokens[:at]) for at in range(end - sampled + 1, end + 1)]
+        kept = end - sampled + 1
+        while kept < end and tokens[kept] == next_token(tokens[:kept]):
+            kept += 1
+        chain = [
+            *tokens[:kept],
+            next_token(tokens[:kept]) if span.following < 0 else span.following,
+        ]
+        for _ in range(self.limits.drafts):
+            chain.append(self.choose.choice([next_token(chain), next_token(chain), 1]))
+        if self.limits.mtp:
+            last = max(min(kept + self.limits.drafts, span.limit), kept + 1)
+            self.append(slot, "mtp", chain, range(start + 1, last))
+        return samples, chain[kept + 1 :]
+
+
+def check_pages(scheduler):
+    """No page is lost, and none is both free and held."""
+    allocator = scheduler.allocator
+    pins = Counter(page for each in scheduler.running.values() for page in each.pages)
+    keeps = Counter(node.page for node in scheduler.prefixes._order)
+    pages = range(scheduler.limits.pages)
+    assert (allocator.pins, allocator.keeps) == tuple([x[p] for p in pages] for x in (pins, keeps))
+    assert sorted(allocator.free) == [page for page in pages if not pins[page] + keeps[page]]
+    assert allocator.available == len(pages) - len(pins)
+
+
+class Traffic:
+    def __init__(self, context=64, seed=0, **limits):
+        usual = {"slots": 4, "pages": 64, "page_size": 4, "chunk": 16, "scored_rows": 1}
+        self.scheduler, self.context = Scheduler(Limits(**usual | limits)), context
+        self.device = Device(self.scheduler.limits, random.Random(seed))
+        self.sequences, self.updates = [], []
+
+    def add(self, prompt, count=None, **settings):
+        request = Request(prompt=tuple(prompt), max_tokens=count, **settings)
+        self.sequences.append(sequence := Sequence(len(self.sequences), request, self.context))
+        self.updates.append([])
+        self.scheduler.add(sequence)
+        return sequence.id
+
+    def step(self, meanwhile=lambda: None):
+        if batch := self.scheduler.next_batch():
+            assert sum(len(span.tokens) for span in batch.chunks) <= self.scheduler.limits.chunk
+            output = self.device.run(batch)
+            meanwhile()
+            self.scheduler.commit(batch, *output)
+        for update in self.scheduler.updates:
+            self.updates[update.request_id].append(update)
+        self.scheduler.updates.clear()
+        check_pages(self.scheduler)
+        return batch
+
+    def finish(self):
+        return list(iter(self.step, None))
+
+    def said(self, number):
+        return [token for update in self.updates[number] for token in update.tokens]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
+    totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
+    assert min(totals["requeued"], totals["cached"], totals["accepted"]) > 50
+
+
+def random_traffic(seed):
+    choose, drafts = random.Random(seed), seed % 3
+    context, page_size = choose.choice([24, 60]), choose.choice([1, 2, 4, 16])
+    traffic = Traffic(
+        context,
+        seed,
+        slots=choose.randint(1, 5),
+        pages=-(-context // page_size) + choose.choice([0, 1, 3, 40]),
+        page_size=page_size,
+        chunk=choose.choice([1, 7, 64]),
+        drafts=drafts,
+        mtp=bool(drafts) and choose.random() < 0.7,
+        prefix_caching=choose.random() < 0.85,
+        snapshots=choose.choice([0, 0, 1, 4]),
+    )
+    scheduler, cancelled, texts, requeued = traffic.scheduler, set(), [[1] * 40], 0
+
+    def cancel():
+        if traffic.sequences and choose.random() < 0.06:
+            cancelled.add(number := choose.choice(traffic.sequences[-4:]).id)
+            scheduler.cancel(number)
+
+    for turn in range(5000):
+        while turn < 30 and choose.random() < 0.3:
+            known = choose.choice(texts + [each.tokens for each in traffic.sequences])
+            prompt = known[: choose.randint(0, context)] + choose.choices(
+                [1, 2], k=choose.randint(1, 5)
+            )
+            prompt = prompt[: context - 1]
+            count = choose.choice([None, 1, 2, 9])
+            traffic.add(prompt, count, boundary=choose.randint(0, len(prompt)))
+        cancel()
+        oldest = min({*scheduler.running, *scheduler.waiting} - cancelled, default=None)
+        running = set(scheduler.running)
+        batch = traffic.step(meanwhile=cancel)
+        requeued += len(running & scheduler.waiting.keys())
+        if oldest is not None:
+            assert oldest in [span.request_id for span in (*batch.decoding, *batch.chunks)]
+        elif turn >= 30:
+            break
+    assert (scheduler.pending, scheduler.allocator.available) == (0, scheduler.limits.pages)
+    for sequence, updates in zip(traffic.sequences, traffic.updates, strict=True):
+        prompt, said = sequence.request.prompt, traffic.said(sequence.id)
+        whole = alone(prompt, sequence.limit - len(prompt))
+        assert said == (whole[: len(said)] if sequence.id in cancelled else whole)
+        assert not said or sum(x.cached + x.prefilled for x in updates) == len(prompt)
+    every = [update for updates in traffic.updates for update in updates]
+    sums = {name: sum(getattr(x, name) for x in every) for name in ("cached", "accepted")}
+    return Counter(requeued=requeued, **sums)
+
+
+def test_short_prompts_share_a_step():
+    traffic = Traffic(chunk=16)
+    for first in range(4):
+        traffic.add([first] * 5, 1)
+    assert [[len(x.tokens) for x in batch.chunks] for batch in traffic.finish()] == [
+        [5, 5, 5, 1],
+        [4],
+    ]
+
+
+def test_as_many_prefixes_are_kept_as_free_pages_hold():
+    traffic = Traffic(pages=100, slots=1)
+    prompts = [[first] * 8 for first in range(60)]
+    for prompt in prompts:
+        traffic.add(prompt, 1)
+    traffic.finish()
+    found = [traffic.scheduler.prefixes.match((*prompt, 1)).length for prompt in prompts]
+    assert found == [0] * 10 + [8] * 50
+
+
+@pytest.mark.parametrize("method", ["masks", "advance"])
+def test_a_constraint_that_raises_ends_only_its_request(method):
+    class Faulty:
+        masks, advance = (lambda self, drafts: [None]), (lambda self, tokens: None)
+
+    setattr(Faulty, method, lambda self, given: 1 / 0)
+    traffic = Traffic()
+    bad, good = traffic.add([1, 2], 5, constraint=Faulty()), traffic.add([2, 1], 5)
+    traffic.finish()
+    assert [(x.finish, type(x.cause)) for x in traffic.updates[bad]] == [
+        ("error", ZeroDivisionError)
+    ]
+    assert traffic.said(good) == alone([2, 1], 5)
+
+
+def test_a_page_that_is_shared_wrongly_is_noticed(monkeypatch):
+    monkeypatch.setattr(
+        Device,
+        "apply",
+        lambda *given, apply=Device.apply: type(given[1]) is CopyPage or apply(*given),
+    )
+    with pytest.raises(AssertionError, match=r"model|mtp"):
+        sum(map(random_traffic, range(20)), Counter())
+
+
+def test_the_scheduler_needs_neither_torch_nor_numpy():
+    code = (
+        "import sys, xrun.engine.scheduler; sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

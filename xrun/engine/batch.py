@@ -1,0 +1,67 @@
+"""What a step is to do, as plain data. Every rank gets the same."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xrun.sampling import Sampling
+
+
+class Start(NamedTuple):
+    """A sequence takes a slot."""
+
+    slot: int
+    tokens: Sequence[int]
+    prompt_length: int
+    sampling: Sampling
+    seed: int
+
+
+class Assign(NamedTuple):
+    slot: int
+    first: int  # the index of the first of these pages in the slot's table
+    pages: Sequence[int]
+
+
+class CopyPage(NamedTuple):
+    source: int
+    target: int
+
+
+class Snapshot(NamedTuple):
+    """Copies a slot's recurrent state at this length, or brings it back."""
+
+    slot: int
+    length: int
+    number: int
+    restore: bool
+
+
+class RecordSteps(NamedTuple):
+    """Records every size of decode step, which is otherwise done on first use."""
+
+
+Command = Start | Assign | CopyPage | Snapshot | RecordSteps
+
+
+class Span(NamedTuple):
+    """Tokens to append to a slot at position `start`."""
+
+    request_id: int
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    limit: int = 0  # the MTP head drafts up to this length
+    logprobs: int | None = None
+    masks: Sequence[Any] = ()  # for the rows that are sampled, as a Constraint gives them
+    offset: int = 0  # from an index to its rotary position, after images
+    following: int = -1  # the next token of a prompt that goes on
+    positions: Any = None  # in place of the offset: int32 [tokens + 1, axes]
+    images: Sequence[tuple[int, int, int]] = ()  # the first row, the rows and the key of each
+
+
+class Batch(NamedTuple):
+    commands: list[Command]  # for the caches, in order, before the step
+    decoding: Sequence[Span] = ()  # a newest token and its drafts
+    chunks: Sequence[Span] = ()  # of prompts
+    scoring: bool = False  # whether to give the logits after each row, and sample nothing
+    profile: bool = False  # whether to time it kernel by kernel, which spoils its sequences
