@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from xrun.errors import XrunWarning, first_line
-from xrun.kernels import cases, ops
+from xrun.kernels import ops
 from xrun.kernels.backend import Fused, TorchBackend
-from xrun.kernels.checking import Case, check
+from xrun.kernels.checking import check
 from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Case
 
 PACKAGE = "intel-extension-for-pytorch"
 _REMOVE = f"xrun does not need it: `pip uninstall {PACKAGE}`."
@@ -57,8 +58,8 @@ def fused_ops(device: torch.device) -> Fused:
         warnings.warn(reason, XrunWarning, stacklevel=1)
         return {}
     candidates: list[tuple[type, Callable[[Any], None], Case]] = [
-        (ops.Norm, partial(_norm, library), partial(cases.norm, width=352)),
-        (ops.Activate, partial(_activate, library), cases.activate),
+        (ops.Norm, partial(_norm, library), partial(ops.Norm.case, width=352)),
+        (ops.Activate, partial(_activate, library), ops.Activate.case),
     ]
     return {kind: run for kind, run, case in candidates if _agrees({kind: run}, case, device)}
 

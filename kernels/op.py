@@ -4,11 +4,13 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
@@ -88,6 +90,8 @@ class HostCall:
 
 
 Work = Iterator[Launch | HostCall]
+Case = Callable[[CaseBuilder], "Op"]
+Cases = Iterator[Case]
 
 
 @dataclass(frozen=True)
@@ -96,11 +100,14 @@ class Variant:
 
     name: str
     lower: Callable[[Any, KernelConfig, Workspace], Work]
+    cases: Callable[[Any, KernelConfig], Cases]
     applies: Callable[[Any, KernelConfig], bool] = lambda op, config: True
     through_torch: bool = False  # It computes in the plan's dtype, with torch's own kernels.
 
 
 class Op(ABC):
+    case: ClassVar[Callable[..., "Op"]]  # a small one, for any op that has a kernel
+
     @abstractmethod
     def twin(self) -> None:
         """The specification."""
@@ -111,7 +118,16 @@ class Op(ABC):
 
     def variants(self) -> tuple[Variant, ...]:
         """The fastest first."""
-        return (Variant("plain", type(self).lower),)
+        return (Variant("plain", type(self).lower, type(self).cases),)
+
+    def cases(self, config: KernelConfig) -> Cases:
+        """Small ones that between them run all the code that this op could."""
+        return self.all_cases()
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        """For the tests and the doctor."""
+        yield partial(cls.case)
 
 
 def _is_dense(tensor: Tensor) -> bool:

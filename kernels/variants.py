@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xrun.kernels.config import KernelConfig, cautious_config
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Op, Variant, Work
+from xrun.kernels.op import Case, Op, Variant, Work
 
 Refused = Container[str]  # names of choices
 
@@ -21,6 +21,9 @@ class Choice(NamedTuple):
 
     def lower(self, workspace: Workspace) -> Work:
         return self.variant.lower(self.op, self.config, workspace)
+
+    def cases(self) -> list[Case]:
+        return list(self.variant.cases(self.op, self.config))
 
 
 def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Choice]:

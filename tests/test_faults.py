@@ -13,8 +13,9 @@ import torch
 from xrun.engine import worker
 from xrun.errors import ModelError, UsageError
 from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, read, store
-from xrun.kernels import cases
-from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels import ops
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import check
 from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime import compiler, tuning
@@ -32,7 +33,7 @@ CPU, SHAPE = torch.device("cpu"), cpu_configs()[0]
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
     """Starts a queue on an empty cache, and checks a kernel. The compiler's runs are counted."""
-    own, op = open_queue(CPU), cases.norm(CaseBuilder(CPU))
+    own, op = open_queue(CPU), ops.Norm.case(CaseBuilder(CPU))
     (launch,) = op.lower(SHAPE, Workspace(CPU))
     images = list(compiler.spirv_images(own.runtime, [launch.kernel]).values())
     library = own.runtime.launcher()
@@ -40,7 +41,7 @@ def fresh(monkeypatch, tmp_path):
     def start():
         queue = Queue(own.runtime, own.launcher, CPU, own.address)
         (backend := SyclBackend(queue, SHAPE, Workspace(CPU))).prepare([lambda run: run(op)])
-        assert check(cases.norm, backend) is None
+        assert check(ops.Norm.case, backend) is None
         assert own.runtime.launcher() == library
         return queue
 

@@ -1,8 +1,10 @@
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch, Op, Work
@@ -56,3 +58,25 @@ class Accept(Op):
         sizes = {"depth": depth, "sequences": sequences, "axes": axes}
         arguments = vars(self) | {"spans": self.spans.table} | sizes
         yield Launch(config.one_part_kernel("accept"), sequences, arguments)
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        """Spans with drafts, and then a prompt that ends and one that goes on."""
+        spans = build.spans([(7 * x, (4, 4, 1, 0, 3)[x % 5]) for x in range(40)] + [(5, 21)] * 2)
+        count, rows, (_, starts, counts, firsts) = len(spans), spans.rows, spans.table.cpu().T
+        drafts, following = (counts - 1).clamp(min=0), torch.full_like(counts, -1)
+        drafts[-2:], following[-1] = 0, 9
+        limits = starts + counts + build.integers(-2, 5, count).cpu()
+        return cls(
+            spans=spans,
+            drafting=build.hold(torch.stack([drafts, firsts + drafts, following, limits], 1)),
+            tokens=build.integers(5, 7, rows),
+            positions=build.integers(0, 999, rows, 3),
+            samples=build.integers(5, 7, rows),
+            kept_spans=build.integer_output(count, 4),
+            next_tokens=build.integer_output(rows),
+            last_rows=build.integer_output(count),
+            chain_spans=build.integer_output(3, count, 4),
+            chain_tokens=build.integer_output(count),
+            chain_positions=build.integer_output(3, count, 3),
+        )

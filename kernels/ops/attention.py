@@ -1,13 +1,16 @@
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.config import KernelConfig
+from xrun.kernels.builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
+from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
-from xrun.kernels.operand import Operand, divide_up
+from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
+from xrun.kernels.operand import Operand, divide_up, round_up
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
 from xrun.kernels.source import LANES
@@ -149,13 +152,67 @@ class PagedAttention(Op):
         yield HostCall("torch attention", attend)
         yield self._merge(config, partials)
 
+    @classmethod
+    def case(
+        cls,
+        build: CaseBuilder,
+        kind: str,
+        size: int,
+        sharing: int,
+        ranges: Ranges,
+        gated: bool = False,
+    ) -> Self:
+        """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
+        first = int(gated)
+        ranges = [(start + first, count) for start, count in ranges]
+        spans = build.spans(ranges)
+        widest = max(count for _, count in ranges)
+        start = ranges[0][0] if widest >= MANY_ROWS else None
+        segment = Segment(range(len(ranges)), range(spans.rows), widest, start)
+        pages = build.pages(kind, 2, size, [sum(each) for each in ranges])
+        for slot, start, rows in spans:
+            length = start + rows.stop - rows.start - first
+            pages.write(slot, first, build.normal(length, 2, size), build.normal(length, 2, size))
+        heads = 2 * sharing
+        queries = build.normal(spans.rows, heads, round_up(size, LANES))
+        queries[..., size:] = 0
+        return cls(
+            queries=queries,
+            spans=spans,
+            segment=segment,
+            pages=pages,
+            scale=2 * size**-0.5,
+            out=build.output_operand(spans.rows, heads * size, True),
+            gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
+            first_position=first,
+        )
+
+    def cases(self, config: KernelConfig, ranges: Ranges = ()) -> Cases:
+        yield partial(
+            self.case,
+            kind=self.pages.kind,
+            size=self.pages.head_size,
+            sharing=self.queries.shape[1] // self.pages.heads,
+            ranges=ranges or (DECODING if self.segment.widest == 1 else CHUNKS),
+            gated=self.gate is not None,
+        )
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        kinds = ("bfloat16", "float16", "float32", "e4m3", "e5m2")
+        for kind, size, sharing in zip(kinds, (64, 128, 72, 128, 64), (1, 7, 3, 4, 2), strict=True):
+            for ranges in (DECODING, CHUNKS, PROMPT):
+                yield partial(cls.case, kind=kind, size=size, sharing=sharing, ranges=ranges)
+        yield partial(cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
+
 
 _VARIANTS = (
     Variant(
         "torch",
         PagedAttention.through_torch,
+        partial(PagedAttention.cases, ranges=PROMPT),
         lambda op, config: config.matrix_units and op.segment.start is not None,
         through_torch=True,
     ),
-    Variant("plain", PagedAttention.lower),
+    Variant("plain", PagedAttention.lower, PagedAttention.cases),
 )

@@ -1,16 +1,22 @@
 """Gated DeltaNet. What a sequence has at length n lies at place n, modulo the size, of a ring."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.spans import Spans
+
+_RANGES = (DECODING, CHUNKS, ((1, 3), (2, 2)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +59,29 @@ class Convolve(Op):
                 "ring_size": self.rings.shape[1],
             },
         )
+
+    @classmethod
+    def case(cls, build: CaseBuilder, size: int, taps: int, ranges: Ranges, ring: int = 5) -> Self:
+        spans, channels = build.spans(ranges), 4 * size + 160
+        rings = build.normal(len(ranges), max(ring, taps - 1), channels)
+        build.watch("the rings", lambda: rings)
+        return cls(
+            x=build.normal(spans.rows, channels + 32)[:, :channels],
+            weight=build.normal(taps, channels),
+            spans=spans,
+            rings=rings,
+            key_heads=2,
+            key_size=size,
+            out=build.output(spans.rows, channels),
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, size=self.key_size, taps=len(self.weight), ranges=CHUNKS)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        for ranges, ring in product(_RANGES, (3, 6)):
+            yield partial(cls.case, size=128, taps=4, ranges=ranges, ring=ring)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,3 +138,37 @@ class Delta(Op):
                 "ring_size": size,
             },
         )
+
+    @classmethod
+    def case(
+        cls, build: CaseBuilder, key_size: int, size: int, ranges: Ranges, ring: int = 3
+    ) -> Self:
+        spans, heads = build.spans(ranges), 6
+        states = build.normal(len(ranges), ring, heads, size, key_size)
+        build.watch("the states", lambda: states)
+        widths = [heads * size, heads, heads]
+        z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+        return cls(
+            mixed=build.normal(spans.rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
+            z=z,
+            a=a,
+            b=b,
+            a_log=build.normal(heads),
+            dt_bias=build.normal(heads),
+            norm=build.normal(size),
+            epsilon=0.001,
+            key_heads=2,
+            spans=spans,
+            states=states,
+            out=build.output_operand(spans.rows, heads * size, rounded=True),
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        size, key_size = self.states.shape[3:]
+        yield partial(self.case, key_size=key_size, size=size, ranges=CHUNKS)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        for ranges, ring in product(_RANGES, (1, 4)):
+            yield partial(cls.case, key_size=128, size=128, ranges=ranges, ring=ring)
+        yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS)

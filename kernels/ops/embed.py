@@ -1,12 +1,15 @@
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from xrun.kernels.builder import FORMATS, CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
-from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.packed import PANEL, Format, PackedWeight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +40,16 @@ class Embed(Op):
                 "table_rows": self.table.panels * PANEL,
             },
         )
+
+    @classmethod
+    def case(cls, build: CaseBuilder, format: Format) -> Self:
+        table = build.weight(format, 70, 150)
+        tokens = build.integers(0, 130, 23)
+        return cls(table=table, tokens=tokens, out=build.output(23, table.width), first_token=9)
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, format=self.table.format)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield from (partial(cls.case, format=format) for format in FORMATS)

@@ -1,13 +1,16 @@
 """What comes before and after the experts' matmuls."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from xrun.kernels.builder import CHUNKS, CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.routing import Routing
 from xrun.kernels.spans import Spans
 
@@ -64,6 +67,28 @@ class Route(Op):
             },
         )
 
+    @classmethod
+    def case(cls, build: CaseBuilder, normalize: bool = True) -> Self:
+        """A rank's 5 of 21 experts. Logits repeat, so ties are decided too."""
+        pairs = 38 * 3
+        sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
+        places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
+        out = Routing(5, build.output(38, 3), places, sources, chosen, runs, 21)
+        logits, spans = build.normal(38, 32).mul_(3).round_()[:, :21], build.spans(CHUNKS)
+        return cls(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
+
+    @classmethod
+    def routing_case(cls, build: CaseBuilder) -> Routing:
+        (op := cls.case(build)).twin()
+        return op.out
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, normalize=self.normalize)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield from (partial(cls.case, normalize=normalize) for normalize in (False, True))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Combine(Op):
@@ -98,4 +123,15 @@ class Combine(Op):
                 "choices": self.routing.places.shape[1],
                 "gate_stride": 0 if self.shared_gate is None else self.shared_gate.stride(0),
             },
+        )
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        routing = Route.routing_case(build)
+        return cls(
+            results=build.normal(routing.pairs, 96),
+            routing=routing,
+            shared=build.normal(38, 96),
+            shared_gate=build.normal(38, 32)[:, :1],
+            out=build.output(38, 96),
         )

@@ -1,12 +1,16 @@
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.source import LANES
 from xrun.sampling import MOST_LOGPROBS
@@ -56,6 +60,25 @@ class TopLogits(Op):
                 "ranks": self.out.shape[1],
             },
         )
+
+    @classmethod
+    def case(cls, build: CaseBuilder, vocabulary: int = 5003) -> Self:
+        """Logits repeat, so ties are decided too."""
+        out = build.allocate((6, 2, WIDTH))
+        build.watch("the masses", lambda: out[..., 1])
+        build.watch("the logits and tokens", lambda: torch.cat([out[..., :1], out[..., 2:]], 2), 0)
+        return cls(
+            logits=build.normal(6, round_up(vocabulary)).mul_(8).round_()[:, :vocabulary],
+            wanted=build.hold(torch.tensor([20, -1, 0, 5, 20, 20], dtype=torch.int32)),
+            samples=build.hold(torch.tensor([7, 7, 3, 12, -1, 9999], dtype=torch.int32)),
+            first_token=5,
+            rank=1,
+            out=out,
+        )
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield from (partial(cls.case), partial(cls.case, vocabulary=13))
 
 
 def read_logprobs(found: NDArray[np.float32]) -> tuple[float, list[tuple[int, float]]]:

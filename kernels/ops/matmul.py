@@ -1,15 +1,19 @@
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.builder import FORMATS, CaseBuilder
 from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch, Op, Variant, Work
+from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
-from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
+from xrun.kernels.ops.experts import Route
+from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
@@ -121,18 +125,86 @@ class Matmul(Op):
                 {"product": product, "bias": self.bias, "out": self.out, **places},
             )
 
+    @classmethod
+    def case(
+        cls,
+        build: CaseBuilder,
+        format: Format,
+        rounded: bool,
+        gated: bool,
+        rows: int,
+        columns: int = 333,
+        prefill: bool = True,
+    ) -> Self:
+        weight = build.weight(format, 6 * PANEL, columns)
+        return cls(
+            weight=weight,
+            x=build.input_operand(rows, columns, rounded),
+            out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
+            bias=build.normal(6 * PANEL) if rows % 2 else None,
+            gated=gated,
+            prompt_rows=rows * prefill,
+        )
+
+    @classmethod
+    def expert_case(cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool) -> Self:
+        """The runs have every length from 1 to 9, and then a long one."""
+        counts = torch.tensor([*range(1, 10), 37])
+        firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
+        runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
+        routing = replace(
+            Route.routing_case(build),
+            sources=build.integers(0, 38, pairs),
+            runs=build.hold(F.pad(runs, (0, 0, 0, 2)).int()),
+        )
+        return cls(
+            weight=build.weight(format, 5 * 4 * PANEL, 333),
+            x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
+            out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
+            bias=build.normal(5 * 4 * PANEL),
+            gated=gated,
+            routing=routing,
+            sources=routing.sources if gated else None,
+        )
+
+    def cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
+        """Each count of rows may have a body of its own."""
+        format, rounded, gated = self.weight.format, self.rounded, self.gated
+        if self.routing:
+            yield partial(self.expert_case, format=format, rounded=rounded, gated=gated)
+            return
+        for rows in counts or (*range(1, config.rows + 1), 19):
+            yield partial(self.case, format=format, rounded=rounded, gated=gated, rows=rows)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        for format in FORMATS:
+            for rounded in {format.is_integer, format.is_integer and not format.zeros}:
+                case = partial(cls.case, format=format, rounded=rounded)
+                for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
+                    yield partial(case, gated=False, rows=rows)
+                yield partial(cls.expert_case, format=format, rounded=rounded, gated=False)
+                yield partial(case, gated=False, rows=MANY_ROWS + 3, prefill=False)
+                yield partial(case, gated=False, rows=13, columns=20)
+                yield partial(case, gated=False, rows=37, columns=8200)
+                if rounded or format.kind == "bfloat16":
+                    yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
+                    yield partial(cls.expert_case, format=format, rounded=rounded, gated=True)
+
 
 _VARIANTS = (
     Variant(
         "torch",
         Matmul.through_torch,
+        partial(Matmul.cases, counts=[MANY_ROWS + 3]),
         lambda op, config: config.matrix_units and op.prompt_rows >= MANY_ROWS and not op.routing,
         through_torch=True,
     ),
     Variant(
         "dp4a",
         partial(Matmul.lower, byte_dots=True),
+        Matmul.cases,
         lambda op, config: op.rounded and config.dialect != "vector",
     ),
-    Variant("plain", Matmul.lower),
+    Variant("plain", Matmul.lower, Matmul.cases),
 )

@@ -1,11 +1,14 @@
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import Operand
 
 
@@ -30,3 +33,25 @@ class Norm(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         yield Launch(config.kernel("norm"), self.out.rows, vars(self))
+
+    @classmethod
+    def case(
+        cls, build: CaseBuilder, width: int = 333, rounded: bool = True, update: bool = True
+    ) -> Self:
+        residual = build.padded(3, width)
+        build.watch("the residual", lambda: residual)
+        return cls(
+            residual=residual,
+            update=build.padded(3, width) if update else None,
+            weight=build.padded(width),
+            out=build.output_operand(3, width, rounded),
+            width=width,
+            epsilon=0.01,
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, rounded=self.out.codes is not None, update=self.update is not None)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield from (partial(cls.case), partial(cls.case, width=20, rounded=False, update=False))

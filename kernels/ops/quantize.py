@@ -1,14 +1,17 @@
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.builder import FORMATS, CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
+from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.source import LANES
 
 
@@ -66,6 +69,34 @@ class Quantize(Op):
                 "tries": len(self.stretches),
             },
         )
+
+    @classmethod
+    def case(cls, build: CaseBuilder, format: Format) -> Self:
+        width = divide_up(300, format.group) * format.group
+        source = build.normal(3, width, PANEL)
+        source[0, :, :3] = 0
+        out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
+
+        # Two steps may fit about equally well, so compare how good the result is.
+        def error() -> torch.Tensor:
+            return (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)
+
+        build.watch("each row's squared error", error, 0.1)
+        build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
+        return cls(
+            source=source,
+            stretches=build.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
+            out=out,
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, format=self.out.format)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        for format in (*FORMATS, Format("int8", 32, "float16")):
+            if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
+                yield partial(cls.case, format=format)
 
 
 def _reciprocal(x: Tensor) -> Tensor:

@@ -1,12 +1,16 @@
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.builder import CHUNKS, CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
 from xrun.kernels.spans import Spans
 
@@ -29,6 +33,16 @@ class Angles(Op):
         rows, axes = self.positions.shape
         sizes = {"axes": axes, "channels": len(self.frequencies)}
         yield Launch(config.one_part_kernel("angles"), rows, vars(self) | sizes)
+
+    @classmethod
+    def case(cls, build: CaseBuilder, channels: int = 40) -> Self:
+        return cls(
+            positions=build.integers(0, 200_000, 5, 3),
+            frequencies=build.normal(channels).abs_(),
+            axis_of=build.integers(0, 3, channels),
+            gain=1.25,
+            out=build.output(5, 2, channels),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,3 +100,50 @@ class Rotary(Op):
                 "epsilon": self.epsilon,
             },
         )
+
+    @classmethod
+    def case(
+        cls,
+        build: CaseBuilder,
+        kind: str,
+        size: int,
+        channels: int,
+        normed: bool = True,
+        after: bool = False,
+    ) -> Self:
+        spans = build.spans(CHUNKS)
+        pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
+        build.watch(
+            "the cache",
+            lambda: torch.cat(
+                [each for slot in range(len(CHUNKS)) for each in pages.read(slot, 0, 96)]
+            ),
+            edge=torch.finfo(FLOATS[kind]).eps,
+        )
+        q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)
+        return cls(
+            q=q,
+            k=k,
+            v=v,
+            q_norm=build.normal(size) if normed else None,
+            k_norm=build.normal(size) if normed else None,
+            epsilon=0.01,
+            norm_after=after,
+            angles=build.normal(spans.rows, 2, channels),
+            spans=spans,
+            pages=pages,
+            queries=build.output(spans.rows, 4, pages.padded_size),
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        kind, size, channels = self.pages.kind, self.pages.head_size, self.angles.shape[2]
+        case = partial(self.case, kind=kind, size=size, channels=channels)
+        yield partial(case, normed=self.q_norm is not None, after=self.norm_after)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield partial(cls.case, kind="e4m3", size=128, channels=128)
+        yield partial(cls.case, kind="e5m2", size=64, channels=64)
+        yield partial(cls.case, kind="bfloat16", size=64, channels=64, normed=False)
+        yield partial(cls.case, kind="float16", size=128, channels=128, after=True)
+        yield partial(cls.case, kind="float32", size=72, channels=36)

@@ -1,15 +1,19 @@
 """Small ops on whole rows."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch, Op, Work
+from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import Operand
+from xrun.kernels.ops.experts import Route
 from xrun.kernels.routing import Routing
 
 
@@ -27,6 +31,11 @@ class Activate(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.gate.stride(0), "blocks": self.out.blocks}
         yield Launch(config.kernel("activate"), self.out.rows, vars(self) | sizes)
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        gate, up = build.normal(3, 2, 352).mul_(30).unbind(1)
+        return cls(gate=gate, up=up, out=build.output_operand(3, 352, rounded=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +60,24 @@ class Reorder(Op):
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
         yield Launch(config.kernel("reorder"), self.out.rows, arguments | sizes)
 
+    @classmethod
+    def case(cls, build: CaseBuilder, routed: bool = False) -> Self:
+        routing = Route.routing_case(build) if routed else None
+        return cls(
+            x=build.normal(38, 64),
+            order=build.integers(-1, 50, 5, 352),
+            out=build.output_operand(routing.pairs if routing else 38, 352, rounded=not routed),
+            routing=routing,
+            sources=routing.sources if routing else None,
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, routed=self.routing is not None)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        yield from (partial(cls.case, routed=routed) for routed in (False, True))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gather(Op):
@@ -66,3 +93,8 @@ class Gather(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
         yield Launch(config.kernel("gather"), self.out.rows, vars(self) | sizes)
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        out = build.output_operand(4, 352, rounded=True)
+        return cls(x=build.normal(9, 352), rows=build.integers(0, 9, 4), out=out)

@@ -1,15 +1,19 @@
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.group import Group
+from xrun.kernels.group import ALONE, Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Argument, HostCall, Launch, Op, Work
+from xrun.kernels.op import Argument, Cases, HostCall, Launch, Op, Work
+from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.spans import Spans
 from xrun.sampling import NOT_FINITE, Sampling
 
@@ -27,6 +31,16 @@ SETTINGS_WORDS = SETTINGS.itemsize // 4
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
 _BINS = 2048
 _WORD = 0xFFFFFFFF
+SAMPLINGS = (
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(temperature=0.7, top_k=5),
+    Sampling(temperature=1.5, top_p=0.6),
+    Sampling(min_p=0.2),
+    Sampling(temperature=2, top_k=40, top_p=0.9, min_p=0.01),
+    Sampling(temperature=0, presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.8),
+    Sampling(presence_penalty=-2, frequency_penalty=-1, repetition_penalty=0.5),
+)
 
 
 def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArray[np.int32]:
@@ -130,6 +144,38 @@ class Sample(Op):
             yield Launch(config.wide_kernel("sample"), rows, arguments)
         else:
             yield from self.split.lower(config, workspace, rows, arguments)
+
+    @classmethod
+    def case(cls, build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> Self:
+        slots = len(SAMPLINGS)
+        spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)])
+        logits = build.normal(spans.rows, round_up(vocabulary)).mul_(2)
+        logits[:, :12] += 4  # The tokens of the history lead, so that penalties decide.
+        logits[:, vocabulary:] = torch.nan
+        logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
+        settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])
+        histories = build.integers(-1, 12, slots, 40)
+        build.watch("the histories", lambda: histories, 0)
+        return cls(
+            logits=logits[:, :vocabulary],
+            split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
+            vocabulary=vocabulary,
+            spans=spans,
+            tokens=build.integers(0, 12, spans.rows),
+            settings=build.hold(torch.from_numpy(settings)),
+            masked=build.integers(0, 2, spans.rows),
+            masks=build.integers(-(2**31), 2**31, spans.rows, divide_up(vocabulary, 32)),
+            histories=histories,
+            samples=build.integer_output(spans.rows),
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, split=self.split is not None)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        for vocabulary, split in product((1003, 13), (False, True)):
+            yield partial(cls.case, vocabulary=vocabulary, split=split)
 
 
 def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) -> int:

@@ -15,8 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from xrun.errors import ModelError, XrunWarning, first_line, lack_of_memory
 from xrun.io.cache import fingerprint
 from xrun.kernels.backend import Program, kernels_of, trace
-from xrun.kernels.case_table import cases_like, label
-from xrun.kernels.checking import check
+from xrun.kernels.checking import check, label
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Use
@@ -94,7 +93,7 @@ class SyclBackend:
             self.queue.load(dict.fromkeys(x for use in uses for x, _ in use), progress)
         trials = {}
         for use, choice in uses.items():
-            kernels, cases = [kernel for kernel, _ in use], cases_like(choice)
+            kernels, cases = [kernel for kernel, _ in use], choice.cases()
             key = fingerprint([x.name for x in kernels], *map(label, cases))
             if choice.variant.through_torch:
                 key += self.workspace.dtype

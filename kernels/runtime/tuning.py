@@ -12,11 +12,12 @@ import torch
 
 from xrun.errors import XrunError, first_line
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
-from xrun.kernels import cases, ops
-from xrun.kernels.checking import Case, CaseBuilder, check
+from xrun.kernels import builder, ops
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import check
 from xrun.kernels.config import KernelConfig, config_for
 from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.op import Op
+from xrun.kernels.op import Case, Op
 from xrun.kernels.operand import Operand
 from xrun.kernels.packed import Format, PackedWeight
 from xrun.kernels.pages import Pages
@@ -131,13 +132,17 @@ def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[
         )
         for _ in range(layers)
     ]
-    matmul = partial(cases.matmul, format=_INT4, rounded=True, gated=False, rows=19)
+    matmul = partial(ops.Matmul.case, format=_INT4, rounded=True, gated=False, rows=19)
     attention = partial(
-        cases.attention, kind="bfloat16", size=_HEAD, sharing=_SHARING, ranges=cases.DECODING
+        ops.PagedAttention.case,
+        kind="bfloat16",
+        size=_HEAD,
+        sharing=_SHARING,
+        ranges=builder.DECODING,
     )
     return {
         **dict.fromkeys(("parts", "tiles"), (matmul, list(matmuls(1, 4)))),
         "rows": (matmul, list(matmuls(1, 4, 16))),
         **dict.fromkeys(("groups", "queries"), (attention, attentions)),
-        "as_graph": (cases.norm, [cases.norm(build)] * 400),
+        "as_graph": (ops.Norm.case, [ops.Norm.case(build)] * 400),
     }

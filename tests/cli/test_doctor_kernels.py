@@ -5,13 +5,15 @@ import pytest
 
 from xrun.cli.main import main
 from xrun.doctor import kernels, trials
-from xrun.kernels import cases, ops
+from xrun.kernels import ops
 from xrun.kernels.runtime import tuning
 
 
 @pytest.fixture(autouse=True)
 def short_table(monkeypatch):
-    monkeypatch.setattr(kernels, "all_cases", lambda: {"norm": cases.norm, "angles": cases.angles})
+    monkeypatch.setattr(
+        kernels, "all_cases", lambda: {"norm": ops.Norm.case, "angles": ops.Angles.case}
+    )
     monkeypatch.setattr(trials, "ask", lambda module, asked, deadline_s: [trials._try(asked[0])])
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from xrun.errors import XrunWarning
-from xrun.kernels import cases
+from xrun.kernels import ops
 from xrun.kernels.checking import check
 from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.memory import Workspace
@@ -48,7 +48,7 @@ def test_inputs_that_a_device_rounds_its_own_way_do_not_fail_a_right_kernel():
     tips = iter([0, 1 / 127])
 
     def case(build):
-        op = cases.norm(build)
+        op = ops.Norm.case(build)
         op.weight[0] += next(tips)
         return op
 

@@ -11,7 +11,7 @@ import xrun
 from tests.drive import answer, assert_same_logits, logits, prompt, start
 from tests.oracle import reference_logits, reference_tokens
 from xrun.errors import ModelError, RunError
-from xrun.kernels import cases, ops
+from xrun.kernels import builder, ops
 from xrun.kernels.checking import check
 from xrun.kernels.config import CAUTIOUS_XE, XE
 from xrun.kernels.memory import Workspace
@@ -66,9 +66,12 @@ def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, config):
 def test_many_rows_in_16_bits_and_in_several_tiles(owner, monkeypatch, dtype):
     monkeypatch.setattr(matmul, "_TILE_WEIGHTS", 1)
     backend, format = borrow(owner, dtype=dtype), Format("int4", 96, "bfloat16", zeros=True)
-    assert check(lambda build: cases.matmul(build, format, True, True, 67), backend) is None
+    assert check(lambda build: ops.Matmul.case(build, format, True, True, 67), backend) is None
     assert (
-        check(lambda build: cases.attention(build, "e4m3", 128, 4, cases.PROMPT, True), backend)
+        check(
+            lambda build: ops.PagedAttention.case(build, "e4m3", 128, 4, builder.PROMPT, True),
+            backend,
+        )
         is None
     )
 

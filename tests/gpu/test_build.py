@@ -11,10 +11,10 @@ import torch
 from benchmarks.xe import assembly, report
 from benchmarks.xe.models import MODELS
 from xrun.cli.main import main
-from xrun.kernels import cases, source
+from xrun.kernels import ops, source
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import CaseBuilder
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import all_cases
 from xrun.kernels.config import CAUTIOUS_XE, XE
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
@@ -70,7 +70,11 @@ def faults_of(listings):
 def test_every_kernel_file_builds_without_a_fault(built):
     device, steps, listings = built
     at_load = [Format("int4", 128, "float16"), Format("e4m3", 128, "bfloat16")]
-    rare = [cases.activate, cases.reorder, *(partial(cases.quantize, format=x) for x in at_load)]
+    rare = [
+        ops.Activate.case,
+        ops.Reorder.case,
+        *(partial(ops.Quantize.case, format=x) for x in at_load),
+    ]
     others = listings_of(rare, XE, device)
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
@@ -98,7 +102,7 @@ def test_every_integer_matmul_of_a_decode_step_holds_dp4a(built):
 
 def test_a_matmul_without_dp4a_is_noticed():
     case = partial(
-        cases.matmul, format=Format("int4", 128, "float16"), rounded=True, gated=False, rows=1
+        ops.Matmul.case, format=Format("int4", 128, "float16"), rounded=True, gated=False, rows=1
     )
     (plain,) = listings_of([case], XE, "bmg-g21", {"matmul (dp4a, xe)"}).values()
     assert not multiplies_bytes_in_hardware(plain)
@@ -113,14 +117,14 @@ def test_the_whole_case_table(config, device):
 
 
 def test_a_spill_is_noticed():
-    case = partial(cases.matmul, format=Format("bfloat16"), rounded=False, gated=False, rows=1)
+    case = partial(ops.Matmul.case, format=Format("bfloat16"), rounded=False, gated=False, rows=1)
     (listing,) = listings_of([case], replace(XE, rows=40), "acm-g10").values()
     assert "spills registers" in listing.faults
 
 
 def test_a_device_that_cannot_be_built_for_fails():
     with pytest.raises(assembly.BuildError, match="cannot build for no-such-gpu"):
-        listings_of([cases.gather], XE, "no-such-gpu")
+        listings_of([ops.Gather.case], XE, "no-such-gpu")
 
 
 def test_the_report_reckons_a_large_matmul_by_its_bytes(models):

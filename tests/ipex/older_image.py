@@ -10,10 +10,9 @@ from tests.drive import answer, assert_same_logits, logits, prompt, start
 from tests.oracle import reference_logits, reference_tokens
 from tests.tiny import FAMILIES
 from xrun.cli.main import main
-from xrun.kernels import cases, ipex, ops
+from xrun.kernels import ipex, ops
 from xrun.kernels.backend import TorchBackend
-from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import check
+from xrun.kernels.checking import all_cases, check
 from xrun.kernels.memory import Workspace
 
 CPU = torch.device("cpu")
@@ -26,13 +25,13 @@ def test_installing_xrun_left_torch_in_place():
 
 
 def overflowing(stage):
-    op = cases.norm(stage, width=64, rounded=False)
+    op = ops.Norm.case(stage, width=64, rounded=False)
     op.residual[1] *= 1e25
     return op
 
 
 @pytest.mark.parametrize(
-    "case", [cases.activate, cases.norm, partial(cases.norm, width=5120), overflowing]
+    "case", [ops.Activate.case, ops.Norm.case, partial(ops.Norm.case, width=5120), overflowing]
 )
 def test_the_fused_ops_equal_their_twins(case):
     fused = ipex.fused_ops(CPU)

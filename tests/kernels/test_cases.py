@@ -7,10 +7,10 @@ from functools import cache, partial
 import pytest
 import torch
 
-from xrun.kernels import cases
+from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import CAUTIOUS_XE, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
@@ -72,11 +72,11 @@ class Meddling(SyclBackend):
 
 def test_a_wrong_result_is_noticed():
     backend = Meddling(lambda op: replace(op, epsilon=0.011))
-    assert "the output has" in check(cases.norm, backend)
+    assert "the output has" in check(ops.Norm.case, backend)
 
 
 def test_many_rows_are_held_to_the_same_tolerance_as_few():
-    case = partial(cases.matmul, format=Format("bfloat16"), rounded=False, gated=False, rows=67)
+    case = partial(ops.Matmul.case, format=Format("bfloat16"), rounded=False, gated=False, rows=67)
     assert "the output has" in check(case, Meddling(lambda op: replace(op, bias=op.bias * 1.001)))
 
 
@@ -85,4 +85,4 @@ def test_a_write_beyond_the_output_is_noticed():
         op.out.as_strided([1], [1], op.out.storage_offset() + op.out.numel()).zero_()
         return op
 
-    assert "guard band" in check(partial(cases.angles), Meddling(overrun))
+    assert "guard band" in check(partial(ops.Angles.case), Meddling(overrun))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from xrun.kernels.checking import CaseBuilder
+from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.packed import FLOATS, Format, PackedWeight
 
 

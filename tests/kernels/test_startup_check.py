@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from tests.drive import answer, prompt, start
 from tests.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
-from xrun.kernels import cases, ops
+from xrun.kernels import builder, ops
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.case_table import all_cases, cases_like
-from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import PLAIN_CPU, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
@@ -24,7 +24,7 @@ from xrun.kernels.variants import choose
 CPU, USUAL = torch.device("cpu"), cpu_configs()[0]
 INT4 = {"format": Format("int4", 32, "float16"), "rounded": True, "gated": False}
 PROMPT_ATTENTION = partial(
-    cases.attention, kind="bfloat16", size=64, sharing=1, ranges=cases.PROMPT
+    ops.PagedAttention.case, kind="bfloat16", size=64, sharing=1, ranges=builder.PROMPT
 )
 
 
@@ -89,7 +89,11 @@ def test_a_fault_in_one_body_of_a_matmul_is_found(fresh, monkeypatch, rows):
 
     monkeypatch.setattr(queue.Queue, "submit", submit_wrongly)
     with pytest.warns(XrunWarning, match=r"(?s)matmul \(dp4a.* is wrong.*Using matmul \(plain"):
-        prepare(fresh(), partial(cases.experts, **INT4), partial(cases.matmul, **INT4, rows=1))
+        prepare(
+            fresh(),
+            partial(ops.Matmul.expert_case, **INT4),
+            partial(ops.Matmul.case, **INT4, rows=1),
+        )
 
 
 def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
@@ -102,9 +106,9 @@ def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
 
     monkeypatch.setattr(Launcher, "load_spirv", old_driver)
     monkeypatch.setattr(queue.Queue, "_load_native", lambda self, x: x in self._loaded)
-    backend, case = fresh(XE), partial(cases.matmul, **INT4, rows=3)
+    backend, case = fresh(XE), partial(ops.Matmul.case, **INT4, rows=3)
     with pytest.warns(XrunWarning, match=r"(?s)undefined reference.*Using matmul \(plain, xe\)"):
-        prepare(backend, cases.norm, case)
+        prepare(backend, ops.Norm.case, case)
     assert (backend.refused, backend.config) == ({"matmul (dp4a, xe)"}, XE)
     assert check(case, backend) is None
 
@@ -112,7 +116,7 @@ def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "case"),
     [
-        (torch, "mm", partial(cases.matmul, **INT4, rows=67)),
+        (torch, "mm", partial(ops.Matmul.case, **INT4, rows=67)),
         (F, "scaled_dot_product_attention", PROMPT_ATTENTION),
     ],
 )
@@ -144,5 +148,5 @@ def test_an_ops_cases_run_the_ops_own_kernels(config):
 
     for name, case in all_cases().items():
         op = case(CaseBuilder(CPU))
-        for alike in cases_like(choose(op, config))[:: config.rows]:
+        for alike in choose(op, config).cases()[:: config.rows]:
             assert kernels(alike(CaseBuilder(CPU))) == kernels(op), name

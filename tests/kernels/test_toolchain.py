@@ -8,7 +8,7 @@ import torch
 
 from xrun.errors import ModelError
 from xrun.io.cache import read, store
-from xrun.kernels import cases
+from xrun.kernels import ops
 from xrun.kernels.checking import check
 from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
@@ -56,7 +56,7 @@ def test_kernels_compile_once_and_again_when_the_cache_is_damaged(monkeypatch, t
 
     def run_in_a_fresh_queue():
         queue = Queue(shared.runtime, shared.launcher, CPU, shared.address)
-        assert check(cases.norm, SyclBackend(queue, cpu_configs()[0], Workspace(CPU))) is None
+        assert check(ops.Norm.case, SyclBackend(queue, cpu_configs()[0], Workspace(CPU))) is None
         return len(compiled)
 
     assert [run_in_a_fresh_queue(), run_in_a_fresh_queue()] == [1, 1]

@@ -7,8 +7,8 @@ import torch
 
 from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.case_table import all_cases
-from xrun.kernels.checking import CaseBuilder, check
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import config_for
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.queue import open_queue

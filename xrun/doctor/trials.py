@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from xrun.devices.isolation import isolating_variables
 from xrun.errors import XrunWarning, first_line
 from xrun.io.child import answer, ask
-from xrun.kernels import cases
+from xrun.kernels import ops
 from xrun.kernels.backend import TorchBackend
 from xrun.kernels.checking import check
 from xrun.kernels.ipex import fused_ops
@@ -82,13 +82,15 @@ def _torch_fault(device: torch.device) -> str | None:
 def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
-        difference = check(cases.norm, SyclBackend(queue, tuned_config(queue), Workspace(device)))
+        difference = check(
+            ops.Norm.case, SyclBackend(queue, tuned_config(queue), Workspace(device))
+        )
         return {"driver": queue.identity[2], "difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
         fused = fused_ops(device)
     return {
         "fused_ops": [kind.__name__ for kind in fused],
-        "difference": check(cases.norm, TorchBackend(Workspace(device), fused)),
+        "difference": check(ops.Norm.case, TorchBackend(Workspace(device), fused)),
         "warnings": [str(each.message) for each in caught if each.category is XrunWarning],
     }
 
