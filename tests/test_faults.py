@@ -93,13 +93,13 @@ def test_kernels_run_from_a_read_only_cache(fresh, monkeypatch, tmp_path):
 def test_every_kind_of_kernel_entry_is_made_again_when_it_is_damaged(fresh, tmp_path):
     queue = fresh()
     kept = [path for path in (tmp_path / KERNELS).iterdir() if path.suffix != ".lock"]
-    assert {path.suffix for path in kept} == {"", ".spirv", ".native", ".checked"}
+    assert {path.suffix for path in kept} == {"", ".spirv", ".native"}
     for path in kept:
         path.write_bytes(path.read_bytes()[:-1])
     fresh()
-    assert all(map(read, kept))
-    store(tuning._path(queue, SHAPE), b'{"rows": 3}')
-    assert tuning.tuned_config(queue) == SHAPE
+    assert None not in map(read, kept)
+    store(tuning._path(SHAPE, queue.name), b'{"rows": 3}')
+    assert tuning.tuned_config(CPU, queue.name) == SHAPE
 
 
 def test_machine_code_that_the_driver_refuses_is_made_again_from_spirv(fresh, tmp_path):

@@ -1,6 +1,8 @@
 """Imports run one way. The source is read rather than run, so imports inside functions count."""
 
 import ast
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -8,18 +10,12 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "xrun"
 LINKED = {"kernels", "models", "quant"}
-# A part may import from its own layer and from those below. The rest of xrun's top level (errors,
-# options and so on) are leaves: anyone may import them, and they import only each other.
-LAYERS = [
-    {"cli", "__main__"},
-    {"__init__", "api", "batch", "bench", "doctor", "quantize", "evaluate", "images", "text"},
-    {"engine"},
-    {"plan"},
-    {"models"},
-    {"quant"},
-    {"kernels"},
-]
-LEAF_FOLDERS = {"checkpoint"}
+# A part imports only from itself and from those after it.
+ORDER = """
+__main__ cli batch bench evaluate quantize doctor __init__ openai api prompt settings answer images
+engine ranks plan devices models quant kernels checkpoint io
+options sampling fields host progress sizes errors
+""".split()  # noqa: SIM905
 PARTS = {
     path.stem: [path] if path.is_file() else sorted(path.rglob("*.py"))
     for path in sorted(PACKAGE.iterdir())
@@ -27,8 +23,11 @@ PARTS = {
 }
 
 
-def depth(part):
-    return next((index for index, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+
+FILES = {module_of(x).removesuffix(".__init__"): x for files in PARTS.values() for x in files}
 
 
 def imported_names(source, package):
@@ -40,32 +39,40 @@ def imported_names(source, package):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+def imports_of(path):
+    return imported_names(path.read_bytes(), module_of(path).rpartition(".")[0])
+
+
 def is_allowed(part, name):
     top, target, *_ = *name.split("."), None
     if top != "xrun":
         # The three folders exist under their own names only in the checkout.
         return top not in LINKED | {"tests", "benchmarks"}
-    if target == "__version__":
-        return True
-    return depth(target if target in PARTS else "__init__") >= depth(part)
+    return ORDER.index(target if target in PARTS else "__init__") >= ORDER.index(part)
+
+
+def test_every_part_has_a_place():
+    assert sorted(ORDER) == sorted(PARTS)
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_imports_point_down(part):
-    wrong = [
-        f"{path.relative_to(PACKAGE)} imports {name}"
-        for path in PARTS[part]
-        for name in imported_names(
-            path.read_bytes(), ".".join(path.parent.relative_to(PACKAGE.parent).parts)
-        )
-        if not is_allowed(part, name)
-    ]
-    assert not wrong
+    found = ((module_of(path), name) for path in PARTS[part] for name in imports_of(path))
+    assert [(module, name) for module, name in found if not is_allowed(part, name)] == []
 
 
-def test_every_folder_has_a_place():
-    folders = {part for part in PARTS if (PACKAGE / part).is_dir()}
-    assert folders <= LEAF_FOLDERS.union(*LAYERS)
+def test_no_modules_import_each_other():
+    graph = {
+        module: {name if name in FILES else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in FILES.items()
+    }
+    assert set(TopologicalSorter(graph).static_order()) >= set(FILES)
+
+
+def test_a_type_name_has_one_definition():
+    trees = (ast.parse(path.read_bytes()) for path in FILES.values())
+    names = Counter(x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 @pytest.mark.parametrize(
@@ -75,7 +82,7 @@ def test_every_folder_has_a_place():
         "import xrun.cli.main",
         "from xrun import load",
         "from .. import cli",
-        "def late():\n    from xrun.cli import main",
+        "def late():\n    from xrun.answer import stream",
         "from kernels import ops",
     ],
 )

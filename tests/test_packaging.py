@@ -60,7 +60,7 @@ def test_every_source_is_installed(site, tracked):
     expected |= {f"xrun/{name}" for name in tracked if name.split("/")[0] in LINKED}
     found = {str(path.relative_to(site)) for path in (site / "xrun").rglob("*") if path.is_file()}
     assert found == expected
-    assert list(site.glob("xrun/kernels/*.cpp"))
+    assert list(site.glob("xrun/kernels/runtime/*.cpp"))
     assert list(site.glob("xrun/kernels/sycl/*.cpp"))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.xe import reckoning
-from benchmarks.xe.assembly import build_all, ocloc
+from benchmarks.xe.assembly import BuildError, build_all, ocloc
 from benchmarks.xe.models import MODELS
 from benchmarks.xe.reckoning import CASES, Demand
 from xrun.checkpoint import open_checkpoint
@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--works", nargs="+", choices=[work.name for work in WORKS])
-    parser.add_argument("--device", default="bmg-g21", help="whose assembly is read")
+    parser.add_argument("--device", default="bmg-g31", help="whose assembly is read")
     arguments, sums = parser.parse_args(), []
     print(f"Counts are read from ocloc {ocloc()[1]} for {arguments.device}. Times are reckoned.")
     for name in arguments.models:
@@ -136,4 +136,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BuildError as error:
+        raise SystemExit(error) from None

@@ -54,10 +54,11 @@ class Trial:
     fault: str | None
 
 
-def tuned_config(queue: Queue) -> KernelConfig:
-    usual = config_for(queue.device)
+def tuned_config(device: torch.device, name: str) -> KernelConfig:
+    """It needs no queue, so that a plan can trace what will run."""
+    usual = config_for(device)
     with suppress(TypeError, ValueError):
-        return KernelConfig(**json.loads(read(_path(queue, usual)) or b""))
+        return KernelConfig(**json.loads(read(_path(usual, name)) or b""))
     return usual
 
 
@@ -76,7 +77,7 @@ def tune(
                 times[value] = trial.seconds * (_WORTH_IT if value == getattr(best, setting) else 1)
         if times:
             best = replace(best, **{setting: min(times, key=times.__getitem__)})
-    store(_path(queue, usual), json.dumps(asdict(best)).encode())
+    store(_path(usual, queue.name), json.dumps(asdict(best)).encode())
     return best
 
 
@@ -102,8 +103,10 @@ def _try(queue: Queue, config: KernelConfig, setting: str, case: Case, load: lis
     return Trial(setting, getattr(config, setting), seconds, fault)
 
 
-def _path(queue: Queue, usual: KernelConfig) -> Path:
-    return cache_folder() / KERNELS / f"shape-{fingerprint(queue.identity, usual)}"
+def _path(usual: KernelConfig, name: str) -> Path:
+    # Linux and the driver may spell a CPU's name differently, and a machine has one kind.
+    key = fingerprint(usual, name if usual.dialect == "subgroup" else None)
+    return cache_folder() / KERNELS / f"config-{key}"
 
 
 def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[Op]]]:

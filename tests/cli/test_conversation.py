@@ -267,7 +267,7 @@ def test_keys_pastes_and_the_bar_on_a_terminal(tiny, expect, tmp_path):
         assert "Reading the prompt" not in first
         send(b"No\r\tmarks\r\rhere\r")
         send(b"Never sent\x03")
-        send(b"caf\xe9\x1b\rna\xc3\xafve\r")
+        send(b"caf\xe9\x1b\rna\xefve\r")
         os.write(screen, b"\x12Remem")  # Ctrl-R
         read_until(screen, b"bered")
         os.write(screen, b"\r")

@@ -105,7 +105,7 @@ def test_a_second_runtime_is_refused():
 @pytest.mark.full
 @pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
-    monkeypatch.setattr("xrun.engine.runner.tuned_config", lambda queue: XE)
+    monkeypatch.setattr("xrun.engine.runner.tuned_config", lambda *_: XE)
     llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
     assert llm.engine.runner.backend.config == XE
     assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14).text

@@ -30,9 +30,7 @@ def test_the_fastest_correct_shape_is_kept(tune):
         lambda config: abs(config.rows - 5.9) + 100 / config.groups,
         lambda config: "wrong" if config.groups == 64 else None,
     )
-    assert (
-        best == replace(config_for(CPU), rows=6, groups=16) == tuning.tuned_config(open_queue(CPU))
-    )
+    assert best == replace(config_for(CPU), rows=6, groups=16) == tuning.tuned_config(CPU, "")
     assert [(x.setting, x.value) for x in trials if x.fault] == [("groups", 64)]
     assert len(trials) == tuning.candidate_count(config_for(CPU))
 

@@ -37,7 +37,12 @@ def test_the_index_lists_each_steps_work_in_order(tiny, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("extra", "message"), [([], "needs a folder"), (["--backend", "torch"], "SYCL kernels")]
+    ("extra", "message"),
+    [
+        (["--card", "b70"], "needs a folder"),
+        ([], "with --card"),
+        (["--backend", "torch"], "SYCL kernels"),
+    ],
 )
 def test_a_dump_that_cannot_be_made_is_refused(tiny, tmp_path, capsys, extra, message):
     (file := tmp_path / "file").write_text("kept")

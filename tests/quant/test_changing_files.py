@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 
+import xrun
 from tests.drive import logits, prompt, start
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError
@@ -93,3 +94,11 @@ def test_the_contents_count_where_an_image_freezes_inodes_and_times(folder, swap
     before = open_checkpoint(str(folder)).identity
     swap()
     assert open_checkpoint(str(folder)).identity != before
+
+
+def test_a_chmod_between_loads_is_no_change(folder):
+    llm = xrun.load(folder, backend="torch")
+    before = llm.generate("Hi", max_tokens=4).token_ids
+    (folder / FILE).chmod(0o600)
+    llm.unload_weights()
+    assert llm.generate("Hi", max_tokens=4).token_ids == before

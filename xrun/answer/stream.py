@@ -103,6 +103,9 @@ class Stream:
     def _step(self) -> None:
         try:
             self._loop.step()
-        except BaseException:
+        except BaseException as error:
+            if self._events and getattr(self._events[-1], "cause", None) is error:
+                self._events.pop()  # The reader has the error itself, so its stream is only closed.
+                self._answer.completion = None
             self.close()
             raise

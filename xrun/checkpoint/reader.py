@@ -31,6 +31,7 @@ from xrun.progress import Progress, silent
 
 HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
 HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.ASCII)
+_CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _MOST_JSON_BYTES = 100_000_000
 _MOST_JSON_LEVELS = 50  # What reads a config recurses.
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
@@ -76,9 +77,11 @@ class Checkpoint:
             )
         missing = [file for file in self._headers if not (self.folder / file).is_file()]
         self._source.fetch(missing, progress)
-        for file in missing:
-            self._stamps.pop(file, None)
-            self._read_header(file)  # Only now can a header be checked against its file's size.
+        for file, planned in self._headers.items():
+            self._stamps.pop(file, None)  # A load starts, and a chmod since the last is no harm.
+            if self._read_header(file) != planned:
+                with self._blaming(file):
+                    raise BadFileError(*_CHANGED)
 
     def is_downloaded(self, name: str) -> bool:
         return (self.folder / self._file_of[name]).is_file()
@@ -127,9 +130,7 @@ class Checkpoint:
         status = (self.folder / file).stat()
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if self._stamps.setdefault(file, stamp) != stamp:
-            raise BadFileError(
-                "changed after it was opened", "Load the model again once it is fully written."
-            )
+            raise BadFileError(*_CHANGED)
 
     def _read_config(self) -> dict[str, Any]:
         if layout.CONFIG not in self._source.files:

@@ -45,12 +45,13 @@ def plan(
     """Show the plan and its memory sums, without reading weights."""
     from xrun.checkpoint import open_checkpoint
     from xrun.plan import make_plan
-    from xrun.plan.dump import dump_kernels
+    from xrun.plan.dump import INDEX, dump_kernels
 
     checkpoint = open_checkpoint(options.model, options.revision, terminal.progress)
     resolved = make_plan(options, checkpoint, card)
     if kernel_folder is not None:
         dump_kernels(resolved, checkpoint, kernel_folder)
+        terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
     if as_json:
         terminal.write_json(resolved.to_json())
     else:

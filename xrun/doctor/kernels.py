@@ -20,7 +20,9 @@ from xrun.progress import Progress
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     """Every case of the table against its twin. `failures` says what is wrong with each."""
     queue, table = open_queue(device), all_cases()
-    backend = SyclBackend(queue, tuned_config(queue), Workspace(device, dtype="bfloat16"))
+    backend = SyclBackend(
+        queue, tuned_config(device, queue.name), Workspace(device, dtype="bfloat16")
+    )
     ops = (case(CaseBuilder(torch.device("cpu"))) for case in table.values())
     paper = Workspace(torch.device("cpu"), dtype="bfloat16")
     kernels = kernels_of(item for op in ops for item in backend.choose(op).lower(paper))

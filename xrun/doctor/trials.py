@@ -83,7 +83,7 @@ def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
         difference = check(
-            ops.Norm.case, SyclBackend(queue, tuned_config(queue), Workspace(device))
+            ops.Norm.case, SyclBackend(queue, tuned_config(device, queue.name), Workspace(device))
         )
         return {"driver": queue.identity[2], "difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:

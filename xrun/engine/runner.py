@@ -56,7 +56,7 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(device))
     queue = open_queue(device)
-    return SyclBackend(queue, tuned_config(queue), workspace)
+    return SyclBackend(queue, tuned_config(device, plan.device_name), workspace)
 
 
 class Runner:

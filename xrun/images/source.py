@@ -14,7 +14,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from xrun.errors import UsageError, first_line
 
 if TYPE_CHECKING:
-    from xrun.images.decoding import Pages
+    pass
 
 MAX_IMAGE_BYTES = 128 * 2**20
 FETCH_SECONDS = 30.0
@@ -49,7 +49,6 @@ class ImageFile:
         return f"data:image/{image_format(self.data)};base64,{payload}{page}"
 
     def open(self) -> "Pages":
-        from xrun.images.decoding import Pages
 
         if kind := image_format(self.data):
             return Pages(self.name, self.data, kind)

@@ -91,4 +91,5 @@ def _refuse_known_formats(data: bytes, name: str) -> None:
 
 
 def binary_error(name: str) -> UsageError:
-    return UsageError(f"{name} holds binary data, not text. Convert it to UTF-8 text first.")
+    cause = f"{name} holds binary data, not text, or is UTF-16 with no byte order mark."
+    return UsageError(f"{cause} Convert it to UTF-8 text first.")

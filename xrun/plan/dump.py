@@ -11,12 +11,12 @@ from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.config import config_for
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.runtime.tuning import tuned_config
 from xrun.kernels.variants import choose
 from xrun.models.families import build_model
 from xrun.plan.plan import Plan
@@ -40,7 +40,7 @@ class Sketch:
         model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
         self.program = StepProgram(model, plan.geometry, workspace, Group(0, ranks))
-        self.config = config_for(torch.device(plan.devices[0]))
+        self.config = tuned_config(torch.device(plan.devices[0]), plan.device_name)
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
         return list(self._trace(StepShape(sequences, sequences * width)))
@@ -60,6 +60,8 @@ def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
     """Write the SPIR-V of the largest decode step and of a full prefill chunk, and their index."""
     if plan.backend != "sycl":
         raise UsageError("--dump-kernels is for the SYCL kernels. Leave out --backend.")
+    if plan.device == "cpu":
+        raise UsageError("--dump-kernels is for a GPU's compiler. Name a card with --card.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -17,10 +17,10 @@ from xrun.devices.device import (
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ModelError, UsageError
 from xrun.io.cache import weights_limit
-from xrun.kernels.config import config_for
 from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
@@ -123,7 +123,7 @@ def _plan(
         model=model,
         weights=loader.arena.nbytes,
         device=device,
-        config=config_for(torch.device(device.id)),
+        config=tuned_config(torch.device(device.id), device.name),
         ranks=len(devices),
         rounds=rounds,
         drafts=speculation.num_speculative_tokens if speculation else 0,
