@@ -20,7 +20,7 @@ _TAGS = ExifTags.Base
 _THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
 
-class Pages:
+class ImagePages:
     """An opened file. No pixels are decoded until a page is read."""
 
     def __init__(self, name: str, data: bytes, kind: str) -> None:

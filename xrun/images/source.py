@@ -14,7 +14,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from xrun.errors import UsageError, first_line
 
 if TYPE_CHECKING:
-    pass
+    from xrun.images.decoding import ImagePages
 
 MAX_IMAGE_BYTES = 128 * 2**20
 FETCH_SECONDS = 30.0
@@ -48,10 +48,11 @@ class ImageFile:
         payload = base64.b64encode(self.data).decode()
         return f"data:image/{image_format(self.data)};base64,{payload}{page}"
 
-    def open(self) -> "Pages":
+    def open(self) -> "ImagePages":
+        from xrun.images.decoding import ImagePages
 
         if kind := image_format(self.data):
-            return Pages(self.name, self.data, kind)
+            return ImagePages(self.name, self.data, kind)
         if self.data.startswith(b"%PDF"):
             raise UsageError(
                 f"{self.name} is a PDF. Make images of it first: pdftoppm -r 150 -png FILE page"
