@@ -1,8 +1,11 @@
 """Which of a checkpoint's files matter, judged by their names."""
 
+import difflib
+import os
 import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from xrun.errors import ModelError
 
@@ -51,11 +54,6 @@ def weight_files(name: str, files: Collection[str], index: Mapping[str, str]) ->
         candidates = _matching(files, ("*.safetensors",)) - side - _matching(files, FOREIGN_FILES)
         main = _without_index(name, files, candidates)
     return sorted(main | side)
-
-
-def index_applies(files: Collection[str], index: Mapping[str, str]) -> bool:
-    """As in transformers, a single file wins over an index left behind by an earlier save."""
-    return SINGLE not in files or SINGLE in index.values()
 
 
 def adapter_file(files: Collection[str]) -> str | None:
@@ -108,3 +106,13 @@ def _without_index(name: str, files: Collection[str], candidates: set[str]) -> s
 
 def _matching(files: Collection[str], patterns: Collection[str]) -> set[str]:
     return {file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)}
+
+
+def path_hint(path: Path) -> str:
+    """A question that suggests the closest existing folder, or nothing."""
+    if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK):  # noqa: PTH112
+        names = [sibling.name for sibling in path.parent.iterdir()]
+        for close in difflib.get_close_matches(path.name, names, cutoff=0.75):
+            if (path.parent / close).is_dir():
+                return f" Did you mean {path.parent / close}?"
+    return ""

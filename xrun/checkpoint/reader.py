@@ -1,64 +1,47 @@
-"""A checkpoint as the rest of xrun sees it, wherever its files come from."""
+"""A checkpoint in a folder: its settings, and its tensors, which must not change once seen."""
 
 import hashlib
 import json
 import mmap
-import os
-import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
 from xrun.checkpoint import layout
-from xrun.checkpoint.folder import LocalFolder, path_hint
 from xrun.checkpoint.shard import (
     BadFileError,
     Header,
     TensorInfo,
     map_file,
+    read_header,
     refuse_lfs_pointer,
     view_tensor,
 )
-from xrun.errors import ModelError, UsageError, XrunWarning
+from xrun.errors import ModelError, XrunWarning
 from xrun.io.json_input import nests_beyond
 from xrun.progress import Progress, silent
 
-HUB_NAME = r"\w(?:[\w.-]{0,94}\w)?"
-HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _MOST_JSON_BYTES = 100_000_000
 _MOST_JSON_LEVELS = 50  # What reads a config recurses.
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
 
 
-class Repository(Protocol):
-    """A folder or a hub repository. Small files are in `folder`; weights may not be yet."""
-
-    folder: Path
-    files: frozenset[str]  # the top level only
-
-    def has(self, file: str) -> bool: ...
-    def header(self, file: str) -> Header: ...
-    def fetch(self, files: Collection[str], progress: Progress) -> None: ...
-    def repair(self, file: str) -> str: ...
-
-
 class Checkpoint:
-    def __init__(self, name: str, source: Repository, progress: Progress = silent) -> None:
-        self.name = name
-        self.folder = source.folder
-        self._source = source
+    def __init__(self, name: str, folder: Path, progress: Progress = silent) -> None:
+        self.name, self.folder = name, folder
+        with self._blaming("."):
+            self._files = self._list_files()
         self._stamps: dict[str, tuple[int, ...]] = {}  # of each weight file, when first seen
         self.config = self._read_config()
         self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
-        self._headers = self._read_headers(layout.weight_files(name, source.files, index), progress)
+        self._headers = self._read_headers(self._weight_files(index), progress)
         self._file_of = self._locate_tensors(index)
         self.tensors: Mapping[str, TensorInfo] = {
             tensor: self._headers[file].tensors[tensor] for tensor, file in self._file_of.items()
@@ -67,16 +50,14 @@ class Checkpoint:
         self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
     def fetch_weights(self, progress: Progress = silent) -> None:
-        """Download the weight files that are not here yet."""
-        if adapter := layout.adapter_file(self._source.files):
+        """Have every weight file here, and as it was when the plan was made."""
+        if adapter := layout.adapter_file(self._files):
             warnings.warn(
                 f"{self.name} also holds a LoRA adapter ({adapter}), which xrun does not apply. "
                 "Merge it into the weights, unless they hold it already.",
                 XrunWarning,
                 stacklevel=1,
             )
-        missing = [file for file in self._headers if not (self.folder / file).is_file()]
-        self._source.fetch(missing, progress)
         for file, planned in self._headers.items():
             self._stamps.pop(file, None)  # A load starts, and a chmod since the last is no harm.
             if self._read_header(file) != planned:
@@ -133,8 +114,8 @@ class Checkpoint:
             raise BadFileError(*_CHANGED)
 
     def _read_config(self) -> dict[str, Any]:
-        if layout.CONFIG not in self._source.files:
-            layout.refuse_other_formats(self.name, self._source.files)
+        if layout.CONFIG not in self._files:
+            layout.refuse_other_formats(self.name, self._files)
             raise ModelError(
                 f"{self.name} has no config.json. Give the folder or hub id of a model in "
                 "transformers' format, with config.json at its top level."
@@ -143,7 +124,7 @@ class Checkpoint:
 
     def read_json(self, file: str) -> dict[str, Any]:
         """A file that the checkpoint does not have reads as empty."""
-        if file not in self._source.files:
+        if file not in self._files:
             return {}
         with self._blaming(file):
             if (self.folder / file).stat().st_size > _MOST_JSON_BYTES:
@@ -161,7 +142,7 @@ class Checkpoint:
             return value
 
     def _read_index(self) -> dict[str, str]:
-        if layout.INDEX not in self._source.files:
+        if layout.INDEX not in self._files:
             return {}
         index = self.read_json(layout.INDEX).get("weight_map")
         with self._blaming(layout.INDEX):
@@ -170,33 +151,36 @@ class Checkpoint:
             for file in index.values():
                 if not _is_inside(file):
                     raise BadFileError(f"names {file!r}, which is not a file of the checkpoint")
-        return index if layout.index_applies(self._source.files, index) else {}
+        # As in transformers, a single file wins over an index left behind by an earlier save.
+        return {} if layout.SINGLE in self._files.difference(index.values()) else index
 
-    def _read_headers(self, files: list[str], progress: Progress) -> dict[str, Header]:
-        if missing := [file for file in files if not self._source.has(file)]:
+    def _weight_files(self, index: Mapping[str, str]) -> list[str]:
+        files = layout.weight_files(self.name, self._files, index)
+        if missing := [file for file in files if not self._has(file)]:
             more = f" and {len(missing) - 1} more of its weight files" if missing[1:] else ""
             raise ModelError(
                 f"{self.name} is missing {missing[0]}{more}. "
                 "Download the rest, or use a complete copy of the model."
             )
-        if all((self.folder / file).is_file() for file in files):
-            return {file: self._read_header(file) for file in files}
-        headers = {}
-        with progress("Reading headers", len(files), "file") as advance:
-            pool = ThreadPoolExecutor(8)
-            try:
-                for file, header in zip(files, pool.map(self._read_header, files), strict=True):
-                    headers[file] = header
-                    advance(1)
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
-        return headers
+        return files
+
+    def _list_files(self) -> frozenset[str]:
+        """The top level only."""
+        return frozenset(path.name for path in self.folder.iterdir())
+
+    def _has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def _read_headers(self, files: list[str], progress: Progress) -> dict[str, Header]:
+        return {file: self._read_header(file) for file in files}
 
     def _read_header(self, file: str) -> Header:
         with self._blaming(file):
-            if (self.folder / file).is_file():
-                self._check_stamp(file)
-            return self._source.header(file)
+            self._check_stamp(file)
+            return read_header(self.folder / file)
+
+    def _repair(self, file: str) -> str:
+        return "Download or copy it again."
 
     def _locate_tensors(self, index: Mapping[str, str]) -> dict[str, str]:
         """The files have the last word on where a tensor is; the index only says it must exist."""
@@ -212,7 +196,7 @@ class Checkpoint:
             if tensor not in file_of:
                 raise ModelError(
                     f"{self.folder / file} lacks tensor {tensor}, which the index places there. "
-                    f"{self._source.repair(file)}"
+                    f"{self._repair(file)}"
                 )
         return file_of
 
@@ -222,46 +206,12 @@ class Checkpoint:
         try:
             yield
         except BadFileError as error:
-            raise ModelError(f"{path} {error}. {error.fix or self._source.repair(file)}") from error
+            raise ModelError(f"{path} {error}. {error.fix or self._repair(file)}") from error
         except OSError as error:
-            raise _unreadable(path, error) from error
-
-
-def open_checkpoint(
-    model: str, revision: str | None = None, progress: Progress = silent
-) -> Checkpoint:
-    """Open a folder or a hub id. This reads small files and headers, and downloads no weights."""
-    if not model.strip():
-        raise UsageError("The model's name is empty. Give --model a folder or a hub id.")
-    # Unlike Path's, these two functions never raise on an odd name.
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if os.path.exists(path):  # noqa: PTH110
-        if revision:
-            raise UsageError(f"--revision is for hub ids, and {model} is a local path. Drop it.")
-        try:
-            folder = LocalFolder(model, path)
-        except OSError as error:
-            raise _unreadable(path, error) from error
-        return Checkpoint(model, folder, progress)
-    if model.lower().endswith(".gguf"):
-        raise layout.gguf_error(model)
-    if not HUB_ID.fullmatch(model):
-        raise ModelError(
-            f"Model folder {model} was not found. "
-            f"Check the path, or give a hub id such as owner/name.{path_hint(path)}"
-        )
-    return _open_hub(model, revision or None, progress)
-
-
-def _open_hub(model: str, revision: str | None, progress: Progress) -> Checkpoint:
-    from xrun.checkpoint.hub import HubRepository  # Folders need not pay for the hub's client.
-
-    repository = HubRepository(model, revision)
-    if not repository.is_listed:
-        with suppress(ModelError):
-            return Checkpoint(model, repository, progress)
-        repository = HubRepository(model, revision, refresh=True)
-    return Checkpoint(model, repository, progress)
+            raise ModelError(
+                f"{path} cannot be read: {error.strerror or error}. "
+                "Check that it exists and is readable."
+            ) from error
 
 
 def _digest(value: object) -> str:
@@ -273,9 +223,3 @@ def _is_inside(file: object) -> bool:
         return False
     path = PurePosixPath(file)
     return not path.is_absolute() and ".." not in path.parts
-
-
-def _unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(
-        f"{path} cannot be read: {error.strerror or error}. Check that it exists and is readable."
-    )
