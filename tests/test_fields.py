@@ -23,7 +23,7 @@ from xrun.kernels.operand import BLOCK
 from xrun.kernels.source import LANES
 from xrun.openai.request import read_body
 from xrun.options import EngineOptions
-from xrun.plan.choices import CACHE_KINDS
+from xrun.plan.plan import CACHE_KINDS
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.settings import Settings

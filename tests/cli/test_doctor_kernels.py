@@ -34,6 +34,6 @@ def test_the_tuning_report_marks_what_it_kept(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "_WIDTH", 64)
     monkeypatch.setattr(tuning, "_CONTEXT", 64)
     monkeypatch.setattr(tuning, "check", lambda case, backend: None)
-    monkeypatch.setattr(tuning, "time_work", lambda backend, *_, **__: 1 / backend.shape.groups)
+    monkeypatch.setattr(tuning, "time_work", lambda backend, *_, **__: 1 / backend.config.groups)
     assert main(["doctor", "--tune"]) == 0
     assert "groups 64 15.625 ms kept" in " ".join(capsys.readouterr().out.split())

@@ -88,9 +88,9 @@ def test_a_forbidden_render_node(machine, monkeypatch, *, group, mode, members, 
         patch.setattr(Path, "stat", lambda _, **__: SimpleNamespace(st_gid=group, st_mode=mode))
         patch.setattr(grp, "getgrgid", groups.__getitem__)
         patch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="someone"))
-        problem = gpu.problem()
-    assert "renderD128" in problem.cause
-    assert fix in problem.fix
+        cause, advice = gpu.problem().split("\n")
+    assert "renderD128" in cause
+    assert fix in advice
 
 
 @pytest.mark.parametrize(

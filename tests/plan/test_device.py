@@ -16,7 +16,7 @@ CARD = {"name": "Arc", "total_memory": 12 << 30, "is_integrated_gpu": False, "fr
 @pytest.fixture
 def gpus(monkeypatch):
     for module in ("device", "isolation"):
-        monkeypatch.setattr(f"xrun.plan.{module}.survey", lambda: Survey((), (), unusable=False))
+        monkeypatch.setattr(f"xrun.devices.{module}.survey", lambda: Survey((), (), unusable=False))
 
     def install(*found, host_free=64 << 30):
         host = Device(id="cpu", name="CPU", total=64 << 30, free=host_free)

@@ -1,21 +1,19 @@
 """Chooses the device, and finds how much memory it has."""
 
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
-from xrun.devices.cards import find_card
 from xrun.devices.isolation import ISOLATE, isolating_variables, start_on, visible_xpus
 from xrun.devices.survey import Survey, driver_fix, query, survey
 from xrun.devices.torchrun import torchrun_place
 from xrun.devices.xpu_query import Xpu
-from xrun.errors import ModelError, UsageError, XrunWarning
+from xrun.errors import ModelError, UsageError
 from xrun.io.child import ChildError
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.sizes import format_size
@@ -43,6 +41,23 @@ class Device:
 
     def budget(self, utilization: float) -> int:
         return min(int(self.total * utilization), self.free)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    mebibytes: int  # what torch sees where an owner has reported it, else 95% of the nominal size
+    gb_per_s: int  # rated
+
+
+# `xrun plan --card` can plan for these on any machine.
+CARDS = {
+    "b70": Card("Arc Pro B70", 31_023, 608),
+    "b60": Card("Arc Pro B60", 23_256, 456),
+    "b50": Card("Arc Pro B50", 15_564, 224),
+    "b580": Card("Arc B580", 11_673, 456),
+    "a770": Card("Arc A770", 15_564, 560),
+}
 
 
 def choose_devices(requested: str, ranks: int | None) -> list[Device]:
@@ -95,19 +110,16 @@ def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ..
     return (warning,)
 
 
-@contextmanager
-def warning_if_refused(device: Device) -> Iterator[None]:
-    """No plan will carry the device's warnings then, and they may be why the model is too large."""
-    try:
-        yield
-    except ModelError:
-        for warning in device.warnings:
-            warnings.warn(warning, XrunWarning, stacklevel=1)
-        raise
+def recognize(name: str) -> Card | None:
+    """The card in a name such as `Intel(R) Arc(TM) Pro B60 Graphics`."""
+    return next(
+        (CARDS[word] for word in re.findall(r"[a-z]\d+", name.lower()) if word in CARDS), None
+    )
 
 
 def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
-    card = find_card(card_name)
+    if not (card := recognize(card_name)):
+        raise UsageError(f"--card cannot be {card_name!r}. Choose one of: {', '.join(CARDS)}.")
     size = card.mebibytes << 20
     return [Device(id=f"xpu:{n}", name=card.name, total=size, free=size) for n in range(ranks or 1)]
 

@@ -7,20 +7,11 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 ROOT = Path("/")
 _INTEL, _DISPLAY = "0x8086", "0x03"
 _INTEGRATED = "0000:00:02.0"  # Intel's processors keep their graphics here.
 _DRIVERS = ("xe", "i915")
-
-
-class Problem(NamedTuple):
-    cause: str
-    fix: str
-
-    def __str__(self) -> str:
-        return f"{self.cause}\n{self.fix}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,27 +29,27 @@ class Gpu:
     def is_accessible(self) -> bool:
         return self.node is not None and os.access(self.node, os.R_OK | os.W_OK)
 
-    def problem(self) -> Problem | None:
-        """What keeps this process from opening the GPU."""
+    def problem(self) -> str | None:
+        """What keeps this process from opening the GPU, with its fix on a second line."""
         if self.driver is None:
-            return Problem(
-                f"No kernel driver has claimed the Intel GPU at {self.address}.",
+            return (
+                f"No kernel driver has claimed the Intel GPU at {self.address}.\n"
                 "Run `sudo modprobe xe` (`i915` for Arc A). If that does not help, update the "
-                "kernel and linux-firmware, and read `sudo dmesg`.",
+                "kernel and linux-firmware, and read `sudo dmesg`."
             )
         if self.driver not in _DRIVERS:
-            return Problem(
-                f"The Intel GPU at {self.address} is held by {self.driver}, and not by xe or i915.",
-                f"Run `sudo driverctl unset-override {self.address}`, or take it out of "
-                f"{self.driver}'s options and reboot.",
+            return (
+                f"The Intel GPU at {self.address} is held by {self.driver}, and not by xe or i915."
+                f"\nRun `sudo driverctl unset-override {self.address}`, or take it out of "
+                f"{self.driver}'s options and reboot."
             )
         if self.node is None or not self.node.exists():
-            return Problem(
-                f"The Intel GPU at {self.address} has no render node in /dev/dri.",
-                "Start a container with `--device /dev/dri`. On a host, read `sudo dmesg`.",
+            return (
+                f"The Intel GPU at {self.address} has no render node in /dev/dri.\n"
+                "Start a container with `--device /dev/dri`. On a host, read `sudo dmesg`."
             )
         if not self.is_accessible:
-            return Problem(f"This user may not open {self.node}.", _way_in(self.node))
+            return f"This user may not open {self.node}.\n{_way_in(self.node)}"
         return None
 
 

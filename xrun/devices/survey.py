@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from xrun.devices import hardware
-from xrun.devices.hardware import Gpu, Problem
+from xrun.devices.hardware import Gpu
 from xrun.devices.xpu_query import Xpu, list_xpus
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import ChildError, ask
@@ -32,7 +32,7 @@ _DRIVER_VARIABLES = ("LD_", "ONEAPI_", "SYCL_", "UR_", "ZE")
 @dataclass(frozen=True)
 class Survey:
     gpus: tuple[Gpu, ...]
-    problems: tuple[Problem, ...]
+    problems: tuple[str, ...]  # each a cause, and a fix on the next line
     unusable: bool  # There are GPUs, and torch must not be asked about them.
     xpus: tuple[Xpu, ...] = ()  # the child's answer, whose free memory may be old
 
@@ -73,7 +73,7 @@ def survey() -> Survey:
             cards = sum(not xpu.is_integrated for xpu in xpus)
             problems += _unseen(gpus, len(xpus), cards, len(gpus) - len(problems))
         except ChildError as error:
-            problems.append(Problem(f"The query for Intel GPUs {error}.", driver_fix()))
+            problems.append(f"The query for Intel GPUs {error}.\n{driver_fix()}")
     if not xpus:
         hide_gpus()
     return Survey(gpus, tuple(problems), unusable=not xpus, xpus=xpus)
@@ -108,27 +108,27 @@ def driver_fix() -> str:
     return DRIVER_FIX
 
 
-def _wrong_build() -> Problem:
+def _wrong_build() -> str:
     version = torch.__version__.partition("+")[0]
     wanted = version if torch.__version__ >= FIRST_TORCH else FIRST_TORCH
-    return Problem(
-        f"There is an Intel GPU, but torch {version} is a {torch_build()} build.",
+    return (
+        f"There is an Intel GPU, but torch {version} is a {torch_build()} build.\n"
         f"Run `{shlex.quote(sys.executable)} -m pip install torch=={wanted}+xpu "
-        f"--index-url {XPU_INDEX}`.",
+        f"--index-url {XPU_INDEX}`."
     )
 
 
-def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[Problem]:
+def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[str]:
     """A mask may hide some GPUs on purpose, and an integrated one may be too old for torch."""
     masks = [name for name in _MASKS if name in os.environ]
     if not count and masks:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)
-        return [Problem(f"torch sees no GPU under {settings}.", f"Run `unset {' '.join(masks)}`.")]
+        return [f"torch sees no GPU under {settings}.\nRun `unset {' '.join(masks)}`."]
     cards = sum(not gpu.is_integrated and not gpu.problem() for gpu in gpus)
     if masks or (count and seen_cards >= cards):
         return []
     cause = f"torch sees {count} of {reachable} Intel GPUs: the compute driver is absent or old."
-    return [Problem(cause, driver_fix())]
+    return [f"{cause}\n{driver_fix()}"]
 
 
 def _driver_state(gpus: tuple[Gpu, ...]) -> str:

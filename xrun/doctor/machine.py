@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -103,8 +103,8 @@ def _check_software(report: Report, backend: str) -> None:
         with report.checking():
             find_runtime().expose_cpu_device()
     # A launcher in the cache needs no compiler. Without either, the trial of the backend fails.
-    with report.checking(stops=False):
-        report.machine["compiler"] = _compiler_version(required=backend == "sycl")
+    with report.checking(stops=False) if backend == "sycl" else suppress(ModelError):
+        report.machine["compiler"] = _compiler_version()
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=cache_folder()) as file:
@@ -117,13 +117,8 @@ def _check_software(report: Report, backend: str) -> None:
         )
 
 
-def _compiler_version(required: bool) -> str | None:
-    try:
-        command = find_compiler()
-    except ModelError:
-        if required:
-            raise
-        return None
+def _compiler_version() -> str:
+    command = find_compiler()
     result = subprocess.run(
         [*command, "--version"], capture_output=True, text=True, errors="replace", check=False
     )

@@ -1,22 +1,21 @@
 """Fits slots, context and pages into the memory that the weights leave."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from xrun.devices.device import Device
+from xrun.devices.device import Device, recognize
 from xrun.errors import ModelError, UsageError
 from xrun.kernels.backend import trace
-from xrun.kernels.config import KernelConfig
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall, Launch
+from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
-from xrun.models.cache import CacheConfig
+from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
-from xrun.plan.plan import CACHE_KINDS, Memory
+from xrun.plan.plan import Plan
 from xrun.plan.program import StepProgram, StepShape
 from xrun.sizes import format_size
 
@@ -26,178 +25,134 @@ _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fit:
-    geometry: CacheConfig
-    memory: Memory
-    decode_work: list[Launch | HostCall]  # a step of one sequence
-    notes: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Needs:
-    workspace: int
-    state: int
-    page_sizes: list[int]  # in each layer
-    largest: int
-    decode_work: list[Launch | HostCall]
-
-    def within(self, room: int) -> bool:
-        return self.workspace + self.state <= room // 2 and self.largest <= LARGEST_TENSOR
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fitter:
-    options: EngineOptions  # with no dtype left at auto
-    model: Decoder  # on the meta device
-    weights: int
-    device: Device
-    config: KernelConfig
-    ranks: int
-    rounds: bool
-    drafts: int
-    can_shrink: bool  # whether --quantization int4 would help
-
-    def fit(self) -> Fit:
-        options, notes = self.options, list[str]()
-        budget = self.device.budget(options.gpu_memory_utilization)
-        requested = self._requested(notes)
-        needs = self._measure(requested)
-        # Slots that nobody asked for leave at least half of the room to the pages.
-        while (
-            not options.max_num_seqs
-            and requested.slots > 1
-            and not needs.within(budget - self.weights)
-        ):
-            requested = replace(
-                requested,
-                slots=requested.slots // 2,
-                snapshots=self._prefixes(requested.slots // 2),
-            )
-            needs = self._measure(requested)
-        if needs.largest > LARGEST_TENSOR and not self.device.is_cpu:
-            raise ModelError(
-                f"{requested.slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
-                "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
-            )
-        page, besides = sum(needs.page_sizes), needs.workspace + needs.state
-        room = (budget - self.weights - besides) // max(page, 1)
-        pages = min(
-            room,
-            requested.slots * requested.pages_per_slot,
-            LARGEST_TENSOR // max([1, *needs.page_sizes]),
+def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> Plan:
+    """The plan with its sizes and its memory. The model is on the meta device."""
+    plan = _with_slots(_with_context(plan, options, model), options.max_num_seqs, options)
+    spare = plan.memory.available - plan.memory.weights
+    needs = _Needs(plan, model)
+    # Slots that nobody asked for leave at least half of the room to the pages.
+    while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(spare // 2):
+        plan = _with_slots(plan, plan.max_num_seqs // 2, options)
+        needs = _Needs(plan, model)
+    slots, per_slot = plan.max_num_seqs, plan.geometry.pages_per_slot
+    if needs.largest > LARGEST_TENSOR and not device.is_cpu:
+        raise ModelError(
+            f"{slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
+            "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
         )
-        context = min(requested.context, pages * requested.page_size)
-        least = options.max_model_len or min(requested.context, _SHORTEST_CONTEXT)
-        if context < least:
-            cache = replace(requested, context=least).pages_per_slot * page
-            raise self._too_large(least, context, besides + cache, budget)
-        if context < requested.context:
-            notes.append(
-                f"The context is {context:,} tokens, which is what fits. "
-                f"The model allows {requested.context:,}."
-            )
-        if requested.slots > 1 and pages < 2 * requested.pages_per_slot:
-            notes.append(
-                f"The slots share a cache of {pages * requested.page_size:,} tokens. "
-                "When it is full, the youngest request waits."
-            )
-        memory = Memory(
-            weights=self.weights,
+    page, besides = sum(needs.page_sizes), needs.workspace + needs.state
+    room = (spare - besides) // max(page, 1)
+    pages = min(room, slots * per_slot, LARGEST_TENSOR // max([1, *needs.page_sizes]))
+    context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
+    least = options.max_model_len or min(plan.max_model_len, _SHORTEST_CONTEXT)
+    if context < least:
+        total = plan.memory.weights + besides + divide_up(least, plan.block_size) * page
+        fixes = _smaller(plan, options, model, device, context, total)
+        raise ModelError(
+            f"{options.model} needs {format_size(total)} at a context of {least:,} "
+            f"({format_size(plan.memory.weights)} of it weights), and {device.name} has "
+            f"{format_size(plan.memory.available)} for it.\n"
+            f"Try {', '.join(fixes)}{' or ' * bool(fixes)}a smaller model."
+        )
+    if context < plan.max_model_len:
+        notes.append(
+            f"The context is {context:,} tokens, which is what fits. "
+            f"The model allows {plan.max_model_len:,}."
+        )
+    if slots > 1 and pages < 2 * per_slot:
+        notes.append(
+            f"The slots share a cache of {pages * plan.block_size:,} tokens. "
+            "When it is full, the youngest request waits."
+        )
+    if plan.cached_prefixes and not needs.state:  # Only recurrent state limits the prefixes.
+        plan = replace(plan, cached_prefixes=pages)
+    reads, card = sum(launch.weight_bytes for launch in needs.decode), recognize(device.name)
+    return replace(
+        plan,
+        max_model_len=context,
+        max_num_batched_tokens=min(plan.max_num_batched_tokens, context),
+        num_pages=pages,
+        bytes_per_token=reads,
+        launches_per_step=len(needs.decode),
+        ceiling_steps_per_s=round(card.gb_per_s * 1e9 / reads, 1) if card else None,
+        memory=replace(
+            plan.memory,
             kv_cache=pages * page,
             state=needs.state,
             workspace=needs.workspace,
-            total=self.weights + pages * page + besides,
-            available=budget,
-        )
-        geometry = replace(
-            requested, context=context, chunk=min(requested.chunk, context), pages=pages
-        )
-        if geometry.snapshots and not needs.state:  # Only recurrent state limits the prefixes.
-            geometry = replace(geometry, snapshots=pages)
-        return Fit(geometry=geometry, memory=memory, decode_work=needs.decode_work, notes=notes)
+            total=plan.memory.weights + pages * page + besides,
+        ),
+        notes=tuple(notes),
+    )
 
-    def _prefixes(self, slots: int) -> int:
-        """A conversation needs two, and a shared system message one."""
-        return 0 if self.options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
 
-    def _requested(self, notes: list[str]) -> CacheConfig:
-        options, limit = self.options, self.model.context
-        context = options.max_model_len or limit
-        reason = ", as xrun has no sliding window" if limit == self.model.config.window else ""
-        if context > limit:
-            raise UsageError(
-                f"--max-model-len is {context:,}, and {options.model} allows {limit:,}{reason}.\n"
-                f"Use {limit:,} or less."
-            )
-        if reason and not options.max_model_len:
-            notes.append(f"The context is {limit:,} tokens{reason}.")
-        usual = _CPU_CHUNK if self.device.is_cpu else _GPU_CHUNK
-        chunk = min(options.max_num_batched_tokens or usual, context)
-        if chunk > _LARGEST_CHUNK:
-            chunk = _LARGEST_CHUNK
-            notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
-        slots = options.max_num_seqs or _MOST_SLOTS
-        return CacheConfig(
-            slots=slots,
-            drafts=self.drafts,
-            snapshots=self._prefixes(slots),
-            context=context,
-            chunk=chunk,
-            page_size=options.block_size,
-            pages=1,
-            cache_kind=CACHE_KINDS[options.kv_cache_dtype],
-        )
+class _Needs:
+    """Traces the real steps, so that the sums cannot drift from what the engine allocates."""
 
-    def _measure(self, geometry: CacheConfig) -> Needs:
-        """Trace the real steps, so that the sums cannot drift from what the engine allocates."""
-        workspace = Workspace(torch.device("meta"), self.rounds, self.options.dtype)
-        program = StepProgram(self.model, geometry, workspace, Group(0, self.ranks))
+    def __init__(self, plan: Plan, model: Decoder) -> None:
+        config = tuned_config(torch.device(plan.devices[0]), plan.device_name)
+        workspace = Workspace(torch.device("meta"), plan.rounds_activations, plan.dtype)
+        program = StepProgram(model, plan.geometry, workspace, Group(0, plan.tensor_parallel_size))
         for shape in program.extremes():
-            trace(partial(program, shape), self.config, workspace)
-        page_sizes = program.cache.page_bytes
-        state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
-        tables = program.arena.nbytes - sum(page_sizes) * geometry.pages - state
-        scratch = (
-            workspace.nbytes + program.inputs.nbytes + program.outputs.nbytes + program.top.nbytes
-        )
-        if self.model.tower and (pixels := self.options.max_image_pixels):
-            scratch += self.model.tower.scratch_bytes(pixels, geometry.context, geometry.chunk)
-        return Needs(
-            workspace=scratch + tables,
-            state=state,
-            page_sizes=page_sizes,
-            largest=max(
-                each.nbytes for each in (*program.arena.tensors, *workspace.buffers.values())
-            ),
-            decode_work=trace(
-                partial(program, StepShape(1, program.widest)), self.config, workspace
-            ),
-        )
+            trace(partial(program, shape), config, workspace)
+        self.page_sizes = program.cache.page_bytes
+        self.state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
+        tables = program.arena.nbytes - sum(self.page_sizes) * plan.num_pages - self.state
+        scratch = (workspace, program.inputs, program.outputs, program.top)
+        self.workspace = tables + sum(each.nbytes for each in scratch)
+        if model.tower:
+            self.workspace += model.tower.scratch_bytes(
+                plan.max_image_pixels, plan.max_model_len, plan.max_num_batched_tokens
+            )
+        self.largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
+        one_sequence = trace(partial(program, StepShape(1, program.widest)), config, workspace)
+        self.decode = [item for item in one_sequence if isinstance(item, Launch)]
 
-    def _too_large(self, least: int, fitting: int, besides: int, budget: int) -> ModelError:
-        options = self.options
-        fixes = []
-        if fitting > 0:
-            fixes.append(f"--max-model-len {fitting}")
-        if self.can_shrink:
-            fixes.append("--quantization int4")
-        if self.weights < budget and not options.kv_cache_dtype.startswith("fp8"):
-            fixes.append("--kv-cache-dtype fp8")
-        if self.weights < budget and self.model.mtp:
-            fixes.append("--mtp 0")
-        if self.weights < budget and self.model.tower:
-            fixes.append("a lower --max-image-pixels")
-        if (options.max_num_seqs or 1) > 1 and self.weights < budget:
-            fixes.append("fewer --max-num-seqs")
-        if not self.device.is_cpu:
-            cards = max(divide_up((self.weights + besides) * self.ranks, budget), self.ranks + 1)
-            fixes.append(f"-tp {cards}")
-        if self.weights + besides <= self.device.free:
-            fixes.append("a higher --gpu-memory-utilization")
-        return ModelError(
-            f"{options.model} needs {format_size(self.weights + besides)} at a context of "
-            f"{least:,} ({format_size(self.weights)} of it weights), and {self.device.name} has "
-            f"{format_size(budget)} for it.\nTry {', '.join(fixes)}{' or ' * bool(fixes)}"
-            "a smaller model."
+    def within(self, room: int) -> bool:
+        return self.workspace + self.state <= room and self.largest <= LARGEST_TENSOR
+
+
+def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
+    limit, notes = model.context, list(plan.notes)
+    context = options.max_model_len or limit
+    reason = ", as xrun has no sliding window" if limit == model.config.window else ""
+    if context > limit:
+        raise UsageError(
+            f"--max-model-len is {context:,}, and {options.model} allows {limit:,}{reason}.\n"
+            f"Use {limit:,} or less."
         )
+    if reason and not options.max_model_len:
+        notes.append(f"The context is {limit:,} tokens{reason}.")
+    usual = _CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK
+    chunk = min(options.max_num_batched_tokens or usual, context)
+    if chunk > _LARGEST_CHUNK:
+        chunk = _LARGEST_CHUNK
+        notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
+    return replace(plan, max_model_len=context, max_num_batched_tokens=chunk, notes=tuple(notes))
+
+
+def _with_slots(plan: Plan, slots: int | None, options: EngineOptions) -> Plan:
+    slots = slots or _MOST_SLOTS
+    # A conversation needs two prefixes, and a shared system message one.
+    prefixes = 0 if options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
+    return replace(plan, max_num_seqs=slots, cached_prefixes=prefixes)
+
+
+def _smaller(
+    plan: Plan, options: EngineOptions, model: Decoder, device: Device, fitting: int, total: int
+) -> list[str]:
+    """What may help a model that needs `total` bytes, and has room for a context of `fitting`."""
+    budget, ranks = plan.memory.available, plan.tensor_parallel_size
+    weights_fit = plan.memory.weights < budget
+    quantizable = plan.quantizes_at_load or plan.quantization == "none"
+    helps = {
+        f"--max-model-len {fitting}": fitting > 0,
+        "--quantization int4": quantizable and plan.quantization != "int4",
+        "--kv-cache-dtype fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
+        "--mtp 0": weights_fit and model.mtp,
+        "a lower --max-image-pixels": weights_fit and model.tower,
+        "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
+        f"-tp {max(divide_up(total * ranks, budget or 1), ranks + 1)}": not device.is_cpu,
+        "a higher --gpu-memory-utilization": total <= device.free,
+    }
+    return [fix for fix, applies in helps.items() if applies]

@@ -5,15 +5,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from xrun.errors import UsageError
-from xrun.kernels.packed import FLOATS
 from xrun.models.cache import CacheConfig
 from xrun.models.images import Grid, ImageLayout
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
+_WIDE = ("bfloat16", "float16", "float32")
 # The kernels' name for each type of KV cache.
-CACHE_KINDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"} | {name: name for name in FLOATS}
+CACHE_KINDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"} | {name: name for name in _WIDE}
 _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
 
 
@@ -22,10 +22,10 @@ class Memory:
     """Bytes on each device."""
 
     weights: int
-    kv_cache: int
-    state: int  # recurrent, with its snapshots
-    workspace: int
-    total: int
+    kv_cache: int = 0
+    state: int = 0  # recurrent, with its snapshots
+    workspace: int = 0
+    total: int = 0
     available: int
 
 
@@ -56,15 +56,16 @@ class Plan:
     tower_dtype: str  # of its matmuls and attention
     xdrope_layout: str
     vocab_size: int
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
+    # What has a default here, or in Memory, is worked out by fitting.
+    max_model_len: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
     block_size: int
-    num_pages: int
-    cached_prefixes: int  # the most that are kept for reuse
-    bytes_per_token: int  # weights that a decode step of one sequence reads on each device
-    launches_per_step: int
-    ceiling_steps_per_s: float | None  # if those reads ran at the card's rated bandwidth
+    num_pages: int = 1
+    cached_prefixes: int = 0  # the most that are kept for reuse
+    bytes_per_token: int = 0  # weights that a decode step of one sequence reads on each device
+    launches_per_step: int = 0
+    ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
     memory: Memory
     weight_formats: Mapping[str, str]
     notes: tuple[str, ...]

@@ -1,34 +1,25 @@
 """Makes the plan, by building the real model on the meta device."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from xrun.checkpoint import Checkpoint
-from xrun.devices.cards import recognize
-from xrun.devices.device import (
-    Device,
-    choose_devices,
-    imagine_devices,
-    mirror_warnings,
-    warning_if_refused,
-)
+from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import ModelError, UsageError
+from xrun.errors import ModelError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
-from xrun.kernels.op import Launch
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
-from xrun.plan.fitting import LARGEST_TENSOR, Fitter
-from xrun.plan.plan import Plan
-from xrun.plan.quantization import check_requested, stored_method
+from xrun.plan.checks import check_quantization, check_vision, stored_method
+from xrun.plan.fitting import LARGEST_TENSOR, fit
+from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation
-from xrun.plan.vision import check_vision, with_vision
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
@@ -47,14 +38,15 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.
     speculation = requested_speculation(options, notes)
-    wants_mtp = speculation is not None and speculation.method == "mtp"
     policy = Policy(
         dtype=options.dtype,
         group_size=options.group_size or DEFAULT_GROUP,
-        mtp=wants_mtp,
+        mtp=speculation is not None and speculation.method == "mtp",
         expert_parallel=options.enable_expert_parallel,
+        vision=bool(options.vision),
+        tower_dtype=_tower_dtype(options, devices[0]),
+        xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
     )
-    policy = with_vision(policy, options, devices[0])
     model, loader = _sketch(checkpoint, policy, 1)
     check_vision(options, model, checkpoint.name, notes)
     if len(devices) > (most := loader.shard.most_ranks):
@@ -66,13 +58,13 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     if policy.expert_parallel and not any("*" in name for name in loader.formats):
         notes.append("--enable-expert-parallel has no effect on a model without experts.")
         policy = replace(policy, expert_parallel=False)
-    check_requested(options.quantization, loader)
+    check_quantization(options.quantization, loader)
     method = stored_method(loader)
     if options.quantization in AT_LOAD and not method:
         policy = replace(policy, at_load=options.quantization)
     elif options.group_size:
         notes.append("--group-size has an effect only on weights that are quantized at load.")
-    if wants_mtp and model.mtp is None:
+    if policy.mtp and model.mtp is None:
         if options.mtp or options.speculative_config is not None:
             raise ModelError(
                 f"{checkpoint.name} has no MTP head.\nLeave the option out, or draft from the "
@@ -90,8 +82,12 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         with suppress(ModelError):
             return plan_with(replace(policy, draft_copy=True))
         notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
-    with warning_if_refused(devices[0]):
+    try:
         return plan_with(policy)
+    except ModelError:  # No plan carries these now, and they may be why the model is too large.
+        for warning in devices[0].warnings:
+            warnings.warn(warning, XrunWarning, stacklevel=1)
+        raise
 
 
 def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
@@ -118,20 +114,8 @@ def _plan(
             "tensor of 4 GiB.\nUse --dtype bfloat16 or --quantization int8."
         )
     rounds = options.dtype != "float32" and any(each.is_integer for each in loader.formats.values())
-    fit = Fitter(
-        options=options,
-        model=model,
-        weights=loader.arena.nbytes,
-        device=device,
-        config=tuned_config(torch.device(device.id), device.name),
-        ranks=len(devices),
-        rounds=rounds,
-        drafts=speculation.num_speculative_tokens if speculation else 0,
-        can_shrink=not method and policy.at_load != "int4",
-    ).fit()
-    launches = [item for item in fit.decode_work if isinstance(item, Launch)]
-    reads, card = sum(launch.weight_bytes for launch in launches), recognize(device.name)
-    return Plan(
+    budget = device.budget(options.gpu_memory_utilization)
+    plan = Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
         device="cpu" if device.is_cpu else "xpu:" + ",".join(ids).replace("xpu:", ""),
@@ -157,20 +141,14 @@ def _plan(
         tower_dtype=policy.tower_dtype,
         xdrope_layout=policy.xdrope_layout,
         vocab_size=model.vocabulary,
-        max_model_len=fit.geometry.context,
-        max_num_seqs=fit.geometry.slots,
-        max_num_batched_tokens=fit.geometry.chunk,
-        block_size=fit.geometry.page_size,
-        num_pages=fit.geometry.pages,
-        cached_prefixes=fit.geometry.snapshots,
-        bytes_per_token=reads,
-        launches_per_step=len(launches),
-        ceiling_steps_per_s=round(card.gb_per_s * 1e9 / reads, 1) if card else None,
-        memory=fit.memory,
+        block_size=options.block_size,
+        memory=Memory(weights=loader.arena.nbytes, available=budget),
         weight_formats={name: str(format) for name, format in loader.formats.items()},
-        notes=(*notes, *fit.notes),
-        warnings=(*device.warnings, *mirror_warnings(devices, fit.memory.total)),
+        notes=tuple(notes),
+        warnings=device.warnings,
     )
+    plan = fit(plan, options, model, device)
+    return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 
 def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
@@ -183,7 +161,6 @@ def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
         tensor_parallel_size=place.size if place else ranks,
         dtype=dtype,
         kv_cache_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
-        max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
     )
 
 
@@ -192,3 +169,9 @@ def _stored_dtype(checkpoint: Checkpoint) -> str:
     floats = (info for info in checkpoint.tensors.values() if info.dtype in FLOAT_DTYPES)
     largest = max(floats, key=lambda info: info.nbytes // info.dtype.itemsize, default=None)
     return FLOAT_NAMES.get(largest.dtype, "float32") if largest else "float32"
+
+
+def _tower_dtype(options: EngineOptions, device: Device) -> str:
+    """On a CPU without instructions for a 16-bit type, widening it is many times faster."""
+    native = options.dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
+    return options.dtype if options.vision and (native or not device.is_cpu) else "float32"

@@ -1,8 +1,10 @@
-"""Settles `--quantization` against what the checkpoint holds."""
+"""Refuses options that ask for what the checkpoint does not hold."""
 
 from collections import Counter
 
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
+from xrun.models.decoder import Decoder
+from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD
 
@@ -15,7 +17,7 @@ def stored_method(loader: Loader) -> str | None:
     return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
 
 
-def check_requested(requested: str, loader: Loader) -> None:
+def check_quantization(requested: str, loader: Loader) -> None:
     """Refuse a `--quantization` that does not describe a quantized checkpoint."""
     name, method = loader.tensors.checkpoint.name, stored_method(loader)
     if method is None:
@@ -33,3 +35,18 @@ def check_requested(requested: str, loader: Loader) -> None:
             f"{name} is already quantized ({method}, {usual}), so --quantization {requested} "
             "cannot apply.\nLeave the option out, or use the unquantized model."
         )
+
+
+def check_vision(options: EngineOptions, model: Decoder, name: str, notes: list[str]) -> None:
+    if options.xdrope_layout != EngineOptions.xdrope_layout and model.config.family != "hunyuan_vl":
+        notes.append("--xdrope-layout has an effect only on HunyuanOCR.")
+    if not options.vision:
+        return
+    if model.images is None:
+        raise UsageError(
+            f"{name} reads only text: it has no vision tower that xrun supports.\n"
+            "Leave the images out, or choose a model such as HunyuanOCR or Qwen3.5."
+        )
+    least = (model.images.patch * model.images.merge) ** 2
+    if (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) < least:
+        raise UsageError(f"--max-image-pixels must be {least:,} or more, which is one token.")
