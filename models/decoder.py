@@ -60,7 +60,7 @@ class Decoder:
         self.norm = RMSNorm(config, loader, f"{name}.norm")
 
         self.mtp = None
-        if mtp_parts and loader.policy.mtp and mtp.has_head(loader):
+        if mtp_parts and loader.policy.mtp and loader.has("mtp.fc"):
             self.mtp = mtp.MtpHead(config, loader, mtp_parts(mtp.LAYER))
             if loader.policy.draft_copy and not loader.is_quantized(head):
                 self.draft_lm_head = Linear(loader, replace(head, role="draft"))

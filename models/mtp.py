@@ -16,10 +16,6 @@ LAYER = "mtp.layers.0"
 FIRST_POSITION = 1
 
 
-def has_head(loader: Loader) -> bool:
-    return loader.has("mtp.fc")
-
-
 class MtpHead:
     def __init__(self, config: Config, loader: Loader, parts: Sublayers) -> None:
         self.width = config.hidden

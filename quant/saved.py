@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from xrun.io.cache import WEIGHTS, cache_folder, make_room, writing
+from xrun.io.cache import WEIGHTS, cache_folder, make_room
+from xrun.io.files import replacing
 from xrun.progress import Progress
 
 _PIECE = 1 << 22
@@ -57,7 +58,7 @@ class SavedWeights:
         with suppress(OSError):
             if not make_room(self._size):
                 return
-            with writing(self.path) as file:
+            with replacing(self.path) as file:
                 file.write(self._header)
                 crc = 0
                 for piece in self._pieces():

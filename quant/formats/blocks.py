@@ -30,10 +30,7 @@ def by_blocks(
     heights = (height, _USUAL_HEIGHT, divide_up(rows, max(bands, 1)))
     fitting = [n for n in heights if type(n) is int and n > 0 and divide_up(rows, n) == bands]
     if not fitting:
-        raise tensors.fault(
-            f"has {name} in shape {list(shape)}, which does not fit {rows} rows",
-            "Use the config.json that belongs to these weights.",
-        )
+        raise tensors.misshapen(name, f"which does not fit {rows} rows")
 
     def read(wanted: slice, columns: slice) -> Tensor:
         band_of = torch.arange(wanted.start, wanted.stop) // fitting[0]

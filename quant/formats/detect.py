@@ -2,10 +2,10 @@
 
 import torch
 
+from xrun.kernels.packed import FLOAT_NAMES
 from xrun.quant.formats.awq import open_awq
 from xrun.quant.formats.compressed import open_compressed
 from xrun.quant.formats.config import QuantConfig
-from xrun.quant.formats.dense import open_dense
 from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
 from xrun.quant.formats.gptq import open_gptq
 from xrun.quant.formats.stored import Stored, Tensors
@@ -51,4 +51,5 @@ def open_stored(
         return "compressed_tensors", open_compressed(*arguments)
     if dtype in FP8_DTYPES:
         return "fp8", open_fp8(*arguments)
-    return "none", open_dense(tensors, module, rows, columns)
+    dtype = tensors.claim(name := f"{module}.weight", (rows, columns)).dtype
+    return "none", Stored(kind=FLOAT_NAMES.get(dtype, "float32"), codes=tensors.grid(name))

@@ -15,10 +15,7 @@ def unfuse(tensors: Tensors, prefix: str, experts: int) -> None:
             shape = tensors.info(name).shape
             is_stack = len(shape) == 3 and all(shape) and shape[0] == experts
             if not is_stack or (shape[1] > 1 and shape[1] % len(modules)):
-                raise tensors.fault(
-                    f"has {name} in shape {list(shape)}, which does not fit {experts} experts",
-                    "Use the config.json that belongs to these weights.",
-                )
+                raise tensors.misshapen(name, f"which does not fit {experts} experts")
             height = max(shape[1] // len(modules), 1)  # One scale may serve both halves.
             for expert in range(experts):
                 for half, module in enumerate(modules):

@@ -66,10 +66,7 @@ class Tensors:
                 "Use another release of this model.",
             )
         if info.shape != shape:
-            raise self.fault(
-                f"has {name} in shape {list(info.shape)}, but its config implies {list(shape)}",
-                "Use the config.json that belongs to these weights.",
-            )
+            raise self.misshapen(name, f"but its config implies {list(shape)}")
         self.unclaimed.pop(name, None)
         return info
 
@@ -101,6 +98,10 @@ class Tensors:
 
     def fault(self, problem: str, fix: str) -> ModelError:
         return ModelError(f"{self.checkpoint.name} {problem}.\n{fix}")
+
+    def misshapen(self, name: str, why: str) -> ModelError:
+        problem = f"has {name} in shape {list(self.infos[name].shape)}, {why}"
+        return self.fault(problem, "Use the config.json that belongs to these weights.")
 
     def unsupported(self, format: str) -> ModelError:
         return self.fault(

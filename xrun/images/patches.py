@@ -45,7 +45,7 @@ class Patcher:
             self._least: int = min(processor.size.shortest_edge, self._most)
             if self._least < 1:
                 raise ValueError("its sizes must be positive")
-            trial = self._cut(Image.new("RGB", (1, 1)), (self._side, self._side))
+            trial = self.patches(Image.new("RGB", (1, 1)), (layout.merge, layout.merge))
             if not np.isfinite(trial.pixels).all():
                 raise ValueError("it gives values that are not finite")
         except (TypeError, ValueError, AttributeError) as error:
@@ -73,10 +73,7 @@ class Patcher:
 
     def patches(self, page: Image.Image, grid: Grid) -> Patches:
         patch = self._processor.patch_size
-        return self._cut(page, (grid[1] * patch, grid[0] * patch))
-
-    def _cut(self, page: Image.Image, size: tuple[int, int]) -> Patches:
-        page = page.resize(size, self._processor.resample)
+        page = page.resize((grid[1] * patch, grid[0] * patch), self._processor.resample)
         result = self._processor(images=[page], do_resize=False, return_tensors="np")
         pixels = np.ascontiguousarray(result["pixel_values"], dtype=np.float32)
         _, height, width = map(int, result["image_grid_thw"][0])

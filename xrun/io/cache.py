@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from xrun.errors import UsageError
 from xrun.io.files import replacing
@@ -60,13 +60,6 @@ def fingerprint(*facts: object) -> str:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        yield file
-
-
-@contextmanager
 def lock(key: str) -> Iterator[None]:
     """Lets processes take turns. Nobody waits long, and work goes on where there are no locks."""
     from filelock import FileLock
@@ -79,8 +72,10 @@ def lock(key: str) -> Iterator[None]:
 
 def store(path: Path, content: bytes) -> None:
     """Keep an entry if the folder allows it. A full or read-only cache only costs time."""
-    with suppress(OSError), writing(path) as file:
-        file.write(hashlib.sha256(content).digest() + content)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(content).digest() + content)
 
 
 def read(path: Path) -> bytes | None:

@@ -88,7 +88,7 @@ class Distributed:
         self._options.asyncOp = False
 
     def __call__(self, tensor: Tensor) -> None:
-        for piece in tensor.view(-1).split_with_sizes(_sizes(tensor.numel())):
+        for piece in torch.split(tensor.view(-1), _MESSAGE):
             staged = self._buffer[: len(piece)].copy_(piece)
             if (work := self._group.allreduce([staged], self._options)) is not None:
                 work.wait()
@@ -112,10 +112,6 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
         options._devices = [kind.create_device(hostname=LOOPBACK)]
     options._timeout = FOREVER
     return kind(dist.PrefixStore("xrun", store), rank, size, options)
-
-
-def _sizes(count: int) -> list[int]:
-    return [min(_MESSAGE, count - first) for first in range(0, count, _MESSAGE)]
 
 
 def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device) -> bool:

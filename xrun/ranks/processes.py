@@ -21,7 +21,6 @@ from xrun.ranks.channel import SharedChannel
 from xrun.ranks.collectives import FOREVER, LOOPBACK
 from xrun.ranks.watchdog import TICK_S
 
-CHANNEL_KEY = "xrun channel"
 _GRACE_S = 2
 _DYING_S = 1  # from a process's sockets closing to its end
 
@@ -30,6 +29,7 @@ class WorkerProcesses:
     def __init__(self, plan: Plan) -> None:
         """Call this on a thread that lives as long as the run: the children die with it."""
         self.channel = SharedChannel.create(plan.tensor_parallel_size)
+        self.ranks = range(1, self.channel.size)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._logs = {rank: tempfile.TemporaryFile() for rank in self.ranks}  # noqa: SIM115
         path = f"/proc/{os.getpid()}/fd/{self.channel.descriptor}"
@@ -42,10 +42,6 @@ class WorkerProcesses:
             self.store, port = _loopback_store(self.channel.size)
             for rank in self.ranks:
                 self._children[rank] = self._spawn(plan, rank, port)
-
-    @property
-    def ranks(self) -> range:
-        return range(1, self.channel.size)
 
     def heartbeat(self, rank: int) -> int:
         return int(self.channel.headers["heartbeat"][rank])
@@ -132,7 +128,7 @@ class WorkerProcesses:
 
 
 def channel_key() -> str:
-    return f"{CHANNEL_KEY} {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    return f"xrun channel {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
 
 
 def _loopback_store(size: int) -> tuple[dist.Store, int]:
