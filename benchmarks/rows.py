@@ -40,7 +40,8 @@ class Row:
 
     def context(self, turns: int) -> int:
         """Tokens that a sequence can reach, with one to spare so that no turn ends it."""
-        return self.prompt_len + WARM_UP_STEPS + self.steps * (turns if self.resumes else 1) + 2
+        steps = WARM_UP_STEPS + self.steps * (turns if self.resumes else 1)
+        return self.prompt_len + self.sequences + steps + 1  # The first decodes as others are read.
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
         """Random ids: the speed of a dense model does not depend on the text."""
