@@ -116,9 +116,10 @@ class LLM:
 
     @_locked
     def _unload(self) -> None:
-        if self._loop is not None:
-            self._loop.close("The model was unloaded during this answer. Ask again.")
-            self._loop = None
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close("The model was unloaded during this answer. Ask again.")
+            del loop
             gc.collect()
             if self.plan.device != "cpu":
                 torch.xpu.empty_cache()

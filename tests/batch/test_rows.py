@@ -13,7 +13,7 @@ from tests.batch.lines import by_id, choice, numbered, texts
 from xrun import api
 from xrun.batch.request import read_request
 from xrun.batch.rows import json_rows
-from xrun.engine.engine import Engine
+from xrun.engine.runner import Runner
 from xrun.io.json_entries import Entry
 from xrun.settings import Settings
 
@@ -31,10 +31,13 @@ def schema_format(schema):
 @pytest.fixture
 def widths(monkeypatch):
     """The number of rows in each decode step."""
-    seen, decode = [], Engine._decode
-    monkeypatch.setattr(
-        Engine, "_decode", lambda self, rows: (seen.append(len(rows)), decode(self, rows))[1]
-    )
+    seen, run = [], Runner.run
+
+    def counting(runner, batch, *rest):
+        seen.append(len(batch.decoding))
+        return run(runner, batch, *rest)
+
+    monkeypatch.setattr(Runner, "run", counting)
     return seen
 
 

@@ -74,7 +74,7 @@ def test_only_emitted_tokens_count(bench, tiny):
 
 def test_repeated_prompts_are_reused_only_on_request(bench, tmp_path):
     data = write_conversations(tmp_path / "data.json", PROMPTS[:1], "The air scatters short waves.")
-    options = ("--dataset-path", data, "--num-prompts", 3, "--json")
+    options = ("--dataset-path", data, "--num-prompts", 3, "--max-concurrency", 1, "--json")
     assert json.loads(bench(*options)[1])["total_cached_tokens"] == 0
     reused = json.loads(bench(*options, "--enable-prefix-caching")[1])
     assert reused["total_cached_tokens"] == 2 * (reused["total_input_tokens"] // 3 - 1)
@@ -121,7 +121,7 @@ def test_runs_append_to_one_file_and_print_a_table(bench, tmp_path):
     [(KeyboardInterrupt(), "interrupted", 130), (RunError("The device is lost."), "failed", 4)],
 )
 def test_finished_requests_are_kept(bench, tmp_path, monkeypatch, error, status, exit_code):
-    add, measured = Engine.add, []
+    add, measured = Engine.accept, []
 
     def add_until_the_third(engine, request):
         if len(request.prompt) == 12:
@@ -130,7 +130,7 @@ def test_finished_requests_are_kept(bench, tmp_path, monkeypatch, error, status,
             raise error
         return add(engine, request)
 
-    monkeypatch.setattr(Engine, "add", add_until_the_third)
+    monkeypatch.setattr(Engine, "accept", add_until_the_third)
     options = ("--num-prompts", 5, "--max-concurrency", 1, "--result-filename", "kept.json")
     code, out, _ = bench(*RANDOM, *options, "--save-detailed")
     result = json.loads((tmp_path / "kept.json").read_text())

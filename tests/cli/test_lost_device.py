@@ -16,7 +16,7 @@ def test_the_next_request_loads_the_model_again(tiny, monkeypatch):
     llm = xrun.load(tiny("llama"), backend="torch")
     expected = llm.generate("Hello", max_tokens=4).token_ids
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "decode", fail)
+        patch.setattr(Runner, "run", fail)
         with pytest.raises(DeviceError, match="reset"):
             llm.generate("Hello", max_tokens=4)
     assert llm.generate("Hello", max_tokens=4).token_ids == expected
@@ -26,7 +26,7 @@ def test_a_conversation_ends_with_exit_4(tiny, monkeypatch, capsys):
     lines = iter(["Hello", "Again"])
     monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
     monkeypatch.setattr("builtins.input", lambda: next(lines))
-    monkeypatch.setattr(Runner, "decode", fail)
+    monkeypatch.setattr(Runner, "run", fail)
     assert main(["chat", "-m", str(tiny("llama")), "--backend", "torch"]) == 4
     assert "reset" in capsys.readouterr().err
     assert list(lines) == ["Again"]

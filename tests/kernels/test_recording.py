@@ -6,7 +6,7 @@ import torch
 from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import HostCall
+from xrun.kernels.op import HostCall, Op
 from xrun.kernels.operand import Operand
 from xrun.kernels.runtime.queue import Queue, open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
@@ -27,8 +27,9 @@ def add(total, update):
 
 
 @dataclass
-class Double:
+class Double(Op):
     tensor: torch.Tensor
+    twin = None
 
     def lower(self, config, workspace):
         yield HostCall("double", lambda: self.tensor.mul_(2))

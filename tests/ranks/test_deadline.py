@@ -18,16 +18,17 @@ def slowed(tiny, monkeypatch):
         options = {"backend": "torch", "enforce_eager": True, "step_timeout": step_timeout}
         engine, current = drive.start(tiny("qwen3"), **options), {}
 
-        def call(thread, job, tick):
+        def result(thread, tick):
             current["tick"] = tick
-            return job()
+            return current.pop("job")()
 
         def run_slowly(op, run=engine.runner.backend.run):
             for _ in range(ticks_an_op):
                 current["tick"]()
             run(op)
 
-        monkeypatch.setattr(DeviceThread, "call", call)
+        monkeypatch.setattr(DeviceThread, "start", lambda thread, job: current.update(job=job))
+        monkeypatch.setattr(DeviceThread, "result", result)
         monkeypatch.setattr(engine.runner.backend, "run", run_slowly)
         return engine
 
@@ -58,13 +59,13 @@ def test_time_between_steps_does_not_count(slowed, tiny, monkeypatch):
     engine, prompt = slowed(0), drive.prompt(5)
     expected, days = reference_tokens(tiny("qwen3"), prompt, 3), iter(range(0, 10**12, 86400))
 
-    def call(thread, job, tick):
+    def result(thread, tick, run=DeviceThread.result):
         for _ in range(TICKS - 1):  # Nor do steps add up.
             tick()
-        return job()
+        return run(thread, tick)
 
     with monkeypatch.context() as patch:
-        patch.setattr(DeviceThread, "call", call)
+        patch.setattr(DeviceThread, "result", result)
         for clock in ("time", "monotonic", "perf_counter"):
             patch.setattr(f"time.{clock}", lambda: next(days))
         assert drive.answer(engine, prompt, 3) == expected
