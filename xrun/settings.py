@@ -103,7 +103,8 @@ class Settings(_OptionalSampling):
             raise UsageError("--stop takes text of one character or more.", param="stop")
         check_tools(self.tools or ())
         if self.schema is not None:
-            self._check_schema()
+            check_schema(self.schema)
+            self._refuse_conflicts_with_schema()
         if self.raw and (self.system is not None or self.template_variables):
             raise UsageError(
                 "--raw uses no chat template, so it takes no --system, --think, --tools, "
@@ -119,10 +120,6 @@ class Settings(_OptionalSampling):
     @property
     def offered_tools(self) -> list[Tool]:
         return with_parameters(self.tools or ()) if self.tool_choice.lower() == "auto" else []
-
-    @property
-    def image_sources(self) -> tuple[object, ...]:
-        return tuple(self.images or ())
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -163,8 +160,7 @@ class Settings(_OptionalSampling):
                 "Set that option yourself, or ignore the file with --generation-config vllm."
             ) from error
 
-    def _check_schema(self) -> None:
-        check_schema(self.schema)
+    def _refuse_conflicts_with_schema(self) -> None:
         if self.ignore_eos:
             problem = "--ignore-eos would run past the end of the schema's JSON. Drop one."
         # The JSON is one line, so a stop string with a line break is never met.

@@ -40,9 +40,7 @@ def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> s
     return f"start: {lead}answer\nanswer: %json {text}"
 
 
-def check_schema(schema: object) -> None:
-    if not isinstance(schema, Mapping):
-        raise UsageError('The schema must be a JSON object, such as {"type": "object"}.')
+def check_schema(schema: Mapping[str, Any]) -> None:
     # Unknown keywords mean nothing in a schema, so the wrapper would allow any JSON at all.
     for key in ("json_schema", "schema"):
         if isinstance(schema.get(key), Mapping):

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from xrun.answer.verdict import verdict
+from xrun.answer.completion import verdict
 from xrun.batch.rows import Row, RowError
 from xrun.openai.request import FIELD_NAMES
 from xrun.openai.response import chat_completion

@@ -78,7 +78,7 @@ def batch(
         raise UsageError("--resume keeps the output and --overwrite replaces it. Pass one.")
     if resume and output_name == "-":
         raise UsageError("--resume needs the file to continue. Name it with -o.")
-    images = [embed(source, settings.fetch_images) for source in settings.image_sources]
+    images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images)
     with ExitStack() as stack:
         if prompt is None:

@@ -76,8 +76,6 @@ def score(
                     each.add(row, target)
                     each.compare(row, reference)
                 advance(1)
-    if not scores[0].count:
-        raise UsageError("The text has no token to score. Give a longer one.")
     for model, each in zip(models, scores, strict=True):
         if not math.isfinite(each.perplexity + each.kl_divergence):
             raise _not_finite(model)

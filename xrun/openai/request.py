@@ -6,7 +6,6 @@ from typing import Any
 
 from xrun.errors import UsageError
 from xrun.fields import Object, checked, declared, keywords, setting
-from xrun.io.text import MAX_TEXT_BYTES
 from xrun.prompt.messages import Prompt
 from xrun.sampling import Sampling
 from xrun.settings import Settings
@@ -85,18 +84,7 @@ def _prompt(body: _Body) -> Prompt:
     prompt: Prompt = body.prompt or body.messages or ""
     if isinstance(prompt, str) and not prompt.strip():
         raise UsageError("The prompt is empty. Give it some text.")
-    # Tokenizing this much would take gigabytes, only to find it too long.
-    if _text_size(prompt) > MAX_TEXT_BYTES:
-        raise UsageError(f"The prompt is longer than {MAX_TEXT_BYTES // 2**20} MiB. Shorten it.")
     return prompt
-
-
-def _text_size(value: object) -> int:
-    if isinstance(value, dict):
-        return _text_size(value.get("content")) + _text_size(value.get("text"))
-    if isinstance(value, list):
-        return sum(map(_text_size, value))
-    return len(value) if isinstance(value, str) else 0
 
 
 def _changes(body: _Body, defaults: Settings) -> dict[str, Any]:

@@ -1,20 +1,16 @@
 """The body of a response."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from xrun.answer.completion import Completion
 from xrun.prompt.messages import REASONING_KEYS
 
-if TYPE_CHECKING:
-    from xrun.answer.completion import Completion
 
-
-def chat_completion(completion: "Completion", model: str, key: str) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": completion.text}
+def chat_completion(completion: Completion, model: str, key: str) -> dict[str, Any]:
+    message = dict(completion.message)
     if completion.reasoning is not None:
         message |= dict.fromkeys(REASONING_KEYS, completion.reasoning)
-    if completion.tool_calls:
-        message |= {"content": completion.text or None, "tool_calls": completion.tool_calls}
     usage, logprobs = completion.usage, completion.logprobs
     return {
         "id": f"chatcmpl-{key}",

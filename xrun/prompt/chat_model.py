@@ -1,13 +1,11 @@
 """What `xrun chat` needs of a model. `LLM` meets it, and so can the client of a server."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from xrun.answer.stream import Stream
 from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
-
-if TYPE_CHECKING:
-    from xrun.answer.stream import Stream
 
 
 class ModelInfo(NamedTuple):
@@ -27,6 +25,6 @@ class ChatModel(Protocol):
     def info(self) -> ModelInfo: ...
     def count(self, prompt: Prompt, settings: Settings) -> int: ...
     def prepare(self, prompt: Prompt, settings: Settings) -> Any: ...
-    def start(self, prepared: Any) -> "Stream": ...
+    def start(self, prepared: Any) -> Stream: ...
     def load_weights(self) -> None: ...
     def enable_vision(self) -> None: ...

@@ -76,11 +76,11 @@ class PromptEncoder:
         """A prompt far beyond a `context` is refused, without being read to its end."""
         messages, fetch = None, settings.fetch_images
         if not settings.raw:
-            messages = attach(to_messages(prompt, settings.system), settings.image_sources)
+            messages = attach(to_messages(prompt, settings.system), settings.images or ())
             messages, files = self.images.extract(messages, fetch)
             tokens = self.tokenizer.encode_chat(messages, settings.template_variables, context)
         elif isinstance(prompt, str):
-            files = [self.images.read(source, fetch) for source in settings.image_sources]
+            files = [self.images.read(source, fetch) for source in settings.images or ()]
             tokens = self.tokenizer.encode(prompt, context)
         else:
             raise UsageError("A raw prompt is a string. Messages need the chat template.")

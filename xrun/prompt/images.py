@@ -11,7 +11,6 @@ from xrun.errors import UsageError
 from xrun.images.parts import ContentPart, has_images, part_source
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
-from xrun.prompt.placeholders import Placeholders
 from xrun.sizes import counted
 
 if TYPE_CHECKING:
@@ -59,7 +58,8 @@ class ImagePrompts:
         """Return the tokens with every image at its full length, and where each starts."""
         if not files:
             return tokens, []
-        pages, places = len(self._lengths(files)), tokens.count(self._placeholders.image)
+        pages = len(self._lengths(files))
+        places = sum(token == self._plan.image_token_id for token in tokens)
         if pages != places:
             counts = f"Images: {pages}. Image tokens in the prompt: {places}."
             raise UsageError(
@@ -68,13 +68,11 @@ class ImagePrompts:
                 else f"{counts}\nPut images in the user's messages. If they are there, the chat "
                 f"template of {self._plan.model} does not show images: fetch it again."
             )
-        return self._placeholders.expand(tokens, self._lengths(files))
+        return self._repeat_placeholders(tokens, files)
 
     def expanded_length(self, beginning: list[int], files: Sequence[ImageFile]) -> int:
         """The length that the beginning of a prompt has once expanded."""
-        if not files:
-            return len(beginning)
-        return len(self._placeholders.expand(beginning, self._lengths(files))[0])
+        return len(self._repeat_placeholders(beginning, files)[0] if files else beginning)
 
     def images(self, files: Sequence[ImageFile], starts: Sequence[int]) -> tuple[Image, ...]:
         pages = [page for file in files for page in self._reader.read(file, cut=True)[1]]
@@ -88,10 +86,31 @@ class ImagePrompts:
             self._plan.image_tokens(grid) for file in files for grid in self._reader.read(file)[0]
         ]
 
-    @cached_property
-    def _placeholders(self) -> Placeholders:
-        assert self._plan.image_token_id is not None
-        return Placeholders.from_config(self._plan.image_token_id, self._checkpoint.config)
+    def _repeat_placeholders(
+        self, tokens: list[int], files: Sequence[ImageFile]
+    ) -> tuple[list[int], list[int]]:
+        opening = self._token_id("vision_start_token_id", "image_start_token_id", "im_start_id")
+        closing = self._token_id("vision_end_token_id", "image_end_token_id", "im_end_id")
+        lengths = iter(self._lengths(files))
+        expanded: list[int] = []
+        starts: list[int] = []
+        for at, token in enumerate(tokens):
+            if token != self._plan.image_token_id:
+                expanded.append(token)
+                continue
+            # Some copies of HunyuanOCR's template leave out the tokens around an image.
+            if opening is not None and expanded[-1:] != [opening]:
+                expanded.append(opening)
+            starts.append(len(expanded))
+            expanded += [token] * next(lengths)
+            if closing is not None and tokens[at + 1 : at + 2] != [closing]:
+                expanded.append(closing)
+        return expanded, starts
+
+    def _token_id(self, *keys: str) -> int | None:
+        """From config.json, because some copies of a tokenizer do not name these tokens."""
+        config = self._checkpoint.config
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
 
     @cached_property
     def _reader(self) -> "ImageReader":

@@ -1,23 +1,20 @@
 """Printing one answer, as a stream of text or as one JSON object."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from xrun.answer.verdict import verdict
+from xrun.answer.acceptance import DraftStats
+from xrun.answer.completion import Completion, verdict
+from xrun.answer.stream import Stream
 from xrun.cli.terminal import Terminal
 from xrun.prompt.chat_model import ChatModel, ModelInfo
-
-if TYPE_CHECKING:
-    from xrun.answer.acceptance import DraftStats
-    from xrun.answer.completion import Completion
-    from xrun.answer.stream import Stream
 
 OutputStyle = Literal["text", "markdown", "json"]
 # Prompt tokens left after the first step. Fewer are read before a bar could be seen.
 _WORTH_A_BAR = 64
 
 
-def print_answer(llm: ChatModel, stream: "Stream", terminal: Terminal, form: OutputStyle) -> None:
+def print_answer(llm: ChatModel, stream: Stream, terminal: Terminal, form: OutputStyle) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
     if form == "markdown":  # Importing it would slow every other start.
         from xrun.cli.chat.live import LiveMarkdown
@@ -46,7 +43,7 @@ def print_answer(llm: ChatModel, stream: "Stream", terminal: Terminal, form: Out
         raise flaw
 
 
-def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
+def _read_prompt(stream: Stream, terminal: Terminal) -> None:
     steps = stream.prefill()
     done, total = next(steps, (0, 0))
     if total - done >= _WORTH_A_BAR:
@@ -56,7 +53,7 @@ def _read_prompt(stream: "Stream", terminal: Terminal) -> None:
                 done = read
 
 
-def _to_json(info: ModelInfo, completion: "Completion") -> dict[str, Any]:
+def _to_json(info: ModelInfo, completion: Completion) -> dict[str, Any]:
     timings = {"load_s": info.load_s, **asdict(completion.timings)}
     return {
         "text": completion.text,
@@ -72,7 +69,7 @@ def _to_json(info: ModelInfo, completion: "Completion") -> dict[str, Any]:
     }
 
 
-def statistics(completion: "Completion") -> str:
+def statistics(completion: Completion) -> str:
     usage, timings = completion.usage, completion.timings
     cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
     line = (
@@ -86,7 +83,7 @@ def statistics(completion: "Completion") -> str:
     return f"{line}; {_drafts(completion.speculation)}" if completion.speculation else line
 
 
-def _drafts(speculation: "DraftStats") -> str:
+def _drafts(speculation: DraftStats) -> str:
     if not speculation.drafted:
         return f"no {speculation.method} drafts"
     shares = " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position)

@@ -69,10 +69,10 @@ def chat(
         form = "markdown"
     if settings.logprobs is not None and not as_json:
         raise UsageError("--logprobs are reported in the JSON record. Add --json.")
-    if settings.image_sources and prompt and is_image(prompt):
+    if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
-    images = [embed(source, settings.fetch_images) for source in settings.image_sources]
+    images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images if settings.raw else None)
     if images or has_images(session.turns):
         options = replace(options, vision=True)
