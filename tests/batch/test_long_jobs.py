@@ -56,8 +56,8 @@ def test_a_killed_batch_resumes_with_each_id_once(xrun, tiny, expect, tmp_path, 
 def test_only_the_rows_in_slots_are_held(batch, monkeypatch):
     count, held, results = BatchReport.count, Counter(), []
 
-    def census(self, result):
-        count(self, result)
+    def census(self, *result):
+        count(self, *result)
         results.append(None)
         if len(results) == 20:
             held.update(type(each) for each in gc.get_objects())

@@ -11,8 +11,7 @@ import pytest
 
 from tests.batch.lines import by_id, choice, numbered, texts
 from xrun import api
-from xrun.batch.request import read_request
-from xrun.batch.rows import json_rows
+from xrun.batch.rows import json_rows, read_request
 from xrun.engine.runner import Runner
 from xrun.io.json_entries import Entry
 from xrun.settings import Settings

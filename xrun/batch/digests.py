@@ -43,7 +43,3 @@ def model_digest(llm: "LLM") -> str:
             *(seeing if plan.takes_images else []),
         ]
     )
-
-
-def weights_digest(llm: "LLM") -> str:
-    return llm.checkpoint.sample_digest()

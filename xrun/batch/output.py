@@ -4,19 +4,29 @@ import errno
 import fcntl
 import os
 import stat
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from xrun.batch.resume import ResumeState, read_earlier
+from xrun.batch.results import ResumeState, read_earlier
 from xrun.errors import RunError, UsageError
+from xrun.images.source import is_image
 
 _SYNC_EVERY_S = 5.0
 
 
-def refuse_input_as_output(output: os.stat_result, inputs: Iterable[os.stat_result]) -> None:
-    if stat.S_ISREG(output.st_mode) and any(os.path.samestat(output, each) for each in inputs):
-        raise UsageError("The output is also the input, which it would destroy. Name another -o.")
+def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) -> None:
+    """Without a `path` the output is standard output."""
+    if path and is_image(str(path)):  # A row or --image may name it.
+        raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
+    with suppress(OSError):  # It does not exist yet, or is no file.
+        output = path.stat() if path else os.fstat(sys.stdout.fileno() if sys.stdout else 1)
+        if stat.S_ISREG(output.st_mode) and any(os.path.samestat(output, x) for x in inputs):
+            raise UsageError(
+                "The output is also the input, which it would destroy. Name another -o."
+            )
 
 
 def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:

@@ -1,62 +1,128 @@
-"""The output line: OpenAI's batch result, and under "xrun" what resuming needs to know."""
+"""The output's lines: OpenAI's batch result, and under "xrun" what resuming needs to know."""
 
 import json
 import re
 import secrets
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from xrun.answer.completion import verdict
-from xrun.batch.rows import Row, RowError
-from xrun.openai.request import FIELD_NAMES
+from xrun.answer.completion import Completion
+from xrun.batch.digests import digest
+from xrun.batch.rows import Row, RowShard
+from xrun.errors import UsageError
+from xrun.fields import Object
 from xrun.openai.response import chat_completion
 
-if TYPE_CHECKING:
-    from xrun.answer.completion import Completion
-
 VERSION = 1
-
+# What every line of one output shares, and what it means if that differs.
+_DIFFERENCES = {
+    "model": "another model or quantization, or other image options such as --xdrope-layout",
+    "weights": "another model's weights",
+    "settings": "other generation options or another --prompt",
+    "input": "an input that has changed since",
+    "shard": "another --shard",
+}
 # What a terminal obeys, what some readers take for a line end, and what UTF-8 cannot hold.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """Digests that every line of one output shares. None is not known, and is not compared."""
-
-    model: str | None = None
-    weights: str | None = None
-    settings: str | None = None
-    input: str | None = None  # A pipe's is not known until it ends.
-    shard: str | None = None
-
-
-@dataclass(frozen=True)
-class Result:
-    row: Row
-    completion: "Completion | None" = None
-    problem: RowError | None = None  # beside a completion, it says why that is not whole
-
-
-def judge(row: Row, completion: "Completion") -> Result:
-    if not (flaw := verdict(completion)):
-        return Result(row, completion)
-    message = " ".join(str(flaw.respell(FIELD_NAMES)).splitlines())
-    problem = RowError(code=flaw.code, message=f"{row.place}: {message}")
-    return Result(row, None if completion.error else completion, problem)
-
-
-def result_line(result: Result, model: str, job: Job) -> str:
-    key, row, response = secrets.token_hex(12), result.row, None
-    if result.completion:
-        body = chat_completion(result.completion, model, key)
+def result_line(row: Row, completion: Completion | None, model: str, job: Object) -> str:
+    key, response = secrets.token_hex(12), None
+    if completion:
+        body = chat_completion(completion, model, key)
         response = {"status_code": 200, "request_id": f"req_{key}", "body": body}
     line = {
         "id": f"batch_req_{key}",
         "custom_id": row.custom_id,
         "response": response,
-        "error": asdict(result.problem) if result.problem else None,
-        "xrun": {"version": VERSION, "row": row.number, "digest": row.digest, **asdict(job)},
+        "error": row.problem._asdict() if row.problem else None,
+        "xrun": {"version": VERSION, "row": row.number, "digest": row.digest, **job},
     }
     text = json.dumps(line, ensure_ascii=False)
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
+@dataclass
+class ResumeState:
+    """What an earlier run left in the output, and whether this run is the same job."""
+
+    name: str = ""
+    digests: dict[int, str] = field(default_factory=dict)  # by row number
+    facts: set[tuple[str, str | None]] = field(default_factory=set)  # of its lines' jobs
+    failed: int = 0
+    size: int = 0  # bytes to keep, which leaves out a torn last line
+    # This run's. None is not known, as a pipe's input is not, and is not compared.
+    job: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(_DIFFERENCES))
+
+    def require(self, key: str, now: str) -> None:
+        """Add a fact to this run's job, and refuse an output that was written with another."""
+        for name, then in self.facts:
+            if name == key and then and then != now:
+                raise self._mismatch(key, f" ({then})" * (key == "shard"))
+        self.job[key] = now
+
+    def survey(self, rows: Iterable[Row], shard: RowShard) -> tuple[int, int]:
+        """Require the same input. Count this shard's rows to do, and those of them with images."""
+        whole, remaining, with_images, last = "", 0, 0, 0
+        for row in rows:
+            own, last = row.digest, row.number
+            whole = digest([whole, own])
+            if row.number not in self.digests:
+                remaining += shard.has(row)
+                with_images += shard.has(row) and row.has_images
+            elif self.digests[row.number] != own:
+                raise self._mismatch("input", f" ({row.place} differs)")
+        if last < max(self.digests, default=0):
+            raise self._mismatch("input", " (rows are missing)")
+        self.require("input", whole)
+        return remaining, with_images
+
+    def _mismatch(self, key: str, detail: str) -> UsageError:
+        return UsageError(
+            f"{self.name} cannot be resumed: it was written with {_DIFFERENCES[key]}{detail}.\n"
+            "Run it as before, name another -o, or start again with --overwrite."
+        )
+
+
+def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
+    earlier, torn = ResumeState(name), 0
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            if torn:
+                raise UsageError(
+                    f"Line {torn} of {name} is damaged. Delete that line, and --resume redoes it."
+                )
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError):
+                # A kill leaves the start of a line, and a power cut may leave zeros.
+                if not earlier.digests and (line[:1] not in b"{\0" or line.endswith(b"\n")):
+                    raise _foreign(number, name) from None
+                torn = number
+            else:
+                _take(earlier, value, number)
+        if not torn:
+            earlier.size += len(line)
+    return earlier
+
+
+def _take(earlier: ResumeState, value: Any, number: int) -> None:
+    match value:
+        case {"xrun": {"version": int(version)}} if version > VERSION:
+            raise UsageError(f"{earlier.name} was written by a newer xrun. Upgrade to resume it.")
+        case {"xrun": {"row": int(row), "digest": str(row_digest), **facts}} if all(
+            isinstance(facts.get(key), str | None) for key in _DIFFERENCES
+        ):
+            earlier.digests[row] = row_digest
+            earlier.facts.update((key, value["xrun"].get(key)) for key in _DIFFERENCES)
+            earlier.failed += value.get("error") is not None
+        case _:
+            raise _foreign(number, earlier.name)
+
+
+def _foreign(number: int, name: str) -> UsageError:
+    return UsageError(
+        f"Line {number} of {name} is not a result of xrun batch, so it cannot be resumed.\n"
+        "Name another -o, or replace the file with --overwrite."
+    )

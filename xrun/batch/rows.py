@@ -1,4 +1,4 @@
-"""The rows of a job: their ids and their shards, from JSON entries or from files."""
+"""The rows of a job: their ids, shards and requests, from JSON entries or from files."""
 
 import hashlib
 import json
@@ -8,22 +8,27 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from xrun.batch.digests import digest
 from xrun.errors import UsageError
+from xrun.fields import Object
 from xrun.images.parts import has_images, with_images
 from xrun.images.source import is_image, read_image
 from xrun.io.json_entries import Entry
+from xrun.openai.request import ChatRequest, read_body
 from xrun.prompt.messages import join_prompt
+from xrun.settings import Settings
 
 # After this many lines without one JSON object, the input is some other kind of file.
 _HOPELESS = 1000
 EXAMPLE = '{"prompt": "Hello"}'
+DEFAULT_MAX_TOKENS = 2048
+_URL = "/v1/chat/completions"
+_ENVELOPE = ("custom_id", "method", "url", "body")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowError:
+class RowError(NamedTuple):
     code: str
     message: str
 
@@ -34,7 +39,10 @@ class Row:
     custom_id: str | int
     place: str  # as errors name it
     value: dict[str, Any] = field(default_factory=dict)
-    problem: RowError | None = None
+    problem: RowError | None = None  # why it has no answer, or no whole one
+
+    def failed(self, code: str, message: str) -> Self:
+        return replace(self, problem=RowError(code, " ".join(message.splitlines())))
 
     @property
     def digest(self) -> str:
@@ -85,7 +93,7 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
             with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
                 if isinstance(loose := json.loads(entry.data), dict):
                     row = replace(_identified(replace(row, value=loose)), value=row.value)
-            yield replace(row, problem=RowError(code="invalid_json", message=str(error)))
+            yield row.failed("invalid_json", str(error))
         else:
             found_object = True
             yield _identified(replace(row, value=value))
@@ -98,7 +106,7 @@ def _identified(row: Row) -> Row:
     if type(custom_id) in (str, int):
         return replace(row, custom_id=custom_id)
     message = f"{row.place}: custom_id must be a string or a whole number."
-    return replace(row, problem=RowError(code="invalid_request", message=message))
+    return row.failed("invalid_request", message)
 
 
 def file_rows(
@@ -113,8 +121,8 @@ def file_rows(
             else:
                 values = {name: _text_request(name, read(name), prompt, raw)}
         except UsageError as error:
-            problem = RowError(code="invalid_file", message=" ".join(str(error).splitlines()))
-            yield Row(number=next(numbers), custom_id=name, place=name, problem=problem)
+            row = Row(number=next(numbers), custom_id=name, place=name)
+            yield row.failed("invalid_file", str(error))
         else:
             for place, value in values.items():
                 yield Row(number=next(numbers), custom_id=place, place=place, value=value)
@@ -152,7 +160,19 @@ def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
         elif str(row.custom_id) in seen:
             origin = "" if "custom_id" in row.value else ", which is this row's default"
             message = f"{row.place}: an earlier row has this custom_id{origin}. Give each its own."
-            yield replace(row, problem=RowError(code="duplicate_custom_id", message=message))
+            yield row.failed("duplicate_custom_id", message)
         else:
             seen.add(str(row.custom_id))
             yield row
+
+
+def read_request(value: Object, defaults: Settings) -> ChatRequest:
+    """A row is the body of a request, bare or in the envelope of OpenAI's batch input."""
+    if value.get("url") not in (None, _URL, _URL.removeprefix("/v1")):
+        raise UsageError(f'Only the url {_URL} is served. To continue text, add "raw": true.')
+    if not isinstance(inner := value.get("body", {}), dict):
+        raise UsageError(f"body must be an object, such as {EXAMPLE}.")
+    body = {key: item for key, item in {**value, **inner}.items() if key not in _ENVELOPE}
+    if body.get("max_tokens") is None:
+        body["max_tokens"] = defaults.token_limit or DEFAULT_MAX_TOKENS
+    return read_body(body, defaults)

@@ -8,10 +8,9 @@ from threading import Thread
 from typing import TYPE_CHECKING
 
 from xrun.answer.answer import Prepared
+from xrun.answer.completion import Completion, verdict
 from xrun.answer.events import End, Event
-from xrun.batch.request import read_request
-from xrun.batch.results import Result, judge
-from xrun.batch.rows import Row, RowError
+from xrun.batch.rows import Row, read_request
 from xrun.errors import ModelError, UsageError
 from xrun.openai.request import FIELD_NAMES
 from xrun.settings import Settings
@@ -30,7 +29,7 @@ class BatchRunner:
         self,
         llm: "LLM",
         defaults: Settings,
-        deliver: Callable[[Result], None],
+        deliver: Callable[[Row, Completion | None], None],
         warn: Callable[[str], None],
     ) -> None:
         self._llm, self._defaults, self._deliver, self._warn = llm, defaults, deliver, warn
@@ -45,7 +44,7 @@ class BatchRunner:
         for row in rows:
             if found := self._prepare(row):
                 tokens += len(found[0].request.prompt)
-                self._deliver(Result(row))
+                self._deliver(row, None)
         return tokens
 
     def run(self, rows: Iterable[Row], piped: bool) -> None:
@@ -96,8 +95,12 @@ class BatchRunner:
                 if cause:
                     self._fault = self._fault or cause
                     continue
+                if flaw := verdict(completion):
+                    row = row.failed(flaw.code, f"{row.place}: {flaw.respell(FIELD_NAMES)}")
                 calls = completion.tool_calls[: 1 if one_call else None]
-                self._deliver(judge(row, replace(completion, tool_calls=calls)))
+                self._deliver(
+                    row, None if completion.error else replace(completion, tool_calls=calls)
+                )
 
     def _admit(self, row: Row) -> None:
         if not (found := self._prepare(row)):
@@ -112,20 +115,19 @@ class BatchRunner:
             self._llm.submit(prepared, sink)
             self._open += 1
         except UsageError as error:  # A tower may have shortened the context.
-            self._deliver(Result(row, problem=_refusal(row, error)))
+            self._deliver(_refused(row, error), None)
 
     def _prepare(self, row: Row) -> tuple[Prepared, bool] | None:
         """The request, and whether it wants one call at most. A bad row is delivered as such."""
-        problem = row.problem
         try:
-            if not problem:
+            if not row.problem:
                 request = read_request(row.value, self._defaults)
                 for key in request.ignored:
                     self._ignore(row, key)
                 return self._llm.prepare(request.prompt, request.settings), request.one_call
         except UsageError as error:
-            problem = _refusal(row, error)
-        self._deliver(Result(row, problem=problem))
+            row = _refused(row, error)
+        self._deliver(row, None)
         return None
 
     def _ignore(self, row: Row, key: str) -> None:
@@ -134,8 +136,8 @@ class BatchRunner:
             self._warn(f"{row.place}: ignoring the key {key[:40]!r}, here and in later rows.")
 
 
-def _refusal(row: Row, error: UsageError) -> RowError:
-    cause = " ".join(str(error.respell(FIELD_NAMES)).splitlines())
+def _refused(row: Row, error: UsageError) -> Row:
+    cause = str(error.respell(FIELD_NAMES))
     if cause.startswith(f"{row.place} "):  # The row is a file, and the fault is in it.
-        return RowError(code="invalid_file", message=cause)
-    return RowError(code="invalid_request", message=f"{row.place}: {cause}")
+        return row.failed("invalid_file", cause)
+    return row.failed("invalid_request", f"{row.place}: {cause}")

@@ -1,25 +1,22 @@
 """`xrun batch`: many prompts or files with one load, resumable."""
 
 import itertools
-import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from time import perf_counter
 from typing import Annotated
 
 from typer import Argument, Option
 
-from xrun.batch.digests import model_digest, settings_digest, weights_digest
+from xrun.answer.completion import Completion
+from xrun.batch.digests import model_digest, settings_digest
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
-from xrun.batch.results import Job, Result, result_line
-from xrun.batch.resume import ResumeState
+from xrun.batch.results import ResumeState, result_line
 from xrun.batch.rows import EXAMPLE, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
-from xrun.batch.survey import survey
 from xrun.cli.batch_report import BatchReport
 from xrun.cli.loading import open_to_generate
 from xrun.cli.options import (
@@ -32,7 +29,6 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.images.parts import embed
-from xrun.images.source import is_image
 from xrun.options import EngineOptions
 from xrun.settings import Settings
 
@@ -88,7 +84,7 @@ def batch(
         else:
             source = FileSource(files, prompt, settings.raw, lambda: read_pipe(terminal))
         path = None if output_name == "-" else Path(output_name)
-        _refuse_overlap(path, source)
+        refuse_input_as_output(path, source.statuses)
         earlier, output = ResumeState(), None
         if path and dry_run:
             earlier = inspect_output(path, resume, overwrite=True)
@@ -97,25 +93,37 @@ def batch(
             earlier = output.earlier
         if earlier.digests and isinstance(source, JsonSource):
             source.keep(stack)
-        job = Job(settings=settings_digest(settings, prompt), shard=str(part))
-        work = _find_work(source, part, earlier, job)
-        if images or (work.count and work.with_images == work.count):
+        # All of this comes before the model is opened, so that bad input is refused at once.
+        earlier.require("settings", settings_digest(settings, prompt))
+        earlier.require("shard", str(part))
+        rows, count, with_images = _find_work(source, part, earlier)
+        if images or (count and with_images == count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
+        llm = open_to_generate(options, settings, terminal, images=with_images > 0)
+        earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
+
+        def deliver(row: Row, completion: Completion | None) -> None:
+            (output or report).write(result_line(row, completion, options.model, earlier.job))
+            report.count(row, completion)
+
+        runner = BatchRunner(llm, settings, report.count if dry_run else deliver, report.warn)
         if dry_run:
-            _check(work, options, settings, report)
+            report.most_shown = sys.maxsize
+            with report.counting("Checking", count):
+                tokens = runner.check(rows)
+            report.checked(tokens)
         else:
-            _run(work, options, settings, report, output)
+            llm.checkpoint.fetch_weights(terminal.progress)
+            earlier.require("weights", llm.checkpoint.sample_digest())
+            report.resuming(count)
+            if count != 0:
+                llm.load_weights()
+            with report.answering(count):
+                runner.run(rows, piped=not source.repeatable)
+                if output:
+                    output.finish()
     report.raise_if_failed()
-
-
-@dataclass(frozen=True)
-class _Work:
-    source: Source
-    rows: Iterator[Row]  # those still to do
-    count: int | None  # of them; not known for a pipe
-    with_images: int  # of them, as far as they have been seen
-    job: Job
 
 
 def _json_source(
@@ -136,24 +144,11 @@ def _json_source(
     return JsonSource(file.fileno(), name, terminal.warn)
 
 
-def _refuse_overlap(path: Path | None, source: Source) -> None:
-    if path and is_image(str(path)):  # A row or --image may name it.
-        raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
-    with suppress(OSError):  # It does not exist yet, or is no file.
-        if path:
-            refuse_input_as_output(path.stat(), source.statuses)
-        elif sys.stdout is not None:
-            refuse_input_as_output(os.fstat(sys.stdout.fileno()), source.statuses)
-
-
-def _find_work(source: Source, shard: RowShard, earlier: ResumeState, job: Job) -> _Work:
-    """Everything here comes before the model is opened, so bad input is refused at once."""
-    earlier.check(job)
-    count = with_images = None
-    if source.repeatable:
-        found = survey(source.rows(), shard, earlier)
-        earlier.check(job := replace(job, input=found.digest))
-        count, with_images = found.remaining, found.with_images
+def _find_work(
+    source: Source, shard: RowShard, earlier: ResumeState
+) -> tuple[Iterator[Row], int | None, int]:
+    """The rows to do, their count unless they are piped, and how many seen so far have images."""
+    counts = earlier.survey(source.rows(), shard) if source.repeatable else None
     rows = refusing_duplicates(source.rows())
     start = []
     for row in rows:
@@ -167,49 +162,5 @@ def _find_work(source: Source, shard: RowShard, earlier: ResumeState, job: Job) 
         for row in itertools.chain(start, rows)
         if shard.has(row) and row.number not in earlier.digests
     )
-    if with_images is None:
-        with_images = sum(row.has_images for row in start)
-    return _Work(source, remaining, count, with_images, job)
-
-
-def _check(work: _Work, options: EngineOptions, settings: Settings, report: BatchReport) -> None:
-    llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)
-    report.earlier.check(Job(model=model_digest(llm)))
-    report.most_shown = sys.maxsize
-    with report.counting("Checking", work.count):
-        tokens = BatchRunner(llm, settings, report.count, report.warn).check(work.rows)
-    report.checked(tokens)
-
-
-def _run(
-    work: _Work,
-    options: EngineOptions,
-    settings: Settings,
-    report: BatchReport,
-    output: OutputFile | None,
-) -> None:
-    llm = open_to_generate(options, settings, report.terminal, images=work.with_images > 0)
-    report.earlier.check(job := replace(work.job, model=model_digest(llm)))
-    llm.checkpoint.fetch_weights(report.terminal.progress)
-    report.earlier.check(job := replace(job, weights=weights_digest(llm)))
-    write: Callable[[str], None] = output.write if output else report.write
-
-    def deliver(result: Result) -> None:
-        write(result_line(result, options.model, job))
-        report.count(result)
-
-    runner = BatchRunner(llm, settings, deliver, report.warn)
-    report.resuming(work.count)
-    if work.count != 0:
-        llm.load_weights()
-    started = perf_counter()
-    try:
-        with report.counting("Answering", work.count):
-            runner.run(work.rows, piped=not work.source.repeatable)
-    except BaseException:
-        if output:
-            report.stopped()
-        raise
-    if output:
-        output.finish()
-    report.finished(perf_counter() - started)
+    count, with_images = counts or (None, sum(row.has_images for row in start))
+    return remaining, count, with_images

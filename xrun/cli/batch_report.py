@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from time import perf_counter
 
-from xrun.batch.results import Result
-from xrun.batch.resume import ResumeState
+from xrun.answer.completion import Completion
+from xrun.batch.results import ResumeState
+from xrun.batch.rows import Row
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 from xrun.progress import Advance
@@ -15,7 +17,7 @@ from xrun.sizes import counted
 
 class BatchReport:
     def __init__(self, terminal: Terminal, earlier: ResumeState, output: Path | None) -> None:
-        self.terminal, self.earlier = terminal, earlier
+        self.terminal, self.earlier, self._output = terminal, earlier, output
         self.most_shown = 10  # The output has them all.
         self._done = self._failed = self._cut = self._tokens = 0
         self._advance: Advance = lambda amount: None
@@ -28,15 +30,15 @@ class BatchReport:
         with self.terminal.progress(label, total or 0, "rows") as self._advance:
             yield
 
-    def count(self, result: Result) -> None:
+    def count(self, row: Row, completion: Completion | None) -> None:
         self._done += 1
-        if result.completion:
-            self._tokens += result.completion.usage.completion_tokens
-            self._cut += result.completion.finish_reason == "length" and not result.problem
-        if result.problem:
+        if completion:
+            self._tokens += completion.usage.completion_tokens
+            self._cut += completion.finish_reason == "length" and not row.problem
+        if row.problem:
             self._failed += 1
             if self._failed <= self.most_shown:
-                self.warn(result.problem.message)
+                self.warn(row.problem.message)
         self._advance(1)
 
     def write(self, line: str) -> None:
@@ -56,11 +58,17 @@ class BatchReport:
         good = self._done - self._failed
         self.terminal.note(f"{counted(good, 'row')} ready to run, with {tokens:,} prompt tokens.")
 
-    def stopped(self) -> None:
-        if saved := self._done + len(self.earlier.digests):
-            self.terminal.note(f"{counted(saved, 'row')} saved. Add --resume to do the rest.")
-
-    def finished(self, seconds: float) -> None:
+    @contextmanager
+    def answering(self, total: int | None) -> Iterator[None]:
+        started = perf_counter()
+        try:
+            with self.counting("Answering", total):
+                yield
+        except BaseException:
+            if self._output and (saved := self._done + len(self.earlier.digests)):
+                self.terminal.note(f"{counted(saved, 'row')} saved. Add --resume to do the rest.")
+            raise
+        seconds = perf_counter() - started
         if self._done:
             self.terminal.note(
                 f"{counted(self._done, 'row')} in {seconds:.1f} s, "
