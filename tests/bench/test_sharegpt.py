@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xrun.bench.sharegpt import read_pairs, repeat_to, sample_pairs
+from xrun.bench.source import read_pairs
+from xrun.bench.workload import repeat_to, sample_pairs
 from xrun.errors import UsageError
 
 PAIRS = [("Où est le café ?", "Là-bas,\nà gauche."), ("Why?", "Because.")]

@@ -1,7 +1,7 @@
 """How well drafts did, added up from the engine's updates."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from itertools import zip_longest
 
 from xrun.engine.request import Update
 
@@ -24,11 +24,7 @@ class Acceptance:
     tokens: int = 0
     drafting_steps: int = 0
     drafted: int = 0
-    accepted_at: list[int] = field(default_factory=list)
-
-    @property
-    def accepted(self) -> int:
-        return sum(self.accepted_at)
+    accepted_at: Counter[int] = field(default_factory=Counter)  # by position
 
     def count(self, update: Update, kept: int) -> None:
         """`kept` is how many of the update's tokens were used, since a stop string can cut them."""
@@ -38,24 +34,14 @@ class Acceptance:
         self.tokens += kept
         self.drafting_steps += bool(update.drafted)
         self.drafted += update.drafted
-        self._add_accepted([1] * min(update.accepted, kept))
-
-    def merge(self, other: "Acceptance") -> None:
-        self.steps += other.steps
-        self.tokens += other.tokens
-        self.drafting_steps += other.drafting_steps
-        self.drafted += other.drafted
-        self._add_accepted(other.accepted_at)
+        self.accepted_at.update(range(min(update.accepted, kept)))
 
     def summary(self, method: str, positions: int) -> DraftStats:
-        counts = self.accepted_at + [0] * (positions - len(self.accepted_at))
+        counts = [self.accepted_at[position] for position in range(positions)]
         return DraftStats(
             method=method,
             drafted=self.drafted,
-            accepted=self.accepted,
+            accepted=self.accepted_at.total(),
             acceptance_by_position=[count / max(self.drafting_steps, 1) for count in counts],
             tokens_per_step=self.tokens / self.steps if self.steps else 1.0,
         )
-
-    def _add_accepted(self, counts: list[int]) -> None:
-        self.accepted_at = list(map(sum, zip_longest(self.accepted_at, counts, fillvalue=0)))

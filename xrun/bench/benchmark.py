@@ -7,8 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from xrun.api import LLM
-from xrun.bench import metrics, sharegpt, workload
-from xrun.bench.profile import profile
+from xrun.bench import metrics, workload
 from xrun.bench.run import BenchRun
 from xrun.bench.saving import FORMAT_VERSION
 from xrun.bench.source import load_conversations
@@ -54,7 +53,7 @@ class Benchmark:
         self.run = self._new_run()
         self._drive(self.llm, self.run, "Benchmarking")
         if self._settings.profile:
-            self._profile = profile(self.llm, self._samples)
+            self._profile = _profile(self.llm, self._samples)
         if self._plain_llm is not None and self.run.completed:
             self.llm.unload_weights()
             run = self._new_run()
@@ -123,7 +122,8 @@ class Benchmark:
         self, note: Callable[[str], None], warn: Callable[[str], None]
     ) -> tuple[str, list[BenchRequest]]:
         settings = self._settings
-        count = settings.num_prompts or workload.default_num_prompts(self.llm.plan.device)
+        default = workload.CPU_PROMPTS if self.llm.plan.device == "cpu" else workload.GPU_PROMPTS
+        count = settings.num_prompts or default
         if settings.dataset == "random":
             input_len = settings.input_len or workload.RANDOM_INPUT_LEN
             output_len = settings.output_len or workload.RANDOM_OUTPUT_LEN
@@ -132,7 +132,7 @@ class Benchmark:
                 ids, count, input_len, output_len, settings.seed
             )
         source = load_conversations(settings.dataset_path, note, warn)
-        samples = sharegpt.sample_pairs(
+        samples = workload.sample_pairs(
             source.pairs,
             lambda text: self._tokenizer.encode(text, verbose=False),
             count,
@@ -141,7 +141,7 @@ class Benchmark:
         )
         if len(samples) < count:
             note(f"Usable conversations: {len(samples)}. They are repeated to make {count}.")
-        return source.label, sharegpt.repeat_to(samples, count, settings.seed)
+        return source.label, workload.repeat_to(samples, count, settings.seed)
 
     def _fitted_llm(self, options: EngineOptions, samples: list[BenchRequest]) -> LLM:
         longest = max(samples, key=lambda sample: sample.total_len)
@@ -170,3 +170,22 @@ class Benchmark:
         """Ids that both the model and the tokenizer know, apart from control tokens."""
         known = range(min(self.llm.plan.vocab_size, len(self._tokenizer)))
         return sorted(set(known) - set(self._tokenizer.added_tokens_decoder))
+
+
+def _profile(llm: LLM, samples: list[BenchRequest]) -> dict[str, Any]:
+    """A prefill chunk of the first prompt, and a decode step with a prompt in each slot."""
+    plan = llm.plan
+    longest = max(plan.max_model_len - plan.drafts - 2, 1)
+    prompts = [sample.prompt[:longest] for sample in samples[: plan.max_num_seqs]]
+    return {
+        phase: [
+            {
+                "kernel": each.name,
+                "launches": each.launches,
+                "ms": 1e3 * each.seconds,
+                "gb_per_s": each.bytes / each.seconds / 1e9 if each.bytes else None,
+            }
+            for each in sorted(kernels, key=lambda each: -each.seconds)
+        ]
+        for phase, kernels in llm.engine.profile(prompts).items()
+    }

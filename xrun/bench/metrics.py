@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from xrun.answer.acceptance import Acceptance
-from xrun.bench.profile import profile_table
 from xrun.bench.run import BenchRun, Trace
 
 LATENCIES = {
@@ -58,7 +57,7 @@ def summarize(run: BenchRun, bytes_per_step: int) -> dict[str, float | None]:
         "completed": len(done),
         "failed": len(run.traces) - len(done),
         "total_input_tokens": inputs,
-        "total_cached_tokens": sum(trace.cached for trace in done),
+        "total_cached_tokens": sum(update.cached for trace in done for update in trace.updates),
         "total_output_tokens": outputs,
         "request_throughput": _rate(len(done), run.duration),
         "output_throughput": _rate(outputs, run.duration),
@@ -88,16 +87,17 @@ def drafting(run: BenchRun, method: str, positions: int) -> dict[str, Any]:
     """vLLM's figures, which leave out the steps with no draft, and tokens a step over all."""
     total = Acceptance()
     for trace in run.completed:
-        total.merge(trace.acceptance)
+        for update in trace.updates:
+            total.count(update, len(update.tokens))
     summary = total.summary(method, positions)
     return {
         "spec_decode_method": method,
         "spec_decode_num_drafts": total.drafting_steps,
         "spec_decode_draft_tokens": total.drafted,
-        "spec_decode_accepted_tokens": total.accepted,
-        "spec_decode_acceptance_rate": _rate(100 * total.accepted, total.drafted),
+        "spec_decode_accepted_tokens": summary.accepted,
+        "spec_decode_acceptance_rate": _rate(100 * summary.accepted, total.drafted),
         "spec_decode_acceptance_length": _rate(
-            total.drafting_steps + total.accepted, total.drafting_steps
+            total.drafting_steps + summary.accepted, total.drafting_steps
         ),
         "spec_decode_per_position_acceptance_rates": summary.acceptance_by_position,
         "tokens_per_step": _rate(total.tokens, total.steps),
@@ -138,11 +138,7 @@ def table(result: Mapping[str, Any]) -> str:
     for name, label in LATENCIES.items():
         cells = (_cell(result[f"{statistic}_{name}_ms"]) for statistic in STATISTICS)
         lines.append(f"{label:<32}{''.join(cells)}")
-    return (
-        "\n".join(lines + _draft_lines(result))
-        + "\n"
-        + (profile_table(result["profile"]) if "profile" in result else "")
-    )
+    return "\n".join([*lines, *_draft_lines(result), *_profile_lines(result)]) + "\n"
 
 
 def _draft_lines(result: Mapping[str, Any]) -> list[str]:
@@ -157,6 +153,19 @@ def _draft_lines(result: Mapping[str, Any]) -> list[str]:
         for name, key in GAINS.items():
             cells = map(_cell, (result[key], plain[key], result[name]))
             lines.append(f"{TOTALS[key]:<32}{''.join(cells)}")
+    return lines
+
+
+def _profile_lines(result: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for phase, kernels in result.get("profile", {}).items():
+        total = sum(each["ms"] for each in kernels)
+        heads = "".join(f"{head:>10}" for head in ("launches", "ms", "share", "GB/s"))
+        lines += ["", f"{f'One {phase} step: {total:.2f} ms':<38}{heads}"]
+        for each in kernels:
+            rate = f"{each['gb_per_s']:>10.1f}" if each["gb_per_s"] else ""
+            figures = f"{each['launches']:>10}{each['ms']:>10.2f}{each['ms'] / total:>10.1%}"
+            lines.append(f"{each['kernel']:<38}{figures}{rate}")
     return lines
 
 

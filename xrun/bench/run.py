@@ -4,16 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from xrun.answer.acceptance import Acceptance
 from xrun.bench.workload import BenchRequest
+from xrun.engine.loop import Loop
 from xrun.engine.request import Request, Update
 from xrun.progress import Advance
 from xrun.sampling import Sampling
-
-if TYPE_CHECKING:
-    from xrun.engine.loop import Loop
 
 LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
 
@@ -27,8 +23,7 @@ class Trace:
     sent: float = 0.0  # when it had both arrived and a slot
     emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
     tokens: list[int] = field(default_factory=list)
-    cached: int = 0
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    updates: list[Update] = field(default_factory=list)
     error: str | None = "The run ended before this request did."
 
 
@@ -61,7 +56,7 @@ class BenchRun:
     def completed(self) -> list[Trace]:
         return [trace for trace in self.traces if trace.error is None]
 
-    def drive(self, loop: "Loop", advance: Advance) -> None:
+    def drive(self, loop: Loop, advance: Advance) -> None:
         """Runs every request, and calls `advance(1)` as each ends."""
         waiting = deque(self.traces)
         running: dict[int, Trace] = {}
@@ -84,8 +79,7 @@ class BenchRun:
             self._count_step(updates, self.duration - now)
             for update in updates:
                 trace = running[update.request_id]
-                trace.cached += update.cached
-                trace.acceptance.count(update, len(update.tokens))
+                trace.updates.append(update)
                 if update.tokens:
                     trace.tokens += update.tokens
                     trace.emissions.append(self.duration)

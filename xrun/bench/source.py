@@ -1,24 +1,30 @@
 """Where ShareGPT conversations come from: a given file, the hub, or the built-in sample."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx2
 import huggingface_hub
 
-from xrun.bench.sharegpt import Pair, read_pairs
-from xrun.errors import first_line
+from xrun.errors import UsageError, first_line
+from xrun.io.json_entries import read_entries
+from xrun.io.text import CHUNK_BYTES
 
 REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
 FILENAME = "ShareGPT_V3_unfiltered_cleaned_split.json"
 PROBE_TIMEOUT_S = 5
 BUILT_IN = Path(__file__).with_name("builtin_sample.json")
 BUILT_IN_LABEL = "built-in sample (model-written, not ShareGPT)"
+MAX_FILE_BYTES = 2**31  # three times the real file; it stops an endless pipe
+
+Pair = tuple[str, str]  # a conversation's first two turns
+
+_SHAPE = 'Expected a list of {"conversations": [{"value": PROMPT}, {"value": REPLY}]}.'
 
 
-@dataclass(frozen=True)
-class Conversations:
+class Conversations(NamedTuple):
     label: str  # the result's `dataset`
     pairs: list[Pair]
 
@@ -50,3 +56,34 @@ def _hub_file(note: Callable[[str], None]) -> Path:
     size = huggingface_hub.get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_S).size
     note(f"Downloading ShareGPT once ({(size or 0) / 1e6:,.0f} MB).")
     return Path(huggingface_hub.hf_hub_download(REPOSITORY, FILENAME, repo_type="dataset"))
+
+
+def read_pairs(path: Path) -> list[Pair]:
+    """The first two turns of each entry that has two, from a JSON list or from JSON Lines."""
+    pairs, size = [], 0
+    try:
+        with path.open("rb") as file:
+            for entry in read_entries(iter(partial(file.read, CHUNK_BYTES), b""), str(path)):
+                if (size := size + len(entry.data)) > MAX_FILE_BYTES:
+                    raise UsageError(f"{path} holds more than 2 GiB of text. Pass a part of it.")
+                name = f"{entry.place} of {path}"
+                if pair := _first_turns(entry.parse(name), name):
+                    pairs.append(pair)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check --dataset-path.") from error
+    if not pairs:
+        raise UsageError(f"{path} holds no conversation of two turns or more.\n{_SHAPE}")
+    return pairs
+
+
+def _first_turns(entry: object, name: str) -> Pair | None:
+    match entry:
+        case {"conversations": [{"value": str(prompt)}, {"value": str(reply)}, *_]}:
+            return prompt, reply
+        case {"conversations": None | [] | [_]}:
+            return None
+        case {"conversations": _}:
+            raise UsageError(f'{name} has no text under "value" in its first two turns.\n{_SHAPE}')
+        case dict():
+            return None
+    raise UsageError(f"{name} is not a JSON object.\n{_SHAPE}")

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +14,9 @@ RANDOM_INPUT_LEN = 1024
 RANDOM_OUTPUT_LEN = 128
 CPU_PROMPTS = 8  # about a minute on two cores with the default model
 GPU_PROMPTS = 200
+MIN_TOKENS = 4
+MAX_PROMPT_TOKENS = 1024
+MAX_TOTAL_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +76,46 @@ class BenchRequest:
         return len(self.prompt) + self.output_len
 
 
-def default_num_prompts(device: str) -> int:
-    return CPU_PROMPTS if device == "cpu" else GPU_PROMPTS
+def sample_pairs(
+    pairs: Sequence[tuple[str, str]],
+    encode: Callable[[str], Sequence[int]],
+    count: int,
+    output_len: int | None,
+    seed: int,
+) -> list[BenchRequest]:
+    """Up to `count` of ShareGPT's, as `vllm bench serve` would pick them with the same seed."""
+    shuffled = list(pairs)
+    random.Random(seed).shuffle(shuffled)
+    samples: list[BenchRequest] = []
+    for prompt, reply in shuffled:
+        if len(samples) == count:
+            break
+        length = output_len or len(encode(_well_formed(reply)))
+        sample = BenchRequest(tuple(encode(_well_formed(prompt))), length)
+        if (
+            MIN_TOKENS <= len(sample.prompt) <= MAX_PROMPT_TOKENS
+            and sample.total_len <= MAX_TOTAL_TOKENS
+            and (output_len or length >= MIN_TOKENS)
+        ):
+            samples.append(sample)
+    if not samples:
+        fix = "Lower --output-len." if output_len else "Give other data with --dataset-path."
+        raise UsageError(
+            f"None of the {len(pairs):,} conversations has a prompt of {MIN_TOKENS} to "
+            f"{MAX_PROMPT_TOKENS} tokens and a reply that keeps the sum within "
+            f"{MAX_TOTAL_TOKENS}. {fix}"
+        )
+    return samples
+
+
+def repeat_to(samples: list[BenchRequest], count: int, seed: int) -> list[BenchRequest]:
+    generator = random.Random(seed)
+    return samples + [generator.choice(samples) for _ in range(count - len(samples))]
+
+
+def _well_formed(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which tokenizers refuse."""
+    return text.encode(errors="replace").decode()
 
 
 def random_samples(
