@@ -19,12 +19,7 @@ from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
 from xrun.cli.batch_report import BatchReport
 from xrun.cli.loading import open_to_generate
-from xrun.cli.options import (
-    parse_text,
-    with_engine_options,
-    with_generation_options,
-    with_terminal,
-)
+from xrun.cli.options import parse_text
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
@@ -35,12 +30,9 @@ from xrun.settings import Settings
 Source = JsonSource | FileSource
 
 
-@with_terminal
-@with_engine_options
-@with_generation_options
 def batch(
-    options: EngineOptions,
     settings: Settings,
+    options: EngineOptions,
     terminal: Terminal,
     files: Annotated[
         list[str] | None,

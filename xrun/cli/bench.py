@@ -8,19 +8,15 @@ from typer import Option
 from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import with_engine_options, with_group, with_terminal
 from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
 from xrun.options import EngineOptions
 
 
-@with_terminal
-@with_engine_options
-@with_group("settings", BenchOptions)
 def bench(
-    options: EngineOptions,
     settings: BenchOptions,
+    options: EngineOptions,
     terminal: Terminal,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     save_result: Annotated[bool, Option("--save-result", help="Save the result as JSON.")] = False,
@@ -70,7 +66,4 @@ def _report(
             file.save(result)
             terminal.note(f"Saved {file.path}")
     finally:
-        if as_json:
-            terminal.write_json(result)
-        else:
-            terminal.write(table(result))
+        terminal.write_result(result, table(result), as_json)

@@ -1,50 +1,33 @@
 """`xrun cache`: list and clear compiled kernels and packed weights."""
 
 from datetime import datetime
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from xrun.cli.options import with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import RunError, UsageError
 from xrun.io.cache import KERNELS, WEIGHTS, CacheEntry, cache_folder, entries, weights_limit
 from xrun.sizes import format_size
 
-
-class Action(StrEnum):
-    list = "list"
-    clear = "clear"
-    # A part alone lists it.
-    all = "all"
-    kernels = KERNELS
-    weights = WEIGHTS
+Section = Literal["all", "kernels", "weights"]
+Action = Literal["list", "clear", Section]
 
 
-class Section(StrEnum):
-    all = "all"
-    kernels = KERNELS
-    weights = WEIGHTS
-
-
-@with_terminal
 def cache(
     terminal: Terminal,
     action: Annotated[
         Action, Argument(case_sensitive=False, help="list or clear. A part alone lists it.")
-    ] = Action.list,
+    ] = "list",
     part: Annotated[Section | None, Argument(case_sensitive=False, help="Default: all.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List or clear compiled kernels and packed weights."""
-    if action not in (Action.list, Action.clear):
-        if part is not None:
-            raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
-        part = Section(action)
-    part = part or Section.all
+    if part and action not in ("list", "clear"):
+        raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
+    chosen = part or ("all" if action in ("list", "clear") else action)
     kernels, weights = (
-        entries(name) if part in (name, Section.all) else [] for name in (KERNELS, WEIGHTS)
+        entries(name) if chosen in (name, "all") else [] for name in (KERNELS, WEIGHTS)
     )
     summary = {
         "folder": str(cache_folder()),
@@ -55,20 +38,17 @@ def cache(
         "weights_limit_bytes": _limit(terminal),
     }
     lines = [str(cache_folder())]
-    if action == Action.clear:
+    if action == "clear":
         _remove([*kernels, *weights])
         lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
     else:
-        if part != Section.weights:
+        if chosen != WEIGHTS:
             about = f"kernels and tokenizers, in {len(kernels)} files"
             lines.append(f"{format_size(_total(kernels)):>10}  {about}")
         for each in weights:
             about = ", ".join(each.description().values())
             lines.append(f"{format_size(each.size):>10}  {about}, last used {_day(each)}")
-    if as_json:
-        terminal.write_json(summary)
-    else:
-        terminal.write("\n".join(lines) + "\n")
+    terminal.write_result(summary, "\n".join(lines) + "\n", as_json)
 
 
 def _limit(terminal: Terminal) -> int | None:

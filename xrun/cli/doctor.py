@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from xrun.cli.options import with_group, with_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import ModelError, UsageError, first_line
 from xrun.options import EngineOptions
@@ -16,10 +15,8 @@ if TYPE_CHECKING:
     from xrun.doctor.machine import Report
 
 
-@with_terminal
-@with_group("options", EngineOptions, only=("device", "backend", "tensor_parallel_size"))
 def doctor(
-    options: EngineOptions,
+    options: Annotated[EngineOptions, "device", "backend", "tensor_parallel_size"],
     terminal: Terminal,
     kernels: Annotated[
         bool, Option("--kernels", help="Check every kernel case against its twin.")

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from xrun.cli.loading import open_llm
-from xrun.cli.options import parse_value, tokens_option, with_engine_options, with_terminal
+from xrun.cli.options import parse_value, tokens_option
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError, XrunError
 from xrun.fields import declared
@@ -30,8 +30,6 @@ _CHANGEABLE = (
 _AS_STORED = {"quantization": "auto", "group_size": None}
 
 
-@with_terminal
-@with_engine_options
 def evaluate(
     options: EngineOptions,
     terminal: Terminal,
@@ -98,10 +96,7 @@ def evaluate(
     rows = [_row(*each) for each in zip(labels, models, scores, strict=True)]
     rows[0] |= {"kl_divergence": None, "top1_agreement": None}
     result = {"window": length, "scored_tokens": scores[0].count, "results": rows}
-    if as_json:
-        terminal.write_json(result)
-    else:
-        terminal.write(_table(result))
+    terminal.write_result(result, _table(result), as_json)
 
 
 def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:

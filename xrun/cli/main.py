@@ -18,15 +18,22 @@ from xrun.cli.cache import cache
 from xrun.cli.chat.command import chat
 from xrun.cli.doctor import doctor
 from xrun.cli.eval import evaluate
-from xrun.cli.failures import explain
-from xrun.cli.options import refuse_model_as_argument
+from xrun.cli.options import refuse_model_as_argument, with_groups
 from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
 from xrun.cli.shell_completion import VARIABLE, complete, completion
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import KEYWORDS, RunError, XrunError, XrunWarning
+from xrun.errors import (
+    KEYWORDS,
+    RunError,
+    UsageError,
+    XrunError,
+    XrunWarning,
+    first_line,
+    lack_of_memory,
+)
 from xrun.host import run_as_command
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -40,14 +47,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-app.command()(chat)
-app.command()(batch)
-app.command()(bench)
-app.command()(plan)
-app.command()(cache)
-app.command()(doctor)
-app.command()(quantize)
-app.command("eval")(evaluate)
+for _command in (chat, batch, bench, plan, cache, doctor, quantize):
+    app.command()(with_groups(_command))
+app.command("eval")(with_groups(evaluate))
 app.command()(completion)
 
 
@@ -94,13 +96,33 @@ def _run(words: list[str]) -> int:
         discard(sys.stdout)
         return PIPE_CLOSED
     except Exception as cause:
-        error = explain(cause)
+        error = _explain(cause)
         terminal.report(error, cause)
         _flush_or_discard()
         return error.exit_code
     finally:
         XrunError.names = KEYWORDS
     return 0
+
+
+def _explain(error: Exception) -> XrunError:
+    """Any exception, restated as an error with a cause, a fix and an exit code."""
+    if isinstance(error, XrunError):
+        return error
+    if isinstance(error, typer.TyperException):
+        message = error.format_message()
+        if "unexpected extra argument" in message:
+            message += "\nPut a prompt in quotes, and name a model with --model."
+        return UsageError(message)
+    if shortage := lack_of_memory(error):
+        return shortage
+    if isinstance(error, OSError) and error.strerror:
+        place = f": {error.filename}" if error.filename else ""
+        return RunError(f"{error.strerror}{place}.\nRun again with --debug to see where.")
+    return RunError(
+        f"Unexpected {type(error).__name__}: {first_line(error)}\n"
+        "Run again with --debug, and report the traceback."
+    )
 
 
 def _dispatch(words: list[str], terminal: Terminal) -> None:

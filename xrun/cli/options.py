@@ -6,21 +6,19 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from typer import BadParameter, Option
 
 from xrun.cli.spelling import Arguments
-from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.fields import Setting, declared
 from xrun.io.json_input import read_json_file
 from xrun.io.text import decode_text
-from xrun.options import EngineOptions
-from xrun.settings import Settings
 
 Command = Callable[..., None]
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -128,30 +126,28 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     )
 
 
-def with_group(argument: str, kind: Any, only: Collection[str] = ()) -> Callable[..., Command]:
-    """A decorator that shows typer a class's settings in place of the command's `argument`."""
-    shared = [_parameter(declared(kind)[name]) for name in only or declared(kind)]
+def with_groups(command: Command) -> Command:
+    """Shows typer the settings of each parameter that is a dataclass, in that parameter's place.
 
-    def decorate(command: Command) -> Command:
-        signature = inspect.signature(command, eval_str=True)
-        own = [
-            parameter.replace(kind=_KEYWORD)
-            for name, parameter in signature.parameters.items()
-            if name != argument
-        ]
+    `Annotated[kind, name, ...]` offers only those of its settings.
+    """
+    signature = inspect.signature(command, eval_str=True)
+    own, shared, groups = [], list[inspect.Parameter](), {}
+    for name, parameter in signature.parameters.items():
+        kind, *only = get_args(parameter.annotation) or [parameter.annotation]
+        if is_dataclass(kind):
+            table = declared(kind)
+            groups[name] = kind, only or table
+            shared += (_parameter(table[each]) for each in only or table)
+        else:
+            own.append(parameter.replace(kind=_KEYWORD))
 
-        @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
-            built = kind(**{each.name: values.pop(each.name) for each in shared})
-            command(**values, **{argument: built})
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        for name, (kind, names) in groups.items():
+            values[name] = kind(**{each: values.pop(each) for each in names})
+        command(**values)
 
-        vars(wrapper)["__signature__"] = signature.replace(parameters=own + shared)
-        wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
-        return wrapper
-
-    return decorate
-
-
-with_engine_options = with_group("options", EngineOptions)
-with_generation_options = with_group("settings", Settings)
-with_terminal = with_group("terminal", Terminal)
+    vars(wrapper)["__signature__"] = signature.replace(parameters=own + shared)
+    wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
+    return wrapper

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from xrun.cli.loading import report_adjustments
-from xrun.cli.options import completions, with_engine_options, with_terminal
+from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
 from xrun.sizes import format_size
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 _LABEL_WIDTH = 18
 
 
-@with_terminal
-@with_engine_options
 def plan(
     options: EngineOptions,
     terminal: Terminal,
@@ -52,11 +50,9 @@ def plan(
     if kernel_folder is not None:
         dump_kernels(resolved, checkpoint, kernel_folder)
         terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
-    if as_json:
-        terminal.write_json(resolved.to_json())
-    else:
-        sections = (_decisions(resolved), _weights(resolved.weight_formats), _memory(resolved))
-        terminal.write("\n\n".join("\n".join(lines) for lines in sections) + "\n")
+    sections = (_decisions(resolved), _weights(resolved.weight_formats), _memory(resolved))
+    text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+    terminal.write_result(resolved.to_json(), text, as_json)
     report_adjustments(resolved, terminal)
 
 

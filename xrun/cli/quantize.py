@@ -1,18 +1,16 @@
 """`xrun quantize`: write a quantized checkpoint with auto-round."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from xrun.cli.options import with_group, with_terminal
-from xrun.cli.signals import kill_as_interrupt
+from xrun.cli.signals import handling_kill
 from xrun.cli.terminal import Terminal
 from xrun.quantize.recipe import Recipe
 
 
-@with_terminal
-@with_group("recipe", Recipe)
 def quantize(
     recipe: Recipe,
     terminal: Terminal,
@@ -27,7 +25,7 @@ def quantize(
 
     output = output.expanduser()
     log = terminal.show if terminal.debug else lambda line: None
-    with kill_as_interrupt():
+    with handling_kill(signal.default_int_handler):  # It must clean up as Ctrl-C does.
         export.quantize(model, output, recipe, revision, terminal.progress, terminal.note, log)
     size = sum(path.stat().st_size for path in output.glob("*.safetensors"))
     terminal.note(f"Wrote {output} ({size / 2**20:,.1f} MiB of weights).")

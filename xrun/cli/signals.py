@@ -2,53 +2,41 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def handling_kill(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    """For SIGTERM and SIGHUP, unless someone has chosen otherwise, as nohup does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    for number in numbers:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if signal.getsignal(number) is handler:  # A failure under torchrun sets it aside.
+                signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
 def unwinding_on_kill() -> Iterator[None]:
     """The signal still ends the process, but only once the block has unwound."""
-    with _unwinding_on(signal.SIGTERM), _unwinding_on(signal.SIGHUP):
-        yield
+    received = 0
 
-
-@contextmanager
-def _unwinding_on(number: signal.Signals) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(number) != signal.SIG_DFL:  # as under nohup
-        yield
-        return
-    received = False
-
-    def unwind(*_: object) -> None:
+    def unwind(number: int, frame: FrameType | None) -> None:
         nonlocal received
         if not received:  # A closing terminal may send two.
-            received = True
+            received = number
             raise SystemExit(128 + number)
 
-    signal.signal(number, unwind)
     try:
-        yield
+        with handling_kill(unwind):
+            yield
     finally:
-        if signal.getsignal(number) is unwind:  # A failure under torchrun sets it aside.
-            signal.signal(number, signal.SIG_DFL)
         if received:
-            signal.raise_signal(number)
-
-
-@contextmanager
-def kill_as_interrupt() -> Iterator[None]:
-    """`kill` or a closed terminal must clean up as Ctrl-C does. nohup's choice is respected."""
-    numbers = [
-        number
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) == signal.SIG_DFL
-    ]
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(received)

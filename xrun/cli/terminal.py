@@ -77,6 +77,12 @@ class Terminal:
         text = json.dumps(value, ensure_ascii=False)
         self.write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
+    def write_result(self, record: object, text: str, as_json: bool) -> None:
+        if as_json:
+            self.write_json(record)
+        else:
+            self.write(text)
+
     def end_line(self) -> None:
         """Finish the last line of standard output, if it is unfinished."""
         if self._mid_line:

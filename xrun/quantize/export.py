@@ -83,7 +83,7 @@ def _check_device(device: str) -> None:
 
 
 def _check_source(checkpoint: Checkpoint, output: Path) -> None:
-    if _is_quantized(checkpoint, by_config=True):
+    if checkpoint.config.get("quantization_config") or _is_quantized(checkpoint):
         raise ModelError(
             f"{checkpoint.name} is already quantized, and rounding twice adds the errors. "
             "Start from its 16-bit release."
@@ -93,7 +93,7 @@ def _check_source(checkpoint: Checkpoint, output: Path) -> None:
 
 
 def _check_result(result: Checkpoint, source: Checkpoint) -> None:
-    if not _is_quantized(result, by_config=False):
+    if not _is_quantized(result):
         raise ModelError(
             f"auto-round quantized no layer of {source.name}: it needs widths that are multiples "
             "of 32. Use --quantization at load instead."
@@ -111,9 +111,7 @@ def _holds(checkpoint: Checkpoint, prefix: str | tuple[str, ...]) -> bool:
     return any(name.startswith(prefix) for name in checkpoint.tensors)
 
 
-def _is_quantized(checkpoint: Checkpoint, *, by_config: bool) -> bool:
-    if by_config and checkpoint.config.get("quantization_config"):
-        return True
+def _is_quantized(checkpoint: Checkpoint) -> bool:
     return any(name.endswith(_QUANTIZED_TENSORS) for name in checkpoint.tensors)
 
 

@@ -11,12 +11,7 @@ from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
 from xrun.cli.loading import open_to_generate
-from xrun.cli.options import (
-    parse_text,
-    with_engine_options,
-    with_generation_options,
-    with_terminal,
-)
+from xrun.cli.options import parse_text
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
@@ -27,12 +22,9 @@ from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
 
 
-@with_terminal
-@with_engine_options
-@with_generation_options
 def chat(
-    options: EngineOptions,
     settings: Settings,
+    options: EngineOptions,
     terminal: Terminal,
     prompt: Annotated[
         str | None, Argument(metavar="PROMPT", help="What to ask. It follows any piped text.")

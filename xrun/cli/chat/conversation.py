@@ -1,7 +1,7 @@
 """Turns of a conversation: fitting them to the context, answering, and keeping them."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xrun.answer.completion import Completion, Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
@@ -13,24 +13,20 @@ from xrun.prompt.chat_model import ChatModel
 from xrun.settings import Settings
 
 
+@dataclass
 class Conversation:
-    def __init__(
-        self,
-        llm: ChatModel,
-        settings: Settings,
-        terminal: Terminal,
-        form: OutputStyle,
-        session: Session,
-    ) -> None:
-        self.llm = llm
-        self.settings = replace(settings, system=None)
-        self.terminal = terminal
-        self.form = form
-        self.session = session
+    llm: ChatModel
+    settings: Settings
+    terminal: Terminal
+    form: OutputStyle
+    session: Session
+
+    def __post_init__(self) -> None:
         self.completions: list[Completion] = []
         self._dropped = 0
-        if settings.system is not None:
-            session.set_system(settings.system)
+        if self.settings.system is not None:
+            self.session.set_system(self.settings.system)
+            self.settings = replace(self.settings, system=None)
 
     def answer(
         self, new: list[Message], *, keep: int | None = None, settings: Settings | None = None
