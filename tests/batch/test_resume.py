@@ -11,7 +11,8 @@ import pytest
 
 from tests.batch.lines import by_id, numbered, texts
 from xrun.answer.answer import Answer
-from xrun.batch.digests import digest, settings_digest
+from xrun.batch.results import settings_digest
+from xrun.batch.rows import digest
 from xrun.engine.engine import Engine
 from xrun.prompt.encoder import PromptEncoder
 from xrun.settings import Settings

@@ -79,7 +79,8 @@ class OutputFile:
         try:
             if self._regular and not self._begun:
                 self._begun = True
-                data = self._cut() + data
+                os.ftruncate(self._descriptor, self.earlier.size)
+                data = self.earlier.newline + data
             while data:
                 data = data[os.write(self._descriptor, data) :]
             if self._regular and sync:
@@ -91,15 +92,6 @@ class OutputFile:
             raise RunError(
                 f"Cannot write {self._path}: {error.strerror}. Fix that, then pass --resume."
             ) from error
-
-    def _cut(self) -> bytes:
-        """Drop what is not kept, and give the newline that the rest lacks, if it does."""
-        os.ftruncate(self._descriptor, size := self.earlier.size)
-        if not size:
-            return b""
-        with self._path.open("rb") as file:
-            file.seek(size - 1)
-            return b"" if file.read(1) == b"\n" else b"\n"
 
     def _lock(self) -> None:
         try:

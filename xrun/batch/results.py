@@ -4,17 +4,20 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from xrun.answer.completion import Completion
-from xrun.batch.digests import digest
-from xrun.batch.rows import Row, RowShard
+from xrun.batch.rows import Row, RowShard, digest
 from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.openai.response import chat_completion
+from xrun.settings import Settings
 
-VERSION = 1
+if TYPE_CHECKING:
+    from xrun.api import LLM
+
+VERSION = 1  # Digests are stored, so a change to one needs a new version.
 # What every line of one output shares, and what it means if that differs.
 _DIFFERENCES = {
     "model": "another model or quantization, or other image options such as --xdrope-layout",
@@ -43,6 +46,35 @@ def result_line(row: Row, completion: Completion | None, model: str, job: Object
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
+def settings_digest(settings: Settings, prompt: str | None) -> str:
+    """Defaults are left out, so that a release with more options resumes an older one's job."""
+    given = {
+        each.name: value
+        for each in fields(settings)
+        if (value := getattr(settings, each.name)) != each.default and value != []
+    }
+    given.pop("fetch_images", None)  # It changes no answer.
+    return digest([prompt, sorted(given.items())])
+
+
+def model_digest(llm: "LLM") -> str:
+    """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
+    checkpoint, plan = llm.checkpoint, llm.plan
+    # Other models have no layout, and their stored digests hold this word.
+    layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
+    seeing = [plan.max_image_pixels, layout.lower()]
+    return digest(
+        [
+            checkpoint.config,
+            checkpoint.generation_config,
+            llm.tokenizer.transformers.chat_template,
+            sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
+            [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
+            *(seeing if plan.takes_images else []),
+        ]
+    )
+
+
 @dataclass
 class ResumeState:
     """What an earlier run left in the output, and whether this run is the same job."""
@@ -52,6 +84,7 @@ class ResumeState:
     facts: set[tuple[str, str | None]] = field(default_factory=set)  # of its lines' jobs
     failed: int = 0
     size: int = 0  # bytes to keep, which leaves out a torn last line
+    newline: bytes = b""  # if the last of them lacks its own
     # This run's. None is not known, as a pipe's input is not, and is not compared.
     job: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(_DIFFERENCES))
 
@@ -104,6 +137,7 @@ def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
                 _take(earlier, value, number)
         if not torn:
             earlier.size += len(line)
+            earlier.newline = b"" if line.endswith(b"\n") else b"\n"
     return earlier
 
 

@@ -1,23 +1,18 @@
-"""The rows of a job: their ids, shards and requests, from JSON entries or from files."""
+"""The rows of a job: their ids, shards and requests."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from xrun.batch.digests import digest
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.images.parts import has_images, with_images
-from xrun.images.source import is_image, read_image
+from xrun.images.parts import has_images
 from xrun.io.json_entries import Entry
 from xrun.openai.request import ChatRequest, read_body
-from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
 
 # After this many lines without one JSON object, the input is some other kind of file.
@@ -26,6 +21,11 @@ EXAMPLE = '{"prompt": "Hello"}'
 DEFAULT_MAX_TOKENS = 2048
 _URL = "/v1/chat/completions"
 _ENVELOPE = ("custom_id", "method", "url", "body")
+
+
+def digest(value: object) -> str:
+    """Keys keep their order, since a schema's order shapes the answer."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 class RowError(NamedTuple):
@@ -107,49 +107,6 @@ def _identified(row: Row) -> Row:
         return replace(row, custom_id=custom_id)
     message = f"{row.place}: custom_id must be a string or a whole number."
     return row.failed("invalid_request", message)
-
-
-def file_rows(
-    names: Iterable[str], read: Callable[[str], str], prompt: str, raw: bool
-) -> Iterator[Row]:
-    """Each file is asked what `xrun chat PROMPT < FILE` would ask, or `--image FILE`."""
-    numbers = count(1)
-    for name in names:
-        try:
-            if is_image(name):
-                values = _page_requests(name, prompt)
-            else:
-                values = {name: _text_request(name, read(name), prompt, raw)}
-        except UsageError as error:
-            row = Row(number=next(numbers), custom_id=name, place=name)
-            yield row.failed("invalid_file", str(error))
-        else:
-            for place, value in values.items():
-                yield Row(number=next(numbers), custom_id=place, place=place, value=value)
-
-
-def _page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
-    """A row for each page, so that none outgrows the context. Its id is NAME, or NAME#PAGE."""
-    file = read_image(Path(name))
-    pages = len(file.open()) if file.page is None else 1  # A page's id names it already.
-    # With the content in the row's digest, --resume notices a file that has changed.
-    metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
-    marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]
-    # Under ./ a name such as data:1.png is still a path.
-    path = f"./{name}" if ":" in name and not name.startswith("/") else name
-    return {
-        name + mark: {
-            "messages": [{"role": "user", "content": with_images(prompt, [path + mark])}],
-            "metadata": metadata,
-        }
-        for mark in marks
-    }
-
-
-def _text_request(name: str, text: str, prompt: str, raw: bool) -> dict[str, Any]:
-    if not text.strip():
-        raise UsageError(f"{name} is empty. Leave it out.")
-    return {"prompt": join_prompt(text, prompt, raw)}
 
 
 def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:

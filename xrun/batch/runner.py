@@ -97,10 +97,9 @@ class BatchRunner:
                     continue
                 if flaw := verdict(completion):
                     row = row.failed(flaw.code, f"{row.place}: {flaw.respell(FIELD_NAMES)}")
-                calls = completion.tool_calls[: 1 if one_call else None]
-                self._deliver(
-                    row, None if completion.error else replace(completion, tool_calls=calls)
-                )
+                if one_call:
+                    completion = replace(completion, tool_calls=completion.tool_calls[:1])
+                self._deliver(row, None if completion.error else completion)
 
     def _admit(self, row: Row) -> None:
         if not (found := self._prepare(row)):

@@ -1,17 +1,23 @@
 """Where rows come from. A file can be read again, and a pipe is read once, as it arrives."""
 
+import hashlib
 import os
 import select
 import stat
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from xrun.batch.rows import Row, file_rows, json_rows
+from xrun.batch.rows import Row, json_rows
 from xrun.errors import UsageError
+from xrun.images.parts import with_images
+from xrun.images.source import is_image, read_image
 from xrun.io.json_entries import read_entries
 from xrun.io.text import CHUNK_BYTES, read_text_file
+from xrun.prompt.messages import join_prompt
 
 _PATIENCE_S = 3.0
 
@@ -81,7 +87,22 @@ class FileSource:
                 self.statuses.append(os.fstat(0) if name == "-" else Path(name).stat())
 
     def rows(self) -> Iterator[Row]:
-        return file_rows(self._names, self._read, self._prompt, self._raw)
+        """Each file is asked what `xrun chat PROMPT < FILE` would ask, or `--image FILE`."""
+        numbers = count(1)
+        for name in self._names:
+            try:
+                if is_image(name):
+                    values = _page_requests(name, self._prompt)
+                elif (text := self._read(name)).strip():
+                    values = {name: {"prompt": join_prompt(text, self._prompt, self._raw)}}
+                else:
+                    raise UsageError(f"{name} is empty. Leave it out.")
+            except UsageError as error:
+                row = Row(number=next(numbers), custom_id=name, place=name)
+                yield row.failed("invalid_file", str(error))
+            else:
+                for place, value in values.items():
+                    yield Row(number=next(numbers), custom_id=place, place=place, value=value)
 
     def _read(self, name: str) -> str:
         if name != "-" and os.path.isfile(name):  # noqa: PTH113 (it never raises)
@@ -96,6 +117,24 @@ class FileSource:
         if isinstance(found := self._piped[name], UsageError):
             raise found
         return found
+
+
+def _page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
+    """A row for each page, so that none outgrows the context. Its id is NAME, or NAME#PAGE."""
+    file = read_image(Path(name))
+    pages = len(file.open()) if file.page is None else 1  # A page's id names it already.
+    # With the content in the row's digest, --resume notices a file that has changed.
+    metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
+    marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]
+    # Under ./ a name such as data:1.png is still a path.
+    path = f"./{name}" if ":" in name and not name.startswith("/") else name
+    return {
+        name + mark: {
+            "messages": [{"role": "user", "content": with_images(prompt, [path + mark])}],
+            "metadata": metadata,
+        }
+        for mark in marks
+    }
 
 
 def unreadable(name: str, error: OSError) -> UsageError:

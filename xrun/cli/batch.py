@@ -11,9 +11,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xrun.answer.completion import Completion
-from xrun.batch.digests import model_digest, settings_digest
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
-from xrun.batch.results import ResumeState, result_line
+from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
 from xrun.batch.rows import EXAMPLE, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
