@@ -21,8 +21,8 @@ from xrun.cli.terminal import Terminal
 from xrun.errors import RunError
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import export, staging
+from xrun.quantize.export import cut_samples
 from xrun.quantize.recipe import Recipe
-from xrun.quantize.samples import cut_samples
 
 CALIBRATION = ("--iterations", 10, "--samples", 4, "--sequence-length", 32, "--batch-size", 4)
 

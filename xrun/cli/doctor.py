@@ -49,13 +49,11 @@ def doctor(
         if extras["kernels"]["failures"]:
             message = "Some kernels are wrong here.\nUpdate the driver, or report this output."
             report.add(message, stops=True)
-    if as_json:
-        terminal.write_json({"ok": report.ok, **asdict(report), **extras})
-    else:
-        lines = [f"{label:<14}{value}" for label, value in _facts(report)]
-        lines += _tuning_lines(extras["tuning"]) if "tuning" in extras else []
-        lines += _kernel_lines(extras["kernels"]) if "kernels" in extras else []
-        terminal.write("\n".join([*lines, *_problem_lines(report)]) + "\n")
+    lines = [f"{label:<14}{value}" for label, value in _facts(report)]
+    lines += _tuning_lines(extras["tuning"]) if "tuning" in extras else []
+    lines += _kernel_lines(extras["kernels"]) if "kernels" in extras else []
+    text = "\n".join([*lines, *_problem_lines(report)]) + "\n"
+    terminal.write_result({"ok": report.ok, **asdict(report), **extras}, text, as_json)
     if not report.ok:
         raise ModelError("xrun cannot run here as asked. The report names each error's fix.")
 

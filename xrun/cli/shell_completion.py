@@ -1,30 +1,24 @@
 """`xrun completion`: Tab completes commands and options in the user's shell."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit
 from typer.completion import completion_init, get_completion_script, shell_complete  # type: ignore[attr-defined]
 
-from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
-from xrun.errors import UsageError
 
 # The script sets this when it calls xrun back for the candidates.
 VARIABLE = "_XRUN_COMPLETE"
 
 
 def completion(
-    shell: Annotated[
-        str, Argument(metavar="SHELL", help="bash, zsh or fish.", **completions("bash zsh fish"))
-    ],
+    shell: Annotated[Literal["bash", "zsh", "fish"], Argument(case_sensitive=False)],
 ) -> None:
     """Print a shell's completion script.
 
     In ~/.bashrc: eval "$(xrun completion bash)"
     """
-    if shell.lower() not in ("bash", "zsh", "fish"):
-        raise UsageError(f"There is no completion for {shell}. Name bash, zsh or fish.")
-    script = get_completion_script(prog_name="xrun", complete_var=VARIABLE, shell=shell.lower())
+    script = get_completion_script(prog_name="xrun", complete_var=VARIABLE, shell=shell)
     Terminal().write(script + "\n")
 
 

@@ -6,6 +6,7 @@ working folder, and if the system kills it for memory, someone must still clean 
 
 import json
 import os
+import random
 import re
 import signal
 import sys
@@ -25,8 +26,7 @@ from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import staging
-from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, Recipe
-from xrun.quantize.samples import cut_samples
+from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGTH, Recipe
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _TOWER, _HEAD = ("model.visual.", "visual.", "vit.", "model.vision_tower."), "mtp."
@@ -113,6 +113,32 @@ def _holds(checkpoint: Checkpoint, prefix: str | tuple[str, ...]) -> bool:
 
 def _is_quantized(checkpoint: Checkpoint) -> bool:
     return any(name.endswith(_QUANTIZED_TENSORS) for name in checkpoint.tensors)
+
+
+def cut_samples(
+    text: str, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe
+) -> list[list[int]]:
+    """Windows that do not overlap, drawn from the whole text rather than from its start."""
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    context = config.get("max_position_embeddings") or SEQUENCE_LENGTH
+    length = recipe.sequence_length or min(SEQUENCE_LENGTH, context)
+    if length > context:
+        raise UsageError(
+            f"--sequence-length {length} is beyond the model's context. Use {context} or less."
+        )
+    tokens = tokenizer.encode(text)
+    # A model that expects BOS behaves quite differently without it, so every window gets one.
+    opening = [token for token in tokens[:1] if token == tokenizer.transformers.bos_token_id]
+    width = length - len(opening)
+    starts = range(len(opening), len(tokens) - width + 1, width)
+    count = recipe.samples or max(1, min(SAMPLES, len(starts)))
+    if count > len(starts):
+        raise UsageError(
+            f"{recipe.text} has {len(tokens):,} tokens, too few for {count} × {length:,}. "
+            "Give a longer text, or lower --samples or --sequence-length."
+        )
+    chosen = random.Random(recipe.seed).sample(starts, count)
+    return [opening + tokens[start : start + width] for start in chosen]
 
 
 def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> dict[str, object]:
