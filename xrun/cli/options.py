@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -135,7 +134,7 @@ def with_groups(command: Command) -> Command:
     own, shared, groups = [], list[inspect.Parameter](), {}
     for name, parameter in signature.parameters.items():
         kind, *only = get_args(parameter.annotation) or [parameter.annotation]
-        if is_dataclass(kind):
+        if hasattr(kind, "__dataclass_fields__"):
             table = declared(kind)
             groups[name] = kind, only or table
             shared += (_parameter(table[each]) for each in only or table)
