@@ -4,7 +4,8 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from threading import Event
+from functools import partial
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -40,7 +41,6 @@ class RankGroup:
         kept_in_forks.add(self)
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
-        self._launched = Event()
         self._failure: XrunError | None = None
         self._thread = DeviceThread()
         self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
@@ -58,20 +58,17 @@ class RankGroup:
 
     def launch(self, batch: Batch) -> None:
         """Start a step. It returns once the device has it, so the caller's work delays nothing."""
-        runner, workers, launched = self.runner, self._workers, self._launched
+        runner, workers, launched = self.runner, self._workers, SimpleQueue[None]()
 
         def run() -> tuple[Output, float]:
             started = perf_counter()
-            try:
-                for each in workers:
-                    each.channel.broadcast(batch)
-                return runner.run(batch, launched.set), perf_counter() - started
-            finally:
-                launched.set()
+            for each in workers:
+                each.channel.broadcast(batch)
+            return runner.run(batch, partial(launched.put, None)), perf_counter() - started
 
-        launched.clear()
         self._begin(run, "prefill" if batch.chunks else "decode")
-        launched.wait(TICK_S)
+        with suppress(Empty):
+            launched.get(timeout=TICK_S)
 
     def collect(self) -> tuple[Output, float]:
         """The step's output, and the seconds that it took."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ class Runner:
         if not (batch.decoding or batch.chunks):
             return Output([], [])
         shape = self._shape(batch)
-        places, embeddings = self._send(batch, shape)
+        edges, embeddings = self._send(batch, shape)
         program = partial(self.program, shape, embeddings=embeddings)
         if batch.chunks or self.plan.enforce_eager:
             long = sum(count for _, count in shape.chunks) > _SHORT_STEP
@@ -98,7 +99,7 @@ class Runner:
             model, group = self.program.model, self.program.group
             whole = group.join_columns(logits, model.own_tokens.start, model.vocabulary)
             return Output([[]], [[]], logits=whole.to("cpu", copy=True))
-        output = self._receive(shape, places)
+        output = self._receive(shape, edges)
         if batch.profile:
             assert isinstance(self.backend, SyclBackend), "Only SYCL kernels can be profiled."
             work, repeats = self.backend.trace(program), 1 if batch.chunks else 5
@@ -154,7 +155,7 @@ class Runner:
             padded = self._bucket(spans)
             spans, rows = padded, padded * max(divide_up(rows, padded), 1 + (rows > spans))
         chunks = tuple((span.start, len(span.tokens)) for span in batch.chunks)
-        logprobs = any(span.logprobs is not None for span in (*batch.decoding, *batch.chunks))
+        logprobs = bool({span.logprobs for span in (*batch.decoding, *batch.chunks)} - {None})
         return StepShape(spans, rows, chunks, logprobs, batch.scoring)
 
     def _bucket(self, sequences: int) -> int:
@@ -167,34 +168,36 @@ class Runner:
             self._recorded[shape] = self.backend.record(partial(self.program, shape))
         return self._recorded[shape]
 
-    def _send(self, batch: Batch, shape: StepShape) -> tuple[list[range], list[ImageEmbedding]]:
-        """Fill the step's inputs. Gives the places of each span's samples, and the images."""
+    def _send(self, batch: Batch, shape: StepShape) -> tuple[list[int], list[ImageEmbedding]]:
+        """Fill the step's inputs. Gives the edges between spans' samples, and the images."""
         inputs, spans = self.program.inputs.host, (*batch.decoding, *batch.chunks)
-        table, places, tokens, owners, positions = [], [], list[int](), list[int](), list[int]()
-        for index, span in enumerate(spans):
-            first, count, at = len(tokens), len(span.tokens), span.start + span.offset
-            table.append((span.slot, span.start, count, first))
-            chunk = index - shape.decoding
-            places.append(range(first, first + count) if chunk < 0 else _one(shape.rows + chunk))
-            tokens += span.tokens
-            owners += [index] * count
-            positions += range(at, at + count)
-        rows, count = len(tokens), len(spans)
-        inputs["spans"][: shape.decoding] = 0
-        inputs["spans"][:count], inputs["tokens"][:rows] = table, tokens
-        inputs["owners"][:rows], inputs["owners"][rows : shape.rows] = owners, 0
+        counts = [len(span.tokens) for span in spans]
+        *firsts, rows = accumulate(counts, initial=0)
+        count, decoding = len(spans), len(batch.decoding)
+        table = inputs["spans"]
+        table[count : shape.decoding] = 0
+        table[:count].T[:] = [x.slot for x in spans], [x.start for x in spans], counts, firsts
+        inputs["tokens"][:rows] = [token for span in spans for token in span.tokens]
+        inputs["owners"][:rows] = inputs["each"][:count].repeat(counts)
+        inputs["owners"][rows : shape.rows] = 0
+        starts = [span.start + span.offset for span in spans]
+        positions = [
+            x for at, size in zip(starts, counts, strict=True) for x in range(at, at + size)
+        ]
+        # Where each span's samples start, and where the last one's end.
+        edges = list(accumulate(counts[:decoding] + [1] * len(batch.chunks), initial=0))
         inputs["positions"][:rows].T[:] = positions
         if self.plan.uses_mtp:
             inputs["next_positions"][:rows] = inputs["positions"][:rows] + 1
             inputs["drafting"][: shape.decoding] = 0
             inputs["drafting"][:count] = [
-                (len(own) - 1, own[-1], span.following, span.limit)
-                for span, own in zip(spans, places, strict=True)
+                (end - first - 1, end - 1, span.following, span.limit)
+                for span, (first, end) in zip(spans, pairwise(edges), strict=True)
             ]
         embeddings = self._send_chunks(batch.chunks, shape) if batch.chunks else []
-        self._send_sampling(spans, places, shape)
+        self._send_sampling(spans, edges)
         self.program.inputs.send()
-        return places, embeddings
+        return edges, embeddings
 
     def _send_chunks(self, chunks: Sequence[Span], shape: StepShape) -> list[ImageEmbedding]:
         inputs, embeddings, sampled = self.program.inputs.host, [], list(range(shape.rows))
@@ -215,30 +218,30 @@ class Runner:
             inputs[f"sampled_{name}"][: len(sampled)] = inputs[name][sampled]
         return embeddings
 
-    def _send_sampling(self, spans: Sequence[Span], places: list[range], shape: StepShape) -> None:
+    def _send_sampling(self, spans: Sequence[Span], edges: list[int]) -> None:
         inputs = self.program.inputs.host
         inputs["masked"][:], inputs["logprobs"][:] = 0, -1
-        for span, rows in zip(spans, places, strict=True):
+        for index, span in enumerate(spans):
             if span.logprobs is not None:
-                inputs["logprobs"][rows.start : rows.stop] = span.logprobs
-            for row, mask in enumerate(span.masks, rows.start) if span.masks else ():
+                inputs["logprobs"][edges[index] : edges[index + 1]] = span.logprobs
+            for row, mask in enumerate(span.masks, edges[index]) if span.masks else ():
                 if mask is not None:
                     inputs["masked"][row] = 1
                     self.program.masks[row] = torch.from_numpy(mask)
         if self.program.group.size > 1:
             inputs["filters"][:] = self._filters[[span.slot for span in spans]].any(0)
 
-    def _receive(self, shape: StepShape, places: list[range]) -> Output:
-        program, count, top = self.program, places[-1].stop, None
+    def _receive(self, shape: StepShape, edges: list[int]) -> Output:
+        program, count, top = self.program, edges[-1], None
         program.outputs.receive()
         samples = program.outputs.host["samples"][:count].tolist()
-        drafts: list[list[int]] = [[]] * len(places)
+        drafts: list[list[int]] = [[]] * (len(edges) - 1)
         if self.plan.uses_mtp:
-            drafts = program.outputs.host["chain"][1:, : len(places)].T.tolist()
+            drafts = program.outputs.host["chain"][1:, : len(drafts)].T.tolist()
         if shape.logprobs:
             program.top.receive()
             top = program.top.host["logits"][:count].view(np.float32).copy()
-        return Output([samples[rows.start : rows.stop] for rows in places], drafts, top)
+        return Output([samples[first:end] for first, end in pairwise(edges)], drafts, top)
 
     def _heartbeat(self) -> None:
         self.heartbeats += 1
@@ -249,7 +252,3 @@ class Runner:
         self._heartbeat()
         if self.backend.workspace.device.type == "cpu" or self.heartbeats % _GPU_OPS_A_WAIT == 0:
             self.backend.wait()
-
-
-def _one(place: int) -> range:
-    return range(place, place + 1)

@@ -129,27 +129,37 @@ class Scheduler:
                 proposed = sequence.drafter.draft(sequence.tokens, self.limits.drafts)
             if self.limits.drafts:
                 sequence.propose(proposed)
-        paused = sequence.length in sequence.pauses
-        if was_reading and not finish and (paused or not sequence.reading):
-            self._remember(sequence, snapshot=paused)
+        if was_reading and not finish:
+            paused = sequence.length in sequence.pauses
+            if paused or not sequence.reading:
+                self._remember(sequence, snapshot=paused)
         accepted = sum(map(operator.eq, tokens, drafts)) if drafts else 0
         return Update(
             sequence.id, tokens, prefilled, cached, len(drafts), accepted, seconds, finish
         )
 
     def _decode(self, sequence: Sequence) -> Span | None:
-        request = sequence.request
+        request, length = sequence.request, sequence.length
         if (masks := self._masks(sequence) if request.constraint else ()) is None:
             return None
-        tokens = [sequence.tokens[-1], *sequence.drafts]
-        while (missing := self._pages_for(sequence, sequence.length + len(tokens))) > 0:
-            if missing <= self.allocator.available:
-                self._grow(sequence, missing)
-            elif self._requeue() is sequence:
-                return None
+        tokens = sequence.tokens[-1:] + sequence.drafts
+        if length + len(tokens) + self._ahead > len(sequence.pages) * self.limits.page_size:
+            missing = self._pages_for(sequence, length + len(tokens))
+            while missing > self.allocator.available:
+                if self._requeue() is sequence:
+                    return None
+            self._grow(sequence, missing)
         offset = sequence.images.offset if sequence.images else 0
-        place = (sequence.id, sequence.slot, sequence.length)
-        return Span(*place, tokens, sequence.limit, request.logprobs, masks, offset)
+        return Span(
+            sequence.id,
+            sequence.slot,
+            length,
+            tokens,
+            sequence.limit,
+            request.logprobs,
+            masks,
+            offset,
+        )
 
     def _read(self, sequence: Sequence, budget: int) -> Span | None:
         start, tokens, request = sequence.length, sequence.tokens, sequence.request

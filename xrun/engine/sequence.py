@@ -53,18 +53,22 @@ class Sequence:
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Take samples until one differs from its draft or ends the answer. Gives those taken."""
-        tokens, request, before = self.tokens, self.request, len(self.tokens)
+        request, drafts = self.request, self.drafts
+        taken: list[int] = []
         finish: Finish | None = None
-        for token, draft in zip(samples, [*self.drafts, None], strict=False):
+        for token in samples:
             if token == NOT_FINITE:
                 finish = "error"
                 break
-            tokens.append(token)
-            if token in request.stop_ids or len(tokens) == self.limit:
-                finish = "stop" if token in request.stop_ids else self._at_limit
-            if finish or token != draft:
+            taken.append(token)
+            if token in request.stop_ids:
+                finish = "stop"
+            elif len(self.tokens) + len(taken) == self.limit:
+                finish = self._at_limit
+            if finish or len(taken) > len(drafts) or token != drafts[len(taken) - 1]:
                 break
-        self.length, self.reading = len(tokens) - 1, False
+        self.tokens += taken
+        self.length, self.reading = len(self.tokens) - 1, False
         if request.constraint:
-            request.constraint.advance(tokens[before:])
-        return tuple(tokens[before:]), finish
+            request.constraint.advance(taken)
+        return tuple(taken), finish
