@@ -1,13 +1,13 @@
 """How kernels are cut to fit a class of device."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from xrun.kernels.source import Constant, Dialect, Kernel
+from xrun.kernels.source import LANES, Constant, Dialect, Kernel
 
 MANY_ROWS = 64
 _MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers
@@ -26,7 +26,9 @@ class KernelConfig:
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that keep the device busy
     as_graph: bool = False  # The CPU device loses 2 KB on each launch of each replay of a graph.
-    matrix_units: bool = False  # whether MANY_ROWS or more go to torch's matmul and attention
+    torch_rows: int = 0  # a prompt's rows from which torch multiplies; 0 never calls torch
+    dpas_rows: int = 0  # the rows from which the matrix units do; 0 never uses them
+    emulates_dpas: bool = False  # so that a device without them can check all the code around them
 
     def kernel(self, file: str, /, **constants: Constant) -> Kernel:
         return _shared(file, self.dialect, self.parts, tuple(constants.items()))
@@ -52,8 +54,11 @@ XE = KernelConfig(
     queries=8,
     groups=256,
     as_graph=True,
-    matrix_units=True,
+    torch_rows=MANY_ROWS,
 )
+# Battlemage and later. Older matrix units are eight lanes wide, so those GPUs keep to dp4a.
+XE2 = replace(XE, name="xe2", torch_rows=256, dpas_rows=3)
+EMULATED_XE2 = replace(XE2, name="xe2-emulated", emulates_dpas=True)
 # What is left for an op that computes wrongly: few registers, no shared sums, no oneDNN.
 CAUTIOUS_XE = KernelConfig(
     name="xe-cautious", dialect="subgroup", parts=1, rows=4, tiles=1, queries=2, groups=256
@@ -70,8 +75,18 @@ def cpu_configs() -> list[KernelConfig]:
     return [config for config, wanted in needs.items() if wanted <= flags]
 
 
-def config_for(device: torch.device) -> KernelConfig:
-    return cpu_configs()[0] if device.type == "cpu" else XE
+def has_dpas(properties: object) -> bool:
+    """From torch's properties of a GPU. Those that have sub-groups of eight are the older ones."""
+    return bool(min(getattr(properties, "sub_group_sizes", None) or [0]) >= LANES)
+
+
+def config_for(device: torch.device, dpas: bool | None = None) -> KernelConfig:
+    """`dpas` spares the question to a GPU that may not be here."""
+    if device.type == "cpu":
+        return cpu_configs()[0]
+    return (
+        XE2 if (has_dpas(torch.xpu.get_device_properties(device)) if dpas is None else dpas) else XE
+    )
 
 
 def cautious_config(config: KernelConfig) -> KernelConfig:

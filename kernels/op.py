@@ -20,6 +20,7 @@ from xrun.kernels.source import Kernel, Parameter
 Argument = Tensor | Operand | int | float | None
 Use = tuple[Kernel, tuple[bool, ...]]  # and which of its arguments are null
 
+_OPERAND_KINDS = (torch.float32, torch.bfloat16, torch.float16)
 # Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
 _POINTED_AT = FLOATS | {
     "float": torch.float32,
@@ -52,6 +53,7 @@ class Launch:
         for name, value in self.arguments.items():
             if isinstance(value, Operand):
                 given[f"{name}_stride"] = value.values.stride(0)
+                given[f"{name}_kind"] = _OPERAND_KINDS.index(value.values.dtype)
                 given |= {f"{name}_{field}": part for field, part in vars(value).items()}
             else:
                 given[name] = value
@@ -66,7 +68,7 @@ class Launch:
             case True, _, None:
                 return 0
             case True, kind, Tensor() as tensor:
-                dtype = _POINTED_AT.get(kind, torch.int32)
+                dtype = tensor.dtype if kind == "void" else _POINTED_AT.get(kind, torch.int32)
                 if tensor.dtype == dtype and tensor.device == device and _is_dense(tensor):
                     return tensor.data_ptr()
                 value_text = f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
@@ -102,11 +104,13 @@ class Variant:
     lower: Callable[[Any, KernelConfig, Workspace], Work]
     cases: Callable[[Any, KernelConfig], Cases]
     applies: Callable[[Any, KernelConfig], bool] = lambda op, config: True
-    through_torch: bool = False  # It computes in the plan's dtype, with torch's own kernels.
+    dense: bool = False  # whether it rounds its input to the op's `dtype`
+    through_torch: bool = False
 
 
 class Op(ABC):
     case: ClassVar[Callable[..., "Op"]]  # a small one, for any op that has a kernel
+    dtype = "float32"  # the plan's, in an op whose variants may round to it
 
     @abstractmethod
     def twin(self) -> None:

@@ -16,7 +16,7 @@ Constant = str | int  # A string names a type.
 LANES = 16
 _FOLDER = Path(__file__).with_name("sycl")
 _SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "panel.hpp", "sampling.hpp")
-_OPERAND = r"float* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride"
+_OPERAND = r"void* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride, int \1_kind"
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ def source_version(file: str) -> str:
 
 @cache
 def _preamble(dialect: Dialect) -> str:
-    lanes = "lanes_subgroup.hpp" if dialect == "subgroup" else "lanes_vector.hpp"
-    headers = map(_labelled, ("prelude.hpp", lanes, *_SHARED_HEADERS))
+    lanes, own = ("subgroup", ["dpas.hpp"]) if dialect == "subgroup" else ("vector", [])
+    headers = map(_labelled, ("prelude.hpp", f"lanes_{lanes}.hpp", *_SHARED_HEADERS, *own))
     return f"#define DOTS_{dialect.upper()}\n" + "".join(headers)
 
 

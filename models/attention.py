@@ -90,6 +90,7 @@ class Attention:
                     out=mixed.narrow(rows.start, len(segment.rows)),
                     gate=q[rows, :, self.size :] if self.gated else None,
                     first_position=self.first_position,
+                    dtype=step.workspace.dtype,
                 )
             )
         return self.out(step, mixed, "update")

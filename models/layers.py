@@ -132,5 +132,6 @@ def _multiply(
             routing=routing,
             sources=sources,
             prompt_rows=step.prompt_rows,
+            dtype=step.workspace.dtype,
         )
     )

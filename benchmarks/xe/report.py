@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.xe import reckoning
 from benchmarks.xe.assembly import BuildError, build_all, ocloc
+from benchmarks.xe.demands import of_launch
+from benchmarks.xe.demands.host import of_host_call
 from benchmarks.xe.models import MODELS
 from benchmarks.xe.reckoning import CASES, Demand
 from xrun.checkpoint import open_checkpoint
@@ -48,6 +49,7 @@ class Line(NamedTuple):
     launches: int
     groups: int
     demand: Demand
+    counts: bool = True  # in the step's time, which leaves sampling out
 
     def seconds(self, case: str) -> float:
         return self.launches * self.demand.seconds(CASES[case])
@@ -77,16 +79,15 @@ def lines_of(step: list[Traced], context: int, device: str) -> Iterator[Line]:
     listings = build_all(spirv_images(find_runtime(), kernels), device)
     alike = defaultdict(list)
     for op, item in step:
-        if not isinstance(op, ops.Sample):
-            size = (item.groups, item.weight_bytes) if isinstance(item, Launch) else _sizes(item)
-            alike[item.name, size].append((op, item))
-    for (name, _), found in alike.items():
+        size = (item.groups, item.weight_bytes) if isinstance(item, Launch) else _sizes(item)
+        alike[item.name, size, getattr(item, "kernel", None)].append((op, item))
+    for (name, *_), found in alike.items():
         op, item = found[0]
         if isinstance(item, Launch):
-            demand = reckoning.of_launch(op, item, listings[item.kernel], context)
-            yield Line(name, len(found), item.groups, demand)
+            demand = of_launch(op, item, listings[item.kernel], context)
+            yield Line(name, len(found), item.groups, demand, not isinstance(op, ops.Sample))
         else:
-            yield Line(name, len(found), 0, reckoning.of_host_call(op, item, context))
+            yield Line(name, len(found), 0, of_host_call(op, item, context))
 
 
 def _sizes(call: HostCall) -> tuple[object, ...]:
@@ -108,7 +109,7 @@ def table(lines: list[Line]) -> Iterator[str]:
 
 
 def summary(name: str, work: Work, lines: list[Line]) -> str:
-    seconds = [sum(line.seconds(case) for line in lines) for case in CASES]
+    seconds = [sum(line.seconds(case) for line in lines if line.counts) for case in CASES]
     cells = [f"{1e3 * each:>10.1f}" for each in seconds]
     cells += [f"{work.sequences * work.rows / each:>14,.1f}" for each in seconds]
     return f"{f'{name}, {work.name}':<36}" + "".join(cells)

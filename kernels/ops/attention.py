@@ -33,6 +33,7 @@ class PagedAttention(Op):
     out: Operand  # zero in padding rows
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
     first_position: int = 0  # the cache holds nothing before it
+    dtype: str = "float32"
 
     def twin(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
@@ -115,14 +116,14 @@ class PagedAttention(Op):
         partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
         capacity, dtype = (
             pages.table.shape[1] * pages.pool.shape[2] * LANES,
-            FLOATS[workspace.dtype],
+            FLOATS[self.dtype],
         )
         keys, values = workspace.take(
             "dense cache", 2, 1, pages.heads, capacity, padded, dtype=dtype
         )
         shares = divide_up(config.groups, pages.heads)
         yield Launch(
-            config.kernel("unpage", **pages.constants, Dense=workspace.dtype),
+            config.kernel("unpage", **pages.constants, Dense=self.dtype),
             pages.heads * shares,
             {
                 **pages.arguments,
@@ -161,6 +162,7 @@ class PagedAttention(Op):
         sharing: int,
         ranges: Ranges,
         gated: bool = False,
+        dtype: str = "float32",
     ) -> Self:
         """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
         first = int(gated)
@@ -185,6 +187,7 @@ class PagedAttention(Op):
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
             first_position=first,
+            dtype=dtype,
         )
 
     def cases(self, config: KernelConfig, ranges: Ranges = ()) -> Cases:
@@ -195,6 +198,7 @@ class PagedAttention(Op):
             sharing=self.queries.shape[1] // self.pages.heads,
             ranges=ranges or (DECODING if self.segment.widest == 1 else CHUNKS),
             gated=self.gate is not None,
+            dtype=self.dtype,
         )
 
     @classmethod
@@ -211,7 +215,8 @@ _VARIANTS = (
         "torch",
         PagedAttention.through_torch,
         partial(PagedAttention.cases, ranges=PROMPT),
-        lambda op, config: config.matrix_units and op.segment.start is not None,
+        lambda op, config: config.torch_rows > 0 and op.segment.start is not None,
+        dense=True,
         through_torch=True,
     ),
     Variant("plain", PagedAttention.lower, PagedAttention.cases),

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,20 @@ from xrun.kernels.builder import FORMATS, CaseBuilder
 from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
-from xrun.kernels.operand import Operand, divide_up, round_up
+from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
 _TILE_WEIGHTS = 1 << 25
+_CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
+_DPAS_ROWS = 16
+_LOCAL_BYTES = 1 << 16
 _GROUP_BYTES = 1 << 18  # a work-group's rows stay within a core's cache
+
+# How many of a GPU's sub-groups share an inner sum: many for few panels, and few for a short sum.
+KSplit = Literal["usual", "wide", "narrow"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,8 @@ class Matmul(Op):
     routing: Routing | None = None
     sources: Tensor | None = None  # each pair's row of x, unless x too has a row for each
     prompt_rows: int = 0  # in the step. Only many of those repay expanding the weights.
+    dtype: str = "float32"
+    split: KSplit | None = None  # for a case, in place of what its small size would give
 
     def twin(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
@@ -63,22 +71,42 @@ class Matmul(Op):
     def rounded(self) -> bool:
         return self.weight.format.is_integer and self.x.codes is not None
 
+    @property
+    def fits_16_bits(self) -> bool:
+        return self.dtype != "float32" and self.weight.format.kind in (self.dtype, "e4m3", "e5m2")
+
     def variants(self) -> tuple[Variant, ...]:
         return _VARIANTS
 
-    def lower(self, config: KernelConfig, workspace: Workspace, byte_dots: bool = False) -> Work:
+    def _split(self) -> KSplit:
+        blocks = self.weight.width // BLOCK
+        if self.routing:
+            return self.split or ("narrow" if blocks <= 32 else "usual")
+        return self.split or ("wide" if self.weight.panels <= 64 <= blocks else "usual")
+
+    def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
         weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
-        experts = routing.expert_count if routing else 1
-        panels = weight.panels // experts // (2 if self.gated else 1)
-        fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
-        group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), config.rows)
+        experts, sides = routing.expert_count if routing else 1, 2 if self.gated else 1
+        panels, held = (
+            weight.panels // experts // sides,
+            _DPAS_ROWS if unit == "dpas" else config.rows,
+        )
+        if config.parts > 1:
+            parts = {"usual": config.parts, "wide": 32, "narrow": 2}[self._split()]
+            fitting = _LOCAL_BYTES // (sides * held * PANEL * 4)
+            config, group_rows = replace(config, parts=min(parts, fitting)), held
+        else:
+            fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
+            group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), held)
         kernel = config.kernel(
             "matmul",
             **weight.format.constants,
             kRounded=rounded,
-            kByteDots=byte_dots,
+            kByteDots=unit == "dp4a",
+            Matrix=("int8" if rounded else self.dtype) if unit == "dpas" else "void",
+            kEmulated=config.emulates_dpas and unit == "dpas",
             kGated=self.gated,
-            kRows=config.rows,
+            kRows=held,
             kTiles=config.tiles,
         )
         size = f"{weight.panels // experts * PANEL}×{weight.width}"
@@ -102,10 +130,11 @@ class Matmul(Op):
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         """Expands a tile at a time for torch's matmul, which reaches the matrix units."""
-        weight, rows, dense = self.weight, self.x.rows, workspace.dtype
+        weight, rows, dense = self.weight, self.x.rows, self.dtype
         take = partial(workspace.take, dtype=FLOATS[dense])
-        x = take("dense input", rows, weight.width)
-        yield HostCall("convert", partial(x.copy_, self.x.values))
+        if (x := self.x.values).dtype != FLOATS[dense]:
+            x = take("dense input", rows, weight.width)
+            yield HostCall("convert", partial(x.copy_, self.x.values))
         step = 2 * divide_up(_TILE_WEIGHTS, 2 * PANEL * weight.width)
         for first in range(0, weight.panels, step):
             tile = weight[first : first + step]
@@ -135,6 +164,7 @@ class Matmul(Op):
         rows: int,
         columns: int = 333,
         prefill: bool = True,
+        **more: Any,
     ) -> Self:
         weight = build.weight(format, 6 * PANEL, columns)
         return cls(
@@ -144,10 +174,13 @@ class Matmul(Op):
             bias=build.normal(6 * PANEL) if rows % 2 else None,
             gated=gated,
             prompt_rows=rows * prefill,
+            **more,
         )
 
     @classmethod
-    def expert_case(cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool) -> Self:
+    def expert_case(
+        cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool, **more: Any
+    ) -> Self:
         """The runs have every length from 1 to 9, and then a long one."""
         counts = torch.tensor([*range(1, 10), 37])
         firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
@@ -165,44 +198,81 @@ class Matmul(Op):
             gated=gated,
             routing=routing,
             sources=routing.sources if gated else None,
+            **more,
         )
 
     def cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
         """Each count of rows may have a body of its own."""
-        format, rounded, gated = self.weight.format, self.rounded, self.gated
+        alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
+        alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
         if self.routing:
-            yield partial(self.expert_case, format=format, rounded=rounded, gated=gated)
+            yield partial(self.expert_case, **alike)
             return
         for rows in counts or (*range(1, config.rows + 1), 19):
-            yield partial(self.case, format=format, rounded=rounded, gated=gated, rows=rows)
+            yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
 
     @classmethod
     def all_cases(cls) -> Cases:
         for format in FORMATS:
             for rounded in {format.is_integer, format.is_integer and not format.zeros}:
-                case = partial(cls.case, format=format, rounded=rounded)
+                dtype = _CASE_DTYPES.get(format.kind, "bfloat16")
+                case = partial(cls.case, format=format, rounded=rounded, dtype=dtype)
+                experts = partial(cls.expert_case, format=format, rounded=rounded, dtype=dtype)
                 for rows in (1, 2, 3, 4, 5, 7, 19, MANY_ROWS + 3):
                     yield partial(case, gated=False, rows=rows)
-                yield partial(cls.expert_case, format=format, rounded=rounded, gated=False)
+                yield partial(experts, gated=False)
                 yield partial(case, gated=False, rows=MANY_ROWS + 3, prefill=False)
                 yield partial(case, gated=False, rows=13, columns=20)
                 yield partial(case, gated=False, rows=37, columns=8200)
                 if rounded or format.kind == "bfloat16":
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
-                    yield partial(cls.expert_case, format=format, rounded=rounded, gated=True)
+                    yield partial(experts, gated=True)
+        for rows in (1, 19):
+            yield partial(
+                cls.case,
+                format=Format("bfloat16"),
+                rounded=False,
+                gated=False,
+                rows=rows,
+                columns=2100,
+                dtype="bfloat16",
+            )
+
+
+def _on_matrix_units(op: Matmul, config: KernelConfig) -> bool:
+    rows = len(op.routing.places) if op.routing else op.x.rows
+    return 0 < config.dpas_rows <= rows
+
+
+def _dpas_cases(op: Matmul, config: KernelConfig) -> Cases:
+    return op.cases(config, (config.dpas_rows, config.dpas_rows + 8, config.dpas_rows + 32))
 
 
 _VARIANTS = (
     Variant(
         "torch",
         Matmul.through_torch,
-        partial(Matmul.cases, counts=[MANY_ROWS + 3]),
-        lambda op, config: config.matrix_units and op.prompt_rows >= MANY_ROWS and not op.routing,
+        lambda op, config: op.cases(config, [config.torch_rows + 3]),
+        lambda op, config: 0 < config.torch_rows <= op.prompt_rows and not op.routing,
+        dense=True,
         through_torch=True,
     ),
     Variant(
+        "dpas",
+        partial(Matmul.lower, unit="dpas"),
+        _dpas_cases,
+        lambda op, config: op.rounded and _on_matrix_units(op, config),
+    ),
+    Variant(
+        "dpas",
+        partial(Matmul.lower, unit="dpas"),
+        _dpas_cases,
+        lambda op, config: op.fits_16_bits and _on_matrix_units(op, config),
+        dense=True,
+    ),
+    Variant(
         "dp4a",
-        partial(Matmul.lower, byte_dots=True),
+        partial(Matmul.lower, unit="dp4a"),
         Matmul.cases,
         lambda op, config: op.rounded and config.dialect != "vector",
     ),

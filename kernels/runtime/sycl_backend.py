@@ -60,8 +60,7 @@ class SyclBackend:
         return trace(program, self.config, self.workspace, self.refused)
 
     def rounding(self, op: Op) -> float:
-        dense = self.choose(op).variant.through_torch
-        return 2 * torch.finfo(FLOATS[self.workspace.dtype]).eps if dense else 0
+        return 2 * torch.finfo(FLOATS[op.dtype]).eps if self.choose(op).variant.dense else 0
 
     def run(self, op: Op) -> None:
         for item in self.choose(op).lower(self.workspace):
@@ -95,18 +94,14 @@ class SyclBackend:
         for use, choice in uses.items():
             kernels, cases = [kernel for kernel, _ in use], choice.cases()
             key = fingerprint([x.name for x in kernels], *map(label, cases))
-            if choice.variant.through_torch:
-                key += self.workspace.dtype
             if not self.queue.is_trusted(key):
                 trials[key] = choice, kernels, cases
-        apart = SyclBackend(
-            self.queue, self.config, Workspace(self.queue.device, dtype=self.workspace.dtype)
-        )
-        apart.refused = self.refused
+        workspace = Workspace(self.queue.device)
         with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
             for key, (choice, kernels, cases) in trials.items():
                 try:
                     self.queue.load(kernels)
+                    apart = _OneVariant(self.queue, choice, workspace)
                     if difference := next(filter(None, (check(x, apart) for x in cases)), None):
                         return choice, f"is wrong on {self.queue.name}: {difference}"
                 except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
@@ -141,6 +136,17 @@ class SyclBackend:
         except LauncherError as error:
             return first_line(error.detail)
         return None if total.cpu().eq(16).all() else "a replay gave wrong values"
+
+
+class _OneVariant(SyclBackend):
+    """For a check, whose small cases might otherwise take another."""
+
+    def __init__(self, queue: Queue, choice: Choice, workspace: Workspace) -> None:
+        super().__init__(queue, choice.config, workspace)
+        self._choice = choice
+
+    def choose(self, op: Op) -> Choice:
+        return self._choice._replace(op=op)
 
 
 class Recording:

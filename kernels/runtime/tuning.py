@@ -54,9 +54,9 @@ class Trial:
     fault: str | None
 
 
-def tuned_config(device: torch.device, name: str) -> KernelConfig:
+def tuned_config(device: torch.device, name: str, dpas: bool | None = None) -> KernelConfig:
     """It needs no queue, so that a plan can trace what will run."""
-    usual = config_for(device)
+    usual = config_for(device, dpas)
     with suppress(TypeError, ValueError):
         return KernelConfig(**json.loads(read(_path(usual, name)) or b""))
     return usual

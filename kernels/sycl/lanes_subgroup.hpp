@@ -22,10 +22,24 @@ INLINE int part() { return item().get_sub_group().get_group_linear_id(); }
 INLINE int parts() { return item().get_local_range(0) / kLanes; }
 INLINE int first_lane() { return item().get_sub_group().get_local_linear_id(); }
 constexpr int kLaneStep = kLanes;
+constexpr bool kOnGpu = true;
 INLINE void barrier() { sycl::group_barrier(item().get_group()); }
 
 template <class T>
 INLINE T load_raw(const T* from) { return from[first_lane()]; }
+// `from` is a multiple of four bytes, and the same in all lanes.
+template <int n, class T>
+INLINE void load_runs(const T* from, T* to) {
+  constexpr int kEach = n >= 8 ? 8 : n >= 4 ? 4 : n >= 2 ? 2 : 1;
+  const auto* global = (const __attribute__((opencl_global)) T*)from;
+  if constexpr (kEach == 1) {
+    *to = __spirv_SubgroupBlockReadINTEL<T>(global);
+  } else {
+    const auto loaded = __spirv_SubgroupBlockReadINTEL<Vec<T, kEach>>(global);
+    UNROLL for (int at = 0; at < kEach; ++at) to[at] = loaded[at];
+  }
+  if constexpr (n > kEach) load_runs<n - kEach>(from + kEach * kLanes, to + kEach);
+}
 template <class T>
 INLINE void store_raw(T* to, T value) { to[first_lane()] = value; }
 template <class T, class From>
@@ -36,6 +50,8 @@ template <class T, class F>
 INLINE void for_lanes(Lanes<T> value, F use) { use(first_lane(), value); }
 template <class T>
 INLINE T lane_of(Lanes<T> value, int) { return value; }
+template <class T>
+INLINE T broadcast(T value, int lane) { return sycl::group_broadcast(item().get_sub_group(), value, lane); }
 
 template <class T>
 INLINE T sum(T value) { return reduce_over_group(item().get_sub_group(), value, sycl::plus<T>()); }

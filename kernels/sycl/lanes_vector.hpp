@@ -21,12 +21,17 @@ constexpr int part() { return 0; }
 constexpr int parts() { return 1; }
 constexpr int first_lane() { return 0; }
 constexpr int kLaneStep = 1;
+constexpr bool kOnGpu = false;
 INLINE void barrier() {}
 
 template <class T>
 struct __attribute__((packed, may_alias)) Unaligned { Lanes<T> value; };
 template <class T>
 INLINE Lanes<T> load_raw(const T* from) { return reinterpret_cast<const Unaligned<T>*>(from)->value; }
+template <int n, class T>
+INLINE void load_runs(const T* from, Lanes<T>* to) {
+  UNROLL for (int at = 0; at < n; ++at) to[at] = load_raw(from + at * kLanes);
+}
 template <class T>
 INLINE void store_raw(T* to, Lanes<T> value) { reinterpret_cast<Unaligned<T>*>(to)->value = value; }
 template <class T, class From>
@@ -44,6 +49,8 @@ INLINE void for_lanes(Lanes<T> value, F use) {
 
 template <class T>
 INLINE T lane_of(Lanes<T> value, int lane) { return value[lane]; }
+template <class V>
+INLINE auto broadcast(V value, int lane) { return value[lane]; }
 
 template <class V, class F>
 INLINE auto fold(V value, F join) {

@@ -2,15 +2,20 @@
 
 // A matmul's input, as its producer writes it.
 struct Operand {
-  float* values;  // [rows][stride]
+  void* values;   // [rows][stride]
   int8_t* codes;  // [rows][stride], or null when no consumer rounds
   float* scales;  // [rows][stride / kBlock][2]: the step, and the sum of the rounded values
   int stride;
+  int kind;       // of the values: float32, or for torch's matmul bfloat16 or float16
+
+  INLINE float* floats() const { return static_cast<float*>(values); }
 
   INLINE void write(int row, int block, Floats low, Floats high) const {
     const int64_t at = int64_t(row) * stride + block * kBlock;
-    store(values + at, low);
-    store(values + at + kLanes, high);
+    const auto put = [&](auto* to) { store(to + at, low), store(to + at + kLanes, high); };
+    if (!kOnGpu || kind == 0) put(floats());
+    else if (kind == 1) put(static_cast<bfloat16*>(values));
+    else put(static_cast<float16*>(values));
     if (!codes) return;
     const float size = largest_magnitude(greater(magnitude_bits(low), magnitude_bits(high)));
     const float step = size / 127.f, inverse = size > 1e-30f ? 127.f / size : 0.f;
@@ -22,8 +27,8 @@ struct Operand {
     if (leader()) scales[at / kBlock * 2] = step, scales[at / kBlock * 2 + 1] = total;
   }
 };
-#define OPERAND(name) float* name##_values, int8_t* name##_codes, float* name##_scales, int name##_stride
-#define AS_OPERAND(name) Operand{name##_values, name##_codes, name##_scales, name##_stride}
+#define OPERAND(name) void* name##_values, int8_t* name##_codes, float* name##_scales, int name##_stride, int name##_kind
+#define AS_OPERAND(name) Operand{name##_values, name##_codes, name##_scales, name##_stride, name##_kind}
 
 // Weights come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
 constexpr int kPanel = 32;

@@ -1,11 +1,19 @@
 // out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = silu(gate) * up.
 // A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
 // With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
+template <class Dense = Matrix>
+INLINE auto on_its_unit(const Panel<Weight, Scale, kZeros>& panel) {
+  if constexpr (kSame<Dense, void>) return Panel<Weight, Scale, kZeros, kRounded, kByteDots, kTiles>{panel.codes, panel.scales, panel.zeros, panel.group_blocks};
+  else return MatrixPanel<Weight, Scale, kZeros, Dense, kEmulated>{panel};
+}
+
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const float* bias, const int* runs,
        const int* sources, OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
   constexpr int kSides = kGated ? 2 : 1;
   LOCAL(float, sums, kParts * kSides * kRows * kPanel);
-  const int run = group_id() / panels, out_panel = group_id() % panels;
+  // On a GPU, groups that read the same weights run together, so that all but one find them cached.
+  const int together = kOnGpu && !runs ? divide_up(rows, group_rows) : 1;
+  const int run = together > 1 ? group_id() % together : group_id() / panels, out_panel = group_id() / together % panels;
   const int panel = out_panel + (runs ? runs[3 * run] * panels : 0);
   const int first = runs ? runs[3 * run + 1] : run * group_rows;
   const int last = runs ? first + runs[3 * run + 2] : lesser(rows, first + group_rows);
@@ -19,7 +27,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const f
       offsets[r] = int64_t(sources ? sources[at] : at) * x_stride;
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
-      Panel<Weight, Scale, kZeros, kRounded, kByteDots, kTiles>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks)
+      on_its_unit(Panel<Weight, Scale, kZeros>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks))
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
                                 sums + (part() * kSides + side) * kRows * kPanel);
     barrier();

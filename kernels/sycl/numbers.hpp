@@ -87,6 +87,14 @@ INLINE Floats load(const T* from) {
   else return decode<T>(convert<uint32_t>(load_raw(reinterpret_cast<const Raw<T>*>(from))));
 }
 
+// `n` runs of sixteen from global memory, as load_runs takes them.
+template <int n, class T>
+INLINE void load_many(const T* from, Floats* to) {
+  Lanes<Raw<T>> raw[n];
+  load_runs<n>(reinterpret_cast<const Raw<T>*>(from), raw);
+  UNROLL for (int at = 0; at < n; ++at) to[at] = decode<T>(convert<uint32_t>(raw[at]));
+}
+
 template <class T>
 INLINE void store(T* to, Floats value) {
   if constexpr (kSame<T, float32>) store_raw(to, value);

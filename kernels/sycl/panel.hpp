@@ -38,6 +38,14 @@ struct Panel {
     else return 1.f;
   }
 
+  // A GPU has no prefetcher, so it asks for several words of each tile at once.
+  static constexpr int kAtOnce = kOnGpu ? 4 : 1;
+  INLINE static void load_words(const uint32_t* words, Words (*loaded)[kTiles]) {
+    if constexpr (kTiles * kLanes == kPanel) load_runs<kAtOnce * kTiles>(words, *loaded);
+    else UNROLL for (int word = 0; word < kAtOnce; ++word) loaded[word][0] = load_raw(words + word * kPanel);
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) prefetch(words + tile * kLanes + kAhead);
+  }
+
   // Sets sums[row][tile] for one block, before the group's scale. `x` holds offsets into `input`.
   template <int kRows>
   INLINE void exact_block(const uint32_t* words, int group_at, const Operand& input,
@@ -47,16 +55,13 @@ struct Panel {
       zeros[tile] = zero(group_at + tile * kLanes);
       UNROLL for (int row = 0; row < kRows; ++row) sums[row][tile] = 0.f;
     }
-    _Pragma("nounroll") for (int word = 0; word < Packed::kWordsPerBlock; ++word) {
-      Words loaded[kTiles];
-      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        loaded[tile] = load_raw(words + word * kPanel + tile * kLanes);
-        prefetch(words + word * kPanel + tile * kLanes + kAhead);
-      }
-      UNROLL for (int index = 0; index < Packed::kPerWord; ++index) {
-        const float* values = input.values + column + word * Packed::kPerWord + index;
+    _Pragma("nounroll") for (int word = 0; word < Packed::kWordsPerBlock; word += kAtOnce) {
+      Words loaded[kAtOnce][kTiles];
+      load_words(words + word * kPanel, loaded);
+      UNROLL for (int index = 0; index < kAtOnce * Packed::kPerWord; ++index) {
+        const float* values = input.floats() + column + word * Packed::kPerWord + index;
         UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-          Floats weight = Packed::code(loaded[tile], index);
+          Floats weight = Packed::code(loaded[index / Packed::kPerWord][tile], index % Packed::kPerWord);
           if constexpr (Packed::kInteger) weight -= zeros[tile];
           UNROLL for (int row = 0; row < kRows; ++row) sums[row][tile] += weight * values[x[row]];
         }
@@ -70,12 +75,10 @@ struct Panel {
     using Dots = std::conditional_t<kByteDots, ByteDots<Packed::kBits>, PlainDots>;
     constexpr int kQuads = Packed::kPerWord / 4;
     Dots dots[kRows][kTiles];
+    Words all[kAtOnce][kTiles];
     UNROLL for (int word = 0; word < Packed::kWordsPerBlock; ++word) {
-      Words loaded[kTiles];
-      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        loaded[tile] = load_raw(words + word * kPanel + tile * kLanes);
-        prefetch(words + word * kPanel + tile * kLanes + kAhead);
-      }
+      if (word % kAtOnce == 0) load_words(words + word * kPanel, all);
+      const Words* loaded = all[word % kAtOnce];
       UNROLL for (int quad = 0; quad < kQuads; ++quad)
         UNROLL for (int row = 0; row < kRows; ++row) {
           const int32_t four = reinterpret_cast<const int32_t*>(input.codes + x[row] + column)[word * kQuads + quad];
@@ -130,3 +133,6 @@ struct Panel {
     multiply<kMost>(input, x, begin, end, out);
   }
 };
+
+template <class Weight, class Scale, bool kZeros, class Dense, bool kEmulated>
+struct MatrixPanel;  // in dpas.hpp

@@ -5,6 +5,8 @@
 //   part(), barrier(), LOCAL  the place in the work-group, and the memory that its parts share
 //   sum, largest              over one part; group_sum and group_largest cover the work-group
 //   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value there
+//   broadcast                 one lane's value, for all
+//   load_runs<n>              n runs of sixteen integers from global memory; on a GPU, in block loads
 //   UNROLL_ON_GPU             for a loop that would spill on a CPU, and index memory on a GPU
 //   ByteDots<bits>            up to eight sums of four unsigned codes times four signed bytes;
 //                             every code counts as kOffset less than it is
@@ -18,6 +20,9 @@
 constexpr int kLanes = 16;
 constexpr int kBlock = 32;  // activations are padded to, and rounded in, blocks of this width
 constexpr float kInfinity = __builtin_inff();
+
+template <class T, int n>
+using Vec = T __attribute__((ext_vector_type(n)));
 
 // One sequence's share of a step: `count` rows from row `first` on, appended at position `start`.
 struct Span {

@@ -47,10 +47,10 @@ def owner(tmp_path_factory):
     return library, library.make()
 
 
-def borrow(owner, config=XE, dtype="float32"):
+def borrow(owner, config=XE):
     own = open_queue(CPU)
     queue = Queue(own.runtime, own.launcher, CPU, lambda: owner[1])
-    return SyclBackend(queue, config, Workspace(CPU, dtype=dtype))
+    return SyclBackend(queue, config, Workspace(CPU))
 
 
 @pytest.mark.parametrize("config", [XE, pytest.param(CAUTIOUS_XE, marks=pytest.mark.full)])
@@ -65,11 +65,16 @@ def test_a_hybrid_with_drafts_gives_transformers_tokens(trained, owner, config):
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 def test_many_rows_in_16_bits_and_in_several_tiles(owner, monkeypatch, dtype):
     monkeypatch.setattr(matmul, "_TILE_WEIGHTS", 1)
-    backend, format = borrow(owner, dtype=dtype), Format("int4", 96, "bfloat16", zeros=True)
-    assert check(lambda build: ops.Matmul.case(build, format, True, True, 67), backend) is None
+    backend, format = borrow(owner), Format("int4", 96, "bfloat16", zeros=True)
+    assert (
+        check(lambda build: ops.Matmul.case(build, format, True, True, 67, dtype=dtype), backend)
+        is None
+    )
     assert (
         check(
-            lambda build: ops.PagedAttention.case(build, "e4m3", 128, 4, builder.PROMPT, True),
+            lambda build: ops.PagedAttention.case(
+                build, "e4m3", 128, 4, builder.PROMPT, True, dtype
+            ),
             backend,
         )
         is None
@@ -105,7 +110,7 @@ def test_a_second_runtime_is_refused():
 @pytest.mark.full
 @pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
-    monkeypatch.setattr("xrun.engine.runner.tuned_config", lambda *_: XE)
+    monkeypatch.setattr("xrun.plan.planner.tuned_config", lambda *_: XE)
     llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
     assert llm.engine.runner.backend.config == XE
     assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14).text

@@ -15,7 +15,7 @@ from xrun.kernels import ops, source
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import all_cases
-from xrun.kernels.config import CAUTIOUS_XE, XE
+from xrun.kernels.config import CAUTIOUS_XE, XE, XE2
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
@@ -111,8 +111,9 @@ def test_a_matmul_without_dp4a_is_noticed():
 
 @pytest.mark.full
 @pytest.mark.parametrize("device", CARDS)
-@pytest.mark.parametrize("config", [XE, CAUTIOUS_XE], ids=lambda config: config.name)
-def test_the_whole_case_table(config, device):
+@pytest.mark.parametrize("cautious", [False, True])
+def test_the_whole_case_table(cautious, device):
+    config = CAUTIOUS_XE if cautious else XE if device == "acm-g10" else XE2
     assert faults_of(listings_of(all_cases().values(), config, device)) == {}
 
 

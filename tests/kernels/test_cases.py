@@ -11,7 +11,7 @@ from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import all_cases, check
-from xrun.kernels.config import CAUTIOUS_XE, XE, cpu_configs
+from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
@@ -20,14 +20,17 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")
 CASES = all_cases()
-SHAPES = [*cpu_configs(), XE, CAUTIOUS_XE]
+SHAPES = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE]
 # In CI the other CPU shapes run what sets them apart, which is the byte products.
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
 # The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
 COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
+ON_DPAS = re.compile(r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))")
 
 
 def is_usual(config, name):
+    if config == EMULATED_XE2:  # Only its matmuls of several rows differ from XE's.
+        return bool(ON_DPAS.search(name))
     if config == XE and COMBINED.search(name):
         return False
     return config in USUAL_SHAPES or (

@@ -34,6 +34,7 @@ class Device:
     free: int
     warnings: tuple[str, ...] = ()  # why it serves in place of a better one
     is_mirrored: bool = False  # whether the driver may hold a copy of its memory in host RAM
+    has_dpas: bool = False  # matrix units that are sixteen lanes wide
 
     @property
     def is_cpu(self) -> bool:
@@ -48,6 +49,7 @@ class Card:
     name: str
     mebibytes: int  # what torch sees where an owner has reported it, else 95% of the nominal size
     gb_per_s: int  # rated
+    has_dpas: bool = True
 
 
 # `xrun plan --card` can plan for these on any machine.
@@ -56,7 +58,7 @@ CARDS = {
     "b60": Card("Arc Pro B60", 23_256, 456),
     "b50": Card("Arc Pro B50", 15_564, 224),
     "b580": Card("Arc B580", 11_673, 456),
-    "a770": Card("Arc A770", 15_564, 560),
+    "a770": Card("Arc A770", 15_564, 560, has_dpas=False),
 }
 
 
@@ -121,7 +123,8 @@ def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
     if not (card := recognize(card_name)):
         raise UsageError(f"--card cannot be {card_name!r}. Choose one of: {', '.join(CARDS)}.")
     size = card.mebibytes << 20
-    return [Device(id=f"xpu:{n}", name=card.name, total=size, free=size) for n in range(ranks or 1)]
+    first = Device(id="xpu:0", name=card.name, total=size, free=size, has_dpas=card.has_dpas)
+    return [replace(first, id=f"xpu:{n}") for n in range(ranks or 1)]
 
 
 def _survey() -> Survey:
@@ -177,7 +180,12 @@ def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
     # An integrated GPU's memory is the host's.
     free = min(xpu.free, _cpu().free) if _is_integrated(xpu) else xpu.free
     return Device(
-        id=f"xpu:{index}", name=xpu.name, total=xpu.total, free=free, is_mirrored=is_mirrored
+        id=f"xpu:{index}",
+        name=xpu.name,
+        total=xpu.total,
+        free=free,
+        is_mirrored=is_mirrored,
+        has_dpas=xpu.has_dpas,
     )
 
 

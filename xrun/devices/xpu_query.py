@@ -8,6 +8,7 @@ import torch
 
 from xrun.host import claim_process, keeping_signal_handlers
 from xrun.io.child import answer
+from xrun.kernels.config import has_dpas
 
 
 class Xpu(NamedTuple):
@@ -19,6 +20,7 @@ class Xpu(NamedTuple):
     is_integrated: bool | None
     total: int
     free: int
+    has_dpas: bool = False
 
 
 def list_xpus() -> list[Xpu]:
@@ -48,6 +50,7 @@ def _describe(index: int) -> Xpu:
         is_integrated=getattr(properties, "is_integrated_gpu", None),
         total=properties.total_memory,
         free=free,
+        has_dpas=has_dpas(properties),
     )
 
 

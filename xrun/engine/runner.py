@@ -23,7 +23,6 @@ from xrun.kernels.ops.sample import encode_settings, filters_of
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import KernelTime, profile
-from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.families import build_model
 from xrun.models.images import ImageEmbedding
 from xrun.plan import Plan
@@ -57,7 +56,7 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(device))
     queue = open_queue(device)
-    return SyclBackend(queue, tuned_config(device, plan.device_name), workspace)
+    return SyclBackend(queue, plan.kernel_config, workspace)
 
 
 class Runner:

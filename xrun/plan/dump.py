@@ -16,7 +16,6 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.runtime.tuning import tuned_config
 from xrun.kernels.variants import choose
 from xrun.models.families import build_model
 from xrun.plan.plan import Plan
@@ -40,7 +39,7 @@ class Sketch:
         model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
         self.program = StepProgram(model, plan.geometry, workspace, Group(0, ranks))
-        self.config = tuned_config(torch.device(plan.devices[0]), plan.device_name)
+        self.config = plan.kernel_config
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
         return list(self._trace(StepShape(sequences, sequences * width)))

@@ -12,7 +12,6 @@ from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
-from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
 from xrun.plan.plan import Plan
@@ -90,7 +89,7 @@ class _Needs:
     """Traces the real steps, so that the sums cannot drift from what the engine allocates."""
 
     def __init__(self, plan: Plan, model: Decoder) -> None:
-        config = tuned_config(torch.device(plan.devices[0]), plan.device_name)
+        config = plan.kernel_config
         workspace = Workspace(torch.device("meta"), plan.rounds_activations, plan.dtype)
         program = StepProgram(model, plan.geometry, workspace, Group(0, plan.tensor_parallel_size))
         for shape in program.extremes():

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from xrun.errors import UsageError
+from xrun.kernels.config import KernelConfig
 from xrun.models.cache import CacheConfig
 from xrun.models.images import Grid, ImageLayout
 from xrun.plan.speculation import Speculation
@@ -37,6 +38,7 @@ class Plan:
     devices: tuple[str, ...]  # by rank
     device_name: str
     backend: str
+    kernel_config: KernelConfig
     enforce_eager: bool
     dtype: str
     kv_cache_dtype: str

@@ -13,6 +13,7 @@ from xrun.errors import ModelError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
@@ -122,6 +123,7 @@ def _plan(
         devices=ids,
         device_name=device.name,
         backend=options.backend,
+        kernel_config=tuned_config(torch.device(device.id), device.name, device.has_dpas),
         enforce_eager=options.enforce_eager or options.backend == "torch",
         dtype=options.dtype,
         kv_cache_dtype=options.kv_cache_dtype,

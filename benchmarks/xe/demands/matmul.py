@@ -1,0 +1,73 @@
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from benchmarks.xe.assembly import Listing
+from benchmarks.xe.reckoning import Demand, Pass, size_of
+from xrun.kernels import ops
+from xrun.kernels.op import Launch
+from xrun.kernels.packed import Format
+
+
+def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) -> Iterator[Pass]:
+    """The bodies through which that many rows go, each reading `nbytes` of codes."""
+    constants = dict(launch.kernel.constants)
+    heights = [constants["kRows"]]
+    if constants["Matrix"] != "void":
+        heights.insert(0, 8)
+    while 1 < heights[0] < 8:  # as in multiply_some
+        heights.insert(0, heights[0] - (2 if heights[0] > 4 else 1))
+    unit = listing.whole.unit
+    found = {x.products: x for x in sorted(listing.loops, key=len) if x.products and x.unit == unit}
+    loops = [found[products] for products in sorted(found)[-len(heights) :]]
+    bits = Format(constants["Weight"]).bits
+    # With stored zeros, nibbles take a second product on the matrix units.
+    twice = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
+    whole, rest = divmod(rows, heights[-1])
+    for count, times in ((heights[-1], whole), (rest, int(rest > 0))):
+        height, loop = next(x for x in zip(heights, loops, strict=True) if x[0] >= count)
+        if times:
+            yield Pass(loop, loop.products / twice / height * bits / 8, times * nbytes, height)
+
+
+def matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> Demand:
+    runs, experts = Counter({op.x.rows: 1.0}), 1
+    if routing := op.routing:
+        # Each row chooses its experts at random.
+        (rows, choices), experts = routing.places.shape, routing.expert_count
+        runs = _binomial(rows, choices / routing.all_experts, experts)
+    passes = [
+        each
+        for rows, count in runs.items()
+        for each in matmul_passes(launch, listing, rows, count * op.weight.codes.nbytes / experts)
+    ]
+    bits = op.weight.format.bits
+    on_matrix = sum(2 * x.total * 8 / bits * x.rows for x in passes if x.loop.unit == "dpas")
+    return Demand(
+        op.weight.nbytes / experts * runs.total() + size_of(op.x) + size_of(op.out),
+        passes,
+        launch.groups * (runs.total() / len(routing.runs) if routing else 1),
+        launch.kernel.parts,
+        on_matrix / (2 if op.rounded else 1),
+    )
+
+
+def _binomial(trials: int, chance: float, experts: int) -> Counter:
+    """How many experts get each count of rows."""
+    counts = Counter()
+    for rows in range(1, trials + 1):
+        ways = math.lgamma(trials + 1) - math.lgamma(rows + 1) - math.lgamma(trials - rows + 1)
+        share = math.exp(ways + rows * math.log(chance) + (trials - rows) * math.log1p(-chance))
+        if share > 1e-6:
+            counts[rows] = experts * share
+    return counts
+
+
+def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> Demand:
+    """It writes only its own tile of the output."""
+    read = size_of(launch.arguments["product"])
+    written = size_of(op.out) * launch.arguments["panels"] / op.weight.panels
+    loop = max(listing.loops, key=len)
+    return Demand(
+        read + written, [Pass(loop, loop.loaded, read)], launch.groups, launch.kernel.parts
+    )

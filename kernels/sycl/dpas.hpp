@@ -1,0 +1,120 @@
+// Xe2's matrix units, and a panel's product on them.
+//
+// dpas adds x[8][K] * w[K][16] to sums[8][16], where K is 32 bytes or 16 halves. A lane holds 16 bits
+// of each row of x, and its own column of w and of the sums. Lower columns lie in lower lanes and bits.
+using Rows = Vec<short, 8>;
+using Column = Vec<int, 8>;
+template <class T>
+using Sums = Vec<std::conditional_t<kSame<T, int8>, int, float>, 8>;
+
+#define BUILTIN SYCL_EXTERNAL __attribute__((convergent))
+BUILTIN Sums<int8> intel_sub_group_i8_i8_matrix_mad_k32(Rows, Column, Sums<int8>);
+BUILTIN Sums<float16> intel_sub_group_f16_f16_matrix_mad_k16(Rows, Column, Sums<float16>);
+BUILTIN Sums<bfloat16> intel_sub_group_bf16_bf16_matrix_mad_k16(Rows, Column, Sums<bfloat16>);
+
+// The same, lane for lane as cl_intel_subgroup_matrix_multiply_accumulate words it, for a device that
+// has no such unit. A call and not inlined, since that compiles many times faster.
+template <class T>
+__attribute__((noinline, convergent)) Sums<T> emulated_dpas(Rows x, Column w, Sums<T> sums) {
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    UNROLL for (int row = 0; row < 8; ++row) {
+      const int own = broadcast(int(x[row]), lane), weights = w[lane / 2] >> lane % 2 * 16;
+      if constexpr (kSame<T, int8>) sums[row] += int8_t(own) * int8_t(weights) + int8_t(own >> 8) * int8_t(weights >> 8);
+      else sums[row] += decode<T>(own) * decode<T>(weights);
+    }
+  return sums;
+}
+
+template <class T, bool kEmulated>
+INLINE Sums<T> dpas(Rows x, Column w, Sums<T> sums) {
+  if constexpr (kEmulated) return emulated_dpas<T>(x, w, sums);
+  else if constexpr (kSame<T, int8>) return intel_sub_group_i8_i8_matrix_mad_k32(x, w, sums);
+  else if constexpr (kSame<T, float16>) return intel_sub_group_f16_f16_matrix_mad_k16(x, w, sums);
+  else return intel_sub_group_bf16_bf16_matrix_mad_k16(x, w, sums);
+}
+
+// As Panel. `Dense` is int8 for integer weights and rounded rows, and else a 16-bit type.
+template <class Weight, class Scale, bool kZeros, class Dense, bool kEmulated>
+struct MatrixPanel : Panel<Weight, Scale, kZeros> {
+  using Packed = Packing<Weight>;
+  static constexpr int kTiles = kPanel / kLanes, kWords = Packed::kWordsPerBlock;
+  static constexpr bool kBytes = kSame<Dense, int8>;
+  static constexpr bool kNibbles = Packed::kBits == 4;
+  static constexpr float kUnit = kNibbles && !kZeros ? 1.f / 16 : 1.f;
+
+  // Codes count from their middle, for which a nibble moves to the high half of its byte. Those
+  // with a zero point stay as they are, and the matrix unit takes it off in a product of its own.
+  INLINE static Column column(const Words* words, int tile, int step) {
+    Column out;
+    UNROLL for (int at = 0; at < 8; ++at) {
+      if constexpr (kNibbles && kZeros) {
+        out[at] = words[at / 2 * kTiles + tile] >> at % 2 * 4 & 0x0f0f0f0f;
+      } else if constexpr (kNibbles) {
+        out[at] = (words[at / 2 * kTiles + tile] << (at % 2 ? 0 : 4) & 0xf0f0f0f0) ^ 0x80808080;
+      } else if constexpr (kBytes) {
+        out[at] = words[at * kTiles + tile] ^ 0x80808080;
+      } else if constexpr (kSame<Weight, Dense>) {
+        out[at] = words[(8 * step + at) * kTiles + tile];
+      } else {  // Either 16-bit type holds FP8 exactly.
+        const auto half = [&](int index) {
+          const float value = Packed::code(words[(4 * step + at / 2) * kTiles + tile], at % 2 * 2 + index);
+          return kSame<Dense, bfloat16> ? bits_of(value) >> 16 : encode<float16>(value);
+        };
+        out[at] = half(0) | half(1) << 16;
+      }
+    }
+    return out;
+  }
+
+  template <int kRows>
+  INLINE void multiply(const Operand& input, const int64_t* x, int begin, int end, float* out) const {
+    constexpr int kSteps = kBytes ? 1 : 2;
+    int64_t own = x[0];  // Lane r fetches the scales of row r.
+    UNROLL for (int row = 1; row < kRows; ++row) own = first_lane() == row ? x[row] : own;
+    const auto* steps = reinterpret_cast<const Vec<float, 2>*>(input.scales) + uint64_t(own) / kBlock;
+    float totals[kRows][kTiles] = {};
+    int group = begin / this->group_blocks, left = this->group_blocks - begin % this->group_blocks;
+    _Pragma("nounroll") for (int block = begin; block < end; ++block) {
+      Words words[kWords * kTiles];
+      load_runs<kWords * kTiles>(this->codes + int64_t(block) * kWords * kPanel, words);
+      Rows rows[kRows / 8][kSteps];
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        Raw<std::conditional_t<kBytes, float16, float>> loaded[kSteps];
+        const int64_t at = x[row] + block * kBlock;
+        if constexpr (kBytes) load_runs<1>(reinterpret_cast<const uint16_t*>(input.codes + at), loaded);
+        else load_runs<2>(reinterpret_cast<const uint32_t*>(input.floats() + at), loaded);
+        UNROLL for (int step = 0; step < kSteps; ++step)
+          if constexpr (kBytes) rows[row / 8][step][row % 8] = loaded[step];
+          else rows[row / 8][step][row % 8] = encode<Dense>(from_bits(loaded[step]));
+      }
+      Vec<float, 2> rounding = 1.f;  // the step, and the sum
+      if constexpr (kBytes) rounding = steps[block];
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        const float scale = this->scale(group * kPanel + tile * kLanes);
+        const float offset = (this->zero(group * kPanel + tile * kLanes) - Packed::kMiddle) * scale;
+        Sums<Dense> sums[kRows / 8] = {};
+        if constexpr (kNibbles && kZeros) {
+          const Column less = int(uint8_t(-load_raw(this->zeros + group * kPanel + tile * kLanes)) * 0x01010101u);
+          UNROLL for (int eight = 0; eight < kRows / 8; ++eight) sums[eight] = dpas<Dense, kEmulated>(rows[eight][0], less, 0);
+        }
+        UNROLL for (int step = 0; step < kSteps; ++step) {
+          const Column weights = column(words, tile, step);
+          UNROLL for (int eight = 0; eight < kRows / 8; ++eight) sums[eight] = dpas<Dense, kEmulated>(rows[eight][step], weights, sums[eight]);
+        }
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          totals[row][tile] += float(sums[row / 8][row % 8]) * (kBytes ? broadcast(rounding.x, row) * (scale * kUnit) : scale);
+          if constexpr (kZeros && !kNibbles) totals[row][tile] -= offset * broadcast(rounding.y, row);
+        }
+      }
+      if (--left == 0) ++group, left = this->group_blocks;
+    }
+    UNROLL for (int row = 0; row < kRows; ++row)
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) store(out + row * kPanel + tile * kLanes, totals[row][tile]);
+  }
+
+  template <int kMost>
+  INLINE void multiply_some(int count, const Operand& input, const int64_t* x, int begin, int end, float* out) const {
+    if (count <= 8) multiply<8>(input, x, begin, end, out);
+    else multiply<kMost>(input, x, begin, end, out);
+  }
+};
