@@ -15,7 +15,7 @@ Constant = str | int  # A string names a type.
 
 LANES = 16
 _FOLDER = Path(__file__).with_name("sycl")
-_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "panel.hpp", "sampling.hpp")
+_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "panel.hpp")
 _OPERAND = r"void* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride, int \1_kind"
 
 
@@ -94,7 +94,14 @@ def _preamble(dialect: Dialect) -> str:
 
 
 def _labelled(file: str) -> str:
-    return f'#line 1 "{file}"\n{_read(file)}'
+    """With the headers that it includes by name, since the compiler is given no folder."""
+    text = _read(file)
+    included = re.sub(
+        r'#include "(.+)"\n',
+        lambda x: f'{_labelled(x[1])}#line {len(text[: x.end()].splitlines()) + 1} "{file}"\n',
+        text,
+    )
+    return f'#line 1 "{file}"\n{included}'
 
 
 @cache

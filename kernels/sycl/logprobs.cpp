@@ -40,7 +40,8 @@ KERNEL(const float* logits, const int* wanted, const int* samples, float* all_pe
     highs = greater(highs, Floats(score));
   }
   const float peak = group_largest(highs);
-  OVER_TOKENS(at) mass += lane_ids() + at < count ? exponential(greater(load(logits + at) - peak, Floats(-80.f))) : Floats(0.f);
+  for (int at = part() * kLanes; at < count; at += kParts * kLanes)
+    mass += lane_ids() + at < count ? exponential(greater(load(logits + at) - peak, Floats(-80.f))) : Floats(0.f);
   const float total = group_sum(mass);
   barrier();
   if (writer) out[0] = peak, out[1] = total, out[2] = sample >= 0 && sample < count ? logits[sample] : 0.f;

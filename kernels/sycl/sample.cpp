@@ -1,5 +1,6 @@
 // Penalties, temperature, top-k, top-p and min-p, then Gumbel-max. A work-group takes one row.
 // Gives -1 for a row with a logit that is not finite.
+#include "sampling.hpp"
 
 // The highest cut for which the tokens at or above it weigh `wanted` or more. Found by bisection,
 // which ends once the two bounds are one token apart. `low` must weigh enough.

@@ -5,6 +5,7 @@
 //   7       posts this rank's choice
 //   8       takes the best choice
 // A row that needs no filter ignores its histograms, so the host may leave those all-reduces out.
+#include "sampling.hpp"
 constexpr int kBins = 2048;
 struct Search { float peak, cut, wanted; uint32_t prefix; };
 
