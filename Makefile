@@ -5,7 +5,7 @@
 # make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make reports    command lines that other engines fail on, with tiny checkpoints
-# make bench      xrun beside llama.cpp; ARGS go to benchmarks.compare
+# make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
 PYTHON = python3

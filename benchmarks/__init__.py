@@ -1,1 +1,1 @@
-"""xrun beside llama.cpp. Run with `python -m benchmarks.compare`."""
+"""xrun beside llama.cpp and OpenVINO. Run with `python -m benchmarks.compare`."""

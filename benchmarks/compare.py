@@ -1,4 +1,4 @@
-"""The command behind `make bench`: xrun beside llama.cpp, on this machine's CPU."""
+"""The command behind `make bench`: xrun beside llama.cpp and OpenVINO, on this machine's CPU."""
 
 import argparse
 import json
@@ -30,8 +30,9 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--rows", nargs="+", metavar="ROW", default=list(ROWS), help=f"of {', '.join(ROWS)}")
     add("--repeats", type=positive, default=3, help="turns for each engine (default: 3)")
-    add("--threads", type=positive, help="CPUs that both engines are held to (default: all)")
+    add("--threads", type=positive, help="CPUs that the engines are held to (default: all)")
     add("--model", default=LARGE_MODEL, help="a Llama checkpoint to use in place of the 1.7B")
+    add("--no-openvino", action="store_true", help="compare with llama.cpp alone")
     add("--text", type=Path, metavar="FILE", help="add perplexity on this text")
     add("--windows", type=positive, default=4, help=f"of {WINDOW} tokens to score (default: 4)")
     add("--output", type=Path, metavar="FILE", help="JSON results (default: in the cache folder)")
@@ -87,6 +88,13 @@ def log(message: str) -> None:
 
 def compare(options: argparse.Namespace, scratch: Path) -> None:
     rows = choose_rows(options.rows, options.model)
+    if options.no_openvino:
+        rows = [replace(row, openvino=False) for row in rows]
+    if any(row.openvino for row in rows) and find_spec("openvino_genai") is None:
+        raise UsageError(
+            "openvino-genai is not installed. `make bench` installs it, "
+            "and --no-openvino leaves it out."
+        )
     if missing := [name for name in ("llama_cpp", "gguf") if find_spec(name) is None]:
         raise UsageError(f"{missing[0]} is not installed. `make bench` installs it.")
     threads = hold_to_cpus(options.threads)
@@ -121,7 +129,9 @@ def compare(options: argparse.Namespace, scratch: Path) -> None:
             bandwidth = median(rate for result in results for rate in result.read_gb_per_s)
             print(markdown_table(results))
             print(f"\n{header['processor']}, {threads} threads, reading {bandwidth:.1f} GB/s.")
-            print(f"Medians of {options.repeats} turns. {results[0].llama_cpp.description}")
+            print(f"Medians and ranges of {options.repeats} turns.")
+            rivals = [side for result in results for side in (result.llama_cpp, result.openvino)]
+            print(*dict.fromkeys(side.description for side in rivals if side), sep="\n")
             log(f"saved {output}")
 
 

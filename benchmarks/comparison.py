@@ -1,9 +1,11 @@
-"""Runs a row on both engines in turn, so that a change in the machine's load hits both."""
+"""Runs a row on the engines in turn, so that a change in the machine's load hits them all."""
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 
 from benchmarks.bandwidth import read_gb_per_s
 from benchmarks.results import Result, Side
@@ -15,6 +17,7 @@ SETTLE_S = 0.3  # thread pools spin for a while after their last job
 FILES = "benchmarks.gguf_files:GgufFiles"
 XRUN = "benchmarks.xrun_runner:XrunRunner"
 LLAMA_CPP = "benchmarks.llama_runner:LlamaRunner"
+OPENVINO = "benchmarks.openvino_runner:OpenVinoRunner"
 
 
 @dataclass(kw_only=True)
@@ -41,28 +44,38 @@ class Comparison:
     def measure(self, row: Row) -> Result:
         self.log(f"{row.name}: loading and reading the prompts ({row.describe()})")
         path = self._files[row.model, row.weights.gguf_type]
-        with (
-            Worker(XRUN, row, self.repeats, self.threads) as xrun,
-            Worker(LLAMA_CPP, row, self.repeats, self.threads, path) as llama,
-        ):
+        work = (row, self.repeats, self.threads)
+        with ExitStack() as stack:
+            xrun = stack.enter_context(Worker(XRUN, *work))
+            llama = stack.enter_context(Worker(LLAMA_CPP, *work, path))
             result = Result(row, _warm_up(xrun), _warm_up(llama))
-            order = [(xrun, result.xrun), (llama, result.llama_cpp)]
-            for turn in range(1, self.repeats + 1):
-                for worker, side in order:
-                    time.sleep(SETTLE_S)
-                    side.record(worker.call("turn", row.steps))
-                order.reverse()
-                time.sleep(SETTLE_S)
-                result.read_gb_per_s.append(read_gb_per_s(self.reader, self.threads))
-                self.log(
-                    f"{row.name}: medians after turn {turn}: xrun {result.xrun.tokens_per_s:.1f}, "
-                    f"llama.cpp {result.llama_cpp.tokens_per_s:.1f} tok/s"
-                )
+            engines = {"xrun": (xrun, result.xrun), "llama.cpp": (llama, result.llama_cpp)}
+            if row.openvino:
+                openvino = stack.enter_context(Worker(OPENVINO, *work, path))
+                result.openvino = _warm_up(openvino)
+                engines["OpenVINO"] = (openvino, result.openvino)
+            self._take_turns(result, engines)
             if self.windows:
                 self.log(f"{row.name}: perplexity")
                 result.xrun.perplexity = self._score(xrun, row.model, row.weights)
                 result.llama_cpp.perplexity = self._score(llama, row.model, row.weights.gguf_type)
         return result
+
+    def _take_turns(self, result: Result, engines: dict[str, tuple[Worker, Side]]) -> None:
+        order, readings = list(engines.values()), result.read_gb_per_s
+        readings.append(self._read_bandwidth())
+        for turn in range(1, self.repeats + 1):
+            for worker, side in order:
+                rates = worker.call("turn", result.row.steps)
+                readings.append(self._read_bandwidth())
+                side.record(rates, mean(readings[-2:]))
+            order.append(order.pop(0))
+            medians = [f"{name} {side.tokens_per_s:.1f}" for name, (_, side) in engines.items()]
+            self.log(f"{result.row.name}: medians after turn {turn}: {', '.join(medians)} tok/s")
+
+    def _read_bandwidth(self) -> float:
+        time.sleep(SETTLE_S)
+        return read_gb_per_s(self.reader, self.threads)
 
     def _score(self, worker: Worker, model: str, weights: Weights | str) -> float:
         if (model, weights) not in self._perplexities:

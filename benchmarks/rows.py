@@ -1,4 +1,4 @@
-"""The work that both engines are given."""
+"""The work that the engines are given."""
 
 import random
 from dataclasses import dataclass
@@ -37,6 +37,7 @@ class Row:
     steps: int = 64  # decode steps that a turn times
     # Where the prompts take minutes to read, each turn goes on from where the last one stopped.
     resumes: bool = False
+    openvino: bool = False  # whether OpenVINO takes part
 
     def context(self, turns: int) -> int:
         """Tokens that a sequence can reach, with one to spare so that no turn ends it."""
@@ -61,8 +62,9 @@ ROWS = {
     row.name: row
     for row in (
         Row(name="int4", weights=INT4, target=1.15),
-        Row(name="int4-g32", weights=INT4_GROUP_32, target=1.0),
+        Row(name="int4-g32", weights=INT4_GROUP_32, target=1.0, openvino=True),
         Row(name="prefill", weights=INT4, target=1.1, phase="prefill"),
+        Row(name="prefill-g32", weights=INT4_GROUP_32, target=1.1, phase="prefill", openvino=True),
         Row(name="batch", weights=INT4, target=1.2, sequences=16, steps=16, resumes=True),
         Row(name="long", weights=INT4, target=1.0, prompt_len=4096, steps=32, resumes=True),
         Row(name="int8", weights=INT8, target=1.05),

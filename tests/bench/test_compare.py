@@ -1,16 +1,22 @@
-"""The comparison with llama.cpp. Tests that need its long build are skipped without it."""
+"""The comparison with llama.cpp and OpenVINO. Tests that need either are skipped without it."""
 
 import json
+from contextlib import nullcontext
+from importlib.util import find_spec
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks import chart, compare, comparison
 from benchmarks.compare import choose_rows, main
 from benchmarks.perplexity import WINDOW, cut_windows, perplexity
 from benchmarks.results import Result, Side, markdown_table
 from benchmarks.rows import ROWS, SMALL_MODEL
 from benchmarks.worker import Worker
+from xrun.checkpoint import open_checkpoint
 from xrun.errors import RunError, UsageError
 
 
@@ -27,13 +33,87 @@ def test_perplexity_equals_torchs_cross_entropy():
 
 
 def test_the_ratio_is_against_the_setting_with_the_best_median():
-    xrun = Side("", 10**9, {"default": [48.0, 1.0, 50.0]})
-    llama = Side("", 10**9, {"lucky": [99.0, 20.0, 20.0], "steady": [32.0, 31.0, 33.0]})
-    result = Result(ROWS["batch"], xrun, llama, read_gb_per_s=[6.0])
-    assert result.ratio == 48 / 32
-    assert result.bandwidth_share(xrun) == 48 / 16 / 6
-    assert "| 1.50× |" in markdown_table([result])
-    assert result.to_json()["llama_cpp"]["best_setting"] == "steady"
+    xrun = Side("", 10**9, {"default": [48.0, 1.0, 50.0]}, [6.0] * 3)
+    rates = {"lucky": [99.0, 20.0, 20.0], "steady": [32.0, 31.0, 33.0]}
+    result = Result(ROWS["batch"], xrun, Side("", 10**9, rates, [6.0] * 3))
+    saved = result.to_json()
+    assert saved["ratio"] == 48 / 32
+    assert saved["xrun"]["bandwidth_share"] == 48 / 16 / 6
+    assert saved["llama_cpp"]["best_setting"] == "steady"
+    assert saved["openvino"] is saved["openvino_ratio"] is None
+    assert "| 1.50× (0.03–1.52) |" in markdown_table([result])
+
+
+@pytest.fixture
+def measure(monkeypatch, tmp_path):
+    """Measures a row on stand-in engines, while the machine gains 1 GB/s at each reading or turn.
+    Each engine reads its 1 GB of weights at a fixed share of the bandwidth of the moment."""
+    shares = {comparison.XRUN: 0.8, comparison.LLAMA_CPP: 0.4, comparison.OPENVINO: 0.5}
+    events = []
+
+    def bandwidth(event):
+        events.append(event)
+        return 10.0 + len(events)
+
+    def worker(target, *arguments):
+        def call(method, *arguments):
+            if method == "turn":
+                return {"only": shares[target] * bandwidth(target.split(":")[1][0])}
+            return 10**9 if method == "bytes_per_step" else target
+
+        return nullcontext(SimpleNamespace(call=call))
+
+    monkeypatch.setattr(comparison, "Worker", worker)
+    monkeypatch.setattr(comparison, "SETTLE_S", 0)
+    monkeypatch.setattr(comparison, "read_gb_per_s", lambda *arguments: bandwidth("."))
+
+    def measure(name):
+        events.clear()
+        run = comparison.Comparison(
+            repeats=3, threads=1, cache=tmp_path, reader=tmp_path, windows={}, log=print
+        )
+        run.prepare([ROWS[name]])
+        return run.measure(ROWS[name]), "".join(events)
+
+    return measure
+
+
+def test_each_engine_leads_a_turn_and_drift_leaves_its_share_alone(measure):
+    result, events = measure("int4-g32")
+    assert events == "XLO.X.L.O.L.O.X.O.X.L."  # the warm-up, then turns between readings
+    saved = result.to_json()
+    assert saved["xrun"]["turn_bandwidth_shares"] == pytest.approx([0.8] * 3)
+    assert saved["llama_cpp"]["turn_bandwidth_shares"] == pytest.approx([0.4] * 3)
+    expected = [1.6 * 15 / 19, 1.6 * 25 / 23, 1.6 * 29 / 27]
+    assert saved["openvino_turn_ratios"] == pytest.approx(expected)
+
+
+def test_openvino_shows_in_the_table_and_the_chart_only_for_its_rows(measure):
+    results = [measure(name)[0] for name in ("int8", "prefill-g32")]
+    heads, _, *lines = (line.split("|") for line in markdown_table(results).splitlines())
+    cells = [dict(zip(heads, line, strict=True))[" Ratio to OpenVINO (range) "] for line in lines]
+    assert [cell.strip() for cell in cells] == ["", "1.74× (1.26–1.74)"]
+
+    rows = [result.to_json() for result in results]
+    del rows[0]["openvino_ratio"]  # as in an older file
+    svg = ElementTree.fromstring(chart.draw({"rows": rows, "threads": 2, "processor": "A & B"}))
+    bars = [text.split()[1] for text in svg.itertext() if "×" in text]
+    assert bars == ["llama.cpp", "llama.cpp", "OpenVINO"]
+    assert set(chart.LABELS) == set(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing"),
+    [
+        ("--rows prefill-g32", "openvino-genai"),
+        ("--rows prefill-g32 --no-openvino", "llama_cpp"),
+        ("--rows int8", "llama_cpp"),
+    ],
+)
+def test_openvino_is_asked_for_only_where_it_runs(arguments, missing, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "find_spec", lambda name: None)
+    assert main(arguments.split()) == UsageError.exit_code
+    assert f"{missing} is not installed. `make bench` installs it" in capsys.readouterr().err
 
 
 def test_rows_are_chosen_by_name():
@@ -81,6 +161,26 @@ def test_saved_and_rewound_contexts_continue_as_a_fresh_one(tiny, tmp_path, flas
         assert context.step([3, 4, 5]) == expected
         context.rewind(len(prompt))
         assert context.step([5, 4, 3]) == expected[::-1]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not find_spec("openvino_genai"), reason="needs openvino-genai")
+def test_openvino_continues_a_prompt_as_transformers_does(tiny, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    monkeypatch.setenv("CI", "true")  # so that what the import sets is undone
+    from transformers import AutoModelForCausalLM
+
+    from benchmarks.gguf_files import write_f16
+    from benchmarks.openvino_runner import OpenVinoRunner
+
+    path = tmp_path / "F16.gguf"
+    write_f16(open_checkpoint(str(tiny("llama"))), path)
+    prompt = list(range(10, 50))
+    runner = OpenVinoRunner(ROWS["int4-g32"], 1, 1, path)
+    (answer,) = runner.generate("INT8 activations, 16-bit KV", prompt, 8).tokens
+    reference = AutoModelForCausalLM.from_pretrained(tiny("llama"), dtype=torch.float32)
+    logits = reference(torch.tensor([prompt + answer[:-1]])).logits[0]
+    assert answer == logits[-8:].argmax(-1).tolist()
 
 
 @pytest.mark.full
