@@ -7,12 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, CaseBuilder
+from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Argument, Cases, Launch, Op, Work
+from xrun.kernels.operand import BLOCK, divide_up, round_up
 from xrun.kernels.routing import Routing
 from xrun.kernels.spans import Spans
+
+_TILE = 32  # kTile in route.cpp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,49 +48,63 @@ class Route(Op):
         )
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        out = self.out
-        tensors = ("weights", "places", "sources", "experts", "runs")
-        yield Launch(
-            config.wide_kernel("route"),
-            1,
-            {
-                **{name: getattr(out, name) for name in tensors},
-                **self.spans.arguments,
-                "logits": self.logits,
-                "chosen": workspace.take("routing choices", out.pairs, dtype=torch.int32),
-                "counts": workspace.take("routing counts", out.expert_count, dtype=torch.int32),
-                "rows": len(self.logits),
-                "stride": self.logits.stride(0),
-                "all_experts": self.logits.shape[1],
-                "choices": out.places.shape[1],
-                "first_expert": self.first_expert,
-                "held": out.expert_count,
-                "run_count": len(out.runs),
-                "normalize": self.normalize,
-            },
+        out, (rows, experts) = self.out, self.logits.shape
+        kernel = config.wide_kernel("route", kExperts=experts, kChoices=out.places.shape[1])
+        tiles, tensors = divide_up(rows, _TILE), ("weights", "places", "sources", "experts", "runs")
+        arguments: dict[str, Argument] = {
+            **{name: getattr(out, name) for name in tensors},
+            **self.spans.arguments,
+            "logits": self.logits,
+            "counts": workspace.take("routing counts", tiles, round_up(experts), dtype=torch.int32),
+            "rows": rows,
+            "stride": self.logits.stride(0),
+            "first_expert": self.first_expert,
+            "held": out.expert_count,
+            "run_count": len(out.runs),
+            "normalize": self.normalize,
+        }
+        if tiles > 1:
+            yield Launch(kernel, tiles, arguments | {"counting": True}, detail="counts")
+        yield Launch(kernel, tiles, arguments | {"counting": False})
+
+    @classmethod
+    def case(
+        cls,
+        build: CaseBuilder,
+        normalize: bool = True,
+        experts: int = 21,
+        choices: int = 3,
+        held: range = range(14, 19),
+        ranges: Ranges = CHUNKS,
+    ) -> Self:
+        """Logits repeat, so ties are decided too."""
+        spans = build.spans(ranges)
+        rows, pairs = spans.rows, spans.rows * choices
+        sizes = [(rows, choices), (pairs,), (pairs,), (min(len(held), pairs), 3)]
+        places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
+        weights = build.output(rows, choices)
+        out = Routing(len(held), weights, places, sources, chosen, runs, experts)
+        logits = build.normal(rows, round_up(experts)).mul_(3).round_()[:, :experts]
+        return cls(
+            logits=logits, spans=spans, normalize=normalize, first_expert=held.start, out=out
         )
 
     @classmethod
-    def case(cls, build: CaseBuilder, normalize: bool = True) -> Self:
-        """A rank's 5 of 21 experts. Logits repeat, so ties are decided too."""
-        pairs = 38 * 3
-        sizes = [(38, 3), (pairs,), (pairs,), (5, 3)]
-        places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
-        out = Routing(5, build.output(38, 3), places, sources, chosen, runs, 21)
-        logits, spans = build.normal(38, 32).mul_(3).round_()[:, :21], build.spans(CHUNKS)
-        return cls(logits=logits, spans=spans, normalize=normalize, first_expert=14, out=out)
-
-    @classmethod
-    def routing_case(cls, build: CaseBuilder) -> Routing:
-        (op := cls.case(build)).twin()
+    def routing_case(cls, build: CaseBuilder, choices: int = 3) -> Routing:
+        (op := cls.case(build, experts=max(21, choices), choices=choices)).twin()
         return op.out
 
     def cases(self, config: KernelConfig) -> Cases:
-        yield partial(self.case, normalize=self.normalize)
+        held = range(self.first_expert, self.first_expert + self.out.expert_count)
+        sizes = {"experts": self.logits.shape[1], "choices": self.out.places.shape[1], "held": held}
+        for ranges in (CHUNKS, DECODING):
+            yield partial(self.case, normalize=self.normalize, ranges=ranges, **sizes)
 
     @classmethod
     def all_cases(cls) -> Cases:
         yield from (partial(cls.case, normalize=normalize) for normalize in (False, True))
+        for ranges in (((5, 1),), ((0, 290), (7, 0), (3, 9))):
+            yield partial(cls.case, experts=256, choices=8, held=range(256), ranges=ranges)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +126,10 @@ class Combine(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, width = self.out.shape
+        splits = divide_up(width, config.parts * BLOCK) if config.dialect == "subgroup" else 1
         yield Launch(
-            config.wide_kernel("combine"),
-            rows,
+            config.kernel("combine", kChoices=self.routing.places.shape[1]),
+            rows * splits,
             {
                 **{
                     name: getattr(self, name)
@@ -120,18 +138,21 @@ class Combine(Op):
                 "weights": self.routing.weights,
                 "places": self.routing.places,
                 "width": width,
-                "choices": self.routing.places.shape[1],
+                "splits": splits,
                 "gate_stride": 0 if self.shared_gate is None else self.shared_gate.stride(0),
             },
         )
 
     @classmethod
-    def case(cls, build: CaseBuilder) -> Self:
-        routing = Route.routing_case(build)
+    def case(cls, build: CaseBuilder, choices: int = 3) -> Self:
+        routing = Route.routing_case(build, choices)
         return cls(
-            results=build.normal(routing.pairs, 96),
+            results=build.normal(routing.pairs, 288),
             routing=routing,
-            shared=build.normal(38, 96),
+            shared=build.normal(38, 288),
             shared_gate=build.normal(38, 32)[:, :1],
-            out=build.output(38, 96),
+            out=build.output(38, 288),
         )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, choices=self.routing.places.shape[1])

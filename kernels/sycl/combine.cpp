@@ -1,12 +1,20 @@
-// Adds up each row's experts, and the shared one behind its gate. A work-group takes one row.
+// Adds up each row's experts, and the shared one behind its gate. `splits` work-groups take one row.
 KERNEL(const float* results, const float* weights, const int* places, const float* shared,
-       const float* shared_gate, float* out, int width, int choices, int gate_stride) {
-  const int64_t row = group_id();
+       const float* shared_gate, float* out, int width, int splits, int gate_stride) {
+  const int64_t row = group_id() / splits;
   const float gate = shared ? sigmoid(shared_gate[row * gate_stride]) : 0.f;
-  for (int at = part() * kLanes; at < width; at += kParts * kLanes) {
-    Floats total = shared ? load(shared + row * width + at) * gate : Floats(0.f);
-    for (int pair = row * choices; pair < (row + 1) * choices; ++pair)
-      if (places[pair] >= 0) total += load(results + int64_t(places[pair]) * width + at) * weights[pair];
-    store(out + row * width + at, total);
+  int place[kChoices];
+  float weight[kChoices];
+  UNROLL for (int each = 0; each < kChoices; ++each) place[each] = places[row * kChoices + each], weight[each] = weights[row * kChoices + each];
+  for (int at = (group_id() % splits * kParts + part()) * kBlock; at < width; at += splits * kParts * kBlock) {
+    // No branch stands between the loads, so all are in flight at once. What is absent is read anywhere.
+    Floats values[kChoices][2], common[2];
+    load_many<2>((shared ? shared + row * width : results) + at, common);
+    UNROLL for (int each = 0; each < kChoices; ++each) load_many<2>(results + int64_t(greater(place[each], 0)) * width + at, values[each]);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats total = shared ? common[half] * gate : Floats(0.f);
+      UNROLL for (int each = 0; each < kChoices; ++each) total += place[each] < 0 ? Floats(0.f) : values[each][half] * weight[each];
+      store(out + row * width + at + half * kLanes, total);
+    }
   }
 }

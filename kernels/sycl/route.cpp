@@ -1,61 +1,98 @@
-// Chooses each row's experts, and sorts the pairs by expert. One work-group does it all: its parts
-// share out the rows, and then its lanes the experts, so the order needs no atomics.
+// Chooses each row's experts, and sorts the pairs by expert. A work-group takes a tile of rows, with
+// a bit for each in a word for each expert, so the order of the atomics cannot matter. Several tiles
+// need a launch before, `counting`, in which they tell each other their counts.
+constexpr int kTile = 32, kRuns = divide_up(kExperts, kLanes), kPadded = kRuns * kLanes;
+#define SHARE(index, count) for (int index = part() * kLaneStep + first_lane(); index < (count); index += kParts * kLaneStep)
+#define OVER_RUNS(at) for (int at = part() * kLanes; at < kPadded; at += kParts * kLanes)
+
 KERNEL(const float* logits, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
-       int* runs, int* chosen, int* counts, int rows, int stride, int all_experts,
-       int choices, int first_expert, int held, int run_count, int normalize) {
-  for (int row = part(); row < rows; row += kParts) {
-    const auto scores = [&](int at) {
-      return lane_ids() + at < all_experts ? load(logits + int64_t(row) * stride + at) : Floats(-kInfinity);
-    };
-    const bool live = spans[owners[row]].has(row);
-    float peak = 0.f, last = kInfinity, total = 0.f;
-    int last_expert = -1;
-    for (int choice = 0; choice < choices; ++choice) {
-      // The best that comes after the last choice, in order of score and then of number.
+       int* runs, uint32_t* counts, int rows, int stride, int first_expert, int held, int run_count, int normalize,
+       int counting) {
+  LOCAL(int, choosers, kPadded);
+  LOCAL(int, totals, kPadded);
+  LOCAL(int, starts, kPadded);
+  LOCAL(int, chosen, kTile * kChoices);
+  LOCAL(float, picked, kTile * kChoices);
+  LOCAL(float, divisors, kTile);
+  LOCAL(int, ends, 2);  // of the places and the runs that are used
+  const int tile = group_id(), tiles = divide_up(rows, kTile), first = tile * kTile, own = lesser(kTile, rows - first);
+  OVER_RUNS(at) store_raw(choosers + at, Ints(0));
+  barrier();
+  for (int row = part(); row < own; row += kParts) {
+    Floats scores[kRuns], highs = -kInfinity, mass = 0.f;
+    load_many<kRuns>(logits + int64_t(first + row) * stride, scores);
+    const bool live = spans[owners[first + row]].has(first + row);
+    UNROLL for (int run = 0; run < kRuns; ++run) {
+      if (run == kRuns - 1) scores[run] = lane_ids() + run * kLanes < kExperts ? scores[run] : Floats(-kInfinity);
+      highs = greater(scores[run], highs);
+    }
+    const float peak = largest(highs);
+    UNROLL for (int run = 0; run < kRuns; ++run) {
+      mass += exponential(scores[run] - peak);
+      scores[run] = greater(scores[run], Floats(-3e38f));  // A row of NaN, too, chooses no expert twice.
+    }
+    float total = 0.f;
+    _Pragma("nounroll") for (int pair = row * kChoices, expert = -1; pair < (row + 1) * kChoices; ++pair) {
       Floats best = -kInfinity;
-      Ints which = all_experts - 1;
-      for (int at = 0; at < all_experts; at += kLanes) {
-        const Floats score = scores(at);
-        const auto better = ((score < last) | ((score == last) & (lane_ids() + at > last_expert))) & (score > best);
-        best = better ? score : best;
-        which = better ? lane_ids() + at : which;
+      Ints which = 0;
+      UNROLL for (int run = 0; run < kRuns; ++run) {
+        scores[run] = expert - lane_ids() == run * kLanes ? Floats(-kInfinity) : scores[run];
+        which = scores[run] > best ? Ints(run * kLanes) : which;
+        best = greater(scores[run], best);
       }
-      last = largest(best);
-      last_expert = -largest(best == last ? -which : Ints(-all_experts));
-      if (choice == 0) peak = last;
-      const float weight = exponential(last - peak);
-      const int local = last_expert - first_expert;
+      const float top = largest(best), weight = exponential(top - peak);
+      expert = -largest(best == top ? -which - lane_ids() : Ints(-kPadded));
       total += weight;
-      if (leader()) {
-        weights[row * choices + choice] = weight;
-        chosen[row * choices + choice] = live && local >= 0 && local < held ? local : -1;
+      if (leader()) picked[pair] = weight, chosen[pair] = live && unsigned(expert - first_expert) < held ? expert : -1;
+    }
+    // A logit that is NaN is not chosen, so it has to reach the weights this way.
+    const float whole = sum(mass);
+    if (leader()) divisors[row] = normalize ? total + (whole - whole) : whole;
+  }
+  barrier();
+  SHARE(pair, own * kChoices) if (chosen[pair] >= 0) add_to(choosers + chosen[pair], 1u << pair / kChoices);
+  barrier();
+  OVER_RUNS(at) {
+    Ints total = each_lane<int32_t>([&](int lane) { return __builtin_popcount(choosers[at + lane]); }), before = 0;
+    if (counting) store_raw(counts + tile * kPadded + at, convert<uint32_t>(total));
+    for (int from = 0; !counting && tiles > 1 && from < tiles; from += 8) {
+      Words count[8];
+      UNROLL for (int each = 0; each < 8; ++each) load_runs<1>(counts + lesser(from + each, tiles - 1) * kPadded + at, count + each);
+      UNROLL for (int each = 0; each < 8; ++each) {
+        before += convert<int32_t>(count[each]) * int(from + each < tile);
+        total += convert<int32_t>(count[each]) * int(from + each < tiles && from + each != tile);
       }
     }
-    Floats mass = 0.f;
-    for (int at = 0; at < all_experts; at += kLanes) mass += exponential(scores(at) - peak);
-    // A logit that is not finite is never chosen, so it has to reach the weights this way.
-    const float whole = sum(mass), divisor = normalize ? total + (whole - whole) : whole;
-    for (int choice = 0; leader() && choice < choices; ++choice) weights[row * choices + choice] /= divisor;
+    store_raw(totals + at, total), store_raw(starts + at, before);
+  }
+  if (counting) return;
+  barrier();
+  OVER_RUNS(at) {
+    const Ints total = load_raw(totals + at);
+    Ints place = 0, run = 0;
+    for (int earlier = 0; earlier < at; earlier += kLanes)
+      place += load_raw(totals + earlier), run += lesser(load_raw(totals + earlier), Ints(1));
+    place = sum(place), run = sum(run);
+    UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) {
+      const Ints count = lane_ids() > lane ? Ints(broadcast(total, lane)) : Ints(0);
+      place += count, run += lesser(count, Ints(1));
+    }
+    store_raw(starts + at, load_raw(starts + at) + place);
+    for_lanes<int32_t>(total, [&](int lane, int count) {
+      const int index = lane_of<int32_t>(run, lane), start = lane_of<int32_t>(place, lane);
+      if (count && tile == 0) runs[3 * index] = at + lane - first_expert, runs[3 * index + 1] = start, runs[3 * index + 2] = count;
+      if (at + lane == kPadded - 1) ends[0] = start + count, ends[1] = index + (count > 0);
+    });
   }
   barrier();
-
-#define SHARE(index, count) for (int index = part() * kLaneStep + first_lane(); index < (count); index += kParts * kLaneStep)
-  const int pairs = rows * choices;
-  SHARE(pair, pairs) places[pair] = experts[pair] = -1, sources[pair] = 0;
-  SHARE(at, 3 * run_count) runs[at] = 0;
-  SHARE(expert, held) {
-    int count = 0;
-    for (int pair = 0; pair < pairs; ++pair) count += chosen[pair] == expert;
-    counts[expert] = count;
+  SHARE(pair, own * kChoices) {
+    const int expert = chosen[pair], row = pair / kChoices, at = first * kChoices + pair;
+    const int place = expert < 0 ? -1 : starts[expert] + __builtin_popcount(choosers[expert] & ((1u << row) - 1));
+    weights[at] = picked[pair] / divisors[row], places[at] = place;
+    if (expert >= 0) sources[place] = first + row, experts[place] = expert - first_expert;
+    if (at >= ends[0]) sources[at] = 0, experts[at] = -1;
   }
-  barrier();
-  SHARE(expert, held) {
-    if (!counts[expert]) continue;
-    int place = 0, run = 0;
-    for (int earlier = 0; earlier < expert; ++earlier) place += counts[earlier], run += counts[earlier] > 0;
-    runs[3 * run] = expert, runs[3 * run + 1] = place, runs[3 * run + 2] = counts[expert];
-    for (int pair = 0; pair < pairs; ++pair)
-      if (chosen[pair] == expert) places[pair] = place, sources[place] = pair / choices, experts[place++] = expert;
-  }
-#undef SHARE
+  if (tile == 0) SHARE(at, 3 * (run_count - ends[1])) runs[3 * ends[1] + at] = 0;
 }
+#undef SHARE
+#undef OVER_RUNS

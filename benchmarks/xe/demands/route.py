@@ -1,19 +1,43 @@
 from benchmarks.xe.assembly import Listing
-from benchmarks.xe.reckoning import Demand, Pass
+from benchmarks.xe.reckoning import ENGINES_PER_CORE, THREADS, Demand, Pass
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
-from xrun.kernels.operand import divide_up
+from xrun.kernels.operand import BLOCK, divide_up
 from xrun.kernels.source import LANES
 
 
+def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -> Pass:
+    """For work that is no stream: each work-group's instructions, and its serial trips."""
+    whole, threads = listing.whole, launch.groups * launch.kernel.parts
+    total = instructions * launch.groups / len(whole) * whole.loaded
+    waves = max(threads / THREADS, 1)
+    fresh = trips * waves * min(threads, THREADS) * whole.in_flight / total
+    return Pass(whole, whole.loaded, total, fresh=fresh)
+
+
 def route(op: ops.Route, launch: Launch, listing: Listing, context: int) -> Demand:
-    """Each choice reads a row's logits. Then each thread with experts reads all pairs, twice."""
-    parts, (rows, choices) = launch.kernel.parts, op.out.places.shape
-    choosing, sorting = listing.loops[0], listing.loops[-1]
-    logits = op.logits.nbytes * max(parts / rows, 1)
-    pairs = op.out.sources.nbytes * divide_up(op.out.expert_count, LANES)
-    passes = [
-        Pass(choosing, choosing.loaded, choices * logits, fresh=1 / choices),
-        Pass(sorting, sorting.loaded, 2 * pairs, fresh=sorting.loaded / 64 / 2),
-    ]
-    return Demand(op.logits.nbytes, passes, launch.groups, parts)
+    """A thread takes a row, and then a run of experts. Only the loops over choices and over the
+    tiles' counts turn often."""
+    parts, tiles = launch.kernel.parts, launch.groups
+    (rows, choices), runs = op.out.places.shape, divide_up(op.logits.shape[1], LANES)
+    code, spans = listing._parsed
+    exponentials = {at for at, each in enumerate(code) if each.name == "math.exp"}
+    choosing = min((span for span in spans if exponentials.intersection(span)), key=len)
+    # One thread's instructions are serial, however many engines are idle.
+    busy = max(rows / tiles, ENGINES_PER_CORE)
+    instructions = busy * (choosing.start + choices * len(choosing))
+    instructions += max(busy, runs) * (len(code) - choosing.stop)
+    turns = 0 if tiles == 1 or launch.arguments["counting"] else divide_up(tiles, 8)
+    instructions += runs * turns * len(listing.loops[-1])
+    trips = 3 * divide_up(divide_up(rows, tiles), parts) + turns  # logits, owner, span; counts
+    nbytes = op.logits.nbytes + 4 * op.out.sources.nbytes
+    return Demand(nbytes, [steps(listing, launch, instructions, trips)], tiles, parts)
+
+
+def combine(op: ops.Combine, launch: Launch, listing: Listing, context: int) -> Demand:
+    """A thread reads its row's places and gate, and then one block of all the row's experts."""
+    nbytes = op.results.nbytes + op.out.nbytes * (1 + (op.shared is not None))
+    (loop,), threads = listing.loops, op.out.numel() / BLOCK / launch.groups
+    trips = 2 + divide_up(loop.loaded, loop.in_flight)
+    passes = [steps(listing, launch, threads * len(listing.whole), trips)]
+    return Demand(nbytes, passes, launch.groups, launch.kernel.parts)
