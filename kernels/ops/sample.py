@@ -30,6 +30,8 @@ SETTINGS = np.dtype(
 SETTINGS_WORDS = SETTINGS.itemsize // 4
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
 _BINS = 2048
+_PASSES = 3  # over the vocabulary: the first stages of sample.cpp
+_LEAST_SHARE = 512  # tokens that are worth a work-group
 _WORD = 0xFFFFFFFF
 SAMPLINGS = (
     Sampling(temperature=0),
@@ -65,29 +67,11 @@ class Split:
     first_token: int
     filters: NDArray[np.int32]  # on the host: whether a row of this step uses top-k; top-p
 
-    def lower(
-        self, config: KernelConfig, workspace: Workspace, rows: int, arguments: dict[str, Argument]
-    ) -> Work:
-        posts = workspace.take("sample posts", rows, self.group.size, 2)
-        bins = workspace.take("sample bins", rows, _BINS)
-        arguments = arguments | {
-            "searches": workspace.take("sample searches", rows, 4),
-            "all_posts": posts,
-            "all_bins": bins,
-            "first": self.first_token,
-            "rank": self.group.rank,
-            "ranks": self.group.size,
-        }
-        posting = partial(self.group.all_reduce, posts)
-        searches = (partial(self._search, which, bins) for which in (0, 0, 0, 1, 1, 1))
-        for stage, call in enumerate([posting, *searches, posting, None]):
-            yield Launch(config.wide_kernel("sample_split"), rows, arguments | {"stage": stage})
-            if call:
-                yield HostCall("all-reduce", call)
-
-    def _search(self, which: int, bins: Tensor) -> None:
-        if self.filters[which]:
-            self.group.all_reduce(bins)
+    def reduce(self, tensor: Tensor, users: slice | None = None) -> None:
+        """Unless it is only for these filters, and no row uses them."""
+        if users is None or self.filters[users].any():
+            self.group.all_reduce(floats := tensor.float())
+            tensor.copy_(floats)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,26 +108,51 @@ class Sample(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         (rows, count), stride = self.logits.shape, self.logits.stride(0)
+        group, kernel = self.split.group if self.split else ALONE, config.wide_kernel("sample")
+        shares = 1
+        if config.dialect == "subgroup":  # All ranks must come to the same number.
+            most = divide_up(self.vocabulary // group.size, _LEAST_SHARE)
+            shares = max(min(config.groups * config.parts // (kernel.parts * rows), most, 64), 1)
+        integers = partial(workspace.take, dtype=torch.int32)
+        peaks, masses, choices = workspace.take("sample posts", 3, rows, 2, group.size, shares)
+        bins = integers("sample bins", rows, _BINS)
         arguments: dict[str, Argument] = {
             **self.spans.arguments,
-            "logits": self.logits,
+            **{x: getattr(self, x) for x in ("logits", "tokens", "masked", "masks", "histories")},
             "all_settings": self.settings,
-            "tokens": self.tokens,
-            "masked": self.masked,
-            "masks": self.masks,
             "mask_stride": 0 if self.masks is None else self.masks.stride(0),
-            "histories": self.histories,
-            "all_scores": workspace.take("sample scores", rows, stride),
-            "all_spare": workspace.take("sample spare", rows, stride),
+            "history_stride": self.histories.stride(0),
+            "scores": workspace.take("sample scores", rows, stride),
+            "listed_scores": workspace.take("sample listed scores", rows, stride),
+            "listed": integers("sample listed", rows, stride),
+            "lengths": integers("sample lengths", rows),
+            "searches": workspace.take("sample searches", rows, 7),
+            "bins": bins,
+            "peaks": peaks,
+            "masses": masses,
+            "choices": choices,
             "samples": self.samples,
+            "first": self.split.first_token if self.split else 0,
+            "vocabulary": self.vocabulary,
             "count": count,
             "stride": stride,
-            "history_stride": self.histories.stride(0),
+            "rank": group.rank,
+            "ranks": group.size,
+            "shares": shares,
         }
-        if self.split is None:
-            yield Launch(config.wide_kernel("sample"), rows, arguments)
-        else:
-            yield from self.split.lower(config, workspace, rows, arguments)
+        # What ranks sum after each stage of sample.cpp but the last, and for which filters.
+        either, top_k, top_p = slice(2), slice(1), slice(1, 2)
+        sums = [(peaks, None), (bins, either), (masses, top_p)]
+        sums += [*[(bins, top_k)] * 3, *[(bins, top_p)] * 3, (choices, None)]
+        # A launch ends where work-groups or ranks have to wait for each other.
+        starts = range(len(sums) + 1 if self.split else _PASSES + 1 if shares > 1 else 1)
+        for stage in starts:
+            last = len(sums) if stage == starts[-1] else stage
+            groups = rows * shares if stage < _PASSES else rows
+            stages = {"stage": stage, "last_stage": last}
+            yield Launch(kernel, groups, arguments | stages, detail=str(stage or ""))
+            if self.split and stage < len(sums):
+                yield HostCall("all-reduce", partial(self.split.reduce, *sums[stage]))
 
     @classmethod
     def case(cls, build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> Self:

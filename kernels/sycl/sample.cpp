@@ -1,58 +1,243 @@
-// Penalties, temperature, top-k, top-p and min-p, then Gumbel-max. A work-group takes one row.
-// Gives -1 for a row with a logit that is not finite.
+// Penalties, temperature, top-k, top-p and min-p, then Gumbel-max. Gives -1 for a row with a logit
+// that is not finite. A launch runs the stages from `stage` to `last_stage`, and ranks that split the
+// vocabulary sum their posts or bins between launches. Three stages pass over the vocabulary, of
+// which each of a row's `shares` work-groups takes a share:
+//   0       scores; posts the peak
+//   1       counts the tokens in bins, by their distance from the peak
+//   2       chooses among the tokens that the bins show to be kept, and lists those in doubt
+// One work-group for each row does the rest, on that list:
+//   3 to 5  top-k, and 6 to 8 top-p: each makes a histogram of the next bits of the cut
+//   9       chooses among those that are left
+//   10      takes the best choice
+// Whatever atomics add is an integer, so that their order cannot matter.
 #include "sampling.hpp"
+constexpr int kBins = 2048;
+#define OVER_BINS(at) for (int at = part() * kLanes; at < kBins; at += kParts * kLanes)
 
-// The highest cut for which the tokens at or above it weigh `wanted` or more. Found by bisection,
-// which ends once the two bounds are one token apart. `low` must weigh enough.
-template <class Weigh>
-INLINE float find_cut(const float* scores, int count, float low, float peak, float wanted, Weigh weigh) {
-  float high = peak + 1e-6f * __builtin_fabsf(peak) + 1e-30f;
-  int low_count = count + 1, high_count = 0;
-  while (low_count - high_count > 1) {
-    const float middle = 0.5f * low + 0.5f * high;
-    if (!(low < middle && middle < high)) break;
-    Floats weight = 0.f;
-    Ints above = 0;
-    OVER_TOKENS(at) {
-      const auto kept = load(scores + at) >= middle;
-      weight += kept ? weigh(at) : Floats(0.f);
-      above += kept ? Ints(1) : Ints(0);
-    }
-    const int total = group_sum(above);
-    if (group_sum(weight) >= wanted) low = middle, low_count = total;
-    else high = middle, high_count = total;
+// Bin 0 has the peak and its equals. The others have 64 steps to each doubling, up to kFarthest.
+// No noise makes up for that distance, and all the tokens beyond it weigh less than a rounding.
+constexpr float kFarthest = 32.f;
+constexpr int kNearest = (127 - 27) << 6;
+INLINE Floats edge_of(Ints bin) { return from_bits(convert<uint32_t>(bin + kNearest) << 17); }
+INLINE Ints bin_of(Floats distance) {
+  const Ints bin = greater(convert<int32_t>(bits_of(distance) >> 17) - kNearest, Ints(1));
+  return distance == 0.f ? Ints(0) : distance < kFarthest ? bin : Ints(2 * kBins);
+}
+INLINE Floats weight_of(Floats distance) { return exponential(-lesser(distance, Floats(kFarthest))); }
+// Unsigned numbers that fall as the scores rise.
+INLINE Words key_of(Floats score) { return score < 0.f ? bits_of(score) : ~bits_of(score) & 0x7fffffff; }
+constexpr int shift_of(int level) { return level == 0 ? 21 : level == 1 ? 10 : 0; }
+
+// Turns the bins into running sums. `totals` has room for each part's.
+template <class T>
+INLINE void accumulate(T* bins, T* totals) {
+  constexpr int kEach = kBins / kParts;
+  const int begin = part() * kEach;
+  Lanes<T> total = 0, earlier = 0;
+  barrier();
+  for (int at = begin; kParts > 1 && at < begin + kEach; at += kLanes) total += load_raw(bins + at);
+  if (const T own = sum(total); leader()) totals[part()] = own;
+  barrier();
+  for (int at = 0; at < part(); at += kLanes) earlier += lane_ids() + at < part() ? load_raw(totals + at) : Lanes<T>(0);
+  T before = sum(earlier);
+  for (int at = begin; at < begin + kEach; at += kLanes) {
+    Lanes<T> own = load_raw(bins + at), running = 0;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) running += lane_ids() >= lane ? Lanes<T>(broadcast(own, lane)) : Lanes<T>(0);
+    store_raw(bins + at, running + before);
+    before += broadcast(running, kLanes - 1);
   }
+  barrier();
+}
+template <class T>
+INLINE T below(const T* running, int bin) { return bin ? running[lesser(bin, kBins) - 1] : 0; }
+// The first bin that passes a test which all later ones pass, or kBins.
+template <class Test>
+INLINE int first_bin(Test test) {
+  int low = 0, high = kBins;
+  while (low < high)
+    if (const int middle = (low + high) / 2; test(middle)) high = middle;
+    else low = middle + 1;
   return low;
 }
 
+struct Search {
+  int kth, begin, end;    // In doubt are the bin of top-k's cut, and the bins that top-p's may be in.
+  int wanted;             // what the cut has yet to take in: tokens, or units of weight
+  float unit;
+  uint32_t prefix, last;  // the bits of the cut so far, and the last key that is kept
+
+  INLINE auto doubts(Ints bin) const { return (bin > 0) & ((bin == kth) | ((bin >= begin) & (bin < end))); }
+};
+
 KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* owners, const int* tokens,
-       const int* masked, const int* masks, int mask_stride,
-       int* histories, float* all_scores, float* all_spare, int* samples, int count, int stride,
-       int history_stride) {
-  const int64_t row = group_id();
+       const int* masked, const int* masks, int mask_stride, int* histories, int history_stride,
+       float* scores, float* listed_scores, int* listed, int* lengths, int* bins, Search* searches,
+       float* peaks, float* masses, float* choices, int* samples, int vocabulary, int first, int count, int stride,
+       int rank, int ranks, int shares, int stage, int last_stage) {
+  LOCAL(int, sums, kBins + kLanes);
+  LOCAL(int, part_counts, round_up(kParts, kLanes));
+  LOCAL(float, part_weights, round_up(kParts, kLanes));
+  LOCAL(float, light, kBins);
+  LOCAL(float, heavy, kBins);
+  const int groups = stage <= 2 ? shares : 1, share = group_id() % groups, posts = ranks * shares;
+  const int64_t row = group_id() / groups;
   const Span span = spans[owners[row]];
   if (!span.has(row)) return;
   const Settings settings = all_settings[span.slot];
-  const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
-  const Scores own{settings, all_scores + row * stride, 0, count, span.position(row)};
-  float* spare = all_spare + row * stride;
+  const int each = round_up(divide_up(count, shares), kBlock), position = span.position(row);
+  const Share own{settings, scores + row * stride, first, share * each, lesser(count, (share + 1) * each), position};
+  const bool writer = part() == 0 && leader(), by_count = !own.greedy() && settings.top_k > 0;
+  const bool by_mass = !own.greedy() && settings.top_p < 1.f, filters = by_count || by_mass;
+  listed_scores += row * stride, listed += row * stride, bins += row * kBins;
+  peaks += row * 2 * posts, masses += row * 2 * posts, choices += row * 2 * posts;
 
-  float cut, top;
-  const float peak = own.fill(logits + row * stride, tokens + row, mask, histories + int64_t(span.slot) * history_stride,
-                              span.start, reinterpret_cast<int*>(spare), &cut);
-  const bool filters = !own.greedy() && peak < kInfinity;
-  if (filters && settings.top_k > 0 && settings.top_k < count)
-    cut = find_cut(own.scores, count, cut, peak, settings.top_k, [](int) { return Floats(1.f); });
-  if (filters && settings.top_p < 1.f) {
-    Floats mass = 0.f;
-    OVER_TOKENS(at) {
-      const Floats weight = own.weight(at, cut, peak);
-      store(spare + at, weight);
-      mass += weight;
+  // Each share of each rank posts a pair of numbers.
+  const auto post = [&](float* to, float one, float two) {
+    for (int other = 0; writer && other < ranks; ++other)
+      to[other * shares + share] = other == rank ? one : 0.f, to[posts + other * shares + share] = other == rank ? two : 0.f;
+  };
+  const auto posted = [&](const float* from, int at, float absent) {
+    return each_lane<float>([&](int lane) { return at + lane < posts ? from[at + lane] : absent; });
+  };
+
+  Search search = stage > 2 ? searches[row] : Search{kBins, kBins, kBins, 0, 0.f, 0, ~0u};
+  float peak = 0.f;
+  for (const int first_stage = stage; stage <= last_stage; ++stage) {
+    barrier();
+    if (stage == 0) {
+      if (filters && share == 0) OVER_BINS(at) store_raw(bins + at, Ints(0));
+      int* history = histories + int64_t(span.slot) * history_stride;
+      if (writer && share == 0) lengths[row] = 0, history[position] = tokens[row];
+      const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
+      post(peaks, own.fill(logits + row * stride, tokens + row, mask, history, span.start, listed), 0.f);
+      continue;
     }
-    const float wanted = greater(settings.top_p * group_sum(mass), 1e-30f);
-    cut = find_cut(own.scores, count, cut, peak, wanted, [&](int at) { return load(spare + at); });
+    if (stage == greater(first_stage, 1)) {
+      Floats highs = -kInfinity;
+      for (int at = 0; at < posts; at += kLanes) highs = greater(highs, posted(peaks, at, -kInfinity));
+      peak = largest(highs);
+    }
+    if (peak == kInfinity) {
+      if (writer) samples[row] = -1;
+      return;
+    }
+    const float floor = own.greedy() ? peak : settings.min_p > 0.f ? peak + logarithm(settings.min_p) : -3e38f;
+    // For top-p alone, the tokens beyond `counted` may go uncounted, since they weigh less than `unseen`.
+    const float unseen = by_count ? 0.f : 0.05f * (1.f - settings.top_p);
+    const float counted = unseen > 0.f ? logarithm(vocabulary / unseen) : kFarthest;
+    const auto searching = [&](int at) { return at >= 3 && (at <= 5 ? search.kth % kBins > 0 : at <= 8 && by_mass); };
+    if ((stage == 2 && filters) || searching(stage - 1)) OVER_BINS(at) store_raw(sums + at, load_raw(bins + at));
+
+    if (stage == 1 && filters) {
+      OVER_BINS(at) store_raw(sums + at, Ints(0));
+      barrier();
+      own.each_block([&](int, const Floats* score) {
+        if (peak - largest(greater(score[0], score[1])) > counted) return;
+        UNROLL for (int half = 0; half < 2; ++half)  // Each lane has a spare bin for what is too far.
+          for_lanes<int32_t>(lesser(bin_of(peak - score[half]), lane_ids() + kBins), [&](int, int bin) { add_to(sums + bin, 1); });
+      });
+      barrier();
+      OVER_BINS(at) for_lanes<int32_t>(load_raw(sums + at), [&](int lane, int found) { if (found) add_across(bins + at + lane, found); });
+    }
+
+    if (stage == 2) {
+      if (by_mass) OVER_BINS(at) {
+        const Floats found = convert<float>(load_raw(sums + at));
+        store(light + at, found * weight_of(edge_of(lane_ids() + at + 1)) * 0.9999f);
+        store(heavy + at, found * weight_of(edge_of(lane_ids() + at)) * 1.0001f);
+      }
+      if (by_count) {
+        accumulate(sums, part_counts);
+        search.kth = first_bin([&](int bin) { return sums[bin] >= settings.top_k; });
+        search.wanted = settings.top_k - below(sums, search.kth);
+        search.begin = search.end = greater(search.kth, 1);
+      }
+      if (by_mass) {
+        // A token is kept if (1 - p) × the weight above it < p × the rest. Bounds on the weights settle most bins.
+        accumulate(light, part_weights), accumulate(heavy, part_weights);
+        const float p = settings.top_p, least = below(light, search.kth), most = below(heavy, search.kth + 1) + unseen;
+        search.begin = greater(first_bin([&](int bin) { return (1.f - p) * heavy[bin] >= p * (least - light[bin]); }), 1);
+        search.end = first_bin([&](int bin) { return bin >= search.kth || (1.f - p) * below(light, bin) >= p * (most - below(heavy, bin)); });
+        search.unit = most * 0x1p-30f;
+      }
+      const float reach = filters ? largest(edge_of(Ints(search.kth + 1))) : lesser(peak - floor, kFarthest);
+      Choice best;
+      Floats kept = 0.f, dropped = 0.f;
+      own.each_block([&](int at, const Floats* score) {
+        if (peak - largest(greater(score[0], score[1])) > reach) return;
+        UNROLL for (int half = 0; half < 2; ++half, at += kLanes) {
+          const Ints bin = bin_of(peak - score[half]);
+          own.offer(best, bin < search.begin ? score[half] : Floats(-kInfinity), lane_ids() + at, floor, peak);
+          if (by_mass) {
+            const Floats weight = weight_of(peak - score[half]);
+            kept += bin < search.begin ? weight : Floats(0.f);
+            dropped += (bin >= greater(search.begin, search.end)) & (bin < search.kth) ? weight : Floats(0.f);
+          }
+          if (const Ints doubted = search.doubts(bin) ? Ints(1) : Ints(0); filters && largest(doubted))
+            for_lanes<float>(score[half], [&](int lane, float value) {
+              if (!lane_of<int32_t>(doubted, lane)) return;
+              const int place = add_across(lengths + row, 1);
+              listed_scores[place] = value, listed[place] = at + lane;
+            });
+        }
+      });
+      if (by_mass) post(masses, group_sum(kept), group_sum(dropped));
+      best.join();
+      post(choices, largest(best.value), largest(best.token));
+    }
+
+    if (searching(stage - 1)) {
+      accumulate(sums, part_counts);
+      const int level = (stage - 4) % 3, total = sums[kBins - 1];
+      if (stage == 7) {
+        Floats kept = 0.f, dropped = 0.f;
+        for (int at = 0; at < posts; at += kLanes) kept += posted(masses, at, 0.f), dropped += posted(masses + posts, at, 0.f);
+        const float wanted = settings.top_p * (sum(kept + dropped) + total * search.unit) - sum(kept);
+        search.wanted = __builtin_elementwise_ceil(lesser(greater(wanted / search.unit, 0.f), 2e9f));
+      }
+      search.wanted = lesser(search.wanted, total);
+      const int found = first_bin([&](int bin) { return sums[bin] >= search.wanted; });
+      search.wanted -= below(sums, found);
+      search.prefix |= uint32_t(found) << shift_of(level);
+      if (level == 2) search.last = search.prefix, search.prefix = 0;
+    }
+    const auto each_listed = [&](auto use) {
+      for (int at = part() * kLanes, length = lengths[row]; at < length; at += kParts * kLanes) {
+        const Floats score = load(listed_scores + at);
+        use(at, (lane_ids() + at < length) & (key_of(score) <= search.last) ? score : Floats(-kInfinity));
+      }
+    };
+    if (searching(stage)) {
+      const int level = stage % 3;
+      const uint32_t known = level == 0 ? 0 : ~0u << shift_of(level - 1);
+      barrier();
+      OVER_BINS(at) store_raw(sums + at, Ints(0));
+      barrier();
+      each_listed([&](int, Floats score) {
+        const Words key = key_of(score);
+        const auto inside = (((key ^ search.prefix) & known) == 0) & (score > -kInfinity);
+        const Floats amounts = stage > 5 ? nearest(weight_of(peak - score) / search.unit) : bin_of(peak - score) == search.kth ? Floats(1.f) : Floats(0.f);
+        for_lanes<float>(inside ? amounts : Floats(0.f), [&](int lane, float amount) {
+          if (amount > 0.f) add_to(sums + ((lane_of<uint32_t>(key, lane) & ~known) >> shift_of(level)), int(amount));
+        });
+      });
+      barrier();
+      OVER_BINS(at) store_raw(bins + at, load_raw(sums + at));
+    }
+    if (stage == 9 && filters) {
+      Choice best{choices[rank * shares], int(choices[posts + rank * shares])};
+      each_listed([&](int at, Floats score) { own.offer(best, score, load_raw(listed + at), floor, peak); });
+      best.join();
+      post(choices, largest(best.value), largest(best.token));
+    }
+    if (stage == 10) {
+      Choice best;
+      for (int at = 0; at < posts; at += kLanes) best.take(posted(choices, at, -kInfinity), convert<int32_t>(posted(choices + posts, at, 0.f)));
+      best.join();
+      if (const int token = largest(best.token); writer) samples[row] = token;
+    }
   }
-  const int token = peak < kInfinity ? own.choose(cut, peak, &top) : -1;
-  if (part() == 0 && leader()) samples[row] = token;
+  barrier();
+  if (writer && share == 0) searches[row] = search;
 }
+#undef OVER_BINS

@@ -1,4 +1,4 @@
-// What the sampling kernels share. Settings mirrors SETTINGS in ops/sample.py.
+// Scores and Gumbel-max, for sample.cpp. Settings mirrors SETTINGS in ops/sample.py.
 struct Settings {
   float temperature, top_p, min_p, presence, frequency, repetition;
   int top_k, prompt_length;
@@ -20,29 +20,60 @@ INLINE Floats noise(const Settings& settings, int position, Ints tokens) {
   return -logarithm(-logarithm(uniform));
 }
 
-#define OVER_TOKENS(at) for (int at = part() * kLanes; at < count; at += parts() * kLanes)
+// Gives what was there before. It holds between work-groups, of which a CPU has one for each row.
+INLINE int add_across(int* counter, int amount) {
+#ifdef DOTS_SUBGROUP
+  return sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::device>(*counter).fetch_add(amount);
+#else
+  return (*counter += amount) - amount;
+#endif
+}
 
-// One row's scores for the tokens from `first` to `first + count`. The whole work-group uses it.
-struct Scores {
+// Each lane's best token so far, and the first of equals.
+struct Choice {
+  Floats value = -kInfinity;
+  Ints token = 0;
+
+  INLINE void take(Floats values, Ints tokens) {
+    const auto better = (values > value) | ((values == value) & (tokens < token));
+    value = better ? values : value, token = better ? tokens : token;
+  }
+  // Gives all lanes the work-group's best.
+  INLINE void join() {
+    const float top = group_largest(value);
+    token = -group_largest(value == top ? -token : Ints(-0x7fffffff)), value = top;
+  }
+};
+
+// A work-group's share of one row's scores, from `begin` to `end`. The rank's tokens start at `first`.
+struct Share {
   Settings settings;
   float* scores;
-  int first, count, position;
+  int first, begin, end, position;
 
   INLINE bool greedy() const { return settings.temperature == 0.f; }
 
-  // Applies penalties and temperature, and notes the row's token in its slot's history. `tokens`
-  // points at that token, and `mask`, if any, has a bit for each token that is allowed.
-  // Gives the highest score, or infinity if a logit is not finite.
-  INLINE float fill(const float* logits, const int* tokens, const int* mask, int* history, int start,
-                    int* repeats, float* lowest) const {
-    if (part() == 0 && leader()) history[position] = *tokens;
+  // One pass over the vocabulary, two runs at a time.
+  template <class Use>
+  INLINE void each_block(Use use, const float* from = nullptr) const {
+    for (int at = begin + part() * kBlock; at < end; at += kParts * kBlock) {
+      Floats values[2];
+      load_many<2>((from ? from : scores) + at, values);
+      use(at, values);
+    }
+  }
+
+  // Applies penalties and temperature. `tokens` points at the row's token, and `mask`, if any, has a
+  // bit for each token that is allowed. Gives the highest score, or infinity if a logit is not finite.
+  INLINE float fill(const float* logits, const int* tokens, const int* mask, const int* history, int start,
+                    int* repeats) const {
     const bool penalized = settings.presence != 0.f || settings.frequency != 0.f || settings.repetition != 1.f;
     if (penalized) {
-      OVER_TOKENS(at) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
+      for (int at = begin + part() * kLanes; at < end; at += kParts * kLanes) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
       barrier();
-      for (int at = part() * kLaneStep + first_lane(); at <= position; at += parts() * kLaneStep) {
+      for (int at = part() * kLaneStep + first_lane(); at <= position; at += kParts * kLaneStep) {
         const int token = (at < start ? history[at] : tokens[at - position]) - first;
-        if (token < 0 || token >= count) continue;
+        if (token < begin || token >= end) continue;
         scores[token] = 1.f;
         if (at >= settings.prompt_length) add_to(repeats + token, 1);
       }
@@ -50,54 +81,33 @@ struct Scores {
     }
 
     Words magnitude = 0;
-    Floats highs = -kInfinity, lows = -kInfinity;
-    OVER_TOKENS(at) {
-      const auto real = lane_ids() + at < count;
-      Floats score = real ? load(logits + at) : Floats(0.f);
-      magnitude = greater(magnitude, magnitude_bits(score));
-      if (penalized) {
-        const Floats times = convert<float>(load_raw(repeats + at));
-        const Floats damped = score > 0.f ? score / settings.repetition : score * settings.repetition;
-        score = load(scores + at) > 0.f ? damped : score;
-        score -= times * settings.frequency + lesser(times, Floats(1.f)) * settings.presence;
+    Floats highs = -kInfinity;
+    each_block([&](int at, const Floats* values) {
+      UNROLL for (int half = 0; half < 2; ++half, at += kLanes) {
+        const auto real = lane_ids() + at < end;
+        Floats score = real ? values[half] : Floats(0.f);
+        magnitude = greater(magnitude, magnitude_bits(score));
+        if (penalized) {
+          const Floats times = convert<float>(load_raw(repeats + at));
+          const Floats damped = score > 0.f ? score / settings.repetition : score * settings.repetition;
+          score = load(scores + at) > 0.f ? damped : score;
+          score -= times * settings.frequency + lesser(times, Floats(1.f)) * settings.presence;
+        }
+        if (!greedy()) score /= settings.temperature;
+        const int allowed = mask && at < end ? mask[(first + at) / 32] >> (first + at) % 32 : -1;
+        score = real & ((Ints(allowed) >> lane_ids() & 1) != 0) ? clamp(score, -1e37f, 1e37f) : Floats(-kInfinity);
+        highs = greater(highs, score);
+        store(scores + at, score);
       }
-      if (!greedy()) score /= settings.temperature;
-      score = clamp(score, -1e37f, 1e37f);
-      lows = greater(lows, -score);
-      const int allowed = mask ? mask[(first + at) / 32] >> (first + at) % 32 : -1;
-      score = real & ((Ints(allowed) >> lane_ids() & 1) != 0) ? score : Floats(-kInfinity);
-      highs = greater(highs, score);
-      store(scores + at, score);
-    }
-    *lowest = -group_largest(lows);
+    }, logits);
     const float peak = group_largest(highs);
     return group_largest(magnitude) >= 0x7f800000 ? kInfinity : peak;
   }
 
-  // Each token's share of probability, relative to the peak's.
-  INLINE Floats weight(int at, float cut, float peak) const {
-    const Floats score = load(scores + at);
-    return score >= cut ? exponential(greater(score - peak, Floats(-80.f))) : Floats(0.f);
-  }
-
-  // Gumbel-max among the tokens at or above the cut. `top` gets the winning value.
-  INLINE int choose(float cut, float peak, float* top) const {
-    if (greedy()) cut = peak;
-    else if (settings.min_p > 0.f) cut = greater(cut, peak + logarithm(settings.min_p));
-    Floats best = -kInfinity;
-    Ints choice = 0;
-    OVER_TOKENS(at) {
-      Floats score = load(scores + at);
-      const auto kept = score >= cut;
-      if (!greedy()) {
-        if (largest(score) < cut) continue;  // spares the logarithms for most of the vocabulary
-        score = score - peak + noise(settings, position + 1, lane_ids() + (first + at));
-      }
-      const auto better = kept & (score > best);
-      best = better ? score : best;
-      choice = better ? lane_ids() + at : choice;
-    }
-    *top = group_largest(best);
-    return first - group_largest(best == *top ? -choice : Ints(-count));  // the first of equals
+  // Gumbel-max, among the scores at or above the floor.
+  INLINE void offer(Choice& best, Floats score, Ints tokens, float floor, float peak) const {
+    if (largest(score) < floor) return;  // spares the logarithms for most of the vocabulary
+    const Floats value = greedy() ? score : score - peak + noise(settings, position + 1, tokens + first);
+    best.take(score >= floor ? value : Floats(-kInfinity), score >= floor ? tokens + first : Ints(0));
   }
 };

@@ -10,7 +10,8 @@ import torch
 
 from tests.threads import queue_for
 from xrun.kernels import ops
-from xrun.kernels.config import cpu_configs
+from xrun.kernels.backend import trace
+from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import round_up
@@ -26,28 +27,33 @@ CPU = torch.device("cpu")
 VOCABULARY, ROWS = 151_937, 16
 
 
-def draw(logits, settings, histories, own=range(VOCABULARY), split=None):
-    padded = torch.full((ROWS, round_up(len(own))), torch.nan)
+def op_for(logits, settings, histories, own=range(VOCABULARY), split=None):
+    rows = len(logits)
+    padded = torch.full((rows, round_up(len(own))), torch.nan)
     padded[:, : len(own)] = logits[:, own.start : own.stop]
-    spans = torch.tensor([(slot, histories.shape[1] - 1, 1, slot) for slot in range(ROWS)]).int()
-    op = ops.Sample(
+    spans = torch.tensor([(slot, histories.shape[1] - 1, 1, slot) for slot in range(rows)]).int()
+    return ops.Sample(
         logits=padded[:, : len(own)],
         vocabulary=VOCABULARY,
         spans=Spans(spans, spans[:, 0].contiguous()),
         tokens=histories[:, -1].clone(),
         settings=torch.from_numpy(settings),
         histories=histories.clone(),
-        samples=torch.zeros(ROWS, dtype=torch.int32),
+        samples=torch.zeros(rows, dtype=torch.int32),
         split=split,
     )
-    queue = queue_for(split.group.rank if split else 0, CPU)
-    backend = SyclBackend(queue, cpu_configs()[0], Workspace(CPU))
+
+
+def draw(*inputs, config=None, workspace=None):
+    op = op_for(*inputs)
+    queue = queue_for(op.split.group.rank if op.split else 0, CPU)
+    backend = SyclBackend(queue, config or cpu_configs()[0], workspace or Workspace(CPU))
     backend.run(op)
     backend.wait()
     return op.samples.tolist()
 
 
-def draw_on_ranks(ranks, logits, settings, histories):
+def draw_on_ranks(ranks, logits, settings, histories, config=None):
     first, filters = SharedChannel.create(ranks), np.array([filters_of(x) for x in settings]).any(0)
 
     def on_rank(rank):
@@ -55,7 +61,8 @@ def draw_on_ranks(ranks, logits, settings, histories):
         group = Group(rank, ranks, partial(host_all_reduce, channel))
         tokens = own.columns(VOCABULARY)
         try:
-            return draw(logits, settings, histories, tokens, Split(group, tokens.start, filters))
+            split = Split(group, tokens.start, filters)
+            return draw(logits, settings, histories, tokens, split, config=config)
         except BaseException:
             channel.close()
             raise
@@ -71,6 +78,7 @@ def rows_of(kind):
         "flat": 0.01 * noise,
         "peaked": 4 * noise,
         "tied": (2 * noise).round(),
+        "one spike": 0.001 * noise + 12 * (torch.arange(VOCABULARY) == 77),
         "on one rank": noise + 20 * (torch.arange(VOCABULARY) > VOCABULARY - 30) - 40,
     }[kind]
 
@@ -98,6 +106,33 @@ def test_the_tokens_of_one_rank(kind, ranks, settings):
     encoded = np.stack([encode_settings(Sampling(**settings), 1, seed) for seed in range(ROWS)])
     expected = draw(logits, encoded, histories)
     assert draw_on_ranks(ranks, logits, encoded, histories) == [expected] * ranks
+
+
+FILTERS = [
+    Sampling(top_k=20, top_p=0.95),
+    Sampling(top_p=0.95),
+    Sampling(top_p=0.4, temperature=2, repetition_penalty=1.2),
+    Sampling(top_k=50_000, top_p=0.7, temperature=3),
+    Sampling(top_k=3000, temperature=4),
+    Sampling(top_k=20, temperature=0.001),
+]
+
+
+@pytest.mark.parametrize("kind", ["equal", "flat", "peaked", "tied", "on one rank", "one spike"])
+def test_three_passes_give_the_twins_tokens(kind):
+    encoded = np.stack([encode_settings(each, 1, seed) for seed, each in enumerate(FILTERS)])
+    inputs = rows_of(kind)[: len(FILTERS)], encoded, torch.zeros(len(FILTERS), 1).int()
+    (op := op_for(*inputs)).twin()
+    for config in (cpu_configs()[0], XE):
+        workspace = Workspace(CPU)
+        assert draw(*inputs, config=config, workspace=workspace) == op.samples.tolist()
+        # The stages after the third read only the list. It is long only if many scores are alike.
+        most = {"equal": 0, "flat": 0.03, "peaked": 0.05, "on one rank": 0.5}.get(kind, 1)
+        assert workspace.buffers["sample lengths"].max() <= most * VOCABULARY
+    groups = [launch.groups for launch in trace(lambda run: run(op), XE, workspace)]
+    assert groups == [60, 60, 60, len(FILTERS)]
+    if kind == "flat":
+        assert draw_on_ranks(3, *inputs, XE) == [op.samples.tolist()] * 3
 
 
 def test_the_cut_of_top_p_on_flat_logits_is_made_over_all_ranks():
