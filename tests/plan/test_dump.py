@@ -22,7 +22,7 @@ def test_the_index_lists_each_steps_work_in_order(tiny, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["max_num_seqs"] == 3
     index = json.loads((folder / "kernels.json").read_text())
     layer = ["norm", "matmul", "rotary", "attention", "merge", "matmul", "norm", "matmul", "matmul"]
-    expected = ["embed", "angles", *layer, *layer, "norm", "matmul", "sample"]
+    expected = ["embed", "angles", *layer, *layer, "norm", "matmul", *["sample"] * 4]
     assert [each["op"] for each in index["decode"]] == expected
     qkv = index["decode"][3]
     sizes = {"weight": "float32", "experts": False, "rows": 3, "groups": 10, "bytes": 320 * 192 * 4}

@@ -97,6 +97,6 @@ def test_a_16_gb_card_is_told_what_it_would_take(model):
 def test_a_step_takes_at_most_nine_launches_a_layer(model):
     options = EngineOptions(model=str(model[0]), max_model_len=4096, mtp=0)
     plan = make_plan(options, open_checkpoint(options.model), card="b70")
-    assert plan.launches_per_step <= 9 * 64 + 5  # Embedding, angles, norm, head and sampling.
+    assert plan.launches_per_step <= 9 * 64 + 8  # Embedding, angles, norm, head; sampling is 4.
     read = sum(size_of(*y) for x, y in model[1].items() if not re.search("visual|mtp|embed_t", x))
     assert plan.ceiling_steps_per_s == pytest.approx(608e9 / read, rel=0.01)
