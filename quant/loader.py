@@ -155,7 +155,10 @@ class Loader:
         checkpoint = self.tensors.checkpoint
         contents = [(parts, weight.format) for parts, weight in self._quantized]
         layers = (format for parts, format in contents if parts[0].role == "layer")
-        label = " and ".join(dict.fromkeys(map(str, layers))) or "int4 draft head"
+        heads = (f"{format.kind} {parts[0].role}" for parts, format in contents)
+        label = " and ".join(dict.fromkeys(map(str, layers)) or heads).replace(
+            "draft", "draft head"
+        )
         if self.shard.size > 1:
             label += f", rank {self.shard.rank} of {self.shard.size}"
         return SavedWeights(

@@ -19,6 +19,7 @@ class Policy:
     dtype: str
     at_load: str | None = None
     group_size: int = DEFAULT_GROUP
+    int8_head: bool = False  # whether the head is quantized at load though the layers are not
     expert_parallel: bool = False
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
@@ -32,10 +33,11 @@ class Policy:
             return Format(stored.kind, columns.group, stored.scale, stored.zeros is not None)
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
+        # The head decides close calls, and INT8 is the most exact of the three.
+        if role == "head" and (self.at_load or self.int8_head):
+            return _quantized("int8", len(columns.own), DEFAULT_GROUP)
         if self.at_load is None or role in ("embedding", "router"):
             return self.unquantized(stored.kind)
-        if role == "head":  # It decides close calls, and INT8 is the most exact of the three.
-            return _quantized("int8", len(columns.own), DEFAULT_GROUP)
         return _quantized(self.at_load, len(columns.own), self.group_size)
 
     def unquantized(self, stored: str) -> Format:

@@ -64,6 +64,12 @@ class EngineOptions:
     group_size: int | None = setting(
         None, "Weights that share a scale. Default: 128.", ge=32, le=2**20, multiple_of=32
     )
+    head_dtype: str = setting(
+        "auto",
+        "int8 quantizes an output head that is stored unquantized.",
+        choices=("auto", "int8"),
+        before=_name,
+    )
     kv_cache_dtype: str = setting(
         "auto",
         "The type of the KV cache.",

@@ -93,6 +93,7 @@ def test_another_job_is_refused_and_the_file_is_left_alone(batch, whole, tiny):
         (ROWS, ["--temperature", 1], None, "other generation options"),
         (ROWS, ["--shard", "1/2"], None, "another --shard"),
         (ROWS, ["--quantization", "int8"], None, "another model"),
+        (ROWS, ["--head-dtype", "int8"], None, "another model"),
         (ROWS, [], tiny("llama", seed=1), "another model's weights"),
     ]:
         code, _, err = batch(rows, *JOB, "--resume", *arguments, model=model)

@@ -70,6 +70,7 @@ def model_digest(llm: "LLM") -> str:
             llm.tokenizer.transformers.chat_template,
             sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
+            *(["int8 head"] if plan.int8_head else []),
             *(seeing if plan.takes_images else []),
         ]
     )

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 WINDOW = 512
 _CHANGEABLE = (
-    *("model", "revision", "dtype", "quantization", "group-size", "kv-cache-dtype"),
-    *("device", "backend"),
+    *("model", "revision", "dtype", "quantization", "group-size", "head-dtype"),
+    *("kv-cache-dtype", "device", "backend"),
 )
-_AS_STORED = {"quantization": "auto", "group_size": None}
+_AS_STORED = {"quantization": "auto", "group_size": None, "head_dtype": "auto"}
 
 
 def evaluate(
@@ -172,6 +172,8 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
             differ = plan.policy.at_load and len({each.group_size for each in alike}) > 1
             group = f", group {plan.group_size}" if differ else ""
             facts.append(f"{plan.quantization} weights{group}")
+        if plan.int8_head:
+            facts.append("int8 head")
         if plan.kv_cache_dtype != plan.dtype:
             facts.append(f"{plan.kv_cache_dtype} cache")
         labels.append(", ".join(facts))

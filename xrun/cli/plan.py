@@ -64,7 +64,7 @@ def _decisions(plan: "Plan") -> list[str]:
         "Ranks": _ranks(plan),
         "Backend": f"{plan.backend}, {'eager' if plan.enforce_eager else 'recorded'} steps",
         "Type": f"{plan.dtype}{rounding}",
-        "Quantization": plan.quantization,
+        "Quantization": plan.quantization + "; the output head becomes int8" * plan.int8_head,
         "Context": f"{plan.max_model_len:,} tokens",
         "Slots": f"{plan.max_num_seqs}",
         "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",

@@ -45,6 +45,7 @@ class Plan:
     quantization: str
     quantizes_at_load: bool
     group_size: int
+    int8_head: bool  # whether the output head is quantized at load though the layers are not
     rounds_activations: bool
     speculation: Speculation | None
     draft_head_copy: bool
@@ -96,6 +97,7 @@ class Plan:
             dtype=self.dtype,
             at_load=at_load,
             group_size=self.group_size,
+            int8_head=self.int8_head,
             expert_parallel=self.expert_parallel,
             mtp=self.uses_mtp,
             draft_copy=self.draft_head_copy,
@@ -129,6 +131,8 @@ class Plan:
         facts = [f"{f'{ranks} ranks on ' * (ranks > 1)}{self.device} ({self.backend})", self.dtype]
         if self.quantization != "none":
             facts.append(f"{self.quantization} weights")
+        if self.int8_head:
+            facts.append("int8 head")
         if self.kv_cache_dtype != self.dtype:
             facts.append(f"{self.kv_cache_dtype} cache")
         if self.speculation:

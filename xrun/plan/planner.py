@@ -65,6 +65,11 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         policy = replace(policy, at_load=options.quantization)
     elif options.group_size:
         notes.append("--group-size has an effect only on weights that are quantized at load.")
+    if options.head_dtype == "int8":
+        if (head := model.lm_head.matrices[0].weight.format).group:
+            notes.append(f"--head-dtype has no effect: the output head is stored as {head}.")
+        else:
+            policy = replace(policy, int8_head=not policy.at_load)
     if policy.mtp and model.mtp is None:
         if options.mtp or options.speculative_config is not None:
             raise ModelError(
@@ -130,6 +135,7 @@ def _plan(
         quantization=policy.at_load or method or "none",
         quantizes_at_load=policy.at_load is not None,
         group_size=policy.group_size,
+        int8_head=policy.int8_head,
         rounds_activations=rounds,
         speculation=speculation,
         draft_head_copy=model.draft_lm_head is not model.lm_head,
