@@ -101,7 +101,7 @@ class SyclBackend:
             for key, (choice, kernels, cases) in trials.items():
                 try:
                     self.queue.load(kernels)
-                    apart = _OneVariant(self.queue, choice, workspace)
+                    apart = OneVariant(self.queue, choice, workspace)
                     if difference := next(filter(None, (check(x, apart) for x in cases)), None):
                         return choice, f"is wrong on {self.queue.name}: {difference}"
                 except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
@@ -138,7 +138,7 @@ class SyclBackend:
         return None if total.cpu().eq(16).all() else "a replay gave wrong values"
 
 
-class _OneVariant(SyclBackend):
+class OneVariant(SyclBackend):
     """For a check, whose small cases might otherwise take another."""
 
     def __init__(self, queue: Queue, choice: Choice, workspace: Workspace) -> None:

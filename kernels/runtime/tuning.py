@@ -1,42 +1,37 @@
-"""Finds the fastest correct shape for a device, and remembers it."""
+"""Finds the fastest correct KernelConfig for a device, remembers it, and measures its kernels."""
 
 import json
-from collections.abc import Callable, Iterator
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from xrun.errors import XrunError, first_line
+from xrun.errors import XrunError, XrunWarning, first_line
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
-from xrun.kernels import builder, ops
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import check
 from xrun.kernels.config import KernelConfig, config_for
-from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.op import Case, Op
-from xrun.kernels.operand import Operand
-from xrun.kernels.packed import Format, PackedWeight
-from xrun.kernels.pages import Pages
+from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.queue import Queue
-from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
 from xrun.kernels.runtime.timing import time_work
-from xrun.kernels.spans import Segment
+from xrun.kernels.runtime.workloads import Workload, Workloads
 
-_INT4 = Format("int4", 128, "float16", zeros=True)
-_WIDTH, _HEADS, _HEAD, _SHARING, _CONTEXT = 4096, 4, 128, 8, 8192
 _WORTH_IT = 0.97  # A smaller gain may be noise.
-# Each setting is tuned in turn, on the work that it governs.
+# Each setting is tuned in turn. Graphs and DPAS come first: if one fails, the rest go without it.
 _GPU_CHOICES = {
+    "as_graph": (True, False),
+    "dpas_rows": (0, 1, 2, 3, 5, 9),
     "parts": (2, 4, 8, 16),
     "tiles": (1, 2),
     "rows": (4, 6, 8),
     "groups": (64, 256, 1024),
-    "queries": (4, 8),
-    "as_graph": (True, False),
+    "torch_rows": (64, 128, 256, 512, 1024, 2048, 4096),
 }
 _CPU_CHOICES = {
     "tiles": (1, 2),
@@ -44,37 +39,62 @@ _CPU_CHOICES = {
     "groups": (8, 16, 64),
     "queries": (4, 8),
 }
+# The work that a setting governs, and its counts of rows. One lies between any two thresholds.
+_GOVERNED: dict[str, tuple[Callable[[Workloads, int], Workload], tuple[int, ...]]] = {
+    "as_graph": (Workloads.norm, (1,)),
+    "dpas_rows": (Workloads.matmul, (1, 2, 4, 8, 16)),
+    "parts": (Workloads.matmul, (1, 4)),
+    "tiles": (Workloads.matmul, (1, 4)),
+    "rows": (Workloads.matmul, (1, 4, 16)),
+    "groups": (Workloads.attention, (1,)),
+    "queries": (Workloads.attention, (1,)),
+    "torch_rows": (partial(Workloads.matmul, prompt=True), (64, 128, 256, 512, 1024, 2048)),
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     setting: str
     value: int
-    seconds: float | None
+    seconds: float | None  # the geometric mean over its workloads, so that each counts alike
     fault: str | None
+
+
+@dataclass(frozen=True)
+class Speed:
+    variant: str | None = None
+    seconds: float | None = None  # for one op
+    gb_per_s: float | None = None
+    fault: str | None = None
 
 
 def tuned_config(device: torch.device, name: str, dpas: bool | None = None) -> KernelConfig:
     """It needs no queue, so that a plan can trace what will run."""
     usual = config_for(device, dpas)
     with suppress(TypeError, ValueError):
-        return KernelConfig(**json.loads(read(_path(usual, name)) or b""))
+        stored = json.loads(read(_path(usual, name)) or b"")
+        if set(stored) == set(vars(usual)):  # An older one would take defaults that nobody timed.
+            return KernelConfig(**stored)
     return usual
 
 
 def tune(
-    queue: Queue, usual: KernelConfig, report: Callable[[Trial], None], layers: int = 24
+    queue: Queue, usual: KernelConfig, workloads: Workloads, report: Callable[[Trial], None]
 ) -> KernelConfig:
-    """Tries the candidates, and keeps the best. Each workload has `layers` sets of weights, so
-    that it cannot sit in a cache."""
-    loads, best = _workloads(queue.device, layers), usual
+    """Tries the candidates, and keeps the best."""
+    best = usual
     for setting, values in _choices(usual).items():
-        times = {}
+        (make, counts), times = _GOVERNED[setting], {}
+        made = cache(partial(make, workloads))
         for value in values:
-            trial = _try(queue, replace(best, **{setting: value}), setting, *loads[setting])
+            config = replace(best, **{setting: value})
+            try:
+                trial = Trial(setting, value, _try(queue, config, [*map(made, counts)]), None)
+            except (XrunError, XrunWarning, RuntimeError) as error:
+                trial = Trial(setting, value, None, first_line(error))
             report(trial)
             if trial.seconds is not None:
-                times[value] = trial.seconds * (_WORTH_IT if value == getattr(best, setting) else 1)
+                times[value] = trial.seconds * (_WORTH_IT if config == best else 1)
         if times:
             best = replace(best, **{setting: min(times, key=times.__getitem__)})
     store(_path(usual, queue.name), json.dumps(asdict(best)).encode())
@@ -85,67 +105,46 @@ def candidate_count(usual: KernelConfig) -> int:
     return sum(map(len, _choices(usual).values()))
 
 
+def measure(backend: SyclBackend, make: Callable[[], Workload]) -> Speed:
+    """With the variant that a run would take, after the same check."""
+    try:
+        load = make()
+        backend.prepare([lambda run: run(load.ops[0])])
+        seconds = _time(backend, load)
+    except (XrunError, RuntimeError) as error:
+        return Speed(fault=first_line(error))
+    choice = backend.choose(load.ops[0])
+    variant = choice.variant.name + " (cautious)" * (choice.config.name != backend.config.name)
+    return Speed(variant, seconds / len(load.ops), load.bytes / seconds / 1e9)
+
+
 def _choices(usual: KernelConfig) -> dict[str, list[Any]]:
+    """What is off for a class of device stays off: it may lack the hardware."""
     table = _GPU_CHOICES if usual.dialect == "subgroup" else _CPU_CHOICES
     return {
-        key: list(dict.fromkeys([getattr(usual, key), *values])) for key, values in table.items()
+        key: list(dict.fromkeys([getattr(usual, key), *values]))
+        for key, values in table.items()
+        if getattr(usual, key)
     }
 
 
-def _try(queue: Queue, config: KernelConfig, setting: str, case: Case, load: list[Op]) -> Trial:
+def _try(queue: Queue, config: KernelConfig, loads: Sequence[Workload]) -> float:
+    """Its time. A candidate that is wrong raises, where a run would fall back."""
     backend = SyclBackend(queue, config, Workspace(queue.device))
-    try:
-        fault = check(case, backend)
-        work = backend.trace(lambda run: list(map(run, load)))
-        seconds = None if fault else time_work(backend, work, repeats=9)
-    except XrunError as error:
-        seconds, fault = None, first_line(error)
-    return Trial(setting, getattr(config, setting), seconds, fault)
+    with warnings.catch_warnings(action="error", category=XrunWarning):
+        backend.prepare([])  # This checks graphs.
+    for choice in {x.name: x for x in (backend.choose(load.ops[0]) for load in loads)}.values():
+        apart = OneVariant(queue, choice, Workspace(queue.device))
+        if difference := next(filter(None, (check(x, apart) for x in choice.cases())), None):
+            raise XrunError(f"{choice.name} is wrong: {difference}")
+    return statistics.geometric_mean(_time(backend, load) for load in loads)
+
+
+def _time(backend: SyclBackend, load: Workload) -> float:
+    return time_work(backend, backend.trace(lambda run: list(map(run, load.ops))), repeats=9)
 
 
 def _path(usual: KernelConfig, name: str) -> Path:
     # Linux and the driver may spell a CPU's name differently, and a machine has one kind.
     key = fingerprint(usual, name if usual.dialect == "subgroup" else None)
     return cache_folder() / KERNELS / f"config-{key}"
-
-
-def _workloads(device: torch.device, layers: int) -> dict[str, tuple[Case, list[Op]]]:
-    build, arena = CaseBuilder(device), Arena(device)
-
-    def filled(config: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return arena(config, dtype).fill_(1)
-
-    weights = [PackedWeight.empty(_INT4, 2 * _WIDTH, _WIDTH, filled) for _ in range(layers)]
-
-    def matmuls(*counts: int) -> Iterator[Op]:
-        for rows in counts:
-            x, out = build.input_operand(rows, _WIDTH, True), build.output(rows, 2 * _WIDTH)
-            yield from (ops.Matmul(weight=weight, x=x, out=Operand(out)) for weight in weights)
-
-    table = torch.arange(_CONTEXT // 64, dtype=torch.int32, device=device)[None]
-    sizes = {"pages": table.numel(), "page_size": 64, "heads": _HEADS, "head_size": _HEAD}
-    attentions: list[Op] = [
-        ops.PagedAttention(
-            queries=build.normal(1, _HEADS * _SHARING, _HEAD),
-            spans=build.spans([(_CONTEXT - 1, 1)]),
-            segment=Segment(range(1), range(1), 1),
-            pages=Pages.empty(table, "bfloat16", **sizes, allocate=filled),
-            scale=1,
-            out=build.output_operand(1, _HEADS * _SHARING * _HEAD, True),
-        )
-        for _ in range(layers)
-    ]
-    matmul = partial(ops.Matmul.case, format=_INT4, rounded=True, gated=False, rows=19)
-    attention = partial(
-        ops.PagedAttention.case,
-        kind="bfloat16",
-        size=_HEAD,
-        sharing=_SHARING,
-        ranges=builder.DECODING,
-    )
-    return {
-        **dict.fromkeys(("parts", "tiles"), (matmul, list(matmuls(1, 4)))),
-        "rows": (matmul, list(matmuls(1, 4, 16))),
-        **dict.fromkeys(("groups", "queries"), (attention, attentions)),
-        "as_graph": (ops.Norm.case, [ops.Norm.case(build)] * 400),
-    }

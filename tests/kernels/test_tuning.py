@@ -1,34 +1,57 @@
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
+from functools import partial
 
 import pytest
 import torch
 
-from xrun.kernels.config import config_for
+from xrun.io.cache import store
+from xrun.kernels import ops
+from xrun.kernels.config import EMULATED_XE2, XE, config_for
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import HostCall
 from xrun.kernels.runtime import tuning
+from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.workloads import Workloads
 
 CPU = torch.device("cpu")
+SMALL = Workloads(CPU, width=128, layers=1)
 
 
 @pytest.fixture
 def tune(monkeypatch, tmp_path):
     """Tunes with the given clock and check, and keeps the result apart."""
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(tuning, "_WIDTH", 64)
 
-    def run(seconds, fault=lambda config: None):
-        monkeypatch.setattr(tuning, "time_work", lambda backend, *_, **__: seconds(backend.config))
-        monkeypatch.setattr(tuning, "check", lambda case, backend: fault(backend.config))
+    def run(seconds, fault=lambda choice: None, usual=None):
+        monkeypatch.setattr(
+            tuning, "_time", lambda backend, load: seconds(backend.choose(load.ops[0]))
+        )
+        if fault:
+            monkeypatch.setattr(SyclBackend, "_prove_graphs", lambda backend: None)
+            monkeypatch.setattr(tuning, "check", lambda case, backend: fault(backend._choice))
         trials = []
-        return tuning.tune(open_queue(CPU), config_for(CPU), trials.append, layers=1), trials
+        return tuning.tune(open_queue(CPU), usual or config_for(CPU), SMALL, trials.append), trials
 
     return run
 
 
+def crossing_at(dpas, torch):
+    """A clock by which the matrix units win from `dpas` rows on, and torch from `torch`."""
+
+    def seconds(choice):
+        first, gain = {"dpas": (dpas, 2), "torch": (torch, 4)}.get(choice.variant.name, (0, 1))
+        return 1 if not first else 1 / gain if choice.op.x.rows >= first else gain
+
+    return seconds
+
+
 def test_the_fastest_correct_shape_is_kept(tune):
     best, trials = tune(
-        lambda config: abs(config.rows - 5.9) + 100 / config.groups,
-        lambda config: "wrong" if config.groups == 64 else None,
+        lambda choice: abs(choice.config.rows - 5.9) + 100 / choice.config.groups,
+        lambda choice: "wrong" if choice.config.groups == 64 else None,
     )
     assert best == replace(config_for(CPU), rows=6, groups=16) == tuning.tuned_config(CPU, "")
     assert [(x.setting, x.value) for x in trials if x.fault] == [("groups", 64)]
@@ -36,13 +59,95 @@ def test_the_fastest_correct_shape_is_kept(tune):
 
 
 def test_a_gain_within_the_noise_changes_nothing(tune):
-    best, _ = tune(lambda config: 1 if config == config_for(CPU) else 0.99)
+    best, _ = tune(lambda choice: 1 if choice.config == config_for(CPU) else 0.99)
     assert best == config_for(CPU)
+
+
+@pytest.mark.parametrize(
+    ("dpas", "torch", "found"),
+    [(1, 40, (1, 64)), (2, 100, (2, 128)), (7, 700, (5, 1024)), (12, 9999, (9, 4096))],
+)
+def test_thresholds_go_where_the_variants_cross(tune, dpas, torch, found):
+    best, trials = tune(crossing_at(dpas, torch), usual=EMULATED_XE2)
+    assert (best.dpas_rows, best.torch_rows) == found
+    assert "queries" not in {trial.setting for trial in trials}
+
+
+def test_a_gpu_without_dpas_never_tries_it(tune):
+    best, trials = tune(crossing_at(1, 500), usual=XE)
+    assert best == replace(XE, torch_rows=512)
+    assert "dpas_rows" not in {trial.setting for trial in trials}
+
+
+@pytest.mark.parametrize("error", [partial(LauncherError, "load_spirv"), RuntimeError])
+def test_what_cannot_be_built_is_reported_and_the_rest_is_tuned(tune, error):
+    def fault(choice):
+        if choice.variant.name == "dpas":
+            raise error("no such instruction")
+
+    best, trials = tune(lambda choice: 1 / choice.config.parts, fault, EMULATED_XE2)
+    assert (best.dpas_rows, best.parts) == (0, 16)
+    faults = {(x.setting, "no such instruction" in x.fault) for x in trials if x.fault}
+    assert faults == {("dpas_rows", True)}
+
+
+def test_wrong_graphs_are_turned_off(tune, monkeypatch):
+    def seconds(choice):
+        return 1 if choice.config.as_graph else 2
+
+    monkeypatch.setattr(tuning, "check", lambda case, backend: None)
+    monkeypatch.setattr(SyclBackend, "_prove_graphs", lambda backend: "a wrong replay")
+    best, trials = tune(seconds, None, XE)
+    assert best == replace(XE, as_graph=False)
+    assert ["a wrong replay" in x.fault for x in trials if x.fault] == [True]
+
+
+@pytest.fixture
+def wrong_dpas(monkeypatch):
+    def spoil(lower, op, config, workspace):
+        yield from lower(op, config, workspace)
+        yield HostCall("spoil", op.out.values.neg_)
+
+    variants = ops.Matmul.variants
+    monkeypatch.setattr(
+        ops.Matmul,
+        "variants",
+        lambda op: tuple(
+            replace(x, lower=partial(spoil, x.lower)) if x.name == "dpas" else x
+            for x in variants(op)
+        ),
+    )
+
+
+def test_a_fast_variant_that_differs_from_its_twin_is_not_kept(tune, monkeypatch, wrong_dpas):
+    monkeypatch.setattr(tuning, "_GPU_CHOICES", {"dpas_rows": (0,)})
+    best, (wrong, _) = tune(crossing_at(1, 1), None, EMULATED_XE2)
+    assert (best.dpas_rows, "matmul (dpas, xe2-emulated) is wrong" in wrong.fault) == (0, True)
+
+
+def test_bandwidth_is_that_of_the_variant_that_serves(monkeypatch):
+    monkeypatch.setattr(tuning, "time_work", lambda *_, **__: 1e-6)
+    backend = SyclBackend(open_queue(CPU), EMULATED_XE2, Workspace(CPU))
+    one, four = (tuning.measure(backend, SMALL.main()["matmul int4", rows]) for rows in (1, 4))
+    assert (one.variant, four.variant, four.seconds) == ("dp4a", "dpas", 1e-6)
+    assert four.gb_per_s == pytest.approx(256 * (128 / 2 + 2) / 1e3)
+
+
+def test_a_tuning_of_an_older_layout_is_ignored(tune):
+    usual = config_for(CPU)
+    stored = asdict(replace(usual, groups=3))
+    store(tuning._path(usual, ""), json.dumps(stored).encode())
+    assert tuning.tuned_config(CPU, "").groups == 3
+    del stored["dpas_rows"]
+    store(tuning._path(usual, ""), json.dumps(stored).encode())
+    assert tuning.tuned_config(CPU, "") == usual
 
 
 @pytest.mark.full
 def test_real_timings(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
-    trials = []
-    tuning.tune(open_queue(CPU), config_for(CPU), trials.append, layers=1)
-    assert all(trial.fault is None and trial.seconds > 0 for trial in trials)
+    trials, queue = [], open_queue(CPU)
+    best = tuning.tune(queue, config_for(CPU), SMALL, trials.append)
+    backend = SyclBackend(queue, best, Workspace(CPU))
+    speeds = [tuning.measure(backend, make) for make in SMALL.main().values()]
+    assert all(each.fault is None and each.seconds > 0 for each in (*trials, *speeds))

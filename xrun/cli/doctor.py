@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -14,15 +16,26 @@ from xrun.sizes import format_size
 if TYPE_CHECKING:
     from xrun.doctor.machine import Report
 
+_SETTINGS = {
+    "as_graph": "Steps replayed as SYCL graphs",
+    "dpas_rows": "Rows from which matmuls use the matrix units (XMX, DPAS); 0 is never",
+    "parts": "Split-K: sub-groups in a work-group",
+    "tiles": "Register tile: runs of 16 outputs",
+    "rows": "Register tile: rows",
+    "groups": "Work-groups that attention splits the KV cache over",
+    "queries": "Queries that attention holds in registers",
+    "torch_rows": "Prefill rows from which torch (oneDNN) multiplies",
+}
+
 
 def doctor(
     options: Annotated[EngineOptions, "device", "backend", "tensor_parallel_size"],
     terminal: Terminal,
     kernels: Annotated[
-        bool, Option("--kernels", help="Check every kernel case against its twin.")
+        bool, Option("--kernels", help="Check every kernel variant against its twin.")
     ] = False,
     tune: Annotated[
-        bool, Option("--tune", help="Time the kernels' shapes, and keep the fastest correct ones.")
+        bool, Option("--tune", help="Autotune the kernels, and measure their bandwidth.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -51,6 +64,7 @@ def doctor(
             report.add(message, stops=True)
     lines = [f"{label:<14}{value}" for label, value in _facts(report)]
     lines += _tuning_lines(extras["tuning"]) if "tuning" in extras else []
+    lines += _bandwidth_lines(extras["tuning"]) if "tuning" in extras else []
     lines += _kernel_lines(extras["kernels"]) if "kernels" in extras else []
     text = "\n".join([*lines, *_problem_lines(report)]) + "\n"
     terminal.write_result({"ok": report.ok, **asdict(report), **extras}, text, as_json)
@@ -101,11 +115,27 @@ def _problem_lines(report: "Report") -> list[str]:
 
 
 def _tuning_lines(tuning: Mapping[str, Any]) -> list[str]:
-    lines = ["", "Each setting in turn, on the work that it governs:"]
-    for trial in tuning["trials"]:
-        kept = "  kept" * (tuning["chosen"][trial["setting"]] == trial["value"])
-        result = trial["fault"] or f"{1e3 * trial['seconds']:9.3f} ms{kept}"
-        lines.append(f"  {trial['setting']:<10}{trial['value']!s:>6}  {result}")
+    lines = ["", "Autotuning, one setting at a time:"]
+    for setting, trials in groupby(tuning["trials"], itemgetter("setting")):
+        lines.append(f"  {_SETTINGS[setting]}")
+        for trial in trials:
+            kept = "  kept" * (tuning["chosen"][setting] == trial["value"])
+            result = trial["fault"] or f"{1e3 * trial['seconds']:9.3f} ms{kept}"
+            lines.append(f"    {setting:<10}{trial['value']!s:>6}  {result}")
+    return lines
+
+
+def _bandwidth_lines(tuning: Mapping[str, Any]) -> list[str]:
+    rated = tuning["rated_gb_per_s"]
+    against = f"and its share of the card's rated {rated} GB/s" if rated else "with no known rating"
+    header = f"  {'Kernel':<14}{'Rows':>4}  {'Variant':<18}{'Time, us':>10}{'GB/s':>8}"
+    lines = ["", f"Measured memory bandwidth, {against}:", header + "  Share" * bool(rated)]
+    for row in tuning["bandwidth"]:
+        result = row["fault"] or (
+            f"{row['variant']:<18}{1e6 * row['seconds']:10.1f}{row['gb_per_s']:8.1f}"
+            + (f"{row['share']:7.0%}" if rated else "")
+        )
+        lines.append(f"  {row['kernel']:<14}{row['rows']:>4}  {result}")
     return lines
 
 
@@ -114,4 +144,5 @@ def _kernel_lines(result: Mapping[str, Any]) -> list[str]:
     summary = (
         f"{len(result['failures'])} of {result['cases']} kernel cases differ from their twins."
     )
-    return ["", f"Shape: {shape}", summary, *(f"  {x}: {y}" for x, y in result["failures"].items())]
+    failures = (f"  {case}: {fault}" for case, fault in result["failures"].items())
+    return ["", f"Shape: {shape}", f"Variants: {', '.join(result['variants'])}", summary, *failures]

@@ -1,55 +1,77 @@
-"""Checks and tunes the kernels on the user's own device."""
+"""Checks, tunes and measures the kernels on the user's own device."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
+from xrun.devices.device import recognize
 from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import all_cases, check
-from xrun.kernels.config import config_for
+from xrun.kernels.config import MANY_ROWS, config_for
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.queue import open_queue
-from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.tuning import Trial, candidate_count, tune, tuned_config
+from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
+from xrun.kernels.runtime.tuning import Trial, candidate_count, measure, tune, tuned_config
+from xrun.kernels.runtime.workloads import Workloads
+from xrun.kernels.variants import choices
 from xrun.progress import Progress
 
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    """Every case of the table against its twin. `failures` says what is wrong with each."""
-    queue, table = open_queue(device), all_cases()
-    backend = SyclBackend(
-        queue, tuned_config(device, queue.name), Workspace(device, dtype="bfloat16")
-    )
-    ops = (case(CaseBuilder(torch.device("cpu"))) for case in table.values())
-    paper = Workspace(torch.device("cpu"), dtype="bfloat16")
-    kernels = kernels_of(item for op in ops for item in backend.choose(op).lower(paper))
-    failures = {}
+    """Every case of the table against its twin, in each variant that could serve it. `failures`
+    says what is wrong with each."""
+    queue, usual, cpu = open_queue(device), config_for(device), torch.device("cpu")
+    tuned, table, failures = tuned_config(device, queue.name), {}, {}
+    # The cases must reach every variant, wherever the thresholds were tuned to.
+    config = replace(tuned, dpas_rows=usual.dpas_rows, torch_rows=min(usual.torch_rows, MANY_ROWS))
+    for name, case in all_cases().items():
+        for choice in choices(case(CaseBuilder(cpu)), config):
+            if choice.config == config:
+                label = f"{name} fallback={choice.variant.name}" if name in table else name
+                table[label] = case, choice
+    paper, workspace = Workspace(cpu, dtype="bfloat16"), Workspace(device, dtype="bfloat16")
     try:
-        queue.load(kernels, progress)
+        queue.load(kernels_of(x for _, each in table.values() for x in each.lower(paper)), progress)
     except XrunError as error:  # The cases below will tell which kernel it was.
         failures["loading"] = first_line(error)
     with progress("Checking kernels", len(table), "case") as advance:
-        for name, case in table.items():
+        for name, (case, choice) in table.items():
             try:
-                difference = check(case, backend)
+                difference = check(case, OneVariant(queue, choice, workspace))
             except (XrunError, RuntimeError) as error:
                 difference = first_line(error)
             if difference:
-                failures[name] = difference
+                failures[name] = f"{choice.variant.name} variant: {difference}"
             advance(1)
-    return {"shape": asdict(backend.config), "cases": len(table), "failures": failures}
+    variants = sorted({choice.variant.name for _, choice in table.values()})
+    return {"shape": asdict(tuned), "cases": len(table), "variants": variants, "failures": failures}
 
 
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     queue, usual, trials = open_queue(device), config_for(device), list[Trial]()
-    with progress("Timing shapes", candidate_count(usual), "shape") as advance:
+    workloads = Workloads(device)
+    with progress("Tuning kernels", candidate_count(usual), "candidate") as advance:
 
         def note(trial: Trial) -> None:
             trials.append(trial)
             advance(1)
 
-        best = tune(queue, usual, note)
-    return {"usual": asdict(usual), "chosen": asdict(best), "trials": list(map(asdict, trials))}
+        best = tune(queue, usual, workloads, note)
+    rated = card.gb_per_s if (card := recognize(queue.name)) else None
+    backend, table, speeds = SyclBackend(queue, best, Workspace(device)), workloads.main(), []
+    with progress("Measuring bandwidth", len(table), "kernel") as advance:
+        for (kernel, rows), make in table.items():
+            speed = measure(backend, make)
+            share = speed.gb_per_s / rated if rated and speed.gb_per_s else None
+            speeds.append({"kernel": kernel, "rows": rows, **asdict(speed), "share": share})
+            advance(1)
+    return {
+        "usual": asdict(usual),
+        "chosen": asdict(best),
+        "trials": list(map(asdict, trials)),
+        "rated_gb_per_s": rated,
+        "bandwidth": speeds,
+    }
