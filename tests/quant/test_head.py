@@ -47,7 +47,7 @@ def test_a_quantized_checkpoint(tiny, tmp_path):
 
 def test_a_head_that_is_quantized_anyway_stays_as_it_is(tiny, tmp_path):
     source = tiny("qwen3", tie_word_embeddings=False)
-    folder, _ = exports.compressed(source, tmp_path / "int4", preset="W4A16", ignore=("embed",))
+    folder, _ = exports.compressed(source, tmp_path / "int4", preset="W4A16", ignore="embed")
     plain, asked = plan_for(folder), plan_for(folder, **INT8)
     assert "stored as int4" in asked.notes[0]
     assert (asked.weight_formats, asked.int8_head) == (plain.weight_formats, False)
