@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import BLOCK, Operand
+from xrun.kernels.spans import Segment
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers import Linear
@@ -14,6 +15,18 @@ from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
+
+
+def _prompts(step: Step) -> Segment | None:
+    """All of the step's chunks of prompts as one segment."""
+    found = [x for x in step.segments if x.rows.start >= step.rows - step.prompt_rows]
+    if not found:
+        return None
+    spans, rows = (
+        range(found[0].spans.start, len(step.spans)),
+        range(found[0].rows.start, step.rows),
+    )
+    return Segment(spans, rows, max(x.widest for x in found))
 
 
 class DeltaNet:
@@ -90,6 +103,8 @@ class DeltaNet:
                 spans=step.spans,
                 states=states.places,
                 out=out,
+                prompts=_prompts(step),
+                dtype=step.workspace.dtype,
             )
         )
         return self.out_proj(step, out, "update")

@@ -1,6 +1,6 @@
 """Gated DeltaNet. What a sequence has at length n lies at place n, modulo the size, of a ring."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Self
@@ -12,11 +12,14 @@ from torch import Tensor
 from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Argument, Cases, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
-from xrun.kernels.spans import Spans
+from xrun.kernels.source import LANES, Constant
+from xrun.kernels.spans import Segment, Spans
 
 _RANGES = (DECODING, CHUNKS, ((1, 3), (2, 2)))
+_MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # one that decodes, then prompts
+_SHARE = 32  # rows for each work-group of a convolution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +50,19 @@ class Convolve(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         taps, channels = self.weight.shape
+        shares = divide_up(max(self.spans.rows - max(taps - 1, config.parts), 0), _SHARE)
         yield Launch(
-            config.kernel("convolve", kKey=self.key_size, kTaps=taps),
-            len(self.spans) * divide_up(channels, self.key_size),
+            config.kernel("convolve", kKey=self.key_size, kTaps=taps, kShare=_SHARE),
+            (len(self.spans) + shares) * divide_up(channels, self.key_size),
             {
                 **{name: getattr(self, name) for name in ("x", "weight", "rings", "out")},
-                "spans": self.spans.table,
+                **self.spans.arguments,
                 "stride": self.x.stride(0),
                 "channels": channels,
                 "key_heads": self.key_heads,
                 "ring_size": self.rings.shape[1],
+                "span_count": len(self.spans),
+                "rows": self.spans.rows,
             },
         )
 
@@ -76,11 +82,11 @@ class Convolve(Op):
         )
 
     def cases(self, config: KernelConfig) -> Cases:
-        yield partial(self.case, size=self.key_size, taps=len(self.weight), ranges=CHUNKS)
+        yield partial(self.case, size=self.key_size, taps=len(self.weight), ranges=_MIXED)
 
     @classmethod
     def all_cases(cls) -> Cases:
-        for ranges, ring in product(_RANGES, (3, 6)):
+        for ranges, ring in product((*_RANGES, _MIXED), (3, 6)):
             yield partial(cls.case, size=128, taps=4, ranges=ranges, ring=ring)
 
 
@@ -100,6 +106,8 @@ class Delta(Op):
     spans: Spans
     states: Tensor  # [slots, ring, heads, value size, key size]
     out: Operand
+    prompts: Segment | None = None  # the last spans, which are chunks of prompts
+    dtype: str = "float32"
 
     def twin(self) -> None:
         _, size, heads, value_size, key_size = self.states.shape
@@ -122,38 +130,98 @@ class Delta(Op):
         for _, _, rows in self.spans:
             self.out.narrow(rows.start, len(gated[rows])).write(gated[rows])
 
-    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+    def variants(self) -> tuple[Variant, ...]:
+        chunked = Variant("chunked", Delta._chunked, Delta._chunked_cases, Delta._fits_tiles, True)
+        return chunked, *super().variants()
+
+    def _fits_tiles(self, config: KernelConfig) -> bool:
+        is_long = self.prompts is not None and self.prompts.widest >= LANES
+        fits_registers = max(self.states.shape[3:]) <= 128
+        return is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32"
+
+    def _chunked(self, config: KernelConfig, workspace: Workspace) -> Work:
+        """Prompts in the WY form, in tiles of sixteen rows. All other rows go one by one."""
+        assert self.prompts
+        _, size, heads, value_size, key_size = self.states.shape
+        spans, tiles = self.prompts.spans, divide_up(self.prompts.widest, LANES)
+        places = self.spans.rows // LANES + len(self.spans)  # Each span may end in a short tile.
+        words = partial(workspace.take, dtype=torch.int32)
+        constants: dict[str, Constant] = {
+            "Dense": self.dtype,
+            "kKey": key_size,
+            "kEmulated": config.emulates_dpas,
+        }
+        shared: dict[str, Argument] = {
+            "mixed": self.mixed,
+            "spans": self.spans.table,
+            "of_keys": words("delta keys", places, self.key_heads, 3, key_size * LANES // 2),
+            "of_heads": words("delta heads", places, heads, 5, 4 * LANES),
+            "stride": self.z.stride(0),
+            "channels": self.mixed.shape[1],
+            "key_heads": self.key_heads,
+            "heads": heads,
+            "ring_size": size,
+            "first_span": spans.start,
+        }
+        yield Launch(
+            config.one_part_kernel("delta_prepare", **constants),
+            len(spans) * tiles * self.key_heads,
+            shared | self._named("a", "b", "a_log", "dt_bias") | {"tiles": tiles},
+        )
+        yield Launch(
+            replace(config, parts=value_size // 8).kernel(
+                "delta_scan", **constants, kValue=value_size
+            ),
+            len(spans) * heads,
+            shared | self._named("z", "norm", "states", "out", "epsilon"),
+        )
+        yield from self.lower(config, workspace, scanned=len(spans))
+
+    def _named(self, *names: str) -> dict[str, Argument]:
+        return {name: getattr(self, name) for name in names}
+
+    def lower(self, config: KernelConfig, workspace: Workspace, scanned: int = 0) -> Work:
         _, size, heads, value_size, key_size = self.states.shape
         names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
         yield Launch(
             config.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=config.tiles),
             len(self.spans) * heads,
             {
-                **{name: getattr(self, name) for name in names},
+                **self._named(*names),
                 "spans": self.spans.table,
                 "scratch": workspace.take("delta", self.out.rows, heads, value_size + 2),
                 "stride": self.z.stride(0),
                 "key_heads": self.key_heads,
                 "heads": heads,
                 "ring_size": size,
+                "first_scanned": len(self.spans) - scanned,
             },
         )
 
     @classmethod
     def case(
-        cls, build: CaseBuilder, key_size: int, size: int, ranges: Ranges, ring: int = 3
+        cls,
+        build: CaseBuilder,
+        key_size: int,
+        size: int,
+        ranges: Ranges,
+        ring: int = 3,
+        dtype: str = "float32",
     ) -> Self:
         spans, heads = build.spans(ranges), 6
         states = build.normal(len(ranges), ring, heads, size, key_size)
         build.watch("the states", lambda: states)
         widths = [heads * size, heads, heads]
         z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+        widest = max(count for _, count in ranges)
         return cls(
             mixed=build.normal(spans.rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
             z=z,
             a=a,
             b=b,
-            a_log=build.normal(heads),
+            a_log=build.normal(heads).sub_(
+                torch.arange(heads, device=build.device)
+            ),  # some remember long
             dt_bias=build.normal(heads),
             norm=build.normal(size),
             epsilon=0.001,
@@ -161,14 +229,24 @@ class Delta(Op):
             spans=spans,
             states=states,
             out=build.output_operand(spans.rows, heads * size, rounded=True),
+            prompts=Segment(range(1, len(ranges)), range(ranges[0][1], spans.rows), widest),
+            dtype=dtype,
         )
 
     def cases(self, config: KernelConfig) -> Cases:
         size, key_size = self.states.shape[3:]
         yield partial(self.case, key_size=key_size, size=size, ranges=CHUNKS)
 
+    def _chunked_cases(self, config: KernelConfig) -> Cases:
+        size, key_size = self.states.shape[3:]
+        yield partial(self.case, key_size=key_size, size=size, ranges=_MIXED, dtype=self.dtype)
+
     @classmethod
     def all_cases(cls) -> Cases:
         for ranges, ring in product(_RANGES, (1, 4)):
             yield partial(cls.case, key_size=128, size=128, ranges=ranges, ring=ring)
         yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS)
+        mixed = partial(cls.case, ranges=_MIXED)
+        yield partial(mixed, key_size=128, size=128, ring=1, dtype="bfloat16")
+        yield partial(mixed, key_size=128, size=128, ring=4, dtype="float16")
+        yield partial(mixed, key_size=32, size=96, ring=3, dtype="bfloat16")

@@ -1,33 +1,50 @@
-// DeltaNet's causal convolution and SiLU, then the L2 norm of q and k. A work-group takes kKey
-// channels of one sequence. Its parts share out the rows, and then store the last ones in the ring.
-constexpr int kVectors = kKey / kLanes;
+// DeltaNet's causal convolution and SiLU, then the L2 norm of q and k. A work-group takes kKey channels.
+// One for each span takes its first rows, which alone read the ring, and then stores the last ones there.
+// The others take kShare of the step's rows each, and skip those.
+constexpr int kVectors = kKey / kLanes, kLeading = greater(kTaps - 1, kParts);
 
-KERNEL(const float* x, const float* weight, const Span* spans, float* rings, float* out, int stride,
-       int channels, int key_heads, int ring_size) {
-  const int heads = divide_up(channels, kKey), head = group_id() % heads, first = head * kKey;
-  const Span span = spans[group_id() / heads];
-  const int64_t first_row = span.first;
-  const int width = lesser(kKey, channels - first);
-  float* ring = rings + int64_t(span.slot) * ring_size * channels + first;
-  x += first_row * stride + first;
+KERNEL(const float* x, const float* weight, const Span* spans, const int* owners, float* rings, float* out,
+       int stride, int channels, int key_heads, int ring_size, int span_count, int rows) {
+  const int heads = divide_up(channels, kKey), head = group_id() % heads, index = group_id() / heads;
+  // A short last head reaches back, so that its loads are whole, and stores only its own channels.
+  const int first = lesser(head * kKey, channels - kKey), skipped = head * kKey - first;
+  const auto put = [&](float* to, const Floats* values, float factor) {
+    UNROLL for (int v = 0; v < kVectors; ++v)
+      if (v * kLanes >= skipped) store(to + v * kLanes, values[v] * factor);
+  };
+  const auto input = [&](int row) { return x + int64_t(row) * stride + first; };
+  const auto kept = [&](const Span& span, int row) {
+    return rings + (int64_t(span.slot) * ring_size + unsigned(span.position(row)) % ring_size) * channels + first;
+  };
+  const bool leads = index < span_count;
+  const Span led = spans[leads ? index : 0];
+  const int begin = leads ? led.first : kLeading + (index - span_count) * kShare;
+  const int end = leads ? begin + lesser(led.count, kLeading) : lesser(begin + kShare, rows);
 
-  for (int row = part(); row < span.count; row += kParts) {
+  for (int row = begin + part(); row < end; row += kParts) {
+    const Span span = leads ? led : spans[owners[row]];
+    if (!leads && (row < span.first + kLeading || !span.has(row))) continue;
     Floats sums[kVectors] = {}, squares = 0.f;
-    _Pragma("nounroll") for (int tap = 0; tap < kTaps; ++tap) {
-      const int from = row + tap - (kTaps - 1);
-      if (span.start + from < 0) continue;
-      const float* input = from >= 0 ? x + int64_t(from) * stride : ring + (span.start + from) % ring_size * channels;
-      UNROLL for (int v = 0; v < kVectors; ++v)
-        if (v * kLanes < width) sums[v] += load(input + v * kLanes) * load(weight + tap * channels + first + v * kLanes);
+    const float* sources[kTaps];  // found first, so that no branch lies between the loads
+    UNROLL for (int tap = 0, from = row - (kTaps - 1); tap < kTaps; ++tap, ++from)
+      sources[tap] = from >= span.first ? input(from) : kept(span, from);
+    UNROLL_ON_GPU for (int tap = 0; tap < kTaps; ++tap) {
+      const uint32_t exists = (kTaps - 2 - tap - span.position(row)) >> 31;  // a mask, since a test would branch
+      Floats inputs[kVectors], weights[kVectors];
+      load_many<kVectors>(sources[tap], inputs);
+      load_many<kVectors>(weight + tap * channels + first, weights);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += from_bits(bits_of(inputs[v]) & exists) * weights[v];
     }
     UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = silu(sums[v]), squares += sums[v] * sums[v];
     float factor = head < 2 * key_heads ? inverse_root(sum(squares) + 1e-6f) : 1.f;
     if (head < key_heads) factor *= inverse_root(kKey);
-    UNROLL for (int v = 0; v < kVectors; ++v)
-      if (v * kLanes < width) store(out + (first_row + row) * channels + first + v * kLanes, sums[v] * factor);
+    put(out + int64_t(row) * channels + first, sums, factor);
   }
+  if (!leads) return;
   barrier();
-  for (int row = greater(span.count - ring_size, 0) + part(); row < span.count; row += kParts)
-    for (int at = 0; at < width; at += kLanes)
-      store(ring + (span.start + row) % ring_size * channels + at, load(x + int64_t(row) * stride + at));
+  for (int row = led.first + greater(led.count - ring_size, 0) + part(); led.has(row); row += kParts) {
+    Floats inputs[kVectors];
+    load_many<kVectors>(input(row), inputs);
+    put(kept(led, row), inputs, 1.f);
+  }
 }

@@ -1,17 +1,72 @@
-from benchmarks.xe.assembly import Listing
+import math
+
+from benchmarks.xe.assembly import Listing, Loop
 from benchmarks.xe.reckoning import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
+from xrun.kernels.operand import divide_up
+from xrun.kernels.source import LANES
+
+
+def _turns(loop: Loop, count: float, waits: int = 0) -> Pass:
+    """Each turn makes whole trips for its loads, and `waits` more to look up addresses."""
+    trips = math.ceil(loop.loaded / loop.in_flight) + waits
+    return Pass(loop, loop.loaded, count * loop.loaded, fresh=trips * loop.in_flight / loop.loaded)
+
+
+def _products(passes: list[Pass]) -> float:
+    return sum(2 * x.loop.products * x.total / x.step for x in passes if x.loop.unit == "dpas")
+
+
+def _rows(op: ops.Delta, launch: Launch) -> int:
+    """Those that the chunked kernels take of each span. The report's spans are all alike."""
+    return op.spans.rows // len(op.spans) - (launch.arguments["ring_size"] - 1)
+
+
+def convolve(op: ops.Convolve, launch: Launch, listing: Listing, context: int) -> Demand:
+    spans, rows, (taps, channels) = len(op.spans), op.spans.rows, op.weight.shape
+    heads, parts = divide_up(channels, op.key_size), launch.kernel.parts
+    kept = min(rows // spans, op.rings.shape[1])
+    row, ring = max(listing.loops, key=len), listing.loops[-1]
+    is_long = rows // spans > parts
+    return Demand(
+        (2 * rows + spans * (taps - 1 + kept) + taps) * channels * 4,
+        [_turns(row, rows * heads, waits=1 + is_long), _turns(ring, spans * kept * heads)],
+        launch.groups if is_long else spans * heads,
+        min(rows // spans, parts),
+    )
 
 
 def delta(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
-    state, rows = op.states[0, 0].nbytes * len(op.spans), op.spans.rows // len(op.spans)
-    loop = max(listing.loops, key=lambda loop: loop.products)
-    constants = dict(launch.kernel.constants)
-    kept = min(rows, op.states.shape[1])
+    spans, (ring, heads, values, _) = len(op.spans), op.states.shape[1:]
+    scanned = launch.arguments["first_scanned"] < spans
+    rows = ring - 1 if scanned else op.spans.rows // spans
+    state = op.states[0, 0].nbytes * spans * (rows > 0)
+    columns = spans * heads * values / dict(launch.kernel.constants)["kColumns"]
+    row, norm = max(listing.loops, key=lambda loop: loop.products), listing.loops[-1]
+    each = (op.mixed.nbytes + size_of(op.z) + size_of(op.out)) / op.spans.rows
     return Demand(
-        (1 + kept) * state + op.mixed.nbytes + size_of(op.z) + size_of(op.out),
-        [Pass(loop, 4 * constants["kKey"] * constants["kColumns"], state * rows)],
+        (1 + min(rows, ring)) * state + each * rows * spans,
+        # Fetching the state is charged as one more row.
+        [_turns(row, columns * (rows + (rows > 0))), _turns(norm, spans * heads * rows)],
         launch.groups,
         launch.kernel.parts,
     )
+
+
+def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
+    (heads, _, size), (keys, solve) = op.states.shape[2:], listing.loops
+    tiles = len(op.spans) * divide_up(_rows(op, launch), LANES)
+    passes = [_turns(keys, tiles * op.key_heads * size / LANES), _turns(solve, tiles * heads)]
+    read = op.spans.rows * 2 * (op.key_heads * size + heads) * 4
+    written = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
+    return Demand(read + written, passes, tiles * op.key_heads, 1, _products(passes))
+
+
+def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
+    (loop,), parts = listing.loops, launch.kernel.parts
+    passes = [_turns(loop, launch.groups * parts * divide_up(_rows(op, launch), LANES))]
+    prepared = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
+    states = 2 * op.states[0, 0].nbytes * len(op.spans)
+    nbytes = prepared + states + 2 * size_of(op.z) + size_of(op.out)  # The values are as z.
+    return Demand(nbytes, passes, launch.groups, parts, _products(passes))

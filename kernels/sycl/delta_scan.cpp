@@ -1,0 +1,89 @@
+// The gated delta rule on the matrix units, a tile of sixteen rows at a time, and its gated norm. A
+// work-group takes one value head of one sequence, and a part holds eight values of its state, in float32.
+// It leaves the last ring_size - 1 rows to delta.cpp, since the ring wants the state after each of them.
+using Quad = Vec<int, 4>;
+using Eight = Sums<Dense>;
+constexpr int kVectors = kKey / kLanes, kPitch = kValue + 1;
+constexpr int kOfKeys = 6 * kVectors, kOfHead = 5, kShare = divide_up(kOfKeys + kOfHead, kParts);  // runs of Quads
+// The rule is linear in the values. Scaled down, a state may outgrow float16's largest activation.
+constexpr float kScale = kSame<Dense, float16> ? 1.f / 16 : 1.f;
+
+INLINE Eight multiply(Eight x, const Quad* w, Eight sums) {
+  Rows rows;
+  UNROLL for (int at = 0; at < 8; ++at)  // Adding half a step and cutting takes half of encode's instructions.
+    rows[at] = kSame<Dense, float16> ? encode<float16>(x[at]) : bits_of(x[at] + from_bits(bits_of(x[at]) & 0xff800000) * 0x1p-8f) >> 16;
+  Column column;
+  column.lo = load_raw(w), column.hi = load_raw(w + kLanes);
+  return dpas<Dense, kEmulated>(rows, column, sums);
+}
+
+KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans, const int* of_keys,
+       const int* of_heads, float* states, OPERAND(out), int stride, int channels, int key_heads, int heads,
+       int ring_size, int first_span, float epsilon) {
+  LOCAL(Quad, operands, kShare * kParts * kLanes);
+  LOCAL(float, outputs, kLanes * kPitch);
+  const int head = group_id() % heads, key_head = head / (heads / key_heads), lane = first_lane();
+  const int index = first_span + group_id() / heads, column = 8 * part();
+  const Span span = spans[index];
+  const int count = span.count - (ring_size - 1);
+  if (count <= 0) return;
+  const auto state_at = [&](int length) {
+    return states + (((int64_t(span.slot) * ring_size + length % ring_size) * heads + head) * kValue + column) * kKey;
+  };
+
+  Eight state[kVectors];  // Lanes own keys here, and rows in all other products.
+  UNROLL for (int c = 0; c < 8; ++c) {
+    float loaded[kVectors];
+    load_many<kVectors>(state_at(span.start) + c * kKey, loaded);
+    UNROLL for (int v = 0; v < kVectors; ++v) state[v][c] = span.start ? loaded[v] * kScale : 0.f;
+  }
+  _Pragma("nounroll") for (int done = 0; done < count; done += kLanes) {
+    const int64_t first_row = span.first + done, place = first_row / kLanes + index;
+    const int rows = lesser(count - done, kLanes);
+    // The parts fetch what they all need between them, so that a tile waits for it only once.
+    const Quad* keys = reinterpret_cast<const Quad*>(of_keys) + (place * key_heads + key_head) * kOfKeys * kLanes;
+    const Quad* own = reinterpret_cast<const Quad*>(of_heads) + (place * heads + head) * kOfHead * kLanes;
+    Quad fetched[kShare];
+    UNROLL for (int at = 0; at < kShare; ++at) {
+      const int run = at * kParts + part();
+      const bool is_key = (at + 1) * kParts <= kOfKeys || run < kOfKeys;
+      fetched[at] = load_raw(is_key ? keys + run * kLanes : own + lesser(run - kOfKeys, kOfHead - 1) * kLanes);
+    }
+    const float* row_of_lane = mixed + (first_row + lesser(lane, rows - 1)) * channels;
+    const Eight values = *reinterpret_cast<const Eight*>(row_of_lane + 2 * key_heads * kKey + head * kValue + column);
+    UNROLL for (int at = 0; at < kShare; ++at) store_raw(operands + (at * kParts + part()) * kLanes, fetched[at]);
+    barrier();
+
+    const auto operand = [&](int run) { return operands + run * kLanes; };
+    Eight output = 0.f, recalled = 0.f;
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      output = multiply(state[v], operand(6 * v), output);
+      recalled = multiply(state[v], operand(6 * v + 2), recalled);
+    }
+    const Quad decays = load_raw(operand(kOfKeys + 4));
+    const float since_start = from_bits(decays.x), until_end = from_bits(decays.y);
+    const Eight changes = multiply(values * kScale - recalled * since_start, operand(kOfKeys), 0.f);
+    output = multiply(changes, operand(kOfKeys + 2), output * since_start);
+    UNROLL for (int c = 0; c < 8; ++c) outputs[lane * kPitch + column + c] = output[c] / kScale;
+    const float decay = broadcast(since_start, kLanes - 1);
+    UNROLL for (int v = 0; v < kVectors; ++v) state[v] = multiply(changes * until_end, operand(6 * v + 4), state[v] * decay);
+    barrier();
+
+    UNROLL for (int turn = 0; turn < divide_up(kLanes, kParts); ++turn) {
+      const int row = turn * kParts + part();
+      if (row >= rows) break;
+      float gated[kValue / kLanes], weights[kValue / kLanes], squares = 0.f;
+      load_many<kValue / kLanes>(z + (first_row + row) * stride + head * kValue, gated);
+      load_many<kValue / kLanes>(norm, weights);
+      UNROLL for (int v = 0; v < kValue / kLanes; ++v) {
+        const float value = load(outputs + row * kPitch + v * kLanes);
+        squares += value * value, gated[v] = silu(gated[v]) * weights[v] * value;
+      }
+      const float factor = inverse_root(sum(squares) / kValue + epsilon);
+      UNROLL for (int block = 0; block < kValue / kBlock; ++block)
+        AS_OPERAND(out).write(first_row + row, head * (kValue / kBlock) + block, gated[2 * block] * factor, gated[2 * block + 1] * factor);
+    }
+  }
+  UNROLL for (int c = 0; c < 8; ++c)
+    UNROLL for (int v = 0; v < kVectors; ++v) store(state_at(span.start + count) + c * kKey + v * kLanes, state[v][c] / kScale);
+}

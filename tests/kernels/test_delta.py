@@ -1,0 +1,89 @@
+"""The chunked delta rule, through the emulated matrix units, where its form could go wrong."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from xrun.kernels import ops
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import check
+from xrun.kernels.config import EMULATED_XE2, XE, XE2
+from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.variants import choose
+
+CPU = torch.device("cpu")
+RAGGED = ((5, 3), (0, 16), (9, 1), (7, 0), (3, 33), (30, 19))
+
+
+@cache
+def backend():
+    return SyclBackend(open_queue(CPU), EMULATED_XE2, Workspace(CPU))
+
+
+def case(build, ranges=RAGGED, ring=1, dtype="float16"):
+    return ops.Delta.case(build, key_size=32, size=32, ranges=ranges, ring=ring, dtype=dtype)
+
+
+def strong_decay(op):
+    op.a_log.copy_(torch.tensor([0.0, 2, 4, 8, 16, 30]))
+
+
+def one_key_for_ever(op):
+    """Nothing decays, and every row overwrites the last: the triangle is as full as it can be."""
+    op.mixed[:, 64:128] = 32**-0.5
+    op.a_log.fill_(-30)
+    op.b.fill_(20)
+
+
+def beyond_float16(op):
+    op.mixed[:, 128:] *= 2e5
+    op.states.mul_(1e5)
+
+
+def unused_states_are_nan(op):
+    for slot, start, _ in op.spans:
+        if not start:
+            op.states[slot] = torch.nan
+
+
+def as_it_is(op):
+    pass
+
+
+@pytest.mark.parametrize("ring", [1, 4])
+@pytest.mark.parametrize(
+    "change", [as_it_is, strong_decay, one_key_for_ever, beyond_float16, unused_states_are_nan]
+)
+def test_a_ragged_step_equals_the_twin(change, ring):
+    def changed(build):
+        change(op := case(build, ring=ring))
+        assert backend().choose(op).variant.name == "chunked"
+        return op
+
+    assert check(changed, backend()) is None
+
+
+def test_rounding_does_not_build_up_over_a_long_prompt():
+    assert check(lambda build: case(build, ((1, 1), (0, 600))), backend()) is None
+
+
+def test_rows_that_decode_are_not_rounded():
+    exact, ours = (case(CaseBuilder(CPU), ring=4) for _ in range(2))
+    exact.twin()
+    backend().run(ours)
+    backend().wait()
+    torch.testing.assert_close(ours.out.values[:3], exact.out.values[:3], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours.states[-1], exact.states[-1], rtol=1e-4, atol=1e-5)
+
+
+def test_only_long_prompts_in_16_bits_on_matrix_units_go_in_chunks():
+    op = case(CaseBuilder(CPU))
+    short = replace(op, prompts=op.prompts._replace(widest=15))
+    assert choose(op, XE2).variant.name == "chunked"
+    assert choose(op, XE).variant.name == "plain"
+    for other in (short, replace(op, dtype="float32"), replace(op, prompts=None)):
+        assert choose(other, XE2).variant.name == "plain"
