@@ -79,6 +79,8 @@ def test_every_kernel_file_builds_without_a_fault(built):
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in Path(source.__file__).with_name("sycl").glob("*.cpp")}
+    if device == "acm-g10":  # These need Xe2's matrix units.
+        files -= {"delta_prepare", "delta_scan"}
     assert used | {kernel.file for kernel in others} == files
 
 

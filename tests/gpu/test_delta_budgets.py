@@ -29,10 +29,13 @@ def test_a_tile_of_a_prompt_takes_the_matrix_units_and_two_trips(dtype, device):
     assert 2 * tile.in_flight >= tile.loaded
 
 
-@pytest.mark.parametrize("device", ["bmg-g21", "acm-g10"])
-def test_rows_are_loaded_in_blocks(device):
+@pytest.mark.parametrize(
+    ("device", "width", "in_flight"), [("bmg-g21", 256, 1024), ("acm-g10", 128, 384)]
+)
+def test_rows_are_loaded_in_blocks(device, width, in_flight):
+    """Alchemist's registers are half the size, so its compiler asks for less at once."""
     cases = [CHUNKED, partial(ops.Convolve.case, size=128, taps=4, ranges=CHUNKS)]
     for listing in by_file(cases, XE, device).values():
         row = max(listing.loops, key=lambda loop: loop.products)
-        assert row.load_width >= (128 if device == "acm-g10" else 256)
-        assert row.in_flight >= 1024
+        assert row.load_width >= width
+        assert row.in_flight >= in_flight

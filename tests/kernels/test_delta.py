@@ -6,6 +6,8 @@ from functools import cache
 import pytest
 import torch
 
+from tests.drive import finish, prompt, request, start, tokens_of
+from tests.oracle import reference_tokens
 from xrun.kernels import ops
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import check
@@ -45,8 +47,8 @@ def beyond_float16(op):
 
 
 def unused_states_are_nan(op):
-    for slot, start, _ in op.spans:
-        if not start:
+    for slot, length, _ in op.spans:
+        if not length:
             op.states[slot] = torch.nan
 
 
@@ -87,3 +89,29 @@ def test_only_long_prompts_in_16_bits_on_matrix_units_go_in_chunks():
     assert choose(op, XE).variant.name == "plain"
     for other in (short, replace(op, dtype="float32"), replace(op, prompts=None)):
         assert choose(other, XE2).variant.name == "plain"
+
+
+def test_a_model_keeps_its_tokens_when_prompts_join_one_that_drafts(tiny, monkeypatch):
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    folder, usual, chunked = tiny("qwen3_5", vocab_size=40, **sizes), SyclBackend.choose, set()
+
+    def emulating(self, op):
+        if isinstance(op, ops.Delta):
+            choice = choose(replace(op, dtype="float16"), EMULATED_XE2)
+            if choice.variant.name == "chunked":
+                chunked.add(op.prompts.spans)
+                return choice
+        return usual(self, op)
+
+    monkeypatch.setattr(SyclBackend, "choose", emulating)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    engine = start(folder, backend="sycl", max_num_batched_tokens=128, speculative_config=drafts)
+    prompts = [prompt(length, vocabulary=40) for length in (30, 70, 2, 21)]
+    numbers = [engine.add(request(prompts[0], 12))]
+    early = engine.step()
+    numbers += [engine.add(request(each, 12)) for each in prompts[1:]]
+    updates = finish(engine)
+    updates[numbers[0]][:0] = early
+    for number, tokens in zip(numbers, prompts, strict=True):
+        assert tokens_of(updates[number]) == reference_tokens(folder, tokens, 12)
+    assert range(1, 4) in chunked
