@@ -166,14 +166,16 @@ KERNEL(const float* logits, const Settings* all_settings, const Span* spans, con
       own.each_block([&](int at, const Floats* score) {
         if (peak - largest(greater(score[0], score[1])) > reach) return;
         UNROLL for (int half = 0; half < 2; ++half, at += kLanes) {
-          const Ints bin = bin_of(peak - score[half]);
-          own.offer(best, bin < search.begin ? score[half] : Floats(-kInfinity), lane_ids() + at, floor, peak);
+          const Ints bin = filters ? bin_of(peak - score[half]) : Ints(0);
+          const Floats sure = bin < search.begin ? score[half] : Floats(-kInfinity);
+          if (largest(sure) >= floor) own.offer(best, sure, lane_ids() + at, floor, peak);  // Most are spared the noise.
+          if (!filters) continue;
           if (by_mass) {
             const Floats weight = weight_of(peak - score[half]);
             kept += bin < search.begin ? weight : Floats(0.f);
             dropped += (bin >= greater(search.begin, search.end)) & (bin < search.kth) ? weight : Floats(0.f);
           }
-          if (const Ints doubted = search.doubts(bin) ? Ints(1) : Ints(0); filters && largest(doubted))
+          if (const Ints doubted = search.doubts(bin) ? Ints(1) : Ints(0); largest(doubted))
             for_lanes<float>(score[half], [&](int lane, float value) {
               if (!lane_of<int32_t>(doubted, lane)) return;
               const int place = add_across(lengths + row, 1);

@@ -106,7 +106,6 @@ struct Share {
 
   // Gumbel-max, among the scores at or above the floor.
   INLINE void offer(Choice& best, Floats score, Ints tokens, float floor, float peak) const {
-    if (largest(score) < floor) return;  // spares the logarithms for most of the vocabulary
     const Floats value = greedy() ? score : score - peak + noise(settings, position + 1, tokens + first);
     best.take(score >= floor ? value : Floats(-kInfinity), score >= floor ? tokens + first : Ints(0));
   }
