@@ -96,9 +96,9 @@ class Route(Op):
 
     def cases(self, config: KernelConfig) -> Cases:
         held = range(self.first_expert, self.first_expert + self.out.expert_count)
-        sizes = {"experts": self.logits.shape[1], "choices": self.out.places.shape[1], "held": held}
+        case = partial(self.case, experts=self.logits.shape[1], choices=self.out.places.shape[1])
         for ranges in (CHUNKS, DECODING):
-            yield partial(self.case, normalize=self.normalize, ranges=ranges, **sizes)
+            yield partial(case, normalize=self.normalize, held=held, ranges=ranges)
 
     @classmethod
     def all_cases(cls) -> Cases:
