@@ -1,6 +1,8 @@
 """The Python API against transformers."""
 
 import asyncio
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -209,3 +211,47 @@ def test_unloading_fails_open_answers_and_the_next_request_loads_again(tiny):
     llm.unload_weights()
     assert "unloaded" in stream.wait().error
     assert llm.generate("Hi", max_tokens=4).token_ids == before
+
+
+def test_a_sink_that_raises_on_its_end_gets_no_second_one(llm):
+    ends = []
+
+    def sink(event):
+        if isinstance(event, events.End):
+            ends.append(event.completion.finish_reason)
+            raise ValueError
+
+    llm.submit(llm.prepare("Hi", Settings(max_tokens=2)), sink)
+    llm.loop.drain()
+    assert ends == ["length"]
+
+
+def test_unloading_does_not_wait_for_a_sink_that_waits_for_it(llm):
+    in_sink, errors = threading.Event(), []
+
+    def sink(event):
+        if isinstance(event, events.End):
+            in_sink.set()
+            while not loop._closing:
+                time.sleep(0.01)
+            with pytest.raises(xrun.RunError) as raised:
+                llm.submit(llm.prepare("Hi", Settings()), sink)
+            errors.append(str(raised.value))
+
+    llm.submit(llm.prepare("Hi", Settings(max_tokens=1)), sink)
+    loop = llm.loop
+    threading.Thread(target=llm.step, daemon=True).start()
+    in_sink.wait()
+    (unloading := threading.Thread(target=llm.unload_weights, daemon=True)).start()
+    unloading.join(60)
+    assert errors == ["The model was unloaded during this answer. Ask again."]
+
+
+def test_short_prompts_share_a_step_where_the_context_is_short_too(tiny):
+    llm = xrun.load(tiny("qwen3"), max_model_len=40, max_num_seqs=4)
+    prompts = [f"{number} and so on, and so on" for number in range(4)]
+    streams = [llm.stream(prompt, max_tokens=1) for prompt in prompts]
+    streams[0].advance()
+    found = [stream.completion.token_ids for stream in streams]
+    assert found == [expected(tiny("qwen3"), prompt, 1)[0] for prompt in prompts]
+    assert sum(stream.completion.usage.prompt_tokens for stream in streams) > 40

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from functools import partial, wraps
@@ -52,11 +52,22 @@ def make_plan(
     )
 
 
+def _encodes(method: _Method) -> _Method:
+    @wraps(method)
+    def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
+        refuse_fork()
+        with self._encoding:
+            return method(self, *arguments, **keywords)
+
+    return cast("_Method", call)
+
+
 def _locked(method: _Method) -> _Method:
     @wraps(method)
     def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
         refuse_fork()  # A fork may have inherited the lock while it was held.
-        with self._lock:
+        # Whoever holds the lock may be waiting for the step that this sink is part of.
+        with nullcontext() if (loop := self._loop) and loop.is_stepping else self._lock:
             return method(self, *arguments, **keywords)
 
     return cast("_Method", call)
@@ -76,13 +87,14 @@ class LLM:
         self.load_s = perf_counter() - started
         self.options, self._progress = options, progress
         self._loop: Loop | None = None
-        self._lock = RLock()  # over loading and over preparing a prompt, but never over a step
+        self._lock = RLock()  # over loading and unloading
+        self._encoding = RLock()  # over the encoder, which remembers its last prompt
 
     @property
     @_locked
     def loop(self) -> Loop:
         """Asking for it loads the weights."""
-        if self._loop is not None and self._loop.engine.is_closed:
+        if self._loop and self._loop.engine.is_closed and not self._loop.is_stepping:
             self.unload_weights()
         if self._loop is None:
             started = perf_counter()
@@ -116,10 +128,11 @@ class LLM:
 
     @_locked
     def _unload(self) -> None:
-        loop, self._loop = self._loop, None
-        if loop is not None:
-            loop.close("The model was unloaded during this answer. Ask again.")
-            del loop
+        if self._loop:
+            try:
+                self._loop.close("The model was unloaded during this answer. Ask again.")
+            finally:
+                self._loop = None
             gc.collect()
             if self.plan.device != "cpu":
                 torch.xpu.empty_cache()
@@ -168,7 +181,7 @@ class LLM:
             streams = [stack.enter_context(self.start(each)) for each in prepared]
             return [stream.wait() for stream in streams]
 
-    @_locked
+    @_encodes
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would read for this prompt."""
         return self._encoder.encode(prompt, _settings(settings)).tokens
@@ -177,12 +190,12 @@ class LLM:
         """Refuse what `stream` would, without loading weights. Return the prompt's token count."""
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
-    @_locked
+    @_encodes
     def count(self, prompt: Prompt, settings: Settings) -> int:
         """The prompt's tokens. Only one that is far beyond the context is refused as too long."""
         return len(self._encoder.encode(prompt, settings, self.plan.max_model_len).tokens)
 
-    @_locked
+    @_encodes
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
         """Template, tokenize and check a prompt, for one `start` or `submit`."""
         return self._encoder.prepare(prompt, settings, self.plan)

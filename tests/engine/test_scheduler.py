@@ -202,6 +202,22 @@ def test_short_prompts_share_a_step():
     ]
 
 
+def test_a_request_that_waits_for_a_shared_prefix_lets_others_by():
+    traffic = Traffic(chunk=200, slots=8, pages=200)
+    for first in (1, 1, 2, 2, 3, 3):
+        traffic.add([first] * 40, 1)
+    read = [[len(x.tokens) for x in batch.chunks] for batch in traffic.finish()]
+    assert read == [[40, 40, 40], [1, 1, 1]]
+
+
+def test_many_slots_do_not_push_out_the_snapshot_that_they_share():
+    traffic = Traffic(context=128, chunk=200, slots=8, pages=900, snapshots=4)
+    for number in range(40):
+        traffic.add([5] * 64 + [number + 6] * 8, 3, boundary=70)
+    read = sum(len(x.tokens) for batch in traffic.finish() for x in batch.chunks)
+    assert read == 2 * 64 + 40 * 8  # The second request finds where the prompts part.
+
+
 def test_as_many_prefixes_are_kept_as_free_pages_hold():
     traffic = Traffic(pages=100, slots=1)
     prompts = [[first] * 8 for first in range(60)]

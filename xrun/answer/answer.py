@@ -59,6 +59,8 @@ class Answer:
 
     def take(self, update: Update) -> bool:
         """Whether the answer has ended. The engine knows nothing of stop strings."""
+        if self.completion:  # The sink raised on its `End`.
+            return True
         self._count(update)
         before, splitter, vocabulary = len(self._tokens), self._splitter, self._prepared.vocabulary
         for number, token in enumerate(update.tokens, 1):

@@ -1,5 +1,6 @@
 """An answer for a caller who reads it, and so steps the loop."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -98,7 +99,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if sys and not sys.is_finalizing():  # By then the loop's modules may be gone.
+            self.close()
 
     def _step(self) -> None:
         try:

@@ -24,8 +24,16 @@ class Loop:
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock, self._released = Lock(), Condition()
         self._owner: int | None = None
+        self._closing: str | None = None  # the reason
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the caller is inside a step, as a sink or a signal handler is."""
+        return self._owner == get_ident()
 
     def submit(self, request: Request, sink: UpdateSink) -> int:
+        if self._closing:
+            raise RunError(self._closing)
         sequence = self.engine.accept(request)
 
         def enqueue() -> None:
@@ -41,7 +49,7 @@ class Loop:
     def step(self) -> None:
         """Run a step, or wait for the one that another thread is running."""
         refuse_fork()
-        if self._owner == get_ident():
+        if self.is_stepping:
             raise UsageError("A sink or a signal handler cannot wait for an answer. Use submit.")
         if not self._take_turn(self._step):
             with self._released:
@@ -53,9 +61,10 @@ class Loop:
             self.step()
 
     def close(self, reason: str) -> None:
+        self._closing = reason
         self._post(partial(self._fail_all, RunError(reason)))
         self._post(self.engine.close)
-        if self._owner == get_ident():  # as from a signal handler, which may never return
+        if self.is_stepping:  # as from a signal handler, which may never return
             self._read_inbox()
         while self._inbox or not self.engine.is_closed:
             self.step()
@@ -86,6 +95,8 @@ class Loop:
             self._inbox.popleft()()
 
     def _step(self) -> None:
+        if self._closing and not self._sinks:
+            return
         if not self.engine.busy:
             self._fail_all(RunError("The engine no longer has this request. Ask again."))
         try:

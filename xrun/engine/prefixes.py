@@ -47,6 +47,7 @@ class PrefixCache:
         self._order = OrderedDict[Node, None]()  # a node comes before its parent
         self._most_snapshots = snapshots
         self._snapshots = OrderedDict[Tokens, int]()
+        self._last_used: Tokens = ()
 
     def match(self, tokens: Tokens) -> Match:
         """One token is always left to read, since its logits are needed."""
@@ -64,6 +65,7 @@ class PrefixCache:
             fitting = (x for x in self._snapshots if len(x) <= reach and tokens[: len(x)] == x)
             if best := max(fitting, key=len, default=None):
                 self._snapshots.move_to_end(best)
+                self._last_used = best
                 length, snapshot = len(best) - self._lookahead, self._snapshots[best]
             else:
                 length = 0
@@ -103,7 +105,9 @@ class PrefixCache:
             return None
         number = len(self._snapshots)
         if number == self._most_snapshots:
-            number = self._snapshots.popitem(last=False)[1]
+            # Many slots take many snapshots between two uses of a shared system message.
+            oldest = next((x for x in self._snapshots if x != self._last_used), self._last_used)
+            number = self._snapshots.pop(oldest)
         self._snapshots[tokens] = number
         return number
 

@@ -59,12 +59,13 @@ class RankGroup:
     def launch(self, batch: Batch) -> None:
         """Start a step. It returns once the device has it, so the caller's work delays nothing."""
         runner, workers, launched = self.runner, self._workers, SimpleQueue[None]()
+        ending = self._thread.ending.is_set
 
         def run() -> tuple[Output, float]:
             started = perf_counter()
             for each in workers:
                 each.channel.broadcast(batch)
-            return runner.run(batch, partial(launched.put, None)), perf_counter() - started
+            return runner.run(batch, partial(launched.put, None), ending), perf_counter() - started
 
         self._begin(run, "prefill" if batch.chunks else "decode")
         with suppress(Empty):

@@ -75,8 +75,13 @@ class Runner:
         self._seen: dict[int, Tensor] = {}  # images' tokens, by key
         self.heartbeats = 0  # grows while a long step makes progress
 
-    def run(self, batch: Batch, launching: Callable[[], object] = lambda: None) -> Output:
-        """`launching` is called once the host's work is done."""
+    def run(
+        self,
+        batch: Batch,
+        launching: Callable[[], object] = lambda: None,
+        stopped: Callable[[], bool] = lambda: False,
+    ) -> Output:
+        """`launching` is called once the host's work is done. A long step heeds `stopped`."""
         for command in batch.commands:
             self._apply(command)
         if not (batch.decoding or batch.chunks):
@@ -86,7 +91,9 @@ class Runner:
         program = partial(self.program, shape, embeddings=embeddings)
         if batch.chunks or self.plan.enforce_eager:
             long = sum(count for _, count in shape.chunks) > _SHORT_STEP
-            step = partial(program, self._run_beating if long else self.backend.run)
+            step = partial(
+                program, partial(self._run_beating, stopped) if long else self.backend.run
+            )
         else:
             step = self._recording(shape)  # type: ignore[assignment]
         launching()
@@ -245,8 +252,10 @@ class Runner:
     def _heartbeat(self) -> None:
         self.heartbeats += 1
 
-    def _run_beating(self, op: Op) -> None:
+    def _run_beating(self, stopped: Callable[[], bool], op: Op) -> None:
         """Waiting now and then shows the watchdog that a long step is alive."""
+        if stopped():
+            raise _StoppedError
         self.backend.run(op)
         self._heartbeat()
         if self.backend.workspace.device.type == "cpu" or self.heartbeats % _GPU_OPS_A_WAIT == 0:

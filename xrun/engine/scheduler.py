@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict, abc
 from dataclasses import dataclass
+from itertools import islice
 
 from xrun.engine.batch import Assign, Batch, Command, CopyPage, Snapshot, Span, Start
 from xrun.engine.pages import PageAllocator
@@ -178,15 +179,17 @@ class Scheduler:
 
     def _admit(self, reading: list[Sequence]) -> Sequence | None:
         """Give the next request a slot, and pages for all the tokens that it has to read."""
-        if not (self.waiting and self._free_slots):
-            return None
-        sequence, found = next(iter(self.waiting.values())), Match()
-        if self._caches(sequence):
+        for sequence in islice(self.waiting.values(), len(self._free_slots)):
+            if not self._caches(sequence):
+                found = Match()
+                break
             found = self.prefixes.match(key := sequence.key())
-            # In a step or two it can reuse what another is about to read.
+            # One that can soon reuse what another is reading lets others by, but keeps its slot.
             reach = found.length + _WORTH_SHARING + self.limits.mtp
-            if reach < len(key) and any(other.key(reach) == key[:reach] for other in reading):
-                return None
+            if reach >= len(key) or all(other.key(reach) != key[:reach] for other in reading):
+                break
+        else:
+            return None
         pages = [
             *found.pages,
             *([found.tail] if found.tail is not None and found.owns_tail else []),

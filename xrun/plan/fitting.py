@@ -69,7 +69,7 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
     return replace(
         plan,
         max_model_len=context,
-        max_num_batched_tokens=min(plan.max_num_batched_tokens, context),
+        max_num_batched_tokens=min(plan.max_num_batched_tokens, context * slots),
         num_pages=pages,
         bytes_per_token=reads,
         launches_per_step=len(needs.decode),
@@ -123,8 +123,8 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
     if reason and not options.max_model_len:
         notes.append(f"The context is {limit:,} tokens{reason}.")
     usual = _CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK
-    chunk = min(options.max_num_batched_tokens or usual, context)
-    if chunk > _LARGEST_CHUNK:
+    chunk = options.max_num_batched_tokens or usual
+    if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
         chunk = _LARGEST_CHUNK
         notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
     return replace(plan, max_model_len=context, max_num_batched_tokens=chunk, notes=tuple(notes))
@@ -134,7 +134,8 @@ def _with_slots(plan: Plan, slots: int | None, options: EngineOptions) -> Plan:
     slots = slots or _MOST_SLOTS
     # A conversation needs two prefixes, and a shared system message one.
     prefixes = 0 if options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
-    return replace(plan, max_num_seqs=slots, cached_prefixes=prefixes)
+    chunk = min(plan.max_num_batched_tokens, plan.max_model_len * slots)
+    return replace(plan, max_num_seqs=slots, cached_prefixes=prefixes, max_num_batched_tokens=chunk)
 
 
 def _smaller(

@@ -19,6 +19,7 @@ class DeviceThread:
             SimpleQueue[Callable[[], Any] | None](),
             SimpleQueue[_Outcome](),
         )
+        self.ending = threading.Event()  # for a long job to look at
         # A daemon, since a stuck driver may never let it end.
         self._thread = threading.Thread(
             target=_work, args=[self._jobs, self._outcomes], name="xrun", daemon=True
@@ -52,6 +53,7 @@ class DeviceThread:
         return self._thread.is_alive()
 
     def end(self, patience_s: float) -> None:
+        self.ending.set()
         self._jobs.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(patience_s)
