@@ -51,13 +51,13 @@ XE = KernelConfig(
     parts=8,
     rows=6,
     tiles=2,
-    queries=8,
+    queries=24,
     groups=256,
     as_graph=True,
     torch_rows=MANY_ROWS,
 )
 # Battlemage and later. Older matrix units are eight lanes wide, so those GPUs keep to dp4a.
-XE2 = replace(XE, name="xe2", torch_rows=256, dpas_rows=3)
+XE2 = replace(XE, name="xe2", queries=48, torch_rows=256, dpas_rows=3)
 EMULATED_XE2 = replace(XE2, name="xe2-emulated", emulates_dpas=True)
 # What is left for an op that computes wrongly: few registers, no shared sums, no oneDNN.
 CAUTIOUS_XE = KernelConfig(

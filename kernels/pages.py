@@ -13,7 +13,7 @@ from xrun.kernels.source import LANES, Constant
 
 @dataclass(frozen=True)
 class Pages:
-    """A tile holds sixteen tokens of one head: keys by channel, values by token, any scales."""
+    """A tile holds sixteen tokens of one head: keys, values, and any scales."""
 
     pool: Tensor  # uint8 [pages, heads, tiles, tile bytes]
     table: Tensor  # int32 [slots, pages]: the pages of each slot, shared by all layers
@@ -70,14 +70,14 @@ class Pages:
                 size = plain.abs().amax(-1, keepdim=True).clamp(min=1e-20)
                 scales[index] = size / largest
                 plain = (plain * (largest / size)).clamp(-largest, largest)
-            stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, (self.padded_size, -1))
+            stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, stored.shape[-3:])
 
     def read(self, slot: int, start: int, end: int) -> list[Tensor]:
         """Keys and values, each float32 [tokens, heads, head size]."""
         index = self._index(slot, start, end)
         found = []
         for stored, scales in self._views():
-            plain = stored[index].contiguous().flatten(-2).view(FLOATS[self.kind]).float()
+            plain = stored[index].contiguous().flatten(-3).view(FLOATS[self.kind]).float()
             found.append(
                 (plain if scales is None else plain * scales[index])[..., : self.head_size]
             )
@@ -89,11 +89,13 @@ class Pages:
         return self.table[slot, tiles // page_tiles].long(), tiles % page_tiles, positions % LANES
 
     def _views(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Keys, then values: bytes [page, tile, token, head, channel, byte], and scales."""
+        """Keys, then values: bytes [page, tile, token, head, run, channel, byte], and scales."""
         size, padded = FLOATS[self.kind].itemsize, self.padded_size
         half = LANES * padded * size
-        keys = self.pool[..., :half].unflatten(-1, (padded, LANES, size)).transpose(3, 4)
-        values = self.pool[..., half : 2 * half].unflatten(-1, (LANES, padded, size))
+        keys = self.pool[..., :half].unflatten(-1, (-1, LANES, LANES, size)).movedim(5, 3)
+        values = (
+            self.pool[..., half : 2 * half].unflatten(-1, (-1, LANES, LANES, size)).movedim(4, 3)
+        )
         keys, values = keys.movedim(1, 3), values.movedim(1, 3)
         if size > 1:
             return [(keys, None), (values, None)]

@@ -14,6 +14,7 @@ class Segment(NamedTuple):
     rows: range
     widest: int  # a bound on a span's rows
     start: int | None = None  # the position of one long chunk of a prompt
+    drafted: bool = False  # Then `widest` is the same in every step, so a kernel may be cut to it.
 
 
 @dataclass(frozen=True)

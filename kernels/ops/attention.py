@@ -88,7 +88,9 @@ class PagedAttention(Op):
         rows, heads, padded = self.queries.shape
         sharing, widest = heads // self.pages.heads, self.segment.widest
         held_heads = max(n for n in range(1, config.queries + 1) if sharing % n == 0)
-        held_rows = 1 if widest == 1 else config.queries // held_heads
+        held_rows = config.queries // held_heads
+        if widest == 1 or self.segment.drafted:
+            held_rows = divide_up(widest, divide_up(widest, held_rows))
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
         splits = min(divide_up(config.groups, groups), _MOST_SPLITS)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
@@ -163,6 +165,7 @@ class PagedAttention(Op):
         ranges: Ranges,
         gated: bool = False,
         dtype: str = "float32",
+        drafted: bool = False,
     ) -> Self:
         """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
         first = int(gated)
@@ -170,7 +173,7 @@ class PagedAttention(Op):
         spans = build.spans(ranges)
         widest = max(count for _, count in ranges)
         start = ranges[0][0] if widest >= MANY_ROWS else None
-        segment = Segment(range(len(ranges)), range(spans.rows), widest, start)
+        segment = Segment(range(len(ranges)), range(spans.rows), widest, start, drafted)
         pages = build.pages(kind, 2, size, [sum(each) for each in ranges])
         for slot, start, rows in spans:
             length = start + rows.stop - rows.start - first
@@ -191,12 +194,15 @@ class PagedAttention(Op):
         )
 
     def cases(self, config: KernelConfig, ranges: Ranges = ()) -> Cases:
+        widest, drafted = self.segment.widest, self.segment.drafted and not ranges
+        own = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
         yield partial(
             self.case,
             kind=self.pages.kind,
             size=self.pages.head_size,
             sharing=self.queries.shape[1] // self.pages.heads,
-            ranges=ranges or (DECODING if self.segment.widest == 1 else CHUNKS),
+            ranges=ranges or own,
+            drafted=drafted,
             gated=self.gate is not None,
             dtype=self.dtype,
         )
@@ -208,6 +214,15 @@ class PagedAttention(Op):
             for ranges in (DECODING, CHUNKS, PROMPT):
                 yield partial(cls.case, kind=kind, size=size, sharing=sharing, ranges=ranges)
         yield partial(cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
+        yield partial(cls.case, kind="e4m3", size=80, sharing=6, ranges=_drafts(8), drafted=True)
+        yield partial(
+            cls.case, kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True
+        )
+
+
+def _drafts(widest: int) -> Ranges:
+    """The first rows of a span end in one split, and the others in the next."""
+    return ((127, widest), (3, 1), (20, widest - 1))
 
 
 _VARIANTS = (

@@ -32,7 +32,7 @@ class Norm(Op):
         self.out.write(self.residual * factor * self.weight)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield Launch(config.kernel("norm"), self.out.rows, vars(self))
+        yield Launch(config.wide_kernel("norm"), self.out.rows, vars(self))
 
     @classmethod
     def case(
@@ -55,3 +55,4 @@ class Norm(Op):
     @classmethod
     def all_cases(cls) -> Cases:
         yield from (partial(cls.case), partial(cls.case, width=20, rounded=False, update=False))
+        yield partial(cls.case, width=5000)

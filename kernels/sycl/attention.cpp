@@ -5,25 +5,27 @@
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded, kVectors = kPadded / kLanes;
 constexpr int kQueries = kRows * kHeads;
-constexpr int kChunk = greater(kParts, 4) * kLanes;
+constexpr int kChunk = context_chunk(kParts);
+// Channels of keys, and tokens of values, that are loaded at once.
+constexpr int kKeyRun = kOnGpu ? kLanes : 4, kValueRun = kOnGpu ? kLanes : 1;
 // With few queries, several sums run side by side to hide the latency of a multiply-add.
-constexpr int kChains = kParts == 1 && kQueries < 4 ? 4 : 1;
-constexpr int kWanted = kParts > 1 ? 1 : kQueries <= 4 ? 4 : 2;
+constexpr int kChains = !kOnGpu && kQueries < 4 ? 4 : 1;
+constexpr int kWanted = kOnGpu ? 1 : kQueries <= 4 ? 4 : 2;
 constexpr int kSpan = kVectors % kWanted == 0 ? kWanted : 1;
 
-INLINE void score_tile(const Cache* keys, const float* queries, const uint8_t* next, Floats* scores) {
+template <class Queries>
+INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, Floats* scores) {
   Floats chains[kQueries][kChains] = {};
-  _Pragma("unroll 2") for (int channel = 0; channel < kPadded; channel += 4) {
+  _Pragma("unroll(kOnGpu ? 1 : 2)") for (int channel = 0; channel < kPadded; channel += kKeyRun) {
     // The tile's values and the keys after them arrive while these keys are used.
-    UNROLL for (int at = 0; at < 4 * kLanes * int(sizeof(Cache)); at += 64) {
+    UNROLL for (int at = 0; at < kKeyRun * kLanes * int(sizeof(Cache)); at += 64) {
       prefetch(reinterpret_cast<const uint8_t*>(keys + (kPadded + channel) * kLanes) + at);
       prefetch(next + channel * kLanes * sizeof(Cache) + at);
     }
-    UNROLL for (int step = 0; step < 4; ++step) {
-      const Floats key = load(keys + (channel + step) * kLanes);
-      UNROLL for (int query = 0; query < kQueries; ++query)
-        chains[query][step % kChains] += key * queries[query * kPadded + channel + step];
-    }
+    Floats run[kKeyRun];
+    load_many<kKeyRun>(keys + channel * kLanes, run);
+    UNROLL for (int query = 0; query < kQueries; ++query)
+      UNROLL for (int step = 0; step < kKeyRun; ++step) chains[query][step % kChains] += run[step] * queries(query)[channel + step];
   }
   UNROLL for (int query = 0; query < kQueries; ++query) {
     scores[query] = chains[query][0];
@@ -34,8 +36,6 @@ INLINE void score_tile(const Cache* keys, const float* queries, const uint8_t* n
 KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8_t* pool, float* partials,
        int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
        int first_position, float scale) {
-  LOCAL(float, queries, kQueries * kPadded);
-  LOCAL(float, outputs, kQueries * kPadded);
   LOCAL(float, weights, kQueries * kChunk);
   LOCAL(float, peaks, kQueries);
   LOCAL(float, masses, kQueries);
@@ -46,26 +46,23 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
   const auto next = [&](int count) { const int index = rest % count; rest /= count; return index; };
   const int first_row = next(row_blocks) * kRows, split = next(splits), first_head = next(head_blocks) * kHeads;
   const Span span = spans[rest];
-  if (first_row >= span.count) return;
+  // Rows past the span's end repeat its last one.
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
-  const auto index_of = [&](int query) {
-    return int64_t(span.first - row_base + row_of(query)) * heads + first_head + query % kHeads;
-  };
+  const int share = split_share(span, splits, kParts), begin = split * share;
+  const int end = lesser(span.start + row_of(kQueries - 1) + 1, begin + share);
+  if (first_row >= span.count || begin >= end) return;
+  const int64_t first = int64_t(span.first - row_base) * heads + first_head;
+  const auto queries = [&](int query) { return all_queries + (first + row_of(query) * heads) * kPadded + query % kHeads * kPadded; };
+  // The sums grow here and not in local memory, of which a GPU's core would soon run out.
+  float* const own = partials + (first * splits + split) * (kPadded + 2);
+  const auto partial = [&](int query) { return own + unsigned((row_of(query) * heads + query % kHeads) * splits * (kPadded + 2)); };
 
-  for (int query = part(); query < kQueries; query += kParts) {
-    for (int at = 0; at < kPadded; at += kLanes) {
-      store(queries + query * kPadded + at, load(all_queries + index_of(query) * kPadded + at) * scale);
-      store(outputs + query * kPadded + at, Floats(0.f));
-    }
-    peaks[query] = -3e38f, masses[query] = 0.f;
-  }
+  for (int query = part(); query < kQueries; query += kParts) peaks[query] = -3e38f, masses[query] = 0.f;
   barrier();
 
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads,
                                   first_head / (heads / kv_heads), page_tiles};
-  const int length = span.start + row_of(kQueries - 1) + 1;
-  const int share = round_up(divide_up(length, splits), kChunk), end = lesser(length, (split + 1) * share);
-  for (int chunk = split * share; chunk < end; chunk += kChunk) {
+  for (int chunk = begin; chunk < end; chunk += kChunk) {
     const int tokens = lesser(kChunk, end - chunk);
 
     for (int at = part() * kLanes; at < tokens; at += kParts * kLanes) {
@@ -76,7 +73,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
       UNROLL for (int query = 0; query < kQueries; ++query) {
         if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
         const auto seen = (positions >= first_position) & (positions <= span.start + row_of(query));
-        store(weights + query * kChunk + at, seen ? scores[query] : Floats(-kInfinity));
+        store(weights + query * kChunk + at, seen ? scores[query] * scale : Floats(-kInfinity));
       }
     }
     barrier();
@@ -90,7 +87,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
       for (int at = 0; at < tokens; at += kLanes) {
         Floats weight = exponential(load(row + at) - peak);
         mass += weight;
-        if constexpr (CacheTile::kScaled) weight *= load(pages.tile(chunk + at).value_scales());
+        if constexpr (CacheTile::kScaled) weight = weight == 0.f ? weight : weight * load(pages.tile(chunk + at).value_scales());
         store(row + at, weight);
       }
       const float total = old_mass * fade + sum(mass);
@@ -99,29 +96,30 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
     barrier();
 
     for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += kParts * kSpan * kLanes) {
-      Floats sums[kQueries][kSpan];
-      UNROLL for (int query = 0; query < kQueries; ++query)
-        UNROLL for (int v = 0; v < kSpan; ++v)
-          sums[query][v] = load(outputs + query * kPadded + channel + v * kLanes) * fades[query];
+      Floats sums[kQueries][kSpan] = {};
+      if (chunk > begin)
+        UNROLL for (int query = 0; query < kQueries; ++query)
+          UNROLL for (int v = 0; v < kSpan; ++v) sums[query][v] = load(partial(query) + channel + v * kLanes) * fades[query];
       for (int at = 0; at < tokens; at += kLanes) {
-        const Cache* values = pages.tile(chunk + at).values() + channel;
-        const int stop = lesser(kLanes, tokens - at);
-        _Pragma("nounroll") for (int token = greater(0, first_position - chunk - at); token < stop; ++token)
+        const CacheTile tile = pages.tile(chunk + at);
+        const int start = greater(0, first_position - chunk - at), stop = lesser(kLanes, tokens - at);
+        _Pragma("nounroll") for (int token = start / kValueRun * kValueRun; token < stop; token += kValueRun)
           UNROLL for (int v = 0; v < kSpan; ++v) {
-            const Floats value = load(values + token * kPadded + v * kLanes);
+            Floats run[kValueRun];
+            load_many<kValueRun>(tile.values(token, channel + v * kLanes), run);
+            // The rest of a tile may hold anything, and a weight of zero does not hide a NaN.
+            if constexpr (kValueRun > 1)
+              UNROLL for (int step = 0; step < kValueRun; ++step) run[step] = unsigned(token + step - start) < unsigned(stop - start) ? run[step] : Floats(0.f);
             UNROLL for (int query = 0; query < kQueries; ++query)
-              sums[query][v] += value * weights[query * kChunk + at + token];
+              UNROLL for (int step = 0; step < kValueRun; ++step) sums[query][v] += run[step] * weights[query * kChunk + at + token + step];
           }
       }
       UNROLL for (int query = 0; query < kQueries; ++query)
-        UNROLL for (int v = 0; v < kSpan; ++v) store(outputs + query * kPadded + channel + v * kLanes, sums[query][v]);
+        UNROLL for (int v = 0; v < kSpan; ++v) store(partial(query) + channel + v * kLanes, sums[query][v]);
     }
     barrier();
   }
 
-  for (int query = part(); query < kQueries && first_row + query / kHeads < span.count; query += kParts) {
-    float* partial = partials + (index_of(query) * splits + split) * (kPadded + 2);
-    for (int at = 0; at < kPadded; at += kLanes) store(partial + at, load(outputs + query * kPadded + at));
-    if (leader()) partial[kPadded] = peaks[query], partial[kPadded + 1] = masses[query];
-  }
+  for (int query = part(); query < kQueries && first_row + query / kHeads < span.count; query += kParts)
+    if (leader()) partial(query)[kPadded] = peaks[query], partial(query)[kPadded + 1] = masses[query];
 }

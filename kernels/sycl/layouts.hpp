@@ -59,8 +59,9 @@ struct Tile {
   uint8_t* bytes;
 
   INLINE Cache* keys() const { return reinterpret_cast<Cache*>(bytes); }  // [kPadded][kLanes]
-  INLINE Cache* values() const { return keys() + kPadded * kLanes; }      // [kLanes][kPadded]
-  INLINE float* key_scales() const { return reinterpret_cast<float*>(values() + kPadded * kLanes); }
+  // Sixteen channels from `channel` on. Those of the next token follow them, so one load takes many.
+  INLINE Cache* values(int token, int channel) const { return keys() + (kPadded + channel + token) * kLanes; }
+  INLINE float* key_scales() const { return reinterpret_cast<float*>(keys() + 2 * kPadded * kLanes); }
   INLINE float* value_scales() const { return key_scales() + kLanes; }
 };
 
@@ -77,3 +78,9 @@ struct Pages {
     return {pool + ((page * heads + head) * page_tiles + index % page_tiles) * Tile<Cache, kHead>::kBytes};
   }
 };
+
+// Attention reads a context in chunks, and each split of the context takes this many tokens.
+constexpr int context_chunk(int parts) { return greater(parts, 4) * kLanes; }
+INLINE int split_share(Span span, int splits, int parts) {
+  return round_up(divide_up(span.start + span.count, splits), context_chunk(parts));
+}

@@ -1,40 +1,68 @@
 // Joins the splits of attention.cpp, applies the sigmoid gate if any, and writes the next matmul's
 // input. A work-group takes `group_blocks` blocks of one row.
 constexpr int kPadded = round_up(kHead, kLanes), kPartial = kPadded + 2;
+constexpr int kHeld = kOnGpu ? 8 : 1;  // splits that are loaded at once
 
-// `read(p)` gives the wanted channels of the partial at p.
-template <class Read>
-INLINE auto join(const float* partials, int splits, Read read) {
-  float peak = -kInfinity, mass = 0.f;
-  for (int split = 0; split < splits; ++split) peak = greater(peak, partials[split * kPartial + kPadded]);
-  decltype(read(partials)) total = 0.f;
-  for (int split = 0; split < splits; ++split, partials += kPartial) {
-    const float fade = splits == 1 ? 1.f : exponential(partials[kPadded] - peak);
-    total += read(partials) * fade;
-    mass += partials[kPadded + 1] * fade;
+// `read(p, i)` gives the i-th of the n wanted values, where p is the first.
+template <int n, class T, class Read>
+INLINE void join(const float* partials, int channel, int splits, const float* gate, Read read, T* totals) {
+  T gates[n];
+  UNROLL for (int at = 0; at < n; ++at) totals[at] = read(partials + channel, at), gates[at] = read(gate ? gate : partials, at);
+  float peak = partials[kPadded], mass = partials[kPadded + 1];
+  _Pragma("nounroll") for (int first = 1; first < splits; first += kHeld) {
+    T values[kHeld][n];
+    float peaks[kHeld], masses[kHeld];
+    UNROLL for (int held = 0; held < kHeld; ++held) {
+      const float* partial = partials + lesser(first + held, splits - 1) * kPartial;
+      UNROLL for (int at = 0; at < n; ++at) values[held][at] = read(partial + channel, at);
+      peaks[held] = partial[kPadded], masses[held] = partial[kPadded + 1];
+    }
+    const float old_peak = peak;
+    UNROLL for (int held = 0; held < kHeld; ++held) peak = greater(peak, peaks[held]);
+    const float old_fade = exponential(old_peak - peak);
+    mass *= old_fade;
+    UNROLL for (int at = 0; at < n; ++at) totals[at] *= old_fade;
+    UNROLL for (int held = 0; held < kHeld; ++held) {
+      const float fade = first + held < splits ? exponential(peaks[held] - peak) : 0.f;
+      mass += masses[held] * fade;
+      UNROLL for (int at = 0; at < n; ++at) totals[at] += values[held][at] * fade;
+    }
   }
-  return total * (1.f / mass);
+  UNROLL for (int at = 0; at < n; ++at) totals[at] *= (gate ? sigmoid(gates[at]) : T(1.f)) * (1.f / mass);
 }
 
 KERNEL(const float* partials, const float* gate, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
        int row_base, int gate_stride, int gate_head_stride, int group_blocks) {
   const int width = heads * kHead, blocks = divide_up(width, kBlock), groups = divide_up(blocks, group_blocks);
   const int row = group_id() / groups, first = group_id() % groups * group_blocks;
-  const bool live = spans[owners[row_base + row]].has(row_base + row);
+  const Span span = spans[owners[row_base + row]];
+  const bool live = span.has(row_base + row);
+  const int written = live ? span.position(row_base + row) / split_share(span, splits, kParts) + 1 : 0;
 
-  const auto result = [&](int column, auto read) {
+  const auto result = [&](int column, auto read, auto& values) {
     const int head = column / kHead, channel = column % kHead;
-    decltype(read(partials)) value = 0.f;
-    if (!live || column >= width) return value;
-    value = join(partials + (int64_t(row) * heads + head) * splits * kPartial, splits,
-                 [&](const float* partial) { return read(partial + channel); });
-    if (gate) value *= sigmoid(read(gate + int64_t(row) * gate_stride + head * gate_head_stride + channel));
-    return value;
+    if (live && column < width)
+      join<sizeof(values) / sizeof(*values)>(partials + (int64_t(row) * heads + head) * splits * kPartial, channel, written,
+          gate ? gate + int64_t(row) * gate_stride + head * gate_head_stride + channel : gate, read, values);
   };
-  const auto lanes = [&](int column) {
-    if constexpr (kHead % kLanes == 0) return result(column, [](const float* at) { return load(at); });
-    else return each_lane<float>([&](int lane) { return result(column + lane, [](const float* at) { return *at; }); });
-  };
-  for (int block = first + part(); block < lesser(blocks, first + group_blocks); block += kParts)
-    AS_OPERAND(out).write(row, block, lanes(block * kBlock), lanes(block * kBlock + kLanes));
+  for (int block = first + part(); block < lesser(blocks, first + group_blocks); block += kParts) {
+    Floats halves[2] = {};
+    if constexpr (kHead % kBlock == 0) {
+      result(block * kBlock, [](const float* at, int half) { return load(at + half * kLanes); }, halves);
+    } else if constexpr (kHead % kLanes == 0) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        Floats value[1] = {};
+        result(block * kBlock + half * kLanes, [](const float* at, int) { return load(at); }, value);
+        halves[half] = *value;
+      }
+    } else {  // The lanes are in different heads.
+      UNROLL for (int half = 0; half < 2; ++half)
+        halves[half] = each_lane<float>([&](int lane) {
+          float value[1] = {};
+          result(block * kBlock + half * kLanes + lane, [](const float* at, int) { return *at; }, value);
+          return *value;
+        });
+    }
+    AS_OPERAND(out).write(row, block, halves[0], halves[1]);
+  }
 }

@@ -81,5 +81,5 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
     });
   fetch(v + kv_head * kHead);
   factor = fit(head, tile.value_scales() + token);
-  for (int at = 0; at < kPadded; at += kLanes) store(tile.values() + token * kPadded + at, load(head + at) * factor);
+  for (int at = 0; at < kPadded; at += kLanes) store(tile.values(token, at), load(head + at) * factor);
 }

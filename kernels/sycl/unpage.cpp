@@ -14,7 +14,7 @@ KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Den
         Floats key = decode<Cache>(each_lane<uint32_t>([&](int lane) {
           return reinterpret_cast<const Raw<Cache>*>(tile.keys())[(at + lane) * kLanes + token];
         }));
-        Floats value = load(tile.values() + token * kPadded + at);
+        Floats value = load(tile.values(token, at));
         if constexpr (CacheTile::kScaled) key *= tile.key_scales()[token], value *= tile.value_scales()[token];
         const int64_t place = (int64_t(head) * capacity + first + token) * kPadded + at;
         store(keys + place, key), store(values + place, value);

@@ -173,7 +173,8 @@ def random_traffic(seed):
             count = choose.choice([None, 1, 2, 9])
             traffic.add(prompt, count, boundary=choose.randint(0, len(prompt)))
         cancel()
-        oldest = min({*scheduler.running, *scheduler.waiting} - cancelled, default=None)
+        in_line = (*scheduler.running, *scheduler.waiting)  # by admission, then by arrival
+            oldest = next((each for each in in_line if each not in cancelled), None)
         running = set(scheduler.running)
         batch = traffic.step(meanwhile=cancel)
         requeued += len(running & scheduler.waiting.keys())

@@ -32,7 +32,7 @@ class Scheduler:
     """Running sequences decode, and the budget goes to prompts in the order of their arrival.
 
     Pages are taken as a sequence grows. When they run out, cached prefixes go first, and then the
-    youngest sequence waits to read its tokens again. So the oldest always advances.
+    sequence admitted last waits to read its tokens again. So the first always advances.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -40,7 +40,7 @@ class Scheduler:
         self.allocator = PageAllocator(limits.pages)
         self.prefixes = PrefixCache(self.allocator, limits.page_size, limits.snapshots, limits.mtp)
         self.waiting = OrderedDict[int, Sequence]()
-        self.running: dict[int, Sequence] = {}  # the oldest first
+        self.running: dict[int, Sequence] = {}  # in the order of admission
         self.updates: list[Update] = []  # for the caller to take
         self._free_slots = list(reversed(range(limits.slots)))
         self._cancelled: set[int] = set()

@@ -138,7 +138,8 @@ class StepProgram:
         """Those that decode; then each long chunk alone, and short ones together."""
         span, row, segments = shape.decoding, shape.rows, []
         if span:
-            segments.append(Segment(range(span), range(row), 1 if row == span else self.widest))
+            widest = 1 if row == span else self.widest
+            segments.append(Segment(range(span), range(row), widest, drafted=widest > 1))
         for _, alike in groupby(shape.chunks, lambda chunk: chunk[1] >= MANY_ROWS and object()):
             starts, counts = zip(*alike, strict=True)
             spans, rows = range(span, span + len(counts)), range(row, row + sum(counts))
