@@ -112,9 +112,11 @@ class CaseBuilder:
         operand.values.copy_(operand.rounded())  # Then a variant may read either.
         return operand
 
-    def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
-        out = self._operand(rows, width, rounded)
-        self.watch("the output", lambda: out.values)
+    def output_operand(
+        self, rows: int, width: int, rounded: bool, kind: str = "float32"
+    ) -> Operand:
+        out = self._operand(rows, width, rounded, kind)
+        self.watch("the output", out.values.float)
         if (scales := out.scales) is not None:
             self.watch("the rounded output", out.rounded, edge=1 / 120)
             self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
@@ -155,10 +157,10 @@ class CaseBuilder:
             allocate=self.allocate,
         )
 
-    def _operand(self, rows: int, width: int, rounded: bool) -> Operand:
+    def _operand(self, rows: int, width: int, rounded: bool, kind: str = "float32") -> Operand:
         size = (rows, round_up(width))
         if not rounded:
-            return Operand(self.allocate(size))
+            return Operand(self.allocate(size, FLOATS[kind]))
         scales = self.allocate((rows, size[1] // BLOCK, 2))
         return Operand(self.allocate(size), self.allocate(size, torch.int8), scales)
 

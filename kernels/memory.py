@@ -51,6 +51,7 @@ class Workspace:
         self.device = device
         self.dtype = dtype  # of what goes to the matrix units
         self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
+        self.torch_rows = 0  # as in KernelConfig, while torch's matmul is in use
         self.buffers: dict[str, Tensor] = {}
 
     @property

@@ -21,7 +21,7 @@ def round_up(value: int, step: int = BLOCK) -> int:
 class Operand:
     """The kernel that makes a matmul's input also rounds it, so that it is rounded only once."""
 
-    values: Tensor  # float32 [rows, padded width]
+    values: Tensor  # float32 [rows, padded width]; for torch's matmul on a GPU, 16 bits
     codes: Tensor | None = None  # int8, the same shape
     scales: Tensor | None = None  # float32 [rows, blocks, 2]: the step, and the rounded sum
 

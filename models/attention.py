@@ -77,7 +77,7 @@ class Attention:
                 queries=queries,
             )
         )
-        mixed = step.workspace.operand("inner", x.rows, self.heads * self.size)
+        mixed = self.out.operand(step, x.rows)
         for segment in step.segments:
             rows = slice(segment.rows.start, segment.rows.stop)
             step.run(

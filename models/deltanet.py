@@ -88,7 +88,7 @@ class DeltaNet:
                 out=mixed,
             )
         )
-        out = step.workspace.operand("inner", x.rows, self.width)
+        out = self.out_proj.operand(step, x.rows)
         step.run(
             ops.Delta(
                 mixed=mixed,

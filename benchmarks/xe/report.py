@@ -11,7 +11,7 @@ from benchmarks.xe.assembly import BuildError, build_all, ocloc
 from benchmarks.xe.demands import of_launch
 from benchmarks.xe.demands.host import of_host_call
 from benchmarks.xe.models import MODELS
-from benchmarks.xe.reckoning import CASES, Demand
+from benchmarks.xe.reckoning import CASES, Demand, size_of
 from xrun.checkpoint import open_checkpoint
 from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
@@ -79,8 +79,7 @@ def lines_of(step: list[Traced], context: int, device: str) -> Iterator[Line]:
     listings = build_all(spirv_images(find_runtime(), kernels), device)
     alike = defaultdict(list)
     for op, item in step:
-        size = (item.groups, item.weight_bytes) if isinstance(item, Launch) else _sizes(item)
-        alike[item.name, size, getattr(item, "kernel", None)].append((op, item))
+        alike[item.name, _sizes(item), getattr(item, "kernel", None)].append((op, item))
     for (name, *_), found in alike.items():
         op, item = found[0]
         if isinstance(item, Launch):
@@ -90,8 +89,10 @@ def lines_of(step: list[Traced], context: int, device: str) -> Iterator[Line]:
             yield Line(name, len(found), 0, of_host_call(op, item, context))
 
 
-def _sizes(call: HostCall) -> tuple[object, ...]:
-    return tuple(getattr(each, "shape", None) for each in getattr(call.call, "args", ()))
+def _sizes(item: Launch | HostCall) -> tuple[int, ...]:
+    if isinstance(item, Launch):
+        return item.groups, item.weight_bytes, *map(size_of, item.arguments.values())
+    return tuple(map(size_of, getattr(item.call, "args", ())))
 
 
 def table(lines: list[Line]) -> Iterator[str]:

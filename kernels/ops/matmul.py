@@ -47,6 +47,7 @@ class Matmul(Op):
 
     def twin(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
+        x = x.float()
         if self.routing is None:
             self.out.write(self._product(x, slice(0, self.weight.panels)))
             return
@@ -164,13 +165,19 @@ class Matmul(Op):
         rows: int,
         columns: int = 333,
         prefill: bool = True,
+        out_kind: str = "float32",
         **more: Any,
     ) -> Self:
         weight = build.weight(format, 6 * PANEL, columns)
         return cls(
             weight=weight,
             x=build.input_operand(rows, columns, rounded),
-            out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
+            out=build.output_operand(
+                rows,
+                (3 if gated else 6) * PANEL,
+                rounded and gated and out_kind == "float32",
+                out_kind,
+            ),
             bias=build.normal(6 * PANEL) if rows % 2 else None,
             gated=gated,
             prompt_rows=rows * prefill,
@@ -208,6 +215,8 @@ class Matmul(Op):
         if self.routing:
             yield partial(self.expert_case, **alike)
             return
+        if self.out.values.dtype != torch.float32:
+            alike["out_kind"] = self.dtype
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
 

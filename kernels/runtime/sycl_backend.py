@@ -34,6 +34,7 @@ _REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doct
 class SyclBackend:
     def __init__(self, queue: Queue, config: KernelConfig, workspace: Workspace) -> None:
         self.queue, self.config, self.workspace = queue, config, workspace
+        workspace.torch_rows = config.torch_rows
         self.refused: set[str] = set()  # the variants that this device has failed
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
         self._graphs_proved = False
@@ -41,10 +42,8 @@ class SyclBackend:
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         """Load the programs' kernels, and check each against its twin once for this device."""
-        ops: list[Op] = []
-        for program in programs:
-            program(ops.append)
-        while failure := self._prove(ops, progress):
+        programs = list(programs)
+        while failure := self._prove(programs, progress):
             self._refuse(*failure)
         if self.config.as_graph and not self._graphs_proved:
             self._graphs_proved = True
@@ -81,8 +80,11 @@ class SyclBackend:
     def abandon(self) -> None:
         self.queue.stalled = True
 
-    def _prove(self, ops: list[Op], progress: Progress) -> tuple[Choice, str] | None:
+    def _prove(self, programs: list[Program], progress: Progress) -> tuple[Choice, str] | None:
         """The first choice that cannot be built or differs from its twin, and what is wrong."""
+        ops: list[Op] = []
+        for program in programs:
+            program(ops.append)
         uses: dict[tuple[Use, ...], Choice] = {}
         for choice in map(self.choose, ops):
             launches = (x for x in choice.lower(self.workspace) if isinstance(x, Launch))
@@ -118,6 +120,8 @@ class SyclBackend:
         if not next(choices(choice.op, self.config, self.refused | {choice.name}), None):
             raise ModelError(f"{problem}\nUpdate the device's driver, or use --backend torch.")
         self.refused.add(choice.name)
+        if choice.variant.through_torch:  # Our own matmuls take no 16-bit input.
+            self.workspace.torch_rows = 0
         advice = OPENCL_ADVICE if choice.variant.through_torch else _REPORT_ADVICE
         instead = f"Using {self.choose(choice.op).name}, which is slower."
         warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)

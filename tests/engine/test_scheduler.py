@@ -174,7 +174,7 @@ def random_traffic(seed):
             traffic.add(prompt, count, boundary=choose.randint(0, len(prompt)))
         cancel()
         in_line = (*scheduler.running, *scheduler.waiting)  # by admission, then by arrival
-            oldest = next((each for each in in_line if each not in cancelled), None)
+        oldest = next((each for each in in_line if each not in cancelled), None)
         running = set(scheduler.running)
         batch = traffic.step(meanwhile=cancel)
         requeued += len(running & scheduler.waiting.keys())

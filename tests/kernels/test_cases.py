@@ -25,11 +25,11 @@ SHAPES = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE]
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
 # The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
 COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
-ON_DPAS = re.compile(r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))")
+ON_DPAS = re.compile(r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))|drafted")
 
 
 def is_usual(config, name):
-    if config == EMULATED_XE2:  # Only its matmuls of several rows differ from XE's.
+    if config == EMULATED_XE2:  # Only its matmuls and attention of several rows differ from XE's.
         return bool(ON_DPAS.search(name))
     if config == XE and COMBINED.search(name):
         return False

@@ -55,8 +55,7 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     workspace = Workspace(device, plan.rounds_activations, plan.dtype)
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(device))
-    queue = open_queue(device)
-    return SyclBackend(queue, plan.kernel_config, workspace)
+    return SyclBackend(open_queue(device), plan.kernel_config, workspace)
 
 
 class Runner:

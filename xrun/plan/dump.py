@@ -40,6 +40,7 @@ class Sketch:
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
         self.program = StepProgram(model, plan.geometry, workspace, Group(0, ranks))
         self.config = plan.kernel_config
+        workspace.torch_rows = self.config.torch_rows
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
         return list(self._trace(StepShape(sequences, sequences * width)))

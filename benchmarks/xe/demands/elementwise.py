@@ -11,6 +11,8 @@ def elementwise(op: Op, launch: Launch, listing: Listing, context: int) -> Deman
     nbytes = sum(size_of(value) for name, value in launch.arguments.items() if name not in indexed)
     if isinstance(op, ops.Norm) and op.update is not None:
         nbytes += size_of(op.residual)  # It is written back.
+    if isinstance(op, ops.Gather):
+        nbytes += op.out.rows * op.x[0].nbytes - op.x.nbytes
     loops = listing.loops or [listing.whole]
     # A loop that expands what it reads moves more than it loads.
     growth = nbytes / launch.weight_bytes if launch.weight_bytes else 1
