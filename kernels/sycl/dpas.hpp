@@ -89,12 +89,15 @@ struct MatrixPanel : Panel<Weight, Scale, kZeros> {
       }
       Vec<float, 2> rounding = 1.f;  // the step, and the sum
       if constexpr (kBytes) rounding = steps[block];
+      float scales[kTiles];
+      uint8_t zeros[kTiles] = {};
+      if constexpr (Packed::kScaled) load_many<kTiles>(this->scales + group * kPanel, scales);
+      if constexpr (kZeros) load_runs<kTiles>(this->zeros + group * kPanel, zeros);
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        const float scale = this->scale(group * kPanel + tile * kLanes);
-        const float offset = (this->zero(group * kPanel + tile * kLanes) - Packed::kMiddle) * scale;
+        const float scale = Packed::kScaled ? scales[tile] : 1.f, offset = (zeros[tile] - Packed::kMiddle) * scale;
         Sums<Dense> sums[kRows / 8] = {};
         if constexpr (kNibbles && kZeros) {
-          const Column less = int(uint8_t(-load_raw(this->zeros + group * kPanel + tile * kLanes)) * 0x01010101u);
+          const Column less = int(uint8_t(-zeros[tile]) * 0x01010101u);
           UNROLL for (int eight = 0; eight < kRows / 8; ++eight) sums[eight] = dpas<Dense, kEmulated>(rows[eight][0], less, 0);
         }
         UNROLL for (int step = 0; step < kSteps; ++step) {

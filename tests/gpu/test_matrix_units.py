@@ -1,0 +1,108 @@
+"""Whole models through the emulation of Xe2's matrix units, and what follows where they fail."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+import torch
+
+from tests.drive import (
+    answer,
+    answer_all,
+    assert_same_logits,
+    logits,
+    prompt,
+    request,
+    start,
+)
+from tests.oracle import reference_tokens
+from xrun.errors import XrunWarning
+from xrun.kernels import ops, source
+from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.checking import check
+from xrun.kernels.config import EMULATED_XE2, XE2
+from xrun.kernels.memory import Workspace
+from xrun.kernels.packed import Format
+from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+
+pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
+
+CPU = torch.device("cpu")
+SHORT = replace(EMULATED_XE2, torch_rows=64)  # so that the trained passage reaches torch
+INT4 = {"dtype": "bfloat16", "quantization": "int4", "group_size": 32}
+
+
+class Watched(SyclBackend):
+    def __init__(self, config=EMULATED_XE2):
+        super().__init__(open_queue(CPU), config, Workspace(CPU, True, "bfloat16"))
+        self.matmuls = set()
+
+    def distrusting(self):
+        """With a queue that has loaded nothing, and knows of no earlier check."""
+        self.queue = Queue(self.queue.runtime, self.queue.launcher, CPU, self.queue.address)
+        self.queue.is_trusted = lambda key: False
+        return self
+
+    def run(self, op):
+        if isinstance(op, ops.Matmul):
+            self.matmuls.add((self.choose(op).variant.name, bool(op.routing), op.x.values.dtype))
+        super().run(op)
+
+
+def assert_keeps_its_tokens(trained, backend):
+    """One prompt is long enough for torch. Then three sequences check drafts side by side."""
+    engine = start(trained.folder, using=backend, **INT4)
+    long, *short = (trained.passage[:length] for length in (100, 9, 30))
+    expected = [reference_tokens(trained.folder, each, 6) for each in (long, *short)]
+    assert answer_all(engine, [request(each, 6) for each in short]) == expected[1:]
+    assert answer(engine, long, 6) == expected[0]
+
+
+def test_a_hybrid_with_drafts_keeps_its_tokens(trained):
+    assert_keeps_its_tokens(trained, backend := Watched(SHORT))
+    assert {("dpas", False, torch.float32), ("torch", False, torch.bfloat16)} <= backend.matmuls
+
+
+def test_experts_keep_their_logits(tiny):
+    folder, tokens = tiny("qwen3_moe"), prompt(21)
+    found = logits(start(folder, using=(backend := Watched()), **INT4), tokens)
+    assert_same_logits(found, logits(start(folder, backend="torch", **INT4), tokens), 0.02)
+    assert ("dpas", True, torch.float32) in backend.matmuls
+
+
+def test_a_wrong_lane_order_is_caught_at_start_up(trained, monkeypatch):
+    right, body = source._read("dpas.hpp"), source.Kernel._body
+    wrong = right.replace("broadcast(int(x[row]), lane)", "broadcast(int(x[row]), lane ^ 1)")
+    assert wrong != right
+
+    def with_wrong_units(kernel):
+        return (wrong if dict(kernel.constants).get("Matrix") == "int8" else "") + body(kernel)
+
+    monkeypatch.setattr(source.Kernel, "_body", with_wrong_units)
+    monkeypatch.setattr("xrun.kernels.config._shared", cache(source.Kernel))
+    backend = Watched(SHORT).distrusting()
+    with pytest.warns(XrunWarning, match=r"(?s)matmul \(dpas.* is wrong.*Using matmul \(dp4a"):
+        assert_keeps_its_tokens(trained, backend)
+    assert {name for name, *_ in backend.matmuls} == {"dp4a", "torch"}
+
+
+def test_a_device_without_the_units_gives_way_to_dp4a():
+    case = partial(
+        ops.Matmul.case, format=Format("int4", 32, "float16"), rounded=True, gated=False, rows=5
+    )
+    backend = Watched(XE2)
+    with pytest.warns(XrunWarning, match=r"(?s)matmul \(dpas.* fails.*Using matmul \(dp4a"):
+        backend.prepare([lambda run: run(case(CaseBuilder(CPU)))])
+    assert check(case, backend) is None
+
+
+def test_without_torchs_matmul_no_input_is_in_16_bits(trained, monkeypatch):
+    def no_primitive(*arguments, **options):
+        raise RuntimeError("OpenCL device not found")
+
+    backend = Watched(SHORT).distrusting()
+    monkeypatch.setattr(torch, "mm", no_primitive)
+    with pytest.warns(XrunWarning, match="OpenCL device not found"):
+        assert_keeps_its_tokens(trained, backend)
+    assert {dtype for *_, dtype in backend.matmuls} == {torch.float32}
