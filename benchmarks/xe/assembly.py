@@ -101,7 +101,7 @@ class Listing:
     notes: str  # the binary's .ze_info
 
     @cached_property
-    def _parsed(self) -> tuple[list[Instruction], list[range]]:
+    def parsed(self) -> tuple[list[Instruction], list[range]]:
         code, labels, loops = list[Instruction](), dict[str, int](), dict[int, int]()
         for line in self.text.splitlines():
             line = line.partition("//")[0].strip()
@@ -117,12 +117,12 @@ class Listing:
 
     @property
     def whole(self) -> Loop:
-        return Loop(tuple(self._parsed[0]))
+        return Loop(tuple(self.parsed[0]))
 
     @cached_property
     def loops(self) -> list[Loop]:
         """The innermost ones that read global memory, in order."""
-        code, spans = self._parsed
+        code, spans = self.parsed
         inner = (x for x in spans if not any(y != x and y.start in x and y[-1] in x for y in spans))
         return [loop for x in inner if (loop := Loop(tuple(code[x.start : x.stop]))).loaded]
 

@@ -20,7 +20,7 @@ def route(op: ops.Route, launch: Launch, listing: Listing, context: int) -> Dema
     tiles' counts turn often."""
     parts, tiles = launch.kernel.parts, launch.groups
     (rows, choices), runs = op.out.places.shape, divide_up(op.logits.shape[1], LANES)
-    code, spans = listing._parsed
+    code, spans = listing.parsed
     exponentials = {at for at, each in enumerate(code) if each.name == "math.exp"}
     choosing = min((span for span in spans if exponentials.intersection(span)), key=len)
     # One thread's instructions are serial, however many engines are idle.
