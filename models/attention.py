@@ -44,6 +44,7 @@ class Attention:
             projection("v", config.kv_heads, kv_heads, self.size),
         )
         width, own = config.heads * self.size, scaled(heads, self.size)
+        self.readers = self.qkv.matrices
         self.out = Linear(
             loader, LinearSpec(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
         )
@@ -77,7 +78,7 @@ class Attention:
                 queries=queries,
             )
         )
-        mixed = self.out.operand(step, x.rows)
+        mixed = step.operand("inner", x.rows, self.heads * self.size, self.out.matrices)
         for segment in step.segments:
             rows = slice(segment.rows.start, segment.rows.stop)
             step.run(

@@ -1,6 +1,6 @@
 """A block is two norms, a mixer and a feed-forward. Each of the two gives its rank's share."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -11,13 +11,21 @@ from xrun.models.config import Config
 from xrun.models.layers import RMSNorm
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
+from xrun.quant.part import Matrix
 
 
 class Mixer(Stateful, Protocol):
+    readers: list[Matrix]  # all that read `x`, or none if anything else does
+
     def __call__(self, step: Step, x: Operand, angles: Tensor) -> Tensor: ...
 
 
-FeedForward = Callable[[Step, Operand], Tensor]
+class FeedForward(Protocol):
+    readers: list[Matrix]
+
+    def __call__(self, step: Step, x: Operand) -> Tensor: ...
+
+
 Sublayers = tuple[Mixer, FeedForward]
 
 
@@ -31,6 +39,8 @@ class Block:
         self, step: Step, residual: Tensor, update: Tensor | None, angles: Tensor
     ) -> Tensor:
         """Returns an update that the next norm adds to the residual stream."""
-        x = self.input_layernorm(step, residual, update)
-        x = self.post_attention_layernorm(step, residual, step.summed(self.mixer(step, x, angles)))
+        normed = partial(step.operand, "normed", len(residual), self.input_layernorm.width)
+        x = self.input_layernorm(step, residual, update, normed(self.mixer.readers))
+        update = step.summed(self.mixer(step, x, angles))
+        x = self.post_attention_layernorm(step, residual, update, normed(self.feed_forward.readers))
         return step.summed(self.feed_forward(step, x))

@@ -56,6 +56,7 @@ class DeltaNet:
             LinearSpec(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
             LinearSpec(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
         )
+        self.readers = self.in_proj.matrices
         self.out_proj = Linear(
             loader, LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)
         )
@@ -88,7 +89,7 @@ class DeltaNet:
                 out=mixed,
             )
         )
-        out = self.out_proj.operand(step, x.rows)
+        out = step.operand("inner", x.rows, self.width, self.out_proj.matrices)
         step.run(
             ops.Delta(
                 mixed=mixed,

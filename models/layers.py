@@ -6,7 +6,6 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import Operand, round_up
-from xrun.kernels.packed import FLOATS
 from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.step import Step
@@ -43,21 +42,10 @@ class Linear:
     def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
         self.matrices = loader.stack(*parts)
         self.sizes = [part.height for part in parts]
-        self.width = self.matrices[0].weight.width
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
         """The padded outputs side by side, in the workspace's buffer of that name."""
         return _project(step, self.matrices, x, buffer)
-
-    def operand(self, step: Step, rows: int, routed: bool = False) -> Operand:
-        """A place for the input, which may be in 16 bits where only torch's matmul reads it."""
-        workspace = step.workspace
-        x = workspace.operand("inner", rows, self.width)
-        reordered = any(matrix.order is not None for matrix in self.matrices)
-        if routed or reordered or not 0 < workspace.torch_rows <= step.prompt_rows:
-            return x
-        values = x.values.view(-1).view(FLOATS[workspace.dtype])
-        return Operand(values[: x.values.numel()].view(x.values.shape))
 
     def split(self, out: Tensor) -> list[Tensor]:
         """Each module's columns, without their padding."""
@@ -84,14 +72,17 @@ class MLP:
         gate, up = (
             part(f"{name}.{x}_proj", width, hidden, own_rows=(own,)) for x in ("gate", "up")
         )
+        self.width = len(own)
         self.gate_up = loader.interleave(gate, up)
+        self.readers = self.gate_up
         self.down = Linear(loader, part(f"{name}.down_proj", hidden, width, own_columns=own))
 
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
     ) -> Tensor:
         """With a routing, the result has a row for each pair."""
-        inner = self.down.operand(step, routing.pairs if routing else x.rows, routing is not None)
+        rows, readers = (routing.pairs, []) if routing else (x.rows, self.down.matrices)
+        inner = step.operand("inner", rows, self.width, readers)
         sources = routing.sources if routing else None
         if len(self.gate_up) == 1:
             _multiply(step, self.gate_up[0], x, inner, routing, sources, gated=True)

@@ -10,7 +10,7 @@ from xrun.models.layers import MLP, Linear
 from xrun.models.step import Step
 from xrun.quant.formats.fused import unfuse
 from xrun.quant.loader import Loader
-from xrun.quant.part import LinearSpec
+from xrun.quant.part import LinearSpec, Matrix
 
 
 class Experts:
@@ -37,6 +37,7 @@ class Experts:
             width = config.size("shared_expert_intermediate_size")
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)
+        self.readers = list[Matrix]()  # Experts never go through torch.
         unfuse(loader.tensors, f"{name}.experts", count)
         width = config.size("moe_intermediate_size")
         self.experts = MLP(

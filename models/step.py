@@ -8,10 +8,13 @@ from torch import Tensor
 from xrun.kernels.backend import Run
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
+from xrun.kernels.operand import Operand
 from xrun.kernels.ops import AllReduce
+from xrun.kernels.packed import FLOATS
 from xrun.kernels.spans import Segment, Spans
 from xrun.models.cache import Cache
 from xrun.models.images import ImageEmbedding
+from xrun.quant.part import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,14 @@ class Step:
     @property
     def rows(self) -> int:
         return self.spans.rows
+
+    def operand(self, name: str, rows: int, width: int, readers: Sequence[Matrix]) -> Operand:
+        """A place for these matrices' input. If only torch's matmul reads it, it is in its type."""
+        x, dense = self.workspace.operand(name, rows, width), self.workspace.dtype
+        direct = readers and all(matrix.order is None for matrix in readers)
+        if not (direct and 0 < self.workspace.torch_rows <= self.prompt_rows):
+            return x
+        return Operand(x.values.view(-1).view(FLOATS[dense])[: x.values.numel()].view(rows, -1))
 
     def summed(self, share: Tensor) -> Tensor:
         """Adds the other ranks' shares of a result to this one's."""

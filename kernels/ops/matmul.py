@@ -17,7 +17,7 @@ from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.routing import Routing
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
-_TILE_WEIGHTS = 1 << 25
+_TILE_WEIGHTS = 1 << 26
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
 _DPAS_ROWS = 16
 _LOCAL_BYTES = 1 << 16

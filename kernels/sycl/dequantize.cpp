@@ -5,15 +5,15 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, Dense* 
   using Packed = Packing<Weight>;
   const auto panel = Panel<Weight, Scale, kZeros>::at(group_id(), codes, scales, zeros, blocks, group_blocks);
   const int64_t stride = panels * kPanel;
-  for (int block = part(); block < blocks; block += kParts)
-    for (int tile = 0; tile < kPanel; tile += kLanes) {
-      const int group_at = block / group_blocks * kPanel + tile;
+  for (int block = part(); block < blocks; block += kParts) {
+    Words words[Packed::kWordsPerBlock][2];
+    load_runs<2 * Packed::kWordsPerBlock>(panel.codes + block * Packed::kWordsPerBlock * kPanel, *words);
+    UNROLL for (int tile = 0; tile < 2; ++tile) {
+      const int group_at = block / group_blocks * kPanel + tile * kLanes;
       const Floats zero = panel.zero(group_at), scale = panel.scale(group_at);
-      for (int word = block * Packed::kWordsPerBlock; word < (block + 1) * Packed::kWordsPerBlock; ++word) {
-        const Words loaded = load_raw(panel.codes + word * kPanel + tile);
-        UNROLL for (int index = 0; index < Packed::kPerWord; ++index)
-          store(out + (word * Packed::kPerWord + index) * stride + group_id() * kPanel + tile,
-                (Packed::code(loaded, index) - zero) * scale);
-      }
+      Dense* to = out + block * kBlock * stride + group_id() * kPanel + tile * kLanes;
+      UNROLL for (int column = 0; column < kBlock; ++column, to += stride)
+        store(to, (Packed::code(words[column / Packed::kPerWord][tile], column % Packed::kPerWord) - zero) * scale);
     }
+  }
 }

@@ -6,7 +6,8 @@ INLINE void normalize(float* head, const float* weight, float epsilon) {
   Floats squares = 0.f;
   for (int at = 0; at < kPadded; at += kLanes) squares += load(head + at) * load(head + at);
   const float factor = inverse_root(sum(squares) / kHead + epsilon);
-  SPREAD(channel, kHead) head[channel] = head[channel] * factor * weight[channel];
+  UNROLL_ON_GPU for (int at = 0; at + kLanes <= kHead; at += kLanes) store(head + at, load(head + at) * factor * load(weight + at));
+  SPREAD(rest, kHead % kLanes) head[kPadded - kLanes + rest] = head[kPadded - kLanes + rest] * factor * weight[kPadded - kLanes + rest];
   barrier();
 }
 
@@ -14,7 +15,7 @@ INLINE void rotate(float* head, const float* cosines) {
   constexpr int kHalf = kRotary / 2;
   const float* sines = cosines + kRotary;
   constexpr int kWhole = kHalf / kLanes * kLanes;
-  for (int at = 0; at < kWhole; at += kLanes) {
+  UNROLL_ON_GPU for (int at = 0; at < kWhole; at += kLanes) {
     const Floats low = load(head + at), high = load(head + kHalf + at);
     store(head + at, low * load(cosines + at) - high * load(sines + at));
     store(head + kHalf + at, high * load(cosines + kHalf + at) + low * load(sines + kHalf + at));
@@ -50,7 +51,9 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
   const auto fetch = [&](const float* from) {
     from += int64_t(row) * stride;
     barrier();
-    for (int at = 0; at + kLanes <= kHead; at += kLanes) store(head + at, load(from + at));
+    Floats runs[greater(kHead / kLanes, 1)];
+    if constexpr (kHead >= kLanes) load_many<kHead / kLanes>(from, runs);
+    UNROLL for (int run = 0; run < kHead / kLanes; ++run) store(head + run * kLanes, runs[run]);
     if constexpr (kHead < kPadded)
       SPREAD(rest, kLanes) {
         const int at = kPadded - kLanes + rest;
