@@ -60,8 +60,8 @@ class Watched:
 class CaseBuilder:
     """Makes a case's tensors. They start as NaN, and lie between guard bands."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, out_dtype: torch.dtype = torch.float32) -> None:
+        self.device, self._out_dtype = device, out_dtype
         self.results: list[Watched] = []
         self.memory: list[Tensor] = []
         self._generator = torch.Generator().manual_seed(0)
@@ -112,11 +112,13 @@ class CaseBuilder:
         operand.values.copy_(operand.rounded())  # Then a variant may read either.
         return operand
 
-    def output_operand(
-        self, rows: int, width: int, rounded: bool, kind: str = "float32"
-    ) -> Operand:
-        out = self._operand(rows, width, rounded, kind)
-        self.watch("the output", out.values.float)
+    def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        if self._out_dtype != torch.float32:
+            out = Operand(self.allocate((rows, round_up(width)), self._out_dtype))
+            self.watch("the output", out.values.float, edge=torch.finfo(self._out_dtype).eps)
+            return out
+        out = self._operand(rows, width, rounded)
+        self.watch("the output", lambda: out.values)
         if (scales := out.scales) is not None:
             self.watch("the rounded output", out.rounded, edge=1 / 120)
             self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
@@ -157,10 +159,10 @@ class CaseBuilder:
             allocate=self.allocate,
         )
 
-    def _operand(self, rows: int, width: int, rounded: bool, kind: str = "float32") -> Operand:
+    def _operand(self, rows: int, width: int, rounded: bool) -> Operand:
         size = (rows, round_up(width))
         if not rounded:
-            return Operand(self.allocate(size, FLOATS[kind]))
+            return Operand(self.allocate(size))
         scales = self.allocate((rows, size[1] // BLOCK, 2))
         return Operand(self.allocate(size), self.allocate(size, torch.int8), scales)
 

@@ -10,9 +10,11 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.op import Case
 
 
-def check(case: Case, backend: Backend) -> str | None:
+def check(case: Case, backend: Backend, out_dtype: torch.dtype = torch.float32) -> str | None:
     """How the backend's result differs from the twin's on the CPU, or None if it does not."""
-    expected, actual = CaseBuilder(torch.device("cpu")), CaseBuilder(backend.workspace.device)
+    expected, actual = (
+        CaseBuilder(x, out_dtype) for x in (torch.device("cpu"), backend.workspace.device)
+    )
     twin, op = case(expected).twin, case(actual)
     # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.
     for theirs, ours in zip(actual.memory, expected.memory, strict=True):

@@ -1,6 +1,8 @@
 """The Python API against transformers."""
 
 import asyncio
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -255,3 +257,20 @@ def test_short_prompts_share_a_step_where_the_context_is_short_too(tiny):
     found = [stream.completion.token_ids for stream in streams]
     assert found == [expected(tiny("qwen3"), prompt, 1)[0] for prompt in prompts]
     assert sum(stream.completion.usage.prompt_tokens for stream in streams) > 40
+
+
+def test_unloading_from_a_signal_handler_stops_a_long_step(llm, monkeypatch):
+    backend, ending, ran = llm.engine.runner.backend, llm.engine._ranks._thread.ending, []
+
+    def signal_and_wait(op):
+        ran.append(op)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        ending.wait(60)
+
+    monkeypatch.setattr(backend, "run", signal_and_wait)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: llm.unload_weights())
+    try:
+        completion = llm.stream(PROMPTS[3] * 2, max_tokens=2).wait()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert ("was unloaded" in completion.error, len(ran)) == (True, 1)

@@ -17,7 +17,6 @@ from xrun.kernels.source import LANES
 from xrun.kernels.spans import Segment, Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
-_MOST_SPLITS = 64
 _MOST_SCORES = 1 << 27
 
 
@@ -34,6 +33,7 @@ class PagedAttention(Op):
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
     first_position: int = 0  # the cache holds nothing before it
     dtype: str = "float32"
+    most_splits: int = 64  # A case lowers it, so that a split has several chunks.
 
     def twin(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
@@ -92,7 +92,7 @@ class PagedAttention(Op):
         if widest == 1 or self.segment.drafted:
             held_rows = divide_up(widest, divide_up(widest, held_rows))
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
-        splits = min(divide_up(config.groups, groups), _MOST_SPLITS)
+        splits = min(divide_up(config.groups, groups), self.most_splits)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
         yield Launch(
             config.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
@@ -166,6 +166,7 @@ class PagedAttention(Op):
         gated: bool = False,
         dtype: str = "float32",
         drafted: bool = False,
+        most_splits: int = 64,
     ) -> Self:
         """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
         first = int(gated)
@@ -190,13 +191,14 @@ class PagedAttention(Op):
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
             first_position=first,
+            most_splits=most_splits,
             dtype=dtype,
         )
 
     def cases(self, config: KernelConfig, ranges: Ranges = ()) -> Cases:
         widest, drafted = self.segment.widest, self.segment.drafted and not ranges
         own = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
-        yield partial(
+        case = partial(
             self.case,
             kind=self.pages.kind,
             size=self.pages.head_size,
@@ -206,6 +208,9 @@ class PagedAttention(Op):
             gated=self.gate is not None,
             dtype=self.dtype,
         )
+        yield case
+        if not ranges:
+            yield partial(case, ranges=tuple((300 + at, count) for at, count in own), most_splits=2)
 
     @classmethod
     def all_cases(cls) -> Cases:
@@ -215,6 +220,9 @@ class PagedAttention(Op):
                 yield partial(cls.case, kind=kind, size=size, sharing=sharing, ranges=ranges)
         yield partial(cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
         yield partial(cls.case, kind="e4m3", size=80, sharing=6, ranges=_drafts(8), drafted=True)
+        yield partial(
+            cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), most_splits=2
+        )
         yield partial(
             cls.case, kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True
         )

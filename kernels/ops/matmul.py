@@ -165,19 +165,13 @@ class Matmul(Op):
         rows: int,
         columns: int = 333,
         prefill: bool = True,
-        out_kind: str = "float32",
         **more: Any,
     ) -> Self:
         weight = build.weight(format, 6 * PANEL, columns)
         return cls(
             weight=weight,
             x=build.input_operand(rows, columns, rounded),
-            out=build.output_operand(
-                rows,
-                (3 if gated else 6) * PANEL,
-                rounded and gated and out_kind == "float32",
-                out_kind,
-            ),
+            out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
             bias=build.normal(6 * PANEL) if rows % 2 else None,
             gated=gated,
             prompt_rows=rows * prefill,
@@ -215,10 +209,12 @@ class Matmul(Op):
         if self.routing:
             yield partial(self.expert_case, **alike)
             return
-        if self.out.values.dtype != torch.float32:
-            alike["out_kind"] = self.dtype
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
+        # Only in a long sum does each part meet several blocks, and a second group.
+        yield partial(
+            self.case, **alike, rows=rows + 1, prefill=rows >= config.torch_rows, columns=4300
+        )
 
     @classmethod
     def all_cases(cls) -> Cases:

@@ -50,7 +50,10 @@ class Norm(Op):
         )
 
     def cases(self, config: KernelConfig) -> Cases:
-        yield partial(self.case, rounded=self.out.codes is not None, update=self.update is not None)
+        case = partial(
+            self.case, rounded=self.out.codes is not None, update=self.update is not None
+        )
+        yield from (case, partial(case, width=5000))  # for all the blocks that a part holds
 
     @classmethod
     def all_cases(cls) -> Cases:

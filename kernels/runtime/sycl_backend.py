@@ -85,26 +85,28 @@ class SyclBackend:
         ops: list[Op] = []
         for program in programs:
             program(ops.append)
-        uses: dict[tuple[Use, ...], Choice] = {}
+        uses: dict[tuple[tuple[Use, ...], torch.dtype], Choice] = {}
         for choice in map(self.choose, ops):
             launches = (x for x in choice.lower(self.workspace) if isinstance(x, Launch))
-            uses[tuple(launch.use for launch in launches)] = choice
-        uses.pop((), None)
+            if use := tuple(launch.use for launch in launches):
+                out = getattr(choice.op, "out", None)
+                uses[use, out.values.dtype if isinstance(out, Operand) else torch.float32] = choice
         with suppress(LauncherError):  # One by one, below, the culprit shows.
-            self.queue.load(dict.fromkeys(x for use in uses for x, _ in use), progress)
+            self.queue.load(dict.fromkeys(x for use, _ in uses for x, _ in use), progress)
         trials = {}
-        for use, choice in uses.items():
+        for (use, dtype), choice in uses.items():
             kernels, cases = [kernel for kernel, _ in use], choice.cases()
-            key = fingerprint([x.name for x in kernels], *map(label, cases))
+            key = fingerprint([x.name for x in kernels], str(dtype), *map(label, cases))
             if not self.queue.is_trusted(key):
-                trials[key] = choice, kernels, cases
+                trials[key] = choice, kernels, cases, dtype
         workspace = Workspace(self.queue.device)
         with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
-            for key, (choice, kernels, cases) in trials.items():
+            for key, (choice, kernels, cases, dtype) in trials.items():
                 try:
                     self.queue.load(kernels)
                     apart = OneVariant(self.queue, choice, workspace)
-                    if difference := next(filter(None, (check(x, apart) for x in cases)), None):
+                    differences = (check(x, apart, dtype) for x in cases)
+                    if difference := next(filter(None, differences), None):
                         return choice, f"is wrong on {self.queue.name}: {difference}"
                 except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
                     if lack_of_memory(error):

@@ -16,7 +16,7 @@ from tests.drive import (
     start,
 )
 from tests.oracle import reference_tokens
-from xrun.errors import XrunWarning
+from xrun.errors import ModelError, XrunWarning
 from xrun.kernels import ops, source
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import check
@@ -85,6 +85,22 @@ def test_a_wrong_lane_order_is_caught_at_start_up(trained, monkeypatch):
     with pytest.warns(XrunWarning, match=r"(?s)matmul \(dpas.* is wrong.*Using matmul \(dp4a"):
         assert_keeps_its_tokens(trained, backend)
     assert {name for name, *_ in backend.matmuls} == {"dp4a", "torch"}
+
+
+def test_a_wrong_16_bit_output_is_caught_at_start_up(monkeypatch):
+    lower = ops.Norm.lower
+
+    def wrong_in_16_bits(op, *arguments):
+        return lower(replace(op, epsilon=1) if op.out.values.itemsize == 2 else op, *arguments)
+
+    def both(run):
+        for dtype in (torch.bfloat16, torch.float32):
+            run(ops.Norm.case(CaseBuilder(CPU, dtype)))
+
+    Watched().distrusting().prepare([both])
+    monkeypatch.setattr(ops.Norm, "lower", wrong_in_16_bits)
+    with pytest.warns(XrunWarning), pytest.raises(ModelError, match="Kernel norm"):
+        Watched().distrusting().prepare([both])
 
 
 def test_a_device_without_the_units_gives_way_to_dp4a():

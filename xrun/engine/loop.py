@@ -38,7 +38,10 @@ class Loop:
 
         def enqueue() -> None:
             self._sinks[sequence.id] = sink
-            self.engine.enqueue(sequence)
+            if self._closing:  # since the test above
+                self._deliver(failure(sequence.id, RunError(self._closing)))
+            else:
+                self.engine.enqueue(sequence)
 
         self._post(enqueue)
         return sequence.id
@@ -105,7 +108,8 @@ class Loop:
                 self._deliver(update)
         except BaseException as error:
             self._fail_all(error)  # The step may have swallowed a token of any answer.
-            raise
+            if not (self._closing and isinstance(error, RunError)):  # Closing cut it short.
+                raise
 
     def _deliver(self, update: Update) -> None:
         if not (sink := self._sinks.get(update.request_id)):

@@ -13,6 +13,7 @@ from torch import Tensor
 from xrun.checkpoint import Checkpoint
 from xrun.engine.batch import Assign, Batch, Command, CopyPage, RecordSteps, Snapshot, Span, Start
 from xrun.engine.request import Image
+from xrun.errors import RunError
 from xrun.kernels.backend import Backend, TorchBackend
 from xrun.kernels.group import Group
 from xrun.kernels.ipex import fused_ops
@@ -45,8 +46,8 @@ class Output(NamedTuple):
     times: Sequence[KernelTime] = ()  # of one that is profiled
 
 
-class _StoppedError(Exception):
-    """Unwinds a vision tower."""
+class _StoppedError(RunError):
+    """Unwinds a vision tower or a long step that nobody waits for."""
 
 
 def open_backend(plan: Plan, device: torch.device) -> Backend:
@@ -121,7 +122,7 @@ class Runner:
             self.backend.wait()
             self._heartbeat()
             if stopped():
-                raise _StoppedError
+                raise _StoppedError("The step was stopped.")
 
         try:
             for image in images:
@@ -254,7 +255,7 @@ class Runner:
     def _run_beating(self, stopped: Callable[[], bool], op: Op) -> None:
         """Waiting now and then shows the watchdog that a long step is alive."""
         if stopped():
-            raise _StoppedError
+            raise _StoppedError("The step was stopped.")
         self.backend.run(op)
         self._heartbeat()
         if self.backend.workspace.device.type == "cpu" or self.heartbeats % _GPU_OPS_A_WAIT == 0:

@@ -84,6 +84,7 @@ class StepProgram:
         shapes = [
             StepShape(slots - 1, (slots - 1) * widest, ((0, chunk),)),
             StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
+            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),)),
             StepShape(slots, slots * widest, logprobs=True),
             StepShape(1, widest),
             StepShape(1, 1),
