@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from xrun.kernels.source import LANES, Constant, Dialect, Kernel
+from xrun.kernels.source import Constant, Dialect, Kernel
 
 MANY_ROWS = 64
 _MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers
@@ -75,18 +75,10 @@ def cpu_configs() -> list[KernelConfig]:
     return [config for config, wanted in needs.items() if wanted <= flags]
 
 
-def has_dpas(properties: object) -> bool:
-    """From torch's properties of a GPU. Those that have sub-groups of eight are the older ones."""
-    return bool(min(getattr(properties, "sub_group_sizes", None) or [0]) >= LANES)
-
-
-def config_for(device: torch.device, dpas: bool | None = None) -> KernelConfig:
-    """`dpas` spares the question to a GPU that may not be here."""
+def config_for(device: torch.device, dpas: bool = False) -> KernelConfig:
     if device.type == "cpu":
         return cpu_configs()[0]
-    return (
-        XE2 if (has_dpas(torch.xpu.get_device_properties(device)) if dpas is None else dpas) else XE
-    )
+    return XE2 if dpas else XE
 
 
 def cautious_config(config: KernelConfig) -> KernelConfig:

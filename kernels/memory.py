@@ -61,7 +61,7 @@ class Workspace:
     def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         count = math.prod(shape)
         buffer = self.buffers.get(name)
-        if buffer is None or len(buffer) < count:
+        if buffer is None or len(buffer) < count or buffer.dtype != dtype:
             buffer = self.buffers[name] = torch.empty(count, dtype=dtype, device=self.device)
         return buffer[:count].view(shape)
 

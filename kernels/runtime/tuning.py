@@ -68,7 +68,7 @@ class Speed:
     fault: str | None = None
 
 
-def tuned_config(device: torch.device, name: str, dpas: bool | None = None) -> KernelConfig:
+def tuned_config(device: torch.device, name: str, dpas: bool = False) -> KernelConfig:
     """It needs no queue, so that a plan can trace what will run."""
     usual = config_for(device, dpas)
     with suppress(TypeError, ValueError):

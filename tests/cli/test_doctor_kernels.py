@@ -39,7 +39,7 @@ def test_a_wrong_kernel_is_named(capsys, monkeypatch):
 def test_dpas_is_checked_with_its_fallbacks_though_tuning_turned_it_off(capsys, monkeypatch):
     case = partial(ops.Matmul.case, format=FORMATS[3], rounded=True, gated=False, rows=67)
     monkeypatch.setattr(kernels, "all_cases", lambda: {"matmul": case})
-    monkeypatch.setattr(kernels, "config_for", lambda device: EMULATED_XE2)
+    monkeypatch.setattr(kernels, "config_for", lambda *_: EMULATED_XE2)
     monkeypatch.setattr(kernels, "tuned_config", lambda *_: replace(EMULATED_XE2, dpas_rows=0))
     variants = ops.Matmul.variants
 
@@ -82,7 +82,7 @@ def test_the_tuning_report_marks_what_it_kept(tune):
 
 
 def test_a_known_card_is_held_against_its_rating(tune, monkeypatch):
-    monkeypatch.setattr(kernels, "config_for", lambda device: EMULATED_XE2)
+    monkeypatch.setattr(kernels, "config_for", lambda *_: EMULATED_XE2)
     monkeypatch.setattr(tuning, "_GPU_CHOICES", {"groups": (1024,)})
     monkeypatch.setattr(
         open_queue(torch.device("cpu")), "name", "Intel(R) Arc(TM) Pro B70 Graphics"

@@ -73,6 +73,7 @@ def test_every_kernel_file_builds_without_a_fault(built):
     rare = [
         ops.Activate.case,
         ops.Reorder.case,
+        ops.TopLogits.case,
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
     others = listings_of(rare, XE, device)

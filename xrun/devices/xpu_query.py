@@ -8,7 +8,6 @@ import torch
 
 from xrun.host import claim_process, keeping_signal_handlers
 from xrun.io.child import answer
-from xrun.kernels.config import has_dpas
 
 
 class Xpu(NamedTuple):
@@ -38,6 +37,14 @@ def list_xpus() -> list[Xpu]:
         return list(map(_describe, range(torch.xpu.device_count())))
 
 
+def has_dpas(device: str) -> bool:
+    """Matrix units of sixteen lanes. The GPUs that have sub-groups of eight are the older ones."""
+    if device == "cpu":
+        return False
+    properties = torch.xpu.get_device_properties(int(device.partition(":")[2] or 0))
+    return bool(min(getattr(properties, "sub_group_sizes", None) or [0]) >= 16)
+
+
 def _describe(index: int) -> Xpu:
     properties = torch.xpu.get_device_properties(index)
     free = properties.total_memory - torch.xpu.memory_reserved(index)
@@ -50,7 +57,7 @@ def _describe(index: int) -> Xpu:
         is_integrated=getattr(properties, "is_integrated_gpu", None),
         total=properties.total_memory,
         free=free,
-        has_dpas=has_dpas(properties),
+        has_dpas=has_dpas(f"xpu:{index}"),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from xrun.devices.device import recognize
+from xrun.devices.xpu_query import has_dpas
 from xrun.errors import XrunError, first_line
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.builder import CaseBuilder
@@ -23,8 +24,9 @@ from xrun.progress import Progress
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     """Every case of the table against its twin, in each variant that could serve it. `failures`
     says what is wrong with each."""
-    queue, usual, cpu = open_queue(device), config_for(device), torch.device("cpu")
-    tuned, table, failures = tuned_config(device, queue.name), {}, {}
+    queue, dpas, cpu = open_queue(device), has_dpas(str(device)), torch.device("cpu")
+    usual, tuned = config_for(device, dpas), tuned_config(device, queue.name, dpas)
+    table, failures = {}, {}
     # The cases must reach every variant, wherever the thresholds were tuned to.
     config = replace(tuned, dpas_rows=usual.dpas_rows, torch_rows=min(usual.torch_rows, MANY_ROWS))
     for name, case in all_cases().items():
@@ -51,7 +53,8 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
 
 
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    queue, usual, trials = open_queue(device), config_for(device), list[Trial]()
+    queue, trials = open_queue(device), list[Trial]()
+    usual = config_for(device, has_dpas(str(device)))
     workloads = Workloads(device)
     with progress("Tuning kernels", candidate_count(usual), "candidate") as advance:
 

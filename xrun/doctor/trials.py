@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
 from xrun.devices.isolation import isolating_variables
+from xrun.devices.xpu_query import has_dpas
 from xrun.errors import XrunWarning, first_line
 from xrun.io.child import answer, ask
 from xrun.kernels import ops
@@ -82,9 +83,8 @@ def _torch_fault(device: torch.device) -> str | None:
 def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
-        difference = check(
-            ops.Norm.case, SyclBackend(queue, tuned_config(device, queue.name), Workspace(device))
-        )
+        config = tuned_config(device, queue.name, has_dpas(str(device)))
+        difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(device)))
         return {"driver": queue.identity[2], "difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
         fused = fused_ops(device)
