@@ -38,12 +38,21 @@ struct Panel {
     else return 1.f;
   }
 
+  // A core reads eight pages side by side faster than in turn. So while it uses one set of eight,
+  // it asks for the next a line from each. With many rows, arithmetic is the limit and not memory.
+  INLINE static const uint32_t* across_pages(const uint32_t* words) {
+    constexpr uint64_t kPage = 4096, kPages = 8, kSet = kPages * kPage;
+    const uint64_t at = uint64_t(words), line = at % kSet / 64;
+    return reinterpret_cast<const uint32_t*>(at - at % kSet + kSet + line % kPages * kPage + line / kPages * 64);
+  }
+
   // A GPU has no prefetcher, so it asks for several words of each tile at once.
   static constexpr int kAtOnce = kOnGpu ? 4 : 1;
+  template <int kRows>
   INLINE static void load_words(const uint32_t* words, Words (*loaded)[kTiles]) {
     if constexpr (kTiles * kLanes == kPanel) load_runs<kAtOnce * kTiles>(words, *loaded);
     else UNROLL for (int word = 0; word < kAtOnce; ++word) loaded[word][0] = load_raw(words + word * kPanel);
-    UNROLL for (int tile = 0; tile < kTiles; ++tile) prefetch(words + tile * kLanes + kAhead);
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) prefetch(kRows > 2 ? words + tile * kLanes + kAhead : across_pages(words + tile * kLanes));
   }
 
   // Sets sums[row][tile] for one block, before the group's scale. `x` holds offsets into `input`.
@@ -57,7 +66,7 @@ struct Panel {
     }
     _Pragma("nounroll") for (int word = 0; word < Packed::kWordsPerBlock; word += kAtOnce) {
       Words loaded[kAtOnce][kTiles];
-      load_words(words + word * kPanel, loaded);
+      load_words<kRows>(words + word * kPanel, loaded);
       UNROLL for (int index = 0; index < kAtOnce * Packed::kPerWord; ++index) {
         const float* values = input.floats() + column + word * Packed::kPerWord + index;
         UNROLL for (int tile = 0; tile < kTiles; ++tile) {
@@ -77,7 +86,7 @@ struct Panel {
     Dots dots[kRows][kTiles];
     Words all[kAtOnce][kTiles];
     UNROLL for (int word = 0; word < Packed::kWordsPerBlock; ++word) {
-      if (word % kAtOnce == 0) load_words(words + word * kPanel, all);
+      if (word % kAtOnce == 0) load_words<kRows>(words + word * kPanel, all);
       const Words* loaded = all[word % kAtOnce];
       UNROLL for (int quad = 0; quad < kQuads; ++quad)
         UNROLL for (int row = 0; row < kRows; ++row) {
