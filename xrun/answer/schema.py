@@ -33,11 +33,15 @@ _KEYWORDS = {
 }
 
 
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The body of a Lark rule for JSON that fits a schema which check_schema has passed."""
+    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
+
+
 def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> str:
     """Models are trained to leave a blank line after their reasoning, so there they may."""
-    text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
     lead = r"/\n{1,2}/? " if after_reasoning else ""
-    return f"start: {lead}answer\nanswer: %json {text}"
+    return f"start: {lead}answer\nanswer: {json_rule(schema)}"
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
