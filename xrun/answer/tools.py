@@ -9,7 +9,7 @@ from typing import Any, Literal
 from xrun.errors import UsageError
 
 Tool = Mapping[str, Any]
-CallFormat = Literal["qwen3_coder", "hermes", "llama3_json"]
+CallFormat = Literal["qwen3_coder", "hermes", "llama3_json", "mistral", "mistral_args", "granite"]
 
 # vLLM's names for its parsers.
 PARSERS: dict[str, CallFormat] = {
@@ -68,7 +68,36 @@ def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
         return "hermes"
     if "ipython" in template and re.search(r'"parameters\\?":', template):
         return "llama3_json"
+    if "[TOOL_CALLS]" in template:
+        return "mistral_args" if "[ARGS]" in template else "mistral"
+    if "<|tool_call|>" in template:
+        return "granite"
     raise UsageError(
         f"The chat template of {model} writes tool calls in a form that xrun does not know.\n"
         f"If one fits, name it with --tool-call-parser: {', '.join(PARSERS)}."
     )
+
+
+def write_calls(form: CallFormat, calls: Sequence[Mapping[str, Any]]) -> str:
+    """What the model itself writes for these calls, each a `name` with a mapping of `arguments`."""
+    dumps = partial(json.dumps, ensure_ascii=False)
+    key = "parameters" if form == "llama3_json" else "arguments"
+    objects = [dumps({"name": call["name"], key: call["arguments"]}) for call in calls]
+    if form == "llama3_json":
+        return "; ".join(objects)
+    if form in ("mistral", "granite"):
+        return f"{'[TOOL_CALLS]' if form == 'mistral' else '<|tool_call|>'}[{', '.join(objects)}]"
+    if form == "mistral_args":
+        return "".join(f"[TOOL_CALLS]{c['name']}[ARGS]{dumps(c['arguments'])}" for c in calls)
+    if form == "qwen3_coder":
+        objects = [
+            f"<function={call['name']}>\n"
+            + "".join(
+                f"<parameter={name}>\n{value if isinstance(value, str) else dumps(value)}\n"
+                "</parameter>\n"
+                for name, value in call["arguments"].items()
+            )
+            + "</function>"
+            for call in calls
+        ]
+    return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
