@@ -9,6 +9,7 @@ from xrun.kernels.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.layers import RMSNorm
+from xrun.models.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import Matrix
@@ -16,8 +17,9 @@ from xrun.quant.part import Matrix
 
 class Mixer(Stateful, Protocol):
     readers: list[Matrix]  # all that read `x`, or none if anything else does
+    rope: Rope | None
 
-    def __call__(self, step: Step, x: Operand, angles: Tensor) -> Tensor: ...
+    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor: ...
 
 
 class FeedForward(Protocol):
@@ -36,7 +38,7 @@ class Block:
         self.post_attention_layernorm = RMSNorm(config, loader, f"{name}.post_attention_layernorm")
 
     def __call__(
-        self, step: Step, residual: Tensor, update: Tensor | None, angles: Tensor
+        self, step: Step, residual: Tensor, update: Tensor | None, angles: Angles
     ) -> Tensor:
         """Returns an update that the next norm adds to the residual stream."""
         normed = partial(step.operand, "normed", len(residual), self.input_layernorm.width)

@@ -12,7 +12,7 @@ from xrun.models.block import Block, Mixer, Sublayers
 from xrun.models.config import Config
 from xrun.models.images import ImageLayout
 from xrun.models.layers import Linear, RMSNorm
-from xrun.models.rope import Rope
+from xrun.models.rope import Angles
 from xrun.models.step import Step
 from xrun.models.tower import Tower
 from xrun.quant.loader import Loader
@@ -30,14 +30,11 @@ class Decoder:
         choose: Callable[[int, str], Sublayers],
         *,
         name: str = "model",
-        rope: Rope | None = None,
         mtp_parts: Callable[[str], Sublayers] | None = None,
     ) -> None:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
         self.config, self.vocabulary = config, config.vocabulary
-        self.rope = rope or Rope(config, loader)
         self._vision = loader.policy.vision
-        self.context = min(self.rope.context, config.window or self.rope.context)
 
         self.own_tokens = loader.shard.columns(config.vocabulary)
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
@@ -67,6 +64,10 @@ class Decoder:
         # The first of several heads serves for every draft.
         loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
 
+        self.ropes = list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
+        context = min((rope.context for rope in self.ropes), default=config.context)
+        self.context = min(context, config.window or context)
+
     @property
     def mixers(self) -> list[Mixer]:
         return [layer.mixer for layer in (*self.layers, *([self.mtp.layer] if self.mtp else []))]
@@ -82,6 +83,10 @@ class Decoder:
         for layer in self.layers:
             update = layer(step, residual, update, angles)
         return self.norm(step, residual, update)
+
+    def rope(self, step: Step) -> Angles:
+        """Layers that share a rope share its angles."""
+        return {rope: rope(step, f"angles {number}") for number, rope in enumerate(self.ropes)}
 
     def embed(self, step: Step) -> Tensor:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)

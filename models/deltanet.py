@@ -11,6 +11,7 @@ from xrun.kernels.spans import Segment
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers import Linear
+from xrun.models.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
@@ -30,6 +31,8 @@ def _prompts(step: Step) -> Segment | None:
 
 
 class DeltaNet:
+    rope: Rope | None = None
+
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         all_keys, all_heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
         self.key_size, self.value_size = (
@@ -74,7 +77,7 @@ class DeltaNet:
         cache.add_ring(self, (self.channels,), reach=self.taps - 1)
         cache.add_ring(self, (self.heads, self.value_size, self.key_size))
 
-    def __call__(self, step: Step, x: Operand, angles: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
         inputs, states = step.cache.rings[self]
         qkv, z, b, a = self.in_proj.split(self.in_proj(step, x, "projected"))
         mixed = step.workspace.take("queries", x.rows, self.channels)

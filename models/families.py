@@ -10,6 +10,7 @@ from xrun.quant.loader import Loader
 FAMILIES = (
     "llama",
     "mistral",
+    "smollm3",
     "qwen2",
     "qwen3",
     "qwen3_moe",

@@ -2,7 +2,7 @@
 
 import re
 
-from xrun.models.attention import Attention
+from xrun.models.attention import Attention, AttentionSpec
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.hunyuan_vl_tower import NAMES, HunyuanTower, find_tower, image_layout
@@ -13,31 +13,24 @@ from xrun.quant.loader import Loader
 
 def build(config: Config, loader: Loader) -> Decoder:
     bias = config.get("attention_bias", False)
-
-    def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(
-            config,
-            loader,
-            f"{name}.self_attn",
-            qkv_bias=bias,
-            out_bias=bias,
-            qk_norm=True,  # whatever the config says
-            norm_names=("query_layernorm", "key_layernorm"),
-            norm_after=True,
-        )
-        return attention, MLP(config, loader, f"{name}.mlp")
-
     _stretch_base(config)
     sections = config.get("rope_parameters").get("mrope_section") or []
     tower = find_tower(loader) if config.has_tower and len(sections) >= 3 else None
     sees = tower and loader.policy.vision
-    model = Decoder(
-        config,
-        loader,
-        parts,
-        name=loader.pick("", "model.norm", "model.language_model.norm").removesuffix(".norm"),
+    spec = AttentionSpec(
         rope=Rope(config, loader, axis_of=_axes(sections, loader) if sees else ()),
+        qkv_bias=bias,
+        out_bias=bias,
+        qk_norms=("query_layernorm", "key_layernorm"),  # whatever the config says
+        norm_after=True,
     )
+
+    def parts(number: int, name: str) -> tuple[Attention, MLP]:
+        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        return attention, MLP(config, loader, f"{name}.mlp")
+
+    name = loader.pick("", "model.norm", "model.language_model.norm").removesuffix(".norm")
+    model = Decoder(config, loader, parts, name=name)
     model.images = image_layout(config, len(sections)) if tower else None
     if tower and model.images and loader.loads_tower:
         model.tower = HunyuanTower(config, loader, model.images, tower)

@@ -1,14 +1,18 @@
 """Mistral: Llama's design with no biases. Its sliding window, if it has one, bounds the context."""
 
-from xrun.models.attention import Attention
+from xrun.models.attention import Attention, AttentionSpec
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.layers import MLP
+from xrun.models.rope import Rope
 from xrun.quant.loader import Loader
 
 
 def build(config: Config, loader: Loader) -> Decoder:
+    spec = AttentionSpec(rope=Rope(config, loader))
+
     def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        return Attention(config, loader, f"{name}.self_attn"), MLP(config, loader, f"{name}.mlp")
+        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        return attention, MLP(config, loader, f"{name}.mlp")
 
     return Decoder(config, loader, parts)

@@ -6,6 +6,7 @@ from xrun.kernels.operand import BLOCK, Operand
 from xrun.models.block import Block, Sublayers
 from xrun.models.config import Config
 from xrun.models.layers import Linear, RMSNorm
+from xrun.models.rope import Angles
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
@@ -27,7 +28,7 @@ class MtpHead:
         self.layer = Block(config, loader, LAYER, parts)
         self.norm = RMSNorm(config, loader, "mtp.norm")
 
-    def __call__(self, step: Step, embedded: Tensor, hidden: Tensor, angles: Tensor) -> Operand:
+    def __call__(self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles) -> Operand:
         """`hidden` is the model's output for each row, and `embedded` the token after it."""
         joined = step.workspace.operand("inner", step.rows, 2 * self.width)
         self.pre_fc_norm_embedding(step, embedded, None, joined.columns(0, self.width))

@@ -1,15 +1,18 @@
 """Qwen2 and Qwen2.5: q, k and v have biases."""
 
-from xrun.models.attention import Attention
+from xrun.models.attention import Attention, AttentionSpec
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.layers import MLP
+from xrun.models.rope import Rope
 from xrun.quant.loader import Loader
 
 
 def build(config: Config, loader: Loader) -> Decoder:
+    spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=True)
+
     def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(config, loader, f"{name}.self_attn", qkv_bias=True)
+        attention = Attention(config, loader, f"{name}.self_attn", spec)
         return attention, MLP(config, loader, f"{name}.mlp")
 
     return Decoder(config, loader, parts)

@@ -1,9 +1,10 @@
 """Qwen3.5 and Qwen3.8: Gated DeltaNet layers between gated attention layers, and an MTP head."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from xrun.models import mtp
-from xrun.models.attention import Attention
+from xrun.models.attention import QK_NORMS, Attention, AttentionSpec
 from xrun.models.block import FeedForward, Sublayers
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
@@ -19,39 +20,33 @@ def build(
 ) -> Decoder:
     config.norm_offset = 1
     bias = config.get("attention_bias", False)
+    tower = find_tower(loader) if config.has_tower else None
+    axes = interleaved_axes(config) if tower and loader.policy.vision else ()
+    rope = Rope(config, loader, partial=True, axis_of=axes)
+    spec = AttentionSpec(rope=rope, qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS, gated=True)
 
-    def attention_parts(name: str, first_position: int = 0) -> Sublayers:
-        attention = Attention(
-            config,
-            loader,
-            f"{name}.self_attn",
-            qkv_bias=bias,
-            out_bias=bias,
-            qk_norm=True,
-            gated=True,
-            first_position=first_position,
-        )
+    def attention_parts(name: str, spec: AttentionSpec) -> Sublayers:
+        attention = Attention(config, loader, f"{name}.self_attn", spec)
         return attention, feed_forward(config, loader, f"{name}.mlp")
 
     def parts(number: int, name: str) -> Sublayers:
         kind = config.get("layer_types")[number]
         if kind == "full_attention":
-            return attention_parts(name)
+            return attention_parts(name, spec)
         if kind != "linear_attention":
             raise config.unsupported(f"{kind!r} layers")
         mixer = DeltaNet(config, loader, f"{name}.linear_attn")
         return mixer, feed_forward(config, loader, f"{name}.mlp")
 
-    tower = find_tower(loader) if config.has_tower else None
-    axes = interleaved_axes(config) if tower and loader.policy.vision else ()
     nested = "model.language_model"
     model = Decoder(
         config,
         loader,
         parts,
         name=nested if loader.has(f"{nested}.embed_tokens") else "model",
-        rope=Rope(config, loader, partial=True, axis_of=axes),
-        mtp_parts=lambda name: attention_parts(name, mtp.FIRST_POSITION),
+        mtp_parts=lambda name: attention_parts(
+            name, replace(spec, first_position=mtp.FIRST_POSITION)
+        ),
     )
     model.images = image_layout(config) if tower else None
     if tower and model.images and loader.loads_tower:

@@ -1,22 +1,22 @@
 """Qwen3-Coder and the other Qwen3 mixtures of experts."""
 
-from xrun.models.attention import Attention
+from xrun.models.attention import QK_NORMS, Attention, AttentionSpec
 from xrun.models.block import Sublayers
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.layers import MLP
 from xrun.models.moe import Experts
+from xrun.models.rope import Rope
 from xrun.quant.loader import Loader
 
 
 def build(config: Config, loader: Loader) -> Decoder:
     bias, normalize = config.get("attention_bias", False), config.get("norm_topk_prob", False)
     dense, every = config.get("mlp_only_layers", []), config.size("decoder_sparse_step")
+    spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS)
 
     def parts(number: int, name: str) -> Sublayers:
-        attention = Attention(
-            config, loader, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, qk_norm=True
-        )
+        attention = Attention(config, loader, f"{name}.self_attn", spec)
         if number in dense or (number + 1) % every:
             return attention, MLP(config, loader, f"{name}.mlp")
         return attention, Experts(config, loader, f"{name}.mlp", normalize=normalize)

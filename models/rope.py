@@ -1,6 +1,6 @@
 """Rotary positions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,8 +33,8 @@ class Rope:
             stretched = parameters["original_max_position_embeddings"] * parameters["factor"]
             self.context = max(self.context, int(stretched))
 
-    def __call__(self, step: Step) -> Tensor:
-        out = step.workspace.take("angles", step.rows, 2, self.channels)
+    def __call__(self, step: Step, buffer: str) -> Tensor:
+        out = step.workspace.take(buffer, step.rows, 2, self.channels)
         step.run(
             ops.Angles(
                 positions=step.positions,
@@ -45,6 +45,9 @@ class Rope:
             )
         )
         return out
+
+
+Angles = Mapping[Rope, Tensor]  # the cosines and sines of a step, for each of the model's ropes
 
 
 def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:

@@ -110,6 +110,15 @@ FAMILIES = {
         "tie_word_embeddings": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
+    "smollm3": {
+        "model_type": "smollm3",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "hidden_size": 256,
+        "no_rope_layers": [1, 0],
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5000000.0},
+    },
     "qwen2": {
         "model_type": "qwen2",
         "num_attention_heads": 7,

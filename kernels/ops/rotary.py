@@ -56,10 +56,14 @@ class Rotary(Op):
     k_norm: Tensor | None
     epsilon: float
     norm_after: bool = False
-    angles: Tensor  # [rows, 2, channels]; a head's later channels do not turn
+    angles: Tensor | None  # [rows, 2, channels]; a head's later channels do not turn
     spans: Spans
     pages: Pages
     queries: Tensor  # out: [rows, heads, padded head size]
+
+    @property
+    def channels(self) -> int:
+        return 0 if self.angles is None else self.angles.shape[2]
 
     def twin(self) -> None:
         q, k = self._turn(self.q, self.q_norm), self._turn(self.k, self.k_norm)
@@ -71,6 +75,8 @@ class Rotary(Op):
         def normed(x: Tensor) -> Tensor:
             return x if weight is None else F.rms_norm(x, weight.shape, weight, self.epsilon)
 
+        if self.angles is None:
+            return normed(x)
         x = x if self.norm_after else normed(x)
         cosines, sines = self.angles[:, None].unbind(2)
         turning, rest = x.tensor_split([cosines.shape[-1]], -1)
@@ -83,7 +89,7 @@ class Rotary(Op):
         kernel = config.one_part_kernel(
             "rotary",
             **self.pages.constants,
-            kRotary=self.angles.shape[2],
+            kRotary=self.channels,
             kNormAfter=self.norm_after,
         )
         tensors = ("q", "k", "v", "q_norm", "k_norm", "angles", "queries")
@@ -129,14 +135,14 @@ class Rotary(Op):
             k_norm=build.normal(size) if normed else None,
             epsilon=0.01,
             norm_after=after,
-            angles=build.normal(spans.rows, 2, channels),
+            angles=build.normal(spans.rows, 2, channels) if channels else None,
             spans=spans,
             pages=pages,
             queries=build.output(spans.rows, 4, pages.padded_size),
         )
 
     def cases(self, config: KernelConfig) -> Cases:
-        kind, size, channels = self.pages.kind, self.pages.head_size, self.angles.shape[2]
+        kind, size, channels = self.pages.kind, self.pages.head_size, self.channels
         case = partial(self.case, kind=kind, size=size, channels=channels)
         yield partial(case, normed=self.q_norm is not None, after=self.norm_after)
 
@@ -147,3 +153,4 @@ class Rotary(Op):
         yield partial(cls.case, kind="bfloat16", size=64, channels=64, normed=False)
         yield partial(cls.case, kind="float16", size=128, channels=128, after=True)
         yield partial(cls.case, kind="float32", size=72, channels=36)
+        yield partial(cls.case, kind="float32", size=64, channels=0, normed=False)

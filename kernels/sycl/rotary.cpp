@@ -66,7 +66,7 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
   const float* norm = is_query ? q_norm : k_norm;
   fetch(is_query ? q + index * q_stride : k + kv_head * kHead);
   if (norm && !kNormAfter) normalize(head, norm, epsilon);
-  rotate(head, angles + int64_t(row) * 2 * kRotary);
+  if constexpr (kRotary > 0) rotate(head, angles + int64_t(row) * 2 * kRotary);
   if (norm && kNormAfter) normalize(head, norm, epsilon);
 
   if (is_query) {

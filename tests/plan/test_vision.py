@@ -85,7 +85,7 @@ def test_the_reference_prompt(real):
     positions = model.images.positions(len(tokens), [(len(before), grid)])
     digest = hashlib.sha256(positions.T.astype(np.int64).tobytes()).hexdigest()
     assert digest == reference["sha256"]["position_ids"]
-    make = next(make for make, tensor in loader._copying if tensor is model.rope.frequencies)
+    make = next(make for make, tensor in loader._copying if tensor is model.ropes[0].frequencies)
     assert make()[:64].tolist() == pytest.approx(reference["rope_inv_freq_f32"], rel=1e-6)
 
 
