@@ -6,6 +6,7 @@ from xrun.fields import checked, setting
 
 NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
 MOST_LOGPROBS = 20
+MOST_BIASES = 1024  # tokens that logit_bias and min_tokens name between them
 
 
 @dataclass(frozen=True, kw_only=True)

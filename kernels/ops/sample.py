@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -15,7 +16,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Argument, Cases, HostCall, Launch, Op, Work
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.spans import Spans
-from xrun.sampling import NOT_FINITE, Sampling
+from xrun.sampling import MOST_BIASES, NOT_FINITE, Sampling
 
 # One slot's settings. The other side is Settings in sycl/sampling.hpp.
 SETTINGS = np.dtype(
@@ -28,6 +29,10 @@ SETTINGS = np.dtype(
     ]
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4
+_BIAS = np.dtype([("token", "<i4"), ("early", "<f4"), ("late", "<f4")])
+BIASES = np.dtype([("count", "<i4"), ("until", "<i4"), ("entries", _BIAS, MOST_BIASES)])
+BIASES_WORDS = BIASES.itemsize // 4
+_HELD_BACK = -1e30  # It is finite, so that such a token still serves where a mask allows no other.
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
 _BINS = 2048
 _PASSES = 3  # over the vocabulary: the first stages of sample.cpp
@@ -50,6 +55,18 @@ def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArra
     if sampling.temperature < _COLDEST:
         values["temperature"] = 0
     return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32)
+
+
+def encode_biases(
+    added: Mapping[int, float], held: frozenset[int], length: int
+) -> NDArray[np.int32]:
+    """The words that matter. No `held` token is chosen until the sequence has this length."""
+    entries = [
+        (token, _HELD_BACK if token in held else added[token], added.get(token, 0))
+        for token in added.keys() | held
+    ]
+    head = np.array([len(entries), length - 1], np.int32)
+    return np.concatenate([head, np.array(entries, _BIAS).view(np.int32)])
 
 
 def filters_of(settings: NDArray[np.int32]) -> tuple[bool, bool]:
@@ -87,6 +104,7 @@ class Sample(Op):
     samples: Tensor  # out: int32 [rows]
     masked: Tensor | None = None  # int32 [rows]: whether the row has a mask
     masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
+    biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
     split: Split | None = None
 
     def twin(self) -> None:
@@ -98,7 +116,16 @@ class Sample(Op):
             for position, row in enumerate(range(rows.start, rows.stop), start):
                 self.histories[slot, position] = self.tokens[row]
                 history = self.histories[slot, : position + 1].long()
-                self.samples[row] = _choose(logits[row], settings, history, self._banned(row))
+                biased = logits[row] + self._added(slot, position)
+                self.samples[row] = _choose(biased, settings, history, self._banned(row))
+
+    def _added(self, slot: int, position: int) -> Tensor:
+        added = np.zeros(self.vocabulary, np.float32)
+        if self.biases is not None:
+            count, until, entries = self.biases[slot].cpu().numpy().view(BIASES)[0]
+            entries = entries[:count]
+            added[entries["token"]] = entries["early" if position < until else "late"]
+        return torch.from_numpy(added).to(self.logits.device)
 
     def _banned(self, row: int) -> Tensor:
         tokens = torch.arange(self.vocabulary, device=self.logits.device)
@@ -108,7 +135,8 @@ class Sample(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         (rows, count), stride = self.logits.shape, self.logits.stride(0)
-        group, kernel = self.split.group if self.split else ALONE, config.wide_kernel("sample")
+        group = self.split.group if self.split else ALONE
+        kernel = config.wide_kernel("sample", kMostBiases=MOST_BIASES)
         shares = 1
         if config.dialect == "subgroup":  # All ranks must come to the same number.
             most = divide_up(self.vocabulary // group.size, _LEAST_SHARE)
@@ -120,6 +148,7 @@ class Sample(Op):
             **self.spans.arguments,
             **{x: getattr(self, x) for x in ("logits", "tokens", "masked", "masks", "histories")},
             "all_settings": self.settings,
+            "biases": self.biases,
             "mask_stride": 0 if self.masks is None else self.masks.stride(0),
             "history_stride": self.histories.stride(0),
             "scores": workspace.take("sample scores", rows, stride),
@@ -164,6 +193,11 @@ class Sample(Op):
         logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
         settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])
         histories = build.integers(-1, 12, slots, 40)
+        biases = np.zeros((slots, BIASES_WORDS), np.int32)
+        for slot in (0, 3, 6):
+            added = {slot: -9.0, 11: 7.0, vocabulary - 1: 12.0}
+            words = encode_biases(added, frozenset({5, vocabulary - 1}), 22 + slot)
+            biases[slot, : len(words)] = words
         build.watch("the histories", lambda: histories, 0)
         return cls(
             logits=logits[:, :vocabulary],
@@ -172,6 +206,7 @@ class Sample(Op):
             spans=spans,
             tokens=build.integers(0, 12, spans.rows),
             settings=build.hold(torch.from_numpy(settings)),
+            biases=build.hold(torch.from_numpy(biases)),
             masked=build.integers(0, 2, spans.rows),
             masks=build.integers(-(2**31), 2**31, spans.rows, divide_up(vocabulary, 32)),
             histories=histories,

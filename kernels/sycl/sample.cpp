@@ -1,4 +1,4 @@
-// Penalties, temperature, top-k, top-p and min-p, then Gumbel-max. Gives -1 for a row with a logit
+// Biases, penalties, temperature, top-k, top-p and min-p, then Gumbel-max. Gives -1 for a row with a logit
 // that is not finite. A launch runs the stages from `stage` to `last_stage`, and ranks that split the
 // vocabulary sum their posts or bins between launches. Three stages pass over the vocabulary, of
 // which each of a row's `shares` work-groups takes a share:
@@ -69,7 +69,7 @@ struct Search {
   INLINE auto doubts(Ints bin) const { return (bin > 0) & ((bin == kth) | ((bin >= begin) & (bin < end))); }
 };
 
-KERNEL(const float* logits, const Settings* all_settings, const Span* spans, const int* owners, const int* tokens,
+KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, const Span* spans, const int* owners, const int* tokens,
        const int* masked, const int* masks, int mask_stride, int* histories, int history_stride,
        float* scores, float* listed_scores, int* listed, int* lengths, int* bins, Search* searches,
        float* peaks, float* masses, float* choices, int* samples, int vocabulary, int first, int count, int stride,
@@ -109,7 +109,8 @@ KERNEL(const float* logits, const Settings* all_settings, const Span* spans, con
       int* history = histories + int64_t(span.slot) * history_stride;
       if (writer && share == 0) lengths[row] = 0, history[position] = tokens[row];
       const int* mask = masked && masked[row] ? masks + row * mask_stride : nullptr;
-      post(peaks, own.fill(logits + row * stride, tokens + row, mask, history, span.start, listed), 0.f);
+      post(peaks, own.fill(logits + row * stride, tokens + row, mask, history, span.start, listed,
+                           biases ? biases + span.slot : nullptr, listed_scores), 0.f);
       continue;
     }
     if (stage == greater(first_stage, 1)) {

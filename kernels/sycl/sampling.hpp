@@ -1,8 +1,14 @@
-// Scores and Gumbel-max, for sample.cpp. Settings mirrors SETTINGS in ops/sample.py.
+// Scores and Gumbel-max, for sample.cpp. The structs mirror SETTINGS and BIASES in ops/sample.py.
 struct Settings {
   float temperature, top_p, min_p, presence, frequency, repetition;
   int top_k, prompt_length;
   uint32_t seed_low, seed_high;
+};
+
+// What is added to some tokens' logits: `early` while the row's position is below `until`, then `late`.
+struct Biases {
+  int count, until;
+  struct { int token; float early, late; } entries[kMostBiases];
 };
 
 template <class T>
@@ -63,10 +69,20 @@ struct Share {
     }
   }
 
-  // Applies penalties and temperature. `tokens` points at the row's token, and `mask`, if any, has a
+  // Applies biases, penalties and temperature. `tokens` points at the row's token, and `mask`, if any, has a
   // bit for each token that is allowed. Gives the highest score, or infinity if a logit is not finite.
   INLINE float fill(const float* logits, const int* tokens, const int* mask, const int* history, int start,
-                    int* repeats) const {
+                    int* repeats, const Biases* biases, float* added) const {
+    const int biased = biases ? biases->count : 0;
+    if (biased) {
+      for (int at = begin + part() * kLanes; at < end; at += kParts * kLanes) store(added + at, Floats(0.f));
+      barrier();
+      for (int at = part() * kLaneStep + first_lane(); at < biased; at += kParts * kLaneStep) {
+        const int token = biases->entries[at].token - first;
+        if (token >= begin && token < end) added[token] = position < biases->until ? biases->entries[at].early : biases->entries[at].late;
+      }
+      barrier();
+    }
     const bool penalized = settings.presence != 0.f || settings.frequency != 0.f || settings.repetition != 1.f;
     if (penalized) {
       for (int at = begin + part() * kLanes; at < end; at += kParts * kLanes) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
@@ -87,6 +103,7 @@ struct Share {
         const auto real = lane_ids() + at < end;
         Floats score = real ? values[half] : Floats(0.f);
         magnitude = greater(magnitude, magnitude_bits(score));
+        if (biased) score += load(added + at);
         if (penalized) {
           const Floats times = convert<float>(load_raw(repeats + at));
           const Floats damped = score > 0.f ? score / settings.repetition : score * settings.repetition;

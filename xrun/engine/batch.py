@@ -1,6 +1,6 @@
 """What a step is to do, as plain data. Every rank gets the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xrun.sampling import Sampling
@@ -14,6 +14,9 @@ class Start(NamedTuple):
     prompt_length: int
     sampling: Sampling
     seed: int
+    logit_bias: Mapping[int, float]
+    stop_ids: frozenset[int]
+    min_tokens: int
 
 
 class Assign(NamedTuple):
@@ -57,6 +60,8 @@ class Span(NamedTuple):
     following: int = -1  # the next token of a prompt that goes on
     positions: Any = None  # in place of the offset: int32 [tokens + 1, axes]
     images: Sequence[tuple[int, int, int]] = ()  # the first row, the rows and the key of each
+    explained: range = range(0)  # of its tokens: those whose next ones get log-probabilities
+    prompt_logprobs: int = 0  # how many of the likeliest tokens go with each of those
 
 
 class Batch(NamedTuple):

@@ -3,6 +3,8 @@
 import itertools
 from collections import abc
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
@@ -211,12 +213,22 @@ class Engine:
                 if span.logprobs is not None:
                     wanted[span.request_id] = top[place:], span.logprobs
                 place += len(own)
+        top, of_prompts = self._output.prompt_top_logits, {}
+        if batch and top is not None:
+            for span in batch.chunks:
+                rows, top = top[: len(span.explained)], top[len(span.explained) :]
+                of_prompts[span.request_id] = _logprobs(rows, span.prompt_logprobs)
         for index, update in enumerate(updates):
+            if update.request_id in of_prompts:
+                update = update._replace(prompt_logprobs=of_prompts[update.request_id])
             if update.request_id in wanted:
                 rows, count = wanted[update.request_id]
-                found = map(read_logprobs, rows[: len(update.tokens)])
-                logprobs = tuple(Logprobs(own, tuple(best[:count])) for own, best in found)
-                updates[index] = update = update._replace(logprobs=logprobs)
+                update = update._replace(logprobs=_logprobs(rows[: len(update.tokens)], count))
             if update.finish == "error" and not update.error:
-                updates[index] = update._replace(error=self.plan.not_finite())
+                update = update._replace(error=self.plan.not_finite())
+            updates[index] = update
         return updates
+
+
+def _logprobs(rows: abc.Iterable[NDArray[np.float32]], count: int) -> tuple[Logprobs, ...]:
+    return tuple(Logprobs(own, tuple(best[:count])) for own, best in map(read_logprobs, rows))

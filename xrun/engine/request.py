@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out, as token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -51,10 +51,13 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None runs until the context ends
     stop_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0  # No stop token comes before this many others.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     # How much of the prompt a later one is likely to repeat: all before the assistant's turn.
     boundary: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
+    prompt_logprobs: int | None = None  # the same for the prompt, which is then read whole
     reuse: bool = True  # whether it takes from the prefix cache, and adds to it
     scoring: bool = False  # It wants the logits after each token, and has the engine to itself.
 
@@ -71,6 +74,7 @@ class Update(NamedTuple):
     seconds: float = 0.0  # that the step took
     finish: Finish | None = None
     logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # for the prompt's next tokens, from its second
     error: str | None = None  # the cause and the fix, when finish is "error"
     cause: BaseException | None = None  # what failed, if that was not the request's own doing
 

@@ -15,12 +15,13 @@ from xrun.engine.batch import Assign, Batch, Command, CopyPage, RecordSteps, Sna
 from xrun.engine.request import Image
 from xrun.errors import RunError
 from xrun.kernels.backend import Backend, TorchBackend
+from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.group import Group
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up, round_up
-from xrun.kernels.ops.sample import encode_settings, filters_of
+from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import KernelTime, profile
@@ -42,6 +43,7 @@ class Output(NamedTuple):
     samples: list[list[int]]
     drafts: list[list[int]]  # the MTP head's, after the last row that was right
     top_logits: NDArray[np.float32] | None = None  # for each sample, if any span wants them
+    prompt_top_logits: NDArray[np.float32] | None = None  # for each row that is explained
     logits: Tensor | None = None  # of a batch that is scored, on the host
     times: Sequence[KernelTime] = ()  # of one that is profiled
 
@@ -57,6 +59,11 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(device))
     return SyclBackend(open_queue(device), plan.kernel_config, workspace)
+
+
+def _top_logits(buffers: StepBuffers, rows: int) -> NDArray[np.float32]:
+    buffers.receive()
+    return buffers.host["logits"][:rows].view(np.float32).copy()
 
 
 class Runner:
@@ -136,7 +143,10 @@ class Runner:
     def _apply(self, command: Command) -> None:
         program, cache = self.program, self.program.cache
         match command:
-            case Start(slot, tokens, prompt_length, sampling, seed):
+            case Start(slot, tokens, prompt_length, sampling, seed, bias, stop_ids, least):
+                held = stop_ids if least else frozenset()
+                biases = encode_biases(bias, held, prompt_length + least)
+                program.biases[slot, : len(biases)] = torch.from_numpy(biases)
                 settings = encode_settings(sampling, prompt_length, seed)
                 program.histories[slot, : len(tokens)] = torch.tensor(tokens)
                 program.settings[slot] = torch.from_numpy(settings)
@@ -162,7 +172,8 @@ class Runner:
             spans, rows = padded, padded * max(divide_up(rows, padded), 1 + (rows > spans))
         chunks = tuple((span.start, len(span.tokens)) for span in batch.chunks)
         logprobs = bool({span.logprobs for span in (*batch.decoding, *batch.chunks)} - {None})
-        return StepShape(spans, rows, chunks, logprobs, batch.scoring)
+        explained = sum(len(span.explained) for span in batch.chunks)
+        return StepShape(spans, rows, chunks, logprobs, batch.scoring, explained)
 
     def _bucket(self, sequences: int) -> int:
         """Few enough sizes to record each, and close enough that padding costs little."""
@@ -201,6 +212,8 @@ class Runner:
                 for span, (first, end) in zip(spans, pairwise(edges), strict=True)
             ]
         embeddings = self._send_chunks(batch.chunks, shape) if batch.chunks else []
+        if shape.explained:
+            self._send_explained(batch.chunks, firsts[decoding:])
         self._send_sampling(spans, edges)
         self.program.inputs.send()
         return edges, embeddings
@@ -224,6 +237,17 @@ class Runner:
             inputs[f"sampled_{name}"][: len(sampled)] = inputs[name][sampled]
         return embeddings
 
+    def _send_explained(self, chunks: Sequence[Span], firsts: Sequence[int]) -> None:
+        rows = [
+            (first + at, following[at], span.prompt_logprobs)
+            for span, first in zip(chunks, firsts, strict=True)
+            for following in [[*span.tokens[1:], span.following]]
+            for at in span.explained
+        ]
+        for name, column in zip(("rows", "tokens", "logprobs"), np.array(rows).T, strict=True):
+            self.program.explaining.host[name][: len(rows)] = column
+        self.program.explaining.send()
+
     def _send_sampling(self, spans: Sequence[Span], edges: list[int]) -> None:
         inputs = self.program.inputs.host
         inputs["masked"][:], inputs["logprobs"][:] = 0, -1
@@ -238,16 +262,18 @@ class Runner:
             inputs["filters"][:] = self._filters[[span.slot for span in spans]].any(0)
 
     def _receive(self, shape: StepShape, edges: list[int]) -> Output:
-        program, count, top = self.program, edges[-1], None
+        program, count = self.program, edges[-1]
         program.outputs.receive()
         samples = program.outputs.host["samples"][:count].tolist()
         drafts: list[list[int]] = [[]] * (len(edges) - 1)
         if self.plan.uses_mtp:
             drafts = program.outputs.host["chain"][1:, : len(drafts)].T.tolist()
-        if shape.logprobs:
-            program.top.receive()
-            top = program.top.host["logits"][:count].view(np.float32).copy()
-        return Output([samples[first:end] for first, end in pairwise(edges)], drafts, top)
+        return Output(
+            [samples[first:end] for first, end in pairwise(edges)],
+            drafts,
+            _top_logits(program.top, count) if shape.logprobs else None,
+            _top_logits(program.explaining, shape.explained) if shape.explained else None,
+        )
 
     def _heartbeat(self) -> None:
         self.heartbeats += 1

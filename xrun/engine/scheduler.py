@@ -171,6 +171,11 @@ class Scheduler:
         if images := sequence.images:  # The MTP head reads one token further.
             places = images.places(start, end + self.limits.mtp)
             span = span._replace(positions=images.positions(start, end + 1), images=places)
+        if request.prompt_logprobs is not None:  # A requeued one has reported some.
+            rows = range(
+                max(sequence.reported - start, 0), min(end, len(request.prompt) - 1) - start
+            )
+            span = span._replace(explained=rows, prompt_logprobs=request.prompt_logprobs)
         if end < len(tokens):
             return span._replace(following=tokens[end])
         if (masks := self._masks(sequence)) is None:
@@ -180,7 +185,7 @@ class Scheduler:
     def _admit(self, reading: list[Sequence]) -> Sequence | None:
         """Give the next request a slot, and pages for all the tokens that it has to read."""
         for sequence in islice(self.waiting.values(), len(self._free_slots)):
-            if not self._caches(sequence):
+            if not self._caches(sequence) or sequence.request.prompt_logprobs is not None:
                 found = Match()
                 break
             found = self.prefixes.match(key := sequence.key())
@@ -209,8 +214,11 @@ class Scheduler:
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.slot, sequence.pages = slot, pages
         sequence.length = sequence.resumed_at = found.length
+        steering = request.logit_bias, request.stop_ids, request.min_tokens
         self._commands += [
-            Start(slot, tokens.copy(), len(request.prompt), request.sampling, sequence.seed),
+            Start(
+                slot, tokens.copy(), len(request.prompt), request.sampling, sequence.seed, *steering
+            ),
             Assign(slot, 0, pages.copy()),
         ]
         self._grow(sequence, missing)

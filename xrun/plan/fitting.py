@@ -97,7 +97,7 @@ class _Needs:
         self.page_sizes = program.cache.page_bytes
         self.state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
         tables = program.arena.nbytes - sum(self.page_sizes) * plan.num_pages - self.state
-        scratch = (workspace, program.inputs, program.outputs, program.top)
+        scratch = (workspace, program.inputs, program.outputs, program.top, program.explaining)
         self.workspace = tables + sum(each.nbytes for each in scratch)
         if model.tower:
             self.workspace += model.tower.scratch_bytes(

@@ -17,7 +17,7 @@ from xrun.kernels.group import Group
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.operand import divide_up
 from xrun.kernels.ops import logprobs
-from xrun.kernels.ops.sample import SETTINGS_WORDS, Split
+from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS, Split
 from xrun.kernels.spans import Segment, Spans
 from xrun.models.cache import Cache, CacheConfig
 from xrun.models.decoder import Decoder
@@ -37,6 +37,7 @@ class StepShape(NamedTuple):
     ] = ()  # of prompts: start and count. The last row is sampled.
     logprobs: bool = False
     scoring: bool = False  # It gives the logits of every row, and samples none.
+    explained: int = 0  # rows of prompts whose next tokens get log-probabilities
 
 
 class StepProgram:
@@ -49,6 +50,7 @@ class StepProgram:
         self.arena = Arena(workspace.device)
         self.cache = Cache(model.mixers, geometry, self.arena)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
+        self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
         self.histories = self.arena((slots, geometry.context), torch.int32)
         self.masks = self.arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
         self.inputs = StepBuffers(
@@ -76,7 +78,14 @@ class StepProgram:
         self.outputs = StepBuffers(
             workspace.device, {"samples": (sampled,), "chain": (self.widest, slots)}
         )
-        self.top = StepBuffers(workspace.device, {"logits": (sampled, group.size, logprobs.WIDTH)})
+        found = (group.size, logprobs.WIDTH)
+        self.top = StepBuffers(workspace.device, {"logits": (sampled, *found)})
+        # Apart from the others, since few steps have to send them.
+        self.explaining = StepBuffers(
+            workspace.device,
+            dict.fromkeys(("rows", "tokens", "logprobs"), (geometry.chunk,))
+            | {"logits": (geometry.chunk, *found)},
+        )
 
     def extremes(self) -> list[StepShape]:
         """Between them, these use every kernel and the most of every buffer."""
@@ -84,7 +93,7 @@ class StepProgram:
         shapes = [
             StepShape(slots - 1, (slots - 1) * widest, ((0, chunk),)),
             StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
-            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),)),
+            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), explained=min(chunk, SCORED_ROWS)),
             StepShape(slots, slots * widest, logprobs=True),
             StepShape(1, widest),
             StepShape(1, 1),
@@ -112,6 +121,7 @@ class StepProgram:
         hidden = picked = self.model(step)
         if shape.scoring:
             return self.model.logits(step, hidden)
+        self._explain_prompts(step, hidden.values, shape.explained)
         last, count = step, shape.rows + len(shape.chunks)
         if shape.chunks:
             own = Spans(inputs["sampled_spans"][:spans], inputs["sampled_owners"][:count])
@@ -121,17 +131,7 @@ class StepProgram:
         logits, samples = self.model.logits(last, picked), self.outputs.device["samples"]
         self._sample(last, logits, samples)
         if shape.logprobs:
-            run(
-                top := ops.TopLogits(
-                    logits=logits,
-                    wanted=inputs["logprobs"],
-                    samples=samples,
-                    first_token=self.model.own_tokens.start,
-                    rank=self.group.rank,
-                    out=self.top.device["logits"][:count].view(torch.float32),
-                )
-            )
-            step.summed(top.out)
+            self._explain(step, logits, samples, inputs["logprobs"], self.top.device["logits"])
         self._draft(step, hidden.values)
         return logits
 
@@ -149,6 +149,33 @@ class StepProgram:
             span, row = spans.stop, rows.stop
         return segments
 
+    def _explain_prompts(self, step: Step, hidden: Tensor, count: int) -> None:
+        """A few rows at a time, since a chunk's logits would take gigabytes."""
+        for first in range(0, count, SCORED_ROWS):
+            rows, tokens, wanted, out = (
+                each[first : min(first + SCORED_ROWS, count)]
+                for each in self.explaining.device.values()
+            )
+            picked = self.workspace.operand("picked", len(rows), hidden.shape[1])
+            step.run(ops.Gather(x=hidden, rows=rows, out=picked))
+            logits = self.model.logits(replace(step, prompt_rows=0), picked)
+            self._explain(step, logits, tokens, wanted, out)
+
+    def _explain(
+        self, step: Step, logits: Tensor, tokens: Tensor, wanted: Tensor, out: Tensor
+    ) -> None:
+        """Find what the log-probabilities of these tokens need."""
+        top = ops.TopLogits(
+            logits=logits,
+            wanted=wanted,
+            samples=tokens,
+            first_token=self.model.own_tokens.start,
+            rank=self.group.rank,
+            out=out[: len(logits)].view(torch.float32),
+        )
+        step.run(top)
+        step.summed(top.out)
+
     def _sample(self, step: Step, logits: Tensor, out: Tensor, drafting: bool = False) -> None:
         split = Split(self.group, self.model.own_tokens.start, self.inputs.host["filters"])
         step.run(
@@ -158,6 +185,7 @@ class StepProgram:
                 spans=step.spans,
                 tokens=step.tokens,
                 settings=self.settings,
+                biases=self.biases,
                 histories=self.histories,
                 samples=out,
                 masked=None if drafting else self.inputs.device["masked"],

@@ -1,0 +1,78 @@
+"""Logit biases, a least length and the prompt's log-probabilities, against transformers."""
+
+import pytest
+import torch
+
+from tests.drive import finish, prompt, request, start, tokens_of, updates_for
+from tests.oracle import reference_logits
+
+ENGINES = pytest.mark.parametrize(
+    "options", [{"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}], ids=str
+)
+
+
+def prompt_logprobs(updates):
+    return [each for update in updates for each in update.prompt_logprobs]
+
+
+def assert_scored(found, folder, tokens):
+    expected = reference_logits(folder, tokens)[:-1].log_softmax(1)
+    own = expected[range(len(tokens) - 1), tokens[1:]]
+    assert [x.logprob for x in found] == pytest.approx(own.tolist(), abs=2e-3)
+    assert [x.top[0][0] for x in found] == expected.argmax(1).tolist()
+
+
+@ENGINES
+def test_each_field_changes_its_own_request_alone(trained, options):
+    engine = start(trained.folder, max_num_batched_tokens=48, **options)
+    opening, following = trained.passage[:40], trained.passage[40:70]
+    bias, stop = {following[2]: -100.0, following[9]: 6.5, 499: 9.0}, following[4]
+    plain = engine.add(request(opening, 30))
+    biased = engine.add(request(opening, 30, logit_bias=bias))
+    scored = engine.add(request(text := trained.passage[5:106], 2, prompt_logprobs=2))
+    stopping = {"stop_ids": frozenset({stop}), "logit_bias": {stop: 100.0}}
+    held = engine.add(request(opening, 30, min_tokens=6, **stopping))
+    updates = finish(engine)
+
+    tokens = tokens_of(updates[biased])
+    logits = reference_logits(trained.folder, opening + tokens)[39:-1].clone()
+    logits[:, list(bias)] += torch.tensor(list(bias.values()))
+    assert tokens == logits.argmax(1).tolist() != tokens_of(updates[plain]) == following
+
+    tokens = tokens_of(updates[held])
+    logits = reference_logits(trained.folder, opening + tokens)[39:45].clone()
+    logits[:, stop] = -torch.inf
+    assert tokens == [*logits.argmax(1).tolist(), stop]
+
+    assert_scored(prompt_logprobs(updates[scored]), trained.folder, text)
+    assert not prompt_logprobs(updates[plain])
+    # The next request in the slot does not inherit the biases.
+    again = [engine.add(request(opening, 30)) for _ in range(4)]
+    assert [tokens_of(each) for each in map(finish(engine).get, again)] == [following] * 4
+
+
+def test_a_prompt_is_scored_once_though_it_is_cached_or_requeued(trained):
+    engine = start(
+        trained.folder,
+        enable_prefix_caching=True,
+        max_num_batched_tokens=16,
+        max_model_len=128,
+        block_size=16,
+        pages=8,
+        mtp=0,
+    )
+    text = trained.passage[:90]
+    updates_for(engine, request(text, 1))
+    assert_scored(
+        prompt_logprobs(updates_for(engine, request(text, 1, prompt_logprobs=1))),
+        trained.folder,
+        text,
+    )
+    # The first grows into a third page while the second is being read.
+    engine.add(request(prompt(30), 20))
+    scored, requeued, found = engine.add(request(text, 1, prompt_logprobs=1)), False, []
+    while engine.busy:
+        found += prompt_logprobs(engine.step())
+        requeued |= bool(found) and scored in engine.scheduler.waiting
+    assert requeued
+    assert_scored(found, trained.folder, text)
