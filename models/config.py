@@ -60,6 +60,13 @@ class Config:
             raise self.invalid(f"{key} is {value!r}, and must be a number from 0 up")
         return float(value)
 
+    def multiplier(self, key: str) -> float:
+        """Far enough inside float32's range that a few may be multiplied or divided."""
+        value = self.get(key)
+        if not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
+            raise self.invalid(f"{key} is {value!r}, and must be a number from 1e-6 to 1e6")
+        return float(value)
+
     @property
     def has_tower(self) -> bool:
         return self._tower is not None

@@ -30,6 +30,8 @@ class Decoder:
         choose: Callable[[int, str], Sublayers],
         *,
         name: str = "model",
+        embedding_gain: float = 1.0,
+        logits_gain: float = 1.0,
         mtp_parts: Callable[[str], Sublayers] | None = None,
     ) -> None:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
@@ -48,13 +50,14 @@ class Decoder:
         (lookup,) = (self.lm_head if tied else Linear(loader, table)).matrices
         if lookup.order is not None:
             raise config.unsupported("an embedding in activation order or in odd groups")
-        self.embed_tokens = lookup.weight
+        self.embed_tokens, self.embedding_gain = lookup.weight, embedding_gain
 
         self.layers = []
         for number in range(config.layers):
             layer = f"{name}.layers.{number}"
             self.layers.append(Block(config, loader, layer, choose(number, layer)))
-        self.norm = RMSNorm(config, loader, f"{name}.norm")
+        # The head is linear, and may be quantized or tied, so its input takes the gain.
+        self.norm = RMSNorm(config, loader, f"{name}.norm", logits_gain)
 
         self.mtp = None
         if mtp_parts and loader.policy.mtp and loader.has("mtp.fc"):
@@ -90,8 +93,15 @@ class Decoder:
 
     def embed(self, step: Step) -> Tensor:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
-        first = self.own_tokens.start
-        step.run(ops.Embed(table=self.embed_tokens, tokens=step.tokens, out=out, first_token=first))
+        step.run(
+            ops.Embed(
+                table=self.embed_tokens,
+                tokens=step.tokens,
+                out=out,
+                first_token=self.own_tokens.start,
+                gain=self.embedding_gain,
+            )
+        )
         for top, count, values, span in step.embeddings:
             start, end = max(top, span.start), min(top + count, span.stop)
             if start < end:

@@ -1,5 +1,6 @@
 """Gated DeltaNet: a mixer whose state has a fixed size, however long the sequence is."""
 
+from functools import partial
 from itertools import chain
 
 import torch
@@ -33,7 +34,8 @@ def _prompts(step: Step) -> Segment | None:
 class DeltaNet:
     rope: Rope | None = None
 
-    def __init__(self, config: Config, loader: Loader, name: str) -> None:
+    def __init__(self, config: Config, loader: Loader, name: str, fused: bool = False) -> None:
+        """`fused` says that q, k, v and z share a module, and so do b and a."""
         all_keys, all_heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
         self.key_size, self.value_size = (
             config.size(f"linear_{x}_head_dim") for x in ("key", "value")
@@ -52,13 +54,18 @@ class DeltaNet:
         self.key_heads, self.heads = len(keys), len(heads)
         self.width, self.channels = len(values), sum(map(len, qkv))
 
-        self.in_proj = Linear(
-            loader,
-            LinearSpec(f"{name}.in_proj_qkv", channels, config.hidden, own_rows=qkv),
-            LinearSpec(f"{name}.in_proj_z", width, config.hidden, own_rows=(values,)),
-            LinearSpec(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
-            LinearSpec(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
-        )
+        if fused:
+            # Its rows are listed head by head, so a false count must fail before that.
+            loader.tensors.claim(f"{name}.A_log", (all_heads,))
+            inputs = self._fused_inputs(config.hidden, name, keys, heads, all_keys, all_heads)
+        else:
+            inputs = [
+                LinearSpec(f"{name}.in_proj_qkv", channels, config.hidden, own_rows=qkv),
+                LinearSpec(f"{name}.in_proj_z", width, config.hidden, own_rows=(values,)),
+                LinearSpec(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
+                LinearSpec(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
+            ]
+        self.in_proj = Linear(loader, *inputs)
         self.readers = self.in_proj.matrices
         self.out_proj = Linear(
             loader, LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)
@@ -72,6 +79,29 @@ class DeltaNet:
         self.a_log = loader.vector(f"{name}.A_log", all_heads, own=heads)[: self.heads]
         self.dt_bias = loader.vector(f"{name}.dt_bias", all_heads, own=heads)[: self.heads]
         self.norm = loader.vector(f"{name}.norm.weight", self.value_size)
+
+    def _fused_inputs(
+        self, hidden: int, name: str, keys: range, heads: range, all_keys: int, all_heads: int
+    ) -> list[LinearSpec]:
+        """The rows lie by key head: its q and k, then v and z, or b and a, of its value heads."""
+        each, key, value = all_heads // all_keys, self.key_size, self.value_size
+        stride = 2 * key + 2 * each * value
+
+        def of_keys(first: int) -> tuple[range, ...]:
+            return tuple(scaled(range(1), key, first + x * stride) for x in keys)
+
+        def of_heads(first: int, size: int, stride: int) -> tuple[range, ...]:
+            starts = (first + x // each * stride + x % each * size for x in heads)
+            return tuple(range(start, start + size) for start in starts)
+
+        qkvz = partial(LinearSpec, f"{name}.in_proj_qkvz", all_keys * stride, hidden)
+        ba = partial(LinearSpec, f"{name}.in_proj_ba", 2 * all_heads, hidden)
+        return [
+            qkvz(own_rows=of_keys(0) + of_keys(key) + of_heads(2 * key, value, stride)),
+            qkvz(own_rows=of_heads(2 * key + each * value, value, stride)),
+            ba(own_rows=of_heads(0, 1, 2 * each)),
+            ba(own_rows=of_heads(each, 1, 2 * each)),
+        ]
 
     def reserve(self, cache: Cache) -> None:
         cache.add_ring(self, (self.channels,), reach=self.taps - 1)

@@ -12,11 +12,13 @@ from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
 
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
 
 class RMSNorm:
-    def __init__(self, config: Config, loader: Loader, name: str) -> None:
+    def __init__(self, config: Config, loader: Loader, name: str, gain: float = 1.0) -> None:
         self.width, self.epsilon = config.hidden, config.epsilon
-        self.weight = loader.vector(f"{name}.weight", self.width, config.norm_offset)
+        self.weight = loader.vector(f"{name}.weight", self.width, config.norm_offset, gain=gain)
 
     def __call__(
         self, step: Step, residual: Tensor, update: Tensor | None, out: Operand | None = None
@@ -63,19 +65,19 @@ class MLP:
         bias: bool = False,
         width: int | None = None,
         experts: tuple[int, range] = (0, range(1)),
+        projections: tuple[str, str, str] = PROJECTIONS,
     ) -> None:
         """`experts` is how many there are, and which of them this rank holds."""
         hidden, width = config.hidden, width or config.size("intermediate_size")
         whole = experts[0] and loader.policy.expert_parallel
         own = range(width) if whole else loader.shard.columns(width)
         part = partial(LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1])
-        gate, up = (
-            part(f"{name}.{x}_proj", width, hidden, own_rows=(own,)) for x in ("gate", "up")
-        )
+        *inputs, down = (f"{name}.{each}" for each in projections)
+        gate, up = (part(each, width, hidden, own_rows=(own,)) for each in inputs)
         self.width = len(own)
         self.gate_up = loader.interleave(gate, up)
         self.readers = self.gate_up
-        self.down = Linear(loader, part(f"{name}.down_proj", hidden, width, own_columns=own))
+        self.down = Linear(loader, part(down, hidden, width, own_columns=own))
 
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None

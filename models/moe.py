@@ -6,7 +6,7 @@ from xrun.kernels import ops
 from xrun.kernels.operand import Operand
 from xrun.kernels.routing import Routing
 from xrun.models.config import Config
-from xrun.models.layers import MLP, Linear
+from xrun.models.layers import MLP, PROJECTIONS, Linear
 from xrun.models.step import Step
 from xrun.quant.formats.fused import unfuse
 from xrun.quant.loader import Loader
@@ -22,15 +22,19 @@ class Experts:
         loader: Loader,
         name: str,
         *,
+        count_key: str = "num_experts",
+        width_key: str = "moe_intermediate_size",
+        router: str = "gate",
+        projections: tuple[str, str, str] = PROJECTIONS,
         normalize: bool = True,
         shared: bool = False,
     ) -> None:
-        count, self.choices = config.size("num_experts"), config.size("num_experts_per_tok")
+        count, self.choices = config.size(count_key), config.size("num_experts_per_tok")
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
         self.normalize = normalize
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
-        gates = [LinearSpec(f"{name}.gate", count, config.hidden, role="router")]
+        gates = [LinearSpec(f"{name}.{router}", count, config.hidden, role="router")]
         self.shared_expert = None
         if shared:
             gates.append(LinearSpec(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
@@ -38,10 +42,15 @@ class Experts:
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)
         self.readers = list[Matrix]()  # Experts never go through torch.
-        unfuse(loader.tensors, f"{name}.experts", count)
-        width = config.size("moe_intermediate_size")
+        unfuse(loader.tensors, name, count)
+        width = config.size(width_key)
         self.experts = MLP(
-            config, loader, f"{name}.experts.*", width=width, experts=(count, self.own)
+            config,
+            loader,
+            f"{name}.experts.*",
+            width=width,
+            experts=(count, self.own),
+            projections=projections,
         )
 
     def __call__(self, step: Step, x: Operand) -> Tensor:

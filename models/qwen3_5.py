@@ -16,8 +16,12 @@ from xrun.quant.loader import Loader
 
 
 def build(
-    config: Config, loader: Loader, feed_forward: Callable[[Config, Loader, str], FeedForward] = MLP
+    config: Config,
+    loader: Loader,
+    feed_forward: Callable[[int, str], FeedForward] | None = None,
+    fused: bool = False,
 ) -> Decoder:
+    """`feed_forward` is given the layer's number, and its own name. `fused` is DeltaNet's."""
     config.norm_offset = 1
     bias = config.get("attention_bias", False)
     tower = find_tower(loader) if config.has_tower else None
@@ -25,18 +29,21 @@ def build(
     rope = Rope(config, loader, partial=True, axis_of=axes)
     spec = AttentionSpec(rope=rope, qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS, gated=True)
 
-    def attention_parts(name: str, spec: AttentionSpec) -> Sublayers:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
-        return attention, feed_forward(config, loader, f"{name}.mlp")
+    def mlp(number: int, layer: str) -> FeedForward:
+        name = f"{layer}.mlp"
+        return feed_forward(number, name) if feed_forward else MLP(config, loader, name)
 
     def parts(number: int, name: str) -> Sublayers:
         kind = config.get("layer_types")[number]
         if kind == "full_attention":
-            return attention_parts(name, spec)
+            return Attention(config, loader, f"{name}.self_attn", spec), mlp(number, name)
         if kind != "linear_attention":
             raise config.unsupported(f"{kind!r} layers")
-        mixer = DeltaNet(config, loader, f"{name}.linear_attn")
-        return mixer, feed_forward(config, loader, f"{name}.mlp")
+        return DeltaNet(config, loader, f"{name}.linear_attn", fused), mlp(number, name)
+
+    def mtp_parts(name: str) -> Sublayers:
+        shifted = replace(spec, first_position=mtp.FIRST_POSITION)
+        return Attention(config, loader, f"{name}.self_attn", shifted), mlp(0, name)
 
     nested = "model.language_model"
     model = Decoder(
@@ -44,9 +51,7 @@ def build(
         loader,
         parts,
         name=nested if loader.has(f"{nested}.embed_tokens") else "model",
-        mtp_parts=lambda name: attention_parts(
-            name, replace(spec, first_position=mtp.FIRST_POSITION)
-        ),
+        mtp_parts=mtp_parts,
     )
     model.images = image_layout(config) if tower else None
     if tower and model.images and loader.loads_tower:

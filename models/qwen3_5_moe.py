@@ -1,7 +1,5 @@
 """Qwen3.5's layers, with experts and a gated shared one in place of each MLP."""
 
-from functools import partial
-
 from xrun.models import qwen3_5
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
@@ -10,4 +8,4 @@ from xrun.quant.loader import Loader
 
 
 def build(config: Config, loader: Loader) -> Decoder:
-    return qwen3_5.build(config, loader, partial(Experts, shared=True))
+    return qwen3_5.build(config, loader, lambda _, name: Experts(config, loader, name, shared=True))

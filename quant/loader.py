@@ -107,12 +107,16 @@ class Loader:
         format = self.formats[module] = self.policy.unquantized(stored)
         return self.computed(shape, FLOATS[format.kind], lambda: self.tensors.read(name))
 
-    def vector(self, name: str, size: int, offset: float = 0, own: range | None = None) -> Tensor:
+    def vector(
+        self, name: str, size: int, offset: float = 0, own: range | None = None, gain: float = 1
+    ) -> Tensor:
         """float32, padded to whole blocks."""
         self.tensors.claim(name, (size,))
         kept = own or range(size)
         return self.computed(
-            (round_up(len(kept)),), torch.float32, lambda: self._read_padded(name, [kept]) + offset
+            (round_up(len(kept)),),
+            torch.float32,
+            lambda: (self._read_padded(name, [kept]) + offset) * gain,
         )
 
     def computed(

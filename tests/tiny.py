@@ -55,6 +55,31 @@ HYBRID = {
     },
 }
 
+HYBRID_MOE = HYBRID | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 4,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 128,
+}
+
+# Embeddings are small here, and an epsilon of their size shows whether it is scaled with them.
+GRANITE = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_size": 256,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.07,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.01,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1500000.0},
+}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 128}
+
 # To add a family, add its config here. `omit` names keys that its real config.json lacks, and
 # `nest` is the outer config of one that keeps these keys under `text_config`.
 FAMILIES = {
@@ -110,6 +135,17 @@ FAMILIES = {
         "tie_word_embeddings": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
+    "mixtral": EXPERTS
+    | {
+        "model_type": "mixtral",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    },
+    "granite": GRANITE | {"model_type": "granite", "tie_word_embeddings": False},
+    "granitemoe": GRANITE | EXPERTS | {"model_type": "granitemoe", "tie_word_embeddings": True},
     "smollm3": {
         "model_type": "smollm3",
         "num_attention_heads": 4,
@@ -148,18 +184,15 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000000.0},
     },
     "qwen3_5": HYBRID,
-    "qwen3_5_moe": HYBRID
+    "qwen3_5_moe": HYBRID_MOE | {"model_type": "qwen3_5_moe_text", "omit": ["intermediate_size"]},
+    "qwen3_next": HYBRID_MOE
     | {
-        "model_type": "qwen3_5_moe_text",
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
-        "num_attention_heads": 8,
-        "linear_num_value_heads": 4,
-        "num_experts": 6,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 256,
-        "shared_expert_intermediate_size": 128,
-        "omit": ["intermediate_size"],
+        "model_type": "qwen3_next",
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        },
     },
     "qwen3_5_nested": HYBRID
     | {
@@ -224,7 +257,8 @@ PREPROCESSORS = {
     },
 }
 
-NORMS_FROM_ZERO = {"Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"}  # They multiply by 1 + w.
+# They multiply by 1 + w.
+NORMS_FROM_ZERO = {"Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm"}
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

@@ -20,13 +20,14 @@ class Embed(Op):
     tokens: Tensor  # int32 [rows]
     out: Tensor  # [rows, padded width]
     first_token: int = 0
+    gain: float = 1.0
 
     def twin(self) -> None:
         rows = self.tokens.long() - self.first_token
         held = (rows >= 0) & (rows < self.table.panels * PANEL)
         panels, place = torch.unique(rows * held // PANEL, return_inverse=True)
         found = self.table[panels].dequantize()[place * PANEL + rows % PANEL]
-        self.out.copy_(torch.where(held[:, None], found, 0))
+        self.out.copy_(torch.where(held[:, None], found * self.gain, 0))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         yield Launch(
@@ -38,6 +39,7 @@ class Embed(Op):
                 "out": self.out,
                 "first_token": self.first_token,
                 "table_rows": self.table.panels * PANEL,
+                "gain": self.gain,
             },
         )
 
@@ -45,7 +47,8 @@ class Embed(Op):
     def case(cls, build: CaseBuilder, format: Format) -> Self:
         table = build.weight(format, 70, 150)
         tokens = build.integers(0, 130, 23)
-        return cls(table=table, tokens=tokens, out=build.output(23, table.width), first_token=9)
+        out = build.output(23, table.width)
+        return cls(table=table, tokens=tokens, out=out, first_token=9, gain=1.5)
 
     def cases(self, config: KernelConfig) -> Cases:
         yield partial(self.case, format=self.table.format)

@@ -1,6 +1,6 @@
 // Looks up a row of a packed table for each token. A work-group takes one token.
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const int* tokens,
-       float* out, int first_token, int table_rows, int blocks, int group_blocks) {
+       float* out, int first_token, int table_rows, int blocks, int group_blocks, float gain) {
   using Packed = Packing<Weight>;
   const int token = tokens[group_id()] - first_token;
   const bool held = token >= 0 && token < table_rows;
@@ -18,6 +18,6 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const i
       value -= kZeros ? float(panel.zeros[at]) : Packed::kMiddle;
       value *= decode<Scale>(Words(reinterpret_cast<const Raw<Scale>*>(panel.scales)[at]));
     }
-    store(out + int64_t(group_id()) * blocks * kBlock + first, held ? value : Floats(0.f));
+    store(out + int64_t(group_id()) * blocks * kBlock + first, held ? value * gain : Floats(0.f));
   }
 }

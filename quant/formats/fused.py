@@ -4,7 +4,13 @@ from xrun.quant.formats.stored import Tensors
 
 # The name that each fused tensor's ending has on a single module.
 _ENDINGS = {"": "weight", "_scale_inv": "weight_scale_inv", "_scale": "weight_scale"}
-_HALVES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# Under the module that holds a layer's experts. Granite's releases have the last two.
+_HALVES = {
+    "experts.gate_up_proj": ("gate_proj", "up_proj"),
+    "experts.down_proj": ("down_proj",),
+    "input_linear.weight": ("gate_proj", "up_proj"),
+    "output_linear.weight": ("down_proj",),
+}
 
 
 def unfuse(tensors: Tensors, prefix: str, experts: int) -> None:
@@ -20,5 +26,5 @@ def unfuse(tensors: Tensors, prefix: str, experts: int) -> None:
             for expert in range(experts):
                 for half, module in enumerate(modules):
                     first = half * height % shape[1]
-                    alias = f"{prefix}.{expert}.{module}.{single}"
+                    alias = f"{prefix}.experts.{expert}.{module}.{single}"
                     tensors.add_alias(alias, name, expert, slice(first, first + height))
