@@ -15,6 +15,10 @@ LABELS = {
     "int8": "INT8 decode",
     "16-bit": "16-bit decode",
     "small": "135M INT4 decode",
+    "moe-int4": "Experts, INT4 decode",
+    "moe-int8": "Experts, INT8 decode",
+    "moe-prefill-int4": "Experts, INT4 prefill",
+    "moe-prefill-int8": "Experts, INT8 prefill",
 }
 RIVALS = {"ratio": ("llama.cpp", "#4a90c4"), "openvino_ratio": ("OpenVINO", "#e0913d")}
 LEFT, TOP, BARS, ROW = 180, 44, 400, 28

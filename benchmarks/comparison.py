@@ -9,7 +9,7 @@ from statistics import mean
 
 from benchmarks.bandwidth import read_gb_per_s
 from benchmarks.results import Result, Side
-from benchmarks.rows import SMALL_MODEL, WARM_UP_STEPS, Row, Weights
+from benchmarks.rows import EXPERTS_MODEL, SMALL_MODEL, WARM_UP_STEPS, Row, Weights
 from benchmarks.worker import Worker
 
 SETTLE_S = 0.3  # thread pools spin for a while after their last job
@@ -32,11 +32,11 @@ class Comparison:
     _perplexities: dict[tuple[str, Weights | str], float] = field(default_factory=dict)
 
     def prepare(self, rows: list[Row]) -> None:
-        """Checks the converter on the small model, and writes the GGUF files that are missing."""
+        """Checks the converter for each architecture, and writes the missing GGUF files."""
         for model in dict.fromkeys([SMALL_MODEL, *(row.model for row in rows)]):
             self.log(f"{model}: preparing GGUF files in {self.cache}")
             with Worker(FILES, model, self.cache) as files:
-                if model == SMALL_MODEL:
+                if model in (SMALL_MODEL, EXPERTS_MODEL):
                     files.call("verify")
                 for gguf_type in {row.weights.gguf_type for row in rows if row.model == model}:
                     self._files[model, gguf_type] = files.call("path", gguf_type)

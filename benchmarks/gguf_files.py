@@ -1,22 +1,24 @@
-"""A Llama checkpoint as llama.cpp's files, written once and kept in a cache folder."""
+"""A Llama or Granite MoE checkpoint as llama.cpp's files, written once and then cached."""
 
 import ctypes
 import hashlib
 import os
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError, RunError
 
 CONVERTER_VERSION = 1  # part of the files' names; raise it when their contents change
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 TOLERANCE = 0.01  # float16 rounding gives about 0.001, and a wrong rotary layout over 0.1
 
 
@@ -59,11 +61,15 @@ class GgufFiles:
 
 
 def write_f16(checkpoint: Checkpoint, path: Path) -> None:
-    config = LlamaConfig.from_dict(checkpoint.config).to_dict()
-    rotary = config["rope_parameters"]
-    if checkpoint.config["model_type"] != "llama" or rotary["rope_type"] != "default":
-        raise ModelError(f"{checkpoint.name} is not a Llama with plain rotary embeddings.")
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    kind = checkpoint.config["model_type"]
+    refusal = f"{checkpoint.name} is not a Llama or Granite MoE with plain rotary embeddings."
+    if kind not in ARCHITECTURES:
+        raise ModelError(refusal)
+    config = CONFIG_MAPPING[kind].from_dict(checkpoint.config).to_dict()
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    if (rotary := config["rope_parameters"])["rope_type"] != "default":
+        raise ModelError(refusal)
+    writer = gguf.GGUFWriter(path, kind, use_temp_file=True)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -78,21 +84,40 @@ def write_f16(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # both engines are given token ids
+    if kind == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name in checkpoint.tensors:
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if gguf_name is None:
-            raise ModelError(f"GGUF has no place for {name} of {checkpoint.name}.")
-        tensor = checkpoint.read(name)
-        if ".q_proj." in name or ".k_proj." in name:
-            tensor = interleave_rotary_pairs(tensor, config["head_dim"])
-        dtype = torch.float16 if tensor.ndim == 2 else torch.float32
-        writer.add_tensor(gguf_name, tensor.to(dtype).numpy())
+    names = gguf.get_tensor_name_map(ARCHITECTURES[kind], config["num_hidden_layers"])
+    for name, tensor in gguf_tensors(checkpoint, names, config["head_dim"]):
+        # llama.cpp's own converter keeps routers in float32 too.
+        is_half = tensor.ndim > 1 and "ffn_gate_inp" not in name
+        writer.add_tensor(name, tensor.to(torch.float16 if is_half else torch.float32).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def gguf_tensors(
+    checkpoint: Checkpoint, names: gguf.TensorNameMap, head_dim: int
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name in checkpoint.tensors:
+        tensor = checkpoint.read(name)
+        if name.endswith(".input_linear.weight"):
+            for side, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{side}_exps.weight", half.contiguous()
+            continue
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if gguf_name is None:
+            raise ModelError(f"GGUF has no place for {name} of {checkpoint.name}.")
+        if ".q_proj." in name or ".k_proj." in name:
+            tensor = interleave_rotary_pairs(tensor, head_dim)
+        yield gguf_name, tensor
 
 
 def interleave_rotary_pairs(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:

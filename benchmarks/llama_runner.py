@@ -43,7 +43,12 @@ class LlamaRunner:
         return self._build
 
     def bytes_per_step(self) -> int:
-        sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(self._path).tensors}
+        reader = GGUFReader(self._path)
+        sizes = {tensor.name: int(tensor.n_bytes) for tensor in reader.tensors}
+        counts = {key.partition(".")[2]: field for key, field in reader.fields.items()}
+        for name in [name for name in sizes if "_exps." in name]:
+            used, held = (counts[key].contents() for key in ("expert_used_count", "expert_count"))
+            sizes[name] = sizes[name] * min(used * self._row.sequences, held) // held
         if "output.weight" in sizes:  # otherwise the embedding is the output head, read whole
             del sizes["token_embd.weight"]
         return sum(sizes.values())

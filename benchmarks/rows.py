@@ -6,6 +6,7 @@ from typing import Literal
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WARM_UP_STEPS = 4
 
 
@@ -45,13 +46,18 @@ class Row:
         return self.prompt_len + self.sequences + steps + 1  # The first decodes as others are read.
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
-        """Random ids: the speed of a dense model does not depend on the text."""
+        """Random ids: whatever the text, a token meets as many weights."""
         generator = random.Random(0)
         ids = range(vocab_size)
         return [generator.choices(ids, k=self.prompt_len) for _ in range(self.sequences)]
 
     def describe(self) -> str:
-        model = self.model.rstrip("/").rsplit("/", 1)[-1].removesuffix("-Instruct")
+        model = (
+            self.model.rstrip("/")
+            .rsplit("/", 1)[-1]
+            .removesuffix("-Instruct")
+            .removesuffix("-instruct")
+        )
         batch = f"{self.sequences} × " if self.sequences > 1 else ""
         work = "prefill of" if self.phase == "prefill" else "decode after"
         formats = f"{self.weights.label} against {self.weights.gguf_type}"
@@ -70,5 +76,13 @@ ROWS = {
         Row(name="int8", weights=INT8, target=1.05),
         Row(name="16-bit", weights=UNQUANTIZED, target=1.05),
         Row(name="small", weights=INT4, target=1.0, model=SMALL_MODEL),
+        Row(name="moe-int4", weights=INT4, target=1.2, model=EXPERTS_MODEL),
+        Row(name="moe-int8", weights=INT8, target=1.2, model=EXPERTS_MODEL),
+        Row(
+            name="moe-prefill-int4", weights=INT4, target=1.5, model=EXPERTS_MODEL, phase="prefill"
+        ),
+        Row(
+            name="moe-prefill-int8", weights=INT8, target=1.5, model=EXPERTS_MODEL, phase="prefill"
+        ),
     )
 }

@@ -131,11 +131,14 @@ def test_a_worker_keeps_its_state_and_reports_its_own_death():
         pass
 
 
-def test_llama_cpp_computes_the_same_model_only_with_the_permutation(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_llama_cpp_computes_the_same_model_only_with_the_permutation(
+    tiny, tmp_path, monkeypatch, family
+):
     pytest.importorskip("llama_cpp")
     from benchmarks import gguf_files
 
-    model = str(tiny("llama"))
+    model = str(tiny(family))
     files = gguf_files.GgufFiles(model, tmp_path / "right")
     files.verify()
     sizes = [files.path(kind).stat().st_size for kind in ("Q4_0", "Q8_0", "F16")]
@@ -144,6 +147,18 @@ def test_llama_cpp_computes_the_same_model_only_with_the_permutation(tiny, tmp_p
     monkeypatch.setattr(gguf_files, "interleave_rotary_pairs", lambda tensor, head_dim: tensor)
     with pytest.raises(RunError, match="differ from transformers"):
         gguf_files.GgufFiles(model, tmp_path / "wrong").verify()
+
+
+def test_a_step_of_llama_cpp_counts_only_the_experts_that_it_chooses(tiny, tmp_path):
+    pytest.importorskip("llama_cpp")
+    from benchmarks.gguf_files import GgufFiles
+    from benchmarks.llama_runner import LlamaRunner
+
+    path = GgufFiles(str(tiny("granitemoe")), tmp_path).path("F16")
+    halves = 515 * 256 + 2 * (2 * 256 * 256 + 2 * 128 * 256 + 2 * 3 * 128 * 256)
+    norms_and_routers = 5 * 256 + 2 * 6 * 256
+    runner = LlamaRunner(ROWS["moe-prefill-int8"], 1, 1, path)
+    assert runner.bytes_per_step() == 2 * halves + 4 * norms_and_routers
 
 
 @pytest.mark.parametrize("flash", [True, False])
