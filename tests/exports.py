@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import edit_config
 
 # What quantizers leave alone: embeddings, the head, routers and vision.
-UNQUANTIZED = r"embed|lm_head|\.gate$|shared_expert_gate|visual|^vit\."
+UNQUANTIZED = r"embed|lm_head|\.gate$|shared_expert_gate|router|visual|^vit\."
 
 
 class Export(NamedTuple):
@@ -68,7 +68,7 @@ def fused(source, folder):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
-    return _write(source, folder, model.state_dict())
+    return _write(source, folder, {name: x.clone() for name, x in model.state_dict().items()})
 
 
 def reference_for(folder, reference):
@@ -110,6 +110,20 @@ def _write(template, folder, tensors):
 
 
 def _write_reference(template, folder, tensors):
+    # auto-round stores Granite's experts singly, which transformers does not read.
+    for moe in _layers(tensors, ".experts.0.gate_proj.weight"):
+        if moe.endswith("block_sparse_moe"):
+            count = sum(
+                x.startswith(f"{moe}.experts.") for x in _layers(tensors, ".up_proj.weight")
+            )
+            gate, up, down = (
+                torch.stack(
+                    [tensors.pop(f"{moe}.experts.{n}.{x}_proj.weight") for n in range(count)]
+                )
+                for x in ("gate", "up", "down")
+            )
+            tensors[f"{moe}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
+            tensors[f"{moe}.experts.down_proj"] = down
     _write(template, folder, {name: tensor.float() for name, tensor in tensors.items()})
     return edit_config(folder, remove=["quantization_config", "torch_dtype"], dtype="float32")
 

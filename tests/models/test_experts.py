@@ -79,6 +79,24 @@ def test_fused_experts(tiny, tmp_path, on_ranks, family, ranks, apart):
     assert_gives_reference(on_ranks(folder, ranks, enable_expert_parallel=apart), tiny(family))
 
 
+@pytest.mark.parametrize(
+    ("family", "released", "in_memory"),
+    [
+        ("mixtral", "block_sparse_moe.experts.5.w3.weight", "mlp.experts.gate_up_proj"),
+        ("granitemoe", "block_sparse_moe.input_linear.weight", "block_sparse_moe.router.weight"),
+    ],
+)
+def test_the_names_of_the_releases_and_of_transformers(
+    tiny, tmp_path, on_ranks, family, released, in_memory
+):
+    for folder, name in (
+        (tiny(family), released),
+        (exports.fused(tiny(family), tmp_path / "m"), in_memory),
+    ):
+        assert f"model.layers.0.{name}" in exports.read_tensors(folder)
+        assert_gives_reference(on_ranks(folder, 1), tiny(family))
+
+
 def test_fused_experts_of_another_count_are_refused(tiny, tmp_path):
     folder = exports.fused(tiny("qwen3_moe"), tmp_path / "m")
     tensors = exports.read_tensors(folder)
@@ -102,3 +120,19 @@ def test_an_mtp_head_with_experts(with_head, on_ranks, ranks, apart, backend):
     engine = on_ranks(with_head, ranks, mtp=2, enable_expert_parallel=apart, backend=backend)
     assert_drafts_match(engine, with_head, prompt(20), 2)
     assert_gives_reference(engine, with_head)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_qwen3_next_drafts_as_qwen3_5_does(with_head, tiny, tmp_path, on_ranks, ranks):
+    """transformers has no head for it, so this is a Qwen3.5 in Qwen3-Next's layout."""
+    folder, tensors = (
+        shutil.copytree(tiny("qwen3_next"), tmp_path / "m"),
+        exports.read_tensors(with_head),
+    )
+    name = "model.layers.0.linear_attn.in_proj"
+    qkv, z, b, a = (tensors.pop(f"{name}_{x}.weight") for x in ("qkv", "z", "b", "a"))
+    for fused, parts in ("qkvz", (*qkv.split([256, 256, 512]), z)), ("ba", (b, a)):
+        by_key_head = torch.cat([part.unflatten(0, (2, -1)) for part in parts], 1)
+        tensors[f"{name}_{fused}.weight"] = by_key_head.flatten(0, 1)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    assert_drafts_match(on_ranks(folder, ranks, mtp=2), with_head, prompt(20), 2)

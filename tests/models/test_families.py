@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.drive import answer, assert_same_logits, logits, prompt, start
+from tests.drive import answer, assert_same_logits, logits, plan_for, prompt, start
 from tests.oracle import reference_logits, reference_tokens
 from tests.tiny import FAMILIES, edit_config, to_old_layout
+from xrun.errors import ModelError
 
 BACKENDS = ["sycl", "torch"]
 
@@ -42,6 +43,56 @@ def test_smollm2(smol, backend):
 def test_sizes_that_fit_no_block_with_every_bias(tiny, backend):
     sizes = {"hidden_size": 75, "intermediate_size": 101, "head_dim": 24}
     assert_matches(tiny("llama", **sizes, attention_bias=True, mlp_bias=True), backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [
+        ("smollm3", {"no_rope_layers": [1, 1]}),
+        ("granite", {"embedding_multiplier": 1.0}),
+        ("granite", {"attention_multiplier": 64**-0.5}),
+        ("granite", {"residual_multiplier": 1.0}),
+        ("granite", {"logits_scaling": 1.0}),
+        ("granite", {"rms_norm_eps": 0.01 * 0.22**2}),  # as if it were not scaled with the stream
+        ("qwen3_next", {"norm_topk_prob": False}),
+    ],
+    ids="".join,
+)
+def test_the_tolerance_shows_a_dropped_setting(tiny, tmp_path, family, fault):
+    folder, tokens = edit_config(shutil.copytree(tiny(family), tmp_path / "m"), **fault), prompt(20)
+    found = logits(start(folder, backend="torch"), tokens)
+    assert_same_logits(found, reference_logits(folder, tokens))
+    with pytest.raises(AssertionError):
+        assert_same_logits(found, reference_logits(tiny(family), tokens), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("smollm3", {"no_rope_layers": [0, 0], "attention_bias": True, "mlp_bias": True}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("qwen3_next", {"mlp_only_layers": [0], "attention_bias": True}),
+        ("qwen3_next", {"decoder_sparse_step": 2, "linear_value_head_dim": 64}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_options_of_the_config(tiny, family, changes):
+    assert_matches(tiny(family, **changes), length=30, count=3, backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("smollm3", "no_rope_layers", [1]),
+        ("granite", "residual_multiplier", 0.0),
+        ("granite", "logits_scaling", -6.0),
+        ("granitemoe", "embedding_multiplier", 1e308),
+        ("granitemoe", "attention_multiplier", float("nan")),
+    ],
+)
+def test_unusable_settings_are_refused_by_name(tiny, tmp_path, family, key, value):
+    with pytest.raises(ModelError, match=key):
+        plan_for(edit_config(shutil.copytree(tiny(family), tmp_path / "m"), **{key: value}))
 
 
 def test_linear_rotary_scaling(tiny):

@@ -7,6 +7,7 @@ from tests import exports
 from tests.drive import assert_gives_reference, logits, prompt
 from tests.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
 from tests.oracle import reference_logits
+from tests.tiny import FAMILIES
 
 SMALL = {"dtype": torch.bfloat16, "num_hidden_layers": 1, "num_attention_heads": 4}
 # Four ranks cut groups of 128 in halves here, and three at 256.
@@ -14,6 +15,8 @@ MOE = SMALL | {"family": "qwen3_moe", "num_experts": 4, "hidden_size": 256}
 # Shares of 96 and 128 columns. Groups of 96 and 48 divide 384.
 NARROW = MOE | {"moe_intermediate_size": 384}
 HYBRID = {"family": "qwen3_5_moe", "dtype": torch.bfloat16}
+NEXT = HYBRID | {"family": "qwen3_next"}
+MIXTRAL, GRANITE = (HYBRID | {"family": family} for family in ("mixtral", "granitemoe"))
 # Heads of 64 in groups of 128, with biases.
 DENSE = {"family": "qwen2", "dtype": torch.bfloat16, "vocab_size": 512}
 UNTIED = {"family": "qwen3", "dtype": torch.bfloat16, "vocab_size": 512}
@@ -57,6 +60,16 @@ CASES = {
     "fp8-transformers": (None, fp8_blocks, MOE, {}),
     "fp8-transformers-hybrid": (None, fp8_blocks, HYBRID, {}),
     "fp8-fused": ("sycl", fused_fp8, MOE, {}),
+    "next-auto-round": ("torch", auto_round, NEXT, {"disable_model_free": False}),
+    "next-auto-round-loaded": (None, auto_round, NEXT, {"sym": False}),
+    "next-awq": (None, auto_round, NEXT, {"format": "auto_awq", "sym": False}),
+    "next-act-order": (None, gptq_with_activation_order, NEXT, {"shared": False}),
+    "next-packed": (None, compressed, NEXT, ASYMMETRIC | {"group_size": 64}),
+    "next-fp8": ("torch", fp8_blocks, NEXT, {}),
+    "mixtral-auto-round": (None, auto_round, MIXTRAL, {"disable_model_free": False}),
+    "mixtral-fp8": (None, fp8_blocks, MIXTRAL, {}),
+    "granite-auto-round": (None, auto_round, GRANITE, {}),
+    "granite-fp8": (None, fused_fp8, GRANITE, {}),
 }
 
 
@@ -72,12 +85,15 @@ def on_each_backend():
 )
 def test_an_export(tiny, tmp_path, on_ranks, export, source, settings, backend):
     folder, reference = export(tiny(**source), tmp_path, **settings)
-    for ranks, apart in SPLITS[: None if "moe" in source["family"] else -1]:
+    for ranks, apart in SPLITS[
+        : None if "num_experts_per_tok" in FAMILIES[source["family"]] else -1
+    ]:
         engine = on_ranks(folder, ranks, enable_expert_parallel=apart, backend=backend)
         assert_gives_reference(engine, reference, count=4)
         engine.close()
     # Or an export that left them alone would pass.
-    formats = [y for x, y in engine.plan.weight_formats.items() if x.endswith("down_proj")]
+    formats = [y for x, y in engine.plan.weight_formats.items() if x.endswith(("down_proj", "w2"))]
+    assert formats
     assert all(format.startswith(("int", "fp8")) for format in formats), formats
 
 
