@@ -29,6 +29,7 @@ _WORDS = {
     Mapping: "a JSON object",
     Sequence: "a list",
     Sequence[str]: "a list of strings",
+    Sequence[int]: "a list of whole numbers",
     Sequence[Object]: "a list of JSON objects",
 }
 _BOUNDS = {"ge": "from", "gt": "above", "le": "up to", "multiple_of": "in multiples of"}

@@ -1,5 +1,6 @@
 """What the user asks of one answer, and how that combines with the checkpoint's defaults."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from os import PathLike
@@ -31,6 +32,11 @@ def _listed(value: object) -> object:
     return value
 
 
+def _by_text(value: object) -> object:
+    """Keys as JSON has them."""
+    return {str(key): x for key, x in value.items()} if isinstance(value, Mapping) else value
+
+
 def _images(value: object) -> object:
     alone = isinstance(value, str | bytes | bytearray | PathLike | ImageFile)
     return (value,) if alone or hasattr(value, "getpixel") else value  # Pillow is slow to import.
@@ -54,6 +60,16 @@ class Settings(_OptionalSampling):
     ignore_eos: bool = setting(False, "Go on past end-of-sequence tokens.", flags="--ignore-eos")
     logprobs: int | None = setting(
         None, "Report log-probabilities, with this many likeliest tokens.", ge=0, le=MOST_LOGPROBS
+    )
+    prompt_logprobs: int | None = setting(
+        None, "The same for the prompt's tokens.", ge=0, le=MOST_LOGPROBS
+    )
+    min_tokens: int = setting(0, "Do not stop before this many tokens.", ge=0, le=2**30)
+    stop_token_ids: Sequence[int] | None = setting(
+        None, "End the answer at this token. Repeatable.", before=_listed, metavar="ID"
+    )
+    logit_bias: Object | None = setting(
+        None, "What to add to tokens' logits, by id: -100 to 100.", before=_by_text, metavar="JSON"
     )
     schema: Object | None = setting(None, "A JSON Schema for the answer.", metavar="FILE.json")
     tools: Sequence[Tool] | None = setting(
@@ -101,6 +117,16 @@ class Settings(_OptionalSampling):
             _OVERRIDES[name].check(value, f"{name} in --override-generation-config")
         if not all(self.stop_strings):
             raise UsageError("--stop takes text of one character or more.", param="stop")
+        if self.min_tokens > (self.token_limit or self.min_tokens):
+            raise UsageError("--min-tokens is above --max-tokens. Lower it.", param="min_tokens")
+        for token, bias in (self.logit_bias or {}).items():
+            if not re.fullmatch("[0-9]{1,10}", token):
+                raise UsageError(
+                    f"--logit-bias takes token ids as keys, not {token[:40]!r}.\n"
+                    'Write it like {"42": -100}.',
+                    param="logit_bias",
+                )
+            _BIAS.check(bias, "Each value of --logit-bias")
         check_tools(self.tools or ())
         if self.schema is not None:
             check_schema(self.schema)
@@ -179,6 +205,7 @@ class Settings(_OptionalSampling):
         return _sampling_values(overrides) | _sampling_values(vars(self))
 
 
+_BIAS = Setting(name="logit_bias", type=float, bounds={"ge": -100, "le": 100})
 _OVERRIDES = declared(_OptionalSampling) | {
     "do_sample": Setting(name="do_sample", type=bool),
     "max_new_tokens": declared(Settings)["max_tokens"],

@@ -11,7 +11,7 @@ from xrun.answer.completion import Completion, FinishReason, Timings, Usage
 from xrun.answer.detokenizer import Tokens
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
 from xrun.answer.reasoning import Piece, Splitter, Tags
-from xrun.engine.request import Finish, Request, Update
+from xrun.engine.request import Finish, Logprobs, Request, Update
 
 if TYPE_CHECKING:
     from xrun.answer.constraint import SchemaConstraint
@@ -41,6 +41,7 @@ class Answer:
         self._prepared, self._sink = prepared, sink
         self._splitter = Splitter(prepared.tokenizer, prepared.stops, prepared.tags)
         self._logprobs: list[dict[str, Any]] = []
+        self._prompt_logprobs: list[Logprobs] = []
         self._acceptance = Acceptance()
         self._pieces: list[Piece] = []
         self._tokens: list[int] = []
@@ -65,7 +66,7 @@ class Answer:
         before, splitter, vocabulary = len(self._tokens), self._splitter, self._prepared.vocabulary
         for number, token in enumerate(update.tokens, 1):
             self._tokens.append(token)
-            if vocabulary:
+            if vocabulary and update.logprobs:
                 self._logprobs.append(vocabulary.describe(token, update.logprobs[number - 1]))
                 self._sink(TokenLogprobs(self._logprobs[-1]))
             # A stop token is no part of the text, even where the tokenizer would print it.
@@ -87,6 +88,7 @@ class Answer:
     def _count(self, update: Update) -> None:
         if read := update.cached + update.prefilled:
             self._cached += update.cached
+            self._prompt_logprobs += update.prompt_logprobs
             self._prefill_s += update.seconds
             self.progress = PromptProgress(self.progress.done + read, self.progress.total)
             self._sink(self.progress)
@@ -110,6 +112,12 @@ class Answer:
             self._pieces.append(Piece(text, is_reasoning))
             self._sink(Reasoning(text) if is_reasoning else Text(text))
 
+    def _describe_prompt(self) -> list[dict[str, Any]] | None:
+        request, vocabulary = self._prepared.request, self._prepared.vocabulary
+        if vocabulary is None or request.prompt_logprobs is None:
+            return None
+        return list(map(vocabulary.describe, request.prompt, [None, *self._prompt_logprobs]))
+
     def _complete(self, finish: Finish, error: str | None) -> Completion:
         prepared, splitter, (done, total) = self._prepared, self._splitter, self.progress
         text, calls, constraint = self.text, self.tool_calls, prepared.constraint
@@ -125,7 +133,8 @@ class Answer:
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             tool_calls=calls,
-            logprobs=self._logprobs if prepared.vocabulary else None,
+            logprobs=None if prepared.request.logprobs is None else self._logprobs,
+            prompt_logprobs=self._describe_prompt(),
             schema_incomplete=bool(constraint and not constraint.complete),
             context_exhausted=finish == "context",
             error=error if finish == "error" else None,

@@ -40,6 +40,7 @@ class Completion:
     speculation: DraftStats | None
     tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
     logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
+    prompt_logprobs: list[dict[str, Any]] | None = None  # The same. The first has no `logprob`.
     schema_incomplete: bool = False  # It ended before the JSON did.
 
     @property

@@ -68,8 +68,10 @@ class Vocabulary:
         allowed[list(tokens)] = True
         return self._packed(allowed)
 
-    def describe(self, token: int, logprobs: Logprobs) -> dict[str, Any]:
-        """One entry of OpenAI's `logprobs.content`."""
+    def describe(self, token: int, logprobs: Logprobs | None) -> dict[str, Any]:
+        """One entry of OpenAI's `logprobs.content`. Nothing predicts a prompt's first token."""
+        if logprobs is None:
+            return self._entry(token, 0) | {"logprob": None, "top_logprobs": []}
         top = [self._entry(*each) for each in logprobs.top]
         return self._entry(token, logprobs.logprob) | {"top_logprobs": top}
 

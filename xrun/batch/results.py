@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from xrun.answer.completion import Completion
-from xrun.batch.rows import Row, RowShard, digest
+from xrun.batch.rows import Answers, Row, RowShard, digest
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.openai.response import chat_completion
+from xrun.openai.response import response_body
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,10 +29,10 @@ _DIFFERENCES = {
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def result_line(row: Row, completion: Completion | None, model: str, job: Object) -> str:
+def result_line(row: Row, answers: Answers | None, llm: "LLM", job: Object) -> str:
     key, response = secrets.token_hex(12), None
-    if completion:
-        body = chat_completion(completion, model, key)
+    if answers:
+        body = response_body(*answers, llm.options.model, key, llm.tokenizer.decode)
         response = {"status_code": 200, "request_id": f"req_{key}", "body": body}
     line = {
         "id": f"batch_req_{key}",

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from xrun.answer.completion import Completion
 from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.images.parts import has_images
@@ -19,13 +20,18 @@ from xrun.settings import Settings
 _HOPELESS = 1000
 EXAMPLE = '{"prompt": "Hello"}'
 DEFAULT_MAX_TOKENS = 2048
-_URL = "/v1/chat/completions"
+_CHAT_URL, _TEXT_URL = "/v1/chat/completions", "/v1/completions"
 _ENVELOPE = ("custom_id", "method", "url", "body")
 
 
 def digest(value: object) -> str:
     """Keys keep their order, since a schema's order shapes the answer."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+class Answers(NamedTuple):
+    request: ChatRequest
+    completions: list[Completion]  # one for each of its choices
 
 
 class RowError(NamedTuple):
@@ -125,11 +131,12 @@ def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
 
 def read_request(value: Object, defaults: Settings) -> ChatRequest:
     """A row is the body of a request, bare or in the envelope of OpenAI's batch input."""
-    if value.get("url") not in (None, _URL, _URL.removeprefix("/v1")):
-        raise UsageError(f'Only the url {_URL} is served. To continue text, add "raw": true.')
+    url = "/v1" + str(value.get("url") or _CHAT_URL).removeprefix("/v1")
+    if url not in (_CHAT_URL, _TEXT_URL):
+        raise UsageError(f"Only the urls {_CHAT_URL} and {_TEXT_URL} are served.")
     if not isinstance(inner := value.get("body", {}), dict):
         raise UsageError(f"body must be an object, such as {EXAMPLE}.")
     body = {key: item for key, item in {**value, **inner}.items() if key not in _ENVELOPE}
     if body.get("max_tokens") is None:
         body["max_tokens"] = defaults.token_limit or DEFAULT_MAX_TOKENS
-    return read_body(body, defaults)
+    return read_body(body, defaults, continues=url == _TEXT_URL)

@@ -2,17 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import starmap
 from queue import Empty, Queue
 from threading import Thread
 from typing import TYPE_CHECKING
 
 from xrun.answer.answer import Prepared
-from xrun.answer.completion import Completion, verdict
+from xrun.answer.completion import verdict
 from xrun.answer.events import End, Event
-from xrun.batch.rows import Row, read_request
+from xrun.batch.rows import Answers, Row, read_request
 from xrun.errors import ModelError, UsageError
-from xrun.openai.request import FIELD_NAMES
+from xrun.openai.request import FIELD_NAMES, ChatRequest
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,12 +32,12 @@ class BatchRunner:
         self,
         llm: "LLM",
         defaults: Settings,
-        deliver: Callable[[Row, Completion | None], None],
+        deliver: Callable[[Row, Answers | None], None],
         warn: Callable[[str], None],
     ) -> None:
         self._llm, self._defaults, self._deliver, self._warn = llm, defaults, deliver, warn
         self._open = 0
-        self._ended: deque[tuple[Row, bool, End]] = deque()
+        self._ended: deque[tuple[Row, ChatRequest, list[End]]] = deque()
         self._ignored: set[str] = set()
         self._fault: BaseException | None = None
 
@@ -43,7 +46,7 @@ class BatchRunner:
         tokens = 0
         for row in rows:
             if found := self._prepare(row):
-                tokens += len(found[0].request.prompt)
+                tokens += sum(len(each.request.prompt) for each in found[1][:: found[0].n])
                 self._deliver(row, None)
         return tokens
 
@@ -90,40 +93,51 @@ class BatchRunner:
             self._llm.step()
         finally:  # What ended before a stall or an interrupt is kept.
             while self._ended:
-                row, one_call, (completion, cause) = self._ended.popleft()
-                self._open -= 1
-                if cause:
-                    self._fault = self._fault or cause
-                    continue
-                if flaw := verdict(completion):
-                    row = row.failed(flaw.code, f"{row.place}: {flaw.respell(FIELD_NAMES)}")
-                if one_call:
-                    completion = replace(completion, tool_calls=completion.tool_calls[:1])
-                self._deliver(row, None if completion.error else completion)
+                self._finish(*self._ended.popleft())
+
+    def _finish(self, row: Row, request: ChatRequest, ends: list[End]) -> None:
+        self._open -= len(ends)
+        if cause := next((end.cause for end in ends if end.cause), None):
+            self._fault = self._fault or cause
+            return
+        completions = [end.completion for end in ends]
+        if request.one_call:
+            completions = [replace(x, tool_calls=x.tool_calls[:1]) for x in completions]
+        broken = [each for each in completions if each.error]
+        if flaw := next(filter(None, map(verdict, broken or completions)), None):
+            row = row.failed(flaw.code, f"{row.place}: {flaw.respell(FIELD_NAMES)}")
+        self._deliver(row, None if broken else Answers(request, completions))
 
     def _admit(self, row: Row) -> None:
         if not (found := self._prepare(row)):
             return
-        prepared, one_call = found
+        request, choices = found
+        ends: dict[int, End] = {}
 
-        def sink(event: Event) -> None:
+        def sink(index: int, event: Event) -> None:
             if isinstance(event, End):
-                self._ended.append((row, one_call, event))
+                ends[index] = event
+                if len(ends) == len(choices):
+                    self._ended.append((row, request, [ends[at] for at in sorted(ends)]))
 
-        try:
-            self._llm.submit(prepared, sink)
-            self._open += 1
-        except UsageError as error:  # A tower may have shortened the context.
-            self._deliver(_refused(row, error), None)
+        with ExitStack() as undo:
+            try:
+                for index, prepared in enumerate(choices):
+                    undo.callback(self._llm.submit(prepared, partial(sink, index)))
+            except UsageError as error:  # A tower may have shortened the context.
+                self._deliver(_refused(row, error), None)
+            else:
+                undo.pop_all()
+                self._open += len(choices)
 
-    def _prepare(self, row: Row) -> tuple[Prepared, bool] | None:
-        """The request, and whether it wants one call at most. A bad row is delivered as such."""
+    def _prepare(self, row: Row) -> tuple[ChatRequest, list[Prepared]] | None:
+        """The request and its choices. A bad row is delivered as such."""
         try:
             if not row.problem:
                 request = read_request(row.value, self._defaults)
                 for key in request.ignored:
                     self._ignore(row, key)
-                return self._llm.prepare(request.prompt, request.settings), request.one_call
+                return request, list(starmap(self._llm.prepare, request.choices()))
         except UsageError as error:
             row = _refused(row, error)
         self._deliver(row, None)

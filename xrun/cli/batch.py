@@ -10,10 +10,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from xrun.answer.completion import Completion
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
-from xrun.batch.rows import EXAMPLE, Row, RowShard, refusing_duplicates
+from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
 from xrun.batch.source import FileSource, JsonSource, unreadable
 from xrun.cli.batch_report import BatchReport
@@ -94,9 +93,9 @@ def batch(
         earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
 
-        def deliver(row: Row, completion: Completion | None) -> None:
-            (output or report).write(result_line(row, completion, options.model, earlier.job))
-            report.count(row, completion)
+        def deliver(row: Row, answers: Answers | None) -> None:
+            (output or report).write(result_line(row, answers, llm, earlier.job))
+            report.count(row, answers)
 
         runner = BatchRunner(llm, settings, report.count if dry_run else deliver, report.warn)
         if dry_run:

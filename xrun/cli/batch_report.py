@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from time import perf_counter
 
-from xrun.answer.completion import Completion
 from xrun.batch.results import ResumeState
-from xrun.batch.rows import Row
+from xrun.batch.rows import Answers, Row
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError
 from xrun.progress import Advance
@@ -30,11 +29,12 @@ class BatchReport:
         with self.terminal.progress(label, total or 0, "rows") as self._advance:
             yield
 
-    def count(self, row: Row, completion: Completion | None) -> None:
+    def count(self, row: Row, answers: Answers | None) -> None:
         self._done += 1
-        if completion:
-            self._tokens += completion.usage.completion_tokens
-            self._cut += completion.finish_reason == "length" and not row.problem
+        if answers:
+            self._tokens += sum(each.usage.completion_tokens for each in answers.completions)
+            cut = any(each.finish_reason == "length" for each in answers.completions)
+            self._cut += cut and not row.problem
         if row.problem:
             self._failed += 1
             if self._failed <= self.most_shown:

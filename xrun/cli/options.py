@@ -110,7 +110,7 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     if setting.metavar in ("JSON", "FILE.json"):
         kind = object
     elif get_origin(setting.kinds[-1]) is Sequence:
-        kind = list[str] | None
+        kind = (list[int] if setting.kinds == [Sequence[int]] else list[str]) | None
     values = "auto cpu xpu" if setting.name == "device" else " ".join(setting.choices)
     option = Option(
         *setting.flags.split(),

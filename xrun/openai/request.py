@@ -1,7 +1,8 @@
 """The body of a request, laid over the settings that the command line gave."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from xrun.errors import UsageError
@@ -10,12 +11,16 @@ from xrun.prompt.messages import Prompt
 from xrun.sampling import Sampling
 from xrun.settings import Settings
 
+MOST_CHOICES = 128  # of one request: n for each of its prompts
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Body:
     """The fields that `Settings` lacks, or has in another form."""
 
-    prompt: str | None = None
+    prompt: str | Sequence[Any] | None = None
+    n: int = setting(1, ge=1, le=MOST_CHOICES)
+    echo: bool = False
     messages: Sequence[Any] | None = None
     max_completion_tokens: int | None = setting(ge=1)
     chat_template_kwargs: Object | None = None
@@ -29,15 +34,19 @@ class _Body:
 _AS_GIVEN = (
     *declared(Sampling),
     *("max_tokens", "stop", "ignore_eos", "raw", "think", "system", "reasoning_effort"),
+    *("min_tokens", "stop_token_ids", "logit_bias", "prompt_logprobs"),
     "tool_choice",
 )
 # These would change the answer, so ignoring them would give wrong text. Their neutral values pass.
-_UNSUPPORTED = {"n": 1, "best_of": 1, "add_generation_prompt": True} | dict.fromkeys(
+_UNSUPPORTED = {"best_of": 1, "add_generation_prompt": True} | dict.fromkeys(
     (
-        *("logit_bias", "min_tokens", "stop_token_ids", "bad_words", "echo", "suffix"),
+        *("bad_words", "suffix", "allowed_token_ids"),
         *("functions", "function_call", "audio", "continue_final_message", "structured_outputs"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     )
+)
+_NO_TEMPLATE = dict.fromkeys(
+    ("system", "think", "reasoning_effort", "chat_template_kwargs", "tools")
 )
 _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "service_tier")
 _KNOWN = {*_AS_GIVEN, *declared(_Body), *_UNSUPPORTED, *_HARMLESS}
@@ -50,23 +59,41 @@ FIELD_NAMES = {flag: name for flag, name in keywords(Settings).items() if name i
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
-    prompt: Prompt  # Content parts pass through as they are.
+    prompts: list[Prompt]  # Content parts pass through as they are.
     settings: Settings
+    n: int
+    continues: bool  # It came to /v1/completions.
+    echo: bool
     one_call: bool  # parallel_tool_calls is false
     ignored: list[str]  # keys that mean nothing here
 
+    def choices(self) -> Iterator[tuple[Prompt, Settings]]:
+        """In the order of their indices. With one seed, a prompt's choices would all be alike."""
+        seed = self.settings.seed
+        for prompt, number in product(self.prompts, range(self.n)):
+            if number and seed is not None and seed != -1:
+                yield prompt, replace(self.settings, seed=(seed % 2**63 + number) % 2**63)
+            else:
+                yield prompt, self.settings
 
-def read_body(given: Object, defaults: Settings) -> ChatRequest:
+
+def read_body(given: Object, defaults: Settings, continues: bool = False) -> ChatRequest:
+    """With `continues` the body is for /v1/completions, and its prompts pass no template."""
     given = {key: value for key, value in given.items() if value is not None}
     body = _Body(**checked(_Body, given, "{}"))
-    for key, neutral in _UNSUPPORTED.items():
-        if key in given and (given[key] != neutral if neutral else given[key]):
-            fix = "Ask once for each answer." if key == "n" else "Remove it."
-            raise UsageError(f"{key} is not supported. {fix}", param=key, code="unsupported")
-    prompt = _prompt(body)
+    for key, neutral in (
+        _UNSUPPORTED | {"best_of": body.n, "echo": continues and body.echo}
+    ).items():
+        if key in given and (given[key] not in (neutral, 1) if neutral else given[key]):
+            raise UsageError(f"{key} is not supported. Remove it.", param=key, code="unsupported")
+    prompts = _prompts(body, continues)
     changes = _changes(body, defaults) | {key: given[key] for key in _AS_GIVEN if key in given}
     if body.max_completion_tokens:
         changes["max_tokens"] = body.max_completion_tokens
+    if continues:
+        changes = _NO_TEMPLATE | changes | {"raw": True}
+        if body.echo and changes.get("logprobs") is not None:
+            changes["prompt_logprobs"] = changes["logprobs"]
     try:
         settings = replace(defaults, **changes)
     except UsageError as error:
@@ -74,17 +101,31 @@ def read_body(given: Object, defaults: Settings) -> ChatRequest:
         raise
     ignored = [key for key in given if key not in _KNOWN]
     return ChatRequest(
-        prompt=prompt, settings=settings, one_call=not body.parallel_tool_calls, ignored=ignored
+        prompts=prompts,
+        settings=settings,
+        n=body.n,
+        continues=continues,
+        echo=body.echo,
+        one_call=not body.parallel_tool_calls,
+        ignored=ignored,
     )
 
 
-def _prompt(body: _Body) -> Prompt:
+def _prompts(body: _Body, continues: bool) -> list[Prompt]:
     if (body.prompt is None) == (body.messages is None):
         raise UsageError('Give either prompt or messages, as in {"prompt": "Hello"}.')
-    prompt: Prompt = body.prompt or body.messages or ""
-    if isinstance(prompt, str) and not prompt.strip():
-        raise UsageError("The prompt is empty. Give it some text.")
-    return prompt
+    prompts: list[Any] = [body.prompt or body.messages or ""]
+    match body.prompt:
+        case [str() | list(), *_] if continues:
+            prompts = list(body.prompt)
+        case [first, *_] if not isinstance(first, int | float):
+            raise UsageError("prompt must be a string, or a list of token ids.", param="prompt")
+    if len(prompts) * body.n > MOST_CHOICES:
+        raise UsageError(f"One request may ask for {MOST_CHOICES} choices. Split it.", param="n")
+    # White space can be continued.
+    if not all(x.strip() if isinstance(x, str) and not continues else x for x in prompts):
+        raise UsageError("The prompt is empty. Give it some text.", param="prompt")
+    return prompts
 
 
 def _changes(body: _Body, defaults: Settings) -> dict[str, Any]:

@@ -1,34 +1,92 @@
 """The body of a response."""
 
 import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from xrun.answer.completion import Completion
+from xrun.fields import Object
+from xrun.openai.request import ChatRequest
 from xrun.prompt.messages import REASONING_KEYS
 
+Decode = Callable[[Iterable[int]], str]
 
-def chat_completion(completion: Completion, model: str, key: str) -> dict[str, Any]:
-    message = dict(completion.message)
-    if completion.reasoning is not None:
-        message |= dict.fromkeys(REASONING_KEYS, completion.reasoning)
-    usage, logprobs = completion.usage, completion.logprobs
+
+def response_body(
+    request: ChatRequest, completions: Sequence[Completion], model: str, key: str, decode: Decode
+) -> dict[str, Any]:
+    """`completions` answer the request's choices. `decode` spells a prompt that is echoed."""
+    choices = []
+    for index, completion in enumerate(completions):
+        if request.continues:
+            choice = _text_choice(completion, echoed(request, index, decode))
+        else:
+            choice = _chat_choice(completion)
+        if completion.prompt_logprobs and not request.echo:
+            choice["prompt_logprobs"] = completion.prompt_logprobs
+        choices.append({"index": index, **choice, "finish_reason": completion.finish_reason})
+    return heading(request, model, key) | {"choices": choices, "usage": usage(request, completions)}
+
+
+def heading(request: ChatRequest, model: str, key: str) -> dict[str, Any]:
     return {
-        "id": f"chatcmpl-{key}",
-        "object": "chat.completion",
+        "id": f"cmpl-{key}" if request.continues else f"chatcmpl-{key}",
+        "object": "text_completion" if request.continues else "chat.completion",
         "created": int(time.time()),
         "model": model,
-        "choices": [
-            {
-                "index": 0,
-                "message": message,
-                "logprobs": None if logprobs is None else {"content": logprobs},
-                "finish_reason": completion.finish_reason,
-            }
-        ],
-        "usage": {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        },
+    }
+
+
+def usage(request: ChatRequest, completions: Sequence[Completion]) -> dict[str, Any]:
+    """A prompt counts once, however many choices it has."""
+    prompts = [each.usage for each in completions[:: request.n]]
+    read = sum(each.prompt_tokens for each in prompts)
+    written = sum(each.usage.completion_tokens for each in completions)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+    }
+
+
+def echoed(request: ChatRequest, index: int, decode: Decode) -> str | None:
+    prompt: Any = request.prompts[index // request.n]
+    return None if not request.echo else prompt if isinstance(prompt, str) else decode(prompt)
+
+
+def logprob_columns(entries: Sequence[Object], offset: int = 0) -> dict[str, Any]:
+    """The older form, which /v1/completions keeps."""
+    tokens = [each["token"] for each in entries]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [each["logprob"] for each in entries],
+        "top_logprobs": list(map(_by_token, entries)),
+        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+    }
+
+
+def _by_token(entry: Object) -> dict[str, float] | None:
+    if entry["logprob"] is None:
+        return None
+    found: dict[str, float] = {}
+    for each in (*entry["top_logprobs"], entry):  # Parts of characters all read alike.
+        found.setdefault(each["token"], each["logprob"])
+    return found
+
+
+def _chat_choice(completion: Completion) -> dict[str, Any]:
+    message, logprobs = dict(completion.message), completion.logprobs
+    if completion.reasoning is not None:
+        message |= dict.fromkeys(REASONING_KEYS, completion.reasoning)
+    return {"message": message, "logprobs": None if logprobs is None else {"content": logprobs}}
+
+
+def _text_choice(completion: Completion, echo: str | None) -> dict[str, Any]:
+    before = (completion.prompt_logprobs or []) if echo is not None else []
+    own = completion.logprobs
+    return {
+        "text": (echo or "") + completion.text,
+        "logprobs": None if own is None else logprob_columns(before + own),
     }

@@ -1,7 +1,10 @@
 """Turns a prompt and its settings into a request, once. It never touches the engine."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 from xrun.answer.answer import Prepared
 from xrun.answer.calls import CallReader
@@ -19,6 +22,7 @@ from xrun.plan import Plan
 from xrun.prompt.images import ImagePrompts, too_long
 from xrun.prompt.messages import Prompt, to_messages
 from xrun.prompt.tokenizer import Tokenizer
+from xrun.sampling import MOST_BIASES
 from xrun.settings import Settings
 
 
@@ -31,9 +35,21 @@ class Encoded:
     starts: list[int]  # of each page's tokens
 
 
+def _known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[int]:
+    for token in (tokens := list(given)):
+        is_number = isinstance(token, Real) and not isinstance(token, bool)
+        if not (is_number and token % 1 == 0 <= token < size):
+            raise UsageError(
+                f"{label} holds {reprlib.repr(token)}, and this model's token ids are the whole "
+                f"numbers below {size}.\nUse the tokenizer that belongs to this model.",
+                param=param,
+            )
+    return list(map(int, tokens))
+
+
 class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        self._generation_config = checkpoint.generation_config
+        self._generation_config, self._vocab_size = checkpoint.generation_config, plan.vocab_size
         self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.name, plan.image_token_id)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
         self.images = ImagePrompts(checkpoint, plan)
@@ -51,6 +67,7 @@ class PromptEncoder:
         # A raw prompt has no turns, and its continuation is given as it comes.
         tags = None if boundary is None else find_tags(self.tokenizer, tokens, boundary)
         constraint = self._constraint(settings, tags, tokens[boundary:])
+        wants_logprobs = settings.logprobs is not None or settings.prompt_logprobs is not None
         return Prepared(
             request=Request(
                 prompt=tuple(tokens),
@@ -58,16 +75,17 @@ class PromptEncoder:
                 boundary=boundary,
                 sampling=settings.sampling(self._generation_config),
                 max_tokens=settings.token_limit,
-                stop_ids=frozenset() if settings.ignore_eos else self.stop_ids,
+                **self._steering(settings),
                 constraint=constraint,
                 logprobs=settings.logprobs,
+                prompt_logprobs=settings.prompt_logprobs,
             ),
             tokenizer=self.tokenizer,
             stops=settings.stop_strings,
             tags=tags,
             calls=calls,
             constraint=constraint,
-            vocabulary=None if settings.logprobs is None else self._vocabulary.ready(),
+            vocabulary=self._vocabulary.ready() if wants_logprobs else None,
             draft_method=plan.speculation.method if plan.speculation else None,
             drafts=plan.drafts,
         )
@@ -75,7 +93,9 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, settings: Settings, context: int | None = None) -> Encoded:
         """A prompt far beyond a `context` is refused, without being read to its end."""
         messages, fetch = None, settings.fetch_images
-        if not settings.raw:
+        if (ids := self._token_ids(prompt, settings)) is not None:
+            files, tokens = [self.images.read(x, fetch) for x in settings.images or ()], ids
+        elif not settings.raw:
             messages = attach(to_messages(prompt, settings.system), settings.images or ())
             messages, files = self.images.extract(messages, fetch)
             tokens = self.tokenizer.encode_chat(messages, settings.template_variables, context)
@@ -84,8 +104,37 @@ class PromptEncoder:
             tokens = self.tokenizer.encode(prompt, context)
         else:
             raise UsageError("A raw prompt is a string. Messages need the chat template.")
-        expanded, starts = self.images.expand(tokens, files, settings.raw)
+        expanded, starts = self.images.expand(tokens, files, messages is None)
         return Encoded(expanded, tokens, messages, files, starts)
+
+    def _token_ids(self, prompt: Prompt, settings: Settings) -> list[int] | None:
+        """None unless the prompt is given as token ids, which go to the model as they are."""
+        if isinstance(prompt, str | bytes) or not (isinstance(prompt, Sequence) and prompt):
+            return None
+        if not isinstance(prompt[0], Real):
+            return None
+        if settings.system is not None or settings.template_variables:
+            raise UsageError(
+                "Token ids pass no chat template, so they take no --system, --think, --tools, "
+                "--reasoning-effort or template arguments.\nDrop those, or give text."
+            )
+        return _known_ids(prompt, self._vocab_size, "The prompt", "prompt")
+
+    def _steering(self, settings: Settings) -> dict[str, Any]:
+        given, size = settings.logit_bias or {}, self._vocab_size
+        biased = _known_ids(map(int, given), size, "--logit-bias", "logit_bias")
+        stops = _known_ids(
+            settings.stop_token_ids or (), size, "--stop-token-ids", "stop_token_ids"
+        )
+        stop_ids = frozenset(stops) | (set() if settings.ignore_eos else self._vocabulary.stop_ids)
+        if len(stop_ids.union(biased)) > MOST_BIASES:
+            raise UsageError(
+                f"--logit-bias and --stop-token-ids may name {MOST_BIASES:,} tokens between them, "
+                "the model's own end tokens included.",
+                param="logit_bias" if biased else "stop_token_ids",
+            )
+        bias = dict(zip(biased, map(float, given.values()), strict=True))
+        return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
 
     def _boundary(self, encoded: Encoded, settings: Settings) -> int | None:
         """How many tokens stand before the assistant's turn."""

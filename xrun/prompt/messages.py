@@ -9,7 +9,7 @@ from xrun.answer.completion import Message
 from xrun.errors import UsageError
 from xrun.images.parts import ContentPart, image_part, part_source
 
-Prompt = str | Sequence[Message]
+Prompt = str | Sequence[Message] | Sequence[int]
 
 REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}

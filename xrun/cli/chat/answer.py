@@ -62,6 +62,7 @@ def _to_json(info: ModelInfo, completion: Completion) -> dict[str, Any]:
         "finish_reason": completion.finish_reason,
         "token_ids": completion.token_ids,
         "logprobs": completion.logprobs,
+        **({"prompt_logprobs": found} if (found := completion.prompt_logprobs) else {}),
         "usage": asdict(completion.usage),
         "timings": {name: round(value, 4) for name, value in timings.items()},
         "speculation": asdict(completion.speculation) if completion.speculation else None,

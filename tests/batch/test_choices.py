@@ -1,0 +1,57 @@
+"""Several choices, prompts of token ids and the fields that steer tokens."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.batch.lines import by_id, choice, texts
+from tests.oracle import reference_logits, reference_tokens
+
+
+def body(out, key):
+    return by_id(out)[key]["response"]["body"]
+
+
+def test_each_choice_is_the_answer_of_its_own_seed(batch):
+    hot = {"prompt": "Hi", "temperature": 5, "max_tokens": 6, "ignore_eos": True}
+    rows = [hot | {"n": 3, "seed": 7}, *(hot | {"seed": seed} for seed in (7, 8, 9))]
+    code, out, _ = batch(rows, "--max-num-seqs", 2)
+    several, alone = body(out, "1"), texts(out)
+    found = [(each["index"], each["message"]["content"]) for each in several["choices"]]
+    assert (code, found) == (0, [(0, alone["2"]), (1, alone["3"]), (2, alone["4"])])
+    assert len({text for _, text in found}) == 3
+    assert several["usage"]["completion_tokens"] == 18
+    assert several["usage"]["prompt_tokens"] == body(out, "2")["usage"]["prompt_tokens"]
+
+
+def test_prompts_of_ids_are_echoed_with_transformers_logprobs(batch, tiny):
+    prompts, folder = [list(range(40, 90)), [300, 301.0]], tiny("llama")
+    asked = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1}
+    rows = [{"url": "/v1/completions", "body": asked}, {"prompt": prompts[0], "prompt_logprobs": 0}]
+    code, out, _ = batch(rows, "--model", folder, "--max-tokens", 1)
+    assert (code, body(out, "1")["object"]) == (0, "text_completion")
+    for prompt, found in zip(prompts, body(out, "1")["choices"], strict=True):
+        prompt = list(map(int, prompt))
+        tokens = prompt + reference_tokens(folder, prompt, 1)
+        expected = reference_logits(folder, tokens)[:-1].log_softmax(1)
+        first, *own = found["logprobs"]["token_logprobs"]
+        assert first is None
+        assert own == pytest.approx(expected[range(len(prompt)), tokens[1:]].tolist(), abs=1e-3)
+        best = [max(each.values()) for each in found["logprobs"]["top_logprobs"][1:]]
+        assert best == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
+        assert found["text"].startswith(AutoTokenizer.from_pretrained(folder).decode(prompt))
+    scored = [each["logprob"] for each in choice(by_id(out)["2"])["prompt_logprobs"]]
+    assert scored == body(out, "1")["choices"][0]["logprobs"]["token_logprobs"][:-1]
+
+
+def test_stops_wait_for_the_least_length(batch, tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
+    (x,) = tokenizer.encode("x", add_special_tokens=False)
+    only = {"prompt": "Hi", "raw": True, "max_tokens": 9}
+    rows = [
+        only | {"logit_bias": {x: 100}},
+        only | {"logit_bias": {x: 100}, "stop_token_ids": [x]},
+        only | {"logit_bias": {x: 100}, "stop": "x", "min_tokens": 4},
+        only | {"logit_bias": {x: 50, tokenizer.eos_token_id: 100}, "min_tokens": 3},
+    ]
+    code, out, _ = batch(rows, "--model", tiny("llama"))
+    assert (code, texts(out)) == (0, {"1": "x" * 9, "2": "", "3": "xxxx", "4": "xxx"})
