@@ -27,8 +27,9 @@ def test_prompts_of_ids_are_echoed_with_transformers_logprobs(batch, tiny):
     prompts, folder = [list(range(40, 90)), [300, 301.0]], tiny("llama")
     asked = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1}
     rows = [{"url": "/v1/completions", "body": asked}, {"prompt": prompts[0], "prompt_logprobs": 0}]
-    code, out, _ = batch(rows, "--model", folder, "--max-tokens", 1)
-    assert (code, body(out, "1")["object"]) == (0, "text_completion")
+    code, out, err = batch(rows, "--max-tokens", 1)
+    assert code == 0, err
+    assert body(out, "1")["object"] == "text_completion"
     for prompt, found in zip(prompts, body(out, "1")["choices"], strict=True):
         prompt = list(map(int, prompt))
         tokens = prompt + reference_tokens(folder, prompt, 1)
@@ -53,5 +54,5 @@ def test_stops_wait_for_the_least_length(batch, tiny):
         only | {"logit_bias": {x: 100}, "stop": "x", "min_tokens": 4},
         only | {"logit_bias": {x: 50, tokenizer.eos_token_id: 100}, "min_tokens": 3},
     ]
-    code, out, _ = batch(rows, "--model", tiny("llama"))
+    code, out, _ = batch(rows)
     assert (code, texts(out)) == (0, {"1": "x" * 9, "2": "", "3": "xxxx", "4": "xxx"})

@@ -129,7 +129,7 @@ BAD = [
     ({"prompt": "a", "logit_bias": {"5": 101}}, "value of logit_bias must"),
     ({"prompt": "a", "logit_bias": {"999999": 1}}, "logit_bias holds 999999"),
     ({"prompt": "a", "stop_token_ids": [-1]}, "stop_token_ids holds -1"),
-    ({"prompt": "a", "min_tokens": 3}, "min_tokens is above max_tokens"),
+    ({"prompt": "a", "min_tokens": 3, "max_tokens": 2}, "min_tokens is above max_tokens"),
     ({"prompt": "a", "url": "/v1/embeddings"}, "url"),
     ({"prompt": "a", "response_format": {"type": "xml"}}, "response_format"),
     ({"prompt": "a", "response_format": schema_format({"type": "nothing"})}, "chema"),

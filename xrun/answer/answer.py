@@ -65,6 +65,7 @@ class Answer:
         self._count(update)
         before, splitter, vocabulary = len(self._tokens), self._splitter, self._prepared.vocabulary
         for number, token in enumerate(update.tokens, 1):
+            splitter.may_stop = len(self._tokens) >= self._prepared.request.min_tokens
             self._tokens.append(token)
             if vocabulary and update.logprobs:
                 self._logprobs.append(vocabulary.describe(token, update.logprobs[number - 1]))

@@ -53,6 +53,7 @@ class Splitter:
         self._begin(thinking=bool(tags and tags.opened))
         self.reasoned = self._thinking
         self._undecided = tags is not None and not tags.opened
+        self.may_stop = True
 
     @property
     def stopped(self) -> bool:
@@ -87,7 +88,8 @@ class Splitter:
         self._started = self._started or bool(text)
         if text.strip():
             self._undecided = False
-        text = self._held + self._stops.push(text) + (self._stops.flush() if last else "")
+        text = self._stops.push(text) if self.may_stop else text
+        text = self._held + text + (self._stops.flush() if last else "")
         if self._thinking:
             certain = text.rstrip("\n")
         else:

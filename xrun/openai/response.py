@@ -52,8 +52,10 @@ def usage(request: ChatRequest, completions: Sequence[Completion]) -> dict[str, 
 
 
 def echoed(request: ChatRequest, index: int, decode: Decode) -> str | None:
+    if not request.echo:
+        return None
     prompt: Any = request.prompts[index // request.n]
-    return None if not request.echo else prompt if isinstance(prompt, str) else decode(prompt)
+    return prompt if isinstance(prompt, str) else decode(map(int, prompt))
 
 
 def logprob_columns(entries: Sequence[Object], offset: int = 0) -> dict[str, Any]:

@@ -59,8 +59,8 @@ def chat(
     form: OutputStyle = "json" if as_json else "text"
     if markdown and terminal.can_draw and not (as_json or settings.raw) and settings.schema is None:
         form = "markdown"
-    if settings.logprobs is not None and not as_json:
-        raise UsageError("--logprobs are reported in the JSON record. Add --json.")
+    if not (as_json or settings.logprobs is settings.prompt_logprobs is None):
+        raise UsageError("Log-probabilities are reported in the JSON record. Add --json.")
     if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
