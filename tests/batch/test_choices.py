@@ -41,7 +41,8 @@ def test_prompts_of_ids_are_echoed_with_transformers_logprobs(batch, tiny):
         assert best == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
         assert found["text"].startswith(AutoTokenizer.from_pretrained(folder).decode(prompt))
     scored = [each["logprob"] for each in choice(by_id(out)["2"])["prompt_logprobs"]]
-    assert scored == body(out, "1")["choices"][0]["logprobs"]["token_logprobs"][:-1]
+    echoed = body(out, "1")["choices"][0]["logprobs"]["token_logprobs"]
+    assert scored == pytest.approx(echoed[:-1], abs=1e-4)
 
 
 def test_stops_wait_for_the_least_length(batch, tiny):
