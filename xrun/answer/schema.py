@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from xrun.answer.schema_rewriting import rewrite
 from xrun.errors import UsageError
 
 # Compiling takes time with the square of an object's optional properties.
@@ -15,6 +16,7 @@ MAX_PROPERTIES = 5000
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A schema with none of these at its top allows nearly any JSON.
 _KEYWORDS = {
+    "$schema",
     "type",
     "properties",
     "required",
@@ -31,11 +33,33 @@ _KEYWORDS = {
     "pattern",
     "format",
 }
+# Why a keyword was not rewritten, and what to do.
+_CAUSES = {
+    "uniqueItems": (
+        "uniqueItems needs items from a short enum, as a grammar cannot remember others",
+        "Ask for a list in place of the set, and drop its repeats afterwards.",
+    ),
+    "propertyNames": (
+        "propertyNames can only list strings, or give either a pattern or a length",
+        "Simplify the keys, or ask for a list of pairs.",
+    ),
+    "oneOf": (
+        "a value might fit two branches of a oneOf",
+        "Give each branch a property with a const of its own, or use anyOf.",
+    ),
+}
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The body of a Lark rule for JSON that fits a schema which check_schema has passed."""
-    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
+    return f"%json {_rewritten(json.dumps(dict(schema), allow_nan=False))}"
+
+
+@lru_cache(maxsize=128)  # A request brings one schema for each of its tools.
+def _rewritten(text: str) -> str:
+    schema = json.loads(text)
+    rewrite(schema)
+    return json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
 def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> str:
@@ -71,14 +95,14 @@ def _check_enforceable(text: str) -> None:
         objects.append(value)
         return value
 
-    grammar = to_grammar(json.loads(text, object_hook=note))
+    json.loads(_rewritten(text), object_hook=note)
     named = (each.get("properties") for each in objects)
     if (count := sum(len(each) for each in named if isinstance(each, dict))) > MAX_PROPERTIES:
         raise UsageError(
             f"The schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}.\n"
             "Split it, or describe keys of one kind with additionalProperties."
         )
-    _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+    _, problems = LLMatcher.validate_grammar_with_warnings(to_grammar(json.loads(text)))
     if problems:
         raise refusal(problems[0])
     if any(map(_counts_free_keys, objects)):
@@ -91,14 +115,15 @@ def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
     return (
         isinstance(least, int)
         and least > named + 1
-        and schema.get("additionalProperties") is not False
+        and (schema.get("additionalProperties") is not False or "patternProperties" in schema)
     )
 
 
 def refusal(problem: str) -> UsageError:
-    return UsageError(
-        f"The schema cannot be enforced: {summary(problem)}.\nCorrect that part, or take it out."
-    )
+    cause, fix = summary(problem), "Correct that part, or take it out."
+    if cause.startswith(("Unimplemented keys", "oneOf")):
+        cause, fix = next((why for key, why in _CAUSES.items() if key in cause), (cause, fix))
+    return UsageError(f"The schema cannot be enforced: {cause}.\n{fix}")
 
 
 def summary(problem: str) -> str:
