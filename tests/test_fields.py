@@ -4,6 +4,7 @@ import math
 import pickle
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from fractions import Fraction
 from pathlib import Path
@@ -17,7 +18,7 @@ from PIL import Image
 from xrun.cli.chat import settable
 from xrun.cli.main import main
 from xrun.errors import UsageError
-from xrun.fields import declared
+from xrun.fields import Setting, declared
 from xrun.images.source import ImageFile
 from xrun.kernels.operand import BLOCK
 from xrun.kernels.source import LANES
@@ -26,6 +27,7 @@ from xrun.options import EngineOptions
 from xrun.plan.plan import CACHE_KINDS
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
+from xrun.sampling import Sampling
 from xrun.settings import Settings
 
 FIELDS = [(kind, field.name) for kind in (Settings, EngineOptions) for field in fields(kind)]
@@ -146,6 +148,41 @@ def test_whole_numbers_may_have_a_point():
     assert repr([settings.max_tokens, settings.logprobs, settings.seed]) == "[5, 2, 1]"
     settings = Settings(override_generation_config={"max_new_tokens": 5.0, "top_k": 3.0})
     assert repr([settings.token_limit, settings.sampling({}).top_k]) == "[5, 3]"
+
+
+def takes_whole_numbers(each):
+    return int in each.kinds and float not in each.kinds
+
+
+@pytest.mark.parametrize("kind", [Settings, Sampling, EngineOptions])
+def test_every_whole_number_may_have_a_point_and_nothing_after_it(kind):
+    found = list(filter(takes_whole_numbers, declared(kind).values()))
+    assert found
+    for each in found:
+        number = each.bounds.get("multiple_of", 2)
+        for given in (float(number), np.float32(number)):
+            assert repr(each.check(given)) == str(number), each.name
+        for given in (number + 0.5, True, float("nan"), float("inf")):
+            with pytest.raises(UsageError, match="whole number"):
+                each.check(given)
+
+
+def test_a_list_of_whole_numbers_may_have_points():
+    ids = Setting(name="ids", type=Sequence[int] | None)
+    assert repr(ids.check([20.0, np.int64(3), 4])) == "[20, 3, 4]"
+    for given in ([20.5], [True]):
+        with pytest.raises(UsageError, match="a list of whole numbers"):
+            ids.check(given)
+
+
+@pytest.mark.parametrize("seed", [-1, -1.0, np.int64(-1)])
+def test_a_seed_of_minus_one_asks_for_a_fresh_one(seed):
+    for settings in (
+        Settings(seed=seed),
+        Settings(override_generation_config={"seed": seed}),
+        read_body({"prompt": "Hi", "seed": seed}, Settings(seed=7)).settings,
+    ):
+        assert settings.sampling({}).seed is None
 
 
 def test_help_imports_neither_torch_nor_pydantic():

@@ -65,8 +65,10 @@ class Setting:
             return False
         if self.kinds == [bool] and type(value) is int and value in (0, 1):
             return bool(value)
-        if int in self.kinds and type(value) is float and value.is_integer():
-            value = int(value)  # JSON has one kind of number.
+        if int in self.kinds:
+            value = _whole(value)
+        if Sequence[int] in self.kinds and isinstance(value, list | tuple):
+            value = type(value)(_whole(_builtin(each)) for each in value)
         if self.choices and isinstance(value, str):
             word = value.lower().replace("-", "_")
             if (word := self.aliases.get(word, word)) in self.choices:
@@ -117,6 +119,11 @@ def keywords(kind: Any) -> dict[str, str]:
     """The field that each flag stands for."""
     table = declared(kind).items()
     return {flag: name for name, each in table for flag in (each.flag, *each.flags.split())}
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and pandas writes 20.0 in a column that has a gap."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _builtin(value: Any) -> object:

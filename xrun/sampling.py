@@ -23,7 +23,13 @@ class Sampling:
     presence_penalty: float = setting(0.0, "Lower every token already generated.", ge=-2, le=2)
     frequency_penalty: float = setting(0.0, "Lower a token each time it is generated.", ge=-2, le=2)
     repetition_penalty: float = setting(1.0, "Above 1, lower every token seen.", ge=0.001, le=1000)
-    seed: int | None = setting(None, "Make sampling repeatable.", ge=-(2**63), le=2**63 - 1)
+    seed: int | None = setting(
+        None,
+        "Make sampling repeatable. -1 draws a fresh one.",  # as in vLLM and llama.cpp
+        ge=-(2**63),
+        le=2**63 - 1,
+        before=lambda seed: None if isinstance(seed, int | float) and seed == -1 else seed,
+    )
 
     def __post_init__(self) -> None:
         vars(self).update(checked(Sampling, vars(self)))

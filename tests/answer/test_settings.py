@@ -64,7 +64,7 @@ def test_any_64_bit_seed_is_repeatable_and_its_own(tiny):
         hot = {"temperature": 5, "max_tokens": 6, "ignore_eos": True}
         return [tuple(llm.generate("Hi", seed=seed, **hot).token_ids) for seed in seeds]
 
-    seeds = [-1, -(2**63), 0, 1, 2**63 - 1]
+    seeds = [-2, -(2**63), 0, 1, 2**63 - 1]
     found = answers("sycl")
     assert (found, len(set(found))) == (answers("torch"), len(seeds))
     for seed in (2**63, -(2**63) - 1):
