@@ -145,6 +145,30 @@ def test_a_partial_cache_is_completed_at_its_own_commit(hub, absent):
     assert hub.downloads == [path.name]
 
 
+@pytest.mark.parametrize("vocabulary", ["tekken.json", "tiktoken.model", "tokenizer.model"])
+def test_every_kind_of_vocabulary_and_template_is_downloaded(hub, vocabulary):
+    files = {vocabulary, "chat_template.json", "additional_chat_templates/tool_use.jinja"}
+    (hub.folder / "tokenizer.json").unlink()
+    (hub.folder / "additional_chat_templates").mkdir()
+    for file in files:
+        (hub.folder / file).write_text(file)
+    folder = open_checkpoint(MODEL).folder
+    assert {(folder / file).read_text() for file in files} == files
+
+
+@pytest.mark.parametrize("beside_json", [True, False])
+def test_a_cache_needs_tekken_only_where_it_has_no_tokenizer_json(hub, beside_json):
+    (hub.folder / "tekken.json").write_text("{}")
+    if not beside_json:
+        (hub.folder / "tokenizer.json").unlink()
+    path = open_checkpoint(MODEL).folder / "tekken.json"
+    path.resolve().unlink()
+    path.unlink()
+    hub.downloads.clear()
+    open_checkpoint(MODEL)
+    assert hub.downloads == ([] if beside_json else ["tekken.json"])
+
+
 def test_a_model_that_is_not_found(hub, monkeypatch):
     assert_refused("owner/mistyped", "owner/mistyped was not found", "hf auth login")
     assert_refused(MODEL, "no revision 'v9'", revision="v9")

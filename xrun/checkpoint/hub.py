@@ -13,7 +13,15 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
-from xrun.checkpoint.layout import CONFIG, SMALL_FILES, VOCABULARIES, path_hint
+from xrun.checkpoint.layout import (
+    CONFIG,
+    SMALL_FILES,
+    TEKKEN,
+    TIKTOKEN,
+    TOKENIZER,
+    VOCABULARIES,
+    path_hint,
+)
 from xrun.checkpoint.reader import Checkpoint
 from xrun.checkpoint.shard import BadFileError, Header, make_header
 from xrun.errors import ModelError, first_line
@@ -90,13 +98,12 @@ class HubCheckpoint(Checkpoint):
 
 def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
     """Download the small files. A repository that is cached makes no request at all."""
-    snapshot = partial(
-        hub.snapshot_download,
-        name,
-        allow_patterns=list(SMALL_FILES),
-        tqdm_class=_hidden_bar(lambda amount: None),
-    )
+    snapshot = partial(hub.snapshot_download, name, tqdm_class=_hidden_bar(lambda amount: None))
     with _explained(name, revision):
+        # A cache that has tokenizer.json does without the other forms of its vocabulary.
+        has_json = isinstance(hub.try_to_load_from_cache(name, TOKENIZER, revision=revision), str)
+        files = [file for file in SMALL_FILES if not (has_json and file in (TEKKEN, TIKTOKEN))]
+        snapshot = partial(snapshot, allow_patterns=files)
         with suppress(errors.LocalEntryNotFoundError):
             folder = Path(snapshot(revision=revision, local_files_only=True))
             if _listing(name, folder):

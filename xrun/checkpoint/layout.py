@@ -13,10 +13,12 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER, TEKKEN, TIKTOKEN = "tokenizer.json", "tekken.json", "tiktoken.model"
+VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")  # best first
 QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 TOKENIZER_FILES = (
     *VOCABULARIES,
+    "tokenizer.[0-9]*.json",  # for releases of transformers, as fast_tokenizer_files lists them
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
