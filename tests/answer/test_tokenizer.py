@@ -109,6 +109,7 @@ def test_the_token_that_closes_a_turn_ends_an_answer(tmp_path, closing, special,
 
 @pytest.mark.parametrize("given", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("read", ["reasoning", "reasoning_content"])
+@pytest.mark.filterwarnings("ignore:.*leaves out the text")
 def test_past_reasoning_reaches_the_template_under_either_name(tmp_path, given, read):
     write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(f"{{{{ messages[0].{read} }}}}")

@@ -254,3 +254,13 @@ def test_batch_writes_the_reasoning_under_both_names(xrun, model, script, tmp_pa
     _, out, _ = xrun("batch", "-i", rows, "--max-model-len", 256, model=model)
     message = json.loads(out)["response"]["body"]["choices"][0]["message"]
     assert (message["reasoning"], message["reasoning_content"]) == (THOUGHT, THOUGHT)
+
+
+def test_every_leading_instruction_outlasts_a_full_context(xrun, model, script, tmp_path):
+    roles = ["developer", "system", "developer", *["user", "assistant"] * 30]
+    messages = [{"role": role, "content": f"sky {n}."} for n, role in enumerate(roles)]
+    (path := tmp_path / "chat.json").write_text(json.dumps({"messages": messages}))
+    err = xrun("chat", "Why?", "--session", path, "--max-model-len", 256, model=model)[2]
+    assert "Dropped the oldest" in err
+    text = script.tokenizer.decode(script.prompts[0])
+    assert [f"sky {n}." in text for n in range(5)] == [True, True, True, False, False]

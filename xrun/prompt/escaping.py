@@ -12,6 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from xrun.answer.completion import Message
+from xrun.prompt.history import CLOSE_THOUGHT
+from xrun.prompt.messages import REASONING_KEYS
 
 # Unicode reserves these noncharacters for a program's internal use.
 _MARK = "\ufdd0\ufdef\ufdd0"
@@ -37,10 +39,10 @@ class Escaper:
         """Mark the control tokens in every string of a message."""
         # An earlier answer keeps its markup: templates look for </think> there to drop reasoning.
         spellings = self._special if message["role"] == "assistant" else self._control
-        return {
-            key: _mark(value, self._control if key == "tool_calls" else spellings)
-            for key, value in message.items()
-        }
+        # The closing tag would have ended the reasoning, so there it was text.
+        in_thought = spellings | (self._control & {CLOSE_THOUGHT})
+        by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, in_thought)}
+        return {key: _mark(value, by_key.get(key, spellings)) for key, value in message.items()}
 
     def escape_data(self, value: Any) -> Any:
         return _mark(value, self._control)

@@ -44,16 +44,19 @@ def for_template(message: Message) -> Message:
 
     They read past reasoning under either name.
     """
-    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["content"] = message.get("content") or ""
     for key, other in permutations(REASONING_KEYS):
         if isinstance(message.get(other), str) and not message.get(key):
             plain[key] = message[other]
-    if not (calls := message.get("tool_calls")):
-        return plain
-    calls = [
-        {**call, "function": {**call["function"], "arguments": _arguments(call)}} for call in calls
-    ]
-    return plain | {"content": message.get("content") or "", "tool_calls": calls}
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = list(map(_for_template, calls))
+    return plain
+
+
+def _for_template(call: Message) -> Message:
+    function = {**call["function"], "arguments": _arguments(call)}
+    return {**call, "type": call.get("type") or "function", "function": function}
 
 
 def _arguments(call: object) -> Mapping[str, Any] | None:
@@ -64,7 +67,7 @@ def _arguments(call: object) -> Mapping[str, Any] | None:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = {} if arguments.strip() in ("", "null") else json.loads(arguments)
         except (ValueError, RecursionError):
             return None
     return arguments if isinstance(arguments, Mapping) else None
@@ -78,14 +81,15 @@ def _checked(message: object, number: int) -> Message:
             f"Message {number} has the role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
         )
     message, content = {**message, "role": _ROLES[message["role"]]}, message.get("content")
-    if calls := message.get("tool_calls"):
-        if not isinstance(calls, list | tuple) or any(_arguments(call) is None for call in calls):
-            raise UsageError(
-                f"Each tool call of message {number} needs a name, and a JSON object as "
-                f"arguments.\nWrite them like {_CALL}."
-            )
-        if content is None:
-            return {**message, "content": None}
+    calls = message.get("tool_calls") or ()
+    if not isinstance(calls, list | tuple) or any(_arguments(call) is None for call in calls):
+        raise UsageError(
+            f"Each tool call of message {number} needs a name, and a JSON object as "
+            f"arguments.\nWrite them like {_CALL}."
+        )
+    # Only an answer may lack the key. Elsewhere that is more likely a misspelling.
+    if content is None and ("content" in message or calls or message["role"] == "assistant"):
+        return {**message, "content": ""}
     if isinstance(content, list):
         content = _checked_parts(content, number)
     elif not isinstance(content, str):

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.errors import ModelError, TooLongError, UsageError, XrunError, first_line
+from xrun.errors import TooLongError, UsageError, XrunError
 from xrun.prompt.escaping import Escaper
 from xrun.prompt.messages import for_template
+from xrun.prompt.template import ChatTemplate
 from xrun.prompt.tokenizer_files import load_tokenizer
 
-# Arguments of apply_chat_template itself, which would never reach the template as variables.
-_RESERVED = frozenset(
-    {"conversation", "messages", "chat_template", "tokenize", "add_generation_prompt"}
-)
+# Variables of templates that hold the user's text.
+_DATA = ("tools", "xml_tools", "python_tools", "documents")
 _ANSWER = "An answer that no template holds"
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
 # Far more tokens than the text after a cut could merge away from the end of the text before it.
@@ -50,13 +49,17 @@ class Tokenizer:
         context: int | None = None,
         *,
         opening: bool = True,
+        parser: str | None = None,
     ) -> list[int]:
-        """Encode messages and the `opening` of the answer. Text in a message stays text."""
+        """Encode messages and the `opening` of the answer. Text in a message stays text.
+
+        `parser` names the form of past calls, where the template has no place for them.
+        """
         escaped = [self._escaper.escape(for_template(message)) for message in messages]
         variables = dict(template_kwargs or {})
-        if "tools" in variables:
-            variables["tools"] = self._escaper.escape_data(variables["tools"])
-        text = self._render(escaped, variables, opening)
+        for name in variables.keys() & _DATA:
+            variables[name] = self._escaper.escape_data(variables[name])
+        text = self._chat.render(escaped, variables, opening, parser)
         self._check(text, context, self._escaper.encode)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
@@ -81,10 +84,14 @@ class Tokenizer:
             size *= 2
 
     def boundary(
-        self, prompt: Sequence[int], messages: Sequence[Message], template_kwargs: Mapping[str, Any]
+        self,
+        prompt: Sequence[int],
+        messages: Sequence[Message],
+        template_kwargs: Mapping[str, Any],
+        parser: str | None = None,
     ) -> int:
         """How many tokens of the encoded `messages` stand before the assistant's turn."""
-        history = self.encode_chat(messages, template_kwargs, opening=False)
+        history = self.encode_chat(messages, template_kwargs, opening=False, parser=parser)
         # A token can span the join, and a template can end a closed conversation in its own way.
         pairs = enumerate(zip(history, prompt, strict=False))
         return next((at for at, (a, b) in pairs if a != b), min(len(history), len(prompt)))
@@ -92,11 +99,15 @@ class Tokenizer:
     @property
     def template(self) -> str:
         """The source of the chat template, or of all of them where there are several."""
-        source = self.transformers.chat_template or ""
-        return "\n".join(source.values()) if isinstance(source, dict) else str(source)
+        return self._chat.source
+
+    @property
+    def _chat(self) -> ChatTemplate:
+        loaded = self.transformers
+        return ChatTemplate(loaded.chat_template, loaded.special_tokens_map, self.name)
 
     def template_reads(self, variable: str) -> bool:
-        return variable in self.template
+        return self._chat.reads(variable)
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)
@@ -126,7 +137,7 @@ class Tokenizer:
         """The control token that closes an answer in the template. Fine-tunes often list none."""
         turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
         try:
-            after = self._render(turns, {}, opening=False).partition(_ANSWER)[2]
+            after = self._chat.render(turns, {}, opening=False).partition(_ANSWER)[2]
         except XrunError:  # A prompt that needs the template will report it.
             return None
         for token in self._escaper.encode(after.encode(errors="replace").decode()):
@@ -134,40 +145,3 @@ class Tokenizer:
             if token in self._special_ids or _TURN_MARK.fullmatch(self.piece(token) or ""):
                 return token
         return None
-
-    def _render(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
-    ) -> str:
-        from jinja2 import TemplateSyntaxError
-
-        if not self.transformers.chat_template:
-            raise UsageError(
-                f"{self.name} has no chat template, so it is probably a base model.\n"
-                "Use --raw to continue plain text, or choose an instruction-tuned model."
-            )
-        if any("tool_calls" in each for each in messages) and not self.template_reads("tool_calls"):
-            raise UsageError(
-                f"The chat template of {self.name} would leave out the tool calls in the messages."
-                "\nChoose a model that calls tools, or write the calls as text."
-            )
-        if reserved := sorted(_RESERVED & variables.keys()):
-            raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
-        try:
-            text: str = self.transformers.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opening, **variables
-            )
-        except TemplateSyntaxError as error:
-            raise ModelError(
-                f"The chat template of {self.name} is damaged at line {error.lineno}: "
-                f"{error.message}\nFetch the model again, or use --raw."
-            ) from error
-        except Exception as error:  # A template is a program, and can raise anything.
-            fix = "Change the messages, --system or --default-chat-template-kwargs."
-            if any(isinstance(message.get("content"), list) for message in messages):
-                fix += " Images need a user's message, and a template that shows them."
-            if "reasoning_effort" in variables and "effort" in str(error).lower():
-                fix = "Give --reasoning-effort a level that the template knows, or leave it out."
-            raise UsageError(
-                f"The chat template of {self.name} refused the request: {first_line(error)}\n{fix}"
-            ) from error
-        return text

@@ -10,6 +10,7 @@ from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
 from xrun.errors import TooLongError
 from xrun.prompt.chat_model import ChatModel
+from xrun.prompt.history import leading_system
 from xrun.settings import Settings
 
 
@@ -73,7 +74,10 @@ class Conversation:
         """The newest exchanges that leave the answer room, and how many are left out."""
         context = self.llm.info.context
         room = max(1, min(self.settings.token_limit or 2048, context // 4))
-        head, starts = self.session.head, exchange_starts(turns)
+        # Every leading instruction stays, though only the first is the session's system message.
+        leading = leading_system(turns[:-1])
+        head, turns = [*self.session.head, *leading], turns[len(leading) :]
+        starts = exchange_starts(turns)
 
         def fits(start: int) -> bool:
             try:

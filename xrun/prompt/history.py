@@ -1,0 +1,217 @@
+"""Rewrites a history into the messages that a template can show.
+
+Each message is rewritten from itself and its neighbours in the same turn, so a history's prompt
+stays the beginning of its continuation's. Text is escaped by now, and markup added here counts.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+from typing import Any, Literal
+
+from xrun.answer.completion import Message
+from xrun.answer.tools import CallFormat, write_calls
+from xrun.prompt.messages import REASONING_KEYS
+
+OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+
+Content = str | list[Any]
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """What one template needs. The defaults change nothing."""
+
+    content_as_parts: bool = False
+    join_leading_system: bool = False
+    system_in_first_question: bool = False
+    late_system_as_user: bool = False
+    join_same_roles: bool = False
+    user_first: bool = False
+    null_beside_calls: bool = False
+    arguments_as_json: bool = False
+    short_ids: bool = False  # Nine letters or digits, and each result names its function too.
+    calls_in_content: bool = False
+    one_call_a_message: bool = False
+    text_beside_calls: Literal["beside", "apart", "in_content"] = "beside"
+    results_as_user: bool = False
+    answer_after_results: bool = False
+    reasoning_in_content: bool = False
+    call_format: CallFormat | None = None
+
+
+def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
+    head = leading_system(messages)
+    turns = list(messages[len(head) :])
+    if how.late_system_as_user:
+        turns = [{**each, "role": "user"} if each["role"] == "system" else each for each in turns]
+    if head and (how.join_leading_system or how.system_in_first_question):
+        head = [_merged(head)]
+    if head and how.system_in_first_question:
+        asked = turns[:1] if turns and turns[0]["role"] == "user" else []
+        head, turns = [], [{**_merged([*head, *asked]), "role": "user"}, *turns[len(asked) :]]
+    if how.user_first and turns and turns[0]["role"] != "user":
+        turns.insert(0, {"role": "user", "content": ""})
+    if how.join_same_roles:
+        turns = list(_alternating(turns))
+    turns = [
+        each
+        for number, (message, results) in enumerate(_with_results(turns))
+        for each in _rewrite_turn(message, results, number, how)
+    ]
+    if how.answer_after_results:
+        turns = list(_answering_results(turns))
+    if how.join_same_roles:  # Again, as results may have become the user's.
+        turns = list(_alternating(turns))
+    return [_finished(message, how) for message in (*head, *turns)]
+
+
+def leading_system(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+
+
+def _with_results(turns: list[Message]) -> list[tuple[Message, list[Message]]]:
+    grouped: list[tuple[Message, list[Message]]] = []
+    for message in turns:
+        if message["role"] == "tool" and grouped and "tool_calls" in grouped[-1][0]:
+            grouped[-1][1].append(message)
+        else:
+            grouped.append((message, []))
+    return grouped
+
+
+def _rewrite_turn(
+    message: Message, results: list[Message], number: int, how: Rewrites
+) -> Iterator[Message]:
+    """A message, and the results of its calls."""
+    calls = message.get("tool_calls", [])
+    answers, strays = _pair(calls, results)
+    if how.short_ids:
+        calls = [{**call, "id": _short(call.get("id"), number, n)} for n, call in enumerate(calls)]
+        answers = {
+            n: {"name": calls[n]["function"]["name"], **result, "tool_call_id": calls[n]["id"]}
+            for n, result in answers.items()
+        }
+    said = {key: value for key, value in message.items() if key != "tool_calls"}
+    in_content = how.calls_in_content or (said["content"] and how.text_beside_calls == "in_content")
+    if calls and in_content and how.call_format:
+        written = write_calls(how.call_format, [call["function"] for call in calls])
+        yield _thinking({**said, "content": _joined([said["content"], written], "\n")}, how)
+        # With no ids in the prompt, only their order says which call a result answers.
+        results = [answers[n] for n in sorted(answers)] + strays
+    elif calls:
+        said = dict(_thinking(said, how))
+        if said["content"] and how.text_beside_calls == "apart":
+            yield said
+            said = {"role": said["role"], "content": ""}
+        if how.one_call_a_message:
+            for n, call in enumerate(calls):
+                yield {**said, "tool_calls": [call]}
+                yield from _results([answers[n]] if n in answers else [], how)
+                said = {"role": said["role"], "content": ""}
+            results = strays
+        else:
+            yield {**said, "tool_calls": calls}
+            results = [answers[n] for n in sorted(answers)] + strays
+    elif message["role"] == "tool":
+        results = [message]
+    else:
+        yield _thinking(said, how)
+    yield from _results(results, how)
+
+
+def _pair(
+    calls: Sequence[Message], results: Sequence[Message]
+) -> tuple[dict[int, Message], list[Message]]:
+    """Each call's result, by id or else by position, and the results that are left over."""
+    places = {str(call.get("id")): n for n, call in reversed(list(enumerate(calls)))}
+    answers: dict[int, Message] = {}
+    unnamed = []
+    for result in results:
+        place = places.pop(str(result.get("tool_call_id")), None)
+        if place is None:
+            unnamed.append(result)
+        else:
+            answers[place] = result
+    waiting = [n for n in range(len(calls)) if n not in answers]
+    return answers | dict(zip(waiting, unnamed, strict=False)), unnamed[len(waiting) :]
+
+
+def _short(given: object, *place: int) -> str:
+    if isinstance(given, str) and re.fullmatch("[a-zA-Z0-9]{9}", given):
+        return given
+    return hashlib.sha256(ascii(given or place).encode()).hexdigest()[:9]
+
+
+def _results(results: list[Message], how: Rewrites) -> list[Message]:
+    if not (results and how.results_as_user):
+        return results
+    tagged = [("<tool_response>", each["content"], "</tool_response>") for each in results]
+    return [{"role": "user", "content": _joined([part for each in tagged for part in each], "\n")}]
+
+
+def _thinking(message: Message, how: Rewrites) -> Message:
+    reasoning = message.get(REASONING_KEYS[0])
+    if not (how.reasoning_in_content and isinstance(reasoning, str)):
+        return message
+    if message["role"] != "assistant" or str(message["content"]).lstrip().startswith(OPEN_THOUGHT):
+        return message  # Some clients send it in both places.
+    thought = "\n".join((OPEN_THOUGHT, reasoning.strip("\n"), CLOSE_THOUGHT))
+    return {**message, "content": _joined([thought, message["content"]])}
+
+
+def _answering_results(turns: list[Message]) -> Iterator[Message]:
+    for at, message in enumerate(turns):
+        if at and (turns[at - 1]["role"], message["role"]) == ("tool", "user"):
+            yield {"role": "assistant", "content": ""}
+        yield message
+
+
+def _alternating(turns: list[Message]) -> Iterator[Message]:
+    for role, run in groupby(turns, lambda each: each["role"]):
+        messages = list(run)
+        yield from messages if role == "tool" else [_merged(messages)]
+
+
+def _merged(messages: Sequence[Message]) -> Message:
+    merged = {**messages[-1], "content": _joined([each["content"] for each in messages])}
+    thoughts = [each.get(REASONING_KEYS[0]) for each in messages]
+    if thought := _joined([each for each in thoughts if isinstance(each, str)]):
+        merged |= dict.fromkeys(REASONING_KEYS, thought)
+    if calls := [call for each in messages for call in each.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged
+
+
+def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
+    """The gap also keeps the halves of a control token from meeting."""
+    given = list(filter(None, contents))
+    if len(texts := [each for each in given if isinstance(each, str)]) == len(given):
+        return gap.join(texts)
+    return [part for each in given for part in (*_parts(gap), *_parts(each))][1:]
+
+
+def _parts(content: Content) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def _finished(message: Message, how: Rewrites) -> Message:
+    finished = dict(message)
+    if how.content_as_parts:
+        finished["content"] = _parts(message["content"])
+    if calls := message.get("tool_calls"):
+        if how.null_beside_calls and not message["content"]:
+            finished["content"] = None
+        if how.arguments_as_json:
+            finished["tool_calls"] = [_with_json_arguments(call) for call in calls]
+    return finished
+
+
+def _with_json_arguments(call: Message) -> Message:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,0 +1,171 @@
+"""A chat template. Every part of a history reaches the prompt, or the user is told."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from xrun.answer.completion import Message
+from xrun.answer.tools import CallFormat, choose_form
+from xrun.errors import ModelError, UsageError, XrunWarning, first_line
+from xrun.prompt.history import rewrite
+from xrun.prompt.messages import REASONING_KEYS
+from xrun.prompt.probe import CALL, EFFORTS, Probe
+
+# Arguments of transformers' renderer, which would never reach the template as variables.
+_RESERVED = frozenset(
+    {"conversation", "conversations", "messages", "chat_template", "tokenize"}
+    | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
+)
+_REASONING = REASONING_KEYS[0]
+_TEXT = {"text": {"type": "string", "description": "A text."}}
+_PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
+_FUNCTION = {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}
+
+
+class ChatTemplate:
+    def __init__(
+        self, sources: str | Mapping[str, str] | None, tokens: Mapping[str, Any], model: str
+    ) -> None:
+        """`tokens` are the special tokens by name, such as `bos_token`."""
+        self._sources = {"default": sources} if isinstance(sources, str) else dict(sources or {})
+        self._tokens, self._model = tokens, model
+        self.source = "\n".join(self._sources.values())
+
+    def reads(self, word: str) -> bool:
+        """Whether a thinking variable changes the prompt. Other words are sought in the source."""
+        if self.source and word == "enable_thinking":
+            return self._probe({}).switches_thinking
+        if self.source and word == "reasoning_effort":
+            return any(self._probe(each).efforts for each in ({}, {"enable_thinking": True}))
+        return word in self.source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        opening: bool,
+        parser: str | None = None,
+    ) -> str:
+        """Without the `opening` of an answer this is no prompt, so nobody is told of losses."""
+        from jinja2 import TemplateSyntaxError
+
+        if not self.source:
+            raise UsageError(
+                f"{self._model} has no chat template, so it is probably a base model.\n"
+                "Use --raw to continue plain text, or choose an instruction-tuned model."
+            )
+        if reserved := sorted(_RESERVED & variables.keys()):
+            raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
+        source = self._chosen(variables)
+        try:
+            variables = self._with_known_effort(variables)
+            probe = self._probe(variables, parser)
+            how, lost = probe.rewrites, []
+            thoughts = [each[_REASONING] for each in messages if _REASONING in each]
+            if thoughts and not probe.decides_on_reasoning:
+                if probe.thinks:
+                    how = replace(how, reasoning_in_content=not probe.closes_thoughts(messages))
+                elif any(thoughts):
+                    lost.append("past reasoning")
+            text = _render(source, rewrite(messages, how), {**self._tokens, **variables}, opening)
+        except TemplateSyntaxError as error:
+            raise ModelError(
+                f"The chat template of {self._model} is damaged at line {error.lineno}: "
+                f"{error.message}\nFetch the model again, or use --raw."
+            ) from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise self._refusal(error, messages, variables) from error
+        if opening:
+            lost += probe.left_out(messages)
+            self._tell([*lost, *([] if _shows_tools(text, variables) else ["the tools"])])
+        return text
+
+    def _tell(self, lost: Sequence[str]) -> None:
+        if CALL in lost:
+            raise UsageError(
+                f"The chat template of {self._model} would leave out the tool calls in the "
+                "messages.\nChoose a model that calls tools, or write the calls as text."
+            )
+        for part in lost:
+            warning = f"The chat template of {self._model} leaves out {part}"
+            warnings.warn(f"{warning}, which the model will not see.", XrunWarning, stacklevel=1)
+
+    def _refusal(
+        self, error: Exception, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> UsageError:
+        fix = "Change the messages, --system or --default-chat-template-kwargs."
+        if any(isinstance(message.get("content"), list) for message in messages):
+            fix += " Images need a user's message, and a template that shows them."
+        if "reasoning_effort" in variables and "effort" in str(error).lower():
+            fix = "Give --reasoning-effort a level that the template knows, or leave it out."
+        return UsageError(
+            f"The chat template of {self._model} refused the request: {first_line(error)}\n{fix}"
+        )
+
+    def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        if (effort := variables.get("reasoning_effort")) not in EFFORTS:
+            return variables
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        probe = self._probe(others)
+        if effort == "none" and effort not in probe.efforts and probe.switches_thinking:
+            others = {"enable_thinking": False, **others}
+        # Of two that are as near, the higher is the safer for the answer.
+        levels = sorted(map(EFFORTS.index, probe.efforts or [effort]), reverse=True)
+        nearest = min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))
+        return others | {"reasoning_effort": EFFORTS[nearest]}
+
+    def _chosen(self, variables: Mapping[str, Any]) -> str:
+        """As in transformers, but a lone template serves under any name."""
+        names = ("tool_use", "default") if variables.get("tools") else ("default", "tool_use")
+        for name in (*names, *(self._sources if len(self._sources) == 1 else ())):
+            if name in self._sources:
+                return self._sources[name]
+        raise ModelError(
+            f"{self._model} has the chat templates {', '.join(self._sources)}, and no default.\n"
+            "Copy one to chat_template.jinja in the model's folder."
+        )
+
+    def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
+        form = None
+        with suppress(UsageError):  # Only a history with calls needs it, and is then refused.
+            form = choose_form(self.source, parser, self._model)
+        # One tool stands for any, so that each new list of tools needs no new probe.
+        tools = {"tools": [{"type": "function", "function": _FUNCTION}]}
+        probed = {**self._tokens, **variables, **(tools if variables.get("tools") else {})}
+        return _probe(self._chosen(variables), json.dumps(probed, default=str, skipkeys=True), form)
+
+
+@lru_cache(maxsize=32)
+def _probe(source: str, spelt_variables: str, form: CallFormat | None) -> Probe:
+    variables = json.loads(spelt_variables)
+
+    def render(messages: Sequence[Message], more: Mapping[str, Any]) -> str:
+        return _render(source, messages, {**variables, **more}, opening=True)
+
+    return Probe(render, bool(variables.get("tools")), form)
+
+
+def _render(
+    source: str, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
+) -> str:
+    # apply_chat_template would remove a null content, which some templates need beside calls.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    rendered: Any = render_jinja_template(
+        [list(map(dict, messages))],
+        chat_template=source,
+        add_generation_prompt=opening,
+        **variables,
+    )
+    return str(rendered[0][0])
+
+
+def _shows_tools(text: str, variables: Mapping[str, Any]) -> bool:
+    match variables.get("tools"):
+        case [{"function": {"name": str(name)}}, *_]:
+            return name in text
+    return True
