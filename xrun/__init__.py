@@ -7,6 +7,7 @@ from xrun.errors import IncompleteError, ModelError, RunError, UsageError, XrunE
 
 if TYPE_CHECKING:
     from xrun.answer.completion import Completion
+    from xrun.answer.events import Reasoning, Text, ToolCall
     from xrun.answer.reasoning import Piece
     from xrun.answer.stream import Stream
     from xrun.api import LLM, load, make_plan
@@ -17,8 +18,11 @@ __all__ = [
     "IncompleteError",
     "ModelError",
     "Piece",
+    "Reasoning",
     "RunError",
     "Stream",
+    "Text",
+    "ToolCall",
     "UsageError",
     "XrunError",
     "load",
@@ -33,6 +37,9 @@ _LAZY = {
     "Completion": "xrun.answer.completion",
     "Piece": "xrun.answer.reasoning",
     "Stream": "xrun.answer.stream",
+    "Reasoning": "xrun.answer.events",
+    "Text": "xrun.answer.events",
+    "ToolCall": "xrun.answer.events",
 }
 
 

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from xrun.answer.schema import check_schema
-from xrun.answer.tools import PARSERS, Tool, check_tools, with_parameters
+from xrun.answer.tools import PARSERS, Tool, check_tools, read_choice, with_parameters
 from xrun.errors import KEYWORDS, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.images.source import ImageFile
@@ -75,11 +75,13 @@ class Settings(_OptionalSampling):
     tools: Sequence[Tool] | None = setting(
         None, "OpenAI's list of tools. xrun runs none of them.", metavar="FILE.json"
     )
-    tool_choice: str = setting(
+    tool_choice: str | Object = setting(
         "auto",
-        "none offers no tools in this turn.",
-        choices=("auto", "none"),
-        fix="To force one call, give the tool's parameters as the schema.",
+        "auto; none, to offer no tools; required, to force a call; or the function to call.",
+        metavar="CHOICE",
+    )
+    parallel_tool_calls: bool | None = setting(
+        None, "Allow several calls in one answer. Otherwise the first ends it. Default: on."
     )
     tool_call_parser: str | None = setting(None, "Default: the chat template's.", choices=PARSERS)
     images: Sequence[Any] | None = setting(  # paths, URLs, bytes or Pillow images
@@ -92,6 +94,9 @@ class Settings(_OptionalSampling):
     fetch_images: bool = setting(False, "Download images at http(s) URLs.", flags="--fetch-images")
     raw: bool = setting(False, "Use no chat template, and read control tokens.", flags="--raw")
     think: bool | None = setting(None, "Reason before answering. Default: the chat template's.")
+    thinking_budget: int | None = setting(
+        None, "Close the reasoning after this many tokens.", ge=0, le=2**31 - 1, metavar="TOKENS"
+    )
     reasoning_effort: str | None = setting(None, "A level that the chat template names.")
     chat_template_kwargs: Object | None = setting(
         None, "Variables for the template.", flags="--default-chat-template-kwargs", metavar="JSON"
@@ -128,13 +133,15 @@ class Settings(_OptionalSampling):
                 )
             _BIAS.check(bias, "Each value of --logit-bias")
         check_tools(self.tools or ())
+        self._check_tool_choice()
         if self.schema is not None:
             check_schema(self.schema)
             self._refuse_conflicts_with_schema()
-        if self.raw and (self.system is not None or self.template_variables):
+        for_turns = self.system is not None or self.thinking_budget is not None
+        if self.raw and (for_turns or self.template_variables):
             raise UsageError(
                 "--raw uses no chat template, so it takes no --system, --think, --tools, "
-                "--reasoning-effort or template arguments.\n"
+                "--thinking-budget, --reasoning-effort or template arguments.\n"
                 "Write them into the prompt, or drop --raw.",
                 param="raw",
             )
@@ -145,7 +152,22 @@ class Settings(_OptionalSampling):
 
     @property
     def offered_tools(self) -> list[Tool]:
-        return with_parameters(self.tools or ()) if self.tool_choice.lower() == "auto" else []
+        offered = read_choice(self.tool_choice)[0] != "none"
+        return with_parameters(self.tools or ()) if offered else []
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """The model is shown the others too, so that a choice does not change the prompt."""
+        name = read_choice(self.tool_choice)[1]
+        return [tool for tool in self.offered_tools if name in (None, tool["function"]["name"])]
+
+    @property
+    def needs_call(self) -> bool:
+        return read_choice(self.tool_choice)[0] == "required"
+
+    @property
+    def one_call(self) -> bool:
+        return self.parallel_tool_calls is False or read_choice(self.tool_choice)[1] is not None
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -185,6 +207,20 @@ class Settings(_OptionalSampling):
                 f"The model's generation_config.json is faulty: {error}\n"
                 "Set that option yourself, or ignore the file with --generation-config vllm."
             ) from error
+
+    def _check_tool_choice(self) -> None:
+        if (name := read_choice(self.tool_choice)[1]) is not None and not self.callable_tools:
+            raise UsageError(
+                f"--tool-choice names {name!r}, which is not among the tools.\n"
+                "Give auto, none, required, or the name of a function in --tools.",
+                param="tool_choice",
+                code="invalid_value",
+            )
+        if self.needs_call and self.ignore_eos:
+            raise UsageError(
+                "--ignore-eos would run past the call that --tool-choice asks for. Drop one.",
+                param="tool_choice",
+            )
 
     def _refuse_conflicts_with_schema(self) -> None:
         if self.ignore_eos:

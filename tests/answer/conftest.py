@@ -5,6 +5,10 @@ from transformers import PreTrainedTokenizerFast
 from tests.tiny import write_tokenizer
 from xrun.prompt.tokenizer import Tokenizer as XrunTokenizer
 
+TAGS = (
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+)
 LLAMA_2_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "[INST] {{ message['content'] }} [/INST]{% endfor %}"
@@ -49,6 +53,22 @@ def load(factory, write):
 @pytest.fixture(scope="session")
 def byte_level(tmp_path_factory):
     return load(tmp_path_factory, write_tokenizer)
+
+
+@pytest.fixture(scope="session", params=["spelt", "added", "special"])
+def tagged(request, tmp_path_factory):
+    """The ways in which a tokenizer has the tags of calls."""
+
+    def write(folder):
+        write_tokenizer(folder)
+        if request.param != "spelt":
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            special = request.param == "special"
+            add = tokenizer.add_special_tokens if special else tokenizer.add_tokens
+            add([AddedToken(tag, normalized=False, special=special) for tag in TAGS])
+            tokenizer.save(str(folder / "tokenizer.json"))
+
+    return load(tmp_path_factory, write)
 
 
 @pytest.fixture(scope="session")

@@ -20,13 +20,15 @@ SCHEMA = {
     "maxItems": 4,
 }
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
+AT = {"type": "object", "properties": {"at": SCHEMA}, "required": ["at"]}
+LOOK = [{"type": "function", "function": {"name": "look", "parameters": AT}}]
 # It offers tools in Qwen's JSON form, and opens the reasoning when it is asked to think.
 TEMPLATE = (
     '{% if tools %}{{ tools | tojson }}<tool_call>{"arguments": {} }</tool_call>{% endif %}'
     + CHAT_TEMPLATE
     + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
 )
-OPTIONS = {"backend": "torch", "max_num_seqs": 2, "max_model_len": 256}
+OPTIONS = {"backend": "torch", "max_num_seqs": 2, "max_model_len": 512}
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +106,52 @@ def test_a_call_is_read_only_when_tools_are_offered(llm, monkeypatch):
     assert (unread.text, unread.tool_calls, unread.finish_reason) == (output, [], "stop")
 
 
-@pytest.mark.parametrize("chosen", [{"schema": {"not": {}}}, {"tools": TOOLS}])
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"max_tokens": 30},
+        {"schema": SCHEMA},
+        {"tools": LOOK, "tool_choice": "required", "parallel_tool_calls": False},
+        {"tools": LOOK + TOOLS, "tool_choice": {"type": "function", "function": {"name": "look"}}},
+    ],
+    ids=["text", "schema", "required", "named"],
+)
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_budget_ends_in_the_same_answer_with_and_without_drafts(llm, drafting, chosen, budget):
+    prompt = 'a\n{"name": "look", "arguments": {"at": ["the sky is blue", "the sky is red", 7]}}'
+    how = {"think": True, "thinking_budget": budget, "temperature": 1, "seed": 3, **chosen}
+    plain, drafted = (model.generate(prompt, **how) for model in (llm, drafting))
+    assert drafted.token_ids == plain.token_ids
+    closing = llm.tokenizer.encode("\n</think>")
+    assert drafted.token_ids[budget : budget + 2] == closing
+    assert (drafted.unanswered, drafted.schema_incomplete) == (False, False)
+    if "schema" in chosen:
+        jsonschema.validate(json.loads(drafted.text), SCHEMA)
+    if "tools" in chosen:
+        (call,) = drafted.tool_calls
+        assert (drafted.text, drafted.finish_reason) == ("", "tool_calls")
+        assert drafted.speculation.accepted > 0
+        jsonschema.validate(json.loads(call["function"]["arguments"])["at"], SCHEMA)
+
+
+def test_a_required_call_that_is_cut_says_so(llm):
+    done = llm.generate("When?", tools=LOOK, tool_choice="required", think=False, max_tokens=20)
+    assert (done.finish_reason, done.tool_calls, done.schema_incomplete) == ("length", [], True)
+
+
+def test_a_stream_gives_each_call_when_it_is_whole(llm, monkeypatch):
+    call = '<tool_call>{"name": "now"}</tool_call>'
+    begin_with(monkeypatch, llm.tokenizer.encode(f"a</think>b{call}c{call}<|im_end|>"))
+    stream = llm.stream("When?", tools=TOOLS, think=True)
+    events = [(event, stream.completion) for event in stream.events()]
+    kinds = [xrun.Reasoning, xrun.Text, xrun.ToolCall, xrun.Text, xrun.ToolCall]
+    assert [(type(event), done) for event, done in events] == [(kind, None) for kind in kinds]
+    assert [events[2][0].call, events[4][0].call] == stream.completion.tool_calls
+
+
+@pytest.mark.parametrize(
+    "chosen", [{"schema": {"not": {}}}, {"tools": TOOLS}, {"tool_choice": "required"}]
+)
 def test_a_refusal_comes_before_the_weights(tiny, monkeypatch, chosen):
     monkeypatch.delattr("xrun.api.Engine")
     with pytest.raises(xrun.UsageError):

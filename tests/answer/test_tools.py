@@ -12,7 +12,7 @@ from tests.real_files import real_file
 from xrun.answer.calls import CallReader
 from xrun.answer.events import Text, ToolCall
 from xrun.answer.reasoning import find_tags
-from xrun.answer.tools import choose_form
+from xrun.answer.tools import FORMS, choose_form, write_calls
 from xrun.engine.request import Update
 from xrun.errors import UsageError
 from xrun.prompt.messages import to_messages
@@ -44,6 +44,11 @@ CALLS = {
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     "hermes": '<tool_call>\n{"name": "{{ call.name }}", '
     '"arguments": {{ call.arguments | tojson }}}\n</tool_call>',
+    "mistral": '[TOOL_CALLS][{"name": "{{ call.name }}", '
+    '"arguments": {{ call.arguments | tojson }}, "id": "abcdefghi"}]',
+    "mistral_args": "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}",
+    "granite": '<|tool_call|>[{"name": "{{ call.name }}", '
+    '"arguments": {{ call.arguments | tojson }}}]',
     "llama3_json": '{# ipython #}{"name": "{{ call.name }}", '
     '"parameters": {{ call.arguments | tojson }}}',
 }
@@ -58,6 +63,7 @@ FRAGMENTS = [
     *("\n", " ", "a", "7", "é🙂", "\\", ";", "true"),
 ]
 TEXT = st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join)
+DAMAGE = TEXT | st.sampled_from(["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<function=", "[", "]"])
 ARGUMENTS = st.fixed_dictionaries(
     {},
     optional={
@@ -77,6 +83,12 @@ def written(form, name, arguments):
         return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
     if form == "hermes":
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    if form == "mistral":
+        return f"[TOOL_CALLS] {json.dumps([{'name': name, 'arguments': arguments}])}"
+    if form == "mistral_args":
+        return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}"
+    if form == "granite":
+        return f"<|tool_call|>{json.dumps([{'arguments': arguments, 'name': name}])}"
     return json.dumps({"name": name, "parameters": arguments})
 
 
@@ -98,6 +110,17 @@ def read(form, text, widths=(10**6,)):
     return shown, bare(reader.calls)
 
 
+def answer_to(tokenizer, form, text, widths=(1,), finish="stop", **how):
+    runs = list(split(tuple(tokenizer.encode(text)), widths))
+    tags, calls = find_tags(tokenizer, [], 0), CallReader(form, TOOLS)
+    answer = answer_for(tokenizer, tags=tags, calls=calls, **how)
+    for number, run in enumerate(runs, 1):
+        answer.take(
+            Update(request_id=0, tokens=run, finish=finish if number == len(runs) else None)
+        )
+    return answer
+
+
 def with_template(tokenizer, template):
     changed = copy.copy(tokenizer)
     changed.transformers = copy.copy(tokenizer.transformers)
@@ -107,18 +130,12 @@ def with_template(tokenizer, template):
 
 @settings(max_examples=50)
 @given(st.sampled_from(list(CALLS)), st.lists(ARGUMENTS, min_size=1, max_size=2), WIDTHS)
-def test_calls_come_out_whole_at_any_split(byte_level, form, calls, widths):
+def test_calls_come_out_whole_at_any_split(tagged, form, calls, widths):
     before, between = ("", "; ") if form == "llama3_json" else ("Let me <see>.", "\n")
     output = between.join(written(form, "write", arguments) for arguments in calls)
     thought = written(form, "now", {})
     text = f"<think>{thought}</think>{before}\n\n{output}\n<|im_end|>"
-    runs = list(split(tuple(byte_level.encode(text)), widths))
-    answer = answer_for(
-        byte_level, tags=find_tags(byte_level, [], 0), calls=CallReader(form, TOOLS)
-    )
-    for number, run in enumerate(runs, 1):
-        finish = "stop" if number == len(runs) else None
-        answer.take(Update(request_id=0, tokens=run, finish=finish))
+    answer = answer_to(tagged, form, text, widths)
     done = answer.completion
     assert bare(done.tool_calls) == [("write", arguments) for arguments in calls]
     assert "".join(x.text for x in answer.events if isinstance(x, Text)) == before
@@ -131,8 +148,80 @@ def test_calls_come_out_whole_at_any_split(byte_level, form, calls, widths):
     assert len({call["id"] for call in done.tool_calls}) == len(calls)
 
 
-@settings(max_examples=200)
-@given(st.sampled_from(list(CALLS)), st.lists(TEXT | st.integers(1, 130), max_size=4), WIDTHS)
+@pytest.mark.parametrize("form", CALLS)
+def test_what_is_written_for_a_model_reads_back(form):
+    calls = [("write", {"text": 'é "a"\nb', "count": 3, "paths": [None]}), ("now", {})]
+    text = write_calls(form, [{"name": name, "arguments": values} for name, values in calls])
+    assert read(form, text, [1]) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "shown"),
+    [
+        ("qwen3_coder", "Wait.\n\n<function=now>\n</function>\n</tool_call>", "Wait."),
+        ("qwen3_coder", "<function=now>\n</function>\nDone.", "Done."),
+        ("qwen3_coder", "<tool_call>\n<function=now>\n</function>\n", ""),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "now"}]', ""),  # Granite 3.1's own
+        ("mistral", "Wait.[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{}", "Wait."),
+        ("mistral", "[TOOL_CALLS]now{}", ""),
+        ("llama3_json", 'Wait. <|python_tag|>{"name": "now", "parameters": {}}', "Wait."),
+    ],
+)
+def test_other_spellings_of_a_call(tagged, form, text, shown):
+    done = answer_to(tagged, form, f"{text}<|im_end|>").completion
+    assert (done.text, bare(done.tool_calls)) == (shown, [("now", {})])
+
+
+def test_code_after_llamas_tag_is_text_without_it(tagged):
+    assert answer_to(tagged, "llama3_json", "<|python_tag|>f(1)<|im_end|>").text == "f(1)"
+
+
+@pytest.mark.parametrize("widths", [[1], [7], [999]])
+@pytest.mark.parametrize("form", CALLS)
+@pytest.mark.parametrize(
+    ("ending", "finish", "counts"),
+    [
+        ("\n<|im_end|>", "stop", True),
+        ("\n</think>\n\n<|im_end|>", "stop", True),
+        ("\n</think>\n\nNo need.<|im_end|>", "stop", False),
+        (" Or not.</think><|im_end|>", "stop", False),
+        ("", "length", False),
+    ],
+)
+def test_a_call_that_ends_the_reasoning_and_the_output_counts(
+    tagged, form, ending, finish, counts, widths
+):
+    call = "<|python_tag|>" * (form == "llama3_json") + written(form, "now", {})
+    answer = answer_to(tagged, form, f"<think>I ask.\n{call}{ending}", widths, finish)
+    done, kinds = answer.completion, [type(event).__name__ for event in answer.events]
+    assert bare(done.tool_calls) == [("now", {})] * counts
+    assert done.finish_reason == ("tool_calls" if counts else finish)
+    assert done.reasoning == "I ask." if counts else written(form, "now", {}) in done.reasoning
+    assert kinds[:-1] == sorted(kinds[:-1])  # Reasoning, Text, ToolCall
+
+
+@pytest.mark.parametrize("form", CALLS)
+def test_a_call_that_is_cut_off_is_none(tagged, form):
+    text = written(form, "write", {"text": "long"}).partition("long")[0]
+    done = answer_to(tagged, form, text, finish="length").completion
+    assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "length")
+
+
+@pytest.mark.parametrize("widths", [[1], [999]])
+@pytest.mark.parametrize("form", CALLS)
+def test_the_first_call_can_end_the_answer(tagged, form, widths):
+    text = write_calls(form, [{"name": name, "arguments": {}} for name in ("now", "write")])
+    done = answer_to(tagged, form, f"{text}<|im_end|>", widths, one_call=True).completion
+    assert (done.text, bare(done.tool_calls)) == ("", [("now", {})])
+    assert done.finish_reason == "tool_calls"
+
+
+def test_a_mention_of_the_tag_holds_nothing_back():
+    assert CallReader("hermes", TOOLS).push("Use <tool_call> tags") == "Use <tool_call> tags"
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(list(CALLS)), st.lists(DAMAGE | st.integers(1, 130), max_size=4), WIDTHS)
 def test_no_split_changes_the_reading_of_damaged_output(form, parts, widths):
     call = written(form, "write", {"count": 1})
     text = "".join(call[:part] if isinstance(part, int) else part for part in parts)
@@ -150,7 +239,10 @@ def test_plain_text_is_not_held_back(form):
     ("form", "text"),
     [
         *((form, written(form, "erase", {})) for form in CALLS),
-        *((form, written(form, "write", {"text": "a"})[:-1]) for form in CALLS),
+        *((form, written(form, "write", {"text": "z"}).partition("z")[0]) for form in CALLS),
+        ("hermes", written("hermes", "write", {"text": "a"})[:-1]),
+        ("qwen3_coder", written("qwen3_coder", "write", {"text": "a"}).partition("tion>")[0]),
+        ("mistral", "[TOOL_CALLS][]"),
         ("hermes", written("hermes", "write", {"ratio": float("nan")})),
         ("hermes", written("hermes", "write", {"text": "\ud800"})),
         ("hermes", written("hermes", "write", [1])),
@@ -224,7 +316,7 @@ def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
     if form == "llama3_json":
         text = text[text.rindex('{"name": "write"') : text.rindex("}") + 1]
     else:
-        text = text[text.rindex("<tool_call>") :]
+        text = text[text.rindex(FORMS[form].openings[0]) :]
     assert read(form, text)[1] == [("write", arguments)]
 
 
@@ -247,9 +339,14 @@ def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
         ({"tools": TOOLS + TOOLS}, "Two tools are named 'write'"),
         ({"tools": [{"function": {"name": "a", "parameters": [1]}}]}, "parameters of 'a'"),
         ({"tools": TOOLS, "raw": True}, "tools"),
-        ({"tool_choice": "required"}, "auto, none"),
-        ({"tool_choice": TOOLS[1]}, "auto, none"),
-        ({"tool_call_parser": "mistral"}, "hermes"),
+        ({"tools": TOOLS, "tool_choice": "erase"}, "not among the tools"),
+        ({"tool_choice": TOOLS[1]}, "not among the tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "auto, none"),
+        ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "run past"),
+        ({"tools": TOOLS, "tool_choice": "now", "schema": {}}, "no way to call"),
+        ({"thinking_budget": -1}, "from 0"),
+        ({"thinking_budget": 0, "raw": True}, "thinking_budget"),
+        ({"tool_call_parser": "pythonic"}, "hermes"),
     ],
 )
 def test_bad_tools_are_refused(chosen, cause):

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from xrun.answer.acceptance import Acceptance
-from xrun.answer.calls import Call, CallReader
+from xrun.answer.calls import Call, CallReader, ThoughtReader
 from xrun.answer.completion import Completion, FinishReason, Timings, Usage
 from xrun.answer.detokenizer import Tokens
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
@@ -14,7 +14,7 @@ from xrun.answer.reasoning import Piece, Splitter, Tags
 from xrun.engine.request import Finish, Logprobs, Request, Update
 
 if TYPE_CHECKING:
-    from xrun.answer.constraint import SchemaConstraint
+    from xrun.answer.constraint import AnswerConstraint
     from xrun.answer.vocabulary import Vocabulary
 
 
@@ -27,7 +27,9 @@ class Prepared:
     stops: Sequence[str] = ()
     tags: Tags | None = None
     calls: CallReader | None = None
-    constraint: "SchemaConstraint | None" = None
+    needs_call: bool = False
+    one_call: bool = False  # The first call ends the answer.
+    constraint: "AnswerConstraint | None" = None
     vocabulary: "Vocabulary | None" = None  # given when log-probabilities are wanted
     draft_method: str | None = None
     drafts: int = 0
@@ -39,7 +41,9 @@ class Answer:
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
-        self._splitter = Splitter(prepared.tokenizer, prepared.stops, prepared.tags)
+        call_tags = prepared.calls.tags if prepared.calls else ()
+        self._splitter = Splitter(prepared.tokenizer, prepared.stops, prepared.tags, call_tags)
+        self._thoughts = ThoughtReader(prepared.calls) if prepared.calls else None
         self._logprobs: list[dict[str, Any]] = []
         self._prompt_logprobs: list[Logprobs] = []
         self._acceptance = Acceptance()
@@ -73,12 +77,14 @@ class Answer:
             # A stop token is no part of the text, even where the tokenizer would print it.
             if not (update.finish == "stop" and number == len(update.tokens)):
                 self._read(splitter.push(token))
-            if splitter.stopped:
+            if splitter.stopped or self._has_its_call:
                 break
         self._acceptance.count(update, len(self._tokens) - before)
-        if (update.finish or splitter.stopped) and not update.cause:
-            self._read([] if splitter.stopped else splitter.flush(), last=True)
-        if finish := "stop" if splitter.stopped and not update.cause else update.finish:
+        stopped = (splitter.stopped or self._has_its_call) and not update.cause
+        if (update.finish or stopped) and not update.cause and not self._has_its_call:
+            self._read([] if stopped else splitter.flush())
+            self._read_rest(by_itself=update.finish == "stop" and not stopped)
+        if finish := "stop" if stopped else update.finish:
             completion = self._complete(finish, update.error)
             try:
                 self._sink(End(completion, update.cause))
@@ -98,15 +104,40 @@ class Answer:
             if not self._tokens:
                 self._first_token = self._last_token
 
-    def _read(self, pieces: list[Piece], last: bool = False) -> None:
-        reader = self._prepared.calls
+    @property
+    def _has_its_call(self) -> bool:
+        return self._prepared.one_call and bool(self.tool_calls)
+
+    def _read(self, pieces: list[Piece]) -> None:
+        reader, thoughts = self._prepared.calls, self._thoughts
         for text, is_reasoning in pieces:
-            self._give(reader.push(text) if reader and not is_reasoning else text, is_reasoning)
-        if reader:
-            self._give(reader.flush() if last else "", is_reasoning=False)
-            for call in reader.calls[len(self.tool_calls) :]:
-                self.tool_calls.append(call)
-                self._sink(ToolCall(call))
+            if not (reader and thoughts):
+                self._give(text, is_reasoning)
+            elif is_reasoning:
+                self._give(thoughts.push(text), is_reasoning)
+            else:
+                if text.strip():
+                    self._give(thoughts.flush() + thoughts.release(), is_reasoning=True)
+                self._give(reader.push(text), is_reasoning)
+                self._give_calls(reader)
+
+    def _read_rest(self, by_itself: bool) -> None:
+        """Calls at the end of the reasoning count, if the model then ends without an answer."""
+        reader, thoughts = self._prepared.calls, self._thoughts
+        if not (reader and thoughts):
+            return
+        self._give(thoughts.flush(), is_reasoning=True)
+        if by_itself and thoughts.calls:
+            self._give_calls(thoughts)
+        else:
+            self._give(thoughts.release(), is_reasoning=True)
+            self._give(reader.flush(), is_reasoning=False)
+            self._give_calls(reader)
+
+    def _give_calls(self, reader: CallReader) -> None:
+        for call in reader.calls[len(self.tool_calls) : 1 if self._prepared.one_call else None]:
+            self.tool_calls.append(call)
+            self._sink(ToolCall(call))
 
     def _give(self, text: str, is_reasoning: bool) -> None:
         if text:
@@ -136,7 +167,8 @@ class Answer:
             tool_calls=calls,
             logprobs=None if prepared.request.logprobs is None else self._logprobs,
             prompt_logprobs=self._describe_prompt(),
-            schema_incomplete=bool(constraint and not constraint.complete),
+            schema_incomplete=bool(constraint and not constraint.complete)
+            or (prepared.needs_call and not calls),
             context_exhausted=finish == "context",
             error=error if finish == "error" else None,
             usage=Usage(

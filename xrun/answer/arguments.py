@@ -15,6 +15,7 @@ _NAMES = {
     list: "array",
     dict: "object",
 }
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _NO_VALUE = object()
 _SOURCE = "<tool call>"
 warnings.filterwarnings("ignore", module=_SOURCE)  # Python warns of escapes such as \d.
@@ -35,6 +36,47 @@ def typed(arguments: Mapping[str, Any], schema: Mapping[str, Any], as_text: bool
             value = json.dumps(value)
         result[name] = value
     return result
+
+
+def as_held(
+    arguments: Mapping[str, Any], schema: Mapping[str, Any], as_text: bool
+) -> dict[str, Any]:
+    """The arguments that a grammar has held to the schema, and so are as `bare_options` says."""
+    if not as_text:
+        return dict(arguments)
+    result, properties = typed(arguments, schema, as_text), schema.get("properties", {})
+    for name in arguments.keys() & properties.keys():
+        if bare_options(properties[name], schema) is None:
+            result[name] = json.loads(arguments[name])
+    return result
+
+
+def bare_options(
+    schema: object, root: Mapping[str, Any], seen: tuple[str, ...] = ()
+) -> list[str | tuple[int, int | None]] | None:
+    """The words, and the lengths of free text, that a value without quotes may be.
+
+    None if only JSON can tell a value's type, or hold it to its schema.
+    """
+    if not isinstance(schema, Mapping):
+        return None
+    keys, types = schema.keys() - _ANNOTATIONS, _types(schema, root, set())
+    if keys == {"$ref"} and (reference := schema["$ref"]) not in seen:
+        return bare_options(_target(reference, root), root, (*seen, reference))
+    if keys == {"anyOf"}:
+        parts = [bare_options(each, root, seen) for each in schema["anyOf"]]
+        return None if None in parts else [option for part in parts for option in part or ()]
+    if not types or types - {"string", "null"}:
+        return None
+    if keys - {"type"} in ({"enum"}, {"const"}):
+        values = schema.get("enum", [schema.get("const")])
+        words = ["null" if x is None else x for x in values if _NAMES.get(type(x)) in types]
+        return None if "null" in values or any("parameter" in x for x in words) else [*words]
+    if keys <= {"type", "minLength", "maxLength"}:
+        most = schema.get("maxLength")
+        lengths = int(schema.get("minLength", 0)), None if most is None else int(most)
+        return [*["null"] * ("null" in types), *[lengths] * ("string" in types)]
+    return None
 
 
 def _from_text(text: str, types: set[str]) -> Any:
@@ -81,8 +123,12 @@ def _types(schema: object, root: Mapping[str, Any], seen: set[str]) -> set[str]:
     ]
     if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
         seen.add(reference)
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        options.append(target)
+        options.append(_target(reference, root))
     return {kind for option in options for kind in _types(option, root, seen)}
+
+
+def _target(reference: str, root: Mapping[str, Any]) -> object:
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, Mapping) else None
+    return target

@@ -3,32 +3,31 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from xrun.answer.arguments import typed
-from xrun.answer.tools import CallFormat, Tool
+from xrun.answer.arguments import as_held, typed
+from xrun.answer.forms.form import NoCallError, UnfinishedError, Written
+from xrun.answer.tools import FORMS, CallFormat, Tool
 
 Call = dict[str, Any]
 
-_OPENING, _CLOSING = "<tool_call>", "</tool_call>"
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-# Values are not escaped, so a closing tag counts only before the next parameter or the end.
-_PARAMETER = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
-)
-
 
 class CallReader:
-    """Passes text on, but holds back what could still be a call, and the white space before it."""
+    """Passes text on, but holds back what could still be a call, and the white space before it.
 
-    def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
+    A grammar has held the arguments of the tools in `held` to their schemas.
+    """
+
+    def __init__(self, form: CallFormat, tools: Sequence[Tool], held: Collection[str] = ()) -> None:
         self.calls: list[Call] = []
-        self._form = form
+        self.form, self.tools = form, tools
+        self._form, self._fitting = FORMS[form], held
+        self.tags = (*self._form.openings, *self._form.inner_tags)
+        self._opening = re.compile("|".join(map(re.escape, self._form.openings)))
         functions = [tool["function"] for tool in tools]
         self._schemas = {each["name"]: each.get("parameters") or {} for each in functions}
         self._held = ""
-        self._searched = 0  # No closing tag that starts before this place ends the held call.
         self._spoke = False
 
     def push(self, text: str) -> str:
@@ -40,43 +39,44 @@ class CallReader:
         return self._read(last=True)
 
     def _read(self, last: bool) -> str:
-        return self._read_bare(last) if self._form == "llama3_json" else self._read_tagged(last)
-
-    def _read_bare(self, last: bool) -> str:
-        """Llama's calls have no tags: they are the whole answer."""
-        if not self._spoke and self._held.lstrip()[:1] in ("", "{"):
-            if not last:
-                return ""
-            if calls := self._json_calls(self._held):
-                self.calls, self._held = calls, ""
-        return self._give(len(self._held))
-
-    def _read_tagged(self, last: bool) -> str:
         text = ""
-        while _OPENING in self._held:
-            text += self._give(len(self._held.partition(_OPENING)[0].rstrip()))
-            start = self._held.index(_OPENING) + len(_OPENING)
-            if not self._take_call(start):
-                if not last:
+        while span := self._next_opening():
+            start, opening = span[0], self._held[slice(*span)]
+            before = len(self._held[:start].rstrip())
+            text += self._give(before)
+            start -= before
+            body = start + len(opening)
+            try:
+                written, length = self._form.read(self._held[body:], opening, last)
+                self._take([self._call(each) for each in written], body + length)
+            except NoCallError as error:
+                if isinstance(error, UnfinishedError) and not last:
                     return text
-                text += self._give(start)
-            self._searched = 0
+                if opening and not self._form.shows_opening:
+                    self._held = self._held[:start] + self._held[body:]
+                    body = start
+                text += self._give(body if opening else start + 1)
         if last:
             return text + self._give(len(self._held) if self._held.strip() or not self.calls else 0)
-        before, bracket, after = self._held.rpartition("<")
-        certain = before if bracket and _OPENING.startswith(bracket + after) else self._held
-        return text + self._give(len(certain.rstrip()))
+        return text + self._give(len(self._held[: self._partial_opening()].rstrip()))
 
-    def _take_call(self, start: int) -> bool:
-        """A value may hold the closing tag, so the call ends at the first that makes it whole."""
-        while (end := self._held.find(_CLOSING, max(start, self._searched))) >= 0:
-            self._searched = end + 1
-            read = self._json_calls if self._form == "hermes" else self._xml_calls
-            if calls := read(self._held[start:end]):
-                self.calls += calls
-                self._held = self._held[end + len(_CLOSING) :]
-                return True
-        return False
+    def _next_opening(self) -> tuple[int, int] | None:
+        bare = self._form.bare
+        if bare and not self._spoke and self._held.lstrip().startswith(bare):
+            return (start := self._held.index(bare)), start
+        found = self._opening.search(self._held)
+        return found.span() if found else None
+
+    def _partial_opening(self) -> int:
+        held, openings = self._held, self._form.openings
+        starts = range(max(0, len(held) - max(map(len, openings))), len(held))
+        return next((x for x in starts if any(o.startswith(held[x:]) for o in openings)), len(held))
+
+    def _take(self, calls: list[Call], length: int) -> None:
+        if not calls:
+            raise NoCallError
+        self.calls += calls
+        self._held = self._held[length:]
 
     def _give(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]
@@ -85,57 +85,41 @@ class CallReader:
         self._spoke = self._spoke or bool(text)
         return text
 
-    def _xml_calls(self, body: str) -> list[Call]:
-        if not (function := _FUNCTION.fullmatch(body)):
-            return []
-        arguments, rest, at = {}, function[2].rstrip(), 0
-        while at < len(rest):
-            parameter = _PARAMETER.match(rest, at)
-            # A parameter that was never closed would swallow the next one.
-            if not parameter or re.search("^<parameter=", parameter[2], re.MULTILINE):
-                return []
-            arguments[parameter[1].strip()], at = parameter[2], parameter.end()
-        call = self._call(function[1].strip(), arguments)
-        return [call] if call else []
-
-    def _json_calls(self, body: str) -> list[Call]:
-        """All of the objects in `body`, or none if any part of it is not a call."""
-        calls, rest = [], body.strip()
-        decoder = json.JSONDecoder(strict=False)  # Models put real line breaks into strings.
-        while rest:
-            try:
-                value, end = decoder.raw_decode(rest)
-            except (ValueError, RecursionError):
-                return []
-            if not (call := self._json_call(value)):
-                return []
-            calls.append(call)
-            rest = rest[end:].lstrip().removeprefix(";").lstrip()
-        return calls
-
-    def _json_call(self, value: object) -> Call | None:
-        if not isinstance(value, dict):
-            return None
-        keys = value.keys() - {"name", "type"}
-        # Without tags, {"name": "add"} may as well be an answer.
-        if not (keys in ({"arguments"}, {"parameters"}) or (not keys and self._form == "hermes")):
-            return None
-        arguments = value[keys.pop()] if keys else {}
-        if isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                return None
-        return self._call(value.get("name"), arguments)
-
-    def _call(self, name: object, arguments: object) -> Call | None:
-        if not (isinstance(name, str) and name in self._schemas and isinstance(arguments, dict)):
-            return None
+    def _call(self, written: Written) -> Call:
+        name, values = written["name"], written["arguments"]
+        if not (isinstance(name, str) and name in self._schemas and isinstance(values, dict)):
+            raise NoCallError
+        read = as_held if name in self._fitting else typed
         try:
-            values = typed(arguments, self._schemas[name], as_text=self._form == "qwen3_coder")
+            values = read(values, self._schemas[name], self._form.values_are_text)
             text = json.dumps(values, ensure_ascii=False, allow_nan=False)
             text.encode()  # An escape may have spelt half a character.
-        except (ValueError, RecursionError):
-            return None
+        except (ValueError, RecursionError) as error:
+            raise NoCallError from error
         function = {"name": name, "arguments": text}
         return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+class ThoughtReader(CallReader):
+    """For reasoning, where calls count only if nothing follows them. Till then it holds them."""
+
+    def __init__(self, answer: CallReader) -> None:
+        super().__init__(answer.form, answer.tools)
+        self._spelling = ""  # of the calls
+        self._spoke = True  # JSON without a tag is only a thought.
+
+    def release(self) -> str:
+        """The calls were only thought of. Return them as they were written."""
+        text, self._spelling, self._held, self.calls = self._spelling + self._held, "", "", []
+        return text
+
+    def _take(self, calls: list[Call], length: int) -> None:
+        spelling = self._held[:length]
+        super()._take(calls, length)
+        self._spelling += spelling
+
+    def _give(self, count: int) -> str:
+        if not (text := super()._give(count)):
+            return ""
+        text, self._spelling, self.calls = self._spelling + text, "", []
+        return text

@@ -76,7 +76,7 @@ def verdict(completion: Completion) -> XrunError | None:
         cause, fix = "The output ended", "Ask again"
     if completion.unanswered:
         code, effect = "no_answer", "while the model was thinking, so there is no answer"
-        fix += ", lower --reasoning-effort, or use --no-think"
+        fix += ", or end the thinking sooner with --thinking-budget"
     elif completion.schema_incomplete:
         code, effect = "schema_incomplete", "before the JSON was whole, so it breaks the schema"
         fix += ", or bound the schema's strings and arrays"

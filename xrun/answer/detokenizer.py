@@ -26,8 +26,10 @@ class Detokenizer:
     tokenizers' DecodeStream raises, or gives other text, when a run of byte tokens is not UTF-8.
     """
 
-    def __init__(self, tokenizer: Tokens) -> None:
+    def __init__(self, tokenizer: Tokens, tags: Sequence[str] = ()) -> None:
+        """`tags` are spelt out even where the tokenizer calls them special."""
         self._tokenizer = tokenizer
+        self._tags = {tokenizer.token_id(tag): tag for tag in tags}
         self._context: list[int] = []  # Tokens whose text is all given out.
         self._open: list[int] = []
         self._given = 0  # Characters of the window that are given out.
@@ -35,6 +37,10 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """Return the text that this token makes certain."""
         piece = self._tokenizer.piece(token)
+        if piece is None and token in self._tags:
+            text = self.flush() + self._tags[token]
+            self._context, self._open, self._given = [], [], 0
+            return text
         if piece is None:
             return ""
         self._open.append(token)

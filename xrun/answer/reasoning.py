@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from xrun.answer.detokenizer import Detokenizer, StopStrings, Tokens
 
-_OPENING, _CLOSING = "<think>", "</think>"
+# Each pair of tags, and whether a model ends its last line of reasoning before the second.
+_PAIRS = {("<think>", "</think>"): True, ("[THINK]", "[/THINK]"): False}
+_LINE_BREAKS = ("Ċ", "<0x0A>", "\n")  # as the kinds of vocabulary spell one
 
 
 class Piece(NamedTuple):
@@ -17,12 +19,16 @@ class Tags(NamedTuple):
     opening: int
     closing: int
     opened: bool  # The prompt has the opening tag, so the output starts as reasoning.
+    line_break: int | None = None  # if the model writes one before the closing tag
 
 
 def find_tags(tokenizer: Tokens, prompt: Sequence[int], boundary: int) -> Tags | None:
     """None for a model without the tags. The assistant's turn starts at `boundary`."""
-    opening, closing = tokenizer.token_id(_OPENING), tokenizer.token_id(_CLOSING)
-    if opening is None or closing is None:
+    for pair in _PAIRS:
+        opening, closing = map(tokenizer.token_id, pair)
+        if opening is not None and closing is not None:
+            break
+    else:
         return None
     last = next((at for at in reversed(range(len(prompt))) if prompt[at] in (opening, closing)), -1)
     # An earlier answer may hold a stray tag. Some templates open the turn without being asked to.
@@ -31,7 +37,9 @@ def find_tags(tokenizer: Tokens, prompt: Sequence[int], boundary: int) -> Tags |
         and prompt[last] == opening
         and (last >= boundary or not tokenizer.decode(prompt[last + 1 :]).strip())
     )
-    return Tags(opening, closing, opened)
+    breaks = map(tokenizer.token_id, _LINE_BREAKS if _PAIRS[pair] else ())
+    spelt = (x for x in breaks if x is not None and tokenizer.decode([x]) == "\n")
+    return Tags(opening, closing, opened, next(spelt, None))
 
 
 def may_reason(tokenizer: Tokens, tags: Tags, turn: Sequence[int]) -> bool:
@@ -39,7 +47,8 @@ def may_reason(tokenizer: Tokens, tags: Tags, turn: Sequence[int]) -> bool:
 
     Some models have the tags in their vocabulary, but were never taught to use them.
     """
-    return tags.opened or (tags.closing not in turn and tokenizer.template_reads(_CLOSING))
+    taught = any(tokenizer.template_reads(closing) for _, closing in _PAIRS)
+    return tags.opened or (tags.closing not in turn and taught)
 
 
 class Splitter:
@@ -48,7 +57,14 @@ class Splitter:
     The line breaks around the tags are the template's layout, and belong to neither part.
     """
 
-    def __init__(self, tokenizer: Tokens, stops: Sequence[str], tags: Tags | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokens,
+        stops: Sequence[str],
+        tags: Tags | None,
+        call_tags: Sequence[str] = (),
+    ) -> None:
+        self._call_tags = call_tags
         self._tokenizer, self._stop_strings, self._tags = tokenizer, stops, tags
         self._begin(thinking=bool(tags and tags.opened))
         self.reasoned = self._thinking
@@ -77,7 +93,7 @@ class Splitter:
 
     def _begin(self, thinking: bool) -> None:
         self._thinking = thinking
-        self._detokenizer = Detokenizer(self._tokenizer)
+        self._detokenizer = Detokenizer(self._tokenizer, self._call_tags)
         self._stops = StopStrings(() if thinking else self._stop_strings)
         self._held = ""  # White space that may turn out to stand before a tag.
         self._started = False

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion, Message, assistant_message
-from xrun.answer.events import End, Event, Reasoning, Text
+from xrun.answer.events import End, Event, Reasoning, Text, ToolCall
 from xrun.answer.reasoning import Piece
 from xrun.errors import RunError
 
@@ -63,12 +63,18 @@ class Stream:
 
     def pieces(self) -> Iterator[Piece]:
         """The reasoning as well as the answer. Iterating the stream itself gives the answer."""
+        for event in self.events():
+            if not isinstance(event, ToolCall):
+                yield Piece(event.text, isinstance(event, Reasoning))
+
+    def events(self) -> Iterator[Reasoning | Text | ToolCall]:
+        """The pieces, and between them each tool call as soon as it is whole."""
         cause = None
         while not (self.completion or self._closed) or self._events:
             if not self._events:
                 self._step()
-            elif isinstance(event := self._events.popleft(), Reasoning | Text):
-                yield Piece(event.text, isinstance(event, Reasoning))
+            elif isinstance(event := self._events.popleft(), Reasoning | Text | ToolCall):
+                yield event
             elif isinstance(event, End):
                 cause = event.cause
         if self.completion and self.completion.error:

@@ -4,19 +4,36 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
+from xrun.answer.forms.form import Form, Written
+from xrun.answer.forms.granite import Granite
+from xrun.answer.forms.hermes import Hermes
+from xrun.answer.forms.llama3_json import Llama3Json
+from xrun.answer.forms.mistral import Mistral, MistralArgs
+from xrun.answer.forms.qwen3_coder import Qwen3Coder
 from xrun.errors import UsageError
 
 Tool = Mapping[str, Any]
-CallFormat = Literal["qwen3_coder", "hermes", "llama3_json", "mistral", "mistral_args", "granite"]
+CallFormat = str  # a key of FORMS
 
-# vLLM's names for its parsers.
-PARSERS: dict[str, CallFormat] = {
-    "qwen3_coder": "qwen3_coder",
-    "qwen3_xml": "qwen3_coder",
-    "hermes": "hermes",
-    "llama3_json": "llama3_json",
+# A template has the first that fits it.
+FORMS: dict[CallFormat, Form] = {
+    "qwen3_coder": Qwen3Coder(),
+    "hermes": Hermes(),
+    "llama3_json": Llama3Json(),
+    "mistral_args": MistralArgs(),
+    "mistral": Mistral(),
+    "granite": Granite(),
+}
+# vLLM's names for its parsers. Where one reads several forms, the last is the default.
+PARSERS: dict[str, tuple[CallFormat, ...]] = {
+    "qwen3_coder": ("qwen3_coder",),
+    "qwen3_xml": ("qwen3_coder",),
+    "hermes": ("hermes",),
+    "llama3_json": ("llama3_json",),
+    "mistral": ("mistral_args", "mistral"),
+    "granite": ("granite",),
 }
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
 _refusal = partial(UsageError, param="tools", code="invalid_value")
@@ -60,44 +77,35 @@ def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
             f"The chat template of {model} has no place for tools, so it would never see them.\n"
             "Choose a model that calls tools, such as a Qwen or Llama 3.1, or leave them out."
         )
-    if parser is not None:
-        return PARSERS[parser.lower().replace("-", "_")]
-    if "<tool_call>" in template and "<parameter=" in template:
-        return "qwen3_coder"
-    if "<tool_call>" in template and re.search(r'"arguments\\?":', template):
-        return "hermes"
-    if "ipython" in template and re.search(r'"parameters\\?":', template):
-        return "llama3_json"
-    if "[TOOL_CALLS]" in template:
-        return "mistral_args" if "[ARGS]" in template else "mistral"
-    if "<|tool_call|>" in template:
-        return "granite"
+    named = PARSERS[parser.lower().replace("-", "_")] if parser else ()
+    if fitting := [form for form in named or FORMS if FORMS[form].fits(template)]:
+        return fitting[0]
+    if named:
+        return named[-1]
     raise UsageError(
         f"The chat template of {model} writes tool calls in a form that xrun does not know.\n"
         f"If one fits, name it with --tool-call-parser: {', '.join(PARSERS)}."
     )
 
 
-def write_calls(form: CallFormat, calls: Sequence[Mapping[str, Any]]) -> str:
+def write_calls(form: CallFormat, calls: Sequence[Written]) -> str:
     """What the model itself writes for these calls, each a `name` with a mapping of `arguments`."""
-    dumps = partial(json.dumps, ensure_ascii=False)
-    key = "parameters" if form == "llama3_json" else "arguments"
-    objects = [dumps({"name": call["name"], key: call["arguments"]}) for call in calls]
-    if form == "llama3_json":
-        return "; ".join(objects)
-    if form in ("mistral", "granite"):
-        return f"{'[TOOL_CALLS]' if form == 'mistral' else '<|tool_call|>'}[{', '.join(objects)}]"
-    if form == "mistral_args":
-        return "".join(f"[TOOL_CALLS]{c['name']}[ARGS]{dumps(c['arguments'])}" for c in calls)
-    if form == "qwen3_coder":
-        objects = [
-            f"<function={call['name']}>\n"
-            + "".join(
-                f"<parameter={name}>\n{value if isinstance(value, str) else dumps(value)}\n"
-                "</parameter>\n"
-                for name, value in call["arguments"].items()
-            )
-            + "</function>"
-            for call in calls
-        ]
-    return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
+    return FORMS[form].write(calls)
+
+
+def read_choice(choice: str | Mapping[str, Any]) -> tuple[str, str | None]:
+    """`auto`, `none` or `required`, and the function if that one alone is required."""
+    match choice:
+        case str() if choice.lower() in ("auto", "none", "required"):
+            return choice.lower(), None
+        case (
+            str(name)
+            | {"type": "function", "function": {"name": str(name)}}
+            | {"type": "function", "name": str(name)}
+        ):
+            return "required", name
+    raise _refusal(
+        "--tool-choice must be auto, none, required or a function's name, which may be written "
+        'as {"type": "function", "function": {"name": "add"}}.',
+        param="tool_choice",
+    )

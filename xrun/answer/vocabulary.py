@@ -1,5 +1,6 @@
 """Tokens as bytes, which grammars and log-probabilities need, since a character can span tokens."""
 
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -67,6 +68,23 @@ class Vocabulary:
         allowed = np.zeros(self._size, np.bool_)
         allowed[list(tokens)] = True
         return self._packed(allowed)
+
+    def spelling(self, token: int) -> str:
+        text: str = self._backend.decode([token], skip_special_tokens=False)
+        return text
+
+    def control_id(self, spelling: str) -> int | None:
+        """llguidance has its own idea of which tokens are no text: all added ones in < and >."""
+        token: int | None = self._backend.token_to_id(spelling)
+        return token if token is not None and self.guide.is_special_token(token) else None
+
+    def control_ranges(self, but: Iterable[int]) -> str:
+        """The control tokens that do not stop, as Lark lists them."""
+        added = self._backend.get_added_tokens_decoder().keys() - self.stop_ids - set(but)
+        tokens = {token for token in added if self.guide.is_special_token(token)}
+        firsts = sorted(token for token in tokens if token - 1 not in tokens)
+        lasts = sorted(token for token in tokens if token + 1 not in tokens)
+        return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
 
     def describe(self, token: int, logprobs: Logprobs | None) -> dict[str, Any]:
         """One entry of OpenAI's `logprobs.content`. Nothing predicts a prompt's first token."""

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from queue import Empty, Queue
@@ -101,8 +100,6 @@ class BatchRunner:
             self._fault = self._fault or cause
             return
         completions = [end.completion for end in ends]
-        if request.one_call:
-            completions = [replace(x, tool_calls=x.tool_calls[:1]) for x in completions]
         broken = [each for each in completions if each.error]
         if flaw := next(filter(None, map(verdict, broken or completions)), None):
             row = row.failed(flaw.code, f"{row.place}: {flaw.respell(FIELD_NAMES)}")

@@ -109,6 +109,8 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     kind: Any = setting.type
     if setting.metavar in ("JSON", "FILE.json"):
         kind = object
+    elif setting.metavar == "CHOICE":  # Only Python and requests give an object.
+        kind = str
     elif get_origin(setting.kinds[-1]) is Sequence:
         kind = (list[int] if setting.kinds == [Sequence[int]] else list[str]) | None
     values = "auto cpu xpu" if setting.name == "device" else " ".join(setting.choices)

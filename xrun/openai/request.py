@@ -26,7 +26,7 @@ class _Body:
     chat_template_kwargs: Object | None = None
     response_format: Object | None = None
     tools: Sequence[Any] | None = None
-    parallel_tool_calls: bool = True
+    thinking_token_budget: int | None = setting(ge=0)  # vLLM's name
     logprobs: bool | int | None = None
     top_logprobs: int | None = setting(ge=0)
 
@@ -35,7 +35,7 @@ _AS_GIVEN = (
     *declared(Sampling),
     *("max_tokens", "stop", "ignore_eos", "raw", "think", "system", "reasoning_effort"),
     *("min_tokens", "stop_token_ids", "logit_bias", "prompt_logprobs"),
-    "tool_choice",
+    *("tool_choice", "parallel_tool_calls", "thinking_budget"),
 )
 # These would change the answer, so ignoring them would give wrong text. Their neutral values pass.
 _UNSUPPORTED = {"best_of": 1, "add_generation_prompt": True} | dict.fromkeys(
@@ -64,7 +64,6 @@ class ChatRequest:
     n: int
     continues: bool  # It came to /v1/completions.
     echo: bool
-    one_call: bool  # parallel_tool_calls is false
     ignored: list[str]  # keys that mean nothing here
 
     def choices(self) -> Iterator[tuple[Prompt, Settings]]:
@@ -106,7 +105,6 @@ def read_body(given: Object, defaults: Settings, continues: bool = False) -> Cha
         n=body.n,
         continues=continues,
         echo=body.echo,
-        one_call=not body.parallel_tool_calls,
         ignored=ignored,
     )
 
@@ -140,6 +138,8 @@ def _changes(body: _Body, defaults: Settings) -> dict[str, Any]:
                 changes[key] = None
     if body.response_format is not None:
         changes["schema"] = _schema(body.response_format)
+    if body.thinking_token_budget is not None:
+        changes["thinking_budget"] = body.thinking_token_budget
     if body.tools is not None:
         changes["tools"] = body.tools or None
     if body.logprobs is False:

@@ -1,21 +1,23 @@
 """Turns a prompt and its settings into a request, once. It never touches the engine."""
 
 import reprlib
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from xrun.answer.answer import Prepared
+from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
 from xrun.answer.completion import Message
-from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.constraint import AnswerConstraint, SchemaConstraint
 from xrun.answer.reasoning import Tags, find_tags, may_reason
-from xrun.answer.tools import choose_form
+from xrun.answer.tools import FORMS, choose_form
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import UsageError
+from xrun.errors import UsageError, XrunWarning
 from xrun.images.parts import attach
 from xrun.images.source import ImageFile
 from xrun.plan import Plan
@@ -57,7 +59,7 @@ class PromptEncoder:
 
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
         """`plan` is the present one, whose context shrinks when it gains a vision tower."""
-        calls = self._call_reader(settings)
+        calls, grammar = self._calls(settings)
         encoded = self.encode(prompt, settings, plan.max_model_len)
         tokens = encoded.tokens
         # The engine refuses this too, but only once the weights are downloaded and loaded.
@@ -66,7 +68,7 @@ class PromptEncoder:
         boundary = self._boundary(encoded, settings)
         # A raw prompt has no turns, and its continuation is given as it comes.
         tags = None if boundary is None else find_tags(self.tokenizer, tokens, boundary)
-        constraint = self._constraint(settings, tags, tokens[boundary:])
+        constraint = self._constraint(settings, grammar, tags, tokens[boundary:])
         wants_logprobs = settings.logprobs is not None or settings.prompt_logprobs is not None
         return Prepared(
             request=Request(
@@ -84,6 +86,8 @@ class PromptEncoder:
             stops=settings.stop_strings,
             tags=tags,
             calls=calls,
+            needs_call=settings.needs_call,
+            one_call=settings.one_call,
             constraint=constraint,
             vocabulary=self._vocabulary.ready() if wants_logprobs else None,
             draft_method=plan.speculation.method if plan.speculation else None,
@@ -145,15 +149,35 @@ class PromptEncoder:
         return self.images.expanded_length(short[:boundary], encoded.files)
 
     def _constraint(
-        self, settings: Settings, tags: Tags | None, turn: Sequence[int]
-    ) -> SchemaConstraint | None:
-        if settings.schema is None:
+        self, settings: Settings, calls: CallGrammar | None, tags: Tags | None, turn: Sequence[int]
+    ) -> AnswerConstraint | None:
+        budget = settings.thinking_budget if tags else None
+        if budget != settings.thinking_budget:
+            note = f"The thinking budget has no effect: {self.tokenizer.name} does not reason."
+            warnings.warn(note, XrunWarning, stacklevel=1)
+        # Where the first token is forced, a model that should not reason might take that way out.
+        if (settings.schema is not None or settings.needs_call) and tags:
+            tags = tags if may_reason(self.tokenizer, tags, turn) else None
+        if settings.schema is not None:
+            return SchemaConstraint(self._vocabulary, settings.schema, tags, budget)
+        if calls is None and budget is None:
             return None
-        reasons = tags and may_reason(self.tokenizer, tags, turn)
-        return SchemaConstraint(self._vocabulary, settings.schema, tags if reasons else None)
+        return AnswerConstraint(self._vocabulary, calls, tags, budget)
 
-    def _call_reader(self, settings: Settings) -> CallReader | None:
-        if not (tools := settings.offered_tools):
-            return None
+    def _calls(self, settings: Settings) -> tuple[CallReader | None, CallGrammar | None]:
+        tools, required = settings.callable_tools, settings.needs_call
+        if required and not tools:  # Not in `Settings`, since a batch's rows may bring the tools.
+            raise UsageError(
+                "--tool-choice required needs a tool to call. Give --tools, or drop it.",
+                param="tool_choice",
+                code="invalid_value",
+            )
+        if not tools:
+            return None, None
         form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
-        return CallReader(form, tools)
+        if not (required or any(tool["function"].get("strict") is True for tool in tools)):
+            return CallReader(form, tools), None
+        grammar = CallGrammar(
+            self._vocabulary, FORMS[form], tools, required=required, several=not settings.one_call
+        )
+        return CallReader(form, tools, grammar.held), grammar

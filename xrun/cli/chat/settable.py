@@ -10,7 +10,14 @@ from xrun.settings import Settings
 
 NAMES = {
     name: declared(Settings)[name]
-    for name in (*declared(Sampling), "max_tokens", "stop", "reasoning_effort", "system")
+    for name in (
+        *declared(Sampling),
+        "max_tokens",
+        "stop",
+        "thinking_budget",
+        "reasoning_effort",
+        "system",
+    )
 }
 COMMANDS = {each.flag: f"/set {name}" for name, each in NAMES.items()} | {
     "--think": "/think on",

@@ -1,0 +1,38 @@
+"""A tag before a JSON list of calls, of Granite 3."""
+
+from collections.abc import Sequence
+
+from xrun.answer.forms.form import (
+    Form,
+    Found,
+    Schemas,
+    Written,
+    dumps,
+    list_rule,
+    object_rule,
+    read_list,
+)
+from xrun.answer.rules import Rules, literal
+
+# The template asks for the first. Granite 3.1 spells out the second, and puts the name last.
+_ASKED, _WRITTEN = "<|tool_call|>", "<tool_call>"
+
+
+class Granite(Form):
+    openings = (_ASKED, _WRITTEN)
+
+    def fits(self, template: str) -> bool:
+        return _ASKED in template
+
+    def write(self, calls: Sequence[Written]) -> str:
+        return _WRITTEN + dumps([{"arguments": x["arguments"], "name": x["name"]} for x in calls])
+
+    def read(self, text: str, opening: str, last: bool) -> Found:
+        return read_list(text)
+
+    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
+        head = literal('{"arguments": ')
+        tails = {name: literal(f', "name": {dumps(name)}}}') for name in schemas}
+        name_last = [f"{head} {rules.json(each)} {tails[name]}" for name, each in schemas.items()]
+        call = rules.either([object_rule(rules, schemas), *name_last])
+        return dict.fromkeys(self.openings, list_rule(call, several))
