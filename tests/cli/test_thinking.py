@@ -186,6 +186,17 @@ def test_an_option_that_the_template_never_reads_gets_a_warning(xrun):
     assert "--no-think" not in err
 
 
+def test_the_effort_none_switches_thinking_off_where_there_are_no_levels(xrun):
+    def prompt_tokens(*arguments):
+        _, out, err = xrun("chat", "Hi", "--max-tokens", 1, "--json", *arguments)
+        assert "no effect" not in err
+        return json.loads(out)["usage"]["prompt_tokens"]
+
+    assert (
+        prompt_tokens("--reasoning-effort", "none") == prompt_tokens("--no-think") > prompt_tokens()
+    )
+
+
 def test_a_batch_gets_that_warning_too(xrun, tmp_path):
     (tmp_path / "rows").write_text('{"prompt": "Hi"}')
     err = xrun("batch", "-i", tmp_path / "rows", "--dry-run", "--reasoning-effort", "low")[2]

@@ -34,7 +34,9 @@ def open_to_generate(
         ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
         ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
     ):
-        if value is not None and not llm.tokenizer.template_reads(variable):
+        # The effort none switches thinking off, where a template has no levels.
+        names = (variable, "enable_thinking") if str(value).lower() == "none" else (variable,)
+        if value is not None and not any(map(llm.tokenizer.template_reads, names)):
             terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
     return llm
 

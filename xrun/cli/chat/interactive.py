@@ -254,7 +254,9 @@ class Interactive:
         self._check(settings)
         before = self.conversation.settings.template_variables
         for variable, value in settings.template_variables.items():
-            if value != before.get(variable) and variable not in self.llm.info.template:
+            names = (variable, "enable_thinking") if value == "none" else (variable,)
+            read = any(name in self.llm.info.template for name in names)
+            if value != before.get(variable) and not read:
                 self.terminal.warn(f"No effect: this chat template does not read {variable}.")
         self.conversation.settings = settings
 
