@@ -18,7 +18,7 @@ from xrun import load
 from xrun.checkpoint import open_checkpoint
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
-from xrun.errors import RunError
+from xrun.errors import ModelError, RunError
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import export, staging
 from xrun.quantize.export import cut_samples
@@ -173,6 +173,28 @@ def test_hunyuan_ocr_still_reads_images(quantize, source, text, tiny, tmp_path):
         for seed in (0, 1)
     )
     assert first != second
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_next"])
+def test_every_expert_is_quantized_and_no_router(quantize, source, tiny, tmp_path, family):
+    shutil.rmtree(source)
+    shutil.copytree(tiny(family, dtype=torch.bfloat16), source)
+    code, errors = quantize("--bits", 8)
+    assert code == 0, errors
+    engine, tokens = drive.start(tmp_path / "out", backend="torch"), drive.prompt(30)
+    for name, format in engine.plan.weight_formats.items():
+        if ".experts." in name or name.endswith((".gate", ".router.layer")):
+            assert format.startswith("int8") == (".experts." in name), name
+    expected = reference_logits(source, tokens)
+    # The median row, since a close call of the router changes a few rows wholly.
+    errors = (drive.logits(engine, tokens) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.06
+
+
+def test_mixtral_is_refused_before_auto_round_fails_to_load_it(tiny):
+    with pytest.raises(ModelError, match="Leave out --text"):
+        export._job(Recipe(), [[1, 2]], open_checkpoint(str(tiny("mixtral"))))
 
 
 def test_the_widths_of_a_tower_do_not_make_auto_round_load_the_model(tiny):

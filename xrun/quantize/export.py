@@ -154,9 +154,9 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
         "samples": samples,
         "load_with_tower": load and _holds(checkpoint, _TOWER),
     }
-    if load and checkpoint.config.get("model_type") == "hunyuan_vl":
+    if load and checkpoint.config.get("model_type") in ("hunyuan_vl", "mixtral"):
         raise ModelError(
-            f"auto-round cannot save {checkpoint.name} once it has loaded it.\n"
+            f"auto-round can quantize {checkpoint.name} only file by file.\n"
             "Leave out --text, and use a --group-size that divides every width, such as 32."
         )
     # The other route and published exports leave these alone.
@@ -176,6 +176,9 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
 def _needs_loading(checkpoint: Checkpoint, group_size: int) -> bool:
     # The route that never loads the model needs little memory, but pads a short last group,
     # which auto-round's own layers then cannot load, and skips every layer if groups are rows.
+    # It also rounds Granite's routers and skips a third of its experts' weights.
+    if checkpoint.config.get("model_type") == "granitemoe":
+        return True
     return group_size < 0 or any(
         info.shape[1] % group_size
         for name, info in checkpoint.tensors.items()
