@@ -31,7 +31,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add("--rows", nargs="+", metavar="ROW", default=list(ROWS), help=f"of {', '.join(ROWS)}")
     add("--repeats", type=positive, default=3, help="turns for each engine (default: 3)")
     add("--threads", type=positive, help="CPUs that the engines are held to (default: all)")
-    add("--model", default=LARGE_MODEL, help="a Llama checkpoint to use in place of the 1.7B")
+    add("--model", default=LARGE_MODEL, help="a Llama or Granite MoE in place of the 1.7B")
     add("--no-openvino", action="store_true", help="compare with llama.cpp alone")
     add("--text", type=Path, metavar="FILE", help="add perplexity on this text")
     add("--windows", type=positive, default=4, help=f"of {WINDOW} tokens to score (default: 4)")

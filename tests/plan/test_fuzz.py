@@ -19,6 +19,7 @@ KINDS = [
     ("qwen3_moe", "fp8"),
     ("qwen3_5_moe", "fused"),
     ("qwen3_5_nested", None),
+    *((family, None) for family in ("smollm3", "granitemoe", "mixtral", "qwen3_next")),
 ]
 ABSENT = object()
 ODD = [
