@@ -25,10 +25,11 @@ def assert_the_weather_is_asked_and_used(calls, answer):
     assert "37" in answer
 
 
-def test_in_python():
+@pytest.fixture
+def converse():
     llm = load(SMOLLM3, quantization="int8", max_model_len=4096, max_num_seqs=2)
 
-    def converse(messages, new, last=None, **settings):
+    def run(messages, new, last=None, **settings):
         messages.append(new)
         done = llm.generate(messages, temperature=0, max_tokens=600, **settings)
         messages.append(done.message)
@@ -37,16 +38,25 @@ def test_in_python():
             assert done.usage.cached_tokens >= last.usage.prompt_tokens + thought
         return done
 
+    return run
+
+
+def test_three_turns_in_python_each_think_and_read_only_the_last_exchange(converse):
     messages, done = [{"role": "system", "content": BRIEF}], None
     for question, answer in SUMS.items():
         done = converse(messages, {"role": "user", "content": question}, done)
         assert done.reasoning
         assert answer in done.text
 
-    messages = [{"role": "system", "content": BRIEF}]
-    called = converse(messages, {"role": "user", "content": ASK}, tools=TOOLS)
+
+def test_a_call_and_its_result_in_python(converse):
+    messages = []
+    called = converse(messages, {"role": "user", "content": ASK}, tools=TOOLS, think=False)
     result = {"role": "tool", "tool_call_id": called.tool_calls[0]["id"], "content": FORECAST}
-    done = converse(messages, result, called, tools=TOOLS)
+    done = converse(messages, result, tools=TOOLS, think=False)
+    # Only the token that ended the call is not in the cache.
+    said = called.usage.prompt_tokens + called.usage.completion_tokens
+    assert done.usage.cached_tokens == said - 1
     assert_the_weather_is_asked_and_used(called.tool_calls, done.text)
 
 
