@@ -6,7 +6,9 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 
+from tests.answer.conftest import write_sentencepiece
 from tests.answer.reading import answer_for
 from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
@@ -16,6 +18,7 @@ from xrun.answer.tools import FORMS, write_calls
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Update
 from xrun.errors import UsageError
+from xrun.prompt.tokenizer import Tokenizer
 
 SIZE = 577
 PROPERTIES = {
@@ -201,3 +204,16 @@ def test_drafts_get_the_masks_of_plain_decoding(tagged, form, required):
     for at, token in enumerate(tokens):
         assert drafting.allowed(tokens[at : at + 8]) == expected[at : at + 9]
         drafting.take(token)
+
+
+def test_mistrals_special_tags_of_reasoning_are_read_and_closed(tmp_path):
+    write_sentencepiece(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.add_special_tokens(["[THINK]", "[/THINK]"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    model = Model(Tokenizer(tmp_path, "tiny"), budget=1)
+    opening, thought, closing, answer = map(backend.token_to_id, ("[THINK]", "ky", "[/THINK]", "a"))
+    assert model.allowed([opening, thought])[-1] == [closing]
+    for token in (opening, thought, closing, answer, model.stop):
+        model.take(token)
+    assert (model.completion().reasoning, model.completion().text) == ("ky", "a")
