@@ -4,6 +4,7 @@ import operator
 from collections import OrderedDict, abc
 from dataclasses import dataclass
 from itertools import islice
+from math import inf
 
 from xrun.engine.batch import Assign, Batch, Command, CopyPage, Snapshot, Span, Start
 from xrun.engine.pages import PageAllocator
@@ -29,7 +30,8 @@ class Limits:
 
 
 class Scheduler:
-    """Running sequences decode, and the budget goes to prompts in the order of their arrival.
+    """Running sequences decode, and the budget goes to prompts in the order of their arrival,
+    except that short ones pass a long one that is being read.
 
     Pages are taken as a sequence grows. When they run out, cached prefixes go first, and then the
     sequence admitted last waits to read its tokens again. So the first always advances.
@@ -68,8 +70,13 @@ class Scheduler:
             if not sequence.reading and (span := self._decode(sequence)):
                 decoding.append(span)
         reading = [sequence for sequence in self.running.values() if sequence.reading]
-        unread, scoring = iter(reading.copy()), False
-        while budget and (reader := next(unread, None) or self._admit(reading)):
+        unread, scoring = reading.copy(), False
+        if unread:  # Short prompts may have half the budget, rather than wait for a long one.
+            most = budget // 2
+            while short := self._admit(reading, most):
+                unread.insert(0, short)
+                most -= len(short.tokens) - short.length
+        while budget and (reader := unread.pop(0) if unread else self._admit(reading)):
             if span := self._read(reader, budget):
                 chunks.append(span)
                 budget, scoring = budget - len(span.tokens), reader.request.scoring
@@ -182,16 +189,16 @@ class Scheduler:
             return None
         return span._replace(limit=sequence.limit, logprobs=request.logprobs, masks=masks)
 
-    def _admit(self, reading: list[Sequence]) -> Sequence | None:
-        """Give the next request a slot, and pages for all the tokens that it has to read."""
+    def _admit(self, reading: list[Sequence], most: float = inf) -> Sequence | None:
+        """Give a slot, and pages for all its tokens, to the next that has up to `most` to read."""
         for sequence in islice(self.waiting.values(), len(self._free_slots)):
-            if not self._caches(sequence) or sequence.request.prompt_logprobs is not None:
-                found = Match()
-                break
-            found = self.prefixes.match(key := sequence.key())
+            found, waits = Match(), False
+            if self._caches(sequence) and sequence.request.prompt_logprobs is None:
+                found = self.prefixes.match(key := sequence.key())
+                reach = found.length + _WORTH_SHARING + self.limits.mtp
+                waits = reach < len(key) and any(x.key(reach) == key[:reach] for x in reading)
             # One that can soon reuse what another is reading lets others by, but keeps its slot.
-            reach = found.length + _WORTH_SHARING + self.limits.mtp
-            if reach >= len(key) or all(other.key(reach) != key[:reach] for other in reading):
+            if not waits and len(sequence.tokens) - found.length <= most:
                 break
         else:
             return None
