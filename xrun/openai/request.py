@@ -118,6 +118,8 @@ def _prompts(body: _Body, continues: bool) -> list[Prompt]:
             prompts = list(body.prompt)
         case [first, *_] if not isinstance(first, int | float):
             raise UsageError("prompt must be a string, or a list of token ids.", param="prompt")
+    if body.messages and isinstance(body.messages[0], int | float):
+        raise UsageError("Message 1 has no role. Token ids go under prompt.", param="messages")
     if len(prompts) * body.n > MOST_CHOICES:
         raise UsageError(f"One request may ask for {MOST_CHOICES} choices. Split it.", param="n")
     # White space can be continued.
