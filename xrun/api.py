@@ -181,19 +181,22 @@ class LLM:
             streams = [stack.enter_context(self.start(each)) for each in prepared]
             return [stream.wait() for stream in streams]
 
-    @_encodes
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would read for this prompt."""
-        return self._encoder.encode(prompt, _settings(settings)).tokens
+        return self.tokenize(prompt, _settings(settings))
 
     def check(self, prompt: Prompt, **settings: Any) -> int:
         """Refuse what `stream` would, without loading weights. Return the prompt's token count."""
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
-    @_encodes
     def count(self, prompt: Prompt, settings: Settings) -> int:
         """The prompt's tokens. Only one that is far beyond the context is refused as too long."""
-        return len(self._encoder.encode(prompt, settings, self.plan.max_model_len).tokens)
+        return len(self.tokenize(prompt, settings, self.plan.max_model_len))
+
+    @_encodes
+    def tokenize(self, prompt: Prompt, settings: Settings, most: int | None = None) -> list[int]:
+        """A prompt far beyond `most` tokens is refused, without being read to its end."""
+        return self._encoder.encode(prompt, settings, most).tokens
 
     @_encodes
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
@@ -209,6 +212,11 @@ class LLM:
         """The sink gets the answer's events during `step`. Return a call that cancels it."""
         loop = self._loop_for(prepared)
         return partial(loop.cancel, loop.submit(prepared.request, Answer(prepared, sink).take))
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an answer is open."""
+        return bool((loop := self._loop) and loop.is_busy)
 
     def step(self) -> None:
         """Run one step of the engine, for every open answer."""

@@ -47,6 +47,7 @@ class Setting:
     before: Callable[[Any], object] = lambda value: value  # respells what Python may give
     fix: str = ""  # advice for a refused value
     flags: str = ""  # where the name alone does not give them; a lone one has no --no- form
+    envvar: str | None = None  # which the command line reads in the option's absence
     metavar: str | None = None  # It also chooses how the command line reads the value.
 
     @property

@@ -46,7 +46,13 @@ def _name(value: object) -> object:
 class EngineOptions:
     """Engine settings under vLLM's names. None leaves the choice to the plan."""
 
-    model: str = setting(DEFAULT_MODEL, "A folder or a hub id.", flags="--model -m", before=_path)
+    model: str = setting(
+        DEFAULT_MODEL,
+        "A folder or a hub id.",
+        flags="--model -m",
+        envvar="XRUN_MODEL",
+        before=_path,
+    )
     revision: str | None = setting(None, "A branch, tag or commit of a hub model.")
     device: str = setting("auto", "auto, cpu, xpu, xpu:N or xpu:N,M.", before=_name)
     backend: str = setting("sycl", "torch serves where SYCL cannot run.", choices=("sycl", "torch"))

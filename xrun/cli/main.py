@@ -21,6 +21,7 @@ from xrun.cli.eval import evaluate
 from xrun.cli.options import refuse_model_as_argument, with_groups
 from xrun.cli.plan import plan
 from xrun.cli.quantize import quantize
+from xrun.cli.serve import serve
 from xrun.cli.shell_completion import VARIABLE, complete, completion
 from xrun.cli.spelling import respell
 from xrun.cli.terminal import Terminal, discard
@@ -39,7 +40,7 @@ from xrun.host import run_as_command
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _OBJECTS_A_COLLECTION = 100_000
-_LOADING = ("chat", "batch", "bench", "eval")
+_LOADING = ("chat", "serve", "batch", "bench", "eval")
 
 # Plain help, since rich's tables cut long option names at 80 columns.
 app = typer.Typer(
@@ -47,7 +48,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for _command in (chat, batch, bench, plan, cache, doctor, quantize):
+for _command in (chat, serve, batch, bench, plan, cache, doctor, quantize):
     app.command()(with_groups(_command))
 app.command("eval")(with_groups(evaluate))
 app.command()(completion)

@@ -119,7 +119,7 @@ def _parameter(setting: Setting) -> inspect.Parameter:
         help=setting.help + f" One of {', '.join(setting.choices)}." * bool(setting.choices),
         metavar=setting.metavar,
         parser=_PARSERS.get(setting.metavar),
-        envvar="XRUN_MODEL" if setting.name == "model" else None,
+        envvar=setting.envvar,
         **(completions(values) if values else {}),
     )
     return inspect.Parameter(

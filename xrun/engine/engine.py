@@ -179,6 +179,7 @@ class Engine:
     def _launch(self, interrupted: abc.Callable[[], bool] | None) -> None:
         """A tower can take minutes. It runs only for a caller who waits, and Ctrl-C stops it."""
         if (batch := self.scheduler.next_batch()) is None:
+            self._ranks.check()
             return
         images = [
             image

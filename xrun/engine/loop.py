@@ -31,6 +31,10 @@ class Loop:
         """Whether the caller is inside a step, as a sink or a signal handler is."""
         return self._owner == get_ident()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._inbox or self._sinks)
+
     def submit(self, request: Request, sink: UpdateSink) -> int:
         if self._closing:
             raise RunError(self._closing)
@@ -60,7 +64,7 @@ class Loop:
                     self._released.wait()
 
     def drain(self) -> None:
-        while self._inbox or self._sinks:
+        while self.is_busy:
             self.step()
 
     def close(self, reason: str) -> None:

@@ -82,6 +82,13 @@ class RankGroup:
         self._begin(lambda: self.runner.encode_images(images, stopped), "encode_images")
         return bool(self._finish())
 
+    def check(self) -> None:
+        """Between steps: raise if a rank has been lost."""
+        if self._workers and not self.is_closed and self._workers[0].loss("while idle"):
+            self._during = "while idle"
+            self._thread.start(self._thread.ending.wait)  # The first tick finds the loss again.
+            self._finish()
+
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
             _end(self._thread, self._workers, failed)

@@ -37,7 +37,7 @@ class Encoded:
     starts: list[int]  # of each page's tokens
 
 
-def _known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[int]:
+def known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[int]:
     for token in (tokens := list(given)):
         is_number = isinstance(token, Real) and not isinstance(token, bool)
         if not (is_number and token % 1 == 0 <= token < size):
@@ -122,14 +122,12 @@ class PromptEncoder:
                 "Token ids pass no chat template, so they take no --system, --think, --tools, "
                 "--reasoning-effort or template arguments.\nDrop those, or give text."
             )
-        return _known_ids(prompt, self._vocab_size, "The prompt", "prompt")
+        return known_ids(prompt, self._vocab_size, "The prompt", "prompt")
 
     def _steering(self, settings: Settings) -> dict[str, Any]:
         given, size = settings.logit_bias or {}, self._vocab_size
-        biased = _known_ids(map(int, given), size, "--logit-bias", "logit_bias")
-        stops = _known_ids(
-            settings.stop_token_ids or (), size, "--stop-token-ids", "stop_token_ids"
-        )
+        biased = known_ids(map(int, given), size, "--logit-bias", "logit_bias")
+        stops = known_ids(settings.stop_token_ids or (), size, "--stop-token-ids", "stop_token_ids")
         stop_ids = frozenset(stops) | (set() if settings.ignore_eos else self._vocabulary.stop_ids)
         if len(stop_ids.union(biased)) > MOST_BIASES:
             raise UsageError(

@@ -127,5 +127,6 @@ def too_long(plan: Plan, tokens: int, images: int) -> UsageError:
     return UsageError(
         f"With {counted(images, 'image')} the prompt has {tokens} tokens, and the context "
         f"holds {plan.max_model_len}, answer included.\n"
-        "Give fewer pages, lower --max-image-pixels, or raise --max-model-len."
+        "Give fewer pages, lower --max-image-pixels, or raise --max-model-len.",
+        code="context_length_exceeded",
     )

@@ -34,10 +34,10 @@ class Tokenizer:
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
         self._strips_spaces = any(token.lstrip for token in added.values())
 
-    def encode(self, text: str, context: int | None = None) -> list[int]:
-        """Encode a raw prompt. Control tokens in it count as such, and BOS appears once."""
+    def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]:
+        """Encode a raw prompt. Control tokens count as such, and BOS appears once if `framed`."""
         self._check(text, context, self._backend.encode)
-        encoding = self._backend.encode(text)
+        encoding = self._backend.encode(text, add_special_tokens=framed)
         tokens: list[int] = encoding.ids
         twice = tokens[:2] == [self.transformers.bos_token_id] * 2
         return tokens[1:] if twice and encoding.special_tokens_mask[0] else tokens

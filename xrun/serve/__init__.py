@@ -1,0 +1,1 @@
+"""The HTTP server: one loop, with a thin translation for each dialect."""

@@ -1,0 +1,91 @@
+"""OpenAI's /v1/chat/completions and /v1/completions."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from xrun.answer.completion import Completion
+from xrun.errors import UsageError
+from xrun.openai.chunks import ChatChunks, TextChunks
+from xrun.openai.response import echoed, heading, response_body, usage
+from xrun.serve.errors import HttpError
+from xrun.serve.exchange import Exchange
+from xrun.serve.service import Service
+from xrun.serve.wire import event_stream, json_response, sse
+
+_DEFAULT_TEXT_TOKENS = 16  # as OpenAI's
+
+
+async def chat_completions(service: Service, http: Request) -> Response:
+    return await _answer(service, http, await service.read_json(http), continues=False)
+
+
+async def completions(service: Service, http: Request) -> Response:
+    body = await service.read_json(http)
+    if "max_tokens" not in body:
+        body["max_tokens"] = service.defaults.token_limit or _DEFAULT_TEXT_TOKENS
+    return await _answer(service, http, body, continues=True)
+
+
+def wants_stream(body: dict[str, Any]) -> bool:
+    if not isinstance(stream := body.get("stream") or False, bool):
+        raise UsageError("stream must be true or false.", param="stream")
+    return stream
+
+
+async def _answer(
+    service: Service, http: Request, body: dict[str, Any], continues: bool
+) -> Response:
+    streams = wants_stream(body)
+    # This is how a text is scored. The engine's last step samples a token in any case.
+    only_echo = continues and body.get("echo") and body["max_tokens"] == 0 and not streams
+    exchange = await service.start(http, body | {"max_tokens": 1} if only_echo else body, continues)
+    if streams:
+        options = body.get("stream_options")
+        with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+        return event_stream(_chunks(service, exchange, with_usage))
+    ended = await exchange.completions()
+    if only_echo:
+        ended = list(map(_without_answer, ended))
+    name, decode = service.names[0], service.llm.tokenizer.decode
+    return await service.aside(
+        lambda: json_response(response_body(exchange.request, ended, name, exchange.key, decode))
+    )
+
+
+def _without_answer(completion: Completion) -> Completion:
+    return replace(
+        completion,
+        text="",
+        finish_reason="length",
+        logprobs=completion.logprobs and [],
+        usage=replace(completion.usage, completion_tokens=0),
+    )
+
+
+async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> AsyncIterator[str]:
+    request, decode = exchange.request, service.llm.tokenizer.decode
+    head = heading(request, service.names[0], exchange.key)
+    if not request.continues:
+        head["object"] += ".chunk"
+    head |= {"usage": None} if with_usage else {}
+    choices = [
+        TextChunks(request, echoed(request, index, decode)) if request.continues else ChatChunks()
+        for index in range(exchange.places)
+    ]
+    try:
+        async for index, event in exchange.events():
+            if event is None:
+                # Some clients do not count a comment, and those that ask for usage can read a chunk
+                # with no choices. An empty delta would pass for the first token.
+                yield ": keep-alive\n\n" + (sse(head | {"choices": []}) if with_usage else "")
+            elif choice := choices[index].take(event):
+                yield sse(head | {"choices": [{"index": index, **choice}]})
+        if with_usage:
+            yield sse(head | {"choices": [], "usage": usage(request, await exchange.completions())})
+    except HttpError as error:
+        yield sse({"error": error.fields})
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,43 @@
+"""The engine's thread. It steps the one loop for as long as there is work."""
+
+from collections.abc import Callable
+from threading import Event, Thread
+from typing import TYPE_CHECKING
+
+from xrun.answer.answer import Prepared
+from xrun.answer.events import Sink
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
+
+_IDLE_S = 0.5  # between empty steps, each of which would notice a lost rank
+
+
+class Stepper:
+    def __init__(self, llm: "LLM") -> None:
+        self.fault: BaseException | None = None  # which has ended the engine
+        self._llm, self._wake, self._stopping = llm, Event(), False
+        # A daemon, since a stuck driver may never let it end.
+        self._thread = Thread(target=self._run, name="xrun-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, prepared: Prepared, sink: Sink) -> Callable[[], None]:
+        cancel = self._llm.submit(prepared, sink)
+        self._wake.set()
+        return cancel
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                self._wake.clear()
+                was_busy = self._llm.is_busy  # One more step frees what was cancelled last.
+                self._llm.step()
+                if not was_busy:
+                    self._wake.wait(_IDLE_S)
+        except BaseException as error:  # The loop has failed every open answer with it.
+            self.fault = error
