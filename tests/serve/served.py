@@ -93,7 +93,8 @@ class Served:
             json.dumps(body).encode(),
             socket.create_connection(("127.0.0.1", self.port)),
         )
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
+        size = length or len(data)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n"
         connection.sendall(head.encode() + data)
         connection.settimeout(PATIENCE_S)
         return connection
