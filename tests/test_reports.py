@@ -1,10 +1,13 @@
 """Command lines that other engines are reported to fail on, run on tiny checkpoints."""
 
 import json
+import re
 import shlex
 import shutil
+import threading
 from contextlib import nullcontext
 
+import httpx2
 import pytest
 import torch
 
@@ -14,6 +17,8 @@ from tests.threads import ranks_as_threads
 from tests.tiny import CORPUS, edit_config
 from xrun.bench.source import BUILT_IN
 from xrun.cli.main import main
+from xrun.images.source import read_image
+from xrun.serve.server import Server
 
 QUESTION = "Why is the sky blue?"
 FP8_CACHE = (
@@ -55,6 +60,30 @@ def chat(capsys, eager):
     return run
 
 
+@pytest.fixture
+def served(capsys, eager, monkeypatch):
+    """The text with which `xrun serve` answers one request."""
+
+    def run(model, flags, content=QUESTION, **body):
+        found, serve = [], Server.run
+
+        def ask_once(server):
+            (thread := threading.Thread(target=serve, args=[server])).start()
+            try:
+                url = re.search(r"http://\S+", capsys.readouterr().err)[0] + "/chat/completions"
+                asked = {"messages": [{"role": "user", "content": content}], **body}
+                found.append(httpx2.post(url, json=asked, trust_env=False, timeout=None).json())
+            finally:
+                server.stop()
+                thread.join()
+
+        monkeypatch.setattr(Server, "run", ask_once)
+        assert main(["serve", str(model), "--port", "0", *shlex.split(f"{flags} {eager}")]) == 0
+        return found[0]["choices"][0]["message"]["content"]
+
+    return run
+
+
 def logits_behind(model, generated, cache=None):
     """transformers' logits at each token of an answer to the usual question."""
     from transformers import AutoTokenizer
@@ -66,7 +95,7 @@ def logits_behind(model, generated, cache=None):
     return reference_logits(model, prompt + generated[:-1], cache=cache)[-len(generated) :]
 
 
-def test_llama_with_an_fp8_cache(tiny, chat):
+def test_llama_with_an_fp8_cache(tiny, chat, served):
     model = tiny("llama3", dtype=torch.bfloat16, max_position_embeddings=131072)
     result = chat(model, f"{FP8_CACHE} --ignore-eos --max-tokens 20 --logprobs 0")
     assert (result["plan"]["dtype"], result["plan"]["kv_cache_dtype"]) == ("bfloat16", "fp8_e4m3")
@@ -79,6 +108,7 @@ def test_llama_with_an_fp8_cache(tiny, chat):
     assert (rounded.amax(1) - rounded[chosen]).max() < 0.1
     # The bound is tight enough to tell this cache from one that rounds nothing.
     assert (found - rounded[chosen]).abs().max() < 0.1 < (found - exact[chosen]).abs().max()
+    assert served(model, FP8_CACHE, ignore_eos=True, max_tokens=20) == result["text"]
 
 
 @pytest.mark.parametrize("eager", ["", pytest.param("--enforce-eager", marks=pytest.mark.full)])
@@ -90,7 +120,7 @@ def test_smollm2_with_an_fp8_cache(smol, chat):
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("", "bfloat16"), ("--dtype half", "float16")])
-def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dtype):
+def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, served, flag, dtype):
     model = shutil.copytree(trained_int4.folder, tmp_path / "model")
     text = json.loads((model / "config.json").read_text())["text_config"]
     edit_config(model, text_config=text | {"max_position_embeddings": 262144})
@@ -101,6 +131,8 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dt
     assert (result["plan"]["dtype"], result["plan"]["quantization"]) == (dtype, "auto_round")
     assert "the air scatters short waves" in result["text"]
     assert 0 < result["speculation"]["accepted"] < result["speculation"]["drafted"]
+    if not flag:
+        assert served(model, flags, CORPUS[: CORPUS.index(" user")]) == result["text"]
 
 
 @pytest.mark.parametrize(
@@ -111,10 +143,12 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, flag, dt
         pytest.param("", "processes", marks=pytest.mark.full),
     ],
 )
-def test_experts_in_fp8_on_four_ranks(tiny, chat, eager, ranks):
+def test_experts_in_fp8_on_four_ranks(tiny, chat, served, eager, ranks):
     model = tiny("qwen3_moe", dtype=torch.bfloat16, max_position_embeddings=262144)
     with ranks_as_threads() if ranks == "threads" else nullcontext():
         result = chat(model, f"{MOE_ON_FOUR} --temperature 0 --ignore-eos --max-tokens 20")
+        body = {"temperature": 0, "ignore_eos": True, "max_tokens": 20}
+        assert served(model, MOE_ON_FOUR, **body) == result["text"]
     plan, generated = result["plan"], result["token_ids"]
     assert (plan["tensor_parallel_size"], plan["quantization"]) == (4, "fp8")
     # FP8 may change a close call.
@@ -122,13 +156,19 @@ def test_experts_in_fp8_on_four_ranks(tiny, chat, eager, ranks):
     assert (logits.argmax(1) == torch.tensor(generated)).sum() >= 14
 
 
-def test_hunyuanocr_in_half_with_an_image(tiny, tmp_path, chat):
+def test_hunyuanocr_in_half_with_an_image(tiny, tmp_path, chat, served):
     model, page = tiny("hunyuan_vl", dtype=torch.bfloat16), noise(56, 40)
     page.save(tmp_path / "page.png")
     flags = f"--dtype half --image {tmp_path / 'page.png'} --ignore-eos --max-tokens 8"
     result = chat(model, flags, "What does it say?")
     assert (result["plan"]["dtype"], result["plan"]["backend"]) == ("float16", "sycl")
     assert result["token_ids"] == reference_answer(model, [page, "What does it say?"]).tokens
+    picture = {
+        "type": "image_url",
+        "image_url": {"url": read_image(tmp_path / "page.png").data_url},
+    }
+    parts = [picture, {"type": "text", "text": "What does it say?"}]
+    assert served(model, "--dtype half", parts, ignore_eos=True, max_tokens=8) == result["text"]
 
 
 @pytest.mark.full

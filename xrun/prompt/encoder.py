@@ -102,7 +102,9 @@ class PromptEncoder:
         elif not settings.raw:
             messages = attach(to_messages(prompt, settings.system), settings.images or ())
             messages, files = self.images.extract(messages, fetch)
-            tokens = self.tokenizer.encode_chat(messages, settings.template_variables, context)
+            tokens = self.tokenizer.encode_chat(
+                messages, settings.template_variables, context, parser=settings.tool_call_parser
+            )
         elif isinstance(prompt, str):
             files = [self.images.read(source, fetch) for source in settings.images or ()]
             tokens = self.tokenizer.encode(prompt, context)
@@ -143,7 +145,9 @@ class PromptEncoder:
         if encoded.messages is None:
             return None
         short, variables = encoded.unexpanded, settings.template_variables
-        boundary = self.tokenizer.boundary(short, encoded.messages, variables)
+        boundary = self.tokenizer.boundary(
+            short, encoded.messages, variables, settings.tool_call_parser
+        )
         return self.images.expanded_length(short[:boundary], encoded.files)
 
     def _constraint(

@@ -56,7 +56,8 @@ class ChatTemplate:
         if not self.source:
             raise UsageError(
                 f"{self._model} has no chat template, so it is probably a base model.\n"
-                "Use --raw to continue plain text, or choose an instruction-tuned model."
+                "Use --raw to continue plain text, or choose an instruction-tuned model. "
+                "For a Mistral folder with tekken.json, `pip install mistral-common` gives one."
             )
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
