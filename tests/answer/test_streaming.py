@@ -62,7 +62,7 @@ def test_the_cut_does_not_depend_on_where_pieces_end(pieces, stops):
     for piece in pieces:
         if not watcher.found:
             text += watcher.push(piece)
-    assert (text + watcher.flush(), watcher.found) == (expected, expected != whole)
+    assert (text + watcher.flush(), watcher.found in stops) == (expected, expected != whole)
 
 
 def test_a_stop_string_may_span_tokens_and_bytes(tokenizer):

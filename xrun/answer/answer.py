@@ -169,6 +169,7 @@ class Answer:
             prompt_logprobs=self._describe_prompt(),
             schema_incomplete=bool(constraint and not constraint.complete)
             or (prepared.needs_call and not calls),
+            stop_string=splitter.stop_string,
             context_exhausted=finish == "context",
             error=error if finish == "error" else None,
             usage=Usage(

@@ -42,6 +42,7 @@ class Completion:
     logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
     prompt_logprobs: list[dict[str, Any]] | None = None  # The same. The first has no `logprob`.
     schema_incomplete: bool = False  # It ended before the JSON did.
+    stop_string: str | None = None  # the one that ended it
 
     @property
     def message(self) -> Message:

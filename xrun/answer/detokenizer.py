@@ -66,15 +66,16 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         text, self._held = self._held + text, ""
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans:
-            self.found = True
             # The one that ends first wins, so the cut does not depend on where tokens end.
-            return text[: min(spans)[1]]
+            end, start = min(spans)
+            self.found = text[start:end]
+            return text[:start]
         longest = max(map(len, self._stops), default=0)
         for start in range(max(0, len(text) - longest + 1), len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):

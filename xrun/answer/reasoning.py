@@ -74,6 +74,10 @@ class Splitter:
     @property
     def stopped(self) -> bool:
         """Whether the answer has met a stop string."""
+        return self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
         return self._stops.found
 
     def push(self, token: int) -> list[Piece]:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xrun.serve import completions, queries
+from xrun.serve import completions, dialects, queries
 from xrun.serve.errors import HttpError
 from xrun.serve.guards import BrowserGuard, Log, RequestGuard
 from xrun.serve.service import Service
@@ -17,6 +17,9 @@ from xrun.serve.service import Service
 ROUTES: dict[tuple[str, str], Callable[[Service, Request], Awaitable[Response]]] = {
     ("POST", "/v1/chat/completions"): completions.chat_completions,
     ("POST", "/v1/completions"): completions.completions,
+    ("POST", "/v1/responses"): dialects.responses,
+    ("POST", "/v1/messages"): dialects.messages,
+    ("POST", "/v1/messages/count_tokens"): dialects.count_tokens,
     ("GET", "/v1/models"): queries.models,
     ("GET", "/v1/models/{name:path}"): queries.model,
     ("POST", "/tokenize"): queries.tokenize,

@@ -1,0 +1,98 @@
+"""OpenAI's /v1/responses and Anthropic's /v1/messages."""
+
+import re
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from xrun.answer.reasoning import find_tags
+from xrun.dialects import messages_request, responses_request
+from xrun.dialects.messages_reply import MessagesReply
+from xrun.dialects.reply import Events, Reply
+from xrun.dialects.responses_reply import ResponsesReply
+from xrun.errors import UsageError
+from xrun.serve.completions import wants_stream
+from xrun.serve.errors import OVERFLOW, HttpError, as_http
+from xrun.serve.exchange import Exchange
+from xrun.serve.queries import encode
+from xrun.serve.service import Service
+from xrun.serve.wire import event_stream, json_response, sse
+
+
+async def responses(service: Service, http: Request) -> Response:
+    body = await service.read_json(http)
+    streams = wants_stream(body)
+    chat, origins = await service.aside(responses_request.read_responses, body)
+    tags = find_tags(service.llm.tokenizer, (), 0)
+    closing = tags.closing if tags else None
+    reply = ResponsesReply(secrets.token_hex(12), service.names[0], body, origins, closing)
+    try:
+        with _renaming(responses_request.FIELD_NAMES):
+            exchange = await service.start(http, chat)
+    except HttpError as error:
+        if not (streams and error.code == OVERFLOW):
+            raise
+        # Codex shortens its history only when it learns of this from a stream.
+        return event_stream(_refusal(reply, error))
+    return await _answer(exchange, reply, streams)
+
+
+async def messages(service: Service, http: Request) -> Response:
+    body = await service.read_json(http)
+    streams = wants_stream(body)
+    chat = await service.aside(messages_request.read_messages, body)
+    messages_request.refuse_prefill(chat)
+    with _renaming(messages_request.FIELD_NAMES):
+        exchange = await service.start(http, chat)
+    reply = MessagesReply(exchange.key, service.names[0], exchange.prompt_tokens[0])
+    return await _answer(exchange, reply, streams)
+
+
+async def count_tokens(service: Service, http: Request) -> Response:
+    chat = await service.aside(messages_request.read_messages, await service.read_json(http))
+    with _renaming(messages_request.FIELD_NAMES):
+        return json_response({"input_tokens": len(await service.aside(encode, service, chat))})
+
+
+@contextmanager
+def _renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Has an error in the chat body name the field that the client sent."""
+    try:
+        yield
+    except (UsageError, HttpError) as raised:
+        error = as_http(raised)
+        # Further on in a sentence, a name with no underscore is a word.
+        fields = "|".join(rf"(?<!\S){x}\b" if "_" in x else rf"^{x}\b" for x in names)
+        message = re.sub(fields, lambda found: names[found[0]], str(error))
+        param = error.param and names.get(error.param, error.param)
+        raise HttpError(error.status, message, error.code, param) from raised
+
+
+async def _answer(exchange: Exchange, reply: Reply, streams: bool) -> Response:
+    if streams:
+        return event_stream(_stream(exchange, reply))
+    async for _, event in exchange.events():
+        if event is not None:
+            deque(reply.take(event), maxlen=0)
+    return json_response(reply.body)
+
+
+async def _stream(exchange: Exchange, reply: Reply) -> AsyncIterator[str]:
+    yield _written(reply.begin())
+    try:
+        async for _, event in exchange.events():
+            yield _written(reply.keep_alive() if event is None else reply.take(event))
+    except HttpError as error:
+        yield _written(reply.fail(error.fields))
+
+
+async def _refusal(reply: Reply, error: HttpError) -> AsyncIterator[str]:
+    yield _written(reply.begin()) + _written(reply.fail(error.fields))
+
+
+def _written(events: Events) -> str:
+    return "".join(sse(each, each["type"]) for each in events)
