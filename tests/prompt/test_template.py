@@ -7,7 +7,7 @@ import pytest
 
 from tests.prompt.templates import NO_THINK, OPENING, QUIRKS, turns
 from tests.prompt.test_histories import GRANITE, LLAMA, SMOLLM3, TOOLS, history, prompt
-from xrun.errors import ModelError, UsageError
+from xrun.errors import ModelError, UsageError, XrunWarning
 from xrun.prompt import template
 from xrun.prompt.messages import to_messages
 
@@ -57,10 +57,10 @@ def test_reasoning_and_calls_go_in_the_content_as_the_model_wrote_them(named, na
 
 
 @pytest.mark.full
-def test_granites_past_call_has_its_control_token(named):
+def test_granites_past_call_is_as_the_real_model_writes_it(named):
     tokens, _ = prompt(named(GRANITE), [HI, calling("é"), result("é")], tools=TOOLS)
     output = (
-        '<|end_of_role|><|tool_call|>[{"name": "read", "arguments": {"path": "é"}}]<|end_of_text|>'
+        '<|end_of_role|><tool_call>[{"arguments": {"path": "é"}, "name": "read"}]<|end_of_text|>'
     )
     assert str(named(GRANITE).transformers.encode(output))[1:-1] in str(tokens)
 
@@ -86,6 +86,26 @@ def test_with_thinking_off_an_answer_keeps_the_templates_empty_thought(
 def test_reasoning_that_is_sent_twice_is_shown_once(named):
     answer = {"role": "assistant", "content": "<think>Hm.</think>So.", "reasoning": "Hm."}
     assert spelt(named("content alone"), [HI, answer, HI]).count("Hm.") == 1
+
+
+def test_an_answer_that_only_starts_with_the_tag_keeps_its_reasoning(named):
+    answer = {"role": "assistant", "content": "<think> is a tag.", "reasoning": "Hm."}
+    assert "Hm.\n</think>\n\n<think> is a tag." in spelt(named("content alone"), [HI, answer, HI])
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}])
+def test_an_answer_without_content_loses_nothing_in_silence(named, content):
+    answer = {"role": "assistant", "annotations": [], **content}
+    assert "I cannot." in spelt(named("none"), [HI, answer | {"refusal": "I cannot."}, HI])
+    with pytest.raises(UsageError, match="Message 2 has a function_call"):
+        to_messages([HI, answer | {"function_call": {"name": "read", "arguments": "{}"}}])
+    with pytest.warns(XrunWarning, match="reasoning that is not a string"):
+        to_messages([HI, answer | {"reasoning": [{"text": "Hm."}]}])
+
+
+def test_an_answer_under_a_misspelt_key_is_refused():
+    with pytest.raises(UsageError, match="content of message 2 is not text"):
+        to_messages([HI, {"role": "assistant", "text": "So."}])
 
 
 def test_a_closing_tag_in_the_reasoning_stays_text(named):

@@ -17,6 +17,7 @@ from xrun.answer.tools import CallFormat, write_calls
 from xrun.prompt.messages import REASONING_KEYS
 
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+_THOUGHT = re.compile(rf"\s*{OPEN_THOUGHT}.*{CLOSE_THOUGHT}", re.DOTALL)
 
 Content = str | list[Any]
 
@@ -157,7 +158,7 @@ def _thinking(message: Message, how: Rewrites) -> Message:
     reasoning = message.get(REASONING_KEYS[0])
     if not (how.reasoning_in_content and isinstance(reasoning, str)):
         return message
-    if message["role"] != "assistant" or str(message["content"]).lstrip().startswith(OPEN_THOUGHT):
+    if message["role"] != "assistant" or _THOUGHT.match(str(message["content"])):
         return message  # Some clients send it in both places.
     thought = "\n".join((OPEN_THOUGHT, reasoning.strip("\n"), CLOSE_THOUGHT))
     return {**message, "content": _joined([thought, message["content"]])}

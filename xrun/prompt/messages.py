@@ -1,18 +1,20 @@
 """Prompts as callers give them, checked and turned into OpenAI-style messages."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.errors import UsageError
+from xrun.errors import UsageError, XrunWarning
 from xrun.images.parts import ContentPart, image_part, part_source
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_BESIDE_CONTENT = {"role", "name", "refusal", *REASONING_KEYS}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _PARTS = '{"type": "text", "text": "Hi"} or {"type": "image_url", "image_url": {"url": "a.png"}}'
 _CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
@@ -23,7 +25,9 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Sequence) or not prompt:
-        raise UsageError(f"A prompt is a string, or a list of messages such as {_EXAMPLE}.")
+        raise UsageError(
+            f"A prompt is a string, a list of token ids, or a list of messages such as {_EXAMPLE}."
+        )
     messages = [_checked(message, number) for number, message in enumerate(prompt, 1)]
     if system is None:
         return messages
@@ -87,14 +91,32 @@ def _checked(message: object, number: int) -> Message:
             f"Each tool call of message {number} needs a name, and a JSON object as "
             f"arguments.\nWrite them like {_CALL}."
         )
-    # Only an answer may lack the key. Elsewhere that is more likely a misspelling.
-    if content is None and ("content" in message or calls or message["role"] == "assistant"):
-        return {**message, "content": ""}
+    if any(message.get(key) and not isinstance(message[key], str) for key in REASONING_KEYS):
+        note = "Past reasoning that is not a string may not reach the model."
+        warnings.warn(note, XrunWarning, stacklevel=1)
+    if content is None and not calls:
+        content = _in_place_of_content(message, number)
+    elif content is None:
+        content = ""
     if isinstance(content, list):
         content = _checked_parts(content, number)
     elif not isinstance(content, str):
         raise UsageError(f"The content of message {number} is not text. Write it like {_EXAMPLE}.")
     return {**message, "content": content}
+
+
+def _in_place_of_content(message: Message, number: int) -> object:
+    """What a message without content or calls says. None if that is under some other key."""
+    if message.get("function_call"):
+        raise UsageError(
+            f"Message {number} has a function_call, which no chat template shows.\n"
+            f"Give it as tool_calls, like {_CALL}."
+        )
+    others = {key for key, value in message.items() if value} - _BESIDE_CONTENT
+    # Only an answer may lack the key. Elsewhere that is more likely a misspelling.
+    if "content" in message or (message["role"] == "assistant" and not others):
+        return message.get("refusal") or ""
+    return None
 
 
 def _checked_parts(content: list[Any], number: int) -> str | list[ContentPart]:
