@@ -95,7 +95,12 @@ class Settings(_OptionalSampling):
     raw: bool = setting(False, "Use no chat template, and read control tokens.", flags="--raw")
     think: bool | None = setting(None, "Reason before answering. Default: the chat template's.")
     thinking_budget: int | None = setting(
-        None, "Close the reasoning after this many tokens.", ge=0, le=2**31 - 1, metavar="TOKENS"
+        None,
+        "Close the reasoning after this many tokens. -1 sets no limit.",
+        ge=0,
+        le=2**31 - 1,
+        before=lambda tokens: None if isinstance(tokens, int | float) and tokens == -1 else tokens,
+        metavar="TOKENS",
     )
     reasoning_effort: str | None = setting(None, "A level that the chat template names.")
     chat_template_kwargs: Object | None = setting(
@@ -137,8 +142,7 @@ class Settings(_OptionalSampling):
         if self.schema is not None:
             check_schema(self.schema)
             self._refuse_conflicts_with_schema()
-        for_turns = self.system is not None or self.thinking_budget is not None
-        if self.raw and (for_turns or self.template_variables):
+        if self.raw and self.needs_template:
             raise UsageError(
                 "--raw uses no chat template, so it takes no --system, --think, --tools, "
                 "--thinking-budget, --reasoning-effort or template arguments.\n"
@@ -180,6 +184,11 @@ class Settings(_OptionalSampling):
         if self.reasoning_effort is not None:
             variables["reasoning_effort"] = self.reasoning_effort.lower()
         return variables
+
+    @property
+    def needs_template(self) -> bool:
+        for_turns = self.system is not None or self.thinking_budget is not None
+        return for_turns or bool(self.template_variables)
 
     @property
     def token_limit(self) -> int | None:

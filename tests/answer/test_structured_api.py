@@ -134,6 +134,19 @@ def test_a_budget_ends_in_the_same_answer_with_and_without_drafts(llm, drafting,
         jsonschema.validate(json.loads(call["function"]["arguments"])["at"], SCHEMA)
 
 
+def test_a_stop_token_that_could_cut_the_json_is_refused(llm):
+    with pytest.raises(xrun.UsageError, match="could cut the schema's JSON"):
+        llm.check("Why?", schema=SCHEMA, stop_token_ids=llm.tokenizer.encode("]"))
+    harmless = llm.tokenizer.encode("\n<|im_end|><|im_start|>")
+    done = llm.generate("Why?", schema=SCHEMA, stop_token_ids=harmless, think=False)
+    jsonschema.validate(json.loads(done.text), SCHEMA)
+
+
+def test_token_ids_take_no_thinking_budget(llm):
+    with pytest.raises(xrun.UsageError, match=r"Token ids pass no chat template.*thinking_budget"):
+        llm.check([40, 41], thinking_budget=3)
+
+
 def test_a_required_call_that_is_cut_says_so(llm):
     done = llm.generate("When?", tools=LOOK, tool_choice="required", think=False, max_tokens=20)
     assert (done.finish_reason, done.tool_calls, done.schema_incomplete) == ("length", [], True)

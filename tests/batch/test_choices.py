@@ -5,6 +5,8 @@ from transformers import AutoTokenizer
 
 from tests.batch.lines import by_id, choice, texts
 from tests.oracle import reference_logits, reference_tokens
+from xrun.batch.rows import read_request
+from xrun.settings import Settings
 
 
 def body(out, key):
@@ -43,6 +45,23 @@ def test_prompts_of_ids_are_echoed_with_transformers_logprobs(batch, tiny):
     scored = [each["logprob"] for each in choice(by_id(out)["2"])["prompt_logprobs"]]
     echoed = body(out, "1")["choices"][0]["logprobs"]["token_logprobs"]
     assert scored == pytest.approx(echoed[:-1], abs=1e-4)
+
+
+def test_an_echo_of_token_ids_keeps_its_control_tokens(batch, tiny):
+    text = "<|im_start|>Hi<|im_end|>"
+    ids = AutoTokenizer.from_pretrained(tiny("llama")).encode(text, add_special_tokens=False)
+    asked = {"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 1}
+    _, out, _ = batch([{"url": "/v1/completions", "body": asked}])
+    found = choice(by_id(out)["1"])
+    assert found["text"].startswith(text)
+    assert found["logprobs"]["text_offset"][-1] == len(text)
+
+
+def test_a_row_lifts_the_thinking_budget_with_minus_one():
+    defaults = Settings(thinking_budget=5)
+    assert read_request({"prompt": "Hi"}, defaults).settings.thinking_budget == 5
+    lifted = read_request({"prompt": "Hi", "thinking_budget": -1}, defaults)
+    assert lifted.settings.thinking_budget is None
 
 
 def test_stops_wait_for_the_least_length(batch, tiny):

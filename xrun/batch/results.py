@@ -32,7 +32,7 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 def result_line(row: Row, answers: Answers | None, llm: "LLM", job: Object) -> str:
     key, response = secrets.token_hex(12), None
     if answers:
-        body = response_body(*answers, llm.options.model, key, llm.tokenizer.decode)
+        body = response_body(*answers, llm.options.model, key, llm.tokenizer.spell)
         response = {"status_code": 200, "request_id": f"req_{key}", "body": body}
     line = {
         "id": f"batch_req_{key}",

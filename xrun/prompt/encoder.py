@@ -119,10 +119,11 @@ class PromptEncoder:
             return None
         if not isinstance(prompt[0], Real):
             return None
-        if settings.system is not None or settings.template_variables:
+        if settings.needs_template:
             raise UsageError(
                 "Token ids pass no chat template, so they take no --system, --think, --tools, "
-                "--reasoning-effort or template arguments.\nDrop those, or give text."
+                "--thinking-budget, --reasoning-effort or template arguments.\n"
+                "Drop those, or give text."
             )
         return known_ids(prompt, self._vocab_size, "The prompt", "prompt")
 
@@ -137,8 +138,20 @@ class PromptEncoder:
                 "the model's own end tokens included.",
                 param="logit_bias" if biased else "stop_token_ids",
             )
+        if settings.schema is not None and (cutting := list(filter(self._is_in_json, stops))):
+            raise UsageError(
+                f"--stop-token-ids holds {cutting[0]}, which could cut the schema's JSON short. "
+                "Drop one.",
+                param="stop_token_ids",
+            )
         bias = dict(zip(biased, map(float, given.values()), strict=True))
         return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
+
+    def _is_in_json(self, token: int) -> bool:
+        """Whether an answer to a schema could hold it. That is one line, with no control token."""
+        vocabulary, text = self._vocabulary, self.tokenizer.spell([token])
+        is_control = token in vocabulary.stop_ids or vocabulary.control_id(text) == token
+        return not (is_control or "\n" in text)
 
     def _boundary(self, encoded: Encoded, settings: Settings) -> int | None:
         """How many tokens stand before the assistant's turn."""

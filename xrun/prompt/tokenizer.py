@@ -118,6 +118,11 @@ class Tokenizer:
         text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
         return text
 
+    def spell(self, tokens: Iterable[int]) -> str:
+        """Decode with the control tokens, as a raw prompt would have them."""
+        text: str = self._backend.decode(list(tokens), skip_special_tokens=False)
+        return text
+
     def piece(self, token: int) -> str | None:
         """The vocabulary's entry for a token, or None for a token that `decode` leaves out."""
         return None if token in self._special_ids else self._backend.id_to_token(token)
