@@ -1,6 +1,6 @@
 """What sequences leave behind in the layers. All of it is addressed by slot and position."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,9 +36,9 @@ class Ring:
     saved: Tensor  # [snapshots, reach or 1, ...]
     reach: int  # how many earlier rows' inputs a row reads; 0 for a state
 
-    def pairs(self, slot: int, length: int, snapshot: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def pairs(self, slot: int, length: int, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """What a sequence of this length needs, in its slot and in a snapshot."""
-        for index, saved in enumerate(self.saved[snapshot]):
+        for index, saved in enumerate(snapshot):
             yield self.places[slot, (length - self.reach + index) % self.places.shape[1]], saved
 
 
@@ -86,12 +86,13 @@ class Cache:
         for pages in self.pages.values():
             pages.pool[target] = pages.pool[source]
 
-    def save(self, slot: int, length: int, snapshot: int) -> None:
-        for ring in self.all_rings:
-            for live, saved in ring.pairs(slot, length, snapshot):
+    def save(self, slot: int, length: int, snapshot: Sequence[Tensor]) -> None:
+        """A snapshot has a part for each ring, on the device or on the host."""
+        for ring, part in zip(self.all_rings, snapshot, strict=True):
+            for live, saved in ring.pairs(slot, length, part):
                 saved.copy_(live)
 
-    def restore(self, slot: int, length: int, snapshot: int) -> None:
-        for ring in self.all_rings:
-            for live, saved in ring.pairs(slot, length, snapshot):
+    def restore(self, slot: int, length: int, snapshot: Sequence[Tensor]) -> None:
+        for ring, part in zip(self.all_rings, snapshot, strict=True):
+            for live, saved in ring.pairs(slot, length, part):
                 live.copy_(saved)

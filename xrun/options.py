@@ -99,6 +99,13 @@ class EngineOptions:
     enable_prefix_caching: bool | None = setting(
         None, "Reuse what earlier prompts had in common. Default: on, but not in bench."
     )
+    kv_offloading_size: float | None = setting(
+        None,
+        "GiB of host memory, over all ranks, for prefixes that the device gives up.",
+        metavar="GIB",
+        ge=0,
+        le=2**20,
+    )
     mtp: int | None = setting(
         None, "Drafts a step; 0 for none. Default: 3 with an MTP head.", ge=0, le=MOST_DRAFTS
     )

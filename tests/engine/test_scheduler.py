@@ -8,7 +8,15 @@ from itertools import accumulate
 
 import pytest
 
-from xrun.engine.batch import Assign, CopyPage, Snapshot, Start
+from xrun.engine.batch import (
+    Assign,
+    CopyPage,
+    CopySnapshot,
+    RestorePages,
+    Snapshot,
+    SpillPages,
+    Start,
+)
 from xrun.engine.request import Request
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
@@ -35,6 +43,7 @@ class Device:
         self.limits, self.choose = limits, choose
         self.tables, self.histories, self.states, self.snapshots = {}, {}, {}, {}
         self.pages = [{} for _ in range(limits.pages)]  # by layer and place
+        self.host, self.counts = [None] * limits.host_pages, Counter()
 
     def apply(self, command):
         match command:
@@ -44,9 +53,22 @@ class Device:
                 self.tables[slot].update(enumerate(pages, first))
             case CopyPage(source, target):
                 self.pages[target] = dict(self.pages[source])
+            case SpillPages(pages, places):
+                for page, place in zip(pages, places, strict=True):
+                    self.host[place] = dict(self.pages[page])
+            case RestorePages(pages, places):
+                self.counts["restored pages"] += len(pages)
+                for page, place in zip(pages, places, strict=True):
+                    self.pages[page] = dict(self.host[place])
+            case CopySnapshot(source, target):
+                assert source < self.limits.snapshots <= target
+                assert target < self.limits.snapshots + self.limits.host_snapshots
+                self.snapshots[target] = self.snapshots[source]
             case Snapshot(slot, length, number, True):
+                self.counts["restored states"] += number >= self.limits.snapshots
                 self.states[slot] = {length: self.snapshots[number]}
             case Snapshot(slot, length, number, False):
+                assert number < self.limits.snapshots
                 self.snapshots[number] = self.states[slot][length]
 
     def place(self, slot, layer, position):
@@ -92,14 +114,22 @@ class Device:
 
 
 def check_pages(scheduler):
-    """No page is lost, and none is both free and held."""
-    allocator = scheduler.allocator
-    pins = Counter(page for each in scheduler.running.values() for page in each.pages)
-    keeps = Counter(node.page for node in scheduler.prefixes._order)
-    pages = range(scheduler.limits.pages)
-    assert (allocator.pins, allocator.keeps) == tuple([x[p] for p in pages] for x in (pins, keeps))
-    assert sorted(allocator.free) == [page for page in pages if not pins[page] + keeps[page]]
-    assert allocator.available == len(pages) - len(pins)
+    """No page of either pool is lost, and none is both free and held."""
+    prefixes, limits, nodes = scheduler.prefixes, scheduler.limits, []
+    for node in (tree := [prefixes._root]):
+        tree += node.children
+        nodes += node.children
+    assert Counter(nodes) == Counter([*prefixes._ordinary, *prefixes._favoured, *prefixes._spilled])
+    running = Counter(page for each in scheduler.running.values() for page in each.pages)
+    for allocator, pages, pins, spilled in [
+        (scheduler.allocator, range(limits.pages), running, False),
+        (scheduler.host, range(limits.host_pages), Counter(), True),
+    ]:
+        keeps = Counter(node.page for node in nodes if node.spilled == spilled)
+        assert allocator.pins == [pins[page] for page in pages]
+        assert allocator.keeps == [keeps[page] for page in pages]
+        assert sorted(allocator.free) == [page for page in pages if not pins[page] + keeps[page]]
+        assert allocator.available == len(pages) - len(pins)
 
 
 class Traffic:
@@ -139,6 +169,7 @@ class Traffic:
 def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
     totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
     assert min(totals["requeued"], totals["cached"], totals["accepted"]) > 50
+    assert min(totals["restored pages"], totals["restored states"], totals["passed"]) > 5
 
 
 def random_traffic(seed):
@@ -155,6 +186,8 @@ def random_traffic(seed):
         mtp=bool(drafts) and choose.random() < 0.7,
         prefix_caching=choose.random() < 0.85,
         snapshots=choose.choice([0, 0, 1, 4]),
+        host_pages=choose.choice([0, 1, 5, 40]),
+        host_snapshots=choose.choice([0, 1, 6]),
     )
     scheduler, cancelled, texts, requeued = traffic.scheduler, set(), [[1] * 40], 0
 
@@ -176,7 +209,14 @@ def random_traffic(seed):
         in_line = (*scheduler.running, *scheduler.waiting)  # by admission, then by arrival
         oldest = next((each for each in in_line if each not in cancelled), None)
         running = set(scheduler.running)
+        readers = [x for x in scheduler.running.values() if x.reading and x.id not in cancelled]
+        due = [min(at for at in (*x.pauses, len(x.tokens)) if at > x.length) for x in readers]
         batch = traffic.step(meanwhile=cancel)
+        if readers and readers[0].id not in scheduler.waiting:
+            # Short prompts that pass the one being read leave it half of the budget.
+            (own,) = [span for span in batch.chunks if span.request_id == readers[0].id]
+            assert len(own.tokens) >= min(due[0] - own.start, scheduler.limits.chunk / 2)
+            traffic.device.counts["passed"] += own is not batch.chunks[0]
         requeued += len(running & scheduler.waiting.keys())
         if oldest is not None:
             assert oldest in [span.request_id for span in (*batch.decoding, *batch.chunks)]
@@ -190,7 +230,7 @@ def random_traffic(seed):
         assert not said or sum(x.cached + x.prefilled for x in updates) == len(prompt)
     every = [update for updates in traffic.updates for update in updates]
     sums = {name: sum(getattr(x, name) for x in every) for name in ("cached", "accepted")}
-    return Counter(requeued=requeued, **sums)
+    return Counter(requeued=requeued, **sums) + traffic.device.counts
 
 
 def test_short_prompts_share_a_step():
@@ -244,14 +284,101 @@ def test_a_constraint_that_raises_ends_only_its_request(method):
     assert traffic.said(good) == alone([2, 1], 5)
 
 
-def test_a_page_that_is_shared_wrongly_is_noticed(monkeypatch):
-    monkeypatch.setattr(
-        Device,
-        "apply",
-        lambda *given, apply=Device.apply: type(given[1]) is CopyPage or apply(*given),
-    )
-    with pytest.raises(AssertionError, match=r"model|mtp"):
-        sum(map(random_traffic, range(20)), Counter())
+@pytest.mark.parametrize("skipped", [CopyPage, SpillPages, RestorePages, CopySnapshot])
+def test_a_copy_that_is_left_out_is_noticed(monkeypatch, skipped):
+    def apply(device, command, apply=Device.apply):
+        if type(command) is not skipped:
+            apply(device, command)
+        elif skipped is SpillPages:
+            device.host = [{} for _ in device.host]
+        elif skipped is CopySnapshot:
+            device.snapshots[command.target] = None
+
+    monkeypatch.setattr(Device, "apply", apply)
+    with pytest.raises(AssertionError, match=r"model|mtp|None =="):
+        sum(map(random_traffic, range(100)), Counter())
+
+
+def converse(traffic, turns, system=0, keeps_answers=True, conversations=2):
+    """Conversations in turn, with three longer side requests after each turn.
+
+    Gives, for each turn after the first, how much it read again of the one before's messages.
+    """
+    choose, lost = random.Random(0), []
+
+    def text(length):
+        return choose.choices(range(4, 1000), k=length)
+
+    def ask(messages):
+        number = traffic.add([*messages, 1, 2], 12, boundary=len(messages))
+        traffic.finish()
+        return sum(each.cached for each in traffic.updates[number]), traffic.said(number)
+
+    templates, opening = [text(50) for _ in range(3)], text(system)
+    histories, known = [opening.copy() for _ in range(conversations)], [0] * conversations
+    for turn in range(turns):
+        for index, history in enumerate(histories):
+            history += text(20)
+            cached, said = ask(history)
+            lost += [max(known[index] - cached, 0)] * bool(turn)
+            known[index] = len(history)
+            history += [1, 2, *said] if keeps_answers else [1, *said[-3:]]
+            for template in templates:
+                ask(template + text(5) + history[-60:])
+    return lost
+
+
+@pytest.mark.parametrize("keeps_answers", [False, True])
+@pytest.mark.parametrize("mtp", [False, True])
+@pytest.mark.parametrize(
+    ("snapshots", "system", "unproven"),
+    [(0, 0, 0), (16, 0, 0), (19, 40, 0), (4, 0, 2), (4, 40, 2)],
+)
+def test_conversations_outlast_side_requests(snapshots, system, unproven, mtp, keeps_answers):
+    """With the fewest snapshots, only a second turn shows which request was a conversation."""
+    limits = {"slots": 1, "page_size": 16, "chunk": 256, "drafts": int(mtp), "mtp": mtp}
+    traffic = Traffic(context=512, pages=200, snapshots=snapshots, **limits)
+    assert set(converse(traffic, 5, system, keeps_answers)[unproven:]) == {0}
+
+
+def test_a_long_first_turn_outlasts_side_requests_on_the_fewest_snapshots():
+    traffic = Traffic(context=512, slots=1, pages=32, page_size=16, chunk=256, snapshots=4)
+    assert converse(traffic, 3, system=200, conversations=1) == [0, 0]
+
+
+@pytest.mark.parametrize("snapshots", [4, 16])
+def test_a_side_request_that_repeats_the_conversation_leaves_it_its_snapshot(snapshots):
+    traffic = Traffic(context=512, slots=1, pages=200, page_size=16, chunk=256, snapshots=snapshots)
+    history = []
+    for turn in range(20):
+        known, history = len(history), history + [turn + 10] * 9
+        number = traffic.add([*history, 4], 3, boundary=len(history))
+        traffic.add([*history, 5, 6, 7, 4], 3, boundary=len(history) + 3)
+        traffic.finish()
+        assert traffic.updates[number][0].cached == known
+
+
+@pytest.mark.parametrize("snapshots", [0, 4])
+def test_side_requests_that_fill_the_pages_push_out_each_other(snapshots):
+    traffic = Traffic(context=512, slots=1, pages=36, page_size=16, chunk=256, snapshots=snapshots)
+    assert converse(traffic, 5)[2:] == [0] * 6
+
+
+@pytest.mark.parametrize("snapshots", [0, 1])
+def test_host_memory_holds_conversations_that_the_device_cannot(snapshots):
+    limits = {"slots": 1, "pages": 10, "page_size": 16, "chunk": 256, "snapshots": snapshots}
+    assert min(converse(Traffic(context=160, **limits), 4)) > 0
+    assert max(converse(Traffic(context=160, host_pages=70, host_snapshots=16, **limits), 4)) == 0
+
+
+def test_host_memory_gives_up_the_prefix_used_longest_ago():
+    traffic = Traffic(context=12, pages=3, slots=1, host_pages=8)
+    prompts = [[first] * 8 for first in range(7)]
+    for index in (0, 1, 2, 3, 0, 4, 5, 6):
+        traffic.add([*prompts[index], 9], 1)
+        traffic.finish()
+    found = [traffic.scheduler.prefixes.match((*prompt, 1)).length for prompt in prompts]
+    assert found == [8, 0, 0, 0, 8, 8, 8]
 
 
 def test_the_scheduler_needs_neither_torch_nor_numpy():

@@ -4,12 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import exports
 from tests.drive import illustrated, plan_for
 from tests.tiny import FAMILIES
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.batch import Assign, Batch, CopyPage, Snapshot, Span
+from xrun.engine.batch import (
+    Assign,
+    Batch,
+    CopyPage,
+    CopySnapshot,
+    RestorePages,
+    Snapshot,
+    Span,
+    SpillPages,
+)
 from xrun.engine.runner import Runner
 from xrun.kernels import ops
 from xrun.kernels.config import XE
@@ -44,11 +54,38 @@ class PaperQueue:
         pass
 
 
+class Bus(TorchDispatchMode):
+    """Counts the bytes that cross to the host and back. Meta tensors have none to give."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = {"cpu": 0, "meta": 0}  # by where they go
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
+            assert (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype)
+            self.bytes[args[0].device.type] += args[0].nbytes
+            return args[0]
+        assert len({each.device for each in args if isinstance(each, torch.Tensor)}) <= 1, op
+        return op(*args, **kwargs or {})
+
+
+def offload(runner):
+    cache, host = runner.program.cache, runner.plan.geometry.snapshots
+    commands = [SpillPages([3, 1], [0, 2]), CopySnapshot(1, host)]
+    commands += [RestorePages([2, 0], [0, 2]), Snapshot(0, 5, host, restore=True)]
+    with Bus() as bus:
+        runner.run(Batch(commands if cache.rings else commands[::2]))
+    size = 2 * sum(cache.page_bytes) + sum(ring.saved[0].nbytes for ring in cache.all_rings)
+    assert bus.bytes == {"cpu": size, "meta": size}
+
+
 @pytest.fixture
 def run_steps(monkeypatch):
     monkeypatch.setenv("XRUN_CACHE_GIB", "0")
 
     def run(folder, ranks=1, images=(), **options):
+        options["kv_offloading_size"] = 0.1
         plan = plan_for(
             folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
         )
@@ -63,6 +100,7 @@ def run_steps(monkeypatch):
         runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
         snapshots = [Snapshot(0, 5, 0, restore) for restore in (False, True)]
         runner.run(Batch([Assign(0, 0, [1, 0]), CopyPage(0, 1), *snapshots]))
+        offload(runner)
         loading = backend.queue.launches
         for shape in runner.program.extremes():
             runner.program(shape, backend.run)

@@ -12,10 +12,11 @@ from xrun.cli.loading import report_adjustments
 from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
 from xrun.options import EngineOptions
-from xrun.sizes import format_size
+from xrun.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from xrun.plan import Plan
+    from xrun.plan.plan import Offloading
 
 _LABEL_WIDTH = 18
 
@@ -71,6 +72,7 @@ def _decisions(plan: "Plan") -> list[str]:
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
         "Drafts": _drafts(plan),
         "Prefix reuse": _reuse(plan),
+        **({"Host memory": _offloading(plan, plan.offloading)} if plan.offloading else {}),
         "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
         "Launches": f"{plan.launches_per_step:,} a decode step",
     }
@@ -99,6 +101,11 @@ def _reuse(plan: "Plan") -> str:
     if not plan.memory.state:
         return "as many prefixes as the free pages hold"
     return f"up to {plan.cached_prefixes} prefixes, each with a snapshot of the recurrent state"
+
+
+def _offloading(plan: "Plan", sizes: "Offloading") -> str:
+    snapshots = f" and {counted(sizes.snapshots, 'snapshot')}" if plan.memory.state else ""
+    return f"{format_size(sizes.bytes)} for {sizes.pages * plan.block_size:,} tokens{snapshots}"
 
 
 def _weights(formats: Mapping[str, str]) -> list[str]:

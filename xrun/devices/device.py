@@ -34,6 +34,7 @@ class Device:
     free: int
     warnings: tuple[str, ...] = ()  # why it serves in place of a better one
     is_mirrored: bool = False  # whether the driver may hold a copy of its memory in host RAM
+    is_integrated: bool = False  # whether it is a GPU whose memory is the host's
     has_dpas: bool = False  # matrix units that are sixteen lanes wide
 
     @property
@@ -95,6 +96,11 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
 
 def list_devices() -> list[Device]:
     return [*_gpus(range(_survey().count())), _cpu()]
+
+
+def host_memory() -> int:
+    """Bytes that are free."""
+    return _cpu().free
 
 
 def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ...]:
@@ -185,6 +191,7 @@ def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
         total=xpu.total,
         free=free,
         is_mirrored=is_mirrored,
+        is_integrated=_is_integrated(xpu),
         has_dpas=xpu.has_dpas,
     )
 

@@ -30,20 +30,39 @@ class CopyPage(NamedTuple):
     target: int
 
 
+class SpillPages(NamedTuple):
+    """Copies pages to places in host memory, in order."""
+
+    pages: Sequence[int]
+    places: Sequence[int]
+
+
+class RestorePages(NamedTuple):
+    pages: Sequence[int]
+    places: Sequence[int]
+
+
 class Snapshot(NamedTuple):
     """Copies a slot's recurrent state at this length, or brings it back."""
 
     slot: int
     length: int
-    number: int
+    number: int  # Those past the device's last are in host memory.
     restore: bool
+
+
+class CopySnapshot(NamedTuple):
+    source: int
+    target: int
 
 
 class RecordSteps(NamedTuple):
     """Records every size of decode step, which is otherwise done on first use."""
 
 
-Command = Start | Assign | CopyPage | Snapshot | RecordSteps
+Command = (
+    Start | Assign | CopyPage | SpillPages | RestorePages | Snapshot | CopySnapshot | RecordSteps
+)
 
 
 class Span(NamedTuple):

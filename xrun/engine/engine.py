@@ -55,6 +55,8 @@ class Engine:
                 mtp=plan.uses_mtp,
                 prefix_caching=plan.cached_prefixes > 0,
                 snapshots=plan.cached_prefixes if plan.memory.state else 0,
+                host_pages=plan.offloading.pages if plan.offloading else 0,
+                host_snapshots=plan.offloading.snapshots if plan.offloading else 0,
             )
         )
         self._ids = itertools.count()

@@ -1,15 +1,19 @@
 """What earlier sequences left in the caches, for later ones that start alike."""
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
+from xrun.engine.batch import Command, SpillPages
 from xrun.engine.pages import PageAllocator
+from xrun.engine.snapshots import Snapshots, Tokens
 
-Tokens = tuple[int, ...]
+_FAVOURED_REQUESTS = 16  # for which a conversation's pages outlast those used since
+_TURNS, _TURN_TOKENS = 256, 32  # prompts that are remembered, and how much of each one's end
 _TOKENS = attrgetter("tokens")
 
 
@@ -21,33 +25,60 @@ class Node:
     page: int
     parent: "Node | None"
     children: list["Node"] = field(default_factory=list)  # sorted, and none starts another
+    spilled: bool = False  # whether `page` is a place in host memory
 
 
 class Match(NamedTuple):
     length: int = 0  # from which a sequence can go on
     shared: int = 0  # the same, had the recurrent state been kept there
-    pages: Sequence[int] = ()  # that it only reads
-    tail: int | None = None  # the page that it has to go on writing
-    owns_tail: bool = False  # whether it may do that without a copy
+    pages: Mapping[int, int] = {}  # that it can use as they are, by their index in its table
+    tail: int | None = None  # a page that it has to go on writing, in a copy
+    spilled: Mapping[int, int] = {}  # places in host memory, for the rest of its table
     snapshot: int | None = None
 
 
 class PrefixCache:
-    """It keeps pages until they are needed, and gives up those that were used longest ago.
+    """It keeps pages until they are needed, and gives up those that were used longest ago:
+    first to host memory, and from there for good. A conversation's go after other requests'.
 
     Recurrent state cannot rewind, so with `snapshots` a prefix serves only where one was taken.
     The MTP head's entries depend on one more token than the model's: that is the `lookahead`.
     """
 
     def __init__(
-        self, allocator: PageAllocator, page_size: int, snapshots: int, lookahead: int
+        self,
+        allocator: PageAllocator,
+        host: PageAllocator,
+        snapshots: Snapshots,
+        page_size: int,
+        lookahead: int,
+        commands: list[Command],
     ) -> None:
-        self._allocator, self._size, self._lookahead = allocator, page_size, lookahead
+        self._allocator, self._host, self._snapshots = allocator, host, snapshots
+        self._size, self._lookahead, self._commands = page_size, lookahead, commands
         self._root = Node((), -1, None)
-        self._order = OrderedDict[Node, None]()  # a node comes before its parent
-        self._most_snapshots = snapshots
-        self._snapshots = OrderedDict[Tokens, int]()
-        self._last_used: Tokens = ()
+        # Each node is in one of these, before its parent, with the time of its last use.
+        self._ordinary, self._favoured, self._spilled = (OrderedDict[Node, int]() for _ in range(3))
+        self._turns = deque[tuple[int, Tokens]](maxlen=_TURNS)
+        self.clock = 0  # counts requests
+
+    def note_turn(self, tokens: Tokens) -> bool:
+        """Count a request, and say whether its tokens go on from those of an earlier one.
+
+        It does not ask the tree, which may have lost a first turn before the second proved it.
+        """
+        self.clock += 1
+        while self._favoured:
+            node, used = next(iter(self._favoured.items()))
+            if self.clock - used <= _FAVOURED_REQUESTS:
+                break
+            self._ordinary[node] = self._favoured.pop(node)
+        goes_on = any(
+            length < len(tokens) and tokens[length - len(end) : length] == end
+            for length, end in self._turns
+        )
+        self._turns.append((len(tokens), tokens[-_TURN_TOKENS:]))
+        return goes_on
 
     def match(self, tokens: Tokens) -> Match:
         """One token is always left to read, since its logits are needed."""
@@ -60,28 +91,25 @@ class PrefixCache:
                 break
         length = shared = max(min(matched - self._lookahead, len(tokens) - 1), 0)
         snapshot = None
-        if self._most_snapshots:
-            reach = shared + self._lookahead
-            fitting = (x for x in self._snapshots if len(x) <= reach and tokens[: len(x)] == x)
-            if best := max(fitting, key=len, default=None):
-                self._snapshots.move_to_end(best)
-                self._last_used = best
-                length, snapshot = len(best) - self._lookahead, self._snapshots[best]
-            else:
-                length = 0
+        if self._snapshots.places:
+            length = 0
+            if best := self._snapshots.find(tokens, shared + self._lookahead, self.clock):
+                length, snapshot = len(best.tokens) - self._lookahead, best.number
         if not length:
             return Match(0, shared)
         whole, rest = divmod(length, self._size)
         rest += self._lookahead
-        self._touch(path[: whole + bool(rest)])
-        pages = [node.page for node in path[:whole]]
-        if not rest:
-            return Match(length, shared, pages, snapshot=snapshot)
-        tail = path[whole]
-        unused = len(tail.tokens) == rest and not (tail.children or self._allocator.pins[tail.page])
-        return Match(length, shared, pages, tail.page, unused, snapshot)
+        self._touch(path := path[: whole + bool(rest)], favour=False)
+        pages = {index: node.page for index, node in enumerate(path) if not node.spilled}
+        spilled = {index: node.page for index, node in enumerate(path) if node.spilled}
+        tail = None
+        if whole in pages:
+            last = path[whole]
+            if len(last.tokens) != rest or last.children or self._allocator.pins[last.page]:
+                tail = pages.pop(whole)
+        return Match(length, shared, pages, tail, spilled, snapshot)
 
-    def insert(self, tokens: Tokens, pages: Sequence[int]) -> None:
+    def insert(self, tokens: Tokens, pages: Sequence[int], favour: bool) -> None:
         """`tokens` include the lookahead. Their owner may go on, since it writes only beyond."""
         path, parent = [], self._root
         for first, page in zip(range(0, len(tokens), self._size), pages, strict=False):
@@ -93,38 +121,53 @@ class PrefixCache:
                 parent.children.insert(bisect_left(parent.children, own, key=_TOKENS), node)
             elif len(tokens) - first > len(node.tokens):  # This page holds all of that one's.
                 self._allocator.keep(page)
-                self._allocator.forget(node.page)
-                node.tokens, node.page = own, page
+                (self._host if node.spilled else self._allocator).forget(node.page)
+                self._spilled.pop(node, None)
+                node.tokens, node.page, node.spilled = own, page, False
             path.append(parent := node)
-        self._touch(path)
+        self._touch(path, favour)
 
-    def new_snapshot(self, tokens: Tokens) -> int | None:
-        """The number under which to save the state after these tokens, unless it is known."""
-        if tokens in self._snapshots:
-            self._snapshots.move_to_end(tokens)
-            return None
-        number = len(self._snapshots)
-        if number == self._most_snapshots:
-            # Many slots take many snapshots between two uses of a shared system message.
-            oldest = next((x for x in self._snapshots if x != self._last_used), self._last_used)
-            number = self._snapshots.pop(oldest)
-        self._snapshots[tokens] = number
-        return number
+    def make_room(self, count: int) -> None:
+        """Give up pages that no sequence pins, until this many are free."""
+        pages, places = [], []
+        while len(self._allocator.free) < count:
+            if self._host.available and not self._host.free:
+                self._drop(next(x for x in self._spilled if not self._host.pins[x.page]))
+                continue
+            nodes = chain(self._ordinary, self._favoured)
+            node = next(x for x in nodes if not self._allocator.pins[x.page])
+            if not self._host.free:
+                self._drop(node)
+                continue
+            pages.append(node.page)
+            places.append(place := self._host.free.pop())
+            self._host.keep(place)
+            self._forget(node)
+            node.page, node.spilled, self._spilled[node] = place, True, self.clock
+        if pages:
+            self._commands.append(SpillPages(pages, places))
 
-    def evict(self) -> None:
-        """Give up a page that no sequence pins, and with it whatever follows it."""
-        oldest = next(node for node in self._order if not self._allocator.pins[node.page])
-        assert oldest.parent
-        del (siblings := oldest.parent.children)[bisect_left(siblings, oldest.tokens, key=_TOKENS)]
-        for node in (doomed := [oldest]):
+    def _drop(self, first: Node) -> None:
+        """Forget a page, and with it whatever follows it."""
+        assert first.parent
+        del (siblings := first.parent.children)[bisect_left(siblings, first.tokens, key=_TOKENS)]
+        for node in (doomed := [first]):
             doomed += node.children
-            del self._order[node]
-            self._allocator.forget(node.page)
+            self._forget(node)
 
-    def _touch(self, path: list[Node]) -> None:
+    def _forget(self, node: Node) -> None:
+        del self._order_of(node)[node]
+        (self._host if node.spilled else self._allocator).forget(node.page)
+
+    def _order_of(self, node: Node) -> OrderedDict[Node, int]:
+        if node.spilled:
+            return self._spilled
+        return self._favoured if node in self._favoured else self._ordinary
+
+    def _touch(self, path: list[Node], favour: bool) -> None:
         for node in reversed(path):
-            self._order[node] = None
-            self._order.move_to_end(node)
+            (order := self._order_of(node)).pop(node, None)
+            (self._favoured if favour and not node.spilled else order)[node] = self.clock
 
 
 def _nearest(parent: Node, tokens: Tokens) -> tuple[Node, int]:

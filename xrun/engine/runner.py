@@ -11,7 +11,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
-from xrun.engine.batch import Assign, Batch, Command, CopyPage, RecordSteps, Snapshot, Span, Start
+from xrun.engine.batch import (
+    Assign,
+    Batch,
+    Command,
+    CopyPage,
+    CopySnapshot,
+    RecordSteps,
+    RestorePages,
+    Snapshot,
+    Span,
+    SpillPages,
+    Start,
+)
+from xrun.engine.host_pool import HostPool
 from xrun.engine.request import Image
 from xrun.errors import RunError
 from xrun.kernels.backend import Backend, TorchBackend
@@ -28,6 +41,7 @@ from xrun.kernels.runtime.timing import KernelTime, profile
 from xrun.models.families import build_model
 from xrun.models.images import ImageEmbedding
 from xrun.plan import Plan
+from xrun.plan.plan import Offloading
 from xrun.plan.program import StepProgram, StepShape
 from xrun.progress import Progress
 from xrun.quant.loader import Loader
@@ -81,6 +95,7 @@ class Runner:
         self._filters = np.zeros((plan.max_num_seqs, 2), bool)
         self._seen: dict[int, Tensor] = {}  # images' tokens, by key
         self.heartbeats = 0  # grows while a long step makes progress
+        self._host = HostPool(self.program.cache, plan.offloading or Offloading())
 
     def run(
         self,
@@ -156,7 +171,16 @@ class Runner:
             case CopyPage(source, target):
                 cache.copy_page(source, target)
             case Snapshot(slot, length, number, restore):
-                (cache.restore if restore else cache.save)(slot, length, number)
+                (cache.restore if restore else cache.save)(slot, length, self._snapshot(number))
+                self._heartbeat()
+            case CopySnapshot(source, target):
+                for old, new in zip(self._snapshot(source), self._snapshot(target), strict=True):
+                    new.copy_(old)
+                self._heartbeat()
+            case SpillPages(pages, places):
+                self._host.spill(pages, places, self._heartbeat)
+            case RestorePages(pages, places):
+                self._host.restore(pages, places, self._heartbeat)
             case RecordSteps() if not self.plan.enforce_eager:
                 widths = range(1, program.widest + 1)
                 for size in set(map(self._bucket, range(1, self.plan.max_num_seqs + 1))):
@@ -164,6 +188,12 @@ class Runner:
                     for width in widths[-1:] if self.plan.uses_mtp else widths:
                         self._recording(StepShape(size, size * width))
                         self._heartbeat()
+
+    def _snapshot(self, number: int) -> list[Tensor]:
+        cache = self.program.cache
+        if number < cache.geometry.snapshots:
+            return [ring.saved[number] for ring in cache.all_rings]
+        return self._host.snapshot(number - cache.geometry.snapshots)
 
     def _shape(self, batch: Batch) -> StepShape:
         spans, rows = len(batch.decoding), sum([len(span.tokens) for span in batch.decoding])

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from math import inf
 
-from xrun.engine.batch import Assign, Batch, Command, CopyPage, Snapshot, Span, Start
+from xrun.engine.batch import Assign, Batch, Command, CopyPage, RestorePages, Snapshot, Span, Start
 from xrun.engine.pages import PageAllocator
 from xrun.engine.prefixes import Match, PrefixCache
 from xrun.engine.request import Finish, Update, failure
 from xrun.engine.sequence import Sequence
+from xrun.engine.snapshots import Saved, Snapshots, Worth
 from xrun.sampling import NOT_FINITE
 
 _WORTH_SHARING = 32  # tokens that a request must stand to gain, for a wait or for a snapshot
@@ -27,6 +28,8 @@ class Limits:
     mtp: bool = False
     prefix_caching: bool = True
     snapshots: int = 0  # of recurrent state, if the model has any
+    host_pages: int = 0
+    host_snapshots: int = 0
 
 
 class Scheduler:
@@ -39,14 +42,17 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.allocator = PageAllocator(limits.pages)
-        self.prefixes = PrefixCache(self.allocator, limits.page_size, limits.snapshots, limits.mtp)
+        self._commands: list[Command] = []  # for the next batch; the caches add theirs
+        self.allocator, self.host = PageAllocator(limits.pages), PageAllocator(limits.host_pages)
+        self.snapshots = Snapshots(limits.snapshots, limits.host_snapshots, self._commands)
+        self.prefixes = PrefixCache(
+            self.allocator, self.host, self.snapshots, limits.page_size, limits.mtp, self._commands
+        )
         self.waiting = OrderedDict[int, Sequence]()
         self.running: dict[int, Sequence] = {}  # in the order of admission
         self.updates: list[Update] = []  # for the caller to take
         self._free_slots = list(reversed(range(limits.slots)))
         self._cancelled: set[int] = set()
-        self._commands: list[Command] = []
         self._ahead = limits.drafts * limits.mtp  # positions that the MTP head writes past a span
 
     @property
@@ -82,7 +88,7 @@ class Scheduler:
                 budget, scoring = budget - len(span.tokens), reader.request.scoring
         if not (decoding or chunks):
             return None
-        commands, self._commands = self._commands, []
+        commands, self._commands[:] = self._commands.copy(), []
         return Batch(commands, decoding, chunks, scoring)
 
     def take_back(self, batch: Batch) -> None:
@@ -156,7 +162,9 @@ class Scheduler:
             while missing > self.allocator.available:
                 if self._requeue() is sequence:
                     return None
-            self._grow(sequence, missing)
+            pages = self._take(missing)
+            self._commands.append(Assign(sequence.slot, len(sequence.pages), pages))
+            sequence.pages += pages
         offset = sequence.images.offset if sequence.images else 0
         return Span(
             sequence.id,
@@ -202,25 +210,27 @@ class Scheduler:
                 break
         else:
             return None
-        pages = [
-            *found.pages,
-            *([found.tail] if found.tail is not None and found.owns_tail else []),
-        ]
-        self.allocator.pin(pages)
+        self.allocator.pin(pages := found.pages.values())
         missing = self._pages_for(sequence, len(sequence.tokens)) - len(pages)
         # One that was requeued leaves the others room, or it would soon be requeued again.
         if missing + (len(self.running) if sequence.reported else 0) > self.allocator.available:
             self.allocator.unpin(pages)
             return None
-        self._place(sequence, found, pages, missing)
+        self._place(sequence, found, missing)
         reading.append(sequence)
         return sequence
 
-    def _place(self, sequence: Sequence, found: Match, pages: list[int], missing: int) -> None:
+    def _place(self, sequence: Sequence, found: Match, missing: int) -> None:
         request, tokens, slot = sequence.request, sequence.tokens, self._free_slots.pop()
         self.running[sequence.id] = self.waiting.pop(sequence.id)
+        if self._caches(sequence) and sequence.slot < 0:  # A requeued one has been counted.
+            sequence.converses = self.prefixes.note_turn(sequence.key(request.boundary or None))
+        self.host.pin(places := list(found.spilled.values()))  # Making room spills other pages.
+        new, count = iter(self._take(missing)), len(found.pages) + missing
+        self.host.unpin(places)
+        pages = [found.pages[at] if at in found.pages else next(new) for at in range(count)]
         sequence.slot, sequence.pages = slot, pages
-        sequence.length = sequence.resumed_at = found.length
+        sequence.length = sequence.resumed_at = sequence.saved_at = found.length
         steering = request.logit_bias, request.stop_ids, request.min_tokens
         self._commands += [
             Start(
@@ -228,9 +238,12 @@ class Scheduler:
             ),
             Assign(slot, 0, pages.copy()),
         ]
-        self._grow(sequence, missing)
-        if found.tail is not None and not found.owns_tail:
-            self._commands.append(CopyPage(found.tail, pages[len(found.pages)]))
+        if found.tail is not None:  # It comes first, since its source may be one of the new pages.
+            target = pages[found.length // self.limits.page_size]
+            self._commands.append(CopyPage(found.tail, target))
+        if places:
+            self._commands.append(RestorePages([pages[at] for at in found.spilled], places))
+            self._remember(sequence, snapshot=False)
         if found.snapshot is not None:
             self._commands.append(Snapshot(slot, found.length, found.snapshot, restore=True))
         if self.limits.snapshots and self._caches(sequence):
@@ -244,16 +257,14 @@ class Scheduler:
         needed = min(length + self._ahead, sequence.limit)
         return -(-needed // self.limits.page_size) - len(sequence.pages)
 
-    def _grow(self, sequence: Sequence, count: int) -> None:
-        first = len(sequence.pages)
-        for _ in range(count):
-            while not self.allocator.free:
-                self.prefixes.evict()
-            sequence.pages.append(self.allocator.take())
-        self._commands.append(Assign(sequence.slot, first, sequence.pages[first:]))
+    def _take(self, count: int) -> list[int]:
+        self.prefixes.make_room(count)
+        return [self.allocator.take() for _ in range(count)]
 
     def _requeue(self) -> Sequence:
-        self._release(sequence := next(reversed(self.running.values())), keep=True)
+        sequence = next(reversed(self.running.values()))
+        self._remember(sequence, snapshot=True, least=Worth.SHARED)  # It will be back for it.
+        self._release(sequence, keep=False)
         sequence.reading, sequence.drafts, sequence.pauses = True, [], []
         self.add(sequence)
         self.waiting.move_to_end(sequence.id, last=False)
@@ -279,13 +290,29 @@ class Scheduler:
         self.allocator.unpin(reversed(sequence.pages))
         sequence.pages = []
 
-    def _remember(self, sequence: Sequence, snapshot: bool) -> None:
+    def _remember(self, sequence: Sequence, snapshot: bool, least: Worth = Worth.SPENT) -> None:
         if not (sequence.length and self._caches(sequence)):
             return
-        self.prefixes.insert(key := sequence.key(sequence.length + self.limits.mtp), sequence.pages)
-        saves = snapshot and self.limits.snapshots
-        if saves and (number := self.prefixes.new_snapshot(key)) is not None:
-            self._commands.append(Snapshot(sequence.slot, sequence.length, number, restore=False))
+        limits, key = self.limits, sequence.key(sequence.length + self.limits.mtp)
+        # A prompt that fills much of the cache costs too much to lose, even in a first turn.
+        favour = sequence.converses or 4 * len(sequence.pages) > limits.pages
+        self.prefixes.insert(key, sequence.pages, favour)
+        if snapshot and limits.snapshots:
+            worth, turn = self._worth(sequence)
+            saved = Saved(key, max(worth, least), sequence.length - sequence.saved_at, turn)
+            base = sequence.resumed_at + limits.mtp
+            if (number := self.snapshots.add(saved, base, self.prefixes.clock)) is not None:
+                self._commands.append(Snapshot(sequence.slot, sequence.length, number, False))
+            sequence.saved_at = sequence.length
+
+    def _worth(self, sequence: Sequence) -> tuple[Worth, int]:
+        """Of a snapshot at its length, and the turn that the snapshot belongs to."""
+        length, boundary, mtp = sequence.length, sequence.request.boundary, self.limits.mtp
+        if boundary and length > boundary:
+            return (Worth.UNTRIED if sequence.converses else Worth.ANSWER), boundary + mtp
+        if length != boundary and length in sequence.pauses:  # where two prompts part
+            return (Worth.UNTRIED if sequence.converses else Worth.SHARED), 0
+        return (Worth.CONVERSATION if sequence.converses else Worth.UNTRIED), length + mtp
 
     def _caches(self, sequence: Sequence) -> bool:
         return self.limits.prefix_caching and sequence.request.reuse

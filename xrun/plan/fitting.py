@@ -14,12 +14,14 @@ from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
+from xrun.plan.offloading import divide
 from xrun.plan.plan import Plan
 from xrun.plan.program import StepProgram, StepShape
 from xrun.sizes import format_size
 
 LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
 _MOST_SLOTS = 16
+_AMPLE_SNAPSHOTS = 16  # for two first turns, each with three side requests
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
@@ -39,7 +41,11 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
             f"{slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
             "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
         )
-    page, besides = sum(needs.page_sizes), needs.workspace + needs.state
+    page, state, workspace = sum(needs.page_sizes), needs.state, needs.workspace
+    plan = divide(plan, options.kv_offloading_size, page, needs.snapshot)
+    if plan.offloading:  # The pages of a copy, and one layer's share of them on its way there.
+        workspace += plan.offloading.pages_a_copy * (page + max(needs.page_sizes))
+    besides = workspace + state
     room = (spare - besides) // max(page, 1)
     pages = min(room, slots * per_slot, LARGEST_TENSOR // max([1, *needs.page_sizes]))
     context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
@@ -65,6 +71,11 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
         )
     if plan.cached_prefixes and not needs.state:  # Only recurrent state limits the prefixes.
         plan = replace(plan, cached_prefixes=pages)
+    elif plan.cached_prefixes:  # More snapshots may have half of what the pages cannot use.
+        affordable = (spare - besides - pages * page) // 2 // needs.snapshot
+        more = max(min(_AMPLE_SNAPSHOTS - plan.cached_prefixes, affordable), 0)
+        plan = replace(plan, cached_prefixes=plan.cached_prefixes + more)
+        state += more * needs.snapshot
     reads, card = sum(launch.weight_bytes for launch in needs.decode), recognize(device.name)
     return replace(
         plan,
@@ -77,9 +88,9 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
         memory=replace(
             plan.memory,
             kv_cache=pages * page,
-            state=needs.state,
-            workspace=needs.workspace,
-            total=plan.memory.weights + pages * page + besides,
+            state=state,
+            workspace=workspace,
+            total=plan.memory.weights + pages * page + state + workspace,
         ),
         notes=tuple(notes),
     )
@@ -96,6 +107,7 @@ class _Needs:
             trace(partial(program, shape), config, workspace)
         self.page_sizes = program.cache.page_bytes
         self.state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
+        self.snapshot = sum(ring.saved[:1].nbytes for ring in program.cache.all_rings)
         tables = program.arena.nbytes - sum(self.page_sizes) * plan.num_pages - self.state
         scratch = (workspace, program.inputs, program.outputs, program.top, program.explaining)
         self.workspace = tables + sum(each.nbytes for each in scratch)
@@ -153,6 +165,7 @@ def _smaller(
         "a lower --max-image-pixels": weights_fit and model.tower,
         "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
         f"-tp {max(divide_up(total * ranks, budget or 1), ranks + 1)}": not device.is_cpu,
+        "a lower --kv-offloading-size": budget < device.budget(options.gpu_memory_utilization),
         "a higher --gpu-memory-utilization": total <= device.free,
     }
     return [fix for fix, applies in helps.items() if applies]

@@ -31,6 +31,16 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Offloading:
+    """What host memory holds of the prefixes that the devices give up."""
+
+    pages: int = 0
+    snapshots: int = 0
+    bytes: int = 0  # over all ranks
+    pages_a_copy: int = 0  # that are gathered on the device
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     model: str
     model_type: str
@@ -66,6 +76,7 @@ class Plan:
     block_size: int
     num_pages: int = 1
     cached_prefixes: int = 0  # the most that are kept for reuse
+    offloading: Offloading | None = None
     bytes_per_token: int = 0  # weights that a decode step of one sequence reads on each device
     launches_per_step: int = 0
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
@@ -143,6 +154,8 @@ class Plan:
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")
         facts.append(f"{format_size(self.memory.total)}{' each' * (ranks > 1)}")
+        if self.offloading:
+            facts.append(f"{format_size(self.offloading.bytes)} of host memory for prefixes")
         return f"{self.model}: {', '.join(facts)}"
 
     def too_long(self, tokens: int) -> UsageError:

@@ -19,6 +19,7 @@ from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.checks import check_quantization, check_vision, stored_method
 from xrun.plan.fitting import LARGEST_TENSOR, fit
+from xrun.plan.offloading import device_budget
 from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
@@ -36,6 +37,9 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         raise UsageError("--card takes the place of --device. Leave that out, and count with -tp.")
     weights_limit()  # A bad limit is refused now, and not after the weights are quantized.
     devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
+    # A card that is only imagined has another host.
+    here = replace(options, kv_offloading_size=None) if card else options
+    budget = min(device_budget(here, each, len(devices)) for each in devices)
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.
     speculation = requested_speculation(options, notes)
@@ -81,7 +85,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     def plan_with(policy: Policy) -> Plan:
         known = policy == loader.policy and len(devices) == 1
         sketch = (model, loader) if known else _sketch(checkpoint, policy, len(devices))
-        return _plan(options, devices, speculation, *sketch, notes)
+        return _plan(options, devices, budget, speculation, *sketch, notes)
 
     # float32 is for exact results, and those include the drafts.
     if model.mtp and options.dtype != "float32":
@@ -105,6 +109,7 @@ def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder
 def _plan(
     options: EngineOptions,
     devices: list[Device],
+    budget: int,
     speculation: Speculation | None,
     model: Decoder,
     loader: Loader,
@@ -120,7 +125,6 @@ def _plan(
             "tensor of 4 GiB.\nUse --dtype bfloat16 or --quantization int8."
         )
     rounds = options.dtype != "float32" and any(each.is_integer for each in loader.formats.values())
-    budget = device.budget(options.gpu_memory_utilization)
     plan = Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
