@@ -17,7 +17,7 @@ from xrun.answer.reasoning import find_tags
 from xrun.answer.tools import FORMS, write_calls
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Update
-from xrun.errors import UsageError
+from xrun.errors import UsageError, XrunWarning
 from xrun.prompt.tokenizer import Tokenizer
 
 SIZE = 577
@@ -164,6 +164,9 @@ def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(byte_level, fo
     with pytest.raises(UsageError, match=f"'f' is strict.*{cause}"):
         Model(byte_level, form, tools_of({"f": schema}, strict=True))
     assert Model(byte_level, form, tools_of({"f": schema})).says(call(form, "f", c="d"))
+    with pytest.warns(XrunWarning, match=f"'f' is strict.*{cause}"):
+        offered = Model(byte_level, form, tools_of({"f": schema}, strict=True), required=False)
+    assert offered.says(call(form, "f", c="d"))
 
 
 @pytest.mark.parametrize(

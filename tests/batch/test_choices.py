@@ -64,6 +64,18 @@ def test_a_row_lifts_the_thinking_budget_with_minus_one():
     assert lifted.settings.thinking_budget is None
 
 
+def test_a_text_completion_takes_no_options_of_the_template():
+    defaults = Settings(thinking_budget=5, tool_choice="required")
+    settings = read_request({"url": "/v1/completions", "prompt": "Hi"}, defaults).settings
+    assert (settings.thinking_budget, settings.needs_call) == (None, False)
+
+
+def test_an_echo_without_logprobs_keeps_those_of_the_prompt(batch):
+    asked = {"prompt": [40, 41], "echo": True, "prompt_logprobs": 0, "max_tokens": 1}
+    _, out, _ = batch([{"url": "/v1/completions", "body": asked}])
+    assert len(choice(by_id(out)["1"])["prompt_logprobs"]) == 2
+
+
 def test_stops_wait_for_the_least_length(batch, tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
     (x,) = tokenizer.encode("x", add_special_tokens=False)

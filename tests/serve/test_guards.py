@@ -117,7 +117,10 @@ BAD = [
     ({"stop": "a" * 257}, "256 characters"),
     ({"tools": [tool("a", wide(1001))]}, "1,000 properties"),
     ({"tools": [tool(f"t{n}", {}) for n in range(513)]}, "512 tools"),
-    ({"tools": [tool("a", {"$ref": "#/nowhere"})]}, "cannot be enforced"),
+    (
+        {"tools": [tool("a", {"$ref": "#/nowhere"})], "tool_choice": "required"},
+        "cannot be enforced",
+    ),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": wide(1001)}}}, "1,000"),
     ({"chat_template_kwargs": {"a": "a" * 2**20}}, "1 MiB"),
     ({"chat_template_kwargs": {"chat_template": "{{ 10**10**10 }}"}}, "cannot set"),

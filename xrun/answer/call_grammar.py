@@ -1,5 +1,6 @@
 """The grammar of an answer that has to call a tool, or whose calls have to fit their schemas."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from xrun.answer.rules import ANY_TEXT, Rules, pattern
 from xrun.answer.schema import check_schema
 from xrun.answer.tools import Tool
 from xrun.answer.vocabulary import Vocabulary
-from xrun.errors import UsageError
+from xrun.errors import UsageError, XrunWarning
 
 _ANY_ARGUMENTS = {"type": "object"}
 # Beside these, a key that the properties do not list may be needed.
@@ -60,10 +61,12 @@ class CallGrammar:
         except UsageError as error:
             if not strict:
                 return _ANY_ARGUMENTS
-            problem = str(error).splitlines()[0]
+            problem = f"The tool {function['name']!r} is strict. {str(error).splitlines()[0]}"
+            if not self._required:  # Programs have always been able to offer such a tool.
+                warnings.warn(f"{problem} It takes any arguments.", XrunWarning, stacklevel=1)
+                return _ANY_ARGUMENTS
             raise UsageError(
-                f"The tool {function['name']!r} is strict. {problem}\n"
-                'Correct that part, or take out "strict".',
+                f'{problem}\nCorrect that part, or take out "strict".',
                 param="tools",
                 code="invalid_value",
             ) from error

@@ -45,9 +45,9 @@ _UNSUPPORTED = {"best_of": 1, "add_generation_prompt": True} | dict.fromkeys(
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     )
 )
-_NO_TEMPLATE = dict.fromkeys(
-    ("system", "think", "reasoning_effort", "chat_template_kwargs", "tools")
-)
+_NO_TEMPLATE: dict[str, Any] = dict.fromkeys(
+    ("system", "think", "reasoning_effort", "chat_template_kwargs", "tools", "thinking_budget")
+) | {"tool_choice": "auto"}
 _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "service_tier")
 _KNOWN = {*_AS_GIVEN, *declared(_Body), *_UNSUPPORTED, *_HARMLESS}
 # What a request calls the options that it can set.

@@ -23,7 +23,7 @@ def response_body(
             choice = _text_choice(completion, echoed(request, index, decode))
         else:
             choice = _chat_choice(completion)
-        if completion.prompt_logprobs and not request.echo:
+        if completion.prompt_logprobs and not (request.echo and completion.logprobs):
             choice["prompt_logprobs"] = completion.prompt_logprobs
         choices.append({"index": index, **choice, "finish_reason": completion.finish_reason})
     return heading(request, model, key) | {"choices": choices, "usage": usage(request, completions)}

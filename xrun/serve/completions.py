@@ -50,7 +50,7 @@ async def _answer(
     ended = await exchange.completions()
     if only_echo:
         ended = list(map(_without_answer, ended))
-    name, decode = service.names[0], service.llm.tokenizer.decode
+    name, decode = service.names[0], service.llm.tokenizer.spell
     return await service.aside(
         lambda: json_response(response_body(exchange.request, ended, name, exchange.key, decode))
     )
@@ -67,7 +67,7 @@ def _without_answer(completion: Completion) -> Completion:
 
 
 async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> AsyncIterator[str]:
-    request, decode = exchange.request, service.llm.tokenizer.decode
+    request, decode = exchange.request, service.llm.tokenizer.spell
     head = heading(request, service.names[0], exchange.key)
     if not request.continues:
         head["object"] += ".chunk"

@@ -83,7 +83,7 @@ async def detokenize(service: Service, http: Request) -> Response:
 
     def decode() -> object:
         ids = known_ids(tokens, llm.plan.vocab_size, "tokens", "tokens")
-        return llm.tokenizer.transformers.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return llm.tokenizer.spell(ids)
 
     return json_response({"prompt": await service.aside(decode)})
 
