@@ -54,15 +54,17 @@ def test_text_comes_out_as_soon_as_it_is_certain(byte_level):
 @example(["abca"], ["abca", "bc"])
 def test_the_cut_does_not_depend_on_where_pieces_end(pieces, stops):
     whole = expected = "".join(pieces)
+    found = None
     for end in range(len(whole) + 1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
-            expected = whole[: end - max(map(len, ending))]
+            found = max(ending, key=len)
+            expected = whole[: end - len(found)]
             break
     watcher, text = StopStrings(stops), ""
     for piece in pieces:
         if not watcher.found:
             text += watcher.push(piece)
-    assert (text + watcher.flush(), watcher.found in stops) == (expected, expected != whole)
+    assert (text + watcher.flush(), watcher.found) == (expected, found)
 
 
 def test_a_stop_string_may_span_tokens_and_bytes(tokenizer):

@@ -9,7 +9,7 @@ from xrun.sampling import Sampling
 
 _WORDS = {str: "a string", bool: "true or false", dict: "a JSON object", list: "a list"}
 # Few of these are in either dialect, and they mean what they mean in a chat body.
-_SHARED = (*declared(Sampling), "chat_template_kwargs", "ignore_eos")
+_SHARED = (*declared(Sampling), "chat_template_kwargs", "ignore_eos", "thinking_budget")
 
 
 class Fields:

@@ -23,9 +23,7 @@ FIELD_NAMES = {
     **dict.fromkeys(("response_format", "schema"), "text.format"),
 }
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
-_WHOLE_HISTORY = (
-    "This server stores nothing. Send the whole history as input, and await the answer."
-)
+_WHOLE_HISTORY = "This server stores nothing. Send the whole history as input, with store false."
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -53,10 +51,12 @@ def read_responses(given: Object) -> tuple[Object, dict[str, Origin]]:
         items = [Fields({"role": "user", "content": text})]
     else:
         items = list(body.each("input"))
+    if not (messages := _messages(body.get("instructions", str), items)):
+        raise body.refusal("input", "has no message. Give it one.")
     lists = [body, *(x for x in items if x.get("type") == "additional_tools")]
     tools = [tool for each in lists for tool in _tools(each)]
     chat = shared_fields(body) | {
-        "messages": _messages(body.get("instructions", str), items),
+        "messages": messages,
         "max_tokens": body.get("max_output_tokens"),
         "reasoning_effort": body.inner("reasoning").get("effort", str),
         "response_format": _format(body.inner("text").inner("format")),
