@@ -4,6 +4,7 @@
 # make test-gpu-build  compile the kernels for real GPUs, and check their assembly
 # make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
+# make test-clients  real clients and coding agents against xrun serve, from CLIENTS_VENV
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
@@ -11,6 +12,7 @@
 PYTHON = python3
 VENV = .venv
 IPEX_VENV = .venv-ipex
+export CLIENTS_VENV = .venv-clients
 # Intel's offline GPU compiler. This one is fetched when first needed.
 OWN_OCLOC = .ocloc/ocloc
 export OCLOC ?= $(OWN_OCLOC)
@@ -26,7 +28,7 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: reports run test test-full test-gpu-build test-ipex lint format bench soak xe-report
+.PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench soak xe-report
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -53,6 +55,9 @@ $(OWN_OCLOC):
 test-ipex: $(IPEX_VENV)/.installed
 	$(IPEX_VENV)/bin/python -m pytest tests/ipex/older_image.py $(ARGS)
 
+test-clients: $(CLIENTS_VENV)/.installed
+	$(BIN)/python -m pytest tests/clients/python_clients.py tests/clients/agents.py $(ARGS)
+
 reports: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -v -m "full or not full" tests/test_reports.py $(ARGS)
 
@@ -73,7 +78,7 @@ bench: $(VENV)/.installed-bench
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-$(BIN)/pip $(IPEX_VENV)/bin/pip: %/bin/pip:
+$(BIN)/pip $(IPEX_VENV)/bin/pip $(CLIENTS_VENV)/bin/pip: %/bin/pip:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
 		sys.exit('xrun needs Python 3.11 or later. Try: make PYTHON=python3.11')"
 	$(PYTHON) -m venv $*
@@ -92,4 +97,14 @@ $(VENV)/.installed-%: $(VENV)/.installed
 $(IPEX_VENV)/.installed: pyproject.toml | $(IPEX_VENV)/bin/pip
 	$(IPEX_VENV)/bin/pip install torch==2.8.0 "intel-sycl-rt==2025.*" "intel-opencl-rt==2025.*"
 	$(IPEX_VENV)/bin/pip install --editable ".[ipex]" pytest hypothesis
+	@touch $@
+
+# The clients import torch and transformers from $(VENV), which pip will not change from here.
+# No install script runs, since opencode's starts the agent, with the network and the user's home.
+SITE = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+$(CLIENTS_VENV)/.installed: | $(VENV)/.installed-dev $(CLIENTS_VENV)/bin/pip
+	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/xrun-venv.pth"
+	$(@D)/bin/pip install "lm-eval[api]==0.4.13" accelerate llm==0.36 llama-benchy==0.4.0
+	npm install --ignore-scripts --no-audit --no-fund --prefix $(@D)/agents \
+		opencode-ai@1.19.5 @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 	@touch $@
