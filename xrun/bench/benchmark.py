@@ -1,24 +1,24 @@
-"""A benchmark from its options to its result: choose the requests, size the plan, run, report."""
+"""The benchmark in this process: choose the requests, size the plan, run, report."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from xrun.api import LLM
 from xrun.bench import metrics, workload
+from xrun.bench.base import BaseBenchmark, plain_ids
 from xrun.bench.run import BenchRun
-from xrun.bench.saving import FORMAT_VERSION
-from xrun.bench.source import load_conversations
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.progress import Progress
 
 
-class Benchmark:
+class Benchmark(BaseBenchmark):
     """Making one reads no weights, so that bad input is refused early."""
+
+    run: BenchRun
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Benchmark:
         note: Callable[[str], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._settings, self._progress = settings, progress
+        super().__init__(settings, progress)
         # A data set repeats prompts, and reusing them would measure the cache.
         options = replace(options, enable_prefix_caching=bool(options.enable_prefix_caching))
         # The requests depend on the device and the tokenizer, and the final plan on the requests.
@@ -42,8 +42,9 @@ class Benchmark:
             raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
         self._profile: dict[str, Any] | None = None
         self._tokenizer = self.llm.tokenizer.transformers
-        self._dataset, self._samples = self._choose_samples(note, warn)
-        self.llm = self._fitted_llm(options, self._samples)
+        on_cpu = self.llm.plan.device == "cpu"
+        self._choose_samples(workload.CPU_PROMPTS if on_cpu else workload.GPU_PROMPTS, note, warn)
+        self.llm = self._fitted_llm(options)
         # Planned now, while the device's memory is still free.
         self._plain_llm = self._without_drafts(options) if settings.net_gain else None
         self._plain_summary: dict[str, float | None] | None = None
@@ -61,7 +62,7 @@ class Benchmark:
             self._plain_summary = metrics.summarize(run, self._plain_llm.plan.bytes_per_token)
 
     def result(self, status: str, detailed: bool) -> dict[str, Any]:
-        plan, settings = self.llm.plan, self._settings
+        plan = self.llm.plan
         figures: dict[str, Any] = metrics.summarize(self.run, plan.bytes_per_token)
         if plan.speculation:
             figures |= metrics.drafting(self.run, plan.speculation.method, plan.drafts)
@@ -70,16 +71,7 @@ class Benchmark:
         if self._profile:
             figures["profile"] = self._profile
         return {
-            "format_version": FORMAT_VERSION,
-            "status": status,
-            "date": f"{datetime.now():%Y%m%d-%H%M%S}",
-            "model_id": plan.model,
-            "dataset": self._dataset,
-            "num_prompts": len(self.run.traces),
-            "request_rate": "inf" if math.isinf(settings.request_rate) else settings.request_rate,
-            "max_concurrency": plan.max_num_seqs,
-            "seed": settings.seed,
-            "ignore_eos": not settings.stops_at_eos,
+            **self._heading(status, plan.model, plan.max_num_seqs),
             "plan": plan.brief(),
             "quantization": plan.quantization,
             "max_model_len": plan.max_model_len,
@@ -89,18 +81,14 @@ class Benchmark:
         }
 
     def _new_run(self) -> BenchRun:
-        settings, samples = self._settings, self._samples
-        return BenchRun(
-            samples,
-            workload.arrival_times(len(samples), settings.request_rate, settings.seed),
-            self.llm.stop_ids if settings.stops_at_eos else frozenset(),
-        )
+        stop_ids = self.llm.stop_ids if self._settings.stops_at_eos else frozenset()
+        return BenchRun(self._samples, self._arrivals(), stop_ids)
 
     def _drive(self, llm: LLM, run: BenchRun, label: str) -> None:
         """The warm-up gets kernel loading and step recording out of the way."""
         loop, plan = llm.loop, llm.plan
         samples = workload.warm_up_samples(
-            self._plain_ids(), plan.max_num_seqs, plan.max_model_len, plan.drafts
+            self._plain_ids, plan.max_num_seqs, plan.max_model_len, plan.drafts
         )
         with self._progress("Warming up", len(samples), "requests") as advance:
             loop.engine.record_steps()
@@ -118,37 +106,8 @@ class Benchmark:
         )
         return LLM(plain, self._progress)
 
-    def _choose_samples(
-        self, note: Callable[[str], None], warn: Callable[[str], None]
-    ) -> tuple[str, list[BenchRequest]]:
-        settings = self._settings
-        default = workload.CPU_PROMPTS if self.llm.plan.device == "cpu" else workload.GPU_PROMPTS
-        count = settings.num_prompts or default
-        if settings.dataset == "random":
-            input_len = settings.input_len or workload.RANDOM_INPUT_LEN
-            output_len = settings.output_len or workload.RANDOM_OUTPUT_LEN
-            ids = self._plain_ids()
-            return "random", workload.random_samples(
-                ids, count, input_len, output_len, settings.seed
-            )
-        source = load_conversations(settings.dataset_path, note, warn)
-        samples = workload.sample_pairs(
-            source.pairs,
-            lambda text: self._tokenizer.encode(text, verbose=False),
-            count,
-            settings.output_len,
-            settings.seed,
-        )
-        if len(samples) < count:
-            note(f"Usable conversations: {len(samples)}. They are repeated to make {count}.")
-        return source.label, workload.repeat_to(samples, count, settings.seed)
-
-    def _fitted_llm(self, options: EngineOptions, samples: list[BenchRequest]) -> LLM:
-        longest = max(samples, key=lambda sample: sample.total_len)
-        needs = (
-            f"The longest request needs {longest.total_len:,} tokens of context "
-            f"({len(longest.prompt):,} in, {longest.output_len:,} out)"
-        )
+    def _fitted_llm(self, options: EngineOptions) -> LLM:
+        samples, longest, needs = self._samples, self._longest, self._needs()
         if options.max_model_len is not None and longest.total_len > options.max_model_len:
             raise UsageError(
                 f"{needs}, but --max-model-len is {options.max_model_len:,}. "
@@ -166,10 +125,12 @@ class Benchmark:
                 f"{needs}, more than this model takes. Lower --input-len or --output-len."
             ) from error
 
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, verbose=False))
+
+    @cached_property
     def _plain_ids(self) -> list[int]:
-        """Ids that both the model and the tokenizer know, apart from control tokens."""
-        known = range(min(self.llm.plan.vocab_size, len(self._tokenizer)))
-        return sorted(set(known) - set(self._tokenizer.added_tokens_decoder))
+        return plain_ids(self._tokenizer, self.llm.plan.vocab_size)
 
 
 def _profile(llm: LLM, samples: list[BenchRequest]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xrun.answer.acceptance import Acceptance
-from xrun.bench.run import BenchRun, Trace
+from xrun.bench.run import Records, Trace
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -47,17 +47,17 @@ DRAFTS = {
 GAINS = {"net_gain": "output_throughput", "decode_gain": "decode_tokens_per_s"}
 
 
-def summarize(run: BenchRun, bytes_per_step: int) -> dict[str, float | None]:
+def summarize(run: Records, bytes_per_step: int) -> dict[str, float | None]:
     """Totals and latencies cover completed requests. A figure with no data behind it is None."""
     done = run.completed
-    inputs = sum(len(trace.sample.prompt) for trace in done)
-    outputs = sum(len(trace.tokens) for trace in done)
+    inputs = sum(trace.input_len for trace in done)
+    outputs = sum(trace.output_len for trace in done)
     summary: dict[str, float | None] = {
         "duration": run.duration,
         "completed": len(done),
         "failed": len(run.traces) - len(done),
         "total_input_tokens": inputs,
-        "total_cached_tokens": sum(update.cached for trace in done for update in trace.updates),
+        "total_cached_tokens": sum(trace.cached for trace in done),
         "total_output_tokens": outputs,
         "request_throughput": _rate(len(done), run.duration),
         "output_throughput": _rate(outputs, run.duration),
@@ -69,12 +69,12 @@ def summarize(run: BenchRun, bytes_per_step: int) -> dict[str, float | None]:
     latencies = {
         "ttft": [trace.emissions[0] - trace.sent for trace in done],
         "tpot": [
-            (trace.emissions[-1] - trace.emissions[0]) / (len(trace.tokens) - 1)
+            (trace.ended - trace.emissions[0]) / (trace.output_len - 1)
             for trace in done
-            if len(trace.tokens) > 1
+            if trace.output_len > 1
         ],
         "itl": [gap for trace in done for gap in _gaps(trace)],
-        "e2el": [trace.emissions[-1] - trace.sent for trace in done],
+        "e2el": [trace.ended - trace.sent for trace in done],
         "slot_wait": [trace.sent - trace.arrival for trace in done],
     }
     for name, seconds in latencies.items():
@@ -83,7 +83,7 @@ def summarize(run: BenchRun, bytes_per_step: int) -> dict[str, float | None]:
     return summary
 
 
-def drafting(run: BenchRun, method: str, positions: int) -> dict[str, Any]:
+def drafting(run: Records, method: str, positions: int) -> dict[str, Any]:
     """vLLM's figures, which leave out the steps with no draft, and tokens a step over all."""
     total = Acceptance()
     for trace in run.completed:
@@ -114,22 +114,26 @@ def gains(drafted: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any
     return {**ratios, "without_drafts": dict(plain)}
 
 
-def details(run: BenchRun, decode: Callable[[list[int]], object]) -> dict[str, list[Any]]:
+def details(
+    run: Records, decode: Callable[[list[int]], object] | None = None
+) -> dict[str, list[Any]]:
     """A list for each key, with an item for each request. Times are in seconds, as in vLLM."""
     traces = run.traces
     return {
-        "input_lens": [len(trace.sample.prompt) for trace in traces],
-        "output_lens": [len(trace.tokens) for trace in traces],
-        "ttfts": [trace.emissions[0] - trace.sent if trace.tokens else 0.0 for trace in traces],
+        "input_lens": [trace.input_len for trace in traces],
+        "output_lens": [trace.output_len for trace in traces],
+        "ttfts": [trace.emissions[0] - trace.sent if trace.emissions else 0.0 for trace in traces],
         "itls": [_gaps(trace) for trace in traces],
         "slot_waits": [max(trace.sent - trace.arrival, 0.0) for trace in traces],
-        "generated_texts": [decode(trace.tokens) for trace in traces],
+        "generated_texts": [decode(trace.tokens) if decode else trace.text for trace in traces],
         "errors": [trace.error or "" for trace in traces],
     }
 
 
 def table(result: Mapping[str, Any]) -> str:
     lines = [f"Model    {result['model_id']}", f"Dataset  {result['dataset']}"]
+    if "base_url" in result:
+        lines.append(f"Server   {result['base_url']}")
     if result["status"] != "finished":
         lines.append(f"Status   {result['status']}; unfinished requests count as failed")
     lines.append("")

@@ -4,12 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from xrun.bench.workload import BenchRequest
-from xrun.engine.loop import Loop
 from xrun.engine.request import Request, Update
 from xrun.progress import Advance
 from xrun.sampling import Sampling
+
+if TYPE_CHECKING:  # A run against a server does without torch.
+    from xrun.engine.loop import Loop
 
 LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
 
@@ -22,9 +25,17 @@ class Trace:
     arrival: float
     sent: float = 0.0  # when it had both arrived and a slot
     emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
+    ended: float = 0.0  # with its last token, which may have no text
+    input_len: int = field(init=False)
+    output_len: int = 0
+    cached: int = 0
+    text: str = ""  # A server gives this, and the engine gives the next two.
     tokens: list[int] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
     error: str | None = "The run ended before this request did."
+
+    def __post_init__(self) -> None:
+        self.input_len = len(self.sample.prompt)
 
 
 @dataclass
@@ -36,7 +47,20 @@ class Phase:
     seconds: float = 0.0
 
 
-class BenchRun:
+class Records:
+    """Only the engine's own run can tell the phases apart."""
+
+    def __init__(self, samples: Sequence[BenchRequest], arrivals: Sequence[float]) -> None:
+        self.traces = [Trace(*each) for each in zip(samples, arrivals, strict=True)]
+        self.prefill, self.decode = Phase(), Phase()
+        self.duration = 0.0
+
+    @property
+    def completed(self) -> list[Trace]:
+        return [trace for trace in self.traces if trace.error is None]
+
+
+class BenchRun(Records):
     """Its records are whole after every step, so a run that is cut short can still report."""
 
     def __init__(
@@ -47,16 +71,10 @@ class BenchRun:
         clock: Callable[[], float] = time.perf_counter,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.traces = [Trace(*each) for each in zip(samples, arrivals, strict=True)]
-        self.prefill, self.decode = Phase(), Phase()
-        self.duration = 0.0
+        super().__init__(samples, arrivals)
         self._stop_ids, self._clock, self._sleep = stop_ids, clock, sleep
 
-    @property
-    def completed(self) -> list[Trace]:
-        return [trace for trace in self.traces if trace.error is None]
-
-    def drive(self, loop: Loop, advance: Advance) -> None:
+    def drive(self, loop: "Loop", advance: Advance) -> None:
         """Runs every request, and calls `advance(1)` as each ends."""
         waiting = deque(self.traces)
         running: dict[int, Trace] = {}
@@ -80,9 +98,11 @@ class BenchRun:
             for update in updates:
                 trace = running[update.request_id]
                 trace.updates.append(update)
+                trace.cached += update.cached
                 if update.tokens:
                     trace.tokens += update.tokens
                     trace.emissions.append(self.duration)
+                    trace.ended, trace.output_len = self.duration, len(trace.tokens)
                 if update.finish is not None:
                     trace.error = update.error
                     del running[update.request_id]

@@ -31,7 +31,7 @@ class BenchOptions:
         flags="--dataset --dataset-name",
     )
     dataset_path: Path | None = setting(None, "A ShareGPT file. Default: the hub's.")
-    num_prompts: int | None = setting(None, "Requests. Default: 8 on a CPU, 200 on a GPU.", ge=1)
+    num_prompts: int | None = setting(None, "Requests. Default: 8 on a CPU, else 200.", ge=1)
     input_len: int | None = setting(
         None,
         "A random prompt's tokens. Default: 1024.",
@@ -49,6 +49,13 @@ class BenchOptions:
     ignore_eos: bool = setting(False, "Go on past end-of-sequence tokens.", flags="--ignore-eos")
     profile: bool = setting(False, "Add the time and GB/s of each kernel.", flags="--profile")
     net_gain: bool = setting(False, "Run again without drafts, and compare.", flags="--net-gain")
+    base_url: str | None = setting(
+        None, "Send the load to this OpenAI-style server, and load no model.", metavar="URL"
+    )
+    api_key: str | None = setting(None, "That server's key.", envvar="XRUN_API_KEY", metavar="KEY")
+    tokenizer: str | None = setting(
+        None, "That server's tokenizer: a folder or a hub id. Default: its /tokenize."
+    )
 
     def __post_init__(self) -> None:
         vars(self).update(checked(BenchOptions, vars(self)))

@@ -1,9 +1,9 @@
 """`xrun bench`: throughput and latency."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
@@ -11,10 +11,18 @@ from xrun.cli.loading import report_adjustments
 from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
+from xrun.fields import declared
 from xrun.options import EngineOptions
+
+if TYPE_CHECKING:
+    from xrun.bench.base import BaseBenchmark
+    from xrun.bench.remote import RemoteBenchmark
+
+_FOR_SERVERS_TOO = ("model", "max_num_seqs", "enable_prefix_caching")
 
 
 def bench(
+    context: Context,
     settings: BenchOptions,
     options: EngineOptions,
     terminal: Terminal,
@@ -30,17 +38,19 @@ def bench(
     result_dir: Annotated[Path | None, Option(help="The folder to save in.")] = None,
 ) -> None:
     """Measure throughput and latency."""
-    file = None
+    remote, file = None, None
+    if settings.base_url is None:
+        _note_ignored(context, BenchOptions, ["api_key", "tokenizer"], "without", terminal)
+    else:
+        unused = [name for name in declared(EngineOptions) if name not in _FOR_SERVERS_TOO]
+        _note_ignored(context, EngineOptions, unused, "with", terminal)
+        remote = _open_remote(settings, options, _was_typed(context, "model"), terminal)
     if save_result or save_detailed or append_result or result_filename or result_dir:
-        default = default_filename(options.model, settings.request_rate, append_result)
+        model = remote.model if remote else options.model
+        default = default_filename(model, settings.request_rate, append_result)
         file = ResultFile((result_dir or Path()) / (result_filename or default), append_result)
         file.check()
-
-    from xrun.bench.benchmark import Benchmark
-
-    benchmark = Benchmark(settings, options, terminal.progress, terminal.note, terminal.warn)
-    terminal.note(benchmark.llm.plan.describe())
-    report_adjustments(benchmark.llm.plan, terminal)
+    benchmark = remote or _open_local(settings, options, terminal)
     with unwinding_on_kill():
         try:
             benchmark.measure()
@@ -53,6 +63,49 @@ def bench(
     if errors := [trace.error for trace in benchmark.run.traces if trace.error]:
         kind = IncompleteError if benchmark.run.completed else RunError
         raise kind(f"{len(errors)} of {len(benchmark.run.traces)} requests failed. {errors[0]}")
+
+
+def _open_local(
+    settings: BenchOptions, options: EngineOptions, terminal: Terminal
+) -> "BaseBenchmark":
+    from xrun.bench.benchmark import Benchmark
+
+    benchmark = Benchmark(settings, options, terminal.progress, terminal.note, terminal.warn)
+    terminal.note(benchmark.llm.plan.describe())
+    report_adjustments(benchmark.llm.plan, terminal)
+    return benchmark
+
+
+def _open_remote(
+    settings: BenchOptions, options: EngineOptions, is_named: bool, terminal: Terminal
+) -> "RemoteBenchmark":
+    from xrun.bench.client import BenchClient
+    from xrun.bench.remote import RemoteBenchmark
+
+    benchmark = RemoteBenchmark(
+        settings,
+        BenchClient(settings.base_url or "", settings.api_key),
+        terminal.progress,
+        terminal.note,
+        terminal.warn,
+        model=options.model if is_named else None,
+        slots=options.max_num_seqs,
+        reuse=bool(options.enable_prefix_caching),
+    )
+    terminal.note(benchmark.describe())
+    return benchmark
+
+
+def _was_typed(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _note_ignored(
+    context: Context, kind: type, names: list[str], relation: str, terminal: Terminal
+) -> None:
+    if flags := [declared(kind)[name].flag for name in names if _was_typed(context, name)]:
+        terminal.note(f"Ignoring {', '.join(flags)}: no effect {relation} --base-url.")
 
 
 def _report(

@@ -42,7 +42,10 @@ async def _answer(
     streams = wants_stream(body)
     # This is how a text is scored. The engine's last step samples a token in any case.
     only_echo = continues and body.get("echo") and body["max_tokens"] == 0 and not streams
-    exchange = await service.start(http, body | {"max_tokens": 1} if only_echo else body, continues)
+    exchange = service.reserve(http)
+    exchange.reuses = body.get("cache_prompt") is not False  # llama.cpp's name
+    asked = body | {"max_tokens": 1} if only_echo else body
+    await service.submit(exchange, await service.aside(service.read_request, asked, continues))
     if streams:
         options = body.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from threading import Lock
 from time import monotonic
@@ -25,6 +26,7 @@ class Exchange:
     def __init__(self) -> None:
         self.key, self.started = secrets.token_hex(12), monotonic()
         self.places = 0  # that it holds in the server's queue
+        self.reuses = True  # whether it takes from the prefix cache, and adds to it
         self.prompt_tokens: list[int] = []  # of each choice
         self.ended: dict[int, Completion] = {}  # by choice
         self._loop = asyncio.get_running_loop()
@@ -38,6 +40,8 @@ class Exchange:
         """From a worker thread, which goes on after the client has left."""
         if self._closed:
             return
+        if not self.reuses:
+            prepared = replace(prepared, request=replace(prepared.request, reuse=False))
         self.prompt_tokens.append(len(prepared.request.prompt))
         cancel = submit(prepared, partial(self._take, len(self.prompt_tokens) - 1))
         with self._lock:
