@@ -15,7 +15,10 @@ from tests.training import cached_trained, stored_as
 os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 # transformers' bars would land in the captured output of whichever test first asks for a model.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-os.environ.pop("XRUN_MODEL", None)
+for _name in ("XRUN_MODEL", "XRUN_KEEP_ALIVE", "XRUN_SERVER", "XRUN_API_KEY"):
+    os.environ.pop(_name, None)
+# No folder can be there, so only a test that names its own sees or keeps a loaded model.
+os.environ["XRUN_RUNTIME_DIR"] = f"{os.devnull}/xrun"
 # Tiny tensors gain nothing from threads, which spin against the kernels and other tests.
 torch.set_num_threads(1)
 # A run in the background inherits these as ignored, and would pass that on to its children.

@@ -6,7 +6,9 @@ end respells the flags outside quotes in its own way.
 
 import errno
 import re
+import warnings
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Self
 
 KEYWORDS: dict[str, str] = {}  # Python's keyword for each flag. The declarations fill it.
@@ -56,6 +58,10 @@ class ModelError(XrunError):
     exit_code, code = 3, "model_error"
 
 
+class TooLargeError(ModelError):
+    """The plan needs more memory than the device has free."""
+
+
 class RunError(XrunError):
     """A fault while running, such as non-finite values or output that cannot be written."""
 
@@ -78,6 +84,17 @@ class StallError(DeviceError):
 
 class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
+
+
+# Where a server gathers one request's warnings, which are for its client.
+PROMPT_WARNINGS: ContextVar[list[str] | None] = ContextVar("PROMPT_WARNINGS", default=None)
+
+
+def warn_about_prompt(message: str) -> None:
+    if (gathered := PROMPT_WARNINGS.get()) is None:
+        warnings.warn(message, XrunWarning, stacklevel=1)
+    else:
+        gathered.append(message)
 
 
 def _spell(message: str, names: Mapping[str, str]) -> str:

@@ -1,5 +1,6 @@
 """Opening a model for a command, and telling the user what was decided."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from xrun.cli.terminal import Terminal
@@ -30,15 +31,21 @@ def open_to_generate(
     options: EngineOptions, settings: Settings, terminal: Terminal, images: bool = False
 ) -> "LLM":
     llm = open_llm(options, terminal, images)
+    warn_of_unread(settings, llm.tokenizer.template_reads, terminal)
+    return llm
+
+
+def warn_of_unread(
+    settings: Settings, template_reads: Callable[[str], bool], terminal: Terminal
+) -> None:
     for option, variable, value in (
         ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
         ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
     ):
         # The effort none switches thinking off, where a template has no levels.
         names = (variable, "enable_thinking") if str(value).lower() == "none" else (variable,)
-        if value is not None and not any(map(llm.tokenizer.template_reads, names)):
+        if value is not None and not any(map(template_reads, names)):
             terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
-    return llm
 
 
 def report_adjustments(plan: "Plan", terminal: Terminal) -> None:

@@ -5,30 +5,24 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 import xrun
-from xrun.cli.batch import batch
-from xrun.cli.bench import bench
-from xrun.cli.cache import cache
-from xrun.cli.chat.command import chat
-from xrun.cli.doctor import doctor
-from xrun.cli.eval import evaluate
 from xrun.cli.options import refuse_model_as_argument, with_groups
-from xrun.cli.plan import plan
-from xrun.cli.quantize import quantize
-from xrun.cli.serve import serve
-from xrun.cli.shell_completion import VARIABLE, complete, completion
-from xrun.cli.spelling import respell
+from xrun.cli.shell_completion import VARIABLE, complete
+from xrun.cli.spelling import ignore_key_without_server, respell
 from xrun.cli.terminal import Terminal, discard
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import (
     KEYWORDS,
+    ModelError,
     RunError,
+    TooLargeError,
     UsageError,
     XrunError,
     XrunWarning,
@@ -36,22 +30,42 @@ from xrun.errors import (
     lack_of_memory,
 )
 from xrun.host import run_as_command
+from xrun.serve.kept import holders_of_memory
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _OBJECTS_A_COLLECTION = 100_000
 _LOADING = ("chat", "serve", "batch", "bench", "eval")
 
-# Plain help, since rich's tables cut long option names at 80 columns.
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
-)
-for _command in (chat, serve, batch, bench, plan, cache, doctor, quantize):
-    app.command()(with_groups(_command))
-app.command("eval")(with_groups(evaluate))
-app.command()(completion)
+# Each command's module and function. Only the one that runs is imported.
+_COMMANDS = {
+    "chat": "chat.command:chat",
+    "serve": "serve:serve",
+    "ps": "ps:ps",
+    "stop": "ps:stop",
+    "batch": "batch:batch",
+    "bench": "bench:bench",
+    "plan": "plan:plan",
+    "cache": "cache:cache",
+    "doctor": "doctor:doctor",
+    "quantize": "quantize:quantize",
+    "eval": "eval:evaluate",
+    "completion": "shell_completion:completion",
+}
+
+
+def command_line(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    # Plain help, since rich's tables cut long option names at 80 columns.
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in names:
+        module, function = _COMMANDS[name].split(":")
+        app.command(name)(with_groups(getattr(import_module(f"xrun.cli.{module}"), function)))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,7 +74,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -74,14 +87,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _fill_closed_descriptors()
     if argv is None:
-        # Imports make a million objects, which the collector would otherwise walk many times.
-        gc.set_threshold(_OBJECTS_A_COLLECTION)
-        run_as_command()
+        own_the_process()
     code = _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
     if argv is None and code in (RunError.exit_code, INTERRUPTED):
         _flush_or_discard()
         os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
     return code
+
+
+def own_the_process() -> None:
+    # Imports make a million objects, which the collector would otherwise walk many times.
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    run_as_command()
 
 
 def _run(words: list[str]) -> int:
@@ -97,7 +114,11 @@ def _run(words: list[str]) -> int:
         discard(sys.stdout)
         return PIPE_CLOSED
     except Exception as cause:
-        error = _explain(cause)
+        error = explain(cause)
+        if isinstance(error, TooLargeError) or (
+            isinstance(error, ModelError) and lack_of_memory(error)
+        ):
+            error.args = (error.args[0] + holders_of_memory(),)
         terminal.report(error, cause)
         _flush_or_discard()
         return error.exit_code
@@ -106,7 +127,7 @@ def _run(words: list[str]) -> int:
     return 0
 
 
-def _explain(error: Exception) -> XrunError:
+def explain(error: Exception) -> XrunError:
     """Any exception, restated as an error with a cause, a fix and an exit code."""
     if isinstance(error, XrunError):
         return error
@@ -127,13 +148,17 @@ def _explain(error: Exception) -> XrunError:
 
 
 def _dispatch(words: list[str], terminal: Terminal) -> None:
-    group: Any = typer.main.get_command(app)
+    group: Any = typer.main.get_command(
+        command_line(words[:1] if words[0] in _COMMANDS else _COMMANDS)
+    )
     if instruction := os.environ.get(VARIABLE):
         complete(group, instruction)
     if command := group.commands.get(words[0]):
         context = typer.Context(command, help_option_names=["--help", "-h"])
         arguments = respell(words[1:], command.get_params(context))
         _follow_torchrun(words[0], arguments.options)
+        if words[0] == "chat":
+            ignore_key_without_server(arguments)
         if words[0] in ("chat", "bench", "plan"):
             refuse_model_as_argument(arguments)
         words = [words[0], *arguments.options, "--", *arguments.positional]

@@ -1,5 +1,6 @@
 """vLLM's command line as users paste it, rewritten into the options that a command declares."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -72,6 +73,13 @@ def respell(words: Iterable[str], parameters: Iterable[Any]) -> Arguments:
         else:
             arguments.positional.append(word)
     return arguments
+
+
+def ignore_key_without_server(arguments: Arguments) -> None:
+    """Then it is part of a pasted command line of vLLM's."""
+    given = [each.partition("=")[0] for each in arguments.options]
+    if "--api-key" in given and not ("--server" in given or os.environ.get("XRUN_SERVER")):
+        arguments.ignored.append("--api-key")
 
 
 def _declared(parameters: Iterable[Any]) -> Iterator[tuple[str, Known]]:

@@ -5,10 +5,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-
-import charset_normalizer
+from typing import TYPE_CHECKING
 
 from xrun.errors import UsageError
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 # About two million tokens: beyond any context, and little enough to refuse an endless pipe at once.
 MAX_TEXT_BYTES = 8 * 2**20
@@ -71,7 +73,9 @@ def pieces(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise UsageError(f"{name} is damaged text. Save it again, as UTF-8.") from None
 
 
-def _match(data: bytes) -> charset_normalizer.CharsetMatch | None:
+def _match(data: bytes) -> "CharsetMatch | None":
+    import charset_normalizer  # Nearly all text is UTF-8, and need not wait for it.
+
     # Our order decides, so the library need not score. Its own pick spoils UTF-8 like ¯\_(ツ)_/¯.
     matches = charset_normalizer.from_bytes(
         data,

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from xrun.devices.device import Device, recognize
-from xrun.errors import ModelError, UsageError
+from xrun.errors import ModelError, TooLargeError, UsageError
 from xrun.kernels.backend import trace
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
@@ -53,7 +53,7 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
     if context < least:
         total = plan.memory.weights + besides + divide_up(least, plan.block_size) * page
         fixes = _smaller(plan, options, model, device, context, total)
-        raise ModelError(
+        raise TooLargeError(
             f"{options.model} needs {format_size(total)} at a context of {least:,} "
             f"({format_size(plan.memory.weights)} of it weights), and {device.name} has "
             f"{format_size(plan.memory.available)} for it.\n"

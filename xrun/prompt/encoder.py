@@ -1,7 +1,6 @@
 """Turns a prompt and its settings into a request, once. It never touches the engine."""
 
 import reprlib
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -17,7 +16,7 @@ from xrun.answer.tools import FORMS, choose_form
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import UsageError, XrunWarning
+from xrun.errors import UsageError, warn_about_prompt
 from xrun.images.parts import attach
 from xrun.images.source import ImageFile
 from xrun.plan import Plan
@@ -169,7 +168,7 @@ class PromptEncoder:
         budget = settings.thinking_budget if tags else None
         if budget != settings.thinking_budget:
             note = f"The thinking budget has no effect: {self.tokenizer.name} does not reason."
-            warnings.warn(note, XrunWarning, stacklevel=1)
+            warn_about_prompt(note)
         # Where the first token is forced, a model that should not reason might take that way out.
         if (settings.schema is not None or settings.needs_call) and tags:
             tags = tags if may_reason(self.tokenizer, tags, turn) else None

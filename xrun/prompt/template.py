@@ -1,7 +1,6 @@
 """A chat template. Every part of a history reaches the prompt, or the user is told."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 
 from xrun.answer.completion import Message
 from xrun.answer.tools import CallFormat, choose_form
-from xrun.errors import ModelError, UsageError, XrunWarning, first_line
+from xrun.errors import ModelError, UsageError, first_line, warn_about_prompt
 from xrun.prompt.history import rewrite
 from xrun.prompt.messages import REASONING_KEYS
 from xrun.prompt.probe import CALL, EFFORTS, Probe
@@ -93,7 +92,7 @@ class ChatTemplate:
             )
         for part in lost:
             warning = f"The chat template of {self._model} leaves out {part}"
-            warnings.warn(f"{warning}, which the model will not see.", XrunWarning, stacklevel=1)
+            warn_about_prompt(f"{warning}, which the model will not see.")
 
     def _refusal(
         self, error: Exception, messages: Sequence[Message], variables: Mapping[str, Any]

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xrun.serve import completions, dialects, queries
+from xrun.serve import completions, dialects, native, queries
 from xrun.serve.errors import HttpError
 from xrun.serve.guards import BrowserGuard, Log, RequestGuard
 from xrun.serve.service import Service
@@ -37,7 +37,7 @@ def make_app(
     options = service.options
     routes = [
         Route(path, partial(handler, service), methods=[method])
-        for (method, path), handler in ROUTES.items()
+        for (method, path), handler in (ROUTES | native.ROUTES).items()
     ]
     app: ASGIApp = RequestGuard(
         Router(routes, redirect_slashes=False, default=_no_route), options.api_key, log, report

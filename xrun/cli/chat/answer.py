@@ -1,26 +1,26 @@
 """Printing one answer, as a stream of text or as one JSON object."""
 
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any, Literal
 
 from xrun.answer.acceptance import DraftStats
 from xrun.answer.completion import Completion, verdict
-from xrun.answer.stream import Stream
 from xrun.cli.terminal import Terminal
-from xrun.prompt.chat_model import ChatModel, ModelInfo
+from xrun.prompt.chat_model import ChatModel, ChatStream, ModelInfo
 
 OutputStyle = Literal["text", "markdown", "json"]
 # Prompt tokens left after the first step. Fewer are read before a bar could be seen.
 _WORTH_A_BAR = 64
 
 
-def print_answer(llm: ChatModel, stream: Stream, terminal: Terminal, form: OutputStyle) -> None:
+def print_answer(llm: ChatModel, stream: ChatStream, terminal: Terminal, form: OutputStyle) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
     if form == "markdown":  # Importing it would slow every other start.
         from xrun.cli.chat.live import LiveMarkdown
 
     output = LiveMarkdown(terminal) if form == "markdown" else terminal
-    with stream:
+    with closing(stream):
         try:
             _read_prompt(stream, terminal)
             for text, is_reasoning in stream.pieces():
@@ -43,7 +43,7 @@ def print_answer(llm: ChatModel, stream: Stream, terminal: Terminal, form: Outpu
         raise flaw
 
 
-def _read_prompt(stream: Stream, terminal: Terminal) -> None:
+def _read_prompt(stream: ChatStream, terminal: Terminal) -> None:
     steps = stream.prefill()
     done, total = next(steps, (0, 0))
     if total - done >= _WORTH_A_BAR:

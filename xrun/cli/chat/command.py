@@ -1,16 +1,17 @@
 """`xrun chat`: one answer for a prompt or a pipe, otherwise a conversation."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from xrun.answer.completion import Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
-from xrun.cli.loading import open_to_generate
+from xrun.cli.chat.whereabouts import Whereabouts, open_chat_model
 from xrun.cli.options import parse_text
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
@@ -23,8 +24,10 @@ from xrun.settings import Settings
 
 
 def chat(
+    context: Context,
     settings: Settings,
     options: EngineOptions,
+    where: Whereabouts,
     terminal: Terminal,
     prompt: Annotated[
         str | None, Argument(metavar="PROMPT", help="What to ask. It follows any piped text.")
@@ -48,6 +51,7 @@ def chat(
     markdown: Annotated[bool, Option(help="Draw Markdown when the output is a terminal.")] = True,
 ) -> None:
     """Answer a prompt or a pipe, or hold a conversation."""
+    open_model = partial(open_chat_model, where, _typed(context), terminal)
     if options.max_num_seqs is None:
         options = replace(options, max_num_seqs=1)
     interactive = prompt is None and not tool_results and stdin_is_terminal()
@@ -71,23 +75,27 @@ def chat(
     if interactive:
         from xrun.cli.chat.interactive import Interactive
 
-        llm = open_to_generate(options, settings, terminal)
+        llm = open_model(options, settings)
         Interactive(Conversation(llm, settings, terminal, form, session), images).run()
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
     if settings.raw and not tool_results:
         text = _join(piped, prompt, raw=True)
-        llm = open_to_generate(options, settings, terminal)
+        llm = open_model(options, settings)
         print_answer(llm, llm.start(llm.prepare(text, settings)), terminal, form)
         return
     new = _new_messages(session, piped, prompt, tool_results or [])
     if images and not (new and new[-1]["role"] == "user"):
         new.append({"role": "user", "content": ""})
     new = attach(new, images)
-    Conversation(
-        open_to_generate(options, settings, terminal), settings, terminal, form, session
-    ).answer(new)
+    Conversation(open_model(options, settings), settings, terminal, form, session).answer(new)
+
+
+def _typed(context: Context) -> set[str]:
+    """The parameters that the command line itself gives."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:

@@ -1,0 +1,208 @@
+"""`xrun chat --server` does what a local call does."""
+
+import json
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.cli.test_conversation import converse  # noqa: F401
+from tests.pictures import data_url, image_part, noise
+from tests.serve.served import user, wait_for
+from xrun.cli.main import main
+from xrun.cli.terminal import Terminal
+from xrun.errors import DeviceError
+
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+ENGINE = ("--max-model-len", 1024, "--max-num-seqs", 4)  # as the servers of these tests have
+
+
+def comparable(result):
+    """Without times, the ids of calls, and what a server remembers of earlier prompts."""
+    code, out, err = result
+    out = re.sub(r'"timings": \{.*?\}|"cached_tokens": \d+|"id": "[^"]*"', "", out)
+    out = re.sub(r"-?\d+\.\d+(e-\d+)?", lambda number: f"{float(number[0]):.2f}", out)
+    return code, out, re.sub(r" \(\d+ cached\)| at [\d.]+ tok/s", "", err)
+
+
+@pytest.fixture
+def remote(capsys):
+    def run(url, *arguments):
+        capsys.readouterr()
+        return main(["chat", "--server", url, *map(str, arguments)]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
+    (tmp_path / "schema.json").write_text(json.dumps({"enum": ["yes", "no"]}))
+    noise(32, 32).save(tmp_path / "a.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["Hello"], 0),
+        (["Hello", "--json", "--logprobs", 1, "--prompt-logprobs", 0, "--system", "Be brief."], 0),
+        (["é\n", "--raw", "--temperature", 1, "--seed", 3, "--stop", "a", "--stop", "b"], 0),
+        (["Hello", "--schema", "schema.json", "--quiet"], 0),
+        (["Hello", "--think", "--thinking-budget", 3], 0),
+        (["Hello", "--logit-bias", '{"999999": 1}'], 2),
+        (["word " * 700], 2),
+        (["word " * 9000], 2),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_output_notes_and_exit_codes(xrun, remote, llama, files, words, code):
+    local = xrun("chat", *ENGINE, "--max-tokens", 8, *words)
+    assert local[0] == code
+    for _ in range(2):  # A warning is not only for the first client.
+        assert comparable(remote(llama.url, "--max-tokens", 8, *words)) == comparable(local)
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["Sky?"], 0),
+        (["Sky?", "--max-tokens", 1], 5),
+        (["Sky?", "--tools", "tools.json"], 0),
+        (["Sky?", "--image", "a.png", "--json"], 0),
+    ],
+    ids=str,
+)
+def test_reasoning_tools_images_and_sessions(xrun, remote, agent, scripted, files, words, code):
+    local = xrun("chat", *ENGINE, "--vision", *words, "--session", "here.json", model=scripted)
+    assert local[0] == code
+    assert comparable(remote(agent.url, *words, "--session", "there.json")) == comparable(local)
+    here, there = ((0, (files / f"{x}.json").read_text(), "") for x in ("here", "there"))
+    assert comparable(there) == comparable(here)
+
+
+def test_a_long_session_is_trimmed_alike(xrun, remote, llama, files):
+    exchange = [*user("word " * 40), {"role": "assistant", "content": "Yes."}]
+    results = []
+    for run in (lambda *x: xrun("chat", *ENGINE, *x), lambda *x: remote(llama.url, *x)):
+        (files / "s.json").write_text(json.dumps({"messages": exchange * 30}))
+        results.append(comparable(run("Why?", "--session", "s.json", "--max-tokens", 4, "--json")))
+    assert results[0] == results[1]
+    assert "Dropped the oldest" in results[1][2]
+
+
+def test_a_sessions_image_is_read_by_the_client(remote, agent, files):
+    counts = []
+    for source in ("a.png", data_url(noise(32, 32))):
+        (files / "s.json").write_text(json.dumps({"messages": user([image_part(source)])}))
+        code, out, _ = remote(agent.url, "--session", "s.json", "--json", "--no-stdin")
+        counts.append((code, json.loads(out)["usage"]["prompt_tokens"]))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("route", ["count", "check", "answer"])
+def test_the_routes_keep_the_servers_guards(agent, files, route):
+    path = str(files / "a.png")
+    for body, code in [
+        ({"prompt": user([image_part(path)]), "settings": {}}, "image_not_allowed"),
+        ({"prompt": "Hi", "settings": {"images": [path]}}, "image_not_allowed"),
+        ({"prompt": "Hi", "settings": {"images": path}}, "invalid_request"),
+        (
+            {"prompt": "Hi", "settings": {"images": [agent.url], "fetch_images": True}},
+            "image_not_allowed",
+        ),
+        ({"prompt": "Hi", "settings": {"stop": ["a"] * 65}}, "limit_exceeded"),
+        ({"prompt": "Hi", "settings": {"top_p": 2}}, "invalid_value"),
+        ({"prompt": "Hi", "settings": {"novel": 1}}, "invalid_request"),
+        ({"prompt": 3}, "invalid_request"),
+    ]:
+        response = agent.http.post(f"/xrun/{route}", json=body)
+        assert (response.status_code, response.json()["failure"]["code"]) == (400, code), body
+
+
+def test_a_conversation(converse, expect, llama, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("XRUN_SERVER", f"127.0.0.1:{llama.port}/v1")
+    answers, err = converse(["Hello", "/set top_p 7", "word " * 700, "Why?", "/stats"])
+    first = expect("Hello")
+    assert answers == [first.tokens, expect("Hello", first.text, "Why?").tokens]
+    assert "/set top_p must be" in err
+    assert "the context holds 1024" in err
+    assert "of 1024 tokens, in 2 exchanges" in err
+    assert "Ignoring --backend" in err
+
+
+def test_ctrl_c_keeps_the_answer_so_far_and_frees_the_slot(remote, llama, files, monkeypatch):
+    pieces = []
+
+    def write(terminal, text):
+        pieces.append(text)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Terminal, "write", write)
+    assert remote(llama.url, "Hello", "--ignore-eos", "--session", "s.json")[0] == 130
+    assert json.loads((files / "s.json").read_text())["messages"][1]["content"] == pieces[0]
+    wait_for(lambda: not (llama.service.open_answers or llama.llm.is_busy))
+    wait_for(lambda: llama.log[-1].endswith("cancelled"))
+
+
+def test_a_key_the_servers_defaults_and_a_lost_device(remote, serve, tiny, expect, monkeypatch):
+    served = serve(tiny("llama"), {"system": "Be brief.", "max_tokens": 8}, {"api_key": "hush"})
+    code, _, err = remote(served.url, "Hello")
+    assert (code, "wants an API key" in err) == (2, True)
+    code, _, err = remote(served.url, "Hello", "--api-key", "wrong")
+    assert (code, "refuses this API key" in err, "wrong" in err) == (2, True, False)
+    monkeypatch.setenv("XRUN_API_KEY", "hush")
+    for words, wanted in (
+        ([], expect("Hello", system="Be brief.")),
+        (["--raw"], expect("Hello", raw=True)),
+    ):
+        out = remote(served.url, "Hello", "--json", *words)[1]
+        assert json.loads(out)["token_ids"] == wanted.tokens
+
+    def fail(*_):
+        raise DeviceError("The device is lost.")
+
+    served.llm.engine.runner.run = fail
+    code, out, err = remote(served.url, "Hello", "--json")
+    assert (code, out, "The device is lost." in err) == (4, "", True)
+
+
+def test_another_model_is_refused(remote, llama):
+    code, out, err = remote(llama.url, "Hello", "-m", "other/model")
+    assert (code, out, "and not other/model" in err) == (2, "", True)
+
+
+@pytest.mark.parametrize("url", ["ftp://a", "http://", "http://a:b", "http://[", "u:p@a", "a b"])
+def test_a_bad_address(remote, url):
+    code, _, err = remote(url, "Hello")
+    assert (code, "an address such as" in err) == (2, True)
+
+
+def test_a_server_that_is_down(remote):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        code, _, err = remote(f"127.0.0.1:{deaf.getsockname()[1]}", "Hello")
+    assert (code, "does not answer: Connection refused" in err) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b'HTTP/1.0 404 Not Found\r\n\r\n{"error": {"message": "File Not Found"}}',
+        b"HTTP/1.0 200 OK\r\n\r\n<html>",
+        b'HTTP/1.0 200 OK\r\n\r\n{"protocol": 0}',
+        b"SSH-2.0\r\n",
+    ],
+)
+def test_a_server_that_is_not_xruns(remote, reply):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(reply)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        code, _, err = remote(f"127.0.0.1:{server.server_port}", "Hello")
+    assert (code, "is not xrun's" in err) == (2, True)

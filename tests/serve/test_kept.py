@@ -1,0 +1,245 @@
+"""`xrun chat --keep-alive`, `xrun ps` and `xrun stop`, with real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.pictures import noise
+from tests.serve.served import PATIENCE_S, wait_for
+from tests.serve.test_client import comparable
+from xrun.cli.chat.whereabouts import Whereabouts
+from xrun.cli.main import main
+from xrun.errors import UsageError
+from xrun.options import EngineOptions
+from xrun.serve import staleness
+from xrun.serve.staleness import options_key, program_stamp
+
+HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "httpx2"}
+
+
+def keepers(folder):
+    found = psutil.process_iter(["cmdline"])
+    return [each for each in found if str(folder) in " ".join(each.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Its path is too long for a socket's."""
+    folder = tmp_path / ("long" * 30)
+    monkeypatch.setenv("XRUN_RUNTIME_DIR", str(folder))
+    yield folder
+    for each in keepers(folder):
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+
+
+@pytest.fixture
+def ps(capsys):
+    def listed():
+        capsys.readouterr()
+        assert main(["ps", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["models"]
+
+    return listed
+
+
+def start(model, *words, python=()):
+    command = ["chat", "-m", model, "--backend", "torch", "--max-tokens", 8, *words]
+    return subprocess.Popen(
+        [sys.executable, *python, "-m", "xrun", *map(str, command)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    """It returns only if the kept process holds neither pipe."""
+    out, err = process.communicate(timeout=PATIENCE_S)
+    return process.returncode, out, err
+
+
+def is_clean(folder):
+    return not (keepers(folder) or list(folder.iterdir()))
+
+
+def test_a_kept_models_life(folder, tiny, xrun, expect, ps, capsys, monkeypatch):
+    model, prompts = tiny("llama"), ("Hello", "Why?", "Who?")
+    calls = [start(model, each, "--keep-alive", "10m", "--json") for each in prompts]
+    for call, prompt in zip(calls, prompts, strict=True):
+        code, out, err = finish(call)
+        assert code == 0, err
+        assert json.loads(out)["token_ids"] == expect(prompt).tokens
+    (row,), (keeper,) = ps(), keepers(folder)
+    assert (row["model"], row["pid"], row["keep_alive_s"]) == (str(model), keeper.pid, 600)
+    assert (folder.stat().st_mode & 0o777, os.getsid(keeper.pid)) == (0o700, keeper.pid)
+
+    # A later call needs no option, and imports nothing heavy.
+    code, out, err = finish(start(model, "Hello", "--temperature", 0, python=["-X", "importtime"]))
+    assert (code, out.rstrip("\n")) == (0, expect("Hello").text.rstrip("\n"))
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
+    assert imported & {*HEAVY, "http.client"} == {"http.client"}
+
+    # Under another spelling of its path, it prints what a local call does.
+    elsewhere = f"{model}/../{model.name}"
+    lines = (["Hello", "--think", "--thinking-budget", 1], ["Hello", "--json"])
+    # These come first, since a load in this process sets the drivers' variables.
+    warm_calls = [finish(start(elsewhere, *words)) for words in lines]
+    for words, warm in zip(lines, warm_calls, strict=True):
+        assert comparable(warm) == comparable(
+            xrun("chat", *words, "--max-tokens", 8, "--keep-alive", 0, model=elsewhere)
+        )
+    assert [each["pid"] for each in ps()] == [keeper.pid]
+
+    for command in ("chat", "bench"):
+        code, _, err = xrun(
+            command, *["Hi"] * (command == "chat"), "--gpu-memory-utilization", 1e-9
+        )
+        assert (code, f"{model} (" in err, "`xrun stop`" in err) == (3, True, True)
+
+    assert main(["stop", "another"]) == 2
+    assert main(["stop", elsewhere]) == 0
+    assert is_clean(folder)
+    assert (ps(), main(["stop"])) == ([], 0)
+
+
+def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+
+    def ask(*words):
+        code, out, err = xrun("chat", "Hello", "--max-tokens", 8, "--json", *words, model=model)
+        assert code == 0, err
+        return json.loads(out)["token_ids"], err
+
+    wanted = ask("--keep-alive", 0)[0]
+    assert ask("--keep-alive", "forever")[0] == wanted
+    (old,) = ps()
+    assert old["ends_in_s"] is None
+    shutil.copytree(tiny("qwen3"), model, dirs_exist_ok=True)
+    tokens, err = ask()
+    assert wanted != tokens == ask("--keep-alive", 0)[0]
+    assert "its files have changed" in err
+    assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
+    assert ask("--keep-alive", "0.5s")[0] == tokens
+    wait_for(lambda: is_clean(folder))
+
+
+def test_a_conversation_outlives_its_process_and_gains_the_tower(
+    folder, scripted, xrun, ps, tmp_path, monkeypatch
+):
+    noise(32, 32).save(image := tmp_path / "a.png")
+
+    def lines():
+        yield "Sky?"
+        (keeper,) = keepers(folder)
+        keeper.kill()
+        yield "Sea?"
+        yield f"/image {image}"
+        yield "And this?"
+        raise EOFError
+
+    monkeypatch.setattr("xrun.cli.chat.command.stdin_is_terminal", lambda: True)
+    monkeypatch.setattr("builtins.input", lines().__next__)
+    code, out, err = xrun("chat", "--keep-alive", "10m", model=scripted)
+    assert (code, out) == (0, "It is blue.\n" * 3), err
+    assert "Read an image of" in err
+    (row,) = ps()
+    assert "vision tower" in row["description"]
+    psutil.Process(row["pid"]).kill()
+    wait_for(lambda: not ps())
+    assert is_clean(folder)
+
+
+def test_a_failed_load_is_a_local_ones_and_leaves_nothing(folder, tiny, xrun):
+    words = ("chat", "Hello", "--max-model-len", "1M")
+    local = xrun(*words)
+    assert local[0] in (2, 3)
+    assert xrun(*words, "--keep-alive", "10m") == local
+    assert is_clean(folder)
+
+
+@pytest.mark.parametrize(
+    ("end", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), ("stop", 4)]
+)
+def test_an_interrupted_load_leaves_nothing(folder, tiny, ps, end, code):
+    call = start(tiny("llama"), "Hello", "--keep-alive", "10m")
+    wait_for(lambda: list(folder.glob("*.json")))
+    if end == "stop":
+        assert main(["stop"]) == 0
+    else:
+        call.send_signal(end)
+    assert finish(call)[:2] == (code, "")
+    assert is_clean(folder)
+
+
+@pytest.mark.full
+def test_stop_ends_every_rank(folder, tiny, xrun):
+    assert xrun("chat", "Hello", "--max-tokens", 2, "-tp", 2, "--keep-alive", "10m")[0] == 0
+    (keeper,) = keepers(folder)
+    assert (ranks := keeper.children(recursive=True))
+    assert main(["stop"]) == 0
+    assert is_clean(folder)
+    assert not [each for each in ranks if each.is_running()]
+
+
+@pytest.mark.parametrize("flaw", ["open", "link", "another's"])
+def test_a_folder_that_is_not_private_is_never_used(folder, xrun, tmp_path, monkeypatch, flaw):
+    if flaw == "link":
+        (tmp_path / "real").mkdir(0o700)
+        folder.symlink_to(tmp_path / "real")
+    else:
+        folder.mkdir()
+        folder.chmod(0o755 if flaw == "open" else 0o700)
+    if flaw == "another's":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    code, _, err = xrun("chat", "Hello", "--keep-alive", "1m")
+    assert (code, "mode 700" in err) == (2, True)
+    assert xrun("chat", "Hello", "--max-tokens", 1)[0] == 0
+    assert is_clean(folder)
+
+
+def test_what_makes_another_model(tmp_path, monkeypatch):
+    options, keys = EngineOptions(model="model"), []
+    for place in ("a", "b"):
+        (tmp_path / place / "model").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / place)
+        keys.append(options_key(options))
+    assert len({*keys, options_key(replace(options, dtype="fp16"))}) == 3
+    assert options_key(replace(options, model=str(tmp_path / "b/model"), vision=True)) == keys[1]
+
+
+def test_what_makes_a_process_stale(tmp_path, monkeypatch):
+    monkeypatch.setattr(staleness, "_PACKAGE", tmp_path)
+    monkeypatch.setenv("HF_HOME", "relative")
+    stamps = [program_stamp()]
+    monkeypatch.setenv("XRUN_KEEP_ALIVE", "1m")
+    monkeypatch.setenv("TERM", "other")
+    assert program_stamp() == stamps[0]
+    for change in (
+        lambda: monkeypatch.setenv("ZE_AFFINITY_MASK", "7"),
+        lambda: monkeypatch.setenv("XRUN_COLLECTIVES", "other"),
+        lambda: monkeypatch.chdir(tmp_path),
+        lambda: Path("kernel.cpp").write_text("a"),
+        lambda: Path("kernel.cpp").write_text("ab"),
+    ):
+        change()
+        stamps.append(program_stamp())
+    assert len(set(stamps)) == len(stamps)
+
+
+def test_times():
+    wanted = {"90": 90, "1.5m": 90, "1H30m": 5400, "2d": 172800, "0": 0, "-1": float("inf")}
+    assert {text: Whereabouts(keep_alive=text).seconds for text in wanted} == wanted
+    for text in ("", "m", "-5m", "10 minutes", "nan", "1m30", "1e9"):
+        with pytest.raises(UsageError, match="such as 90s"):
+            Whereabouts(keep_alive=text)

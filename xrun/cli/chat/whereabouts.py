@@ -1,0 +1,117 @@
+"""Where a chat's model runs: in this process, in one that keeps it loaded, or on a server."""
+
+import math
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from xrun.cli.loading import open_to_generate, warn_of_unread
+from xrun.cli.terminal import Terminal
+from xrun.devices.torchrun import torchrun_place
+from xrun.errors import UsageError
+from xrun.fields import declared, setting
+from xrun.options import EngineOptions
+from xrun.prompt.chat_model import ChatModel
+from xrun.serve.kept import Kept, existing_folder, make_folder
+from xrun.serve.staleness import full_name, options_key
+from xrun.settings import Settings
+
+if TYPE_CHECKING:
+    from xrun.serve.client import RemoteModel
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Whereabouts:
+    keep_alive: str | None = setting(
+        None,
+        "Keep the model loaded for later calls, until it has been idle this long: 90s, 10m, 2h "
+        "or forever. 0 loads it for this call alone.",
+        envvar="XRUN_KEEP_ALIVE",
+        metavar="TIME",
+    )
+    server: str | None = setting(
+        None, "Use this running `xrun serve`.", envvar="XRUN_SERVER", metavar="URL"
+    )
+    api_key: str | None = setting(None, "The server's key.", envvar="XRUN_API_KEY", metavar="KEY")
+
+    def __post_init__(self) -> None:
+        _ = self.seconds
+
+    @property
+    def seconds(self) -> float | None:
+        if self.keep_alive is None:
+            return None
+        if (text := self.keep_alive.strip().lower()) in ("forever", "-1"):  # the latter as Ollama's
+            return math.inf
+        if not re.fullmatch(rf"{_AMOUNT}|({_AMOUNT}[smhd])+", text):
+            raise UsageError(
+                "--keep-alive and $XRUN_KEEP_ALIVE take a time such as 90s, 10m, 1h30m or "
+                f"forever, not {self.keep_alive[:40]!r}."
+            )
+        parts = re.findall(rf"{_AMOUNT}([smhd]?)", text)
+        return sum(float(amount) * _UNITS[unit or "s"] for amount, unit in parts)
+
+
+def open_chat_model(
+    where: Whereabouts,
+    typed: Set[str],
+    terminal: Terminal,
+    options: EngineOptions,
+    settings: Settings,
+) -> ChatModel:
+    """`typed` names the options on the command line, which win over the environment."""
+    if where.server and {"server", "keep_alive"} <= typed:
+        raise UsageError("--keep-alive loads a model here, and --server uses another's. Drop one.")
+    remote: RemoteModel | None = None
+    if torchrun_place():  # The other ranks wait for this process.
+        if typed & {"server", "keep_alive"} and (where.server or where.seconds):
+            raise UsageError("Under torchrun the model runs here. Drop --keep-alive and --server.")
+    elif where.server and "keep_alive" not in typed:
+        remote = _on_server(where.server, where.api_key or "", options, typed, terminal)
+    elif where.seconds != 0:
+        remote = _kept(where.seconds, options, terminal)
+    if remote is None:
+        return open_to_generate(options, settings, terminal)
+    warn_of_unread(settings, remote.template_reads.__contains__, terminal)
+    return remote
+
+
+def _on_server(
+    url: str, key: str, options: EngineOptions, typed: Set[str], terminal: Terminal
+) -> "RemoteModel":
+    from xrun.serve.client import at_url
+
+    remote = at_url(url.strip(), key.strip())
+    remote.greet()
+    if "model" in typed and full_name(options.model) not in map(full_name, remote.names):
+        raise UsageError(
+            f"The server has {remote.names[0]}, and not {options.model}.\n"
+            "Drop --model, or load it here with --server ''."
+        )
+    table = declared(EngineOptions)
+    if flags := [each.flag for name, each in table.items() if name in typed - {"model"}]:
+        terminal.warn(f"Ignoring {', '.join(flags)}: the server has loaded its model already.")
+    terminal.note(remote.info.description)
+    return remote
+
+
+def _kept(
+    seconds: float | None, options: EngineOptions, terminal: Terminal
+) -> "RemoteModel | None":
+    """With no `seconds`, only a model that is kept already, which goes on for its own time."""
+    if not (folder := make_folder() if seconds else existing_folder()):
+        return None
+    kept = Kept(folder / f"{options_key(options)}.lock")
+    if not (seconds := seconds or (kept.lease()[1] if kept.is_alive() else None)):
+        return None
+    if options.vision and kept.record().get("takes_images") is False:
+        return None  # The plan will say why not, and the kept model stays.
+    from xrun.cli.chat.kept_model import KeptModel
+
+    model = KeptModel(kept, options, seconds, terminal)
+    model.attach()
+    return model

@@ -1,0 +1,145 @@
+"""The routes that `xrun chat` uses: xrun's own settings go in, and its own events come out."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from xrun.answer.events import End
+from xrun.errors import (
+    PROMPT_WARNINGS,
+    DeviceError,
+    RunError,
+    UsageError,
+    XrunError,
+    lack_of_memory,
+)
+from xrun.fields import Object, declared
+from xrun.images.parts import has_images, image_part, part_source
+from xrun.openai.request import ChatRequest
+from xrun.prompt.messages import Prompt
+from xrun.serve.errors import OVERFLOW, HttpError
+from xrun.serve.exchange import Exchange
+from xrun.serve.limits import check_limits, with_images_read
+from xrun.serve.protocol import PREFIX, VERSION, write_error, write_event
+from xrun.serve.service import Service
+from xrun.serve.wire import event_stream, json_response, sse
+from xrun.settings import Settings
+
+Handler = Callable[[Service, Request], Awaitable[Response]]
+
+_FOR_TURNS = ("system", "think", "reasoning_effort", "thinking_budget", "chat_template_kwargs")
+
+
+async def _model(service: Service, http: Request) -> Response:
+    llm = service.llm
+
+    def describe() -> object:
+        variables = ("enable_thinking", "reasoning_effort")
+        return {
+            "protocol": VERSION,
+            "info": llm.info._asdict(),
+            "names": [*service.names, llm.options.model],
+            "template_reads": list(filter(llm.tokenizer.template_reads, variables)),
+        }
+
+    if not service.is_well:
+        raise service.refusal()
+    return json_response(await service.aside(describe))
+
+
+async def _count(service: Service, http: Request) -> Response:
+    return await _look(service, http, service.llm.count)
+
+
+async def _check(service: Service, http: Request) -> Response:
+    return await _look(
+        service, http, lambda *asked: len(service.llm.prepare(*asked).request.prompt)
+    )
+
+
+async def _look(
+    service: Service, http: Request, count: Callable[[Prompt, Settings], int]
+) -> Response:
+    body = await service.read_json(http)
+
+    def look() -> object:
+        PROMPT_WARNINGS.set(warnings := list[str]())
+        return {"tokens": count(*_read(service, body)), "warnings": warnings}
+
+    return json_response(await service.aside(copy_context().run, look))
+
+
+async def _answer(service: Service, http: Request) -> Response:
+    exchange = service.reserve(http)
+    prompt, settings = await service.aside(_read, service, await service.read_json(http))
+    if (settings.images or has_images(prompt)) and not service.llm.plan.vision:
+        raise UsageError("This server has not loaded a vision tower. Send only text.")
+    request = ChatRequest(
+        prompts=[prompt], settings=settings, n=1, continues=False, echo=False, ignored=[]
+    )
+    await service.submit(exchange, request)
+    return event_stream(_events(exchange))
+
+
+async def _events(exchange: Exchange) -> AsyncIterator[str]:
+    try:
+        async for _, event in exchange.events(progress=True):
+            yield sse(write_event(event))
+    except HttpError as error:
+        if error.status == 500:  # The answer's own fault, which its record reports.
+            yield sse(write_event(End(exchange.ended[0], None)))
+        elif error.code == "shutting_down":
+            yield sse(write_error(RunError("The model was stopped during this answer. Ask again.")))
+        else:
+            yield sse(write_error(lack_of_memory(error) or DeviceError(*error.args)))
+
+
+def _read(service: Service, body: Object) -> tuple[Prompt, Settings]:
+    """The client's settings lie over the server's defaults."""
+    prompt, given = body.get("prompt"), body.get("settings")
+    if not (isinstance(prompt, str | list) and isinstance(given, dict)):
+        raise UsageError("This route takes a prompt and settings, as `xrun chat` sends them.")
+    if unknown := sorted(given.keys() - declared(Settings).keys()):
+        raise UsageError(f"This server has no setting {unknown[0][:40]!r}. Upgrade its xrun.")
+    check_limits(given | {"response_format": given.get("schema")})
+    fetch = service.defaults.fetch_images
+    read = partial(with_images_read, fetch=fetch, folder=service.options.allowed_local_media_path)
+    changes: dict[str, Any] = dict.fromkeys(_FOR_TURNS) if given.get("raw") else {}
+    match prompt:
+        case [{"role": "system" | "developer"}, *_]:
+            changes["system"] = None
+    changes |= given | {"fetch_images": fetch}
+    if (images := given.get("images")) is not None:
+        if not (isinstance(images, list) and images and all(isinstance(x, str) for x in images)):
+            raise UsageError("images must be a list of data: URLs.", param="images")
+        (message,) = read([{"content": list(map(image_part, images))}])
+        changes["images"] = list(map(part_source, message["content"]))
+    return read(prompt), replace(service.defaults, **changes)
+
+
+def _with_own_errors(handler: Handler) -> Handler:
+    """They keep their class and their flags, which OpenAI's form has no place for."""
+
+    async def handle(service: Service, http: Request) -> Response:
+        try:
+            return await handler(service, http)
+        except XrunError as error:
+            own = error.__cause__ if error.code == OVERFLOW and error.__cause__ else error
+            if isinstance(own, HttpError) or not isinstance(own, XrunError):
+                raise
+            return json_response(write_error(own), 400 if isinstance(own, UsageError) else 500)
+
+    return handle
+
+
+ROUTES: dict[tuple[str, str], Handler] = {
+    ("GET", f"{PREFIX}model"): _with_own_errors(_model),
+    ("POST", f"{PREFIX}count"): _with_own_errors(_count),
+    ("POST", f"{PREFIX}check"): _with_own_errors(_check),
+    ("POST", f"{PREFIX}answer"): _with_own_errors(_answer),
+}
