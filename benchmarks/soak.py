@@ -5,15 +5,22 @@ import ctypes
 import gc
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.leaving import LEFT, LeavingClient
+from benchmarks.servers import xrun_server
 from xrun.bench.benchmark import Benchmark
+from xrun.bench.remote import RemoteBenchmark
 from xrun.bench.saving import ResultFile
-from xrun.bench.workload import BenchOptions
+from xrun.bench.workload import MAX_PROMPT_TOKENS, MAX_TOTAL_TOKENS, BenchOptions
 from xrun.errors import RunError, XrunError
+from xrun.fields import declared
 from xrun.options import EngineOptions
 from xrun.progress import silent
 
@@ -27,6 +34,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help="default: a tiny Qwen3 MoE with random weights and experts of width 768")
     add("--dataset-path", type=Path, help="a ShareGPT file; default: the real one, from the hub")
+    add("--http", action="store_true", help="through `xrun serve`; a tenth of the clients hang up")
     add("--device", default="auto")
     add("--rounds", type=int, default=10)
     add("--ranks", type=int, default=4)
@@ -41,23 +49,63 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def resident_mib() -> list[float]:
-    """By rank, since rank 0 is this process and starts the others in order."""
-    gc.collect()
-    # Appending a result reads all earlier ones, and glibc keeps what that frees.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    own = psutil.Process()
-    workers = [each for each in own.children() if "xrun.engine.worker" in each.cmdline()]
+class Round(NamedTuple):
+    result: dict[str, Any]
+    resident_mib: list[float]
+    remark: str = ""
+
+
+def resident_mib(first: psutil.Process) -> list[float]:
+    """By rank, since rank 0 starts the others in order."""
+    workers = [each for each in first.children() if "xrun.engine.worker" in each.cmdline()]
     workers.sort(key=lambda each: (each.create_time(), each.pid))
-    return [each.memory_info().rss / MIB for each in (own, *workers)]
+    return [each.memory_info().rss / MIB for each in (first, *workers)]
+
+
+def local_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Round]:
+    benchmark = Benchmark(settings, options, silent, print, print)
+    print(benchmark.llm.plan.describe())
+    try:
+        while True:
+            benchmark.measure()
+            result = benchmark.result("finished", detailed=True)
+            gc.collect()
+            # Appending a result reads all earlier ones, and glibc keeps what that frees.
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
+            yield Round(result, resident_mib(psutil.Process()))
+    finally:
+        benchmark.llm.unload_weights()
+
+
+def http_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Round]:
+    words = [
+        each.flag if value is True else f"{each.flag}={value}"
+        for name, each in declared(EngineOptions).items()
+        if (value := getattr(options, name)) != each.default
+    ]
+    context = MAX_PROMPT_TOKENS + settings.output_len if settings.output_len else MAX_TOTAL_TOKENS
+    with xrun_server(*words, f"--max-model-len={context}") as server:
+        print(server.log.read_text().strip())
+        client, slots = LeavingClient(server.url), options.max_num_seqs
+        benchmark = RemoteBenchmark(settings, client, silent, print, print, slots=slots)
+        while True:
+            cut = client.metric("request_success_total", finished_reason="abort")
+            client.choose_leavers(benchmark.run)
+            benchmark.measure()
+            client.require_idle()
+            cut = client.metric("request_success_total", finished_reason="abort") - cut
+            result = benchmark.result("finished", detailed=True)
+            remark = f" {result['errors'].count(LEFT)} hung up, {cut:.0f} cancelled, no page held;"
+            yield Round(result, resident_mib(server.process), remark)
 
 
 def check_flat(history: list[list[float]], allowed_mib: float) -> float:
-    """Gives the most that any rank gained."""
-    settled, *later = history[SETTLING_ROUNDS - 1 :]
+    """Gives the most that any rank rose, since pages that the system took back could hide it."""
     gain, rank = max(
-        (size - settled[rank], rank) for sizes in later for rank, size in enumerate(sizes)
+        (size - lowest, rank)
+        for rank, sizes in enumerate(zip(*history[SETTLING_ROUNDS - 1 :], strict=True))
+        for size, lowest in zip(sizes, accumulate(sizes, min), strict=True)
     )
     if gain > allowed_mib:
         raise RunError(f"Rank {rank} grew by {gain:.1f} MiB after round {SETTLING_ROUNDS}.")
@@ -83,26 +131,21 @@ def soak(arguments: argparse.Namespace, scratch: Path) -> None:
         enable_expert_parallel=True,
         max_num_seqs=arguments.num_prompts,
     )
-    benchmark = Benchmark(settings, options, silent, print, print)
-    print(benchmark.llm.plan.describe())
     history = []
-    try:
+    with closing((http_rounds if arguments.http else local_rounds)(settings, options)) as rounds:
         for number in range(1, arguments.rounds + 1):
-            benchmark.measure()
-            result = benchmark.result("finished", detailed=True)
+            result, sizes, remark = next(rounds)
             file.save(result)
-            if result["failed"]:
-                raise RunError(f"Round {number}: {next(filter(None, result['errors']))}")
-            history.append(resident_mib())
+            if errors := [each for each in result["errors"] if each not in ("", LEFT)]:
+                raise RunError(f"Round {number}: {errors[0]}")
+            history.append(sizes)
             print(
                 f"Round {number}: {result['completed']} requests, {result['total_input_tokens']} "
-                f"tokens in, {result['total_output_tokens']} out, {result['duration']:.1f} s;",
-                "MiB by rank:",
-                *(f"{size:.1f}" for size in history[-1]),
+                f"tokens in, {result['total_output_tokens']} out, {result['duration']:.1f} s;"
+                f"{remark} MiB by rank:",
+                *(f"{size:.1f}" for size in sizes),
                 flush=True,
             )
-    finally:
-        benchmark.llm.unload_weights()
     gain = check_flat(history, arguments.growth)
     print(f"Flat: no rank gained more than {gain:.1f} MiB after round {SETTLING_ROUNDS}.")
 

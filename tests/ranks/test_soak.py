@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from benchmarks import soak
+from benchmarks import leaving, soak
 from tests import drive
+from tests.bench.mock_server import MockServer
 from xrun.bench.source import BUILT_IN
 from xrun.errors import RunError
 from xrun.kernels.backend import trace
@@ -26,11 +27,37 @@ def test_a_short_soak(python, tiny, tmp_path, ranks, prompts):
     assert len(command.out.splitlines()[-2].partition("by rank:")[2].split()) == ranks
 
 
+@pytest.mark.full
+def test_a_short_soak_over_http(python, tiny, tmp_path):
+    command = python(
+        *("-m", "benchmarks.soak", "--http", "--model", tiny("qwen3_moe"), "--device", "cpu"),
+        *("--dataset-path", BUILT_IN, "--rounds", 3, "--num-prompts", 30, "--output-len", 8),
+        *("--output", tmp_path / "rounds", "--growth", 64),
+    )
+    assert command.finish() == 0, command.out + command.err
+    for result in map(json.loads, (tmp_path / "rounds").read_text().splitlines()):
+        assert (result["completed"], result["total_output_tokens"]) == (27, 27 * 8)
+    assert command.out.count("3 hung up") == 3
+    assert len(command.out.splitlines()[-2].partition("by rank:")[2].split()) == 4
+
+
+def test_a_page_that_stays_held_fails_the_soak(monkeypatch):
+    monkeypatch.setattr(leaving, "IDLE_S", 0)
+    values = {"num_requests_running": 0, "num_requests_waiting": 0, "kv_cache_usage_perc": 0.01}
+    text = "".join(f'vllm:{name}{{model_name="m"}} {value}\n' for name, value in values.items())
+    with MockServer() as server:
+        server.routes["/metrics"] = lambda body: (200, text.encode())
+        with pytest.raises(RunError, match=r"kv_cache_usage_perc is still 0\.01"):
+            leaving.LeavingClient(server.url).require_idle()
+        server.shutdown()
+
+
 def test_growth_of_any_rank_fails_the_soak():
     history = [[100, 100], [200, 150], [190, 155], [201, 170]]
     assert soak.check_flat(history, allowed_mib=20) == 20
     with pytest.raises(RunError, match=r"Rank 1 grew by 20\.0 MiB"):
         soak.check_flat(history, allowed_mib=19)
+    assert soak.check_flat([[100], [200], [170], [175]], allowed_mib=20) == 5
 
 
 def test_idle_slots_add_no_work(tiny, monkeypatch):
