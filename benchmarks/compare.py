@@ -22,10 +22,10 @@ from xrun.errors import UsageError, XrunError
 from xrun.io.text import decode_text
 
 FORMAT_VERSION = 1
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xrun-benchmarks"
 
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xrun-benchmarks"
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("--rows", nargs="+", metavar="ROW", default=list(ROWS), help=f"of {', '.join(ROWS)}")
@@ -36,7 +36,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add("--text", type=Path, metavar="FILE", help="add perplexity on this text")
     add("--windows", type=positive, default=4, help=f"of {WINDOW} tokens to score (default: 4)")
     add("--output", type=Path, metavar="FILE", help="JSON results (default: in the cache folder)")
-    add("--cache", type=Path, default=cache, metavar="FOLDER", help=f"(default: {cache})")
+    add("--cache", type=Path, default=CACHE, metavar="FOLDER", help=f"(default: {CACHE})")
     return parser.parse_args(arguments)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 import os
 import random
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError, RunError
+from xrun.prompt.tokenizer import Tokenizer
 
 CONVERTER_VERSION = 1  # part of the files' names; raise it when their contents change
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
@@ -41,6 +43,18 @@ class GgufFiles:
                     write_f16(self._checkpoint, partial)
                 else:
                     quantize(self.path("F16"), partial, gguf_type)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        return path
+
+    def with_vocabulary(self, gguf_type: str) -> Path:
+        """The same tensors in a file for llama-server, which has to spell its answers."""
+        path = self._folder / f"{gguf_type}.served.gguf"
+        if not path.exists():
+            partial = path.with_suffix(f".{os.getpid()}.partial")
+            try:
+                add_vocabulary(self._checkpoint, self.path(gguf_type), partial)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -97,6 +111,32 @@ def write_f16(checkpoint: Checkpoint, path: Path) -> None:
         # llama.cpp's own converter keeps routers in float32 too.
         is_half = tensor.ndim > 1 and "ffn_gate_inp" not in name
         writer.add_tensor(name, tensor.to(torch.float16 if is_half else torch.float32).numpy())
+    finish(writer)
+
+
+def add_vocabulary(checkpoint: Checkpoint, source: Path, target: Path) -> None:
+    tokenizer = Tokenizer(checkpoint.folder, checkpoint.name).transformers
+    layout = json.loads(tokenizer.backend_tokenizer.to_str())
+    if (layout["model"]["type"], layout["decoder"]["type"]) != ("BPE", "ByteLevel"):
+        raise ModelError(f"The tokenizer of {checkpoint.name} is not byte-level BPE.")
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "tokenizer.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    ids, added = range(checkpoint.config["vocab_size"]), tokenizer.added_tokens_decoder
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")  # It matters only to prompts of text.
+    writer.add_token_list([tokenizer.convert_ids_to_tokens(x) or f"[PAD{x}]" for x in ids])
+    writer.add_token_types([gguf.TokenType["CONTROL" if x in added else "NORMAL"] for x in ids])
+    writer.add_token_merges([" ".join(pair) for pair in layout["model"]["merges"]])
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
