@@ -7,6 +7,7 @@
 # make test-clients  real clients and coding agents against xrun serve, from CLIENTS_VENV
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
+# make bench-serve  xrun serve beside xrun bench and llama-server; ARGS go to benchmarks.serving
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
 PYTHON = python3
@@ -28,7 +29,8 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench soak xe-report
+.PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
+	bench-serve soak xe-report
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -71,9 +73,9 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff format .
 
 # llama.cpp is built from source, since a ready-made build may not use this CPU's vector units.
-bench: $(VENV)/.installed-bench
+bench bench-serve: $(VENV)/.installed-bench
 	@$(call installed,llama_cpp) || $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks.$(if $(findstring serve,$@),serving,compare) $(ARGS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -344,7 +344,7 @@ def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "auto, none"),
         ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "run past"),
         ({"tools": TOOLS, "tool_choice": "now", "schema": {}}, "no way to call"),
-        ({"thinking_budget": -1}, "from 0"),
+        ({"thinking_budget": -2}, "from 0"),
         ({"thinking_budget": 0, "raw": True}, "thinking_budget"),
         ({"tool_call_parser": "pythonic"}, "hermes"),
     ],
