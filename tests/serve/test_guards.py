@@ -1,7 +1,10 @@
 """Who may ask, and for how much."""
 
+import base64
 import json
 import re
+import struct
+import zlib
 
 import pytest
 
@@ -10,6 +13,7 @@ from tests.pictures import encoded, noise
 from tests.serve.served import user, wait_for
 from xrun.images.source import read_image
 from xrun.io.json_input import MAX_JSON_BYTES
+from xrun.serve import native
 from xrun.serve.app import ROUTES
 
 CHAT = "/v1/chat/completions"
@@ -23,7 +27,7 @@ def test_the_key_guards_every_route_but_health(serve, tiny):
     served = serve(tiny("llama"), server={"api_key": "sesame"})
 
     def statuses(headers):
-        routes = [*ROUTES, ("GET", "/nothing"), ("GET", "/health/../metrics")]
+        routes = [*ROUTES, *native.ROUTES, ("GET", "/nothing"), ("GET", "/health/../metrics")]
         return {
             path: served.http.request(
                 method, re.sub("{.*}", "x", path), headers=headers
@@ -110,6 +114,14 @@ def tool(name, parameters):
     }
 
 
+def claiming(side):
+    """A small PNG whose header gives it this many pixels a side."""
+    data = encoded(noise(8, 8))
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    data = data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
 PIXEL = read_image(encoded(noise(8, 8))).data_url
 BAD = [
     ({"n": 10**9}, "n must"),
@@ -126,6 +138,7 @@ BAD = [
     ({"chat_template_kwargs": {"chat_template": "{{ 10**10**10 }}"}}, "cannot set"),
     ({"messages": user(picture(PIXEL, 65))}, "64 images"),
     ({"messages": user(picture("data:image/png;base64,AAAA"))}, "not a PNG"),
+    ({"messages": user(picture(claiming(11_000)))}, "120,000,000 pixels"),
     ({"messages": user("\ud83d")}, "surrogate"),
     ({"messages": {}}, "messages must"),
     ({"messages": [5]}, "no role"),

@@ -1,6 +1,7 @@
 """OpenAI's routes, through OpenAI's own package."""
 
 import json
+import shutil
 
 import openai
 import pydantic
@@ -10,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.oracle import reference_logits
 from tests.pictures import encoded, noise
 from tests.release.scripted import ANSWER, REASONING, TOOLS
+from tests.serve.dialects import prompts
 from tests.serve.served import data_lines, user, wait_for
 from xrun.images.source import read_image
 
@@ -61,9 +63,9 @@ def test_a_completion_continues_text_and_echoes_logprobs_for_every_token(
         return [choice for each in (found if stream else [found]) for choice in each.choices]
 
     assert "".join(x.text for x in complete(prompt="Sky")) == expect("Sky", count=16, raw=True).text
-    prompts = [list(range(40, 110)), [7, 8]]
-    choices = complete(prompt=prompts, echo=True, logprobs=1, max_tokens=1, seed=1234)
-    for prompt, choice in zip(prompts, sorted(choices, key=lambda x: x.index), strict=True):
+    given = [list(range(40, 110)), [7, 8]]
+    choices = complete(prompt=given, echo=True, logprobs=1, max_tokens=1, seed=1234)
+    for prompt, choice in zip(given, sorted(choices, key=lambda x: x.index), strict=True):
         expected = reference_logits(tiny("llama"), prompt).log_softmax(1)
         own = [*expected[range(len(prompt) - 1), prompt[1:]].tolist(), float(expected[-1].max())]
         assert choice.logprobs.token_logprobs == pytest.approx([None, *own], abs=1e-3)
@@ -92,6 +94,23 @@ def test_past_reasoning_reaches_the_prompt_under_either_name(agent, name):
     history = [*user("Hi"), {"role": "assistant", "content": "Yes", name: "Deep"}, *user("And?")]
     tokens = agent.http.post("/tokenize", json={"messages": history}).json()["tokens"]
     assert "<think>Deep</think>Yes" in agent.http.post("/detokenize", json={"tokens": tokens}).text
+
+
+def test_roles_that_the_template_refuses_are_rewritten_behind_the_prefix(serve, scripted, tmp_path):
+    template = (model := shutil.copytree(scripted, tmp_path / "model")) / "chat_template.jinja"
+    template.write_text(
+        "{% for x in messages[1:] if x.role in ('system', 'developer') %}"
+        "{{ raise_exception('Only the first message may instruct.') }}"
+        "{% endfor %}" + template.read_text()
+    )
+    served, history = serve(model), [{"role": "developer", "content": "Be brief."}, *user("Sky?")]
+    with prompts(served) as read:
+        history.append(served.chat(messages=history).json()["choices"][0]["message"])
+        for role in ("system", "developer"):
+            late = [*history, {"role": role, "content": "Hurry."}, *user("Sea?")]
+            assert served.chat(messages=late).status_code == 200
+            assert read[-1].startswith(read[0])
+            assert "Hurry." in read[-1]
 
 
 def test_parallel_calls_add_up_and_finish_once(agent):
@@ -185,7 +204,7 @@ def test_an_overflow_is_a_400_in_the_words_that_agents_know(llama, stream, words
     assert "prompt is too long" in raised.value.message
 
 
-def test_a_limit_past_the_context_is_clamped_and_reserves_nothing(serve, tiny):
+def test_a_limit_past_the_context_is_clamped(serve, tiny):
     served = serve(tiny("llama"), max_model_len=64)
     for limit in (32000, 2**40, -1):
         found = served.chat(max_tokens=limit, ignore_eos=True, n=4).json()

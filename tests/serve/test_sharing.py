@@ -4,8 +4,9 @@ import threading
 
 import pytest
 
+from tests.pictures import data_url, image_part, noise
 from tests.serve.served import data_lines, user, wait_for
-from xrun.serve import exchange
+from xrun.serve import exchange, limits
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": user("Hi"), "ignore_eos": True}
@@ -98,6 +99,31 @@ def test_health_answers_while_a_prompt_is_tokenized(llama, monkeypatch):
         gate.release(1000)
         assert llama.chat(max_tokens=1).status_code == 200
         assert len(gate.batches) == 1
+
+
+def test_health_answers_while_an_image_is_read(agent, monkeypatch):
+    began, may_end, read = threading.Event(), threading.Event(), limits.read_image
+
+    def slow(source):
+        began.set()
+        may_end.wait()
+        return read(source)
+
+    monkeypatch.setattr(limits, "read_image", slow)
+    with agent.connect(CHAT, {"messages": user([image_part(data_url(noise(32, 32)))])}) as asking:
+        try:
+            wait_for(began.is_set)
+            assert agent.http.get("/health").status_code == 200
+        finally:
+            may_end.set()
+        assert "200 OK" in read_until(asking, b"finish_reason")
+
+
+def test_a_large_limit_reserves_no_pages(serve, tiny):
+    served = serve(tiny("llama"), block_size=64)
+    with served.stepping() as gate, served.connect(CHAT, {"prompt": "Hi", "max_tokens": 32000}):
+        wait_for(lambda: gate.batches)
+        assert served.scheduler.limits.pages - served.scheduler.allocator.available == 1
 
 
 def test_a_stall_fails_open_requests_and_turns_health_red(serve, tiny):
