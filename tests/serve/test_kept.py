@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,12 +17,16 @@ import pytest
 from tests.pictures import noise
 from tests.serve.served import PATIENCE_S, wait_for
 from tests.serve.test_client import comparable
+from xrun.cli.chat.kept_model import KeptModel
 from xrun.cli.chat.whereabouts import Whereabouts
 from xrun.cli.main import main
+from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.serve import staleness
+from xrun.serve.kept import Kept
 from xrun.serve.staleness import options_key, program_stamp
+from xrun.settings import Settings
 
 HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "httpx2"}
 
@@ -52,7 +57,7 @@ def ps(capsys):
     return listed
 
 
-def start(model, *words, python=()):
+def start(model, *words, python=(), **variables):
     command = ["chat", "-m", model, "--backend", "torch", "--max-tokens", 8, *words]
     return subprocess.Popen(
         [sys.executable, *python, "-m", "xrun", *map(str, command)],
@@ -60,6 +65,7 @@ def start(model, *words, python=()):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        env=os.environ | variables,
     )
 
 
@@ -83,12 +89,16 @@ def test_a_kept_models_life(folder, tiny, xrun, expect, ps, capsys, monkeypatch)
     (row,), (keeper,) = ps(), keepers(folder)
     assert (row["model"], row["pid"], row["keep_alive_s"]) == (str(model), keeper.pid, 600)
     assert (folder.stat().st_mode & 0o777, os.getsid(keeper.pid)) == (0o700, keeper.pid)
+    assert Path(row["socket"]).stat().st_mode & 0o777 == 0o600
 
     # A later call needs no option, and imports nothing heavy.
     code, out, err = finish(start(model, "Hello", "--temperature", 0, python=["-X", "importtime"]))
     assert (code, out.rstrip("\n")) == (0, expect("Hello").text.rstrip("\n"))
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
     assert imported & {*HEAVY, "http.client"} == {"http.client"}
+
+    code, _, err = finish(start(model, "Hello", "--stop", "a" * 257))
+    assert (code, "--keep-alive 0" in err) == (2, True)
 
     # Under another spelling of its path, it prints what a local call does.
     elsewhere = f"{model}/../{model.name}"
@@ -132,6 +142,32 @@ def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp
     assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
     assert ask("--keep-alive", "0.5s")[0] == tokens
     wait_for(lambda: is_clean(folder))
+
+
+def test_a_model_answers_the_call_that_loaded_it_before_it_is_replaced(folder, tiny, expect, ps):
+    first = start(tiny("llama"), "Hello", "--keep-alive", "10m", "--json")
+    wait_for(lambda: list(folder.glob("*.json")))
+    first.send_signal(signal.SIGSTOP)  # so that the other call always sees the model first
+    try:
+        second = start(tiny("llama"), "Why?", "--json", MKL_ANYTHING="1")
+        next(line for line in second.stderr if "environment has changed" in line)
+    finally:
+        first.send_signal(signal.SIGCONT)
+    for call, prompt in ((first, "Hello"), (second, "Why?")):
+        code, out, err = finish(call)
+        assert (code, "Waiting" in err) == (0, False), err
+        assert json.loads(out)["token_ids"] == expect(prompt).tokens
+    assert len(ps()) == 1
+
+
+def test_a_process_that_hangs_is_replaced(folder, tiny, xrun, ps, monkeypatch):
+    words = ("chat", "Hello", "--max-tokens", 8, "--keep-alive", "10m")
+    wanted, (old,) = xrun(*words)[:2], ps()
+    os.kill(old["pid"], signal.SIGSTOP)
+    monkeypatch.setattr("xrun.cli.chat.kept_model._HUNG_S", 0)
+    monkeypatch.setattr("xrun.serve.client._GREETING_S", 3)
+    assert xrun(*words)[:2] == wanted
+    assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
 
 
 def test_a_conversation_outlives_its_process_and_gains_the_tower(
@@ -208,6 +244,28 @@ def test_a_folder_that_is_not_private_is_never_used(folder, xrun, tmp_path, monk
     assert is_clean(folder)
 
 
+def test_a_folder_that_is_no_longer_private_is_sent_nothing(folder, tiny):
+    folder.mkdir(0o700)
+    kept = Kept(folder / "a.lock")
+    model = KeptModel(kept, EngineOptions(model=tiny("llama")), 60, Terminal())
+    with kept.address() as address, socket.create_server(address, family=socket.AF_UNIX) as other:
+        folder.chmod(0o777)
+        other.setblocking(False)
+        with pytest.raises(UsageError, match="mode 700"):
+            model.count("Secret", Settings())
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+
+def test_other_files_in_the_folder_are_left_alone(folder, ps):
+    folder.mkdir(0o700)
+    names = {"composer.lock", "composer.json", "composer.sock"}
+    for name in names:
+        (folder / name).touch()
+    assert (ps(), main(["stop"])) == ([], 0)
+    assert {each.name for each in folder.iterdir()} == names
+
+
 def test_what_makes_another_model(tmp_path, monkeypatch):
     options, keys = EngineOptions(model="model"), []
     for place in ("a", "b"):
@@ -223,10 +281,12 @@ def test_what_makes_a_process_stale(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", "relative")
     stamps = [program_stamp()]
     monkeypatch.setenv("XRUN_KEEP_ALIVE", "1m")
-    monkeypatch.setenv("TERM", "other")
+    for name in ("TERM", "ZELLIJ_PANE_ID", "ZED_TERM", "NEOVIDE_FRAME"):
+        monkeypatch.setenv(name, "other")
     assert program_stamp() == stamps[0]
     for change in (
         lambda: monkeypatch.setenv("ZE_AFFINITY_MASK", "7"),
+        lambda: monkeypatch.setenv("NEOReadDebugKeys", "7"),
         lambda: monkeypatch.setenv("XRUN_COLLECTIVES", "other"),
         lambda: monkeypatch.chdir(tmp_path),
         lambda: Path("kernel.cpp").write_text("a"),

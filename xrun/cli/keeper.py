@@ -36,6 +36,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DRAIN_S = 3600  # A model that is replaced finishes other calls' answers first.
 _RENEW_S = 0.5
 _FIRST_USE_S = 2  # However short its time, the call that loaded it must find it there.
+_SPARED_S = 10  # Until its first answer, but no longer than this, no other call replaces it.
 
 
 class _Relay(Terminal):
@@ -157,13 +158,14 @@ def _serve(llm: "LLM", kept: Kept, relay: _Relay) -> None:
     app = make_app(service, True, lambda line: None, lambda error: None)
     with kept.address() as address:
         listener = socket.create_server(address, family=socket.AF_UNIX, backlog=2048)
+    kept.socket.chmod(0o600)
     server = Server(service, app, listener)
     _on_signals(lambda number, frame: server.stop(number))
     kept.renew()
-    relay.record(ready=True)
+    relay.record(ready=True, spared_until=time() + _SPARED_S)
     relay.send({"ready": True})
     threading.Thread(target=_renew_while_busy, args=(service, kept), daemon=True).start()
-    server.run(_is_done(service, kept))
+    server.run(_is_done(service, kept, relay))
 
 
 def _renew_while_busy(service: "Service", kept: Kept) -> None:
@@ -176,10 +178,15 @@ def _renew_while_busy(service: "Service", kept: Kept) -> None:
         sleep(_RENEW_S)
 
 
-def _is_done(service: "Service", kept: Kept) -> Callable[[], bool]:
-    earliest = time() + _FIRST_USE_S
+def _is_done(service: "Service", kept: Kept, relay: _Relay) -> Callable[[], bool]:
+    earliest, began, is_spared = time() + _FIRST_USE_S, service.last_used, True
 
     def is_done() -> bool:
+        nonlocal is_spared
+        if is_spared and (service.open_answers or service.last_used != began):
+            is_spared = False
+            with suppress(OSError):  # The time runs out in any case.
+                relay.record(spared_until=0)
         used, seconds = kept.lease()
         is_idle = not service.open_answers and monotonic() > service.last_used + seconds
         return not kept.socket.exists() or (is_idle and time() > max(used + seconds, earliest))

@@ -17,9 +17,12 @@ from time import monotonic, sleep
 from typing import Any
 
 from xrun.errors import RunError, UsageError
+from xrun.serve.staleness import DIGITS
 from xrun.sizes import format_size
 
 POLL_S = 0.05
+# Only our own: $XRUN_RUNTIME_DIR may hold other programs' locks, and a dead one is removed.
+_LOCKS = "[0-9a-f]" * DIGITS + ".lock"
 _GRACE_S = 10  # for a process to end by itself, and then again after KILL
 
 
@@ -73,6 +76,8 @@ class Kept:
     @contextmanager
     def address(self) -> Iterator[str]:
         """A short name for the socket, since one may have only 107 bytes."""
+        if not _is_private(self.lock.parent):  # A conversation can outlast a cleaning of /tmp.
+            raise PermissionError("its folder is no longer private")
         folder = os.open(self.lock.parent, os.O_PATH)
         try:
             yield f"/proc/self/fd/{folder}/{self.socket.name}"
@@ -160,7 +165,7 @@ class Kept:
 
 
 def kept_models() -> list[Kept]:
-    locks = sorted(folder.glob("*.lock")) if (folder := existing_folder()) else []
+    locks = sorted(folder.glob(_LOCKS)) if (folder := existing_folder()) else []
     return [kept for kept in map(Kept, locks) if kept.is_alive()]
 
 

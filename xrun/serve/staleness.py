@@ -11,10 +11,13 @@ from pathlib import Path
 
 from xrun.options import EngineOptions
 
+DIGITS = 24  # of a key or a stamp
 _PACKAGE = Path(__file__).parents[1]
 # Those of xrun, the drivers, the compiler, torch and the collectives.
 _PREFIXES = (
-    *("XRUN_", "LD_", "ONEAPI_", "SYCL_", "UR_", "ZE", "OCL_", "IGC_", "NEO", "CXX"),
+    *("XRUN_", "LD_", "ONEAPI_", "SYCL_", "UR_", "OCL_", "IGC_", "CXX"),
+    # Not ZE and NEO alone: terminals and editors set ZELLIJ_PANE_ID, ZED_TERM and NEOVIDE_*.
+    *("ZE_", "ZEL_", "ZES_", "ZET_", "ZEX_", "NEO_", "NEOReadDebugKeys"),
     *("PYTORCH_", "OMP_", "MKL_", "CCL_"),
 )
 _OF_THE_CALLER = {
@@ -77,4 +80,4 @@ def _states(paths: Iterable[str]) -> list[object]:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGITS]

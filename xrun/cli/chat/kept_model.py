@@ -19,12 +19,13 @@ from xrun.errors import ModelError, RunError, XrunError
 from xrun.options import EngineOptions
 from xrun.progress import Advance
 from xrun.serve.client import GoneError, RemoteModel
-from xrun.serve.kept import POLL_S, Kept
+from xrun.serve.kept import POLL_S, Kept, make_folder
 from xrun.serve.protocol import read_error
 from xrun.serve.staleness import files_stamp, program_stamp
 
 _HUNG_S = 15  # with no answer open, after it was told to end
 _CLEANUP_S = 5
+_ATTEMPTS = 3  # Another call may replace the process between a greeting and a request.
 
 
 class _UnixConnection(HTTPConnection):
@@ -50,8 +51,10 @@ class KeptModel(RemoteModel):
         self._terminal = terminal
         self._told: set[tuple[str, str]] = set()
         self._load_s, self._hides_plan = 0.0, False
+        self._pid = 0  # of the process that this call began last
 
     def attach(self) -> None:
+        make_folder()  # It may have gone since the last message.
         kept, began, stamp = self._kept, monotonic(), program_stamp()
         retired, has_loaded = 0.0, False
         while True:
@@ -63,12 +66,15 @@ class KeptModel(RemoteModel):
                 self._launch(lock, stamp)
                 retired, has_loaded = 0.0, True
             record = kept.record()
+            is_own = record.get("pid") == self._pid
             if not record.get("ready"):
                 retired = 0.0
                 if record:
                     self._tell("note", f"Waiting for another call to load {self._options.model}.")
-            elif (has_loaded or self._is_fit(record, stamp)) and self._greets():
+            elif ((has_loaded and is_own) or self._is_fit(record, stamp)) and self._greets():
                 break
+            elif not is_own and time() < record.get("spared_until", 0):
+                pass  # Two calls that cannot share it would otherwise unload it for each other.
             elif not retired:
                 kept.retire()
                 retired = time()
@@ -92,13 +98,23 @@ class KeptModel(RemoteModel):
             raise
 
     def _send(self, stack: ExitStack, route: str, body: bytes | None) -> HTTPResponse:
-        if body:
+        if not body:
+            return super()._send(stack, route, body)
+        for attempt in range(_ATTEMPTS):
+            if attempt:
+                self.attach()  # It has been idle for too long, or was stopped or replaced.
             self._kept.renew()
             with suppress(GoneError):
                 if not self._options.vision or self._kept.record().get("vision"):
                     return super()._send(stack, route, body)
-            self.attach()  # It has been idle for too long, or was stopped or replaced.
-        return super()._send(stack, route, body)
+        raise RunError(f"{self._name} takes no request. Try `xrun stop`, or --keep-alive 0.")
+
+    def _refusal(self, status: int, reply: dict[str, Any]) -> XrunError:
+        """The call may never have asked for a server."""
+        if (error := super()._refusal(status, reply)).code == "limit_exceeded":
+            advice = "This model is kept loaded. With --keep-alive 0 there is no such limit."
+            error.args = (f"{error.args[0]}\n{advice}",)
+        return error
 
     def _is_fit(self, record: dict[str, Any], stamp: str) -> bool:
         if record.get("program") != stamp:
@@ -114,7 +130,6 @@ class KeptModel(RemoteModel):
         return False
 
     def _greets(self) -> bool:
-
         with suppress(XrunError):
             self.greet()
             return True
@@ -154,6 +169,7 @@ class KeptModel(RemoteModel):
             finally:
                 os.close(writing)
                 os.close(lock)
+            self._pid = child.pid
             try:
                 with unwinding_on_kill():
                     self._await(child, reports)
