@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
-from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.pages import Pages
 from xrun.kernels.spans import Spans
 
@@ -28,6 +28,19 @@ FORMATS = (
     Format("int8", 64, "float32", zeros=True),
     Format("e4m3", 128, "bfloat16"),
     Format("e5m2", 352, "float32"),
+)
+# Those of GGUF's types: Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
+GGUF_FORMATS = (
+    Format("int4", 256, "float16", offsets=True, subgroup=32),
+    Format("int5", 256, "float16", offsets=True, subgroup=32),
+    Format("int6", 256, "float16", subgroup=16),
+    Format("nl4", 256, "float16", subgroup=32),
+    Format("nl4", 32, "float16"),
+    Format("e2m1", 32, "e8m0"),
+    Format("int5", 32, "float16"),
+    Format("int4", 32, "float16", offsets=True),
+    Format("int4", 64, "float16", offsets=True, subgroup=16),
+    Format("int8", 256, "float32", subgroup=16),
 )
 _GUARD = 256  # bytes on each side of a tensor
 EXACT = 2e-5  # float32 sums in another order
@@ -127,13 +140,20 @@ class CaseBuilder:
     def weight(self, format: Format, rows: int, columns: int) -> PackedWeight:
         weight = PackedWeight.empty(format, rows, columns, self.allocate)
         size = (weight.panels * PANEL, weight.width)
-        grouped = (size[0], divide_up(size[1], format.group or size[1]))
+        grouped, small = (
+            (size[0], 1 if x is None else x.shape[1]) for x in (weight.scales, weight.bytes)
+        )
         spread, levels = columns**-0.5, 1 << min(format.bits, 8)
         if format.is_integer:
-            codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / levels
+            extent = 2 * max(TABLES[format.kind]) if format.kind in TABLES else levels
+            codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / extent
         else:
             codes = (self.normal(*size) * (1 if format.group else spread)).to(FLOATS[format.kind])
-        weight.write(codes, self.normal(*grouped) * spread, self.integers(0, levels, *grouped))
+        scales = self.normal(*grouped) * spread / (64 if format.subgroup else 1)
+        if format.offsets:
+            scales[:, 1::2] *= levels / 2
+        bytes = self.integers(0, 256 if format.subgroup else levels, *small)
+        weight.write(codes, scales.abs() if format.scale == "e8m0" else scales, bytes)
         return weight
 
     def spans(self, ranges: Sequence[tuple[int, int]]) -> Spans:

@@ -14,7 +14,7 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
-from xrun.kernels.packed import FLOATS
+from xrun.kernels.packed import SCALES
 from xrun.kernels.source import Kernel, Parameter
 
 Argument = Tensor | Operand | int | float | None
@@ -22,7 +22,7 @@ Use = tuple[Kernel, tuple[bool, ...]]  # and which of its arguments are null
 
 _OPERAND_KINDS = (torch.float32, torch.bfloat16, torch.float16)
 # Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
-_POINTED_AT = FLOATS | {
+_POINTED_AT = SCALES | {
     "float": torch.float32,
     "Search": torch.float32,
     "int8_t": torch.int8,

@@ -15,7 +15,7 @@ Constant = str | int  # A string names a type.
 
 LANES = 16
 _FOLDER = Path(__file__).with_name("sycl")
-_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "panel.hpp")
+_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "packed.hpp", "panel.hpp")
 _OPERAND = r"void* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride, int \1_kind"
 
 
@@ -83,7 +83,7 @@ def translation_unit(dialect: Dialect, kernels: Iterable[Kernel]) -> str:
 
 def source_version(file: str) -> str:
     """Changes when a file of sycl/ does, or the layouts that it relies on."""
-    return fingerprint(*map(_read, (f"{file}.cpp", "numbers.hpp", "layouts.hpp")))
+    return fingerprint(*map(_read, (f"{file}.cpp", "numbers.hpp", "packed.hpp")))
 
 
 @cache

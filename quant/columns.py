@@ -19,6 +19,13 @@ class Columns:
     total: int
     own: range
 
+    def __post_init__(self) -> None:
+        if self.stored.subgroup and self.own.start % BLOCK:
+            raise ModelError(
+                "This many ranks would cut the weights' blocks of 32 columns.\n"
+                "Choose another --tensor-parallel-size."
+            )
+
     @property
     def rearranged(self) -> bool:
         odd = self.stored.group % BLOCK != 0 and self.stored.group < self.total

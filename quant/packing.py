@@ -73,12 +73,17 @@ class Packing:
         elif groups is None:
             out.write(codes.to(FLOATS[out.format.kind]), None, None)
         else:
+            each = 1 + stored.offsets
+            groups = (groups[:, None] * each + torch.arange(each)).flatten()
             held = slice(int(groups.min()), int(groups.max()) + 1)
-            scales, zeros = (
+            scales, small = (
                 grid and read(grid, held, groups - held.start, len(groups))
                 for grid in (stored.scales, stored.zeros)
             )
-            out.write(codes, scales, zeros)
+            if stored.subscales:
+                start, count = (x // stored.subgroup * each for x in (own.start, out.width))
+                small = read(stored.subscales, slice(start, start + count), None, count)
+            out.write(codes, scales, small)
 
 
 def staged(source: Tensor, target: Tensor) -> Tensor:

@@ -30,7 +30,10 @@ class Policy:
     def format_for(self, columns: Columns, role: Role) -> Format:
         stored = columns.stored
         if stored.group:
-            return Format(stored.kind, columns.group, stored.scale, stored.zeros is not None)
+            details = stored.zeros is not None, stored.offsets, stored.subgroup
+            return Format(stored.kind, columns.group, stored.scale, *details)
+        if stored.inexact:
+            return _quantized("int8", len(columns.own), BLOCK)
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
         # The head decides close calls, and INT8 is the most exact of the three.

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import FORMATS, CaseBuilder
+from xrun.kernels.builder import FORMATS, GGUF_FORMATS, CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, Launch, Op, Work
@@ -45,7 +45,7 @@ class Embed(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, format: Format) -> Self:
-        table = build.weight(format, 70, 150)
+        table = build.weight(format, 70, 300)
         tokens = build.integers(0, 130, 23)
         out = build.output(23, table.width)
         return cls(table=table, tokens=tokens, out=out, first_token=9, gain=1.5)
@@ -55,4 +55,4 @@ class Embed(Op):
 
     @classmethod
     def all_cases(cls) -> Cases:
-        yield from (partial(cls.case, format=format) for format in FORMATS)
+        yield from (partial(cls.case, format=format) for format in (*FORMATS, *GGUF_FORMATS))

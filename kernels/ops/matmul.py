@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import FORMATS, CaseBuilder
+from xrun.kernels.builder import FORMATS, GGUF_FORMATS, CaseBuilder
 from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
@@ -232,6 +232,12 @@ class Matmul(Op):
                 if rounded or format.kind == "bfloat16":
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
                     yield partial(experts, gated=True)
+        for format in GGUF_FORMATS:  # Only their inner loops differ from the others'.
+            alike = {"format": format, "gated": False, "dtype": "bfloat16"}
+            for rows in (1, 19, MANY_ROWS + 3):
+                yield partial(cls.case, **alike, rounded=True, rows=rows, columns=700)
+            yield partial(cls.case, **alike, rounded=False, rows=3, columns=700)
+            yield partial(cls.expert_case, **alike, rounded=True)
         for rows in (1, 19):
             yield partial(
                 cls.case,

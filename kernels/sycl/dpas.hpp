@@ -34,25 +34,31 @@ INLINE Sums<T> dpas(Rows x, Column w, Sums<T> sums) {
 }
 
 // As Panel. `Dense` is int8 for integer weights and rounded rows, and else a 16-bit type.
-template <class Weight, class Scale, bool kZeros, class Dense, bool kEmulated>
-struct MatrixPanel : Panel<Weight, Scale, kZeros> {
-  using Packed = Packing<Weight>;
-  static constexpr int kTiles = kPanel / kLanes, kWords = Packed::kWordsPerBlock;
-  static constexpr bool kBytes = kSame<Dense, int8>;
-  static constexpr bool kNibbles = Packed::kBits == 4;
-  static constexpr float kUnit = kNibbles && !kZeros ? 1.f / 16 : 1.f;
+template <class Stored, class Dense, bool kEmulated>
+struct MatrixPanel : Stored {
+  using Weight = typename Stored::Weight;
+  using Packed = typename Stored::Packed;
+  static constexpr int kTiles = kPanel / kLanes, kWords = Packed::kWordsPerBlock, kHalves = Stored::kHalves;
+  static constexpr bool kBytes = kSame<Dense, int8>, kNibbles = kSame<Weight, int4>, kZeros = Stored::kZeros;
+  // Codes count from their middle, for which they move to the top of their bytes. Narrow ones with a
+  // zero point or an offset stay as they are, and the matrix unit takes off a zero point in a product of its own.
+  static constexpr bool kAsStored = Stored::kOffsets || (kNibbles && kZeros);
+  static constexpr int spare_bits() {
+    if constexpr (kBytes && !kAsStored) return 8 - Packed::kValueBits;
+    else return 0;
+  }
 
-  // Codes count from their middle, for which a nibble moves to the high half of its byte. Those
-  // with a zero point stay as they are, and the matrix unit takes it off in a product of its own.
   INLINE static Column column(const Words* words, int tile, int step) {
     Column out;
+    Words quads[8];
+    if constexpr (kBytes) Packed::expand(words + tile, kTiles, quads);
     UNROLL for (int at = 0; at < 8; ++at) {
-      if constexpr (kNibbles && kZeros) {
-        out[at] = words[at / 2 * kTiles + tile] >> at % 2 * 4 & 0x0f0f0f0f;
+      if constexpr (kAsStored) {
+        out[at] = quads[at];
       } else if constexpr (kNibbles) {
         out[at] = (words[at / 2 * kTiles + tile] << (at % 2 ? 0 : 4) & 0xf0f0f0f0) ^ 0x80808080;
       } else if constexpr (kBytes) {
-        out[at] = words[at * kTiles + tile] ^ 0x80808080;
+        out[at] = quads[at] << spare_bits() ^ 0x80808080;
       } else if constexpr (kSame<Weight, Dense>) {
         out[at] = words[(8 * step + at) * kTiles + tile];
       } else {  // Either 16-bit type holds FP8 exactly.
@@ -89,24 +95,30 @@ struct MatrixPanel : Panel<Weight, Scale, kZeros> {
       }
       Vec<float, 2> rounding = 1.f;  // the step, and the sum
       if constexpr (kBytes) rounding = steps[block];
-      float scales[kTiles];
-      uint8_t zeros[kTiles] = {};
-      if constexpr (Packed::kScaled) load_many<kTiles>(this->scales + group * kPanel, scales);
-      if constexpr (kZeros) load_runs<kTiles>(this->zeros + group * kPanel, zeros);
+      typename Stored::Factors factors[kTiles];
+      this->template factors<kTiles>(group, block, 0, factors);
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        const float scale = Packed::kScaled ? scales[tile] : 1.f, offset = (zeros[tile] - Packed::kMiddle) * scale;
-        Sums<Dense> sums[kRows / 8] = {};
-        if constexpr (kNibbles && kZeros) {
-          const Column less = int(uint8_t(-zeros[tile]) * 0x01010101u);
-          UNROLL for (int eight = 0; eight < kRows / 8; ++eight) sums[eight] = dpas<Dense, kEmulated>(rows[eight][0], less, 0);
-        }
-        UNROLL for (int step = 0; step < kSteps; ++step) {
-          const Column weights = column(words, tile, step);
-          UNROLL for (int eight = 0; eight < kRows / 8; ++eight) sums[eight] = dpas<Dense, kEmulated>(rows[eight][step], weights, sums[eight]);
-        }
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          totals[row][tile] += float(sums[row / 8][row % 8]) * (kBytes ? broadcast(rounding.x, row) * (scale * kUnit) : scale);
-          if constexpr (kZeros && !kNibbles) totals[row][tile] -= offset * broadcast(rounding.y, row);
+        Column weights[kSteps];
+        UNROLL for (int step = 0; step < kSteps; ++step) weights[step] = column(words, tile, step);
+        UNROLL for (int half = 0; half < kHalves; ++half) {
+          const auto own_half = [&](Column whole) {
+            UNROLL for (int at = 0; at < 8; ++at) whole[at] = at * kHalves / 8 == half ? whole[at] : 0;
+            return whole;
+          };
+          const float scale = factors[tile].scale[half];
+          const float offset = kZeros ? (factors[tile].zero - Packed::kMiddle) * scale : factors[tile].offset[half];
+          UNROLL for (int eight = 0; eight < kRows / 8; ++eight) {
+            Sums<Dense> sums = 0, inputs = 0;
+            if constexpr (kNibbles && kZeros) sums = dpas<Dense, kEmulated>(rows[eight][0], int(uint8_t(-int(factors[tile].zero)) * 0x01010101u), 0);
+            UNROLL for (int step = 0; step < kSteps; ++step) sums = dpas<Dense, kEmulated>(rows[eight][step], own_half(weights[step]), sums);
+            if constexpr (Stored::kOffsets && kHalves == 2) inputs = dpas<Dense, kEmulated>(rows[eight][0], own_half(0x01010101), 0);
+            UNROLL for (int at = 0; at < 8; ++at) {
+              const int row = 8 * eight + at;
+              totals[row][tile] += float(sums[at]) * (kBytes ? broadcast(rounding.x, row) * (scale * (1.f / (1 << spare_bits()))) : scale);
+              if constexpr (Stored::kOffsets || (kZeros && !kNibbles))
+                totals[row][tile] -= offset * (kHalves == 2 ? inputs[at] * broadcast(rounding.x, row) : broadcast(rounding.y, row));
+            }
+          }
         }
       }
       if (--left == 0) ++group, left = this->group_blocks;

@@ -1,23 +1,20 @@
 // Looks up a row of a packed table for each token. A work-group takes one token.
-KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const int* tokens,
+// It expands the token's fifteen neighbours too, which lie in the same cache lines.
+KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const int* tokens,
        float* out, int first_token, int table_rows, int blocks, int group_blocks, float gain) {
-  using Packed = Packing<Weight>;
   const int token = tokens[group_id()] - first_token;
   const bool held = token >= 0 && token < table_rows;
   const int row = held ? token % kPanel : 0;
-  const auto panel = Panel<Weight, Scale, kZeros>::at(held ? token / kPanel : 0, codes, scales, zeros, blocks, group_blocks);
+  const auto panel = PANEL_AT(held ? token / kPanel : 0);
+  out += int64_t(group_id()) * blocks * kBlock;
 
-  for (int first = part() * kLanes; first < blocks * kBlock; first += kParts * kLanes) {
-    const Words words = each_lane<uint32_t>([&](int lane) {
-      const int column = first + lane;
-      return panel.codes[column / Packed::kPerWord * kPanel + row] >> Packed::shift(column % Packed::kPerWord);
+  for (int block = part(); block < blocks; block += kParts) {
+    Floats low = 0.f, high = 0.f;
+    panel.each_weight(block, row / kLanes * kLanes, [&](int column, Floats weights) {
+      const Floats weight = broadcast(weights, row % kLanes);
+      low = lane_ids() == column ? weight : low, high = lane_ids() + kLanes == column ? weight : high;
     });
-    Floats value = Packed::code(words, 0);
-    if constexpr (Packed::kScaled) {
-      const int at = first / kBlock / group_blocks * kPanel + row;
-      value -= kZeros ? float(panel.zeros[at]) : Packed::kMiddle;
-      value *= decode<Scale>(Words(reinterpret_cast<const Raw<Scale>*>(panel.scales)[at]));
-    }
-    store(out + int64_t(group_id()) * blocks * kBlock + first, held ? value * gain : Floats(0.f));
+    store(out + block * kBlock, held ? low * gain : Floats(0.f));
+    store(out + block * kBlock + kLanes, held ? high * gain : Floats(0.f));
   }
 }

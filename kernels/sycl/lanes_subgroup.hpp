@@ -71,6 +71,10 @@ INLINE void add_to(int* counter, int amount) {
 }
 INLINE void prefetch(const void*) {}
 
+constexpr bool kShufflesBytes = false;
+template <uint64_t kLow, uint64_t kHigh>
+Words shuffle_bytes(Words indices);
+
 // OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, in which the compiler misses nibbles.
 SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
 

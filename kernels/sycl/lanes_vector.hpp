@@ -71,6 +71,27 @@ INLINE auto group_largest(V value) { return largest(value); }
 INLINE void add_to(int* counter, int amount) { *counter += amount; }
 INLINE void prefetch(const void* line) { asm volatile("prefetcht1 (%0)" : : "r"(uint64_t(line))); }
 
+#if defined(DOTS_VNNI) || defined(DOTS_AVX2)
+constexpr bool kShufflesBytes = true;
+template <uint64_t kLow, uint64_t kHigh>
+INLINE Words shuffle_bytes(Words indices) {
+  Words table = each_lane<uint32_t>([](int lane) { return uint32_t((lane & 2 ? kHigh : kLow) >> lane % 2 * 32); }), found;
+#ifdef DOTS_VNNI
+  asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(indices));
+#else
+  Vec<uint32_t, kLanes / 2> low, high;
+  asm("vpshufb %2, %1, %0" : "=x"(low) : "x"(table.lo), "x"(indices.lo));
+  asm("vpshufb %2, %1, %0" : "=x"(high) : "x"(table.lo), "x"(indices.hi));
+  found.lo = low, found.hi = high;
+#endif
+  return found;
+}
+#else
+constexpr bool kShufflesBytes = false;
+template <uint64_t kLow, uint64_t kHigh>
+Words shuffle_bytes(Words indices);
+#endif
+
 #if defined(DOTS_VNNI)
 template <int kBits>
 struct ByteDots {
@@ -101,6 +122,7 @@ struct ByteDots {
 
   INLINE static Half add(Half total, Half codes, Half x) {
     if constexpr (kBits == 4) return vpaddw(total, vpmaddubsw(codes, x));  // 16 * 15 * 127 fits
+    if constexpr (kBits < 8) return total + widen(vpmaddubsw(codes, x));
     codes ^= Half(int32_t(0x80808080));
     return total + widen(vpmaddubsw(vpsignb(codes, codes), vpsignb(x, codes)));
   }

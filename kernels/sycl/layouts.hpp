@@ -1,4 +1,4 @@
-// The memory layouts that kernels share. Their Python sides are in operand.py, packed.py and pages.py.
+// The memory layouts that kernels share. Their Python sides are in operand.py and pages.py.
 
 // A matmul's input, as its producer writes it.
 struct Operand {
@@ -29,26 +29,6 @@ struct Operand {
 };
 #define OPERAND(name) void* name##_values, int8_t* name##_codes, float* name##_scales, int name##_stride, int name##_kind
 #define AS_OPERAND(name) Operand{name##_values, name##_codes, name##_scales, name##_stride, name##_kind}
-
-// Weights come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
-constexpr int kPanel = 32;
-
-template <class Weight>
-struct Packing {
-  static constexpr bool kInteger = kSame<Weight, int4> || kSame<Weight, int8>;
-  static constexpr int kBits = kSame<Weight, int4> ? 4 : 8 * sizeof(Weight);
-  static constexpr int kPerWord = 32 / kBits, kWordsPerBlock = kBlock / kPerWord;
-  static constexpr bool kScaled = kBits <= 8;
-  static constexpr float kMiddle = kInteger ? 1 << (kBits - 1) : 0;
-
-  // Nibbles alternate between a word's two halves, so one mask gives four neighbours as bytes.
-  static constexpr int shift(int index) { return kBits == 4 ? index % 4 * 8 + index / 4 * 4 : index * kBits; }
-
-  INLINE static Floats code(Words word, int index) {
-    if constexpr (kInteger) return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1)));
-    else return decode<Weight>(word >> shift(index));
-  }
-};
 
 // Sixteen tokens of one KV head. Lanes own tokens in the keys, and channels in the values.
 template <class Cache, int kHead>

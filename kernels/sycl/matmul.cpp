@@ -2,12 +2,12 @@
 // A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
 // With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
 template <class Dense = Matrix>
-INLINE auto on_its_unit(const Panel<Weight, Scale, kZeros>& panel) {
-  if constexpr (kSame<Dense, void>) return Panel<Weight, Scale, kZeros, kRounded, kByteDots, kTiles>{panel.codes, panel.scales, panel.zeros, panel.group_blocks};
-  else return MatrixPanel<Weight, Scale, kZeros, Dense, kEmulated>{panel};
+INLINE auto on_its_unit(const WEIGHTS& panel) {
+  if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles>{panel};
+  else return MatrixPanel<WEIGHTS, Dense, kEmulated>{panel};
 }
 
-KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const float* bias, const int* runs,
+KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const float* bias, const int* runs,
        const int* sources, OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
   constexpr int kSides = kGated ? 2 : 1;
   LOCAL(float, sums, kParts * kSides * kRows * kPanel);
@@ -27,7 +27,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* zeros, const f
       offsets[r] = int64_t(sources ? sources[at] : at) * x_stride;
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
-      on_its_unit(Panel<Weight, Scale, kZeros>::at(panel * kSides + side, codes, scales, zeros, blocks, group_blocks))
+      on_its_unit(PANEL_AT(panel * kSides + side))
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
                                 sums + (part() * kSides + side) * kRows * kPanel);
     barrier();

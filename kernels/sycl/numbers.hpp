@@ -4,9 +4,18 @@ enum class float16 : uint16_t {};
 enum class bfloat16 : uint16_t {};
 enum class e4m3 : uint8_t {};
 enum class e5m2 : uint8_t {};
+enum class e8m0 : uint8_t {};
 using float32 = float;
-struct int4 {};
-struct int8 {};
+
+// Integer codes count from their middle. Those of a table stand for its signed bytes, over kPerUnit.
+template <int kWidth, uint64_t kLow = 0, uint64_t kHigh = 0, int kPerUnit = 1>
+struct Integer {};
+using int4 = Integer<4>;
+using int5 = Integer<5>;
+using int6 = Integer<6>;
+using int8 = Integer<8>;
+using nl4 = Integer<4, 0xf6eaddcfbfad9881, 0x7159453526190d01>;
+using e2m1 = Integer<4, 0x0c08060403020100, 0xf4f8fafcfdfeff00, 2>;
 
 template <class A, class B>
 constexpr bool kSame = __is_same(A, B);
@@ -47,6 +56,7 @@ template <class T>
 INLINE Floats decode(Words bits) {
   if constexpr (kSame<T, float32>) return from_bits(bits);
   if constexpr (kSame<T, bfloat16>) return from_bits(bits << 16);
+  if constexpr (kSame<T, e8m0>) return from_bits(bits << 23 & 0x7f800000);
   if constexpr (kSame<T, float16>)
     return convert<float>(__builtin_bit_cast(Lanes<_Float16>, convert<uint16_t>(bits)));
   if constexpr (kSame<T, e5m2>) return decode<float16>(bits << 8);

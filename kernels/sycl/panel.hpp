@@ -11,32 +11,14 @@ struct PlainDots {
   INLINE Ints result() const { return total; }
 };
 
-template <class Weight, class Scale, bool kZeros, bool kRounded = false, bool kByteDots = false, int kTiles = 1>
-struct Panel {
-  using Packed = Packing<Weight>;
-  static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel;
+template <class Stored, bool kRounded, bool kByteDots, int kTiles>
+struct Panel : Stored {
+  using Packed = typename Stored::Packed;
+  using Factors = typename Stored::Factors;
+  static constexpr int kHalves = Stored::kHalves, kWords = Packed::kWordsPerBlock;
   static constexpr int kAhead = 1024;  // words; hardware prefetchers stop at each 4 KB page
-
-  const uint32_t* codes;  // [blocks][kWordsPerBlock][kPanel]
-  const Scale* scales;    // [groups][kPanel]
-  const uint8_t* zeros;   // [groups][kPanel]
-  int group_blocks;
-
-  INLINE static Panel at(int64_t index, const uint32_t* codes, const Scale* scales,
-                         const uint8_t* zeros, int blocks, int group_blocks) {
-    const int64_t first_group = index * divide_up(blocks, group_blocks) * kPanel;
-    return {codes + index * blocks * kBlockWords, scales + first_group, zeros + first_group, group_blocks};
-  }
-
-  INLINE Floats zero(int at) const {
-    if constexpr (kZeros) return convert<float>(convert<int32_t>(load_raw(zeros + at)));
-    else return Packed::kMiddle;
-  }
-
-  INLINE Floats scale(int at) const {
-    if constexpr (Packed::kScaled) return load(scales + at);
-    else return 1.f;
-  }
+  template <int kBits>
+  using Dots = std::conditional_t<kByteDots, ByteDots<kBits>, PlainDots>;
 
   // A core reads eight pages side by side faster than in turn. So while it uses one set of eight,
   // it asks for the next a line from each. With many rows, arithmetic is the limit and not memory.
@@ -48,58 +30,86 @@ struct Panel {
 
   // A GPU has no prefetcher, so it asks for several words of each tile at once.
   static constexpr int kAtOnce = kOnGpu ? 4 : 1;
-  template <int kRows>
+  template <int kRows, int kCount = kAtOnce>
   INLINE static void load_words(const uint32_t* words, Words (*loaded)[kTiles]) {
-    if constexpr (kTiles * kLanes == kPanel) load_runs<kAtOnce * kTiles>(words, *loaded);
-    else UNROLL for (int word = 0; word < kAtOnce; ++word) loaded[word][0] = load_raw(words + word * kPanel);
-    UNROLL for (int tile = 0; tile < kTiles; ++tile) prefetch(kRows > 2 ? words + tile * kLanes + kAhead : across_pages(words + tile * kLanes));
+    if constexpr (kTiles * kLanes == kPanel) load_runs<kCount * kTiles>(words, *loaded);
+    else UNROLL for (int word = 0; word < kCount; ++word) loaded[word][0] = load_raw(words + word * kPanel);
+    UNROLL for (int line = 0; line < kCount * kTiles; ++line) {
+      const uint32_t* read = words + line / kTiles * kPanel + line % kTiles * kLanes;
+      prefetch(kRows > 2 ? read + kAhead : across_pages(read));
+    }
   }
 
-  // Sets sums[row][tile] for one block, before the group's scale. `x` holds offsets into `input`.
+  // The three add one block to totals[row][tile]. `x` holds offsets into `input`.
   template <int kRows>
-  INLINE void exact_block(const uint32_t* words, int group_at, const Operand& input,
-                          const int64_t* x, int column, Floats (*sums)[kTiles]) const {
-    Floats zeros[kTiles];
-    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-      zeros[tile] = zero(group_at + tile * kLanes);
-      UNROLL for (int row = 0; row < kRows; ++row) sums[row][tile] = 0.f;
-    }
-    _Pragma("nounroll") for (int word = 0; word < Packed::kWordsPerBlock; word += kAtOnce) {
+  INLINE void exact_block(const uint32_t* words, const Factors* factors, const Operand& input,
+                          const int64_t* x, int column, Floats (*totals)[kTiles]) const {
+    Floats sums[kRows][kTiles] = {};
+    _Pragma("nounroll") for (int word = 0; word < kWords; word += kAtOnce) {
       Words loaded[kAtOnce][kTiles];
       load_words<kRows>(words + word * kPanel, loaded);
       UNROLL for (int index = 0; index < kAtOnce * Packed::kPerWord; ++index) {
         const float* values = input.floats() + column + word * Packed::kPerWord + index;
         UNROLL for (int tile = 0; tile < kTiles; ++tile) {
           Floats weight = Packed::code(loaded[index / Packed::kPerWord][tile], index % Packed::kPerWord);
-          if constexpr (Packed::kInteger) weight -= zeros[tile];
+          if constexpr (Packed::kInteger) weight -= factors[tile].zero;
           UNROLL for (int row = 0; row < kRows; ++row) sums[row][tile] += weight * values[x[row]];
         }
       }
     }
+    UNROLL for (int tile = 0; tile < kTiles; ++tile)
+      UNROLL for (int row = 0; row < kRows; ++row) totals[row][tile] += sums[row][tile] * factors[tile].scale[0];
   }
 
   template <int kRows>
-  INLINE void rounded_block(const uint32_t* words, int group_at, const Operand& input,
-                            const int64_t* x, int column, Floats (*sums)[kTiles]) const {
-    using Dots = std::conditional_t<kByteDots, ByteDots<Packed::kBits>, PlainDots>;
-    constexpr int kQuads = Packed::kPerWord / 4;
-    Dots dots[kRows][kTiles];
-    Words all[kAtOnce][kTiles];
-    UNROLL for (int word = 0; word < Packed::kWordsPerBlock; ++word) {
-      if (word % kAtOnce == 0) load_words<kRows>(words + word * kPanel, all);
-      const Words* loaded = all[word % kAtOnce];
-      UNROLL for (int quad = 0; quad < kQuads; ++quad)
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          const int32_t four = reinterpret_cast<const int32_t*>(input.codes + x[row] + column)[word * kQuads + quad];
-          UNROLL for (int tile = 0; tile < kTiles; ++tile)
-            dots[row][tile].add(kQuads == 1 ? loaded[tile] : loaded[tile] >> 4 * quad & 0x0f0f0f0f, four);
-        }
-    }
+  INLINE void expanded_block(int block, int first, const Operand& input, const int64_t* x, Floats (*totals)[kTiles]) const {
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-      const Floats offset = zero(group_at + tile * kLanes) - float(Dots::kOffset);
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        const float* block = input.scales + uint64_t(x[row]) / kBlock * 2 + unsigned(column) / kBlock * 2;
-        sums[row][tile] = convert<float>(dots[row][tile].result()) * block[0] - offset * block[1];
+      Floats sums[kRows] = {};
+      this->each_weight(block, first + tile * kLanes, [&](int column, Floats weight) {
+        UNROLL for (int row = 0; row < kRows; ++row) sums[row] += weight * input.floats()[x[row] + block * kBlock + column];
+      });
+      UNROLL for (int row = 0; row < kRows; ++row) totals[row][tile] += sums[row];
+    }
+  }
+
+  template <int kRows>
+  INLINE void rounded_block(const uint32_t* words, const Factors* factors, const Operand& input,
+                            const int64_t* x, int column, Floats (*totals)[kTiles]) const {
+    using Products = Dots<Packed::kValueBits>;
+    Words loaded[kWords][kTiles], quads[kTiles][8];
+    if constexpr (Packed::kWhole) {
+      load_words<kRows, kWords>(words, loaded);
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) Packed::expand(*loaded + tile, kTiles, quads[tile]);
+    }
+    Dots<4> first_half[kRows];  // The operand has only the whole block's sum.
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      Products dots[kRows][kTiles];
+      UNROLL for (int quad = half * 8 / kHalves; quad < (half + 1) * 8 / kHalves; ++quad) {
+        if constexpr (!Packed::kWhole) {
+          constexpr int kQuads = Packed::kPerWord / 4;
+          if (quad % (kQuads * kAtOnce) == 0) load_words<kRows>(words + quad / kQuads * kPanel, loaded + quad / kQuads);
+          UNROLL for (int tile = 0; tile < kTiles; ++tile)
+            quads[tile][quad] = kQuads == 1 ? loaded[quad][tile] : loaded[quad / 2][tile] >> quad % 2 * 4 & 0x0f0f0f0f;
+        }
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const int32_t four = reinterpret_cast<const int32_t*>(input.codes + x[row] + column)[quad];
+          UNROLL for (int tile = 0; tile < kTiles; ++tile) dots[row][tile].add(quads[tile][quad], four);
+          if (kHalves == 2 && half == 0) first_half[row].add(Words(0x01010101), four);
+        }
+      }
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        const Floats zero = factors[tile].zero - float(Products::kOffset), scale = factors[tile].scale[half];
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const float* block = input.scales + uint64_t(x[row]) / kBlock * 2 + unsigned(column) / kBlock * 2;
+          Floats sum = block[1], product = convert<float>(dots[row][tile].result()) * block[0];
+          if constexpr (kHalves == 2) {
+            const Floats first = convert<float>(first_half[row].result()) * block[0];
+            sum = half ? sum - first : first;
+          }
+          if constexpr (!Stored::kOffsets || Products::kOffset) product -= zero * sum;
+          totals[row][tile] += product * scale;
+          if constexpr (Stored::kOffsets) totals[row][tile] -= factors[tile].offset[half] * sum;
+        }
       }
     }
   }
@@ -109,22 +119,22 @@ struct Panel {
   INLINE void multiply(const Operand& input, const int64_t* x, int begin, int end, float* out) const {
     constexpr int kPasses = kPanel / kLanes / kTiles;
     Floats totals[kPasses][kRows][kTiles] = {};
-    int group = begin / group_blocks, left = group_blocks - begin % group_blocks;
+    int group = begin / this->group_blocks, left = this->group_blocks - begin % this->group_blocks;
     for (int block = begin; block < end; ++block) {
       UNROLL_ON_GPU for (int pass = 0; pass < kPasses; ++pass) {
-        const uint32_t* words = codes + int64_t(block) * kBlockWords + pass * kTiles * kLanes;
-        const int group_at = group * kPanel + pass * kTiles * kLanes;
-        Floats sums[kRows][kTiles];
-        if constexpr (kRounded) rounded_block<kRows>(words, group_at, input, x, block * kBlock, sums);
-        else exact_block<kRows>(words, group_at, input, x, block * kBlock, sums);
-        UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-          const Floats factor = scale(group_at + tile * kLanes);
-          UNROLL for (int row = 0; row < kRows; ++row) totals[pass][row][tile] += sums[row][tile] * factor;
-        }
+        const int first = pass * kTiles * kLanes;
+        const uint32_t* words = this->codes + int64_t(block) * Stored::kBlockWords + first;
+        Factors factors[kTiles];
+        this->template factors<kTiles>(group, block, first, factors);
+        if constexpr (kRounded) rounded_block<kRows>(words, factors, input, x, block * kBlock, totals[pass]);
+        else if constexpr (Stored::kPlain) exact_block<kRows>(words, factors, input, x, block * kBlock, totals[pass]);
+        else expanded_block<kRows>(block, first, input, x, totals[pass]);
       }
+      if constexpr (Stored::kBlockBytes) prefetch(this->bytes + (block + 32) * Stored::kBlockBytes);
       if (--left == 0) {
-        ++group, left = group_blocks;
-        if constexpr (Packed::kScaled) prefetch(scales + (group + 16) * kPanel);
+        ++group, left = this->group_blocks;
+        if constexpr (Packed::kScaled)
+          UNROLL for (int at = 0; at < Stored::kFloats; ++at) prefetch(this->scales + ((group + 16) * Stored::kFloats + at) * kPanel);
       }
     }
     UNROLL for (int pass = 0; pass < kPasses; ++pass)
@@ -136,12 +146,13 @@ struct Panel {
   // The same for any count up to kMost. `x` holds kMost valid offsets.
   template <int kMost>
   INLINE void multiply_some(int count, const Operand& input, const int64_t* x, int begin, int end, float* out) const {
-    constexpr int kFewer = kMost > 4 ? kMost - 2 : kMost - 1;
+    constexpr bool kRare = !kRounded && !Stored::kPlain;  // only for float32, and slow to compile
+    constexpr int kFewer = kRare ? kMost > 1 : kMost > 4 ? kMost - 2 : kMost - 1;
     if constexpr (kFewer > 0)
       if (count <= kFewer) return multiply_some<kFewer>(count, input, x, begin, end, out);
     multiply<kMost>(input, x, begin, end, out);
   }
 };
 
-template <class Weight, class Scale, bool kZeros, class Dense, bool kEmulated>
+template <class Stored, class Dense, bool kEmulated>
 struct MatrixPanel;  // in dpas.hpp

@@ -10,7 +10,9 @@
 //   UNROLL_ON_GPU             for a loop that would spill on a CPU, and index memory on a GPU
 //   ByteDots<bits>            up to eight sums of four unsigned codes times four signed bytes;
 //                             every code counts as kOffset less than it is
+//   shuffle_bytes<low, high>  each byte's entry in a table of sixteen, if kShufflesBytes
 #include <cstdint>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")

@@ -48,7 +48,7 @@ KERNEL(const float* source, const float* stretches, uint32_t* codes, Scale* scal
     UNROLL for (int index = 0; index < Packed::kPerWord; ++index) {
       const Floats x = load(source + (k + index) * kPanel) * inverse;
       const Words code = Packed::kInteger ? convert<uint32_t>(convert<int32_t>(snap(x) + kRange)) : encode<e4m3>(x);
-      word |= code << Packed::shift(index);
+      word |= code << Packing<Integer<Packed::kBits>>::shift(index);
     }
     store_raw(codes, word);
   }

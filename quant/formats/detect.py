@@ -7,6 +7,7 @@ from xrun.quant.formats.awq import open_awq
 from xrun.quant.formats.compressed import open_compressed
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
+from xrun.quant.formats.ggml import open_ggml
 from xrun.quant.formats.gptq import open_gptq
 from xrun.quant.formats.stored import Stored, Tensors
 
@@ -45,6 +46,8 @@ def open_stored(
         if tensors.matrix_shape(name)[0] == columns:
             return "awq", open_awq(*arguments)
         return "gptq", open_gptq(*arguments)
+    if (name := f"{module}.weight") in tensors and tensors.info(name).blocks:
+        return "gguf", open_ggml(tensors, name, rows, columns)
     packed = f"{module}.weight_packed" in tensors
     dtype = None if packed else tensors.info(f"{module}.weight").dtype
     if packed or dtype == torch.int8:

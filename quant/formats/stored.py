@@ -19,7 +19,7 @@ MatrixReader = Callable[[slice, slice], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """weight = (code - zero) × scale"""
+    """weight = (code - zero) × scale - offset, as in Format"""
 
     kind: str  # as in Format
     codes: MatrixReader  # [rows, columns]: floats, or uint8 for integers
@@ -27,6 +27,10 @@ class Stored:
     scale: str = "float32"
     scales: MatrixReader | None = None  # [rows, groups]
     zeros: MatrixReader | None = None  # uint8 [rows, groups]; without them, the middle code
+    offsets: bool = False  # One follows each scale, and each subscale.
+    subgroup: int = 0
+    subscales: MatrixReader | None = None  # uint8 [rows, subgroups]
+    inexact: bool = False  # These floats come from a quantized type that no layout holds.
     group_of: Callable[[], Tensor] | None = None  # [columns], where groups are not runs
 
 

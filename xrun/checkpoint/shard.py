@@ -38,6 +38,12 @@ class TensorInfo:
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
+    blocks: str = (
+        ""  # GGUF's quantized type. Then `dtype` is uint8, and a row is read as its bytes.
+    )
+    column_order: tuple[
+        int, ...
+    ] = ()  # for blocks: the stored run of columns that goes in each place
 
 
 @dataclass(frozen=True)

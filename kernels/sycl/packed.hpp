@@ -1,0 +1,155 @@
+// Weights as they lie in memory. The other side is packed.py.
+// They come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
+constexpr int kPanel = 32;
+
+// Swaps the index of the word with the low bits of the index of the bit.
+template <int kCount>
+INLINE void transpose_bits(Words* words) {
+  UNROLL for (int step = 1; step < kCount; step *= 2) {
+    const uint32_t mask = step == 1 ? 0x55555555 : step == 2 ? 0x33333333 : 0x0f0f0f0f;
+    UNROLL for (int at = 0; at < kCount; ++at)
+      if (!(at & step)) {
+        const Words one = words[at], two = words[at + step];
+        words[at] = (one & mask) | (two << step & ~mask), words[at + step] = (one >> step & mask) | (two & ~mask);
+      }
+  }
+}
+
+// In each place, the bit of kTruth that the planes' bits there select.
+template <uint32_t kTruth, int kPlanes>
+INLINE Words select_bit(const Words* planes) {
+  if constexpr (kPlanes == 0) {
+    return kTruth & 1 ? ~0u : 0u;
+  } else {
+    constexpr int kHalf = 1 << (kPlanes - 1), kMask = (1 << kHalf) - 1;
+    const Words clear = select_bit<kTruth & kMask, kPlanes - 1>(planes);
+    if constexpr ((kTruth & kMask) == kTruth >> kHalf) return clear;
+    else return (clear & ~planes[kPlanes - 1]) | (select_bit<(kTruth >> kHalf), kPlanes - 1>(planes) & planes[kPlanes - 1]);
+  }
+}
+
+// How one row's block of codes lies in words.
+template <class Weight>
+struct Packing {
+  static constexpr bool kInteger = false, kWhole = false, kScaled = sizeof(Weight) == 1;
+  static constexpr int kBits = 8 * sizeof(Weight), kPerWord = 32 / kBits, kWordsPerBlock = kBits;
+  static constexpr float kMiddle = 0, kUnit = 1;
+
+  INLINE static Floats code(Words word, int index) { return decode<Weight>(word >> index * kBits); }
+};
+
+template <int kWidth, uint64_t kLow, uint64_t kHigh, int kPerUnit>
+struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
+  static constexpr bool kInteger = true, kScaled = true, kTable = kLow != 0;
+  static constexpr int kBits = kWidth, kPerWord = kBits == 8 ? 4 : 8, kWordsPerBlock = kBits;
+  static constexpr int kValueBits = kTable ? 8 : kBits;
+  static constexpr bool kWhole = kTable || kBits % 4;  // whether a word alone does not give its values
+  static constexpr float kMiddle = 1 << (kValueBits - 1), kUnit = 1.f / kPerUnit;
+
+  // Nibbles alternate between a word's two halves, so one mask gives four neighbours as bytes.
+  static constexpr int shift(int index) { return kBits == 8 ? index * 8 : index % 4 * 8 + index / 4 * 4; }
+  INLINE static Floats code(Words word, int index) { return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1))); }
+
+  // A block's values as unsigned bytes, four neighbours in each of eight quads.
+  // The bits above the fourth follow in words of their own, in the bytes where they are wanted.
+  INLINE static void expand(const Words* words, int stride, Words* quads) {
+    if constexpr (kTable && !kShufflesBytes) return look_up(words, stride, quads, std::make_integer_sequence<int, 8>());
+    constexpr int kExtra = kBits % 4;
+    UNROLL for (int quad = 0; quad < 8; ++quad) {
+      quads[quad] = kBits == 8 ? words[quad * stride] : words[quad / 2 * stride] >> quad % 2 * 4 & 0x0f0f0f0f;
+      if constexpr (kExtra) {
+        const Words high = words[(4 + quad * kExtra / 8) * stride];
+        const int place = quad * kExtra % 8;
+        quads[quad] |= (place > 4 ? high >> (place - 4) : high << (4 - place)) & ((1 << kExtra) - 1) * 0x10101010u;
+      }
+      if constexpr (kTable && kShufflesBytes) quads[quad] = shuffle_bytes<kLow ^ kSigns, kHigh ^ kSigns>(quads[quad]);
+    }
+  }
+
+ private:
+  static constexpr uint64_t kSigns = 0x8080808080808080;
+  static constexpr uint32_t truth_of(int bit) {
+    uint32_t truth = 0;
+    for (int code = 0; code < 16; ++code) truth |= (((code < 8 ? kLow : kHigh) ^ kSigns) >> (code % 8 * 8 + bit) & 1) << code;
+    return truth;
+  }
+
+  // Xe cannot shuffle bytes, so all 32 codes go through the table at once, as planes of bits.
+  template <int... kBit>
+  INLINE static void look_up(const Words* words, int stride, Words* quads, std::integer_sequence<int, kBit...>) {
+    Words codes[4] = {words[0], words[stride], words[2 * stride], words[3 * stride]};
+    transpose_bits<4>(codes);
+    Words values[8] = {select_bit<truth_of(kBit), 4>(codes)...};
+    transpose_bits<8>(values);
+    UNROLL for (int quad = 0; quad < 8; ++quad) quads[quad] = values[quad % 2 * 4 + quad / 2];
+  }
+};
+
+// One panel. weight = (code - zero) × scale - offset, as Format has it.
+template <class Code, class Scale, bool kHasZeros, bool kHasOffsets, int kSubgroup>
+struct Weights {
+  using Weight = Code;
+  using Packed = Packing<Weight>;
+  static constexpr bool kZeros = kHasZeros, kOffsets = kHasOffsets;
+  static constexpr bool kPlain = !(Packed::kWhole || kOffsets || kSubgroup);
+  static constexpr int kHalves = kSubgroup == 16 ? 2 : 1, kFloats = 1 + kOffsets;
+  static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel, kBlockBytes = kSubgroup ? kHalves * kFloats * kPanel : 0;
+
+  const uint32_t* codes;  // [blocks][kWordsPerBlock][kPanel]
+  const Scale* scales;    // [groups][kFloats][kPanel]
+  const uint8_t* bytes;   // zeros, [groups][kPanel]; or subscales, [blocks][kHalves][kFloats][kPanel]
+  int group_blocks;
+
+  INLINE static Weights at(int64_t index, const uint32_t* codes, const Scale* scales, const uint8_t* bytes, int blocks, int group_blocks) {
+    const int64_t first_group = index * divide_up(blocks, group_blocks) * kPanel;
+    return {codes + index * blocks * kBlockWords, scales + first_group * kFloats,
+            bytes + (kSubgroup ? index * blocks * kBlockBytes : first_group), group_blocks};
+  }
+
+  struct Factors { Floats zero, scale[kHalves], offset[kHalves]; };
+
+  // For one block of kTiles runs of sixteen rows, from row `first` on.
+  template <int kTiles>
+  INLINE void factors(int group, int block, int first, Factors* out) const {
+    Floats floats[kFloats][kTiles];
+    Lanes<uint8_t> small[kHalves * kFloats][kTiles];
+    if constexpr (Packed::kScaled && kTiles == 2) load_many<kFloats * 2>(scales + group * kFloats * kPanel, *floats);
+    else UNROLL for (int at = 0; at < kFloats; ++at) floats[at][0] = floats[at][kTiles - 1] = Packed::kScaled ? load(scales + (group * kFloats + at) * kPanel + first) : Floats(1.f);
+    if constexpr (kZeros || kSubgroup) {
+      const uint8_t* from = bytes + (kZeros ? group * kPanel : block * kBlockBytes) + first;
+      if constexpr (kTiles == 2) load_runs<kHalves * kFloats * 2>(from, *small);
+      else UNROLL for (int at = 0; at < kHalves * kFloats; ++at) small[at][0] = load_raw(from + at * kPanel);
+    }
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      out[tile].zero = kZeros ? convert<float>(convert<int32_t>(small[0][tile])) : Floats(kOffsets ? 0.f : Packed::kMiddle);
+      UNROLL for (int half = 0; half < kHalves; ++half) {
+        const auto part = [&](int at) {
+          if constexpr (kSubgroup) return floats[at][tile] * convert<float>(convert<int32_t>(convert<int8_t>(small[half * kFloats + at][tile])));
+          else return floats[at][tile];
+        };
+        out[tile].scale[half] = part(0) * Packed::kUnit, out[tile].offset[half] = kOffsets ? part(kFloats - 1) : Floats(0.f);
+      }
+    }
+  }
+
+  // Gives `use` each column of a block, and the weights of the sixteen rows from `first` on.
+  template <class Use>
+  INLINE void each_weight(int block, int first, Use use) const {
+    Factors own;
+    factors<1>(block / group_blocks, block, first, &own);
+    Words words[Packed::kWordsPerBlock], quads[8];
+    UNROLL for (int at = 0; at < Packed::kWordsPerBlock; ++at) load_runs<1>(codes + int64_t(block) * kBlockWords + at * kPanel + first, words + at);
+    if constexpr (Packed::kInteger) Packed::expand(words, 1, quads);
+    UNROLL_ON_GPU for (int quad = 0; quad < 8; ++quad)
+      UNROLL for (int index = 0; index < 4; ++index) {
+        const int column = 4 * quad + index, half = quad * kHalves / 8;
+        Floats value;
+        if constexpr (Packed::kInteger) value = Packing<int8>::code(quads[quad], index) - own.zero;
+        else value = Packed::code(words[column / Packed::kPerWord], index % Packed::kPerWord);
+        use(column, kOffsets ? value * own.scale[half] - own.offset[half] : value * own.scale[half]);
+      }
+  }
+};
+// The kernel's weights, from its constants and its arguments.
+#define WEIGHTS Weights<Weight, Scale, kZeros, kOffsets, kSubgroup>
+#define PANEL_AT(index) WEIGHTS::at(index, codes, scales, bytes, blocks, group_blocks)
