@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
 
@@ -46,7 +46,8 @@ class Comparison:
         path = self._files[row.model, row.weights.gguf_type]
         work = (row, self.repeats, self.threads)
         with ExitStack() as stack:
-            xrun = stack.enter_context(Worker(XRUN, *work))
+            own = row if row.weights.quantization else replace(row, model=str(path))
+            xrun = stack.enter_context(Worker(XRUN, own, *work[1:]))
             llama = stack.enter_context(Worker(LLAMA_CPP, *work, path))
             result = Result(row, _warm_up(xrun), _warm_up(llama))
             engines = {"xrun": (xrun, result.xrun), "llama.cpp": (llama, result.llama_cpp)}

@@ -15,13 +15,14 @@ class Weights:
     """A format of xrun's, and the GGUF type that it is compared with."""
 
     label: str
-    quantization: str
+    quantization: str | None  # None runs the GGUF file itself
     gguf_type: str
     group_size: int | None = None
 
 
 INT4 = Weights("INT4 group 128", "int4", "Q4_0")
 INT4_GROUP_32 = Weights("INT4 group 32", "int4", "Q4_0", group_size=32)
+Q4_K_M = Weights("the same file", None, "Q4_K_M")
 INT8 = Weights("INT8", "int8", "Q8_0")
 UNQUANTIZED = Weights("16-bit", "auto", "F16")
 
@@ -76,6 +77,8 @@ ROWS = {
         Row(name="int8", weights=INT8, target=1.05),
         Row(name="16-bit", weights=UNQUANTIZED, target=1.05),
         Row(name="small", weights=INT4, target=1.0, model=SMALL_MODEL),
+        Row(name="gguf", weights=Q4_K_M, target=1.2),
+        Row(name="gguf-prefill", weights=Q4_K_M, target=1.5, phase="prefill"),
         Row(name="moe-int4", weights=INT4, target=1.2, model=EXPERTS_MODEL),
         Row(name="moe-int8", weights=INT8, target=1.2, model=EXPERTS_MODEL),
         Row(

@@ -21,7 +21,7 @@ class XrunRunner:
         options = EngineOptions(
             model=row.model,
             device="cpu",
-            quantization=row.weights.quantization,
+            quantization=row.weights.quantization or "auto",
             group_size=row.weights.group_size,
             enable_prefix_caching=False,
             max_num_seqs=row.sequences,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.xe import gguf_types
 from benchmarks.xe.assembly import BuildError, build_all, ocloc
 from benchmarks.xe.demands import of_launch
 from benchmarks.xe.demands.host import of_host_call
@@ -118,12 +119,15 @@ def summary(name: str, work: Work, lines: list[Line]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, "GGUF"], default=[*MODELS, "GGUF"])
     parser.add_argument("--works", nargs="+", choices=[work.name for work in WORKS])
     parser.add_argument("--device", default="bmg-g31", help="whose assembly is read")
     arguments, sums = parser.parse_args(), []
     print(f"Counts are read from ocloc {ocloc()[1]} for {arguments.device}. Times are reckoned.")
     for name in arguments.models:
+        if name == "GGUF":
+            print("", *gguf_types.table(arguments.device), sep="\n", flush=True)
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             folder = MODELS[name].write(Path(scratch))
             for work in (x for x in WORKS if x.name in (arguments.works or [x.name])):
@@ -132,6 +136,8 @@ def main() -> None:
                 print(f"\n{name}, {work.name}, after {work.context:,} tokens; times are reckoned")
                 print(*table(lines), sep="\n", flush=True)
                 sums.append(summary(name, work, lines))
+    if not sums:
+        return
     print("\nReckoned for a B70, not measured. Sampling and the host's time are left out.")
     heads = [f"{f'ms {x}':>10}" for x in CASES] + [f"{f'rows/s {x}':>14}" for x in CASES]
     print(f"{'':<36}" + "".join(heads), *sums, sep="\n")

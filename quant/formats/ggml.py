@@ -95,7 +95,7 @@ def _dequantized(name: str, blocks: Bytes) -> NDArray[np.float32]:
 _SMALL = partial(Format, group=32, scale="float16")
 _LARGE = partial(Format, group=256, scale="float16")
 _WIDENED = partial(Format, group=256, scale="float32")
-_LAYOUTS = {
+LAYOUTS = {
     "Q4_0": _Layout(_SMALL("int4"), _halves(0, 1), _nibbles(2)),
     "Q4_1": _Layout(_SMALL("int4", offsets=True), _halves(0, 1, -1), _nibbles(4)),
     "Q5_0": _Layout(_SMALL("int5"), _halves(0, 1), _five_bits(2)),
@@ -165,7 +165,7 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
 
         return read
 
-    layout = _LAYOUTS.get(info.blocks)
+    layout = LAYOUTS.get(info.blocks)
     if layout is None or columns // len(runs) % BLOCK:
         return Stored(
             kind="float32", codes=reader(partial(_dequantized, info.blocks), columns), inexact=True

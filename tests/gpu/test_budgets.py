@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.xe import assembly
+from benchmarks.xe import assembly, gguf_types
 from benchmarks.xe.demands.attention import keys_and_values
 from benchmarks.xe.demands.matmul import matmul_passes
 from xrun.kernels import ops
@@ -56,6 +56,20 @@ def test_instructions_for_64_bytes_of_weights(weight, rows, budget):
     loop = inner_loop(weight, rows)
     assert loop.per_64_bytes <= budget
     assert loop.loop.unit == ("dp4a" if rows == 1 else "dpas")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=pytest.mark.full) if x in ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4") else x
+        for x in gguf_types.TYPES
+    ],
+)
+def test_ggufs_types_keep_the_budget_up_to_8_rows(name):
+    loops = [each for demand in gguf_types.demands(name, "bmg-g21") for each in demand.passes]
+    assert [each.loop.unit for each in loops] == ["dp4a", "dp4a", "dpas", "dpas"]
+    assert max(each.per_64_bytes for each in loops) < 73
+    assert min(each.in_flight for each in loops) >= 512
 
 
 @pytest.mark.parametrize("weight", FORMATS)

@@ -9,7 +9,7 @@ import torch
 
 from xrun.kernels import ops
 from xrun.kernels.backend import kernels_of
-from xrun.kernels.builder import CaseBuilder
+from xrun.kernels.builder import GGUF_FORMATS, CaseBuilder
 from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
 from xrun.kernels.memory import Workspace
@@ -28,7 +28,20 @@ COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=Tru
 ON_DPAS = re.compile(r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))|drafted")
 
 
+# Of GGUF's formats CI builds three, which have every feature between them.
+GGUF = re.compile("|".join(f"format={each}( [a-z]+=|$)" for each in GGUF_FORMATS))
+USUAL_GGUF = re.compile(r"(int5 group 256|int6|nl4 group 256)(?!.*(rounded=False|rows=67))")
+
+
 def is_usual(config, name):
+    if GGUF.search(name):
+        if config == SHAPES[0] and "int5 group 256" in name:
+            return True
+        return (
+            bool(USUAL_GGUF.search(name))
+            and config in (SHAPES[0], EMULATED_XE2)
+            and "matmul" in name
+        )
     if config == EMULATED_XE2:  # Only its matmuls and attention of several rows differ from XE's.
         return bool(ON_DPAS.search(name))
     if config == XE and COMBINED.search(name):

@@ -22,12 +22,16 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
     loops = [found[products] for products in sorted(found)[-len(heights) :]]
     bits = Format(constants["Weight"]).bits
     # With stored zeros, nibbles take a second product on the matrix units.
-    twice = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
+    repeats = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
+    if constants["kSubgroup"] == 16:  # Each half has a product, and so may the sum of its inputs.
+        repeats = (
+            2 * (1 + constants["kOffsets"]) if unit == "dpas" else 1.25 if unit == "dp4a" else 1
+        )
     whole, rest = divmod(rows, heights[-1])
     for count, times in ((heights[-1], whole), (rest, int(rest > 0))):
         height, loop = next(x for x in zip(heights, loops, strict=True) if x[0] >= count)
         if times:
-            yield Pass(loop, loop.products / twice / height * bits / 8, times * nbytes, height)
+            yield Pass(loop, loop.products / repeats / height * bits / 8, times * nbytes, height)
 
 
 def matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> Demand:

@@ -1,0 +1,59 @@
+"""The matmul of each of GGUF's types, at the size of the 27B's down projection."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from benchmarks.xe.assembly import build_all
+from benchmarks.xe.demands import of_launch
+from benchmarks.xe.reckoning import CASES, Demand
+from xrun.kernels import ops
+from xrun.kernels.config import XE2
+from xrun.kernels.memory import Workspace
+from xrun.kernels.operand import Operand
+from xrun.kernels.packed import PackedWeight
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.variants import choose
+from xrun.quant.formats.ggml import LAYOUTS
+
+TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+ROWS = (1, 2, 4, 8)
+_HEIGHT, _WIDTH = 5120, 17408
+
+
+def demands(name: str, device: str) -> list[Demand]:
+    """For each count of `ROWS`."""
+    workspace = Workspace(meta := torch.device("meta"), rounds=True, dtype="bfloat16")
+    allocate = partial(torch.empty, device=meta)
+    weight = PackedWeight.empty(
+        LAYOUTS[name].format, _HEIGHT, _WIDTH, lambda shape, dtype: allocate(shape, dtype=dtype)
+    )
+    matmuls = [
+        ops.Matmul(
+            weight=weight,
+            x=workspace.operand("x", rows, _WIDTH),
+            out=Operand(allocate(rows, _HEIGHT)),
+            dtype=workspace.dtype,
+        )
+        for rows in ROWS
+    ]
+    launches = [next(iter(choose(op, XE2).lower(workspace))) for op in matmuls]
+    listings = build_all(spirv_images(find_runtime(), {x.kernel for x in launches}), device)
+    assert not any(listing.faults for listing in listings.values()), name
+    return [
+        of_launch(op, x, listings[x.kernel], 0) for op, x in zip(matmuls, launches, strict=True)
+    ]
+
+
+def table(device: str) -> Iterator[str]:
+    yield f"GGUF's types, {_HEIGHT}×{_WIDTH}: instructions for 64 bytes, and reckoned GB/s (poor case)"
+    heads = [f"{rows} row{'s' * (rows > 1)}" for rows in ROWS]
+    yield f"{'':<10}" + "".join(f"{head:>16}" for head in heads)
+    for name in TYPES:
+        cells = (
+            f"{x.passes[0].per_64_bytes:>10.1f}{x.nbytes / x.seconds(CASES['poor']) / 1e9:>6.0f}"
+            for x in demands(name, device)
+        )
+        yield f"{name:<10}" + "".join(cells)
