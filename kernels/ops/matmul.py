@@ -13,7 +13,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.ops.experts import Route
-from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.routing import Routing
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
@@ -85,13 +85,18 @@ class Matmul(Op):
             return self.split or ("narrow" if blocks <= 32 else "usual")
         return self.split or ("wide" if self.weight.panels <= 64 <= blocks else "usual")
 
+    def _most_rows(self) -> int:
+        """Some formats leave an A770 too few registers for all the rows that it could hold."""
+        format = self.weight.format
+        if self.rounded:
+            return 4 if format.offsets and format.subgroup == 16 else _DPAS_ROWS
+        return 4 if format.kind in TABLES else _DPAS_ROWS
+
     def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
         weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
         experts, sides = routing.expert_count if routing else 1, 2 if self.gated else 1
-        panels, held = (
-            weight.panels // experts // sides,
-            _DPAS_ROWS if unit == "dpas" else config.rows,
-        )
+        panels = weight.panels // experts // sides
+        held = _DPAS_ROWS if unit == "dpas" else min(config.rows, self._most_rows())
         if config.parts > 1:
             parts = {"usual": config.parts, "wide": 32, "narrow": 2}[self._split()]
             fitting = _LOCAL_BYTES // (sides * held * PANEL * 4)
