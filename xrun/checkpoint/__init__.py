@@ -4,8 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from xrun.checkpoint.layout import gguf_error, path_hint
-from xrun.checkpoint.reader import Checkpoint
+from xrun.checkpoint.base import Checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.layout import path_hint
+from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.shard import TensorInfo
 from xrun.errors import ModelError, UsageError
 from xrun.progress import Progress, silent
@@ -27,9 +29,10 @@ def open_checkpoint(
     if (is_local := os.path.exists(path)) and revision:  # noqa: PTH110
         raise UsageError(f"--revision is for hub ids, and {model} is a local path. Drop it.")
     if is_local and path.is_dir():
-        return Checkpoint(model, path.resolve(), progress)
-    if model.lower().endswith(".gguf"):
-        raise gguf_error(model)
+        return SafetensorsCheckpoint(model, path.resolve(), progress)
+    if is_local and model.lower().endswith(".gguf"):
+        # The file itself may be a link, as in the hub's cache, and its name tells its other parts.
+        return GgufCheckpoint(model, path.parent.resolve(), path.name, progress)
     if is_local:
         raise ModelError(
             f"{model} is a file. Give the folder that holds config.json and the safetensors "

@@ -13,6 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
+from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.layout import (
     CONFIG,
     SMALL_FILES,
@@ -22,13 +23,13 @@ from xrun.checkpoint.layout import (
     VOCABULARIES,
     path_hint,
 )
-from xrun.checkpoint.reader import Checkpoint
+from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.shard import BadFileError, Header, make_header
 from xrun.errors import ModelError, first_line
 from xrun.progress import Advance, Progress, silent
 
 
-class HubCheckpoint(Checkpoint):
+class HubCheckpoint(SafetensorsCheckpoint):
     """A folder of the hub's cache, where the small files are and the weights may not be yet."""
 
     def __init__(self, name: str, folder: Path, progress: Progress) -> None:

@@ -38,12 +38,10 @@ class TensorInfo:
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
-    blocks: str = (
-        ""  # GGUF's quantized type. Then `dtype` is uint8, and a row is read as its bytes.
-    )
-    column_order: tuple[
-        int, ...
-    ] = ()  # for blocks: the stored run of columns that goes in each place
+    # GGUF's quantized type. Then `dtype` is uint8, and a row is read as its bytes.
+    blocks: str = ""
+    # For blocks: the stored run of columns that goes in each place.
+    column_order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -127,4 +125,4 @@ def view_tensor(mapping: mmap.mmap, header: Header, name: str) -> torch.Tensor:
     data = torch.frombuffer(mapping, dtype=torch.uint8, count=info.nbytes, offset=offset)
     if offset % info.dtype.itemsize:
         data = data.clone()  # Early writers did not align their tensors.
-    return data.view(info.dtype).reshape(info.shape)
+    return data.view(info.dtype).reshape((*info.shape[:-1], -1) if info.blocks else info.shape)

@@ -132,7 +132,7 @@ class RankGroup:
                 return Runner(plan, checkpoint, backend, group, progress)
         self._workers.append(workers := self._thread.call(lambda: WorkerProcesses(plan)))
         channel, during = workers.channel, "while loading"
-        self._watch(lambda: channel.broadcast((plan, str(checkpoint.folder), host)), during)
+        self._watch(lambda: channel.broadcast((plan, str(checkpoint.path), host)), during)
         self._watch(channel.exchange, during)
         all_reduce, warning = self._watch(
             lambda: connect(channel, workers.store, device, host),

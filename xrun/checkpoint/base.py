@@ -1,0 +1,155 @@
+"""What every checkpoint offers, and its tensors' files, which must not change once seen."""
+
+import hashlib
+import json
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from xrun.checkpoint.shard import BadFileError, Header, TensorInfo, map_file, view_tensor
+from xrun.errors import ModelError
+from xrun.progress import Progress, silent
+
+_CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
+
+
+class Checkpoint(ABC):
+    """A model as transformers would describe it, whatever the format of its files."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tensors: Mapping[str, TensorInfo]  # under transformers' names
+    stored: Mapping[str, TensorInfo]  # under the files' own
+    no_vision = "it has no vision tower that xrun supports"  # why it may refuse an image
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.path = folder  # which opens this very checkpoint again, once its weights are here
+        self._stamps: dict[str, tuple[int, ...]] = {}  # of each weight file, when first seen
+        # A file stays mapped only while one of its tensors is alive, so streaming holds no pages.
+        self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
+
+    def fetch_weights(self, progress: Progress = silent) -> None:
+        """Have every weight file here, and as it was when the plan was made."""
+        for file, planned in self._headers.items():
+            self._stamps.pop(file, None)  # A load starts, and a chmod since the last is no harm.
+            if not self._has_header(file, planned):
+                with self._blaming(file):
+                    raise BadFileError(*_CHANGED)
+
+    def is_downloaded(self, name: str) -> bool:
+        return (self.folder / self._file_of[name]).is_file()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """A file that the checkpoint does not have reads as empty."""
+        return {}
+
+    def read(self, name: str) -> torch.Tensor:
+        """One of `tensors`, on the CPU. Never write to it."""
+        return self.read_stored(name)
+
+    def read_stored(self, name: str) -> torch.Tensor:
+        """A CPU tensor mapped from its file: only what is used is read. Never write to it."""
+        if name not in self._file_of:
+            raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
+        file = self._file_of[name]
+        with self._blaming(file):
+            self._check_stamp(file)
+            mapping = self._mappings.get(file)
+            if mapping is None:
+                mapping = self._mappings[file] = map_file(self.folder / file)
+                self._check_stamp(file)  # It may have been replaced this very moment.
+            return view_tensor(mapping, self._headers[file], name)
+
+    def refuse_changes(self) -> None:
+        """Passes only if all that has been read so far came from the files as they were opened."""
+        for file in self._headers:
+            with self._blaming(file):
+                self._check_stamp(file)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the weights do. Valid after `fetch_weights`."""
+        self.refuse_changes()
+        # A read-only image can give two files one stamp, so their contents count too.
+        return _digest([str(self.folder), sorted(self._stamps.items()), self.sample_digest()])
+
+    def sample_digest(self) -> str:
+        """Tells a fine-tune from its base by samples, since reading every byte would take minutes.
+
+        Batch output stores it, so it must stay as it is.
+        """
+        total = hashlib.sha256()
+        # Not every nth name, which could miss one kind of projection in every layer.
+        for name in sorted(self.stored, key=_digest)[:_SAMPLED_TENSORS]:
+            data = self.read_stored(name).reshape(-1).view(torch.uint8)
+            for start in (0, len(data) // 2):
+                total.update(data[start : start + _SAMPLED_BYTES].numpy().tobytes())
+        return total.hexdigest()[:16]
+
+    def _check_stamp(self, file: str) -> None:
+        """Programs can set a file's mtime back, but not its ctime."""
+        status = (self.folder / file).stat()
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if self._stamps.setdefault(file, stamp) != stamp:
+            raise BadFileError(*_CHANGED)
+
+    def _open(self, files: list[str], progress: Progress) -> None:
+        if missing := [file for file in files if not self._has(file)]:
+            more = f" and {len(missing) - 1} more of its weight files" if missing[1:] else ""
+            raise ModelError(
+                f"{self.name} is missing {missing[0]}{more}. "
+                "Download the rest, or use a complete copy of the model."
+            )
+        self._headers = self._read_headers(files, progress)
+        self._file_of: dict[str, str] = {}
+        for file, header in self._headers.items():
+            for tensor in header.tensors:
+                if self._file_of.setdefault(tensor, file) != file:
+                    raise ModelError(
+                        f"{self.name} has tensor {tensor} in both {self._file_of[tensor]} and "
+                        f"{file}. "
+                        "Remove the file that does not belong, or download the model again."
+                    )
+        self.stored = {
+            tensor: self._headers[file].tensors[tensor] for tensor, file in self._file_of.items()
+        }
+
+    def _has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def _read_headers(self, files: list[str], progress: Progress) -> dict[str, Header]:
+        return {file: self._read_header(file) for file in files}
+
+    @abstractmethod
+    def _read_header(self, file: str) -> Header: ...
+
+    def _has_header(self, file: str, header: Header) -> bool:
+        return self._read_header(file) == header
+
+    def _repair(self, file: str) -> str:
+        return "Download or copy it again."
+
+    @contextmanager
+    def _blaming(self, file: str) -> Iterator[None]:
+        path = self.folder / file
+        try:
+            yield
+        except BadFileError as error:
+            raise ModelError(f"{path} {error}. {error.fix or self._repair(file)}") from error
+        except OSError as error:
+            raise ModelError(
+                f"{path} cannot be read: {error.strerror or error}. "
+                "Check that it exists and is readable."
+            ) from error
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -1,0 +1,90 @@
+"""A checkpoint in one GGUF file, or in the parts of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from xrun.checkpoint.base import Checkpoint
+from xrun.checkpoint.gguf.header import Fetch, GgufHeader, parse_header
+from xrun.checkpoint.gguf.names import parts_of, side_kind
+from xrun.checkpoint.gguf.translate import translate
+from xrun.checkpoint.shard import BadFileError, Header
+from xrun.errors import ModelError
+from xrun.progress import Progress, silent
+
+_SIDE_TYPES = {
+    "mmproj": "a vision file (mmproj)",
+    "clip": "a vision file (mmproj)",
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+}
+
+
+class GgufCheckpoint(Checkpoint):
+    no_vision = "xrun does not read a GGUF model's vision file (mmproj)"
+
+    def __init__(self, name: str, folder: Path, file: str, progress: Progress = silent) -> None:
+        """`file` is any of the model's parts."""
+        super().__init__(name, folder)
+        self._refuse_side_file(side_kind(file))
+        files = parts_of(file)
+        self.path = folder / files[0]
+        self._open(files, progress)
+        headers = [cast(GgufHeader, self._headers[each]) for each in files]
+        self.metadata = headers[0].metadata
+        for key in ("general.type", "general.architecture"):
+            self._refuse_side_file(_SIDE_TYPES.get(str(self.metadata.get(key))))
+        self._check_parts(files, headers)
+        self._translation = translation = translate(name, self.metadata, self.stored)
+        self.config, self.generation_config = translation.config, translation.generation_config
+        self.tensors = translation.tensors
+
+    def is_downloaded(self, name: str) -> bool:
+        return all((self.folder / file).is_file() for file in self._headers)
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self.tensors:
+            raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
+        return self._translation.read(name, self.read_stored)
+
+    def _refuse_side_file(self, kind: str | None) -> None:
+        if kind:
+            raise ModelError(f"{self.name} is {kind}, not a model. Give the model's own GGUF file.")
+
+    def _check_parts(self, files: list[str], headers: list[GgufHeader]) -> None:
+        """Later parts say nothing else of the model that they belong to."""
+        for number, (file, header) in enumerate(zip(files, headers, strict=True)):
+            told = header.metadata
+            place = told.get("split.no", 0), told.get("split.count") or 1
+            with self._blaming(file):
+                if not all(isinstance(each, int) for each in place):
+                    raise BadFileError("is damaged: its split.no or split.count is no number")
+                if place != (number, len(files)):
+                    raise BadFileError(
+                        f"is part {place[0] + 1} of {place[1]}, which its name does not say",
+                        "Keep one model's parts together, named as in NAME-00001-of-00003.gguf.",
+                    )
+                if told.get("split.tensors.count", len(self.stored)) != len(self.stored):
+                    raise BadFileError(
+                        f"does not belong with parts that hold {len(self.stored):,} tensors in all",
+                        "Download all the parts again, from one release.",
+                    )
+
+    def _read_header(self, file: str) -> Header:
+        with self._blaming(file), self._bytes_of(file) as source:
+            return parse_header(*source)
+
+    def _has_header(self, file: str, header: Header) -> bool:
+        with self._blaming(file), self._bytes_of(file) as source:
+            return cast(GgufHeader, header).begins(*source)
+
+    @contextmanager
+    def _bytes_of(self, file: str) -> Iterator[tuple[Fetch, int]]:
+        self._check_stamp(file)
+        with (self.folder / file).open("rb") as raw:
+            size = os.fstat(raw.fileno()).st_size
+            yield lambda start, length: os.pread(raw.fileno(), length, start), size

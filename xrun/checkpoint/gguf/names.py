@@ -1,0 +1,81 @@
+"""Which GGUF files make a model, judged by their names."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from xrun.errors import ModelError
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
+_QUANT = re.compile(
+    r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?16|FP?32|MXFP4|NVFP4)\w*", re.IGNORECASE | re.ASCII
+)
+_MOST_LISTED = 40
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def parts_of(file: str) -> list[str]:
+    """All the files of a model, given any one."""
+    if not (part := _PART.fullmatch(file)) or not 0 < int(part[2]) <= int(part[3]):
+        return [file]
+    stem, _, count, suffix = part.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def side_kind(file: str) -> str | None:
+    """What a file holds, if its name says that it is not a model."""
+    name = PurePosixPath(file).name.lower()
+    if "mmproj" in name:
+        return "a vision file (mmproj)"
+    if name.startswith("mtp-"):
+        return "an MTP head"
+    if "imatrix" in name and not _QUANT.search(name):
+        return "an importance matrix"
+    return None
+
+
+def choose_file(name: str, files: Collection[str], quant: str | None) -> str:
+    """A file of the model that `quant` names, or of the only one."""
+    ggufs = [x for x in sorted(files) if is_gguf(x) and not PurePosixPath(x).name.startswith(".")]
+    if not ggufs:
+        raise ModelError(f"{name} has no GGUF file. Leave out :{quant}, or name its GGUF release.")
+    models = {_stem(file): file for file in ggufs if not side_kind(file)}
+    if not models:
+        return ggufs[0]  # Opening it says what it is.
+    found = _matching(models, quant.lower()) if quant else list(models)
+    if len(found) == 1:
+        return models[found[0]]
+    labels = [_label(stem).lower() for stem in models]
+    choices = [
+        _label(stem) if labels.count(_label(stem).lower()) == 1 else stem
+        for stem in found or models
+    ]
+    listed = ", ".join(choices[:_MOST_LISTED]) + ", …" * (len(choices) > _MOST_LISTED)
+    problem = "several GGUF models" if found else f"no GGUF model {quant!r}"
+    raise ModelError(
+        f"{name} has {problem}.\nName one, as in {name}:{choices[0]}. It has {listed}."
+    )
+
+
+def _matching(stems: Collection[str], quant: str) -> list[str]:
+    """The closest kind of match wins, so that Q4_K_M is UD-Q4_K_M only where there is no other."""
+    quant = _stem(quant) if is_gguf(quant) else quant
+    for found in (
+        [stem for stem in stems if stem.lower() == quant],
+        [stem for stem in stems if _label(stem).lower() == quant],
+        [stem for stem in stems if re.search(rf"[-./]{re.escape(quant)}($|[-./])", stem.lower())],
+    ):
+        if found:
+            return found
+    return []
+
+
+def _stem(file: str) -> str:
+    return part[1] if (part := _PART.fullmatch(file)) else file[: -len(".gguf")]
+
+
+def _label(stem: str) -> str:
+    return str([stem, *_QUANT.findall(stem)][-1])
