@@ -48,7 +48,7 @@ class EngineOptions:
 
     model: str = setting(
         DEFAULT_MODEL,
-        "A folder or a hub id.",
+        "A folder, a hub id, FILE.gguf or OWNER/REPO:QUANT.",
         flags="--model -m",
         envvar="XRUN_MODEL",
         before=_path,

@@ -1,6 +1,5 @@
-"""The hub's real client, over a transport that serves a folder and opens no socket."""
+"""Safetensors on the hub."""
 
-import hashlib
 import shutil
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -10,80 +9,12 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
-from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from safetensors.torch import save_file
 
 from tests.checkpoint.expect import assert_holds, assert_refused, shards
+from tests.checkpoint.fake_hub import MODEL
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
-
-MODEL = "owner/model"
-
-
-class FakeHub:
-    def __init__(self, folder):
-        self.folder = folder
-        self.commit = "a" * 40
-        self.gated = False
-        self.failure = None
-        self.requests = []
-        self.downloads = []
-
-    def answer(self, request):
-        self.requests.append(request)
-        if isinstance(self.failure, Exception):
-            raise self.failure
-        if self.failure:
-            return httpx2.Response(self.failure)
-        match request.url.path.removeprefix("/api/models").split("/")[1:]:
-            case ["owner", "model"] | ["owner", "model", "revision", "main"]:
-                return httpx2.Response(200, json={"id": MODEL, "sha": self.commit})
-            case ["owner", "model", "revision", _]:
-                return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
-            case ["owner", "model", "tree", _]:
-                return httpx2.Response(200, json=list(self.tree()))
-            case ["owner", "model", "resolve", revision, *path]:
-                return self.serve(request, revision, "/".join(path))
-        return httpx2.Response(401, headers={"X-Error-Code": "RepoNotFound"})
-
-    def tree(self):
-        for path in self.folder.rglob("*.*"):
-            name = str(path.relative_to(self.folder))
-            yield {"type": "file", "path": name, "size": path.stat().st_size, "oid": digest(path)}
-
-    def serve(self, request, revision, file):
-        if self.gated:
-            return httpx2.Response(401, headers={"X-Error-Code": "GatedRepo"})
-        content = (self.folder / file).read_bytes()
-        if span := request.headers.get("range"):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
-            return httpx2.Response(206, content=content[first : last + 1])
-        if request.method == "GET":
-            self.downloads.append(file)
-        commit = self.commit if revision == "main" else revision
-        headers = {"X-Repo-Commit": commit, "ETag": digest(self.folder / file)}
-        return httpx2.Response(200, content=content, headers=headers)
-
-
-def digest(path):
-    return hashlib.sha1(path.read_bytes()).hexdigest()
-
-
-@pytest.fixture
-def hub(sharded, tmp_path, monkeypatch):
-    fake = FakeHub(sharded)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between retries.
-    huggingface_hub.set_client_factory(
-        lambda: httpx2.Client(
-            transport=httpx2.MockTransport(fake.answer),
-            event_hooks={"request": [hf_request_event_hook]},
-        )
-    )
-    yield fake
-    huggingface_hub.set_client_factory(default_client_factory)
 
 
 def fetched():
@@ -176,7 +107,7 @@ def test_a_model_that_is_not_found(hub, monkeypatch):
     assert_refused("shardde", "not found", "Did you mean sharded?")
 
 
-@pytest.mark.parametrize("name", ["./model", "a/b/c", "a b", "a--b", "owner/model:Q4", "~/absent"])
+@pytest.mark.parametrize("name", ["./model", "a/b/c", "a b", "a--b", "owner/model:", "~/absent"])
 def test_a_path_is_not_sent_to_the_hub(hub, name):
     assert_refused(name, f"folder {name} was not found")
     assert not hub.requests
@@ -247,14 +178,6 @@ def test_a_full_disk_is_refused_before_downloading(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(ModelError, match="HF_HOME"):
         checkpoint.fetch_weights()
-    assert not hub.downloads
-
-
-def test_a_repository_of_gguf_files(hub):
-    shutil.rmtree(hub.folder)
-    hub.folder.mkdir()
-    (hub.folder / "model-Q4_0.gguf").write_bytes(b"GGUF")
-    assert_refused(MODEL, "GGUF")
     assert not hub.downloads
 
 

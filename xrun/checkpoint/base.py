@@ -27,7 +27,10 @@ class Checkpoint(ABC):
     generation_config: dict[str, Any]
     tensors: Mapping[str, TensorInfo]  # under transformers' names
     stored: Mapping[str, TensorInfo]  # under the files' own
-    no_vision = "it has no vision tower that xrun supports"  # why it may refuse an image
+    no_vision = (  # the cause and the fix, if it takes no images
+        "it has no vision tower that xrun supports.\n"
+        "Leave the images out, or choose a model such as tencent/HunyuanOCR or Qwen3.5."
+    )
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder

@@ -1,7 +1,7 @@
 """A checkpoint on the Hugging Face hub, pinned to one commit and kept in the hub's own cache."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,9 +11,13 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers
 from tqdm.auto import tqdm
 
 from xrun.checkpoint.base import Checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.gguf.header import Fetch
+from xrun.checkpoint.gguf.names import choose_file, has_only_gguf
 from xrun.checkpoint.layout import (
     CONFIG,
     SMALL_FILES,
@@ -29,12 +33,11 @@ from xrun.errors import ModelError, first_line
 from xrun.progress import Advance, Progress, silent
 
 
-class HubCheckpoint(SafetensorsCheckpoint):
-    """A folder of the hub's cache, where the small files are and the weights may not be yet."""
+class _OnHub(Checkpoint):
+    """A folder of the hub's cache, where the weights may not be yet."""
 
-    def __init__(self, name: str, folder: Path, progress: Progress) -> None:
-        self._commit, self._sizes = folder.name, _listing(name, folder)
-        super().__init__(name, folder, progress)
+    _commit: str
+    _sizes: dict[str, int]
 
     def fetch_weights(self, progress: Progress = silent) -> None:
         if missing := self._absent(self._headers):
@@ -43,9 +46,6 @@ class HubCheckpoint(SafetensorsCheckpoint):
 
     def _absent(self, files: Iterable[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).is_file()]
-
-    def _list_files(self) -> frozenset[str]:
-        return frozenset(file for file in self._sizes if "/" not in file) or super()._list_files()
 
     def _has(self, file: str) -> bool:
         return file in self._sizes or super()._has(file)
@@ -63,21 +63,6 @@ class HubCheckpoint(SafetensorsCheckpoint):
                 pool.shutdown(wait=False, cancel_futures=True)
         return headers
 
-    def _read_header(self, file: str) -> Header:
-        if (self.folder / file).is_file():
-            return super()._read_header(file)
-        with self._blaming(file), _explained(self.name, self._commit):
-            try:
-                remote = hub.parse_safetensors_file_metadata(self.name, file, revision=self._commit)
-                tensors = sorted(remote.tensors.items(), key=lambda item: item[1].data_offsets)
-                return make_header((name, each.dtype, each.shape) for name, each in tensors)
-            # The client lets the others through from JSON that is no header.
-            except (errors.SafetensorsParsingError, AttributeError, TypeError) as error:
-                raise BadFileError(
-                    "is damaged on the hub: it has no valid safetensors header",
-                    "Try another --revision, or another release of this model.",
-                ) from error
-
     def _download(self, files: list[str], progress: Progress) -> None:
         total = sum(self._sizes.get(file, 0) for file in files)
         free = shutil.disk_usage(self.folder).free
@@ -90,25 +75,72 @@ class HubCheckpoint(SafetensorsCheckpoint):
         with progress("Downloading", total, "B") as advance, _explained(self.name, self._commit):
             for file in files:
                 hub.hf_hub_download(
-                    self.name, file, revision=self._commit, tqdm_class=_hidden_bar(advance)
+                    _repository(self.name),
+                    file,
+                    revision=self._commit,
+                    tqdm_class=_hidden_bar(advance),
                 )
 
     def _repair(self, file: str) -> str:
-        return f"Run `hf download {self.name} {file} --revision {self._commit} --force-download`."
+        if not (self.folder / file).is_file():
+            return "Try another --revision, or another release of this model."
+        name = _repository(self.name)
+        return f"Run `hf download {name} {file} --revision {self._commit} --force-download`."
+
+
+class HubCheckpoint(_OnHub, SafetensorsCheckpoint):
+    def __init__(self, name: str, folder: Path, progress: Progress) -> None:
+        self._commit, self._sizes = folder.name, _listing(name, folder)
+        super().__init__(name, folder, progress)
+
+    def _list_files(self) -> frozenset[str]:
+        return frozenset(file for file in self._sizes if "/" not in file) or super()._list_files()
+
+    def _read_header(self, file: str) -> Header:
+        if (self.folder / file).is_file():
+            return super()._read_header(file)
+        with self._blaming(file), _explained(self.name, self._commit):
+            try:
+                remote = hub.parse_safetensors_file_metadata(self.name, file, revision=self._commit)
+                tensors = sorted(remote.tensors.items(), key=lambda item: item[1].data_offsets)
+                return make_header((name, each.dtype, each.shape) for name, each in tensors)
+            # The client lets the others through from JSON that is no header.
+            except (errors.SafetensorsParsingError, AttributeError, TypeError) as error:
+                raise BadFileError(
+                    "is damaged on the hub: it has no valid safetensors header"
+                ) from error
+
+
+class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
+    def __init__(self, name: str, folder: Path, file: str, progress: Progress) -> None:
+        self._commit, self._sizes = folder.name, _listing(_repository(name), folder)
+        folder.mkdir(parents=True, exist_ok=True)  # The client has not, if it downloaded nothing.
+        super().__init__(name, folder, file, progress)
+
+    @contextmanager
+    def _bytes_of(self, file: str) -> Iterator[tuple[Fetch, int]]:
+        if (self.folder / file).is_file():
+            with super()._bytes_of(file) as source:
+                yield source
+            return
+        url = hub.hf_hub_url(_repository(self.name), file, revision=self._commit)
+        with _explained(self.name, self._commit):
+            yield partial(_fetch_range, url), self._sizes[file]
 
 
 def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
     """Download the small files. A repository that is cached makes no request at all."""
-    snapshot = partial(hub.snapshot_download, name, tqdm_class=_hidden_bar(lambda amount: None))
     with _explained(name, revision):
+        if name != _repository(name):
+            return _open_quant(name, revision, progress)
         # A cache that has tokenizer.json does without the other forms of its vocabulary.
         has_json = isinstance(hub.try_to_load_from_cache(name, TOKENIZER, revision=revision), str)
         files = [file for file in SMALL_FILES if not (has_json and file in (TEKKEN, TIKTOKEN))]
-        snapshot = partial(snapshot, allow_patterns=files)
+        snapshot = partial(_snapshot, name, files)
         with suppress(errors.LocalEntryNotFoundError):
-            folder = Path(snapshot(revision=revision, local_files_only=True))
+            folder = snapshot(revision, cached=True)
             if _listing(name, folder):
-                return HubCheckpoint(name, folder, progress)
+                return _open_snapshot(name, folder, progress)
             # Older hub clients cached files with no listing, so what they left may be only a part.
             if any((folder / file).is_file() for file in VOCABULARIES):
                 with suppress(ModelError):
@@ -116,7 +148,76 @@ def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
         # Stay on a commit that is partly cached: a newer one could mean fetching every weight.
         config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
         commit = Path(config).parent.name if isinstance(config, str) else revision
-        return HubCheckpoint(name, Path(snapshot(revision=commit)), progress)
+        return _open_snapshot(name, snapshot(commit), progress)
+
+
+def _open_quant(name: str, revision: str | None, progress: Progress) -> Checkpoint:
+    """The cached commit serves if it has that model, since a newer one could mean a download."""
+    repository, _, quant = name.partition(":")
+    with suppress(errors.LocalEntryNotFoundError):
+        folder = _snapshot(repository, (), revision, cached=True)
+        if not _listing(repository, folder):  # An older client's cache has only some of the files.
+            with suppress(ModelError):
+                file = choose_file(repository, _files(repository, folder), quant, exact=True)
+                return HubGgufCheckpoint(name, folder, file, progress)
+            folder = _snapshot(repository, (), folder.name)
+        files = _files(repository, folder)
+        try:
+            file = choose_file(repository, files, quant)
+        except ModelError:
+            with suppress(OSError, httpx2.HTTPError):
+                files = hub.list_repo_files(repository, revision=revision)
+            choose_file(repository, files, quant)  # A misspelling must not move the cache on.
+        else:
+            return HubGgufCheckpoint(name, folder, file, progress)
+    folder = _snapshot(repository, (), revision)
+    file = choose_file(repository, _files(repository, folder), quant)
+    return HubGgufCheckpoint(name, folder, file, progress)
+
+
+def _open_snapshot(name: str, folder: Path, progress: Progress) -> Checkpoint:
+    if has_only_gguf(files := _files(name, folder)):
+        return HubGgufCheckpoint(name, folder, choose_file(name, files, None), progress)
+    return HubCheckpoint(name, folder, progress)
+
+
+def _snapshot(name: str, files: Sequence[str], revision: str | None, cached: bool = False) -> Path:
+    return Path(
+        hub.snapshot_download(
+            name,
+            revision=revision,
+            # The client warns if nothing matches, and every repository has this file.
+            allow_patterns=list(files) if cached else [*files, ".gitattributes"],
+            local_files_only=cached,
+            tqdm_class=_hidden_bar(lambda amount: None),
+        )
+    )
+
+
+def _fetch_range(url: str, start: int, length: int) -> bytes:
+    headers = build_hf_headers() | {"range": f"bytes={start}-{start + length - 1}"}
+    timeout, data = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+    with hub.get_session().stream(
+        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+    ) as response:
+        hub.hf_raise_for_status(response)
+        # A mirror may ignore the range, and send the whole file.
+        skipped = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= skipped + length:
+                break
+    return bytes(data[skipped : skipped + length])
+
+
+def _repository(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _files(name: str, folder: Path) -> list[str]:
+    """The repository's, or else those that an older client left in the cache."""
+    found = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return list(_listing(name, folder) or found)
 
 
 def _listing(name: str, folder: Path) -> dict[str, int]:
@@ -142,7 +243,7 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         return (
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            f"{name} is gated. Accept its terms at https://huggingface.co/{_repository(name)}, "
             "then run `hf auth login`."
         )
     if isinstance(error, errors.RevisionNotFoundError):

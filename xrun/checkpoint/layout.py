@@ -69,19 +69,15 @@ def refuse_other_formats(name: str, files: Collection[str]) -> None:
             f"{name} is a LoRA adapter, not a whole model. Merge it into its base model first."
         )
     if _matching(files, ("*.gguf",)):
-        raise gguf_error(name)
+        raise ModelError(
+            f"{name} has no model in transformers' format, but has GGUF files. "
+            f"Name one, as in {name}:Q4_K_M."
+        )
     if pickles := _matching(files, PICKLES):
         raise ModelError(
             f"{name} has its weights only as pickles ({min(pickles)}), which can run code. "
             "Use a safetensors release, or save one with transformers' save_pretrained."
         )
-
-
-def gguf_error(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is in GGUF format, which xrun does not read. "
-        "Use the model's safetensors release, with --quantization int4 for a similar size."
-    )
 
 
 def _without_index(name: str, files: Collection[str], candidates: set[str]) -> set[str]:
@@ -111,10 +107,10 @@ def _matching(files: Collection[str], patterns: Collection[str]) -> set[str]:
 
 
 def path_hint(path: Path) -> str:
-    """A question that suggests the closest existing folder, or nothing."""
+    """A question that suggests the closest existing folder or GGUF file, or nothing."""
     if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK):  # noqa: PTH112
         names = [sibling.name for sibling in path.parent.iterdir()]
         for close in difflib.get_close_matches(path.name, names, cutoff=0.75):
-            if (path.parent / close).is_dir():
+            if (path.parent / close).is_dir() or close.endswith(".gguf"):
                 return f" Did you mean {path.parent / close}?"
     return ""

@@ -30,7 +30,10 @@ DTYPES = {
     "F64": torch.float64,
 }
 LFS_POINTER = b"version https://git-lfs"
-_OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\x03\x04": "a pickle archive, which can run code"}
+_OTHER_FORMATS = {
+    b"GGUF": ("a GGUF file", "Give the file itself as the model."),
+    b"PK\x03\x04": ("a pickle archive, which can run code", "Use the model's safetensors release."),
+}
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,9 @@ def read_header(path: Path) -> Header:
     with path.open("rb") as raw:
         start = raw.read(len(LFS_POINTER))
     refuse_lfs_pointer(start)
-    for mark, kind in _OTHER_FORMATS.items():
+    for mark, (kind, fix) in _OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise BadFileError(f"is {kind}", "Use the model's safetensors release.")
+            raise BadFileError(f"is {kind}", fix)
     try:
         with safe_open(path, "numpy") as file:
             views = ((name, file.get_slice(name)) for name in file.offset_keys())

@@ -147,7 +147,7 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
 
 def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
     def identity(model: "LLM") -> object:
-        return model.checkpoint.folder, model.plan.brief(), model.plan.weight_formats
+        return model.checkpoint.path, model.plan.brief(), model.plan.weight_formats
 
     if any(identity(model) == identity(models[0]) for model in models[1:]):
         terminal.warn(

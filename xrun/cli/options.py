@@ -24,7 +24,8 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 # A size, a version or a family after the slash, as in owner/Name-7B.
 _MODEL_NAME = re.compile(
-    r"/.*([-_]\d+(\.\d+)?[bm]\b|[a-z]-v?\d|-instruct|-chat|qwen|llama|mi[sx]tral|hunyuan|smollm)",
+    r"/.*([-_]\d+(\.\d+)?[bm]\b|[a-z]-v?\d|-instruct|-chat|[-.]gguf\b|:i?q\d_"
+    r"|qwen|llama|mi[sx]tral|hunyuan|smollm)",
     re.IGNORECASE,
 )
 
@@ -64,9 +65,11 @@ def refuse_model_as_argument(arguments: Arguments) -> None:
         return
     word = arguments.positional[0]
     folder = os.path.expanduser(word)  # noqa: PTH111  Path's methods raise on a long prompt.
-    has_weights = word and "\0" not in word and glob.glob(f"{glob.escape(folder)}/*.safetensors")  # noqa: PTH207
-    is_path = re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", word, re.ASCII)
-    if has_weights or (is_path and (arguments.ignored or _MODEL_NAME.search(word))):
+    patterns = (f"{glob.escape(folder)}/*.{suffix}" for suffix in ("safetensors", "gguf"))
+    has_weights = word and "\0" not in word and any(map(glob.glob, patterns))
+    is_gguf = word.lower().endswith(".gguf") and os.path.isfile(folder)  # noqa: PTH113
+    is_path = re.fullmatch(r"[\w.~-]*(/[\w.-]*)+(:[\w.-]+)?", word, re.ASCII)
+    if has_weights or is_gguf or (is_path and (arguments.ignored or _MODEL_NAME.search(word))):
         raise UsageError(
             f"{word} looks like a model, so write --model {word}.\n"
             "If it is the prompt, name the model to ask with --model."

@@ -16,9 +16,10 @@ from xrun.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from xrun.plan import Plan
-    from xrun.plan.plan import Offloading
+    from xrun.plan.plan import FileType, Offloading
 
 _LABEL_WIDTH = 18
+_WIDENED = 1.1  # Below this, it is only scales that grow.
 
 
 def plan(
@@ -51,7 +52,8 @@ def plan(
     if kernel_folder is not None:
         dump_kernels(resolved, checkpoint, kernel_folder)
         terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
-    sections = (_decisions(resolved), _weights(resolved.weight_formats), _memory(resolved))
+    types, weights = _file_types(resolved.file_types), _weights(resolved.weight_formats)
+    sections = filter(None, (_decisions(resolved), types, weights, _memory(resolved)))
     text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
     terminal.write_result(resolved.to_json(), text, as_json)
     report_adjustments(resolved, terminal)
@@ -106,6 +108,19 @@ def _reuse(plan: "Plan") -> str:
 def _offloading(plan: "Plan", sizes: "Offloading") -> str:
     snapshots = f" and {counted(sizes.snapshots, 'snapshot')}" if plan.memory.state else ""
     return f"{format_size(sizes.bytes)} for {sizes.pages * plan.block_size:,} tokens{snapshots}"
+
+
+def _file_types(types: Mapping[str, "FileType"]) -> list[str]:
+    lines = [f"{'GGUF types':<{_LABEL_WIDTH}}{'tensors':>7}{'in the file':>13}{'in memory':>13}"]
+    for name, each in types.items():
+        line = f"  {name:<{_LABEL_WIDTH - 2}}{each.tensors:>7,}{format_size(each.file_bytes):>13}"
+        if each.memory_bytes:
+            growth = each.memory_bytes / each.file_bytes
+            line += f"{format_size(each.memory_bytes):>13}"
+            if growth > _WIDENED or not each.exact:
+                line += f"  ×{growth:.2f}, {'widened' if each.exact else 'rounded to int8'}"
+        lines.append(line)
+    return lines if types else []
 
 
 def _weights(formats: Mapping[str, str]) -> list[str]:

@@ -39,7 +39,7 @@ def check_together(models: Sequence[LLM]) -> None:
     """Refuse, before any weight is read, models that cannot be compared or held at once."""
     first = models[0]
     for other in models[1:]:
-        if other.checkpoint.folder != first.checkpoint.folder and (
+        if other.checkpoint.path != first.checkpoint.path and (
             other.tokenizer.transformers.get_vocab() != first.tokenizer.transformers.get_vocab()
         ):
             raise UsageError(

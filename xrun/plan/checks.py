@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, UsageError
 from xrun.models.decoder import Decoder
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
@@ -37,16 +38,15 @@ def check_quantization(requested: str, loader: Loader) -> None:
         )
 
 
-def check_vision(options: EngineOptions, model: Decoder, name: str, notes: list[str]) -> None:
+def check_vision(
+    options: EngineOptions, model: Decoder, checkpoint: Checkpoint, notes: list[str]
+) -> None:
     if options.xdrope_layout != EngineOptions.xdrope_layout and model.config.family != "hunyuan_vl":
         notes.append("--xdrope-layout has an effect only on HunyuanOCR.")
     if not options.vision:
         return
     if model.images is None:
-        raise UsageError(
-            f"{name} reads only text: it has no vision tower that xrun supports.\n"
-            "Leave the images out, or choose a model such as HunyuanOCR or Qwen3.5."
-        )
+        raise UsageError(f"{checkpoint.name} reads only text: {checkpoint.no_vision}")
     least = (model.images.patch * model.images.merge) ** 2
     if (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) < least:
         raise UsageError(f"--max-image-pixels must be {least:,} or more, which is one token.")

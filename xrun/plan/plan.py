@@ -1,7 +1,7 @@
 """What a run will do. Nothing later decides a dtype, a format or a size."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from xrun.errors import UsageError
@@ -38,6 +38,16 @@ class Offloading:
     snapshots: int = 0
     bytes: int = 0  # over all ranks
     pages_a_copy: int = 0  # that are gathered on the device
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileType:
+    """A file's tensors of one type. Only quantized ones have a cost of their own in memory."""
+
+    tensors: int
+    file_bytes: int
+    memory_bytes: int | None  # over all ranks
+    exact: bool  # whether they keep their values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +92,7 @@ class Plan:
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
     memory: Memory
     weight_formats: Mapping[str, str]
+    file_types: Mapping[str, FileType] = field(default_factory=dict)  # of a GGUF file
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 

@@ -18,6 +18,7 @@ from xrun.models.decoder import Decoder
 from xrun.models.families import build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.checks import check_quantization, check_vision, stored_method
+from xrun.plan.file_types import file_types
 from xrun.plan.fitting import LARGEST_TENSOR, fit
 from xrun.plan.offloading import device_budget
 from xrun.plan.plan import Memory, Plan
@@ -53,7 +54,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
     )
     model, loader = _sketch(checkpoint, policy, 1)
-    check_vision(options, model, checkpoint.name, notes)
+    check_vision(options, model, checkpoint, notes)
     if len(devices) > (most := loader.shard.most_ranks):
         counts = ", ".join(map(str, range(1, most + 1)))
         raise ModelError(
@@ -156,6 +157,7 @@ def _plan(
         block_size=options.block_size,
         memory=Memory(weights=loader.arena.nbytes, available=budget),
         weight_formats={name: str(format) for name, format in loader.formats.items()},
+        file_types=file_types(loader),
         notes=tuple(notes),
         warnings=device.warnings,
     )
@@ -178,6 +180,8 @@ def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
 
 def _stored_dtype(checkpoint: Checkpoint) -> str:
     """That of the largest float tensor, since the config's word for it is often stale."""
+    if any(info.blocks for info in checkpoint.stored.values()):
+        return "bfloat16"  # GGUF has its norms in float32, whatever the model was trained in.
     floats = (info for info in checkpoint.tensors.values() if info.dtype in FLOAT_DTYPES)
     largest = max(floats, key=lambda info: info.nbytes // info.dtype.itemsize, default=None)
     return FLOAT_NAMES.get(largest.dtype, "float32") if largest else "float32"

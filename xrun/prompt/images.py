@@ -25,10 +25,7 @@ class ImagePrompts:
 
     def require_support(self) -> None:
         if not self._plan.takes_images:
-            raise UsageError(
-                f"{self._plan.model} reads only text.\n"
-                "For images, choose a model with a vision tower, such as tencent/HunyuanOCR."
-            )
+            raise UsageError(f"{self._plan.model} reads only text: {self._checkpoint.no_vision}")
 
     def read(self, source: object, fetch: bool) -> ImageFile:
         self.require_support()

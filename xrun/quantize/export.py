@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.devices.survey import survey
 from xrun.errors import ModelError, RunError, UsageError, XrunWarning
 from xrun.io.child import running
@@ -83,6 +84,11 @@ def _check_device(device: str) -> None:
 
 
 def _check_source(checkpoint: Checkpoint, output: Path) -> None:
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise ModelError(
+            f"{checkpoint.name} is in GGUF format, and xrun quantize reads only safetensors. "
+            "Run it as it is, or start from its 16-bit safetensors release."
+        )
     if checkpoint.config.get("quantization_config") or _is_quantized(checkpoint):
         raise ModelError(
             f"{checkpoint.name} is already quantized, and rounding twice adds the errors. "

@@ -25,7 +25,10 @@ _SIDE_TYPES = {
 
 
 class GgufCheckpoint(Checkpoint):
-    no_vision = "xrun does not read a GGUF model's vision file (mmproj)"
+    no_vision = (
+        "a GGUF model's vision file (mmproj) is not read.\n"
+        "Leave the images out, or use the model's safetensors release."
+    )
 
     def __init__(self, name: str, folder: Path, file: str, progress: Progress = silent) -> None:
         """`file` is any of the model's parts."""

@@ -17,6 +17,12 @@ def is_gguf(file: str) -> bool:
     return file.lower().endswith(".gguf")
 
 
+def has_only_gguf(files: Collection[str]) -> bool:
+    """Safetensors at the top level come first, unless a GGUF file is asked for."""
+    top = (file for file in files if "/" not in file)
+    return any(map(is_gguf, files)) and not any(".safetensors" in file for file in top)
+
+
 def parts_of(file: str) -> list[str]:
     """All the files of a model, given any one."""
     if not (part := _PART.fullmatch(file)) or not 0 < int(part[2]) <= int(part[3]):
@@ -37,15 +43,15 @@ def side_kind(file: str) -> str | None:
     return None
 
 
-def choose_file(name: str, files: Collection[str], quant: str | None) -> str:
+def choose_file(name: str, files: Collection[str], quant: str | None, exact: bool = False) -> str:
     """A file of the model that `quant` names, or of the only one."""
     ggufs = [x for x in sorted(files) if is_gguf(x) and not PurePosixPath(x).name.startswith(".")]
     if not ggufs:
-        raise ModelError(f"{name} has no GGUF file. Leave out :{quant}, or name its GGUF release.")
+        raise ModelError(f"{name} has no GGUF file. Name its GGUF release, or give no :QUANT.")
     models = {_stem(file): file for file in ggufs if not side_kind(file)}
     if not models:
         return ggufs[0]  # Opening it says what it is.
-    found = _matching(models, quant.lower()) if quant else list(models)
+    found = _matching(models, quant.lower(), exact) if quant else list(models)
     if len(found) == 1:
         return models[found[0]]
     labels = [_label(stem).lower() for stem in models]
@@ -60,14 +66,14 @@ def choose_file(name: str, files: Collection[str], quant: str | None) -> str:
     )
 
 
-def _matching(stems: Collection[str], quant: str) -> list[str]:
+def _matching(stems: Collection[str], quant: str, exact: bool) -> list[str]:
     """The closest kind of match wins, so that Q4_K_M is UD-Q4_K_M only where there is no other."""
     quant = _stem(quant) if is_gguf(quant) else quant
     for found in (
         [stem for stem in stems if stem.lower() == quant],
         [stem for stem in stems if _label(stem).lower() == quant],
         [stem for stem in stems if re.search(rf"[-./]{re.escape(quant)}($|[-./])", stem.lower())],
-    ):
+    )[: 2 if exact else 3]:
         if found:
             return found
     return []

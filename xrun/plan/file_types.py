@@ -1,0 +1,51 @@
+"""What each of a GGUF file's types takes in the file, and in memory."""
+
+from collections import Counter
+
+import torch
+
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.shard import DTYPES
+from xrun.kernels.operand import round_up
+from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.plan.plan import FileType
+from xrun.quant.columns import Columns
+from xrun.quant.formats.ggml import open_ggml
+from xrun.quant.loader import Loader
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def file_types(loader: Loader) -> dict[str, FileType]:
+    """The largest first. All of the file counts, even an MTP head that is left on disk."""
+    tensors = loader.tensors
+    if not isinstance(tensors.checkpoint, GgufCheckpoint):
+        return {}
+    counts, in_file, in_memory = Counter[str](), Counter[str](), Counter[str]()
+    for info in tensors.checkpoint.stored.values():
+        kind = info.blocks or _NAMES[info.dtype]
+        counts[kind] += 1
+        in_file[kind] += info.nbytes
+    matrices = {name: x for name, x in tensors.infos.items() if x.blocks and len(x.shape) == 2}
+    copies, rounded = Counter(matrices.values()), set()
+    for info, name in {info: name for name, info in matrices.items()}.items():
+        rows, width = info.shape
+        columns = Columns(open_ggml(tensors, name, rows, width), width, range(width))
+        format = loader.policy.format_for(columns, "layer")
+        weight = PackedWeight.empty(format, round_up(rows, PANEL), columns.width, _on_paper)
+        in_memory[info.blocks] += copies[info] * sum(x.nbytes for x in weight.tensors)
+        if columns.stored.inexact:
+            rounded.add(info.blocks)
+    return {
+        kind: FileType(
+            tensors=counts[kind],
+            file_bytes=size,
+            memory_bytes=in_memory.get(kind),
+            exact=kind not in rounded,
+        )
+        for kind, size in in_file.most_common()
+    }
+
+
+def _on_paper(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
