@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from xrun.checkpoint.base import Checkpoint

@@ -31,7 +31,9 @@ def check_quantization(requested: str, loader: Loader) -> None:
         return
     kinds = Counter(format.kind for format in loader.formats.values() if format.group)
     usual = kinds.most_common(1)[0][0]
-    if requested not in ("auto", method, loader.settings.method, usual, *loader.packings):
+    # A GGUF file mixes types, so no one word describes it.
+    described = () if method == "gguf" else (usual,)
+    if requested not in ("auto", method, loader.settings.method, *described, *loader.packings):
         raise ModelError(
             f"{name} is already quantized ({method}, {usual}), so --quantization {requested} "
             "cannot apply.\nLeave the option out, or use the unquantized model."
