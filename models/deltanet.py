@@ -35,7 +35,7 @@ class DeltaNet:
     rope: Rope | None = None
 
     def __init__(self, config: Config, loader: Loader, name: str, fused: bool = False) -> None:
-        """`fused` says that q, k, v and z share a module, and so do b and a."""
+        """`fused` says that q, k, v and z may share a module, and so may b and a."""
         all_keys, all_heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
         self.key_size, self.value_size = (
             config.size(f"linear_{x}_head_dim") for x in ("key", "value")
@@ -54,7 +54,7 @@ class DeltaNet:
         self.key_heads, self.heads = len(keys), len(heads)
         self.width, self.channels = len(values), sum(map(len, qkv))
 
-        if fused:
+        if fused and not loader.has(f"{name}.in_proj_qkv"):
             # Its rows are listed head by head, so a false count must fail before that.
             loader.tensors.claim(f"{name}.A_log", (all_heads,))
             inputs = self._fused_inputs(config.hidden, name, keys, heads, all_keys, all_heads)

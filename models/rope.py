@@ -12,6 +12,7 @@ from xrun.quant.loader import Loader
 
 # The others change their frequencies as a sequence grows, which a KV cache cannot follow.
 _SCALINGS = ("linear", "llama3", "yarn")
+_DIVISORS = "model.rotary_emb.divisors.weight"  # a scaling that is stored, as GGUF's for Llama 3
 
 
 class Rope:
@@ -23,7 +24,13 @@ class Rope:
         frequencies, self.gain = _frequencies(config, partial)
         self.channels = 2 * len(frequencies)
         size = (self.channels,)
-        self.frequencies = loader.computed(size, torch.float32, lambda: frequencies.repeat(2))
+        if divided := _DIVISORS in loader.tensors:
+            loader.tensors.claim(_DIVISORS, (len(frequencies),))
+        self.frequencies = loader.computed(
+            size,
+            torch.float32,
+            lambda: (frequencies / (loader.tensors.read(_DIVISORS) if divided else 1)).repeat(2),
+        )
         axes = torch.tensor(axis_of or [0] * self.channels)
         self.axis_of = loader.computed(size, torch.int32, lambda: axes)
         # YaRN is switched on by editing the config, whose own limit then often stays as it was.

@@ -51,7 +51,7 @@ def known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[i
 class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._generation_config, self._vocab_size = checkpoint.generation_config, plan.vocab_size
-        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.name, plan.image_token_id)
+        self.tokenizer = Tokenizer(checkpoint, checkpoint.name, plan.image_token_id)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
         self.images = ImagePrompts(checkpoint, plan)
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
+from xrun.checkpoint import Checkpoint
 from xrun.errors import TooLongError, UsageError, XrunError
 from xrun.prompt.escaping import Escaper
 from xrun.prompt.messages import for_template
@@ -23,9 +24,11 @@ _CUT_MARGIN = 4096
 class Tokenizer:
     """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run."""
 
-    def __init__(self, folder: Path, name: str, image_token_id: int | None = None) -> None:
+    def __init__(
+        self, source: Path | Checkpoint, name: str, image_token_id: int | None = None
+    ) -> None:
         self.name = name
-        self.transformers: Any = load_tokenizer(folder, name)
+        self.transformers: Any = load_tokenizer(source, name)
         self._backend = self.transformers.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
         self._backend.no_padding()

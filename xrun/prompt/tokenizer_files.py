@@ -12,6 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from xrun.checkpoint import Checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.layout import (
     CONFIG,
     TEKKEN,
@@ -30,24 +33,22 @@ _TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": Tr
 _RANKS = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")  # tiktoken's lines
 
 
-def load_tokenizer(folder: Path, name: str) -> Any:
+def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
+    if isinstance(source, GgufCheckpoint):
+        from xrun.prompt.gguf_tokenizer import converted
+
+        return _restore(*converted(Metadata(name, source.metadata)))
+    folder = source if isinstance(source, Path) else source.folder
     # Without this check transformers builds an empty tokenizer, and says nothing.
     if not (vocabulary := next((x for x in VOCABULARIES if (folder / x).is_file()), None)):
         raise ModelError(
             f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
             "from the model that it was made from."
         )
-    import transformers
-
     try:
         # transformers has exceptions for some models, which it knows by their paths.
         facts = (folder, _digests(folder), _has_mistral_common())
-        layout, settings = cached("tokenizer", facts, lambda: _convert(folder, vocabulary, name))
-        with os.fdopen(descriptor := nameless_file(), "wb") as file:
-            file.write(layout.encode())
-            file.seek(0)
-            path = f"/dev/fd/{descriptor}"  # Given an object, it would make a copy of it.
-            return transformers.TokenizersBackend(tokenizer_file=path, **settings)
+        return _restore(*cached("tokenizer", facts, lambda: _convert(folder, vocabulary, name)))
     except ModelError:
         raise
     except Exception as error:  # The tokenizers library raises a bare Exception.
@@ -61,6 +62,16 @@ def load_tokenizer(folder: Path, name: str) -> Any:
             f"The tokenizer of {name} cannot be read from {vocabulary} and its settings: {cause}\n"
             f"{fix}. A tokenizer that needs the checkpoint's own code cannot run."
         ) from error
+
+
+def _restore(layout: str, settings: dict[str, Any]) -> Any:
+    import transformers
+
+    with os.fdopen(descriptor := nameless_file(), "wb") as file:
+        file.write(layout.encode())
+        file.seek(0)
+        path = f"/dev/fd/{descriptor}"  # Given an object, it would make a copy of it.
+        return transformers.TokenizersBackend(tokenizer_file=path, **settings)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from xrun.checkpoint.gguf.config import read_config, read_generation_config
+from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.checkpoint.gguf.tensors import Views
 from xrun.checkpoint.shard import TensorInfo
 
 
@@ -18,4 +21,19 @@ class Translation(NamedTuple):
 def translate(
     name: str, metadata: Mapping[str, Any], stored: Mapping[str, TensorInfo]
 ) -> Translation:
-    return Translation({}, {}, stored, lambda tensor, read_stored: read_stored(tensor))
+    checked = Metadata(name, metadata)
+    config = read_config(checked, stored)
+    views = Views(checked, config, stored).by_name
+    # The loader asks for a matrix again for each few megabytes, so the last copy is kept.
+    last: dict[str, Tensor] = {}
+
+    def read(tensor: str, read_stored: Callable[[str], Tensor]) -> Tensor:
+        if (found := last.get(tensor)) is None:
+            last.clear()
+            found = views[tensor].read(read_stored)
+            if views[tensor].copies and found.ndim > 1:
+                last[tensor] = found
+        return found
+
+    tensors = {tensor: view.info for tensor, view in views.items()}
+    return Translation(config, read_generation_config(checked), tensors, read)

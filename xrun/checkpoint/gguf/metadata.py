@@ -1,0 +1,70 @@
+"""A GGUF file's metadata, which gives no value before it has checked its type."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xrun.errors import ModelError
+
+_KINDS = {int: "whole number", float: "number", str: "text", bool: "truth value"}
+_REQUIRED: Any = object()
+
+
+class Metadata:
+    """A key that begins with a dot is the architecture's own."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        self.name, self.values, self.architecture = name, values, ""
+        self.architecture = self.get("general.architecture", str)
+
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        if (key := self._whole(key)) not in self.values:
+            if default is _REQUIRED:
+                raise self.invalid(f"{key} is missing")
+            return default
+        value = self.values[key]
+        if kind is float and type(value) in (int, float):
+            # The shortest spelling of its float32 is what the model's makers wrote.
+            with np.errstate(over="ignore"):
+                return float(str(np.float32(value)))
+        if type(value) is not kind:
+            raise self.wrong(key, f"a {_KINDS.get(kind, 'list')}")
+        return value
+
+    def size(self, key: str, default: Any = _REQUIRED, most: int = 2**31 - 1) -> int:
+        """0 stands for a size that is not given."""
+        if default is not _REQUIRED and not self.get(key, int, 0):
+            return int(default)
+        if not 0 < (value := self.get(key, int)) <= most:
+            raise self.wrong(key, f"from 1 to {most:,}")
+        return int(value)
+
+    def each(self, key: str, kind: type, count: int | None = None, default: Any = _REQUIRED) -> Any:
+        values = self.get(key, list, default)
+        # A list's values are all of one type.
+        if values is not default and (
+            count not in (None, len(values)) or (values and type(values[0]) is not kind)
+        ):
+            raise self.wrong(key, f"a list of {count or 'any'} {_KINDS[kind]}s")
+        return values
+
+    def wrong(self, key: str, expected: str) -> ModelError:
+        key = self._whole(key)
+        return self.invalid(f"{key} is {reprlib.repr(self.values[key])}, and must be {expected}")
+
+    def invalid(self, problem: str) -> ModelError:
+        return ModelError(
+            f"The metadata of {self.name} is not valid: {problem}.\n"
+            "Download it again, or use another release of the model."
+        )
+
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(
+            f"{self.name} uses {feature}, which xrun does not implement.\n"
+            "Choose a release of the model without it."
+        )
+
+    def _whole(self, key: str) -> str:
+        return self.architecture + key if key.startswith(".") else key

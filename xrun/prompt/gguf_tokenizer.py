@@ -1,0 +1,167 @@
+"""The tokenizer that a GGUF file's metadata describes.
+
+The file has the vocabulary, but only a name for the rule that splits text. transformers' builder of
+byte-level tokenizers takes GPT-2's rule for a name that it does not know, omits normalizers and
+`ignore_merges`, and drops control tokens outside Latin-1, so only its patterns serve here.
+"""
+
+import reprlib
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
+
+from xrun.checkpoint.gguf.config import token_id
+from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.errors import ModelError, first_line
+from xrun.io.cache import cached
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # kinds of token
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_LONGEST_PIECE = 1024  # Finding a SentencePiece token's merges takes the square of its length.
+_DEEPSEEK_3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    (
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+)
+
+
+class Rule(NamedTuple):
+    splits: tuple[str, ...] = ()  # patterns, or their names in transformers; without any, GPT-2's
+    digits: bool = False  # whether each digit is split off first
+    composes: bool = False  # whether text is normalized to NFC
+    whole_words: bool = False  # whether a word in the vocabulary is taken without merging
+    bos: bool = False  # for a file that does not say
+
+
+RULES = {
+    name: rule
+    for names, rule in {
+        "gpt-2 granite-docling": Rule(),
+        "smollm starcoder refact": Rule(digits=True),
+        "llama-bpe llama3 llama-v3": Rule(("llama3",), whole_words=True, bos=True),
+        "smaug-bpe": Rule(("llama3",), whole_words=True),
+        "dbrx": Rule(("llama3",)),
+        "tekken pixtral": Rule(("tekken",), whole_words=True, bos=True),
+        "qwen2 deepseek-r1-qwen": Rule(("qwen2",), composes=True),
+        "qwen35": Rule(("qwen35",), composes=True),
+        "hunyuan": Rule(("qwen2",)),
+        "hunyuan-dense deepseek-v3": Rule(_DEEPSEEK_3),
+        "gpt-4o llama4": Rule(("gpt-4o",), whole_words=True),
+    }.items()
+    for name in names.split()
+}
+
+
+def converted(metadata: Metadata) -> Any:
+    """The tokenizer as JSON, and the settings that transformers keeps beside it."""
+    facts = [item for item in metadata.values.items() if item[0].startswith("tokenizer.")]
+    return cached("tokenizer", facts, lambda: _convert(metadata))
+
+
+def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
+    kind = metadata.get("tokenizer.ggml.model", str, "none")
+    if kind not in ("gpt2", "llama"):
+        found = "no tokenizer" if kind == "none" else f"a {reprlib.repr(kind)} tokenizer"
+        raise ModelError(
+            f"{metadata.name} has {found}, and xrun reads those of the kinds gpt2 and llama.\n"
+            "Use another release of this model."
+        )
+    tokens = metadata.each("tokenizer.ggml.tokens", str)
+    kinds = metadata.each("tokenizer.ggml.token_type", int, len(tokens))
+    # The converter pads the vocabulary to the embedding's height.
+    size = next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)
+    vocabulary = {token: number for number, token in enumerate(tokens[:size])}
+    if not 0 < size == len(vocabulary):
+        raise metadata.invalid("its vocabulary is empty, or has a token twice")
+    ids = {x: number for x in _ROLES if (number := token_id(metadata, x)) in range(size)}
+    named = {_ROLES[role]: tokens[number] for role, number in ids.items()}
+    try:
+        if kind == "gpt2":
+            rule = _rule(metadata)
+            tokenizer, bos = _byte_level(metadata, vocabulary, rule), rule.bos
+        else:
+            tokenizer, bos = _sentencepiece(metadata, vocabulary, kinds), True
+    except ModelError:
+        raise
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        raise metadata.invalid(f"its tokenizer cannot be built ({first_line(error)})") from error
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=each != _USER_DEFINED)
+            for token, each in zip(tokens, kinds, strict=True)
+            if each in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    added = [
+        role
+        for role, usual in (("bos", bos), ("eos", False))
+        if metadata.get(f"tokenizer.ggml.add_{role}_token", bool, usual) and role in ids
+    ]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[part for part in ("bos", "$A", "eos") if part in ("$A", *added)],
+        special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [named[_ROLES[x]]]} for x in added],
+    )
+    return tokenizer.to_str(), named | {"chat_template": _templates(metadata)}
+
+
+def _rule(metadata: Metadata) -> Rule:
+    name = metadata.get("tokenizer.ggml.pre", str, "default")
+    if name not in RULES:
+        found = "names no" if name == "default" else f"has the unknown {reprlib.repr(name)}"
+        raise ModelError(
+            f"{metadata.name} {found} pre-tokenizer, and a guess at how it splits text would "
+            "make its answers worse.\n"
+            f"Use the model's safetensors, or a GGUF file with one of: {', '.join(RULES)}."
+        )
+    return RULES[name]
+
+
+def _byte_level(metadata: Metadata, vocabulary: dict[str, int], rule: Rule) -> Tokenizer:
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    merges = [merge.partition(" ")[::2] for merge in metadata.each("tokenizer.ggml.merges", str)]
+    # The tokenizers library panics on some such merges.
+    if odd := next((x for x in merges if "".join(x) not in vocabulary), None):
+        raise metadata.invalid(f"the merge {reprlib.repr(odd)} gives no token of its vocabulary")
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
+    patterns = [GGUF_PRE_TOKENIZER_SPLITS.get(split, split) for split in rule.splits]
+    tokenizer.pre_tokenizer = Sequence(
+        [
+            *[Digits(individual_digits=True)] * rule.digits,
+            *(Split(Regex(pattern), "isolated") for pattern in patterns),
+            ByteLevel(add_prefix_space=False, use_regex=not patterns),
+        ]
+    )
+    tokenizer.normalizer = normalizers.NFC() if rule.composes else None
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
+    from transformers import LlamaTokenizer
+    from transformers.tokenization_utils_base import generate_merges
+
+    if max(map(len, vocabulary)) > _LONGEST_PIECE:
+        raise metadata.invalid(f"it has a token of more than {_LONGEST_PIECE:,} characters")
+    scores = metadata.each("tokenizer.ggml.scores", float, len(kinds))
+    if len(set(scores)) == 1:  # A file made from tokenizer.json has only the tokens' order.
+        scores = [-number for number in range(len(scores))]
+    pieces = {token: scores[x] for token, x in vocabulary.items() if kinds[x] == _NORMAL}
+    built = LlamaTokenizer(
+        vocab=vocabulary,
+        merges=generate_merges(vocabulary, pieces),
+        add_prefix_space=metadata.get("tokenizer.ggml.add_space_prefix", bool, True),
+        **dict.fromkeys(("unk_token", "bos_token", "eos_token")),
+    )
+    return built.backend_tokenizer
+
+
+def _templates(metadata: Metadata) -> str | dict[str, str] | None:
+    default: str | None = metadata.get("tokenizer.chat_template", str, None)
+    names = metadata.each("tokenizer.chat_templates", str, default=[])
+    others = {name: metadata.get(f"tokenizer.chat_template.{name}", str) for name in names}
+    return others | ({"default": default} if default else {}) if others else default
