@@ -27,7 +27,7 @@ def prefill_rate(llm: xrun.LLM, count: int, length: int) -> float:
 
 
 def compare_prefill(model: str, turns: int) -> None:
-    llm = xrun.load(model, quantization="int4", max_model_len=2 * LONG)
+    llm = xrun.load(model, quantization="int4", group_size=128, max_model_len=2 * LONG)
     prefill_rate(llm, 20, SHORT)
     rates = [(prefill_rate(llm, PROMPTS, SHORT), prefill_rate(llm, 1, LONG)) for _ in range(turns)]
     short, long = map(median, zip(*rates, strict=True))
@@ -73,7 +73,13 @@ def main() -> None:
     if arguments.only != "host":
         compare_prefill(arguments.model, arguments.turns)
     for slots in (1, 16, 128) if arguments.only != "prefill" else ():
-        llm = xrun.load(arguments.model, quantization="int4", max_model_len=256, max_num_seqs=slots)
+        llm = xrun.load(
+            arguments.model,
+            quantization="int4",
+            group_size=128,
+            max_model_len=256,
+            max_num_seqs=slots,
+        )
         plain, scored = (idle_ms(llm, slots, x, 200 if slots < 100 else 25) for x in (None, 20))
         print(
             f"{slots:>3} slots: the device idles {plain:.2f} ms a step; {scored:.2f} with logprobs"

@@ -52,7 +52,7 @@ def add_head(folder: Path) -> None:
 
 
 def time_drafts(folder: Path) -> None:
-    options = {"dtype": "bfloat16", "quantization": "int4", "max_num_seqs": 1}
+    options = {"dtype": "bfloat16", "quantization": "int4", "group_size": 128, "max_num_seqs": 1}
     engines = {count: drive.start(folder, mtp=count, **options) for count in (0, 2)}
     times: dict[int, list[float]] = {count: [] for count in engines}
     for engine in engines.values():
@@ -80,7 +80,7 @@ def time_drafts(folder: Path) -> None:
 
 def time_experts(folder: Path) -> None:
     for quantization in ("fp8", "int4"):
-        engine = drive.start(folder, dtype="bfloat16", quantization=quantization)
+        engine = drive.start(folder, dtype="bfloat16", quantization=quantization, group_size=128)
         rates: dict[bool, list[float]] = {True: [], False: []}
         for seed in range(9):
             kernels = [x for x in engine.profile([drive.prompt(8, seed)])["decode"] if x.bytes]

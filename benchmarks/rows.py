@@ -20,7 +20,7 @@ class Weights:
     group_size: int | None = None
 
 
-INT4 = Weights("INT4 group 128", "int4", "Q4_0")
+INT4 = Weights("INT4 group 128", "int4", "Q4_0", group_size=128)
 INT4_GROUP_32 = Weights("INT4 group 32", "int4", "Q4_0", group_size=32)
 Q4_K_M = Weights("the same file", None, "Q4_K_M")
 INT8 = Weights("INT8", "int8", "Q8_0")

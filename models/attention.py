@@ -41,7 +41,10 @@ class Attention:
 
         def projection(letter: str, count: int, own: range, size: int) -> LinearSpec:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
-            return LinearSpec(module, count * size, config.hidden, spec.qkv_bias, own_rows=rows)
+            # Values need the bits most, and one format keeps the three in one matmul.
+            return LinearSpec(
+                module, count * size, config.hidden, spec.qkv_bias, own_rows=rows, sensitive=True
+            )
 
         self.qkv = Linear(
             loader,

@@ -24,6 +24,7 @@ class Mixer(Stateful, Protocol):
 
 class FeedForward(Protocol):
     readers: list[Matrix]
+    inputs: list[Matrix]  # all that read `x`, a router aside
 
     def __call__(self, step: Step, x: Operand) -> Tensor: ...
 
@@ -36,6 +37,8 @@ class Block:
         self.mixer, self.feed_forward = parts
         self.input_layernorm = RMSNorm(config, loader, f"{name}.input_layernorm")
         self.post_attention_layernorm = RMSNorm(config, loader, f"{name}.post_attention_layernorm")
+        loader.weigh(self.mixer.readers, self.input_layernorm.weight)
+        loader.weigh(self.feed_forward.inputs, self.post_attention_layernorm.weight)
 
     def __call__(
         self, step: Step, residual: Tensor, update: Tensor | None, angles: Angles

@@ -1,5 +1,6 @@
 """Gated DeltaNet: a mixer whose state has a fixed size, however long the sequence is."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -65,7 +66,7 @@ class DeltaNet:
                 LinearSpec(f"{name}.in_proj_b", all_heads, config.hidden, own_rows=(heads,)),
                 LinearSpec(f"{name}.in_proj_a", all_heads, config.hidden, own_rows=(heads,)),
             ]
-        self.in_proj = Linear(loader, *inputs)
+        self.in_proj = Linear(loader, *(replace(x, sensitive=True) for x in inputs))
         self.readers = self.in_proj.matrices
         self.out_proj = Linear(
             loader, LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)

@@ -76,8 +76,8 @@ class MLP:
         gate, up = (part(each, width, hidden, own_rows=(own,)) for each in inputs)
         self.width = len(own)
         self.gate_up = loader.interleave(gate, up)
-        self.readers = self.gate_up
-        self.down = Linear(loader, part(down, hidden, width, own_columns=own))
+        self.readers = self.inputs = self.gate_up
+        self.down = Linear(loader, part(down, hidden, width, own_columns=own, sensitive=True))
 
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None

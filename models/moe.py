@@ -52,6 +52,9 @@ class Experts:
             experts=(count, self.own),
             projections=projections,
         )
+        self.inputs = self.experts.inputs + (
+            self.shared_expert.inputs if self.shared_expert else []
+        )
 
     def __call__(self, step: Step, x: Operand) -> Tensor:
         logits, *shared_gate = self.gate.split(self.gate(step, x, "router"))

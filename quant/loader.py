@@ -63,6 +63,7 @@ class Loader:
         self.packings: set[str] = set()  # the disk formats that were met
         self._packing: list[Packing] = []
         self._quantized: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
+        self._gains: dict[int, Tensor] = {}  # by the id of a weight
         self._copying: list[tuple[Callable[[], Tensor], Tensor]] = []
 
     def has(self, module: str) -> bool:
@@ -93,6 +94,11 @@ class Loader:
         if pair[0].layout != pair[1].layout:
             return [self._stack([each]) for each in pair]
         return [self._matrix(pair, [range(first, 2 * gate.panels, 2) for first in (0, 1)])]
+
+    def weigh(self, matrices: Sequence[Matrix], gains: Tensor) -> None:
+        """Name the weights of the norm whose output these matrices read."""
+        if self.policy.mixed:
+            self._gains |= {id(matrix.weight): gains for matrix in matrices}
 
     def plain(self, module: str, shape: tuple[int, ...]) -> Tensor:
         """A vision tower's weight, whole and unpacked, as torch takes it."""
@@ -148,7 +154,7 @@ class Loader:
         label = "Quantizing weights" if self.policy.at_load and not restored else "Loading weights"
         with progress(label, sum(job.nbytes for job in jobs), "B") as advance:
             for job in jobs:
-                job.run(backend, advance)
+                job.run(backend, advance, self._gains.get(id(job.matrix)))
         self.tensors.checkpoint.refuse_changes()
         if saved and not restored:
             saved.save()
@@ -183,7 +189,10 @@ class Loader:
             # GPTQ's packers give every module a bias, which is then zero.
             if part.bias or (stored.group and f"{module}.bias" in self.tensors):
                 self.tensors.claim(f"{module}.bias", (part.rows,))
-        layouts = {(self.policy.format_for(x, part.role), x.width, x.rearranged) for x in copies}
+        layouts = {
+            (self.policy.format_for(x, part.role, part.sensitive), x.width, x.rearranged)
+            for x in copies
+        }
         if len(layouts) > 1:
             raise self.tensors.fault(
                 f"stores the experts {part.name} in different formats",

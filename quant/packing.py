@@ -18,8 +18,12 @@ from xrun.quant.formats.stored import MatrixReader
 _CHUNK_WEIGHTS = 1 << 22
 
 # Multiples of the plain step's inverse to try. Above 1 they clip the extreme weight.
+# Below 0 they send it to the positive end.
 STRETCHES = {
     "int4": (1.0, 0.88, 0.91, 0.94, 0.97, 1.03, 1.06, 1.09, 1.12, 1.16, 1.2),
+    "nl4": (1.0, 0.94, 0.88, 1.06, 1.12, -0.89, -0.83, -0.95, -1.01),
+    "int5": (1.0, 0.97, 0.94, 0.91, 0.88, 1.03, -0.97, -0.94, -0.91),
+    "int6": (1.0, 0.98, 0.96, 0.94),
     "int8": (1.0, 0.994, 0.988, 0.982),
     "e4m3": (1.0, 0.9, 0.8, 0.7, 0.6),
 }
@@ -40,13 +44,13 @@ class Packing:
     def nbytes(self) -> int:
         return self.matrix.nbytes // self.matrix.panels * len(self.panels)
 
-    def run(self, backend: Backend, advance: Advance) -> None:
+    def run(self, backend: Backend, advance: Advance, gains: Tensor | None = None) -> None:
         order, groups = self.columns.arrange() if self.columns.stored.group else (None, None)
         step = divide_up(_CHUNK_WEIGHTS, PANEL * self.matrix.width)
         for first in range(0, len(self.panels), step):
             panels = self.panels[first : first + step]
             out = self.matrix[panels.start : panels.stop : panels.step]
-            self._fill(out, first * PANEL, order, groups, backend)
+            self._fill(out, first * PANEL, order, groups, backend, gains)
             advance(out.nbytes)
 
     def _fill(
@@ -56,6 +60,7 @@ class Packing:
         order: Tensor | None,
         groups: Tensor | None,
         backend: Backend,
+        gains: Tensor | None,
     ) -> None:
         stored, own, height = self.columns.stored, self.columns.own, out.panels * PANEL
 
@@ -69,7 +74,7 @@ class Packing:
 
         codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
         if self.quantizes:
-            _quantize(codes, out, backend)
+            _quantize(codes, out, backend, gains)
         elif groups is None:
             out.write(codes.to(FLOATS[out.format.kind]), None, None)
         else:
@@ -99,13 +104,15 @@ def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
         first -= len(rows)
 
 
-def _quantize(values: Tensor, out: PackedWeight, backend: Backend) -> None:
+def _quantize(values: Tensor, out: PackedWeight, backend: Backend, gains: Tensor | None) -> None:
+    """`gains` are those of the norm before the matrix, which magnify its columns' errors."""
     source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=values.device)
     source.copy_(values.unflatten(0, (-1, PANEL)).mT)
     # `out` may be every other panel, and the kernel writes whole tensors.
     whole = out.map(lambda part: part.new_empty(part.shape))
     stretches = source.new_tensor(STRETCHES[out.format.kind])
-    op = Quantize(source=source, stretches=stretches, out=whole)
+    importance = source.new_ones(out.width) if gains is None else gains.square() + 1e-9
+    op = Quantize(source=source, importance=importance, stretches=stretches, out=whole)
     backend.prepare([lambda run: run(op)])
     backend.run(op)
     backend.wait()

@@ -18,6 +18,7 @@ class LinearSpec:
     columns: int
     bias: bool = False
     role: Role = "layer"
+    sensitive: bool = False  # whether a mix of formats gives it more bits
     # What this rank holds, if not all.
     own_rows: tuple[range, ...] | None = None
     own_columns: range | None = None

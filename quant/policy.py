@@ -12,6 +12,12 @@ Role = Literal["layer", "head", "embedding", "router", "draft"]
 DEFAULT_GROUP = 128
 # The kind and the scales' type for each choice at load. FP8's scales would underflow float16.
 AT_LOAD = {"int4": ("int4", "float16"), "int8": ("int8", "float16"), "fp8": ("e4m3", "bfloat16")}
+# Plain int4, by bits. The first and the last are GGUF's IQ4_XS and Q6_K.
+MIX = {
+    4: Format("nl4", 256, "float16", subgroup=32),
+    5: Format("int5", 256, "float16", subgroup=32),
+    6: Format("int6", 256, "float16", subgroup=16),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +25,7 @@ class Policy:
     dtype: str
     at_load: str | None = None
     group_size: int = DEFAULT_GROUP
+    mixed: bool = False  # whether int4 stands for MIX
     int8_head: bool = False  # whether the head is quantized at load though the layers are not
     expert_parallel: bool = False
     mtp: bool = False  # whether an MTP head is loaded
@@ -27,13 +34,15 @@ class Policy:
     tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
     xdrope_layout: str = "tencent"
 
-    def format_for(self, columns: Columns, role: Role) -> Format:
+    def format_for(self, columns: Columns, role: Role, sensitive: bool = False) -> Format:
         stored = columns.stored
         if stored.group:
             details = stored.zeros is not None, stored.offsets, stored.subgroup
             return Format(stored.kind, columns.group, stored.scale, *details)
         if stored.inexact:
             return _quantized("int8", len(columns.own), BLOCK)
+        if self.mixed and role != "router":
+            return MIX[6 if role == "head" else 5 if sensitive else 4]
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
         # The head decides close calls, and INT8 is the most exact of the three.

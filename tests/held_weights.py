@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from xrun.quant.loader import Loader
 
 # The most that a format moves a matrix of Gaussian weights, as a share of its norm.
-ROUNDING = {"int4": 0.13, "e4m3": 0.033, "int8": 0.009}
+ROUNDING = {"int4": 0.13, "nl4": 0.1, "int5": 0.055, "int6": 0.025, "e4m3": 0.033, "int8": 0.009}
 
 
 @contextmanager

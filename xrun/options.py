@@ -68,7 +68,11 @@ class EngineOptions:
         flags="--quantization -q",
     )
     group_size: int | None = setting(
-        None, "Weights that share a scale. Default: 128.", ge=32, le=2**20, multiple_of=32
+        None,
+        "Weights that share a scale. Default: 128, and for int4 a mix of 4 to 6 bits.",
+        ge=32,
+        le=2**20,
+        multiple_of=32,
     )
     head_dtype: str = setting(
         "auto",

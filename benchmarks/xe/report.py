@@ -62,6 +62,7 @@ def trace(folder: Path, quantization: str, work: Work) -> list[Traced]:
     drafts = work.rows - 1 if decoding else 0
     options = EngineOptions(
         quantization=quantization,
+        group_size=128,
         max_model_len=2 * PROMPT,
         max_num_seqs=work.sequences,
         max_num_batched_tokens=PROMPT,

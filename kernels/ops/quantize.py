@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -11,59 +12,89 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, Launch, Op, Work
 from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.source import LANES
+
+# The subscale of a group's plain step leaves room for longer steps.
+_PLAIN_SUBSCALE, _SMALLEST_SCALE = 100, 2.0**-24
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(Op):
-    """Quantizes symmetrically. For each group it stretches the plain step by each of `stretches`,
-    refits the step by least squares, and keeps the best."""
+    """Quantizes symmetrically. For each group, or each subgroup, it stretches the plain step by
+    each of `stretches`, refits the step by weighted least squares, and keeps the best."""
 
     source: Tensor  # float32 [panels, width, PANEL]
+    importance: Tensor  # float32 [width]: what each column's squared error counts for
     stretches: Tensor  # float32 [tries]
     out: PackedWeight
 
     def twin(self) -> None:
         format, width = self.out.format, self.out.width
-        weight = F.pad(self.source.mT.flatten(0, 1), (0, -width % format.group))
-        weight = weight.unflatten(1, (-1, format.group))
-        # The extreme keeps its sign and meets the negative end, which has one more integer.
+        size, rows = format.subgroup or format.group, self.source.mT.flatten(0, 1)
+        weight = _grouped(rows, size)
+        step, subscales = self._best_step(weight, _grouped(self.importance, size)), None
+        if format.subgroup:
+            largest = _grouped(rows, format.group).abs().amax(2, keepdim=True)
+            scale = largest / (self._range * _PLAIN_SUBSCALE) + _SMALLEST_SCALE
+            scale = scale.to(FLOATS[format.scale])
+            spread = scale.float().repeat_interleave(format.group // size, 1)[:, : width // size]
+            subscales = (step / spread).round().clamp(-128, 127).to(torch.int8)
+            step, subscales = spread * subscales, subscales[..., 0].view(torch.uint8)
+        else:
+            step = scale = step.to(FLOATS[format.scale])
+        codes = self._encode(weight * _reciprocal(step.float())).flatten(1)[:, :width]
+        self.out.write(codes, scale[..., 0], subscales)
+
+    def _best_step(self, weight: Tensor, importance: Tensor) -> Tensor:
+        # The extreme keeps its sign and meets the negative end, which reaches further.
         extreme = weight.gather(2, weight.abs().argmax(2, keepdim=True))
         unit = weight * _reciprocal(extreme)
-        scale, best = extreme / -self._range, torch.zeros_like(extreme)
+        stress = (0.25 + unit.abs()) * importance
+        step, best = extreme / -self._range, torch.zeros_like(extreme)
         for stretch in self.stretches:
-            codes = self._snap(unit * (-self._range * stretch))
-            stressed = codes * (0.25 + unit.abs())
+            codes = self._decode(self._encode(unit * (-self._range * stretch)))
+            stressed = codes * stress
             cross = (stressed * unit).sum(2, keepdim=True)
             fitted = cross * _reciprocal((stressed * codes).sum(2, keepdim=True))
-            scale = torch.where(fitted * cross > best, fitted * extreme, scale)
+            step = torch.where(fitted * cross > best, fitted * extreme, step)
             best = best.maximum(fitted * cross)
-        scale = scale.to(FLOATS[format.scale])
-        codes = self._snap(weight * _reciprocal(scale.float())).flatten(1)[:, :width]
-        codes = (codes + self._range).byte() if format.is_integer else codes.to(FLOATS["e4m3"])
-        self.out.write(codes, scale[..., 0], None)
+        return step
 
     @property
     def _range(self) -> float:
         format = self.out.format
+        if format.kind in TABLES:
+            return -TABLES[format.kind][0]
         return 1 << (format.bits - 1) if format.is_integer else torch.finfo(FLOATS["e4m3"]).max
 
-    def _snap(self, x: Tensor) -> Tensor:
+    def _encode(self, x: Tensor) -> Tensor:
+        """The code of the nearest stored value."""
+        if table := TABLES.get(self.out.format.kind):
+            return torch.bucketize(x, x.new_tensor([sum(y) / 2 for y in pairwise(table)])).byte()
         if self.out.format.is_integer:
-            return x.round().clamp(-self._range, self._range - 1)
-        return x.clamp(-self._range, self._range).to(FLOATS["e4m3"]).float()
+            return (x.round().clamp(-self._range, self._range - 1) + self._range).byte()
+        return x.clamp(-self._range, self._range).to(FLOATS["e4m3"])
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        if table := TABLES.get(self.out.format.kind):
+            return self.source.new_tensor(table)[codes.int()]
+        return codes.float() - self._range * self.out.format.is_integer
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
         yield Launch(
-            config.one_part_kernel("quantize", Weight=format.kind, Scale=format.scale),
+            config.one_part_kernel(
+                "quantize", Weight=format.kind, Scale=format.scale, kSubgroup=format.subgroup
+            ),
             self.out.panels * divide_up(width, format.group) * PANEL // LANES,
             {
                 "source": self.source,
+                "importance": self.importance,
                 "stretches": self.stretches,
                 "codes": self.out.codes,
                 "scales": self.out.scales,
+                "bytes": self.out.bytes,
                 "width": width,
                 "group": format.group,
                 "tries": len(self.stretches),
@@ -72,20 +103,22 @@ class Quantize(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, format: Format) -> Self:
-        width = divide_up(300, format.group) * format.group
+        width = 320 if format.subgroup else divide_up(300, format.group) * format.group
         source = build.normal(3, width, PANEL)
         source[0, :, :3] = 0
+        importance = build.hold(0.1 + build.normal(width).square())
         out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
 
         # Two steps may fit about equally well, so compare how good the result is.
         def error() -> torch.Tensor:
-            return (out.dequantize() - source.mT.flatten(0, 1)).square().mean(1)
+            return ((out.dequantize() - source.mT.flatten(0, 1)).square() * importance).mean(1)
 
         build.watch("each row's squared error", error, 0.1)
         build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
         return cls(
             source=source,
-            stretches=build.hold(torch.tensor([1, 0.9, 1.1], dtype=torch.float32)),
+            importance=importance,
+            stretches=build.hold(torch.tensor([1, 0.9, 1.1, -0.9], dtype=torch.float32)),
             out=out,
         )
 
@@ -97,6 +130,12 @@ class Quantize(Op):
         for format in (*FORMATS, Format("int8", 32, "float16")):
             if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
                 yield partial(cls.case, format=format)
+        for kind, subgroup in (("nl4", 32), ("int5", 32), ("int6", 16)):
+            yield partial(cls.case, format=Format(kind, 256, "float16", subgroup=subgroup))
+
+
+def _grouped(x: Tensor, size: int) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
 
 
 def _reciprocal(x: Tensor) -> Tensor:

@@ -1,55 +1,98 @@
 // Quantizes float panels, symmetrically. A work-group of one part takes one group of sixteen rows.
-// It tries several steps around the plain one, refits each by least squares and keeps the best.
+// For the group, or each subgroup, it tries several steps, refits each by least squares and keeps the best.
 using Packed = Packing<Weight>;
-constexpr float kRange = Packed::kInteger ? Packed::kMiddle : kLargest<e4m3>;
+constexpr float kRange = kSame<Weight, nl4> ? 127 : Packed::kInteger ? Packed::kMiddle : kLargest<e4m3>;
+// The subscale of a group's plain step leaves room for longer steps. float16 holds the smallest scale.
+constexpr float kPlainSubscale = 100, kSmallestScale = 0x1p-24f;
 
-// The stored value nearest to x.
+template <int kWidth, uint64_t kLow, uint64_t kHigh>
+constexpr float level(Integer<kWidth, kLow, kHigh>, int code) { return int8_t((code < 8 ? kLow : kHigh) >> code % 8 * 8); }
+
+// The stored value nearest to x, or with kCode an integer's code.
+template <bool kCode = false, class W = Weight>
 INLINE Floats snap(Floats x) {
-  if constexpr (Packed::kInteger) return clamp(nearest(x), -kRange, kRange - 1);
-  else return decode<e4m3>(encode<e4m3>(x));
+  if constexpr (kSame<W, nl4>) {
+    Floats found = kCode ? 0.f : level(W(), 0);
+    UNROLL for (int code = 1; code < 16; ++code)
+      found = x > (level(W(), code - 1) + level(W(), code)) / 2 ? Floats(kCode ? code : level(W(), code)) : found;
+    return found;
+  } else if constexpr (Packed::kInteger) {
+    const Floats value = clamp(nearest(x), -kRange, kRange - 1);
+    return kCode ? value + kRange : value;
+  } else {
+    return decode<e4m3>(encode<e4m3>(x));
+  }
 }
 
 INLINE Floats reciprocal(Floats x) { return magnitude_bits(x) > 0x0c000000 ? 1.f / x : Floats(0.f); }
 
-KERNEL(const float* source, const float* stretches, uint32_t* codes, Scale* scales, int width, int group, int tries) {
-  const int groups = divide_up(width, group), tile = group_id() % 2 * kLanes;
-  const int64_t panel = group_id() / 2 / groups;
-  const int first = group_id() / 2 % groups * group, count = lesser(group, width - first);
-  source += (panel * width + first) * kPanel + tile;
-
-  // The extreme keeps its sign and meets the negative end of the range, which has one more code.
+INLINE Floats extreme_of(const float* source, int count) {
   Floats extreme = 0.f;
   for (int k = 0; k < count; ++k) {
     const Floats weight = load(source + k * kPanel);
     extreme = magnitude_bits(weight) > magnitude_bits(extreme) ? weight : extreme;
   }
-  const Floats unit = reciprocal(extreme);
-  Floats scale = extreme / -kRange, best = 0.f;
+  return extreme;
+}
+
+// The extreme keeps its sign and meets the negative end of the range, which reaches further.
+INLINE Floats best_step(const float* source, const float* importance, int count, const float* stretches, int tries) {
+  const Floats extreme = extreme_of(source, count), unit = reciprocal(extreme);
+  Floats step = extreme / -kRange, best = 0.f;
   for (int attempt = 0; attempt < tries; ++attempt) {
     Floats cross = 0.f, square = 0.f;
     for (int k = 0; k < count; ++k) {
       const Floats weight = load(source + k * kPanel) * unit, code = snap(weight * (-kRange * stretches[attempt]));
-      const Floats stressed = code * (0.25f + from_bits(magnitude_bits(weight)));
+      const Floats stressed = code * ((0.25f + from_bits(magnitude_bits(weight))) * importance[k]);
       cross += stressed * weight;
       square += stressed * code;
     }
     const Floats fitted = cross * reciprocal(square);
     const auto better = fitted * cross > best;
     best = better ? fitted * cross : best;
-    scale = better ? fitted * extreme : scale;
+    step = better ? fitted * extreme : step;
   }
+  return step;
+}
+
+// One block, as Packing::expand reads it. Each half has the inverse of its own step.
+INLINE void pack(const float* source, Floats low_inverse, Floats high_inverse, uint32_t* codes) {
+  constexpr int kExtra = Packed::kBits % 4;
+  Words words[Packed::kWordsPerBlock] = {};
+  UNROLL for (int k = 0; k < 32; ++k) {
+    const Floats x = load(source + k * kPanel) * (k < 16 ? low_inverse : high_inverse);
+    const Words code = Packed::kInteger ? convert<uint32_t>(convert<int32_t>(snap<true>(x))) : encode<e4m3>(x);
+    words[k / Packed::kPerWord] |= (kExtra ? code & 15 : code) << Packing<Integer<Packed::kBits>>::shift(k % Packed::kPerWord);
+    if constexpr (kExtra) words[4 + k / 4 * kExtra / 8] |= code >> 4 << (k % 4 * 8 + k / 4 * kExtra % 8);
+  }
+  UNROLL for (int at = 0; at < Packed::kWordsPerBlock; ++at) store_raw(codes + at * kPanel, words[at]);
+}
+
+KERNEL(const float* source, const float* importance, const float* stretches, uint32_t* codes, Scale* scales, uint8_t* bytes,
+       int width, int group, int tries) {
+  const int groups = divide_up(width, group), tile = group_id() % 2 * kLanes;
+  const int64_t panel = group_id() / 2 / groups;
+  const int first = group_id() / 2 % groups * group, count = lesser(group, width - first);
+  const int64_t start = panel * width + first;
+  source += start * kPanel + tile, importance += first, codes += start / 32 * Packed::kWordsPerBlock * kPanel + tile;
 
   Scale* stored = scales + int64_t(group_id() / 2) * kPanel + tile;
-  store(stored, scale);
-  const Floats inverse = reciprocal(load(stored));
-  codes += (panel * width + first) / Packed::kPerWord * kPanel + tile;
-  for (int k = 0; k < count; k += Packed::kPerWord, codes += kPanel) {
-    Words word = 0;
-    UNROLL for (int index = 0; index < Packed::kPerWord; ++index) {
-      const Floats x = load(source + (k + index) * kPanel) * inverse;
-      const Words code = Packed::kInteger ? convert<uint32_t>(convert<int32_t>(snap(x) + kRange)) : encode<e4m3>(x);
-      word |= code << Packing<Integer<Packed::kBits>>::shift(index);
+  if constexpr (kSubgroup) store(stored, from_bits(magnitude_bits(extreme_of(source, count))) / (kRange * kPlainSubscale) + kSmallestScale);
+  else store(stored, best_step(source, importance, count, stretches, tries));
+  const Floats scale = load(stored);
+
+  constexpr int kHalves = kSubgroup == 16 ? 2 : 1;
+  for (int k = 0; k < count; k += 32, codes += Packed::kWordsPerBlock * kPanel) {
+    Floats inverses[kHalves];
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      Floats subscale = 1.f;
+      if constexpr (kSubgroup) {
+        const int at = k + half * kSubgroup;
+        subscale = clamp(nearest(best_step(source + at * kPanel, importance + at, kSubgroup, stretches, tries) / scale), -128, 127);
+        store_raw(bytes + (start + at) / kSubgroup * kPanel + tile, convert<uint8_t>(convert<int32_t>(subscale)));
+      }
+      inverses[half] = reciprocal(scale * subscale);
     }
-    store_raw(codes, word);
+    pack(source + k * kPanel, inverses[0], inverses[kHalves - 1], codes);
   }
 }

@@ -166,3 +166,15 @@ def test_stored_digests_keep_their_meaning():
     """`printf '[null, [["seed", 1]]]' | sha256sum` gives the second."""
     assert digest("é") == "abc3932c9ec58f04"
     assert settings_digest(Settings(seed=1, stop=[]), None) == "68c1354daff4455d"
+
+
+def test_a_job_that_began_when_int4_meant_group_128_goes_on_so(batch):
+    job = (*JOB, "-q", "int4", "--backend", "torch")
+    assert batch(ROWS, *job, "--group-size", 128)[0] == 0
+    first = OUT.read_text().splitlines(keepends=True)[0]
+    OUT.write_text(first)
+    assert batch(ROWS, *job, "--resume")[0] == 0
+    began = json.loads(first)["xrun"]["model"]
+    assert [json.loads(x)["xrun"]["model"] for x in OUT.read_text().splitlines()] == [began] * 4
+    assert batch(ROWS, *job, "--overwrite")[0] == 0
+    assert began not in OUT.read_text()

@@ -21,6 +21,7 @@ from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.variants import choose
+from xrun.quant.policy import MIX
 
 pytestmark = pytest.mark.gpu_build
 
@@ -30,7 +31,7 @@ CARDS = {"bmg-g21": "b580", "bmg-g31": "b70", "lnl-m": "b580", "acm-g10": "a770"
 RUNS = [
     ("27B", ""),
     ("27B", "--kv-cache-dtype fp8"),
-    ("Coder", "-q int4"),
+    ("Coder", "-q int4 --group-size 128"),
     ("Coder", "-q fp8 --dtype half -tp 4"),
 ]
 
@@ -69,7 +70,7 @@ def faults_of(listings):
 
 def test_every_kernel_file_builds_without_a_fault(built):
     device, steps, listings = built
-    at_load = [Format("int4", 128, "float16"), Format("e4m3", 128, "bfloat16")]
+    at_load = [Format("int4", 128, "float16"), Format("e4m3", 128, "bfloat16"), *MIX.values()]
     rare = [
         ops.Activate.case,
         ops.Reorder.case,

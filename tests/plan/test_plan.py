@@ -32,8 +32,11 @@ def test_planning_reads_no_weight(tiny, monkeypatch):
     monkeypatch.setattr(Checkpoint, "read", None)
     plan = json.loads(json.dumps(plan_for(tiny("qwen3"), quantization="int4").to_json()))
     formats = plan["weight_formats"]
-    assert formats["model.layers.1.mlp.down_proj"] == "int4 group 128"
-    assert (formats["lm_head"], formats["model.embed_tokens"]) == ("int8 group 128", "float32")
+    assert formats["model.layers.1.mlp.down_proj"] == "int5 group 256/32"
+    assert (formats["lm_head"], formats["model.embed_tokens"]) == (
+        "int6 group 256/16",
+        "nl4 group 256/32",
+    )
 
 
 def test_the_sums_are_what_the_engine_allocates(tiny):

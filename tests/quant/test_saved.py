@@ -90,7 +90,7 @@ def test_xrun_cache_lists_and_clears_only_its_own_files(load, tiny, tmp_path, ca
         assert main(["cache", *words]) == 0
         return capsys.readouterr().out
 
-    load()
+    load(group_size=128)
     (mine := tmp_path / "cache" / "weights" / "notes.txt").touch()
     (listed,) = json.loads(cache("--json"))["weights"]
     assert (listed["model"], listed["format"]) == (str(tiny("qwen3")), "int4 group 128")

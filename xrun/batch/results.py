@@ -69,6 +69,7 @@ def model_digest(llm: "LLM") -> str:
             llm.tokenizer.transformers.chat_template,
             sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
+            *(["mixed bits"] if plan.mixed_bits else []),
             *(["int8 head"] if plan.int8_head else []),
             *(seeing if plan.takes_images else []),
         ]

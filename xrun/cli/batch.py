@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ from xrun.cli.loading import open_to_generate
 from xrun.cli.options import parse_text
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
-from xrun.errors import UsageError
+from xrun.errors import ModelError, UsageError
 from xrun.images.parts import embed
 from xrun.options import EngineOptions
 from xrun.settings import Settings
@@ -89,6 +89,7 @@ def batch(
         rows, count, with_images = _find_work(source, part, earlier)
         if images or (count and with_images == count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
+        options = _as_begun(options, earlier, terminal)
         llm = open_to_generate(options, settings, terminal, images=with_images > 0)
         earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
@@ -114,6 +115,19 @@ def batch(
                 if output:
                     output.finish()
     report.raise_if_failed()
+
+
+def _as_begun(options: EngineOptions, earlier: ResumeState, terminal: Terminal) -> EngineOptions:
+    """Plain int4 once meant groups of 128, and a job keeps the weights that it began with."""
+    from xrun.api import LLM
+
+    if earlier.digests and options.quantization == "int4" and not options.group_size:
+        with suppress(ModelError):  # Then the job did not begin so, or the next plan says why.
+            llm = LLM(replace(options, group_size=128), terminal.progress)
+            if llm.plan.quantizes_at_load and ("model", model_digest(llm)) in earlier.facts:
+                terminal.note(f"{earlier.name} began with --group-size 128, and goes on with it.")
+                return llm.options
+    return options
 
 
 def _json_source(

@@ -169,8 +169,9 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
         facts.append(plan.dtype)
         if plan.quantization != "none":
             alike = [each for each in plans if each.quantization == plan.quantization]
-            differ = plan.policy.at_load and len({each.group_size for each in alike}) > 1
-            group = f", group {plan.group_size}" if differ else ""
+            differ = len({(each.group_size, each.mixed_bits) for each in alike}) > 1
+            named = differ and plan.quantizes_at_load and not plan.mixed_bits
+            group = f", group {plan.group_size}" if named else ""
             facts.append(f"{plan.quantization} weights{group}")
         if plan.int8_head:
             facts.append("int8 head")

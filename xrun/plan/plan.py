@@ -65,6 +65,7 @@ class Plan:
     quantization: str
     quantizes_at_load: bool
     group_size: int
+    mixed_bits: bool  # whether int4 stands for the mix of 4 to 6 bits
     int8_head: bool  # whether the output head is quantized at load though the layers are not
     rounds_activations: bool
     speculation: Speculation | None
@@ -119,6 +120,7 @@ class Plan:
             dtype=self.dtype,
             at_load=at_load,
             group_size=self.group_size,
+            mixed=self.mixed_bits,
             int8_head=self.int8_head,
             expert_parallel=self.expert_parallel,
             mtp=self.uses_mtp,

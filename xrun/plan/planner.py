@@ -25,7 +25,7 @@ from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
-from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, Policy
+from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
 from xrun.quant.shard import Shard
 from xrun.sizes import format_size
 
@@ -68,6 +68,8 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     method = stored_method(loader)
     if options.quantization in AT_LOAD and not method:
         policy = replace(policy, at_load=options.quantization)
+        if policy.at_load == "int4" and not options.group_size:
+            policy = replace(policy, mixed=True, group_size=MIX[4].subgroup)
     elif options.group_size:
         notes.append("--group-size has an effect only on weights that are quantized at load.")
     if options.head_dtype == "int8":
@@ -140,6 +142,7 @@ def _plan(
         quantization=policy.at_load or method or "none",
         quantizes_at_load=policy.at_load is not None,
         group_size=policy.group_size,
+        mixed_bits=policy.mixed,
         int8_head=policy.int8_head,
         rounds_activations=rounds,
         speculation=speculation,
