@@ -179,7 +179,7 @@ class PackedWeight:
 
 def _merged(quads: Tensor, bits: int) -> Tensor:
     """[rows, blocks, 8, 4] to [rows, blocks, bits, 4]: a byte takes fields from several quads."""
-    first, *rest = quads.unflatten(2, (bits, -1)).unbind(3)
+    first, *rest = torch.unbind(quads.unflatten(2, (bits, -1)), 3)
     for place, field in enumerate(rest, 1):
         first = first | field << place * bits
     return first

@@ -48,7 +48,7 @@ def demands(name: str, device: str) -> list[Demand]:
 
 
 def table(device: str) -> Iterator[str]:
-    yield f"GGUF's types, {_HEIGHT}×{_WIDTH}: instructions for 64 bytes, and reckoned GB/s (poor case)"
+    yield f"GGUF, {_HEIGHT}×{_WIDTH}: instructions for 64 bytes, and reckoned GB/s (poor case)"
     heads = [f"{rows} row{'s' * (rows > 1)}" for rows in ROWS]
     yield f"{'':<10}" + "".join(f"{head:>16}" for head in heads)
     for name in TYPES:

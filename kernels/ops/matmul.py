@@ -238,11 +238,12 @@ class Matmul(Op):
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
                     yield partial(experts, gated=True)
         for format in GGUF_FORMATS:  # Only their inner loops differ from the others'.
-            alike = {"format": format, "gated": False, "dtype": "bfloat16"}
-            for rows in (1, 19, MANY_ROWS + 3):
-                yield partial(cls.case, **alike, rounded=True, rows=rows, columns=700)
-            yield partial(cls.case, **alike, rounded=False, rows=3, columns=700)
-            yield partial(cls.expert_case, **alike, rounded=True)
+            case = partial(cls.case, format=format, gated=False, dtype="bfloat16", columns=700)
+            yield from (partial(case, rounded=True, rows=x) for x in (1, 19, MANY_ROWS + 3))
+            yield partial(case, rounded=False, rows=3)
+            yield partial(
+                cls.expert_case, format=format, rounded=True, gated=False, dtype="bfloat16"
+            )
         for rows in (1, 19):
             yield partial(
                 cls.case,

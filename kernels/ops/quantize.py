@@ -135,7 +135,7 @@ class Quantize(Op):
 
 
 def _grouped(x: Tensor, size: int) -> Tensor:
-    return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+    return torch.unflatten(F.pad(x, (0, -x.shape[-1] % size)), -1, (-1, size))
 
 
 def _reciprocal(x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def _six_bit_pairs(blocks: Bytes) -> Bytes:
     """Q4_K's and Q5_K's eight scales and minimums. The last four lend the first their top bits."""
     first, shared = blocks[:, 4:12].reshape(-1, 2, 4), _fields(blocks[:, 12:16], 4, 4)
     both = np.concatenate([first & 63, shared.reshape(-1, 2, 4) | first >> 6 << 4], 2)
-    return both.swapaxes(1, 2).reshape(len(blocks), -1)
+    return both.swapaxes(1, 2).reshape(len(blocks), -1).astype(np.uint8, copy=False)
 
 
 def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:

@@ -1,0 +1,236 @@
+"""A checkpoint as the GGUF file that llama.cpp's converter makes of it, and the way back.
+
+`make test-gguf` holds these files to the real converter's.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections import defaultdict
+from functools import partial
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig
+
+from tests.exports import read_tensors
+
+Type = gguf.GGMLQuantizationType
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "hunyuan_vl_text": "hunyuan_vl"}
+HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
+MTP = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
+KEYS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+# The gguf package cannot write these. Each has its scales' place, and their ratios for a mean of 0.
+RANDOM = {"Q4_K": (0, 1, 7.5), "Q5_K": (0, 1, 15.5), "Q6_K": (208, 1), "IQ4_XS": (0, 1)}
+RANDOM["IQ4_NL"] = (0, 1)
+
+
+class Conversion:
+    def __init__(self, folder):
+        self.folder, self.tensors = folder, read_tensors(folder)
+        self.config = config = AutoConfig.from_pretrained(folder).get_text_config()
+        plain = config.model_type.removesuffix("_text").replace("_", "")
+        self.architecture = ARCHITECTURES.get(config.model_type, plain)
+        self.head_size = getattr(config, "head_dim", None) or (
+            config.hidden_size // config.num_attention_heads
+        )
+        self.blocks = config.num_hidden_layers + ("mtp.fc.weight" in self.tensors)
+
+    def layouts(self):
+        """For each of the file's tensors, its sources and what moves their elements there."""
+        kind = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        known, stacks = gguf.get_tensor_name_map(kind, self.blocks), defaultdict(dict)
+        last = self.blocks - 1
+        for source in self.tensors:
+            name = source.replace(".language_model", "").replace("dt_bias", "dt_proj.bias")
+            name = name.replace("mtp.layers.0", f"model.layers.{last}")
+            if name.startswith(("model.vis", "vit.")):
+                continue
+            if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+                stacks[expert[1] + expert[3]][int(expert[2])] = source
+            elif name.startswith("mtp."):
+                yield f"blk.{last}.nextn.{MTP[name.split('.')[1]]}.weight", [source], lambda x: x
+            elif name.endswith(("input_linear.weight", "in_proj_qkvz.weight")):
+                for part, move in self._halves(name):
+                    yield f"blk.{name.split('.')[2]}.{part}.weight", [source], move
+            else:
+                target = known.get_name(name, try_suffixes=(".weight", ".bias"))
+                if self.architecture in HYBRIDS:
+                    target = target.replace("ffn_norm", "post_attention_norm")
+                yield target, [source], partial(self._moved, target)
+        for name, sources in stacks.items():
+            name = re.sub(r"\w+\.block_sparse_moe", lambda x: f"{x[0].split('.')[0]}.mlp", name)
+            for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+                name = name.replace(old, new)
+            target = f"blk.{name.split('.')[2]}.ffn_{name.split('.')[5][:-5]}_exps.weight"
+            yield target, [sources[x] for x in sorted(sources)], lambda *each: torch.stack(each)
+
+    def _halves(self, name):
+        if "input_linear" in name:
+            yield "ffn_gate_exps", lambda x: x.chunk(2, 1)[0]
+            yield "ffn_up_exps", lambda x: x.chunk(2, 1)[1]
+            return
+        keys, size = self.config.linear_num_key_heads, self.config.linear_key_head_dim
+        values = self.config.linear_num_value_heads // keys * self.config.linear_value_head_dim
+
+        def parts(x):
+            by_head = x.unflatten(0, (keys, -1)).split([size, size, values, values], 1)
+            return [each.flatten(0, 1) for each in by_head]
+
+        yield "attn_qkv", lambda x: torch.cat(parts(x)[:3])
+        yield "attn_gate", lambda x: parts(x)[3]
+
+    def _moved(self, name, x):
+        part = name.split(".")[2] if name.startswith("blk.") else name
+        if part in ("attn_q", "attn_k") and not self.architecture.startswith(("qwen", "hunyuan")):
+            return x.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
+        x = x.squeeze() if part in ("ssm_conv1d", "ffn_gate_inp_shexp") else x
+        if not self.architecture.startswith("qwen35"):
+            return x
+        keys, heads = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+
+        def tiled(rows):
+            return rows.unflatten(0, (keys, heads // keys, -1)).transpose(0, 1).flatten(0, 2)
+
+        if part in ("attn_qkv", "ssm_conv1d"):
+            first = 2 * keys * self.config.linear_key_head_dim
+            return torch.cat([x[:first], tiled(x[first:])])
+        if part in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+            return tiled(x)
+        return tiled(x.T).T if part == "ssm_out" else x
+
+    def values(self):
+        rope = self.config.rope_parameters
+        if rope["rope_type"] == "llama3":
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            plain = rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
+            yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]
+        for name, sources, move in self.layouts():
+            x = move(*(self.tensors[each].float() for each in sources))
+            if self.architecture in HYBRIDS and "norm." in name and "ssm_norm" not in name:
+                x = x + 1
+            yield name, -x.exp() if name.endswith("ssm_a") else x
+
+    def metadata(self):
+        config, rope = self.config, self.config.rope_parameters
+        found = {key: getattr(config, name, None) for key, name in KEYS.items()} | {
+            "block_count": self.blocks,
+            "nextn_predict_layers": self.blocks - config.num_hidden_layers or None,
+            "expert_count": getattr(config, "num_experts", None)
+            or getattr(config, "num_local_experts", None),
+            "rope.freq_base": rope["rope_theta"],
+            "rope.dimension_count": int(self.head_size * rope.get("partial_rotary_factor", 1)),
+            "rope.scaling.alpha": rope.get("alpha"),
+        }
+        if rope["rope_type"] == "yarn":
+            original = rope["original_max_position_embeddings"]
+            found["rope.scaling.original_context_length"] = original
+            found |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
+        if self.architecture == "smollm3":
+            found["attention.rope_pattern"] = list(map(bool, config.no_rope_layers))
+        if self.architecture in HYBRIDS:
+            kinds = [*config.layer_types, "full_attention"][: self.blocks]
+            found["attention.recurrent_layers"] = [x == "linear_attention" for x in kinds]
+            found["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+        return {f"{self.architecture}.{x}": y for x, y in found.items() if y is not None}
+
+    def tokenizer(self):
+        layout = json.loads((self.folder / "tokenizer.json").read_text())
+        added = {x["id"]: x for x in layout["added_tokens"]}
+        tokens = {y: x for x, y in layout["model"]["vocab"].items()}
+        tokens |= {number: each["content"] for number, each in added.items()}
+        kinds = dict.fromkeys(tokens, 1) | {x: 3 if y["special"] else 4 for x, y in added.items()}
+        ids = range(self.config.vocab_size)
+        return {
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "gpt-2",
+            "tokenizer.ggml.tokens": [tokens.get(x, f"[PAD{x}]") for x in ids],
+            "tokenizer.ggml.token_type": [kinds.get(x, 5) for x in ids],
+            "tokenizer.ggml.merges": [" ".join(pair) for pair in layout["model"]["merges"]],
+            "tokenizer.ggml.eos_token_id": 2,
+            "tokenizer.chat_template": (self.folder / "chat_template.jinja").read_text(),
+        }
+
+
+def write_gguf(folder, path, types=("F32",), changes=None, rename=lambda name: name, **split):
+    """Matrices take `types` in turn. A change to None removes its key, as does such a name."""
+    conversion = Conversion(folder)
+    writer = gguf.GGUFWriter(path, conversion.architecture, **split)
+    for key, value in (conversion.metadata() | conversion.tokenizer() | (changes or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for number, (name, x) in enumerate(sorted(conversion.values(), key=lambda pair: pair[0])):
+        plain = x.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name
+        kind = Type["F32" if plain else types[number % len(types)]]
+        if x.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+            kind = Type.Q5_0  # as in llama.cpp, where a row is no whole number of blocks
+        if rename(name):
+            writer.add_tensor(rename(name), _quantized(name, x.contiguous(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _quantized(name, x, kind):
+    if kind.name not in RANDOM:
+        return gguf.quantize(x.numpy(), kind)
+    (weights, size), (place, *ratios) = gguf.GGML_QUANT_SIZES[kind], RANDOM[kind.name]
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    blocks = generator.integers(0, 256, (x.numel() // weights, size), np.uint8)
+
+    def scaled(scale):
+        halves = np.array([scale * each for each in ratios], np.float16).view(np.uint8)
+        blocks[:, place : place + len(halves)] = halves
+        return blocks.reshape(*x.shape[:-1], -1)
+
+    return scaled(float(x.std()) / gguf.dequantize(scaled(1), kind).std())
+
+
+def write_dequantized(folder, path, out):
+    """The checkpoint with the file's matrices, as the gguf package reads them."""
+    conversion = Conversion(folder)
+    stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
+    tensors = {name: x.to(torch.float32, copy=True) for name, x in conversion.tensors.items()}
+    for name, sources, move in conversion.layouts():
+        if (each := stored[name]).tensor_type == Type.F32:
+            continue
+        # Moving the elements' own numbers shows where each of the file's came from.
+        held = torch.stack([tensors[source] for source in sources])
+        places = move(*torch.arange(held.numel()).view(held.shape))
+        values = torch.tensor(gguf.dequantize(each.data, each.tensor_type))
+        held.view(-1)[places.flatten()] = values.flatten()
+        tensors |= dict(zip(sources, map(torch.clone, held), strict=True))
+    shutil.copytree(folder, out, ignore=shutil.ignore_patterns("*.safetensors*"))
+    save_file(tensors, out / "model.safetensors", {"format": "pt"})
+    return out
