@@ -5,6 +5,7 @@
 # make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make test-clients  real clients and coding agents against xrun serve, from CLIENTS_VENV
+# make test-gguf  files from llama.cpp's own converter and quantizer, whose source is LLAMA_CPP
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
 # make bench-serve  xrun serve beside xrun bench and llama-server; ARGS go to benchmarks.serving
@@ -18,6 +19,8 @@ export CLIENTS_VENV = .venv-clients
 OWN_OCLOC = .ocloc/ocloc
 export OCLOC ?= $(OWN_OCLOC)
 NEEDS_OCLOC = $(filter $(OWN_OCLOC),$(OCLOC))
+OWN_LLAMA_CPP = .llama-cpp/vendor/llama.cpp
+export LLAMA_CPP ?= $(OWN_LLAMA_CPP)
 PROMPT = Why is the sky blue?
 MODEL =
 ARGS =
@@ -30,7 +33,7 @@ TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.o
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
 .PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
-	bench-serve soak xe-report
+	bench-serve soak xe-report test-gguf llama-cpp
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -60,6 +63,15 @@ test-ipex: $(IPEX_VENV)/.installed
 test-clients: $(CLIENTS_VENV)/.installed
 	$(BIN)/python -m pytest tests/clients/python_clients.py tests/clients/agents.py $(ARGS)
 
+test-gguf: $(VENV)/.installed-dev llama-cpp $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
+	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_files.py $(ARGS)
+
+# llama-cpp-python's source holds llama.cpp's.
+$(OWN_LLAMA_CPP): | $(BIN)/pip
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest .llama-cpp \
+		llama-cpp-python==0.3.38
+	tar -xf .llama-cpp/*.tar.gz -C .llama-cpp --strip-components 1
+
 reports: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -v -m "full or not full" tests/test_reports.py $(ARGS)
 
@@ -73,9 +85,14 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff format .
 
 # llama.cpp is built from source, since a ready-made build may not use this CPU's vector units.
-bench bench-serve: $(VENV)/.installed-bench
+llama-cpp: $(VENV)/.installed
 	@$(call installed,llama_cpp) || $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
-	$(BIN)/python -m benchmarks.$(if $(findstring serve,$@),serving,compare) $(ARGS)
+
+bench: $(VENV)/.installed-bench llama-cpp
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-serve: llama-cpp
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -12,6 +12,7 @@ import torch
 
 from tests import exports
 from tests.drive import answer, illustrated, logits, prompt
+from tests.gguf_models.writer import write_dequantized, write_gguf
 from tests.held_weights import watching_loads, with_held_weights
 from tests.oracle import reference_logits
 from tests.training import stored_as
@@ -33,7 +34,7 @@ SMALL_MOE = {"num_attention_heads": 4, "moe_intermediate_size": 192, "num_expert
 TYPES = {
     "stored": ["bfloat16", "float16", "float32"],
     "dtype": ["auto", "bfloat16", "float16", "float32"],
-    "weights": ["float", "int8", "int4", "fp8", "auto_round", "fp8 blocks"],
+    "weights": ["float", "int8", "int4", "fp8", "auto_round", "fp8 blocks", "gguf"],
     "cache": ["auto", *CACHES],
 }
 FEATURES = {
@@ -46,6 +47,8 @@ FEATURES = {
 
 
 def exists(cell):
+    if cell["weights"] == "gguf":
+        return cell["images"] == "text"
     if cell["family"] == "hunyuan_vl":
         return cell["weights"] != "auto_round"  # The tests have no such export of it.
     return cell["family"] == "hybrid" or cell["images"] == "text"
@@ -88,6 +91,10 @@ def checkpoint(tiny, trained, tmp_path_factory):
             disable_model_free=source.name != "hybrid",
         ),
         "fp8 blocks": lambda *paths: exports.fp8_blocks(*paths, block=(64, 64)),
+        "gguf": lambda source, folder: (
+            path := write_gguf(source, folder.with_suffix(".gguf"), ("Q4_K", "Q6_K")),
+            write_dequantized(source, path, folder),
+        ),
     }
     made = {}
 
@@ -109,6 +116,8 @@ def checkpoint(tiny, trained, tmp_path_factory):
 
 
 def dtype_of(cell):
+    if (cell["weights"], cell["dtype"]) == ("gguf", "auto"):
+        return torch.bfloat16
     return getattr(torch, cell["stored" if cell["dtype"] == "auto" else "dtype"])
 
 
@@ -148,7 +157,8 @@ def bound_for(cell, plan):
     exact = dtype_of(cell) == torch.float32
     cache = cell["cache"] if cell["cache"] in CACHES else "float32" if exact else "16 bits"
     rounded = cell["weights"] if cell["dtype"] != "float32" else None
-    if rounded in ("int8", "int4", "auto_round") or (plan.vision and plan.tower_dtype != "float32"):
+    integers = rounded in ("int8", "int4", "auto_round", "gguf")
+    if integers or (plan.vision and plan.tower_dtype != "float32"):
         return ROUNDED_BOUNDS.get(cache, ROUNDED_BOUNDS["16 bits"])
     return BOUNDS[cache] + HEAD_BOUND * (rounded == "fp8")
 

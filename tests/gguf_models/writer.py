@@ -9,6 +9,7 @@ import shutil
 import zlib
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -87,7 +88,6 @@ class Conversion:
                     target = target.replace("ffn_norm", "post_attention_norm")
                 yield target, [source], partial(self._moved, target)
         for name, sources in stacks.items():
-            name = re.sub(r"\w+\.block_sparse_moe", lambda x: f"{x[0].split('.')[0]}.mlp", name)
             for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
                 name = name.replace(old, new)
             target = f"blk.{name.split('.')[2]}.ffn_{name.split('.')[5][:-5]}_exps.weight"
@@ -163,29 +163,31 @@ class Conversion:
             found["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         return {f"{self.architecture}.{x}": y for x, y in found.items() if y is not None}
 
-    def tokenizer(self):
-        layout = json.loads((self.folder / "tokenizer.json").read_text())
-        added = {x["id"]: x for x in layout["added_tokens"]}
-        tokens = {y: x for x, y in layout["model"]["vocab"].items()}
-        tokens |= {number: each["content"] for number, each in added.items()}
-        kinds = dict.fromkeys(tokens, 1) | {x: 3 if y["special"] else 4 for x, y in added.items()}
-        ids = range(self.config.vocab_size)
-        return {
-            "tokenizer.ggml.model": "gpt2",
-            "tokenizer.ggml.pre": "gpt-2",
-            "tokenizer.ggml.tokens": [tokens.get(x, f"[PAD{x}]") for x in ids],
-            "tokenizer.ggml.token_type": [kinds.get(x, 5) for x in ids],
-            "tokenizer.ggml.merges": [" ".join(pair) for pair in layout["model"]["merges"]],
-            "tokenizer.ggml.eos_token_id": 2,
-            "tokenizer.chat_template": (self.folder / "chat_template.jinja").read_text(),
-        }
+
+def vocabulary(folder, size):
+    layout = json.loads(Path(folder, "tokenizer.json").read_text())
+    added = {x["id"]: x for x in layout["added_tokens"]}
+    tokens = {y: x for x, y in layout["model"]["vocab"].items()}
+    tokens |= {number: each["content"] for number, each in added.items()}
+    kinds = dict.fromkeys(tokens, 1) | {x: 3 if y["special"] else 4 for x, y in added.items()}
+    merges = [x if isinstance(x, str) else " ".join(x) for x in layout["model"]["merges"]]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": [tokens.get(x, f"[PAD{x}]") for x in range(size)],
+        "tokenizer.ggml.token_type": [kinds.get(x, 5) for x in range(size)],
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.eos_token_id": 2,
+    }
 
 
 def write_gguf(folder, path, types=("F32",), changes=None, rename=lambda name: name, **split):
     """Matrices take `types` in turn. A change to None removes its key, as does such a name."""
     conversion = Conversion(folder)
     writer = gguf.GGUFWriter(path, conversion.architecture, **split)
-    for key, value in (conversion.metadata() | conversion.tokenizer() | (changes or {})).items():
+    metadata = conversion.metadata() | vocabulary(folder, conversion.config.vocab_size)
+    metadata["tokenizer.chat_template"] = (folder / "chat_template.jinja").read_text()
+    for key, value in (metadata | (changes or {})).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for number, (name, x) in enumerate(sorted(conversion.values(), key=lambda pair: pair[0])):

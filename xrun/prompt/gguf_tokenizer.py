@@ -40,8 +40,9 @@ class Rule(NamedTuple):
 RULES = {
     name: rule
     for names, rule in {
-        "gpt-2 granite-docling": Rule(),
-        "smollm starcoder refact": Rule(digits=True),
+        # The converter calls Granite 3.1's `refact`, and its tokenizer.json splits off no digits.
+        "gpt-2 granite-docling refact": Rule(),
+        "smollm starcoder": Rule(digits=True),
         "llama-bpe llama3 llama-v3": Rule(("llama3",), whole_words=True, bos=True),
         "smaug-bpe": Rule(("llama3",), whole_words=True),
         "dbrx": Rule(("llama3",)),
