@@ -118,11 +118,11 @@ template <int kBits>
 struct ByteDots {
   // Pairs of full bytes would saturate 16 bits, so they are centred and their signs moved to x.
   static constexpr int kOffset = kBits == 8 ? 128 : 0;
+  static constexpr bool kPairs = kBits > 4 && kBits < 8;
   Half low = 0, high = 0;
 
   INLINE static Half add(Half total, Half codes, Half x) {
     if constexpr (kBits == 4) return vpaddw(total, vpmaddubsw(codes, x));  // 16 * 15 * 127 fits
-    if constexpr (kBits < 8) return total + widen(vpmaddubsw(codes, x));
     codes ^= Half(int32_t(0x80808080));
     return total + widen(vpmaddubsw(vpsignb(codes, codes), vpsignb(x, codes)));
   }
@@ -130,6 +130,12 @@ struct ByteDots {
   INLINE void add(Words codes, int32_t x) {
     low = add(low, convert<int32_t>(codes).lo, Half(x));
     high = add(high, convert<int32_t>(codes).hi, Half(x));
+  }
+  // Two sums of narrow codes still fit 16 bits (4 * 63 * 127), so they are widened together.
+  INLINE void add_two(Words codes, int32_t x, Words more, int32_t y) {
+    const Ints one = convert<int32_t>(codes), two = convert<int32_t>(more);
+    low += widen(vpaddw(vpmaddubsw(one.lo, Half(x)), vpmaddubsw(two.lo, Half(y))));
+    high += widen(vpaddw(vpmaddubsw(one.hi, Half(x)), vpmaddubsw(two.hi, Half(y))));
   }
   INLINE Ints result() const {
     Ints total;

@@ -11,6 +11,12 @@ struct PlainDots {
   INLINE Ints result() const { return total; }
 };
 
+// Whether these ByteDots take two quads at a time.
+template <class Dots, class = void>
+constexpr bool kInPairs = false;
+template <class Dots>
+constexpr bool kInPairs<Dots, std::enable_if_t<Dots::kPairs>> = true;
+
 template <class Stored, bool kRounded, bool kByteDots, int kTiles>
 struct Panel : Stored {
   using Packed = typename Stored::Packed;
@@ -92,8 +98,12 @@ struct Panel : Stored {
             quads[tile][quad] = kQuads == 1 ? loaded[quad][tile] : loaded[quad / 2][tile] >> quad % 2 * 4 & 0x0f0f0f0f;
         }
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const int32_t four = reinterpret_cast<const int32_t*>(input.codes + x[row] + column)[quad];
-          UNROLL for (int tile = 0; tile < kTiles; ++tile) dots[row][tile].add(quads[tile][quad], four);
+          const int32_t* fours = reinterpret_cast<const int32_t*>(input.codes + x[row] + column);
+          const int32_t four = fours[quad];
+          UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+            if constexpr (!kInPairs<Products>) dots[row][tile].add(quads[tile][quad], four);
+            else if (quad % 2) dots[row][tile].add_two(quads[tile][quad - 1], fours[quad - 1], quads[tile][quad], four);
+          }
           if (kHalves == 2 && half == 0) first_half[row].add(Words(0x01010101), four);
         }
       }
