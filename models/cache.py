@@ -30,11 +30,11 @@ class CacheConfig:
 
 @dataclass(frozen=True)
 class Ring:
-    """Recurrent state, with a place for each draft, so that rolling back moves nothing."""
+    """Recurrent state. Rows' inputs have a place for each draft too, so rolling back moves none."""
 
     places: Tensor  # [slots, ring, ...]
     saved: Tensor  # [snapshots, reach or 1, ...]
-    reach: int  # how many earlier rows' inputs a row reads; 0 for a state
+    reach: int  # how many earlier rows' inputs a row reads; 0 for a state, which has one place
 
     def pairs(self, slot: int, length: int, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """What a sequence of this length needs, in its slot and in a snapshot."""
@@ -78,7 +78,8 @@ class Cache:
 
     def add_ring(self, layer: Stateful, shape: tuple[int, ...], reach: int = 0) -> None:
         geometry, held = self.geometry, max(reach, 1)
-        places = self._arena((geometry.slots, held + geometry.drafts, *shape), torch.float32)
+        size = reach + geometry.drafts if reach else 1
+        places = self._arena((geometry.slots, size, *shape), torch.float32)
         saved = self._arena((geometry.snapshots, held, *shape), torch.float32)
         self.rings.setdefault(layer, []).append(Ring(places, saved, reach))
 

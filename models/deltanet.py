@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import BLOCK, Operand
+from xrun.kernels.ops.delta import note_width
 from xrun.kernels.spans import Segment
 from xrun.models.cache import Cache
 from xrun.models.config import Config
@@ -107,9 +108,12 @@ class DeltaNet:
     def reserve(self, cache: Cache) -> None:
         cache.add_ring(self, (self.channels,), reach=self.taps - 1)
         cache.add_ring(self, (self.heads, self.value_size, self.key_size))
+        cache.add_ring(self, (self.heads,))
+        width = note_width(self.key_size, self.value_size)
+        cache.add_ring(self, (self.heads, cache.geometry.drafts, width))
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
-        inputs, states = step.cache.rings[self]
+        inputs, states, held, pending = step.cache.rings[self]
         qkv, z, b, a = self.in_proj.split(self.in_proj(step, x, "projected"))
         mixed = step.workspace.take("queries", x.rows, self.channels)
         step.run(
@@ -136,7 +140,10 @@ class DeltaNet:
                 epsilon=self.epsilon,
                 key_heads=self.key_heads,
                 spans=step.spans,
-                states=states.places,
+                states=states.places[:, 0],
+                held=held.places[:, 0],
+                pending=pending.places[:, 0],
+                certain=step.certain,
                 out=out,
                 prompts=_prompts(step),
                 dtype=step.workspace.dtype,

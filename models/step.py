@@ -31,6 +31,7 @@ class Step:
     positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
     embeddings: Sequence[ImageEmbedding] = ()
     prompt_rows: int = 0
+    certain: int = 1  # how many rows of a span that decodes cannot be rejected
 
     @property
     def rows(self) -> int:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet. What a sequence has at length n lies at place n, modulo the size, of a ring."""
+"""Gated DeltaNet. A span may start where any draft of the last one did, so rejecting is free."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +22,11 @@ _MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # one that decode
 _SHARE = 32  # rows for each work-group of a convolution
 
 
+def note_width(key_size: int, value_size: int) -> int:
+    """A pending row's key, its change and its decay, padded so that the next is aligned."""
+    return key_size + value_size + LANES
+
+
 @dataclass(frozen=True, kw_only=True)
 class Convolve(Op):
     """A causal depthwise convolution and SiLU. Then q and k get unit length, and q its scale."""
@@ -29,7 +34,7 @@ class Convolve(Op):
     x: Tensor  # [rows, channels]: q, k, v
     weight: Tensor  # [taps, channels]
     spans: Spans
-    rings: Tensor  # [slots, ring, channels]: the last rows of x
+    rings: Tensor  # [slots, ring, channels]: the last rows of x, each at its position modulo ring
     key_heads: int
     key_size: int
     out: Tensor  # [rows, channels]
@@ -92,7 +97,11 @@ class Convolve(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Delta(Op):
-    """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride."""
+    """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride.
+
+    A slot has one state. Rows that may yet be rejected leave it alone, and note what they would do
+    to it. The next span applies the notes of those that lie before its start.
+    """
 
     mixed: Tensor  # [rows, channels], from Convolve
     z: Tensor  # [rows, heads × value size]
@@ -104,27 +113,40 @@ class Delta(Op):
     epsilon: float
     key_heads: int
     spans: Spans
-    states: Tensor  # [slots, ring, heads, value size, key size]
+    states: Tensor  # [slots, heads, value size, key size]
+    held: Tensor  # [slots, heads]: the length that a state stands for
+    pending: Tensor  # [slots, heads, places, note_width]: the rows from that length on
+    certain: int = 1  # how many of a span's rows will be kept. All of a prompt's will.
     out: Operand
     prompts: Segment | None = None  # the last spans, which are chunks of prompts
     dtype: str = "float32"
 
     def twin(self) -> None:
-        _, size, heads, value_size, key_size = self.states.shape
+        _, heads, value_size, key_size = self.states.shape
         qk, v = self.mixed.tensor_split([2 * self.key_heads * key_size], 1)
         qk = qk.unflatten(1, (2, -1, key_size, 1)).repeat_interleave(heads // self.key_heads, 2)
         v = v.unflatten(1, (heads, value_size, 1))
         decay = (-self.a_log.exp() * F.softplus(self.a + self.dt_bias)).exp()[..., None, None]
         beta, out = self.b.sigmoid()[..., None, None], torch.zeros_like(v)
         for slot, start, rows in self.spans:
-            ring = self.states[slot]
-            state = ring[start % size] if start else torch.zeros_like(ring[0])
-            for length, row in enumerate(range(rows.start, rows.stop), start + 1):
+            state = self.states[slot] if start else torch.zeros_like(self.states[slot])
+            notes = self.pending[slot, :, :, : key_size + value_size + 1, None].unbind(1)
+            held = int(self.held[slot, 0]) if start else 0
+            for note in notes[: max(start - held, 0)]:
+                k, change, fading = note.split_with_sizes([key_size, value_size, 1], 1)
+                state = state * fading + change * k.mT
+            is_prompt = self.prompts is not None and rows.start in self.prompts.rows
+            for position, row in enumerate(range(rows.start, rows.stop), start):
                 q, k = qk[row]
                 state = state * decay[row]
-                state = state + beta[row] * (v[row] - state @ k) * k.mT
+                change = beta[row] * (v[row] - state @ k)
+                state = state + change * k.mT
                 out[row] = state @ q
-                ring[length % size] = state
+                if is_prompt or position - start < self.certain:
+                    self.states[slot] = state
+                    self.held[slot] = held = position + 1
+                else:
+                    notes[position - held].copy_(torch.cat([k, change, decay[row]], 1))
         normed = F.rms_norm(out[..., 0], (value_size,), self.norm, self.epsilon)
         gated = normed.flatten(1) * F.silu(self.z)
         for _, _, rows in self.spans:
@@ -136,13 +158,13 @@ class Delta(Op):
 
     def _fits_tiles(self, config: KernelConfig) -> bool:
         is_long = self.prompts is not None and self.prompts.widest >= LANES
-        fits_registers = max(self.states.shape[3:]) <= 128
+        fits_registers = max(self.states.shape[2:]) <= 128
         return is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32"
 
     def _chunked(self, config: KernelConfig, workspace: Workspace) -> Work:
         """Prompts in the WY form, in tiles of sixteen rows. All other rows go one by one."""
         assert self.prompts
-        _, size, heads, value_size, key_size = self.states.shape
+        _, heads, value_size, key_size = self.states.shape
         spans, tiles = self.prompts.spans, divide_up(self.prompts.widest, LANES)
         places = self.spans.rows // LANES + len(self.spans)  # Each span may end in a short tile.
         words = partial(workspace.take, dtype=torch.int32)
@@ -160,9 +182,9 @@ class Delta(Op):
             "channels": self.mixed.shape[1],
             "key_heads": self.key_heads,
             "heads": heads,
-            "ring_size": size,
             "first_span": spans.start,
         }
+        yield from self.lower(config, workspace, scanned=True)
         yield Launch(
             config.one_part_kernel("delta_prepare", **constants),
             len(spans) * tiles * self.key_heads,
@@ -175,26 +197,27 @@ class Delta(Op):
             len(spans) * heads,
             shared | self._named("z", "norm", "states", "out", "epsilon"),
         )
-        yield from self.lower(config, workspace, scanned=len(spans))
 
     def _named(self, *names: str) -> dict[str, Argument]:
         return {name: getattr(self, name) for name in names}
 
-    def lower(self, config: KernelConfig, workspace: Workspace, scanned: int = 0) -> Work:
-        _, size, heads, value_size, key_size = self.states.shape
+    def lower(self, config: KernelConfig, workspace: Workspace, scanned: bool = False) -> Work:
+        """Of prompts that are to be scanned, it only brings the states up to their starts."""
+        _, heads, value_size, key_size = self.states.shape
         names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
         yield Launch(
             config.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=config.tiles),
             len(self.spans) * heads,
             {
-                **self._named(*names),
+                **self._named(*names, "held", "pending", "certain"),
                 "spans": self.spans.table,
                 "scratch": workspace.take("delta", self.out.rows, heads, value_size + 2),
                 "stride": self.z.stride(0),
                 "key_heads": self.key_heads,
                 "heads": heads,
-                "ring_size": size,
-                "first_scanned": len(self.spans) - scanned,
+                "places": self.pending.shape[2],
+                "first_prompt": self.prompts.spans.start if self.prompts else len(self.spans),
+                "scanned": int(scanned),
             },
         )
 
@@ -205,15 +228,28 @@ class Delta(Op):
         key_size: int,
         size: int,
         ranges: Ranges,
-        ring: int = 3,
+        places: int = 3,
+        certain: int = 1,
         dtype: str = "float32",
     ) -> Self:
+        """Spans are prompts from the first that is too long for the places."""
         spans, heads = build.spans(ranges), 6
-        states = build.normal(len(ranges), ring, heads, size, key_size)
+        states = build.normal(len(ranges), heads, size, key_size)
+        pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)
+        held = torch.zeros(len(ranges), heads)
+        for index, (slot, start, count, _) in enumerate(spans.table.tolist()):
+            room = places if certain else max(places - count, 0)
+            held[slot] = max(start - (index + 2) % (room + 1), 0)
+        held = build.hold(held)
         build.watch("the states", lambda: states)
+        build.watch("their lengths", lambda: held)
+        if places:
+            build.watch("the pending rows", lambda: pending)
+        counts = [count for _, count in ranges]
+        first = next((at for at, x in enumerate(counts) if x > certain + places), len(counts))
+        firsts = [*spans.table[:, 3].tolist(), spans.rows]
         widths = [heads * size, heads, heads]
         z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
-        widest = max(count for _, count in ranges)
         return cls(
             mixed=build.normal(spans.rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
             z=z,
@@ -228,25 +264,32 @@ class Delta(Op):
             key_heads=2,
             spans=spans,
             states=states,
+            held=held,
+            pending=pending,
+            certain=certain,
             out=build.output_operand(spans.rows, heads * size, rounded=True),
-            prompts=Segment(range(1, len(ranges)), range(ranges[0][1], spans.rows), widest),
+            prompts=Segment(
+                range(first, len(counts)), range(firsts[first], spans.rows), max(counts)
+            ),
             dtype=dtype,
         )
 
     def cases(self, config: KernelConfig) -> Cases:
-        size, key_size = self.states.shape[3:]
-        yield partial(self.case, key_size=key_size, size=size, ranges=CHUNKS)
+        size, key_size = self.states.shape[2:]
+        yield partial(self.case, key_size=key_size, size=size, ranges=((4, 3), *CHUNKS))
 
     def _chunked_cases(self, config: KernelConfig) -> Cases:
-        size, key_size = self.states.shape[3:]
+        size, key_size = self.states.shape[2:]
         yield partial(self.case, key_size=key_size, size=size, ranges=_MIXED, dtype=self.dtype)
 
     @classmethod
     def all_cases(cls) -> Cases:
-        for ranges, ring in product(_RANGES, (1, 4)):
-            yield partial(cls.case, key_size=128, size=128, ranges=ranges, ring=ring)
+        for ranges, places in product(_RANGES, (0, 3)):
+            yield partial(cls.case, key_size=128, size=128, ranges=ranges, places=places)
+        yield partial(cls.case, key_size=64, size=32, ranges=((20, 17), (40, 9)), places=16)
+        yield partial(cls.case, key_size=64, size=32, ranges=((9, 1), (5, 1), (7, 1)), certain=0)
         yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS)
         mixed = partial(cls.case, ranges=_MIXED)
-        yield partial(mixed, key_size=128, size=128, ring=1, dtype="bfloat16")
-        yield partial(mixed, key_size=128, size=128, ring=4, dtype="float16")
-        yield partial(mixed, key_size=32, size=96, ring=3, dtype="bfloat16")
+        yield partial(mixed, key_size=128, size=128, places=0, dtype="bfloat16")
+        yield partial(mixed, key_size=128, size=128, places=3, dtype="float16")
+        yield partial(mixed, key_size=32, size=96, places=2, dtype="bfloat16")

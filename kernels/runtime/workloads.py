@@ -13,6 +13,7 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.operand import divide_up
+from xrun.kernels.ops.delta import note_width
 from xrun.kernels.ops.sample import encode_settings
 from xrun.kernels.packed import PANEL, Format, PackedWeight
 from xrun.kernels.pages import Pages
@@ -114,7 +115,7 @@ class Workloads:
         return Workload([attention(pages=x) for x in caches], self.layers * caches[0].pool.nbytes)
 
     def delta(self, rows: int) -> Workload:
-        """One sequence. It reads a state, and leaves one for each row, as drafts need."""
+        """One sequence. It reads a state and leaves one, with all but one row as drafts."""
         build, key_heads = CaseBuilder(self.device), divide_up(self.width, 2 * _HEAD)
         heads = 3 * key_heads
         state = build.normal(heads, _HEAD, _HEAD)
@@ -131,10 +132,12 @@ class Workloads:
             epsilon=1e-6,
             key_heads=key_heads,
             spans=build.spans([(1, rows)]),
+            held=build.normal(1, heads).fill_(1),
+            pending=build.normal(1, heads, rows - 1, note_width(_HEAD, _HEAD)),
             out=build.output_operand(rows, heads * _HEAD, True),
         )
-        deltas = [delta(states=self._copies(state, 1, rows)) for _ in range(self.layers)]
-        return Workload(deltas, self.layers * (1 + rows) * state.nbytes)
+        deltas = [delta(states=self._copies(state, 1)) for _ in range(self.layers)]
+        return Workload(deltas, self.layers * 2 * state.nbytes)
 
     def norm(self, rows: int) -> Workload:
         """It reads two rows of floats, and writes two and the 8-bit codes."""

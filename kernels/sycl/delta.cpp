@@ -2,6 +2,7 @@
 // The state is [value][key]: lanes own keys, and a part carries kColumns values through all rows.
 constexpr int kVectors = kKey / kLanes;
 constexpr int kScratch = kValue + 2;  // for each row and head: the output, the decay and beta
+constexpr int kNote = kKey + kValue + kLanes;  // of a pending row: its key, its change and its decay
 
 INLINE float softplus(float x) {
   if (x > 20.f) return x;
@@ -10,64 +11,88 @@ INLINE float softplus(float x) {
 }
 
 KERNEL(const float* mixed, const float* z, const float* a, const float* b, const float* a_log,
-       const float* dt_bias, const float* norm, const Span* spans, float* states, float* scratch,
-       OPERAND(out), int stride, int key_heads, int heads, int ring_size, int first_scanned, float epsilon) {
+       const float* dt_bias, const float* norm, const Span* spans, float* states, float* held, float* pending,
+       float* scratch, OPERAND(out), int stride, int key_heads, int heads, int places, int certain,
+       int first_prompt, int scanned, float epsilon) {
   const int head = group_id() % heads, key_head = head / (heads / key_heads);
-  Span span = spans[group_id() / heads];
-  const int scanned = group_id() / heads < first_scanned ? 0 : greater(span.count - (ring_size - 1), 0);  // by delta_scan.cpp
-  span.start += scanned, span.first += scanned, span.count -= scanned;
+  const Span span = spans[group_id() / heads];
+  if (!span.count) return;
+  const bool is_prompt = group_id() / heads >= first_prompt;
+  const int rows = is_prompt && scanned ? 0 : span.count;  // delta_scan.cpp takes the others
+  certain = is_prompt ? span.count : lesser(certain, span.count);
   const int first_row = span.first, channels = 2 * key_heads * kKey + heads * kValue;
+  const int64_t own = int64_t(span.slot) * heads + head;
   scratch += (int64_t(first_row) * heads + head * span.count) * kScratch;
-  const auto state_at = [&](int length) {
-    return states + ((int64_t(span.slot) * ring_size + length % ring_size) * heads + head) * kValue * kKey;
-  };
+  states += own * kValue * kKey, pending += own * places * kNote;
+  const int lag = span.start ? lesser(greater(span.start - int(held[own]), 0), places) : 0;
+  const int first_place = certain ? -certain : lag;  // Row r, if pending, is noted at first_place + r.
+  const int noted = lesser(rows, places - first_place);
 
-  for (int row = part() * kLaneStep + first_lane(); row < span.count; row += kParts * kLaneStep) {
+  for (int row = part() * kLaneStep + first_lane(); row < rows; row += kParts * kLaneStep) {
     const int64_t at = int64_t(first_row + row) * stride + head;
     scratch[row * kScratch + kValue] = exponential(-exponential(a_log[head]) * softplus(a[at] + dt_bias[head]));
     scratch[row * kScratch + kValue + 1] = sigmoid(b[at]);
   }
   barrier();
 
-  for (int column = part() * kColumns; column < kValue && span.count; column += kParts * kColumns) {
+  for (int column = part() * kColumns; column < kValue && rows + lag; column += kParts * kColumns) {
     Floats state[kColumns][kVectors];
     UNROLL for (int c = 0; c < kColumns; ++c) {
-      const float* from = state_at(span.start) + (column + c) * kKey;
+      const float* from = states + (column + c) * kKey;
       load_many<kVectors>(from, state[c]);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         if (!span.start) state[c][v] = 0.f;
         prefetch(from + 8 * kKey + v * kLanes);
       }
     }
-    for (int row = 0; row < span.count; ++row) {
+    const auto keep = [&] {
+      UNROLL for (int c = 0; c < kColumns; ++c)
+        UNROLL for (int v = 0; v < kVectors; ++v) store(states + (column + c) * kKey + v * kLanes, state[c][v]);
+    };
+    _Pragma("nounroll") for (const float* note = pending; note < pending + lag * kNote; note += kNote) {
+      Floats key[kVectors];
+      load_many<kVectors>(note, key);
+      UNROLL for (int c = 0; c < kColumns; ++c)
+        UNROLL for (int v = 0; v < kVectors; ++v)
+          state[c][v] = state[c][v] * note[kKey + kValue] + key[v] * note[kKey + column + c];
+    }
+    if (!rows) keep();
+    for (int row = 0; row < rows; ++row) {
       const float* q = mixed + int64_t(first_row + row) * channels + key_head * kKey;
       const float* k = q + key_heads * kKey;
       const float* values = q + (2 * key_heads - key_head) * kKey + head * kValue + column;
       float* result = scratch + row * kScratch;
       const float decay = result[kValue], beta = result[kValue + 1];
       // A GPU asks for all of a row at once. A CPU has too few registers, and reads it from its cache.
-      Floats held[2][kVectors];
-      if constexpr (kOnGpu) load_many<kVectors>(q, held[0]), load_many<kVectors>(k, held[1]);
-      const auto query = [&](int v) { return kOnGpu ? held[0][v] : load(q + v * kLanes); };
-      const auto key = [&](int v) { return kOnGpu ? held[1][v] : load(k + v * kLanes); };
-      float totals[kColumns];
+      Floats asked[2][kVectors];
+      if constexpr (kOnGpu) load_many<kVectors>(q, asked[0]), load_many<kVectors>(k, asked[1]);
+      const auto query = [&](int v) { return kOnGpu ? asked[0][v] : load(q + v * kLanes); };
+      const auto key = [&](int v) { return kOnGpu ? asked[1][v] : load(k + v * kLanes); };
+      float totals[kColumns], changes[kColumns];
       UNROLL for (int c = 0; c < kColumns; ++c) {
         Floats recalled = 0.f, output = 0.f;
         UNROLL for (int v = 0; v < kVectors; ++v) recalled += (state[c][v] *= decay) * key(v);
-        const float change = (values[c] - sum(recalled)) * beta;
+        const float change = changes[c] = (values[c] - sum(recalled)) * beta;
         UNROLL for (int v = 0; v < kVectors; ++v) output += (state[c][v] += key(v) * change) * query(v);
         totals[c] = sum(output);
       }
       if (leader()) UNROLL for (int c = 0; c < kColumns; ++c) result[column + c] = totals[c];
-      if (row + ring_size < span.count) continue;
-      float* to = state_at(span.start + row + 1) + column * kKey;
-      UNROLL for (int c = 0; c < kColumns; ++c)
-        UNROLL for (int v = 0; v < kVectors; ++v) store(to + c * kKey + v * kLanes, state[c][v]);
+      if (row + 1 == certain) keep();
+      if (row >= certain && row < noted && leader())
+        UNROLL for (int c = 0; c < kColumns; ++c) pending[(first_place + row) * kNote + kKey + column + c] = changes[c];
     }
   }
   barrier();
 
-  for (int row = part(); row < span.count; row += kParts) {
+  // Only now has every part read the old notes.
+  if (certain && !part() && leader()) held[own] = span.start + certain;
+  for (int row = part(); row < rows; row += kParts) {
+    if (row >= certain && row < noted) {
+      float* note = pending + (first_place + row) * kNote;
+      const float* k = mixed + int64_t(first_row + row) * channels + (key_heads + key_head) * kKey;
+      UNROLL for (int v = 0; v < kVectors; ++v) store(note + v * kLanes, load(k + v * kLanes));
+      if (leader()) note[kKey + kValue] = scratch[row * kScratch + kValue];
+    }
     const auto output = [&](int at) { return load(scratch + row * kScratch + at); };
     Floats squares = 0.f;
     for (int at = 0; at < kValue; at += kLanes) squares += output(at) * output(at);

@@ -16,11 +16,11 @@ INLINE Column put(Quad* to, const float* values) {
 
 KERNEL(const float* mixed, const float* a, const float* b, const float* a_log, const float* dt_bias,
        const Span* spans, int* of_keys, int* of_heads, int stride, int channels, int key_heads, int heads,
-       int ring_size, int first_span, int tiles) {
+       int first_span, int tiles) {
   const int key_head = group_id() % key_heads, lane = first_lane();
   const int index = first_span + group_id() / key_heads / tiles, tile = group_id() / key_heads % tiles;
   const Span span = spans[index];
-  const int count = span.count - (ring_size - 1) - tile * kLanes;
+  const int count = span.count - tile * kLanes;
   if (count <= 0) return;
   // Rows past the end repeat the last, and neither decay nor change the state.
   const int64_t first_row = span.first + tile * kLanes, own_row = first_row + lesser(lane, count - 1);

@@ -1,6 +1,5 @@
 // The gated delta rule on the matrix units, a tile of sixteen rows at a time, and its gated norm. A
 // work-group takes one value head of one sequence, and a part holds eight values of its state, in float32.
-// It leaves the last ring_size - 1 rows to delta.cpp, since the ring wants the state after each of them.
 using Quad = Vec<int, 4>;
 using Eight = Sums<Dense>;
 constexpr int kVectors = kKey / kLanes, kPitch = kValue + 1;
@@ -19,22 +18,20 @@ INLINE Eight multiply(Eight x, const Quad* w, Eight sums) {
 
 KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans, const int* of_keys,
        const int* of_heads, float* states, OPERAND(out), int stride, int channels, int key_heads, int heads,
-       int ring_size, int first_span, float epsilon) {
+       int first_span, float epsilon) {
   LOCAL(Quad, operands, kShare * kParts * kLanes);
   LOCAL(float, outputs, kLanes * kPitch);
   const int head = group_id() % heads, key_head = head / (heads / key_heads), lane = first_lane();
   const int index = first_span + group_id() / heads, column = 8 * part();
   const Span span = spans[index];
-  const int count = span.count - (ring_size - 1);
-  if (count <= 0) return;
-  const auto state_at = [&](int length) {
-    return states + (((int64_t(span.slot) * ring_size + length % ring_size) * heads + head) * kValue + column) * kKey;
-  };
+  const int count = span.count;
+  if (!count) return;
+  states += ((int64_t(span.slot) * heads + head) * kValue + column) * kKey;
 
   Eight state[kVectors];  // Lanes own keys here, and rows in all other products.
   UNROLL for (int c = 0; c < 8; ++c) {
     float loaded[kVectors];
-    load_many<kVectors>(state_at(span.start) + c * kKey, loaded);
+    load_many<kVectors>(states + c * kKey, loaded);
     UNROLL for (int v = 0; v < kVectors; ++v) state[v][c] = span.start ? loaded[v] * kScale : 0.f;
   }
   _Pragma("nounroll") for (int done = 0; done < count; done += kLanes) {
@@ -85,5 +82,5 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
     }
   }
   UNROLL for (int c = 0; c < 8; ++c)
-    UNROLL for (int v = 0; v < kVectors; ++v) store(state_at(span.start + count) + c * kKey + v * kLanes, state[v][c] / kScale);
+    UNROLL for (int v = 0; v < kVectors; ++v) store(states + c * kKey + v * kLanes, state[v][c] / kScale);
 }

@@ -26,8 +26,8 @@ def backend():
     return SyclBackend(open_queue(CPU), EMULATED_XE2, Workspace(CPU))
 
 
-def case(build, ranges=RAGGED, ring=1, dtype="float16"):
-    return ops.Delta.case(build, key_size=32, size=32, ranges=ranges, ring=ring, dtype=dtype)
+def case(build, ranges=RAGGED, places=2, dtype="float16"):
+    return ops.Delta.case(build, key_size=32, size=32, ranges=ranges, places=places, dtype=dtype)
 
 
 def strong_decay(op):
@@ -56,13 +56,13 @@ def as_it_is(op):
     pass
 
 
-@pytest.mark.parametrize("ring", [1, 4])
+@pytest.mark.parametrize("places", [0, 3])
 @pytest.mark.parametrize(
     "change", [as_it_is, strong_decay, one_key_for_ever, beyond_float16, unused_states_are_nan]
 )
-def test_a_ragged_step_equals_the_twin(change, ring):
+def test_a_ragged_step_equals_the_twin(change, places):
     def changed(build):
-        change(op := case(build, ring=ring))
+        change(op := case(build, places=places))
         assert backend().choose(op).variant.name == "chunked"
         return op
 
@@ -74,12 +74,28 @@ def test_rounding_does_not_build_up_over_a_long_prompt():
 
 
 def test_rows_that_decode_are_not_rounded():
-    exact, ours = (case(CaseBuilder(CPU), ring=4) for _ in range(2))
+    exact, ours = (case(CaseBuilder(CPU), places=3) for _ in range(2))
     exact.twin()
     backend().run(ours)
     backend().wait()
     torch.testing.assert_close(ours.out.values[:3], exact.out.values[:3], rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(ours.states[-1], exact.states[-1], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 9, 16])
+def test_kept_drafts_leave_what_a_prompt_of_the_same_rows_does(kept):
+    def read(op, start, first, count, **changes):
+        table = torch.tensor([[0, start, count, first]], dtype=torch.int32)
+        backend().run(replace(op, spans=replace(op.spans, table=table), **changes))
+        backend().wait()
+
+    whole, drafted = (case(CaseBuilder(CPU), ((0, 18),), 16, "float32") for _ in range(2))
+    read(whole, 0, 0, 1 + kept)
+    read(drafted, 0, 0, 17, prompts=None)
+    for op in (whole, drafted):
+        read(op, 1 + kept, 17, 1)
+    torch.testing.assert_close(drafted.states, whole.states)
+    torch.testing.assert_close(drafted.out.values[17], whole.out.values[17])
 
 
 def test_only_long_prompts_in_16_bits_on_matrix_units_go_in_chunks():

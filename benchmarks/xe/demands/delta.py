@@ -18,9 +18,9 @@ def _products(passes: list[Pass]) -> float:
     return sum(2 * x.loop.products * x.total / x.step for x in passes if x.loop.unit == "dpas")
 
 
-def _rows(op: ops.Delta, launch: Launch) -> int:
-    """Those that the chunked kernels take of each span. The report's spans are all alike."""
-    return op.spans.rows // len(op.spans) - (launch.arguments["ring_size"] - 1)
+def _tiles(op: ops.Delta) -> int:
+    """Of each span. The report's spans are all alike."""
+    return divide_up(op.spans.rows // len(op.spans), LANES)
 
 
 def convolve(op: ops.Convolve, launch: Launch, listing: Listing, context: int) -> Demand:
@@ -38,25 +38,29 @@ def convolve(op: ops.Convolve, launch: Launch, listing: Listing, context: int) -
 
 
 def delta(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
-    spans, (ring, heads, values, _) = len(op.spans), op.states.shape[1:]
-    scanned = launch.arguments["first_scanned"] < spans
-    rows = ring - 1 if scanned else op.spans.rows // spans
-    state = op.states[0, 0].nbytes * spans * (rows > 0)
+    """It takes every draft of the step before to have been kept, which costs the most."""
+    spans, (heads, values, _) = len(op.spans), op.states.shape[1:]
+    rows = 0 if launch.arguments["scanned"] else op.spans.rows // spans
+    drafts = 0 if op.prompts else rows - 1
+    state = op.states[0].nbytes * spans * (rows > 0)
     columns = spans * heads * values / dict(launch.kernel.constants)["kColumns"]
-    row, norm = max(listing.loops, key=lambda loop: loop.products), listing.loops[-1]
+    replay, row = sorted(listing.loops, key=lambda loop: loop.products)[-2:]
     each = (op.mixed.nbytes + size_of(op.z) + size_of(op.out)) / op.spans.rows
     return Demand(
-        (1 + min(rows, ring)) * state + each * rows * spans,
-        # Fetching the state is charged as one more row.
-        [_turns(row, columns * (rows + (rows > 0))), _turns(norm, spans * heads * rows)],
+        2 * state + (each * rows + 2 * op.pending[0, :, :drafts].nbytes) * spans,
+        [
+            _turns(row, columns * (rows + (rows > 0))),  # Fetching the state is one more row.
+            _turns(replay, columns * drafts),
+            _turns(listing.loops[-1], spans * heads * rows),
+        ],
         launch.groups,
         launch.kernel.parts,
     )
 
 
 def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
-    (heads, _, size), (keys, solve) = op.states.shape[2:], listing.loops
-    tiles = len(op.spans) * divide_up(_rows(op, launch), LANES)
+    (heads, _, size), (keys, solve) = op.states.shape[1:], listing.loops
+    tiles = len(op.spans) * _tiles(op)
     passes = [_turns(keys, tiles * op.key_heads * size / LANES), _turns(solve, tiles * heads)]
     read = op.spans.rows * 2 * (op.key_heads * size + heads) * 4
     written = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
@@ -65,8 +69,8 @@ def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, context: int)
 
 def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
     (loop,), parts = listing.loops, launch.kernel.parts
-    passes = [_turns(loop, launch.groups * parts * divide_up(_rows(op, launch), LANES))]
+    passes = [_turns(loop, launch.groups * parts * _tiles(op))]
     prepared = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
-    states = 2 * op.states[0, 0].nbytes * len(op.spans)
+    states = 2 * op.states[0].nbytes * len(op.spans)
     nbytes = prepared + states + 2 * size_of(op.z) + size_of(op.out)  # The values are as z.
     return Demand(nbytes, passes, launch.groups, parts, _products(passes))
