@@ -51,7 +51,7 @@ test-full: lint $(NEEDS_OCLOC)
 test-gpu-build: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
 
-xe-report: $(VENV)/.installed $(NEEDS_OCLOC)
+xe-report: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m benchmarks.xe.report $(ARGS)
 
 $(OWN_OCLOC):
@@ -108,8 +108,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
+# dflash is an oracle for the tests, which need none of the packages that it pins.
 $(VENV)/.installed-%: $(VENV)/.installed
 	$(INSTALL) --quiet --editable ".[$*]"
+	$(if $(filter dev,$*),$(INSTALL) --quiet --no-deps dflash==0.1.0)
 	@touch $@
 
 # Like one of Intel's older images, into which xrun is installed afterwards.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.operand import Operand
+from xrun.kernels.operand import Operand, round_up
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers import Linear
@@ -30,6 +30,8 @@ class AttentionSpec:
     norm_after: bool = False  # whether they follow rotary
     gated: bool = False
     first_position: int = 0
+    window: int | None = None
+    causal: bool = True
 
 
 class Attention:
@@ -68,16 +70,20 @@ class Attention:
     def reserve(self, cache: Cache) -> None:
         cache.add_pages(self, self.kv_heads, self.size)
 
-    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
+    def remember(self, step: Step, x: Operand, angles: Angles) -> None:
+        """Cache the keys and values of rows that only others attend to."""
+        both = self.qkv.narrow(round_up(self.qkv.sizes[0]), self.qkv.sizes[1:])
+        k, v = both.split(both(step, x, "projected"))
+        self._rotate(step, k.view(x.rows, -1, self.size)[:, :0], k, v, angles)
+
+    def _rotate(self, step: Step, q: Tensor, k: Tensor, v: Tensor, angles: Angles) -> Tensor:
         pages = step.cache.pages[self]
-        q, k, v = self.qkv.split(self.qkv(step, x, "projected"))
-        q = q.view(x.rows, self.heads, -1)  # A gated head's query is followed by its gate.
-        queries = step.workspace.take("queries", x.rows, self.heads, pages.padded_size)
+        queries = step.workspace.take("queries", *q.shape[:2], pages.padded_size)
         step.run(
             ops.Rotary(
-                q=q[..., : self.size],
-                k=k.view(x.rows, -1, self.size),
-                v=v.view(x.rows, -1, self.size),
+                q=q,
+                k=k.view(len(k), -1, self.size),
+                v=v.view(len(v), -1, self.size),
                 q_norm=self.q_norm,
                 k_norm=self.k_norm,
                 epsilon=self.epsilon,
@@ -88,6 +94,13 @@ class Attention:
                 queries=queries,
             )
         )
+        return queries
+
+    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
+        pages = step.cache.pages[self]
+        q, k, v = self.qkv.split(self.qkv(step, x, "projected"))
+        q = q.view(x.rows, self.heads, -1)  # A gated head's query is followed by its gate.
+        queries = self._rotate(step, q[..., : self.size], k, v, angles)
         mixed = step.operand("inner", x.rows, self.heads * self.size, self.out.matrices)
         for segment in step.segments:
             rows = slice(segment.rows.start, segment.rows.stop)
@@ -101,6 +114,8 @@ class Attention:
                     out=mixed.narrow(rows.start, len(segment.rows)),
                     gate=q[rows, :, self.size :] if self.spec.gated else None,
                     first_position=self.spec.first_position,
+                    window=self.spec.window,
+                    causal=self.spec.causal,
                     dtype=step.workspace.dtype,
                 )
             )

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from xrun.kernels import ops
 from xrun.kernels.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
@@ -41,11 +42,21 @@ class Block:
         loader.weigh(self.feed_forward.inputs, self.post_attention_layernorm.weight)
 
     def __call__(
-        self, step: Step, residual: Tensor, update: Tensor | None, angles: Angles
+        self,
+        step: Step,
+        residual: Tensor,
+        update: Tensor | None,
+        angles: Angles,
+        tap: Operand | None = None,
     ) -> Tensor:
-        """Returns an update that the next norm adds to the residual stream."""
+        """Returns an update that the next norm adds to the residual stream.
+
+        `tap` gets a copy of the stream as the block before left it.
+        """
         normed = partial(step.operand, "normed", len(residual), self.input_layernorm.width)
         x = self.input_layernorm(step, residual, update, normed(self.mixer.readers))
+        if tap:
+            step.run(ops.Gather(x=residual, out=tap))
         update = step.summed(self.mixer(step, x, angles))
         x = self.post_attention_layernorm(step, residual, update, normed(self.feed_forward.readers))
         return step.summed(self.feed_forward(step, x))

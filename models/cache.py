@@ -47,13 +47,20 @@ class Stateful(Protocol):
 
 
 class Cache:
-    def __init__(self, layers: Iterable[Stateful], geometry: CacheConfig, arena: Arena) -> None:
+    def __init__(
+        self,
+        layers: Iterable[Stateful],
+        geometry: CacheConfig,
+        arena: Arena,
+        unsaved: Sequence[Stateful] = (),
+    ) -> None:
+        """Snapshots leave out the state of the `unsaved` layers, which are a drafter's."""
         self.geometry = geometry
         self.table = arena((geometry.slots, geometry.pages_per_slot), torch.int32)
         self.pages: dict[Stateful, Pages] = {}
         self.rings: dict[Stateful, list[Ring]] = {}
-        self._arena = arena
-        for layer in layers:
+        self._arena, self._unsaved = arena, unsaved
+        for layer in (*layers, *unsaved):
             layer.reserve(self)
 
     @property
@@ -63,7 +70,14 @@ class Cache:
 
     @property
     def all_rings(self) -> list[Ring]:
-        return [ring for rings in self.rings.values() for ring in rings]
+        """That snapshots hold."""
+        return [
+            x for layer, rings in self.rings.items() if layer not in self._unsaved for x in rings
+        ]
+
+    @property
+    def unsaved_rings(self) -> list[Ring]:
+        return [ring for layer in self._unsaved for ring in self.rings.get(layer, ())]
 
     def add_pages(self, layer: Stateful, heads: int, head_size: int) -> None:
         self.pages[layer] = Pages.empty(
@@ -80,7 +94,8 @@ class Cache:
         geometry, held = self.geometry, max(reach, 1)
         size = reach + geometry.drafts if reach else 1
         places = self._arena((geometry.slots, size, *shape), torch.float32)
-        saved = self._arena((geometry.snapshots, held, *shape), torch.float32)
+        snapshots = 0 if layer in self._unsaved else geometry.snapshots
+        saved = self._arena((snapshots, held, *shape), torch.float32)
         self.rings.setdefault(layer, []).append(Ring(places, saved, reach))
 
     def copy_page(self, source: int, target: int) -> None:

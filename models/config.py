@@ -60,9 +60,9 @@ class Config:
             raise self.invalid(f"{key} is {value!r}, and must be a number from 0 up")
         return float(value)
 
-    def multiplier(self, key: str) -> float:
+    def multiplier(self, key: str, default: float | None = None) -> float:
         """Far enough inside float32's range that a few may be multiplied or divided."""
-        value = self.get(key)
+        value = self.get(key, default)
         if not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
             raise self.invalid(f"{key} is {value!r}, and must be a number from 1e-6 to 1e6")
         return float(value)
@@ -75,6 +75,14 @@ class Config:
         """A view whose `get`, `size` and `number` read the vision tower's settings."""
         view = copy.copy(self)
         view._own = self._tower
+        return view
+
+    def with_section(self, key: str) -> "Config":
+        """A view in which the settings nested under this key come before the others."""
+        if not isinstance(section := self.get(key, {}), dict):
+            raise self.invalid(f"{key} is {section!r}, and must be an object")
+        view = copy.copy(self)
+        view._own = self._own | section
         return view
 
     @property

@@ -62,8 +62,8 @@ class Decoder:
         self.mtp = None
         if mtp_parts and loader.policy.mtp and loader.has("mtp.fc"):
             self.mtp = mtp.MtpHead(config, loader, mtp_parts(mtp.LAYER))
-            if loader.policy.draft_copy and not loader.is_quantized(head):
-                self.draft_lm_head = Linear(loader, replace(head, role="draft"))
+        if loader.policy.draft_copy and not loader.is_quantized(head):
+            self.draft_lm_head = Linear(loader, replace(head, role="draft"))
         # The first of several heads serves for every draft.
         loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
 
@@ -83,15 +83,18 @@ class Decoder:
         """The hidden state of each row, after the last norm."""
         residual = self.embed(step)
         angles, update = self.rope(step), None
-        for layer in self.layers:
-            update = layer(step, residual, update, angles)
-        return self.norm(step, residual, update)
+        for number, layer in enumerate(self.layers):
+            update = layer(step, residual, update, angles, step.taps.get(number - 1))
+        hidden = self.norm(step, residual, update)
+        if tap := step.taps.get(len(self.layers) - 1):  # transformers gives the last one normed.
+            step.run(ops.Gather(x=hidden.values, out=tap))
+        return hidden
 
     def rope(self, step: Step) -> Angles:
         """Layers that share a rope share its angles."""
         return {rope: rope(step, f"angles {number}") for number, rope in enumerate(self.ropes)}
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: Step, gain: float | None = None) -> Tensor:
         out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
         step.run(
             ops.Embed(
@@ -99,7 +102,7 @@ class Decoder:
                 tokens=step.tokens,
                 out=out,
                 first_token=self.own_tokens.start,
-                gain=self.embedding_gain,
+                gain=gain or self.embedding_gain,
             )
         )
         for top, count, values, span in step.embeddings:
@@ -109,9 +112,6 @@ class Decoder:
                 step.run(ops.Paste(x=x, out=out[start:end, : self.config.hidden]))
         return step.summed(out)
 
-    def logits(self, step: Step, hidden: Operand, *, drafting: bool = False) -> Tensor:
+    def logits(self, step: Step, hidden: Operand) -> Tensor:
         """For this rank's tokens."""
-        head, buffer = (
-            (self.draft_lm_head, "draft logits") if drafting else (self.lm_head, "logits")
-        )
-        return head.split(head(step, hidden, buffer))[0]
+        return self.lm_head.split(self.lm_head(step, hidden, "logits"))[0]

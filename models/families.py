@@ -5,6 +5,7 @@ from importlib import import_module
 from xrun.errors import ModelError
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
+from xrun.models.dflash import DFlash, is_dflash
 from xrun.quant.loader import Loader
 
 FAMILIES = (
@@ -26,6 +27,11 @@ FAMILIES = (
 
 def build_model(loader: Loader) -> Decoder:
     checkpoint = loader.tensors.checkpoint
+    if is_dflash(checkpoint.config):
+        raise ModelError(
+            f"{checkpoint.name} is a DFlash drafter, which cannot answer on its own.\n"
+            "Give it as --draft, with the model that it was trained for as --model."
+        )
     model_type = checkpoint.config.get("model_type")
     family = str(model_type).removesuffix("_text")  # A nested model's text part, saved alone.
     if family not in FAMILIES:
@@ -39,3 +45,18 @@ def build_model(loader: Loader) -> Decoder:
     loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved it.
     loader.refuse_leftovers()
     return model
+
+
+def build_drafter(loader: Loader) -> Decoder | DFlash:
+    checkpoint = loader.tensors.checkpoint
+    if not is_dflash(checkpoint.config):
+        return build_model(loader)
+    if (model_type := checkpoint.config.get("model_type")) != "qwen3":
+        raise ModelError(
+            f"{checkpoint.name} is a DFlash drafter made of {model_type!r} layers, which xrun "
+            "cannot run.\nChoose one whose model_type is qwen3."
+        )
+    drafter = DFlash(Config(checkpoint, "qwen3"), loader)
+    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target's
+    loader.refuse_leftovers()
+    return drafter

@@ -1,11 +1,14 @@
 """The layers that hold no state."""
 
+import copy
 from functools import partial
+from typing import Self
 
 from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import Operand, round_up
+from xrun.kernels.packed import PANEL
 from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.step import Step
@@ -48,6 +51,18 @@ class Linear:
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
         """The padded outputs side by side, in the workspace's buffer of that name."""
         return _project(step, self.matrices, x, buffer)
+
+    def narrow(self, first: int, sizes: list[int]) -> Self:
+        """A view of the modules, or of the start of one, that begin at this padded row."""
+        view, stop = copy.copy(self), first + sum(map(round_up, sizes))
+        view.matrices, view.sizes = [], sizes
+        for matrix in self.matrices:
+            if rows := range(max(first, 0), min(stop, matrix.height)):
+                weight = matrix.weight[rows.start // PANEL : rows.stop // PANEL]
+                bias = None if matrix.bias is None else matrix.bias[rows.start : rows.stop]
+                view.matrices.append(Matrix(weight, len(rows), bias, matrix.order))
+            first, stop = first - matrix.height, stop - matrix.height
+        return view
 
     def split(self, out: Tensor) -> list[Tensor]:
         """Each module's columns, without their padding."""

@@ -28,10 +28,17 @@ class MtpHead:
         self.layer = Block(config, loader, LAYER, parts)
         self.norm = RMSNorm(config, loader, "mtp.norm")
 
-    def __call__(self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles) -> Operand:
+    def __call__(
+        self,
+        step: Step,
+        embedded: Tensor,
+        hidden: Tensor,
+        angles: Angles,
+        out: Operand | None = None,
+    ) -> Operand:
         """`hidden` is the model's output for each row, and `embedded` the token after it."""
         joined = step.workspace.operand("inner", step.rows, 2 * self.width)
         self.pre_fc_norm_embedding(step, embedded, None, joined.columns(0, self.width))
         self.pre_fc_norm_hidden(step, hidden, None, joined.columns(self.width, self.width))
         residual = self.fc(step, joined, "residual")
-        return self.norm(step, residual, self.layer(step, residual, None, angles))
+        return self.norm(step, residual, self.layer(step, residual, None, angles), out)

@@ -1,7 +1,7 @@
 """What layers are told about a step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -32,6 +32,7 @@ class Step:
     embeddings: Sequence[ImageEmbedding] = ()
     prompt_rows: int = 0
     certain: int = 1  # how many rows of a span that decodes cannot be rejected
+    taps: Mapping[int, Operand] = field(default_factory=dict)  # for these layers' outputs
 
     @property
     def rows(self) -> int:

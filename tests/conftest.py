@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests import exports
+from tests.drafters import cached_drafter
 from tests.threads import start_on_threads
 from tests.tiny import write_tiny
 from tests.training import cached_trained, stored_as
@@ -47,6 +49,12 @@ def tiny(tmp_path_factory):
 def trained():
     """`.folder` is a nested hybrid with an MTP head, which knows the tokens of `.passage`."""
     return cached_trained(Path(os.environ["XRUN_CACHE"]) / "test models")
+
+
+@pytest.fixture(scope="session")
+def drafter(trained):
+    """`drafter(kind)` gives the folder of a draft model or a DFlash drafter for it."""
+    return partial(cached_drafter, trained.folder.parent, trained)
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ def poison(engine):
 def poison_runner(runner):
     for pages in runner.program.cache.pages.values():
         pages.pool.fill_(255)
-    for ring in runner.program.cache.all_rings:
+    for ring in runner.program.cache.all_rings + runner.program.cache.unsaved_rings:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
 

@@ -33,16 +33,21 @@ class Trained(NamedTuple):
     passage: list[int]
 
 
-def cached_trained(cache):
+def cached_folder(cache, key, write):
     """Trains once for each version of the code, and is safe beside other test processes."""
-    sources = b"".join(Path(file).read_bytes() for file in (__file__, tiny.__file__))
-    folder = cache / hashlib.sha256(sources + version("transformers").encode()).hexdigest()[:16]
+    key += "".join(Path(file).read_text() for file in (__file__, tiny.__file__))
+    folder = cache / hashlib.sha256((key + version("transformers")).encode()).hexdigest()[:16]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            written = write_trained(Path(scratch) / "model")
+            written = write(Path(scratch) / "model")
             with suppress(OSError):  # Another process was first.
                 written.rename(folder)
+    return folder
+
+
+def cached_trained(cache):
+    folder = cached_folder(cache, "", write_trained)
     return Trained(folder, passage_of(folder))
 
 
@@ -75,7 +80,7 @@ def write_trained(folder):
     def hidden():
         return model.model(ids[None, :-1], use_cache=False).last_hidden_state[0]
 
-    _train(model, MODEL_STEPS, lambda: F.cross_entropy(model.lm_head(hidden()), ids[1:]))
+    train(model, MODEL_STEPS, lambda: F.cross_entropy(model.lm_head(hidden()), ids[1:]))
     model.requires_grad_(False)
     declare_head(model)
     with torch.random.fork_rng(devices=[]):
@@ -93,7 +98,7 @@ def write_trained(folder):
         logits = model.lm_head(torch.cat([first, second]))
         return F.cross_entropy(logits, torch.cat([labels, labels[1:]]))
 
-    _train(head.layers, HEAD_STEPS, head_loss)
+    train(head.layers, HEAD_STEPS, head_loss)
     for name, tensor in model.state_dict().items():
         tensors[name.replace("model.", "model.language_model.", 1)] = tensor
     return _save_with_head(folder, tensors, head)
@@ -122,7 +127,7 @@ def _save_with_head(folder, tensors, head):
     return folder
 
 
-def _train(module, steps, loss):
+def train(module, steps, loss):
     optimizer = torch.optim.Adam(module.parameters(), lr=4e-3, betas=(0.8, 0.95))
     for _ in range(steps):
         optimizer.zero_grad()

@@ -9,7 +9,7 @@ from xrun.fields import Object, checked, keywords, setting
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_IMAGE_PIXELS = 2048 * 2048  # An A4 page at 200 dpi fits.
 XDROPE_LAYOUTS = ("transformers", "tencent")
-MOST_DRAFTS = 8
+MOST_DRAFTS = 16
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {
@@ -111,10 +111,22 @@ class EngineOptions:
         le=2**20,
     )
     mtp: int | None = setting(
-        None, "Drafts a step; 0 for none. Default: 3 with an MTP head.", ge=0, le=MOST_DRAFTS
+        None,
+        "A fixed number of MTP drafts a step; 0 for none. Default: as many as pay.",
+        ge=0,
+        le=MOST_DRAFTS,
+    )
+    draft: str | None = setting(
+        None,
+        "Speculative decoding with ngram, a smaller model or a DFlash drafter.",
+        metavar="ngram|MODEL",
+        before=_path,
     )
     speculative_config: Object | None = setting(
-        None, "Speculative decoding: method (mtp or ngram), num_speculative_tokens.", metavar="JSON"
+        None,
+        "Speculative decoding in full: method (mtp, ngram, draft_model or dflash), model, "
+        "num_speculative_tokens.",
+        metavar="JSON",
     )
     tensor_parallel_size: int | None = setting(
         None, "Devices to split the model over.", ge=1, le=64, flags="--tensor-parallel-size -tp"

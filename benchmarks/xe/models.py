@@ -31,6 +31,30 @@ class Model(NamedTuple):
         return folder
 
 
+def write_dflash(folder: Path) -> Path:
+    """A DFlash2 drafter for the 27B. Its sizes are assumed: five layers as wide as the target's."""
+    import torch
+    from dflash import DFlash2DraftModel
+    from transformers import Qwen3Config
+
+    widths = {x: QWEN_27B[x] for x in ("hidden_size", "intermediate_size", "vocab_size")}
+    own = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+    config = Qwen3Config(
+        **widths,
+        num_hidden_layers=5,
+        num_key_value_heads=8,
+        num_target_layers=QWEN_27B["num_hidden_layers"],
+        dflash_config=own | {"mask_token_id": 0},
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = DFlash2DraftModel(config).state_dict()
+    write_sparse(
+        folder / "model.safetensors", {x: ("BF16", [*y.shape]) for x, y in tensors.items()}
+    )
+    return folder
+
+
 MODELS = {
     "27B": Model(HYBRID | QWEN_27B, packed=True),
     "35B-A3B": Model(HYBRID | QWEN_35B, packed=False),

@@ -11,7 +11,7 @@ from benchmarks.xe import gguf_types
 from benchmarks.xe.assembly import BuildError, build_all, ocloc
 from benchmarks.xe.demands import of_launch
 from benchmarks.xe.demands.host import of_host_call
-from benchmarks.xe.models import MODELS
+from benchmarks.xe.models import MODELS, write_dflash
 from benchmarks.xe.reckoning import CASES, Demand, size_of
 from xrun.checkpoint import open_checkpoint
 from xrun.kernels import ops
@@ -32,12 +32,16 @@ class Work(NamedTuple):
     sequences: int
     rows: int  # of each
     context: int
+    drafter: str = "ngram"  # which costs the device nothing
 
 
 WORKS = (
     Work("decode", 1, 1, PROMPT),
     Work("checking 4 rows", 1, 4, PROMPT),
     Work("checking 8 rows", 1, 8, PROMPT),
+    Work("checking 16 rows", 1, 16, PROMPT),
+    *(Work(f"MTP, {rows} row{'s' * (rows > 1)}", 1, rows, PROMPT, "mtp") for rows in (1, 4, 8, 16)),
+    *(Work(f"DFlash2, {rows} rows", 1, rows, PROMPT, "dflash") for rows in (4, 8, 16)),
     Work("16 sequences", 16, 1, 512),
     Work("prefill", 1, PROMPT, 0),
 )
@@ -57,19 +61,20 @@ class Line(NamedTuple):
 
 
 def trace(folder: Path, quantization: str, work: Work) -> list[Traced]:
-    """Drafts come from the text, which leaves the cost of checking them."""
     decoding = work.rows < PROMPT
     drafts = work.rows - 1 if decoding else 0
+    config: dict[str, object] = {"method": work.drafter}
+    if work.drafter == "ngram":
+        config["num_speculative_tokens"] = drafts
+    if work.drafter == "dflash":
+        config["model"] = str(write_dflash(folder / "dflash"))
     options = EngineOptions(
         quantization=quantization,
         group_size=128,
         max_model_len=2 * PROMPT,
         max_num_seqs=work.sequences,
         max_num_batched_tokens=PROMPT,
-        speculative_config={
-            "method": "ngram",
-            "num_speculative_tokens": drafts,
-        },
+        speculative_config=config,
     )
     checkpoint = open_checkpoint(str(folder))
     sketch = Sketch(make_plan(options, checkpoint, card="b70"), checkpoint)
@@ -132,6 +137,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = MODELS[name].write(Path(scratch))
             for work in (x for x in WORKS if x.name in (arguments.works or [x.name])):
+                if work.drafter != "ngram" and name != "27B":  # The others are given no drafter.
+                    continue
                 step = trace(folder, MODELS[name].quantization, work)
                 lines = list(lines_of(step, work.context, arguments.device))
                 print(f"\n{name}, {work.name}, after {work.context:,} tokens; times are reckoned")

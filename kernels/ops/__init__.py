@@ -1,8 +1,9 @@
 """Every op of a step. Each has a twin in plain torch, and lowers to kernels of sycl/."""
 
-from xrun.kernels.ops.accept import Accept
+from xrun.kernels.ops.accept import Accept, Advance, MaskBlock
 from xrun.kernels.ops.attention import PagedAttention
 from xrun.kernels.ops.delta import Convolve, Delta
+from xrun.kernels.ops.dflash import DynamicConvolve, SelectPath
 from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.experts import Combine, Route
 from xrun.kernels.ops.logprobs import TopLogits
@@ -18,13 +19,16 @@ from xrun.kernels.ops.sample import Sample
 __all__ = [
     "Accept",
     "Activate",
+    "Advance",
     "AllReduce",
     "Angles",
     "Combine",
     "Convolve",
     "Delta",
+    "DynamicConvolve",
     "Embed",
     "Gather",
+    "MaskBlock",
     "Matmul",
     "Norm",
     "PagedAttention",
@@ -34,5 +38,6 @@ __all__ = [
     "Rotary",
     "Route",
     "Sample",
+    "SelectPath",
     "TopLogits",
 ]

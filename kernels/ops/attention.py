@@ -18,11 +18,12 @@ from xrun.kernels.spans import Segment, Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
 _MOST_SCORES = 1 << 27
+_UNBOUNDED = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedAttention(Op):
-    """Causal attention over the cache, which already holds the step's own keys and values."""
+    """Attention over the cache, which already holds the step's own keys and values."""
 
     queries: Tensor  # [the segment's rows, heads, padded head size]
     spans: Spans
@@ -32,6 +33,8 @@ class PagedAttention(Op):
     out: Operand  # zero in padding rows
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
     first_position: int = 0  # the cache holds nothing before it
+    window: int | None = None  # A row sees only what is less far from it than this.
+    causal: bool = True  # If not, it also sees the later rows of its span.
     dtype: str = "float32"
     most_splits: int = 64  # A case lowers it, so that a split has several chunks.
 
@@ -44,8 +47,9 @@ class PagedAttention(Op):
             keys, values = self.pages.read(slot, self.first_position, start + len(out[rows]))
             earlier = start - self.first_position
             for q, result in zip(*(x[rows].split(_TWIN_ROWS) for x in (queries, out)), strict=True):
+                seen = slice(earlier + len(q) if self.causal else None)
+                result.copy_(self._attend(q, keys[seen], values[seen], earlier))
                 earlier += len(q)
-                result.copy_(self._attend(q, keys[:earlier], values[:earlier]))
             if self.gate is not None:
                 out[rows] *= self.gate[rows].sigmoid()
         self.out.write(out.flatten(1))
@@ -54,11 +58,21 @@ class PagedAttention(Op):
     def _table(self) -> Tensor:
         return self.spans.table[self.segment.spans.start : self.segment.spans.stop]
 
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """The queries belong to the last keys."""
+    @property
+    def _reach(self) -> dict[str, int]:
+        """How many positions a row sees on each side."""
+        behind = self.window - 1 if self.window else _UNBOUNDED
+        return {"behind": behind, "ahead": 0 if self.causal else behind}
+
+    def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
+        """What is added to the scores of rows that follow `earlier` of the keys."""
+        (behind, ahead), hidden = self._reach.values(), like.new_full((rows, keys), -torch.inf)
+        mask = hidden.triu(min(earlier + ahead + 1, keys))
+        return mask.add_(hidden.tril_(earlier - behind - 1)) if self.window else mask
+
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, earlier: int) -> Tensor:
         scores = torch.einsum("rhgc,thc->hgrt", q.unflatten(1, (self.pages.heads, -1)), keys)
-        future = scores.new_ones(len(q), len(keys), dtype=torch.bool).triu(len(keys) - len(q) + 1)
-        weights = (scores * self.scale).masked_fill(future, -torch.inf).softmax(-1)
+        weights = (scores * self.scale + self._mask(scores, len(q), len(keys), earlier)).softmax(-1)
         return torch.einsum("hgrt,thc->rhgc", weights, values).flatten(1, 2)
 
     def variants(self) -> tuple[Variant, ...]:
@@ -72,6 +86,7 @@ class PagedAttention(Op):
             rows * divide_up(self.out.blocks, group_blocks),
             {
                 **self.spans.arguments,
+                **self._reach,
                 "row_base": self.segment.rows.start,
                 "partials": partials,
                 "heads": heads,
@@ -99,6 +114,7 @@ class PagedAttention(Op):
             groups * splits,
             {
                 **self.pages.arguments,
+                **self._reach,
                 "spans": self._table,
                 "widest": widest,
                 "row_base": self.segment.rows.start,
@@ -142,10 +158,12 @@ class PagedAttention(Op):
             step = max(_MOST_SCORES // (heads * (start + rows)), 1)
             for first in range(0, rows, step):
                 q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
-                seen = slice(self.first_position, start + first + q.shape[2])
-                size = (q.shape[2], seen.stop - seen.start)
+                oldest = max(self.first_position, start + first - self._reach["behind"])
+                seen = slice(oldest, start + first + q.shape[2])
                 # oneDNN's fused kernel takes only a mask of four dimensions.
-                mask = q.new_full(size, -torch.inf).triu_(size[1] - size[0] + 1)[None, None]
+                mask = self._mask(q, q.shape[2], seen.stop - oldest, start + first - oldest)[
+                    None, None
+                ]
                 out = F.scaled_dot_product_attention(
                     q, keys[:, :, seen], values[:, :, seen], mask, scale=self.scale, enable_gqa=True
                 )
@@ -167,6 +185,8 @@ class PagedAttention(Op):
         dtype: str = "float32",
         drafted: bool = False,
         most_splits: int = 64,
+        window: int | None = None,
+        causal: bool = True,
     ) -> Self:
         """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
         first = int(gated)
@@ -191,6 +211,8 @@ class PagedAttention(Op):
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
             first_position=first,
+            window=window,
+            causal=causal,
             most_splits=most_splits,
             dtype=dtype,
         )
@@ -206,6 +228,8 @@ class PagedAttention(Op):
             ranges=ranges or own,
             drafted=drafted,
             gated=self.gate is not None,
+            window=self.window and min(self.window, 40),
+            causal=self.causal,
             dtype=self.dtype,
         )
         yield case
@@ -226,6 +250,11 @@ class PagedAttention(Op):
         yield partial(
             cls.case, kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True
         )
+        plain = partial(cls.case, kind="bfloat16", size=64, sharing=2)
+        for window, causal in ((None, False), (5, False), (200, False), (1, True), (150, True)):
+            yield partial(plain, ranges=((250, 16), (3, 9)), window=window, causal=causal)
+        yield partial(plain, ranges=PROMPT, window=21, gated=True)
+        yield partial(plain, ranges=DECODING, window=32, most_splits=2)
 
 
 def _drafts(widest: int) -> Ranges:
@@ -238,7 +267,7 @@ _VARIANTS = (
         "torch",
         PagedAttention.through_torch,
         partial(PagedAttention.cases, ranges=PROMPT),
-        lambda op, config: config.torch_rows > 0 and op.segment.start is not None,
+        lambda op, config: config.torch_rows > 0 and op.segment.start is not None and op.causal,
         dense=True,
         through_torch=True,
     ),

@@ -100,7 +100,7 @@ class Rotary(Op):
                 **{name: getattr(self, name) for name in tensors},
                 **self.spans.arguments,
                 **self.pages.arguments,
-                "stride": self.q.stride(0),
+                "stride": self.k.stride(0),
                 "q_stride": self.q.stride(1),
                 "heads": heads,
                 "epsilon": self.epsilon,

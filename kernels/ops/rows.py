@@ -84,17 +84,21 @@ class Gather(Op):
     """out[i] = x[rows[i]]"""
 
     x: Tensor
-    rows: Tensor  # int32
+    rows: Tensor | None = None  # int32; by default, all in order
     out: Operand
 
     def twin(self) -> None:
-        self.out.write(self.x[self.rows.long()])
+        self.out.write(self.x if self.rows is None else self.x[self.rows.long()])
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
         yield Launch(config.kernel("gather"), self.out.rows, vars(self) | sizes)
 
     @classmethod
-    def case(cls, build: CaseBuilder) -> Self:
-        out = build.output_operand(4, 352, rounded=True)
-        return cls(x=build.normal(9, 352), rows=build.integers(0, 9, 4), out=out)
+    def case(cls, build: CaseBuilder, picks: bool = True) -> Self:
+        out = build.output_operand(4 if picks else 9, 352, rounded=True)
+        return cls(x=build.normal(9, 352), rows=build.integers(0, 9, 4) if picks else None, out=out)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        return (partial(cls.case, picks=picks) for picks in (True, False))

@@ -96,7 +96,7 @@ class Sample(Op):
     """Picks each real row's next token, and notes the row's own token in the slot's history."""
 
     logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
-    vocabulary: int
+    vocabulary: int  # A drafter's logits may end before it does.
     spans: Spans
     tokens: Tensor  # int32 [rows]
     settings: Tensor  # int32 [slots, SETTINGS_WORDS]
@@ -116,8 +116,9 @@ class Sample(Op):
             for position, row in enumerate(range(rows.start, rows.stop), start):
                 self.histories[slot, position] = self.tokens[row]
                 history = self.histories[slot, : position + 1].long()
-                biased = logits[row] + self._added(slot, position)
-                self.samples[row] = _choose(biased, settings, history, self._banned(row))
+                biased = logits[row] + self._added(slot, position)[: logits.shape[1]]
+                banned = self._banned(row)[: len(biased)]
+                self.samples[row] = _choose(biased, settings, history, banned)
 
     def _added(self, slot: int, position: int) -> Tensor:
         added = np.zeros(self.vocabulary, np.float32)
@@ -243,7 +244,7 @@ def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) 
 
 def _penalize(logits: Tensor, settings: np.void, history: Tensor) -> Tensor:
     def count(tokens: Tensor) -> Tensor:
-        return tokens[tokens != NOT_FINITE].bincount(minlength=len(logits))
+        return tokens[tokens != NOT_FINITE].bincount(minlength=len(logits))[: len(logits)]
 
     seen, counts = count(history) > 0, count(history[settings["prompt_length"] :])
     repetition = float(settings["repetition_penalty"])

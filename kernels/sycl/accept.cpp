@@ -1,10 +1,10 @@
-// Keeps the drafts that equal the samples, and lays out the draft head's passes.
+// Keeps the drafts that equal the samples, and sets the links at the tokens after them.
 // A work-group of one part takes one span. Drafting mirrors `drafting` in ops/accept.py.
 struct Drafting { int drafts, last_sample, following, limit; };
 
 KERNEL(const Span* spans, const Drafting* drafting, const int* tokens, const int* positions, const int* samples,
-       Span* kept_spans, int* next_tokens, int* last_rows, Span* chain_spans, int* chain_tokens,
-       int* chain_positions, int sequences, int axes, int depth) {
+       Span* kept_spans, int* next_tokens, int* last_rows, Span* link_spans, int* link_tokens, int* link_positions,
+       LinkProgress* link_progress, int axes, int lazy) {
   const int sequence = group_id();
   const Span span = spans[sequence];
   const Drafting own = drafting[sequence];
@@ -15,13 +15,11 @@ KERNEL(const Span* spans, const Drafting* drafting, const int* tokens, const int
   const int token = !span.count ? 0 : own.following < 0 ? sample() : own.following;
 
   SPREAD(row, span.count) next_tokens[span.first + row] = row + 1 < kept ? tokens[span.first + row + 1] : token;
-  SPREAD(pass, depth) {
-    const int at = pass * sequences + sequence, position = span.start + kept + pass;
-    chain_spans[at] = {span.slot, position, span.count && position < own.limit, sequence};
-    for (int axis = 0; axis < axes; ++axis) chain_positions[at * axes + axis] = positions[last * axes + axis] + pass;
-  }
+  SPREAD(axis, axes) link_positions[sequence * axes + axis] = positions[last * axes + axis];
   if (!leader()) return;
-  kept_spans[sequence] = {span.slot, span.start + 1, kept, span.first};
+  kept_spans[sequence] = {span.slot, span.start + 1, lazy && !own.limit ? 0 : kept, span.first};
   last_rows[sequence] = last;
-  chain_tokens[sequence] = token;
+  link_spans[sequence] = {span.slot, span.start + kept, span.count && span.start + kept < own.limit, sequence};
+  link_tokens[sequence] = token;
+  link_progress[sequence] = {0, own.limit};
 }

@@ -1,4 +1,4 @@
-// Causal attention over a paged cache. A work-group takes kRows rows of kHeads query heads that
+// Attention over a paged cache. A work-group takes kRows rows of kHeads query heads that
 // share a KV head, and one split of the context, so each key and value is read once for all of them.
 // It goes chunk by chunk: parts share out tokens for the scores, then queries for the softmax,
 // then channels for the values. merge.cpp joins the splits.
@@ -35,7 +35,7 @@ INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, 
 
 KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8_t* pool, float* partials,
        int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
-       int first_position, float scale) {
+       int first_position, int behind, int ahead, float scale) {
   LOCAL(float, weights, kQueries * kChunk);
   LOCAL(float, peaks, kQueries);
   LOCAL(float, masses, kQueries);
@@ -48,8 +48,9 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
   const Span span = spans[rest];
   // Rows past the span's end repeat its last one.
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
-  const int share = split_share(span, splits, kParts), begin = split * share;
-  const int end = lesser(span.start + row_of(kQueries - 1) + 1, begin + share);
+  const Reach reach{span, behind, ahead};
+  const int share = reach.share(splits, kParts), begin = reach.origin() + split * share;
+  const int end = lesser(reach.last(row_of(kQueries - 1)) + 1, begin + share);
   if (first_row >= span.count || begin >= end) return;
   const int64_t first = int64_t(span.first - row_base) * heads + first_head;
   const auto queries = [&](int query) { return all_queries + (first + row_of(query) * heads) * kPadded + query % kHeads * kPadded; };
@@ -72,7 +73,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
       const Ints positions = lane_ids() + (chunk + at);
       UNROLL for (int query = 0; query < kQueries; ++query) {
         if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
-        const auto seen = (positions >= first_position) & (positions <= span.start + row_of(query));
+        const auto seen = (positions >= greater(first_position, reach.first(row_of(query)))) & (positions <= reach.last(row_of(query)));
         store(weights + query * kChunk + at, seen ? scores[query] * scale : Floats(-kInfinity));
       }
     }

@@ -61,6 +61,15 @@ struct Pages {
 
 // Attention reads a context in chunks, and each split of the context takes this many tokens.
 constexpr int context_chunk(int parts) { return greater(parts, 4) * kLanes; }
-INLINE int split_share(Span span, int splits, int parts) {
-  return round_up(divide_up(span.start + span.count, splits), context_chunk(parts));
-}
+
+// The positions that a span's rows see, and how attention's splits share them.
+struct Reach {
+  Span span;
+  int behind, ahead;
+  INLINE int first(int row) const { return greater(span.start + row - behind, 0); }
+  INLINE int last(int row) const { return span.start + lesser(row + ahead, span.count - 1); }
+  INLINE int origin() const { return first(0) / kLanes * kLanes; }
+  INLINE int share(int splits, int parts) const {
+    return round_up(divide_up(span.start + span.count - origin(), splits), context_chunk(parts));
+  }
+};

@@ -32,12 +32,13 @@ INLINE void join(const float* partials, int channel, int splits, const float* ga
 }
 
 KERNEL(const float* partials, const float* gate, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
-       int row_base, int gate_stride, int gate_head_stride, int group_blocks) {
+       int row_base, int gate_stride, int gate_head_stride, int group_blocks, int behind, int ahead) {
   const int width = heads * kHead, blocks = divide_up(width, kBlock), groups = divide_up(blocks, group_blocks);
   const int row = group_id() / groups, first = group_id() % groups * group_blocks;
   const Span span = spans[owners[row_base + row]];
   const bool live = span.has(row_base + row);
-  const int written = live ? span.position(row_base + row) / split_share(span, splits, kParts) + 1 : 0;
+  const Reach reach{span, behind, ahead};
+  const int written = live ? (reach.last(row_base + row - span.first) - reach.origin()) / reach.share(splits, kParts) + 1 : 0;
 
   const auto result = [&](int column, auto read, auto& values) {
     const int head = column / kHead, channel = column % kHead;

@@ -32,3 +32,6 @@ struct Span {
   INLINE bool has(int row) const { return row - first < count; }
   INLINE int position(int row) const { return start + row - first; }
 };
+
+// Mirrors Links.progress in ops/accept.py.
+struct LinkProgress { int done, limit; };

@@ -16,10 +16,14 @@ from xrun.engine.batch import (
     Snapshot,
     SpillPages,
     Start,
+    Timing,
 )
 from xrun.engine.request import Request
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
+from xrun.engine.speculator import Speculator
+from xrun.plan.speculation import Speculation
+from xrun.plan.step_sizes import StepSizes
 
 
 def digests(tokens):
@@ -87,16 +91,19 @@ class Device:
     def run(self, batch):
         for command in batch.commands:
             self.apply(command)
-        found = [self.run_span(span, len(span.tokens)) for span in batch.decoding]
-        return zip(*found, *(self.run_span(span, 1) for span in batch.chunks), strict=True)
+        for span in (span for chunks in batch.unread_chunks(self.limits.chunk) for span in chunks):
+            tokens = [*self.histories[span.slot][: span.start], *span.tokens]
+            self.append(span.slot, "drafter", tokens, range(span.start, len(tokens)))
+        found = [self.run_span(span, len(span.tokens), batch.depth) for span in batch.decoding]
+        return zip(*found, *(self.run_span(x, 1, batch.depth) for x in batch.chunks), strict=True)
 
-    def run_span(self, span, sampled):
+    def run_span(self, span, sampled, depth):
         slot, start, end = span.slot, span.start, span.start + len(span.tokens)
         tokens = self.histories[slot] = [*self.histories[slot][:start], *span.tokens]
         self.append(slot, "model", tokens, range(start, end))
         if self.limits.snapshots:
             assert not start or self.states[slot][start] == digests(tokens)[start - 1]
-            self.states[slot] = dict(list(enumerate(digests(tokens), 1))[-1 - self.limits.drafts :])
+            self.states[slot] = dict(list(enumerate(digests(tokens), 1))[-sampled:])
         samples = [next_token(tokens[:at]) for at in range(end - sampled + 1, end + 1)]
         kept = end - sampled + 1
         while kept < end and tokens[kept] == next_token(tokens[:kept]):
@@ -105,11 +112,13 @@ class Device:
             *tokens[:kept],
             next_token(tokens[:kept]) if span.following < 0 else span.following,
         ]
-        for _ in range(self.limits.drafts):
+        for _ in range(depth * bool(span.limit)):
             chain.append(self.choose.choice([next_token(chain), next_token(chain), 1]))
-        if self.limits.mtp:
-            last = max(min(kept + self.limits.drafts, span.limit), kept + 1)
-            self.append(slot, "mtp", chain, range(start + 1, last))
+        if self.limits.mtp or span.limit:
+            last = max(min(kept + depth, span.limit), kept + 1)
+            self.append(
+                slot, "mtp" if self.limits.mtp else "drafter", chain, range(start + 1, last)
+            )
         return samples, chain[kept + 1 :]
 
 
@@ -133,9 +142,15 @@ def check_pages(scheduler):
 
 
 class Traffic:
-    def __init__(self, context=64, seed=0, **limits):
+    def __init__(self, context=64, seed=0, speculation=None, **limits):
         usual = {"slots": 4, "pages": 64, "page_size": 4, "chunk": 16, "scored_rows": 1}
-        self.scheduler, self.context = Scheduler(Limits(**usual | limits)), context
+        speculator, usual = None, usual | limits
+        if speculation:
+            drafts, method = speculation.num_speculative_tokens, speculation.method
+            sizes = StepSizes(usual["slots"], drafts, speculation.adaptive)
+            speculator = Speculator(speculation, sizes, 9, usual["page_size"])
+            usual |= {"mtp": method == "mtp", "ahead": drafts * (method != "ngram")}
+        self.scheduler, self.context = Scheduler(Limits(**usual), speculator), context
         self.device = Device(self.scheduler.limits, random.Random(seed))
         self.sequences, self.updates = [], []
 
@@ -151,6 +166,9 @@ class Traffic:
             assert sum(len(span.tokens) for span in batch.chunks) <= self.scheduler.limits.chunk
             output = self.device.run(batch)
             meanwhile()
+            if self.scheduler.speculator:  # Any times must do, and these keep the depth changing.
+                times = (self.device.choose.random() * x for x in (1, 0.1, 0.3))
+                self.scheduler.speculator.timed(batch, Timing(*times))
             self.scheduler.commit(batch, *output)
         for update in self.scheduler.updates:
             self.updates[update.request_id].append(update)
@@ -173,7 +191,8 @@ def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
 
 
 def random_traffic(seed):
-    choose, drafts = random.Random(seed), seed % 3
+    choose, drafts = random.Random(seed), (0, 1, 2, 16)[seed % 4]
+    method = choose.choice(["mtp", "mtp", "ngram", "draft_model"])
     context, page_size = choose.choice([24, 60]), choose.choice([1, 2, 4, 16])
     traffic = Traffic(
         context,
@@ -182,8 +201,7 @@ def random_traffic(seed):
         pages=-(-context // page_size) + choose.choice([0, 1, 3, 40]),
         page_size=page_size,
         chunk=choose.choice([1, 7, 64]),
-        drafts=drafts,
-        mtp=bool(drafts) and choose.random() < 0.7,
+        speculation=drafts and Speculation(method, drafts, 2, 3, choose.random() < 0.5),
         prefix_caching=choose.random() < 0.85,
         snapshots=choose.choice([0, 0, 1, 4]),
         host_pages=choose.choice([0, 1, 5, 40]),
@@ -336,7 +354,12 @@ def converse(traffic, turns, system=0, keeps_answers=True, conversations=2):
 )
 def test_conversations_outlast_side_requests(snapshots, system, unproven, mtp, keeps_answers):
     """With the fewest snapshots, only a second turn shows which request was a conversation."""
-    limits = {"slots": 1, "page_size": 16, "chunk": 256, "drafts": int(mtp), "mtp": mtp}
+    limits = {
+        "slots": 1,
+        "page_size": 16,
+        "chunk": 256,
+        "speculation": mtp and Speculation("mtp", 1),
+    }
     traffic = Traffic(context=512, pages=200, snapshots=snapshots, **limits)
     assert set(converse(traffic, 5, system, keeps_answers)[unproven:]) == {0}
 

@@ -16,7 +16,6 @@ from tests.drive import (
     updates_for,
 )
 from tests.oracle import reference_logits, reference_tokens
-from xrun.engine.ngram import NgramDrafter
 from xrun.sampling import Sampling
 
 PENALISED = Sampling(
@@ -193,21 +192,3 @@ def test_ngram_drafts_are_accepted_where_text_repeats(trained, tiny, family):
     assert tokens_of(updates) == reference_tokens(folder, tokens, 40)
     assert max(each.accepted for each in updates) >= 4
     assert len(updates) < 35
-
-
-@pytest.mark.parametrize(
-    ("tokens", "drafts"),
-    [
-        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
-        ([1, 2, 3, 7, 9, 2, 3, 8, 1, 2, 3], [7, 9, 2]),  # The longest match wins,
-        ([2, 3, 7, 2, 3, 8, 9, 2, 3], [8, 9, 2]),  # then the latest.
-        ([5, 6, 5, 6], [5, 6, 5]),
-        ([1, 2, 3, 2], []),
-        ([1], []),
-    ],
-)
-def test_what_ngram_drafts(tokens, drafts):
-    growing = NgramDrafter(2, 3)
-    for length in range(1, len(tokens)):
-        growing.draft(tokens[:length], 3)
-    assert growing.draft(tokens, 3) == NgramDrafter(2, 3).draft(tokens, 3) == drafts

@@ -26,7 +26,7 @@ from xrun.kernels.config import XE
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.plan.program import StepShape
+from xrun.plan.step_sizes import StepShape
 from xrun.progress import silent
 
 META = torch.device("meta")

@@ -67,7 +67,7 @@ def test_it_fits_a_b70_with_every_tensor(model):
     assert plan.draft_head_copy
     assert plan.memory.total <= plan.memory.available < 32e9
     assert plan.memory.kv_cache >= 65536 * 17 * 4096  # 16 attention layers, and the head's.
-    assert plan.memory.state >= (3 * plan.max_num_seqs + plan.cached_prefixes) * 144 * 2**20
+    assert plan.memory.state >= (plan.max_num_seqs + plan.cached_prefixes) * 144 * 2**20
     draft_copy = 248320 * 5120 * (1 / 2 + 2 / 128)
     on_disk = sum(size_of(*each) for each in text.values())
     assert plan.memory.weights == pytest.approx(on_disk + draft_copy, rel=0.01)

@@ -36,7 +36,7 @@ class Benchmark(BaseBenchmark):
         if settings.net_gain and self.llm.plan.speculation is None:
             raise UsageError(
                 "--net-gain compares a run with drafts against one without, and this has none.\n"
-                """Use a model with an MTP head, or --speculative-config '{"method": "ngram"}'."""
+                "Use a model with an MTP head, or --draft."
             )
         if settings.profile and self.llm.plan.backend != "sycl":
             raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
@@ -100,6 +100,7 @@ class Benchmark(BaseBenchmark):
         plain = replace(
             options,
             mtp=0,
+            draft=None,
             speculative_config=None,
             max_model_len=self.llm.plan.max_model_len,
             max_num_seqs=self.llm.plan.max_num_seqs,

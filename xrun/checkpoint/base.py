@@ -54,6 +54,14 @@ class Checkpoint(ABC):
         """A file that the checkpoint does not have reads as empty."""
         return {}
 
+    def tokens(self) -> list[str]:
+        """The vocabulary's tokens by id, or none if its files do not list them."""
+        model = self.read_json("tokenizer.json").get("model")
+        vocabulary = model.get("vocab") if isinstance(model, dict) else None
+        return (
+            sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, dict) else []
+        )
+
     def read(self, name: str) -> torch.Tensor:
         """One of `tensors`, on the CPU. Never write to it."""
         return self.read_stored(name)

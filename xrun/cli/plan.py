@@ -91,10 +91,20 @@ def _ranks(plan: "Plan") -> str:
 
 
 def _drafts(plan: "Plan") -> str:
-    if plan.speculation is None:
+    if (speculation := plan.speculation) is None:
         return "none"
-    copy = ", reading a 4-bit copy of the output head" if plan.draft_head_copy else ""
-    return f"{plan.speculation.method}, up to {plan.drafts} a step{copy}"
+    facts = [
+        speculation.method,
+        f"up to {plan.drafts} a step{', as many as pay' * speculation.adaptive}",
+    ]
+    if speculation.model:
+        weights = "" if speculation.quantization == "none" else f" in {speculation.quantization}"
+        facts.append(f"from {speculation.model} ({format_size(plan.drafter_bytes)}{weights})")
+    if plan.draft_head_copy:
+        facts.append("reading a 4-bit copy of the output head")
+    if speculation.draft_vocab_size:
+        facts.append(f"among the first {speculation.draft_vocab_size:,} tokens")
+    return ", ".join(facts)
 
 
 def _reuse(plan: "Plan") -> str:

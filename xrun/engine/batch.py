@@ -1,6 +1,6 @@
 """What a step is to do, as plain data. Every rank gets the same."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xrun.sampling import Sampling
@@ -72,7 +72,8 @@ class Span(NamedTuple):
     slot: int
     start: int
     tokens: Sequence[int]
-    limit: int = 0  # the MTP head drafts up to this length
+    limit: int = 0  # if a network is to draft after it, the length up to which
+    unread: Sequence[int] = ()  # by the draft model, up to and with the first of `tokens`
     logprobs: int | None = None
     masks: Sequence[Any] = ()  # for the rows that are sampled, as a Constraint gives them
     offset: int = 0  # from an index to its rotary position, after images
@@ -89,3 +90,28 @@ class Batch(NamedTuple):
     chunks: Sequence[Span] = ()  # of prompts
     scoring: bool = False  # whether to give the logits after each row, and sample nothing
     profile: bool = False  # whether to time it kernel by kernel, which spoils its sequences
+    depth: int = 0  # how many tokens a network drafts after the step
+    narrow: bool = True  # whether it may leave out the end of the vocabulary
+
+    def unread_chunks(self, budget: int) -> Iterator[list[Span]]:
+        """What the draft model has to read first, as steps of up to this many rows."""
+        chunks, room = list[Span](), budget
+        for span in self.decoding:
+            tokens = span.unread
+            while tokens:
+                start = span.start + 1 - len(tokens)
+                chunks.append(Span(span.request_id, span.slot, start, tokens[:room]))
+                tokens, room = tokens[room:], room - len(chunks[-1].tokens)
+                if not room:
+                    yield chunks
+                    chunks, room = [], budget
+        if chunks:
+            yield chunks
+
+
+class Timing(NamedTuple):
+    """Seconds that a batch took, apart from recording."""
+
+    check: float = 0.0  # the target's step
+    catch_up: float = 0.0  # a draft model's reading
+    draft: float = 0.0

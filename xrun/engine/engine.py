@@ -12,12 +12,12 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.engine.batch import Batch, RecordSteps
 from xrun.engine.images import PromptImages
 from xrun.engine.interrupts import deferring_interrupt
-from xrun.engine.ngram import NgramDrafter
 from xrun.engine.rank_group import RankGroup
 from xrun.engine.request import Image, Logprobs, Request, Update
 from xrun.engine.runner import Output
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
+from xrun.engine.speculator import Speculator
 from xrun.engine.worker import join_torchrun
 from xrun.errors import UsageError
 from xrun.kernels.backend import Backend
@@ -44,6 +44,12 @@ class Engine:
             join_torchrun(place)
         self._ranks = RankGroup(plan, checkpoint, backend, progress)
         self.runner = self._ranks.runner
+        drafting, speculator = self.runner.program.drafting, None
+        if plan.speculation:
+            recurrent = bool(self.runner.program.cache.unsaved_rings)
+            speculator = Speculator(
+                plan.speculation, plan.step_sizes, plan.vocab_size, plan.block_size, recurrent
+            )
         self.scheduler = Scheduler(
             Limits(
                 slots=plan.max_num_seqs,
@@ -51,13 +57,14 @@ class Engine:
                 page_size=plan.block_size,
                 chunk=plan.max_num_batched_tokens,
                 scored_rows=SCORED_ROWS,
-                drafts=plan.drafts,
+                ahead=plan.drafts + (not plan.uses_mtp) if drafting else 0,
                 mtp=plan.uses_mtp,
                 prefix_caching=plan.cached_prefixes > 0,
                 snapshots=plan.cached_prefixes if plan.memory.state else 0,
                 host_pages=plan.offloading.pages if plan.offloading else 0,
                 host_snapshots=plan.offloading.snapshots if plan.offloading else 0,
-            )
+            ),
+            speculator,
         )
         self._ids = itertools.count()
         self._in_flight: Batch | None = None
@@ -96,8 +103,6 @@ class Engine:
         sequence = Sequence(next(self._ids), request, plan.max_model_len)
         if request.images:
             sequence.images = PromptImages(request, plan)
-        if (drafting := plan.speculation) and drafting.method == "ngram":
-            sequence.drafter = NgramDrafter(drafting.prompt_lookup_min, drafting.prompt_lookup_max)
         return sequence
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -151,18 +156,21 @@ class Engine:
     def profile(self, prompts: abc.Sequence[abc.Sequence[int]]) -> dict[str, list[KernelTime]]:
         """Time by kernel a decode step after all the prompts, and the first one's first chunk."""
         times: dict[str, list[KernelTime]] = {}
+        drafts = min(self.plan.drafts, 3) if self.plan.step_sizes.adaptive else self.plan.drafts
         for phase, own in (("decode", prompts), ("prefill", prompts[:1])):
             self._require_idle()
             ids = [self.add(Request(prompt=tuple(each), reuse=False)) for each in own]
             try:
                 while phase not in times and (batch := self.scheduler.next_batch()):
                     timed = phase == "prefill" or not batch.chunks
-                    self._start(batch._replace(profile=timed))
+                    self._start(
+                        batch._replace(profile=timed, depth=drafts * (phase == "decode" and timed))
+                    )
                     self._collect()
                     times |= {phase: list(self._output.times)} if timed else {}
                     for sequence in self.scheduler.running.values():
                         if not sequence.reading:  # Time a full step, whatever was drafted.
-                            sequence.propose(sequence.tokens[:1] * self.plan.drafts)
+                            sequence.drafts = sequence.tokens[:1] * min(drafts, sequence.room)
             finally:
                 self.scheduler.updates = []
                 for request_id in ids:
@@ -203,6 +211,8 @@ class Engine:
             return None
         batch, self._in_flight = self._in_flight, None
         self._output, seconds = self._ranks.collect()
+        if self.scheduler.speculator:
+            self.scheduler.speculator.timed(batch, self._output.timing)
         self.scheduler.commit(batch, self._output.samples, self._output.drafts, seconds)
         return batch
 

@@ -21,6 +21,7 @@ from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
 from xrun.plan import Plan
+from xrun.plan.models import open_drafter
 from xrun.progress import Advance, Progress
 from xrun.ranks.channel import ClosedError
 from xrun.ranks.collectives import CHOICE, connect, wants_host_memory
@@ -124,15 +125,18 @@ class RankGroup:
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
         host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
-        checkpoint.fetch_weights(progress)
+        checkpoints = [checkpoint, *filter(None, [drafter := open_drafter(plan, progress)])]
+        for each in checkpoints:
+            each.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
         self._thread.call(lambda: torch.xpu.set_device(device) if device.type == "xpu" else None)
         if plan.tensor_parallel_size == 1:
             with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
-                return Runner(plan, checkpoint, backend, group, progress)
+                return Runner(plan, checkpoint, backend, group, progress, drafter)
         self._workers.append(workers := self._thread.call(lambda: WorkerProcesses(plan)))
         channel, during = workers.channel, "while loading"
-        self._watch(lambda: channel.broadcast((plan, str(checkpoint.path), host)), during)
+        paths = [str(each.path) for each in checkpoints]
+        self._watch(lambda: channel.broadcast((plan, paths, host)), during)
         self._watch(channel.exchange, during)
         all_reduce, warning = self._watch(
             lambda: connect(channel, workers.store, device, host),
@@ -143,9 +147,12 @@ class RankGroup:
             warnings.warn(warning, XrunWarning, stacklevel=1)
         group = Group(0, channel.size, all_reduce)
         progress = self._until_closed(progress)
-        runner = self._watch(lambda: Runner(plan, checkpoint, backend, group, progress), during)
+        runner = self._watch(
+            lambda: Runner(plan, checkpoint, backend, group, progress, drafter), during
+        )
         self._watch(channel.exchange, during)
-        checkpoint.refuse_changes()  # Another rank may have opened the files after this one's load.
+        for each in checkpoints:  # Another rank may have opened the files after this one's load.
+            each.refuse_changes()
         return runner
 
     def _until_closed(self, progress: Progress) -> Progress:

@@ -1,9 +1,10 @@
 """The device's side of the loop. It holds the model, and runs the batches that it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,29 +24,28 @@ from xrun.engine.batch import (
     Span,
     SpillPages,
     Start,
+    Timing,
 )
 from xrun.engine.host_pool import HostPool
 from xrun.engine.request import Image
 from xrun.errors import RunError
-from xrun.kernels.backend import Backend, TorchBackend
+from xrun.kernels.backend import Backend, Run, TorchBackend
 from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.group import Group
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Op
-from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
 from xrun.kernels.runtime.queue import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import KernelTime, profile
-from xrun.models.families import build_model
 from xrun.models.images import ImageEmbedding
 from xrun.plan import Plan
+from xrun.plan.models import build_models
 from xrun.plan.plan import Offloading
-from xrun.plan.program import StepProgram, StepShape
+from xrun.plan.program import StepProgram
+from xrun.plan.step_sizes import StepShape
 from xrun.progress import Progress
-from xrun.quant.loader import Loader
-from xrun.quant.shard import Shard
 
 _SHORT_STEP = 16  # rows
 _GPU_OPS_A_WAIT = 32
@@ -55,11 +55,12 @@ class Output(NamedTuple):
     """Lists have an entry for each span."""
 
     samples: list[list[int]]
-    drafts: list[list[int]]  # the MTP head's, after the last row that was right
+    drafts: list[list[int]]  # a network's, after the last row that was right
     top_logits: NDArray[np.float32] | None = None  # for each sample, if any span wants them
     prompt_top_logits: NDArray[np.float32] | None = None  # for each row that is explained
     logits: Tensor | None = None  # of a batch that is scored, on the host
     times: Sequence[KernelTime] = ()  # of one that is profiled
+    timing: Timing = Timing()
 
 
 class _StoppedError(RunError):
@@ -82,15 +83,20 @@ def _top_logits(buffers: StepBuffers, rows: int) -> NDArray[np.float32]:
 
 class Runner:
     def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, backend: Backend, group: Group, progress: Progress
+        self,
+        plan: Plan,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        group: Group,
+        progress: Progress,
+        drafter: Checkpoint | None = None,
     ) -> None:
         self.plan, self.backend = plan, backend
-        loader = Loader(
-            checkpoint, plan.policy, backend.workspace.device, Shard(group.rank, group.size)
-        )
-        self.program = StepProgram(build_model(loader), plan.geometry, backend.workspace, group)
+        models = build_models(plan, checkpoint, drafter, backend.workspace.device, group.rank)
+        self.program = StepProgram(plan, models, backend.workspace, group)
         backend.prepare([partial(self.program, x) for x in self.program.extremes()], progress)
-        loader.fill(backend, progress)
+        for loader in models.loaders:
+            loader.fill(backend, progress)
         self._recorded: dict[StepShape, Callable[[], object]] = {}
         self._filters = np.zeros((plan.max_num_seqs, 2), bool)
         self._seen: dict[int, Tensor] = {}  # images' tokens, by key
@@ -108,31 +114,55 @@ class Runner:
             self._apply(command)
         if not (batch.decoding or batch.chunks):
             return Output([], [])
+        catching_up = self._catch_up(batch, launching, stopped)
         shape = self._shape(batch)
         edges, embeddings = self._send(batch, shape)
-        program = partial(self.program, shape, embeddings=embeddings)
+        shapes = [shape, *self.program.stages(shape, batch.depth, batch.narrow)]
+        programs = [partial(self.program, x, embeddings=embeddings) for x in shapes]
         if batch.chunks or self.plan.enforce_eager:
-            long = sum(count for _, count in shape.chunks) > _SHORT_STEP
-            step = partial(
-                program, partial(self._run_beating, stopped) if long else self.backend.run
-            )
+            run = self._eagerly(shape, stopped)
+            check, *stages = list[Callable[[], Any]](partial(x, run) for x in programs)
         else:
-            step = self._recording(shape)  # type: ignore[assignment]
+            check, *stages = map(self._recording, shapes)
         launching()
-        try:
-            logits = step()
-        finally:
-            self.backend.wait()
+        logits, checking = self._timed([check])
         if batch.scoring:
             model, group = self.program.model, self.program.group
             whole = group.join_columns(logits, model.own_tokens.start, model.vocabulary)
             return Output([[]], [[]], logits=whole.to("cpu", copy=True))
-        output = self._receive(shape, edges)
+        timing = Timing(checking, catching_up, self._timed(stages)[1] if stages else 0.0)
+        output = self._receive(batch, shape, edges)._replace(timing=timing)
         if batch.profile:
             assert isinstance(self.backend, SyclBackend), "Only SYCL kernels can be profiled."
-            work, repeats = self.backend.trace(program), 1 if batch.chunks else 5
+            work = [item for program in programs for item in self.backend.trace(program)]
+            repeats = 1 if batch.chunks else 5
             return output._replace(times=profile(self.backend, work, repeats, self._heartbeat))
         return output
+
+    def _eagerly(self, shape: StepShape, stopped: Callable[[], bool]) -> Run:
+        long = sum(count for _, count in shape.chunks) > _SHORT_STEP
+        return partial(self._run_beating, stopped) if long else self.backend.run
+
+    def _timed(self, stages: Sequence[Callable[[], Any]]) -> tuple[Any, float]:
+        """The last one's result, and the seconds of all."""
+        started = perf_counter()
+        try:
+            results = [stage() for stage in stages]
+        finally:
+            self.backend.wait()
+        return results[-1], perf_counter() - started
+
+    def _catch_up(
+        self, batch: Batch, launching: Callable[[], object], stopped: Callable[[], bool]
+    ) -> float:
+        """Have the draft model read what it missed while it rested. Gives the seconds."""
+        seconds = 0.0
+        for chunks in batch.unread_chunks(self.plan.max_num_batched_tokens):
+            shape = self._shape(reading := Batch([], chunks=chunks))._replace(stage="catch up")
+            self._send(reading, shape)
+            launching()
+            seconds += self._timed([partial(self.program, shape, self._eagerly(shape, stopped))])[1]
+        return seconds
 
     def encode_images(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
         """Have the tokens of these images and of no others at hand, unless stopped on the way."""
@@ -182,12 +212,19 @@ class Runner:
             case RestorePages(pages, places):
                 self._host.restore(pages, places, self._heartbeat)
             case RecordSteps() if not self.plan.enforce_eager:
-                widths = range(1, program.widest + 1)
-                for size in set(map(self._bucket, range(1, self.plan.max_num_seqs + 1))):
-                    # The MTP head always fills the step, except just before a limit.
-                    for width in widths[-1:] if self.plan.uses_mtp else widths:
-                        self._recording(StepShape(size, size * width))
-                        self._heartbeat()
+                for shape in self._decode_shapes():
+                    for each in (shape, *program.stages(shape, 2, narrow=True)):
+                        self._recording(each)
+                    self._heartbeat()
+
+    def _decode_shapes(self) -> Iterator[StepShape]:
+        sizes = self.program.sizes
+        # A network's fixed count fills the step, except just before a limit.
+        first = -1 if self.program.drafting and not sizes.adaptive else 0
+        for size in set(map(sizes.bucket, range(1, sizes.slots + 1))):
+            for width in sizes.widths(size)[first:]:
+                for longest in (width, size * (width - 1) + 1):
+                    yield StepShape(size, size * width, widest=sizes.widest(longest))
 
     def _snapshot(self, number: int) -> list[Tensor]:
         cache = self.program.cache
@@ -196,19 +233,15 @@ class Runner:
         return self._host.snapshot(number - cache.geometry.snapshots)
 
     def _shape(self, batch: Batch) -> StepShape:
-        spans, rows = len(batch.decoding), sum([len(span.tokens) for span in batch.decoding])
+        counts, sizes = [len(span.tokens) for span in batch.decoding], self.program.sizes
+        spans, rows, widest = len(counts), sum(counts), sizes.widest(max(counts, default=1))
         if not (batch.chunks or self.plan.enforce_eager):
-            padded = self._bucket(spans)
-            spans, rows = padded, padded * max(divide_up(rows, padded), 1 + (rows > spans))
+            spans, width = sizes.padded(spans, rows)
+            rows = spans * width
         chunks = tuple((span.start, len(span.tokens)) for span in batch.chunks)
         logprobs = bool({span.logprobs for span in (*batch.decoding, *batch.chunks)} - {None})
         explained = sum(len(span.explained) for span in batch.chunks)
-        return StepShape(spans, rows, chunks, logprobs, batch.scoring, explained)
-
-    def _bucket(self, sequences: int) -> int:
-        """Few enough sizes to record each, and close enough that padding costs little."""
-        step = 1 if sequences <= 8 else 1 << (sequences - 1).bit_length() - 3
-        return min(round_up(sequences, step), self.plan.max_num_seqs)
+        return StepShape(spans, rows, chunks, logprobs, batch.scoring, explained, widest)
 
     def _recording(self, shape: StepShape) -> Callable[[], object]:
         if shape not in self._recorded:
@@ -234,7 +267,7 @@ class Runner:
         # Where each span's samples start, and where the last one's end.
         edges = list(accumulate(counts[:decoding] + [1] * len(batch.chunks), initial=0))
         inputs["positions"][:rows].T[:] = positions
-        if self.plan.uses_mtp:
+        if self.program.drafting:
             inputs["next_positions"][:rows] = inputs["positions"][:rows] + 1
             inputs["drafting"][: shape.decoding] = 0
             inputs["drafting"][:count] = [
@@ -291,13 +324,17 @@ class Runner:
         if self.program.group.size > 1:
             inputs["filters"][:] = self._filters[[span.slot for span in spans]].any(0)
 
-    def _receive(self, shape: StepShape, edges: list[int]) -> Output:
+    def _receive(self, batch: Batch, shape: StepShape, edges: list[int]) -> Output:
         program, count = self.program, edges[-1]
         program.outputs.receive()
         samples = program.outputs.host["samples"][:count].tolist()
         drafts: list[list[int]] = [[]] * (len(edges) - 1)
-        if self.plan.uses_mtp:
-            drafts = program.outputs.host["chain"][1:, : len(drafts)].T.tolist()
+        if program.drafting and batch.depth:
+            stride = program.drafting.stride(shape.decoding + len(shape.chunks))
+            table = program.outputs.host["drafts"][: len(drafts) * stride].reshape(-1, stride)
+            rows = table[:, : min(batch.depth, stride - 1)].tolist()
+            spans = (*batch.decoding, *batch.chunks)
+            drafts = [row if span.limit else [] for row, span in zip(rows, spans, strict=True)]
         return Output(
             [samples[first:end] for first, end in pairwise(edges)],
             drafts,

@@ -12,6 +12,7 @@ from xrun.engine.prefixes import Match, PrefixCache
 from xrun.engine.request import Finish, Update, failure
 from xrun.engine.sequence import Sequence
 from xrun.engine.snapshots import Saved, Snapshots, Worth
+from xrun.engine.speculator import Speculator
 from xrun.sampling import NOT_FINITE
 
 _WORTH_SHARING = 32  # tokens that a request must stand to gain, for a wait or for a snapshot
@@ -24,7 +25,7 @@ class Limits:
     page_size: int
     chunk: int  # the budget of prompt tokens in a step, beside those that decode
     scored_rows: int  # the same for a request that is scored
-    drafts: int = 0
+    ahead: int = 0  # positions that a drafter's network writes past a span
     mtp: bool = False
     prefix_caching: bool = True
     snapshots: int = 0  # of recurrent state, if the model has any
@@ -40,8 +41,8 @@ class Scheduler:
     sequence admitted last waits to read its tokens again. So the first always advances.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, speculator: Speculator | None = None) -> None:
+        self.limits, self.speculator = limits, speculator
         self._commands: list[Command] = []  # for the next batch; the caches add theirs
         self.allocator, self.host = PageAllocator(limits.pages), PageAllocator(limits.host_pages)
         self.snapshots = Snapshots(limits.snapshots, limits.host_snapshots, self._commands)
@@ -53,7 +54,6 @@ class Scheduler:
         self.updates: list[Update] = []  # for the caller to take
         self._free_slots = list(reversed(range(limits.slots)))
         self._cancelled: set[int] = set()
-        self._ahead = limits.drafts * limits.mtp  # positions that the MTP head writes past a span
 
     @property
     def pending(self) -> int:
@@ -72,6 +72,8 @@ class Scheduler:
         for request_id in list(self._cancelled):
             self._release(self.running[request_id], keep=True)
         decoding, chunks, budget = list[Span](), list[Span](), self.limits.chunk
+        if self.speculator:
+            self.speculator.choose([x for x in self.running.values() if not x.reading])
         for sequence in list(self.running.values()):
             if not sequence.reading and (span := self._decode(sequence)):
                 decoding.append(span)
@@ -89,7 +91,8 @@ class Scheduler:
         if not (decoding or chunks):
             return None
         commands, self._commands[:] = self._commands.copy(), []
-        return Batch(commands, decoding, chunks, scoring)
+        batch = Batch(commands, decoding, chunks, scoring)
+        return self.speculator.order(batch, self.running) if self.speculator else batch
 
     def take_back(self, batch: Batch) -> None:
         """For a batch that will not run. The next one has its commands."""
@@ -102,7 +105,7 @@ class Scheduler:
         drafts: abc.Sequence[abc.Sequence[int]],
         seconds: float = 0.0,
     ) -> None:
-        """Take each span's samples, and what the MTP head drafted after them."""
+        """Take each span's samples, and what a network drafted after them."""
         for span, own, proposed in zip(
             (*batch.decoding, *batch.chunks), samples, drafts, strict=True
         ):
@@ -139,10 +142,8 @@ class Scheduler:
             finish = None if span.following >= 0 else "length"
         elif span.following < 0 or samples[0] == NOT_FINITE:
             tokens, finish = sequence.extend(samples)
-            if sequence.drafter and not finish:
-                proposed = sequence.drafter.draft(sequence.tokens, self.limits.drafts)
-            if self.limits.drafts:
-                sequence.propose(proposed)
+            if self.speculator and not finish:
+                self.speculator.observe(sequence, tokens, proposed)
         if was_reading and not finish:
             paused = sequence.length in sequence.pauses
             if paused or not sequence.reading:
@@ -157,7 +158,7 @@ class Scheduler:
         if (masks := self._masks(sequence) if request.constraint else ()) is None:
             return None
         tokens = sequence.tokens[-1:] + sequence.drafts
-        if length + len(tokens) + self._ahead > len(sequence.pages) * self.limits.page_size:
+        if length + len(tokens) + self.limits.ahead > len(sequence.pages) * self.limits.page_size:
             missing = self._pages_for(sequence, length + len(tokens))
             while missing > self.allocator.available:
                 if self._requeue() is sequence:
@@ -171,10 +172,9 @@ class Scheduler:
             sequence.slot,
             length,
             tokens,
-            sequence.limit,
-            request.logprobs,
-            masks,
-            offset,
+            logprobs=request.logprobs,
+            masks=masks,
+            offset=offset,
         )
 
     def _read(self, sequence: Sequence, budget: int) -> Span | None:
@@ -195,7 +195,7 @@ class Scheduler:
             return span._replace(following=tokens[end])
         if (masks := self._masks(sequence)) is None:
             return None
-        return span._replace(limit=sequence.limit, logprobs=request.logprobs, masks=masks)
+        return span._replace(logprobs=request.logprobs, masks=masks)
 
     def _admit(self, reading: list[Sequence], most: float = inf) -> Sequence | None:
         """Give a slot, and pages for all its tokens, to the next that has up to `most` to read."""
@@ -231,6 +231,8 @@ class Scheduler:
         pages = [found.pages[at] if at in found.pages else next(new) for at in range(count)]
         sequence.slot, sequence.pages = slot, pages
         sequence.length = sequence.resumed_at = sequence.saved_at = found.length
+        if self.speculator:
+            self.speculator.start(sequence)
         steering = request.logit_bias, request.stop_ids, request.min_tokens
         self._commands += [
             Start(
@@ -254,12 +256,15 @@ class Scheduler:
 
     def _pages_for(self, sequence: Sequence, length: int) -> int:
         """How many more it needs for a step that brings it to this length."""
-        needed = min(length + self._ahead, sequence.limit)
+        needed = min(length + self.limits.ahead, sequence.limit)
         return -(-needed // self.limits.page_size) - len(sequence.pages)
 
     def _take(self, count: int) -> list[int]:
         self.prefixes.make_room(count)
-        return [self.allocator.take() for _ in range(count)]
+        pages = [self.allocator.take() for _ in range(count)]
+        if self.speculator:
+            self.speculator.forget(pages)
+        return pages
 
     def _requeue(self) -> Sequence:
         sequence = next(reversed(self.running.values()))
@@ -284,6 +289,8 @@ class Scheduler:
     def _release(self, sequence: Sequence, keep: bool) -> None:
         if keep:
             self._remember(sequence, snapshot=True)
+        if self.speculator:
+            self.speculator.stop(sequence)
         del self.running[sequence.id]
         self._cancelled.discard(sequence.id)
         self._free_slots.append(sequence.slot)

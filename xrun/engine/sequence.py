@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from xrun.engine.ngram import NgramDrafter
 from xrun.engine.request import Finish, Request
 from xrun.sampling import NOT_FINITE
 
@@ -16,7 +15,6 @@ class Sequence:
     def __init__(self, id: int, request: Request, context: int) -> None:
         self.id, self.request = id, request
         self.images: PromptImages | None = None
-        self.drafter: NgramDrafter | None = None
         # It is drawn once, so that reading its tokens again changes nothing.
         self.seed = secrets.randbits(63) if (seed := request.sampling.seed) is None else seed
         self.tokens = list(request.prompt)
@@ -39,11 +37,10 @@ class Sequence:
         tokens = self.tokens[:length]
         return tuple(self.images.keyed(tokens) if self.images else tokens)
 
-    def propose(self, drafts: Iterable[int]) -> None:
-        """Keep as many as could be of use: a step gives one token more than it accepts."""
-        self.drafts = list(drafts)[: self.limit - len(self.tokens) - 1]
-        if NOT_FINITE in self.drafts:
-            del self.drafts[self.drafts.index(NOT_FINITE) :]
+    @property
+    def room(self) -> int:
+        """How many drafts could be of use: a step gives one token more than it accepts."""
+        return self.limit - len(self.tokens) - 1
 
     def masks(self) -> list[Any]:
         """For the next step. Drafts that the constraint forbids are dropped."""
@@ -55,7 +52,7 @@ class Sequence:
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Take samples until one differs from its draft or ends the answer. Gives those taken."""
-        request, drafts = self.request, self.drafts
+        request, drafts, self.drafts = self.request, self.drafts, []
         taken: list[int] = []
         finish: Finish | None = None
         for token in samples:

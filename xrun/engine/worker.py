@@ -58,12 +58,13 @@ def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> N
     from xrun.progress import silent
     from xrun.ranks.collectives import connect
 
-    plan, path, host = channel.broadcast()
+    plan, paths, host = channel.broadcast()
     device = torch.device(device_name) if device_name else torch_device(plan.devices[channel.rank])
     backend = open_backend(plan, device)
     channel.exchange()
     group = Group(channel.rank, channel.size, connect(channel, store, device, host)[0])
-    runner = Runner(plan, open_checkpoint(path), backend, group, silent)
+    checkpoint, *drafter = map(open_checkpoint, paths)
+    runner = Runner(plan, checkpoint, backend, group, silent, *drafter)
     channel.exchange()
     while True:
         runner.run(channel.broadcast())

@@ -30,6 +30,7 @@ def for_windows(options: EngineOptions, window: int) -> EngineOptions:
         max_model_len=window,
         max_num_seqs=1,
         mtp=0,
+        draft=None,
         speculative_config=None,
         enable_prefix_caching=False,
     )

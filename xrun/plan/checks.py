@@ -18,6 +18,15 @@ def stored_method(loader: Loader) -> str | None:
     return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
 
 
+def check_ranks(loader: Loader, ranks: int) -> None:
+    if ranks > (most := loader.shard.most_ranks):
+        counts = ", ".join(map(str, range(1, most + 1)))
+        raise ModelError(
+            f"{loader.tensors.checkpoint.name} cannot be split over {ranks} ranks: a layer has "
+            f"only {most} heads, experts or blocks.\nThese values of -tp work: {counts}."
+        )
+
+
 def check_quantization(requested: str, loader: Loader) -> None:
     """Refuse a `--quantization` that does not describe a quantized checkpoint."""
     name, method = loader.tensors.checkpoint.name, stored_method(loader)

@@ -17,11 +17,10 @@ from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.variants import choose
-from xrun.models.families import build_model
+from xrun.plan.models import build_models, open_drafter
 from xrun.plan.plan import Plan
-from xrun.plan.program import StepProgram, StepShape
-from xrun.quant.loader import Loader
-from xrun.quant.shard import Shard
+from xrun.plan.program import StepProgram
+from xrun.plan.step_sizes import StepShape
 
 INDEX = "kernels.json"
 
@@ -36,14 +35,17 @@ class Sketch:
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
         meta, ranks = torch.device("meta"), plan.tensor_parallel_size
-        model = build_model(Loader(checkpoint, plan.policy, meta, Shard(0, ranks)))
+        models = build_models(plan, checkpoint, open_drafter(plan), meta)
         workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
-        self.program = StepProgram(model, plan.geometry, workspace, Group(0, ranks))
+        self.program = StepProgram(plan, models, workspace, Group(0, ranks))
         self.config = plan.kernel_config
         workspace.torch_rows = self.config.torch_rows
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
-        return list(self._trace(StepShape(sequences, sequences * width)))
+        """With the drafting that a next step of this width needs."""
+        check = StepShape(sequences, sequences * width, widest=self.program.sizes.widest(width))
+        stages = [check, *self.program.stages(check, width - 1, narrow=True)]
+        return [each for stage in stages for each in self._trace(stage)]
 
     def prefill(self, rows: int) -> list[Traced]:
         return list(self._trace(StepShape(0, 0, ((0, rows),))))
@@ -70,7 +72,7 @@ def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
         ) from error
     sketch = Sketch(plan, checkpoint)
     steps = {
-        "decode": sketch.decode(plan.max_num_seqs, plan.drafts + 1),
+        "decode": sketch.decode(plan.max_num_seqs, plan.step_sizes.widths(plan.max_num_seqs)[-1]),
         "prefill": sketch.prefill(plan.max_num_batched_tokens),
     }
     kernels = kernels_of(item for step in steps.values() for _, item in step)

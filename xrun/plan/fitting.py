@@ -14,9 +14,11 @@ from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
+from xrun.plan.models import Models
 from xrun.plan.offloading import divide
 from xrun.plan.plan import Plan
-from xrun.plan.program import StepProgram, StepShape
+from xrun.plan.program import StepProgram
+from xrun.plan.step_sizes import StepShape
 from xrun.sizes import format_size
 
 LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
@@ -26,15 +28,16 @@ _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
 
-def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> Plan:
-    """The plan with its sizes and its memory. The model is on the meta device."""
+def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> Plan:
+    """The plan with its sizes and its memory. The models are on the meta device."""
+    model = models.target
     plan = _with_slots(_with_context(plan, options, model), options.max_num_seqs, options)
     spare = plan.memory.available - plan.memory.weights
-    needs = _Needs(plan, model)
+    needs = _Needs(plan, models)
     # Slots that nobody asked for leave at least half of the room to the pages.
     while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(spare // 2):
         plan = _with_slots(plan, plan.max_num_seqs // 2, options)
-        needs = _Needs(plan, model)
+        needs = _Needs(plan, models)
     slots, per_slot = plan.max_num_seqs, plan.geometry.pages_per_slot
     if needs.largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
@@ -99,10 +102,10 @@ def fit(plan: Plan, options: EngineOptions, model: Decoder, device: Device) -> P
 class _Needs:
     """Traces the real steps, so that the sums cannot drift from what the engine allocates."""
 
-    def __init__(self, plan: Plan, model: Decoder) -> None:
-        config = plan.kernel_config
+    def __init__(self, plan: Plan, models: Models) -> None:
+        config, model = plan.kernel_config, models.target
         workspace = Workspace(torch.device("meta"), plan.rounds_activations, plan.dtype)
-        program = StepProgram(model, plan.geometry, workspace, Group(0, plan.tensor_parallel_size))
+        program = StepProgram(plan, models, workspace, Group(0, plan.tensor_parallel_size))
         for shape in program.extremes():
             trace(partial(program, shape), config, workspace)
         self.page_sizes = program.cache.page_bytes
@@ -116,8 +119,11 @@ class _Needs:
                 plan.max_image_pixels, plan.max_model_len, plan.max_num_batched_tokens
             )
         self.largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
-        one_sequence = trace(partial(program, StepShape(1, program.widest)), config, workspace)
-        self.decode = [item for item in one_sequence if isinstance(item, Launch)]
+        depth = 0 if plan.step_sizes.adaptive else plan.drafts  # the least that a step may have
+        check = StepShape(1, 1 + depth)
+        stages = [check, *program.stages(check, depth, narrow=True)]
+        traces = {x: trace(partial(program, x), config, workspace) for x in set(stages)}
+        self.decode = [item for x in stages for item in traces[x] if isinstance(item, Launch)]
 
     def within(self, room: int) -> bool:
         return self.workspace + self.state <= room and self.largest <= LARGEST_TENSOR
@@ -162,6 +168,7 @@ def _smaller(
         "--quantization int4": quantizable and plan.quantization != "int4",
         "--kv-cache-dtype fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
         "--mtp 0": weights_fit and model.mtp,
+        "no --draft": plan.drafter_bytes,
         "a lower --max-image-pixels": weights_fit and model.tower,
         "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
         f"-tp {max(divide_up(total * ranks, budget or 1), ranks + 1)}": not device.is_cpu,

@@ -9,6 +9,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.models.cache import CacheConfig
 from xrun.models.images import Grid, ImageLayout
 from xrun.plan.speculation import Speculation
+from xrun.plan.step_sizes import StepSizes
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
@@ -69,6 +70,7 @@ class Plan:
     int8_head: bool  # whether the output head is quantized at load though the layers are not
     rounds_activations: bool
     speculation: Speculation | None
+    drafter_bytes: int  # of the weights, those of a draft model or of DFlash
     draft_head_copy: bool
     tensor_parallel_size: int
     expert_parallel: bool
@@ -104,6 +106,11 @@ class Plan:
     @property
     def uses_mtp(self) -> bool:
         return self.speculation is not None and self.speculation.method == "mtp"
+
+    @property
+    def step_sizes(self) -> StepSizes:
+        adaptive = self.speculation is not None and self.speculation.adaptive
+        return StepSizes(self.max_num_seqs, self.drafts, adaptive)
 
     @property
     def image_token_id(self) -> int | None:
@@ -160,7 +167,8 @@ class Plan:
         if self.kv_cache_dtype != self.dtype:
             facts.append(f"{self.kv_cache_dtype} cache")
         if self.speculation:
-            facts.append(counted(self.drafts, f"{self.speculation.method} draft"))
+            kind = f"{self.speculation.method.removeprefix('draft_')} draft"
+            facts.append("up to " * self.speculation.adaptive + counted(self.drafts, kind))
         if self.vision:
             facts.append("vision tower")
         facts.append(f"context {self.max_model_len:,}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from xrun.checkpoint import Checkpoint
+from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ModelError, UsageError, XrunWarning
@@ -15,19 +15,23 @@ from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.tuning import tuned_config
 from xrun.models.decoder import Decoder
-from xrun.models.families import build_model
+from xrun.models.families import build_drafter, build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
-from xrun.plan.checks import check_quantization, check_vision, stored_method
+from xrun.plan.checks import check_quantization, check_ranks, check_vision, stored_method
+from xrun.plan.drafter import with_draft_vocabulary, with_drafter
 from xrun.plan.file_types import file_types
 from xrun.plan.fitting import LARGEST_TENSOR, fit
+from xrun.plan.models import Models
 from xrun.plan.offloading import device_budget
 from xrun.plan.plan import Memory, Plan
-from xrun.plan.speculation import Speculation, requested_speculation
+from xrun.plan.speculation import Speculation, requested_speculation, settled_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
 from xrun.quant.shard import Shard
 from xrun.sizes import format_size
+
+_META = torch.device("meta")
 
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
@@ -43,7 +47,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     budget = min(device_budget(here, each, len(devices)) for each in devices)
     if options.backend == "sycl" and not card:
         find_runtime()  # It refuses one that is absent or too old.
-    speculation = requested_speculation(options, notes)
+    speculation = settled_speculation(requested := requested_speculation(options), notes)
     policy = Policy(
         dtype=options.dtype,
         group_size=options.group_size or DEFAULT_GROUP,
@@ -55,12 +59,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     )
     model, loader = _sketch(checkpoint, policy, 1)
     check_vision(options, model, checkpoint, notes)
-    if len(devices) > (most := loader.shard.most_ranks):
-        counts = ", ".join(map(str, range(1, most + 1)))
-        raise ModelError(
-            f"{checkpoint.name} cannot be split over {len(devices)} ranks: a layer has only {most} "
-            f"heads, experts or blocks.\nThese values of -tp work: {counts}."
-        )
+    check_ranks(loader, len(devices))
     if policy.expert_parallel and not any("*" in name for name in loader.formats):
         notes.append("--enable-expert-parallel has no effect on a model without experts.")
         policy = replace(policy, expert_parallel=False)
@@ -78,20 +77,32 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         else:
             policy = replace(policy, int8_head=not policy.at_load)
     if policy.mtp and model.mtp is None:
-        if options.mtp or options.speculative_config is not None:
+        if options.mtp or options.draft or options.speculative_config is not None:
             raise ModelError(
-                f"{checkpoint.name} has no MTP head.\nLeave the option out, or draft from the "
-                """text with --speculative-config '{"method": "ngram"}'."""
+                f"{checkpoint.name} has no MTP head.\n"
+                "Leave the option out, or draft from the text with --draft ngram."
             )
         speculation = None
+    drafter, ranks = None, len(devices)
+    if speculation and speculation.model is not None:
+        drafter = open_checkpoint(speculation.model, speculation.revision)
+        speculation = with_drafter(speculation, requested, drafter, (model, loader), ranks)
+    if speculation:
+        speculation = with_draft_vocabulary(
+            speculation, requested, model.vocabulary, options.dtype, ranks
+        )
 
     def plan_with(policy: Policy) -> Plan:
-        known = policy == loader.policy and len(devices) == 1
-        sketch = (model, loader) if known else _sketch(checkpoint, policy, len(devices))
-        return _plan(options, devices, budget, speculation, *sketch, notes)
+        known = policy == loader.policy and ranks == 1
+        target, its_loader = (model, loader) if known else _sketch(checkpoint, policy, ranks)
+        models = Models(target, None, [its_loader])
+        if speculation and drafter:
+            own = Loader(drafter, speculation.policy(options.dtype), _META, Shard(0, ranks))
+            models = Models(target, build_drafter(own), [its_loader, own])
+        return _plan(options, devices, budget, speculation, models, notes)
 
     # float32 is for exact results, and those include the drafts.
-    if model.mtp and options.dtype != "float32":
+    if speculation and speculation.method in ("mtp", "dflash") and options.dtype != "float32":
         with suppress(ModelError):
             return plan_with(replace(policy, draft_copy=True))
         notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
@@ -105,7 +116,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
 
 def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
     """Rank 0's part, which is the largest."""
-    loader = Loader(checkpoint, policy, torch.device("meta"), Shard(0, ranks))
+    loader = Loader(checkpoint, policy, _META, Shard(0, ranks))
     return build_model(loader), loader
 
 
@@ -114,20 +125,22 @@ def _plan(
     devices: list[Device],
     budget: int,
     speculation: Speculation | None,
-    model: Decoder,
-    loader: Loader,
+    models: Models,
     notes: list[str],
 ) -> Plan:
+    model, loader = models.target, models.loaders[0]
     checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
     device = min(devices, key=lambda each: each.budget(options.gpu_memory_utilization))
     ids = tuple(each.id for each in devices)
-    largest = max(tensor.nbytes for tensor in loader.arena.tensors)
+    largest = max(tensor.nbytes for each in models.loaders for tensor in each.arena.tensors)
     if largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
             f"{checkpoint.name} has a weight of {format_size(largest)}, and Arc GPUs take no "
             "tensor of 4 GiB.\nUse --dtype bfloat16 or --quantization int8."
         )
-    rounds = options.dtype != "float32" and any(each.is_integer for each in loader.formats.values())
+    formats = [format for each in models.loaders for format in each.formats.values()]
+    rounds = options.dtype != "float32" and any(format.is_integer for format in formats)
+    weights = [each.arena.nbytes for each in models.loaders]
     plan = Plan(
         model=checkpoint.name,
         model_type=checkpoint.config["model_type"],
@@ -146,6 +159,7 @@ def _plan(
         int8_head=policy.int8_head,
         rounds_activations=rounds,
         speculation=speculation,
+        drafter_bytes=sum(weights[1:]),
         draft_head_copy=model.draft_lm_head is not model.lm_head,
         tensor_parallel_size=len(devices),
         expert_parallel=policy.expert_parallel,
@@ -158,13 +172,13 @@ def _plan(
         xdrope_layout=policy.xdrope_layout,
         vocab_size=model.vocabulary,
         block_size=options.block_size,
-        memory=Memory(weights=loader.arena.nbytes, available=budget),
+        memory=Memory(weights=sum(weights), available=budget),
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         file_types=file_types(loader),
         notes=tuple(notes),
         warnings=device.warnings,
     )
-    plan = fit(plan, options, model, device)
+    plan = fit(plan, options, models, device)
     return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 

@@ -34,7 +34,7 @@ def full_name(model: str) -> str:
 
 
 def draft_model(options: EngineOptions) -> str | None:
-    name = (options.speculative_config or {}).get("model")
+    name = options.draft or (options.speculative_config or {}).get("model")
     return full_name(name) if isinstance(name, str) else None
 
 
@@ -42,7 +42,7 @@ def options_key(options: EngineOptions) -> str:
     """Without `vision`, since a model that has its tower also answers text."""
     speculation = {**(options.speculative_config or {}), "model": draft_model(options)}
     resolved = {"model": full_name(options.model), "speculative_config": speculation}
-    return _digest(vars(options) | resolved | {"vision": None})
+    return _digest(vars(options) | resolved | {"vision": None, "draft": None})
 
 
 def program_stamp() -> str:

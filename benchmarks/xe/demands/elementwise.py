@@ -7,6 +7,7 @@ from xrun.kernels.op import Launch, Op
 def elementwise(op: Op, launch: Launch, listing: Listing, context: int) -> Demand:
     """It touches each of its tensors once, and its loops share that evenly."""
     indexed = ("pool", "page_table", "rings", "histories", "masks", "keys", "values")
+    indexed += ("predecessors", "successors")
     indexed += ("codes", "scales", "bytes") * isinstance(op, ops.Embed)
     nbytes = sum(size_of(value) for name, value in launch.arguments.items() if name not in indexed)
     if isinstance(op, ops.Norm) and op.update is not None:

@@ -49,6 +49,9 @@ class GgufCheckpoint(Checkpoint):
     def is_downloaded(self, name: str) -> bool:
         return all((self.folder / file).is_file() for file in self._headers)
 
+    def tokens(self) -> list[str]:
+        return [str(token) for token in self.metadata.get("tokenizer.ggml.tokens") or ()]
+
     def read(self, name: str) -> torch.Tensor:
         if name not in self.tensors:
             raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")

@@ -87,7 +87,9 @@ def statistics(completion: Completion) -> str:
 def _drafts(speculation: DraftStats) -> str:
     if not speculation.drafted:
         return f"no {speculation.method} drafts"
-    shares = " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position)
+    shares = (
+        " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position if share) or "0%"
+    )
     return (
         f"{speculation.accepted} of {speculation.drafted} {speculation.method} drafts accepted "
         f"(by position {shares}), {speculation.tokens_per_step:.2f} tokens a step"

@@ -1,0 +1,195 @@
+"""Every method at every depth gives the text of plain decoding, and drafts what its oracle does."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.drafters import BLOCK, reference_block
+from tests.drive import (
+    answer_all,
+    assert_same_logits,
+    finish,
+    poison,
+    prompt,
+    request,
+    start,
+    tokens_of,
+    updates_for,
+)
+from tests.engine.test_speculation import PENALISED, ragged
+from tests.oracle import reference_tokens
+from tests.threads import start_on_threads
+from xrun.sampling import Sampling
+
+METHODS = ("mtp", "ngram", "llama", "qwen3_5", "dflash", "dflash2")
+full = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def drafting(drafter):
+    """The options for a method, with a fixed count or an adaptive one."""
+
+    def options(method, count=None, **more):
+        source = {"method": method} if method in METHODS[:2] else {"model": str(drafter(method))}
+        lookup = {"prompt_lookup_min": 1} if method == "ngram" else {}
+        return {"speculative_config": source | lookup | {"num_speculative_tokens": count} | more}
+
+    return options
+
+
+class NoMultiplesOfSeven:
+    """A constraint with state: after an even count of tokens, it bans every seventh id."""
+
+    def __init__(self):
+        self.count = 0
+        self.mask = np.packbits(np.arange(544) % 7 > 0, bitorder="little").view(np.int32)
+
+    def masks(self, drafts):
+        masks = [None if (self.count + at) % 2 else self.mask for at in range(len(drafts) + 1)]
+        banned = (at for at, x in enumerate(drafts) if masks[at] is not None and x % 7 == 0)
+        return masks[: next(banned, len(drafts)) + 1]
+
+    def advance(self, tokens):
+        self.count += len(tokens)
+
+
+def mixed_load(passage):
+    return [
+        *ragged(passage),
+        request(passage[:9], 30, PENALISED),
+        request(passage[:30], 30, Sampling(temperature=1.5, seed=3)),
+        request(passage[:20], 30, constraint=NoMultiplesOfSeven()),
+        request(passage[:60] + passage[:20], 40),
+    ]
+
+
+@pytest.fixture(scope="module")
+def plain(trained):
+    answers = answer_all(start(trained.folder, mtp=0), mixed_load(trained.passage))
+    assert answers[1] == reference_tokens(trained.folder, trained.passage[:62], 25)
+    assert answers[-2] != trained.passage[20:50]
+    return answers
+
+
+def assert_plain(engine, trained, plain):
+    numbers = [engine.add(each) for each in mixed_load(trained.passage)]
+    updates = finish(engine)
+    assert [tokens_of(updates[each]) for each in numbers] == plain
+    return [each for found in updates.values() for each in found]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("count", [None, *(pytest.param(x, marks=full) for x in range(1, 16)), 16])
+def test_a_mixed_load_then_its_prefixes_again_in_too_few_pages(
+    trained, drafting, plain, method, count
+):
+    options = {"enable_prefix_caching": True, "block_size": 16, "max_num_batched_tokens": 48}
+    engine = start(
+        trained.folder, pages=15, max_model_len=192, **options, **drafting(method, count)
+    )
+    requeue, requeued = engine.scheduler._requeue, []
+    engine.scheduler._requeue = lambda: requeued.append(requeue()) or requeued[-1]
+    updates = assert_plain(engine, trained, plain) + assert_plain(engine, trained, plain)
+    assert sum(x.drafted for x in updates) > sum(x.accepted for x in updates) > 0
+    assert sum(x.cached for x in updates) > 0
+    if count:
+        assert max(x.drafted for x in updates) == count
+        assert max(x.accepted for x in updates) >= min(count, 4)
+    assert requeued or count != 16
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "mtp",
+        "qwen3_5",
+        "dflash2",
+        *(pytest.param(x, marks=full) for x in ("ngram", "llama", "dflash")),
+    ],
+)
+def test_two_ranks(trained, drafting, plain, method):
+    engine = start_on_threads(trained.folder, 2, **drafting(method, 16))
+    assert max(x.accepted for x in assert_plain(engine, trained, plain)) >= 4
+    engine.close()
+
+
+@pytest.mark.parametrize("method", ["qwen3_5", "dflash2"])
+def test_torch_gives_the_same_text_among_the_first_tokens_alone(trained, drafting, method):
+    options = drafting(method, 5, draft_vocab_size=448)
+    engine = start(trained.folder, backend="torch", **options)
+    biased = request(
+        trained.passage[:20], 12, replace(PENALISED, temperature=0), logit_bias={500: 1.0}
+    )
+    updates = updates_for(engine, biased)
+    assert [tokens_of(updates)] == answer_all(start(trained.folder, mtp=0), [biased])
+    assert sum(x.accepted for x in updates) > 0
+
+
+def offers(engine, tokens, steps):
+    """The text so far, the network's drafts and how many of the last were kept, at each step."""
+    number, tokens = engine.add(request(tokens, 100)), list(tokens)
+    for _ in range(steps):
+        (update,) = engine.step()
+        tokens += update.tokens
+        if drafts := engine._output.drafts[0]:
+            yield tokens, drafts, update
+    engine.abort(number)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("method", ["dflash", "dflash2"])
+def test_dflash_gives_its_makers_logits(trained, drafter, drafting, method, ranks):
+    options = drafting(method, BLOCK - 1, prompt_lookup_max=0) | {"max_num_batched_tokens": 16}
+    engine = (
+        start(trained.folder, **options)
+        if ranks == 1
+        else start_on_threads(trained.folder, 2, **options)
+    )
+    kept = []
+    for tokens, drafts, update in offers(engine, trained.passage[:40], 9):
+        logits, expected = reference_block(drafter(method), trained.folder, tokens, BLOCK)
+        assert drafts == expected
+        if ranks == 1:
+            found = engine.runner.program.workspace.buffers["draft logits"][: (BLOCK - 1) * 544]
+            assert_same_logits(found.view(BLOCK - 1, -1)[:, :515], logits)
+        kept += [update.accepted] * bool(update.drafted)
+    assert min(kept) < BLOCK - 1
+    assert max(kept) > 1
+    engine.close()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_draft_model_drafts_its_own_greedy_text(trained, drafter, drafting, family):
+    options = drafting(family, 6, prompt_lookup_max=0) | {"enable_prefix_caching": True}
+    engine = start(trained.folder, block_size=16, max_num_batched_tokens=32, **options)
+    kept = set()
+    for length in (70, 90):  # The second finds pages that the draft model has filled.
+        for tokens, drafts, update in offers(engine, trained.passage[:length], 14):
+            assert drafts == reference_tokens(drafter(family), tokens, 6)
+            kept.add(update.accepted)
+    assert {0, 6} <= kept
+
+
+def test_a_draft_model_with_a_shorter_vocabulary(tiny):
+    target, tokens = tiny("llama", vocab_size=530), [*prompt(20), 525]
+    config = {"model": str(tiny("qwen3")), "num_speculative_tokens": 3}
+    updates = updates_for(start(target, speculative_config=config), request(tokens, 12))
+    assert tokens_of(updates) == reference_tokens(target, tokens, 12)
+    assert any(x.drafted == 3 for x in updates)
+
+
+def test_a_long_match_in_the_text_goes_before_the_head(trained):
+    text, engine = prompt(40), start(trained.folder, mtp=5)
+    engine.add(request(text + text[:20], 9, logit_bias={text[20]: 100.0}))
+    engine.step()
+    assert engine.scheduler.next_batch().decoding[0].tokens == text[20:26]
+
+
+@pytest.mark.parametrize("method", ["mtp", "llama", "dflash"])
+def test_drafts_stop_at_the_end_of_the_context(trained, drafting, method):
+    engine = start(trained.folder, max_model_len=64, block_size=16, **drafting(method, 16))
+    poison(engine)
+    lengths = {engine.add(request(trained.passage[:at], None)): at for at in (40, *range(57, 64))}
+    for number, updates in finish(engine).items():
+        assert tokens_of(updates) == trained.passage[lengths[number] : 64]

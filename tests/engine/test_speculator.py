@@ -1,0 +1,101 @@
+"""Adaptive depth on machines that are only a formula, where the best fixed depth is known."""
+
+import random
+
+import pytest
+
+from xrun.engine.batch import Timing
+from xrun.engine.drafters import NgramDrafter
+from xrun.engine.request import Request
+from xrun.engine.scheduler import Limits, Scheduler
+from xrun.engine.sequence import Sequence
+from xrun.engine.speculator import Speculator
+from xrun.plan.speculation import Speculation
+from xrun.plan.step_sizes import StepSizes
+
+# The rows that cost no more than one, and a draft pass as a share of a step.
+MACHINES = {"card": (16, 0.03), "cpu": (5, 0.06)}
+
+
+def serve(machine, method, chances, count=None, tokens=700):
+    """The time that it takes, and the drafts that each request checked in each step."""
+    (free, share), slots, choose = MACHINES[machine], len(chances), random.Random(0)
+    settings = Speculation(method, 15 if count is None else count, 0, 0, count is None)
+    sizes = StepSizes(slots, settings.num_speculative_tokens, settings.adaptive)
+    speculator = Speculator(settings, sizes, 9, 16)
+    limits = Limits(slots=slots, pages=9999, page_size=16, chunk=256, scored_rows=1, ahead=16)
+    scheduler, total, checked = Scheduler(limits, speculator), 0, [[] for _ in chances]
+    # The text is all ones. Every run drafts the same token for a position.
+    luck = [[1 + (choose.random() > x) for _ in range(tokens + 99)] for x in chances]
+    for number in range(slots):
+        scheduler.add(
+            Sequence(number, Request(prompt=(1,) * 64, max_tokens=tokens, reuse=False), 9999)
+        )
+    while batch := scheduler.next_batch():
+        spans = (*batch.decoding, *batch.chunks)
+        rows = sum(len(span.tokens) for span in spans)
+        if not batch.chunks:
+            rows = int.__mul__(*sizes.padded(len(spans), rows))
+        passes = min(batch.depth, 1) if method == "dflash" else batch.depth
+        unread = sum(len(span.unread) for span in spans)
+        times = (
+            max(rows / free, 1),
+            share * unread / free,
+            share * passes * max(len(spans) / free, 1),
+        )
+        total += sum(times)
+        speculator.timed(batch, Timing(*(x * choose.uniform(0.93, 1.07) for x in times)))
+        drafts = []
+        for span in spans:
+            kept = (
+                [*span.tokens[1:], 2].index(2) if span in batch.decoding else len(span.tokens) - 1
+            )
+            first = span.start + kept + 2
+            drafts.append(luck[span.request_id][first : first + batch.depth * bool(span.limit)])
+        scheduler.commit(batch, [[1] * len(span.tokens) for span in spans], drafts)
+        for span in batch.decoding:
+            checked[span.request_id].append(len(span.tokens) - 1)
+    return total, checked
+
+
+@pytest.mark.parametrize("slots", [1, 3, pytest.param(16, marks=pytest.mark.full)])
+@pytest.mark.parametrize("chance", [0.0, 0.3, 0.6, 0.8, 0.95])
+@pytest.mark.parametrize(
+    ("machine", "method"), [("cpu", "draft_model"), ("card", "mtp"), ("card", "dflash")]
+)
+def test_it_is_near_the_best_fixed_depth_and_hardly_behind_none(machine, method, chance, slots):
+    fixed = [serve(machine, method, [chance] * slots, x)[0] for x in (0, 1, 2, 3, 4, 7, 15)]
+    adaptive, _ = serve(machine, method, [chance] * slots)
+    assert adaptive < 1.03 * fixed[0]
+    assert adaptive < 1.10 * min(fixed)
+
+
+def test_each_request_gets_the_depth_that_it_earns():
+    _, (good, bad) = serve("cpu", "mtp", [0.95, 0.05])
+    assert sum(good[10:]) > 3 * len(good[10:])
+    assert sum(bad[10 : len(good)]) < len(good)
+
+
+def test_an_explicit_count_stays_though_no_draft_is_right():
+    _, (checked,) = serve("cpu", "mtp", [0.0], count=7, tokens=40)
+    assert checked == [min(7, room) for room in reversed(range(39))]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 6, 1, 2], 2, [3, 4, 5]),
+        ([1, 2, 3, 7, 9, 2, 3, 8, 1, 2, 3], 3, [7, 9, 2]),
+        ([2, 3, 7, 2, 3, 8, 9, 2, 3], 2, [8, 9, 2]),  # The latest match wins.
+        ([5, 6, 5, 6], 2, [5, 6, 5]),
+        ([1, 2, 3, 2], 2, []),
+        ([1], 2, []),
+    ],
+)
+def test_what_ngram_drafts(tokens, size, drafts):
+    whole, part = (Sequence(0, Request(prompt=tuple(x)), 99) for x in (tokens, tokens[:1]))
+    growing = NgramDrafter(part, size)
+    for token in tokens[1:]:
+        growing.offer([], 3)
+        part.tokens.append(token)
+    assert list(growing.offer([], 3)) == list(NgramDrafter(whole, size).offer([], 3)) == drafts

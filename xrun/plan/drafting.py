@@ -1,0 +1,273 @@
+"""The ops with which a network drafts after a step, in stages that are recorded one by one."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.operand import Operand
+from xrun.kernels.ops import logprobs
+from xrun.kernels.ops.accept import Links
+from xrun.kernels.spans import Segment, Spans
+from xrun.models.decoder import Decoder
+from xrun.models.dflash import DFlash, Selector
+from xrun.models.step import Step
+from xrun.plan.models import Models
+from xrun.plan.speculation import Speculation
+from xrun.plan.step_sizes import StepShape
+
+if TYPE_CHECKING:
+    from xrun.plan.program import StepProgram
+
+
+class Drafting:
+    """A chain: a first draft from what the network made of the kept rows, then a pass for each."""
+
+    is_lazy = False  # whether it reads the rows of only those that are to have drafts
+
+    def __init__(self, program: "StepProgram", head_of: Decoder, narrow_size: int) -> None:
+        self.program, self._head_of = program, head_of
+        self._integers = partial(program.workspace.take, dtype=torch.int32)
+        head = head_of.draft_lm_head
+        self._heads = head, head.narrow(0, [min(narrow_size or head.sizes[0], head.sizes[0])])
+
+    def tapped(self, step: Step) -> Step:
+        """The target's step, with what it is to leave behind."""
+        return step
+
+    def observe(self, step: Step, hidden: Tensor) -> None:
+        """What ends every step of the target's."""
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        count = shape.decoding + len(shape.chunks)
+        first = StepShape(count, count, stage="first", narrow=narrow)
+        return [first, *[first._replace(stage="link")] * (depth - 1)]
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        decoding = (shape for shape in checks if not shape.chunks)
+        return [
+            x
+            for shape in decoding
+            for narrow in (False, True)
+            for x in self.stages(shape, 2, narrow)
+        ]
+
+    def stride(self, count: int) -> int:
+        """Between the drafts of this many sequences, in the output."""
+        return self.program.widest
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        count, program = len(step.spans), self.program
+        links, drafted = self._links(count), self._drafted(count)
+        link = replace(
+            step,
+            spans=Spans(links.spans, program.inputs.device["each"][:count]),
+            tokens=links.tokens,
+            positions=links.positions,
+            certain=0,
+        )
+        logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
+        program.sample(
+            link, logits, samples := self._integers("link samples", count), self._head_of
+        )
+        drafts = program.outputs.device["drafts"].view(-1, program.widest)[:count]
+        step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
+        return logits
+
+    def _pass(self, link: Step) -> Operand:
+        raise NotImplementedError
+
+    def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
+        head = self._heads[shape.narrow]
+        return head.split(head(step, hidden, "draft logits"))[0]
+
+    def _links(self, count: int) -> Links:
+        take, axes = self._integers, self.program.model.axes
+        return Links(
+            take("link spans", count, 4),
+            take("link tokens", count),
+            take("link positions", count, axes),
+            take("link progress", count, 2),
+        )
+
+    def _drafted(self, count: int) -> Operand:
+        """The network's output at each link."""
+        return self.program.workspace.operand("drafted", count, self._head_of.config.hidden)
+
+    def _accept(self, step: Step) -> tuple[Step, Tensor]:
+        """The kept rows as a step one position on, and the last of each span's."""
+        count, inputs = len(step.spans), self.program.inputs.device
+        accept = ops.Accept(
+            spans=step.spans,
+            drafting=inputs["drafting"][:count],
+            tokens=step.tokens,
+            positions=inputs["next_positions"][: step.rows],
+            samples=self.program.outputs.device["samples"],
+            lazy=self.is_lazy,
+            kept_spans=self._integers("kept spans", count, 4),
+            next_tokens=self._integers("next tokens", step.rows),
+            last_rows=self._integers("last rows", count),
+            links=self._links(count),
+        )
+        step.run(accept)
+        kept = replace(
+            step,
+            spans=replace(step.spans, table=accept.kept_spans),
+            segments=[
+                x if x.start is None else x._replace(start=x.start + 1) for x in step.segments
+            ],
+            tokens=accept.next_tokens,
+            positions=accept.positions,
+            embeddings=[each._replace(first_row=each.first_row - 1) for each in step.embeddings],
+            certain=step.rows,
+        )
+        return kept, accept.last_rows
+
+
+class MtpDrafting(Drafting):
+    def observe(self, step: Step, hidden: Tensor) -> None:
+        kept, last_rows = self._accept(step)
+        every = self._head(kept, hidden, None)
+        step.run(ops.Gather(x=every.values, rows=last_rows, out=self._drafted(len(last_rows))))
+
+    def _pass(self, link: Step) -> Operand:
+        drafted = self._drafted(link.rows)
+        return self._head(link, drafted.values, drafted)
+
+    def _head(self, step: Step, hidden: Tensor, out: Operand | None) -> Operand:
+        model = self.program.model
+        assert model.mtp
+        return model.mtp(step, model.embed(step), hidden, model.rope(step), out)
+
+
+class ModelDrafting(Drafting):
+    """It needs nothing of the target's but tokens, so it runs only when it is to draft."""
+
+    is_lazy = True
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        observing = shape._replace(stage="observe", logprobs=False)
+        return [observing, *super().stages(shape, depth, narrow)]
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        geometry = self.program.geometry
+        long, short = ((0, geometry.chunk),), ((0, 1),) * min(geometry.slots, geometry.chunk)
+        reading = [StepShape(0, 0, chunks, stage="catch up") for chunks in (long, short)]
+        return [*super().extremes(checks), *reading]
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        if shape.stage == "catch up":
+            self._head_of(step)
+        elif shape.stage == "observe":
+            kept, last_rows = self._accept(step)
+            every, out = self._head_of(kept), self._drafted(len(last_rows))
+            step.run(ops.Gather(x=every.values, rows=last_rows, out=out))
+        else:
+            return super().__call__(shape, step)
+        return None
+
+    def _pass(self, link: Step) -> Operand:
+        return self._head_of(link)
+
+
+class BlockDrafting(Drafting):
+    """DFlash drafts all of a block in its first pass."""
+
+    def __init__(self, program: "StepProgram", network: DFlash, narrow_size: int) -> None:
+        super().__init__(program, program.model, narrow_size)
+        self._network = network
+        if network.selector:
+            program.inputs.host["candidates"][:] = network.selector.count
+
+    def tapped(self, step: Step) -> Step:
+        tapped, width = self._tapped(step), self._network.width
+        taps = {x: tapped.columns(at * width, width) for at, x in enumerate(self._network.taps)}
+        return replace(step, taps=taps)
+
+    def _tapped(self, step: Step) -> Operand:
+        network = self._network
+        return step.workspace.operand("taps", step.rows, len(network.taps) * network.width)
+
+    def observe(self, step: Step, hidden: Tensor) -> None:
+        """Rejected rows are cached too, and the next block takes their places."""
+        self._network.observe(step, self._tapped(step))
+        self._accept(step)
+
+    def stride(self, count: int) -> int:
+        return min(self.program.widest, self.program.sizes.rows // count)
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        return super().stages(shape, 1, narrow)
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        counts = range(1, self.program.geometry.slots + 1)
+        fullest = max(counts, key=lambda count: count * self.stride(count))
+        return super().extremes([*checks, StepShape(fullest, fullest)])
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        count, program, network = len(step.spans), self.program, self._network
+        links, rows, take = self._links(count), count * self.stride(count), self._integers
+        masks = ops.MaskBlock(
+            links=links,
+            mask_token=network.mask_token,
+            spans=Spans(take("block spans", count, 4), take("block owners", rows)),
+            tokens=take("block tokens", rows),
+            positions=take("block positions", rows, links.positions.shape[1]),
+            sampled_spans=take("block sampled spans", count, 4),
+        )
+        step.run(masks)
+        block = replace(
+            step,
+            spans=masks.spans,
+            segments=[Segment(range(count), range(rows), program.widest, drafted=True)],
+            tokens=masks.tokens,
+            positions=masks.positions,
+        )
+        hidden = network(block, program.model.embed(block, network.embedding_gain))
+        # A mask's row gives the token at its own position, so the first row gives none.
+        hidden, drafts = hidden.narrow(1, rows - 1), program.outputs.device["drafts"]
+        spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
+        block = replace(block, spans=spans, tokens=masks.tokens[:-1])
+        logits = self._logits(block, hidden, shape)
+        if network.selector:
+            self._select(block, network.selector, hidden, logits, drafts)
+        else:
+            program.sample(block, logits, drafts, program.model)
+        return logits
+
+    def _select(
+        self, block: Step, selector: Selector, hidden: Operand, logits: Tensor, drafts: Tensor
+    ) -> None:
+        program = self.program
+        found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
+        wanted = program.inputs.device["candidates"]
+        program.explain(block, logits, wanted, wanted, found)
+        (projected,) = selector.projection.split(selector.projection(block, hidden, "projected"))
+        block.run(
+            ops.SelectPath(
+                candidates=found,
+                count=selector.count,
+                hidden=projected,
+                gain=selector.gain,
+                predecessors=selector.predecessors,
+                successors=selector.successors,
+                spans=block.spans.table,
+                anchors=self._links(len(block.spans)).tokens,
+                settings=program.settings,
+                samples=drafts,
+            )
+        )
+
+
+def drafting_for(
+    program: "StepProgram", models: Models, settings: Speculation | None
+) -> Drafting | None:
+    narrow_size = settings.draft_vocab_size if settings else 0
+    if isinstance(models.drafter, DFlash):
+        return BlockDrafting(program, models.drafter, narrow_size)
+    if models.drafter:
+        return ModelDrafting(program, models.drafter, narrow_size)
+    return MtpDrafting(program, models.target, narrow_size) if models.target.mtp else None
