@@ -15,6 +15,8 @@ LABELS = {
     "int8": "INT8 decode",
     "16-bit": "16-bit decode",
     "small": "135M INT4 decode",
+    "gguf": "Q4_K_M file, decode",
+    "gguf-prefill": "Q4_K_M file, prefill",
     "moe-int4": "Experts, INT4 decode",
     "moe-int8": "Experts, INT8 decode",
     "moe-prefill-int4": "Experts, INT4 prefill",

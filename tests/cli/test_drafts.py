@@ -27,7 +27,7 @@ def updates(monkeypatch):
 
 def test_statistics_show_acceptance_by_position(xrun, trained, updates):
     options = ("--raw", PROMPT, "--temperature", 0, "--max-tokens", 30, "--json")
-    code, out, err = xrun("chat", *options, model=trained.folder)
+    code, out, err = xrun("chat", *options, "--mtp", 3, model=trained.folder)
     speculation, steps = json.loads(out)["speculation"], updates[1:]
     # A step gives one token more than it accepts.
     runs = [len(step.tokens) - 1 for step in steps if step.drafted]

@@ -80,7 +80,10 @@ def assert_plain(engine, trained, plain):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("count", [None, *(pytest.param(x, marks=full) for x in range(1, 16)), 16])
+@pytest.mark.parametrize(
+    "count",
+    [pytest.param(None, marks=full), *(pytest.param(x, marks=full) for x in range(1, 16)), 16],
+)
 def test_a_mixed_load_then_its_prefixes_again_in_too_few_pages(
     trained, drafting, plain, method, count
 ):
@@ -193,3 +196,29 @@ def test_drafts_stop_at_the_end_of_the_context(trained, drafting, method):
     lengths = {engine.add(request(trained.passage[:at], None)): at for at in (40, *range(57, 64))}
     for number, updates in finish(engine).items():
         assert tokens_of(updates) == trained.passage[lengths[number] : 64]
+
+
+def test_prompts_join_a_step_that_drafts_have_filled(trained):
+    engine, passage = start(trained.folder, max_num_seqs=7), trained.passage
+    lengths = {engine.add(request(passage[:at], 30)): at for at in range(20, 24)}
+    early = engine.step()
+    for sequence in engine.scheduler.running.values():
+        sequence.drafts = passage[len(sequence.tokens) :][:15]
+    lengths |= {engine.add(request(passage[:at], 30, logprobs=1)): at for at in range(5, 8)}
+    buffers = dict(engine.runner.program.workspace.buffers)
+    updates = finish(engine)
+    assert [x[0].accepted for x in updates.values()] == [15] * 4 + [0] * 3
+    assert all(
+        x is buffers[name]
+        for name, x in engine.runner.program.workspace.buffers.items()
+        if "logits" in name
+    )
+    for number, at in lengths.items():
+        found = tokens_of([x for x in early if x.request_id == number] + updates[number])
+        assert found == passage[at : at + 30]
+
+
+@pytest.mark.parametrize("method", ["mtp", "llama"])
+def test_a_mixed_load_at_adaptive_depth(trained, drafting, plain, method):
+    updates = assert_plain(start(trained.folder, **drafting(method)), trained, plain)
+    assert any(update.drafted for update in updates)

@@ -99,3 +99,13 @@ def test_what_ngram_drafts(tokens, size, drafts):
         growing.offer([], 3)
         part.tokens.append(token)
     assert list(growing.offer([], 3)) == list(NgramDrafter(whole, size).offer([], 3)) == drafts
+
+
+@pytest.mark.parametrize("slots", [1, 5, 7, 16, 20, 70])
+def test_a_step_has_a_recorded_shape_however_many_are_requeued(slots):
+    sizes = StepSizes(slots, 15, adaptive=True)
+    for before in range(1, slots + 1):
+        allotted = sizes.bucket(before) * sizes.widths(sizes.bucket(before))[-1] - before
+        for left in range(1, before + 1):
+            bucket, width = sizes.padded(left, rows := left + min(allotted, 15 * left))
+            assert rows <= bucket * width <= sizes.rows

@@ -12,7 +12,7 @@ def test_a_tied_head_that_is_quantized_at_load(tiny, tmp_path, on_ranks, ranks):
     folder, tokens = tiny("granite", tie_word_embeddings=True), prompt(30)
     with watching_loads() as packings:
         engine = on_ranks(folder, ranks, quantization="int4", backend="torch")
-    assert engine.plan.weight_formats["model.embed_tokens"].startswith("int8")
+    assert engine.plan.weight_formats["model.embed_tokens"].startswith("int6")
     expected = reference_logits(with_held_weights(folder, packings, tmp_path / "held"), tokens)
     assert (logits(engine, tokens) - expected).norm() < 2e-5 * expected.norm()
 

@@ -89,7 +89,7 @@ def test_a_head_in_a_file_of_its_own(trained, tmp_path, indexed):
     if indexed:
         places = {name: f"{file}.safetensors" for file in files for name in files[file]}
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    assert_drafts_match(start(folder), trained.folder, trained.passage[:9], 1)
+    assert_drafts_match(start(folder, mtp=3), trained.folder, trained.passage[:9], 1)
 
 
 def test_a_head_is_used_although_the_config_denies_it(trained, tmp_path):

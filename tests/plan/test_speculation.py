@@ -22,7 +22,7 @@ from xrun.errors import ModelError, UsageError
         ({"speculative_config": {"num_speculative_tokens": 0}}, None, 0),
         ({"speculative_config": {"method": "ngram"}}, "ngram", 15),
         ({"speculative_config": {"model": "ngram", "prompt_lookup_max": 1}}, "ngram", 15),
-        ({"draft": "ngram", "speculative_config": {"num_speculative_tokens": 4}}, "ngram", 4),
+        ({"draft": "NGRAM", "speculative_config": {"num_speculative_tokens": 4}}, "ngram", 4),
         ({"speculative_config": {"method": "mtp", "model": "the/same"}}, "mtp", 15),
     ],
 )
@@ -40,6 +40,9 @@ def test_the_head_is_loaded_only_when_it_drafts(trained, options, method, drafts
         ([2], "JSON object"),
         ({"method": "eagle"}, "mtp, ngram, draft_model, dflash, not 'eagle'"),
         ({"method": "dflash"}, "needs a model"),
+        ({"model": " "}, "needs a model"),
+        ({"model": "a/b", "quantization": "int3"}, "quantization in .* one of auto, none, int4"),
+        ({"method": "ngram", "prompt_lookup_max": 0}, "1 or more"),
         *(({"num_speculative_tokens": x}, "from 0 up to 16") for x in (17, -1, 2.5, "2", True)),
         ({"method": "ngram", "prompt_lookup_min": 0}, "prompt_lookup_min"),
         (
@@ -146,4 +149,5 @@ def test_the_27b_fits_a_b70_with_15_drafts_and_4_slots_at_64k(tmp_path):
     assert plan.speculation.draft_vocab_size == 98304
     each = (x.memory.state / (4 + x.cached_prefixes) for x in (plan, plain))
     assert next(each) < 1.35 * next(each)
-    assert make_plan(folder, draft=str(write_dflash(tmp_path / "dflash")), **sizes).drafts == 15
+    drafter = str(write_dflash(tmp_path / "dflash"))
+    assert make_plan(folder, draft=drafter, kv_cache_dtype="fp8", **sizes).drafts == 15

@@ -20,7 +20,7 @@ def plain_rounding(weight, bits, group):
 @pytest.mark.parametrize(("bits", "share"), [(4, 0.75), (8, 1.0)])
 def test_searched_scales_beat_plain_rounding(tiny, backend, bits, share):
     weight = load_file(tiny("qwen3") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
-    engine = start(tiny("qwen3"), backend=backend, quantization=f"int{bits}")
+    engine = start(tiny("qwen3"), backend=backend, quantization=f"int{bits}", group_size=128)
     packed = engine.runner.program.model.layers[1].feed_forward.down.matrices[0].weight
     assert packed.nbytes == weight.numel() * (bits / 8 + 2 / 128)
     error, plain = (

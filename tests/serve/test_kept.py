@@ -144,6 +144,15 @@ def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp
     wait_for(lambda: is_clean(folder))
 
 
+@pytest.mark.full
+def test_a_new_drafter_replaces_it(folder, tiny, xrun, tmp_path):
+    drafter = shutil.copytree(tiny("llama"), tmp_path / "drafter")
+    words = "chat", "Hello", "--max-tokens", 2, "--draft", drafter, "--keep-alive", "1m"
+    assert xrun(*words, model=tiny("llama"))[0] == 0
+    shutil.copytree(tiny("qwen3"), drafter, dirs_exist_ok=True)
+    assert "its files have changed" in xrun(*words, model=tiny("llama"))[2]
+
+
 def test_a_model_answers_the_call_that_loaded_it_before_it_is_replaced(folder, tiny, expect, ps):
     first = start(tiny("llama"), "Hello", "--keep-alive", "10m", "--json")
     wait_for(lambda: list(folder.glob("*.json")))

@@ -151,7 +151,8 @@ def _draft_lines(result: Mapping[str, Any]) -> list[str]:
     lines = ["", f"{'Drafts':<32}{_cell(result['spec_decode_method'])}"]
     lines += [f"{label:<32}{_cell(result[key])}" for key, label in DRAFTS.items()]
     for position, share in enumerate(result["spec_decode_per_position_acceptance_rates"], 1):
-        lines.append(f"{f'Accepted at position {position} (%)':<32}{_cell(100 * share)}")
+        if share or position == 1:  # Shares only fall, and most runs never reach the last.
+            lines.append(f"{f'Accepted at position {position} (%)':<32}{_cell(100 * share)}")
     if plain := result.get("without_drafts"):
         lines += ["", f"{'Net gain':<32}" + "".join(map(_cell, ("drafts", "no drafts", "ratio")))]
         for name, key in GAINS.items():

@@ -25,11 +25,12 @@ from xrun.progress import Advance
 from xrun.serve.kept import Kept
 from xrun.serve.options import ServerOptions
 from xrun.serve.protocol import write_error
-from xrun.serve.staleness import draft_model, files_stamp, full_name
+from xrun.serve.staleness import files_stamp, full_name
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
+    from xrun.checkpoint import Checkpoint
     from xrun.serve.service import Service
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -126,16 +127,22 @@ def _interrupt(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
-def _load(llm: "LLM", relay: _Relay) -> None:
+def _files_of(checkpoint: "Checkpoint") -> tuple[list[str], bool]:
+    """Patterns for all that makes it up, and whether it is local."""
     from xrun.checkpoint.layout import SMALL_FILES
 
-    folder, name = llm.checkpoint.folder, full_name(llm.options.model)
-    files = (*SMALL_FILES, "*.safetensors", "*.gguf")
+    folder, files = checkpoint.folder.absolute(), (*SMALL_FILES, "*.safetensors", "*.gguf")
     watched = [f"{glob.escape(str(folder))}/{each}" for each in files]
-    if not (is_local := name.startswith("/")):  # A pull moves a branch to another commit.
-        watched.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")
-    if (draft := draft_model(llm.options)) and draft.startswith("/"):
-        watched += [f"{glob.escape(draft)}/{each}" for each in files]
+    if not (is_local := full_name(checkpoint.name).startswith("/")):
+        watched.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")  # A pull moves a branch.
+    return watched, is_local
+
+
+def _load(llm: "LLM", relay: _Relay) -> None:
+    from xrun.plan.models import open_drafter
+
+    found = [_files_of(each) for each in (llm.checkpoint, open_drafter(llm.plan)) if each]
+    watched, is_local = [x for own, _ in found for x in own], all(local for _, local in found)
     before = files_stamp(watched)
     llm.load_weights()
     relay.record(

@@ -11,10 +11,10 @@ from xrun.kernels.operand import round_up
 from xrun.models.decoder import Decoder
 from xrun.models.dflash import DFlash, is_dflash
 from xrun.models.families import build_drafter
-from xrun.plan.checks import check_quantization, check_ranks, stored_method
+from xrun.plan.checks import check_ranks, stored_method
 from xrun.plan.speculation import Speculation
 from xrun.quant.loader import Loader
-from xrun.quant.policy import Policy
+from xrun.quant.policy import AT_LOAD, Policy
 from xrun.quant.shard import Shard
 
 _PADDING = 1024  # Models of one family pad their vocabularies differently.
@@ -58,8 +58,10 @@ def with_drafter(
             "Choose a drafter that was made for this model, or use --draft ngram."
         )
     quantization = speculation.quantization
-    if quantization != "none":
-        check_quantization(quantization, loader)
+    if quantization in AT_LOAD and stored_method(loader):
+        raise UsageError(
+            f"{drafter.name} is already quantized. Leave quantization out of --speculative-config."
+        )
     # float32 is for exact results, and those include the drafts.
     if stored_method(loader) or quantization == "auto":
         quantization = "none" if stored_method(loader) or dtype == "float32" else "int8"

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,10 +16,8 @@ from xrun.models.dflash import DFlash, Selector
 from xrun.models.step import Step
 from xrun.plan.models import Models
 from xrun.plan.speculation import Speculation
+from xrun.plan.step_memory import StepMemory
 from xrun.plan.step_sizes import StepShape
-
-if TYPE_CHECKING:
-    from xrun.plan.program import StepProgram
 
 
 class Drafting:
@@ -28,9 +25,9 @@ class Drafting:
 
     is_lazy = False  # whether it reads the rows of only those that are to have drafts
 
-    def __init__(self, program: "StepProgram", head_of: Decoder, narrow_size: int) -> None:
-        self.program, self._head_of = program, head_of
-        self._integers = partial(program.workspace.take, dtype=torch.int32)
+    def __init__(self, shared: StepMemory, head_of: Decoder, narrow_size: int) -> None:
+        self.shared, self._head_of = shared, head_of
+        self._integers = partial(shared.workspace.take, dtype=torch.int32)
         head = head_of.draft_lm_head
         self._heads = head, head.narrow(0, [min(narrow_size or head.sizes[0], head.sizes[0])])
 
@@ -57,23 +54,21 @@ class Drafting:
 
     def stride(self, count: int) -> int:
         """Between the drafts of this many sequences, in the output."""
-        return self.program.widest
+        return self.shared.widest
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
-        count, program = len(step.spans), self.program
+        count, shared = len(step.spans), self.shared
         links, drafted = self._links(count), self._drafted(count)
         link = replace(
             step,
-            spans=Spans(links.spans, program.inputs.device["each"][:count]),
+            spans=Spans(links.spans, shared.inputs.device["each"][:count]),
             tokens=links.tokens,
             positions=links.positions,
             certain=0,
         )
         logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
-        program.sample(
-            link, logits, samples := self._integers("link samples", count), self._head_of
-        )
-        drafts = program.outputs.device["drafts"].view(-1, program.widest)[:count]
+        shared.sample(link, logits, samples := self._integers("link samples", count), self._head_of)
+        drafts = shared.outputs.device["drafts"].view(-1, shared.widest)[:count]
         step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
         return logits
 
@@ -85,7 +80,7 @@ class Drafting:
         return head.split(head(step, hidden, "draft logits"))[0]
 
     def _links(self, count: int) -> Links:
-        take, axes = self._integers, self.program.model.axes
+        take, axes = self._integers, self.shared.model.axes
         return Links(
             take("link spans", count, 4),
             take("link tokens", count),
@@ -95,17 +90,17 @@ class Drafting:
 
     def _drafted(self, count: int) -> Operand:
         """The network's output at each link."""
-        return self.program.workspace.operand("drafted", count, self._head_of.config.hidden)
+        return self.shared.workspace.operand("drafted", count, self._head_of.config.hidden)
 
     def _accept(self, step: Step) -> tuple[Step, Tensor]:
         """The kept rows as a step one position on, and the last of each span's."""
-        count, inputs = len(step.spans), self.program.inputs.device
+        count, inputs = len(step.spans), self.shared.inputs.device
         accept = ops.Accept(
             spans=step.spans,
             drafting=inputs["drafting"][:count],
             tokens=step.tokens,
             positions=inputs["next_positions"][: step.rows],
-            samples=self.program.outputs.device["samples"],
+            samples=self.shared.outputs.device["samples"],
             lazy=self.is_lazy,
             kept_spans=self._integers("kept spans", count, 4),
             next_tokens=self._integers("next tokens", step.rows),
@@ -138,7 +133,7 @@ class MtpDrafting(Drafting):
         return self._head(link, drafted.values, drafted)
 
     def _head(self, step: Step, hidden: Tensor, out: Operand | None) -> Operand:
-        model = self.program.model
+        model = self.shared.model
         assert model.mtp
         return model.mtp(step, model.embed(step), hidden, model.rope(step), out)
 
@@ -153,7 +148,7 @@ class ModelDrafting(Drafting):
         return [observing, *super().stages(shape, depth, narrow)]
 
     def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        geometry = self.program.geometry
+        geometry = self.shared.geometry
         long, short = ((0, geometry.chunk),), ((0, 1),) * min(geometry.slots, geometry.chunk)
         reading = [StepShape(0, 0, chunks, stage="catch up") for chunks in (long, short)]
         return [*super().extremes(checks), *reading]
@@ -176,11 +171,11 @@ class ModelDrafting(Drafting):
 class BlockDrafting(Drafting):
     """DFlash drafts all of a block in its first pass."""
 
-    def __init__(self, program: "StepProgram", network: DFlash, narrow_size: int) -> None:
-        super().__init__(program, program.model, narrow_size)
+    def __init__(self, shared: StepMemory, network: DFlash, narrow_size: int) -> None:
+        super().__init__(shared, shared.model, narrow_size)
         self._network = network
         if network.selector:
-            program.inputs.host["candidates"][:] = network.selector.count
+            shared.inputs.host["candidates"][:] = network.selector.count
 
     def tapped(self, step: Step) -> Step:
         tapped, width = self._tapped(step), self._network.width
@@ -197,18 +192,18 @@ class BlockDrafting(Drafting):
         self._accept(step)
 
     def stride(self, count: int) -> int:
-        return min(self.program.widest, self.program.sizes.rows // count)
+        return min(self.shared.widest, self.shared.sizes.rows // count)
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         return super().stages(shape, 1, narrow)
 
     def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        counts = range(1, self.program.geometry.slots + 1)
+        counts = range(1, self.shared.geometry.slots + 1)
         fullest = max(counts, key=lambda count: count * self.stride(count))
         return super().extremes([*checks, StepShape(fullest, fullest)])
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
-        count, program, network = len(step.spans), self.program, self._network
+        count, shared, network = len(step.spans), self.shared, self._network
         links, rows, take = self._links(count), count * self.stride(count), self._integers
         masks = ops.MaskBlock(
             links=links,
@@ -222,29 +217,29 @@ class BlockDrafting(Drafting):
         block = replace(
             step,
             spans=masks.spans,
-            segments=[Segment(range(count), range(rows), program.widest, drafted=True)],
+            segments=[Segment(range(count), range(rows), shared.widest, drafted=True)],
             tokens=masks.tokens,
             positions=masks.positions,
         )
-        hidden = network(block, program.model.embed(block, network.embedding_gain))
+        hidden = network(block, shared.model.embed(block, network.embedding_gain))
         # A mask's row gives the token at its own position, so the first row gives none.
-        hidden, drafts = hidden.narrow(1, rows - 1), program.outputs.device["drafts"]
+        hidden, drafts = hidden.narrow(1, rows - 1), shared.outputs.device["drafts"]
         spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
         block = replace(block, spans=spans, tokens=masks.tokens[:-1])
         logits = self._logits(block, hidden, shape)
         if network.selector:
             self._select(block, network.selector, hidden, logits, drafts)
         else:
-            program.sample(block, logits, drafts, program.model)
+            shared.sample(block, logits, drafts, shared.model)
         return logits
 
     def _select(
         self, block: Step, selector: Selector, hidden: Operand, logits: Tensor, drafts: Tensor
     ) -> None:
-        program = self.program
+        shared = self.shared
         found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
-        wanted = program.inputs.device["candidates"]
-        program.explain(block, logits, wanted, wanted, found)
+        wanted = shared.inputs.device["candidates"]
+        shared.explain(block, logits, wanted, wanted, found)
         (projected,) = selector.projection.split(selector.projection(block, hidden, "projected"))
         block.run(
             ops.SelectPath(
@@ -256,18 +251,18 @@ class BlockDrafting(Drafting):
                 successors=selector.successors,
                 spans=block.spans.table,
                 anchors=self._links(len(block.spans)).tokens,
-                settings=program.settings,
+                settings=shared.settings,
                 samples=drafts,
             )
         )
 
 
 def drafting_for(
-    program: "StepProgram", models: Models, settings: Speculation | None
+    shared: StepMemory, models: Models, settings: Speculation | None
 ) -> Drafting | None:
     narrow_size = settings.draft_vocab_size if settings else 0
     if isinstance(models.drafter, DFlash):
-        return BlockDrafting(program, models.drafter, narrow_size)
+        return BlockDrafting(shared, models.drafter, narrow_size)
     if models.drafter:
-        return ModelDrafting(program, models.drafter, narrow_size)
-    return MtpDrafting(program, models.target, narrow_size) if models.target.mtp else None
+        return ModelDrafting(shared, models.drafter, narrow_size)
+    return MtpDrafting(shared, models.target, narrow_size) if models.target.mtp else None

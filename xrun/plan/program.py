@@ -1,81 +1,31 @@
-"""The one step, as a list of ops, with the buffers that it reads and writes."""
+"""The one step, as a list of ops."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.backend import Run
-from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import Group
-from xrun.kernels.memory import Arena, Workspace
-from xrun.kernels.operand import divide_up
-from xrun.kernels.ops import logprobs
-from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS, Split
+from xrun.kernels.memory import Workspace
 from xrun.kernels.spans import Segment, Spans
-from xrun.models.cache import Cache
-from xrun.models.decoder import Decoder
 from xrun.models.images import ImageEmbedding
 from xrun.models.step import Step
 from xrun.plan.drafting import drafting_for
 from xrun.plan.models import Models
 from xrun.plan.plan import Plan
+from xrun.plan.step_memory import StepMemory
 from xrun.plan.step_sizes import StepShape
 
 SCORED_ROWS = 32  # rows that get logits at once when a text is scored
 
 
-class StepProgram:
+class StepProgram(StepMemory):
     def __init__(self, plan: Plan, models: Models, workspace: Workspace, group: Group) -> None:
-        self.model, self.geometry, self.sizes = models.target, plan.geometry, plan.step_sizes
-        self.workspace, self.group = workspace, group
-        model, geometry = self.model, self.geometry
-        slots, self.widest = geometry.slots, geometry.drafts + 1
-        sampled, rows = self.sizes.rows, self.sizes.rows + geometry.chunk
-        self.arena = Arena(workspace.device)
-        unsaved = models.drafter.mixers if models.drafter else ()
-        self.cache = Cache(model.mixers, geometry, self.arena, unsaved)
-        self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
-        self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
-        self.histories = self.arena((slots, geometry.context), torch.int32)
-        self.masks = self.arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
-        self.inputs = StepBuffers(
-            workspace.device,
-            {
-                "spans": (slots, 4),
-                "drafting": (slots, 4),  # as Accept takes it
-                "each": (slots,),  # 0, 1, 2...
-                "filters": (2,),  # whether any row uses top-k; top-p
-                "owners": (rows,),
-                "tokens": (rows,),
-                "positions": (rows, model.axes),
-                "next_positions": (rows, model.axes),  # of the token after each row
-                # The same of the rows that are sampled, unless all are.
-                "sampled_rows": (sampled,),
-                "sampled_spans": (slots, 4),
-                "sampled_owners": (sampled,),
-                "sampled_tokens": (sampled,),
-                "masked": (sampled,),  # whether the row has a mask
-                "logprobs": (sampled,),  # as TopLogits takes it
-                "candidates": (sampled,),  # the same, for a drafter
-            },
-        )
-        self.inputs.host["each"][:] = range(slots)
-        self.outputs = StepBuffers(
-            workspace.device, {"samples": (sampled,), "drafts": (slots * self.widest,)}
-        )
-        found = (group.size, logprobs.WIDTH)
-        self.top = StepBuffers(workspace.device, {"logits": (sampled, *found)})
-        # Apart from the others, since few steps have to send them.
-        self.explaining = StepBuffers(
-            workspace.device,
-            dict.fromkeys(("rows", "tokens", "logprobs"), (geometry.chunk,))
-            | {"logits": (geometry.chunk, *found)},
-        )
+        super().__init__(plan, models, workspace, group)
         self.drafting = drafting_for(self, models, plan.speculation)
 
     def extremes(self) -> list[StepShape]:
@@ -88,7 +38,7 @@ class StepProgram:
         )
         few = self.sizes.widest(2)
         shapes = [
-            StepShape(slots - 1, min((slots - 1) * widest, most - 1), ((0, chunk),)),
+            StepShape(slots - 1, min((slots - 1) * widest, most), ((0, chunk),)),
             StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
             StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), explained=min(chunk, SCORED_ROWS)),
             StepShape(slots, most, logprobs=True),
@@ -96,6 +46,8 @@ class StepProgram:
             StepShape(1, few or widest, widest=few),
             StepShape(1, 1),
         ]
+        if joining := min(self.sizes.sampled - most, chunk):
+            shapes.append(StepShape(slots - joining, most, ((0, 1),) * joining, logprobs=True))
         if self.drafting:
             shapes += self.drafting.extremes(shapes)
         return list(dict.fromkeys(shapes))
@@ -104,7 +56,7 @@ class StepProgram:
         """What drafts this many tokens after a step of this shape."""
         return self.drafting.stages(shape, depth, narrow) if self.drafting and depth else []
 
-    def step(self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Step:
+    def _step(self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Step:
         inputs, segments = self.inputs.device, self._segments(shape)
         spans, rows = segments[-1].spans.stop, segments[-1].rows.stop
         return Step(
@@ -116,7 +68,7 @@ class StepProgram:
             segments=segments,
             tokens=inputs["tokens"][:rows],
             positions=inputs["positions"][:rows],
-            embeddings=embeddings,
+            embeddings=embeddings if shape.stage == "check" else (),
             prompt_rows=rows - shape.rows,
         )
 
@@ -124,7 +76,7 @@ class StepProgram:
         self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
     ) -> Tensor | None:
         """Append each span's rows to its sequence, and sample. Gives this rank's logits."""
-        step, inputs = self.step(shape, run, embeddings), self.inputs.device
+        step, inputs = self._step(shape, run, embeddings), self.inputs.device
         if self.drafting and shape.stage != "check":
             return self.drafting(shape, step)
         spans, step = len(step.spans), self.drafting.tapped(step) if self.drafting else step
@@ -171,40 +123,3 @@ class StepProgram:
             step.run(ops.Gather(x=hidden, rows=rows, out=picked))
             logits = self.model.logits(replace(step, prompt_rows=0), picked)
             self.explain(step, logits, tokens, wanted, out)
-
-    def explain(
-        self, step: Step, logits: Tensor, tokens: Tensor, wanted: Tensor, out: Tensor
-    ) -> None:
-        """Find what the log-probabilities of these tokens need."""
-        top = ops.TopLogits(
-            logits=logits,
-            wanted=wanted,
-            samples=tokens,
-            first_token=self.model.own_tokens.start,
-            rank=self.group.rank,
-            out=out[: len(logits)].view(torch.float32),
-        )
-        step.run(top)
-        step.summed(top.out)
-
-    def sample(
-        self, step: Step, logits: Tensor, out: Tensor, drafter: Decoder | None = None
-    ) -> None:
-        """`drafter` is the model whose head gave the logits, if they are for drafts."""
-        model = drafter or self.model
-        split = Split(self.group, model.own_tokens.start, self.inputs.host["filters"])
-        step.run(
-            ops.Sample(
-                logits=logits,
-                vocabulary=max(model.vocabulary, self.model.vocabulary),
-                spans=step.spans,
-                tokens=step.tokens,
-                settings=self.settings,
-                biases=self.biases,
-                histories=self.histories,
-                samples=out,
-                masked=None if drafter else self.inputs.device["masked"],
-                masks=self.masks,
-                split=split if self.group.size > 1 else None,
-            )
-        )

@@ -22,7 +22,9 @@ class Speculation:
     adaptive: bool = setting(False, "Whether each step checks as many drafts as pay.")
     model: str | None = setting(None, "The drafter's folder, file or hub id.")
     revision: str | None = setting(None, "Its branch, tag or commit.")
-    quantization: str = setting("auto", "What its weights are quantized to at load, or none.")
+    quantization: str = setting(
+        "auto", "Of its weights, at load.", choices=("auto", "none", *AT_LOAD)
+    )
     draft_vocab_size: int = setting(0, "Draft among the first so many tokens; 0 for all.", ge=0)
 
     def policy(self, dtype: str) -> Policy:
@@ -47,8 +49,8 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
             raise UsageError("--draft and --speculative-config both name a drafter. Give one.")
         given["model"] = options.draft
     # vLLM also takes a method in place of a model, and has names like qwen3_next_mtp.
-    name = str(given.get("method") or given.get("model", "mtp"))
-    is_mtp = name.lower().endswith("mtp") and ("method" in given or name.isidentifier())
+    name = str(given.get("method") or given.get("model", "mtp")).lower()
+    is_mtp = name.endswith("mtp") and ("method" in given or name.isidentifier())
     if "method" not in given and (is_mtp or name == "ngram"):
         given.pop("model", None)
     if is_mtp or name == "ngram":
@@ -68,14 +70,17 @@ def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation 
         Speculation, {x: given[x] for x in given.keys() & known}, "{} in --speculative-config"
     )
     method, is_ngram = values["method"], values["method"] == "ngram"
-    if method in _OWN_CHECKPOINT and "model" not in values:
+    if method in _OWN_CHECKPOINT and not values.get("model", "").strip():
         raise UsageError(
-            f"The method {method} in --speculative-config needs a model to draft with."
+            "Drafting needs a model here. Give --draft a folder, a file or a hub id, or "
+            "give it as model in --speculative-config."
         )
     usual = (2, 4) if is_ngram else (_LONG_MATCH, _LONG_MATCH)
     longest = values.get("prompt_lookup_max", max(values.get("prompt_lookup_min", 0), usual[1]))
     shortest = values.get("prompt_lookup_min", min(usual[0], longest))
-    if shortest > longest or (is_ngram and not longest):
+    if is_ngram and not longest:
+        raise UsageError("The method ngram needs a prompt_lookup_max of 1 or more.")
+    if shortest > longest:
         raise UsageError("prompt_lookup_max in --speculative-config is below prompt_lookup_min.")
     defaults = {
         "num_speculative_tokens": _ADAPTIVE_DRAFTS,

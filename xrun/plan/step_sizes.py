@@ -37,6 +37,11 @@ class StepSizes:
         every = self.slots * (self.drafts + 1)
         return min(every, max(_FREE_ROWS, _FEW * self.slots)) if self.adaptive else every
 
+    @property
+    def sampled(self) -> int:
+        """The most rows of a step that get logits. Each prompt beside those that decode has one."""
+        return min(self.rows + self.slots - 1, self.slots * (self.drafts + 1))
+
     def bucket(self, sequences: int) -> int:
         step = 1 if sequences <= 8 else 1 << (sequences - 1).bit_length() - 3
         return min(-(-sequences // step) * step, self.slots)
@@ -47,10 +52,16 @@ class StepSizes:
         return [*(x for x in (_WIDTHS if self.adaptive else range(1, most)) if x < most), most]
 
     def padded(self, sequences: int, rows: int) -> tuple[int, int]:
-        """The bucket and the width of the smallest recorded step that holds these."""
-        bucket = self.bucket(sequences)
-        fitting = (x for x in self.widths(bucket) if x * bucket >= rows and x > (rows > sequences))
-        return bucket, next(fitting)
+        """The bucket and the width of the first recorded step that holds these.
+
+        Drafts may have been shared out for a larger bucket, before some were requeued.
+        """
+        return next(
+            (bucket, width)
+            for bucket in map(self.bucket, range(sequences, self.slots + 1))
+            for width in self.widths(bucket)
+            if bucket * width >= rows and width > (rows > sequences)
+        )
 
     def widest(self, longest: int) -> int:
         """The bound on a span's rows that attention's kernel is cut to, as in StepShape."""

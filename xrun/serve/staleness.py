@@ -33,14 +33,14 @@ def full_name(model: str) -> str:
     return os.path.realpath(path) if os.path.exists(path) else model  # noqa: PTH110
 
 
-def draft_model(options: EngineOptions) -> str | None:
+def _draft_model(options: EngineOptions) -> str | None:
     name = options.draft or (options.speculative_config or {}).get("model")
     return full_name(name) if isinstance(name, str) else None
 
 
 def options_key(options: EngineOptions) -> str:
     """Without `vision`, since a model that has its tower also answers text."""
-    speculation = {**(options.speculative_config or {}), "model": draft_model(options)}
+    speculation = {**(options.speculative_config or {}), "model": _draft_model(options)}
     resolved = {"model": full_name(options.model), "speculative_config": speculation}
     return _digest(vars(options) | resolved | {"vision": None, "draft": None})
 

@@ -85,12 +85,13 @@ def statistics(completion: Completion) -> str:
 
 
 def _drafts(speculation: DraftStats) -> str:
+    kind = speculation.method.removeprefix("draft_")
     if not speculation.drafted:
-        return f"no {speculation.method} drafts"
+        return f"no {kind} drafts"
     shares = (
         " ".join(f"{share:.0%}" for share in speculation.acceptance_by_position if share) or "0%"
     )
     return (
-        f"{speculation.accepted} of {speculation.drafted} {speculation.method} drafts accepted "
+        f"{speculation.accepted} of {speculation.drafted} {kind} drafts accepted "
         f"(by position {shares}), {speculation.tokens_per_step:.2f} tokens a step"
     )
