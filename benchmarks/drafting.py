@@ -97,7 +97,7 @@ def loads(llm: xrun.LLM, options: argparse.Namespace) -> list[Load]:
         Load("code", [[request(llm.encode(text))] for text in CODE]),
         Load("sharegpt", [[request(tokens)] for tokens in chats[:4]]),
         Load("edit", [[request(llm.encode(EDIT))]]),
-        # A model that is sampled greedily soon turns noise into loops, which are easy to draft.
+        # Noise in and noise out. Decoded greedily, it would soon turn into a loop.
         Load("random", [[request(tokens, temperature=2)] for tokens in noise]),
         Load("slots", [[request(tokens, share=2) for tokens in chats[4 : 4 + SLOTS]]]),
     ]

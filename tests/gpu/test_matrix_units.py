@@ -64,6 +64,7 @@ def test_a_hybrid_with_drafts_keeps_its_tokens(trained):
     assert {("dpas", False, torch.float32), ("torch", False, torch.bfloat16)} <= backend.matmuls
 
 
+@pytest.mark.full
 def test_experts_keep_their_logits(tiny):
     folder, tokens = tiny("qwen3_moe"), prompt(21)
     found = logits(start(folder, using=(backend := Watched()), **INT4), tokens)

@@ -33,7 +33,16 @@ GGUF = re.compile("|".join(f"format={each}( [a-z]+=|$)" for each in GGUF_FORMATS
 USUAL_GGUF = re.compile(r"(int5 group 256|int6|nl4 group 256)(?!.*(rounded=False|rows=67))")
 
 
+# A GPU's integer matmul takes half a minute to build for a CPU, so CI builds each feature once.
+ONCE = {
+    XE: re.compile(r"expert.*(96|fp8|=float|32 .*gated=False)|int8 group|zero.*rounded=False"),
+    EMULATED_XE2: re.compile(r"expert(?!.*int4 group 32.*gated=True)|int6|group 64|256.*rows=1$"),
+}
+
+
 def is_usual(config, name):
+    if config in ONCE and ONCE[config].search(name):
+        return False
     if GGUF.search(name):
         if config == SHAPES[0] and "int5 group 256" in name:
             return True
