@@ -75,6 +75,9 @@ def test_every_kernel_file_builds_without_a_fault(built):
         ops.Activate.case,
         ops.Reorder.case,
         ops.TopLogits.case,
+        ops.MaskBlock.case,
+        ops.DynamicConvolve.case,
+        partial(ops.SelectPath.case, kind="bfloat16"),
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
     others = listings_of(rare, XE, device)

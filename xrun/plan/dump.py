@@ -97,6 +97,8 @@ def _describe(op: Op, item: Launch | HostCall) -> dict[str, Any]:
 
 
 def _rows(op: Any) -> int:
+    if isinstance(op, ops.Advance | ops.SelectPath):
+        return len(op.drafts if isinstance(op, ops.Advance) else op.hidden)
     if hasattr(op, "spans"):
         return int(op.spans.rows)
     out = op.tensor if isinstance(op, ops.AllReduce) else op.out
