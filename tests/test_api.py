@@ -160,7 +160,7 @@ def test_a_stream_whose_request_left_the_engine_fails(llm):
 
 def test_unloading_in_the_middle_of_a_step_does_not_wait_for_itself(tiny):
     """As a handler of TERM would."""
-    llm = xrun.load(tiny("llama"), backend="torch", max_num_seqs=2)
+    llm = xrun.load(tiny("llama"), backend="torch", max_num_seqs=2, max_model_len=128)
     other = llm.stream("Ho")
     llm.submit(llm.prepare("Hi", Settings()), lambda event: llm.unload_weights())
     assert "unloaded" in other.wait().error

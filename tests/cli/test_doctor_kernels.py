@@ -36,6 +36,7 @@ def test_a_wrong_kernel_is_named(capsys, monkeypatch):
     assert list(json.loads(capsys.readouterr().out)["kernels"]["failures"]) == ["angles"]
 
 
+@pytest.mark.full
 def test_dpas_is_checked_with_its_fallbacks_though_tuning_turned_it_off(capsys, monkeypatch):
     case = partial(ops.Matmul.case, format=FORMATS[3], rounded=True, gated=False, rows=67)
     monkeypatch.setattr(kernels, "all_cases", lambda: {"matmul": case})

@@ -70,6 +70,7 @@ def assert_runs_as_its_library_reads_it(folder):
     return reference
 
 
+@pytest.mark.full
 def test_a_calibrated_export_is_whole_and_runs_no_code_of_the_checkpoint(
     quantize, source, text, tmp_path
 ):

@@ -42,7 +42,10 @@ def models(tmp_path_factory):
     return {x: MODELS[x].write(tmp_path_factory.mktemp(x), num_hidden_layers=4) for x, _ in RUNS}
 
 
-@pytest.fixture(scope="module", params=CARDS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(x, marks=[pytest.mark.full] * (x == "lnl-m")) for x in CARDS],
+)
 def built(request, models, tmp_path_factory):
     """A device, the steps that `xrun plan` dumps for it, and the listing of each file."""
     folder, steps = tmp_path_factory.mktemp("kernels"), []
@@ -124,6 +127,7 @@ def test_the_whole_case_table(cautious, device):
     assert faults_of(listings_of(all_cases().values(), config, device)) == {}
 
 
+@pytest.mark.full
 def test_a_spill_is_noticed():
     case = partial(ops.Matmul.case, format=Format("bfloat16"), rounded=False, gated=False, rows=1)
     (listing,) = listings_of([case], replace(XE, rows=40), "acm-g10").values()

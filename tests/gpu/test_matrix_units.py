@@ -59,6 +59,7 @@ def assert_keeps_its_tokens(trained, backend):
     assert answer(engine, long, 6) == expected[0]
 
 
+@pytest.mark.full
 def test_a_hybrid_with_drafts_keeps_its_tokens(trained):
     assert_keeps_its_tokens(trained, backend := Watched(SHORT))
     assert {("dpas", False, torch.float32), ("torch", False, torch.bfloat16)} <= backend.matmuls

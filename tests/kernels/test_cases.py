@@ -35,7 +35,10 @@ USUAL_GGUF = re.compile(r"(int5 group 256|int6|nl4 group 256)(?!.*(rounded=False
 
 # A GPU's integer matmul takes half a minute to build for a CPU, so CI builds each feature once.
 ONCE = {
-    XE: re.compile(r"expert.*(96|fp8|=float|32 .*gated=False)|int8 group|zero.*rounded=False"),
+    XE: re.compile(
+        r"expert.*(96|fp8|=float|32 .*gated=False)|int8 group|zero.*rounded=False"
+        r"|int4.*(8200|gated=True rows)"
+    ),
     EMULATED_XE2: re.compile(r"expert(?!.*int4 group 32.*gated=True)|int6|group 64|256.*rows=1$"),
 }
 

@@ -47,6 +47,7 @@ def test_a_missing_or_broken_compiler_is_named(monkeypatch, tmp_path, variable, 
         find_runtime().launcher()
 
 
+@pytest.mark.full
 def test_kernels_compile_once_and_again_when_the_cache_is_damaged(monkeypatch, tmp_path):
     shared, compiled, run = open_queue(CPU), [], compiler.running
     monkeypatch.setenv("XRUN_CACHE", str(tmp_path))

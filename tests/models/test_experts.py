@@ -39,6 +39,7 @@ def with_head(tmp_path_factory):
     ],
     ids="-".join,
 )
+@pytest.mark.full
 def test_each_option_of_the_config(tiny, on_ranks, changes):
     folder = tiny("qwen3_moe", **{"moe_intermediate_size": 64} | changes)
     for ranks, apart in [(1, False), (2, False), (2, True)]:

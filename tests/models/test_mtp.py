@@ -96,7 +96,7 @@ def test_a_head_is_used_although_the_config_denies_it(trained, tmp_path):
     folder = shutil.copytree(trained.folder, tmp_path / "m")
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_config(folder, text_config=text | {"mtp_num_hidden_layers": 0})
-    assert acceptance(start(folder), trained.passage) > 0.3
+    assert acceptance(start(folder, mtp=3), trained.passage) > 0.3
 
 
 def test_an_absent_head_is_an_error_only_when_it_is_asked_for(tiny):
@@ -119,7 +119,9 @@ def test_half_a_head_is_refused_by_name(trained, tmp_path):
 def test_a_head_that_is_not_finite_spoils_no_answer(trained, tmp_path, backend):
     body, head = split(trained.folder)
     head["mtp.fc.weight"][0, 0] = torch.nan
-    engine = start(rewritten(trained.folder, tmp_path / "m", model=body | head), backend=backend)
+    engine = start(
+        rewritten(trained.folder, tmp_path / "m", model=body | head), backend=backend, mtp=3
+    )
     updates = updates_for(engine, request(trained.passage[:9], 9))
     assert tokens_of(updates) == trained.passage[9:18]
 
@@ -142,11 +144,11 @@ def test_heads_of_each_type_on_an_int4_model(trained, trained_int4, tmp_path, st
 
 
 def test_drafts_read_a_4_bit_copy_of_the_output_head(trained):
-    engine = start(trained.folder, dtype="bfloat16")
+    engine = start(trained.folder, dtype="bfloat16", mtp=3)
     model = engine.runner.program.model
     assert engine.plan.draft_head_copy
     assert model.draft_lm_head is not model.lm_head
-    exact = start(trained.folder)
+    exact = start(trained.folder, mtp=3)
     assert not exact.plan.draft_head_copy
     assert acceptance(engine, trained.passage) > 0.85 * acceptance(exact, trained.passage)
     for each in (engine, exact):

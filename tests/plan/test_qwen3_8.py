@@ -89,6 +89,7 @@ def test_its_tower_is_counted_when_it_is_loaded(model):
     assert (whole.image_token_id, whole.image_tokens((110, 78))) == (248056, 55 * 39)
 
 
+@pytest.mark.full
 def test_a_16_gb_card_is_told_what_it_would_take(model):
     with pytest.raises(ModelError, match=r"needs 2\d\.\d+ GiB at a context of 65,536.*A770 has 13"):
         plan_at_64k(model[0], "a770")

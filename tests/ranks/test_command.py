@@ -101,6 +101,7 @@ def test_a_suspended_parent_does_not_trip_the_deadline(bench, saved):
     assert saved() == ("finished", 4, [3, 3])
 
 
+@pytest.mark.full
 def test_torchrun_prints_one_answer(python, tiny):
     from transformers import AutoTokenizer
 

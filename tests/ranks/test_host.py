@@ -14,6 +14,7 @@ from xrun.host import keeping_signal_handlers
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.full
 def test_handlers_stay_and_forks_are_refused_without_harm(tiny, ranks):
     result = subprocess.run(
         [sys.executable, "-P", Path(__file__).with_name("host.py"), tiny("llama"), str(ranks)],

@@ -153,6 +153,7 @@ def test_a_new_drafter_replaces_it(folder, tiny, xrun, tmp_path):
     assert "its files have changed" in xrun(*words, model=tiny("llama"))[2]
 
 
+@pytest.mark.full
 def test_a_model_answers_the_call_that_loaded_it_before_it_is_replaced(folder, tiny, expect, ps):
     first = start(tiny("llama"), "Hello", "--keep-alive", "10m", "--json")
     wait_for(lambda: list(folder.glob("*.json")))
@@ -169,6 +170,7 @@ def test_a_model_answers_the_call_that_loaded_it_before_it_is_replaced(folder, t
     assert len(ps()) == 1
 
 
+@pytest.mark.full
 def test_a_process_that_hangs_is_replaced(folder, tiny, xrun, ps, monkeypatch):
     words = ("chat", "Hello", "--max-tokens", 8, "--keep-alive", "10m")
     wanted, (old,) = xrun(*words)[:2], ps()
@@ -179,6 +181,7 @@ def test_a_process_that_hangs_is_replaced(folder, tiny, xrun, ps, monkeypatch):
     assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
 
 
+@pytest.mark.full
 def test_a_conversation_outlives_its_process_and_gains_the_tower(
     folder, scripted, xrun, ps, tmp_path, monkeypatch
 ):
