@@ -92,12 +92,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and code in (RunError.exit_code, INTERRUPTED):
         _flush_or_discard()
         os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
+    if argv is None:
+        gc.freeze()  # The collections at exit would take a seventh of a warm call's own time.
     return code
 
 
 def own_the_process() -> None:
     # Imports make a million objects, which the collector would otherwise walk many times.
     gc.set_threshold(_OBJECTS_A_COLLECTION)
+    # Looking for plugins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     run_as_command()
 
 
