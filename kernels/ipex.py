@@ -72,7 +72,8 @@ def _agrees(fused: Fused, case: Case, device: torch.device) -> bool:
 
 
 def _norm(library: Any, op: ops.Norm) -> None:
-    if op.width != op.residual.shape[1]:  # Its mean would count the padding.
+    # Its mean would count the padding.
+    if op.width != op.residual.shape[1] or not op.is_plain:
         op.twin()
         return
     if op.update is not None:
@@ -84,5 +85,8 @@ def _norm(library: Any, op: ops.Norm) -> None:
 
 
 def _activate(library: Any, op: ops.Activate) -> None:
+    if op.activation != "Silu":
+        op.twin()
+        return
     gate = op.gate.contiguous()
     op.out.write(library.silu_mul(gate, op.up.contiguous(), torch.empty_like(gate)))

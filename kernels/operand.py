@@ -47,6 +47,13 @@ class Operand:
             return Operand(self.values[:, place])
         return Operand(self.values[:, place], self.codes[:, place], self.scales[:, blocks])
 
+    def reshaped(self, width: int) -> "Operand":
+        """The same memory as more rows of fewer blocks."""
+        if self.codes is None or self.scales is None:
+            return Operand(self.values.view(-1, width))
+        scales = self.scales.view(-1, width // BLOCK, 2)
+        return Operand(self.values.view(-1, width), self.codes.view(-1, width), scales)
+
     def write(self, values: Tensor) -> None:
         self.values.copy_(F.pad(values, (0, self.values.shape[1] - values.shape[1])))
         if self.codes is None or self.scales is None:

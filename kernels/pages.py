@@ -61,7 +61,7 @@ class Pages:
 
     def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
         """Store float32 [tokens, heads, head size]."""
-        index = self._index(slot, start, start + len(keys))
+        index = self._index(slot, torch.arange(start, start + len(keys), device=self.pool.device))
         dtype = FLOATS[self.kind]
         for (stored, scales), plain in zip(self._views(), (keys, values), strict=True):
             plain = F.pad(plain, (0, self.padded_size - self.head_size))
@@ -72,9 +72,9 @@ class Pages:
                 plain = (plain * (largest / size)).clamp(-largest, largest)
             stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, stored.shape[-3:])
 
-    def read(self, slot: int, start: int, end: int) -> list[Tensor]:
+    def read(self, slot: int, positions: Tensor) -> list[Tensor]:
         """Keys and values, each float32 [tokens, heads, head size]."""
-        index = self._index(slot, start, end)
+        index = self._index(slot, positions)
         found = []
         for stored, scales in self._views():
             plain = stored[index].contiguous().flatten(-3).view(FLOATS[self.kind]).float()
@@ -83,8 +83,7 @@ class Pages:
             )
         return found
 
-    def _index(self, slot: int, start: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
-        positions = torch.arange(start, end, device=self.pool.device)
+    def _index(self, slot: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tiles, page_tiles = positions // LANES, self.pool.shape[2]
         return self.table[slot, tiles // page_tiles].long(), tiles % page_tiles, positions % LANES
 
@@ -104,3 +103,40 @@ class Pages:
             (keys, scales[:, :, :, 0].movedim(1, 3)),
             (values, scales[:, :, :, 1].movedim(1, 3)),
         ]
+
+
+@dataclass(frozen=True)
+class IndexPages:
+    """An indexer's key for each `ratio` tokens. The other side is sycl/index_keys.hpp."""
+
+    keys: Tensor  # [pages, groups, size]
+    table: Tensor
+    kind: str
+    ratio: int
+
+    @classmethod
+    def empty(
+        cls, table: Tensor, kind: str, shape: tuple[int, int, int], ratio: int, allocate: Allocate
+    ) -> "IndexPages":
+        return cls(allocate(shape, FLOATS[kind]), table, kind, ratio)
+
+    @property
+    def most_groups(self) -> int:
+        return self.table.shape[1] * self.keys.shape[1]
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        return {"Cache": self.kind, "kSize": self.keys.shape[2], "kRatio": self.ratio}
+
+    @property
+    def arguments(self) -> dict[str, Tensor | int]:
+        return {
+            "pool": self.keys.view(torch.uint8),
+            "page_table": self.table,
+            "table_stride": self.table.stride(0),
+            "page_groups": self.keys.shape[1],
+        }
+
+    def places(self, slot: int, groups: range) -> tuple[Tensor, Tensor]:
+        numbers = torch.arange(groups.start, groups.stop, device=self.keys.device)
+        return self.table[slot, numbers // self.keys.shape[1]].long(), numbers % self.keys.shape[1]

@@ -1,7 +1,9 @@
 """Grouped-query attention over the paged cache."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from xrun.kernels import ops
@@ -30,12 +32,24 @@ class AttentionSpec:
     norm_after: bool = False  # whether they follow rotary
     gated: bool = False
     first_position: int = 0
-    window: int | None = None
     causal: bool = True
+    sinks: bool = False
+    normed_values: bool = False
+    keys_as_values: bool = False  # as they are before their norm
 
 
 class Attention:
-    def __init__(self, config: Config, loader: Loader, name: str, spec: AttentionSpec) -> None:
+    def __init__(
+        self,
+        config: Config,
+        loader: Loader,
+        name: str,
+        spec: AttentionSpec,
+        window: int | None = None,
+        source: "Attention | None" = None,
+    ) -> None:
+        """With a `source`, it has no keys and values of its own, and reads that layer's."""
+        self.window, self.source = window, source
         kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
         self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
         self.spec, self.rope, self.epsilon = spec, spec.rope, config.epsilon
@@ -48,11 +62,11 @@ class Attention:
                 module, count * size, config.hidden, spec.qkv_bias, own_rows=rows, sensitive=True
             )
 
+        letters = "" if source else "k" if spec.keys_as_values else "kv"
         self.qkv = Linear(
             loader,
             projection("q", config.heads, heads, self.size * (1 + spec.gated)),
-            projection("k", config.kv_heads, kv_heads, self.size),
-            projection("v", config.kv_heads, kv_heads, self.size),
+            *(projection(letter, config.kv_heads, kv_heads, self.size) for letter in letters),
         )
         width, own = config.heads * self.size, scaled(heads, self.size)
         self.readers = self.qkv.matrices
@@ -60,15 +74,23 @@ class Attention:
             loader,
             LinearSpec(f"{name}.o_proj", config.hidden, width, spec.out_bias, own_columns=own),
         )
-        self.q_norm = self.k_norm = None
-        if spec.qk_norms:
-            self.q_norm, self.k_norm = (
-                loader.vector(f"{name}.{each}.weight", self.size, config.norm_offset)[: self.size]
-                for each in spec.qk_norms
+
+        def norm(own: str) -> Tensor:
+            return loader.vector(f"{name}.{own}.weight", self.size, config.norm_offset)[: self.size]
+
+        self.q_norm = norm(spec.qk_norms[0]) if spec.qk_norms else None
+        self.k_norm = norm(spec.qk_norms[1]) if spec.qk_norms and letters else None
+        self.v_norm = self.sinks = None
+        if spec.normed_values and letters:
+            self.v_norm = loader.computed(
+                (self.size,), torch.float32, partial(torch.ones, self.size)
             )
+        if spec.sinks:
+            self.sinks = loader.vector(f"{name}.sinks", config.heads, own=heads)[: self.heads]
 
     def reserve(self, cache: Cache) -> None:
-        cache.add_pages(self, self.kv_heads, self.size)
+        if not self.source:
+            cache.add_pages(self, self.kv_heads, self.size, self.window)
 
     def remember(self, step: Step, x: Operand, angles: Angles) -> None:
         """Cache the keys and values of rows that only others attend to."""
@@ -77,15 +99,16 @@ class Attention:
         self._rotate(step, k.view(x.rows, -1, self.size)[:, :0], k, v, angles)
 
     def _rotate(self, step: Step, q: Tensor, k: Tensor, v: Tensor, angles: Angles) -> Tensor:
-        pages = step.cache.pages[self]
+        pages = step.cache.pages[self.source or self]
         queries = step.workspace.take("queries", *q.shape[:2], pages.padded_size)
         step.run(
             ops.Rotary(
                 q=q,
-                k=k.view(len(k), -1, self.size),
-                v=v.view(len(v), -1, self.size),
+                k=k.unflatten(1, (k.shape[1] // self.size, self.size)),
+                v=v.unflatten(1, (v.shape[1] // self.size, self.size)),
                 q_norm=self.q_norm,
                 k_norm=self.k_norm,
+                v_norm=self.v_norm,
                 epsilon=self.epsilon,
                 norm_after=self.spec.norm_after,
                 angles=angles[self.rope] if self.rope else None,
@@ -97,14 +120,16 @@ class Attention:
         return queries
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
-        pages = step.cache.pages[self]
-        q, k, v = self.qkv.split(self.qkv(step, x, "projected"))
+        pages = step.cache.pages[self.source or self]
+        q, *others = self.qkv.split(self.qkv(step, x, "projected"))
+        k, v = (others[0], others[-1]) if others else (q[:, :0], q[:, :0])
         q = q.view(x.rows, self.heads, -1)  # A gated head's query is followed by its gate.
         queries = self._rotate(step, q[..., : self.size], k, v, angles)
         mixed = step.operand("inner", x.rows, self.heads * self.size, self.out.matrices)
         for segment in step.segments:
             rows = slice(segment.rows.start, segment.rows.stop)
-            step.run(
+            self._attend(
+                step,
                 ops.PagedAttention(
                     queries=queries[rows],
                     spans=step.spans,
@@ -114,9 +139,13 @@ class Attention:
                     out=mixed.narrow(rows.start, len(segment.rows)),
                     gate=q[rows, :, self.size :] if self.spec.gated else None,
                     first_position=self.spec.first_position,
-                    window=self.spec.window,
+                    sinks=self.sinks,
+                    window=self.window,
                     causal=self.spec.causal,
                     dtype=step.workspace.dtype,
-                )
+                ),
             )
         return self.out(step, mixed, "update")
+
+    def _attend(self, step: Step, dense: ops.PagedAttention) -> None:
+        step.run(dense)

@@ -9,7 +9,7 @@ from xrun.kernels import ops
 from xrun.kernels.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
-from xrun.models.layers import RMSNorm
+from xrun.models.layers import RMSNorm, Update
 from xrun.models.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
@@ -19,6 +19,7 @@ from xrun.quant.part import Matrix
 class Mixer(Stateful, Protocol):
     readers: list[Matrix]  # all that read `x`, or none if anything else does
     rope: Rope | None
+    window: int | None
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor: ...
 
@@ -33,30 +34,58 @@ class FeedForward(Protocol):
 Sublayers = tuple[Mixer, FeedForward]
 
 
-class Block:
-    def __init__(self, config: Config, loader: Loader, name: str, parts: Sublayers) -> None:
-        self.mixer, self.feed_forward = parts
-        self.input_layernorm = RMSNorm(config, loader, f"{name}.input_layernorm")
-        self.post_attention_layernorm = RMSNorm(config, loader, f"{name}.post_attention_layernorm")
-        loader.weigh(self.mixer.readers, self.input_layernorm.weight)
-        loader.weigh(self.feed_forward.inputs, self.post_attention_layernorm.weight)
+class Layer(Protocol):
+    mixer: Mixer
+    stateful: list[Stateful]
 
     def __call__(
         self,
         step: Step,
         residual: Tensor,
-        update: Tensor | None,
+        update: Update | None,
+        angles: Angles,
+        tap: Operand | None,
+    ) -> Update: ...
+
+
+class Block:
+    def __init__(
+        self, config: Config, loader: Loader, name: str, parts: Sublayers, sandwich: bool = False
+    ) -> None:
+        """In a `sandwich`, each of the two parts has a norm after it too."""
+        self.mixer, self.feed_forward = parts
+        self.stateful: list[Stateful] = [self.mixer]
+
+        def norm(place: str) -> RMSNorm:
+            return RMSNorm(config, loader, f"{name}.{place}_layernorm")
+
+        self.before_mixer = norm("input")
+        self.before_feed_forward = norm("pre_feedforward" if sandwich else "post_attention")
+        self.after_mixer = norm("post_attention") if sandwich else None
+        self.after_feed_forward = norm("post_feedforward") if sandwich else None
+        loader.weigh(self.mixer.readers, self.before_mixer.weight)
+        loader.weigh(self.feed_forward.inputs, self.before_feed_forward.weight)
+
+    def __call__(
+        self,
+        step: Step,
+        residual: Tensor,
+        update: Update | None,
         angles: Angles,
         tap: Operand | None = None,
-    ) -> Tensor:
-        """Returns an update that the next norm adds to the residual stream.
-
-        `tap` gets a copy of the stream as the block before left it.
-        """
-        normed = partial(step.operand, "normed", len(residual), self.input_layernorm.width)
-        x = self.input_layernorm(step, residual, update, normed(self.mixer.readers))
+    ) -> Update:
+        """`tap` gets a copy of the stream as the block before left it."""
+        normed = partial(step.operand, "normed", len(residual), self.before_mixer.width)
+        x = self.before_mixer(step, residual, update, normed(self.mixer.readers))
         if tap:
             step.run(ops.Gather(x=residual, out=tap))
-        update = step.summed(self.mixer(step, x, angles))
-        x = self.post_attention_layernorm(step, residual, update, normed(self.feed_forward.readers))
-        return step.summed(self.feed_forward(step, x))
+        update = _summed(step, self.mixer(step, x, angles), self.after_mixer)
+        x = self.before_feed_forward(step, residual, update, normed(self.feed_forward.readers))
+        return self._finish(step, residual, self.feed_forward(step, x))
+
+    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> Update:
+        return _summed(step, share, self.after_feed_forward)
+
+
+def _summed(step: Step, share: Tensor, norm: RMSNorm | None) -> Update:
+    return Update(step.summed(share), norm.weight if norm else None)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from xrun.kernels.memory import Arena
 from xrun.kernels.operand import divide_up
-from xrun.kernels.pages import Pages
+from xrun.kernels.packed import FLOATS
+from xrun.kernels.pages import IndexPages, Pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +23,16 @@ class CacheConfig:
     pages: int
     snapshots: int  # copies of one sequence's recurrent state
     cache_kind: str
+    window: int = 0  # of the layers that have pages apart, if any do
+    window_pages: int = 0
 
     @property
     def pages_per_slot(self) -> int:
         return divide_up(self.context, self.page_size)
+
+    def window_span(self, rows: int) -> int:
+        """The most pages that this many rows of one sequence see in a window layer."""
+        return min(divide_up(self.window - 1 + rows, self.page_size) + 1, self.pages_per_slot)
 
 
 @dataclass(frozen=True)
@@ -54,19 +61,22 @@ class Cache:
         arena: Arena,
         unsaved: Sequence[Stateful] = (),
     ) -> None:
-        """Snapshots leave out the state of the `unsaved` layers, which are a drafter's."""
+        """The `unsaved` layers are a drafter's. Snapshots leave out their state. They keep all
+        their pages even if they have a window, since they may lag behind."""
         self.geometry = geometry
-        self.table = arena((geometry.slots, geometry.pages_per_slot), torch.int32)
+        shape = geometry.slots, geometry.pages_per_slot  # The second is the window layers'.
+        self.tables = [arena(shape, torch.int32) for _ in range(1 + bool(geometry.window))]
+        self._pools: tuple[list[Tensor], list[Tensor]] = [], []
         self.pages: dict[Stateful, Pages] = {}
+        self.indexes: dict[Stateful, IndexPages] = {}
         self.rings: dict[Stateful, list[Ring]] = {}
         self._arena, self._unsaved = arena, unsaved
         for layer in (*layers, *unsaved):
             layer.reserve(self)
 
-    @property
-    def page_bytes(self) -> list[int]:
-        """What a page takes in each layer."""
-        return [pages.pool[0].nbytes for pages in self.pages.values()]
+    def pools(self, windowed: bool) -> list[Tensor]:
+        """Of each layer that uses that table."""
+        return self._pools[windowed]
 
     @property
     def all_rings(self) -> list[Ring]:
@@ -79,16 +89,27 @@ class Cache:
     def unsaved_rings(self) -> list[Ring]:
         return [ring for layer in self._unsaved for ring in self.rings.get(layer, ())]
 
-    def add_pages(self, layer: Stateful, heads: int, head_size: int) -> None:
+    def add_pages(self, layer: Stateful, heads: int, head_size: int, window: int | None) -> None:
+        geometry = self.geometry
+        windowed = window == geometry.window and layer not in self._unsaved
         self.pages[layer] = Pages.empty(
-            self.table,
-            self.geometry.cache_kind,
-            pages=self.geometry.pages,
-            page_size=self.geometry.page_size,
+            self.tables[windowed],
+            geometry.cache_kind,
+            pages=geometry.window_pages if windowed else geometry.pages,
+            page_size=geometry.page_size,
             heads=heads,
             head_size=head_size,
             allocate=self._arena,
         )
+        self._pools[windowed].append(self.pages[layer].pool)
+
+    def add_index(self, layer: Stateful, size: int, ratio: int) -> None:
+        """Its keys are few, so they have no 8-bit form."""
+        geometry = self.geometry
+        kind = "bfloat16" if FLOATS[geometry.cache_kind].itemsize == 1 else geometry.cache_kind
+        shape = (geometry.pages, geometry.page_size // ratio, size)
+        self.indexes[layer] = IndexPages.empty(self.tables[0], kind, shape, ratio, self._arena)
+        self._pools[0].append(self.indexes[layer].keys)
 
     def add_ring(self, layer: Stateful, shape: tuple[int, ...], reach: int = 0) -> None:
         geometry, held = self.geometry, max(reach, 1)
@@ -98,9 +119,9 @@ class Cache:
         saved = self._arena((snapshots, held, *shape), torch.float32)
         self.rings.setdefault(layer, []).append(Ring(places, saved, reach))
 
-    def copy_page(self, source: int, target: int) -> None:
-        for pages in self.pages.values():
-            pages.pool[target] = pages.pool[source]
+    def copy_page(self, source: int, target: int, windowed: bool) -> None:
+        for pool in self._pools[windowed]:
+            pool[target] = pool[source]
 
     def save(self, slot: int, length: int, snapshot: Sequence[Tensor]) -> None:
         """A snapshot has a part for each ring, on the device or on the host."""

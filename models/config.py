@@ -11,6 +11,8 @@ from xrun.io.cache import cached
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
+_ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu"}
+_BY_TYPE = ("head_dim", "num_key_value_heads")
 _ORIGINAL = "original_max_position_embeddings"
 # The most that each rotary setting may be.
 _ROTARY_LIMITS = {"rope_theta": 1e38, "partial_rotary_factor": 1} | dict.fromkeys(
@@ -24,25 +26,32 @@ class Config:
         self._saved = copy.deepcopy(checkpoint.config)
         self._saved.pop("quantization_config", None)
         self._disarm(self._saved)
-        self.whole, self._own, self._tower = self.cached("config", self._resolve)
+        self.layer_type: str | None = None
+        self.whole, self._own, self._tower, self._by_type = self.cached("config", self._resolve)
 
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
         self.vocabulary = self.size("vocab_size")
         self.context = self.size("max_position_embeddings")
         self.heads = self.size("num_attention_heads")
-        self.kv_heads = self.size("num_key_value_heads")
-        self.head_size = self.size("head_dim", self.hidden // self.heads)
         self.tied = bool(self.whole.get("tie_word_embeddings"))
         self.norm_offset = 0  # Some families' norms multiply by 1 + weight.
         self.epsilon = self.number("rms_norm_eps")
+        activation = self.get("hidden_activation" if "gemma" in family else "hidden_act", "silu")
+        if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+            raise self.unsupported(f"the activation {activation!r}")
+        self.activation = _ACTIVATIONS[activation]
+        self._read_heads()
+        if not self._by_type:
+            self._check_rotary(self.get("rope_parameters"))
+
+    def _read_heads(self) -> None:
+        self.kv_heads = self.size("num_key_value_heads")
+        self.head_size = self.size("head_dim", self.hidden // self.heads)
         if self.head_size > _LARGEST_HEAD:
             raise self.unsupported(f"heads of {self.head_size:,} channels")
-        self._check_rotary(self.get("rope_parameters"))
         if self.heads % self.kv_heads:
             raise self.invalid(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
-        if self.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise self.unsupported(f"the activation {self.get('hidden_act')!r}")
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._own.get(key)
@@ -85,9 +94,22 @@ class Config:
         view._own = self._own | section
         return view
 
+    def of_layer_type(self, kind: str) -> "Config":
+        """A view with the heads and the rotary of those layers, in a model whose types differ."""
+        if kind not in self._by_type:
+            raise self.unsupported(f"{kind!r} layers")
+        view = copy.copy(self)
+        view._own, view.layer_type = self._own | self._by_type[kind], kind
+        view._read_heads()
+        view._check_rotary(view.get("rope_parameters"))
+        return view
+
+    def window_of(self, layer: int) -> int | None:
+        kinds = self.get("layer_types")
+        return None if kinds and kinds[layer] != "sliding_attention" else self.window
+
     @property
     def window(self) -> int | None:
-        """The shortest sliding window. Within it, such a layer is ordinary attention."""
         kinds = self.get("layer_types")
         if self.get("sliding_window") is None or (kinds and "sliding_attention" not in kinds):
             return None
@@ -95,7 +117,7 @@ class Config:
 
     def cached(self, name: str, work_out: Callable[[], object]) -> Any:
         """For what needs `in_transformers`, whose imports take a second or two."""
-        return cached(name, self._saved, work_out)
+        return cached(name, [self._saved, self.layer_type], work_out)
 
     def in_transformers(self) -> Any:
         """transformers' own object for the whole config."""
@@ -119,13 +141,11 @@ class Config:
         )
 
     def _resolve(self) -> list[dict[str, Any] | None]:
-        """The settings of the whole, the text model and the tower, under each of their names."""
+        """The settings of the whole, the text model, the tower, and each type of layer."""
         whole = self.in_transformers()
         try:
-            return [
-                None if part is None else {x: getattr(part, x, None) for x in _names(part)}
-                for part in (whole, whole.get_text_config(), getattr(whole, "vision_config", None))
-            ]
+            parts = (whole, text := whole.get_text_config(), getattr(whole, "vision_config", None))
+            return [*(None if part is None else _settings(part) for part in parts), _by_type(text)]
         except (TypeError, ValueError) as error:
             raise self.invalid(first_line(error)) from error
 
@@ -150,5 +170,21 @@ class Config:
             raise self.invalid(f"its rotary factor stretches the context past {_LARGEST_SIZE:,}")
 
 
-def _names(part: Any) -> list[str]:
-    return [*getattr(part, "__dict__", ()), *getattr(part, "attribute_map", ())]
+def _settings(part: Any) -> dict[str, Any]:
+    """Under each of their names. For one that varies by layer, the default."""
+    if getattr(part, "is_heterogeneous", False):
+        if odd := part.per_layer_attributes - set(_BY_TYPE):
+            raise ValueError(f"{min(odd)} may not vary by layer")
+        return dict(part.to_dict())
+    names = [*getattr(part, "__dict__", ()), *getattr(part, "attribute_map", ())]
+    return {name: getattr(part, name, None) for name in names}
+
+
+def _by_type(text: Any) -> dict[str, Any]:
+    rotary = getattr(text, "rope_parameters", None)
+    return {
+        kind: {"rope_parameters": rotary[kind]}
+        | {name: getattr(text.per_layer_config[kind], name) for name in _BY_TYPE}
+        for kind in ("full_attention", "sliding_attention")
+        if isinstance(rotary, dict) and kind in rotary and kind in getattr(text, "layer_types", ())
+    }

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.operand import Operand
-from xrun.models import mtp
-from xrun.models.block import Block, Mixer, Sublayers
+from xrun.models.block import Block, Layer, Mixer, Sublayers
+from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.images import ImageLayout
-from xrun.models.layers import Linear, RMSNorm
+from xrun.models.layers import Linear, RMSNorm, Update
+from xrun.models.mtp import MtpNetwork
 from xrun.models.rope import Angles
 from xrun.models.step import Step
 from xrun.models.tower import Tower
@@ -22,6 +23,8 @@ from xrun.quant.part import LinearSpec
 class Decoder:
     images: ImageLayout | None = None  # if the checkpoint has a vision tower
     tower: Tower | None = None  # if it is loaded
+    # What makes the residual stream of the embeddings, if more is to be done first.
+    prelude: Callable[[Step, Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -30,22 +33,26 @@ class Decoder:
         choose: Callable[[int, str], Sublayers],
         *,
         name: str = "model",
+        head_name: str = "lm_head",
+        block: Callable[[Config, Loader, str, Sublayers], Layer] = Block,
         embedding_gain: float = 1.0,
         logits_gain: float = 1.0,
-        mtp_parts: Callable[[str], Sublayers] | None = None,
+        logits_cap: float | None = None,
+        norm: Callable[[Step, Tensor, Update | None], Operand] | None = None,
+        mtp: MtpNetwork | None = None,
     ) -> None:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
         self.config, self.vocabulary = config, config.vocabulary
-        self._vision = loader.policy.vision
+        self._vision, self._cap = loader.policy.vision, logits_cap
 
         self.own_tokens = loader.shard.columns(config.vocabulary)
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
         table = LinearSpec(f"{name}.embed_tokens", *size, role="embedding", own_rows=own)
         # A head on disk is used whatever the config says.
-        tied = config.tied and not loader.has("lm_head")
-        if config.tied and loader.has("lm_head") and not loader.has(table.name):
-            tied, table = True, replace(table, name="lm_head")
-        head = replace(table, name=table.name if tied else "lm_head", role="head")
+        tied = config.tied and not loader.has(head_name)
+        if config.tied and loader.has(head_name) and not loader.has(table.name):
+            tied, table = True, replace(table, name=head_name)
+        head = replace(table, name=table.name if tied else head_name, role="head")
         self.lm_head = self.draft_lm_head = Linear(loader, head)
         (lookup,) = (self.lm_head if tied else Linear(loader, table)).matrices
         if lookup.order is not None:
@@ -55,25 +62,24 @@ class Decoder:
         self.layers = []
         for number in range(config.layers):
             layer = f"{name}.layers.{number}"
-            self.layers.append(Block(config, loader, layer, choose(number, layer)))
+            self.layers.append(block(config, loader, layer, choose(number, layer)))
         # The head is linear, and may be quantized or tied, so its input takes the gain.
-        self.norm = RMSNorm(config, loader, f"{name}.norm", logits_gain)
+        self.norm = norm or RMSNorm(config, loader, f"{name}.norm", logits_gain)
 
-        self.mtp = None
-        if mtp_parts and loader.policy.mtp and loader.has("mtp.fc"):
-            self.mtp = mtp.MtpHead(config, loader, mtp_parts(mtp.LAYER))
+        self.mtp = mtp
         if loader.policy.draft_copy and not loader.is_quantized(head):
             self.draft_lm_head = Linear(loader, replace(head, role="draft"))
         # The first of several heads serves for every draft.
         loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
 
+        layers = [*self.layers, *([mtp.layer] if mtp else [])]
+        self.mixers: list[Mixer] = [layer.mixer for layer in layers]
+        self.stateful: list[Stateful] = [each for layer in layers for each in layer.stateful]
         self.ropes = list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
         context = min((rope.context for rope in self.ropes), default=config.context)
-        self.context = min(context, config.window or context)
-
-    @property
-    def mixers(self) -> list[Mixer]:
-        return [layer.mixer for layer in (*self.layers, *([self.mtp.layer] if self.mtp else []))]
+        self.window = max(mixer.window or 0 for mixer in self.mixers)
+        # A family that has no window layers cannot honour one that its config names.
+        self.context = context if self.window else min(context, config.window or context)
 
     @property
     def axes(self) -> int:
@@ -82,6 +88,7 @@ class Decoder:
     def __call__(self, step: Step) -> Operand:
         """The hidden state of each row, after the last norm."""
         residual = self.embed(step)
+        residual = self.prelude(step, residual) if self.prelude else residual
         angles, update = self.rope(step), None
         for number, layer in enumerate(self.layers):
             update = layer(step, residual, update, angles, step.taps.get(number - 1))
@@ -112,6 +119,10 @@ class Decoder:
                 step.run(ops.Paste(x=x, out=out[start:end, : self.config.hidden]))
         return step.summed(out)
 
-    def logits(self, step: Step, hidden: Operand) -> Tensor:
+    def logits(self, step: Step, hidden: Operand, draft_head: Linear | None = None) -> Tensor:
         """For this rank's tokens."""
-        return self.lm_head.split(self.lm_head(step, hidden, "logits"))[0]
+        head = draft_head or self.lm_head
+        out = head(step, hidden, "draft logits" if draft_head else "logits")
+        if self._cap:
+            step.run(ops.SoftCap(x=out, cap=self._cap))
+        return head.split(out)[0]

@@ -35,6 +35,7 @@ def _prompts(step: Step) -> Segment | None:
 
 class DeltaNet:
     rope: Rope | None = None
+    window: int | None = None
 
     def __init__(self, config: Config, loader: Loader, name: str, fused: bool = False) -> None:
         """`fused` says that q, k, v and z may share a module, and so may b and a."""
@@ -43,6 +44,7 @@ class DeltaNet:
             config.size(f"linear_{x}_head_dim") for x in ("key", "value")
         )
         self.taps, self.epsilon = config.size("linear_conv_kernel_dim"), config.epsilon
+        self.sigmoid_gate = config.get("output_gate_type") == "sigmoid"
         if self.key_size % BLOCK or self.value_size % BLOCK or all_heads % all_keys:
             raise config.unsupported("DeltaNet heads of these sizes")
         keys, heads = loader.shard.heads(all_keys, all_heads)
@@ -145,6 +147,7 @@ class DeltaNet:
                 pending=pending.places[:, 0],
                 certain=step.certain,
                 out=out,
+                sigmoid_gate=self.sigmoid_gate,
                 prompts=_prompts(step),
                 dtype=step.workspace.dtype,
             )

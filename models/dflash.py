@@ -45,16 +45,21 @@ class DFlash:
         self.embedding_gain = config.multiplier("input_embedding_scale", 1)
         gain = config.multiplier("output_multiplier", 1)
 
-        self.rope, self.mixers, self.layers = Rope(config, loader), list[Attention](), list[Block]()
+        self.rope, self.stateful, self.layers = (
+            Rope(config, loader),
+            list[Attention](),
+            list[Block](),
+        )
         is_second = loader.has("candidate_selector.hidden_projection")
         for number in range(config.layers):
             name = f"layers.{number}"
-            attention = Attention(config, loader, f"{name}.self_attn", self._spec(number))
+            spec, window = self._spec(number), config.window_of(number)
+            attention = Attention(config, loader, f"{name}.self_attn", spec, window)
             parts: Any = attention, MLP(config, loader, f"{name}.mlp")
             if is_second:
                 names = f"{name}.attention_conv", f"{name}.mlp_conv"
                 parts = tuple(map(partial(Convolved, config, loader), names, parts))
-            self.mixers.append(attention)
+            self.stateful.append(attention)
             self.layers.append(Block(config, loader, name, parts))
         self.fc = Linear(loader, LinearSpec("fc", self.width, len(self.taps) * self.width))
         self.hidden_norm = RMSNorm(config, loader, "hidden_norm")
@@ -69,7 +74,6 @@ class DFlash:
             qkv_bias=bias,
             out_bias=bias,
             qk_norms=QK_NORMS,
-            window=config.window if slides else None,
             causal=bool(config.get("is_causal", slides)),
         )
 
@@ -77,7 +81,7 @@ class DFlash:
         """Cache what the target's rows give each layer to attend to."""
         context = self.hidden_norm(step, self.fc(step, tapped, "residual"), None)
         angles = {self.rope: self.rope(step, "angles 0")}
-        for attention in self.mixers:
+        for attention in self.stateful:
             attention.remember(step, context, angles)
 
     def __call__(self, step: Step, embedded: Tensor) -> Operand:
@@ -91,6 +95,7 @@ class Convolved:
     """A mixer or a feed-forward between two convolutions, which its input steers."""
 
     rope: Rope | None = None
+    window: int | None = None
 
     def __init__(self, config: Config, loader: Loader, name: str, inner: Any) -> None:
         taps, size, width = (

@@ -21,7 +21,14 @@ FAMILIES = (
     "qwen3_next",
     "qwen3_5",
     "qwen3_5_moe",
+    "qwen4",
+    "qwen4_moe",
+    "qwen4_exp",
     "hunyuan_vl",
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "gpt_oss",
 )
 
 

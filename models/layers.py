@@ -2,7 +2,7 @@
 
 import copy
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -18,20 +18,33 @@ from xrun.quant.part import LinearSpec, Matrix
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
+class Update(NamedTuple):
+    """What a layer adds to the residual stream. The next norm does that, as `ops.Norm` says."""
+
+    values: Tensor
+    weight: Tensor | None = None
+    gain: Tensor | None = None
+
+
 class RMSNorm:
-    def __init__(self, config: Config, loader: Loader, name: str, gain: float = 1.0) -> None:
+    def __init__(
+        self, config: Config, loader: Loader, name: str, gain: float = 1.0, key: str = "weight"
+    ) -> None:
         self.width, self.epsilon = config.hidden, config.epsilon
-        self.weight = loader.vector(f"{name}.weight", self.width, config.norm_offset, gain=gain)
+        self.weight = loader.vector(f"{name}.{key}", self.width, config.norm_offset, gain=gain)
 
     def __call__(
-        self, step: Step, residual: Tensor, update: Tensor | None, out: Operand | None = None
+        self, step: Step, residual: Tensor, update: Update | None, out: Operand | None = None
     ) -> Operand:
         """Adds the last layer's update to the residual stream on the way."""
         out = out or step.workspace.operand("normed", len(residual), self.width)
+        values, weight, gain = update or (None, None, None)
         step.run(
             ops.Norm(
                 residual=residual,
-                update=update,
+                update=values,
+                update_weight=weight,
+                gain=gain,
                 weight=self.weight,
                 out=out,
                 width=self.width,
@@ -89,7 +102,7 @@ class MLP:
         part = partial(LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1])
         *inputs, down = (f"{name}.{each}" for each in projections)
         gate, up = (part(each, width, hidden, own_rows=(own,)) for each in inputs)
-        self.width = len(own)
+        self.width, self.activation = len(own), config.activation
         self.gate_up = loader.interleave(gate, up)
         self.readers = self.inputs = self.gate_up
         self.down = Linear(loader, part(down, hidden, width, own_columns=own, sensitive=True))
@@ -102,10 +115,10 @@ class MLP:
         inner = step.operand("inner", rows, self.width, readers)
         sources = routing.sources if routing else None
         if len(self.gate_up) == 1:
-            _multiply(step, self.gate_up[0], x, inner, routing, sources, gated=True)
+            _multiply(step, self.gate_up[0], x, inner, routing, sources, self.activation)
         else:
             gate, up = _project(step, self.gate_up, x, "projected", routing, sources).chunk(2, 1)
-            step.run(ops.Activate(gate=gate, up=up, out=inner))
+            step.run(ops.Activate(gate=gate, up=up, out=inner, activation=self.activation))
         return _project(step, self.down.matrices, inner, buffer, routing)
 
 
@@ -131,8 +144,9 @@ def _multiply(
     out: Operand,
     routing: Routing | None,
     sources: Tensor | None,
-    gated: bool = False,
+    activation: str = "",
 ) -> None:
+    """With an activation, the matrix has the two halves of a gated output."""
     if matrix.order is not None:
         ordered = step.workspace.operand("reordered", out.rows, matrix.weight.width)
         step.run(
@@ -147,7 +161,8 @@ def _multiply(
             bias=matrix.bias,
             x=x,
             out=out,
-            gated=gated,
+            gated=bool(activation),
+            activation=activation or "Silu",
             routing=routing,
             sources=sources,
             prompt_rows=step.prompt_rows,

@@ -1,4 +1,4 @@
-"""Mistral: Llama's design with no biases. Its sliding window, if it has one, bounds the context."""
+"""Mistral: Llama's design with no biases, and in some releases a sliding window."""
 
 from xrun.models.attention import Attention, AttentionSpec
 from xrun.models.config import Config
@@ -12,7 +12,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     spec = AttentionSpec(rope=Rope(config, loader))
 
     def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
         return attention, MLP(config, loader, f"{name}.mlp")
 
     return Decoder(config, loader, parts)

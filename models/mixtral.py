@@ -13,7 +13,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     spec = AttentionSpec(rope=Rope(config, loader))
 
     def parts(number: int, name: str) -> tuple[Attention, Experts]:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
         # The releases' names, or those that transformers has in memory.
         moe = loader.pick(f"{name}.", "block_sparse_moe.gate", "mlp.gate").removesuffix(".gate")
         projections = ("w1", "w3", "w2") if loader.has(f"{moe}.experts.0.w1") else PROJECTIONS

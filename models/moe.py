@@ -24,17 +24,21 @@ class Experts:
         *,
         count_key: str = "num_experts",
         width_key: str = "moe_intermediate_size",
+        choices_key: str = "num_experts_per_tok",
         router: str = "gate",
         projections: tuple[str, str, str] = PROJECTIONS,
         normalize: bool = True,
         shared: bool = False,
+        bias: bool = False,
+        gains: str | None = None,
     ) -> None:
-        count, self.choices = config.size(count_key), config.size("num_experts_per_tok")
+        """`gains` names a tensor with a factor for each expert's output."""
+        count, self.choices = config.size(count_key), config.size(choices_key)
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
-        self.normalize = normalize
+        self.normalize, self.gains = normalize, loader.vector(gains, count) if gains else None
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
-        gates = [LinearSpec(f"{name}.{router}", count, config.hidden, role="router")]
+        gates = [LinearSpec(f"{name}.{router}", count, config.hidden, bias, "router")]
         self.shared_expert = None
         if shared:
             gates.append(LinearSpec(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
@@ -49,6 +53,7 @@ class Experts:
             loader,
             f"{name}.experts.*",
             width=width,
+            bias=bias,
             experts=(count, self.own),
             projections=projections,
         )
@@ -56,8 +61,9 @@ class Experts:
             self.shared_expert.inputs if self.shared_expert else []
         )
 
-    def __call__(self, step: Step, x: Operand) -> Tensor:
-        logits, *shared_gate = self.gate.split(self.gate(step, x, "router"))
+    def __call__(self, step: Step, x: Operand, steering: Operand | None = None) -> Tensor:
+        """`steering` is what the router reads, if not `x`."""
+        logits, *shared_gate = self.gate.split(self.gate(step, steering or x, "router"))
         routing = Routing.empty(
             step.workspace, x.rows, self.choices, len(self.own), logits.shape[1]
         )
@@ -68,6 +74,7 @@ class Experts:
                 normalize=self.normalize,
                 first_expert=self.own.start,
                 out=routing,
+                gains=self.gains,
             )
         )
         results = self.experts(step, x, "experts", routing)

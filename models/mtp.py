@@ -1,9 +1,11 @@
 """The multi-token prediction head, which drafts the token after next."""
 
+from typing import Protocol
+
 from torch import Tensor
 
 from xrun.kernels.operand import BLOCK, Operand
-from xrun.models.block import Block, Sublayers
+from xrun.models.block import Block, Layer, Sublayers
 from xrun.models.config import Config
 from xrun.models.layers import Linear, RMSNorm
 from xrun.models.rope import Angles
@@ -17,6 +19,24 @@ LAYER = "mtp.layers.0"
 FIRST_POSITION = 1
 
 
+class MtpNetwork(Protocol):
+    width: int  # of its state
+
+    @property
+    def layer(self) -> Layer: ...
+
+    def source(self, step: Step, hidden: Tensor) -> Tensor:
+        """The model's state for each row, given its output."""
+
+    def __call__(
+        self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles, out: Operand | None
+    ) -> Operand:
+        """Its own state, from each row's last state and the token after it."""
+
+    def output(self, step: Step, state: Operand) -> Operand:
+        """What the output head reads."""
+
+
 class MtpHead:
     def __init__(self, config: Config, loader: Loader, parts: Sublayers) -> None:
         self.width = config.hidden
@@ -28,15 +48,15 @@ class MtpHead:
         self.layer = Block(config, loader, LAYER, parts)
         self.norm = RMSNorm(config, loader, "mtp.norm")
 
+    def source(self, step: Step, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def output(self, step: Step, state: Operand) -> Operand:
+        return state
+
     def __call__(
-        self,
-        step: Step,
-        embedded: Tensor,
-        hidden: Tensor,
-        angles: Angles,
-        out: Operand | None = None,
+        self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles, out: Operand | None
     ) -> Operand:
-        """`hidden` is the model's output for each row, and `embedded` the token after it."""
         joined = step.workspace.operand("inner", step.rows, 2 * self.width)
         self.pre_fc_norm_embedding(step, embedded, None, joined.columns(0, self.width))
         self.pre_fc_norm_hidden(step, hidden, None, joined.columns(self.width, self.width))

@@ -12,7 +12,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=True)
 
     def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
         return attention, MLP(config, loader, f"{name}.mlp")
 
     return Decoder(config, loader, parts)

@@ -41,17 +41,18 @@ def build(
             raise config.unsupported(f"{kind!r} layers")
         return DeltaNet(config, loader, f"{name}.linear_attn", fused), mlp(number, name)
 
-    def mtp_parts(name: str) -> Sublayers:
+    head = None
+    if loader.policy.mtp and loader.has("mtp.fc"):
         shifted = replace(spec, first_position=mtp.FIRST_POSITION)
-        return Attention(config, loader, f"{name}.self_attn", shifted), mlp(0, name)
-
+        attention = Attention(config, loader, f"{mtp.LAYER}.self_attn", shifted)
+        head = mtp.MtpHead(config, loader, (attention, mlp(0, mtp.LAYER)))
     nested = "model.language_model"
     model = Decoder(
         config,
         loader,
         parts,
         name=nested if loader.has(f"{nested}.embed_tokens") else "model",
-        mtp_parts=mtp_parts,
+        mtp=head,
     )
     model.images = image_layout(config) if tower else None
     if tower and model.images and loader.loads_tower:

@@ -16,7 +16,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS)
 
     def parts(number: int, name: str) -> Sublayers:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
         if number in dense or (number + 1) % every:
             return attention, MLP(config, loader, f"{name}.mlp")
         return attention, Experts(config, loader, f"{name}.mlp", normalize=normalize)

@@ -11,7 +11,7 @@ from xrun.models.step import Step
 from xrun.quant.loader import Loader
 
 # The others change their frequencies as a sequence grows, which a KV cache cannot follow.
-_SCALINGS = ("linear", "llama3", "yarn")
+_SCALINGS = ("linear", "llama3", "yarn", "proportional")
 _DIVISORS = "model.rotary_emb.divisors.weight"  # a scaling that is stored, as GGUF's for Llama 3
 
 
@@ -24,7 +24,7 @@ class Rope:
         frequencies, self.gain = _frequencies(config, partial)
         self.channels = 2 * len(frequencies)
         size = (self.channels,)
-        if divided := _DIVISORS in loader.tensors:
+        if divided := _DIVISORS in loader.tensors and config.layer_type != "sliding_attention":
             loader.tensors.claim(_DIVISORS, (len(frequencies),))
         self.frequencies = loader.computed(
             size,
@@ -62,7 +62,8 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
     kind = parameters.get("rope_type")
     if kind != "default" and kind not in _SCALINGS:
         raise config.unsupported(f"{kind!r} rotary scaling")
-    share = parameters.get("partial_rotary_factor", 1)
+    # The channels that a proportional one leaves still have frequencies of zero.
+    share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
     if share != 1 and not partial:
         raise config.unsupported("partial rotary")
     try:
@@ -86,5 +87,7 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
 def _scaled(config: Config, kind: str) -> tuple[list[float], float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config.in_transformers().get_text_config())
+    text = config.in_transformers().get_text_config()
+    own = text.per_layer_config[config.layer_type] if config.layer_type else text
+    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](own, layer_type=config.layer_type)
     return frequencies.tolist(), float(gain)

@@ -18,7 +18,7 @@ def build(config: Config, loader: Loader) -> Decoder:
 
     def parts(number: int, name: str) -> tuple[Attention, MLP]:
         spec = AttentionSpec(rope=rope if turns[number] else None, qkv_bias=bias, out_bias=bias)
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
+        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
         return attention, MLP(config, loader, f"{name}.mlp", bias=mlp_bias)
 
     return Decoder(config, loader, parts)

@@ -28,6 +28,7 @@ class Step:
     spans: Spans
     segments: Sequence[Segment]
     tokens: Tensor  # int32 [rows]
+    histories: Tensor  # int32 [slots, context]: each sequence's tokens before its span
     positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
     embeddings: Sequence[ImageEmbedding] = ()
     prompt_rows: int = 0

@@ -33,6 +33,7 @@ from xrun.quant.formats.stored import FLOAT_DTYPES, Tensors
 from xrun.quant.packing import STRETCHES, Packing, staged
 from xrun.quant.part import LinearSpec, Matrix
 from xrun.quant.policy import Policy
+from xrun.quant.rows import DiskTable
 from xrun.quant.saved import SavedWeights
 from xrun.quant.shard import Shard
 
@@ -61,6 +62,8 @@ class Loader:
         self.arena = Arena(device)
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the disk formats that were met
+        self.tables: list[DiskTable] = []
+        self._reading: list[Callable[[], None]] = []
         self._packing: list[Packing] = []
         self._quantized: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
         self._gains: dict[int, Tensor] = {}  # by the id of a weight
@@ -125,6 +128,15 @@ class Loader:
             lambda: (self._read_padded(name, [kept]) + offset) * gain,
         )
 
+    def on_disk(self, names: Sequence[str], rows: int, width: int) -> DiskTable:
+        self.tables.append(table := DiskTable(self.tensors, names, rows, width))
+        self.when_loading(table.open)
+        return table
+
+    def when_loading(self, read: Callable[[], None]) -> None:
+        """For what the host keeps. The files may not be here before."""
+        self._reading.append(read)
+
     def computed(
         self, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]
     ) -> Tensor:
@@ -146,6 +158,8 @@ class Loader:
             )
 
     def fill(self, backend: Backend, progress: Progress) -> None:
+        while self._reading:
+            self._reading.pop()()
         for make, tensor in self._copying:
             tensor.copy_(staged(make(), tensor).reshape(tensor.shape))
         saved = self._saved() if self._quantized else None

@@ -38,8 +38,8 @@ def poison(engine):
 
 
 def poison_runner(runner):
-    for pages in runner.program.cache.pages.values():
-        pages.pool.fill_(255)
+    for pool in runner.program.cache.pools(False) + runner.program.cache.pools(True):
+        pool.view(torch.uint8).fill_(255)
     for ring in runner.program.cache.all_rings + runner.program.cache.unsaved_rings:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)

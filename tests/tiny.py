@@ -80,6 +80,36 @@ GRANITE = {
 }
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 128}
 
+WINDOW = 24  # It ends inside a tile, and inside a page.
+GEMMA = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GEMMA4 = GEMMA | {
+    "model_type": "gemma4_text",
+    "global_head_dim": 128,
+    "final_logit_softcapping": 3.0,
+}
+QWEN4 = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 6,
+    "hc_lowrank": 40,
+    "ple_layer_ids": [1],
+    "ngram_vocab_size_base": 100,
+    "heads_per_ngram": 2,
+    "split_ngram_parts": 4,
+    # With few heads many scores would be 0, and transformers settles ties in no set order.
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+
 # To add a family, add its config here. `omit` names keys that its real config.json lacks, and
 # `nest` is the outer config of one that keeps these keys under `text_config`.
 FAMILIES = {
@@ -194,6 +224,39 @@ FAMILIES = {
             "partial_rotary_factor": 0.25,
         },
     },
+    "qwen4": HYBRID | QWEN4 | {"model_type": "qwen4_text", "ple_layer_ids": [], "hc_count": 2},
+    "qwen4_moe": HYBRID_MOE
+    | QWEN4
+    | {"model_type": "qwen4_moe_text", "output_gate_type": "sigmoid"},
+    "gemma3": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 64,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 1000000.0, "factor": 8.0},
+        },
+    },
+    "gemma4": GEMMA4  # as the small ones
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": GEMMA["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "gemma4_moe": GEMMA4
+    | {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 128,
+    },
+    "gpt_oss": GEMMA | EXPERTS | {"model_type": "gpt_oss", "max_position_embeddings": 131072},
     "qwen3_5_nested": HYBRID
     | {
         "nest": {
@@ -258,7 +321,8 @@ PREPROCESSORS = {
 }
 
 # They multiply by 1 + w.
-NORMS_FROM_ZERO = {"Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm"}
+NORMS_FROM_ZERO = {"Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm", "Gemma3RMSNorm"}
+NORMS_FROM_ZERO |= {"Qwen4TextRMSNorm", "Qwen4MoeTextRMSNorm", "Qwen4ExpTextRMSNorm"}
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -315,7 +379,9 @@ def randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("gate_up_proj_bias"):  # Some reach past gpt-oss's clamps.
+            parameter.copy_(4 * noise)
+        elif name.endswith("bias"):
             parameter.copy_(0.5 * noise)
         elif name.endswith("A_log"):  # Some heads forget at once, and some hold a whole prompt.
             parameter.copy_(torch.linspace(-5, 1, len(noise)) + 0.3 * noise)
@@ -327,6 +393,9 @@ def randomise(model, seed):
             inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
             # A gain above 1 sharpens attention, and keeps a tied head from echoing its input.
             parameter.copy_(1.5 * noise / inputs**0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
 
 
 def write_preprocessor(folder, model_type):

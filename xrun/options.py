@@ -62,7 +62,10 @@ class EngineOptions:
     quantization: str = setting(
         "auto",
         "auto is the checkpoint's; fp8, int8 and int4 quantize at load.",
-        choices=("auto", "int4", "int8", "fp8", "auto_round", "gptq", "awq", "compressed_tensors"),
+        choices=(
+            *("auto", "int4", "int8", "fp8"),
+            *("auto_round", "gptq", "awq", "compressed_tensors", "mxfp4"),
+        ),
         aliases=_QUANTIZATION_ALIASES,
         before=_name,
         flags="--quantization -q",

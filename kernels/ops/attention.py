@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -18,6 +18,7 @@ from xrun.kernels.spans import Segment, Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
 _MOST_SCORES = 1 << 27
+_WINDOW_ROWS = 256  # the fewest that torch takes at once, as it scores all that any of them sees
 _UNBOUNDED = 1 << 30
 
 
@@ -32,6 +33,8 @@ class PagedAttention(Op):
     scale: float
     out: Operand  # zero in padding rows
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
+    picks: Tensor | None = None  # with `spans`, as PickTiles gives them
+    sinks: Tensor | None = None  # [heads]: a score that joins the softmax, and has no value
     first_position: int = 0  # the cache holds nothing before it
     window: int | None = None  # A row sees only what is less far from it than this.
     causal: bool = True  # If not, it also sees the later rows of its span.
@@ -42,10 +45,12 @@ class PagedAttention(Op):
         queries = self.queries[..., : self.pages.head_size]
         out = torch.zeros_like(queries)
         base = self.segment.rows.start
-        for slot, start, rows in replace(self.spans, table=self._table):
-            rows = slice(rows.start - base, rows.stop - base)
-            keys, values = self.pages.read(slot, self.first_position, start + len(out[rows]))
-            earlier = start - self.first_position
+        for span, (slot, start, count, first) in enumerate(self._table.tolist()):
+            if not count:
+                continue
+            rows = slice(first - base, first - base + count)
+            keys, values = self.pages.read(slot, self._visible(span, start, count))
+            earlier = len(keys) - count
             for q, result in zip(*(x[rows].split(_TWIN_ROWS) for x in (queries, out)), strict=True):
                 seen = slice(earlier + len(q) if self.causal else None)
                 result.copy_(self._attend(q, keys[seen], values[seen], earlier))
@@ -64,6 +69,18 @@ class PagedAttention(Op):
         behind = self.window - 1 if self.window else _UNBOUNDED
         return {"behind": behind, "ahead": 0 if self.causal else behind}
 
+    def _oldest(self, position: int) -> int:
+        """The first position that a row sees. The pages before it may be another sequence's."""
+        return max(self.first_position, position - self._reach["behind"])
+
+    def _visible(self, span: int, start: int, count: int) -> Tensor:
+        """The positions that any of a span's rows sees."""
+        places = torch.arange(self._oldest(start), start + count, device=self.queries.device)
+        if self.picks is None:
+            return places
+        picks, lanes = self.picks[span, places // LANES], places % LANES
+        return ((picks >> 16) * LANES + lanes)[(picks >> lanes & 1).bool()]
+
     def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
         """What is added to the scores of rows that follow `earlier` of the keys."""
         (behind, ahead), hidden = self._reach.values(), like.new_full((rows, keys), -torch.inf)
@@ -72,13 +89,17 @@ class PagedAttention(Op):
 
     def _attend(self, q: Tensor, keys: Tensor, values: Tensor, earlier: int) -> Tensor:
         scores = torch.einsum("rhgc,thc->hgrt", q.unflatten(1, (self.pages.heads, -1)), keys)
-        weights = (scores * self.scale + self._mask(scores, len(q), len(keys), earlier)).softmax(-1)
+        scores = scores * self.scale + self._mask(scores, len(q), len(keys), earlier)
+        if self.sinks is not None:
+            sinks = self.sinks.view(*scores.shape[:2], 1, 1).expand(-1, -1, len(q), 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hgrt,thc->rhgc", weights, values).flatten(1, 2)
 
     def variants(self) -> tuple[Variant, ...]:
         return _VARIANTS
 
-    def _merge(self, config: KernelConfig, partials: Tensor) -> Launch:
+    def _merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
         rows, heads, _ = self.queries.shape
         group_blocks = max(config.parts, rows * self.out.blocks // config.groups)
         return Launch(
@@ -93,6 +114,7 @@ class PagedAttention(Op):
                 "splits": partials.shape[2],
                 "out": self.out,
                 "gate": self.gate,
+                "sinks": sinks,
                 "gate_stride": 0 if self.gate is None else self.gate.stride(0),
                 "gate_head_stride": 0 if self.gate is None else self.gate.stride(1),
                 "group_blocks": group_blocks,
@@ -109,13 +131,16 @@ class PagedAttention(Op):
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
         splits = min(divide_up(config.groups, groups), self.most_splits)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
+        held, sparse = {"kRows": held_rows, "kHeads": held_heads}, self.picks is not None
         yield Launch(
-            config.kernel("attention", **self.pages.constants, kRows=held_rows, kHeads=held_heads),
+            config.kernel("attention", **self.pages.constants, **held, kSparse=sparse),
             groups * splits,
             {
                 **self.pages.arguments,
                 **self._reach,
                 "spans": self._table,
+                "picks": self.picks,
+                "pick_stride": 0 if self.picks is None else self.picks.stride(0),
                 "widest": widest,
                 "row_base": self.segment.rows.start,
                 "partials": partials,
@@ -126,16 +151,15 @@ class PagedAttention(Op):
                 "scale": self.scale,
             },
         )
-        yield self._merge(config, partials)
+        yield self._merge(config, partials, self.sinks)
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.segment.start
         assert start is not None
         partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
-        capacity, dtype = (
-            pages.table.shape[1] * pages.pool.shape[2] * LANES,
-            FLOATS[self.dtype],
-        )
+        origin, dtype = self._oldest(start) // LANES * LANES, FLOATS[self.dtype]
+        context = pages.table.shape[1] * pages.pool.shape[2] * LANES
+        capacity = min(context, (self.window or context) + rows + LANES)
         keys, values = workspace.take(
             "dense cache", 2, 1, pages.heads, capacity, padded, dtype=dtype
         )
@@ -148,6 +172,7 @@ class PagedAttention(Op):
                 "spans": self._table,
                 "keys": keys,
                 "values": values,
+                "origin": origin,
                 "capacity": capacity,
                 "shares": shares,
             },
@@ -155,23 +180,29 @@ class PagedAttention(Op):
 
         def attend() -> None:
             # Should torch fall back on plain arithmetic, its scores still stay bounded.
-            step = max(_MOST_SCORES // (heads * (start + rows)), 1)
+            step = max(_MOST_SCORES // (heads * (start + rows - origin)), 1)
+            step = min(step, max(self.window or rows, _WINDOW_ROWS))
             for first in range(0, rows, step):
                 q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
-                oldest = max(self.first_position, start + first - self._reach["behind"])
-                seen = slice(oldest, start + first + q.shape[2])
-                # oneDNN's fused kernel takes only a mask of four dimensions.
-                mask = self._mask(q, q.shape[2], seen.stop - oldest, start + first - oldest)[
-                    None, None
-                ]
-                out = F.scaled_dot_product_attention(
-                    q, keys[:, :, seen], values[:, :, seen], mask, scale=self.scale, enable_gqa=True
-                )
+                oldest = self._oldest(position := start + first)
+                seen = slice(oldest - origin, position + q.shape[2] - origin)
+                out = self._fused(q, keys[:, :, seen], values[:, :, seen], position - oldest)
                 partials[first : first + step, :, 0, :padded] = out[0].transpose(0, 1)
             partials[..., padded:] = 1  # A single split, with a mass of 1.
 
         yield HostCall("torch attention", attend)
-        yield self._merge(config, partials)
+        yield self._merge(config, partials, None)
+
+    def _fused(self, q: Tensor, keys: Tensor, values: Tensor, earlier: int) -> Tensor:
+        # oneDNN's fused kernel takes only a mask of four dimensions.
+        mask = self._mask(q, q.shape[2], keys.shape[2], earlier)[None, None]
+        if self.sinks is not None:  # A key and a value of zeros, whose score comes from the mask.
+            keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            sinks = self.sinks.to(q.dtype).view(1, -1, 1, 1).expand(*q.shape[:3], 1)
+            mask = torch.cat([mask.expand(*q.shape[:3], -1), sinks], -1)
+        return F.scaled_dot_product_attention(
+            q, keys, values, mask, scale=self.scale, enable_gqa=True
+        )
 
     @classmethod
     def case(
@@ -187,6 +218,8 @@ class PagedAttention(Op):
         most_splits: int = 64,
         window: int | None = None,
         causal: bool = True,
+        sinks: bool = False,
+        sparse: bool = False,
     ) -> Self:
         """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
         first = int(gated)
@@ -210,6 +243,8 @@ class PagedAttention(Op):
             scale=2 * size**-0.5,
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
+            sinks=build.normal(heads).mul_(4).round_() if sinks else None,
+            picks=_sample_picks(build, ranges) if sparse else None,
             first_position=first,
             window=window,
             causal=causal,
@@ -230,6 +265,8 @@ class PagedAttention(Op):
             gated=self.gate is not None,
             window=self.window and min(self.window, 40),
             causal=self.causal,
+            sinks=self.sinks is not None,
+            sparse=self.picks is not None,
             dtype=self.dtype,
         )
         yield case
@@ -253,8 +290,20 @@ class PagedAttention(Op):
         plain = partial(cls.case, kind="bfloat16", size=64, sharing=2)
         for window, causal in ((None, False), (5, False), (200, False), (1, True), (150, True)):
             yield partial(plain, ranges=((250, 16), (3, 9)), window=window, causal=causal)
-        yield partial(plain, ranges=PROMPT, window=21, gated=True)
-        yield partial(plain, ranges=DECODING, window=32, most_splits=2)
+        yield partial(plain, ranges=PROMPT, window=21, gated=True, sinks=True)
+        yield partial(plain, ranges=DECODING, window=32, most_splits=2, sinks=True)
+        yield partial(plain, ranges=DECODING, gated=True, sparse=True)
+
+
+def _sample_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
+    """Of spans of one row. The first and the last tile stay, and those between come in reverse."""
+    lasts = [start // LANES for start, _ in ranges]
+    picks = build.integers(0, 1 << LANES, len(ranges), max(lasts) + 1)
+    for span, last in enumerate(lasts):
+        tiles = [0, *range(last - 1, 0, -1), last][: last + 1]
+        picks[span, : last + 1] |= picks.new_tensor(tiles) << 16
+        picks[span, 0] |= 3
+    return picks
 
 
 def _drafts(widest: int) -> Ranges:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Argument, Cases, Launch, Op, Variant, Work
+from xrun.kernels.op import Argument, Case, Cases, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up
 from xrun.kernels.source import LANES, Constant
 from xrun.kernels.spans import Segment, Spans
@@ -118,6 +118,7 @@ class Delta(Op):
     pending: Tensor  # [slots, heads, places, note_width]: the rows from that length on
     certain: int = 1  # how many of a span's rows will be kept. All of a prompt's will.
     out: Operand
+    sigmoid_gate: bool = False  # in place of silu(z)
     prompts: Segment | None = None  # the last spans, which are chunks of prompts
     dtype: str = "float32"
 
@@ -148,7 +149,7 @@ class Delta(Op):
                 else:
                     notes[position - held].copy_(torch.cat([k, change, decay[row]], 1))
         normed = F.rms_norm(out[..., 0], (value_size,), self.norm, self.epsilon)
-        gated = normed.flatten(1) * F.silu(self.z)
+        gated = normed.flatten(1) * (self.z.sigmoid() if self.sigmoid_gate else F.silu(self.z))
         for _, _, rows in self.spans:
             self.out.narrow(rows.start, len(gated[rows])).write(gated[rows])
 
@@ -192,7 +193,7 @@ class Delta(Op):
         )
         yield Launch(
             replace(config, parts=value_size // 8).kernel(
-                "delta_scan", **constants, kValue=value_size
+                "delta_scan", **constants, kValue=value_size, kSigmoid=self.sigmoid_gate
             ),
             len(spans) * heads,
             shared | self._named("z", "norm", "states", "out", "epsilon"),
@@ -206,7 +207,13 @@ class Delta(Op):
         _, heads, value_size, key_size = self.states.shape
         names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
         yield Launch(
-            config.wide_kernel("delta", kKey=key_size, kValue=value_size, kColumns=config.tiles),
+            config.wide_kernel(
+                "delta",
+                kKey=key_size,
+                kValue=value_size,
+                kColumns=config.tiles,
+                kSigmoid=self.sigmoid_gate,
+            ),
             len(self.spans) * heads,
             {
                 **self._named(*names, "held", "pending", "certain"),
@@ -231,6 +238,7 @@ class Delta(Op):
         places: int = 3,
         certain: int = 1,
         dtype: str = "float32",
+        sigmoid: bool = False,
     ) -> Self:
         """Spans are prompts from the first that is too long for the places."""
         spans, heads = build.spans(ranges), 6
@@ -272,15 +280,18 @@ class Delta(Op):
                 range(first, len(counts)), range(firsts[first], spans.rows), max(counts)
             ),
             dtype=dtype,
+            sigmoid_gate=sigmoid,
         )
 
     def cases(self, config: KernelConfig) -> Cases:
-        size, key_size = self.states.shape[2:]
-        yield partial(self.case, key_size=key_size, size=size, ranges=((4, 3), *CHUNKS))
+        yield self._alike(ranges=((4, 3), *CHUNKS))
 
     def _chunked_cases(self, config: KernelConfig) -> Cases:
+        yield self._alike(ranges=_MIXED, dtype=self.dtype)
+
+    def _alike(self, **more: Any) -> Case:
         size, key_size = self.states.shape[2:]
-        yield partial(self.case, key_size=key_size, size=size, ranges=_MIXED, dtype=self.dtype)
+        return partial(self.case, key_size=key_size, size=size, sigmoid=self.sigmoid_gate, **more)
 
     @classmethod
     def all_cases(cls) -> Cases:
@@ -288,8 +299,8 @@ class Delta(Op):
             yield partial(cls.case, key_size=128, size=128, ranges=ranges, places=places)
         yield partial(cls.case, key_size=64, size=32, ranges=((20, 17), (40, 9)), places=16)
         yield partial(cls.case, key_size=64, size=32, ranges=((9, 1), (5, 1), (7, 1)), certain=0)
-        yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS)
+        yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS, sigmoid=True)
         mixed = partial(cls.case, ranges=_MIXED)
         yield partial(mixed, key_size=128, size=128, places=0, dtype="bfloat16")
         yield partial(mixed, key_size=128, size=128, places=3, dtype="float16")
-        yield partial(mixed, key_size=32, size=96, places=2, dtype="bfloat16")
+        yield partial(mixed, key_size=32, size=96, places=2, dtype="bfloat16", sigmoid=True)

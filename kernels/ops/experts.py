@@ -27,6 +27,7 @@ class Route(Op):
     normalize: bool  # whether a row's weights are rescaled to sum to 1
     first_expert: int  # this rank's
     out: Routing
+    gains: Tensor | None = None  # [all experts]: each multiplies its expert's weights
 
     def twin(self) -> None:
         out = self.out
@@ -36,8 +37,10 @@ class Route(Op):
         local = torch.full_like(chosen, -1)
         for _, _, rows in self.spans:
             local[rows] = chosen[rows] - self.first_expert
-        local = local.flatten()
-        pairs = ((local >= 0) & (local < out.expert_count)).nonzero()[:, 0]
+        held = (local >= 0) & (local < out.expert_count)
+        if self.gains is not None:
+            out.weights.mul_(torch.where(held, self.gains[chosen], 1))
+        local, pairs = local.flatten(), held.flatten().nonzero()[:, 0]
         pairs = pairs[local[pairs].argsort(stable=True)]
         out.places.fill_(-1).view(-1)[pairs] = torch.arange(len(pairs)).to(out.places)
         out.sources.zero_()[: len(pairs)] = pairs // chosen.shape[1]
@@ -55,6 +58,7 @@ class Route(Op):
             **{name: getattr(out, name) for name in tensors},
             **self.spans.arguments,
             "logits": self.logits,
+            "gains": self.gains,
             "counts": workspace.take("routing counts", tiles, round_up(experts), dtype=torch.int32),
             "rows": rows,
             "stride": self.logits.stride(0),
@@ -76,6 +80,7 @@ class Route(Op):
         choices: int = 3,
         held: range = range(14, 19),
         ranges: Ranges = CHUNKS,
+        gains: bool = False,
     ) -> Self:
         """Logits repeat, so ties are decided too."""
         spans = build.spans(ranges)
@@ -86,7 +91,12 @@ class Route(Op):
         out = Routing(len(held), weights, places, sources, chosen, runs, experts)
         logits = build.normal(rows, round_up(experts)).mul_(3).round_()[:, :experts]
         return cls(
-            logits=logits, spans=spans, normalize=normalize, first_expert=held.start, out=out
+            logits=logits,
+            spans=spans,
+            normalize=normalize,
+            first_expert=held.start,
+            out=out,
+            gains=build.normal(experts) if gains else None,
         )
 
     @classmethod
@@ -97,12 +107,13 @@ class Route(Op):
     def cases(self, config: KernelConfig) -> Cases:
         held = range(self.first_expert, self.first_expert + self.out.expert_count)
         case = partial(self.case, experts=self.logits.shape[1], choices=self.out.places.shape[1])
+        case = partial(case, gains=self.gains is not None)
         for ranges in (CHUNKS, DECODING):
             yield partial(case, normalize=self.normalize, held=held, ranges=ranges)
 
     @classmethod
     def all_cases(cls) -> Cases:
-        yield from (partial(cls.case, normalize=normalize) for normalize in (False, True))
+        yield from (partial(cls.case, normalize=each, gains=each) for each in (False, True))
         for ranges in (((5, 1),), ((0, 290), (7, 0), (3, 9))):
             yield partial(cls.case, experts=256, choices=8, held=range(256), ranges=ranges)
 

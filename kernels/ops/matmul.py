@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.activations import ACTIVATIONS
 from xrun.kernels.builder import FORMATS, GGUF_FORMATS, CaseBuilder
 from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
@@ -15,6 +16,7 @@ from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.routing import Routing
+from xrun.kernels.source import Constant
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
 _TILE_WEIGHTS = 1 << 26
@@ -38,7 +40,8 @@ class Matmul(Op):
     x: Operand
     out: Operand
     bias: Tensor | None = None  # [panels * PANEL]
-    gated: bool = False  # Panels alternate between gate and up, and out = silu(gate) × up.
+    gated: bool = False  # Panels alternate between gate and up, which `activation` joins.
+    activation: str = "Silu"
     routing: Routing | None = None
     sources: Tensor | None = None  # each pair's row of x, unless x too has a row for each
     prompt_rows: int = 0  # in the step. Only many of those repay expanding the weights.
@@ -66,7 +69,7 @@ class Matmul(Op):
         if not self.gated:
             return out
         gate, up = out.view(len(x), -1, 2, PANEL).unbind(2)
-        return (F.silu(gate) * up).flatten(1)
+        return ACTIVATIONS[self.activation](gate, up).flatten(1)
 
     @property
     def rounded(self) -> bool:
@@ -75,6 +78,10 @@ class Matmul(Op):
     @property
     def fits_16_bits(self) -> bool:
         return self.dtype != "float32" and self.weight.format.kind in (self.dtype, "e4m3", "e5m2")
+
+    @property
+    def _gating(self) -> dict[str, Constant]:
+        return {"kGated": self.gated, "Gate": self.activation if self.gated else "Silu"}
 
     def variants(self) -> tuple[Variant, ...]:
         return _VARIANTS
@@ -111,7 +118,7 @@ class Matmul(Op):
             kByteDots=unit == "dp4a",
             Matrix=("int8" if rounded else self.dtype) if unit == "dpas" else "void",
             kEmulated=config.emulates_dpas and unit == "dpas",
-            kGated=self.gated,
+            **self._gating,
             kRows=held,
             kTiles=config.tiles,
         )
@@ -155,7 +162,7 @@ class Matmul(Op):
             yield HostCall("torch matmul", partial(torch.mm, x, expanded, out=product))
             places = {"panels": tile.panels, "first_panel": first}
             yield Launch(
-                config.kernel("matmul_epilogue", Dense=dense, kGated=self.gated),
+                config.kernel("matmul_epilogue", Dense=dense, **self._gating),
                 rows,
                 {"product": product, "bias": self.bias, "out": self.out, **places},
             )
@@ -200,7 +207,7 @@ class Matmul(Op):
             weight=build.weight(format, 5 * 4 * PANEL, 333),
             x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
             out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
-            bias=build.normal(5 * 4 * PANEL),
+            bias=build.normal(5 * 4 * PANEL).mul_(4),  # Some reach past a clamp.
             gated=gated,
             routing=routing,
             sources=routing.sources if gated else None,
@@ -211,6 +218,7 @@ class Matmul(Op):
         """Each count of rows may have a body of its own."""
         alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
         alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
+        alike |= {"activation": self.activation} if self.gated else {}
         if self.routing:
             yield partial(self.expert_case, **alike)
             return
@@ -244,6 +252,9 @@ class Matmul(Op):
             yield partial(
                 cls.expert_case, format=format, rounded=True, gated=False, dtype="bfloat16"
             )
+        plain = {"format": FORMATS[2], "rounded": False, "gated": True, "dtype": "bfloat16"}
+        yield partial(cls.case, **plain, rows=MANY_ROWS + 3, activation="Gelu")
+        yield partial(cls.expert_case, **plain, activation="Clamped")
         for rows in (1, 19):
             yield partial(
                 cls.case,

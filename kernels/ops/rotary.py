@@ -50,10 +50,11 @@ class Rotary(Op):
     """Norms and rotates q and k, hands on q, and stores k and v. The three share a row stride."""
 
     q: Tensor  # [rows, heads, head size]
-    k: Tensor  # [rows, KV heads, head size]
+    k: Tensor  # [rows, KV heads, head size]; no heads, if another layer fills the cache
     v: Tensor
     q_norm: Tensor | None  # [head size]
     k_norm: Tensor | None
+    v_norm: Tensor | None = None
     epsilon: float
     norm_after: bool = False
     angles: Tensor | None  # [rows, 2, channels]; a head's later channels do not turn
@@ -67,14 +68,17 @@ class Rotary(Op):
 
     def twin(self) -> None:
         q, k = self._turn(self.q, self.q_norm), self._turn(self.k, self.k_norm)
+        v = self._normed(self.v, self.v_norm)
         for slot, start, rows in self.spans:
             self.queries[rows] = F.pad(q[rows], (0, self.queries.shape[2] - q.shape[2]))
-            self.pages.write(slot, start, k[rows], self.v[rows])
+            if k.shape[1]:
+                self.pages.write(slot, start, k[rows], v[rows])
+
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        return x if weight is None else F.rms_norm(x, weight.shape, weight, self.epsilon)
 
     def _turn(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        def normed(x: Tensor) -> Tensor:
-            return x if weight is None else F.rms_norm(x, weight.shape, weight, self.epsilon)
-
+        normed = partial(self._normed, weight=weight)
         if self.angles is None:
             return normed(x)
         x = x if self.norm_after else normed(x)
@@ -92,10 +96,10 @@ class Rotary(Op):
             kRotary=self.channels,
             kNormAfter=self.norm_after,
         )
-        tensors = ("q", "k", "v", "q_norm", "k_norm", "angles", "queries")
+        tensors = ("q", "k", "v", "q_norm", "k_norm", "v_norm", "angles", "queries")
         yield Launch(
             kernel,
-            rows * (heads + self.pages.heads),
+            rows * (heads + self.k.shape[1]),
             {
                 **{name: getattr(self, name) for name in tensors},
                 **self.spans.arguments,
@@ -103,6 +107,7 @@ class Rotary(Op):
                 "stride": self.k.stride(0),
                 "q_stride": self.q.stride(1),
                 "heads": heads,
+                "kv_heads": self.k.shape[1],
                 "epsilon": self.epsilon,
             },
         )
@@ -116,23 +121,27 @@ class Rotary(Op):
         channels: int,
         normed: bool = True,
         after: bool = False,
+        values: bool = False,
+        stores: bool = True,
     ) -> Self:
         spans = build.spans(CHUNKS)
         pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
+        every = torch.arange(96, device=build.device)
         build.watch(
             "the cache",
             lambda: torch.cat(
-                [each for slot in range(len(CHUNKS)) for each in pages.read(slot, 0, 96)]
+                [each for slot in range(len(CHUNKS)) for each in pages.read(slot, every)]
             ),
             edge=torch.finfo(FLOATS[kind]).eps,
         )
         q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)
         return cls(
             q=q,
-            k=k,
-            v=v,
+            k=k[:, : 2 * stores],
+            v=v[:, : 2 * stores],
             q_norm=build.normal(size) if normed else None,
             k_norm=build.normal(size) if normed else None,
+            v_norm=build.normal(size) if values else None,
             epsilon=0.01,
             norm_after=after,
             angles=build.normal(spans.rows, 2, channels) if channels else None,
@@ -144,12 +153,14 @@ class Rotary(Op):
     def cases(self, config: KernelConfig) -> Cases:
         kind, size, channels = self.pages.kind, self.pages.head_size, self.channels
         case = partial(self.case, kind=kind, size=size, channels=channels)
-        yield partial(case, normed=self.q_norm is not None, after=self.norm_after)
+        case = partial(case, normed=self.q_norm is not None, after=self.norm_after)
+        yield partial(case, values=self.v_norm is not None, stores=self.k.shape[1] > 0)
 
     @classmethod
     def all_cases(cls) -> Cases:
         yield partial(cls.case, kind="e4m3", size=128, channels=128)
-        yield partial(cls.case, kind="e5m2", size=64, channels=64)
+        yield partial(cls.case, kind="e5m2", size=64, channels=64, values=True)
+        yield partial(cls.case, kind="e5m2", size=64, channels=64, stores=False)
         yield partial(cls.case, kind="bfloat16", size=64, channels=64, normed=False)
         yield partial(cls.case, kind="float16", size=128, channels=128, after=True)
         yield partial(cls.case, kind="float32", size=72, channels=36)

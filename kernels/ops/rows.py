@@ -5,37 +5,74 @@ from functools import partial
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from xrun.kernels.activations import ACTIVATIONS
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import Operand
+from xrun.kernels.operand import BLOCK, Operand, divide_up
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.routing import Routing
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activate(Op):
-    """out = silu(gate) × up. The two share a row stride."""
+    """out = activation(gate, up)"""
 
     gate: Tensor  # [rows, padded width]
     up: Tensor
     out: Operand
+    activation: str = "Silu"
 
     def twin(self) -> None:
-        self.out.write(F.silu(self.gate) * self.up)
+        self.out.write(ACTIVATIONS[self.activation](self.gate, self.up))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        sizes = {"stride": self.gate.stride(0), "blocks": self.out.blocks}
-        yield Launch(config.kernel("activate"), self.out.rows, vars(self) | sizes)
+        strides = {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
+        yield Launch(
+            config.kernel("activate", Gate=self.activation),
+            self.out.rows,
+            {"gate": self.gate, "up": self.up, "out": self.out, "blocks": self.out.blocks}
+            | strides,
+        )
+
+    @classmethod
+    def case(cls, build: CaseBuilder, activation: str = "Silu") -> Self:
+        gate, up = build.normal(3, 2, 352).mul_(9)[:, 1], build.normal(3, 352).mul_(9)
+        out = build.output_operand(3, 352, rounded=True)
+        return cls(gate=gate, up=up, out=out, activation=activation)
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, activation=self.activation)
+
+    @classmethod
+    def all_cases(cls) -> Cases:
+        return (partial(cls.case, activation=each) for each in ACTIVATIONS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftCap(Op):
+    """x = cap × tanh(x / cap), where x is finite."""
+
+    x: Tensor  # whole blocks, with no gap between its rows
+    cap: float
+
+    def twin(self) -> None:
+        self.x.copy_(self.cap * (self.x / self.cap).tanh() + (self.x - self.x))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        blocks = self.x.numel() // BLOCK
+        run = divide_up(blocks, 4 * config.groups * config.parts)
+        groups = divide_up(blocks, run * config.parts)
+        yield Launch(config.kernel("soft_cap"), groups, vars(self) | {"blocks": blocks, "run": run})
 
     @classmethod
     def case(cls, build: CaseBuilder) -> Self:
-        gate, up = build.normal(3, 2, 352).mul_(30).unbind(1)
-        return cls(gate=gate, up=up, out=build.output_operand(3, 352, rounded=True))
+        x = build.normal(7, 1301 * BLOCK).mul_(40)
+        build.watch("the output", lambda: x)
+        return cls(x=x, cap=30.0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
-// out = silu(gate) * up, for pairs of weights that one matmul cannot serve.
-KERNEL(const float* gate, const float* up, OPERAND(out), int stride, int blocks) {
-  const int row = group_id();
+// out = Gate::of(gate, up), for pairs that one matmul cannot serve.
+#include "gates.hpp"
+
+KERNEL(const float* gate, const float* up, OPERAND(out), int gate_stride, int up_stride, int blocks) {
+  const int64_t row = group_id();
   for (int block = part(); block < blocks; block += kParts) {
-    const int64_t at = int64_t(row) * stride + block * kBlock;
-    const auto gated = [&](int lane) { return silu(load(gate + at + lane)) * load(up + at + lane); };
-    AS_OPERAND(out).write(row, block, gated(0), gated(kLanes));
+    const auto gated = [&](int at) { return Gate::of(load(gate + row * gate_stride + at), load(up + row * up_stride + at)); };
+    AS_OPERAND(out).write(row, block, gated(block * kBlock), gated(block * kBlock + kLanes));
   }
 }

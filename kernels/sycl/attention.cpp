@@ -2,6 +2,7 @@
 // share a KV head, and one split of the context, so each key and value is read once for all of them.
 // It goes chunk by chunk: parts share out tokens for the scores, then queries for the softmax,
 // then channels for the values. merge.cpp joins the splits.
+// With kSparse, a span's context is the tiles in its list of `picks`, one after the other.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded, kVectors = kPadded / kLanes;
 constexpr int kQueries = kRows * kHeads;
@@ -33,9 +34,9 @@ INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, 
   }
 }
 
-KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8_t* pool, float* partials,
+KERNEL(const float* all_queries, const Span* spans, const int* page_table, const int* picks, uint8_t* pool, float* partials,
        int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
-       int first_position, int behind, int ahead, float scale) {
+       int pick_stride, int first_position, int behind, int ahead, float scale) {
   LOCAL(float, weights, kQueries * kChunk);
   LOCAL(float, peaks, kQueries);
   LOCAL(float, masses, kQueries);
@@ -63,14 +64,17 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
 
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads,
                                   first_head / (heads / kv_heads), page_tiles};
+  const auto pick = [&](int position) { return picks[int64_t(rest) * pick_stride + position / kLanes]; };
+  const auto tile_at = [&](int position) { return pages.tile(kSparse ? (pick(position) >> 16) * kLanes : position); };
   for (int chunk = begin; chunk < end; chunk += kChunk) {
     const int tokens = lesser(kChunk, end - chunk);
 
     for (int at = part() * kLanes; at < tokens; at += kParts * kLanes) {
-      const CacheTile tile = pages.tile(chunk + at);
+      const CacheTile tile = tile_at(chunk + at);
       Floats scores[kQueries];
-      score_tile(tile.keys(), queries, pages.tile(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
-      const Ints positions = lane_ids() + (chunk + at);
+      score_tile(tile.keys(), queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
+      Ints positions = lane_ids() + (chunk + at);
+      if constexpr (kSparse) positions = (Ints(pick(chunk + at)) >> lane_ids() & 1) != 0 ? positions : Ints(-1);
       UNROLL for (int query = 0; query < kQueries; ++query) {
         if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
         const auto seen = (positions >= greater(first_position, reach.first(row_of(query)))) & (positions <= reach.last(row_of(query)));
@@ -88,7 +92,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
       for (int at = 0; at < tokens; at += kLanes) {
         Floats weight = exponential(load(row + at) - peak);
         mass += weight;
-        if constexpr (CacheTile::kScaled) weight = weight == 0.f ? weight : weight * load(pages.tile(chunk + at).value_scales());
+        if constexpr (CacheTile::kScaled) weight = weight == 0.f ? weight : weight * load(tile_at(chunk + at).value_scales());
         store(row + at, weight);
       }
       const float total = old_mass * fade + sum(mass);
@@ -102,7 +106,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
         UNROLL for (int query = 0; query < kQueries; ++query)
           UNROLL for (int v = 0; v < kSpan; ++v) sums[query][v] = load(partial(query) + channel + v * kLanes) * fades[query];
       for (int at = 0; at < tokens; at += kLanes) {
-        const CacheTile tile = pages.tile(chunk + at);
+        const CacheTile tile = tile_at(chunk + at);
         const int start = greater(0, first_position - chunk - at), stop = lesser(kLanes, tokens - at);
         _Pragma("nounroll") for (int token = start / kValueRun * kValueRun; token < stop; token += kValueRun)
           UNROLL for (int v = 0; v < kSpan; ++v) {

@@ -98,7 +98,7 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
     for (int at = 0; at < kValue; at += kLanes) squares += output(at) * output(at);
     const float factor = inverse_root(sum(squares) / kValue + epsilon);
     const float* gate = z + int64_t(first_row + row) * stride + head * kValue;
-    const auto gated = [&](int at) { return output(at) * factor * load(norm + at) * silu(load(gate + at)); };
+    const auto gated = [&](int at) { return output(at) * factor * load(norm + at) * (kSigmoid ? sigmoid(load(gate + at)) : silu(load(gate + at))); };
     for (int at = 0; at < kValue; at += kBlock)
       AS_OPERAND(out).write(first_row + row, (head * kValue + at) / kBlock, gated(at), gated(at + kLanes));
   }

@@ -74,7 +74,7 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
       load_many<kValue / kLanes>(norm, weights);
       UNROLL for (int v = 0; v < kValue / kLanes; ++v) {
         const float value = load(outputs + row * kPitch + v * kLanes);
-        squares += value * value, gated[v] = silu(gated[v]) * weights[v] * value;
+        squares += value * value, gated[v] = (kSigmoid ? sigmoid(gated[v]) : silu(gated[v])) * weights[v] * value;
       }
       const float factor = inverse_root(sum(squares) / kValue + epsilon);
       UNROLL for (int block = 0; block < kValue / kBlock; ++block)

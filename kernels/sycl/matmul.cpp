@@ -1,6 +1,8 @@
-// out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = silu(gate) * up.
+// out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = Gate::of(gate, up).
 // A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
 // With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
+#include "gates.hpp"
+
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
   if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles>{panel};
@@ -38,7 +40,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
         for (int p = 0; p < kParts; ++p) value += load(sums + ((p * kSides + side) * kRows + r) * kPanel + lane);
         return value;
       };
-      const auto result = [&](int lane) { return kGated ? silu(total(0, lane)) * total(1, lane) : total(0, lane); };
+      const auto result = [&](int lane) { return kGated ? Gate::of(total(0, lane), total(1, lane)) : total(0, lane); };
       AS_OPERAND(out).write(row + r, out_panel, result(0), result(kLanes));
     }
     barrier();

@@ -1,5 +1,7 @@
 // What matmul.cpp does after its sums, for a tile that the matrix units multiplied.
 // A work-group takes one row.
+#include "gates.hpp"
+
 KERNEL(const Dense* product, const float* bias, OPERAND(out), int panels, int first_panel) {
   constexpr int kSides = kGated ? 2 : 1;
   const Dense* row = product + int64_t(group_id()) * panels * kPanel;
@@ -7,7 +9,7 @@ KERNEL(const Dense* product, const float* bias, OPERAND(out), int panels, int fi
     const auto total = [&](int at) {
       return load(row + panel * kPanel + at) + (bias ? load(bias + (first_panel + panel) * kPanel + at) : Floats(0.f));
     };
-    const auto result = [&](int lane) { return kGated ? silu(total(lane)) * total(kPanel + lane) : total(lane); };
+    const auto result = [&](int lane) { return kGated ? Gate::of(total(lane), total(kPanel + lane)) : total(lane); };
     AS_OPERAND(out).write(group_id(), (first_panel + panel) / kSides, result(0), result(kLanes));
   }
 }

@@ -5,7 +5,7 @@ constexpr int kHeld = kOnGpu ? 8 : 1;  // splits that are loaded at once
 
 // `read(p, i)` gives the i-th of the n wanted values, where p is the first.
 template <int n, class T, class Read>
-INLINE void join(const float* partials, int channel, int splits, const float* gate, Read read, T* totals) {
+INLINE void join(const float* partials, int channel, int splits, const float* gate, const float* sink, Read read, T* totals) {
   T gates[n];
   UNROLL for (int at = 0; at < n; ++at) totals[at] = read(partials + channel, at), gates[at] = read(gate ? gate : partials, at);
   float peak = partials[kPadded], mass = partials[kPadded + 1];
@@ -28,10 +28,11 @@ INLINE void join(const float* partials, int channel, int splits, const float* ga
       UNROLL for (int at = 0; at < n; ++at) totals[at] += values[held][at] * fade;
     }
   }
+  mass += sink ? exponential(*sink - peak) : 0.f;
   UNROLL for (int at = 0; at < n; ++at) totals[at] *= (gate ? sigmoid(gates[at]) : T(1.f)) * (1.f / mass);
 }
 
-KERNEL(const float* partials, const float* gate, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
+KERNEL(const float* partials, const float* gate, const float* sinks, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
        int row_base, int gate_stride, int gate_head_stride, int group_blocks, int behind, int ahead) {
   const int width = heads * kHead, blocks = divide_up(width, kBlock), groups = divide_up(blocks, group_blocks);
   const int row = group_id() / groups, first = group_id() % groups * group_blocks;
@@ -44,7 +45,7 @@ KERNEL(const float* partials, const float* gate, const Span* spans, const int* o
     const int head = column / kHead, channel = column % kHead;
     if (live && column < width)
       join<sizeof(values) / sizeof(*values)>(partials + (int64_t(row) * heads + head) * splits * kPartial, channel, written,
-          gate ? gate + int64_t(row) * gate_stride + head * gate_head_stride + channel : gate, read, values);
+          gate ? gate + int64_t(row) * gate_stride + head * gate_head_stride + channel : gate, sinks ? sinks + head : sinks, read, values);
   };
   for (int block = first + part(); block < lesser(blocks, first + group_blocks); block += kParts) {
     Floats halves[2] = {};

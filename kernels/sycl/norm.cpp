@@ -1,7 +1,9 @@
 // residual += update, then out = rmsnorm(residual) * weight. A work-group takes one row.
+// Unless kPlain, the update may go through a norm first, and a gain may multiply the sum.
 constexpr int kHeld = kOnGpu ? 4 : 1;  // blocks that a part loads at once
 
-KERNEL(float* residual, const float* update, const float* weight, OPERAND(out), int width, float epsilon) {
+KERNEL(float* residual, const float* update, const float* weight, const float* update_weight, const float* gain,
+       OPERAND(out), int width, float epsilon) {
   const int row = group_id(), blocks = divide_up(width, kBlock);
   float* const own = residual + int64_t(row) * blocks * kBlock;
   const auto with = [&](const float* other, auto use) {
@@ -16,16 +18,28 @@ KERNEL(float* residual, const float* update, const float* weight, OPERAND(out), 
     }
   };
 
+  const auto factor_for = [&](Floats squares) {
+    const float mean = group_sum(squares) / width;
+    // An overflowed mean would scale the row to a quiet zero; mean - mean makes that NaN instead.
+    return inverse_root(mean + epsilon) + (mean - mean);
+  };
+
   Floats squares = 0.f;
+  float update_factor = 1.f;
+  if (!kPlain && update_weight) {
+    with(update + (own - residual), [&](int, const Floats*, const Floats* updates) { squares += updates[0] * updates[0] + updates[1] * updates[1]; });
+    update_factor = factor_for(squares), squares = 0.f;
+  }
+  const float scale = !kPlain && gain ? *gain : 1.f;
   with(update ? update + (own - residual) : own, [&](int block, Floats* values, const Floats* updates) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      if (update) store(own + block * kBlock + half * kLanes, values[half] += updates[half]);
+      const int at = block * kBlock + half * kLanes;
+      const Floats added = !kPlain && update_weight ? updates[half] * update_factor * load(update_weight + at) : updates[half];
+      if (update) store(own + at, values[half] = (values[half] + added) * scale);
       squares += values[half] * values[half];
     }
   });
-  const float mean = group_sum(squares) / width;
-  // An overflowed mean would scale the row to a quiet zero; mean - mean makes that NaN instead.
-  const float factor = inverse_root(mean + epsilon) + (mean - mean);
+  const float factor = factor_for(squares);
 
   with(weight, [&](int block, const Floats* values, const Floats* weights) {
     AS_OPERAND(out).write(row, block, values[0] * factor * weights[0], values[1] * factor * weights[1]);

@@ -39,7 +39,7 @@ INLINE float fit(const float* head, float* scale) {
   return kLargest<Cache> / size;
 }
 
-KERNEL(const float* q, const float* k, const float* v, const float* q_norm, const float* k_norm,
+KERNEL(const float* q, const float* k, const float* v, const float* q_norm, const float* k_norm, const float* v_norm,
        const float* angles, const Span* spans, const int* owners, const int* page_table, uint8_t* pool, float* queries,
        int stride, int q_stride, int heads, int kv_heads, int table_stride,
        int page_tiles, float epsilon) {
@@ -83,6 +83,7 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
       reinterpret_cast<Raw<Cache>*>(tile.keys())[(at + lane) * kLanes + token] = bits;
     });
   fetch(v + kv_head * kHead);
+  if (v_norm) normalize(head, v_norm, epsilon);
   factor = fit(head, tile.value_scales() + token);
   for (int at = 0; at < kPadded; at += kLanes) store(tile.values(token, at), load(head + at) * factor);
 }

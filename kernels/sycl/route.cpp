@@ -5,7 +5,7 @@ constexpr int kTile = 32, kRuns = divide_up(kExperts, kLanes), kPadded = kRuns *
 #define SHARE(index, count) for (int index = part() * kLaneStep + first_lane(); index < (count); index += kParts * kLaneStep)
 #define OVER_RUNS(at) for (int at = part() * kLanes; at < kPadded; at += kParts * kLanes)
 
-KERNEL(const float* logits, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
+KERNEL(const float* logits, const float* gains, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
        int* runs, uint32_t* counts, int rows, int stride, int first_expert, int held, int run_count, int normalize,
        int counting) {
   LOCAL(int, choosers, kPadded);
@@ -88,7 +88,7 @@ KERNEL(const float* logits, const Span* spans, const int* owners, float* weights
   SHARE(pair, own * kChoices) {
     const int expert = chosen[pair], row = pair / kChoices, at = first * kChoices + pair;
     const int place = expert < 0 ? -1 : starts[expert] + __builtin_popcount(choosers[expert] & ((1u << row) - 1));
-    weights[at] = picked[pair] / divisors[row], places[at] = place;
+    weights[at] = picked[pair] / divisors[row] * (gains && expert >= 0 ? gains[expert] : 1.f), places[at] = place;
     if (expert >= 0) sources[place] = first + row, experts[place] = expert - first_expert;
     if (at >= ends[0]) sources[at] = 0, experts[at] = -1;
   }

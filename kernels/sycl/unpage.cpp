@@ -1,13 +1,13 @@
-// Copies one sequence's cache into dense [heads][capacity][kPadded] keys and values, for torch's
+// Copies one sequence's cache, from `origin` on, into dense [heads][capacity][kPadded] keys and values, for torch's
 // attention. A work-group takes one head, and its share of the tiles.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded;
 
 KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Dense* values, int kv_heads,
-       int table_stride, int page_tiles, int capacity, int shares) {
+       int table_stride, int page_tiles, int origin, int capacity, int shares) {
   const int head = group_id() / shares, length = spans->start + spans->count;
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(spans->slot) * table_stride, kv_heads, head, page_tiles};
-  for (int first = group_id() % shares * kLanes; first < length; first += shares * kLanes) {
+  for (int first = origin + group_id() % shares * kLanes; first < length; first += shares * kLanes) {
     const CacheTile tile = pages.tile(first);
     for (int token = part(); token < lesser(kLanes, length - first); token += kParts)
       for (int at = 0; at < kPadded; at += kLanes) {
@@ -16,7 +16,7 @@ KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Den
         }));
         Floats value = load(tile.values(token, at));
         if constexpr (CacheTile::kScaled) key *= tile.key_scales()[token], value *= tile.value_scales()[token];
-        const int64_t place = (int64_t(head) * capacity + first + token) * kPadded + at;
+        const int64_t place = (int64_t(head) * capacity + first - origin + token) * kPadded + at;
         store(keys + place, key), store(values + place, value);
       }
   }

@@ -9,10 +9,11 @@ from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
 from xrun.quant.formats.ggml import open_ggml
 from xrun.quant.formats.gptq import open_gptq
+from xrun.quant.formats.mxfp4 import open_mxfp4
 from xrun.quant.formats.stored import Stored, Tensors
 
-METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8")
-WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
+METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8", "mxfp4")
+WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
 # xrun scales activations and the cache as it goes, and has no use for fixed scales.
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
 
@@ -48,6 +49,8 @@ def open_stored(
         return "gptq", open_gptq(*arguments)
     if (name := f"{module}.weight") in tensors and tensors.info(name).blocks:
         return "gguf", open_ggml(tensors, name, rows, columns)
+    if f"{module}.weight_blocks" in tensors:
+        return "mxfp4", open_mxfp4(tensors, module, rows, columns)
     packed = f"{module}.weight_packed" in tensors
     dtype = None if packed else tensors.info(f"{module}.weight").dtype
     if packed or dtype == torch.int8:

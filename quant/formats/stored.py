@@ -1,6 +1,5 @@
 """One linear weight as a checkpoint stores it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,7 +39,7 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.infos = dict(checkpoint.tensors)
-        self._aliases: dict[str, tuple[str, int, slice]] = {}
+        self._aliases: dict[str, tuple[str, int, Callable[[Tensor], Tensor]]] = {}
         self.unclaimed = dict.fromkeys(self.infos)
 
     def __contains__(self, name: str) -> bool:
@@ -48,16 +47,19 @@ class Tensors:
 
     def read(self, name: str) -> Tensor:
         if name in self._aliases:
-            source, index, rows = self._aliases[name]
-            return self.checkpoint.read(source)[index, rows]
+            source, index, view = self._aliases[name]
+            return view(self.checkpoint.read(source)[index])
         return self.checkpoint.read(name)
 
-    def add_alias(self, name: str, source: str, index: int, rows: slice) -> None:
-        """Give a name to some rows of one matrix in a stack."""
-        info = self.infos[source]
-        shape = (rows.stop - rows.start, info.shape[2])
-        self.infos[name] = TensorInfo(info.dtype, shape, math.prod(shape) * info.dtype.itemsize)
-        self._aliases[name], self.unclaimed[name] = (source, index, rows), None
+    def add_aliases(self, names: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
+        """Name the same view of each item of a stack. * stands for the item's number."""
+        stack = self.infos[source]
+        part = view(torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta"))
+        info = TensorInfo(stack.dtype, tuple(part.shape), part.nbytes)
+        for index in range(stack.shape[0]):
+            name = names.replace("*", str(index))
+            self.infos[name], self.unclaimed[name] = info, None
+            self._aliases[name] = source, index, view
         self.skip(source)
 
     def claim(

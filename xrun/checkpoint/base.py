@@ -79,6 +79,13 @@ class Checkpoint(ABC):
                 self._check_stamp(file)  # It may have been replaced this very moment.
             return view_tensor(mapping, self._headers[file], name)
 
+    def locate(self, name: str) -> tuple[Path, int]:
+        """The file and the first byte of one of `tensors` that is stored just as it is read."""
+        path, header = self.folder / (file := self._file_of[name]), self._headers[file]
+        with self._blaming(file):
+            self._check_stamp(file)
+            return path, path.stat().st_size - header.data_bytes + header.offsets[name]
+
     def refuse_changes(self) -> None:
         """Passes only if all that has been read so far came from the files as they were opened."""
         for file in self._headers:

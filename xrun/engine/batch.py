@@ -23,11 +23,13 @@ class Assign(NamedTuple):
     slot: int
     first: int  # the index of the first of these pages in the slot's table
     pages: Sequence[int]
+    windowed: bool = False  # whether they are the window layers'
 
 
 class CopyPage(NamedTuple):
     source: int
     target: int
+    windowed: bool = False
 
 
 class SpillPages(NamedTuple):
@@ -35,11 +37,13 @@ class SpillPages(NamedTuple):
 
     pages: Sequence[int]
     places: Sequence[int]
+    windowed: bool = False
 
 
 class RestorePages(NamedTuple):
     pages: Sequence[int]
     places: Sequence[int]
+    windowed: bool = False
 
 
 class Snapshot(NamedTuple):

@@ -24,6 +24,7 @@ from xrun.kernels.backend import Backend
 from xrun.kernels.ops.logprobs import read_logprobs
 from xrun.kernels.runtime.timing import KernelTime
 from xrun.plan import Plan
+from xrun.plan.plan import Offloading
 from xrun.plan.program import SCORED_ROWS
 from xrun.progress import Progress, silent
 
@@ -50,6 +51,7 @@ class Engine:
             speculator = Speculator(
                 plan.speculation, plan.step_sizes, plan.vocab_size, plan.block_size, recurrent
             )
+        host = plan.offloading or Offloading()
         self.scheduler = Scheduler(
             Limits(
                 slots=plan.max_num_seqs,
@@ -61,8 +63,11 @@ class Engine:
                 mtp=plan.uses_mtp,
                 prefix_caching=plan.cached_prefixes > 0,
                 snapshots=plan.cached_prefixes if plan.memory.state else 0,
-                host_pages=plan.offloading.pages if plan.offloading else 0,
-                host_snapshots=plan.offloading.snapshots if plan.offloading else 0,
+                host_pages=host.pages,
+                host_snapshots=host.snapshots,
+                window=plan.window,
+                window_pages=plan.window_pages,
+                host_window_pages=host.window_pages,
             ),
             speculator,
         )

@@ -14,18 +14,31 @@ _LARGEST_SLAB = 1 << 30
 
 
 class HostPool:
-    """A page is one run of bytes here, with all its layers, so it crosses the bus in one copy."""
-
     def __init__(self, cache: Cache, sizes: Offloading) -> None:
-        device = cache.table.device
-        self._pools = [pages.pool.flatten(1).view(torch.int32) for pages in cache.pages.values()]
-        widths = [pool.shape[1] for pool in self._pools]
-        self._staging = Arena(device)((sizes.pages_a_copy, sum(widths)), torch.int32)
-        self._layers = self._staging.split(widths, 1)
+        device = cache.tables[0].device
+        self.pages = [  # the second for the window layers
+            _HostPages(cache.pools(windowed), count, sizes.pages_a_copy, device)
+            for windowed, count in ((False, sizes.pages), (True, sizes.window_pages))
+        ]
         self._shapes = [ring.saved.shape[1:] for ring in cache.all_rings]
         state = sum(shape.numel() for shape in self._shapes)
-        self._pages = _Rows(sizes.pages, sum(widths), torch.int32, device)
         self._snapshots = _Rows(sizes.snapshots, state, torch.float32, device)
+
+    def snapshot(self, place: int) -> list[Tensor]:
+        """Its part for each ring."""
+        parts = self._snapshots[place].split([shape.numel() for shape in self._shapes])
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+
+class _HostPages:
+    """A page is one run of bytes here, with all its layers, so it crosses the bus in one copy."""
+
+    def __init__(self, pools: list[Tensor], count: int, a_copy: int, device: torch.device) -> None:
+        self._pools = [pool.flatten(1).view(torch.int32) for pool in pools]
+        widths = [pool.shape[1] for pool in self._pools]
+        self._staging = Arena(device)((a_copy, sum(widths)), torch.int32)
+        self._layers = self._staging.split_with_sizes(widths, 1)
+        self._pages = _Rows(count, sum(widths), torch.int32, device)
 
     def spill(self, pages: Sequence[int], places: Sequence[int], beat: Callable[[], None]) -> None:
         for index, rows in self._groups(pages, places):
@@ -44,11 +57,6 @@ class HostPool:
             for pool, layer in zip(self._pools, self._layers, strict=True):
                 pool.index_copy_(0, index, layer[: len(rows)])
             beat()
-
-    def snapshot(self, place: int) -> list[Tensor]:
-        """Its part for each ring."""
-        parts = self._snapshots[place].split([shape.numel() for shape in self._shapes])
-        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def _groups(
         self, pages: Sequence[int], places: Sequence[int]

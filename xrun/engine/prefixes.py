@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xrun.engine.batch import Command, SpillPages
 from xrun.engine.pages import PageAllocator
 from xrun.engine.snapshots import Snapshots, Tokens
+from xrun.engine.windows import WindowPage, WindowPages
 
 _FAVOURED_REQUESTS = 16  # for which a conversation's pages outlast those used since
 _TURNS, _TURN_TOKENS = 256, 32  # prompts that are remembered, and how much of each one's end
@@ -30,11 +31,12 @@ class Node:
 
 class Match(NamedTuple):
     length: int = 0  # from which a sequence can go on
-    shared: int = 0  # the same, had the recurrent state been kept there
+    shared: int = 0  # the same, had the recurrent state or the window been kept there
     pages: Mapping[int, int] = {}  # that it can use as they are, by their index in its table
     tail: int | None = None  # a page that it has to go on writing, in a copy
     spilled: Mapping[int, int] = {}  # places in host memory, for the rest of its table
     snapshot: int | None = None
+    window: Mapping[int, WindowPage] = {}
 
 
 class PrefixCache:
@@ -50,13 +52,14 @@ class PrefixCache:
         allocator: PageAllocator,
         host: PageAllocator,
         snapshots: Snapshots,
+        windows: WindowPages | None,
         page_size: int,
         lookahead: int,
         commands: list[Command],
     ) -> None:
         self._allocator, self._host, self._snapshots = allocator, host, snapshots
         self._size, self._lookahead, self._commands = page_size, lookahead, commands
-        self._root = Node((), -1, None)
+        self._windows, self._root = windows, Node((), -1, None)
         # Each node is in one of these, before its parent, with the time of its last use.
         self._ordinary, self._favoured, self._spilled = (OrderedDict[Node, int]() for _ in range(3))
         self._turns = deque[tuple[int, Tokens]](maxlen=_TURNS)
@@ -95,7 +98,8 @@ class PrefixCache:
             length = 0
             if best := self._snapshots.find(tokens, shared + self._lookahead, self.clock):
                 length, snapshot = len(best.tokens) - self._lookahead, best.number
-        if not length:
+        reach, window = self._windows.find(path, length) if self._windows else (length, {})
+        if not (length := reach if snapshot is None or reach == length else 0):
             return Match(0, shared)
         whole, rest = divmod(length, self._size)
         rest += self._lookahead
@@ -107,9 +111,9 @@ class PrefixCache:
             last = path[whole]
             if len(last.tokens) != rest or last.children or self._allocator.pins[last.page]:
                 tail = pages.pop(whole)
-        return Match(length, shared, pages, tail, spilled, snapshot)
+        return Match(length, shared, pages, tail, spilled, snapshot, window)
 
-    def insert(self, tokens: Tokens, pages: Sequence[int], favour: bool) -> None:
+    def insert(self, tokens: Tokens, slot: int, pages: Sequence[int], favour: bool) -> None:
         """`tokens` include the lookahead. Their owner may go on, since it writes only beyond."""
         path, parent = [], self._root
         for first, page in zip(range(0, len(tokens), self._size), pages, strict=False):
@@ -126,6 +130,9 @@ class PrefixCache:
                 node.tokens, node.page, node.spilled = own, page, False
             path.append(parent := node)
         self._touch(path, favour)
+        if self._windows:
+            rank = self.clock + _FAVOURED_REQUESTS * favour
+            self._windows.keep(slot, len(tokens) - self._lookahead, path, rank)
 
     def make_room(self, count: int) -> None:
         """Give up pages that no sequence pins, until this many are free."""
@@ -154,6 +161,8 @@ class PrefixCache:
         for node in (doomed := [first]):
             doomed += node.children
             self._forget(node)
+            if self._windows:
+                self._windows.forget(node)
 
     def _forget(self, node: Node) -> None:
         del self._order_of(node)[node]

@@ -196,10 +196,10 @@ class Runner:
                 program.histories[slot, : len(tokens)] = torch.tensor(tokens)
                 program.settings[slot] = torch.from_numpy(settings)
                 self._filters[slot] = filters_of(settings)
-            case Assign(slot, first, pages):
-                cache.table[slot, first : first + len(pages)] = torch.tensor(pages)
-            case CopyPage(source, target):
-                cache.copy_page(source, target)
+            case Assign(slot, first, pages, windowed):
+                cache.tables[windowed][slot, first : first + len(pages)] = torch.tensor(pages)
+            case CopyPage(source, target, windowed):
+                cache.copy_page(source, target, windowed)
             case Snapshot(slot, length, number, restore):
                 (cache.restore if restore else cache.save)(slot, length, self._snapshot(number))
                 self._heartbeat()
@@ -207,10 +207,10 @@ class Runner:
                 for old, new in zip(self._snapshot(source), self._snapshot(target), strict=True):
                     new.copy_(old)
                 self._heartbeat()
-            case SpillPages(pages, places):
-                self._host.spill(pages, places, self._heartbeat)
-            case RestorePages(pages, places):
-                self._host.restore(pages, places, self._heartbeat)
+            case SpillPages(pages, places, windowed):
+                self._host.pages[windowed].spill(pages, places, self._heartbeat)
+            case RestorePages(pages, places, windowed):
+                self._host.pages[windowed].restore(pages, places, self._heartbeat)
             case RecordSteps() if not self.plan.enforce_eager:
                 for shape in self._decode_shapes():
                     for each in (shape, *program.stages(shape, 2, narrow=True)):

@@ -13,6 +13,7 @@ from xrun.engine.request import Finish, Update, failure
 from xrun.engine.sequence import Sequence
 from xrun.engine.snapshots import Saved, Snapshots, Worth
 from xrun.engine.speculator import Speculator
+from xrun.engine.windows import WindowPages
 from xrun.sampling import NOT_FINITE
 
 _WORTH_SHARING = 32  # tokens that a request must stand to gain, for a wait or for a snapshot
@@ -31,6 +32,9 @@ class Limits:
     snapshots: int = 0  # of recurrent state, if the model has any
     host_pages: int = 0
     host_snapshots: int = 0
+    window: int = 0  # of the layers that have pages apart, if any do
+    window_pages: int = 0
+    host_window_pages: int = 0
 
 
 class Scheduler:
@@ -46,9 +50,10 @@ class Scheduler:
         self._commands: list[Command] = []  # for the next batch; the caches add theirs
         self.allocator, self.host = PageAllocator(limits.pages), PageAllocator(limits.host_pages)
         self.snapshots = Snapshots(limits.snapshots, limits.host_snapshots, self._commands)
-        self.prefixes = PrefixCache(
-            self.allocator, self.host, self.snapshots, limits.page_size, limits.mtp, self._commands
-        )
+        sizes = limits.window, limits.window_pages, limits.host_window_pages, limits.page_size
+        self.windows = WindowPages(*sizes, self._commands) if limits.window else None
+        pools = self.allocator, self.host, self.snapshots, self.windows
+        self.prefixes = PrefixCache(*pools, limits.page_size, limits.mtp, self._commands)
         self.waiting = OrderedDict[int, Sequence]()
         self.running: dict[int, Sequence] = {}  # in the order of admission
         self.updates: list[Update] = []  # for the caller to take
@@ -166,6 +171,11 @@ class Scheduler:
             pages = self._take(missing)
             self._commands.append(Assign(sequence.slot, len(sequence.pages), pages))
             sequence.pages += pages
+        if self.windows:
+            while not self.windows.claim(sequence.slot, length, length + len(tokens), len(tokens)):
+                if self._requeue() is sequence:
+                    return None
+            self.windows.slide(sequence.slot, length, length + len(tokens))
         offset = sequence.images.offset if sequence.images else 0
         return Span(
             sequence.id,
@@ -183,6 +193,8 @@ class Scheduler:
             budget = min(budget, self.limits.scored_rows)
         end = min(start + budget, len(tokens), *(at for at in sequence.pauses if at > start))
         span = Span(sequence.id, sequence.slot, start, tokens[start:end])
+        if self.windows:
+            self.windows.slide(sequence.slot, start, end)
         if images := sequence.images:  # The MTP head reads one token further.
             places = images.places(start, end + self.limits.mtp)
             span = span._replace(positions=images.positions(start, end + 1), images=places)
@@ -213,7 +225,9 @@ class Scheduler:
         self.allocator.pin(pages := found.pages.values())
         missing = self._pages_for(sequence, len(sequence.tokens)) - len(pages)
         # One that was requeued leaves the others room, or it would soon be requeued again.
-        if missing + (len(self.running) if sequence.reported else 0) > self.allocator.available:
+        fits = missing + (len(self.running) if sequence.reported else 0) <= self.allocator.available
+        reads = self._free_slots[-1], found.length, len(sequence.tokens), self.limits.chunk
+        if not fits or (self.windows and not self.windows.claim(*reads)):
             self.allocator.unpin(pages)
             return None
         self._place(sequence, found, missing)
@@ -225,6 +239,8 @@ class Scheduler:
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         if self._caches(sequence) and sequence.slot < 0:  # A requeued one has been counted.
             sequence.converses = self.prefixes.note_turn(sequence.key(request.boundary or None))
+        if self.windows:  # first, since making room for the other pages may drop the prefix's last
+            self.windows.resume(slot, found.length, found.window, self.prefixes.clock)
         self.host.pin(places := list(found.spilled.values()))  # Making room spills other pages.
         new, count = iter(self._take(missing)), len(found.pages) + missing
         self.host.unpin(places)
@@ -248,11 +264,16 @@ class Scheduler:
             self._remember(sequence, snapshot=False)
         if found.snapshot is not None:
             self._commands.append(Snapshot(slot, found.length, found.snapshot, restore=True))
-        if self.limits.snapshots and self._caches(sequence):
+        if self._caches(sequence):
             # Where two prompts have parted, a third is likely to.
             fork = found.shared if found.shared >= found.length + _WORTH_SHARING else 0
-            wanted = {fork, request.boundary or 0}
-            sequence.pauses = [at for at in wanted if found.length < at < len(tokens)]
+            wanted = (at for at in {fork, request.boundary or 0} if found.length < at < len(tokens))
+            sequence.pauses = [at for at in wanted if self._is_lost(at, len(tokens))]
+
+    def _is_lost(self, length: int, end: int) -> bool:
+        """Whether a prefix of this length can be kept only before the prompt is read to its end."""
+        slides = self.windows and self.windows.first(length) < self.windows.first(end - 1)
+        return bool(self.limits.snapshots or slides)
 
     def _pages_for(self, sequence: Sequence, length: int) -> int:
         """How many more it needs for a step that brings it to this length."""
@@ -296,6 +317,8 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         self.allocator.unpin(reversed(sequence.pages))
         sequence.pages = []
+        if self.windows:
+            self.windows.release(sequence.slot)
 
     def _remember(self, sequence: Sequence, snapshot: bool, least: Worth = Worth.SPENT) -> None:
         if not (sequence.length and self._caches(sequence)):
@@ -303,7 +326,7 @@ class Scheduler:
         limits, key = self.limits, sequence.key(sequence.length + self.limits.mtp)
         # A prompt that fills much of the cache costs too much to lose, even in a first turn.
         favour = sequence.converses or 4 * len(sequence.pages) > limits.pages
-        self.prefixes.insert(key, sequence.pages, favour)
+        self.prefixes.insert(key, sequence.slot, sequence.pages, favour)
         if snapshot and limits.snapshots:
             worth, turn = self._worth(sequence)
             saved = Saved(key, max(worth, least), sequence.length - sequence.saved_at, turn)

@@ -23,7 +23,7 @@ class Sequence:
         self.reading = True  # until the cache holds all that was known when it got its slot
         self.resumed_at = 0  # the length that the prefix cache gave it then
         self.reported = 0  # how much of the prompt its updates have accounted for
-        self.pauses: list[int] = []  # lengths at which reading stops for a snapshot
+        self.pauses: list[int] = []  # lengths at which reading stops, to keep a state or a window
         self.saved_at = 0  # the length of the last snapshot that it took or resumed from
         self.converses = False  # whether its prompt goes on from an earlier request's
         self.slot = -1

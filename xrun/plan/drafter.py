@@ -82,6 +82,8 @@ def with_draft_vocabulary(
 
 
 def _dflash_mismatch(network: DFlash, model: Decoder) -> str | None:
+    if model.config.get("hc_count"):
+        return "it reads one residual stream, and the model has several"
     layers = len(model.layers)
     pairs = {
         "a width": (network.width, model.config.hidden),

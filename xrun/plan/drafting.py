@@ -1,5 +1,6 @@
 """The ops with which a network drafts after a step, in stages that are recorded one by one."""
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from xrun.kernels.ops.accept import Links
 from xrun.kernels.spans import Segment, Spans
 from xrun.models.decoder import Decoder
 from xrun.models.dflash import DFlash, Selector
+from xrun.models.mtp import MtpNetwork
 from xrun.models.step import Step
 from xrun.plan.models import Models
 from xrun.plan.speculation import Speculation
@@ -20,13 +22,11 @@ from xrun.plan.step_memory import StepMemory
 from xrun.plan.step_sizes import StepShape
 
 
-class Drafting:
-    """A chain: a first draft from what the network made of the kept rows, then a pass for each."""
-
+class Drafting(ABC):
     is_lazy = False  # whether it reads the rows of only those that are to have drafts
 
     def __init__(self, shared: StepMemory, head_of: Decoder, narrow_size: int) -> None:
-        self.shared, self._head_of = shared, head_of
+        self.shared, self._head_of, self._width = shared, head_of, head_of.config.hidden
         self._integers = partial(shared.workspace.take, dtype=torch.int32)
         head = head_of.draft_lm_head
         self._heads = head, head.narrow(0, [min(narrow_size or head.sizes[0], head.sizes[0])])
@@ -35,7 +35,7 @@ class Drafting:
         """The target's step, with what it is to leave behind."""
         return step
 
-    def observe(self, step: Step, hidden: Tensor) -> None:
+    def observe(self, step: Step, hidden: Tensor) -> None:  # noqa: B027
         """What ends every step of the target's."""
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
@@ -56,28 +56,11 @@ class Drafting:
         """Between the drafts of this many sequences, in the output."""
         return self.shared.widest
 
-    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
-        count, shared = len(step.spans), self.shared
-        links, drafted = self._links(count), self._drafted(count)
-        link = replace(
-            step,
-            spans=Spans(links.spans, shared.inputs.device["each"][:count]),
-            tokens=links.tokens,
-            positions=links.positions,
-            certain=0,
-        )
-        logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
-        shared.sample(link, logits, samples := self._integers("link samples", count), self._head_of)
-        drafts = shared.outputs.device["drafts"].view(-1, shared.widest)[:count]
-        step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
-        return logits
-
-    def _pass(self, link: Step) -> Operand:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None: ...
 
     def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
-        head = self._heads[shape.narrow]
-        return head.split(head(step, hidden, "draft logits"))[0]
+        return self._head_of.logits(step, hidden, self._heads[shape.narrow])
 
     def _links(self, count: int) -> Links:
         take, axes = self._integers, self.shared.model.axes
@@ -90,7 +73,7 @@ class Drafting:
 
     def _drafted(self, count: int) -> Operand:
         """The network's output at each link."""
-        return self.shared.workspace.operand("drafted", count, self._head_of.config.hidden)
+        return self.shared.workspace.operand("drafted", count, self._width)
 
     def _accept(self, step: Step) -> tuple[Step, Tensor]:
         """The kept rows as a step one position on, and the last of each span's."""
@@ -122,10 +105,37 @@ class Drafting:
         return kept, accept.last_rows
 
 
-class MtpDrafting(Drafting):
+class ChainDrafting(Drafting):
+    """A first draft from what the network made of the kept rows, then a pass for each."""
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        count, shared = len(step.spans), self.shared
+        links, drafted = self._links(count), self._drafted(count)
+        link = replace(
+            step,
+            spans=Spans(links.spans, shared.inputs.device["each"][:count]),
+            tokens=links.tokens,
+            positions=links.positions,
+            certain=0,
+        )
+        logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
+        shared.sample(link, logits, samples := self._integers("link samples", count), self._head_of)
+        drafts = shared.outputs.device["drafts"].view(-1, shared.widest)[:count]
+        step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
+        return logits
+
+    @abstractmethod
+    def _pass(self, link: Step) -> Operand: ...
+
+
+class MtpDrafting(ChainDrafting):
+    def __init__(self, shared: StepMemory, network: MtpNetwork, narrow_size: int) -> None:
+        super().__init__(shared, shared.model, narrow_size)
+        self._network, self._width = network, network.width
+
     def observe(self, step: Step, hidden: Tensor) -> None:
         kept, last_rows = self._accept(step)
-        every = self._head(kept, hidden, None)
+        every = self._head(kept, self._network.source(step, hidden), None)
         step.run(ops.Gather(x=every.values, rows=last_rows, out=self._drafted(len(last_rows))))
 
     def _pass(self, link: Step) -> Operand:
@@ -134,11 +144,13 @@ class MtpDrafting(Drafting):
 
     def _head(self, step: Step, hidden: Tensor, out: Operand | None) -> Operand:
         model = self.shared.model
-        assert model.mtp
-        return model.mtp(step, model.embed(step), hidden, model.rope(step), out)
+        return self._network(step, model.embed(step), hidden, model.rope(step), out)
+
+    def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
+        return super()._logits(step, self._network.output(step, hidden), shape)
 
 
-class ModelDrafting(Drafting):
+class ModelDrafting(ChainDrafting):
     """It needs nothing of the target's but tokens, so it runs only when it is to draft."""
 
     is_lazy = True
@@ -265,4 +277,4 @@ def drafting_for(
         return BlockDrafting(shared, models.drafter, narrow_size)
     if models.drafter:
         return ModelDrafting(shared, models.drafter, narrow_size)
-    return MtpDrafting(shared, models.target, narrow_size) if models.target.mtp else None
+    return MtpDrafting(shared, models.target.mtp, narrow_size) if models.target.mtp else None

@@ -16,12 +16,12 @@ from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
 from xrun.plan.models import Models
 from xrun.plan.offloading import divide
+from xrun.plan.paging import LARGEST_TENSOR, PageSizes, with_pages
 from xrun.plan.plan import Plan
 from xrun.plan.program import StepProgram
 from xrun.plan.step_sizes import StepShape
 from xrun.sizes import format_size
 
-LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
 _MOST_SLOTS = 16
 _AMPLE_SNAPSHOTS = 16  # for two first turns, each with three side requests
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
@@ -44,17 +44,22 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
             f"{slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
             "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
         )
-    page, state, workspace = sum(needs.page_sizes), needs.state, needs.workspace
-    plan = divide(plan, options.kv_offloading_size, page, needs.snapshot)
+    sizes, state, workspace = needs.page_sizes, needs.state, needs.workspace
+    page = sum(sizes.full) + sum(sizes.windowed)
+    plan = divide(
+        plan, options.kv_offloading_size, sum(sizes.full), sum(sizes.windowed), needs.snapshot
+    )
     if plan.offloading:  # The pages of a copy, and one layer's share of them on its way there.
-        workspace += plan.offloading.pages_a_copy * (page + max(needs.page_sizes))
+        workspace += plan.offloading.pages_a_copy * (page + max(sizes.full + sizes.windowed))
     besides = workspace + state
-    room = (spare - besides) // max(page, 1)
-    pages = min(room, slots * per_slot, LARGEST_TENSOR // max([1, *needs.page_sizes]))
-    context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     least = options.max_model_len or min(plan.max_model_len, _SHORTEST_CONTEXT)
+    total = plan.memory.weights + besides + sizes.least(plan, least)
+    plan = with_pages(plan, sizes, spare - besides, keeps_context=bool(options.max_model_len))
+    if sizes.windowed and not plan.window:
+        plan = divide(plan, options.kv_offloading_size, page, 0, needs.snapshot)
+    pages, kv_cache = plan.num_pages, sizes.of(plan)
+    context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     if context < least:
-        total = plan.memory.weights + besides + divide_up(least, plan.block_size) * page
         fixes = _smaller(plan, options, model, device, context, total)
         raise TooLargeError(
             f"{options.model} needs {format_size(total)} at a context of {least:,} "
@@ -75,7 +80,7 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     if plan.cached_prefixes and not needs.state:  # Only recurrent state limits the prefixes.
         plan = replace(plan, cached_prefixes=pages)
     elif plan.cached_prefixes:  # More snapshots may have half of what the pages cannot use.
-        affordable = (spare - besides - pages * page) // 2 // needs.snapshot
+        affordable = (spare - besides - kv_cache) // 2 // needs.snapshot
         more = max(min(_AMPLE_SNAPSHOTS - plan.cached_prefixes, affordable), 0)
         plan = replace(plan, cached_prefixes=plan.cached_prefixes + more)
         state += more * needs.snapshot
@@ -84,16 +89,15 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
         plan,
         max_model_len=context,
         max_num_batched_tokens=min(plan.max_num_batched_tokens, context * slots),
-        num_pages=pages,
         bytes_per_token=reads,
         launches_per_step=len(needs.decode),
         ceiling_steps_per_s=round(card.gb_per_s * 1e9 / reads, 1) if card else None,
         memory=replace(
             plan.memory,
-            kv_cache=pages * page,
+            kv_cache=kv_cache,
             state=state,
             workspace=workspace,
-            total=plan.memory.weights + pages * page + state + workspace,
+            total=plan.memory.weights + kv_cache + state + workspace,
         ),
         notes=tuple(notes),
     )
@@ -108,10 +112,11 @@ class _Needs:
         program = StepProgram(plan, models, workspace, Group(0, plan.tensor_parallel_size))
         for shape in program.extremes():
             trace(partial(program, shape), config, workspace)
-        self.page_sizes = program.cache.page_bytes
+        pools = program.cache.pools(False), program.cache.pools(True)
+        self.page_sizes = PageSizes(*([pool[0].nbytes for pool in each] for each in pools))
         self.state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
         self.snapshot = sum(ring.saved[:1].nbytes for ring in program.cache.all_rings)
-        tables = program.arena.nbytes - sum(self.page_sizes) * plan.num_pages - self.state
+        tables = program.arena.nbytes - self.page_sizes.of(plan) - self.state
         scratch = (workspace, program.inputs, program.outputs, program.top, program.explaining)
         self.workspace = tables + sum(each.nbytes for each in scratch)
         if model.tower:
@@ -132,7 +137,7 @@ class _Needs:
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
     limit, notes = model.context, list(plan.notes)
     context = options.max_model_len or limit
-    reason = ", as xrun has no sliding window" if limit == model.config.window else ""
+    reason = ", the sliding window in its config" if limit == model.config.window else ""
     if context > limit:
         raise UsageError(
             f"--max-model-len is {context:,}, and {options.model} allows {limit:,}{reason}.\n"
@@ -145,7 +150,9 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
     if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
         chunk = _LARGEST_CHUNK
         notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
-    return replace(plan, max_model_len=context, max_num_batched_tokens=chunk, notes=tuple(notes))
+    window = model.window if model.window < context else 0
+    plan = replace(plan, max_model_len=context, window=window)
+    return replace(plan, max_num_batched_tokens=chunk, notes=tuple(notes))
 
 
 def _with_slots(plan: Plan, slots: int | None, options: EngineOptions) -> Plan:

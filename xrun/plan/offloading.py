@@ -12,28 +12,32 @@ _STAGING = 64 << 20  # bytes on the device, in which pages are gathered for a co
 _MOST_SNAPSHOTS = 256
 
 
-def divide(plan: Plan, gibibytes: float | None, page: int, snapshot: int) -> Plan:
-    """`page` and `snapshot` are their bytes on the largest rank."""
+def divide(plan: Plan, gibibytes: float | None, page: int, window_page: int, snapshot: int) -> Plan:
+    """The last three are bytes on the largest rank."""
     if not gibibytes:
         return plan
     ranks = plan.tensor_parallel_size
     room = int(gibibytes * 2**30) // ranks
     if not plan.cached_prefixes:
         return _noting(plan, "has no effect without prefix caching.")
-    if not 0 < page <= room:
-        return _noting(plan, f"has no effect: one page takes {format_size(page * ranks)}.")
+    if not 0 < (both := page + window_page) <= room:
+        return _noting(plan, f"has no effect: one page takes {format_size(both * ranks)}.")
+    window_pages = max(room // (1 + bool(page)) // window_page, 1) if window_page else 0
+    room -= window_pages * window_page
     snapshots = 0
     if snapshot:  # They get a third, and one in any case if that leaves a page.
         snapshots = min(max(room // 3 // snapshot, 1), (room - page) // snapshot, _MOST_SNAPSHOTS)
         if not snapshots:
             size = format_size(snapshot * ranks)
             plan = _noting(plan, f"holds only pages: a snapshot of the state takes {size}.")
-    pages = (room - snapshots * snapshot) // page
+    # Where all layers have a window, the others' pages are only the tokens of the prefixes.
+    pages = (room - snapshots * snapshot) // page if page else 8 * window_pages
     offloading = Offloading(
         pages=pages,
+        window_pages=window_pages,
         snapshots=snapshots,
-        bytes=(pages * page + snapshots * snapshot) * ranks,
-        pages_a_copy=min(max(_STAGING // page, 1), pages, plan.geometry.pages_per_slot),
+        bytes=(pages * page + window_pages * window_page + snapshots * snapshot) * ranks,
+        pages_a_copy=max(min(_STAGING // both, pages, plan.geometry.pages_per_slot), 1),
     )
     return replace(plan, offloading=offloading)
 

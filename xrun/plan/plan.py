@@ -36,6 +36,7 @@ class Offloading:
     """What host memory holds of the prefixes that the devices give up."""
 
     pages: int = 0
+    window_pages: int = 0
     snapshots: int = 0
     bytes: int = 0  # over all ranks
     pages_a_copy: int = 0  # that are gathered on the device
@@ -88,12 +89,15 @@ class Plan:
     max_num_batched_tokens: int = 0
     block_size: int
     num_pages: int = 1
+    window: int = 0  # of the layers that free the pages behind it, if any do
+    window_pages: int = 1
     cached_prefixes: int = 0  # the most that are kept for reuse
     offloading: Offloading | None = None
     bytes_per_token: int = 0  # weights that a decode step of one sequence reads on each device
     launches_per_step: int = 0
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
     memory: Memory
+    disk_table_bytes: int = 0  # of tables that stay in their files, and are read by row
     weight_formats: Mapping[str, str]
     file_types: Mapping[str, FileType] = field(default_factory=dict)  # of a GGUF file
     notes: tuple[str, ...]
@@ -148,6 +152,8 @@ class Plan:
             page_size=self.block_size,
             pages=self.num_pages,
             cache_kind=CACHE_KINDS[self.kv_cache_dtype],
+            window=self.window,
+            window_pages=self.window_pages,
         )
 
     def to_json(self) -> dict[str, Any]:

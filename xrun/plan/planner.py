@@ -20,9 +20,10 @@ from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan.checks import check_quantization, check_ranks, check_vision, stored_method
 from xrun.plan.drafter import with_draft_vocabulary, with_drafter
 from xrun.plan.file_types import file_types
-from xrun.plan.fitting import LARGEST_TENSOR, fit
+from xrun.plan.fitting import fit
 from xrun.plan.models import Models
 from xrun.plan.offloading import device_budget
+from xrun.plan.paging import LARGEST_TENSOR
 from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation, settled_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
@@ -173,6 +174,7 @@ def _plan(
         vocab_size=model.vocabulary,
         block_size=options.block_size,
         memory=Memory(weights=sum(weights), available=budget),
+        disk_table_bytes=sum(table.nbytes for each in models.loaders for table in each.tables),
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         file_types=file_types(loader),
         notes=tuple(notes),
@@ -187,6 +189,12 @@ def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
     if (place := torchrun_place()) and ranks not in (None, place.size):
         raise UsageError(f"torchrun started {place.size} ranks, and -tp is {ranks}. Leave -tp out.")
     dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
+    if dtype == "float16" and str(checkpoint.config.get("model_type")).startswith("gemma"):
+        if options.dtype == "float16":
+            raise UsageError(
+                f"The activations of {checkpoint.name} can overflow float16.\nUse --dtype bfloat16."
+            )
+        dtype = "bfloat16"
     return replace(
         options,
         tensor_parallel_size=place.size if place else ranks,

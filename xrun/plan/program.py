@@ -46,6 +46,8 @@ class StepProgram(StepMemory):
             StepShape(1, few or widest, widest=few),
             StepShape(1, 1),
         ]
+        if self.cache.indexes:  # Only late chunks are sparse.
+            shapes.append(StepShape(0, 0, ((self.geometry.context, chunk),)))
         if joining := min(self.sizes.sampled - most, chunk):
             shapes.append(StepShape(slots - joining, most, ((0, 1),) * joining, logprobs=True))
         if self.drafting:
@@ -67,6 +69,7 @@ class StepProgram(StepMemory):
             spans=Spans(inputs["spans"][:spans], inputs["owners"][:rows]),
             segments=segments,
             tokens=inputs["tokens"][:rows],
+            histories=self.histories,
             positions=inputs["positions"][:rows],
             embeddings=embeddings if shape.stage == "check" else (),
             prompt_rows=rows - shape.rows,

@@ -25,8 +25,8 @@ class StepMemory:
         slots, self.widest = geometry.slots, geometry.drafts + 1
         sampled, rows = self.sizes.sampled, self.sizes.rows + geometry.chunk
         self.arena = Arena(workspace.device)
-        unsaved = models.drafter.mixers if models.drafter else ()
-        self.cache = Cache(model.mixers, geometry, self.arena, unsaved)
+        unsaved = models.drafter.stateful if models.drafter else ()
+        self.cache = Cache(model.stateful, geometry, self.arena, unsaved)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
         self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
         self.histories = self.arena((slots, geometry.context), torch.int32)

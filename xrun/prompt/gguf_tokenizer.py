@@ -6,6 +6,7 @@ byte-level tokenizers takes GPT-2's rule for a name that it does not know, omits
 """
 
 import reprlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
@@ -65,13 +66,15 @@ def converted(metadata: Metadata) -> Any:
 
 def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
     kind = metadata.get("tokenizer.ggml.model", str, "none")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         found = "no tokenizer" if kind == "none" else f"a {reprlib.repr(kind)} tokenizer"
         raise ModelError(
-            f"{metadata.name} has {found}, and xrun reads those of the kinds gpt2 and llama.\n"
+            f"{metadata.name} has {found}, and xrun reads those of the kinds gpt2, llama and gemma4.\n"
             "Use another release of this model."
         )
     tokens = metadata.each("tokenizer.ggml.tokens", str)
+    if is_gemma := kind == "gemma4" or (kind, metadata.architecture) == ("llama", "gemma3"):
+        tokens = [x if x.strip(" ") else "▁" * len(x) for x in tokens]  # The converter undoes this.
     kinds = metadata.each("tokenizer.ggml.token_type", int, len(tokens))
     # The converter pads the vocabulary to the embedding's height.
     size = next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)
@@ -84,6 +87,8 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
         if kind == "gpt2":
             rule = _rule(metadata)
             tokenizer, bos = _byte_level(metadata, vocabulary, rule), rule.bos
+        elif is_gemma:
+            tokenizer, bos = _gemma(metadata, vocabulary), True
         else:
             tokenizer, bos = _sentencepiece(metadata, vocabulary, kinds), True
     except ModelError:
@@ -121,13 +126,40 @@ def _rule(metadata: Metadata) -> Rule:
     return RULES[name]
 
 
-def _byte_level(metadata: Metadata, vocabulary: dict[str, int], rule: Rule) -> Tokenizer:
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
+def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in metadata.each("tokenizer.ggml.merges", str)]
     # The tokenizers library panics on some such merges.
     if odd := next((x for x in merges if "".join(x) not in vocabulary), None):
         raise metadata.invalid(f"the merge {reprlib.repr(odd)} gives no token of its vocabulary")
+    return merges
+
+
+def _generated_merges(
+    metadata: Metadata, vocabulary: dict[str, int], scores: Mapping[str, float]
+) -> Any:
+    from transformers.tokenization_utils_base import generate_merges
+
+    if max(map(len, vocabulary)) > _LONGEST_PIECE:
+        raise metadata.invalid(f"it has a token of more than {_LONGEST_PIECE:,} characters")
+    return generate_merges(vocabulary, dict(scores))
+
+
+def _gemma(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
+    """Gemma 3's files list no merges, whose order is that of the tokens and not of their scores."""
+    from transformers import GemmaTokenizer
+
+    if "tokenizer.ggml.merges" in metadata.values:
+        merges = _merges(metadata, vocabulary)
+    else:
+        merges = _generated_merges(metadata, vocabulary, {x: -y for x, y in vocabulary.items()})
+    unnamed = dict.fromkeys(("bos_token", "eos_token", "pad_token", "mask_token"))
+    return GemmaTokenizer(vocab=vocabulary, merges=merges, **unnamed).backend_tokenizer
+
+
+def _byte_level(metadata: Metadata, vocabulary: dict[str, int], rule: Rule) -> Tokenizer:
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    merges = _merges(metadata, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
     patterns = [GGUF_PRE_TOKENIZER_SPLITS.get(split, split) for split in rule.splits]
     tokenizer.pre_tokenizer = Sequence(
@@ -144,17 +176,14 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int], rule: Rule) -> T
 
 def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
     from transformers import LlamaTokenizer
-    from transformers.tokenization_utils_base import generate_merges
 
-    if max(map(len, vocabulary)) > _LONGEST_PIECE:
-        raise metadata.invalid(f"it has a token of more than {_LONGEST_PIECE:,} characters")
     scores = metadata.each("tokenizer.ggml.scores", float, len(kinds))
     if len(set(scores)) == 1:  # A file made from tokenizer.json has only the tokens' order.
         scores = [-number for number in range(len(scores))]
     pieces = {token: scores[x] for token, x in vocabulary.items() if kinds[x] == _NORMAL}
     built = LlamaTokenizer(
         vocab=vocabulary,
-        merges=generate_merges(vocabulary, pieces),
+        merges=_generated_merges(metadata, vocabulary, pieces),
         add_prefix_space=metadata.get("tokenizer.ggml.add_space_prefix", bool, True),
         **dict.fromkeys(("unk_token", "bos_token", "eos_token")),
     )

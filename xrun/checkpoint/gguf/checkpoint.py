@@ -57,6 +57,9 @@ class GgufCheckpoint(Checkpoint):
             raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
         return self._translation.read(name, self.read_stored)
 
+    def locate(self, name: str) -> tuple[Path, int]:
+        return super().locate(self._translation.sources[name])
+
     def _refuse_side_file(self, kind: str | None) -> None:
         if kind:
             raise ModelError(f"{self.name} is {kind}, not a model. Give the model's own GGUF file.")

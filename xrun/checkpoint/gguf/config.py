@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.checkpoint.gguf.windowed import windowed_settings
 from xrun.checkpoint.shard import TensorInfo
 from xrun.errors import ModelError
 
@@ -20,6 +21,9 @@ MODEL_TYPES = {
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "hunyuan_vl": "hunyuan_vl_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gpt-oss": "gpt_oss",
 }
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 _MOST_LAYERS, _MOST_EXPERTS, _MOST_HEADS = 1024, 4096, 4096
@@ -32,6 +36,7 @@ _SAMPLING = {
 }
 # The converter keeps one of a model's several end tokens, so the others are known by spelling.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+_ENDS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 
 
 def read_config(metadata: Metadata, stored: Mapping[str, TensorInfo]) -> dict[str, Any]:
@@ -51,7 +56,7 @@ def read_config(metadata: Metadata, stored: Mapping[str, TensorInfo]) -> dict[st
         "vocab_size": table.shape[0],
         "max_position_embeddings": metadata.size(".context_length"),
         "num_attention_heads": heads,
-        "num_key_value_heads": metadata.size(".attention.head_count_kv", heads, most=heads),
+        "num_key_value_heads": metadata.by_layer(".attention.head_count_kv", layers, heads)[0],
         "head_dim": head_size,
         "rms_norm_eps": metadata.get(".attention.layer_norm_rms_epsilon", float),
         "rope_parameters": _rotary(metadata, head_size),
@@ -63,14 +68,14 @@ def read_config(metadata: Metadata, stored: Mapping[str, TensorInfo]) -> dict[st
     }
     dense = [x for x in range(layers) if f"blk.{x}.ffn_gate_inp.weight" not in stored]
     if dense or not architecture.startswith("qwen"):
-        config["intermediate_size"] = metadata.size(".feed_forward_length")
+        config["intermediate_size"] = metadata.by_layer(".feed_forward_length", layers)[0]
     if dense != list(range(layers)) or architecture.endswith(("moe", "next")):
         config |= _experts(metadata, dense)
     if architecture == "llama":
-        config["sliding_window"] = metadata.size(".attention.sliding_window", 0) or None
+        config["sliding_window"] = window = metadata.size(".attention.sliding_window", 0) or None
         if "num_local_experts" in config:
             config["model_type"] = "mixtral"
-        elif hidden % heads:  # Llama's config refuses that.
+        elif window or hidden % heads:  # Llama has no window, and its config refuses such heads.
             config["model_type"] = "mistral"
     elif architecture == "smollm3":
         usual = [(number + 1) % 4 > 0 for number in range(layers)]
@@ -80,7 +85,7 @@ def read_config(metadata: Metadata, stored: Mapping[str, TensorInfo]) -> dict[st
         config |= _multipliers(metadata, head_size)
     elif architecture in HYBRIDS:
         config |= _deltanet(metadata, layers, blocks)
-    return config
+    return config | windowed_settings(metadata, config, stored)
 
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:
@@ -147,7 +152,8 @@ def _rotary(metadata: Metadata, head_size: int) -> dict[str, Any]:
             ".rope.scaling.original_context_length", metadata.size(".context_length")
         )
         rotary["original_max_position_embeddings"] = original
-        rotary["truncate"] = metadata.get(".rope.scaling.yarn_truncate", bool, True)
+        usual = metadata.architecture != "gpt-oss"  # Its first files do not say.
+        rotary["truncate"] = metadata.get(".rope.scaling.yarn_truncate", bool, usual)
         for key in ("attn_factor", "beta_fast", "beta_slow"):
             if value := metadata.get(f".rope.scaling.yarn_{key}", float, None):
                 rotary[key.replace("attn", "attention")] = value
@@ -157,6 +163,10 @@ def _rotary(metadata: Metadata, head_size: int) -> dict[str, Any]:
 def _experts(metadata: Metadata, dense: list[int]) -> dict[str, Any]:
     count = metadata.size(".expert_count", most=_MOST_EXPERTS)
     config = {"num_experts_per_tok": metadata.size(".expert_used_count", most=count)}
+    if metadata.architecture == "gemma4":
+        width = metadata.size(".expert_feed_forward_length")
+        sizes = {"num_experts": count, "moe_intermediate_size": width}
+        return sizes | {"enable_moe_block": True, "top_k_experts": config["num_experts_per_tok"]}
     if not metadata.architecture.startswith("qwen"):
         return config | {"num_local_experts": count}
     if metadata.architecture in HYBRIDS:

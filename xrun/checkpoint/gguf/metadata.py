@@ -50,6 +50,12 @@ class Metadata:
             raise self.wrong(key, f"a list of {count or 'any'} {_KINDS[kind]}s")
         return values
 
+    def by_layer(self, key: str, layers: int, default: Any = _REQUIRED) -> list[int]:
+        """One size stands for all, except in Gemma 4."""
+        if self.architecture != "gemma4" or not isinstance(self.values.get(self._whole(key)), list):
+            return [self.size(key, default)] * layers
+        return list(self.each(key, int, layers))
+
     def wrong(self, key: str, expected: str) -> ModelError:
         key = self._whole(key)
         return self.invalid(f"{key} is {reprlib.repr(self.values[key])}, and must be {expected}")

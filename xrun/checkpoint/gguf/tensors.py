@@ -19,6 +19,9 @@ _MODEL = {
     "output_norm": "model.norm",
     "output": "lm_head",
     "rope_freqs": "model.rotary_emb.divisors",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _LAYER = {
     "attn_norm": "input_layernorm",
@@ -42,7 +45,26 @@ _LAYER = {
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
+_GEMMA = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_NO_MODULES = {
+    "attn_sinks.weight": "self_attn.sinks",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
 _RENAMED = {
+    "gpt-oss": {"mlp.gate.": "mlp.router."},
+    "gemma4": {"mlp.experts.": "experts."},
     "granitemoe": {"mlp.gate.": "block_sparse_moe.router.", "mlp.e": "block_sparse_moe.e"},
     "hunyuan_vl": {".q_norm.": ".query_layernorm.", ".k_norm.": ".key_layernorm."},
 }
@@ -74,6 +96,7 @@ class Views:
     ) -> None:
         self._metadata, self._config, self._architecture = metadata, config, metadata.architecture
         self._layers = config["num_hidden_layers"]
+        self._names = _LAYER | _GEMMA if self._architecture.startswith("gemma") else _LAYER
         self.by_name: dict[str, View] = {}
         for source, info in stored.items():
             whole = View(source, info)
@@ -105,13 +128,15 @@ class Views:
             # The rest are copies of the model's embedding and head, or serve later MTP layers.
             if extra == 0 and module in _MTP:
                 yield f"{_MTP[module]}.{kind}", view
+        elif name in _NO_MODULES:
+            yield f"{layer}.{_NO_MODULES[name]}", view
         elif extra < 0 and self._is_recurrent(number) and module not in _LAYER:
             for part, piece in self._unjoin_deltanet(name, view):
                 own = self._look_up(_DELTANET, part, view)
                 yield f"{layer}.linear_attn.{own}", self._deltanet(part, piece)
         else:
             for part, piece in self._unjoin(module, view):
-                own = f"{layer}.{self._look_up(_LAYER, part, view)}.{kind}"
+                own = f"{layer}.{self._look_up(self._names, part, view)}.{kind}"
                 if "*" in own:
                     yield from self._experts(own, piece, part if part != module else None)
                 else:
@@ -136,7 +161,7 @@ class Views:
     def _experts(self, name: str, stack: View, half: str | None) -> Named:
         count = self._config.get("num_experts") or self._config.get("num_local_experts")
         shape = stack.info.shape
-        if len(shape) != 3 or shape[0] != count or (half and shape[1] % 2):
+        if len(shape) != 3 - name.endswith("bias") or shape[0] != count or (half and shape[1] % 2):
             raise self._misshapen(stack)
         for expert in range(shape[0]):
             view = stack.item(expert)
@@ -202,7 +227,8 @@ class Views:
             return view.then(lambda x: self._positive(x, view))
         # These families' norms multiply by 1 + weight, and the converter has added the 1.
         is_norm = module.endswith("norm") and ".linear_attn." not in name
-        return view.then(lambda x: x - 1) if is_norm and self._architecture in HYBRIDS else view
+        shifted = is_norm and self._architecture in (*HYBRIDS, "gemma3")
+        return view.then(lambda x: x - 1) if shifted else view
 
     def _positive(self, values: Tensor, view: View, zero: bool = False) -> Tensor:
         if not (values >= 0 if zero else values > 0).all():

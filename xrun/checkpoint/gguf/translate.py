@@ -16,6 +16,7 @@ class Translation(NamedTuple):
     generation_config: dict[str, Any]
     tensors: Mapping[str, TensorInfo]
     read: Callable[[str, Callable[[str], Tensor]], Tensor]  # given what reads a stored tensor
+    sources: Mapping[str, str]  # each tensor's name in the file
 
 
 def translate(
@@ -36,4 +37,5 @@ def translate(
         return found
 
     tensors = {tensor: view.info for tensor, view in views.items()}
-    return Translation(config, read_generation_config(checked), tensors, read)
+    sources = {tensor: view.source for tensor, view in views.items()}
+    return Translation(config, read_generation_config(checked), tensors, read, sources)

@@ -1,0 +1,174 @@
+"""Sparse attention's indexer: a key for each group of tokens, and the groups that a row picks."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xrun.kernels.builder import CHUNKS, CaseBuilder
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Argument, Cases, Launch, Op, Work
+from xrun.kernels.operand import divide_up, round_up
+from xrun.kernels.ops.lagged import Lagged
+from xrun.kernels.pages import IndexPages
+from xrun.kernels.source import LANES
+from xrun.kernels.spans import Spans
+
+LONGEST_CONTEXT = LANES << 15  # A pick has its tile's number above its mask.
+
+
+def _sample_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: int) -> IndexPages:
+    table = build.permutation(len(CHUNKS) * divide_up(length, 32)).view(len(CHUNKS), -1)
+    return IndexPages.empty(table, kind, (table.numel(), 32 // ratio, size), ratio, build.allocate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolKeys(Op):
+    """A row that ends a group stores its keys' mean, normed, and turned as the first would be."""
+
+    lagged: Lagged
+    norm: Tensor
+    epsilon: float
+    frequencies: Tensor  # [channels], as Angles takes them
+    gain: float
+    spans: Spans
+    pages: IndexPages
+
+    def twin(self) -> None:
+        ratio, channels = self.pages.ratio, len(self.frequencies)
+        for slot, start, rows in self.spans:
+            groups = range(start // ratio, (start + rows.stop - rows.start) // ratio)
+            keys = self.lagged.window(slot, start, rows, start % ratio)[: len(groups) * ratio]
+            keys = keys.view(len(groups), ratio, len(self.norm)).mean(1)
+            keys = F.rms_norm(keys, self.norm.shape, self.norm, self.epsilon)
+            angles = keys.new_tensor(groups)[:, None] * ratio * self.frequencies
+            low, high = keys[:, :channels].chunk(2, 1)
+            turned = keys[:, :channels] * angles.cos() + torch.cat([-high, low], 1) * angles.sin()
+            keys[:, :channels] = turned * self.gain
+            self.pages.keys[self.pages.places(slot, groups)] = keys.to(self.pages.keys.dtype)
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        own = {name: getattr(self, name) for name in ("norm", "epsilon", "frequencies", "gain")}
+        yield Launch(
+            config.one_part_kernel("pool_keys", **self.pages.constants),
+            self.spans.rows,
+            {
+                **self.lagged.arguments,
+                **self.spans.arguments,
+                **self.pages.arguments,
+                **own,
+                "channels": len(self.frequencies),
+            },
+        )
+
+    @classmethod
+    def case(
+        cls, build: CaseBuilder, kind: str = "bfloat16", size: int = 64, ratio: int = 4
+    ) -> Self:
+        lagged, spans = Lagged.sample(build, 1, size, ratio + 1)
+        pages = _sample_pages(build, kind, size, ratio, 96)
+        build.watch("the keys", pages.keys.float, edge=torch.finfo(pages.keys.dtype).eps)
+        return cls(
+            lagged=lagged,
+            norm=build.normal(size),
+            epsilon=0.01,
+            frequencies=build.hold(build.normal(6).repeat(2)),
+            gain=1.25,
+            spans=spans,
+            pages=pages,
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        yield partial(self.case, kind=self.pages.kind, size=len(self.norm), ratio=self.pages.ratio)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PickTiles(Op):
+    """Each row picks its `budget` best whole groups, and the tokens after the last whole one.
+
+    The cache is read by the tile, so a pick is a tile's number × 2^16 + the mask of its tokens.
+    The first tile and the row's own are always listed. Each row then has a span of its own, at
+    the position that it would have if only its tiles existed.
+    """
+
+    queries: Tensor  # [rows, heads, size], from `first_row` of the step on
+    first_row: int
+    spans: Spans
+    pages: IndexPages
+    budget: int
+    picks: Tensor  # out: int32 [rows, budget + 2]
+    out: Spans
+
+    def twin(self) -> None:
+        table, ratio = self.out.table.zero_(), self.pages.ratio
+        table[:, 3] = self.out.owners.copy_(torch.arange(len(table)))
+        for slot, start, rows in self.spans:
+            for position, row in enumerate(range(rows.start, rows.stop), start):
+                if not 0 <= (row := row - self.first_row) < len(table):
+                    continue
+                count, last = (position + 1) // ratio, position // LANES
+                keys = self.pages.keys[self.pages.places(slot, range(count))].float()
+                scores = (self.queries[row] @ keys.T).relu().sum(0)
+                chosen = table.new_ones((last + 1) * LANES // ratio)
+                chosen[scores.argsort(descending=True, stable=True)[self.budget :]] = 0
+                bits = chosen.repeat_interleave(ratio).view(-1, LANES)
+                masks = (bits << torch.arange(LANES).to(bits)).sum(1).tolist()
+                picks = [x << 16 | mask for x, mask in enumerate(masks) if mask or x in (0, last)]
+                self.picks[row, : len(picks)] = table.new_tensor(picks)
+                table[row, :3] = table.new_tensor(
+                    [slot, (len(picks) - 1) * LANES + position % LANES, 1]
+                )
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        (rows, heads, _), pages = self.queries.shape, self.pages
+        scores = workspace.take("index scores", rows, round_up(pages.most_groups))
+        shared: dict[str, Argument] = {
+            **self.spans.arguments,
+            "scores": scores,
+            "budget": self.budget,
+        }
+        shared |= {"row_base": self.first_row, "score_stride": scores.stride(0)}
+        splits = divide_up(config.groups, rows)
+        yield Launch(
+            config.kernel("score_groups", **pages.constants),
+            rows * splits,
+            {
+                **shared,
+                **pages.arguments,
+                "queries": self.queries,
+                "heads": heads,
+                "splits": splits,
+            },
+        )
+        out = {"picks": self.picks, "out_spans": self.out.table, "out_owners": self.out.owners}
+        yield Launch(
+            config.kernel("pick_tiles", kRatio=pages.ratio),
+            rows,
+            {**shared, **out, "pick_stride": self.picks.stride(0)},
+        )
+
+    @classmethod
+    def case(
+        cls, build: CaseBuilder, kind: str = "bfloat16", size: int = 64, ratio: int = 4
+    ) -> Self:
+        """Small whole numbers make the scores exact, and many of them equal."""
+        spans = build.spans(((30, 19), (2500, 6), (7, 0), (90, 11)))
+        pages, rows = _sample_pages(build, kind, size, ratio, 2506), spans.rows - 3
+        pages.keys.copy_(build.integers(-1, 2, *pages.keys.shape))
+        return cls(
+            queries=build.hold(build.integers(-1, 2, rows, 3, size).float()),
+            first_row=3,
+            spans=spans,
+            pages=pages,
+            budget=9,
+            picks=build.integer_output(rows, 11),
+            out=Spans(build.integer_output(rows, 4), build.integer_output(rows)),
+        )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        size, pages = self.queries.shape[2], self.pages
+        yield partial(self.case, kind=pages.kind, size=size, ratio=pages.ratio)

@@ -1,0 +1,33 @@
+// A row that ends a group of kRatio tokens stores their keys' mean, normed, and turned as the first
+// of them would be. A work-group of one part takes one row.
+#include "lagged.hpp"
+#include "index_keys.hpp"
+
+KERNEL(const float* x, const float* rings, const float* norm, const float* frequencies, const Span* spans, const int* owners,
+       const int* page_table, uint8_t* pool, int stride, int ring_size, int width, int first_position, int table_stride,
+       int page_groups, int channels, float gain, float epsilon) {
+  LOCAL(float, key, kSize);
+  const int row = group_id();
+  const Span span = spans[owners[row]];
+  const int first = span.position(row) + 1 - kRatio;
+  if (!span.has(row) || (first + kRatio) % kRatio) return;
+  const Lagged lagged{x, rings, stride, ring_size, width, first_position};
+  Floats squares = 0.f;
+  for (int at = 0; at < kSize; at += kLanes) {
+    Floats mean = 0.f;
+    UNROLL for (int lag = 0; lag < kRatio; ++lag)
+      if (const float* earlier = lagged.at(span, row, lag)) mean += load(earlier + at) * (1.f / kRatio);
+    squares += mean * mean;
+    store(key + at, mean * load(norm + at));
+  }
+  const float factor = inverse_root(sum(squares) / kSize + epsilon);
+  barrier();
+  SPREAD(at, channels / 2) {
+    const float angle = first * frequencies[at], low = key[at], high = key[at + channels / 2];
+    const float cosine = __builtin_elementwise_cos(angle) * gain, sine = __builtin_elementwise_sin(angle) * gain;
+    key[at] = low * cosine - high * sine, key[at + channels / 2] = high * cosine + low * sine;
+  }
+  barrier();
+  Cache* const to = IndexKeys{pool, page_table + int64_t(span.slot) * table_stride, page_groups}.at(first / kRatio);
+  for (int at = 0; at < kSize; at += kLanes) store(to + at, load(key + at) * factor);
+}

@@ -1,0 +1,74 @@
+"""A table that stays in its files, from which a step reads the few rows that it needs."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from xrun.errors import RunError
+from xrun.quant.formats.stored import SCALE_DTYPES, Tensors
+
+_DTYPES = (*SCALE_DTYPES, torch.float8_e4m3fn)
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+
+
+class DiskTable:
+    """Rows are read and not mapped: the kernel maps a touched page's neighbours too, which would
+    count as resident, and a file that shrank under a mapping would end the process."""
+
+    def __init__(self, tensors: Tensors, names: Sequence[str], rows: int, width: int) -> None:
+        """The named tensors lie one above the other."""
+        self._checkpoint, self._names = tensors.checkpoint, names
+        self._info = info = tensors.info(names[0])
+        heights = [tensors.matrix_shape(name)[0] for name in names]
+        if sum(heights) != rows:
+            raise tensors.misshapen(names[0], f"but its config implies {rows:,} rows in all")
+        kinds = (info.dtype,) if info.blocks or info.dtype in _DTYPES else _DTYPES
+        self.nbytes = sum(
+            tensors.claim(name, (height, width), kinds).nbytes
+            for name, height in zip(names, heights, strict=True)
+        )
+        self._firsts, self._rows = np.cumsum([0, *heights[:-1]]), rows
+        self._row_bytes = info.nbytes // heights[0]
+
+    def open(self) -> None:
+        """Once the files are here. One that is replaced later is still the one that is read."""
+        paths, starts = zip(*map(self._checkpoint.locate, self._names), strict=True)
+        files = {path: os.open(path, os.O_RDONLY) for path in set(paths)}
+        for file in files.values():
+            weakref.finalize(self, os.close, file)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+        self._files, self._starts = np.array([files[x] for x in paths]), np.array(starts)
+
+    def read(self, rows: NDArray[Any]) -> NDArray[np.float32]:
+        """[len(rows), their widths side by side]. Padding may ask for any row."""
+        wanted, back = np.unique(rows.clip(0, self._rows - 1).astype(np.int64), return_inverse=True)
+        part, size = np.searchsorted(self._firsts, wanted, "right") - 1, self._row_bytes
+        offsets = self._starts[part] + (wanted - self._firsts[part]) * size
+        places = list(zip(self._files[part].tolist(), offsets.tolist(), strict=True))
+        for file, offset in places:  # The disk then works on all at once.
+            os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
+        data = b"".join([os.pread(file, size, offset) for file, offset in places])
+        if len(data) != len(places) * size:
+            raise RunError(
+                f"The files of {self._checkpoint.name} changed while it was running.\n"
+                "Load the model again once they are fully written."
+            )
+        return self._widen(np.frombuffer(data, np.uint8).reshape(-1, size))[back].reshape(
+            len(rows), -1
+        )
+
+    def _widen(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+        if self._info.blocks:
+            import gguf
+
+            return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self._info.blocks]))
+        if self._info.dtype == torch.float8_e4m3fn:
+            return np.asarray(_E4M3[data])
+        if self._info.dtype == torch.bfloat16:
+            return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return data.view(f"f{self._info.dtype.itemsize}").astype(np.float32)
