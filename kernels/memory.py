@@ -1,8 +1,10 @@
 """Device memory: what lives as long as the model, and the buffers that steps share."""
 
+import ctypes
 import math
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from xrun.io.files import MAP_NORESERVE
 from xrun.kernels.operand import BLOCK, Operand, round_up
 
+CPU = torch.device("cpu")
 _LINE = 64
 _CHUNK = 32 << 20
 
@@ -44,6 +47,22 @@ class Arena:
         return taken
 
 
+class Carver:
+    """Allocates from the start of some bytes."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self.used = memory, 0
+
+    @staticmethod
+    def padded(size: int) -> int:
+        return round_up(size, _LINE)
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        first, size = self.used, math.prod(shape) * dtype.itemsize
+        self.used += self.padded(size)
+        return self._memory[first : first + size].view(dtype).view(shape)
+
+
 class Workspace:
     """Scratch buffers by name. A name's buffer grows to its largest use, and then stays put."""
 
@@ -72,6 +91,35 @@ class Workspace:
             return Operand(values)
         codes = self.take(f"{name} codes", rows, width, dtype=torch.int8)
         return Operand(values, codes, self.take(f"{name} scales", rows, width // BLOCK, 2))
+
+
+def pinned(
+    shape: tuple[int, ...], dtype: torch.dtype, card: torch.device, host: torch.device = CPU
+) -> Tensor:
+    """Host memory for copies to and from a card."""
+    if card.type == "xpu":
+        with suppress(RuntimeError):  # Memory that the driver will not pin is only slower.
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return Arena(host)(shape, dtype)
+
+
+def transfer(target: Tensor, source: Tensor) -> None:
+    """Between contiguous tensors of one size. Within the host it wakes no torch threads."""
+    if target.is_cpu and source.is_cpu:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
+
+
+@contextmanager
+def beside(device: torch.device) -> Iterator[None]:
+    """Copies within it do not wait for the card's kernels, and have ended after it."""
+    if device.type != "xpu":
+        yield
+        return
+    with torch.xpu.stream(stream := torch.xpu.Stream(device)):  # type: ignore[no-untyped-call]
+        yield
+    stream.synchronize()
 
 
 def _map(size: int) -> Tensor:

@@ -15,7 +15,7 @@ Constant = str | int  # A string names a type.
 
 LANES = 16
 _FOLDER = Path(__file__).with_name("sycl")
-_SHARED_HEADERS = ("numbers.hpp", "layouts.hpp", "packed.hpp", "panel.hpp")
+_SHARED_HEADERS = ("numbers.hpp", "gates.hpp", "layouts.hpp", "packed.hpp", "panel.hpp")
 _OPERAND = r"void* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride, int \1_kind"
 
 

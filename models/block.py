@@ -10,6 +10,7 @@ from xrun.kernels.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.layers import RMSNorm, Update
+from xrun.models.moe import Experts
 from xrun.models.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
@@ -36,6 +37,7 @@ Sublayers = tuple[Mixer, FeedForward]
 
 class Layer(Protocol):
     mixer: Mixer
+    experts: Experts | None
     stateful: list[Stateful]
 
     def __call__(
@@ -54,6 +56,7 @@ class Block:
     ) -> None:
         """In a `sandwich`, each of the two parts has a norm after it too."""
         self.mixer, self.feed_forward = parts
+        self.experts = parts[1] if isinstance(parts[1], Experts) else None
         self.stateful: list[Stateful] = [self.mixer]
 
         def norm(place: str) -> RMSNorm:

@@ -10,6 +10,7 @@ from xrun.kernels.operand import Operand
 from xrun.models.block import Block, Layer, Mixer, Sublayers
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
+from xrun.models.embedding import Embedding
 from xrun.models.images import ImageLayout
 from xrun.models.layers import Linear, RMSNorm, Update
 from xrun.models.mtp import MtpNetwork
@@ -54,10 +55,8 @@ class Decoder:
             tied, table = True, replace(table, name=head_name)
         head = replace(table, name=table.name if tied else head_name, role="head")
         self.lm_head = self.draft_lm_head = Linear(loader, head)
-        (lookup,) = (self.lm_head if tied else Linear(loader, table)).matrices
-        if lookup.order is not None:
-            raise config.unsupported("an embedding in activation order or in odd groups")
-        self.embed_tokens, self.embedding_gain = lookup.weight, embedding_gain
+        self.embedding = Embedding(config, loader, table, self.lm_head if tied else None)
+        self.embedding_gain = embedding_gain
 
         self.layers = []
         for number in range(config.layers):
@@ -74,6 +73,8 @@ class Decoder:
 
         layers = [*self.layers, *([mtp.layer] if mtp else [])]
         self.mixers: list[Mixer] = [layer.mixer for layer in layers]
+        self.experts = [layer.experts for layer in self.layers if layer.experts]
+        self.host_experts = [each for each in self.experts if each.on_host]
         self.stateful: list[Stateful] = [each for layer in layers for each in layer.stateful]
         self.ropes = list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
         context = min((rope.context for rope in self.ropes), default=config.context)
@@ -102,16 +103,8 @@ class Decoder:
         return {rope: rope(step, f"angles {number}") for number, rope in enumerate(self.ropes)}
 
     def embed(self, step: Step, gain: float | None = None) -> Tensor:
-        out = step.workspace.take("residual", step.rows, self.embed_tokens.width)
-        step.run(
-            ops.Embed(
-                table=self.embed_tokens,
-                tokens=step.tokens,
-                out=out,
-                first_token=self.own_tokens.start,
-                gain=gain or self.embedding_gain,
-            )
-        )
+        out = step.workspace.take("residual", step.rows, self.embedding.width)
+        step.run(self.embedding.op(step.tokens, gain or self.embedding_gain, out))
         for top, count, values, span in step.embeddings:
             start, end = max(top, span.start), min(top + count, span.stop)
             if start < end:

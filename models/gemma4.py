@@ -47,7 +47,7 @@ class Gemma4Block(Block):
     def __init__(self, config: Config, loader: Loader, name: str, parts: Sublayers) -> None:
         super().__init__(config, loader, name, parts, sandwich=True)
         self.gain = loader.vector(f"{name}.layer_scalar", 1)
-        self.experts = self.layer_input = None
+        self.layer_input = None
         if config.get("enable_moe_block"):
             gains = f"{name}.router.per_expert_scale"
             self.experts = Experts(

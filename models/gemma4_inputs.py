@@ -1,4 +1,4 @@
-"""The small Gemma 4's embedding for each layer. Its table is half of the model, and stays on disk."""
+"""The small Gemma 4's embedding for each layer. Its large table stays on disk."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ _BUFFER = "layer inputs"
 
 
 class PerLayerEmbedding:
-    """(the token's row + a normed projection of its embedding) / sqrt(2), for all layers at once."""
+    """(the token's row + a normed projection of its embedding) / sqrt(2), for all layers."""
 
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.size = config.size("hidden_size_per_layer_input")

@@ -1,6 +1,7 @@
 """The layers that hold no state."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -94,18 +95,36 @@ class MLP:
         width: int | None = None,
         experts: tuple[int, range] = (0, range(1)),
         projections: tuple[str, str, str] = PROJECTIONS,
+        on_host: bool = False,
     ) -> None:
         """`experts` is how many there are, and which of them this rank holds."""
         hidden, width = config.hidden, width or config.size("intermediate_size")
         whole = experts[0] and loader.policy.expert_parallel
         own = range(width) if whole else loader.shard.columns(width)
-        part = partial(LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1])
+        part = partial(
+            LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1], on_host=on_host
+        )
         *inputs, down = (f"{name}.{each}" for each in projections)
         gate, up = (part(each, width, hidden, own_rows=(own,)) for each in inputs)
         self.width, self.activation = len(own), config.activation
         self.gate_up = loader.interleave(gate, up)
         self.readers = self.inputs = self.gate_up
         self.down = Linear(loader, part(down, hidden, width, own_columns=own, sensitive=True))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for each in (*self.gate_up, *self.down.matrices) for tensor in each.tensors]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The same layer on other tensors."""
+        view = copy.copy(self)
+        view.gate_up, view.down = [each.map(change) for each in self.gate_up], copy.copy(self.down)
+        view.down.matrices = [each.map(change) for each in self.down.matrices]
+        return view
 
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None

@@ -1,9 +1,12 @@
 """A mixture of experts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.operand import Operand
+from xrun.kernels.operand import Operand, round_up
 from xrun.kernels.routing import Routing
 from xrun.models.config import Config
 from xrun.models.layers import MLP, PROJECTIONS, Linear
@@ -37,6 +40,10 @@ class Experts:
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
         self.normalize, self.gains = normalize, loader.vector(gains, count) if gains else None
+        self.count, self.width = count, round_up(config.hidden)
+        self.is_movable = not name.startswith("mtp.")  # A head runs several times in a step.
+        self.on_host = self.is_movable and loader.expert_layers < loader.policy.host_layers
+        loader.expert_layers += self.is_movable
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
         gates = [LinearSpec(f"{name}.{router}", count, config.hidden, bias, "router")]
         self.shared_expert = None
@@ -56,17 +63,26 @@ class Experts:
             bias=bias,
             experts=(count, self.own),
             projections=projections,
+            on_host=self.on_host,
         )
         self.inputs = self.experts.inputs + (
             self.shared_expert.inputs if self.shared_expert else []
         )
 
+    def routing(self, step: Step) -> Routing:
+        return Routing.empty(step.workspace, step.rows, self.choices, len(self.own), self.count)
+
+    @contextmanager
+    def computing(
+        self, step: Step, x: Operand, routing: Routing
+    ) -> Iterator[tuple[Tensor, Routing]]:
+        yield self.experts(step, x, "experts", routing), routing
+
     def __call__(self, step: Step, x: Operand, steering: Operand | None = None) -> Tensor:
         """`steering` is what the router reads, if not `x`."""
         logits, *shared_gate = self.gate.split(self.gate(step, steering or x, "router"))
-        routing = Routing.empty(
-            step.workspace, x.rows, self.choices, len(self.own), logits.shape[1]
-        )
+        placement = step.placements[self] if self.on_host else self
+        routing = placement.routing(step)
         step.run(
             ops.Route(
                 logits=logits,
@@ -77,13 +93,14 @@ class Experts:
                 gains=self.gains,
             )
         )
-        results = self.experts(step, x, "experts", routing)
+        with placement.computing(step, x, routing) as (results, routing):
+            shared = self.shared_expert(step, x, "shared") if self.shared_expert else None
         out = step.workspace.take("update", *x.values.shape)
         step.run(
             ops.Combine(
                 results=results,
                 routing=routing,
-                shared=self.shared_expert(step, x, "shared") if self.shared_expert else None,
+                shared=shared,
                 shared_gate=shared_gate[0] if shared_gate else None,
                 out=out,
             )

@@ -16,6 +16,7 @@ from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.deltanet import DeltaNet
 from xrun.models.layers import MLP, Linear, RMSNorm, Update
+from xrun.models.moe import Experts
 from xrun.models.ngrams import NgramLayer
 from xrun.models.rope import Angles, Rope
 from xrun.models.sparse_attention import SparseAttention
@@ -57,6 +58,7 @@ def build(
 class StreamBlock:
     def __init__(self, config: Config, loader: Loader, name: str, parts: Sublayers) -> None:
         self.mixer, self.feed_forward = parts
+        self.experts = parts[1] if isinstance(parts[1], Experts) else None
         self.before_mixer = HyperConnection(config, loader, f"{name}.attn_hyper_connection")
         self.before_feed_forward = HyperConnection(config, loader, f"{name}.mlp_hyper_connection")
         counted = int(name.rpartition(".")[2]) + 1

@@ -1,7 +1,9 @@
 """What layers are told about a step."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
@@ -11,10 +13,23 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.ops import AllReduce
 from xrun.kernels.packed import FLOATS
+from xrun.kernels.routing import Routing
 from xrun.kernels.spans import Segment, Spans
 from xrun.models.cache import Cache
 from xrun.models.images import ImageEmbedding
 from xrun.quant.part import Matrix
+
+
+class Placement(Protocol):
+    """Where a layer's experts are computed."""
+
+    def routing(self, step: "Step") -> Routing:
+        """An empty one."""
+
+    def computing(
+        self, step: "Step", x: Operand, routing: Routing
+    ) -> AbstractContextManager[tuple[Tensor, Routing]]:
+        """What `ops.Combine` takes, once it has ended. Other work may go within it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +49,7 @@ class Step:
     prompt_rows: int = 0
     certain: int = 1  # how many rows of a span that decodes cannot be rejected
     taps: Mapping[int, Operand] = field(default_factory=dict)  # for these layers' outputs
+    placements: Mapping[object, Placement] = field(default_factory=dict)  # of the host's experts
 
     @property
     def rows(self) -> int:

@@ -1,4 +1,4 @@
-"""Hyper-connections: a residual of several streams, which each layer mixes and writes behind gates."""
+"""Hyper-connections: a residual of several streams, which layers mix and write behind gates."""
 
 from collections.abc import Sequence
 from functools import partial

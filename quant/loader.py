@@ -29,7 +29,7 @@ from xrun.quant.formats.detect import (
     open_stored,
     refuse_other_methods,
 )
-from xrun.quant.formats.stored import FLOAT_DTYPES, Tensors
+from xrun.quant.formats.stored import FLOAT_DTYPES, SCALE_DTYPES, Tensors
 from xrun.quant.packing import STRETCHES, Packing, staged
 from xrun.quant.part import LinearSpec, Matrix
 from xrun.quant.policy import Policy
@@ -53,13 +53,20 @@ class _Opened:
 
 class Loader:
     def __init__(
-        self, checkpoint: Checkpoint, policy: Policy, device: torch.device, shard: Shard
+        self,
+        checkpoint: Checkpoint,
+        policy: Policy,
+        device: torch.device,
+        shard: Shard,
+        host: torch.device | None = None,
     ) -> None:
+        """Without a `host`, what would live there is on `device`, as for a plan."""
         self.tensors = Tensors(checkpoint)
         self.settings = QuantConfig(self.tensors)
         refuse_other_methods(self.tensors, self.settings)
         self.policy, self.shard = policy, shard
-        self.arena = Arena(device)
+        self.arena, self.host_arena = Arena(device), Arena(host or device)
+        self.expert_layers = 0  # so far
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the disk formats that were met
         self.tables: list[DiskTable] = []
@@ -128,6 +135,10 @@ class Loader:
             lambda: (self._read_padded(name, [kept]) + offset) * gain,
         )
 
+    def can_stay_on_disk(self, module: str) -> bool:
+        info = self.tensors.infos.get(f"{module}.weight")
+        return info is not None and (bool(info.blocks) or info.dtype in SCALE_DTYPES)
+
     def on_disk(self, names: Sequence[str], rows: int, width: int) -> DiskTable:
         self.tables.append(table := DiskTable(self.tensors, names, rows, width))
         self.when_loading(table.open)
@@ -138,9 +149,13 @@ class Loader:
         self._reading.append(read)
 
     def computed(
-        self, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        make: Callable[[], Tensor],
+        arena: Arena | None = None,
     ) -> Tensor:
-        tensor = self.arena(shape, dtype)
+        tensor = (arena or self.arena)(shape, dtype)
         self._copying.append((make, tensor))
         return tensor
 
@@ -223,7 +238,8 @@ class Loader:
     def _matrix(self, group: Sequence[_Opened], places: Sequence[range]) -> Matrix:
         copies, height = group[0].copies, sum(map(len, places))
         rows, width = len(copies) * height * PANEL, copies[0].width
-        weight = PackedWeight.empty(group[0].format, rows, width, self.arena)
+        arena = self.host_arena if group[0].part.on_host else self.arena
+        weight = PackedWeight.empty(group[0].format, rows, width, arena)
         biases = []
         for each, place in zip(group, places, strict=True):
             part, modules = each.part, each.part.modules
@@ -250,10 +266,10 @@ class Loader:
         def read_orders() -> Tensor:
             return torch.stack([x for columns in copies if (x := columns.arrange()[0]) is not None])
 
-        bias = self.computed((rows,), torch.float32, read_biases) if biases else None
+        bias = self.computed((rows,), torch.float32, read_biases, arena) if biases else None
         if not copies[0].rearranged:
             return Matrix(weight, height * PANEL, bias, None)
-        order = self.computed((len(copies), width), torch.int32, read_orders)
+        order = self.computed((len(copies), width), torch.int32, read_orders, arena)
         return Matrix(weight, height * PANEL, bias, order)
 
     def _read_padded(self, name: str, ranges: Sequence[range]) -> Tensor:

@@ -106,10 +106,16 @@ def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend, gains: Tensor | None) -> None:
     """`gains` are those of the norm before the matrix, which magnify its columns' errors."""
-    source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=values.device)
-    source.copy_(values.unflatten(0, (-1, PANEL)).mT)
+    device = backend.workspace.device  # It does the search for the host's weights too.
+    source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=device)
+    source.copy_(
+        (values if values.device == device else staged(values, source))
+        .to(device)
+        .unflatten(0, (-1, PANEL))
+        .mT
+    )
     # `out` may be every other panel, and the kernel writes whole tensors.
-    whole = out.map(lambda part: part.new_empty(part.shape))
+    whole = out.map(lambda part: part.new_empty(part.shape, device=device))
     stretches = source.new_tensor(STRETCHES[out.format.kind])
     importance = source.new_ones(out.width) if gains is None else gains.square() + 1e-9
     op = Quantize(source=source, importance=importance, stretches=stretches, out=whole)

@@ -1,6 +1,7 @@
 """What a layer asks the loader for, and what it gets."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -24,6 +25,7 @@ class LinearSpec:
     own_columns: range | None = None
     experts: int = 0
     own_experts: range = range(1)
+    on_host: bool = field(default=False, repr=False)  # Its packed form is the same anywhere.
 
     @property
     def row_ranges(self) -> tuple[range, ...]:
@@ -51,3 +53,12 @@ class Matrix:
     height: int  # padded rows, of one expert
     bias: Tensor | None
     order: Tensor | None  # [experts, width]: the input's column for each of the weight's
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.weight.tensors, *(x for x in (self.bias, self.order) if x is not None)]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        weight = self.weight.map(change)
+        bias, order = (None if each is None else change(each) for each in (self.bias, self.order))
+        return Matrix(weight, self.height, bias, order)

@@ -28,6 +28,7 @@ class Policy:
     mixed: bool = False  # whether int4 stands for MIX
     int8_head: bool = False  # whether the head is quantized at load though the layers are not
     expert_parallel: bool = False
+    host_layers: int = 0  # whose experts live in host memory. The embedding then stays on disk.
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images

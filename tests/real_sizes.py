@@ -6,7 +6,7 @@ import re
 
 import torch
 
-BYTES = {"BF16": 2, "F16": 2, "I32": 4}
+BYTES = {"BF16": 2, "F16": 2, "I32": 4, "U8": 1, "I64": 8}
 QWEN_27B = {
     "num_hidden_layers": 64,
     "hidden_size": 5120,
@@ -44,6 +44,36 @@ CODER = {
     "moe_intermediate_size": 768,
     "vocab_size": 151936,
 }
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+GEMMA_26B = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 30,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 262144,
+}
+# Its config is not at hand. These are transformers' defaults, with the published counts and sizes.
+QWEN4_35B = {
+    "model_type": "qwen4_moe_text",
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 10_000_000,
+    "eos_token_id": 2,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
 
 
 def describe(settings):
@@ -77,7 +107,7 @@ def size_of(dtype, shape):
     return BYTES[dtype] * math.prod(shape)
 
 
-def write_sparse(path, tensors):
+def write_sparse(path, tensors, known=None):
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + size_of(dtype, shape)
@@ -86,3 +116,35 @@ def write_sparse(path, tensors):
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
+        for name, values in (known or {}).items():
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(values.numpy().tobytes())
+
+
+def write_release(folder, settings):
+    """With gpt-oss's experts in MXFP4, and Qwen4's table in shards. Gives the tensors."""
+    config, tensors = describe(settings)
+    known, release = {}, {}
+    for name, (dtype, shape) in tensors.items():
+        if config["model_type"] == "gpt_oss" and name.endswith(("gate_up_proj", "down_proj")):
+            experts, columns, rows = shape
+            release[f"{name}_blocks"] = "U8", [experts, rows, columns // 32, 16]
+            release[f"{name}_scales"] = "U8", [experts, rows, columns // 32]
+            config["quantization_config"] = {"quant_method": "mxfp4"}
+        elif name.endswith("ngram_embedding.weight"):
+            module = name.removesuffix(".weight")
+            release |= {
+                f"{module}.shard_{x}.weight": (dtype, [shape[0] // 128, shape[1]])
+                for x in range(128)
+            }
+            owner, size = module.removesuffix("ngram_embedding"), config["ngram_vocab_size_base"]
+            known[f"{owner}layer_multipliers"] = torch.tensor([3, 5, 7]) * 1_000_000_000_039
+            known[f"{owner}ngram_heads_vocab_sizes"] = size - torch.arange(16)
+            known[f"{owner}ngram_heads_offsets"] = size * torch.arange(16)
+        elif not (name == "lm_head.weight" and config["tie_word_embeddings"]):
+            release[name] = dtype, shape
+    release |= {name: ("I64", list(values.shape)) for name, values in known.items()}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_sparse(folder / "model.safetensors", release, known)
+    return release

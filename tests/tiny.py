@@ -367,8 +367,8 @@ def write_tiny(
         model = kind.from_config(AutoConfig.for_model(**settings))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size or "1GB")
-    write_tokenizer(folder, images=bool(outer))
-    if outer:
+    write_tokenizer(folder, images=(reads := bool(outer and "image_token_id" in outer)))
+    if reads:
         write_preprocessor(folder, outer["model_type"])
     edit_config(folder, remove=omitted)
     return folder

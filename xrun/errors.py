@@ -61,6 +61,8 @@ class ModelError(XrunError):
 class TooLargeError(ModelError):
     """The plan needs more memory than the device has free."""
 
+    excess = 0  # bytes
+
 
 class RunError(XrunError):
     """A fault while running, such as non-finite values or output that cannot be written."""

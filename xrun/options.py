@@ -113,6 +113,20 @@ class EngineOptions:
         ge=0,
         le=2**20,
     )
+    n_cpu_moe: int | None = setting(
+        None,
+        "Keep the experts of this many layers in host memory. Default: as few as make it fit.",
+        metavar="LAYERS",
+        ge=0,
+        le=2**20,
+    )
+    moe_cache_mib: int | None = setting(
+        None,
+        "The most device memory in which to cache those experts. Default: what is spare.",
+        metavar="MIB",
+        ge=0,
+        le=2**30,
+    )
     mtp: int | None = setting(
         None,
         "A fixed number of MTP drafts a step; 0 for none. Default: as many as pay.",

@@ -4,7 +4,18 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.real_sizes import CODER, QWEN_27B, QWEN_35B, describe, in_int4_with_head, write_sparse
+from tests.real_sizes import (
+    CODER,
+    GEMMA_26B,
+    GPT_OSS_20B,
+    QWEN4_35B,
+    QWEN_27B,
+    QWEN_35B,
+    describe,
+    in_int4_with_head,
+    write_release,
+    write_sparse,
+)
 from tests.tiny import HYBRID
 
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
@@ -16,15 +27,14 @@ class Model(NamedTuple):
 
     @property
     def quantization(self) -> str:
-        return "auto" if self.packed else "int4"
+        return "auto" if self.packed or self.settings is GPT_OSS_20B else "int4"
 
     def write(self, folder: Path, **changes: Any) -> Path:
+        if not self.packed:
+            write_release(folder, self.settings | changes)
+            return folder
         config, tensors = describe(self.settings | changes)
-        if self.packed:
-            config, tensors = (
-                config | {"quantization_config": _AUTO_ROUND},
-                in_int4_with_head(tensors),
-            )
+        config, tensors = config | {"quantization_config": _AUTO_ROUND}, in_int4_with_head(tensors)
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
         write_sparse(folder / "model.safetensors", tensors)
@@ -58,5 +68,10 @@ def write_dflash(folder: Path) -> Path:
 MODELS = {
     "27B": Model(HYBRID | QWEN_27B, packed=True),
     "35B-A3B": Model(HYBRID | QWEN_35B, packed=False),
-    "Coder": Model(CODER | {"model_type": "qwen3_moe"}, packed=False),
+    "Coder": Model(
+        CODER | {"model_type": "qwen3_moe", "max_position_embeddings": 262144}, packed=False
+    ),
+    "gpt-oss-20b": Model(GPT_OSS_20B, packed=False),
+    "Gemma-4-26B": Model(GEMMA_26B, packed=False),
+    "Qwen4-35B-A3B": Model(QWEN4_35B, packed=False),
 }

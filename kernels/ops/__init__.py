@@ -6,6 +6,7 @@ from xrun.kernels.ops.delta import Convolve, Delta
 from xrun.kernels.ops.dflash import DynamicConvolve, SelectPath
 from xrun.kernels.ops.embed import Embed
 from xrun.kernels.ops.experts import Combine, Route
+from xrun.kernels.ops.host_work import HostWork
 from xrun.kernels.ops.indexer import PickTiles, PoolKeys
 from xrun.kernels.ops.lagged import DilatedConvolve, RecentTokens, Remember
 from xrun.kernels.ops.logprobs import TopLogits
@@ -34,6 +35,7 @@ __all__ = [
     "Embed",
     "Gather",
     "HostLookup",
+    "HostWork",
     "InjectValue",
     "MaskBlock",
     "Matmul",

@@ -252,9 +252,9 @@ class Matmul(Op):
             yield partial(
                 cls.expert_case, format=format, rounded=True, gated=False, dtype="bfloat16"
             )
-        plain = {"format": FORMATS[2], "rounded": False, "gated": True, "dtype": "bfloat16"}
-        yield partial(cls.case, **plain, rows=MANY_ROWS + 3, activation="Gelu")
-        yield partial(cls.expert_case, **plain, activation="Clamped")
+        plain: dict[str, Any] = {"format": FORMATS[2], "rounded": False, "dtype": "bfloat16"}
+        yield partial(cls.case, **plain, gated=True, rows=MANY_ROWS + 3, activation="Gelu")
+        yield partial(cls.expert_case, **plain, gated=True, activation="Clamped")
         for rows in (1, 19):
             yield partial(
                 cls.case,

@@ -104,7 +104,7 @@ class Rotary(Op):
                 **{name: getattr(self, name) for name in tensors},
                 **self.spans.arguments,
                 **self.pages.arguments,
-                "stride": self.k.stride(0),
+                "stride": (self.q if heads else self.k).stride(0),
                 "q_stride": self.q.stride(1),
                 "heads": heads,
                 "kv_heads": self.k.shape[1],

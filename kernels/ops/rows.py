@@ -11,7 +11,7 @@ from xrun.kernels.activations import ACTIVATIONS
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Argument, Cases, Launch, Op, Work
 from xrun.kernels.operand import BLOCK, Operand, divide_up
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.routing import Routing
@@ -30,12 +30,12 @@ class Activate(Op):
         self.out.write(ACTIVATIONS[self.activation](self.gate, self.up))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        strides = {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
+        arguments: dict[str, Argument] = {"gate": self.gate, "up": self.up, "out": self.out}
+        arguments |= {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
         yield Launch(
             config.kernel("activate", Gate=self.activation),
             self.out.rows,
-            {"gate": self.gate, "up": self.up, "out": self.out, "blocks": self.out.blocks}
-            | strides,
+            arguments | {"blocks": self.out.blocks},
         )
 
     @classmethod

@@ -96,15 +96,15 @@ def _maps_virtual_memory() -> bool:
     return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
 
 
-def open_queue(device: torch.device) -> Queue:
-    """The process's queue for a device."""
-    if (queue := _open_queue(device)).stalled:
+def open_queue(device: torch.device, for_host: bool = False) -> Queue:
+    """The process's queue for a device. The CPU has a second, for the host's experts."""
+    if (queue := _open_queue(device, for_host)).stalled:
         raise RunError(f"{queue.name} stalled earlier in this process.\nStart a new one.")
     return queue
 
 
 @cache
-def _open_queue(device: torch.device) -> Queue:
+def _open_queue(device: torch.device, for_host: bool) -> Queue:
     runtime = find_runtime()
     launcher = Launcher(runtime)
     if device.type == "xpu":

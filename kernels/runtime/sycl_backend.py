@@ -38,6 +38,8 @@ class SyclBackend:
         self.refused: set[str] = set()  # the variants that this device has failed
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
         self._graphs_proved = False
+        # Where two queues share one memory, this stands for the check of a card's pointers.
+        self.owns: Callable[[torch.Tensor], bool] | None = None
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
@@ -72,6 +74,8 @@ class SyclBackend:
     def record(self, program: Program) -> "Recording":
         with _OnlyViews():  # type: ignore[no-untyped-call]
             work = self.trace(program)
+        if self.owns:
+            _check_sides(work, self.owns)
         return Recording(self.queue, work, self.config)
 
     def wait(self) -> None:
@@ -196,6 +200,14 @@ class _OnlyViews(TorchDispatchMode):
         if not func.is_view and func.name() != "aten::empty.memory_format":
             raise RuntimeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
         return func(*args, **kwargs or {})
+
+
+def _check_sides(work: Iterable[Launch | HostCall], owns: Callable[[torch.Tensor], bool]) -> None:
+    for launch in (item for item in work if isinstance(item, Launch)):
+        for name, value in launch.arguments.items():
+            tensor = value.values if isinstance(value, Operand) else value
+            if isinstance(tensor, torch.Tensor) and tensor.numel() and not owns(tensor):
+                raise TypeError(f"{launch.kernel}: {name} is not memory of this queue")
 
 
 def _call_between(queue: Queue, item: HostCall) -> None:

@@ -1,6 +1,4 @@
 // out = Gate::of(gate, up), for pairs that one matmul cannot serve.
-#include "gates.hpp"
-
 KERNEL(const float* gate, const float* up, OPERAND(out), int gate_stride, int up_stride, int blocks) {
   const int64_t row = group_id();
   for (int block = part(); block < blocks; block += kParts) {

@@ -1,8 +1,6 @@
 // out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = Gate::of(gate, up).
 // A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
 // With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
-#include "gates.hpp"
-
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
   if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles>{panel};

@@ -1,7 +1,5 @@
 // What matmul.cpp does after its sums, for a tile that the matrix units multiplied.
 // A work-group takes one row.
-#include "gates.hpp"
-
 KERNEL(const Dense* product, const float* bias, OPERAND(out), int panels, int first_panel) {
   constexpr int kSides = kGated ? 2 : 1;
   const Dense* row = product + int64_t(group_id()) * panels * kPanel;

@@ -7,7 +7,7 @@ from xrun.prompt.tokenizer import Tokenizer as XrunTokenizer
 
 TAGS = (
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
-    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|tool_call>", "<tool_call|>", '<|"|>'),
 )
 LLAMA_2_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"

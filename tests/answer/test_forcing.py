@@ -21,6 +21,7 @@ from xrun.errors import UsageError, XrunWarning
 from xrun.prompt.tokenizer import Tokenizer
 
 SIZE = 577
+TEXT_FORMS = [each for each in FORMS if each != "harmony"]  # Its calls are messages of their own.
 PROPERTIES = {
     "text": {"type": "string", "minLength": 1, "maxLength": 5},
     "line": {"type": "integer", "minimum": 3, "maximum": 40},
@@ -100,7 +101,7 @@ def call(form, name, **arguments):
     return write_calls(form, [{"name": name, "arguments": arguments}])
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", TEXT_FORMS)
 def test_any_path_of_a_required_call_validates(tagged, form):
     names = set()
     for seed in range(20):
@@ -118,7 +119,7 @@ def test_any_path_of_a_required_call_validates(tagged, form):
 
 
 @pytest.mark.parametrize("required", [True, False])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", TEXT_FORMS)
 def test_a_model_may_write_its_own_form_but_no_wrong_call(tagged, form, required):
     def may_say(text):
         model = Model(tagged, form, tools_of(SCHEMAS, strict=True), required=required)
@@ -135,7 +136,7 @@ def test_a_model_may_write_its_own_form_but_no_wrong_call(tagged, form, required
         assert may_say(text) != required
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", TEXT_FORMS)
 def test_beside_a_strict_tool_the_others_and_the_text_are_free(tagged, form):
     tools = [*tools_of({"writes": SCHEMAS["writes"]}, strict=True), *tools_of({"now": {}})]
     lead = "So <" + "<|python_tag|>" * (form == "llama3_json")
@@ -193,7 +194,7 @@ def test_a_budget_that_is_not_spent_limits_nothing(byte_level, text):
 
 
 @pytest.mark.parametrize("required", [True, False])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", TEXT_FORMS)
 def test_drafts_get_the_masks_of_plain_decoding(tagged, form, required):
     tools = tools_of(SCHEMAS, strict=True)
     plain, drafting = (Model(tagged, form, tools, 2, required) for _ in range(2))

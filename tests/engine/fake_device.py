@@ -1,6 +1,6 @@
 """A make-believe device, which holds every cache entry to the tokens that it should stand for."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import accumulate
 
 from xrun.engine.batch import (
@@ -34,24 +34,30 @@ class Device:
     def __init__(self, limits, choose):
         self.limits, self.choose = limits, choose
         self.tables, self.histories, self.states, self.snapshots = {}, {}, {}, {}
-        self.pages = [{} for _ in range(limits.pages)]  # by layer and place
-        self.host, self.counts = [None] * limits.host_pages, Counter()
+        # Of each of these the second is the window layers'. A page is by layer and place.
+        self.pages = [[{} for _ in range(x)] for x in (limits.pages, limits.window_pages)]
+        self.host = [[None] * x for x in (limits.host_pages, limits.host_window_pages)]
+        self.window_tables, self.counts = defaultdict(dict), Counter()
 
     def apply(self, command):
+        windowed = getattr(command, "windowed", False)
+        pool, host = self.pages[windowed], self.host[windowed]
         match command:
             case Start(slot, tokens):
                 self.histories[slot], self.tables[slot], self.states[slot] = list(tokens), {}, {}
             case Assign(slot, first, pages):
-                self.tables[slot].update(enumerate(pages, first))
+                (self.window_tables if windowed else self.tables)[slot].update(
+                    enumerate(pages, first)
+                )
             case CopyPage(source, target):
-                self.pages[target] = dict(self.pages[source])
+                pool[target] = dict(pool[source])
             case SpillPages(pages, places):
                 for page, place in zip(pages, places, strict=True):
-                    self.host[place] = dict(self.pages[page])
+                    host[place] = dict(pool[page])
             case RestorePages(pages, places):
-                self.counts["restored pages"] += len(pages)
+                self.counts["restored windows" if windowed else "restored pages"] += len(pages)
                 for page, place in zip(pages, places, strict=True):
-                    self.pages[page] = dict(self.host[place])
+                    pool[page] = dict(host[place])
             case CopySnapshot(source, target):
                 assert source < self.limits.snapshots <= target
                 assert target < self.limits.snapshots + self.limits.host_snapshots
@@ -65,12 +71,14 @@ class Device:
 
     def place(self, slot, layer, position):
         index, offset = divmod(position, self.limits.page_size)
-        return self.pages[self.tables[slot][index]], (layer, offset)
+        table = (self.window_tables if layer == "window" else self.tables)[slot]
+        return self.pages[layer == "window"][table[index]], (layer, offset)
 
     def append(self, slot, layer, tokens, positions):
         """Write these positions, and hold all before them to the slot's own tokens."""
         wanted = digests(tokens)
-        for position in range(layer == "mtp", positions.stop):
+        seen = max(positions.start - self.limits.window + 1, 0)
+        for position in range(seen if layer == "window" else layer == "mtp", positions.stop):
             page, key = self.place(slot, layer, position)
             if position in positions:
                 page[key] = wanted[position]
@@ -89,6 +97,8 @@ class Device:
         slot, start, end = span.slot, span.start, span.start + len(span.tokens)
         tokens = self.histories[slot] = [*self.histories[slot][:start], *span.tokens]
         self.append(slot, "model", tokens, range(start, end))
+        if self.limits.window:
+            self.append(slot, "window", tokens, range(start, end))
         if self.limits.snapshots:
             assert not start or self.states[slot][start] == digests(tokens)[start - 1], "state"
             self.states[slot] = dict(list(enumerate(digests(tokens), 1))[-sampled:])

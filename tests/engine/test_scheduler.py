@@ -25,17 +25,22 @@ from xrun.plan.step_sizes import StepSizes
 
 def check_pages(scheduler):
     """No page of either pool is lost, and none is both free and held."""
-    prefixes, limits, nodes = scheduler.prefixes, scheduler.limits, []
+    prefixes, nodes = scheduler.prefixes, []
     for node in (tree := [prefixes._root]):
         tree += node.children
         nodes += node.children
     assert Counter(nodes) == Counter([*prefixes._ordinary, *prefixes._favoured, *prefixes._spilled])
     running = Counter(page for each in scheduler.running.values() for page in each.pages)
-    for allocator, pages, pins, spilled in [
-        (scheduler.allocator, range(limits.pages), running, False),
-        (scheduler.host, range(limits.host_pages), Counter(), True),
-    ]:
-        keeps = Counter(node.page for node in nodes if node.spilled == spilled)
+    pools = [(scheduler.allocator, running, nodes, False), (scheduler.host, Counter(), nodes, True)]
+    if windows := scheduler.windows:
+        assert windows.kept.keys() <= set(nodes)
+        assert windows.held.keys() == {each.slot for each in scheduler.running.values()}
+        held = Counter(page for each in windows.held.values() for page in each.values())
+        kept = windows.kept.values()
+        pools += [(windows.allocator, held, kept, False), (windows.host, Counter(), kept, True)]
+    for allocator, pins, kept, spilled in pools:
+        pages = range(len(allocator.pins))
+        keeps = Counter(each.page for each in kept if each.spilled == spilled)
         assert allocator.pins == [pins[page] for page in pages]
         assert allocator.keeps == [keeps[page] for page in pages]
         assert sorted(allocator.free) == [page for page in pages if not pins[page] + keeps[page]]
@@ -89,19 +94,27 @@ def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
     totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
     assert min(totals["requeued"], totals["cached"], totals["accepted"]) > 50
     assert min(totals["restored pages"], totals["restored states"], totals["passed"]) > 5
+    assert totals["restored windows"] > 0
 
 
 def random_traffic(seed):
     choose, drafts = random.Random(seed), (0, 1, 2, 16)[seed % 4]
     method = choose.choice(["mtp", "mtp", "ngram", "draft_model"])
     context, page_size = choose.choice([24, 60]), choose.choice([1, 2, 4, 16])
+    window, chunk = choose.choice([0, 0, 0, 1, 5, 16]), choose.choice([1, 7, 64])
+    least = min(
+        -(-(window - 1 + max(chunk, drafts + 1)) // page_size) + 1, -(-context // page_size)
+    )
     traffic = Traffic(
         context,
         seed,
+        window=window,
+        window_pages=least + choose.choice([0, 2, 30]),
+        host_window_pages=choose.choice([0, 2, 30]),
         slots=choose.randint(1, 5),
         pages=-(-context // page_size) + choose.choice([0, 1, 3, 40]),
         page_size=page_size,
-        chunk=choose.choice([1, 7, 64]),
+        chunk=chunk,
         speculation=drafts and Speculation(method, drafts, 2, 3, choose.random() < 0.5),
         prefix_caching=choose.random() < 0.85,
         snapshots=choose.choice([0, 0, 1, 4]),
@@ -209,12 +222,12 @@ def test_a_copy_that_is_left_out_is_noticed(monkeypatch, skipped):
         if type(command) is not skipped:
             apply(device, command)
         elif skipped is SpillPages:
-            device.host = [{} for _ in device.host]
+            device.host = [[{} for _ in each] for each in device.host]
         elif skipped is CopySnapshot:
             device.snapshots[command.target] = None
 
     monkeypatch.setattr(Device, "apply", apply)
-    with pytest.raises(AssertionError, match=r"model|mtp|state"):
+    with pytest.raises(AssertionError, match=r"model|mtp|state|window"):
         sum(map(random_traffic, range(100)), Counter())
 
 
@@ -263,6 +276,13 @@ def test_conversations_outlast_side_requests(snapshots, system, unproven, mtp, k
     }
     traffic = Traffic(context=512, pages=200, snapshots=snapshots, **limits)
     assert set(converse(traffic, 5, system, keeps_answers)[unproven:]) == {0}
+
+
+@pytest.mark.parametrize("keeps_answers", [False, True])
+def test_conversations_keep_their_windows_through_side_requests(keeps_answers):
+    limits = {"slots": 1, "page_size": 4, "chunk": 64, "window": 8, "window_pages": 64}
+    traffic = Traffic(context=512, pages=900, **limits)
+    assert set(converse(traffic, 6, 40, keeps_answers)) == {0}
 
 
 def test_a_long_first_turn_outlasts_side_requests_on_the_fewest_snapshots():

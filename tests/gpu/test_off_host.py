@@ -1,5 +1,6 @@
 """Each family loads and steps on a device that is not the host, and that cannot be read."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -24,7 +25,7 @@ from xrun.engine.runner import Runner
 from xrun.kernels import ops
 from xrun.kernels.config import XE
 from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
+from xrun.kernels.memory import CPU, Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.plan.step_sizes import StepShape
 from xrun.progress import silent
@@ -70,13 +71,29 @@ class Bus(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class Sides(TorchDispatchMode):
+    """The host reads zeros from the device, and only through whole copies."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (
+            op is torch.ops.aten._to_copy.default
+            and args[0].is_meta
+            and kwargs.get("device") == CPU
+        ):
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
+        if op is torch.ops.aten.copy_.default and args[0].is_cpu and args[1].is_meta:
+            return args[0].zero_()
+        return op(*args, **kwargs or {})
+
+
 def offload(runner):
     cache, host = runner.program.cache, runner.plan.geometry.snapshots
     commands = [SpillPages([3, 1], [0, 2]), CopySnapshot(1, host)]
     commands += [RestorePages([2, 0], [0, 2]), Snapshot(0, 5, host, restore=True)]
     with Bus() as bus:
         runner.run(Batch(commands if cache.rings else commands[::2]))
-    size = 2 * sum(cache.page_bytes) + sum(ring.saved[0].nbytes for ring in cache.all_rings)
+    size = 2 * sum(pool[0].nbytes for pool in cache.pools(False))
+    size += sum(ring.saved[0].nbytes for ring in cache.all_rings)
     assert bus.bytes == {"cpu": size, "meta": size}
 
 
@@ -86,8 +103,9 @@ def run_steps(monkeypatch):
 
     def run(folder, ranks=1, images=(), **options):
         options["kv_offloading_size"] = 0.1
+        dtype = "bfloat16" if folder.name.startswith("gemma") else "half"
         plan = plan_for(
-            folder, dtype="half", max_model_len=512, tensor_parallel_size=ranks, **options
+            folder, dtype=dtype, max_model_len=512, tensor_parallel_size=ranks, **options
         )
         plan = replace(plan, tower_dtype=plan.dtype)  # as on a GPU
         config = replace(XE, as_graph=False)  # Proving that graphs work takes a read.
@@ -102,8 +120,12 @@ def run_steps(monkeypatch):
         runner.run(Batch([Assign(0, 0, [1, 0]), CopyPage(0, 1), *snapshots]))
         offload(runner)
         loading = backend.queue.launches
-        for shape in runner.program.extremes():
-            runner.program(shape, backend.run)
+        with Sides() if plan.disk_table_bytes or plan.host_weights else nullcontext():
+            for shape in runner.program.extremes():
+                runner.program(shape, backend.run)
+        if host := runner.program.host:  # Its queue refuses a tensor that is not the CPU's.
+            for program in runner.program.host_programs():
+                host.backend.record(program)
         for image in images:
             assert runner.encode_images([image], lambda: False)
             place = (image.start, plan.image_tokens(image.grid), image.key)
@@ -125,6 +147,10 @@ def test_each_family(tiny, run_steps, family):
 @pytest.mark.parametrize("family", ["hunyuan_vl", "qwen3_5_nested"])
 def test_each_tower(tiny, run_steps, family):
     assert run_steps(tiny(family), images=illustrated(family, 3, (4, 6))[1], vision=True) > 50
+
+
+def test_experts_on_the_host(tiny, run_steps):
+    assert run_steps(tiny("qwen3_5_moe"), quantization="int8", n_cpu_moe=2, moe_cache_mib=1) > 50
 
 
 def test_drafts_and_ranks(trained, run_steps):

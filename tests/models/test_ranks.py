@@ -35,18 +35,26 @@ SAMPLINGS = [
 
 
 def splits():
-    """CI takes each family once, and Qwen's mixtures of experts on every count."""
+    """CI takes each family once, and the Coder's on every count."""
     quick = {"llama": 3, "llama3": 4, "yarn": 3, "qwen2": 4, "qwen3": 2, "qwen3_5": 4}
     quick |= {"smollm3": 2, "mixtral": 2, "granitemoe": 2, "qwen3_next": 4}
+    quick |= dict.fromkeys(("gemma4", "gemma4_moe", "gpt_oss", "qwen4_moe"), 2)
     for family, ranks, apart, backend in itertools.product(
         FAMILIES, (2, 3, 4), (False, True), BACKENDS
     ):
-        if (apart and "num_experts_per_tok" not in FAMILIES[family]) or (family, ranks) == (
+        if (apart and not FAMILIES[family].keys() & {"num_experts_per_tok", "top_k_experts"}) or (
+            family,
+            ranks,
+        ) == (
             "llama",
             4,
         ):
             continue
-        in_ci = family.endswith("_moe") or quick.get(family) == ranks
+        in_ci = (
+            family == "qwen3_moe"
+            or (family == "qwen3_5_moe" and ranks == 4)
+            or quick.get(family) == ranks
+        )
         in_ci &= backend == "sycl" or (ranks == 3 and family != "qwen3_5_moe")
         name = f"{family}-{ranks}-{'experts' if apart else 'widths'}-{backend}"
         marks = () if in_ci else pytest.mark.full

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from xrun.answer.acceptance import Acceptance
 from xrun.answer.calls import Call, CallReader, ThoughtReader
+from xrun.answer.channels import ChannelSplitter
 from xrun.answer.completion import Completion, FinishReason, Timings, Usage
 from xrun.answer.detokenizer import Tokens
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
@@ -42,7 +43,11 @@ class Answer:
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
         call_tags = prepared.calls.tags if prepared.calls else ()
-        self._splitter = Splitter(prepared.tokenizer, prepared.stops, prepared.tags, call_tags)
+        self._splitter = (
+            ChannelSplitter(prepared.tokenizer, prepared.stops)
+            if prepared.tags and prepared.tags.channels
+            else Splitter(prepared.tokenizer, prepared.stops, prepared.tags, call_tags)
+        )
         self._thoughts = ThoughtReader(prepared.calls) if prepared.calls else None
         self._logprobs: list[dict[str, Any]] = []
         self._prompt_logprobs: list[Logprobs] = []

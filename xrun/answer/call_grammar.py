@@ -39,7 +39,9 @@ class CallGrammar:
         rules, form = Rules(self._vocabulary.control_id), self._form
         bodies = form.grammar(rules, self._schemas, self._several)
         if not self._required:
-            return rules.grammar(self._text_and_calls(rules, bodies))
+            return rules.grammar(
+                form.optional(rules, bodies) or self._text_and_calls(rules, bodies)
+            )
         if form.bare:  # Spelling out a tag that the tokenizer lacks would gain nothing.
             bodies = {tag: x for tag, x in bodies.items() if not tag or rules.token_id(tag)}
         lead = r"/\n{1,2}/? " if after_reasoning else ""

@@ -27,6 +27,7 @@ class _Place(NamedTuple):
     matcher: LLMatcher | None = None
     thought: int = 0  # tokens of reasoning
     last: int | None = None  # of them
+    owed: tuple[int, ...] = ()  # the tokens that have to come next
 
 
 class AnswerConstraint:
@@ -38,6 +39,7 @@ class AnswerConstraint:
         grammar: Grammar | None,
         tags: Tags | None,
         budget: int | None = None,
+        may_call: bool = False,
     ) -> None:
         if grammar and not vocabulary.stop_ids:
             raise ModelError(
@@ -46,10 +48,12 @@ class AnswerConstraint:
             )
         self.error: str | None = None  # Set when the grammar gave up, which ends the answer.
         self._vocabulary, self._tags, self._budget = vocabulary, tags, budget
-        self._stopped = False
+        self._stopped, self._may_call = False, may_call
         self._after_thought = vocabulary.matcher(grammar(True)) if grammar and tags else None
         self._place = _Place(_Phase.THINKING)
-        if not (tags and tags.opened):
+        if tags and tags.channels:  # Such a model always reasons first.
+            self._place = _Place(_Phase.THINKING, owed=tags.channels.to_analysis)
+        elif not (tags and tags.opened):
             direct = vocabulary.matcher(grammar(False)) if grammar else None
             self._place = _Place(_Phase.CHOOSING if tags else _Phase.ANSWERING, direct)
 
@@ -86,13 +90,18 @@ class AnswerConstraint:
     def _consume(self, place: _Place, token: int) -> tuple[_Place, LLMatcher | None]:
         """Return the next place, and the matcher that has moved."""
         phase, matcher, tags = place.phase, place.matcher, self._tags
+        if place.owed:
+            return place._replace(owed=place.owed[1:]), None
         if tags and phase is _Phase.CHOOSING and token == tags.opening:
             return _Place(_Phase.THINKING), None
         if tags and phase is _Phase.THINKING:
             if token != tags.closing:
                 return _Place(phase, None, place.thought + 1, token), None
-            owing = self._after_thought or self._is_spent(place)
-            return _Place(_Phase.OWING if owing else _Phase.ANSWERING, self._after_thought), None
+            if not (self._after_thought or self._is_spent(place)):
+                return _Place(_Phase.ANSWERING), None
+            ways = tags.channels
+            owed = ways.to_channel + (() if self._may_call else ways.to_final) if ways else ()
+            return _Place(_Phase.OWING, self._after_thought, owed=owed), None
         if matcher:
             matcher.consume_token(token)
         if phase is not _Phase.ANSWERING and self._says_something(token):
@@ -109,10 +118,14 @@ class AnswerConstraint:
     def _mask(self, place: _Place) -> Mask | None:
         vocabulary, phase, matcher, tags = self._vocabulary, place.phase, place.matcher, self._tags
         going_on = vocabulary.going_on
+        if place.owed:
+            return vocabulary.mask_of(place.owed[0])
         if tags and phase is _Phase.THINKING:
             if self._is_spent(place):
                 return vocabulary.mask_of(self._closing_token(tags, place.last))
             return going_on if self._after_thought else None
+        if matcher is None and phase is _Phase.OWING and tags and tags.channels and self._may_call:
+            return going_on & ~vocabulary.mask_of(tags.channels.to_analysis[1])  # It is spent.
         if matcher is None:
             return going_on if phase is _Phase.OWING else None
         # A stop token ends the answer even if it is also text that the grammar would take.

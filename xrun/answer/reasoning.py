@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from xrun.answer.detokenizer import Detokenizer, StopStrings, Tokens
 
+_GEMMA, _GEMMA_LABEL = ("<|channel>", "<channel|>"), "thought\n"
 # Each pair of tags, and whether a model ends its last line of reasoning before the second.
-_PAIRS = {("<think>", "</think>"): True, ("[THINK]", "[/THINK]"): False}
+_PAIRS = {_GEMMA: True, ("<think>", "</think>"): True, ("[THINK]", "[/THINK]"): False}
 _LINE_BREAKS = ("Ċ", "<0x0A>", "\n")  # as the kinds of vocabulary spell one
 
 
@@ -15,11 +16,21 @@ class Piece(NamedTuple):
     is_reasoning: bool
 
 
+class Channels(NamedTuple):
+    """The tokens of Harmony's headers."""
+
+    to_analysis: tuple[int, ...]  # from the start of the answer
+    to_channel: tuple[int, ...]  # from the end of a message
+    to_final: tuple[int, ...]  # from there
+
+
 class Tags(NamedTuple):
     opening: int
     closing: int
     opened: bool  # The prompt has the opening tag, so the output starts as reasoning.
     line_break: int | None = None  # if the model writes one before the closing tag
+    label: str = ""  # what follows the opening tag, and is no part of the reasoning
+    channels: Channels | None = None
 
 
 def find_tags(tokenizer: Tokens, prompt: Sequence[int], boundary: int) -> Tags | None:
@@ -39,7 +50,7 @@ def find_tags(tokenizer: Tokens, prompt: Sequence[int], boundary: int) -> Tags |
     )
     breaks = map(tokenizer.token_id, _LINE_BREAKS if _PAIRS[pair] else ())
     spelt = (x for x in breaks if x is not None and tokenizer.decode([x]) == "\n")
-    return Tags(opening, closing, opened, next(spelt, None))
+    return Tags(opening, closing, opened, next(spelt, None), _GEMMA_LABEL * (pair == _GEMMA))
 
 
 def may_reason(tokenizer: Tokens, tags: Tags, turn: Sequence[int]) -> bool:
@@ -48,7 +59,7 @@ def may_reason(tokenizer: Tokens, tags: Tags, turn: Sequence[int]) -> bool:
     Some models have the tags in their vocabulary, but were never taught to use them.
     """
     taught = any(tokenizer.template_reads(closing) for _, closing in _PAIRS)
-    return tags.opened or (tags.closing not in turn and taught)
+    return tags.opened or bool(tags.channels) or (tags.closing not in turn and taught)
 
 
 class Splitter:
@@ -101,8 +112,16 @@ class Splitter:
         self._stops = StopStrings(() if thinking else self._stop_strings)
         self._held = ""  # White space that may turn out to stand before a tag.
         self._started = False
+        self._label = self._tags.label if self._tags and thinking else ""
+        self._unsure = ""  # Text that may be the start of the label.
 
     def _give(self, text: str, last: bool) -> list[Piece]:
+        if self._label:
+            text, self._unsure = self._unsure + text, ""
+            if self._label.startswith(text):
+                self._unsure = text
+                return []
+            text, self._label = text.removeprefix(self._label), ""
         if self.reasoned and not self._started:
             text = text.lstrip("\n")
         self._started = self._started or bool(text)

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from xrun.answer.forms.form import Form, Written
+from xrun.answer.forms.gemma4 import Gemma4
 from xrun.answer.forms.granite import Granite
+from xrun.answer.forms.harmony import Harmony
 from xrun.answer.forms.hermes import Hermes
 from xrun.answer.forms.llama3_json import Llama3Json
 from xrun.answer.forms.mistral import Mistral, MistralArgs
@@ -25,6 +27,8 @@ FORMS: dict[CallFormat, Form] = {
     "mistral_args": MistralArgs(),
     "mistral": Mistral(),
     "granite": Granite(),
+    "gemma4": Gemma4(),
+    "harmony": Harmony(),
 }
 # vLLM's names for its parsers. Where one reads several forms, the last is the default.
 PARSERS: dict[str, tuple[CallFormat, ...]] = {
@@ -34,6 +38,8 @@ PARSERS: dict[str, tuple[CallFormat, ...]] = {
     "llama3_json": ("llama3_json",),
     "mistral": ("mistral_args", "mistral"),
     "granite": ("granite",),
+    "gemma4": ("gemma4",),
+    "openai": ("harmony",),
 }
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
 _refusal = partial(UsageError, param="tools", code="invalid_value")

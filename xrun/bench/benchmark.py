@@ -11,6 +11,7 @@ from xrun.bench.base import BaseBenchmark, plain_ids
 from xrun.bench.run import BenchRun
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.errors import UsageError
+from xrun.models.host_experts import Traffic
 from xrun.options import EngineOptions
 from xrun.progress import Progress
 
@@ -41,6 +42,7 @@ class Benchmark(BaseBenchmark):
         if settings.profile and self.llm.plan.backend != "sycl":
             raise UsageError("--profile times the SYCL kernels. Leave out --backend torch.")
         self._profile: dict[str, Any] | None = None
+        self._traffic: Traffic | None = None
         self._tokenizer = self.llm.tokenizer.transformers
         on_cpu = self.llm.plan.device == "cpu"
         self._choose_samples(workload.CPU_PROMPTS if on_cpu else workload.GPU_PROMPTS, note, warn)
@@ -52,7 +54,7 @@ class Benchmark(BaseBenchmark):
 
     def measure(self) -> None:
         self.run = self._new_run()
-        self._drive(self.llm, self.run, "Benchmarking")
+        self._traffic = self._drive(self.llm, self.run, "Benchmarking")
         if self._settings.profile:
             self._profile = _profile(self.llm, self._samples)
         if self._plain_llm is not None and self.run.completed:
@@ -66,6 +68,8 @@ class Benchmark(BaseBenchmark):
         figures: dict[str, Any] = metrics.summarize(self.run, plan.bytes_per_token)
         if plan.speculation:
             figures |= metrics.drafting(self.run, plan.speculation.method, plan.drafts)
+        if self._traffic:
+            figures |= metrics.expert_traffic(self._traffic, figures["total_output_tokens"])
         if self._plain_summary:
             figures |= metrics.gains(figures, self._plain_summary)
         if self._profile:
@@ -84,7 +88,7 @@ class Benchmark(BaseBenchmark):
         stop_ids = self.llm.stop_ids if self._settings.stops_at_eos else frozenset()
         return BenchRun(self._samples, self._arrivals(), stop_ids)
 
-    def _drive(self, llm: LLM, run: BenchRun, label: str) -> None:
+    def _drive(self, llm: LLM, run: BenchRun, label: str) -> Traffic | None:
         """The warm-up gets kernel loading and step recording out of the way."""
         loop, plan = llm.loop, llm.plan
         samples = workload.warm_up_samples(
@@ -93,8 +97,11 @@ class Benchmark(BaseBenchmark):
         with self._progress("Warming up", len(samples), "requests") as advance:
             loop.engine.record_steps()
             BenchRun(samples, [0.0] * len(samples)).drive(loop, advance)
+        if host := loop.engine.runner.program.host:
+            host.traffic = Traffic()
         with self._progress(label, len(run.traces), "requests") as advance:
             run.drive(loop, advance)
+        return host.traffic if host else None
 
     def _without_drafts(self, options: EngineOptions) -> LLM:
         plain = replace(

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from xrun.answer.acceptance import Acceptance
 from xrun.bench.run import Records, Trace
+
+if TYPE_CHECKING:
+    from xrun.models.host_experts import Traffic
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -43,6 +46,10 @@ DRAFTS = {
     "spec_decode_acceptance_rate": "Acceptance rate (%)",
     "spec_decode_acceptance_length": "Acceptance length",
     "tokens_per_step": "Tokens a step",
+}
+EXPERTS = {
+    "expert_cache_hit_rate": "Expert cache hits (%)",
+    "expert_bus_mb_per_token": "Over the bus (MB a token)",
 }
 GAINS = {"net_gain": "output_throughput", "decode_gain": "decode_tokens_per_s"}
 
@@ -81,6 +88,15 @@ def summarize(run: Records, bytes_per_step: int) -> dict[str, float | None]:
         for statistic, compute in STATISTICS.items():
             summary[f"{statistic}_{name}_ms"] = 1000 * float(compute(seconds)) if seconds else None
     return summary
+
+
+def expert_traffic(traffic: "Traffic", tokens: int) -> dict[str, float | None]:
+    """Rank 0's, prompts included."""
+    moved = traffic.activation_bytes + traffic.cached_bytes + traffic.staged_bytes
+    return {
+        "expert_cache_hit_rate": _rate(100 * traffic.hits, traffic.hits + traffic.misses),
+        "expert_bus_mb_per_token": _rate(moved / 1e6, tokens),
+    }
 
 
 def drafting(run: Records, method: str, positions: int) -> dict[str, Any]:
@@ -138,6 +154,7 @@ def table(result: Mapping[str, Any]) -> str:
         lines.append(f"Status   {result['status']}; unfinished requests count as failed")
     lines.append("")
     lines += [f"{label:<32}{_cell(result[key])}" for key, label in TOTALS.items()]
+    lines += [f"{label:<32}{_cell(result[key])}" for key, label in EXPERTS.items() if key in result]
     lines += ["", f"{'Latency (ms)':<32}" + "".join(map(_cell, STATISTICS))]
     for name, label in LATENCIES.items():
         cells = (_cell(result[f"{statistic}_{name}_ms"]) for statistic in STATISTICS)

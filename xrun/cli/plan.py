@@ -16,7 +16,7 @@ from xrun.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from xrun.plan import Plan
-    from xrun.plan.plan import FileType, Offloading
+    from xrun.plan.plan import FileType, HostWeights, Offloading
 
 _LABEL_WIDTH = 18
 _WIDENED = 1.1  # Below this, it is only scales that grow.
@@ -61,6 +61,7 @@ def plan(
 
 def _decisions(plan: "Plan") -> list[str]:
     rounding = "; integer matmuls round their input to 8 bits" if plan.rounds_activations else ""
+    on_disk = plan.disk_table_bytes
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
         "Device": f"{plan.device} ({plan.device_name})",
@@ -72,6 +73,9 @@ def _decisions(plan: "Plan") -> list[str]:
         "Slots": f"{plan.max_num_seqs}",
         "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
+        **({"Window layers": _window(plan)} if plan.window else {}),
+        **({"Host experts": _host(plan.host_weights)} if plan.host_weights else {}),
+        **({"On disk": f"{format_size(on_disk)} of tables, read by row"} if on_disk else {}),
         "Drafts": _drafts(plan),
         "Prefix reuse": _reuse(plan),
         **({"Host memory": _offloading(plan, plan.offloading)} if plan.offloading else {}),
@@ -79,8 +83,26 @@ def _decisions(plan: "Plan") -> list[str]:
         "Launches": f"{plan.launches_per_step:,} a decode step",
     }
     if ceiling := plan.ceiling_steps_per_s:
-        rows["Ceiling"] = f"{ceiling:,} steps/s at the card's rated bandwidth; not a measurement"
+        from xrun.plan.placement import HOST_GB_PER_S
+
+        host = f" and {HOST_GB_PER_S} GB/s on the host" * bool(plan.host_weights)
+        rows["Ceiling"] = (
+            f"{ceiling:,} steps/s at the card's rated bandwidth{host}; not a measurement"
+        )
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
+
+
+def _window(plan: "Plan") -> str:
+    return f"see {plan.window:,} tokens, and have {counted(plan.window_pages, 'page')} of their own"
+
+
+def _host(weights: "HostWeights") -> str:
+    room = "" if weights.available is None else f" of {format_size(weights.available)}"
+    return (
+        f"{counted(weights.layers, 'layer')}, {format_size(weights.bytes)}{room}; the device "
+        f"caches {weights.cached_experts} of each layer's, and the CPU reads about "
+        f"{format_size(weights.bytes_per_token)} a step"
+    )
 
 
 def _ranks(plan: "Plan") -> str:

@@ -1,12 +1,11 @@
 """One rank's host memory for the pages and snapshots that its device gives up."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from xrun.kernels.memory import Arena
+from xrun.kernels.memory import Arena, pinned
 from xrun.models.cache import Cache
 from xrun.plan.plan import Offloading
 
@@ -76,7 +75,7 @@ class _Rows:
         while count:
             room = min(1 << (count * size).bit_length() - 1, _LARGEST_SLAB)
             rows = max(room // size, 1)
-            self._slabs.append(_allocate((rows, width), dtype, device))
+            self._slabs.append(pinned((rows, width), dtype, device))
             count -= rows
 
     def __getitem__(self, index: int) -> Tensor:
@@ -85,10 +84,3 @@ class _Rows:
                 return slab[index]
             index -= len(slab)
         raise IndexError(index)
-
-
-def _allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type == "xpu":
-        with suppress(RuntimeError):  # Memory that the driver will not pin is only slower.
-            return torch.empty(shape, dtype=dtype, pin_memory=True)
-    return Arena(torch.device("cpu"))(shape, dtype)

@@ -31,9 +31,10 @@ from xrun.engine.request import Image
 from xrun.errors import RunError
 from xrun.kernels.backend import Backend, Run, TorchBackend
 from xrun.kernels.buffers import StepBuffers
+from xrun.kernels.config import config_for
 from xrun.kernels.group import Group
 from xrun.kernels.ipex import fused_ops
-from xrun.kernels.memory import Workspace
+from xrun.kernels.memory import CPU, Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
 from xrun.kernels.runtime.queue import open_queue
@@ -76,6 +77,12 @@ def open_backend(plan: Plan, device: torch.device) -> Backend:
     return SyclBackend(open_queue(device), plan.kernel_config, workspace)
 
 
+def _open_host_backend(plan: Plan, workspace: Workspace) -> Backend:
+    if plan.backend == "torch":
+        return TorchBackend(workspace)
+    return SyclBackend(open_queue(CPU, for_host=True), config_for(CPU), workspace)
+
+
 def _top_logits(buffers: StepBuffers, rows: int) -> NDArray[np.float32]:
     buffers.receive()
     return buffers.host["logits"][:rows].view(np.float32).copy()
@@ -92,8 +99,13 @@ class Runner:
         drafter: Checkpoint | None = None,
     ) -> None:
         self.plan, self.backend = plan, backend
-        models = build_models(plan, checkpoint, drafter, backend.workspace.device, group.rank)
+        models = build_models(plan, checkpoint, drafter, backend.workspace.device, group.rank, CPU)
         self.program = StepProgram(plan, models, backend.workspace, group)
+        if host := self.program.host:
+            host.card, host.backend = backend, _open_host_backend(plan, host.workspace)
+            host.backend.prepare(self.program.host_programs(), progress)
+            if isinstance(backend, SyclBackend) and isinstance(host.backend, SyclBackend):
+                host.backend.owns, backend.owns = host.holds, lambda tensor: not host.holds(tensor)
         backend.prepare([partial(self.program, x) for x in self.program.extremes()], progress)
         for loader in models.loaders:
             loader.fill(backend, progress)

@@ -17,6 +17,7 @@ from xrun.options import EngineOptions
 from xrun.plan.models import Models
 from xrun.plan.offloading import divide
 from xrun.plan.paging import LARGEST_TENSOR, PageSizes, with_pages
+from xrun.plan.placement import AMPLE_CONTEXT, HOST_GB_PER_S, with_expert_cache
 from xrun.plan.plan import Plan
 from xrun.plan.program import StepProgram
 from xrun.plan.step_sizes import StepShape
@@ -33,9 +34,14 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     model = models.target
     plan = _with_slots(_with_context(plan, options, model), options.max_num_seqs, options)
     spare = plan.memory.available - plan.memory.weights
-    needs = _Needs(plan, models)
-    # Slots that nobody asked for leave at least half of the room to the pages.
-    while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(spare // 2):
+    if spare <= 0 and not options.max_num_seqs:
+        plan = _with_slots(plan, 1, options)
+    needs, makes_way = _Needs(plan, models), plan.host_weights and options.n_cpu_moe is None
+    shortest = AMPLE_CONTEXT if makes_way else _SHORTEST_CONTEXT
+    least = options.max_model_len or min(plan.max_model_len, shortest)
+    # Slots that nobody asked for leave at least half of the room to the pages, and move no experts.
+    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * bool(makes_way))
+    while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
         plan = _with_slots(plan, plan.max_num_seqs // 2, options)
         needs = _Needs(plan, models)
     slots, per_slot = plan.max_num_seqs, plan.geometry.pages_per_slot
@@ -52,21 +58,25 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     if plan.offloading:  # The pages of a copy, and one layer's share of them on its way there.
         workspace += plan.offloading.pages_a_copy * (page + max(sizes.full + sizes.windowed))
     besides = workspace + state
-    least = options.max_model_len or min(plan.max_model_len, _SHORTEST_CONTEXT)
     total = plan.memory.weights + besides + sizes.least(plan, least)
-    plan = with_pages(plan, sizes, spare - besides, keeps_context=bool(options.max_model_len))
+    room = spare - besides
+    if plan.host_weights:  # Half is for the cache of experts.
+        room = min(room, max(room // 2, sizes.least(plan, least)))
+    plan = with_pages(plan, sizes, room, keeps_context=bool(options.max_model_len or makes_way))
     if sizes.windowed and not plan.window:
         plan = divide(plan, options.kv_offloading_size, page, 0, needs.snapshot)
     pages, kv_cache = plan.num_pages, sizes.of(plan)
     context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     if context < least:
         fixes = _smaller(plan, options, model, device, context, total)
-        raise TooLargeError(
+        error = TooLargeError(
             f"{options.model} needs {format_size(total)} at a context of {least:,} "
             f"({format_size(plan.memory.weights)} of it weights), and {device.name} has "
             f"{format_size(plan.memory.available)} for it.\n"
             f"Try {', '.join(fixes)}{' or ' * bool(fixes)}a smaller model."
         )
+        error.excess = total - plan.memory.available
+        raise error
     if context < plan.max_model_len:
         notes.append(
             f"The context is {context:,} tokens, which is what fits. "
@@ -84,14 +94,12 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
         more = max(min(_AMPLE_SNAPSHOTS - plan.cached_prefixes, affordable), 0)
         plan = replace(plan, cached_prefixes=plan.cached_prefixes + more)
         state += more * needs.snapshot
-    reads, card = sum(launch.weight_bytes for launch in needs.decode), recognize(device.name)
-    return replace(
+    plan = replace(
         plan,
         max_model_len=context,
         max_num_batched_tokens=min(plan.max_num_batched_tokens, context * slots),
-        bytes_per_token=reads,
+        bytes_per_token=sum(launch.weight_bytes for launch in needs.decode),
         launches_per_step=len(needs.decode),
-        ceiling_steps_per_s=round(card.gb_per_s * 1e9 / reads, 1) if card else None,
         memory=replace(
             plan.memory,
             kv_cache=kv_cache,
@@ -101,6 +109,15 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
         ),
         notes=tuple(notes),
     )
+    if plan.host_weights:
+        left = plan.memory.available - plan.memory.total
+        plan = with_expert_cache(plan, model.host_experts, left, options.moe_cache_mib)
+    if not (card := recognize(device.name)):
+        return plan
+    host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
+    nanoseconds = plan.bytes_per_token / card.gb_per_s
+    nanoseconds += host_reads * plan.tensor_parallel_size / HOST_GB_PER_S
+    return replace(plan, ceiling_steps_per_s=round(1e9 / nanoseconds, 1))
 
 
 class _Needs:
@@ -174,6 +191,8 @@ def _smaller(
         f"--max-model-len {fitting}": fitting > 0,
         "--quantization int4": quantizable and plan.quantization != "int4",
         "--kv-cache-dtype fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
+        "a higher --n-cpu-moe": options.n_cpu_moe is not None
+        and len(model.experts) > options.n_cpu_moe,
         "--mtp 0": weights_fit and model.mtp,
         "no --draft": plan.drafter_bytes,
         "a lower --max-image-pixels": weights_fit and model.tower,

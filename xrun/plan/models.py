@@ -27,9 +27,14 @@ def open_drafter(plan: Plan, progress: Progress = silent) -> Checkpoint | None:
 
 
 def build_models(
-    plan: Plan, target: Checkpoint, drafter: Checkpoint | None, device: torch.device, rank: int = 0
+    plan: Plan,
+    target: Checkpoint,
+    drafter: Checkpoint | None,
+    device: torch.device,
+    rank: int = 0,
+    host: torch.device | None = None,
 ) -> Models:
-    loaders = [Loader(target, plan.policy, device, Shard(rank, plan.tensor_parallel_size))]
+    loaders = [Loader(target, plan.policy, device, Shard(rank, plan.tensor_parallel_size), host)]
     if not (drafter and plan.speculation):
         return Models(build_model(loaders[0]), None, loaders)
     policy = plan.speculation.policy(plan.dtype)

@@ -43,6 +43,17 @@ class Offloading:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostWeights:
+    """The experts that live in host memory."""
+
+    layers: int
+    bytes: int  # over all ranks
+    available: int | None  # unknown for a card that is only imagined
+    cached_experts: int = 1  # of each layer, on each device
+    bytes_per_token: int = 0  # that a rank's CPU reads, if all experts are as likely
+
+
+@dataclass(frozen=True, kw_only=True)
 class FileType:
     """A file's tensors of one type. Only quantized ones have a cost of their own in memory."""
 
@@ -97,6 +108,7 @@ class Plan:
     launches_per_step: int = 0
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
     memory: Memory
+    host_weights: HostWeights | None = None
     disk_table_bytes: int = 0  # of tables that stay in their files, and are read by row
     weight_formats: Mapping[str, str]
     file_types: Mapping[str, FileType] = field(default_factory=dict)  # of a GGUF file
@@ -134,6 +146,7 @@ class Plan:
             mixed=self.mixed_bits,
             int8_head=self.int8_head,
             expert_parallel=self.expert_parallel,
+            host_layers=self.host_weights.layers if self.host_weights else 0,
             mtp=self.uses_mtp,
             draft_copy=self.draft_head_copy,
             vision=self.vision,
@@ -181,6 +194,8 @@ class Plan:
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")
         facts.append(f"{format_size(self.memory.total)}{' each' * (ranks > 1)}")
+        if self.host_weights:
+            facts.append(f"{format_size(self.host_weights.bytes)} of experts in host memory")
         if self.offloading:
             facts.append(f"{format_size(self.offloading.bytes)} of host memory for prefixes")
         return f"{self.model}: {', '.join(facts)}"

@@ -9,7 +9,7 @@ import torch
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import ModelError, UsageError, XrunWarning
+from xrun.errors import ModelError, TooLargeError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
 from xrun.kernels.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
@@ -24,6 +24,7 @@ from xrun.plan.fitting import fit
 from xrun.plan.models import Models
 from xrun.plan.offloading import device_budget
 from xrun.plan.paging import LARGEST_TENSOR
+from xrun.plan.placement import layers_to_move, with_host_weights
 from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation, settled_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
@@ -93,14 +94,29 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
             speculation, requested, model.vocabulary, options.dtype, ranks
         )
 
-    def plan_with(policy: Policy) -> Plan:
+    if options.n_cpu_moe and not model.experts:
+        notes.append("--n-cpu-moe has no effect on a model without experts.")
+    policy = replace(policy, host_layers=min(options.n_cpu_moe or 0, len(model.experts)))
+    # A CPU or an integrated GPU has only the host's memory.
+    may_move = options.n_cpu_moe is None and not (devices[0].is_cpu or devices[0].is_integrated)
+
+    def plan_with(policy: Policy, may_move: bool = False) -> Plan:
         known = policy == loader.policy and ranks == 1
         target, its_loader = (model, loader) if known else _sketch(checkpoint, policy, ranks)
         models = Models(target, None, [its_loader])
         if speculation and drafter:
             own = Loader(drafter, speculation.policy(options.dtype), _META, Shard(0, ranks))
             models = Models(target, build_drafter(own), [its_loader, own])
-        return _plan(options, devices, budget, speculation, models, notes)
+        try:
+            return _plan(options, devices, budget, speculation, models, notes, here=not card)
+        except TooLargeError as error:
+            if not (may_move and target.experts):
+                raise
+            # The first guess is low, since the embedding moves too and the context grows.
+            excess = error.excess - (0 if policy.host_layers else target.embedding.nbytes)
+            if not (count := layers_to_move(target.experts, policy.host_layers, max(excess, 1))):
+                raise
+        return plan_with(replace(policy, host_layers=count), may_move)
 
     # float32 is for exact results, and those include the drafts.
     if speculation and speculation.method in ("mtp", "dflash") and options.dtype != "float32":
@@ -108,7 +124,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
             return plan_with(replace(policy, draft_copy=True))
         notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
     try:
-        return plan_with(policy)
+        return plan_with(policy, may_move)
     except ModelError:  # No plan carries these now, and they may be why the model is too large.
         for warning in devices[0].warnings:
             warnings.warn(warning, XrunWarning, stacklevel=1)
@@ -128,6 +144,7 @@ def _plan(
     speculation: Speculation | None,
     models: Models,
     notes: list[str],
+    here: bool,
 ) -> Plan:
     model, loader = models.target, models.loaders[0]
     checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
@@ -180,7 +197,7 @@ def _plan(
         notes=tuple(notes),
         warnings=device.warnings,
     )
-    plan = fit(plan, options, models, device)
+    plan = fit(with_host_weights(plan, model.host_experts, options, here), options, models, device)
     return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.backend import Run
+from xrun.kernels.backend import Program, Run
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
@@ -58,6 +58,11 @@ class StepProgram(StepMemory):
         """What drafts this many tokens after a step of this shape."""
         return self.drafting.stages(shape, depth, narrow) if self.drafting and depth else []
 
+    def host_programs(self) -> list[Program]:
+        """Between them, these use every kernel that the host will."""
+        step = self._step(StepShape(1, 1), lambda op: None)
+        return [layer.program(step) for layer in self.host.layers] if self.host else []
+
     def _step(self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Step:
         inputs, segments = self.inputs.device, self._segments(shape)
         spans, rows = segments[-1].spans.stop, segments[-1].rows.stop
@@ -73,6 +78,7 @@ class StepProgram(StepMemory):
             positions=inputs["positions"][:rows],
             embeddings=embeddings if shape.stage == "check" else (),
             prompt_rows=rows - shape.rows,
+            placements=self.host.placements if self.host else {},
         )
 
     def __call__(

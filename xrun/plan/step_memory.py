@@ -12,6 +12,7 @@ from xrun.kernels.ops import logprobs
 from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS, Split
 from xrun.models.cache import Cache
 from xrun.models.decoder import Decoder
+from xrun.models.host_experts import HostExperts
 from xrun.models.step import Step
 from xrun.plan.models import Models
 from xrun.plan.plan import Plan
@@ -27,6 +28,11 @@ class StepMemory:
         self.arena = Arena(workspace.device)
         unsaved = models.drafter.stateful if models.drafter else ()
         self.cache = Cache(model.stateful, geometry, self.arena, unsaved)
+        self.host = None
+        if plan.host_weights:
+            own = Workspace(models.loaders[0].host_arena.device, workspace.rounds, workspace.dtype)
+            cached = plan.host_weights.cached_experts
+            self.host = HostExperts(model.host_experts, cached, self.sizes.rows, self.arena, own)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
         self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
         self.histories = self.arena((slots, geometry.context), torch.int32)

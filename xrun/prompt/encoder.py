@@ -9,6 +9,7 @@ from typing import Any
 from xrun.answer.answer import Prepared
 from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
+from xrun.answer.channels import find_channels
 from xrun.answer.completion import Message
 from xrun.answer.constraint import AnswerConstraint, SchemaConstraint
 from xrun.answer.reasoning import Tags, find_tags, may_reason
@@ -66,7 +67,9 @@ class PromptEncoder:
             raise too_long(plan, len(tokens), len(encoded.starts))
         boundary = self._boundary(encoded, settings)
         # A raw prompt has no turns, and its continuation is given as it comes.
-        tags = None if boundary is None else find_tags(self.tokenizer, tokens, boundary)
+        tags = None
+        if boundary is not None:
+            tags = find_channels(self.tokenizer) or find_tags(self.tokenizer, tokens, boundary)
         constraint = self._constraint(settings, grammar, tags, tokens[boundary:])
         wants_logprobs = settings.logprobs is not None or settings.prompt_logprobs is not None
         return Prepared(
@@ -176,7 +179,9 @@ class PromptEncoder:
             return SchemaConstraint(self._vocabulary, settings.schema, tags, budget)
         if calls is None and budget is None:
             return None
-        return AnswerConstraint(self._vocabulary, calls, tags, budget)
+        return AnswerConstraint(
+            self._vocabulary, calls, tags, budget, bool(settings.callable_tools)
+        )
 
     def _calls(self, settings: Settings) -> tuple[CallReader | None, CallGrammar | None]:
         tools, required = settings.callable_tools, settings.needs_call

@@ -69,8 +69,8 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
     if kind not in ("gpt2", "llama", "gemma4"):
         found = "no tokenizer" if kind == "none" else f"a {reprlib.repr(kind)} tokenizer"
         raise ModelError(
-            f"{metadata.name} has {found}, and xrun reads those of the kinds gpt2, llama and gemma4.\n"
-            "Use another release of this model."
+            f"{metadata.name} has {found}, and xrun reads those of the kinds gpt2, llama and "
+            "gemma4.\nUse another release of this model."
         )
     tokens = metadata.each("tokenizer.ggml.tokens", str)
     if is_gemma := kind == "gemma4" or (kind, metadata.architecture) == ("llama", "gemma3"):
@@ -148,11 +148,12 @@ def _gemma(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
     """Gemma 3's files list no merges, whose order is that of the tokens and not of their scores."""
     from transformers import GemmaTokenizer
 
+    merges: Any
     if "tokenizer.ggml.merges" in metadata.values:
         merges = _merges(metadata, vocabulary)
     else:
         merges = _generated_merges(metadata, vocabulary, {x: -y for x, y in vocabulary.items()})
-    unnamed = dict.fromkeys(("bos_token", "eos_token", "pad_token", "mask_token"))
+    unnamed: Any = dict.fromkeys(("bos_token", "eos_token", "pad_token", "mask_token"))
     return GemmaTokenizer(vocab=vocabulary, merges=merges, **unnamed).backend_tokenizer
 
 

@@ -96,6 +96,8 @@ class Probe:
     @cached_property
     def efforts(self) -> list[str]:
         """The levels that the template tells from one that does not exist."""
+        if self._call_format == "harmony":  # Its template passes on any word.
+            return ["low", "medium", "high"]
         unknown, *texts = (self._plain(reasoning_effort=each) for each in ("unknown", *EFFORTS))
         known = [
             each for each, text in zip(EFFORTS, texts, strict=True) if text not in ("", unknown)

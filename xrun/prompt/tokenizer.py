@@ -20,6 +20,9 @@ _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
 # Far more tokens than the text after a cut could merge away from the end of the text before it.
 _CUT_MARGIN = 4096
 
+# Harmony's and Gemma 4's ends of a call, which some releases do not list.
+_AWAITING_RESULTS = ("<|call|>", "<|tool_response>")
+
 
 class Tokenizer:
     """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run."""
@@ -135,6 +138,7 @@ class Tokenizer:
     ) -> frozenset[int]:
         """Every end-of-sequence id. Checkpoints spread them over four places that disagree."""
         found = [self.transformers.eos_token_id, self._turn_end()]
+        found += map(self.token_id, _AWAITING_RESULTS)
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]

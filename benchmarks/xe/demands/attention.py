@@ -13,9 +13,15 @@ def keys_and_values(listing: Listing) -> tuple[Loop, Loop]:
     return loops[0], loops[-1]
 
 
+def _length(op: ops.PagedAttention, context: int) -> int:
+    """What a span reads. At the worst, each group that a row picks lies in a tile of its own."""
+    most = op.window or (context if op.picks is None else op.picks.shape[1] * LANES)
+    return min(context, most) + op.segment.widest
+
+
 def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
     constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
-    length, chunk = context + op.segment.widest, launch.kernel.parts * LANES
+    length, chunk = _length(op, context), launch.kernel.parts * LANES
     token_bytes = op.pages.pool.shape[3] / LANES  # of one head
     readers = launch.groups / splits
     share = divide_up(divide_up(length, splits), chunk) * chunk
@@ -34,7 +40,7 @@ def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context:
 def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
     """Each block takes a trip for its first split and its gate, and one for each eight more."""
     splits, chunk = launch.arguments["splits"], launch.kernel.parts * LANES
-    length = context + op.segment.widest
+    length = _length(op, context)
     written = divide_up(length, divide_up(divide_up(length, splits), chunk) * chunk)
     loop, blocks = max(listing.loops, key=lambda x: x.loaded), op.out.rows * op.out.blocks
     nbytes = launch.arguments["partials"].nbytes * written / splits + size_of(op.gate)

@@ -8,7 +8,10 @@ from xrun.kernels.op import HostCall, Op
 def of_host_call(op: Op, call: HostCall, context: int) -> Demand:
     if isinstance(op, ops.PagedAttention):
         rows, heads, size = op.queries.shape
-        return Demand(4 * op.queries.nbytes, flops=4 * rows * (context + rows) * heads * size)
+        seen = min(context, op.window or context) + min(rows, max(op.window or rows, 256))
+        return Demand(4 * op.queries.nbytes, flops=4 * rows * seen * heads * size)
+    if isinstance(op, ops.HostLookup):
+        return Demand(op.out.nbytes)
     tensors = [x for x in (*call.call.args, *call.call.keywords.values()) if isinstance(x, Tensor)]
     if call.name == "convert":
         return Demand(1.5 * tensors[0].nbytes)

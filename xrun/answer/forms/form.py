@@ -57,6 +57,10 @@ class Form(ABC):
         """An answer that is nothing but calls."""
         return " | ".join(f"{rules.tag(opening)} {body}" for opening, body in bodies.items())
 
+    def optional(self, rules: Rules, bodies: Mapping[str, str]) -> str | None:
+        """An answer that may hold calls, unless that is any text with calls in it."""
+        return None
+
 
 def skip_space(text: str, at: int) -> int:
     space = _SPACE.match(text, at)

@@ -1,6 +1,5 @@
 """`<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,8 +16,8 @@ from xrun.answer.forms.form import (
     skip_space,
 )
 from xrun.answer.forms.hermes import CLOSING, OPENING, Hermes
-from xrun.answer.rules import ANY_TEXT, Rules, literal, without
-from xrun.answer.schema import refusal
+from xrun.answer.forms.parameters import alone, listed_parameters, of_length
+from xrun.answer.rules import Rules, literal, without
 
 _FUNCTION, _END = "<function=", "</function>"
 _NAME = re.compile(r"([^>\n]*)(>?)")
@@ -27,11 +26,6 @@ _PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
 )
 _VALUE_END = literal("\n</parameter>\n")
-# Each parameter has a rule of its own, and so nothing can bind two of them together.
-_ACROSS_PARAMETERS = {
-    *("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties"),
-    *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas"),
-}
 
 
 class Qwen3Coder(Hermes):
@@ -91,46 +85,24 @@ def _arguments(body: str) -> dict[str, str] | None:
 
 
 def _parameters(rules: Rules, schema: Mapping[str, Any]) -> str:
-    properties, required = schema.get("properties", {}), schema.get("required", ())
-    if across := sorted(schema.keys() & _ACROSS_PARAMETERS):
-        raise refusal(f"this model's calls cannot be held to {across[0]} at the top")
-    if unlisted := [name for name in required if name not in properties]:
-        raise refusal(f"{unlisted[0]!r} is required, but is not among the properties")
+    properties, required = listed_parameters(schema)
     if not properties and schema.get("additionalProperties", True) is True:
         return rf'("<parameter=" /[^<>\s]+/ ">\n" {_value(rules, {"type": "string"}, schema)})*'
     return " ".join(
         f"({literal(f'<parameter={name}>' + chr(10))} {_value(rules, each, schema)})"
         + "?" * (name not in required)
         for name, each in properties.items()
-        if each is not False
     )
 
 
 def _value(rules: Rules, schema: object, root: Mapping[str, Any]) -> str:
     """With its closing tag, which has to be in the same terminal to end free text."""
     if (options := bare_options(schema, root)) is None:
-        return f"{rules.json(_alone(schema, root))} {_VALUE_END}"
+        return f"{rules.json(alone(schema, root))} {_VALUE_END}"
     texts = [
         literal(option)
         if isinstance(option, str)
-        else f"({_of_length(*option)} & {without('</parameter>')} & {without('<parameter=')})"
+        else f"({of_length(*option)} & {without('</parameter>')} & {without('<parameter=')})"
         for option in options
     ]
     return rules.terminal(f"({' | '.join(texts)}) {_VALUE_END}")
-
-
-def _of_length(least: int, most: int | None) -> str:
-    if (least, most) == (0, None):
-        return ANY_TEXT
-    return f"/(?s:.{{{least},{'' if most is None else most}}})/"
-
-
-def _alone(schema: object, root: Mapping[str, Any]) -> dict[str, Any]:
-    """A part of a schema, with what its references lead to."""
-    part = dict(schema) if isinstance(schema, Mapping) else {}
-    if '"$ref": "#' not in json.dumps(part):
-        return part
-    whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-    text = json.dumps(part | {"$defs": {"root": whole}})
-    moved: dict[str, Any] = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-    return moved

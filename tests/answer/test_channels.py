@@ -1,0 +1,159 @@
+"""Harmony's channels, and Gemma 4's thoughts and calls. The replies are model-written."""
+
+import json
+
+import jsonschema
+import pytest
+
+import xrun
+from tests.answer.replies import VOCABULARY, speaking
+from xrun.answer.answer import Answer
+from xrun.engine.request import Update
+from xrun.settings import Settings
+
+PLACE = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"enum": [1, 2]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PLACE}}]
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+THOUGHT = "<|channel|>analysis<|message|>Hm é<|end|><|start|>assistant"
+FINAL, OSLO = "<|channel|>final<|message|>", [("weather", {"city": "Oslo"})]
+CALL = '<|message|>{"city": "Oslo"}<|call|>'
+
+
+@pytest.fixture(scope="module")
+def llms(tiny, tmp_path_factory):
+    source, folder = tiny("llama", vocab_size=VOCABULARY), tmp_path_factory.mktemp("replies")
+    options = {"max_model_len": 512, "dtype": "float32"}
+    return {x: xrun.load(speaking(source, folder / x, x), **options) for x in ("harmony", "gemma4")}
+
+
+def read(llm, reply, **settings):
+    """A token at a time, each of which the constraint must allow. The engine is left out."""
+    prepared, events = llm.prepare("Hi", Settings(**settings)), []
+    answer = Answer(prepared, events.append)
+    for token in llm.tokenizer.encode(reply):
+        if constraint := prepared.constraint:
+            (mask,) = constraint.masks([])
+            assert mask is None or mask[token // 32] >> token % 32 & 1, "forbidden"
+            constraint.advance([token])
+        finish = "stop" if token in prepared.request.stop_ids else None
+        if answer.take(Update(0, (token,), finish=finish)):
+            break
+    else:
+        answer.take(Update(0, (), finish="length"))
+    return answer.completion
+
+
+def parts(done):
+    calls = [each["function"] for each in done.tool_calls]
+    return done.reasoning, done.text, [(x["name"], json.loads(x["arguments"])) for x in calls]
+
+
+HARMONY_REPLIES = {
+    f"{THOUGHT}{FINAL}Yes.<|return|>": ("Hm é", "Yes.", []),
+    f"{FINAL}Yes.<|return|>": (None, "Yes.", []),
+    f"{THOUGHT}{THOUGHT}{FINAL}Yes.<|return|>": ("Hm é\n\nHm é", "Yes.", []),
+    f"{THOUGHT}<|channel|>commentary to=functions.weather <|constrain|>json{CALL}": (
+        "Hm é",
+        "",
+        OSLO,
+    ),
+    f" to=functions.weather<|channel|>commentary json{CALL}": (None, "", OSLO),
+    f"<|channel|>analysis to=functions.weather{CALL}": (None, "", OSLO),
+    "<|channel|>commentary<|message|>I will look.<|end|><|start|>assistant"
+    f"<|channel|>commentary to=functions.weather{CALL}": (None, "I will look.", OSLO),
+    "<|channel|>analysis to=python code<|message|>1 + 1<|call|>": ("1 + 1", "", []),
+}
+
+
+@pytest.mark.parametrize("reply", HARMONY_REPLIES)
+def test_harmonys_messages(llms, reply):
+    assert parts(read(llms["harmony"], reply, tools=TOOLS)) == HARMONY_REPLIES[reply]
+
+
+def test_harmony_loses_no_text(llms):
+    llm = llms["harmony"]
+    assert parts(read(llm, "No header.<|return|>")) == (None, "No header.", [])
+    assert parts(read(llm, "<|channel|>analysis<|message|>Cut sh")) == ("Cut sh", "", [])
+    bad = read(
+        llm, "<|channel|>commentary to=functions.weather<|message|>{city<|call|>", tools=TOOLS
+    )
+    assert (bad.tool_calls, bad.text.endswith("weather<|message|>{city")) == ([], True)
+    stopped = read(llm, f"{THOUGHT}{FINAL}Yes. Hm no<|return|>", stop="Hm")
+    assert (parts(stopped), stopped.stop_string) == (("Hm é", "Yes. ", []), "Hm")
+
+
+def test_a_strict_tool_leaves_harmony_its_other_answers(llms):
+    llm, head = llms["harmony"], "<|channel|>commentary to=functions.weather <|constrain|>json"
+    assert parts(read(llm, f"{THOUGHT}{FINAL}No.<|return|>", tools=STRICT)) == ("Hm é", "No.", [])
+    assert parts(read(llm, THOUGHT + head + CALL, tools=STRICT)) == ("Hm é", "", OSLO)
+    with pytest.raises(AssertionError, match="forbidden"):
+        read(llm, THOUGHT + head + '<|message|>{"city": 3}<|call|>', tools=STRICT)
+
+
+def test_harmonys_prompt_has_a_calls_reasoning_and_a_known_effort(llms):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    said = {"role": "assistant", "content": None, "reasoning": "Look.", "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "<|end|>"}
+    llm, settings = llms["harmony"], Settings(tools=TOOLS, reasoning_effort="xhigh")
+    tokens = llm.prepare([{"role": "user", "content": "Hi"}, said, result], settings).request.prompt
+    assert "Reasoning: high" in llm.tokenizer.spell(tokens)
+    assert "<|channel|>analysis<|message|>Look.<|end|>" in llm.tokenizer.spell(tokens)
+    assert tokens.count(llm.tokenizer.token_id("<|end|>")) == 4
+
+
+def quoted(text):
+    return text.replace("'", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("<|channel>thought\nHm é\n<channel|>Yes.<turn|>", ("Hm é", "Yes.", [])),
+        ("<|channel>thoughtful\n<channel|>Yes.<turn|>", ("thoughtful", "Yes.", [])),
+        ("<|channel>thought\n<channel|>Yes.<turn|>", ("", "Yes.", [])),
+        (
+            "<|tool_call>call:weather{city:'Oslo'}<tool_call|>" * 2 + "<|tool_response>",
+            (None, "", OSLO * 2),
+        ),
+        (
+            "So.<|tool_call>call:weather{city:'a:\"{b}\n<tool_call|>',more:[{x y:-1.5,'k':None},true]}"
+            "<tool_call|><|tool_response>",
+            (
+                None,
+                "So.",
+                [
+                    (
+                        "weather",
+                        {"city": 'a:"{b}\n<tool_call|>', "more": [{"x y": -1.5, "k": None}, True]},
+                    )
+                ],
+            ),
+        ),
+        (
+            "<|tool_call>call:weather{city:}<tool_call|>",
+            (None, "<|tool_call>call:weather{city:}<tool_call|>", []),
+        ),
+    ],
+)
+def test_gemmas_replies(llms, reply, expected):
+    assert parts(read(llms["gemma4"], quoted(reply), tools=TOOLS, think=True)) == expected
+
+
+@pytest.mark.parametrize("kind", ["harmony", "gemma4"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_model_that_knows_nothing_is_held_to_a_budget_a_schema_and_a_call(llms, kind, seed):
+    llm, common = llms[kind], {"seed": seed, "temperature": 1, "max_tokens": 200}
+    if kind == "gemma4":
+        common |= {"think": True, "logit_bias": {llm.tokenizer.token_id("<|channel>"): 50}}
+    done = llm.generate("Hi", schema=PLACE, thinking_budget=4, **common)
+    assert done.reasoning is not None
+    jsonschema.validate(json.loads(done.text), PLACE)
+    done = llm.generate("Hi", tools=TOOLS, tool_choice="weather", thinking_budget=4, **common)
+    _, text, ((_, arguments),) = parts(done)
+    assert (text, done.finish_reason) == ("", "tool_calls")
+    jsonschema.validate(arguments, PLACE)

@@ -1,0 +1,131 @@
+"""`<|tool_call>call:NAME{key:<|"|>text<|"|>,count:2}<tool_call|>`: JSON with bare keys."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xrun.answer.arguments import bare_options
+from xrun.answer.forms.form import (
+    Form,
+    Found,
+    NoCallError,
+    Schemas,
+    UnfinishedError,
+    Written,
+    dumps,
+    expect,
+)
+from xrun.answer.forms.parameters import alone, listed_parameters, of_length
+from xrun.answer.rules import Rules, literal, without
+
+OPENING, CLOSING, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_TEXT = rf"{re.escape(QUOTE)}(?P<text>.*?){re.escape(QUOTE)}"
+_PART = re.compile(
+    rf'{_TEXT}|(?P<key>[^\s{{}}\[\],:"<][^{{}}\[\],:"<]*):|(?P<end>{re.escape(CLOSING)})'
+    r'|"(?:[^"\\]|\\.)*"|[^\s{}\[\],:"<]+|[\s{}\[\],:]',
+    re.DOTALL,
+)
+_HEAD = re.compile(r"([^\s{<]*)(\{|\Z)")
+_DEEPEST = 8  # A grammar has JSON's own syntax below this, and for what is not plain.
+_NOTES = {"type", "description", "title", "default", "examples"}
+
+
+class Gemma4(Form):
+    openings = (OPENING,)
+    inner_tags = (CLOSING, QUOTE)
+
+    def fits(self, template: str) -> bool:
+        return OPENING in template
+
+    def write(self, calls: Sequence[Written]) -> str:
+        return "".join(f"{OPENING}call:{x['name']}{_spelt(x['arguments'])}{CLOSING}" for x in calls)
+
+    def read(self, text: str, opening: str, last: bool) -> Found:
+        if not (head := _HEAD.match(text, expect(text, 0, "call:"))):
+            raise NoCallError
+        pieces, at = [], head.end(1)
+        while part := _PART.match(text, at):
+            if part["end"]:
+                try:
+                    arguments = json.loads("".join(pieces), strict=False)
+                except (ValueError, RecursionError) as error:
+                    raise NoCallError from error
+                return Found([{"name": head[1], "arguments": arguments}], part.end())
+            pieces.append(_as_json(part))
+            at = part.end()
+        raise UnfinishedError
+
+    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
+        calls = (
+            f"{literal(f'call:{name}')} {_object(rules, schema, schema, 0)}"
+            for name, schema in schemas.items()
+        )
+        return {OPENING: f"{rules.either(calls)} {rules.tag(CLOSING)}"}
+
+    def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
+        return f"({rules.tag(OPENING)} {bodies[OPENING]}){'+' * several}"
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_spelt(x)}" for key, x in sorted(value.items())) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_spelt, value)) + "]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dumps(value)
+
+
+def _as_json(part: re.Match[str]) -> str:
+    if part["text"] is not None:
+        return dumps(part["text"])
+    if part["key"]:
+        return f"{dumps(part['key'].strip())}:"
+    return "null" if part[0] == "None" else part[0]  # as its template writes one
+
+
+def _object(rules: Rules, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int) -> str:
+    """Its keys in the template's order, which is sorted."""
+    properties, required = listed_parameters(schema)
+    if not properties and schema.get("additionalProperties", True) is True:
+        return _any_object(rules)
+    start, rest = ['""'], ""  # the ways to write the members from one on: first, and after others
+    for name in sorted(properties, reverse=True):
+        key = literal(f"{name}:" if re.fullmatch(r"[\w.-]+", name) else f"{dumps(name)}:")
+        member = rules.either([f"{key} {_value(rules, properties[name], root, depth + 1)}"])
+        start = [f"{member} {rest}", *(() if name in required else start)]
+        rest = rules.either([f'("," {member}){"?" * (name not in required)} {rest}'])
+    return f'"{{" {rules.either(start)} "}}"'
+
+
+def _any_object(rules: Rules) -> str:
+    value = f"({_text(rules, [(0, None)])} | {rules.json({})})"
+    member = rules.either([rf'/[A-Za-z_][A-Za-z0-9_.-]*/ ":" {value}'])
+    return f'"{{" ({member} ("," {member})*)? "}}"'
+
+
+def _value(rules: Rules, schema: Any, root: Mapping[str, Any], depth: int) -> str:
+    if (options := bare_options(schema, root)) is not None:
+        texts = [each for each in options if each != "null"]
+        return rules.either([_text(rules, texts)] * bool(texts) + ['"null"'] * (texts != options))
+    match schema if depth < _DEEPEST else None:
+        case {"type": "array", "items": items} if schema.keys() <= {"items", *_NOTES}:
+            item = _value(rules, items, root, depth + 1)
+            return rules.either([f'"[" ({item} ("," {item})*)? "]"'])
+        case {"type": "object", "properties": {**listed}} if (
+            schema.keys() <= {"properties", "required", "additionalProperties", *_NOTES}
+            and listed.keys() >= {*schema.get("required", ())}
+            and listed
+        ):
+            return rules.either([_object(rules, schema, root, depth)])
+    return rules.json(alone(schema, root))
+
+
+def _text(rules: Rules, options: Sequence[str | tuple[int, int | None]]) -> str:
+    each = (
+        literal(x) if isinstance(x, str) else f"({of_length(*x)} & {without(QUOTE)})"
+        for x in options
+    )
+    body, quote = " | ".join(each), rules.tag(QUOTE)
+    if rules.token_id(QUOTE) is None:  # Then only one terminal can tell where free text ends.
+        return rules.terminal(f"{quote} ({body}) {quote}")
+    return f"{quote} {rules.terminal(body)} {quote}"
