@@ -1,7 +1,7 @@
 """A few layers of the large models at their real width, with random weights.
 
-`python -m benchmarks.real_width hybrid` or `experts` compares them with transformers in float32,
-and then times them. The vocabulary shrinks with the depth, so the head keeps its share of a step.
+`python -m benchmarks.real_width MODEL` compares them with transformers in float32, and then
+times them. The vocabulary shrinks with the depth, so the head keeps its share of a step.
 """
 
 import argparse
@@ -9,20 +9,31 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests import drive, oracle, tiny
-from tests.real_sizes import CODER, QWEN_27B
+from tests.real_sizes import CODER, GEMMA_26B, GPT_OSS_20B, QWEN_27B
 
 
-def first_layers(sizes: dict[str, int], layers: int) -> dict[str, int]:
+def first_layers(sizes: dict[str, Any], layers: int) -> dict[str, Any]:
     vocabulary = sizes["vocab_size"] * layers // sizes["num_hidden_layers"]
     return sizes | {"num_hidden_layers": layers, "vocab_size": vocabulary}
 
 
 HYBRID, EXPERTS = first_layers(QWEN_27B, 4), first_layers(CODER, 2)
+GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "vocab_size": 201088}
+GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "num_experts_per_tok": 4}
+GEMMA = {"head_dim": 256, "global_head_dim": 512, "vocab_size": 262144}
+# Their windows are cut to 24 tokens, so that the prompt passes them.
+MODELS = {
+    "hybrid": ("qwen3_5", HYBRID),
+    "experts": ("qwen3_moe", EXPERTS),
+    "gpt-oss": ("gpt_oss", first_layers(GPT_OSS_20B | GPT_OSS, 2)),
+    "gemma": ("gemma4_moe", first_layers(GEMMA_26B | GEMMA, 2) | {"sliding_window": tiny.WINDOW}),
+}
 PROMPT = drive.prompt(70)
 
 
@@ -96,7 +107,7 @@ def time_experts(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["hybrid", "experts"])
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("--folder", type=Path, help="Keep the checkpoint here, or reuse it.")
     parser.add_argument("--only", choices=["compare", "time"])
     arguments = parser.parse_args()
@@ -104,7 +115,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch)
         if not (folder / "config.json").exists():
-            family, sizes = ("qwen3_5", HYBRID) if hybrid else ("qwen3_moe", EXPERTS)
+            family, sizes = MODELS[arguments.model]
             tiny.write_tiny(folder, family, dtype=torch.bfloat16, max_shard_size="9GB", **sizes)
             if hybrid:
                 add_head(folder)

@@ -117,7 +117,7 @@ def beside(device: torch.device) -> Iterator[None]:
     if device.type != "xpu":
         yield
         return
-    with torch.xpu.stream(stream := torch.xpu.Stream(device)):  # type: ignore[no-untyped-call]
+    with torch.xpu.stream(stream := torch.xpu.Stream(device)):
         yield
     stream.synchronize()
 

@@ -31,8 +31,9 @@ class CacheConfig:
         return divide_up(self.context, self.page_size)
 
     def window_span(self, rows: int) -> int:
-        """The most pages that this many rows of one sequence see in a window layer."""
-        return min(divide_up(self.window - 1 + rows, self.page_size) + 1, self.pages_per_slot)
+        """The most pages that this many rows of one sequence hold in a window layer."""
+        behind, own = (divide_up(count - 1, self.page_size) for count in (self.window, rows))
+        return min(behind + 1 + own, self.pages_per_slot)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def open_queue(device: torch.device, for_host: bool = False) -> Queue:
 
 
 @cache
-def _open_queue(device: torch.device, for_host: bool) -> Queue:
+def _open_queue(device: torch.device, for_host: bool = False) -> Queue:
     runtime = find_runtime()
     launcher = Launcher(runtime)
     if device.type == "xpu":

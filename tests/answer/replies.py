@@ -1,4 +1,4 @@
-"""The tiny tokenizer with Gemma 4's or Harmony's control tokens. The templates are model-written."""
+"""The tiny tokenizer with Gemma 4's or Harmony's tags. The templates are model-written."""
 
 import shutil
 
@@ -8,9 +8,10 @@ HARMONY = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}"
     "{% for tool in tools or [] %} {{ tool.function.name }}{% endfor %}<|end|>"
     "{% for m in messages %}{% if m.tool_calls %}"
-    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
-    "{% set call = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ call.name }}"
-    "<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}"
+    "<|end|>{% endif %}{% set call = m.tool_calls[0].function %}<|start|>assistant"
+    " to=functions.{{ call.name }}<|channel|>commentary json<|message|>"
+    "{{ call.arguments | tojson }}<|call|>"
     "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
     "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}"
     "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"

@@ -106,6 +106,9 @@ def test_harmonys_prompt_has_a_calls_reasoning_and_a_known_effort(llms):
     assert tokens.count(llm.tokenizer.token_id("<|end|>")) == 4
 
 
+AWKWARD = "{city:'a:\"{b}\n<tool_call|>',more:[{x y:-1.5,'k':None},true]}"
+
+
 def quoted(text):
     return text.replace("'", '<|"|>')
 
@@ -121,8 +124,7 @@ def quoted(text):
             (None, "", OSLO * 2),
         ),
         (
-            "So.<|tool_call>call:weather{city:'a:\"{b}\n<tool_call|>',more:[{x y:-1.5,'k':None},true]}"
-            "<tool_call|><|tool_response>",
+            f"So.<|tool_call>call:weather{AWKWARD}<tool_call|><|tool_response>",
             (
                 None,
                 "So.",

@@ -1,4 +1,4 @@
-"""Wherever the experts live and whatever the card caches, the tokens are those of an unsplit run."""
+"""Wherever the experts live and whatever the card caches, the tokens are an unsplit run's."""
 
 import functools
 from dataclasses import replace
@@ -101,7 +101,7 @@ def test_more_than_the_host_has_is_refused(tiny, monkeypatch):
 
 @pytest.mark.parametrize("side", ["card", "host"])
 def test_a_tensor_on_the_wrong_side_is_noticed(tiny, side):
-    engine = split(tiny("granitemoe"), 1, 6)
+    engine = split(tiny("granitemoe"), 1, 6 * (side == "card"))
     layer: HostLayer = engine.runner.program.host.layers[0]
     if side == "card":
         layer.cache.experts = layer.layer.experts

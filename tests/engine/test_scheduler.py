@@ -94,25 +94,32 @@ def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
     totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
     assert min(totals["requeued"], totals["cached"], totals["accepted"]) > 50
     assert min(totals["restored pages"], totals["restored states"], totals["passed"]) > 5
-    assert totals["restored windows"] > 0
 
 
-def random_traffic(seed):
+def test_random_traffic_through_window_layers():
+    totals = sum((random_traffic(seed, (1, 5, 16)[seed % 3]) for seed in range(300)), Counter())
+    assert min(totals[x] for x in ("requeued", "cached", "accepted", "restored windows")) > 50
+
+
+def random_traffic(seed, window=0):
     choose, drafts = random.Random(seed), (0, 1, 2, 16)[seed % 4]
     method = choose.choice(["mtp", "mtp", "ngram", "draft_model"])
     context, page_size = choose.choice([24, 60]), choose.choice([1, 2, 4, 16])
-    window, chunk = choose.choice([0, 0, 0, 1, 5, 16]), choose.choice([1, 7, 64])
-    least = min(
-        -(-(window - 1 + max(chunk, drafts + 1)) // page_size) + 1, -(-context // page_size)
+    slots, spare, chunk = (
+        choose.randint(1, 5),
+        choose.choice([0, 1, 3, 40]),
+        choose.choice([1, 7, 64]),
     )
+    seen = sum(-(-(x - 1) // page_size) for x in (window, max(chunk, drafts + 1))) + 1
+    least = min(seen, -(-context // page_size))
     traffic = Traffic(
         context,
         seed,
         window=window,
-        window_pages=least + choose.choice([0, 2, 30]),
-        host_window_pages=choose.choice([0, 2, 30]),
-        slots=choose.randint(1, 5),
-        pages=-(-context // page_size) + choose.choice([0, 1, 3, 40]),
+        window_pages=window and least + choose.choice([0, 2, 30]),
+        host_window_pages=window and choose.choice([0, 2, 30]),
+        slots=slots,
+        pages=-(-context // page_size) + spare,
         page_size=page_size,
         chunk=chunk,
         speculation=drafts and Speculation(method, drafts, 2, 3, choose.random() < 0.5),
@@ -144,7 +151,7 @@ def random_traffic(seed):
         readers = [x for x in scheduler.running.values() if x.reading and x.id not in cancelled]
         due = [min(at for at in (*x.pauses, len(x.tokens)) if at > x.length) for x in readers]
         batch = traffic.step(meanwhile=cancel)
-        if readers and readers[0].id not in scheduler.waiting:
+        if readers and readers[0].id not in {*scheduler.waiting, *cancelled}:
             # Short prompts that pass the one being read leave it half of the budget.
             (own,) = [span for span in batch.chunks if span.request_id == readers[0].id]
             assert len(own.tokens) >= min(due[0] - own.start, scheduler.limits.chunk / 2)
@@ -282,7 +289,7 @@ def test_conversations_outlast_side_requests(snapshots, system, unproven, mtp, k
 def test_conversations_keep_their_windows_through_side_requests(keeps_answers):
     limits = {"slots": 1, "page_size": 4, "chunk": 64, "window": 8, "window_pages": 64}
     traffic = Traffic(context=512, pages=900, **limits)
-    assert set(converse(traffic, 6, 40, keeps_answers)) == {0}
+    assert set(converse(traffic, 6, 40, keeps_answers)[2:]) == {0}  # after first turns
 
 
 def test_a_long_first_turn_outlasts_side_requests_on_the_fewest_snapshots():

@@ -20,7 +20,7 @@ from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from benchmarks.rows import EXPERTS_MODEL, LARGE_MODEL, SMALL_MODEL
 from tests import drive
 from tests.gguf_models.test_tokenizers import MIXED
-from tests.gguf_models.writer import write_dequantized, write_gguf
+from tests.gguf_models.writer import IN_GGUF, write_dequantized, write_gguf
 from tests.oracle import reference_logits, reference_model, reference_tokens
 from tests.real_files import real_file
 from tests.tiny import FAMILIES
@@ -33,7 +33,7 @@ from xrun.prompt.tokenizer import Tokenizer
 SOURCE = Path(os.environ["LLAMA_CPP"])
 FOR_TINY = Path(__file__).with_name("convert.py")
 QUANTS = ("Q4_K_M", "Q5_K_M", "IQ4_XS", "Q8_0")
-VOCABULARIES = ("gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder")
+VOCABULARIES = ("gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "gemma-4")
 
 
 def convert(folder, path, *words, script=FOR_TINY):
@@ -70,7 +70,7 @@ def assert_same_checkpoint(path, other):
         torch.testing.assert_close(found.read(name), expected.read(name), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", IN_GGUF)
 def test_every_family_and_the_tests_own_writer(tiny, tmp_path, family):
     path = convert_tiny(tiny, family, tmp_path)
     drive.assert_gives_reference(drive.start(path, backend="torch"), tiny(family))
@@ -153,10 +153,25 @@ def test_llama_cpps_own_tokenizer_cases(name):
     data = path.read_bytes()
     values = parse_header(lambda start, length: data[start : start + length], len(data)).metadata
     tokenizer = tokenizers.Tokenizer.from_str(converted(Metadata(name, values))[0])
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, line in zip(texts[:-1], Path(f"{path}.out").read_text().splitlines(), strict=True):
+    mark = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(mark).split(mark)
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         # Here xrun follows transformers, which composes accents and adds no second space in front.
         if not is_normalized("NFC", text) or (name == "llama-spm" and text.startswith(" ")):
             continue
         found = tokenizer.encode(text, add_special_tokens=False).ids
         assert found == np.array(line.split(), int).tolist(), text
+
+
+def test_gemma_3s_merges_are_rebuilt_in_their_order():
+    """Its files list none. Gemma 4's vocabulary, of the same make, has them to compare with."""
+    data = (SOURCE / "models" / "ggml-vocab-gemma-4.gguf").read_bytes()
+    values = parse_header(lambda start, length: data[start : start + length], len(data)).metadata
+    older = {"general.architecture": "gemma3", "tokenizer.ggml.model": "llama"}
+    older = {key: x for key, x in values.items() if not key.endswith(".merges")} | older
+    text = MIXED + real_file("wikitext/wiki.test.raw").read_text()[:100_000]
+    found, expected = (
+        tokenizers.Tokenizer.from_str(converted(Metadata("gemma", each))[0]).encode(text).ids
+        for each in (older, values)
+    )
+    assert found == expected

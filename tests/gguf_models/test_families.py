@@ -5,8 +5,7 @@ import json
 import pytest
 
 from tests.drive import assert_drafts_match, assert_gives_reference, plan_for, start
-from tests.gguf_models.writer import write_dequantized, write_gguf
-from tests.tiny import FAMILIES
+from tests.gguf_models.writer import IN_GGUF, write_dequantized, write_gguf
 from xrun.cli.main import main
 from xrun.errors import ModelError
 
@@ -23,7 +22,7 @@ def quantized(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", IN_GGUF)
 def test_every_family(tiny, quantized, family):
     path, reference = quantized(tiny(family))
     assert_gives_reference(start(path, backend="torch"), reference)

@@ -18,9 +18,21 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from tests.exports import read_tensors
+from tests.tiny import FAMILIES
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "hunyuan_vl_text": "hunyuan_vl"}
+ARCHITECTURES["gpt_oss"] = "gpt-oss"
+IN_GGUF = [family for family in FAMILIES if not family.startswith("qwen4")]
+NEIGHBOURS = ("llama", "smollm3", "granite", "granitemoe")  # whose rotary turns those
+OWN_NAMES = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "self_attn.sinks": "attn_sinks.weight",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+}
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 MTP = {
     "fc": "eh_proj",
@@ -58,11 +70,13 @@ class Conversion:
     def __init__(self, folder):
         self.folder, self.tensors = folder, read_tensors(folder)
         self.config = config = AutoConfig.from_pretrained(folder).get_text_config()
+        config.allow_global_per_layer_attribute_access = True
         plain = config.model_type.removesuffix("_text").replace("_", "")
         self.architecture = ARCHITECTURES.get(config.model_type, plain)
         self.head_size = getattr(config, "head_dim", None) or (
             config.hidden_size // config.num_attention_heads
         )
+        self.rope = config.rope_parameters.get("full_attention", config.rope_parameters)
         self.blocks = config.num_hidden_layers + ("mtp.fc.weight" in self.tensors)
 
     def layouts(self):
@@ -79,12 +93,24 @@ class Conversion:
                 stacks[expert[1] + expert[3]][int(expert[2])] = source
             elif name.startswith("mtp."):
                 yield f"blk.{last}.nextn.{MTP[name.split('.')[1]]}.weight", [source], lambda x: x
+            elif own := OWN_NAMES.get(name.split(".", 3)[-1]):
+                yield f"blk.{name.split('.')[2]}.{own}", [source], lambda x: x
+            elif self.architecture == "gpt-oss" and ".experts." in name:
+                kind, parts = (
+                    "bias" if "bias" in name else "weight",
+                    name.split(".")[-1].partition("_proj")[0].split("_"),
+                )
+                for half, part in enumerate(parts):
+                    move = partial(_alternating, half, len(parts))
+                    yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.{kind}", [source], move
             elif name.endswith(("input_linear.weight", "in_proj_qkvz.weight")):
                 for part, move in self._halves(name):
                     yield f"blk.{name.split('.')[2]}.{part}.weight", [source], move
             else:
                 target = known.get_name(name, try_suffixes=(".weight", ".bias"))
-                if self.architecture in HYBRIDS:
+                if name.endswith(
+                    "post_attention_layernorm.weight"
+                ) and self.architecture.startswith(("qwen3next", "qwen35", "gemma", "gpt")):
                     target = target.replace("ffn_norm", "post_attention_norm")
                 yield target, [source], partial(self._moved, target)
         for name, sources in stacks.items():
@@ -110,7 +136,7 @@ class Conversion:
 
     def _moved(self, name, x):
         part = name.split(".")[2] if name.startswith("blk.") else name
-        if part in ("attn_q", "attn_k") and not self.architecture.startswith(("qwen", "hunyuan")):
+        if part in ("attn_q", "attn_k") and self.architecture in NEIGHBOURS:
             return x.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
         x = x.squeeze() if part in ("ssm_conv1d", "ffn_gate_inp_shexp") else x
         if not self.architecture.startswith("qwen35"):
@@ -128,7 +154,11 @@ class Conversion:
         return tiled(x.T).T if part == "ssm_out" else x
 
     def values(self):
-        rope = self.config.rope_parameters
+        rope = self.rope
+        if rope["rope_type"] == "proportional":
+            pairs = self.config.per_layer_config["full_attention"].head_dim // 2
+            turning = torch.arange(pairs) < pairs * rope["partial_rotary_factor"]
+            yield "rope_freqs.weight", torch.where(turning, 1.0, 1e30)
         if rope["rope_type"] == "llama3":
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -136,12 +166,16 @@ class Conversion:
             yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]
         for name, sources, move in self.layouts():
             x = move(*(self.tensors[each].float() for each in sources))
-            if self.architecture in HYBRIDS and "norm." in name and "ssm_norm" not in name:
+            if (
+                self.architecture in (*HYBRIDS, "gemma3")
+                and "norm." in name
+                and "ssm_norm" not in name
+            ):
                 x = x + 1
             yield name, -x.exp() if name.endswith("ssm_a") else x
 
     def metadata(self):
-        config, rope = self.config, self.config.rope_parameters
+        config, rope = self.config, self.rope
         found = {key: getattr(config, name, None) for key, name in KEYS.items()} | {
             "block_count": self.blocks,
             "nextn_predict_layers": self.blocks - config.num_hidden_layers or None,
@@ -155,6 +189,10 @@ class Conversion:
             original = rope["original_max_position_embeddings"]
             found["rope.scaling.original_context_length"] = original
             found |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
+        if rope["rope_type"] == "linear":
+            found |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
+        if self.architecture.startswith(("gemma", "gpt")):
+            found |= self._windows()
         if self.architecture == "smollm3":
             found["attention.rope_pattern"] = list(map(bool, config.no_rope_layers))
         if self.architecture in HYBRIDS:
@@ -162,6 +200,34 @@ class Conversion:
             found["attention.recurrent_layers"] = [x == "linear_attention" for x in kinds]
             found["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         return {f"{self.architecture}.{x}": y for x, y in found.items() if y is not None}
+
+    def _windows(self):
+        config, slides = self.config, [x == "sliding_attention" for x in self.config.layer_types]
+        found = {
+            "attention.sliding_window": config.sliding_window,
+            "attention.sliding_window_pattern": slides,
+            "final_logit_softcapping": getattr(config, "final_logit_softcapping", None),
+        }
+        if self.architecture != "gemma4":
+            return found
+        full, wide = config.per_layer_config["full_attention"], config.use_double_wide_mlp
+        return found | {
+            "attention.key_length": full.head_dim,
+            "rope.dimension_count": full.head_dim,
+            "attention.key_length_swa": config.head_dim,
+            "attention.head_count_kv": [x.num_key_value_heads for x in config.per_layer_config],
+            "attention.shared_kv_layers": config.num_kv_shared_layers,
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+            "expert_used_count": config.top_k_experts,
+            "feed_forward_length": [
+                config.intermediate_size * (1 + (wide and x == "reuse"))
+                for x in config.kv_sharing_modes
+            ],
+        }
+
+
+def _alternating(half, halves, x):
+    return (x.mT if x.ndim == 3 else x)[:, half::halves]
 
 
 def vocabulary(folder, size):
@@ -191,7 +257,7 @@ def write_gguf(folder, path, types=("F32",), changes=None, rename=lambda name: n
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for number, (name, x) in enumerate(sorted(conversion.values(), key=lambda pair: pair[0])):
-        plain = x.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name
+        plain = x.ndim == 1 or name.endswith("bias") or "ffn_gate_inp" in name or "conv1d" in name
         kind = Type["F32" if plain else types[number % len(types)]]
         if x.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = Type.Q5_0  # as in llama.cpp, where a row is no whole number of blocks

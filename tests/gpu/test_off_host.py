@@ -115,12 +115,14 @@ def run_steps(monkeypatch):
         group = Group(
             ranks - 1, ranks, lambda tensor: tensor.add_(torch.empty_like(tensor, device=META))
         )
-        runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
+        sides = Sides if plan.disk_table_bytes or plan.host_weights else nullcontext
+        with sides():
+            runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
         snapshots = [Snapshot(0, 5, 0, restore) for restore in (False, True)]
         runner.run(Batch([Assign(0, 0, [1, 0]), CopyPage(0, 1), *snapshots]))
         offload(runner)
         loading = backend.queue.launches
-        with Sides() if plan.disk_table_bytes or plan.host_weights else nullcontext():
+        with sides():
             for shape in runner.program.extremes():
                 runner.program(shape, backend.run)
         if host := runner.program.host:  # Its queue refuses a tensor that is not the CPU's.

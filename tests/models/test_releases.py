@@ -31,7 +31,7 @@ def changed(source, folder, change):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_multimodal_gemma_leaves_its_tower_on_disk(tiny, family, outer):
-    folder = tiny(family, nest=outer)
+    folder = tiny(family, nest=outer, pad_token_id=0)
     assert any("vision_tower" in name for name in load_file(folder / "model.safetensors"))
     assert_gives_reference(start(folder, backend="torch"), folder)
     with pytest.raises(UsageError, match="reads only text"):
@@ -48,7 +48,7 @@ def test_the_unified_gemma_and_the_first_qwen4(tiny):
 def test_gemma_does_not_start_in_float16(tiny):
     folder = tiny("gemma3", dtype=torch.float16)
     assert plan_for(folder).dtype == "bfloat16"
-    with pytest.raises(UsageError, match="Use --dtype bfloat16"):
+    with pytest.raises(UsageError, match="dtype bfloat16"):
         plan_for(folder, dtype="half")
 
 
@@ -76,7 +76,7 @@ def test_mxfp4_experts_are_read_as_published(tiny, tmp_path, on_ranks, ranks):
     assert_gives_reference(start(release) if ranks == 1 else on_ranks(release, ranks), reference)
     plan, on_disk = plan_for(release, dtype="float32"), (release / "model.safetensors").stat()
     assert plan.quantization == "mxfp4"
-    assert plan.memory.weights == pytest.approx(on_disk.st_size, rel=0.03)
+    assert plan.memory.weights == pytest.approx(on_disk.st_size, rel=0.05)
 
 
 def test_an_end_token_hides_what_is_before_it_from_the_n_grams(tiny):

@@ -121,9 +121,9 @@ def test_a_missing_head_is_not_replaced_by_the_embedding(tiny, copy):
         plan_for(copy)
 
 
-def test_a_window_that_a_family_cannot_honour_bounds_the_context(copy):
-    window = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
-    edit_config(copy, **window, remove=["layer_types"])
+def test_a_window_that_a_family_cannot_honour_bounds_the_context(tiny, tmp_path):
+    copy = shutil.copytree(tiny("llama"), tmp_path / "llama")
+    edit_config(copy, sliding_window=100)
     assert plan_for(copy).max_model_len == 100
     with pytest.raises(UsageError, match="sliding window"):
         plan_for(copy, max_model_len=101)

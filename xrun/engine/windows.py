@@ -27,17 +27,18 @@ class WindowPages:
         self.allocator, self.host = PageAllocator(pages), PageAllocator(host_pages)
         self.held: dict[int, dict[int, int]] = {}  # by slot, and by the index in its table
         self.kept: dict[Hashable, WindowPage] = {}  # by the prefix cache's node
-        self._window, self._size, self._commands = window, page_size, commands
+        self._size, self._commands = page_size, commands
+        self._behind = -(-(window - 1) // page_size)  # pages
         self._claims: dict[int, int] = {}
         self._unclaimed = pages
 
     def first(self, position: int) -> int:
-        """The index of the first page that a row at this position sees."""
-        return max(position - self._window + 1, 0) // self._size
+        """The first page that any row of this position's page sees, so a prefix may end there."""
+        return max(position // self._size - self._behind, 0)
 
     def claim(self, slot: int, start: int, end: int, rows: int) -> bool:
         """Room to go from one length to the other, this many rows at a time."""
-        most = -(-(self._window - 1 + rows) // self._size) + 1
+        most = self._behind + 1 + -(-(rows - 1) // self._size)
         wanted = min(len(self._indices(start, end)), most)
         if (more := wanted - self._claims.get(slot, 0)) > self._unclaimed:
             return False

@@ -44,7 +44,7 @@ class Gemma4(Form):
     def read(self, text: str, opening: str, last: bool) -> Found:
         if not (head := _HEAD.match(text, expect(text, 0, "call:"))):
             raise NoCallError
-        pieces, at = [], head.end(1)
+        pieces, at = list[str](), head.end(1)
         while part := _PART.match(text, at):
             if part["end"]:
                 try:

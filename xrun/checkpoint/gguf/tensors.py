@@ -130,7 +130,9 @@ class Views:
                 yield f"{_MTP[module]}.{kind}", view
         elif name in _NO_MODULES:
             yield f"{layer}.{_NO_MODULES[name]}", view
-        elif extra < 0 and self._is_recurrent(number) and module not in _LAYER:
+        elif (
+            extra < 0 and self._is_recurrent(number) and not (module in _LAYER or "_exps" in module)
+        ):
             for part, piece in self._unjoin_deltanet(name, view):
                 own = self._look_up(_DELTANET, part, view)
                 yield f"{layer}.linear_attn.{own}", self._deltanet(part, piece)
