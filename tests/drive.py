@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tests.oracle import reference_draft_logits, reference_logits, reference_tokens
-from tests.tiny import IMAGE, IMAGE_END, IMAGE_START, PATCH
+from tests.tiny_configs import IMAGE, IMAGE_END, IMAGE_START, PATCH
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image, Request

@@ -4,6 +4,7 @@ Rounding at load moves a random model's logits by up to half their norm. On the 
 transformers must agree closely, and the rounding is judged apart, matrix by matrix.
 """
 
+import re
 import shutil
 from contextlib import contextmanager
 from unittest import mock
@@ -39,6 +40,18 @@ def watching_loads():
         yield found
 
 
+def weight_of(tensors, module):
+    """A view of a module's matrix, which for an expert may be a part of its layer's stack."""
+    if f"{module}.weight" in tensors:
+        return tensors[f"{module}.weight"]
+    experts, number, kind = re.fullmatch(r"(.*)\.(\d+)\.(\w+)_proj", module).groups()
+    stack = f"{experts}.{'down' if kind == 'down' else 'gate_up'}_proj"
+    own = tensors[stack][int(number)]
+    if f"{stack}_bias" in tensors:  # gpt-oss's are transposed, with gate and up in turn.
+        return own.T if kind == "down" else own.T[kind == "up" :: 2]
+    return own if kind == "down" else own.chunk(2)[kind == "up"]
+
+
 def with_held_weights(source, packings, folder):
     """A copy of `source` with those weights in `folder`, or `source` if none of them differs."""
     stored = {}
@@ -51,11 +64,11 @@ def with_held_weights(source, packings, folder):
             held[name] = stored[name].to(job.dtype).float()
             changed |= not held[name].equal(stored[name].float())
             continue
-        name, own, panels = f"{module}.weight", job.columns.own, job.panels
+        own, panels = job.columns.own, job.panels
         place = [row for rows in job.rows for row in rows], slice(own.start, own.stop)
-        original, kind = stored[name][place].float(), job.matrix.format.kind
+        original, kind = weight_of(stored, module)[place].float(), job.matrix.format.kind
         values = job.matrix[panels.start : panels.stop : panels.step].dequantize()
-        held[name][place] = values = values[: len(original), : len(own)]
+        weight_of(held, module)[place] = values = values[: len(original), : len(own)]
         if kind in ROUNDING:
             assert (values - original).norm() < ROUNDING[kind] * original.norm(), module
         else:

@@ -1,6 +1,7 @@
 """Every combination of types runs a short prompt, a long one, decoding and a second turn.
 
-CI covers every pair of values, and `make test-full` the whole product of the first four axes.
+CI covers every pair of values, and `make test-full` the whole product of the first four axes. The
+families with windows or streams meet each kind of weights in CI, and every other value in full.
 """
 
 import functools
@@ -44,9 +45,14 @@ FEATURES = {
     "eager": [False, True],
     "drafts": [0, 2],  # from the hybrid's MTP head, and by ngram for the others
 }
+FURTHER = ["gemma3", "gemma4", "gemma4_moe", "gpt_oss", "qwen4_moe"]
 
 
 def exists(cell):
+    if cell["family"].startswith("gemma") and dtype_of(cell) == torch.float16:
+        return False  # It is refused.
+    if (cell["family"], cell["weights"]) == ("qwen4_moe", "gguf"):
+        return False
     if cell["weights"] == "gguf":
         return cell["images"] == "text"
     if cell["family"] == "hunyuan_vl":
@@ -73,6 +79,13 @@ def whole_product():
         types = dict(zip(TYPES, values, strict=True))
         cells = (types | {x: choose(y) for x, y in FEATURES.items()} for _ in itertools.count())
         yield next(filter(exists, cells))
+
+
+def further_families():
+    cells = list(covering_pairs(TYPES | FEATURES | {"family": FURTHER, "images": ["text"]}))
+    turns = dict(zip(TYPES["weights"], itertools.cycle(FURTHER), strict=False))
+    usual = {x["weights"]: x for x in cells if turns[x["weights"]] == x["family"]}.values()
+    return named(usual) + named((x for x in cells if x not in usual), pytest.mark.full)
 
 
 def named(cells, *marks):
@@ -168,7 +181,10 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize(
-    "cell", named(covering_pairs(TYPES | FEATURES)) + named(whole_product(), pytest.mark.full)
+    "cell",
+    named(covering_pairs(TYPES | FEATURES))
+    + further_families()
+    + named(whole_product(), pytest.mark.full),
 )
 def test_cell(start, cell):
     engine, oracle = start(cell)

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from tests.answer.conftest import write_sentencepiece
 from tests.drive import plan_for
-from tests.tiny import CORPUS, FAMILIES, edit_config
+from tests.tiny import CORPUS, edit_config
+from tests.tiny_configs import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.io import cache
 from xrun.models.config import Config

@@ -16,7 +16,7 @@ from tests.real_sizes import (
     write_release,
     write_sparse,
 )
-from tests.tiny import HYBRID
+from tests.tiny_configs import HYBRID
 
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
 

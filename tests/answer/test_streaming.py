@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.answer.reading import answer_for
-from tests.tiny import VOCAB_SIZE
+from tests.tiny_configs import VOCAB_SIZE
 from xrun.answer.detokenizer import Detokenizer, StopStrings
 from xrun.answer.events import Text
 from xrun.engine.request import Update

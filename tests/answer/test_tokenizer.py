@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.real_files import real_file
-from tests.tiny import TURN_END, TURN_START, write_tokenizer
+from tests.tiny import write_tokenizer
+from tests.tiny_configs import TURN_END, TURN_START
 from xrun.errors import ModelError, UsageError
 from xrun.prompt.messages import to_messages
 from xrun.prompt.tokenizer import Tokenizer

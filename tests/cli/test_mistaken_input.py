@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.tiny import TURN_END, edit_config
+from tests.tiny import edit_config
+from tests.tiny_configs import TURN_END
 from xrun.cli.main import main
 from xrun.engine.sequence import Sequence
 from xrun.errors import ModelError

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from tests import drive, exports
 from tests.oracle import reference_logits, reference_tokens
 from tests.pictures import noise
-from tests.tiny import CORPUS, FAMILIES, edit_config
+from tests.tiny import CORPUS, edit_config
+from tests.tiny_configs import FAMILIES
 from tests.training import stored_as
 from xrun import load
 from xrun.checkpoint import open_checkpoint

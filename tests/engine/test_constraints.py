@@ -6,7 +6,7 @@ import torch
 
 from tests.drive import finish, request, start, tokens_of
 from tests.oracle import reference_logits
-from tests.tiny import VOCAB_SIZE
+from tests.tiny_configs import VOCAB_SIZE
 
 
 class NoSevenths:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unicodedata import is_normalized
 
@@ -23,7 +24,7 @@ from tests.gguf_models.test_tokenizers import MIXED
 from tests.gguf_models.writer import IN_GGUF, write_dequantized, write_gguf
 from tests.oracle import reference_logits, reference_model, reference_tokens
 from tests.real_files import real_file
-from tests.tiny import FAMILIES
+from tests.tiny_configs import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.checkpoint.gguf.header import parse_header
 from xrun.checkpoint.gguf.metadata import Metadata
@@ -34,6 +35,9 @@ SOURCE = Path(os.environ["LLAMA_CPP"])
 FOR_TINY = Path(__file__).with_name("convert.py")
 QUANTS = ("Q4_K_M", "Q5_K_M", "IQ4_XS", "Q8_0")
 VOCABULARIES = ("gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "gemma-4")
+# The converter takes Gemma 3's pattern of windows for granted, and cuts its padded vocabulary.
+_SIX = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+AS_RELEASED = {"gemma3": _SIX | {"vocab_size": 512}}
 
 
 def convert(folder, path, *words, script=FOR_TINY):
@@ -51,15 +55,15 @@ def real_gguf(model, quant):
     path = CACHE / "converted" / f"{Path(model).name}-{quant}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
+        unfinished = path.with_suffix(".partial")
         if quant == "BF16":
             (checkpoint := open_checkpoint(model)).fetch_weights()
             script = SOURCE / "convert_hf_to_gguf.py"
-            convert(checkpoint.folder, partial, "--outtype", "bf16", script=script)
+            convert(checkpoint.folder, unfinished, "--outtype", "bf16", script=script)
         else:
             start_llama_cpp()
-            quantize(real_gguf(model, "BF16"), partial, quant)
-        partial.replace(path)
+            quantize(real_gguf(model, "BF16"), unfinished, quant)
+        unfinished.replace(path)
     return path
 
 
@@ -72,6 +76,7 @@ def assert_same_checkpoint(path, other):
 
 @pytest.mark.parametrize("family", IN_GGUF)
 def test_every_family_and_the_tests_own_writer(tiny, tmp_path, family):
+    tiny = partial(tiny, **AS_RELEASED.get(family, {}))
     path = convert_tiny(tiny, family, tmp_path)
     drive.assert_gives_reference(drive.start(path, backend="torch"), tiny(family))
     assert_same_checkpoint(write_gguf(tiny(family), tmp_path / "own.gguf"), path)

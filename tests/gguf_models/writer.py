@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from tests.exports import read_tensors
-from tests.tiny import FAMILIES
+from tests.tiny_configs import FAMILIES
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "hunyuan_vl_text": "hunyuan_vl"}

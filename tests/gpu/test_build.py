@@ -34,6 +34,10 @@ RUNS = [
     ("Coder", "-q int4 --group-size 128"),
     ("Coder", "-q fp8 --dtype half -tp 4"),
 ]
+OF_OTHER_FAMILIES = (
+    *(ops.SoftCap, ops.StreamNorm, ops.MixStreams, ops.InjectValue, ops.PoolKeys, ops.PickTiles),
+    *(ops.DilatedConvolve, ops.RecentTokens, ops.Remember),
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,7 @@ def test_every_kernel_file_builds_without_a_fault(built):
         ops.MaskBlock.case,
         ops.DynamicConvolve.case,
         partial(ops.SelectPath.case, kind="bfloat16"),
+        *(next(iter(x.all_cases())) for x in OF_OTHER_FAMILIES),
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
     others = listings_of(rare, XE, device)
@@ -90,6 +95,17 @@ def test_every_kernel_file_builds_without_a_fault(built):
     if device == "acm-g10":  # These need Xe2's matrix units.
         files -= {"delta_prepare", "delta_scan"}
     assert used | {kernel.file for kernel in others} == files
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "Gemma-4-26B", "Qwen4-35B-A3B"])
+@pytest.mark.parametrize("work", report.WORKS[:3:2], ids=lambda work: work.name)
+def test_other_families_keep_the_budgets(tmp_path, name, work):
+    step = report.trace(MODELS[name].write(tmp_path), MODELS[name].quantization, work)
+    images = spirv_images(find_runtime(), kernels_of(item for _, item in step))
+    assert faults_of(assembly.build_all(images, "bmg-g21")) == {}
+    matmuls = [x for x in report.lines_of(step, work.context, "bmg-g21") if "matmul" in x.name]
+    assert max(each.per_64_bytes for line in matmuls for each in line.demand.passes) < 73
 
 
 def multiplies_bytes_in_hardware(listing):

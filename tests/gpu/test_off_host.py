@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import exports
 from tests.drive import illustrated, plan_for
-from tests.tiny import FAMILIES
+from tests.tiny_configs import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.batch import (
     Assign,

@@ -5,7 +5,8 @@ import pytest
 
 import xrun
 from tests.pictures import data_url, encoded, image_part, noise, reference_answer, tiff
-from tests.tiny import CHAT_TEMPLATE, IMAGE, IMAGE_TEMPLATE, edit_config
+from tests.tiny import CHAT_TEMPLATE, IMAGE_TEMPLATE, edit_config
+from tests.tiny_configs import IMAGE
 from xrun.api import LLM
 from xrun.errors import UsageError
 from xrun.options import EngineOptions

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.pictures import noise, reference_processor
-from tests.tiny import PATCH
+from tests.tiny_configs import PATCH
 from xrun import make_plan
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError

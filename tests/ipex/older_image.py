@@ -8,7 +8,7 @@ import torch
 
 from tests.drive import answer, assert_same_logits, logits, prompt, start
 from tests.oracle import reference_logits, reference_tokens
-from tests.tiny import FAMILIES
+from tests.tiny_configs import FAMILIES
 from xrun.cli.main import main
 from xrun.kernels import ipex, ops
 from xrun.kernels.backend import TorchBackend

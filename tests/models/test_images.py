@@ -19,7 +19,8 @@ from tests.drive import (
     start,
 )
 from tests.oracle import reference_logits, reference_model, reference_tokens, tencents_changes
-from tests.tiny import FAMILIES, to_flat_layout
+from tests.tiny import to_flat_layout
+from tests.tiny_configs import FAMILIES
 from xrun.models import tower
 
 HUNYUAN, QWEN = SEEING = ("hunyuan_vl", "qwen3_5_nested")

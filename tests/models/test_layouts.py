@@ -8,7 +8,8 @@ import torch
 
 from tests.drive import assert_same_logits, logits, plan_for, prompt, start
 from tests.oracle import reference_logits
-from tests.tiny import FAMILIES, edit_config
+from tests.tiny import edit_config
+from tests.tiny_configs import FAMILIES
 
 
 @pytest.mark.parametrize("stated", [{}, {"torch_dtype": "float16"}, {"dtype": "float32"}])

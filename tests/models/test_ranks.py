@@ -19,7 +19,7 @@ from tests.drive import (
     updates_for,
 )
 from tests.oracle import reference_tokens
-from tests.tiny import FAMILIES
+from tests.tiny_configs import FAMILIES
 from xrun.errors import ModelError
 from xrun.sampling import Sampling
 
