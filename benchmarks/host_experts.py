@@ -1,4 +1,4 @@
-"""Experts in host memory, on ShareGPT prompts: the cache's hits, the bytes that cross, and the cost.
+"""Experts in host memory, on ShareGPT prompts: cache hits, the bytes that cross, and the cost.
 
 A second queue on the CPU stands for the card, so hits and bytes are a card's, and times are not.
 """

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import drive, oracle, tiny
 from tests.real_sizes import CODER, GEMMA_26B, GPT_OSS_20B, QWEN_27B
+from tests.tiny_configs import WINDOW
 
 
 def first_layers(sizes: dict[str, Any], layers: int) -> dict[str, Any]:
@@ -32,7 +33,7 @@ MODELS = {
     "hybrid": ("qwen3_5", HYBRID),
     "experts": ("qwen3_moe", EXPERTS),
     "gpt-oss": ("gpt_oss", first_layers(GPT_OSS_20B | GPT_OSS, 2)),
-    "gemma": ("gemma4_moe", first_layers(GEMMA_26B | GEMMA, 2) | {"sliding_window": tiny.WINDOW}),
+    "gemma": ("gemma4_moe", first_layers(GEMMA_26B | GEMMA, 2) | {"sliding_window": WINDOW}),
 }
 PROMPT = drive.prompt(70)
 

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import torch
 
-from tests.tiny_configs import (
+from tests.tiny_configs import (  # noqa: F401  The release's tests find the tokens here.
     COMMON,
     FAMILIES,
+    IMAGE,
     IMAGE_START,
     IMAGE_TOKENS,
     PATCH,
     PREPROCESSORS,
+    TURN_END,
     VOCAB_SIZE,
 )
 
