@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -39,12 +39,20 @@ class RowError(NamedTuple):
     message: str
 
 
+class Cells(NamedTuple):
+    """What a template was filled from. Values beyond the names are a faulty row's."""
+
+    names: Sequence[str] = ()
+    values: Sequence[str] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
     number: int  # from 1, over all shards
     custom_id: str | int
     place: str  # as errors name it
     value: dict[str, Any] = field(default_factory=dict)
+    cells: Cells = field(default_factory=Cells)
     problem: RowError | None = None  # why it has no answer, or no whole one
 
     def failed(self, code: str, message: str) -> Self:
@@ -98,14 +106,14 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
                 ) from error
             with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
                 if isinstance(loose := json.loads(entry.data), dict):
-                    row = replace(_identified(replace(row, value=loose)), value=row.value)
+                    row = replace(identified(replace(row, value=loose)), value=row.value)
             yield row.failed("invalid_json", str(error))
         else:
             found_object = True
-            yield _identified(replace(row, value=value))
+            yield identified(replace(row, value=value))
 
 
-def _identified(row: Row) -> Row:
+def identified(row: Row) -> Row:
     custom_id = row.value.get("custom_id")
     if custom_id is None:
         return row

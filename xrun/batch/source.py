@@ -21,19 +21,34 @@ from xrun.prompt.messages import join_prompt
 
 _PATIENCE_S = 3.0
 
+Reader = Callable[[Iterator[bytes], str], Iterator[Row]]
 
-class JsonSource:
+
+def read_requests(chunks: Iterator[bytes], name: str) -> Iterator[Row]:
     """JSON Lines or a list."""
+    for row in json_rows(read_entries(chunks, name), name):
+        if row.number == 1 and row.problem and name.lower().endswith((".csv", ".tsv")):
+            raise UsageError(
+                f"{name} is a table. Say what to ask of each row, with its columns in braces:\n"
+                '--template "Classify: {text}"'
+            )
+        yield row
 
-    def __init__(self, descriptor: int, name: str, warn: Callable[[str], None]) -> None:
-        self.name = name
+
+class StreamSource:
+    """Rows that `read` finds in a file or a pipe."""
+
+    def __init__(
+        self, descriptor: int, name: str, read: Reader, warn: Callable[[str], None]
+    ) -> None:
+        self.name, self._read = name, read
         self.statuses = [os.fstat(descriptor)]
         self.repeatable = stat.S_ISREG(self.statuses[0].st_mode)
         self._descriptor, self._warn = descriptor, warn
         self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
 
     def rows(self) -> Iterator[Row]:
-        return json_rows(read_entries(self._chunks(), self.name), self.name)
+        return self._read(self._chunks(), self.name)
 
     def keep(self, stack: ExitStack) -> None:
         """Copy a pipe to a temporary file, so that all of it can be checked before any is used."""
@@ -46,7 +61,7 @@ class JsonSource:
                 copy.write(chunk)
                 yield chunk
 
-        for _ in json_rows(read_entries(copying(), self.name), self.name):
+        for _ in self._read(copying(), self.name):
             pass  # Parsing refuses endless junk before it fills the disk.
         copy.flush()
         self._descriptor, self._start, self.repeatable = copy.fileno(), 0, True

@@ -82,6 +82,8 @@ def _first_turns(entry: object, name: str) -> Pair | None:
             return prompt, reply
         case {"conversations": None | [] | [_]}:
             return None
+        case {"conversations": [None | {"value": None}, *_] | [_, None | {"value": None}, *_]}:
+            return None
         case {"conversations": _}:
             raise UsageError(f'{name} has no text under "value" in its first two turns.\n{_SHAPE}')
         case dict():

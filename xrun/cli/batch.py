@@ -2,11 +2,12 @@
 
 import itertools
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
 from typer import Argument, Option
 
@@ -14,7 +15,9 @@ from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
 from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
-from xrun.batch.source import FileSource, JsonSource, unreadable
+from xrun.batch.source import FileSource, Reader, StreamSource, read_requests, unreadable
+from xrun.batch.table import check_table, write_table
+from xrun.batch.template import RowTemplate
 from xrun.cli.batch_report import BatchReport
 from xrun.cli.loading import open_to_generate
 from xrun.cli.options import parse_text
@@ -25,7 +28,7 @@ from xrun.images.parts import embed
 from xrun.options import EngineOptions
 from xrun.settings import Settings
 
-Source = JsonSource | FileSource
+Source = StreamSource | FileSource
 
 
 def batch(
@@ -39,7 +42,7 @@ def batch(
     input_name: Annotated[
         str | None,
         Option(
-            "--input-file", "-i", metavar="FILE", help="JSON Lines or a JSON list; - is a pipe."
+            "--input-file", "-i", metavar="FILE", help="JSON Lines or a JSON list, or with --template a CSV or TSV file. - is a pipe.",
         ),
     ] = None,
     output_name: Annotated[
@@ -49,8 +52,20 @@ def batch(
     prompt: Annotated[
         str | None, Option(parser=parse_text, metavar="TEXT", help="What to ask of each FILE.")
     ] = None,
+    template: Annotated[
+        str | None,
+        Option(
+            parser=parse_text,
+            metavar="TEXT",
+            help="What to ask of each row of a table. {NAME} stands for its cell in that column.",
+        ),
+    ] = None,
+    table: Annotated[
+        Path | None,
+        Option(metavar="OUT.csv", help="Also write the table's columns, with the answers."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Skip the rows that -o holds.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing -o.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace -o and --table.")] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the rows, without weights or output.")
     ] = False,
@@ -58,19 +73,31 @@ def batch(
         str, Option(metavar="I/N", help="Take every Nth row, from row I. 0/N is N/N.")
     ] = "1/1",
 ) -> None:
-    """Answer many prompts or files with one load."""
+    """Answer many prompts, files or rows of a table with one load.
+
+    xrun batch -i in.csv --template "Classify: {text}" -o out.jsonl --table out.csv
+    xrun batch -i in.jsonl -o out.jsonl --resume
+    xrun batch --prompt "One-line summary" docs/*.md
+    """
     part = RowShard.parse(shard)
     if resume and overwrite:
         raise UsageError("--resume keeps the output and --overwrite replaces it. Pass one.")
     if resume and output_name == "-":
         raise UsageError("--resume needs the file to continue. Name it with -o.")
+    if table and template is None:
+        raise UsageError('--table needs rows that fill a template: --template "Classify: {text}"')
+    filler = None if template is None else RowTemplate(template)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images)
     with ExitStack() as stack:
         if prompt is None:
-            source: Source = _json_source(input_name, files or [], terminal, stack)
-        elif input_name is not None or not files:
-            raise UsageError('--prompt takes files and no -i: xrun batch --prompt "Sum up" *.md')
+            read = filler.rows if filler else read_requests
+            source: Source = _stream_source(input_name, files or [], read, terminal, stack)
+        elif input_name is not None or filler or not files:
+            raise UsageError(
+                '--prompt takes files and no -i: xrun batch --prompt "Sum up" *.md\n'
+                "For the rows of a table, use --template in its place."
+            )
         else:
             source = FileSource(files, prompt, settings.raw, lambda: read_pipe(terminal))
         path = None if output_name == "-" else Path(output_name)
@@ -81,10 +108,12 @@ def batch(
         elif path:
             output = stack.enter_context(closing(OutputFile(path, resume, overwrite)))
             earlier = output.earlier
-        if earlier.digests and isinstance(source, JsonSource):
+        if table:
+            check_table(table, path, source.statuses, overwrite or dry_run or bool(earlier.digests))
+        if (earlier.digests or table) and isinstance(source, StreamSource):
             source.keep(stack)
         # All of this comes before the model is opened, so that bad input is refused at once.
-        earlier.require("settings", settings_digest(settings, prompt))
+        earlier.require("settings", settings_digest(settings, template or prompt))
         earlier.require("shard", str(part))
         rows, count, with_images = _find_work(source, part, earlier)
         if images or (count and with_images == count):
@@ -93,9 +122,12 @@ def batch(
         llm = open_to_generate(options, settings, terminal, images=with_images > 0)
         earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
+        results = _results(path, stack) if table and not dry_run else None
 
         def deliver(row: Row, answers: Answers | None) -> None:
-            (output or report).write(result_line(row, answers, llm, earlier.job))
+            (output or report).write(line := result_line(row, answers, llm, earlier.job))
+            if results and results.writable():
+                results.write(line.encode())
             report.count(row, answers)
 
         runner = BatchRunner(llm, settings, report.count if dry_run else deliver, report.warn)
@@ -114,6 +146,13 @@ def batch(
                 runner.run(rows, piped=not source.repeatable)
                 if output:
                     output.finish()
+        if table and filler and results:
+
+            def own_rows() -> Iterator[Row]:
+                return filter(part.has, source.rows())
+
+            guarded = write_table(table, own_rows, results, settings.schema, filler.delimiter)
+            report.wrote_table(table, guarded)
     report.raise_if_failed()
 
 
@@ -130,9 +169,16 @@ def _as_begun(options: EngineOptions, earlier: ResumeState, terminal: Terminal) 
     return options
 
 
-def _json_source(
-    name: str | None, files: list[str], terminal: Terminal, stack: ExitStack
-) -> JsonSource:
+def _results(output: Path | None, stack: ExitStack) -> IO[bytes]:
+    """Where the table finds the results: the output, or a copy if that cannot be read back."""
+    if output and output.is_file():
+        return stack.enter_context(output.open("rb"))
+    return stack.enter_context(tempfile.TemporaryFile())
+
+
+def _stream_source(
+    name: str | None, files: list[str], read: Reader, terminal: Terminal, stack: ExitStack
+) -> StreamSource:
     if files:
         raise UsageError(
             f"Pass rows with -i {files[0]}, or say what to ask of each file with --prompt TEXT."
@@ -140,12 +186,12 @@ def _json_source(
     if name is None or name == "-":
         if sys.stdin is None or (name is None and stdin_is_terminal()):
             raise UsageError("There is no input. Pass -i IN.jsonl, or --prompt TEXT and files.")
-        return JsonSource(sys.stdin.fileno(), "Standard input", terminal.warn)
+        return StreamSource(sys.stdin.fileno(), "Standard input", read, terminal.warn)
     try:
         file = stack.enter_context(Path(name).open("rb"))  # noqa: SIM115
     except OSError as error:
         raise unreadable(name, error) from error
-    return JsonSource(file.fileno(), name, terminal.warn)
+    return StreamSource(file.fileno(), name, read, terminal.warn)
 
 
 def _find_work(

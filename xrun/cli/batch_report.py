@@ -82,6 +82,13 @@ class BatchReport:
                 "--max-tokens raises it."
             )
 
+    def wrote_table(self, path: Path, guarded: int) -> None:
+        self._advice = f"The last column of {path} says why."
+        self.terminal.note(f"Wrote {path}.")
+        if guarded:
+            cells = counted(guarded, "cell")
+            self.terminal.note(f"{cells} got a ' in front, so that none opens as a formula.")
+
     def raise_if_failed(self) -> None:
         if failed := self._failed + self.earlier.failed:
             total = self._done + len(self.earlier.digests)

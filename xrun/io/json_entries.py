@@ -16,6 +16,7 @@ from xrun.io.text import binary_error, decode_piece, pieces
 _ENDLESS_BYTES = 4 * MAX_JSON_BYTES
 _LIMIT = f"the limit of {MAX_JSON_BYTES / 2**20:g} MiB"
 _BLANK = b" \t\r\n\xef\xbb\xbf"  # Joining files leaves byte order marks in the middle.
+_LONE_CR = re.compile(rb"(?<=\})\s*+(?<=\r)(?=\{)")  # No one JSON value holds this.
 _LIST_AMONG_LINES = re.compile(rb"\[[^\n]*\][ \t\r]*+\n\s*+\{")
 
 
@@ -71,9 +72,11 @@ def _lines(stream: Iterator[bytes]) -> Iterator[Entry]:
     for piece in stream:
         *ends, rest = piece.split(b"\n")
         for end in ends:
-            line, begun, number = b"".join([*begun, end]), [], number + 1
-            if line.strip(_BLANK):
-                yield Entry("Line", number, line.strip())
+            whole, begun = b"".join([*begun, end]), []
+            for line in _LONE_CR.split(whole) if b"\r{" in whole else [whole]:
+                number += 1
+                if line.strip(_BLANK):
+                    yield Entry("Line", number, line.strip())
         begun.append(rest)
 
 

@@ -1,0 +1,115 @@
+"""The table of a job: the input's columns and rows in their order, with the answers beside them."""
+
+import csv
+import io
+import json
+import os
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import IO, Any
+
+from xrun.batch.rows import Row
+from xrun.batch.template import cell_text
+from xrun.errors import RunError, UsageError
+from xrun.fields import Object
+from xrun.io.files import replacing
+from xrun.io.table import as_text, matching
+
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
+
+
+def check_table(
+    path: Path, output: Path | None, inputs: Iterable[os.stat_result], may_replace: bool
+) -> None:
+    """Refuse now what would fail, or destroy something, after all the work."""
+    target = Path(os.path.realpath(path))
+    if path.suffix.lower() in _NOT_TEXT or str(path) == "-":
+        problem = "it must be a CSV or TSV file"
+    elif target.exists() and not target.is_file():
+        problem = "it is not a regular file"
+    elif not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        problem = "its folder does not exist, or is read-only"
+    elif output and target == Path(os.path.realpath(output)):
+        problem = "-o names it too"
+    elif target.exists() and any(os.path.samestat(target.stat(), each) for each in inputs):
+        problem = "it is the input"
+    elif target.exists() and target.stat().st_size and not may_replace:
+        problem = "it exists, and only --overwrite or a resumed job replaces it"
+    else:
+        return
+    raise UsageError(f"Cannot write {path}: {problem}. Name another --table.")
+
+
+def write_table(
+    path: Path,
+    rows: Callable[[], Iterator[Row]],
+    results: IO[bytes],
+    schema: Object | None,
+    delimiter: str,
+) -> int:
+    """Give the number of cells that would have opened as formulas.
+
+    Rows are read twice and results are found by their offsets, so memory holds one of each.
+    """
+    offsets, fields = _offsets(results), list((schema or {}).get("properties") or ())
+    names: list[str] = []
+    for row in rows():  # JSON objects may differ in their keys.
+        if row.cells.names != names:
+            names += [each for each in row.cells.names if each not in names]
+    added: list[str] = []
+    for name in [*(fields or ["answer"]), "error"]:
+        spellings = chain([name], (f"{name}_{number}" for number in count(2)))
+        added.append(next(each for each in spellings if not matching([*names, *added], each)))
+
+    def lines() -> Iterator[Sequence[str]]:
+        yield [*names, *added]
+        for row in rows():
+            results.seek(offsets[row.number])
+            own, values = row.cells
+            by_name = dict(zip(own, values, strict=False))
+            cells = values[: len(own)] if own == names else [by_name.get(x, "") for x in names]
+            yield [*cells, *_answer(json.loads(results.readline()), fields), *values[len(own) :]]
+
+    guarded = 0
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if delimiter == ";" else ","
+    try:
+        with replacing(Path(os.path.realpath(path)), durable=True, mode=0o666) as file:
+            # Without the byte order mark, Excel reads UTF-8 as the local code page.
+            text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
+            writer = csv.writer(text, delimiter=delimiter)
+            for cells in lines():
+                writer.writerow(safe := list(map(as_text, cells)))
+                guarded += sum(map(str.__ne__, safe, cells))
+            text.detach()
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Fix that, then pass --resume."
+        ) from error
+    return guarded
+
+
+def _offsets(results: IO[bytes]) -> "array[int]":
+    """Where each row's result begins, by the row's number."""
+    offsets, at = array("q"), results.seek(0)
+    for line in results:
+        if line.strip():
+            number = json.loads(line)["xrun"]["row"]
+            offsets.extend([0] * (number + 1 - len(offsets)))
+            offsets[number] = at
+        at += len(line)
+    return offsets
+
+
+def _answer(result: dict[str, Any], fields: list[str]) -> list[str]:
+    error = result["error"]["message"] if result["error"] else ""
+    message = result["response"]["body"]["choices"][0]["message"] if result["response"] else {}
+    answer = message.get("content") or message.get("tool_calls")
+    if not fields:
+        return [cell_text(answer), error]
+    with suppress(ValueError):  # It was cut short, as its error says.
+        if isinstance(found := json.loads(answer or ""), dict):
+            return [*(cell_text(found.get(each)) for each in fields), error]
+    return [*[""] * len(fields), error]

@@ -1,0 +1,129 @@
+"""CSV and TSV as spreadsheets save them, and cells that a spreadsheet will not take for formulas."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from difflib import get_close_matches
+from itertools import chain, islice
+from typing import NamedTuple
+
+from xrun.errors import UsageError
+from xrun.io.text import MAX_TEXT_BYTES, decode_piece
+
+_HEAD_LINES = 50  # among which the header stands
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # for one column, whose commas a spreadsheet may leave unquoted
+_MOST_LISTED = 20
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]\s*\S")
+_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*%?\s*")
+
+
+class Header(NamedTuple):
+    line: int  # from 1
+    delimiter: str
+    names: list[str]
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_table(
+    pieces: Iterator[bytes], name: str, wanted: Collection[str]
+) -> tuple[Header, Iterator[Record]]:
+    """The header is the first row that names all the `wanted` columns. Empty rows are left out."""
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    lines = _lines(pieces, name)
+    head = list(islice(lines, _HEAD_LINES))
+    header = _find_header(head, name, wanted)
+    records = _records(chain(head[header.line - 1 :], lines), header, name)
+    header = header._replace(names=next(records).cells)
+    # Joining files repeats it.
+    return header, (x for x in records if x.cells != header.names or len(header.names) == 1)
+
+
+def matching(names: Sequence[str], wanted: str) -> list[int]:
+    """Where a column stands. Letter case and spacing count only among several that fit."""
+    found = [at for at, each in enumerate(names) if _folded(each) == _folded(wanted)]
+    return [at for at in found if names[at] == wanted] or found
+
+
+def no_column(name: str, missing: str, names: Sequence[str]) -> str:
+    listed = ", ".join(repr(each[:40]) for each in names[:_MOST_LISTED] if each.strip())
+    close = get_close_matches(missing, [each[:100] for each in names], n=1)
+    advice = f"Did you mean {{{close[0]}}}?" if close else "Name one of those in --template."
+    return f"{name} has no column {missing!r}, but {listed or 'none'}.\n{advice}"
+
+
+def as_text(cell: str) -> str:
+    """An apostrophe in front keeps a spreadsheet from running it."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def _lines(pieces: Iterator[bytes], name: str) -> Iterator[str]:
+    """With their ends, which may be CR, LF or both."""
+    rest = ""
+    for piece in pieces:
+        if len(rest) > MAX_TEXT_BYTES:
+            raise UsageError(f"{name} has a line of over {MAX_TEXT_BYTES >> 20} MiB. Shorten it.")
+        *whole, rest = io.StringIO(rest + decode_piece(piece, name), "").readlines() or [""]
+        yield from whole
+    yield rest
+
+
+def _find_header(head: list[str], name: str, wanted: Collection[str]) -> Header:
+    rows = [
+        max(
+            (Header(at + 1, each, _first_row(head[at:], each)) for each in _DELIMITERS),
+            key=lambda row: (sum(bool(matching(row.names, x)) for x in wanted), len(row.names)),
+        )
+        for at in range(len(head))
+    ]
+    rows = [row for row in rows if _is_filled(row.names)]
+    if not rows:
+        raise UsageError(f"{name} is empty. It needs a header, and a row for each answer.")
+    fits = [all(matching(row.names, each) for each in wanted) for row in rows]
+    if not any(fits):
+        likeliest = max(rows, key=lambda row: sum(bool(each.strip()) for each in row.names))
+        missing = next(each for each in wanted if not matching(likeliest.names, each))
+        raise UsageError(no_column(name, missing, likeliest.names))
+    at = fits.index(True)
+    # A title may read just as the column does.
+    is_alone = not _is_filled(rows[at].names[1:])
+    if is_alone and any(fits[at + 1 : at + 2]) and _is_filled(rows[at + 1].names[1:]):
+        at += 1
+    if twice := [each for each in wanted if len(matching(rows[at].names, each)) > 1]:
+        raise UsageError(f"{name} has several columns named {twice[0]!r}. Rename all but one.")
+    return rows[at] if rows[at].names[1:] else rows[at]._replace(delimiter=_NO_DELIMITER)
+
+
+def _first_row(lines: list[str], delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader(lines, delimiter=delimiter))
+    except csv.Error:  # A quote that is never closed.
+        return []
+
+
+def _is_filled(cells: Sequence[str]) -> bool:
+    return any(each.strip() for each in cells)
+
+
+def _records(lines: Iterator[str], header: Header, name: str) -> Iterator[Record]:
+    reader, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line
+    try:
+        for cells in reader:
+            if _is_filled(cells):
+                yield Record(line, cells)
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        raise UsageError(
+            f"In the row at line {line} of {name}, a cell begins with a quote and does not end "
+            f"with one ({error}).\nPut the whole cell in quotes, and double those inside it."
+        ) from error
