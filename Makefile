@@ -4,7 +4,7 @@
 # make test-gpu-build  compile the kernels for real GPUs, and check their assembly
 # make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
-# make test-clients  real clients and coding agents against xrun serve, from CLIENTS_VENV
+# make test-clients  real clients and coding agents against xrun serve, and Ray, from CLIENTS_VENV
 # make test-gguf  files from llama.cpp's own converter and quantizer, whose source is LLAMA_CPP
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
@@ -61,7 +61,8 @@ test-ipex: $(IPEX_VENV)/.installed
 	$(IPEX_VENV)/bin/python -m pytest tests/ipex/older_image.py $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed
-	$(BIN)/python -m pytest tests/clients/python_clients.py tests/clients/agents.py $(ARGS)
+	$(BIN)/python -m pytest tests/clients/python_clients.py tests/clients/agents.py \
+		tests/clients/ray_example.py $(ARGS)
 
 test-gguf: $(VENV)/.installed-dev llama-cpp $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
 	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_files.py $(ARGS)
@@ -125,7 +126,8 @@ $(IPEX_VENV)/.installed: pyproject.toml | $(IPEX_VENV)/bin/pip
 SITE = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 $(CLIENTS_VENV)/.installed: | $(VENV)/.installed-dev $(CLIENTS_VENV)/bin/pip
 	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/xrun-venv.pth"
-	$(@D)/bin/pip install "lm-eval[api]==0.4.13" accelerate llm==0.36 llama-benchy==0.4.0
+	$(@D)/bin/pip install "lm-eval[api]==0.4.13" accelerate llm==0.36 llama-benchy==0.4.0 \
+		"ray[data]"
 	npm install --ignore-scripts --no-audit --no-fund --prefix $(@D)/agents \
 		opencode-ai@1.19.5 @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 	@touch $@

@@ -12,13 +12,16 @@ from tests.drafters import cached_drafter
 from tests.threads import start_on_threads
 from tests.tiny import write_tiny
 from tests.training import cached_trained, stored_as
+from xrun.fields import declared
+from xrun.options import EngineOptions
 
 # Compiled kernels outlive a test run, but stay out of the user's own cache.
 os.environ.setdefault("XRUN_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 # transformers' bars would land in the captured output of whichever test first asks for a model.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-for _name in ("XRUN_MODEL", "XRUN_KEEP_ALIVE", "XRUN_SERVER", "XRUN_API_KEY"):
-    os.environ.pop(_name, None)
+for _name in ("keep_alive", "server", "api_key", *declared(EngineOptions)):
+    os.environ.pop(f"XRUN_{_name.upper()}", None)
+os.environ["XRUN_CONFIG"] = os.devnull
 # No folder can be there, so only a test that names its own sees or keeps a loaded model.
 os.environ["XRUN_RUNTIME_DIR"] = f"{os.devnull}/xrun"
 # Tiny tensors gain nothing from threads, which spin against the kernels and other tests.

@@ -6,6 +6,7 @@ end respells the flags outside quotes in its own way.
 
 import errno
 import re
+import resource
 import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -110,6 +111,8 @@ def lack_of_memory(error: Exception) -> ModelError | None:
     else:
         found = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
     fix = "Lower --max-model-len or --max-num-seqs, try --quantization int4, or close programs."
+    if found and (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        fix = f"`ulimit -v` allows {limit / 2**30:.1f} GiB, and mapped files count. Raise it."
     return ModelError(f"Out of memory.\n{fix}") if found else None
 
 

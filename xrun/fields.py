@@ -48,6 +48,7 @@ class Setting:
     fix: str = ""  # advice for a refused value
     flags: str = ""  # where the name alone does not give them; a lone one has no --no- form
     envvar: str | None = None  # which the command line reads in the option's absence
+    heading: str = ""  # in the help, over this setting and those after it
     metavar: str | None = None  # It also chooses how the command line reads the value.
 
     @property

@@ -48,16 +48,20 @@ class EngineOptions:
 
     model: str = setting(
         DEFAULT_MODEL,
-        "A folder, a hub id, FILE.gguf or OWNER/REPO:QUANT.",
+        "A hub id, a folder, FILE.gguf, OWNER/REPO:QUANT, or a preset of the config file.",
+        heading="Model",
+        metavar="MODEL",
         flags="--model -m",
         envvar="XRUN_MODEL",
         before=_path,
     )
     revision: str | None = setting(None, "A branch, tag or commit of a hub model.")
-    device: str = setting("auto", "auto, cpu, xpu, xpu:N or xpu:N,M.", before=_name)
-    backend: str = setting("sycl", "torch serves where SYCL cannot run.", choices=("sycl", "torch"))
     dtype: str = setting(
-        "auto", "auto is the checkpoint's.", choices=_DTYPES, aliases=_DTYPE_ALIASES, before=_name
+        "auto",
+        "The number type of weights and KV cache; auto is the checkpoint's.",
+        choices=_DTYPES,
+        aliases=_DTYPE_ALIASES,
+        before=_name,
     )
     quantization: str = setting(
         "auto",
@@ -85,24 +89,29 @@ class EngineOptions:
     )
     kv_cache_dtype: str = setting(
         "auto",
-        "The type of the KV cache.",
+        "The KV cache's number type; auto is that of --dtype.",
+        heading="Context and memory",
         choices=(*_DTYPES, "fp8", "fp8_e4m3", "fp8_e5m2"),
         aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
         before=_name,
     )
     max_model_len: int | None = setting(
-        None, "Context, as 4096 or 64K. Default: the model's, or what fits.", **_TOKENS
+        None, "The context length, as 4096 or 64K. Default: the model's, or what fits.", **_TOKENS
     )
     max_num_seqs: int | None = setting(
         None,
-        "Slots in the batch. Default: 1 in chat, up to 16 elsewhere.",
+        "The batch size: answers that run at once. Default: 1 in chat, up to 16 elsewhere.",
         ge=1,
         le=4096,
         flags="--max-num-seqs --batch-size --max-concurrency",
     )
-    max_num_batched_tokens: int | None = setting(None, "Tokens that one step reads.", **_TOKENS)
+    max_num_batched_tokens: int | None = setting(
+        None, "Prompt tokens that one step reads: the prefill chunk.", **_TOKENS
+    )
     block_size: int = setting(64, "Tokens in a KV cache page.", ge=16, le=4096, multiple_of=16)
-    gpu_memory_utilization: float = setting(0.9, "The share of device memory to use.", gt=0, le=1)
+    gpu_memory_utilization: float = setting(
+        0.9, "The share of device memory to use, up to 1.", gt=0, le=1
+    )
     enable_prefix_caching: bool | None = setting(
         None, "Reuse what earlier prompts had in common. Default: on, but not in bench."
     )
@@ -129,13 +138,15 @@ class EngineOptions:
     )
     mtp: int | None = setting(
         None,
-        "A fixed number of MTP drafts a step; 0 for none. Default: as many as pay.",
+        "Tokens to draft in each step with the model's own multi-token prediction head; "
+        "0 for none. Default: as many as make it faster.",
+        heading="Speculative decoding",
         ge=0,
         le=MOST_DRAFTS,
     )
     draft: str | None = setting(
         None,
-        "Speculative decoding with ngram, a smaller model or a DFlash drafter.",
+        "Draft from the text so far (ngram), or with a smaller model or a DFlash drafter.",
         metavar="ngram|MODEL",
         before=_path,
     )
@@ -145,6 +156,17 @@ class EngineOptions:
         "num_speculative_tokens.",
         metavar="JSON",
     )
+    device: str = setting(
+        "auto",
+        "auto, cpu, xpu (an Intel GPU), xpu:N or xpu:N,M.",
+        heading="Devices and tensor parallel",
+        before=_name,
+    )
+    backend: str = setting(
+        "sycl",
+        "xrun's own kernels, or plain torch where they cannot run.",
+        choices=("sycl", "torch"),
+    )
     tensor_parallel_size: int | None = setting(
         None, "Devices to split the model over.", ge=1, le=64, flags="--tensor-parallel-size -tp"
     )
@@ -152,8 +174,12 @@ class EngineOptions:
     step_timeout: float = setting(
         60, "End the run when a step stalls for this many seconds; 0 never does.", ge=0, le=10**7
     )
-    enforce_eager: bool = setting(False, "Launch each kernel anew, with no recorded steps.")
-    vision: bool = setting(False, "Load the vision tower before the first image.", flags="--vision")
+    enforce_eager: bool = setting(
+        False, "Launch kernels one by one, in place of replaying a graph. Slower."
+    )
+    vision: bool = setting(
+        False, "Load the vision tower before the first image.", heading="Images", flags="--vision"
+    )
     max_image_pixels: int | None = setting(
         None, f"Scale larger images down to this. Default: {DEFAULT_IMAGE_PIXELS}.", ge=1, le=2**30
     )

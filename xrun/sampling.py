@@ -16,7 +16,9 @@ class Sampling:
     Each field is also one of `Settings`, an option, a name for /set and a key of a request.
     """
 
-    temperature: float = setting(1.0, "0 is greedy. Default: the checkpoint's.", ge=0, le=1000)
+    temperature: float = setting(
+        1.0, "0 is greedy. Default: the checkpoint's.", heading="Sampling", ge=0, le=1000
+    )
     top_k: int = setting(0, "Keep this many likeliest tokens; 0 keeps all.", ge=-1, le=2**31 - 1)
     top_p: float = setting(1.0, "Keep the likeliest tokens, up to this probability.", gt=0, le=1)
     min_p: float = setting(0.0, "Drop tokens below this share of the top probability.", ge=0, le=1)

@@ -46,10 +46,13 @@ def _images(value: object) -> object:
 class Settings(_OptionalSampling):
     """Generation options, with the fields of `Sampling`. None leaves those to the checkpoint."""
 
-    system: str | None = setting(None, "The system message.", metavar="TEXT")
+    system: str | None = setting(
+        None, "The system message.", heading="The answer", flags="--system -s", metavar="TEXT"
+    )
     max_tokens: int | None = setting(
         None,
         "The longest answer. Default: until the context ends; 2048 in batch.",
+        flags="--max-tokens -n",
         ge=1,
         le=2**31 - 1,
         metavar="TOKENS",
@@ -71,9 +74,14 @@ class Settings(_OptionalSampling):
     logit_bias: Object | None = setting(
         None, "What to add to tokens' logits, by id: -100 to 100.", before=_by_text, metavar="JSON"
     )
-    schema: Object | None = setting(None, "A JSON Schema for the answer.", metavar="FILE.json")
+    schema: Object | None = setting(
+        None,
+        "A JSON Schema that the answer must match.",
+        heading="Structured output and tool calls",
+        metavar="FILE|JSON",
+    )
     tools: Sequence[Tool] | None = setting(
-        None, "OpenAI's list of tools. xrun runs none of them.", metavar="FILE.json"
+        None, "OpenAI's list of tools. xrun runs none of them.", metavar="FILE|JSON"
     )
     tool_choice: str | Object = setting(
         "auto",
@@ -87,12 +95,18 @@ class Settings(_OptionalSampling):
     images: Sequence[Any] | None = setting(  # paths, URLs, bytes or Pillow images
         None,
         "A PNG, JPEG, WebP or TIFF to put before the prompt. Repeatable.",
+        heading="Images",
         before=_images,
         flags="--image",
         metavar="FILE",
     )
     fetch_images: bool = setting(False, "Download images at http(s) URLs.", flags="--fetch-images")
-    raw: bool = setting(False, "Use no chat template, and read control tokens.", flags="--raw")
+    raw: bool = setting(
+        False,
+        "Use no chat template, and read control tokens.",
+        heading="Chat template and reasoning",
+        flags="--raw",
+    )
     think: bool | None = setting(None, "Reason before answering. Default: the chat template's.")
     thinking_budget: int | None = setting(
         None,
@@ -102,12 +116,15 @@ class Settings(_OptionalSampling):
         before=lambda tokens: None if isinstance(tokens, int | float) and tokens == -1 else tokens,
         metavar="TOKENS",
     )
-    reasoning_effort: str | None = setting(None, "A level that the chat template names.")
+    reasoning_effort: str | None = setting(None, "From none, low, medium and high to max.")
     chat_template_kwargs: Object | None = setting(
         None, "Variables for the template.", flags="--default-chat-template-kwargs", metavar="JSON"
     )
     generation_config: str = setting(
-        "auto", "Sampling defaults: the checkpoint's, or neutral ones.", choices=("auto", "vllm")
+        "auto",
+        "Sampling defaults: the checkpoint's, or neutral ones.",
+        heading="Sampling",
+        choices=("auto", "vllm"),
     )
     override_generation_config: Object | None = setting(
         None, "Changes to the sampling defaults.", metavar="JSON"

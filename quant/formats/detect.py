@@ -22,6 +22,8 @@ _ALSO_READ = ("", "fbgemm_fp8", "modelopt")
 
 def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
     """Some formats look like one of ours, and would load as nonsense."""
+    if any(name.endswith(".biases") for name in tensors.checkpoint.tensors):
+        raise tensors.unsupported("MLX")
     words = (settings.word(key) for key in ("data_type", "quant_algo", "format", "packing_format"))
     described = " ".join(words).replace("_", "")
     for name in ("NVFP4", "MXFP4", "MXFP8", "GGUF", "Marlin", "BitBLAS"):

@@ -1,8 +1,11 @@
 import json
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,9 +58,30 @@ def test_a_pipe_scores_as_a_file_does(xrun, text, monkeypatch):
     os.close(writer)
     with os.fdopen(reader) as pipe:
         monkeypatch.setattr("sys.stdin", pipe)
-        piped = xrun("eval", "--quiet")
-    assert piped == xrun("eval", "--text", text, "--quiet")
-    assert piped[::2] == (0, "")
+        code, piped, err = xrun("eval", "--quiet", "--json")
+    named = xrun("eval", "--text", text, "--quiet", "--json")[1]
+    found, expected = (re.sub(r'_per_s": [\d.]+', "", each) for each in (piped, named))
+    assert (code, found, err) == (0, expected, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "compared"), [((), ["none", "int8", "int4"]), (("-q", "fp8"), ["none", "fp8"])]
+)
+def test_a_first_look_needs_no_text(xrun, monkeypatch, arguments, compared):
+    with Path(os.devnull).open() as nothing:
+        monkeypatch.setattr("sys.stdin", nothing)
+        result = json.loads(xrun("eval", "--max-tokens", 40, "--json", *arguments)[1])
+    assert [row["plan"]["quantization"] for row in result["results"]] == compared
+    assert (result["scored_tokens"], result["built_in_text"]) == (39, True)
+
+
+def test_speed_is_that_of_the_median_step_and_groups_are_the_plans(xrun, text, monkeypatch):
+    monkeypatch.setattr("xrun.evaluate.evaluation.perf_counter", count(step=0.125).__next__)
+    arguments = ("-q", "int4", "--group-size", 128, "--also", "group-size=32", "--max-tokens", 9)
+    heads, first, second, *_ = xrun("eval", "--text", text, *arguments)[1].splitlines()
+    assert "group 96/128 " in first  # 96 divides the hidden size of 192.
+    assert "group 32 " in second
+    assert first[: heads.index("Tok/s") + 5].endswith(" 8.0")
 
 
 def test_the_bar_ends_full(xrun, text, monkeypatch):

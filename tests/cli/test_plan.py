@@ -12,7 +12,7 @@ def test_the_plan_is_shown_without_loading(xrun, monkeypatch):
     lines = [line.split() for line in out.splitlines()]
     assert code == 0
     assert ["Context", "1,024", "tokens"] in lines
-    assert ["Slots", "3"] in lines
+    assert ["Batch", "size", "3"] in lines
     assert "q_proj×2" in out
 
     plan = json.loads(xrun("plan", *options, "--json")[1])
@@ -26,14 +26,18 @@ def test_a_plan_for_a_named_card_shows_drafts_state_and_reuse(xrun, trained):
     options = ("--card", "B70", "--dtype", "bfloat16", "--max-num-seqs", 1)
     code, out, _ = xrun("plan", *options, "--mtp", 2, model=trained.folder)
     assert code == 0
-    for row in ("Arc Pro B70", "mtp, up to 2 a step, reading a 4-bit", "  recurrent state "):
+    for row in (
+        "Arc Pro B70",
+        "mtp, 2 draft tokens in each step, reading a 4-bit",
+        "  recurrent state ",
+    ):
         assert row in out
     assert "each with a snapshot" in out
 
     out = xrun("plan", *options, "--no-enable-prefix-caching")[1]
     lines = [line.split() for line in out.splitlines()]
-    assert ["Drafts", "none"] in lines
-    assert ["Prefix", "reuse", "off"] in lines
+    assert ["Speculative", "decoding", "none"] in lines
+    assert ["Prefix", "caching", "off"] in lines
     assert "recurrent" not in out
 
     code, _, err = xrun("plan", "--card", "4090")

@@ -3,8 +3,11 @@
 import shlex
 
 import pytest
+import typer
 
-from xrun.cli.main import main
+from tests.release.commands import released
+from xrun.cli.main import command_line, main
+from xrun.cli.spelling import respell
 from xrun.errors import ModelError
 from xrun.options import EngineOptions
 
@@ -56,6 +59,10 @@ def parse(monkeypatch, capsys):
             {"enforce_eager": True, "block_size": 16},
         ),
         ("--stop --model --stop=--dtype", {}),
+        ('-s Hi -n 5 --schema \'{"type": "boolean"}\'', {}),
+        ("--language-model-only --async-scheduling --mamba-ssm-cache-dtype float16 -pp 1", {}),
+        ("-cc.cudagraph_mode=FULL --limit-mm-per-prompt.image 0 --runner generate", {}),
+        ("--cudagraph-capture-sizes 1 2 4 --distributed_executor_backend mp", {}),
     ],
 )
 def test_spellings(parse, line, expected):
@@ -91,6 +98,13 @@ def test_server_options_get_one_note_that_holds_no_values(parse):
         ("--default-chat-template-kwargs []", "JSON object"),
         ("--raw --no-think", "drop --raw"),
         ("there friend", "Put a prompt in quotes"),
+        ("-t 0.5", "Did you mean --temperature?"),
+        ("--schema '{\"type\": }'", "not valid JSON"),
+        ("--enable-lora", "--enable-lora is not supported"),
+        ("--lora-modules a=b", "LoRA"),
+        ("--runner pooling", "embeddings"),
+        ("--chat-template t.jinja", "chat_template.jinja"),
+        ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
     ],
 )
 def test_a_bad_option_is_refused_in_two_lines(parse, line, message):
@@ -98,3 +112,18 @@ def test_a_bad_option_is_refused_in_two_lines(parse, line, message):
     assert (code, options) == (2, None)
     assert message in err
     assert len(err.splitlines()) <= 2
+
+
+@pytest.mark.parametrize("name", released("options"))
+def test_a_prefix_means_what_it_meant_in_the_release(name):
+    then = released("options")[name]
+    takes_value = dict.fromkeys(then["with a value"], True) | then["ignored"]
+    options = [*then["flags"], *takes_value, "--help"]
+    command = typer.main.get_command(command_line([name])).commands[name]
+    parameters = command.get_params(typer.Context(command))
+    for option in options:
+        value = ["1"] if takes_value.get(option) else []
+        whole = respell([option, *value], parameters)
+        for prefix in (option[:length] for length in range(3, len(option))):
+            if sum(each.startswith(prefix) for each in options) == 1:
+                assert respell([prefix, *value], parameters) == whole

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from tests.clients.running import CLIENTS, run, serving
+from tests.clients.running import CLIENTS, OFFLINE, run, serving
 from tests.real_files import real_file
 from tests.tiny import write_tiny
 
@@ -22,7 +22,6 @@ MODULES = CLIENTS / "agents" / "node_modules"
 CONTEXT = 65536
 TASK = "Copy note.txt to copy.txt, and tell me what it says."
 COMMAND = "tee copy.txt < note.txt"
-OFFLINE = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 
 def opencode(url, home):

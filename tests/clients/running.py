@@ -10,6 +10,7 @@ from tests.ranks.conftest import ROOT
 
 CLIENTS = ROOT / os.environ.get("CLIENTS_VENV", ".venv-clients")
 PATIENCE_S = 600  # Only a hang takes this long.
+OFFLINE = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 
 class Server:

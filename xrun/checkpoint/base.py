@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from xrun.checkpoint.shard import BadFileError, Header, TensorInfo, map_file, view_tensor
-from xrun.errors import ModelError
+from xrun.errors import ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
@@ -163,7 +163,7 @@ class Checkpoint(ABC):
         except BadFileError as error:
             raise ModelError(f"{path} {error}. {error.fix or self._repair(file)}") from error
         except OSError as error:
-            raise ModelError(
+            raise lack_of_memory(error) or ModelError(
                 f"{path} cannot be read: {error.strerror or error}. "
                 "Check that it exists and is readable."
             ) from error

@@ -20,9 +20,9 @@ from xrun.batch.table import check_table, write_table
 from xrun.batch.template import RowTemplate
 from xrun.cli.batch_report import BatchReport
 from xrun.cli.loading import open_to_generate
-from xrun.cli.options import parse_text
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
+from xrun.cli.values import parse_text
 from xrun.errors import ModelError, UsageError
 from xrun.images.parts import embed
 from xrun.options import EngineOptions
@@ -42,7 +42,10 @@ def batch(
     input_name: Annotated[
         str | None,
         Option(
-            "--input-file", "-i", metavar="FILE", help="JSON Lines or a JSON list, or with --template a CSV or TSV file. - is a pipe.",
+            "--input-file",
+            "-i",
+            metavar="FILE",
+            help="JSON Lines or a JSON list, or with --template a CSV or TSV file. - is a pipe.",
         ),
     ] = None,
     output_name: Annotated[

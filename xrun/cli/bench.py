@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
+from xrun.cli.defaults import Origins
 from xrun.cli.loading import report_adjustments
 from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
@@ -22,7 +23,7 @@ _FOR_SERVERS_TOO = ("model", "max_num_seqs", "enable_prefix_caching")
 
 
 def bench(
-    context: Context,
+    origins: Origins,
     settings: BenchOptions,
     options: EngineOptions,
     terminal: Terminal,
@@ -34,17 +35,24 @@ def bench(
     append_result: Annotated[
         bool, Option("--append-result", help="Add the result to the file as one more line.")
     ] = False,
-    result_filename: Annotated[Path | None, Option(help="The file to save to.")] = None,
-    result_dir: Annotated[Path | None, Option(help="The folder to save in.")] = None,
+    result_filename: Annotated[
+        Path | None, Option(metavar="FILE", help="The file to save to.")
+    ] = None,
+    result_dir: Annotated[Path | None, Option(metavar="DIR", help="The folder to save in.")] = None,
 ) -> None:
-    """Measure throughput and latency."""
+    """Measure throughput and latency.
+
+    xrun bench --dataset sharegpt
+    xrun bench --dataset random --input-len 256 --output-len 64 -q int4
+    xrun bench --base-url http://127.0.0.1:8000
+    """
     remote, file = None, None
     if settings.base_url is None:
-        _note_ignored(context, BenchOptions, ["api_key", "tokenizer"], "without", terminal)
+        _note_ignored(origins, BenchOptions, ["api_key", "tokenizer"], "without", terminal)
     else:
         unused = [name for name in declared(EngineOptions) if name not in _FOR_SERVERS_TOO]
-        _note_ignored(context, EngineOptions, unused, "with", terminal)
-        remote = _open_remote(settings, options, _was_typed(context, "model"), terminal)
+        _note_ignored(origins, EngineOptions, unused, "with", terminal)
+        remote = _open_remote(settings, options, "model" in origins.typed, terminal)
     if save_result or save_detailed or append_result or result_filename or result_dir:
         model = remote.model if remote else options.model
         default = default_filename(model, settings.request_rate, append_result)
@@ -96,15 +104,10 @@ def _open_remote(
     return benchmark
 
 
-def _was_typed(context: Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
-
-
 def _note_ignored(
-    context: Context, kind: type, names: list[str], relation: str, terminal: Terminal
+    origins: Origins, kind: type, names: list[str], relation: str, terminal: Terminal
 ) -> None:
-    if flags := [declared(kind)[name].flag for name in names if _was_typed(context, name)]:
+    if flags := [declared(kind)[name].flag for name in names if name in origins.typed]:
         terminal.note(f"Ignoring {', '.join(flags)}: no effect {relation} --base-url.")
 
 

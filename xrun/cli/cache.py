@@ -1,28 +1,58 @@
 """`xrun cache`: list and clear compiled kernels and packed weights."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
+from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
-from xrun.errors import RunError, UsageError
-from xrun.io.cache import KERNELS, WEIGHTS, CacheEntry, cache_folder, entries, weights_limit
+from xrun.errors import UsageError
+from xrun.io.cache import (
+    KERNELS,
+    WEIGHTS,
+    CacheEntry,
+    cache_folder,
+    entries,
+    remove_entries,
+    weights_limit,
+)
 from xrun.sizes import format_size
 
-Section = Literal["all", "kernels", "weights"]
-Action = Literal["list", "clear", Section]
+_PARTS = ("all", KERNELS, WEIGHTS)
 
 
 def cache(
     terminal: Terminal,
     action: Annotated[
-        Action, Argument(case_sensitive=False, help="list or clear. A part alone lists it.")
+        str,
+        Argument(
+            metavar="ACTION",
+            help="list or clear. A part alone lists it.",
+            **completions("list clear"),
+        ),
     ] = "list",
-    part: Annotated[Section | None, Argument(case_sensitive=False, help="Default: all.")] = None,
+    part: Annotated[
+        str | None,
+        Argument(
+            metavar="PART",
+            help="kernels, weights or all. Default: all.",
+            **completions(" ".join(_PARTS)),
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """List or clear compiled kernels and packed weights."""
+    """List or clear compiled kernels and packed weights.
+
+    xrun cache
+    xrun cache clear weights
+    """
+    action, part = action.lower(), part and part.lower()
+    if wrong := {action} - {"list", "clear", *_PARTS} or {part} - {None, *_PARTS}:
+        raise UsageError(
+            f"xrun cache can list or clear kernels, weights or all, and knows no {wrong.pop()!r}.\n"
+            "For downloads, use `xrun models` and `xrun models rm MODEL`."
+        )
     if part and action not in ("list", "clear"):
         raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
     chosen = part or ("all" if action in ("list", "clear") else action)
@@ -39,7 +69,7 @@ def cache(
     }
     lines = [str(cache_folder())]
     if action == "clear":
-        _remove([*kernels, *weights])
+        remove_entries([*kernels, *weights])
         lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
     else:
         if chosen != WEIGHTS:
@@ -58,16 +88,6 @@ def _limit(terminal: Terminal) -> int | None:
     except UsageError as error:
         terminal.warn(str(error))
         return None
-
-
-def _remove(found: list[CacheEntry]) -> None:
-    for entry in found:
-        try:
-            entry.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise RunError(
-                f"Cannot remove {entry.path}: {error.strerror}.\nCheck the folder's permissions."
-            ) from error
 
 
 def _total(found: list[CacheEntry]) -> int:

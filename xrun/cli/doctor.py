@@ -32,14 +32,18 @@ def doctor(
     options: Annotated[EngineOptions, "device", "backend", "tensor_parallel_size"],
     terminal: Terminal,
     kernels: Annotated[
-        bool, Option("--kernels", help="Check every kernel variant against its twin.")
+        bool, Option("--kernels", help="Check every kernel against plain torch.")
     ] = False,
     tune: Annotated[
         bool, Option("--tune", help="Autotune the kernels, and measure their bandwidth.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check this machine, and name each fix. With -tp, check the collectives too."""
+    """Check this machine, and name each fix.
+
+    xrun doctor
+    xrun doctor -tp 2 --kernels
+    """
     if options.backend == "torch" and (kernels or tune):
         raise UsageError("--kernels and --tune are for the SYCL kernels. Leave out --backend.")
     try:

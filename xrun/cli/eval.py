@@ -1,8 +1,12 @@
 """`xrun eval`: perplexity on a text, and the distance from a reference's predictions."""
 
+import io
+import os
+import re
+import stat
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -11,8 +15,9 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from xrun.cli.loading import open_llm
-from xrun.cli.options import parse_value, tokens_option
+from xrun.cli.options import tokens_option
 from xrun.cli.terminal import Terminal
+from xrun.cli.values import parse_value
 from xrun.errors import UsageError, XrunError
 from xrun.fields import declared
 from xrun.options import EngineOptions
@@ -21,8 +26,10 @@ from xrun.sizes import format_size
 if TYPE_CHECKING:
     from xrun.api import LLM
     from xrun.evaluate.scores import Scores
+    from xrun.plan import Plan
 
 WINDOW = 512
+SAMPLE = "a built-in, model-written sample"
 _CHANGEABLE = (
     *("model", "revision", "dtype", "quantization", "group-size", "head-dtype"),
     *("kv-cache-dtype", "device", "backend"),
@@ -34,7 +41,10 @@ def evaluate(
     options: EngineOptions,
     terminal: Terminal,
     text: Annotated[
-        Path | None, Option(metavar="FILE", help="The text to score. Default: standard input.")
+        Path | None,
+        Option(
+            metavar="FILE", help="The text to score. Default: a pipe, or else a built-in sample."
+        ),
     ] = None,
     window: Annotated[
         int | None, tokens_option(f"Tokens in a window, which is scored alone. Default: {WINDOW}.")
@@ -59,15 +69,22 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Measure perplexity on a text, and KL divergence from other settings."""
+    """Compare quantizations by size, speed and quality.
+
+    xrun eval -m HuggingFaceTB/SmolLM2-135M-Instruct
+    xrun eval --text book.txt -q int4 --against unquantized
+    """
+    is_sample = text is None and not _is_piped()
+    if is_sample and against is None and not also:
+        against, also = _first_look(options, terminal)
     changes = [*([] if against is None else [against]), None, *(also or [])]
     variants = [options if each is None else apply_changes(options, each) for each in changes]
     length = WINDOW if window is None else window
     if max_tokens is not None and max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {max_tokens}.")
     name = "Standard input" if text is None or text == Path("-") else str(text)
-    with _open(text) as file:
-        from xrun.evaluate.evaluation import check_together, score
+    with _sample() if is_sample else _open(text) as file:
+        from xrun.evaluate.evaluation import check_together, decoding_speeds, score
         from xrun.evaluate.reading import cut_windows, encode_pieces, read_text
 
         models = [_open_model(each, length, terminal) for each in variants]
@@ -91,11 +108,16 @@ def evaluate(
             model.load_weights()
         with terminal.progress("Scoring", total, "tokens") as advance:
             scores = score(models, chain([first], windows), advance)
+    speeds = decoding_speeds(models, first[0])
 
-    labels = _labels(models)
-    rows = [_row(*each) for each in zip(labels, models, scores, strict=True)]
+    rows = [_row(*each) for each in zip(_labels(models), models, scores, speeds, strict=True)]
     rows[0] |= {"kl_divergence": None, "top1_agreement": None}
-    result = {"window": length, "scored_tokens": scores[0].count, "results": rows}
+    result = {
+        "window": length,
+        "scored_tokens": scores[0].count,
+        "built_in_text": is_sample,
+        "results": rows,
+    }
     terminal.write_result(result, _table(result), as_json)
 
 
@@ -121,6 +143,30 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
     if "quantization" in values:
         values = {"group_size": None} | values
     return replace(options, **values)
+
+
+def _is_piped() -> bool:
+    """A terminal and /dev/null are devices, and hold no text."""
+    with suppress(OSError):
+        return sys.stdin is not None and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    return True
+
+
+def _first_look(options: EngineOptions, terminal: Terminal) -> tuple[str | None, list[str]]:
+    """What to compare with, and the other rows, when the user names neither."""
+    from xrun.api import LLM
+    from xrun.evaluate.evaluation import for_windows
+
+    if options != (plain := apply_changes(options, "unquantized")):
+        return "unquantized", []
+    is_stored_so = LLM(for_windows(plain, 2), terminal.progress).plan.quantization != "none"
+    return None, [] if is_stored_so else ["quantization=int8", "quantization=int4"]
+
+
+def _sample() -> IO[bytes]:
+    from xrun.bench.source import BUILT_IN, read_pairs
+
+    return io.BytesIO("\n\n".join(chain(*read_pairs(BUILT_IN))).encode())
 
 
 def _open(path: Path | None) -> AbstractContextManager[IO[bytes]]:
@@ -171,7 +217,7 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
             alike = [each for each in plans if each.quantization == plan.quantization]
             differ = len({(each.group_size, each.mixed_bits) for each in alike}) > 1
             named = differ and plan.quantizes_at_load and not plan.mixed_bits
-            group = f", group {plan.group_size}" if named else ""
+            group = f", group {_groups(plan)}" if named else ""
             facts.append(f"{plan.quantization} weights{group}")
         if plan.int8_head:
             facts.append("int8 head")
@@ -181,7 +227,14 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
     return labels
 
 
-def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
+def _groups(plan: "Plan") -> str:
+    """A group shrinks until it divides its layer."""
+    formats = [x for x in plan.weight_formats.values() if x.startswith(plan.quantization)]
+    sizes = {int(size) for each in formats for size in re.findall(r"group (\d+)", each)}
+    return "/".join(map(str, sorted(sizes)))
+
+
+def _row(label: str, model: "LLM", scores: "Scores", speed: float | None) -> dict[str, Any]:
     plan = model.plan
     return {
         "settings": label,
@@ -189,6 +242,7 @@ def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
         "plan": plan.brief(),
         "weight_bytes": plan.memory.weights,
         "kv_cache_bytes": plan.memory.kv_cache,
+        "decode_tokens_per_s": speed,
         "perplexity": scores.perplexity,
         "kl_divergence": scores.kl_divergence,
         "top1_agreement": scores.top1_agreement,
@@ -197,10 +251,11 @@ def _row(label: str, model: "LLM", scores: "Scores") -> dict[str, Any]:
 
 def _table(result: dict[str, Any]) -> str:
     reference, *others = rows = result["results"]
-    lines = [["Settings", "Weights", "Cache", "Perplexity"]]
+    lines = [["Settings", "Weights", "Cache", "Tok/s", "Perplexity"]]
     for row in rows:
         sizes = format_size(row["weight_bytes"]), format_size(row["kv_cache_bytes"])
-        lines.append([row["settings"], *sizes, f"{row['perplexity']:.3f}"])
+        speed = f"{row['decode_tokens_per_s']:.1f}" if row["decode_tokens_per_s"] else "-"
+        lines.append([row["settings"], *sizes, speed, f"{row['perplexity']:.3f}"])
     if others:
         lines[0] += ["Change", "KL", "Top-1"]
         lines[1] += ["reference", "", ""]
@@ -213,4 +268,9 @@ def _table(result: dict[str, Any]) -> str:
         for label, *cells in lines
     )
     summary = f"Scored {result['scored_tokens']:,} tokens in windows of {result['window']:,}."
+    if result["built_in_text"]:
+        summary += (
+            f"\nThe text is {SAMPLE}. --text FILE scores your own."
+            "\nTok/s is decoding speed. A lower KL is closer to the reference."
+        )
     return "\n".join([*table, "", summary, ""])

@@ -1,6 +1,8 @@
 """The `xrun` command: finds the subcommand, and turns every outcome into an exit code."""
 
+import errno
 import gc
+import inspect
 import logging
 import os
 import sys
@@ -13,7 +15,8 @@ from typing import Annotated, Any
 import typer
 
 import xrun
-from xrun.cli.options import refuse_model_as_argument, with_groups
+from xrun.cli.help import GroupedHelp
+from xrun.cli.options import refuse_model_as_argument, take_model_from_argument, with_groups
 from xrun.cli.shell_completion import VARIABLE, complete
 from xrun.cli.spelling import ignore_key_without_server, respell
 from xrun.cli.terminal import Terminal, discard
@@ -46,11 +49,22 @@ _COMMANDS = {
     "batch": "batch:batch",
     "bench": "bench:bench",
     "plan": "plan:plan",
+    "models": "models:models",
     "cache": "cache:cache",
     "doctor": "doctor:doctor",
     "quantize": "quantize:quantize",
     "eval": "eval:evaluate",
     "completion": "shell_completion:completion",
+}
+# What users of other programs try first.
+_ELSEWHERE = {
+    "run": "xrun chat -m MODEL",
+    "list": "xrun models",
+    "ls": "xrun models",
+    "pull": "xrun models pull MODEL",
+    "rm": "xrun models rm MODEL",
+    "show": "xrun plan -m MODEL",
+    "help": "xrun --help",
 }
 
 
@@ -64,7 +78,9 @@ def command_line(names: Iterable[str] = _COMMANDS) -> typer.Typer:
     app.callback()(_root)
     for name in names:
         module, function = _COMMANDS[name].split(":")
-        app.command(name)(with_groups(getattr(import_module(f"xrun.cli.{module}"), function)))
+        command = getattr(import_module(f"xrun.cli.{module}"), function)
+        summary, _, examples = inspect.cleandoc(command.__doc__).partition("\n\n")
+        app.command(name, cls=GroupedHelp, help=summary, epilog=examples)(with_groups(command))
     return app
 
 
@@ -80,7 +96,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Run language models on Intel GPUs and CPUs."""
+    """Run language models on Intel GPUs and CPUs. Start with `xrun chat`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -142,6 +158,11 @@ def explain(error: Exception) -> XrunError:
         return UsageError(message)
     if shortage := lack_of_memory(error):
         return shortage
+    if isinstance(error, OSError) and error.errno == errno.EFBIG and not error.filename:
+        return RunError(
+            "A working file for kernels or the tokenizer is larger than `ulimit -f` allows.\n"
+            "Raise that limit."
+        )
     if isinstance(error, OSError) and error.strerror:
         place = f": {error.filename}" if error.filename else ""
         return RunError(f"{error.strerror}{place}.\nRun again with --debug to see where.")
@@ -152,6 +173,8 @@ def explain(error: Exception) -> XrunError:
 
 
 def _dispatch(words: list[str], terminal: Terminal) -> None:
+    if meant := _ELSEWHERE.get(words[0]):
+        raise UsageError(f"There is no command {words[0]}. Use: {meant}")
     group: Any = typer.main.get_command(
         command_line(words[:1] if words[0] in _COMMANDS else _COMMANDS)
     )
@@ -165,6 +188,8 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
             ignore_key_without_server(arguments)
         if words[0] in ("chat", "bench", "plan"):
             refuse_model_as_argument(arguments)
+        if words[0] == "serve":
+            take_model_from_argument(arguments)
         words = [words[0], *arguments.options, "--", *arguments.positional]
         terminal.quiet = "--quiet" in arguments.options
         terminal.debug = "--debug" in arguments.options

@@ -3,24 +3,25 @@
 import functools
 import glob
 import inspect
-import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from typer import BadParameter, Option
+from typer import Context, Option
 
+from xrun.cli.defaults import COMMAND_LINE, SAVED_KINDS, Chosen, Origins, read_saved
 from xrun.cli.spelling import Arguments
-from xrun.errors import UsageError
+from xrun.cli.values import PARSERS, parse_tokens
+from xrun.errors import UsageError, XrunError
 from xrun.fields import Setting, declared
-from xrun.io.json_input import read_json_file
-from xrun.io.text import decode_text
+from xrun.options import EngineOptions
 
 Command = Callable[..., None]
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
 
 # A size, a version or a family after the slash, as in owner/Name-7B.
 _MODEL_NAME = re.compile(
@@ -28,35 +29,6 @@ _MODEL_NAME = re.compile(
     r"|qwen|llama|mi[sx]tral|hunyuan|smollm)",
     re.IGNORECASE,
 )
-
-
-def parse_tokens(value: str) -> int | None:
-    """A count such as 4096, 64K or 1M. vLLM's `auto` and -1 leave it to the plan."""
-    if value.lower() in ("auto", "-1"):
-        return None
-    match = re.fullmatch(r"(\d{1,12})|(\d{1,6}(?:\.\d+)?)([km])", value.strip().lower())
-    if not match:
-        raise BadParameter(f"{value!r} is not a number of tokens, such as 4096 or 64K.")
-    if match[1]:
-        return int(match[1])
-    return int(float(match[2]) * (2**10 if match[3] == "k" else 2**20))
-
-
-def parse_object(value: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise BadParameter(f"not JSON ({error}). Quote it like '{{\"key\": 1}}'.") from error
-    if not isinstance(parsed, dict):
-        raise BadParameter("it must be a JSON object, like '{\"key\": 1}'.")
-    return parsed
-
-
-def parse_text(value: str) -> str:
-    """Decode an argument again if the locale could not."""
-    if re.search("[\udc80-\udcff]", value):
-        return decode_text(os.fsencode(value), "An argument")
-    return value
 
 
 def refuse_model_as_argument(arguments: Arguments) -> None:
@@ -76,6 +48,17 @@ def refuse_model_as_argument(arguments: Arguments) -> None:
         )
 
 
+def take_model_from_argument(arguments: Arguments) -> None:
+    """As `vllm serve` does."""
+    if len(arguments.positional) == 1:
+        option = f"--model={arguments.positional[0]}"
+        if other := [x for x in arguments.options if x.startswith("--model=") and x != option]:
+            raise UsageError(
+                f"Both {arguments.positional[0]} and {other[0]} name the model. Drop one."
+            )
+        arguments.options.append(option)
+
+
 def completions(words: str) -> dict[str, Any]:
     """An option's settings for Tab to complete these values."""
     return {
@@ -87,30 +70,9 @@ def tokens_option(help: str) -> Any:
     return Option(help=help, parser=parse_tokens, metavar="TOKENS")
 
 
-def parse_file(path: str) -> object:
-    if (content := read_json_file(Path(path), "The file")) is None:
-        raise BadParameter(f"{path} holds only null.")  # It would pass for an absent option.
-    return content
-
-
-_PARSERS: dict[str | None, Callable[[str], object]] = {
-    "TOKENS": parse_tokens,
-    "TEXT": parse_text,
-    "JSON": parse_object,
-    "FILE.json": parse_file,
-}
-
-
-def parse_value(setting: Setting, text: str) -> Any:
-    """As its option would. Text that cannot be read stays, for the setting's check to refuse."""
-    with suppress(ValueError, BadParameter):
-        return _PARSERS.get(setting.metavar, setting.kinds[0])(text)
-    return text
-
-
-def _parameter(setting: Setting) -> inspect.Parameter:
+def _parameter(setting: Setting, heading: str | None) -> inspect.Parameter:
     kind: Any = setting.type
-    if setting.metavar in ("JSON", "FILE.json"):
+    if setting.metavar in ("JSON", "FILE|JSON"):
         kind = object
     elif setting.metavar == "CHOICE":  # Only Python and requests give an object.
         kind = str
@@ -120,8 +82,9 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     option = Option(
         *setting.flags.split(),
         help=setting.help + f" One of {', '.join(setting.choices)}." * bool(setting.choices),
-        metavar=setting.metavar,
-        parser=_PARSERS.get(setting.metavar),
+        metavar=setting.metavar or _METAVARS.get(setting.kinds[0]),
+        rich_help_panel=heading,
+        parser=PARSERS.get(setting.metavar),
         envvar=setting.envvar,
         **(completions(values) if values else {}),
     )
@@ -130,28 +93,71 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     )
 
 
+def _parameters(kind: type, names: Iterable[str]) -> Iterator[inspect.Parameter]:
+    heading = None
+    for name, setting in declared(kind).items():
+        heading = setting.heading or heading
+        if name in names:
+            yield _parameter(setting, heading)
+
+
 def with_groups(command: Command) -> Command:
     """Shows typer the settings of each parameter that is a dataclass, in that parameter's place.
 
-    `Annotated[kind, name, ...]` offers only those of its settings.
+    `Annotated[kind, name, ...]` offers only those of its settings. Saved defaults apply if the
+    command has engine options, and a parameter `origins` learns which did.
     """
     signature = inspect.signature(command, eval_str=True)
     own, shared, groups = [], list[inspect.Parameter](), {}
     for name, parameter in signature.parameters.items():
         kind, *only = get_args(parameter.annotation) or [parameter.annotation]
         if hasattr(kind, "__dataclass_fields__"):
-            table = declared(kind)
-            groups[name] = kind, only or table
-            shared += (_parameter(table[each]) for each in only or table)
-        else:
+            groups[name] = kind, only or list(declared(kind))
+            shared += _parameters(*groups[name])
+        elif kind is not Origins:
             own.append(parameter.replace(kind=_KEYWORD))
+    own.append(inspect.Parameter("context", _KEYWORD, annotation=Context))
+    settings = {x: declared(kind)[x] for kind, names in groups.values() for x in names}
+    # A benchmark's --seed is not an answer's.
+    savable = {x for kind, names in groups.values() if kind.__name__ in SAVED_KINDS for x in names}
 
     @functools.wraps(command)
-    def wrapper(**values: Any) -> None:
-        for name, (kind, names) in groups.items():
-            values[name] = kind(**{each: values.pop(each) for each in names})
-        command(**values)
+    def wrapper(context: Context, **values: Any) -> None:
+        given = dict(_given(context, values, settings))
+        if any(kind is EngineOptions for kind, _ in groups.values()):
+            saved = read_saved().resolve(given)
+            given |= {x: saved[x] for x in saved.keys() & savable}
+        values |= {name: each.value for name, each in given.items()}
+        origins = Origins({name: each.origin for name, each in given.items()})
+        if "origins" in signature.parameters:
+            values["origins"] = origins
+        with _naming_origins(origins, settings):
+            for name, (kind, names) in groups.items():
+                values[name] = kind(**{each: values.pop(each) for each in names})
+            command(**values)
 
     vars(wrapper)["__signature__"] = signature.replace(parameters=own + shared)
     wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
     return wrapper
+
+
+def _given(
+    context: Context, values: Mapping[str, Any], settings: Mapping[str, Setting]
+) -> Iterator[tuple[str, Chosen]]:
+    for name, setting in settings.items():
+        origins = {"COMMANDLINE": COMMAND_LINE, "ENVIRONMENT": f"${setting.envvar}"}
+        if (source := context.get_parameter_source(name)) and source.name in origins:
+            yield name, Chosen(values[name], origins[source.name])
+
+
+@contextmanager
+def _naming_origins(origins: Origins, settings: Mapping[str, Setting]) -> Iterator[None]:
+    """An error about an option that the user did not type says where to find it."""
+    try:
+        yield
+    except XrunError as error:
+        words = set(re.findall(r"--[\w-]+", error.args[0]))
+        for name, origin in origins.items():
+            if (flag := settings[name].flag) in words and origin != COMMAND_LINE:
+                error.args = (f"{error.args[0]}\n{flag} is set by {origin}.",)
+        raise

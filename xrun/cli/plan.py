@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from xrun.cli.defaults import Origins
 from xrun.cli.loading import report_adjustments
 from xrun.cli.options import completions
 from xrun.cli.terminal import Terminal
+from xrun.fields import declared
 from xrun.options import EngineOptions
 from xrun.sizes import counted, format_size
 
@@ -18,16 +20,18 @@ if TYPE_CHECKING:
     from xrun.plan import Plan
     from xrun.plan.plan import FileType, HostWeights, Offloading
 
-_LABEL_WIDTH = 18
+_LABEL_WIDTH = 22
 _WIDENED = 1.1  # Below this, it is only scales that grow.
 
 
 def plan(
+    origins: Origins,
     options: EngineOptions,
     terminal: Terminal,
     card: Annotated[
         str | None,
         Option(
+            metavar="NAME",
             help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.",
             **completions("b70 b60 b50 b580 a770"),
         ),
@@ -42,7 +46,11 @@ def plan(
         ),
     ] = None,
 ) -> None:
-    """Show the plan and its memory sums, without reading weights."""
+    """Show how a model would run, and whether it fits.
+
+    xrun plan -q int4 --max-model-len 4K
+    xrun plan -m HuggingFaceTB/SmolLM3-3B --card b580
+    """
     from xrun.checkpoint import open_checkpoint
     from xrun.plan import make_plan
     from xrun.plan.dump import INDEX, dump_kernels
@@ -53,34 +61,37 @@ def plan(
         dump_kernels(resolved, checkpoint, kernel_folder)
         terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
     types, weights = _file_types(resolved.file_types), _weights(resolved.weight_formats)
-    sections = filter(None, (_decisions(resolved), types, weights, _memory(resolved)))
+    sections = filter(
+        None, (_decisions(resolved), _options(options, origins), types, weights, _memory(resolved))
+    )
     text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
-    terminal.write_result(resolved.to_json(), text, as_json)
+    terminal.write_result(resolved.to_json() | {"origins": origins}, text, as_json)
     report_adjustments(resolved, terminal)
 
 
 def _decisions(plan: "Plan") -> list[str]:
     rounding = "; integer matmuls round their input to 8 bits" if plan.rounds_activations else ""
+    steps = "kernels launched one by one" if plan.enforce_eager else "decoding replayed as a graph"
     on_disk = plan.disk_table_bytes
+    kernels = counted(plan.launches_per_step, "kernel")
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
         "Device": f"{plan.device} ({plan.device_name})",
-        "Ranks": _ranks(plan),
-        "Backend": f"{plan.backend}, {'eager' if plan.enforce_eager else 'recorded'} steps",
+        "Tensor parallel": _ranks(plan),
+        "Backend": f"{plan.backend}, {steps}",
         "Type": f"{plan.dtype}{rounding}",
         "Quantization": plan.quantization + "; the output head becomes int8" * plan.int8_head,
         "Context": f"{plan.max_model_len:,} tokens",
-        "Slots": f"{plan.max_num_seqs}",
+        "Batch size": f"{plan.max_num_seqs}",
         "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
         **({"Window layers": _window(plan)} if plan.window else {}),
         **({"Host experts": _host(plan.host_weights)} if plan.host_weights else {}),
         **({"On disk": f"{format_size(on_disk)} of tables, read by row"} if on_disk else {}),
-        "Drafts": _drafts(plan),
-        "Prefix reuse": _reuse(plan),
+        "Speculative decoding": _drafts(plan),
+        "Prefix caching": _reuse(plan),
         **({"Host memory": _offloading(plan, plan.offloading)} if plan.offloading else {}),
-        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights",
-        "Launches": f"{plan.launches_per_step:,} a decode step",
+        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights, in {kernels}",
     }
     if ceiling := plan.ceiling_steps_per_s:
         from xrun.plan.placement import HOST_GB_PER_S
@@ -90,6 +101,19 @@ def _decisions(plan: "Plan") -> list[str]:
             f"{ceiling:,} steps/s at the card's rated bandwidth{host}; not a measurement"
         )
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
+
+
+def _options(options: EngineOptions, origins: Origins) -> list[str]:
+    """Where each value came from, if any came from beyond the command line."""
+    if origins.keys() == origins.typed:
+        return []
+    given = {
+        f"{setting.flag} {getattr(options, name)}": origins[name]
+        for name, setting in declared(EngineOptions).items()
+        if name in origins
+    }
+    width = max(map(len, given))
+    return ["Options", *(f"  {text:<{width}}  from {origin}" for text, origin in given.items())]
 
 
 def _window(plan: "Plan") -> str:
@@ -117,7 +141,7 @@ def _drafts(plan: "Plan") -> str:
         return "none"
     facts = [
         speculation.method,
-        f"up to {plan.drafts} a step{', as many as pay' * speculation.adaptive}",
+        f"{'up to ' * speculation.adaptive}{counted(plan.drafts, 'draft token')} in each step",
     ]
     if speculation.model:
         weights = "" if speculation.quantization == "none" else f" in {speculation.quantization}"

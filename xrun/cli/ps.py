@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from xrun.cli.defaults import model_of
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.serve.kept import Kept, kept_models
@@ -17,7 +18,10 @@ def ps(
     terminal: Terminal,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """List the models that are kept loaded."""
+    """List the models that are kept loaded.
+
+    xrun ps --json
+    """
     rows = [_row(kept, record) for kept in kept_models() if (record := kept.record())]
     lines = [f"{'PID':>7}  {'MEMORY':>9}  {'ENDS IN':>8}  MODEL", *map(_line, rows)] if rows else []
     terminal.write_result({"models": rows}, "".join(f"{line}\n" for line in lines), as_json)
@@ -31,7 +35,11 @@ def stop(
         str | None, Argument(metavar="MODEL", help="As `xrun ps` shows it. Default: all.")
     ] = None,
 ) -> None:
-    """Unload a kept model, or all of them."""
+    """Unload a kept model, or all of them.
+
+    xrun stop HuggingFaceTB/SmolLM2-360M-Instruct
+    """
+    model = model and model_of(model)
     records = {kept: kept.record() for kept in kept_models()}
     chosen = [kept for kept, record in records.items() if model is None or _is(model, record)]
     if records and not chosen:

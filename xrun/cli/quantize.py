@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from xrun.cli.defaults import model_of
 from xrun.cli.signals import handling_kill
 from xrun.cli.terminal import Terminal
 from xrun.quantize.recipe import Recipe
@@ -15,15 +16,28 @@ def quantize(
     recipe: Recipe,
     terminal: Terminal,
     model: Annotated[
-        str, Option("--model", "-m", envvar="XRUN_MODEL", help="A folder or a hub id.")
+        str,
+        Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            envvar="XRUN_MODEL",
+            help="A folder or a hub id.",
+            rich_help_panel="Model",
+        ),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The folder to create.")],
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")] = None,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to create.")],
+    revision: Annotated[
+        str | None, Option(metavar="NAME", help="A branch, tag or commit of a hub model.")
+    ] = None,
 ) -> None:
-    """Write a quantized checkpoint with auto-round."""
+    """Write a quantized checkpoint with auto-round.
+
+    xrun quantize -m HuggingFaceTB/SmolLM2-135M-Instruct -o smol-int4 --group-size 64
+    """
     from xrun.quantize import export
 
-    output = output.expanduser()
+    model, output = model_of(model), output.expanduser()
     log = terminal.show if terminal.debug else lambda line: None
     with handling_kill(signal.default_int_handler):  # It must clean up as Ctrl-C does.
         export.quantize(model, output, recipe, revision, terminal.progress, terminal.note, log)

@@ -1,10 +1,9 @@
 """`xrun serve`: the model behind HTTP."""
 
 import signal
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from xrun.cli.loading import open_to_generate
 from xrun.cli.terminal import Terminal
@@ -28,7 +27,6 @@ _DEFAULTS = (
 
 
 def serve(
-    context: Context,
     server: ServerOptions,
     options: EngineOptions,
     defaults: Annotated[Settings, *_DEFAULTS],
@@ -38,17 +36,14 @@ def serve(
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = False,
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs."""
+    """Serve OpenAI's and Anthropic's APIs over HTTP.
+
+    xrun serve HuggingFaceTB/SmolLM2-1.7B-Instruct -q int8 --port 8000
+    """
     from xrun.serve.app import make_app
     from xrun.serve.guards import is_loopback
     from xrun.serve.server import Server, listen
     from xrun.serve.service import Service
-
-    if name is not None:
-        source = context.get_parameter_source("model")
-        if source and source.name == "COMMANDLINE" and name != options.model:
-            raise UsageError(f"Both {name} and --model {options.model} name the model. Drop one.")
-        options = replace(options, model=name)
 
     def report(error: Exception) -> None:  # Its message might quote a prompt.
         terminal.report(RunError(f"A request met an unexpected {type(error).__name__}."), error)

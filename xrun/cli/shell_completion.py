@@ -12,11 +12,14 @@ VARIABLE = "_XRUN_COMPLETE"
 
 
 def completion(
-    shell: Annotated[Literal["bash", "zsh", "fish"], Argument(case_sensitive=False)],
+    shell: Annotated[
+        Literal["bash", "zsh", "fish"],
+        Argument(metavar="SHELL", case_sensitive=False, help="bash, zsh or fish."),
+    ],
 ) -> None:
     """Print a shell's completion script.
 
-    In ~/.bashrc: eval "$(xrun completion bash)"
+    xrun completion bash >> ~/.bashrc
     """
     script = get_completion_script(prog_name="xrun", complete_var=VARIABLE, shell=shell)
     Terminal().write(script + "\n")

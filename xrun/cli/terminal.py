@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from xrun.cli.wrapping import WordWrapper
 from xrun.errors import RunError
 from xrun.fields import setting
 from xrun.progress import Advance
@@ -34,7 +35,8 @@ class Terminal:
         # Python sets a stream to None when the shell closed it.
         self.stdout: TextIO | None = sys.stdout
         self.stderr: TextIO | None = sys.stderr
-        self._mid_line = self._mid_aside = False
+        self._mid_line = False
+        self._aside: WordWrapper | None = None
 
     def write(self, text: str) -> None:
         """Send text to standard output at once, as UTF-8 whatever the locale."""
@@ -105,13 +107,14 @@ class Terminal:
     def aside(self, text: str) -> None:
         """Stream a piece of text that is no part of the answer. --quiet hides it."""
         if text and not self.quiet:
-            self._mid_aside = True
-            self.show(self._styled(text, style="2"))
+            self._aside = self._aside or self._wrapper()
+            self.show(self._styled(self._aside.add(escape_controls(text)), style="2"))
 
     def end_aside(self) -> None:
         """Finish the aside's last line. On a terminal a blank one parts it from what follows."""
-        if self._mid_aside:
-            self._mid_aside = False
+        if wrapper := self._aside:
+            self._aside = None
+            self.show(self._styled(wrapper.end(), style="2"))
             self.show("\n\n" if self._stderr_is_terminal() else "\n")
 
     def warn(self, message: str) -> None:
@@ -155,11 +158,19 @@ class Terminal:
             yield bar.update
 
     def _tell(self, message: str, style: str) -> None:
-        self.show(self._styled(message, style) + "\n")
+        wrapper = self._wrapper()
+        # It may quote file names, chat templates or the model.
+        text = wrapper.add(escape_controls(message)) + wrapper.end()
+        self.show(self._styled(text, style) + "\n")
+
+    def _wrapper(self) -> WordWrapper:
+        with suppress(OSError, ValueError):
+            if self.stderr is not None:
+                return WordWrapper(os.get_terminal_size(self.stderr.fileno()).columns)
+        return WordWrapper(0)
 
     def _styled(self, text: str, style: str) -> str:
-        text = escape_controls(text)  # It may quote file names, chat templates or the model.
-        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        plain = not text or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         return f"\x1b[{style}m{text}\x1b[0m" if self._stderr_is_terminal() and not plain else text
 
     def _stderr_is_terminal(self) -> bool:

@@ -141,7 +141,9 @@ def _check_backend(report: Report, backend: str) -> None:
     for warning in result.pop("warnings"):
         report.add(warning, stops=False)
     if difference := result.pop("difference"):
-        raise ModelError(f"A trial op on {device} is wrong: {difference}.\n{fix}")
+        raise ModelError(
+            f"A test computation on {device} gave a wrong result: {difference}.\n{fix}"
+        )
     if fault := result.pop("torch_fault"):
         raise ModelError(f"{fault}\n{'Reinstall torch.' if device == 'cpu' else fix}")
     report.backend = {"name": backend, **result}

@@ -4,16 +4,23 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
+from statistics import median
+from time import perf_counter
 
 import numpy as np
 import torch
 
 from xrun.api import LLM
+from xrun.engine.request import Request
 from xrun.errors import ModelError, RunError, UsageError
 from xrun.evaluate.scores import Logits, Scores, log_softmax
 from xrun.options import EngineOptions
 from xrun.progress import Advance
+from xrun.sampling import Sampling
 from xrun.sizes import format_size
+
+_TIMED_STEPS = 34
 
 
 def for_windows(options: EngineOptions, window: int) -> EngineOptions:
@@ -81,6 +88,22 @@ def score(
         if not math.isfinite(each.perplexity + each.kl_divergence):
             raise _not_finite(model)
     return scores
+
+
+def decoding_speeds(models: Sequence[LLM], token: int) -> list[float | None]:
+    """Tokens a second after `token`, from the median step. The models take turns."""
+    steps = min(_TIMED_STEPS, models[0].plan.max_model_len - 1)
+    request = Request(prompt=(token,), max_tokens=steps, sampling=Sampling(temperature=0))
+    times = [list[float]() for _ in models]
+    for model in models:
+        model.engine.add(request)
+    with _sparing_threads(models):
+        for _, (model, own) in product(range(steps), zip(models, times, strict=True)):
+            began = perf_counter()
+            model.engine.step()
+            own.append(perf_counter() - began)
+    # The first step reads the prompt, and the second is recorded.
+    return [round(1 / median(own[2:]), 2) if own[2:] else None for own in times]
 
 
 def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from xrun.errors import UsageError
+from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 
 KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
@@ -113,6 +113,16 @@ def entries(part: str) -> list[CacheEntry]:
                 status = path.stat()
                 found.append(CacheEntry(path, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: -entry.used)
+
+
+def remove_entries(found: list[CacheEntry]) -> None:
+    for entry in found:
+        try:
+            entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise RunError(
+                f"Cannot remove {entry.path}: {error.strerror}.\nCheck the folder's permissions."
+            ) from error
 
 
 def weights_limit() -> int:

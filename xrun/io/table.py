@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them, and cells that a spreadsheet will not take for formulas."""
+"""CSV and TSV as spreadsheets save them, and cells that they will not take for formulas."""
 
 import csv
 import io

@@ -21,10 +21,15 @@ def _spread(value: object) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    host: str = setting("127.0.0.1", "The address to listen on. 0.0.0.0 is every one.")
+    host: str = setting(
+        "127.0.0.1",
+        "The address to listen on. 0.0.0.0 is every one.",
+        heading="Server",
+        metavar="ADDRESS",
+    )
     port: int = setting(8000, "The port to listen on. 0 takes a free one.", ge=0, le=65535)
     api_key: str | None = setting(
-        None, "A key that every route but /health asks for.", envvar="XRUN_API_KEY"
+        None, "A key that every route but /health asks for.", metavar="KEY", envvar="XRUN_API_KEY"
     )
     served_model_name: Sequence[str] | None = setting(
         None, "The name that requests must use. Repeatable. Default: any name.", metavar="NAME"

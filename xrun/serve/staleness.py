@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from xrun.fields import declared
 from xrun.options import EngineOptions
 
 DIGITS = 24  # of a key or a stamp
@@ -22,7 +23,10 @@ _PREFIXES = (
 )
 _OF_THE_CALLER = {
     f"XRUN_{name}"
-    for name in ("MODEL", "KEEP_ALIVE", "SERVER", "API_KEY", "HISTORY", "RUNTIME_DIR")
+    for name in ("KEEP_ALIVE", "SERVER", "API_KEY", "HISTORY", "RUNTIME_DIR", "CONFIG")
+} | {
+    f"XRUN_{name.upper()}"
+    for name in declared(EngineOptions)  # The key covers these.
 }
 _FOLDERS = ("XRUN_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HOME")
 

@@ -54,16 +54,23 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
     found = _matching(models, quant.lower(), exact) if quant else list(models)
     if len(found) == 1:
         return models[found[0]]
-    labels = [_label(stem).lower() for stem in models]
-    choices = [
-        _label(stem) if labels.count(_label(stem).lower()) == 1 else stem
-        for stem in found or models
-    ]
+    choices = [_choice(stem, models) for stem in found or models]
     listed = ", ".join(choices[:_MOST_LISTED]) + ", …" * (len(choices) > _MOST_LISTED)
     problem = "several GGUF models" if found else f"no GGUF model {quant!r}"
     raise ModelError(
         f"{name} has {problem}.\nName one, as in {name}:{choices[0]}. It has {listed}."
     )
+
+
+def quants(files: Collection[str]) -> dict[str, list[str]]:
+    """Each model's files, by the QUANT that names it."""
+    models = {_stem(file): file for file in sorted(files) if is_gguf(file) and not side_kind(file)}
+    return {_choice(stem, models): parts_of(file) for stem, file in models.items()}
+
+
+def _choice(stem: str, stems: Collection[str]) -> str:
+    is_own = [_label(each).lower() for each in stems].count(_label(stem).lower()) == 1
+    return _label(stem) if is_own else stem
 
 
 def _matching(stems: Collection[str], quant: str, exact: bool) -> list[str]:

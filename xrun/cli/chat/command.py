@@ -5,26 +5,28 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from xrun.answer.completion import Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
 from xrun.cli.chat.whereabouts import Whereabouts, open_chat_model
-from xrun.cli.options import parse_text
+from xrun.cli.defaults import Origins
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
+from xrun.cli.values import parse_text
 from xrun.errors import UsageError
 from xrun.images.parts import attach, embed, has_images
 from xrun.images.source import is_image
 from xrun.options import EngineOptions
 from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
+from xrun.sizes import counted
 
 
 def chat(
-    context: Context,
+    origins: Origins,
     settings: Settings,
     options: EngineOptions,
     where: Whereabouts,
@@ -50,8 +52,13 @@ def chat(
     ] = None,
     markdown: Annotated[bool, Option(help="Draw Markdown when the output is a terminal.")] = True,
 ) -> None:
-    """Answer a prompt or a pipe, or hold a conversation."""
-    open_model = partial(open_chat_model, where, _typed(context), terminal)
+    """Answer a prompt or a pipe, or hold a conversation.
+
+    xrun chat "Why is the sky blue?"
+    xrun chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct -q int8 --session chat.json
+    git diff | xrun chat -s "Be brief." -n 100 "Write a commit message"
+    """
+    open_model = partial(open_chat_model, where, origins.typed, terminal)
     if options.max_num_seqs is None:
         options = replace(options, max_num_seqs=1)
     interactive = prompt is None and not tool_results and stdin_is_terminal()
@@ -80,6 +87,10 @@ def chat(
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
+    if piped.strip() and prompt and not tool_results:
+        # In `while read`, that is the rest of the loop's lines.
+        lines = counted(len(piped.splitlines()), "line")
+        terminal.note(f"Read {lines} of standard input, before the prompt. --no-stdin reads none.")
     if settings.raw and not tool_results:
         text = _join(piped, prompt, raw=True)
         llm = open_model(options, settings)
@@ -90,12 +101,6 @@ def chat(
         new.append({"role": "user", "content": ""})
     new = attach(new, images)
     Conversation(open_model(options, settings), settings, terminal, form, session).answer(new)
-
-
-def _typed(context: Context) -> set[str]:
-    """The parameters that the command line itself gives."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:

@@ -21,8 +21,8 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from xrun.cli.options import parse_text
 from xrun.cli.terminal import Terminal
+from xrun.cli.values import parse_text
 from xrun.errors import UsageError
 
 _PROMPT = "> "

@@ -24,8 +24,8 @@ from xrun.cli.chat.answer import statistics
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.editor import open_editor
 from xrun.cli.chat.session import Session, exchange_starts, tool_result
-from xrun.cli.options import parse_value
 from xrun.cli.terminal import OutputError
+from xrun.cli.values import parse_value
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
 from xrun.io.text import read_text_file
@@ -38,6 +38,7 @@ _KEYS = """
 Enter sends, and Alt-Enter starts a new line. A pasted block is one message.
 Up and Ctrl-R recall messages. Tab completes commands and file names.
 Ctrl-C stops an answer. Ctrl-D leaves."""
+_SHOWN = 140  # characters of an earlier message
 
 
 class SlashCommand(NamedTuple):
@@ -86,8 +87,9 @@ class Interactive:
         self.llm.load_weights()
         if count := len(exchange_starts(self.session.turns)):
             self.terminal.note(
-                f"Continuing {self.session.path} after {counted(count, 'exchange')}."
+                f"Continuing {self.session.path} after {counted(count, 'exchange')}. The last:"
             )
+            self.terminal.note(_last_exchange(self.session.turns))
         self.terminal.note("/help lists the commands. Ctrl-C stops an answer. Ctrl-D leaves.")
         self._ask_for_result()
         self.terminal.gap()
@@ -214,8 +216,10 @@ class Interactive:
             self._attached.pop()
             self.terminal.reply("Took back the file.")
         elif starts := exchange_starts(self.session.turns):
+            taken = _last_exchange(self.session.turns)
             self.session.truncate(starts[-1])
             self.terminal.reply(f"Took back the last exchange, leaving {len(starts) - 1}.")
+            self.terminal.note(taken)
         elif self._cleared:
             self.session.extend(self._cleared)
             self._cleared = []
@@ -337,6 +341,19 @@ class _Completer(Completer):
             yield from self._commands.get_completions(document, event)
         elif name in self._arguments:
             yield from self._arguments[name].get_completions(Document(rest), event)
+
+
+def _last_exchange(turns: list[Message]) -> str:
+    """A line or two of each of its messages."""
+    lines = []
+    for message in turns[exchange_starts(turns)[-1] :]:
+        if isinstance(content := message.get("content"), list):
+            content = " ".join(
+                str(x.get("text", "[image]")) for x in content if isinstance(x, dict)
+            )
+        text = " ".join(str(content or "[no text]").split())
+        lines.append(f"  {message['role']}: {text[:_SHOWN]}{'…' * (len(text) > _SHOWN)}")
+    return "\n".join(lines)
 
 
 def _unquoted(name: str) -> str:

@@ -30,6 +30,7 @@ class Whereabouts:
         None,
         "Keep the model loaded for later calls, until it has been idle this long: 90s, 10m, 2h "
         "or forever. 0 loads it for this call alone.",
+        heading="Where the model runs",
         envvar="XRUN_KEEP_ALIVE",
         metavar="TIME",
     )

@@ -1,0 +1,217 @@
+"""Tables in and out."""
+
+import csv
+import io
+import json
+import os
+import tracemalloc
+from itertools import chain
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.batch.lines import texts
+from xrun.batch.table import write_table
+from xrun.batch.template import RowTemplate
+from xrun.errors import UsageError
+
+TEMPLATE = "Classify: {text}"
+ROWS = [["007", 'Café "{id}", 1;2'], ["1.10", "Two\nlines"], ["-5", "{text} {{x}}"]]
+PROMPTS = [f"Classify: {text}" for _, text in ROWS]
+
+
+def saved(rows, delimiter=",", end="\r\n"):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows(rows)
+    return file.getvalue().replace("\r\n", end)
+
+
+CLEAN = saved([["id", "text"], *ROWS])
+VARIANTS = {
+    "semicolons": saved([["id", "text"], *ROWS], ";").encode(),
+    "tabs": saved([["id", "text"], *ROWS], "\t", "\n").encode(),
+    "a byte order mark": CLEAN.encode("utf-8-sig"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "Excel's Unicode text": saved([["id", "text"], *ROWS], "\t").encode("utf-16"),
+    "CR alone": CLEAN.replace("\r\n", "\r").encode(),
+    "CRLF in a cell": CLEAN.replace("o\nl", "o\r\nl").encode(),
+    "no last line end": CLEAN.rstrip().encode(),
+    "empty rows": saved([[], ["id", "text"], ["", ""], ROWS[0], [], *ROWS[1:], [" ", ""]]).encode(),
+    "a title": saved([["Tickets, 2026", ""], ["", ""], ["id", "text"], *ROWS], ";").encode(),
+    "a title that is the column's name": f"Text\r\n{CLEAN}".encode(),
+    "a title with a lone quote": f'"Q3\n{CLEAN}'.encode(),
+    "a separator line": ("sep=;\n" + saved([["id", "text"], *ROWS], ";")).encode(),
+    "another letter case": saved([["ID", " Text "], *ROWS]).encode(),
+    "joined files": saved([["id", "text"], ROWS[0], ["id", "text"], *ROWS[1:]]).encode(),
+    "JSON Lines": "\n".join(json.dumps({"id": x, "Text": y}) for x, y in ROWS).encode(),
+    "a JSON list": json.dumps([{"id": x, "text": y} for x, y in ROWS], indent=1).encode("utf-16"),
+}
+
+
+def rows_of(data, template=TEMPLATE, size=2**16):
+    chunks = (data[at : at + size] for at in range(0, len(data), size))
+    return list(RowTemplate(template).rows(chunks, "t.csv"))
+
+
+def read(path, delimiter=","):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=delimiter))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(name):
+    rows = rows_of(VARIANTS[name])
+    assert [(x.custom_id, x.value, x.problem) for x in rows] == [
+        (str(number), {"prompt": prompt}, None) for number, prompt in enumerate(PROMPTS, 1)
+    ]
+    assert [row.cells.values[0] for row in rows] == ["007", "1.10", "-5"]
+
+
+@given(
+    st.lists(st.tuples(*[st.text('aé ,;\t"\n{', max_size=6).map("x{}".format)] * 2), min_size=1),
+    st.sampled_from(",;\t"),
+    st.integers(1, 40),
+)
+def test_cells_survive_any_chunks(rows, delimiter, size):
+    found = rows_of(saved([("id", "text"), *rows], delimiter).encode(), size=size)
+    assert [tuple(row.cells.values) for row in found] == rows
+
+
+def test_one_column_keeps_its_commas_and_a_template_its_json():
+    (row,) = rows_of(b"text\nHello, you; there", 'As {"a": {"b": 1}}, {{x}}, {}: {text}')
+    assert row.value["prompt"] == 'As {"a": {"b": 1}}, {x}, {}: Hello, you; there'
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"Title\nid;txet\n1;a", "no column 'text', but 'id', 'txet'.\nDid you mean {txet}?"),
+        (b'{"body": 1}', "no column 'text', but 'body'"),
+        (b"TEXT,Text\na,b", "several columns named 'text'"),
+        (b'id,text\n1,a\n2,"open\n3,b', "row at line 3"),
+        (b"id,text\n,\n", "no rows under its header"),
+        (b"", "is empty"),
+        (b"PK\x03\x04....", "Office file"),
+        (b"text\n" + b"a" * 9 * 2**20, "over 8 MiB"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_names_the_cause(data, message):
+    with pytest.raises(UsageError) as caught:
+        rows_of(data)
+    assert message in str(caught.value)
+
+
+@pytest.fixture
+def run(xrun, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def get(text, *arguments, **options):
+        Path("t.csv").write_text(text, newline="")
+        words = ("-i", "t.csv", "--template", TEMPLATE, "--table", "out.csv", "-n", 8)
+        return xrun("batch", *words, *arguments, **options)
+
+    return get
+
+
+def test_the_table_has_the_inputs_cells_and_the_answers_and_resumes(run, expect):
+    assert run(CLEAN, "-o", "out.jsonl")[0] == 0
+    answers = [expect(prompt).text for prompt in PROMPTS]
+    assert texts(Path("out.jsonl").read_text()) == dict(zip("123", answers, strict=True))
+    heads, *rows = table = read("out.csv")
+    assert heads == ["id", "text", "answer", "error"]
+    assert [row[:2] for row in rows] == ROWS
+    assert [(row[2].removeprefix("'"), row[3]) for row in rows] == [(x, "") for x in answers]
+
+    Path("out.jsonl").write_text(Path("out.jsonl").read_text().split("\n")[1] + '\n{"id": "b')
+    code, _, err = run(VARIANTS["a title"].decode(), "-o", "out.jsonl", "--resume")
+    assert (code, "1 row done, 2 to go" in err, read("out.csv", ";")) == (0, True, table)
+    code, _, err = run(CLEAN, "-o", "out.jsonl", "--resume", "--template", "Sum up {text}")
+    assert (code, "--template" in err, read("out.csv", ";")) == (2, True, table)
+
+
+def test_a_schema_gives_columns_and_a_bad_row_fails_alone(run):
+    fields = {"label": {"enum": ["=cmd()"]}, "id": {"const": [1]}, "sure": {"const": True}}
+    schema = json.dumps({"type": "object", "properties": fields, "required": list(fields)})
+    text = "id,text,@note\n1,Hi,=1+1\n2,,-\n3,a,b,c\n4,Ho\n"
+    code, out, err = run(text, "--schema", schema, "-n", 80)
+    answer = ["'=cmd()", "[1]", "true", ""]
+    cause = "Line 4 has 4 cells, and the header 3. Put quotes around a cell that holds ','."
+    assert read("out.csv") == [
+        ["id", "text", "'@note", "label", "id_2", "sure", "error"],
+        ["1", "Hi", "'=1+1", *answer],
+        ["2", "", "-", "", "", "", "Line 3 has no text under 'text'."],
+        ["3", "a", "b", "", "", "", cause, "c"],
+        ["4", "Ho", "", *answer],
+    ]
+    assert (code, len(out.splitlines()), "4 cells got a '" in err) == (5, 4, True)
+
+
+def test_objects_differ_in_their_keys_and_a_shard_has_its_own_rows(run):
+    objects = [{"text": "a", "n": 1}, {"text": "b"}, {"on": None, "text": "c", "custom_id": 7}]
+    _, out, _ = run("\n".join(map(json.dumps, objects)), "--shard", "1/2", "--table", "out.tsv")
+    assert texts(out).keys() == {"1", 7}
+    assert [row[:4] for row in read("out.tsv", "\t")] == [
+        ["text", "n", "on", "custom_id"],
+        ["a", "1", "", ""],
+        ["c", "", "", "7"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "it exists"),
+        (("--resume", "-o", "new.jsonl"), "it exists"),
+        (("--table", "t.csv", "--overwrite"), "it is the input"),
+        (("--table", "both", "-o", "both"), "-o names it too"),
+        (("--table", "no/out.csv"), "does not exist"),
+        (("--table", "out.xlsx"), "CSV or TSV"),
+        (("--template", "{{text}}"), "names no column"),
+    ],
+)
+def test_nothing_is_lost_to_a_slip(run, arguments, message):
+    Path("out.csv").write_text("mine")
+    code, _, err = run(CLEAN, *arguments)
+    assert (code, message in err) == (2, True)
+    files = {path.name: path.read_bytes() for path in Path().iterdir()}
+    assert files == {"out.csv": b"mine", "t.csv": CLEAN.encode()}
+
+
+def test_a_table_without_a_template_says_so(run, xrun):
+    Path("t.csv").write_text(CLEAN)
+    code, out, err = xrun("batch", "-i", "t.csv")
+    assert (code, out, "--template" in err) == (2, "", True)
+
+
+def test_a_full_disk_leaves_the_old_table(run, monkeypatch):
+    def fail(descriptor):
+        raise OSError(28, os.strerror(28))
+
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    code, _, err = run(CLEAN, "--overwrite")
+    assert (code, "Cannot write out.csv: No space" in err) == (4, True)
+    assert (Path("out.csv").read_text(), len(list(Path().iterdir()))) == ("old", 2)
+
+
+@pytest.mark.parametrize("count", [5000, pytest.param(100_000, marks=pytest.mark.full)])
+def test_memory_stays_flat(tmp_path, count):
+    def rows():
+        lines = (f"{number},{'word ' * 400}\n".encode() * 10 for number in range(count // 10))
+        return RowTemplate(TEMPLATE).rows(chain([b"id,text\n"], lines), "t.csv")
+
+    with (tmp_path / "results").open("w+b") as results:
+        for number in range(count, 0, -1):
+            error = {"message": f"Row {number}"}
+            line = {"xrun": {"row": number}, "response": None, "error": error}
+            results.write(json.dumps(line).encode() + b"\n")
+        rows_of(CLEAN.encode())  # What it imports does not count.
+        tracemalloc.start()
+        write_table(tmp_path / "out.csv", rows, results, None, ",")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 3e6  # The table has 2 KB a row.
+    assert read(tmp_path / "out.csv")[-1][::3] == [str(count // 10 - 1), f"Row {count}"]

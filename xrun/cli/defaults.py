@@ -1,0 +1,165 @@
+"""Where an option's value comes from: the command line, an XRUN_ variable, or the config file."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xrun.cli.values import parse_value
+from xrun.errors import UsageError
+from xrun.fields import Setting, declared
+from xrun.io.text import read_text_file
+from xrun.options import EngineOptions
+
+COMMAND_LINE = "the command line"
+# By their modules, which only a call that has a config file needs to import.
+SAVED_KINDS = {
+    "EngineOptions": "xrun.options",
+    "Settings": "xrun.settings",
+    "Whereabouts": "xrun.cli.chat.whereabouts",
+    "ServerOptions": "xrun.serve.options",
+}
+_PRESETS = "presets"
+_MOST_BYTES = 2**20
+# These exclude each other, so the source that wins for one wins for all.
+_DRAFTING = {"mtp", "draft", "speculative_config"}
+
+
+class Chosen(NamedTuple):
+    value: Any
+    origin: str
+
+
+class Origins(dict[str, str]):
+    """For each option that is not at its default, where its value came from."""
+
+    @property
+    def typed(self) -> set[str]:
+        return {name for name, origin in self.items() if origin == COMMAND_LINE}
+
+
+@dataclass
+class SavedDefaults:
+    """The config file: options at its top, and more under each [presets.NAME]."""
+
+    common: dict[str, Chosen] = field(default_factory=dict)
+    presets: dict[str, dict[str, Chosen]] = field(default_factory=dict)
+
+    def resolve(self, given: Mapping[str, Chosen]) -> dict[str, Chosen]:
+        """`given` wins, then the variables, then the preset that the model names, then the rest."""
+        model = given.get("model") or self.common.get("model")
+        preset = self.presets.get(model.value, {}) if model else {}
+        chosen = {"model": preset["model"]} if preset else {}
+        for layer in (given, dict(_variables()), preset, self.common):
+            settled = _DRAFTING if _DRAFTING & chosen.keys() else ()
+            chosen = {name: each for name, each in layer.items() if name not in settled} | chosen
+        return chosen
+
+
+def model_of(name: str) -> str:
+    """A preset's model, for the commands that take no other option from it."""
+    preset = read_saved().presets.get(name)
+    return preset["model"].value if preset else name
+
+
+def config_path() -> Path:
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "xrun", "config.toml")
+    return Path(os.path.expanduser(os.environ.get("XRUN_CONFIG") or usual))  # noqa: PTH111
+
+
+def read_saved() -> SavedDefaults:
+    if not (os.path.exists(path := config_path()) or os.environ.get("XRUN_CONFIG")):  # noqa: PTH110
+        return SavedDefaults()
+    return _ConfigFile(path).read()
+
+
+def _variables() -> Iterator[tuple[str, Chosen]]:
+    for name, setting in declared(EngineOptions).items():
+        variable = f"XRUN_{name.upper()}"
+        if not setting.envvar and (text := os.environ.get(variable)):
+            value = setting.check(parse_value(setting, text), f"${variable}")
+            yield name, Chosen(value, f"${variable}")
+
+
+class _ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._text = read_text_file(path, f"The config file {path}", limit=_MOST_BYTES)
+        self._settings = {
+            spelling: setting
+            for kind, module in SAVED_KINDS.items()
+            for setting in declared(getattr(import_module(module), kind)).values()
+            for spelling in map(_normal, [setting.name, *setting.flags.split()])
+            # A file's name would mean another file in each folder.
+            if len(spelling) > 2 and not (setting.metavar or "").startswith("FILE")
+        }
+
+    def read(self) -> SavedDefaults:
+        try:
+            document = _parse(self._text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"{self._path} is not valid TOML: {error}.\n"
+                'Write one option on each line, with text in quotes: max-model-len = "4K"'
+            ) from error
+        presets = document.pop(_PRESETS, {})
+        saved = SavedDefaults(self._options(document))
+        for name, table in presets.items() if isinstance(presets, dict) else [("", None)]:
+            if isinstance(table, dict):
+                saved.presets[name] = self._options(table, _PRESETS, name)
+            if "model" not in saved.presets.get(name, ()):
+                raise UsageError(
+                    f"{self._place(_PRESETS, *filter(None, [name]))}: a preset needs a model.\n"
+                    'Write [presets.NAME], and under it model = "OWNER/MODEL".'
+                )
+        return saved
+
+    def _options(self, table: Mapping[str, Any], *within: str) -> dict[str, Chosen]:
+        options = {}
+        for key, value in table.items():
+            place = self._place(*within, key)
+            if (setting := self._settings.get(_normal(key))) is None:
+                raise UsageError(f"{place}: there is no option {key!r}. {self._advice(key, value)}")
+            options[setting.name] = Chosen(_checked(setting, value, f"{place}: {key}"), place)
+        return options
+
+    def _advice(self, key: str, value: object) -> str:
+        if close := get_close_matches(_normal(key), self._settings, n=1, cutoff=0.75):
+            return f"Did you mean {close[0]}?"
+        if isinstance(value, dict):
+            return f"A preset begins with [{_PRESETS}.NAME]."
+        return "Engine, generation and server options can be saved, but none that names a file."
+
+    def _place(self, *keys: str) -> str:
+        """tomllib keeps no positions. A key's line is the last that names it and has none above."""
+        lines, found = self._text.split("\n"), ""
+        for at in (at for at, line in enumerate(lines) if keys[-1] in line):
+            with suppress(ValueError):  # The line is within a value.
+                if _has(_parse("\n".join(lines[:at])), keys):
+                    break
+                found = f", line {at + 1}"
+        return f"{self._path}{found}"
+
+
+def _parse(text: str) -> dict[str, Any]:
+    import tomllib  # Most calls have no file to read.
+
+    return tomllib.loads(text)
+
+
+def _has(table: object, keys: tuple[str, ...]) -> bool:
+    return not keys or (
+        isinstance(table, dict) and keys[0] in table and _has(table[keys[0]], keys[1:])
+    )
+
+
+def _normal(key: str) -> str:
+    return key.lower().replace("_", "-").lstrip("-")
+
+
+def _checked(setting: Setting, value: object, label: str) -> Any:
+    return setting.check(parse_value(setting, value) if isinstance(value, str) else value, label)

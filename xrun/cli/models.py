@@ -1,0 +1,154 @@
+"""`xrun models`: list, download and remove the hub's models."""
+
+import os
+import sys
+from contextlib import suppress
+from datetime import datetime
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from xrun.cli.defaults import model_of
+from xrun.cli.options import completions
+from xrun.cli.stdin import stdin_is_terminal
+from xrun.cli.terminal import Terminal
+from xrun.errors import ModelError, TooLargeError, UsageError, first_line
+from xrun.io.cache import WEIGHTS, CacheEntry, entries, remove_entries
+from xrun.options import EngineOptions
+from xrun.sizes import format_size
+
+if TYPE_CHECKING:
+    from xrun.checkpoint import Checkpoint
+    from xrun.checkpoint.downloads import Download
+
+_ALIASES = {"ls": "list", "remove": "rm", "download": "pull"}
+
+
+def models(
+    terminal: Terminal,
+    action: Annotated[
+        str, Argument(metavar="ACTION", help="list, pull or rm.", **completions("list pull rm"))
+    ] = "list",
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A hub id, OWNER/REPO:QUANT or a preset.")
+    ] = None,
+    revision: Annotated[
+        str | None, Option(metavar="NAME", help="The branch, tag or commit to pull.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
+) -> None:
+    """List, download or remove models.
+
+    xrun models
+    xrun models pull HuggingFaceTB/SmolLM2-135M-Instruct
+    xrun models rm HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    action = _ALIASES.get(action.lower(), action.lower())
+    if action == "list" and model is None:
+        _list(terminal, as_json)
+    elif action == "pull" and model:
+        _pull(model_of(model), revision, terminal)
+    elif action == "rm" and model:
+        _remove(model_of(model), yes, terminal)
+    else:
+        raise UsageError("Write xrun models, xrun models pull MODEL or xrun models rm MODEL.")
+
+
+def _list(terminal: Terminal, as_json: bool) -> None:
+    from xrun.checkpoint.downloads import Downloads
+
+    found, rows = Downloads().models, []
+    with terminal.progress("Checking", len(found), "models") as advance:
+        for each in found:
+            rows.append(_row(each))
+            advance(1)
+    width = max((len(row["model"]) for row in rows), default=0)
+    lines = [f"{'MODEL':<{width}}  {'SIZE':>10}  {'PACKED':>10}  RUNS"] if rows else []
+    for row in rows:
+        packed = format_size(row["packed_bytes"]) if row["packed_bytes"] else "-"
+        runs = "yes" if row["runs"] else f"no: {row['problem']}"
+        lines.append(
+            f"{row['model']:<{width}}  {format_size(row['bytes']):>10}  {packed:>10}  {runs}"
+        )
+    terminal.write_result({"models": rows}, "".join(f"{line}\n" for line in lines), as_json)
+    if not (rows or as_json):
+        terminal.note("No model is downloaded. `xrun models pull MODEL` fetches one.")
+
+
+def _row(download: "Download") -> dict[str, Any]:
+    from xrun.checkpoint import open_checkpoint
+
+    problem = None
+    try:
+        if download.has_weights:
+            _require_support(open_checkpoint(download.place))
+        else:
+            problem = "its weights are not downloaded"
+    except ModelError as error:
+        folder = download.place.partition(":")[0]
+        cause = first_line(str(error).replace(download.place, "it").replace(f"{folder}/", ""))
+        problem = cause.partition(". ")[0].rstrip(".")
+    return {
+        "model": download.name,
+        "bytes": download.size,
+        "packed_bytes": sum(each.size for each in _packed([download])),
+        "used": datetime.fromtimestamp(download.used).date().isoformat(),
+        "runs": problem is None,
+        "problem": problem,
+    }
+
+
+def _require_support(checkpoint: "Checkpoint") -> None:
+    """Whether it fits depends on the options, which `xrun plan` takes."""
+    from xrun.plan import make_plan
+
+    with suppress(TooLargeError):
+        make_plan(
+            EngineOptions(device="cpu", backend="torch", max_num_seqs=1, max_model_len=16),
+            checkpoint,
+        )
+
+
+def _pull(name: str, revision: str | None, terminal: Terminal) -> None:
+    from xrun.checkpoint import open_checkpoint
+
+    if os.path.exists(name):  # noqa: PTH110
+        raise UsageError(f"{name} is on this machine already. Give a hub id, such as OWNER/MODEL.")
+    checkpoint = open_checkpoint(name, revision, terminal.progress)
+    _require_support(checkpoint)  # before gigabytes are fetched in vain
+    checkpoint.fetch_weights(terminal.progress)
+    size = sum(each.nbytes for each in checkpoint.stored.values())
+    terminal.note(f"{name} is ready ({format_size(size)}). Run it with: xrun chat -m {name}")
+
+
+def _remove(name: str, yes: bool, terminal: Terminal) -> None:
+    from xrun.checkpoint.downloads import Downloads
+
+    downloads = Downloads()
+    if not (chosen := downloads.named(name)):
+        close = get_close_matches(name, [each.name for each in downloads.models], n=1)
+        advice = f"Did you mean {close[0]}?" if close else "`xrun models` lists those that are."
+        raise UsageError(f"{name} is not among the downloads. {advice}")
+    packed = _packed(chosen)
+    size = format_size(sum(each.size for each in chosen) + sum(each.size for each in packed))
+    what = f"{', '.join(each.name for each in chosen)} ({size})"
+    if not (yes or _agrees(f"Remove {what}? Other programs share this download.", terminal)):
+        terminal.note("Nothing was removed.")
+        return
+    downloads.remove(chosen)
+    remove_entries(packed)
+    terminal.note(f"Removed {what}.")
+
+
+def _agrees(question: str, terminal: Terminal) -> bool:
+    if not stdin_is_terminal():
+        raise UsageError("There is no terminal to ask on. Pass --yes to remove it.")
+    terminal.show(f"{question} [y/N] ")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _packed(downloads: list["Download"]) -> list[CacheEntry]:
+    names = {each.name.lower() for each in downloads}
+    return [each for each in entries(WEIGHTS) if each.description()["model"].lower() in names]

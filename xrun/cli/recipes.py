@@ -1,0 +1,50 @@
+"""The options of vLLM's recipes that a command may not declare, and what becomes of them."""
+
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    reason: str
+    harmless: tuple[str, ...] = ()  # values that ask for nothing
+
+
+# These need not change an answer. Calls and reasoning are always read, in the model's own form.
+IGNORED_FLAGS = """
+--trust-remote-code --disable-sliding-window --disable-log-requests --enable-auto-tool-choice
+--language-model-only --async-scheduling --no-async-scheduling --enable-chunked-prefill
+--no-enable-chunked-prefill --disable-async-output-proc --disable-custom-all-reduce
+--disable-log-stats --enable-log-requests --no-enable-log-requests --disable-uvicorn-access-log
+--enable-prompt-tokens-details --skip-mm-profiling --enable-sleep-mode --calculate-kv-scales
+--disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --disable-cascade-attn
+"""
+IGNORED_VALUES = """
+--mm-processor-cache-gb --host --port --api-key --served-model-name --reasoning-parser
+--tool-call-parser --generation-config --override-generation-config --default-chat-template-kwargs
+--allowed-local-media-path --allowed-origins --distributed-executor-backend --attention-backend
+--mamba-ssm-cache-dtype --mamba-cache-dtype --mamba-cache-mode --mamba-block-size --moe-backend
+--compilation-config -cc --cudagraph-capture-sizes --max-cudagraph-capture-size --swap-space
+--max-seq-len-to-capture --kv-cache-memory-bytes --limit-mm-per-prompt --mm-encoder-tp-mode
+--mm-processor-cache-type --long-prefill-token-threshold --performance-mode --stream-interval
+--safetensors-load-strategy --uvicorn-log-level --chat-template-content-format --max-log-len
+"""
+
+_LORA = Refusal("xrun applies no LoRA adapter. Merge it into the model's weights first.")
+_POOLING = "xrun only generates text, and serves no embeddings, scores or classes."
+_CONFIG = Refusal("Make that change in a copy of the model's config.json.")
+REFUSED = {
+    **dict.fromkeys(("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"), _LORA),
+    **dict.fromkeys(("--task", "--runner"), Refusal(_POOLING, ("auto", "generate"))),
+    "--convert": Refusal(_POOLING, ("auto", "none")),
+    **dict.fromkeys(("--pooler-config", "--embedding", "--embeddings"), Refusal(_POOLING)),
+    **dict.fromkeys(("--hf-overrides", "--rope-scaling", "--rope-theta"), _CONFIG),
+    "--chat-template": Refusal("Save it as chat_template.jinja in a copy of the model's folder."),
+    "--tokenizer-mode": Refusal("xrun reads the model's own tokenizer.", ("auto", "hf", "slow")),
+    "--load-format": Refusal("xrun tells it from the files.", ("auto", "safetensors", "gguf")),
+    "--load-in-low-bit": Refusal("Use --quantization."),
+    "--mm-processor-kwargs": Refusal("--max-image-pixels bounds an image's size."),
+    "--cpu-offload-gb": Refusal("--n-cpu-moe keeps experts in host memory.", ("0",)),
+    **dict.fromkeys(
+        ("--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"),
+        Refusal("xrun splits a model only with --tensor-parallel-size.", ("1",)),
+    ),
+}

@@ -1,0 +1,75 @@
+"""The values of options, read from their text."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_origin
+
+from typer import BadParameter
+
+from xrun.fields import Setting
+from xrun.io.json_input import parse_json, read_json_file
+from xrun.io.text import decode_text
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_TRUTH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+def parse_tokens(value: str) -> int | None:
+    """A count such as 4096, 64K or 1M. vLLM's `auto` and -1 leave it to the plan."""
+    if value.lower() in ("auto", "-1"):
+        return None
+    match = re.fullmatch(r"(\d{1,12})|(\d{1,6}(?:\.\d+)?)([km])", value.strip().lower())
+    if not match:
+        raise BadParameter(f"{value!r} is not a number of tokens, such as 4096 or 64K.")
+    if match[1]:
+        return int(match[1])
+    return int(float(match[2]) * (2**10 if match[3] == "k" else 2**20))
+
+
+def parse_object(value: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise BadParameter(f"not JSON ({error}). Quote it like '{{\"key\": 1}}'.") from error
+    if not isinstance(parsed, dict):
+        raise BadParameter("it must be a JSON object, like '{\"key\": 1}'.")
+    return parsed
+
+
+def parse_text(value: str) -> str:
+    """Decode an argument again if the locale could not."""
+    if re.search("[\udc80-\udcff]", value):
+        return decode_text(os.fsencode(value), "An argument")
+    return value
+
+
+def parse_file(path: str) -> object:
+    """A file's JSON, or JSON that stands in place of its name."""
+    if path.lstrip().startswith(("{", "[")) and not os.path.exists(path):  # noqa: PTH110
+        return parse_json(parse_text(path), "The value")
+    if (content := read_json_file(Path(path), "The file")) is None:
+        raise BadParameter(f"{path} holds only null.")  # It would pass for an absent option.
+    return content
+
+
+PARSERS: dict[str | None, Callable[[str], object]] = {
+    "TOKENS": parse_tokens,
+    "TEXT": parse_text,
+    "JSON": parse_object,
+    "FILE|JSON": parse_file,
+}
+
+
+def parse_value(setting: Setting, text: str) -> Any:
+    """As its option would. Text that cannot be read stays, for the setting's check to refuse."""
+    if (kind := setting.kinds[0]) is bool:
+        return _TRUTH.get(text.lower(), text)
+    if get_origin(kind) is Sequence:
+        return [text]
+    with suppress(ValueError, BadParameter):
+        return PARSERS.get(setting.metavar, kind)(text)
+    return text
