@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, errors, scan_cache_dir
+from huggingface_hub import (
+    CachedFileInfo,
+    CachedRepoInfo,
+    HFCacheInfo,
+    constants,
+    errors,
+    scan_cache_dir,
+)
 
 from xrun.checkpoint.gguf.names import is_gguf, quants
 from xrun.errors import RunError
@@ -28,7 +35,7 @@ class Downloads:
     def __init__(self) -> None:
         self._cache: HFCacheInfo | None
         try:
-            self._cache = scan_cache_dir()
+            self._cache = scan_cache_dir(constants.HF_HUB_CACHE)
         except errors.CacheNotFound:
             self._cache = None
         found = (x for x in (self._cache.repos if self._cache else ()) if x.repo_type == "model")
