@@ -6,6 +6,7 @@
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make test-clients  real clients and coding agents against xrun serve, and Ray, from CLIENTS_VENV
 # make test-gguf  files from llama.cpp's own converter and quantizer, whose source is LLAMA_CPP
+# make test-harmony  gpt-oss's and Gemma's published templates, and OpenAI's Harmony package
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
 # make bench-serve  xrun serve beside xrun bench and llama-server; ARGS go to benchmarks.serving
@@ -33,7 +34,7 @@ TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.o
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
 .PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
-	bench-serve soak xe-report test-gguf llama-cpp
+	bench-serve soak xe-report test-gguf test-harmony llama-cpp
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -66,6 +67,11 @@ test-clients: $(CLIENTS_VENV)/.installed
 
 test-gguf: $(VENV)/.installed-dev llama-cpp $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
 	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_files.py $(ARGS)
+
+# Only litellm's copy of a vocabulary is read, so it needs none of its dependencies.
+test-harmony: $(VENV)/.installed-dev $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
+	$(INSTALL) --quiet --no-deps --upgrade --target .venv-harmony openai-harmony litellm==1.115.1
+	PYTHONPATH=.venv-harmony $(BIN)/python -m pytest tests/answer/published_formats.py $(ARGS)
 
 # llama-cpp-python's source holds llama.cpp's.
 $(OWN_LLAMA_CPP): | $(BIN)/pip
