@@ -9,7 +9,7 @@ from xrun.kernels import ops
 from xrun.kernels.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
-from xrun.models.layers import RMSNorm, Update
+from xrun.models.layers import ResidualUpdate, RMSNorm
 from xrun.models.moe import Experts
 from xrun.models.rope import Angles, Rope
 from xrun.models.step import Step
@@ -44,10 +44,10 @@ class Layer(Protocol):
         self,
         step: Step,
         residual: Tensor,
-        update: Update | None,
+        update: ResidualUpdate | None,
         angles: Angles,
         tap: Operand | None,
-    ) -> Update: ...
+    ) -> ResidualUpdate: ...
 
 
 class Block:
@@ -73,10 +73,10 @@ class Block:
         self,
         step: Step,
         residual: Tensor,
-        update: Update | None,
+        update: ResidualUpdate | None,
         angles: Angles,
         tap: Operand | None = None,
-    ) -> Update:
+    ) -> ResidualUpdate:
         """`tap` gets a copy of the stream as the block before left it."""
         normed = partial(step.operand, "normed", len(residual), self.before_mixer.width)
         x = self.before_mixer(step, residual, update, normed(self.mixer.readers))
@@ -86,9 +86,9 @@ class Block:
         x = self.before_feed_forward(step, residual, update, normed(self.feed_forward.readers))
         return self._finish(step, residual, self.feed_forward(step, x))
 
-    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> Update:
+    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> ResidualUpdate:
         return _summed(step, share, self.after_feed_forward)
 
 
-def _summed(step: Step, share: Tensor, norm: RMSNorm | None) -> Update:
-    return Update(step.summed(share), norm.weight if norm else None)
+def _summed(step: Step, share: Tensor, norm: RMSNorm | None) -> ResidualUpdate:
+    return ResidualUpdate(step.summed(share), norm.weight if norm else None)

@@ -12,7 +12,7 @@ from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.embedding import Embedding
 from xrun.models.images import ImageLayout
-from xrun.models.layers import Linear, RMSNorm, Update
+from xrun.models.layers import Linear, ResidualUpdate, RMSNorm
 from xrun.models.mtp import MtpNetwork
 from xrun.models.rope import Angles
 from xrun.models.step import Step
@@ -39,7 +39,7 @@ class Decoder:
         embedding_gain: float = 1.0,
         logits_gain: float = 1.0,
         logits_cap: float | None = None,
-        norm: Callable[[Step, Tensor, Update | None], Operand] | None = None,
+        norm: Callable[[Step, Tensor, ResidualUpdate | None], Operand] | None = None,
         mtp: MtpNetwork | None = None,
     ) -> None:
         """`choose` gives a layer's parts, from its number and its name in the checkpoint."""

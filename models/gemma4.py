@@ -12,7 +12,7 @@ from xrun.models.block import Block, Sublayers
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.gemma4_inputs import LayerInput, PerLayerEmbedding
-from xrun.models.layers import MLP, RMSNorm, Update
+from xrun.models.layers import MLP, ResidualUpdate, RMSNorm
 from xrun.models.moe import Experts
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
@@ -64,7 +64,7 @@ class Gemma4Block(Block):
         if config.get("hidden_size_per_layer_input"):
             self.layer_input = LayerInput(config, loader, name)
 
-    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> Update:
+    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> ResidualUpdate:
         update = super()._finish(step, residual, share)
         if self.experts and self.after_feed_forward:
             both = Operand(step.workspace.take("both", *residual.shape))
@@ -72,8 +72,8 @@ class Gemma4Block(Block):
             steering = Operand(step.workspace.take("steering", *residual.shape))
             self.router_norm(step, residual, None, steering)
             routed = self.experts(step, self.before_experts(step, residual, None), steering)
-            routed_update = Update(step.summed(routed), self.after_experts.weight)
-            update = Update(
+            routed_update = ResidualUpdate(step.summed(routed), self.after_experts.weight)
+            update = ResidualUpdate(
                 self.after_feed_forward(step, both.values, routed_update, steering).values
             )
         if self.layer_input:

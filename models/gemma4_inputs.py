@@ -7,7 +7,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.operand import BLOCK, Operand
 from xrun.models.config import Config
-from xrun.models.layers import Linear, RMSNorm, Update
+from xrun.models.layers import Linear, ResidualUpdate, RMSNorm
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
@@ -64,10 +64,10 @@ class LayerInput:
         self.norm = RMSNorm(config, loader, f"{name}.post_per_layer_input_norm")
         self.activation = config.activation
 
-    def __call__(self, step: Step, residual: Tensor, update: Update) -> Update:
+    def __call__(self, step: Step, residual: Tensor, update: ResidualUpdate) -> ResidualUpdate:
         x = self.norm(step, residual, update)  # for the sum, which the gate reads without a norm
         step.run(ops.Gather(x=residual, out=x))
         own = step.workspace.take(_BUFFER, x.rows, self.layers, self.size)[:, self.number]
         gate, inner = self.gate(step, x, "projected"), step.workspace.operand("inner", *own.shape)
         step.run(ops.Activate(gate=gate, up=own, out=inner, activation=self.activation))
-        return Update(self.out(step, inner, "update"), self.norm.weight)
+        return ResidualUpdate(self.out(step, inner, "update"), self.norm.weight)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
-from xrun.models.tower import Dense, Heartbeat, Layer, LayerNorm, Tower
+from xrun.models.tower import Dense, Heartbeat, LayerNorm, Tower, TowerLayer
 from xrun.quant.loader import Loader
 
 # Here and below, the published checkpoints' name comes first, and then transformers' own.
@@ -97,11 +97,11 @@ class HunyuanTower(Tower):
     def _last_norm(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), (self.hidden,), self.after_rms, self.epsilon)
 
-    def _layer(self, loader: Loader, name: str) -> Layer:
+    def _layer(self, loader: Loader, name: str) -> TowerLayer:
         width, inner, pick = self.width, self.inner, partial(loader.pick, f"{name}.")
         norm = partial(LayerNorm, loader, width=width, epsilon=self.epsilon)
         *qkv, out = (Dense(loader, f"{name}.self_attn.{x}_proj", width, width) for x in "qkvo")
-        return Layer(
+        return TowerLayer(
             attention_norm=norm(pick("input_layernorm", "layer_norm1")),
             qkv=qkv,
             out=out,

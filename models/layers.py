@@ -19,7 +19,7 @@ from xrun.quant.part import LinearSpec, Matrix
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
-class Update(NamedTuple):
+class ResidualUpdate(NamedTuple):
     """What a layer adds to the residual stream. The next norm does that, as `ops.Norm` says."""
 
     values: Tensor
@@ -35,7 +35,11 @@ class RMSNorm:
         self.weight = loader.vector(f"{name}.{key}", self.width, config.norm_offset, gain=gain)
 
     def __call__(
-        self, step: Step, residual: Tensor, update: Update | None, out: Operand | None = None
+        self,
+        step: Step,
+        residual: Tensor,
+        update: ResidualUpdate | None,
+        out: Operand | None = None,
     ) -> Operand:
         """Adds the last layer's update to the residual stream on the way."""
         out = out or step.workspace.operand("normed", len(residual), self.width)

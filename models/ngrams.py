@@ -12,7 +12,7 @@ from xrun.kernels.operand import BLOCK
 from xrun.kernels.ops.lagged import Lagged
 from xrun.models.cache import Cache
 from xrun.models.config import Config
-from xrun.models.layers import Linear, Update
+from xrun.models.layers import Linear, ResidualUpdate
 from xrun.models.step import Step
 from xrun.models.streams import GroupedNorm
 from xrun.quant.loader import Loader
@@ -89,7 +89,7 @@ class NgramLayer:
     def reserve(self, cache: Cache) -> None:
         cache.add_ring(self, (self.width,), reach=(self.taps - 1) * self.table.size)
 
-    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> None:
+    def __call__(self, step: Step, streams: Tensor, update: ResidualUpdate | None) -> None:
         take, rows, spans = step.workspace.take, len(streams), step.spans
         recent = take("recent tokens", rows, self.table.size, dtype=torch.int32)
         step.run(

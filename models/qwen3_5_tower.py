@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xrun.models.config import Config
 from xrun.models.images import Grid, ImageLayout
-from xrun.models.tower import Dense, Heartbeat, Layer, LayerNorm, Tower, Turn
+from xrun.models.tower import Dense, Heartbeat, LayerNorm, Tower, TowerLayer, Turn
 from xrun.quant.loader import Loader
 
 _EPSILON = 1e-6
@@ -67,7 +67,7 @@ class QwenTower(Tower):
         side = math.isqrt(len(table))
         self.table = table[: side**2].view(side, side, width)
         self.layers = [
-            Layer(
+            TowerLayer(
                 attention_norm=norm(f"{block}.norm1"),
                 qkv=[dense(f"{block}.attn.qkv", 3 * width, width)],
                 out=dense(f"{block}.attn.proj", width, width),

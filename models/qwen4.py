@@ -15,7 +15,7 @@ from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.deltanet import DeltaNet
-from xrun.models.layers import MLP, Linear, RMSNorm, Update
+from xrun.models.layers import MLP, Linear, ResidualUpdate, RMSNorm
 from xrun.models.moe import Experts
 from xrun.models.ngrams import NgramLayer
 from xrun.models.rope import Angles, Rope
@@ -70,17 +70,17 @@ class StreamBlock:
         self,
         step: Step,
         residual: Tensor,
-        update: Update | None,
+        update: ResidualUpdate | None,
         angles: Angles,
         tap: Operand | None = None,
-    ) -> Update:
+    ) -> ResidualUpdate:
         if self.ngrams:
             self.ngrams(step, residual, update)
             update = None
         x, gates = self.before_mixer.read(step, residual, update, self.mixer.readers)
-        update = Update(step.summed(self.mixer(step, x, angles)), gain=gates)
+        update = ResidualUpdate(step.summed(self.mixer(step, x, angles)), gain=gates)
         x, gates = self.before_feed_forward.read(step, residual, update, self.feed_forward.readers)
-        return Update(step.summed(self.feed_forward(step, x)), gain=gates)
+        return ResidualUpdate(step.summed(self.feed_forward(step, x)), gain=gates)
 
 
 class StreamMtpHead:
@@ -103,7 +103,7 @@ class StreamMtpHead:
     def __call__(
         self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles, out: Operand | None
     ) -> Operand:
-        update = Update(
+        update = ResidualUpdate(
             self.fc_embedding(step, self.embedding_norm(step, embedded, None), "update")
         )
         each = self.hidden_norm(step, hidden, None).reshaped(embedded.shape[1])

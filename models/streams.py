@@ -9,7 +9,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.operand import BLOCK, Operand, round_up
 from xrun.models.config import Config
-from xrun.models.layers import Linear, Update
+from xrun.models.layers import Linear, ResidualUpdate
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
@@ -26,7 +26,7 @@ class GroupedNorm:
         self.weight = loader.vector(f"{name}.weight", self.width, config.norm_offset, gain=gain)
 
     def __call__(
-        self, step: Step, streams: Tensor, update: Update | None, begins: bool = False
+        self, step: Step, streams: Tensor, update: ResidualUpdate | None, begins: bool = False
     ) -> Operand:
         """An update's gain holds its gates."""
         out = step.workspace.operand("wide", *streams.shape)
@@ -59,11 +59,11 @@ class HyperConnection:
         padded = (1, round_up(rank))
         self._ones = loader.computed(padded, torch.float32, partial(torch.ones, padded))
 
-    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> Operand:
+    def __call__(self, step: Step, streams: Tensor, update: ResidualUpdate | None) -> Operand:
         return self.read(step, streams, update, ())[0]
 
     def read(
-        self, step: Step, streams: Tensor, update: Update | None, readers: Sequence[Matrix]
+        self, step: Step, streams: Tensor, update: ResidualUpdate | None, readers: Sequence[Matrix]
     ) -> tuple[Operand, Tensor]:
         """A layer's input, and the gates for its update."""
         normed, rows, rank = self.norm(step, streams, update), len(streams), self._ones.shape[1]
@@ -77,5 +77,5 @@ class HyperConnection:
     def spread(self, step: Step, embedded: Tensor) -> Tensor:
         """Each stream begins as the embedding."""
         streams = step.workspace.take(STREAMS, len(embedded), self.norm.width)
-        self.norm(step, streams, Update(embedded), begins=True)
+        self.norm(step, streams, ResidualUpdate(embedded), begins=True)
         return streams

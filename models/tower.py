@@ -53,7 +53,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class TowerLayer:
     attention_norm: LayerNorm
     qkv: Sequence[Dense]  # one module or three
     out: Dense
@@ -65,7 +65,7 @@ class Layer:
 class Tower(ABC):
     patch_embedding: Dense
     table: Tensor  # of positions: [side, side, width]
-    layers: list[Layer]
+    layers: list[TowerLayer]
     _fused = True  # until torch's own attention fails
 
     def __init__(self, config: Config, loader: Loader, layout: ImageLayout) -> None:
@@ -139,7 +139,7 @@ class Tower(ABC):
             out[rows] = merger(squares[rows])
         return out
 
-    def _run_layer(self, layer: Layer, x: Tensor, turn: Turn, heartbeat: Heartbeat) -> None:
+    def _run_layer(self, layer: TowerLayer, x: Tensor, turn: Turn, heartbeat: Heartbeat) -> None:
         patches = len(x)
         shape = (3, 1, self.heads, patches, self.width // self.heads)
         q, k, v = x.new_empty(shape, dtype=self.dtype)

@@ -85,6 +85,10 @@ def read_quantization(folder):
     return json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
 
 
+def widened(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 @functools.cache
 def _child():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_prepare_child)
@@ -124,7 +128,7 @@ def _write_reference(template, folder, tensors):
             )
             tensors[f"{moe}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
             tensors[f"{moe}.experts.down_proj"] = down
-    _write(template, folder, {name: tensor.float() for name, tensor in tensors.items()})
+    _write(template, folder, {name: widened(tensor) for name, tensor in tensors.items()})
     return edit_config(folder, remove=["quantization_config", "torch_dtype"], dtype="float32")
 
 

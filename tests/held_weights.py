@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.exports import widened
 from xrun.quant.loader import Loader
 
 # The most that a format moves a matrix of Gaussian weights, as a share of its norm.
@@ -57,7 +58,7 @@ def with_held_weights(source, packings, folder):
     stored = {}
     for file in source.glob("*.safetensors"):
         stored |= load_file(file)
-    held, changed = {name: each.float().clone() for name, each in stored.items()}, False
+    held, changed = {name: widened(each).clone() for name, each in stored.items()}, False
     for module, job in packings:
         if isinstance(job, torch.Tensor):
             name = f"{module}.weight"

@@ -162,8 +162,10 @@ def test_unloading_in_the_middle_of_a_step_does_not_wait_for_itself(tiny):
     """As a handler of TERM would."""
     llm = xrun.load(tiny("llama"), backend="torch", max_num_seqs=2, max_model_len=128)
     other = llm.stream("Ho")
-    llm.submit(llm.prepare("Hi", Settings()), lambda event: llm.unload_weights())
+    events = []
+    llm.submit(llm.prepare("Hi", Settings()), lambda x: (events.append(x), llm.unload_weights()))
     assert "unloaded" in other.wait().error
+    assert [type(each).__name__ for each in events].count("End") == 1
 
 
 def test_one_bad_prompt_is_named_before_any_starts(llm):

@@ -16,7 +16,7 @@ def entry(*turns):
     return {"conversations": [{"from": "human", "value": turn} for turn in turns]}
 
 
-ENTRIES = [entry(*PAIRS[0]), entry("alone"), entry(), {"id": 1}, entry(*PAIRS[1], "third")]
+ENTRIES = [entry(*PAIRS[0]), entry("a", None), entry("alone"), {"id": 1}, entry(*PAIRS[1], "third")]
 TEXT = json.dumps(ENTRIES, ensure_ascii=False, indent=1)
 
 
@@ -32,8 +32,9 @@ def encode(text):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.encode("cp1252"),
         "\n\n".join(map(json.dumps, ENTRIES)).encode(),
+        "\r".join(map(json.dumps, [*ENTRIES, entry(), {"conversations": [None, None]}])).encode(),
     ],
-    ids=["plain", "mark", "utf-16", "cp1252", "lines"],
+    ids=["plain", "mark", "utf-16", "cp1252", "lines", "CR alone"],
 )
 def test_files_give_the_first_two_turns_of_entries_that_have_two(tmp_path, data):
     (tmp_path / "data.json").write_bytes(data)
@@ -52,12 +53,12 @@ def test_a_file_larger_than_any_prompt_is_read(tmp_path):
         ('[{"messages": []}]', "no conversation"),
         (TEXT[:-20], "not valid JSON, in entry 5"),
         ("[" * 100_000, "nests more than 100"),
-        (json.dumps([entry("a", "b"), entry("a", None)]), "Entry 2 .* no text"),
+        (json.dumps([entry("a", "b"), entry("a", 3)]), "Entry 2 .* no text"),
         ("[3]", "Entry 1 .* not a JSON object"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("PAR1\0\1\2\3\4\5", "binary"),
     ],
-    ids=["empty", "other", "cut", "deep", "null", "number", "pointer", "binary"],
+    ids=["empty", "other", "cut", "deep", "no text", "number", "pointer", "binary"],
 )
 def test_malformed_files_are_named_with_the_cause(tmp_path, text, message):
     (tmp_path / "data.json").write_text(text)

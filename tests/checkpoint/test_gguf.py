@@ -39,7 +39,7 @@ def untranslated(monkeypatch):
     """These files hold no model."""
     monkeypatch.setattr(
         "xrun.checkpoint.gguf.checkpoint.translate",
-        lambda name, metadata, stored: Translation({}, {}, stored, lambda x, read: read(x)),
+        lambda name, metadata, stored: Translation({}, {}, stored, lambda x, read: read(x), {}),
     )
 
 

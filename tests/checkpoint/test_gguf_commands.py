@@ -35,7 +35,7 @@ NORMS = ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
 def model(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "xrun.checkpoint.gguf.checkpoint.translate",
-        lambda name, metadata, stored: Translation(CONFIG, {}, stored, lambda x, read: read(x)),
+        lambda name, metadata, stored: Translation(CONFIG, {}, stored, lambda x, read: read(x), {}),
     )
     tensors = {f"model.{x}.weight": (kind, (WIDTH, WIDTH)) for x, kind in MATRICES.items()}
     tensors |= {f"model.{x}.weight": (Type.F32, (WIDTH,)) for x in NORMS}

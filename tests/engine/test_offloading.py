@@ -134,9 +134,9 @@ def test_a_requeued_sequence_does_not_read_its_tokens_again(tiny, trained, monke
 def test_the_pool_is_the_plans_and_each_copy_feeds_the_watchdog(trained):
     runner = start(trained.folder, **HOST).runner
     pool, sizes = runner._host, runner.plan.offloading
-    slabs = pool._pages._slabs + pool._snapshots._slabs
+    slabs = pool.pages[0]._pages._slabs + pool._snapshots._slabs
     assert 0.049 * 2**30 < sum(slab.nbytes for slab in slabs) == sizes.bytes <= 0.05 * 2**30
-    assert len({pool._pages[x].data_ptr() for x in range(sizes.pages)}) == sizes.pages
+    assert len({pool.pages[0]._pages[x].data_ptr() for x in range(sizes.pages)}) == sizes.pages
     last = sizes.pages - 1
     runner._apply(SpillPages([0] * 3 * sizes.pages_a_copy, [last] * 3 * sizes.pages_a_copy))
     runner._apply(CopySnapshot(0, 4 + sizes.snapshots - 1))

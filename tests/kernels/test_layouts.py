@@ -37,5 +37,5 @@ def test_pages(build):
     written = build.normal(2, 2, 90, 2, 24)
     for slot, (keys, values) in enumerate(written):
         pages.write(slot, 5, keys, values)
-    found = torch.stack([torch.stack(pages.read(slot, 5, 95)) for slot in range(2)])
+    found = torch.stack([torch.stack(pages.read(slot, torch.arange(5, 95))) for slot in range(2)])
     assert torch.equal(found, written.bfloat16().float())

@@ -22,7 +22,7 @@ def test_the_size_is_the_total_over_ranks(tiny, ranks):
 
 def test_the_command_shows_it(xrun, tiny):  # noqa: F811
     _, out, _ = xrun("plan", "-m", tiny("qwen3"), "--kv-offloading-size", "0.5")
-    assert "Host memory       512.0 MiB for 131,072 tokens\n" in out
+    assert "Host memory           512.0 MiB for 131,072 tokens\n" in out
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ class Fault(CopyPage):
 
     @property
     def source(self):
-        rank, fault = self
+        rank, fault, _ = self
         if sys._getframe(1).f_locals["self"].program.group.rank == rank:
             fault()
         return 0

@@ -54,7 +54,7 @@ def take_model_from_argument(arguments: Arguments) -> None:
         option = f"--model={arguments.positional[0]}"
         if other := [x for x in arguments.options if x.startswith("--model=") and x != option]:
             raise UsageError(
-                f"Both {arguments.positional[0]} and {other[0]} name the model. Drop one."
+                f"Both {arguments.positional[0]} and {other[0].replace('=', ' ', 1)} name the model. Drop one."
             )
         arguments.options.append(option)
 

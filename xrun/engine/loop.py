@@ -118,6 +118,8 @@ class Loop:
     def _deliver(self, update: Update) -> None:
         if not (sink := self._sinks.get(update.request_id)):
             return
+        if update.finish:  # A sink that closes the loop at its end must not be ended again.
+            self._sinks[update.request_id] = lambda again: True
         try:
             ended = sink(update) or update.finish
         except Exception as error:

@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]\s*\S")
 _NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*%?\s*")
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     line: int  # from 1
     delimiter: str
     names: list[str]
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 def read_table(
     pieces: Iterator[bytes], name: str, wanted: Collection[str]
-) -> tuple[Header, Iterator[Record]]:
+) -> tuple[HeaderRow, Iterator[Record]]:
     """The header is the first row that names all the `wanted` columns. Empty rows are left out."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = _lines(pieces, name)
@@ -78,10 +78,10 @@ def _lines(pieces: Iterator[bytes], name: str) -> Iterator[str]:
     yield rest
 
 
-def _find_header(head: list[str], name: str, wanted: Collection[str]) -> Header:
+def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderRow:
     rows = [
         max(
-            (Header(at + 1, each, _first_row(head[at:], each)) for each in _DELIMITERS),
+            (HeaderRow(at + 1, each, _first_row(head[at:], each)) for each in _DELIMITERS),
             key=lambda row: (sum(bool(matching(row.names, x)) for x in wanted), len(row.names)),
         )
         for at in range(len(head))
@@ -115,7 +115,7 @@ def _is_filled(cells: Sequence[str]) -> bool:
     return any(each.strip() for each in cells)
 
 
-def _records(lines: Iterator[str], header: Header, name: str) -> Iterator[Record]:
+def _records(lines: Iterator[str], header: HeaderRow, name: str) -> Iterator[Record]:
     reader, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line
     try:
         for cells in reader:

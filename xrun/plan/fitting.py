@@ -36,11 +36,11 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     spare = plan.memory.available - plan.memory.weights
     if spare <= 0 and not options.max_num_seqs:
         plan = _with_slots(plan, 1, options)
-    needs, makes_way = _Needs(plan, models), plan.host_weights and options.n_cpu_moe is None
-    shortest = AMPLE_CONTEXT if makes_way else _SHORTEST_CONTEXT
-    least = options.max_model_len or min(plan.max_model_len, shortest)
+    needs, makes_way = _Needs(plan, models), _makes_way(plan, options)
+    is_fixed = bool(options.max_model_len or makes_way)
+    least = plan.max_model_len if is_fixed else min(plan.max_model_len, _SHORTEST_CONTEXT)
     # Slots that nobody asked for leave at least half of the room to the pages, and move no experts.
-    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * bool(makes_way))
+    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * makes_way)
     while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
         plan = _with_slots(plan, plan.max_num_seqs // 2, options)
         needs = _Needs(plan, models)
@@ -62,7 +62,7 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     room = spare - besides
     if plan.host_weights:  # Half is for the cache of experts.
         room = min(room, max(room // 2, sizes.least(plan, least)))
-    plan = with_pages(plan, sizes, room, keeps_context=bool(options.max_model_len or makes_way))
+    plan = with_pages(plan, sizes, room, keeps_context=is_fixed)
     if sizes.windowed and not plan.window:
         plan = divide(plan, options.kv_offloading_size, page, 0, needs.snapshot)
     pages, kv_cache = plan.num_pages, sizes.of(plan)
@@ -151,6 +151,11 @@ class _Needs:
         return self.workspace + self.state <= room and self.largest <= LARGEST_TENSOR
 
 
+def _makes_way(plan: Plan, options: EngineOptions) -> bool:
+    """Whether the plan itself moves experts, until the context fits."""
+    return bool(plan.host_weights) and options.n_cpu_moe is None
+
+
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
     limit, notes = model.context, list(plan.notes)
     context = options.max_model_len or limit
@@ -162,6 +167,12 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
         )
     if reason and not options.max_model_len:
         notes.append(f"The context is {limit:,} tokens{reason}.")
+    if _makes_way(plan, options) and not options.max_model_len and context > AMPLE_CONTEXT:
+        context = AMPLE_CONTEXT
+        notes.append(
+            f"The context is {context:,} tokens. A --max-model-len of up to {limit:,} moves more "
+            "experts to the host."
+        )
     usual = _CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK
     chunk = options.max_num_batched_tokens or usual
     if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
