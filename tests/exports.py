@@ -114,22 +114,27 @@ def _write(template, folder, tensors):
 
 
 def _write_reference(template, folder, tensors):
-    # auto-round stores Granite's experts singly, which transformers does not read.
-    for moe in _layers(tensors, ".experts.0.gate_proj.weight"):
-        if moe.endswith("block_sparse_moe"):
-            count = sum(
-                x.startswith(f"{moe}.experts.") for x in _layers(tensors, ".up_proj.weight")
-            )
-            gate, up, down = (
-                torch.stack(
-                    [tensors.pop(f"{moe}.experts.{n}.{x}_proj.weight") for n in range(count)]
-                )
-                for x in ("gate", "up", "down")
-            )
-            tensors[f"{moe}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
-            tensors[f"{moe}.experts.down_proj"] = down
+    # auto-round stores all experts singly, and transformers reads only Qwen's and Mixtral's so.
+    family = json.loads((Path(template) / "config.json").read_text())["model_type"]
+    if family.startswith(("granite", "gemma", "gpt_oss")):
+        for moe in _layers(tensors, ".experts.0.gate_proj.weight"):
+            _stack_experts(tensors, f"{moe}.experts", alternating=family == "gpt_oss")
     _write(template, folder, {name: widened(tensor) for name, tensor in tensors.items()})
     return edit_config(folder, remove=["quantization_config", "torch_dtype"], dtype="float32")
+
+
+def _stack_experts(tensors, experts, alternating):
+    count = sum(x.startswith(f"{experts}.") for x in _layers(tensors, ".up_proj.weight"))
+    for kind, ending in [("weight", ""), ("bias", "_bias")][: 1 + alternating]:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{experts}.{n}.{x}_proj.{kind}") for n in range(count)])
+            for x in ("gate", "up", "down")
+        )
+        both = torch.stack([gate, up], 1 + alternating).flatten(1, 2)
+        for name, stack in (("gate_up", both), ("down", down)):
+            tensors[f"{experts}.{name}_proj{ending}"] = (
+                stack.movedim(1, -1) if alternating else stack
+            )
 
 
 def _layers(tensors, suffix):

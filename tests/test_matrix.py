@@ -31,6 +31,12 @@ HEAD_BOUND = 0.008
 ROUNDED_BOUNDS = {"16 bits": 0.05, "fp8": 0.11, "fp8_e5m2": 0.16}
 # The last expert chosen counts for little here, so a router's close call is no great loss.
 SMALL_MOE = {"num_attention_heads": 4, "moe_intermediate_size": 192, "num_experts_per_tok": 5}
+MANY_CHOSEN = {
+    "qwen3_moe": SMALL_MOE,
+    "gemma4_moe": {"top_k_experts": 5},
+    "gpt_oss": {"num_experts_per_tok": 5},
+    "qwen4_moe": {"num_experts_per_tok": 5, "indexer_budget": 200},  # The same goes for its keys.
+}
 
 TYPES = {
     "stored": ["bfloat16", "float16", "float32"],
@@ -117,7 +123,7 @@ def checkpoint(tiny, trained, tmp_path_factory):
 
     def get(family, stored, weights):
         dtype = getattr(torch, stored)
-        sizes = SMALL_MOE if family == "qwen3_moe" else {}
+        sizes = MANY_CHOSEN.get(family, {})
         source = hybrid(dtype) if family == "hybrid" else tiny(family, dtype=dtype, **sizes)
         if weights not in exporters:
             return source, source

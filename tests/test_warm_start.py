@@ -24,6 +24,8 @@ def test_every_setting_that_a_family_reads_is_that_of_transformers(tiny, family,
 
     def checked(self, key, default=None):
         part = whole.vision_config if self._own is self._tower else whole.get_text_config()
+        if family.startswith("gemma4"):  # Its layers differ.
+            part = part.per_layer_config[self.layer_type or 0]
         wanted = getattr(part, key, None)
         if key == "rope_parameters" and get(self, key) in wanted.values():
             wanted = get(self, key)  # It is that of one type of layer.

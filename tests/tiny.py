@@ -89,6 +89,10 @@ def randomise(model, seed):
             parameter.copy_(torch.linspace(-5, 1, len(noise)) + 0.3 * noise)
         elif type(model.get_submodule(name.rpartition(".")[0])).__name__ in NORMS_FROM_ZERO:
             parameter.copy_(0.3 * noise)
+        elif name.endswith("q_norm.weight") and "Gemma4" in type(model).__name__:
+            parameter.copy_(
+                (1 + 0.3 * noise) / len(noise) ** 0.5
+            )  # Its scores have no other scale.
         elif parameter.ndim == 1:
             parameter.copy_(1 + 0.3 * noise)
         else:

@@ -34,6 +34,6 @@ def by_blocks(
 
     def read(wanted: slice, columns: slice) -> Tensor:
         band_of = torch.arange(wanted.start, wanted.stop) // fitting[0]
-        return tensors.read(name).view(bands, groups)[band_of, columns]
+        return tensors.read(name).reshape(bands, groups)[band_of, columns]
 
     return read, groups

@@ -14,6 +14,7 @@ _ALTERNATING = {  # with the stack's number of axes
     "_bias": ("bias", 2),
     "_blocks": ("weight_blocks", 4),
     "_scales": ("weight_scales", 3),
+    "_scale_inv": ("weight_scale_inv", 3),
 }
 # Under the module that holds a layer's experts. Granite's releases have the last two.
 _HALVES = {
@@ -44,13 +45,17 @@ def unfuse(tensors: Tensors, prefix: str, experts: int) -> None:
 def unfuse_alternating(tensors: Tensors, prefix: str, experts: int) -> None:
     """gpt-oss's, whose outputs alternate between gate and up. Its floats are transposed."""
     for fused in ("experts.gate_up_proj", "experts.down_proj"):
+        if f"{prefix}.{fused}_scale" in tensors:  # Nothing says which way these lie.
+            raise tensors.unsupported("stacked FP8 or INT8 gpt-oss")
         for ending, (single, axes) in _ALTERNATING.items():
             if (name := f"{prefix}.{fused}{ending}") not in tensors:
                 continue
             if len(shape := tensors.info(name).shape) != axes or shape[0] != experts:
                 raise tensors.misshapen(name, f"which does not fit {experts} experts")
             for half, module in enumerate(modules := _HALVES[fused]):
-                view = partial(_rows, slice(half, None, len(modules)), not ending)
+                by_block = ending == "_scale_inv"  # A block has rows of both halves.
+                rows = slice(None) if by_block else slice(half, None, len(modules))
+                view = partial(_rows, rows, by_block or not ending)
                 tensors.add_aliases(f"{prefix}.experts.*.{module}.{single}", name, view)
 
 

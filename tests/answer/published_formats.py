@@ -112,7 +112,7 @@ def test_harmonys_replies_are_read_as_the_package_reads_them(llms, encoding, rep
 @pytest.mark.parametrize("think", [False, True])
 def test_gemmas_prompts_are_transformers(llms, length, think):
     llm, messages = llms["gemma4"], [dict(each) for each in HISTORY]
-    messages[4]["tool_calls"] = [CALL | {"function": dict(name="weather", arguments=OSLO[0][1])}]
+    messages[4]["tool_calls"] = [CALL | {"function": {"name": "weather", "arguments": OSLO[0][1]}}]
     expected = AutoTokenizer.from_pretrained(llm.checkpoint.folder).apply_chat_template(
         messages[:length], TOOLS, add_generation_prompt=True, tokenize=False, enable_thinking=think
     )

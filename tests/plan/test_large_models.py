@@ -57,7 +57,7 @@ def test_a_b580_takes_as_few_experts_off_as_it_must(tmp_path, name):
     assert host.cached_experts > 0
     assert plan.memory.weights + host.bytes + plan.disk_table_bytes > 15 * GIB
     fewer = {"n_cpu_moe": host.layers - 1, "max_model_len": 32768, "max_num_seqs": 1}
-    with pytest.raises(ModelError, match="a higher --n-cpu-moe"):
+    with pytest.raises(ModelError, match="a higher n_cpu_moe"):
         plan_on("b580", tmp_path, quantization="int4", **fewer)
 
 

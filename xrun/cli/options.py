@@ -51,12 +51,11 @@ def refuse_model_as_argument(arguments: Arguments) -> None:
 def take_model_from_argument(arguments: Arguments) -> None:
     """As `vllm serve` does."""
     if len(arguments.positional) == 1:
-        option = f"--model={arguments.positional[0]}"
-        if other := [x for x in arguments.options if x.startswith("--model=") and x != option]:
-            raise UsageError(
-                f"Both {arguments.positional[0]} and {other[0].replace('=', ' ', 1)} name the model. Drop one."
-            )
-        arguments.options.append(option)
+        (name,) = arguments.positional
+        named = {x.partition("=")[2] for x in arguments.options if x.startswith("--model=")}
+        if other := named - {name}:
+            raise UsageError(f"Both {name} and --model {other.pop()} name the model. Drop one.")
+        arguments.options.append(f"--model={name}")
 
 
 def completions(words: str) -> dict[str, Any]:
