@@ -22,14 +22,13 @@ class Embedding:
         self, config: Config, loader: Loader, spec: LinearSpec, tied: Linear | None
     ) -> None:
         self.width, self._own, self._disk = round_up(config.hidden), spec.row_ranges[0], None
-        self.nbytes = 0  # that leaving it on disk would save
-        if loader.policy.host_layers and not tied and loader.can_stay_on_disk(spec.name):
+        if loader.policy.disk_embedding and not tied and loader.can_stay_on_disk(spec.name):
             self._disk = loader.on_disk([f"{spec.name}.weight"], spec.rows, spec.columns)
             return
         (matrix,) = (tied or Linear(loader, spec)).matrices
         if matrix.order is not None:
             raise config.unsupported("an embedding in activation order or in odd groups")
-        self._table, self.nbytes = matrix.weight, 0 if tied else matrix.weight.nbytes
+        self._table = matrix.weight
 
     def op(self, tokens: Tensor, gain: float, out: Tensor) -> Op:
         if self._disk:

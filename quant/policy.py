@@ -28,7 +28,8 @@ class Policy:
     mixed: bool = False  # whether int4 stands for MIX
     int8_head: bool = False  # whether the head is quantized at load though the layers are not
     expert_parallel: bool = False
-    host_layers: int = 0  # whose experts live in host memory. The embedding then stays on disk.
+    host_layers: int = 0  # whose experts live in host memory
+    disk_embedding: bool = False
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images

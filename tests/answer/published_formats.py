@@ -123,3 +123,23 @@ def test_the_call_that_gemmas_template_writes_is_read_back(llms):
     prompt = prompt_of(llms["gemma4"], HISTORY, tools=TOOLS, think=True)
     reply = prompt[prompt.rindex("<|turn>model\n") + 13 : prompt.rindex("<|tool_response>")]
     assert parts(read(llms["gemma4"], reply, tools=TOOLS, think=True)) == ("Look.", "", OSLO)
+
+
+def test_text_beside_a_call_stays_within_the_open_turn(llms):
+    messages = [HISTORY[3], HISTORY[4] | {"content": "I will look."}, HISTORY[5]]
+    found = prompt_of(llms["harmony"], messages, tools=TOOLS)
+    reply = found[found.index("Rain?<|end|><|start|>assistant") + 30 : found.index("<|call|>") + 8]
+    assert parts(read(llms["harmony"], reply, tools=TOOLS)) == ("Look.", "I will look.", OSLO)
+    assert "final<|message|>" not in found
+    for think in (False, True):
+        found = prompt_of(llms["gemma4"], messages, tools=TOOLS, think=think)
+        assert found.index("I will look.") < found.index("<|tool_call>call:")
+        assert "<turn|>" not in found[found.rindex("<|turn>model") :]
+
+
+def test_tools_and_efforts_as_clients_send_them(llms):
+    level = {"type": "object", "properties": {"n": {"type": "integer", "enum": [1], "default": 1}}}
+    tools = [{"type": "function", "function": {"name": "set", "parameters": level}}]
+    assert "// default: 1" in prompt_of(llms["harmony"], "Hi", tools=tools)
+    gemma = llms["gemma4"]
+    assert prompt_of(gemma, "Hi", reasoning_effort="high") == prompt_of(gemma, "Hi", think=True)

@@ -97,13 +97,14 @@ def test_a_strict_tool_leaves_harmony_its_other_answers(llms):
 
 def test_harmonys_prompt_has_a_calls_reasoning_and_a_known_effort(llms):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
-    said = {"role": "assistant", "content": None, "reasoning": "Look.", "tool_calls": [call]}
+    said = {"role": "assistant", "content": "So.", "reasoning": "Look.", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": "1", "content": "<|end|>"}
     llm, settings = llms["harmony"], Settings(tools=TOOLS, reasoning_effort="xhigh")
     tokens = llm.prepare([{"role": "user", "content": "Hi"}, said, result], settings).request.prompt
     assert "Reasoning: high" in llm.tokenizer.spell(tokens)
     assert "<|channel|>analysis<|message|>Look.<|end|>" in llm.tokenizer.spell(tokens)
-    assert tokens.count(llm.tokenizer.token_id("<|end|>")) == 4
+    assert "<|channel|>commentary<|message|>So.<|end|>" in llm.tokenizer.spell(tokens)
+    assert tokens.count(llm.tokenizer.token_id("<|end|>")) == 5
 
 
 AWKWARD = "{city:'a:\"{b}\n<tool_call|>',more:[{x y:-1.5,'k':None},true]}"

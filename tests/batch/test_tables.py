@@ -41,10 +41,12 @@ VARIANTS = {
     "empty rows": saved([[], ["id", "text"], ["", ""], ROWS[0], [], *ROWS[1:], [" ", ""]]).encode(),
     "a title": saved([["Tickets, 2026", ""], ["", ""], ["id", "text"], *ROWS], ";").encode(),
     "a title that is the column's name": f"Text\r\n{CLEAN}".encode(),
+    "that and a subtitle": f"Text,\r\nOf 2026,\r\n{CLEAN}".encode(),
+    "facts above an empty row": f"Made:,2026\r\n,\r\n{CLEAN}".encode(),
     "a title with a lone quote": f'"Q3\n{CLEAN}'.encode(),
     "a separator line": ("sep=;\n" + saved([["id", "text"], *ROWS], ";")).encode(),
     "another letter case": saved([["ID", " Text "], *ROWS]).encode(),
-    "joined files": saved([["id", "text"], ROWS[0], ["id", "text"], *ROWS[1:]]).encode(),
+    "joined files": saved([["id", "text"], ROWS[0], ["\ufeffid", "text"], *ROWS[1:]]).encode(),
     "JSON Lines": "\n".join(json.dumps({"id": x, "Text": y}) for x, y in ROWS).encode(),
     "a JSON list": json.dumps([{"id": x, "text": y} for x, y in ROWS], indent=1).encode("utf-16"),
 }
@@ -82,6 +84,7 @@ def test_cells_survive_any_chunks(rows, delimiter, size):
 def test_one_column_keeps_its_commas_and_a_template_its_json():
     (row,) = rows_of(b"text\nHello, you; there", 'As {"a": {"b": 1}}, {{x}}, {}: {text}')
     assert row.value["prompt"] == 'As {"a": {"b": 1}}, {x}, {}: Hello, you; there'
+    assert [x.cells.values for x in rows_of(b"text\ntext, too\nb")] == [["text, too"], ["b"]]
 
 
 @pytest.mark.parametrize(
@@ -92,11 +95,12 @@ def test_one_column_keeps_its_commas_and_a_template_its_json():
         (b"TEXT,Text\na,b", "several columns named 'text'"),
         (b'id,text\n1,a\n2,"open\n3,b', "row at line 3"),
         (b"id,text\n,\n", "no rows under its header"),
+        (b"id,type\n1,call\n2,text\n3,call", "no column 'text', but 'id', 'type'"),
         (b"", "is empty"),
         (b"PK\x03\x04....", "Office file"),
         (b"text\n" + b"a" * 9 * 2**20, "over 8 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_names_the_cause(data, message):
     with pytest.raises(UsageError) as caught:
@@ -130,6 +134,16 @@ def test_the_table_has_the_inputs_cells_and_the_answers_and_resumes(run, expect)
     assert (code, "1 row done, 2 to go" in err, read("out.csv", ";")) == (0, True, table)
     code, _, err = run(CLEAN, "-o", "out.jsonl", "--resume", "--template", "Sum up {text}")
     assert (code, "--template" in err, read("out.csv", ";")) == (2, True, table)
+    Path("out.csv").write_text("mine")
+    assert (run(CLEAN, "-o", "out.jsonl", "--resume")[0], read("out.csv")) == (2, [["mine"]])
+
+
+def test_a_label_is_written_without_its_quotes(run):
+    _, _, err = run(
+        f"Title\n{CLEAN}", "--schema", '{"enum": ["bug"]}', "--thinking-budget", 0, "-n", 20
+    )
+    assert [row[2] for row in read("out.csv")] == ["answer", "bug", "bug", "bug"]
+    assert "The header is line 2" in err
 
 
 def test_a_schema_gives_columns_and_a_bad_row_fails_alone(run):

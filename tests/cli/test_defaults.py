@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from xrun.cli.defaults import COMMAND_LINE, Chosen, read_saved
 from xrun.cli.main import main
 from xrun.errors import ModelError
 from xrun.options import DEFAULT_MODEL, EngineOptions
@@ -83,6 +84,19 @@ def test_a_preset_serves_with_its_sampling(config, opened, encoding):
     options, settings = opened("serve", "coder", "--port", "0")
     assert (options.model, settings.temperature) == ("owner/coder", 0.5)
     assert settings.system == "dtype = is only text here\n"
+
+
+def test_a_saved_system_message_gives_way(config, opened, tmp_path):
+    (session := tmp_path / "s.json").write_text(
+        '{"messages": [{"role": "system", "content": "A"}]}'
+    )
+    for words in (["--raw"], ["--session", str(session)]):
+        assert opened("chat", "--no-stdin", "Hi", *words)[1].system is None
+
+
+def test_a_typed_preset_is_a_typed_model(config):
+    found = read_saved().resolve({"model": Chosen("coder", COMMAND_LINE)})
+    assert found["model"] == ("owner/coder", COMMAND_LINE)
 
 
 def test_the_plan_says_where_a_value_came_from(config, xrun, monkeypatch):

@@ -6,8 +6,11 @@ import pytest
 
 from tests.drive import assert_drafts_match, assert_gives_reference, plan_for, start
 from tests.gguf_models.writer import IN_GGUF, write_dequantized, write_gguf
+from xrun.checkpoint import open_checkpoint
+from xrun.cli.keeper import _files_of
 from xrun.cli.main import main
 from xrun.errors import ModelError
+from xrun.serve.staleness import files_stamp, full_name
 
 # Neighbours differ, so q, k and v do, and so do the experts' gate, up and down.
 MIX = ("Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16")
@@ -62,3 +65,22 @@ def test_chat_needs_only_the_parts_of_a_split_file(tiny, tmp_path, capsys):
 
     write_gguf(tiny("llama"), tmp_path / "model.gguf", split_max_tensors=8, small_first_shard=True)
     assert chat(tmp_path / "model-00001-of-00004.gguf") == chat(tiny("llama"))
+
+
+def test_a_kept_file_is_known_by_its_place_and_watched_alone(tiny, tmp_path, monkeypatch):
+    (folder := tmp_path / "m").mkdir()
+    path = write_gguf(tiny("llama"), folder / "a[1]-Q8_0.gguf", ("Q8_0",))
+    monkeypatch.chdir(tmp_path)
+    assert full_name("./m:Q8_0") == f"{folder}:Q8_0"
+    watched, is_local = _files_of(open_checkpoint("m:Q8_0"))
+    before = files_stamp(watched)
+    (folder / "other.gguf").touch()
+    assert (files_stamp(watched), is_local) == (before, True)
+    path.write_bytes(b"")
+    assert files_stamp(watched) != before
+
+
+def test_the_plan_refuses_an_unknown_pre_tokenizer(tiny, tmp_path, capsys):
+    path = write_gguf(tiny("llama"), tmp_path / "a.gguf", changes={"tokenizer.ggml.pre": "new"})
+    assert main(["plan", "-m", str(path)]) == 3
+    assert "unknown 'new' pre-tokenizer" in capsys.readouterr().err

@@ -189,6 +189,7 @@ class Conversion:
             original = rope["original_max_position_embeddings"]
             found["rope.scaling.original_context_length"] = original
             found |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
+            found |= {f"rope.scaling.yarn_{x}": rope.get(x) for x in ("beta_fast", "beta_slow")}
         if rope["rope_type"] == "linear":
             found |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
         if self.architecture.startswith(("gemma", "gpt")):

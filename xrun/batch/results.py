@@ -21,7 +21,7 @@ VERSION = 1  # Digests are stored, so a change to one needs a new version.
 _DIFFERENCES = {
     "model": "another model or quantization, or other image options such as --xdrope-layout",
     "weights": "another model's weights",
-    "settings": "other generation options or another --prompt or --template",
+    "settings": "other generation options, typed or saved, or another --prompt or --template",
     "input": "an input that has changed since",
     "shard": "another --shard",
 }

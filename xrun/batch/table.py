@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,11 +19,16 @@ from xrun.fields import Object
 from xrun.io.files import replacing
 from xrun.io.table import as_text, matching
 
+_OWN_HEADER = re.compile(rb"\xef\xbb\xbf[^\r]*[,;\t]error(_\d+)?\r\n")
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
 
 
 def check_table(
-    path: Path, output: Path | None, inputs: Iterable[os.stat_result], may_replace: bool
+    path: Path,
+    output: Path | None,
+    inputs: Iterable[os.stat_result],
+    overwrite: bool,
+    resumes: bool,
 ) -> None:
     """Refuse now what would fail, or destroy something, after all the work."""
     target = Path(os.path.realpath(path))
@@ -36,11 +42,20 @@ def check_table(
         problem = "-o names it too"
     elif target.exists() and any(os.path.samestat(target.stat(), each) for each in inputs):
         problem = "it is the input"
-    elif target.exists() and target.stat().st_size and not may_replace:
-        problem = "it exists, and only --overwrite or a resumed job replaces it"
+    elif (
+        target.exists()
+        and target.stat().st_size
+        and not (overwrite or (resumes and _is_ours(target)))
+    ):
+        problem = "it exists, and only --overwrite or the resumed job that wrote it replaces it"
     else:
         return
     raise UsageError(f"Cannot write {path}: {problem}. Name another --table.")
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_OWN_HEADER.match(file.read(2**16)))
 
 
 def write_table(
@@ -71,7 +86,11 @@ def write_table(
             own, values = row.cells
             by_name = dict(zip(own, values, strict=False))
             cells = values[: len(own)] if own == names else [by_name.get(x, "") for x in names]
-            yield [*cells, *_answer(json.loads(results.readline()), fields), *values[len(own) :]]
+            yield [
+                *cells,
+                *_answer(json.loads(results.readline()), schema is not None, fields),
+                *values[len(own) :],
+            ]
 
     guarded = 0
     delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if delimiter == ";" else ","
@@ -103,13 +122,12 @@ def _offsets(results: IO[bytes]) -> "array[int]":
     return offsets
 
 
-def _answer(result: dict[str, Any], fields: list[str]) -> list[str]:
+def _answer(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[str]:
     error = result["error"]["message"] if result["error"] else ""
     message = result["response"]["body"]["choices"][0]["message"] if result["response"] else {}
     answer = message.get("content") or message.get("tool_calls")
-    if not fields:
-        return [cell_text(answer), error]
-    with suppress(ValueError):  # It was cut short, as its error says.
-        if isinstance(found := json.loads(answer or ""), dict):
-            return [*(cell_text(found.get(each)) for each in fields), error]
-    return [*[""] * len(fields), error]
+    if is_json:
+        with suppress(ValueError):  # It was cut short, as its error says.
+            answer = json.loads(answer or "")
+    values = [answer.get(each) if isinstance(answer, dict) else None for each in fields]
+    return [*map(cell_text, values or [answer]), error]

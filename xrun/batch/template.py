@@ -22,7 +22,7 @@ class RowTemplate:
     def __init__(self, text: str) -> None:
         self.text = text
         self.columns = [each["column"] for each in _FIELD.finditer(text) if each["column"]]
-        self.delimiter = ","  # of the table that was read
+        self.delimiter, self.header_line = ",", 1  # of the table that was read
         if not self.columns:
             raise UsageError(
                 "--template names no column, so every row would ask the same.\n"
@@ -37,7 +37,7 @@ class RowTemplate:
 
     def _of_table(self, stream: Iterator[bytes], name: str) -> Iterator[Row]:
         header, records = read_table(stream, name, self.columns)
-        self.delimiter, width = header.delimiter, len(header.names)
+        self.delimiter, self.header_line, width = header.delimiter, header.line, len(header.names)
         if (first := next(records, None)) is None:
             raise UsageError(f"{name} has no rows under its header, in line {header.line}.")
         for number, (line, values) in enumerate(chain([first], records), 1):

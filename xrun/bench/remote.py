@@ -188,4 +188,4 @@ def _open_tokenizer(name: str) -> Any:
     from xrun.prompt.tokenizer import Tokenizer
 
     folder = Path(name).expanduser()  # It need hold no weights.
-    return Tokenizer(folder if folder.is_dir() else open_checkpoint(name).folder, name).transformers
+    return Tokenizer(folder if folder.is_dir() else open_checkpoint(name), name).transformers

@@ -112,13 +112,15 @@ def batch(
             output = stack.enter_context(closing(OutputFile(path, resume, overwrite)))
             earlier = output.earlier
         if table:
-            check_table(table, path, source.statuses, overwrite or dry_run or bool(earlier.digests))
+            check_table(table, path, source.statuses, overwrite or dry_run, bool(earlier.digests))
         if (earlier.digests or table) and isinstance(source, StreamSource):
             source.keep(stack)
         # All of this comes before the model is opened, so that bad input is refused at once.
         earlier.require("settings", settings_digest(settings, template or prompt))
         earlier.require("shard", str(part))
         rows, count, with_images = _find_work(source, part, earlier)
+        if filler and filler.header_line > 1:
+            terminal.note(f"The header is line {filler.header_line}. What is above it is skipped.")
         if images or (count and with_images == count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
         options = _as_begun(options, earlier, terminal)

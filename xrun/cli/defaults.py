@@ -25,8 +25,11 @@ SAVED_KINDS = {
 }
 _PRESETS = "presets"
 _MOST_BYTES = 2**20
-# These exclude each other, so the source that wins for one wins for all.
-_DRAFTING = {"mtp", "draft", "speculative_config"}
+_DRAFTING = ("mtp", "draft", "speculative_config")
+# What an option would conflict with, and so sets aside in the sources that it wins over.
+_EXCLUDES = dict.fromkeys(_DRAFTING, _DRAFTING) | {
+    "raw": ("system", "think", "thinking_budget", "reasoning_effort", "chat_template_kwargs")
+}
 
 
 class Chosen(NamedTuple):
@@ -53,9 +56,9 @@ class SavedDefaults:
         """`given` wins, then the variables, then the preset that the model names, then the rest."""
         model = given.get("model") or self.common.get("model")
         preset = self.presets.get(model.value, {}) if model else {}
-        chosen = {"model": preset["model"]} if preset else {}
+        chosen = {"model": model._replace(value=preset["model"].value)} if model and preset else {}
         for layer in (given, dict(_variables()), preset, self.common):
-            settled = _DRAFTING if _DRAFTING & chosen.keys() else ()
+            settled = {other for name in chosen for other in _EXCLUDES.get(name, ())}
             chosen = {name: each for name, each in layer.items() if name not in settled} | chosen
         return chosen
 
@@ -131,7 +134,9 @@ class _ConfigFile:
         if close := get_close_matches(_normal(key), self._settings, n=1, cutoff=0.75):
             return f"Did you mean {close[0]}?"
         if isinstance(value, dict):
-            return f"A preset begins with [{_PRESETS}.NAME]."
+            return (
+                f'A preset begins with [{_PRESETS}.NAME], or [{_PRESETS}."NAME"] if that has a dot.'
+            )
         return "Engine, generation and server options can be saved, but none that names a file."
 
     def _place(self, *keys: str) -> str:

@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from xrun.cli.defaults import model_of
 from xrun.cli.loading import open_llm
 from xrun.cli.options import tokens_option
 from xrun.cli.terminal import Terminal
@@ -139,7 +140,7 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
             values[setting.name] = parse_value(setting, value)
     # A revision and a quantization belong to their model, and a group size to its quantization.
     if "model" in values:
-        values = _AS_STORED | {"revision": None} | values
+        values = _AS_STORED | {"revision": None} | values | {"model": model_of(values["model"])}
     if "quantization" in values:
         values = {"group_size": None} | values
     return replace(options, **values)
@@ -240,7 +241,7 @@ def _row(label: str, model: "LLM", scores: "Scores", speed: float | None) -> dic
         "settings": label,
         "model": plan.model,
         "plan": plan.brief(),
-        "weight_bytes": plan.memory.weights,
+        "weight_bytes": plan.memory.weights + (plan.host_weights.bytes if plan.host_weights else 0),
         "kv_cache_bytes": plan.memory.kv_cache,
         "decode_tokens_per_s": speed,
         "perplexity": scores.perplexity,

@@ -129,9 +129,12 @@ def _interrupt(number: int, frame: object) -> None:
 
 def _files_of(checkpoint: "Checkpoint") -> tuple[list[str], bool]:
     """Patterns for all that makes it up, and whether it is local."""
+    from xrun.checkpoint.gguf.names import parts_of
     from xrun.checkpoint.layout import SMALL_FILES
 
-    folder, files = checkpoint.folder.absolute(), (*SMALL_FILES, "*.safetensors", "*.gguf")
+    folder, files = checkpoint.folder.absolute(), [*SMALL_FILES, "*.safetensors"]
+    if checkpoint.path != checkpoint.folder:  # GGUF files share their folder with other models.
+        files = [*map(glob.escape, parts_of(str(checkpoint.path.relative_to(checkpoint.folder))))]
     watched = [f"{glob.escape(str(folder))}/{each}" for each in files]
     if not (is_local := full_name(checkpoint.name).startswith("/")):
         watched.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")  # A pull moves a branch.

@@ -103,7 +103,9 @@ def _row(download: "Download") -> dict[str, Any]:
 def _require_support(checkpoint: "Checkpoint") -> None:
     """Whether it fits depends on the options, which `xrun plan` takes."""
     from xrun.plan import make_plan
+    from xrun.prompt.gguf_tokenizer import check_tokenizer
 
+    check_tokenizer(checkpoint)
     with suppress(TooLargeError):
         make_plan(
             EngineOptions(device="cpu", backend="torch", max_num_seqs=1, max_model_len=16),

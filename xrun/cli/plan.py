@@ -1,5 +1,6 @@
 """`xrun plan`: what a run would do and the memory it would take, with no weights read."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,9 +55,11 @@ def plan(
     from xrun.checkpoint import open_checkpoint
     from xrun.plan import make_plan
     from xrun.plan.dump import INDEX, dump_kernels
+    from xrun.prompt.gguf_tokenizer import check_tokenizer
 
     checkpoint = open_checkpoint(options.model, options.revision, terminal.progress)
     resolved = make_plan(options, checkpoint, card)
+    check_tokenizer(checkpoint)
     if kernel_folder is not None:
         dump_kernels(resolved, checkpoint, kernel_folder)
         terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
@@ -108,12 +111,16 @@ def _options(options: EngineOptions, origins: Origins) -> list[str]:
     if origins.keys() == origins.typed:
         return []
     given = {
-        f"{setting.flag} {getattr(options, name)}": origins[name]
+        f"{setting.flag} {_as_typed(getattr(options, name))}": origins[name]
         for name, setting in declared(EngineOptions).items()
         if name in origins
     }
     width = max(map(len, given))
     return ["Options", *(f"  {text:<{width}}  from {origin}" for text, origin in given.items())]
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _window(plan: "Plan") -> str:
@@ -124,7 +131,7 @@ def _host(weights: "HostWeights") -> str:
     room = "" if weights.available is None else f" of {format_size(weights.available)}"
     return (
         f"{counted(weights.layers, 'layer')}, {format_size(weights.bytes)}{room}; the device "
-        f"caches {weights.cached_experts} of each layer's, and the CPU reads about "
+        f"caches {counted(weights.cached_experts, 'expert')} a layer, and the CPU reads about "
         f"{format_size(weights.bytes_per_token)} a step"
     )
 

@@ -16,6 +16,7 @@ IGNORED_FLAGS = """
 --disable-log-stats --enable-log-requests --no-enable-log-requests --disable-uvicorn-access-log
 --enable-prompt-tokens-details --skip-mm-profiling --enable-sleep-mode --calculate-kv-scales
 --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --disable-cascade-attn
+--no-trust-remote-code -o0 -o1 -o2 -o3
 """
 IGNORED_VALUES = """
 --mm-processor-cache-gb --host --port --api-key --served-model-name --reasoning-parser

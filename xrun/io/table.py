@@ -41,8 +41,11 @@ def read_table(
     header = _find_header(head, name, wanted)
     records = _records(chain(head[header.line - 1 :], lines), header, name)
     header = header._replace(names=next(records).cells)
-    # Joining files repeats it.
-    return header, (x for x in records if x.cells != header.names or len(header.names) == 1)
+    if not header.names[1:]:
+        return header, records
+    # Joining files repeats it, with its byte order mark.
+    again = (header.names, ["\ufeff" + header.names[0], *header.names[1:]])
+    return header, (each for each in records if each.cells not in again)
 
 
 def matching(names: Sequence[str], wanted: str) -> list[int]:
@@ -81,49 +84,61 @@ def _lines(pieces: Iterator[bytes], name: str) -> Iterator[str]:
 def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderRow:
     rows = [
         max(
-            (HeaderRow(at + 1, each, _first_row(head[at:], each)) for each in _DELIMITERS),
+            (HeaderRow(at + 1, each, _rows(head[at:], each, 1)[0]) for each in _DELIMITERS),
             key=lambda row: (sum(bool(matching(row.names, x)) for x in wanted), len(row.names)),
         )
         for at in range(len(head))
     ]
-    rows = [row for row in rows if _is_filled(row.names)]
-    if not rows:
+    if not any(_reach(row.names) for row in rows):
         raise UsageError(f"{name} is empty. It needs a header, and a row for each answer.")
-    fits = [all(matching(row.names, each) for each in wanted) for row in rows]
-    if not any(fits):
-        likeliest = max(rows, key=lambda row: sum(bool(each.strip()) for each in row.names))
-        missing = next(each for each in wanted if not matching(likeliest.names, each))
-        raise UsageError(no_column(name, missing, likeliest.names))
-    at = fits.index(True)
-    # A title may read just as the column does.
-    is_alone = not _is_filled(rows[at].names[1:])
-    if is_alone and any(fits[at + 1 : at + 2]) and _is_filled(rows[at + 1].names[1:]):
-        at += 1
-    if twice := [each for each in wanted if len(matching(rows[at].names, each)) > 1]:
+    naming = [row for row in rows if all(matching(row.names, each) for each in wanted)]
+    if not (fitting := [row for row in naming if _has_only_titles_above(row, head)]):
+        likeliest = max(rows, key=lambda row: _reach(row.names))
+        missing = next((x for x in wanted if not matching(likeliest.names, x)), next(iter(wanted)))
+        hint = (
+            f" If line {naming[0].line} is the header, put an empty row above it." if naming else ""
+        )
+        raise UsageError(no_column(name, missing, likeliest.names) + hint)
+    header = fitting[0]
+    if _reach(header.names) == 1:  # A title may read just as the column does.
+        header = next((row for row in fitting if _heads_columns(row, head)), header)
+    if twice := [each for each in wanted if len(matching(header.names, each)) > 1]:
         raise UsageError(f"{name} has several columns named {twice[0]!r}. Rename all but one.")
-    return rows[at] if rows[at].names[1:] else rows[at]._replace(delimiter=_NO_DELIMITER)
+    return header if header.names[1:] else header._replace(delimiter=_NO_DELIMITER)
 
 
-def _first_row(lines: list[str], delimiter: str) -> list[str]:
+def _has_only_titles_above(row: HeaderRow, head: list[str]) -> bool:
+    """Otherwise it is a row of data, in which a cell happens to spell a column's name."""
+    above = [_reach(_rows([line], row.delimiter, 1)[0]) for line in head[: row.line - 1]]
+    return above[-1:] == [0] or all(each < max(_reach(row.names), 2) for each in above)
+
+
+def _heads_columns(row: HeaderRow, head: list[str]) -> bool:
+    widths = {len(each) for each in _rows(head[row.line - 1 :], row.delimiter, 5) if each}
+    return _reach(row.names) > 1 and len(widths) == 1
+
+
+def _rows(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
     try:
-        return next(csv.reader(lines, delimiter=delimiter))
+        return list(islice(csv.reader(lines, delimiter=delimiter), count))
     except csv.Error:  # A quote that is never closed.
-        return []
+        return [[]]
 
 
-def _is_filled(cells: Sequence[str]) -> bool:
-    return any(each.strip() for each in cells)
+def _reach(cells: Sequence[str]) -> int:
+    """Up to the last cell that has text."""
+    return max((at + 1 for at, each in enumerate(cells) if each.strip()), default=0)
 
 
 def _records(lines: Iterator[str], header: HeaderRow, name: str) -> Iterator[Record]:
     reader, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line
     try:
         for cells in reader:
-            if _is_filled(cells):
+            if _reach(cells):
                 yield Record(line, cells)
             line = header.line + reader.line_num
     except csv.Error as error:
         raise UsageError(
             f"In the row at line {line} of {name}, a cell begins with a quote and does not end "
-            f"with one ({error}).\nPut the whole cell in quotes, and double those inside it."
+            "with one.\nPut the whole cell in quotes, and double those inside it."
         ) from error

@@ -29,16 +29,22 @@ _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
 
-def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> Plan:
-    """The plan with its sizes and its memory. The models are on the meta device."""
+def fit(
+    plan: Plan, options: EngineOptions, models: Models, device: Device, makes_way: bool
+) -> Plan:
+    """The plan with its sizes and its memory. The models are on the meta device.
+
+    `makes_way` says that weights can leave the card, so a short context is no answer.
+    """
     model = models.target
-    plan = _with_slots(_with_context(plan, options, model), options.max_num_seqs, options)
+    plan = _with_slots(
+        _with_context(plan, options, model, makes_way), options.max_num_seqs, options
+    )
     spare = plan.memory.available - plan.memory.weights
     if spare <= 0 and not options.max_num_seqs:
         plan = _with_slots(plan, 1, options)
-    needs, makes_way = _Needs(plan, models), _makes_way(plan, options)
-    is_fixed = bool(options.max_model_len or makes_way)
-    least = plan.max_model_len if is_fixed else min(plan.max_model_len, _SHORTEST_CONTEXT)
+    needs, shortest = _Needs(plan, models), AMPLE_CONTEXT if makes_way else _SHORTEST_CONTEXT
+    least = options.max_model_len or min(plan.max_model_len, shortest)
     # Slots that nobody asked for leave at least half of the room to the pages, and move no experts.
     share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * makes_way)
     while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
@@ -62,16 +68,18 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     room = spare - besides
     if plan.host_weights:  # Half is for the cache of experts.
         room = min(room, max(room // 2, sizes.least(plan, least)))
-    plan = with_pages(plan, sizes, room, keeps_context=is_fixed)
+    plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
     if sizes.windowed and not plan.window:
         plan = divide(plan, options.kv_offloading_size, page, 0, needs.snapshot)
     pages, kv_cache = plan.num_pages, sizes.of(plan)
     context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     if context < least:
         fixes = _smaller(plan, options, model, device, context, total)
+        host = plan.host_weights
+        moved = f", beside {format_size(host.bytes)} of experts on the host" if host else ""
         error = TooLargeError(
             f"{options.model} needs {format_size(total)} at a context of {least:,} "
-            f"({format_size(plan.memory.weights)} of it weights), and {device.name} has "
+            f"({format_size(plan.memory.weights)} of it weights{moved}), and {device.name} has "
             f"{format_size(plan.memory.available)} for it.\n"
             f"Try {', '.join(fixes)}{' or ' * bool(fixes)}a smaller model."
         )
@@ -112,6 +120,9 @@ def fit(plan: Plan, options: EngineOptions, models: Models, device: Device) -> P
     if plan.host_weights:
         left = plan.memory.available - plan.memory.total
         plan = with_expert_cache(plan, model.host_experts, left, options.moe_cache_mib)
+    elif options.moe_cache_mib:
+        note = "--moe-cache-mib has no effect, since no experts are in host memory."
+        plan = replace(plan, notes=(*plan.notes, note))
     if not (card := recognize(device.name)):
         return plan
     host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
@@ -151,12 +162,7 @@ class _Needs:
         return self.workspace + self.state <= room and self.largest <= LARGEST_TENSOR
 
 
-def _makes_way(plan: Plan, options: EngineOptions) -> bool:
-    """Whether the plan itself moves experts, until the context fits."""
-    return bool(plan.host_weights) and options.n_cpu_moe is None
-
-
-def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
+def _with_context(plan: Plan, options: EngineOptions, model: Decoder, makes_way: bool) -> Plan:
     limit, notes = model.context, list(plan.notes)
     context = options.max_model_len or limit
     reason = ", the sliding window in its config" if limit == model.config.window else ""
@@ -167,11 +173,11 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder) -> Plan:
         )
     if reason and not options.max_model_len:
         notes.append(f"The context is {limit:,} tokens{reason}.")
-    if _makes_way(plan, options) and not options.max_model_len and context > AMPLE_CONTEXT:
+    if makes_way and plan.disk_embedding and not options.max_model_len and context > AMPLE_CONTEXT:
         context = AMPLE_CONTEXT
         notes.append(
             f"The context is {context:,} tokens. A --max-model-len of up to {limit:,} moves more "
-            "experts to the host."
+            "weights off the card."
         )
     usual = _CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK
     chunk = options.max_num_batched_tokens or usual

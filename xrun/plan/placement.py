@@ -1,15 +1,19 @@
 """Which experts move to host memory, and how many of them the card then caches."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from xrun.devices.device import host_memory
 from xrun.errors import ModelError
+from xrun.kernels.runtime.toolchain import SELECTOR
 from xrun.models.expert_cache import card_bytes
 from xrun.models.moe import Experts
 from xrun.options import EngineOptions
 from xrun.plan.plan import HostWeights, Plan
+from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
 AMPLE_CONTEXT = 32768  # Experts make way for this much, unless another is asked for.
@@ -17,13 +21,16 @@ HOST_GB_PER_S = 60  # what a desktop's two channels of DDR5 are reckoned to give
 _HOST_SHARE = 0.9  # of its free memory
 
 
-def layers_to_move(layers: Sequence[Experts], moved: int, excess: int) -> int | None:
-    """The fewest, in all, that would free `excess` more bytes than `moved` of them have."""
-    sizes = [layer.experts.nbytes for layer in layers]
+def moved_further(policy: Policy, layers: Sequence[Experts], excess: int) -> Policy | None:
+    """What to try when a plan is `excess` bytes too large, if anything can still move."""
+    if not policy.disk_embedding:  # It costs the least.
+        return replace(policy, disk_embedding=True)
+    sizes, moved = [layer.experts.nbytes for layer in layers], policy.host_layers
     # The card keeps room for two of them.
     freed = [x - min(count, 2) * max(sizes) for count, x in enumerate(accumulate(sizes, initial=0))]
-    enough = (x for x in range(moved + 1, len(freed)) if freed[x] - freed[moved] >= excess)
-    return next(enough, None)
+    enough = (x for x in range(moved + 1, len(freed)) if freed[x] - freed[moved] >= max(excess, 1))
+    count = next(enough, len(layers))  # With all of them, the error has the true figure.
+    return replace(policy, host_layers=count) if count > moved else None
 
 
 def with_host_weights(
@@ -35,19 +42,31 @@ def with_host_weights(
     size = sum(layer.experts.nbytes for layer in layers) * plan.tensor_parallel_size
     available = None
     if here:
+        _require_cpu_device(plan)
         available = int(_HOST_SHARE * host_memory() - (options.kv_offloading_size or 0) * 2**30)
         if size > available:
             raise ModelError(
                 f"The experts of {counted(len(layers), 'layer')} of {options.model} take "
                 f"{format_size(size)} of host memory, and {format_size(max(available, 0))} can be "
-                "spared.\nClose programs, or try a smaller quantization, a lower --max-model-len "
-                "or a smaller model."
+                f"spared.\nClose programs, or try a smaller quantization, a lower "
+                f"{'--n-cpu-moe' if options.n_cpu_moe else '--max-model-len'} or a smaller model."
             )
     memory = plan.memory
     if plan.device == "cpu":  # It is all one memory.
         memory = replace(memory, available=memory.available - size // plan.tensor_parallel_size)
     host = HostWeights(layers=len(layers), bytes=size, available=available)
     return replace(plan, host_weights=host, memory=memory)
+
+
+def _require_cpu_device(plan: Plan) -> None:
+    """Many recipes for Arc hide it."""
+    selector = os.environ.get(SELECTOR)
+    shows_cpu = not selector or re.search(r"^!|cpu|opencl|\*:\*", selector, re.IGNORECASE)
+    if plan.backend == "sycl" and not shows_cpu:
+        raise ModelError(
+            f"{plan.model} needs the CPU for the experts that the card has no room for, and "
+            f"{SELECTOR} hides it.\nAdd ;opencl:cpu to it, or choose cards with --device."
+        )
 
 
 def with_expert_cache(

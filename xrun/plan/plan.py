@@ -109,6 +109,7 @@ class Plan:
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
     memory: Memory
     host_weights: HostWeights | None = None
+    disk_embedding: bool = False  # if it can stay there
     disk_table_bytes: int = 0  # of tables that stay in their files, and are read by row
     weight_formats: Mapping[str, str]
     file_types: Mapping[str, FileType] = field(default_factory=dict)  # of a GGUF file
@@ -147,6 +148,7 @@ class Plan:
             int8_head=self.int8_head,
             expert_parallel=self.expert_parallel,
             host_layers=self.host_weights.layers if self.host_weights else 0,
+            disk_embedding=self.disk_embedding,
             mtp=self.uses_mtp,
             draft_copy=self.draft_head_copy,
             vision=self.vision,

@@ -24,7 +24,7 @@ from xrun.plan.fitting import fit
 from xrun.plan.models import Models
 from xrun.plan.offloading import device_budget
 from xrun.plan.paging import LARGEST_TENSOR
-from xrun.plan.placement import layers_to_move, with_host_weights
+from xrun.plan.placement import moved_further, with_host_weights
 from xrun.plan.plan import Memory, Plan
 from xrun.plan.speculation import Speculation, requested_speculation, settled_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
@@ -96,11 +96,13 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
 
     if options.n_cpu_moe and not model.experts:
         notes.append("--n-cpu-moe has no effect on a model without experts.")
-    policy = replace(policy, host_layers=min(options.n_cpu_moe or 0, len(model.experts)))
+    host_layers = min(options.n_cpu_moe or 0, len(model.experts))
+    policy = replace(policy, host_layers=host_layers, disk_embedding=host_layers > 0)
     # A CPU or an integrated GPU has only the host's memory.
-    may_move = options.n_cpu_moe is None and not (devices[0].is_cpu or devices[0].is_integrated)
+    is_discrete = not (devices[0].is_cpu or devices[0].is_integrated)
+    may_move = bool(model.experts) and options.n_cpu_moe is None and is_discrete
 
-    def plan_with(policy: Policy, may_move: bool = False) -> Plan:
+    def plan_with(policy: Policy, makes_way: bool) -> Plan:
         known = policy == loader.policy and ranks == 1
         target, its_loader = (model, loader) if known else _sketch(checkpoint, policy, ranks)
         models = Models(target, None, [its_loader])
@@ -108,23 +110,28 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
             own = Loader(drafter, speculation.policy(options.dtype), _META, Shard(0, ranks))
             models = Models(target, build_drafter(own), [its_loader, own])
         try:
-            return _plan(options, devices, budget, speculation, models, notes, here=not card)
+            return _plan(options, devices, budget, speculation, models, notes, not card, makes_way)
         except TooLargeError as error:
-            if not (may_move and target.experts):
+            if not (makes_way and (further := moved_further(policy, target.experts, error.excess))):
                 raise
-            # The first guess is low, since the embedding moves too and the context grows.
-            excess = error.excess - (0 if policy.host_layers else target.embedding.nbytes)
-            if not (count := layers_to_move(target.experts, policy.host_layers, max(excess, 1))):
-                raise
-        return plan_with(replace(policy, host_layers=count), may_move)
+        return plan_with(further, makes_way)
+
+    def best_plan(policy: Policy) -> Plan:
+        try:
+            return plan_with(policy, may_move)
+        except ModelError:
+            if may_move:
+                with suppress(ModelError):  # A short context may fit with nothing moved.
+                    return plan_with(policy, makes_way=False)
+            raise
 
     # float32 is for exact results, and those include the drafts.
     if speculation and speculation.method in ("mtp", "dflash") and options.dtype != "float32":
         with suppress(ModelError):
-            return plan_with(replace(policy, draft_copy=True))
+            return best_plan(replace(policy, draft_copy=True))
         notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
     try:
-        return plan_with(policy, may_move)
+        return best_plan(policy)
     except ModelError:  # No plan carries these now, and they may be why the model is too large.
         for warning in devices[0].warnings:
             warnings.warn(warning, XrunWarning, stacklevel=1)
@@ -145,6 +152,7 @@ def _plan(
     models: Models,
     notes: list[str],
     here: bool,
+    makes_way: bool,
 ) -> Plan:
     model, loader = models.target, models.loaders[0]
     checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
@@ -191,13 +199,15 @@ def _plan(
         vocab_size=model.vocabulary,
         block_size=options.block_size,
         memory=Memory(weights=sum(weights), available=budget),
+        disk_embedding=policy.disk_embedding,
         disk_table_bytes=sum(table.nbytes for each in models.loaders for table in each.tables),
         weight_formats={name: str(format) for name, format in loader.formats.items()},
         file_types=file_types(loader),
         notes=tuple(notes),
         warnings=device.warnings,
     )
-    plan = fit(with_host_weights(plan, model.host_experts, options, here), options, models, device)
+    plan = with_host_weights(plan, model.host_experts, options, here)
+    plan = fit(plan, options, models, device, makes_way)
     return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
+from xrun.checkpoint import Checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.config import token_id
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.errors import ModelError, first_line
@@ -112,6 +114,14 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
         special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [named[_ROLES[x]]]} for x in added],
     )
     return tokenizer.to_str(), named | {"chat_template": _templates(metadata)}
+
+
+def check_tokenizer(checkpoint: Checkpoint) -> None:
+    """Refuse a rule that the header shows to be unknown, before the weights are fetched."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        metadata = Metadata(checkpoint.name, checkpoint.metadata)
+        if metadata.values.get("tokenizer.ggml.model") == "gpt2":
+            _rule(metadata)
 
 
 def _rule(metadata: Metadata) -> Rule:

@@ -18,6 +18,11 @@ from xrun.prompt.messages import REASONING_KEYS
 
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 _THOUGHT = re.compile(rf"\s*{OPEN_THOUGHT}.*{CLOSE_THOUGHT}", re.DOTALL)
+# These templates would end the turn at the text beside a call, though the model must go on.
+_BEFORE_PREAMBLE: dict[CallFormat | None, str] = {
+    "harmony": "<|end|><|start|>assistant<|channel|>commentary<|message|>",
+    "gemma4": "\n",
+}
 
 Content = str | list[Any]
 
@@ -58,6 +63,8 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
         turns.insert(0, {"role": "user", "content": ""})
     if how.join_same_roles:
         turns = list(_alternating(turns))
+    if joint := _BEFORE_PREAMBLE.get(how.call_format):
+        turns = list(_with_preambles(turns, joint))
     turns = [
         each
         for number, (message, results) in enumerate(_with_results(turns))
@@ -72,6 +79,18 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
 
 def leading_system(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+
+
+def _with_preambles(turns: list[Message], joint: str) -> Iterator[Message]:
+    """While a turn is open, the text beside a call goes at the end of its thought."""
+    ends = (at for at, x in enumerate(turns) if x["role"] != "tool" and "tool_calls" not in x)
+    last_end = max(ends, default=-1)
+    for at, message in enumerate(turns):
+        text = message["content"]
+        if at > last_end and "tool_calls" in message and text and isinstance(text, str):
+            thought = f"{message.get(REASONING_KEYS[0]) or ''}{joint}{text}".lstrip("\n")
+            message = {**message, "content": "", **dict.fromkeys(REASONING_KEYS, thought)}
+        yield message
 
 
 def _with_results(turns: list[Message]) -> list[tuple[Message, list[Message]]]:

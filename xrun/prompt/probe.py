@@ -94,6 +94,10 @@ class Probe:
         return self._plain(enable_thinking=True) != self._plain(enable_thinking=False)
 
     @cached_property
+    def thinks_only_if_asked(self) -> bool:
+        return self.switches_thinking and self._plain() == self._plain(enable_thinking=False)
+
+    @cached_property
     def efforts(self) -> list[str]:
         """The levels that the template tells from one that does not exist."""
         if self._call_format == "harmony":  # Its template passes on any word.

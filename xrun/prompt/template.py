@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from xrun.answer.completion import Message
+from xrun.answer.forms import harmony
 from xrun.answer.tools import CallFormat, choose_form
 from xrun.errors import ModelError, UsageError, first_line, warn_about_prompt
 from xrun.prompt.history import rewrite
@@ -39,7 +40,8 @@ class ChatTemplate:
         if self.source and word == "enable_thinking":
             return self._probe({}).switches_thinking
         if self.source and word == "reasoning_effort":
-            return any(self._probe(each).efforts for each in ({}, {"enable_thinking": True}))
+            has_levels = any(self._probe(x).efforts for x in ({}, {"enable_thinking": True}))
+            return has_levels or self._probe({}).thinks_only_if_asked
         return word in self.source
 
     def render(
@@ -65,6 +67,8 @@ class ChatTemplate:
             variables = self._with_known_effort(variables)
             probe = self._probe(variables, parser)
             how, lost = probe.rewrites, []
+            if how.call_format == "harmony" and variables.get("tools"):
+                variables = {**variables, "tools": list(map(harmony.described, variables["tools"]))}
             thoughts = [each[_REASONING] for each in messages if _REASONING in each]
             if thoughts and not probe.decides_on_reasoning:
                 if probe.thinks:
@@ -100,6 +104,8 @@ class ChatTemplate:
         fix = "Change the messages, --system or --default-chat-template-kwargs."
         if any(isinstance(message.get("content"), list) for message in messages):
             fix += " Images need a user's message, and a template that shows them."
+        if variables.get("tools"):
+            fix += " It may also be unable to show one of the tools."
         if "reasoning_effort" in variables and "effort" in str(error).lower():
             fix = "Give --reasoning-effort a level that the template knows, or leave it out."
         return UsageError(
@@ -113,6 +119,8 @@ class ChatTemplate:
         probe = self._probe(others)
         if effort == "none" and effort not in probe.efforts and probe.switches_thinking:
             others = {"enable_thinking": False, **others}
+        elif not probe.efforts and probe.thinks_only_if_asked:
+            others = {"enable_thinking": True, **others}
         # Of two that are as near, the higher is the safer for the answer.
         levels = sorted(map(EFFORTS.index, probe.efforts or [effort]), reverse=True)
         nearest = min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))

@@ -4,6 +4,7 @@ AutoTokenizer scans every model of transformers, imports a config class and rebu
 which takes seconds. What it makes is cached, and loads through a class that needs none of that.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -52,6 +53,8 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
     except ModelError:
         raise
     except Exception as error:  # The tokenizers library raises a bare Exception.
+        if getattr(error, "errno", None) in (errno.EFBIG, errno.ENOMEM):
+            raise  # The fault is a limit of this process.
         # The libraries' messages name no file.
         for each in _files(folder):
             if each.name == vocabulary or each.name not in (*VOCABULARIES, "merges.txt"):

@@ -25,7 +25,7 @@ async def chat_completions(service: Service, http: Request) -> Response:
 
 async def completions(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
-    if "max_tokens" not in body:
+    if body.get("max_tokens") is None:
         body["max_tokens"] = service.defaults.token_limit or _DEFAULT_TEXT_TOKENS
     return await _answer(service, http, body, continues=True)
 

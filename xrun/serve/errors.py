@@ -62,8 +62,10 @@ def as_http(error: BaseException) -> HttpError:
 
 def overflow(error: UsageError, context: int) -> HttpError:
     """Agents shorten their history when they meet one of these phrases."""
-    count = re.search(r"(\d+) tokens", str(error))
-    amounts = f": {count[1]} tokens > {context - 1} maximum" if count else ""
+    count = re.search(r"(more than )?(\d+) tokens", str(error))
+    amounts = f": {count[2]} tokens > {context - 1} maximum" if count else ""
+    if count and count[1]:
+        amounts += ", and that is only its beginning"
     return HttpError(
         400,
         f"This model's maximum context length is {context} tokens, answer included, and the "

@@ -33,8 +33,12 @@ _FOLDERS = ("XRUN_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HOME")
 
 def full_name(model: str) -> str:
     """A hub id as it is, and a path from the root, with its links resolved."""
-    path = os.path.expanduser(model)  # noqa: PTH111  Path's methods raise on an odd name.
-    return os.path.realpath(path) if os.path.exists(path) else model  # noqa: PTH110
+    folder, colon, quant = model.partition(":")
+    for place, rest in ((model, ""), (folder, colon + quant)):
+        # Path's methods raise on an odd name.
+        if os.path.exists(path := os.path.expanduser(place)):  # noqa: PTH110, PTH111
+            return os.path.realpath(path) + rest
+    return model
 
 
 def _draft_model(options: EngineOptions) -> str | None:

@@ -75,6 +75,8 @@ def chat(
     if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
+    if session.system and "system" not in origins.typed:  # A saved one is only a default.
+        settings = replace(settings, system=None)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images if settings.raw else None)
     if images or has_images(session.turns):
