@@ -92,18 +92,22 @@ class Matmul(Op):
             return self.split or ("narrow" if blocks <= 32 else "usual")
         return self.split or ("wide" if self.weight.panels <= 64 <= blocks else "usual")
 
-    def _most_rows(self) -> int:
-        """Some formats leave an A770 too few registers for all the rows that it could hold."""
+    def _held_rows(self, config: KernelConfig, unit: str) -> int:
+        """Some formats leave too few registers for all the rows that a GPU could hold."""
         format = self.weight.format
         if self.rounded:
-            return 4 if format.offsets and format.subgroup == 16 else _DPAS_ROWS
-        return 4 if format.kind in TABLES else _DPAS_ROWS
+            is_tight = format.offsets and format.subgroup == 16
+        else:
+            is_tight = format.kind in TABLES or (format.zeros and config.parts > 1)
+        if unit == "dpas":
+            return _DPAS_ROWS // 2 if is_tight else _DPAS_ROWS
+        return min(config.rows, 4 if is_tight else _DPAS_ROWS)
 
     def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
         weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
         experts, sides = routing.expert_count if routing else 1, 2 if self.gated else 1
         panels = weight.panels // experts // sides
-        held = _DPAS_ROWS if unit == "dpas" else min(config.rows, self._most_rows())
+        held = self._held_rows(config, unit)
         if config.parts > 1:
             parts = {"usual": config.parts, "wide": 32, "narrow": 2}[self._split()]
             fitting = _LOCAL_BYTES // (sides * held * PANEL * 4)

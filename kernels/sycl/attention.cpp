@@ -73,12 +73,9 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
       const CacheTile tile = tile_at(chunk + at);
       Floats scores[kQueries];
       score_tile(tile.keys(), queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
-      Ints positions = lane_ids() + (chunk + at);
-      if constexpr (kSparse) positions = (Ints(pick(chunk + at)) >> lane_ids() & 1) != 0 ? positions : Ints(-1);
       UNROLL for (int query = 0; query < kQueries; ++query) {
         if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
-        const auto seen = (positions >= greater(first_position, reach.first(row_of(query)))) & (positions <= reach.last(row_of(query)));
-        store(weights + query * kChunk + at, seen ? scores[query] * scale : Floats(-kInfinity));
+        store(weights + query * kChunk + at, scores[query] * scale);
       }
     }
     barrier();
@@ -87,7 +84,15 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
       float* row = weights + query * kChunk;
       const float old_peak = peaks[query], old_mass = masses[query];
       Floats tops = old_peak, mass = 0.f;
-      for (int at = 0; at < tokens; at += kLanes) tops = greater(tops, load(row + at));
+      // The mask is applied here, where only one query's bounds take registers.
+      const int oldest = greater(first_position, reach.first(row_of(query))), newest = reach.last(row_of(query));
+      for (int at = 0; at < tokens; at += kLanes) {
+        Ints positions = lane_ids() + (chunk + at);
+        if constexpr (kSparse) positions = (Ints(pick(chunk + at)) >> lane_ids() & 1) != 0 ? positions : Ints(-1);
+        const Floats seen = (positions >= oldest) & (positions <= newest) ? load(row + at) : Floats(-kInfinity);
+        store(row + at, seen);
+        tops = greater(tops, seen);
+      }
       const float peak = largest(tops), fade = exponential(old_peak - peak);
       for (int at = 0; at < tokens; at += kLanes) {
         Floats weight = exponential(load(row + at) - peak);
@@ -100,7 +105,9 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     }
     barrier();
 
-    for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += kParts * kSpan * kLanes) {
+    // A GPU's compiler that sees a single turn keeps every query's address across the chunks, and spills.
+    const int stride = kParts * kSpan * kLanes * (kOnGpu ? lesser(heads, 1) : 1);
+    for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += stride) {
       Floats sums[kQueries][kSpan] = {};
       if (chunk > begin)
         UNROLL for (int query = 0; query < kQueries; ++query)
