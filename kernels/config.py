@@ -25,6 +25,7 @@ class KernelConfig:
     tiles: int  # runs of sixteen outputs that it holds for each
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that keep the device busy
+    prefetch_pages: int = 1  # pages of weights that a CPU asks for side by side
     as_graph: bool = False  # The CPU device loses 2 KB on each launch of each replay of a graph.
     torch_rows: int = 0  # a prompt's rows from which torch multiplies; 0 never calls torch
     dpas_rows: int = 0  # the rows from which the matrix units do; 0 never uses them
@@ -71,8 +72,11 @@ def cpu_configs() -> list[KernelConfig]:
         flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
     except OSError:
         flags = set()
-    needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}, PLAIN_CPU: set()}
-    return [config for config, wanted in needs.items() if wanted <= flags]
+    needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}}
+    # Against one page at a time, eight are a fifth faster on Ice Lake, and slower on Zen 5.
+    pages = 8 if "GenuineIntel" in flags else 1
+    fast = (replace(x, prefetch_pages=pages) for x, wanted in needs.items() if wanted <= flags)
+    return [*fast, PLAIN_CPU]
 
 
 def config_for(device: torch.device, dpas: bool = False) -> KernelConfig:

@@ -125,6 +125,7 @@ class Matmul(Op):
             **self._gating,
             kRows=held,
             kTiles=config.tiles,
+            kPages=config.prefetch_pages,
         )
         size = f"{weight.panels // experts * PANEL}×{weight.width}"
         yield Launch(

@@ -3,7 +3,7 @@
 // With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
-  if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles>{panel};
+  if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles, kPages>{panel};
   else return MatrixPanel<WEIGHTS, Dense, kEmulated>{panel};
 }
 

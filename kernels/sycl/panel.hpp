@@ -17,7 +17,7 @@ constexpr bool kInPairs = false;
 template <class Dots>
 constexpr bool kInPairs<Dots, std::enable_if_t<Dots::kPairs>> = true;
 
-template <class Stored, bool kRounded, bool kByteDots, int kTiles>
+template <class Stored, bool kRounded, bool kByteDots, int kTiles, int kPages>
 struct Panel : Stored {
   using Packed = typename Stored::Packed;
   using Factors = typename Stored::Factors;
@@ -26,10 +26,10 @@ struct Panel : Stored {
   template <int kBits>
   using Dots = std::conditional_t<kByteDots, ByteDots<kBits>, PlainDots>;
 
-  // A core reads eight pages side by side faster than in turn. So while it uses one set of eight,
+  // Some cores read several pages side by side faster than in turn. So while one uses a set of them,
   // it asks for the next a line from each. With many rows, arithmetic is the limit and not memory.
   INLINE static const uint32_t* across_pages(const uint32_t* words) {
-    constexpr uint64_t kPage = 4096, kPages = 8, kSet = kPages * kPage;
+    constexpr uint64_t kPage = 4096, kSet = kPages * kPage;
     const uint64_t at = uint64_t(words), line = at % kSet / 64;
     return reinterpret_cast<const uint32_t*>(at - at % kSet + kSet + line % kPages * kPage + line / kPages * 64);
   }
@@ -42,7 +42,7 @@ struct Panel : Stored {
     else UNROLL for (int word = 0; word < kCount; ++word) loaded[word][0] = load_raw(words + word * kPanel);
     UNROLL for (int line = 0; line < kCount * kTiles; ++line) {
       const uint32_t* read = words + line / kTiles * kPanel + line % kTiles * kLanes;
-      prefetch(kRows > 2 ? read + kAhead : across_pages(read));
+      prefetch(kRows > 2 || kPages == 1 ? read + kAhead : across_pages(read));
     }
   }
 
