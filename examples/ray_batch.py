@@ -50,6 +50,7 @@ def main() -> None:
         Answerer,
         fn_constructor_args=(options.model, options.max_tokens),
         compute=ray.data.ActorPoolStrategy(size=options.workers),
+        num_cpus=0,  # Workers that held every CPU would leave none to read the prompts.
         num_gpus=0 if options.cpu else 1,
         batch_size=256,
     ).write_json(str(options.answers.resolve()))

@@ -70,22 +70,19 @@ def test_only_the_rows_in_slots_are_held(batch, monkeypatch):
 
 
 @pytest.mark.full
-def test_ten_times_the_rows_take_no_more_memory_but_for_their_ids(tiny, tmp_path):
+def test_more_rows_take_no_more_memory_but_for_their_ids(tiny, tmp_path):
     import psutil
 
-    model, peaks = tiny("llama"), []
-    for count in (2000, 20_000):
-        output, arguments = job(tmp_path, count)
-        # Sampled, since a child's own high-water mark starts from this process's.
-        with start(model, arguments, "sycl") as process:
-            watched, peak = psutil.Process(process.pid), 0
-            while process.poll() is None:
-                if output.exists() and output.stat().st_size:
-                    memory = watched.memory_info()  # Libraries' pages come and go.
-                    peak = max(peak, memory.rss - memory.shared)
-                time.sleep(0.05)
-        assert (process.returncode, len(by_id(output.read_text()))) == (0, count)
-        peaks.append(peak)
-    print(f"Peak memory: {peaks[0] / 2**20:.1f} and {peaks[1] / 2**20:.1f} MiB")
+    (output, arguments), samples = job(tmp_path, 30_000), []
+    with start(tiny("llama"), arguments, "sycl") as process:
+        watched = psutil.Process(process.pid)
+        while process.poll() is None:
+            if output.exists():
+                memory = watched.memory_info()  # Libraries' pages come and go.
+                samples.append((output.read_bytes().count(b"\n"), memory.rss - memory.shared))
+            time.sleep(0.2)
+    assert (process.returncode, len(by_id(output.read_text()))) == (0, 30_000)
+    # By then the caches of prefixes and of the tokenizer's words are full.
+    first, *later = (size for rows, size in samples if rows >= 12_000)
     # An id takes about 200 bytes in a set. The rest is an allowance for the allocator.
-    assert 0 < peaks[1] < peaks[0] + 18_000 * 200 + 4 * 2**20
+    assert 0 < max(later) < first + 18_000 * 200 + 4 * 2**20

@@ -41,9 +41,8 @@ def test_gpt_oss_20b_fits_a_b60_at_its_own_size(tmp_path):
 def test_gemma_4_26b_fits_in_int4(tmp_path, card, context):
     tensors = write_release(tmp_path, MODELS["Gemma-4-26B"].settings)
     assert stored_bytes(tensors) == pytest.approx(2 * 25.2e9, rel=0.005)
-    plan = plan_on(card, tmp_path, quantization="int4")
-    assert (plan.window, plan.host_weights) == (1024, None)
-    assert plan.max_model_len >= context
+    plan = plan_on(card, tmp_path, quantization="int4", max_model_len=context)
+    assert (plan.max_model_len, plan.window, plan.host_weights) == (context, 1024, None)
     # With all 30 layers at full length, that context would take 220 KB a token.
     assert plan.memory.kv_cache < 220_000 * context / 3
 

@@ -93,4 +93,5 @@ def test_it_fits_four_b60s_in_fp8_with_every_tensor(model, apart):
 @pytest.mark.full
 def test_one_b60_is_told_how_many_it_would_take(model):
     with pytest.raises(ModelError, match=r"needs 3\d\.\d+ GiB.*\n.*tensor_parallel_size 2"):
-        plan_at_64k(model, quantization="fp8")
+        plan_at_64k(model, quantization="fp8", n_cpu_moe=0)
+    assert plan_at_64k(model, quantization="fp8").host_weights.layers > 0
