@@ -38,7 +38,7 @@ class Command:
     def wait_for(self, condition):
         for _ in range(PATIENCE_S * 10):
             done = condition()
-            self._encode_images()
+            self._note_descendants()
             if done:
                 return
             assert self.process.poll() is None or condition(), self.err
@@ -64,7 +64,7 @@ class Command:
                     found.append(each)
         return found
 
-    def _encode_images(self):
+    def _note_descendants(self):
         with suppress(psutil.Error, OSError):
             self.descendants.update(self.process.children(recursive=True))
             for each in (self.process, *self.descendants):

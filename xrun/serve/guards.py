@@ -63,7 +63,8 @@ class RequestGuard:
             await send(message)
 
         with ExitStack() as cleanup:
-            scope["state"] = {"cleanup": cleanup, "exchange": None}
+            # A copy, since an idle connection keeps its last scope.
+            scope = {**scope, "state": {"cleanup": cleanup, "exchange": None}}
             try:
                 self._require_key(scope)
                 if (body := await _read_body(scope, receive)) is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import signal
 import socket
 import threading
@@ -11,6 +12,7 @@ from time import monotonic
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from xrun.errors import RunError, UsageError, XrunError, first_line
 from xrun.serve.service import Service
@@ -18,6 +20,7 @@ from xrun.serve.service import Service
 _TICK_S = 0.05
 _RED_S = 2.0  # for which /health shows a fault before the process ends
 _FAREWELL_S = 2  # for clients to read their last events
+_COLLECT_S = 2.0
 _BACKLOG = 2048
 _IDLE_CONNECTION_S = 120  # Longer than clients keep theirs, so that none is closed as it is reused.
 
@@ -35,6 +38,28 @@ def listen(host: str, port: int) -> socket.socket:
         raise UsageError(f"Cannot listen on {host} port {port}: {cause}.\n{fix}") from error
 
 
+async def _collect_cycles(service: Service) -> None:
+    """A client that leaves, or a fault, leaves cycles that hold its whole request. Python counts
+    objects and not bytes, and would keep thousands of those before it looked."""
+    gc.collect()
+    gc.freeze()  # The imports and the model: without them a collection takes milliseconds.
+    try:
+        seen = service.last_used
+        while True:
+            await asyncio.sleep(_COLLECT_S)
+            if service.last_used != seen:
+                seen = service.last_used
+                gc.collect()
+    finally:
+        gc.unfreeze()
+
+
+class _Connection(H11Protocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        """After a reset, as when a client stops reading at [DONE], its idle timer would keep it."""
+        super().connection_lost(None)
+
+
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -46,9 +71,11 @@ class Server:
     def __init__(self, service: Service, app: ASGIApp, listener: socket.socket) -> None:
         self._service, self._listener = service, listener
         self.signals: list[int] = []
+        self._collecting: asyncio.Task[None] | None = None
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -74,7 +101,8 @@ class Server:
 
     async def _serve(self, is_done: Callable[[], bool]) -> None:
         service, loop = self._service, asyncio.get_running_loop()
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():  # The process is ours.
+            self._collecting = asyncio.create_task(_collect_cycles(service))
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     loop.add_signal_handler(number, self.stop, number)
