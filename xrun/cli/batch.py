@@ -80,7 +80,7 @@ def batch(
 
     xrun batch -i in.csv --template "Classify: {text}" -o out.jsonl --table out.csv
     xrun batch -i in.jsonl -o out.jsonl --resume
-    xrun batch --prompt "One-line summary" docs/*.md
+    xrun batch --prompt "One-line summary" --max-tokens 60 notes/*.md
     """
     part = RowShard.parse(shard)
     if resume and overwrite:
