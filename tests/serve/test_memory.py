@@ -11,6 +11,7 @@ import httpx2
 import pytest
 
 from tests.serve.served import user, wait_for
+from xrun.serve import service
 
 CHAT = "/v1/chat/completions"
 TELLING = """
@@ -65,6 +66,36 @@ def test_a_connection_that_was_reset_is_not_kept(answered):
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     client.close()
     assert is_freed("connection")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, '{"messages": ['),
+        (CHAT, '{"messages": [], "temperature": -1}'),
+        ("/v1/messages", '{"messages": 3}'),
+        ("/v1/responses", '{"input": "Hi", "previous_response_id": "a"}'),
+        ("/tokenize", '{"prompt": 3}'),
+    ],
+)
+def test_a_refused_body_is_freed_with_no_collection(llama, monkeypatch, path, body):
+    references, parse = [], service._parse
+
+    class Body(dict):
+        """Unlike a dict, it takes a weak reference."""
+
+    def noting(data):
+        references.append(weakref.ref(parsed := Body()))
+        parsed.update(parse(data))
+        return parsed
+
+    monkeypatch.setattr(service, "_parse", noting)
+    gc.disable()
+    try:
+        assert llama.http.post(path, content=body).status_code == 400
+        wait_for(lambda: references[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_the_request_of_a_client_that_left_is_freed_with_no_further_load(python, tiny):

@@ -272,6 +272,7 @@ def _table(result: dict[str, Any]) -> str:
     if result["built_in_text"]:
         summary += (
             f"\nThe text is {SAMPLE}. --text FILE scores your own."
-            "\nTok/s is decoding speed. A lower KL is closer to the reference."
+            "\nTok/s is decoding speed. A lower KL is closer to the reference, and Top-1 is how"
+            " often\nboth choose the same token."
         )
     return "\n".join([*table, "", summary, ""])

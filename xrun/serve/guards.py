@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from time import monotonic
@@ -74,6 +75,7 @@ class RequestGuard:
                     self._report(error)
                 if not status:
                     await as_http(error).response(scope["path"])(scope, receive, noting)
+                traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
         if scope["method"] == "POST":
             self._log(_line(scope, status, monotonic() - started))
 

@@ -38,25 +38,23 @@ def listen(host: str, port: int) -> socket.socket:
         raise UsageError(f"Cannot listen on {host} port {port}: {cause}.\n{fix}") from error
 
 
-async def _collect_cycles(service: Service) -> None:
-    """A client that leaves, or a fault, leaves cycles that hold its whole request. Python counts
-    objects and not bytes, and would keep thousands of those before it looked."""
+async def _collect_cycles() -> None:
+    """A hang-up leaves reference cycles that hold its whole request. Python collects by the count
+    of objects and not by their bytes, so it would let thousands of those pile up."""
     gc.collect()
     gc.freeze()  # The imports and the model: without them a collection takes milliseconds.
     try:
-        seen = service.last_used
         while True:
             await asyncio.sleep(_COLLECT_S)
-            if service.last_used != seen:
-                seen = service.last_used
-                gc.collect()
+            gc.collect()
     finally:
         gc.unfreeze()
 
 
 class _Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
-        """After a reset, as when a client stops reading at [DONE], its idle timer would keep it."""
+        """Report a reset as a clean close, since only that cancels the idle timer, which holds the
+        connection. A client that stops reading at [DONE] resets."""
         super().connection_lost(None)
 
 
@@ -71,7 +69,7 @@ class Server:
     def __init__(self, service: Service, app: ASGIApp, listener: socket.socket) -> None:
         self._service, self._listener = service, listener
         self.signals: list[int] = []
-        self._collecting: asyncio.Task[None] | None = None
+        self._collecting: asyncio.Task[None] | None = None  # asyncio holds tasks weakly
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -101,8 +99,9 @@ class Server:
 
     async def _serve(self, is_done: Callable[[], bool]) -> None:
         service, loop = self._service, asyncio.get_running_loop()
-        if threading.current_thread() is threading.main_thread():  # The process is ours.
-            self._collecting = asyncio.create_task(_collect_cycles(service))
+        if threading.current_thread() is threading.main_thread():
+            # Signals and the collector are the whole process's.
+            self._collecting = asyncio.create_task(_collect_cycles())
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     loop.add_signal_handler(number, self.stop, number)
