@@ -1,6 +1,8 @@
 """Calls, budgets and schemas on models that were taught to think and to call."""
 
 import json
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +25,13 @@ def tool(name, **types):
 ADD, WEATHER = tool("add", a="integer", b="integer"), tool("weather", city="string")
 STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
 OSLO = ("weather", {"city": "Oslo"})
+
+
+@pytest.fixture(autouse=True)
+def fixed_date(monkeypatch):
+    """Both templates put today's date in the prompt, and that can change a greedy answer."""
+    clock = SimpleNamespace(now=lambda: datetime(2027, 1, 1))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
 
 
 @pytest.fixture(scope="module")
