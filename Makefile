@@ -1,6 +1,8 @@
 # make run        answer PROMPT with MODEL, after setting up .venv
+# make run-driver  the same, through Intel's real GPU driver on a stub CARD, with no GPU
 # make test       lint, type-check and test; ARGS go to pytest
 # make test-full  the same, with the slow tests too
+# make test-driver  the tests on Intel's real GPU driver
 # make test-gpu-build  compile the kernels for real GPUs, and check their assembly
 # make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
@@ -20,6 +22,11 @@ export CLIENTS_VENV = .venv-clients
 OWN_OCLOC = .ocloc/ocloc
 export OCLOC ?= $(OWN_OCLOC)
 NEEDS_OCLOC = $(filter $(OWN_OCLOC),$(OCLOC))
+# Intel's GPU driver and the stub card that it runs on. They too are fetched when first needed.
+DRIVER = .driver
+STUB = $(DRIVER)/stub_card.so $(DRIVER)/sycl_cards.so
+ON_STUB = STUB_DRIVER=$(abspath $(DRIVER)) STUB_PYTHON=$(abspath $(BIN))/python tests/driver/python
+CARD = b70
 OWN_LLAMA_CPP = .llama-cpp/vendor/llama.cpp
 export LLAMA_CPP ?= $(OWN_LLAMA_CPP)
 PROMPT = Why is the sky blue?
@@ -34,23 +41,41 @@ TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.o
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
 .PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
-	bench-serve soak xe-report test-gguf test-harmony llama-cpp
+	bench-serve soak xe-report test-gguf test-harmony llama-cpp run-driver test-driver
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
 # The prompt travels in the environment, so that its quotes never meet the shell.
-run: export RUN_PROMPT = $(value PROMPT)
+run run-driver: export RUN_PROMPT = $(value PROMPT)
+CHAT = chat --no-stdin $(if $(MODEL),--model "$(MODEL)") $(ARGS) -- "$$RUN_PROMPT"
 run: $(VENV)/.installed
-	@$(BIN)/xrun chat --no-stdin $(if $(MODEL),--model "$(MODEL)") -- "$$RUN_PROMPT"
+	@$(BIN)/xrun $(CHAT)
+
+run-driver: $(VENV)/.installed $(STUB)
+	@$(ON_STUB) -m tests.driver.run --cards "$(CARD)" $(CHAT)
 
 test: lint
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-full: lint $(NEEDS_OCLOC)
-	$(BIN)/python -m pytest -n 2 -m "full or not full" $(ARGS)
+test-full: lint $(NEEDS_OCLOC) $(STUB)
+	$(BIN)/python -m pytest -n 2 -m "not driver" $(ARGS)
+	$(if $(ARGS),,$(ON_STUB) -m pytest -n 2 --forked -m driver tests/driver)
 
 test-gpu-build: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
+
+test-driver: $(VENV)/.installed-dev $(STUB)
+	$(ON_STUB) -m pytest --forked -m "driver and not full" tests/driver $(ARGS)
+
+$(DRIVER)/include:
+	tests/driver/get-driver $(DRIVER)
+
+$(DRIVER)/stub_card.so: $(wildcard tests/driver/stub/*) | $(DRIVER)/include
+	$(CXX) -std=c++17 -O2 -Wall -shared -fPIC -I$(DRIVER)/include tests/driver/stub/preload.cpp -o $@
+
+$(DRIVER)/sycl_cards.so: tests/driver/sycl_cards.cpp $(VENV)/.installed | $(DRIVER)/include
+	$(CXX) -std=c++17 -w -shared -fPIC -I$(VENV)/include $< -L$(VENV)/lib -lsycl \
+		-Wl,-rpath,$(abspath $(VENV))/lib -o $@
 
 xe-report: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m benchmarks.xe.report $(ARGS)
@@ -110,7 +135,9 @@ $(BIN)/pip $(IPEX_VENV)/bin/pip $(CLIENTS_VENV)/bin/pip: %/bin/pip:
 	$(PYTHON) -m venv $*
 
 # torch goes in first: left to itself, pip would choose a build that cannot see Intel GPUs.
+# Debian 12's pip is too old for torch's index, where it discards typing_extensions.
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	@$(call installed,torch) || $(INSTALL) --quiet --upgrade pip
 	@$(call installed,torch) || $(INSTALL) $(TORCH_INDEX) torch==2.13.0
 	$(INSTALL) --editable .
 	@touch $@

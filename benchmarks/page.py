@@ -18,6 +18,7 @@ from tests.drive import plan_for, request
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image
+from xrun.kernels import xpu
 from xrun.sizes import format_size
 
 A4_INCHES = (11.69, 8.27)
@@ -94,7 +95,7 @@ def main() -> None:
         read_page(engine, dpi)
         print(f"peak host memory for the page: {take_peak()}")
         if plan.device != "cpu":
-            print(f"peak device memory: {format_size(torch.xpu.max_memory_allocated())}")
+            print(f"peak device memory: {format_size(xpu.peak_memory())}")
 
 
 if __name__ == "__main__":

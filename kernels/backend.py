@@ -28,11 +28,14 @@ class Backend(Protocol):
     def rounding(self, op: Op) -> float:
         """The share by which the op's results may differ from its twin's, beyond float32's."""
 
-    def record(self, program: Program) -> Callable[[], object]:
-        """Return a call that has the program's effect."""
+    def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
+        """Return a call that has the program's effect. Only a graph takes memory on the device."""
 
     def wait(self) -> None:
         """Let all work end, so that torch may touch its tensors."""
+
+    def check_for_reset(self) -> None:
+        """Raise if the GPU was reset. Any thread may ask, while another waits for the device."""
 
     def abandon(self) -> None:
         """Never wait for the device again, since it has stalled."""
@@ -56,11 +59,14 @@ class TorchBackend:
     def rounding(self, op: Op) -> float:
         return 0
 
-    def record(self, program: Program) -> Callable[[], object]:
+    def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
         return lambda: program(self.run)
 
     def wait(self) -> None:
         """Twins are torch ops, which are in order with all others."""
+
+    def check_for_reset(self) -> None:
+        """torch's own errors name a reset."""
 
     def abandon(self) -> None:
         """This backend never waits."""

@@ -1,10 +1,8 @@
 """Device memory: what lives as long as the model, and the buffers that steps share."""
 
-import ctypes
 import math
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -91,35 +89,6 @@ class Workspace:
             return Operand(values)
         codes = self.take(f"{name} codes", rows, width, dtype=torch.int8)
         return Operand(values, codes, self.take(f"{name} scales", rows, width // BLOCK, 2))
-
-
-def pinned(
-    shape: tuple[int, ...], dtype: torch.dtype, card: torch.device, host: torch.device = CPU
-) -> Tensor:
-    """Host memory for copies to and from a card."""
-    if card.type == "xpu":
-        with suppress(RuntimeError):  # Memory that the driver will not pin is only slower.
-            return torch.empty(shape, dtype=dtype, pin_memory=True)
-    return Arena(host)(shape, dtype)
-
-
-def transfer(target: Tensor, source: Tensor) -> None:
-    """Between contiguous tensors of one size. Within the host it wakes no torch threads."""
-    if target.is_cpu and source.is_cpu:
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
-    else:
-        target.copy_(source)
-
-
-@contextmanager
-def beside(device: torch.device) -> Iterator[None]:
-    """Copies within it do not wait for the card's kernels, and have ended after it."""
-    if device.type != "xpu":
-        yield
-        return
-    with torch.xpu.stream(stream := torch.xpu.Stream(device)):
-        yield
-    stream.synchronize()
 
 
 def _map(size: int) -> Tensor:

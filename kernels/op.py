@@ -47,7 +47,9 @@ class Launch:
         """Launches that differ in this run different code."""
         return self.kernel, tuple(value is None for value in self.arguments.values())
 
-    def encode(self, device: torch.device) -> tuple[bytes, list[int]]:
+    def encode(
+        self, device: torch.device, pointer_to: Callable[[Tensor], int] = Tensor.data_ptr
+    ) -> tuple[bytes, list[int]]:
         """The launcher's form of the arguments, each checked against the kernel's signature."""
         given: dict[str, Argument] = {}
         for name, value in self.arguments.items():
@@ -61,16 +63,23 @@ class Launch:
         if odd := given.keys() ^ {parameter.name for parameter in parameters}:
             raise TypeError(f"{self.kernel}: missing or unknown arguments {sorted(odd)}")
         kinds = "".join("p" if parameter.is_pointer else "v" for parameter in parameters)
-        return kinds.encode(), [self._word(each, given[each.name], device) for each in parameters]
+        words = [self._word(each, given[each.name], device, pointer_to) for each in parameters]
+        return kinds.encode(), words
 
-    def _word(self, parameter: Parameter, value: Argument, device: torch.device) -> int:
+    def _word(
+        self,
+        parameter: Parameter,
+        value: Argument,
+        device: torch.device,
+        pointer_to: Callable[[Tensor], int],
+    ) -> int:
         match parameter.is_pointer, parameter.type, value:
             case True, _, None:
                 return 0
             case True, kind, Tensor() as tensor:
                 dtype = tensor.dtype if kind == "void" else _POINTED_AT.get(kind, torch.int32)
                 if tensor.dtype == dtype and tensor.device == device and _is_dense(tensor):
-                    return tensor.data_ptr()
+                    return pointer_to(tensor)
                 value_text = f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
             case False, "float", float(number) | int(number):
                 return int.from_bytes(struct.pack("<f", number), "little")

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.backend import Backend, Program, Run
-from xrun.kernels.memory import Arena, Workspace, beside, pinned, transfer
+from xrun.kernels.copies import beside, pinned, transfer
+from xrun.kernels.memory import Arena, Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.routing import Routing
 from xrun.models.expert_cache import ExpertCache, allocate_card

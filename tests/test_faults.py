@@ -20,7 +20,8 @@ from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime import compiler, tuning
 from xrun.kernels.runtime.launcher import Launcher
-from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.opening import open_queue
+from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import Runtime
 from xrun.progress import silent

@@ -11,8 +11,6 @@ from threading import RLock
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
-import torch
-
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion
 from xrun.answer.events import Sink
@@ -22,6 +20,7 @@ from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
 from xrun.errors import RunError, UsageError
 from xrun.host import is_forked, refuse_fork
+from xrun.kernels import xpu
 from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
@@ -135,7 +134,7 @@ class LLM:
                 self._loop = None
             gc.collect()
             if self.plan.device != "cpu":
-                torch.xpu.empty_cache()
+                xpu.empty_cache()
 
     @_locked
     def enable_vision(self) -> None:

@@ -17,9 +17,11 @@ KEYWORDS: dict[str, str] = {}  # Python's keyword for each flag. The declaration
 _QUOTE_OR_FLAG = re.compile(
     r"""(?<!\w)(['"`])(?:\\.|[^\\\n])*?\1|(?<!\S)--?[a-z][a-z-]*(?=[.,:]?(?:\s|$))"""
 )
-# How torch's allocators, Level Zero and OpenCL say it.
+# How torch's allocators, Level Zero and OpenCL say it. The last is from Level Zero's v1 adapter.
 _OUT_OF_MEMORY = re.compile(
-    r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE
+    r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc"
+    r"|failed to create UR command-buffer",
+    re.IGNORECASE,
 )
 _LONGEST_LINE = 300
 
@@ -85,6 +87,10 @@ class StallError(DeviceError):
     """A step passed its deadline. The device may never answer again."""
 
 
+class ResetError(DeviceError):
+    """Linux reset the GPU, and this process cannot use it again."""
+
+
 class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
 
@@ -114,6 +120,17 @@ def lack_of_memory(error: Exception) -> ModelError | None:
     if found and (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         fix = f"`ulimit -v` allows {limit / 2**30:.1f} GiB, and mapped files count. Raise it."
     return ModelError(f"Out of memory.\n{fix}") if found else None
+
+
+def device_fault(error: Exception) -> XrunError | None:
+    """The error to report, if a library's exception means a reset GPU or a lack of memory."""
+    if "ERROR_DEVICE_LOST" not in str(error):
+        return lack_of_memory(error)
+    return ResetError(
+        "The GPU was reset, after a hang or a fault, and what it held is lost.\n"
+        "Start xrun again. If that recurs, `sudo dmesg` names the cause: update Linux and the "
+        "GPU's firmware and driver, or report the output of `xrun doctor --kernels`."
+    )
 
 
 def first_line(error: BaseException | str) -> str:

@@ -14,6 +14,8 @@ namespace {
 // A driver has been seen to leak on each replay until it aborts; a fresh graph starts it over.
 constexpr int kReplaysPerGraph = 2000;
 
+constexpr const char* kResetMessage = "ZE_RESULT_ERROR_DEVICE_LOST";
+
 using Sink = void (*)(const void* bytes, size_t size);
 
 // The runtime has loaded an OpenCL library by now, and that same one must serve these calls.
@@ -27,6 +29,16 @@ void* opencl_function(const char* name) {
 
 void check(cl_int status) {
   if (status != CL_SUCCESS) throw std::runtime_error("OpenCL error " + std::to_string(status));
+}
+
+// Whether Linux has reset the GPU. Only Level Zero can say, and it does not wait for the GPU to do so.
+bool was_reset(const sycl::queue& queue) {
+  constexpr auto level_zero = sycl::backend::ext_oneapi_level_zero;
+  constexpr int kDeviceLost = 0x70000001;  // ZE_RESULT_ERROR_DEVICE_LOST
+  if (queue.get_backend() != level_zero) return false;
+  static void* const loader = dlopen("libze_loader.so.1", RTLD_NOW | RTLD_NOLOAD);
+  static const auto status = reinterpret_cast<int (*)(void*)>(loader ? dlsym(loader, "zeDeviceGetStatus") : nullptr);
+  return status && status(sycl::get_native<level_zero>(queue.get_device())) == kDeviceLost;
 }
 
 struct Launch {
@@ -60,10 +72,10 @@ struct Launch {
 };
 
 struct Segment {
-  bool as_graph, direct;
+  bool direct;
   std::vector<Launch> launches;
   std::optional<ex::command_graph<ex::graph_state::executable>> graph;
-  int replays = 0;
+  int replays = 0;  // of this graph
   std::vector<cl_kernel> bound;
 
   ~Segment() {
@@ -95,16 +107,18 @@ struct Segment {
     recording.end_recording();
     queue.wait();
     graph = recording.finalize();
+    replays = 0;
   }
 
   void replay(sycl::queue& queue) {
-    if (!as_graph) {
+    if (!graph) {
       if (direct) return replay_on_cpu(queue);
       for (const Launch& launch : launches) launch.submit(queue);
       return;
     }
-    if (replays++ % kReplaysPerGraph == 0) build_graph(queue);
+    if (replays == kReplaysPerGraph) build_graph(queue);
     ex::execute_graph(queue, *graph);
+    ++replays;
   }
 };
 
@@ -119,6 +133,13 @@ const char* guarded(Body body) {
     message = error.what();
     return message.c_str();
   }
+}
+
+// After a reset the runtime reports other errors too, such as a lack of memory.
+template <class Body>
+const char* guarded(const sycl::queue* queue, Body body) {
+  const char* message = guarded(body);
+  return message && was_reset(*queue) ? kResetMessage : message;
 }
 
 }  // namespace
@@ -162,7 +183,7 @@ const char* xrun_compile(sycl::queue* queue, const char* text, Sink sink) {
 
 const char* xrun_load_spirv(sycl::queue* queue, const std::byte* bytes, size_t size, const char* name,
                             sycl::kernel** kernel) {
-  return guarded([&] {
+  return guarded(queue, [&] {
     auto source = ex::create_kernel_bundle_from_source(queue->get_context(), ex::source_language::spirv,
                                                        std::vector<std::byte>(bytes, bytes + size));
     *kernel = new sycl::kernel(ex::build(source, {queue->get_device()}).ext_oneapi_get_kernel(name));
@@ -203,7 +224,7 @@ const char* xrun_load_native(sycl::queue* queue, const unsigned char* bytes, siz
 // Submits a launch now, or adds it to `segment` if there is one.
 const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kernel, size_t groups,
                         size_t group_size, const char* kinds, const uint64_t* values, bool check_pointers) {
-  return guarded([&] {
+  return guarded(queue, [&] {
     Launch launch{*kernel, {groups * group_size, group_size}, kinds, {values, values + std::strlen(kinds)}};
     for (size_t index = 0; check_pointers && kinds[index]; ++index)
       if (kinds[index] == 'p' && values[index] &&
@@ -214,14 +235,18 @@ const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kern
   });
 }
 
-const char* xrun_new_segment(sycl::queue* queue, bool as_graph, bool direct, Segment** segment) {
-  return guarded([&] {
-    *segment = new Segment{as_graph && queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph), direct};
+const char* xrun_new_segment(bool direct, Segment** segment) { return guarded([&] { *segment = new Segment{direct}; }); }
+
+// On a device without graphs, the segment stays a loop of launches.
+const char* xrun_build_graph(sycl::queue* queue, Segment* segment) {
+  return guarded(queue, [&] {
+    if (queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph)) segment->build_graph(*queue);
   });
 }
 
-const char* xrun_replay(sycl::queue* queue, Segment* segment) { return guarded([&] { segment->replay(*queue); }); }
+const char* xrun_replay(sycl::queue* queue, Segment* segment) { return guarded(queue, [&] { segment->replay(*queue); }); }
 const char* xrun_free_segment(Segment* segment) { return guarded([&] { delete segment; }); }
-const char* xrun_wait(sycl::queue* queue) { return guarded([&] { queue->wait_and_throw(); }); }
+const char* xrun_wait(sycl::queue* queue) { return guarded(queue, [&] { queue->wait_and_throw(); }); }
+const char* xrun_check_for_reset(sycl::queue* queue) { return was_reset(*queue) ? kResetMessage : nullptr; }
 
 }  // extern "C"

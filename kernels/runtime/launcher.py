@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from xrun.errors import RunError, first_line, lack_of_memory
+from xrun.errors import RunError, device_fault, first_line
 from xrun.host import claim_process, is_forked, keeping_signal_handlers
 from xrun.io.files import nameless_file
 from xrun.kernels.runtime.toolchain import Runtime
@@ -21,10 +21,12 @@ _SIGNATURES: dict[str, list[Any]] = {
     "load_native": [c_void_p, c_char_p, c_size_t, c_char_p, c_void_p],
     "save_native": [c_void_p, c_void_p, _Sink],
     "launch": [c_void_p, c_void_p, c_void_p, c_size_t, c_size_t, c_char_p, c_void_p, c_bool],
-    "new_segment": [c_void_p, c_bool, c_bool, c_void_p],
+    "new_segment": [c_bool, c_void_p],
+    "build_graph": [c_void_p, c_void_p],
     "replay": [c_void_p, c_void_p],
     "free_segment": [c_void_p],
     "wait": [c_void_p],
+    "check_for_reset": [c_void_p],
 }
 
 
@@ -83,9 +85,11 @@ class Launcher:
         array = (c_uint64 * len(values))(*values)
         self._call("launch", queue, segment, kernel, *size, kinds, array, check_pointers)
 
-    def new_segment(self, queue: Handle, as_graph: bool, direct: bool) -> Handle:
-        """One that is no graph is a loop of launches: through SYCL, or `direct` through OpenCL."""
-        return self._make("new_segment", queue, as_graph, direct)
+    def new_segment(self, direct: bool) -> Handle:
+        return self._make("new_segment", direct)
+
+    def build_graph(self, queue: Handle, segment: Handle) -> None:
+        self._call("build_graph", queue, segment)
 
     def replay(self, queue: Handle, segment: Handle) -> None:
         self._call("replay", queue, segment)
@@ -98,10 +102,13 @@ class Launcher:
         if not is_forked():  # Finalizers call these two, and the work is the parent's.
             self._call("wait", queue)
 
+    def check_for_reset(self, queue: Handle) -> None:
+        self._call("check_for_reset", queue)
+
     def _call(self, name: str, *arguments: object) -> None:
         if message := self._functions[name](*arguments):
             error = LauncherError(name, message.decode(errors="replace"))
-            raise lack_of_memory(error) or error
+            raise device_fault(error) or error
 
     def _make(self, name: str, *arguments: object) -> Handle:
         handle = c_void_p()

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from xrun.errors import ModelError, RunError
+from xrun.errors import ResetError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, lock, read, store
 from xrun.kernels.op import Launch
 from xrun.kernels.runtime.compiler import entry_path, spirv_images
 from xrun.kernels.runtime.launcher import Handle, Launcher, LauncherError
-from xrun.kernels.runtime.toolchain import SELECTOR, Runtime, find_runtime, refuse_two_runtimes
+from xrun.kernels.runtime.toolchain import Runtime
 from xrun.kernels.source import Kernel
 from xrun.progress import Progress, silent
 
@@ -32,7 +32,7 @@ class Queue:
         self.identity = (runtime.version, self.name, driver)
         # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
         self.checks_pointers = device.type != "cpu" and not _maps_virtual_memory()
-        self.stalled = False
+        self.stalled = False  # After a stall or a reset, a wait might never end.
         self.abandoned: list[object] = []
         self._loaded: dict[Kernel, Handle] = {}
         self._trusted: set[str] = set()
@@ -64,17 +64,46 @@ class Queue:
         kernel = launch.kernel
         if kernel not in self._loaded:
             self.load([kernel])
-        self.launcher.launch(
-            self.address(),
+        self._call(
+            self.launcher.launch,
             segment,
             self._loaded[kernel],
             (launch.groups, kernel.group_size),
-            *launch.encode(self.device),
-            check_pointers=self.checks_pointers and segment is not None,
+            *launch.encode(self.device, self.pointer_to),
+            self.checks_pointers and segment is not None,
         )
 
+    def pointer_to(self, tensor: torch.Tensor) -> int:
+        """The address at which a kernel finds the tensor."""
+        return tensor.data_ptr()
+
+    def new_segment(self, direct: bool) -> Handle:
+        """A list of launches. It replays through SYCL, or `direct` through the CPU's OpenCL."""
+        return self.launcher.new_segment(direct)
+
+    def build_graph(self, segment: Handle) -> None:
+        """From now on the segment replays as a graph, which takes memory on the device."""
+        self._call(self.launcher.build_graph, segment)
+
+    def replay(self, segment: Handle) -> None:
+        self._call(self.launcher.replay, segment)
+
+    def free_segment(self, segment: Handle) -> None:
+        self.launcher.free_segment(segment)
+
     def wait(self) -> None:
-        self.launcher.wait(self.address())
+        self._call(self.launcher.wait)
+
+    def check_for_reset(self) -> None:
+        """Raises ResetError. It does not wait for the device, so any thread may call it."""
+        self._call(self.launcher.check_for_reset)
+
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+        try:
+            function(self.address(), *arguments)
+        except ResetError:
+            self.stalled = True
+            raise
 
     def _verdict_path(self, check: str) -> Path:
         return cache_folder() / KERNELS / f"check-{fingerprint(check, self.identity)}"
@@ -94,27 +123,3 @@ def _maps_virtual_memory() -> bool:
     """Many Arc recipes ask torch for it, and SYCL may then not know a tensor for the device's."""
     settings = (os.environ.get(f"PYTORCH{x}_ALLOC_CONF", "") for x in ("", "_CUDA", "_XPU"))
     return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
-
-
-def open_queue(device: torch.device, for_host: bool = False) -> Queue:
-    """The process's queue for a device. The CPU has a second, for the host's experts."""
-    if (queue := _open_queue(device, for_host)).stalled:
-        raise RunError(f"{queue.name} stalled earlier in this process.\nStart a new one.")
-    return queue
-
-
-@cache
-def _open_queue(device: torch.device, for_host: bool = False) -> Queue:
-    runtime = find_runtime()
-    launcher = Launcher(runtime)
-    if device.type == "xpu":
-        refuse_two_runtimes(Path("/proc/self/maps").read_text())
-        return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
-    try:
-        own = launcher.cpu_queue()
-    except LauncherError as error:
-        fix = f"Unset {SELECTOR}" if SELECTOR in os.environ else "Reinstall intel-opencl-rt"
-        raise ModelError(
-            f"The SYCL runtime offers no CPU device.\n{fix}, or use --backend torch."
-        ) from error
-    return Queue(runtime, launcher, device, lambda: own)

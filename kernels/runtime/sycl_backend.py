@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import ModelError, XrunWarning, first_line, lack_of_memory
+from xrun.errors import ModelError, XrunWarning, device_fault, first_line
 from xrun.io.cache import fingerprint
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.checking import check, label
 from xrun.kernels.config import KernelConfig
+from xrun.kernels.graphs import is_worth_a_graph, split_at_host_calls
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Use
 from xrun.kernels.operand import BLOCK, Operand
@@ -71,15 +71,18 @@ class SyclBackend:
                 self._in_flight.append(item)
                 self.queue.submit(item)
 
-    def record(self, program: Program) -> "Recording":
+    def record(self, program: Program, as_graph: bool = True) -> "Recording":
         with _OnlyViews():  # type: ignore[no-untyped-call]
             work = self.trace(program)
         if self.owns:
             _check_sides(work, self.owns)
-        return Recording(self.queue, work, self.config)
+        return Recording(self.queue, work, self.config, as_graph)
 
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
+
+    def check_for_reset(self) -> None:
+        self.queue.check_for_reset()
 
     def abandon(self) -> None:
         self.queue.stalled = True
@@ -113,7 +116,7 @@ class SyclBackend:
                     if difference := next(filter(None, differences), None):
                         return choice, f"is wrong on {self.queue.name}: {difference}"
                 except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
-                    if lack_of_memory(error):
+                    if device_fault(error):
                         raise
                     return choice, f"fails on {self.queue.name}: {first_line(error)}"
                 # What torch can run depends on packages that the driver's version does not show.
@@ -163,24 +166,29 @@ class Recording:
     """Segments of kernels, each replayed with one call, and the host calls between them."""
 
     def __init__(
-        self, queue: Queue, work: Sequence[Launch | HostCall], config: KernelConfig
+        self,
+        queue: Queue,
+        work: Sequence[Launch | HostCall],
+        config: KernelConfig,
+        as_graph: bool = True,
     ) -> None:
+        """Graphs are built now, so that a replay needs no more memory."""
         queue.load(kernels_of(work))
-        ways = (config.as_graph, config.dialect != "subgroup")
         self._parts: list[Callable[[], None]] = []
         segments: list[int] = []
         # Not at exit, when the device's thread may be replaying a step that ran ahead.
         weakref.finalize(self, _release, queue, segments, list(work)).atexit = False
-        for _, items in groupby(work, type):
-            segment = None
-            for item in items:
-                if isinstance(item, HostCall):
-                    self._parts.append(partial(_call_between, queue, item))
-                    continue
-                if segment is None:
-                    segments.append(segment := queue.launcher.new_segment(queue.address(), *ways))
-                    self._parts.append(partial(_replay, queue, segment))
-                queue.submit(item, segment)
+        for part in split_at_host_calls(work):
+            if isinstance(part, HostCall):
+                self._parts.append(partial(_call_between, queue, part))
+                continue
+            segment = queue.new_segment(direct=config.dialect != "subgroup")
+            segments.append(segment)
+            for launch in part:
+                queue.submit(launch, segment)
+            if as_graph and config.as_graph and is_worth_a_graph(part):
+                queue.build_graph(segment)
+            self._parts.append(partial(queue.replay, segment))
 
     def __call__(self) -> None:
         for part in self._parts:
@@ -217,10 +225,6 @@ def _call_between(queue: Queue, item: HostCall) -> None:
     item.call()
 
 
-def _replay(queue: Queue, segment: int) -> None:
-    queue.launcher.replay(queue.address(), segment)
-
-
 def _drain(queue: Queue, held: list[Any]) -> None:
     if queue.stalled:
         queue.abandoned += held  # Its kernels may yet write to their tensors.
@@ -232,4 +236,4 @@ def _drain(queue: Queue, held: list[Any]) -> None:
 def _release(queue: Queue, segments: list[int], held: list[Any]) -> None:
     _drain(queue, held)
     for segment in () if queue.stalled else segments:
-        queue.launcher.free_segment(segment)
+        queue.free_segment(segment)

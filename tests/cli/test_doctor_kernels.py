@@ -11,7 +11,7 @@ from xrun.kernels import ops
 from xrun.kernels.builder import FORMATS
 from xrun.kernels.config import EMULATED_XE2
 from xrun.kernels.runtime import tuning
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.workloads import Workloads
 

@@ -10,7 +10,7 @@ import torch
 from tests.doctor import mock_xpu
 from xrun.devices import hardware, survey
 from xrun.doctor import machine as doctor
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 
 CHILD_TORCH = """
 import os, resource, signal, time

@@ -18,7 +18,8 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.operand import Operand
 from xrun.kernels.ops import matmul
 from xrun.kernels.packed import Format
-from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.opening import open_queue
+from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_compiler, refuse_two_runtimes
 from xrun.options import DEFAULT_MODEL

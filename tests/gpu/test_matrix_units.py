@@ -23,7 +23,8 @@ from xrun.kernels.checking import check
 from xrun.kernels.config import EMULATED_XE2, XE2
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
-from xrun.kernels.runtime.queue import Queue, open_queue
+from xrun.kernels.runtime.opening import open_queue
+from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")

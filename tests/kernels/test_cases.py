@@ -15,7 +15,7 @@ from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import check
 from xrun.kernels.config import EMULATED_XE2, XE, XE2
 from xrun.kernels.memory import Workspace
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.variants import choose
 

@@ -7,7 +7,7 @@ from xrun.kernels import ops
 from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.memory import Workspace
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.ops.sample import encode_settings
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.spans import Spans
 from xrun.sampling import Sampling

@@ -12,7 +12,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall
 from xrun.kernels.runtime import tuning
 from xrun.kernels.runtime.launcher import LauncherError
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.workloads import Workloads
 

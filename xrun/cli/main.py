@@ -29,6 +29,7 @@ from xrun.errors import (
     UsageError,
     XrunError,
     XrunWarning,
+    device_fault,
     first_line,
     lack_of_memory,
 )
@@ -156,8 +157,8 @@ def explain(error: Exception) -> XrunError:
         if "unexpected extra argument" in message:
             message += "\nPut a prompt in quotes, and name a model with --model."
         return UsageError(message)
-    if shortage := lack_of_memory(error):
-        return shortage
+    if fault := device_fault(error):
+        return fault
     if isinstance(error, OSError) and error.errno == errno.EFBIG and not error.filename:
         return RunError(
             "A working file for kernels or the tokenizer is larger than `ulimit -f` allows.\n"

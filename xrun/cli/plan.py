@@ -33,8 +33,8 @@ def plan(
         str | None,
         Option(
             metavar="NAME",
-            help="Plan for this card, on any machine: b70, b60, b50, b580 or a770.",
-            **completions("b70 b60 b50 b580 a770"),
+            help="Plan for this card, on any machine: b70, b65, b60, b50, b580, b570 or a770.",
+            **completions("b70 b65 b60 b50 b580 b570 a770"),
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole plan as JSON.")] = False,
@@ -208,6 +208,7 @@ def _memory(plan: "Plan") -> list[str]:
         "KV cache": memory.kv_cache,
         **({"recurrent state": memory.state} if memory.state else {}),
         "workspace": memory.workspace,
+        **({"graphs": memory.graphs} if memory.graphs else {}),
         "total": memory.total,
         "available": memory.available,
     }

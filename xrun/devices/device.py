@@ -16,6 +16,7 @@ from xrun.devices.xpu_query import Xpu
 from xrun.errors import ModelError, UsageError
 from xrun.io.child import ChildError
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.xpu import is_initialized
 from xrun.sizes import format_size
 
 # A container's limit and use, under cgroups version 2 and version 1.
@@ -23,6 +24,9 @@ _CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
+# Free memory that no plan takes. It is for the driver's queues and kernels (about 250 MiB), what
+# torch's allocator rounds up (as much again), oneDNN's scratch, and a desktop that grows.
+GPU_RESERVE = 768 << 20
 _INTEGRATED_NAME = re.compile(r"HD Graphics|Iris|Arc\S* (Graphics|1\d0[TV])")
 
 
@@ -41,25 +45,32 @@ class Device:
     def is_cpu(self) -> bool:
         return self.id == "cpu"
 
+    @property
+    def usable(self) -> int:
+        """The most that a plan may take."""
+        return self.free if self.is_cpu else max(self.free - GPU_RESERVE, 0)
+
     def budget(self, utilization: float) -> int:
-        return min(int(self.total * utilization), self.free)
+        return min(int(self.total * utilization), self.usable)
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
-    mebibytes: int  # what torch sees where an owner has reported it, else 95% of the nominal size
+    mebibytes: int  # SYCL 2026's total: all of a Battlemage card, and 95% of an Alchemist
     gb_per_s: int  # rated
     has_dpas: bool = True
 
 
 # `xrun plan --card` can plan for these on any machine.
 CARDS = {
-    "b70": Card("Arc Pro B70", 31_023, 608),
-    "b60": Card("Arc Pro B60", 23_256, 456),
-    "b50": Card("Arc Pro B50", 15_564, 224),
-    "b580": Card("Arc B580", 11_673, 456),
-    "a770": Card("Arc A770", 15_564, 560, has_dpas=False),
+    "b70": Card("Arc Pro B70", 32_656, 608),
+    "b65": Card("Arc Pro B65", 32_656, 608),
+    "b60": Card("Arc Pro B60", 24_480, 456),
+    "b50": Card("Arc Pro B50", 16_304, 224),
+    "b580": Card("Arc B580", 12_216, 456),
+    "b570": Card("Arc B570", 10_168, 380),
+    "a770": Card("Arc A770", 15_473, 560, has_dpas=False),
 }
 
 
@@ -155,7 +166,7 @@ def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
             f"-tp {ranks} needs {ranks} discrete GPUs, and torch sees {len(cards)}.\n"
             "Lower -tp, or use --device cpu. `xrun doctor` says if a card is out of reach."
         )
-    if torch.xpu.is_initialized():
+    if is_initialized():
         visible = visible_xpus()  # An earlier model may have left this process one card.
         cards.sort(key=lambda index: index not in visible)
     return cards[:ranks] or [0]

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path("/")
 _INTEL, _DISPLAY = "0x8086", "0x03"
 _INTEGRATED = "0000:00:02.0"  # Intel's processors keep their graphics here.
 _DRIVERS = ("xe", "i915")
@@ -53,9 +52,14 @@ class Gpu:
         return None
 
 
+def sysroot() -> Path:
+    """Where /sys and /dev are read from. The tests describe other machines through this."""
+    return Path(os.environ.get("XRUN_SYSROOT") or "/")
+
+
 def intel_gpus() -> list[Gpu]:
     found = []
-    for folder in sorted(ROOT.glob("sys/bus/pci/devices/*")):
+    for folder in sorted(sysroot().glob("sys/bus/pci/devices/*")):
         with suppress(OSError, ValueError):
             if (folder / "vendor").read_text().strip() != _INTEL:
                 continue
@@ -68,7 +72,7 @@ def intel_gpus() -> list[Gpu]:
                     address=folder.name,
                     pci_id=int((folder / "device").read_text(), 16),
                     driver=driver.readlink().name if driver.is_symlink() else None,
-                    node=ROOT / "dev/dri" / node.name if node else None,
+                    node=sysroot() / "dev/dri" / node.name if node else None,
                 )
             )
     return found

@@ -13,6 +13,7 @@ from xrun.devices.xpu_query import Xpu, list_xpus
 from xrun.errors import UsageError
 from xrun.host import is_command
 from xrun.io.child import ChildError
+from xrun.kernels import xpu
 from xrun.kernels.runtime.toolchain import SELECTOR
 
 ISOLATE = "XRUN_ISOLATE_CARDS"
@@ -38,14 +39,14 @@ def isolating_variables(device: str, ranks: int) -> dict[str, str]:
     for entry in allowed[index:] + allowed[:index]:
         with suppress(ChildError):
             seen = query(found.gpus, variables | {MASK: entry})
-            if [xpu.uuid for xpu in seen] == [found.xpus[index].uuid]:
+            if [gpu.uuid for gpu in seen] == [found.xpus[index].uuid]:
                 return variables | {MASK: entry}
     return {}
 
 
 def start_on(device: str, ranks: int) -> None:
     """Start torch.xpu. If the program or its driver has started before, the mask has no effect."""
-    started = torch.xpu.is_initialized()
+    started = xpu.is_initialized()
     variables = {} if started else isolating_variables(device, ranks)
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
@@ -61,8 +62,8 @@ def visible_xpus() -> dict[int, Xpu]:
     """What this process sees, in torch's order, by the plan's numbers. It starts torch.xpu."""
     if not _can_tell_cards_apart():
         return dict(enumerate(list_xpus()))
-    numbers = {xpu.uuid: index for index, xpu in enumerate(survey().xpus)}
-    return {numbers.get(xpu.uuid, -1 - place): xpu for place, xpu in enumerate(list_xpus())}
+    numbers = {gpu.uuid: index for index, gpu in enumerate(survey().xpus)}
+    return {numbers.get(gpu.uuid, -1 - place): gpu for place, gpu in enumerate(list_xpus())}
 
 
 def torch_device(device: str) -> torch.device:
@@ -80,7 +81,7 @@ def torch_device(device: str) -> torch.device:
 
 def _can_tell_cards_apart() -> bool:
     xpus = survey().xpus
-    return len({xpu.uuid for xpu in xpus}) == len(xpus) > 1
+    return len({gpu.uuid for gpu in xpus}) == len(xpus) > 1
 
 
 def _keeps_opencl() -> bool:

@@ -16,6 +16,7 @@ from xrun.devices.hardware import Gpu
 from xrun.devices.xpu_query import Xpu, list_xpus
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import ChildError, ask
+from xrun.kernels import xpu
 from xrun.kernels.runtime.toolchain import FIRST_TORCH, SELECTOR, XPU_INDEX, hide_gpus
 
 DRIVER_FIX = (
@@ -52,7 +53,7 @@ class Survey:
 
 
 def torch_build() -> str:
-    kinds = {"XPU": torch.version.xpu, "ROCm": torch.version.hip, "CUDA": torch.version.cuda}
+    kinds = {"XPU": xpu.is_built(), "ROCm": torch.version.hip, "CUDA": torch.version.cuda}
     return next((kind for kind, version in kinds.items() if version), "CPU")
 
 
@@ -70,7 +71,7 @@ def survey() -> Survey:
     elif reachable:
         try:
             xpus = query(gpus, {})
-            cards = sum(not xpu.is_integrated for xpu in xpus)
+            cards = sum(not each.is_integrated for each in xpus)
             problems += _unseen(gpus, len(xpus), cards, len(gpus) - len(problems))
         except ChildError as error:
             problems.append(f"The query for Intel GPUs {error}.\n{driver_fix()}")
@@ -136,9 +137,9 @@ def _driver_state(gpus: tuple[Gpu, ...]) -> str:
     facts: list[object] = [gpus, torch.__version__, os.getuid(), os.getgroups()]
     facts += sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
     with suppress(OSError):
-        facts.append((hardware.ROOT / "proc/sys/kernel/random/boot_id").read_text())
+        facts.append((hardware.sysroot() / "proc/sys/kernel/random/boot_id").read_text())
     with suppress(OSError):
-        facts.append((hardware.ROOT / "etc/ld.so.cache").stat().st_mtime_ns)
+        facts.append((hardware.sysroot() / "etc/ld.so.cache").stat().st_mtime_ns)
     return fingerprint(*facts)
 
 

@@ -4,10 +4,13 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
-
+from xrun.errors import UsageError
 from xrun.host import claim_process, keeping_signal_handlers
+from xrun.io.cache import DRIVER, KERNELS, cache_folder
 from xrun.io.child import answer
+from xrun.kernels import xpu
+
+_DRIVER_CACHE = "NEO_CACHE_DIR"
 
 
 class Xpu(NamedTuple):
@@ -24,32 +27,44 @@ class Xpu(NamedTuple):
 
 def list_xpus() -> list[Xpu]:
     """Starts torch.xpu, since until then its count ignores ONEAPI_DEVICE_SELECTOR."""
+    if xpu.is_built():
+        _place_driver_cache()
     with keeping_signal_handlers():
-        if not torch.xpu.device_count():
+        if not xpu.device_count():
             return []
         claim_process()
         try:
-            torch.xpu.init()
+            xpu.init()
         except RuntimeError as error:
             if "No XPU devices" in str(error):
                 return []
             raise
-        return list(map(_describe, range(torch.xpu.device_count())))
+        return list(map(_describe, range(xpu.device_count())))
 
 
 def has_dpas(device: str) -> bool:
     """Matrix units of sixteen lanes. The GPUs that have sub-groups of eight are the older ones."""
     if device == "cpu":
         return False
-    properties = torch.xpu.get_device_properties(int(device.partition(":")[2] or 0))
+    properties = xpu.properties(int(device.partition(":")[2] or 0))
     return bool(min(getattr(properties, "sub_group_sizes", None) or [0]) >= 16)
 
 
+def _place_driver_cache() -> None:
+    """Only the driver can cache a GPU's machine code. It then lasts as long as xrun's cache."""
+    if _DRIVER_CACHE in os.environ:
+        return
+    with suppress(OSError, UsageError):  # The driver then keeps to its own folder.
+        folder = (cache_folder() / KERNELS / DRIVER).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ[_DRIVER_CACHE] = str(folder)
+
+
 def _describe(index: int) -> Xpu:
-    properties = torch.xpu.get_device_properties(index)
-    free = properties.total_memory - torch.xpu.memory_reserved(index)
+    properties = xpu.properties(index)
+    free = properties.total_memory - xpu.reserved_memory(index)
     with suppress(RuntimeError):  # Several integrated GPUs cannot answer.
-        free = min(free, torch.xpu.mem_get_info(index)[0])
+        free = min(free, xpu.free_memory(index))
     return Xpu(
         name=properties.name,
         uuid=str(getattr(properties, "uuid", "")),

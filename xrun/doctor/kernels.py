@@ -13,7 +13,7 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import MANY_ROWS, config_for
 from xrun.kernels.memory import Workspace
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
 from xrun.kernels.runtime.tuning import Trial, candidate_count, measure, tune, tuned_config
 from xrun.kernels.runtime.workloads import Workloads
@@ -34,7 +34,7 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
             if choice.config == config:
                 label = f"{name} fallback={choice.variant.name}" if name in table else name
                 table[label] = case, choice
-    paper, workspace = Workspace(cpu, dtype="bfloat16"), Workspace(device, dtype="bfloat16")
+    paper, workspace = Workspace(cpu, dtype="bfloat16"), Workspace(queue.device, dtype="bfloat16")
     try:
         queue.load(kernels_of(x for _, each in table.values() for x in each.lower(paper)), progress)
     except XrunError as error:  # The cases below will tell which kernel it was.
@@ -55,7 +55,7 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     queue, trials = open_queue(device), list[Trial]()
     usual = config_for(device, has_dpas(str(device)))
-    workloads = Workloads(device)
+    workloads = Workloads(queue.device)
     with progress("Tuning kernels", candidate_count(usual), "candidate") as advance:
 
         def note(trial: Trial) -> None:
@@ -64,7 +64,8 @@ def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
 
         best = tune(queue, usual, workloads, note)
     rated = card.gb_per_s if (card := recognize(queue.name)) else None
-    backend, table, speeds = SyclBackend(queue, best, Workspace(device)), workloads.main(), []
+    backend = SyclBackend(queue, best, Workspace(queue.device))
+    table, speeds = workloads.main(), []
     with progress("Measuring bandwidth", len(table), "kernel") as advance:
         for (kernel, rows), make in table.items():
             speed = measure(backend, make)

@@ -21,7 +21,7 @@ from xrun.kernels.backend import TorchBackend
 from xrun.kernels.checking import check
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.tuning import tuned_config
 from xrun.ranks.channel import SharedChannel
@@ -80,17 +80,17 @@ def _torch_fault(device: torch.device) -> str | None:
     return None
 
 
-def _run_op(device: torch.device, backend: str) -> dict[str, Any]:
+def _run_op(device: torch.device, place: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
         config = tuned_config(device, queue.name, has_dpas(str(device)))
-        difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(device)))
+        difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(place)))
         return {"driver": queue.identity[2], "difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
-        fused = fused_ops(device)
+        fused = fused_ops(place)
     return {
         "fused_ops": [kind.__name__ for kind in fused],
-        "difference": check(ops.Norm.case, TorchBackend(Workspace(device), fused)),
+        "difference": check(ops.Norm.case, TorchBackend(Workspace(place), fused)),
         "warnings": [str(each.message) for each in caught if each.category is XrunWarning],
     }
 
@@ -116,12 +116,12 @@ def _sum(device: torch.device, channel: SharedChannel, folder: str, host: bool) 
 
 def _try(question: dict[str, Any]) -> dict[str, Any]:
     os.environ.update(question["variables"])
-    if (device := torch.device(question["device"])).type == "xpu":
-        torch.xpu.set_device(device)
+    device = torch.device(question["device"])
+    place = select_device(device)
     if "backend" in question:
-        return _run_op(device, question["backend"]) | {"torch_fault": _torch_fault(device)}
+        return _run_op(device, place, question["backend"]) | {"torch_fault": _torch_fault(place)}
     channel = SharedChannel(question["channel"], question["rank"], question["size"])
-    return _sum(device, channel, question["folder"], question["host"])
+    return _sum(place, channel, question["folder"], question["host"])
 
 
 if __name__ == "__main__":

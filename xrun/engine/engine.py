@@ -138,7 +138,7 @@ class Engine:
         return updates
 
     def record_steps(self) -> None:
-        """Record every size of decode step now. Otherwise each is recorded on first use."""
+        """Record the usual decode steps now, as a GPU does at load. A CPU waits for first use."""
         self._require_idle()
         with deferring_interrupt():
             self._ranks.launch(Batch([RecordSteps()]))

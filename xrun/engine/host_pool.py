@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from xrun.kernels.memory import Arena, pinned
+from xrun.kernels.copies import pinned
+from xrun.kernels.memory import Arena
 from xrun.models.cache import Cache
 from xrun.plan.plan import Offloading
 

@@ -16,10 +16,11 @@ from xrun.devices.isolation import torch_device
 from xrun.engine.batch import Batch
 from xrun.engine.request import Image
 from xrun.engine.runner import Output, Runner, open_backend
-from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning
+from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning, device_fault
 from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks, refuse_fork
 from xrun.kernels.backend import Backend
 from xrun.kernels.group import ALONE, Group
+from xrun.kernels.runtime.opening import select_device
 from xrun.plan import Plan
 from xrun.plan.models import open_drafter
 from xrun.progress import Advance, Progress
@@ -108,9 +109,7 @@ class RankGroup:
     def _finish(self) -> Any:
         self._require_open()
         try:
-            return self._await(
-                self._during, self._plan.step_timeout, lambda: self.runner.heartbeats
-            )
+            return self._await(self._during, self._plan.step_timeout, self._heartbeats)
         except BaseException as error:
             # The ranks are out of step, or the device's state is unknown.
             self._failure = error if isinstance(error, XrunError) else None
@@ -122,6 +121,11 @@ class RankGroup:
                 raise self._failure from error
             raise
 
+    def _heartbeats(self) -> int:
+        # After a reset a wait may never end, and the deadline would blame a slow machine.
+        self.runner.backend.check_for_reset()
+        return self.runner.heartbeats
+
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
         host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
@@ -129,7 +133,7 @@ class RankGroup:
         for each in checkpoints:
             each.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
-        self._thread.call(lambda: torch.xpu.set_device(device) if device.type == "xpu" else None)
+        self._thread.call(lambda: select_device(device))
         if plan.tensor_parallel_size == 1:
             with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
                 return Runner(plan, checkpoint, backend, group, progress, drafter)
@@ -139,7 +143,7 @@ class RankGroup:
         self._watch(lambda: channel.broadcast((plan, paths, host)), during)
         self._watch(channel.exchange, during)
         all_reduce, warning = self._watch(
-            lambda: connect(channel, workers.store, device, host),
+            lambda: connect(channel, workers.store, backend.workspace.device, host),
             "in the first all-reduce",
             self._start_up_s,
         )
@@ -200,6 +204,8 @@ class RankGroup:
             return self._thread.result(tick)
         except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
             if workers and (error := workers.loss(during, suspected=True)):
+                raise error from symptom
+            if error := device_fault(symptom):
                 raise error from symptom
             raise
 

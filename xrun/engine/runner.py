@@ -1,6 +1,6 @@
 """The device's side of the loop. It holds the model, and runs the batches that it is given."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from time import perf_counter
@@ -27,6 +27,7 @@ from xrun.engine.batch import (
     Timing,
 )
 from xrun.engine.host_pool import HostPool
+from xrun.engine.recorded_steps import RecordedSteps
 from xrun.engine.request import Image
 from xrun.errors import RunError
 from xrun.kernels.backend import Backend, Run, TorchBackend
@@ -37,7 +38,7 @@ from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import CPU, Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
-from xrun.kernels.runtime.queue import open_queue
+from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.timing import KernelTime, profile
 from xrun.models.images import ImageEmbedding
@@ -69,11 +70,9 @@ class _StoppedError(RunError):
 
 
 def open_backend(plan: Plan, device: torch.device) -> Backend:
-    if device.type == "xpu":
-        torch.xpu.set_device(device)
-    workspace = Workspace(device, plan.rounds_activations, plan.dtype)
+    workspace = Workspace(select_device(device), plan.rounds_activations, plan.dtype)
     if plan.backend == "torch":
-        return TorchBackend(workspace, fused_ops(device))
+        return TorchBackend(workspace, fused_ops(workspace.device))
     return SyclBackend(open_queue(device), plan.kernel_config, workspace)
 
 
@@ -109,11 +108,13 @@ class Runner:
         backend.prepare([partial(self.program, x) for x in self.program.extremes()], progress)
         for loader in models.loaders:
             loader.fill(backend, progress)
-        self._recorded: dict[StepShape, Callable[[], object]] = {}
+        self._recorded = RecordedSteps(self.program, backend)
         self._filters = np.zeros((plan.max_num_seqs, 2), bool)
         self._seen: dict[int, Tensor] = {}  # images' tokens, by key
         self.heartbeats = 0  # grows while a long step makes progress
         self._host = HostPool(self.program.cache, plan.offloading or Offloading())
+        if plan.builds_graphs:  # A graph takes memory, which must not run out in an answer.
+            self._recorded.record_usual(progress)
 
     def run(
         self,
@@ -135,7 +136,7 @@ class Runner:
             run = self._eagerly(shape, stopped)
             check, *stages = list[Callable[[], Any]](partial(x, run) for x in programs)
         else:
-            check, *stages = map(self._recording, shapes)
+            check, *stages = map(self._recorded.get, shapes)
         launching()
         logits, checking = self._timed([check])
         if batch.scoring:
@@ -224,19 +225,9 @@ class Runner:
             case RestorePages(pages, places, windowed):
                 self._host.pages[windowed].restore(pages, places, self._heartbeat)
             case RecordSteps() if not self.plan.enforce_eager:
-                for shape in self._decode_shapes():
-                    for each in (shape, *program.stages(shape, 2, narrow=True)):
-                        self._recording(each)
+                for shape in program.usual_shapes():
+                    self._recorded.get(shape)
                     self._heartbeat()
-
-    def _decode_shapes(self) -> Iterator[StepShape]:
-        sizes = self.program.sizes
-        # A network's fixed count fills the step, except just before a limit.
-        first = -1 if self.program.drafting and not sizes.adaptive else 0
-        for size in set(map(sizes.bucket, range(1, sizes.slots + 1))):
-            for width in sizes.widths(size)[first:]:
-                for longest in (width, size * (width - 1) + 1):
-                    yield StepShape(size, size * width, widest=sizes.widest(longest))
 
     def _snapshot(self, number: int) -> list[Tensor]:
         cache = self.program.cache
@@ -254,11 +245,6 @@ class Runner:
         logprobs = bool({span.logprobs for span in (*batch.decoding, *batch.chunks)} - {None})
         explained = sum(len(span.explained) for span in batch.chunks)
         return StepShape(spans, rows, chunks, logprobs, batch.scoring, explained, widest)
-
-    def _recording(self, shape: StepShape) -> Callable[[], object]:
-        if shape not in self._recorded:
-            self._recorded[shape] = self.backend.record(partial(self.program, shape))
-        return self._recorded[shape]
 
     def _send(self, batch: Batch, shape: StepShape) -> tuple[list[int], list[ImageEmbedding]]:
         """Fill the step's inputs. Gives the edges between spans' samples, and the images."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from xrun.devices.torchrun import Place
-from xrun.errors import RunError, XrunError, first_line, lack_of_memory
+from xrun.errors import RunError, XrunError, device_fault, first_line
 from xrun.ranks.channel import ClosedError, SharedChannel
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def follow(
     except ClosedError:
         return 0
     except Exception as error:
-        known = error if isinstance(error, XrunError) else lack_of_memory(error)
+        known = error if isinstance(error, XrunError) else device_fault(error)
         reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
         channel.report(reported.exit_code, reported.args[0])  # Rank 0 spells the flags.
         return reported.exit_code
@@ -62,7 +62,8 @@ def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> N
     device = torch.device(device_name) if device_name else torch_device(plan.devices[channel.rank])
     backend = open_backend(plan, device)
     channel.exchange()
-    group = Group(channel.rank, channel.size, connect(channel, store, device, host)[0])
+    all_reduce, _ = connect(channel, store, backend.workspace.device, host)
+    group = Group(channel.rank, channel.size, all_reduce)
     checkpoint, *drafter = map(open_checkpoint, paths)
     runner = Runner(plan, checkpoint, backend, group, silent, *drafter)
     channel.exchange()

@@ -18,6 +18,7 @@ from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 
 KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
+DRIVER = "gpu-driver"  # a folder among the kernels, in which the driver keeps their machine code
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT_GIB = 64
@@ -107,9 +108,11 @@ def cached(name: str, facts: object, work_out: Callable[[], object]) -> Any:
 def entries(part: str) -> list[CacheEntry]:
     """The most recently used first."""
     found = []
-    for path in (cache_folder() / part).glob("*"):
+    folder = cache_folder() / part
+    own = [path for path in folder.glob("*") if _ENTRY.fullmatch(path.name)]
+    for path in (*own, *(folder / DRIVER).rglob("*")):
         with suppress(OSError):
-            if _ENTRY.fullmatch(path.name) and path.is_file():
+            if path.is_file():
                 status = path.stat()
                 found.append(CacheEntry(path, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: -entry.used)

@@ -41,7 +41,8 @@ class Drafting(ABC):
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         count = shape.decoding + len(shape.chunks)
         first = StepShape(count, count, stage="first", narrow=narrow)
-        return [first, *[first._replace(stage="link")] * (depth - 1)]
+        links = (first._replace(stage="link", second_copy=at % 2 == 1) for at in range(depth - 1))
+        return [first, *links]
 
     def extremes(self, checks: list[StepShape]) -> list[StepShape]:
         decoding = (shape for shape in checks if not shape.chunks)

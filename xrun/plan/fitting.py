@@ -8,6 +8,8 @@ import torch
 from xrun.devices.device import Device, recognize
 from xrun.errors import ModelError, TooLargeError, UsageError
 from xrun.kernels.backend import trace
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.graphs import graph_bytes
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Launch
@@ -63,7 +65,7 @@ def fit(
     )
     if plan.offloading:  # The pages of a copy, and one layer's share of them on its way there.
         workspace += plan.offloading.pages_a_copy * (page + max(sizes.full + sizes.windowed))
-    besides = workspace + state
+    besides = workspace + state + needs.graphs
     total = plan.memory.weights + besides + sizes.least(plan, least)
     room = spare - besides
     if plan.host_weights:  # Half is for the cache of experts.
@@ -113,7 +115,8 @@ def fit(
             kv_cache=kv_cache,
             state=state,
             workspace=workspace,
-            total=plan.memory.weights + kv_cache + state + workspace,
+            graphs=needs.graphs,
+            total=plan.memory.weights + kv_cache + state + workspace + needs.graphs,
         ),
         notes=tuple(notes),
     )
@@ -157,9 +160,22 @@ class _Needs:
         stages = [check, *program.stages(check, depth, narrow=True)]
         traces = {x: trace(partial(program, x), config, workspace) for x in set(stages)}
         self.decode = [item for x in stages for item in traces[x] if isinstance(item, Launch)]
+        self.graphs = _graph_bytes(program, config) if plan.builds_graphs else 0
 
     def within(self, room: int) -> bool:
-        return self.workspace + self.state <= room and self.largest <= LARGEST_TENSOR
+        needed = self.workspace + self.state + self.graphs
+        return needed <= room and self.largest <= LARGEST_TENSOR
+
+
+def _graph_bytes(program: StepProgram, config: KernelConfig) -> int:
+    """Tracing every shape would take seconds, so the largest of a stage stands for the others."""
+    shapes, total = program.usual_shapes(), 0
+    for stage in {shape.stage for shape in shapes}:
+        alike = [shape for shape in shapes if shape.stage == stage]
+        largest = max(alike, key=lambda shape: shape.rows)
+        work = trace(partial(program, largest), config, program.workspace)
+        total += len(alike) * graph_bytes(work)
+    return total
 
 
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder, makes_way: bool) -> Plan:
@@ -216,6 +232,6 @@ def _smaller(
         "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
         f"-tp {max(divide_up(total * ranks, budget or 1), ranks + 1)}": not device.is_cpu,
         "a lower --kv-offloading-size": budget < device.budget(options.gpu_memory_utilization),
-        "a higher --gpu-memory-utilization": total <= device.free,
+        "a higher --gpu-memory-utilization": total <= device.usable,
     }
     return [fix for fix, applies in helps.items() if applies]

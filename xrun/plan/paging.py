@@ -6,7 +6,8 @@ from typing import NamedTuple
 from xrun.kernels.operand import divide_up
 from xrun.plan.plan import Plan
 
-LARGEST_TENSOR = 2**32 - 1  # An A770 fails beyond it, or is silently wrong.
+# An A770's driver refuses more than 4 GiB less 8 KiB, and torch rounds a request up to 2 MiB.
+LARGEST_TENSOR = 2**32 - 2**21
 
 
 class PageSizes(NamedTuple):

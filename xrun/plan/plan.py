@@ -27,6 +27,7 @@ class Memory:
     kv_cache: int = 0
     state: int = 0  # recurrent, with its snapshots
     workspace: int = 0
+    graphs: int = 0  # the recorded steps, which the driver holds
     total: int = 0
     available: int
 
@@ -123,6 +124,10 @@ class Plan:
     @property
     def uses_mtp(self) -> bool:
         return self.speculation is not None and self.speculation.method == "mtp"
+
+    @property
+    def builds_graphs(self) -> bool:
+        return self.kernel_config.as_graph and not self.enforce_eager
 
     @property
     def step_sizes(self) -> StepSizes:

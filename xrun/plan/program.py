@@ -54,6 +54,18 @@ class StepProgram(StepMemory):
             shapes += self.drafting.extremes(shapes)
         return list(dict.fromkeys(shapes))
 
+    def usual_shapes(self) -> list[StepShape]:
+        """The decode steps that most requests meet, and their drafting. Only these get graphs."""
+        sizes, shapes = self.sizes, list[StepShape]()
+        # A network's fixed count fills the step, except just before a limit.
+        first = -1 if self.drafting and not sizes.adaptive else 0
+        for size in sorted(set(map(sizes.bucket, range(1, sizes.slots + 1)))):
+            for width in sizes.widths(size)[first:]:
+                for longest in (width, size * (width - 1) + 1):
+                    shape = StepShape(size, size * width, widest=sizes.widest(longest))
+                    shapes += [shape, *self.stages(shape, sizes.drafts, narrow=True)]
+        return list(dict.fromkeys(shapes))
+
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         """What drafts this many tokens after a step of this shape."""
         return self.drafting.stages(shape, depth, narrow) if self.drafting and depth else []

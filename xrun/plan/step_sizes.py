@@ -23,6 +23,8 @@ class StepShape(NamedTuple):
     # The target's step, or a part of drafting, which is recorded apart so that depth can vary.
     stage: Literal["check", "catch up", "observe", "first", "link"] = "check"
     narrow: bool = False  # whether drafts come from the start of the vocabulary alone
+    # Replaying a graph that is still running blocks the host, so links alternate between two.
+    second_copy: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,78 @@
+"""Every call to torch.xpu, which cannot run without a card.
+
+The tests put a stand-in in this file's place, and run all the other GPU code on Intel's driver.
+So keep logic out of this file.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.runtime.toolchain import Runtime
+
+
+def is_built() -> bool:
+    """Whether torch is its XPU build."""
+    return bool(torch.version.xpu)
+
+
+def device_count() -> int:
+    """Until `init`, this ignores ONEAPI_DEVICE_SELECTOR."""
+    return torch.xpu.device_count()
+
+
+def init() -> None:
+    torch.xpu.init()
+
+
+def is_initialized() -> bool:
+    return bool(torch.xpu.is_initialized())
+
+
+def properties(index: int) -> Any:
+    return torch.xpu.get_device_properties(index)
+
+
+def free_memory(index: int) -> int:
+    """Several integrated GPUs cannot answer, and raise RuntimeError."""
+    return torch.xpu.mem_get_info(index)[0]
+
+
+def reserved_memory(index: int) -> int:
+    return torch.xpu.memory_reserved(index)
+
+
+def peak_memory() -> int:
+    return torch.xpu.max_memory_allocated()
+
+
+def empty_cache() -> None:
+    torch.xpu.empty_cache()
+
+
+def select(device: torch.device) -> torch.device:
+    """Make it this thread's GPU. Gives the device on which its tensors are to be made."""
+    torch.xpu.set_device(device)
+    return device
+
+
+def borrow_queue(runtime: Runtime, launcher: Launcher, device: torch.device) -> Queue:
+    """torch's own queue, which keeps xrun's kernels in order with torch's ops."""
+    return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
+
+
+def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+@contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """Work within the block goes to a stream of its own, and has ended after it."""
+    stream = torch.xpu.Stream(device)
+    with torch.xpu.stream(stream):
+        yield
+    stream.synchronize()
