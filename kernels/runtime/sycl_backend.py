@@ -16,7 +16,7 @@ from xrun.io.cache import fingerprint
 from xrun.kernels.backend import Program, kernels_of, trace
 from xrun.kernels.checking import check, label
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.graphs import is_worth_a_graph, split_at_host_calls
+from xrun.kernels.graphs import split_at_host_calls
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op, Use
 from xrun.kernels.operand import BLOCK, Operand
@@ -184,9 +184,9 @@ class Recording:
                 continue
             segment = queue.new_segment(direct=config.dialect != "subgroup")
             segments.append(segment)
-            for launch in part:
+            for launch in part.launches:
                 queue.submit(launch, segment)
-            if as_graph and config.as_graph and is_worth_a_graph(part):
+            if as_graph and config.as_graph and part.is_worth_a_graph:
                 queue.build_graph(segment)
             self._parts.append(partial(queue.replay, segment))
 
