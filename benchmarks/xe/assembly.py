@@ -36,6 +36,11 @@ class Instruction(NamedTuple):
         """Bytes from global memory."""
         if not self.name.startswith("load.ugm") or self.operands.split()[0].startswith("null"):
             return 0
+        return self.size
+
+    @property
+    def size(self) -> int:
+        """The bytes of a load or a store."""
         bits, count = _DATA.search(self.name).groups()
         return self.lanes * int(bits) // 8 * int(count or 1)
 
@@ -53,6 +58,7 @@ class Instruction(NamedTuple):
 @dataclass(frozen=True)
 class Loop:
     code: tuple[Instruction, ...]
+    start: int = 0  # in its listing
 
     def __len__(self) -> int:
         return len(self.code)
@@ -70,6 +76,16 @@ class Loop:
     @cached_property
     def loaded(self) -> int:
         return sum(each.loaded for each in self.code)
+
+    @cached_property
+    def load_sizes(self) -> list[int]:
+        """Of its loads from global and from local memory."""
+        return [each.size for each in self.code if each.name.startswith(("load.ugm", "load.slm"))]
+
+    @cached_property
+    def store_sizes(self) -> list[int]:
+        """Of its stores to global memory."""
+        return [each.size for each in self.code if each.name.startswith("store.ugm")]
 
     @property
     def load_width(self) -> int:
@@ -115,16 +131,25 @@ class Listing:
                         loops[behind[0]] = len(code)
         return code, [range(*each) for each in loops.items()]
 
-    @property
+    @cached_property
     def whole(self) -> Loop:
         return Loop(tuple(self.parsed[0]))
 
     @cached_property
     def loops(self) -> list[Loop]:
         """The innermost ones that read global memory, in order."""
-        code, spans = self.parsed
+        spans = self.parsed[1]
         inner = (x for x in spans if not any(y != x and y.start in x and y[-1] in x for y in spans))
-        return [loop for x in inner if (loop := Loop(tuple(code[x.start : x.stop]))).loaded]
+        return [loop for loop in map(self._loop, inner) if loop.loaded]
+
+    def around(self, *loops: Loop) -> Loop:
+        """The smallest other loop that holds all of these, or else the whole kernel."""
+        longest = max(map(len, loops))
+        spans = (x for x in self.parsed[1] if len(x) > longest and all(y.start in x for y in loops))
+        return self._loop(min(spans, key=len, default=range(len(self.whole))))
+
+    def _loop(self, span: range) -> Loop:
+        return Loop(tuple(self.parsed[0][span.start : span.stop]), span.start)
 
     def note(self, name: str) -> int:
         return max(map(int, re.findall(rf"\b{name}: +(\d+)", self.notes)), default=0)
@@ -153,6 +178,7 @@ def ocloc() -> tuple[str, str]:
         return program, subprocess.check_output(command, cwd=folder, text=True).strip()
 
 
+@cache
 def build(image: bytes, device: str) -> Listing:
     program, version = ocloc()
     path = cache_folder() / KERNELS / f"listing-{fingerprint(image, device, version)}"

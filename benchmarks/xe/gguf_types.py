@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.xe.assembly import build_all
 from benchmarks.xe.demands import of_launch
-from benchmarks.xe.reckoning import CASES, Demand
+from benchmarks.xe.estimate import Demand
+from benchmarks.xe.hardware import CASES
 from xrun.kernels import ops
 from xrun.kernels.config import XE2
 from xrun.kernels.memory import Workspace
@@ -48,7 +49,7 @@ def demands(name: str, device: str) -> list[Demand]:
 
 
 def table(device: str) -> Iterator[str]:
-    yield f"GGUF, {_HEIGHT}×{_WIDTH}: instructions for 64 bytes, and reckoned GB/s (poor case)"
+    yield f"GGUF, {_HEIGHT}×{_WIDTH}: instructions for 64 bytes, and estimated GB/s (poor case)"
     heads = [f"{rows} row{'s' * (rows > 1)}" for rows in ROWS]
     yield f"{'':<10}" + "".join(f"{head:>16}" for head in heads)
     for name in TYPES:

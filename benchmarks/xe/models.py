@@ -1,6 +1,7 @@
 """The large models as folders of sparse files, and the options that owners run them with."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +20,15 @@ from tests.real_sizes import (
 from tests.tiny_configs import HYBRID
 
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
+_ATTENTION_LAYER = "model.layers.3."  # the first, in a hybrid
+
+Tensors = dict[str, tuple[str, list[int]]]  # each one's type and shape
 
 
 class Model(NamedTuple):
     settings: dict[str, Any]
     packed: bool  # whether it is stored as AutoRound's INT4, and not quantized at load
+    mtp_head: Callable[[Tensors], Tensors] | None = None  # all of it but its layer
 
     @property
     def quantization(self) -> str:
@@ -39,6 +44,33 @@ class Model(NamedTuple):
         (folder / "config.json").write_text(json.dumps(config))
         write_sparse(folder / "model.safetensors", tensors)
         return folder
+
+    def write_with_mtp(self, folder: Path, **changes: Any) -> Path:
+        """With the MTP head of a mixture that is published with one. transformers leaves it out."""
+        if not self.mtp_head:
+            return self.write(folder, **changes)
+        tensors = write_release(folder, self.settings | changes)
+        layer = {x.replace(_ATTENTION_LAYER, "mtp.layers.0."): y for x, y in tensors.items()}
+        head = {x: y for x, y in layer.items() if x.startswith("mtp.")} | self.mtp_head(tensors)
+        write_sparse(folder / "mtp.safetensors", head)
+        files = dict.fromkeys(tensors, "model.safetensors") | dict.fromkeys(head, "mtp.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        return folder
+
+
+def _plain_head(tensors: Tensors) -> Tensors:
+    dtype, (width,) = norm = tensors["model.norm.weight"]
+    norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    return {f"mtp.{x}.weight": norm for x in norms} | {"mtp.fc.weight": (dtype, [width, 2 * width])}
+
+
+def _stream_head(tensors: Tensors) -> Tensors:
+    mixer = "model.hyper_connection_mixer."
+    head = {"mtp" + x.removeprefix("model"): y for x, y in tensors.items() if x.startswith(mixer)}
+    dtype, (_, width) = tensors["model.embed_tokens.weight"]
+    head["mtp.pre_fc_norm_embedding.weight"] = dtype, [width]
+    head["mtp.pre_fc_norm_hidden.weight"] = tensors[f"{mixer}hc_norm.weight"]
+    return head | {f"mtp.fc_{x}.weight": (dtype, [width, width]) for x in ("embedding", "hidden")}
 
 
 def write_dflash(folder: Path) -> Path:
@@ -67,11 +99,12 @@ def write_dflash(folder: Path) -> Path:
 
 MODELS = {
     "27B": Model(HYBRID | QWEN_27B, packed=True),
-    "35B-A3B": Model(HYBRID | QWEN_35B, packed=False),
+    "27B-mix": Model(HYBRID | QWEN_27B, packed=False),
+    "35B-A3B": Model(HYBRID | QWEN_35B, packed=False, mtp_head=_plain_head),
     "Coder": Model(
         CODER | {"model_type": "qwen3_moe", "max_position_embeddings": 262144}, packed=False
     ),
     "gpt-oss-20b": Model(GPT_OSS_20B, packed=False),
     "Gemma-4-26B": Model(GEMMA_26B, packed=False),
-    "Qwen4-35B-A3B": Model(QWEN4_35B, packed=False),
+    "Qwen4-35B-A3B": Model(QWEN4_35B, packed=False, mtp_head=_stream_head),
 }

@@ -1,158 +1,130 @@
-"""Each kernel of the large models in Xe assembly, and a step's time reckoned from it for a B70."""
+"""The estimated time of the loads that owners run, and the kernels that take it."""
 
 import argparse
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks.xe import gguf_types
-from benchmarks.xe.assembly import BuildError, build_all, ocloc
-from benchmarks.xe.demands import of_launch
-from benchmarks.xe.demands.host import of_host_call
-from benchmarks.xe.models import MODELS, write_dflash
-from benchmarks.xe.reckoning import CASES, Demand, size_of
-from xrun.checkpoint import open_checkpoint
+from benchmarks.xe.assembly import BuildError, ocloc
+from benchmarks.xe.estimate import Demand, NoRuleError
+from benchmarks.xe.hardware import B70, CASES, Card
+from benchmarks.xe.lines import Line, lines_of
+from benchmarks.xe.loads import WORKS, Step, Work, trace
+from benchmarks.xe.models import MODELS
+from xrun.errors import ModelError
 from xrun.kernels import ops
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.op import HostCall, Launch
-from xrun.kernels.runtime.compiler import spirv_images
-from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.options import EngineOptions
-from xrun.plan import make_plan
-from xrun.plan.dump import Sketch, Traced
 
-PROMPT = 2048
+_GGUF = "GGUF"
 _HEADS = ("launches", "groups", "rows", "per 64 B", "load B", "in flight", "unit", "bound")
+_ATTENTION = (ops.PagedAttention, ops.PickTiles)
 
 
-class Work(NamedTuple):
-    name: str
-    sequences: int
-    rows: int  # of each
-    context: int
-    drafter: str = "ngram"  # which costs the device nothing
-
-
-WORKS = (
-    Work("decode", 1, 1, PROMPT),
-    Work("checking 4 rows", 1, 4, PROMPT),
-    Work("checking 8 rows", 1, 8, PROMPT),
-    Work("checking 16 rows", 1, 16, PROMPT),
-    *(Work(f"MTP, {rows} row{'s' * (rows > 1)}", 1, rows, PROMPT, "mtp") for rows in (1, 4, 8, 16)),
-    *(Work(f"DFlash2, {rows} rows", 1, rows, PROMPT, "dflash") for rows in (4, 8, 16)),
-    Work("16 sequences", 16, 1, 512),
-    Work("prefill", 1, PROMPT, 0),
-)
-
-
-class Line(NamedTuple):
-    """The launches of a step that are alike."""
-
-    name: str
-    launches: int
-    groups: int
-    demand: Demand
-    counts: bool = True  # in the step's time, which leaves sampling out
-
-    def seconds(self, case: str) -> float:
-        return self.launches * self.demand.seconds(CASES[case])
-
-
-def trace(folder: Path, quantization: str, work: Work) -> list[Traced]:
-    decoding = work.rows < PROMPT
-    drafts = work.rows - 1 if decoding else 0
-    config: dict[str, object] = {"method": work.drafter}
-    if work.drafter == "ngram":
-        config["num_speculative_tokens"] = drafts
-    if work.drafter == "dflash":
-        config["model"] = str(write_dflash(folder / "dflash"))
-    options = EngineOptions(
-        quantization=quantization,
-        group_size=128,
-        max_model_len=2 * PROMPT,
-        max_num_seqs=work.sequences,
-        max_num_batched_tokens=PROMPT,
-        speculative_config=config,
-    )
-    checkpoint = open_checkpoint(str(folder))
-    sketch = Sketch(make_plan(options, checkpoint, card="b70"), checkpoint)
-    return sketch.decode(work.sequences, work.rows) if decoding else sketch.prefill(work.rows)
-
-
-def lines_of(step: list[Traced], context: int, device: str) -> Iterator[Line]:
-    kernels = kernels_of(item for _, item in step)
-    listings = build_all(spirv_images(find_runtime(), kernels), device)
-    alike = defaultdict(list)
-    for op, item in step:
-        alike[item.name, _sizes(item), getattr(item, "kernel", None)].append((op, item))
-    for (name, *_), found in alike.items():
-        op, item = found[0]
-        if isinstance(item, Launch):
-            demand = of_launch(op, item, listings[item.kernel], context)
-            yield Line(name, len(found), item.groups, demand, not isinstance(op, ops.Sample))
-        else:
-            yield Line(name, len(found), 0, of_host_call(op, item, context))
-
-
-def _sizes(item: Launch | HostCall) -> tuple[int, ...]:
-    if isinstance(item, Launch):
-        return item.groups, item.weight_bytes, *map(size_of, item.arguments.values())
-    return tuple(map(size_of, getattr(item.call, "args", ())))
-
-
-def table(lines: list[Line]) -> Iterator[str]:
+def table(lines: list[Line], card: Card, most: int | None) -> Iterator[str]:
+    """The slowest lines first."""
+    lines = sorted(lines, key=lambda line: -line.seconds("poor"))
+    if most and len(lines) > most + 1:
+        rest = {case: _seconds(lines[most:], case) for case in CASES}
+        lines[most:] = [Line(f"{len(lines) - most} other lines", rest)]
     yield f"{'':<36}" + "".join(f"{x:>10}" for x in (*_HEADS, *(f"ms {x}" for x in CASES)))
-    for line in sorted(lines, key=lambda line: -line.seconds("poor")):
+    for line in lines:
         counts: tuple[object, ...] = ("",) * 5
-        if passes := line.demand.passes:
-            hot = max(passes, key=lambda each: each.total * each.per_64_bytes)
+        if isinstance(line.demand, Demand) and line.demand.passes:
+            hot = max(line.demand.passes, key=lambda each: each.total * each.per_64_bytes)
             per_64, in_flight = f"{hot.per_64_bytes:.1f}", f"{hot.in_flight:.0f}"
             counts = (hot.rows or "", per_64, hot.loop.load_width, in_flight, hot.loop.unit)
-        limits = line.demand.limits(CASES["poor"])
+        limits = line.demand.limits(CASES["poor"], card) if line.demand else {}
+        bound = max(limits, key=limits.get, default="")
         times = (f"{1e3 * line.seconds(case):.2f}" for case in CASES)
-        cells = (line.launches, line.groups or "", *counts, max(limits, key=limits.get), *times)
+        cells = (line.launches or "", line.groups or "", *counts, bound, *times)
         yield f"{line.name:<36}" + "".join(f"{cell:>10}" for cell in cells)
 
 
-def summary(name: str, work: Work, lines: list[Line]) -> str:
-    seconds = [sum(line.seconds(case) for line in lines if line.counts) for case in CASES]
-    cells = [f"{1e3 * each:>10.1f}" for each in seconds]
-    cells += [f"{work.sequences * work.rows / each:>14,.1f}" for each in seconds]
-    return f"{f'{name}, {work.name}':<36}" + "".join(cells)
+def summary(step: Step, lines: list[Line]) -> str:
+    work, attention = step.work, [line for line in lines if isinstance(line.op, _ATTENTION)]
+    tokens = work.setup.sequences * work.rows
+    cells = [1e3 * _seconds(lines, case) for case in CASES]
+    cells += [tokens / _seconds(lines, case) for case in CASES]
+    cells += [1e3 * _seconds(attention, case) for case in CASES]
+    note = "" if step.fits else "  does not fit by default"
+    return f"{_title(work):<34}" + "".join(f"{cell:>11,.1f}" for cell in cells) + note
+
+
+def _seconds(lines: list[Line], case: str) -> float:
+    return sum(line.seconds(case) for line in lines)
+
+
+def _title(work: Work) -> str:
+    return f"{work.model} {work.name}"
+
+
+def _describe(work: Work) -> str:
+    setup = work.setup
+    size = f"{setup.sequences} × {work.rows:,} rows after {work.context:,} tokens"
+    return f"{_title(work)}: {size}, on {setup.ranks} × {setup.card.name.upper()}"
+
+
+def _parse() -> tuple[argparse.Namespace, list[Work]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, _GGUF])
+    parser.add_argument(
+        "--loads", "--works", nargs="+", metavar="NAME", help="names, or patterns like 'decode*'"
+    )
+    parser.add_argument("--list", action="store_true", help="only list the loads")
+    parser.add_argument(
+        "--lines", type=int, default=8, help="how many of each load's slowest lines; 0 for all"
+    )
+    parser.add_argument("--device", help="whose assembly is read, if not the load's card's")
+    arguments = parser.parse_args()
+    if arguments.lines < 0:
+        parser.error("--lines cannot be negative.")
+    arguments.models = arguments.models or [*MODELS, *([] if arguments.loads else [_GGUF])]
+    works = [work for work in WORKS if work.model in arguments.models]
+    patterns = arguments.loads or []
+    for pattern in patterns:
+        if not any(fnmatch(work.name, pattern) for work in works):
+            parser.error(f"These models have no load named {pattern}. --list shows them all.")
+    if patterns:
+        works = [work for work in works if any(fnmatch(work.name, x) for x in patterns)]
+    return arguments, works
+
+
+def _estimate(folder: Path, work: Work, arguments: argparse.Namespace) -> str:
+    """Prints the load's lines, and gives its row of the summary."""
+    print(f"\n{_describe(work)}")
+    try:
+        step = trace(folder, MODELS[work.model].quantization, work)
+    except ModelError as error:
+        print(error)
+        return f"{_title(work):<34}  has no plan"
+    lines = lines_of(step, work.context, arguments.device or work.setup.card.device)
+    print(*table(lines, work.setup.card, arguments.lines), sep="\n", flush=True)
+    return summary(step, lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, "GGUF"], default=[*MODELS, "GGUF"])
-    parser.add_argument("--works", nargs="+", choices=[work.name for work in WORKS])
-    parser.add_argument("--device", default="bmg-g31", help="whose assembly is read")
-    arguments, sums = parser.parse_args(), []
-    print(f"Counts are read from ocloc {ocloc()[1]} for {arguments.device}. Times are reckoned.")
-    for name in arguments.models:
-        if name == "GGUF":
-            print("", *gguf_types.table(arguments.device), sep="\n", flush=True)
-            continue
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = MODELS[name].write(Path(scratch))
-            for work in (x for x in WORKS if x.name in (arguments.works or [x.name])):
-                if work.drafter != "ngram" and name != "27B":  # The others are given no drafter.
-                    continue
-                step = trace(folder, MODELS[name].quantization, work)
-                lines = list(lines_of(step, work.context, arguments.device))
-                print(f"\n{name}, {work.name}, after {work.context:,} tokens; times are reckoned")
-                print(*table(lines), sep="\n", flush=True)
-                sums.append(summary(name, work, lines))
-    if not sums:
+    arguments, works = _parse()
+    if arguments.list:
+        print(*map(_describe, works), sep="\n")
         return
-    print("\nReckoned for a B70, not measured. Sampling and the host's time are left out.")
-    heads = [f"{f'ms {x}':>10}" for x in CASES] + [f"{f'rows/s {x}':>14}" for x in CASES]
-    print(f"{'':<36}" + "".join(heads), *sums, sep="\n")
+    print(f"Counts are read from ocloc {ocloc()[1]}. Times are estimated, and not measured.")
+    if _GGUF in arguments.models:
+        print("", *gguf_types.table(arguments.device or B70.device), sep="\n", flush=True)
+    rows = []
+    for name in dict.fromkeys(work.model for work in works):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = MODELS[name].write_with_mtp(Path(scratch))
+            rows += [_estimate(folder, work, arguments) for work in works if work.model == name]
+    if rows:
+        heads = ("A step, ms", "Rows a second", "Its attention, ms")
+        print(f"\n{'Estimated, and not measured':<34}" + "".join(f"{x:>22}" for x in heads))
+        print(f"{'':<34}" + "".join(f"{case:>11}" for _ in heads for case in CASES))
+        print(*rows, sep="\n")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except BuildError as error:
+    except (BuildError, NoRuleError) as error:
         raise SystemExit(error) from None

@@ -1,4 +1,8 @@
-"""What each kernel asks of the card. Sizes come from its launch, and counts from its assembly."""
+"""What each kernel asks of the card. Sizes come from its launch, and counts from its assembly.
+
+A kernel's rule is the function, in any module here, that has the name of its source file. It takes
+the op, the launch, the listing, and the length of each sequence with the step's own rows.
+"""
 
 from dataclasses import replace
 from importlib import import_module
@@ -6,14 +10,26 @@ from pkgutil import iter_modules
 
 from benchmarks.xe.assembly import Listing
 from benchmarks.xe.demands.elementwise import elementwise
-from benchmarks.xe.reckoning import Demand
+from benchmarks.xe.estimate import Demand, NoRuleError
+from benchmarks.xe.hardware import MOST_ATTENTION_FLOPS, MOST_MATMUL_FLOPS
+from xrun.kernels import ops
 from xrun.kernels.op import Launch, Op
 
 _MODULES = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
+# The size of their tensors says too little about their time.
+_NEVER_ELEMENTWISE = (ops.Matmul, ops.PagedAttention, ops.AllReduce)
 
 
-def of_launch(op: Op, launch: Launch, listing: Listing, context: int) -> Demand:
-    """By the function that has the name of its file. `context` is the length of each sequence."""
-    found = (getattr(module, launch.kernel.file, None) for module in _MODULES)
-    demand = next(filter(None, found), elementwise)(op, launch, listing, context)
-    return replace(demand, local_bytes=listing.note("slm_size"))
+def of_launch(op: Op, launch: Launch, listing: Listing, length: int) -> Demand:
+    file = launch.kernel.file
+    rule = next((getattr(module, file) for module in _MODULES if hasattr(module, file)), None)
+    if rule is None and (isinstance(op, _NEVER_ELEMENTWISE) or listing.whole.unit == "dpas"):
+        raise NoRuleError(f"the kernel {file}")
+    return replace(
+        (rule or elementwise)(op, launch, listing, length),
+        most_flops=MOST_ATTENTION_FLOPS
+        if isinstance(op, ops.PagedAttention)
+        else MOST_MATMUL_FLOPS,
+        local_bytes=listing.note("slm_size"),
+        registers=listing.note("grf_count"),
+    )

@@ -1,49 +1,75 @@
 from benchmarks.xe.assembly import Listing, Loop
-from benchmarks.xe.reckoning import Demand, Pass, size_of
+from benchmarks.xe.demands.elementwise import streamed
+from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
 from xrun.kernels.source import LANES
 
 
+def _cache_loops(listing: Listing) -> list[Loop]:
+    """Those that load and multiply sixteen channels of sixteen tokens, or more."""
+    return [loop for loop in listing.loops if min(loop.products, loop.loaded) >= LANES**2]
+
+
 def keys_and_values(listing: Listing) -> tuple[Loop, Loop]:
-    """They are the first and the last of the loops that multiply much."""
-    most = max(loop.products for loop in listing.loops)
-    loops = [loop for loop in listing.loops if 2 * loop.products > most]
+    loops = _cache_loops(listing)
     return loops[0], loops[-1]
 
 
-def _length(op: ops.PagedAttention, context: int) -> int:
-    """What a span reads. At the worst, each group that a row picks lies in a tile of its own."""
-    most = op.window or (context if op.picks is None else op.picks.shape[1] * LANES)
-    return min(context, most) + op.segment.widest
+def _read_tokens(op: ops.PagedAttention, length: int) -> int:
+    """Of a span. At the worst, each group that a row picks lies in a tile of its own."""
+    if op.picks is not None:
+        return min(length, op.picks.shape[1] * LANES)
+    return min(length, op.window + op.segment.widest) if op.window else length
 
 
-def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
-    constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
-    length, chunk = _length(op, context), launch.kernel.parts * LANES
-    token_bytes = op.pages.pool.shape[3] / LANES  # of one head
-    readers = launch.groups / splits
-    share = divide_up(divide_up(length, splits), chunk) * chunk
-    queries = constants["kRows"] * constants["kHeads"]
-    passes = [
-        Pass(loop, loop.products / queries * token_bytes / 2 / op.pages.padded_size, total)
-        for loop in keys_and_values(listing)
-        for total in [readers * length * token_bytes / 2]
-    ]
-    nbytes = len(op.spans) * op.pages.heads * length * token_bytes
-    written = divide_up(length, share)
-    nbytes += launch.arguments["partials"].nbytes * written / splits
-    return Demand(nbytes, passes, readers * written, launch.kernel.parts)
-
-
-def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, context: int) -> Demand:
-    """Each block takes a trip for its first split and its gate, and one for each eight more."""
+def _splits_written(launch: Launch, tokens: int) -> int:
+    """A split has whole chunks, so a short context leaves some without work."""
     splits, chunk = launch.arguments["splits"], launch.kernel.parts * LANES
-    length = _length(op, context)
-    written = divide_up(length, divide_up(divide_up(length, splits), chunk) * chunk)
+    return divide_up(tokens, divide_up(divide_up(tokens, splits), chunk) * chunk)
+
+
+def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
+    constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
+    tokens, parts, size = _read_tokens(op, length), launch.kernel.parts, op.pages.padded_size
+    token_bytes = op.pages.pool.shape[3] / LANES  # of one head
+    readers, queries = launch.groups / splits, constants["kRows"] * constants["kHeads"]
+    read, loops = readers * tokens * token_bytes, keys_and_values(listing)
+    passes = [Pass(x, x.products / queries * token_bytes / 2 / size, read / 2) for x in loops]
+    written, chunks = _splits_written(launch, tokens), divide_up(tokens, parts * LANES)
+    sums = launch.arguments["partials"].nbytes / splits  # of one split
+    each_chunk = listing.around(*loops)
+    if each_chunk.store_sizes:  # The sums grow in global memory: later chunks read and write them.
+        sums *= 2 * chunks - written
+    else:
+        sums *= written
+    around = len(each_chunk) - sum(map(len, _cache_loops(listing)))  # the softmax, above all
+    return Demand(
+        len(op.spans) * op.pages.heads * tokens * token_bytes + sums,
+        passes,
+        readers * written,
+        parts,
+        flops=4 * readers * queries * tokens * size,
+        l2_bytes=read + sums,
+        other_instructions=readers * chunks * parts * around,
+    )
+
+
+def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
+    """Each block takes a trip for its first split and its gate, and one for each eight more."""
+    written = _splits_written(launch, _read_tokens(op, length))
     loop, blocks = max(listing.loops, key=lambda x: x.loaded), op.out.rows * op.out.blocks
-    nbytes = launch.arguments["partials"].nbytes * written / splits + size_of(op.gate)
+    sums = launch.arguments["partials"].nbytes * written / launch.arguments["splits"]
     trips = blocks * (1 + divide_up(written - 1, 8))
     passes = [Pass(loop, loop.in_flight, trips * loop.in_flight)]
-    return Demand(nbytes + size_of(op.out), passes, launch.groups, launch.kernel.parts)
+    nbytes = sums + size_of(op.gate) + size_of(op.out)
+    return Demand(nbytes, passes, launch.groups, launch.kernel.parts)
+
+
+def unpage(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
+    """It reads the sequence's cache from `origin` on, and writes all of that again."""
+    tokens = op.pages.heads * (op.segment.start + len(op.queries) - launch.arguments["origin"])
+    read = tokens * op.pages.pool.shape[3] / LANES
+    written = tokens * 2 * op.pages.padded_size * launch.arguments["keys"].element_size()
+    return Demand(read + written, streamed(listing, read), launch.groups, launch.kernel.parts)

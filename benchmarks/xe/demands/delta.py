@@ -1,7 +1,7 @@
 import math
 
 from benchmarks.xe.assembly import Listing, Loop
-from benchmarks.xe.reckoning import Demand, Pass, size_of
+from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
 from xrun.kernels.operand import divide_up
@@ -23,7 +23,7 @@ def _tiles(op: ops.Delta) -> int:
     return divide_up(op.spans.rows // len(op.spans), LANES)
 
 
-def convolve(op: ops.Convolve, launch: Launch, listing: Listing, context: int) -> Demand:
+def convolve(op: ops.Convolve, launch: Launch, listing: Listing, length: int) -> Demand:
     spans, rows, (taps, channels) = len(op.spans), op.spans.rows, op.weight.shape
     heads, parts = divide_up(channels, op.key_size), launch.kernel.parts
     kept = min(rows // spans, op.rings.shape[1])
@@ -37,7 +37,7 @@ def convolve(op: ops.Convolve, launch: Launch, listing: Listing, context: int) -
     )
 
 
-def delta(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
+def delta(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
     """It takes every draft of the step before to have been kept, which costs the most."""
     spans, (heads, values, _) = len(op.spans), op.states.shape[1:]
     rows = 0 if launch.arguments["scanned"] else op.spans.rows // spans
@@ -58,7 +58,7 @@ def delta(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Dema
     )
 
 
-def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
+def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
     (heads, _, size), (keys, solve) = op.states.shape[1:], listing.loops
     tiles = len(op.spans) * _tiles(op)
     passes = [_turns(keys, tiles * op.key_heads * size / LANES), _turns(solve, tiles * heads)]
@@ -67,7 +67,7 @@ def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, context: int)
     return Demand(read + written, passes, tiles * op.key_heads, 1, _products(passes))
 
 
-def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, context: int) -> Demand:
+def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
     (loop,), parts = listing.loops, launch.kernel.parts
     passes = [_turns(loop, launch.groups * parts * _tiles(op))]
     prepared = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))

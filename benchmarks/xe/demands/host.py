@@ -1,19 +1,141 @@
-from torch import Tensor
+"""What a host call asks. One that is all torch is run on the meta device, and its ops are noted."""
 
-from benchmarks.xe.reckoning import Demand
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from benchmarks.xe.estimate import Demand, NoRuleError, Stall
+from benchmarks.xe.hardware import Card
+from benchmarks.xe.loads import Step
 from xrun.kernels import ops
 from xrun.kernels.op import HostCall, Op
+from xrun.kernels.operand import divide_up, round_up
+from xrun.ranks.channel import MESSAGE_BYTES
+
+_FUSED_QUERIES = 64  # of one head, that a work-group of oneDNN's attention takes on one core
+_WRITE_ONLY = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "full_like", "zeros_like")
 
 
-def of_host_call(op: Op, call: HostCall, context: int) -> Demand:
-    if isinstance(op, ops.PagedAttention):
-        rows, heads, size = op.queries.shape
-        seen = min(context, op.window or context) + min(rows, max(op.window or rows, 256))
-        return Demand(4 * op.queries.nbytes, flops=4 * rows * seen * heads * size)
+def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall]:
+    """By the name of its line in the report."""
     if isinstance(op, ops.HostLookup):
-        return Demand(op.out.nbytes)
-    tensors = [x for x in (*call.call.args, *call.call.keywords.values()) if isinstance(x, Tensor)]
-    if call.name == "convert":
-        return Demand(1.5 * tensors[0].nbytes)
-    x, weight = tensors[:2]
-    return Demand(sum(each.nbytes for each in tensors), flops=2 * len(x) * weight.numel())
+        copied = op.keys.nbytes + op.out.nbytes
+        return {call.name: Stall(waits=2, bus_bytes=copied, host_bytes=op.out.nbytes)}
+    if isinstance(op, ops.HostWork):
+        return {call.name: _of_host_experts(call.name, step)}
+    step.summed.clear()
+    demands = of_torch_call(call, step.work.setup.card)
+    for tensor in step.summed:
+        demands |= {call.name: all_reduce(tensor.nbytes, step.work.setup.ranks)}
+    return demands
+
+
+def all_reduce(nbytes: int, ranks: int) -> Stall:
+    """In a ring, by the message. Each message is copied to xccl's buffer and back."""
+    return Stall(
+        messages=divide_up(nbytes, MESSAGE_BYTES),
+        peer_bytes=2 * (ranks - 1) / ranks * nbytes,
+        nbytes=4 * nbytes,
+    )
+
+
+def _of_host_experts(name: str, step: Step) -> Stall:
+    """For the average layer. Nothing is taken to overlap the card's work."""
+    layers = [each.layer for each in step.program.host.layers]
+    first, rows = layers[0], step.work.setup.sequences * step.work.rows
+    layer_bytes = sum(layer.experts.nbytes for layer in layers) / len(layers)
+    copies, activations = len(first.experts.tensors), rows * first.width * 4
+    if name == "stage experts":
+        return Stall(waits=2, bus_bytes=layer_bytes)
+    if name == "hand over":  # It waits, copies the input down, and copies the card's routing up.
+        return Stall(waits=3, bus_bytes=activations)
+    if name != "take back":
+        raise NoRuleError(f"the host call {name!r}")
+    # The CPU reads the chosen experts that the card has not cached. Its sums and one expert go up.
+    chosen = 1 - (1 - first.choices / first.count) ** rows
+    missed = 1 - step.plan.host_weights.cached_experts / len(first.own)
+    return Stall(
+        waits=2 + copies,
+        bus_bytes=activations + layer_bytes / len(first.own),
+        host_bytes=layer_bytes * chosen * missed * step.work.setup.ranks,
+    )
+
+
+def of_torch_call(call: HostCall, card: Card) -> dict[str, Demand]:
+    """Its attention and its matmuls have its name. The ops around those have a line apart."""
+    kinds = defaultdict[str, Counter](Counter)
+    with _Attention(kinds["attention"], card), _Ops(kinds):
+        call.call()
+    multiplies = bool(kinds["attention"] or kinds["matmul"])
+    names = {
+        "attention": call.name,
+        "matmul": f"{call.name}: matmuls" if kinds["attention"] else call.name,
+        "other": f"{call.name}: copies" if multiplies or call.name == "all-reduce" else call.name,
+    }
+    return {
+        names[kind]: Demand(**sums, is_torch_attention=kind == "attention")
+        for kind, sums in kinds.items()
+        if sums
+    }
+
+
+def _stored_bytes(values: object) -> int:
+    """Of all the tensors in them. An expanded dimension takes no memory."""
+    total = 0
+    for tensor in tree_leaves(values):
+        if isinstance(tensor, Tensor):
+            sizes = [size for size, x in zip(tensor.shape, tensor.stride(), strict=True) if x]
+            total += torch.Size(sizes).numel() * tensor.element_size()
+    return total
+
+
+class _Attention(TorchFunctionMode):
+    """Stands for oneDNN's fused kernel, which scores every key that it is given, masked or not."""
+
+    def __init__(self, sums: Counter, card: Card) -> None:
+        super().__init__()
+        self.sums, self.card = sums, card
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        queries, keys = args[:2]
+        (batch, heads, rows, size), out = queries.shape, torch.empty_like(queries)
+        # A work-group that lacks queries, or a core that lacks a work-group, saves no time.
+        groups = round_up(batch * heads * divide_up(rows, _FUSED_QUERIES), self.card.cores)
+        flops = 4 * groups * _FUSED_QUERIES * keys.shape[2] * size
+        self.sums.update(launches=1, flops=flops, nbytes=_stored_bytes([args, kwargs, out]))
+        return out
+
+
+class _Ops(TorchDispatchMode):
+    """Each op is a launch that reads its inputs and writes its output once."""
+
+    def __init__(self, kinds: dict[str, Counter]) -> None:
+        super().__init__()
+        self.kinds = kinds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        result = func(*args, **kwargs)
+        if func.is_view or "empty" in name or name == "_unsafe_view":
+            return result
+        nbytes = _stored_bytes([args[1:] if name in _WRITE_ONLY else args, result])
+        if not nbytes:
+            return result
+        if count_flops := flop_registry.get(func.overloadpacket):
+            flops = count_flops(*args, out_val=result)
+            self.kinds["matmul"].update(launches=1, nbytes=nbytes, flops=flops)
+        else:
+            self.kinds["other"].update(launches=1, nbytes=nbytes)
+        return result

@@ -3,10 +3,18 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.xe.assembly import Listing
-from benchmarks.xe.reckoning import Demand, Pass, size_of
+from benchmarks.xe.demands.elementwise import streamed
+from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
+from xrun.kernels.operand import divide_up
 from xrun.kernels.packed import Format
+
+_LINE_BYTES = 64
+_CACHED_INPUT_BYTES = 32 << 10  # An input up to this size stays in a core's own cache.
+# A thread's arguments and its first weights come before the loop. The barrier with the sum through
+# local memory, and the store, come after it.
+_EXPOSED_TRIPS = 4
 
 
 def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) -> Iterator[Pass]:
@@ -34,7 +42,7 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
             yield Pass(loop, loop.products / repeats / height * bits / 8, times * nbytes, height)
 
 
-def matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> Demand:
+def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
     runs, experts = Counter({op.x.rows: 1.0}), 1
     if routing := op.routing:
         # Each row chooses its experts at random.
@@ -47,13 +55,37 @@ def matmul(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> De
     ]
     bits = op.weight.format.bits
     on_matrix = sum(2 * x.total * 8 / bits * x.rows for x in passes if x.loop.unit == "dpas")
+    # Each body of rows goes through all of one expert's panels, a work-group for each.
+    bodies = sum(each.total for each in passes) * experts / op.weight.codes.nbytes
+    panels = launch.arguments["panels"]
+    row_reads = sum(rows * count for rows, count in runs.items()) * panels
+    read = (op.x.codes, op.x.scales) if op.rounded else (op.x.values,)
+    input_bytes = sum(map(size_of, read))
+    if input_bytes > _CACHED_INPUT_BYTES:
+        input_bytes *= row_reads / op.x.rows * (2 if op.gated else 1)
     return Demand(
         op.weight.nbytes / experts * runs.total() + size_of(op.x) + size_of(op.out),
         passes,
         launch.groups * (runs.total() / len(routing.runs) if routing else 1),
         launch.kernel.parts,
         on_matrix / (2 if op.rounded else 1),
+        l2_bytes=bodies * op.weight.nbytes / experts + input_bytes,
+        other_instructions=_outside_loops(launch, listing, bodies * panels, row_reads),
+        exposed_trips=_EXPOSED_TRIPS,
     )
+
+
+def _outside_loops(launch: Launch, listing: Listing, bodies: float, rows: float) -> float:
+    """The instructions with which threads start, set up each body, and sum and write each row."""
+    (code, spans), parts = listing.parsed, launch.kernel.parts
+    first = next(loop for loop in listing.loops if loop.products)
+    starting = min(span.start for span in spans)
+    barrier = next(at for at in range(first.start, len(code)) if code[at].name == "send.gtwy")
+    # The compiler may have unrolled the loop over a thread's rows.
+    unrolled = (len(code) - barrier) / divide_up(dict(launch.kernel.constants)["kRows"], parts)
+    summing = max((len(span) for span in spans if span.start > barrier), default=0)
+    setting_up = launch.groups * starting + bodies * (first.start - starting)
+    return parts * setting_up + rows * max(summing, unrolled)
 
 
 def _binomial(trials: int, chance: float, experts: int) -> Counter:
@@ -67,7 +99,7 @@ def _binomial(trials: int, chance: float, experts: int) -> Counter:
     return counts
 
 
-def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, context: int) -> Demand:
+def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
     """It writes only its own tile of the output."""
     read = size_of(launch.arguments["product"])
     written = size_of(op.out) * launch.arguments["panels"] / op.weight.panels
@@ -75,3 +107,11 @@ def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, context: i
     return Demand(
         read + written, [Pass(loop, loop.loaded, read)], launch.groups, launch.kernel.parts
     )
+
+
+def dequantize(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
+    """Its stores lie a row apart, so one that is narrower than a cache line costs a whole line."""
+    width = min(max(listing.whole.store_sizes), _LINE_BYTES)
+    written = size_of(launch.arguments["out"]) * _LINE_BYTES / width
+    passes = streamed(listing, launch.weight_bytes)
+    return Demand(launch.weight_bytes + written, passes, launch.groups, launch.kernel.parts)

@@ -1,5 +1,6 @@
 from benchmarks.xe.assembly import Listing
-from benchmarks.xe.reckoning import ENGINES_PER_CORE, THREADS, Demand, Pass
+from benchmarks.xe.estimate import Demand, Pass
+from benchmarks.xe.hardware import B70, ENGINES_PER_CORE
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
 from xrun.kernels.operand import BLOCK, divide_up
@@ -10,12 +11,12 @@ def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -
     """For work that is no stream: each work-group's instructions, and its serial trips."""
     whole, threads = listing.whole, launch.groups * launch.kernel.parts
     total = instructions * launch.groups / len(whole) * whole.loaded
-    waves = max(threads / THREADS, 1)
-    fresh = trips * waves * min(threads, THREADS) * whole.in_flight / total
+    waves = max(threads / B70.threads, 1)
+    fresh = trips * waves * min(threads, B70.threads) * whole.in_flight / total
     return Pass(whole, whole.loaded, total, fresh=fresh)
 
 
-def route(op: ops.Route, launch: Launch, listing: Listing, context: int) -> Demand:
+def route(op: ops.Route, launch: Launch, listing: Listing, length: int) -> Demand:
     """A thread takes a row, and then a run of experts. Only the loops over choices and over the
     tiles' counts turn often."""
     parts, tiles = launch.kernel.parts, launch.groups
@@ -34,7 +35,7 @@ def route(op: ops.Route, launch: Launch, listing: Listing, context: int) -> Dema
     return Demand(nbytes, [steps(listing, launch, instructions, trips)], tiles, parts)
 
 
-def combine(op: ops.Combine, launch: Launch, listing: Listing, context: int) -> Demand:
+def combine(op: ops.Combine, launch: Launch, listing: Listing, length: int) -> Demand:
     """A thread reads its row's places and gate, and then one block of all the row's experts."""
     nbytes = op.results.nbytes + op.out.nbytes * (1 + (op.shared is not None))
     (loop,), threads = listing.loops, op.out.numel() / BLOCK / launch.groups

@@ -1,11 +1,11 @@
 from benchmarks.xe.assembly import Listing
 from benchmarks.xe.demands.route import steps
-from benchmarks.xe.reckoning import Demand, Pass
+from benchmarks.xe.estimate import Demand, Pass
 from xrun.kernels import ops
 from xrun.kernels.op import Launch
 
 
-def sample(op: ops.Sample, launch: Launch, listing: Listing, context: int) -> Demand:
+def sample(op: ops.Sample, launch: Launch, listing: Listing, length: int) -> Demand:
     """With top-k and top-p, if no block can be skipped and the tokens in doubt are few."""
     stage, last = launch.arguments["stage"], launch.arguments["last_stage"]
     fill = max(listing.loops, key=lambda loop: loop.loaded)

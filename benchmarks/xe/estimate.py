@@ -1,0 +1,135 @@
+"""The time of one piece of a step, estimated from its sizes and its assembly."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from benchmarks.xe.assembly import Loop
+from benchmarks.xe.hardware import (
+    B70,
+    ENGINES_PER_CORE,
+    L1_BYTES,
+    L2_BYTES,
+    LOCAL_STEPS,
+    PEER_BYTES_PER_S,
+    Card,
+    Case,
+)
+from xrun.kernels.operand import Operand, divide_up
+from xrun.plan.placement import HOST_GB_PER_S
+
+
+class NoRuleError(Exception):
+    """Work that would otherwise be estimated to take less time than it does."""
+
+    def __init__(self, work: str) -> None:
+        super().__init__(f"Nothing estimates {work}. Give it a rule in benchmarks/xe/demands.")
+
+
+class Pass(NamedTuple):
+    """A loop that streams through memory."""
+
+    loop: Loop
+    step: float  # bytes of the stream in one iteration
+    total: float  # over all threads
+    rows: int = 0  # that a matmul's loop serves
+    fresh: float = 1  # the share of its loads that miss the core's own cache
+
+    @property
+    def turns(self) -> float:
+        return self.total / self.step
+
+    @property
+    def per_64_bytes(self) -> float:
+        return len(self.loop) * 64 / self.step
+
+    @property
+    def in_flight(self) -> float:
+        return min(self.step, self.loop.in_flight)
+
+    @property
+    def l1_accesses(self) -> float:
+        return self.turns * sum(divide_up(width, L1_BYTES) for width in self.loop.load_sizes)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a launch asks of the card. It takes as long as its tightest limit, and then a gap."""
+
+    nbytes: float  # to and from the card's memory. What is read twice counts once.
+    passes: list[Pass] = field(default_factory=list)
+    groups: float = 1  # that have work
+    parts: int = 1
+    flops: float = 0  # on the matrix units, as if in 16 bits
+    most_flops: float = math.inf  # a cap on their rate, on a B70
+    is_torch_attention: bool = False
+    l2_bytes: float = 0  # that cores fetch from the shared cache. What two fetch counts twice.
+    other_instructions: float = 0  # outside the passes, over all threads
+    exposed_trips: int = 0  # to memory, before and after the loops, which nothing overlaps
+    local_bytes: int = 0  # of a work-group
+    registers: int = 128  # of a thread
+    launches: int = 1  # that share all this
+
+    def resident_groups(self, card: Card) -> float:
+        """The work-groups that the card holds at once."""
+        by_threads = card.threads * 128 / max(self.registers, 128) / self.parts
+        if not self.local_bytes:
+            return by_threads
+        allotted = next(size for size in LOCAL_STEPS if size >= self.local_bytes)
+        return min(by_threads, card.cores * (card.local_bytes // allotted))
+
+    def limits(self, case: Case, card: Card = B70) -> dict[str, float]:
+        """Seconds, by what would bound it."""
+        instruction_s = case.cycles / (case.hertz * card.clock)
+        threads = min(self.groups, self.resident_groups(card)) * self.parts
+        engines = min(
+            card.cores * ENGINES_PER_CORE, self.groups * min(self.parts, ENGINES_PER_CORE)
+        )
+        cores = min(card.cores, self.groups)
+        instructions = self.other_instructions + sum(x.turns * len(x.loop) for x in self.passes)
+        trips = sum(x.total * x.fresh / x.in_flight for x in self.passes) / threads
+        rate = case.torch_attention_flops if self.is_torch_attention else case.flops
+        return {
+            "bytes": self.nbytes / card.bytes_per_s,
+            "ALU": instructions * instruction_s / engines,
+            "latency": max(trips, self.launches) * case.latency_s,
+            "matrix": self.flops / (min(rate, self.most_flops) * card.matrix_share),
+            "L1": sum(x.l1_accesses for x in self.passes) * instruction_s / cores,
+            "L2": self.l2_bytes / L2_BYTES * instruction_s / cores,
+        }
+
+    def seconds(self, case: Case, card: Card = B70) -> float:
+        besides = self.exposed_trips * case.latency_s + self.launches * case.gap_s
+        return max(self.limits(case, card).values()) + besides
+
+
+@dataclass(frozen=True)
+class Stall:
+    """What the host does while the card waits for it. The parts follow one another."""
+
+    waits: int = 0  # for the card, or for a blocking copy
+    messages: int = 0  # that are summed between cards
+    peer_bytes: float = 0  # that this card sends to others
+    bus_bytes: float = 0  # between the host and the card
+    host_bytes: float = 0  # that the CPU reads
+    nbytes: float = 0  # to and from the card's memory, for copies within it
+
+    def limits(self, case: Case, card: Card = B70) -> dict[str, float]:
+        return {
+            "waits": self.waits * case.wait_s,
+            "messages": self.messages * case.all_reduce_s,
+            "bus": self.peer_bytes / PEER_BYTES_PER_S + self.bus_bytes / card.bus_bytes_per_s,
+            "CPU": self.host_bytes / (HOST_GB_PER_S * 1e9),
+            "bytes": self.nbytes / card.bytes_per_s,
+        }
+
+    def seconds(self, case: Case, card: Card = B70) -> float:
+        return sum(self.limits(case, card).values())
+
+
+def size_of(value: object) -> int:
+    if isinstance(value, Operand):
+        return sum(map(size_of, vars(value).values()))
+    return value.numel() * value.element_size() if isinstance(value, Tensor) else 0

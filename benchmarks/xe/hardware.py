@@ -1,0 +1,84 @@
+"""The cards and the two cases that an estimate assumes. Nothing here was measured on a card."""
+
+from typing import NamedTuple
+
+ENGINES_PER_CORE = 8
+# A work-group is given the first of these sizes that holds its local memory.
+LOCAL_STEPS = tuple(size << 10 for size in (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128))
+# What a core moves in the time of one instruction. Both are assumed.
+L1_BYTES = 128  # from its own cache or its local memory, in at most one load
+L2_BYTES = 32  # from the cache that all cores share
+# The most that a kernel of ours is credited with, whatever its counts allow. Integers get double.
+MOST_ATTENTION_FLOPS = 90e12
+MOST_MATMUL_FLOPS = 125e12
+PEER_BYTES_PER_S = 20e9  # from one card to another
+
+
+class Card(NamedTuple):
+    name: str  # as `xrun plan --card` takes it
+    device: str  # as ocloc takes it
+    bytes_per_s: float  # 92% of the rated bandwidth
+    cores: int
+    threads: int  # with 128 registers each
+    clock: float = 1  # relative to a B70's
+    local_bytes: int = 128 << 10  # of a core
+    bus_bytes_per_s: float = 13e9  # from the host, over PCIe 4.0 x8
+
+    @property
+    def matrix_share(self) -> float:
+        """Its matrix units' rate, relative to a B70's."""
+        return self.clock * self.cores / B70.cores
+
+
+B70 = Card("b70", "bmg-g31", 560e9, 32, 2048, bus_bytes_per_s=26e9)
+B580 = Card("b580", "bmg-g21", 420e9, 20, 1280)
+# Two of its engines, which are eight lanes wide, count as one of Battlemage's.
+A770 = Card(
+    "a770", "acm-g10", 515e9, 32, 4096, clock=2.4 / 2.8, local_bytes=64 << 10, bus_bytes_per_s=26e9
+)
+
+
+class Case(NamedTuple):
+    """docs/assembly.md says where each figure comes from. Rates are a B70's."""
+
+    cycles: float  # for each instruction
+    hertz: float
+    latency_s: float
+    gap_s: float
+    flops: float  # of torch's matmul in 16 bits, and the most of any kernel
+    torch_attention_flops: float
+    all_reduce_s: float  # for each message that the host sums between cards
+    wait_s: float  # for the host to learn that the card is done, or for a small blocking copy
+    eager_launch_s: float  # the host's time for a launch that was not recorded
+    loop_launch_s: float  # the same for one that was recorded, but not as a graph
+    graph_launch_s: float  # the same for each launch of a graph
+
+
+CASES = {
+    "good": Case(
+        cycles=1,
+        hertz=2.8e9,
+        latency_s=0.25e-6,
+        gap_s=2e-6,
+        flops=140e12,
+        torch_attention_flops=90e12,
+        all_reduce_s=45e-6,
+        wait_s=10e-6,
+        eager_launch_s=40e-6,
+        loop_launch_s=5e-6,
+        graph_launch_s=0.08e-6,
+    ),
+    "poor": Case(
+        cycles=1.5,
+        hertz=2.5e9,
+        latency_s=0.45e-6,
+        gap_s=4e-6,
+        flops=125e12,
+        torch_attention_flops=50e12,
+        all_reduce_s=120e-6,
+        wait_s=30e-6,
+        eager_launch_s=60e-6,
+        loop_launch_s=10e-6,
+        graph_launch_s=0.33e-6,
+    ),
+}

@@ -1,0 +1,140 @@
+"""A traced step as the lines of a report: what is alike in it, and how long that takes."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import fields, is_dataclass
+from functools import partial
+from types import FunctionType, MethodType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from benchmarks.xe.assembly import build_all
+from benchmarks.xe.demands import of_launch
+from benchmarks.xe.demands.host import of_host_call
+from benchmarks.xe.estimate import Demand, Stall
+from benchmarks.xe.hardware import CASES, Card
+from benchmarks.xe.loads import Step
+from benchmarks.xe.timeline import Submission, Task, idle_seconds
+from xrun.kernels import ops
+from xrun.kernels.backend import kernels_of
+from xrun.kernels.graphs import LaunchRun, split_at_host_calls
+from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.packed import PANEL
+from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.plan.dump import Traced
+
+IDLE = "idle, waiting for the host"
+
+
+class Line(NamedTuple):
+    name: str
+    times: dict[str, float]  # of all its launches, in each case
+    launches: int = 0
+    groups: int = 0
+    op: Op | None = None
+    demand: Demand | Stall | None = None  # of one of them
+
+    def seconds(self, case: str) -> float:
+        return self.times[case]
+
+
+def lines_of(step: Step, context: int, device: str) -> list[Line]:
+    """They add up to the step's time, with `context` tokens behind each sequence."""
+    work, length = step.work, context + step.work.rows
+    listings = build_all(spirv_images(find_runtime(), kernels_of(x for _, x in step)), device)
+    known: dict[Hashable, list[Line]] = {}
+    own: dict[int, list[Line]] = {}  # by the identity of a launch or a host call
+    for op, item in step:
+        if (key := signature([op, item])) not in known:
+            if isinstance(item, Launch):
+                demands = {item.name: of_launch(op, item, listings[item.kernel], length)}
+            else:
+                demands = of_host_call(op, item, step)
+            known[key] = [_line(*each, op, item, work.setup.card) for each in demands.items()]
+        own[id(item)] = known[key]
+    lines: list[Line] = []
+    for _, item in step:
+        for line in own[id(item)]:
+            _add(lines, line)
+    idle = {}
+    for name, case in CASES.items():
+        stages = [list(_tasks(stage, own, name, step.is_recorded)) for stage in step.stages]
+        idle[name] = idle_seconds(stages, case, work.setup.sequences, work.prompt_rows)
+    return [*lines, Line(IDLE, idle)]
+
+
+def _line(name: str, demand: Demand | Stall, op: Op, item: Launch | HostCall, card: Card) -> Line:
+    return Line(
+        _named(name, op),
+        {key: demand.seconds(case, card) for key, case in CASES.items()},
+        demand.launches if isinstance(demand, Demand) else 1,
+        item.groups if isinstance(item, Launch) else 0,
+        op,
+        demand,
+    )
+
+
+def _tasks(
+    stage: list[Traced], own: dict[int, list[Line]], case: str, is_recorded: bool
+) -> Iterator[Task]:
+    submissions: dict[int, Submission] = {}
+    for part in split_at_host_calls(item for _, item in stage):
+        if is_recorded and isinstance(part, LaunchRun):
+            submission = "graph" if part.is_worth_a_graph else "loop"
+            submissions |= dict.fromkeys(map(id, part.launches), submission)
+    for op, item in stage:
+        lines = own[id(item)]
+        yield Task(
+            seconds=sum(line.seconds(case) for line in lines),
+            submission=submissions.get(id(item), "eager"),
+            op=id(op),
+            launches=sum(line.launches for line in lines if isinstance(line.demand, Demand)),
+            stalls=any(isinstance(line.demand, Stall) for line in lines),
+        )
+
+
+def _named(name: str, op: Op) -> str:
+    """With what tells it from other work of that name."""
+    if isinstance(op, ops.Matmul) and "×" not in name:
+        return f"{name} {op.weight.panels * PANEL}×{op.weight.width}"
+    if isinstance(op, ops.PagedAttention) and op.window:
+        return f"{name}, windowed"
+    return name
+
+
+def _add(lines: list[Line], new: Line) -> None:
+    """Work that differs in nothing that takes time shares a line."""
+    for index, old in enumerate(lines):
+        if (old.name, old.groups, old.demand) == (new.name, new.groups, new.demand):
+            times = {case: old.times[case] + new.times[case] for case in CASES}
+            lines[index] = old._replace(times=times, launches=old.launches + new.launches)
+            return
+    lines.append(new)
+
+
+def signature(value: object) -> Hashable:
+    """All of a value but its tensors' contents. Work with one signature is estimated once.
+
+    It takes in every field of an op, so that a window or a sink can never be overlooked.
+    """
+    match value:
+        case None | bool() | int() | float() | str() | range():
+            return value
+        case Tensor():
+            return value.shape, value.dtype
+        case tuple() | list():
+            return tuple(map(signature, value))
+        case dict():
+            return signature(list(value.items()))
+        case partial():
+            return signature([value.func, value.args, value.keywords])
+        case MethodType():
+            return value.__name__, signature(value.__self__)
+        case FunctionType():  # What a host call's closure holds follows from its op.
+            return value.__code__
+    if is_dataclass(value):
+        return type(value), signature([getattr(value, each.name) for each in fields(value)])
+    # A tensor's built-in method is a new object at each use.
+    owner = getattr(value, "__self__", None)
+    return (value.__name__, signature(owner)) if isinstance(owner, Tensor) else id(value)

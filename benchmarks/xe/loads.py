@@ -1,0 +1,187 @@
+"""The loads that the report estimates, and each one's step as the real plan traces it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from benchmarks.xe.hardware import A770, B70, B580, Card
+from benchmarks.xe.models import write_dflash
+from xrun.checkpoint import open_checkpoint
+from xrun.errors import TooLargeError
+from xrun.kernels.group import Group
+from xrun.options import EngineOptions
+from xrun.plan import Plan, make_plan
+from xrun.plan.dump import Sketch, Traced
+from xrun.plan.program import StepProgram
+from xrun.plan.step_sizes import StepShape
+
+CHUNK = 2048
+DEPTHS = {"": 2048, "-32k": 32768, "-128k": 131072}
+
+
+class Setup(NamedTuple):
+    """How the engine is started. All else has its default."""
+
+    sequences: int = 1
+    drafts: int = 0
+    drafter: str = "ngram"  # which costs the card nothing
+    card: Card = B70
+    ranks: int = 1
+    host_layers: int | None = 0  # None leaves it to the plan.
+    kv_cache_dtype: str = "auto"
+
+
+class Work(NamedTuple):
+    """One step of a load."""
+
+    model: str  # a key of MODELS
+    name: str
+    context: int  # tokens of each sequence before the step
+    setup: Setup = Setup()
+    prompt_rows: int = 0  # Without any, the step decodes.
+
+    @property
+    def rows(self) -> int:
+        """Of each sequence."""
+        return self.prompt_rows or self.setup.drafts + 1
+
+
+@dataclass(frozen=True)
+class Step:
+    work: Work
+    plan: Plan
+    program: StepProgram
+    stages: list[list[Traced]]  # the target's, and then the drafter's
+    summed: list[Tensor]  # A host call that is run notes here what it sums between the ranks.
+    fits: bool  # whether the default share of the card's memory holds the load
+
+    @property
+    def is_recorded(self) -> bool:
+        """Runner.run launches a step that holds a prompt from Python, op by op."""
+        return not self.work.prompt_rows
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (traced for stage in self.stages for traced in stage)
+
+
+def trace(folder: Path, quantization: str, work: Work) -> Step:
+    """A step that decodes includes the drafting for a next step as wide."""
+    plan, is_default = _plan(folder, quantization, work.setup)
+    sequences, length = work.setup.sequences, work.context + work.rows
+    cached = plan.num_pages * plan.block_size
+    fits = is_default and length <= plan.max_model_len and sequences * length <= cached
+    plan = replace(plan, max_model_len=max(plan.max_model_len, length))
+    sketch, summed = Sketch(plan, open_checkpoint(str(folder))), list[Tensor]()
+    program = sketch.program
+    program.group = Group(0, work.setup.ranks, summed.append)
+    program.inputs.host["filters"][:] = 1  # With top-k and top-p, ranks exchange the most.
+    if work.prompt_rows:
+        first = StepShape(0, 0, ((work.context, work.rows),))
+    else:
+        first = StepShape(sequences, sequences * work.rows, widest=program.sizes.widest(work.rows))
+    shapes = [first, *program.stages(first, work.setup.drafts, narrow=True)]
+    traces = {shape: list(sketch._trace(shape)) for shape in dict.fromkeys(shapes)}
+    return Step(work, plan, program, [traces[shape] for shape in shapes], summed, fits)
+
+
+@cache
+def _plan(folder: Path, quantization: str, setup: Setup) -> tuple[Plan, bool]:
+    """The plan, and whether it has the default share of memory. If not, it has all that it can."""
+    drafting = {"method": setup.drafter, "num_speculative_tokens": setup.drafts}
+    if setup.drafter == "dflash":
+        drafting["model"] = str(write_dflash(folder / "dflash"))
+    options = EngineOptions(
+        model=str(folder),
+        quantization=quantization,
+        max_num_seqs=setup.sequences,
+        tensor_parallel_size=setup.ranks,
+        n_cpu_moe=setup.host_layers,
+        kv_cache_dtype=setup.kv_cache_dtype,
+        speculative_config=drafting,
+    )
+    plan = partial(make_plan, checkpoint=open_checkpoint(str(folder)), card=setup.card.name)
+    try:
+        return plan(options), True
+    except TooLargeError:
+        return plan(replace(options, gpu_memory_utilization=1, enable_prefix_caching=False)), False
+
+
+def _decode(model: str, name: str = "decode", depth: str = "", **setup: object) -> Work:
+    return Work(model, name + depth, DEPTHS[depth], Setup(**setup))
+
+
+def _verify(model: str, rows: int) -> Work:
+    return _decode(model, f"verify-{rows}", drafts=rows - 1)
+
+
+def _drafted(model: str, drafter: str, rows: int, depth: str = "") -> Work:
+    return _decode(model, f"{drafter}-{rows}", depth, drafts=rows - 1, drafter=drafter)
+
+
+def _streams(model: str, sequences: int, context: int) -> Work:
+    return Work(model, f"streams-{sequences}", context, Setup(sequences))
+
+
+def _prefill(model: str, name: str = "prefill", context: int = 0, **setup: object) -> Work:
+    return Work(model, name, context, Setup(**setup), CHUNK)
+
+
+def _turn(model: str, rows: int) -> Work:
+    """An agent's short prompt, after a long conversation."""
+    return Work(model, f"turn-{rows}", DEPTHS["-32k"], prompt_rows=rows)
+
+
+def _basic(model: str) -> list[Work]:
+    return [
+        _decode(model),
+        _verify(model, 4),
+        _verify(model, 8),
+        _decode(model, depth="-32k"),
+        _prefill(model),
+        _prefill(model, "prefill-32k", DEPTHS["-32k"]),
+    ]
+
+
+_DENSE, _MIX, _MOE, _QWEN4 = "27B", "27B-mix", "35B-A3B", "Qwen4-35B-A3B"
+WORKS = (
+    *_basic(_DENSE),
+    _prefill(_DENSE, "prefill-128k", DEPTHS["-128k"]),
+    _prefill(_DENSE, "prefill-mtp", drafts=3, drafter="mtp"),
+    _decode(_DENSE, depth="-128k"),
+    _decode(_DENSE, "decode-fp8", "-128k", kv_cache_dtype="fp8"),
+    *(_drafted(_DENSE, "mtp", rows) for rows in (4, 8)),
+    _drafted(_DENSE, "mtp", 8, "-128k"),
+    *(_drafted(_DENSE, "dflash", 16, depth) for depth in DEPTHS),
+    _decode(_DENSE, "dflash-16-fp8", "-128k", drafts=15, drafter="dflash", kv_cache_dtype="fp8"),
+    *(_turn(_DENSE, rows) for rows in (20, 63, 64, 200, 500)),
+    _streams(_DENSE, 16, 512),
+    _streams(_DENSE, 32, 2048),
+    _streams(_DENSE, 64, 512),
+    *(_decode(_DENSE, f"decode-tp{ranks}", ranks=ranks) for ranks in (2, 4)),
+    *(_prefill(_DENSE, f"prefill-tp{ranks}", ranks=ranks) for ranks in (2, 4)),
+    _decode(_MIX),
+    _prefill(_MIX),
+    _turn(_MIX, 200),
+    _streams(_MIX, 32, 2048),
+    *_basic(_MOE),
+    *(_drafted(_MOE, "mtp", rows) for rows in (4, 8)),
+    _turn(_MOE, 200),
+    _streams(_MOE, 32, 2048),
+    _streams(_MOE, 64, 512),
+    _decode(_MOE, "decode-tp2", ranks=2),
+    _decode(_MOE, "decode-b580-24", card=B580, host_layers=24),
+    _decode(_MOE, "decode-b580", card=B580, host_layers=None),
+    _prefill(_MOE, "prefill-b580", card=B580, host_layers=None),
+    *_basic(_QWEN4),
+    _prefill(_QWEN4, "prefill-2k", CHUNK),
+    _drafted(_QWEN4, "mtp", 4),
+    *_basic("gpt-oss-20b"),
+    _decode("gpt-oss-20b", "decode-a770", card=A770),
+    _prefill("gpt-oss-20b", "prefill-a770", card=A770),
+    *_basic("Coder"),
+    *_basic("Gemma-4-26B"),
+)

@@ -1,0 +1,64 @@
+"""How long the card is idle in a step because it waits for the host to give it work."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from benchmarks.xe.hardware import Case
+from xrun.engine.runner import _GPU_OPS_A_WAIT, _SHORT_STEP
+
+# The device's idle time between steps by the count of sequences, from `python -m benchmarks.loop`.
+_LOOP_SECONDS = {1: 0.26e-3, 16: 0.43e-3, 128: 1.2e-3}
+_COPIES = 2  # The inputs go up before a step, and the samples come down after it.
+
+
+Submission = Literal["eager", "loop", "graph"]
+
+
+class Task(NamedTuple):
+    """A launch or a host call."""
+
+    seconds: float  # of the card's
+    submission: Submission
+    op: int = 0  # The tasks of one op have the same number.
+    launches: int = 1
+    stalls: bool = False  # whether the host is busy until it has ended
+
+
+def idle_seconds(
+    stages: Sequence[Sequence[Task]], case: Case, sequences: int, prompt_rows: int
+) -> float:
+    """The host submits in order, and the card starts on a task when it has it and is free.
+
+    The host waits where Runner.run does: after the target's stage, after the drafter's last, and
+    now and then in a long prompt.
+    """
+    costs = {"eager": case.eager_launch_s, "loop": case.loop_launch_s, "graph": case.graph_launch_s}
+    host = card = 0.0
+    for index, stage in enumerate(stages):
+        ops = [list(tasks) for _, tasks in groupby(stage, lambda task: task.op)]
+        between_waits = _GPU_OPS_A_WAIT if prompt_rows > _SHORT_STEP else len(ops) + 1
+        for first in range(0, len(ops), between_waits):
+            if first:
+                host = max(host, card) + case.wait_s
+            for tasks in _submissions(chain(*ops[first : first + between_waits])):
+                host += sum(costs[task.submission] * task.launches for task in tasks)
+                card = max(card, host) + sum(task.seconds for task in tasks)
+                if tasks[-1].stalls:
+                    host = card
+        if index in (0, len(stages) - 1):
+            host = max(host, card) + case.wait_s
+    between_steps = np.interp(sequences, list(_LOOP_SECONDS), list(_LOOP_SECONDS.values()))
+    busy = sum(task.seconds for stage in stages for task in stage)
+    return host - busy + _COPIES * case.wait_s + float(between_steps)
+
+
+def _submissions(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    """The card gets a graph all at once, and other tasks one by one."""
+    for submission, alike in groupby(tasks, lambda task: task.submission):
+        if submission == "graph":
+            yield list(alike)
+        else:
+            yield from ([task] for task in alike)
