@@ -17,7 +17,7 @@ Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
 
 DECODING: Ranges = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
 CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))  # 38 rows, with their padding
-PROMPT: Ranges = ((45, MANY_ROWS + 3),)
+PROMPT: Ranges = ((93, MANY_ROWS + 3),)  # oneDNN's attention takes 128 keys at a time.
 FORMATS = (
     Format("float32"),
     Format("float16"),

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.errors import XrunWarning, first_line, lack_of_memory
+from xrun.kernels.ops.torch_attention import until_finite
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.runtime.sycl_backend import OPENCL_ADVICE
 from xrun.models.config import Config
@@ -159,7 +160,7 @@ class Tower(ABC):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._fused:
             try:
-                return F.scaled_dot_product_attention(q, k, v)
+                return until_finite(partial(F.scaled_dot_product_attention, q, k, v))
             except RuntimeError as error:
                 if lack_of_memory(error):
                     raise

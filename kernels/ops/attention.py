@@ -3,7 +3,6 @@ from functools import partial
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
@@ -11,14 +10,14 @@ from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
 from xrun.kernels.operand import Operand, divide_up, round_up
+from xrun.kernels.ops.torch_attention import PrefillAttention
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.pages import Pages
 from xrun.kernels.source import LANES
 from xrun.kernels.spans import Segment, Spans
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
-_MOST_SCORES = 1 << 27
-_WINDOW_ROWS = 256  # the fewest that torch takes at once, as it scores all that any of them sees
+_USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # Gemma's and Mistral's
 _UNBOUNDED = 1 << 30
 
 
@@ -40,6 +39,7 @@ class PagedAttention(Op):
     causal: bool = True  # If not, it also sees the later rows of its span.
     dtype: str = "float32"
     most_splits: int = 64  # A case lowers it, so that a split has several chunks.
+    most_torch_rows: int | None = None  # A case sets it, so that torch gets several slices.
 
     def twin(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
@@ -160,9 +160,7 @@ class PagedAttention(Op):
         origin, dtype = self._oldest(start) // LANES * LANES, FLOATS[self.dtype]
         context = pages.table.shape[1] * pages.pool.shape[2] * LANES
         capacity = min(context, (self.window or context) + rows + LANES)
-        keys, values = workspace.take(
-            "dense cache", 2, 1, pages.heads, capacity, padded, dtype=dtype
-        )
+        cache = workspace.take("dense cache", 2, pages.heads, capacity, padded, dtype=dtype)
         shares = divide_up(config.groups, pages.heads)
         yield Launch(
             config.kernel("unpage", **pages.constants, Dense=self.dtype),
@@ -170,39 +168,31 @@ class PagedAttention(Op):
             {
                 **pages.arguments,
                 "spans": self._table,
-                "keys": keys,
-                "values": values,
+                "keys": cache[0],
+                "values": cache[1],
                 "origin": origin,
                 "capacity": capacity,
                 "shares": shares,
             },
         )
+        attention = PrefillAttention(
+            self.queries,
+            cache,
+            partials[:, :, 0, :padded],
+            workspace,
+            visible=range(self._oldest(start) - origin, start + rows - origin),
+            scale=self.scale,
+            window=self.window,
+            sinks=self.sinks,
+            most_rows=self.most_torch_rows,
+        )
 
         def attend() -> None:
-            # Should torch fall back on plain arithmetic, its scores still stay bounded.
-            step = max(_MOST_SCORES // (heads * (start + rows - origin)), 1)
-            step = min(step, max(self.window or rows, _WINDOW_ROWS))
-            for first in range(0, rows, step):
-                q = self.queries[first : first + step].to(dtype).transpose(0, 1)[None]
-                oldest = self._oldest(position := start + first)
-                seen = slice(oldest - origin, position + q.shape[2] - origin)
-                out = self._fused(q, keys[:, :, seen], values[:, :, seen], position - oldest)
-                partials[first : first + step, :, 0, :padded] = out[0].transpose(0, 1)
+            attention()
             partials[..., padded:] = 1  # A single split, with a mass of 1.
 
         yield HostCall("torch attention", attend)
         yield self._merge(config, partials, None)
-
-    def _fused(self, q: Tensor, keys: Tensor, values: Tensor, earlier: int) -> Tensor:
-        # oneDNN's fused kernel takes only a mask of four dimensions.
-        mask = self._mask(q, q.shape[2], keys.shape[2], earlier)[None, None]
-        if self.sinks is not None:  # A key and a value of zeros, whose score comes from the mask.
-            keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
-            sinks = self.sinks.to(q.dtype).view(1, -1, 1, 1).expand(*q.shape[:3], 1)
-            mask = torch.cat([mask.expand(*q.shape[:3], -1), sinks], -1)
-        return F.scaled_dot_product_attention(
-            q, keys, values, mask, scale=self.scale, enable_gqa=True
-        )
 
     @classmethod
     def case(
@@ -216,6 +206,7 @@ class PagedAttention(Op):
         dtype: str = "float32",
         drafted: bool = False,
         most_splits: int = 64,
+        most_torch_rows: int | None = None,
         window: int | None = None,
         causal: bool = True,
         sinks: bool = False,
@@ -249,29 +240,42 @@ class PagedAttention(Op):
             window=window,
             causal=causal,
             most_splits=most_splits,
+            most_torch_rows=most_torch_rows,
             dtype=dtype,
         )
 
-    def cases(self, config: KernelConfig, ranges: Ranges = ()) -> Cases:
-        widest, drafted = self.segment.widest, self.segment.drafted and not ranges
-        own = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
-        case = partial(
+    @property
+    def _similar_case(self) -> partial[Self]:
+        """Lacks `ranges` and `window`."""
+        return partial(
             self.case,
             kind=self.pages.kind,
             size=self.pages.head_size,
             sharing=self.queries.shape[1] // self.pages.heads,
-            ranges=ranges or own,
-            drafted=drafted,
             gated=self.gate is not None,
-            window=self.window and min(self.window, 40),
             causal=self.causal,
             sinks=self.sinks is not None,
             sparse=self.picks is not None,
             dtype=self.dtype,
         )
+
+    def cases(self, config: KernelConfig) -> Cases:
+        widest, drafted = self.segment.widest, self.segment.drafted
+        ranges = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
+        window = self.window and min(self.window, 40)
+        case = partial(self._similar_case, ranges=ranges, drafted=drafted, window=window)
         yield case
-        if not ranges:
-            yield partial(case, ranges=tuple((300 + at, count) for at, count in own), most_splits=2)
+        yield partial(case, ranges=tuple((300 + at, count) for at, count in ranges), most_splits=2)
+
+    def torch_cases(self, config: KernelConfig) -> Cases:
+        """A whole call, and slices beyond a window of a real size.
+
+        Layers with and without a window launch the same kernels, so one is checked for them all.
+        """
+        yield partial(self._similar_case, ranges=PROMPT)
+        window = min(self.window or _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW)
+        ranges = tuple((window + start, count) for start, count in PROMPT)
+        yield partial(self._similar_case, ranges=ranges, window=window, most_torch_rows=40)
 
     @classmethod
     def all_cases(cls) -> Cases:
@@ -291,6 +295,7 @@ class PagedAttention(Op):
         for window, causal in ((None, False), (5, False), (200, False), (1, True), (150, True)):
             yield partial(plain, ranges=((250, 16), (3, 9)), window=window, causal=causal)
         yield partial(plain, ranges=PROMPT, window=21, gated=True, sinks=True)
+        yield partial(plain, ranges=PROMPT, window=128, sinks=True, most_torch_rows=40)
         yield partial(plain, ranges=DECODING, window=32, most_splits=2, sinks=True)
         yield partial(plain, ranges=DECODING, gated=True, sparse=True)
 
@@ -315,7 +320,7 @@ _VARIANTS = (
     Variant(
         "torch",
         PagedAttention.through_torch,
-        partial(PagedAttention.cases, ranges=PROMPT),
+        PagedAttention.torch_cases,
         lambda op, config: config.torch_rows > 0 and op.segment.start is not None and op.causal,
         dense=True,
         through_torch=True,

@@ -73,16 +73,16 @@ def test_too_few_cards(machine, examine):
 
 @pytest.mark.parametrize(
     ("module", "call", "name"),
-    [(torch, "mm", "matmul"), (trials, "scaled_dot_product_attention", "attention")],
+    [(torch, "mm", "matmul"), (torch.nn.functional, "scaled_dot_product_attention", "attention")],
 )
 @pytest.mark.parametrize("fault", ["fails", "gives wrong values"])
 def test_a_fault_in_torchs_own_ops(machine, examine, monkeypatch, *, module, call, name, fault):
     real = getattr(module, call)
 
-    def faulty(*arguments):
+    def faulty(*arguments, **options):
         if arguments[0].dtype == torch.float16 and fault == "fails":
             raise RuntimeError("OpenCL device not found")
-        return real(*arguments) * (1.1 if arguments[0].dtype == torch.float16 else 1)
+        return real(*arguments, **options) * (1.1 if arguments[0].dtype == torch.float16 else 1)
 
     def on_the_cpu(module, questions, deadline_s):
         return [trials._try(questions[0] | {"device": "cpu"})]

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.functional import scaled_dot_product_attention
 
 from xrun.devices.isolation import isolating_variables
 from xrun.devices.xpu_query import has_dpas
@@ -21,6 +20,7 @@ from xrun.kernels.backend import TorchBackend
 from xrun.kernels.checking import check
 from xrun.kernels.ipex import fused_ops
 from xrun.kernels.memory import Workspace
+from xrun.kernels.ops.torch_attention import PrefillAttention
 from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.tuning import tuned_config
@@ -62,13 +62,19 @@ def _place(device: str, ranks: int) -> dict[str, Any]:
     return {"device": "xpu:0" if variables else device, "variables": variables}
 
 
+def _prefill_attention(noise: torch.Tensor) -> torch.Tensor:
+    """A chunk of 200 tokens after 100, with the default model's 15 heads and 5 KV heads."""
+    queries, cache = noise[:15, 100:].transpose(0, 1), noise[15:].unflatten(0, (2, 5))
+    out, workspace = torch.empty_like(queries), Workspace(noise.device)
+    return PrefillAttention(queries, cache, out, workspace, visible=range(300), scale=0.125)()
+
+
 def _torch_fault(device: torch.device) -> str | None:
     """Prompts and images go through these two, which on a GPU need oneDNN and the OpenCL driver."""
-    noise = torch.randn(3, 1, 2, 64, 64, generator=torch.Generator().manual_seed(0)).half()
-    mask = torch.ones(1, 1, 64, 64, dtype=torch.bool).tril()
+    noise = torch.randn(25, 300, 64, generator=torch.Generator().manual_seed(0)).half()
     trials: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        "matmul": lambda x: torch.mm(x[0, 0, 0], x[1, 0, 0]),
-        "attention": lambda x: scaled_dot_product_attention(x[0], x[1], x[2], mask.to(x.device)),
+        "matmul": lambda x: torch.mm(x[0, :64], x[1, :64]),
+        "attention": _prefill_attention,
     }
     for name, trial in trials.items():
         try:

@@ -222,4 +222,7 @@ class Plan:
             return f"{problem}: float16 probably overflowed.\nUse --dtype bfloat16."
         if self.kv_cache_dtype == "float16":
             return f"{problem}: float16 probably overflowed.\nUse --kv-cache-dtype bfloat16."
-        return f"{problem}.\nIts weights may be damaged: download them again."
+        advice = "Its weights may be damaged: download them again."
+        if self.device != "cpu":
+            advice += " On a GPU, torch 2.13's attention can also give NaN, rarely: try once more."
+        return f"{problem}.\n{advice}"

@@ -1,0 +1,148 @@
+"""Calls of torch's fused attention, in forms that avoid the faults of torch 2.13 on Intel GPUs.
+
+- Heads of 64 channels under a mask lose an Alchemist GPU (pytorch issue 195319): see `safe_width`.
+- A mask for each head is refused beside GQA (torch-xpu-ops issue 5090): all heads share one mask.
+- A race in oneDNN's kernel now and then gives rows of NaN (oneDNN issue 5758): see `until_finite`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xrun.kernels.memory import Workspace
+from xrun.kernels.operand import round_up
+
+_MOST_SCORES = 1 << 27  # of one call, in case torch falls back on plain arithmetic
+_MOST_PADDED = 1 << 17  # keys in the padded copy. A longer cache goes a few KV heads at a time.
+_WINDOW_ROWS = 256  # the fewest that torch takes at once, as it scores all that any of them sees
+_FAULTY_WIDTHS = range(33, 65)  # oneDNN cuts its kernel alike for all of these
+_SAFE_WIDTH = 96  # the narrowest above them that is reported to work
+_TRIES = 3
+
+
+def safe_width(head_size: int, sinks: bool) -> int:
+    """The channels that heads are padded to with zeros. Sinks take one of the added channels."""
+    width = round_up(head_size + 1, 32) if sinks else head_size
+    return _SAFE_WIDTH if width in _FAULTY_WIDTHS else width
+
+
+def until_finite(attend: Callable[[], Tensor]) -> Tensor:
+    """Repeat a call whose result is not finite. This waits for the device.
+
+    oneDNN 3.12 may clear a row's running maximum after it has been updated, at any head size.
+    Softmax cancels a wrong maximum unless it overflows, so the damage shows as inf or NaN.
+    """
+    for _ in range(_TRIES - 1):
+        out = attend()
+        if out.is_meta or out.sum(dtype=torch.float32).isfinite():
+            return out
+    return attend()  # If this one is not finite either, the inputs are to blame.
+
+
+class PrefillAttention:
+    """Causal attention of a chunk of one sequence, in slices of heads and of rows.
+
+    The workspace holds all that it needs but torch's result, so that the plan counts it.
+    """
+
+    def __init__(
+        self,
+        queries: Tensor,  # [rows, heads, head size]
+        cache: Tensor,  # keys and values: [2, KV heads, capacity, head size]
+        out: Tensor,  # like `queries`
+        workspace: Workspace,
+        *,
+        visible: range,  # the places in `cache` that any row sees. The rows' own come last.
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+        most_rows: int | None = None,  # in a slice
+    ) -> None:
+        (rows, heads, size), (_, kv_heads, capacity, _) = queries.shape, cache.shape
+        self._queries, self._out, self._sinks = queries, out, sinks
+        self._cache, self._visible, self._scale, self._window = cache, visible, scale, window
+        self._sharing, self._width = heads // kv_heads, safe_width(size, sinks is not None)
+        most_rows = min(most_rows or rows, rows, max(window or rows, _WINDOW_ROWS))
+        places, room = capacity + 1, kv_heads * (capacity + 1)  # One place is for the sinks' key.
+
+        # No buffer's size depends on `visible`, so one chunk shows the plan what any other needs.
+        take = partial(workspace.take, dtype=cache.dtype)
+        self._padded_cache: Tensor | None = None
+        if self._width > size:
+            room = min(room, max(places, _MOST_PADDED))
+            self._padded_cache = take("padded cache", 2, room, self._width)
+        self._padded_queries = take("padded queries", most_rows * heads, self._width)
+        most_scores = max(_MOST_SCORES // (room // places * self._sharing), places)
+        self._mask = take("attention mask", min(most_scores, most_rows * places))
+
+        keys = len(visible) + 1
+        self._slice_kv_heads = min(room // keys, kv_heads)
+        most_scores = _MOST_SCORES // (self._slice_kv_heads * self._sharing)
+        self._slice_rows = min(max(most_scores // keys, 1), most_rows)
+
+    def __call__(self) -> Tensor:
+        return until_finite(self._attend_all)
+
+    def _attend_all(self) -> Tensor:
+        for first in range(0, self._cache.shape[1], self._slice_kv_heads):
+            last = first + self._slice_kv_heads
+            cache = self._cache[:, first:last, self._visible.start : self._visible.stop]
+            self._attend_heads(slice(first * self._sharing, last * self._sharing), self._pad(cache))
+        return self._out
+
+    def _pad(self, cache: Tensor) -> Tensor:
+        """Keys and values at the safe width. With sinks, a spare place comes before them."""
+        if self._padded_cache is None:
+            return cache
+        _, kv_heads, keys, size = cache.shape
+        places = keys + (self._sinks is not None)
+        padded = self._padded_cache[:, : kv_heads * places].view(2, kv_heads, places, -1)
+        padded[..., size:] = 0
+        padded[:, :, -keys:, :size] = cache
+        return padded
+
+    def _attend_heads(self, heads: slice, cache: Tensor) -> None:
+        rows = len(self._queries)
+        earlier = len(self._visible) - rows
+        sinks = None if self._sinks is None else self._sinks[heads]
+        for first in range(0, rows, self._slice_rows):
+            last = min(first + self._slice_rows, rows)
+            oldest = max(earlier + first - self._window + 1, 0) if self._window else 0
+            seen = cache[:, :, oldest : cache.shape[2] - (rows - last)]
+            queries = self._queries[first:last, heads]
+            self._out[first:last, heads] = self._attend(queries, seen, sinks)
+
+    def _attend(self, queries: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
+        """With sinks, the first place of `seen` is one that no row from here on needs."""
+        rows, heads, size = queries.shape
+        padded = self._padded_queries[: rows * heads].unflatten(0, (rows, heads))
+        padded[..., :size] = queries
+        padded[..., size:] = 0
+        mask = self._causal_mask(rows, seen.shape[2])
+        if sinks is not None:
+            # A key whose value is zero, and whose score each head carries in an added channel.
+            seen[:, :, 0] = 0
+            seen[0, :, 0, size] = 1
+            padded[..., size] = sinks / self._scale
+            mask[:, 0] = 0
+        keys, values = seen.split(1)
+        out = F.scaled_dot_product_attention(
+            padded.transpose(0, 1)[None],
+            keys,
+            values,
+            mask[None, None],  # oneDNN's fused kernel takes only a mask of four dimensions.
+            scale=self._scale,
+            enable_gqa=True,
+        )
+        return out[0, :, :, :size].transpose(0, 1)
+
+    def _causal_mask(self, rows: int, keys: int) -> Tensor:
+        """0 where a row sees a key, and -inf elsewhere. It is made in place."""
+        earlier = keys - rows
+        visible = self._mask[: rows * keys].view(rows, keys).fill_(1).tril_(earlier)
+        if self._window:
+            visible.triu_(earlier - self._window + 1)
+        return visible.log_()
