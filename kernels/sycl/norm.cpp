@@ -6,12 +6,14 @@ KERNEL(float* residual, const float* update, const float* weight, const float* u
        OPERAND(out), int width, float epsilon) {
   const int row = group_id(), blocks = divide_up(width, kBlock);
   float* const own = residual + int64_t(row) * blocks * kBlock;
-  const auto with = [&](const float* other, auto use) {
+  const auto with = [&](const float* other, auto use, bool stored = false) {
     _Pragma("nounroll") for (int first = part(); first < blocks; first += kHeld * kParts) {
       Floats values[kHeld][2], others[kHeld][2];
       UNROLL for (int held = 0; held < kHeld; ++held) {
         const int block = first + held * kParts < blocks ? first + held * kParts : first;
-        load_many<2>(own + block * kBlock, values[held]), load_many<2>(other + block * kBlock, others[held]);
+        if (stored) reload_many<2>(own + block * kBlock, values[held]);
+        else load_many<2>(own + block * kBlock, values[held]);
+        load_many<2>(other + block * kBlock, others[held]);
       }
       UNROLL for (int held = 0; held < kHeld; ++held)
         if (first + held * kParts < blocks) use(first + held * kParts, values[held], others[held]);
@@ -43,5 +45,5 @@ KERNEL(float* residual, const float* update, const float* weight, const float* u
 
   with(weight, [&](int block, const Floats* values, const Floats* weights) {
     AS_OPERAND(out).write(row, block, values[0] * factor * weights[0], values[1] * factor * weights[1]);
-  });
+  }, /*stored=*/true);
 }

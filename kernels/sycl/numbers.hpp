@@ -105,6 +105,12 @@ INLINE void load_many(const T* from, Floats* to) {
   UNROLL for (int at = 0; at < n; ++at) to[at] = decode<T>(convert<uint32_t>(raw[at]));
 }
 
+// As load_many, for what this part has stored since its last barrier. Each lane reads its own values.
+template <int n, class T>
+INLINE void reload_many(const T* from, Floats* to) {
+  UNROLL for (int at = 0; at < n; ++at) to[at] = load(from + at * kLanes);
+}
+
 template <class T>
 INLINE void store(T* to, Floats value) {
   if constexpr (kSame<T, float32>) store_raw(to, value);

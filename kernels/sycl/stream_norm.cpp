@@ -17,7 +17,7 @@ KERNEL(float* streams, const float* update, const float* gates, const float* wei
   const float mean = group_sum(squares) / width, factor = inverse_root(mean + epsilon) + (mean - mean);
   for (int block = part(); block < blocks; block += kParts) {
     Floats values[2], weights[2];
-    load_many<2>(own + block * kBlock, values), load_many<2>(weight + stream * width + block * kBlock, weights);
+    reload_many<2>(own + block * kBlock, values), load_many<2>(weight + stream * width + block * kBlock, weights);
     AS_OPERAND(out).write(row, stream * blocks + block, values[0] * factor * weights[0], values[1] * factor * weights[1]);
   }
 }
