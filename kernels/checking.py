@@ -1,5 +1,6 @@
 """Runs an op and its twin on equal random tensors, and compares all that either could touch."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,10 +11,15 @@ from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.op import Case
 
 
-def check(case: Case, backend: Backend, out_dtype: torch.dtype = torch.float32) -> str | None:
+def check(
+    case: Case,
+    backend: Backend,
+    out_dtype: torch.dtype = torch.float32,
+    builder: Callable[[torch.device, torch.dtype], CaseBuilder] = CaseBuilder,
+) -> str | None:
     """How the backend's result differs from the twin's on the CPU, or None if it does not."""
     expected, actual = (
-        CaseBuilder(x, out_dtype) for x in (torch.device("cpu"), backend.workspace.device)
+        builder(x, out_dtype) for x in (torch.device("cpu"), backend.workspace.device)
     )
     twin, op = case(expected).twin, case(actual)
     # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.

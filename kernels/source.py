@@ -10,10 +10,12 @@ from typing import Literal
 from xrun.io.cache import fingerprint
 
 # How sixteen lanes are spelled: a GPU's sub-group, or a CPU's vector with its byte products.
-Dialect = Literal["subgroup", "vnni", "avx2", "vector"]
+# "strict" is the sub-group form for tests on a CPU device, as kStrict in lanes_subgroup.hpp has it.
+Dialect = Literal["subgroup", "strict", "vnni", "avx2", "vector"]
 Constant = str | int  # A string names a type.
 
 LANES = 16
+_SUBGROUPS = ("subgroup", "strict")
 _FOLDER = Path(__file__).with_name("sycl")
 _SHARED_HEADERS = ("numbers.hpp", "gates.hpp", "layouts.hpp", "packed.hpp", "panel.hpp")
 _OPERAND = r"void* \1_values, int8_t* \1_codes, float* \1_scales, int \1_stride, int \1_kind"
@@ -35,7 +37,11 @@ class Kernel:
 
     @property
     def group_size(self) -> int:
-        return self.parts * LANES if self.dialect == "subgroup" else 1
+        return self.parts * LANES if self.dialect in _SUBGROUPS else 1
+
+    @property
+    def text(self) -> str:
+        return _read(f"{self.file}.cpp")
 
     @cached_property
     def name(self) -> str:
@@ -49,7 +55,7 @@ class Kernel:
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         """Read from the source, so that Python's arguments cannot drift from it."""
-        declared = _read(f"{self.file}.cpp").partition("\nKERNEL(")[2].partition(") {")[0]
+        declared = self.text.partition("\nKERNEL(")[2].partition(") {")[0]
         found = re.findall(
             r"(\w+)(\*?) (\w+)(?:,|$)", re.sub(r"OPERAND\((\w+)\)", _OPERAND, declared)
         )
@@ -74,7 +80,7 @@ class Kernel:
             else f"constexpr int {key} = {value:d};"
             for key, value in (("kParts", self.parts), *self.constants)
         ]
-        return "\n".join([*lines, _labelled(f"{self.file}.cpp")])
+        return "\n".join([*lines, _labelled(f"{self.file}.cpp", self.text)])
 
 
 def translation_unit(dialect: Dialect, kernels: Iterable[Kernel]) -> str:
@@ -88,19 +94,23 @@ def source_version(file: str) -> str:
 
 @cache
 def _preamble(dialect: Dialect) -> str:
-    lanes, own = ("subgroup", ["dpas.hpp"]) if dialect == "subgroup" else ("vector", [])
-    headers = map(_labelled, ("prelude.hpp", f"lanes_{lanes}.hpp", *_SHARED_HEADERS, *own))
-    return f"#define DOTS_{dialect.upper()}\n" + "".join(headers)
+    if dialect in _SUBGROUPS:
+        flags = f"#define DOTS_SUBGROUP\nconstexpr bool kStrict = {dialect == 'strict':d};\n"
+        headers = ["prelude.hpp", "lanes_subgroup.hpp", *_SHARED_HEADERS, "dpas.hpp"]
+    else:
+        flags = f"#define DOTS_{dialect.upper()}\n"
+        headers = ["prelude.hpp", "lanes_vector.hpp", *_SHARED_HEADERS]
+    return flags + "".join(_labelled(file, _read(file)) for file in headers)
 
 
-def _labelled(file: str) -> str:
+def _labelled(file: str, text: str) -> str:
     """With the headers that it includes by name, since the compiler is given no folder."""
-    text = _read(file)
-    included = re.sub(
-        r'#include "(.+)"\n',
-        lambda x: f'{_labelled(x[1])}#line {len(text[: x.end()].splitlines()) + 1} "{file}"\n',
-        text,
-    )
+
+    def include(found: re.Match[str]) -> str:
+        next_line = len(text[: found.end()].splitlines()) + 1
+        return f'{_labelled(found[1], _read(found[1]))}#line {next_line} "{file}"\n'
+
+    included = re.sub(r'#include "(.+)"\n', include, text)
     return f'#line 1 "{file}"\n{included}'
 
 

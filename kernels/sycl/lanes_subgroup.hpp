@@ -1,4 +1,8 @@
 // Sixteen lanes as a sub-group of sixteen work-items: the form for GPUs.
+//
+// kStrict takes away two things that a CPU device forgives and a GPU does not. A CPU runs a group's
+// sub-groups one after another, which hides a missing barrier, so kStrict numbers them backwards. And a
+// CPU carries out any block load, so kStrict gives all bits set for one that a GPU leaves undefined.
 #include <sycl/sycl.hpp>
 namespace ex = sycl::ext::oneapi::experimental;
 
@@ -18,8 +22,12 @@ using Ints = int32_t;
 using Words = uint32_t;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
-INLINE int part() { return item().get_sub_group().get_group_linear_id(); }
 INLINE int parts() { return item().get_local_range(0) / kLanes; }
+INLINE int part() {
+  const int index = item().get_sub_group().get_group_linear_id();
+  if constexpr (kStrict) return parts() - 1 - index;
+  else return index;
+}
 INLINE int first_lane() { return item().get_sub_group().get_local_linear_id(); }
 constexpr int kLaneStep = kLanes;
 constexpr bool kOnGpu = true;
@@ -27,7 +35,14 @@ INLINE void barrier() { sycl::group_barrier(item().get_group()); }
 
 template <class T>
 INLINE T load_raw(const T* from) { return from[first_lane()]; }
-// `from` is a multiple of four bytes, and the same in all lanes.
+// All lanes must take part, with the same address, which is a multiple of four bytes.
+// A call and not inlined, since that compiles faster.
+inline __attribute__((noinline, convergent)) bool is_block_load(unsigned address) {
+  const auto lanes = item().get_sub_group();
+  const bool agrees = address % 4 == 0 && address == sycl::group_broadcast(lanes, address, 0);
+  return reduce_over_group(lanes, int(agrees), sycl::plus<int>()) == kLanes;
+}
+// Only a barrier orders a block load after the lanes' own stores.
 template <int n, class T>
 INLINE void load_runs(const T* from, T* to) {
   constexpr int kEach = n >= 8 ? 8 : n >= 4 ? 4 : n >= 2 ? 2 : 1;
@@ -37,6 +52,10 @@ INLINE void load_runs(const T* from, T* to) {
   } else {
     const auto loaded = __spirv_SubgroupBlockReadINTEL<Vec<T, kEach>>(global);
     UNROLL for (int at = 0; at < kEach; ++at) to[at] = loaded[at];
+  }
+  if constexpr (kStrict) {
+    const bool defined = is_block_load(uintptr_t(from));
+    UNROLL for (int at = 0; at < kEach; ++at) to[at] = defined ? to[at] : T(-1);
   }
   if constexpr (n > kEach) load_runs<n - kEach>(from + kEach * kLanes, to + kEach);
 }
