@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from xrun.kernels.source import Constant, Dialect, Kernel
+from xrun.kernels.operand import divide_up
+from xrun.kernels.source import LANES, Constant, Dialect, Kernel
 
 MANY_ROWS = 64
 _MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers
@@ -30,17 +31,37 @@ class KernelConfig:
     torch_rows: int = 0  # a prompt's rows from which torch multiplies; 0 never calls torch
     dpas_rows: int = 0  # the rows from which the matrix units do; 0 never uses them
     emulates_dpas: bool = False  # so that a device without them can check all the code around them
+    strict: bool = False  # for tests: reverses the sub-groups, and checks their block loads
 
     def kernel(self, file: str, /, **constants: Constant) -> Kernel:
-        return _shared(file, self.dialect, self.parts, tuple(constants.items()))
+        return self._kernel(file, self.parts, constants)
 
     def one_part_kernel(self, file: str, /, **constants: Constant) -> Kernel:
-        return _shared(file, self.dialect, 1, tuple(constants.items()))
+        return self._kernel(file, 1, constants)
 
     def wide_kernel(self, file: str, /, **constants: Constant) -> Kernel:
         """For work that comes in few work-groups."""
         parts = min(4 * self.parts, _MOST_PARTS) if self.dialect == "subgroup" else 1
-        return _shared(file, self.dialect, parts, tuple(constants.items()))
+        return self._kernel(file, parts, constants)
+
+    def attention_kernel(self, queries: int, head_size: int, /, **constants: Constant) -> Kernel:
+        """With the fewest teams of parts that let the sums stay in registers, if any do."""
+        vectors = divide_up(head_size, LANES)
+        most_teams = _MOST_PARTS // self.parts if self.parts > 1 else 0
+        for teams in (x for x in (1, 2, 4) if x <= most_teams):
+            sums = queries * divide_up(vectors, teams * self.parts)
+            scores = divide_up(queries, teams)
+            if sums <= self.queries and scores <= self.queries // 2:
+                # The registers hold about 2.5 floats a lane for each of `self.queries`.
+                keys = 2 * LANES  # raw and decoded
+                crowded = sums + scores + keys > 2.5 * self.queries
+                constants |= {"kTeams": teams, "kResident": True, "kCrowded": crowded}
+                return replace(self, parts=teams * self.parts).kernel("attention", **constants)
+        return self.kernel("attention", **constants, kTeams=1, kResident=False, kCrowded=False)
+
+    def _kernel(self, file: str, parts: int, constants: dict[str, Constant]) -> Kernel:
+        dialect = "strict" if self.strict else self.dialect
+        return _shared(file, dialect, parts, tuple(constants.items()))
 
 
 VNNI = KernelConfig(name="cpu-vnni", dialect="vnni", rows=8, tiles=2, queries=8, groups=16)

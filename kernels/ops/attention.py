@@ -79,7 +79,7 @@ class PagedAttention(Op):
         if self.picks is None:
             return places
         picks, lanes = self.picks[span, places // LANES], places % LANES
-        return ((picks >> 16) * LANES + lanes)[(picks >> lanes & 1).bool()]
+        return ((picks >> 16 & 0xFFFF) * LANES + lanes)[(picks >> lanes & 1).bool()]
 
     def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
         """What is added to the scores of rows that follow `earlier` of the keys."""
@@ -132,8 +132,9 @@ class PagedAttention(Op):
         splits = min(divide_up(config.groups, groups), self.most_splits)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
         held, sparse = {"kRows": held_rows, "kHeads": held_heads}, self.picks is not None
+        constants = {**self.pages.constants, **held, "kSparse": sparse}
         yield Launch(
-            config.kernel("attention", **self.pages.constants, **held, kSparse=sparse),
+            config.attention_kernel(held_rows * held_heads, padded, **constants),
             groups * splits,
             {
                 **self.pages.arguments,

@@ -18,7 +18,7 @@ from xrun.kernels.pages import IndexPages
 from xrun.kernels.source import LANES
 from xrun.kernels.spans import Spans
 
-LONGEST_CONTEXT = LANES << 15  # A pick has its tile's number above its mask.
+LONGEST_CONTEXT = LANES << 16  # A pick has 16 bits for its tile's number.
 
 
 def _sample_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: int) -> IndexPages:
@@ -90,9 +90,9 @@ class PoolKeys(Op):
 class PickTiles(Op):
     """Each row picks its `budget` best whole groups, and the tokens after the last whole one.
 
-    The cache is read by the tile, so a pick is a tile's number × 2^16 + the mask of its tokens.
-    The first tile and the row's own are always listed. Each row then has a span of its own, at
-    the position that it would have if only its tiles existed.
+    The cache is read by the tile, so a pick is a tile's number × 2^16 + the mask of its tokens,
+    read as unsigned. The first tile and the row's own are always listed. Each row then has a span
+    of its own, at the position that it would have if only its tiles existed.
     """
 
     queries: Tensor  # [rows, heads, size], from `first_row` of the step on
@@ -118,7 +118,7 @@ class PickTiles(Op):
                 bits = chosen.repeat_interleave(ratio).view(-1, LANES)
                 masks = (bits << torch.arange(LANES).to(bits)).sum(1).tolist()
                 picks = [x << 16 | mask for x, mask in enumerate(masks) if mask or x in (0, last)]
-                self.picks[row, : len(picks)] = table.new_tensor(picks)
+                self.picks[row, : len(picks)] = torch.tensor(picks).int()
                 table[row, :3] = table.new_tensor(
                     [slot, (len(picks) - 1) * LANES + position % LANES, 1]
                 )

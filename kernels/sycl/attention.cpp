@@ -2,21 +2,25 @@
 // share a KV head, and one split of the context, so each key and value is read once for all of them.
 // It goes chunk by chunk: parts share out tokens for the scores, then queries for the softmax,
 // then channels for the values. merge.cpp joins the splits.
+// With kResident, each part holds its channels' sums in registers through all chunks. To leave room for
+// them, kTeams teams of parts share out the queries for the scores. Otherwise the sums grow in `partials`.
 // With kSparse, a span's context is the tiles in its list of `picks`, one after the other.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded, kVectors = kPadded / kLanes;
 constexpr int kQueries = kRows * kHeads;
-constexpr int kChunk = context_chunk(kParts);
-// Channels of keys, and tokens of values, that are loaded at once.
-constexpr int kKeyRun = kOnGpu ? kLanes : 4, kValueRun = kOnGpu ? kLanes : 1;
+constexpr int kTeamParts = kParts / kTeams, kTeamQueries = divide_up(kQueries, kTeams);
+constexpr int kChunk = context_chunk(kTeamParts);
+// Channels of keys, and tokens of values, that are loaded at once. kCrowded leaves keys few registers.
+constexpr int kKeyRun = !kOnGpu ? 4 : kCrowded ? kLanes / 2 : kLanes, kValueRun = kOnGpu ? kLanes : 1;
 // With few queries, several sums run side by side to hide the latency of a multiply-add.
 constexpr int kChains = !kOnGpu && kQueries < 4 ? 4 : 1;
 constexpr int kWanted = kOnGpu ? 1 : kQueries <= 4 ? 4 : 2;
 constexpr int kSpan = kVectors % kWanted == 0 ? kWanted : 1;
+constexpr int kTurnChannels = kParts * kSpan * kLanes, kTurns = divide_up(kPadded, kTurnChannels);
 
 template <class Queries>
 INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, Floats* scores) {
-  Floats chains[kQueries][kChains] = {};
+  Floats chains[kTeamQueries][kChains] = {};
   _Pragma("unroll(kOnGpu ? 1 : 2)") for (int channel = 0; channel < kPadded; channel += kKeyRun) {
     // The tile's values and the keys after them arrive while these keys are used.
     UNROLL for (int at = 0; at < kKeyRun * kLanes * int(sizeof(Cache)); at += 64) {
@@ -25,10 +29,10 @@ INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, 
     }
     Floats run[kKeyRun];
     load_many<kKeyRun>(keys + channel * kLanes, run);
-    UNROLL for (int query = 0; query < kQueries; ++query)
+    UNROLL for (int query = 0; query < kTeamQueries; ++query)
       UNROLL for (int step = 0; step < kKeyRun; ++step) chains[query][step % kChains] += run[step] * queries(query)[channel + step];
   }
-  UNROLL for (int query = 0; query < kQueries; ++query) {
+  UNROLL for (int query = 0; query < kTeamQueries; ++query) {
     scores[query] = chains[query][0];
     UNROLL for (int chain = 1; chain < kChains; ++chain) scores[query] += chains[query][chain];
   }
@@ -50,12 +54,11 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   // Rows past the span's end repeat its last one.
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
   const Reach reach{span, behind, ahead};
-  const int share = reach.share(splits, kParts), begin = reach.origin() + split * share;
+  const int share = reach.share(splits, kTeamParts), begin = reach.origin() + split * share;
   const int end = lesser(reach.last(row_of(kQueries - 1)) + 1, begin + share);
   if (first_row >= span.count || begin >= end) return;
   const int64_t first = int64_t(span.first - row_base) * heads + first_head;
   const auto queries = [&](int query) { return all_queries + (first + row_of(query) * heads) * kPadded + query % kHeads * kPadded; };
-  // The sums grow here and not in local memory, of which a GPU's core would soon run out.
   float* const own = partials + (first * splits + split) * (kPadded + 2);
   const auto partial = [&](int query) { return own + unsigned((row_of(query) * heads + query % kHeads) * splits * (kPadded + 2)); };
 
@@ -65,17 +68,32 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads,
                                   first_head / (heads / kv_heads), page_tiles};
   const auto pick = [&](int position) { return picks[int64_t(rest) * pick_stride + position / kLanes]; };
-  const auto tile_at = [&](int position) { return pages.tile(kSparse ? (pick(position) >> 16) * kLanes : position); };
+  const auto tile_at = [&](int position) { return pages.tile(kSparse ? (unsigned(pick(position)) >> 16) * kLanes : position); };
+  const int team_first = kTeams > 1 ? part() / kTeamParts * kTeamQueries : 0, member = kTeams > 1 ? part() % kTeamParts : part();
+  const auto team_queries = [&](int query) { return queries(team_first + query); };
+  using TurnSums = Floats[kQueries][kSpan];
+  const auto store_sums = [&](int channel, const TurnSums& sums) {
+    UNROLL for (int query = 0; query < kQueries; ++query)
+      UNROLL for (int v = 0; v < kSpan; ++v) store(partial(query) + channel + v * kLanes, sums[query][v]);
+  };
+  TurnSums resident[kResident ? kTurns : 1] = {};
+  const auto each_resident = [&](auto use) {
+    UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+      const int channel = turn * kTurnChannels + part() * kSpan * kLanes;
+      if (kPadded % kTurnChannels == 0 || channel < kPadded) use(channel, resident[turn]);
+    }
+  };
+
   for (int chunk = begin; chunk < end; chunk += kChunk) {
     const int tokens = lesser(kChunk, end - chunk);
 
-    for (int at = part() * kLanes; at < tokens; at += kParts * kLanes) {
+    for (int at = member * kLanes; at < tokens; at += kTeamParts * kLanes) {
       const CacheTile tile = tile_at(chunk + at);
-      Floats scores[kQueries];
-      score_tile(tile.keys(), queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
-      UNROLL for (int query = 0; query < kQueries; ++query) {
+      Floats scores[kTeamQueries];
+      score_tile(tile.keys(), team_queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
+      UNROLL for (int query = 0; query < kTeamQueries; ++query) {
         if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
-        store(weights + query * kChunk + at, scores[query] * scale);
+        if (kQueries % kTeams == 0 || team_first + query < kQueries) store(weights + (team_first + query) * kChunk + at, scores[query] * scale);
       }
     }
     barrier();
@@ -105,13 +123,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     }
     barrier();
 
-    // A GPU's compiler that sees a single turn keeps every query's address across the chunks, and spills.
-    const int stride = kParts * kSpan * kLanes * (kOnGpu ? lesser(heads, 1) : 1);
-    for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += stride) {
-      Floats sums[kQueries][kSpan] = {};
-      if (chunk > begin)
-        UNROLL for (int query = 0; query < kQueries; ++query)
-          UNROLL for (int v = 0; v < kSpan; ++v) sums[query][v] = load(partial(query) + channel + v * kLanes) * fades[query];
+    const auto add_values = [&](int channel, TurnSums& sums) __attribute__((always_inline)) {
       for (int at = 0; at < tokens; at += kLanes) {
         const CacheTile tile = tile_at(chunk + at);
         const int start = greater(0, first_position - chunk - at), stop = lesser(kLanes, tokens - at);
@@ -126,12 +138,29 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
               UNROLL for (int step = 0; step < kValueRun; ++step) sums[query][v] += run[step] * weights[query * kChunk + at + token + step];
           }
       }
-      UNROLL for (int query = 0; query < kQueries; ++query)
-        UNROLL for (int v = 0; v < kSpan; ++v) store(partial(query) + channel + v * kLanes, sums[query][v]);
+    };
+    if constexpr (kResident) {
+      each_resident([&](int channel, TurnSums& sums) __attribute__((always_inline)) {
+        UNROLL for (int query = 0; query < kQueries; ++query)
+          UNROLL for (int v = 0; v < kSpan; ++v) sums[query][v] *= fades[query];
+        add_values(channel, sums);
+      });
+    } else {
+      // A GPU's compiler that sees a single turn keeps every query's address across the chunks, and spills.
+      const int stride = kTurnChannels * (kOnGpu ? lesser(heads, 1) : 1);
+      for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += stride) {
+        TurnSums sums = {};
+        if (chunk > begin)
+          UNROLL for (int query = 0; query < kQueries; ++query)
+            UNROLL for (int v = 0; v < kSpan; ++v) sums[query][v] = load(partial(query) + channel + v * kLanes) * fades[query];
+        add_values(channel, sums);
+        store_sums(channel, sums);
+      }
     }
     barrier();
   }
 
+  if constexpr (kResident) each_resident(store_sums);
   for (int query = part(); query < kQueries && first_row + query / kHeads < span.count; query += kParts)
     if (leader()) partial(query)[kPadded] = peaks[query], partial(query)[kPadded + 1] = masses[query];
 }

@@ -3,7 +3,7 @@
 using Quad = Vec<int, 4>;
 using Eight = Sums<Dense>;
 constexpr int kVectors = kKey / kLanes, kPitch = kValue + 1;
-constexpr int kOfKeys = 6 * kVectors, kOfHead = 5, kShare = divide_up(kOfKeys + kOfHead, kParts);  // runs of Quads
+constexpr int kOfKeys = 6 * kVectors, kOfHead = 5, kRuns = kOfKeys + kOfHead, kShare = divide_up(kRuns, kParts);  // runs of Quads
 // The rule is linear in the values. Scaled down, a state may outgrow float16's largest activation.
 constexpr float kScale = kSame<Dense, float16> ? 1.f / 16 : 1.f;
 
@@ -19,7 +19,7 @@ INLINE Eight multiply(Eight x, const Quad* w, Eight sums) {
 KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans, const int* of_keys,
        const int* of_heads, float* states, OPERAND(out), int stride, int channels, int key_heads, int heads,
        int first_span, float epsilon) {
-  LOCAL(Quad, operands, kShare * kParts * kLanes);
+  LOCAL(Quad, operands, kRuns * kLanes);
   LOCAL(float, outputs, kLanes * kPitch);
   const int head = group_id() % heads, key_head = head / (heads / key_heads), lane = first_lane();
   const int index = first_span + group_id() / heads, column = 8 * part();
@@ -48,7 +48,10 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
     }
     const float* row_of_lane = mixed + (first_row + lesser(lane, rows - 1)) * channels;
     const Eight values = *reinterpret_cast<const Eight*>(row_of_lane + 2 * key_heads * kKey + head * kValue + column);
-    UNROLL for (int at = 0; at < kShare; ++at) store_raw(operands + (at * kParts + part()) * kLanes, fetched[at]);
+    UNROLL for (int at = 0; at < kShare; ++at) {
+      const int run = at * kParts + part();
+      if ((at + 1) * kParts <= kRuns || run < kRuns) store_raw(operands + run * kLanes, fetched[at]);
+    }
     barrier();
 
     const auto operand = [&](int run) { return operands + run * kLanes; };

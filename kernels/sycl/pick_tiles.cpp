@@ -34,7 +34,7 @@ KERNEL(const float* scores, const Span* spans, const int* owners, int* picks, Sp
         const int score = count > budget && group < count ? bits[group] : least + 1;
         if (score > least || (score == least && tied++ < open)) mask |= ((1 << kRatio) - 1) << each * kRatio;
       }
-      if (mask || tile == 0 || tile == last) use(tile << 16 | mask);
+      if (mask || tile == 0 || tile == last) use(unsigned(tile) << 16 | mask);
     }
     return tied;
   };
