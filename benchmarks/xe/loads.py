@@ -74,7 +74,12 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
     sequences, length = work.setup.sequences, work.context + work.rows
     cached = plan.num_pages * plan.block_size
     fits = is_default and length <= plan.max_model_len and sequences * length <= cached
-    plan = replace(plan, max_model_len=max(plan.max_model_len, length))
+    # Buffers that are too short for the load would silently cut its step short.
+    plan = replace(
+        plan,
+        max_model_len=max(plan.max_model_len, length),
+        max_num_batched_tokens=max(plan.max_num_batched_tokens, work.prompt_rows),
+    )
     sketch, summed = Sketch(plan, open_checkpoint(str(folder))), list[Tensor]()
     program = sketch.program
     program.group = Group(0, work.setup.ranks, summed.append)

@@ -44,8 +44,11 @@ def idle_seconds(
             if first:
                 host = max(host, card) + case.wait_s
             for tasks in _submissions(chain(*ops[first : first + between_waits])):
-                host += sum(costs[task.submission] * task.launches for task in tasks)
-                card = max(card, host) + sum(task.seconds for task in tasks)
+                launch_s = costs[tasks[0].submission]
+                # Of a host call's launches, the card needs only the first to start.
+                ready = host + launch_s * sum(task.launches > 0 for task in tasks)
+                host += launch_s * sum(task.launches for task in tasks)
+                card = max(max(card, ready) + sum(task.seconds for task in tasks), host)
                 if tasks[-1].stalls:
                     host = card
         if index in (0, len(stages) - 1):

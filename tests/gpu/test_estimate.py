@@ -184,6 +184,9 @@ BETWEEN_STEPS = 0.26e-3 + 3 * 30e-6  # the loop, a copy each way, and the last w
         # The host keeps ahead of long launches, and falls behind short ones.
         ([Task(1e-3, "eager", op) for op in range(10)], 16, 60e-6),
         ([Task(1e-5, "eager", op) for op in range(10)], 16, 60e-6 + 9 * 50e-6),
+        # The ops of one call to torch overlap in the same way.
+        ([Task(1e-2, "eager", launches=100)], 16, 60e-6),
+        ([Task(1e-3, "eager", launches=100)], 16, 5e-3),
         # A long prompt waits after 32 and 64 ops, and the host loses its lead each time.
         ([Task(1e-3, "eager", op) for op in range(70)], 17, 3 * 60e-6 + 2 * 30e-6),
         # So it does at each all-reduce.
@@ -198,6 +201,13 @@ def test_a_mixture_is_traced_in_the_default_mix_with_its_drafter(step_of):
     step = step_of("35B-A3B", 2048, drafts=3, drafter="mtp")
     assert step.plan.mixed_bits
     assert len(step.stages) == 4  # the target's, and one for each draft
+
+
+def test_a_load_that_does_not_fit_is_marked_and_traced_whole(step_of):
+    step = step_of("27B", 2**20, 4096)
+    assert not step.fits
+    assert len(first(step, "torch attention").op.queries) == 4096
+    assert first(step, "unpage").item.arguments["capacity"] == 2**20 + 4096
 
 
 def test_each_load_has_its_own_name():

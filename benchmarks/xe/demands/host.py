@@ -33,8 +33,12 @@ def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall
         return {call.name: _of_host_experts(call.name, step)}
     step.summed.clear()
     demands = of_torch_call(call, step.work.setup.card)
-    for tensor in step.summed:
-        demands |= {call.name: all_reduce(tensor.nbytes, step.work.setup.ranks)}
+    if step.summed:
+        (tensor,) = step.summed
+        demands[call.name] = all_reduce(tensor.nbytes, step.work.setup.ranks)
+    if isinstance(op, ops.PagedAttention):
+        # The meta device skips until_finite, which sums the result and waits for that.
+        demands[f"{call.name}: check"] = Stall(waits=1, nbytes=op.queries.nbytes)
     return demands
 
 
