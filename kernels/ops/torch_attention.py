@@ -37,7 +37,8 @@ def until_finite(attend: Callable[[], Tensor]) -> Tensor:
     """
     for _ in range(_TRIES - 1):
         out = attend()
-        if out.is_meta or out.sum(dtype=torch.float32).isfinite():
+        finite = out.sum(dtype=torch.float32).isfinite()
+        if finite.is_meta or finite:  # The meta device has no values to look at.
             return out
     return attend()  # If this one is not finite either, the inputs are to blame.
 
