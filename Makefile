@@ -59,13 +59,13 @@ test: lint
 
 test-full: lint $(NEEDS_OCLOC) $(STUB)
 	$(BIN)/python -m pytest -n 2 -m "not driver" $(ARGS)
-	$(if $(ARGS),,$(ON_STUB) -m pytest -n 2 --forked -m driver tests/driver)
+	$(if $(ARGS),,$(ON_STUB) -m pytest -n 2 -m driver tests/driver)
 
 test-gpu-build: $(VENV)/.installed-dev $(NEEDS_OCLOC)
 	$(BIN)/python -m pytest -m "gpu_build and not full" $(ARGS)
 
 test-driver: $(VENV)/.installed-dev $(STUB)
-	$(ON_STUB) -m pytest --forked -m "driver and not full" tests/driver $(ARGS)
+	$(ON_STUB) -m pytest -m "driver and not full" tests/driver $(ARGS)
 
 $(DRIVER)/include:
 	tests/driver/get-driver $(DRIVER)

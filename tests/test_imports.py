@@ -1,6 +1,7 @@
 """Imports run one way. The source is read rather than run, so imports inside functions count."""
 
 import ast
+import re
 from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -67,6 +68,29 @@ def test_no_modules_import_each_other():
         for module, path in FILES.items()
     }
     assert set(TopologicalSorter(graph).static_order()) >= set(FILES)
+
+
+def test_one_file_calls_torch_xpu_and_the_stand_in_has_its_functions():
+    def calls_it(path):
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        names = [
+            *imports_of(path),
+            *(ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute)),
+        ]
+        return any(re.match(r"torch\.(xpu|accelerator|version\.xpu)", name) for name in names)
+
+    def functions(path):
+        found = (x for x in ast.parse(path.read_bytes()).body if isinstance(x, ast.FunctionDef))
+        return {(x.name, *(each.arg for each in x.args.args)) for x in found if x.name[0] != "_"}
+
+    root = PACKAGE.parent
+    files = (*FILES.values(), *(root / "benchmarks").rglob("*.py"))
+    (only,) = filter(calls_it, files)
+    assert module_of(only) == "xrun.kernels.xpu"
+    assert len(only.read_text().splitlines()) < 100
+    # These are for tensors on a card, and the stand-in's are on the CPU.
+    missing = functions(only) ^ functions(root / "tests/driver/stand_in.py")
+    assert {name for name, *_ in missing} == {"peak_memory", "pinned_empty", "side_stream"}
 
 
 def test_a_type_name_has_one_definition():

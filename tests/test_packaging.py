@@ -81,3 +81,9 @@ def test_the_intel_runtimes_have_no_version_bound(distribution):
 
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():
     assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def test_a_new_environment_upgrades_pip_before_it_installs_torch(tmp_path):
+    """Debian 12's pip discards typing_extensions from torch's index."""
+    steps = run("make", "-n", "run", "TORCH=xpu", f"VENV={tmp_path}/venv", cwd=ROOT)
+    assert steps.index("--upgrade pip") < steps.index("/whl/xpu torch==")

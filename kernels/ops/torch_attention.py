@@ -79,7 +79,8 @@ class PrefillAttention:
         most_scores = max(_MOST_SCORES // (room // places * self._sharing), places)
         self._mask = take("attention mask", min(most_scores, most_rows * places))
 
-        keys = len(visible) + 1
+        # The plan traces its largest chunk as one sequence, which may exceed the context.
+        keys = min(len(visible), capacity) + 1
         self._slice_kv_heads = min(room // keys, kv_heads)
         most_scores = _MOST_SCORES // (self._slice_kv_heads * self._sharing)
         self._slice_rows = min(max(most_scores // keys, 1), most_rows)

@@ -30,3 +30,12 @@ def test_a_conversation_ends_with_exit_4(tiny, monkeypatch, capsys):
     assert main(["chat", "-m", str(tiny("llama")), "--backend", "torch"]) == 4
     assert "reset" in capsys.readouterr().err
     assert list(lines) == ["Again"]
+
+
+def test_a_reset_that_torch_meets_first_is_named(tiny, monkeypatch, capsys):
+    def copy(*arguments):
+        raise RuntimeError("level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)")
+
+    monkeypatch.setattr(Runner, "run", copy)
+    assert main(["chat", "-m", str(tiny("llama")), "--backend", "torch", "--no-stdin", "Hi"]) == 4
+    assert "The GPU was reset" in capsys.readouterr().err

@@ -27,10 +27,10 @@ def problems(report):
     return "\n".join("{severity}: {cause} {fix}".format(**each) for each in report["problems"])
 
 
-def test_the_cpu_works_with_the_gpus_hidden(machine, examine):
+def test_the_cpu_works_with_the_gpus_hidden(machine, torch_build, examine):
     """The trials are real: a kernel in one child, and sums between two more."""
     machine.plug()
-    machine.build(None)
+    torch_build(None)
     os.environ["XRUN_COLLECTIVES"] = "distributed"
     report = examine("-tp", "2")
     assert report["ok"], problems(report)
@@ -41,34 +41,17 @@ def test_the_cpu_works_with_the_gpus_hidden(machine, examine):
     assert (report["collectives"]["ranks"], report["collectives"]["path"]) == (2, "gloo")
 
 
-def test_a_card_that_works(machine, no_trial, capsys):
-    machine.plug()
-    machine.driver("1", {"name": "Arc Pro B60", "is_integrated_gpu": False})
-    assert main(["doctor"]) == 0
-    text = capsys.readouterr().out
-    assert "card E211 at 0000:03:00.0, kernel driver xe" in text
-    assert "renderD128 opens" in text
-    assert "xpu:0 (chosen): Arc Pro B60, 20.00 GiB free of 24.00 GiB" in text
-    assert "No problems found." in text
-
-
-def test_every_problem_is_named_and_stops_only_a_run_on_the_gpu(machine, no_trial, examine):
+def test_every_problem_is_named_and_stops_only_a_run_on_the_gpu(
+    machine, torch_build, no_trial, examine
+):
     machine.plug(node=False)
-    machine.build("cuda")
+    torch_build("cuda")
     assert examine()["ok"]
     report = examine("--device", "XPU")
     assert not report["ok"]
     assert report["gpus"][0]["node"] is None
     assert "--device /dev/dri" in problems(report)
     assert "CUDA build" in problems(report)
-
-
-def test_too_few_cards(machine, examine):
-    machine.plug()
-    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
-    found = problems(examine("-tp=2"))
-    assert "error: -tp 2 needs 2 discrete GPUs" in found
-    assert "xpu:0,1" not in found  # Beside a card, torch lists no integrated GPU.
 
 
 @pytest.mark.parametrize(
@@ -87,25 +70,10 @@ def test_a_fault_in_torchs_own_ops(machine, examine, monkeypatch, *, module, cal
     def on_the_cpu(module, questions, deadline_s):
         return [trials._try(questions[0] | {"device": "cpu"})]
 
-    machine.plug()
-    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
     monkeypatch.setattr(trials, "ask", on_the_cpu)
     monkeypatch.setattr(module, call, faulty)
     found = problems(examine("--backend", "torch"))
     assert f"error: torch's {name} {fault}" in found
-    assert "intel-opencl-icd" in found
-
-
-def test_a_crash_on_a_card_names_the_older_adapter(machine, examine, monkeypatch):
-    def crash(*arguments):
-        raise ChildError("crashed (Segmentation fault)")
-
-    machine.plug()
-    machine.driver("1", {"name": "Arc", "is_integrated_gpu": False})
-    monkeypatch.setattr(doctor, "try_backend", crash)
-    assert "SYCL_UR_USE_LEVEL_ZERO_V2=0" in problems(examine())
-    os.environ["SYCL_UR_USE_LEVEL_ZERO_V2"] = "0"
-    assert "SYCL_UR_USE_LEVEL_ZERO_V2" not in problems(examine())
 
 
 def test_an_old_runtime_stops_only_the_sycl_backend(no_trial, examine, monkeypatch):

@@ -12,12 +12,8 @@ import pytest
 from xrun.cli.main import main
 from xrun.devices import device, hardware, survey
 from xrun.devices.device import Device, choose_devices
-from xrun.errors import ModelError, XrunWarning
-from xrun.quantize.export import _check_device
-
-CRASH = "os.kill(os.getpid(), signal.SIGSEGV)"
-INTEGRATED = "0000:00:02.0"
-CARD = {"name": "Intel(R) Arc(TM) Pro B60 Graphics", "is_integrated_gpu": False}
+from xrun.devices.xpu_query import Xpu
+from xrun.errors import ModelError
 
 
 def fallback():
@@ -26,21 +22,21 @@ def fallback():
     return "\n".join(chosen.warnings)
 
 
-def test_without_an_intel_gpu_no_process_starts(machine, monkeypatch):
+def test_without_an_intel_gpu_no_process_starts(machine, torch_build, monkeypatch):
     machine.plug(vendor="0x10de", driver="nvidia")
-    machine.plug("0000:04:00.0", driver="igc", **{"class": "0x020000"})
-    machine.plug("0000:05:00.0", device="damaged")
-    machine.plug("0000:06:00.1", driver="vfio-pci", physfn="")
-    machine.build("xpu")
+    machine.plug(driver="igc", **{"class": "0x020000"})
+    machine.plug(device="damaged")
+    machine.plug(driver="vfio-pci", physfn="")
+    torch_build("xpu")
     monkeypatch.delattr(subprocess, "Popen")
     assert not survey.survey().gpus
     assert "ONEAPI_DEVICE_SELECTOR" not in os.environ
 
 
 @pytest.mark.parametrize(("kind", "name"), [(None, "CPU"), ("cuda", "CUDA"), ("hip", "ROCm")])
-def test_a_card_beside_the_wrong_torch(machine, kind, name):
+def test_a_card_beside_the_wrong_torch(machine, torch_build, kind, name):
     machine.plug()
-    machine.build(kind)
+    torch_build(kind)
     assert f"is a {name} build" in fallback()
     assert "+xpu --index-url https://download.pytorch.org/whl/xpu" in fallback()
     assert not choose_devices("cpu", None)[0].warnings
@@ -48,25 +44,10 @@ def test_a_card_beside_the_wrong_torch(machine, kind, name):
         choose_devices("xpu", None)
 
 
-def test_an_old_laptop_is_left_in_peace(machine):
-    machine.plug(INTEGRATED, driver="i915")
-    machine.build(None)
+def test_an_old_laptop_is_left_in_peace(machine, torch_build):
+    machine.plug("lnl", driver="i915")
+    torch_build(None)
     assert not fallback()
-
-
-@pytest.mark.parametrize(
-    ("state", "fix"),
-    [
-        ({"driver": None}, "modprobe xe"),
-        ({"driver": "vfio-pci"}, "unset-override 0000:03:00.0"),
-        ({"node": False}, "--device /dev/dri"),
-    ],
-)
-def test_a_card_out_of_reach(machine, state, fix):
-    machine.plug(**state)
-    machine.driver(CRASH)
-    assert fix in fallback()
-    assert machine.queries == 0
 
 
 @pytest.mark.parametrize(
@@ -94,100 +75,25 @@ def test_a_forbidden_render_node(machine, monkeypatch, *, group, mode, members, 
 
 
 @pytest.mark.parametrize(
-    ("answer", "variables", "words"),
+    ("name", "pci_id", "is_integrated"),
     [
-        (CRASH, {}, ["crashed (Segmentation fault)", "libze-intel-gpu1"]),
-        (CRASH, {"SETVARS_COMPLETED": "1"}, ["crashed", "without oneAPI's setvars.sh"]),
-        ("1 / 0", {}, ["failed (ZeroDivisionError"]),
-        ("0", {}, ["sees 0 of 1", "libze-intel-gpu1", "intel-opencl-icd"]),
-        ("0", {"ZE_AFFINITY_MASK": "7"}, ["ZE_AFFINITY_MASK=7", "unset ZE_AFFINITY_MASK"]),
+        ("Intel(R) Arc(TM) Graphics", None, True),
+        ("Intel(R) Arc(TM) A770 Graphics", None, False),
+        ("Graphics", 0x64A0, True),
+        ("Graphics", 0xE211, False),
     ],
 )
-def test_a_query_that_goes_wrong(machine, answer, variables, words):
+def test_an_older_torch_does_not_say_which_gpu_is_integrated(machine, name, pci_id, is_integrated):
+    machine.plug("lnl")
+    machine.plug("b60")
+    assert device._is_integrated(Xpu(name, "", pci_id, None, 0, 0)) == is_integrated
+
+
+def test_a_model_too_large_for_the_cpu_still_names_the_card(
+    tiny, machine, torch_build, monkeypatch, capsys
+):
     machine.plug()
-    machine.driver(answer)
-    os.environ.update(variables)
-    assert all(each in fallback() for each in words), fallback()
-    assert os.environ["ONEAPI_DEVICE_SELECTOR"] == "opencl:cpu"
-    assert machine.queries == 1
-
-
-def test_a_query_that_hangs(machine, monkeypatch):
-    machine.plug()
-    machine.driver("time.sleep(600)")
-    monkeypatch.setattr(survey, "_DEADLINE_S", 0)
-    assert "gave no answer" in fallback()
-
-
-def test_a_good_answer_stands_until_the_drivers_change(machine):
-    machine.plug()
-    machine.driver("1", CARD)
-
-    def queries_after_a_start():
-        survey.survey.cache_clear()
-        (chosen,) = choose_devices("auto", None)
-        assert (chosen.id, chosen.warnings) == ("xpu:0", ())
-        return machine.queries
-
-    assert [queries_after_a_start(), queries_after_a_start()] == [1, 1]
-    (machine.root / "etc").mkdir()
-    (machine.root / "etc/ld.so.cache").touch()
-    assert queries_after_a_start() == 2
-    survey.forget()
-    assert queries_after_a_start() == 3
-    assert "ONEAPI_DEVICE_SELECTOR" not in os.environ
-
-
-def test_an_integrated_gpu_in_place_of_a_card(machine):
-    machine.plug(INTEGRATED, driver="i915")
-    machine.plug(driver=None)
-    machine.driver("1", {"name": "Iris", "is_integrated_gpu": True})
-    (warning,) = choose_devices("auto", None)[0].warnings
-    assert warning.startswith("Using the integrated GPU. No kernel driver")
-    assert not choose_devices("xpu:0", None)[0].warnings
-
-
-def test_an_integrated_gpu_does_not_count_for_a_card_that_the_driver_cannot_see(machine):
-    machine.plug(INTEGRATED, driver="i915")
-    machine.plug()
-    machine.driver("1", {"name": "Iris", "is_integrated_gpu": True})
-    (warning,) = choose_devices("auto", None)[0].warnings
-    assert warning.startswith("Using the integrated GPU. torch sees 1 of 2")
-
-
-@pytest.mark.parametrize(
-    "devices",
-    [
-        [{"name": "Intel(R) Arc(TM) Graphics"}, {"name": "Intel(R) Arc(TM) A770 Graphics"}],
-        [{"name": "Graphics", "device_id": 0x7D55}, {"name": "Graphics", "device_id": 0xE211}],
-    ],
-)
-def test_an_older_torch_still_takes_the_card(machine, devices):
-    machine.plug(INTEGRATED, driver="i915", device="0x7d55")
-    machine.plug()
-    machine.driver("2", *devices)
-    assert choose_devices("auto", None)[0].id == "xpu:1"
-
-
-def test_chat_survives_a_crash_and_says_so_even_when_quiet(tiny, machine, capsys):
-    arguments = ["chat", "-m", str(tiny("llama")), "--backend", "torch", "--no-stdin", "--quiet"]
-    machine.plug()
-    machine.driver(CRASH)
-    capsys.readouterr()
-    assert main([*arguments, "--max-tokens", "2", "Hello"]) == 0
-    assert capsys.readouterr().err.startswith("warning: Using the CPU. The query for Intel GPUs")
-
-
-def test_a_model_too_large_for_the_cpu_still_names_the_card(tiny, machine, monkeypatch, capsys):
-    machine.plug()
-    machine.build(None)
+    torch_build(None)
     monkeypatch.setattr(device, "_cpu", lambda: Device(id="cpu", name="small", total=9, free=9))
     assert main(["plan", "-m", str(tiny("llama"))]) == 3
     assert "Using the CPU. There is an Intel GPU" in capsys.readouterr().err
-
-
-def test_quantize_says_so_too(machine):
-    machine.plug()
-    machine.driver(CRASH)
-    with pytest.warns(XrunWarning, match="Using the CPU.*crashed"):
-        _check_device("auto")

@@ -36,9 +36,10 @@ class Machine:
     def __init__(self, root):
         self.root = Path(root)
 
-    def plug(self, name="b60", *, taken_mib=0, driver="xe", node=True, **files):
+    def plug(self, name="b60", *, taken_mib=0, driver="xe", node=True, architecture=None, **files):
         """Gives the GPU's bus. `files` replace those of its folder in /sys."""
         card, devices = STUB_CARDS[name], self.root / "sys/bus/pci/devices"
+        card = card._replace(architecture=architecture or card.architecture)
         number = len(list(devices.glob("*")))
         bus = FIRST_CARD_BUS + number if card.mebibytes else INTEGRATED_BUS
         address = f"0000:{bus:02x}:00.0" if card.mebibytes else "0000:00:02.0"

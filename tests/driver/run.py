@@ -14,9 +14,7 @@ from xrun.cli.main import main, own_the_process
 def card_names(text):
     names = text.lower().split(",")
     if not set(names) <= STUB_CARDS.keys():
-        raise argparse.ArgumentTypeError(
-            f"there is no {text!r}. Choose from {', '.join(STUB_CARDS)}"
-        )
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(STUB_CARDS)}")
     return names
 
 

@@ -6,6 +6,7 @@ Importing this does not import torch, which spares the child that queries the dr
 """
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 from tests.driver.cards import all_cards
@@ -15,8 +16,7 @@ _state = SimpleNamespace(is_initialized=False)
 
 def _listed():
     """Beside a card, torch lists no integrated GPU."""
-    cards = [card for card in all_cards() if not card.description.is_integrated]
-    return all_cards() if os.environ.get("STAND_IN_LISTS_ALL") else cards or all_cards()
+    return [card for card in all_cards() if not card.description.is_integrated] or all_cards()
 
 
 def is_built():
@@ -24,10 +24,15 @@ def is_built():
 
 
 def device_count():
-    return len(_listed())
+    """Until torch has started, Sysman counts, and it knows of no selector."""
+    if _state.is_initialized:
+        return len(_listed())
+    return len(list(Path(os.environ["XRUN_SYSROOT"]).glob("dev/dri/renderD*")))
 
 
 def init():
+    if not _listed():
+        raise RuntimeError("No XPU devices are available.")
     _state.is_initialized = True
 
 
@@ -65,7 +70,7 @@ def empty_cache():
 def select(device):
     import torch
 
-    if device.index >= device_count():
+    if device.index >= len(_listed()):
         raise RuntimeError(f"The device index is out of range: {device}")
     return torch.device("cpu")
 

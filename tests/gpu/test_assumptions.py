@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from xrun.errors import XrunWarning
-from xrun.kernels import ops
+from xrun.kernels import ops, xpu
 from xrun.kernels.checking import check
 from xrun.kernels.config import XE, cpu_configs
+from xrun.kernels.copies import pinned
 from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.opening import open_queue
@@ -84,3 +85,18 @@ def test_oneccl_starts_silent_and_on_loopback_unless_the_user_says_otherwise(mon
     seen = open_process_group(dist.HashStore(), 0, 2, XPU).environment
     names = ("CCL_LOG_LEVEL", "CCL_KVS_IFACE", "FI_PROVIDER")
     assert [seen[name] for name in names] == ["error", "lo", "shm"]
+
+
+def fail_to_pin(shape, dtype):
+    raise RuntimeError("Failed to allocate pinned memory")
+
+
+def pin_at_null(shape, dtype):
+    """As torch 2.13 does when the driver refuses."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize("pin", [fail_to_pin, pin_at_null])
+def test_memory_that_cannot_be_pinned_is_still_memory(monkeypatch, pin):
+    monkeypatch.setattr(xpu, "pinned_empty", pin)
+    assert pinned((3, 2), torch.int32, XPU).fill_(7).tolist() == [[7, 7]] * 3

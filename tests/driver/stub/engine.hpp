@@ -97,6 +97,7 @@ struct Engine {
     // The descriptor starts with the address of the kernel's machine code.
     note("%u launch %u %u %x\n", node.card.bus, w[7] * w[8] * w[9], items, descriptor[0]);
     static const u64 microseconds = setting("STUB_US"), fatal_launch = setting("STUB_LOSE");
+    if (setting("STUB_CRASH")) abort();
     static const std::string reset_file = in_sysroot("/reset");
     if (microseconds) usleep(microseconds);
     if (++node.card.launches == fatal_launch || access(reset_file.c_str(), F_OK) == 0) node.card.lost = true;

@@ -7,6 +7,7 @@
 //   STUB_LOSE=500   the launch at which a card hangs and is reset
 //   STUB_LOG=FILE   gets a line for each launch, copy and export, which starts with the card's bus
 //   STUB_US=100     the microseconds that each launch takes
+//   STUB_CRASH=1    the first launch ends the process
 //   STUB_OPEN=crash what opening a card does to the process: crash or hang
 #include <dirent.h>
 #include <dlfcn.h>

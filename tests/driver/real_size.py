@@ -1,0 +1,64 @@
+"""A large model on a stub card: the real plan, memory, kernels and graphs, and no arithmetic."""
+
+from functools import partial
+
+import torch
+
+from tests.driver.cards import all_cards
+from tests.driver.mirror import CardQueue
+from xrun.checkpoint import open_checkpoint
+from xrun.engine.recorded_steps import RecordedSteps
+from xrun.kernels.backend import kernels_of
+from xrun.kernels.group import Group
+from xrun.kernels.memory import Workspace
+from xrun.kernels.op import Launch
+from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.options import EngineOptions
+from xrun.plan import make_plan
+from xrun.plan.models import build_models
+from xrun.plan.program import StepProgram
+
+META = torch.device("meta")
+
+
+def card_queue(tensors_on):
+    runtime = find_runtime()
+    return CardQueue(runtime, Launcher(runtime), all_cards()[0], tensors_on)
+
+
+class RealSize:
+    """Rank 0, after the steps that a Runner takes at start-up, but for checks and weights."""
+
+    def __init__(self, folder, **options):
+        checkpoint = open_checkpoint(str(folder))
+        self.plan = plan = make_plan(EngineOptions(**options), checkpoint)
+        models = build_models(plan, checkpoint, None, META)
+        workspace = Workspace(META, plan.rounds_activations, plan.dtype)
+        group = Group(0, plan.tensor_parallel_size, lambda tensor: None)
+        self.program = StepProgram(plan, models, workspace, group)
+        self.queue = card_queue(META)
+        self.backend = SyclBackend(self.queue, plan.kernel_config, workspace)
+        extremes = [x for shape in self.program.extremes() for x in self.launches(shape)]
+        self.queue.load(kernels_of(extremes))
+        weights = [tensor for loader in models.loaders for tensor in loader.arena.tensors]
+        for tensor in (*weights, *self.program.arena.tensors, *workspace.buffers.values()):
+            self.queue.pointer_to(tensor)
+        self.recorded = RecordedSteps(self.program, self.backend)
+        free = self.queue.card.free_bytes()
+        self.recorded.record_usual()
+        self.graph_bytes = free - self.queue.card.free_bytes()
+
+    def launches(self, shape):
+        work = self.backend.trace(partial(self.program, shape))
+        return [item for item in work if isinstance(item, Launch)]
+
+    def run(self, shape):
+        """A step with a prompt goes launch by launch, here without its calls to torch."""
+        if shape.chunks:
+            for launch in self.launches(shape):
+                self.queue.submit(launch)
+        else:
+            self.recorded.get(shape)()
+        self.queue.wait()

@@ -1,0 +1,102 @@
+"""The large models' steps are built, recorded and replayed by the real driver."""
+
+import os
+
+import pytest
+import torch
+
+from benchmarks.xe.models import MODELS
+from tests.driver.log import StubLog
+from tests.driver.machine import STUB_CARDS
+from tests.driver.real_size import RealSize
+from xrun.devices import device
+from xrun.errors import ModelError
+from xrun.plan.step_sizes import StepShape
+
+pytestmark = pytest.mark.driver
+V1 = {"SYCL_UR_USE_LEVEL_ZERO_V2": "0"}
+
+
+@pytest.fixture(scope="session")
+def load(tmp_path_factory):
+    usual = {x: MODELS[x].write(tmp_path_factory.mktemp(x)) for x in ("27B", "35B-A3B")}
+
+    def load(name, **options):
+        folder = usual.get(name) or MODELS[name].write(tmp_path_factory.mktemp(name))
+        return RealSize(folder, quantization=MODELS[name].quantization, **options)
+
+    return load
+
+
+def assert_steps_arrive_in_order(model, shapes):
+    log, code_addresses = StubLog(), {}
+    for shape in shapes:
+        expected = model.launches(shape)
+        for _ in range(1 if shape.chunks else 2):
+            model.run(shape)
+            arrived = log.launches()
+            sizes = [(launch.groups, launch.kernel.group_size) for launch in expected]
+            assert [(each.groups, each.group_size) for each in arrived] == sizes
+            for launch, each in zip(expected, arrived, strict=True):
+                known = code_addresses.setdefault(launch.kernel, each.code_address)
+                assert each.code_address == known, f"Another kernel ran for {launch.name}."
+    assert len(set(code_addresses.values())) == len(code_addresses) > 8
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "variables"),
+    [
+        ("27B", "b70", {}),
+        ("35B-A3B", "b60", V1),
+        ("gpt-oss-20b", "a770", {}),
+        slow("27B", "b70", V1),
+        slow("Coder", "b60", {}),
+        slow("gpt-oss-20b", "b50", {}),
+        slow("Gemma-4-26B", "b60", {}),
+        slow("Qwen4-35B-A3B", "b70", {}),
+    ],
+)
+def test_each_launch_arrives_in_order(machine, load, name, card, variables):
+    machine.plug(card)
+    os.environ.update(variables)
+    model = load(name, max_num_seqs=2, max_model_len=8192)
+    usual = model.program.usual_shapes()
+    assert model.queue.graphs == len(usual)
+    assert 0.5 * model.plan.memory.graphs < model.graph_bytes <= model.plan.memory.graphs
+    free = model.queue.card.free_bytes()
+    assert_steps_arrive_in_order(model, [*usual[:5], usual[-1], *model.program.extremes()])
+    assert model.queue.graphs == len(usual)
+    assert free - model.queue.card.free_bytes() < 32 << 20
+
+
+def test_all_reduces_do_not_multiply_the_graphs(machine, load):
+    machine.plug("b60")
+    machine.plug("b60")
+    model = load("27B", tensor_parallel_size=2, max_num_seqs=1, mtp=0)
+    assert model.graph_bytes < 32 << 20
+    assert_steps_arrive_in_order(model, [StepShape(1, 1)])
+
+
+def run_the_largest_load(machine, load):
+    """A desktop holds a fifth of the card, and the plan fills the rest."""
+    machine.plug("b70", taken_mib=STUB_CARDS["b70"].mebibytes // 5)
+    model = load("27B", max_model_len=32768, max_num_seqs=4)
+    assert model.plan.memory.available - model.plan.memory.total < 256 << 20
+    for shape in (*model.program.usual_shapes(), *model.program.extremes()):
+        model.run(shape)
+    return model
+
+
+def test_beside_a_desktop_the_largest_load_finishes(machine, load):
+    model = run_the_largest_load(machine, load)
+    assert model.queue.card.free_bytes() > 256 << 20
+
+
+def test_without_the_reserve_that_load_fails(machine, load, monkeypatch):
+    monkeypatch.setattr(device, "GPU_RESERVE", 0)
+    with pytest.raises((ModelError, torch.OutOfMemoryError), match=r"(?i)out of memory"):
+        run_the_largest_load(machine, load)
