@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import xrun
 from tests.drive import answer, plan_for, prompt, start
 from tests.tiny import edit_config
 from xrun.checkpoint import Checkpoint
@@ -148,3 +149,9 @@ def test_a_model_that_does_not_fit(tiny, memory):
 def test_a_method_is_refused_for_a_checkpoint_that_is_not_quantized(tiny):
     with pytest.raises(ModelError, match="not quantized"):
         plan_for(tiny("qwen3"), quantization="auto-round")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_a_cards_chunk_may_be_longer_than_the_context(tiny, family):
+    plan = xrun.make_plan(tiny(family), card="b70", max_model_len=128, max_num_seqs=16)
+    assert (plan.max_model_len, plan.max_num_batched_tokens) == (128, 2048)
