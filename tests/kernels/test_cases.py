@@ -1,31 +1,49 @@
-"""Each kernel equals its twin, in every shape that this CPU can run."""
+"""Each kernel equals its twin, in every shape that this CPU can run.
+
+All tensors end at a closed page. The strict shapes also run their sub-groups in reverse order, and
+spoil any block load that a GPU leaves undefined. test_strict.py shows that each of these can fail.
+"""
 
 import re
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
 
-from xrun.kernels import ops
+from tests.kernels.fence import check_fenced
+from xrun.kernels import ops, source
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.builder import GGUF_FORMATS, CaseBuilder
-from xrun.kernels.checking import all_cases, check
+from xrun.kernels.checking import all_cases, check, label
 from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
 from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.variants import choose
 
 CPU = torch.device("cpu")
-CASES = all_cases()
-SHAPES = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE]
+# On a GPU, sums that last through several chunks: with two teams of parts, and with two turns each.
+LONG = partial(ops.PagedAttention.case, most_splits=2)
+LONG_CASES = (
+    partial(LONG, kind="float16", size=128, sharing=7, ranges=((300, 19), (700, 6))),
+    partial(LONG, kind="e4m3", size=208, sharing=2, ranges=((700, 1), (3, 1))),
+)
+CASES = all_cases() | {label(case): case for case in LONG_CASES}
+STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS = (
+    replace(x, name=f"{x.name}-strict", strict=True) for x in (XE, EMULATED_XE2, CAUTIOUS_XE)
+)
+SHAPES = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS]
 # In CI the other CPU shapes run what sets them apart, which is the byte products.
 USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
 # The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
 COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
-ON_DPAS = re.compile(r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))|drafted")
+ON_DPAS = re.compile(
+    r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))|drafted|^delta ranges.*128 .*bfloat16"
+)
 
 
 # Of GGUF's formats CI builds three, which have every feature between them.
@@ -42,8 +60,26 @@ ONCE = {
     EMULATED_XE2: re.compile(r"expert(?!.*int4 group 32.*gated=True)|int6|group 64|256.*rows=1$"),
 }
 
+# A strict kernel is a build of its own, so CI takes each file, and each way to load weights, once.
+USUAL_STRICT = {
+    STRICT_XE: re.compile(
+        r"^(?!matmul|embed|pagedattention|quantize|delta ranges)"
+        r"|^pagedattention.*(sharing=7 ranges=\dx(19|67)|size=208|sparse)"
+        r"|^(embed|quantize) format=(int4 group 96|int5 group 256)"
+        r"|^matmul\S* format=(bfloat16|int4 group 96 .*) rounded=False dtype=\w+ gated=False"
+        r"(?!.*columns)"
+    ),
+    STRICT_XE2: re.compile(
+        r"^delta ranges.*size=128 .*bfloat16"
+        r"|^matmul format=(bfloat16 |int4 group 96.*rounded=True).*gated=False rows=19$"
+        r"|^matmul format=int5 group 256.*gated=False.*rounded=True rows=19"
+    ),
+}
+
 
 def is_usual(config, name):
+    if config.strict:
+        return config in USUAL_STRICT and bool(USUAL_STRICT[config].search(name))
     if config in ONCE and ONCE[config].search(name):
         return False
     if GGUF.search(name):
@@ -54,7 +90,7 @@ def is_usual(config, name):
             and config in (SHAPES[0], EMULATED_XE2)
             and "matmul" in name
         )
-    if config == EMULATED_XE2:  # Only its matmuls and attention of several rows differ from XE's.
+    if config == EMULATED_XE2:  # CI runs only what differs from XE's kernels.
         return bool(ON_DPAS.search(name))
     if config == XE and COMBINED.search(name):
         return False
@@ -64,8 +100,7 @@ def is_usual(config, name):
 
 
 @cache
-def backend_for(config, usual):
-    """With its cases compiled together."""
+def compile_together(config, usual):
     backend = SyclBackend(open_queue(CPU), config, Workspace(CPU))
     ops = (
         case(CaseBuilder(CPU)) for name, case in CASES.items() if is_usual(config, name) == usual
@@ -74,7 +109,6 @@ def backend_for(config, usual):
         backend.queue.runtime,
         kernels_of(x for op in ops for x in backend.choose(op).lower(backend.workspace)),
     )
-    return backend
 
 
 @pytest.mark.parametrize(
@@ -86,7 +120,19 @@ def backend_for(config, usual):
     ],
 )
 def test_kernel_equals_twin(config, name):
-    assert check(CASES[name], backend_for(config, is_usual(config, name))) is None
+    compile_together(config, is_usual(config, name))
+    assert check_fenced(CASES[name], config) is None
+
+
+def test_ci_runs_every_kernel_file_in_both_orders():
+    def files(*configs):
+        usual = ((x, CASES[name]) for x in configs for name in CASES if is_usual(x, name))
+        choices = (choose(case(CaseBuilder(CPU)), config) for config, case in usual)
+        return {x.file for choice in choices for x in kernels_of(choice.lower(Workspace(CPU)))}
+
+    every = {path.stem for path in Path(source.__file__).with_name("sycl").glob("*.cpp")}
+    assert files(STRICT_XE, STRICT_XE2) == every
+    assert files(XE, EMULATED_XE2) == every
 
 
 class Meddling(SyclBackend):
