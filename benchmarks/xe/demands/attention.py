@@ -24,9 +24,14 @@ def _read_tokens(op: ops.PagedAttention, length: int) -> int:
     return min(length, op.window + op.segment.widest) if op.window else length
 
 
+def _chunk(launch: Launch) -> int:
+    """The tokens that a work-group takes at once: a tile for each part of a team."""
+    return launch.kernel.parts // dict(launch.kernel.constants).get("kTeams", 1) * LANES
+
+
 def _splits_written(launch: Launch, tokens: int) -> int:
     """A split has whole chunks, so a short context leaves some without work."""
-    splits, chunk = launch.arguments["splits"], launch.kernel.parts * LANES
+    splits, chunk = launch.arguments["splits"], _chunk(launch)
     return divide_up(tokens, divide_up(divide_up(tokens, splits), chunk) * chunk)
 
 
@@ -37,7 +42,7 @@ def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: 
     readers, queries = launch.groups / splits, constants["kRows"] * constants["kHeads"]
     read, loops = readers * tokens * token_bytes, keys_and_values(listing)
     passes = [Pass(x, x.products / queries * token_bytes / 2 / size, read / 2) for x in loops]
-    written, chunks = _splits_written(launch, tokens), divide_up(tokens, parts * LANES)
+    written, chunks = _splits_written(launch, tokens), divide_up(tokens, _chunk(launch))
     sums = launch.arguments["partials"].nbytes / splits  # of one split
     each_chunk = listing.around(*loops)
     if each_chunk.store_sizes:  # The sums grow in global memory: later chunks read and write them.
