@@ -37,8 +37,8 @@ def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall
         (tensor,) = step.summed
         demands[call.name] = all_reduce(tensor.nbytes, step.work.setup.ranks)
     if isinstance(op, ops.PagedAttention):
-        # The meta device skips until_finite, which sums the result and waits for that.
-        demands[f"{call.name}: check"] = Stall(waits=1, nbytes=op.queries.nbytes)
+        # On a card, until_finite waits to see that the result holds no NaN.
+        demands[f"{call.name}: check"] = Stall(waits=1)
     return demands
 
 
