@@ -36,10 +36,12 @@ class Machine:
     def __init__(self, root):
         self.root = Path(root)
 
-    def plug(self, name="b60", *, taken_mib=0, driver="xe", node=True, architecture=None, **files):
-        """Gives the GPU's bus. `files` replace those of its folder in /sys."""
+    def plug(self, name="b60", *, taken_mib=0, driver="xe", node=True, opens=True, **files):
+        """Gives the GPU's bus. `files` replace those of its folder in /sys.
+
+        Unless it `opens`, Linux shows the GPU and Intel's driver does not.
+        """
         card, devices = STUB_CARDS[name], self.root / "sys/bus/pci/devices"
-        card = card._replace(architecture=architecture or card.architecture)
         number = len(list(devices.glob("*")))
         bus = FIRST_CARD_BUS + number if card.mebibytes else INTEGRATED_BUS
         address = f"0000:{bus:02x}:00.0" if card.mebibytes else "0000:00:02.0"
@@ -54,7 +56,7 @@ class Machine:
             render = f"renderD{128 + number}"
             (folder / "drm" / render).mkdir(parents=True)
             if node:
-                self._add_node(render, address, (bus, *card, taken_mib))
+                self._add_node(render, address, (bus, *card, taken_mib) if opens else ())
         return bus
 
     def reset(self):

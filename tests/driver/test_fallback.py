@@ -59,8 +59,8 @@ def test_a_query_that_hangs(machine, monkeypatch):
     assert "gave no answer" in fallback()
 
 
-def test_a_card_that_is_newer_than_the_driver(machine):
-    machine.plug(architecture=99)
+def test_a_card_that_the_driver_does_not_list(machine):
+    machine.plug(opens=False)
     assert all(each in fallback() for each in ("sees 0 of 1", "libze-intel-gpu1")), fallback()
 
 
@@ -88,7 +88,7 @@ def test_a_good_answer_stands_until_the_drivers_change(machine, queries):
 
 @pytest.mark.parametrize(
     ("state", "cause"),
-    [({"driver": None}, "No kernel driver"), ({"architecture": 99}, "sees 1 of 2")],
+    [({"driver": None}, "No kernel driver"), ({"opens": False}, "sees 1 of 2")],
 )
 def test_an_integrated_gpu_in_place_of_a_card(machine, state, cause):
     machine.plug("lnl")

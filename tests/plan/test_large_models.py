@@ -93,8 +93,7 @@ def test_a_thousand_tokens_leave_the_table_out_of_memory(tmp_path):
 
 def test_a_short_context_is_no_answer_where_weights_can_move(tmp_path):
     write_release(tmp_path, MODELS["gpt-oss-20b"].settings)
-    cramped = plan_on("a770", tmp_path, n_cpu_moe=0, max_num_batched_tokens=1024)
-    assert cramped.max_model_len < 8192
+    assert 512 <= plan_on("a770", tmp_path, n_cpu_moe=0).max_model_len < 8192
     plan = plan_on("a770", tmp_path)
     assert plan.max_model_len >= 32768
     assert (plan.disk_table_bytes, plan.host_weights) == (201088 * 2880 * 2, None)

@@ -1,5 +1,6 @@
 """Fits slots, context and pages into the memory that the weights leave."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -38,10 +39,27 @@ def fit(
 
     `makes_way` says that weights can leave the card, so a short context is no answer.
     """
+    plan = _with_context(plan, options, models.target, makes_way)
+    allowed, has_room = plan.max_model_len, plan.memory.available > plan.memory.weights
+    may_shorten = has_room and not (makes_way or options.max_model_len)
+    # Attention's buffers grow with the context, and may leave no room for pages.
+    while may_shorten and plan.max_model_len // 4 >= _SHORTEST_CONTEXT:
+        with suppress(TooLargeError):
+            return _fit(plan, options, models, device, makes_way, allowed)
+        plan = replace(plan, max_model_len=plan.max_model_len // 4)
+    return _fit(plan, options, models, device, makes_way, allowed)
+
+
+def _fit(
+    plan: Plan,
+    options: EngineOptions,
+    models: Models,
+    device: Device,
+    makes_way: bool,
+    allowed_context: int,
+) -> Plan:
     model = models.target
-    plan = _with_slots(
-        _with_context(plan, options, model, makes_way), options.max_num_seqs, options
-    )
+    plan = _with_slots(plan, options.max_num_seqs, options)
     spare = plan.memory.available - plan.memory.weights
     if spare <= 0 and not options.max_num_seqs:
         plan = _with_slots(plan, 1, options)
@@ -87,10 +105,10 @@ def fit(
         )
         error.excess = total - plan.memory.available
         raise error
-    if context < plan.max_model_len:
+    if context < allowed_context:
         notes.append(
             f"The context is {context:,} tokens, which is what fits. "
-            f"The model allows {plan.max_model_len:,}."
+            f"The model allows {allowed_context:,}."
         )
     if slots > 1 and pages < 2 * per_slot:
         notes.append(
