@@ -4,7 +4,7 @@
 # make test-full  the same, with the slow tests too
 # make test-driver  the tests on Intel's real GPU driver
 # make test-gpu-build  compile the kernels for real GPUs, and check their assembly
-# make xe-report  each kernel's assembly, and reckoned times; ARGS go to benchmarks.xe.report
+# make xe-report  each kernel's assembly, and estimated times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make test-clients  real clients and coding agents against xrun serve, and Ray, from CLIENTS_VENV
 # make test-gguf  files from llama.cpp's own converter and quantizer, whose source is LLAMA_CPP
