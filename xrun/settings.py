@@ -74,6 +74,9 @@ class Settings(_OptionalSampling):
     logit_bias: Object | None = setting(
         None, "What to add to tokens' logits, by id: -100 to 100.", before=_by_text, metavar="JSON"
     )
+    cache_salt: str | None = setting(
+        None, "Share cached prefixes only with requests that have this same secret.", metavar="TEXT"
+    )
     schema: Object | None = setting(
         None,
         "A JSON Schema that the answer must match.",

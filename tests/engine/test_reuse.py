@@ -228,3 +228,19 @@ def test_random_traffic_gives_cold_answers_and_leaks_nothing(begin, trained, kin
     assert max(map(len, steps)) == 2
     found = [tokens_of(x for step in steps for x in step if x.request_id == y) for y in numbers]
     assert found == answer_all(cold, whole)
+
+
+@pytest.mark.parametrize("kind", ["attention", "hybrid mtp"])
+def test_a_prefix_serves_only_requests_with_its_salt(begin, kind):
+    engine, tokens = begin(kind), prompt(70)
+    salts = ["a", "b", None, "", "\ud800"]
+    first = [read(engine, tokens, boundary=64, cache_salt=salt) for salt in salts]
+    assert first == [(0, first[0][1])] * len(salts)
+    assert read(engine, tokens, boundary=64, cache_salt=salts[-1])[0] >= 64
+
+
+def test_a_prompt_that_is_being_read_is_not_shared_across_salts(begin):
+    engine, tokens = begin("attention", max_num_batched_tokens=32), prompt(100)
+    numbers = [engine.add(request(tokens, 2, cache_salt=salt)) for salt in "aba"]
+    updates = finish(engine)
+    assert [sum(x.cached for x in updates[each]) > 0 for each in numbers] == [False, False, True]

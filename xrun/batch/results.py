@@ -52,7 +52,8 @@ def settings_digest(settings: Settings, prompt: str | None) -> str:
         for each in fields(settings)
         if (value := getattr(settings, each.name)) != each.default and value != []
     }
-    given.pop("fetch_images", None)  # It changes no answer.
+    for name in ("fetch_images", "cache_salt"):  # They change no answer.
+        given.pop(name, None)
     return digest([prompt, sorted(given.items())])
 
 

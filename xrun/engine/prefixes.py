@@ -77,10 +77,10 @@ class PrefixCache:
                 break
             self._ordinary[node] = self._favoured.pop(node)
         goes_on = any(
-            length < len(tokens) and tokens[length - len(end) : length] == end
-            for length, end in self._turns
+            length < len(tokens) and _outline(tokens, length) == outline
+            for length, outline in self._turns
         )
-        self._turns.append((len(tokens), tokens[-_TURN_TOKENS:]))
+        self._turns.append((len(tokens), _outline(tokens, len(tokens))))
         return goes_on
 
     def match(self, tokens: Tokens) -> Match:
@@ -177,6 +177,11 @@ class PrefixCache:
         for node in reversed(path):
             (order := self._order_of(node)).pop(node, None)
             (self._favoured if favour and not node.spilled else order)[node] = self.clock
+
+
+def _outline(tokens: Tokens, length: int) -> Tokens:
+    """Stands for this many of the tokens: the first, which carries the cache salt, and the end."""
+    return tokens[:1] + tokens[max(length - _TURN_TOKENS, 0) : length]
 
 
 def _nearest(parent: Node, tokens: Tokens) -> tuple[Node, int]:

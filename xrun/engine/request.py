@@ -59,6 +59,7 @@ class Request:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
     prompt_logprobs: int | None = None  # the same for the prompt, which is then read whole
     reuse: bool = True  # whether it takes from the prefix cache, and adds to it
+    cache_salt: str | None = None  # It shares prefixes only with requests of the same salt.
     scoring: bool = False  # It wants the logits after each token, and has the engine to itself.
 
 

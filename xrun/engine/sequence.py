@@ -1,5 +1,6 @@
 """A request on its way through the engine."""
 
+import hashlib
 import secrets
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ class Sequence:
         # It is drawn once, so that reading its tokens again changes nothing.
         self.seed = secrets.randbits(63) if (seed := request.sampling.seed) is None else seed
         self.tokens = list(request.prompt)
+        self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
         self.length = 0  # how many of the tokens the cache holds
         self.reading = True  # until the cache holds all that was known when it got its slot
@@ -35,7 +37,11 @@ class Sequence:
     def key(self, length: int | None = None) -> tuple[int, ...]:
         """Its first tokens, as the prefix cache tells them from others'."""
         tokens = self.tokens[:length]
-        return tuple(self.images.keyed(tokens) if self.images else tokens)
+        if self.images:
+            tokens = self.images.keyed(tokens)
+        if tokens:  # Keys that differ in their first token share no prefix.
+            tokens[0] += self._salt
+        return tuple(tokens)
 
     @property
     def room(self) -> int:
@@ -71,3 +77,10 @@ class Sequence:
         if request.constraint:
             request.constraint.advance(taken)
         return tuple(taken), finish
+
+
+def _salt_number(salt: str | None) -> int:
+    """Its low 64 bits are zero, which leaves room for any token or image."""
+    if salt is None:
+        return 0
+    return int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()) << 64

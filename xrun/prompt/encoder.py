@@ -83,6 +83,7 @@ class PromptEncoder:
                 constraint=constraint,
                 logprobs=settings.logprobs,
                 prompt_logprobs=settings.prompt_logprobs,
+                cache_salt=settings.cache_salt,
             ),
             tokenizer=self.tokenizer,
             stops=settings.stop_strings,
