@@ -176,22 +176,24 @@ class Settings(_OptionalSampling):
 
     @property
     def offered_tools(self) -> list[Tool]:
-        offered = read_choice(self.tool_choice)[0] != "none"
+        offered = read_choice(self.tool_choice).mode != "none"
         return with_parameters(self.tools or ()) if offered else []
 
     @property
     def callable_tools(self) -> list[Tool]:
         """The model is shown the others too, so that a choice does not change the prompt."""
-        name = read_choice(self.tool_choice)[1]
-        return [tool for tool in self.offered_tools if name in (None, tool["function"]["name"])]
+        if (names := read_choice(self.tool_choice).names) is None:
+            return self.offered_tools
+        allowed = set(names)
+        return [tool for tool in self.offered_tools if tool["function"]["name"] in allowed]
 
     @property
     def needs_call(self) -> bool:
-        return read_choice(self.tool_choice)[0] == "required"
+        return read_choice(self.tool_choice).mode == "required"
 
     @property
     def one_call(self) -> bool:
-        return self.parallel_tool_calls is False or read_choice(self.tool_choice)[1] is not None
+        return self.parallel_tool_calls is False or read_choice(self.tool_choice).one_call
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -238,9 +240,11 @@ class Settings(_OptionalSampling):
             ) from error
 
     def _check_tool_choice(self) -> None:
-        if (name := read_choice(self.tool_choice)[1]) is not None and not self.callable_tools:
+        known = {tool["function"]["name"] for tool in self.tools or ()}
+        unknown = [name for name in read_choice(self.tool_choice).names or () if name not in known]
+        if unknown:
             raise UsageError(
-                f"--tool-choice names {name!r}, which is not among the tools.\n"
+                f"--tool-choice names {unknown[0]!r}, which is not among the tools.\n"
                 "Give auto, none, required, or the name of a function in --tools.",
                 param="tool_choice",
                 code="invalid_value",

@@ -12,6 +12,7 @@ from tests.tiny import CHAT_TEMPLATE
 from xrun.api import LLM
 from xrun.engine.sequence import Sequence
 from xrun.options import EngineOptions
+from xrun.settings import Settings
 
 SCHEMA = {
     "type": "array",
@@ -132,6 +133,46 @@ def test_a_budget_ends_in_the_same_answer_with_and_without_drafts(llm, drafting,
         assert (drafted.text, drafted.finish_reason) == ("", "tool_calls")
         assert drafted.speculation.accepted > 0
         jsonschema.validate(json.loads(call["function"]["arguments"])["at"], SCHEMA)
+
+
+def allowed_tools(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def may_say(llm, text, **chosen):
+    constraint = llm.prepare("When?", Settings(think=False, **chosen)).constraint
+    tokens = llm.tokenizer.encode(f"{text}<|im_end|>")
+    masks = constraint.masks(tokens)
+    pairs = zip(masks, tokens, strict=False)
+    return all(mask is None or mask[token // 32] >> token % 32 & 1 for mask, token in pairs)
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_the_only_ones_called_though_all_are_shown(llm, mode):
+    chosen = {"tools": LOOK + TOOLS, "tool_choice": allowed_tools(mode, "now")}
+    now = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    look = now.replace('"now"', '"look"').replace("{}", '{"at": [7, 7, 7]}')
+    assert llm.encode("When?", **chosen) == llm.encode("When?", tools=LOOK + TOOLS)
+    assert may_say(llm, f"{now}\n{now}", **chosen)
+    assert not may_say(llm, look, **chosen)
+    assert may_say(llm, look, tools=LOOK + TOOLS, tool_choice="required")
+    assert may_say(llm, "Soon.", **chosen) == (mode == "auto")
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [
+        (allowed_tools("auto", "now", "then"), "'then', which is not among the tools"),
+        (allowed_tools("none", "now"), "auto or required"),
+        (allowed_tools("auto", 7), "a list of functions"),
+        (allowed_tools("required"), "needs a tool to call"),
+        ({"type": "allowed_tools"}, "needs a mode"),
+    ],
+)
+def test_faulty_allowed_tools_are_refused(llm, choice, cause):
+    with pytest.raises(xrun.UsageError, match=cause):
+        llm.check("When?", tools=TOOLS, tool_choice=choice)
 
 
 def test_a_stop_token_that_could_cut_the_json_is_refused(llm):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from xrun.answer.forms.form import Form, Written
 from xrun.answer.forms.gemma4 import Gemma4
@@ -42,6 +42,7 @@ PARSERS: dict[str, tuple[CallFormat, ...]] = {
     "openai": ("harmony",),
 }
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
+_NAMED = '{"type": "function", "function": {"name": "add"}}'
 _refusal = partial(UsageError, param="tools", code="invalid_value")
 
 
@@ -99,19 +100,51 @@ def write_calls(form: CallFormat, calls: Sequence[Written]) -> str:
     return FORMS[form].write(calls)
 
 
-def read_choice(choice: str | Mapping[str, Any]) -> tuple[str, str | None]:
-    """`auto`, `none` or `required`, and the function if that one alone is required."""
+class Choice(NamedTuple):
+    mode: str  # auto, none or required
+    names: tuple[str, ...] | None = None  # the functions that may be called; None for all
+    one_call: bool = False
+
+
+def read_choice(choice: str | Mapping[str, Any]) -> Choice:
     match choice:
         case str() if choice.lower() in ("auto", "none", "required"):
-            return choice.lower(), None
+            return Choice(choice.lower())
+        case {"type": "allowed_tools", "allowed_tools": {**allowed}} | {
+            "type": "allowed_tools",
+            **allowed,
+        }:
+            return _allowed_tools(allowed)
+    if (name := _function_name(choice)) is not None:
+        return Choice("required", (name,), one_call=True)
+    raise _refusal(
+        "--tool-choice must be auto, none, required or a function's name, which may be written "
+        f"as {_NAMED}.",
+        param="tool_choice",
+    )
+
+
+def _allowed_tools(allowed: Mapping[object, Any]) -> Choice:
+    match allowed:
+        case {"mode": "auto", "tools": []}:
+            return Choice("none")
+        case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+            names = [name for name in map(_function_name, tools) if name is not None]
+            if len(names) == len(tools):
+                return Choice(mode, tuple(names))
+    raise _refusal(
+        "A --tool-choice of type allowed_tools needs a mode, which is auto or required, and "
+        f"tools, which is a list of functions such as {_NAMED}.",
+        param="tool_choice",
+    )
+
+
+def _function_name(reference: object) -> str | None:
+    match reference:
         case (
             str(name)
             | {"type": "function", "function": {"name": str(name)}}
             | {"type": "function", "name": str(name)}
         ):
-            return "required", name
-    raise _refusal(
-        "--tool-choice must be auto, none, required or a function's name, which may be written "
-        'as {"type": "function", "function": {"name": "add"}}.',
-        param="tool_choice",
-    )
+            return name
+    return None

@@ -195,7 +195,9 @@ class PromptEncoder:
         if not tools:
             return None, None
         form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
-        if not (required or any(tool["function"].get("strict") is True for tool in tools)):
+        some_strict = any(tool["function"].get("strict") is True for tool in tools)
+        some_forbidden = len(tools) < len(settings.offered_tools)
+        if not (required or some_strict or some_forbidden):
             return CallReader(form, tools), None
         grammar = CallGrammar(
             self._vocabulary, FORMS[form], tools, required=required, several=not settings.one_call
