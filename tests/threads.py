@@ -14,7 +14,7 @@ import torch
 from tests.drive import poison_runner, start
 from xrun.engine import worker
 from xrun.engine.runner import Runner
-from xrun.kernels.runtime import queue
+from xrun.kernels.runtime import opening
 from xrun.ranks.channel import SharedChannel
 from xrun.ranks.processes import WorkerProcesses
 
@@ -24,7 +24,7 @@ _thread = threading.local()
 @functools.cache
 def queue_for(rank, device):
     """As in a process of its own, a rank shares no queue and no loaded kernel."""
-    return queue._open_queue.__wrapped__(device) if rank else queue.open_queue(device)
+    return opening._open_queue.__wrapped__(device) if rank else opening.open_queue(device)
 
 
 class ThreadRank:

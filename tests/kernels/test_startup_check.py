@@ -19,6 +19,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.packed import Format
 from xrun.kernels.runtime import queue, sycl_backend
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.variants import choose
 
 CPU, USUAL = torch.device("cpu"), cpu_configs()[0]
@@ -31,7 +32,7 @@ PROMPT_ATTENTION = partial(
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
     """Gives backends that have the compiled kernels, but know of no check."""
-    shared = queue.open_queue(CPU)
+    shared = open_queue(CPU)
     monkeypatch.setattr(queue, "cache_folder", lambda: tmp_path)
     return lambda config=USUAL, dtype="float32": sycl_backend.SyclBackend(
         queue.Queue(shared.runtime, shared.launcher, CPU, shared.address),
