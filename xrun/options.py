@@ -35,6 +35,14 @@ def _path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _full_path(value: object) -> object:
+    """From the root, since another process may read it. An empty path names no file."""
+    path = _path(value)
+    if not isinstance(path, str):
+        return path
+    return os.path.abspath(os.path.expanduser(path)) if path else None  # noqa: PTH100, PTH111
+
+
 def _name(value: object) -> object:
     """That of torch.float16, a torch.device or a numpy dtype."""
     if isinstance(value, str) or type(value).__module__ in ("torch", "numpy.dtypes"):
@@ -56,6 +64,12 @@ class EngineOptions:
         before=_path,
     )
     revision: str | None = setting(None, "A branch, tag or commit of a hub model.")
+    chat_template: str | None = setting(
+        None,
+        "A file with a Jinja chat template, in place of the model's.",
+        metavar="PATH",
+        before=_full_path,
+    )
     dtype: str = setting(
         "auto",
         "The number type of weights and KV cache; auto is the checkpoint's.",

@@ -103,7 +103,6 @@ def test_server_options_get_one_note_that_holds_no_values(parse):
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b", "LoRA"),
         ("--runner pooling", "embeddings"),
-        ("--chat-template t.jinja", "chat_template.jinja"),
         ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
     ],
 )

@@ -243,7 +243,7 @@ def test_a_long_history_is_rendered_twice_and_no_more(named):
     messages = [each for seed in range(100) for each in history(seed)[0]]
     prompt(tokenizer, messages, tools=TOOLS)
     other = [{"type": "function", "function": {"name": "write"}}]
-    with patch.object(template, "_render", side_effect=template._render) as render:
+    with patch.object(template, "render", side_effect=template.render) as render:
         prompt(tokenizer, messages, tools=other)
     assert render.call_count <= 3
     assert sum(len(call.args[1]) for call in render.call_args_list) < 2 * len(messages) + 10

@@ -38,7 +38,6 @@ REFUSED = {
     "--convert": Refusal(_POOLING, ("auto", "none")),
     **dict.fromkeys(("--pooler-config", "--embedding", "--embeddings"), Refusal(_POOLING)),
     **dict.fromkeys(("--hf-overrides", "--rope-scaling", "--rope-theta"), _CONFIG),
-    "--chat-template": Refusal("Save it as chat_template.jinja in a copy of the model's folder."),
     "--tokenizer-mode": Refusal("xrun reads the model's own tokenizer.", ("auto", "hf", "slow")),
     "--load-format": Refusal("xrun tells it from the files.", ("auto", "safetensors", "gguf")),
     "--load-in-low-bit": Refusal("Use --quantization."),

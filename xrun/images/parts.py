@@ -1,9 +1,9 @@
 """Images as parts of OpenAI-style messages."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from xrun.errors import UsageError
+from xrun.errors import TooLongError, UsageError, first_line, warn_about_prompt
 from xrun.images.source import read_image
 
 ContentPart = Mapping[str, Any]
@@ -34,6 +34,53 @@ def has_images(messages: object) -> bool:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list)
         for part in message["content"]
     )
+
+
+def needs_vision(messages: object) -> bool:
+    """Whether an image stands outside tools' results, where no note can take its place."""
+    return isinstance(messages, list) and has_images([x for x in messages if not _is_result(x)])
+
+
+def convert_images(messages: Any, convert: Callable[[object], Iterable[ContentPart]]) -> Any:
+    """The messages with `convert(source)` for each image. Safe on unchecked messages.
+
+    An agent sends its tools' results again with each turn, so a refusal would end its conversation
+    for good. There, an image that `convert` refuses becomes a note to the model.
+    """
+    causes: list[str] = []
+
+    def converted(part: Any, is_result: bool) -> Iterable[ContentPart]:
+        if (source := part_source(part)) is None:
+            return [part]
+        try:
+            return convert(source)
+        except UsageError as error:
+            if not is_result or isinstance(error, TooLongError):
+                raise
+            causes.append(first_line(error.args[0]).partition(". ")[0].rstrip("."))
+            return [note_for("an image", causes[-1])]
+
+    def each(message: Any) -> object:
+        if not has_images([message]):
+            return message
+        is_result = _is_result(message)
+        content = [new for part in message["content"] for new in converted(part, is_result)]
+        return {**message, "content": content}
+
+    changed = list(map(each, messages)) if has_images(messages) else messages
+    if causes:
+        warn_about_prompt(f"The model gets a note for an image in a tool's result. {causes[-1]}.")
+    return changed
+
+
+def note_for(what: str, cause: str = "") -> ContentPart:
+    """What the model reads in place of a part of a tool's result."""
+    text = f"The tool returned {what}, which you cannot read here."
+    return {"type": "text", "text": f"[{text} {cause}.]" if cause else f"[{text}]"}
+
+
+def _is_result(message: object) -> bool:
+    return isinstance(message, Mapping) and message.get("role") == "tool"
 
 
 def with_images(

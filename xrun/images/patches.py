@@ -89,6 +89,7 @@ class ImageReader:
         self._patcher, self._lock = patcher, threading.Lock()
         # Grids, patches once they are asked for, and bytes. The least recently used comes first.
         self._kept: dict[object, tuple[list[Grid], list[Patches], int]] = {}
+        self._kept_bytes = 0
 
     def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Patches]]:
         """Each page's grid, and with `cut` its patches, which wait until the prompt fits."""
@@ -102,8 +103,8 @@ class ImageReader:
                     patches.append(self._patcher.patches(page, grids[-1]))
         size = sum(each.pixels.nbytes for each in patches) + _KEPT_BYTES // _KEPT_FILES
         with self._lock:
-            self._kept.pop(key, None)
+            self._kept_bytes += size - self._kept.pop(key, ([], [], 0))[2]
             self._kept[key] = grids, patches, size
-            while sum(kept[2] for kept in self._kept.values()) > _KEPT_BYTES:
-                del self._kept[next(iter(self._kept))]
+            while self._kept_bytes > _KEPT_BYTES:
+                self._kept_bytes -= self._kept.pop(next(iter(self._kept)))[2]
         return grids, patches

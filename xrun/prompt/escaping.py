@@ -7,8 +7,9 @@ split just as any other text in that place would be.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 from xrun.answer.completion import Message
@@ -21,6 +22,7 @@ _MARK = "\ufdd0\ufdef\ufdd0"
 _SPELT_MARK = ascii(_MARK)[1:-1]
 # Some tokenizers also add runs of spaces or plain words, and those are ordinary text.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
+_SHORT_TEXT = 2048  # characters, which take a few milliseconds
 
 
 class Escaper:
@@ -28,21 +30,21 @@ class Escaper:
         self._backend = backend
         by_id = backend.get_added_tokens_decoder()
         added = by_id.values()
-        self._special = {token.content for token in added if token.special}
+        special = {token.content for token in added if token.special}
         if image_token_id in by_id:  # Not every copy of a tokenizer calls it special.
-            self._special.add(by_id[image_token_id].content)
-        self._control = self._special | {
-            token.content for token in added if _MARKUP.fullmatch(token.content)
-        }
+            special.add(by_id[image_token_id].content)
+        markup = {token.content for token in added if _MARKUP.fullmatch(token.content)}
+        self._special, self._control = frozenset(special), frozenset(special | markup)
+        # The closing tag would have ended the reasoning, so there it was text.
+        self._in_thought = self._special | (self._control & {CLOSE_THOUGHT})
 
     def escape(self, message: Message) -> Message:
         """Mark the control tokens in every string of a message."""
+        if message["role"] != "assistant":
+            return {key: _mark(value, self._control) for key, value in message.items()}
         # An earlier answer keeps its markup: templates look for </think> there to drop reasoning.
-        spellings = self._special if message["role"] == "assistant" else self._control
-        # The closing tag would have ended the reasoning, so there it was text.
-        in_thought = spellings | (self._control & {CLOSE_THOUGHT})
-        by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, in_thought)}
-        return {key: _mark(value, by_key.get(key, spellings)) for key, value in message.items()}
+        by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, self._in_thought)}
+        return {key: _mark(value, by_key.get(key, self._special)) for key, value in message.items()}
 
     def escape_data(self, value: Any) -> Any:
         return _mark(value, self._control)
@@ -51,7 +53,7 @@ class Escaper:
         """Encode text that may hold marks, adding no tokens around it."""
         text = text.replace(_SPELT_MARK, _MARK)
         backend = self._unmarking_backend if _MARK in text else self._backend
-        tokens: list[int] = backend.encode(text, add_special_tokens=False).ids
+        tokens: list[int] = encoding(backend, text).ids
         return tokens
 
     @cached_property
@@ -67,13 +69,35 @@ class Escaper:
         return type(self._backend).from_str(json.dumps(layout))
 
 
-def _mark(value: Any, spellings: Iterable[str]) -> Any:
+def encoding(backend: Any, text: str, framed: bool = False) -> Any:
+    """Only the batch call releases the GIL. Short texts avoid its pool, where they could queue."""
+    if len(text) <= _SHORT_TEXT:
+        return backend.encode(text, add_special_tokens=framed)
+    return backend.encode_batch_fast([text], add_special_tokens=framed)[0]
+
+
+def _mark(value: Any, spellings: frozenset[str]) -> Any:
     if isinstance(value, str):
-        # The mark follows the first character. A lookahead finds spellings that overlap, too.
-        found = [re.escape(spelling) for spelling in spellings if spelling in value]
-        return re.sub(f"(?={'|'.join(found)})(?s:.)", rf"\g<0>{_MARK}", value) if found else value
+        return _first_characters(spellings).sub(rf"\g<0>{_MARK}", value) if spellings else value
     if isinstance(value, Mapping):
         return {_mark(key, spellings): _mark(item, spellings) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_mark(item, spellings) for item in value]
     return value
+
+
+@lru_cache(maxsize=16)
+def _first_characters(spellings: frozenset[str]) -> re.Pattern[str]:
+    """The mark follows a spelling's first character. A lookahead finds those that overlap, too."""
+    branches = _branches(sorted(spellings))
+    return re.compile("|".join(f"{first}(?={rest})" for first, rest in branches))
+
+
+def _branches(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Sorted words as a trie of patterns, whose search takes no longer for a thousand words."""
+    for first, group in groupby(filter(None, words), lambda word: word[0]):
+        rests = [word[1:] for word in group]
+        if len(rests) == 1 or not rests[0]:
+            yield re.escape(first), re.escape(rests[0])
+        else:
+            yield re.escape(first), f"(?:{'|'.join(map(''.join, _branches(rests)))})"

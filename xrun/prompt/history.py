@@ -222,7 +222,7 @@ def _parts(content: Content) -> list[Any]:
 
 def _finished(message: Message, how: Rewrites) -> Message:
     finished = dict(message)
-    if how.call_format == "harmony" and (thought := message.get(REASONING_KEYS[0])):
+    if thought := message.get(REASONING_KEYS[0]):
         # It has a call's text in the place of its reasoning, and refuses both.
         finished |= {} if message["content"] and "tool_calls" in message else {"thinking": thought}
     if how.content_as_parts:

@@ -7,21 +7,27 @@ from typing import TYPE_CHECKING
 from xrun.answer.completion import Message
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Image
-from xrun.errors import UsageError
-from xrun.images.parts import ContentPart, has_images, part_source
+from xrun.errors import TooLongError, UsageError
+from xrun.images.parts import ContentPart, convert_images, has_images
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
+from xrun.prompt.messages import joined_texts
+from xrun.prompt.tokenizer import Tokenizer
 from xrun.sizes import counted
 
 if TYPE_CHECKING:
     from xrun.images.patches import ImageReader
 
+_FEWER_IMAGES = "Give fewer pages, lower --max-image-pixels, or raise --max-model-len."
+
 
 class ImagePrompts:
     """Needs no tower: `plan` is asked only what holds with one and without."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        self._checkpoint, self._plan = checkpoint, plan
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Plan, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self._checkpoint, self._plan, self._tokenizer = checkpoint, plan, tokenizer
 
     def require_support(self) -> None:
         if not self._plan.takes_images:
@@ -32,22 +38,47 @@ class ImagePrompts:
         return read_image(source, fetch=fetch)
 
     def extract(
-        self, messages: Sequence[Message], fetch: bool
+        self, messages: Sequence[Message], fetch: bool, context: int | None = None
     ) -> tuple[list[Message], list[ImageFile]]:
-        """Return the messages with an empty image part for each page, and the files in order."""
-        plain, files = [], []
-        for message in messages:
-            if has_images([message]):
-                parts: list[ContentPart] = []
-                for part in message["content"]:
-                    if (source := part_source(part)) is None:
-                        parts.append(part)
-                    else:
-                        files.append(self.read(source, fetch))
-                        parts += [{"type": "image"}] * len(self._reader.read(files[-1])[0])
-                message = {**message, "content": parts}
-            plain.append(message)
-        return plain, files
+        """Return the messages with an empty image part for each page, and the files in order.
+
+        Images that overfill a `context` are refused before the rest of them are decoded.
+        """
+        files: list[ImageFile] = []
+        tokens = 0
+
+        def pages(source: object) -> list[ContentPart]:
+            nonlocal tokens
+            file = self.read(source, fetch)
+            lengths = self._lengths([file])
+            if context and tokens >= context:
+                raise TooLongError(
+                    f"With {counted(len(files), 'image')} the prompt has more than {tokens} "
+                    f"tokens, and the context holds {context}, answer included.\n{_FEWER_IMAGES}",
+                    code="context_length_exceeded",
+                )
+            tokens += sum(lengths)
+            files.append(file)
+            return [{"type": "image"}] * len(lengths)
+
+        def refuse(source: object) -> list[ContentPart]:
+            if not self._plan.takes_images:
+                raise UsageError("This model reads only text.")
+            raise UsageError("The chat template shows no image in a tool's result.")
+
+        shown = list(messages)
+        results = [at for at, x in enumerate(shown) if x["role"] == "tool" and has_images([x])]
+        if results and not (self._plan.takes_images and self._shows_results()):
+            noted = convert_images([shown[at] for at in results], refuse)
+            for at, message in zip(results, noted, strict=True):
+                shown[at] = message
+        return list(map(_with_texts_joined, convert_images(shown, pages))), files
+
+    def _shows_results(self) -> bool:
+        """Whether the template writes the image token for an image in a tool's result."""
+        if not self._tokenizer:
+            return True
+        return self._plan.image_token_id in self._tokenizer.encode_result([{"type": "image"}])
 
     def expand(
         self, tokens: list[int], files: Sequence[ImageFile], raw: bool
@@ -118,12 +149,18 @@ class ImagePrompts:
         return ImageReader(Patcher(self._checkpoint, plan.image_layout, plan.max_image_pixels))
 
 
+def _with_texts_joined(message: Message) -> Message:
+    """A note for an image may stand beside other text."""
+    if isinstance(message["content"], str):
+        return message
+    return {**message, "content": joined_texts(message["content"])}
+
+
 def too_long(plan: Plan, tokens: int, images: int) -> UsageError:
     if not images:
         return plan.too_long(tokens)
     return UsageError(
         f"With {counted(images, 'image')} the prompt has {tokens} tokens, and the context "
-        f"holds {plan.max_model_len}, answer included.\n"
-        "Give fewer pages, lower --max-image-pixels, or raise --max-model-len.",
+        f"holds {plan.max_model_len}, answer included.\n{_FEWER_IMAGES}",
         code="context_length_exceeded",
     )

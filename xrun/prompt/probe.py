@@ -155,6 +155,11 @@ class Probe:
             return ""
 
 
+def history_with_result(content: object) -> list[Message]:
+    *start, result = _history("UCT")
+    return [*start, {**result, "content": content}]
+
+
 def _history(shape: str) -> list[Message]:
     def messages() -> Iterator[Message]:
         waiting: list[str] = []

@@ -10,10 +10,11 @@ from typing import Any
 from xrun.answer.completion import Message
 from xrun.answer.forms import harmony
 from xrun.answer.tools import CallFormat, choose_form
-from xrun.errors import ModelError, UsageError, first_line, warn_about_prompt
+from xrun.errors import ModelError, TooLongError, UsageError, first_line, warn_about_prompt
 from xrun.prompt.history import rewrite
 from xrun.prompt.messages import REASONING_KEYS
 from xrun.prompt.probe import CALL, EFFORTS, Probe
+from xrun.prompt.rendering import render
 
 # Arguments of transformers' renderer, which would never reach the template as variables.
 _RESERVED = frozenset(
@@ -21,6 +22,7 @@ _RESERVED = frozenset(
     | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
 )
 _REASONING = REASONING_KEYS[0]
+_PROBED_ITEMS = 4
 _TEXT = {"text": {"type": "string", "description": "A text."}}
 _PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
 _FUNCTION = {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}
@@ -28,11 +30,16 @@ _FUNCTION = {"name": "probe", "description": "A tool.", "parameters": _PARAMETER
 
 class ChatTemplate:
     def __init__(
-        self, sources: str | Mapping[str, str] | None, tokens: Mapping[str, Any], model: str
+        self,
+        sources: str | Mapping[str, str] | None,
+        tokens: Mapping[str, Any],
+        model: str,
+        file: str | None = None,
     ) -> None:
-        """`tokens` are the special tokens by name, such as `bos_token`."""
+        """`tokens` are the special tokens by name. `file` is that of --chat-template."""
         self._sources = {"default": sources} if isinstance(sources, str) else dict(sources or {})
         self._tokens, self._model = tokens, model
+        self._label = f"The chat template in {file}" if file else f"The chat template of {model}"
         self.source = "\n".join(self._sources.values())
 
     def reads(self, word: str) -> bool:
@@ -57,7 +64,8 @@ class ChatTemplate:
         if not self.source:
             raise UsageError(
                 f"{self._model} has no chat template, so it is probably a base model.\n"
-                "Use --raw to continue plain text, or choose an instruction-tuned model. "
+                "Use --raw to continue plain text, choose an instruction-tuned model, or give one "
+                "with --chat-template FILE. "
                 "For a Mistral folder with tekken.json, `pip install mistral-common` gives one."
             )
         if reserved := sorted(_RESERVED & variables.keys()):
@@ -75,12 +83,14 @@ class ChatTemplate:
                     how = replace(how, reasoning_in_content=not probe.closes_thoughts(messages))
                 elif any(thoughts):
                     lost.append("past reasoning")
-            text = _render(source, rewrite(messages, how), {**self._tokens, **variables}, opening)
+            text = render(source, rewrite(messages, how), {**self._tokens, **variables}, opening)
         except TemplateSyntaxError as error:
             raise ModelError(
-                f"The chat template of {self._model} is damaged at line {error.lineno}: "
-                f"{error.message}\nFetch the model again, or use --raw."
+                f"{self._label} is damaged at line {error.lineno}: "
+                f"{error.message}\nFetch the model again, give --chat-template FILE, or use --raw."
             ) from error
+        except TooLongError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise self._refusal(error, messages, variables) from error
         if opening:
@@ -91,11 +101,11 @@ class ChatTemplate:
     def _tell(self, lost: Sequence[str]) -> None:
         if CALL in lost:
             raise UsageError(
-                f"The chat template of {self._model} would leave out the tool calls in the "
+                f"{self._label} would leave out the tool calls in the "
                 "messages.\nChoose a model that calls tools, or write the calls as text."
             )
         for part in lost:
-            warning = f"The chat template of {self._model} leaves out {part}"
+            warning = f"{self._label} leaves out {part}"
             warn_about_prompt(f"{warning}, which the model will not see.")
 
     def _refusal(
@@ -109,7 +119,8 @@ class ChatTemplate:
         if "reasoning_effort" in variables and "effort" in str(error).lower():
             fix = "Give --reasoning-effort a level that the template knows, or leave it out."
         return UsageError(
-            f"The chat template of {self._model} refused the request: {first_line(error)}\n{fix}"
+            f"{self._label} refused the request: {first_line(error)}\n{fix} "
+            "--chat-template FILE replaces a faulty template."
         )
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -134,7 +145,7 @@ class ChatTemplate:
                 return self._sources[name]
         raise ModelError(
             f"{self._model} has the chat templates {', '.join(self._sources)}, and no default.\n"
-            "Copy one to chat_template.jinja in the model's folder."
+            "Choose one with --chat-template FILE."
         )
 
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
@@ -143,7 +154,9 @@ class ChatTemplate:
             form = choose_form(self.source, parser, self._model)
         # One tool stands for any, so that each new list of tools needs no new probe.
         tools = {"tools": [{"type": "function", "function": _FUNCTION}]}
-        probed = {**self._tokens, **variables, **(tools if variables.get("tools") else {})}
+        # A probe renders many times, so it gets only the beginning of a list such as `documents`.
+        short = {key: x[:_PROBED_ITEMS] for key, x in variables.items() if isinstance(x, list)}
+        probed = {**self._tokens, **variables, **short, **(tools if variables.get("tools") else {})}
         return _probe(self._chosen(variables), json.dumps(probed, default=str, skipkeys=True), form)
 
 
@@ -151,25 +164,10 @@ class ChatTemplate:
 def _probe(source: str, spelt_variables: str, form: CallFormat | None) -> Probe:
     variables = json.loads(spelt_variables)
 
-    def render(messages: Sequence[Message], more: Mapping[str, Any]) -> str:
-        return _render(source, messages, {**variables, **more}, opening=True)
+    def run(messages: Sequence[Message], more: Mapping[str, Any]) -> str:
+        return render(source, messages, {**variables, **more}, opening=True)
 
-    return Probe(render, bool(variables.get("tools")), form)
-
-
-def _render(
-    source: str, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
-) -> str:
-    # apply_chat_template would remove a null content, which some templates need beside calls.
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    rendered: Any = render_jinja_template(
-        [list(map(dict, messages))],
-        chat_template=source,
-        add_generation_prompt=opening,
-        **variables,
-    )
-    return str(rendered[0][0])
+    return Probe(run, bool(variables.get("tools")), form)
 
 
 def _shows_tools(text: str, variables: Mapping[str, Any]) -> bool:

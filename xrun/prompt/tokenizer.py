@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
 from xrun.checkpoint import Checkpoint
 from xrun.errors import TooLongError, UsageError, XrunError
-from xrun.prompt.escaping import Escaper
+from xrun.prompt.escaping import Escaper, encoding
 from xrun.prompt.messages import for_template
+from xrun.prompt.probe import history_with_result
 from xrun.prompt.template import ChatTemplate
+from xrun.prompt.template_file import read_template
 from xrun.prompt.tokenizer_files import load_tokenizer
 
 # Variables of templates that hold the user's text.
@@ -25,13 +28,23 @@ _AWAITING_RESULTS = ("<|call|>", "<|tool_response>")
 
 
 class Tokenizer:
-    """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run."""
+    """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run.
+
+    It remembers no prompt, so threads may share it.
+    """
 
     def __init__(
-        self, source: Path | Checkpoint, name: str, image_token_id: int | None = None
+        self,
+        source: Path | Checkpoint,
+        name: str,
+        image_token_id: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
-        self.name = name
+        """`chat_template` is the file of a template that replaces all of the checkpoint's."""
+        self.name, self._template_file = name, chat_template
         self.transformers: Any = load_tokenizer(source, name)
+        if chat_template:
+            self.transformers.chat_template = read_template(chat_template)
         self._backend = self.transformers.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
         self._backend.no_padding()
@@ -42,11 +55,11 @@ class Tokenizer:
 
     def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]:
         """Encode a raw prompt. Control tokens count as such, and BOS appears once if `framed`."""
-        self._check(text, context, self._backend.encode)
-        encoding = self._backend.encode(text, add_special_tokens=framed)
-        tokens: list[int] = encoding.ids
+        self._check(text, context, partial(encoding, self._backend))
+        encoded = encoding(self._backend, text, framed)
+        tokens: list[int] = encoded.ids
         twice = tokens[:2] == [self.transformers.bos_token_id] * 2
-        return tokens[1:] if twice and encoding.special_tokens_mask[0] else tokens
+        return tokens[1:] if twice and encoded.special_tokens_mask[0] else tokens
 
     def encode_chat(
         self,
@@ -61,6 +74,8 @@ class Tokenizer:
 
         `parser` names the form of past calls, where the template has no place for them.
         """
+        if context:
+            self._check_before_rendering(messages, context)
         escaped = [self._escaper.escape(for_template(message)) for message in messages]
         variables = dict(template_kwargs or {})
         for name in variables.keys() & _DATA:
@@ -69,6 +84,21 @@ class Tokenizer:
         self._check(text, context, self._escaper.encode)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
+
+    def encode_result(self, content: object) -> list[int]:
+        """A short history whose tool returns this content. Empty if the template refuses it."""
+        try:
+            return self.encode_chat(history_with_result(content), opening=False)
+        except XrunError:
+            return []
+
+    def _check_before_rendering(self, messages: Sequence[Message], context: int) -> None:
+        """A message takes a token at least. An answer's text may be reasoning that is dropped."""
+        if len(messages) > context:
+            raise _too_long(len(messages) - 1, context)
+        contents = (each["content"] for each in messages if each["role"] != "assistant")
+        texts = (content.strip() for content in contents if isinstance(content, str))
+        self._check("".join(texts), context, partial(encoding, self._backend))
 
     def _check(self, text: str, context: int | None, encode: Callable[[str], Sized]) -> None:
         """Tokenizing takes 200 bytes a character, so a long text is tried by growing prefixes."""
@@ -82,11 +112,7 @@ class Tokenizer:
             # Such a token swallows any number of spaces before it.
             prefix = text[:size].rstrip() if self._strips_spaces else text[:size]
             if (least := len(encode(prefix)) - _CUT_MARGIN) >= context:
-                raise TooLongError(
-                    f"The prompt has more than {least} tokens, and the context holds {context}, "
-                    "answer included.\n"
-                    "Shorten the prompt, or raise --max-model-len if the model allows it."
-                )
+                raise _too_long(least, context)
             size *= 2
 
     def boundary(
@@ -110,7 +136,8 @@ class Tokenizer:
     @property
     def _chat(self) -> ChatTemplate:
         loaded = self.transformers
-        return ChatTemplate(loaded.chat_template, loaded.special_tokens_map, self.name)
+        tokens = loaded.special_tokens_map
+        return ChatTemplate(loaded.chat_template, tokens, self.name, self._template_file)
 
     def template_reads(self, variable: str) -> bool:
         return self._chat.reads(variable)
@@ -157,3 +184,11 @@ class Tokenizer:
             if token in self._special_ids or _TURN_MARK.fullmatch(self.piece(token) or ""):
                 return token
         return None
+
+
+def _too_long(least: int, context: int) -> TooLongError:
+    return TooLongError(
+        f"The prompt has more than {least} tokens, and the context holds {context}, "
+        "answer included.\n"
+        "Shorten the prompt, or raise --max-model-len if the model allows it."
+    )

@@ -1,0 +1,81 @@
+"""The work for one prompt is bounded, and holds up no other thread's."""
+
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock, patch
+
+import pytest
+
+from tests.prompt.test_histories import TOOLS, history
+from xrun.errors import TooLongError
+from xrun.prompt import escaping, rendering, template
+from xrun.prompt.messages import to_messages
+
+HI = {"role": "user", "content": "Hi"}
+
+
+def test_many_parts_are_joined_in_one_pass():
+    """Joined pair by pair, these would copy 3 TB."""
+    parts = [{"type": "text", "text": "word " * 30}] * 200_000
+    (message,) = to_messages([{"role": "user", "content": parts}])
+    assert message["content"] == "\n".join(["word " * 30] * 200_000)
+
+
+@pytest.mark.parametrize(
+    "messages", [[HI] * 101, [{"role": "tool", "content": "so many words " * 1000}] * 10]
+)
+def test_a_history_that_is_far_too_long_is_never_rendered(named, messages):
+    with (
+        patch.object(template, "render", side_effect=AssertionError) as render,
+        pytest.raises(TooLongError, match="the context holds 100"),
+    ):
+        named("none").encode_chat(messages, context=100)
+    assert not render.called
+
+
+def test_text_that_the_template_drops_does_not_count(templated):
+    tokenizer = templated(
+        "{% for m in messages %}{{ m.content.split('|')[-1] | trim }}{% endfor %}"
+    )
+    answer = {"role": "assistant", "content": "long thought " * 10_000 + "|So."}
+    padded = {"role": "user", "content": "Hi" + " \n" * 50_000}
+    assert tokenizer.decode(tokenizer.encode_chat([padded, answer], context=100)) == "HiSo."
+
+
+def test_a_slow_template_is_stopped(monkeypatch):
+    clock = iter(range(0, 1000, 8))
+    monkeypatch.setattr(rendering, "thread_time", lambda: next(clock))
+    with pytest.raises(TooLongError, match="more than 20 s to write these 1,000 messages"):
+        rendering.render(
+            "{% for m in messages %}{{ m.content }}{% endfor %}", [HI] * 1000, {}, True
+        )
+
+
+def test_long_text_takes_the_call_that_releases_the_gil(named):
+    backend = named("none").transformers.backend_tokenizer
+    spy, text = Mock(wraps=backend), "many words, " * 1000
+    assert escaping.encoding(spy, text).ids == backend.encode(text, add_special_tokens=False).ids
+    assert not spy.encode.called
+
+
+def test_the_trie_finds_what_a_plain_search_does():
+    rng = random.Random(0)
+    for _ in range(200):
+        words = frozenset("".join(rng.choices("<|[a", k=rng.randint(1, 4))) for _ in range(5))
+        text = "".join(rng.choices("<|[a", k=30))
+        expected = [at for at in range(len(text)) if text.startswith(tuple(words), at)]
+        assert [x.start() for x in re.finditer(escaping._first_characters(words), text)] == expected
+
+
+def test_threads_get_the_prompts_that_one_thread_does(templated, named):
+    histories = [to_messages(history(seed, tail="<|im_end|>")[0]) for seed in range(16)]
+
+    def encode(tokenizer, messages):
+        return tokenizer.encode_chat(messages, {"tools": TOOLS})
+
+    expected = [encode(named("alternating"), each) for each in histories]
+    template._probe.cache_clear()
+    fresh = templated(named("alternating").template)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(encode, [fresh] * 16, histories)) == expected

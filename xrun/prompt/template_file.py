@@ -1,0 +1,42 @@
+"""The file that --chat-template names."""
+
+import json
+from pathlib import Path
+
+from xrun.errors import UsageError
+from xrun.io.text import read_text_file
+
+
+def read_template(file: str) -> str | dict[str, str]:
+    """Jinja, or JSON that holds it as tokenizer_config.json does: one template or several."""
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    name = f"The chat template {file}"
+    text = read_text_file(Path(file), name)
+    found = _from_json(text, name) if file.endswith(".json") else text
+    for source in [found] if isinstance(found, str) else found.values():
+        if "{{" not in source and "{%" not in source:
+            raise UsageError(
+                f"{name} holds no Jinja, so every prompt would be the same. Check the path."
+            )
+        try:
+            _compile_jinja_template(source)
+        except TemplateSyntaxError as error:
+            raise UsageError(
+                f"{name} is not valid Jinja at line {error.lineno}: {error.message}\n"
+                "Give a template as transformers reads it. Ollama's, which are in Go, do not fit."
+            ) from error
+    return found
+
+
+def _from_json(text: str, name: str) -> str | dict[str, str]:
+    try:
+        found = json.loads(text)["chat_template"]
+        if isinstance(found, str):
+            return found
+        return {str(each["name"]): str(each["template"]) for each in found}
+    except (ValueError, RecursionError, LookupError, TypeError) as error:
+        raise UsageError(
+            f'{name} is not JSON with a "chat_template". Give the Jinja in a .jinja file.'
+        ) from error
