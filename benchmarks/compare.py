@@ -68,7 +68,7 @@ def read_windows(path: Path, count: int, models: set[str]) -> dict[str, list[lis
 
     from xrun.checkpoint import open_checkpoint
 
-    text = decode_text(path.read_bytes(), str(path))
+    text = decode_text(path.read_bytes(), str(path), encoding=None)
     windows = {}
     for model in models:
         tokenizer = AutoTokenizer.from_pretrained(open_checkpoint(model).folder)

@@ -43,12 +43,12 @@ def test_no_piece_splits_a_character_or_a_line_end(monkeypatch, encoding, size):
 def test_windows_1252_is_read_even_where_it_looks_like_a_mark(monkeypatch):
     monkeypatch.setattr(reading, "CHUNK_BYTES", 5)
     text = "café ÿþ “so” é"
-    assert "".join(read_text(io.BytesIO(text.encode("cp1252")), "A file")) == text
+    assert "".join(read_text(io.BytesIO(text.encode("cp1252")), "A file", "cp1252")) == text
 
 
 @pytest.mark.parametrize("data", [b"text " * 20000 + b"\0", "text".encode("utf-16")[:-1]])
 def test_bytes_that_are_no_text_are_refused(data):
-    with pytest.raises(UsageError, match=r"A file .* UTF-8"):
+    with pytest.raises(UsageError, match=r"(?s)A file .* UTF-8"):
         list(read_text(io.BytesIO(data), "A file"))
 
 

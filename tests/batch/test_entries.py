@@ -20,7 +20,7 @@ LAYOUTS = {
     "list": json.dumps(ROWS, ensure_ascii=False),
     "indented list": "\n" + json.dumps(ROWS, ensure_ascii=False, indent=2) + "\n",
 }
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 VALUES = st.recursive(
     st.none() | st.integers() | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"]'), inner, max_size=3),
@@ -83,9 +83,10 @@ def test_the_deepest_nesting_allowed_and_brackets_in_strings_pass():
     assert outcomes(text.encode()) == outcomes(f"[{text}]".encode()) == [json.loads(text)]
 
 
-def test_a_line_in_another_encoding_leaves_its_neighbours_whole():
+def test_a_line_in_another_encoding_refuses_the_input():
     data = b"\n".join(LINES[0].encode(each) for each in ("utf-8", "cp1252", "utf-8"))
-    assert outcomes(data) == [ROWS[0]] * 3
+    with pytest.raises(UsageError, match="not valid UTF-8: line 2"):
+        outcomes(data)
 
 
 def test_a_list_keeps_what_json_keeps():
@@ -121,7 +122,7 @@ def test_endless_input_is_refused(chunk, words):
         (b"[{}] 7", "text follows"),
         (b"[{}, {'a': 1}, {}]", "not valid JSON, in entry 2"),
         (b'[{}, {"a": NaN}]', "not valid JSON, in entry 2"),
-        ("{}\n{}".encode("utf-16")[:-1], "damaged"),
+        ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16-LE: line 2"),
     ],
     ids=["gzip", "pdf", "cut list", "after the list", "quotes", "nan", "cut character"],
 )

@@ -33,7 +33,6 @@ VARIANTS = {
     "semicolons": saved([["id", "text"], *ROWS], ";").encode(),
     "tabs": saved([["id", "text"], *ROWS], "\t", "\n").encode(),
     "a byte order mark": CLEAN.encode("utf-8-sig"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "Excel's Unicode text": saved([["id", "text"], *ROWS], "\t").encode("utf-16"),
     "CR alone": CLEAN.replace("\r\n", "\r").encode(),
     "CRLF in a cell": CLEAN.replace("o\nl", "o\r\nl").encode(),

@@ -30,11 +30,10 @@ def encode(text):
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.encode("cp1252"),
         "\n\n".join(map(json.dumps, ENTRIES)).encode(),
         "\r".join(map(json.dumps, [*ENTRIES, entry(), {"conversations": [None, None]}])).encode(),
     ],
-    ids=["plain", "mark", "utf-16", "cp1252", "lines", "CR alone"],
+    ids=["plain", "mark", "utf-16", "lines", "CR alone"],
 )
 def test_files_give_the_first_two_turns_of_entries_that_have_two(tmp_path, data):
     (tmp_path / "data.json").write_bytes(data)

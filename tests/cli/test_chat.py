@@ -140,7 +140,7 @@ def test_a_pipe_that_stays_open_gets_a_word(pipe, monkeypatch):
     warnings, terminal = [], Terminal()
     terminal.warn = lambda text: (warnings.append(text), pipe.write(b"late"), pipe.close())
     monkeypatch.setattr(stdin, "PATIENCE_S", 0)
-    assert stdin.read_pipe(terminal) == "late"
+    assert stdin.read_pipe(terminal, "utf-8") == "late"
     assert ["--no-stdin" in warning for warning in warnings] == [True]
 
 

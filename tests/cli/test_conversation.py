@@ -217,7 +217,7 @@ def test_tool_results_go_back_through_a_session(xrun, calls, caller, tmp_path, m
     assert list(map(json.loads, ask("Hello")[1].split("\n")[-3:-1])) == calls
     code, _, err = ask("--tool-result", "Rain")
     assert (code, "for each call" in err) == (2, True)
-    monkeypatch.setattr("xrun.cli.chat.command.read_pipe", lambda _: "Sun\n")
+    monkeypatch.setattr("xrun.cli.chat.command.read_pipe", lambda *_: "Sun\n")
     assert ask("--tool-result", "Rain", "--tool-result", "-")[0] == 0
     check_results(path, calls)
 
@@ -267,7 +267,8 @@ def test_keys_pastes_and_the_bar_on_a_terminal(tiny, expect, tmp_path):
         assert "Reading the prompt" not in first
         send(b"No\r\tmarks\r\rhere\r")
         send(b"Never sent\x03")
-        send(b"caf\xe9\x1b\rna\xefve\r")
+        assert "line 2 has the byte 0xEF" in send(b"cafe\x1b\rna\xefve\r")
+        send("café\x1b\rnaïve\r".encode())
         os.write(screen, b"\x12Remem")  # Ctrl-R
         read_until(screen, b"bered")
         os.write(screen, b"\r")

@@ -78,7 +78,7 @@ def test_who_wins(config, opened, monkeypatch, line, variables, expected):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_preset_serves_with_its_sampling(config, opened, encoding):
     config.write_text(CONFIG, encoding, newline="\r\n")
     options, settings = opened("serve", "coder", "--port", "0")

@@ -24,9 +24,9 @@ _PATIENCE_S = 3.0
 Reader = Callable[[Iterator[bytes], str], Iterator[Row]]
 
 
-def read_requests(chunks: Iterator[bytes], name: str) -> Iterator[Row]:
+def read_requests(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[Row]:
     """JSON Lines or a list."""
-    for row in json_rows(read_entries(chunks, name), name):
+    for row in json_rows(read_entries(chunks, name, encoding), name):
         if row.number == 1 and row.problem and name.lower().endswith((".csv", ".tsv")):
             raise UsageError(
                 f"{name} is a table. Say what to ask of each row, with its columns in braces:\n"
@@ -92,9 +92,15 @@ class FileSource:
     repeatable = True
 
     def __init__(
-        self, names: Sequence[str], prompt: str, raw: bool, read_pipe: Callable[[], str]
+        self,
+        names: Sequence[str],
+        prompt: str,
+        raw: bool,
+        encoding: str,
+        read_pipe: Callable[[], str],
     ) -> None:
         self._names, self._prompt, self._raw, self._read_pipe = names, prompt, raw, read_pipe
+        self._encoding = encoding
         self._piped: dict[str, str | UsageError] = {}
         self.statuses = []
         for name in names:
@@ -121,11 +127,13 @@ class FileSource:
 
     def _read(self, name: str) -> str:
         if name != "-" and os.path.isfile(name):  # noqa: PTH113 (it never raises)
-            return read_text_file(Path(name), name)
+            return read_text_file(Path(name), name, self._encoding)
         if name not in self._piped:  # Such as <(command), which can be read only once.
             try:
                 self._piped[name] = (
-                    self._read_pipe() if name == "-" else read_text_file(Path(name), name)
+                    self._read_pipe()
+                    if name == "-"
+                    else read_text_file(Path(name), name, self._encoding)
                 )
             except UsageError as error:
                 self._piped[name] = error

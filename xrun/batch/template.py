@@ -8,13 +8,13 @@ from itertools import chain, islice
 
 from xrun.batch.rows import Cells, Row, identified, json_rows
 from xrun.errors import UsageError
-from xrun.io.json_entries import read_entries
+from xrun.io.json_entries import split_entries
 from xrun.io.table import matching, no_column, read_table
-from xrun.io.text import pieces
+from xrun.io.text import UTF_8, decode_stream
 
 # Braces around a quote or a line break are text, so a template can show JSON as it is.
 _FIELD = re.compile(r'\{\{(?P<text>[^{}]*)\}\}|\{(?P<column> *[^{}"\s][^{}"\n]*)\}')
-_JSON = re.compile(rb'\s*(\[\s*)?\{\s*["}]')
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*["}]')
 _GLANCE = 100  # objects, of which one must have each key
 
 
@@ -29,13 +29,13 @@ class RowTemplate:
                 'Put a name in single braces, as in "Classify: {text}".'
             )
 
-    def rows(self, chunks: Iterator[bytes], name: str) -> Iterator[Row]:
-        stream = pieces(chunks, name)
-        start = next(filter(None, stream), b"")
+    def rows(self, chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> Iterator[Row]:
+        stream = decode_stream(chunks, name, encoding)
+        start = next(stream, "")
         read = self._of_objects if _JSON.match(start) else self._of_table
         return read(chain([start], stream), name)
 
-    def _of_table(self, stream: Iterator[bytes], name: str) -> Iterator[Row]:
+    def _of_table(self, stream: Iterator[str], name: str) -> Iterator[Row]:
         header, records = read_table(stream, name, self.columns)
         self.delimiter, self.header_line, width = header.delimiter, header.line, len(header.names)
         if (first := next(records, None)) is None:
@@ -50,8 +50,8 @@ class RowTemplate:
             else:
                 yield self._filled(replace(row, cells=Cells(header.names, cells.values[:width])))
 
-    def _of_objects(self, stream: Iterator[bytes], name: str) -> Iterator[Row]:
-        rows = json_rows(read_entries(stream, name), name)
+    def _of_objects(self, stream: Iterator[str], name: str) -> Iterator[Row]:
+        rows = json_rows(split_entries(stream, name), name)
         first = list(islice(rows, _GLANCE))
         keys = list(dict.fromkeys(key for row in first for key in row.value))
         if keys and (missing := [each for each in self.columns if not matching(keys, each)]):

@@ -57,7 +57,9 @@ class BaseBenchmark(ABC):
             ids = self._plain_ids
             self._samples = workload.random_samples(ids, count, input_len, output_len, seed)
             return
-        self._dataset, pairs = load_conversations(settings.dataset_path, note, warn)
+        self._dataset, pairs = load_conversations(
+            settings.dataset_path, note, warn, settings.encoding
+        )
         samples = workload.sample_pairs(pairs, self._encode, count, settings.output_len, seed)
         if len(samples) < count:
             note(f"Usable conversations: {len(samples)}. They are repeated to make {count}.")

@@ -13,7 +13,7 @@ from typing import Any
 from xrun.errors import RunError, UsageError
 from xrun.io.cache import fingerprint, lock
 from xrun.io.files import replacing
-from xrun.io.text import decode_text
+from xrun.io.text import decode_utf8
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,7 @@ class ResultFile:
 
     def _earlier_lines(self) -> list[str]:
         try:
-            text = decode_text(self.path.read_bytes(), str(self.path), limit=None)
+            text = decode_utf8(self.path.read_bytes(), str(self.path))
         except FileNotFoundError:
             return []
         except OSError as error:

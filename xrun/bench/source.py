@@ -10,7 +10,7 @@ import huggingface_hub
 
 from xrun.errors import UsageError, first_line
 from xrun.io.json_entries import read_entries
-from xrun.io.text import CHUNK_BYTES
+from xrun.io.text import CHUNK_BYTES, UTF_8
 
 REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
 FILENAME = "ShareGPT_V3_unfiltered_cleaned_split.json"
@@ -30,11 +30,15 @@ class Conversations(NamedTuple):
 
 
 def load_conversations(
-    path: Path | None, note: Callable[[str], None], warn: Callable[[str], None]
+    path: Path | None,
+    note: Callable[[str], None],
+    warn: Callable[[str], None],
+    encoding: str = UTF_8,
 ) -> Conversations:
+    """`encoding` is that of `path`. The other two sources are UTF-8."""
     if path is not None:
         label = "sharegpt" if path.name == FILENAME else f"sharegpt ({path.name})"
-        return Conversations(label, read_pairs(path))
+        return Conversations(label, read_pairs(path, encoding))
     try:
         return Conversations("sharegpt", read_pairs(_hub_file(note)))
     except (OSError, httpx2.HTTPError) as error:
@@ -58,12 +62,13 @@ def _hub_file(note: Callable[[str], None]) -> Path:
     return Path(huggingface_hub.hf_hub_download(REPOSITORY, FILENAME, repo_type="dataset"))
 
 
-def read_pairs(path: Path) -> list[Pair]:
+def read_pairs(path: Path, encoding: str = UTF_8) -> list[Pair]:
     """The first two turns of each entry that has two, from a JSON list or from JSON Lines."""
     pairs, size = [], 0
     try:
         with path.open("rb") as file:
-            for entry in read_entries(iter(partial(file.read, CHUNK_BYTES), b""), str(path)):
+            chunks = iter(partial(file.read, CHUNK_BYTES), b"")
+            for entry in read_entries(chunks, str(path), encoding):
                 if (size := size + len(entry.data)) > MAX_FILE_BYTES:
                     raise UsageError(f"{path} holds more than 2 GiB of text. Pass a part of it.")
                 name = f"{entry.place} of {path}"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xrun.errors import UsageError
 from xrun.fields import checked, setting
+from xrun.io.text import InputOptions
 
 RANDOM_INPUT_LEN = 1024
 RANDOM_OUTPUT_LEN = 128
@@ -20,7 +21,7 @@ MAX_TOTAL_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchOptions:
+class BenchOptions(InputOptions):
     """What the user asks of a benchmark. None leaves the choice to the data set or the device."""
 
     dataset: str = setting(
@@ -59,6 +60,7 @@ class BenchOptions:
 
     def __post_init__(self) -> None:
         vars(self).update(checked(BenchOptions, vars(self)))
+        super().__post_init__()
         if self.dataset == "random" and self.dataset_path is not None:
             raise UsageError("--dataset random reads no file. Drop it, or drop --dataset-path.")
         if self.dataset == "sharegpt" and self.input_len is not None:

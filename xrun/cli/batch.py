@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -25,6 +26,7 @@ from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_text
 from xrun.errors import ModelError, UsageError
 from xrun.images.parts import embed
+from xrun.io.text import InputOptions
 from xrun.options import EngineOptions
 from xrun.settings import Settings
 
@@ -34,6 +36,7 @@ Source = StreamSource | FileSource
 def batch(
     settings: Settings,
     options: EngineOptions,
+    inputs: InputOptions,
     terminal: Terminal,
     files: Annotated[
         list[str] | None,
@@ -94,7 +97,7 @@ def batch(
     settings = replace(settings, images=images)
     with ExitStack() as stack:
         if prompt is None:
-            read = filler.rows if filler else read_requests
+            read = partial(filler.rows if filler else read_requests, encoding=inputs.encoding)
             source: Source = _stream_source(input_name, files or [], read, terminal, stack)
         elif input_name is not None or filler or not files:
             raise UsageError(
@@ -102,7 +105,8 @@ def batch(
                 "For the rows of a table, use --template in its place."
             )
         else:
-            source = FileSource(files, prompt, settings.raw, lambda: read_pipe(terminal))
+            piped = partial(read_pipe, terminal, inputs.encoding)
+            source = FileSource(files, prompt, settings.raw, inputs.encoding, piped)
         path = None if output_name == "-" else Path(output_name)
         refuse_input_as_output(path, source.statuses)
         earlier, output = ResumeState(), None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from xrun.cli.values import parse_value
 from xrun.errors import UsageError
 from xrun.fields import Setting, declared
-from xrun.io.text import read_text_file
+from xrun.io.text import decode_utf8, read_bytes
 from xrun.options import EngineOptions
 
 COMMAND_LINE = "the command line"
@@ -20,6 +20,7 @@ COMMAND_LINE = "the command line"
 SAVED_KINDS = {
     "EngineOptions": "xrun.options",
     "Settings": "xrun.settings",
+    "InputOptions": "xrun.io.text",
     "Whereabouts": "xrun.cli.chat.whereabouts",
     "ServerOptions": "xrun.serve.options",
 }
@@ -91,7 +92,8 @@ def _variables() -> Iterator[tuple[str, Chosen]]:
 class _ConfigFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._text = read_text_file(path, f"The config file {path}", limit=_MOST_BYTES)
+        name = f"The config file {path}"
+        self._text = decode_utf8(read_bytes(path, name, _MOST_BYTES + 1), name, limit=_MOST_BYTES)
         self._settings = {
             spelling: setting
             for kind, module in SAVED_KINDS.items()

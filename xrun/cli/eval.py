@@ -21,6 +21,7 @@ from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_value
 from xrun.errors import UsageError, XrunError
 from xrun.fields import declared
+from xrun.io.text import UTF_8, InputOptions
 from xrun.options import EngineOptions
 from xrun.sizes import format_size
 
@@ -40,6 +41,7 @@ _AS_STORED = {"quantization": "auto", "group_size": None, "head_dtype": "auto"}
 
 def evaluate(
     options: EngineOptions,
+    inputs: InputOptions,
     terminal: Terminal,
     text: Annotated[
         Path | None,
@@ -84,6 +86,7 @@ def evaluate(
     if max_tokens is not None and max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {max_tokens}.")
     name = "Standard input" if text is None or text == Path("-") else str(text)
+    encoding = UTF_8 if is_sample else inputs.encoding
     with _sample() if is_sample else _open(text) as file:
         from xrun.evaluate.evaluation import check_together, decoding_speeds, score
         from xrun.evaluate.reading import cut_windows, encode_pieces, read_text
@@ -94,7 +97,7 @@ def evaluate(
         tokenizer = models[0].tokenizer
 
         def read() -> Iterator[list[int]]:
-            tokens = islice(encode_pieces(tokenizer, read_text(file, name)), max_tokens)
+            tokens = islice(encode_pieces(tokenizer, read_text(file, name, encoding)), max_tokens)
             return cut_windows(tokenizer, tokens, length)
 
         total = max_tokens or 0

@@ -17,7 +17,6 @@ from xrun.cli.spelling import Arguments
 from xrun.cli.values import PARSERS, parse_tokens
 from xrun.errors import UsageError, XrunError
 from xrun.fields import Setting, declared
-from xrun.options import EngineOptions
 
 Command = Callable[..., None]
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -103,8 +102,8 @@ def _parameters(kind: type, names: Iterable[str]) -> Iterator[inspect.Parameter]
 def with_groups(command: Command) -> Command:
     """Shows typer the settings of each parameter that is a dataclass, in that parameter's place.
 
-    `Annotated[kind, name, ...]` offers only those of its settings. Saved defaults apply if the
-    command has engine options, and a parameter `origins` learns which did.
+    `Annotated[kind, name, ...]` offers only those of its settings. Saved defaults apply to the
+    settings of `SAVED_KINDS`, and a parameter `origins` learns which did.
     """
     signature = inspect.signature(command, eval_str=True)
     own, shared, groups = [], list[inspect.Parameter](), {}
@@ -118,13 +117,15 @@ def with_groups(command: Command) -> Command:
     own.append(inspect.Parameter("context", _KEYWORD, annotation=Context))
     settings = {x: declared(kind)[x] for kind, names in groups.values() for x in names}
     # A benchmark's --seed is not an answer's.
-    savable = {x for kind, names in groups.values() if kind.__name__ in SAVED_KINDS for x in names}
+    savable = {x for kind, names in groups.values() for x in names if _is_savable(kind, x)}
 
     @functools.wraps(command)
     def wrapper(context: Context, **values: Any) -> None:
         given = dict(_given(context, values, settings))
-        if any(kind is EngineOptions for kind, _ in groups.values()):
-            saved = read_saved().resolve(given)
+        if savable:
+            # quantize has a --model of its own, which may name a preset too.
+            model = {} if "model" in settings else {"model": Chosen(values.get("model"), "")}
+            saved = read_saved().resolve(given | model)
             given |= {x: saved[x] for x in saved.keys() & savable}
         values |= {name: each.value for name, each in given.items()}
         origins = Origins({name: each.origin for name, each in given.items()})
@@ -138,6 +139,10 @@ def with_groups(command: Command) -> Command:
     vars(wrapper)["__signature__"] = signature.replace(parameters=own + shared)
     wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
     return wrapper
+
+
+def _is_savable(kind: type, name: str) -> bool:
+    return any(each.__name__ in SAVED_KINDS and name in declared(each) for each in kind.__mro__)
 
 
 def _given(

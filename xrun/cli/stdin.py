@@ -16,7 +16,7 @@ def stdin_is_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def read_pipe(terminal: Terminal) -> str:
+def read_pipe(terminal: Terminal, encoding: str) -> str:
     """Return all the text on standard input, or nothing if that is a terminal or closed."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
@@ -32,7 +32,7 @@ def read_pipe(terminal: Terminal) -> str:
         raise UsageError(
             f"Standard input cannot be read: {error.strerror}. Pass --no-stdin to skip it."
         ) from error
-    return decode_text(data, "Standard input")
+    return decode_text(data, "Standard input", encoding)
 
 
 def _read(descriptor: int, terminal: Terminal) -> bytes:

@@ -12,7 +12,7 @@ from typer import BadParameter
 
 from xrun.fields import Setting
 from xrun.io.json_input import parse_json, read_json_file
-from xrun.io.text import decode_text
+from xrun.io.text import decode_utf8
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _TRUTH |= dict.fromkeys(("0", "false", "no", "off"), False)
@@ -40,10 +40,10 @@ def parse_object(value: str) -> dict[str, Any]:
     return parsed
 
 
-def parse_text(value: str) -> str:
-    """Decode an argument again if the locale could not."""
+def parse_text(value: str, name: str = "An argument") -> str:
+    """What the locale could not decode must be UTF-8."""
     if re.search("[\udc80-\udcff]", value):
-        return decode_text(os.fsencode(value), "An argument")
+        return decode_utf8(os.fsencode(value), name)
     return value
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import IO
 
 from xrun.errors import UsageError
-from xrun.io.text import CHUNK_BYTES, decode_piece, pieces
+from xrun.io.text import CHUNK_BYTES, UTF_8, decode_stream, refuse_binary
 from xrun.prompt.tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 2**16
@@ -15,15 +15,15 @@ PIECE_CHARACTERS = 2**16
 _HEAD = re.compile(r".*\w(?= \w)|.*(?!(?<=\r)(?:\n|\Z))", re.DOTALL)
 
 
-def read_text(file: IO[bytes], name: str) -> Iterator[str]:
+def read_text(file: IO[bytes], name: str, encoding: str = UTF_8) -> Iterator[str]:
     """Pieces that end between two words, where the text has any, and with \\n line ends."""
     text = ""
     try:
-        for piece in pieces(iter(partial(file.read, CHUNK_BYTES), b""), name):
+        for piece in decode_stream(iter(partial(file.read, CHUNK_BYTES), b""), name, encoding):
             if len(text) > PIECE_CHARACTERS and (head := _HEAD.match(text)):
                 yield head[0].replace("\r\n", "\n")
                 text = text[head.end() :]
-            text += decode_piece(piece, name)
+            text += refuse_binary(piece, name)
     except OSError as error:
         raise UsageError(f"{name} cannot be read: {error.strerror}. Check --text.") from error
     yield text.replace("\r\n", "\n")

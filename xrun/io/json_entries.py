@@ -10,7 +10,7 @@ from typing import Any
 
 from xrun.errors import UsageError, first_line
 from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, parse_json, too_deep
-from xrun.io.text import binary_error, decode_piece, pieces
+from xrun.io.text import UTF_8, decode_stream, refuse_binary
 
 # An entry beyond the limit is skipped, unless it is so far beyond that it may never end.
 _ENDLESS_BYTES = 4 * MAX_JSON_BYTES
@@ -33,16 +33,20 @@ class Entry:
     def parse(self, name: str) -> Any:
         if len(self.data) > MAX_JSON_BYTES:
             raise UsageError(f"{name} is longer than {_LIMIT}. Shorten it.")
-        return parse_json(decode_piece(self.data, name), name)
+        return parse_json(refuse_binary(self.data.decode("utf-8-sig"), name), name)
 
 
-def read_entries(chunks: Iterator[bytes], name: str) -> Iterator[Entry]:
+def read_entries(chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> Iterator[Entry]:
+    return split_entries(decode_stream(chunks, name, encoding), name)
+
+
+def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
     """A bad line raises only when it is parsed. This raises when no later entry can be found."""
     size = 0  # since the last entry
 
     def bounded() -> Iterator[bytes]:
         nonlocal size
-        for piece in pieces(chunks, name):
+        for piece in map(str.encode, texts):
             if (size := size + len(piece)) > _ENDLESS_BYTES:
                 raise UsageError(
                     f"{name} has a row far longer than {_LIMIT}. "
@@ -56,8 +60,8 @@ def read_entries(chunks: Iterator[bytes], name: str) -> Iterator[Entry]:
         start = piece.lstrip(_BLANK)
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if b"\0" in start[:4096] and not start.startswith(b'{"'):  # There it spoils only its row.
-        raise binary_error(name)
+    if not start.startswith(b'{"'):  # In JSON Lines, a NUL spoils only its row.
+        refuse_binary(start[:4096].decode(errors="ignore"), name)
     if start.startswith(b"[") and not _LIST_AMONG_LINES.match(start):
         entries = _elements(itertools.chain([start], stream), name)
     else:
@@ -85,8 +89,7 @@ def _elements(stream: Iterator[bytes], name: str) -> Iterator[Entry]:
 
     # The C backend spoils half a surrogate pair, which scraped conversations hold.
     parse = ijson.get_backend("python").basic_parse
-    texts = filter(None, (decode_piece(piece, name).encode() for piece in stream))
-    file = SimpleNamespace(read=lambda size: next(texts, b"") if size else b"")
+    file = SimpleNamespace(read=lambda size: next(stream, b"") if size else b"")
     builder, depth, number = ijson.ObjectBuilder(), 0, 1
     try:
         for event, value in parse(file, multiple_values=True, use_float=True):

@@ -15,9 +15,12 @@ MAX_DEPTH = 100
 
 
 def read_json_file(path: Path, what: str) -> Any:
-    """Return the one value in a file. `what` names it in errors, as in "--schema"."""
+    """Return the one value in a file. `what` names it in errors, as in "--schema".
+
+    --encoding does not apply: a table in a code page is often used with a schema in UTF-8.
+    """
     name = f"{what} {path}"
-    return parse_json(read_text_file(path, name, limit=MAX_JSON_BYTES), name)
+    return parse_json(read_text_file(path, name, None, limit=MAX_JSON_BYTES), name)
 
 
 def parse_json(text: str, name: str) -> Any:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from xrun.errors import UsageError
-from xrun.io.text import MAX_TEXT_BYTES, decode_piece
+from xrun.io.text import MAX_TEXT_BYTES, refuse_binary
 
 _HEAD_LINES = 50  # among which the header stands
 _DELIMITERS = ",;\t|"
@@ -32,7 +32,7 @@ class Record(NamedTuple):
 
 
 def read_table(
-    pieces: Iterator[bytes], name: str, wanted: Collection[str]
+    pieces: Iterator[str], name: str, wanted: Collection[str]
 ) -> tuple[HeaderRow, Iterator[Record]]:
     """The header is the first row that names all the `wanted` columns. Empty rows are left out."""
     csv.field_size_limit(MAX_TEXT_BYTES)
@@ -70,13 +70,13 @@ def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def _lines(pieces: Iterator[bytes], name: str) -> Iterator[str]:
+def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
     """With their ends, which may be CR, LF or both."""
     rest = ""
     for piece in pieces:
         if len(rest) > MAX_TEXT_BYTES:
             raise UsageError(f"{name} has a line of over {MAX_TEXT_BYTES >> 20} MiB. Shorten it.")
-        *whole, rest = io.StringIO(rest + decode_piece(piece, name), "").readlines() or [""]
+        *whole, rest = io.StringIO(rest + refuse_binary(piece, name), "").readlines() or [""]
         yield from whole
     yield rest
 

@@ -52,7 +52,8 @@ def quantize(
             "Run `pip install '.[quantize]'` in xrun's folder."
         )
     _check_device(recipe.device)
-    text = None if recipe.text is None else read_text_file(recipe.text, str(recipe.text))
+    path = recipe.text
+    text = None if path is None else read_text_file(path, str(path), recipe.encoding)
     checkpoint = open_checkpoint(model, revision, progress)
     _check_source(checkpoint, output)
     tokenizer = Tokenizer(checkpoint.folder, model)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from xrun.errors import UsageError
 from xrun.fields import checked, declared, setting
+from xrun.io.text import InputOptions
 
 ITERATIONS, SAMPLES, SEQUENCE_LENGTH, BATCH_SIZE = 200, 128, 2048, 8
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(InputOptions):
     """The settings that are None take auto-round's defaults, or as much as the text allows."""
 
     bits: int = setting(4, "4 or 8.")
@@ -35,6 +36,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         vars(self).update(checked(Recipe, vars(self)))
+        super().__post_init__()
         if self.bits not in (4, 8):
             raise UsageError(f"xrun runs 4 and 8 bits, not {self.bits}. Use --bits 4 or --bits 8.")
         if self.group_size != -1 and (self.group_size < 32 or self.group_size % 32):

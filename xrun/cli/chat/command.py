@@ -19,6 +19,7 @@ from xrun.cli.values import parse_text
 from xrun.errors import UsageError
 from xrun.images.parts import attach, embed, has_images
 from xrun.images.source import is_image
+from xrun.io.text import InputOptions
 from xrun.options import EngineOptions
 from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
@@ -29,6 +30,7 @@ def chat(
     origins: Origins,
     settings: Settings,
     options: EngineOptions,
+    inputs: InputOptions,
     where: Whereabouts,
     terminal: Terminal,
     prompt: Annotated[
@@ -85,10 +87,12 @@ def chat(
         from xrun.cli.chat.interactive import Interactive
 
         llm = open_model(options, settings)
-        Interactive(Conversation(llm, settings, terminal, form, session), images).run()
+        conversation = Conversation(llm, settings, terminal, form, session)
+        Interactive(conversation, images, inputs.encoding).run()
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
-    piped, prompt = "" if skip_pipe else read_pipe(terminal), parse_text(prompt or "")
+    prompt = parse_text(prompt or "")
+    piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding)
     if piped.strip() and prompt and not tool_results:
         # In `while read`, that is the rest of the loop's lines.
         lines = counted(len(piped.splitlines()), "line")

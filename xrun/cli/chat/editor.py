@@ -32,7 +32,10 @@ _PROMPT = "> "
 def open_editor(
     terminal: Terminal, completer: Completer, commands: Collection[str]
 ) -> Iterator[Callable[[], str]]:
-    """Give a function that reads one message. It raises EOFError at Ctrl-D."""
+    """Give a function that reads one message. It raises EOFError at Ctrl-D.
+
+    A byte that the locale cannot decode comes as a surrogate, for `parse_text`.
+    """
     if isinstance(sys.stdin, TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # One stray byte must not end the talk.
     if not sys.stdin.isatty() or os.environ.get("TERM") == "dumb":
@@ -55,7 +58,7 @@ def open_editor(
             output=create_output(screen),
         )
         stack.enter_context(_no_echo(sys.stdin.fileno()))
-        yield lambda: parse_text(editor.prompt())
+        yield editor.prompt
 
 
 def _read_plainly(terminal: Terminal) -> str:
@@ -68,7 +71,7 @@ def _read_plainly(terminal: Terminal) -> str:
     with suppress(EOFError):
         while sys.stdin.isatty() and _keys_wait() and not lines[0].startswith("/"):
             lines.append(input())
-    return parse_text("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _bindings(commands: Collection[str]) -> KeyBindings:

@@ -25,10 +25,10 @@ from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.editor import open_editor
 from xrun.cli.chat.session import Session, exchange_starts, tool_result
 from xrun.cli.terminal import OutputError
-from xrun.cli.values import parse_value
+from xrun.cli.values import parse_text, parse_value
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
 from xrun.images.parts import embed, with_images
-from xrun.io.text import read_text_file
+from xrun.io.text import UTF_8, read_text_file
 from xrun.settings import Settings
 from xrun.sizes import counted
 
@@ -53,10 +53,13 @@ class Attachment(NamedTuple):
 
 
 class Interactive:
-    def __init__(self, conversation: Conversation, images: Sequence[str] = ()) -> None:
+    def __init__(
+        self, conversation: Conversation, images: Sequence[str] = (), encoding: str = UTF_8
+    ) -> None:
         self.conversation = conversation
         self.llm, self.terminal = conversation.llm, conversation.terminal
         self.session = conversation.session
+        self._encoding = encoding
         self._initial = conversation.settings
         self._attached = [Attachment(url, is_image=True) for url in images]
         self._cleared: list[Message] = []
@@ -106,6 +109,7 @@ class Interactive:
 
     def _act(self, line: str) -> None:
         try:
+            line = parse_text(line, "The message")
             match = _COMMAND.fullmatch(line)
             if match and (match[1].lower() in self._commands or "\n" not in line):
                 self._command(match[1].lower(), match[2] or "")
@@ -174,7 +178,7 @@ class Interactive:
 
     def _read(self, name: str) -> None:
         path = _path(name)
-        text = read_text_file(path, str(path)).rstrip("\n")
+        text = read_text_file(path, str(path), self._encoding).rstrip("\n")
         if not text.strip():
             raise UsageError(f"{path} holds no text.")
         self._attached.append(Attachment(text))

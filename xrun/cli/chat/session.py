@@ -11,7 +11,7 @@ from xrun.answer.completion import Message
 from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 from xrun.io.json_input import parse_json
-from xrun.io.text import decode_text
+from xrun.io.text import decode_utf8
 
 VERSION = 1
 MAX_SESSION_BYTES = 256 * 2**20
@@ -139,10 +139,10 @@ def _read(path: Path) -> Document:
         return {"messages": []}
     if path.stat().st_size > MAX_SESSION_BYTES:
         raise _refusal(path, f"it holds more than {MAX_SESSION_BYTES // 2**20} MiB")
-    text = decode_text(path.read_bytes(), str(path), limit=None)
-    if not text.strip():  # As mktemp leaves it.
-        return {"messages": []}
     try:
+        text = decode_utf8(path.read_bytes(), str(path))
+        if not text.strip():  # As mktemp leaves it.
+            return {"messages": []}
         document = parse_json(text, str(path))
     except UsageError as error:
         raise UsageError(f"{error}\n{_ADVICE}") from error
