@@ -28,7 +28,13 @@ def part_source(part: object) -> object | None:
 
 def has_images(messages: object) -> bool:
     """Safe on messages that have not been checked."""
-    return isinstance(messages, list) and any(
+    return count_images(messages) > 0
+
+
+def count_images(messages: object) -> int:
+    if not isinstance(messages, list):
+        return 0
+    return sum(
         part_source(part) is not None
         for message in messages
         if isinstance(message, Mapping) and isinstance(message.get("content"), list)
