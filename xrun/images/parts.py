@@ -47,8 +47,8 @@ def needs_vision(messages: object) -> bool:
     return isinstance(messages, list) and has_images([x for x in messages if not _is_result(x)])
 
 
-def convert_images(messages: Any, convert: Callable[[object], Iterable[ContentPart]]) -> Any:
-    """The messages with `convert(source)` for each image. Safe on unchecked messages.
+def convert_images(messages: Any, convert: Callable[[object, bool], Iterable[ContentPart]]) -> Any:
+    """The messages with `convert(source, is_result)` for each image. Safe on unchecked messages.
 
     An agent sends its tools' results again with each turn, so a refusal would end its conversation
     for good. There, an image that `convert` refuses becomes a note to the model.
@@ -59,7 +59,7 @@ def convert_images(messages: Any, convert: Callable[[object], Iterable[ContentPa
         if (source := part_source(part)) is None:
             return [part]
         try:
-            return convert(source)
+            return convert(source, is_result)
         except UsageError as error:
             if not is_result or isinstance(error, TooLongError):
                 raise

@@ -8,7 +8,7 @@ from xrun.answer.completion import Message
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Image
 from xrun.errors import TooLongError, UsageError
-from xrun.images.parts import ContentPart, convert_images, has_images
+from xrun.images.parts import ContentPart, convert_images
 from xrun.images.source import ImageFile, read_image
 from xrun.plan import Plan
 from xrun.prompt.messages import joined_texts
@@ -47,8 +47,12 @@ class ImagePrompts:
         files: list[ImageFile] = []
         tokens = 0
 
-        def pages(source: object) -> list[ContentPart]:
+        def pages(source: object, is_result: bool) -> list[ContentPart]:
             nonlocal tokens
+            if is_result and not self._plan.takes_images:
+                raise UsageError("This model reads only text.")
+            if is_result and not self._shows_results:
+                raise UsageError("The chat template shows no image in a tool's result.")
             file = self.read(source, fetch)
             lengths = self._lengths([file])
             if context and tokens >= context:
@@ -61,19 +65,9 @@ class ImagePrompts:
             files.append(file)
             return [{"type": "image"}] * len(lengths)
 
-        def refuse(source: object) -> list[ContentPart]:
-            if not self._plan.takes_images:
-                raise UsageError("This model reads only text.")
-            raise UsageError("The chat template shows no image in a tool's result.")
+        return list(map(_with_texts_joined, convert_images(list(messages), pages))), files
 
-        shown = list(messages)
-        results = [at for at, x in enumerate(shown) if x["role"] == "tool" and has_images([x])]
-        if results and not (self._plan.takes_images and self._shows_results()):
-            noted = convert_images([shown[at] for at in results], refuse)
-            for at, message in zip(results, noted, strict=True):
-                shown[at] = message
-        return list(map(_with_texts_joined, convert_images(shown, pages))), files
-
+    @cached_property
     def _shows_results(self) -> bool:
         """Whether the template writes the image token for an image in a tool's result."""
         if not self._tokenizer:
