@@ -73,6 +73,9 @@ def write_tiny(
     if reads:
         write_preprocessor(folder, outer["model_type"])
     edit_config(folder, remove=omitted)
+    # Most tests compare with greedy decoding, and xrun samples unless it is told otherwise.
+    generation = folder / "generation_config.json"
+    generation.write_text(json.dumps(json.loads(generation.read_text()) | {"do_sample": False}))
     return folder
 
 

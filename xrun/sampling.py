@@ -7,6 +7,16 @@ from xrun.fields import checked, setting
 NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
 MOST_LOGPROBS = 20
 MOST_BIASES = 1024  # tokens that logit_bias and min_tokens name between them
+BANNED = -1e30  # a bias. It is finite, so that its token still serves where a mask allows no other.
+# For free text, where neither the user nor the checkpoint says how to sample. Sampling and the
+# penalty end loops. Either would put errors into a passage that is copied, so quotes are greedy.
+FREE_TEXT_SAMPLING = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "min_p": 0.05,
+    "presence_penalty": 1.0,
+    "quote_tokens": 4,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +27,11 @@ class Sampling:
     """
 
     temperature: float = setting(
-        1.0, "0 is greedy. Default: the checkpoint's.", heading="Sampling", ge=0, le=1000
+        1.0,
+        "0 is greedy. Default: the checkpoint's, else sampled, but greedy under a schema.",
+        heading="Sampling",
+        ge=0,
+        le=1000,
     )
     top_k: int = setting(0, "Keep this many likeliest tokens; 0 keeps all.", ge=-1, le=2**31 - 1)
     top_p: float = setting(1.0, "Keep the likeliest tokens, up to this probability.", gt=0, le=1)
@@ -25,6 +39,12 @@ class Sampling:
     presence_penalty: float = setting(0.0, "Lower every token already generated.", ge=-2, le=2)
     frequency_penalty: float = setting(0.0, "Lower a token each time it is generated.", ge=-2, le=2)
     repetition_penalty: float = setting(1.0, "Above 1, lower every token seen.", ge=0.001, le=1000)
+    quote_tokens: int = setting(
+        0,
+        "Decode greedily while the answer's last N tokens quote the prompt. 0 never does.",
+        ge=0,
+        le=64,
+    )
     seed: int | None = setting(
         None,
         "Make sampling repeatable. -1 draws a fresh one.",  # as in vLLM and llama.cpp

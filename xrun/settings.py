@@ -11,9 +11,10 @@ from xrun.answer.tools import PARSERS, Tool, check_tools, read_choice, with_para
 from xrun.errors import KEYWORDS, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.images.source import ImageFile
-from xrun.sampling import MOST_LOGPROBS, Sampling
+from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
 
 _FILTERS = {"top_k", "top_p", "min_p"}
+_SAMPLERS = {"temperature", *_FILTERS}  # Giving one of these decides whether tokens are sampled.
 
 if TYPE_CHECKING:
     _OptionalSampling = Sampling
@@ -217,16 +218,24 @@ class Settings(_OptionalSampling):
         limit = self.max_tokens or (self.override_generation_config or {}).get("max_new_tokens")
         return limit and int(limit)
 
+    def leaves_sampling_open(self, generation_config: Mapping[str, Any]) -> bool:
+        """Whether neither these settings nor the checkpoint say if tokens are to be sampled."""
+        given = self._chosen() | _sampling_values(generation_config)
+        switches = {**generation_config, **(self.override_generation_config or {})}
+        is_neutral = self.generation_config.lower() == "vllm"
+        return not (is_neutral or given.keys() & _SAMPLERS or switches.get("do_sample") is not None)
+
     def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
         """Explicit settings win over the overrides, and those over the checkpoint's config."""
-        chosen = self._chosen()
+        chosen, defaults = self._chosen(), _sampling_values(generation_config)
         if self.generation_config.lower() == "vllm":
             defaults, samples = {}, True
+        elif self.leaves_sampling_open(generation_config):
+            # Greedy decoding loops in free text. Under a schema it gives the likeliest values.
+            samples = self.schema is None and not self.needs_call
+            defaults = (FREE_TEXT_SAMPLING if samples else {}) | defaults
         else:
-            defaults = _sampling_values(generation_config)
-            # A config that says nothing about sampling is greedy, as it is in transformers.
-            tuned = bool(defaults.keys() & {"temperature", *_FILTERS})
-            samples = generation_config.get("do_sample", tuned)
+            samples = generation_config.get("do_sample", bool(defaults.keys() & _SAMPLERS))
         # Asking for a filter is asking to sample, since it would otherwise do nothing.
         samples = samples or bool(chosen.keys() & _FILTERS)
         if not (self.override_generation_config or {}).get("do_sample", samples):

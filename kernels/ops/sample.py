@@ -16,7 +16,7 @@ from xrun.kernels.memory import Workspace
 from xrun.kernels.op import Argument, Cases, HostCall, Launch, Op, Work
 from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.spans import Spans
-from xrun.sampling import MOST_BIASES, NOT_FINITE, Sampling
+from xrun.sampling import BANNED, MOST_BIASES, NOT_FINITE, Sampling
 
 # One slot's settings. The other side is Settings in sycl/sampling.hpp.
 SETTINGS = np.dtype(
@@ -32,7 +32,6 @@ SETTINGS_WORDS = SETTINGS.itemsize // 4
 _BIAS = np.dtype([("token", "<i4"), ("early", "<f4"), ("late", "<f4")])
 BIASES = np.dtype([("count", "<i4"), ("until", "<i4"), ("entries", _BIAS, MOST_BIASES)])
 BIASES_WORDS = BIASES.itemsize // 4
-_HELD_BACK = -1e30  # It is finite, so that such a token still serves where a mask allows no other.
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
 _BINS = 2048
 _PASSES = 3  # over the vocabulary: the first stages of sample.cpp
@@ -57,12 +56,15 @@ def encode_settings(sampling: Sampling, prompt_length: int, seed: int) -> NDArra
     return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32)
 
 
+_PLAIN_GREEDY = encode_settings(Sampling(temperature=0), 0, 0).view(SETTINGS)[0]
+
+
 def encode_biases(
     added: Mapping[int, float], held: frozenset[int], length: int
 ) -> NDArray[np.int32]:
     """The words that matter. No `held` token is chosen until the sequence has this length."""
     entries = [
-        (token, _HELD_BACK if token in held else added[token], added.get(token, 0))
+        (token, BANNED if token in held else added[token], added.get(token, 0))
         for token in added.keys() | held
     ]
     head = np.array([len(entries), length - 1], np.int32)
@@ -104,6 +106,7 @@ class Sample(Op):
     samples: Tensor  # out: int32 [rows]
     masked: Tensor | None = None  # int32 [rows]: whether the row has a mask
     masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
+    greedy: Tensor | None = None  # int32 [rows]: whether it takes no temperature and no penalty
     biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
     split: Split | None = None
 
@@ -118,7 +121,9 @@ class Sample(Op):
                 history = self.histories[slot, : position + 1].long()
                 biased = logits[row] + self._added(slot, position)[: logits.shape[1]]
                 banned = self._banned(row)[: len(biased)]
-                self.samples[row] = _choose(biased, settings, history, banned)
+                is_greedy = self.greedy is not None and self.greedy[row]
+                own = _PLAIN_GREEDY if is_greedy else settings
+                self.samples[row] = _choose(biased, own, history, banned)
 
     def _added(self, slot: int, position: int) -> Tensor:
         added = np.zeros(self.vocabulary, np.float32)
@@ -148,6 +153,7 @@ class Sample(Op):
         arguments: dict[str, Argument] = {
             **self.spans.arguments,
             **{x: getattr(self, x) for x in ("logits", "tokens", "masked", "masks", "histories")},
+            "greedy": self.greedy,
             "all_settings": self.settings,
             "biases": self.biases,
             "mask_stride": 0 if self.masks is None else self.masks.stride(0),
@@ -209,6 +215,7 @@ class Sample(Op):
             settings=build.hold(torch.from_numpy(settings)),
             biases=build.hold(torch.from_numpy(biases)),
             masked=build.integers(0, 2, spans.rows),
+            greedy=build.hold((torch.arange(spans.rows) % 5 == 4).int()),
             masks=build.integers(-(2**31), 2**31, spans.rows, divide_up(vocabulary, 32)),
             histories=histories,
             samples=build.integer_output(spans.rows),

@@ -70,7 +70,7 @@ struct Search {
 };
 
 KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, const Span* spans, const int* owners, const int* tokens,
-       const int* masked, const int* masks, int mask_stride, int* histories, int history_stride,
+       const int* masked, const int* greedy, const int* masks, int mask_stride, int* histories, int history_stride,
        float* scores, float* listed_scores, int* listed, int* lengths, int* bins, Search* searches,
        float* peaks, float* masses, float* choices, int* samples, int vocabulary, int first, int count, int stride,
        int rank, int ranks, int shares, int stage, int last_stage) {
@@ -83,7 +83,8 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
   const int64_t row = group_id() / groups;
   const Span span = spans[owners[row]];
   if (!span.has(row)) return;
-  const Settings settings = all_settings[span.slot];
+  Settings settings = all_settings[span.slot];
+  if (greedy && greedy[row]) settings.temperature = settings.presence = settings.frequency = 0.f, settings.repetition = 1.f;
   const int each = round_up(divide_up(count, shares), kBlock), position = span.position(row);
   const Share own{settings, scores + row * stride, first, share * each, lesser(count, (share + 1) * each), position};
   const bool writer = part() == 0 && leader(), by_count = !own.greedy() && settings.top_k > 0;

@@ -1,17 +1,31 @@
+import json
+import shutil
+
 import pytest
+import torch
 
 from xrun import load
 from xrun.errors import ModelError, UsageError
-from xrun.sampling import Sampling
+from xrun.sampling import FREE_TEXT_SAMPLING, Sampling
 from xrun.settings import Settings
 
+TOOL = {"type": "function", "function": {"name": "weather"}}
 TUNED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05}
 
 
 @pytest.mark.parametrize(
     ("config", "settings", "expected"),
     [
-        ({}, {}, {"temperature": 0}),
+        ({}, {}, FREE_TEXT_SAMPLING),
+        ({"do_sample": None, "top_k": None}, {"seed": 3}, FREE_TEXT_SAMPLING | {"seed": 3}),
+        ({}, {"presence_penalty": 0}, FREE_TEXT_SAMPLING | {"presence_penalty": 0}),
+        ({}, {"tools": [TOOL]}, FREE_TEXT_SAMPLING),
+        ({}, {"tools": [TOOL], "tool_choice": "required"}, {"temperature": 0}),
+        ({}, {"schema": {"type": "object"}}, {"temperature": 0}),
+        ({}, {"temperature": 0}, {"temperature": 0}),
+        ({}, {"temperature": 0.5}, {"temperature": 0.5}),
+        ({}, {"override_generation_config": {"do_sample": True}}, {}),
+        ({"do_sample": False}, {}, {"temperature": 0}),
         ({}, {"top_p": 0.9}, {"top_p": 0.9}),
         ({"temperature": 0.6}, {}, {"temperature": 0.6}),
         ({"temperature": 0.6, "do_sample": False}, {}, {"temperature": 0}),
@@ -70,3 +84,31 @@ def test_any_64_bit_seed_is_repeatable_and_its_own(tiny):
     for seed in (2**63, -(2**63) - 1):
         with pytest.raises(UsageError, match="seed"):
             Settings(seed=seed)
+
+
+def with_generation_config(source, folder, config):
+    shutil.copytree(source, folder)
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["sycl", "torch"])
+def test_suppressed_tokens_are_avoided_as_transformers_does(tiny, tmp_path, backend):
+    from transformers import AutoModelForCausalLM
+
+    prompt, options = [5, 6, 7], {"backend": backend, "dtype": "float32", "max_model_len": 64}
+    greedy = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    banned = load(tiny("llama"), **options).generate(prompt, **greedy).token_ids[:3]
+    folder = with_generation_config(tiny("llama"), tmp_path / "m", {"suppress_tokens": banned})
+    oracle = AutoModelForCausalLM.from_pretrained(folder)
+    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=8)[0, 3:].tolist()
+    assert not set(expected) & set(banned)
+    llm = load(folder, **options)
+    assert llm.generate(prompt, **greedy).token_ids == expected
+    assert llm.generate(prompt, **greedy, logit_bias={banned[0]: 100}).token_ids == expected
+
+
+def test_suppressed_tokens_that_are_no_ids_are_refused(tiny, tmp_path):
+    folder = with_generation_config(tiny("llama"), tmp_path / "m", {"suppress_tokens": ["<a>"]})
+    with pytest.raises(ModelError, match="suppress_tokens"):
+        load(folder, backend="torch")

@@ -178,3 +178,27 @@ def test_a_job_that_began_when_int4_meant_group_128_goes_on_so(batch):
     assert [json.loads(x)["xrun"]["model"] for x in OUT.read_text().splitlines()] == [began] * 4
     assert batch(ROWS, *job, "--overwrite")[0] == 0
     assert began not in OUT.read_text()
+
+
+def test_a_job_that_began_with_greedy_defaults_keeps_them(batch, tiny, tmp_path):
+    """The checkpoint says nothing about sampling. Older lines do not say what that meant."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "silent")
+    (folder / "generation_config.json").unlink()
+    job = ("-m", folder, "-o", OUT, "--max-tokens", 12, "--seed", 1)
+
+    def answers(*arguments):
+        assert batch(ROWS, *job, *arguments)[0] == 0
+        return texts(OUT.read_text())
+
+    def keep_first_line(*dropped):
+        line = json.loads(OUT.read_text().splitlines()[0])
+        line["xrun"] = {key: value for key, value in line["xrun"].items() if key not in dropped}
+        OUT.write_text(json.dumps(line) + "\n")
+        return line["custom_id"]
+
+    greedy, sampled = answers("--temperature", 0), answers("--overwrite")
+    assert all(greedy[key] != sampled[key] for key in greedy)
+    keep_first_line()
+    assert answers("--resume") == sampled
+    first = keep_first_line("default_sampling")
+    assert answers("--resume") == greedy | {first: sampled[first]}

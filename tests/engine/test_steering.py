@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.drive import finish, prompt, request, start, tokens_of, updates_for
+from tests.drive import answer, finish, prompt, request, start, tokens_of, updates_for
 from tests.oracle import reference_logits
+from xrun.sampling import Sampling
 
 ENGINES = pytest.mark.parametrize(
     "options", [{"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}], ids=str
@@ -76,3 +77,21 @@ def test_a_prompt_is_scored_once_though_it_is_cached_or_requeued(trained):
         requeued |= bool(found) and scored in engine.scheduler.waiting
     assert requeued
     assert_scored(found, trained.folder, text)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_quote_from_the_prompt_goes_on_greedily_with_and_without_drafts(trained, size):
+    tokens = trained.passage[20:50] + trained.passage[:12]
+    sampling = Sampling(temperature=1.2, presence_penalty=2, quote_tokens=size, seed=1)
+    engines = [start(trained.folder, **options) for options in ({"backend": "torch", "mtp": 0}, {})]
+    found, drafted = (answer(engine, tokens, 60, sampling) for engine in engines)
+    assert drafted == found
+    likeliest = reference_logits(trained.folder, tokens + found)[len(tokens) - 1 :].argmax(1)
+    is_likeliest = {True: [], False: []}
+    for at in range(1, len(found)):
+        last = found[max(at - size, 0) : at]
+        quotes = any(tokens[x : x + len(last)] == last for x in range(len(tokens)))
+        is_likeliest[quotes].append(found[at] == likeliest[at])
+    assert len(is_likeliest[True]) > 8
+    assert all(is_likeliest[True])
+    assert not all(is_likeliest[False])

@@ -88,7 +88,14 @@ class ResumeState:
     size: int = 0  # bytes to keep, which leaves out a torn last line
     newline: bytes = b""  # if the last of them lacks its own
     # This run's. None is not known, as a pipe's input is not, and is not compared.
-    job: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(_DIFFERENCES))
+    job: dict[str, str | None] = field(
+        default_factory=lambda: dict.fromkeys(_DIFFERENCES) | {"default_sampling": "sampled"}
+    )
+
+    @property
+    def is_greedy_by_default(self) -> bool:
+        """A job goes on as it began. One whose lines do not say how began with greedy decoding."""
+        return self.job["default_sampling"] == "greedy"
 
     def require(self, key: str, now: str) -> None:
         """Add a fact to this run's job, and refuse an output that was written with another."""
@@ -152,6 +159,8 @@ def _take(earlier: ResumeState, value: Any, number: int) -> None:
         ):
             earlier.digests[row] = row_digest
             earlier.facts.update((key, value["xrun"].get(key)) for key in _DIFFERENCES)
+            if facts.get("default_sampling") != "sampled":
+                earlier.job["default_sampling"] = "greedy"
             earlier.failed += value.get("error") is not None
         case _:
             raise _foreign(number, earlier.name)

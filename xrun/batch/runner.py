@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from queue import Empty, Queue
@@ -33,7 +34,9 @@ class BatchRunner:
         defaults: Settings,
         deliver: Callable[[Row, Answers | None], None],
         warn: Callable[[str], None],
+        greedy_by_default: bool = False,
     ) -> None:
+        self._greedy_by_default = greedy_by_default
         self._llm, self._defaults, self._deliver, self._warn = llm, defaults, deliver, warn
         self._open = 0
         self._ended: deque[tuple[Row, ChatRequest, list[End]]] = deque()
@@ -132,6 +135,9 @@ class BatchRunner:
         try:
             if not row.problem:
                 request = read_request(row.value, self._defaults)
+                config = self._llm.checkpoint.generation_config
+                if self._greedy_by_default and request.settings.leaves_sampling_open(config):
+                    request = replace(request, settings=replace(request.settings, temperature=0))
                 for key in request.ignored:
                     self._ignore(row, key)
                 return request, list(starmap(self._llm.prepare, request.choices()))

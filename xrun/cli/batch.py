@@ -139,7 +139,8 @@ def batch(
                 results.write(line.encode())
             report.count(row, answers)
 
-        runner = BatchRunner(llm, settings, report.count if dry_run else deliver, report.warn)
+        take = report.count if dry_run else deliver
+        runner = BatchRunner(llm, settings, take, report.warn, earlier.is_greedy_by_default)
         if dry_run:
             report.most_shown = sys.maxsize
             with report.counting("Checking", count):

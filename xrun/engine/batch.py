@@ -80,6 +80,7 @@ class Span(NamedTuple):
     unread: Sequence[int] = ()  # by the draft model, up to and with the first of `tokens`
     logprobs: int | None = None
     masks: Sequence[Any] = ()  # for the rows that are sampled, as a Constraint gives them
+    quoting: Sequence[bool] = ()  # for those rows: whether each goes on a quote, and so is greedy
     offset: int = 0  # from an index to its rotary position, after images
     following: int = -1  # the next token of a prompt that goes on
     positions: Any = None  # in place of the offset: int32 [tokens + 1, axes]

@@ -311,10 +311,12 @@ class Runner:
 
     def _send_sampling(self, spans: Sequence[Span], edges: list[int]) -> None:
         inputs = self.program.inputs.host
-        inputs["masked"][:], inputs["logprobs"][:] = 0, -1
+        inputs["masked"][:], inputs["greedy"][:], inputs["logprobs"][:] = 0, 0, -1
         for index, span in enumerate(spans):
             if span.logprobs is not None:
                 inputs["logprobs"][edges[index] : edges[index + 1]] = span.logprobs
+            if span.quoting:
+                inputs["greedy"][edges[index] : edges[index + 1]] = span.quoting
             for row, mask in enumerate(span.masks, edges[index]) if span.masks else ():
                 if mask is not None:
                     inputs["masked"][row] = 1

@@ -184,6 +184,7 @@ class Scheduler:
             tokens,
             logprobs=request.logprobs,
             masks=masks,
+            quoting=sequence.quoting(),
             offset=offset,
         )
 
@@ -207,7 +208,7 @@ class Scheduler:
             return span._replace(following=tokens[end])
         if (masks := self._masks(sequence)) is None:
             return None
-        return span._replace(logprobs=request.logprobs, masks=masks)
+        return span._replace(logprobs=request.logprobs, masks=masks, quoting=sequence.quoting())
 
     def _admit(self, reading: list[Sequence], most: float = inf) -> Sequence | None:
         """Give a slot, and pages for all its tokens, to the next that has up to `most` to read."""

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from xrun.engine.request import Finish, Request
@@ -56,6 +57,21 @@ class Sequence:
         del self.drafts[len(masks) - 1 :]
         return masks
 
+    def quoting(self) -> list[bool]:
+        """For the next token and the one after each draft: whether the answer quotes the prompt."""
+        sampling, written = self.request.sampling, len(self.tokens) - len(self.request.prompt)
+        size = sampling.quote_tokens
+        if not (size and sampling.temperature and written):
+            return []
+        last = self.tokens[-min(size, written) :]
+        text = _searchable(last + self.drafts)
+        ends = range(len(last), len(text) + 1)
+        return [text[max(end - size, 0) : end] in self._searchable_prompt for end in ends]
+
+    @cached_property
+    def _searchable_prompt(self) -> str:
+        return _searchable(self.request.prompt)
+
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Take samples until one differs from its draft or ends the answer. Gives those taken."""
         request, drafts, self.drafts = self.request, self.drafts, []
@@ -77,6 +93,11 @@ class Sequence:
         if request.constraint:
             request.constraint.advance(taken)
         return tuple(taken), finish
+
+
+def _searchable(tokens: Iterable[int]) -> str:
+    """A character for each token, since Python searches a string far faster than a list."""
+    return "".join(map(chr, tokens))
 
 
 def _salt_number(salt: str | None) -> int:

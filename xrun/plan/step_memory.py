@@ -54,6 +54,7 @@ class StepMemory:
                 "sampled_owners": (sampled,),
                 "sampled_tokens": (sampled,),
                 "masked": (sampled,),  # whether the row has a mask
+                "greedy": (sampled,),  # whether it is greedy, whatever its slot's settings
                 "logprobs": (sampled,),  # as TopLogits takes it
                 "candidates": (sampled,),  # the same, for a drafter
             },
@@ -103,6 +104,7 @@ class StepMemory:
                 histories=self.histories,
                 samples=out,
                 masked=None if drafter else self.inputs.device["masked"],
+                greedy=None if drafter else self.inputs.device["greedy"],
                 masks=self.masks,
                 split=split if self.group.size > 1 else None,
             )

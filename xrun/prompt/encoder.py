@@ -17,14 +17,14 @@ from xrun.answer.tools import FORMS, choose_form
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import UsageError, warn_about_prompt
+from xrun.errors import ModelError, UsageError, warn_about_prompt
 from xrun.images.parts import attach
 from xrun.images.source import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images import ImagePrompts, too_long
 from xrun.prompt.messages import Prompt, to_messages
 from xrun.prompt.tokenizer import Tokenizer
-from xrun.sampling import MOST_BIASES
+from xrun.sampling import BANNED, MOST_BIASES
 from xrun.settings import Settings
 
 
@@ -49,11 +49,24 @@ def known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[i
     return list(map(int, tokens))
 
 
+def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
+    """Tokens that the checkpoint forbids. Older ones list them in config.json."""
+    configs = checkpoint.config | checkpoint.generation_config
+    listed = configs.get("suppress_tokens") or []
+    if not (isinstance(listed, list) and all(type(token) is int for token in listed)):
+        raise ModelError(
+            f"The suppress_tokens of {checkpoint.name} are not a list of token ids.\n"
+            "Mend them in its generation_config.json."
+        )
+    return {token for token in listed if 0 <= token < vocab_size}
+
+
 class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._generation_config, self._vocab_size = checkpoint.generation_config, plan.vocab_size
         self.tokenizer = Tokenizer(checkpoint, checkpoint.name, plan.image_token_id)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
+        self._suppressed = _suppressed_tokens(checkpoint, plan.vocab_size)
         self.images = ImagePrompts(checkpoint, plan)
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)
 
@@ -135,10 +148,10 @@ class PromptEncoder:
         biased = known_ids(map(int, given), size, "--logit-bias", "logit_bias")
         stops = known_ids(settings.stop_token_ids or (), size, "--stop-token-ids", "stop_token_ids")
         stop_ids = frozenset(stops) | (set() if settings.ignore_eos else self._vocabulary.stop_ids)
-        if len(stop_ids.union(biased)) > MOST_BIASES:
+        if len(stop_ids.union(biased, self._suppressed)) > MOST_BIASES:
             raise UsageError(
                 f"--logit-bias and --stop-token-ids may name {MOST_BIASES:,} tokens between them, "
-                "the model's own end tokens included.",
+                "the model's own end and suppressed tokens included.",
                 param="logit_bias" if biased else "stop_token_ids",
             )
         if settings.schema is not None and (cutting := list(filter(self._is_in_json, stops))):
@@ -148,6 +161,7 @@ class PromptEncoder:
                 param="stop_token_ids",
             )
         bias = dict(zip(biased, map(float, given.values()), strict=True))
+        bias |= dict.fromkeys(self._suppressed, BANNED)
         return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
 
     def _is_in_json(self, token: int) -> bool:
