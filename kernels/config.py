@@ -53,7 +53,7 @@ class KernelConfig:
             scores = divide_up(queries, teams)
             if sums <= self.queries and scores <= self.queries // 2:
                 # The registers hold about 2.5 floats a lane for each of `self.queries`.
-                keys = 2 * LANES  # raw and decoded
+                keys = 2 * LANES  # a run of keys as it is loaded, and again as floats
                 crowded = sums + scores + keys > 2.5 * self.queries
                 constants |= {"kTeams": teams, "kResident": True, "kCrowded": crowded}
                 return replace(self, parts=teams * self.parts).kernel("attention", **constants)

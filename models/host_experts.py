@@ -27,7 +27,7 @@ from xrun.models.layers import MLP
 from xrun.models.moe import Experts
 from xrun.models.step import Placement, Step
 
-_ROWS_AN_EXPERT = 8  # on average, from which sending a layer up is reckoned to pay
+_ROWS_AN_EXPERT = 8  # on average, from which sending a layer up is estimated to pay
 
 
 @dataclass

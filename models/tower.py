@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.errors import XrunWarning, first_line, lack_of_memory
+from xrun.errors import XrunWarning, device_fault, first_line
 from xrun.kernels.ops.torch_attention import until_finite
 from xrun.kernels.packed import FLOATS
 from xrun.kernels.runtime.sycl_backend import OPENCL_ADVICE
@@ -162,7 +162,7 @@ class Tower(ABC):
             try:
                 return until_finite(partial(F.scaled_dot_product_attention, q, k, v))
             except RuntimeError as error:
-                if lack_of_memory(error):
+                if device_fault(error):
                     raise
                 self._fused = False
                 problem = f"torch's attention fails in the vision tower: {first_line(error)}."

@@ -247,7 +247,7 @@ class PagedAttention(Op):
 
     @property
     def _similar_case(self) -> partial[Self]:
-        """Lacks `ranges` and `window`."""
+        """A small case of this op's kind. The caller gives it `ranges` and `window`."""
         return partial(
             self.case,
             kind=self.pages.kind,

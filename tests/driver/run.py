@@ -14,7 +14,7 @@ from xrun.cli.main import main, own_the_process
 def card_names(text):
     names = text.lower().split(",")
     if not set(names) <= STUB_CARDS.keys():
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(STUB_CARDS)}")
+        raise argparse.ArgumentTypeError(f"a CARD is one of {', '.join(STUB_CARDS)}")
     return names
 
 
@@ -32,7 +32,9 @@ def run():
             Machine(sysroot).plug(name, taken_mib=arguments.taken)
         own_the_process()
         code = main(arguments.command)
-        counts = [f"{card.name}: {card.launches():,} launches" for card in all_cards()]
+        # The other ranks' launches are counted in their own processes.
+        used = [card for card in all_cards() if card.launches()] or all_cards()
+        counts = [f"{card.name}: {card.launches():,} launches" for card in used]
     summary = "; ".join(counts) or "No card: 0 launches"
     print(f"{summary} reached the stub. The CPU did the arithmetic.", file=sys.stderr, flush=True)
     sys.stdout.flush()

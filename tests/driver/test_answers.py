@@ -28,7 +28,8 @@ def test_a_hybrid_with_drafts_gives_transformers_tokens(machine, trained, expect
     engine = start(trained.folder, mtp=4, dtype="bfloat16", quantization="int8", max_num_seqs=2)
     queue, log = engine.runner.backend.queue, StubLog()
     assert (engine.plan.device, engine.runner.backend.refused) == ("xpu:0", set())
-    assert queue.graphs - 1 == engine.plan.memory.graphs >> 22 > 0  # One proves that graphs work.
+    planned = engine.plan.memory.graphs // (4 << 20)
+    assert queue.graphs - 1 == planned > 0  # The start-up check of graphs builds one of its own.
     graphs = queue.graphs
     log.launches()
 

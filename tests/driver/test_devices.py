@@ -32,8 +32,9 @@ def test_beside_a_desktop_a_plan_leaves_the_reserve_free(machine):
 
 def test_a_card_that_is_full_is_refused_by_the_plan(machine, trained):
     machine.plug("b580", taken_mib=11_500)
-    with pytest.raises(ModelError, match=r"B580 Graphics has 0\.0 MiB for it"):
+    with pytest.raises(ModelError, match=r"(?s)of its 11\.93 GiB is free.*closing other") as caught:
         xrun.make_plan(trained.folder)
+    assert "-tp" not in caught.value.args[0]
 
 
 def test_an_a770_holds_the_largest_tensor_and_little_more(machine):

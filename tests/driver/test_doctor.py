@@ -43,12 +43,13 @@ def test_every_kernel_case_reaches_a_card(machine, capsys, name):
     assert len(StubLog().launches()) >= report["kernels"]["cases"] > 200
 
 
-def test_sums_between_two_cards(machine, capsys):
+def test_sums_between_two_cards_of_which_one_is_nearly_full(machine, capsys):
     """gloo stands in for xccl."""
     machine.plug("a770")
-    machine.plug("a770")
+    machine.plug("a770", taken_mib=15_500)
     report, problems = examine(capsys, "-tp", "2")
-    assert (problems, report["chosen"]) == ("", ["xpu:0", "xpu:1"])
+    assert (len(report["problems"]), report["chosen"]) == (1, ["xpu:0", "xpu:1"])
+    assert problems.startswith("warning: xpu:1 has only")
     assert report["collectives"]["ranks"] == 2
 
 

@@ -155,7 +155,7 @@ def test_a_device_that_cannot_be_built_for_fails():
         listings_of([ops.Gather.case], XE, "no-such-gpu")
 
 
-def test_the_report_reckons_a_large_matmul_by_its_bytes(models):
+def test_the_report_estimates_a_large_matmul_by_its_bytes(models):
     work = report.WORKS[0]
     lines = report.lines_of(report.trace(models["27B"], "auto", work), work.context, "bmg-g21")
     (head,) = (line for line in lines if line.name == "matmul bfloat16 248320×5120")

@@ -97,3 +97,11 @@ def test_a_short_context_is_no_answer_where_weights_can_move(tmp_path):
     plan = plan_on("a770", tmp_path)
     assert plan.max_model_len >= 32768
     assert (plan.disk_table_bytes, plan.host_weights) == (201088 * 2880 * 2, None)
+
+
+def test_the_default_context_is_the_longest_that_fits(tmp_path):
+    folder, options = MODELS["27B"].write(tmp_path), {"max_num_seqs": 1, "mtp": 0}
+    context = plan_on("b60", folder, **options).max_model_len
+    assert plan_on("b60", folder, max_model_len=context, **options).max_model_len == context
+    with pytest.raises(ModelError, match="needs"):
+        plan_on("b60", folder, max_model_len=context + 1024, **options)

@@ -50,6 +50,11 @@ class Device:
         """The most that a plan may take."""
         return self.free if self.is_cpu else max(self.free - GPU_RESERVE, 0)
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it is a GPU of which other programs hold over a tenth."""
+        return not self.is_cpu and self.free < 0.9 * self.total
+
     def budget(self, utilization: float) -> int:
         return min(int(self.total * utilization), self.usable)
 

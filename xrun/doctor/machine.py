@@ -23,7 +23,9 @@ from xrun.io.child import ChildError
 from xrun.kernels import ipex
 from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, runtime_version
 from xrun.ranks.collectives import CHOICE
+from xrun.sizes import format_size
 
+_LEAST_ROOM = 1 << 30  # what the default model needs
 _ADAPTER = "SYCL_UR_USE_LEVEL_ZERO_V2"
 
 
@@ -65,7 +67,14 @@ def examine(device: str, backend: str, ranks: int | None) -> Report:
         report.add(problem, stops=found.unusable and device.startswith("xpu"))
     if report.ok:
         with report.checking():
-            report.chosen = [each.id for each in choose_devices(device, ranks)]
+            chosen = choose_devices(device, ranks)
+            report.chosen = [each.id for each in chosen]
+            for gpu in (each for each in chosen if not each.is_cpu and each.usable < _LEAST_ROOM):
+                report.add(
+                    f"{gpu.id} has only {format_size(gpu.free)} free, too little for most models.\n"
+                    "Close other programs on it. `xrun ps` lists the models that xrun keeps.",
+                    stops=False,
+                )
     _check_software(report, backend)
     if report.ok:
         with report.checking():

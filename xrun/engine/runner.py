@@ -30,6 +30,7 @@ from xrun.engine.host_pool import HostPool
 from xrun.engine.recorded_steps import RecordedSteps
 from xrun.engine.request import Image
 from xrun.errors import RunError
+from xrun.kernels import xpu
 from xrun.kernels.backend import Backend, Run, TorchBackend
 from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.config import config_for
@@ -114,6 +115,8 @@ class Runner:
         self.heartbeats = 0  # grows while a long step makes progress
         self._host = HostPool(self.program.cache, plan.offloading or Offloading())
         if plan.builds_graphs:  # A graph takes memory, which must not run out in an answer.
+            if backend.workspace.device.type == "xpu":
+                xpu.empty_cache()  # The driver cannot take what torch keeps of the load's scratch.
             self._recorded.record_usual(progress)
 
     def run(

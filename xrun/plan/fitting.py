@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from xrun.devices.device import Device, recognize
+from xrun.devices.device import GPU_RESERVE, Device, recognize
 from xrun.errors import ModelError, TooLargeError, UsageError
 from xrun.kernels.backend import trace
 from xrun.kernels.config import KernelConfig
@@ -27,6 +27,7 @@ from xrun.plan.step_sizes import StepShape
 from xrun.sizes import format_size
 
 _MOST_SLOTS = 16
+_MOST_ADVISED_RANKS = 8
 _AMPLE_SNAPSHOTS = 16  # for two first turns, each with three side requests
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
@@ -39,27 +40,10 @@ def fit(
 
     `makes_way` says that weights can leave the card, so a short context is no answer.
     """
-    plan = _with_context(plan, options, models.target, makes_way)
-    allowed, has_room = plan.max_model_len, plan.memory.available > plan.memory.weights
-    may_shorten = has_room and not (makes_way or options.max_model_len)
-    # Attention's buffers grow with the context, and may leave no room for pages.
-    while may_shorten and plan.max_model_len // 4 >= _SHORTEST_CONTEXT:
-        with suppress(TooLargeError):
-            return _fit(plan, options, models, device, makes_way, allowed)
-        plan = replace(plan, max_model_len=plan.max_model_len // 4)
-    return _fit(plan, options, models, device, makes_way, allowed)
-
-
-def _fit(
-    plan: Plan,
-    options: EngineOptions,
-    models: Models,
-    device: Device,
-    makes_way: bool,
-    allowed_context: int,
-) -> Plan:
-    model = models.target
+    model, unsized = models.target, plan
+    plan = _with_context(plan, options, model, makes_way)
     plan = _with_slots(plan, options.max_num_seqs, options)
+    allowed_context = plan.max_model_len
     spare = plan.memory.available - plan.memory.weights
     if spare <= 0 and not options.max_num_seqs:
         plan = _with_slots(plan, 1, options)
@@ -70,6 +54,8 @@ def _fit(
     while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
         plan = _with_slots(plan, plan.max_num_seqs // 2, options)
         needs = _Needs(plan, models)
+    if not (options.max_model_len or makes_way):
+        plan, needs = _with_context_that_fits(plan, needs, models)
     slots, per_slot = plan.max_num_seqs, plan.geometry.pages_per_slot
     if needs.largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
@@ -94,13 +80,17 @@ def _fit(
     pages, kv_cache = plan.num_pages, sizes.of(plan)
     context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     if context < least:
+        if options.max_model_len and not makes_way:  # A shorter context has smaller buffers too.
+            with suppress(TooLargeError):
+                unasked = replace(options, max_model_len=None, max_num_seqs=slots)
+                context = fit(unsized, unasked, models, device, makes_way).max_model_len
         fixes = _smaller(plan, options, model, device, context, total)
         host = plan.host_weights
         moved = f", beside {format_size(host.bytes)} of experts on the host" if host else ""
         error = TooLargeError(
             f"{options.model} needs {format_size(total)} at a context of {least:,} "
             f"({format_size(plan.memory.weights)} of it weights{moved}), and {device.name} has "
-            f"{format_size(plan.memory.available)} for it.\n"
+            f"{format_size(plan.memory.available)} for it.{_why_less(device)}\n"
             f"Try {', '.join(fixes)}{' or ' * bool(fixes)}a smaller model."
         )
         error.excess = total - plan.memory.available
@@ -180,13 +170,37 @@ class _Needs:
         self.decode = [item for x in stages for item in traces[x] if isinstance(item, Launch)]
         self.graphs = _graph_bytes(program, config) if plan.builds_graphs else 0
 
+    @property
+    def besides_pages(self) -> int:
+        return self.workspace + self.state + self.graphs
+
     def within(self, room: int) -> bool:
-        needed = self.workspace + self.state + self.graphs
-        return needed <= room and self.largest <= LARGEST_TENSOR
+        return self.besides_pages <= room and self.largest <= LARGEST_TENSOR
+
+
+def _with_context_that_fits(plan: Plan, needs: _Needs, models: Models) -> tuple[Plan, _Needs]:
+    """Attention's buffers grow with the context, so a shorter one also leaves more for pages."""
+
+    def bytes_left(plan: Plan, needs: _Needs) -> int:
+        pages = needs.page_sizes.least(plan, plan.max_model_len)
+        return plan.memory.available - plan.memory.weights - needs.besides_pages - pages
+
+    at_longest = bytes_left(plan, needs)
+    if at_longest >= 0 or plan.max_model_len <= _SHORTEST_CONTEXT:
+        return plan, needs
+    shortest = replace(plan, max_model_len=_SHORTEST_CONTEXT)
+    shortest_needs = _Needs(shortest, models)
+    at_shortest = bytes_left(shortest, shortest_needs)
+    if at_shortest <= 0:
+        return shortest, shortest_needs
+    # Both grow about linearly. If this is a little too long, the pages that fit shorten it.
+    more = (plan.max_model_len - _SHORTEST_CONTEXT) * at_shortest // (at_shortest - at_longest)
+    plan = replace(plan, max_model_len=_SHORTEST_CONTEXT + more - more % plan.block_size)
+    return plan, _Needs(plan, models)
 
 
 def _graph_bytes(program: StepProgram, config: KernelConfig) -> int:
-    """Tracing every shape would take seconds, so the largest of a stage stands for the others."""
+    """Tracing every shape takes seconds, so each counts as the largest shape of its stage."""
     shapes, total = program.usual_shapes(), 0
     for stage in {shape.stage for shape in shapes}:
         alike = [shape for shape in shapes if shape.stage == stage]
@@ -231,6 +245,15 @@ def _with_slots(plan: Plan, slots: int | None, options: EngineOptions) -> Plan:
     return replace(plan, max_num_seqs=slots, cached_prefixes=prefixes, max_num_batched_tokens=chunk)
 
 
+def _why_less(device: Device) -> str:
+    if not device.is_crowded:
+        return ""
+    return (
+        f" Only {format_size(device.free)} of its {format_size(device.total)} is free, and "
+        f"{format_size(GPU_RESERVE)} of that is a reserve."
+    )
+
+
 def _smaller(
     plan: Plan, options: EngineOptions, model: Decoder, device: Device, fitting: int, total: int
 ) -> list[str]:
@@ -238,7 +261,9 @@ def _smaller(
     budget, ranks = plan.memory.available, plan.tensor_parallel_size
     weights_fit = plan.memory.weights < budget
     quantizable = plan.quantizes_at_load or plan.quantization == "none"
+    enough_ranks = max(divide_up(total * ranks, budget or 1), ranks + 1)
     helps = {
+        "closing other programs on the GPU": device.is_crowded,
         f"--max-model-len {fitting}": fitting > 0,
         "--quantization int4": quantizable and plan.quantization != "int4",
         "--kv-cache-dtype fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
@@ -248,7 +273,7 @@ def _smaller(
         "no --draft": plan.drafter_bytes,
         "a lower --max-image-pixels": weights_fit and model.tower,
         "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
-        f"-tp {max(divide_up(total * ranks, budget or 1), ranks + 1)}": not device.is_cpu,
+        f"-tp {enough_ranks}": not device.is_cpu and enough_ranks <= _MOST_ADVISED_RANKS,
         "a lower --kv-offloading-size": budget < device.budget(options.gpu_memory_utilization),
         "a higher --gpu-memory-utilization": total <= device.usable,
     }

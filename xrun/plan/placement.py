@@ -17,7 +17,7 @@ from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
 AMPLE_CONTEXT = 32768  # Experts make way for this much, unless another is asked for.
-HOST_GB_PER_S = 60  # what a desktop's two channels of DDR5 are reckoned to give
+HOST_GB_PER_S = 60  # what a desktop's two channels of DDR5 are estimated to give
 _HOST_SHARE = 0.9  # of its free memory
 
 
