@@ -49,6 +49,16 @@ def test_a_rank_that_is_lost_while_idle_ends_it_with_4(python, tiny):
     assert "Rank 1 was lost while idle" in command.err
 
 
+def test_a_rank_that_freezes_while_idle_ends_it_with_4(python, tiny):
+    command, http = started(python, "--model", tiny("llama"), "-tp", 2, "--step-timeout", 3)
+    assert http.get("/health").status_code == 200
+    (rank,) = command.process.children()
+    rank.suspend()
+    command.wait_for(lambda: http.get("/health").status_code == 503)
+    assert command.finish() == 4
+    assert "Rank 1 (cpu) stalled while idle" in command.err
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

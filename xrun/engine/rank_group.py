@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -27,7 +27,7 @@ from xrun.progress import Advance, Progress
 from xrun.ranks.channel import ClosedError
 from xrun.ranks.collectives import CHOICE, connect, wants_host_memory
 from xrun.ranks.processes import WorkerProcesses
-from xrun.ranks.watchdog import TICK_S, DeviceThread, StallTimer
+from xrun.ranks.watchdog import TICK_S, DeviceThread, IdleTimer, StallTimer
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ class RankGroup:
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
         self._failure: XrunError | None = None
+        self._idle = IdleTimer()
         self._thread = DeviceThread()
         self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
         self._end = weakref.finalize(self, _end, self._thread, self._workers)
@@ -85,11 +86,16 @@ class RankGroup:
         return bool(self._finish())
 
     def check(self) -> None:
-        """Between steps: raise if a rank has been lost."""
-        if self._workers and not self.is_closed and self._workers[0].loss("while idle"):
-            self._during = "while idle"
-            self._thread.start(self._thread.ending.wait)  # The first tick finds the loss again.
-            self._finish()
+        """Between steps: raise if a rank has been lost, or has been frozen for the deadline."""
+        if not self._workers or self.is_closed:
+            return
+        workers, during, deadline_s = self._workers[0], "while idle", self._plan.step_timeout
+        if error := workers.loss(during):
+            self._fail(error)
+        still = self._idle.note({rank: workers.heartbeat(rank) for rank in workers.ranks})
+        frozen = [rank for rank, seconds in still.items() if seconds >= max(deadline_s, _FROZEN_S)]
+        if frozen and deadline_s:
+            self._fail(self._stall(frozen, during, deadline_s))
 
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
@@ -111,15 +117,18 @@ class RankGroup:
         try:
             return self._await(self._during, self._plan.step_timeout, self._heartbeats)
         except BaseException as error:
-            # The ranks are out of step, or the device's state is unknown.
-            self._failure = error if isinstance(error, XrunError) else None
-            self.close(failed=True)
-            if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
-                self.runner.backend.abandon()
-            if isinstance(error, RunError) and not isinstance(error, DeviceError):
-                self._failure = DeviceError(str(error))
-                raise self._failure from error
-            raise
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """The ranks are out of step, or the device's state is unknown."""
+        self._failure = error if isinstance(error, XrunError) else None
+        self.close(failed=True)
+        if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
+            self.runner.backend.abandon()
+        if isinstance(error, RunError) and not isinstance(error, DeviceError):
+            self._failure = DeviceError(str(error))
+            raise self._failure from error
+        raise error
 
     def _heartbeats(self) -> int:
         # After a reset a wait may never end, and the deadline would blame a slow machine.

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Outcome = tuple[Any, BaseException | None]
 
 TICK_S = 0.1
+_LONGEST_LOOK_S = 1.0
 
 
 class DeviceThread:
@@ -70,6 +72,25 @@ class StallTimer:
         self._ticks = self._ticks + 1 if count == self._count else 0
         self._count = count
         return self._ticks * TICK_S
+
+
+class IdleTimer:
+    """How long each counter has stood still, for one who looks at them now and then."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, int] = {}
+        self._seconds: dict[int, float] = {}
+        self._looked = monotonic()
+
+    def note(self, counts: dict[int, int]) -> dict[int, float]:
+        # A long gap between two looks may be time for which the whole run was suspended.
+        passed = min(monotonic() - self._looked, _LONGEST_LOOK_S)
+        self._seconds = {
+            key: self._seconds[key] + passed if count == self._counts.get(key) else 0.0
+            for key, count in counts.items()
+        }
+        self._counts, self._looked = counts, monotonic()
+        return self._seconds
 
 
 def _work(jobs: SimpleQueue[Callable[[], Any] | None], outcomes: SimpleQueue[_Outcome]) -> None:
