@@ -78,8 +78,10 @@ def test_a_tool_may_return_an_image(agent, path):
 def test_images_pass_the_guard(agent, path, tmp_path):
     (file := tmp_path / "page.png").write_bytes(encoded(noise(32, 32)))
     for url in (str(file), file.as_uri(), f"{agent.url}/health"):
-        found = agent.http.post(path, json=with_result(path, url))
-        assert (found.status_code, found.json()["error"]["code"]) == (400, "image_not_allowed")
+        with prompts(agent) as read:
+            assert agent.http.post(path, json=with_result(path, url)).status_code == 200
+        assert all("only from a data: URL" in x and "<|image_pad|>" not in x for x in read)
+        assert read or path == COUNT
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -79,7 +79,7 @@ def test_a_connection_that_was_reset_is_not_kept(answered):
     ],
 )
 def test_a_refused_body_is_freed_with_no_collection(llama, monkeypatch, path, body):
-    references, parse = [], service._parse
+    references, parse = [], service.parse_body
 
     class Body(dict):
         """Unlike a dict, it takes a weak reference."""
@@ -89,7 +89,7 @@ def test_a_refused_body_is_freed_with_no_collection(llama, monkeypatch, path, bo
         parsed.update(parse(data))
         return parsed
 
-    monkeypatch.setattr(service, "_parse", noting)
+    monkeypatch.setattr(service, "parse_body", noting)
     gc.disable()
     try:
         assert llama.http.post(path, content=body).status_code == 400

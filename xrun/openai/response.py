@@ -1,7 +1,7 @@
 """The body of a response."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -17,16 +17,35 @@ def response_body(
     request: ChatRequest, completions: Sequence[Completion], model: str, key: str, decode: Decode
 ) -> dict[str, Any]:
     """`completions` answer the request's choices. `decode` spells a prompt that is echoed."""
-    choices = []
+    body = lazy_response_body(request, completions, model, key, decode)
+    return body | {"choices": list(body["choices"])}
+
+
+def lazy_response_body(
+    request: ChatRequest, completions: Sequence[Completion], model: str, key: str, decode: Decode
+) -> dict[str, Any]:
+    """Its `choices` are an iterator, so that a writer holds one at a time."""
+    choices = _choices(request, completions, decode)
+    return heading(request, model, key) | {"choices": choices, "usage": usage(request, completions)}
+
+
+def _choices(
+    request: ChatRequest, completions: Sequence[Completion], decode: Decode
+) -> Iterator[dict[str, Any]]:
+    echo: str | None = None
+    echo_columns: dict[str, Any] = {}
     for index, completion in enumerate(completions):
-        if request.continues:
-            choice = _text_choice(completion, echoed(request, index, decode))
-        else:
+        if not request.continues:
             choice = _chat_choice(completion)
+        else:
+            if index % request.n == 0:  # The first choice of a prompt.
+                echo = echoed(request, index, decode)
+                is_scored = echo is not None and completion.logprobs is not None
+                echo_columns = logprob_columns((is_scored and completion.prompt_logprobs) or [])
+            choice = _text_choice(completion, echo or "", echo_columns)
         if completion.prompt_logprobs and not (request.echo and completion.logprobs):
             choice["prompt_logprobs"] = completion.prompt_logprobs
-        choices.append({"index": index, **choice, "finish_reason": completion.finish_reason})
-    return heading(request, model, key) | {"choices": choices, "usage": usage(request, completions)}
+        yield {"index": index, **choice, "finish_reason": completion.finish_reason}
 
 
 def heading(request: ChatRequest, model: str, key: str) -> dict[str, Any]:
@@ -85,10 +104,9 @@ def _chat_choice(completion: Completion) -> dict[str, Any]:
     return {"message": message, "logprobs": None if logprobs is None else {"content": logprobs}}
 
 
-def _text_choice(completion: Completion, echo: str | None) -> dict[str, Any]:
-    before = (completion.prompt_logprobs or []) if echo is not None else []
-    own = completion.logprobs
-    return {
-        "text": (echo or "") + completion.text,
-        "logprobs": None if own is None else logprob_columns(before + own),
-    }
+def _text_choice(completion: Completion, echo: str, echo_columns: Object) -> dict[str, Any]:
+    logprobs = None
+    if completion.logprobs is not None:
+        own = logprob_columns(completion.logprobs, sum(map(len, echo_columns["tokens"])))
+        logprobs = {name: echo_columns[name] + column for name, column in own.items()}
+    return {"text": echo + completion.text, "logprobs": logprobs}

@@ -40,7 +40,7 @@ def make_app(
         for (method, path), handler in (ROUTES | native.ROUTES).items()
     ]
     app: ASGIApp = RequestGuard(
-        Router(routes, redirect_slashes=False, default=_no_route), options.api_key, log, report
+        Router(routes, redirect_slashes=False, default=_no_route), service, log, report
     )
     if origins := [each.rstrip("/") for each in options.allowed_origins or ()]:
         # Outside the key's guard, since a browser asks leave without the key.

@@ -14,7 +14,7 @@ from xrun.answer.events import End, PromptProgress, Reasoning, Text, ToolCall
 from xrun.answer.reasoning import Piece
 from xrun.errors import RunError, TooLongError, UsageError, XrunError, first_line, warn_about_prompt
 from xrun.fields import declared
-from xrun.images.parts import embed, has_images, image_part, part_source
+from xrun.images.parts import ContentPart, convert_images, embed, image_part
 from xrun.io.json_input import MAX_JSON_BYTES
 from xrun.prompt.chat_model import ModelInfo
 from xrun.prompt.messages import Prompt
@@ -206,17 +206,14 @@ def _body(prompt: Prompt, settings: Settings) -> bytes:
     def inline(source: object) -> object:
         return source if str(source).startswith("data:") else embed(source, settings.fetch_images)
 
-    def with_images_inline(message: Any) -> object:
-        if not has_images([message]):
-            return message
-        parts = ((part, part_source(part)) for part in message["content"])
-        return message | {"content": [x if s is None else image_part(inline(s)) for x, s in parts]}
+    def inline_part(source: object, is_result: bool) -> list[ContentPart]:
+        return [image_part(inline(source))]
 
     table = declared(Settings)
     given = {name: x for name, x in vars(settings).items() if x != table[name].default}
     if images := given.pop("images", None):
         given["images"] = list(map(inline, images))
-    sent = prompt if isinstance(prompt, str) else list(map(with_images_inline, prompt))
+    sent = prompt if isinstance(prompt, str) else convert_images(list(prompt), inline_part)
     if len(body := json.dumps({"prompt": sent, "settings": given}).encode()) > MAX_JSON_BYTES:
         raise TooLongError(
             f"A served model takes {MAX_JSON_BYTES // 2**20} MiB at once, images included.\n"

@@ -8,13 +8,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from xrun.answer.completion import Completion
+from xrun.answer.events import End
 from xrun.errors import UsageError
 from xrun.openai.chunks import ChatChunks, TextChunks
-from xrun.openai.response import echoed, heading, response_body, usage
+from xrun.openai.request import ChatRequest
+from xrun.openai.response import Decode, echoed, heading, lazy_response_body, usage
 from xrun.serve.errors import HttpError
 from xrun.serve.exchange import Exchange
 from xrun.serve.service import Service
-from xrun.serve.wire import event_stream, json_response, sse
+from xrun.serve.wire import event_stream, json_pieces, sse
 
 _DEFAULT_TEXT_TOKENS = 16  # as OpenAI's
 
@@ -45,7 +47,8 @@ async def _answer(
     exchange = service.reserve(http)
     exchange.reuses = body.get("cache_prompt") is not False  # llama.cpp's name
     asked = body | {"max_tokens": 1} if only_echo else body
-    await service.submit(exchange, await service.aside(service.read_request, asked, continues))
+    request = await service.aside(service.read_request, asked, continues)
+    await service.submit(http, exchange, request)
     if streams:
         options = body.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
@@ -54,9 +57,7 @@ async def _answer(
     if only_echo:
         ended = list(map(_without_answer, ended))
     name, decode = service.names[0], service.llm.tokenizer.spell
-    return await service.aside(
-        lambda: json_response(response_body(exchange.request, ended, name, exchange.key, decode))
-    )
+    return await service.respond(lazy_response_body(request, ended, name, exchange.key, decode))
 
 
 def _without_answer(completion: Completion) -> Completion:
@@ -69,22 +70,33 @@ def _without_answer(completion: Completion) -> Completion:
     )
 
 
+def _chunkers(request: ChatRequest, decode: Decode) -> list[ChatChunks | TextChunks]:
+    if not request.continues:
+        return [ChatChunks() for _ in range(request.n)]
+    firsts = range(0, len(request.prompts) * request.n, request.n)
+    echoes = [echoed(request, first, decode) for first in firsts]
+    return [TextChunks(request, echo) for echo in echoes for _ in range(request.n)]
+
+
 async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> AsyncIterator[str]:
     request, decode = exchange.request, service.llm.tokenizer.spell
     head = heading(request, service.names[0], exchange.key)
     if not request.continues:
         head["object"] += ".chunk"
     head |= {"usage": None} if with_usage else {}
-    choices = [
-        TextChunks(request, echoed(request, index, decode)) if request.continues else ChatChunks()
-        for index in range(exchange.places)
-    ]
+    choices = await service.aside(_chunkers, request, decode, kind="text")
     try:
         async for index, event in exchange.events():
             if event is None:
                 # Some clients do not count a comment, and those that ask for usage can read a chunk
                 # with no choices. An empty delta would pass for the first token.
                 yield ": keep-alive\n\n" + (sse(head | {"choices": []}) if with_usage else "")
+            elif isinstance(event, End) and event.completion.prompt_logprobs:  # It is large.
+                choice = await service.aside(choices[index].take, event, kind="text")
+                chunk = head | {"choices": iter([{"index": index, **(choice or {})}])}
+                async for piece in service.written("data: ", json_pieces(chunk)):
+                    yield piece
+                yield "\n\n"
             elif choice := choices[index].take(event):
                 yield sse(head | {"choices": [{"index": index, **choice}]})
         if with_usage:

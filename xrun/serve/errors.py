@@ -16,6 +16,7 @@ _KINDS = {
     403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
@@ -43,6 +44,7 @@ class HttpError(XrunError):
             body["type"] = "error"
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
+            408: {"Connection": "close"},
             429: {"Retry-After": "1"},
             500: {"x-should-retry": "false"},  # The same request would fail the same way.
         }

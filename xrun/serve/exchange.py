@@ -11,9 +11,10 @@ from time import monotonic
 
 from xrun.answer.answer import Prepared
 from xrun.answer.completion import Completion
-from xrun.answer.events import End, Event, PromptProgress, Sink
+from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
 from xrun.openai.request import ChatRequest
 from xrun.serve.errors import HttpError
+from xrun.serve.limits import MOST_LOGPROBS, too_many_logprobs
 
 KEEP_ALIVE_S = 5.0
 
@@ -29,6 +30,11 @@ class Exchange:
         self.reuses = True  # whether it takes from the prefix cache, and adds to it
         self.prompt_tokens: list[int] = []  # of each choice
         self.ended: dict[int, Completion] = {}  # by choice
+        self.running = 0  # choices that the engine has, or is about to get
+        self.has_ended_one = asyncio.Event()
+        self.logprobs = 0  # that it holds, alternatives included
+        self._firsts: dict[int, Completion] = {}  # the first choice of each prompt, by its index
+        self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
         self._cancels: list[Callable[[], None]] = []
@@ -85,10 +91,39 @@ class Exchange:
         return [self.ended[index] for index in sorted(self.ended)]
 
     async def _next(self, due: float) -> tuple[int, Event | HttpError | None]:
+        if not self._events.empty():  # Or a backlog would be written with no turn for others.
+            await asyncio.sleep(0)
+            return self._events.get_nowait()
         with suppress(TimeoutError):
             async with asyncio.timeout(due - monotonic()):
                 return await self._events.get()
         return 0, None
 
     def _take(self, index: int, event: Event) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+        self._loop.call_soon_threadsafe(self._arrive, index, event)
+
+    def _arrive(self, index: int, event: Event) -> None:
+        if isinstance(event, TokenLogprobs):
+            self.logprobs += 1 + (self.request.settings.logprobs or 0)
+            if self.logprobs > MOST_LOGPROBS:
+                self.fail(too_many_logprobs())
+                return
+        if isinstance(event, End):
+            self.running -= 1
+            self.has_ended_one.set()
+            if self.request.settings.prompt_logprobs is not None:
+                self._share_prompt_logprobs(index, event)
+                return
+        self._events.put_nowait((index, event))
+
+    def _share_prompt_logprobs(self, index: int, end: End) -> None:
+        """Only a prompt's first choice has scored it, so the others' ends wait for that one's."""
+        if index % self.request.n == 0:
+            self._firsts[index] = end.completion
+        ends, self._early = [(index, end), *self._early], []
+        for number, each in ends:
+            if first := self._firsts.get(number - number % self.request.n):
+                shared = replace(each.completion, prompt_logprobs=first.prompt_logprobs)
+                self._events.put_nowait((number, End(shared, each.cause)))
+            else:
+                self._early.append((number, each))

@@ -5,19 +5,22 @@ import hmac
 import ipaddress
 import re
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xrun.errors import XrunError
-from xrun.io.json_input import MAX_JSON_BYTES
+from xrun.serve.bodies import BodyReader
+from xrun.serve.connections import most_connections
 from xrun.serve.errors import HttpError, as_http
 from xrun.serve.options import ServerOptions
+from xrun.serve.service import Service
 
 Log = Callable[[str], None]
+_SPARE_CONNECTIONS = 256
 
 
 def is_loopback(host: str) -> bool:
@@ -51,9 +54,14 @@ class RequestGuard:
     """Checks the key, reads the body, and runs the route for as long as its client stays."""
 
     def __init__(
-        self, app: ASGIApp, key: str | None, log: Log, report: Callable[[Exception], None]
+        self, app: ASGIApp, service: Service, log: Log, report: Callable[[Exception], None]
     ) -> None:
-        self._app, self._key, self._log, self._report = app, key, log, report
+        self._app, self._log, self._report = app, log, report
+        self._key, self._workers = service.options.api_key, service.workers
+        self._bodies = BodyReader()
+        # A connection with a whole request never gives way, so some must be left for /health.
+        connections = most_connections(service.options.max_open_requests)
+        self._places = connections - min(connections // 4, _SPARE_CONNECTIONS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, started = 0, monotonic()
@@ -68,8 +76,10 @@ class RequestGuard:
             scope = {**scope, "state": {"cleanup": cleanup, "exchange": None}}
             try:
                 self._require_key(scope)
-                if (body := await _read_body(scope, receive)) is not None:
-                    await self._run(scope, body, receive, noting)
+                body = await self._bodies.read(scope, receive, cleanup)
+                if body is not None:
+                    with self._place(scope), self._workers.serving():
+                        await self._run(scope, body, receive, noting)
             except Exception as error:
                 if not isinstance(error, XrunError):
                     self._report(error)
@@ -89,6 +99,17 @@ class RequestGuard:
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise HttpError(401, message, "invalid_api_key")
 
+    @contextmanager
+    def _place(self, scope: Scope) -> Iterator[None]:
+        if self._places <= 0 and scope["method"] == "POST":
+            message = "The server has too many open requests. Ask again later."
+            raise HttpError(429, message, "queue_full")
+        self._places -= 1
+        try:
+            yield
+        finally:
+            self._places += 1
+
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread = asyncio.Queue[Message]()
         unread.put_nowait({"type": "http.request", "body": body})
@@ -105,19 +126,6 @@ class RequestGuard:
             route.result()
 
 
-async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client left first."""
-    body, length = bytearray(), int(Headers(scope=scope).get("content-length", 0))
-    while max(length, len(body)) <= MAX_JSON_BYTES:
-        if (message := await receive())["type"] != "http.request":
-            return None
-        body += message["body"]
-        if not message.get("more_body") and len(body) <= MAX_JSON_BYTES:
-            return bytes(body)
-    limit = f"The body is larger than the limit of {MAX_JSON_BYTES // 2**20} MiB. Send less."
-    raise HttpError(413, limit, "body_too_large")
-
-
 def _line(scope: Scope, status: int, seconds: float) -> str:
     """Nothing in it is the client's text."""
     path = scope["path"] if "endpoint" in scope else "(no route)"
@@ -125,7 +133,7 @@ def _line(scope: Scope, status: int, seconds: float) -> str:
     if not ((exchange := scope["state"]["exchange"]) and exchange.prompt_tokens):
         return line
     ended = [each.usage for each in exchange.ended.values()]
-    if len(ended) < len(exchange.prompt_tokens):
+    if len(ended) < exchange.places:
         return f"{line}: cancelled"
     read, cached = sum(x.prompt_tokens for x in ended), sum(x.cached_tokens for x in ended)
     written = sum(each.completion_tokens for each in ended)

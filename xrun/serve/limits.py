@@ -1,20 +1,21 @@
 """What one request may ask of a server that others share."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.images.parts import has_images, image_part, part_source
+from xrun.images.parts import ContentPart, convert_images, count_images, image_part
 from xrun.images.source import ImageFile, locate_page, read_image
+from xrun.serve.errors import HttpError
 
 MOST_IMAGES = 64
 MOST_STOPS, LONGEST_STOP = 64, 256  # They are searched for on the engine's thread.
 MOST_TOOLS = 512
-# Compiling a grammar holds up other requests' prompts, for a time that grows with its square.
+MOST_LOGPROBS = 2**21  # in one response, alternatives included
+# The time to compile a grammar grows with its square.
 MOST_PROPERTIES, MOST_SCHEMA_BYTES = 1000, 2**20
 
 
@@ -47,24 +48,42 @@ def _beyond(key: str, limit: str) -> UsageError:
     return UsageError(message, param=key, code="limit_exceeded")
 
 
-def with_images_read(messages: Any, fetch: bool, folder: Path | None) -> Any:
-    """Reads them here, so that a slow URL holds up nobody else, and no path gets further."""
-    count = 0
+def too_many_logprobs() -> HttpError:
+    message = (
+        f"The response would be beyond this server's limit of {MOST_LOGPROBS:,} log-probabilities, "
+        "alternatives included. Ask for fewer alternatives, or split the request."
+    )
+    return HttpError(400, message, "limit_exceeded", "logprobs")
 
-    def read(part: object) -> object:
-        nonlocal count
-        if (source := part_source(part)) is None:
-            return part
-        if (count := count + 1) > MOST_IMAGES:
+
+def may_name_images(value: object) -> bool:
+    """For a body in any dialect, before it is read."""
+    if isinstance(value, dict):
+        named = any("image" in key for key in value) or value.get("type") == "image"
+        return named or any(map(may_name_images, value.values()))
+    return isinstance(value, list) and any(map(may_name_images, value))
+
+
+def with_images_read(messages: Any, fetch: bool, folder: Path | None, refusal: str = "") -> Any:
+    """Reads them here, so that a slow URL holds up nobody else, and no path gets further.
+
+    `refusal` says why this server takes no image. In a tool's result, a refused one is a note.
+    """
+    beyond, taken = count_images(messages) - MOST_IMAGES, 0
+
+    def read(source: object, is_result: bool) -> list[ContentPart]:
+        nonlocal beyond, taken
+        if refusal:
+            raise UsageError(refusal)
+        if is_result and beyond > 0:  # The oldest results go, since an agent needs its latest.
+            beyond -= 1
             raise _beyond("messages", f"{MOST_IMAGES} images")
-        return image_part(_read_allowed(source, fetch, folder))
+        taken += 1
+        if taken > MOST_IMAGES:
+            raise _beyond("messages", f"{MOST_IMAGES} images")
+        return [image_part(_read_allowed(source, fetch, folder))]
 
-    def each(message: Mapping[str, Any]) -> object:
-        if not has_images([message]):
-            return message
-        return {**message, "content": list(map(read, message["content"]))}
-
-    return list(map(each, messages)) if has_images(messages) else messages
+    return convert_images(messages, read)
 
 
 def _read_allowed(source: object, fetch: bool, folder: Path | None) -> ImageFile:

@@ -3,13 +3,12 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import copy_context
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from xrun.answer.events import End
+from xrun.answer.events import End, Event
 from xrun.errors import (
     PROMPT_WARNINGS,
     DeviceError,
@@ -19,14 +18,14 @@ from xrun.errors import (
     lack_of_memory,
 )
 from xrun.fields import Object, declared
-from xrun.images.parts import has_images, image_part, part_source
+from xrun.images.parts import image_part, needs_vision, part_source
 from xrun.openai.request import ChatRequest
 from xrun.prompt.messages import Prompt
 from xrun.serve.errors import OVERFLOW, HttpError
 from xrun.serve.exchange import Exchange
-from xrun.serve.limits import check_limits, with_images_read
+from xrun.serve.limits import check_limits
 from xrun.serve.protocol import PREFIX, VERSION, write_error, write_event
-from xrun.serve.service import Service
+from xrun.serve.service import Service, kind_of
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings
 
@@ -66,37 +65,46 @@ async def _look(
     service: Service, http: Request, count: Callable[[Prompt, Settings], int]
 ) -> Response:
     body = await service.read_json(http)
-
-    def look() -> object:
-        PROMPT_WARNINGS.set(warnings := list[str]())
-        return {"tokens": count(*_read(service, body)), "warnings": warnings}
-
-    return json_response(await service.aside(copy_context().run, look))
+    context, warnings = copy_context(), list[str]()
+    context.run(PROMPT_WARNINGS.set, warnings)
+    prompt, settings = await service.aside(context.run, _read, service, body)
+    kind = await service.aside(kind_of, [prompt], settings)
+    tokens = await service.aside(context.run, count, prompt, settings, kind=kind)
+    return json_response({"tokens": tokens, "warnings": warnings})
 
 
 async def _answer(service: Service, http: Request) -> Response:
     exchange = service.reserve(http)
     prompt, settings = await service.aside(_read, service, await service.read_json(http))
-    if (settings.images or has_images(prompt)) and not service.llm.plan.vision:
+    if not service.llm.plan.vision and (
+        settings.images or await service.aside(needs_vision, prompt)
+    ):
         raise UsageError("This server has not loaded a vision tower. Send only text.")
     request = ChatRequest(
         prompts=[prompt], settings=settings, n=1, continues=False, echo=False, ignored=[]
     )
-    await service.submit(exchange, request)
-    return event_stream(_events(exchange))
+    await service.submit(http, exchange, request)
+    return event_stream(_events(service, exchange))
 
 
-async def _events(exchange: Exchange) -> AsyncIterator[str]:
+async def _events(service: Service, exchange: Exchange) -> AsyncIterator[str]:
     try:
         async for _, event in exchange.events(progress=True):
-            yield sse(write_event(event))
+            if isinstance(event, End):  # With log-probabilities it is large.
+                yield await service.aside(_written, event, kind="text")
+            else:
+                yield _written(event)
     except HttpError as error:
         if error.status == 500:  # The answer's own fault, which its record reports.
-            yield sse(write_event(End(exchange.ended[0], None)))
+            yield _written(End(exchange.ended[0], None))
         elif error.code == "shutting_down":
             yield sse(write_error(RunError("The model was stopped during this answer. Ask again.")))
         else:
             yield sse(write_error(lack_of_memory(error) or DeviceError(*error.args)))
+
+
+def _written(event: Event | None) -> str:
+    return sse(write_event(event))
 
 
 def _read(service: Service, body: Object) -> tuple[Prompt, Settings]:
@@ -108,7 +116,6 @@ def _read(service: Service, body: Object) -> tuple[Prompt, Settings]:
         raise UsageError(f"This server has no setting {unknown[0][:40]!r}. Upgrade its xrun.")
     check_limits(given | {"response_format": given.get("schema")})
     fetch = service.defaults.fetch_images
-    read = partial(with_images_read, fetch=fetch, folder=service.options.allowed_local_media_path)
     changes: dict[str, Any] = dict.fromkeys(_FOR_TURNS) if given.get("raw") else {}
     match prompt:
         case [{"role": "system" | "developer"}, *_]:
@@ -117,9 +124,9 @@ def _read(service: Service, body: Object) -> tuple[Prompt, Settings]:
     if (images := given.get("images")) is not None:
         if not (isinstance(images, list) and images and all(isinstance(x, str) for x in images)):
             raise UsageError("images must be a list of data: URLs.", param="images")
-        (message,) = read([{"content": list(map(image_part, images))}])
+        (message,) = service.with_images_read([{"content": list(map(image_part, images))}])
         changes["images"] = list(map(part_source, message["content"]))
-    return read(prompt), replace(service.defaults, **changes)
+    return service.with_images_read(prompt), replace(service.defaults, **changes)
 
 
 def _with_own_errors(handler: Handler) -> Handler:

@@ -32,7 +32,9 @@ class ServerOptions:
         None, "A key that every route but /health asks for.", metavar="KEY", envvar="XRUN_API_KEY"
     )
     served_model_name: Sequence[str] | None = setting(
-        None, "The name that requests must use. Repeatable. Default: any name.", metavar="NAME"
+        None,
+        "The name that requests must use. Repeatable. Default: any but another model's.",
+        metavar="NAME",
     )
     allowed_origins: Sequence[str] | None = setting(
         None, "A web origin that may call, or *. Repeatable.", before=_spread, metavar="ORIGIN"

@@ -61,7 +61,7 @@ def _model(service: Service, name: str) -> dict[str, Any]:
 async def tokenize(service: Service, http: Request) -> Response:
     tokens = await service.aside(encode, service, await service.read_json(http))
     context = service.llm.plan.max_model_len
-    return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+    return await service.respond({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 
 def encode(service: Service, body: Object) -> list[int]:
@@ -85,7 +85,7 @@ async def detokenize(service: Service, http: Request) -> Response:
         ids = known_ids(tokens, llm.plan.vocab_size, "tokens", "tokens")
         return llm.tokenizer.spell(ids)
 
-    return json_response({"prompt": await service.aside(decode)})
+    return await service.respond({"prompt": await service.aside(decode)})
 
 
 async def tokenizer_info(service: Service, http: Request) -> Response:

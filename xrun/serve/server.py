@@ -5,16 +5,18 @@ import errno
 import gc
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import monotonic
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from xrun.errors import RunError, UsageError, XrunError, first_line
+from xrun.serve.connections import IDLE_S, Acceptor, Connection, most_connections
 from xrun.serve.service import Service
 
 _TICK_S = 0.05
@@ -22,7 +24,7 @@ _RED_S = 2.0  # for which /health shows a fault before the process ends
 _FAREWELL_S = 2  # for clients to read their last events
 _COLLECT_S = 2.0
 _BACKLOG = 2048
-_IDLE_CONNECTION_S = 120  # Longer than clients keep theirs, so that none is closed as it is reused.
+_SWITCH_S = 0.001  # for which a thread that computes may keep the GIL from one that wants it
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -51,13 +53,6 @@ async def _collect_cycles() -> None:
         gc.unfreeze()
 
 
-class _Connection(H11Protocol):
-    def connection_lost(self, exc: Exception | None) -> None:
-        """Report a reset as a clean close, since only that cancels the idle timer, which holds the
-        connection. A client that stops reading at [DONE] resets."""
-        super().connection_lost(None)
-
-
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -73,17 +68,19 @@ class Server:
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=_Connection,
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_keep_alive=IDLE_S,
             timeout_graceful_shutdown=_FAREWELL_S,
         )
         self._http = _Uvicorn(config)
+        state, most = self._http.server_state, most_connections(service.options.max_open_requests)
+        self._acceptor = Acceptor(partial(Connection, config, state, {}), state.connections, most)
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         """The first call lets open answers end, and a second one cuts them."""
@@ -100,13 +97,17 @@ class Server:
     async def _serve(self, is_done: Callable[[], bool]) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         if threading.current_thread() is threading.main_thread():
-            # Signals and the collector are the whole process's.
+            # Signals, the collector and the GIL are the whole process's.
+            sys.setswitchinterval(_SWITCH_S)
             self._collecting = asyncio.create_task(_collect_cycles())
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     loop.add_signal_handler(number, self.stop, number)
-        serving = asyncio.create_task(self._http.serve([self._listener]))
-        while not (self.signals or service.stepper.fault or serving.done() or is_done()):
+        serving = asyncio.create_task(self._http.serve(sockets=[]))
+        accepting = asyncio.create_task(self._acceptor.run(self._listener))
+        while not (self.signals or service.stepper.fault or is_done()):
+            if serving.done() or accepting.done():
+                break
             await asyncio.sleep(_TICK_S)
         service.draining = True
         deadline = monotonic() + service.options.shutdown_timeout
@@ -118,5 +119,9 @@ class Server:
         for exchange in list(service.exchanges):
             exchange.fail(service.refusal())
         await asyncio.sleep(_RED_S if fault else 0)
+        accepting.cancel()
+        with suppress(asyncio.CancelledError):
+            await accepting
+        self._listener.close()
         self._http.should_exit = True
         await serving

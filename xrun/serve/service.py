@@ -1,43 +1,63 @@
 """What every route shares: the model, the queue's limit, and the way from a body to its answers."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
+from xrun.answer.answer import Prepared
 from xrun.errors import TooLongError, UsageError
 from xrun.fields import Object
-from xrun.images.parts import has_images
-from xrun.io.json_input import parse_json
-from xrun.io.text import decode_text
+from xrun.images.parts import has_images, needs_vision
 from xrun.openai.request import ChatRequest, read_body
-from xrun.serve.errors import OVERFLOW, HttpError, overflow
+from xrun.prompt.messages import Prompt
+from xrun.serve.bodies import MOST_VALUES, Budget, count_values, parse_body, size_class
+from xrun.serve.errors import OVERFLOW, HttpError, as_http, overflow
 from xrun.serve.exchange import Exchange
-from xrun.serve.limits import check_limits, with_images_read
+from xrun.serve.limits import (
+    MOST_LOGPROBS,
+    check_limits,
+    may_name_images,
+    too_many_logprobs,
+    with_images_read,
+)
 from xrun.serve.metrics import Metrics
+from xrun.serve.names import is_another_model
 from xrun.serve.options import ServerOptions
 from xrun.serve.stepper import Stepper
+from xrun.serve.wire import PIECE_BYTES, json_pieces
+from xrun.serve.workers import Kind, Workers
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
 
 T = TypeVar("T")
-_WORKERS = 16  # Most of them would only ever wait for an image's URL.
 
 
 class Service:
-    def __init__(self, llm: "LLM", defaults: Settings, options: ServerOptions) -> None:
+    def __init__(
+        self,
+        llm: "LLM",
+        defaults: Settings,
+        options: ServerOptions,
+        presets: Mapping[str, bool] | None = None,
+    ) -> None:
+        """`presets` says of each preset whether it is the one that is served."""
         self.llm, self.defaults, self.options = llm, defaults, options
         self.names = list(options.served_model_name or [llm.options.model])
         self.metrics, self.stepper = Metrics(self.names[0]), Stepper(llm)
         self.open_answers, self.last_used = 0, monotonic()
         self.exchanges: set[Exchange] = set()
         self.draining = False
-        self._workers = ThreadPoolExecutor(_WORKERS, "xrun-prepare")
+        self.workers = Workers(lambda: llm.is_busy)
+        self._presets = presets or {}
+        self._values = {size: Budget(2 * MOST_VALUES) for size in (1, 2)}  # of parsed bodies
 
     @property
     def is_well(self) -> bool:
@@ -49,22 +69,39 @@ class Service:
             return HttpError(503, f"The engine has failed: {fault}", "engine_failed")
         return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def aside(self, work: Callable[..., T], *arguments: Any, kind: Kind | None = None) -> T:
         """Run parsing or tokenizing off the event loop, which must go on answering."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+            return await self.workers.run(partial(work, *arguments), kind)
         except UsageError as error:
             if isinstance(error, TooLongError) or error.code == OVERFLOW:
                 raise overflow(error, self.llm.plan.max_model_len) from error
             raise
 
     async def read_json(self, http: Request) -> dict[str, Any]:
-        body = await self.aside(_parse, await http.body())
-        name = body.get("model")
-        if self.options.served_model_name and name and name not in self.names:
-            served = f"This server has only the model {', '.join(self.names)}. Ask for that."
-            raise HttpError(404, served, "model_not_found", "model")
+        data, load = await http.body(), self.workers.load
+        load.size = size_class(len(data))
+        if budget := self._values.get(load.size):
+            await budget.hold(await self.aside(count_values, data), http.state.cleanup)
+        body = await self.aside(self._read_json, data)
+        if self.defaults.fetch_images and await self.aside(may_name_images, body):
+            load.kind = "download"
         return body
+
+    async def respond(self, value: object) -> Response:
+        """JSON that may be large. A long one is written as its client reads it."""
+        pieces = json_pieces(value)
+        first = await self.aside(next, pieces, kind="text")
+        if len(first) < PIECE_BYTES:
+            return Response(first, media_type="application/json")
+        return StreamingResponse(self.written(first, pieces), media_type="application/json")
+
+    async def written(self, first: str, pieces: Iterator[str]) -> AsyncIterator[str]:
+        """`first`, and then the pieces, each of which is made aside."""
+        piece: str | None = first
+        while piece is not None:
+            yield piece
+            piece = await self.aside(next, pieces, None, kind="text")
 
     def read_request(self, body: Object, continues: bool = False) -> ChatRequest:
         """From one of OpenAI's bodies, which other dialects are translated into. Call it aside."""
@@ -74,16 +111,22 @@ class Service:
             if isinstance(limit := body.get(key), int | float) and not 0 <= limit <= context:
                 body[key] = context if limit > 0 or limit == -1 else limit
         if has_images(messages := body.get("messages")):
-            if self.llm.plan.takes_images and not self.llm.plan.vision:
-                raise UsageError("This server has left the vision tower on disk. Send only text.")
-            folder = self.options.allowed_local_media_path
-            body["messages"] = with_images_read(messages, self.defaults.fetch_images, folder)
+            body["messages"] = self.with_images_read(messages)
         return read_body(body, self.defaults, continues)
+
+    def with_images_read(self, messages: Any) -> Any:
+        plan, refusal = self.llm.plan, ""
+        if not plan.takes_images and not needs_vision(messages):
+            return messages  # The encoder writes a note for each, and reads none.
+        if plan.takes_images and not plan.vision:
+            refusal = "This server has left the vision tower on disk. Send only text."
+        folder = self.options.allowed_local_media_path
+        return with_images_read(messages, self.defaults.fetch_images, folder, refusal)
 
     async def start(self, http: Request, body: Object, continues: bool = False) -> Exchange:
         """Every fault that can be known beforehand is raised here, before any header is sent."""
         exchange = self.reserve(http)
-        await self.submit(exchange, await self.aside(self.read_request, body, continues))
+        await self.submit(http, exchange, await self.aside(self.read_request, body, continues))
         return exchange
 
     def reserve(self, http: Request) -> Exchange:
@@ -96,21 +139,74 @@ class Service:
         self._hold(exchange, 1)
         return exchange
 
-    async def submit(self, exchange: Exchange, request: ChatRequest) -> None:
+    async def submit(self, http: Request, exchange: Exchange, request: ChatRequest) -> None:
+        """Every prompt is checked, and the first choice begins. The others follow as slots free."""
         exchange.request = request
         self._hold(exchange, len(request.prompts) * request.n)
-
-        def prepare_and_submit() -> None:
-            for prepared in [self.llm.prepare(*choice) for choice in request.choices()]:
-                if self.stepper.fault:  # The model would load again.
-                    raise self.refusal()
-                exchange.submit(prepared, self.stepper.submit)
-
-        await self.aside(prepare_and_submit)
+        kind = await self.aside(kind_of, request.prompts, request.settings)
+        firsts = await self.aside(self._prepare_firsts, exchange, kind=kind)
+        exchange.running += 1
+        await self.aside(self._submit, exchange, firsts.pop(0), kind="text")
+        if exchange.places > 1:
+            following = asyncio.create_task(self._submit_others(exchange, firsts, kind))
+            http.state.cleanup.callback(following.cancel)
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self.workers.close()
         self.stepper.stop()
+
+    def _read_json(self, data: bytes) -> dict[str, Any]:
+        body = parse_body(data)
+        if (name := body.get("model")) and name not in self.names and self._refuses(name):
+            served = f"This server has only the model {', '.join(self.names)}. Ask for that."
+            raise HttpError(404, served, "model_not_found", "model")
+        return body
+
+    def _refuses(self, name: object) -> bool:
+        if self.options.served_model_name:
+            return True
+        return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
+
+    def _prepare_firsts(self, exchange: Exchange) -> list[Prepared]:
+        """The first choice of each prompt."""
+        request, firsts = exchange.request, []
+        for prompt, settings in list(request.choices())[:: request.n]:
+            firsts.append(self.llm.prepare(prompt, settings))
+            if (alternatives := settings.prompt_logprobs) is not None:
+                exchange.logprobs += len(firsts[-1].request.prompt) * (1 + alternatives)
+            if exchange.logprobs > MOST_LOGPROBS:
+                raise too_many_logprobs()
+        return firsts
+
+    async def _submit_others(self, exchange: Exchange, firsts: list[Prepared], kind: Kind) -> None:
+        request = exchange.request
+        try:
+            choices = await self.aside(list, request.choices(), kind="text")
+            for index, choice in enumerate(choices[1:], 1):
+                while exchange.running and not self._has_spare_slots():
+                    exchange.has_ended_one.clear()
+                    await exchange.has_ended_one.wait()
+                exchange.running += 1
+                if index % request.n:
+                    prepared = await self.aside(self._prepare_again, *choice, kind=kind)
+                else:
+                    prepared = firsts.pop(0)
+                await self.aside(self._submit, exchange, prepared, kind="text")
+        except Exception as error:
+            exchange.fail(as_http(error))
+
+    def _has_spare_slots(self) -> bool:
+        """A request's further choices leave the last slot to the next client."""
+        return sum(each.running for each in self.exchanges) + 1 < self.llm.plan.max_num_seqs
+
+    def _prepare_again(self, prompt: Prompt, settings: Settings) -> Prepared:
+        """The exchange gives this choice the log-probabilities of its prompt from the first."""
+        return self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
+
+    def _submit(self, exchange: Exchange, prepared: Prepared) -> None:
+        if self.stepper.fault:  # The model would load again.
+            raise self.refusal()
+        exchange.submit(prepared, self.stepper.submit)
 
     def _hold(self, exchange: Exchange, places: int) -> None:
         most = self.options.max_open_requests
@@ -129,8 +225,9 @@ class Service:
         self.metrics.count(exchange)
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    body = parse_json(decode_text(data, "The body", limit=None), "The body")
-    if not isinstance(body, dict):
-        raise UsageError('The body must be a JSON object, such as {"prompt": "Hello"}.')
-    return body
+def kind_of(prompts: list[Prompt], settings: Settings) -> Kind:
+    """What preparing them may spend long on."""
+    is_strict = any(tool["function"].get("strict") for tool in settings.callable_tools)
+    if settings.schema is not None or settings.needs_call or is_strict:
+        return "grammar"
+    return "pixels" if settings.images or any(map(has_images, prompts)) else "text"

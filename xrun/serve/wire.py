@@ -1,20 +1,61 @@
 """Bodies and server-sent events as bytes."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import islice
 
 from starlette.responses import Response, StreamingResponse
+
+_ITEMS_AT_ONCE = 64
+PIECE_BYTES = 2**16
 
 
 def _compact(value: object) -> str:
     """As ASCII, since some clients also split a stream at U+2028, and others guess a charset."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=list)
 
 
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(_compact(value), status, headers, "application/json")
+
+
+def json_pieces(value: object) -> Iterator[str]:
+    """The JSON in pieces, so that a large value holds neither the GIL nor its whole text.
+
+    An iterator is written as a list. Each piece but the last has at least PIECE_BYTES.
+    """
+    parts, size = [], 0
+    for part in _parts(value):
+        parts.append(part)
+        size += len(part)
+        if size >= PIECE_BYTES:
+            yield "".join(parts)
+            parts, size = [], 0
+    yield "".join(parts)
+
+
+def _parts(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{',' if number else '{'}{_compact(str(key))}:"
+            yield from _parts(item)
+        yield "}"
+    elif isinstance(value, Iterator):  # Its items may be large.
+        yield "["
+        for number, item in enumerate(value):
+            yield "," if number else ""
+            yield from _parts(item)
+        yield "]"
+    elif isinstance(value, Sequence) and not isinstance(value, str) and len(value) > _ITEMS_AT_ONCE:
+        items, opening = iter(value), "["
+        while batch := list(islice(items, _ITEMS_AT_ONCE)):
+            yield opening + _compact(batch)[1:-1]
+            opening = ","
+        yield "]"
+    else:
+        yield _compact(value)
 
 
 def sse(data: object, event: str | None = None) -> str:

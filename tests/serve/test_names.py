@@ -1,0 +1,80 @@
+"""The model that a request names."""
+
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+from huggingface_hub import constants
+
+from tests.serve.served import user
+from tests.serve.test_command import started
+from xrun.serve.names import is_another_model
+
+FILES = {
+    "Owner--Plain": ["model.safetensors"],
+    "owner--planned": ["config.json"],
+    "owner--gguf": ["m-Q4_K_M.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf"],
+}
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    def place(repository):
+        return tmp_path / f"models--{repository}" / "snapshots" / "abc"
+
+    for repository, files in FILES.items():
+        for path in (place(repository) / file for file in files):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    return place
+
+
+@pytest.mark.parametrize(
+    ("repository", "file", "others"),
+    [
+        ("Owner--Plain", "", {"owner/gguf", "owner/gguf:q4_k_m", "owner/gguf:Q8_0"}),
+        ("owner--gguf", "m-Q4_K_M.gguf", {"Owner/Plain", "owner/plain", "owner/gguf:Q8_0"}),
+    ],
+)
+def test_only_other_downloads_are_other_models(snapshot, repository, file, others):
+    served = SimpleNamespace(folder=snapshot(repository), path=snapshot(repository) / file)
+    names = ["Owner/Plain", "owner/plain", "owner/planned", "owner/gguf", "owner/gguf:q4_k_m"]
+    names += ["owner/gguf:Q8_0", "owner/gguf:Q2_K", "gpt-5", "..", "*", "\0", "\ud83d", "x" * 5000]
+    assert {name for name in names if is_another_model(name, served, {})} == others
+
+
+def test_another_model_is_a_404_in_each_dialect(llama, snapshot):
+    asked = {"model": "owner/plain", "messages": user("Hi"), "max_tokens": 1}
+    with pytest.raises(openai.NotFoundError, match="has only the model"):
+        llama.openai.chat.completions.create(**asked)
+    with pytest.raises(openai.NotFoundError, match="has only the model"):
+        llama.openai.responses.create(model="owner/plain", input="Hi", stream=True)
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        llama.anthropic.messages.create(**asked)
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
+        "error",
+        "not_found_error",
+    )
+    assert llama.anthropic.messages.create(**asked | {"model": "claude-x"}).usage.output_tokens == 1
+
+
+def test_a_preset_is_answered_only_if_it_is_the_served_one(python, tiny, tmp_path, monkeypatch):
+    model = f'model = "{tiny("llama")}"\n'
+    presets = {
+        "served": f'{model}system = "Be brief."\nmax-model-len = 64',
+        "alias": model,
+        "pirate": f'{model}system = "Be a pirate."',
+        "other": 'model = "owner/other"',
+    }
+    text = "".join(f"[presets.{name}]\n{table}\n" for name, table in presets.items())
+    (config := tmp_path / "config.toml").write_text(text)
+    monkeypatch.setenv("XRUN_CONFIG", str(config))
+    _, http = started(python, "--model", "served", "--max-model-len", 128)
+    body = {"prompt": "Hi", "max_tokens": 1}
+    found = {
+        name: http.post("/v1/completions", json=body | {"model": name}).status_code
+        for name in [*presets, "unknown"]
+    }
+    assert found == {"served": 200, "alias": 200, "pirate": 404, "other": 404, "unknown": 200}

@@ -1,0 +1,119 @@
+"""The threads that parse, template and tokenize, and that write responses.
+
+They share the GIL with the event loop and the engine. A thread that computes without a pause makes
+those wait for it after every system call and every kernel launch. So heavy work has threads apart
+from light work, and only a share of the time while anything else is being served.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from threading import Lock
+from time import monotonic, sleep, thread_time
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+# What a job may spend long on, even for a small body.
+Kind = Literal["text", "grammar", "pixels", "download"]
+
+_THREADS: dict[Kind, int] = {"text": 4, "grammar": 4, "pixels": 2, "download": 16}
+ALLOWANCE_S = 0.03  # of processor time for each request, beyond which it is heavy
+_SHARE = 0.2  # of the time, for all heavy requests together
+_SLICE_S = 0.002
+
+
+@dataclass(eq=False)
+class Load:
+    """What one request asks of the threads."""
+
+    size: int = 0  # the class of its body: 0 is small
+    kind: Kind = "text"  # of the jobs that name none
+    spent_s: float = 0.0
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.spent_s > ALLOWANCE_S
+
+
+_LOAD = ContextVar[Load]("load")
+
+
+class Workers:
+    def __init__(self, is_generating: Callable[[], bool]) -> None:
+        self._is_generating = is_generating
+        self._pools: dict[tuple[Kind, int], ThreadPoolExecutor] = {}
+        self._loads: set[Load] = set()
+        self._lock, self._rested_at = Lock(), 0.0
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around a request. The tasks that begin inside it have its `load`."""
+        token = _LOAD.set(load := Load())
+        self._loads.add(load)
+        try:
+            yield
+        finally:
+            self._loads.remove(load)
+            _LOAD.reset(token)
+
+    @property
+    def load(self) -> Load:
+        return _LOAD.get()
+
+    async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
+        """A job waits only behind those of its own kind and size class."""
+        load = self.load
+        lane = kind or load.kind, max(load.size, load.is_heavy)
+        if lane not in self._pools:
+            self._pools[lane] = ThreadPoolExecutor(_THREADS[lane[0]], "xrun-prepare")
+        is_light = lane == ("text", 0)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._pools[lane], self._paced, job, load, is_light)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _paced(self, job: Callable[[], T], load: Load, is_light: bool) -> T:
+        """The profiler's hook is the one way to pause code that does not know of this module."""
+        counted, due = thread_time(), monotonic() + _SLICE_S
+
+        def count() -> float:
+            nonlocal counted
+            before, counted = counted, thread_time()
+            load.spent_s += counted - before
+            return counted - before
+
+        def at_each_call(frame: object, event: object, argument: object) -> None:
+            nonlocal due
+            if monotonic() > due:
+                self._rest(load, count())
+                due = monotonic() + _SLICE_S
+
+        if is_light:  # The hook slows Python down, and a small text cannot take long.
+            try:
+                return job()
+            finally:
+                count()
+        sys.setprofile(at_each_call)
+        try:
+            return job()
+        finally:
+            sys.setprofile(None)
+            self._rest(load, count())
+
+    def _rest(self, load: Load, worked_s: float) -> None:
+        """It only sleeps. Waiting for a turn could deadlock on a lock that the job holds."""
+        if not (load.is_heavy and self._is_contended()):
+            return
+        with self._lock:
+            self._rested_at = max(self._rested_at, monotonic() - worked_s) + worked_s / _SHARE
+            seconds = self._rested_at - monotonic()
+        sleep(max(seconds, 0))
+
+    def _is_contended(self) -> bool:
+        return self._is_generating() or not all(each.is_heavy for each in self._loads.copy())
