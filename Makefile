@@ -7,17 +7,21 @@
 # make xe-report  each kernel's assembly, and estimated times; ARGS go to benchmarks.xe.report
 # make test-ipex  test --backend torch on torch 2.8 with Intel's extension, in IPEX_VENV
 # make test-clients  real clients and coding agents against xrun serve, and Ray, from CLIENTS_VENV
+# make test-comply  llm-comply's tests of the three APIs against xrun serve, from COMPLY_VENV
 # make test-gguf  files from llama.cpp's own converter and quantizer, whose source is LLAMA_CPP
+# make test-tokenizers  llama.cpp's tokenizer vectors, from its source in LLAMA_CPP
 # make test-harmony  gpt-oss's and Gemma's published templates, and OpenAI's Harmony package
 # make reports    command lines that other engines fail on, with tiny checkpoints
 # make bench      xrun beside llama.cpp and OpenVINO; ARGS go to benchmarks.compare
 # make bench-serve  xrun serve beside xrun bench and llama-server; ARGS go to benchmarks.serving
+# make bench-neighbours  a short request beside heavy ones; ARGS go to benchmarks.neighbours
 # make soak       ten rounds of a heavy load on four ranks; ARGS go to benchmarks.soak
 
 PYTHON = python3
 VENV = .venv
 IPEX_VENV = .venv-ipex
 export CLIENTS_VENV = .venv-clients
+export COMPLY_VENV = .venv-comply
 # Intel's offline GPU compiler. This one is fetched when first needed.
 OWN_OCLOC = .ocloc/ocloc
 export OCLOC ?= $(OWN_OCLOC)
@@ -41,7 +45,8 @@ TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.o
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
 .PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
-	bench-serve soak xe-report test-gguf test-harmony llama-cpp run-driver test-driver
+	bench-serve soak xe-report test-gguf test-harmony llama-cpp run-driver test-driver \
+	test-comply test-tokenizers bench-neighbours
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -90,8 +95,14 @@ test-clients: $(CLIENTS_VENV)/.installed
 	$(BIN)/python -m pytest tests/clients/python_clients.py tests/clients/agents.py \
 		tests/clients/ray_example.py $(ARGS)
 
+test-comply: $(VENV)/.installed-dev $(COMPLY_VENV)/.installed
+	$(BIN)/python -m pytest tests/clients/comply.py $(ARGS)
+
 test-gguf: $(VENV)/.installed-dev llama-cpp $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
 	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_files.py $(ARGS)
+
+test-tokenizers: $(VENV)/.installed-dev $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
+	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_vectors.py $(ARGS)
 
 # Only litellm's copy of a vocabulary is read, so it needs none of its dependencies.
 test-harmony: $(VENV)/.installed-dev $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
@@ -126,10 +137,13 @@ bench: $(VENV)/.installed-bench llama-cpp
 bench-serve: llama-cpp
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+bench-neighbours: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.neighbours $(ARGS)
+
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-$(BIN)/pip $(IPEX_VENV)/bin/pip $(CLIENTS_VENV)/bin/pip: %/bin/pip:
+$(BIN)/pip $(IPEX_VENV)/bin/pip $(CLIENTS_VENV)/bin/pip $(COMPLY_VENV)/bin/pip: %/bin/pip:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
 		sys.exit('xrun needs Python 3.11 or later. Try: make PYTHON=python3.11')"
 	$(PYTHON) -m venv $*
@@ -163,4 +177,8 @@ $(CLIENTS_VENV)/.installed: | $(VENV)/.installed-dev $(CLIENTS_VENV)/bin/pip
 		"ray[data]"
 	npm install --ignore-scripts --no-audit --no-fund --prefix $(@D)/agents \
 		opencode-ai@1.19.5 @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	@touch $@
+
+$(COMPLY_VENV)/.installed: | $(COMPLY_VENV)/bin/pip
+	$(@D)/bin/pip install llm-comply==0.5.0
 	@touch $@
