@@ -29,6 +29,10 @@ from xrun.serve import exchange
 URL = read_image(encoded(noise(32, 32))).data_url
 LEAST = {RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": user("Hi")}}
 SCHEMA = {"type": "json_schema", "schema": {"type": "boolean"}}
+PDF = {
+    "type": "document",
+    "source": {"type": "base64", "media_type": "application/pdf", "data": ""},
+}
 
 
 def image_block(url):
@@ -138,12 +142,16 @@ def test_a_fault_after_the_200_is_an_error_to_each_client(serve, tiny):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"input": []}, "input"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id"),
         (RESPONSES, {"input": user([{"type": "input_file"}])}, "input[0].content[0].type"),
         (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "tools[0].name"),
-        (MESSAGES, {"messages": user([{"type": "document"}])}, "messages[0].content[0].type"),
+        (RESPONSES, {"n": 2}, "n"),
+        (RESPONSES, {"reasoning": "deep"}, "reasoning"),
+        (MESSAGES, {"messages": user([PDF])}, "messages[0].content[0].type"),
+        (MESSAGES, {"mcp_servers": [{"type": "url", "name": "sky"}]}, "mcp_servers"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "a"}}, "thread"),
         (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "messages"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
         (MESSAGES, {"stop_sequences": ["a"] * 65}, "stop_sequences"),

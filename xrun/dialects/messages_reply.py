@@ -21,8 +21,7 @@ class MessagesReply:
             "role": "assistant",
             "model": model,
             "content": self._blocks,
-            "stop_reason": None,
-            "stop_sequence": None,
+            **dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container")),
             "usage": _usage(prompt_tokens, 0, 0),  # What is cached is known only later.
         }
 
@@ -37,9 +36,10 @@ class MessagesReply:
             case Reasoning(text):
                 yield from self._write("thinking", text, signature="")
             case Text(text):
-                yield from self._write("text", text)
+                yield from self._write("text", text, citations=None)
             case ToolCall({"id": key, "function": function}):
-                yield from self._start("tool_use", id=key, name=function["name"], input={})
+                named = {"id": key, "name": function["name"], "caller": {"type": "direct"}}
+                yield from self._start("tool_use", **named, input={})
                 self._blocks[-1]["input"] = json.loads(function["arguments"])
                 yield self._delta("input_json", partial_json=function["arguments"])
                 yield from self._close()
@@ -76,6 +76,7 @@ class MessagesReply:
             reason = "model_context_window_exceeded"
         stop = completion.stop_string if reason == "end_turn" else None
         delta = {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+        delta |= dict.fromkeys(("stop_details", "container"))
         usage = _usage(counts.prompt_tokens, counts.cached_tokens, counts.completion_tokens)
         self.body |= {**delta, "usage": usage}
         yield {"type": "message_delta", "delta": delta, "usage": usage}
@@ -95,4 +96,8 @@ def _usage(read: int, cached: int, written: int) -> Object:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": cached,
         "output_tokens": written,
+        "service_tier": "standard",
+        **dict.fromkeys(
+            ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use")
+        ),
     }

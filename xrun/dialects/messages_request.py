@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from xrun.dialects.reading import (
-    Fields,
+from xrun.dialects.shared import chat_body, result_parts
+from xrun.fields import Object
+from xrun.images.parts import image_part
+from xrun.openai.parts import (
+    document_part,
+    file_part,
     function_call,
     function_tool,
     named_choice,
-    schema_format,
-    shared_fields,
     text_part,
 )
-from xrun.fields import Object
-from xrun.images.parts import image_part
+from xrun.openai.reading import Fields
 
 # What this dialect calls a chat body's fields.
 FIELD_NAMES = {
@@ -27,27 +28,24 @@ FIELD_NAMES = {
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-def read_messages(given: Object) -> Object:
+def read_messages(given: Object, takes_images: bool) -> Object:
     body = Fields(given)
     body.need("messages", list)
+    if body.inner("thread").get("previous_message_id"):
+        raise body.refusal("thread", "is not supported. Send the whole history.", "unsupported")
     lines = (_ATTRIBUTION.sub("", each.need("text", str)) for each in body.parts("system"))
     system = list(map(text_part, filter(None, lines)))
-    turns = [message for each in body.each("messages") for message in _messages(each)]
+    turns = [x for each in body.each("messages") for x in _messages(each, takes_images)]
     if not turns:
         raise body.refusal("messages", "is empty. Give it a message of the user.")
-    output = body.inner("output_config")
-    form = output.inner("format") if output.get("format") else body.inner("output_format")
-    return {
-        **shared_fields(body),
+    translated = {
+        "system": None,
         "messages": [{"role": "system", "content": system}, *turns] if system else turns,
-        "max_tokens": body.get("max_tokens"),
-        "stop": body.get("stop_sequences", list),
-        "reasoning_effort": output.get("effort", str),
-        "response_format": schema_format(form) if form.values else None,
         "tools": list(_tools(body)) or None,
+        "tool_choice": None,
         **_choice(body.inner("tool_choice")),
-        **_thinking(body.inner("thinking")),
     }
+    return chat_body(body, translated, objects=("thinking", "output_config", "output_format"))
 
 
 def refuse_prefill(chat: Object) -> None:
@@ -75,31 +73,30 @@ def _choice(choice: Fields) -> Object:
     chosen: str | Object = choice.one_of("type", "auto", "any", "tool", "none")
     if chosen == "tool":
         chosen = named_choice(choice.need("name", str))
-    return {
-        "tool_choice": "required" if chosen == "any" else chosen,
-        "parallel_tool_calls": False if choice.get("disable_parallel_tool_use", bool) else None,
-    }
+    serial = {"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use", bool) else {}
+    return {"tool_choice": "required" if chosen == "any" else chosen, **serial}
 
 
-def _thinking(thinking: Fields) -> Object:
-    """`adaptive`, and any newer type, leaves it to the model and the server's options."""
-    match thinking.values and thinking.need("type", str):
-        case "enabled":
-            return {"think": True, "thinking_budget": thinking.get("budget_tokens")}
-        case "disabled":
-            return {"think": False}
-    return {}
-
-
-def _messages(message: Fields) -> Iterator[Object]:
+def _messages(message: Fields, takes_images: bool) -> Iterator[Object]:
     role = message.one_of("role", "user", "assistant", "system")
     message.need("content", str, list)
     blocks = list(message.parts("content"))
     if role == "assistant":
         yield _answer(blocks)
         return
-    yield from (_result(each) for each in blocks if each.get("type") == "tool_result")
-    parts = [_part(each) for each in blocks if each.get("type") != "tool_result"]
+    results = [_result(each) for each in blocks if each.get("type") == "tool_result"]
+    readable = ("text", "image_url") if takes_images else ("text",)
+    parts = []
+    for block in (each for each in blocks if each.get("type") != "tool_result"):
+        for part in _parts(block):
+            if results and part["type"] not in readable:
+                # Claude Code puts a PDF that its tool has read beside the result, and not in it.
+                results[-1]["content"].append(part)
+            elif part["type"] in ("text", "image_url"):
+                parts.append(part)
+            else:
+                raise block.unsupported("type", "Send its content as text or as images.")
+    yield from results
     if parts or not blocks:
         yield {"role": role, "content": parts}
 
@@ -124,21 +121,52 @@ def _answer(blocks: list[Fields]) -> Object:
 
 def _result(block: Fields) -> Object:
     # No template has a place for the flag.
-    parts = [text_part("Error:")] if block.get("is_error", bool) else []
-    parts += map(_part, block.parts("content"))
+    flag = [text_part("Error:")] if block.get("is_error", bool) else []
+    parts = [*flag, *result_parts(block, "content", _parts)]
     return {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": parts}
 
 
-def _part(block: Fields) -> Object:
+def _parts(block: Fields) -> list[Object]:
     match block.need("type", str):
         case "text":
-            return text_part(block.need("text", str))
+            return [text_part(block.need("text", str))]
         case "tool_reference":  # What a search for tools found. The model is shown them all.
-            return text_part(block.need("tool_name", str))
+            return [text_part(block.need("tool_name", str))]
+        case "search_result":
+            heading = document_part(block.get("title", str), block.need("source", str))
+            return [heading, *(text_part(x.need("text", str)) for x in block.parts("content"))]
         case "image":
-            source = block.inner("source")
-            if source.one_of("type", "base64", "url") == "url":
-                return image_part(source.need("url", str))
-            kind, data = source.need("media_type", str), source.need("data", str)
-            return image_part(f"data:{kind};base64,{data}")
-    raise block.unsupported("type", "Send its content as text or as images.")
+            return [_image(block)]
+        case "document":
+            return _document(block)
+    return [block.values]
+
+
+def _image(block: Fields) -> Object:
+    url = _url(block.inner("source"))
+    return file_part(None, None) if url is None else image_part(url)
+
+
+def _document(block: Fields) -> list[Object]:
+    title, source = block.get("title", str), block.inner("source")
+    notes = list(map(text_part, filter(None, [block.get("context", str)])))
+    match source.get("type", str):
+        case "text":
+            return [*notes, document_part(title, source.need("data", str))]
+        case "content":
+            parts = (
+                _image(x) if x.get("type") == "image" else text_part(x.need("text", str))
+                for x in source.parts("content")
+            )
+            return [*notes, *([text_part(title)] if title else []), *parts]
+    return [*notes, file_part(title, _url(source))]
+
+
+def _url(source: Fields) -> str | None:
+    """None for a file that Anthropic stores."""
+    match source.one_of("type", "base64", "url", "file"):
+        case "base64":
+            return f"data:{source.need('media_type', str)};base64,{source.need('data', str)}"
+        case "url":
+            return str(source.need("url", str))
+    return None

@@ -1,8 +1,8 @@
 """An answer's events as those of OpenAI's Responses."""
 
-import json
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
@@ -12,36 +12,36 @@ from xrun.answer.events import End, Event, Reasoning, Text, ToolCall
 from xrun.dialects.reply import Events
 from xrun.dialects.responses_request import Origin
 from xrun.fields import Object
+from xrun.openai.parts import custom_input
 
 OVERFLOW = "context_length_exceeded"
-_ECHOED: Object = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True} | dict.fromkeys(
-    ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text", "metadata")
-)
 
 
 class ResponsesReply:
     def __init__(
         self,
-        key: str,
         model: str,
-        asked: Object,
+        echo: Object,
         origins: Mapping[str, Origin],
         closing: int | None,
+        keep: Callable[[Object], None],
     ) -> None:
-        """`closing` is the token that ends the model's reasoning."""
-        self._key, self._origins, self._closing = key, origins, closing
+        """`closing` is the token that ends the model's reasoning.
+
+        `keep` gets the response before its last event, on which a client may go on at once.
+        """
+        self._origins, self._closing, self._keep = origins, closing, keep
         self._numbers, self._output = count(), list[dict[str, Any]]()
         self._open: dict[str, Any] | None = None  # the part that is being written
         self.body: dict[str, Any] = {
-            "id": f"resp_{key}",
+            "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
             "status": "in_progress",
             "output": self._output,
-            "store": False,
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{name: x if asked.get(name) is None else asked[name] for name, x in _ECHOED.items()},
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            **echo,
         }
 
     def begin(self) -> Events:
@@ -96,7 +96,7 @@ class ResponsesReply:
         origin = self._origins.get(name, Origin(name))  # The server's --tools have none.
         prefix, kind, key = "fc", "function_call", "arguments"
         if origin.is_custom:
-            prefix, kind, key, text = "ctc", "custom_tool_call", "input", _free_text(text)
+            prefix, kind, key, text = "ctc", "custom_tool_call", "input", custom_input(text)
         named = {"name": origin.name} | ({"namespace": x} if (x := origin.namespace) else {})
         yield self._add(prefix, type=kind, call_id=call["id"], **named, **{key: ""})
         self._output[-1][key] = text
@@ -136,7 +136,7 @@ class ResponsesReply:
 
     def _add(self, prefix: str, **fields: Any) -> Object:
         index = len(self._output)
-        item = {"id": f"{prefix}_{self._key}_{index}", "status": "in_progress", **fields}
+        item = {"id": _new_id(prefix), "status": "in_progress", **fields}
         self._output.append(item)
         return self._event("output_item.added", output_index=index, item=item)
 
@@ -146,6 +146,7 @@ class ResponsesReply:
 
     def _finish(self, status: str, **fields: Any) -> Object:
         self.body |= {"status": status, **fields}
+        self._keep(self.body)
         return self._event(status, response=self.body)
 
     def _of_text(self, kind: str, stage: str, **fields: Any) -> Object:
@@ -160,7 +161,6 @@ class ResponsesReply:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _free_text(arguments: str) -> str:
-    """If the model gave something else, the tool gets that, and can say what is wrong with it."""
-    text = json.loads(arguments).get("input")
-    return text if isinstance(text, str) else arguments
+def _new_id(prefix: str) -> str:
+    """Whoever has an id can read what is stored under it, so none follows from another."""
+    return f"{prefix}_{secrets.token_hex(16)}"

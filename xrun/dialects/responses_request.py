@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from xrun.dialects.reading import (
-    Fields,
+from xrun.dialects.shared import chat_body, result_parts
+from xrun.fields import Object
+from xrun.images.parts import image_part
+from xrun.openai.parts import (
+    custom_function,
+    file_part,
     function_call,
     function_tool,
     named_choice,
-    schema_format,
-    shared_fields,
     text_part,
 )
-from xrun.fields import Object
-from xrun.images.parts import image_part
+from xrun.openai.reading import Fields
 
 # What this dialect calls a chat body's fields.
 FIELD_NAMES = {
@@ -22,9 +23,8 @@ FIELD_NAMES = {
     "reasoning_effort": "reasoning.effort",
     **dict.fromkeys(("response_format", "schema"), "text.format"),
 }
-_STORED = ("previous_response_id", "conversation", "prompt", "background")
-_WHOLE_HISTORY = "This server stores nothing. Send the whole history as input, with store false."
-_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_NOT_STORED = ("conversation", "prompt", "background")
+_WHOLE_HISTORY = "Send the whole history as input, or continue it with previous_response_id."
 
 
 class Origin(NamedTuple):
@@ -41,29 +41,23 @@ class Origin(NamedTuple):
         return f"{str(self.namespace).rstrip('_')}__{self.name}"
 
 
-def read_responses(given: Object) -> tuple[Object, dict[str, Origin]]:
-    """The chat body, and the origin of each of its functions."""
+def read_responses(given: Object, items: list[Fields]) -> tuple[Object, dict[str, Origin]]:
+    """The chat body, and the origin of each of its functions. `items` are the whole history."""
     body = Fields(given)
-    for key in _STORED:
+    for key in _NOT_STORED:
         if body.get(key):
             raise body.refusal(key, f"is not supported. {_WHOLE_HISTORY}", "unsupported")
-    if isinstance(text := body.need("input", str, list), str):
-        items = [Fields({"role": "user", "content": text})]
-    else:
-        items = list(body.each("input"))
     if not (messages := _messages(body.get("instructions", str), items)):
         raise body.refusal("input", "has no message. Give it one.")
     lists = [body, *(x for x in items if x.get("type") == "additional_tools")]
     tools = [tool for each in lists for tool in _tools(each)]
-    chat = shared_fields(body) | {
+    translated = {
         "messages": messages,
-        "max_tokens": body.get("max_output_tokens"),
-        "reasoning_effort": body.inner("reasoning").get("effort", str),
-        "response_format": _format(body.inner("text").inner("format")),
         "tools": [tool for _, tool in tools] or None,
-        "parallel_tool_calls": body.get("parallel_tool_calls", bool),
+        "tool_choice": _choice(body, [origin for origin, _ in tools]),
     }
-    return chat | _choice(body, tools), {origin.function: origin for origin, _ in tools}
+    chat = chat_body(body, translated, objects=("reasoning", "text"))
+    return chat, {origin.function: origin for origin, _ in tools}
 
 
 def _origin(named: Fields) -> Origin:
@@ -77,37 +71,28 @@ def _tools(owner: Fields, namespace: str | None = None) -> Iterator[tuple[Origin
             yield from _tools(tool, tool.need("name", str))
         elif kind in ("function", "custom"):
             origin = Origin(tool.need("name", str), namespace, kind == "custom")
-            about, schema = tool.get("description", str), tool.get("parameters", dict)
+            name, about = origin.function, tool.get("description", str)
             if origin.is_custom:
-                grammar = tool.inner("format").get("definition", str)
-                rule = grammar and f"It follows this grammar:\n{grammar}"
-                notes = about, "Give the whole text as the string `input`.", rule
-                about, schema = "\n".join(filter(None, notes)), _INPUT
-            yield origin, function_tool(origin.function, about, schema, tool.get("strict", bool))
+                yield origin, custom_function(name, about, tool.inner("format"))
+            else:
+                schema, strict = tool.get("parameters", dict), tool.get("strict", bool)
+                yield origin, function_tool(name, about, schema, strict)
 
 
-def _choice(body: Fields, tools: list[tuple[Origin, Object]]) -> dict[str, Any]:
+def _choice(body: Fields, origins: list[Origin]) -> str | Object | None:
     if (given := body.get("tool_choice", str, dict)) is None:
-        return {}
+        return None
     if isinstance(given, str):
-        return {"tool_choice": body.one_of("tool_choice", "auto", "none", "required")}
+        return body.one_of("tool_choice", "auto", "none", "required")
     choice = body.inner("tool_choice")
     if choice.one_of("type", "function", "custom", "allowed_tools") != "allowed_tools":
-        return {"tool_choice": named_choice(_origin(choice).function)}
-    names = {each.get("name", str) for each in choice.each("tools")}
-    return {
-        "tool_choice": choice.one_of("mode", "auto", "required"),
-        "tools": [
-            tool for origin, tool in tools if names & {origin.name, origin.namespace} - {None}
-        ],
-    }
-
-
-def _format(form: Fields) -> Object | None:
-    if not form.values:
-        return None
-    kind = form.one_of("type", "text", "json_object", "json_schema")
-    return schema_format(form) if kind == "json_schema" else {"type": kind}
+        return named_choice(_origin(choice).function)
+    names = {each.get("name", str) for each in choice.each("tools")} - {None}
+    allowed = [named_choice(x.function) for x in origins if names & {x.name, x.namespace}]
+    mode = choice.one_of("mode", "auto", "required", "none")
+    if mode == "none" or (mode == "auto" and not allowed):  # It may allow only OpenAI's own tools.
+        return "none"
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
 
 
 def _messages(instructions: str | None, items: list[Fields]) -> list[dict[str, Any]]:
@@ -138,7 +123,7 @@ def _message(item: Fields) -> dict[str, Any] | None:
         case "message":
             role = item.one_of("role", "user", "assistant", "system", "developer")
             item.need("content", str, list)
-            return {"role": role, "content": list(map(_part, item.parts("content")))}
+            return {"role": role, "content": list(map(_readable, item.parts("content")))}
         case "reasoning":
             parts = list(item.parts("content")) or item.each("summary")
             text = "\n\n".join(each.need("text", str) for each in parts)
@@ -151,13 +136,19 @@ def _message(item: Fields) -> dict[str, Any] | None:
             call = function_call(item.need("call_id", str), _origin(item).function, arguments)
             return {"role": "assistant", "tool_calls": [call]}
         case "function_call_output" | "custom_tool_call_output":
-            content = list(map(_part, item.parts("output")))
+            content = result_parts(item, "output", lambda part: [_part(part)])
             return {"role": "tool", "tool_call_id": item.need("call_id", str), "content": content}
         case "additional_tools" | "web_search_call" | "tool_search_call" | "tool_search_output":
             return None
-        case "item_reference" | "compaction":
+        case "compaction":
             raise item.unsupported("type", _WHOLE_HISTORY)
     raise item.unsupported("type", "Send messages, reasoning, and calls with their outputs.")
+
+
+def _readable(given: Fields) -> Object:
+    if (part := _part(given))["type"] not in ("text", "image_url"):
+        raise given.unsupported("type", "Send input_text, or input_image with an image_url.")
+    return part
 
 
 def _part(part: Fields) -> Object:
@@ -166,6 +157,8 @@ def _part(part: Fields) -> Object:
             return text_part(part.need("text", str))
         case "refusal":
             return text_part(part.need("refusal", str))
-        case "input_image":
+        case "input_image" if part.get("image_url") or not part.get("file_id"):
             return image_part(part.need("image_url", str))
-    raise part.unsupported("type", "Send input_text or input_image.")
+        case "input_image" | "input_file":
+            return file_part(part.get("filename", str), part.get("file_data", str))
+    return part.values

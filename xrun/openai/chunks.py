@@ -3,13 +3,17 @@
 from typing import Any
 
 from xrun.answer.events import End, Event, Reasoning, Text, TokenLogprobs, ToolCall
+from xrun.openai.message import reply_call, reply_reasoning
 from xrun.openai.request import ChatRequest
 from xrun.openai.response import logprob_columns
-from xrun.prompt.messages import REASONING_KEYS
+from xrun.settings import Settings
+
+_PLAIN = ChatRequest(prompts=[], settings=Settings(), n=1, continues=False, echo=False, ignored=[])
 
 
 class ChatChunks:
-    def __init__(self) -> None:
+    def __init__(self, request: ChatRequest = _PLAIN) -> None:
+        self._request = request
         self._entries: list[dict[str, Any]] = []  # of tokens whose text is still held back
         self._opening, self._calls = {"role": "assistant"}, 0
 
@@ -18,11 +22,11 @@ class ChatChunks:
         ending: dict[str, Any] = {"finish_reason": None}
         match event:
             case Reasoning(text):
-                delta = dict.fromkeys(REASONING_KEYS, text)
+                delta = reply_reasoning(self._request, text)  # An empty one is a sign of life.
             case Text(text):
                 delta = {"content": text}
             case ToolCall(call):
-                delta = {"tool_calls": [{"index": self._calls, **call}]}
+                delta = {"tool_calls": [{"index": self._calls, **reply_call(self._request, call)}]}
                 self._calls += 1
             case End(completion):
                 delta = {"content": ""} if self._opening else {}

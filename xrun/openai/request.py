@@ -7,6 +7,8 @@ from typing import Any
 
 from xrun.errors import UsageError
 from xrun.fields import Object, checked, declared, keywords, setting
+from xrun.openai.history import plain_choice, plain_messages, plain_tools
+from xrun.openai.synonyms import with_own_names
 from xrun.prompt.messages import Prompt
 from xrun.sampling import Sampling
 from xrun.settings import Settings
@@ -26,7 +28,9 @@ class _Body:
     chat_template_kwargs: Object | None = None
     response_format: Object | None = None
     tools: Sequence[Any] | None = None
-    thinking_token_budget: int | None = setting(ge=0)  # vLLM's name
+    include_reasoning: bool = True  # vLLM's and OpenRouter's
+    best_of: int | None = None
+    add_special_tokens: bool | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = setting(ge=0)
 
@@ -35,21 +39,13 @@ _AS_GIVEN = (
     *declared(Sampling),
     *("max_tokens", "stop", "ignore_eos", "raw", "think", "system", "reasoning_effort"),
     *("min_tokens", "stop_token_ids", "logit_bias", "prompt_logprobs"),
-    *("tool_choice", "parallel_tool_calls", "thinking_budget"),
-)
-# These would change the answer, so ignoring them would give wrong text. Their neutral values pass.
-_UNSUPPORTED = {"best_of": 1, "add_generation_prompt": True} | dict.fromkeys(
-    (
-        *("bad_words", "suffix", "allowed_token_ids"),
-        *("functions", "function_call", "audio", "continue_final_message", "structured_outputs"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    )
+    *("tool_choice", "parallel_tool_calls", "thinking_budget", "cache_salt"),
 )
 _NO_TEMPLATE: dict[str, Any] = dict.fromkeys(
     ("system", "think", "reasoning_effort", "chat_template_kwargs", "tools", "thinking_budget")
 ) | {"tool_choice": "auto"}
 _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "service_tier")
-_KNOWN = {*_AS_GIVEN, *declared(_Body), *_UNSUPPORTED, *_HARMLESS}
+_KNOWN = {*_AS_GIVEN, *declared(_Body), *_HARMLESS}
 # What a request calls the options that it can set.
 FIELD_NAMES = {flag: name for flag, name in keywords(Settings).items() if name in _KNOWN} | {
     "--schema": "response_format",
@@ -65,6 +61,8 @@ class ChatRequest:
     continues: bool  # It came to /v1/completions.
     echo: bool
     ignored: list[str]  # keys that mean nothing here
+    custom_tools: frozenset[str] = frozenset()  # the functions whose calls go back as free text
+    include_reasoning: bool = True
 
     def choices(self) -> Iterator[tuple[Prompt, Settings]]:
         """In the order of their indices. With one seed, a prompt's choices would all be alike."""
@@ -78,15 +76,16 @@ class ChatRequest:
 
 def read_body(given: Object, defaults: Settings, continues: bool = False) -> ChatRequest:
     """With `continues` the body is for /v1/completions, and its prompts pass no template."""
-    given = {key: value for key, value in given.items() if value is not None}
+    given = with_own_names(given)
     body = _Body(**checked(_Body, given, "{}"))
-    for key, neutral in (
-        _UNSUPPORTED | {"best_of": body.n, "echo": continues and body.echo}
-    ).items():
-        if key in given and (given[key] not in (neutral, 1) if neutral else given[key]):
-            raise UsageError(f"{key} is not supported. Remove it.", param=key, code="unsupported")
     prompts = _prompts(body, continues)
+    _refuse_unsupported(body, prompts, continues)
     changes = _changes(body, defaults) | {key: given[key] for key in _AS_GIVEN if key in given}
+    tools, custom_tools = plain_tools(body.tools or ())
+    if body.tools is not None:
+        changes["tools"] = tools or None
+    if "tool_choice" in changes:
+        changes["tool_choice"] = plain_choice(changes["tool_choice"])
     if body.max_completion_tokens:
         changes["max_tokens"] = body.max_completion_tokens
     if continues:
@@ -106,13 +105,29 @@ def read_body(given: Object, defaults: Settings, continues: bool = False) -> Cha
         continues=continues,
         echo=body.echo,
         ignored=ignored,
+        custom_tools=custom_tools,
+        include_reasoning=body.include_reasoning,
     )
+
+
+def _refuse_unsupported(body: _Body, prompts: list[Prompt], continues: bool) -> None:
+    """The fields whose neutral value depends on the rest of the request."""
+    # A chat template writes its own special tokens, and a text to continue gets the tokenizer's.
+    adds_tokens = continues and any(isinstance(prompt, str) for prompt in prompts)
+    neutral = {
+        "best_of": (None, 1, body.n),
+        "echo": (False, continues),
+        "add_special_tokens": (None, continues, adds_tokens),
+    }
+    for key, values in neutral.items():
+        if getattr(body, key) not in values:
+            raise UsageError(f"{key} is not supported. Remove it.", param=key, code="unsupported")
 
 
 def _prompts(body: _Body, continues: bool) -> list[Prompt]:
     if (body.prompt is None) == (body.messages is None):
         raise UsageError('Give either prompt or messages, as in {"prompt": "Hello"}.')
-    prompts: list[Any] = [body.prompt or body.messages or ""]
+    prompts: list[Any] = [body.prompt or plain_messages(body.messages or ()) or ""]
     match body.prompt:
         case [str() | list(), *_] if continues:
             prompts = list(body.prompt)
@@ -140,10 +155,6 @@ def _changes(body: _Body, defaults: Settings) -> dict[str, Any]:
                 changes[key] = None
     if body.response_format is not None:
         changes["schema"] = _schema(body.response_format)
-    if body.thinking_token_budget is not None:
-        changes["thinking_budget"] = body.thinking_token_budget
-    if body.tools is not None:
-        changes["tools"] = body.tools or None
     if body.logprobs is False:
         changes["logprobs"] = None
     elif body.top_logprobs is not None:
@@ -153,16 +164,7 @@ def _changes(body: _Body, defaults: Settings) -> dict[str, Any]:
     return changes
 
 
-def _schema(response_format: object) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise UsageError(
-        "response_format must have the type text or json_object, or be like "
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}.',
-        param="response_format",
-    )
+def _schema(response_format: Object) -> Object | None:
+    if response_format["type"] == "json_schema":
+        return dict(response_format["json_schema"]["schema"])
+    return {"type": "object"} if response_format["type"] == "json_object" else None

@@ -1,10 +1,10 @@
 """OpenAI's /v1/responses and Anthropic's /v1/messages."""
 
 import re
-import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,23 +13,35 @@ from xrun.answer.reasoning import find_tags
 from xrun.dialects import messages_request, responses_request
 from xrun.dialects.messages_reply import MessagesReply
 from xrun.dialects.reply import Events, Reply
+from xrun.dialects.responses_echo import echo_request, echo_sampling
 from xrun.dialects.responses_reply import ResponsesReply
+from xrun.dialects.store import ResponseStore
 from xrun.errors import UsageError
+from xrun.fields import Object
 from xrun.serve.completions import wants_stream
 from xrun.serve.errors import OVERFLOW, HttpError, as_http
 from xrun.serve.exchange import Exchange
 from xrun.serve.queries import encode
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_response, sse
+from xrun.settings import Settings
+
+_STORES = WeakKeyDictionary[Service, ResponseStore]()
 
 
 async def responses(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
     streams = wants_stream(body)
-    chat, origins = await service.aside(responses_request.read_responses, body)
+    turn = await service.aside(_STORES.setdefault(service, ResponseStore()).begin, body)
+    chat, origins = await service.aside(responses_request.read_responses, body, turn.items)
+    echo = await service.aside(echo_request, body)
     tags = find_tags(service.llm.tokenizer, (), 0)
-    closing = tags.closing if tags else None
-    reply = ResponsesReply(secrets.token_hex(12), service.names[0], body, origins, closing)
+
+    def new_reply(settings: Settings) -> Reply:
+        sampling = echo_sampling(settings.sampling(service.llm.checkpoint.generation_config))
+        closing = tags.closing if tags else None
+        return ResponsesReply(service.names[0], echo | sampling, origins, closing, turn.keep)
+
     try:
         with _renaming(responses_request.FIELD_NAMES):
             exchange = await service.start(http, chat)
@@ -37,14 +49,22 @@ async def responses(service: Service, http: Request) -> Response:
         if not (streams and error.code == OVERFLOW):
             raise
         # Codex shortens its history only when it learns of this from a stream.
-        return event_stream(_refusal(reply, error))
+        return event_stream(_refusal(new_reply(service.defaults), error))
+    reply = new_reply(exchange.request.settings)
+
+    def keep_unfinished() -> None:
+        """A client that stops an answer keeps the part that it has, and refers to that by id."""
+        if reply.body["status"] == "in_progress":
+            turn.keep(reply.body)
+
+    http.state.cleanup.callback(keep_unfinished)
     return await _answer(exchange, reply, streams)
 
 
 async def messages(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
     streams = wants_stream(body)
-    chat = await service.aside(messages_request.read_messages, body)
+    chat = await _read_messages(service, body)
     messages_request.refuse_prefill(chat)
     with _renaming(messages_request.FIELD_NAMES):
         exchange = await service.start(http, chat)
@@ -53,9 +73,13 @@ async def messages(service: Service, http: Request) -> Response:
 
 
 async def count_tokens(service: Service, http: Request) -> Response:
-    chat = await service.aside(messages_request.read_messages, await service.read_json(http))
+    chat = await _read_messages(service, await service.read_json(http))
     with _renaming(messages_request.FIELD_NAMES):
         return json_response({"input_tokens": len(await service.aside(encode, service, chat))})
+
+
+async def _read_messages(service: Service, body: Object) -> Object:
+    return await service.aside(messages_request.read_messages, body, service.llm.plan.takes_images)
 
 
 @contextmanager

@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from xrun.errors import UsageError
-from xrun.fields import Object, declared
-from xrun.sampling import Sampling
+from xrun.fields import Object
 
 _WORDS = {str: "a string", bool: "true or false", dict: "a JSON object", list: "a list"}
-# Few of these are in either dialect, and they mean what they mean in a chat body.
-_SHARED = (*declared(Sampling), "chat_template_kwargs", "ignore_eos", "thinking_budget")
 
 
 class Fields:
@@ -37,7 +34,7 @@ class Fields:
         return str(value)
 
     def inner(self, key: str) -> "Fields":
-        return Fields(self.get(key, dict) or {}, self._prefix + key)
+        return Fields(self.get(key, dict) or {}, self.path(key))
 
     def each(self, key: str) -> Iterator["Fields"]:
         for at, value in enumerate(self.get(key, list) or ()):
@@ -50,36 +47,13 @@ class Fields:
         else:
             yield from self.each(key)
 
+    def path(self, key: str) -> str:
+        return self._prefix + key
+
     def refusal(self, key: str, problem: str, code: str = "invalid_value") -> UsageError:
-        return UsageError(f"{self._prefix}{key} {problem}", param=self._prefix + key, code=code)
+        return UsageError(f"{self.path(key)} {problem}", param=self.path(key), code=code)
 
     def unsupported(self, key: str, fix: str) -> UsageError:
         """For the word that is under this key."""
         problem = f"is {self.values[key][:40]!r}, which is not supported. {fix}"
         return self.refusal(key, problem, "unsupported")
-
-
-def shared_fields(body: Fields) -> dict[str, Any]:
-    return {key: body.get(key) for key in _SHARED}
-
-
-def text_part(text: str) -> Object:
-    return {"type": "text", "text": text}
-
-
-def function_tool(name: str, description: str | None, schema: object, strict: bool) -> Object:
-    """A template prints every key, so it has none that says nothing."""
-    function = {"name": name, "description": description, "parameters": schema, "strict": strict}
-    return {"type": "function", "function": {key: x for key, x in function.items() if x}}
-
-
-def function_call(key: str, name: str, arguments: object) -> Object:
-    return {"id": key, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def named_choice(name: str) -> Object:
-    return {"type": "function", "function": {"name": name}}
-
-
-def schema_format(form: Fields) -> Object:
-    return {"type": "json_schema", "json_schema": {"schema": form.need("schema", dict)}}
