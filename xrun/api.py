@@ -81,7 +81,7 @@ class LLM:
         started = perf_counter()
         self.checkpoint = checkpoint = open_checkpoint(options.model, options.revision, progress)
         self.plan = plan_checkpoint(options, checkpoint)
-        self._encoder = PromptEncoder(checkpoint, self.plan)
+        self._encoder = PromptEncoder(checkpoint, self.plan, options.chat_template)
         self.tokenizer, self.stop_ids = self._encoder.tokenizer, self._encoder.stop_ids
         self.load_s = perf_counter() - started
         self.options, self._progress = options, progress

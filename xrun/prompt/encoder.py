@@ -62,12 +62,14 @@ def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
 
 
 class PromptEncoder:
-    def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Plan, chat_template: str | None = None
+    ) -> None:
         self._generation_config, self._vocab_size = checkpoint.generation_config, plan.vocab_size
-        self.tokenizer = Tokenizer(checkpoint, checkpoint.name, plan.image_token_id)
+        self.tokenizer = Tokenizer(checkpoint, checkpoint.name, plan.image_token_id, chat_template)
         self.stop_ids = self.tokenizer.stop_ids(checkpoint.config, checkpoint.generation_config)
         self._suppressed = _suppressed_tokens(checkpoint, plan.vocab_size)
-        self.images = ImagePrompts(checkpoint, plan)
+        self.images = ImagePrompts(checkpoint, plan, self.tokenizer)
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)
 
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
@@ -117,7 +119,7 @@ class PromptEncoder:
             files, tokens = [self.images.read(x, fetch) for x in settings.images or ()], ids
         elif not settings.raw:
             messages = attach(to_messages(prompt, settings.system), settings.images or ())
-            messages, files = self.images.extract(messages, fetch)
+            messages, files = self.images.extract(messages, fetch, context)
             tokens = self.tokenizer.encode_chat(
                 messages, settings.template_variables, context, parser=settings.tool_call_parser
             )
