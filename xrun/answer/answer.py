@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xrun.answer.acceptance import Acceptance
 from xrun.answer.calls import Call, CallReader, ThoughtReader
@@ -11,8 +11,9 @@ from xrun.answer.channels import ChannelSplitter
 from xrun.answer.completion import Completion, FinishReason, Timings, Usage
 from xrun.answer.detokenizer import Tokens
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
+from xrun.answer.logprobs import LogprobTable
 from xrun.answer.reasoning import Piece, Splitter, Tags
-from xrun.engine.request import Finish, Logprobs, Request, Update
+from xrun.engine.request import Finish, Request, Update
 
 if TYPE_CHECKING:
     from xrun.answer.constraint import AnswerConstraint
@@ -49,8 +50,14 @@ class Answer:
             else Splitter(prepared.tokenizer, prepared.stops, prepared.tags, call_tags)
         )
         self._thoughts = ThoughtReader(prepared.calls) if prepared.calls else None
-        self._logprobs: list[dict[str, Any]] = []
-        self._prompt_logprobs: list[Logprobs] = []
+        self._logprobs: LogprobTable | None = None
+        self._prompt_logprobs: LogprobTable | None = None
+        request, vocabulary = prepared.request, prepared.vocabulary
+        if vocabulary and request.logprobs is not None:
+            self._logprobs = LogprobTable(vocabulary.describe)
+        if vocabulary and request.prompt_logprobs is not None:
+            self._prompt_logprobs = LogprobTable(vocabulary.describe)
+            self._prompt_logprobs.add(request.prompt[0], None)
         self._acceptance = Acceptance()
         self._pieces: list[Piece] = []
         self._tokens: list[int] = []
@@ -72,12 +79,12 @@ class Answer:
         if self.completion:  # The sink raised on its `End`.
             return True
         self._count(update)
-        before, splitter, vocabulary = len(self._tokens), self._splitter, self._prepared.vocabulary
+        before, splitter = len(self._tokens), self._splitter
         for number, token in enumerate(update.tokens, 1):
             splitter.may_stop = len(self._tokens) >= self._prepared.request.min_tokens
             self._tokens.append(token)
-            if vocabulary and update.logprobs:
-                self._logprobs.append(vocabulary.describe(token, update.logprobs[number - 1]))
+            if self._logprobs is not None and update.logprobs:
+                self._logprobs.add(token, update.logprobs[number - 1])
                 self._sink(TokenLogprobs(self._logprobs[-1]))
             # A stop token is no part of the text, even where the tokenizer would print it.
             if not (update.finish == "stop" and number == len(update.tokens)):
@@ -100,7 +107,9 @@ class Answer:
     def _count(self, update: Update) -> None:
         if read := update.cached + update.prefilled:
             self._cached += update.cached
-            self._prompt_logprobs += update.prompt_logprobs
+            if (table := self._prompt_logprobs) is not None:
+                for each in update.prompt_logprobs:
+                    table.add(self._prepared.request.prompt[len(table)], each)
             self._prefill_s += update.seconds
             self.progress = PromptProgress(self.progress.done + read, self.progress.total)
             self._sink(self.progress)
@@ -149,12 +158,6 @@ class Answer:
             self._pieces.append(Piece(text, is_reasoning))
             self._sink(Reasoning(text) if is_reasoning else Text(text))
 
-    def _describe_prompt(self) -> list[dict[str, Any]] | None:
-        request, vocabulary = self._prepared.request, self._prepared.vocabulary
-        if vocabulary is None or request.prompt_logprobs is None:
-            return None
-        return list(map(vocabulary.describe, request.prompt, [None, *self._prompt_logprobs]))
-
     def _complete(self, finish: Finish, error: str | None) -> Completion:
         prepared, splitter, (done, total) = self._prepared, self._splitter, self.progress
         text, calls, constraint = self.text, self.tool_calls, prepared.constraint
@@ -170,8 +173,8 @@ class Answer:
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             tool_calls=calls,
-            logprobs=None if prepared.request.logprobs is None else self._logprobs,
-            prompt_logprobs=self._describe_prompt(),
+            logprobs=self._logprobs,
+            prompt_logprobs=self._prompt_logprobs,
             schema_incomplete=bool(constraint and not constraint.complete)
             or (prepared.needs_call and not calls),
             stop_string=splitter.stop_string,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from xrun.answer.acceptance import DraftStats
 from xrun.answer.calls import Call
+from xrun.answer.logprobs import Entry, ListedWhenRead
 from xrun.errors import IncompleteError, RunError, XrunError
 
 Message = Mapping[str, Any]
@@ -39,8 +40,8 @@ class Completion:
     timings: Timings
     speculation: DraftStats | None
     tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
-    logprobs: list[dict[str, Any]] | None = None  # OpenAI's `content`: one for each token id.
-    prompt_logprobs: list[dict[str, Any]] | None = None  # The same. The first has no `logprob`.
+    logprobs: ListedWhenRead = ListedWhenRead()  # OpenAI's `content`: one for each token id.
+    prompt_logprobs: ListedWhenRead = ListedWhenRead()  # The same. The first has no `logprob`.
     schema_incomplete: bool = False  # It ended before the JSON did.
     stop_string: str | None = None  # the one that ended it
 
@@ -48,6 +49,11 @@ class Completion:
     def message(self) -> Message:
         """The answer as the next message of its conversation."""
         return assistant_message(self.text, self.reasoning, self.tool_calls)
+
+    def entries(self, name: Literal["logprobs", "prompt_logprobs"]) -> Sequence[Entry] | None:
+        """That field, without building its list: each entry is made as it is read, and not kept."""
+        entries: Sequence[Entry] | None = vars(self)[name]
+        return entries
 
     def __str__(self) -> str:
         return self.text

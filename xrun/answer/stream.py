@@ -3,11 +3,12 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion, Message, assistant_message
-from xrun.answer.events import End, Event, Reasoning, Text, ToolCall
+from xrun.answer.events import End, Event, Reasoning, Text, TokenLogprobs, ToolCall
 from xrun.answer.reasoning import Piece
 from xrun.errors import RunError
 
@@ -23,7 +24,7 @@ class Stream:
     def __init__(self, loop: "Loop", prepared: Prepared) -> None:
         self._loop = loop
         self._events = deque[Event]()  # The loop holds these and not the stream, which may go.
-        self._answer = Answer(prepared, self._events.append)
+        self._answer = Answer(prepared, partial(_keep, self._events))
         self._request_id = loop.submit(prepared.request, self._answer.take)
         self._closed = False
 
@@ -117,3 +118,9 @@ class Stream:
                 self._answer.completion = None
             self.close()
             raise
+
+
+def _keep(events: deque[Event], event: Event) -> None:
+    """A stream gives log-probabilities only in its completion, which holds them compactly."""
+    if not isinstance(event, TokenLogprobs):
+        events.append(event)
