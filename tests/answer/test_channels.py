@@ -75,6 +75,61 @@ def test_harmonys_messages(llms, reply):
     assert parts(read(llms["harmony"], reply, tools=TOOLS)) == HARMONY_REPLIES[reply]
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=weather json",
+        " to=weather<|channel|>analysis",
+        "<|channel|>commentary to=functions.weather<|channel|>commentary",
+        "<|channel|>comment to=functions.weatherjson",
+        "<|channel|>commentary to=assistant<|channel|>commentary to=functions.weather?",
+        "<|channel|>weather<|channel|>commentary",
+        "<|channel|>commentary <|constrain|>functions.weather",
+    ],
+)
+def test_a_header_that_plainly_names_a_tool_is_a_call(llms, header):
+    for body in (CALL, CALL.replace("}", "}}")):
+        done = read(llms["harmony"], THOUGHT + header + body, tools=TOOLS, stop="to")
+        assert parts(done) == ("Hm é", "", OSLO)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (
+            '<|channel|>commentary to=functions.weather json{"city": "Oslo"}<|call|>',
+            (None, "", OSLO),
+        ),
+        ("<|channel|>analysis to=browser.weather<|message|>{}<|call|>", ("{}", "", [])),
+        (f"<|channel|>analysis weather<|message|>Hm<|end|>{FINAL}Yes.", ("Hm", "Yes.", [])),
+        (f"<|channel|>analysis<|message|>Hm{FINAL}Yes.<|return|>", ("Hm", "Yes.", [])),
+        (
+            f"{FINAL}So.<|channel|>analysis<|message|>Hm<|end|>{FINAL}Yes.",
+            ("Hm", "So.\n\nYes.", []),
+        ),
+        (f"{THOUGHT}<|channel|>final to=user<|message|>Yes.<|return|>", ("Hm é", "Yes.", [])),
+        (f"{THOUGHT}<|channel|>final Yes é<|return|>", ("Hm é", "Yes é", [])),
+        (f"{THOUGHT}<|channel|>final {'☃' * 200}", ("Hm é", "☃" * 200, [])),
+        (f"{THOUGHT}<|channel|>fin", ("Hm é", "", [])),
+        (f"{THOUGHT} Yes.<|return|>", ("Hm é", "Yes.", [])),
+        (f"<|channel|>We see.<|end|><|start|>assistant{FINAL}Yes.", ("We see.", "Yes.", [])),
+        (
+            "<|channel|>analysis?<|message|>Hm<|end|><|start|>final<|message|>Yes.",
+            ("Hm", "Yes.", []),
+        ),
+        ("to<|return|>", (None, "to", [])),
+        ("assistant is a noun.<|return|>", (None, "assistant is a noun.", [])),
+    ],
+)
+def test_a_damaged_header_leaves_each_text_in_its_place(llms, reply, expected):
+    assert parts(read(llms["harmony"], reply, tools=TOOLS)) == expected
+
+
+def test_a_stop_string_may_spell_the_end_of_an_answers_message(llms):
+    done = read(llms["harmony"], f"{THOUGHT}{FINAL}Yes.<|end|>{FINAL}No.", stop=".<|end|>")
+    assert (parts(done), done.stop_string) == (("Hm é", "Yes", []), ".<|end|>")
+
+
 def test_harmony_loses_no_text(llms):
     llm = llms["harmony"]
     assert parts(read(llm, "No header.<|return|>")) == (None, "No header.", [])
@@ -119,6 +174,18 @@ def quoted(text):
     [
         ("<|channel>thought\nHm é\n<channel|>Yes.<turn|>", ("Hm é", "Yes.", [])),
         ("<|channel>thoughtful\n<channel|>Yes.<turn|>", ("thoughtful", "Yes.", [])),
+        ("So. <|channel>thought\nHm<channel|>Yes.<turn|>", ("Hm", "So. Yes.", [])),
+        ("So <|channel>thought\nHm<turn|>", ("Hm", "So ", [])),
+        ("<|channel>thought\nHm<channel|>" * 2 + "Yes.<turn|>", ("Hm\n\nHm", "Yes.", [])),
+        ("thought\nHm\n<channel|>Yes.<turn|>", ("Hm", "Yes.", [])),
+        ("thought\nbought<turn|>", (None, "thought\nbought", [])),
+        ("though<turn|>", (None, "though", [])),
+        ("It is `<|channel>`.<turn|>", (None, "It is `<|channel>`.", [])),
+        ("<|channel>thought\nHm<channel|>call:weather{city:'Oslo'}<turn|>", ("Hm", "", OSLO)),
+        (
+            "<|tool_call>call:weather{city:'<|channel>a<channel|>'}<tool_call|>",
+            (None, "", [("weather", {"city": "<|channel>a<channel|>"})]),
+        ),
         ("<|channel>thought\n<channel|>Yes.<turn|>", ("", "Yes.", [])),
         (
             "<|tool_call>call:weather{city:'Oslo'}<tool_call|>" * 2 + "<|tool_response>",

@@ -36,7 +36,18 @@ def answer_to(tokenizer, turn, parts, stops=(), width=1, history="user\nHi\n"):
         (OPEN, ["Write </", "think>.</think>Blue."], "Write </think>.", "Blue."),
         (PLAIN, ["<", "think>Blue."], None, "<think>Blue."),
         (PLAIN, ["\nUse <think> or </think>."], None, "\nUse <think> or </think>."),
-        (OPEN, ["Air.</think><think>Blue</think>"], "Air.", "<think>Blue</think>"),
+        (OPEN, ["Air.</think><think>Light</think>Blue."], "Air.\n\nLight", "Blue."),
+        (OPEN, ["<think>\nAir.</think>Blue."], "Air.", "Blue."),
+        (PLAIN, ["Sure. <think>Air ☃</think>Blue."], "Air ☃", "Sure. Blue."),
+        (PLAIN, ["Well, <think>你好</think>blue."], "你好", "Well, blue."),
+        (CLOSED, ["Sure.\n<think>\nAir.\n</think>\n\nBlue."], "Air.", "Sure.\nBlue."),
+        (OPEN, ["Air.</think>So.<think>\nLight\n</think>\nBlue."], "Air.\n\nLight", "So.\nBlue."),
+        (PLAIN, ["Sure.<think></think> Blue."], "", "Sure. Blue."),
+        (PLAIN, ["Sure. <think>\nAir and"], "Air and", "Sure. "),
+        (PLAIN, ["Write `<think>x</think>`."], None, "Write `<think>x</think>`."),
+        (PLAIN, ["```\n<think>\nx\n</think>\n```"], None, "```\n<think>\nx\n</think>\n```"),
+        (PLAIN, ["As <think>...</think> does."], None, "As <think>...</think> does."),
+        (PLAIN, ["It ends in <think>"], None, "It ends in <think>"),
         (CLOSED, ["Blue."], None, "Blue."),
         (PLAIN, ["\n "], None, "\n "),
         (OPEN, ["Air and"], "Air and", ""),
@@ -74,3 +85,20 @@ def test_stop_strings_watch_only_the_answer(byte_level):
 def test_a_stop_string_in_leading_white_space_ends_the_answer_at_once(byte_level):
     completion = answer_to(byte_level, PLAIN, [" ", "\n", "Blue"], ["\n"])
     assert (completion.text, len(completion.token_ids)) == (" ", 2)
+
+
+def test_a_late_tag_that_is_never_closed_was_text(byte_level):
+    answer = answer_for(byte_level, tags=find_tags(byte_level, [], 0))
+    answer.take(
+        Update(0, tuple(byte_level.encode("It is <think>\nas said.<|im_end|>")), finish="stop")
+    )
+    assert (answer.reasoning, answer.text) == (None, "It is <think>\nas said.")
+
+
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "text"),
+    [("</think>", "Air.", ""), ("<think>", "Air.", "So. "), (" Bl", "Air.\n\n Blur", "So.")],
+)
+def test_stop_strings_at_the_tags_and_across_reasoning(byte_level, stop, reasoning, text):
+    done = answer_to(byte_level, OPEN, ["Air.</think>So. <think>\n Blur</think>Blue."], [stop])
+    assert (done.reasoning, done.text, done.stop_string) == (reasoning, text, stop)

@@ -1,12 +1,14 @@
 """Pieces of text add up to one whole decode, and stop strings cut them at one place."""
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.answer.reading import answer_for
 from tests.tiny_configs import VOCAB_SIZE
-from xrun.answer.detokenizer import Detokenizer, StopStrings
+from xrun.answer.detokenizer import Detokenizer
 from xrun.answer.events import Text
+from xrun.answer.stops import StopStrings
 from xrun.engine.request import Update
 
 
@@ -86,3 +88,39 @@ def test_a_stop_token_is_counted_but_never_printed(byte_level):
     completion = answer_to(byte_level, tokens, "stop")
     assert (completion.text, completion.token_ids) == ("sky", tokens)
     assert completion.usage.completion_tokens == len(tokens)
+
+
+@given(st.lists(st.sampled_from([0x41, 0x80, 0x9F, 0xC3, 0xE4, 0xF0, 0xFF]), max_size=40))
+def test_long_runs_of_invalid_bytes_decode_as_python_decodes_them(byte_level, data):
+    spellings = {0x80: "Ģ", 0x9F: "Ł"}  # The others stand for themselves in such a vocabulary.
+    tokens = [byte_level.token_id(spellings.get(byte, chr(byte))) for byte in data]
+    assert "".join(pieces_of(byte_level, tokens)) == bytes(data).decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "found"),
+    [
+        (["@"], "the sky\n", "@"),
+        (["sky\n@"], "the ", "sky\n@"),
+        (["@is"], "the sky\n", "@is"),
+        (["y\n@i", "blue"], "the sk", "y\n@i"),
+        (["@blue"], "the sky\nis ", "@blue"),
+        (["@red"], "the sky\nis blue", None),
+        (["@red", "\nis"], "the sky", "\nis"),  # A stop string still spans one that it omits.
+        (["@red", "<", ">", "s>"], "the sky\nis blue", None),  # A part of its spelling is not it.
+        (["blue$"], "the sky\nis ", "blue$"),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(tokenizer, stops, text, found):
+    control, end = ("<s>", "</s>") if tokenizer.token_id("<s>") else ("<|im_start|>", "<|im_end|>")
+
+    def spelt(stop):
+        return stop and stop.replace("@", control).replace("$", end)
+
+    def word(letters):  # without the space that SentencePiece puts first
+        return [tokenizer.token_id(letter) for letter in letters]
+
+    tokens = [*plain(tokenizer, "the sky\n"), tokenizer.token_id(control), *word("is")]
+    tokens += [*plain(tokenizer, "a ")[-1:], tokenizer.token_id(control), *word("blue")]
+    done = answer_to(tokenizer, [*tokens, tokenizer.token_id(end)], "stop", list(map(spelt, stops)))
+    assert (done.text, done.stop_string) == (text, spelt(found))

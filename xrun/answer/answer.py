@@ -12,7 +12,8 @@ from xrun.answer.completion import Completion, FinishReason, Timings, Usage
 from xrun.answer.detokenizer import Tokens
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
 from xrun.answer.logprobs import LogprobTable
-from xrun.answer.reasoning import Piece, Splitter, Tags
+from xrun.answer.reasoning import Piece, Tags
+from xrun.answer.splitter import Splitter, TagSplitter
 from xrun.engine.request import Finish, Request, Update
 
 if TYPE_CHECKING:
@@ -43,13 +44,8 @@ class Answer:
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
-        call_tags = prepared.calls.tags if prepared.calls else ()
-        self._splitter = (
-            ChannelSplitter(prepared.tokenizer, prepared.stops)
-            if prepared.tags and prepared.tags.channels
-            else Splitter(prepared.tokenizer, prepared.stops, prepared.tags, call_tags)
-        )
-        self._thoughts = ThoughtReader(prepared.calls) if prepared.calls else None
+        self._splitter = _splitter(prepared)
+        self._thoughts: ThoughtReader | None = None  # while the last piece is reasoning
         self._logprobs: LogprobTable | None = None
         self._prompt_logprobs: LogprobTable | None = None
         request, vocabulary = prepared.request, prepared.vocabulary
@@ -79,7 +75,7 @@ class Answer:
         if self.completion:  # The sink raised on its `End`.
             return True
         self._count(update)
-        before, splitter = len(self._tokens), self._splitter
+        before, splitter, stop_token = len(self._tokens), self._splitter, None
         for number, token in enumerate(update.tokens, 1):
             splitter.may_stop = len(self._tokens) >= self._prepared.request.min_tokens
             self._tokens.append(token)
@@ -87,17 +83,20 @@ class Answer:
                 self._logprobs.add(token, update.logprobs[number - 1])
                 self._sink(TokenLogprobs(self._logprobs[-1]))
             # A stop token is no part of the text, even where the tokenizer would print it.
-            if not (update.finish == "stop" and number == len(update.tokens)):
+            if update.finish == "stop" and number == len(update.tokens):
+                stop_token = token
+            else:
                 self._read(splitter.push(token))
             if splitter.stopped or self._has_its_call:
                 break
         self._acceptance.count(update, len(self._tokens) - before)
         stopped = (splitter.stopped or self._has_its_call) and not update.cause
         if (update.finish or stopped) and not update.cause and not self._has_its_call:
-            self._read([] if stopped else splitter.flush())
-            self._read_rest(by_itself=update.finish == "stop" and not stopped)
+            self._read([] if stopped else splitter.flush(stop_token))
+            self._read_rest(stop_token)
+            stopped = stopped or (splitter.stopped and stop_token is None)
         if finish := "stop" if stopped else update.finish:
-            completion = self._complete(finish, update.error)
+            completion = self._complete(finish, update.error, stopped)
             try:
                 self._sink(End(completion, update.cause))
             finally:  # Last, so that a reader on another thread finds all events before it.
@@ -123,42 +122,57 @@ class Answer:
         return self._prepared.one_call and bool(self.tool_calls)
 
     def _read(self, pieces: list[Piece]) -> None:
-        reader, thoughts = self._prepared.calls, self._thoughts
+        reader = self._prepared.calls
         for text, is_reasoning in pieces:
-            if not (reader and thoughts):
+            if reader is None:
                 self._give(text, is_reasoning)
             elif is_reasoning:
-                self._give(thoughts.push(text), is_reasoning)
+                self._thoughts = self._thoughts or ThoughtReader(reader)
+                self._give(self._thoughts.push(text), is_reasoning)
             else:
-                if text.strip():
+                if self._thoughts and text.strip():
+                    thoughts, self._thoughts = self._thoughts, None
                     self._give(thoughts.flush() + thoughts.release(), is_reasoning=True)
-                self._give(reader.push(text), is_reasoning)
-                self._give_calls(reader)
+                self._give_parts(reader.read(text))
 
-    def _read_rest(self, by_itself: bool) -> None:
+    def _read_rest(self, stop_token: int | None) -> None:
         """Calls at the end of the reasoning count, if the model then ends without an answer."""
         reader, thoughts = self._prepared.calls, self._thoughts
-        if not (reader and thoughts):
+        if reader is None:
             return
-        self._give(thoughts.flush(), is_reasoning=True)
-        if by_itself and thoughts.calls:
-            self._give_calls(thoughts)
+        # A stop token or a stop string that is ordinary text may have cut a call anywhere.
+        if stop_token is None:
+            stop = self._splitter.stop_string or ""
+            finished = bool(reader.closing) and stop.lstrip().startswith(reader.closing)
         else:
-            self._give(thoughts.release(), is_reasoning=True)
-            self._give(reader.flush(), is_reasoning=False)
-            self._give_calls(reader)
+            finished = self._prepared.tokenizer.piece(stop_token) is None
+        thought_of: list[Call] = []
+        if thoughts:
+            self._give(thoughts.flush(finished), is_reasoning=True)
+            if stop_token is None:
+                self._give(thoughts.release(), is_reasoning=True)
+            thought_of = thoughts.calls
+        rest = reader.read_rest(finished)
+        if thought_of:  # As before any call, white space is dropped.
+            rest = [part for part in rest if not (isinstance(part, str) and part.isspace())]
+        self._give_parts([*rest, *thought_of])
 
-    def _give_calls(self, reader: CallReader) -> None:
-        for call in reader.calls[len(self.tool_calls) : 1 if self._prepared.one_call else None]:
-            self.tool_calls.append(call)
-            self._sink(ToolCall(call))
+    def _give_parts(self, parts: Sequence[str | Call]) -> None:
+        for part in parts:
+            if self._has_its_call:
+                return
+            if isinstance(part, str):
+                self._give(part, is_reasoning=False)
+            else:
+                self.tool_calls.append(part)
+                self._sink(ToolCall(part))
 
     def _give(self, text: str, is_reasoning: bool) -> None:
         if text:
             self._pieces.append(Piece(text, is_reasoning))
             self._sink(Reasoning(text) if is_reasoning else Text(text))
 
-    def _complete(self, finish: Finish, error: str | None) -> Completion:
+    def _complete(self, finish: Finish, error: str | None, stopped: bool) -> Completion:
         prepared, splitter, (done, total) = self._prepared, self._splitter, self.progress
         text, calls, constraint = self.text, self.tool_calls, prepared.constraint
         if constraint and constraint.error and finish != "error":
@@ -168,7 +182,7 @@ class Answer:
         return Completion(
             text=text,
             reasoning=self.reasoning,
-            unanswered=splitter.reasoned and not (text.strip() or calls or splitter.stopped),
+            unanswered=splitter.reasoned and not (text.strip() or calls or stopped),
             speculation=self._acceptance.summary(method, prepared.drafts) if method else None,
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
@@ -189,6 +203,21 @@ class Answer:
                 decode_tokens_per_s=_rate(len(self._tokens) - 1, decode_s),
             ),
         )
+
+
+def _splitter(prepared: Prepared) -> Splitter:
+    tokenizer, stops, tags, calls = (
+        prepared.tokenizer,
+        prepared.stops,
+        prepared.tags,
+        prepared.calls,
+    )
+    if tags and tags.channels:
+        tools = calls.schemas if calls else {}
+        return ChannelSplitter(tokenizer, stops, tools, constrained=bool(prepared.constraint))
+    if calls:
+        return TagSplitter(tokenizer, stops, tags, calls.tags, calls.in_value)
+    return TagSplitter(tokenizer, stops, tags)
 
 
 def _rate(tokens: int, seconds: float) -> float:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from xrun.answer.arguments import as_held, typed
-from xrun.answer.forms.form import NoCallError, UnfinishedError, Written
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.form import Written, offered_name
 from xrun.answer.tools import FORMS, CallFormat, Tool
 
 Call = dict[str, Any]
@@ -23,75 +24,87 @@ class CallReader:
         self.calls: list[Call] = []
         self.form, self.tools = form, tools
         self._form, self._fitting = FORMS[form], held
-        self.tags = (*self._form.openings, *self._form.inner_tags)
-        self._opening = re.compile("|".join(map(re.escape, self._form.openings)))
+        self.tags, self.closing = (*self._form.openings, *self._form.inner_tags), self._form.closing
+        # One character, and then all that can neither start an opening nor be the space before it.
+        firsts = re.escape("".join(opening[0] for opening in self._form.openings))
+        self._plain = re.compile(rf".(?:[^{firsts}]*[^{firsts}\s])?", re.DOTALL)
         functions = [tool["function"] for tool in tools]
-        self._schemas = {each["name"]: each.get("parameters") or {} for each in functions}
-        self._held = ""
+        self.schemas = {each["name"]: each.get("parameters") or {} for each in functions}
+        self._parts: list[str | Call] = []
         self._spoke = False
+        self._cursor, self._reading = Cursor(), self._read()
+
+    def in_value(self) -> bool:
+        """Whether the text so far ends within the text of an argument."""
+        return self._cursor.in_value
+
+    def read(self, text: str) -> list[str | Call]:
+        """The text and the calls that are now certain, in their order."""
+        self._cursor.feed(text)
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def read_rest(self, finished: bool = False) -> list[str | Call]:
+        """What is left, once no text will follow. `finished` says that nothing was cut off."""
+        self._cursor.closed, self._cursor.finished = True, finished
+        return self.read("")
 
     def push(self, text: str) -> str:
-        self._held += text
-        return self._read(last=False)
+        """The text of `read`. The calls gather in `calls`."""
+        return _text_of(self.read(text))
 
-    def flush(self) -> str:
-        """Return what is left, once no text will follow."""
-        return self._read(last=True)
+    def flush(self, finished: bool = False) -> str:
+        return _text_of(self.read_rest(finished))
 
-    def _read(self, last: bool) -> str:
-        text = ""
-        while span := self._next_opening():
-            start, opening = span[0], self._held[slice(*span)]
-            before = len(self._held[:start].rstrip())
-            text += self._give(before)
-            start -= before
-            body = start + len(opening)
-            try:
-                written, length = self._form.read(self._held[body:], opening, last)
-                self._take([self._call(each) for each in written], body + length)
-            except NoCallError as error:
-                if isinstance(error, UnfinishedError) and not last:
-                    return text
-                if opening and not self._form.shows_opening:
-                    self._held = self._held[:start] + self._held[body:]
-                    body = start
-                text += self._give(body if opening else start + 1)
-        if last:
-            return text + self._give(len(self._held) if self._held.strip() or not self.calls else 0)
-        return text + self._give(len(self._held[: self._partial_opening()].rstrip()))
+    def _read(self) -> Reading[None]:
+        cursor, form = self._cursor, self._form
+        untagged = [start for start in (form.bare, form.untagged) if start]
+        while True:
+            start = cursor.position
+            space = yield from cursor.space()
+            if not (yield from cursor.peek()):
+                self._give("" if self.calls else space)
+                return
+            opening = yield from cursor.skip(*form.openings)
+            if opening or (not self._spoke and (yield from cursor.at(*untagged))):
+                yield from self._read_call(start, space, opening)
+            else:
+                self._give(space + cursor.match(self._plain))
 
-    def _next_opening(self) -> tuple[int, int] | None:
-        bare = self._form.bare
-        if bare and not self._spoke and self._held.lstrip().startswith(bare):
-            return (start := self._held.index(bare)), start
-        found = self._opening.search(self._held)
-        return found.span() if found else None
+    def _read_call(self, start: int, space: str, opening: str) -> Reading[None]:
+        cursor, form, body = self._cursor, self._form, self._cursor.position
+        # No grammar knows a call that lost its tag, so a strict tool cannot be called that way.
+        refused = () if opening or form.bare else self._fitting
+        try:
+            written = yield from form.read(cursor, opening)
+            calls = [self._call(each, refused) for each in written]
+        except NoCallError:
+            cursor.rewind(body)  # What this one swallowed may hold a good call.
+            if not opening:
+                cursor.match(self._plain)
+            self._give(space + (opening if form.shows_opening else "") + cursor.since(body))
+        else:
+            self._take(calls, cursor.since(start))
 
-    def _partial_opening(self) -> int:
-        held, openings = self._held, self._form.openings
-        starts = range(max(0, len(held) - max(map(len, openings))), len(held))
-        return next((x for x in starts if any(o.startswith(held[x:]) for o in openings)), len(held))
-
-    def _take(self, calls: list[Call], length: int) -> None:
-        if not calls:
-            raise NoCallError
+    def _take(self, calls: list[Call], spelling: str) -> None:
         self.calls += calls
-        self._held = self._held[length:]
+        self._parts += calls
 
-    def _give(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
+    def _give(self, text: str) -> None:
         if self.calls and not self._spoke:
             text = text.lstrip()
-        self._spoke = self._spoke or bool(text)
-        return text
+        if text:
+            self._spoke = True
+            self._parts.append(text)
 
-    def _call(self, written: Written) -> Call:
-        name, values = written["name"], written["arguments"]
-        if not (isinstance(name, str) and name in self._schemas and isinstance(values, dict)):
+    def _call(self, written: Written, refused: Collection[str]) -> Call:
+        name, values = offered_name(written["name"], self.schemas), written["arguments"]
+        if name is None or name in refused or not isinstance(values, dict):
             raise NoCallError
         read = as_held if name in self._fitting else typed
         try:
-            values = read(values, self._schemas[name], self._form.values_are_text)
+            values = read(values, self.schemas[name], written.get("as_text", False))
             text = json.dumps(values, ensure_ascii=False, allow_nan=False)
             text.encode()  # An escape may have spelt half a character.
         except (ValueError, RecursionError) as error:
@@ -105,21 +118,22 @@ class ThoughtReader(CallReader):
 
     def __init__(self, answer: CallReader) -> None:
         super().__init__(answer.form, answer.tools)
-        self._spelling = ""  # of the calls
+        self._spellings: list[str] = []  # of the calls
         self._spoke = True  # JSON without a tag is only a thought.
 
     def release(self) -> str:
         """The calls were only thought of. Return them as they were written."""
-        text, self._spelling, self._held, self.calls = self._spelling + self._held, "", "", []
+        text, self._spellings, self.calls = "".join(self._spellings), [], []
         return text
 
-    def _take(self, calls: list[Call], length: int) -> None:
-        spelling = self._held[:length]
-        super()._take(calls, length)
-        self._spelling += spelling
+    def _take(self, calls: list[Call], spelling: str) -> None:
+        self.calls += calls
+        self._spellings.append(spelling)
 
-    def _give(self, count: int) -> str:
-        if not (text := super()._give(count)):
-            return ""
-        text, self._spelling, self.calls = self._spelling + text, "", []
-        return text
+    def _give(self, text: str) -> None:
+        if text:
+            self._parts.append(self.release() + text)
+
+
+def _text_of(parts: list[str | Call]) -> str:
+    return "".join(part for part in parts if isinstance(part, str))

@@ -40,8 +40,9 @@ class Completion:
     timings: Timings
     speculation: DraftStats | None
     tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
-    logprobs: ListedWhenRead = ListedWhenRead()  # OpenAI's `content`: one for each token id.
-    prompt_logprobs: ListedWhenRead = ListedWhenRead()  # The same. The first has no `logprob`.
+    # OpenAI's `content`: an entry for each token id. The prompt's first has no `logprob`.
+    logprobs: ListedWhenRead = ListedWhenRead()  # noqa: RUF009 (a descriptor, not a shared value)
+    prompt_logprobs: ListedWhenRead = ListedWhenRead()  # noqa: RUF009
     schema_incomplete: bool = False  # It ended before the JSON did.
     stop_string: str | None = None  # the one that ended it
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Tokens(Protocol):
@@ -55,36 +56,14 @@ class Detokenizer:
         if not window.endswith(_UNFINISHED):
             self._context, self._open = self._open, []
             self._given = len(self._tokenizer.decode(self._context))
+        elif len(self._open) > _LONGEST_CHARACTER:
+            # Bytes that never make a character would grow the window without end.
+            self._context, self._open = [], self._open[-_LONGEST_CHARACTER:]
+            self._given = len(self._tokenizer.decode(self._open)) - len(_UNFINISHED)
         return text
 
     def flush(self) -> str:
-        """Return what is left, once no token will follow."""
-        return self._tokenizer.decode(self._context + self._open)[self._given :]
-
-
-class StopStrings:
-    """Passes text on, but holds back an ending that could still grow into a stop string."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.found: str | None = None
-
-    def push(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if spans:
-            # The one that ends first wins, so the cut does not depend on where tokens end.
-            end, start = min(spans)
-            self.found = text[start:end]
-            return text[:start]
-        longest = max(map(len, self._stops), default=0)
-        for start in range(max(0, len(text) - longest + 1), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                self._held = text[start:]
-                return text[:start]
-        return text
-
-    def flush(self) -> str:
-        text, self._held = self._held, ""
+        """Return what is left, once no token will continue it."""
+        text = self._tokenizer.decode(self._context + self._open)[self._given :]
+        self._open, self._given = [], len(self._tokenizer.decode(self._context))
         return text

@@ -3,39 +3,29 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules, literal
 
-Written = Mapping[str, Any]  # a call's `name` and `arguments`
+# A call's `name` and `arguments`, and `as_text` if every value was written as bare text.
+Written = Mapping[str, Any]
 Schemas = Mapping[str, Mapping[str, Any]]  # of the arguments, by the tools' names
 
 dumps = partial(json.dumps, ensure_ascii=False)
-_DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks into strings.
-_SPACE = re.compile(r"\s*")
-_LONGEST_ATOM = len(r"\ud83d\ude42")  # JSON that is cut in one is faulted at its start.
-
-
-class NoCallError(Exception):
-    """No more text could make this a call."""
-
-
-class UnfinishedError(NoCallError):
-    """This is no call yet."""
-
-
-class Found(NamedTuple):
-    calls: list[Written]
-    end: int
+_NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api)[.:/]")
+_ARGUMENT_KEYS = ({"arguments"}, {"parameters"}, {"args"})
 
 
 class Form(ABC):
     openings: tuple[str, ...]  # A call starts with one of these, as a token or spelt out.
     inner_tags: tuple[str, ...] = ()
     bare = ""  # An answer that starts with this may be a call without an opening.
-    values_are_text = False
+    untagged = ""  # The same, where leaving the opening out is a slip that no grammar allows.
+    closing = ""  # the tag that ends a call
     shows_opening = True  # when no call follows it
 
     @abstractmethod
@@ -46,8 +36,8 @@ class Form(ABC):
     def write(self, calls: Sequence[Written]) -> str: ...
 
     @abstractmethod
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        """The calls at the start of `text`, which follows `opening`. If `last`, no more comes."""
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        """The calls that follow `opening`. It leaves the cursor at their end."""
 
     @abstractmethod
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
@@ -62,59 +52,45 @@ class Form(ABC):
         return None
 
 
-def skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
+def offered_name(name: object, offered: Collection[str]) -> str | None:
+    """The tool that a name means. Models put a word such as `functions.` before it."""
+    if not isinstance(name, str):
+        return None
+    return next((each for each in (name, _NAMESPACE.sub("", name)) if each in offered), None)
 
 
-def expect(text: str, at: int, tag: str) -> int:
-    """The place after a tag, which may follow white space."""
-    at = skip_space(text, at)
-    if text.startswith(tag, at):
-        return at + len(tag)
-    raise UnfinishedError if tag.startswith(text[at:]) else NoCallError
-
-
-def read_json(text: str, at: int, bracket: str) -> tuple[Any, int]:
-    try:
-        return _DECODER.raw_decode(text, expect(text, at, bracket) - 1)
-    except json.JSONDecodeError as error:
-        cut = error.msg.startswith("Unterminated") or len(text) - error.pos <= _LONGEST_ATOM
-        raise (UnfinishedError if cut else NoCallError) from error
-    except (ValueError, RecursionError) as error:
-        raise NoCallError from error
-
-
-def as_call(value: object, needs_arguments: bool = False) -> Written:
-    if not isinstance(value, dict):
+def read_calls(values: Values, needs_arguments: bool = False) -> Reading[list[Written]]:
+    """One JSON object or more, in a list or not, with at most a comma or semicolon between two."""
+    cursor, calls = values.cursor, list[Written]()
+    listed = yield from cursor.skip("[")
+    while (yield from cursor.sees("{")):
+        members = yield from values.outermost(holds_arguments=True)
+        calls.append(_as_call(members, needs_arguments))
+        yield from cursor.skip(",", ";")
+    if not calls:
         raise NoCallError
-    keys = value.keys() - {"name", "type", "id"}
-    if keys not in ({"arguments"}, {"parameters"}) and (keys or needs_arguments):
+    if listed and not (yield from values.is_over()):
+        yield from cursor.expect("]")
+    while (yield from cursor.skip("]", "}")):
+        pass
+    return calls
+
+
+def _as_call(members: dict[str, Any], needs_arguments: bool) -> Written:
+    if members.keys() - {"type", "id"} == {"function"} and isinstance(members["function"], dict):
+        members = members["function"]  # as OpenAI's API has it
+    keys = members.keys() - {"name", "type", "id"}
+    if keys not in _ARGUMENT_KEYS and (keys or needs_arguments):
         raise NoCallError
-    arguments = value[keys.pop()] if keys else {}
+    arguments = members[keys.pop()] if keys else None
+    if arguments in (None, "") and not needs_arguments:
+        arguments = {}
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError) as error:
             raise NoCallError from error
-    return {"name": value.get("name"), "arguments": arguments}
-
-
-def read_objects(text: str, needs_arguments: bool = False) -> Found:
-    """One call or more, with at most a semicolon between two."""
-    calls, at = [], 0
-    while True:
-        value, at = read_json(text, at, "{")
-        calls.append(as_call(value, needs_arguments))
-        at = skip_space(text, at)
-        at = skip_space(text, at + text.startswith(";", at))
-        if not text.startswith("{", at):
-            return Found(calls, at)
-
-
-def read_list(text: str, needs_arguments: bool = False) -> Found:
-    values, end = read_json(text, 0, "[")
-    return Found([as_call(value, needs_arguments) for value in values], end)
+    return {"name": members.get("name"), "arguments": arguments}
 
 
 def object_rule(rules: Rules, schemas: Schemas, key: str = "arguments", lead: str = "") -> str:

@@ -1,39 +1,68 @@
 """`<|tool_call>call:NAME{key:<|"|>text<|"|>,count:2}<tool_call|>`: JSON with bare keys."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xrun.answer.arguments import bare_options
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    NoCallError,
-    Schemas,
-    UnfinishedError,
-    Written,
-    dumps,
-    expect,
-)
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps
 from xrun.answer.forms.parameters import alone, listed_parameters, of_length
+from xrun.answer.forms.values import Values, constant
 from xrun.answer.rules import Rules, literal, without
 
 OPENING, CLOSING, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_TEXT = rf"{re.escape(QUOTE)}(?P<text>.*?){re.escape(QUOTE)}"
-_PART = re.compile(
-    rf'{_TEXT}|(?P<key>[^\s{{}}\[\],:"<][^{{}}\[\],:"<]*):|(?P<end>{re.escape(CLOSING)})'
-    r'|"(?:[^"\\]|\\.)*"|[^\s{}\[\],:"<]+|[\s{}\[\],:]',
-    re.DOTALL,
-)
-_HEAD = re.compile(r"([^\s{<]*)(\{|\Z)")
+_CALL = "call:"
+_NAME = re.compile(r"[^\s{(<]*")
+_BARE = re.compile(r"[^,{}\[\])<]*")
+_BARE_AFTER_COMMA = re.compile(r"[^:={}\[\]<]*")
+_PLAIN_WORDS = re.compile(r"[\w/~][\w/~@. -]*")
+# Text that lost its closing quote, and can hold no other argument, then the end of the last call.
+_UNCLOSED = re.compile(rf"([^{{}}\[\],]*[^{{}}\[\],\"'])\}}{re.escape(CLOSING)}\s*")
 _DEEPEST = 8  # A grammar has JSON's own syntax below this, and for what is not plain.
 _NOTES = {"type", "description", "title", "default", "examples"}
+
+
+class _Values(Values):
+    """Text stands unescaped between two `QUOTE`s, of which the model may forget either or both."""
+
+    quotes = (QUOTE, *Values.quotes)
+    key_characters = re.compile(r"""[^{}\[\](),:="'<]*""")
+
+    def string(self, quote: str) -> Reading[str]:
+        if quote != QUOTE:
+            return (yield from super().string(quote))
+        cursor, start = self.cursor, self.cursor.position
+        text = yield from cursor.until(QUOTE)
+        if (yield from cursor.skip(QUOTE)):
+            return text
+        unclosed = _UNCLOSED.fullmatch(text)
+        if not (unclosed and cursor.finished):
+            raise NoCallError
+        cursor.seek(start + unclosed.end(1))
+        return unclosed[1]
+
+    def unquoted(self, in_list: bool) -> Reading[Any]:
+        cursor = self.cursor
+        text = yield from cursor.run(_BARE)
+        end, rest = cursor.position, ""
+        if not in_list:  # In a list, a comma may as well start the next item.
+            rest = yield from cursor.run(_BARE_AFTER_COMMA)
+        if not rest.rstrip().endswith(",") and (yield from cursor.skip(QUOTE)):
+            return text + rest
+        cursor.seek(end)
+        try:
+            return constant(text.strip())
+        except NoCallError:
+            if not _PLAIN_WORDS.fullmatch(text.strip()):
+                raise
+            return text.strip()
 
 
 class Gemma4(Form):
     openings = (OPENING,)
     inner_tags = (CLOSING, QUOTE)
+    untagged, closing = _CALL, CLOSING
 
     def fits(self, template: str) -> bool:
         return OPENING in template
@@ -41,20 +70,19 @@ class Gemma4(Form):
     def write(self, calls: Sequence[Written]) -> str:
         return "".join(f"{OPENING}call:{x['name']}{_spelt(x['arguments'])}{CLOSING}" for x in calls)
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        if not (head := _HEAD.match(text, expect(text, 0, "call:"))):
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        values = _Values(cursor, (OPENING, CLOSING))
+        yield from cursor.skip(_CALL, ":")
+        yield from cursor.space()
+        name = yield from cursor.run(_NAME)
+        # A name alone is a call only between both tags.
+        if opening and (yield from cursor.skip(CLOSING)):
+            return [{"name": name, "arguments": {}}]
+        arguments = yield from values.outermost()
+        if not (yield from values.is_over()):
             raise NoCallError
-        pieces, at = list[str](), head.end(1)
-        while part := _PART.match(text, at):
-            if part["end"]:
-                try:
-                    arguments = json.loads("".join(pieces), strict=False)
-                except (ValueError, RecursionError) as error:
-                    raise NoCallError from error
-                return Found([{"name": head[1], "arguments": arguments}], part.end())
-            pieces.append(_as_json(part))
-            at = part.end()
-        raise UnfinishedError
+        yield from cursor.skip(CLOSING)
+        return [{"name": name, "arguments": arguments}]
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         calls = (
@@ -73,14 +101,6 @@ def _spelt(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_spelt, value)) + "]"
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dumps(value)
-
-
-def _as_json(part: re.Match[str]) -> str:
-    if part["text"] is not None:
-        return dumps(part["text"])
-    if part["key"]:
-        return f"{dumps(part['key'].strip())}:"
-    return "null" if part[0] == "None" else part[0]  # as its template writes one
 
 
 def _object(rules: Rules, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int) -> str:

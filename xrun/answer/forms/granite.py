@@ -2,16 +2,9 @@
 
 from collections.abc import Sequence
 
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    Schemas,
-    Written,
-    dumps,
-    list_rule,
-    object_rule,
-    read_list,
-)
+from xrun.answer.forms.cursor import Cursor, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps, list_rule, object_rule, read_calls
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules, literal
 
 # The template asks for the first. Granite 3.1 spells out the second, and puts the name last.
@@ -27,8 +20,8 @@ class Granite(Form):
     def write(self, calls: Sequence[Written]) -> str:
         return _WRITTEN + dumps([{"arguments": x["arguments"], "name": x["name"]} for x in calls])
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        return read_list(text)
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        return read_calls(Values(cursor, self.openings))
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         head = literal('{"arguments": ')

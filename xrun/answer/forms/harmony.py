@@ -5,16 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    NoCallError,
-    Schemas,
-    UnfinishedError,
-    Written,
-    dumps,
-    read_json,
-)
+from xrun.answer.forms.cursor import Cursor, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import ANY_TEXT, Rules, literal
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
@@ -35,14 +28,13 @@ class Harmony(Form):
         each = (f"{OPENING}{call['name']}{MESSAGE}{dumps(call['arguments'])}" for call in calls)
         return "".join(each)
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        name, marked, _ = text.partition(MESSAGE)
-        if not marked:
-            raise UnfinishedError
-        if not _NAME.fullmatch(name):
-            raise NoCallError
-        arguments, end = read_json(text, len(name + marked), "{")
-        return Found([{"name": name, "arguments": arguments}], end)
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        values = Values(cursor, self.openings)
+        name = yield from cursor.run(_NAME)
+        yield from cursor.expect(MESSAGE)
+        if (yield from values.is_over()):
+            return [{"name": name, "arguments": {}}]
+        return [{"name": name, "arguments": (yield from values.outermost())}]
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         kind = f'{rules.tag("<|constrain|>")} "json" {rules.tag(MESSAGE)}'

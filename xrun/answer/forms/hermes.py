@@ -3,24 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    Schemas,
-    Written,
-    dumps,
-    expect,
-    object_rule,
-    read_objects,
-)
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps, object_rule, read_calls
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
+_FENCE = "```"
 
 
 class Hermes(Form):
     openings: tuple[str, ...] = (OPENING,)
     inner_tags = (CLOSING,)
+    closing = CLOSING
 
     def fits(self, template: str) -> bool:
         return OPENING in template and bool(re.search(r'"arguments\\?":', template))
@@ -31,9 +26,18 @@ class Hermes(Form):
     def _body(self, call: Written) -> str:
         return dumps({"name": call["name"], "arguments": call["arguments"]})
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        calls, end = read_objects(text)
-        return Found(calls, expect(text, end, CLOSING))
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        values = Values(cursor, (OPENING, CLOSING))
+        fenced = yield from cursor.skip(_FENCE)
+        if fenced:
+            yield from cursor.skip("json")
+        calls = yield from read_calls(values)
+        if fenced:
+            yield from cursor.skip(_FENCE)
+        if not (yield from values.is_over()):
+            raise NoCallError
+        yield from cursor.skip(CLOSING)
+        return calls
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         return {OPENING: rf'"\n"? {object_rule(rules, schemas)} "\n"? {rules.tag(CLOSING)}'}

@@ -3,17 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    NoCallError,
-    Schemas,
-    UnfinishedError,
-    Written,
-    dumps,
-    object_rule,
-    read_objects,
-)
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps, object_rule, read_calls
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules
 
 _OPENING = "<|python_tag|>"
@@ -30,14 +22,12 @@ class Llama3Json(Form):
     def write(self, calls: Sequence[Written]) -> str:
         return "; ".join(dumps({"name": x["name"], "parameters": x["arguments"]}) for x in calls)
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
         # Without tags, {"name": "add"} may as well be an answer, and so may a call before prose.
-        found = read_objects(text, needs_arguments=True)
-        if found.end < len(text):
+        calls = yield from read_calls(Values(cursor), needs_arguments=True)
+        if not (yield from cursor.at_end()):
             raise NoCallError
-        if not last:
-            raise UnfinishedError
-        return found
+        return calls
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         # Free text would take white space that stood alone, and leave no way into a call.

@@ -3,24 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from xrun.answer.forms.form import (
-    Form,
-    Found,
-    NoCallError,
-    Schemas,
-    UnfinishedError,
-    Written,
-    dumps,
-    expect,
-    list_rule,
-    object_rule,
-    read_json,
-    read_list,
-)
+from xrun.answer.forms.cursor import Cursor, Reading
+from xrun.answer.forms.form import Form, Schemas, Written, dumps, list_rule, object_rule, read_calls
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules, literal
 
 _OPENING, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_WORD = re.compile(r"\s*([^\s\[{]*)")
+_WORD = re.compile(r"[^\s\[{(]*")
 
 
 class Mistral(Form):
@@ -35,18 +24,19 @@ class Mistral(Form):
     def write(self, calls: Sequence[Written]) -> str:
         return _OPENING + dumps([{"name": x["name"], "arguments": x["arguments"]} for x in calls])
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        name, at = _word(text, 0)
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        values = Values(cursor, self.openings)
+        yield from cursor.space()
+        name = yield from cursor.run(_WORD)
         if not name:
-            return read_list(text)
-        if _ID.startswith(text[at:]):
-            raise UnfinishedError
-        if text.startswith(_ID, at):
-            _, at = _word(text, at + len(_ID))
-        if not text.startswith("{", at):
-            at = expect(text, at, _ARGUMENTS)
-        arguments, end = read_json(text, at, "{")
-        return Found([{"name": name, "arguments": arguments}], end)
+            return (yield from read_calls(values))
+        if (yield from cursor.skip(_ID)):
+            yield from cursor.space()
+            yield from cursor.run(_WORD)
+        marked = yield from cursor.skip(_ARGUMENTS)
+        if marked and (yield from values.is_over()):
+            return [{"name": name, "arguments": {}}]
+        return [{"name": name, "arguments": (yield from values.outermost())}]
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         return {_OPENING: list_rule(object_rule(rules, schemas), several)}
@@ -66,9 +56,3 @@ class MistralArgs(Mistral):
 
     def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
         return f"({super().required(rules, bodies, several)})" + "+" * several
-
-
-def _word(text: str, at: int) -> tuple[str, int]:
-    if not (word := _WORD.match(text, at)):
-        raise NoCallError
-    return word[1], word.end()

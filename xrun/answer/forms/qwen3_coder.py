@@ -5,32 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from xrun.answer.arguments import bare_options
-from xrun.answer.forms.form import (
-    Found,
-    NoCallError,
-    Schemas,
-    UnfinishedError,
-    Written,
-    dumps,
-    expect,
-    skip_space,
-)
+from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
+from xrun.answer.forms.form import Schemas, Written, dumps
 from xrun.answer.forms.hermes import CLOSING, OPENING, Hermes
 from xrun.answer.forms.parameters import alone, listed_parameters, of_length
+from xrun.answer.forms.values import Values
 from xrun.answer.rules import Rules, literal, without
 
 _FUNCTION, _END = "<function=", "</function>"
-_NAME = re.compile(r"([^>\n]*)(>?)")
-# Values are not escaped, so a closing tag counts only before the next parameter or the end.
-_PARAMETER = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
-)
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_NAME = re.compile(r"[^>\n]*")
+_SHORT_END = re.compile(rf"(?:{_PARAMETER_END}|(?={_END}))(?=\s*(?:{_END}\s*)?{CLOSING})")
 _VALUE_END = literal("\n</parameter>\n")
 
 
 class Qwen3Coder(Hermes):
     openings = (OPENING, _FUNCTION)  # The model often leaves out the first.
-    values_are_text = True
 
     def fits(self, template: str) -> bool:
         return OPENING in template and "<parameter=" in template
@@ -40,26 +30,19 @@ class Qwen3Coder(Hermes):
         parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in texts.items())
         return f"{_FUNCTION}{call['name']}>\n{parameters}{_END}"
 
-    def read(self, text: str, opening: str, last: bool) -> Found:
-        name = _NAME.match(text, expect(text, 0, _FUNCTION) if opening == OPENING else 0)
-        if not (name and name[2]):
-            raise UnfinishedError if name and name.end() == len(text) else NoCallError
-        expect(text, name.end(), "<")
-        # A value may hold the closing tags, so the call ends at the first that make it whole.
-        for end in re.finditer(_END, text):
-            if (arguments := _arguments(text[name.end() : end.start()])) is None:
-                continue
-            calls: list[Written] = [{"name": name[1].strip(), "arguments": arguments}]
-            try:
-                return Found(calls, expect(text, end.end(), CLOSING))
-            except UnfinishedError:
-                if not last:
-                    raise
-                return Found(calls, len(text))
-            except NoCallError:
-                if opening != OPENING:
-                    return Found(calls, end.end())
-        raise UnfinishedError
+    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+        if opening == OPENING and not (yield from cursor.skip(_FUNCTION)):
+            return (yield from super().read(cursor, opening))  # as earlier Qwens wrote calls
+        name, arguments = (yield from _name(cursor)), dict[str, Any]()
+        as_text = not (yield from cursor.sees("{"))
+        if not as_text:
+            arguments = yield from Values(cursor, (_END, CLOSING)).outermost()
+        while not (yield from _skip_end(cursor, opening, lenient=True)):
+            yield from cursor.expect(_PARAMETER)
+            key = yield from _name(cursor)
+            text = yield from _text(cursor, opening)
+            arguments[key] = text.removeprefix("\n").removesuffix("\n")
+        return [{"name": name, "arguments": arguments, "as_text": as_text}]
 
     def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
         function = rules.either(
@@ -73,15 +56,54 @@ class Qwen3Coder(Hermes):
         }
 
 
-def _arguments(body: str) -> dict[str, str] | None:
-    arguments, at = {}, 0
-    while skip_space(body, at) < len(body):
-        parameter = _PARAMETER.match(body, at)
+def _name(cursor: Cursor) -> Reading[str]:
+    name = yield from cursor.run(_NAME)
+    if (yield from cursor.take()) != ">" or not name:
+        raise NoCallError
+    return name.strip().strip("\"'")
+
+
+def _skip_end(cursor: Cursor, opening: str, lenient: bool) -> Reading[bool]:
+    """Take the end of the call, if it stands here. If `lenient`, it may lack `</function>`."""
+    start = cursor.position
+    ended = yield from cursor.skip(_END)
+    if (ended or lenient) and (yield from cursor.skip(CLOSING)):
+        return True
+    if ended and (opening != OPENING or (yield from cursor.at_end())):
+        return True
+    if ended and (yield from cursor.sees(OPENING, _FUNCTION)):
+        return True
+    cursor.seek(start)
+    return False
+
+
+def _text(cursor: Cursor, opening: str) -> Reading[str]:
+    """Values are not escaped, so a closing tag counts only before the next parameter or the end."""
+    start = cursor.position
+    while True:
         # A parameter that was never closed would swallow the next one.
-        if not parameter or re.search("^<parameter=", parameter[2], re.MULTILINE):
-            return None
-        arguments[parameter[1].strip()], at = parameter[2], parameter.end()
-    return arguments
+        yield from cursor.until(_PARAMETER_END, f"\n{_PARAMETER}")
+        end = cursor.position
+        if not (yield from cursor.skip(_PARAMETER_END)):
+            return _text_before_short_end(cursor, start)
+        after = cursor.position
+        if (yield from cursor.sees(_PARAMETER)) or (yield from _skip_end(cursor, opening, False)):
+            cursor.seek(end)
+            text = cursor.since(start)
+            cursor.seek(after)
+            return text
+
+
+def _text_before_short_end(cursor: Cursor, start: int) -> str:
+    """No proper end came. So `</tool_call>` after only one of the two other tags was the end."""
+    text = cursor.since(start)
+    end = _SHORT_END.search(text)
+    if not end or _FUNCTION in text[: end.start()] or _PARAMETER in text[: end.start()]:
+        raise NoCallError
+    another_call = OPENING in text[end.end() :]
+    if not ((another_call or cursor.finished) and cursor.rewind(start + end.end())):
+        raise NoCallError
+    return text[: end.start()]
 
 
 def _parameters(rules: Rules, schema: Mapping[str, Any]) -> str:
