@@ -156,9 +156,26 @@ def test_the_next_call_closes_one_that_lacks_a_tag(form, text):
     assert read(form, text) == read(form, text, [1]) == ("", [WRITE, WRITE])
 
 
-def test_a_call_that_no_grammar_saw_is_not_one_of_a_strict_tool():
-    text = "call:write{count:^many^}<tool_call|>"
-    assert read("gemma4", text, held=["write"]) == (text, [])
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("gemma4", "call:write{count:^many^}<tool_call|>"),
+        ("llama3_json", "{'name': 'write', 'parameters': {'count': 'many'}}"),
+    ],
+)
+def test_a_call_that_no_grammar_saw_is_not_one_of_a_strict_tool(form, text):
+    assert read(form, text) == ("", [("write", {"count": "many"})])
+    assert read(form, text, held=["write"]) == (text, [])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_json_in_place_of_calls_may_spell_one(form):
+    call = write_calls(form, [{"name": "now", "arguments": {}}])
+    quoted = call.replace('"', "'").replace("\n", " ")
+    for text, expected in ((call, [NOW]), (f'{{"example": "{quoted}"}}', [])):
+        reader = CallReader(form, TOOLS, or_json=True)
+        shown = reader.push(text) + reader.flush(finished=True)
+        assert (shown, bare(reader.calls)) == ("" if expected else text, expected)
 
 
 @settings(max_examples=100, derandomize=True)

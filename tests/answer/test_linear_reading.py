@@ -48,7 +48,7 @@ REPLIES = {
     "late reasoning": ("hermes", "So. <think>", LINE, "</think>So."),
     "line breaks in reasoning": (None, "<think>So", "\n", ".</think>"),
     "headers without end": ("harmony", "<|channel|>", "x" * 150 + "<|end|><|channel|>", ""),
-    "spaces for a header": ("harmony", "", " ", ""),
+    "spaces for a header": ("harmony", " " * 260, " ", ""),
 }
 
 

@@ -17,13 +17,20 @@ Call = dict[str, Any]
 class CallReader:
     """Passes text on, but holds back what could still be a call, and the white space before it.
 
-    A grammar has held the arguments of the tools in `held` to their schemas.
+    A grammar has held the arguments of the tools in `held` to their schemas. With `or_json` it has
+    made the answer either calls or JSON, whose strings may then spell a call and not be one.
     """
 
-    def __init__(self, form: CallFormat, tools: Sequence[Tool], held: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        form: CallFormat,
+        tools: Sequence[Tool],
+        held: Collection[str] = (),
+        or_json: bool = False,
+    ) -> None:
         self.calls: list[Call] = []
         self.form, self.tools = form, tools
-        self._form, self._fitting = FORMS[form], held
+        self._form, self._fitting, self._or_json = FORMS[form], held, or_json
         self.tags, self.closing = (*self._form.openings, *self._form.inner_tags), self._form.closing
         # One character, and then all that can neither start an opening nor be the space before it.
         firsts = re.escape("".join(opening[0] for opening in self._form.openings))
@@ -66,7 +73,8 @@ class CallReader:
             if not (yield from cursor.peek()):
                 self._give("" if self.calls else space)
                 return
-            opening = yield from cursor.skip(*form.openings)
+            is_json = self._or_json and self._spoke
+            opening = "" if is_json else (yield from cursor.skip(*form.openings))
             if opening or (not self._spoke and (yield from cursor.at(*untagged))):
                 yield from self._read_call(start, space, opening)
             else:
@@ -74,8 +82,10 @@ class CallReader:
 
     def _read_call(self, start: int, space: str, opening: str) -> Reading[None]:
         cursor, form, body = self._cursor, self._form, self._cursor.position
-        # No grammar knows a call that lost its tag, so a strict tool cannot be called that way.
-        refused = () if opening or form.bare else self._fitting
+        # A grammar sees a call without an opening only if it starts as the form writes it.
+        is_seen = opening or (form.bare and (yield from cursor.at('{"name"')))
+        guarded = self.schemas if self._or_json else self._fitting
+        refused = () if is_seen else guarded
         try:
             written = yield from form.read(cursor, opening)
             calls = [self._call(each, refused) for each in written]
