@@ -57,6 +57,9 @@ def test_what_is_not_known_is_kept(path, encoding):
         (b'{"messages": [{"role": "assistant", "tool_calls": 3}]}', "tool_calls"),
         pytest.param(b"[" * 10**5, "levels", id="nested"),
         (b"\x7fELF\0", "binary"),
+        (b'{"messages": [],\n"title": "Gr\xc3\xbc\xc3\x9fe, caf\xe9"}', "UTF-8: line 2"),
+        ('{"messages": []}'.encode("utf-16"), "not valid UTF-8"),
+        (b'{"messages": [], "cleared_turns": [["Hi"]]}', "cleared message 1"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused_and_never_overwritten(path, content, cause):
@@ -127,3 +130,32 @@ def test_runs_at_once_lose_nothing(path):
     pairs = [messages[at : at + 2] for at in range(0, len(messages), 2)]
     expected = [exchange(f"{name}{number}", name) for name in "abcd" for number in range(8)]
     assert sorted(pairs, key=lambda pair: pair[1]["content"]) == expected
+
+
+def test_cleared_turns_stay_in_the_file_and_come_back_in_a_later_run(path):
+    add(session := Session(path), exchange("One"))
+    before = path.read_bytes()
+    session.clear()
+    session.save()
+    assert path.read_bytes() == before
+    add(session, exchange("Two"))
+    session.clear()
+    add(session, exchange("Three"))
+    assert stored(path) == exchange("Three")
+    later = Session(path)
+    for expected in ("Two", "One"):
+        later.truncate(0)
+        later.restore_cleared()
+        later.save()
+        assert stored(path) == exchange(expected)
+    assert path.read_bytes() == before
+
+
+def test_two_runs_that_clear_lose_no_turn(path):
+    add(first := Session(path), exchange("One"))
+    add(second := Session(path), exchange("Two"))
+    for session, question in ((second, "Three"), (first, "Four")):
+        session.clear()
+        add(session, exchange(question))
+    assert stored(path) == exchange("Three") + exchange("Four")
+    assert Session(path).cleared == [exchange("One") + exchange("Two"), exchange("One")]

@@ -120,11 +120,17 @@ def test_endless_input_is_refused(chunk, words):
         (b"%PDF-1.4\n1 0 obj", "It holds binary data .a PDF"),
         (LAYOUTS["indented list"][:-9].encode(), "not valid JSON, in entry 2"),
         (b"[{}] 7", "text follows"),
+        (b"[{}] {}", "text follows"),
+        (b"[{} {}]", "entry 2: a comma is missing"),
+        (b"[{},]", "entry 2: a value is missing"),
+        (b"[{}}", "a brace closes nothing"),
+        (b'[{"a": 1]]', "in entry 1"),
+        (b'["a]', "does not end"),
         (b"[{}, {'a': 1}, {}]", "not valid JSON, in entry 2"),
         (b'[{}, {"a": NaN}]', "not valid JSON, in entry 2"),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16-LE: line 2"),
     ],
-    ids=["gzip", "pdf", "cut list", "after the list", "quotes", "nan", "cut character"],
+    ids=range(13),
 )
 def test_input_that_cannot_be_followed_is_named(data, words):
     with pytest.raises(UsageError, match=words):

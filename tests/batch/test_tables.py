@@ -13,11 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.batch.lines import texts
+from xrun.batch import source
+from xrun.batch.rows import digest
+from xrun.batch.runner import BatchRunner
 from xrun.batch.table import write_table
 from xrun.batch.template import RowTemplate
 from xrun.errors import UsageError
+from xrun.io.formulas import guard
 
 TEMPLATE = "Classify: {text}"
+CUT = "The token limit cut this answer short. --max-tokens raises it."
 ROWS = [["007", 'Café "{id}", 1;2'], ["1.10", "Two\nlines"], ["-5", "{text} {{x}}"]]
 PROMPTS = [f"Classify: {text}" for _, text in ROWS]
 
@@ -126,7 +131,7 @@ def test_the_table_has_the_inputs_cells_and_the_answers_and_resumes(run, expect)
     heads, *rows = table = read("out.csv")
     assert heads == ["id", "text", "answer", "error"]
     assert [row[:2] for row in rows] == ROWS
-    assert [(row[2].removeprefix("'"), row[3]) for row in rows] == [(x, "") for x in answers]
+    assert [(row[2].removeprefix("'"), row[3]) for row in rows] == [(x, CUT) for x in answers]
 
     Path("out.jsonl").write_text(Path("out.jsonl").read_text().split("\n")[1] + '\n{"id": "b')
     code, _, err = run(VARIANTS["a title"].decode(), "-o", "out.jsonl", "--resume")
@@ -228,3 +233,77 @@ def test_memory_stays_flat(tmp_path, count):
         tracemalloc.stop()
     assert peak < 3e6  # The table has 2 KB a row.
     assert read(tmp_path / "out.csv")[-1][::3] == [str(count // 10 - 1), f"Row {count}"]
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1250", "Zażółć"), ("cp932", "荷物の表")])
+def test_a_code_page_is_refused_until_it_is_named(run, xrun, tmp_path, monkeypatch, encoding, text):
+    clean = f"id,text\r\n1,Hi\r\n2,{text}\r\n"
+    assert run(clean, "-o", "out.jsonl")[0] == 0
+    table, lines = read("out.csv"), Path("out.jsonl").read_text().split("\n")
+    Path("out.jsonl").write_text(lines[0] + "\n")
+    Path("t.csv").write_bytes(clean.encode(encoding))
+    words = ["batch", "-i", "t.csv", "--template", TEMPLATE, "-n", 8, "--table", "out.csv"]
+    code, _, err = xrun(*words, "-o", "out.jsonl", "--resume")
+    assert (code, "line 3" in err, "--encoding" in err, "CSV UTF-8" in err) == (2, True, True, True)
+    Path("config.toml").write_text(f'encoding = "{encoding}"')
+    monkeypatch.setenv("XRUN_CONFIG", str(tmp_path / "config.toml"))
+    code, _, err = xrun(*words, "-o", "out.jsonl", "--resume")
+    assert (code, "1 row done" in err, read("out.csv")) == (0, True, table)
+
+
+def test_only_what_could_run_is_guarded_and_a_second_pass_reads_it_bare(run):
+    harmless = ["+44 20 7946 0958", "-$40.00", "-1 250,00", "-1e5", "'tis"]
+    risky = ["=1+1", "@1", "-2+cmd|' /C calc'!A0", "- an item", "+ЛИСТ()"]
+    rows = [[each, each] for each in harmless + risky]
+    schema = '{"const": "+44 20"}'
+    run(saved([["-a note", "text"], *rows]), "--schema", schema, "--thinking-budget", 0, "-n", 20)
+    cells = harmless + [f"'{each}" for each in risky]
+    assert read("out.csv")[1:] == [[each, each, "'+44 20", ""] for each in cells]
+    again = rows_of(Path("out.csv").read_bytes(), "{-a note} {answer}")
+    assert [row.value["prompt"] for row in again] == [f"{x} +44 20" for x in harmless + risky]
+    assert [row.cells.values[1] for row in again] == cells
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_numbers_stay_as_they_were_written(layout):
+    cells = ["1.10", "1e3", "-0", "0.00000010", "12345678901234567890.5", '[2.50, {"a": "1.0"}]']
+    text = "{" + ", ".join(f'"c{at}": {each}' for at, each in enumerate(cells)) + "}"
+    (row,) = rows_of(layout.format(text).encode(), "{c0} {c5}", size=1)
+    assert (row.cells.values, row.value) == (cells, {"prompt": f"{cells[0]} {cells[5]}"})
+
+
+@pytest.mark.parametrize(
+    ("data", "parsed"),
+    [(b'{"a": 1.10}', "1.1"), (b"a,b\n'=x,1", "'=x"), (b'a\tb\n"x"\t1\ny\t13"', "x")],
+)
+def test_a_stored_digest_is_of_the_cell_as_it_parses(data, parsed):
+    row = rows_of(data, "{a}")[0]
+    assert row.value["prompt"] != parsed
+    assert row.digest == digest(["1", {"prompt": parsed}])
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_saving_the_input_during_the_job_pairs_no_answer_wrongly(run, monkeypatch, is_copied):
+    assert run(CLEAN)[0] == 0
+    table, start = read("out.csv"), BatchRunner.run
+    Path("out.csv").unlink()
+
+    def sort_and_start(*arguments, **options):
+        Path("t.csv").write_text(saved([["id", "text"], *ROWS[::-1]]), newline="")
+        os.utime("t.csv", (1, 1))
+        start(*arguments, **options)
+
+    monkeypatch.setattr(BatchRunner, "run", sort_and_start)
+    monkeypatch.setattr(source, "MOST_COPIED_BYTES", 1000 if is_copied else 0)
+    code, _, err = run(CLEAN)
+    assert "changed" in err
+    if is_copied:
+        assert (code, read("out.csv")) == (0, table)
+    else:
+        assert (code, Path("out.csv").exists()) == (2, False)
+
+
+def test_a_long_cell_of_spaces_is_guarded_in_linear_time():
+    """A pattern that backtracks would not end."""
+    cell = "-1" + " " * 2**21 + "x"
+    assert guard(cell) == f"'{cell}"

@@ -80,7 +80,7 @@ def test_the_json_record(xrun, expect):
         (b"One, two\n", [], "One, two"),
         (b"One, two\n", ["Go on"], "One, two\n\nGo on"),
         (b"\xef\xbb\xbfOne,\r\ntwo\r\n", [], "One,\ntwo"),
-        (b"caf\xe9 \x93now\x94", [], "café “now”"),
+        (b"caf\xe9 \x93now\x94", ["--encoding", "cp1252"], "café “now”"),
         (b"", ["Go on"], "Go on"),
         (b"\0", ["Go on", "--no-stdin"], "Go on"),
         ("café\r\nnaïve\r\n".encode("utf-16"), ["--", "--json"], "café\nnaïve\n\n--json"),
@@ -94,7 +94,10 @@ def test_piped_text_comes_before_the_prompt(xrun, expect, pipe, piped, arguments
     assert tokens_of(xrun("chat", *SHORT, "--json", *arguments)) == expected.tokens
 
 
-@pytest.mark.parametrize(("piped", "message"), [(b" \n", "no prompt"), (b"\x7fELF\0", "binary")])
+@pytest.mark.parametrize(
+    ("piped", "message"),
+    [(b" \n", "no prompt"), (b"\x7fELF\0", "binary"), (b"Chlo\xc3\xa9\ncaf\xe9", "line 2")],
+)
 def test_a_pipe_without_text_is_refused(xrun, pipe, piped, message):
     pipe.write(piped)
     pipe.close()
@@ -102,11 +105,36 @@ def test_a_pipe_without_text_is_refused(xrun, pipe, piped, message):
     assert (code, out, message in err) == (2, "", True)
 
 
+@pytest.mark.parametrize(
+    ("piped", "arguments", "warned"),
+    [(b"", [], True), (b"\n", [], True), (b"a", [], False), (b"", ["--no-stdin"], False)],
+)
+def test_an_empty_pipe_gets_a_warning(xrun, pipe, piped, arguments, warned):
+    pipe.write(piped)
+    pipe.close()
+    code, _, err = xrun("chat", QUESTION, *SHORT, "--quiet", *arguments)
+    assert (code, "The pipe was empty" in err) == (0, warned)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["caf\udce9"],
+        *(["Hi", flag, "caf\udce9"] for flag in ("--system", "--stop", "--reasoning-effort")),
+        *(["Hi", flag, '{"const": "\udce9"}'] for flag in ("--schema", "--logit-bias")),
+    ],
+)
+def test_an_argument_with_a_stray_byte_is_refused(xrun, arguments):
+    code, out, err = xrun("chat", "--encoding", "cp1252", *arguments)
+    assert (code, out, "An argument is not valid UTF-8" in err) == (2, "", True)
+
+
 @pytest.mark.parametrize("mode", ["r", "w"])  # nohup leaves it open for writing.
 def test_the_null_device_as_input(xrun, expect, monkeypatch, mode):
     with Path(os.devnull).open(mode) as null:
         monkeypatch.setattr(sys, "stdin", null)
         assert tokens_of(xrun("chat", QUESTION, *SHORT, "--json")) == expect(QUESTION).tokens
+        assert "empty" not in xrun("chat", QUESTION, *SHORT)[2]
         code, out, err = xrun("chat")
     assert (code, out, "no prompt" in err) == (2, "", True)
 

@@ -217,7 +217,7 @@ def test_tool_results_go_back_through_a_session(xrun, calls, caller, tmp_path, m
     assert list(map(json.loads, ask("Hello")[1].split("\n")[-3:-1])) == calls
     code, _, err = ask("--tool-result", "Rain")
     assert (code, "for each call" in err) == (2, True)
-    monkeypatch.setattr("xrun.cli.chat.command.read_pipe", lambda *_: "Sun\n")
+    monkeypatch.setattr("xrun.cli.chat.command.read_pipe", lambda *_, **__: "Sun\n")
     assert ask("--tool-result", "Rain", "--tool-result", "-")[0] == 0
     check_results(path, calls)
 
@@ -334,3 +334,37 @@ def test_a_prompt_that_is_refused_by_its_beginning_can_still_be_encoded(tiny, ra
     with pytest.raises(UsageError, match=r"more than \d+ tokens"):
         llm.generate(text, raw=raw)
     assert llm.tokenizer.decode(llm.encode(text, raw=raw)).count("sky") == 50_000
+
+
+def test_clear_loses_no_stored_turn(converse, expect, tmp_path):
+    path, copy = tmp_path / "chat.json", tmp_path / "copy.json"
+    converse(["Hello", "/clear"], "--session", path)
+    first = json.loads(path.read_text())["messages"]
+    assert [each["content"] for each in first] == ["Hello", expect("Hello").text]
+    answers, _ = converse([f"/save {copy}", "/clear", "Why?", f"/save {copy}"], "--session", path)
+    assert answers == [expect("Why?").tokens]
+    assert json.loads(copy.read_text())["messages"] == first
+    converse(["/undo", "/undo"], "--session", path)
+    assert json.loads(path.read_text()) == {"version": 1, "messages": first}
+
+
+def test_a_regen_that_is_stopped_keeps_the_old_answer(converse, expect, tmp_path, monkeypatch):
+    converse(["Hello"], "--session", path := tmp_path / "chat.json")
+    step, steps = Engine.step, iter(range(5))
+
+    def stop_soon(engine, ahead):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return step(engine, ahead)
+
+    monkeypatch.setattr(Engine, "step", stop_soon)
+    assert "Stopped." in converse(["/regen"], "--session", path)[1]
+    assert json.loads(path.read_text())["messages"][1]["content"] == expect("Hello").text
+
+
+def test_read_takes_the_encoding_and_a_refusal_ends_no_conversation(converse, expect, tmp_path):
+    (path := tmp_path / "notes.txt").write_bytes("Привет".encode("cp1251"))
+    lines = [f"/read {path}", "caf\udce9", "Why?"]
+    assert converse(lines, "--encoding", "cp1251")[0] == [expect("Привет\n\nWhy?").tokens]
+    answers, err = converse(lines)
+    assert (answers, err.count("is not valid UTF-8")) == ([expect("Why?").tokens], 2)

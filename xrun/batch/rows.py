@@ -54,13 +54,14 @@ class Row:
     value: dict[str, Any] = field(default_factory=dict)
     cells: Cells = field(default_factory=Cells)
     problem: RowError | None = None  # why it has no answer, or no whole one
+    stored_digest: str = ""  # where it is not that of `value`
 
     def failed(self, code: str, message: str) -> Self:
         return replace(self, problem=RowError(code, " ".join(message.splitlines())))
 
     @property
     def digest(self) -> str:
-        return digest([self.custom_id, self.value])
+        return self.stored_digest or digest([self.custom_id, self.value])
 
     @property
     def has_images(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from xrun.batch.rows import Row, json_rows
 from xrun.errors import UsageError
@@ -20,6 +20,7 @@ from xrun.io.text import CHUNK_BYTES, read_text_file
 from xrun.prompt.messages import join_prompt
 
 _PATIENCE_S = 3.0
+MOST_COPIED_BYTES = 2**28  # The temporary folder may be in memory, and each shard makes a copy.
 
 Reader = Callable[[Iterator[bytes], str], Iterator[Row]]
 
@@ -45,6 +46,7 @@ class StreamSource:
         self.statuses = [os.fstat(descriptor)]
         self.repeatable = stat.S_ISREG(self.statuses[0].st_mode)
         self._descriptor, self._warn = descriptor, warn
+        self._version = _version(self.statuses[0])
         self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
 
     def rows(self) -> Iterator[Row]:
@@ -63,8 +65,25 @@ class StreamSource:
 
         for _ in self._read(copying(), self.name):
             pass  # Parsing refuses endless junk before it fills the disk.
+        self._use(copy)
+
+    def snapshot(self, stack: ExitStack) -> None:
+        """Read a file from a copy, so that saving it during the job changes no row.
+
+        A file that is too large, or finds no room, is read in place. A change then ends the job.
+        """
+        if not self.repeatable or self.statuses[0].st_size > MOST_COPIED_BYTES:
+            return
+        with suppress(OSError), ExitStack() as attempt:
+            copy = attempt.enter_context(tempfile.TemporaryFile())
+            copy.writelines(self._chunks())
+            self._use(copy)
+            stack.push(attempt.pop_all())
+
+    def _use(self, copy: IO[bytes]) -> None:
         copy.flush()
         self._descriptor, self._start, self.repeatable = copy.fileno(), 0, True
+        self._version = _version(os.fstat(self._descriptor))
 
     def _chunks(self) -> Iterator[bytes]:
         if self.repeatable:
@@ -77,12 +96,27 @@ class StreamSource:
                 chunk = os.read(self._descriptor, CHUNK_BYTES)
             except OSError as error:
                 raise unreadable(self.name, error) from error
+            if self.repeatable and _version(os.fstat(self._descriptor)) != self._version:
+                raise UsageError(
+                    f"The input changed: {self.name} was written to while xrun read it.\n"
+                    "Put it back as it was and pass --resume, or start again with --overwrite."
+                )
             if not chunk:
                 return
             yield chunk
 
     def _ready(self, seconds: float | None) -> bool:
         return bool(select.select([self._descriptor], [], [], seconds)[0])
+
+
+def has_changed(path: Path, before: os.stat_result) -> bool:
+    with suppress(OSError):
+        return stat.S_ISREG(before.st_mode) and _version(path.stat()) != _version(before)
+    return False
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 class FileSource:

@@ -8,18 +8,20 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any
 
 from xrun.batch.rows import Row
-from xrun.batch.template import cell_text
+from xrun.batch.template import cell_text, parse_as_written
 from xrun.errors import RunError, UsageError
 from xrun.fields import Object
 from xrun.io.files import replacing
-from xrun.io.table import as_text, matching
+from xrun.io.formulas import guard, guard_input
+from xrun.io.table import matching
 
 _OWN_HEADER = re.compile(rb"\xef\xbb\xbf[^\r]*[,;\t]error(_\d+)?\r\n")
+_CUT = "The token limit cut this answer short. --max-tokens raises it."
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
 
 
@@ -70,27 +72,28 @@ def write_table(
     Rows are read twice and results are found by their offsets, so memory holds one of each.
     """
     offsets, fields = _offsets(results), list((schema or {}).get("properties") or ())
-    names: list[str] = []
-    for row in rows():  # JSON objects may differ in their keys.
-        if row.cells.names != names:
-            names += [each for each in row.cells.names if each not in names]
+    # JSON objects may differ in their keys, and a CSV may repeat a name.
+    remaining = rows()
+    names = [name for row in islice(remaining, 1) for name in row.cells.names]
+    later = dict.fromkeys(name for row in remaining for name in row.cells.names)
+    for name in names:
+        later.pop(name, None)
+    names += later
     added: list[str] = []
     for name in [*(fields or ["answer"]), "error"]:
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))
         added.append(next(each for each in spellings if not matching([*names, *added], each)))
 
-    def lines() -> Iterator[Sequence[str]]:
-        yield [*names, *added]
+    def lines() -> Iterator[tuple[Sequence[str], Sequence[str], Sequence[str]]]:
+        """The input's cells, xrun's own, and any that a faulty row has beyond the header."""
+        yield names, added, ()
         for row in rows():
             results.seek(offsets[row.number])
             own, values = row.cells
             by_name = dict(zip(own, values, strict=False))
             cells = values[: len(own)] if own == names else [by_name.get(x, "") for x in names]
-            yield [
-                *cells,
-                *_answer(json.loads(results.readline()), schema is not None, fields),
-                *values[len(own) :],
-            ]
+            answer = _answer(json.loads(results.readline()), schema is not None, fields)
+            yield cells, answer, values[len(own) :]
 
     guarded = 0
     delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if delimiter == ";" else ","
@@ -99,9 +102,10 @@ def write_table(
             # Without the byte order mark, Excel reads UTF-8 as the local code page.
             text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
             writer = csv.writer(text, delimiter=delimiter)
-            for cells in lines():
-                writer.writerow(safe := list(map(as_text, cells)))
-                guarded += sum(map(str.__ne__, safe, cells))
+            for cells, own, extra in lines():
+                safe = [*map(guard_input, cells), *map(guard, own), *map(guard_input, extra)]
+                writer.writerow(safe)
+                guarded += sum(map(str.__ne__, safe, chain(cells, own, extra)))
             text.detach()
     except OSError as error:
         raise RunError(
@@ -123,11 +127,14 @@ def _offsets(results: IO[bytes]) -> "array[int]":
 
 
 def _answer(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[str]:
-    error = result["error"]["message"] if result["error"] else ""
-    message = result["response"]["body"]["choices"][0]["message"] if result["response"] else {}
+    choice = result["response"]["body"]["choices"][0] if result["response"] else {}
+    error = _CUT if choice.get("finish_reason") == "length" else ""
+    if result["error"]:
+        error = result["error"]["message"]
+    message = choice.get("message", {})
     answer = message.get("content") or message.get("tool_calls")
     if is_json:
-        with suppress(ValueError):  # It was cut short, as its error says.
-            answer = json.loads(answer or "")
+        with suppress(ValueError, TypeError):  # It was cut short, or is a list of tool calls.
+            answer = parse_as_written(answer or "")
     values = [answer.get(each) if isinstance(answer, dict) else None for each in fields]
     return [*map(cell_text, values or [answer]), error]

@@ -16,7 +16,14 @@ from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
 from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
 from xrun.batch.runner import BatchRunner
-from xrun.batch.source import FileSource, Reader, StreamSource, read_requests, unreadable
+from xrun.batch.source import (
+    FileSource,
+    Reader,
+    StreamSource,
+    has_changed,
+    read_requests,
+    unreadable,
+)
 from xrun.batch.table import check_table, write_table
 from xrun.batch.template import RowTemplate
 from xrun.cli.batch_report import BatchReport
@@ -117,8 +124,10 @@ def batch(
             earlier = output.earlier
         if table:
             check_table(table, path, source.statuses, overwrite or dry_run, bool(earlier.digests))
-        if (earlier.digests or table) and isinstance(source, StreamSource):
-            source.keep(stack)
+        if isinstance(source, StreamSource):
+            source.snapshot(stack)
+            if earlier.digests or table:
+                source.keep(stack)
         # All of this comes before the model is opened, so that bad input is refused at once.
         earlier.require("settings", settings_digest(settings, template or prompt))
         earlier.require("shard", str(part))
@@ -163,6 +172,10 @@ def batch(
 
             guarded = write_table(table, own_rows, results, settings.schema, filler.delimiter)
             report.wrote_table(table, guarded)
+    if filler and filler.doubt:
+        terminal.warn(filler.doubt)
+    if input_name not in (None, "-") and has_changed(Path(source.name), source.statuses[0]):
+        terminal.warn(f"{input_name} changed during the job. The results are of its earlier rows.")
     report.raise_if_failed()
 
 

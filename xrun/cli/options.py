@@ -77,12 +77,13 @@ def _parameter(setting: Setting, heading: str | None) -> inspect.Parameter:
     elif get_origin(setting.kinds[-1]) is Sequence:
         kind = (list[int] if setting.kinds == [Sequence[int]] else list[str]) | None
     values = "auto cpu xpu" if setting.name == "device" else " ".join(setting.choices)
+    metavar = setting.metavar or _METAVARS.get(setting.kinds[0])
     option = Option(
         *setting.flags.split(),
         help=setting.help + f" One of {', '.join(setting.choices)}." * bool(setting.choices),
-        metavar=setting.metavar or _METAVARS.get(setting.kinds[0]),
+        metavar=metavar,
         rich_help_panel=heading,
-        parser=PARSERS.get(setting.metavar),
+        parser=PARSERS.get(metavar),
         envvar=setting.envvar,
         **(completions(values) if values else {}),
     )

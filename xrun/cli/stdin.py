@@ -2,6 +2,7 @@
 
 import os
 import select
+import stat
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def stdin_is_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def read_pipe(terminal: Terminal, encoding: str) -> str:
+def read_pipe(terminal: Terminal, encoding: str, *, warn_if_empty: bool = False) -> str:
     """Return all the text on standard input, or nothing if that is a terminal or closed."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
@@ -32,7 +33,14 @@ def read_pipe(terminal: Terminal, encoding: str) -> str:
         raise UsageError(
             f"Standard input cannot be read: {error.strerror}. Pass --no-stdin to skip it."
         ) from error
-    return decode_text(data, "Standard input", encoding)
+    text = decode_text(data, "Standard input", encoding)
+    # /dev/null is a device, and says that no text is meant.
+    if warn_if_empty and not text.strip() and not stat.S_ISCHR(os.fstat(descriptor).st_mode):
+        terminal.warn(
+            "The pipe was empty, and the model answers without it. If no text is meant, "
+            "pass --no-stdin."
+        )
+    return text
 
 
 def _read(descriptor: int, terminal: Terminal) -> bytes:

@@ -32,7 +32,7 @@ def parse_tokens(value: str) -> int | None:
 
 def parse_object(value: str) -> dict[str, Any]:
     try:
-        parsed = json.loads(value)
+        parsed = json.loads(parse_text(value))
     except (ValueError, RecursionError) as error:
         raise BadParameter(f"not JSON ({error}). Quote it like '{{\"key\": 1}}'.") from error
     if not isinstance(parsed, dict):
@@ -58,7 +58,7 @@ def parse_file(path: str) -> object:
 
 PARSERS: dict[str | None, Callable[[str], object]] = {
     "TOKENS": parse_tokens,
-    "TEXT": parse_text,
+    **dict.fromkeys(("TEXT", "NAME", "CHOICE", "KEY"), parse_text),
     "JSON": parse_object,
     "FILE|JSON": parse_file,
 }

@@ -1,14 +1,12 @@
 """JSON Lines or one JSON list, cut into entries as it arrives. Memory holds one entry at a time."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
-from xrun.errors import UsageError, first_line
+from xrun.errors import UsageError
 from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, parse_json, too_deep
 from xrun.io.text import UTF_8, decode_stream, refuse_binary
 
@@ -18,6 +16,14 @@ _LIMIT = f"the limit of {MAX_JSON_BYTES / 2**20:g} MiB"
 _BLANK = b" \t\r\n\xef\xbb\xbf"  # Joining files leaves byte order marks in the middle.
 _LONE_CR = re.compile(rb"(?<=\})\s*+(?<=\r)(?=\{)")  # No one JSON value holds this.
 _LIST_AMONG_LINES = re.compile(rb"\[[^\n]*\][ \t\r]*+\n\s*+\{")
+_OPEN_STRING = rb'"(?:[^"\\]++|\\.)*+'
+# Text and whole strings, up to a bracket, a comma, or the end of a piece within a string.
+_RUN = re.compile(
+    rb'(?P<run>(?:[^][{},"]++|%s")*+(?:%s(?P<escape>\\?))?)(?P<mark>[][{},])?'
+    % (_OPEN_STRING, _OPEN_STRING),
+    re.DOTALL,
+)
+_ELEMENT = b"element"  # in place of a mark, after an object or a list that has just ended
 
 
 @dataclass(frozen=True)
@@ -85,27 +91,67 @@ def _lines(stream: Iterator[bytes]) -> Iterator[Entry]:
 
 
 def _elements(stream: Iterator[bytes], name: str) -> Iterator[Entry]:
-    import ijson
+    """The elements as they were written. Several lists may follow each other."""
+    parts, depth, number, previous = list[bytes](), 0, 1, b""
+    for text, mark in _up_to_marks(stream):
+        parts.append(text)
+        before = depth
+        depth += (mark in (b"[", b"{")) - (mark in (b"]", b"}"))
+        if depth > MAX_DEPTH + 1:
+            raise too_deep(f"Entry {number} of {name}")
+        if max(before, depth) > 1:
+            parts.append(mark)
+        if not mark or depth > 1:
+            continue
+        data, parts = b"".join(parts).strip(_BLANK), []
+        if not before:
+            if data or mark != b"[":
+                raise _broken_list(name, number, "text follows its list")
+        elif before == 1 and mark == b"}":
+            raise _broken_list(name, number, "a brace closes nothing")
+        elif not data:
+            if previous != _ELEMENT and previous + mark != b"[]":
+                raise _broken_list(name, number, "a value is missing")
+        elif previous == _ELEMENT:
+            raise _broken_list(name, number, "a comma is missing")
+        else:
+            yield _checked(Entry("Entry", number, data), name)
+            number += 1
+        previous = _ELEMENT if before > 1 else mark
+    if depth:
+        raise _broken_list(name, number, "the list does not end")
+    if b"".join(parts).strip(_BLANK):
+        raise _broken_list(name, number, "text follows its list")
 
-    # The C backend spoils half a surrogate pair, which scraped conversations hold.
-    parse = ijson.get_backend("python").basic_parse
-    file = SimpleNamespace(read=lambda size: next(stream, b"") if size else b"")
-    builder, depth, number = ijson.ObjectBuilder(), 0, 1
-    try:
-        for event, value in parse(file, multiple_values=True, use_float=True):
-            before, depth = depth, depth + event.startswith("start") - event.startswith("end")
-            if depth > MAX_DEPTH + 1:
-                raise too_deep(f"Entry {number} of {name}")
-            if before and depth:
-                builder.event(event, value)
-                if depth == 1:
-                    text = json.dumps(builder.value, ensure_ascii=False)
-                    yield Entry("Entry", number, text.encode(errors="backslashreplace"))
-                    builder, number = ijson.ObjectBuilder(), number + 1
-            elif not event.endswith("array"):
-                raise ValueError("text follows its list")
-    except (ijson.JSONError, ValueError) as error:
-        raise UsageError(
-            f"{name} is not valid JSON, in entry {number}: {first_line(error)[:80]}.\n"
-            "Check that it holds one whole list, or put each object on a line of its own."
-        ) from error
+
+def _up_to_marks(stream: Iterator[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """Runs of text, each with the bracket or comma after it, if any. Strings hide those."""
+    begun = b""  # A string that a piece leaves open is opened again before the next.
+    for piece in stream:
+        text, start, at = begun + piece, len(begun), 0
+        while True:
+            match = _RUN.match(text, at)
+            assert match
+            yield text[start : match.end("run")], match["mark"] or b""
+            if not match["mark"]:
+                break
+            start = at = match.end()
+        begun = b'"' + match["escape"] if match["escape"] is not None else b""
+
+
+def _checked(entry: Entry, name: str) -> Entry:
+    """After an element that is no JSON, the brackets cannot be trusted to part the others."""
+    if len(entry.data) <= MAX_JSON_BYTES:
+        try:
+            entry.parse("it")
+        except UsageError as error:
+            reason = str(error).removeprefix("it is not valid JSON: ").rstrip(".")
+            raise _broken_list(name, entry.number, reason) from error
+    return entry
+
+
+def _broken_list(name: str, number: int, reason: str) -> UsageError:
+    return UsageError(
+        f"{name} is not valid JSON, in entry {number}: {reason[:80]}.\n"
+        "Check that it holds one whole list, or put each object on a line of its own."
+    )

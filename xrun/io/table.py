@@ -1,8 +1,7 @@
-"""CSV and TSV as spreadsheets save them, and cells that they will not take for formulas."""
+"""CSV and TSV as spreadsheets save them: the delimiter, the header and its columns."""
 
 import csv
 import io
-import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
@@ -10,14 +9,13 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from xrun.errors import UsageError
+from xrun.io.formulas import unguard
+from xrun.io.records import NO_DELIMITER, Record, RecordReader
 from xrun.io.text import MAX_TEXT_BYTES, refuse_binary
 
 _HEAD_LINES = 50  # among which the header stands
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # for one column, whose commas a spreadsheet may leave unquoted
 _MOST_LISTED = 20
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]\s*\S")
-_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*%?\s*")
 
 
 class HeaderRow(NamedTuple):
@@ -26,26 +24,27 @@ class HeaderRow(NamedTuple):
     names: list[str]
 
 
-class Record(NamedTuple):
-    line: int
-    cells: list[str]
+class Table(NamedTuple):
+    header: HeaderRow
+    records: Iterator[Record]
+    reader: RecordReader
 
 
-def read_table(
-    pieces: Iterator[str], name: str, wanted: Collection[str]
-) -> tuple[HeaderRow, Iterator[Record]]:
+def read_table(pieces: Iterator[str], name: str, wanted: Collection[str]) -> Table:
     """The header is the first row that names all the `wanted` columns. Empty rows are left out."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = _lines(pieces, name)
     head = list(islice(lines, _HEAD_LINES))
     header = _find_header(head, name, wanted)
-    records = _records(chain(head[header.line - 1 :], lines), header, name)
+    from_header = chain(head[header.line - 1 :], lines)
+    reader = RecordReader(from_header, header.delimiter, header.line, name)
+    records = (each for each in reader.records() if _reach(each.cells))
     header = header._replace(names=next(records).cells)
     if not header.names[1:]:
-        return header, records
-    # Joining files repeats it, with its byte order mark.
+        return Table(header, records, reader)
+    # Joining files repeats the header, with its byte order mark.
     again = (header.names, ["\ufeff" + header.names[0], *header.names[1:]])
-    return header, (each for each in records if each.cells not in again)
+    return Table(header, (each for each in records if each.cells not in again), reader)
 
 
 def matching(names: Sequence[str], wanted: str) -> list[int]:
@@ -61,24 +60,23 @@ def no_column(name: str, missing: str, names: Sequence[str]) -> str:
     return f"{name} has no column {missing!r}, but {listed or 'none'}.\n{advice}"
 
 
-def as_text(cell: str) -> str:
-    """An apostrophe in front keeps a spreadsheet from running it."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
-
-
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFC", unguard(name)).casefold().split())
 
 
 def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
     """With their ends, which may be CR, LF or both."""
-    rest = ""
+    begun, size = list[str](), 0  # the line whose end has not come yet
     for piece in pieces:
-        if len(rest) > MAX_TEXT_BYTES:
+        if size > MAX_TEXT_BYTES:
             raise UsageError(f"{name} has a line of over {MAX_TEXT_BYTES >> 20} MiB. Shorten it.")
-        *whole, rest = io.StringIO(rest + refuse_binary(piece, name), "").readlines() or [""]
-        yield from whole
-    yield rest
+        begun.append(refuse_binary(piece, name))
+        size += len(piece)
+        if "\n" in piece or "\r" in piece:
+            *whole, rest = io.StringIO("".join(begun), "").readlines()
+            begun, size = [rest], len(rest)
+            yield from whole
+    yield from io.StringIO("".join(begun), "")
 
 
 def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderRow:
@@ -104,7 +102,7 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
         header = next((row for row in fitting if _heads_columns(row, head)), header)
     if twice := [each for each in wanted if len(matching(header.names, each)) > 1]:
         raise UsageError(f"{name} has several columns named {twice[0]!r}. Rename all but one.")
-    return header if header.names[1:] else header._replace(delimiter=_NO_DELIMITER)
+    return header if header.names[1:] else header._replace(delimiter=NO_DELIMITER)
 
 
 def _has_only_titles_above(row: HeaderRow, head: list[str]) -> bool:
@@ -128,17 +126,3 @@ def _rows(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
 def _reach(cells: Sequence[str]) -> int:
     """Up to the last cell that has text."""
     return max((at + 1 for at, each in enumerate(cells) if each.strip()), default=0)
-
-
-def _records(lines: Iterator[str], header: HeaderRow, name: str) -> Iterator[Record]:
-    reader, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line
-    try:
-        for cells in reader:
-            if _reach(cells):
-                yield Record(line, cells)
-            line = header.line + reader.line_num
-    except csv.Error as error:
-        raise UsageError(
-            f"In the row at line {line} of {name}, a cell begins with a quote and does not end "
-            "with one.\nPut the whole cell in quotes, and double those inside it."
-        ) from error

@@ -92,7 +92,8 @@ def chat(
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     prompt = parse_text(prompt or "")
-    piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding)
+    goes_on = bool(prompt.strip() or tool_results)  # Otherwise an empty pipe is an error.
+    piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding, warn_if_empty=goes_on)
     if piped.strip() and prompt and not tool_results:
         # In `while read`, that is the rest of the loop's lines.
         lines = counted(len(piped.splitlines()), "line")

@@ -34,7 +34,8 @@ class Conversation:
     ) -> None:
         """Answer `new`, after the first `keep` turns or all of them.
 
-        An answer that is cut short is kept as far as it got. If none comes, nothing changes.
+        An answer that is stopped is kept as far as it got, unless it would replace another.
+        If none comes, nothing changes.
         """
         keep = len(self.session.turns) if keep is None else keep
         messages, dropped = self.fit([*self.session.turns[:keep], *new])
@@ -55,8 +56,10 @@ class Conversation:
                 self.completions.append(completion)
             answered = stream.text or (completion and completion.tool_calls)
             begun = stream.reasoning or (completion and not completion.error)
-            # An old answer gives way only to a real one.
-            if answered or (begun and keep == len(self.session.turns)):
+            # An old answer gives way only to a real one that came to its end.
+            replaces = keep < len(self.session.turns)
+            finished = completion and not completion.error
+            if (answered and finished) if replaces else (answered or begun):
                 self.session.truncate(keep)
                 self.session.extend([*new, completion.message if completion else stream.message])
                 self.save()

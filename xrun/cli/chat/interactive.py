@@ -62,7 +62,6 @@ class Interactive:
         self._encoding = encoding
         self._initial = conversation.settings
         self._attached = [Attachment(url, is_image=True) for url in images]
-        self._cleared: list[Message] = []
         self._copies: dict[Path, Session] = {}
         self._commands = {
             "/help": SlashCommand(self._help, "", "Show this"),
@@ -224,19 +223,20 @@ class Interactive:
             self.session.truncate(starts[-1])
             self.terminal.reply(f"Took back the last exchange, leaving {len(starts) - 1}.")
             self.terminal.note(taken)
-        elif self._cleared:
-            self.session.extend(self._cleared)
-            self._cleared = []
+        elif self.session.cleared:
+            self.session.restore_cleared()
             self.terminal.reply("Brought back what was cleared.")
         else:
             raise UsageError("There is nothing to take back.")
         self.conversation.save()
 
     def _clear(self) -> None:
-        self._attached, self._cleared = [], self.session.turns or self._cleared
-        self.session.truncate(0)
+        self._attached = []
+        self._copies = {}  # They hold the earlier conversation, which /save must not replace.
+        self.session.clear()
         self.conversation.save()
-        self.terminal.reply("Cleared. /undo brings it back.")
+        kept = f" {self.session.path} keeps the earlier turns." if self.session.path else ""
+        self.terminal.reply(f"Cleared. /undo brings it back.{kept}")
 
     def _set(self, argument: str) -> None:
         name, value, *_ = *re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""

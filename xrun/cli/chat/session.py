@@ -15,6 +15,7 @@ from xrun.io.text import decode_utf8
 
 VERSION = 1
 MAX_SESSION_BYTES = 256 * 2**20
+_CLEARED = "cleared_turns"
 _ADVICE = "It was left as it is. Repair it, or name another session file."
 
 Document = dict[str, Any]
@@ -25,18 +26,20 @@ class Session:
 
     `turns` are all but a leading system message. Change them with `extend` and `truncate`, so
     that `save` can tell this run's changes from those of another run on the same file.
+    `cleared` holds the turns that each `clear` set aside, oldest first. The file keeps them too.
     """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self.system: Message | None
         self.turns: list[Message]
+        self.cleared: list[list[Message]]
         self._kept: int  # How many of the saved turns are still wanted.
-        self._adopt([])
+        self._adopt({"messages": []})
         if path is not None:
             try:
                 _check_place(path)
-                self._adopt(_read(path)["messages"])
+                self._adopt(_read(path))
             except OSError as error:
                 raise UsageError(
                     f"{path} cannot be read: {error.strerror}. Name another session file."
@@ -74,10 +77,25 @@ class Session:
         self.turns = self.turns[:count]
         self._kept = min(self._kept, count)
 
+    def clear(self) -> None:
+        if self.turns:
+            self.cleared = [*self.cleared, self.turns]
+            self.truncate(0)
+
+    def restore_cleared(self) -> None:
+        *self.cleared, latest = self.cleared
+        self._kept_cleared = min(self._kept_cleared, len(self.cleared))
+        self.extend(latest)
+
     def save(self) -> bool:
         """Write any change. True if another run had changed the file; its turns are kept too."""
-        unchanged = (self.system, self.turns) == (self._saved_system, self._saved)
-        if self.path is None or unchanged:
+        now = (self.system, self.turns, self.cleared)
+        if now == (self._saved_system, self._saved, self._saved_cleared):
+            self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
+            return False
+        # A `clear` reaches the file with the next change, so leaving after it changes nothing.
+        only_cleared = now == (self._saved_system, [], [*self._saved_cleared, self._saved])
+        if self.path is None or only_cleared:
             return False
         from filelock import FileLock
 
@@ -89,23 +107,27 @@ class Session:
                 raced = (system, turns) != (self._saved_system, self._saved)
                 if self.system != self._saved_system:
                     system = self.system
-                # What this run took back goes, unless the other run has rewritten the same history.
-                if turns[: len(self._saved)] == self._saved:
-                    del turns[self._kept : len(self._saved)]
-                messages = ([system] if system else []) + turns + self.turns[self._kept :]
-                _write(target, {"version": VERSION} | document | {"messages": messages})
+                turns = _merged(turns, self._saved, self._kept, self.turns)
+                stored = document.pop(_CLEARED, [])
+                cleared = _merged(stored, self._saved_cleared, self._kept_cleared, self.cleared)
+                messages = ([system] if system else []) + turns
+                document = {"version": VERSION} | document | {"messages": messages}
+                if cleared:
+                    document[_CLEARED] = cleared
+                _write(target, document)
         except OSError as error:
             raise RunError(
                 f"The conversation cannot be saved to {self.path}: {error.strerror}.\n"
                 "The file is as it was. Make room, or name another."
             ) from error
-        self._adopt(messages)
+        self._adopt(document)
         return raced
 
-    def _adopt(self, messages: list[Message]) -> None:
-        self.system, self.turns = _split(messages)
+    def _adopt(self, document: Document) -> None:
+        self.system, self.turns = _split(document["messages"])
+        self.cleared = self._saved_cleared = document.get(_CLEARED, [])
         self._saved_system, self._saved = self.system, self.turns
-        self._kept = len(self.turns)
+        self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
 
 
 def tool_result(call: Message, text: str) -> Message:
@@ -115,6 +137,16 @@ def tool_result(call: Message, text: str) -> Message:
 def exchange_starts(turns: list[Message]) -> list[int]:
     """An exchange is a user's message and all that follows it, tool calls and results included."""
     return [at for at, message in enumerate(turns) if not at or message["role"] == "user"]
+
+
+def _merged(stored: list[Any], saved: list[Any], kept: int, now: list[Any]) -> list[Any]:
+    """This run read `saved`, took back all but `kept` of them, and has `now`.
+
+    What it took back goes, unless another run has rewritten the same history.
+    """
+    if stored[: len(saved)] == saved:
+        stored = stored[:kept] + stored[len(saved) :]
+    return stored + now[kept:]
 
 
 def _split(messages: list[Message]) -> tuple[Message | None, list[Message]]:
@@ -156,13 +188,22 @@ def _read(path: Path) -> Document:
         )
     if not isinstance(document, dict) or not isinstance(document.get("messages"), list):
         raise _refusal(path, 'it is not of the form {"version": 1, "messages": [...]}')
-    for number, message in enumerate(document["messages"], 1):
+    _check_messages(document["messages"], path)
+    cleared = document.get(_CLEARED, [])
+    if not (isinstance(cleared, list) and all(isinstance(turns, list) for turns in cleared)):
+        raise _refusal(path, f"its {_CLEARED} are not lists of messages")
+    for turns in cleared:
+        _check_messages(turns, path, "cleared message")
+    return document
+
+
+def _check_messages(messages: list[Any], path: Path, noun: str = "message") -> None:
+    for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise _refusal(path, f"message {number} has no role")
+            raise _refusal(path, f"{noun} {number} has no role")
         calls = message.get("tool_calls") or []
         if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
-            raise _refusal(path, f"the tool_calls of message {number} are not a list of objects")
-    return document
+            raise _refusal(path, f"the tool_calls of {noun} {number} are not a list of objects")
 
 
 def _refusal(path: Path, cause: str) -> UsageError:
