@@ -129,6 +129,8 @@ class _ConfigFile:
             place = self._place(*within, key)
             if (setting := self._settings.get(_normal(key))) is None:
                 raise UsageError(f"{place}: there is no option {key!r}. {self._advice(key, value)}")
+            if setting.name == "chat_template" and isinstance(value, str) and value:
+                value = str(self._path.parent / os.path.expanduser(value))  # noqa: PTH111
             options[setting.name] = Chosen(_checked(setting, value, f"{place}: {key}"), place)
         return options
 

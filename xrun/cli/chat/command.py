@@ -17,7 +17,7 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_text
 from xrun.errors import UsageError
-from xrun.images.parts import attach, embed, has_images
+from xrun.images.parts import attach, embed, needs_vision
 from xrun.images.source import is_image
 from xrun.io.text import InputOptions
 from xrun.options import EngineOptions
@@ -81,7 +81,7 @@ def chat(
         settings = replace(settings, system=None)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images if settings.raw else None)
-    if images or has_images(session.turns):
+    if images or needs_vision(session.turns):
         options = replace(options, vision=True)
     if interactive:
         from xrun.cli.chat.interactive import Interactive
