@@ -9,10 +9,10 @@ from xrun.bench.saving import ResultFile, default_filename
 from xrun.bench.workload import BenchOptions
 from xrun.cli.defaults import Origins
 from xrun.cli.loading import report_adjustments
-from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import IncompleteError, RunError
 from xrun.fields import declared
+from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
 
 if TYPE_CHECKING:

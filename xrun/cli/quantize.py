@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from xrun.cli.defaults import model_of
-from xrun.cli.signals import handling_kill
 from xrun.cli.terminal import Terminal
+from xrun.io.signals import handling_kill
 from xrun.quantize.recipe import Recipe
 
 

@@ -3,13 +3,15 @@
 import mmap
 import os
 import secrets
-import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from xrun.io.signals import unwinding_on_kill
 
 # Without this flag Linux refuses a private mapping that is larger than memory.
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -20,20 +22,33 @@ def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterat
     """Write a file that appears whole or not at all, even when two processes write it at once.
 
     `durable` makes that hold through a power cut. An old file keeps its permissions.
+    The file has no name until it is whole, so nothing stays however the process ends.
     """
     # The name is cut so that a long one stays within the file system's limit.
     partial = path.with_name(f".{path.name[-50:]}.{secrets.token_hex(4)}.part")
-    try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(path, partial)
-            yield file
-            if durable:
+    with unwinding_on_kill():
+        try:
+            descriptor, is_named = _create(partial, mode)
+            with os.fdopen(descriptor, "wb") as file:
+                with suppress(FileNotFoundError):
+                    os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
+                yield file
                 file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+                if durable:
+                    os.fsync(descriptor)
+                if not is_named:
+                    # Only with a `src_dir_fd` does Python call linkat, which follows the link.
+                    os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _create(path: Path, mode: int) -> tuple[int, bool]:
+    """A new file in the path's folder, and whether it has that name already."""
+    with suppress(AttributeError, OSError):  # NFS and FAT have no nameless files.
+        return os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, mode), False
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
 
 
 def nameless_file() -> int:

@@ -13,9 +13,9 @@ from threading import Thread
 from time import monotonic, sleep, time
 from typing import IO, Any
 
-from xrun.cli.signals import unwinding_on_kill
 from xrun.cli.terminal import Terminal
 from xrun.errors import ModelError, RunError, XrunError
+from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
 from xrun.progress import Advance
 from xrun.serve.client import GoneError, RemoteModel
