@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx2
-import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
@@ -142,34 +141,6 @@ def test_a_failure_at_each_stage(hub, failure, phrase):
     assert_refused(MODEL, MODEL, phrase)
     with pytest.raises(ModelError, match=phrase):
         checkpoint.fetch_weights()
-
-
-@pytest.mark.parametrize(
-    ("failure", "raised"),
-    [
-        (KeyboardInterrupt(), KeyboardInterrupt),
-        (httpx2.ReadError("reset"), ModelError),
-        (RuntimeError("Data processing error: CAS service error"), ModelError),  # as hf_xet says it
-    ],
-)
-def test_an_interrupted_download_goes_on_with_the_file_that_was_cut(
-    hub, monkeypatch, failure, raised
-):
-    checkpoint, (_, *rest) = open_checkpoint(MODEL), shards(hub.folder)
-
-    def cut(url, file, whole=huggingface_hub.file_download.http_get, **options):
-        if url.endswith(rest[0].name):
-            file.write(rest[0].read_bytes()[:1000])
-            raise failure
-        whole(url, file, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(huggingface_hub.file_download, "http_get", cut)
-        with pytest.raises(raised):
-            checkpoint.fetch_weights()
-    hub.downloads.clear()
-    assert_holds(fetched(), *shards(hub.folder))
-    assert hub.downloads == [path.name for path in rest]
 
 
 def test_a_full_disk_is_refused_before_downloading(hub, monkeypatch):

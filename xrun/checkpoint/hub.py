@@ -1,5 +1,7 @@
 """A checkpoint on the Hugging Face hub, pinned to one commit and kept in the hub's own cache."""
 
+import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,6 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from xrun.checkpoint.base import Checkpoint
@@ -29,8 +30,17 @@ from xrun.checkpoint.layout import (
 )
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.shard import BadFileError, Header, make_header
+from xrun.checkpoint.transfer import RemoteFile, failed_request, fetch_range, retried
 from xrun.errors import ModelError, first_line
-from xrun.progress import Advance, Progress, silent
+from xrun.io.files import replacing
+from xrun.progress import Progress, silent
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_FIRST_BYTES, _MOST_HEADER_BYTES = 100_000, 100_000_000  # of a safetensors file
+
+
+class _GoneError(ModelError):
+    """The hub answered 404, as it does for every commit of a history that was squashed."""
 
 
 class _OnHub(Checkpoint):
@@ -38,11 +48,34 @@ class _OnHub(Checkpoint):
 
     _commit: str
     _sizes: dict[str, int]
+    revision: str | None = None  # as the user gave it
 
     def fetch_weights(self, progress: Progress = silent) -> None:
-        if missing := self._absent(self._headers):
-            self._download(missing, progress)
+        try:
+            self._download(progress)
+        except _GoneError:
+            if not self._follow_branch():
+                raise
+            self._download(progress)
         super().fetch_weights(progress)
+
+    def _follow_branch(self) -> bool:
+        """Move to the branch's new commit. The plan holds only if the files are the same."""
+        name = _repository(self.name)
+        with _explained(self.name, self.revision):
+            if (commit := _resolve(name, self.revision)) == self._commit:
+                return False
+            held = [x for x in self._sizes if x.endswith(".json") and (self.folder / x).is_file()]
+            folder = _snapshot(name, SMALL_FILES if held else (), self.revision, commit)
+        old, new = ({x.path: x.blob_id for x in _tree(name, at)} for at in (self.folder, folder))
+        if any(old.get(file) != new.get(file) for file in (*self._headers, *held)):
+            raise ModelError(
+                f"{self.name} was replaced on the hub after it was opened.\n"
+                "Run the command again, to get the new release."
+            )
+        self.path = folder / self.path.relative_to(self.folder)
+        self.folder, self._commit = folder, commit
+        return True
 
     def _absent(self, files: Iterable[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).is_file()]
@@ -63,23 +96,22 @@ class _OnHub(Checkpoint):
                 pool.shutdown(wait=False, cancel_futures=True)
         return headers
 
-    def _download(self, files: list[str], progress: Progress) -> None:
-        total = sum(self._sizes.get(file, 0) for file in files)
-        free = shutil.disk_usage(self.folder).free
-        if total > free:
+    def _download(self, progress: Progress) -> None:
+        if not (absent := self._absent(self._headers)):
+            return
+        with _explained(self.name, self._commit):
+            files = [RemoteFile(_repository(self.name), file, self._commit) for file in absent]
+            total, missing = sum(x.size for x in files), sum(x.missing for x in files)
+        if missing > (free := shutil.disk_usage(self.folder).free):
             raise ModelError(
-                f"{self.name} needs {total / 1e9:.1f} GB of disk, and {self.folder.parents[2]} "
+                f"{self.name} needs {missing / 1e9:.1f} GB of disk, and {self.folder.parents[2]} "
                 f"has {free / 1e9:.1f} GB free. Make room, or set HF_HOME to a larger disk."
             )
-        # One file at a time keeps Ctrl-C prompt; the hub's client splits large files by itself.
+        # One file at a time keeps Ctrl-C prompt.
         with progress("Downloading", total, "B") as advance, _explained(self.name, self._commit):
+            advance(total - missing)
             for file in files:
-                hub.hf_hub_download(
-                    _repository(self.name),
-                    file,
-                    revision=self._commit,
-                    tqdm_class=_hidden_bar(advance),
-                )
+                file.download(advance)
 
     def _repair(self, file: str) -> str:
         if not (self.folder / file).is_file():
@@ -99,22 +131,30 @@ class HubCheckpoint(_OnHub, SafetensorsCheckpoint):
     def _read_header(self, file: str) -> Header:
         if (self.folder / file).is_file():
             return super()._read_header(file)
+        url = hub.hf_hub_url(self.name, file, revision=self._commit)
         with self._blaming(file), _explained(self.name, self._commit):
-            try:
-                remote = hub.parse_safetensors_file_metadata(self.name, file, revision=self._commit)
-                tensors = sorted(remote.tensors.items(), key=lambda item: item[1].data_offsets)
-                return make_header((name, each.dtype, each.shape) for name, each in tensors)
-            # The client lets the others through from JSON that is no header.
-            except (errors.SafetensorsParsingError, AttributeError, TypeError) as error:
-                raise BadFileError(
-                    "is damaged on the hub: it has no valid safetensors header"
-                ) from error
+            return _safetensors_header(partial(fetch_range, url))
+
+
+def _safetensors_header(fetch: Fetch) -> Header:
+    """The client's own reader has no retries, and takes a mirror's whole file for a range."""
+    damaged = BadFileError("is damaged on the hub: it has no valid safetensors header")
+    data = fetch(0, _FIRST_BYTES)
+    if (end := 8 + int.from_bytes(data[:8], "little")) > _MOST_HEADER_BYTES:
+        raise damaged
+    if end > len(data) == _FIRST_BYTES:
+        data += fetch(len(data), end - len(data))
+    try:
+        entries = {x: y for x, y in json.loads(data[8:end]).items() if x != "__metadata__"}
+        names = sorted(entries, key=lambda name: entries[name]["data_offsets"])
+        return make_header((name, entries[name]["dtype"], entries[name]["shape"]) for name in names)
+    except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
+        raise damaged from error
 
 
 class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
     def __init__(self, name: str, folder: Path, file: str, progress: Progress) -> None:
         self._commit, self._sizes = folder.name, _listing(_repository(name), folder)
-        folder.mkdir(parents=True, exist_ok=True)  # The client has not, if it downloaded nothing.
         super().__init__(name, folder, file, progress)
 
     @contextmanager
@@ -125,20 +165,31 @@ class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
             return
         url = hub.hf_hub_url(_repository(self.name), file, revision=self._commit)
         with _explained(self.name, self._commit):
-            yield partial(_fetch_range, url), self._sizes[file]
+            yield partial(fetch_range, url), self._sizes[file]
 
 
 def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
     """Download the small files. A repository that is cached makes no request at all."""
+    try:
+        checkpoint = _open(name, revision, progress)
+    except _GoneError:
+        # The cache may name a commit that a publisher has squashed away since.
+        with _explained(name, revision):
+            _snapshot(_repository(name), (), revision)
+        checkpoint = _open(name, revision, progress)
+    checkpoint.revision = revision
+    return checkpoint
+
+
+def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
     with _explained(name, revision):
         if name != _repository(name):
             return _open_quant(name, revision, progress)
         # A cache that has tokenizer.json does without the other forms of its vocabulary.
         has_json = isinstance(hub.try_to_load_from_cache(name, TOKENIZER, revision=revision), str)
         files = [file for file in SMALL_FILES if not (has_json and file in (TEKKEN, TIKTOKEN))]
-        snapshot = partial(_snapshot, name, files)
         with suppress(errors.LocalEntryNotFoundError):
-            folder = snapshot(revision, cached=True)
+            folder = _cached_snapshot(name, files, revision)
             if _listing(name, folder):
                 return _open_snapshot(name, folder, progress)
             # Older hub clients cached files with no listing, so what they left may be only a part.
@@ -148,14 +199,14 @@ def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
         # Stay on a commit that is partly cached: a newer one could mean fetching every weight.
         config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
         commit = Path(config).parent.name if isinstance(config, str) else revision
-        return _open_snapshot(name, snapshot(commit), progress)
+        return _open_snapshot(name, _snapshot(name, files, commit), progress)
 
 
-def _open_quant(name: str, revision: str | None, progress: Progress) -> Checkpoint:
+def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
     """The cached commit serves if it has that model, since a newer one could mean a download."""
     repository, _, quant = name.partition(":")
     with suppress(errors.LocalEntryNotFoundError):
-        folder = _snapshot(repository, (), revision, cached=True)
+        folder = _cached_snapshot(repository, (), revision)
         if not _listing(repository, folder):  # An older client's cache has only some of the files.
             with suppress(ModelError):
                 file = choose_file(repository, _files(repository, folder), quant, exact=True)
@@ -175,39 +226,49 @@ def _open_quant(name: str, revision: str | None, progress: Progress) -> Checkpoi
     return HubGgufCheckpoint(name, folder, file, progress)
 
 
-def _open_snapshot(name: str, folder: Path, progress: Progress) -> Checkpoint:
+def _open_snapshot(name: str, folder: Path, progress: Progress) -> _OnHub:
     if has_only_gguf(files := _files(name, folder)):
         return HubGgufCheckpoint(name, folder, choose_file(name, files, None), progress)
     return HubCheckpoint(name, folder, progress)
 
 
-def _snapshot(name: str, files: Sequence[str], revision: str | None, cached: bool = False) -> Path:
+def _cached_snapshot(name: str, files: Sequence[str], revision: str | None) -> Path:
     return Path(
         hub.snapshot_download(
-            name,
-            revision=revision,
-            # The client warns if nothing matches, and every repository has this file.
-            allow_patterns=list(files) if cached else [*files, ".gitattributes"],
-            local_files_only=cached,
-            tqdm_class=_hidden_bar(lambda amount: None),
+            name, revision=revision, allow_patterns=[*files], local_files_only=True
         )
     )
 
 
-def _fetch_range(url: str, start: int, length: int) -> bytes:
-    headers = build_hf_headers() | {"range": f"bytes={start}-{start + length - 1}"}
-    timeout, data = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
-    with hub.get_session().stream(
-        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
-    ) as response:
-        hub.hf_raise_for_status(response)
-        # A mirror may ignore the range, and send the whole file.
-        skipped = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start
-        for chunk in response.iter_bytes():
-            data += chunk
-            if len(data) >= skipped + length:
-                break
-    return bytes(data[skipped : skipped + length])
+def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str = "") -> Path:
+    """Download these files of the revision's present commit, and have the cache name that."""
+    commit = commit or _resolve(name, revision)
+    download = partial(
+        hub.snapshot_download,
+        name,
+        revision=commit,
+        # The client warns if nothing matches, and every repository has this file.
+        allow_patterns=[*files, ".gitattributes"],
+        tqdm_class=_HiddenBar,
+    )
+    folder = Path(retried(download))
+    folder.mkdir(parents=True, exist_ok=True)  # The client has not, if it downloaded nothing.
+    if revision != commit:
+        ref = folder.parents[1] / "refs" / (revision or hub.constants.DEFAULT_REVISION)
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(ref, mode=0o666) as file:
+            file.write(commit.encode())
+    return folder
+
+
+def _resolve(name: str, revision: str | None) -> str:
+    """Left to itself, the client would answer a 429 or a 503 with the commit in its cache."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    commit = retried(partial(hub.model_info, name, revision=revision)).sha or ""
+    if not _COMMIT.fullmatch(commit):
+        raise OSError("the hub names no commit for it")
+    return commit
 
 
 def _repository(name: str) -> str:
@@ -222,20 +283,24 @@ def _files(name: str, folder: Path) -> list[str]:
 
 def _listing(name: str, folder: Path) -> dict[str, int]:
     """The size of each of the repository's files, if the cache knows them."""
+    return {file.path: file.size for file in _tree(name, folder)}
+
+
+def _tree(name: str, folder: Path) -> list[hub.RepoFile]:
     try:
-        return {x.path: x.size for x in hub.get_cached_repo_tree(name, revision=folder.name)}
+        return hub.get_cached_repo_tree(name, revision=folder.name)
     except errors.CachedRepoTreeNotFoundError:
-        return {}
+        return []
 
 
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except (OSError, httpx2.HTTPError, RuntimeError) as error:  # hf_xet raises the last.
-        # The client reports a failed request as a miss in its cache, caused by that failure.
-        missed = isinstance(error, errors.LocalEntryNotFoundError)
-        raise ModelError(_explain((missed and error.__cause__) or error, name, revision)) from error
+    except (OSError, httpx2.HTTPError, RuntimeError) as caught:  # hf_xet raises the last.
+        error = failed_request(caught)
+        is_gone = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+        raise (_GoneError if is_gone else ModelError)(_explain(error, name, revision)) from caught
 
 
 def _explain(error: BaseException, name: str, revision: str | None) -> str:
@@ -269,22 +334,7 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
     return f"Downloading {name} failed: {cause}. Try again, or set HF_HOME to another folder."
 
 
-def _hidden_bar(advance: Advance) -> "type[tqdm[Any]]":
-    """A bar class for the hub's client that draws nothing and passes on the bytes written."""
-
-    class HiddenBar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options["disable"] = True
-            super().__init__(*arguments, **options)
-
-        def update(self, n: float | None = 1) -> None:
-            advance(int(n or 0))
-
-        # Without these two the client makes a second bar for network bytes, which counts double.
-        def update_transfer(self, amount: int) -> None:
-            pass
-
-        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
-            pass
-
-    return HiddenBar
+class _HiddenBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*arguments, **options)

@@ -1,0 +1,203 @@
+"""Bytes from the hub, with retries, and downloads that resume.
+
+The hub's client deletes a partial file. So a file is fetched here into the client's own place for
+partial files, becomes a blob of its cache once whole, and is then linked by the client as usual.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors, utils
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils._runtime import is_xet_available
+
+from xrun.errors import ModelError
+from xrun.progress import Advance
+
+T = TypeVar("T")
+
+_TRIES = 6  # in a row that bring no byte, as in the client
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_CUT = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
+
+
+def failed_request(error: BaseException) -> BaseException:
+    """The client reports a failed request as a miss in its cache, caused by that failure."""
+    is_miss = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
+    return (is_miss and error.__cause__) or error
+
+
+def retried(call: Callable[[], T]) -> T:
+    """For the client's calls that have no backoff of their own."""
+    for _ in range(_TRIES - 1):
+        try:
+            return call()
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as caught:
+            error = failed_request(caught)
+            if not isinstance(error, errors.HfHubHTTPError):
+                raise
+            if error.response.status_code not in _PASSING_STATUSES:
+                raise
+            # The client's backoff knows the hub's rate limits, and returns once the hub answers.
+            request = error.response.request
+            with utils.http_stream_backoff(
+                "HEAD" if request.method == "HEAD" else "GET",
+                str(request.url),
+                headers=request.headers,
+                timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            ):
+                pass
+    return call()
+
+
+def fetch_range(url: str, start: int, length: int) -> bytes:
+    """Fewer bytes, if the file ends before."""
+    return b"".join(_stream(url, start, start + length))
+
+
+def _stream(url: str, start: int, end: int | None = None) -> Generator[bytes, None, None]:
+    """Asks again from where a body was cut."""
+    failures = 0
+    while True:
+        try:
+            for chunk in _request(url, start, end):
+                start, failures = start + len(chunk), 0
+                yield chunk
+        except _CUT:
+            failures += 1
+            if failures == _TRIES:
+                raise
+            time.sleep(1)
+        else:
+            return
+
+
+def _request(url: str, start: int, end: int | None) -> Generator[bytes, None, None]:
+    headers = utils.build_hf_headers() | {"accept-encoding": "identity"}
+    if start or end:
+        headers["range"] = f"bytes={start}-{end - 1 if end else ''}"
+    timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with utils.http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+    ) as response:
+        hub.hf_raise_for_status(response)
+        # A mirror may ignore the range, and send the whole file.
+        position = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+        for chunk in response.iter_bytes():
+            if wanted := chunk[max(start - position, 0) : end and end - position]:
+                yield wanted
+            position += len(chunk)
+            if end and position >= end:
+                return
+
+
+class RemoteFile:
+    """One file of one commit."""
+
+    def __init__(self, repository: str, file: str, commit: str) -> None:
+        self._repository, self._file, self._commit = repository, file, commit
+        self._url = hub.hf_hub_url(repository, file, revision=commit)
+        # The client finds a blob that another commit or repository has brought.
+        found = hub.hf_hub_download(repository, file, revision=commit, dry_run=True)
+        self.size: int = found.file_size or 0
+        self._is_cached = found.is_cached
+
+    @cached_property
+    def _metadata(self) -> hub.HfFileMetadata:
+        return hub.get_hf_file_metadata(self._url, retry_on_errors=True)
+
+    @cached_property
+    def _blob(self) -> Path:
+        if not (etag := self._metadata.etag) or "/" in etag:
+            raise OSError(f"the hub gives no usable ETag for {self._file}")
+        folder = repo_folder_name(repo_id=self._repository, repo_type="model")
+        return Path(hub.constants.HF_HUB_CACHE).expanduser() / folder / "blobs" / etag
+
+    @property
+    def _partial(self) -> Path:
+        return self._blob.with_name(f"{self._blob.name}.incomplete")
+
+    @property
+    def missing(self) -> int:
+        """The bytes that are still to come."""
+        if self._is_cached:
+            return 0
+        held = self._partial.stat().st_size if self._partial.is_file() else 0
+        return max(self.size - held, 0)
+
+    def download(self, advance: Advance) -> None:
+        if not self._is_cached:
+            folder = self._blob.parents[1]
+            # The client's own lock, so that `hf download` takes turns with xrun too.
+            lock = folder.parent / ".locks" / folder.name / f"{self._blob.name}.lock"
+            for path in (lock, self._blob):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with utils.WeakFileLock(lock):
+                if not self._blob.exists():  # Another process may have held the lock.
+                    self._complete(advance)
+                    self._partial.replace(self._blob)
+        path = Path(hub.hf_hub_download(self._repository, self._file, revision=self._commit))
+        if not (self._is_cached or path.is_symlink()):  # Without links the client has made a copy.
+            self._blob.unlink(missing_ok=True)
+
+    def _complete(self, advance: Advance) -> None:
+        """What an earlier run left may be damaged, as by a power cut. Then it starts again."""
+        is_resumed = self._partial.exists()
+        self._append(advance)
+        if _has_digest(self._partial, self._blob.name, self.size):
+            return
+        self._partial.unlink()
+        if not is_resumed:
+            raise ModelError(
+                f"{self._file} of {self._repository} arrived damaged: its checksum is not the "
+                "hub's.\nCheck any proxy or mirror and try again, or use `hf download`."
+            )
+        advance(-self.size)
+        self._complete(advance)
+
+    def _append(self, advance: Advance) -> None:
+        with self._partial.open("ab") as file:
+            if self.size and file.tell() >= self.size:
+                return
+            with closing(self._chunks(file.tell())) as chunks:
+                for chunk in chunks:
+                    file.write(chunk)
+                    advance(len(chunk))
+            if file.tell() < self.size:
+                raise OSError(f"{self._file} ended after {file.tell():,} of {self.size:,} bytes")
+
+    def _chunks(self, start: int) -> Generator[bytes, None, None]:
+        if not ((xet := self._metadata.xet_file_data) and is_xet_available()):
+            yield from _stream(self._url, start)
+            return
+        import hf_xet
+
+        # Xet fetches many parts at once, gives them in order, and has retries of its own.
+        with hf_xet.XetSession().new_download_stream_group(
+            token_refresh_url=xet.refresh_route, token_refresh_headers=utils.build_hf_headers()
+        ) as group:
+            yield from group.download_stream(hf_xet.XetFileInfo(xet.file_hash, self.size), start)
+
+
+def _has_digest(path: Path, etag: str, size: int) -> bool:
+    """The hub's ETag is a large file's SHA-256, and git's hash of a small one.
+
+    A mirror's may be no hash. Then only the size can be checked, as the client does.
+    """
+    if size and path.stat().st_size != size:
+        return False
+    if not (algorithm := {40: "sha1", 64: "sha256"}.get(len(etag))):
+        return True
+    for prefix in (b"", b"blob %d\0" % path.stat().st_size):
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, partial(hashlib.new, algorithm, prefix))
+        if digest.hexdigest() == etag:
+            return True
+    return False
