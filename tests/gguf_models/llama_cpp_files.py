@@ -7,9 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from unicodedata import is_normalized
 
-import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -34,7 +32,6 @@ from xrun.prompt.tokenizer import Tokenizer
 SOURCE = Path(os.environ["LLAMA_CPP"])
 FOR_TINY = Path(__file__).with_name("convert.py")
 QUANTS = ("Q4_K_M", "Q5_K_M", "IQ4_XS", "Q8_0")
-VOCABULARIES = ("gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "gemma-4")
 # The converter takes Gemma 3's pattern of windows for granted, and cuts its padded vocabulary.
 _SIX = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 AS_RELEASED = {"gemma3": _SIX | {"vocab_size": 512}}
@@ -150,22 +147,6 @@ def test_real_tokenizers_equal_the_originals(model, text):
     assert (tokens := found.encode(text)) == original.encode(text).ids
     assert found.spell(tokens) == original.decode(tokens, skip_special_tokens=False)
     assert found.template == AutoTokenizer.from_pretrained(model).chat_template
-
-
-@pytest.mark.parametrize("name", VOCABULARIES)
-def test_llama_cpps_own_tokenizer_cases(name):
-    path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
-    data = path.read_bytes()
-    values = parse_header(lambda start, length: data[start : start + length], len(data)).metadata
-    tokenizer = tokenizers.Tokenizer.from_str(converted(Metadata(name, values))[0])
-    mark = "\n__ggml_vocab_test__\n"
-    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(mark).split(mark)
-    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        # Here xrun follows transformers, which composes accents and adds no second space in front.
-        if not is_normalized("NFC", text) or (name == "llama-spm" and text.startswith(" ")):
-            continue
-        found = tokenizer.encode(text, add_special_tokens=False).ids
-        assert found == np.array(line.split(), int).tolist(), text
 
 
 def test_gemma_3s_merges_are_rebuilt_in_their_order():

@@ -5,16 +5,18 @@ byte-level tokenizers takes GPT-2's rule for a name that it does not know, omits
 `ignore_merges`, and drops control tokens outside Latin-1, so only its patterns serve here.
 """
 
+import json
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
-from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
 
 from xrun.checkpoint import Checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
-from xrun.checkpoint.gguf.config import token_id
+from xrun.checkpoint.gguf.config import ALIAS_MARK, END_MARKS, token_id
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
@@ -22,6 +24,9 @@ from xrun.io.cache import cached
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # kinds of token
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _LONGEST_PIECE = 1024  # Finding a SentencePiece token's merges takes the square of its length.
+_MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
+_BARRED = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>")
+_PLAIN_TAG = re.compile(r"</?\w+(?<!_of_turn)>")  # such as <think>, which an answer may show
 _DEEPSEEK_3 = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -77,13 +82,15 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
     tokens = metadata.each("tokenizer.ggml.tokens", str)
     if is_gemma := kind == "gemma4" or (kind, metadata.architecture) == ("llama", "gemma3"):
         tokens = [x if x.strip(" ") else "▁" * len(x) for x in tokens]  # The converter undoes this.
-    kinds = metadata.each("tokenizer.ggml.token_type", int, len(tokens))
+    kinds = _kinds(metadata, tokens)
     # The converter pads the vocabulary to the embedding's height.
-    size = next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)
-    vocabulary = {token: number for number, token in enumerate(tokens[:size])}
-    if not 0 < size == len(vocabulary):
-        raise metadata.invalid("its vocabulary is empty, or has a token twice")
+    if not (size := next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)):
+        raise metadata.invalid("its vocabulary is empty")
     ids = {x: number for x in _ROLES if (number := token_id(metadata, x)) in range(size)}
+    has_duplicates = len(set(tokens[:size])) < size
+    if has_duplicates:
+        tokens = _with_aliases(tokens[:size], kinds, ids.values()) + tokens[size:]
+    vocabulary = {token: number for number, token in enumerate(tokens[:size])}
     named = {_ROLES[role]: tokens[number] for role, number in ids.items()}
     try:
         if kind == "gpt2":
@@ -113,7 +120,53 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
         single=[part for part in ("bos", "$A", "eos") if part in ("$A", *added)],
         special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [named[_ROLES[x]]]} for x in added],
     )
-    return tokenizer.to_str(), named | {"chat_template": _templates(metadata)}
+    layout = _dropping_aliases(tokenizer.to_str()) if has_duplicates else tokenizer.to_str()
+    return layout, named | {"chat_template": _templates(metadata)}
+
+
+def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
+    """Some exports call the template's marks NORMAL, and they would be spelt out in pieces."""
+    kinds = list(metadata.each("tokenizer.ggml.token_type", int, len(tokens)))
+    templates = _templates(metadata) or ""
+    source = templates if isinstance(templates, str) else "\n".join(templates.values())
+    marks = {*_MARKUP.findall(source), *END_MARKS}
+    # A template may also build a mark, as in '<|' + role + '|>'.
+    suspects = [
+        number
+        for number, token in enumerate(tokens)
+        if kinds[number] == _NORMAL and (token in marks or _BARRED.fullmatch(token))
+    ]
+    merges = metadata.each("tokenizer.ggml.merges", str, default=[]) if suspects else []
+    learned = {merge.replace(" ", "", 1) for merge in merges}
+    for number in suspects:
+        if (token := tokens[number]) not in learned:
+            is_shown = _PLAIN_TAG.fullmatch(token) and token not in END_MARKS
+            kinds[number] = _USER_DEFINED if is_shown else _CONTROL
+    return kinds
+
+
+def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int]) -> list[str]:
+    """The tokenizers library holds one id for a spelling, so the others get a suffix.
+
+    Text gives the id that the metadata names, else a control token, else the last.
+    """
+
+    def rank(number: int) -> tuple[bool, bool, bool]:
+        return number in named, kinds[number] != _UNUSED, kinds[number] != _NORMAL
+
+    chosen = {tokens[number]: number for number in sorted(range(len(tokens)), key=rank)}
+    return [
+        token if chosen[token] == number else f"{token}{ALIAS_MARK}{number}"
+        for number, token in enumerate(tokens)
+    ]
+
+
+def _dropping_aliases(text: str) -> str:
+    """The decoder stays one flat list, which is how llguidance tells the kind of vocabulary."""
+    layout = json.loads(text)
+    drop = {"type": "Replace", "pattern": {"Regex": rf"{ALIAS_MARK}\d+"}, "content": ""}
+    steps = layout["decoder"].get("decoders", [layout["decoder"]])
+    return json.dumps(layout | {"decoder": {"type": "Sequence", "decoders": [drop, *steps]}})
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
@@ -192,13 +245,22 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[i
     if len(set(scores)) == 1:  # A file made from tokenizer.json has only the tokens' order.
         scores = [-number for number in range(len(scores))]
     pieces = {token: scores[x] for token, x in vocabulary.items() if kinds[x] == _NORMAL}
-    built = LlamaTokenizer(
+    adds_space = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
+    tokenizer: Tokenizer = LlamaTokenizer(
         vocab=vocabulary,
         merges=_generated_merges(metadata, vocabulary, pieces),
-        add_prefix_space=metadata.get("tokenizer.ggml.add_space_prefix", bool, True),
+        add_prefix_space=adds_space,
         **dict.fromkeys(("unk_token", "bos_token", "eos_token")),
-    )
-    return built.backend_tokenizer
+    ).backend_tokenizer
+    if adds_space:
+        # SentencePiece puts its space even before a text that begins with one, and Metaspace does
+        # not. So the first step sees no spaces, and always adds one to the text's start. The second
+        # adds one after a control token, unless the template has written it, as Mistral's does.
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = Sequence(
+            [Metaspace(" ", "first", split=False), Metaspace("▁", "always", split=False)]
+        )
+    return tokenizer
 
 
 def _templates(metadata: Metadata) -> str | dict[str, str] | None:

@@ -35,8 +35,11 @@ _SAMPLING = {
     "penalty_repeat": ("repetition_penalty", float),
 }
 # The converter keeps one of a model's several end tokens, so the others are known by spelling.
-_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
-_ENDS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+END_MARKS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+END_MARKS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+# Where two ids have one spelling, this and its number follow one of them in the tokenizer.
+# No JSON holds a raw NUL, so a schema allows only the other.
+ALIAS_MARK = "\0\ufdd1"
 
 
 def read_config(metadata: Metadata, stored: Mapping[str, TensorInfo]) -> dict[str, Any]:
@@ -95,8 +98,12 @@ def read_generation_config(metadata: Metadata) -> dict[str, Any]:
         if (value := metadata.get(f"general.sampling.{key}", kind, None)) is not None
     }
     tokens = metadata.each("tokenizer.ggml.tokens", str, default=[])
-    ends = {number for number, token in enumerate(tokens) if token in _ENDS}
+    ends = {number for number, token in enumerate(tokens) if token in END_MARKS}
     ends |= {token_id(metadata, role) for role in ("eos", "eot", "eom")} - {None}  # type: ignore[arg-type]
+    suppressed = metadata.each("tokenizer.ggml.suppress_tokens", int, default=[])
+    # Batch output stores a digest of this config, so a file that lists none gets no key.
+    if suppressed := [token for token in suppressed if 0 <= token < len(tokens)]:
+        config["suppress_tokens"] = suppressed
     return config | {"eos_token_id": sorted(ends)}
 
 
