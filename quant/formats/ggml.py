@@ -166,10 +166,14 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
         return read
 
     layout = LAYOUTS.get(info.blocks)
-    if layout is None or columns // len(runs) % BLOCK:
+    floats = reader(partial(_dequantized, info.blocks), columns)
+    if (scale := f"{name}_scale") in tensors:
+        tensors.claim(scale, (1,))
         return Stored(
-            kind="float32", codes=reader(partial(_dequantized, info.blocks), columns), inexact=True
+            kind="float32", codes=lambda *part: floats(*part) * tensors.read(scale), inexact=True
         )
+    if layout is None or columns // len(runs) % BLOCK:
+        return Stored(kind="float32", codes=floats, inexact=True)
     format, block = layout.format, layout.format.group
     # Where the order of columns cuts a block, each piece repeats its scale.
     group = math.gcd(block, columns // len(runs))

@@ -1,7 +1,7 @@
 """transformers' names for a GGUF file's tensors, and what undoes the converter's changes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -59,9 +59,14 @@ _GEMMA = {
 _NO_MODULES = {
     "attn_sinks.weight": "self_attn.sinks",
     "layer_output_scale.weight": "layer_scalar",
+}
+# For NVFP4 the converter folds each expert's own scale into the second, which has the same effect.
+_GEMMA4_SCALES = {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
 }
+# xrun scales activations and the cache as it goes.
+_UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _RENAMED = {
     "gpt-oss": {"mlp.gate.": "mlp.router."},
     "gemma4": {"mlp.experts.": "experts."},
@@ -97,11 +102,10 @@ class Views:
         self._metadata, self._config, self._architecture = metadata, config, metadata.architecture
         self._layers = config["num_hidden_layers"]
         self._names = _LAYER | _GEMMA if self._architecture.startswith("gemma") else _LAYER
+        self._no_modules = _NO_MODULES | (_GEMMA4_SCALES if self._architecture == "gemma4" else {})
         self.by_name: dict[str, View] = {}
-        for source, info in stored.items():
-            whole = View(source, info)
-            if not info.shape:
-                raise self._misshapen(whole)
+        for whole in self._with_scales(stored):
+            source, info = whole.source, whole.info
             # Layers read vectors and routers as floats, whatever a quantizer made of them.
             if len(info.shape) == 1 or (info.blocks and ".ffn_gate_inp" in source):
                 whole = whole.floats()
@@ -111,8 +115,27 @@ class Views:
                 if name in self.by_name:
                     raise self._fault(f"has both {self.by_name[name].source} and {source}")
                 self.by_name[name] = self._vector(name, view) if len(info.shape) == 1 else view
+                if view.scale and view.info.blocks:
+                    self.by_name[f"{name}_scale"] = view.scale
             if len(self.by_name) > _MOST_TENSORS:
                 raise self._fault(f"has more than {_MOST_TENSORS:,} matrices")
+
+    def _with_scales(self, stored: Mapping[str, TensorInfo]) -> Iterable[View]:
+        """A matrix of NVFP4 has a `.scale` beside it, which stays if it is quantized again."""
+        views = {x: View(x, y) for x, y in stored.items() if not x.endswith(_UNUSED_SCALES)}
+        if scalar := next((view for view in views.values() if not view.info.shape), None):
+            raise self._misshapen(scalar)
+        for name in [x for x in views if x.endswith(".scale")]:
+            if name.split(".", 2)[-1] in self._no_modules:
+                continue
+            scale, matrix = views.pop(name), views.get(f"{name.removesuffix('.scale')}.weight")
+            # A table's rows may be read straight from the file, so it can have no scale.
+            if not matrix or len(matrix.info.shape) < 2 or "token_embd" in name:
+                raise self._unexplained(scale)
+            if scale.info.shape != (matrix.info.shape[:-2] or (1,)):
+                raise self._misshapen(scale)
+            views[matrix.source] = matrix.scaled(scale)
+        return views.values()
 
     def _translate(self, view: View) -> Named:
         if not (block := _BLOCK.fullmatch(view.source)):
@@ -128,8 +151,8 @@ class Views:
             # The rest are copies of the model's embedding and head, or serve later MTP layers.
             if extra == 0 and module in _MTP:
                 yield f"{_MTP[module]}.{kind}", view
-        elif name in _NO_MODULES:
-            yield f"{layer}.{_NO_MODULES[name]}", view
+        elif name in self._no_modules:
+            yield f"{layer}.{self._no_modules[name]}", view
         elif (
             extra < 0 and self._is_recurrent(number) and not (module in _LAYER or "_exps" in module)
         ):

@@ -21,12 +21,19 @@ class View:
     info: TensorInfo
     steps: tuple[Step, ...] = ()
     copies: bool = False  # whether a step is more than a view of the file
+    scale: "View | None" = None  # a factor for the matrix, or one for each of a stack
 
     def read(self, read_stored: Callable[[str], Tensor]) -> Tensor:
+        """Blocks come without their `scale`, which the loader applies as it takes them apart."""
         tensor = read_stored(self.source)
         for step in self.steps:
             tensor = step(tensor)
+        if self.scale and not self.info.blocks:
+            return tensor * self.scale.read(read_stored)
         return tensor
+
+    def scaled(self, scale: "View") -> Self:
+        return replace(self if self.info.blocks else self.floats(), scale=scale.floats())
 
     def then(self, step: Step, shape: tuple[int, ...] | None = None, copies: bool = True) -> Self:
         shape = shape or self.info.shape
@@ -35,7 +42,8 @@ class View:
         return replace(self, info=info, steps=(*self.steps, step), copies=self.copies or copies)
 
     def item(self, index: int) -> Self:
-        return self.then(lambda stack: stack[index], self.info.shape[1:], copies=False)
+        view = self.then(lambda stack: stack[index], self.info.shape[1:], copies=False)
+        return replace(view, scale=self.scale and self.scale.rows(index, 1))
 
     def rows(self, start: int, count: int) -> Self:
         shape = (count, *self.info.shape[1:])
