@@ -10,7 +10,7 @@ from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
 from xrun.quant.formats.ggml import open_ggml
 from xrun.quant.formats.gptq import open_gptq
 from xrun.quant.formats.mxfp4 import open_mxfp4
-from xrun.quant.formats.stored import Stored, Tensors
+from xrun.quant.formats.stored import FLOAT_DTYPES, Stored, Tensors
 
 METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8", "mxfp4")
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
@@ -18,12 +18,19 @@ WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
 
 _ALSO_READ = ("", "fbgemm_fp8", "modelopt")
+_PLAIN_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.bool)  # The last two are buffers' types.
 
 
 def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
     """Some formats look like one of ours, and would load as nonsense."""
     if any(name.endswith(".biases") for name in tensors.checkpoint.tensors):
         raise tensors.unsupported("MLX")
+    if settings.table("transform_config") or settings.table("rotation_config"):
+        raise tensors.unsupported("rotated")
+    # A merge or a dequantization leaves the old config. BitNet rounds its floats as it runs.
+    is_plain = all(info.dtype in _PLAIN_DTYPES for info in tensors.infos.values())
+    if is_plain and settings.method != "bitnet":
+        return
     words = (settings.word(key) for key in ("data_type", "quant_algo", "format", "packing_format"))
     described = " ".join(words).replace("_", "")
     for name in ("NVFP4", "MXFP4", "MXFP8", "GGUF", "Marlin", "BitBLAS"):
@@ -36,8 +43,6 @@ def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
         raise tensors.unsupported(settings.method)
     if settings.method == "awq" and settings.word("version") not in ("", "gemm"):
         raise tensors.unsupported(f"AWQ {settings.word('version')}")
-    if settings.table("transform_config") or settings.table("rotation_config"):
-        raise tensors.unsupported("rotated")
 
 
 def open_stored(

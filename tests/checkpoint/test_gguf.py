@@ -18,7 +18,7 @@ from tests.checkpoint.expect import assert_refused
 from tests.checkpoint.fake_hub import MODEL
 from xrun.checkpoint import TensorInfo, open_checkpoint
 from xrun.checkpoint.gguf.header import parse_header
-from xrun.checkpoint.gguf.names import choose_file
+from xrun.checkpoint.gguf.names import choose_file, quants
 from xrun.checkpoint.gguf.translate import Translation
 from xrun.checkpoint.shard import BadFileError
 from xrun.errors import ModelError
@@ -271,6 +271,29 @@ def test_other_quants_list_the_choices(quant):
     listed = "BF16, Q8_0, IQ4_XS, Q4_K_M, Q6_K_L, UD-Q4_K_M, UD-Q4_K_XL, a-Q4_0, b-Q4_0, q6_k"
     with pytest.raises(ModelError, match=f"It has {listed}.$"):
         choose_file(MODEL, FILES, quant)
+
+
+@pytest.mark.parametrize(
+    ("models", "others"),
+    [
+        (["gpt-oss-20b-MXFP4"], ["eagle3-gpt-oss-20b-BF16", "eagle3-gpt-oss-20b-Q8_0"]),
+        (
+            ["Qwen3.8-27B-Q8_0", "Qwen3.8-27B-Q4_K_M"],
+            ["dflash-Qwen3.8-27B-Q8_0", "dspark-Qwen3.8-27B-Q4_0", "mtp-Qwen3.8-27B-Q4_0"],
+        ),
+        (["gemma-4-12b-it-Q8_0"], ["MTP/gemma-4-12b-it-Q8_0-MTP", "gemma-4-12b-DFlash-Q4_0"]),
+        (["Qwen3.5-4B-MTP-Q8_0", "Qwen3.5-4B-Q6_K-MTP", "Beagle3-7B-Q2_K"], []),
+    ],
+)
+def test_drafters_are_not_among_the_models(models, others):
+    files = [f"{name}.gguf" for name in models + others]
+    found = quants(files)
+    assert sorted(file for (file,) in found.values()) == sorted(files[: len(models)])
+    assert all([choose_file(MODEL, files, quant)] == parts for quant, parts in found.items())
+    if len(models) == 1:
+        assert choose_file(MODEL, files, None) == files[0]
+    with pytest.raises(ModelError, match="no GGUF model 'Q4_0'"):
+        choose_file(MODEL, files, "Q4_0")
 
 
 def test_an_ambiguous_quant_is_not_guessed():

@@ -182,6 +182,19 @@ def test_a_draft_model_with_a_shorter_vocabulary(tiny):
     assert any(x.drafted == 3 for x in updates)
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("sycl", marks=full)])
+@pytest.mark.parametrize("sizes", [(515, 2048), (2048, 515)])
+def test_either_embedding_may_have_any_padding(tiny, sizes, backend):
+    target, drafter = (tiny("llama", vocab_size=size) for size in sizes)
+    config = {"model": str(drafter), "num_speculative_tokens": 3}
+    tokens, penalised = [*prompt(20), sizes[0] - 1], replace(PENALISED, temperature=0)
+    requests = [request(tokens, 30), request(tokens, 30, penalised, logit_bias={sizes[0] - 2: 1.0})]
+    engine = start(target, backend=backend, speculative_config=config)
+    updates = [updates_for(engine, each) for each in requests]
+    assert list(map(tokens_of, updates)) == answer_all(start(target, backend=backend), requests)
+    assert any(x.drafted for each in updates for x in each)
+
+
 def test_a_long_match_in_the_text_goes_before_the_head(trained):
     text, engine = prompt(40), start(trained.folder, mtp=5)
     engine.add(request(text + text[:20], 9, logit_bias={text[20]: 100.0}))

@@ -101,7 +101,10 @@ def _dflash_mismatch(network: DFlash, model: Decoder) -> str | None:
 def _vocabulary_mismatch(
     network: Decoder, model: Decoder, ours: Sequence[str], theirs: Sequence[str]
 ) -> str | None:
-    if abs(network.vocabulary - model.vocabulary) > min(_PADDING, model.vocabulary // 16):
+    gap = abs(network.vocabulary - model.vocabulary)
+    if ours and theirs:  # Rows that stand for no token may be any number.
+        gap = min(gap, abs(len(ours[: network.vocabulary]) - len(theirs[: model.vocabulary])))
+    if gap > min(_PADDING, model.vocabulary // 16):
         return f"its vocabulary has {network.vocabulary:,} tokens, and not {model.vocabulary:,}"
     differing = sum(map(str.__ne__, ours, theirs))
     if differing > _RENAMED * min(len(ours), len(theirs)):

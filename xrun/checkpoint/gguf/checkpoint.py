@@ -21,6 +21,8 @@ _SIDE_TYPES = {
     "clip": "a vision file (mmproj)",
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
+    "eagle3": "a drafter's head",
+    "dflash": "a drafter's head",
 }
 
 
@@ -50,7 +52,10 @@ class GgufCheckpoint(Checkpoint):
         return all((self.folder / file).is_file() for file in self._headers)
 
     def tokens(self) -> list[str]:
-        return [str(token) for token in self.metadata.get("tokenizer.ggml.tokens") or ()]
+        tokens = [str(token) for token in self.metadata.get("tokenizer.ggml.tokens") or ()]
+        while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # the converter's padding
+            tokens.pop()
+        return tokens
 
     def read(self, name: str) -> torch.Tensor:
         if name not in self.tensors:

@@ -10,6 +10,7 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 _QUANT = re.compile(
     r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?16|FP?32|MXFP4|NVFP4)\w*", re.IGNORECASE | re.ASCII
 )
+_DRAFTER = re.compile(r"(?<![a-z\d])(?:eagle-?3|dflash2?|dspark)(?![a-z\d])")
 _MOST_LISTED = 40
 
 
@@ -36,8 +37,10 @@ def side_kind(file: str) -> str | None:
     name = PurePosixPath(file).name.lower()
     if "mmproj" in name:
         return "a vision file (mmproj)"
-    if name.startswith("mtp-"):
+    if name.startswith(("mtp-", "mtp_")):
         return "an MTP head"
+    if _DRAFTER.search(name):
+        return "a drafter's head"
     if "imatrix" in name and not _QUANT.search(name):
         return "an importance matrix"
     return None
@@ -48,7 +51,7 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
     ggufs = [x for x in sorted(files) if is_gguf(x) and not PurePosixPath(x).name.startswith(".")]
     if not ggufs:
         raise ModelError(f"{name} has no GGUF file. Name its GGUF release, or give no :QUANT.")
-    models = {_stem(file): file for file in ggufs if not side_kind(file)}
+    models = _models(ggufs)
     if not models:
         return ggufs[0]  # Opening it says what it is.
     found = _matching(models, quant.lower(), exact) if quant else list(models)
@@ -64,8 +67,20 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
 
 def quants(files: Collection[str]) -> dict[str, list[str]]:
     """Each model's files, by the QUANT that names it."""
-    models = {_stem(file): file for file in sorted(files) if is_gguf(file) and not side_kind(file)}
+    models = _models([file for file in sorted(files) if is_gguf(file)])
     return {_choice(stem, models): parts_of(file) for stem, file in models.items()}
+
+
+def _models(ggufs: list[str]) -> dict[str, str]:
+    """A file of each model, by its stem."""
+    models = {_stem(file): file for file in ggufs if not side_kind(file)}
+    # NAME-MTP may be a whole model with its head. In a folder MTP/ beside models, it is a head.
+    plain = {stem: file for stem, file in models.items() if not _in_mtp_folder(file)}
+    return plain or models
+
+
+def _in_mtp_folder(file: str) -> bool:
+    return "mtp" in PurePosixPath(file.lower()).parts[:-1]
 
 
 def _choice(stem: str, stems: Collection[str]) -> str:
