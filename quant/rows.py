@@ -42,6 +42,7 @@ class DiskTable:
         for file in files.values():
             weakref.finalize(self, os.close, file)
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+        self._statuses = {file: os.fstat(file) for file in files.values()}
         self._files, self._starts = np.array([files[x] for x in paths]), np.array(starts)
 
     def read(self, rows: NDArray[Any]) -> NDArray[np.float32]:
@@ -53,7 +54,9 @@ class DiskTable:
         for file, offset in places:  # The disk then works on all at once.
             os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
         data = b"".join([os.pread(file, size, offset) for file, offset in places])
-        if len(data) != len(places) * size:
+        # A write stamps the file before it changes a byte, so a check after the read sees it.
+        files = {file for file, _ in places}
+        if len(data) != len(places) * size or not all(map(self._is_unchanged, files)):
             raise RunError(
                 f"The files of {self._checkpoint.name} changed while it was running.\n"
                 "Load the model again once they are fully written."
@@ -61,6 +64,15 @@ class DiskTable:
         return self._widen(np.frombuffer(data, np.uint8).reshape(-1, size))[back].reshape(
             len(rows), -1
         )
+
+    def _is_unchanged(self, file: int) -> bool:
+        """A writer can set the mtime back, but not the ctime. Links and unlinks move that too."""
+        old, new = self._statuses[file], os.fstat(file)
+        if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
+            return False
+        if old.st_nlink != new.st_nlink:
+            self._statuses[file] = old = new
+        return old.st_ctime_ns == new.st_ctime_ns
 
     def _widen(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         if self._info.blocks:

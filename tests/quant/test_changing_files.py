@@ -4,16 +4,21 @@ import os
 import shutil
 import threading
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import xrun
 from tests.drive import logits, prompt, start
+from tests.tiny import edit_config
 from xrun.checkpoint import Checkpoint, open_checkpoint
-from xrun.errors import ModelError
+from xrun.errors import ModelError, RunError
 from xrun.io.cache import WEIGHTS, entries
+from xrun.quant.formats.stored import Tensors
 from xrun.quant.loader import Loader
 from xrun.quant.packing import Packing
+from xrun.quant.rows import DiskTable
 
 FILE = "model.safetensors"
 
@@ -102,3 +107,40 @@ def test_a_chmod_between_loads_is_no_change(folder):
     (folder / FILE).chmod(0o600)
     llm.unload_weights()
     assert llm.generate("Hi", max_tokens=4).token_ids == before
+
+
+def test_a_second_load_never_gives_another_model(folder, swap):
+    llm = xrun.load(folder, backend="torch")
+    llm.load_weights()
+    llm.unload_weights()
+    swap()
+    for _ in range(2):
+        with pytest.raises(ModelError, match="changed after it was first loaded"):
+            llm.generate("Hi", max_tokens=4)
+
+
+def test_a_table_on_disk_gives_the_old_rows_or_an_error(folder, swap, request):
+    name, rows = "model.embed_tokens.weight", np.arange(5)
+    tensors = Tensors(open_checkpoint(str(folder)))
+    table = DiskTable(tensors, [name], *tensors.matrix_shape(name))
+    table.open()
+    old = load_file(folder / FILE)[name][:5].float().clone().numpy()
+    os.link(folder / FILE, folder / "backup")
+    assert np.array_equal(table.read(rows), old)
+    changed = (folder / FILE).stat().st_ctime_ns
+    while (folder / "clock").touch() or (folder / "clock").stat().st_ctime_ns == changed:
+        pass  # File times advance in ticks.
+    swap()
+    if request.node.callspec.params["swap"] == "renamed":
+        assert np.array_equal(table.read(rows), old)
+        return
+    with pytest.raises(RunError, match="changed while it was running"):
+        table.read(rows)
+
+
+def test_a_second_load_refuses_another_config(folder):
+    """Other ranks would read it anew."""
+    (checkpoint := open_checkpoint(str(folder))).fetch_weights()
+    edit_config(folder, rms_norm_eps=0.5)
+    with pytest.raises(ModelError, match="changed after it was first loaded"):
+        checkpoint.fetch_weights()

@@ -5,19 +5,23 @@ import json
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
+from xrun.checkpoint.layout import CONFIG, QUANTIZATION_CONFIGS
 from xrun.checkpoint.shard import BadFileError, Header, TensorInfo, map_file, view_tensor
 from xrun.errors import ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
+# The first image or a later load reads these again, so their bytes are kept from the opening on.
+_SETTINGS = (CONFIG, "processor_config.json", "preprocessor_config.json", *QUANTIZATION_CONFIGS)
+_MOST_SETTINGS_BYTES = 100_000_000
 
 
 class Checkpoint(ABC):
@@ -36,6 +40,8 @@ class Checkpoint(ABC):
         self.name, self.folder = name, folder
         self.path = folder  # which opens this very checkpoint again, once its weights are here
         self._stamps: dict[str, tuple[int, ...]] = {}  # of each weight file, when first seen
+        self._first_load: object = None  # what a later load must find again
+        self._settings: dict[str, bytes] = {}  # the small files that are read after the opening
         # A file stays mapped only while one of its tensors is alive, so streaming holds no pages.
         self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
@@ -46,6 +52,19 @@ class Checkpoint(ABC):
             if not self._has_header(file, planned):
                 with self._blaming(file):
                     raise BadFileError(*_CHANGED)
+        self._refuse_another_model()
+
+    def _refuse_another_model(self) -> None:
+        """A model loads again for its vision tower, or after an unload, and must be the same."""
+        # Without the ctime, which a chmod moves too. The samples stand in for it.
+        stamps = {file: stamp[:-1] for file, stamp in self._stamps.items()}
+        found = stamps, self.sample_digest(), self._read_settings()
+        self._first_load = self._first_load or found
+        if found != self._first_load:
+            raise ModelError(
+                f"The files of {self.name} changed after it was first loaded.\n"
+                "Open the model again once they are fully written."
+            )
 
     def is_downloaded(self, name: str) -> bool:
         return (self.folder / self._file_of[name]).is_file()
@@ -127,6 +146,7 @@ class Checkpoint(ABC):
                 "Download the rest, or use a complete copy of the model."
             )
         self._headers = self._read_headers(files, progress)
+        self._settings = self._read_settings()
         self._file_of: dict[str, str] = {}
         for file, header in self._headers.items():
             for tensor in header.tensors:
@@ -139,6 +159,16 @@ class Checkpoint(ABC):
         self.stored = {
             tensor: self._headers[file].tensors[tensor] for tensor, file in self._file_of.items()
         }
+
+    def _read_settings(self) -> dict[str, bytes]:
+        """A GGUF file holds its own. What cannot be read here is reported where it is needed."""
+        found = {}
+        for file in _SETTINGS if self.path == self.folder else ():
+            path = self.folder / file
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size <= _MOST_SETTINGS_BYTES:
+                    found[file] = path.read_bytes()
+        return found
 
     def _has(self, file: str) -> bool:
         return (self.folder / file).is_file()
