@@ -281,7 +281,10 @@ def test_other_quants_list_the_choices(quant):
             ["Qwen3.8-27B-Q8_0", "Qwen3.8-27B-Q4_K_M"],
             ["dflash-Qwen3.8-27B-Q8_0", "dspark-Qwen3.8-27B-Q4_0", "mtp-Qwen3.8-27B-Q4_0"],
         ),
-        (["gemma-4-12b-it-Q8_0"], ["MTP/gemma-4-12b-it-Q8_0-MTP", "gemma-4-12b-DFlash-Q4_0"]),
+        (
+            ["gemma-4-12b-it-Q8_0"],
+            ["MTP/gemma-4-12b-it-Q8_0-MTP", "gemma-4-12b-DFlash-Q4_0", "g-mtp-F16"],
+        ),
         (["Qwen3.5-4B-MTP-Q8_0", "Qwen3.5-4B-Q6_K-MTP", "Beagle3-7B-Q2_K"], []),
     ],
 )

@@ -21,6 +21,7 @@ ODD = [None, 0, -1, 1, 3, 4096, 2**31 - 1, 2**63, 0.0, -2.5, 1e38, float("nan"),
     ("changes", "cause"),
     [
         ({"general.architecture": "mamba"}, "architecture 'mamba'"),
+        ({"general.architecture": "eagle3"}, "is a drafter's head, not a model"),
         ({"llama.block_count": None}, "llama.block_count is missing"),
         ({"llama.block_count": 2**30}, "must be from 1 to 1,024"),
         ({"llama.block_count": 1}, "does not explain: blk.1"),

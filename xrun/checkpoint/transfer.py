@@ -14,8 +14,13 @@ from typing import TypeVar
 
 import httpx2
 import huggingface_hub as hub
-from huggingface_hub import errors, utils
+from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    http_stream_backoff,
+)
 from huggingface_hub.utils._runtime import is_xet_available
 
 from xrun.errors import ModelError
@@ -25,6 +30,7 @@ T = TypeVar("T")
 
 _TRIES = 6  # in a row that bring no byte, as in the client
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_HASHES = {40: hashlib.sha1, 64: hashlib.sha256}  # by their length in hexadecimal
 _CUT = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 
 
@@ -47,7 +53,7 @@ def retried(call: Callable[[], T]) -> T:
                 raise
             # The client's backoff knows the hub's rate limits, and returns once the hub answers.
             request = error.response.request
-            with utils.http_stream_backoff(
+            with http_stream_backoff(
                 "HEAD" if request.method == "HEAD" else "GET",
                 str(request.url),
                 headers=request.headers,
@@ -80,11 +86,11 @@ def _stream(url: str, start: int, end: int | None = None) -> Generator[bytes, No
 
 
 def _request(url: str, start: int, end: int | None) -> Generator[bytes, None, None]:
-    headers = utils.build_hf_headers() | {"accept-encoding": "identity"}
+    headers = build_hf_headers() | {"accept-encoding": "identity"}
     if start or end:
         headers["range"] = f"bytes={start}-{end - 1 if end else ''}"
     timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with utils.http_stream_backoff(
+    with http_stream_backoff(
         "GET", url, headers=headers, timeout=timeout, follow_redirects=True
     ) as response:
         hub.hf_raise_for_status(response)
@@ -139,7 +145,7 @@ class RemoteFile:
             lock = folder.parent / ".locks" / folder.name / f"{self._blob.name}.lock"
             for path in (lock, self._blob):
                 path.parent.mkdir(parents=True, exist_ok=True)
-            with utils.WeakFileLock(lock):
+            with WeakFileLock(lock):
                 if not self._blob.exists():  # Another process may have held the lock.
                     self._complete(advance)
                     self._partial.replace(self._blob)
@@ -177,11 +183,11 @@ class RemoteFile:
         if not ((xet := self._metadata.xet_file_data) and is_xet_available()):
             yield from _stream(self._url, start)
             return
-        import hf_xet
+        import hf_xet  # type: ignore[import-untyped]
 
         # Xet fetches many parts at once, gives them in order, and has retries of its own.
         with hf_xet.XetSession().new_download_stream_group(
-            token_refresh_url=xet.refresh_route, token_refresh_headers=utils.build_hf_headers()
+            token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers()
         ) as group:
             yield from group.download_stream(hf_xet.XetFileInfo(xet.file_hash, self.size), start)
 
@@ -193,11 +199,11 @@ def _has_digest(path: Path, etag: str, size: int) -> bool:
     """
     if size and path.stat().st_size != size:
         return False
-    if not (algorithm := {40: "sha1", 64: "sha256"}.get(len(etag))):
+    if not (algorithm := _HASHES.get(len(etag))):
         return True
     for prefix in (b"", b"blob %d\0" % path.stat().st_size):
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, partial(hashlib.new, algorithm, prefix))
+            digest = hashlib.file_digest(file, partial(algorithm, prefix))
         if digest.hexdigest() == etag:
             return True
     return False

@@ -145,7 +145,7 @@ def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
     return kinds
 
 
-def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int]) -> list[str]:
+def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int | None]) -> list[str]:
     """The tokenizers library holds one id for a spelling, so the others get a suffix.
 
     Text gives the id that the metadata names, else a control token, else the last.

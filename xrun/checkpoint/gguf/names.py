@@ -39,8 +39,6 @@ def side_kind(file: str) -> str | None:
         return "a vision file (mmproj)"
     if name.startswith(("mtp-", "mtp_")):
         return "an MTP head"
-    if _DRAFTER.search(name):
-        return "a drafter's head"
     if "imatrix" in name and not _QUANT.search(name):
         return "an importance matrix"
     return None
@@ -74,13 +72,15 @@ def quants(files: Collection[str]) -> dict[str, list[str]]:
 def _models(ggufs: list[str]) -> dict[str, str]:
     """A file of each model, by its stem."""
     models = {_stem(file): file for file in ggufs if not side_kind(file)}
-    # NAME-MTP may be a whole model with its head. In a folder MTP/ beside models, it is a head.
-    plain = {stem: file for stem, file in models.items() if not _in_mtp_folder(file)}
-    return plain or models
+    # Among drafters alone, the header decides: a whole model may have such a name too.
+    return {stem: file for stem, file in models.items() if not _is_drafter(file)} or models
 
 
-def _in_mtp_folder(file: str) -> bool:
-    return "mtp" in PurePosixPath(file.lower()).parts[:-1]
+def _is_drafter(file: str) -> bool:
+    """NAME-MTP-Q8_0, in capitals, is a whole model with its head, as llama.cpp takes it."""
+    path = PurePosixPath(file)
+    in_mtp_folder = "mtp" in map(str.lower, path.parts[:-1])
+    return in_mtp_folder or "mtp-" in path.name or bool(_DRAFTER.search(path.name.lower()))
 
 
 def _choice(stem: str, stems: Collection[str]) -> str:
