@@ -143,14 +143,20 @@ def _files_of(checkpoint: "Checkpoint") -> tuple[list[str], bool]:
 
 def _load(llm: "LLM", relay: _Relay) -> None:
     from xrun.plan.models import open_drafter
+    from xrun.prompt.template_file import read_template
 
     found = [_files_of(each) for each in (llm.checkpoint, open_drafter(llm.plan)) if each]
     watched, is_local = [x for own, _ in found for x in own], all(local for _, local in found)
+    template = llm.options.chat_template
+    watched += [glob.escape(template)] if template else []
     before = files_stamp(watched)
     llm.load_weights()
+    files = before if is_local else files_stamp(watched)  # Loading may have downloaded them.
+    if template and read_template(template) != llm.tokenizer.transformers.chat_template:
+        files = ""  # It changed during the load, so the next call loads again.
     relay.record(
         watched=watched,
-        files=before if is_local else files_stamp(watched),  # Loading may have downloaded them.
+        files=files,
         bytes=llm.plan.memory.total * llm.plan.tensor_parallel_size,
         description=llm.plan.describe(),
         plan=llm.plan.brief(),
