@@ -51,16 +51,6 @@ def make_plan(
     )
 
 
-def _encodes(method: _Method) -> _Method:
-    @wraps(method)
-    def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
-        refuse_fork()
-        with self._encoding:
-            return method(self, *arguments, **keywords)
-
-    return cast("_Method", call)
-
-
 def _locked(method: _Method) -> _Method:
     @wraps(method)
     def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
@@ -87,7 +77,6 @@ class LLM:
         self.options, self._progress = options, progress
         self._loop: Loop | None = None
         self._lock = RLock()  # over loading and unloading
-        self._encoding = RLock()  # over the encoder, which remembers its last prompt
 
     @property
     @_locked
@@ -192,14 +181,14 @@ class LLM:
         """The prompt's tokens. Only one that is far beyond the context is refused as too long."""
         return len(self.tokenize(prompt, settings, self.plan.max_model_len))
 
-    @_encodes
     def tokenize(self, prompt: Prompt, settings: Settings, most: int | None = None) -> list[int]:
         """A prompt far beyond `most` tokens is refused, without being read to its end."""
+        refuse_fork()
         return self._encoder.encode(prompt, settings, most).tokens
 
-    @_encodes
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
-        """Template, tokenize and check a prompt, for one `start` or `submit`."""
+        """Template, tokenize and check a prompt, for one `start` or `submit`. It takes no lock."""
+        refuse_fork()
         return self._encoder.prepare(prompt, settings, self.plan)
 
     @_locked

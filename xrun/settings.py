@@ -270,8 +270,6 @@ class Settings(_OptionalSampling):
         # The JSON is one line, so a stop string with a line break is never met.
         elif cutting := [stop for stop in self.stop_strings if "\n" not in stop]:
             problem = f"--stop {cutting[0]!r} could cut the schema's JSON short. Drop one."
-        elif self.offered_tools:
-            problem = "A schema leaves no way to call a tool.\nDrop it, or set --tool-choice none."
         else:
             return
         raise UsageError(problem, param="schema")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import lru_cache
 
 import jsonschema
 import numpy as np
@@ -47,12 +48,17 @@ def tools_of(schemas, **more):
     return [{"function": {"name": k, "parameters": v, **more}} for k, v in schemas.items()]
 
 
+@lru_cache(maxsize=2)
+def vocabulary_of(tokenizer):
+    return Vocabulary(tokenizer, SIZE, tokenizer.stop_ids({}, {}))
+
+
 class Model:
     """Follows the masks, and reads what it has said."""
 
     def __init__(self, tokenizer, form=None, tools=(), budget=None, required=True, several=True):
         self.tokenizer, self.tokens = tokenizer, []
-        self.vocabulary = Vocabulary(tokenizer, SIZE, tokenizer.stop_ids({}, {}))
+        self.vocabulary = vocabulary_of(tokenizer)
         (self.stop,) = self.vocabulary.stop_ids
         self.tags, grammar, self.reader = find_tags(tokenizer, [], 0), None, None
         if form:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import jsonschema
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher
 
 from tests.answer.reading import answer_for
 from xrun.answer.constraint import SchemaConstraint
@@ -17,6 +17,7 @@ from xrun.answer.reasoning import Tags
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Logprobs, Update
 from xrun.errors import UsageError
+from xrun.io.sandbox import Sandbox
 from xrun.settings import Settings
 
 SIZE = 577  # Padded beyond both tokenizers, and no multiple of 32.
@@ -37,7 +38,6 @@ SCHEMAS = [
     {"type": "integer", "minimum": 1, "maximum": 5000, "multipleOf": 7},
     {"const": {"a b": ["é\n", 1.5]}, "x-guidance": {"whitespace_pattern": "x*"}},
 ]
-TOOLS = [{"type": "function", "function": {"name": "add"}}]
 
 
 def vocabulary_of(tokenizer, *more_stops):
@@ -186,7 +186,6 @@ def test_a_dead_end_is_an_error_and_no_answer(byte_level):
         ({"schema": {"name": "fault", "schema": FAULT}}, "wrapper"),
         ({"schema": {}, "stop": "}"}, "stop '}'"),
         ({"schema": {}, "ignore_eos": True}, "ignore_eos"),
-        ({"schema": {}, "tools": TOOLS}, "tool_choice none"),
         ({"logprobs": 21}, "0 up to 20"),
     ],
 )
@@ -223,13 +222,18 @@ def with_properties(count):
 
 def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_level):
     vocabulary, schema = vocabulary_of(byte_level), with_properties(700)
+
+    def prepare(_):
+        return SchemaConstraint(vocabulary, Settings(schema=dict(schema)).schema, None)
+
     with (
-        patch("llguidance.LLMatcher", wraps=LLMatcher) as checker,
-        patch("xrun.answer.vocabulary.LLMatcher", wraps=LLMatcher) as compiler,
+        patch.object(Sandbox, "call", autospec=True, side_effect=Sandbox.call) as call,
+        ThreadPoolExecutor(3) as pool,
     ):
-        settings = [Settings(schema=dict(schema)) for _ in range(3)]
-        constraints = [SchemaConstraint(vocabulary, each.schema, None) for each in settings]
-    assert (checker.validate_grammar_with_warnings.call_count, compiler.call_count) == (1, 1)
+        constraints = list(pool.map(prepare, range(3)))
+    work = [(each.args[1], each.args[2].__name__) for each in call.call_args_list]
+    assert {name for _, name in work} == {"check_enforceable", "read_tokenizer", "compile_grammar"}
+    assert len(work) == len(set(work))
     for constraint, key in zip(constraints, ("p0", "p350", "p699"), strict=True):
         assert not constraint.complete
         for token in plain(byte_level, json.dumps({key: None})):
@@ -238,8 +242,7 @@ def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_
         assert constraint.complete
 
 
-def test_too_many_properties_are_refused_before_anything_is_compiled():
+def test_too_many_properties_are_refused():
     schema = {"allOf": [with_properties(2500), with_properties(2501)]}
-    with patch("llguidance.LLMatcher") as checker, pytest.raises(UsageError, match="5,001"):
+    with pytest.raises(UsageError, match="5,001"):
         Settings(schema=schema)
-    assert not checker.mock_calls

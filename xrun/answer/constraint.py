@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
+from xrun.answer.guidance import State
+from xrun.answer.matcher import Matcher
 from xrun.answer.reasoning import Tags
-from xrun.answer.schema import summary, to_grammar
+from xrun.answer.schema import AFTER_REASONING, to_grammar
 from xrun.answer.vocabulary import Mask, Vocabulary
 from xrun.errors import ModelError
 
@@ -24,14 +26,18 @@ class _Phase(Enum):
 
 class _Place(NamedTuple):
     phase: _Phase
-    matcher: LLMatcher | None = None
+    matchers: tuple[Matcher, ...] = ()  # one for each grammar that the answer still fits
     thought: int = 0  # tokens of reasoning
     last: int | None = None  # of them
     owed: tuple[int, ...] = ()  # the tokens that have to come next
 
 
 class AnswerConstraint:
-    """The engine's `Constraint` for one answer. Without `tags` the model may not reason."""
+    """The engine's `Constraint` for one answer. Without `tags` the model may not reason.
+
+    With an `alternative`, the answer fits either grammar. One grammar for both would not do:
+    llguidance's lexer is greedy, so a call's `{"name": ` would shut out other JSON at its `{"`.
+    """
 
     def __init__(
         self,
@@ -40,6 +46,8 @@ class AnswerConstraint:
         tags: Tags | None,
         budget: int | None = None,
         may_call: bool = False,
+        *,
+        alternative: Grammar | None = None,
     ) -> None:
         if grammar and not vocabulary.stop_ids:
             raise ModelError(
@@ -49,18 +57,27 @@ class AnswerConstraint:
         self.error: str | None = None  # Set when the grammar gave up, which ends the answer.
         self._vocabulary, self._tags, self._budget = vocabulary, tags, budget
         self._stopped, self._may_call = False, may_call
-        self._after_thought = vocabulary.matcher(grammar(True)) if grammar and tags else None
+        grammars = [each for each in (grammar, alternative) if each]
+        self._after_thought = tuple(vocabulary.matcher(x(True)) for x in grammars if tags)
+        self._direct: tuple[Matcher, ...] = ()
         self._place = _Place(_Phase.THINKING)
         if tags and tags.channels:  # Such a model always reasons first.
             self._place = _Place(_Phase.THINKING, owed=tags.channels.to_analysis)
         elif not (tags and tags.opened):
-            direct = vocabulary.matcher(grammar(False)) if grammar else None
-            self._place = _Place(_Phase.CHOOSING if tags else _Phase.ANSWERING, direct)
+            self._direct = tuple(vocabulary.matcher(each(False)) for each in grammars)
+            self._place = _Place(_Phase.CHOOSING if tags else _Phase.ANSWERING, self._direct)
 
     @property
     def complete(self) -> bool:
-        """Whether the answer is all that was asked for, wherever it ends."""
-        return True
+        """Whether the answer is all that was asked for. It has ended, so its sandboxes end too."""
+        complete = self._is_whole()
+        for matcher in (*self._direct, *self._after_thought):
+            matcher.close()
+        return complete
+
+    def is_ready(self) -> bool:
+        """Whether `masks` would not wait long. If not, its work goes on in the background."""
+        return all(matcher.is_ready() for matcher in self._place.matchers)
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
         place, consumers = self._place, []
@@ -68,8 +85,12 @@ class AnswerConstraint:
         for draft in drafts:
             if draft in self._vocabulary.stop_ids or not _allows(mask, draft):
                 break
-            place, consumer = self._consume(place, draft)
-            consumers += [consumer] if consumer else []
+            if any(each.is_slow for each in place.matchers):  # Each draft would cost a mask.
+                break
+            place, moved = self._consume(place, draft)
+            consumers += moved
+            if not all(each.is_ready() and not each.is_slow for each in place.matchers):
+                break
             masks.append(mask := self._mask(place))
         for matcher in set(consumers):
             matcher.rollback(consumers.count(matcher))
@@ -77,36 +98,43 @@ class AnswerConstraint:
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            matcher = self._place.matcher
-            if not (matcher and token in self._vocabulary.stop_ids):
+            matchers = self._place.matchers
+            if not (matchers and token in self._vocabulary.stop_ids):
                 self._place, _ = self._consume(self._place, token)
-            elif matcher.is_accepting():
+            elif any(each.state(masked=False).accepting for each in matchers):
                 self._stopped = True
             else:
                 self._give_up("no token can continue it")
-        if (matcher := self._place.matcher) and matcher.is_error():
-            self._give_up(summary(matcher.get_error()))
+        for matcher in self._place.matchers:
+            if matcher.error:
+                self._give_up(matcher.error)
 
-    def _consume(self, place: _Place, token: int) -> tuple[_Place, LLMatcher | None]:
-        """Return the next place, and the matcher that has moved."""
-        phase, matcher, tags = place.phase, place.matcher, self._tags
+    def _is_whole(self) -> bool:
+        return True
+
+    def _consume(self, place: _Place, token: int) -> tuple[_Place, tuple[Matcher, ...]]:
+        """Return the next place, and the matchers that have moved."""
+        phase, matchers, tags = place.phase, place.matchers, self._tags
         if place.owed:
-            return place._replace(owed=place.owed[1:]), None
+            return place._replace(owed=place.owed[1:]), ()
         if tags and phase is _Phase.CHOOSING and token == tags.opening:
-            return _Place(_Phase.THINKING), None
+            return _Place(_Phase.THINKING), ()
         if tags and phase is _Phase.THINKING:
             if token != tags.closing:
-                return _Place(phase, None, place.thought + 1, token), None
+                return _Place(phase, (), place.thought + 1, token), ()
             if not (self._after_thought or self._is_spent(place)):
-                return _Place(_Phase.ANSWERING), None
+                return _Place(_Phase.ANSWERING), ()
             ways = tags.channels
             owed = ways.to_channel + (() if self._may_call else ways.to_final) if ways else ()
-            return _Place(_Phase.OWING, self._after_thought, owed=owed), None
-        if matcher:
-            matcher.consume_token(token)
+            return _Place(_Phase.OWING, self._after_thought, owed=owed), ()
+        if len(matchers) > 1:
+            fitting = tuple(each for each in matchers if _allows(_bits(each.state()), token))
+            matchers = fitting or matchers
+        for matcher in matchers:
+            matcher.consume(token)
         if phase is not _Phase.ANSWERING and self._says_something(token):
             phase = _Phase.ANSWERING
-        return _Place(phase, matcher), matcher
+        return _Place(phase, matchers), matchers
 
     def _says_something(self, token: int) -> bool:
         """Such as the tag of a call, which `decode` may leave out."""
@@ -116,7 +144,7 @@ class AnswerConstraint:
         return self._budget is not None and place.thought >= self._budget
 
     def _mask(self, place: _Place) -> Mask | None:
-        vocabulary, phase, matcher, tags = self._vocabulary, place.phase, place.matcher, self._tags
+        vocabulary, phase, tags = self._vocabulary, place.phase, self._tags
         going_on = vocabulary.going_on
         if place.owed:
             return vocabulary.mask_of(place.owed[0])
@@ -124,15 +152,19 @@ class AnswerConstraint:
             if self._is_spent(place):
                 return vocabulary.mask_of(self._closing_token(tags, place.last))
             return going_on if self._after_thought else None
-        if matcher is None and phase is _Phase.OWING and tags and tags.channels and self._may_call:
+        states = [matcher.state() for matcher in place.matchers]
+        if not states and phase is _Phase.OWING and tags and tags.channels and self._may_call:
             return going_on & ~vocabulary.mask_of(tags.channels.to_analysis[1])  # It is spent.
-        if matcher is None:
+        if not states:
             return going_on if phase is _Phase.OWING else None
+        if any(state.error for state in states):
+            return vocabulary.stopping
         # A stop token ends the answer even if it is also text that the grammar would take.
-        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: len(going_on)] & going_on
+        mask = reduce(np.bitwise_or, map(_bits, states))[: len(going_on)] & going_on
         if tags and phase is _Phase.CHOOSING:
             mask |= vocabulary.mask_of(tags.opening)
-        if (matcher.is_accepting() and phase is not _Phase.OWING) or not mask.any():
+        accepting = any(state.accepting for state in states)
+        if (accepting and phase is not _Phase.OWING) or not mask.any():
             mask |= vocabulary.stopping
         return mask
 
@@ -148,20 +180,36 @@ class AnswerConstraint:
 
 
 class SchemaConstraint(AnswerConstraint):
+    """The answer is JSON that fits the schema, or else what the grammar of `calls` allows."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
         schema: Mapping[str, Any],
         tags: Tags | None,
         budget: int | None = None,
+        calls: Grammar | None = None,
     ) -> None:
-        super().__init__(vocabulary, lambda x: to_grammar(schema, after_reasoning=x), tags, budget)
+        def grammar(after_reasoning: bool) -> str:
+            if calls and tags and tags.channels:  # The model chooses the channel.
+                return to_grammar(schema, f'"final" <[{tags.channels.to_final[-1]}]> ')
+            return to_grammar(schema, AFTER_REASONING if after_reasoning else "")
 
-    @property
-    def complete(self) -> bool:
-        """Whether the JSON has ended. A bare number has not, until a stop token follows it."""
-        matcher = self._place.matcher
-        return matcher is not None and not self.error and (self._stopped or matcher.is_stopped())
+        super().__init__(vocabulary, grammar, tags, budget, bool(calls), alternative=calls)
+        self._of_calls = (self._direct + self._after_thought)[1::2] if calls else ()
+
+    def _is_whole(self) -> bool:
+        """A bare number has not ended, until a stop token follows it."""
+        if self.error or self._stopped:
+            return not self.error
+        states = {each: each.state(masked=False) for each in self._place.matchers}
+        return any(
+            x.accepting if each in self._of_calls else x.stopped for each, x in states.items()
+        )
+
+
+def _bits(state: State) -> Mask:
+    return np.frombuffer(state.mask, np.int32)
 
 
 def _allows(mask: Mask | None, token: int) -> bool:

@@ -3,14 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
+from xrun.answer.bounded import Bounded, root
 from xrun.answer.schema_rewriting import rewrite
 from xrun.errors import UsageError
+from xrun.io.sandbox import Quota
 
 # Compiling takes time with the square of an object's optional properties.
 MAX_PROPERTIES = 5000
+_LONGEST_GRAMMAR = 2**24  # characters. Its text is kept in the main process.
+# Models are trained to leave a blank line after their reasoning, so there they may.
+AFTER_REASONING = r"/\n{1,2}/? "
 # No white space is left to the model, so it cannot run on in it. These options also replace any
 # in the schema, some of which would let an invalid answer through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -51,24 +56,37 @@ _CAUSES = {
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    """The body of a Lark rule for JSON that fits a schema which check_schema has passed."""
+    """The body of a Lark rule for JSON that fits an enforceable schema. Call it in a sandbox."""
     return f"%json {_rewritten(json.dumps(dict(schema), allow_nan=False))}"
 
 
-@lru_cache(maxsize=128)  # A request brings one schema for each of its tools.
+@cache  # A tool's schema is checked and then written. This ends with the sandbox.
 def _rewritten(text: str) -> str:
     schema = json.loads(text)
     rewrite(schema)
     return json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
-def to_grammar(schema: Mapping[str, Any], *, after_reasoning: bool = False) -> str:
-    """Models are trained to leave a blank line after their reasoning, so there they may."""
-    lead = r"/\n{1,2}/? " if after_reasoning else ""
-    return f"start: {lead}answer\nanswer: {json_rule(schema)}"
+def to_grammar(schema: Mapping[str, Any], lead: str = "") -> str:
+    """`lead` is what comes before the JSON, as Lark."""
+    return _grammar(_checked_rule(schema_text(schema)), lead)
+
+
+def _grammar(rule: str, lead: str = "") -> str:
+    return f"start: {lead}answer\nanswer: {rule}"
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
+    _checked_rule(schema_text(schema))
+
+
+@Bounded  # Every request and every row of a batch brings its schema again.
+def _checked_rule(quota: Quota, text: str) -> str:
+    return root().fork().call(quota, check_enforceable, text)
+
+
+def schema_text(schema: Mapping[str, Any]) -> str:
+    """Its JSON, after those checks whose cost is linear."""
     # Unknown keywords mean nothing in a schema, so the wrapper would allow any JSON at all.
     for key in ("json_schema", "schema"):
         if isinstance(schema.get(key), Mapping):
@@ -79,14 +97,13 @@ def check_schema(schema: Mapping[str, Any]) -> None:
             'tool.\nWrite a JSON Schema, such as {"type": "object", "properties": {...}}.'
         )
     try:
-        text = json.dumps(dict(schema), allow_nan=False)
+        return json.dumps(dict(schema), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"The schema is not plain JSON: {error}.") from error
-    _check_enforceable(text)
 
 
-@lru_cache(maxsize=16)  # Every request and every row of a batch brings its schema again.
-def _check_enforceable(text: str) -> None:
+def check_enforceable(text: str) -> str:
+    """Return its `json_rule`. Call it in a sandbox."""
     from llguidance import LLMatcher
 
     objects: list[dict[str, Any]] = []
@@ -102,11 +119,19 @@ def _check_enforceable(text: str) -> None:
             f"The schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}.\n"
             "Split it, or describe keys of one kind with additionalProperties."
         )
-    _, problems = LLMatcher.validate_grammar_with_warnings(to_grammar(json.loads(text)))
+    rule = within_size(json_rule(json.loads(text)))
+    _, problems = LLMatcher.validate_grammar_with_warnings(_grammar(rule))
     if problems:
         raise refusal(problems[0])
     if any(map(_counts_free_keys, objects)):
         raise refusal("minProperties is above the count of required keys, and a key could repeat")
+    return rule
+
+
+def within_size(grammar: str) -> str:
+    if len(grammar) > _LONGEST_GRAMMAR:
+        raise refusal(f"its grammar is over the limit of {_LONGEST_GRAMMAR:,} characters")
+    return grammar
 
 
 def _counts_free_keys(schema: Mapping[str, Any]) -> bool:

@@ -100,23 +100,23 @@ def write_calls(form: CallFormat, calls: Sequence[Written]) -> str:
     return FORMS[form].write(calls)
 
 
-class Choice(NamedTuple):
+class ToolChoice(NamedTuple):
     mode: str  # auto, none or required
     names: tuple[str, ...] | None = None  # the functions that may be called; None for all
     one_call: bool = False
 
 
-def read_choice(choice: str | Mapping[str, Any]) -> Choice:
+def read_choice(choice: str | Mapping[str, Any]) -> ToolChoice:
     match choice:
         case str() if choice.lower() in ("auto", "none", "required"):
-            return Choice(choice.lower())
+            return ToolChoice(choice.lower())
         case {"type": "allowed_tools", "allowed_tools": {**allowed}} | {
             "type": "allowed_tools",
             **allowed,
         }:
             return _allowed_tools(allowed)
     if (name := _function_name(choice)) is not None:
-        return Choice("required", (name,), one_call=True)
+        return ToolChoice("required", (name,), one_call=True)
     raise _refusal(
         "--tool-choice must be auto, none, required or a function's name, which may be written "
         f"as {_NAMED}.",
@@ -124,14 +124,14 @@ def read_choice(choice: str | Mapping[str, Any]) -> Choice:
     )
 
 
-def _allowed_tools(allowed: Mapping[object, Any]) -> Choice:
+def _allowed_tools(allowed: Mapping[object, Any]) -> ToolChoice:
     match allowed:
         case {"mode": "auto", "tools": []}:
-            return Choice("none")
+            return ToolChoice("none")
         case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
             names = [name for name in map(_function_name, tools) if name is not None]
             if len(names) == len(tools):
-                return Choice(mode, tuple(names))
+                return ToolChoice(mode, tuple(names))
     raise _refusal(
         "A --tool-choice of type allowed_tools needs a mode, which is auto or required, and "
         f"tools, which is a list of functions such as {_NAMED}.",

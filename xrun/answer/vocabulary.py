@@ -1,60 +1,61 @@
 """Tokens as bytes, which grammars and log-probabilities need, since a character can span tokens."""
 
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from xrun.answer import guidance
+from xrun.answer.bounded import Bounded, Once, root
+from xrun.answer.call_rules import ControlTokens
 from xrun.answer.detokenizer import Tokens
-from xrun.answer.schema import MAX_PROPERTIES, refusal, summary
+from xrun.answer.matcher import Compiled, Matcher
+from xrun.checkpoint.gguf.config import ALIAS_MARK
 from xrun.engine.request import Logprobs
-from xrun.errors import ModelError
+from xrun.io.sandbox import Quota, Sandbox
 
 Mask = NDArray[np.int32]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-# At a key the parser holds four items for each optional property. Its own limit is 2,000.
-_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES)
+
+
+class _Guide(NamedTuple):
+    """A sandbox that has read the tokenizer."""
+
+    sandbox: Sandbox
+    controls: ControlTokens
+
+    @property
+    def is_alive(self) -> bool:
+        return self.sandbox.is_alive
 
 
 class Vocabulary:
-    """`size` is the model's, which is often padded beyond the tokenizer's."""
+    """Threads may share it. `size` is the model's, which is often padded beyond the tokenizer's."""
 
     def __init__(self, tokenizer: Tokens, size: int, stop_ids: frozenset[int]) -> None:
         self.name = tokenizer.name
         self.stop_ids = frozenset(token for token in stop_ids if token < size)
         self._backend = tokenizer.transformers.backend_tokenizer
         self._size = size
-        self._compiled = lru_cache(maxsize=16)(self._compile)
+        # Made only when needed, since a large vocabulary takes a second. These do not refer back
+        # to the vocabulary, so that their sandboxes end as soon as it is dropped.
+        self._guide = guide = Once(partial(_read, self.name, self._backend, size, self.stop_ids))
+        self._compiled = Bounded(partial(_compile, guide))
+        self._bytes = Once(lambda: guide().sandbox.fork().call(None, guidance.token_bytes))
 
-    @cached_property
-    def guide(self) -> LLTokenizer:
-        """Made only when needed, since a large vocabulary takes a second."""
-        size = max(self._size, max(self._backend.get_vocab().values()) + 1)
-        try:
-            return LLTokenizer(self._backend.to_str(), size, sorted(self.stop_ids) or None)
-        except ValueError as error:
-            raise ModelError(
-                f"llguidance cannot read the tokenizer of {self.name}: {summary(str(error))}.\n"
-                "Ask without a schema or logprobs, or choose another model."
-            ) from error
-
-    def matcher(self, grammar: str) -> LLMatcher:
+    def matcher(self, grammar: str) -> Matcher:
         """A matcher for one answer. The grammar is compiled once."""
-        return self._compiled(grammar).deep_copy()
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.guide, grammar, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise refusal(matcher.get_error())
-        return matcher
+        return Matcher(self._compiled(grammar))
 
     def ready(self) -> Self:
         """Read the tokenizer now, so that a fault in it cannot interrupt a step."""
-        _ = self.guide
+        self._bytes()
         return self
+
+    @property
+    def controls(self) -> ControlTokens:
+        return self._guide().controls
 
     @cached_property
     def stopping(self) -> Mask:
@@ -73,19 +74,6 @@ class Vocabulary:
         text: str = self._backend.decode([token], skip_special_tokens=False)
         return text
 
-    def control_id(self, spelling: str) -> int | None:
-        """llguidance has its own idea of which tokens are no text: all added ones in < and >."""
-        token: int | None = self._backend.token_to_id(spelling)
-        return token if token is not None and self.guide.is_special_token(token) else None
-
-    def control_ranges(self, but: Iterable[int]) -> str:
-        """The control tokens that do not stop, as Lark lists them."""
-        added = self._backend.get_added_tokens_decoder().keys() - self.stop_ids - set(but)
-        tokens = {token for token in added if self.guide.is_special_token(token)}
-        firsts = sorted(token for token in tokens if token - 1 not in tokens)
-        lasts = sorted(token for token in tokens if token + 1 not in tokens)
-        return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
-
     def describe(self, token: int, logprobs: Logprobs | None) -> dict[str, Any]:
         """One entry of OpenAI's `logprobs.content`. Nothing predicts a prompt's first token."""
         if logprobs is None:
@@ -94,8 +82,10 @@ class Vocabulary:
         return self._entry(token, logprobs.logprob) | {"top_logprobs": top}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        padding = self._backend.id_to_token(token) is None
-        data = b"" if padding else self.guide.decode_bytes([token])
+        piece = self._backend.id_to_token(token)
+        if piece and ALIAS_MARK in piece:  # Another id has this spelling, and so its bytes.
+            token = self._backend.token_to_id(piece.partition(ALIAS_MARK)[0])
+        data = b"" if piece is None else self._bytes()[token]
         return {
             "token": data.decode(errors="replace"),
             "logprob": max(logprob, _LEAST_LOGPROB),
@@ -105,3 +95,18 @@ class Vocabulary:
     def _packed(self, allowed: NDArray[np.bool_]) -> Mask:
         whole_words = np.pad(allowed, (0, -self._size % 32))
         return np.packbits(whole_words, bitorder="little").view(np.int32)
+
+
+def _read(name: str, backend: Any, size: int, stop_ids: frozenset[int]) -> _Guide:
+    added = {x.content: token for token, x in backend.get_added_tokens_decoder().items()}
+    size = max(size, max(backend.get_vocab().values()) + 1)
+    sandbox = root().fork()
+    controls = sandbox.call(
+        None, guidance.read_tokenizer, name, backend.to_str(), size, sorted(stop_ids), added
+    )
+    return _Guide(sandbox, ControlTokens(controls, stop_ids))
+
+
+def _compile(guide: Once[_Guide], quota: Quota, grammar: str) -> Compiled:
+    sandbox = guide().sandbox.fork()
+    return Compiled(sandbox, sandbox.call(quota, guidance.compile_grammar, grammar))

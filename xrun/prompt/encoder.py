@@ -169,7 +169,7 @@ class PromptEncoder:
     def _is_in_json(self, token: int) -> bool:
         """Whether an answer to a schema could hold it. That is one line, with no control token."""
         vocabulary, text = self._vocabulary, self.tokenizer.spell([token])
-        is_control = token in vocabulary.stop_ids or vocabulary.control_id(text) == token
+        is_control = token in vocabulary.stop_ids or vocabulary.controls.ids.get(text) == token
         return not (is_control or "\n" in text)
 
     def _boundary(self, encoded: Encoded, settings: Settings) -> int | None:
@@ -192,8 +192,8 @@ class PromptEncoder:
         # Where the first token is forced, a model that should not reason might take that way out.
         if (settings.schema is not None or settings.needs_call) and tags:
             tags = tags if may_reason(self.tokenizer, tags, turn) else None
-        if settings.schema is not None:
-            return SchemaConstraint(self._vocabulary, settings.schema, tags, budget)
+        if settings.schema is not None and not settings.needs_call:
+            return SchemaConstraint(self._vocabulary, settings.schema, tags, budget, calls)
         if calls is None and budget is None:
             return None
         return AnswerConstraint(
@@ -213,9 +213,15 @@ class PromptEncoder:
         form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
         some_strict = any(tool["function"].get("strict") is True for tool in tools)
         some_forbidden = len(tools) < len(settings.offered_tools)
-        if not (required or some_strict or some_forbidden):
+        or_json = settings.schema is not None and not required
+        if not (required or some_strict or some_forbidden or or_json):
             return CallReader(form, tools), None
         grammar = CallGrammar(
-            self._vocabulary, FORMS[form], tools, required=required, several=not settings.one_call
+            self._vocabulary,
+            FORMS[form],
+            tools,
+            required=required,
+            several=not settings.one_call,
+            text=not or_json,
         )
-        return CallReader(form, tools, grammar.held), grammar
+        return CallReader(form, tools, grammar.held, or_json), grammar

@@ -1,0 +1,103 @@
+"""A schema beside tools allows a call or the schema's JSON, and nothing else."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.answer.test_channels import CALL, FINAL, OSLO, STRICT, THOUGHT, llms, parts, read
+from tests.answer.test_forcing import SCHEMAS, TEXT_FORMS, Model, call, tools_of
+from xrun.answer.call_grammar import CallGrammar
+from xrun.answer.calls import CallReader
+from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.tools import FORMS
+
+__all__ = ["llms"]
+
+TOOLS = [*tools_of({"writes": SCHEMAS["writes"]}, strict=True), *tools_of({"now": {}})]
+# It begins as Llama's calls do, and as Mistral's tag.
+PERSON = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+ANSWER = {"anyOf": [PERSON | {"additionalProperties": False}, {"const": [1]}, {"const": {"a": 1}}]}
+
+
+def model_for(tokenizer, form):
+    model = Model(tokenizer)
+    how = {"required": False, "several": True, "text": False}
+    calls = CallGrammar(model.vocabulary, FORMS[form], TOOLS, **how)
+    model.reader = CallReader(form, TOOLS, calls.held, or_json=True)
+    model.constraint = SchemaConstraint(model.vocabulary, ANSWER, model.tags, None, calls)
+    return model
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Hm</think>\n\n"])
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_the_answer_is_a_call_or_the_json(tagged, form, thought):
+    def outcome(text):
+        model = model_for(tagged, form)
+        if not model.says(f"{thought}{text}<|im_end|>"):
+            return None
+        done = model.completion()
+        assert not done.schema_incomplete
+        return parts(done)[1:]
+
+    assert outcome(call(form, "writes", line=True)) == ("", [("writes", {"line": True})])
+    assert outcome(call(form, "now", zone="UTC")) == ("", [("now", {"zone": "UTC"})])
+    for value in ({"name": "now"}, [1], {"a": 1}, {"name": "<function=now></function>"}):
+        assert outcome(json.dumps(value)) == (json.dumps(value), [])
+    for wrong in (call(form, "writes", line=3), "Now.", '{"a": 2}', f"[1]{call(form, 'now')}", ""):
+        assert outcome(wrong) is None
+
+
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_drafts_get_the_masks_of_plain_decoding(tagged, form):
+    for text in (call(form, "now"), '{"name": "now"}'):
+        plain, drafting = model_for(tagged, form), model_for(tagged, form)
+        tokens, expected = tagged.encode(f"<think>x</think>\n{text}"), []
+        for token in tokens:
+            expected += plain.allowed()
+            plain.take(token)
+        expected += plain.allowed()
+        for at in range(0, len(tokens), 3):
+            assert drafting.allowed(tokens[at : at + 5]) == expected[at : at + 6]
+            drafting.constraint.advance(tokens[at : at + 3])
+        assert drafting.constraint.complete
+
+
+def test_a_call_that_is_cut_is_incomplete(byte_level):
+    model = model_for(byte_level, "hermes")
+    assert model.says(call("hermes", "now")[:20])
+    assert not model.constraint.complete
+
+
+def test_harmony_chooses_by_its_channel(llms):
+    def reply(text, **more):
+        return parts(read(llms["harmony"], THOUGHT + text, tools=STRICT, schema=ANSWER, **more))
+
+    weather = f"<|channel|>commentary to=functions.weather <|constrain|>json{CALL}"
+    assert reply(f"{FINAL}[1]<|return|>") == ("Hm é", "[1]", [])
+    for choice in ("auto", "required", "weather"):
+        assert reply(weather, tool_choice=choice) == ("Hm é", "", OSLO)
+    for text, choice in [
+        (f"{FINAL}Yes.<|return|>", "auto"),
+        (weather.replace("Oslo", "Trondheim"), "auto"),
+        (f"{FINAL}[1]<|return|>", "required"),
+        (f"{FINAL}[1]<|return|>", "weather"),
+        (weather, "none"),
+    ]:
+        with pytest.raises(AssertionError, match="forbidden"):
+            reply(text, tool_choice=choice)
+
+
+@pytest.mark.parametrize("bias", [-100, 100])
+@pytest.mark.parametrize(("kind", "way_to_json"), [("harmony", "final"), ("gemma4", "[1]")])
+def test_a_model_that_knows_nothing_gives_one_or_the_other(llms, kind, way_to_json, bias):
+    biases = dict.fromkeys(llms[kind].tokenizer.encode(way_to_json, framed=False), bias)
+    chosen = {"seed": 1, "thinking_budget": 1, "think": False, "parallel_tool_calls": False}
+    done = llms[kind].generate(
+        "Hi", tools=STRICT, schema={"const": [1]}, logit_bias=biases, **chosen
+    )
+    _, text, calls = parts(done)
+    assert (text, len(calls)) == (("[1]", 0) if bias > 0 else ("", 1))
+    assert not done.schema_incomplete
+    for _, arguments in calls:
+        jsonschema.validate(arguments, STRICT[0]["function"]["parameters"])
