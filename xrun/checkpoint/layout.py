@@ -16,7 +16,9 @@ SINGLE = "model.safetensors"
 TOKENIZER, TEKKEN, TIKTOKEN = "tokenizer.json", "tekken.json", "tiktoken.model"
 VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")  # best first
 QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
-TOKENIZER_FILES = (
+# Qwen4's own tokenizer is remote code. This folder has a plain one, and the chat template.
+COMPAT_FOLDER = "tokenizer-compat"
+_TOKENIZER_FILES = (
     *VOCABULARIES,
     "tokenizer.[0-9]*.json",  # for releases of transformers, as fast_tokenizer_files lists them
     "merges.txt",
@@ -25,7 +27,11 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+)
+TOKENIZER_FILES = (
+    *_TOKENIZER_FILES,
     "additional_chat_templates/*.jinja",
+    *(f"{COMPAT_FOLDER}/{file}" for file in _TOKENIZER_FILES),
 )
 SMALL_FILES = (
     CONFIG,

@@ -17,6 +17,7 @@ from xrun.checkpoint import Checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.layout import (
+    COMPAT_FOLDER,
     CONFIG,
     TEKKEN,
     TIKTOKEN,
@@ -30,6 +31,7 @@ from xrun.io.cache import cached
 from xrun.io.files import nameless_file
 
 _SETTINGS, _OLD_TEMPLATE = "tokenizer_config.json", "chat_template.json"
+_TEMPLATE = "chat_template.jinja"
 _TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _RANKS = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")  # tiktoken's lines
 
@@ -40,8 +42,33 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
 
         return _restore(*converted(Metadata(name, source.metadata)))
     folder = source if isinstance(source, Path) else source.folder
+    compat = folder / COMPAT_FOLDER
+    loaded = _from_folder(compat if _vocabulary(compat) else folder, name)
+    if compat.is_dir():  # Either folder may have the template without a vocabulary.
+        own = _template_in(compat, name) or loaded.chat_template
+        loaded.chat_template = own or _template_in(folder, name)
+    return loaded
+
+
+def _vocabulary(folder: Path) -> str | None:
+    return next((file for file in VOCABULARIES if (folder / file).is_file()), None)
+
+
+def _template_in(folder: Path, name: str) -> str | None:
+    for path in (folder / file for file in (_TEMPLATE, _SETTINGS, _OLD_TEMPLATE)):
+        if path.is_file():
+            _check(path, name)
+            text = path.read_bytes().decode()
+            found = text if path.name == _TEMPLATE else json.loads(text).get("chat_template")
+            if found and isinstance(found, str):
+                return found
+    return None
+
+
+def _from_folder(folder: Path, name: str) -> Any:
+    vocabulary = _vocabulary(folder)
     # Without this check transformers builds an empty tokenizer, and says nothing.
-    if not (vocabulary := next((x for x in VOCABULARIES if (folder / x).is_file()), None)):
+    if not vocabulary:
         raise ModelError(
             f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
             "from the model that it was made from."
