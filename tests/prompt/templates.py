@@ -52,4 +52,9 @@ QUIRKS = {
         "or m.tool_calls | map(attribute='id') | map('length') | reject('eq', 9) | list",
     ),
     "parts": turns(THOUGHT + "{% for part in m.content %}{{ part.text }}{% endfor %}" + CALLS),
+    "needs a user": turns(refuse="not messages | selectattr('role', 'eq', 'user') | list"),
+    "results follow calls": turns(
+        refuse="m.role == 'tool' and "
+        "(loop.first or not (loop.previtem.tool_calls or loop.previtem.role == 'tool'))"
+    ),
 }

@@ -247,3 +247,20 @@ def test_a_long_history_is_rendered_twice_and_no_more(named):
         prompt(tokenizer, messages, tools=other)
     assert render.call_count <= 3
     assert sum(len(call.args[1]) for call in render.call_args_list) < 2 * len(messages) + 10
+
+
+def test_off_and_none_are_one_effort(templated):
+    said = "{{ messages[0].content }}"
+    with_off = templated(STRICT.replace("'low'", "'off', 'low'") + said)
+    for variables in ({"reasoning_effort": "none"}, {"reasoning_effort": "off"}):
+        assert spelt(with_off, [HI], **variables) == "offHi"
+        assert spelt(templated(STRICT + said), [HI], **variables) == "lowHi"
+    assert spelt(with_off, [HI], enable_thinking=False) == "offHi"
+    assert with_off.template_reads("enable_thinking")
+
+
+def test_an_empty_answer_goes_where_the_template_refuses_it(templated):
+    tokenizer = templated(turns(refuse="m.role == 'assistant' and not (m.content or m.tool_calls)"))
+    empty = {"role": "assistant", "content": ""}
+    assert spelt(tokenizer, [HI, empty, HI]) == spelt(tokenizer, [HI, HI])
+    assert "past reasoning" in prompt(tokenizer, [HI, empty | {"reasoning": "Hm."}, HI])[1][0]

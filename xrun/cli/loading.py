@@ -43,7 +43,8 @@ def warn_of_unread(
         ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
     ):
         # The effort none switches thinking off, where a template has no levels.
-        names = (variable, "enable_thinking") if str(value).lower() == "none" else (variable,)
+        is_off = str(value).lower() in ("none", "off")
+        names = (variable, "enable_thinking") if is_off else (variable,)
         if value is not None and not any(map(template_reads, names)):
             terminal.warn(f"{option} has no effect: this chat template does not read {variable}.")
 

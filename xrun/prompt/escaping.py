@@ -17,9 +17,9 @@ from xrun.prompt.history import CLOSE_THOUGHT
 from xrun.prompt.messages import REASONING_KEYS
 
 # Unicode reserves these noncharacters for a program's internal use.
-_MARK = "\ufdd0\ufdef\ufdd0"
+MARK = "\ufdd0\ufdef\ufdd0"
 # How the mark comes out where a template prints a list with Python's repr, or JSON as ASCII.
-_SPELT_MARK = ascii(_MARK)[1:-1]
+_SPELT_MARK = ascii(MARK)[1:-1]
 # Some tokenizers also add runs of spaces or plain words, and those are ordinary text.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _SHORT_TEXT = 2048  # characters, which take a few milliseconds
@@ -51,8 +51,8 @@ class Escaper:
 
     def encode(self, text: str) -> list[int]:
         """Encode text that may hold marks, adding no tokens around it."""
-        text = text.replace(_SPELT_MARK, _MARK)
-        backend = self._unmarking_backend if _MARK in text else self._backend
+        text = text.replace(_SPELT_MARK, MARK)
+        backend = self._unmarking_backend if MARK in text else self._backend
         tokens: list[int] = encoding(backend, text).ids
         return tokens
 
@@ -60,7 +60,7 @@ class Escaper:
     def _unmarking_backend(self) -> Any:
         """A copy, made only when needed, since a large vocabulary takes a second."""
         layout = json.loads(self._backend.to_str())
-        unmark = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
+        unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         steps = [unmark, layout["normalizer"]] if layout["normalizer"] else [unmark]
         layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in layout["added_tokens"]:
@@ -78,7 +78,7 @@ def encoding(backend: Any, text: str, framed: bool = False) -> Any:
 
 def _mark(value: Any, spellings: frozenset[str]) -> Any:
     if isinstance(value, str):
-        return _first_characters(spellings).sub(rf"\g<0>{_MARK}", value) if spellings else value
+        return _first_characters(spellings).sub(rf"\g<0>{MARK}", value) if spellings else value
     if isinstance(value, Mapping):
         return {_mark(key, spellings): _mark(item, spellings) for key, item in value.items()}
     if isinstance(value, list | tuple):

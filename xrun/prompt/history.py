@@ -14,15 +14,12 @@ from typing import Any, Literal
 
 from xrun.answer.completion import Message
 from xrun.answer.tools import CallFormat, write_calls
-from xrun.prompt.messages import REASONING_KEYS
+from xrun.prompt.messages import REASONING_KEYS, THOUGHT_KEYS
 
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 _THOUGHT = re.compile(rf"\s*{OPEN_THOUGHT}.*{CLOSE_THOUGHT}", re.DOTALL)
-# These templates would end the turn at the text beside a call, though the model must go on.
-_BEFORE_PREAMBLE: dict[CallFormat | None, str] = {
-    "harmony": "<|end|><|start|>assistant<|channel|>commentary<|message|>",
-    "gemma4": "\n",
-}
+# Harmony's templates would show the text beside a call as reasoning, or as the turn's answer.
+_BEFORE_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
 
 Content = str | list[Any]
 
@@ -36,22 +33,33 @@ class Rewrites:
     system_in_first_question: bool = False
     late_system_as_user: bool = False
     join_same_roles: bool = False
+    no_empty_answers: bool = False
     user_first: bool = False
+    user_if_none: bool = False
     null_beside_calls: bool = False
     arguments_as_json: bool = False
     short_ids: bool = False  # Nine letters or digits, and each result names its function too.
     calls_in_content: bool = False
     one_call_a_message: bool = False
     text_beside_calls: Literal["beside", "apart", "in_content"] = "beside"
+    thought_with_calls: bool = False  # where the text beside them stands apart
     results_as_user: bool = False
+    results_with_calls: bool = False  # as `tool_responses`, in the message that made the calls
+    strays_as_user: bool = False  # results that follow no call
     answer_after_results: bool = False
     reasoning_in_content: bool = False
+    # Keys of reasoning that spoil a kind of message, by that kind's `answer_kind`.
+    withheld: frozenset[tuple[str, tuple[bool, bool]]] = frozenset()
     call_format: CallFormat | None = None
 
 
 def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     head = leading_system(messages)
     turns = list(messages[len(head) :])
+    if how.no_empty_answers:
+        turns = [each for each in turns if each["role"] != "assistant" or any(answer_kind(each))]
+    if how.strays_as_user:
+        turns = _results_first(turns)
     if how.late_system_as_user:
         turns = [{**each, "role": "user"} if each["role"] == "system" else each for each in turns]
     if head and (how.join_leading_system or how.system_in_first_question):
@@ -59,12 +67,14 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     if head and how.system_in_first_question:
         asked = turns[:1] if turns and turns[0]["role"] == "user" else []
         head, turns = [], [{**_merged([*head, *asked]), "role": "user"}, *turns[len(asked) :]]
-    if how.user_first and turns and turns[0]["role"] != "user":
+    starts_otherwise = bool(turns) and turns[0]["role"] != "user"
+    has_no_user = all(each["role"] != "user" for each in turns)
+    if (how.user_first and starts_otherwise) or (how.user_if_none and has_no_user):
         turns.insert(0, {"role": "user", "content": ""})
     if how.join_same_roles:
         turns = list(_alternating(turns))
-    if joint := _BEFORE_PREAMBLE.get(how.call_format):
-        turns = list(_with_preambles(turns, joint))
+    if how.call_format == "harmony":
+        turns = list(_with_preambles(turns))
     turns = [
         each
         for number, (message, results) in enumerate(_with_results(turns))
@@ -81,14 +91,36 @@ def leading_system(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
 
 
-def _with_preambles(turns: list[Message], joint: str) -> Iterator[Message]:
+def answer_kind(message: Message) -> tuple[bool, bool]:
+    """Whether it has text, and whether it has calls."""
+    return bool(message["content"]), "tool_calls" in message
+
+
+def _results_first(turns: list[Message]) -> list[Message]:
+    """A result goes before what the user said while its call was running."""
+    ordered: list[Message] = []
+    held: list[Message] = []
+    waiting: set[str] = set()
+    for message in turns:
+        if message["role"] == "assistant":
+            ordered += [*held, message]
+            held = []
+            waiting = {str(call["id"]) for call in message.get("tool_calls", ()) if call.get("id")}
+        elif message["role"] == "tool" and str(message.get("tool_call_id")) in waiting:
+            ordered.append(message)
+        else:
+            held.append(message)
+    return ordered + held
+
+
+def _with_preambles(turns: list[Message]) -> Iterator[Message]:
     """While a turn is open, the text beside a call goes at the end of its thought."""
     ends = (at for at, x in enumerate(turns) if x["role"] != "tool" and "tool_calls" not in x)
     last_end = max(ends, default=-1)
     for at, message in enumerate(turns):
         text = message["content"]
         if at > last_end and "tool_calls" in message and text and isinstance(text, str):
-            thought = f"{message.get(REASONING_KEYS[0]) or ''}{joint}{text}".lstrip("\n")
+            thought = f"{message.get(REASONING_KEYS[0]) or ''}{_BEFORE_PREAMBLE}{text}".lstrip("\n")
             message = {**message, "content": "", **dict.fromkeys(REASONING_KEYS, thought)}
         yield message
 
@@ -117,30 +149,46 @@ def _rewrite_turn(
         }
     said = {key: value for key, value in message.items() if key != "tool_calls"}
     in_content = how.calls_in_content or (said["content"] and how.text_beside_calls == "in_content")
-    if calls and in_content and how.call_format:
+    if message["role"] == "tool":
+        strays = [message]
+    elif not calls:
+        yield _thinking(said, how)
+    elif in_content and how.call_format:
         written = write_calls(how.call_format, [call["function"] for call in calls])
         yield _thinking({**said, "content": _joined([said["content"], written], "\n")}, how)
         # With no ids in the prompt, only their order says which call a result answers.
-        results = [answers[n] for n in sorted(answers)] + strays
-    elif calls:
-        said = dict(_thinking(said, how))
-        if said["content"] and how.text_beside_calls == "apart":
-            yield said
-            said = {"role": said["role"], "content": ""}
-        if how.one_call_a_message:
-            for n, call in enumerate(calls):
-                yield {**said, "tool_calls": [call]}
-                yield from _results([answers[n]] if n in answers else [], how)
-                said = {"role": said["role"], "content": ""}
-            results = strays
-        else:
-            yield {**said, "tool_calls": calls}
-            results = [answers[n] for n in sorted(answers)] + strays
-    elif message["role"] == "tool":
-        results = [message]
+        yield from _results([answers[n] for n in sorted(answers)], how.results_as_user)
     else:
-        yield _thinking(said, how)
-    yield from _results(results, how)
+        yield from _calling(_thinking(said, how), calls, answers, how)
+    yield from _results(strays, how.results_as_user or how.strays_as_user)
+
+
+def _calling(
+    said: Message, calls: Sequence[Message], answers: dict[int, Message], how: Rewrites
+) -> Iterator[Message]:
+    blank = {"role": said["role"], "content": ""}
+    if said["content"] and how.text_beside_calls == "apart":
+        if how.thought_with_calls:
+            yield {**blank, "content": said["content"]}
+            said = {**said, "content": ""}
+        else:
+            yield said
+            said = blank
+    numbers = range(len(calls))
+    groups = [range(n, n + 1) for n in numbers] if how.one_call_a_message else [numbers]
+    for group in groups:
+        message = {**said, "tool_calls": [calls[n] for n in group]}
+        answered = [n for n in group if n in answers]
+        if how.results_with_calls and answered:
+            responses = [
+                {"name": calls[n]["function"]["name"], "response": answers[n]["content"]}
+                for n in answered
+            ]
+            yield {**message, "tool_responses": responses}
+        else:
+            yield message
+            yield from _results([answers[n] for n in answered], how.results_as_user)
+        said = blank
 
 
 def _pair(
@@ -166,8 +214,8 @@ def _short(given: object, *place: int) -> str:
     return hashlib.sha256(ascii(given or place).encode()).hexdigest()[:9]
 
 
-def _results(results: list[Message], how: Rewrites) -> list[Message]:
-    if not (results and how.results_as_user):
+def _results(results: list[Message], as_user: bool) -> list[Message]:
+    if not (results and as_user):
         return results
     tagged = [("<tool_response>", each["content"], "</tool_response>") for each in results]
     return [{"role": "user", "content": _joined([part for each in tagged for part in each], "\n")}]
@@ -203,6 +251,8 @@ def _merged(messages: Sequence[Message]) -> Message:
         merged |= dict.fromkeys(REASONING_KEYS, thought)
     if calls := [call for each in messages for call in each.get("tool_calls", ())]:
         merged["tool_calls"] = calls
+    if responses := [x for each in messages for x in each.get("tool_responses", ())]:
+        merged["tool_responses"] = responses
     return merged
 
 
@@ -223,8 +273,10 @@ def _parts(content: Content) -> list[Any]:
 def _finished(message: Message, how: Rewrites) -> Message:
     finished = dict(message)
     if thought := message.get(REASONING_KEYS[0]):
-        # It has a call's text in the place of its reasoning, and refuses both.
-        finished |= {} if message["content"] and "tool_calls" in message else {"thinking": thought}
+        finished |= dict.fromkeys(THOUGHT_KEYS, thought)
+    for key, kind in how.withheld:
+        if kind == answer_kind(message):
+            finished.pop(key, None)
     if how.content_as_parts:
         finished["content"] = _parts(message["content"])
     if calls := message.get("tool_calls"):

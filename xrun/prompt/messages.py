@@ -12,9 +12,9 @@ from xrun.images.parts import ContentPart, image_part, note_for, part_source
 Prompt = str | Sequence[Message] | Sequence[int]
 
 REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
-_THOUGHT_KEYS = (*REASONING_KEYS, "thinking")  # The last is transformers' name for gpt-oss.
+THOUGHT_KEYS = (*REASONING_KEYS, "thinking")  # The last is transformers' name for gpt-oss.
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-_BESIDE_CONTENT = {"role", "name", "refusal", *_THOUGHT_KEYS}
+_BESIDE_CONTENT = {"role", "name", "refusal", *THOUGHT_KEYS}
 _ATTACHMENTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
     **dict.fromkeys(("file", "input_file", "document"), "a file"),
@@ -60,7 +60,7 @@ def for_template(message: Message) -> Message:
     """
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = message.get("content") or ""
-    thoughts = [plain.pop(key) for key in _THOUGHT_KEYS if isinstance(plain.get(key), str)]
+    thoughts = [plain.pop(key) for key in THOUGHT_KEYS if isinstance(plain.get(key), str)]
     if thoughts:
         plain |= dict.fromkeys(REASONING_KEYS, next(filter(None, thoughts), ""))
     if calls := plain.pop("tool_calls", None):
@@ -101,7 +101,7 @@ def _checked(message: object, number: int, warnings: set[str]) -> Message:
             f"Each tool call of message {number} needs a name, and a JSON object as "
             f"arguments.\nWrite them like {_CALL}."
         )
-    if any(message.get(key) and not isinstance(message[key], str) for key in _THOUGHT_KEYS):
+    if any(message.get(key) and not isinstance(message[key], str) for key in THOUGHT_KEYS):
         warnings.add("Past reasoning that is not a string may not reach the model.")
     if content is None and not calls:
         content = _in_place_of_content(message, number)

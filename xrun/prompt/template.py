@@ -1,4 +1,4 @@
-"""A chat template. Every part of a history reaches the prompt, or the user is told."""
+"""A chat template. What the client sent reaches the model in its own form, or the user is told."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.answer.forms import harmony
 from xrun.answer.tools import CallFormat, choose_form
 from xrun.errors import ModelError, TooLongError, UsageError, first_line, warn_about_prompt
-from xrun.prompt.history import rewrite
+from xrun.prompt.history import Rewrites, answer_kind, rewrite
 from xrun.prompt.messages import REASONING_KEYS
-from xrun.prompt.probe import CALL, EFFORTS, Probe
+from xrun.prompt.probe import CALL, EFFORTS, OFF, TOOL_NAME, Probe
 from xrun.prompt.rendering import render
+from xrun.prompt.turns import as_the_model_writes
 
 # Arguments of transformers' renderer, which would never reach the template as variables.
 _RESERVED = frozenset(
@@ -23,9 +23,11 @@ _RESERVED = frozenset(
 )
 _REASONING = REASONING_KEYS[0]
 _PROBED_ITEMS = 4
+_MOST_NAMED = 3
+_REPLACE = "--chat-template FILE replaces a faulty template."
 _TEXT = {"text": {"type": "string", "description": "A text."}}
 _PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
-_FUNCTION = {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}
+_FUNCTION = {"name": TOOL_NAME, "description": "A tool.", "parameters": _PARAMETERS}
 
 
 class ChatTemplate:
@@ -45,7 +47,7 @@ class ChatTemplate:
     def reads(self, word: str) -> bool:
         """Whether a thinking variable changes the prompt. Other words are sought in the source."""
         if self.source and word == "enable_thinking":
-            return self._probe({}).switches_thinking
+            return self._probe({}).switches_thinking or _has_only_off(self._probe({}))
         if self.source and word == "reasoning_effort":
             has_levels = any(self._probe(x).efforts for x in ({}, {"enable_thinking": True}))
             return has_levels or self._probe({}).thinks_only_if_asked
@@ -74,16 +76,13 @@ class ChatTemplate:
         try:
             variables = self._with_known_effort(variables)
             probe = self._probe(variables, parser)
-            how, lost = probe.rewrites, []
-            if how.call_format == "harmony" and variables.get("tools"):
-                variables = {**variables, "tools": list(map(harmony.described, variables["tools"]))}
-            thoughts = [each[_REASONING] for each in messages if _REASONING in each]
-            if thoughts and not probe.decides_on_reasoning:
-                if probe.thinks:
-                    how = replace(how, reasoning_in_content=not probe.closes_thoughts(messages))
-                elif any(thoughts):
-                    lost.append("past reasoning")
-            text = render(source, rewrite(messages, how), {**self._tokens, **variables}, opening)
+            how, lost = _rewrites(probe, messages)
+            shown = variables
+            if isinstance(tools := variables.get("tools"), list | tuple) and tools:
+                fitted = probe.tools.fit(tools)
+                shown = {**variables, "tools": fitted.tools}
+                lost += [f"a part of the tool {name!r}" for name in fitted.lost[:_MOST_NAMED]]
+            text = render(source, rewrite(messages, how), {**self._tokens, **shown}, opening)
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"{self._label} is damaged at line {error.lineno}: "
@@ -94,9 +93,12 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise self._refusal(error, messages, variables) from error
         if opening:
-            lost += probe.left_out(messages)
-            self._tell([*lost, *([] if _shows_tools(text, variables) else ["the tools"])])
-        return text
+            if not _shows_tools(text, variables):
+                lost = [each for each in lost if "the tool " not in each] + ["the tools"]
+            self._tell([*lost, *probe.left_out(messages, how)])
+            if probe.misplaces_answers and any(x["role"] == "assistant" for x in messages):
+                warn_about_prompt(f"{self._label} shows past answers as reasoning. {_REPLACE}")
+        return as_the_model_writes(text, how.call_format)
 
     def _tell(self, lost: Sequence[str]) -> None:
         if CALL in lost:
@@ -119,12 +121,15 @@ class ChatTemplate:
         if "reasoning_effort" in variables and "effort" in str(error).lower():
             fix = "Give --reasoning-effort a level that the template knows, or leave it out."
         return UsageError(
-            f"{self._label} refused the request: {first_line(error)}\n{fix} "
-            "--chat-template FILE replaces a faulty template."
+            f"{self._label} refused the request: {first_line(error)}\n{fix} {_REPLACE}"
         )
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-        if (effort := variables.get("reasoning_effort")) not in EFFORTS:
+        effort = variables.get("reasoning_effort")
+        thinking_is_off = effort is None and variables.get("enable_thinking") is False
+        if effort == OFF or (thinking_is_off and _has_only_off(self._probe(variables))):
+            effort = "none"
+        if effort not in EFFORTS:
             return variables
         others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         probe = self._probe(others)
@@ -135,7 +140,7 @@ class ChatTemplate:
         # Of two that are as near, the higher is the safer for the answer.
         levels = sorted(map(EFFORTS.index, probe.efforts or [effort]), reverse=True)
         nearest = min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))
-        return others | {"reasoning_effort": EFFORTS[nearest]}
+        return others | {"reasoning_effort": probe.efforts.get(EFFORTS[nearest], EFFORTS[nearest])}
 
     def _chosen(self, variables: Mapping[str, Any]) -> str:
         """As in transformers, but a lone template serves under any name."""
@@ -167,7 +172,26 @@ def _probe(source: str, spelt_variables: str, form: CallFormat | None) -> Probe:
     def run(messages: Sequence[Message], more: Mapping[str, Any]) -> str:
         return render(source, messages, {**variables, **more}, opening=True)
 
-    return Probe(run, bool(variables.get("tools")), form)
+    return Probe(run, source, bool(variables.get("tools")), form)
+
+
+def _rewrites(probe: Probe, messages: Sequence[Message]) -> tuple[Rewrites, list[str]]:
+    """What this history needs, and what will be lost even so."""
+    thoughts = [each[_REASONING] for each in messages if _REASONING in each]
+    if not thoughts:
+        return probe.rewrites, []
+    how = probe.reasoning_rewrites
+    if probe.decides_on_reasoning:
+        only_thought = (x.get(_REASONING) for x in messages if not any(answer_kind(x)))
+        return how, ["past reasoning"] if how.no_empty_answers and any(only_thought) else []
+    if probe.thinks:
+        return replace(how, reasoning_in_content=not probe.closes_thoughts(messages)), []
+    return how, ["past reasoning"] if any(thoughts) else []
+
+
+def _has_only_off(probe: Probe) -> bool:
+    """Whether the effort none is the template's one way to switch thinking off."""
+    return not probe.switches_thinking and "none" in probe.efforts
 
 
 def _shows_tools(text: str, variables: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
+from xrun.answer.forms import harmony
 from xrun.checkpoint import Checkpoint
 from xrun.errors import TooLongError, UsageError, XrunError
 from xrun.prompt.escaping import Escaper, encoding
@@ -25,6 +26,7 @@ _CUT_MARGIN = 4096
 
 # Harmony's and Gemma 4's ends of a call, which some releases do not list.
 _AWAITING_RESULTS = ("<|call|>", "<|tool_response>")
+_HARMONY_TURN_END = "<|return|>"
 
 
 class Tokenizer:
@@ -170,7 +172,12 @@ class Tokenizer:
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]
             found.append(source.get("eod_token_id"))  # the end of a document
-        return frozenset(token for token in found if isinstance(token, int) and token >= 0)
+        ids = frozenset(token for token in found if isinstance(token, int) and token >= 0)
+        if None in map(self.token_id, (harmony.START, harmony.CHANNEL, harmony.MESSAGE)):
+            return ids
+        # In Harmony a turn has several messages, whatever a template or a config says of their end.
+        turn_end = self.token_id(_HARMONY_TURN_END)
+        return ids if turn_end is None else ids - {self.token_id(harmony.END)} | {turn_end}
 
     def _turn_end(self) -> int | None:
         """The control token that closes an answer in the template. Fine-tunes often list none."""
