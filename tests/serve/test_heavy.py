@@ -9,7 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from tests.serve.served import data_lines, user, wait_for
+from xrun.answer.events import TokenLogprobs
+from xrun.answer.logprobs import LogprobTable
 from xrun.serve import exchange, service, wire, workers
+from xrun.serve.errors import HttpError
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 PROMPTS = [list(range(5, 90)), list(range(100, 110))]
@@ -55,12 +58,12 @@ def test_heavy_work_gets_a_fifth_of_the_time_that_others_want(monkeypatch, is_ge
 
     async def request():
         with pool.serving():
-            await pool.run(job, "grammar")
+            pool.load.values = workers.MANY_VALUES + 1
+            await pool.run(job)
 
     asyncio.run(request())
     pool.close()
-    assert slept[25] == 0
-    assert clock["slept"] == pytest.approx(4 * (1 - workers.ALLOWANCE_S) * is_generating, abs=0.05)
+    assert clock["slept"] == pytest.approx(4 * is_generating, abs=0.05)
     assert max(b - a for a, b in itertools.pairwise(slept)) < 0.02  # in small turns
 
 
@@ -95,6 +98,36 @@ def test_each_prompt_is_scored_once_and_every_choice_has_its_scores(llama, strea
         assert found["tokens"] == expected["tokens"]
         assert found["text_offset"] == expected["text_offset"]
         assert found["token_logprobs"] == pytest.approx(expected["token_logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_scores_of_a_prompt_are_spelled_out_once(llama, monkeypatch, stream):
+    def scores(n):
+        body = {"prompt_logprobs": 3, "n": n, "max_tokens": 1, "stream": stream}
+        found = llama.chat("xq " * 30, **body)
+        chunks = data_lines(found.text) if stream else [found.json()]
+        choices = (x for chunk in chunks for x in chunk["choices"])
+        return [each["prompt_logprobs"] for each in choices if "prompt_logprobs" in each]
+
+    (alone,), made, make = scores(1), [], LogprobTable.__getitem__
+    monkeypatch.setattr(LogprobTable, "__getitem__", lambda *x: made.append(x) or make(*x))
+    assert scores(6) == [alone] * 6
+    assert len(made) <= len(alone) + 1  # Iterating ends with an index too many.
+
+
+def test_a_stream_that_falls_far_behind_is_ended(llama, monkeypatch):
+    monkeypatch.setattr(exchange, "MOST_UNSENT_LOGPROBS", 100)
+
+    async def unread():
+        own = exchange.Exchange()
+        own.request = llama.service.read_request({"prompt": "Hi", "logprobs": 9})
+        own.places = 1
+        for _ in range(20):
+            own._arrive(0, TokenLogprobs({}))
+        await asyncio.wait_for(own.completions(), 5)
+
+    with pytest.raises(HttpError, match="too far behind"):
+        asyncio.run(unread())
 
 
 def test_a_response_holds_a_bounded_number_of_logprobs(llama, monkeypatch):

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 from xrun.answer.completion import Completion
 from xrun.fields import Object
+from xrun.openai.message import reply_message
 from xrun.openai.request import ChatRequest
-from xrun.prompt.messages import REASONING_KEYS
 
 Decode = Callable[[Iterable[int]], str]
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 def response_body(
@@ -18,13 +18,21 @@ def response_body(
 ) -> dict[str, Any]:
     """`completions` answer the request's choices. `decode` spells a prompt that is echoed."""
     body = lazy_response_body(request, completions, model, key, decode)
-    return body | {"choices": list(body["choices"])}
+    return body | {"choices": list(map(_listed, body["choices"]))}
+
+
+def _listed(choice: dict[str, Any]) -> dict[str, Any]:
+    if "prompt_logprobs" in choice:
+        choice["prompt_logprobs"] = list(choice["prompt_logprobs"])
+    if choice["logprobs"] and "content" in choice["logprobs"]:
+        choice["logprobs"] = {"content": list(choice["logprobs"]["content"])}
+    return choice
 
 
 def lazy_response_body(
     request: ChatRequest, completions: Sequence[Completion], model: str, key: str, decode: Decode
 ) -> dict[str, Any]:
-    """Its `choices` are an iterator, so that a writer holds one at a time."""
+    """Its `choices` are an iterator, and log-probabilities are made as they are read."""
     choices = _choices(request, completions, decode)
     return heading(request, model, key) | {"choices": choices, "usage": usage(request, completions)}
 
@@ -35,16 +43,17 @@ def _choices(
     echo: str | None = None
     echo_columns: dict[str, Any] = {}
     for index, completion in enumerate(completions):
+        scores, own = completion.entries("prompt_logprobs"), completion.entries("logprobs")
         if not request.continues:
-            choice = _chat_choice(completion)
+            choice = _chat_choice(request, completion)
         else:
             if index % request.n == 0:  # The first choice of a prompt.
                 echo = echoed(request, index, decode)
-                is_scored = echo is not None and completion.logprobs is not None
-                echo_columns = logprob_columns((is_scored and completion.prompt_logprobs) or [])
+                is_scored = echo is not None and own is not None
+                echo_columns = logprob_columns(scores if scores and is_scored else [])
             choice = _text_choice(completion, echo or "", echo_columns)
-        if completion.prompt_logprobs and not (request.echo and completion.logprobs):
-            choice["prompt_logprobs"] = completion.prompt_logprobs
+        if scores and not (request.echo and own):
+            choice["prompt_logprobs"] = scores
         yield {"index": index, **choice, "finish_reason": completion.finish_reason}
 
 
@@ -79,13 +88,13 @@ def echoed(request: ChatRequest, index: int, decode: Decode) -> str | None:
 
 def logprob_columns(entries: Sequence[Object], offset: int = 0) -> dict[str, Any]:
     """The older form, which /v1/completions keeps."""
-    tokens = [each["token"] for each in entries]
-    return {
-        "tokens": tokens,
-        "token_logprobs": [each["logprob"] for each in entries],
-        "top_logprobs": list(map(_by_token, entries)),
-        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
-    }
+    columns: dict[str, Any] = {name: [] for name in _COLUMNS}
+    for each in entries:  # In one pass, since reading an entry makes it.
+        row = each["token"], each["logprob"], _by_token(each), offset
+        for name, value in zip(_COLUMNS, row, strict=True):
+            columns[name].append(value)
+        offset += len(each["token"])
+    return columns
 
 
 def _by_token(entry: Object) -> dict[str, float] | None:
@@ -97,16 +106,14 @@ def _by_token(entry: Object) -> dict[str, float] | None:
     return found
 
 
-def _chat_choice(completion: Completion) -> dict[str, Any]:
-    message, logprobs = dict(completion.message), completion.logprobs
-    if completion.reasoning is not None:
-        message |= dict.fromkeys(REASONING_KEYS, completion.reasoning)
+def _chat_choice(request: ChatRequest, completion: Completion) -> dict[str, Any]:
+    message, logprobs = reply_message(request, completion), completion.entries("logprobs")
     return {"message": message, "logprobs": None if logprobs is None else {"content": logprobs}}
 
 
 def _text_choice(completion: Completion, echo: str, echo_columns: Object) -> dict[str, Any]:
-    logprobs = None
-    if completion.logprobs is not None:
-        own = logprob_columns(completion.logprobs, sum(map(len, echo_columns["tokens"])))
+    entries, logprobs = completion.entries("logprobs"), None
+    if entries is not None:
+        own = logprob_columns(entries, sum(map(len, echo_columns["tokens"])))
         logprobs = {name: echo_columns[name] + column for name, column in own.items()}
     return {"text": echo + completion.text, "logprobs": logprobs}

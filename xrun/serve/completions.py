@@ -56,6 +56,7 @@ async def _answer(
     ended = await exchange.completions()
     if only_echo:
         ended = list(map(_without_answer, ended))
+    service.workers.load.values = exchange.logprobs
     name, decode = service.names[0], service.llm.tokenizer.spell
     return await service.respond(lazy_response_body(request, ended, name, exchange.key, decode))
 
@@ -65,14 +66,15 @@ def _without_answer(completion: Completion) -> Completion:
         completion,
         text="",
         finish_reason="length",
-        logprobs=completion.logprobs and [],
+        logprobs=None if completion.entries("logprobs") is None else [],
+        prompt_logprobs=completion.entries("prompt_logprobs"),
         usage=replace(completion.usage, completion_tokens=0),
     )
 
 
 def _chunkers(request: ChatRequest, decode: Decode) -> list[ChatChunks | TextChunks]:
     if not request.continues:
-        return [ChatChunks() for _ in range(request.n)]
+        return [ChatChunks(request) for _ in range(request.n)]
     firsts = range(0, len(request.prompts) * request.n, request.n)
     echoes = [echoed(request, first, decode) for first in firsts]
     return [TextChunks(request, echo) for echo in echoes for _ in range(request.n)]
@@ -91,7 +93,8 @@ async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> Asy
                 # Some clients do not count a comment, and those that ask for usage can read a chunk
                 # with no choices. An empty delta would pass for the first token.
                 yield ": keep-alive\n\n" + (sse(head | {"choices": []}) if with_usage else "")
-            elif isinstance(event, End) and event.completion.prompt_logprobs:  # It is large.
+            elif isinstance(event, End) and event.completion.entries("prompt_logprobs"):
+                service.workers.load.values = exchange.logprobs
                 choice = await service.aside(choices[index].take, event, kind="text")
                 chunk = head | {"choices": iter([{"index": index, **(choice or {})}])}
                 async for piece in service.written("data: ", json_pieces(chunk)):

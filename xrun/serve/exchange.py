@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from threading import Lock
 from time import monotonic
+from typing import Any
 
 from xrun.answer.answer import Prepared
 from xrun.answer.completion import Completion
@@ -15,8 +16,10 @@ from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
 from xrun.openai.request import ChatRequest
 from xrun.serve.errors import HttpError
 from xrun.serve.limits import MOST_LOGPROBS, too_many_logprobs
+from xrun.serve.wire import Repeated
 
 KEEP_ALIVE_S = 5.0
+MOST_UNSENT_LOGPROBS = 2**18  # of a stream. In an event, each takes 400 bytes.
 
 
 class Exchange:
@@ -33,7 +36,7 @@ class Exchange:
         self.running = 0  # choices that the engine has, or is about to get
         self.has_ended_one = asyncio.Event()
         self.logprobs = 0  # that it holds, alternatives included
-        self._firsts: dict[int, Completion] = {}  # the first choice of each prompt, by its index
+        self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
         self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
@@ -103,27 +106,34 @@ class Exchange:
         self._loop.call_soon_threadsafe(self._arrive, index, event)
 
     def _arrive(self, index: int, event: Event) -> None:
+        if self._closed:
+            return
         if isinstance(event, TokenLogprobs):
-            self.logprobs += 1 + (self.request.settings.logprobs or 0)
+            count = 1 + (self.request.settings.logprobs or 0)
+            self.logprobs += count
             if self.logprobs > MOST_LOGPROBS:
                 self.fail(too_many_logprobs())
-                return
+            elif count * self._events.qsize() > MOST_UNSENT_LOGPROBS:
+                message = "The client fell too far behind this stream. Read it as it comes."
+                self.fail(HttpError(400, message, "limit_exceeded"))
         if isinstance(event, End):
             self.running -= 1
             self.has_ended_one.set()
-            if self.request.settings.prompt_logprobs is not None:
+            if self.request.settings.prompt_logprobs is not None and self.request.n > 1:
                 self._share_prompt_logprobs(index, event)
                 return
         self._events.put_nowait((index, event))
 
     def _share_prompt_logprobs(self, index: int, end: End) -> None:
         """Only a prompt's first choice has scored it, so the others' ends wait for that one's."""
-        if index % self.request.n == 0:
-            self._firsts[index] = end.completion
+        n = self.request.n
+        if index % n == 0:
+            self._scores[index // n] = Repeated(end.completion.entries("prompt_logprobs") or [])
         ends, self._early = [(index, end), *self._early], []
-        for number, each in ends:
-            if first := self._firsts.get(number - number % self.request.n):
-                shared = replace(each.completion, prompt_logprobs=first.prompt_logprobs)
-                self._events.put_nowait((number, End(shared, each.cause)))
+        for number, (completion, cause) in ends:
+            if number // n in self._scores:
+                own, shared = completion.entries("logprobs"), self._scores[number // n]
+                completion = replace(completion, logprobs=own, prompt_logprobs=shared)
+                self._events.put_nowait((number, End(completion, cause)))
             else:
-                self._early.append((number, each))
+                self._early.append((number, End(completion, cause)))

@@ -91,6 +91,7 @@ async def _events(service: Service, exchange: Exchange) -> AsyncIterator[str]:
     try:
         async for _, event in exchange.events(progress=True):
             if isinstance(event, End):  # With log-probabilities it is large.
+                service.workers.load.values = exchange.logprobs
                 yield await service.aside(_written, event, kind="text")
             else:
                 yield _written(event)

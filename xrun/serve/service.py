@@ -15,6 +15,7 @@ from xrun.errors import TooLongError, UsageError
 from xrun.fields import Object
 from xrun.images.parts import has_images, needs_vision
 from xrun.openai.request import ChatRequest, read_body
+from xrun.openai.synonyms import with_own_names
 from xrun.prompt.messages import Prompt
 from xrun.serve.bodies import MOST_VALUES, Budget, count_values, parse_body, size_class
 from xrun.serve.errors import OVERFLOW, HttpError, as_http, overflow
@@ -82,7 +83,8 @@ class Service:
         data, load = await http.body(), self.workers.load
         load.size = size_class(len(data))
         if budget := self._values.get(load.size):
-            await budget.hold(await self.aside(count_values, data), http.state.cleanup)
+            load.values = await self.aside(count_values, data)
+            await budget.hold(load.values, http.state.cleanup)
         body = await self.aside(self._read_json, data)
         if self.defaults.fetch_images and await self.aside(may_name_images, body):
             load.kind = "download"
@@ -105,8 +107,9 @@ class Service:
 
     def read_request(self, body: Object, continues: bool = False) -> ChatRequest:
         """From one of OpenAI's bodies, which other dialects are translated into. Call it aside."""
+        body = with_own_names(body)  # The limits hold for a field under any of its names.
         check_limits(body)
-        body, context = dict(body), self.llm.plan.max_model_len
+        context = self.llm.plan.max_model_len
         for key in ("max_tokens", "max_completion_tokens"):
             if isinstance(limit := body.get(key), int | float) and not 0 <= limit <= context:
                 body[key] = context if limit > 0 or limit == -1 else limit

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
+from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-_ITEMS_AT_ONCE = 64
+_ITEMS_AT_ONCE = 32
 PIECE_BYTES = 2**16
 
 
@@ -19,6 +21,23 @@ def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(_compact(value), status, headers, "application/json")
+
+
+class Repeated(Sequence[Any]):
+    """A long list that a response has many times, so its JSON is made once."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    @cached_property
+    def parts(self) -> list[str]:
+        return list(_parts(self._items))
 
 
 def json_pieces(value: object) -> Iterator[str]:
@@ -37,7 +56,9 @@ def json_pieces(value: object) -> Iterator[str]:
 
 
 def _parts(value: object) -> Iterator[str]:
-    if isinstance(value, dict) and value:
+    if isinstance(value, Repeated):
+        yield from value.parts
+    elif isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
             yield f"{',' if number else '{'}{_compact(str(key))}:"
             yield from _parts(item)

@@ -21,7 +21,8 @@ T = TypeVar("T")
 Kind = Literal["text", "grammar", "pixels", "download"]
 
 _THREADS: dict[Kind, int] = {"text": 4, "grammar": 4, "pixels": 2, "download": 16}
-ALLOWANCE_S = 0.03  # of processor time for each request, beyond which it is heavy
+# A request is heavy beyond this much processor time, or with this many values to go through.
+ALLOWANCE_S, MANY_VALUES = 0.1, 20_000
 _SHARE = 0.2  # of the time, for all heavy requests together
 _SLICE_S = 0.002
 
@@ -32,11 +33,12 @@ class Load:
 
     size: int = 0  # the class of its body: 0 is small
     kind: Kind = "text"  # of the jobs that name none
+    values: int = 0  # in its body, or in its response
     spent_s: float = 0.0
 
     @property
     def is_heavy(self) -> bool:
-        return self.spent_s > ALLOWANCE_S
+        return self.spent_s > ALLOWANCE_S or self.values > MANY_VALUES
 
 
 _LOAD = ContextVar[Load]("load")
@@ -45,7 +47,7 @@ _LOAD = ContextVar[Load]("load")
 class Workers:
     def __init__(self, is_generating: Callable[[], bool]) -> None:
         self._is_generating = is_generating
-        self._pools: dict[tuple[Kind, int], ThreadPoolExecutor] = {}
+        self._pools: dict[tuple[Kind, int, bool], ThreadPoolExecutor] = {}
         self._loads: set[Load] = set()
         self._lock, self._rested_at = Lock(), 0.0
 
@@ -65,49 +67,44 @@ class Workers:
         return _LOAD.get()
 
     async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
-        """A job waits only behind those of its own kind and size class."""
+        """A job waits only behind those of its own kind, size class and weight."""
         load = self.load
-        lane = kind or load.kind, max(load.size, load.is_heavy)
+        lane = kind or load.kind, load.size, load.is_heavy
         if lane not in self._pools:
             self._pools[lane] = ThreadPoolExecutor(_THREADS[lane[0]], "xrun-prepare")
-        is_light = lane == ("text", 0)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._pools[lane], self._paced, job, load, is_light)
+        return await loop.run_in_executor(self._pools[lane], self._paced, job, load)
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _paced(self, job: Callable[[], T], load: Load, is_light: bool) -> T:
-        """The profiler's hook is the one way to pause code that does not know of this module."""
+    def _paced(self, job: Callable[[], T], load: Load) -> T:
         counted, due = thread_time(), monotonic() + _SLICE_S
 
-        def count() -> float:
-            nonlocal counted
+        def rest() -> None:
+            nonlocal counted, due
             before, counted = counted, thread_time()
-            load.spent_s += counted - before
-            return counted - before
+            self._rest(load, counted - before)
+            due = monotonic() + _SLICE_S
 
         def at_each_call(frame: object, event: object, argument: object) -> None:
-            nonlocal due
             if monotonic() > due:
-                self._rest(load, count())
-                due = monotonic() + _SLICE_S
+                rest()
 
-        if is_light:  # The hook slows Python down, and a small text cannot take long.
-            try:
-                return job()
-            finally:
-                count()
-        sys.setprofile(at_each_call)
+        # The profiler's hook can pause any Python code, but makes it several times slower.
+        # With few values there is little Python to run, so a rest after the job is enough.
+        if load.values > MANY_VALUES:
+            sys.setprofile(at_each_call)
         try:
             return job()
         finally:
             sys.setprofile(None)
-            self._rest(load, count())
+            rest()
 
     def _rest(self, load: Load, worked_s: float) -> None:
         """It only sleeps. Waiting for a turn could deadlock on a lock that the job holds."""
+        load.spent_s += worked_s
         if not (load.is_heavy and self._is_contended()):
             return
         with self._lock:
