@@ -142,12 +142,11 @@ def test_a_grammar_allows_the_tokens_of_its_text(tiny, tmp_path, small):
     found = from_file(tiny, tmp_path, extended(small, ("e", 1)))
     grammar = Vocabulary(found, 600, frozenset([2]))
     matcher, tokens = grammar.matcher('start: "the sky is blue"'), []
-    while not matcher.is_accepting():
-        allowed = np.unpackbits(
-            np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"
-        )
-        tokens.append(int(allowed.argmax()))
-        assert matcher.consume_token(tokens[-1])
+    while (mask := np.frombuffer(matcher.state().mask or b"\0", np.uint8)).any():
+        if (token := int(np.unpackbits(mask, bitorder="little").argmax())) == 2:
+            break
+        tokens.append(token)
+        matcher.consume(token)
     assert found.decode(tokens) == "the sky is blue"
 
 
