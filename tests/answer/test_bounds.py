@@ -62,6 +62,12 @@ RUNAWAYS = {
     },
 }
 
+# In a form that spells out parameters, xrun copies the whole schema for each that has a reference.
+COPIED = {
+    "$defs": {"a": {"type": "integer", "description": "long " * 100_000}},
+    "properties": {f"p{n}": {"$ref": "#/$defs/a", "title": str(n)} for n in range(900)},
+}
+
 
 @pytest.mark.parametrize("kind", RUNAWAYS)
 def test_a_runaway_schema_is_refused_with_its_limit(kind):
@@ -76,8 +82,7 @@ def test_a_runaway_schema_is_refused_with_its_limit(kind):
     ("form", "schema"),
     [
         ("hermes", RUNAWAYS["references"]),
-        # Each level doubles the words that xrun itself lists for this form.
-        ("qwen3_coder", chain(60, lambda link: {"anyOf": [link, link]}, {"enum": ["a"]})),
+        ("qwen3_coder", COPIED),
     ],
 )
 def test_so_is_a_runaway_tool(vocabulary, form, schema):
@@ -166,6 +171,10 @@ def test_only_heavy_work_has_a_low_priority():
 def test_each_limit_is_named(call, error, message):
     with pytest.raises(error, match=message):
         bounded.root().fork().call(TIGHT, *call)
+
+
+def test_a_result_may_take_all_the_memory_that_is_allowed():
+    assert len(bounded.root().fork().call(TIGHT._replace(seconds=9), bytes, 2**25)) == 2**25
 
 
 def test_a_sandbox_is_light_and_ends_with_its_program():

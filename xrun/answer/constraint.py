@@ -105,8 +105,10 @@ class AnswerConstraint:
                 self._stopped = True
             else:
                 self._give_up("no token can continue it")
-        for matcher in self._place.matchers:
-            if matcher.error:
+        for matcher in (*self._direct, *self._after_thought):
+            if matcher not in self._place.matchers:
+                matcher.close()
+            elif matcher.error:
                 self._give_up(matcher.error)
 
     def _is_whole(self) -> bool:

@@ -201,6 +201,7 @@ class _Server:
     def _reply(
         self, quota: Quota | None, function: Callable[..., object], arguments: tuple[object, ...]
     ) -> tuple[str, object]:
+        address_space = resource.getrlimit(resource.RLIMIT_AS)
         try:
             if quota:
                 self._impose(quota)
@@ -215,10 +216,11 @@ class _Server:
             return "signal", signal.SIGSEGV
         except XrunError as error:
             return "error", error
-        except Exception as error:
+        except BaseException as error:  # A panic of Rust's is no `Exception`.
             return "error", _failure(f"failed ({type(error).__name__}: {first_line(error)})")
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
+            resource.setrlimit(resource.RLIMIT_AS, address_space)  # The reply needs memory too.
 
     def _impose(self, quota: Quota) -> None:
         if not self._base:
