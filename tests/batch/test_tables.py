@@ -48,6 +48,7 @@ VARIANTS = {
     "that and a subtitle": f"Text,\r\nOf 2026,\r\n{CLEAN}".encode(),
     "facts above an empty row": f"Made:,2026\r\n,\r\n{CLEAN}".encode(),
     "a title with a lone quote": f'"Q3\n{CLEAN}'.encode(),
+    "a Markdown code block": f"```csv\n{CLEAN}```\n".encode(),
     "a separator line": ("sep=;\n" + saved([["id", "text"], *ROWS], ";")).encode(),
     "another letter case": saved([["ID", " Text "], *ROWS]).encode(),
     "joined files": saved([["id", "text"], ROWS[0], ["\ufeffid", "text"], *ROWS[1:]]).encode(),
@@ -101,10 +102,11 @@ def test_one_column_keeps_its_commas_and_a_template_its_json():
         (b"id,text\n,\n", "no rows under its header"),
         (b"id,type\n1,call\n2,text\n3,call", "no column 'text', but 'id', 'type'"),
         (b"", "is empty"),
+        (b"id,text\n1,a\n2,b\0", "line 3 has a NUL"),
         (b"PK\x03\x04....", "Office file"),
         (b"text\n" + b"a" * 9 * 2**20, "over 8 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_names_the_cause(data, message):
     with pytest.raises(UsageError) as caught:
@@ -307,3 +309,9 @@ def test_a_long_cell_of_spaces_is_guarded_in_linear_time():
     """A pattern that backtracks would not end."""
     cell = "-1" + " " * 2**21 + "x"
     assert guard(cell) == f"'{cell}"
+
+
+def test_a_comment_above_json_lines_fails_alone():
+    comment, row = rows_of(b'// Exported\n{"text": "a"}\n')
+    assert comment.problem.message.startswith("Line 1 is not valid JSON")
+    assert row.value == {"prompt": "Classify: a"}

@@ -148,3 +148,16 @@ def test_a_faulty_variable_is_named(monkeypatch, capsys, name, value, message):
     monkeypatch.setenv(name, value)
     assert main(["plan"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["quantize -o out --text", "bench --dataset-path", "eval --text", "batch -i"]
+)
+def test_a_saved_encoding_reaches_each_command_that_reads_text(config, tiny, capsys, line):
+    """0x98 is the one byte that cp1251 leaves undefined."""
+    config.write_text(f'[presets.mine]\nmodel = "{tiny("llama")}"\nencoding = "cp1251"')
+    (text := config.with_name("text")).write_bytes(b'\n{"prompt": "\xcf\x98"}')
+    words = line.replace(" out ", f" {config.with_name('out')} ").split()
+    backend = [] if words[0] == "quantize" else ["--backend", "torch"]
+    assert main([*words, str(text), "-m", "mine", *backend]) == 2
+    assert "not valid CP1251: line 2 has the byte 0x98" in capsys.readouterr().err

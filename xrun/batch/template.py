@@ -17,7 +17,8 @@ from xrun.io.text import UTF_8, decode_stream
 
 # Braces around a quote or a line break are text, so a template can show JSON as it is.
 _FIELD = re.compile(r'\{\{(?P<text>[^{}]*)\}\}|\{(?P<column> *[^{}"\s][^{}"\n]*)\}')
-_JSON = re.compile(r'\s*(\[\s*)?\{\s*["}]')
+# After a comment or a Markdown fence it is still JSON, whose reader names that line.
+_JSON = re.compile(r'(\s*+(#|//|```).*+)*+\s*(\[\s*)?\{\s*["}]')
 _OPENING = re.compile(r"[\s\[{]*")  # A pipe may bring this much before what tells JSON from CSV.
 _LONGEST_OPENING = 1000
 _GLANCE = 100  # objects, of which one must have each key

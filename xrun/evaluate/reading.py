@@ -7,7 +7,7 @@ from itertools import islice
 from typing import IO
 
 from xrun.errors import UsageError
-from xrun.io.text import CHUNK_BYTES, UTF_8, decode_stream, refuse_binary
+from xrun.io.text import CHUNK_BYTES, UTF_8, decode_stream
 from xrun.prompt.tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 2**16
@@ -23,7 +23,7 @@ def read_text(file: IO[bytes], name: str, encoding: str = UTF_8) -> Iterator[str
             if len(text) > PIECE_CHARACTERS and (head := _HEAD.match(text)):
                 yield head[0].replace("\r\n", "\n")
                 text = text[head.end() :]
-            text += refuse_binary(piece, name)
+            text += piece
     except OSError as error:
         raise UsageError(f"{name} cannot be read: {error.strerror}. Check --text.") from error
     yield text.replace("\r\n", "\n")

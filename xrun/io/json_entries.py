@@ -8,7 +8,7 @@ from typing import Any
 
 from xrun.errors import UsageError
 from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, parse_json, too_deep
-from xrun.io.text import UTF_8, decode_stream, refuse_binary
+from xrun.io.text import UTF_8, binary_error, decode_stream
 
 # An entry beyond the limit is skipped, unless it is so far beyond that it may never end.
 _ENDLESS_BYTES = 4 * MAX_JSON_BYTES
@@ -39,11 +39,13 @@ class Entry:
     def parse(self, name: str) -> Any:
         if len(self.data) > MAX_JSON_BYTES:
             raise UsageError(f"{name} is longer than {_LIMIT}. Shorten it.")
-        return parse_json(refuse_binary(self.data.decode("utf-8-sig"), name), name)
+        if b"\0" in self.data:
+            raise binary_error(name)
+        return parse_json(self.data.decode("utf-8-sig"), name)
 
 
 def read_entries(chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> Iterator[Entry]:
-    return split_entries(decode_stream(chunks, name, encoding), name)
+    return split_entries(decode_stream(chunks, name, encoding, allow_nul=True), name)
 
 
 def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
@@ -66,8 +68,8 @@ def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
         start = piece.lstrip(_BLANK)
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if not start.startswith(b'{"'):  # In JSON Lines, a NUL spoils only its row.
-        refuse_binary(start[:4096].decode(errors="ignore"), name)
+    if b"\0" in start[:4096] and not start.startswith(b'{"'):  # There it spoils only its row.
+        raise binary_error(name)
     if start.startswith(b"[") and not _LIST_AMONG_LINES.match(start):
         entries = _elements(itertools.chain([start], stream), name)
     else:

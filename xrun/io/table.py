@@ -11,10 +11,11 @@ from typing import NamedTuple
 from xrun.errors import UsageError
 from xrun.io.formulas import unguard
 from xrun.io.records import NO_DELIMITER, Record, RecordReader
-from xrun.io.text import MAX_TEXT_BYTES, refuse_binary
+from xrun.io.text import MAX_TEXT_BYTES
 
 _HEAD_LINES = 50  # among which the header stands
 _DELIMITERS = ",;\t|"
+_FENCE = "```"
 _MOST_LISTED = 20
 
 
@@ -39,6 +40,8 @@ def read_table(pieces: Iterator[str], name: str, wanted: Collection[str]) -> Tab
     from_header = chain(head[header.line - 1 :], lines)
     reader = RecordReader(from_header, header.delimiter, header.line, name)
     records = (each for each in reader.records() if _reach(each.cells))
+    if any(each.startswith(_FENCE) for each in head[: header.line - 1]):  # Markdown's code block
+        records = (each for each in records if each.cells != [_FENCE])
     header = header._replace(names=next(records).cells)
     if not header.names[1:]:
         return Table(header, records, reader)
@@ -70,7 +73,7 @@ def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
     for piece in pieces:
         if size > MAX_TEXT_BYTES:
             raise UsageError(f"{name} has a line of over {MAX_TEXT_BYTES >> 20} MiB. Shorten it.")
-        begun.append(refuse_binary(piece, name))
+        begun.append(piece)
         size += len(piece)
         if "\n" in piece or "\r" in piece:
             *whole, rest = io.StringIO("".join(begun), "").readlines()

@@ -44,6 +44,7 @@ _NAME_IT = (
 
 _STOP_AT_FAULT = "xrun.stop_at_fault"
 _FAULT = re.compile("[\ud800-\udfff]")
+_FAULT_OR_NUL = re.compile("[\0\ud800-\udfff]")
 
 
 def _stop_at_fault(error: UnicodeError) -> tuple[str, int]:
@@ -72,9 +73,14 @@ class InputOptions:
 
 
 def decode_stream(
-    chunks: Iterable[bytes], name: str, encoding: str | None = UTF_8, *, marks: bool = True
+    chunks: Iterable[bytes],
+    name: str,
+    encoding: str | None = UTF_8,
+    *,
+    marks: bool = True,
+    allow_nul: bool = False,
 ) -> Iterator[str]:
-    """Text as it arrives, up to a bad byte, which raises. Line ends stay as they are.
+    """Text as it arrives, up to a bad byte or a NUL, which raises. Line ends stay as they are.
 
     `encoding` is the value of --encoding, or None for UTF-8 where that option does not apply.
     With `marks`, a byte order mark wins over it. `name` says in errors where the bytes came from.
@@ -91,12 +97,14 @@ def decode_stream(
             break
     line, previous = 1, ""
     for text in codecs.iterdecode(itertools.chain([head], rest), codec, _STOP_AT_FAULT):
-        fault = None if text.isascii() else _FAULT.search(text)
+        fault = (_FAULT if allow_nul else _FAULT_OR_NUL).search(text)
         good = text[: fault.start()] if fault else text
         line += good.count("\n") + good.count("\r") - (previous[-1:] + good).count("\r\n")
         previous = good
         if good:
             yield good
+        if fault and fault[0] == "\0":
+            raise binary_error(name, f": line {line} has a NUL")
         if fault:
             byte = f"the byte 0x{ord(fault[0]) & 0xFF:02X}"
             raise UsageError(f"{name} is not valid {codec.upper()}: line {line} has {byte}.\n{fix}")
@@ -107,13 +115,13 @@ def decode_text(
 ) -> str:
     """All of a pipe or an input file, with \\n line ends. The locale plays no part."""
     _refuse_over(limit, data, name)
-    return _whole(decode_stream([data], name, encoding), name)
+    return _whole(decode_stream([data], name, encoding))
 
 
 def decode_utf8(data: bytes, name: str, *, limit: int | None = None) -> str:
     """What is UTF-8 alone: a request's body, an argument, or one of xrun's own files."""
     _refuse_over(limit, data, name)
-    return _whole(decode_stream([data], name, None, marks=False), name)
+    return _whole(decode_stream([data], name, None, marks=False))
 
 
 def read_text_file(
@@ -130,18 +138,15 @@ def read_bytes(path: Path, name: str, count: int) -> bytes:
         raise UsageError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
 
 
-def refuse_binary(text: str, name: str) -> str:
-    """Return the text, unless it has a NUL character."""
-    if "\0" in text:
-        raise UsageError(
-            f"{name} holds binary data, not text, or is UTF-16 with no byte order mark. "
-            "Convert it to UTF-8 text first."
-        )
-    return text
+def binary_error(name: str, place: str = "") -> UsageError:
+    return UsageError(
+        f"{name} holds binary data, not text, or is UTF-16 with no byte order mark{place}.\n"
+        "Convert it to UTF-8 text first."
+    )
 
 
-def _whole(texts: Iterable[str], name: str) -> str:
-    return "".join(refuse_binary(text, name) for text in texts).replace("\r\n", "\n")
+def _whole(texts: Iterable[str]) -> str:
+    return "".join(texts).replace("\r\n", "\n")
 
 
 def _refuse_over(limit: int | None, data: bytes, name: str) -> None:
