@@ -35,6 +35,7 @@ class Session:
         self.turns: list[Message]
         self.cleared: list[list[Message]]
         self._kept: int  # How many of the saved turns are still wanted.
+        self._kept_cleared: int
         self._adopt({"messages": []})
         if path is not None:
             try:
