@@ -65,7 +65,12 @@ def spoiled(draw, originals):
 @given(st.lists(spoiled(ROWS), min_size=40, max_size=40))
 def test_each_spoiled_row_gets_a_line_and_spares_the_others(xrun, model, tmp_path, rows):
     good = [json.dumps(row).encode() for row in ROWS[:3]]
-    (tmp_path / "rows").write_bytes(b"\n".join([*good, *rows, *good]))
+    mended = [row.decode(errors="replace").encode() for row in rows]
+    if mended != rows:
+        (tmp_path / "rows").write_bytes(b"\n".join([*good, *rows]))
+        code, out, err = xrun("batch", "-i", tmp_path / "rows", model=model)
+        assert (code, out, "not valid UTF-8: line" in err) == (2, "", True)
+    (tmp_path / "rows").write_bytes(b"\n".join([*good, *mended, *good]))
     options = ("--max-tokens", 2, "--max-model-len", 200)
     code, out, err = xrun("batch", "-i", tmp_path / "rows", *options, model=model)
     assert code in (0, 5), err
@@ -87,5 +92,4 @@ def test_a_spoiled_session_goes_on_or_is_left_as_it_is(xrun, model, tmp_path, te
     else:
         *earlier, question, _ = json.loads(file.read_bytes())["messages"]
         assert question == {"role": "user", "content": "More"}
-        if text.isascii():
-            assert earlier == json.loads(text)["messages"]
+        assert earlier == json.loads(text)["messages"]

@@ -36,9 +36,9 @@ _FORMATS = (
     (b"\xff\xd8\xff", "a JPEG image", "Give it with --image FILE, or --image /dev/stdin."),
 )
 _HEAD_BYTES = 8  # enough for each mark and format above
-_SAVE_AGAIN = "Correct that line, or save the text as UTF-8."
+_SAVE_AGAIN = " Correct that line, or save the text as UTF-8."
 _NAME_IT = (
-    "Name its encoding, as in --encoding cp1252 (Western), cp1250 (Central European), cp1251 "
+    "\nName its encoding, as in --encoding cp1252 (Western), cp1250 (Central European), cp1251 "
     '(Cyrillic) or cp932 (Japanese), or save it as UTF-8: "CSV UTF-8" in Excel.'
 )
 
@@ -107,7 +107,7 @@ def decode_stream(
             raise binary_error(name, f": line {line} has a NUL")
         if fault:
             byte = f"the byte 0x{ord(fault[0]) & 0xFF:02X}"
-            raise UsageError(f"{name} is not valid {codec.upper()}: line {line} has {byte}.\n{fix}")
+            raise UsageError(f"{name} is not valid {codec.upper()}: line {line} has {byte}.{fix}")
 
 
 def decode_text(
@@ -140,7 +140,7 @@ def read_bytes(path: Path, name: str, count: int) -> bytes:
 
 def binary_error(name: str, place: str = "") -> UsageError:
     return UsageError(
-        f"{name} holds binary data, not text, or is UTF-16 with no byte order mark{place}.\n"
+        f"{name} holds binary data, not text, or is UTF-16 with no byte order mark{place}. "
         "Convert it to UTF-8 text first."
     )
 
