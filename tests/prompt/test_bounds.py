@@ -23,7 +23,12 @@ def test_many_parts_are_joined_in_one_pass():
 
 
 @pytest.mark.parametrize(
-    "messages", [[HI] * 101, [{"role": "tool", "content": "so many words " * 1000}] * 10]
+    "messages",
+    [
+        [HI] * 101,
+        [{"role": "tool", "content": "so many words " * 1000}] * 10,
+        [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "a"}}] * 40}],
+    ],
 )
 def test_a_history_that_is_far_too_long_is_never_rendered(named, messages):
     with (

@@ -60,7 +60,7 @@ class SafetensorsCheckpoint(Checkpoint):
         with self._blaming(file):
             if (self.folder / file).stat().st_size > _MOST_JSON_BYTES:
                 raise BadFileError("is far too large for a file of settings")
-            content = (self.folder / file).read_bytes()
+            content = self._settings.get(file) or (self.folder / file).read_bytes()
             refuse_lfs_pointer(content)
             try:
                 value = json.loads(content)

@@ -10,7 +10,7 @@ from xrun.errors import TooLongError
 
 # Gemma 4's and gpt-oss's templates scan the whole history again for each message.
 MOST_SECONDS = 20.0
-_PIECES_BETWEEN_CHECKS = 64
+_PIECES_BETWEEN_CHECKS = 8
 
 
 def render(

@@ -23,6 +23,7 @@ _ANSWER = "An answer that no template holds"
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
 # Far more tokens than the text after a cut could merge away from the end of the text before it.
 _CUT_MARGIN = 4096
+_LEAST_CALL_TOKENS = 3  # its name, and a mark on each side
 
 # Harmony's and Gemma 4's ends of a call, which some releases do not list.
 _AWAITING_RESULTS = ("<|call|>", "<|tool_response>")
@@ -95,9 +96,11 @@ class Tokenizer:
             return []
 
     def _check_before_rendering(self, messages: Sequence[Message], context: int) -> None:
-        """A message takes a token at least. An answer's text may be reasoning that is dropped."""
-        if len(messages) > context:
-            raise _too_long(len(messages) - 1, context)
+        """An answer's text is not counted, since it may be reasoning that the template drops."""
+        calls = sum(len(each.get("tool_calls") or ()) for each in messages)
+        least = len(messages) + _LEAST_CALL_TOKENS * calls
+        if least > context:
+            raise _too_long(least - 1, context)
         contents = (each["content"] for each in messages if each["role"] != "assistant")
         texts = (content.strip() for content in contents if isinstance(content, str))
         self._check("".join(texts), context, partial(encoding, self._backend))

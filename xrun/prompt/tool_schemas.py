@@ -5,6 +5,7 @@ stand-in for the keyword and the schemas around it, so tools of like shapes shar
 What is not shown, or makes the template fail, is written as JSON into the nearest description.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +19,10 @@ from xrun.prompt.schemas import BY_NAME, DEFINITIONS, children, inlined, unwrapp
 Schema = dict[str, Any]
 
 _DEEPEST = 8  # Below this, a keyword is probed as a whole.
-_MOST_PROBES = 2000  # for one request's tools. What remains is taken to be hidden.
+# One request's work, in characters of stand-ins. What remains is taken to be hidden.
+_MOST_WORK, _RENDERING_COST = 2**25, 32
+_KEPT_EFFECTS = 10_000
+_LONGEST_TYPE = 100
 # gpt-oss's template hides an array's items if they take over 50 characters, as real ones do.
 _NAME = "name_" * 12
 _CHILD = {"type": "string", "description": "a"}
@@ -53,7 +57,7 @@ class ToolProbe:
         self._render = render
         # A template can treat a name specially only if it spells it, or if every dict has it.
         self.words = frozenset((*re.findall(r"[\w$]+", source), *dir(dict)))
-        self.effect = lru_cache(maxsize=2 * _MOST_PROBES)(self._effect)
+        self._effects: dict[bytes, Effect] = {}
         self._fit_spelt = lru_cache(maxsize=2)(self._fit)
 
     def fit(self, tools: Sequence[Any]) -> Fitted:
@@ -73,11 +77,17 @@ class ToolProbe:
                     fitted.tools.append(tool)
         return fitted
 
-    def _effect(self, spelt_pair: str) -> Effect:
-        first, second = map(self._render, json.loads(spelt_pair))
-        if not first:
-            return Effect.FAILS
-        return Effect.HIDDEN if first == second else Effect.SHOWN
+    def effect(self, key: bytes, one: Schema, other: Schema) -> Effect:
+        """What the change from `one` function to the `other` does. `key` is their digest."""
+        effect = self._effects.get(key)
+        if effect is None:
+            first = self._render(one)
+            effect = Effect.HIDDEN if first == self._render(other) else Effect.SHOWN
+            effect = effect if first else Effect.FAILS
+            if len(self._effects) >= _KEPT_EFFECTS:
+                self._effects.clear()
+            self._effects[key] = effect
+        return effect
 
     @cached_property
     def _prints_everything(self) -> bool:
@@ -93,7 +103,7 @@ class _Fitter:
     """One request's tools. The result does not depend on what earlier requests have probed."""
 
     def __init__(self, probe: ToolProbe) -> None:
-        self._probe, self._asked = probe, set[str]()
+        self._probe, self._asked, self._work = probe, set[bytes](), 0
         plain = (_function({"type": "object", "properties": x}) for x in ({}, {_NAME: _CHILD}))
         effects = (self._compare(each, each | {"description": "b"}) for each in plain)
         self._has_place = Effect.SHOWN in effects  # for a function's description
@@ -159,6 +169,8 @@ class _Fitter:
     def _least(self, node: Schema, path: tuple[Step, ...]) -> Schema | None:
         """The schema's type, with as few blanks as the template needs beside it."""
         kind = {"type": node["type"]} if "type" in node else {}
+        if len(str(kind)) > _LONGEST_TYPE:  # Every stand-in below it would hold a copy.
+            kind = {"type": "any"}
         blanks: list[Schema] = [{}, {"description": ""}, {"description": "", "properties": {}}]
         blanks.append({"description": "", "properties": {}, "required": [], "items": {}})
         blanks.append({"description": "", "type": "any"})
@@ -242,11 +254,13 @@ class _Fitter:
         return self._compare(placed(one), placed(other))
 
     def _compare(self, one: Schema, other: Schema) -> Effect:
-        spelt = json.dumps([one, other])
-        if spelt not in self._asked and len(self._asked) >= _MOST_PROBES:
+        if self._work > _MOST_WORK:
             return Effect.HIDDEN
-        self._asked.add(spelt)
-        return self._probe.effect(spelt)
+        spelt = json.dumps([one, other]).encode()
+        key = hashlib.sha256(spelt).digest()
+        self._work += len(spelt) * (1 if key in self._asked else _RENDERING_COST)
+        self._asked.add(key)
+        return self._probe.effect(key, one, other)
 
 
 def _blank(fitted: Schema, keyword: str, context: Schema) -> None:
