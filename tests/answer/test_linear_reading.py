@@ -3,6 +3,7 @@
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
@@ -69,14 +70,8 @@ def answer_for(tokenizer, form=None, stops=()):
     return Answer(Prepared(request=Request(prompt=(1,)), tokenizer=tokenizer, **how), id)
 
 
-def tokens_of(tokenizer, reply, length):
-    _, head, unit, tail = reply
-    repeats = length // len(tokenizer.encode(unit))
-    return tokenizer.encode(f"{head}{unit * repeats}{tail}<|im_end|>")
-
-
-def work(answer, tokens):
-    """For each token: the calls made, and the bytes allocated, which show a copy or a new parse."""
+def work(answer, tokens, finish=None):
+    """The calls made, and the bytes allocated, which show a copy or a new parse of held text."""
     calls = allocated = 0
 
     def count(frame, event, argument):
@@ -86,7 +81,7 @@ def work(answer, tokens):
     tracemalloc.start()
     try:
         for number, token in enumerate(tokens, 1):
-            update = Update(0, (token,), finish="stop" if number == len(tokens) else None)
+            update = Update(0, (token,), finish=finish if number == len(tokens) else None)
             tracemalloc.reset_peak()
             before, _ = tracemalloc.get_traced_memory()
             sys.setprofile(count)
@@ -96,32 +91,38 @@ def work(answer, tokens):
     finally:
         sys.setprofile(None)
         tracemalloc.stop()
-    assert answer.completion.usage.completion_tokens == len(tokens)
-    return calls / len(tokens), allocated / len(tokens)
+    return np.array([calls, allocated])
 
 
-def assert_level(short, long):
-    assert long[0] < 1.3 * short[0]
-    assert long[1] < 1.3 * short[1]
+def work_after(answer, before, unit, length):
+    """The least work for some more of the unit, since a list that grows is moved now and then."""
+    answer.take(Update(0, (*before, *unit * (length // len(unit) + 1))))
+    return np.min([work(answer, unit * (20 // len(unit) + 1)) for _ in range(3)], axis=0)
 
 
 @pytest.mark.parametrize("name", REPLIES)
-def test_a_token_costs_the_same_in_a_longer_reply(marked, name):
-    form, *_ = reply = REPLIES[name]
-    assert_level(
-        *(work(answer_for(marked, form), tokens_of(marked, reply, n)) for n in (200, 1200))
-    )
+def test_a_reply_ten_times_as_long_costs_ten_times_as_much(marked, name):
+    form, head, unit, tail = REPLIES[name]
+    head, unit, tail = map(marked.encode, (head, unit, f"{tail}<|im_end|>"))
+    costs = []
+    for length in (500, 5000):
+        answer = answer_for(marked, form)
+        costs.append((work_after(answer, head, unit, length), work(answer, tail, "stop")))
+        assert answer.completion.usage.completion_tokens > length
+    (step, end), (later_step, later_end) = costs
+    assert (later_step < 1.3 * step).all()
+    assert (later_end < 13 * end).all()
 
 
 def test_invalid_bytes(tokenizer):
-    byte = tokenizer.token_id("<0xFF>") or tokenizer.token_id("ÿ")
-    assert_level(*(work(answer_for(tokenizer), [byte] * n) for n in (200, 1200)))
+    byte = [tokenizer.token_id("<0xFF>") or tokenizer.token_id("ÿ")]
+    early, late = (work_after(answer_for(tokenizer), [], byte, n) for n in (500, 5000))
+    assert (late < 1.3 * early).all()
 
 
 def test_a_token_costs_the_same_with_more_and_longer_stop_strings(marked):
     def near_misses(count, length):
-        return ["x" * length + str(number) for number in range(count)]
+        stops = ["x" * length + str(number) for number in range(count)]
+        return work_after(answer_for(marked, stops=stops), [], marked.encode("x"), 6000)
 
-    tokens = marked.encode(("x" * 600 + "y") * 2)
-    few, many = near_misses(1, 8), near_misses(64, 500)
-    assert_level(*(work(answer_for(marked, stops=stops), tokens) for stops in (few, many)))
+    assert (near_misses(64, 5000) < 1.3 * near_misses(1, 8)).all()

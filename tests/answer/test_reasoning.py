@@ -39,6 +39,7 @@ def answer_to(tokenizer, turn, parts, stops=(), width=1, history="user\nHi\n"):
         (OPEN, ["Air.</think><think>Light</think>Blue."], "Air.\n\nLight", "Blue."),
         (OPEN, ["<think>\nAir.</think>Blue."], "Air.", "Blue."),
         (PLAIN, ["Sure. <think>Air ☃</think>Blue."], "Air ☃", "Sure. Blue."),
+        (PLAIN, ["Sure. <think>**Air**</think>Blue."], "**Air**", "Sure. Blue."),
         (PLAIN, ["Well, <think>你好</think>blue."], "你好", "Well, blue."),
         (CLOSED, ["Sure.\n<think>\nAir.\n</think>\n\nBlue."], "Air.", "Sure.\nBlue."),
         (OPEN, ["Air.</think>So.<think>\nLight\n</think>\nBlue."], "Air.\n\nLight", "So.\nBlue."),

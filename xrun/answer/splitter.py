@@ -8,6 +8,7 @@ from xrun.answer.reasoning import Piece, Tags
 from xrun.answer.stops import StopStrings
 
 _SENTENCE_ENDS = ("\n", ".", "!", "?", "…", "。", "\uff01", "\uff1f")
+_THOUGHT_STARTS = {*"\n*#[(\ufffd"}  # beside letters and digits. The last is a part of one.
 
 
 class Splitter(ABC):
@@ -116,9 +117,8 @@ class TagSplitter(Splitter):
 
     def _push_doubtful(self, tags: Tags, tokens: list[int], token: int) -> list[Piece]:
         if token == tags.closing:
-            return self._settle(self._looks_thought or self._is_empty(tags, tokens)) + self.push(
-                token
-            )
+            is_reasoning = self._looks_thought or self._is_empty(tags, tokens)
+            return self._settle(is_reasoning) + self.push(token)
         if token == tags.opening and not self._looks_thought:
             return self._settle(is_reasoning=False) + self.push(token)
         tokens.append(token)
@@ -128,7 +128,7 @@ class TagSplitter(Splitter):
         if tokens[0] == tags.opening:
             # A tag that is only spoken of has a space or punctuation after it.
             first = text.removeprefix(self._tokenizer.spell(tokens[:1]))[:1]
-            self._looks_thought = first in ("\n", "\ufffd") or first.isalnum()
+            self._looks_thought = first.isalnum() or first in _THOUGHT_STARTS
         elif text.startswith(tags.label):
             self._looks_thought = True
         elif tags.label.startswith(text) and len(tokens) < len(tags.label):
