@@ -11,6 +11,7 @@ from tests.answer.conftest import TAGS, load
 from tests.answer.test_tools import TOOLS
 from tests.tiny import write_tokenizer
 from xrun.answer.answer import Answer, Prepared
+from xrun.answer.arguments import bare_options
 from xrun.answer.calls import CallReader
 from xrun.answer.channels import find_channels
 from xrun.answer.reasoning import find_tags
@@ -126,3 +127,17 @@ def test_a_token_costs_the_same_with_more_and_longer_stop_strings(marked):
         return work_after(answer_for(marked, stops=stops), [], marked.encode("x"), 6000)
 
     assert (near_misses(64, 5000) < 1.3 * near_misses(1, 8)).all()
+
+
+def test_a_reference_is_followed_once():
+    followed = []
+
+    class Definitions(dict):
+        def get(self, name):
+            followed.append(name)
+            return self[name]
+
+    chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(12)}
+    root = {"$defs": Definitions(chain, d12={"enum": ["a", "b"]})}
+    assert bare_options({"$ref": "#/$defs/d0"}, root) == ["a", "b"]
+    assert len(followed) == 13

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+_Options = list[str | tuple[int, int | None]]
 _NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -52,20 +53,26 @@ def as_held(
 
 
 def bare_options(
-    schema: object, root: Mapping[str, Any], seen: tuple[str, ...] = ()
-) -> list[str | tuple[int, int | None]] | None:
+    schema: object, root: Mapping[str, Any], known: dict[str, _Options | None] | None = None
+) -> _Options | None:
     """The words, and the lengths of free text, that a value without quotes may be.
 
     None if only JSON can tell a value's type, or hold it to its schema.
     """
     if not isinstance(schema, Mapping):
         return None
-    keys, types = schema.keys() - _ANNOTATIONS, _types(schema, root, set())
-    if keys == {"$ref"} and (reference := schema["$ref"]) not in seen:
-        return bare_options(_target(reference, root), root, (*seen, reference))
+    known, keys = {} if known is None else known, schema.keys() - _ANNOTATIONS
+    if keys == {"$ref"}:
+        reference = schema["$ref"]
+        if reference not in known:  # Following a reference each time can take exponential work.
+            known[reference] = None  # for a cycle
+            known[reference] = bare_options(_target(reference, root), root, known)
+        return known[reference]
     if keys == {"anyOf"}:
-        parts = [bare_options(each, root, seen) for each in schema["anyOf"]]
-        return None if None in parts else [option for part in parts for option in part or ()]
+        parts = [bare_options(each, root, known) for each in schema["anyOf"]]
+        options = dict.fromkeys(option for part in parts for option in part or ())
+        return None if None in parts else list(options)
+    types = _types(schema, root, set())
     if not types or types - {"string", "null"}:
         return None
     if keys - {"type"} in ({"enum"}, {"const"}):
