@@ -216,13 +216,28 @@ def test_drafts_get_the_masks_of_plain_decoding(tagged, form, required):
         drafting.take(token)
 
 
-def test_mistrals_special_tags_of_reasoning_are_read_and_closed(tmp_path):
+def with_mistrals_tags(tmp_path, budget):
     write_sentencepiece(tmp_path)
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_special_tokens(["[THINK]", "[/THINK]"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    model = Model(Tokenizer(tmp_path, "tiny"), budget=1)
-    opening, thought, closing, answer = map(backend.token_to_id, ("[THINK]", "ky", "[/THINK]", "a"))
+    model = Model(Tokenizer(tmp_path, "tiny"), budget=budget)
+    return model, *map(backend.token_to_id, ("[THINK]", "ky", "[/THINK]", "a"))
+
+
+def test_all_thoughts_share_the_budget(tmp_path):
+    model, opening, thought, closing, answer = with_mistrals_tags(tmp_path, 2)
+    for token in (opening, thought, closing, answer, opening, thought):
+        assert token in model.allowed()[0]
+        model.take(token)
+    forced, owing, answering = model.allowed([closing, answer])
+    assert forced == [closing]
+    assert opening not in owing + answering
+    assert model.stop in answering
+
+
+def test_mistrals_special_tags_of_reasoning_are_read_and_closed(tmp_path):
+    model, opening, thought, closing, answer = with_mistrals_tags(tmp_path, 1)
     assert model.allowed([opening, thought])[-1] == [closing]
     for token in (opening, thought, closing, answer, model.stop):
         model.take(token)

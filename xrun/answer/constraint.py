@@ -119,16 +119,16 @@ class AnswerConstraint:
         phase, matchers, tags = place.phase, place.matchers, self._tags
         if place.owed:
             return place._replace(owed=place.owed[1:]), ()
-        if tags and phase is _Phase.CHOOSING and token == tags.opening:
-            return _Place(_Phase.THINKING), ()
+        if tags and token == tags.opening and self._opens_thought(place, tags):
+            return _Place(_Phase.THINKING, thought=place.thought), ()
         if tags and phase is _Phase.THINKING:
             if token != tags.closing:
                 return _Place(phase, (), place.thought + 1, token), ()
             if not (self._after_thought or self._is_spent(place)):
-                return _Place(_Phase.ANSWERING), ()
+                return _Place(_Phase.ANSWERING, thought=place.thought), ()
             ways = tags.channels
             owed = ways.to_channel + (() if self._may_call else ways.to_final) if ways else ()
-            return _Place(_Phase.OWING, self._after_thought, owed=owed), ()
+            return _Place(_Phase.OWING, self._after_thought, place.thought, owed=owed), ()
         if len(matchers) > 1:
             fitting = tuple(each for each in matchers if _allows(_bits(each.state()), token))
             matchers = fitting or matchers
@@ -136,7 +136,14 @@ class AnswerConstraint:
             matcher.consume(token)
         if phase is not _Phase.ANSWERING and self._says_something(token):
             phase = _Phase.ANSWERING
-        return _Place(phase, matchers), matchers
+        return _Place(phase, matchers, place.thought), matchers
+
+    def _opens_thought(self, place: _Place, tags: Tags) -> bool:
+        """A later thought counts too, unless its tag is text that an answer may merely quote."""
+        if place.phase is _Phase.CHOOSING:
+            return True
+        is_free = place.phase is not _Phase.THINKING and not (place.matchers or tags.channels)
+        return is_free and self._vocabulary.is_hidden(tags.opening)
 
     def _says_something(self, token: int) -> bool:
         """Such as the tag of a call, which `decode` may leave out."""
@@ -157,6 +164,9 @@ class AnswerConstraint:
         states = [matcher.state() for matcher in place.matchers]
         if not states and phase is _Phase.OWING and tags and tags.channels and self._may_call:
             return going_on & ~vocabulary.mask_of(tags.channels.to_analysis[1])  # It is spent.
+        if not states and tags and phase is not _Phase.CHOOSING and self._is_spent(place):
+            allowed = going_on if phase is _Phase.OWING else going_on | vocabulary.stopping
+            return allowed if tags.channels else allowed & ~vocabulary.mask_of(tags.opening)
         if not states:
             return going_on if phase is _Phase.OWING else None
         if any(state.error for state in states):

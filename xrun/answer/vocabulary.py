@@ -74,6 +74,10 @@ class Vocabulary:
         text: str = self._backend.decode([token], skip_special_tokens=False)
         return text
 
+    def is_hidden(self, token: int) -> bool:
+        """Whether decoding leaves it out."""
+        return not self._backend.decode([token], skip_special_tokens=True)
+
     def describe(self, token: int, logprobs: Logprobs | None) -> dict[str, Any]:
         """One entry of OpenAI's `logprobs.content`. Nothing predicts a prompt's first token."""
         if logprobs is None:
