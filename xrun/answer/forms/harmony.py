@@ -1,9 +1,7 @@
 """gpt-oss's call: a message to `functions.NAME` that holds the arguments, and ends the answer."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from xrun.answer.forms.cursor import Cursor, Reading
 from xrun.answer.forms.form import Form, Schemas, Written, dumps
@@ -51,20 +49,3 @@ class Harmony(Form):
         text = f"{rules.tag(MESSAGE)} {rules.terminal(ANY_TEXT)}?"
         turn = f'{rules.tag(END)} {rules.tag(START)} "assistant" {rules.tag(CHANNEL)}'
         return f'("commentary" {text} {turn})? ("final" {text} | {bodies[OPENING]})'
-
-
-def described(tool: Any) -> Any:
-    """The published template fails without a description, and on a choice's default of no text."""
-    function: Any = {**tool["function"], "description": tool["function"].get("description") or ""}
-    match function.get("parameters"):
-        case {"properties": dict(fields)} as parameters:
-            fields = {name: _with_text_default(each) for name, each in fields.items()}
-            function["parameters"] = {**parameters, "properties": fields}
-    return {**tool, "function": function}
-
-
-def _with_text_default(field: Any) -> Any:
-    match field:
-        case {"default": value} if {"enum", "oneOf"} & field.keys() and not isinstance(value, str):
-            return {**field, "default": json.dumps(value)}
-    return field
