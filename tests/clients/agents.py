@@ -54,6 +54,7 @@ def claude(url, home):
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_AUTH_TOKEN": "none",
         "ANTHROPIC_MODEL": "local",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
     }
     words = ["--print", TASK, "--allowedTools", "Bash"]
     call = {"name": "Bash", "arguments": {"command": COMMAND}}

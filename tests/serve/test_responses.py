@@ -169,3 +169,29 @@ def test_a_full_context_is_not_the_output_limit(serve, tiny):
         assert (found["status"], found["error"]["code"]) == ("failed", "context_length_exceeded")
         assert found["usage"]["total_tokens"] == 64
         assert found["output"][0]["content"][0]["text"]
+
+
+def test_a_response_repeats_every_setting_with_the_value_in_force(serve, scripted):
+    served = serve(scripted, defaults={"top_p": 0.5, "presence_penalty": 0.25})
+    tools = [{"type": "function", "name": "clock"}]
+    body = {"input": "Hi", "temperature": 0.75, "reasoning": {"effort": "low"}, "tools": tools}
+    expected = {
+        "temperature": 0.75,
+        "top_p": 0.5,
+        "presence_penalty": 0.25,
+        "frequency_penalty": 0,
+        "truncation": "disabled",
+        "background": False,
+        "service_tier": "default",
+        "top_logprobs": 0,
+        "metadata": {},
+        "text": {"format": {"type": "text"}},
+        **dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier")),
+        "prompt_cache_key": None,
+        "reasoning": {"effort": "low", "summary": None},
+        "tools": [tools[0] | {"description": None, "parameters": None, "strict": False}],
+    }
+    found = events(served.http.post(RESPONSES, json=body | {"stream": True}).text)
+    for response in (found[0]["response"], found[-1]["response"]):
+        assert {key: response[key] for key in expected} == expected
+    assert found[0]["response"]["completed_at"] is None

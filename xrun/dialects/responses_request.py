@@ -90,7 +90,7 @@ def _choice(body: Fields, origins: list[Origin]) -> str | Object | None:
     names = {each.get("name", str) for each in choice.each("tools")} - {None}
     allowed = [named_choice(x.function) for x in origins if names & {x.name, x.namespace}]
     mode = choice.one_of("mode", "auto", "required", "none")
-    if mode == "none" or (mode == "auto" and not allowed):  # It may allow only OpenAI's own tools.
+    if mode == "none":
         return "none"
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
 
