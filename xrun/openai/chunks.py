@@ -31,8 +31,8 @@ class ChatChunks:
             case End(completion):
                 delta = {"content": ""} if self._opening else {}
                 ending = {"finish_reason": completion.finish_reason}
-                if completion.prompt_logprobs:
-                    ending["prompt_logprobs"] = completion.prompt_logprobs
+                if scored := completion.entries("prompt_logprobs"):
+                    ending["prompt_logprobs"] = list(scored)
             case _:
                 self._entries += [event.entry] if isinstance(event, TokenLogprobs) else []
                 return None
@@ -56,7 +56,7 @@ class TextChunks:
             return None if self._scores_echo else self._chunk(None)
         elif isinstance(event, End):
             if self._scores_echo:
-                self._entries[:0] = event.completion.prompt_logprobs or []
+                self._entries[:0] = event.completion.entries("prompt_logprobs") or []
             return self._chunk(event.completion.finish_reason)
         return None
 
