@@ -2,13 +2,14 @@
 
 import base64
 import json
+import shutil
 
 import openai
 import pytest
 
-from tests.release.scripted import ANSWER, CALL, TOOLS
+from tests.release.scripted import ANSWER, CALL, FILES, TOOLS
 from tests.serve.dialects import FUNCTION, MESSAGES, RESPONSES, TOOL, calling, prompts, turns
-from tests.serve.served import data_lines, user
+from tests.serve.served import Served, data_lines, user
 from tests.serve.test_dialects import LEAST, PDF, URL, image_block
 
 CHAT = "/v1/chat/completions"
@@ -42,6 +43,15 @@ BLOCKS = {
 }
 
 
+@pytest.fixture(scope="module")
+def text_only(tiny, tmp_path_factory):
+    """A model without a vision tower, whose template shows calls and results."""
+    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("text") / "model")
+    shutil.copy(FILES / "model" / "chat_template.jinja", folder)
+    yield (served := Served(folder))
+    served.close()
+
+
 def after_result(path, blocks, beside=()):
     """A history in which a tool has returned these blocks, and then a new question."""
     if path == RESPONSES:
@@ -66,16 +76,16 @@ def prompt_of(served, path, body):
 
 @pytest.mark.filterwarnings("ignore:The model gets a note")
 @pytest.mark.parametrize("path", BLOCKS)
-def test_what_a_text_model_cannot_read_in_a_result_is_a_note(llama, path):
-    read = prompt_of(llama, path, after_result(path, BLOCKS[path]))
+def test_what_a_text_model_cannot_read_in_a_result_is_a_note(text_only, path):
+    read = prompt_of(text_only, path, after_result(path, BLOCKS[path]))
     assert read.count("cannot read") == len(BLOCKS[path]) - 1
     assert read.index("Rain, café") < read.index("cannot read") < read.index("And?")
 
 
 @pytest.mark.filterwarnings("ignore:The model gets a note")
-def test_so_is_what_claude_code_puts_beside_a_result(llama, agent):
+def test_so_is_what_claude_code_puts_beside_a_result(text_only, agent):
     body = after_result(MESSAGES, "Read.", beside=[PDF, image_block(URL)])
-    assert prompt_of(llama, MESSAGES, body).count("cannot read") == 2
+    assert prompt_of(text_only, MESSAGES, body).count("cannot read") == 2
     read = prompt_of(agent, MESSAGES, body)
     assert (read.count("cannot read"), "user\n<|vision_start|>" in read) == (1, True)
 

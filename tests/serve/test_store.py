@@ -9,6 +9,7 @@ from tests.serve.dialects import FUNCTION, RESPONSES, prompts, turns
 from tests.serve.served import user, wait_for
 from xrun.dialects import store
 from xrun.errors import UsageError
+from xrun.serve import bodies
 
 SAID = f"<think>{REASONING}</think>{ANSWER}"
 
@@ -80,12 +81,14 @@ def test_the_part_of_an_answer_that_a_client_stopped_can_be_referred_to(agent):
 
 def keep(kept, name, size=0, **body):
     item = {"id": f"msg_{name}", "role": "assistant", "content": name}
-    kept.begin({"input": "x" * size, **body}).keep({"id": f"resp_{name}", "output": [item]})
+    turn = store.Turn(kept, {"input": "x" * size, **body})
+    turn.items()
+    turn.keep({"id": f"resp_{name}", "output": [item]})
 
 
 def recalls(kept, name):
     try:
-        return bool(kept.begin({"previous_response_id": f"resp_{name}"}).items)
+        return bool(store.Turn(kept, {"previous_response_id": f"resp_{name}"}).items())
     except UsageError as error:
         if error.code != "previous_response_not_found":
             raise
@@ -113,6 +116,15 @@ def test_a_chain_that_lost_its_start_is_an_error_and_not_a_shorter_history(monke
 def test_references_cannot_multiply_a_text_without_bound(monkeypatch):
     monkeypatch.setattr(store, "MOST_RECALLED_BYTES", 1000)
     keep(kept := store.ResponseStore(), "a")
-    assert len(kept.begin({"input": [{"id": "msg_a"}] * 10}).items) == 10
+    assert len(store.Turn(kept, {"input": [{"id": "msg_a"}] * 10}).items()) == 10
     with pytest.raises(UsageError, match="limit"):
-        kept.begin({"input": [{"id": "msg_a"}] * 100})
+        store.Turn(kept, {"input": [{"id": "msg_a"}] * 100})
+
+
+def test_a_recalled_history_is_held_to_the_limit_of_a_body(agent, monkeypatch):
+    first = ask(agent, input=[{"role": "user", "content": "Hi", "extra": [0] * 40_000}])
+    body = {"input": "More", "previous_response_id": first["id"]}
+    ask(agent, **body)
+    monkeypatch.setattr(bodies, "MOST_VALUES", 30_000)
+    found = agent.http.post(RESPONSES, json=body)
+    assert (found.status_code, found.json()["error"]["code"]) == (400, "limit_exceeded")

@@ -2,7 +2,7 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from threading import Lock
 from typing import NamedTuple
 
@@ -19,11 +19,6 @@ _GONE = (
 )
 
 
-class Turn(NamedTuple):
-    items: list[Fields]  # the whole history, with no reference left
-    keep: Callable[[Object], None]  # stores the response to it
-
-
 class _Entry(NamedTuple):
     """A response's input and output, or one item."""
 
@@ -37,28 +32,13 @@ class ResponseStore:
     def __init__(self) -> None:
         self._entries, self._size, self._lock = OrderedDict[str, _Entry](), 0, Lock()
 
-    def begin(self, given: Object) -> Turn:
-        body, recall = Fields(given), _Recall(self)
-        previous = body.get("previous_response_id", str) or None
-        earlier = recall.response(body) if previous else []
-        if isinstance(body.get("input"), str):
-            own = [Fields({"role": "user", "content": body.get("input")})]
-        else:
-            if not previous or body.get("input") is not None:
-                body.need("input", str, list)
-            own = [recall.item(x) if _is_reference(x) else x for x in body.each("input")]
-        if body.get("store", bool) is False:
-            return Turn(earlier + own, lambda response: None)
-        asked = _lines(each.values for each in own)
-        return Turn(earlier + own, lambda response: self._keep(response, asked, previous))
-
     def get(self, key: str) -> _Entry | None:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def _keep(self, response: Object, asked: bytes, previous: str | None) -> None:
+    def keep(self, response: Object, asked: bytes, previous: str | None) -> None:
         """Each item is an entry too, so that a reference to it does not keep a whole input."""
         items = {item["id"]: _Entry(_lines([item])) for item in response["output"]}
         whole = _Entry(b"".join([asked, *(each.lines for each in items.values())]), previous)
@@ -71,33 +51,56 @@ class ResponseStore:
                 self._size -= len(self._entries.popitem(last=False)[1].lines)
 
 
-class _Recall:
-    """What one request takes from the store."""
+class Turn:
+    """One request's history. Finding it is cheap, so its size is known before it is parsed."""
 
-    def __init__(self, store: ResponseStore) -> None:
-        self._store, self._room = store, MOST_RECALLED_BYTES
+    def __init__(self, store: ResponseStore, given: Object) -> None:
+        body = Fields(given)
+        self._store, self._stores = store, body.get("store", bool) is not False
+        self._previous = body.get("previous_response_id", str) or None
+        self.recalled: list[bytes] = []  # all that the request takes from the store
+        self.recalled_bytes, self._asked = 0, b""
+        self._earlier = self._chain(body) if self._previous else []
+        if not self._previous or body.get("input") is not None:
+            body.need("input", str, list)
+        if isinstance(text := body.get("input"), str):
+            self._own: list[Fields | _Entry] = [Fields({"role": "user", "content": text})]
+        else:
+            self._own = [self._item(x) if _is_reference(x) else x for x in body.each("input")]
 
-    def response(self, body: Fields) -> list[Fields]:
-        field = "previous_response_id"
-        key, chain = body.get(field), []
-        if not key.startswith("resp_"):
+    def items(self) -> list[Fields]:
+        """The whole history, with no reference left."""
+        own = [Fields(json.loads(x.lines)) if isinstance(x, _Entry) else x for x in self._own]
+        if self._stores:
+            self._asked = _lines(each.values for each in own)
+        lines = (line for entry in self._earlier for line in entry.lines.splitlines())
+        return [*(Fields(json.loads(line), "previous_response_id") for line in lines), *own]
+
+    def keep(self, response: Object) -> None:
+        """Store the response to `items`."""
+        if self._stores:
+            self._store.keep(response, self._asked, self._previous)
+
+    def _chain(self, body: Fields) -> list[_Entry]:
+        field, key, chain = "previous_response_id", self._previous, []
+        if not str(key).startswith("resp_"):
             raise body.refusal(field, "must be the id of a response, which starts with resp_.")
         while key:
             chain.append(self._take(key, body, field, "previous_response_not_found"))
             key = chain[-1].previous
-        lines = (line for entry in reversed(chain) for line in entry.lines.splitlines())
-        return [Fields(json.loads(line), field) for line in lines]
+        return chain[::-1]
 
-    def item(self, reference: Fields) -> Fields:
+    def _item(self, reference: Fields) -> _Entry:
         if (key := reference.need("id", str)).startswith("resp_"):
             raise reference.refusal("id", "names a response. Give it as previous_response_id.")
-        return Fields(json.loads(self._take(key, reference, "id", "item_not_found").lines))
+        return self._take(key, reference, "id", "item_not_found")
 
     def _take(self, key: str, owner: Fields, field: str, code: str) -> _Entry:
         if (entry := self._store.get(key)) is None:
             raise owner.refusal(field, f"{owner.get(field)[:60]!r} {_GONE}", code)
-        self._room -= len(entry.lines)
-        if self._room < 0:
+        self.recalled.append(entry.lines)
+        self.recalled_bytes += len(entry.lines)
+        if self.recalled_bytes > MOST_RECALLED_BYTES:
             raise UsageError(
                 f"The stored history is beyond this server's limit of "
                 f"{MOST_RECALLED_BYTES // 2**20} MiB for a request. Send a shorter one.",

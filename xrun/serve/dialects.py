@@ -4,7 +4,6 @@ import re
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,25 +14,23 @@ from xrun.dialects.messages_reply import MessagesReply
 from xrun.dialects.reply import Events, Reply
 from xrun.dialects.responses_echo import echo_request, echo_sampling
 from xrun.dialects.responses_reply import ResponsesReply
-from xrun.dialects.store import ResponseStore
 from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.serve.completions import wants_stream
 from xrun.serve.errors import OVERFLOW, HttpError, as_http
 from xrun.serve.exchange import Exchange
 from xrun.serve.queries import encode
+from xrun.serve.recall import recall
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings
-
-_STORES = WeakKeyDictionary[Service, ResponseStore]()
 
 
 async def responses(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
     streams = wants_stream(body)
-    turn = await service.aside(_STORES.setdefault(service, ResponseStore()).begin, body)
-    chat, origins = await service.aside(responses_request.read_responses, body, turn.items)
+    turn, items = await recall(service, http, body)
+    chat, origins = await service.aside(responses_request.read_responses, body, items)
     echo = await service.aside(echo_request, body)
     tags = find_tags(service.llm.tokenizer, (), 0)
 
