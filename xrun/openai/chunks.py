@@ -32,7 +32,7 @@ class ChatChunks:
                 delta = {"content": ""} if self._opening else {}
                 ending = {"finish_reason": completion.finish_reason}
                 if scored := completion.entries("prompt_logprobs"):
-                    ending["prompt_logprobs"] = list(scored)
+                    ending["prompt_logprobs"] = scored  # The server writes it in pieces.
             case _:
                 self._entries += [event.entry] if isinstance(event, TokenLogprobs) else []
                 return None
