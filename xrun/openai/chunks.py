@@ -6,13 +6,10 @@ from xrun.answer.events import End, Event, Reasoning, Text, TokenLogprobs, ToolC
 from xrun.openai.message import reply_call, reply_reasoning
 from xrun.openai.request import ChatRequest
 from xrun.openai.response import logprob_columns
-from xrun.settings import Settings
-
-_PLAIN = ChatRequest(prompts=[], settings=Settings(), n=1, continues=False, echo=False, ignored=[])
 
 
 class ChatChunks:
-    def __init__(self, request: ChatRequest = _PLAIN) -> None:
+    def __init__(self, request: ChatRequest) -> None:
         self._request = request
         self._entries: list[dict[str, Any]] = []  # of tokens whose text is still held back
         self._opening, self._calls = {"role": "assistant"}, 0
