@@ -59,14 +59,19 @@ def settings_digest(settings: Settings, prompt: str | None) -> str:
 
 def model_digest(llm: "LLM") -> str:
     """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
+    from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+
     checkpoint, plan = llm.checkpoint, llm.plan
     # Other models have no layout, and their stored digests hold this word.
     layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
     seeing = [plan.max_image_pixels, layout.lower()]
+    generation = dict(checkpoint.generation_config)
+    if isinstance(checkpoint, GgufCheckpoint):  # Stored digests of these files lack this key.
+        generation.pop("suppress_tokens", None)
     return digest(
         [
             checkpoint.config,
-            checkpoint.generation_config,
+            generation,
             llm.tokenizer.transformers.chat_template,
             sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
