@@ -7,7 +7,7 @@ import pytest
 
 from tests.answer.replies import HARMONY, speaking
 from tests.prompt.templates import turns
-from tests.prompt.test_histories import PART, TOOLS, history, prompt
+from tests.prompt.test_histories import CODERS, PART, TOOLS, history, prompt
 from tests.prompt.test_template import HI, calling, result, spelt
 from tests.prompt.test_tool_schemas import GEMMAS, GPT_OSS
 from tests.real_files import real_file
@@ -142,3 +142,27 @@ def test_names_that_tell_speakers_apart_are_shown_or_reported(named, templated):
     assert prompt(named("none"), [ann, ann])[1] == []
     assert "leaves out the speakers' names" in prompt(named("none"), [ann, bob])[1][0]
     assert "BobHi" in spelt(templated(turns("{{ m.name }}{{ m.content }}")), [ann, bob])
+
+
+def with_arguments(**arguments):
+    call = {"id": "a", "function": {"name": "read", "arguments": arguments}}
+    return [HI, {"role": "assistant", "tool_calls": [call]}, result("a")]
+
+
+def test_gemmas_null_is_jsons(spoken):
+    plain = RESPONSES.replace('<|"|>{{ c.function.arguments.values() | join }}<|"|>', "{{ none }}")
+    assert "{path:null}" in spelt(spoken("gemma4", plain), with_arguments(path=None))
+    text = spelt(spoken("gemma4", GEMMAS[0]), with_arguments(a=None, b=[None], c="[None]"))
+    assert '{a:null,b:[null],c:<|"|>[None]<|"|>}' in text
+
+
+@pytest.mark.parametrize("name", ["small", *CODERS])
+def test_a_list_in_a_past_call_is_json(named, templated, name):
+    small = turns(
+        "{{ m.content }}{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>"
+        "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>\n{{ v }}"
+        "{% endfor %}{% endfor %}"
+    )
+    tokenizer = templated(small) if name == "small" else named(name)
+    text = spelt(tokenizer, with_arguments(edits=[{"all": True}]))
+    assert '<parameter=edits>\n[{"all": true}]' in text

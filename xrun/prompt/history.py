@@ -38,6 +38,7 @@ class Rewrites:
     user_if_none: bool = False
     null_beside_calls: bool = False
     arguments_as_json: bool = False
+    collections_as_json: bool = False  # each argument that is a list or an object
     short_ids: bool = False  # Nine letters or digits, and each result names its function too.
     calls_in_content: bool = False
     one_call_a_message: bool = False
@@ -284,9 +285,19 @@ def _finished(message: Message, how: Rewrites) -> Message:
             finished["content"] = None
         if how.arguments_as_json:
             finished["tool_calls"] = [_with_json_arguments(call) for call in calls]
+        elif how.collections_as_json:
+            finished["tool_calls"] = [_with_json_collections(call) for call in calls]
     return finished
 
 
 def _with_json_arguments(call: Message) -> Message:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _with_json_collections(call: Message) -> Message:
+    arguments = {
+        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for name, value in call["function"]["arguments"].items()
+    }
     return {**call, "function": {**call["function"], "arguments": arguments}}

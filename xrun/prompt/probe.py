@@ -82,6 +82,8 @@ class Probe:
         if self._shows(with_calls := replace(how, results_with_calls=True), "UCTAU"):
             how = replace(with_calls, strays_as_user=True)
         how = self._choose(how, ["UT", "UAT"], {"strays_as_user": True})
+        if self._call_format == "qwen3_coder":  # Its values have no quotes, so JSON text can pass.
+            how = replace(how, collections_as_json=self._prints_python(how))
         how = self._choose(how, ["UPTTAU"], {"one_call_a_message": True})
         places = [{"text_beside_calls": place} for place in ("apart", "in_content")]
         how = self._choose(how, ["UBTBTAU"], *places)
@@ -205,6 +207,12 @@ class Probe:
         if in_place:  # Some templates move the first system message, whatever follows it.
             return len(found) == count and list(filter(None, found)) == list(range(1, count))
         return len(found) == count
+
+    def _prints_python(self, how: Rewrites) -> bool:
+        """Whether a list among a call's arguments comes out as Python's, and not as JSON."""
+        history = _history("UCT")
+        history[1]["tool_calls"][0]["function"]["arguments"] = {"text": ["Zq0qZ"]}
+        return "['Zq0qZ']" in self._text(rewrite(history, how))
 
     def _shows_thought(self, how: Rewrites, shape: str, **variables: object) -> bool:
         thought = dict.fromkeys(REASONING_KEYS, _THOUGHT)

@@ -16,6 +16,8 @@ _EMPTY_THOUGHT = f"{_ASSISTANT}{CHANNEL}analysis{MESSAGE}{END}"
 
 _OPEN, _CLOSE, _MODEL = "<|turn>", "<turn|>\n", "<|turn>model\n"
 _CALL, _RESULT_END = "<|tool_call>", "<tool_response|>"
+_CALL_END, _QUOTE = "<tool_call|>", '<|"|>'
+_NONE = re.compile(r"(?<=[:,\[])None(?=[,\]}])")
 _BETWEEN = re.compile(rf"(?={re.escape(_OPEN)})|(?<={re.escape(_CLOSE)})")
 _THOUGHT_START, _THOUGHT_END = "<|channel>", "<channel|>"
 
@@ -23,7 +25,7 @@ _THOUGHT_START, _THOUGHT_END = "<|channel>", "<channel|>"
 def as_the_model_writes(text: str, form: CallFormat | None) -> str:
     if form == "harmony":
         return _on_their_channels(text)
-    return _with_whole_turns(text) if form == "gemma4" else text
+    return _with_nulls(_with_whole_turns(text)) if form == "gemma4" else text
 
 
 def _on_their_channels(text: str) -> str:
@@ -78,3 +80,14 @@ def _continued(before: str, piece: str) -> list[str]:
 
 def _closed(piece: str) -> str:
     return piece if piece.endswith(_CLOSE) else piece + _CLOSE
+
+
+def _with_nulls(text: str) -> str:
+    """Gemma 4's first templates print a null argument as Python does."""
+    first, *pieces = text.split(_CALL)
+    for at, piece in enumerate(pieces):
+        call, end, rest = piece.partition(_CALL_END)
+        parts = call.split(_QUOTE)
+        parts[::2] = [_NONE.sub("null", unquoted) for unquoted in parts[::2]]
+        pieces[at] = _QUOTE.join(parts) + end + rest if end else piece
+    return _CALL.join([first, *pieces])
