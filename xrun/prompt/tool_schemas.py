@@ -38,7 +38,7 @@ class Effect(Enum):
     FAILS = auto()
 
 
-class Step(NamedTuple):
+class _Descent(NamedTuple):
     """From a stand-in for a schema down to one of its children."""
 
     parent: Schema
@@ -126,7 +126,7 @@ class _Fitter:
         rest.pop("type", None)  # Arguments are always an object.
         return fitted, rest
 
-    def _schema(self, node: Any, path: tuple[Step, ...]) -> tuple[Any, Schema]:
+    def _schema(self, node: Any, path: tuple[_Descent, ...]) -> tuple[Any, Schema]:
         """The schema to give the template, and what a description further up must say of it."""
         if not isinstance(node, dict):  # true allows any value, and false none.
             if self._effect(path, bool(node), bool(node)) is not Effect.FAILS:
@@ -152,21 +152,21 @@ class _Fitter:
                 _blank(fitted, keyword, context)
         context = context | {x: _holding(x, node[x], _NAME, _CHILD) for x in shown}
         for keyword in shown:
-            self._fit_children(fitted, rest, (*path, Step(context, keyword)))
+            self._fit_children(fitted, rest, (*path, _Descent(context, keyword)))
         self._fit_values(fitted, rest, [x for x in node if x not in nested], context, path)
         if path and rest and self._shows_description(path, context):
             fitted["description"] = _described(fitted.get("description"), rest)
             return fitted, {}
         return fitted, rest
 
-    def _unwrapped(self, node: Schema, path: tuple[Step, ...]) -> Schema:
+    def _unwrapped(self, node: Schema, path: tuple[_Descent, ...]) -> Schema:
         """pydantic wraps optional fields and references in choices, which few templates read."""
         for keyword in ("anyOf", "oneOf", "allOf"):
             if path and keyword in node and self._holds(path, {}, keyword, []) is not Effect.SHOWN:
                 node = unwrapped(node, keyword)
         return node
 
-    def _least(self, node: Schema, path: tuple[Step, ...]) -> Schema | None:
+    def _least(self, node: Schema, path: tuple[_Descent, ...]) -> Schema | None:
         """The schema's type, with as few blanks as the template needs beside it."""
         kind = {"type": node["type"]} if "type" in node else {}
         if len(str(kind)) > _LONGEST_TYPE:  # Every stand-in below it would hold a copy.
@@ -181,13 +181,13 @@ class _Fitter:
                 return each
         return None
 
-    def _takes_keywords_for_names(self, path: tuple[Step, ...]) -> bool:
+    def _takes_keywords_for_names(self, path: tuple[_Descent, ...]) -> bool:
         """Gemma 4 lists the keywords of an object that has no `properties` as its parameters."""
         contexts: list[Schema] = [{"type": "object"}, {"type": "object", "properties": {}}]
         effects = [self._holds(path, context, "other", {}) for context in contexts]
         return effects == [Effect.SHOWN, Effect.HIDDEN]
 
-    def _fit_children(self, fitted: Schema, rest: Schema, path: tuple[Step, ...]) -> None:
+    def _fit_children(self, fitted: Schema, rest: Schema, path: tuple[_Descent, ...]) -> None:
         keyword = path[-1].keyword
         value, found, hidden = fitted[keyword], [], []
         for name, child in children(keyword, value):
@@ -201,7 +201,7 @@ class _Fitter:
             names = {old: new for old, (new, _) in zip(value, found, strict=True)}
             fitted["required"] = [names.get(x, x) if isinstance(x, str) else x for x in required]
 
-    def _shown_name(self, name: str, path: tuple[Step, ...]) -> str:
+    def _shown_name(self, name: str, path: tuple[_Descent, ...]) -> str:
         """Gemma 4 skips a parameter called `type`. The tokenizer drops the mark that hides it."""
         if name not in self._probe.words:
             return name
@@ -215,7 +215,7 @@ class _Fitter:
         rest: Schema,
         keywords: list[str],
         context: Schema,
-        path: tuple[Step, ...],
+        path: tuple[_Descent, ...],
     ) -> None:
         """Keywords that hold no schema. How a default is written depends on those before it."""
         for keyword in sorted(keywords, key=lambda each: each == "default"):
@@ -235,17 +235,19 @@ class _Fitter:
             if not _says_nothing(keyword, value):
                 rest[keyword] = value
 
-    def _shows_description(self, path: tuple[Step, ...], context: Schema) -> bool:
+    def _shows_description(self, path: tuple[_Descent, ...], context: Schema) -> bool:
         one, other = (context | {"description": text} for text in "ab")
         return self._effect(path, one, other) is Effect.SHOWN
 
-    def _holds(self, path: tuple[Step, ...], context: Schema, keyword: str, like: object) -> Effect:
+    def _holds(
+        self, path: tuple[_Descent, ...], context: Schema, keyword: str, like: object
+    ) -> Effect:
         """Whether anything is shown of the schemas under a keyword."""
         one = _holding(keyword, like, _NAME, _CHILD)
         other = _holding(keyword, like, f"{_NAME}b", _OTHER_CHILD)
         return self._effect(path, context | {keyword: one}, context | {keyword: other})
 
-    def _effect(self, path: tuple[Step, ...], one: object, other: object) -> Effect:
+    def _effect(self, path: tuple[_Descent, ...], one: object, other: object) -> Effect:
         def placed(node: object) -> Schema:
             for parent, keyword in reversed(path):
                 node = parent | {keyword: _holding(keyword, parent[keyword], _NAME, node)}
