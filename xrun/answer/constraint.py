@@ -80,7 +80,7 @@ class AnswerConstraint:
         return all(matcher.is_ready() for matcher in self._place.matchers)
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
-        place, consumers = self._place, []
+        place, consumers = self._place, list[Matcher]()
         masks = [mask := self._mask(place)]
         for draft in drafts:
             if draft in self._vocabulary.stop_ids or not _allows(mask, draft):
