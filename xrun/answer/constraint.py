@@ -110,6 +110,8 @@ class AnswerConstraint:
                 matcher.close()
             elif matcher.error:
                 self._give_up(matcher.error)
+            elif not (self._stopped or self.error):
+                matcher.prefetch()
 
     def _is_whole(self) -> bool:
         return True

@@ -54,6 +54,11 @@ class Matcher:
         del self._tokens[len(self._tokens) - count :]
         self._shared, self._state = min(self._shared, len(self._tokens)), None
 
+    def prefetch(self) -> None:
+        """Begin the next mask, so that the sandboxes of a batch work at the same time."""
+        if self._known() is None and not self.is_slow:
+            self._ask(masked=True)
+
     def is_ready(self) -> bool:
         """Whether `state` would not wait. For a slow matcher this only begins the work."""
         while self._known() is None:

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from importlib import import_module
+from io import BufferedReader, FileIO
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar, TypeVarTuple
@@ -32,6 +33,7 @@ Arguments = TypeVarTuple("Arguments")
 
 _DEADLINE_S = 120  # for a process that is stopped or starved, and so never reaches its limit
 _STACK_MIB = 8
+_BUFFER_BYTES = 2**16  # One read takes a mask.
 
 
 class Quota(NamedTuple):
@@ -51,6 +53,7 @@ class Sandbox:
         self._link, self._parent = link, parent  # The parent reports how this one ended.
         self._quota: Quota | None = None
         self._deadline = 0.0
+        self._replies = BufferedReader(FileIO(link.fileno(), closefd=False), _BUFFER_BYTES)
         self.close = weakref.finalize(self, link.close)
 
     @classmethod
@@ -103,8 +106,7 @@ class Sandbox:
         if not self._is_readable(max(self._deadline - monotonic(), 0)):
             raise _failure(f"gave no answer in {_DEADLINE_S} s")
         try:
-            with self._link.makefile("rb") as stream:
-                kind, value = pickle.load(stream)
+            kind, value = pickle.load(self._replies)
         except (EOFError, ConnectionError, pickle.UnpicklingError) as error:
             raise _failure("has ended") from error
         if kind == "signal":
