@@ -2,11 +2,14 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +20,7 @@ from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.constraint import SchemaConstraint
 from xrun.answer.schema import check_schema
 from xrun.answer.tools import FORMS
+from xrun.answer.vocabulary import Vocabulary
 from xrun.errors import RunError, UsageError
 from xrun.io.sandbox import LimitError, Quota, Sandbox
 from xrun.settings import Settings
@@ -45,7 +49,7 @@ def chain(length, link, last):
 
 def says(constraint, tokens):
     for token in tokens:
-        if token not in allowed(constraint.masks([])[0]):
+        if not constraint.masks([])[0][token // 32] >> token % 32 & 1:
             return False
         constraint.advance([token])
     return True
@@ -131,7 +135,12 @@ def test_a_mask_that_needs_the_full_quota_is_the_same(byte_level, vocabulary):
     assert moved.complete
 
 
-def test_look_aheads_hold_a_password(byte_level, vocabulary):
+def test_look_aheads_hold_a_password(byte_level):
+    # The lexer's work for a mask grows with the number and the length of the tokens.
+    chance, tokenizer = random.Random(0), deepcopy(byte_level.transformers)
+    tokenizer.add_tokens(["".join(chance.choices("aQ7_é中", k=40)) for _ in range(300)])
+    source = SimpleNamespace(name="long tokens", transformers=tokenizer)
+    vocabulary = Vocabulary(source, len(tokenizer), byte_level.stop_ids({}, {}))
     schema = {"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$"}
     words = {"the sky is B1ue": True, "the sky is blue 1": False, "aB1": False, "aB1" * 22: False}
     for word, fits in words.items():
