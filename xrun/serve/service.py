@@ -1,9 +1,11 @@
 """What every route shares: the model, the queue's limit, and the way from a body to its answers."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -148,10 +150,10 @@ class Service:
         self._hold(exchange, len(request.prompts) * request.n)
         kind = await self.aside(kind_of, request.prompts, request.settings)
         firsts = await self.aside(self._prepare_firsts, exchange, kind=kind)
-        exchange.running += 1
-        await self.aside(self._submit, exchange, firsts.pop(0), kind="text")
+        choices = self._choices(request, firsts)
+        await self._submit_some(exchange, choices, 1, "text")
         if exchange.places > 1:
-            following = asyncio.create_task(self._submit_others(exchange, firsts, kind))
+            following = asyncio.create_task(self._submit_others(exchange, choices, kind))
             http.state.cleanup.callback(following.cancel)
 
     def close(self) -> None:
@@ -170,9 +172,9 @@ class Service:
             return True
         return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
 
-    def _prepare_firsts(self, exchange: Exchange) -> list[Prepared]:
+    def _prepare_firsts(self, exchange: Exchange) -> deque[Prepared]:
         """The first choice of each prompt."""
-        request, firsts = exchange.request, []
+        request, firsts = exchange.request, deque[Prepared]()
         for prompt, settings in list(request.choices())[:: request.n]:
             firsts.append(self.llm.prepare(prompt, settings))
             if (alternatives := settings.prompt_logprobs) is not None:
@@ -181,35 +183,46 @@ class Service:
                 raise too_many_logprobs()
         return firsts
 
-    async def _submit_others(self, exchange: Exchange, firsts: list[Prepared], kind: Kind) -> None:
-        request = exchange.request
+    def _choices(self, request: ChatRequest, firsts: deque[Prepared]) -> Iterator[Prepared]:
+        """Each is prepared when its turn comes. Only a prompt's first choice scores the prompt."""
+        for index, (prompt, settings) in enumerate(request.choices()):
+            if index % request.n:
+                yield self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
+            else:
+                yield firsts.popleft()
+
+    async def _submit_others(
+        self, exchange: Exchange, choices: Iterator[Prepared], kind: Kind
+    ) -> None:
+        left = exchange.places - 1
         try:
-            choices = await self.aside(list, request.choices(), kind="text")
-            for index, choice in enumerate(choices[1:], 1):
-                while exchange.running and not self._has_spare_slots():
+            while left:
+                while exchange.running and self._spare_slots() < 1:
                     exchange.has_ended_one.clear()
                     await exchange.has_ended_one.wait()
-                exchange.running += 1
-                if index % request.n:
-                    prepared = await self.aside(self._prepare_again, *choice, kind=kind)
-                else:
-                    prepared = firsts.pop(0)
-                await self.aside(self._submit, exchange, prepared, kind="text")
+                count = min(max(self._spare_slots(), 1), left)
+                await self._submit_some(exchange, choices, count, kind)
+                left -= count
         except Exception as error:
             exchange.fail(as_http(error))
 
-    def _has_spare_slots(self) -> bool:
+    def _spare_slots(self) -> int:
         """A request's further choices leave the last slot to the next client."""
-        return sum(each.running for each in self.exchanges) + 1 < self.llm.plan.max_num_seqs
+        return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.exchanges)
 
-    def _prepare_again(self, prompt: Prompt, settings: Settings) -> Prepared:
-        """The exchange gives this choice the log-probabilities of its prompt from the first."""
-        return self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
+    async def _submit_some(
+        self, exchange: Exchange, choices: Iterator[Prepared], count: int, kind: Kind
+    ) -> None:
+        """Together, so that they share one prefill step."""
 
-    def _submit(self, exchange: Exchange, prepared: Prepared) -> None:
-        if self.stepper.fault:  # The model would load again.
-            raise self.refusal()
-        exchange.submit(prepared, self.stepper.submit)
+        def prepare_and_submit() -> None:
+            for prepared in list(islice(choices, count)):
+                if self.stepper.fault:  # The model would load again.
+                    raise self.refusal()
+                exchange.submit(prepared, self.stepper.submit)
+
+        exchange.running += count
+        await self.aside(prepare_and_submit, kind=kind)
 
     def _hold(self, exchange: Exchange, places: int) -> None:
         most = self.options.max_open_requests

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -28,6 +27,7 @@ class Repeated(Sequence[Any]):
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._items = items
+        self._parts: list[str] = []
 
     def __len__(self) -> int:
         return len(self._items)
@@ -35,9 +35,10 @@ class Repeated(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self._items[index]
 
-    @cached_property
     def parts(self) -> list[str]:
-        return list(_parts(self._items))
+        if not self._parts:  # Not a cached_property, whose lock all instances share in 3.11.
+            self._parts = list(_parts(self._items))
+        return self._parts
 
 
 def json_pieces(value: object) -> Iterator[str]:
@@ -57,7 +58,7 @@ def json_pieces(value: object) -> Iterator[str]:
 
 def _parts(value: object) -> Iterator[str]:
     if isinstance(value, Repeated):
-        yield from value.parts
+        yield from value.parts()
     elif isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
             yield f"{',' if number else '{'}{_compact(str(key))}:"
