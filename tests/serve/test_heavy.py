@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.serve.served import data_lines, user, wait_for
+from xrun.answer.bounded import HeavyGrammarError
 from xrun.answer.events import TokenLogprobs
 from xrun.answer.logprobs import LogprobTable
 from xrun.serve import exchange, service, wire, workers
@@ -65,6 +66,20 @@ def test_heavy_work_gets_a_fifth_of_the_time_that_others_want(monkeypatch, is_ge
     pool.close()
     assert clock["slept"] == pytest.approx(4 * is_generating, abs=0.05)
     assert max(b - a for a, b in itertools.pairwise(slept)) < 0.02  # in small turns
+
+
+def test_a_job_that_starts_again_loses_no_choice(llama, monkeypatch):
+    calls, prepare = itertools.count(), llama.llm.prepare
+
+    def heavy_twice(*arguments):
+        if next(calls) in (1, 4):  # a prompt's first choice, and a further one
+            raise HeavyGrammarError
+        return prepare(*arguments)
+
+    monkeypatch.setattr(llama.llm, "prepare", heavy_twice, raising=False)
+    found = llama.http.post(TEXT, json={"prompt": PROMPTS, "n": 3, "max_tokens": 1}).json()
+    assert [each["index"] for each in found["choices"]] == list(range(6))
+    assert found["usage"]["prompt_tokens"] == sum(map(len, PROMPTS))
 
 
 def test_many_choices_leave_a_slot_to_the_next_client(llama):

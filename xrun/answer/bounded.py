@@ -5,7 +5,9 @@ more starts again with the full quota, at a low priority and one at a time.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from threading import Lock
@@ -20,6 +22,21 @@ QUICK = Quota(seconds=0.1, mib=32)
 FULL = Quota(seconds=5, mib=256, niceness=5)
 _QUICK_KEPT, _FULL_KEPT = 16, 4  # A compiled grammar keeps its memory for as long as it is kept.
 _full_quota = Lock()
+_quick_only = ContextVar("quick_only", default=False)
+
+
+class HeavyGrammarError(Exception):
+    """Within `quick_only`, a grammar needs the full quota."""
+
+
+@contextmanager
+def quick_only() -> Iterator[None]:
+    """For a thread that must not be kept long. Its caller repeats the job on another."""
+    token = _quick_only.set(True)
+    try:
+        yield
+    finally:
+        _quick_only.reset(token)
 
 
 @dataclass
@@ -69,7 +86,8 @@ class Bounded(Generic[T]):
         try:
             return self._quick(*key)
         except LimitError:
-            pass
+            if _quick_only.get():
+                raise HeavyGrammarError from None
         try:
             return self._full(*key)
         except LimitError as error:

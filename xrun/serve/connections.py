@@ -23,7 +23,8 @@ _READ_BYTES = 2**15  # What one read brings is parsed before any other connectio
 def raise_file_limit(open_requests: int) -> None:
     """The usual limit of 1,024 open files is too low for the default --max-open-requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = open_requests + _SPARE_CONNECTIONS + _OWN_FILES
+    # A request has its connection, and under a grammar also a socket to a child process.
+    wanted = 2 * open_requests + _SPARE_CONNECTIONS + _OWN_FILES
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
 
 

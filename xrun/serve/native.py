@@ -76,9 +76,8 @@ async def _look(
 async def _answer(service: Service, http: Request) -> Response:
     exchange = service.reserve(http)
     prompt, settings = await service.aside(_read, service, await service.read_json(http))
-    if not service.llm.plan.vision and (
-        settings.images or await service.aside(needs_vision, prompt)
-    ):
+    shows_images = await service.aside(needs_vision, prompt)
+    if (settings.images or shows_images) and not service.llm.plan.vision:
         raise UsageError("This server has not loaded a vision tower. Send only text.")
     request = ChatRequest(
         prompts=[prompt], settings=settings, n=1, continues=False, echo=False, ignored=[]

@@ -1,11 +1,9 @@
 """What every route shares: the model, the queue's limit, and the way from a body to its answers."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,6 +39,7 @@ if TYPE_CHECKING:
     from xrun.api import LLM
 
 T = TypeVar("T")
+Prepare = Callable[[int], Prepared]  # for the index of a choice
 
 
 class Service:
@@ -88,6 +87,8 @@ class Service:
             load.values = await self.aside(count_values, data)
             await budget.hold(load.values, http.state.cleanup)
         body = await self.aside(self._read_json, data)
+        if not load.size and b"schema" in data:  # Checking one waits for a child process.
+            load.kind = "grammar"
         if self.defaults.fetch_images and await self.aside(may_name_images, body):
             load.kind = "download"
         return body
@@ -149,11 +150,10 @@ class Service:
         exchange.request = request
         self._hold(exchange, len(request.prompts) * request.n)
         kind = await self.aside(kind_of, request.prompts, request.settings)
-        firsts = await self.aside(self._prepare_firsts, exchange, kind=kind)
-        choices = self._choices(request, firsts)
-        await self._submit_some(exchange, choices, 1, "text")
+        prepare = await self.aside(self._prepare, exchange, kind=kind)
+        await self._submit_some(exchange, prepare, range(1), "text")
         if exchange.places > 1:
-            following = asyncio.create_task(self._submit_others(exchange, choices, kind))
+            following = asyncio.create_task(self._submit_others(exchange, prepare, kind))
             http.state.cleanup.callback(following.cancel)
 
     def close(self) -> None:
@@ -172,37 +172,36 @@ class Service:
             return True
         return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
 
-    def _prepare_firsts(self, exchange: Exchange) -> deque[Prepared]:
-        """The first choice of each prompt."""
-        request, firsts = exchange.request, deque[Prepared]()
-        for prompt, settings in list(request.choices())[:: request.n]:
+    def _prepare(self, exchange: Exchange) -> Prepare:
+        """Each prompt's first choice now, and the others when their turn comes."""
+        choices, n = list(exchange.request.choices()), exchange.request.n
+        firsts, logprobs = [], 0
+        for prompt, settings in choices[::n]:
             firsts.append(self.llm.prepare(prompt, settings))
-            if (alternatives := settings.prompt_logprobs) is not None:
-                exchange.logprobs += len(firsts[-1].request.prompt) * (1 + alternatives)
-            if exchange.logprobs > MOST_LOGPROBS:
+            if settings.prompt_logprobs is not None:
+                logprobs += len(firsts[-1].request.prompt) * (1 + settings.prompt_logprobs)
+            if logprobs > MOST_LOGPROBS:
                 raise too_many_logprobs()
-        return firsts
+        exchange.logprobs = logprobs
 
-    def _choices(self, request: ChatRequest, firsts: deque[Prepared]) -> Iterator[Prepared]:
-        """Each is prepared when its turn comes. Only a prompt's first choice scores the prompt."""
-        for index, (prompt, settings) in enumerate(request.choices()):
-            if index % request.n:
-                yield self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
-            else:
-                yield firsts.popleft()
+        def prepare(index: int) -> Prepared:
+            if index % n == 0:
+                return firsts[index // n]
+            prompt, settings = choices[index]  # The first choice has scored the prompt.
+            return self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
 
-    async def _submit_others(
-        self, exchange: Exchange, choices: Iterator[Prepared], kind: Kind
-    ) -> None:
-        left = exchange.places - 1
+        return prepare
+
+    async def _submit_others(self, exchange: Exchange, prepare: Prepare, kind: Kind) -> None:
+        left = range(1, exchange.places)
         try:
             while left:
                 while exchange.running and self._spare_slots() < 1:
                     exchange.has_ended_one.clear()
                     await exchange.has_ended_one.wait()
-                count = min(max(self._spare_slots(), 1), left)
-                await self._submit_some(exchange, choices, count, kind)
-                left -= count
+                count = max(self._spare_slots(), 1)
+                await self._submit_some(exchange, prepare, left[:count], kind)
+                left = left[count:]
         except Exception as error:
             exchange.fail(as_http(error))
 
@@ -211,17 +210,17 @@ class Service:
         return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.exchanges)
 
     async def _submit_some(
-        self, exchange: Exchange, choices: Iterator[Prepared], count: int, kind: Kind
+        self, exchange: Exchange, prepare: Prepare, indices: range, kind: Kind
     ) -> None:
         """Together, so that they share one prefill step."""
 
         def prepare_and_submit() -> None:
-            for prepared in list(islice(choices, count)):
+            for prepared in list(map(prepare, indices)):
                 if self.stepper.fault:  # The model would load again.
                     raise self.refusal()
                 exchange.submit(prepared, self.stepper.submit)
 
-        exchange.running += count
+        exchange.running += len(indices)
         await self.aside(prepare_and_submit, kind=kind)
 
     def _hold(self, exchange: Exchange, places: int) -> None:

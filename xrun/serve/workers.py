@@ -16,6 +16,8 @@ from threading import Lock
 from time import monotonic, sleep, thread_time
 from typing import Literal, TypeVar
 
+from xrun.answer.bounded import HeavyGrammarError, quick_only
+
 T = TypeVar("T")
 # What a job may spend long on, even for a small body.
 Kind = Literal["text", "grammar", "pixels", "download"]
@@ -67,13 +69,22 @@ class Workers:
         return _LOAD.get()
 
     async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
-        """A job waits only behind those of its own kind, size class and weight."""
+        """A job waits only behind those of its own kind, size class and weight.
+
+        One that meets a heavy grammar starts again, so it must change nothing before that.
+        """
         load = self.load
         lane = kind or load.kind, load.size, load.is_heavy
+        try:
+            return await self._run_in(lane, quick_only()(job))
+        except HeavyGrammarError:  # Even a small schema can keep a thread waiting for seconds.
+            return await self._run_in(("grammar", load.size, True), job)
+
+    async def _run_in(self, lane: tuple[Kind, int, bool], job: Callable[[], T]) -> T:
         if lane not in self._pools:
             self._pools[lane] = ThreadPoolExecutor(_THREADS[lane[0]], "xrun-prepare")
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._pools[lane], self._paced, job, load)
+        return await loop.run_in_executor(self._pools[lane], self._paced, job, self.load)
 
     def close(self) -> None:
         for pool in self._pools.values():
