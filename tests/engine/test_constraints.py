@@ -19,6 +19,9 @@ class NoSevenths:
     def allowed(position):
         return (np.arange(VOCAB_SIZE) % 7 != position % 7) | (position % 3 == 0)
 
+    def is_ready(self):
+        return True
+
     def masks(self, drafts):
         masks = []
         for position, draft in enumerate([*drafts, None], self.count):
@@ -31,6 +34,27 @@ class NoSevenths:
 
     def advance(self, tokens):
         self.count += len(tokens)
+
+
+class Slow(NoSevenths):
+    """Its masks are ready at one asking in four."""
+
+    asked = 0
+
+    def is_ready(self):
+        self.asked += 1
+        return self.asked % 4 == 0
+
+
+@pytest.mark.parametrize("mtp", [0, 3])
+def test_an_answer_whose_mask_is_late_sits_out_and_is_the_same(trained, mtp):
+    engine, prompt = start(trained.folder, backend="torch", mtp=mtp), trained.passage[:20]
+    slow, usual = (engine.add(request(prompt, 16, constraint=x())) for x in (Slow, NoSevenths))
+    updates = finish(engine)
+    assert tokens_of(updates[slow]) == tokens_of(updates[usual])
+    again = engine.add(request(prompt, 16, constraint=(late := Slow())))
+    assert tokens_of(finish(engine)[again]) == tokens_of(updates[usual])
+    assert late.asked >= 16  # Four steps at least, each after three that it sat out.
 
 
 @pytest.mark.parametrize(

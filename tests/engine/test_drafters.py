@@ -45,6 +45,9 @@ class NoMultiplesOfSeven:
         self.count = 0
         self.mask = np.packbits(np.arange(544) % 7 > 0, bitorder="little").view(np.int32)
 
+    def is_ready(self):
+        return True
+
     def masks(self, drafts):
         masks = [None if (self.count + at) % 2 else self.mask for at in range(len(drafts) + 1)]
         banned = (at for at, x in enumerate(drafts) if masks[at] is not None and x % 7 == 0)

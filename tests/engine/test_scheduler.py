@@ -213,6 +213,9 @@ def test_a_constraint_that_raises_ends_only_its_request(method):
     class Faulty:
         masks, advance = (lambda self, drafts: [None]), (lambda self, tokens: None)
 
+        def is_ready(self):
+            return True
+
     setattr(Faulty, method, lambda self, given: 1 / 0)
     traffic = Traffic()
     bad, good = traffic.add([1, 2], 5, constraint=Faulty()), traffic.add([2, 1], 5)

@@ -47,6 +47,9 @@ class Script:
     def __init__(self, tokens, vocabulary):
         self._tokens, self._words = list(tokens), -(-vocabulary // 32)
 
+    def is_ready(self):
+        return True
+
     def masks(self, drafts):
         masks = []
         for token, draft in zip(self._tokens, [*drafts, None], strict=False):

@@ -18,6 +18,9 @@ Finish = Literal["stop", "length", "context", "error"]
 class Constraint(Protocol):
     """Limits which tokens an answer may have. It has state, so it serves one request."""
 
+    def is_ready(self) -> bool:
+        """False while a slow mask is being computed. The answer then sits out a step."""
+
     def masks(self, drafts: Sequence[int]) -> "list[NDArray[np.int32] | None]":
         """A mask for the next token, and one after each draft for as long as they are allowed.
 

@@ -298,7 +298,12 @@ class Scheduler:
         return sequence
 
     def _masks(self, sequence: Sequence) -> list[object] | None:
+        """None if the sequence has failed, or sits out this step until its mask is ready."""
+        constraint = sequence.request.constraint
         try:
+            if constraint and not sequence.reading and not constraint.is_ready():
+                sequence.drafts = []
+                return None
             return sequence.masks()
         except Exception as error:
             self._fail(sequence, error)
