@@ -262,7 +262,7 @@ class Interactive:
         self._check(settings)
         before = self.conversation.settings.template_variables
         for variable, value in settings.template_variables.items():
-            names = (variable, "enable_thinking") if value == "none" else (variable,)
+            names = (variable, "enable_thinking") if value in ("none", "off") else (variable,)
             read = any(name in self.llm.info.template for name in names)
             if value != before.get(variable) and not read:
                 self.terminal.warn(f"No effect: this chat template does not read {variable}.")
