@@ -8,6 +8,7 @@ from tests.checkpoint.fake_hub import MODEL
 from tests.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.prompt.tokenizer import Tokenizer
+from xrun.quantize.staging import link_source
 
 TEMPLATE = "Compat: {{ messages[0].content }}"
 REMOTE = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
@@ -45,3 +46,18 @@ def test_a_cache_that_lacks_the_folder_is_completed(hub):
     for path in (open_checkpoint(MODEL).folder / compat.name).iterdir():
         path.unlink()
     assert prompt() == "Compat: Hi"
+
+
+def test_auto_round_is_given_the_plain_tokenizer(tmp_path):
+    from transformers import AutoTokenizer
+
+    (compat := tmp_path / "source/tokenizer-compat").mkdir(parents=True)
+    write_tokenizer(compat)
+    (compat / "chat_template.jinja").write_text(TEMPLATE)
+    (compat.parent / "tokenizer_config.json").write_text(json.dumps(REMOTE))
+    link_source(compat.parent, tmp_path / "view")
+    seen, plain = (AutoTokenizer.from_pretrained(x) for x in (tmp_path / "view", compat))
+    assert (seen.encode("Hello there"), seen.chat_template) == (
+        plain.encode("Hello there"),
+        TEMPLATE,
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from xrun.checkpoint.layout import SMALL_FILES
+from xrun.checkpoint.layout import COMPAT_FOLDER, SMALL_FILES
 from xrun.errors import ModelError, RunError, UsageError
 
 # Each makes transformers import something that the checkpoint names.
@@ -45,7 +45,8 @@ def link_source(source: Path, view: Path) -> None:
     for path in source.glob("*.safetensors"):
         (view / path.name).symlink_to(path)
     for path in (path for pattern in _COMPANIONS for path in source.glob(pattern)):
-        copy = view / path.relative_to(source)
+        # auto-round reads the top folder, so a plain tokenizer takes the place of remote code's.
+        copy = view / str(path.relative_to(source)).removeprefix(f"{COMPAT_FOLDER}/")
         copy.parent.mkdir(exist_ok=True)
         if path.name.endswith("config.json"):
             copy.write_text(json.dumps(_read_without_code(path), indent=2))
