@@ -64,7 +64,7 @@ def test_heavy_work_gets_a_fifth_of_the_time_that_others_want(monkeypatch, is_ge
 
     asyncio.run(request())
     pool.close()
-    assert clock["slept"] == pytest.approx(4 * is_generating, abs=0.05)
+    assert slept[-1] == pytest.approx(4 * is_generating, abs=0.05)
     assert max(b - a for a, b in itertools.pairwise(slept)) < 0.02  # in small turns
 
 
