@@ -340,3 +340,21 @@ def test_the_scheduler_needs_neither_torch_nor_numpy():
         "import sys, xrun.engine.scheduler; sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("beside_an_answer", [False, True])
+def test_a_prompt_that_is_scored_gets_a_fifth_of_the_time_beside_an_answer(beside_an_answer):
+    """A step takes 1 ms, and 1 ms more for each row of a prompt."""
+    traffic = Traffic(context=512, pages=256, chunk=128)
+    scheduler, scoring_ms, total_ms, chunks = traffic.scheduler, 0, 0, []
+    if beside_an_answer:
+        traffic.add([1], 500)
+        traffic.step()
+    scored = traffic.add([2, 3] * 64, 1, prompt_logprobs=0)
+    while scored in scheduler.waiting or scored in scheduler.running:
+        batch = scheduler.next_batch()
+        rows = sum(len(span.tokens) for span in batch.chunks)
+        scheduler.commit(batch, *traffic.device.run(batch), seconds=(1 + rows) / 1000)
+        scoring_ms, total_ms, chunks = scoring_ms + rows, total_ms + 1 + rows, [*chunks, rows]
+    assert max(chunks) == (16 if beside_an_answer else 128)
+    assert scoring_ms / total_ms == pytest.approx(0.22 if beside_an_answer else 1, abs=0.02)

@@ -69,11 +69,12 @@ def test_a_prompt_is_scored_once_though_it_is_cached_or_requeued(trained):
         trained.folder,
         text,
     )
-    # The first grows into a third page while the second is being read.
-    engine.add(request(prompt(30), 20))
+    # The first grows into a third page while the second is being read. It is scored too, since
+    # the second would otherwise give way to it for a time that depends on the machine.
+    engine.add(request(prompt(30), 20, prompt_logprobs=1))
     scored, requeued, found = engine.add(request(text, 1, prompt_logprobs=1)), False, []
     while engine.busy:
-        found += prompt_logprobs(engine.step())
+        found += prompt_logprobs(x for x in engine.step() if x.request_id == scored)
         requeued |= bool(found) and scored in engine.scheduler.waiting
     assert requeued
     assert_scored(found, trained.folder, text)

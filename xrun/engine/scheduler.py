@@ -10,6 +10,7 @@ from xrun.engine.batch import Assign, Batch, Command, CopyPage, RestorePages, Sn
 from xrun.engine.pages import PageAllocator
 from xrun.engine.prefixes import Match, PrefixCache
 from xrun.engine.request import Finish, Update, failure
+from xrun.engine.scoring_share import ScoringShare
 from xrun.engine.sequence import Sequence
 from xrun.engine.snapshots import Saved, Snapshots, Worth
 from xrun.engine.speculator import Speculator
@@ -59,6 +60,7 @@ class Scheduler:
         self.updates: list[Update] = []  # for the caller to take
         self._free_slots = list(reversed(range(limits.slots)))
         self._cancelled: set[int] = set()
+        self._scoring_share = ScoringShare()
 
     @property
     def pending(self) -> int:
@@ -89,10 +91,15 @@ class Scheduler:
             while short := self._admit(reading, most):
                 unread.insert(0, short)
                 most -= len(short.tokens) - short.length
+        others_run = not all(map(_scores_prompt, self.running.values()))
+        scored_rows = self._scoring_share.most_rows(others_run)
         while budget and (reader := unread.pop(0) if unread else self._admit(reading)):
-            if span := self._read(reader, budget):
+            rows = int(min(budget, scored_rows)) if _scores_prompt(reader) else budget
+            span = self._read(reader, rows) if rows else None
+            if span:
                 chunks.append(span)
                 budget, scoring = budget - len(span.tokens), reader.request.scoring
+                scored_rows -= len(span.tokens) if _scores_prompt(reader) else 0
         if not (decoding or chunks):
             return None
         commands, self._commands[:] = self._commands.copy(), []
@@ -111,6 +118,11 @@ class Scheduler:
         seconds: float = 0.0,
     ) -> None:
         """Take each span's samples, and what a network drafted after them."""
+        self._scoring_share.note_step(
+            seconds,
+            scored=any(span.explained for span in batch.chunks),
+            served_others=not all(map(_scores_prompt, self.running.values())),
+        )
         for span, own, proposed in zip(
             (*batch.decoding, *batch.chunks), samples, drafts, strict=True
         ):
@@ -352,3 +364,7 @@ class Scheduler:
 
     def _caches(self, sequence: Sequence) -> bool:
         return self.limits.prefix_caching and sequence.request.reuse
+
+
+def _scores_prompt(sequence: Sequence) -> bool:
+    return sequence.request.prompt_logprobs is not None
