@@ -75,6 +75,8 @@ class TagSplitter(Splitter):
         self._space: list[str] = []  # before the answer, where a tag may yet follow
         self._skips_breaks = False
         self._ending, self._in_code = "", False  # of the answer: its last character but spaces
+        self._after_word = False  # The answer ends with a word and a space.
+        self._in_string = False  # Its last line has opened a double quote.
         self._doubtful: list[int] | None = None  # tokens that may be reasoning
         self._looks_thought = False  # They start as reasoning does.
         if tags and tags.opened:
@@ -126,14 +128,19 @@ class TagSplitter(Splitter):
             return []
         text = self._tokenizer.spell(tokens)
         if tokens[0] == tags.opening:
-            # A tag that is only spoken of has a space or punctuation after it.
             first = text.removeprefix(self._tokenizer.spell(tokens[:1]))[:1]
-            self._looks_thought = first.isalnum() or first in _THOUGHT_STARTS
+            self._looks_thought = self._starts_thought(first)
         elif text.startswith(tags.label):
             self._looks_thought = True
         elif tags.label.startswith(text) and len(tokens) < len(tags.label):
             return []
         return [] if self._looks_thought else self._settle(is_reasoning=False)
+
+    def _starts_thought(self, first: str) -> bool:
+        """Whether a late tag with this character after it opens reasoning, or is only spoken of."""
+        if self._after_word or self._in_string:  # as in: Write <think>your steps</think> first.
+            return first == "\n"
+        return first.isalnum() or first in _THOUGHT_STARTS
 
     def _is_empty(self, tags: Tags, tokens: list[int]) -> bool:
         """Whether these tokens and a closing tag are reasoning with nothing in it."""
@@ -181,6 +188,10 @@ class TagSplitter(Splitter):
             text = text.lstrip("\n")
             self._skips_breaks = not text
         self._ending = text.rstrip(" ")[-1:] or self._ending
+        if text:
+            self._after_word = self._ending.isalnum() and text.endswith(" ")
+        _, line_break, line = text.rpartition("\n")
+        self._in_string = (self._in_string and not line_break) ^ (line.count('"') % 2 == 1)
         self._in_code ^= text.count("`") % 2 == 1
         self._has_answered = self._has_answered or bool(text.strip())
         return self._say(self._watch(text))
