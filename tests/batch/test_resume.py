@@ -86,6 +86,7 @@ def test_a_copy_of_the_model_and_another_encoding_are_the_same_job(xrun, whole, 
 def test_another_job_is_refused_and_the_file_is_left_alone(batch, whole, tiny):
     OUT.write_bytes(left := whole[:-100])
     edited = {"custom_id": "r0", "prompt": "Other"}
+    (template := OUT.with_name("other.jinja")).write_text("{{ messages[-1].content }}")
     for rows, arguments, model, words in [
         ([edited, *ROWS[1:]], [], None, "Line 1 differs"),
         (ROWS[:2], [], None, "rows are missing"),
@@ -94,6 +95,7 @@ def test_another_job_is_refused_and_the_file_is_left_alone(batch, whole, tiny):
         (ROWS, ["--shard", "1/2"], None, "another --shard"),
         (ROWS, ["--quantization", "int8"], None, "another model"),
         (ROWS, ["--head-dtype", "int8"], None, "another model"),
+        (ROWS, ["--chat-template", template], None, "chat template"),
         (ROWS, [], tiny("llama", seed=1), "another model's weights"),
     ]:
         code, _, err = batch(rows, *JOB, "--resume", *arguments, model=model)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 VERSION = 1  # Digests are stored, so a change to one needs a new version.
 # What every line of one output shares, and what it means if that differs.
 _DIFFERENCES = {
-    "model": "another model or quantization, or other image options such as --xdrope-layout",
+    "model": "another model, chat template or quantization, or other image options such as "
+    "--xdrope-layout",
     "weights": "another model's weights",
     "settings": "other generation options, typed or saved, or another --prompt or --template",
     "input": "an input that has changed since",
