@@ -11,7 +11,7 @@ from xrun.answer.schema_rewriting import rewrite
 from xrun.errors import UsageError
 from xrun.io.sandbox import Quota
 
-# Compiling takes time with the square of an object's optional properties.
+# Compiling takes time with the square of an object's properties.
 MAX_PROPERTIES = 5000
 _LONGEST_GRAMMAR = 2**24  # characters. Its text is kept in the main process.
 # Models are trained to leave a blank line after their reasoning, so there they may.
@@ -113,8 +113,7 @@ def check_enforceable(text: str) -> str:
         return value
 
     json.loads(_rewritten(text), object_hook=note)
-    named = (each.get("properties") for each in objects)
-    if (count := sum(len(each) for each in named if isinstance(each, dict))) > MAX_PROPERTIES:
+    if (count := _count_properties(objects)) > MAX_PROPERTIES:
         raise UsageError(
             f"The schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}.\n"
             "Split it, or describe keys of one kind with additionalProperties."
@@ -126,6 +125,18 @@ def check_enforceable(text: str) -> str:
     if any(map(_counts_free_keys, objects)):
         raise refusal("minProperties is above the count of required keys, and a key could repeat")
     return rule
+
+
+def _count_properties(objects: list[dict[str, Any]]) -> int:
+    """llguidance makes a property of a name that is only in `required`, at the same cost."""
+    listed: list[str] = []
+    required: set[str] = set()
+    for each in objects:
+        if isinstance(each.get("properties"), dict):
+            listed += each["properties"]
+        if isinstance(each.get("required"), list):
+            required.update(name for name in each["required"] if isinstance(name, str))
+    return len(listed) + len(required.difference(listed))
 
 
 def within_size(grammar: str) -> str:
