@@ -58,7 +58,6 @@ def says(constraint, tokens):
 RUNAWAYS = {
     "references": chain(9000, lambda link: link, {"type": "null"}),
     "patterns": {"properties": {"a": {"allOf": [{"pattern": f"b{n}"} for n in range(45)]}}},
-    "required": {"type": "object", "required": [f"name{n}" for n in range(30_000)]},
     "rewriting": {  # xrun's own rewriting tries each way to name a key.
         "$defs": {"key": {"anyOf": [{"$ref": "#/$defs/key"}] * 20_000}},
         "propertyNames": {"$ref": "#/$defs/key"},
@@ -93,6 +92,14 @@ def test_so_is_a_runaway_tool(vocabulary, form, schema):
     tools = [{"function": {"name": "f", "parameters": schema}}]
     with pytest.raises(UsageError, match="which is the limit"):
         CallGrammar(vocabulary, FORMS[form], tools, required=True, several=True)
+
+
+def test_required_names_count_as_properties_once(monkeypatch):
+    monkeypatch.setattr(bounded, "FULL", TIGHT._replace(seconds=5))
+    names = [f"name{n}" for n in range(20_000)]
+    schema = {"type": "object", "properties": dict.fromkeys(names[:10], True), "required": names}
+    with pytest.raises(UsageError, match="has 20,000 properties, and the limit is 5,000"):
+        check_schema(schema)
 
 
 def test_an_ordinary_schema_does_not_wait_for_a_heavy_one(vocabulary):
@@ -157,6 +164,7 @@ def test_sandboxes_that_were_killed_are_made_again(byte_level, vocabulary):
     assert not says(running, plain(byte_level, '{"where": ""'))
     running.advance(list(vocabulary.stop_ids))
     assert "has ended" in running.error
+    assert not running.passed_limit
     check_schema({"const": "after the kill"})
     assert says(SchemaConstraint(vocabulary, FAULT, None), plain(byte_level, '{"where": ""'))
 

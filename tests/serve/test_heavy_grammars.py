@@ -1,12 +1,18 @@
-"""Schemas that are slow to compile hold none of the threads that other requests need."""
+"""A heavy schema holds no thread that other requests need, and passing a limit is a 400."""
 
 import asyncio
 from functools import partial
 
-from xrun.answer import bounded
+import pytest
+
+from tests.answer.test_bounds import LATE, TIGHT
+from tests.serve.served import data_lines, user
+from xrun.answer import bounded, matcher
 from xrun.answer.schema import check_schema
 from xrun.errors import UsageError
+from xrun.serve.client import at_url
 from xrun.serve.workers import Workers
+from xrun.settings import Settings
 
 LINKS = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(9000)}
 CHAIN = {"$defs": LINKS | {"9000": {"type": "null"}}, "$ref": "#/$defs/0"}
@@ -27,3 +33,40 @@ def test_an_ordinary_schema_passes_any_number_of_heavy_ones():
 
     assert [type(error) for error in asyncio.run(main())] == [UsageError] * 8
     workers.close()
+
+
+def test_a_check_for_xrun_chat_leaves_the_light_threads_too(llama, monkeypatch):
+    may_wait = []
+
+    def work(quota):
+        may_wait.append(not bounded._quick_only.get())
+
+    monkeypatch.setattr(llama.llm, "count", lambda *_: bounded.Bounded(work)() or 1)
+    assert at_url(llama.url, "").count(user("Hi"), Settings()) == 1
+    assert may_wait == [False]
+
+
+@pytest.fixture
+def runaway(monkeypatch):
+    """A schema that compiles, and whose masks pass their limit within the answer."""
+    monkeypatch.setattr(matcher, "_FULL_MASK", TIGHT)
+    return LATE | {"minItems": 2}
+
+
+def test_a_limit_in_mid_answer_is_a_400(llama, runaway):
+    reply = llama.chat(guided_json=runaway)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"]) == (400, "limit_exceeded")
+    assert "finding the next tokens takes over" in error["message"]
+    body = {"input": "Hi", "guided_json": runaway, "stream": True}
+    *_, error, failed = data_lines(llama.http.post("/v1/responses", json=body).text)
+    assert error["error"]["type"] == "invalid_request_error"
+    assert failed["response"]["error"]["code"] == "invalid_prompt"
+
+
+def test_xrun_chat_gets_the_record_of_such_an_answer(llama, runaway):
+    model = at_url(llama.url, "")
+    stream = model.start(model.prepare(user("Hi"), Settings(schema=runaway)))
+    completion = stream.wait()
+    stream.close()
+    assert "finding the next tokens takes over" in completion.error

@@ -55,6 +55,7 @@ class AnswerConstraint:
                 "could never end.\nSet eos_token_id in its generation_config.json."
             )
         self.error: str | None = None  # Set when the grammar gave up, which ends the answer.
+        self.passed_limit = False  # That error is a limit which the grammar has passed.
         self._vocabulary, self._tags, self._budget = vocabulary, tags, budget
         self._stopped, self._may_call = False, may_call
         grammars = [each for each in (grammar, alternative) if each]
@@ -110,6 +111,7 @@ class AnswerConstraint:
                 matcher.close()
             elif matcher.error:
                 self._give_up(matcher.error)
+                self.passed_limit = not matcher.is_lost
             elif not (self._stopped or self.error):
                 matcher.prefetch()
 

@@ -32,6 +32,7 @@ class Matcher:
 
     def __init__(self, compiled: Compiled) -> None:
         self.error: str | None = None  # It stays, even if the token at fault is taken back.
+        self.is_lost = False  # The error is a failure of its sandbox, and not of its grammar.
         self._compiled, self._quota = compiled, _QUICK_MASK
         self._tokens: list[int] = []
         self._state: State | None = None  # after those tokens
@@ -111,7 +112,7 @@ class Matcher:
             self._quota = _FULL_MASK
             self.close()
         except XrunError as error:
-            self.error = str(error).splitlines()[0].rstrip(".")
+            self.error, self.is_lost = str(error).splitlines()[0].rstrip("."), True
             self.close()
         except BaseException:  # such as Ctrl-C, which may leave half a reply unread
             self.close()

@@ -67,7 +67,9 @@ class ResponsesReply:
     def fail(self, error: Object) -> Events:
         """OpenAI's packages raise for the first event's `error`, and Codex reads the second."""
         yield {**error, "type": "error", "error": error, "sequence_number": next(self._numbers)}
-        code = OVERFLOW if error["code"] == OVERFLOW else "server_error"
+        # The response takes only a few codes, and clients retry a server_error.
+        codes = {OVERFLOW: OVERFLOW, "limit_exceeded": "invalid_prompt"}
+        code = codes.get(error["code"], "server_error")
         yield self._finish("failed", error={"code": code, "message": error["message"]})
 
     def _write(self, kind: str, text: str) -> Events:

@@ -12,6 +12,7 @@ from typing import Any
 
 from xrun.answer.answer import Prepared
 from xrun.answer.completion import Completion
+from xrun.answer.constraint import AnswerConstraint
 from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
 from xrun.openai.request import ChatRequest
 from xrun.serve.errors import HttpError
@@ -36,6 +37,7 @@ class Exchange:
         self.running = 0  # choices that the engine has, or is about to get
         self.has_ended_one = asyncio.Event()
         self.logprobs = 0  # that it holds, alternatives included
+        self._constraints: list[AnswerConstraint | None] = []  # of each choice
         self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
         self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
         self._loop = asyncio.get_running_loop()
@@ -52,6 +54,7 @@ class Exchange:
         if not self.reuses:
             prepared = replace(prepared, request=replace(prepared.request, reuse=False))
         self.prompt_tokens.append(len(prepared.request.prompt))
+        self._constraints.append(prepared.constraint)
         cancel = submit(prepared, partial(self._take, len(self.prompt_tokens) - 1))
         with self._lock:
             self._cancels.append(cancel)
@@ -84,7 +87,7 @@ class Exchange:
             if isinstance(event, End):
                 self.ended[index] = event.completion
                 if error := event.completion.error:
-                    raise HttpError(503 if event.cause else 500, error, "generation_failed")
+                    raise self._failure(index, error, event.cause)
             yield index, event
             due = monotonic() + KEEP_ALIVE_S
 
@@ -92,6 +95,12 @@ class Exchange:
         async for _ in self.events():
             pass
         return [self.ended[index] for index in sorted(self.ended)]
+
+    def _failure(self, index: int, error: str, cause: BaseException | None) -> HttpError:
+        constraint = self._constraints[index]
+        if constraint and constraint.passed_limit and error == constraint.error:
+            return HttpError(400, error, "limit_exceeded")
+        return HttpError(503 if cause else 500, error, "generation_failed")
 
     async def _next(self, due: float) -> tuple[int, Event | HttpError | None]:
         if not self._events.empty():  # Or a backlog would be written with no turn for others.

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import copy_context
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -29,6 +29,7 @@ from xrun.serve.service import Service, kind_of
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings
 
+T = TypeVar("T")
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
 _FOR_TURNS = ("system", "think", "reasoning_effort", "thinking_budget", "chat_template_kwargs")
@@ -65,12 +66,17 @@ async def _look(
     service: Service, http: Request, count: Callable[[Prompt, Settings], int]
 ) -> Response:
     body = await service.read_json(http)
+    (prompt, settings), early = await service.aside(_with_warnings, _read, service, body)
+    kind = await service.aside(kind_of, [prompt], settings)
+    tokens, late = await service.aside(_with_warnings, count, prompt, settings, kind=kind)
+    return json_response({"tokens": tokens, "warnings": early + late})
+
+
+def _with_warnings(work: Callable[..., T], *arguments: Any) -> tuple[T, list[str]]:
+    """The context is the worker's own, which says whether it may wait for a heavy grammar."""
     context, warnings = copy_context(), list[str]()
     context.run(PROMPT_WARNINGS.set, warnings)
-    prompt, settings = await service.aside(context.run, _read, service, body)
-    kind = await service.aside(kind_of, [prompt], settings)
-    tokens = await service.aside(context.run, count, prompt, settings, kind=kind)
-    return json_response({"tokens": tokens, "warnings": warnings})
+    return context.run(work, *arguments), warnings
 
 
 async def _answer(service: Service, http: Request) -> Response:
@@ -95,8 +101,10 @@ async def _events(service: Service, exchange: Exchange) -> AsyncIterator[str]:
             else:
                 yield _written(event)
     except HttpError as error:
-        if error.status == 500:  # The answer's own fault, which its record reports.
+        if exchange.ended and error.status != 503:  # Its own fault, which its record reports.
             yield _written(End(exchange.ended[0], None))
+        elif error.status == 400:
+            yield sse(write_error(UsageError(str(error), code=error.code)))
         elif error.code == "shutting_down":
             yield sse(write_error(RunError("The model was stopped during this answer. Ask again.")))
         else:
