@@ -389,3 +389,8 @@ def test_faults_on_the_hub(hub, parts):
 
 def test_a_quant_of_a_repository_without_gguf(hub):
     assert_refused(f"{MODEL}:Q4_K_M", "has no GGUF file")
+
+
+def test_a_model_with_mtp_in_its_name_can_be_named_beside_another():
+    files = ["qwen3.5-4b-mtp-q4_k_m.gguf", "qwen3.5-4b-q8_0.gguf"]
+    assert choose_file("a/b", files, "Q4_K_M") == choose_file("a/b", files, files[0]) == files[0]

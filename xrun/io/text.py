@@ -141,7 +141,7 @@ def read_bytes(path: Path, name: str, count: int) -> bytes:
 def binary_error(name: str, place: str = "") -> UsageError:
     return UsageError(
         f"{name} holds binary data, not text, or is UTF-16 with no byte order mark{place}. "
-        "Convert it to UTF-8 text first."
+        "Convert it to UTF-8 text first, or give UTF-16 input --encoding utf-16."
     )
 
 

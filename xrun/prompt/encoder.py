@@ -58,6 +58,11 @@ def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
             f"The suppress_tokens of {checkpoint.name} are not a list of token ids.\n"
             "Mend them in its generation_config.json."
         )
+    if len(listed) > MOST_BIASES // 2:  # The rest are for stop tokens and --logit-bias.
+        raise ModelError(
+            f"{checkpoint.name} has {len(listed):,} suppress_tokens, and xrun can ban "
+            f"{MOST_BIASES // 2}.\nShorten the list in its generation_config.json."
+        )
     return {token for token in listed if 0 <= token < vocab_size}
 
 

@@ -53,6 +53,11 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
     if not models:
         return ggufs[0]  # Opening it says what it is.
     found = _matching(models, quant.lower(), exact) if quant else list(models)
+    if quant and not found:  # NAME-mtp-Q4_K_M may be a whole model too, and its header will say.
+        others = {_stem(x): x for x in ggufs if "-mtp-" in PurePosixPath(x).name}
+        named = _matching(others, quant.lower(), exact)
+        if len(named) == 1:
+            return others[named[0]]
     if len(found) == 1:
         return models[found[0]]
     choices = [_choice(stem, models) for stem in found or models]
