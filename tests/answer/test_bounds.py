@@ -158,7 +158,7 @@ def test_look_aheads_hold_a_password(byte_level):
 
 def test_sandboxes_that_were_killed_are_made_again(byte_level, vocabulary):
     running = SchemaConstraint(vocabulary, FAULT, None)
-    killed = bounded.root(), vocabulary._guide().sandbox, running._direct[0]._compiled.sandbox
+    killed = bounded.root(), vocabulary._guide().sandbox, running._direct[0].compiled.sandbox
     os.killpg(bounded.root().fork().call(None, os.getpgrp), signal.SIGKILL)
     assert all(sandbox._is_readable(60) for sandbox in killed)
     assert not says(running, plain(byte_level, '{"where": ""'))

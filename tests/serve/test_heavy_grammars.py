@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.answer.test_bounds import LATE, TIGHT
-from tests.serve.served import data_lines, user
+from tests.serve.served import data_lines, user, wait_for
 from xrun.answer import bounded, matcher
 from xrun.answer.schema import check_schema
 from xrun.errors import UsageError
@@ -70,3 +70,19 @@ def test_xrun_chat_gets_the_record_of_such_an_answer(llama, runaway):
     completion = stream.wait()
     stream.close()
     assert "finding the next tokens takes over" in completion.error
+
+
+def test_large_grammars_of_open_requests_share_a_budget(serve, tiny, monkeypatch):
+    def large(count):
+        return {"type": "string", "pattern": f"^(a{{1000}}){{{count}}}$"}
+
+    def status(schema):
+        return served.chat(guided_json=schema, max_tokens=1).status_code
+
+    monkeypatch.setattr("xrun.serve.service.MOST_GRAMMAR_BYTES", 1)
+    served = serve(tiny("llama"), max_model_len=4096)
+    body = {"messages": user("Hi"), "guided_json": large(20), "stream": True}
+    with served.http.stream("POST", "/v1/chat/completions", json=body):
+        assert [status(x) for x in (large(21), large(20), {"type": "boolean"})] == [429, 200, 200]
+    wait_for(lambda: not served.service.exchanges)
+    assert status(large(21)) == 200

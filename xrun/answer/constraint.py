@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xrun.answer.guidance import State
-from xrun.answer.matcher import Matcher
+from xrun.answer.matcher import Compiled, Matcher
 from xrun.answer.reasoning import Tags
 from xrun.answer.schema import AFTER_REASONING, to_grammar
 from xrun.answer.vocabulary import Mask, Vocabulary
@@ -76,6 +76,10 @@ class AnswerConstraint:
             matcher.close()
         return complete
 
+    @property
+    def grammars(self) -> list[Compiled]:
+        return [matcher.compiled for matcher in (*self._direct, *self._after_thought)]
+
     def is_ready(self) -> bool:
         """Whether `masks` would not wait long. If not, its work goes on in the background."""
         return all(matcher.is_ready() for matcher in self._place.matchers)
@@ -110,7 +114,7 @@ class AnswerConstraint:
             if matcher not in self._place.matchers:
                 matcher.close()
             elif matcher.error:
-                self._give_up(matcher.error)
+                self._give_up(matcher.error, matcher.is_lost)
                 self.passed_limit = not matcher.is_lost
             elif not (self._stopped or self.error):
                 matcher.prefetch()
@@ -188,11 +192,9 @@ class AnswerConstraint:
         broken = last is not None and self._vocabulary.spelling(last).endswith("\n")
         return tags.closing if broken or tags.line_break is None else tags.line_break
 
-    def _give_up(self, reason: str) -> None:
-        self.error = (
-            f"The schema could not be followed to its end: {reason}.\n"
-            "Simplify its patterns, bounds or alternatives."
-        )
+    def _give_up(self, reason: str, is_lost: bool = False) -> None:
+        fix = "Ask again." if is_lost else "Simplify its patterns, bounds or alternatives."
+        self.error = f"The schema could not be followed to its end: {reason}.\n{fix}"
 
 
 class SchemaConstraint(AnswerConstraint):

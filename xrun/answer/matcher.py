@@ -21,6 +21,7 @@ _SLOW_WAIT_S = 0.001
 class Compiled(NamedTuple):
     sandbox: Sandbox
     start: State
+    nbytes: int  # that compiling took, and that it keeps while an answer holds it
 
     @property
     def is_alive(self) -> bool:
@@ -33,7 +34,7 @@ class Matcher:
     def __init__(self, compiled: Compiled) -> None:
         self.error: str | None = None  # It stays, even if the token at fault is taken back.
         self.is_lost = False  # The error is a failure of its sandbox, and not of its grammar.
-        self._compiled, self._quota = compiled, _QUICK_MASK
+        self.compiled, self._quota = compiled, _QUICK_MASK
         self._tokens: list[int] = []
         self._state: State | None = None  # after those tokens
         self._sandbox: Sandbox | None = None
@@ -87,11 +88,11 @@ class Matcher:
         if self.error:
             return State(error=self.error)
         if not self._tokens:
-            return self._compiled.start
+            return self.compiled.start
         return self._state if self._state and (self._state.mask or not masked) else None
 
     def _open(self) -> Sandbox:
-        self._sandbox = self._sandbox or self._compiled.sandbox.fork()
+        self._sandbox = self._sandbox or self.compiled.sandbox.fork()
         return self._sandbox
 
     def _ask(self, masked: bool) -> Sandbox:

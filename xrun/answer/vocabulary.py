@@ -13,7 +13,7 @@ from xrun.answer.detokenizer import Tokens
 from xrun.answer.matcher import Compiled, Matcher
 from xrun.checkpoint.gguf.config import ALIAS_MARK
 from xrun.engine.request import Logprobs
-from xrun.io.sandbox import Quota, Sandbox
+from xrun.io.sandbox import Quota, Sandbox, address_space
 
 Mask = NDArray[np.int32]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -113,4 +113,6 @@ def _read(name: str, backend: Any, size: int, stop_ids: frozenset[int]) -> _Guid
 
 def _compile(guide: Once[_Guide], quota: Quota, grammar: str) -> Compiled:
     sandbox = guide().sandbox.fork()
-    return Compiled(sandbox, sandbox.call(quota, guidance.compile_grammar, grammar))
+    before = sandbox.call(None, address_space)
+    start = sandbox.call(quota, guidance.compile_grammar, grammar)
+    return Compiled(sandbox, start, sandbox.call(None, address_space) - before)

@@ -203,7 +203,7 @@ class _Server:
     def _reply(
         self, quota: Quota | None, function: Callable[..., object], arguments: tuple[object, ...]
     ) -> tuple[str, object]:
-        address_space = resource.getrlimit(resource.RLIMIT_AS)
+        usual_limit = resource.getrlimit(resource.RLIMIT_AS)
         try:
             if quota:
                 self._impose(quota)
@@ -222,15 +222,17 @@ class _Server:
             return "error", _failure(f"failed ({type(error).__name__}: {first_line(error)})")
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, address_space)  # The reply needs memory too.
+            resource.setrlimit(resource.RLIMIT_AS, usual_limit)  # The reply needs memory too.
 
     def _impose(self, quota: Quota) -> None:
-        if not self._base:
-            self._base = (
-                int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            )
+        self._base = self._base or address_space()
         _limit(resource.RLIMIT_AS, self._base + quota.mib * 2**20)
         signal.setitimer(signal.ITIMER_PROF, quota.seconds)  # Its signal ends the process.
+
+
+def address_space() -> int:
+    """This process's, in bytes."""
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
 def _limit(kind: int, most: int) -> None:

@@ -37,6 +37,7 @@ class Exchange:
         self.running = 0  # choices that the engine has, or is about to get
         self.has_ended_one = asyncio.Event()
         self.logprobs = 0  # that it holds, alternatives included
+        self.large_grammars: dict[object, int] = {}  # the bytes of each, by its sandbox
         self._constraints: list[AnswerConstraint | None] = []  # of each choice
         self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
         self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first

@@ -14,6 +14,8 @@ from xrun.serve.errors import HttpError
 MOST_IMAGES = 64
 MOST_STOPS, LONGEST_STOP = 64, 256  # They are searched for on the engine's thread.
 MOST_TOOLS = 512
+LARGE_GRAMMAR_BYTES = 4 << 20
+MOST_GRAMMAR_BYTES = 512 << 20  # of the large ones that open requests hold, together
 MOST_LOGPROBS = 2**21  # in one response, alternatives included
 # The time to compile a grammar grows with its square.
 MOST_PROPERTIES, MOST_SCHEMA_BYTES = 1000, 2**20

@@ -21,6 +21,8 @@ from xrun.serve.bodies import MOST_VALUES, Budget, count_values, parse_body, siz
 from xrun.serve.errors import OVERFLOW, HttpError, as_http, overflow
 from xrun.serve.exchange import Exchange
 from xrun.serve.limits import (
+    LARGE_GRAMMAR_BYTES,
+    MOST_GRAMMAR_BYTES,
     MOST_LOGPROBS,
     check_limits,
     may_name_images,
@@ -183,6 +185,7 @@ class Service:
             if logprobs > MOST_LOGPROBS:
                 raise too_many_logprobs()
         exchange.logprobs = logprobs
+        self._hold_grammars(exchange, firsts)
 
         def prepare(index: int) -> Prepared:
             if index % n == 0:
@@ -232,6 +235,18 @@ class Service:
             raise HttpError(429, message, "queue_full")
         self.open_answers += places - exchange.places
         exchange.places = places
+
+    def _hold_grammars(self, exchange: Exchange, prepared: list[Prepared]) -> None:
+        """An open request keeps its compiled grammars, so the large ones share a budget."""
+        grammars = (x for each in prepared if each.constraint for x in each.constraint.grammars)
+        own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > LARGE_GRAMMAR_BYTES}
+        exchange.large_grammars = own  # first, so that two threads cannot both take the last room
+        others = [each.large_grammars for each in self.exchanges.copy() if each is not exchange]
+        held = {sandbox: size for each in others for sandbox, size in each.items()}
+        adds_to_others = bool(held and own.keys() - held.keys())
+        if adds_to_others and sum((held | own).values()) > MOST_GRAMMAR_BYTES:
+            message = "The server has no memory for another large schema now. Ask again later."
+            raise HttpError(429, message, "queue_full")
 
     def _release(self, exchange: Exchange) -> None:
         exchange.close()
