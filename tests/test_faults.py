@@ -77,7 +77,8 @@ def test_a_full_cache_keeps_its_old_entries_and_no_part_of_a_new_one(monkeypatch
 
 def test_kernels_run_from_a_read_only_cache(fresh, monkeypatch, tmp_path):
     def refusing(path, flags, *rest, plain=os.open, **more):
-        if flags & os.O_CREAT and str(path).startswith(str(tmp_path)):
+        creates = flags & os.O_CREAT or flags & os.O_TMPFILE == os.O_TMPFILE
+        if creates and str(path).startswith(str(tmp_path)):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         return plain(path, flags, *rest, **more)
 

@@ -113,7 +113,7 @@ def test_llama_with_an_fp8_cache(tiny, chat, served):
 
 @pytest.mark.parametrize("eager", ["", pytest.param("--enforce-eager", marks=pytest.mark.full)])
 def test_smollm2_with_an_fp8_cache(smol, chat):
-    generated = chat(smol, f"{FP8_CACHE} --max-tokens 24")["token_ids"]
+    generated = chat(smol, f"{FP8_CACHE} --max-tokens 24 --temperature 0")["token_ids"]
     logits = logits_behind(smol, generated)
     # Rounding differs between CPUs, and decides close calls, so the words are not fixed.
     assert (logits.max(1).values - logits[range(24), generated]).max() < 0.5

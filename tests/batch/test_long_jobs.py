@@ -60,7 +60,8 @@ def test_only_the_rows_in_slots_are_held(batch, monkeypatch):
         count(self, *result)
         results.append(None)
         if len(results) == 20:
-            held.update(type(each) for each in gc.get_objects())
+            # In one call: another thread fails if its half-built tuple is in a list meanwhile.
+            held.update(list(map(type, gc.get_objects())))
 
     gc.collect()
     monkeypatch.setattr(BatchReport, "count", census)

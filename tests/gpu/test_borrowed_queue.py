@@ -114,4 +114,4 @@ def test_a_real_model_in_int4_answers_sensibly_in_the_gpus_shape(monkeypatch):
     monkeypatch.setattr("xrun.plan.planner.tuned_config", lambda *_: XE)
     llm = xrun.load(DEFAULT_MODEL, quantization="int4", max_model_len=256, max_num_seqs=1)
     assert llm.engine.runner.backend.config == XE
-    assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14).text
+    assert "Rayleigh" in llm.generate("Why is the sky blue?", max_tokens=14, temperature=0).text

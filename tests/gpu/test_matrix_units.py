@@ -74,6 +74,7 @@ def test_experts_keep_their_logits(tiny):
     assert ("dpas", True, torch.float32) in backend.matmuls
 
 
+@pytest.mark.full
 def test_a_wrong_lane_order_is_caught_at_start_up(trained, monkeypatch):
     right, body = source._read("dpas.hpp"), source.Kernel._body
     wrong = right.replace("broadcast(int(x[row]), lane)", "broadcast(int(x[row]), lane ^ 1)")

@@ -65,9 +65,9 @@ def test_idle_slots_add_no_work(tiny, monkeypatch):
         engine = drive.start(tiny("qwen3_moe"), max_num_seqs=slots, max_model_len=64)
         backend, grids = engine.runner.backend, []
 
-        def record(program, right=backend.record):
+        def record(program, as_graph, right=backend.record):
             grids.extend(trace(program, backend.config, backend.workspace))
-            return right(program)
+            return right(program, as_graph)
 
         monkeypatch.setattr(backend, "record", record)
         drive.answer(engine, drive.prompt(5), 3)

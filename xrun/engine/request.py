@@ -61,6 +61,8 @@ class Request:
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
     prompt_logprobs: int | None = None  # the same for the prompt, which is then read whole
+    # It is a further choice for a prompt that was scored, and shares the scoring's time.
+    follows_scoring: bool = False
     reuse: bool = True  # whether it takes from the prefix cache, and adds to it
     cache_salt: str | None = None  # It shares prefixes only with requests of the same salt.
     scoring: bool = False  # It wants the logits after each token, and has the engine to itself.

@@ -120,7 +120,7 @@ class Scheduler:
         """Take each span's samples, and what a network drafted after them."""
         self._scoring_share.note_step(
             seconds,
-            scored=any(span.explained for span in batch.chunks),
+            scored=any(_scores_prompt(self.running[span.request_id]) for span in batch.chunks),
             served_others=not all(map(_scores_prompt, self.running.values())),
         )
         for span, own, proposed in zip(
@@ -367,4 +367,4 @@ class Scheduler:
 
 
 def _scores_prompt(sequence: Sequence) -> bool:
-    return sequence.request.prompt_logprobs is not None
+    return sequence.request.prompt_logprobs is not None or sequence.request.follows_scoring

@@ -191,7 +191,9 @@ class Service:
             if index % n == 0:
                 return firsts[index // n]
             prompt, settings = choices[index]  # The first choice has scored the prompt.
-            return self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
+            prepared = self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
+            was_scored = settings.prompt_logprobs is not None
+            return replace(prepared, request=replace(prepared.request, follows_scoring=was_scored))
 
         return prepare
 
