@@ -11,7 +11,7 @@ from xrun.engine.recorded_steps import RecordedSteps
 from xrun.kernels.backend import kernels_of
 from xrun.kernels.group import Group
 from xrun.kernels.memory import Workspace
-from xrun.kernels.op import Launch
+from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.launcher import Launcher
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
@@ -28,6 +28,14 @@ def card_queue(tensors_on):
     return CardQueue(runtime, Launcher(runtime), all_cards()[0], tensors_on)
 
 
+class WithoutHostCalls(SyclBackend):
+    """They keep their places between the launches, and do nothing, since no tensor has values."""
+
+    def trace(self, program):
+        work = super().trace(program)
+        return [HostCall(x.name, lambda: None) if isinstance(x, HostCall) else x for x in work]
+
+
 class RealSize:
     """Rank 0, after the steps that a Runner takes at start-up, but for checks and weights."""
 
@@ -36,10 +44,9 @@ class RealSize:
         self.plan = plan = make_plan(EngineOptions(**options), checkpoint)
         models = build_models(plan, checkpoint, None, META)
         workspace = Workspace(META, plan.rounds_activations, plan.dtype)
-        group = Group(0, plan.tensor_parallel_size, lambda tensor: None)
-        self.program = StepProgram(plan, models, workspace, group)
+        self.program = StepProgram(plan, models, workspace, Group(0, plan.tensor_parallel_size))
         self.queue = card_queue(META)
-        self.backend = SyclBackend(self.queue, plan.kernel_config, workspace)
+        self.backend = WithoutHostCalls(self.queue, plan.kernel_config, workspace)
         extremes = [x for shape in self.program.extremes() for x in self.launches(shape)]
         self.queue.load(kernels_of(extremes))
         weights = [tensor for loader in models.loaders for tensor in loader.arena.tensors]
@@ -55,7 +62,7 @@ class RealSize:
         return [item for item in work if isinstance(item, Launch)]
 
     def run(self, shape):
-        """A step with a prompt goes launch by launch, here without its calls to torch."""
+        """A step with a prompt goes launch by launch."""
         if shape.chunks:
             for launch in self.launches(shape):
                 self.queue.submit(launch)

@@ -14,6 +14,7 @@ from xrun.answer.answer import Prepared
 from xrun.answer.completion import Completion
 from xrun.answer.constraint import AnswerConstraint
 from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
+from xrun.io.sandbox import Sandbox
 from xrun.openai.request import ChatRequest
 from xrun.serve.errors import HttpError
 from xrun.serve.limits import MOST_LOGPROBS, too_many_logprobs
@@ -37,7 +38,7 @@ class Exchange:
         self.running = 0  # choices that the engine has, or is about to get
         self.has_ended_one = asyncio.Event()
         self.logprobs = 0  # that it holds, alternatives included
-        self.large_grammars: dict[object, int] = {}  # the bytes of each, by its sandbox
+        self.large_grammars: dict[Sandbox, int] = {}  # the bytes of each, by its sandbox
         self._constraints: list[AnswerConstraint | None] = []  # of each choice
         self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
         self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
