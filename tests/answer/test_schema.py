@@ -232,6 +232,7 @@ def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_
     ):
         constraints = list(pool.map(prepare, range(3)))
     work = [(each.args[1], each.args[2].__name__) for each in call.call_args_list]
+    work = [(quota, name) for quota, name in work if name != "address_space"]  # It only measures.
     assert {name for _, name in work} == {"check_enforceable", "read_tokenizer", "compile_grammar"}
     assert len(work) == len(set(work))
     for constraint, key in zip(constraints, ("p0", "p350", "p699"), strict=True):
