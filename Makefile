@@ -99,10 +99,10 @@ test-comply: $(VENV)/.installed-dev $(COMPLY_VENV)/.installed
 	$(BIN)/python -m pytest tests/clients/comply.py $(ARGS)
 
 test-gguf: $(VENV)/.installed-dev llama-cpp $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
-	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_files.py $(ARGS)
+	$(BIN)/python -m pytest tests/checkpoint/gguf/llama_cpp_files.py $(ARGS)
 
 test-tokenizers: $(VENV)/.installed-dev $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))
-	$(BIN)/python -m pytest tests/gguf_models/llama_cpp_vectors.py $(ARGS)
+	$(BIN)/python -m pytest tests/checkpoint/gguf/llama_cpp_vectors.py $(ARGS)
 
 # Only litellm's copy of a vocabulary is read, so it needs none of its dependencies.
 test-harmony: $(VENV)/.installed-dev $(filter $(OWN_LLAMA_CPP),$(LLAMA_CPP))

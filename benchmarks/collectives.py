@@ -14,8 +14,8 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 
-from xrun.ranks.channel import SharedChannel
-from xrun.ranks.collectives import Distributed, host_all_reduce
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.engine.distributed.collectives import Distributed, host_all_reduce
 
 HOST, GLOO = "host memory", "gloo"
 

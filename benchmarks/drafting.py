@@ -18,7 +18,7 @@ import xrun
 from benchmarks.compare import CACHE, hold_to_cpus, log, positive, processor_name
 from benchmarks.rows import LARGE_MODEL
 from benchmarks.servers import running
-from xrun.bench.source import load_conversations
+from xrun.bench.dataset import load_conversations
 from xrun.engine.request import Request
 from xrun.sampling import Sampling
 

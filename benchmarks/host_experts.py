@@ -16,7 +16,7 @@ from xrun.api import LLM
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Request
-from xrun.models.host_experts import Traffic
+from xrun.models.offload.host_experts import Traffic
 from xrun.options import EngineOptions
 from xrun.plan import Plan
 from xrun.sampling import Sampling

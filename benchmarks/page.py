@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests import hunyuan_ocr, tiny
-from tests.drive import plan_for, request
+from tests.support import hunyuan_ocr, tiny
+from tests.support.drive import plan_for, request
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image

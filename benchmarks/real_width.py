@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import drive, oracle, tiny
-from tests.real_sizes import CODER, GEMMA_26B, GPT_OSS_20B, QWEN_27B
-from tests.tiny_configs import WINDOW
+from tests.support import drive, oracle, tiny
+from tests.support.real_sizes import CODER, GEMMA_26B, GPT_OSS_20B, QWEN_27B
+from tests.support.tiny_configs import WINDOW
 
 
 def first_layers(sizes: dict[str, Any], layers: int) -> dict[str, Any]:

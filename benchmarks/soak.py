@@ -57,7 +57,9 @@ class Round(NamedTuple):
 
 def resident_mib(first: psutil.Process) -> list[float]:
     """By rank, since rank 0 starts the others in order."""
-    workers = [each for each in first.children() if "xrun.engine.worker" in each.cmdline()]
+    workers = [
+        each for each in first.children() if "xrun.engine.distributed.worker" in each.cmdline()
+    ]
     workers.sort(key=lambda each: (each.create_time(), each.pid))
     return [each.memory_info().rss / MIB for each in (first, *workers)]
 
@@ -151,7 +153,7 @@ def soak(arguments: argparse.Namespace, scratch: Path) -> None:
 
 
 def write_tiny_moe(folder: Path) -> str:
-    from tests.tiny import write_tiny
+    from tests.support.tiny import write_tiny
 
     return str(write_tiny(folder, "qwen3_moe", moe_intermediate_size=768))
 

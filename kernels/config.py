@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from xrun.kernels.operand import divide_up
-from xrun.kernels.source import LANES, Constant, Dialect, Kernel
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.runtime.kernel import LANES, Constant, Dialect, Kernel
 
 MANY_ROWS = 64
 _MOST_PARTS = 32  # 512 work-items, the limit of integrated GPUs and of kernels with many registers

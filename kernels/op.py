@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import Operand
-from xrun.kernels.packed import SCALES
-from xrun.kernels.source import Kernel, Parameter
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import SCALES
+from xrun.kernels.runtime.kernel import Kernel, Parameter
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 Argument = Tensor | Operand | int | float | None
 Use = tuple[Kernel, tuple[bool, ...]]  # and which of its arguments are null

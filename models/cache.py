@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from xrun.kernels.memory import Arena
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOATS
-from xrun.kernels.pages import IndexPages, Pages
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.layouts.pages import IndexPages, Pages
+from xrun.kernels.runtime.memory import Arena
 
 
 @dataclass(frozen=True, kw_only=True)

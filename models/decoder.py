@@ -6,17 +6,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.operand import Operand
-from xrun.models.block import Block, Layer, Mixer, Sublayers
+from xrun.kernels.layouts.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
-from xrun.models.embedding import Embedding
-from xrun.models.images import ImageLayout
-from xrun.models.layers import Linear, ResidualUpdate, RMSNorm
-from xrun.models.mtp import MtpNetwork
-from xrun.models.rope import Angles
+from xrun.models.drafters.mtp import MtpNetwork
+from xrun.models.layers.basic import Linear, ResidualUpdate, RMSNorm
+from xrun.models.layers.block import Block, Layer, Mixer, Sublayers
+from xrun.models.layers.embedding import Embedding
+from xrun.models.layers.rope import Angles
 from xrun.models.step import Step
-from xrun.models.tower import Tower
+from xrun.models.vision.image_layout import ImageLayout
+from xrun.models.vision.tower import Tower
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 

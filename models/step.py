@@ -7,16 +7,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from xrun.kernels.backend import Run
-from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import Operand
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.layouts.routing import Routing
+from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.ops import AllReduce
-from xrun.kernels.packed import FLOATS
-from xrun.kernels.routing import Routing
-from xrun.kernels.spans import Segment, Spans
+from xrun.kernels.runtime.backend import Run
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
 from xrun.models.cache import Cache
-from xrun.models.images import ImageEmbedding
+from xrun.models.vision.image_layout import ImageEmbedding
 from xrun.quant.part import Matrix
 
 

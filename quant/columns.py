@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xrun.errors import ModelError
-from xrun.kernels.operand import BLOCK, divide_up, round_up
+from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.quant.formats.stored import Stored
 
 

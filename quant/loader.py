@@ -15,11 +15,11 @@ from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
 from xrun.io.cache import fingerprint
-from xrun.kernels.backend import Backend
-from xrun.kernels.memory import Arena
-from xrun.kernels.operand import round_up
-from xrun.kernels.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
-from xrun.kernels.source import source_version
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
+from xrun.kernels.runtime.backend import Backend
+from xrun.kernels.runtime.kernel import source_version
+from xrun.kernels.runtime.memory import Arena
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
 from xrun.quant.formats.config import QuantConfig

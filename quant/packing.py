@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.backend import Backend
-from xrun.kernels.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.ops import Quantize
-from xrun.kernels.packed import FLOATS, PANEL, PackedWeight
+from xrun.kernels.runtime.backend import Backend
 from xrun.progress import Advance
 from xrun.quant.columns import Columns
 from xrun.quant.formats.stored import MatrixReader

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import PANEL, PackedWeight
 from xrun.quant.policy import Role
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from xrun.kernels.operand import BLOCK, round_up
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.operand import BLOCK, round_up
+from xrun.kernels.layouts.packed import Format
 from xrun.quant.columns import Columns
 
 Role = Literal["layer", "head", "embedding", "router", "draft"]

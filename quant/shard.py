@@ -1,6 +1,6 @@
 """Which part of each layer a rank holds. Earlier ranks never hold less than later ones."""
 
-from xrun.kernels.operand import BLOCK, divide_up
+from xrun.kernels.layouts.operand import BLOCK, divide_up
 
 _WORTH_ALIGNING = 1.03  # Cutting a group in two repeats its scales, which costs about as much.
 

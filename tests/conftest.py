@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import exports
-from tests.drafters import cached_drafter
-from tests.threads import start_on_threads
-from tests.tiny import write_tiny
-from tests.training import cached_trained, stored_as
+from tests.support import exports
+from tests.support.drafters import cached_drafter
+from tests.support.threads import start_on_threads
+from tests.support.tiny import write_tiny
+from tests.support.training import cached_trained, stored_as
 from xrun.fields import declared
 from xrun.options import EngineOptions
 

@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import xrun
-from tests.oracle import reference_tokens
+from tests.support.oracle import reference_tokens
 from xrun.answer import events
 from xrun.engine.engine import Engine
 from xrun.options import EngineOptions

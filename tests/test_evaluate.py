@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.answer.conftest import load, write_sentencepiece
-from tests.drive import prompt
-from tests.oracle import reference_logits
-from tests.tiny import CORPUS, write_tokenizer
+from tests.support.drive import prompt
+from tests.support.oracle import reference_logits
+from tests.support.tiny import CORPUS, write_tokenizer
 from xrun.api import LLM
 from xrun.errors import UsageError
 from xrun.evaluate import reading

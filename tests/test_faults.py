@@ -10,23 +10,24 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from xrun.engine import worker
+from xrun.engine.distributed import worker
+from xrun.engine.distributed.channel import SharedChannel
 from xrun.errors import ModelError, UsageError
 from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, read, store
 from xrun.kernels import ops
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import check
 from xrun.kernels.config import cpu_configs
-from xrun.kernels.memory import Workspace
-from xrun.kernels.runtime import compiler, tuning
+from xrun.kernels.runtime import compiler
 from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import Runtime
+from xrun.kernels.selfcheck import tuning
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import check
 from xrun.progress import silent
 from xrun.quant.saved import SavedWeights
-from xrun.ranks.channel import SharedChannel
 
 CPU, SHAPE = torch.device("cpu"), cpu_configs()[0]
 

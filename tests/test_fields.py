@@ -19,12 +19,12 @@ from xrun.cli.chat import settable
 from xrun.cli.main import main
 from xrun.errors import UsageError
 from xrun.fields import Setting, declared
-from xrun.images.source import ImageFile
-from xrun.kernels.operand import BLOCK
-from xrun.kernels.source import LANES
-from xrun.openai.request import read_body
+from xrun.io.image_files import ImageFile
+from xrun.kernels.layouts.operand import BLOCK
+from xrun.kernels.runtime.kernel import LANES
 from xrun.options import EngineOptions
 from xrun.plan.plan import CACHE_KINDS
+from xrun.protocols.openai.request import read_body
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import Sampling

@@ -13,8 +13,8 @@ PACKAGE = Path(__file__).parents[1] / "xrun"
 LINKED = {"kernels", "models", "quant"}
 # A part imports only from itself and from those after it.
 ORDER = """
-__main__ cli serve batch bench evaluate quantize doctor __init__ dialects openai api prompt settings
-answer images engine ranks plan devices models quant kernels checkpoint io
+__main__ cli serve batch bench evaluate quantize doctor __init__ client protocols api prompt
+settings answer engine plan step devices models quant kernels checkpoint io
 options sampling fields host progress sizes errors
 """.split()  # noqa: SIM905
 PARTS = {

@@ -11,12 +11,12 @@ import random
 import pytest
 import torch
 
-from tests import exports
-from tests.drive import answer, illustrated, logits, prompt
-from tests.gguf_models.writer import write_dequantized, write_gguf
-from tests.held_weights import watching_loads, with_held_weights
-from tests.oracle import reference_logits
-from tests.training import stored_as
+from tests.checkpoint.gguf.writer import write_dequantized, write_gguf
+from tests.support import exports
+from tests.support.drive import answer, illustrated, logits, prompt
+from tests.support.held_weights import watching_loads, with_held_weights
+from tests.support.oracle import reference_logits
+from tests.support.training import stored_as
 
 CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 # The logits' error, as a share of their norm, for each type of cache. The oracle rounds K and V

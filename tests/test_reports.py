@@ -11,13 +11,13 @@ import httpx2
 import pytest
 import torch
 
-from tests.oracle import reference_logits
-from tests.pictures import noise, reference_answer
-from tests.threads import ranks_as_threads
-from tests.tiny import CORPUS, edit_config
-from xrun.bench.source import BUILT_IN
+from tests.support.oracle import reference_logits
+from tests.support.pictures import noise, reference_answer
+from tests.support.threads import ranks_as_threads
+from tests.support.tiny import CORPUS, edit_config
+from xrun.bench.dataset import BUILT_IN
 from xrun.cli.main import main
-from xrun.images.source import read_image
+from xrun.io.image_files import read_image
 from xrun.serve.server import Server
 
 QUESTION = "Why is the sky blue?"

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from xrun.batch.rows import read_request
-from xrun.dialects.messages_request import read_messages
-from xrun.dialects.responses_request import read_responses
 from xrun.errors import UsageError
-from xrun.openai.reading import Fields
-from xrun.openai.request import read_body
-from xrun.openai.synonyms import with_own_names
+from xrun.protocols.anthropic.request import read_messages
+from xrun.protocols.openai.request import read_body
+from xrun.protocols.openai.synonyms import with_own_names
+from xrun.protocols.reading import Fields
+from xrun.protocols.responses.request import read_responses
 from xrun.settings import Settings
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from tests.answer.conftest import write_sentencepiece
-from tests.drive import plan_for
-from tests.tiny import CORPUS, edit_config
-from tests.tiny_configs import FAMILIES
+from tests.support.drive import plan_for
+from tests.support.tiny import CORPUS, edit_config
+from tests.support.tiny_configs import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.io import cache
 from xrun.models.config import Config

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields, make_dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from xrun.answer.schema import check_schema
+from xrun.answer.grammar.schema import check_schema
 from xrun.answer.tools import PARSERS, Tool, check_tools, read_choice, with_parameters
 from xrun.errors import KEYWORDS, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
-from xrun.images.source import ImageFile
+from xrun.io.image_files import ImageFile
 from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
 
 _FILTERS = {"top_k", "top_p", "min_p"}

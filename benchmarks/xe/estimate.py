@@ -17,7 +17,7 @@ from benchmarks.xe.hardware import (
     Card,
     Case,
 )
-from xrun.kernels.operand import Operand, divide_up
+from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.plan.placement import HOST_GB_PER_S
 
 

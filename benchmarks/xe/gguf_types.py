@@ -11,12 +11,12 @@ from benchmarks.xe.estimate import Demand
 from benchmarks.xe.hardware import CASES
 from xrun.kernels import ops
 from xrun.kernels.config import XE2
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import Operand
-from xrun.kernels.packed import PackedWeight
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import PackedWeight
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
 from xrun.quant.formats.ggml import LAYOUTS
 
 TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")

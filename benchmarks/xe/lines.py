@@ -16,11 +16,11 @@ from benchmarks.xe.hardware import CASES, Card
 from benchmarks.xe.loads import Step
 from benchmarks.xe.timeline import Submission, Task, idle_seconds
 from xrun.kernels import ops
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.graphs import LaunchRun, split_at_host_calls
+from xrun.kernels.layouts.packed import PANEL
 from xrun.kernels.op import HostCall, Launch, Op
-from xrun.kernels.packed import PANEL
+from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.graphs import LaunchRun, split_at_host_calls
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.plan.dump import Traced
 

@@ -12,12 +12,12 @@ from benchmarks.xe.hardware import A770, B70, B580, Card
 from benchmarks.xe.models import write_dflash
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import TooLargeError
-from xrun.kernels.group import Group
+from xrun.kernels.runtime.group import Group
 from xrun.options import EngineOptions
 from xrun.plan import Plan, make_plan
 from xrun.plan.dump import Sketch, Traced
-from xrun.plan.program import StepProgram
-from xrun.plan.step_sizes import StepShape
+from xrun.step.program import StepProgram
+from xrun.step.shapes import StepShape
 
 CHUNK = 2048
 DEPTHS = {"": 2048, "-32k": 32768, "-128k": 131072}

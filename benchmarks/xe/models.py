@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.real_sizes import (
+from tests.support.real_sizes import (
     CODER,
     GEMMA_26B,
     GPT_OSS_20B,
@@ -17,7 +17,7 @@ from tests.real_sizes import (
     write_release,
     write_sparse,
 )
-from tests.tiny_configs import HYBRID
+from tests.support.tiny_configs import HYBRID
 
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
 _ATTENTION_LAYER = "model.layers.3."  # the first, in a hybrid

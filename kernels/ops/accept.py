@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, Launch, Op, Work
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 from xrun.kernels.config import MANY_ROWS, KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand, divide_up, round_up
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.layouts.pages import Pages
+from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
-from xrun.kernels.operand import Operand, divide_up, round_up
 from xrun.kernels.ops.torch_attention import PrefillAttention
-from xrun.kernels.packed import FLOATS
-from xrun.kernels.pages import Pages
-from xrun.kernels.source import LANES
-from xrun.kernels.spans import Segment, Spans
+from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 
 _TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # Gemma's and Mistral's

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand, divide_up
+from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Argument, Case, Cases, Launch, Op, Variant, Work
-from xrun.kernels.operand import Operand, divide_up
-from xrun.kernels.source import LANES, Constant
-from xrun.kernels.spans import Segment, Spans
+from xrun.kernels.runtime.kernel import LANES, Constant
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
 _RANGES = (DECODING, CHUNKS, ((1, 3), (2, 2)))
 _MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # one that decodes, then prompts

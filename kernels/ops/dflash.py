@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import Operand
 from xrun.kernels.ops.logprobs import WIDTH
 from xrun.kernels.ops.sample import SETTINGS, encode_settings, gumbel_noise
-from xrun.kernels.packed import FLOAT_NAMES, FLOATS
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import MOST_BIASES, MOST_LOGPROBS, NOT_FINITE, Sampling
 
 

@@ -5,11 +5,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import FORMATS, GGUF_FORMATS, CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.packed import PANEL, Format, PackedWeight
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.packed import PANEL, Format, PackedWeight
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, DECODING, CaseBuilder, Ranges
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
+from xrun.kernels.layouts.routing import Routing
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, Launch, Op, Work
-from xrun.kernels.operand import BLOCK, divide_up, round_up
-from xrun.kernels.routing import Routing
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
 _TILE = 32  # kTile in route.cpp
 

@@ -2,8 +2,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
+from xrun.kernels.runtime.memory import Workspace
 
 
 @dataclass(frozen=True)

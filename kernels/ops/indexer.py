@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up, round_up
+from xrun.kernels.layouts.pages import IndexPages
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, Launch, Op, Work
-from xrun.kernels.operand import divide_up, round_up
 from xrun.kernels.ops.lagged import Lagged
-from xrun.kernels.pages import IndexPages
-from xrun.kernels.source import LANES
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 LONGEST_CONTEXT = LANES << 16  # A pick has 16 bits for its tile's number.
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, Launch, Op, Work
-from xrun.kernels.operand import divide_up
-from xrun.kernels.source import LANES
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 
 class Lagged(NamedTuple):

@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import divide_up, round_up
-from xrun.kernels.source import LANES
+from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import MOST_LOGPROBS
 
 # What a rank finds for a row: its peak, the mass relative to that, the sample's logit or 0, the

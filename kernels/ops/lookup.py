@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
+from xrun.kernels.runtime.memory import Workspace
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.activations import ACTIVATIONS
-from xrun.kernels.builder import FORMATS, GGUF_FORMATS, CaseBuilder
 from xrun.kernels.config import MANY_ROWS, KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
+from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
+from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
-from xrun.kernels.operand import BLOCK, Operand, divide_up, round_up
+from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
-from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
-from xrun.kernels.routing import Routing
-from xrun.kernels.source import Constant
+from xrun.kernels.runtime.kernel import Constant
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
 _TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
 _TILE_WEIGHTS = 1 << 26

@@ -5,11 +5,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import Operand
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
 @dataclass(frozen=True, kw_only=True)

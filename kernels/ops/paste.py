@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Op, Work
+from xrun.kernels.runtime.memory import Workspace
 
 
 @dataclass(frozen=True, kw_only=True)

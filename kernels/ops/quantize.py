@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import FORMATS, CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
-from xrun.kernels.source import LANES
+from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import FORMATS, CaseBuilder
 
 # The subscale of a group's plain step leaves room for longer steps.
 _PLAIN_SUBSCALE, _SMALLEST_SCALE = 100, 2.0**-24

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CHUNKS, CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.layouts.pages import Pages
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.packed import FLOATS
-from xrun.kernels.pages import Pages
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 
 @dataclass(frozen=True, kw_only=True)

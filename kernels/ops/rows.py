@@ -7,14 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.kernels.activations import ACTIVATIONS
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up
+from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.op import Argument, Cases, Launch, Op, Work
-from xrun.kernels.operand import BLOCK, Operand, divide_up
+from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
-from xrun.kernels.routing import Routing
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.group import ALONE, Group
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up, round_up
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, HostCall, Launch, Op, Work
-from xrun.kernels.operand import divide_up, round_up
-from xrun.kernels.spans import Spans
+from xrun.kernels.runtime.group import ALONE, Group
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import BANNED, MOST_BIASES, NOT_FINITE, Sampling
 
 # One slot's settings. The other side is Settings in sycl/sampling.hpp.

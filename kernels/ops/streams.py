@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.kernels.op import Cases, Launch, Op, Work
-from xrun.kernels.operand import Operand, divide_up
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import round_up
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.runtime.memory import Workspace
 
 _MOST_SCORES = 1 << 27  # of one call, in case torch falls back on plain arithmetic
 _MOST_PADDED = 1 << 17  # keys in the padded copy. A longer cache goes a few KV heads at a time.

@@ -8,9 +8,9 @@ from pathlib import Path
 from xrun.errors import ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import child_environment, command_for, running
+from xrun.kernels.runtime.kernel import Kernel, translation_unit
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
-from xrun.kernels.source import Kernel, translation_unit
 
 
 def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:

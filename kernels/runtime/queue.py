@@ -12,9 +12,9 @@ from xrun.errors import ResetError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, lock, read, store
 from xrun.kernels.op import Launch
 from xrun.kernels.runtime.compiler import entry_path, spirv_images
+from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.launcher import Handle, Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import Runtime
-from xrun.kernels.source import Kernel
 from xrun.progress import Progress, silent
 
 

@@ -13,18 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xrun.errors import ModelError, XrunWarning, device_fault, first_line
 from xrun.io.cache import fingerprint
-from xrun.kernels.backend import Program, kernels_of, trace
-from xrun.kernels.checking import check, label
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.graphs import split_at_host_calls
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import BLOCK, Operand
+from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.op import HostCall, Launch, Op, Use
-from xrun.kernels.operand import BLOCK, Operand
 from xrun.kernels.ops import Norm
-from xrun.kernels.packed import FLOATS
+from xrun.kernels.runtime.backend import Program, kernels_of, trace
+from xrun.kernels.runtime.graphs import split_at_host_calls
 from xrun.kernels.runtime.launcher import LauncherError
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.queue import Queue
-from xrun.kernels.variants import Choice, choices, choose
+from xrun.kernels.runtime.variants import Choice, choices, choose
+from xrun.kernels.selfcheck.comparison import check, label
 from xrun.progress import Progress, silent
 
 OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install intel-opencl-icd`."

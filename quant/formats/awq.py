@@ -2,8 +2,8 @@
 
 import torch
 
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors
 from xrun.quant.formats.words import count_bits, unpacked

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xrun.checkpoint.layout import QUANTIZATION_CONFIGS
-from xrun.kernels.operand import BLOCK, divide_up, round_up
+from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.quant.formats.stored import Tensors
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.awq import open_awq
 from xrun.quant.formats.compressed import open_compressed
 from xrun.quant.formats.config import QuantConfig

@@ -2,7 +2,7 @@
 
 import torch
 
-from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.blocks import block_height, by_blocks
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xrun.kernels.operand import BLOCK
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.operand import BLOCK
+from xrun.kernels.layouts.packed import Format
 from xrun.quant.formats.stored import MatrixReader, Stored, Tensors
 
 Bytes = NDArray[np.uint8]

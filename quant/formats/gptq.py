@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
 from xrun.quant.formats.words import count_bits, unpacked

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xrun.kernels.operand import BLOCK, divide_up
+from xrun.kernels.layouts.operand import BLOCK, divide_up
 from xrun.quant.formats.stored import Stored, Tensors
 
 

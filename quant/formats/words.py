@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xrun.kernels.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up
 from xrun.quant.formats.stored import MatrixReader, Tensors
 
 

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from tests.tiny import write_tokenizer
+from tests.support.tiny import write_tokenizer
 from xrun.prompt.tokenizer import Tokenizer as XrunTokenizer
 
 TAGS = (

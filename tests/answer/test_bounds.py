@@ -15,10 +15,10 @@ from unittest.mock import patch
 import pytest
 
 from tests.answer.test_schema import FAULT, allowed, completion_of, plain, vocabulary_of
-from xrun.answer import bounded, matcher
-from xrun.answer.call_grammar import CallGrammar
-from xrun.answer.constraint import SchemaConstraint
-from xrun.answer.schema import check_schema
+from xrun.answer.grammar import bounded, matcher
+from xrun.answer.grammar.call_grammar import CallGrammar
+from xrun.answer.grammar.constraint import SchemaConstraint
+from xrun.answer.grammar.schema import check_schema
 from xrun.answer.tools import FORMS
 from xrun.answer.vocabulary import Vocabulary
 from xrun.errors import RunError, UsageError
@@ -196,7 +196,7 @@ def test_a_result_may_take_all_the_memory_that_is_allowed():
 
 def test_a_sandbox_is_light_and_ends_with_its_program():
     script = (
-        "import os; from xrun.answer.bounded import root; fork = root().fork();"
+        "import os; from xrun.answer.grammar.bounded import root; fork = root().fork();"
         "print(fork.call(None, eval, \"{'torch', 'numpy'} & {*__import__('sys').modules}\"));"
         "print(fork.call(None, os.getppid))"
     )

@@ -11,9 +11,9 @@ import tokenizers
 
 from tests.answer.conftest import write_sentencepiece
 from tests.answer.reading import answer_for
-from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
-from xrun.answer.constraint import AnswerConstraint
+from xrun.answer.grammar.call_grammar import CallGrammar
+from xrun.answer.grammar.constraint import AnswerConstraint
 from xrun.answer.reasoning import find_tags
 from xrun.answer.tools import FORMS, write_calls
 from xrun.answer.vocabulary import Vocabulary

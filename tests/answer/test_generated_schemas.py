@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter, WithJsonSchema
 
 from tests.answer.walking import allows, matcher_for, walks
-from xrun.answer.schema import check_schema
-from xrun.answer.schema_strings import without_lookahead
+from xrun.answer.grammar.schema import check_schema
+from xrun.answer.grammar.schema_strings import without_lookahead
 from xrun.errors import UsageError
 
 

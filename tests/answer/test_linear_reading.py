@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from tests.answer.conftest import TAGS, load
 from tests.answer.test_tools import TOOLS
-from tests.tiny import write_tokenizer
+from tests.support.tiny import write_tokenizer
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.arguments import bare_options
 from xrun.answer.calls import CallReader

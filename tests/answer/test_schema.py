@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.answer.reading import answer_for
-from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.grammar.constraint import SchemaConstraint
 from xrun.answer.reasoning import Tags
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Logprobs, Update

@@ -7,9 +7,9 @@ import pytest
 
 from tests.answer.test_channels import CALL, FINAL, OSLO, STRICT, THOUGHT, llms, parts, read
 from tests.answer.test_forcing import SCHEMAS, TEXT_FORMS, Model, call, tools_of
-from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
-from xrun.answer.constraint import SchemaConstraint
+from xrun.answer.grammar.call_grammar import CallGrammar
+from xrun.answer.grammar.constraint import SchemaConstraint
 from xrun.answer.tools import FORMS
 
 __all__ = ["llms"]

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.answer.reading import answer_for
-from tests.tiny_configs import VOCAB_SIZE
+from tests.support.tiny_configs import VOCAB_SIZE
 from xrun.answer.detokenizer import Detokenizer
 from xrun.answer.events import Text
 from xrun.answer.stops import StopStrings

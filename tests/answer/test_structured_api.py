@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 import xrun
-from tests.oracle import reference_logits
-from tests.tiny import CHAT_TEMPLATE
+from tests.support.oracle import reference_logits
+from tests.support.tiny import CHAT_TEMPLATE
 from xrun.api import LLM
 from xrun.engine.sequence import Sequence
 from xrun.options import EngineOptions

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.real_files import real_file
-from tests.tiny import write_tokenizer
-from tests.tiny_configs import TURN_END, TURN_START
+from tests.support.real_files import real_file
+from tests.support.tiny import write_tokenizer
+from tests.support.tiny_configs import TURN_END, TURN_START
 from xrun.errors import ModelError, UsageError
 from xrun.prompt.messages import to_messages
 from xrun.prompt.tokenizer import Tokenizer

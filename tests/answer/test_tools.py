@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.answer.reading import answer_for
-from tests.real_files import real_file
+from tests.support.real_files import real_file
 from xrun.answer.calls import CallReader
 from xrun.answer.events import Text, ToolCall
 from xrun.answer.reasoning import find_tags

@@ -6,7 +6,7 @@ import random
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from xrun.answer.schema import check_schema, to_grammar
+from xrun.answer.grammar.schema import check_schema, to_grammar
 
 BYTES = LLTokenizer("byte")
 # Without a pull towards the marks that close, few walks would end.

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.batch.lines import by_id, choice, texts
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.batch.rows import read_request
 from xrun.settings import Settings
 

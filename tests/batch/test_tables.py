@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.batch.lines import texts
-from xrun.batch import source
+from xrun.batch import inputs as source
 from xrun.batch.rows import digest
 from xrun.batch.runner import BatchRunner
 from xrun.batch.table import write_table

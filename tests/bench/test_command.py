@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.tiny import CORPUS
-from xrun.bench.source import BUILT_IN
+from tests.support.tiny import CORPUS
+from xrun.bench.dataset import BUILT_IN
 from xrun.cli.main import main
 from xrun.engine.engine import Engine
 from xrun.errors import RunError

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.drive import plan_for
-from tests.tiny_configs import COMMON
+from tests.support.drive import plan_for
+from tests.support.tiny_configs import COMMON
 from xrun.cli.main import main
 
 LOAD = ["--dataset", "random", "--num-prompts", "2", "--input-len", "9", "--output-len", "4"]

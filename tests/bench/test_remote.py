@@ -13,7 +13,7 @@ import pytest
 
 from tests.bench.mock_server import MockServer, choice, like_vllm, usage
 from tests.serve.served import PATIENCE_S, Served
-from xrun.bench.source import BUILT_IN
+from xrun.bench.dataset import BUILT_IN
 from xrun.bench.workload import arrival_times
 from xrun.cli.main import main
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xrun.bench.source import read_pairs
+from xrun.bench.dataset import read_pairs
 from xrun.bench.workload import repeat_to, sample_pairs
 from xrun.errors import UsageError
 

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-from xrun.bench import source
+from xrun.bench import dataset as source
 
 DATA = json.dumps([{"conversations": [{"value": "question"}, {"value": "answer"}]}])
 

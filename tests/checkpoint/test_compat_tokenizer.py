@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.checkpoint.fake_hub import MODEL
-from tests.tiny import write_tokenizer
+from tests.support.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize.staging import link_source

@@ -20,7 +20,7 @@ from xrun.checkpoint import TensorInfo, open_checkpoint
 from xrun.checkpoint.gguf.header import parse_header
 from xrun.checkpoint.gguf.names import choose_file, quants
 from xrun.checkpoint.gguf.translate import Translation
-from xrun.checkpoint.shard import BadFileError
+from xrun.checkpoint.safetensors_file import BadFileError
 from xrun.errors import ModelError
 
 Type = gguf.GGMLQuantizationType

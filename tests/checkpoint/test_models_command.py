@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from tests.checkpoint.fake_hub import MODEL
-from tests.gguf_models.writer import write_gguf
-from tests.tiny import edit_config
+from tests.checkpoint.gguf.writer import write_gguf
+from tests.support.tiny import edit_config
 from xrun.cli.main import main
 from xrun.io.cache import WEIGHTS, cache_folder
 

@@ -10,7 +10,7 @@ import sentencepiece
 import tiktoken
 import tokenizers
 
-from tests.tiny import CORPUS, write_tokenizer
+from tests.support.tiny import CORPUS, write_tokenizer
 from xrun.errors import ModelError
 from xrun.prompt.tokenizer import Tokenizer
 

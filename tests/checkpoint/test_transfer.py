@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from tests.checkpoint.expect import assert_refused, shards
 from tests.checkpoint.fake_hub import MODEL
-from tests.gguf_models.writer import write_gguf
+from tests.checkpoint.gguf.writer import write_gguf
 from xrun.checkpoint import open_checkpoint
 from xrun.checkpoint.transfer import RemoteFile
 from xrun.errors import ModelError

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from tests.oracle import reference_tokens
+from tests.support.oracle import reference_tokens
 from xrun.cli.main import main
 
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.tiny import edit_config
+from tests.support.tiny import edit_config
 from xrun.cli import stdin
 from xrun.cli.terminal import Terminal
 from xrun.engine.engine import Engine

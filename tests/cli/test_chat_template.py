@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.serve.test_kept import folder  # noqa: F401
-from tests.tiny import CHAT_TEMPLATE
+from tests.support.tiny import CHAT_TEMPLATE
 from xrun.api import LLM, load
 from xrun.batch.results import model_digest
 from xrun.options import EngineOptions

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.tiny import CHAT_TEMPLATE
+from tests.support.tiny import CHAT_TEMPLATE
 from xrun.answer.answer import Answer
 from xrun.api import LLM
 from xrun.engine.engine import Engine

@@ -8,12 +8,12 @@ import torch
 from xrun.cli.main import main
 from xrun.doctor import kernels, trials
 from xrun.kernels import ops
-from xrun.kernels.builder import FORMATS
 from xrun.kernels.config import EMULATED_XE2
-from xrun.kernels.runtime import tuning
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.workloads import Workloads
+from xrun.kernels.selfcheck import tuning
+from xrun.kernels.selfcheck.case_builder import FORMATS
+from xrun.kernels.selfcheck.workloads import Workloads
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.oracle import reference_tokens
-from tests.tiny import CORPUS
+from tests.support.oracle import reference_tokens
+from tests.support.tiny import CORPUS
 from xrun import load
 from xrun.engine.engine import Engine
 

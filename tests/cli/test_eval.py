@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.answer.conftest import write_sentencepiece
-from tests.oracle import reference_logits
-from tests.tiny import CORPUS
+from tests.support.oracle import reference_logits
+from tests.support.tiny import CORPUS
 from xrun.cli.eval import apply_changes
 from xrun.cli.terminal import Terminal
 from xrun.devices.device import Device

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.tiny import edit_config
-from tests.tiny_configs import TURN_END
+from tests.support.tiny import edit_config
+from tests.support.tiny_configs import TURN_END
 from xrun.cli.main import main
 from xrun.engine.sequence import Sequence
 from xrun.errors import ModelError

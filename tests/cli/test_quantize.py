@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import drive, exports
-from tests.oracle import reference_logits, reference_tokens
-from tests.pictures import noise
-from tests.tiny import CORPUS, edit_config
-from tests.tiny_configs import FAMILIES
-from tests.training import stored_as
+from tests.support import drive, exports
+from tests.support.oracle import reference_logits, reference_tokens
+from tests.support.pictures import noise
+from tests.support.tiny import CORPUS, edit_config
+from tests.support.tiny_configs import FAMILIES
+from tests.support.training import stored_as
 from xrun import load
 from xrun.checkpoint import open_checkpoint
 from xrun.cli.main import main

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from tests.real_files import real_file
+from tests.support.real_files import real_file
 from xrun import UsageError, load
 from xrun.engine.engine import Engine
 from xrun.engine.sequence import Sequence

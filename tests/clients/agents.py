@@ -15,8 +15,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.clients.running import CLIENTS, OFFLINE, run, serving
-from tests.real_files import real_file
-from tests.tiny import write_tiny
+from tests.support.real_files import real_file
+from tests.support.tiny import write_tiny
 
 MODULES = CLIENTS / "agents" / "node_modules"
 CONTEXT = 65536

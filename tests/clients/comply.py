@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from tests.clients.running import PATIENCE_S
-from tests.ranks.conftest import ROOT
+from tests.engine.distributed.conftest import ROOT
 from tests.release.scripted import write_scripted
 from tests.serve.served import Served
 from xrun.settings import Settings

@@ -6,8 +6,8 @@ import os
 from transformers import AutoTokenizer
 
 from tests.clients.running import CLIENTS, OFFLINE, run
-from tests.oracle import reference_tokens
-from tests.ranks.conftest import ROOT
+from tests.engine.distributed.conftest import ROOT
+from tests.support.oracle import reference_tokens
 
 
 def test_two_workers_give_transformers_answers(tiny, tmp_path):

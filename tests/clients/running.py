@@ -6,7 +6,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-from tests.ranks.conftest import ROOT
+from tests.engine.distributed.conftest import ROOT
 
 CLIENTS = ROOT / os.environ.get("CLIENTS_VENV", ".venv-clients")
 PATIENCE_S = 600  # Only a hang takes this long.

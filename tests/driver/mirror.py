@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from xrun.kernels.memory import CPU
-from xrun.kernels.operand import round_up
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.runtime.memory import CPU
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.progress import silent

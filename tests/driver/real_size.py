@@ -8,17 +8,17 @@ from tests.driver.cards import all_cards
 from tests.driver.mirror import CardQueue
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.recorded_steps import RecordedSteps
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch
+from xrun.kernels.runtime.backend import kernels_of
+from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.plan.models import build_models
-from xrun.plan.program import StepProgram
+from xrun.step.program import StepProgram
 
 META = torch.device("meta")
 

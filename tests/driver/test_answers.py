@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.drive import answer, answer_all, request, start
 from tests.driver.log import StubLog
-from tests.oracle import reference_tokens
+from tests.support.drive import answer, answer_all, request, start
+from tests.support.oracle import reference_tokens
 
 pytestmark = [pytest.mark.driver, pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")]
 # The CPU device takes minutes to compile emulated DPAS, so tests that need none use an A770.

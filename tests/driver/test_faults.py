@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from tests.driver.real_size import card_queue
-from tests.ranks.conftest import Command
+from tests.engine.distributed.conftest import Command
 from xrun.cli.main import main
 from xrun.devices.device import choose_devices
 from xrun.errors import ModelError, ResetError
 from xrun.io.cache import KERNELS, cache_folder, entries
 from xrun.kernels import ops
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import XE2
-from xrun.kernels.memory import CPU, Workspace
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 pytestmark = pytest.mark.driver
 REPLAYS_A_GRAPH = 2000

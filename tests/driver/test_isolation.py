@@ -14,7 +14,7 @@ from tests.driver.machine import FIRST_CARD_BUS
 from xrun.devices import device
 from xrun.devices.device import Device, choose_devices
 from xrun.devices.isolation import isolating_variables, torch_device
-from xrun.engine import rank_group
+from xrun.engine.distributed import rank_group
 from xrun.errors import UsageError
 from xrun.host import run_as_command
 from xrun.kernels import xpu

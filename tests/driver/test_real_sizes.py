@@ -11,7 +11,7 @@ from tests.driver.machine import STUB_CARDS
 from tests.driver.real_size import RealSize
 from xrun.devices import device
 from xrun.errors import ModelError
-from xrun.plan.step_sizes import StepShape
+from xrun.step.shapes import StepShape
 
 pytestmark = pytest.mark.driver
 V1 = {"SYCL_UR_USE_LEVEL_ZERO_V2": "0"}

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.drive import logits, plan_for, prompt, start
-from tests.oracle import reference_logits
+from tests.support.drive import logits, plan_for, prompt, start
+from tests.support.oracle import reference_logits
 from xrun.cli.main import main
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.drive import finish, request, start, tokens_of
-from tests.oracle import reference_logits
-from tests.tiny_configs import VOCAB_SIZE
+from tests.support.drive import finish, request, start, tokens_of
+from tests.support.oracle import reference_logits
+from tests.support.tiny_configs import VOCAB_SIZE
 
 
 class NoSevenths:

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.drafters import BLOCK, reference_block
-from tests.drive import (
+from tests.engine.test_speculation import PENALISED, ragged
+from tests.support.drafters import BLOCK, reference_block
+from tests.support.drive import (
     answer_all,
     assert_same_logits,
     finish,
@@ -17,9 +18,8 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.engine.test_speculation import PENALISED, ragged
-from tests.oracle import reference_tokens
-from tests.threads import start_on_threads
+from tests.support.oracle import reference_tokens
+from tests.support.threads import start_on_threads
 from xrun.sampling import Sampling
 
 METHODS = ("mtp", "ngram", "llama", "qwen3_5", "dflash", "dflash2")

@@ -2,8 +2,16 @@
 
 import pytest
 
-from tests.drive import answer, answer_all, assert_same_logits, logits, prompt, request, start
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.drive import (
+    answer,
+    answer_all,
+    assert_same_logits,
+    logits,
+    prompt,
+    request,
+    start,
+)
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.sampling import Sampling
 
 SEEDED = Sampling(temperature=1.2, top_k=50, top_p=0.95, repetition_penalty=1.2, seed=11)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from benchmarks.rows import EXPERTS_MODEL
-from tests import drive, exports
-from tests.drive import answer_all, assert_gives_reference, plan_for, prompt, request, start
+from tests.support import drive, exports
+from tests.support.drive import answer_all, assert_gives_reference, plan_for, prompt, request, start
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.errors import ModelError
-from xrun.models.expert_cache import ExpertCache
-from xrun.models.host_experts import HostLayer
+from xrun.models.offload.expert_cache import ExpertCache
+from xrun.models.offload.host_experts import HostLayer
 from xrun.plan import placement
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}

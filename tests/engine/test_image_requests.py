@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drive import finish, illustrated, request, start, tokens_of, updates_for
-from tests.oracle import reference_tokens
+from tests.support.drive import finish, illustrated, request, start, tokens_of, updates_for
+from tests.support.oracle import reference_tokens
 from xrun.errors import UsageError
-from xrun.models.tower import Tower
+from xrun.models.vision.tower import Tower
 
 FAMILY = "hunyuan_vl"
 
@@ -76,7 +76,7 @@ def test_an_image_needs_a_tower(tiny, family, message):
 
 
 def test_a_tower_beats_with_each_block(tiny, monkeypatch):
-    monkeypatch.setattr("xrun.models.tower.ROWS", 8)
+    monkeypatch.setattr("xrun.models.vision.tower.ROWS", 8)
     runner = start(tiny(FAMILY), vision=True, backend="torch").runner
     assert runner.encode_images(illustrated(FAMILY, (8, 8))[1], lambda: False)
     assert runner.heartbeats >= 2 * 3 * 8  # layers, passes and blocks

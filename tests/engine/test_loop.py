@@ -9,8 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.drive import answer, answer_all, finish, plan_for, prompt, request, start, tokens_of
-from tests.oracle import reference_tokens
+from tests.support.drive import (
+    answer,
+    answer_all,
+    finish,
+    plan_for,
+    prompt,
+    request,
+    start,
+    tokens_of,
+)
+from tests.support.oracle import reference_tokens
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.errors import UsageError

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.drive import (
+from tests.support.drive import (
     assert_same_logits,
     finish,
     illustrated,
@@ -15,7 +15,7 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.engine.batch import CopySnapshot, RestorePages, Snapshot, SpillPages
 from xrun.plan import fitting, offloading
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.drive import (
+from tests.support.drive import (
     answer,
     answer_all,
     assert_same_logits,
@@ -19,7 +19,7 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.oracle import reference_draft_logits, reference_logits, reference_tokens
+from tests.support.oracle import reference_draft_logits, reference_logits, reference_tokens
 from xrun.sampling import Sampling
 
 NGRAM = {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}

@@ -18,9 +18,9 @@ from xrun.engine.batch import (
 from xrun.engine.request import Request
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
-from xrun.engine.speculator import Speculator
+from xrun.engine.spec_decode.speculator import Speculator
 from xrun.plan.speculation import Speculation
-from xrun.plan.step_sizes import StepSizes
+from xrun.step.shapes import StepSizes
 
 
 def check_pages(scheduler):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drive import answer_all, finish, illustrated, prompt, request, start, tokens_of
 from tests.engine.test_constraints import NoSevenths
 from tests.engine.test_equivalences import SEEDED
+from tests.support.drive import answer_all, finish, illustrated, prompt, request, start, tokens_of
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 # The model, and the engine's options.

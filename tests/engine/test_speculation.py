@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.drive import (
+from tests.support.drive import (
     answer_all,
     finish,
     poison,
@@ -15,7 +15,7 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.sampling import Sampling
 
 PENALISED = Sampling(

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from xrun.engine.batch import Timing
-from xrun.engine.drafters import NgramDrafter
 from xrun.engine.request import Request
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
-from xrun.engine.speculator import Speculator
+from xrun.engine.spec_decode.drafters import NgramDrafter
+from xrun.engine.spec_decode.speculator import Speculator
 from xrun.plan.speculation import Speculation
-from xrun.plan.step_sizes import StepSizes
+from xrun.step.shapes import StepSizes
 
 # The rows that cost no more than one, and a draft pass as a share of a step.
 MACHINES = {"card": (16, 0.03), "cpu": (5, 0.06)}

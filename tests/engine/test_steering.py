@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.drive import answer, finish, prompt, request, start, tokens_of, updates_for
-from tests.oracle import reference_logits
+from tests.support.drive import answer, finish, prompt, request, start, tokens_of, updates_for
+from tests.support.oracle import reference_logits
 from xrun.sampling import Sampling
 
 ENGINES = pytest.mark.parametrize(

@@ -7,17 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from xrun.engine.distributed.collectives import open_process_group
 from xrun.errors import XrunWarning
 from xrun.kernels import ops, xpu
-from xrun.kernels.checking import check
 from xrun.kernels.config import XE, cpu_configs
-from xrun.kernels.copies import pinned
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.copies import pinned
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.ranks.collectives import open_process_group
+from xrun.kernels.selfcheck.comparison import check
 
 CPU, XPU = torch.device("cpu"), torch.device("xpu:0")
 

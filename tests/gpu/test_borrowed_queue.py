@@ -8,20 +8,21 @@ import pytest
 import torch
 
 import xrun
-from tests.drive import answer, assert_same_logits, logits, prompt, start
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.drive import answer, assert_same_logits, logits, prompt, start
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.errors import ModelError, RunError
-from xrun.kernels import builder, ops
-from xrun.kernels.checking import check
+from xrun.kernels import ops
 from xrun.kernels.config import CAUTIOUS_XE, XE
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import Operand
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import Format
 from xrun.kernels.ops import matmul
-from xrun.kernels.packed import Format
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_compiler, refuse_two_runtimes
+from xrun.kernels.selfcheck import case_builder as builder
+from xrun.kernels.selfcheck.comparison import check
 from xrun.options import DEFAULT_MODEL
 
 CPU = torch.device("cpu")

@@ -9,13 +9,13 @@ from benchmarks.xe import assembly, gguf_types
 from benchmarks.xe.demands.attention import keys_and_values
 from benchmarks.xe.demands.matmul import matmul_passes
 from xrun.kernels import ops
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import XE2
-from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 pytestmark = pytest.mark.gpu_build
 

@@ -11,16 +11,17 @@ import torch
 from benchmarks.xe import assembly, report
 from benchmarks.xe.models import MODELS
 from xrun.cli.main import main
-from xrun.kernels import ops, source
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import all_cases
+from xrun.kernels import ops
 from xrun.kernels.config import CAUTIOUS_XE, XE, XE2
-from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.packed import Format
+from xrun.kernels.runtime import kernel as source
+from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import all_cases
 from xrun.quant.policy import MIX
 
 pytestmark = pytest.mark.gpu_build
@@ -91,7 +92,7 @@ def test_every_kernel_file_builds_without_a_fault(built):
     others = listings_of(rare, XE, device)
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
-    files = {path.stem for path in Path(source.__file__).with_name("sycl").glob("*.cpp")}
+    files = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
     if device == "acm-g10":  # These need Xe2's matrix units.
         files -= {"delta_prepare", "delta_scan"}
     assert used | {kernel.file for kernel in others} == files

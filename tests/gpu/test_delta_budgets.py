@@ -6,8 +6,8 @@ import pytest
 
 from tests.gpu.test_build import faults_of, listings_of
 from xrun.kernels import ops
-from xrun.kernels.builder import CHUNKS
 from xrun.kernels.config import XE, XE2
+from xrun.kernels.selfcheck.case_builder import CHUNKS
 
 pytestmark = pytest.mark.gpu_build
 

@@ -16,7 +16,7 @@ from benchmarks.xe.models import MODELS
 from benchmarks.xe.timeline import Task, idle_seconds
 from xrun.kernels import ops
 from xrun.kernels.op import HostCall, Launch
-from xrun.kernels.source import Kernel
+from xrun.kernels.runtime.kernel import Kernel
 
 GOOD, POOR = CASES["good"], CASES["poor"]
 LOAD = "load.ugm.d32x64t.a64 (1|M0) r4:4 [r3:1] {$5}\n"  # of 256 bytes

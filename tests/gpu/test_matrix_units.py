@@ -6,7 +6,7 @@ from functools import cache, partial
 import pytest
 import torch
 
-from tests.drive import (
+from tests.support.drive import (
     answer,
     answer_all,
     assert_same_logits,
@@ -15,17 +15,18 @@ from tests.drive import (
     request,
     start,
 )
-from tests.oracle import reference_tokens
+from tests.support.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
-from xrun.kernels import ops, source
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import check
+from xrun.kernels import ops
 from xrun.kernels.config import EMULATED_XE2, XE2
-from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.packed import Format
+from xrun.kernels.runtime import kernel as source
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import check
 
 pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import exports
-from tests.drive import illustrated, plan_for
-from tests.tiny_configs import FAMILIES
+from tests.support import exports
+from tests.support.drive import illustrated, plan_for
+from tests.support.tiny_configs import FAMILIES
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.batch import (
     Assign,
@@ -24,11 +24,11 @@ from xrun.engine.batch import (
 from xrun.engine.runner import Runner
 from xrun.kernels import ops
 from xrun.kernels.config import XE
-from xrun.kernels.group import Group
-from xrun.kernels.memory import CPU, Workspace
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.plan.step_sizes import StepShape
 from xrun.progress import silent
+from xrun.step.shapes import StepShape
 
 META = torch.device("meta")
 

@@ -6,14 +6,15 @@ from functools import partial
 import pytest
 import torch
 
-from tests.drive import answer, assert_same_logits, logits, prompt, start
-from tests.oracle import reference_logits, reference_tokens
-from tests.tiny_configs import FAMILIES
+from tests.support.drive import answer, assert_same_logits, logits, prompt, start
+from tests.support.oracle import reference_logits, reference_tokens
+from tests.support.tiny_configs import FAMILIES
 from xrun.cli.main import main
-from xrun.kernels import ipex, ops
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.checking import all_cases, check
-from xrun.kernels.memory import Workspace
+from xrun.kernels import ops
+from xrun.kernels.runtime import ipex
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.selfcheck.comparison import all_cases, check
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")

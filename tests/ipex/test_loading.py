@@ -5,10 +5,11 @@ import sys
 import pytest
 import torch
 
-from tests.drive import assert_same_logits, logits, prompt, start
-from tests.oracle import reference_logits
+from tests.support.drive import assert_same_logits, logits, prompt, start
+from tests.support.oracle import reference_logits
 from xrun.errors import XrunWarning
-from xrun.kernels import ipex, ops
+from xrun.kernels import ops
+from xrun.kernels.runtime import ipex
 
 CPU = torch.device("cpu")
 MODULE = "intel_extension_for_pytorch"

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import check
-from xrun.kernels.memory import CPU, Workspace
-from xrun.kernels.operand import round_up
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_compiler
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import check
 
 _RESERVED = 4 << 30  # of addresses, for all of a check's tensors
 _GAP = 1 << 20  # closed bytes between two tensors

@@ -13,17 +13,18 @@ import pytest
 import torch
 
 from tests.kernels.fence import check_fenced
-from xrun.kernels import ops, source
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.builder import GGUF_FORMATS, CaseBuilder
-from xrun.kernels.checking import all_cases, check, label
+from xrun.kernels import ops
 from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
-from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.packed import Format
+from xrun.kernels.runtime import kernel as source
+from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck.case_builder import GGUF_FORMATS, CaseBuilder
+from xrun.kernels.selfcheck.comparison import all_cases, check, label
 
 CPU = torch.device("cpu")
 # On a GPU, sums that last through several chunks: with two teams of parts, and with two turns each.
@@ -130,7 +131,7 @@ def test_ci_runs_every_kernel_file_in_both_orders():
         choices = (choose(case(CaseBuilder(CPU)), config) for config, case in usual)
         return {x.file for choice in choices for x in kernels_of(choice.lower(Workspace(CPU)))}
 
-    every = {path.stem for path in Path(source.__file__).with_name("sycl").glob("*.cpp")}
+    every = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
     assert files(STRICT_XE, STRICT_XE2) == every
     assert files(XE, EMULATED_XE2) == every
 

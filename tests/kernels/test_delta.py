@@ -6,16 +6,16 @@ from functools import cache
 import pytest
 import torch
 
-from tests.drive import finish, prompt, request, start, tokens_of
-from tests.oracle import reference_tokens
+from tests.support.drive import finish, prompt, request, start, tokens_of
+from tests.support.oracle import reference_tokens
 from xrun.kernels import ops
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import check
 from xrun.kernels.config import EMULATED_XE2, XE, XE2
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import check
 
 CPU = torch.device("cpu")
 RAGGED = ((5, 3), (0, 16), (9, 1), (7, 0), (3, 33), (30, 19))

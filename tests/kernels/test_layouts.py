@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.packed import FLOATS, Format, PackedWeight
+from xrun.kernels.layouts.packed import FLOATS, Format, PackedWeight
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
 @pytest.fixture

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.builder import DECODING, CaseBuilder
 from xrun.kernels.config import XE, cpu_configs
-from xrun.kernels.memory import CPU, Workspace
+from xrun.kernels.layouts.pages import IndexPages
 from xrun.kernels.ops.indexer import LONGEST_CONTEXT
-from xrun.kernels.pages import IndexPages
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.selfcheck.case_builder import DECODING, CaseBuilder
 
 PAGE = 32
 FAR = 40_000  # a tile whose number has its top bit set

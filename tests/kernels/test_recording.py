@@ -5,9 +5,9 @@ import torch
 
 from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.op import HostCall, Op
-from xrun.kernels.operand import Operand
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.builder import CaseBuilder
 from xrun.kernels.config import XE, cpu_configs
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 CPU = torch.device("cpu")
 

@@ -7,11 +7,11 @@ from transformers.generation import logits_process as hf
 
 from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.ops.sample import encode_settings
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.spans import Spans
 from xrun.sampling import Sampling
 
 CPU = torch.device("cpu")

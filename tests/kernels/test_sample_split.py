@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.threads import queue_for
+from tests.support.threads import queue_for
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.engine.distributed.collectives import host_all_reduce
 from xrun.kernels import ops
-from xrun.kernels.backend import trace
 from xrun.kernels.config import XE, cpu_configs
-from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
-from xrun.kernels.operand import round_up
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.ops.sample import Split, encode_settings, filters_of
+from xrun.kernels.runtime.backend import trace
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.spans import Spans
 from xrun.quant.shard import Shard
-from xrun.ranks.channel import SharedChannel
-from xrun.ranks.collectives import host_all_reduce
 from xrun.sampling import NOT_FINITE, Sampling
 
 CPU = torch.device("cpu")

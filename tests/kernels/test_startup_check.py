@@ -7,20 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.drive import answer, prompt, start
-from tests.oracle import reference_tokens
+from tests.support.drive import answer, prompt, start
+from tests.support.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
-from xrun.kernels import builder, ops
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import all_cases, check
+from xrun.kernels import ops
 from xrun.kernels.config import PLAIN_CPU, XE, cpu_configs
-from xrun.kernels.memory import Workspace
-from xrun.kernels.packed import Format
+from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime import queue, sycl_backend
+from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck import case_builder as builder
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import all_cases, check
 
 CPU, USUAL = torch.device("cpu"), cpu_configs()[0]
 INT4 = {"format": Format("int4", 32, "float16"), "rounded": True, "gated": False}

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tests.kernels.fence import check_fenced
-from xrun.kernels.checking import check
 from xrun.kernels.config import XE
-from xrun.kernels.memory import CPU, Workspace
 from xrun.kernels.op import Launch, Op
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.kernel import LANES, Kernel
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.source import LANES, Kernel
+from xrun.kernels.selfcheck.comparison import check
 
 STRICT = replace(XE, strict=True)
 SIZE = XE.parts * LANES

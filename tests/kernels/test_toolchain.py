@@ -9,14 +9,14 @@ import torch
 from xrun.errors import ModelError
 from xrun.io.cache import read, store
 from xrun.kernels import ops
-from xrun.kernels.checking import check
 from xrun.kernels.config import cpu_configs
-from xrun.kernels.memory import Workspace
 from xrun.kernels.runtime import compiler
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.selfcheck.comparison import check
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.drive import (
+from tests.support.drive import (
     answer,
     assert_same_logits,
     illustrated,
@@ -17,19 +17,19 @@ from tests.drive import (
     prompt,
     start,
 )
-from tests.oracle import reference_logits
+from tests.support.oracle import reference_logits
 from xrun.doctor import trials
 from xrun.kernels import ops
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.builder import PROMPT, CaseBuilder
-from xrun.kernels.checking import check
 from xrun.kernels.config import XE
-from xrun.kernels.memory import Workspace
 from xrun.kernels.ops import torch_attention
 from xrun.kernels.ops.torch_attention import PrefillAttention
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
+from xrun.kernels.selfcheck.case_builder import PROMPT, CaseBuilder
+from xrun.kernels.selfcheck.comparison import check
 
 pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 

@@ -8,13 +8,13 @@ import torch
 from xrun.io.cache import store
 from xrun.kernels import ops
 from xrun.kernels.config import EMULATED_XE2, XE, config_for
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall
-from xrun.kernels.runtime import tuning
 from xrun.kernels.runtime.launcher import LauncherError
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.workloads import Workloads
+from xrun.kernels.selfcheck import tuning
+from xrun.kernels.selfcheck.workloads import Workloads
 
 CPU = torch.device("cpu")
 SMALL = Workloads(CPU, width=128, layers=1)

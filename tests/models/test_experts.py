@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import exports
-from tests.drive import (
+from tests.support import exports
+from tests.support.drive import (
     answer_all,
     assert_drafts_match,
     assert_gives_reference,
@@ -15,9 +15,9 @@ from tests.drive import (
     prompt,
     request,
 )
-from tests.oracle import reference_tokens
-from tests.tiny import edit_config
-from tests.training import write_with_random_head
+from tests.support.oracle import reference_tokens
+from tests.support.tiny import edit_config
+from tests.support.training import write_with_random_head
 from xrun.errors import ModelError
 
 BACKENDS = ["sycl", "torch"]

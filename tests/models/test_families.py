@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.drive import answer, assert_same_logits, logits, plan_for, prompt, start
-from tests.oracle import reference_logits, reference_tokens
-from tests.tiny import edit_config, to_old_layout
-from tests.tiny_configs import FAMILIES
+from tests.support.drive import answer, assert_same_logits, logits, plan_for, prompt, start
+from tests.support.oracle import reference_logits, reference_tokens
+from tests.support.tiny import edit_config, to_old_layout
+from tests.support.tiny_configs import FAMILIES
 from xrun.errors import ModelError
 
 BACKENDS = ["sycl", "torch"]

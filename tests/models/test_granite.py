@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.drive import answer, logits, prompt, request, start, updates_for
-from tests.held_weights import watching_loads, with_held_weights
-from tests.oracle import reference_logits, reference_tokens
+from tests.support.drive import answer, logits, prompt, request, start, updates_for
+from tests.support.held_weights import watching_loads, with_held_weights
+from tests.support.oracle import reference_logits, reference_tokens
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

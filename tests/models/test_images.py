@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import save_file
 
-from tests.drive import (
+from tests.support.drive import (
     answer,
     answer_all,
     assert_drafts_match,
@@ -18,10 +18,15 @@ from tests.drive import (
     request,
     start,
 )
-from tests.oracle import reference_logits, reference_model, reference_tokens, tencents_changes
-from tests.tiny import to_flat_layout
-from tests.tiny_configs import FAMILIES
-from xrun.models import tower
+from tests.support.oracle import (
+    reference_logits,
+    reference_model,
+    reference_tokens,
+    tencents_changes,
+)
+from tests.support.tiny import to_flat_layout
+from tests.support.tiny_configs import FAMILIES
+from xrun.models.vision import tower
 
 HUNYUAN, QWEN = SEEING = ("hunyuan_vl", "qwen3_5_nested")
 PROMPTS = {

@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
-from tests.drive import assert_same_logits, logits, plan_for, prompt, start
-from tests.oracle import reference_logits
-from tests.tiny import edit_config
-from tests.tiny_configs import FAMILIES
+from tests.support.drive import assert_same_logits, logits, plan_for, prompt, start
+from tests.support.oracle import reference_logits
+from tests.support.tiny import edit_config
+from tests.support.tiny_configs import FAMILIES
 
 
 @pytest.mark.parametrize("stated", [{}, {"torch_dtype": "float16"}, {"dtype": "float32"}])

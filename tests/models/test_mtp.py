@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import exports
-from tests.drive import (
+from tests.support import exports
+from tests.support.drive import (
     assert_drafts_match,
     assert_same_logits,
     last_logits,
@@ -21,8 +21,8 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.oracle import reference_draft_logits
-from tests.tiny import edit_config
+from tests.support.oracle import reference_draft_logits
+from tests.support.tiny import edit_config
 from xrun.errors import ModelError
 
 

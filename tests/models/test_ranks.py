@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.drive import (
+from tests.support.drive import (
     answer_all,
     assert_drafts_match,
     assert_gives_reference,
@@ -18,8 +18,8 @@ from tests.drive import (
     tokens_of,
     updates_for,
 )
-from tests.oracle import reference_tokens
-from tests.tiny_configs import FAMILIES
+from tests.support.oracle import reference_tokens
+from tests.support.tiny_configs import FAMILIES
 from xrun.errors import ModelError
 from xrun.sampling import Sampling
 

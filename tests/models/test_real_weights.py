@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
-from tests.drive import answer, assert_same_logits, logits
-from tests.oracle import reference_logits, reference_model, reference_tokens
+from tests.support.drive import answer, assert_same_logits, logits
+from tests.support.oracle import reference_logits, reference_model, reference_tokens
 
 pytestmark = pytest.mark.full
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import drive
-from tests.drive import assert_gives_reference, assert_same_logits, plan_for, prompt, start
-from tests.oracle import reference_logits, reference_model, reference_tokens
-from tests.tiny import edit_config
-from tests.tiny_configs import FAMILIES, GEMMA, TURN_END
+from tests.support import drive
+from tests.support.drive import assert_gives_reference, assert_same_logits, plan_for, prompt, start
+from tests.support.oracle import reference_logits, reference_model, reference_tokens
+from tests.support.tiny import edit_config
+from tests.support.tiny_configs import FAMILIES, GEMMA, TURN_END
 from xrun.errors import ModelError, RunError, UsageError
 
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests import drive
-from tests.drive import answer_all, assert_same_logits, logits, prompt, request, start
-from tests.oracle import reference_logits, reference_tokens
-from tests.tiny import edit_config
-from tests.tiny_configs import WINDOW
+from tests.support import drive
+from tests.support.drive import answer_all, assert_same_logits, logits, prompt, request, start
+from tests.support.oracle import reference_logits, reference_tokens
+from tests.support.tiny import edit_config
+from tests.support.tiny_configs import WINDOW
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 

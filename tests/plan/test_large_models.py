@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.xe.models import MODELS
-from tests.real_sizes import size_of, write_release
+from tests.support.real_sizes import size_of, write_release
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
 from xrun.options import EngineOptions

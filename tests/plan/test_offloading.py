@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.conftest import xrun  # noqa: F401
-from tests.drive import plan_for
+from tests.support.drive import plan_for
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions

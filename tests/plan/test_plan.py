@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import xrun
-from tests.drive import answer, plan_for, prompt, start
-from tests.tiny import edit_config
+from tests.support.drive import answer, plan_for, prompt, start
+from tests.support.tiny import edit_config
 from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device
 from xrun.errors import ModelError, UsageError

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.real_files import real_file
-from tests.real_sizes import QWEN_27B, describe, in_int4_with_head, size_of, write_sparse
-from tests.tiny import write_tokenizer
-from tests.tiny_configs import HYBRID
+from tests.support.real_files import real_file
+from tests.support.real_sizes import QWEN_27B, describe, in_int4_with_head, size_of, write_sparse
+from tests.support.tiny import write_tokenizer
+from tests.support.tiny_configs import HYBRID
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
 from xrun.options import EngineOptions

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from tests.real_files import real_file
-from tests.real_sizes import CODER, describe, size_of, write_sparse
-from tests.tiny import write_tokenizer
+from tests.support.real_files import real_file
+from tests.support.real_sizes import CODER, describe, size_of, write_sparse
+from tests.support.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
 from xrun.options import EngineOptions

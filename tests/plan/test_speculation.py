@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from benchmarks.xe.models import MODELS, write_dflash
-from tests.drafters import dflash_for
-from tests.drive import plan_for, start
-from tests.oracle import reference_model
+from tests.support.drafters import dflash_for
+from tests.support.drive import plan_for, start
+from tests.support.oracle import reference_model
 from xrun import make_plan
 from xrun.errors import ModelError, UsageError
 

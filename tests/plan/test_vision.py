@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests import hunyuan_ocr
-from tests.drive import plan_for
-from tests.real_files import real_file
-from tests.real_sizes import write_sparse
-from tests.tiny import write_tokenizer
+from tests.support import hunyuan_ocr
+from tests.support.drive import plan_for
+from tests.support.real_files import real_file
+from tests.support.real_sizes import write_sparse
+from tests.support.tiny import write_tokenizer
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError
 from xrun.models.families import build_model

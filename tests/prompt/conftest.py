@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.prompt.templates import QUIRKS
-from tests.real_files import real_file
-from tests.tiny import write_tokenizer
+from tests.support.real_files import real_file
+from tests.support.tiny import write_tokenizer
 from xrun.prompt.tokenizer import Tokenizer
 
 

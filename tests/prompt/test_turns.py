@@ -10,8 +10,8 @@ from tests.prompt.templates import turns
 from tests.prompt.test_histories import CODERS, PART, TOOLS, history, prompt
 from tests.prompt.test_template import HI, calling, result, spelt
 from tests.prompt.test_tool_schemas import GEMMAS, GPT_OSS
-from tests.real_files import real_file
-from tests.tiny import write_tokenizer
+from tests.support.real_files import real_file
+from tests.support.tiny import write_tokenizer
 from xrun.prompt.tokenizer import Tokenizer
 
 ANSWER = {"role": "assistant", "content": "So.", "reasoning": "Hm."}

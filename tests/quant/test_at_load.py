@@ -5,8 +5,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.drive import logits, prompt, start
-from tests.oracle import reference_logits
+from tests.support.drive import logits, prompt, start
+from tests.support.oracle import reference_logits
 
 
 def plain_rounding(weight, bits, group):

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import xrun
-from tests.drive import logits, prompt, start
-from tests.tiny import edit_config
+from tests.support.drive import logits, prompt, start
+from tests.support.tiny import edit_config
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.errors import ModelError, RunError
 from xrun.io.cache import WEIGHTS, entries

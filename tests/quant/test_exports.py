@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import drive, exports
-from tests.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
-from tests.oracle import reference_logits, reference_tokens
+from tests.support import drive, exports
+from tests.support.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
+from tests.support.oracle import reference_logits, reference_tokens
 from xrun.errors import ModelError
 
 # Widths of 128, 256, 384 and 512, and a vocabulary that auto-round can pack.

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from xrun.checkpoint import TensorInfo
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.memory import Workspace
 from xrun.progress import silent
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests import exports
 from tests.cli.conftest import xrun  # noqa: F401
-from tests.drive import answer, assert_same_logits, logits, plan_for, prompt, start
-from tests.oracle import reference_logits
-from tests.tiny import CORPUS
+from tests.support import exports
+from tests.support.drive import answer, assert_same_logits, logits, plan_for, prompt, start
+from tests.support.oracle import reference_logits
+from tests.support.tiny import CORPUS
 from xrun.quant.packing import Packing
 
 INT8 = {"head_dtype": "int8"}

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.drive import logits, prompt, start
+from tests.support.drive import logits, prompt, start
 from xrun.cli.main import main
 from xrun.io.cache import WEIGHTS, entries
 from xrun.kernels.ops import Quantize

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests import exports
-from tests.drive import assert_gives_reference, logits, prompt
-from tests.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
-from tests.oracle import reference_logits
-from tests.tiny_configs import FAMILIES
+from tests.support import exports
+from tests.support.drive import assert_gives_reference, logits, prompt
+from tests.support.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
+from tests.support.oracle import reference_logits
+from tests.support.tiny_configs import FAMILIES
 
 SMALL = {"dtype": torch.bfloat16, "num_hidden_layers": 1, "num_attention_heads": 4}
 # Four ranks cut groups of 128 in halves here, and three at 256.

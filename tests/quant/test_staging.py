@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.drive import plan_for
+from tests.support.drive import plan_for
 from xrun.checkpoint import Checkpoint, open_checkpoint
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.memory import Workspace
 from xrun.models.families import build_model
 from xrun.progress import silent
 from xrun.quant.loader import Loader

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.drive import assert_gives_reference, plan_for, start
-from tests.tiny import edit_config
+from tests.support.drive import assert_gives_reference, plan_for, start
+from tests.support.tiny import edit_config
 from xrun.errors import ModelError
 
 

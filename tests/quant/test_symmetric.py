@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import drive, exports
-from tests.oracle import reference_logits
-from tests.tiny import edit_config
+from tests.support import drive, exports
+from tests.support.oracle import reference_logits
+from tests.support.tiny import edit_config
 from xrun.errors import ModelError
 
 PROMPT = drive.prompt(12)

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from tests.release.scripted import FILES, TOOLS
-from tests.tiny import CORPUS, write_tiny
+from tests.support.tiny import CORPUS, write_tiny
 from xrun.cli.main import main
 
 NGRAM = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'"""

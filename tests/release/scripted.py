@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.tiny import write_tiny
+from tests.support.tiny import write_tiny
 
 FILES = Path(__file__).parent / "files"
 SIZES = {

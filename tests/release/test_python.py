@@ -16,7 +16,7 @@ from PIL import Image
 import xrun
 from tests.release.commands import released
 from tests.release.scripted import ANSWER, REASONING, TOOLS
-from tests.tiny import IMAGE, TURN_END
+from tests.support.tiny import IMAGE, TURN_END
 from xrun import errors
 from xrun.options import EngineOptions
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cli.conftest import expect, xrun  # noqa: F401
-from tests.ranks.conftest import python  # noqa: F401
+from tests.engine.distributed.conftest import python  # noqa: F401
 from tests.release.scripted import write_scripted
 from tests.serve.served import Served
 

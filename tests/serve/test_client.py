@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.cli.test_conversation import converse  # noqa: F401
-from tests.pictures import data_url, image_part, noise
 from tests.serve.served import user, wait_for
+from tests.support.pictures import data_url, image_part, noise
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
 from xrun.errors import DeviceError

@@ -8,7 +8,6 @@ import anthropic
 import openai
 import pytest
 
-from tests.pictures import encoded, noise
 from tests.serve.dialects import (
     COUNT,
     FUNCTION,
@@ -23,8 +22,9 @@ from tests.serve.dialects import (
 from tests.serve.served import user, wait_for
 from tests.serve.test_responses import CODEX_TOOLS
 from tests.serve.test_sharing import is_idle, read_until
-from xrun.images.source import read_image
-from xrun.serve import exchange
+from tests.support.pictures import encoded, noise
+from xrun.io.image_files import read_image
+from xrun.serve import request_stream as exchange
 
 URL = read_image(encoded(noise(32, 32))).data_url
 LEAST = {RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": user("Hi")}}

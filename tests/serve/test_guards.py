@@ -8,10 +8,10 @@ import zlib
 
 import pytest
 
-from tests.images.conftest import server  # noqa: F401
-from tests.pictures import encoded, noise
+from tests.prompt.images.conftest import server  # noqa: F401
 from tests.serve.served import user, wait_for
-from xrun.images.source import read_image
+from tests.support.pictures import encoded, noise
+from xrun.io.image_files import read_image
 from xrun.io.json_input import MAX_JSON_BYTES
 from xrun.serve import native
 from xrun.serve.app import ROUTES

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 import pytest
 
 from tests.serve.served import data_lines, user, wait_for
-from xrun.answer.bounded import HeavyGrammarError
 from xrun.answer.events import TokenLogprobs
+from xrun.answer.grammar.bounded import HeavyGrammarError
 from xrun.answer.logprobs import LogprobTable
-from xrun.serve import exchange, service, wire, workers
+from xrun.serve import request_stream as exchange
+from xrun.serve import service, wire, workers
 from xrun.serve.errors import HttpError
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

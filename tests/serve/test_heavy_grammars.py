@@ -7,10 +7,10 @@ import pytest
 
 from tests.answer.test_bounds import LATE, TIGHT
 from tests.serve.served import data_lines, user, wait_for
-from xrun.answer import bounded, matcher
-from xrun.answer.schema import check_schema
+from xrun.answer.grammar import bounded, matcher
+from xrun.answer.grammar.schema import check_schema
+from xrun.client import at_url
 from xrun.errors import UsageError
-from xrun.serve.client import at_url
 from xrun.serve.workers import Workers
 from xrun.settings import Settings
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.pictures import noise
 from tests.serve.served import PATIENCE_S, wait_for
 from tests.serve.test_client import comparable
+from tests.support.pictures import noise
 from xrun.cli.chat.kept_model import KeptModel
 from xrun.cli.chat.whereabouts import Whereabouts
 from xrun.cli.main import main
@@ -176,7 +176,7 @@ def test_a_process_that_hangs_is_replaced(folder, tiny, xrun, ps, monkeypatch):
     wanted, (old,) = xrun(*words)[:2], ps()
     os.kill(old["pid"], signal.SIGSTOP)
     monkeypatch.setattr("xrun.cli.chat.kept_model._HUNG_S", 0)
-    monkeypatch.setattr("xrun.serve.client._GREETING_S", 3)
+    monkeypatch.setattr("xrun.client._GREETING_S", 3)
     assert xrun(*words)[:2] == wanted
     assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
 

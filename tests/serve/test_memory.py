@@ -17,7 +17,7 @@ CHAT = "/v1/chat/completions"
 TELLING = """
 import os, weakref
 from xrun.cli.main import main
-from xrun.serve.exchange import Exchange
+from xrun.serve.request_stream import Exchange
 
 init = Exchange.__init__
 def telling(self):

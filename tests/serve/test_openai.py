@@ -8,12 +8,12 @@ import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.oracle import reference_logits
-from tests.pictures import encoded, noise
 from tests.release.scripted import ANSWER, REASONING, TOOLS
 from tests.serve.dialects import prompts
 from tests.serve.served import data_lines, user, wait_for
-from xrun.images.source import read_image
+from tests.support.oracle import reference_logits
+from tests.support.pictures import encoded, noise
+from xrun.io.image_files import read_image
 
 CALLS = "".join(
     f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>'

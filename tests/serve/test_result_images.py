@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.pictures import data_url, image_part, noise
 from tests.serve.dialects import prompts
+from tests.support.pictures import data_url, image_part, noise
 from xrun.errors import UsageError, XrunWarning
 from xrun.serve.limits import MOST_IMAGES, with_images_read
 

@@ -4,9 +4,10 @@ import threading
 
 import pytest
 
-from tests.pictures import data_url, image_part, noise
 from tests.serve.served import data_lines, user, wait_for
-from xrun.serve import exchange, limits
+from tests.support.pictures import data_url, image_part, noise
+from xrun.serve import limits
+from xrun.serve import request_stream as exchange
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": user("Hi"), "ignore_eos": True}

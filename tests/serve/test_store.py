@@ -7,8 +7,8 @@ import pytest
 from tests.release.scripted import ANSWER, REASONING
 from tests.serve.dialects import FUNCTION, RESPONSES, prompts, turns
 from tests.serve.served import user, wait_for
-from xrun.dialects import store
 from xrun.errors import UsageError
+from xrun.protocols.responses import store
 from xrun.serve import bodies
 
 SAID = f"<think>{REASONING}</think>{ANSWER}"

@@ -17,7 +17,7 @@ from xrun.answer.splitter import Splitter, TagSplitter
 from xrun.engine.request import Finish, Request, Update
 
 if TYPE_CHECKING:
-    from xrun.answer.constraint import AnswerConstraint
+    from xrun.answer.grammar.constraint import AnswerConstraint
     from xrun.answer.vocabulary import Vocabulary
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from xrun.answer.arguments import as_held, typed
-from xrun.answer.forms.cursor import Cursor, NoCallError, Reading
-from xrun.answer.forms.form import Written, offered_name
+from xrun.answer.tool_parsers.base import Written, offered_name
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
 from xrun.answer.tools import FORMS, CallFormat, Tool
 
 Call = dict[str, Any]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 
 from xrun.answer.detokenizer import Detokenizer, Tokens
-from xrun.answer.forms.form import offered_name
-from xrun.answer.forms.harmony import CHANNEL, END, MESSAGE, OPENING, START
 from xrun.answer.reasoning import Channels, Piece, Tags
 from xrun.answer.splitter import Splitter
+from xrun.answer.tool_parsers.base import offered_name
+from xrun.answer.tool_parsers.harmony import CHANNEL, END, MESSAGE, OPENING, START
 
 _CHANNELS = ("analysis", "commentary", "final")
 _BEGINNINGS = ("assistant", "to=", "<|")  # of the first header

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from xrun.answer.forms.form import Form, Written
-from xrun.answer.forms.gemma4 import Gemma4
-from xrun.answer.forms.granite import Granite
-from xrun.answer.forms.harmony import Harmony
-from xrun.answer.forms.hermes import Hermes
-from xrun.answer.forms.llama3_json import Llama3Json
-from xrun.answer.forms.mistral import Mistral, MistralArgs
-from xrun.answer.forms.qwen3_coder import Qwen3Coder
+from xrun.answer.tool_parsers.base import Form, Written
+from xrun.answer.tool_parsers.gemma4 import Gemma4
+from xrun.answer.tool_parsers.granite import Granite
+from xrun.answer.tool_parsers.harmony import Harmony
+from xrun.answer.tool_parsers.hermes import Hermes
+from xrun.answer.tool_parsers.llama3_json import Llama3Json
+from xrun.answer.tool_parsers.mistral import Mistral, MistralArgs
+from xrun.answer.tool_parsers.qwen3_coder import Qwen3Coder
 from xrun.errors import UsageError
 
 Tool = Mapping[str, Any]

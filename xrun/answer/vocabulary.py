@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xrun.answer import guidance
-from xrun.answer.bounded import Bounded, Once, root
-from xrun.answer.call_rules import ControlTokens
 from xrun.answer.detokenizer import Tokens
-from xrun.answer.matcher import Compiled, Matcher
+from xrun.answer.grammar import guidance
+from xrun.answer.grammar.bounded import Bounded, Once, root
+from xrun.answer.grammar.call_rules import ControlTokens
+from xrun.answer.grammar.matcher import Compiled, Matcher
 from xrun.checkpoint.gguf.config import ALIAS_MARK
 from xrun.engine.request import Logprobs
 from xrun.io.sandbox import Quota, Sandbox, address_space

@@ -12,7 +12,7 @@ from time import monotonic
 
 from xrun.batch.results import ResumeState, read_earlier
 from xrun.errors import RunError, UsageError
-from xrun.images.source import is_image
+from xrun.io.image_files import is_image
 
 _SYNC_EVERY_S = 5.0
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 from xrun.answer.completion import Completion
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.images.parts import has_images
 from xrun.io.json_entries import Entry
-from xrun.openai.request import ChatRequest, read_body
+from xrun.prompt.images.parts import has_images
+from xrun.protocols.openai.request import ChatRequest, read_body
 from xrun.settings import Settings
 
 # After this many lines without one JSON object, the input is some other kind of file.

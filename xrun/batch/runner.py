@@ -15,7 +15,7 @@ from xrun.answer.completion import verdict
 from xrun.answer.events import End, Event
 from xrun.batch.rows import Answers, Row, read_request
 from xrun.errors import ModelError, UsageError
-from xrun.openai.request import FIELD_NAMES, ChatRequest
+from xrun.protocols.openai.request import FIELD_NAMES, ChatRequest
 from xrun.settings import Settings
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from xrun.bench import workload
+from xrun.bench.dataset import load_conversations
 from xrun.bench.run import Records
 from xrun.bench.saving import FORMAT_VERSION
-from xrun.bench.source import load_conversations
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.progress import Progress
 

@@ -11,7 +11,7 @@ from xrun.bench.base import BaseBenchmark, plain_ids
 from xrun.bench.run import BenchRun
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.errors import UsageError
-from xrun.models.host_experts import Traffic
+from xrun.models.offload.host_experts import Traffic
 from xrun.options import EngineOptions
 from xrun.progress import Progress
 

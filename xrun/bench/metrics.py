@@ -10,7 +10,7 @@ from xrun.answer.acceptance import Acceptance
 from xrun.bench.run import Records, Trace
 
 if TYPE_CHECKING:
-    from xrun.models.host_experts import Traffic
+    from xrun.models.offload.host_experts import Traffic
 
 LATENCIES = {
     "ttft": "Time to first token",

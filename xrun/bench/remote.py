@@ -10,8 +10,8 @@ from typing import Any
 from xrun.bench import metrics, workload
 from xrun.bench.base import BaseBenchmark, plain_ids
 from xrun.bench.client import BenchClient, RefusedError
+from xrun.bench.dataset import BUILT_IN, read_pairs
 from xrun.bench.remote_run import RemoteRun
-from xrun.bench.source import BUILT_IN, read_pairs
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.errors import RunError, UsageError
 from xrun.progress import Progress

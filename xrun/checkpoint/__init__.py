@@ -10,7 +10,7 @@ from xrun.checkpoint.gguf.header import MAGIC
 from xrun.checkpoint.gguf.names import choose_file, has_only_gguf, is_gguf
 from xrun.checkpoint.layout import path_hint
 from xrun.checkpoint.reader import SafetensorsCheckpoint
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 from xrun.errors import ModelError, UsageError
 from xrun.progress import Progress, silent
 

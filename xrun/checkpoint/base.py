@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from xrun.checkpoint.layout import CONFIG, QUANTIZATION_CONFIGS
-from xrun.checkpoint.shard import BadFileError, Header, TensorInfo, map_file, view_tensor
+from xrun.checkpoint.safetensors_file import BadFileError, Header, TensorInfo, map_file, view_tensor
 from xrun.errors import ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 

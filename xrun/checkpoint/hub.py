@@ -29,7 +29,7 @@ from xrun.checkpoint.layout import (
     path_hint,
 )
 from xrun.checkpoint.reader import SafetensorsCheckpoint
-from xrun.checkpoint.shard import BadFileError, Header, make_header
+from xrun.checkpoint.safetensors_file import BadFileError, Header, make_header
 from xrun.checkpoint.transfer import RemoteFile, failed_request, fetch_range, retried
 from xrun.errors import ModelError, first_line
 from xrun.io.files import replacing

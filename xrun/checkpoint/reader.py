@@ -8,7 +8,7 @@ from typing import Any
 
 from xrun.checkpoint import layout
 from xrun.checkpoint.base import Checkpoint
-from xrun.checkpoint.shard import (
+from xrun.checkpoint.safetensors_file import (
     BadFileError,
     Header,
     read_header,

@@ -12,11 +12,7 @@ from typing import IO, Annotated
 
 from typer import Argument, Option
 
-from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
-from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
-from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
-from xrun.batch.runner import BatchRunner
-from xrun.batch.source import (
+from xrun.batch.inputs import (
     FileSource,
     Reader,
     StreamSource,
@@ -24,6 +20,10 @@ from xrun.batch.source import (
     read_requests,
     unreadable,
 )
+from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
+from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
+from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
+from xrun.batch.runner import BatchRunner
 from xrun.batch.table import check_table, write_table
 from xrun.batch.template import RowTemplate
 from xrun.cli.batch_report import BatchReport
@@ -32,9 +32,9 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_text
 from xrun.errors import ModelError, UsageError
-from xrun.images.parts import embed
 from xrun.io.text import InputOptions
 from xrun.options import EngineOptions
+from xrun.prompt.images.parts import embed
 from xrun.settings import Settings
 
 Source = StreamSource | FileSource

@@ -168,7 +168,7 @@ def _first_look(options: EngineOptions, terminal: Terminal) -> tuple[str | None,
 
 
 def _sample() -> IO[bytes]:
-    from xrun.bench.source import BUILT_IN, read_pairs
+    from xrun.bench.dataset import BUILT_IN, read_pairs
 
     return io.BytesIO("\n\n".join(chain(*read_pairs(BUILT_IN))).encode())
 

@@ -22,9 +22,9 @@ from xrun.errors import RunError, XrunError, XrunWarning
 from xrun.io.files import replacing
 from xrun.options import EngineOptions
 from xrun.progress import Advance
+from xrun.protocols.native import write_error
 from xrun.serve.kept import Kept
 from xrun.serve.options import ServerOptions
-from xrun.serve.protocol import write_error
 from xrun.serve.staleness import files_stamp, full_name
 from xrun.settings import Settings
 

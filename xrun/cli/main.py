@@ -206,7 +206,7 @@ def _follow_torchrun(command: str, options: list[str]) -> None:
     if (place := torchrun_place()) and place.rank:
         if command not in _LOADING or {"--help", "-h", "--dry-run"} & set(options):
             raise typer.Exit
-        from xrun.engine.worker import join_torchrun
+        from xrun.engine.distributed.worker import join_torchrun
 
         join_torchrun(place)
 

@@ -8,16 +8,16 @@ import torch
 from xrun.devices.device import recognize
 from xrun.devices.xpu_query import has_dpas
 from xrun.errors import XrunError, first_line
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.builder import CaseBuilder
-from xrun.kernels.checking import all_cases, check
 from xrun.kernels.config import MANY_ROWS, config_for
-from xrun.kernels.memory import Workspace
+from xrun.kernels.runtime.backend import kernels_of
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
-from xrun.kernels.runtime.tuning import Trial, candidate_count, measure, tune, tuned_config
-from xrun.kernels.runtime.workloads import Workloads
-from xrun.kernels.variants import choices
+from xrun.kernels.runtime.variants import choices
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.comparison import all_cases, check
+from xrun.kernels.selfcheck.tuning import Trial, candidate_count, measure, tune, tuned_config
+from xrun.kernels.selfcheck.workloads import Workloads
 from xrun.progress import Progress
 
 

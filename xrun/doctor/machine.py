@@ -17,12 +17,12 @@ from xrun.devices import survey
 from xrun.devices.device import choose_devices, list_devices
 from xrun.devices.hardware import Gpu
 from xrun.doctor.trials import try_backend, try_collectives
+from xrun.engine.distributed.collectives import CHOICE
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cache_folder
 from xrun.io.child import ChildError
-from xrun.kernels import ipex
+from xrun.kernels.runtime import ipex
 from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, runtime_version
-from xrun.ranks.collectives import CHOICE
 from xrun.sizes import format_size
 
 _LEAST_ROOM = 1 << 30  # what the default model needs

@@ -13,19 +13,19 @@ import torch.distributed as dist
 
 from xrun.devices.isolation import isolating_variables
 from xrun.devices.xpu_query import has_dpas
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.engine.distributed.collectives import connect, wants_host_memory
 from xrun.errors import XrunWarning, first_line
 from xrun.io.child import answer, ask
 from xrun.kernels import ops
-from xrun.kernels.backend import TorchBackend
-from xrun.kernels.checking import check
-from xrun.kernels.ipex import fused_ops
-from xrun.kernels.memory import Workspace
 from xrun.kernels.ops.torch_attention import PrefillAttention
+from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.ipex import fused_ops
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.tuning import tuned_config
-from xrun.ranks.channel import SharedChannel
-from xrun.ranks.collectives import connect, wants_host_memory
+from xrun.kernels.selfcheck.comparison import check
+from xrun.kernels.selfcheck.tuning import tuned_config
 
 _DEADLINE_S = 180  # The first kernel waits for the launcher's build and for the compiler.
 _TIMED_SUMS, _TIMED_VALUES = 20, 2048

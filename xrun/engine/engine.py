@@ -10,23 +10,23 @@ from torch import Tensor
 from xrun.checkpoint import Checkpoint
 from xrun.devices.torchrun import torchrun_place
 from xrun.engine.batch import Batch, RecordSteps
+from xrun.engine.distributed.rank_group import RankGroup
+from xrun.engine.distributed.worker import join_torchrun
 from xrun.engine.images import PromptImages
 from xrun.engine.interrupts import deferring_interrupt
-from xrun.engine.rank_group import RankGroup
 from xrun.engine.request import Image, Logprobs, Request, Update
 from xrun.engine.runner import Output
 from xrun.engine.scheduler import Limits, Scheduler
 from xrun.engine.sequence import Sequence
-from xrun.engine.speculator import Speculator
-from xrun.engine.worker import join_torchrun
+from xrun.engine.spec_decode.speculator import Speculator
 from xrun.errors import UsageError
-from xrun.kernels.backend import Backend
 from xrun.kernels.ops.logprobs import read_logprobs
-from xrun.kernels.runtime.timing import KernelTime
+from xrun.kernels.runtime.backend import Backend
+from xrun.kernels.selfcheck.timing import KernelTime
 from xrun.plan import Plan
 from xrun.plan.plan import Offloading
-from xrun.plan.program import SCORED_ROWS
 from xrun.progress import Progress, silent
+from xrun.step.program import SCORED_ROWS
 
 
 class Engine:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from xrun.kernels.backend import Backend
-from xrun.plan.program import StepProgram
-from xrun.plan.step_sizes import StepShape
+from xrun.kernels.runtime.backend import Backend
 from xrun.progress import Progress, silent
+from xrun.step.program import StepProgram
+from xrun.step.shapes import StepShape
 
 
 class RecordedSteps:

@@ -26,29 +26,29 @@ from xrun.engine.batch import (
     Start,
     Timing,
 )
-from xrun.engine.host_pool import HostPool
+from xrun.engine.kv_cache.host_pool import HostPool
 from xrun.engine.recorded_steps import RecordedSteps
 from xrun.engine.request import Image
 from xrun.errors import RunError
 from xrun.kernels import xpu
-from xrun.kernels.backend import Backend, Run, TorchBackend
-from xrun.kernels.buffers import StepBuffers
 from xrun.kernels.config import config_for
-from xrun.kernels.group import Group
-from xrun.kernels.ipex import fused_ops
-from xrun.kernels.memory import CPU, Workspace
 from xrun.kernels.op import Op
 from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
+from xrun.kernels.runtime.backend import Backend, Run, TorchBackend
+from xrun.kernels.runtime.buffers import StepBuffers
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.ipex import fused_ops
+from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
-from xrun.kernels.runtime.timing import KernelTime, profile
-from xrun.models.images import ImageEmbedding
+from xrun.kernels.selfcheck.timing import KernelTime, profile
+from xrun.models.vision.image_layout import ImageEmbedding
 from xrun.plan import Plan
 from xrun.plan.models import build_models
 from xrun.plan.plan import Offloading
-from xrun.plan.program import StepProgram
-from xrun.plan.step_sizes import StepShape
 from xrun.progress import Progress
+from xrun.step.program import StepProgram
+from xrun.step.shapes import StepShape
 
 _SHORT_STEP = 16  # rows
 _GPU_OPS_A_WAIT = 32

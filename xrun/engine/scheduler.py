@@ -7,14 +7,14 @@ from itertools import islice
 from math import inf
 
 from xrun.engine.batch import Assign, Batch, Command, CopyPage, RestorePages, Snapshot, Span, Start
-from xrun.engine.pages import PageAllocator
-from xrun.engine.prefixes import Match, PrefixCache
+from xrun.engine.kv_cache.page_pool import PageAllocator
+from xrun.engine.kv_cache.prefix_cache import Match, PrefixCache
+from xrun.engine.kv_cache.sliding_window import WindowPages
+from xrun.engine.kv_cache.snapshots import Saved, Snapshots, Worth
 from xrun.engine.request import Finish, Update, failure
 from xrun.engine.scoring_share import ScoringShare
 from xrun.engine.sequence import Sequence
-from xrun.engine.snapshots import Saved, Snapshots, Worth
-from xrun.engine.speculator import Speculator
-from xrun.engine.windows import WindowPages
+from xrun.engine.spec_decode.speculator import Speculator
 from xrun.sampling import NOT_FINITE
 
 _WORTH_SHARING = 32  # tokens that a request must stand to gain, for a wait or for a snapshot

@@ -7,9 +7,9 @@ import torch
 
 from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, UsageError
-from xrun.kernels.operand import round_up
+from xrun.kernels.layouts.operand import round_up
 from xrun.models.decoder import Decoder
-from xrun.models.dflash import DFlash, is_dflash
+from xrun.models.drafters.dflash import DFlash, is_dflash
 from xrun.models.families import build_drafter
 from xrun.plan.checks import check_ranks, stored_method
 from xrun.plan.speculation import Speculation

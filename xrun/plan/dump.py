@@ -10,17 +10,17 @@ import torch
 from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError
 from xrun.kernels import ops
-from xrun.kernels.backend import kernels_of
-from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
 from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.compiler import spirv_images
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.variants import choose
+from xrun.kernels.runtime.variants import choose
 from xrun.plan.models import build_models, open_drafter
 from xrun.plan.plan import Plan
-from xrun.plan.program import StepProgram
-from xrun.plan.step_sizes import StepShape
+from xrun.step.program import StepProgram
+from xrun.step.shapes import StepShape
 
 INDEX = "kernels.json"
 

@@ -5,9 +5,9 @@ from collections import Counter
 import torch
 
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
-from xrun.checkpoint.shard import DTYPES
-from xrun.kernels.operand import round_up
-from xrun.kernels.packed import PANEL, PackedWeight
+from xrun.checkpoint.safetensors_file import DTYPES
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.layouts.packed import PANEL, PackedWeight
 from xrun.plan.plan import FileType
 from xrun.quant.columns import Columns
 from xrun.quant.formats.ggml import open_ggml

@@ -8,13 +8,13 @@ import torch
 
 from xrun.devices.device import GPU_RESERVE, Device, recognize
 from xrun.errors import ModelError, TooLargeError, UsageError
-from xrun.kernels.backend import trace
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.graphs import graph_bytes
-from xrun.kernels.group import Group
-from xrun.kernels.memory import Workspace
+from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.op import Launch
-from xrun.kernels.operand import divide_up
+from xrun.kernels.runtime.backend import trace
+from xrun.kernels.runtime.graphs import graph_bytes
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
 from xrun.plan.models import Models
@@ -22,9 +22,9 @@ from xrun.plan.offloading import divide
 from xrun.plan.paging import LARGEST_TENSOR, PageSizes, with_pages
 from xrun.plan.placement import AMPLE_CONTEXT, HOST_GB_PER_S, with_expert_cache
 from xrun.plan.plan import Plan
-from xrun.plan.program import StepProgram
-from xrun.plan.step_sizes import StepShape
 from xrun.sizes import format_size
+from xrun.step.program import StepProgram
+from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
 _MOST_ADVISED_RANKS = 8

@@ -6,7 +6,7 @@ import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.models.decoder import Decoder
-from xrun.models.dflash import DFlash
+from xrun.models.drafters.dflash import DFlash
 from xrun.models.families import build_drafter, build_model
 from xrun.plan.plan import Plan
 from xrun.progress import Progress, silent

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from xrun.kernels.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up
 from xrun.plan.plan import Plan
 
 # An A770's driver refuses more than 4 GiB less 8 KiB, and torch rounds a request up to 2 MiB.

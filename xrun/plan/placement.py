@@ -9,8 +9,8 @@ from itertools import accumulate
 from xrun.devices.device import host_memory
 from xrun.errors import ModelError
 from xrun.kernels.runtime.toolchain import SELECTOR
-from xrun.models.expert_cache import card_bytes
-from xrun.models.moe import Experts
+from xrun.models.layers.moe import Experts
+from xrun.models.offload.expert_cache import card_bytes
 from xrun.options import EngineOptions
 from xrun.plan.plan import HostWeights, Plan
 from xrun.quant.policy import Policy

@@ -7,11 +7,11 @@ from typing import Any
 from xrun.errors import UsageError
 from xrun.kernels.config import KernelConfig
 from xrun.models.cache import CacheConfig
-from xrun.models.images import Grid, ImageLayout
+from xrun.models.vision.image_layout import Grid, ImageLayout
 from xrun.plan.speculation import Speculation
-from xrun.plan.step_sizes import StepSizes
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
+from xrun.step.shapes import StepSizes
 
 _WIDE = ("bfloat16", "float16", "float32")
 # The kernels' name for each type of KV cache.

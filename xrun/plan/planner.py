@@ -11,9 +11,9 @@ from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ModelError, TooLargeError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
-from xrun.kernels.packed import FLOAT_NAMES
+from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
-from xrun.kernels.runtime.tuning import tuned_config
+from xrun.kernels.selfcheck.tuning import tuned_config
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_drafter, build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions

@@ -7,21 +7,21 @@ from numbers import Real
 from typing import Any
 
 from xrun.answer.answer import Prepared
-from xrun.answer.call_grammar import CallGrammar
 from xrun.answer.calls import CallReader
 from xrun.answer.channels import find_channels
 from xrun.answer.completion import Message
-from xrun.answer.constraint import AnswerConstraint, SchemaConstraint
+from xrun.answer.grammar.call_grammar import CallGrammar
+from xrun.answer.grammar.constraint import AnswerConstraint, SchemaConstraint
 from xrun.answer.reasoning import Tags, find_tags, may_reason
 from xrun.answer.tools import FORMS, choose_form
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
 from xrun.errors import ModelError, UsageError, warn_about_prompt
-from xrun.images.parts import attach
-from xrun.images.source import ImageFile
+from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
-from xrun.prompt.images import ImagePrompts, too_long
+from xrun.prompt.images.parts import attach
+from xrun.prompt.images.placeholders import ImagePrompts, too_long
 from xrun.prompt.messages import Prompt, to_messages
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.sampling import BANNED, MOST_BIASES

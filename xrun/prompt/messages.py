@@ -7,7 +7,7 @@ from typing import Any
 
 from xrun.answer.completion import Message
 from xrun.errors import UsageError, warn_about_prompt
-from xrun.images.parts import ContentPart, image_part, note_for, part_source
+from xrun.prompt.images.parts import ContentPart, image_part, note_for, part_source
 
 Prompt = str | Sequence[Message] | Sequence[int]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.answer.forms import harmony
+from xrun.answer.tool_parsers import harmony
 from xrun.checkpoint import Checkpoint
 from xrun.errors import TooLongError, UsageError, XrunError
 from xrun.prompt.escaping import Escaper, encoding

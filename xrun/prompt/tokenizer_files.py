@@ -25,7 +25,7 @@ from xrun.checkpoint.layout import (
     TOKENIZER_FILES,
     VOCABULARIES,
 )
-from xrun.checkpoint.shard import BadFileError, refuse_lfs_pointer
+from xrun.checkpoint.safetensors_file import BadFileError, refuse_lfs_pointer
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
 from xrun.io.files import nameless_file

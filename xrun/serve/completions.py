@@ -10,11 +10,11 @@ from starlette.responses import Response
 from xrun.answer.completion import Completion
 from xrun.answer.events import End
 from xrun.errors import UsageError
-from xrun.openai.chunks import ChatChunks, TextChunks
-from xrun.openai.request import ChatRequest
-from xrun.openai.response import Decode, echoed, heading, lazy_response_body, usage
+from xrun.protocols.openai.chunks import ChatChunks, TextChunks
+from xrun.protocols.openai.request import ChatRequest
+from xrun.protocols.openai.response import Decode, echoed, heading, lazy_response_body, usage
 from xrun.serve.errors import HttpError
-from xrun.serve.exchange import Exchange
+from xrun.serve.request_stream import Exchange
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_pieces, sse
 

@@ -9,18 +9,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from xrun.answer.reasoning import find_tags
-from xrun.dialects import messages_request, responses_request
-from xrun.dialects.messages_reply import MessagesReply
-from xrun.dialects.reply import Events, Reply
-from xrun.dialects.responses_echo import echo_request, echo_sampling
-from xrun.dialects.responses_reply import ResponsesReply
 from xrun.errors import UsageError
 from xrun.fields import Object
+from xrun.protocols.anthropic import request as messages_request
+from xrun.protocols.anthropic.reply import MessagesReply
+from xrun.protocols.reply import Events, Reply
+from xrun.protocols.responses import request as responses_request
+from xrun.protocols.responses.echo import echo_request, echo_sampling
+from xrun.protocols.responses.reply import ResponsesReply
 from xrun.serve.completions import wants_stream
 from xrun.serve.errors import OVERFLOW, HttpError, as_http
-from xrun.serve.exchange import Exchange
 from xrun.serve.queries import encode
 from xrun.serve.recall import recall
+from xrun.serve.request_stream import Exchange
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from xrun.errors import RunError, UsageError, XrunError, lack_of_memory
-from xrun.openai.request import FIELD_NAMES
+from xrun.protocols.openai.request import FIELD_NAMES
 from xrun.serve.wire import json_response
 
 OVERFLOW = "context_length_exceeded"

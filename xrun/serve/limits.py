@@ -7,8 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.images.parts import ContentPart, convert_images, count_images, image_part
-from xrun.images.source import ImageFile, locate_page, read_image
+from xrun.io.image_files import ImageFile, locate_page, read_image
+from xrun.prompt.images.parts import ContentPart, convert_images, count_images, image_part
 from xrun.serve.errors import HttpError
 
 MOST_IMAGES = 64

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from xrun.serve.exchange import Exchange
+from xrun.serve.request_stream import Exchange
 
 if TYPE_CHECKING:
     from xrun.engine.scheduler import Scheduler

@@ -18,13 +18,13 @@ from xrun.errors import (
     lack_of_memory,
 )
 from xrun.fields import Object, declared
-from xrun.images.parts import image_part, needs_vision, part_source
-from xrun.openai.request import ChatRequest
+from xrun.prompt.images.parts import image_part, needs_vision, part_source
 from xrun.prompt.messages import Prompt
+from xrun.protocols.native import PREFIX, VERSION, write_error, write_event
+from xrun.protocols.openai.request import ChatRequest
 from xrun.serve.errors import OVERFLOW, HttpError
-from xrun.serve.exchange import Exchange
 from xrun.serve.limits import check_limits
-from xrun.serve.protocol import PREFIX, VERSION, write_error, write_event
+from xrun.serve.request_stream import Exchange
 from xrun.serve.service import Service, kind_of
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings

@@ -4,9 +4,9 @@ from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 
-from xrun.dialects.store import MOST_RECALLED_BYTES, ResponseStore, Turn
 from xrun.fields import Object
-from xrun.openai.reading import Fields
+from xrun.protocols.reading import Fields
+from xrun.protocols.responses.store import MOST_RECALLED_BYTES, ResponseStore, Turn
 from xrun.serve.bodies import MOST_VALUES, Budget, count_values, size_class
 from xrun.serve.limits import may_name_images
 from xrun.serve.service import Service

@@ -13,13 +13,12 @@ from starlette.responses import Response, StreamingResponse
 from xrun.answer.answer import Prepared
 from xrun.errors import TooLongError, UsageError
 from xrun.fields import Object
-from xrun.images.parts import has_images, needs_vision
-from xrun.openai.request import ChatRequest, read_body
-from xrun.openai.synonyms import with_own_names
+from xrun.prompt.images.parts import has_images, needs_vision
 from xrun.prompt.messages import Prompt
+from xrun.protocols.openai.request import ChatRequest, read_body
+from xrun.protocols.openai.synonyms import with_own_names
 from xrun.serve.bodies import MOST_VALUES, Budget, count_values, parse_body, size_class
 from xrun.serve.errors import OVERFLOW, HttpError, as_http, overflow
-from xrun.serve.exchange import Exchange
 from xrun.serve.limits import (
     LARGE_GRAMMAR_BYTES,
     MOST_GRAMMAR_BYTES,
@@ -32,6 +31,7 @@ from xrun.serve.limits import (
 from xrun.serve.metrics import Metrics
 from xrun.serve.names import is_another_model
 from xrun.serve.options import ServerOptions
+from xrun.serve.request_stream import Exchange
 from xrun.serve.stepper import Stepper
 from xrun.serve.wire import PIECE_BYTES, json_pieces
 from xrun.serve.workers import Kind, Workers

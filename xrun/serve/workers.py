@@ -16,7 +16,7 @@ from threading import Lock
 from time import monotonic, sleep, thread_time
 from typing import Literal, TypeVar
 
-from xrun.answer.bounded import HeavyGrammarError, quick_only
+from xrun.answer.grammar.bounded import HeavyGrammarError, quick_only
 
 T = TypeVar("T")
 # What a job may spend long on, even for a small body.

@@ -3,9 +3,9 @@ import math
 from benchmarks.xe.assembly import Listing, Loop
 from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
+from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.op import Launch
-from xrun.kernels.operand import divide_up
-from xrun.kernels.source import LANES
+from xrun.kernels.runtime.kernel import LANES
 
 
 def _turns(loop: Loop, count: float, waits: int = 0) -> Pass:

@@ -2,7 +2,7 @@ from benchmarks.xe.assembly import Listing
 from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.op import Launch, Op
-from xrun.kernels.source import LANES
+from xrun.kernels.runtime.kernel import LANES
 
 # The arguments of which a kernel touches only a few rows. Any other is charged whole.
 _INDEXED = {

@@ -15,10 +15,10 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.xe.estimate import Demand, NoRuleError, Stall
 from benchmarks.xe.hardware import Card
 from benchmarks.xe.loads import Step
+from xrun.engine.distributed.channel import MESSAGE_BYTES
 from xrun.kernels import ops
+from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import HostCall, Op
-from xrun.kernels.operand import divide_up, round_up
-from xrun.ranks.channel import MESSAGE_BYTES
 
 _FUSED_QUERIES = 64  # of one head, that a work-group of oneDNN's attention takes on one core
 _WRITE_ONLY = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "full_like", "zeros_like")

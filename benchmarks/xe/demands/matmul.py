@@ -6,9 +6,9 @@ from benchmarks.xe.assembly import Listing
 from benchmarks.xe.demands.elementwise import streamed
 from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.packed import Format
 from xrun.kernels.op import Launch
-from xrun.kernels.operand import divide_up
-from xrun.kernels.packed import Format
 
 _LINE_BYTES = 64
 _CACHED_INPUT_BYTES = 32 << 10  # An input up to this size stays in a core's own cache.

@@ -2,9 +2,9 @@ from benchmarks.xe.assembly import Listing
 from benchmarks.xe.estimate import Demand, Pass
 from benchmarks.xe.hardware import B70, ENGINES_PER_CORE
 from xrun.kernels import ops
+from xrun.kernels.layouts.operand import BLOCK, divide_up
 from xrun.kernels.op import Launch
-from xrun.kernels.operand import BLOCK, divide_up
-from xrun.kernels.source import LANES
+from xrun.kernels.runtime.kernel import LANES
 
 
 def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -> Pass:

@@ -12,7 +12,7 @@ from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.gguf.header import Fetch, GgufHeader, parse_header
 from xrun.checkpoint.gguf.names import parts_of, side_kind
 from xrun.checkpoint.gguf.translate import translate
-from xrun.checkpoint.shard import BadFileError, Header
+from xrun.checkpoint.safetensors_file import BadFileError, Header
 from xrun.errors import ModelError
 from xrun.progress import Progress, silent
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.gguf.windowed import windowed_settings
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 from xrun.errors import ModelError
 
 MODEL_TYPES = {

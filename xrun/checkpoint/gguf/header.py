@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xrun.checkpoint.shard import (
+from xrun.checkpoint.safetensors_file import (
     DTYPES,
     LFS_POINTER,
     BadFileError,

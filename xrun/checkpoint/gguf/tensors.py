@@ -9,7 +9,7 @@ from torch import Tensor
 from xrun.checkpoint.gguf.config import HYBRIDS
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.gguf.view import View
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 from xrun.errors import ModelError
 
 Named = Iterator[tuple[str, View]]

@@ -8,7 +8,7 @@ from torch import Tensor
 from xrun.checkpoint.gguf.config import read_config, read_generation_config
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.gguf.tensors import Views
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 
 
 class Translation(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 
 Step = Callable[[Tensor], Tensor]
 

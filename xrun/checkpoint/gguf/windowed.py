@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xrun.checkpoint.gguf.metadata import Metadata
-from xrun.checkpoint.shard import TensorInfo
+from xrun.checkpoint.safetensors_file import TensorInfo
 
 _PERIODS = {"gemma3": 6, "gemma4": 6, "gpt-oss": 2}  # The last of each has full attention.
 _PATTERN = ".attention.sliding_window_pattern"

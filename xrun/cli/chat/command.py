@@ -17,10 +17,10 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_text
 from xrun.errors import UsageError
-from xrun.images.parts import attach, embed, needs_vision
-from xrun.images.source import is_image
+from xrun.io.image_files import is_image
 from xrun.io.text import InputOptions
 from xrun.options import EngineOptions
+from xrun.prompt.images.parts import attach, embed, needs_vision
 from xrun.prompt.messages import join_prompt
 from xrun.settings import Settings
 from xrun.sizes import counted

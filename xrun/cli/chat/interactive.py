@@ -27,8 +27,8 @@ from xrun.cli.chat.session import Session, exchange_starts, tool_result
 from xrun.cli.terminal import OutputError
 from xrun.cli.values import parse_text, parse_value
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
-from xrun.images.parts import embed, with_images
 from xrun.io.text import UTF_8, read_text_file
+from xrun.prompt.images.parts import embed, with_images
 from xrun.settings import Settings
 from xrun.sizes import counted
 

@@ -14,13 +14,13 @@ from time import monotonic, sleep, time
 from typing import IO, Any
 
 from xrun.cli.terminal import Terminal
+from xrun.client import GoneError, RemoteModel
 from xrun.errors import ModelError, RunError, XrunError
 from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
 from xrun.progress import Advance
-from xrun.serve.client import GoneError, RemoteModel
+from xrun.protocols.native import read_error
 from xrun.serve.kept import POLL_S, Kept, make_folder
-from xrun.serve.protocol import read_error
 from xrun.serve.staleness import files_stamp, program_stamp
 
 _HUNG_S = 15  # with no answer open, after it was told to end

@@ -18,7 +18,7 @@ from xrun.serve.staleness import full_name, options_key
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
-    from xrun.serve.client import RemoteModel
+    from xrun.client import RemoteModel
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)"
@@ -84,7 +84,7 @@ def open_chat_model(
 def _on_server(
     url: str, key: str, options: EngineOptions, typed: Set[str], terminal: Terminal
 ) -> "RemoteModel":
-    from xrun.serve.client import at_url
+    from xrun.client import at_url
 
     remote = at_url(url.strip(), key.strip())
     remote.greet()

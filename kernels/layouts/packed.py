@@ -1,0 +1,194 @@
+"""The one layout that weights have in memory. The other side is sycl/packed.hpp."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
+from xrun.kernels.runtime.kernel import Constant
+
+PANEL = 32  # output rows that lie side by side, one for each lane
+
+# The number types that kernels store, under the names that they have in sycl/numbers.hpp.
+FLOATS = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+}
+FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+SCALES = FLOATS | {"e8m0": torch.float8_e8m0fnu}
+# What the codes of a table stand for: GGUF's non-linear IQ4_NL, and MXFP4's floats.
+TABLES = {
+    "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "e2m1": (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6),
+}
+INTEGER_BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8} | dict.fromkeys(TABLES, 4)
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+@dataclass(frozen=True)
+class Format:
+    """weight = (code - zero) × scale - offset
+
+    Integers count from their stored zeros, from 0 if they have offsets, and else from their middle.
+    """
+
+    kind: str  # a key of FLOATS or INTEGER_BITS
+    group: int = 0  # columns that share a scale, a multiple of BLOCK; 0 for no scales
+    scale: str = "float32"
+    zeros: bool = False  # only for int4 and int8, and with neither of the next two
+    offsets: bool = False  # of the scale's type; not for int8 or a table
+    subgroup: int = 0  # 16 or 32 columns whose own signed bytes multiply the scale and the offset
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in INTEGER_BITS
+
+    @property
+    def bits(self) -> int:
+        return INTEGER_BITS.get(self.kind) or 8 * FLOATS[self.kind].itemsize
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubgroup": self.subgroup}
+        return {"Weight": self.kind, "Scale": self.scale, **more}
+
+    def __str__(self) -> str:
+        kind = f"fp8 {self.kind}" if self.kind in ("e4m3", "e5m2") else self.kind
+        group = f" group {self.group}" if self.group else ""
+        group += f"/{self.subgroup}" if self.subgroup else ""
+        return kind + group + " with zero points" * self.zeros + " with offsets" * self.offsets
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A matrix [rows, columns], padded to whole panels and blocks with weights of zero."""
+
+    format: Format
+    codes: Tensor  # int32 [panels, words, PANEL]
+    scales: Tensor | None  # [panels, groups, PANEL]; an offset follows each scale
+    bytes: Tensor | None  # uint8: a zero for each group, or subscales, laid out as the scales are
+
+    @classmethod
+    def empty(cls, format: Format, rows: int, columns: int, allocate: Allocate) -> "PackedWeight":
+        panels, width = divide_up(rows, PANEL), round_up(columns)
+        groups, each = divide_up(width, format.group or width), 1 + format.offsets
+        small = width // format.subgroup * each if format.subgroup else groups * format.zeros
+        return cls(
+            format,
+            allocate((panels, width * format.bits // 32, PANEL), torch.int32),
+            allocate((panels, groups * each, PANEL), SCALES[format.scale])
+            if format.group
+            else None,
+            allocate((panels, small, PANEL), torch.uint8) if small else None,
+        )
+
+    @property
+    def panels(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[1] * 32 // self.format.bits
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [part for part in (self.codes, self.scales, self.bytes) if part is not None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def arguments(self) -> dict[str, Tensor | int | None]:
+        """What every kernel that reads a weight takes."""
+        return {
+            "codes": self.codes,
+            "scales": self.scales,
+            "bytes": self.bytes,
+            "blocks": self.width // BLOCK,
+            "group_blocks": (self.format.group or self.width) // BLOCK,
+        }
+
+    def __getitem__(self, panels: slice | Tensor) -> "PackedWeight":
+        return self.map(lambda part: part[panels])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
+        others = (None if part is None else change(part) for part in (self.scales, self.bytes))
+        return PackedWeight(self.format, change(self.codes), *others)
+
+    def write(self, codes: Tensor, scales: Tensor | None, bytes: Tensor | None) -> None:
+        """Pack whole panels, from matrices with a row for each of theirs. Integers are uint8."""
+        if (bits := self.format.bits) < 8:
+            quads = codes.unflatten(1, (-1, 8, 4))
+            planes = [
+                _merged(quads & 15, 4),
+                *([_merged(quads >> 4, bits - 4)] if bits > 4 else []),
+            ]
+            codes = torch.cat(planes, 2).flatten(1)
+        words = codes.contiguous().view(torch.int32)
+        for packed, plain in ((self.codes, words), (self.scales, scales), (self.bytes, bytes)):
+            if packed is not None and plain is not None:
+                packed = packed.view(torch.uint8) if plain.dtype == torch.uint8 else packed
+                packed.copy_(plain.unflatten(0, (-1, PANEL)).mT)
+
+    def dequantize(self) -> Tensor:
+        """float32 [panels * PANEL, width]"""
+        format = self.format
+        codes = _rows(self.codes).view(FLOATS.get(format.kind, torch.uint8))
+        if format.bits < 8:
+            low, high = codes.unflatten(1, (-1, format.bits, 4)).tensor_split([4], 2)
+            quads = _parted(low, 4)
+            codes = (
+                quads | _parted(high, format.bits - 4) << 4 if format.bits > 4 else quads
+            ).flatten(1)
+        weight = codes.float()
+        if format.kind in TABLES:
+            weight = weight.new_tensor(TABLES[format.kind])[codes.long()]
+        elif format.zeros and self.bytes is not None:
+            weight -= self._spread(_rows(self.bytes), format.group)
+        elif format.is_integer and not format.offsets:
+            weight -= 1 << (format.bits - 1)
+        if self.scales is None:
+            return weight
+        return (
+            weight * self._factor(0) - self._factor(1)
+            if format.offsets
+            else weight * self._factor(0)
+        )
+
+    def _factor(self, which: int) -> Tensor:
+        """Each weight's scale, or its offset."""
+        format, own = self.format, slice(which, None, 1 + self.format.offsets)
+        assert self.scales is not None
+        factor = self._spread(_rows(self.scales.float())[:, own], format.group)
+        if format.subgroup and self.bytes is not None:
+            factor = factor * self._spread(
+                _rows(self.bytes).view(torch.int8)[:, own], format.subgroup
+            )
+        return factor
+
+    def _spread(self, grouped: Tensor, columns: int) -> Tensor:
+        return grouped.float().repeat_interleave(columns, 1)[:, : self.width]
+
+
+def _merged(quads: Tensor, bits: int) -> Tensor:
+    """[rows, blocks, 8, 4] to [rows, blocks, bits, 4]: a byte takes fields from several quads."""
+    first, *rest = torch.unbind(quads.unflatten(2, (bits, -1)), 3)
+    for place, field in enumerate(rest, 1):
+        first = first | field << place * bits
+    return first
+
+
+def _parted(words: Tensor, bits: int) -> Tensor:
+    fields = [words >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, 3).flatten(2, 3)
+
+
+def _rows(panels: Tensor) -> Tensor:
+    return panels.mT.contiguous().flatten(0, 1)

@@ -1,0 +1,52 @@
+"""Where a step's rows go among a layer's experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.runtime.memory import Workspace
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A pair is a row and an expert that it chose. Experts see the pairs sorted by expert."""
+
+    expert_count: int  # on this rank
+    weights: Tensor  # float32 [rows, choices]
+    places: Tensor  # [rows, choices]: each pair's place; -1 for padding, or another rank's expert
+    sources: Tensor  # [pairs]: the row at each place
+    experts: Tensor  # [pairs]: the expert at each place, or -1
+    runs: Tensor  # [experts that could be chosen, 3]: expert, first place, count; then zeros
+    all_experts: int
+
+    @classmethod
+    def empty(
+        cls, workspace: Workspace, rows: int, choices: int, experts: int, all_experts: int
+    ) -> "Routing":
+        pairs = rows * choices
+        return cls(
+            experts,
+            workspace.take("routing weights", rows, choices),
+            workspace.take("routing places", rows, choices, dtype=torch.int32),
+            workspace.take("routing sources", pairs, dtype=torch.int32),
+            workspace.take("routing experts", pairs, dtype=torch.int32),
+            workspace.take("routing runs", min(experts, pairs), 3, dtype=torch.int32),
+            all_experts,
+        )
+
+    @property
+    def pairs(self) -> int:
+        return len(self.sources)
+
+    @property
+    def share_read(self) -> float:
+        """Of this rank's experts, on average, if the pairs all differ."""
+        return min(self.pairs / self.all_experts, 1)
+
+    def __iter__(self) -> Iterator[tuple[int, slice]]:
+        """Each chosen expert, and its places. It reads the device, so twins only."""
+        for expert, first, count in self.runs.tolist():
+            if count:
+                yield expert, slice(first, first + count)

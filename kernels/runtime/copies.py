@@ -1,0 +1,35 @@
+"""Copies between the host's memory and a card's."""
+
+import ctypes
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import torch
+from torch import Tensor
+
+from xrun.kernels import xpu
+from xrun.kernels.runtime.memory import CPU, Arena
+
+
+def pinned(
+    shape: tuple[int, ...], dtype: torch.dtype, card: torch.device, host: torch.device = CPU
+) -> Tensor:
+    """Host memory for copies to and from a card. If the driver will not pin it, they are slower."""
+    if card.type == "xpu":
+        with suppress(RuntimeError):
+            tensor = xpu.pinned_empty(shape, dtype)
+            if tensor.data_ptr():  # When pinning fails, torch 2.13 gives a null pointer.
+                return tensor
+    return Arena(host)(shape, dtype)
+
+
+def transfer(target: Tensor, source: Tensor) -> None:
+    """Between contiguous tensors of one size. Within the host it wakes no torch threads."""
+    if target.is_cpu and source.is_cpu:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
+
+
+def beside(device: torch.device) -> AbstractContextManager[None]:
+    """Copies within it do not wait for the card's kernels, and have ended after it."""
+    return xpu.side_stream(device) if device.type == "xpu" else nullcontext()

@@ -1,0 +1,99 @@
+"""Device memory: what lives as long as the model, and the buffers that steps share."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from xrun.io.files import MAP_NORESERVE
+from xrun.kernels.layouts.operand import BLOCK, Operand, round_up
+
+CPU = torch.device("cpu")
+_LINE = 64
+_CHUNK = 32 << 20
+
+
+class Arena:
+    """Allocates uninitialised tensors, and counts them. On a CPU they lie in huge pages."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.device.type == "cpu" and size:
+            tensor = self._take(size).view(dtype).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self.tensors.append(tensor)
+        return tensor
+
+    def _take(self, size: int) -> Tensor:
+        if size > _CHUNK // 4:
+            return _map(size)
+        if size > len(self._free):
+            self._free = _map(_CHUNK)
+        taken, self._free = self._free[:size], self._free[round_up(size, _LINE) :]
+        return taken
+
+
+class Carver:
+    """Allocates from the start of some bytes."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self.used = memory, 0
+
+    @staticmethod
+    def padded(size: int) -> int:
+        return round_up(size, _LINE)
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        first, size = self.used, math.prod(shape) * dtype.itemsize
+        self.used += self.padded(size)
+        return self._memory[first : first + size].view(dtype).view(shape)
+
+
+class Workspace:
+    """Scratch buffers by name. A name's buffer grows to its largest use, and then stays put."""
+
+    def __init__(self, device: torch.device, rounds: bool = False, dtype: str = "float32") -> None:
+        self.device = device
+        self.dtype = dtype  # of what goes to the matrix units
+        self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
+        self.torch_rows = 0  # as in KernelConfig, while torch's matmul is in use
+        self.buffers: dict[str, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        count = math.prod(shape)
+        buffer = self.buffers.get(name)
+        if buffer is None or len(buffer) < count or buffer.dtype != dtype:
+            buffer = self.buffers[name] = torch.empty(count, dtype=dtype, device=self.device)
+        return buffer[:count].view(shape)
+
+    def operand(self, name: str, rows: int, width: int) -> Operand:
+        width = round_up(width)
+        values = self.take(name, rows, width)
+        if not self.rounds:
+            return Operand(values)
+        codes = self.take(f"{name} codes", rows, width, dtype=torch.int8)
+        return Operand(values, codes, self.take(f"{name} scales", rows, width // BLOCK, 2))
+
+
+def _map(size: int) -> Tensor:
+    """Anonymous memory, which costs nothing until it is touched."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,1 @@
+"""Checks and times the kernels on the user's own device."""

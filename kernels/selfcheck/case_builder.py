@@ -1,0 +1,193 @@
+"""The random tensors of a case: a small instance of an op, at awkward sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.config import MANY_ROWS
+from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
+from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
+from xrun.kernels.layouts.pages import Pages
+from xrun.kernels.layouts.spans import Spans
+
+Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
+
+DECODING: Ranges = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
+CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))  # 38 rows, with their padding
+PROMPT: Ranges = ((93, MANY_ROWS + 3),)  # oneDNN's attention takes 128 keys at a time.
+FORMATS = (
+    Format("float32"),
+    Format("float16"),
+    Format("bfloat16"),
+    Format("int4", 32, "float16"),
+    Format("int8", 128, "float16"),
+    Format("int4", 96, "bfloat16", zeros=True),
+    Format("int8", 64, "float32", zeros=True),
+    Format("e4m3", 128, "bfloat16"),
+    Format("e5m2", 352, "float32"),
+)
+# Those of GGUF's types: Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
+GGUF_FORMATS = (
+    Format("int4", 256, "float16", offsets=True, subgroup=32),
+    Format("int5", 256, "float16", offsets=True, subgroup=32),
+    Format("int6", 256, "float16", subgroup=16),
+    Format("nl4", 256, "float16", subgroup=32),
+    Format("nl4", 32, "float16"),
+    Format("e2m1", 32, "e8m0"),
+    Format("int5", 32, "float16"),
+    Format("int4", 32, "float16", offsets=True),
+    Format("int4", 64, "float16", offsets=True, subgroup=16),
+    Format("int8", 256, "float32", subgroup=16),
+)
+_GUARD = 256  # bytes on each side of a tensor
+EXACT = 2e-5  # float32 sums in another order
+_ON_EDGES = 0.05
+_PAGE_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Watched:
+    name: str
+    read: Callable[[], Tensor]
+    tolerance: float  # a share of the largest value
+    edge: float  # the same for the few values that lie between two codes, and fall to either
+
+    def compare(self, found: Tensor, slack: float = 0) -> str | None:
+        wanted, found = self.read().double(), found.cpu().double()
+        largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        usual = self.tolerance and self.tolerance + slack
+        for tolerance, allowed in ((usual + self.edge, 0), (usual, _ON_EDGES)):
+            wrong = ~torch.isclose(found, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
+            if wrong.sum() > allowed * wanted.isfinite().sum():
+                first = tuple(wrong.nonzero()[0].tolist())
+                return (
+                    f"{self.name} has {int(wrong.sum())} wrong values of {wrong.numel()}, "
+                    f"such as {found[first]:.6g} for {wanted[first]:.6g} at {list(first)}"
+                )
+        return None
+
+
+class CaseBuilder:
+    """Makes a case's tensors. They start as NaN, and lie between guard bands."""
+
+    def __init__(self, device: torch.device, out_dtype: torch.dtype = torch.float32) -> None:
+        self.device, self._out_dtype = device, out_dtype
+        self.results: list[Watched] = []
+        self.memory: list[Tensor] = []
+        self._generator = torch.Generator().manual_seed(0)
+
+    def watch(
+        self, name: str, read: Callable[[], Tensor], tolerance: float = EXACT, edge: float = 0
+    ) -> None:
+        self.results.append(Watched(name, read, tolerance, edge))
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        whole = torch.full((size + 2 * _GUARD,), 255, dtype=torch.uint8, device=self.device)
+        self.memory.append(whole)
+        self.watch("a guard band", lambda: torch.cat([whole[:_GUARD], whole[-_GUARD:]]), 0)
+        return whole[_GUARD:-_GUARD].view(dtype).view(shape)
+
+    def hold(self, values: Tensor) -> Tensor:
+        return self.allocate(tuple(values.shape), values.dtype).copy_(values)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.hold(torch.randn(shape, generator=self._generator, dtype=torch.float32))
+
+    def padded(self, *shape: int) -> Tensor:
+        """Random values, and zeros up to a whole block."""
+        values = self.normal(*shape[:-1], round_up(shape[-1]))
+        values[..., shape[-1] :] = 0
+        return values
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return self.hold(torch.randint(low, high, shape, generator=self._generator).int())
+
+    def permutation(self, count: int) -> Tensor:
+        return self.hold(torch.randperm(count, generator=self._generator).int())
+
+    def output(self, *shape: int) -> Tensor:
+        out = self.allocate(shape)
+        self.watch("the output", lambda: out)
+        return out
+
+    def integer_output(self, *shape: int) -> Tensor:
+        out = self.allocate(shape, torch.int32)
+        self.watch("the output", lambda: out, 0)
+        return out
+
+    def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        operand = self._operand(rows, width, rounded)
+        operand.write(self.normal(rows, width))
+        operand.values.copy_(operand.rounded())  # Then a variant may read either.
+        return operand
+
+    def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        if self._out_dtype != torch.float32:
+            out = Operand(self.allocate((rows, round_up(width)), self._out_dtype))
+            self.watch("the output", out.values.float, edge=torch.finfo(self._out_dtype).eps)
+            return out
+        out = self._operand(rows, width, rounded)
+        self.watch("the output", lambda: out.values)
+        if (scales := out.scales) is not None:
+            self.watch("the rounded output", out.rounded, edge=1 / 120)
+            self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
+        return out
+
+    def weight(self, format: Format, rows: int, columns: int) -> PackedWeight:
+        weight = PackedWeight.empty(format, rows, columns, self.allocate)
+        size = (weight.panels * PANEL, weight.width)
+        grouped, small = (
+            (size[0], 1 if x is None else x.shape[1]) for x in (weight.scales, weight.bytes)
+        )
+        spread, levels = columns**-0.5, 1 << min(format.bits, 8)
+        if format.is_integer:
+            extent = 2 * max(TABLES[format.kind]) if format.kind in TABLES else levels
+            codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / extent
+        else:
+            codes = (self.normal(*size) * (1 if format.group else spread)).to(FLOATS[format.kind])
+        scales = self.normal(*grouped) * spread / (64 if format.subgroup else 1)
+        if format.offsets:
+            scales[:, 1::2] *= levels / 2
+        bytes = self.integers(0, 256 if format.subgroup else levels, *small)
+        weight.write(codes, scales.abs() if format.scale == "e8m0" else scales, bytes)
+        return weight
+
+    def spans(self, ranges: Sequence[tuple[int, int]]) -> Spans:
+        """Each span's start and count. Slots run backwards, and two rows of padding follow."""
+        table, owners = [], list[int]()
+        for index, (start, count) in enumerate(ranges):
+            table.append((len(ranges) - 1 - index, start, count, len(owners)))
+            owners += [index] * count
+        owners += owners[-1:] * 2 * (len(ranges) > 1)
+        return Spans(*(self.hold(torch.tensor(x, dtype=torch.int32)) for x in (table, owners)))
+
+    def pages(self, kind: str, heads: int, size: int, lengths: Sequence[int]) -> Pages:
+        """An empty cache with its pages out of order, for slots that reach these lengths."""
+        each = divide_up(max(lengths), _PAGE_SIZE)
+        table = self.permutation(len(lengths) * each).view(len(lengths), each)
+        return Pages.empty(
+            table,
+            kind,
+            pages=table.numel(),
+            page_size=_PAGE_SIZE,
+            heads=heads,
+            head_size=size,
+            allocate=self.allocate,
+        )
+
+    def _operand(self, rows: int, width: int, rounded: bool) -> Operand:
+        size = (rows, round_up(width))
+        if not rounded:
+            return Operand(self.allocate(size))
+        scales = self.allocate((rows, size[1] // BLOCK, 2))
+        return Operand(self.allocate(size), self.allocate(size, torch.int8), scales)
+
+
+def _agreement(sums: Tensor, values: Tensor) -> Tensor:
+    """1 for each block of values that has the given sum."""
+    actual = values.view(*sums.shape, BLOCK).sum(2)
+    return 1 + (sums - actual) / actual.abs().max()

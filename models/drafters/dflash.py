@@ -1,0 +1,167 @@
+"""DFlash and DFlash2: a few Qwen3 layers that fill in a block of masks after the newest token.
+
+They attend to the target's hidden states, and use its embedding and its output head.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.layouts.operand import BLOCK, Operand
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.runtime.kernel import LANES
+from xrun.models.cache import Cache
+from xrun.models.config import Config
+from xrun.models.layers.attention import QK_NORMS, Attention, AttentionSpec
+from xrun.models.layers.basic import MLP, Linear, RMSNorm
+from xrun.models.layers.block import Block
+from xrun.models.layers.rope import Angles, Rope
+from xrun.models.step import Step
+from xrun.quant.loader import Loader
+from xrun.quant.part import LinearSpec, Matrix
+from xrun.sampling import MOST_LOGPROBS
+
+
+def is_dflash(config: dict[str, Any]) -> bool:
+    return "dflash_config" in config or "dflash" in str(config.get("architectures")).lower()
+
+
+class DFlash:
+    def __init__(self, config: Config, loader: Loader) -> None:
+        self.config = config = config.with_section("dflash_config")
+        self.width, self.block_size = config.hidden, config.size("block_size", 16)
+        self.taps, self.mask_token = _tapped_layers(config), config.get("mask_token_id")
+        if type(self.mask_token) is not int or not 0 <= self.mask_token < config.vocabulary:
+            raise config.invalid(f"mask_token_id is {self.mask_token!r}, and must be a token's id")
+        if self.block_size < 2:
+            raise config.invalid("a block_size of 1 leaves no room for a draft")
+        if self.width % BLOCK:
+            raise config.unsupported(f"a drafter of width {self.width}")
+        if config.get("final_logit_softcapping"):
+            raise config.unsupported("capped logits")
+        self.embedding_gain = config.multiplier("input_embedding_scale", 1)
+        gain = config.multiplier("output_multiplier", 1)
+
+        self.rope, self.stateful, self.layers = (
+            Rope(config, loader),
+            list[Attention](),
+            list[Block](),
+        )
+        is_second = loader.has("candidate_selector.hidden_projection")
+        for number in range(config.layers):
+            name = f"layers.{number}"
+            spec, window = self._spec(number), config.window_of(number)
+            attention = Attention(config, loader, f"{name}.self_attn", spec, window)
+            parts: Any = attention, MLP(config, loader, f"{name}.mlp")
+            if is_second:
+                names = f"{name}.attention_conv", f"{name}.mlp_conv"
+                parts = tuple(map(partial(Convolved, config, loader), names, parts))
+            self.stateful.append(attention)
+            self.layers.append(Block(config, loader, name, parts))
+        self.fc = Linear(loader, LinearSpec("fc", self.width, len(self.taps) * self.width))
+        self.hidden_norm = RMSNorm(config, loader, "hidden_norm")
+        self.norm = RMSNorm(config, loader, "norm", gain)
+        self.selector = Selector(config, loader, 1 / gain) if is_second else None
+
+    def _spec(self, number: int) -> AttentionSpec:
+        config, bias = self.config, self.config.get("attention_bias", False)
+        slides = config.get("layer_types")[number] == "sliding_attention"
+        return AttentionSpec(
+            rope=self.rope,
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norms=QK_NORMS,
+            causal=bool(config.get("is_causal", slides)),
+        )
+
+    def observe(self, step: Step, tapped: Operand) -> None:
+        """Cache what the target's rows give each layer to attend to."""
+        context = self.hidden_norm(step, self.fc(step, tapped, "residual"), None)
+        angles = {self.rope: self.rope(step, "angles 0")}
+        for attention in self.stateful:
+            attention.remember(step, context, angles)
+
+    def __call__(self, step: Step, embedded: Tensor) -> Operand:
+        angles, update = {self.rope: self.rope(step, "angles 0")}, None
+        for layer in self.layers:
+            update = layer(step, embedded, update, angles)
+        return self.norm(step, embedded, update)
+
+
+class Convolved:
+    """A mixer or a feed-forward between two convolutions, which its input steers."""
+
+    rope: Rope | None = None
+    window: int | None = None
+
+    def __init__(self, config: Config, loader: Loader, name: str, inner: Any) -> None:
+        taps, size, width = (
+            config.size("conv_kernel_size"),
+            config.size("conv_group_size"),
+            config.hidden,
+        )
+        if width % size:
+            raise config.invalid(f"groups of {size} do not divide a width of {width}")
+        self.inner, self.readers, self.inputs = inner, list[Matrix](), list[Matrix]()
+        loader.tensors.claim(base := f"{name}.base_kernel", shape := (2, taps, width))
+        self.base_kernel = loader.computed(shape, torch.float32, lambda: loader.tensors.read(base))
+        projection = LinearSpec(f"{name}.kernel_projection", 2 * taps * width // size, width)
+        self.kernel_projection = Linear(loader, projection)
+
+    def reserve(self, cache: Cache) -> None:
+        self.inner.reserve(cache)
+
+    def __call__(self, step: Step, x: Operand, angles: Angles | None = None) -> Tensor:
+        (dynamic,) = self.kernel_projection.split(self.kernel_projection(step, x, "dynamic"))
+        convolve = partial(ops.DynamicConvolve, block=step.rows // len(step.spans))
+        (first, second), width = dynamic.chunk(2, 1), self.base_kernel.shape[2]
+        out = step.workspace.operand("convolved", x.rows, width)
+        step.run(convolve(x=x.values, base=self.base_kernel[0], dynamic=first, out=out))
+        update = self.inner(step, out) if angles is None else self.inner(step, out, angles)
+        # It is linear, so each rank may convolve its own share.
+        step.run(
+            convolve(x=update, base=self.base_kernel[1], dynamic=second, out=Operand(out.values))
+        )
+        return out.values
+
+
+class Selector:
+    def __init__(self, config: Config, loader: Loader, gain: float) -> None:
+        self.count, width, self.gain = (
+            config.size("selector_top_k"),
+            config.size("selector_rank"),
+            gain,
+        )
+        if self.count > MOST_LOGPROBS or width % LANES:
+            raise config.unsupported(f"a selector of rank {width} over {self.count} candidates")
+        name = "candidate_selector"
+
+        def codebook(role: str) -> Tensor:
+            book, shape = f"{name}.{role}_codebook", (config.vocabulary, width)
+            book = book if book in loader.tensors else f"{book}.weight"
+            loader.tensors.claim(book, shape)
+            return loader.computed(
+                shape, FLOATS[loader.policy.dtype], lambda: loader.tensors.read(book)
+            )
+
+        self.predecessors, self.successors = codebook("predecessor"), codebook("successor")
+        self.projection = Linear(
+            loader, LinearSpec(f"{name}.hidden_projection", width, config.hidden)
+        )
+
+
+def _tapped_layers(config: Config) -> list[int]:
+    """Of the target. Unless they are named, they lie evenly from its second to its third last."""
+    if (taps := config.get("target_layer_ids")) is None:
+        theirs, last = config.size("num_target_layers"), config.layers - 1
+        return (
+            [round(1 + x * (theirs - 4) / last) for x in range(last + 1)] if last else [theirs // 2]
+        )
+    if not (isinstance(taps, list) and taps and all(type(x) is int for x in taps)) or len(
+        set(taps)
+    ) < len(taps):
+        raise config.invalid(f"target_layer_ids is {taps!r}, and must list different layers")
+    return taps

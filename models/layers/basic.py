@@ -1,0 +1,194 @@
+"""The layers that hold no state."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.layouts.operand import Operand, round_up
+from xrun.kernels.layouts.packed import PANEL
+from xrun.kernels.layouts.routing import Routing
+from xrun.models.config import Config
+from xrun.models.step import Step
+from xrun.quant.loader import Loader
+from xrun.quant.part import LinearSpec, Matrix
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class ResidualUpdate(NamedTuple):
+    """What a layer adds to the residual stream. The next norm does that, as `ops.Norm` says."""
+
+    values: Tensor
+    weight: Tensor | None = None
+    gain: Tensor | None = None
+
+
+class RMSNorm:
+    def __init__(
+        self, config: Config, loader: Loader, name: str, gain: float = 1.0, key: str = "weight"
+    ) -> None:
+        self.width, self.epsilon = config.hidden, config.epsilon
+        self.weight = loader.vector(f"{name}.{key}", self.width, config.norm_offset, gain=gain)
+
+    def __call__(
+        self,
+        step: Step,
+        residual: Tensor,
+        update: ResidualUpdate | None,
+        out: Operand | None = None,
+    ) -> Operand:
+        """Adds the last layer's update to the residual stream on the way."""
+        out = out or step.workspace.operand("normed", len(residual), self.width)
+        values, weight, gain = update or (None, None, None)
+        step.run(
+            ops.Norm(
+                residual=residual,
+                update=values,
+                update_weight=weight,
+                gain=gain,
+                weight=self.weight,
+                out=out,
+                width=self.width,
+                epsilon=self.epsilon,
+            )
+        )
+        return out
+
+
+class Linear:
+    """One or more linear modules with the same input."""
+
+    def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
+        self.matrices = loader.stack(*parts)
+        self.sizes = [part.height for part in parts]
+
+    def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
+        """The padded outputs side by side, in the workspace's buffer of that name."""
+        return _project(step, self.matrices, x, buffer)
+
+    def narrow(self, first: int, sizes: list[int]) -> Self:
+        """A view of the modules, or of the start of one, that begin at this padded row."""
+        view, stop = copy.copy(self), first + sum(map(round_up, sizes))
+        view.matrices, view.sizes = [], sizes
+        for matrix in self.matrices:
+            if rows := range(max(first, 0), min(stop, matrix.height)):
+                weight = matrix.weight[rows.start // PANEL : rows.stop // PANEL]
+                bias = None if matrix.bias is None else matrix.bias[rows.start : rows.stop]
+                view.matrices.append(Matrix(weight, len(rows), bias, matrix.order))
+            first, stop = first - matrix.height, stop - matrix.height
+        return view
+
+    def split(self, out: Tensor) -> list[Tensor]:
+        """Each module's columns, without their padding."""
+        padded = out.split_with_sizes([round_up(size) for size in self.sizes], 1)
+        return [columns[:, :size] for columns, size in zip(padded, self.sizes, strict=True)]
+
+
+class MLP:
+    def __init__(
+        self,
+        config: Config,
+        loader: Loader,
+        name: str,
+        *,
+        bias: bool = False,
+        width: int | None = None,
+        experts: tuple[int, range] = (0, range(1)),
+        projections: tuple[str, str, str] = PROJECTIONS,
+        on_host: bool = False,
+    ) -> None:
+        """`experts` is how many there are, and which of them this rank holds."""
+        hidden, width = config.hidden, width or config.size("intermediate_size")
+        whole = experts[0] and loader.policy.expert_parallel
+        own = range(width) if whole else loader.shard.columns(width)
+        part = partial(
+            LinearSpec, bias=bias, experts=experts[0], own_experts=experts[1], on_host=on_host
+        )
+        *inputs, down = (f"{name}.{each}" for each in projections)
+        gate, up = (part(each, width, hidden, own_rows=(own,)) for each in inputs)
+        self.width, self.activation = len(own), config.activation
+        self.gate_up = loader.interleave(gate, up)
+        self.readers = self.inputs = self.gate_up
+        self.down = Linear(loader, part(down, hidden, width, own_columns=own, sensitive=True))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for each in (*self.gate_up, *self.down.matrices) for tensor in each.tensors]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The same layer on other tensors."""
+        view = copy.copy(self)
+        view.gate_up, view.down = [each.map(change) for each in self.gate_up], copy.copy(self.down)
+        view.down.matrices = [each.map(change) for each in self.down.matrices]
+        return view
+
+    def __call__(
+        self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
+    ) -> Tensor:
+        """With a routing, the result has a row for each pair."""
+        rows, readers = (routing.pairs, []) if routing else (x.rows, self.down.matrices)
+        inner = step.operand("inner", rows, self.width, readers)
+        sources = routing.sources if routing else None
+        if len(self.gate_up) == 1:
+            _multiply(step, self.gate_up[0], x, inner, routing, sources, self.activation)
+        else:
+            gate, up = _project(step, self.gate_up, x, "projected", routing, sources).chunk(2, 1)
+            step.run(ops.Activate(gate=gate, up=up, out=inner, activation=self.activation))
+        return _project(step, self.down.matrices, inner, buffer, routing)
+
+
+def _project(
+    step: Step,
+    matrices: list[Matrix],
+    x: Operand,
+    buffer: str,
+    routing: Routing | None = None,
+    sources: Tensor | None = None,
+) -> Tensor:
+    widths = [matrix.height for matrix in matrices]
+    out = step.workspace.take(buffer, routing.pairs if routing else x.rows, sum(widths))
+    for matrix, columns in zip(matrices, out.split_with_sizes(widths, 1), strict=True):
+        _multiply(step, matrix, x, Operand(columns), routing, sources)
+    return out
+
+
+def _multiply(
+    step: Step,
+    matrix: Matrix,
+    x: Operand,
+    out: Operand,
+    routing: Routing | None,
+    sources: Tensor | None,
+    activation: str = "",
+) -> None:
+    """With an activation, the matrix has the two halves of a gated output."""
+    if matrix.order is not None:
+        ordered = step.workspace.operand("reordered", out.rows, matrix.weight.width)
+        step.run(
+            ops.Reorder(
+                x=x.values, order=matrix.order, out=ordered, routing=routing, sources=sources
+            )
+        )
+        x, sources = ordered, None
+    step.run(
+        ops.Matmul(
+            weight=matrix.weight,
+            bias=matrix.bias,
+            x=x,
+            out=out,
+            gated=bool(activation),
+            activation=activation or "Silu",
+            routing=routing,
+            sources=sources,
+            prompt_rows=step.prompt_rows,
+            dtype=step.workspace.dtype,
+        )
+    )

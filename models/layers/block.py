@@ -1,0 +1,94 @@
+"""A block is two norms, a mixer and a feed-forward. Each of the two gives its rank's share."""
+
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.layouts.operand import Operand
+from xrun.models.cache import Stateful
+from xrun.models.config import Config
+from xrun.models.layers.basic import ResidualUpdate, RMSNorm
+from xrun.models.layers.moe import Experts
+from xrun.models.layers.rope import Angles, Rope
+from xrun.models.step import Step
+from xrun.quant.loader import Loader
+from xrun.quant.part import Matrix
+
+
+class Mixer(Stateful, Protocol):
+    readers: list[Matrix]  # all that read `x`, or none if anything else does
+    rope: Rope | None
+    window: int | None
+
+    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    readers: list[Matrix]
+    inputs: list[Matrix]  # all that read `x`, a router aside
+
+    def __call__(self, step: Step, x: Operand) -> Tensor: ...
+
+
+Sublayers = tuple[Mixer, FeedForward]
+
+
+class Layer(Protocol):
+    mixer: Mixer
+    experts: Experts | None
+    stateful: list[Stateful]
+
+    def __call__(
+        self,
+        step: Step,
+        residual: Tensor,
+        update: ResidualUpdate | None,
+        angles: Angles,
+        tap: Operand | None,
+    ) -> ResidualUpdate: ...
+
+
+class Block:
+    def __init__(
+        self, config: Config, loader: Loader, name: str, parts: Sublayers, sandwich: bool = False
+    ) -> None:
+        """In a `sandwich`, each of the two parts has a norm after it too."""
+        self.mixer, self.feed_forward = parts
+        self.experts = parts[1] if isinstance(parts[1], Experts) else None
+        self.stateful: list[Stateful] = [self.mixer]
+
+        def norm(place: str) -> RMSNorm:
+            return RMSNorm(config, loader, f"{name}.{place}_layernorm")
+
+        self.before_mixer = norm("input")
+        self.before_feed_forward = norm("pre_feedforward" if sandwich else "post_attention")
+        self.after_mixer = norm("post_attention") if sandwich else None
+        self.after_feed_forward = norm("post_feedforward") if sandwich else None
+        loader.weigh(self.mixer.readers, self.before_mixer.weight)
+        loader.weigh(self.feed_forward.inputs, self.before_feed_forward.weight)
+
+    def __call__(
+        self,
+        step: Step,
+        residual: Tensor,
+        update: ResidualUpdate | None,
+        angles: Angles,
+        tap: Operand | None = None,
+    ) -> ResidualUpdate:
+        """`tap` gets a copy of the stream as the block before left it."""
+        normed = partial(step.operand, "normed", len(residual), self.before_mixer.width)
+        x = self.before_mixer(step, residual, update, normed(self.mixer.readers))
+        if tap:
+            step.run(ops.Gather(x=residual, out=tap))
+        update = _summed(step, self.mixer(step, x, angles), self.after_mixer)
+        x = self.before_feed_forward(step, residual, update, normed(self.feed_forward.readers))
+        return self._finish(step, residual, self.feed_forward(step, x))
+
+    def _finish(self, step: Step, residual: Tensor, share: Tensor) -> ResidualUpdate:
+        return _summed(step, share, self.after_feed_forward)
+
+
+def _summed(step: Step, share: Tensor, norm: RMSNorm | None) -> ResidualUpdate:
+    return ResidualUpdate(step.summed(share), norm.weight if norm else None)

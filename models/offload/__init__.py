@@ -1,0 +1,1 @@
+"""Experts that live in host memory."""

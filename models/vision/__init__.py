@@ -1,0 +1,1 @@
+"""Vision towers, and how their images lie in a prompt."""

@@ -1,0 +1,82 @@
+"""Ranks as threads of the test process, since a new process spends seconds on imports.
+
+Everything but the spawning is real: the channel, the collectives and each worker's loop.
+"""
+
+import functools
+import os
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from tests.support.drive import poison_runner, start
+from xrun.engine.distributed import worker
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.engine.distributed.processes import WorkerProcesses
+from xrun.engine.runner import Runner
+from xrun.kernels.runtime import opening
+
+_thread = threading.local()
+
+
+@functools.cache
+def queue_for(rank, device):
+    """As in a process of its own, a rank shares no queue and no loaded kernel."""
+    return opening._open_queue.__wrapped__(device) if rank else opening.open_queue(device)
+
+
+class ThreadRank:
+    """Stands in for a worker's Popen. It ends when the channel is closed."""
+
+    def __init__(self, workers, rank):
+        self.channel = SharedChannel(os.dup(workers.channel.descriptor), rank, workers.channel.size)
+        self.store, self.status = workers.store, None
+        self.thread = threading.Thread(target=self.follow, daemon=True)
+        self.thread.start()
+
+    def follow(self):
+        _thread.rank = self.channel.rank
+        self.status = worker.follow(self.channel, lambda: self.store, None)
+
+    def poll(self):
+        self.channel.headers["heartbeat"][self.channel.rank] += 1
+        return self.status
+
+    def kill(self):
+        pass
+
+    def wait(self, timeout):
+        self.thread.join(timeout)
+
+
+@contextmanager
+def ranks_as_threads():
+    def open_queue(device):
+        return queue_for(getattr(_thread, "rank", 0), device)
+
+    with (
+        mock.patch.object(
+            WorkerProcesses, "_spawn", lambda self, _, rank, __: ThreadRank(self, rank)
+        ),
+        mock.patch("xrun.engine.runner.open_queue", open_queue),
+    ):
+        yield
+
+
+def start_on_threads(model, ranks, **options):
+    """As `start`. The engine gains `runners`, one for each rank."""
+    runners, build = {}, Runner.__init__
+
+    def build_and_keep(runner, *arguments):
+        build(runner, *arguments)
+        poison_runner(runner)
+        for buffer in runner.program.workspace.buffers.values():
+            buffer.view(torch.uint8).fill_(255)
+        runners[runner.program.group.rank] = runner
+
+    with ranks_as_threads(), mock.patch.object(Runner, "__init__", build_and_keep):
+        engine = start(model, tensor_parallel_size=ranks, device="cpu", **options)
+    engine.runners = [runners[rank] for rank in range(ranks)]
+    return engine

@@ -1,0 +1,1 @@
+"""Structured output: schemas and tool calls as grammars, enforced by llguidance."""

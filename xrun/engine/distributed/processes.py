@@ -1,0 +1,142 @@
+"""Rank 0's view of the other ranks: it starts or meets them, watches them, and ends them."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+import torch.distributed as dist
+
+from xrun.devices.isolation import isolating_variables
+from xrun.devices.torchrun import torchrun_place
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.engine.distributed.collectives import FOREVER, LOOPBACK
+from xrun.engine.distributed.watchdog import TICK_S
+from xrun.errors import ModelError, RunError, UsageError, XrunError
+from xrun.io.child import child_environment, command_for
+from xrun.plan import Plan
+
+_GRACE_S = 2
+_DYING_S = 1  # from a process's sockets closing to its end
+
+
+class WorkerProcesses:
+    def __init__(self, plan: Plan) -> None:
+        """Call this on a thread that lives as long as the run: the children die with it."""
+        self.channel = SharedChannel.create(plan.tensor_parallel_size)
+        self.ranks = range(1, self.channel.size)
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._logs = {rank: tempfile.TemporaryFile() for rank in self.ranks}  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{self.channel.descriptor}"
+        if torchrun_place():
+            self.store: dist.Store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
+            if self.store.check([channel_key()]):
+                raise UsageError("Under torchrun, xrun loads one model. Use -tp without torchrun.")
+            self.store.set(channel_key(), path)
+        else:
+            self.store, port = _loopback_store(self.channel.size)
+            for rank in self.ranks:
+                self._children[rank] = self._spawn(plan, rank, port)
+
+    def heartbeat(self, rank: int) -> int:
+        return int(self.channel.headers["heartbeat"][rank])
+
+    def loss(self, during: str, suspected: bool = False) -> XrunError | None:
+        """The error for a rank that has died or raised."""
+        raised = np.flatnonzero(self.channel.headers["exit_code"]).tolist()
+        # A death makes other ranks raise, in torch.distributed, just before it can be seen.
+        until = time.monotonic() + (_DYING_S if suspected or raised else 0)
+        while not (ended := self._ended()) and time.monotonic() < until:
+            time.sleep(TICK_S)
+        for rank, status in ended.items():
+            return RunError(f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}")
+        for rank in raised:
+            header = self.channel.headers[rank]
+            kinds = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
+            message = header["error"].decode(errors="replace")
+            return kinds.get(header["exit_code"], RunError)(
+                f"Rank {rank} failed {during}: {message}"
+            )
+        return None
+
+    def laggards(self) -> list[int]:
+        """The ranks that others wait for."""
+        arrivals = self.channel.headers["arrivals"].tolist()
+        return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
+
+    def end(self, failed: bool) -> None:
+        if failed and torchrun_place():
+            self._end_under_torchrun()
+        self.channel.close()
+        for child in self._children.values():
+            child.kill()  # A worker holds nothing that needs saving.
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_S)
+        for log in self._logs.values():
+            log.close()
+
+    def _end_under_torchrun(self) -> None:
+        """torchrun would take half a minute to end a frozen rank."""
+        if threading.current_thread() is threading.main_thread():
+            # It answers a rank's end with TERM to the rest, which would cut off rank 0's report.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for pid in filter(None, self.channel.headers["pid"][1:].tolist()):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _ended(self) -> dict[int, int]:
+        """The exit status of each child that has ended without a report."""
+        return {
+            rank: status
+            for rank, child in self._children.items()
+            if (status := child.poll()) is not None and not self.channel.headers["exit_code"][rank]
+        }
+
+    def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
+        environment = child_environment()
+        device = plan.devices[rank]
+        if device == "cpu":
+            threads = str(max(len(os.sched_getaffinity(0)) // self.channel.size, 1))
+            environment |= {"SYCL_CPU_NUM_CUS": threads, "OMP_NUM_THREADS": threads}
+        elif variables := isolating_variables(device, self.channel.size):
+            environment, device = environment | variables, "xpu:0"
+        facts = (os.getpid(), self.channel.descriptor, rank, self.channel.size, port, device)
+        return subprocess.Popen(
+            command_for("xrun.engine.distributed.worker", *facts),
+            stdin=subprocess.DEVNULL,
+            stdout=self._logs[rank],
+            stderr=subprocess.STDOUT,
+            pass_fds=[self.channel.descriptor],
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
+        )
+
+    def _describe_end(self, rank: int, status: int) -> str:
+        if status == -signal.SIGKILL:
+            return "it was killed, perhaps for lack of memory.\nTry a lower --max-model-len."
+        log = self._logs[rank]
+        log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
+        last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        ending = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+        return f"{ending}{f' ({last})' if last else ''}.\nCheck `dmesg` for a fault of the device."
+
+
+def channel_key() -> str:
+    return f"xrun channel {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+
+
+def _loopback_store(size: int) -> tuple[dist.Store, int]:
+    """Left to itself, a TCPStore listens on every interface."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
+    store = dist.TCPStore(
+        LOOPBACK, port, size, True, FOREVER, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    return store, port

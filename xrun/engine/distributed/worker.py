@@ -1,0 +1,109 @@
+"""A rank other than 0. It runs the batches that rank 0 runs, and consults no clock and no text."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from xrun.devices.torchrun import Place
+from xrun.engine.distributed.channel import ClosedError, SharedChannel
+from xrun.errors import RunError, XrunError, device_fault, first_line
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_HEARTBEAT_S = 0.2
+
+
+def join_torchrun(place: Place) -> NoReturn:
+    import torch.distributed as dist
+
+    from xrun.engine.distributed.collectives import FOREVER
+    from xrun.engine.distributed.processes import channel_key
+
+    _die_with_parent(os.getppid())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
+    descriptor = os.open(store.get(channel_key()), os.O_RDWR)
+    _exit_after(SharedChannel(descriptor, *place), lambda: store, None)
+
+
+def follow(
+    channel: SharedChannel, open_store: Callable[[], "Store"], device_name: str | None
+) -> int:
+    """Serve until rank 0 ends the run. Gives the exit code."""
+    try:
+        _serve(channel, open_store(), device_name)
+    except ClosedError:
+        return 0
+    except Exception as error:
+        known = error if isinstance(error, XrunError) else device_fault(error)
+        reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
+        channel.report(reported.exit_code, reported.args[0])  # Rank 0 spells the flags.
+        return reported.exit_code
+
+
+def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> NoReturn:
+    import torch
+
+    from xrun.checkpoint import open_checkpoint
+    from xrun.devices.isolation import torch_device
+    from xrun.engine.distributed.collectives import connect
+    from xrun.engine.runner import Runner, open_backend
+    from xrun.kernels.runtime.group import Group
+    from xrun.progress import silent
+
+    plan, paths, host = channel.broadcast()
+    device = torch.device(device_name) if device_name else torch_device(plan.devices[channel.rank])
+    backend = open_backend(plan, device)
+    channel.exchange()
+    all_reduce, _ = connect(channel, store, backend.workspace.device, host)
+    group = Group(channel.rank, channel.size, all_reduce)
+    checkpoint, *drafter = map(open_checkpoint, paths)
+    runner = Runner(plan, checkpoint, backend, group, silent, *drafter)
+    channel.exchange()
+    while True:
+        runner.run(channel.broadcast())
+
+
+def _exit_after(
+    channel: SharedChannel, open_store: Callable[[], "Store"], device: str | None
+) -> NoReturn:
+    def heartbeat() -> None:
+        while True:
+            channel.headers["heartbeat"][channel.rank] += 1
+            time.sleep(_HEARTBEAT_S)
+
+    threading.Thread(target=heartbeat, daemon=True).start()
+    code = follow(channel, open_store, device)
+    while not channel.is_closed:  # If this rank left, torchrun would end rank 0 before it reports.
+        time.sleep(_HEARTBEAT_S)
+    os._exit(code)  # An orderly exit could wait on a stuck device.
+
+
+def _die_with_parent(parent: int) -> None:
+    """The kernel does it, so it holds after a KILL, and for a frozen process."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(RunError.exit_code)
+
+
+def _main(parent: int, descriptor: int, rank: int, size: int, port: int, *, device: str) -> None:
+    def open_store() -> "Store":
+        from torch.distributed import TCPStore
+
+        from xrun.engine.distributed.collectives import FOREVER, LOOPBACK
+
+        return TCPStore(LOOPBACK, port, size, False, FOREVER)
+
+    _die_with_parent(parent)
+    _exit_after(SharedChannel(descriptor, rank, size), open_store, device)
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:-1]), device=sys.argv[-1])

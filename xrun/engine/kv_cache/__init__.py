@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping: pages, prefixes, recurrent snapshots and offloading."""

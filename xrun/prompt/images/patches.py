@@ -1,0 +1,110 @@
+"""Pages as a vision tower takes them, through transformers' image processors for Pillow."""
+
+import hashlib
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from xrun.checkpoint import Checkpoint
+from xrun.errors import ModelError, UsageError
+from xrun.io.image_files import ImageFile
+from xrun.models.vision.image_layout import Grid, ImageLayout
+
+MOST_ELONGATED = 200  # The processors' own limit.
+
+_KEPT_BYTES, _KEPT_FILES = 256 * 2**20, 4096
+_SETTINGS = (
+    *("size", "min_pixels", "max_pixels", "resample"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    pixels: NDArray[np.float32]  # [patches, values]
+    grid: Grid
+    key: int
+
+
+class Patcher:
+    """Scales a page to whole patches, within `max_pixels`, and cuts it up."""
+
+    def __init__(self, checkpoint: Checkpoint, layout: ImageLayout, max_pixels: int) -> None:
+        saved = checkpoint.read_json("processor_config.json").get("image_processor")
+        saved = saved or checkpoint.read_json("preprocessor_config.json")
+        try:
+            settings = {key: saved[key] for key in _SETTINGS if saved.get(key) is not None}
+            # The tower's weights fix the shape of a patch, whatever the processor's file says.
+            settings |= {"patch_size": layout.patch, "merge_size": layout.merge}
+            self._processor = processor = layout.processor(settings)
+            self._side: int = processor.patch_size * processor.merge_size
+            self._most: int = min(processor.size.longest_edge, max_pixels)
+            self._least: int = min(processor.size.shortest_edge, self._most)
+            if self._least < 1:
+                raise ValueError("its sizes must be positive")
+            trial = self.patches(Image.new("RGB", (1, 1)), (layout.merge, layout.merge))
+            if not np.isfinite(trial.pixels).all():
+                raise ValueError("it gives values that are not finite")
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ModelError(
+                f"The preprocessor_config.json of {checkpoint.name} is faulty: {error}.\n"
+                "Fetch it again, or remove it to use the family's defaults."
+            ) from error
+
+    def grid(self, page: Image.Image, name: str) -> Grid:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        if max(page.size) > MOST_ELONGATED * min(page.size):
+            raise UsageError(
+                f"{name} is {page.width} x {page.height}: one side is more than {MOST_ELONGATED} "
+                "times the other. Cut it into pieces."
+            )
+        side, merge = self._side, self._processor.merge_size
+        # Both families round in this way.
+        height, width = smart_resize(page.height, page.width, side, self._least, self._most)
+        rows, columns = height // side, width // side
+        # Rounding up a small or thin image can pass the limit that the plan counted on.
+        while rows * columns > max(1, self._most // side**2):
+            rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+        return rows * merge, columns * merge
+
+    def patches(self, page: Image.Image, grid: Grid) -> Patches:
+        patch = self._processor.patch_size
+        page = page.resize((grid[1] * patch, grid[0] * patch), self._processor.resample)
+        result = self._processor(images=[page], do_resize=False, return_tensors="np")
+        pixels = np.ascontiguousarray(result["pixel_values"], dtype=np.float32)
+        _, height, width = map(int, result["image_grid_thw"][0])
+        digest = hashlib.sha256(f"{height}x{width}".encode())
+        digest.update(pixels.data)
+        return Patches(pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
+
+
+class ImageReader:
+    """One model's view of files, remembered so that a conversation decodes each only once."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher, self._lock = patcher, threading.Lock()
+        # Grids, patches once they are asked for, and bytes. The least recently used comes first.
+        self._kept: dict[object, tuple[list[Grid], list[Patches], int]] = {}
+        self._kept_bytes = 0
+
+    def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Patches]]:
+        """Each page's grid, and with `cut` its patches, which wait until the prompt fits."""
+        key = hashlib.sha256(file.data).digest(), file.page  # The file behind a path can change.
+        grids, patches, _ = self._kept.get(key, ([], [], 0))
+        if not grids or (cut and not patches):
+            grids, patches = [], []
+            for page in file.open().read(file.page):
+                grids.append(self._patcher.grid(page, file.name))
+                if cut:
+                    patches.append(self._patcher.patches(page, grids[-1]))
+        size = sum(each.pixels.nbytes for each in patches) + _KEPT_BYTES // _KEPT_FILES
+        with self._lock:
+            self._kept_bytes += size - self._kept.pop(key, ([], [], 0))[2]
+            self._kept[key] = grids, patches, size
+            while self._kept_bytes > _KEPT_BYTES:
+                self._kept_bytes -= self._kept.pop(next(iter(self._kept)))[2]
+        return grids, patches

@@ -1,0 +1,121 @@
+"""Recent responses and their items, in memory, for `previous_response_id` and item references."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterable
+from threading import Lock
+from typing import NamedTuple
+
+from xrun.errors import UsageError
+from xrun.fields import Object
+from xrun.protocols.reading import Fields
+
+MOST_BYTES, MOST_ENTRIES = 256 * 2**20, 65536
+# A few ids can stand for any amount of text, so one request may recall only so much.
+MOST_RECALLED_BYTES = 32 * 2**20
+_GONE = (
+    "is not stored here. The server keeps recent responses in memory until it stops, and none "
+    "that had store false.\nSend the whole history as input, with store false."
+)
+
+
+class _Entry(NamedTuple):
+    """A response's input and output, or one item."""
+
+    lines: bytes  # JSON Lines, whose size is known exactly
+    previous: str | None = None  # the response that holds the history before these
+
+
+class ResponseStore:
+    """Threads share it. What was used least recently goes first."""
+
+    def __init__(self) -> None:
+        self._entries, self._size, self._lock = OrderedDict[str, _Entry](), 0, Lock()
+
+    def get(self, key: str) -> _Entry | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def keep(self, response: Object, asked: bytes, previous: str | None) -> None:
+        """Each item is an entry too, so that a reference to it does not keep a whole input."""
+        items = {item["id"]: _Entry(_lines([item])) for item in response["output"]}
+        whole = _Entry(b"".join([asked, *(each.lines for each in items.values())]), previous)
+        with self._lock:
+            for key, entry in {response["id"]: whole, **items}.items():
+                if key not in self._entries:
+                    self._entries[key] = entry
+                    self._size += len(entry.lines)
+            while self._size > MOST_BYTES or len(self._entries) > MOST_ENTRIES:
+                self._size -= len(self._entries.popitem(last=False)[1].lines)
+
+
+class Turn:
+    """One request's history. Finding it is cheap, so its size is known before it is parsed."""
+
+    def __init__(self, store: ResponseStore, given: Object) -> None:
+        body = Fields(given)
+        self._store, self._stores = store, body.get("store", bool) is not False
+        self._previous = body.get("previous_response_id", str) or None
+        self.recalled: list[bytes] = []  # all that the request takes from the store
+        self.recalled_bytes, self._asked = 0, b""
+        self._earlier = self._chain(body) if self._previous else []
+        if not self._previous or body.get("input") is not None:
+            body.need("input", str, list)
+        if isinstance(text := body.get("input"), str):
+            self._own: list[Fields | _Entry] = [Fields({"role": "user", "content": text})]
+        else:
+            self._own = [self._item(x) if _is_reference(x) else x for x in body.each("input")]
+
+    def items(self) -> list[Fields]:
+        """The whole history, with no reference left."""
+        own = [Fields(json.loads(x.lines)) if isinstance(x, _Entry) else x for x in self._own]
+        if self._stores:
+            self._asked = _lines(each.values for each in own)
+        lines = (line for entry in self._earlier for line in entry.lines.splitlines())
+        return [*(Fields(json.loads(line), "previous_response_id") for line in lines), *own]
+
+    def keep(self, response: Object) -> None:
+        """Store the response to `items`."""
+        if self._stores:
+            self._store.keep(response, self._asked, self._previous)
+
+    def _chain(self, body: Fields) -> list[_Entry]:
+        field, key, chain = "previous_response_id", self._previous, []
+        if not str(key).startswith("resp_"):
+            raise body.refusal(field, "must be the id of a response, which starts with resp_.")
+        while key:
+            chain.append(self._take(key, body, field, "previous_response_not_found"))
+            key = chain[-1].previous
+        return chain[::-1]
+
+    def _item(self, reference: Fields) -> _Entry:
+        if (key := reference.need("id", str)).startswith("resp_"):
+            raise reference.refusal("id", "names a response. Give it as previous_response_id.")
+        return self._take(key, reference, "id", "item_not_found")
+
+    def _take(self, key: str, owner: Fields, field: str, code: str) -> _Entry:
+        if (entry := self._store.get(key)) is None:
+            raise owner.refusal(field, f"{owner.get(field)[:60]!r} {_GONE}", code)
+        self.recalled.append(entry.lines)
+        self.recalled_bytes += len(entry.lines)
+        if self.recalled_bytes > MOST_RECALLED_BYTES:
+            raise UsageError(
+                f"The stored history is beyond this server's limit of "
+                f"{MOST_RECALLED_BYTES // 2**20} MiB for a request. Send a shorter one.",
+                param=owner.path(field),
+                code="limit_exceeded",
+            )
+        return entry
+
+
+def _is_reference(item: Fields) -> bool:
+    """Its type is optional."""
+    if item.get("type") is None:
+        return item.get("id") is not None and item.get("role") is None
+    return bool(item.get("type") == "item_reference")
+
+
+def _lines(items: Iterable[Object]) -> bytes:
+    return "".join(json.dumps(item, separators=(",", ":")) + "\n" for item in items).encode()

@@ -1,0 +1,150 @@
+"""One HTTP request's answers: the engine's thread gives their events, and a route awaits them."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from threading import Lock
+from time import monotonic
+from typing import Any
+
+from xrun.answer.answer import Prepared
+from xrun.answer.completion import Completion
+from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
+from xrun.answer.grammar.constraint import AnswerConstraint
+from xrun.io.sandbox import Sandbox
+from xrun.protocols.openai.request import ChatRequest
+from xrun.serve.errors import HttpError
+from xrun.serve.limits import MOST_LOGPROBS, too_many_logprobs
+from xrun.serve.wire import Repeated
+
+KEEP_ALIVE_S = 5.0
+MOST_UNSENT_LOGPROBS = 2**18  # of a stream. In an event, each takes 400 bytes.
+
+
+class Exchange:
+    """Made on the event loop. Closing it cancels whatever has not ended."""
+
+    request: ChatRequest
+
+    def __init__(self) -> None:
+        self.key, self.started = secrets.token_hex(12), monotonic()
+        self.places = 0  # that it holds in the server's queue
+        self.reuses = True  # whether it takes from the prefix cache, and adds to it
+        self.prompt_tokens: list[int] = []  # of each choice
+        self.ended: dict[int, Completion] = {}  # by choice
+        self.running = 0  # choices that the engine has, or is about to get
+        self.has_ended_one = asyncio.Event()
+        self.logprobs = 0  # that it holds, alternatives included
+        self.large_grammars: dict[Sandbox, int] = {}  # the bytes of each, by its sandbox
+        self._constraints: list[AnswerConstraint | None] = []  # of each choice
+        self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
+        self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
+        self._loop = asyncio.get_running_loop()
+        self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
+        self._cancels: list[Callable[[], None]] = []
+        self._lock, self._closed = Lock(), False
+
+    def submit(
+        self, prepared: Prepared, submit: Callable[[Prepared, Sink], Callable[[], None]]
+    ) -> None:
+        """From a worker thread, which goes on after the client has left."""
+        if self._closed:
+            return
+        if not self.reuses:
+            prepared = replace(prepared, request=replace(prepared.request, reuse=False))
+        self.prompt_tokens.append(len(prepared.request.prompt))
+        self._constraints.append(prepared.constraint)
+        cancel = submit(prepared, partial(self._take, len(self.prompt_tokens) - 1))
+        with self._lock:
+            self._cancels.append(cancel)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, cancels, self._cancels = True, self._cancels, []
+        for cancel in cancels:
+            cancel()
+
+    def fail(self, error: HttpError) -> None:
+        """End it from the event loop, whatever the engine is doing."""
+        self.close()
+        self._events.put_nowait((0, error))
+
+    async def events(self, progress: bool = False) -> AsyncIterator[tuple[int, Event | None]]:
+        """Each choice's index and events, up to its `End`. It raises for an answer that failed.
+
+        An event of None says that nothing came for a while, so the client needs a sign of life.
+        """
+        due = monotonic() + KEEP_ALIVE_S
+        while len(self.ended) < self.places:
+            index, event = await self._next(due)
+            if isinstance(event, HttpError):
+                raise event
+            if isinstance(event, PromptProgress) and not progress:
+                continue
+            if isinstance(event, End):
+                self.ended[index] = event.completion
+                if error := event.completion.error:
+                    raise self._failure(index, error, event.cause)
+            yield index, event
+            due = monotonic() + KEEP_ALIVE_S
+
+    async def completions(self) -> list[Completion]:
+        async for _ in self.events():
+            pass
+        return [self.ended[index] for index in sorted(self.ended)]
+
+    def _failure(self, index: int, error: str, cause: BaseException | None) -> HttpError:
+        constraint = self._constraints[index]
+        if constraint and constraint.passed_limit and error == constraint.error:
+            return HttpError(400, error, "limit_exceeded")
+        return HttpError(503 if cause else 500, error, "generation_failed")
+
+    async def _next(self, due: float) -> tuple[int, Event | HttpError | None]:
+        if not self._events.empty():  # Or a backlog would be written with no turn for others.
+            await asyncio.sleep(0)
+            return self._events.get_nowait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(due - monotonic()):
+                return await self._events.get()
+        return 0, None
+
+    def _take(self, index: int, event: Event) -> None:
+        self._loop.call_soon_threadsafe(self._arrive, index, event)
+
+    def _arrive(self, index: int, event: Event) -> None:
+        if self._closed:
+            return
+        if isinstance(event, TokenLogprobs):
+            count = 1 + (self.request.settings.logprobs or 0)
+            self.logprobs += count
+            if self.logprobs > MOST_LOGPROBS:
+                self.fail(too_many_logprobs())
+            elif count * self._events.qsize() > MOST_UNSENT_LOGPROBS:
+                message = "The client fell too far behind this stream. Read it as it comes."
+                self.fail(HttpError(400, message, "limit_exceeded"))
+        if isinstance(event, End):
+            self.running -= 1
+            self.has_ended_one.set()
+            if self.request.settings.prompt_logprobs is not None and self.request.n > 1:
+                self._share_prompt_logprobs(index, event)
+                return
+        self._events.put_nowait((index, event))
+
+    def _share_prompt_logprobs(self, index: int, end: End) -> None:
+        """Only a prompt's first choice has scored it, so the others' ends wait for that one's."""
+        n = self.request.n
+        if index % n == 0:
+            self._scores[index // n] = Repeated(end.completion.entries("prompt_logprobs") or [])
+        ends, self._early = [(index, end), *self._early], []
+        for number, (completion, cause) in ends:
+            if number // n in self._scores:
+                own, shared = completion.entries("logprobs"), self._scores[number // n]
+                completion = replace(completion, logprobs=own, prompt_logprobs=shared)
+                self._events.put_nowait((number, End(completion, cause)))
+            else:
+                self._early.append((number, End(completion, cause)))

@@ -1,0 +1,1 @@
+"""The forward step: its buffers, its shapes and the drafters' passes."""

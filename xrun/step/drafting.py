@@ -1,0 +1,281 @@
+"""The ops with which a network drafts after a step, in stages that are recorded one by one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from xrun.kernels import ops
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.spans import Segment, Spans
+from xrun.kernels.ops import logprobs
+from xrun.kernels.ops.accept import Links
+from xrun.models.decoder import Decoder
+from xrun.models.drafters.dflash import DFlash, Selector
+from xrun.models.drafters.mtp import MtpNetwork
+from xrun.models.step import Step
+from xrun.plan.models import Models
+from xrun.plan.speculation import Speculation
+from xrun.step.buffers import StepMemory
+from xrun.step.shapes import StepShape
+
+
+class Drafting(ABC):
+    is_lazy = False  # whether it reads the rows of only those that are to have drafts
+
+    def __init__(self, shared: StepMemory, head_of: Decoder, narrow_size: int) -> None:
+        self.shared, self._head_of, self._width = shared, head_of, head_of.config.hidden
+        self._integers = partial(shared.workspace.take, dtype=torch.int32)
+        head = head_of.draft_lm_head
+        self._heads = head, head.narrow(0, [min(narrow_size or head.sizes[0], head.sizes[0])])
+
+    def tapped(self, step: Step) -> Step:
+        """The target's step, with what it is to leave behind."""
+        return step
+
+    def observe(self, step: Step, hidden: Tensor) -> None:  # noqa: B027
+        """What ends every step of the target's."""
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        count = shape.decoding + len(shape.chunks)
+        first = StepShape(count, count, stage="first", narrow=narrow)
+        links = (first._replace(stage="link", second_copy=at % 2 == 1) for at in range(depth - 1))
+        return [first, *links]
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        decoding = (shape for shape in checks if not shape.chunks)
+        return [
+            x
+            for shape in decoding
+            for narrow in (False, True)
+            for x in self.stages(shape, 2, narrow)
+        ]
+
+    def stride(self, count: int) -> int:
+        """Between the drafts of this many sequences, in the output."""
+        return self.shared.widest
+
+    @abstractmethod
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None: ...
+
+    def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
+        return self._head_of.logits(step, hidden, self._heads[shape.narrow])
+
+    def _links(self, count: int) -> Links:
+        take, axes = self._integers, self.shared.model.axes
+        return Links(
+            take("link spans", count, 4),
+            take("link tokens", count),
+            take("link positions", count, axes),
+            take("link progress", count, 2),
+        )
+
+    def _drafted(self, count: int) -> Operand:
+        """The network's output at each link."""
+        return self.shared.workspace.operand("drafted", count, self._width)
+
+    def _accept(self, step: Step) -> tuple[Step, Tensor]:
+        """The kept rows as a step one position on, and the last of each span's."""
+        count, inputs = len(step.spans), self.shared.inputs.device
+        accept = ops.Accept(
+            spans=step.spans,
+            drafting=inputs["drafting"][:count],
+            tokens=step.tokens,
+            positions=inputs["next_positions"][: step.rows],
+            samples=self.shared.outputs.device["samples"],
+            lazy=self.is_lazy,
+            kept_spans=self._integers("kept spans", count, 4),
+            next_tokens=self._integers("next tokens", step.rows),
+            last_rows=self._integers("last rows", count),
+            links=self._links(count),
+        )
+        step.run(accept)
+        kept = replace(
+            step,
+            spans=replace(step.spans, table=accept.kept_spans),
+            segments=[
+                x if x.start is None else x._replace(start=x.start + 1) for x in step.segments
+            ],
+            tokens=accept.next_tokens,
+            positions=accept.positions,
+            embeddings=[each._replace(first_row=each.first_row - 1) for each in step.embeddings],
+            certain=step.rows,
+        )
+        return kept, accept.last_rows
+
+
+class ChainDrafting(Drafting):
+    """A first draft from what the network made of the kept rows, then a pass for each."""
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        count, shared = len(step.spans), self.shared
+        links, drafted = self._links(count), self._drafted(count)
+        link = replace(
+            step,
+            spans=Spans(links.spans, shared.inputs.device["each"][:count]),
+            tokens=links.tokens,
+            positions=links.positions,
+            certain=0,
+        )
+        logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
+        shared.sample(link, logits, samples := self._integers("link samples", count), self._head_of)
+        drafts = shared.outputs.device["drafts"].view(-1, shared.widest)[:count]
+        step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
+        return logits
+
+    @abstractmethod
+    def _pass(self, link: Step) -> Operand: ...
+
+
+class MtpDrafting(ChainDrafting):
+    def __init__(self, shared: StepMemory, network: MtpNetwork, narrow_size: int) -> None:
+        super().__init__(shared, shared.model, narrow_size)
+        self._network, self._width = network, network.width
+
+    def observe(self, step: Step, hidden: Tensor) -> None:
+        kept, last_rows = self._accept(step)
+        every = self._head(kept, self._network.source(step, hidden), None)
+        step.run(ops.Gather(x=every.values, rows=last_rows, out=self._drafted(len(last_rows))))
+
+    def _pass(self, link: Step) -> Operand:
+        drafted = self._drafted(link.rows)
+        return self._head(link, drafted.values, drafted)
+
+    def _head(self, step: Step, hidden: Tensor, out: Operand | None) -> Operand:
+        model = self.shared.model
+        return self._network(step, model.embed(step), hidden, model.rope(step), out)
+
+    def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
+        return super()._logits(step, self._network.output(step, hidden), shape)
+
+
+class ModelDrafting(ChainDrafting):
+    """It needs nothing of the target's but tokens, so it runs only when it is to draft."""
+
+    is_lazy = True
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        observing = shape._replace(stage="observe", logprobs=False)
+        return [observing, *super().stages(shape, depth, narrow)]
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        geometry = self.shared.geometry
+        long, short = ((0, geometry.chunk),), ((0, 1),) * min(geometry.slots, geometry.chunk)
+        reading = [StepShape(0, 0, chunks, stage="catch up") for chunks in (long, short)]
+        return [*super().extremes(checks), *reading]
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        if shape.stage == "catch up":
+            self._head_of(step)
+        elif shape.stage == "observe":
+            kept, last_rows = self._accept(step)
+            every, out = self._head_of(kept), self._drafted(len(last_rows))
+            step.run(ops.Gather(x=every.values, rows=last_rows, out=out))
+        else:
+            return super().__call__(shape, step)
+        return None
+
+    def _pass(self, link: Step) -> Operand:
+        return self._head_of(link)
+
+
+class BlockDrafting(Drafting):
+    """DFlash drafts all of a block in its first pass."""
+
+    def __init__(self, shared: StepMemory, network: DFlash, narrow_size: int) -> None:
+        super().__init__(shared, shared.model, narrow_size)
+        self._network = network
+        if network.selector:
+            shared.inputs.host["candidates"][:] = network.selector.count
+
+    def tapped(self, step: Step) -> Step:
+        tapped, width = self._tapped(step), self._network.width
+        taps = {x: tapped.columns(at * width, width) for at, x in enumerate(self._network.taps)}
+        return replace(step, taps=taps)
+
+    def _tapped(self, step: Step) -> Operand:
+        network = self._network
+        return step.workspace.operand("taps", step.rows, len(network.taps) * network.width)
+
+    def observe(self, step: Step, hidden: Tensor) -> None:
+        """Rejected rows are cached too, and the next block takes their places."""
+        self._network.observe(step, self._tapped(step))
+        self._accept(step)
+
+    def stride(self, count: int) -> int:
+        return min(self.shared.widest, self.shared.sizes.rows // count)
+
+    def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
+        return super().stages(shape, 1, narrow)
+
+    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
+        counts = range(1, self.shared.geometry.slots + 1)
+        fullest = max(counts, key=lambda count: count * self.stride(count))
+        return super().extremes([*checks, StepShape(fullest, fullest)])
+
+    def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
+        count, shared, network = len(step.spans), self.shared, self._network
+        links, rows, take = self._links(count), count * self.stride(count), self._integers
+        masks = ops.MaskBlock(
+            links=links,
+            mask_token=network.mask_token,
+            spans=Spans(take("block spans", count, 4), take("block owners", rows)),
+            tokens=take("block tokens", rows),
+            positions=take("block positions", rows, links.positions.shape[1]),
+            sampled_spans=take("block sampled spans", count, 4),
+        )
+        step.run(masks)
+        block = replace(
+            step,
+            spans=masks.spans,
+            segments=[Segment(range(count), range(rows), shared.widest, drafted=True)],
+            tokens=masks.tokens,
+            positions=masks.positions,
+        )
+        hidden = network(block, shared.model.embed(block, network.embedding_gain))
+        # A mask's row gives the token at its own position, so the first row gives none.
+        hidden, drafts = hidden.narrow(1, rows - 1), shared.outputs.device["drafts"]
+        spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
+        block = replace(block, spans=spans, tokens=masks.tokens[:-1])
+        logits = self._logits(block, hidden, shape)
+        if network.selector:
+            self._select(block, network.selector, hidden, logits, drafts)
+        else:
+            shared.sample(block, logits, drafts, shared.model)
+        return logits
+
+    def _select(
+        self, block: Step, selector: Selector, hidden: Operand, logits: Tensor, drafts: Tensor
+    ) -> None:
+        shared = self.shared
+        found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
+        wanted = shared.inputs.device["candidates"]
+        shared.explain(block, logits, wanted, wanted, found)
+        (projected,) = selector.projection.split(selector.projection(block, hidden, "projected"))
+        block.run(
+            ops.SelectPath(
+                candidates=found,
+                count=selector.count,
+                hidden=projected,
+                gain=selector.gain,
+                predecessors=selector.predecessors,
+                successors=selector.successors,
+                spans=block.spans.table,
+                anchors=self._links(len(block.spans)).tokens,
+                settings=shared.settings,
+                samples=drafts,
+            )
+        )
+
+
+def drafting_for(
+    shared: StepMemory, models: Models, settings: Speculation | None
+) -> Drafting | None:
+    narrow_size = settings.draft_vocab_size if settings else 0
+    if isinstance(models.drafter, DFlash):
+        return BlockDrafting(shared, models.drafter, narrow_size)
+    if models.drafter:
+        return ModelDrafting(shared, models.drafter, narrow_size)
+    return MtpDrafting(shared, models.target.mtp, narrow_size) if models.target.mtp else None
