@@ -1,4 +1,4 @@
-"""What an op is: a twin in plain torch, and the launches that compute the same."""
+"""What an op is: a reference in plain torch, and the launches that compute the same."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -122,7 +122,7 @@ class Op(ABC):
     dtype = "float32"  # the plan's, in an op whose variants may round to it
 
     @abstractmethod
-    def twin(self) -> None:
+    def reference(self) -> None:
         """The specification."""
 
     @abstractmethod

@@ -37,7 +37,7 @@ class CacheConfig:
 
 
 @dataclass(frozen=True)
-class Ring:
+class RecurrentState:
     """Recurrent state. Rows' inputs have a place for each draft too, so rolling back moves none."""
 
     places: Tensor  # [slots, ring, ...]
@@ -58,19 +58,19 @@ class Cache:
     def __init__(
         self,
         layers: Iterable[Stateful],
-        geometry: CacheConfig,
+        cache_config: CacheConfig,
         arena: Arena,
         unsaved: Sequence[Stateful] = (),
     ) -> None:
         """The `unsaved` layers are a drafter's. Snapshots leave out their state. They keep all
         their pages even if they have a window, since they may lag behind."""
-        self.geometry = geometry
-        shape = geometry.slots, geometry.pages_per_slot  # The second is the window layers'.
-        self.tables = [arena(shape, torch.int32) for _ in range(1 + bool(geometry.window))]
+        self.cache_config = cache_config
+        shape = cache_config.slots, cache_config.pages_per_slot  # The second is the window layers'.
+        self.tables = [arena(shape, torch.int32) for _ in range(1 + bool(cache_config.window))]
         self._pools: tuple[list[Tensor], list[Tensor]] = [], []
         self.pages: dict[Stateful, Pages] = {}
         self.indexes: dict[Stateful, IndexPages] = {}
-        self.rings: dict[Stateful, list[Ring]] = {}
+        self.recurrent: dict[Stateful, list[RecurrentState]] = {}
         self._arena, self._unsaved = arena, unsaved
         for layer in (*layers, *unsaved):
             layer.reserve(self)
@@ -80,24 +80,27 @@ class Cache:
         return self._pools[windowed]
 
     @property
-    def all_rings(self) -> list[Ring]:
+    def recurrent_states(self) -> list[RecurrentState]:
         """That snapshots hold."""
         return [
-            x for layer, rings in self.rings.items() if layer not in self._unsaved for x in rings
+            x
+            for layer, rings in self.recurrent.items()
+            if layer not in self._unsaved
+            for x in rings
         ]
 
     @property
-    def unsaved_rings(self) -> list[Ring]:
-        return [ring for layer in self._unsaved for ring in self.rings.get(layer, ())]
+    def unsaved_states(self) -> list[RecurrentState]:
+        return [ring for layer in self._unsaved for ring in self.recurrent.get(layer, ())]
 
     def add_pages(self, layer: Stateful, heads: int, head_size: int, window: int | None) -> None:
-        geometry = self.geometry
-        windowed = window == geometry.window and layer not in self._unsaved
+        cache_config = self.cache_config
+        windowed = window == cache_config.window and layer not in self._unsaved
         self.pages[layer] = Pages.empty(
             self.tables[windowed],
-            geometry.cache_kind,
-            pages=geometry.window_pages if windowed else geometry.pages,
-            page_size=geometry.page_size,
+            cache_config.cache_kind,
+            pages=cache_config.window_pages if windowed else cache_config.pages,
+            page_size=cache_config.page_size,
             heads=heads,
             head_size=head_size,
             allocate=self._arena,
@@ -106,19 +109,21 @@ class Cache:
 
     def add_index(self, layer: Stateful, size: int, ratio: int) -> None:
         """Its keys are few, so they have no 8-bit form."""
-        geometry = self.geometry
-        kind = "bfloat16" if FLOATS[geometry.cache_kind].itemsize == 1 else geometry.cache_kind
-        shape = (geometry.pages, geometry.page_size // ratio, size)
+        cache_config = self.cache_config
+        kind = (
+            "bfloat16" if FLOATS[cache_config.cache_kind].itemsize == 1 else cache_config.cache_kind
+        )
+        shape = (cache_config.pages, cache_config.page_size // ratio, size)
         self.indexes[layer] = IndexPages.empty(self.tables[0], kind, shape, ratio, self._arena)
         self._pools[0].append(self.indexes[layer].keys)
 
     def add_ring(self, layer: Stateful, shape: tuple[int, ...], reach: int = 0) -> None:
-        geometry, held = self.geometry, max(reach, 1)
-        size = reach + geometry.drafts if reach else 1
-        places = self._arena((geometry.slots, size, *shape), torch.float32)
-        snapshots = 0 if layer in self._unsaved else geometry.snapshots
+        cache_config, held = self.cache_config, max(reach, 1)
+        size = reach + cache_config.drafts if reach else 1
+        places = self._arena((cache_config.slots, size, *shape), torch.float32)
+        snapshots = 0 if layer in self._unsaved else cache_config.snapshots
         saved = self._arena((snapshots, held, *shape), torch.float32)
-        self.rings.setdefault(layer, []).append(Ring(places, saved, reach))
+        self.recurrent.setdefault(layer, []).append(RecurrentState(places, saved, reach))
 
     def copy_page(self, source: int, target: int, windowed: bool) -> None:
         for pool in self._pools[windowed]:
@@ -126,11 +131,11 @@ class Cache:
 
     def save(self, slot: int, length: int, snapshot: Sequence[Tensor]) -> None:
         """A snapshot has a part for each ring, on the device or on the host."""
-        for ring, part in zip(self.all_rings, snapshot, strict=True):
+        for ring, part in zip(self.recurrent_states, snapshot, strict=True):
             for live, saved in ring.pairs(slot, length, part):
                 saved.copy_(live)
 
     def restore(self, slot: int, length: int, snapshot: Sequence[Tensor]) -> None:
-        for ring, part in zip(self.all_rings, snapshot, strict=True):
+        for ring, part in zip(self.recurrent_states, snapshot, strict=True):
             for live, saved in ring.pairs(slot, length, part):
                 live.copy_(saved)

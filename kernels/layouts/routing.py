@@ -46,7 +46,7 @@ class Routing:
         return min(self.pairs / self.all_experts, 1)
 
     def __iter__(self) -> Iterator[tuple[int, slice]]:
-        """Each chosen expert, and its places. It reads the device, so twins only."""
+        """Each chosen expert, and its places. It reads the device, so references only."""
         for expert, first, count in self.runs.tolist():
             if count:
                 yield expert, slice(first, first + count)

@@ -37,7 +37,7 @@ class Spans:
         return len(self.table)
 
     def __iter__(self) -> Iterator[tuple[int, int, slice]]:
-        """The slot, start and rows of each span. It reads the device, so twins only."""
+        """The slot, start and rows of each span. It reads the device, so references only."""
         for slot, start, count, first in self.table.tolist():
             if count:
                 yield slot, start, slice(first, first + count)

@@ -1,4 +1,4 @@
-"""Every op of a step. Each has a twin in plain torch, and lowers to kernels of sycl/."""
+"""Every op of a step. Each has a reference in plain torch, and lowers to kernels of sycl/."""
 
 from xrun.kernels.ops.accept import Accept, Advance, MaskBlock
 from xrun.kernels.ops.attention import PagedAttention

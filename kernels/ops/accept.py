@@ -62,7 +62,7 @@ class Accept(Op):
     last_rows: Tensor  # out: [spans], the last row that was kept
     links: Links  # out
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         tokens, samples, links = self.tokens.tolist(), self.samples.tolist(), self.links
         for index, facts in enumerate(torch.cat([self.spans.table, self.drafting], 1).tolist()):
             slot, start, count, first, drafts, last_sample, following, limit = facts
@@ -124,7 +124,7 @@ class Advance(Op):
     links: Links
     drafts: Tensor  # out: [spans, the most drafts]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         links = self.links
         for index, (done, limit) in enumerate(links.progress.tolist()):
             span = links.spans[index]
@@ -159,7 +159,7 @@ class MaskBlock(Op):
     positions: Tensor  # out: [spans × block, axes]
     sampled_spans: Tensor  # out: each a row shorter, for the rows from the second on
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         links, block = self.links, len(self.tokens) // len(self.spans)
         for index, (slot, start, live, _) in enumerate(links.spans.tolist()):
             count, first = live * min(block, int(links.progress[index, 1]) - start), index * block

@@ -16,7 +16,7 @@ from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 
-_TWIN_ROWS = 64  # keeps the twin's scores from growing with the square of a chunk
+_TWIN_ROWS = 64  # keeps the reference's scores from growing with the square of a chunk
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # Gemma's and Mistral's
 _UNBOUNDED = 1 << 30
 
@@ -41,7 +41,7 @@ class PagedAttention(Op):
     most_splits: int = 64  # A case lowers it, so that a split has several chunks.
     most_torch_rows: int | None = None  # A case sets it, so that torch gets several slices.
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
         out = torch.zeros_like(queries)
         base = self.segment.rows.start

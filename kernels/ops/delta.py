@@ -39,7 +39,7 @@ class Convolve(Op):
     key_size: int
     out: Tensor  # [rows, channels]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         taps, size = len(self.weight), self.rings.shape[1]
         for slot, start, rows in self.spans:
             x, ring = self.x[rows], self.rings[slot]
@@ -122,7 +122,7 @@ class Delta(Op):
     prompts: Segment | None = None  # the last spans, which are chunks of prompts
     dtype: str = "float32"
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         _, heads, value_size, key_size = self.states.shape
         qk, v = self.mixed.tensor_split([2 * self.key_heads * key_size], 1)
         qk = qk.unflatten(1, (2, -1, key_size, 1)).repeat_interleave(heads // self.key_heads, 2)

@@ -30,7 +30,7 @@ class DynamicConvolve(Op):
     block: int
     out: Operand
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         (taps, width), x = self.base.shape, self.x.unflatten(0, (-1, self.block))
         own = self.dynamic.unflatten(1, (taps, -1))
         weights = self.base + own.repeat_interleave(width // own.shape[2], 2)
@@ -70,7 +70,7 @@ class SelectPath(Op):
     settings: Tensor  # as in Sample
     samples: Tensor  # out: int32 [rows]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         found = self.candidates[..., 3:].unflatten(2, (2, -1))[..., : self.count].transpose(1, 2)
         for (slot, start, count, first), token in zip(
             self.spans.tolist(), self.anchors.tolist(), strict=True

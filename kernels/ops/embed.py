@@ -22,7 +22,7 @@ class Embed(Op):
     first_token: int = 0
     gain: float = 1.0
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         rows = self.tokens.long() - self.first_token
         held = (rows >= 0) & (rows < self.table.panels * PANEL)
         panels, place = torch.unique(rows * held // PANEL, return_inverse=True)

@@ -29,7 +29,7 @@ class Route(Op):
     out: Routing
     gains: Tensor | None = None  # [all experts]: each multiplies its expert's weights
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         out = self.out
         chosen = self.logits.argsort(dim=1, descending=True, stable=True)[:, : out.places.shape[1]]
         weights = self.logits.softmax(1).gather(1, chosen)
@@ -101,7 +101,7 @@ class Route(Op):
 
     @classmethod
     def routing_case(cls, build: CaseBuilder, choices: int = 3) -> Routing:
-        (op := cls.case(build, experts=max(21, choices), choices=choices)).twin()
+        (op := cls.case(build, experts=max(21, choices), choices=choices)).reference()
         return op.out
 
     def cases(self, config: KernelConfig) -> Cases:
@@ -128,7 +128,7 @@ class Combine(Op):
     shared_gate: Tensor | None  # [rows, 1]
     out: Tensor
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         places = self.routing.places.long()
         weighted = self.results[places] * self.routing.weights[..., None]
         self.out.copy_(torch.where(places[..., None] < 0, 0, weighted).sum(1))

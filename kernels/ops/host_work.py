@@ -13,7 +13,7 @@ class HostWork(Op):
     name: str
     call: Callable[[], object]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.call()
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:

@@ -38,7 +38,7 @@ class PoolKeys(Op):
     spans: Spans
     pages: IndexPages
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         ratio, channels = self.pages.ratio, len(self.frequencies)
         for slot, start, rows in self.spans:
             groups = range(start // ratio, (start + rows.stop - rows.start) // ratio)
@@ -103,7 +103,7 @@ class PickTiles(Op):
     picks: Tensor  # out: int32 [rows, budget + 2]
     out: Spans
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         table, ratio = self.out.table.zero_(), self.pages.ratio
         table[:, 3] = self.out.owners.copy_(torch.arange(len(table)))
         for slot, start, rows in self.spans:

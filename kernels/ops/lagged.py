@@ -47,7 +47,7 @@ class Remember(Op):
     lagged: Lagged
     spans: Spans
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         (x, rings, first), size = self.lagged, self.lagged.rings.shape[1]
         for slot, start, rows in self.spans:
             for row in range(rows.start, rows.stop)[-size:]:
@@ -74,7 +74,7 @@ class DilatedConvolve(Op):
     spans: Spans
     out: Tensor
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         reach = (len(self.weight) - 1) * self.dilation
         for slot, start, rows in self.spans:
             taps = self.lagged.window(slot, start, rows, reach).unfold(0, reach + 1, 1)
@@ -112,7 +112,7 @@ class RecentTokens(Op):
     spans: Spans
     out: Tensor  # int32 [rows, lags]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         reach = self.out.fill_(-1).shape[1] - 1
         for slot, start, rows in self.spans:
             earlier = self.histories[slot, max(start - reach, 0) : start]

@@ -32,7 +32,7 @@ class TopLogits(Op):
     rank: int
     out: Tensor  # [rows, ranks, WIDTH]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.out.zero_()
         for row, (logits, out) in enumerate(zip(self.logits, self.out[:, self.rank], strict=True)):
             count, sample = min(int(self.wanted[row]), len(logits)), int(self.samples[row])

@@ -19,7 +19,7 @@ class HostLookup(Op):
     keys: Tensor  # int32 [rows, ...]
     out: Tensor  # [rows, width]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         found = self.read(self.keys.cpu().numpy())
         if self.out.is_cpu:
             self.out.numpy()[:] = found
@@ -27,4 +27,4 @@ class HostLookup(Op):
             self.out.copy_(torch.from_numpy(found))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield HostCall("host lookup", self.twin)
+        yield HostCall("host lookup", self.reference)

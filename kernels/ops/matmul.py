@@ -18,7 +18,7 @@ from xrun.kernels.runtime.kernel import Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
-_TWIN_WEIGHTS = 1 << 21  # the twin expands this many weights at a time
+_TWIN_WEIGHTS = 1 << 21  # the reference expands this many weights at a time
 _TILE_WEIGHTS = 1 << 26
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
 _DPAS_ROWS = 16
@@ -48,7 +48,7 @@ class Matmul(Op):
     dtype: str = "float32"
     split: KSplit | None = None  # for a case, in place of what its small size would give
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
         x = x.float()
         if self.routing is None:

@@ -29,7 +29,7 @@ class Norm(Op):
     def is_plain(self) -> bool:
         return self.update_weight is None and self.gain is None
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         if (update := self.update) is not None:
             weight = self.update_weight
             self.residual.add_(update if weight is None else self._normed(update) * weight)

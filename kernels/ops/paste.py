@@ -14,11 +14,11 @@ class Paste(Op):
     x: Tensor | None
     out: Tensor
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         if self.x is None:
             self.out.zero_()
         else:
             self.out.copy_(self.x)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield HostCall("paste", self.twin)
+        yield HostCall("paste", self.reference)

@@ -29,7 +29,7 @@ class Quantize(Op):
     stretches: Tensor  # float32 [tries]
     out: PackedWeight
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         format, width = self.out.format, self.out.width
         size, rows = format.subgroup or format.group, self.source.mT.flatten(0, 1)
         weight = _grouped(rows, size)

@@ -13,8 +13,8 @@ class AllReduce(Op):
     group: Group
     tensor: Tensor
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.group.all_reduce(self.tensor)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield HostCall("all-reduce", self.twin)
+        yield HostCall("all-reduce", self.reference)

@@ -25,7 +25,7 @@ class Angles(Op):
     gain: float
     out: Tensor  # [rows, 2, channels]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         angles = self.positions[:, self.axis_of.long()] * self.frequencies
         self.out.copy_(torch.stack([angles.cos(), angles.sin()], 1) * self.gain)
 
@@ -66,7 +66,7 @@ class Rotary(Op):
     def channels(self) -> int:
         return 0 if self.angles is None else self.angles.shape[2]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         q, k = self._turn(self.q, self.q_norm), self._turn(self.k, self.k_norm)
         v = self._normed(self.v, self.v_norm)
         for slot, start, rows in self.spans:

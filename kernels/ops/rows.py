@@ -26,7 +26,7 @@ class Activate(Op):
     out: Operand
     activation: str = "Silu"
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.out.write(ACTIVATIONS[self.activation](self.gate, self.up))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
@@ -59,7 +59,7 @@ class SoftCap(Op):
     x: Tensor  # whole blocks, with no gap between its rows
     cap: float
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.x.copy_(self.cap * (self.x / self.cap).tanh() + (self.x - self.x))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
@@ -85,7 +85,7 @@ class Reorder(Op):
     routing: Routing | None = None  # as in Matmul
     sources: Tensor | None = None
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         for expert, places in self.routing or [(0, slice(0, self.out.rows))]:
             x = self.x[places] if self.sources is None else self.x[self.sources[places].long()]
             order = self.order[expert].long()
@@ -124,7 +124,7 @@ class Gather(Op):
     rows: Tensor | None = None  # int32; by default, all in order
     out: Operand
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.out.write(self.x if self.rows is None else self.x[self.rows.long()])
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:

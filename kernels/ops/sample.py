@@ -110,7 +110,7 @@ class Sample(Op):
     biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
     split: Split | None = None
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         logits = self.logits
         if split := self.split:
             logits = split.group.join_columns(logits, split.first_token, self.vocabulary)

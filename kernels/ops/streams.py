@@ -28,7 +28,7 @@ class StreamNorm(Op):
     epsilon: float
     begins: bool = False  # whether the streams count as zero
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         streams = self.streams.unflatten(1, (self.count, -1))
         if self.begins:
             streams.zero_()
@@ -79,7 +79,7 @@ class MixStreams(Op):
     def count(self) -> int:
         return self.x.shape[1] // self.out.values.shape[1]
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         self.out.write((self.gates.sigmoid() * self.x).unflatten(1, (self.count, -1)).sum(1))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
@@ -113,7 +113,7 @@ class InjectValue(Op):
     epsilon: float
     out: Tensor
 
-    def twin(self) -> None:
+    def reference(self) -> None:
         width = self.value.shape[1]
 
         def normed(x: Tensor, weight: Tensor) -> Tensor:

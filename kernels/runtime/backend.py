@@ -1,4 +1,4 @@
-"""The ways to run an op that need no SYCL: through its twin, or only on paper."""
+"""The ways to run an op that need no SYCL: through its reference, or only on paper."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -14,7 +14,9 @@ from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
 Program = Callable[[Run], object]  # issues ops, and does nothing else
-Fused = Mapping[type, Callable[[Any], None]]  # for a class of op, what runs in place of its twin
+Fused = Mapping[
+    type, Callable[[Any], None]
+]  # for a class of op, what runs in place of its reference
 
 
 class Backend(Protocol):
@@ -26,7 +28,7 @@ class Backend(Protocol):
     def run(self, op: Op) -> None: ...
 
     def rounding(self, op: Op) -> float:
-        """The share by which the op's results may differ from its twin's, beyond float32's."""
+        """The share by which the op's results may differ from its reference's, beyond float32's."""
 
     def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
         """Return a call that has the program's effect. Only a graph takes memory on the device."""
@@ -54,7 +56,7 @@ class TorchBackend:
             if fused := self.fused.get(type(op)):
                 fused(op)
             else:
-                op.twin()
+                op.reference()
 
     def rounding(self, op: Op) -> float:
         return 0
@@ -63,7 +65,7 @@ class TorchBackend:
         return lambda: program(self.run)
 
     def wait(self) -> None:
-        """Twins are torch ops, which are in order with all others."""
+        """References are torch ops, which are in order with all others."""
 
     def check_for_reset(self) -> None:
         """torch's own errors name a reset."""

@@ -43,7 +43,7 @@ def mismatch(version: str, device: torch.device) -> str | None:
 
 
 def fused_ops(device: torch.device) -> Fused:
-    """Those that equal their twins on this device."""
+    """Those that equal their references on this device."""
     if (version := installed_version()) is None:
         return {}
     if reason := mismatch(version, device):
@@ -74,19 +74,19 @@ def _agrees(fused: Fused, case: Case, device: torch.device) -> bool:
 def _norm(library: Any, op: ops.Norm) -> None:
     # Its mean would count the padding.
     if op.width != op.residual.shape[1] or not op.is_plain:
-        op.twin()
+        op.reference()
         return
     if op.update is not None:
         op.residual.add_(op.update)
     normed = library.rms_norm(op.residual.contiguous(), op.weight, op.epsilon)
-    # As in the twin, a row that overflows becomes NaN and not a quiet zero.
+    # As in the reference, a row that overflows becomes NaN and not a quiet zero.
     length = torch.linalg.vector_norm(op.residual, dim=-1, keepdim=True)
     op.out.write(normed + (length - length))
 
 
 def _activate(library: Any, op: ops.Activate) -> None:
     if op.activation != "Silu":
-        op.twin()
+        op.reference()
         return
     gate = op.gate.contiguous()
     op.out.write(library.silu_mul(gate, op.up.contiguous(), torch.empty_like(gate)))

@@ -43,7 +43,7 @@ class SyclBackend:
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
-        """Load the programs' kernels, and check each against its twin once for this device."""
+        """Load the programs' kernels, and check each against its reference once for this device."""
         programs = list(programs)
         while failure := self._prove(programs, progress):
             self._refuse(*failure)
@@ -88,7 +88,7 @@ class SyclBackend:
         self.queue.stalled = True
 
     def _prove(self, programs: list[Program], progress: Progress) -> tuple[Choice, str] | None:
-        """The first choice that cannot be built or differs from its twin, and what is wrong."""
+        """The first variant that fails to build or to match its reference, and what is wrong."""
         ops: list[Op] = []
         for program in programs:
             program(ops.append)

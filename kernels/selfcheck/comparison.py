@@ -1,4 +1,4 @@
-"""Runs an op and its twin on equal random tensors, and compares all that either could touch."""
+"""Runs an op and its reference on equal random tensors, and compares all that either writes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,15 +17,15 @@ def check(
     out_dtype: torch.dtype = torch.float32,
     builder: Callable[[torch.device, torch.dtype], CaseBuilder] = CaseBuilder,
 ) -> str | None:
-    """How the backend's result differs from the twin's on the CPU, or None if it does not."""
+    """How the backend's result differs from the reference's on the CPU, or None if it does not."""
     expected, actual = (
         builder(x, out_dtype) for x in (torch.device("cpu"), backend.workspace.device)
     )
-    twin, op = case(expected).twin, case(actual)
+    reference, op = case(expected).reference, case(actual)
     # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.
     for theirs, ours in zip(actual.memory, expected.memory, strict=True):
         theirs.copy_(ours)
-    twin()
+    reference()
     backend.run(op)
     backend.wait()
     pairs = zip(expected.results, actual.results, strict=True)

@@ -78,7 +78,9 @@ class Workloads:
         for _ in range(divide_up(self.layers, rows)):
             out = Routing.empty(Workspace(self.device), rows, _CHOICES, _EXPERTS, _EXPERTS)
             logits = build.normal(rows, _EXPERTS)
-            ops.Route(logits=logits, spans=spans, normalize=True, first_expert=0, out=out).twin()
+            ops.Route(
+                logits=logits, spans=spans, normalize=True, first_expert=0, out=out
+            ).reference()
             routings.append(out)
         matmul = partial(
             ops.Matmul,

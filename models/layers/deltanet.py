@@ -112,10 +112,10 @@ class DeltaNet:
         cache.add_ring(self, (self.heads, self.value_size, self.key_size))
         cache.add_ring(self, (self.heads,))
         width = note_width(self.key_size, self.value_size)
-        cache.add_ring(self, (self.heads, cache.geometry.drafts, width))
+        cache.add_ring(self, (self.heads, cache.cache_config.drafts, width))
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
-        inputs, states, held, pending = step.cache.rings[self]
+        inputs, states, held, pending = step.cache.recurrent[self]
         qkv, z, b, a = self.in_proj.split(self.in_proj(step, x, "projected"))
         mixed = step.workspace.take("queries", x.rows, self.channels)
         step.run(

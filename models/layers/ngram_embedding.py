@@ -99,7 +99,7 @@ class NgramLayer:
         step.run(ops.HostLookup(read=self.table.read, keys=recent, out=found))
         step.run(ops.Gather(x=found, out=(x := step.workspace.operand("normed", *found.shape))))
         keys, value = self.key_value.split(self.key_value(step, x, "projected"))
-        (ring,) = step.cache.rings[self]
+        (ring,) = step.cache.recurrent[self]
         lagged = Lagged(take("injected", rows, self.width), ring.places)
         step.run(
             ops.InjectValue(

@@ -52,7 +52,7 @@ class SparseAttention(Attention):
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
         assert self.rope
         both = self.index_qk(step, x, "index").view(x.rows, -1, self.index_size)
-        (ring,), pages, none = step.cache.rings[self], step.cache.pages[self], both[:, :0]
+        (ring,), pages, none = step.cache.recurrent[self], step.cache.pages[self], both[:, :0]
         step.run(
             ops.Rotary(
                 q=both[:, :-1],

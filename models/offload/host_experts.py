@@ -24,7 +24,7 @@ from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.models.layers.basic import MLP
 from xrun.models.layers.moe import Experts
 from xrun.models.offload.expert_cache import ExpertCache, allocate_card
-from xrun.models.offload.transfer_buffer import Divider, Parcel
+from xrun.models.offload.transfer_buffer import Divider, TransferBuffer
 from xrun.models.step import Placement, Step
 
 _ROWS_AN_EXPERT = 8  # on average, from which sending a layer up is estimated to pay
@@ -60,7 +60,7 @@ class HostExperts:
         self.workspace, self.traffic, first = workspace, Traffic(), layers[0]
         self.many_rows = _ROWS_AN_EXPERT * first.count // first.choices
         self.most_rows = decoding + self.many_rows
-        size = Parcel.size(first, self.most_rows, cached, workspace.rounds)
+        size = TransferBuffer.size(first, self.most_rows, cached, workspace.rounds)
         self.memory = pinned((size,), torch.uint8, arena.device, workspace.device)
         on_card = allocate_card([(x.experts, len(x.own)) for x in layers], cached, arena)
         self.layers = [HostLayer(self, x, *own) for x, own in zip(layers, on_card, strict=True)]
@@ -166,18 +166,20 @@ class HostLayer:
 
         return compute
 
-    def _parcel(self, step: Step, memory: Tensor | None = None) -> Parcel:
+    def _parcel(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
         """The card's, unless `memory` is the host's."""
         if memory is None:
             memory = step.workspace.take("parcel", len(self.shared.memory), dtype=torch.uint8)
-        return Parcel(memory, self.layer, step.rows, self.cache.count, step.workspace.rounds)
+        return TransferBuffer(
+            memory, self.layer, step.rows, self.cache.count, step.workspace.rounds
+        )
 
 
 class _Exchange:
     """One layer's two host calls, in one shape of step."""
 
     def __init__(
-        self, owner: HostLayer, step: Step, card: Parcel, host: Parcel, sums: Tensor
+        self, owner: HostLayer, step: Step, card: TransferBuffer, host: TransferBuffer, sums: Tensor
     ) -> None:
         self._owner, self._step, self._card, self._host, self._sums = owner, step, card, host, sums
         self._misses: list[Any] = []

@@ -13,7 +13,7 @@ from xrun.kernels.runtime.memory import Carver
 from xrun.models.layers.moe import Experts
 
 
-class Parcel:
+class TransferBuffer:
     """A layer's input and its routing, then the card's part of that routing, then the host's sums.
 
     Each of the three is one run of bytes, so it crosses in one copy. The card and the host each
@@ -56,7 +56,7 @@ class Parcel:
 class Divider:
     """Divides the routing in the host's parcel between the card and the host, in numpy."""
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: TransferBuffer) -> None:
         self._own, self._card = (
             {name: getattr(each, name).numpy() for name in ("weights", "places", "experts", "runs")}
             for each in (parcel.routing, parcel.hits)

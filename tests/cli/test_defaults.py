@@ -50,7 +50,7 @@ def opened(monkeypatch):
         assert main(words) == 3
         return seen.pop()
 
-    monkeypatch.setattr("xrun.cli.chat.whereabouts.open_to_generate", stop_there)
+    monkeypatch.setattr("xrun.cli.chat.connection.open_to_generate", stop_there)
     monkeypatch.setattr("xrun.cli.serve.open_to_generate", stop_there)
     return run
 

@@ -94,15 +94,15 @@ def test_a_mixed_load_then_its_prefixes_again_in_too_few_pages(
     engine = start(
         trained.folder, pages=15, max_model_len=192, **options, **drafting(method, count)
     )
-    requeue, requeued = engine.scheduler._requeue, []
-    engine.scheduler._requeue = lambda: requeued.append(requeue()) or requeued[-1]
+    preempt, preempted = engine.scheduler._preempt, []
+    engine.scheduler._preempt = lambda: preempted.append(preempt()) or preempted[-1]
     updates = assert_plain(engine, trained, plain) + assert_plain(engine, trained, plain)
     assert sum(x.drafted for x in updates) > sum(x.accepted for x in updates) > 0
     assert sum(x.cached for x in updates) > 0
     if count:
         assert max(x.drafted for x in updates) == count
         assert max(x.accepted for x in updates) >= min(count, 4)
-    assert requeued or count != 16
+    assert preempted or count != 16
 
 
 @pytest.mark.parametrize(

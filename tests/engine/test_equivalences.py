@@ -56,8 +56,8 @@ def test_replayed_equals_eager(tiny, options):
 
 
 def test_backends_sample_alike(tiny):
-    sycl, twin = (start(tiny("llama"), backend=each) for each in ("sycl", "torch"))
-    assert answer(sycl, prompt(9), 30, SEEDED) == answer(twin, prompt(9), 30, SEEDED)
+    sycl, reference = (start(tiny("llama"), backend=each) for each in ("sycl", "torch"))
+    assert answer(sycl, prompt(9), 30, SEEDED) == answer(reference, prompt(9), 30, SEEDED)
 
 
 def test_prompts_a_b_a_give_the_same_a_twice(tiny):

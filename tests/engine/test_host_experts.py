@@ -88,7 +88,7 @@ def test_the_plan_counts_what_each_side_holds(tiny):
     assert plan.memory.weights == whole.memory.weights - plan.host_weights.bytes
     assert plan.host_weights.cached_experts == 5
     program = engine.runner.program
-    buffers = (program.inputs, program.outputs, program.top, program.explaining)
+    buffers = (program.inputs, program.outputs, program.top, program.prompt_logprobs)
     held = sum(each.nbytes for each in (program.arena, program.workspace, *buffers))
     assert plan.memory.total - plan.memory.weights == held
 

@@ -111,7 +111,7 @@ def test_an_image_comes_back_only_for_the_same_image(tiny):
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_a_requeued_sequence_does_not_read_its_tokens_again(tiny, trained, monkeypatch, hybrid):
+def test_a_preempted_sequence_does_not_read_its_tokens_again(tiny, trained, monkeypatch, hybrid):
     folder = trained.folder if hybrid else tiny("llama")
     engine = start(folder, pages=6, **HOST | {"max_num_seqs": 2})
     commands, prompts = commands_of(engine, monkeypatch), [prompt(30, seed) for seed in range(2)]

@@ -92,13 +92,13 @@ class Traffic:
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
 def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
     totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
-    assert min(totals["requeued"], totals["cached"], totals["accepted"]) > 50
+    assert min(totals["preempted"], totals["cached"], totals["accepted"]) > 50
     assert min(totals["restored pages"], totals["restored states"], totals["passed"]) > 5
 
 
 def test_random_traffic_through_window_layers():
     totals = sum((random_traffic(seed, (1, 5, 16)[seed % 3]) for seed in range(300)), Counter())
-    assert min(totals[x] for x in ("requeued", "cached", "accepted", "restored windows")) > 50
+    assert min(totals[x] for x in ("preempted", "cached", "accepted", "restored windows")) > 50
 
 
 def random_traffic(seed, window=0):
@@ -128,7 +128,7 @@ def random_traffic(seed, window=0):
         host_pages=choose.choice([0, 1, 5, 40]),
         host_snapshots=choose.choice([0, 1, 6]),
     )
-    scheduler, cancelled, texts, requeued = traffic.scheduler, set(), [[1] * 40], 0
+    scheduler, cancelled, texts, preempted = traffic.scheduler, set(), [[1] * 40], 0
 
     def cancel():
         if traffic.sequences and choose.random() < 0.06:
@@ -156,7 +156,7 @@ def random_traffic(seed, window=0):
             (own,) = [span for span in batch.chunks if span.request_id == readers[0].id]
             assert len(own.tokens) >= min(due[0] - own.start, scheduler.limits.chunk / 2)
             traffic.device.counts["passed"] += own is not batch.chunks[0]
-        requeued += len(running & scheduler.waiting.keys())
+        preempted += len(running & scheduler.waiting.keys())
         if oldest is not None:
             assert oldest in [span.request_id for span in (*batch.decoding, *batch.chunks)]
         elif turn >= 30:
@@ -169,7 +169,7 @@ def random_traffic(seed, window=0):
         assert not said or sum(x.cached + x.prefilled for x in updates) == len(prompt)
     every = [update for updates in traffic.updates for update in updates]
     sums = {name: sum(getattr(x, name) for x in every) for name in ("cached", "accepted")}
-    return Counter(requeued=requeued, **sums) + traffic.device.counts
+    return Counter(preempted=preempted, **sums) + traffic.device.counts
 
 
 def test_short_prompts_share_a_step():

@@ -1,4 +1,4 @@
-"""Requeued = undisturbed, and a mixed step = separate steps."""
+"""Preempted = undisturbed, and a mixed step = separate steps."""
 
 from dataclasses import replace
 
@@ -52,13 +52,13 @@ def watch(engine):
 
 
 @pytest.mark.parametrize("caching", [True, pytest.param(False, marks=pytest.mark.full)])
-def test_requeued_equals_undisturbed(begin, trained, caching):
+def test_preempted_equals_undisturbed(begin, trained, caching):
     engine = begin(max_num_seqs=5, max_model_len=128, pages=13, enable_prefix_caching=caching)
-    requeued, requeue = [], engine.scheduler._requeue
-    engine.scheduler._requeue = lambda: requeued.append(found := requeue()) or found
+    preempted, preempt = [], engine.scheduler._preempt
+    engine.scheduler._preempt = lambda: preempted.append(found := preempt()) or found
     requests = mixture(engine, trained.passage)
     numbers, updates = list(map(engine.add, requests)), finish(engine)
-    assert {bool(x.request.images or x.request.constraint) for x in requeued} >= {True}
+    assert {bool(x.request.images or x.request.constraint) for x in preempted} >= {True}
     assert [tokens_of(updates[x]) for x in numbers] == one_by_one(engine, trained.passage)
     for number, each in zip(numbers, requests, strict=True):
         assert sum(x.cached + x.prefilled for x in updates[number]) == len(each.prompt)

@@ -102,7 +102,7 @@ def test_what_ngram_drafts(tokens, size, drafts):
 
 
 @pytest.mark.parametrize("slots", [1, 5, 7, 16, 20, 70])
-def test_a_step_has_a_recorded_shape_however_many_are_requeued(slots):
+def test_a_step_has_a_recorded_shape_however_many_are_preempted(slots):
     sizes = StepSizes(slots, 15, adaptive=True)
     for before in range(1, slots + 1):
         allotted = sizes.bucket(before) * sizes.widths(sizes.bucket(before))[-1] - before

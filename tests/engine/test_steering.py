@@ -52,7 +52,7 @@ def test_each_field_changes_its_own_request_alone(trained, options):
     assert [tokens_of(each) for each in map(finish(engine).get, again)] == [following] * 4
 
 
-def test_a_prompt_is_scored_once_though_it_is_cached_or_requeued(trained):
+def test_a_prompt_is_scored_once_though_it_is_cached_or_preempted(trained):
     engine = start(
         trained.folder,
         enable_prefix_caching=True,
@@ -72,11 +72,11 @@ def test_a_prompt_is_scored_once_though_it_is_cached_or_requeued(trained):
     # The first grows into a third page while the second is being read. It is scored too, since
     # the second would otherwise give way to it for a time that depends on the machine.
     engine.add(request(prompt(30), 20, prompt_logprobs=1))
-    scored, requeued, found = engine.add(request(text, 1, prompt_logprobs=1)), False, []
+    scored, preempted, found = engine.add(request(text, 1, prompt_logprobs=1)), False, []
     while engine.busy:
         found += prompt_logprobs(x for x in engine.step() if x.request_id == scored)
-        requeued |= bool(found) and scored in engine.scheduler.waiting
-    assert requeued
+        preempted |= bool(found) and scored in engine.scheduler.waiting
+    assert preempted
     assert_scored(found, trained.folder, text)
 
 

@@ -87,13 +87,13 @@ class Sides(TorchDispatchMode):
 
 
 def offload(runner):
-    cache, host = runner.program.cache, runner.plan.geometry.snapshots
+    cache, host = runner.program.cache, runner.plan.cache_config.snapshots
     commands = [SpillPages([3, 1], [0, 2]), CopySnapshot(1, host)]
     commands += [RestorePages([2, 0], [0, 2]), Snapshot(0, 5, host, restore=True)]
     with Bus() as bus:
-        runner.run(Batch(commands if cache.rings else commands[::2]))
+        runner.run(Batch(commands if cache.recurrent else commands[::2]))
     size = 2 * sum(pool[0].nbytes for pool in cache.pools(False))
-    size += sum(ring.saved[0].nbytes for ring in cache.all_rings)
+    size += sum(ring.saved[0].nbytes for ring in cache.recurrent_states)
     assert bus.bytes == {"cpu": size, "meta": size}
 
 

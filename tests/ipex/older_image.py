@@ -34,13 +34,13 @@ def overflowing(stage):
 @pytest.mark.parametrize(
     "case", [ops.Activate.case, ops.Norm.case, partial(ops.Norm.case, width=5120), overflowing]
 )
-def test_the_fused_ops_equal_their_twins(case):
+def test_the_fused_ops_equal_their_references(case):
     fused = ipex.fused_ops(CPU)
     assert set(fused) == {ops.Norm, ops.Activate}
     assert check(case, TorchBackend(Workspace(CPU), fused)) is None
 
 
-def test_every_twin_runs():
+def test_every_reference_runs():
     backend = TorchBackend(Workspace(CPU))
     assert not [name for name, case in all_cases().items() if check(case, backend)]
 

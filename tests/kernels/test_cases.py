@@ -1,4 +1,4 @@
-"""Each kernel equals its twin, in every shape that this CPU can run.
+"""Each kernel equals its reference, in every shape that this CPU can run.
 
 All tensors end at a closed page. The strict shapes also run their sub-groups in reverse order, and
 spoil any block load that a GPU leaves undefined. test_strict.py shows that each of these can fail.
@@ -120,7 +120,7 @@ def compile_together(config, usual):
         for y in CASES
     ],
 )
-def test_kernel_equals_twin(config, name):
+def test_kernel_equals_reference(config, name):
     compile_together(config, is_usual(config, name))
     assert check_fenced(CASES[name], config) is None
 

@@ -60,7 +60,7 @@ def as_it_is(op):
 @pytest.mark.parametrize(
     "change", [as_it_is, strong_decay, one_key_for_ever, beyond_float16, unused_states_are_nan]
 )
-def test_a_ragged_step_equals_the_twin(change, places):
+def test_a_ragged_step_equals_the_reference(change, places):
     def changed(build):
         change(op := case(build, places=places))
         assert backend().choose(op).variant.name == "chunked"
@@ -75,7 +75,7 @@ def test_rounding_does_not_build_up_over_a_long_prompt():
 
 def test_rows_that_decode_are_not_rounded():
     exact, ours = (case(CaseBuilder(CPU), places=3) for _ in range(2))
-    exact.twin()
+    exact.reference()
     backend().run(ours)
     backend().wait()
     torch.testing.assert_close(ours.out.values[:3], exact.out.values[:3], rtol=1e-4, atol=1e-5)

@@ -1,4 +1,4 @@
-"""The layouts give back what was put in. The twins then hold the kernels to them."""
+"""The layouts give back what was put in. The references then hold the kernels to them."""
 
 import pytest
 import torch

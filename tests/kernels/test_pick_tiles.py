@@ -55,7 +55,7 @@ def test_attention_reads_a_far_tile_as_it_does_a_near_one(backend):
     near = ops.PagedAttention.case(
         CaseBuilder(CPU), "bfloat16", 64, 2, DECODING, gated=True, sparse=True
     )
-    near.twin()
+    near.reference()
     expected = near.out.values.clone()
     near.out.values.zero_()
     table = torch.cat([near.pages.table.new_zeros(len(DECODING), FAR // 2), near.pages.table], 1)

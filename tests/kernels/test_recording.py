@@ -30,7 +30,7 @@ def add(total, update):
 @dataclass
 class Double(Op):
     tensor: torch.Tensor
-    twin = None
+    reference = None
 
     def lower(self, config, workspace):
         yield HostCall("double", lambda: self.tensor.mul_(2))

@@ -1,4 +1,4 @@
-"""Rows whose logits are not finite, which the case table cannot compare with the twin."""
+"""Rows whose logits are not finite, which the case table cannot compare with the reference."""
 
 import pytest
 import torch

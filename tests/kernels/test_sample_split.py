@@ -119,10 +119,10 @@ FILTERS = [
 
 
 @pytest.mark.parametrize("kind", ["equal", "flat", "peaked", "tied", "on one rank", "one spike"])
-def test_three_passes_give_the_twins_tokens(kind):
+def test_three_passes_give_the_references_tokens(kind):
     encoded = np.stack([encode_settings(each, 1, seed) for seed, each in enumerate(FILTERS)])
     inputs = rows_of(kind)[: len(FILTERS)], encoded, torch.zeros(len(FILTERS), 1).int()
-    (op := op_for(*inputs)).twin()
+    (op := op_for(*inputs)).reference()
     for config in (cpu_configs()[0], XE):
         workspace = Workspace(CPU)
         assert draw(*inputs, config=config, workspace=workspace) == op.samples.tolist()

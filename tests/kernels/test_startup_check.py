@@ -1,4 +1,4 @@
-"""Before the first prompt, each kernel of a plan runs once against its twin."""
+"""Before the first prompt, each kernel of a plan runs once against its reference."""
 
 from dataclasses import replace
 from functools import partial

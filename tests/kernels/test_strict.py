@@ -38,7 +38,7 @@ class AddPrevious(Op):
     out: Tensor
     arguments: dict
 
-    def twin(self):
+    def reference(self):
         runs = self.x[self.arguments["offset"] :][:SIZE].float()
         self.out.copy_(runs)[LANES:] += runs[:-LANES]
 

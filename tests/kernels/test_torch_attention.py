@@ -111,7 +111,7 @@ def test_nan_that_stays_is_passed_on_after_three_tries(attention, backend):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_model_reads_a_long_prompt_through_torch(tiny, monkeypatch, backend, family):
-    """The other ops run as their twins, which need no compiler."""
+    """The other ops run as their references, which need no compiler."""
 
     def as_on_a_gpu(op):
         backend.run(op)

@@ -119,7 +119,7 @@ def wrong_dpas(monkeypatch):
     )
 
 
-def test_a_fast_variant_that_differs_from_its_twin_is_not_kept(tune, monkeypatch, wrong_dpas):
+def test_a_fast_variant_that_differs_from_its_reference_is_not_kept(tune, monkeypatch, wrong_dpas):
     monkeypatch.setattr(tuning, "_GPU_CHOICES", {"dpas_rows": (0,)})
     best, (wrong, _) = tune(crossing_at(1, 1), None, EMULATED_XE2)
     assert (best.dpas_rows, "matmul (dpas, xe2-emulated) is wrong" in wrong.fault) == (0, True)

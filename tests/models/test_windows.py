@@ -92,7 +92,7 @@ def test_a_prefix_whose_window_is_gone_is_read_again_and_then_kept(tiny):
     assert cached[2] >= 64  # all of its whole pages
 
 
-def test_few_window_pages_requeue_requests_and_spill_prefixes(tiny):
+def test_few_window_pages_preempt_requests_and_spill_prefixes(tiny):
     folder, options = tiny("gpt_oss"), {"dtype": "float32", "max_model_len": 256} | SMALL
     plan = drive.plan_for(folder, max_num_seqs=4, kv_offloading_size=0.01, **options)
     engine = Engine(replace(plan, window_pages=5), open_checkpoint(str(folder)))

@@ -47,7 +47,7 @@ def test_the_sums_are_what_the_engine_allocates(tiny):
     assert memory.kv_cache == 3 * 512 * 2 * (2 * 2 * 128 * 2)  # tokens, layers, K and V of 2 heads
     on_disk = (tiny("qwen3", dtype=torch.bfloat16) / "model.safetensors").stat().st_size
     assert memory.weights == pytest.approx(on_disk, rel=0.02)
-    used = programs.arena.nbytes + programs.workspace.nbytes + programs.explaining.nbytes
+    used = programs.arena.nbytes + programs.workspace.nbytes + programs.prompt_logprobs.nbytes
     assert memory.kv_cache + memory.workspace == pytest.approx(used, rel=0.002)
 
 

@@ -17,8 +17,8 @@ from xrun.kernels.ops import Quantize
 def load(tiny, tmp_path, monkeypatch):
     """Loads a model. Gives its logits, and whether any weight was quantized."""
     monkeypatch.setenv("XRUN_CACHE", str(tmp_path / "cache"))
-    searches, twin = [], Quantize.twin
-    monkeypatch.setattr(Quantize, "twin", lambda op: searches.append(op) or twin(op))
+    searches, reference = [], Quantize.reference
+    monkeypatch.setattr(Quantize, "reference", lambda op: searches.append(op) or reference(op))
 
     def run(folder=None, quantization="int4", **options):
         searches.clear()

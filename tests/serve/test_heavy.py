@@ -106,7 +106,7 @@ def test_each_prompt_is_scored_once_and_every_choice_has_its_scores(llama, strea
     with llama.stepping() as gate:
         gate.release(1000)
         together = choices(PROMPTS, 5)
-    scored = sum(len(span.explained) for batch in gate.batches for span in batch.chunks)
+    scored = sum(len(span.logprob_rows) for batch in gate.batches for span in batch.chunks)
     assert scored == sum(len(prompt) - 1 for prompt in PROMPTS)
     assert [each["index"] for each in together] == list(range(10))
     for each in together:
@@ -135,7 +135,7 @@ def test_a_stream_that_falls_far_behind_is_ended(llama, monkeypatch):
     monkeypatch.setattr(exchange, "MOST_UNSENT_LOGPROBS", 100)
 
     async def unread():
-        own = exchange.Exchange()
+        own = exchange.RequestStream()
         own.request = llama.service.read_request({"prompt": "Hi", "logprobs": 9})
         own.places = 1
         for _ in range(20):

@@ -17,8 +17,8 @@ import pytest
 from tests.serve.served import PATIENCE_S, wait_for
 from tests.serve.test_client import comparable
 from tests.support.pictures import noise
+from xrun.cli.chat.connection import ConnectionOptions
 from xrun.cli.chat.kept_model import KeptModel
-from xrun.cli.chat.whereabouts import Whereabouts
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
@@ -311,7 +311,7 @@ def test_what_makes_a_process_stale(tmp_path, monkeypatch):
 
 def test_times():
     wanted = {"90": 90, "1.5m": 90, "1H30m": 5400, "2d": 172800, "0": 0, "-1": float("inf")}
-    assert {text: Whereabouts(keep_alive=text).seconds for text in wanted} == wanted
+    assert {text: ConnectionOptions(keep_alive=text).seconds for text in wanted} == wanted
     for text in ("", "m", "-5m", "10 minutes", "nan", "1m30", "1e9"):
         with pytest.raises(UsageError, match="such as 90s"):
-            Whereabouts(keep_alive=text)
+            ConnectionOptions(keep_alive=text)

@@ -17,13 +17,13 @@ CHAT = "/v1/chat/completions"
 TELLING = """
 import os, weakref
 from xrun.cli.main import main
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 
-init = Exchange.__init__
+init = RequestStream.__init__
 def telling(self):
     init(self)
     weakref.finalize(self, os.write, 2, b"freed\\n")
-Exchange.__init__ = telling
+RequestStream.__init__ = telling
 main()
 """
 

@@ -40,7 +40,7 @@ def poison(engine):
 def poison_runner(runner):
     for pool in runner.program.cache.pools(False) + runner.program.cache.pools(True):
         pool.view(torch.uint8).fill_(255)
-    for ring in runner.program.cache.all_rings + runner.program.cache.unsaved_rings:
+    for ring in runner.program.cache.recurrent_states + runner.program.cache.unsaved_states:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from xrun.answer.tool_parsers.base import Form, Written
+from xrun.answer.tool_parsers.base import ToolParser, Written
 from xrun.answer.tool_parsers.gemma4 import Gemma4
 from xrun.answer.tool_parsers.granite import Granite
 from xrun.answer.tool_parsers.harmony import Harmony
@@ -20,7 +20,7 @@ Tool = Mapping[str, Any]
 CallFormat = str  # a key of FORMS
 
 # A template has the first that fits it.
-FORMS: dict[CallFormat, Form] = {
+FORMS: dict[CallFormat, ToolParser] = {
     "qwen3_coder": Qwen3Coder(),
     "hermes": Hermes(),
     "llama3_json": Llama3Json(),

@@ -148,4 +148,4 @@ def read_request(value: Object, defaults: Settings) -> ChatRequest:
     body = {key: item for key, item in {**value, **inner}.items() if key not in _ENVELOPE}
     if body.get("max_tokens") is None:
         body["max_tokens"] = defaults.token_limit or DEFAULT_MAX_TOKENS
-    return read_body(body, defaults, continues=url == _TEXT_URL)
+    return read_body(body, defaults, is_text_completion=url == _TEXT_URL)

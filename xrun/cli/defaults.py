@@ -21,7 +21,7 @@ SAVED_KINDS = {
     "EngineOptions": "xrun.options",
     "Settings": "xrun.settings",
     "InputOptions": "xrun.io.text",
-    "Whereabouts": "xrun.cli.chat.whereabouts",
+    "ConnectionOptions": "xrun.cli.chat.connection",
     "ServerOptions": "xrun.serve.options",
 }
 _PRESETS = "presets"

@@ -146,7 +146,7 @@ def _bandwidth_lines(tuning: Mapping[str, Any]) -> list[str]:
 def _kernel_lines(result: Mapping[str, Any]) -> list[str]:
     shape = ", ".join(f"{key}={value}" for key, value in result["shape"].items())
     summary = (
-        f"{len(result['failures'])} of {result['cases']} kernel cases differ from their twins."
+        f"{len(result['failures'])} of {result['cases']} kernel cases differ from their references."
     )
     failures = (f"  {case}: {fault}" for case, fault in result["failures"].items())
     return ["", f"Shape: {shape}", f"Variants: {', '.join(result['variants'])}", summary, *failures]

@@ -22,7 +22,7 @@ from xrun.progress import Progress
 
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    """Every case of the table against its twin, in each variant that could serve it. `failures`
+    """Compare every case with its reference, in each variant that could serve it. `failures`
     says what is wrong with each."""
     queue, dpas, cpu = open_queue(device), has_dpas(str(device)), torch.device("cpu")
     usual, tuned = config_for(device, dpas), tuned_config(device, queue.name, dpas)

@@ -85,7 +85,7 @@ class Span(NamedTuple):
     following: int = -1  # the next token of a prompt that goes on
     positions: Any = None  # in place of the offset: int32 [tokens + 1, axes]
     images: Sequence[tuple[int, int, int]] = ()  # the first row, the rows and the key of each
-    explained: range = range(0)  # of its tokens: those whose next ones get log-probabilities
+    logprob_rows: range = range(0)  # of its tokens: those whose next ones get log-probabilities
     prompt_logprobs: int = 0  # how many of the likeliest tokens go with each of those
 
 

@@ -47,7 +47,7 @@ class Engine:
         self.runner = self._ranks.runner
         drafting, speculator = self.runner.program.drafting, None
         if plan.speculation:
-            recurrent = bool(self.runner.program.cache.unsaved_rings)
+            recurrent = bool(self.runner.program.cache.unsaved_states)
             speculator = Speculator(
                 plan.speculation, plan.step_sizes, plan.vocab_size, plan.block_size, recurrent
             )
@@ -132,7 +132,7 @@ class Engine:
                 updates, self.scheduler.updates = self.scheduler.updates, []
                 if ahead and self.pending and not (interrupted() or self.is_closed):
                     self._launch(None)
-                self._updates = self._explained(updates, batch)
+                self._updates = self._with_prompt_logprobs(updates, batch)
         updates, self._updates = self._updates + self.scheduler.updates, []
         self.scheduler.updates = []
         return updates
@@ -221,7 +221,7 @@ class Engine:
         self.scheduler.commit(batch, self._output.samples, self._output.drafts, seconds)
         return batch
 
-    def _explained(self, updates: list[Update], batch: Batch | None) -> list[Update]:
+    def _with_prompt_logprobs(self, updates: list[Update], batch: Batch | None) -> list[Update]:
         """With their log-probabilities, and the cause of an error."""
         top, wanted, place = self._output.top_logits, {}, 0
         if batch and top is not None:
@@ -234,7 +234,7 @@ class Engine:
         top, of_prompts = self._output.prompt_top_logits, {}
         if batch and top is not None:
             for span in batch.chunks:
-                rows, top = top[: len(span.explained)], top[len(span.explained) :]
+                rows, top = top[: len(span.logprob_rows)], top[len(span.logprob_rows) :]
                 of_prompts[span.request_id] = _logprobs(rows, span.prompt_logprobs)
         for index, update in enumerate(updates):
             if update.request_id in of_prompts:

@@ -60,7 +60,7 @@ class Output(NamedTuple):
     samples: list[list[int]]
     drafts: list[list[int]]  # a network's, after the last row that was right
     top_logits: NDArray[np.float32] | None = None  # for each sample, if any span wants them
-    prompt_top_logits: NDArray[np.float32] | None = None  # for each row that is explained
+    prompt_top_logits: NDArray[np.float32] | None = None  # for each of the logprob rows
     logits: Tensor | None = None  # of a batch that is scored, on the host
     times: Sequence[KernelTime] = ()  # of one that is profiled
     timing: Timing = Timing()
@@ -234,9 +234,9 @@ class Runner:
 
     def _snapshot(self, number: int) -> list[Tensor]:
         cache = self.program.cache
-        if number < cache.geometry.snapshots:
-            return [ring.saved[number] for ring in cache.all_rings]
-        return self._host.snapshot(number - cache.geometry.snapshots)
+        if number < cache.cache_config.snapshots:
+            return [ring.saved[number] for ring in cache.recurrent_states]
+        return self._host.snapshot(number - cache.cache_config.snapshots)
 
     def _shape(self, batch: Batch) -> StepShape:
         counts, sizes = [len(span.tokens) for span in batch.decoding], self.program.sizes
@@ -246,8 +246,8 @@ class Runner:
             rows = spans * width
         chunks = tuple((span.start, len(span.tokens)) for span in batch.chunks)
         logprobs = bool({span.logprobs for span in (*batch.decoding, *batch.chunks)} - {None})
-        explained = sum(len(span.explained) for span in batch.chunks)
-        return StepShape(spans, rows, chunks, logprobs, batch.scoring, explained, widest)
+        logprob_rows = sum(len(span.logprob_rows) for span in batch.chunks)
+        return StepShape(spans, rows, chunks, logprobs, batch.scoring, logprob_rows, widest)
 
     def _send(self, batch: Batch, shape: StepShape) -> tuple[list[int], list[ImageEmbedding]]:
         """Fill the step's inputs. Gives the edges between spans' samples, and the images."""
@@ -276,8 +276,8 @@ class Runner:
                 for span, (first, end) in zip(spans, pairwise(edges), strict=True)
             ]
         embeddings = self._send_chunks(batch.chunks, shape) if batch.chunks else []
-        if shape.explained:
-            self._send_explained(batch.chunks, firsts[decoding:])
+        if shape.logprob_rows:
+            self._send_logprob_rows(batch.chunks, firsts[decoding:])
         self._send_sampling(spans, edges)
         self.program.inputs.send()
         return edges, embeddings
@@ -301,16 +301,16 @@ class Runner:
             inputs[f"sampled_{name}"][: len(sampled)] = inputs[name][sampled]
         return embeddings
 
-    def _send_explained(self, chunks: Sequence[Span], firsts: Sequence[int]) -> None:
+    def _send_logprob_rows(self, chunks: Sequence[Span], firsts: Sequence[int]) -> None:
         rows = [
             (first + at, following[at], span.prompt_logprobs)
             for span, first in zip(chunks, firsts, strict=True)
             for following in [[*span.tokens[1:], span.following]]
-            for at in span.explained
+            for at in span.logprob_rows
         ]
         for name, column in zip(("rows", "tokens", "logprobs"), np.array(rows).T, strict=True):
-            self.program.explaining.host[name][: len(rows)] = column
-        self.program.explaining.send()
+            self.program.prompt_logprobs.host[name][: len(rows)] = column
+        self.program.prompt_logprobs.send()
 
     def _send_sampling(self, spans: Sequence[Span], edges: list[int]) -> None:
         inputs = self.program.inputs.host
@@ -342,7 +342,9 @@ class Runner:
             [samples[first:end] for first, end in pairwise(edges)],
             drafts,
             _top_logits(program.top, count) if shape.logprobs else None,
-            _top_logits(program.explaining, shape.explained) if shape.explained else None,
+            _top_logits(program.prompt_logprobs, shape.logprob_rows)
+            if shape.logprob_rows
+            else None,
         )
 
     def _heartbeat(self) -> None:

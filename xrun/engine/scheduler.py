@@ -10,7 +10,7 @@ from xrun.engine.batch import Assign, Batch, Command, CopyPage, RestorePages, Sn
 from xrun.engine.kv_cache.page_pool import PageAllocator
 from xrun.engine.kv_cache.prefix_cache import Match, PrefixCache
 from xrun.engine.kv_cache.sliding_window import WindowPages
-from xrun.engine.kv_cache.snapshots import Saved, Snapshots, Worth
+from xrun.engine.kv_cache.snapshots import EvictionPriority, Saved, Snapshots
 from xrun.engine.request import Finish, Update, failure
 from xrun.engine.scoring_share import ScoringShare
 from xrun.engine.sequence import Sequence
@@ -178,14 +178,14 @@ class Scheduler:
         if length + len(tokens) + self.limits.ahead > len(sequence.pages) * self.limits.page_size:
             missing = self._pages_for(sequence, length + len(tokens))
             while missing > self.allocator.available:
-                if self._requeue() is sequence:
+                if self._preempt() is sequence:
                     return None
             pages = self._take(missing)
             self._commands.append(Assign(sequence.slot, len(sequence.pages), pages))
             sequence.pages += pages
         if self.windows:
             while not self.windows.claim(sequence.slot, length, length + len(tokens), len(tokens)):
-                if self._requeue() is sequence:
+                if self._preempt() is sequence:
                     return None
             self.windows.slide(sequence.slot, length, length + len(tokens))
         offset = sequence.images.offset if sequence.images else 0
@@ -211,11 +211,11 @@ class Scheduler:
         if images := sequence.images:  # The MTP head reads one token further.
             places = images.places(start, end + self.limits.mtp)
             span = span._replace(positions=images.positions(start, end + 1), images=places)
-        if request.prompt_logprobs is not None:  # A requeued one has reported some.
+        if request.prompt_logprobs is not None:  # A preempted one has reported some.
             rows = range(
                 max(sequence.reported - start, 0), min(end, len(request.prompt) - 1) - start
             )
-            span = span._replace(explained=rows, prompt_logprobs=request.prompt_logprobs)
+            span = span._replace(logprob_rows=rows, prompt_logprobs=request.prompt_logprobs)
         if end < len(tokens):
             return span._replace(following=tokens[end])
         if (masks := self._masks(sequence)) is None:
@@ -237,7 +237,7 @@ class Scheduler:
             return None
         self.allocator.pin(pages := found.pages.values())
         missing = self._pages_for(sequence, len(sequence.tokens)) - len(pages)
-        # One that was requeued leaves the others room, or it would soon be requeued again.
+        # One that was preempted leaves the others room, or it would soon be preempted again.
         fits = missing + (len(self.running) if sequence.reported else 0) <= self.allocator.available
         reads = self._free_slots[-1], found.length, len(sequence.tokens), self.limits.chunk
         if not fits or (self.windows and not self.windows.claim(*reads)):
@@ -250,7 +250,7 @@ class Scheduler:
     def _place(self, sequence: Sequence, found: Match, missing: int) -> None:
         request, tokens, slot = sequence.request, sequence.tokens, self._free_slots.pop()
         self.running[sequence.id] = self.waiting.pop(sequence.id)
-        if self._caches(sequence) and sequence.slot < 0:  # A requeued one has been counted.
+        if self._caches(sequence) and sequence.slot < 0:  # A preempted one has been counted.
             sequence.converses = self.prefixes.note_turn(sequence.key(request.boundary or None))
         if self.windows:  # first, since making room for the other pages may drop the prefix's last
             self.windows.resume(slot, found.length, found.window, self.prefixes.clock)
@@ -300,9 +300,11 @@ class Scheduler:
             self.speculator.forget(pages)
         return pages
 
-    def _requeue(self) -> Sequence:
+    def _preempt(self) -> Sequence:
         sequence = next(reversed(self.running.values()))
-        self._remember(sequence, snapshot=True, least=Worth.SHARED)  # It will be back for it.
+        self._remember(
+            sequence, snapshot=True, least=EvictionPriority.SHARED
+        )  # It will be back for it.
         self._release(sequence, keep=False)
         sequence.reading, sequence.drafts, sequence.pauses = True, [], []
         self.add(sequence)
@@ -338,7 +340,9 @@ class Scheduler:
         if self.windows:
             self.windows.release(sequence.slot)
 
-    def _remember(self, sequence: Sequence, snapshot: bool, least: Worth = Worth.SPENT) -> None:
+    def _remember(
+        self, sequence: Sequence, snapshot: bool, least: EvictionPriority = EvictionPriority.SPENT
+    ) -> None:
         if not (sequence.length and self._caches(sequence)):
             return
         limits, key = self.limits, sequence.key(sequence.length + self.limits.mtp)
@@ -353,14 +357,18 @@ class Scheduler:
                 self._commands.append(Snapshot(sequence.slot, sequence.length, number, False))
             sequence.saved_at = sequence.length
 
-    def _worth(self, sequence: Sequence) -> tuple[Worth, int]:
+    def _worth(self, sequence: Sequence) -> tuple[EvictionPriority, int]:
         """Of a snapshot at its length, and the turn that the snapshot belongs to."""
         length, boundary, mtp = sequence.length, sequence.request.boundary, self.limits.mtp
         if boundary and length > boundary:
-            return (Worth.UNTRIED if sequence.converses else Worth.ANSWER), boundary + mtp
+            return (
+                EvictionPriority.UNTRIED if sequence.converses else EvictionPriority.ANSWER
+            ), boundary + mtp
         if length != boundary and length in sequence.pauses:  # where two prompts part
-            return (Worth.UNTRIED if sequence.converses else Worth.SHARED), 0
-        return (Worth.CONVERSATION if sequence.converses else Worth.UNTRIED), length + mtp
+            return (EvictionPriority.UNTRIED if sequence.converses else EvictionPriority.SHARED), 0
+        return (
+            EvictionPriority.CONVERSATION if sequence.converses else EvictionPriority.UNTRIED
+        ), length + mtp
 
     def _caches(self, sequence: Sequence) -> bool:
         return self.limits.prefix_caching and sequence.request.reuse

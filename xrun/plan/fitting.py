@@ -34,29 +34,29 @@ _SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
 
 
 def fit(
-    plan: Plan, options: EngineOptions, models: Models, device: Device, makes_way: bool
+    plan: Plan, options: EngineOptions, models: Models, device: Device, can_offload: bool
 ) -> Plan:
     """The plan with its sizes and its memory. The models are on the meta device.
 
-    `makes_way` says that weights can leave the card, so a short context is no answer.
+    `can_offload` says that weights can leave the card, so a short context is no answer.
     """
     model, unsized = models.target, plan
-    plan = _with_context(plan, options, model, makes_way)
+    plan = _with_context(plan, options, model, can_offload)
     plan = _with_slots(plan, options.max_num_seqs, options)
     allowed_context = plan.max_model_len
     spare = plan.memory.available - plan.memory.weights
     if spare <= 0 and not options.max_num_seqs:
         plan = _with_slots(plan, 1, options)
-    needs, shortest = _Needs(plan, models), AMPLE_CONTEXT if makes_way else _SHORTEST_CONTEXT
+    needs, shortest = _Needs(plan, models), AMPLE_CONTEXT if can_offload else _SHORTEST_CONTEXT
     least = options.max_model_len or min(plan.max_model_len, shortest)
     # Slots that nobody asked for leave at least half of the room to the pages, and move no experts.
-    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * makes_way)
+    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * can_offload)
     while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
         plan = _with_slots(plan, plan.max_num_seqs // 2, options)
         needs = _Needs(plan, models)
-    if not (options.max_model_len or makes_way):
+    if not (options.max_model_len or can_offload):
         plan, needs = _with_context_that_fits(plan, needs, models)
-    slots, per_slot = plan.max_num_seqs, plan.geometry.pages_per_slot
+    slots, per_slot = plan.max_num_seqs, plan.cache_config.pages_per_slot
     if needs.largest > LARGEST_TENSOR and not device.is_cpu:
         raise ModelError(
             f"{slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
@@ -80,10 +80,10 @@ def fit(
     pages, kv_cache = plan.num_pages, sizes.of(plan)
     context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
     if context < least:
-        if options.max_model_len and not makes_way:  # A shorter context has smaller buffers too.
+        if options.max_model_len and not can_offload:  # A shorter context has smaller buffers too.
             with suppress(TooLargeError):
                 unasked = replace(options, max_model_len=None, max_num_seqs=slots)
-                context = fit(unsized, unasked, models, device, makes_way).max_model_len
+                context = fit(unsized, unasked, models, device, can_offload).max_model_len
         fixes = _smaller(plan, options, model, device, context, total)
         host = plan.host_weights
         moved = f", beside {format_size(host.bytes)} of experts on the host" if host else ""
@@ -153,10 +153,12 @@ class _Needs:
             trace(partial(program, shape), config, workspace)
         pools = program.cache.pools(False), program.cache.pools(True)
         self.page_sizes = PageSizes(*([pool[0].nbytes for pool in each] for each in pools))
-        self.state = sum(ring.places.nbytes + ring.saved.nbytes for ring in program.cache.all_rings)
-        self.snapshot = sum(ring.saved[:1].nbytes for ring in program.cache.all_rings)
+        self.state = sum(
+            ring.places.nbytes + ring.saved.nbytes for ring in program.cache.recurrent_states
+        )
+        self.snapshot = sum(ring.saved[:1].nbytes for ring in program.cache.recurrent_states)
         tables = program.arena.nbytes - self.page_sizes.of(plan) - self.state
-        scratch = (workspace, program.inputs, program.outputs, program.top, program.explaining)
+        scratch = (workspace, program.inputs, program.outputs, program.top, program.prompt_logprobs)
         self.workspace = tables + sum(each.nbytes for each in scratch)
         if model.tower:
             self.workspace += model.tower.scratch_bytes(
@@ -210,7 +212,7 @@ def _graph_bytes(program: StepProgram, config: KernelConfig) -> int:
     return total
 
 
-def _with_context(plan: Plan, options: EngineOptions, model: Decoder, makes_way: bool) -> Plan:
+def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
     limit, notes = model.context, list(plan.notes)
     context = options.max_model_len or limit
     reason = ", the sliding window in its config" if limit == model.config.window else ""
@@ -221,7 +223,12 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder, makes_way:
         )
     if reason and not options.max_model_len:
         notes.append(f"The context is {limit:,} tokens{reason}.")
-    if makes_way and plan.disk_embedding and not options.max_model_len and context > AMPLE_CONTEXT:
+    if (
+        can_offload
+        and plan.disk_embedding
+        and not options.max_model_len
+        and context > AMPLE_CONTEXT
+    ):
         context = AMPLE_CONTEXT
         notes.append(
             f"The context is {context:,} tokens. A --max-model-len of up to {limit:,} moves more "

@@ -37,7 +37,7 @@ def divide(plan: Plan, gibibytes: float | None, page: int, window_page: int, sna
         window_pages=window_pages,
         snapshots=snapshots,
         bytes=(pages * page + window_pages * window_page + snapshots * snapshot) * ranks,
-        pages_a_copy=max(min(_STAGING // both, pages, plan.geometry.pages_per_slot), 1),
+        pages_a_copy=max(min(_STAGING // both, pages, plan.cache_config.pages_per_slot), 1),
     )
     return replace(plan, offloading=offloading)
 

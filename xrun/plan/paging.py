@@ -28,26 +28,28 @@ class PageSizes(NamedTuple):
 
 def with_pages(plan: Plan, sizes: PageSizes, room: int, keeps_context: bool) -> Plan:
     """Window layers get half at first, or less if the context was asked for."""
-    geometry, full, windowed = plan.geometry, sum(sizes.full), sum(sizes.windowed)
+    cache_config, full, windowed = plan.cache_config, sum(sizes.full), sum(sizes.windowed)
 
     def pages(layers: list[int], room: int) -> int:
-        most = geometry.slots * geometry.pages_per_slot
+        most = cache_config.slots * cache_config.pages_per_slot
         return min(room // max(sum(layers), 1), most, LARGEST_TENSOR // max([1, *layers]))
 
     together = pages(sizes.full + sizes.windowed, room)
     if plan.window:
         # A window for each slot and each prefix, and two prompts that are being read.
-        ample = (geometry.slots + plan.cached_prefixes) * geometry.window_span(plan.drafts + 1)
-        ample += 2 * divide_up(geometry.chunk, plan.block_size)
+        ample = (cache_config.slots + plan.cached_prefixes) * cache_config.window_span(
+            plan.drafts + 1
+        )
+        ample += 2 * divide_up(cache_config.chunk, plan.block_size)
         share = room // 2 if full else room
-        share = min(share, room - geometry.pages_per_slot * full) if keeps_context else share
+        share = min(share, room - cache_config.pages_per_slot * full) if keeps_context else share
         first = max(min(ample, pages(sizes.windowed, share)), _one_reader(plan))
         own = pages(sizes.full, room - first * windowed)
-        if own >= min(together, geometry.pages_per_slot):  # Else not even a window fits.
+        if own >= min(together, cache_config.pages_per_slot):  # Else not even a window fits.
             more = min(ample, pages(sizes.windowed, room - own * full))
             return replace(plan, num_pages=own, window_pages=max(first, more))
     return replace(plan, num_pages=together, window=0, window_pages=0)
 
 
 def _one_reader(plan: Plan) -> int:
-    return plan.geometry.window_span(max(plan.max_num_batched_tokens, plan.drafts + 1))
+    return plan.cache_config.window_span(max(plan.max_num_batched_tokens, plan.drafts + 1))

@@ -162,7 +162,7 @@ class Plan:
         )
 
     @property
-    def geometry(self) -> CacheConfig:
+    def cache_config(self) -> CacheConfig:
         return CacheConfig(
             slots=self.max_num_seqs,
             context=self.max_model_len,

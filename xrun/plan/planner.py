@@ -102,7 +102,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
     is_discrete = not (devices[0].is_cpu or devices[0].is_integrated)
     may_move = bool(model.experts) and options.n_cpu_moe is None and is_discrete
 
-    def plan_with(policy: Policy, makes_way: bool) -> Plan:
+    def plan_with(policy: Policy, can_offload: bool) -> Plan:
         known = policy == loader.policy and ranks == 1
         target, its_loader = (model, loader) if known else _sketch(checkpoint, policy, ranks)
         models = Models(target, None, [its_loader])
@@ -110,11 +110,15 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
             own = Loader(drafter, speculation.policy(options.dtype), _META, Shard(0, ranks))
             models = Models(target, build_drafter(own), [its_loader, own])
         try:
-            return _plan(options, devices, budget, speculation, models, notes, not card, makes_way)
+            return _plan(
+                options, devices, budget, speculation, models, notes, not card, can_offload
+            )
         except TooLargeError as error:
-            if not (makes_way and (further := moved_further(policy, target.experts, error.excess))):
+            if not (
+                can_offload and (further := moved_further(policy, target.experts, error.excess))
+            ):
                 raise
-        return plan_with(further, makes_way)
+        return plan_with(further, can_offload)
 
     def best_plan(policy: Policy) -> Plan:
         try:
@@ -122,7 +126,7 @@ def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None =
         except ModelError:
             if may_move:
                 with suppress(ModelError):  # A short context may fit with nothing moved.
-                    return plan_with(policy, makes_way=False)
+                    return plan_with(policy, can_offload=False)
             raise
 
     # float32 is for exact results, and those include the drafts.
@@ -152,7 +156,7 @@ def _plan(
     models: Models,
     notes: list[str],
     here: bool,
-    makes_way: bool,
+    can_offload: bool,
 ) -> Plan:
     model, loader = models.target, models.loaders[0]
     checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
@@ -207,7 +211,7 @@ def _plan(
         warnings=device.warnings,
     )
     plan = with_host_weights(plan, model.host_experts, options, here)
-    plan = fit(plan, options, models, device, makes_way)
+    plan = fit(plan, options, models, device, can_offload)
     return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 

@@ -14,7 +14,7 @@ from xrun.protocols.openai.chunks import ChatChunks, TextChunks
 from xrun.protocols.openai.request import ChatRequest
 from xrun.protocols.openai.response import Decode, echoed, heading, lazy_response_body, usage
 from xrun.serve.errors import HttpError
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_pieces, sse
 
@@ -22,14 +22,14 @@ _DEFAULT_TEXT_TOKENS = 16  # as OpenAI's
 
 
 async def chat_completions(service: Service, http: Request) -> Response:
-    return await _answer(service, http, await service.read_json(http), continues=False)
+    return await _answer(service, http, await service.read_json(http), is_text_completion=False)
 
 
 async def completions(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
     if body.get("max_tokens") is None:
         body["max_tokens"] = service.defaults.token_limit or _DEFAULT_TEXT_TOKENS
-    return await _answer(service, http, body, continues=True)
+    return await _answer(service, http, body, is_text_completion=True)
 
 
 def wants_stream(body: dict[str, Any]) -> bool:
@@ -39,15 +39,15 @@ def wants_stream(body: dict[str, Any]) -> bool:
 
 
 async def _answer(
-    service: Service, http: Request, body: dict[str, Any], continues: bool
+    service: Service, http: Request, body: dict[str, Any], is_text_completion: bool
 ) -> Response:
     streams = wants_stream(body)
     # This is how a text is scored. The engine's last step samples a token in any case.
-    only_echo = continues and body.get("echo") and body["max_tokens"] == 0 and not streams
+    only_echo = is_text_completion and body.get("echo") and body["max_tokens"] == 0 and not streams
     exchange = service.reserve(http)
     exchange.reuses = body.get("cache_prompt") is not False  # llama.cpp's name
     asked = body | {"max_tokens": 1} if only_echo else body
-    request = await service.aside(service.read_request, asked, continues)
+    request = await service.in_threadpool(service.read_request, asked, is_text_completion)
     await service.submit(http, exchange, request)
     if streams:
         options = body.get("stream_options")
@@ -73,20 +73,22 @@ def _without_answer(completion: Completion) -> Completion:
 
 
 def _chunkers(request: ChatRequest, decode: Decode) -> list[ChatChunks | TextChunks]:
-    if not request.continues:
+    if not request.is_text_completion:
         return [ChatChunks(request) for _ in range(request.n)]
     firsts = range(0, len(request.prompts) * request.n, request.n)
     echoes = [echoed(request, first, decode) for first in firsts]
     return [TextChunks(request, echo) for echo in echoes for _ in range(request.n)]
 
 
-async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> AsyncIterator[str]:
+async def _chunks(
+    service: Service, exchange: RequestStream, with_usage: bool
+) -> AsyncIterator[str]:
     request, decode = exchange.request, service.llm.tokenizer.spell
     head = heading(request, service.names[0], exchange.key)
-    if not request.continues:
+    if not request.is_text_completion:
         head["object"] += ".chunk"
     head |= {"usage": None} if with_usage else {}
-    choices = await service.aside(_chunkers, request, decode, kind="text")
+    choices = await service.in_threadpool(_chunkers, request, decode, kind="text")
     try:
         async for index, event in exchange.events():
             if event is None:
@@ -95,7 +97,7 @@ async def _chunks(service: Service, exchange: Exchange, with_usage: bool) -> Asy
                 yield ": keep-alive\n\n" + (sse(head | {"choices": []}) if with_usage else "")
             elif isinstance(event, End) and event.completion.entries("prompt_logprobs"):
                 service.workers.load.values = exchange.logprobs
-                choice = await service.aside(choices[index].take, event, kind="text")
+                choice = await service.in_threadpool(choices[index].take, event, kind="text")
                 chunk = head | {"choices": iter([{"index": index, **(choice or {})}])}
                 async for piece in service.written("data: ", json_pieces(chunk)):
                     yield piece

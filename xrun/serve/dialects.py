@@ -21,7 +21,7 @@ from xrun.serve.completions import wants_stream
 from xrun.serve.errors import OVERFLOW, HttpError, as_http
 from xrun.serve.queries import encode
 from xrun.serve.recall import recall
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 from xrun.serve.service import Service
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings
@@ -31,8 +31,8 @@ async def responses(service: Service, http: Request) -> Response:
     body = await service.read_json(http)
     streams = wants_stream(body)
     turn, items = await recall(service, http, body)
-    chat, origins = await service.aside(responses_request.read_responses, body, items)
-    echo = await service.aside(echo_request, body)
+    chat, origins = await service.in_threadpool(responses_request.read_responses, body, items)
+    echo = await service.in_threadpool(echo_request, body)
     tags = find_tags(service.llm.tokenizer, (), 0)
 
     def new_reply(settings: Settings) -> Reply:
@@ -73,11 +73,15 @@ async def messages(service: Service, http: Request) -> Response:
 async def count_tokens(service: Service, http: Request) -> Response:
     chat = await _read_messages(service, await service.read_json(http))
     with _renaming(messages_request.FIELD_NAMES):
-        return json_response({"input_tokens": len(await service.aside(encode, service, chat))})
+        return json_response(
+            {"input_tokens": len(await service.in_threadpool(encode, service, chat))}
+        )
 
 
 async def _read_messages(service: Service, body: Object) -> Object:
-    return await service.aside(messages_request.read_messages, body, service.llm.plan.takes_images)
+    return await service.in_threadpool(
+        messages_request.read_messages, body, service.llm.plan.takes_images
+    )
 
 
 @contextmanager
@@ -94,7 +98,7 @@ def _renaming(names: Mapping[str, str]) -> Iterator[None]:
         raise HttpError(error.status, message, error.code, param) from raised
 
 
-async def _answer(exchange: Exchange, reply: Reply, streams: bool) -> Response:
+async def _answer(exchange: RequestStream, reply: Reply, streams: bool) -> Response:
     if streams:
         return event_stream(_stream(exchange, reply))
     async for _, event in exchange.events():
@@ -103,7 +107,7 @@ async def _answer(exchange: Exchange, reply: Reply, streams: bool) -> Response:
     return json_response(reply.body)
 
 
-async def _stream(exchange: Exchange, reply: Reply) -> AsyncIterator[str]:
+async def _stream(exchange: RequestStream, reply: Reply) -> AsyncIterator[str]:
     yield _written(reply.begin())
     try:
         async for _, event in exchange.events():

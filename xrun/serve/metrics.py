@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 
 if TYPE_CHECKING:
     from xrun.engine.scheduler import Scheduler
@@ -56,7 +56,7 @@ class Metrics:
             registry=registry,
         )
 
-    def count(self, exchange: Exchange) -> None:
+    def count(self, exchange: RequestStream) -> None:
         if left := len(exchange.prompt_tokens) - len(exchange.ended):
             self._ended.labels(self._model, "abort").inc(left)
         for each in exchange.ended.values():

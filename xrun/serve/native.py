@@ -24,7 +24,7 @@ from xrun.protocols.native import PREFIX, VERSION, write_error, write_event
 from xrun.protocols.openai.request import ChatRequest
 from xrun.serve.errors import OVERFLOW, HttpError
 from xrun.serve.limits import check_limits
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 from xrun.serve.service import Service, kind_of
 from xrun.serve.wire import event_stream, json_response, sse
 from xrun.settings import Settings
@@ -49,7 +49,7 @@ async def _model(service: Service, http: Request) -> Response:
 
     if not service.is_well:
         raise service.refusal()
-    return json_response(await service.aside(describe))
+    return json_response(await service.in_threadpool(describe))
 
 
 async def _count(service: Service, http: Request) -> Response:
@@ -66,9 +66,9 @@ async def _look(
     service: Service, http: Request, count: Callable[[Prompt, Settings], int]
 ) -> Response:
     body = await service.read_json(http)
-    (prompt, settings), early = await service.aside(_with_warnings, _read, service, body)
-    kind = await service.aside(kind_of, [prompt], settings)
-    tokens, late = await service.aside(_with_warnings, count, prompt, settings, kind=kind)
+    (prompt, settings), early = await service.in_threadpool(_with_warnings, _read, service, body)
+    kind = await service.in_threadpool(kind_of, [prompt], settings)
+    tokens, late = await service.in_threadpool(_with_warnings, count, prompt, settings, kind=kind)
     return json_response({"tokens": tokens, "warnings": early + late})
 
 
@@ -81,23 +81,23 @@ def _with_warnings(work: Callable[..., T], *arguments: Any) -> tuple[T, list[str
 
 async def _answer(service: Service, http: Request) -> Response:
     exchange = service.reserve(http)
-    prompt, settings = await service.aside(_read, service, await service.read_json(http))
-    shows_images = await service.aside(needs_vision, prompt)
+    prompt, settings = await service.in_threadpool(_read, service, await service.read_json(http))
+    shows_images = await service.in_threadpool(needs_vision, prompt)
     if (settings.images or shows_images) and not service.llm.plan.vision:
         raise UsageError("This server has not loaded a vision tower. Send only text.")
     request = ChatRequest(
-        prompts=[prompt], settings=settings, n=1, continues=False, echo=False, ignored=[]
+        prompts=[prompt], settings=settings, n=1, is_text_completion=False, echo=False, ignored=[]
     )
     await service.submit(http, exchange, request)
     return event_stream(_events(service, exchange))
 
 
-async def _events(service: Service, exchange: Exchange) -> AsyncIterator[str]:
+async def _events(service: Service, exchange: RequestStream) -> AsyncIterator[str]:
     try:
         async for _, event in exchange.events(progress=True):
             if isinstance(event, End):  # With log-probabilities it is large.
                 service.workers.load.values = exchange.logprobs
-                yield await service.aside(_written, event, kind="text")
+                yield await service.in_threadpool(_written, event, kind="text")
             else:
                 yield _written(event)
     except HttpError as error:

@@ -59,7 +59,7 @@ def _model(service: Service, name: str) -> dict[str, Any]:
 
 
 async def tokenize(service: Service, http: Request) -> Response:
-    tokens = await service.aside(encode, service, await service.read_json(http))
+    tokens = await service.in_threadpool(encode, service, await service.read_json(http))
     context = service.llm.plan.max_model_len
     return await service.respond({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
@@ -85,7 +85,7 @@ async def detokenize(service: Service, http: Request) -> Response:
         ids = known_ids(tokens, llm.plan.vocab_size, "tokens", "tokens")
         return llm.tokenizer.spell(ids)
 
-    return await service.respond({"prompt": await service.aside(decode)})
+    return await service.respond({"prompt": await service.in_threadpool(decode)})
 
 
 async def tokenizer_info(service: Service, http: Request) -> Response:

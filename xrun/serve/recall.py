@@ -22,14 +22,14 @@ async def recall(service: Service, http: Request, body: Object) -> tuple[Turn, l
     if service not in _STORES:
         _STORES[service] = ResponseStore(), {size: Budget(_BUDGET_BYTES) for size in (1, 2)}
     store, budgets = _STORES[service]
-    turn, load = await service.aside(Turn, store, body), service.workers.load
+    turn, load = await service.in_threadpool(Turn, store, body), service.workers.load
     if size := size_class(turn.recalled_bytes):
         load.size = max(load.size, size)
-        values = await service.aside(lambda: count_values(b"".join(turn.recalled)))
+        values = await service.in_threadpool(lambda: count_values(b"".join(turn.recalled)))
         await budgets[size].hold(turn.recalled_bytes + values * _VALUE_BYTES, http.state.cleanup)
-    items = await service.aside(turn.items)
+    items = await service.in_threadpool(turn.items)
     if turn.recalled and service.defaults.fetch_images:
         history = [each.values for each in items]
-        if await service.aside(may_name_images, history):
+        if await service.in_threadpool(may_name_images, history):
             load.kind = "download"
     return turn, items

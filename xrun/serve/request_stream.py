@@ -24,7 +24,7 @@ KEEP_ALIVE_S = 5.0
 MOST_UNSENT_LOGPROBS = 2**18  # of a stream. In an event, each takes 400 bytes.
 
 
-class Exchange:
+class RequestStream:
     """Made on the event loop. Closing it cancels whatever has not ended."""
 
     request: ChatRequest

@@ -31,7 +31,7 @@ from xrun.serve.limits import (
 from xrun.serve.metrics import Metrics
 from xrun.serve.names import is_another_model
 from xrun.serve.options import ServerOptions
-from xrun.serve.request_stream import Exchange
+from xrun.serve.request_stream import RequestStream
 from xrun.serve.stepper import Stepper
 from xrun.serve.wire import PIECE_BYTES, json_pieces
 from xrun.serve.workers import Kind, Workers
@@ -57,7 +57,7 @@ class Service:
         self.names = list(options.served_model_name or [llm.options.model])
         self.metrics, self.stepper = Metrics(self.names[0]), Stepper(llm)
         self.open_answers, self.last_used = 0, monotonic()
-        self.exchanges: set[Exchange] = set()
+        self.exchanges: set[RequestStream] = set()
         self.draining = False
         self.workers = Workers(lambda: llm.is_busy)
         self._presets = presets or {}
@@ -73,7 +73,9 @@ class Service:
             return HttpError(503, f"The engine has failed: {fault}", "engine_failed")
         return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
 
-    async def aside(self, work: Callable[..., T], *arguments: Any, kind: Kind | None = None) -> T:
+    async def in_threadpool(
+        self, work: Callable[..., T], *arguments: Any, kind: Kind | None = None
+    ) -> T:
         """Run parsing or tokenizing off the event loop, which must go on answering."""
         try:
             return await self.workers.run(partial(work, *arguments), kind)
@@ -86,19 +88,19 @@ class Service:
         data, load = await http.body(), self.workers.load
         load.size = size_class(len(data))
         if budget := self._values.get(load.size):
-            load.values = await self.aside(count_values, data)
+            load.values = await self.in_threadpool(count_values, data)
             await budget.hold(load.values, http.state.cleanup)
-        body = await self.aside(self._read_json, data)
+        body = await self.in_threadpool(self._read_json, data)
         if not load.size and b"schema" in data:  # Checking one waits for a child process.
             load.kind = "grammar"
-        if self.defaults.fetch_images and await self.aside(may_name_images, body):
+        if self.defaults.fetch_images and await self.in_threadpool(may_name_images, body):
             load.kind = "download"
         return body
 
     async def respond(self, value: object) -> Response:
         """JSON that may be large. A long one is written as its client reads it."""
         pieces = json_pieces(value)
-        first = await self.aside(next, pieces, kind="text")
+        first = await self.in_threadpool(next, pieces, kind="text")
         if len(first) < PIECE_BYTES:
             return Response(first, media_type="application/json")
         return StreamingResponse(self.written(first, pieces), media_type="application/json")
@@ -108,9 +110,9 @@ class Service:
         piece: str | None = first
         while piece is not None:
             yield piece
-            piece = await self.aside(next, pieces, None, kind="text")
+            piece = await self.in_threadpool(next, pieces, None, kind="text")
 
-    def read_request(self, body: Object, continues: bool = False) -> ChatRequest:
+    def read_request(self, body: Object, is_text_completion: bool = False) -> ChatRequest:
         """From one of OpenAI's bodies, which other dialects are translated into. Call it aside."""
         body = with_own_names(body)  # The limits hold for a field under any of its names.
         check_limits(body)
@@ -120,7 +122,7 @@ class Service:
                 body[key] = context if limit > 0 or limit == -1 else limit
         if has_images(messages := body.get("messages")):
             body["messages"] = self.with_images_read(messages)
-        return read_body(body, self.defaults, continues)
+        return read_body(body, self.defaults, is_text_completion)
 
     def with_images_read(self, messages: Any) -> Any:
         plan, refusal = self.llm.plan, ""
@@ -131,28 +133,32 @@ class Service:
         folder = self.options.allowed_local_media_path
         return with_images_read(messages, self.defaults.fetch_images, folder, refusal)
 
-    async def start(self, http: Request, body: Object, continues: bool = False) -> Exchange:
+    async def start(
+        self, http: Request, body: Object, is_text_completion: bool = False
+    ) -> RequestStream:
         """Every fault that can be known beforehand is raised here, before any header is sent."""
         exchange = self.reserve(http)
-        await self.submit(http, exchange, await self.aside(self.read_request, body, continues))
+        await self.submit(
+            http, exchange, await self.in_threadpool(self.read_request, body, is_text_completion)
+        )
         return exchange
 
-    def reserve(self, http: Request) -> Exchange:
+    def reserve(self, http: Request) -> RequestStream:
         """A place in the queue, until the response has ended or the client has left."""
         if not self.is_well:
             raise self.refusal()
-        exchange = http.state.exchange = Exchange()
+        exchange = http.state.exchange = RequestStream()
         self.exchanges.add(exchange)
         http.state.cleanup.callback(self._release, exchange)
         self._hold(exchange, 1)
         return exchange
 
-    async def submit(self, http: Request, exchange: Exchange, request: ChatRequest) -> None:
+    async def submit(self, http: Request, exchange: RequestStream, request: ChatRequest) -> None:
         """Every prompt is checked, and the first choice begins. The others follow as slots free."""
         exchange.request = request
         self._hold(exchange, len(request.prompts) * request.n)
-        kind = await self.aside(kind_of, request.prompts, request.settings)
-        prepare = await self.aside(self._prepare, exchange, kind=kind)
+        kind = await self.in_threadpool(kind_of, request.prompts, request.settings)
+        prepare = await self.in_threadpool(self._prepare, exchange, kind=kind)
         await self._submit_some(exchange, prepare, range(1), "text")
         if exchange.places > 1:
             following = asyncio.create_task(self._submit_others(exchange, prepare, kind))
@@ -174,7 +180,7 @@ class Service:
             return True
         return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
 
-    def _prepare(self, exchange: Exchange) -> Prepare:
+    def _prepare(self, exchange: RequestStream) -> Prepare:
         """Each prompt's first choice now, and the others when their turn comes."""
         choices, n = list(exchange.request.choices()), exchange.request.n
         firsts, logprobs = [], 0
@@ -197,7 +203,7 @@ class Service:
 
         return prepare
 
-    async def _submit_others(self, exchange: Exchange, prepare: Prepare, kind: Kind) -> None:
+    async def _submit_others(self, exchange: RequestStream, prepare: Prepare, kind: Kind) -> None:
         left = range(1, exchange.places)
         try:
             while left:
@@ -215,7 +221,7 @@ class Service:
         return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.exchanges)
 
     async def _submit_some(
-        self, exchange: Exchange, prepare: Prepare, indices: range, kind: Kind
+        self, exchange: RequestStream, prepare: Prepare, indices: range, kind: Kind
     ) -> None:
         """Together, so that they share one prefill step."""
 
@@ -226,9 +232,9 @@ class Service:
                 exchange.submit(prepared, self.stepper.submit)
 
         exchange.running += len(indices)
-        await self.aside(prepare_and_submit, kind=kind)
+        await self.in_threadpool(prepare_and_submit, kind=kind)
 
-    def _hold(self, exchange: Exchange, places: int) -> None:
+    def _hold(self, exchange: RequestStream, places: int) -> None:
         most = self.options.max_open_requests
         if places > most:
             raise UsageError(f"This server takes {most} answers at once. Ask for fewer.", param="n")
@@ -238,7 +244,7 @@ class Service:
         self.open_answers += places - exchange.places
         exchange.places = places
 
-    def _hold_grammars(self, exchange: Exchange, prepared: list[Prepared]) -> None:
+    def _hold_grammars(self, exchange: RequestStream, prepared: list[Prepared]) -> None:
         """An open request keeps its compiled grammars, so the large ones share a budget."""
         grammars = (x for each in prepared if each.constraint for x in each.constraint.grammars)
         own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > LARGE_GRAMMAR_BYTES}
@@ -250,7 +256,7 @@ class Service:
             message = "The server has no memory for another large schema now. Ask again later."
             raise HttpError(429, message, "queue_full")
 
-    def _release(self, exchange: Exchange) -> None:
+    def _release(self, exchange: RequestStream) -> None:
         exchange.close()
         self.exchanges.remove(exchange)
         self.open_answers, self.last_used = self.open_answers - exchange.places, monotonic()

@@ -20,14 +20,18 @@ from xrun.plan.plan import Plan
 
 class StepMemory:
     def __init__(self, plan: Plan, models: Models, workspace: Workspace, group: Group) -> None:
-        self.model, self.geometry, self.sizes = models.target, plan.geometry, plan.step_sizes
+        self.model, self.cache_config, self.sizes = (
+            models.target,
+            plan.cache_config,
+            plan.step_sizes,
+        )
         self.workspace, self.group = workspace, group
-        model, geometry = self.model, self.geometry
-        slots, self.widest = geometry.slots, geometry.drafts + 1
-        sampled, rows = self.sizes.sampled, self.sizes.rows + geometry.chunk
+        model, cache_config = self.model, self.cache_config
+        slots, self.widest = cache_config.slots, cache_config.drafts + 1
+        sampled, rows = self.sizes.sampled, self.sizes.rows + cache_config.chunk
         self.arena = Arena(workspace.device)
         unsaved = models.drafter.stateful if models.drafter else ()
-        self.cache = Cache(model.stateful, geometry, self.arena, unsaved)
+        self.cache = Cache(model.stateful, cache_config, self.arena, unsaved)
         self.host = None
         if plan.host_weights:
             own = Workspace(models.loaders[0].host_arena.device, workspace.rounds, workspace.dtype)
@@ -35,7 +39,7 @@ class StepMemory:
             self.host = HostExperts(model.host_experts, cached, self.sizes.rows, self.arena, own)
         self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
         self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
-        self.histories = self.arena((slots, geometry.context), torch.int32)
+        self.histories = self.arena((slots, cache_config.context), torch.int32)
         self.masks = self.arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
         self.inputs = StepBuffers(
             workspace.device,
@@ -66,13 +70,13 @@ class StepMemory:
         found = (group.size, logprobs.WIDTH)
         self.top = StepBuffers(workspace.device, {"logits": (sampled, *found)})
         # Apart from the others, since few steps have to send them.
-        self.explaining = StepBuffers(
+        self.prompt_logprobs = StepBuffers(
             workspace.device,
-            dict.fromkeys(("rows", "tokens", "logprobs"), (geometry.chunk,))
-            | {"logits": (geometry.chunk, *found)},
+            dict.fromkeys(("rows", "tokens", "logprobs"), (cache_config.chunk,))
+            | {"logits": (cache_config.chunk, *found)},
         )
 
-    def explain(
+    def compute_logprobs(
         self, step: Step, logits: Tensor, tokens: Tensor, wanted: Tensor, out: Tensor
     ) -> None:
         """Find what the log-probabilities of these tokens need."""

@@ -161,8 +161,11 @@ class ModelDrafting(ChainDrafting):
         return [observing, *super().stages(shape, depth, narrow)]
 
     def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        geometry = self.shared.geometry
-        long, short = ((0, geometry.chunk),), ((0, 1),) * min(geometry.slots, geometry.chunk)
+        cache_config = self.shared.cache_config
+        long, short = (
+            ((0, cache_config.chunk),),
+            ((0, 1),) * min(cache_config.slots, cache_config.chunk),
+        )
         reading = [StepShape(0, 0, chunks, stage="catch up") for chunks in (long, short)]
         return [*super().extremes(checks), *reading]
 
@@ -211,7 +214,7 @@ class BlockDrafting(Drafting):
         return super().stages(shape, 1, narrow)
 
     def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        counts = range(1, self.shared.geometry.slots + 1)
+        counts = range(1, self.shared.cache_config.slots + 1)
         fullest = max(counts, key=lambda count: count * self.stride(count))
         return super().extremes([*checks, StepShape(fullest, fullest)])
 
@@ -252,7 +255,7 @@ class BlockDrafting(Drafting):
         shared = self.shared
         found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
         wanted = shared.inputs.device["candidates"]
-        shared.explain(block, logits, wanted, wanted, found)
+        shared.compute_logprobs(block, logits, wanted, wanted, found)
         (projected,) = selector.projection.split(selector.projection(block, hidden, "projected"))
         block.run(
             ops.SelectPath(

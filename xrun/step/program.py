@@ -31,8 +31,8 @@ class StepProgram(StepMemory):
     def extremes(self) -> list[StepShape]:
         """Between them, these use every kernel and the most of every buffer."""
         slots, chunk, widest, most = (
-            self.geometry.slots,
-            self.geometry.chunk,
+            self.cache_config.slots,
+            self.cache_config.chunk,
             self.widest,
             self.sizes.rows,
         )
@@ -40,14 +40,14 @@ class StepProgram(StepMemory):
         shapes = [
             StepShape(slots - 1, min((slots - 1) * widest, most), ((0, chunk),)),
             StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
-            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), explained=min(chunk, SCORED_ROWS)),
+            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), logprob_rows=min(chunk, SCORED_ROWS)),
             StepShape(slots, most, logprobs=True),
             StepShape(1, widest),
             StepShape(1, few or widest, widest=few),
             StepShape(1, 1),
         ]
         if self.cache.indexes:  # Only late chunks are sparse.
-            shapes.append(StepShape(0, 0, ((self.geometry.context, chunk),)))
+            shapes.append(StepShape(0, 0, ((self.cache_config.context, chunk),)))
         if joining := min(self.sizes.sampled - most, chunk):
             shapes.append(StepShape(slots - joining, most, ((0, 1),) * joining, logprobs=True))
         if self.drafting:
@@ -104,7 +104,7 @@ class StepProgram(StepMemory):
         hidden = picked = self.model(step)
         if shape.scoring:
             return self.model.logits(step, hidden)
-        self._explain_prompts(step, hidden.values, shape.explained)
+        self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)
         last, count = step, shape.rows + len(shape.chunks)
         if shape.chunks:
             own = Spans(inputs["sampled_spans"][:spans], inputs["sampled_owners"][:count])
@@ -114,7 +114,9 @@ class StepProgram(StepMemory):
         logits, samples = self.model.logits(last, picked), self.outputs.device["samples"]
         self.sample(last, logits, samples)
         if shape.logprobs:
-            self.explain(step, logits, samples, inputs["logprobs"], self.top.device["logits"])
+            self.compute_logprobs(
+                step, logits, samples, inputs["logprobs"], self.top.device["logits"]
+            )
         if self.drafting:
             self.drafting.observe(step, hidden.values)
         return logits
@@ -133,14 +135,14 @@ class StepProgram(StepMemory):
             span, row = spans.stop, rows.stop
         return segments
 
-    def _explain_prompts(self, step: Step, hidden: Tensor, count: int) -> None:
+    def _compute_prompt_logprobs(self, step: Step, hidden: Tensor, count: int) -> None:
         """A few rows at a time, since a chunk's logits would take gigabytes."""
         for first in range(0, count, SCORED_ROWS):
             rows, tokens, wanted, out = (
                 each[first : min(first + SCORED_ROWS, count)]
-                for each in self.explaining.device.values()
+                for each in self.prompt_logprobs.device.values()
             )
             picked = self.workspace.operand("picked", len(rows), hidden.shape[1])
             step.run(ops.Gather(x=hidden, rows=rows, out=picked))
             logits = self.model.logits(replace(step, prompt_rows=0), picked)
-            self.explain(step, logits, tokens, wanted, out)
+            self.compute_logprobs(step, logits, tokens, wanted, out)

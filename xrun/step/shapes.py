@@ -18,7 +18,7 @@ class StepShape(NamedTuple):
     ] = ()  # of prompts: start and count. The last row is sampled.
     logprobs: bool = False
     scoring: bool = False  # It gives the logits of every row, and samples none.
-    explained: int = 0  # rows of prompts whose next tokens get log-probabilities
+    logprob_rows: int = 0  # rows of prompts whose next tokens get log-probabilities
     widest: int = 0  # a bound on the rows of a span that decodes, if less than the most
     # The target's step, or a part of drafting, which is recorded apart so that depth can vary.
     stage: Literal["check", "catch up", "observe", "first", "link"] = "check"
@@ -56,7 +56,7 @@ class StepSizes:
     def padded(self, sequences: int, rows: int) -> tuple[int, int]:
         """The bucket and the width of the first recorded step that holds these.
 
-        Drafts may have been shared out for a larger bucket, before some were requeued.
+        Drafts may have been shared out for a larger bucket, before some were preempted.
         """
         return next(
             (bucket, width)

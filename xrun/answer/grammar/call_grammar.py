@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xrun.answer.grammar.bounded import Bounded, root
 from xrun.answer.grammar.call_rules import CallOptions, ControlTokens, Written, write_grammar
-from xrun.answer.tool_parsers.base import Form
+from xrun.answer.tool_parsers.base import ToolParser
 from xrun.answer.tools import Tool
 from xrun.answer.vocabulary import Vocabulary
 from xrun.errors import XrunWarning
@@ -22,7 +22,7 @@ class CallGrammar:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        form: Form,
+        form: ToolParser,
         tools: Sequence[Tool],
         *,
         required: bool,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xrun.answer.grammar.rules import ANY_TEXT, Rules, pattern
 from xrun.answer.grammar.schema import AFTER_REASONING, check_enforceable, schema_text, within_size
-from xrun.answer.tool_parsers.base import Form
+from xrun.answer.tool_parsers.base import ToolParser
 from xrun.errors import UsageError
 
 _ANY_ARGUMENTS = {"type": "object"}
@@ -30,7 +30,7 @@ class ControlTokens:
 
 
 class CallOptions(NamedTuple):
-    form: Form
+    form: ToolParser
     required: bool
     several: bool
     text: bool  # may stand beside the calls, or in their place

@@ -20,7 +20,7 @@ _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api)[.:/]")
 _ARGUMENT_KEYS = ({"arguments"}, {"parameters"}, {"args"})
 
 
-class Form(ABC):
+class ToolParser(ABC):
     openings: tuple[str, ...]  # A call starts with one of these, as a token or spelt out.
     inner_tags: tuple[str, ...] = ()
     bare = ""  # An answer that starts with this may be a call without an opening.

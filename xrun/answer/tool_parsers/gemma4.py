@@ -6,7 +6,7 @@ from typing import Any
 
 from xrun.answer.arguments import bare_options
 from xrun.answer.grammar.rules import Rules, literal, without
-from xrun.answer.tool_parsers.base import Form, Schemas, Written, dumps
+from xrun.answer.tool_parsers.base import Schemas, ToolParser, Written, dumps
 from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
 from xrun.answer.tool_parsers.parameters import alone, listed_parameters, of_length
 from xrun.answer.tool_parsers.values import Values, constant
@@ -59,7 +59,7 @@ class _Values(Values):
             return text.strip()
 
 
-class Gemma4(Form):
+class Gemma4(ToolParser):
     openings = (OPENING,)
     inner_tags = (CLOSING, QUOTE)
     untagged, closing = _CALL, CLOSING

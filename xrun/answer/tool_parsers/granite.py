@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from xrun.answer.grammar.rules import Rules, literal
 from xrun.answer.tool_parsers.base import (
-    Form,
     Schemas,
+    ToolParser,
     Written,
     dumps,
     list_rule,
@@ -19,7 +19,7 @@ from xrun.answer.tool_parsers.values import Values
 _ASKED, _WRITTEN = "<|tool_call|>", "<tool_call>"
 
 
-class Granite(Form):
+class Granite(ToolParser):
     openings = (_ASKED, _WRITTEN)
 
     def fits(self, template: str) -> bool:

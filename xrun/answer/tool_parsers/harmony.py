@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from xrun.answer.grammar.rules import ANY_TEXT, Rules, literal
-from xrun.answer.tool_parsers.base import Form, Schemas, Written, dumps
+from xrun.answer.tool_parsers.base import Schemas, ToolParser, Written, dumps
 from xrun.answer.tool_parsers.cursor import Cursor, Reading
 from xrun.answer.tool_parsers.values import Values
 
@@ -13,7 +13,7 @@ OPENING = f"{CHANNEL}commentary to=functions."
 _NAME = re.compile(r"[^\s<]*")
 
 
-class Harmony(Form):
+class Harmony(ToolParser):
     """Its grammars begin after the channel's tag, up to which the constraint leads."""
 
     openings = (OPENING,)

@@ -4,7 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 
 from xrun.answer.grammar.rules import Rules
-from xrun.answer.tool_parsers.base import Form, Schemas, Written, dumps, object_rule, read_calls
+from xrun.answer.tool_parsers.base import (
+    Schemas,
+    ToolParser,
+    Written,
+    dumps,
+    object_rule,
+    read_calls,
+)
 from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
 from xrun.answer.tool_parsers.values import Values
 
@@ -12,7 +19,7 @@ OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _FENCE = "```"
 
 
-class Hermes(Form):
+class Hermes(ToolParser):
     openings: tuple[str, ...] = (OPENING,)
     inner_tags = (CLOSING,)
     closing = CLOSING

@@ -4,14 +4,21 @@ import re
 from collections.abc import Sequence
 
 from xrun.answer.grammar.rules import Rules
-from xrun.answer.tool_parsers.base import Form, Schemas, Written, dumps, object_rule, read_calls
+from xrun.answer.tool_parsers.base import (
+    Schemas,
+    ToolParser,
+    Written,
+    dumps,
+    object_rule,
+    read_calls,
+)
 from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
 from xrun.answer.tool_parsers.values import Values
 
 _OPENING = "<|python_tag|>"
 
 
-class Llama3Json(Form):
+class Llama3Json(ToolParser):
     openings = (_OPENING,)
     bare = "{"
     shows_opening = False  # It also stands before code, and before calls of built-in tools.

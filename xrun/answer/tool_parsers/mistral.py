@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from xrun.answer.grammar.rules import Rules, literal
 from xrun.answer.tool_parsers.base import (
-    Form,
     Schemas,
+    ToolParser,
     Written,
     dumps,
     list_rule,
@@ -20,7 +20,7 @@ _OPENING, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[^\s\[{(]*")
 
 
-class Mistral(Form):
+class Mistral(ToolParser):
     """It reads both forms, as vLLM's parser of this name does."""
 
     openings = (_OPENING,)

@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 from xrun.answer.completion import Message
 from xrun.cli.chat.answer import OutputStyle, print_answer
+from xrun.cli.chat.connection import ConnectionOptions, open_chat_model
 from xrun.cli.chat.conversation import Conversation
 from xrun.cli.chat.session import Session, tool_result
-from xrun.cli.chat.whereabouts import Whereabouts, open_chat_model
 from xrun.cli.defaults import Origins
 from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
@@ -31,7 +31,7 @@ def chat(
     settings: Settings,
     options: EngineOptions,
     inputs: InputOptions,
-    where: Whereabouts,
+    where: ConnectionOptions,
     terminal: Terminal,
     prompt: Annotated[
         str | None, Argument(metavar="PROMPT", help="What to ask. It follows any piped text.")

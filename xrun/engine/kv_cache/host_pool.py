@@ -20,7 +20,7 @@ class HostPool:
             _HostPages(cache.pools(windowed), count, sizes.pages_a_copy, device)
             for windowed, count in ((False, sizes.pages), (True, sizes.window_pages))
         ]
-        self._shapes = [ring.saved.shape[1:] for ring in cache.all_rings]
+        self._shapes = [ring.saved.shape[1:] for ring in cache.recurrent_states]
         state = sum(shape.numel() for shape in self._shapes)
         self._snapshots = _Rows(sizes.snapshots, state, torch.float32, device)
 

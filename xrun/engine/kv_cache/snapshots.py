@@ -11,7 +11,7 @@ Tokens = tuple[int, ...]
 _UNTRIED_REQUESTS, _PROVEN_REQUESTS = 8, 64
 
 
-class Worth(IntEnum):
+class EvictionPriority(IntEnum):
     SPENT = 0  # Its conversation has a later one.
     OLD = 1
     ANSWER = 2  # It only saves reading an answer, in what may be no conversation.
@@ -23,7 +23,7 @@ class Worth(IntEnum):
 @dataclass(eq=False)
 class Saved:
     tokens: Tokens
-    worth: Worth
+    worth: EvictionPriority
     saves: int  # tokens of reading, over the snapshot before it
     turn: int = 0  # A conversation that has gone on from this many of the tokens has spent it.
     number: int = -1
@@ -46,7 +46,7 @@ class Snapshots:
             if len(each.tokens) <= reach and _alike(tokens, each.tokens, len(each.tokens))
         )
         if best := max(fitting, key=lambda each: len(each.tokens), default=None):
-            best.worth, best.used = max(best.worth, Worth.SHARED), now
+            best.worth, best.used = max(best.worth, EvictionPriority.SHARED), now
         return best
 
     def add(self, new: Saved, base: int, now: int) -> int | None:
@@ -65,12 +65,12 @@ class Snapshots:
                 and len(each.tokens) != base
                 and _alike(each.tokens, new.tokens, each.turn)
             ):
-                each.worth = Worth.SPENT
+                each.worth = EvictionPriority.SPENT
         if known:
             return None
         follows_another = 0 < new.turn < length
         number, old = _seat(self.on_device, self.places, new, now, insists=not follows_another)
-        if old and old.worth != Worth.SPENT:
+        if old and old.worth != EvictionPriority.SPENT:
             place, _ = _seat(self.on_host, self._host_places, old, now, insists=False)
             if place is not None:
                 old.number = self.places + place
@@ -95,9 +95,9 @@ def _seat(
 
 
 def _rank(saved: Saved, now: int) -> tuple[int, int]:
-    untried = saved.worth in (Worth.ANSWER, Worth.UNTRIED)
+    untried = saved.worth in (EvictionPriority.ANSWER, EvictionPriority.UNTRIED)
     if now - saved.used > (_UNTRIED_REQUESTS if untried else _PROVEN_REQUESTS):
-        return min(saved.worth, Worth.OLD), saved.used
+        return min(saved.worth, EvictionPriority.OLD), saved.used
     return saved.worth, saved.saves if untried else saved.used
 
 

@@ -58,7 +58,7 @@ class ChatRequest:
     prompts: list[Prompt]  # Content parts pass through as they are.
     settings: Settings
     n: int
-    continues: bool  # It came to /v1/completions.
+    is_text_completion: bool  # It came to /v1/completions.
     echo: bool
     ignored: list[str]  # keys that mean nothing here
     custom_tools: frozenset[str] = frozenset()  # the functions whose calls go back as free text
@@ -74,12 +74,12 @@ class ChatRequest:
                 yield prompt, self.settings
 
 
-def read_body(given: Object, defaults: Settings, continues: bool = False) -> ChatRequest:
-    """With `continues` the body is for /v1/completions, and its prompts pass no template."""
+def read_body(given: Object, defaults: Settings, is_text_completion: bool = False) -> ChatRequest:
+    """A text completion is a body for /v1/completions, whose prompts pass no chat template."""
     given = with_own_names(given)
     body = _Body(**checked(_Body, given, "{}"))
-    prompts = _prompts(body, continues)
-    _refuse_unsupported(body, prompts, continues)
+    prompts = _prompts(body, is_text_completion)
+    _refuse_unsupported(body, prompts, is_text_completion)
     changes = _changes(body, defaults) | {key: given[key] for key in _AS_GIVEN if key in given}
     tools, custom_tools = plain_tools(body.tools or ())
     if body.tools is not None:
@@ -88,7 +88,7 @@ def read_body(given: Object, defaults: Settings, continues: bool = False) -> Cha
         changes["tool_choice"] = plain_choice(changes["tool_choice"])
     if body.max_completion_tokens:
         changes["max_tokens"] = body.max_completion_tokens
-    if continues:
+    if is_text_completion:
         changes = _NO_TEMPLATE | changes | {"raw": True}
         if body.echo and changes.get("logprobs") is not None:
             changes["prompt_logprobs"] = changes["logprobs"]
@@ -102,7 +102,7 @@ def read_body(given: Object, defaults: Settings, continues: bool = False) -> Cha
         prompts=prompts,
         settings=settings,
         n=body.n,
-        continues=continues,
+        is_text_completion=is_text_completion,
         echo=body.echo,
         ignored=ignored,
         custom_tools=custom_tools,
@@ -110,26 +110,26 @@ def read_body(given: Object, defaults: Settings, continues: bool = False) -> Cha
     )
 
 
-def _refuse_unsupported(body: _Body, prompts: list[Prompt], continues: bool) -> None:
+def _refuse_unsupported(body: _Body, prompts: list[Prompt], is_text_completion: bool) -> None:
     """The fields whose neutral value depends on the rest of the request."""
     # A chat template writes its own special tokens, and a text to continue gets the tokenizer's.
-    adds_tokens = continues and any(isinstance(prompt, str) for prompt in prompts)
+    adds_tokens = is_text_completion and any(isinstance(prompt, str) for prompt in prompts)
     neutral = {
         "best_of": (None, 1, body.n),
-        "echo": (False, continues),
-        "add_special_tokens": (None, continues, adds_tokens),
+        "echo": (False, is_text_completion),
+        "add_special_tokens": (None, is_text_completion, adds_tokens),
     }
     for key, values in neutral.items():
         if getattr(body, key) not in values:
             raise UsageError(f"{key} is not supported. Remove it.", param=key, code="unsupported")
 
 
-def _prompts(body: _Body, continues: bool) -> list[Prompt]:
+def _prompts(body: _Body, is_text_completion: bool) -> list[Prompt]:
     if (body.prompt is None) == (body.messages is None):
         raise UsageError('Give either prompt or messages, as in {"prompt": "Hello"}.')
     prompts: list[Any] = [body.prompt or plain_messages(body.messages or ()) or ""]
     match body.prompt:
-        case [str() | list(), *_] if continues:
+        case [str() | list(), *_] if is_text_completion:
             prompts = list(body.prompt)
         case [first, *_] if not isinstance(first, int | float):
             raise UsageError("prompt must be a string, or a list of token ids.", param="prompt")
@@ -138,7 +138,7 @@ def _prompts(body: _Body, continues: bool) -> list[Prompt]:
     if len(prompts) * body.n > MOST_CHOICES:
         raise UsageError(f"One request may ask for {MOST_CHOICES} choices. Split it.", param="n")
     # White space can be continued.
-    if not all(x.strip() if isinstance(x, str) and not continues else x for x in prompts):
+    if not all(x.strip() if isinstance(x, str) and not is_text_completion else x for x in prompts):
         raise UsageError("The prompt is empty. Give it some text.", param="prompt")
     return prompts
 

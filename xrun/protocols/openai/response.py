@@ -44,7 +44,7 @@ def _choices(
     echo_columns: dict[str, Any] = {}
     for index, completion in enumerate(completions):
         scores, own = completion.entries("prompt_logprobs"), completion.entries("logprobs")
-        if not request.continues:
+        if not request.is_text_completion:
             choice = _chat_choice(request, completion)
         else:
             if index % request.n == 0:  # The first choice of a prompt.
@@ -59,8 +59,8 @@ def _choices(
 
 def heading(request: ChatRequest, model: str, key: str) -> dict[str, Any]:
     return {
-        "id": f"cmpl-{key}" if request.continues else f"chatcmpl-{key}",
-        "object": "text_completion" if request.continues else "chat.completion",
+        "id": f"cmpl-{key}" if request.is_text_completion else f"chatcmpl-{key}",
+        "object": "text_completion" if request.is_text_completion else "chat.completion",
         "created": int(time.time()),
         "model": model,
     }

@@ -25,7 +25,7 @@ _AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Whereabouts:
+class ConnectionOptions:
     keep_alive: str | None = setting(
         None,
         "Keep the model loaded for later calls, until it has been idle this long: 90s, 10m, 2h "
@@ -58,7 +58,7 @@ class Whereabouts:
 
 
 def open_chat_model(
-    where: Whereabouts,
+    where: ConnectionOptions,
     typed: Set[str],
     terminal: Terminal,
     options: EngineOptions,
