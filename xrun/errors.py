@@ -1,7 +1,7 @@
 """Errors that name a cause and a fix. Each carries the exit code that the command line uses.
 
-A message names an option by its flag, such as --top-p, and quotes the user's own text. Each front
-end respells the flags outside quotes in its own way.
+An option has a different name in each front end: --top-p in the shell, top_p in Python and in a
+request's body. So an error that names an option is a `Message`, which the front end renders.
 """
 
 import errno
@@ -26,22 +26,56 @@ _OUT_OF_MEMORY = re.compile(
 _LONGEST_LINE = 300
 
 
+class Message:
+    """A template for `str.format`, and its fields.
+
+    An option is a field that is named after its flag and has no value:
+    `Message("Lower {--max-tokens} to {limit}.", limit=100)`. Text from the user goes in a field,
+    never in the template. A field may hold another message or an error.
+    """
+
+    def __init__(self, template: str, /, **fields: object) -> None:
+        self.template, self.fields = template, fields
+
+    def render(self, names: Mapping[str, str]) -> str:
+        """`names` has the front end's name for each flag. Any other flag stays as it is."""
+        values = _Options(names)
+        for name, value in self.fields.items():
+            values[name] = value.render(names) if isinstance(value, Message | XrunError) else value
+        return self.template.format_map(values)
+
+    def __str__(self) -> str:
+        return self.render({})
+
+
+class _Options(dict[str, object]):
+    def __missing__(self, flag: str) -> str:
+        return flag
+
+
 class XrunError(Exception):
     """Base of every error that xrun raises on purpose. `param` is the keyword at fault, if any."""
 
     exit_code, code = 1, "error"
     names: Mapping[str, str] = KEYWORDS  # A command empties this, for all its threads.
 
-    def __init__(self, *args: object, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(*args)
+    def __init__(
+        self, message: str | Message, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
         self.param, self.code = param, code or self.code
 
+    def render(self, names: Mapping[str, str]) -> str:
+        """The message, with a front end's name for each option. `{}` gives the shell's flags."""
+        (message,) = self.args
+        return message.render(names) if isinstance(message, Message) else _spell(message, names)
+
     def __str__(self) -> str:
-        return _spell(super().__str__(), self.names)
+        return self.render(self.names)
 
     def respell(self, names: Mapping[str, str]) -> Self:
         """For a front end that has names of its own for some options."""
-        self.args = (_spell(super().__str__(), names),)
+        self.args = (self.render(names),)
         return self
 
 

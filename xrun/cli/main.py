@@ -139,7 +139,7 @@ def _run(words: list[str]) -> int:
         if isinstance(error, TooLargeError) or (
             isinstance(error, ModelError) and lack_of_memory(error)
         ):
-            error.args = (error.args[0] + holders_of_memory(),)
+            error.args = (error.render({}) + holders_of_memory(),)
         terminal.report(error, cause)
         _flush_or_discard()
         return error.exit_code
