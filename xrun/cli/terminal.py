@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,6 +84,26 @@ class Terminal:
             self.write_json(record)
         else:
             self.write(text)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str = "") -> str:
+        """Plain lines with aligned columns. `header` may be empty.
+
+        `align` has "l" or "r" for each column. By default all but the first align right.
+        """
+        from rich.console import Console
+        from rich.table import Table
+
+        table = Table(*header, box=None, pad_edge=False, show_header=bool(header))
+        for row in rows:
+            table.add_row(*row)
+        for index, column in enumerate(table.columns):
+            is_left = align[index] == "l" if align else index == 0
+            column.justify = "left" if is_left else "right"
+        # So wide that no cell wraps, which keeps a row on one line for grep.
+        console = Console(width=10_000, color_system=None, markup=False, emoji=False)
+        with console.capture() as captured:
+            console.print(table)
+        return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
     def end_line(self) -> None:
         """Finish the last line of standard output, if it is unfinished."""
