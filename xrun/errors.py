@@ -10,14 +10,13 @@ import resource
 import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Self
+from string import Formatter
 
-KEYWORDS: dict[str, str] = {}  # Python's keyword for each flag. The declarations fill it.
+# Names for `render`. Python's are filled in by the modules that declare the options.
+FLAGS: Mapping[str, str] = {}
+KEYWORDS: dict[str, str] = {}
 
-_QUOTE_OR_FLAG = re.compile(
-    r"""(?<!\w)(['"`])(?:\\.|[^\\\n])*?\1|(?<!\S)--?[a-z][a-z-]*(?=[.,:]?(?:\s|$))"""
-)
-# How torch's allocators, Level Zero and OpenCL say it. The last is from Level Zero's v1 adapter.
+# How torch, Level Zero and OpenCL report a failed allocation. The last is the v1 adapter's.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc"
     r"|failed to create UR command-buffer",
@@ -39,44 +38,50 @@ class Message:
 
     def render(self, names: Mapping[str, str]) -> str:
         """`names` has the front end's name for each flag. Any other flag stays as it is."""
-        values = _Options(names)
+        values: dict[str, object] = {flag: names.get(flag, flag) for flag in self._own_flags()}
         for name, value in self.fields.items():
             values[name] = value.render(names) if isinstance(value, Message | XrunError) else value
         return self.template.format_map(values)
 
+    def names_option(self, flag: str) -> bool:
+        nested = (each for each in self.fields.values() if isinstance(each, Message | XrunError))
+        return flag in self._own_flags() or any(each.names_option(flag) for each in nested)
+
+    def _own_flags(self) -> list[str]:
+        names = (name for _, name, _, _ in Formatter().parse(self.template))
+        return [name for name in names if name and name.startswith("-")]
+
     def __str__(self) -> str:
-        return self.render({})
-
-
-class _Options(dict[str, object]):
-    def __missing__(self, flag: str) -> str:
-        return flag
+        return self.render(FLAGS)
 
 
 class XrunError(Exception):
     """Base of every error that xrun raises on purpose. `param` is the keyword at fault, if any."""
 
     exit_code, code = 1, "error"
-    names: Mapping[str, str] = KEYWORDS  # A command empties this, for all its threads.
 
     def __init__(
         self, message: str | Message, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
+        self.message = Message("{text}", text=message) if isinstance(message, str) else message
         self.param, self.code = param, code or self.code
 
+    @property
+    def fields(self) -> Mapping[str, object]:
+        return self.message.fields
+
     def render(self, names: Mapping[str, str]) -> str:
-        """The message, with a front end's name for each option. `{}` gives the shell's flags."""
-        (message,) = self.args
-        return message.render(names) if isinstance(message, Message) else _spell(message, names)
+        return self.message.render(names)
+
+    def names_option(self, flag: str) -> bool:
+        return self.message.names_option(flag)
+
+    def add_line(self, line: str | Message) -> None:
+        self.message = Message("{first}\n{line}", first=self.message, line=line)
 
     def __str__(self) -> str:
-        return self.render(self.names)
-
-    def respell(self, names: Mapping[str, str]) -> Self:
-        """For a front end that has names of its own for some options."""
-        self.args = (self.render(names),)
-        return self
+        return self.render(KEYWORDS)
 
 
 class UsageError(XrunError):
@@ -86,7 +91,7 @@ class UsageError(XrunError):
 
 
 class TooLongError(UsageError):
-    """A prompt whose beginning already overfills the context, so that the rest was not read."""
+    """A prompt whose beginning already overfills the context, so the rest was not tokenized."""
 
 
 class ModelError(XrunError):
@@ -95,7 +100,11 @@ class ModelError(XrunError):
     exit_code, code = 3, "model_error"
 
 
-class TooLargeError(ModelError):
+class OutOfMemoryError(ModelError):
+    """An allocation failed, or would fail."""
+
+
+class TooLargeError(OutOfMemoryError):
     """The plan needs more memory than the device has free."""
 
     excess = 0  # bytes
@@ -129,35 +138,40 @@ class XrunWarning(UserWarning):
     """A problem that the run survives. The command line shows these, and no library's."""
 
 
-# Where a server gathers one request's warnings, which are for its client.
+# The server sets this to a list, to send a request's warnings to its client and not to the log.
 PROMPT_WARNINGS: ContextVar[list[str] | None] = ContextVar("PROMPT_WARNINGS", default=None)
 
 
 def warn_about_prompt(message: str) -> None:
-    if (gathered := PROMPT_WARNINGS.get()) is None:
+    gathered = PROMPT_WARNINGS.get()
+    if gathered is None:
         warnings.warn(message, XrunWarning, stacklevel=1)
     else:
         gathered.append(message)
 
 
-def _spell(message: str, names: Mapping[str, str]) -> str:
-    return _QUOTE_OR_FLAG.sub(lambda word: names.get(word[0], word[0]), message)
-
-
 def lack_of_memory(error: Exception) -> ModelError | None:
-    """The error to report, if that is what a library's exception means."""
+    """xrun's error for a library's exception that means a failed allocation. Otherwise None."""
     if isinstance(error, OSError):
         found = error.errno == errno.ENOMEM
     else:
         found = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-    fix = "Lower --max-model-len or --max-num-seqs, try --quantization int4, or close programs."
-    if found and (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+    if not found:
+        return None
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit != resource.RLIM_INFINITY:
         fix = f"`ulimit -v` allows {limit / 2**30:.1f} GiB, and mapped files count. Raise it."
-    return ModelError(f"Out of memory.\n{fix}") if found else None
+        return OutOfMemoryError(f"Out of memory.\n{fix}")
+    return OutOfMemoryError(
+        Message(
+            "Out of memory.\nLower {--max-model-len} or {--max-num-seqs}, "
+            "try {--quantization} int4, or close programs."
+        )
+    )
 
 
 def device_fault(error: Exception) -> XrunError | None:
-    """The error to report, if a library's exception means a reset GPU or a lack of memory."""
+    """xrun's error for a library's exception that means a GPU reset or a failed allocation."""
     if "ERROR_DEVICE_LOST" not in str(error):
         return lack_of_memory(error)
     return ResetError(
@@ -168,6 +182,6 @@ def device_fault(error: Exception) -> XrunError | None:
 
 
 def first_line(error: BaseException | str) -> str:
-    """As much of a library's message as fits into one of ours."""
+    """The first line of a library's message, cut short enough to quote in an error."""
     line = str(error).strip().partition("\n")[0][:_LONGEST_LINE]
     return line or (type(error).__name__ if isinstance(error, BaseException) else "")

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
-from xrun.errors import UsageError
+from xrun.errors import Message, UsageError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -44,12 +44,12 @@ class Setting:
     bounds: Object = field(default_factory=dict)  # as pydantic names them
     choices: Collection[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
-    before: Callable[[Any], object] = lambda value: value  # respells what Python may give
+    before: Callable[[Any], object] = lambda value: value  # normalizes a value before the check
     fix: str = ""  # advice for a refused value
-    flags: str = ""  # where the name alone does not give them; a lone one has no --no- form
-    envvar: str | None = None  # which the command line reads in the option's absence
-    heading: str = ""  # in the help, over this setting and those after it
-    metavar: str | None = None  # It also chooses how the command line reads the value.
+    flags: str = ""  # space-separated. Default: --name, and --no-name for a boolean
+    envvar: str | None = None  # read by the command line if the option is absent
+    heading: str = ""  # of the help's section that starts at this setting
+    metavar: str | None = None  # shown in the help; also chooses the parser in cli/values.py
 
     @property
     def flag(self) -> str:
@@ -61,7 +61,7 @@ class Setting:
         return [kind for kind in kinds if kind is not NoneType]
 
     def check(self, given: object, label: str = "") -> Any:
-        """The value in its one spelling. An error calls it `label`, or else by its flag."""
+        """Validate and normalize a value. An error names it by `label`, or else by its flag."""
         value = self.before(_builtin(given))
         if self.type is bool and value is None:
             return False
@@ -73,12 +73,21 @@ class Setting:
             value = type(value)(_whole(_builtin(each)) for each in value)
         if self.choices and isinstance(value, str):
             word = value.lower().replace("-", "_")
-            if (word := self.aliases.get(word, word)) in self.choices:
+            word = self.aliases.get(word, word)
+            if word in self.choices:
                 return word
         elif self._adapter.validator.isinstance_python(value, strict=True):
             return value
-        problem = f"{label or self.flag} must be {self._wanted()}, not {reprlib.repr(given)}."
-        raise UsageError(f"{problem}\n{self.fix}".strip(), param=self.name, code="invalid_value")
+        message = Message(
+            "{label} must be {wanted}, not {given}.",
+            label=label or Message(f"{{{self.flag}}}"),
+            wanted=self._wanted(),
+            given=reprlib.repr(given),
+        )
+        error = UsageError(message, param=self.name, code="invalid_value")
+        if self.fix:
+            error.add_line(self.fix)
+        raise error
 
     @cached_property
     def _adapter(self) -> "TypeAdapter[Any]":
@@ -109,7 +118,7 @@ def declared(kind: Any) -> dict[str, Setting]:
 
 
 def checked(kind: Any, values: Object, label: str = "") -> dict[str, Any]:
-    """Those of the values that `kind` declares. `label` is a template for their names."""
+    """Validate the values that `kind` declares, and drop the rest. `label` formats their names."""
     return {
         name: given if given is each.default else each.check(given, label.format(name))
         for name, given in values.items()
@@ -124,12 +133,12 @@ def keywords(kind: Any) -> dict[str, str]:
 
 
 def _whole(value: object) -> object:
-    """JSON has one kind of number, and pandas writes 20.0 in a column that has a gap."""
+    """Accept 20.0 for 20, which is how pandas writes an integer column that has a gap."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _builtin(value: Any) -> object:
-    """Python's own number for numpy's, and a dict for any mapping."""
+    """Convert numpy's numbers to Python's, and any mapping to a dict."""
     if isinstance(value, Mapping) and not isinstance(value, dict):
         return dict(value)
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:

@@ -14,7 +14,7 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 _Action = ctypes.c_size_t * 19  # struct sigaction, which starts with the handler
 _owner: int | None = None
 _is_command = False
-# A fork never frees these: torch.distributed's destructors would join threads that it lacks.
+# Objects that a forked child must leak: their destructors would join the parent's threads.
 kept_in_forks: WeakSet[object] = WeakSet()
 
 
@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_leak)
 
 
 def run_as_command() -> None:
-    """The process is xrun's own, so no other code in it can want a device."""
+    """Record that this process is the xrun command, so no other code in it needs a device."""
     global _is_command  # noqa: PLW0603
     _is_command = True
 
@@ -37,7 +37,7 @@ def is_command() -> bool:
 
 
 def is_forked() -> bool:
-    """Whether this is a fork of a process that had started a device. It has none of its threads."""
+    """Whether this process was forked after a device started, and so lacks the driver's threads."""
     return _owner not in (None, os.getpid())
 
 
@@ -50,7 +50,7 @@ def refuse_fork() -> None:
 
 
 def claim_process() -> None:
-    """Call this before work that starts a runtime's threads."""
+    """Record that this process starts a driver's threads, so that `is_forked` can tell a fork."""
     global _owner  # noqa: PLW0603
     refuse_fork()
     _owner = os.getpid()
@@ -58,28 +58,34 @@ def claim_process() -> None:
 
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
-    """LLVM, inside Intel's drivers, takes 15 signals as it loads. This works on any thread."""
+    """Restore the signal handlers that LLVM, inside Intel's drivers, replaces as it loads.
+
+    This calls libc directly, since Python's `signal` works only on the main thread.
+    """
     before = list(map(_action, _SIGNALS))
     try:
         yield
     finally:
         for number, old in zip(_SIGNALS, before, strict=True):
-            if (handler := _action(number)[0]) != old[0] and _is_a_librarys(handler):
+            handler = _action(number)[0]
+            if handler != old[0] and _is_a_librarys(handler):
                 _libc.sigaction(number, old, None)
 
 
 def _action(number: int) -> "ctypes.Array[ctypes.c_size_t]":
-    _libc.sigaction(number, None, action := _Action())
+    action = _Action()
+    _libc.sigaction(number, None, action)
     return action
 
 
 def _is_a_librarys(handler: int) -> bool:
-    """What another thread has set through Python in the meantime must stay."""
+    """Whether a handler is in a native library. One that Python code installed must stay."""
     python = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
     return _library_of(handler) not in (0, _library_of(python))
 
 
 def _library_of(address: int | None) -> int:
-    """Where it is loaded, or 0, as for SIG_DFL and SIG_IGN."""
-    _libc.dladdr(ctypes.c_void_p(address), info := (ctypes.c_size_t * 4)())
+    """The base address of the library that holds `address`, or 0 for SIG_DFL and SIG_IGN."""
+    info = (ctypes.c_size_t * 4)()  # struct Dl_info
+    _libc.dladdr(ctypes.c_void_p(address), info)
     return int(info[1])

@@ -1,16 +1,12 @@
-"""What a newcomer reads: the help, pointers to commands, and lines that end between words."""
+"""What a newcomer reads: the help, and pointers to commands."""
 
 import re
 import shlex
-import textwrap
 
 import pytest
 import typer
-from hypothesis import given
-from hypothesis import strategies as st
 
 from xrun.cli.main import command_line, main
-from xrun.cli.wrapping import WordWrapper
 
 COMMANDS = typer.main.get_command(command_line()).commands
 
@@ -49,15 +45,3 @@ def test_options_stand_under_the_fields_own_terms(capsys):
 def test_another_programs_words_point_to_the_command(capsys, words, advice):
     assert main(words.split()) == 2
     assert advice in capsys.readouterr().err
-
-
-@given(st.lists(st.text("ab", min_size=1, max_size=19), min_size=1), st.integers(1, 9))
-def test_streamed_text_breaks_where_textwrap_does(words, size):
-    text, wrapper = " ".join(words), WordWrapper(20)
-    pieces = [wrapper.add(text[at : at + size]) for at in range(0, len(text), size)]
-    assert "".join(pieces) + wrapper.end() == textwrap.fill(text, 20)
-
-
-def test_text_without_spaces_or_a_terminal_is_not_held_back():
-    assert WordWrapper(20).add("你好" * 6) == "你好" * 6
-    assert WordWrapper(0).add("a b") == "a b"

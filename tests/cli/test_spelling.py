@@ -3,22 +3,21 @@
 import shlex
 
 import pytest
-import typer
 
-from tests.release.commands import released
-from xrun.cli.main import command_line, main
-from xrun.cli.spelling import respell
+from xrun.cli.main import main
 from xrun.errors import ModelError
 from xrun.options import EngineOptions
+from xrun.settings import Settings
 
 
 @pytest.fixture
 def parse(monkeypatch, capsys):
-    """Runs `xrun chat` up to the point where it would open the model."""
+    """Runs `xrun chat` up to where it would open the model. `parse.settings` are its last ones."""
     seen = []
 
-    def stop_there(options, *_):
+    def stop_there(where, typed, terminal, options, settings):
         seen.append(options)
+        run.settings = settings
         raise ModelError("Far enough.")
 
     def run(line):
@@ -27,7 +26,7 @@ def parse(monkeypatch, capsys):
         assert out == ""
         return code, seen.pop() if seen else None, err
 
-    monkeypatch.setattr("xrun.cli.loading.open_llm", stop_there)
+    monkeypatch.setattr("xrun.cli.chat.command.open_chat_model", stop_there)
     return run
 
 
@@ -58,8 +57,6 @@ def parse(monkeypatch, capsys):
             "--enforce_eager --block-size 8 --block-size 16",
             {"enforce_eager": True, "block_size": 16},
         ),
-        ("--stop --model --stop=--dtype", {}),
-        ('-s Hi -n 5 --schema \'{"type": "boolean"}\'', {}),
         ("--language-model-only --async-scheduling --mamba-ssm-cache-dtype float16 -pp 1", {}),
         ("-cc.cudagraph_mode=FULL --limit-mm-per-prompt.image 0 --runner generate", {}),
         ("--cudagraph-capture-sizes 1 2 4 --distributed_executor_backend mp", {}),
@@ -67,6 +64,20 @@ def parse(monkeypatch, capsys):
 )
 def test_spellings(parse, line, expected):
     assert parse(line)[1] == EngineOptions(**{"max_num_seqs": 1} | expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-s Hi -n 5", {"system": "Hi", "max_tokens": 5}),
+        ("--stop --model --stop=--dtype", {"stop": ["--model", "--dtype"]}),
+        ("""--schema '{"type": "boolean"}'""", {"schema": {"type": "boolean"}}),
+        ("--no-think --Top_K=3 --temp 0.5", {"think": False, "top_k": 3, "temperature": 0.5}),
+    ],
+)
+def test_generation_options_reach_the_settings(parse, line, expected):
+    parse(line)
+    assert parse.settings == Settings(**expected)
 
 
 def test_the_model_comes_from_the_option_then_the_environment(parse, monkeypatch):
@@ -111,18 +122,3 @@ def test_a_bad_option_is_refused_in_two_lines(parse, line, message):
     assert (code, options) == (2, None)
     assert message in err
     assert len(err.splitlines()) <= 2
-
-
-@pytest.mark.parametrize("name", released("options"))
-def test_a_prefix_means_what_it_meant_in_the_release(name):
-    then = released("options")[name]
-    takes_value = dict.fromkeys(then["with a value"], True) | then["ignored"]
-    options = [*then["flags"], *takes_value, "--help"]
-    command = typer.main.get_command(command_line([name])).commands[name]
-    parameters = command.get_params(typer.Context(command))
-    for option in options:
-        value = ["1"] if takes_value.get(option) else []
-        whole = respell([option, *value], parameters)
-        for prefix in (option[:length] for length in range(3, len(option))):
-            if sum(each.startswith(prefix) for each in options) == 1:
-                assert respell([prefix, *value], parameters) == whole

@@ -16,7 +16,7 @@ from xrun.io.text import decode_utf8, read_bytes
 from xrun.options import EngineOptions
 
 COMMAND_LINE = "the command line"
-# By their modules, which only a call that has a config file needs to import.
+# The classes whose fields the config file may set. Their modules are imported only if it exists.
 SAVED_KINDS = {
     "EngineOptions": "xrun.options",
     "Settings": "xrun.settings",
@@ -27,7 +27,7 @@ SAVED_KINDS = {
 _PRESETS = "presets"
 _MOST_BYTES = 2**20
 _DRAFTING = ("mtp", "draft", "speculative_config")
-# What an option would conflict with, and so sets aside in the sources that it wins over.
+# An option from one source hides these conflicting options in the sources of lower precedence.
 _EXCLUDES = dict.fromkeys(_DRAFTING, _DRAFTING) | {
     "raw": ("system", "think", "thinking_budget", "reasoning_effort", "chat_template_kwargs")
 }
@@ -54,7 +54,7 @@ class SavedDefaults:
     presets: dict[str, dict[str, Chosen]] = field(default_factory=dict)
 
     def resolve(self, given: Mapping[str, Chosen]) -> dict[str, Chosen]:
-        """`given` wins, then the variables, then the preset that the model names, then the rest."""
+        """In order of precedence: `given`, XRUN_ variables, the model's preset, the file's top."""
         model = given.get("model") or self.common.get("model")
         preset = self.presets.get(model.value, {}) if model else {}
         chosen = {"model": model._replace(value=preset["model"].value)} if model and preset else {}
@@ -76,7 +76,8 @@ def config_path() -> Path:
 
 
 def read_saved() -> SavedDefaults:
-    if not (os.path.exists(path := config_path()) or os.environ.get("XRUN_CONFIG")):  # noqa: PTH110
+    path = config_path()
+    if not (os.path.exists(path) or os.environ.get("XRUN_CONFIG")):  # noqa: PTH110
         return SavedDefaults()
     return _ConfigFile(path).read()
 
@@ -84,7 +85,8 @@ def read_saved() -> SavedDefaults:
 def _variables() -> Iterator[tuple[str, Chosen]]:
     for name, setting in declared(EngineOptions).items():
         variable = f"XRUN_{name.upper()}"
-        if not setting.envvar and (text := os.environ.get(variable)):
+        text = os.environ.get(variable)
+        if text and not setting.envvar:
             value = setting.check(parse_value(setting, text), f"${variable}")
             yield name, Chosen(value, f"${variable}")
 
@@ -99,7 +101,7 @@ class _ConfigFile:
             for kind, module in SAVED_KINDS.items()
             for setting in declared(getattr(import_module(module), kind)).values()
             for spelling in map(_normal, [setting.name, *setting.flags.split()])
-            # A file's name would mean another file in each folder.
+            # A saved relative path would name a different file in each working folder.
             if len(spelling) > 2 and not (setting.metavar or "").startswith("FILE")
         }
 
@@ -127,7 +129,8 @@ class _ConfigFile:
         options = {}
         for key, value in table.items():
             place = self._place(*within, key)
-            if (setting := self._settings.get(_normal(key))) is None:
+            setting = self._settings.get(_normal(key))
+            if setting is None:
                 raise UsageError(f"{place}: there is no option {key!r}. {self._advice(key, value)}")
             if setting.name == "chat_template" and isinstance(value, str) and value:
                 value = str(self._path.parent / os.path.expanduser(value))  # noqa: PTH111
@@ -144,10 +147,10 @@ class _ConfigFile:
         return "Engine, generation and server options can be saved, but none that names a file."
 
     def _place(self, *keys: str) -> str:
-        """tomllib keeps no positions. A key's line is the last that names it and has none above."""
+        """The file and line of a key, found by parsing prefixes, since tomllib has no positions."""
         lines, found = self._text.split("\n"), ""
         for at in (at for at, line in enumerate(lines) if keys[-1] in line):
-            with suppress(ValueError):  # The line is within a value.
+            with suppress(ValueError):  # The prefix ends inside a multi-line value.
                 if _has(_parse("\n".join(lines[:at])), keys):
                     break
                 found = f", line {at + 1}"

@@ -14,7 +14,7 @@ class GroupedHelp(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Examples"):
             for line in (self.epilog or "").splitlines():
-                formatter.write(f"  {line}\n")  # Wrapping would spoil it for pasting.
+                formatter.write(f"  {line}\n")  # Not wrapped, so that it can be pasted.
         sections = defaultdict[str, list[tuple[str, str]]](list, Arguments=[], Model=[], Options=[])
         parameters: list[Any] = self.get_params(ctx)
         for each in parameters:

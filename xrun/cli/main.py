@@ -16,22 +16,19 @@ import typer
 
 import xrun
 from xrun.cli.help import GroupedHelp
-from xrun.cli.options import refuse_model_as_argument, take_model_from_argument, with_groups
+from xrun.cli.options import with_groups
 from xrun.cli.shell_completion import VARIABLE, complete
-from xrun.cli.spelling import ignore_key_without_server, respell
+from xrun.cli.spelling import read_arguments
 from xrun.cli.terminal import Terminal, discard
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import (
-    KEYWORDS,
-    ModelError,
+    OutOfMemoryError,
     RunError,
-    TooLargeError,
     UsageError,
     XrunError,
     XrunWarning,
     device_fault,
     first_line,
-    lack_of_memory,
 )
 from xrun.host import run_as_command
 from xrun.serve.kept import holders_of_memory
@@ -57,7 +54,7 @@ _COMMANDS = {
     "eval": "eval:evaluate",
     "completion": "shell_completion:completion",
 }
-# What users of other programs try first.
+# Commands of ollama that users try first, and xrun's command for each.
 _ELSEWHERE = {
     "run": "xrun chat -m MODEL",
     "list": "xrun models",
@@ -110,20 +107,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         _flush_or_discard()
         os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
     if argv is None:
-        gc.freeze()  # The collections at exit would take a seventh of a warm call's own time.
+        gc.freeze()  # Skips the garbage collections at exit, a seventh of a warm chat's time.
     return code
 
 
 def own_the_process() -> None:
     # Imports make a million objects, which the collector would otherwise walk many times.
     gc.set_threshold(_OBJECTS_A_COLLECTION)
-    # Looking for plugins reads the metadata of every installed package.
+    # pydantic's search for plugins reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     run_as_command()
 
 
 def _run(words: list[str]) -> int:
-    XrunError.names = {}
     terminal = Terminal()
     try:
         _dispatch(words, terminal)
@@ -136,15 +132,12 @@ def _run(words: list[str]) -> int:
         return PIPE_CLOSED
     except Exception as cause:
         error = explain(cause)
-        if isinstance(error, TooLargeError) or (
-            isinstance(error, ModelError) and lack_of_memory(error)
-        ):
-            error.args = (error.render({}) + holders_of_memory(),)
+        holders = holders_of_memory() if isinstance(error, OutOfMemoryError) else ""
+        if holders:
+            error.add_line(holders.strip())
         terminal.report(error, cause)
         _flush_or_discard()
         return error.exit_code
-    finally:
-        XrunError.names = KEYWORDS
     return 0
 
 
@@ -174,8 +167,8 @@ def explain(error: Exception) -> XrunError:
 
 
 def _dispatch(words: list[str], terminal: Terminal) -> None:
-    if meant := _ELSEWHERE.get(words[0]):
-        raise UsageError(f"There is no command {words[0]}. Use: {meant}")
+    if words[0] in _ELSEWHERE:
+        raise UsageError(f"There is no command {words[0]}. Use: {_ELSEWHERE[words[0]]}")
     group: Any = typer.main.get_command(
         command_line(words[:1] if words[0] in _COMMANDS else _COMMANDS)
     )
@@ -183,14 +176,8 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
         complete(group, instruction)
     if command := group.commands.get(words[0]):
         context = typer.Context(command, help_option_names=["--help", "-h"])
-        arguments = respell(words[1:], command.get_params(context))
+        arguments = read_arguments(words[0], words[1:], command.get_params(context))
         _follow_torchrun(words[0], arguments.options)
-        if words[0] == "chat":
-            ignore_key_without_server(arguments)
-        if words[0] in ("chat", "bench", "plan"):
-            refuse_model_as_argument(arguments)
-        if words[0] == "serve":
-            take_model_from_argument(arguments)
         words = [words[0], *arguments.options, "--", *arguments.positional]
         terminal.quiet = "--quiet" in arguments.options
         terminal.debug = "--debug" in arguments.options
@@ -203,7 +190,8 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
 
 def _follow_torchrun(command: str, options: list[str]) -> None:
     """torchrun gives every rank the command line, and only rank 0 acts on it."""
-    if (place := torchrun_place()) and place.rank:
+    place = torchrun_place()
+    if place and place.rank:
         if command not in _LOADING or {"--help", "-h", "--dry-run"} & set(options):
             raise typer.Exit
         from xrun.engine.distributed.worker import join_torchrun
@@ -213,7 +201,7 @@ def _follow_torchrun(command: str, options: list[str]) -> None:
 
 @contextmanager
 def _own_warnings_only(terminal: Terminal) -> Iterator[None]:
-    """Without --debug, what a user needs to know reaches them in xrun's own words."""
+    """Show xrun's warnings. Libraries' warnings and logs appear only under --debug."""
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if terminal.debug or issubclass(category, XrunWarning):
@@ -236,7 +224,7 @@ def _fill_closed_descriptors() -> None:
 
 
 def _flush_or_discard() -> None:
-    """Python flushes once more at exit, and a failure then would replace the exit code."""
+    """Flush standard output now, since a failed flush at exit would replace the exit code."""
     if sys.stdout is not None:
         try:
             sys.stdout.flush()

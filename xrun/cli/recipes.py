@@ -1,4 +1,4 @@
-"""The options of vLLM's recipes that a command may not declare, and what becomes of them."""
+"""vLLM's options that xrun lacks: which are ignored, and which are refused and why."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ class Refusal(NamedTuple):
     harmless: tuple[str, ...] = ()  # values that ask for nothing
 
 
-# These need not change an answer. Calls and reasoning are always read, in the model's own form.
+# Ignoring these changes no answer. xrun always parses tool calls and reasoning.
 IGNORED_FLAGS = """
 --trust-remote-code --disable-sliding-window --disable-log-requests --enable-auto-tool-choice
 --language-model-only --async-scheduling --no-async-scheduling --enable-chunked-prefill

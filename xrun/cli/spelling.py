@@ -1,5 +1,6 @@
 """vLLM's command line as users paste it, rewritten into the options that a command declares."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,9 +13,7 @@ from xrun.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Known:
-    """How to read one option."""
-
+class OptionSpec:
     name: str
     takes_value: bool
     ignored: bool = False
@@ -24,85 +23,100 @@ class Known:
 class Arguments:
     options: list[str] = field(default_factory=list)  # "--name" or "--name=value"
     positional: list[str] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # vLLM's options that have no effect here
+
+    def values(self, flag: str) -> list[str]:
+        return [each.partition("=")[2] for each in self.options if each.startswith(f"{flag}=")]
 
 
-# A command that declares an option of this table gets it as usual.
+# vLLM's options. A command's own option of the same name takes precedence.
 _PASTED = (
-    *(Known(name, takes_value=False, ignored=True) for name in IGNORED_FLAGS.split()),
-    *(Known(name, takes_value=True, ignored=True) for name in IGNORED_VALUES.split()),
-    *(Known(name, bool(each.harmless), ignored=True) for name, each in REFUSED.items()),
+    *(OptionSpec(name, takes_value=False, ignored=True) for name in IGNORED_FLAGS.split()),
+    *(OptionSpec(name, takes_value=True, ignored=True) for name in IGNORED_VALUES.split()),
+    *(OptionSpec(name, bool(each.harmless), ignored=True) for name, each in REFUSED.items()),
 )
-# A prefix that meant one option must go on doing so when more are added, as --temp did before
-# --template. So among several, one of these wins.
-_FIRST_CLAIM = """
---against --also --api-key --append-result --asymmetric --backend --batch-size --bits --block-size
---card --dataset --dataset-name --dataset-path --debug --default-chat-template-kwargs --device
---disable-log-requests --disable-sliding-window --dry-run --dtype --enable-auto-tool-choice
---enable-expert-parallel --enable-prefix-caching --enforce-eager --fetch-images --frequency-penalty
---generation-config --gpu-memory-utilization --group-size --help --host --ignore-eos --image
---input-file --input-len --iterations --iters --json --kernels --kv-cache-dtype --logprobs
---markdown --max-concurrency --max-image-pixels --max-model-len --max-num-batched-tokens
---max-num-seqs --max-tokens --min-p --mm-processor-cache-gb --model --mtp --net-gain
---no-enable-expert-parallel --no-enable-prefix-caching --no-enforce-eager --no-markdown --no-stdin
---no-think --nsamples --num-prompts --output --output-file --output-len --override-generation-config
---overwrite --port --presence-penalty --profile --prompt --quantization --quiet --random-input-len
---random-output-len --raw --reasoning-effort --reasoning-parser --repetition-penalty --request-rate
---result-dir --result-filename --resume --revision --samples --save-detailed --save-result --schema
---seed --seqlen --sequence-length --served-model-name --session --shard --sharegpt-output-len
---speculative-config --step-timeout --stop --symmetric --system --temperature --tensor-parallel-size
---text --think --tool-call-parser --tool-choice --tool-result --tools --top-k --top-p
---trust-remote-code --tune --vision --window --xdrope-layout
-"""
-# What other programs mean by a letter.
+# Short options of llama.cpp, and what to suggest in their place.
 _LETTERS = {"-t": "--temperature", "-c": "--max-model-len", "-p": "a prompt with no option"}
 # As in argparse, "-5" and "- a list item" are no options.
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+# A size, a version or a family after the slash, as in owner/Name-7B.
+_MODEL_NAME = re.compile(
+    r"/.*([-_]\d+(\.\d+)?[bm]\b|[a-z]-v?\d|-instruct|-chat|[-.]gguf\b|:i?q\d_"
+    r"|qwen|llama|mi[sx]tral|hunyuan|smollm)",
+    re.IGNORECASE,
+)
 
 
-def respell(words: Iterable[str], parameters: Iterable[Any]) -> Arguments:
+def read_arguments(command: str, words: Iterable[str], parameters: Iterable[Any]) -> Arguments:
     """Resolve underscores, capitals and prefixes against a typer command's parameters."""
-    table = {known.name: known for known in _PASTED} | dict(_declared(parameters))
+    table = {spec.name: spec for spec in _PASTED} | dict(_declared(parameters))
     arguments = Arguments()
     remaining = iter(words)
     for word in remaining:
+        match = _OPTION.fullmatch(word)
         if word == "--":
             arguments.positional += remaining
-        elif match := _OPTION.fullmatch(word):
-            known, value = _find(match[1], table), match[2]
-            if known.takes_value and value is None:
+        elif match:
+            spec, value = _find(match[1], table), match[2]
+            if spec.takes_value and value is None:
                 value = next(remaining, None)
-            _add(arguments, known, value)
+            _add(arguments, spec, value)
         elif not (word.isdigit() and arguments.ignored[-1:] == ["--cudagraph-capture-sizes"]):
             arguments.positional.append(word)
+    has_server = arguments.values("--server") or os.environ.get("XRUN_SERVER")
+    if command == "chat" and arguments.values("--api-key") and not has_server:
+        arguments.ignored.append("--api-key")  # It came with a pasted `vllm serve` line.
+    if command in ("chat", "bench", "plan"):
+        _refuse_model_as_argument(arguments)
+    if command == "serve" and len(arguments.positional) == 1:
+        _take_model_from_argument(arguments)
     return arguments
 
 
-def ignore_key_without_server(arguments: Arguments) -> None:
-    """Then it is part of a pasted command line of vLLM's."""
-    given = [each.partition("=")[0] for each in arguments.options]
-    if "--api-key" in given and not ("--server" in given or os.environ.get("XRUN_SERVER")):
-        arguments.ignored.append("--api-key")
+def _refuse_model_as_argument(arguments: Arguments) -> None:
+    """`vllm serve` takes the model where chat takes a prompt, which may be "TCP/IP" or "1/2"."""
+    if not arguments.positional or arguments.values("--model"):
+        return
+    word = arguments.positional[0]
+    folder = os.path.expanduser(word)  # noqa: PTH111  Path's methods raise on a long prompt.
+    patterns = (f"{glob.escape(folder)}/*.{suffix}" for suffix in ("safetensors", "gguf"))
+    has_weights = word and "\0" not in word and any(map(glob.glob, patterns))
+    is_gguf = word.lower().endswith(".gguf") and os.path.isfile(folder)  # noqa: PTH113
+    is_path = re.fullmatch(r"[\w.~-]*(/[\w.-]*)+(:[\w.-]+)?", word, re.ASCII)
+    if has_weights or is_gguf or (is_path and (arguments.ignored or _MODEL_NAME.search(word))):
+        raise UsageError(
+            f"{word} looks like a model, so write --model {word}.\n"
+            "If it is the prompt, name the model to ask with --model."
+        )
 
 
-def _declared(parameters: Iterable[Any]) -> Iterator[tuple[str, Known]]:
+def _take_model_from_argument(arguments: Arguments) -> None:
+    """`xrun serve MODEL` means `--model MODEL`, as it does for `vllm serve`."""
+    (name,) = arguments.positional
+    others = set(arguments.values("--model")) - {name}
+    if others:
+        raise UsageError(f"Both {name} and --model {others.pop()} name the model. Drop one.")
+    arguments.options.append(f"--model={name}")
+
+
+def _declared(parameters: Iterable[Any]) -> Iterator[tuple[str, OptionSpec]]:
     for parameter in parameters:
         if parameter.param_type_name == "option":
             for names in (parameter.opts, parameter.secondary_opts):
                 for name in names:
-                    yield name, Known(max(names, key=len), takes_value=not parameter.is_flag)
+                    yield name, OptionSpec(max(names, key=len), takes_value=not parameter.is_flag)
 
 
-def _find(written: str, table: Mapping[str, Known]) -> Known:
+def _find(written: str, table: Mapping[str, OptionSpec]) -> OptionSpec:
     name = written.lower().replace("_", "-")
     if name in table:
         return table[name]
     longer = sorted(other for other in table if name.startswith("--") and other.startswith(name))
-    for found in (longer, [other for other in longer if other in _FIRST_CLAIM.split()]):
-        if len({table[other] for other in found}) == 1:
-            return table[found[0]]
-    if (whole := table.get(name.partition(".")[0])) and whole.ignored:
-        return whole  # vLLM sets one key of a JSON option as --option.key.
+    if len({table[other] for other in longer}) == 1:
+        return table[longer[0]]
+    parent = table.get(name.partition(".")[0])
+    if parent and parent.ignored:
+        return parent  # vLLM sets one key of a JSON option as --option.key.
     if longer:
         raise UsageError(f"{written} could be {' or '.join(longer)}. Write more of it.")
     close = get_close_matches(name, table, n=1, cutoff=0.75) if len(name) > 2 else []
@@ -111,14 +125,15 @@ def _find(written: str, table: Mapping[str, Known]) -> Known:
     raise UsageError(f"There is no option {written}. {advice}")
 
 
-def _add(arguments: Arguments, known: Known, value: str | None) -> None:
-    if (refusal := REFUSED.get(known.name)) and value not in refusal.harmless:
-        raise UsageError(f"{known.name} is not supported. {refusal.reason}")
-    if known.takes_value != (value is not None):
-        raise UsageError(f"{known.name} {'needs a' if known.takes_value else 'takes no'} value.")
-    if known.ignored:
-        arguments.ignored.append(known.name)  # Without its value, which may be a secret.
-    elif known.name == "--backend" and (value or "").lower() == "vllm":
+def _add(arguments: Arguments, spec: OptionSpec, value: str | None) -> None:
+    refusal = REFUSED.get(spec.name)
+    if refusal and value not in refusal.harmless:
+        raise UsageError(f"{spec.name} is not supported. {refusal.reason}")
+    if spec.takes_value != (value is not None):
+        raise UsageError(f"{spec.name} {'needs a' if spec.takes_value else 'takes no'} value.")
+    if spec.ignored:
+        arguments.ignored.append(spec.name)  # The value is left out, since it may be a secret.
+    elif spec.name == "--backend" and (value or "").lower() == "vllm":
         arguments.ignored.append("--backend vllm")
     else:
-        arguments.options.append(known.name if value is None else f"{known.name}={value}")
+        arguments.options.append(spec.name if value is None else f"{spec.name}={value}")

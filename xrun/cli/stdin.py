@@ -23,18 +23,18 @@ def read_pipe(terminal: Terminal, encoding: str, *, warn_if_empty: bool = False)
         return ""
     try:
         descriptor = sys.stdin.fileno()
-    except OSError:  # A program that embeds xrun can put any object there.
+    except OSError:  # A program that embeds xrun may set sys.stdin to a non-file.
         return ""
     try:
         data = _read(descriptor, terminal)
     except OSError as error:
         if os.path.samestat(os.fstat(descriptor), Path(os.devnull).stat()):
-            return ""  # nohup leaves /dev/null there, open only for writing.
+            return ""  # Under nohup, standard input is /dev/null, open only for writing.
         raise UsageError(
             f"Standard input cannot be read: {error.strerror}. Pass --no-stdin to skip it."
         ) from error
     text = decode_text(data, "Standard input", encoding)
-    # /dev/null is a device, and says that no text is meant.
+    # `< /dev/null` is a character device, and deserves no warning.
     if warn_if_empty and not text.strip() and not stat.S_ISCHR(os.fstat(descriptor).st_mode):
         terminal.warn(
             "The pipe was empty, and the model answers without it. If no text is meant, "

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from xrun.cli.wrapping import WordWrapper
-from xrun.errors import RunError
+from xrun.errors import FLAGS, RunError, XrunError
 from xrun.fields import setting
 from xrun.progress import Advance
 
-# Every control character except tab and newline. Each sequence that drives a terminal has one.
+# Control characters other than tab and newline. Every terminal escape sequence contains one.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,16 +35,15 @@ class Terminal:
         self.stdout: TextIO | None = sys.stdout
         self.stderr: TextIO | None = sys.stderr
         self._mid_line = False
-        self._aside: WordWrapper | None = None
+        self._is_reasoning = False
 
     def write(self, text: str) -> None:
         """Send text to standard output at once, as UTF-8 whatever the locale."""
-        self.draw(
-            escape_controls(text) if self.stdout is not None and self.stdout.isatty() else text
-        )
+        is_terminal = self.stdout is not None and self.stdout.isatty()
+        self.draw(escape_controls(text) if is_terminal else text)
 
     def draw(self, text: str) -> None:
-        """Write as it is. For text with xrun's own terminal codes, and none of the model's."""
+        """Write to standard output with no escaping, so the text may hold terminal codes."""
         if self.stdout is None:
             raise OutputError("Standard output is closed. Send it to a file or a pipe.")
         if not text:
@@ -70,8 +68,9 @@ class Terminal:
     def size(self) -> tuple[int, int]:
         """The columns and rows of standard output."""
         with suppress(OSError):
-            if self.stdout is not None and all(size := os.get_terminal_size(self.stdout.fileno())):
-                return size.columns, size.lines
+            if self.stdout is not None:
+                columns, lines = os.get_terminal_size(self.stdout.fileno())
+                return columns or 80, lines or 24
         return 80, 24
 
     def write_json(self, value: object) -> None:
@@ -116,7 +115,7 @@ class Terminal:
             self._tell(message, style="2")
 
     def reply(self, message: str) -> None:
-        """Say what the user asked for, even under --quiet, apart from the answers."""
+        """Write a slash command's result or the like to standard error, even under --quiet."""
         self.show(escape_controls(message) + "\n")
 
     def gap(self) -> None:
@@ -125,27 +124,27 @@ class Terminal:
             self.show("\n")
 
     def aside(self, text: str) -> None:
-        """Stream a piece of text that is no part of the answer. --quiet hides it."""
+        """Stream a piece of the model's reasoning to standard error, unless --quiet is set."""
         if text and not self.quiet:
-            self._aside = self._aside or self._wrapper()
-            self.show(self._styled(self._aside.add(escape_controls(text)), style="2"))
+            self._is_reasoning = True
+            self.show(self._styled(escape_controls(text), style="2"))
 
     def end_aside(self) -> None:
-        """Finish the aside's last line. On a terminal a blank one parts it from what follows."""
-        if wrapper := self._aside:
-            self._aside = None
-            self.show(self._styled(wrapper.end(), style="2"))
-            self.show("\n\n" if self._stderr_is_terminal() else "\n")
+        """End the reasoning's last line. On a terminal, a blank line follows it."""
+        if self._is_reasoning:
+            self._is_reasoning = False
+            self.show("\n")
+            self.gap()
 
     def warn(self, message: str) -> None:
         """Report a problem that the run survives."""
         self._tell(f"warning: {message}", style="33")
 
-    def report(self, error: Exception, cause: Exception | None = None) -> None:
+    def report(self, error: XrunError, cause: Exception | None = None) -> None:
         """Show an error. Under --debug, the traceback of its cause comes first."""
         if self.debug:
             self.show("".join(traceback.format_exception(cause or error)))
-        self._tell(f"error: {error}", style="31")
+        self._tell(f"error: {error.render(FLAGS)}", style="31")
 
     def show(self, text: str) -> None:
         """Send text to standard error as it is. A broken standard error never ends the run."""
@@ -178,16 +177,8 @@ class Terminal:
             yield bar.update
 
     def _tell(self, message: str, style: str) -> None:
-        wrapper = self._wrapper()
-        # It may quote file names, chat templates or the model.
-        text = wrapper.add(escape_controls(message)) + wrapper.end()
-        self.show(self._styled(text, style) + "\n")
-
-    def _wrapper(self) -> WordWrapper:
-        with suppress(OSError, ValueError):
-            if self.stderr is not None:
-                return WordWrapper(os.get_terminal_size(self.stderr.fileno()).columns)
-        return WordWrapper(0)
+        # A message may quote file names, chat templates or the model's output.
+        self.show(self._styled(escape_controls(message), style) + "\n")
 
     def _styled(self, text: str, style: str) -> str:
         plain = not text or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"

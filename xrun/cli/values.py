@@ -41,7 +41,7 @@ def parse_object(value: str) -> dict[str, Any]:
 
 
 def parse_text(value: str, name: str = "An argument") -> str:
-    """What the locale could not decode must be UTF-8."""
+    """Decode an argument as UTF-8 if Python could not decode it in the locale's encoding."""
     if re.search("[\udc80-\udcff]", value):
         return decode_utf8(os.fsencode(value), name)
     return value
@@ -51,8 +51,9 @@ def parse_file(path: str) -> object:
     """A file's JSON, or JSON that stands in place of its name."""
     if path.lstrip().startswith(("{", "[")) and not os.path.exists(path):  # noqa: PTH110
         return parse_json(parse_text(path), "The value")
-    if (content := read_json_file(Path(path), "The file")) is None:
-        raise BadParameter(f"{path} holds only null.")  # It would pass for an absent option.
+    content = read_json_file(Path(path), "The file")
+    if content is None:
+        raise BadParameter(f"{path} holds only null.")  # None means that the option is absent.
     return content
 
 
@@ -65,8 +66,9 @@ PARSERS: dict[str | None, Callable[[str], object]] = {
 
 
 def parse_value(setting: Setting, text: str) -> Any:
-    """As its option would. Text that cannot be read stays, for the setting's check to refuse."""
-    if (kind := setting.kinds[0]) is bool:
+    """Parse text as the command line would. Bad text is returned for `Setting.check` to refuse."""
+    kind = setting.kinds[0]
+    if kind is bool:
         return _TRUTH.get(text.lower(), text)
     if get_origin(kind) is Sequence:
         return [text]

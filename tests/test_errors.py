@@ -1,0 +1,66 @@
+"""An error names each option as its front end does, and the user's text stays as it is."""
+
+import ast
+import pickle
+import re
+
+from tests.test_imports import FILES
+from xrun.errors import FLAGS, KEYWORDS, Message, UsageError
+from xrun.options import EngineOptions
+from xrun.settings import Settings
+
+
+def test_each_front_end_has_its_own_name_for_an_option():
+    error = UsageError(Message("Lower {--max-tokens} to {limit:,}.", limit=1000))
+    assert error.render(FLAGS) == "Lower --max-tokens to 1,000."
+    assert str(error) == "Lower max_tokens to 1,000."
+    assert error.render({"--max-tokens": "n_predict"}) == "Lower n_predict to 1,000."
+    assert error.fields == {"limit": 1000}
+
+
+def test_the_users_text_is_not_a_template():
+    text = "{--top-p} --top-p {0} {"
+    assert str(UsageError(text)) == text
+    error = UsageError(Message("{text} is no {--seed}.", text=text))
+    assert str(error) == f"{text} is no seed."
+    assert not error.names_option("--top-p")
+
+
+def test_a_wrapped_error_keeps_its_options_in_another_process():
+    error = UsageError(Message("Row 3: {cause}", cause=UsageError(Message("Drop {--raw}."))))
+    error.add_line("See the manual.")
+    copy = pickle.loads(pickle.dumps(error))
+    assert copy.render(FLAGS) == "Row 3: Drop --raw.\nSee the manual."
+    assert str(copy) == "Row 3: Drop raw.\nSee the manual."
+    assert copy.names_option("--raw")
+
+
+def calls(name):
+    for module, path in FILES.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Call) and re.fullmatch(name, ast.unparse(node.func)):
+                yield f"{module}:{node.lineno}", node
+
+
+def test_every_template_has_its_fields():
+    """Most errors are rare, and a missing field would replace one with a KeyError."""
+    wrong = []
+    for place, call in calls("Message"):
+        template, given = call.args[0], {each.arg for each in call.keywords}
+        if isinstance(template, ast.Constant) and None not in given:
+            wanted = set(re.findall(r"(?<!\{)\{(\w+)", template.value))
+            wrong += [place] if wanted != given else []
+    assert wrong == []
+
+
+def test_no_error_below_the_commands_spells_a_flag_as_plain_text():
+    assert {EngineOptions.__module__, Settings.__module__} <= FILES.keys()  # They fill KEYWORDS.
+    only_in_shell = ("xrun.cli", "xrun.bench", "xrun.quantize", "xrun.evaluate", "xrun.doctor")
+    found = []
+    for place, call in calls(r"[A-Z]\w*Error|Message"):
+        strings = (x.value for x in ast.walk(call) if isinstance(x, ast.Constant))
+        text = re.sub("`.*?`", "", " ".join(x for x in strings if isinstance(x, str)))
+        flags = set(re.findall(r"(?<!\S)--[a-z-]+", text)) & KEYWORDS.keys()
+        if flags and not place.startswith(only_in_shell):
+            found.append((place, flags))
+    assert found == []
