@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shlex
+import shutil
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,7 @@ from xrun.cli.main import main
 
 NGRAM = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'"""
 LOAD = "--dataset random --num-prompts 2 --input-len 9 --output-len 30 --ignore-eos"
-# All of these go into a digest that resuming compares.
+# Each of these options goes into a digest that `xrun batch --resume` compares.
 JOB = (
     "-q int8 --system 'Be brief.' --max-tokens 40 --temperature 0 --top-k 5 --seed 7 --stop END "
     """--repetition-penalty 1 --no-think --default-chat-template-kwargs '{"b": 1, "a": true}'"""
@@ -25,6 +26,21 @@ JOB = (
 
 def released(name):
     return json.loads((FILES / f"{name}.json").read_text())
+
+
+def with_the_config_file(model):
+    """What the preset of files/config.toml does to a plan and to a prompt."""
+    if not Path("scripted").exists():
+        Path("scripted").symlink_to(model)
+    with mock.patch.dict(os.environ, XRUN_CONFIG=str(shutil.copy(FILES / "config.toml", "."))):
+        (plan,) = run("plan --json", "small")
+        (chat,) = run("chat --json --no-stdin --keep-alive 0 --seed 1 Hi", "small")
+    return {
+        "plan": {key: plan[key] for key in ("max_model_len", "max_num_seqs", "quantization")},
+        "speculation": chat["speculation"]["method"],
+        "prompt_tokens": chat["usage"]["prompt_tokens"],
+        "text": chat["text"],
+    }
 
 
 def call(*words):

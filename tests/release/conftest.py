@@ -1,6 +1,6 @@
-"""What release e52e45f promised, held by tests that use only the public surface.
+"""What the releases promised: their stored files, exit codes, JSON keys and documented examples.
 
-A failure here is a broken promise: mend the code, and leave `files/` as record.py wrote it.
+A failure here is a broken promise. Fix the code, and leave `files/` as record.py wrote it.
 """
 
 import pytest

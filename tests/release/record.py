@@ -1,144 +1,95 @@
-"""Writes `files/`. Copy tests/release into a checkout of e52e45f, and run there:
+"""Records what a release stores, prints and documents, by running that release's own code.
 
-python -m tests.release.record
+    python -m tests.release.record CHECKOUT NAME
+
+Its stored files go to files/NAME/. Its JSON keys and examples replace the last release's.
 """
 
-import dataclasses
-import inspect
+import importlib
 import json
+import os
 import re
+import shlex
 import shutil
+import sys
 import tempfile
 from contextlib import chdir
+from itertools import takewhile
 from pathlib import Path
 
-import typer
 from PIL import Image
 
-import xrun
-import xrun.api
-import xrun.errors
-import xrun.options
-from tests.release.commands import JOB, LOAD, OUTPUTS, run, schema_of, write_tools
 from tests.release.scripted import FILES, TOOLS, write_scripted
-from xrun.cli.main import app
-from xrun.cli.spelling import _IGNORED
-
-CONSTANTS = ["DEFAULT_MODEL", "DEFAULT_IMAGE_PIXELS", "XDROPE_LAYOUTS"]
 
 
-def save(name, value):
-    """With each innermost list on one line."""
+def use_xrun_of(checkout):
+    """Only `xrun` comes from the checkout. Its `tests` package must not hide this one."""
+    os.environ.update(PYTHONPATH=str(checkout), XRUN_CONFIG=os.devnull)
+    sys.path.insert(0, str(checkout))
+    package = importlib.import_module("xrun")
+    sys.path.pop(0)
+    assert Path(package.__file__).is_relative_to(checkout)
+
+
+def save(path, value):
+    """Write JSON with each innermost list on one line."""
     text = json.dumps(value, indent=1)
     text = re.sub(r"\[\n[^\[\]{}]*\]", lambda match: json.dumps(json.loads(match[0])), text)
-    (FILES / f"{name}.json").write_text(text + "\n")
+    path.write_text(text + "\n")
 
 
-def options():
-    found = {}
-    for name, command in typer.main.get_command(app).commands.items():
-        declared = [x for x in command.params if x.param_type_name == "option"]
-        flags = [word for x in declared if x.is_flag for word in x.opts + x.secondary_opts]
-        valued = [word for x in declared if not x.is_flag for word in x.opts]
-        found[name] = {
-            "flags": flags,
-            "with a value": valued,
-            "ignored": {x.name: x.takes_value for x in _IGNORED if x.name not in flags + valued},
-            "variables": {x.envvar: x.opts[0] for x in declared if x.envvar},
-        }
-    return found
+def examples(checkout):
+    """Each `xrun` command in the docs' shell blocks, without its pipes and redirections."""
+    for page in (checkout / "README.md", *sorted(checkout.glob("docs/*.md"))):
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            block = block.replace("\\\n", " ")
+            for start in re.finditer(r"(?:^|\| ) *(?=xrun )", block, re.MULTILINE):
+                lexer = shlex.shlex(block[start.end() :], posix=True, punctuation_chars="\n|<>;")
+                lexer.whitespace, lexer.whitespace_split, lexer.commenters = " ", True, ""
+                words = takewhile(lambda word: word[0] not in "\n|<>;#", lexer)
+                yield shlex.join(" ".join(word.split()) for word in words)
 
 
-def signature(function):
-    """Name, kind, and the default if there is one: None for what JSON cannot hold."""
-    found = []
-    for each in inspect.signature(function).parameters.values():
-        default = each.default if isinstance(each.default, int | float | str) else None
-        found.append([each.name, each.kind.name, *[default] * (each.default is not each.empty)])
-    return found
+def record_stored_files(model, folder):
+    import xrun
+    from tests.release.commands import JOB, LOAD, run, with_the_config_file, write_tools
 
-
-def members(instance):
-    found = {name: getattr(instance, name) for name in dir(instance) if name[0] != "_"}
-    return {name: signature(x) if inspect.ismethod(x) else None for name, x in found.items()}
-
-
-def api(model):
-    def defined(module):
-        own = (x for x, y in vars(module).items() if getattr(y, "__module__", 0) == module.__name__)
-        return [name for name in own if name[0] != "_"]
-
-    llm = xrun.load(model, backend="torch", speculative_config={"method": "ngram"})
-    stream = llm.stream("Hi")
-    done = stream.wait()
-    errors = {x: getattr(xrun.errors, x) for x in defined(xrun.errors)}
-    return {
-        "names": {
-            "xrun": [*xrun.__all__, "__version__"],
-            "xrun.api": [*defined(xrun.api), "Model", "Completion", "Stream", "Plan"],
-            "xrun.options": defined(xrun.options) + CONSTANTS,
-            "xrun.errors": list(errors),
-        },
-        "constants": {name: getattr(xrun.options, name) for name in CONSTANTS},
-        "functions": {
-            "xrun.load": signature(xrun.load),
-            "xrun.make_plan": signature(xrun.make_plan),
-            "xrun.LLM": signature(xrun.LLM),
-            "xrun.Piece": signature(xrun.Piece),
-            "xrun.Completion": signature(xrun.Completion),
-            "xrun.errors.lack_of_memory": signature(xrun.errors.lack_of_memory),
-            "xrun.errors.first_line": signature(xrun.errors.first_line),
-        },
-        "members": {
-            "llm": members(llm),
-            "llm.plan": members(llm.plan),
-            "llm.plan.memory": members(llm.plan.memory),
-            "llm.plan.speculation": members(llm.plan.speculation),
-            "stream": members(stream),
-            "stream.completion": members(done),
-            "stream.completion.usage": members(done.usage),
-            "stream.completion.timings": members(done.timings),
-            "stream.completion.speculation": members(done.speculation),
-        },
-        "options": dataclasses.asdict(xrun.options.EngineOptions()),
-        "settings": dataclasses.asdict(xrun.api.Settings()),
-        "errors": {
-            name: {
-                "bases": [base.__name__ for base in kind.__mro__[1:]],
-                "exit_code": getattr(kind, "exit_code", None),
-            }
-            for name, kind in errors.items()
-            if inspect.isclass(kind)
-        },
-    }
-
-
-def stored(model):
     Image.new("RGB", (24, 16), "navy").save("sky.png")
     chat, tools = "chat --json --no-stdin --session session.json", write_tools()
     run(f"{chat} --system 'Be brief.' --image sky.png 'What colour is 这个?'", model)
     run(f"{chat} {tools} 'Is it raining?'", model)
-    shutil.copy("session.json", FILES)
+    shutil.copy("session.json", folder)
     run(f"{chat} {tools} --tool-result 'Rain, 9 °C'", model)
-    shutil.copy("session.json", FILES / "session_continued.json")
+    shutil.copy("session.json", folder / "session_continued.json")
     messages = json.loads(Path("session.json").read_text())["messages"][:-1]
-    save("session_prompt", xrun.load(model, backend="torch").encode(messages, tools=TOOLS))
+    prompt = xrun.load(model, backend="torch").encode(messages, tools=TOOLS)
+    save(folder / "session_prompt.json", prompt)
 
     shutil.copy(FILES / "batch_input.jsonl", "in.jsonl")
     run(f"batch -i in.jsonl -o out.jsonl --max-num-seqs 1 {JOB}", model, code=5)
     lines = Path("out.jsonl").read_text().splitlines(keepends=True)
-    (FILES / "batch_torn.jsonl").write_text("".join(lines[:3]) + lines[3][:200])
+    (folder / "batch_torn.jsonl").write_text("".join(lines[:3]) + lines[3][:200])
 
     for seed in (0, 1):
         saving = "--append-result --result-filename bench.jsonl"
         run(f"bench {LOAD} --json --seed {seed} {saving}", model)
-    shutil.copy("bench.jsonl", FILES)
+    shutil.copy("bench.jsonl", folder)
+
+    save(folder / "config_effect.json", with_the_config_file(model))
+
+
+def main(checkout, name):
+    use_xrun_of(checkout)
+    from tests.release.commands import OUTPUTS, schema_of
+
+    (FILES / name).mkdir(exist_ok=True)
+    lines = dict.fromkeys(examples(checkout))
+    (FILES / "examples.txt").write_text("".join(f"{line}\n" for line in lines))
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        model = write_scripted(Path("scripted"))  # A relative path, since results hold it.
+        record_stored_files(model, FILES / name)
+        save(FILES / "keys.json", {key: schema_of(make(model)) for key, make in OUTPUTS.items()})
 
 
 if __name__ == "__main__":
-    save("options", options())
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        model = write_scripted(Path("scripted"))  # Relative, since results hold the path.
-        save("api", api(model))
-        stored(model)
-        save("keys", {name: schema_of(make(model)) for name, make in OUTPUTS.items()})
+    main(Path(sys.argv[1]).resolve(), sys.argv[2])

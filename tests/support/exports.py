@@ -5,6 +5,7 @@ ordinary float32 checkpoint of what the library itself dequantizes, for oracle.p
 here packs or unpacks a bit, or imports xrun.
 
 The libraries run in one child process, since auto-round patches transformers, which is the oracle.
+Exports are cached on disk, so that process starts only for a new one.
 """
 
 import functools
@@ -15,6 +16,7 @@ import os
 import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -23,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.support.cache import cached_copy, digest
 from tests.support.tiny import edit_config
 
 # What quantizers leave alone: embeddings, the head, routers and vision.
@@ -37,15 +40,15 @@ class Export(NamedTuple):
 def auto_round(source, folder, *, format="auto_round", dequantize=True, **settings):
     """`settings` are AutoRound's: scheme, bits, group_size, sym, layer_config, quant_lm_head...
 
-    It works on the loaded model, as calibration does. `disable_model_free=False` takes its other
+    auto-round works on the loaded model, as calibration does. `disable_model_free=False` takes its other
     route, which rewrites the files. Schemes that xrun refuses need `dequantize=False`.
     """
-    return _in_child(_auto_round, source, folder, format, dequantize, settings)
+    return _cached(_auto_round, source, folder, format, dequantize, settings)
 
 
 def gptq_with_activation_order(source, folder, *, shared=True, **settings):
     """An `auto_gptq` export with its `g_idx` shuffled. Layers of one width share it, or not."""
-    return _in_child(_activation_order, source, folder, shared, settings)
+    return _cached(_activation_order, source, folder, shared, settings)
 
 
 def compressed(
@@ -55,12 +58,12 @@ def compressed(
 
     `shuffle` adds the `weight_g_idx` of actorder="group", which the library no longer writes.
     """
-    return _in_child(_compressed, source, folder, format, preset, ignore, shuffle, weights)
+    return _cached(_compressed, source, folder, format, preset, ignore, shuffle, weights)
 
 
 def fp8_blocks(source, folder, *, block=(128, 128), scale_dtype=torch.float32, ignore=UNQUANTIZED):
-    """transformers' own FP8, with `weight_scale_inv`. It skips layers that blocks do not tile."""
-    return _in_child(_fp8_blocks, source, folder, block, scale_dtype, ignore)
+    """transformers' own FP8, with `weight_scale_inv`. Layers that blocks do not tile stay."""
+    return _cached(_fp8_blocks, source, folder, block, scale_dtype, ignore)
 
 
 def fused(source, folder):
@@ -103,6 +106,16 @@ def _prepare_child():
 def _in_child(function, source, folder, *arguments):
     paths = Path(source).resolve(), Path(folder).resolve()
     return _child().submit(function, *paths, *arguments).result()
+
+
+def _cached(function, source, folder, *arguments):
+    """Each exporter writes `model` in its folder, and `float` unless there is no reference."""
+    versions = [version(each) for each in ("auto-round", "compressed-tensors")]
+    key = function.__name__, arguments, digest(source, __file__), versions
+    folder = Path(folder).resolve()
+    cached_copy(folder, lambda entry: _in_child(function, source, entry, *arguments), *key)
+    reference = folder / "float"
+    return Export(folder / "model", reference if reference.exists() else None)
 
 
 def _write(template, folder, tensors):
@@ -157,7 +170,7 @@ def _shuffled_groups(width, group_size, seed):
 def _auto_round(source, folder, format, dequantize, settings):
     from auto_round import AutoRound
 
-    gc.freeze()  # It collects after every layer, which would walk all of transformers each time.
+    gc.freeze()  # auto-round collects after every layer, which would walk all of transformers.
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)  # auto-round keeps scratch files in the working folder.
     defaults = {"iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
