@@ -1,222 +1,207 @@
-"""A served model, as `xrun chat` uses it. Every warm call waits for this file's imports."""
+"""The HTTP client of an OpenAI-style server, over TCP or a Unix socket.
+
+Requests go straight to httpx2's transport, so they follow no redirect and use no proxy: the key
+and the prompt go only where the user said. Each request has a connection of its own, and any
+thread may send one.
+"""
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
-from functools import partial
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
-from urllib.parse import urlsplit
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Self
 
-from xrun.answer.calls import Call
-from xrun.answer.completion import Completion, Message, assistant_message
-from xrun.answer.events import End, PromptProgress, Reasoning, Text, ToolCall
-from xrun.answer.reasoning import Piece
-from xrun.errors import RunError, TooLongError, UsageError, XrunError, first_line, warn_about_prompt
-from xrun.fields import declared
-from xrun.io.json_input import MAX_JSON_BYTES
-from xrun.prompt.chat_model import ModelInfo
-from xrun.prompt.images.parts import ContentPart, convert_images, embed, image_part
-from xrun.prompt.messages import Prompt
-from xrun.protocols.native import PREFIX, VERSION, read_error, read_event
-from xrun.settings import Settings
+import httpx2
 
-_GREETING_S = 20
-_SILENCE_S = 300  # An answer that waits its turn still gives a sign of life every few seconds.
+from xrun.errors import RunError, UsageError, first_line
+
+CONNECT_S = 10
+SILENCE_S = 600  # as long as OpenAI's clients wait
+_MOST_BYTES = 2**25  # of a JSON reply or of one event
+
+# Opens a context in which the path of a Unix socket is valid.
+SocketPath = Callable[[], AbstractContextManager[str | None]]
 
 
-class GoneError(RunError):
-    """The server did not take the request: it is down, hangs, or is shutting down."""
+class UnreachableError(RunError):
+    """The connection could not be made, or was lost or silent for too long."""
 
 
-class RemoteStream:
-    """Closing it hangs up, which frees its slot."""
-
-    def __init__(self, response: HTTPResponse, close: Callable[[], None], name: str) -> None:
-        self.completion: Completion | None = None
-        self.close = close
-        self._response, self._name = response, name
-        self._pieces: list[Piece] = []
-        self._calls: list[Call] = []
-        self._progress = PromptProgress(0, 1)
-
-    @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self._pieces if not piece.is_reasoning)
-
-    @property
-    def reasoning(self) -> str | None:
-        return "".join(piece.text for piece in self._pieces if piece.is_reasoning) or None
-
-    @property
-    def message(self) -> Message:
-        return assistant_message(self.text, self.reasoning, self._calls)
-
-    def prefill(self) -> Iterator[tuple[int, int]]:
-        while (before := self._progress).done < before.total and not self.completion:
-            self._receive()
-            if self._progress != before:
-                yield self._progress
-
-    def pieces(self) -> Iterator[Piece]:
-        given = 0
-        while given < len(self._pieces) or not self.completion:
-            if given < len(self._pieces):
-                yield self._pieces[given]
-                given += 1
-            else:
-                self._receive()
-        if self.completion.error:
-            raise RunError(self.completion.error)
-
-    def wait(self) -> Completion:
-        while not self.completion:
-            self._receive()
-        return self.completion
-
-    def _receive(self) -> None:
-        line = b""
-        with suppress(OSError, HTTPException):
-            line = self._response.readline()
-        if not line.endswith(b"\n"):
-            raise RunError(f"{self._name} was lost during this answer. Ask again.")
-        match read_event(json.loads(line[5:]) if line.startswith(b"data:") else {}):
-            case PromptProgress() as progress:
-                self._progress = progress
-            case Reasoning() | Text() as event:
-                self._pieces.append(Piece(event.text, isinstance(event, Reasoning)))
-            case ToolCall(call):
-                self._calls.append(call)
-            case End(completion):
-                self.completion = completion
+class NotHttpError(UnreachableError):
+    """Another kind of program listens at the address."""
 
 
-class RemoteModel:
-    """A `ChatModel`, once `greet` has been called. `name` begins the sentences of its errors."""
+class RefusedError(RunError):
+    """The server answered with an error. `details` is the `error` object of its JSON, if any."""
 
+    def __init__(self, message: str, status: int, details: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.status, self.details = status, details
+
+
+class Client:
     def __init__(
-        self, connect: Callable[[], HTTPConnection], name: str, key: str = "", root: str = ""
+        self,
+        url: str,
+        key: str | None = None,
+        *,
+        option: str = "--server",
+        socket: SocketPath = nullcontext,
+        name: str = "",
     ) -> None:
-        self._connect, self._name, self._key, self._root = connect, name, key, root
-        self.info: ModelInfo
-        self.names: list[str] = []
-        self.template_reads: list[str] = []
+        """The URL may leave out its scheme, and may end in /v1.
 
-    def greet(self) -> None:
-        about = self._ask("model")
-        if about.get("protocol") != VERSION:
-            raise self._stranger()
-        self.info = ModelInfo(**about["info"])._replace(load_s=0.0)
-        self.names, self.template_reads = about["names"], about["template_reads"]
-
-    def count(self, prompt: Prompt, settings: Settings) -> int:
-        return int(self._ask("count", _body(prompt, settings))["tokens"])
-
-    def prepare(self, prompt: Prompt, settings: Settings) -> bytes:
-        self._ask("check", body := _body(prompt, settings))
-        return body
-
-    def start(self, prepared: bytes) -> RemoteStream:
-        with ExitStack() as stack:
-            response = self._send(stack, "answer", prepared)
-            return RemoteStream(response, stack.pop_all().close, self._name)
-
-    def load_weights(self) -> None:
-        """A server listens only once it has."""
-
-    def enable_vision(self) -> None:
-        raise UsageError(f"{self._name} has not loaded a vision tower. Send only text.")
-
-    def _ask(self, route: str, body: bytes | None = None) -> dict[str, Any]:
-        with ExitStack() as stack:
-            reply = _object(self._send(stack, route, body))
-        for warning in reply.get("warnings", ()):
-            warn_about_prompt(warning)
-        return reply
-
-    def _send(self, stack: ExitStack, route: str, body: bytes | None) -> HTTPResponse:
-        connection = stack.enter_context(closing(self._connect()))
-        connection.timeout = _SILENCE_S if body else _GREETING_S
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        try:
-            connection.request(
-                "POST" if body else "GET", self._root + PREFIX + route, body, headers
+        Errors call the server `name`, and tell the user to check `option`, which gave the URL.
+        """
+        address = _parse_url(url.strip(), option)
+        self.url = str(address).rstrip("/").removesuffix("/v1")
+        self.name = name or f"The server at {address.netloc.decode()}"
+        self.key = (key or "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise UsageError(
+                "The API key must be printable ASCII. Check $XRUN_API_KEY or --api-key."
             )
-            response = stack.enter_context(connection.getresponse())
-        except OSError as error:
-            cause = (error.strerror or first_line(error)).rstrip(".")
-            raise GoneError(
-                f"{self._name} does not answer: {cause}.\n"
-                "Start it with `xrun serve`, or check --server and $XRUN_SERVER."
+        self._option, self._socket = option, socket
+        # Loading the certificates is slow, and only https needs them.
+        self._tls = httpx2.create_ssl_context(verify=address.scheme == "https")
+
+    def ask(self, path: str, body: object = None) -> Any:
+        """Return the JSON of the response, or None if it holds something else."""
+        with self.send(path, body) as response:
+            return response.json()
+
+    def stream(self, path: str, body: object) -> Iterator[dict[str, Any]]:
+        """Yield the response's events. Closing the iterator hangs up."""
+        with self.send(path, body) as response:
+            yield from response.events()
+
+    def send(
+        self, path: str, body: object = None, silence_s: float = SILENCE_S
+    ) -> "ServerResponse":
+        """GET, or POST the body as JSON, and wait for the headers. Any status but 200 raises."""
+        headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        timeout = httpx2.Timeout(silence_s, connect=min(CONNECT_S, silence_s))
+        request = httpx2.Request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            headers=headers,
+            content=body,
+            extensions={"timeout": timeout.as_dict()},
+        )
+        with self.connection_errors(), self._socket() as socket:
+            transport = httpx2.HTTPTransport(verify=self._tls, uds=socket)
+            raw = transport.handle_request(request)
+        raw.request = request
+        response = ServerResponse(self, raw, transport)
+        if raw.status_code == 200:
+            return response
+        with response:
+            reason, details = self.describe_error(response.text())
+        message = f"{self.url}{path} answered {raw.status_code}: {reason or raw.reason_phrase}"
+        if raw.status_code in (401, 403) and not self.key:
+            message += "\nIf it wants a key, give --api-key or set XRUN_API_KEY."
+        elif raw.status_code == 401:
+            message += "\nCheck --api-key or XRUN_API_KEY."
+        raise RefusedError(message, raw.status_code, details)
+
+    @contextmanager
+    def connection_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.HTTPError, OSError, UnicodeError) as error:
+            cause = self._without_key(_root_cause(error))
+            is_garbled = isinstance(error, httpx2.RemoteProtocolError) and "illegal" in cause
+            kind = NotHttpError if is_garbled else UnreachableError
+            raise kind(
+                f"{self.name} does not answer: {cause}.\n"
+                f"Check that the server is running, and {self._option}."
             ) from error
-        except HTTPException as error:
-            raise self._stranger() from error
-        if response.status != 200:
-            raise self._refusal(response.status, _object(response))
-        return response
 
-    def _refusal(self, status: int, reply: dict[str, Any]) -> XrunError:
-        match status, reply:
-            case _, {"failure": {"kind": _, "message": _, "param": _, "code": _} as failure}:
-                return read_error(failure)
-            case 401, _:
-                problem = "refuses this API key" if self._key else "wants an API key"
-                return UsageError(f"{self._name} {problem}. Set $XRUN_API_KEY or --api-key.")
-            case _, {"error": {"message": str(message)}} if status not in (404, 405):
-                kind = GoneError if status == 503 else RunError if status >= 429 else UsageError
-                return kind(f"{self._name} says: {first_line(message)}")
-            case _ if status in (502, 503, 504):
-                return GoneError(f"{self._name} is down: its proxy gave the status {status}.")
-        return self._stranger()
+    def describe_error(self, text: str) -> tuple[str, dict[str, Any]]:
+        """Return the reason that an error's body gives, and its `error` object."""
+        match _parse_json(text):
+            case {"error": {"message": message} as details}:
+                return first_line(self._without_key(str(message))), details
+            case {"error": message} | {"message": message}:
+                text = str(message)
+        is_html = text.lstrip().startswith("<")
+        return "" if is_html else first_line(self._without_key(text)), {}
 
-    def _stranger(self) -> UsageError:
-        return UsageError(
-            f"{self._name} is not xrun's, or is of another version.\n"
-            "Give --server the address that this version's `xrun serve` prints."
-        )
+    def _without_key(self, text: str) -> str:
+        """Some servers quote the key in their errors, and `xrun bench` saves errors."""
+        return text.replace(self.key, "[key]") if self.key else text
 
 
-def at_url(url: str, key: str) -> RemoteModel:
-    """The scheme may be left out, and /v1 may follow, as `xrun serve` prints it."""
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("The API key must be printable ASCII. Check $XRUN_API_KEY or --api-key.")
-    with suppress(ValueError, KeyError, HTTPException):
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        kind: Any = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
-        if parts.hostname and not (parts.username or parts.query) and url.isascii():
-            parts.hostname.encode("idna")
-            connect = partial(kind, parts.hostname, parts.port or kind.default_port)
-            connect()  # It checks the name, and connects only at the first request.
-            root = parts.path.rstrip("/").removesuffix("/v1")
-            return RemoteModel(connect, f"The server at {parts.netloc}", key, root)
-    raise UsageError("--server and $XRUN_SERVER take an address such as http://127.0.0.1:8000.")
+class ServerResponse:
+    """A response whose body has not been read yet. Closing it hangs up."""
+
+    def __init__(self, client: Client, raw: httpx2.Response, transport: httpx2.HTTPTransport):
+        self._client, self._raw, self._transport = client, raw, transport
+
+    def text(self) -> str:
+        data = bytearray()
+        with self._client.connection_errors():
+            for chunk in self._raw.iter_bytes():
+                data += chunk
+                if len(data) > _MOST_BYTES:
+                    break
+        return data.decode(errors="replace")
+
+    def json(self) -> Any:
+        return _parse_json(self.text())
+
+    def events(self, most_bytes: int | None = _MOST_BYTES) -> Iterator[dict[str, Any]]:
+        """Yield the JSON of each server-sent event until [DONE]. An error event raises."""
+        self._raw.headers["Content-Type"] = "text/event-stream"  # Not every server says so.
+        with self._client.connection_errors():
+            for event in httpx2.EventSource(self._raw, most_bytes):
+                data = event.data.strip()
+                if data == "[DONE]":
+                    return
+                chunk = _parse_json(data)
+                if isinstance(chunk, dict) and not chunk.get("error"):
+                    yield chunk
+                elif data:
+                    reason, details = self._client.describe_error(data)
+                    raise RefusedError(f"The server said: {reason}", 200, details)
+
+    def close(self) -> None:
+        self._raw.close()
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
-def _object(response: HTTPResponse) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError, OSError, HTTPException):
-        if isinstance(value := json.loads(response.read(MAX_JSON_BYTES)), dict):
-            return value
-    return {}
+def _parse_url(url: str, option: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL, ValueError):
+        address = httpx2.URL(url if "://" in url else f"http://{url}")
+        is_http = address.scheme in ("http", "https") and (address.port or 0) < 2**16
+        has_host = address.host and "%" not in address.host
+        if is_http and has_host and not (address.userinfo or address.query or address.fragment):
+            return address
+    # The message leaves out the URL, which may hold a secret.
+    raise UsageError(
+        f"{option} takes an address such as http://127.0.0.1:8000, with no password or query.\n"
+        "A key goes in --api-key."
+    )
 
 
-def _body(prompt: Prompt, settings: Settings) -> bytes:
-    """With the settings that are not at their defaults, and every image as a data: URL."""
+def _root_cause(error: BaseException) -> str:
+    """httpx2 wraps the system's error, whose own words are the clearest."""
+    while inner := error.__cause__ or error.__context__:
+        if isinstance(error, OSError):
+            break
+        error = inner
+    return (getattr(error, "strerror", "") or first_line(error)).rstrip(".")
 
-    def inline(source: object) -> object:
-        return source if str(source).startswith("data:") else embed(source, settings.fetch_images)
 
-    def inline_part(source: object, is_result: bool) -> list[ContentPart]:
-        return [image_part(inline(source))]
-
-    table = declared(Settings)
-    given = {name: x for name, x in vars(settings).items() if x != table[name].default}
-    if images := given.pop("images", None):
-        given["images"] = list(map(inline, images))
-    sent = prompt if isinstance(prompt, str) else convert_images(list(prompt), inline_part)
-    if len(body := json.dumps({"prompt": sent, "settings": given}).encode()) > MAX_JSON_BYTES:
-        raise TooLongError(
-            f"A served model takes {MAX_JSON_BYTES // 2**20} MiB at once, images included.\n"
-            "Send less, or load the model in this process with --keep-alive 0."
-        )
-    return body
+def _parse_json(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)

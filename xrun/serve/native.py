@@ -147,7 +147,8 @@ def _with_own_errors(handler: Handler) -> Handler:
             own = error.__cause__ if error.code == OVERFLOW and error.__cause__ else error
             if isinstance(own, HttpError) or not isinstance(own, XrunError):
                 raise
-            return json_response(write_error(own), 400 if isinstance(own, UsageError) else 500)
+            body = {"error": {"message": str(own), "xrun": write_error(own)["failure"]}}
+            return json_response(body, 400 if isinstance(own, UsageError) else 500)
 
     return handle
 
