@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from xrun.io.files import replacing
+from xrun.errors import UsageError
+from xrun.io.files import check_writable, replacing
 
 WRITER = """
 import os, signal, sys, threading
@@ -63,3 +64,20 @@ def test_a_new_file_has_the_given_mode_and_an_old_one_its_own(tmp_path, monkeypa
         assert (path.read_bytes(), path.stat().st_mode & 0o777) == (content, mode)
         path.chmod(0o640)
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [(".", "not a regular file"), ("absent/file", "no folder"), ("link", "no folder")],
+)
+def test_a_path_that_cannot_be_written_is_refused(tmp_path, name, cause):
+    (tmp_path / "link").symlink_to("absent/file")
+    with pytest.raises(UsageError, match=f"Cannot write .*{cause}"):
+        check_writable(tmp_path / name)
+
+
+def test_checking_a_writable_path_changes_nothing(tmp_path):
+    (old := tmp_path / "old").write_text("old")
+    check_writable(old)
+    check_writable(tmp_path / "new")
+    assert (list(tmp_path.iterdir()), old.read_text()) == ([old], "old")

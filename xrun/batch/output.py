@@ -12,6 +12,7 @@ from time import monotonic
 
 from xrun.batch.results import ResumeState, read_earlier
 from xrun.errors import RunError, UsageError
+from xrun.io.files import check_writable
 from xrun.io.image_files import is_image
 
 _SYNC_EVERY_S = 5.0
@@ -32,10 +33,9 @@ def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) 
 def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
     """Refuse what the options do not allow, and read what is to be resumed. Changes nothing."""
     if not path.is_file():
-        if path.is_dir() or not path.parent.is_dir():
-            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-            raise UsageError(f"Cannot write {path}: {cause}. Check -o.")
-        if resume and path.exists():
+        if path.is_dir() or not path.exists():  # A pipe or a device is a valid output.
+            check_writable(path)
+        elif resume:
             raise UsageError(f"--resume needs a regular file, and {path} is not one.")
     elif resume:
         with path.open("rb") as file:

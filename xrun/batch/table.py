@@ -16,7 +16,7 @@ from xrun.batch.rows import Row
 from xrun.batch.template import cell_text, parse_as_written
 from xrun.errors import RunError, UsageError
 from xrun.fields import Object
-from xrun.io.files import replacing
+from xrun.io.files import check_writable, replacing
 from xrun.io.formulas import guard, guard_input
 from xrun.io.table import matching
 
@@ -33,13 +33,10 @@ def check_table(
     resumes: bool,
 ) -> None:
     """Refuse now what would fail, or destroy something, after all the work."""
+    check_writable(path)
     target = Path(os.path.realpath(path))
     if path.suffix.lower() in _NOT_TEXT or str(path) == "-":
         problem = "it must be a CSV or TSV file"
-    elif target.exists() and not target.is_file():
-        problem = "it is not a regular file"
-    elif not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
-        problem = "its folder does not exist, or is read-only"
     elif output and target == Path(os.path.realpath(output)):
         problem = "-o names it too"
     elif target.exists() and any(os.path.samestat(target.stat(), each) for each in inputs):

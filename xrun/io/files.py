@@ -11,10 +11,29 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from xrun.errors import UsageError
 from xrun.io.signals import unwinding_on_kill
 
 # Without this flag Linux refuses a private mapping that is larger than memory.
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def check_writable(path: Path) -> None:
+    """Raise a UsageError, before any work is done, if `path` cannot be created or replaced."""
+    target = Path(os.path.realpath(path))
+    try:
+        if target.exists() and not target.is_file():
+            problem = "it is not a regular file"
+        elif not target.parent.is_dir():
+            problem = f"there is no folder {target.parent}"
+        elif target.exists() and not os.access(target, os.W_OK):
+            problem = "it is read-only"
+        else:
+            tempfile.TemporaryFile(dir=target.parent).close()
+            return
+    except OSError as error:
+        problem = error.strerror or str(error)
+    raise UsageError(f"Cannot write {path}: {problem}. Name another file.")
 
 
 @contextmanager
