@@ -13,7 +13,7 @@ import torch
 from benchmarks import chart, compare, comparison
 from benchmarks.compare import choose_rows, main
 from benchmarks.perplexity import WINDOW, cut_windows, perplexity
-from benchmarks.results import Result, Side, markdown_table
+from benchmarks.results import Result, Side, results_table
 from benchmarks.rows import ROWS, SMALL_MODEL
 from benchmarks.worker import Worker
 from xrun.checkpoint import open_checkpoint
@@ -35,30 +35,32 @@ def test_perplexity_equals_torchs_cross_entropy():
 def test_the_ratio_is_against_the_setting_with_the_best_median():
     xrun = Side("", 10**9, {"default": [48.0, 1.0, 50.0]}, [6.0] * 3)
     rates = {"lucky": [99.0, 20.0, 20.0], "steady": [32.0, 31.0, 33.0]}
-    result = Result(ROWS["batch"], xrun, Side("", 10**9, rates, [6.0] * 3))
+    result = Result(ROWS["batch"], {"xrun": xrun, "llama_cpp": Side("", 10**9, rates, [6.0] * 3)})
     saved = result.to_json()
     assert saved["ratio"] == 48 / 32
     assert saved["xrun"]["bandwidth_share"] == 48 / 16 / 6
     assert saved["llama_cpp"]["best_setting"] == "steady"
     assert saved["openvino"] is saved["openvino_ratio"] is None
-    assert "| 1.50× (0.03–1.52) |" in markdown_table([result])
+    assert "| 1.50× (0.03–1.52) |" in results_table([result])
 
 
 @pytest.fixture
 def measure(monkeypatch, tmp_path):
     """Measures a row on stand-in engines, while the machine gains 1 GB/s at each reading or turn.
     Each engine reads its 1 GB of weights at a fixed share of the bandwidth of the moment."""
-    shares = {comparison.XRUN: 0.8, comparison.LLAMA_CPP: 0.4, comparison.OPENVINO: 0.5}
+    shares = {"X": 0.8, "L": 0.4, "O": 0.5, "B": 0.2}  # xrun, llama.cpp, OpenVINO, baseline
     events = []
 
     def bandwidth(event):
         events.append(event)
         return 10.0 + len(events)
 
-    def worker(target, *arguments):
+    def worker(target, *arguments, checkout=None):
+        name = "B" if checkout else target.split(":")[1][0]
+
         def call(method, *arguments):
             if method == "turn":
-                return {"only": shares[target] * bandwidth(target.split(":")[1][0])}
+                return {"only": shares[name] * bandwidth(name)}
             return 10**9 if method == "bytes_per_step" else target
 
         return nullcontext(SimpleNamespace(call=call))
@@ -67,10 +69,10 @@ def measure(monkeypatch, tmp_path):
     monkeypatch.setattr(comparison, "SETTLE_S", 0)
     monkeypatch.setattr(comparison, "read_gb_per_s", lambda *arguments: bandwidth("."))
 
-    def measure(name):
+    def measure(name, **options):
         events.clear()
         run = comparison.Comparison(
-            repeats=3, threads=1, cache=tmp_path, reader=tmp_path, windows={}, log=print
+            repeats=3, threads=1, cache=tmp_path, reader=tmp_path, windows={}, **options
         )
         run.prepare([ROWS[name]])
         return run.measure(ROWS[name]), "".join(events)
@@ -88,9 +90,26 @@ def test_each_engine_leads_a_turn_and_drift_leaves_its_share_alone(measure):
     assert saved["openvino_turn_ratios"] == pytest.approx(expected)
 
 
+def test_a_baseline_can_take_the_place_of_llama_cpp(measure, tmp_path):
+    result, events = measure("int8", llama_cpp=False, baseline=tmp_path)
+    saved = result.to_json()
+    assert events == "XB.X.B.B.X.X.B."
+    assert saved["baseline_turn_ratios"] == pytest.approx([4 * 14 / 16, 4 * 20 / 18, 4 * 22 / 24])
+    assert saved["llama_cpp"] is saved["ratio"] is None
+    assert "Ratio to baseline" in results_table([result])
+
+
+def test_a_worker_imports_the_checkout_that_it_is_given(tmp_path):
+    (tmp_path / "xrun").mkdir()
+    (tmp_path / "xrun/__init__.py").write_text("def Origin(): return ['the other checkout']")
+    (tmp_path / "xrun/errors.py").write_text("RunError = XrunError = RuntimeError")
+    with Worker("xrun:Origin", checkout=tmp_path) as worker:
+        assert worker.call("pop") == "the other checkout"
+
+
 def test_openvino_shows_in_the_table_and_the_chart_only_for_its_rows(measure):
     results = [measure(name)[0] for name in ("int8", "prefill-g32")]
-    heads, _, *lines = (line.split("|") for line in markdown_table(results).splitlines())
+    heads, _, *lines = (line.split("|") for line in results_table(results).splitlines())
     cells = [dict(zip(heads, line, strict=True))[" Ratio to OpenVINO (range) "] for line in lines]
     assert [cell.strip() for cell in cells] == ["", "1.74× (1.26–1.74)"]
 

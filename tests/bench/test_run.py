@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from xrun.bench.local import EngineTarget
 from xrun.bench.metrics import details, drafting, summarize
 from xrun.bench.run import BenchRun
 from xrun.bench.workload import BenchRequest, arrival_times, warm_up_samples
@@ -16,7 +17,7 @@ PREFILL_S, DECODE_S = 3.0, 1.0
 
 
 class ClockworkEngine:
-    """Reads one whole prompt in a step, or else gives every request `width` tokens."""
+    """Prefills one whole prompt in a step, or else gives every request `width` tokens."""
 
     def __init__(self, slots, width=1, failing=None):
         self.plan = SimpleNamespace(max_num_seqs=slots)
@@ -59,11 +60,19 @@ class ClockworkEngine:
         return Update(request_id=number, tokens=(7,) * tokens, prefilled=prefilled, finish=finish)
 
 
+def run_on(engine, samples, arrivals=None):
+    run, target = BenchRun(samples, arrivals or [0.0] * len(samples)), EngineTarget(Loop(engine))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("xrun.bench.run.perf_counter", lambda: engine.now)
+        patch.setattr("xrun.bench.local.perf_counter", lambda: engine.now)
+        patch.setattr("xrun.bench.local.sleep", engine.sleep)
+        run.drive(target, engine.plan.max_num_seqs, lambda amount: None)
+    return run, target
+
+
 def drive(engine, samples, arrivals=None):
-    arrivals = arrivals or [0.0] * len(samples)
-    run = BenchRun(samples, arrivals, clock=lambda: engine.now, sleep=engine.sleep)
-    run.drive(Loop(engine), lambda amount: None)
-    return summarize(run, bytes_per_step=2 * 10**9) | details(run, len)
+    run, target = run_on(engine, samples, arrivals)
+    return summarize(run) | target.step_rates(bytes_per_step=2 * 10**9) | details(run)
 
 
 def sample(input_len, output_len):
@@ -119,9 +128,8 @@ def test_acceptance_is_counted_by_position_and_rejected_drafts_are_no_output():
         )
     )
     engine.step = lambda ahead: next(steps)
-    run = BenchRun([sample(4, 8)], [0.0])
-    run.drive(Loop(engine), lambda amount: None)
-    summary = summarize(run, bytes_per_step=1)
+    run, _ = run_on(engine, [sample(4, 8)])
+    summary = summarize(run)
     assert (summary["total_output_tokens"], summary["total_cached_tokens"]) == (8, 1)
     assert drafting(run, "ngram", 3) == {
         "spec_decode_method": "ngram",

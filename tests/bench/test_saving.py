@@ -64,5 +64,5 @@ def test_files_that_saving_would_spoil_are_refused(tmp_path, text, append, messa
 
 @pytest.mark.parametrize("name", [".", "missing/result.json", "x" * 300])
 def test_unusable_paths_are_refused(tmp_path, name):
-    with pytest.raises(UsageError, match="Cannot save"):
+    with pytest.raises(UsageError, match="Cannot write"):
         ResultFile(tmp_path / name, append=False).check()

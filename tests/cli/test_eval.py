@@ -29,6 +29,12 @@ def text(tmp_path):
     return path
 
 
+@pytest.fixture(autouse=True)
+def _few_timed_steps(monkeypatch):
+    monkeypatch.setattr("xrun.evaluate.evaluation._TOKENS_A_TURN", 3)
+    monkeypatch.setattr("xrun.evaluate.evaluation._TURNS", 2)
+
+
 @pytest.fixture
 def no_loading(monkeypatch):
     monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("weights were loaded"))
@@ -65,7 +71,8 @@ def test_a_pipe_scores_as_a_file_does(xrun, text, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "compared"), [((), ["none", "int8", "int4"]), (("-q", "fp8"), ["none", "fp8"])]
+    ("arguments", "compared"),
+    [((), ["none", "int8", "int4"]), (("-q", "fp8"), ["none", "fp8"])],
 )
 def test_a_first_look_needs_no_text(xrun, monkeypatch, arguments, compared):
     with Path(os.devnull).open() as nothing:

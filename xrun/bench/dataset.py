@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx2
 import huggingface_hub
@@ -16,17 +15,11 @@ REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
 FILENAME = "ShareGPT_V3_unfiltered_cleaned_split.json"
 PROBE_TIMEOUT_S = 5
 BUILT_IN = Path(__file__).with_name("builtin_sample.json")
-BUILT_IN_LABEL = "built-in sample (model-written, not ShareGPT)"
-MAX_FILE_BYTES = 2**31  # three times the real file; it stops an endless pipe
+MAX_FILE_BYTES = 2**31  # Three times the real file's size. The limit stops an endless pipe.
 
 Pair = tuple[str, str]  # a conversation's first two turns
 
 _SHAPE = 'Expected a list of {"conversations": [{"value": PROMPT}, {"value": REPLY}]}.'
-
-
-class Conversations(NamedTuple):
-    label: str  # the result's `dataset`
-    pairs: list[Pair]
 
 
 def load_conversations(
@@ -34,13 +27,13 @@ def load_conversations(
     note: Callable[[str], None],
     warn: Callable[[str], None],
     encoding: str = UTF_8,
-) -> Conversations:
-    """`encoding` is that of `path`. The other two sources are UTF-8."""
+) -> tuple[str, list[Pair]]:
+    """Return a label for the source, and its conversations. `encoding` applies only to `path`."""
     if path is not None:
         label = "sharegpt" if path.name == FILENAME else f"sharegpt ({path.name})"
-        return Conversations(label, read_pairs(path, encoding))
+        return label, read_pairs(path, encoding)
     try:
-        return Conversations("sharegpt", read_pairs(_hub_file(note)))
+        return "sharegpt", read_pairs(_hub_file(note))
     except (OSError, httpx2.HTTPError) as error:
         reason = first_line(error).removesuffix(": None.").rstrip(".")
         warn(
@@ -48,14 +41,14 @@ def load_conversations(
             "small model-written sample.\nIts figures do not compare with published ones; for "
             f"those, give --dataset-path {FILENAME}."
         )
-        return Conversations(BUILT_IN_LABEL, read_pairs(BUILT_IN))
+        return "built-in sample (model-written, not ShareGPT)", read_pairs(BUILT_IN)
 
 
 def _hub_file(note: Callable[[str], None]) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(REPOSITORY, FILENAME, repo_type="dataset")
     if isinstance(cached, str):
         return Path(cached)
-    # A download retries, and lets HF_HUB_ETAG_TIMEOUT override its timeout. This does neither.
+    # Probe the hub first, because hf_hub_download retries for a long time if it is unreachable.
     url = huggingface_hub.hf_hub_url(REPOSITORY, FILENAME, repo_type="dataset")
     size = huggingface_hub.get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_S).size
     note(f"Downloading ShareGPT once ({(size or 0) / 1e6:,.0f} MB).")
@@ -69,10 +62,12 @@ def read_pairs(path: Path, encoding: str = UTF_8) -> list[Pair]:
         with path.open("rb") as file:
             chunks = iter(partial(file.read, CHUNK_BYTES), b"")
             for entry in read_entries(chunks, str(path), encoding):
-                if (size := size + len(entry.data)) > MAX_FILE_BYTES:
+                size += len(entry.data)
+                if size > MAX_FILE_BYTES:
                     raise UsageError(f"{path} holds more than 2 GiB of text. Pass a part of it.")
                 name = f"{entry.place} of {path}"
-                if pair := _first_turns(entry.parse(name), name):
+                pair = _first_turns(entry.parse(name), name)
+                if pair:
                     pairs.append(pair)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check --dataset-path.") from error

@@ -1,191 +1,231 @@
-"""The benchmark against a running server. It loads no weights and needs no device."""
+"""The benchmark of an OpenAI-style server. It loads no weights and needs no device."""
 
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+from time import perf_counter
 from typing import Any
 
-from xrun.bench import metrics, workload
-from xrun.bench.base import BaseBenchmark, plain_ids
-from xrun.bench.client import BenchClient, RefusedError
+from xrun.bench import workload
+from xrun.bench.benchmark import Benchmark, Reporter
 from xrun.bench.dataset import BUILT_IN, read_pairs
-from xrun.bench.remote_run import RemoteRun
+from xrun.bench.run import BenchRun, Trace
 from xrun.bench.workload import BenchOptions, BenchRequest
-from xrun.errors import RunError, UsageError
-from xrun.progress import Progress
+from xrun.client import Client, RefusedError
+from xrun.errors import Message, RunError, UsageError
 
-SLOTS = 16
+COMPLETIONS = "/v1/completions"
+DEFAULT_SLOTS = 16
 _WARM_UP_CONTEXT = 128
-_INVALID = (400, 422)
 
 
-class RemoteBenchmark(BaseBenchmark):
-    run: RemoteRun
+class ServerTarget:
+    """Each request has a thread, which fills in its trace. `poll` marks the trace as ended."""
 
+    def __init__(self, client: Client, body_of: Callable[[BenchRequest], object]) -> None:
+        self._client, self._body_of = client, body_of
+        self._ended = SimpleQueue[tuple[Trace, Exception | None]]()
+        self.lacks_usage = False
+
+    def send(self, trace: Trace) -> None:
+        Thread(target=self._request, args=(trace,), daemon=True).start()
+
+    def poll(self, timeout: float) -> int:
+        try:
+            trace, error = self._ended.get(timeout=timeout)
+        except Empty:
+            return 0
+        if error and not isinstance(error, RunError):
+            raise error
+        trace.error = error.render({}) if isinstance(error, RunError) else None
+        return 1
+
+    def _request(self, trace: Trace) -> None:
+        try:
+            self._read_stream(trace)
+            self._ended.put((trace, None))
+        except Exception as error:
+            self._ended.put((trace, error))
+
+    def _read_stream(self, trace: Trace) -> None:
+        body = self._body_of(trace.sample)
+        trace.sent = perf_counter()  # The server's latency excludes this client's preparation.
+        usage, finish = None, None
+        for chunk in self._client.stream(COMPLETIONS, body):
+            usage = chunk.get("usage") or usage
+            match chunk.get("choices"):
+                case [dict(choice), *_]:
+                    # A chunk with only a role or a finish reason has no text, and is no emission.
+                    text = choice.get("text")
+                    if text and isinstance(text, str):
+                        trace.text += text
+                        trace.emissions.append(perf_counter())
+                    if not finish and choice.get("finish_reason"):
+                        finish, trace.ended = choice["finish_reason"], perf_counter()
+        if finish in (None, "error", "abort"):
+            raise RunError(f"The stream from {self._client.url} ended before the answer did.")
+        trace.emissions = trace.emissions or [trace.ended]  # Not every token has text.
+        match usage:
+            case {"prompt_tokens": int(inputs), "completion_tokens": int(outputs)}:
+                trace.input_len, trace.output_len = inputs, outputs
+            case _:
+                trace.output_len, self.lacks_usage = len(trace.emissions), True
+        match usage:
+            case {"prompt_tokens_details": {"cached_tokens": int(cached)}}:
+                trace.cached = cached
+
+
+class RemoteBenchmark(Benchmark):
     def __init__(
         self,
         settings: BenchOptions,
-        client: BenchClient,
-        progress: Progress,
-        note: Callable[[str], None],
-        warn: Callable[[str], None],
+        client: Client,
+        reporter: Reporter,
         *,
         model: str | None = None,
         slots: int | None = None,
-        reuse: bool = False,
+        prefix_caching: bool = False,
     ) -> None:
-        if settings.profile or settings.net_gain:
-            raise UsageError("--profile and --net-gain need the engine. Drop them, or --base-url.")
-        super().__init__(settings, progress)
-        self._client, self._warn, self._reuse, self._sends_text = client, warn, reuse, False
+        self._client, self._prefix_caching = client, prefix_caching
+        self._sends_text = False
         self.model, self._context = _find_model(client, model)
         self._tokenizer = _open_tokenizer(settings.tokenizer) if settings.tokenizer else None
-        self._choose_samples(workload.GPU_PROMPTS, note, warn)
-        self._slots = slots or min(SLOTS, len(self._samples))
-        if self._context and self._longest.total_len > self._context:
+        super().__init__(settings, reporter, workload.GPU_PROMPTS)
+        self.slots = slots or min(DEFAULT_SLOTS, len(self._samples))
+        if self._context and self._context < self._context_needed:
             raise UsageError(
-                f"{self._needs()}, but the server holds {self._context:,}.\n"
+                f"{self._context_sentence}, but the server holds {self._context:,}.\n"
                 "Start it with a longer context, or lower --input-len or --output-len."
             )
-        self.run = RemoteRun(self._samples, self._arrivals())
-
-    def describe(self) -> str:
-        return f"{self.model} at {self._client.url}, {self._slots} requests at once"
 
     def measure(self) -> None:
-        self.run = RemoteRun(self._samples, self._arrivals())
+        self.run = BenchRun(self._samples, self._arrivals)
         context = min(self._context or _WARM_UP_CONTEXT, _WARM_UP_CONTEXT)
-        samples = workload.warm_up_samples(self._plain_ids, self._slots, context)
-        with self._progress("Warming up", len(samples), "requests") as advance:
-            self._try(BenchRequest(samples[-1].prompt, 1))
-            warm_up = RemoteRun(samples, [0.0] * len(samples))
-            warm_up.drive(self._client, self._body, self._slots, advance)
-        with self._progress("Benchmarking", len(self._samples), "requests") as advance:
-            self.run.drive(self._client, self._body, self._slots, advance)
-        self._warn_of_quirks()
+        short = workload.warm_up_samples(self._plain_ids, self.slots, context)
+        self._probe(BenchRequest(short[-1].prompt, 1))
+        self._warm_up(ServerTarget(self._client, self._body), short)
+        target = ServerTarget(self._client, self._body)
+        self._drive(self.run, target, "Benchmarking")
+        self._warn_of_quirks(target.lacks_usage)
 
     def result(self, status: str, detailed: bool) -> dict[str, Any]:
-        return {
-            **self._heading(status, self.model, self._slots),
+        return super().result(status, detailed) | {
             "base_url": self._client.url,
             "plan": None,
             "quantization": None,
             "max_model_len": self._context,
-            "prefix_caching": self._reuse,
-            **metrics.summarize(self.run, bytes_per_step=0),
-            **(metrics.details(self.run) if detailed else {}),
+            "prefix_caching": self._prefix_caching,
         }
 
     def _body(self, sample: BenchRequest) -> dict[str, Any]:
-        prompt: object = sample.prompt
-        if self._sends_text and self._tokenizer:
-            prompt = self._tokenizer.decode(sample.prompt, skip_special_tokens=True)
         body = {
             "model": self.model,
-            "prompt": prompt,
+            "prompt": sample.prompt,
             "max_tokens": sample.output_len,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if self._sends_text:
+            body["prompt"] = self._tokenizer.decode(sample.prompt, skip_special_tokens=True)
         if not self._settings.stops_at_eos:
             body["ignore_eos"] = True
-        if not self._reuse:  # xrun and llama.cpp read the first, and vLLM the second.
+        if not self._prefix_caching:  # xrun and llama.cpp obey cache_prompt, and vLLM cache_salt.
             body |= {"cache_prompt": False, "cache_salt": secrets.token_urlsafe(16)}
         return body
 
-    def _try(self, sample: BenchRequest) -> None:
-        """What would fail every request is said once, before the load."""
+    def _probe(self, sample: BenchRequest) -> None:
+        """Send one request first, so that a fault that would fail them all is reported once."""
         try:
-            chunks = list(self._client.stream(self._body(sample)))
+            chunks = list(self._client.stream(COMPLETIONS, self._body(sample)))
         except RefusedError as error:
-            if error.status not in _INVALID or self._sends_text:
+            if error.status not in (400, 422) or self._sends_text:
                 raise
             if not self._tokenizer:
-                raise RunError(f"{error}\nIf it takes only text, give --tokenizer.") from error
+                template = "{error}\nIf it takes only text, give --tokenizer."
+                raise RunError(Message(template, error=error)) from error
             self._sends_text = True
-            self._try(sample)
-            self._warn("The server refuses token ids, so prompts go as text of about their length.")
+            self._probe(sample)
+            self._reporter.warn("The server refuses token ids, so the prompts go as text.")
             return
         if not any(chunk.get("choices") for chunk in chunks):
-            raise RunError(
-                f"{self._client.url}/v1/completions sent no stream of choices. Check --base-url."
-            )
+            url = self._client.url + COMPLETIONS
+            raise RunError(f"{url} sent no stream of choices. Check --base-url.")
 
-    def _warn_of_quirks(self) -> None:
-        done = self.run.completed
-        if self.run.lacks_usage:
-            self._warn("The server reports no usage, so each chunk with text counts as one token.")
-        elif not self._settings.stops_at_eos and (
-            short := sum(trace.output_len < trace.sample.output_len for trace in done)
-        ):
-            self._warn(
+    def _warn_of_quirks(self, lacks_usage: bool) -> None:
+        done, warn = self.run.completed, self._reporter.warn
+        short = sum(trace.output_len < trace.sample.output_len for trace in done)
+        cached = sum(trace.cached for trace in done)
+        if lacks_usage:
+            warn("The server reports no usage, so each chunk with text counts as one token.")
+        elif short and not self._settings.stops_at_eos:
+            warn(
                 f"{short} of {len(done)} answers ended early, so this was a lighter load.\n"
                 "The server ignores ignore_eos, or its context is too short."
             )
-        if not self._reuse and (cached := sum(trace.cached for trace in done)):
-            self._warn(
+        if cached and not self._prefix_caching:
+            warn(
                 f"The server took {cached:,} input tokens from its prefix cache, though asked "
                 "not to.\nStart it with that cache off."
             )
 
-    def _encode(self, text: str, framed: bool = True) -> list[int]:
+    def _encode(self, text: str, special_tokens: bool = True) -> list[int]:
         if self._tokenizer:
-            return list(self._tokenizer.encode(text, verbose=False))
-        # xrun's and vLLM's names, and then llama.cpp's.
-        body = {"model": self.model, "prompt": text, "add_special_tokens": framed}
-        body |= {"content": text, "add_special": framed}
-        cause = f"{self._client.url}/tokenize gave no list of token ids."
+            return super()._encode(text)
+        body = {"model": self.model, "prompt": text, "add_special_tokens": special_tokens}
+        body |= {"content": text, "add_special": special_tokens}  # llama.cpp's names for the same
+        cause: object = f"{self._client.url}/tokenize gave no list of token ids."
         try:
             match self._client.ask("/tokenize", body):
                 case {"tokens": list(ids)} if all(isinstance(each, int) for each in ids):
                     return ids
         except RefusedError as error:
-            if error.status == 401:  # llama.cpp lists its models with no key.
-                raise _as_usage(error) from error
-            cause = str(error)
-        raise UsageError(f"{cause}\nGive --tokenizer the model's folder or hub id.")
+            if error.status == 401:  # llama.cpp lists its models without a key, and fails here.
+                raise UsageError(Message("{error}", error=error)) from error
+            cause = error
+        template = "{cause}\nGive --tokenizer the model's folder or hub id."
+        raise UsageError(Message(template, cause=cause))
 
-    @cached_property
-    def _plain_ids(self) -> list[int]:
+    def _find_plain_ids(self) -> list[int]:
         if self._tokenizer:
-            return plain_ids(self._tokenizer, len(self._tokenizer))
-        # No route lists a vocabulary, so this is the part of it that some plain text uses.
-        turns = (turn for pair in read_pairs(BUILT_IN) for turn in pair)
-        if not (ids := {each for turn in turns for each in self._encode(turn, framed=False)}):
+            return super()._find_plain_ids()
+        # No route lists a server's vocabulary, so take the ids that the built-in sample uses.
+        turns = [turn for pair in read_pairs(BUILT_IN) for turn in pair]
+        ids = {each for turn in turns for each in self._encode(turn, special_tokens=False)}
+        if not ids:
             raise UsageError("The server's /tokenize gave no tokens. Give --tokenizer.")
         return sorted(ids)
 
 
-def _find_model(client: BenchClient, name: str | None) -> tuple[str, int | None]:
-    """The name that requests use, and the context where the server tells it."""
-    listed = None
+def _find_model(client: Client, name: str | None) -> tuple[str, int | None]:
+    """Return the model name for requests, and its context length if the server lists one."""
+    listed: Any = None
     try:
         listed = client.ask("/v1/models")
     except RefusedError as error:
+        if error.status >= 500:
+            raise
         if error.status not in (404, 405):
-            raise _as_usage(error) from error
+            raise UsageError(Message("{error}", error=error)) from error
     with suppress(TypeError, KeyError, StopIteration):
-        entry = next(x for x in listed["data"] if name in (None, x["id"]))  # type: ignore[index]
+        entry = next(each for each in listed["data"] if name in (None, each["id"]))
         context = entry.get("max_model_len")
         return str(entry["id"]), context if isinstance(context, int) else None
     if name is None:
-        raise UsageError(
-            f"{client.url}/v1/models lists no model, so this may be no OpenAI-style server.\n"
-            "Check --base-url, or name the model with --model."
+        template = (
+            "{url}/v1/models lists no model, so this may be no OpenAI-style server.\n"
+            "Check --base-url, or name the model with {--model}."
         )
+        raise UsageError(Message(template, url=client.url))
     return name, None
-
-
-def _as_usage(error: RefusedError) -> UsageError | RunError:
-    return UsageError(str(error)) if error.status < 500 else RunError(str(error))
 
 
 def _open_tokenizer(name: str) -> Any:
     from xrun.checkpoint import open_checkpoint
     from xrun.prompt.tokenizer import Tokenizer
 
-    folder = Path(name).expanduser()  # It need hold no weights.
+    folder = Path(name).expanduser()  # A local folder needs no weights, so it is no checkpoint.
     return Tokenizer(folder if folder.is_dir() else open_checkpoint(name), name).transformers

@@ -1,125 +1,77 @@
-"""Sends requests to the engine as they arrive, and records when each token comes out."""
+"""The benchmark's driver: it sends each request once it has arrived and a slot is free."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from time import perf_counter
+from typing import Protocol
 
 from xrun.bench.workload import BenchRequest
-from xrun.engine.request import Request, Update
+from xrun.engine.request import Update
 from xrun.progress import Advance
-from xrun.sampling import Sampling
 
-if TYPE_CHECKING:  # A run against a server does without torch.
-    from xrun.engine.loop import Loop
-
-LONGEST_SLEEP_S = 60.0  # time.sleep overflows on the gaps of a tiny request rate
+LONGEST_WAIT_S = 60.0  # The gaps of a tiny request rate would overflow a timeout.
 
 
 @dataclass
 class Trace:
-    """One request's life. Times are seconds from the start of the run."""
+    """The record of one request. Times are readings of `perf_counter`."""
 
     sample: BenchRequest
-    arrival: float
-    sent: float = 0.0  # when it had both arrived and a slot
-    emissions: list[float] = field(default_factory=list)  # an emission may hold several tokens
-    ended: float = 0.0  # with its last token, which may have no text
-    input_len: int = field(init=False)
+    input_len: int
+    arrival: float = 0.0
+    sent: float = 0.0
+    emissions: list[float] = field(default_factory=list)  # An emission may hold several tokens.
+    ended: float = 0.0
     output_len: int = 0
     cached: int = 0
-    text: str = ""  # A server gives this, and the engine gives the next two.
-    tokens: list[int] = field(default_factory=list)
-    updates: list[Update] = field(default_factory=list)
+    text: str = ""  # from a server
+    updates: list[Update] = field(default_factory=list)  # from the engine in this process
     error: str | None = "The run ended before this request did."
 
-    def __post_init__(self) -> None:
-        self.input_len = len(self.sample.prompt)
+
+class Target(Protocol):
+    """What serves the requests: the engine in this process, or a server."""
+
+    def send(self, trace: Trace) -> None: ...
+
+    def poll(self, timeout: float) -> int:
+        """Run a step, or wait up to `timeout` seconds. Return how many requests have ended."""
 
 
-@dataclass
-class Phase:
-    """The steps of one kind, added up. One that reads any prompt counts as prefill."""
-
-    steps: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-
-
-class Records:
-    """Only the engine's own run can tell the phases apart."""
+class BenchRun:
+    """The traces are valid between any two polls, so an interrupted run can still be reported."""
 
     def __init__(self, samples: Sequence[BenchRequest], arrivals: Sequence[float]) -> None:
-        self.traces = [Trace(*each) for each in zip(samples, arrivals, strict=True)]
-        self.prefill, self.decode = Phase(), Phase()
+        """`arrivals` are in seconds from the start of the run."""
+        self.traces = [Trace(sample, len(sample.prompt)) for sample in samples]
         self.duration = 0.0
+        self._arrivals = arrivals
 
     @property
     def completed(self) -> list[Trace]:
         return [trace for trace in self.traces if trace.error is None]
 
-
-class BenchRun(Records):
-    """Its records are whole after every step, so a run that is cut short can still report."""
-
-    def __init__(
-        self,
-        samples: Sequence[BenchRequest],
-        arrivals: Sequence[float],
-        stop_ids: frozenset[int] = frozenset(),
-        clock: Callable[[], float] = time.perf_counter,
-        sleep: Callable[[float], None] = time.sleep,
-    ) -> None:
-        super().__init__(samples, arrivals)
-        self._stop_ids, self._clock, self._sleep = stop_ids, clock, sleep
-
-    def drive(self, loop: "Loop", advance: Advance) -> None:
-        """Runs every request, and calls `advance(1)` as each ends."""
+    def drive(self, target: Target, slots: int, advance: Advance) -> None:
+        """Run every request, and call `advance(1)` as each ends."""
+        start = perf_counter()
+        for trace, offset in zip(self.traces, self._arrivals, strict=True):
+            trace.arrival = start + offset
         waiting = deque(self.traces)
-        running: dict[int, Trace] = {}
-        free_since = deque([0.0] * loop.engine.plan.max_num_seqs)
-        updates: list[Update] = []
-        start = self._clock()
-        while waiting or running:
-            now = self._clock() - start
+        free_since = deque([start] * slots)
+        while waiting or len(free_since) < slots:
+            now = perf_counter()
             while waiting and free_since and waiting[0].arrival <= now:
                 trace = waiting.popleft()
-                # Not `now`: a request that arrives during a step waits on the engine from then.
+                # Not `now`: a request that arrived during a step has been waiting for the engine.
                 trace.sent = max(trace.arrival, free_since.popleft())
-                running[loop.submit(self._request(trace.sample), updates.append)] = trace
-            if not running:
-                self._sleep(min(waiting[0].arrival - now, LONGEST_SLEEP_S))
-                continue
-            updates.clear()
-            loop.step()
-            self.duration = self._clock() - start
-            self._count_step(updates, self.duration - now)
-            for update in updates:
-                trace = running[update.request_id]
-                trace.updates.append(update)
-                trace.cached += update.cached
-                if update.tokens:
-                    trace.tokens += update.tokens
-                    trace.emissions.append(self.duration)
-                    trace.ended, trace.output_len = self.duration, len(trace.tokens)
-                if update.finish is not None:
-                    trace.error = update.error
-                    del running[update.request_id]
-                    free_since.append(self.duration)
-                    advance(1)
-
-    def _request(self, sample: BenchRequest) -> Request:
-        return Request(
-            prompt=sample.prompt,
-            sampling=Sampling(temperature=0),
-            max_tokens=sample.output_len,
-            stop_ids=self._stop_ids,
-        )
-
-    def _count_step(self, updates: list[Update], seconds: float) -> None:
-        prefilled = sum(update.prefilled for update in updates)
-        phase = self.prefill if prefilled else self.decode
-        phase.steps += 1
-        phase.tokens += prefilled or sum(len(update.tokens) for update in updates)
-        phase.seconds += seconds
+                target.send(trace)
+            timeout = LONGEST_WAIT_S
+            if waiting and free_since:
+                timeout = min(waiting[0].arrival - now, timeout)
+            ended = target.poll(timeout)
+            now = perf_counter()
+            self.duration = now - start
+            for _ in range(ended):
+                free_since.append(now)
+                advance(1)

@@ -35,7 +35,7 @@ class BenchOptions(InputOptions):
     num_prompts: int | None = setting(None, "Requests. Default: 8 on a CPU, else 200.", ge=1)
     input_len: int | None = setting(
         None,
-        "A random prompt's tokens. Default: 1024.",
+        "Tokens in a random prompt. Default: 1024.",
         ge=1,
         flags="--input-len --random-input-len",
     )
@@ -53,9 +53,11 @@ class BenchOptions(InputOptions):
     base_url: str | None = setting(
         None, "Send the load to this OpenAI-style server, and load no model.", metavar="URL"
     )
-    api_key: str | None = setting(None, "That server's key.", envvar="XRUN_API_KEY", metavar="KEY")
+    api_key: str | None = setting(
+        None, "The key of the --base-url server.", envvar="XRUN_API_KEY", metavar="KEY"
+    )
     tokenizer: str | None = setting(
-        None, "That server's tokenizer: a folder or a hub id. Default: its /tokenize."
+        None, "A folder or a hub id, for --base-url. Default: the server's /tokenize."
     )
 
     def __post_init__(self) -> None:
@@ -68,10 +70,12 @@ class BenchOptions(InputOptions):
                 "ShareGPT prompts have their own lengths. Drop --input-len, or add "
                 "--dataset random."
             )
+        if self.base_url is not None and (self.profile or self.net_gain):
+            raise UsageError("--profile and --net-gain need the engine. Drop them, or --base-url.")
 
     @property
     def stops_at_eos(self) -> bool:
-        """Random prompts never do, as in vLLM: their output length is the point."""
+        """Random prompts ignore EOS, as in vLLM, so that every answer has the set length."""
         return not self.ignore_eos and self.dataset != "random"
 
 
@@ -92,7 +96,7 @@ def sample_pairs(
     output_len: int | None,
     seed: int,
 ) -> list[BenchRequest]:
-    """Up to `count` of ShareGPT's, as `vllm bench serve` would pick them with the same seed."""
+    """Pick up to `count` conversations, as `vllm bench serve` would with the same seed."""
     shuffled = list(pairs)
     random.Random(seed).shuffle(shuffled)
     samples: list[BenchRequest] = []
@@ -127,10 +131,10 @@ def _well_formed(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def random_samples(
-    ids: Sequence[int], count: int, input_len: int, output_len: int, seed: int
-) -> list[BenchRequest]:
-    generator = random.Random(seed)
+def random_samples(ids: Sequence[int], count: int, settings: BenchOptions) -> list[BenchRequest]:
+    generator = random.Random(settings.seed)
+    input_len = settings.input_len or RANDOM_INPUT_LEN
+    output_len = settings.output_len or RANDOM_OUTPUT_LEN
     return [
         BenchRequest(tuple(generator.choices(ids, k=input_len)), output_len) for _ in range(count)
     ]
@@ -139,9 +143,9 @@ def random_samples(
 def warm_up_samples(
     ids: Sequence[int], slots: int, context: int, drafts: int = 0
 ) -> list[BenchRequest]:
-    """Short requests that end in waves, each halving the batch, so every size is met once.
+    """Short requests that finish in waves, so that the batch halves through every power of two.
 
-    Their tokens are their own, so no cache can hold a part of a measured prompt.
+    The prompts have a seed of their own, so no measured prompt finds them in a prefix cache.
     """
     generator = random.Random("warm-up")
     samples = []

@@ -1,11 +1,14 @@
 """`xrun bench`: throughput and latency."""
 
+import re
+from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from xrun.bench.saving import ResultFile, default_filename
+from xrun.bench.saving import ResultFile
 from xrun.bench.workload import BenchOptions
 from xrun.cli.defaults import Origins
 from xrun.cli.loading import report_adjustments
@@ -16,10 +19,39 @@ from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
 
 if TYPE_CHECKING:
-    from xrun.bench.base import BaseBenchmark
-    from xrun.bench.remote import RemoteBenchmark
+    from xrun.bench.benchmark import Benchmark
 
-_FOR_SERVERS_TOO = ("model", "max_num_seqs", "enable_prefix_caching")
+_ENGINE_OPTIONS_FOR_SERVERS = ("model", "max_num_seqs", "enable_prefix_caching")
+_TOTALS = {
+    "completed": "Requests completed",
+    "failed": "Requests failed",
+    "max_concurrency": "Slots",
+    "duration": "Duration (s)",
+    "total_input_tokens": "Input tokens",
+    "total_cached_tokens": "Input tokens reused",
+    "total_output_tokens": "Output tokens",
+    "request_throughput": "Request throughput (req/s)",
+    "output_throughput": "Output throughput (tok/s)",
+    "total_token_throughput": "Total throughput (tok/s)",
+    "prefill_tokens_per_s": "Prefill steps (tok/s)",
+    "decode_tokens_per_s": "Decode steps (tok/s)",
+    "weight_gb_per_s": "Weights read in decode (GB/s)",
+    "expert_cache_hit_rate": "Expert cache hits (%)",
+    "expert_bus_mb_per_token": "Over the bus (MB a token)",
+    "spec_decode_method": "Drafts",
+    "spec_decode_draft_tokens": "Drafted tokens",
+    "spec_decode_accepted_tokens": "Accepted tokens",
+    "spec_decode_acceptance_rate": "Acceptance rate (%)",
+    "spec_decode_acceptance_length": "Acceptance length",
+    "tokens_per_step": "Tokens a step",
+}
+_LATENCIES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Inter-token latency",
+    "e2el": "End to end",
+    "slot_wait": "Wait for a slot",
+}
 
 
 def bench(
@@ -46,80 +78,130 @@ def bench(
     xrun bench --dataset random --input-len 256 --output-len 64 -q int4
     xrun bench --base-url http://127.0.0.1:8000
     """
-    remote, file = None, None
-    if settings.base_url is None:
-        _note_ignored(origins, BenchOptions, ["api_key", "tokenizer"], "without", terminal)
-    else:
-        unused = [name for name in declared(EngineOptions) if name not in _FOR_SERVERS_TOO]
-        _note_ignored(origins, EngineOptions, unused, "with", terminal)
+    _note_ignored(origins, settings.base_url is not None, terminal)
+    remote = None
+    if settings.base_url is not None:
         remote = _open_remote(settings, options, "model" in origins.typed, terminal)
+    file = None
     if save_result or save_detailed or append_result or result_filename or result_dir:
         model = remote.model if remote else options.model
-        default = default_filename(model, settings.request_rate, append_result)
-        file = ResultFile((result_dir or Path()) / (result_filename or default), append_result)
-        file.check()
+        name = result_filename or _default_filename(model, settings.request_rate, append_result)
+        file = ResultFile((result_dir or Path()) / name, append_result)
+        file.check()  # A local benchmark may download a data set, so the file is checked first.
     benchmark = remote or _open_local(settings, options, terminal)
+
+    def report(status: str) -> None:
+        result = benchmark.result(status, save_detailed)
+        try:
+            if file:
+                file.save(result)
+                terminal.note(f"Saved {file.path}")
+        finally:  # A result that cannot be saved is still printed.
+            text = "" if as_json else "\n".join(_tables(result, terminal))
+            terminal.write_result(result, text, as_json)
+
     with unwinding_on_kill():
         try:
             benchmark.measure()
         except BaseException as error:
             if benchmark.run.completed:
-                status = "failed" if isinstance(error, Exception) else "interrupted"
-                _report(benchmark.result(status, save_detailed), file, as_json, terminal)
+                report("failed" if isinstance(error, Exception) else "interrupted")
             raise
-    _report(benchmark.result("finished", save_detailed), file, as_json, terminal)
-    if errors := [trace.error for trace in benchmark.run.traces if trace.error]:
+    report("finished")
+    errors = [trace.error for trace in benchmark.run.traces if trace.error]
+    if errors:
         kind = IncompleteError if benchmark.run.completed else RunError
         raise kind(f"{len(errors)} of {len(benchmark.run.traces)} requests failed. {errors[0]}")
 
 
-def _open_local(
-    settings: BenchOptions, options: EngineOptions, terminal: Terminal
-) -> "BaseBenchmark":
-    from xrun.bench.benchmark import Benchmark
+def _open_local(settings: BenchOptions, options: EngineOptions, terminal: Terminal) -> "Benchmark":
+    from xrun.bench.local import LocalBenchmark
 
-    benchmark = Benchmark(settings, options, terminal.progress, terminal.note, terminal.warn)
+    benchmark = LocalBenchmark(settings, options, terminal)
     terminal.note(benchmark.llm.plan.describe())
     report_adjustments(benchmark.llm.plan, terminal)
     return benchmark
 
 
 def _open_remote(
-    settings: BenchOptions, options: EngineOptions, is_named: bool, terminal: Terminal
-) -> "RemoteBenchmark":
-    from xrun.bench.client import BenchClient
+    settings: BenchOptions, options: EngineOptions, names_model: bool, terminal: Terminal
+) -> "Benchmark":
     from xrun.bench.remote import RemoteBenchmark
+    from xrun.client import Client
 
+    client = Client(settings.base_url or "", settings.api_key, option="--base-url")
     benchmark = RemoteBenchmark(
         settings,
-        BenchClient(settings.base_url or "", settings.api_key),
-        terminal.progress,
-        terminal.note,
-        terminal.warn,
-        model=options.model if is_named else None,
+        client,
+        terminal,
+        model=options.model if names_model else None,
         slots=options.max_num_seqs,
-        reuse=bool(options.enable_prefix_caching),
+        prefix_caching=bool(options.enable_prefix_caching),
     )
-    terminal.note(benchmark.describe())
+    terminal.note(f"{benchmark.model} at {client.url}, {benchmark.slots} requests at once")
     return benchmark
 
 
-def _note_ignored(
-    origins: Origins, kind: type, names: list[str], relation: str, terminal: Terminal
-) -> None:
-    if flags := [declared(kind)[name].flag for name in names if name in origins.typed]:
+def _note_ignored(origins: Origins, is_remote: bool, terminal: Terminal) -> None:
+    if is_remote:
+        known, relation = declared(EngineOptions), "with"
+        unused = [name for name in known if name not in _ENGINE_OPTIONS_FOR_SERVERS]
+    else:
+        known, relation = declared(BenchOptions), "without"
+        unused = ["api_key", "tokenizer"]
+    flags = [known[name].flag for name in unused if name in origins.typed]
+    if flags:
         terminal.note(f"Ignoring {', '.join(flags)}: no effect {relation} --base-url.")
 
 
-def _report(
-    result: dict[str, Any], file: ResultFile | None, as_json: bool, terminal: Terminal
-) -> None:
-    """Saves and prints, each even if the other fails."""
-    from xrun.bench.metrics import table
+def _default_filename(model: str, request_rate: float, append: bool) -> str:
+    """A file to append to has no date in its name, so that the next run finds it."""
+    name = re.sub(r"[^\w.-]+", "_", Path(model).name)
+    if append:
+        return f"xrun-{name}.jsonl"
+    return f"xrun-{request_rate:g}qps-{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
 
-    try:
-        if file is not None:
-            file.save(result)
-            terminal.note(f"Saved {file.path}")
-    finally:
-        terminal.write_result(result, table(result), as_json)
+
+def _tables(result: dict[str, Any], terminal: Terminal) -> Iterator[str]:
+    from xrun.bench.metrics import GAINS, STATISTICS
+
+    def table(header: list[str], rows: list[list[Any]]) -> str:
+        return terminal.table(header, [[_cell(value) for value in row] for row in rows])
+
+    heading = [["Model", result["model_id"]], ["Dataset", result["dataset"]]]
+    if "base_url" in result:
+        heading.append(["Server", result["base_url"]])
+    if result["status"] != "finished":
+        heading.append(["Status", f"{result['status']}; unfinished requests count as failed"])
+    yield terminal.table([], heading, align="ll")
+
+    totals = [[label, result[key]] for key, label in _TOTALS.items() if key in result]
+    for position, share in enumerate(result.get("spec_decode_per_position_acceptance_rates", [])):
+        if share or position == 0:  # The shares only fall, and most runs never reach the last.
+            totals.append([f"Accepted at position {position + 1} (%)", 100 * share])
+    yield table([], totals)
+
+    latencies = [
+        [label, *(result[f"{statistic}_{name}_ms"] for statistic in STATISTICS)]
+        for name, label in _LATENCIES.items()
+    ]
+    yield table(["Latency (ms)", *STATISTICS], latencies)
+
+    if "without_drafts" in result:
+        plain = result["without_drafts"]
+        gains = [[_TOTALS[key], result[key], plain[key], result[x]] for x, key in GAINS.items()]
+        yield table(["Net gain", "drafts", "no drafts", "ratio"], gains)
+
+    for phase, kernels in result.get("profile", {}).items():
+        total = sum(each["ms"] for each in kernels)
+        rows = [
+            [x["kernel"], x["launches"], x["ms"], f"{x['ms'] / total:.1%}", x["gb_per_s"]]
+            for x in kernels
+        ]
+        yield table([f"One {phase} step: {total:.2f} ms", "launches", "ms", "share", "GB/s"], rows)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "-" if value is None else str(value)

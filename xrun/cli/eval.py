@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from xrun.plan import Plan
 
 WINDOW = 512
-SAMPLE = "a built-in, model-written sample"
 _CHANGEABLE = (
     *("model", "revision", "dtype", "quantization", "group-size", "head-dtype"),
     *("kv-cache-dtype", "device", "backend"),
@@ -79,9 +78,10 @@ def evaluate(
     """
     is_sample = text is None and not _is_piped()
     if is_sample and against is None and not also:
-        against, also = _first_look(options, terminal)
-    changes = [*([] if against is None else [against]), None, *(also or [])]
-    variants = [options if each is None else apply_changes(options, each) for each in changes]
+        against, also = _default_comparison(options, terminal)
+    variants = [options, *(apply_changes(options, each) for each in also or [])]
+    if against is not None:
+        variants.insert(0, apply_changes(options, against))  # The first row is the reference.
     length = WINDOW if window is None else window
     if max_tokens is not None and max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {max_tokens}.")
@@ -106,7 +106,8 @@ def evaluate(
             total = sum(len(each) - 1 for each in read())
             file.seek(start)
         windows = read()
-        if (first := next(windows, None)) is None:
+        first = next(windows, None)
+        if first is None:
             raise UsageError(f"{name} has too little text to score. Give more with --text FILE.")
         for model in models:
             model.load_weights()
@@ -122,7 +123,7 @@ def evaluate(
         "built_in_text": is_sample,
         "results": rows,
     }
-    terminal.write_result(result, _table(result), as_json)
+    terminal.write_result(result, "" if as_json else _table(result, terminal), as_json)
 
 
 def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
@@ -135,7 +136,7 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
             values = _AS_STORED | {"kv_cache_dtype": "auto"} | values
         elif name not in _CHANGEABLE or not value:
             raise UsageError(
-                f"{change!r} is no change that --against or --also knows. Write unquantized, or "
+                f"Unknown setting {change!r} for --against or --also. Write unquantized, or "
                 f"NAME=VALUE with commas between.\nThe names are {', '.join(_CHANGEABLE)}."
             )
         else:
@@ -150,21 +151,22 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
 
 
 def _is_piped() -> bool:
-    """A terminal and /dev/null are devices, and hold no text."""
+    """Whether standard input is a pipe or a file. A terminal and /dev/null are neither."""
     with suppress(OSError):
         return sys.stdin is not None and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
     return True
 
 
-def _first_look(options: EngineOptions, terminal: Terminal) -> tuple[str | None, list[str]]:
-    """What to compare with, and the other rows, when the user names neither."""
+def _default_comparison(options: EngineOptions, terminal: Terminal) -> tuple[str | None, list[str]]:
+    """The values of --against and --also when the user gives no text and neither option."""
     from xrun.api import LLM
     from xrun.evaluate.evaluation import for_windows
 
-    if options != (plain := apply_changes(options, "unquantized")):
+    if options != apply_changes(options, "unquantized"):
         return "unquantized", []
-    is_stored_so = LLM(for_windows(plain, 2), terminal.progress).plan.quantization != "none"
-    return None, [] if is_stored_so else ["quantization=int8", "quantization=int4"]
+    if LLM(for_windows(options, 2), terminal.progress).plan.quantization != "none":
+        return None, []  # The checkpoint is stored quantized.
+    return None, ["quantization=int8", "quantization=int4"]
 
 
 def _sample() -> IO[bytes]:
@@ -191,8 +193,8 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
     try:
         return open_llm(options, terminal)
     except XrunError as error:
-        error.respell({"--max-model-len": "--window"})  # The plan's context is the window here.
-        raise
+        message = error.render({"--max-model-len": "--window"})  # The window sets the context.
+        raise type(error)(message, param=error.param, code=error.code) from error
 
 
 def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
@@ -207,7 +209,7 @@ def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
 
 
 def _labels(models: Sequence["LLM"]) -> list[str]:
-    """What sets each row apart. Its weights and cache are always named."""
+    """Label each row with its dtype, its quantization, and the options in which rows differ."""
     plans = [model.plan for model in models]
     labels = []
     for plan in plans:
@@ -219,10 +221,10 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
         facts.append(plan.dtype)
         if plan.quantization != "none":
             alike = [each for each in plans if each.quantization == plan.quantization]
-            differ = len({(each.group_size, each.mixed_bits) for each in alike}) > 1
-            named = differ and plan.quantizes_at_load and not plan.mixed_bits
-            group = f", group {_groups(plan)}" if named else ""
-            facts.append(f"{plan.quantization} weights{group}")
+            groups_differ = len({(each.group_size, each.mixed_bits) for each in alike}) > 1
+            facts.append(f"{plan.quantization} weights")
+            if groups_differ and plan.quantizes_at_load and not plan.mixed_bits:
+                facts.append(f"group {_groups(plan)}")
         if plan.int8_head:
             facts.append("int8 head")
         if plan.kv_cache_dtype != plan.dtype:
@@ -232,7 +234,7 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
 
 
 def _groups(plan: "Plan") -> str:
-    """A group shrinks until it divides its layer."""
+    """The group sizes in use, which are several if the chosen size does not divide a layer."""
     formats = [x for x in plan.weight_formats.values() if x.startswith(plan.quantization)]
     sizes = {int(size) for each in formats for size in re.findall(r"group (\d+)", each)}
     return "/".join(map(str, sorted(sizes)))
@@ -253,29 +255,27 @@ def _row(label: str, model: "LLM", scores: "Scores", speed: float | None) -> dic
     }
 
 
-def _table(result: dict[str, Any]) -> str:
-    reference, *others = rows = result["results"]
-    lines = [["Settings", "Weights", "Cache", "Tok/s", "Perplexity"]]
-    for row in rows:
+def _table(result: dict[str, Any], terminal: Terminal) -> str:
+    reference, *others = result["results"]
+    header = ["Settings", "Weights", "Cache", "Tok/s", "Perplexity"]
+    if others:
+        header += ["Change", "KL", "Top-1"]
+    lines = []
+    for row in result["results"]:
         sizes = format_size(row["weight_bytes"]), format_size(row["kv_cache_bytes"])
         speed = f"{row['decode_tokens_per_s']:.1f}" if row["decode_tokens_per_s"] else "-"
-        lines.append([row["settings"], *sizes, speed, f"{row['perplexity']:.3f}"])
-    if others:
-        lines[0] += ["Change", "KL", "Top-1"]
-        lines[1] += ["reference", "", ""]
-    for line, row in zip(lines[2:], others, strict=True):
-        change = row["perplexity"] / reference["perplexity"] - 1
-        line += [f"{change:+.2%}", f"{row['kl_divergence']:.5f}", f"{row['top1_agreement']:.1%}"]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    table = (
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for label, *cells in lines
-    )
+        line = [row["settings"], *sizes, speed, f"{row['perplexity']:.3f}"]
+        if row is not reference:
+            change = f"{row['perplexity'] / reference['perplexity'] - 1:+.2%}"
+            line += [change, f"{row['kl_divergence']:.5f}", f"{row['top1_agreement']:.1%}"]
+        elif others:
+            line.append("reference")
+        lines.append(line)
     summary = f"Scored {result['scored_tokens']:,} tokens in windows of {result['window']:,}."
     if result["built_in_text"]:
         summary += (
-            f"\nThe text is {SAMPLE}. --text FILE scores your own."
+            "\nThe text is a built-in, model-written sample. --text FILE scores your own."
             "\nTok/s is decoding speed. A lower KL is closer to the reference, and Top-1 is how"
             " often\nboth choose the same token."
         )
-    return "\n".join([*table, "", summary, ""])
+    return f"{terminal.table(header, lines)}\n{summary}\n"

@@ -1,10 +1,10 @@
-"""Steps several models through the same windows together, so that no logits are kept."""
+"""Scores several models on the same windows in lockstep, so that no logits need be stored."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise
 from statistics import median
 from time import perf_counter
 
@@ -13,25 +13,26 @@ import torch
 
 from xrun.api import LLM
 from xrun.engine.request import Request
-from xrun.errors import ModelError, RunError, UsageError
+from xrun.errors import Message, ModelError, RunError, UsageError
 from xrun.evaluate.scores import Logits, Scores, log_softmax
 from xrun.options import EngineOptions
 from xrun.progress import Advance
 from xrun.sampling import Sampling
 from xrun.sizes import format_size
 
-_TIMED_STEPS = 34
+_TURNS, _TOKENS_A_TURN = 4, 10  # for 32 timed decode steps of each model
 
 
 def for_windows(options: EngineOptions, window: int) -> EngineOptions:
-    """One slot of one window is all the cache that scoring uses."""
+    """Options for scoring: one sequence of `window` tokens, with no drafts or prefix cache."""
     if window < 2:
         raise UsageError(f"--window must be at least 2 tokens, not {window}.")
     if options.max_model_len is not None and options.max_model_len < window:
-        raise UsageError(
-            f"--window {window} is longer than --max-model-len {options.max_model_len}. "
-            "Shorten the window, or leave --max-model-len out."
+        template = (
+            "--window {window} is longer than {--max-model-len} {context}. "
+            "Shorten the window, or leave {--max-model-len} out."
         )
+        raise UsageError(Message(template, window=window, context=options.max_model_len))
     return replace(
         options,
         max_model_len=window,
@@ -55,11 +56,12 @@ def check_together(models: Sequence[LLM]) -> None:
                 "predictions cannot be compared.\nRun xrun eval on each alone."
             )
     for device in {model.plan.device for model in models}:
-        sums = [model.plan.memory for model in models if model.plan.device == device]
-        total, available = sum(each.total for each in sums), max(each.available for each in sums)
+        needs = [model.plan.memory for model in models if model.plan.device == device]
+        total = sum(each.total for each in needs)
+        available = max(each.available for each in needs)
         if total > available:
             raise ModelError(
-                f"The {len(sums)} models need {format_size(total)} together, and {device} has "
+                f"The {len(needs)} models need {format_size(total)} together, and {device} has "
                 f"{format_size(available)}.\nCompare fewer at once, or give one of them another "
                 "device, as in --against unquantized,device=cpu."
             )
@@ -72,10 +74,8 @@ def score(
 
     A window starts from an empty context, and every token but its first is scored.
     """
-    for model in models:
-        model.load_weights()
     scores = [Scores() for _ in models]
-    with _sparing_threads(models):
+    with _one_torch_thread(models):
         for window in windows:
             predictions = [_predict(model, window[:-1]) for model in models]
             for target, reference, *others in zip(window[1:], *predictions, strict=True):
@@ -91,19 +91,23 @@ def score(
 
 
 def decoding_speeds(models: Sequence[LLM], token: int) -> list[float | None]:
-    """Tokens a second after `token`, from the median step. The models take turns."""
-    steps = min(_TIMED_STEPS, models[0].plan.max_model_len - 1)
-    request = Request(prompt=(token,), max_tokens=steps, sampling=Sampling(temperature=0))
-    times = [list[float]() for _ in models]
-    for model in models:
-        model.engine.add(request)
-    with _sparing_threads(models):
-        for _, (model, own) in product(range(steps), zip(models, times, strict=True)):
-            began = perf_counter()
-            model.engine.step()
-            own.append(perf_counter() - began)
-    # The first step reads the prompt, and the second is recorded.
-    return [round(1 / median(own[2:]), 2) if own[2:] else None for own in times]
+    """Each model's tokens a second after `token`, from its median step. The models take turns."""
+    count = min(_TOKENS_A_TURN, models[0].plan.max_model_len - 1)
+    request = Request(prompt=(token,), max_tokens=count, sampling=Sampling(temperature=0))
+    steps = [list[float]() for _ in models]
+    with _one_torch_thread(models):
+        for _ in range(_TURNS):
+            for model, seconds in zip(models, steps, strict=True):
+                seconds += _decode_step_seconds(model, request)
+    return [round(1 / median(seconds), 2) if seconds else None for seconds in steps]
+
+
+def _decode_step_seconds(model: LLM, request: Request) -> list[float]:
+    """The first decode step is left out, since it may be recorded as a graph."""
+    times: list[float] = []
+    model.loop.submit(request, lambda update: times.append(perf_counter()))
+    model.loop.drain()
+    return [later - earlier for earlier, later in pairwise(times[1:])]
 
 
 def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:
@@ -115,12 +119,12 @@ def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:
 
 
 def _not_finite(model: LLM) -> RunError:
-    return RunError(f"{model.plan.model}: {model.plan.not_finite()}")
+    return RunError(Message("{name}: {why}", name=model.plan.model, why=model.plan.not_finite()))
 
 
 @contextmanager
-def _sparing_threads(models: Sequence[LLM]) -> Iterator[None]:
-    """After torch copies the logits its threads spin, on the cores that the kernels need."""
+def _one_torch_thread(models: Sequence[LLM]) -> Iterator[None]:
+    """After torch copies logits, its idle threads spin on the cores that the SYCL kernels need."""
     threads = torch.get_num_threads()
     if all(model.plan.backend == "sycl" for model in models):
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Running sums over predictions. They use numpy, whose single thread leaves the kernels alone."""
+"""Running sums for perplexity and KL. numpy, unlike torch, takes no cores from the kernels."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Logits = NDArray[np.float32]  # [vocabulary]
 
 @dataclass
 class Scores:
-    """Both methods take rows of log-probabilities."""
+    """`add` and `compare` take the log-probabilities at one position."""
 
     count: int = 0
     loss: float = 0.0

@@ -31,7 +31,7 @@ def test_a_cached_file_needs_no_network(cache):
     for name, text in (("refs/main", "a" * 40), (f"snapshots/{'a' * 40}/{source.FILENAME}", DATA)):
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text(text)
-    assert load() == (source.Conversations("sharegpt", [("question", "answer")]), [])
+    assert load() == (("sharegpt", [("question", "answer")]), [])
 
 
 def test_a_reachable_file_is_downloaded(cache, monkeypatch):
@@ -39,7 +39,7 @@ def test_a_reachable_file_is_downloaded(cache, monkeypatch):
     metadata = SimpleNamespace(size=len(DATA))
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: metadata)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: str(cache / "file"))
-    assert load() == (source.Conversations("sharegpt", [("question", "answer")]), [])
+    assert load() == (("sharegpt", [("question", "answer")]), [])
 
 
 @pytest.mark.parametrize("error", [httpx2.ReadTimeout(""), OfflineModeIsEnabled("offline")])
@@ -49,7 +49,7 @@ def test_an_unreachable_hub_gives_the_labelled_sample(cache, monkeypatch, error)
         raise error
 
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", probe)
-    conversations, (warning,) = load()
-    assert "model-written" in conversations.label
+    (label, pairs), (warning,) = load()
+    assert "model-written" in label
     assert "--dataset-path" in warning
-    assert len(set(conversations.pairs)) >= 8
+    assert len(set(pairs)) >= 8
