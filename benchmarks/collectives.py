@@ -8,12 +8,13 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from time import perf_counter
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.turns import seconds_of, take_turns
 from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import Distributed, host_all_reduce
 
@@ -29,22 +30,22 @@ def measure(
         HOST: partial(host_all_reduce, channel),
         GLOO: Distributed(dist.FileStore(store, 2), channel.rank, 2, torch.device("cpu")),
     }
-    seconds = {name: [] for name in paths}
     tensor = torch.empty(arguments.bytes // 4)
     values = tensor.numpy()
-    for turn in range(arguments.turns + 1):
-        for name in (HOST, GLOO) if turn % 2 else (GLOO, HOST):
-            channel.exchange()
-            for _ in range(arguments.repeats):
-                values.fill(channel.rank + 1)
-                started = perf_counter()
-                paths[name](tensor)
-                if turn:  # The first is a warm-up.
-                    seconds[name].append(perf_counter() - started)
-            if not (values == 3).all():
-                raise SystemExit(f"The sum through {name} is wrong.")
+
+    def turn(name: str) -> list[float]:
+        channel.exchange()
+        seconds, reduce = [], partial(paths[name], tensor)
+        for _ in range(arguments.repeats):
+            values.fill(channel.rank + 1)
+            seconds.append(seconds_of(reduce))
+        if not (values == 3).all():
+            raise SystemExit(f"The sum through {name} is wrong.")
+        return seconds
+
+    turns = take_turns({name: partial(turn, name) for name in paths}, arguments.turns, warm_ups=1)
     channel.exchange()
-    return seconds
+    return {name: list(chain(*own)) for name, own in turns.items()}
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,18 +1,20 @@
-"""Runs a row on the engines in turn, so that a change in the machine's load hits them all."""
+"""Measures one row of `make bench` on every engine, in turns."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
 from benchmarks.bandwidth import read_gb_per_s
+from benchmarks.common import log
 from benchmarks.results import Result, Side
-from benchmarks.rows import EXPERTS_MODEL, SMALL_MODEL, WARM_UP_STEPS, Row, Weights
+from benchmarks.rows import EXPERTS_MODEL, SMALL_MODEL, WARM_UP_STEPS, Row
+from benchmarks.turns import take_turns
 from benchmarks.worker import Worker
 
-SETTLE_S = 0.3  # thread pools spin for a while after their last job
+SETTLE_S = 0.3  # Thread pools spin for a while after their last job.
 
 FILES = "benchmarks.gguf_files:GgufFiles"
 XRUN = "benchmarks.xrun_runner:XrunRunner"
@@ -27,14 +29,18 @@ class Comparison:
     cache: Path
     reader: Path  # the program that measures read bandwidth
     windows: dict[str, list[list[int]]]  # perplexity's token ids, by model; empty for none
-    log: Callable[[str], None]
+    llama_cpp: bool = True
+    baseline: Path | None = None  # another checkout of xrun
     _files: dict[tuple[str, str], Path] = field(default_factory=dict)
-    _perplexities: dict[tuple[str, Weights | str], float] = field(default_factory=dict)
+    _perplexities: dict[tuple[object, ...], float] = field(default_factory=dict)
 
     def prepare(self, rows: list[Row]) -> None:
-        """Checks the converter for each architecture, and writes the missing GGUF files."""
+        """Check the converter for each architecture, and write the missing GGUF files."""
+        rows = [row for row in rows if row.needs_gguf(self.llama_cpp)]
+        if not rows:
+            return
         for model in dict.fromkeys([SMALL_MODEL, *(row.model for row in rows)]):
-            self.log(f"{model}: preparing GGUF files in {self.cache}")
+            log(f"{model}: preparing GGUF files in {self.cache}")
             with Worker(FILES, model, self.cache) as files:
                 if model in (SMALL_MODEL, EXPERTS_MODEL):
                     files.call("verify")
@@ -42,46 +48,55 @@ class Comparison:
                     self._files[model, gguf_type] = files.call("path", gguf_type)
 
     def measure(self, row: Row) -> Result:
-        self.log(f"{row.name}: loading and reading the prompts ({row.describe()})")
-        path = self._files[row.model, row.weights.gguf_type]
-        work = (row, self.repeats, self.threads)
+        log(f"{row.name}: loading and warming up ({row.describe()})")
         with ExitStack() as stack:
-            own = row if row.weights.quantization else replace(row, model=str(path))
-            xrun = stack.enter_context(Worker(XRUN, own, *work[1:]))
-            llama = stack.enter_context(Worker(LLAMA_CPP, *work, path))
-            result = Result(row, _warm_up(xrun), _warm_up(llama))
-            engines = {"xrun": (xrun, result.xrun), "llama.cpp": (llama, result.llama_cpp)}
-            if row.openvino:
-                openvino = stack.enter_context(Worker(OPENVINO, *work, path))
-                result.openvino = _warm_up(openvino)
-                engines["OpenVINO"] = (openvino, result.openvino)
-            self._take_turns(result, engines)
-            if self.windows:
-                self.log(f"{row.name}: perplexity")
-                result.xrun.perplexity = self._score(xrun, row.model, row.weights)
-                result.llama_cpp.perplexity = self._score(llama, row.model, row.weights.gguf_type)
+            workers = self._start_workers(row, stack)
+            result = Result(row, {name: _warm_up(worker) for name, worker in workers.items()})
+            readings = result.read_gb_per_s
+            readings.append(self._read_bandwidth())
+
+            def turn(name: str) -> None:
+                rates = workers[name].call("turn", row.steps)
+                readings.append(self._read_bandwidth())
+                result.sides[name].record(rates, mean(readings[-2:]))
+
+            def log_medians(_: object) -> None:
+                medians = (f"{name} {side.tokens_per_s:.1f}" for name, side in result.sides.items())
+                log(f"{row.name}: medians so far: {', '.join(medians)} tok/s")
+
+            sides = {name: partial(turn, name) for name in workers}
+            take_turns(sides, self.repeats, after_turn=log_medians)
+            for name, worker in workers.items():
+                if self.windows and name != "openvino":
+                    result.sides[name].perplexity = self._perplexity(name, worker, row)
         return result
 
-    def _take_turns(self, result: Result, engines: dict[str, tuple[Worker, Side]]) -> None:
-        order, readings = list(engines.values()), result.read_gb_per_s
-        readings.append(self._read_bandwidth())
-        for turn in range(1, self.repeats + 1):
-            for worker, side in order:
-                rates = worker.call("turn", result.row.steps)
-                readings.append(self._read_bandwidth())
-                side.record(rates, mean(readings[-2:]))
-            order.append(order.pop(0))
-            medians = [f"{name} {side.tokens_per_s:.1f}" for name, (_, side) in engines.items()]
-            self.log(f"{result.row.name}: medians after turn {turn}: {', '.join(medians)} tok/s")
+    def _start_workers(self, row: Row, stack: ExitStack) -> dict[str, Worker]:
+        def start(target: str, row: Row, *more: object, checkout: Path | None = None) -> Worker:
+            worker = Worker(target, row, self.repeats, self.threads, *more, checkout=checkout)
+            return stack.enter_context(worker)
+
+        path = self._files.get((row.model, row.weights.gguf_type))
+        xrun_row = row if row.weights.quantization else replace(row, model=str(path))
+        workers = {"xrun": start(XRUN, xrun_row)}
+        if self.llama_cpp:
+            workers["llama_cpp"] = start(LLAMA_CPP, row, path)
+        if row.openvino:
+            workers["openvino"] = start(OPENVINO, row, path)
+        if self.baseline:
+            workers["baseline"] = start(XRUN, xrun_row, checkout=self.baseline)
+        return workers
 
     def _read_bandwidth(self) -> float:
         time.sleep(SETTLE_S)
         return read_gb_per_s(self.reader, self.threads)
 
-    def _score(self, worker: Worker, model: str, weights: Weights | str) -> float:
-        if (model, weights) not in self._perplexities:
-            self._perplexities[model, weights] = worker.call("perplexity", self.windows[model])
-        return self._perplexities[model, weights]
+    def _perplexity(self, name: str, worker: Worker, row: Row) -> float:
+        key = name, row.model, row.weights.gguf_type if name == "llama_cpp" else row.weights
+        if key not in self._perplexities:
+            log(f"{row.name}: perplexity of {name}")
+            self._perplexities[key] = worker.call("perplexity", self.windows[row.model])
+        return self._perplexities[key]
 
 
 def _warm_up(worker: Worker) -> Side:

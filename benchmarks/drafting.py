@@ -1,28 +1,36 @@
 """A draft model with adaptive depth beside no drafts, fixed depths and llama.cpp's drafting.
 
-xrun's engines take turns step by step, so that a machine's slow spells fall on all alike.
-Only decoding is timed. The prompts on code are model-written.
+xrun's engines take turns token by token. They have no `Loop`, which would run a step ahead into the
+next engine's turn. Only decoding is timed. The prompts on code are model-written.
 """
 
 import argparse
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx2
-
-import xrun
-from benchmarks.compare import CACHE, hold_to_cpus, log, positive, processor_name
-from benchmarks.rows import LARGE_MODEL
+from benchmarks.common import (
+    CACHE,
+    hold_to_cpus,
+    log,
+    markdown_row,
+    markdown_table,
+    positive,
+    processor_name,
+)
+from benchmarks.rows import LARGE_MODEL, SMALL_MODEL
 from benchmarks.servers import running
+from benchmarks.turns import take_turns
+from xrun.api import LLM
 from xrun.bench.dataset import load_conversations
+from xrun.client import Client
+from xrun.engine.engine import Engine
 from xrun.engine.request import Request
+from xrun.options import EngineOptions
 from xrun.sampling import Sampling
 
-DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NONE, ADAPTIVE, SLOTS, LONGEST_PROMPT = "none", "adaptive", 16, 100
 CODE = (
     "Write a Python function that merges two sorted lists.",
@@ -56,7 +64,7 @@ class Tally:
     seconds: float = 0.0
     tokens: int = 0
     steps: int = 0
-    answers: dict[int, list[int]] = field(default_factory=dict)
+    answers: list[list[int]] = field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -67,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drafting", description=__doc__)
     add = parser.add_argument
     add("--model", default=LARGE_MODEL)
-    add("--draft", default=DRAFT_MODEL)
+    add("--draft", default=SMALL_MODEL)
     add("--dataset-path", type=Path, help="ShareGPT conversations, as for xrun bench")
     add("--loads", nargs="+", help="code, sharegpt, edit, random or slots (default: all)")
     add("--depths", type=positive, nargs="*", default=[1, 3, 7], help="fixed ones, an engine each")
@@ -77,7 +85,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def loads(llm: xrun.LLM, options: argparse.Namespace) -> list[Load]:
+def loads(llm: LLM, options: argparse.Namespace) -> list[Load]:
     choose, stop_ids = random.Random(0), frozenset({llm.checkpoint.config["eos_token_id"]})
 
     def request(tokens: list[int], share: int = 1, temperature: float = 0) -> Request:
@@ -97,44 +105,42 @@ def loads(llm: xrun.LLM, options: argparse.Namespace) -> list[Load]:
         Load("code", [[request(llm.encode(text))] for text in CODE]),
         Load("sharegpt", [[request(tokens)] for tokens in chats[:4]]),
         Load("edit", [[request(llm.encode(EDIT))]]),
-        # Noise in and noise out. Decoded greedily, it would soon turn into a loop.
+        # A high temperature keeps the output random. Greedy decoding would soon repeat itself.
         Load("random", [[request(tokens, temperature=2)] for tokens in noise]),
         Load("slots", [[request(tokens, share=2) for tokens in chats[4 : 4 + SLOTS]]]),
     ]
     return [load for load in every if load.name in (options.loads or [load.name])]
 
 
-def steps(llm: xrun.LLM, wave: list[Request], tally: Tally) -> Iterator[int]:
-    """Takes a step at a time, and gives the tokens of the wave so far."""
-    numbers = [llm.engine.add(request) for request in wave]
-    answers = {x: tally.answers.setdefault(len(tally.answers), []) for x in numbers}
-    while llm.engine.busy:
-        started = time.perf_counter()
-        updates = llm.engine.step()
-        if not any(update.prefilled for update in updates):
-            tally.seconds += time.perf_counter() - started
-            tally.tokens += sum(len(update.tokens) for update in updates)
-            tally.steps += len(updates)
-        for update in updates:
-            answers[update.request_id] += update.tokens
-        yield sum(map(len, answers.values()))
+class Decoding:
+    """A wave of requests on one engine."""
+
+    def __init__(self, engine: Engine, wave: list[Request], tally: Tally) -> None:
+        self._engine, self._tally, self._tokens_due = engine, tally, 0
+        self._answers = {engine.add(request): list[int]() for request in wave}
+        tally.answers += self._answers.values()
+
+    def turn(self) -> None:
+        """Step until one more token is out. An engine that drafts is often there already."""
+        self._tokens_due += 1
+        while self._engine.busy and sum(map(len, self._answers.values())) < self._tokens_due:
+            started = time.perf_counter()
+            updates = self._engine.step()
+            if not any(update.prefilled for update in updates):
+                self._tally.seconds += time.perf_counter() - started
+                self._tally.tokens += sum(len(update.tokens) for update in updates)
+                self._tally.steps += len(updates)
+            for update in updates:
+                self._answers[update.request_id] += update.tokens
 
 
-def race(sides: dict[str, xrun.LLM], load: Load) -> dict[str, Tally]:
-    tallies = {name: Tally() for name in sides}
-    for wave in load.waves:
-        progress = {steps(llm, wave, tallies[name]): 0 for name, llm in sides.items()}
-        while progress:
-            last = min(progress, key=progress.__getitem__)
-            if (done := next(last, None)) is None:
-                del progress[last]
-            else:
-                progress[last] = done
-    return tallies
+def race(engines: dict[str, Engine], wave: list[Request], tallies: dict[str, Tally]) -> None:
+    sides = {name: Decoding(engine, wave, tallies[name]).turn for name, engine in engines.items()}
+    take_turns(sides, sum(request.max_tokens for request in wave))
 
 
-def race_llama(llm: xrun.LLM, load: Load, depth: int, options: argparse.Namespace) -> str:
-    """Prompt by prompt. Its target is in F16, and its draft model in Q8_0, as xrun's is in INT8."""
+def race_llama(engine: Engine, load: Load, depth: int, options: argparse.Namespace) -> str:
+    """Alternate by prompt. llama.cpp has the target in F16, and the draft model in Q8_0."""
     from benchmarks.gguf_files import GgufFiles
 
     target = GgufFiles(options.model, CACHE).with_vocabulary("F16")
@@ -148,14 +154,11 @@ def race_llama(llm: xrun.LLM, load: Load, depth: int, options: argparse.Namespac
     with running(*command) as server:
         for (request,) in load.waves:
             body = {"prompt": request.prompt, "n_predict": request.max_tokens, "temperature": 0}
-            answer = httpx2.post(
-                f"{server.url}/completion", json=body, timeout=None, trust_env=False
-            )
-            timings = answer.raise_for_status().json()["timings"]
+            timings = Client(server.url).ask("/completion", body)["timings"]
             theirs.tokens += timings["predicted_n"] - 1
             theirs.seconds += timings["predicted_ms"] / 1000
             accepted += timings["draft_n_accepted"]
-            list(steps(llm, [request], ours))
+            race({ADAPTIVE: engine}, [request], {ADAPTIVE: ours})
     return (
         f"{load.name}: llama.cpp with {depth} drafts gives {theirs.rate:.2f} tok/s ({accepted} of "
         f"{theirs.tokens} tokens were drafts), and xrun {ours.rate:.2f}: "
@@ -166,9 +169,9 @@ def race_llama(llm: xrun.LLM, load: Load, depth: int, options: argparse.Namespac
 def row(load: Load, tallies: dict[str, Tally]) -> str:
     plain, ours = tallies[NONE], tallies[ADAPTIVE]
     ratios = [f"{each.rate / plain.rate:.2f}×" for name, each in tallies.items() if name != NONE]
-    same = sum(map(list.__eq__, ours.answers.values(), plain.answers.values()))
+    same = sum(map(list.__eq__, ours.answers, plain.answers))
     more = f"{ours.tokens / ours.steps:.2f}", f"{same} of {len(plain.answers)}"
-    return f"| {' | '.join([load.name, f'{plain.rate:.2f}', *ratios, *more])} |"
+    return markdown_row([load.name, f"{plain.rate:.2f}", *ratios, *more])
 
 
 def main() -> None:
@@ -177,21 +180,24 @@ def main() -> None:
     for depth in options.depths:
         configs[f"{depth} drafts"] = {"model": options.draft, "num_speculative_tokens": depth}
     shared = {"dtype": "bfloat16", "max_num_seqs": SLOTS, "max_model_len": 512}
-    sides = {}
+    shared |= {"model": options.model, "enable_prefix_caching": False}
+    engines = {}
     for name, config in configs.items():
         log(f"loading: {name}")
-        sides[name] = xrun.load(
-            options.model, speculative_config=config, enable_prefix_caching=False, **shared
-        )
-        sides[name].engine.record_steps()
-    print(f"{processor_name()}. {sides[ADAPTIVE].plan.describe()}\n")
-    heads = ["Load", "Plain tok/s", *list(sides)[1:], "Tokens a step", "Same text"]
-    print(f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", sep="\n")
-    for load in (every := loads(sides[NONE], options)):
-        print(row(load, race(sides, load)), flush=True)
-    adaptive = sides[ADAPTIVE]
-    sides.clear()  # llama.cpp needs their memory.
-    for load in (x for x in every if options.llama_server and x.name in ("code", "sharegpt")):
+        llm = LLM(EngineOptions(speculative_config=config, **shared))
+        engines[name] = Engine(llm.plan, llm.checkpoint)
+        engines[name].record_steps()
+    print(f"{processor_name()}. {engines[ADAPTIVE].plan.describe()}\n")
+    print(markdown_table(["Load", "Plain tok/s", *list(engines)[1:], "Tokens a step", "Same text"]))
+    chosen = loads(llm, options)
+    for load in chosen:
+        tallies = {name: Tally() for name in engines}
+        for wave in load.waves:
+            race(engines, wave, tallies)
+        print(row(load, tallies), flush=True)
+    adaptive = engines[ADAPTIVE]
+    engines.clear()  # llama.cpp needs the memory of the other engines.
+    for load in (x for x in chosen if options.llama_server and x.name in ("code", "sharegpt")):
         for depth in options.llama_depths:
             print(race_llama(adaptive, load, depth, options), flush=True)
 

@@ -126,7 +126,7 @@ def add_vocabulary(checkpoint: Checkpoint, source: Path, target: Path) -> None:
             writer.add_key_value(key, field.contents(), field.types[0])
     ids, added = range(checkpoint.config["vocab_size"]), tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")  # It matters only to prompts of text.
+    writer.add_tokenizer_pre("gpt-2")  # Only text prompts use the pre-tokenizer.
     writer.add_token_list([tokenizer.convert_ids_to_tokens(x) or f"[PAD{x}]" for x in ids])
     writer.add_token_types([gguf.TokenType["CONTROL" if x in added else "NORMAL"] for x in ids])
     writer.add_token_merges([" ".join(pair) for pair in layout["model"]["merges"]])

@@ -14,14 +14,14 @@ from xrun.serve.connections import raise_file_limit
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 PATIENCE_S = 1800
-HOLD_S = 2  # for which a connection that sends nothing more stays
+HOLD_S = 2  # how long a connection stays open after its last byte
 Body = dict[str, Any]
 
 
 class Client(NamedTuple):
     port: int
     answer_tokens: int = 0  # of a long answer
-    turn: int = 0  # It makes each turn's input a new one, which no cache has seen.
+    turn: int = 0  # Each turn's input differs, so that no cache has seen it.
 
     def post(self, path: str, data: bytes, keep: bool = False) -> tuple[int, bytes]:
         """The status, or 0 if there was no whole reply."""
@@ -38,13 +38,13 @@ class Client(NamedTuple):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE_S)
 
 
-Send = Callable[[], str]  # It gives the statuses of the replies.
+Send = Callable[[], str]  # Sends an input, and returns the statuses of the replies.
 
 
 class Heavy(NamedTuple):
     build: Callable[[Client], Send]
-    outcomes: tuple[str, ...] = ("200", "400")  # that are right
-    is_long: bool = False  # A real model takes minutes to answer it, so it is sent once.
+    outcomes: tuple[str, ...] = ("200", "400")  # the acceptable statuses
+    is_long: bool = False  # A long input takes a real model minutes, so it is sent once.
 
 
 def posting(bodies: Callable[[Client], Iterator[Body]], path: str = CHAT) -> Callable[..., Send]:
@@ -167,7 +167,7 @@ INPUTS = {
 
 
 def obey(pipe: Connection) -> None:
-    """Build the input that the pipe names, say so, wait for the word, and send it."""
+    """Build the input that the pipe names, reply "built", and send it after "go"."""
     raise_file_limit(2048)
     while True:
         name, client = pipe.recv()

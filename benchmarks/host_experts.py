@@ -1,17 +1,18 @@
 """Experts in host memory, on ShareGPT prompts: cache hits, the bytes that cross, and the cost.
 
-A second queue on the CPU stands for the card, so hits and bytes are a card's, and times are not.
+A second queue on the CPU stands in for the GPU, so the hits and bytes hold for a GPU, but no times.
 """
 
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 
-from benchmarks.compare import positive
+from benchmarks.common import markdown_row, markdown_table, positive
 from benchmarks.rows import EXPERTS_MODEL
+from benchmarks.turns import seconds_of, take_turns
 from xrun.api import LLM
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
@@ -32,9 +33,8 @@ def read_prompts(path: Path, llm: LLM, count: int) -> list[list[int]]:
 
 
 def decode(engines: list[Engine], prompt: list[int], tokens: int) -> list[list[float]]:
-    """Each engine's seconds for each step after the prompt's. They take turns."""
+    """The seconds of each decode step, for each engine. The engines take turns step by step."""
     request = Request(prompt=tuple(prompt), max_tokens=tokens + 1, sampling=Sampling(temperature=0))
-    times = [list[float]() for _ in engines]
     for engine in engines:
         host = engine.runner.program.host
         before = host and replace(host.traffic)
@@ -42,12 +42,8 @@ def decode(engines: list[Engine], prompt: list[int], tokens: int) -> list[list[f
         engine.step()
         if host and before:  # Only decoding counts.
             host.traffic = before
-    for _ in range(tokens):
-        for engine, own in zip(engines, times, strict=True):
-            began = perf_counter()
-            engine.step()
-            own.append(perf_counter() - began)
-    return times
+    sides = {engine: partial(seconds_of, engine.step) for engine in engines}
+    return list(take_turns(sides, tokens).values())
 
 
 def with_cache(plan: Plan, cached: int) -> Plan:
@@ -77,8 +73,8 @@ def main() -> None:
     prompts = read_prompts(options.sharegpt, llm, options.prompts)
     rounds = [decode(engines, prompt, options.tokens) for prompt in prompts]
     plain, *others = ([x for each in own for x in each] for own in zip(*rounds, strict=True))
-    print("| Cached in a layer | Hits | Activations, KB | Experts, MB | Hand-overs | Step |")
-    print("|--:|--:|--:|--:|--:|--:|")
+    header = ["Cached in a layer", "Hits", "Activations, KB", "Experts, MB", "Hand-overs", "Step"]
+    print(markdown_table(header))
     for cached, engine, times in zip(options.cached, engines[1:], others, strict=True):
         assert engine.runner.program.host
         traffic: Traffic = engine.runner.program.host.traffic
@@ -89,7 +85,7 @@ def main() -> None:
             f"{traffic.hand_over_s / sum(times):.1%}",
             f"{median(times) / median(plain):.2f}×",
         )
-        print(f"| {cached} | {' | '.join(cells)} |")
+        print(markdown_row([cached, *cells]))
     print(f"\nBytes are for a token. An unsplit step takes {1e3 * median(plain):.1f} ms.")
 
 

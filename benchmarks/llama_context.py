@@ -43,7 +43,7 @@ class LlamaModel:
 
 
 class LlamaContext:
-    """A KV cache for each sequence. It lives until its worker process ends."""
+    """A llama.cpp context with a KV cache for each sequence, freed when its process ends."""
 
     def __init__(
         self, model: LlamaModel, *, length: int, sequences: int, threads: int, flash: bool
@@ -71,7 +71,7 @@ class LlamaContext:
         self._length = 0  # the same for every sequence
 
     def prefill(self, prompt: Sequence[int]) -> int:
-        """Reads a prompt into an empty sequence 0, and returns the likeliest next token."""
+        """Prefills a prompt into an empty sequence 0, and returns the likeliest next token."""
         self.rewind(0)
         for start in range(0, len(prompt), BATCH):
             positions = range(start, min(start + BATCH, len(prompt)))

@@ -2,12 +2,14 @@
 
 import argparse
 import random
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from time import perf_counter
 
 import xrun
 from benchmarks.rows import SMALL_MODEL
+from benchmarks.turns import take_turns, turn_ratios
 from xrun.engine.request import Request
 from xrun.sampling import Sampling
 from xrun.settings import Settings
@@ -29,16 +31,19 @@ def prefill_rate(llm: xrun.LLM, count: int, length: int) -> float:
 def compare_prefill(model: str, turns: int) -> None:
     llm = xrun.load(model, quantization="int4", group_size=128, max_model_len=2 * LONG)
     prefill_rate(llm, 20, SHORT)
-    rates = [(prefill_rate(llm, PROMPTS, SHORT), prefill_rate(llm, 1, LONG)) for _ in range(turns)]
-    short, long = map(median, zip(*rates, strict=True))
+    sides = {
+        "short": partial(prefill_rate, llm, PROMPTS, SHORT),
+        "long": partial(prefill_rate, llm, 1, LONG),
+    }
+    short, long = take_turns(sides, turns).values()
     print(
-        f"{PROMPTS} prompts of {SHORT} tokens: {short:,.0f} tok/s; one of {LONG:,}: "
-        f"{long:,.0f} tok/s; {median(a / b for a, b in rates):.0%}"
+        f"{PROMPTS} prompts of {SHORT} tokens: {median(short):,.0f} tok/s; one of {LONG:,}: "
+        f"{median(long):,.0f} tok/s; {median(turn_ratios(short, long)):.0%}"
     )
 
 
 def idle_ms(llm: xrun.LLM, slots: int, logprobs: int | None, steps: int) -> float:
-    """From the end of one step's kernels to the launch of the next, with all the text work on."""
+    """The median time from the end of a step's kernels to the next launch, with detokenizing."""
     runner, moments = llm.engine.runner, []
     recording = runner._recorded.get
 

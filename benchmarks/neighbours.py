@@ -95,7 +95,7 @@ class Turn(NamedTuple):
 
 @contextmanager
 def heavy_process() -> Iterator[Connection]:
-    """Apart from this one, whose clock would otherwise wait for its GIL."""
+    """The heavy client has its own process, so that its GIL cannot delay the short requests."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=obey, args=[theirs], daemon=True)

@@ -16,7 +16,7 @@ os.environ["CI"] = "true"
 import openvino
 import openvino_genai
 
-# Every turn times both. The second asks for byte products, which a CPU with bfloat16 would forgo,
+# Every turn times both. The second asks for INT8 matmuls, which a CPU with bfloat16 would not use,
 # and keeps the KV cache in 16 bits, as the other engines do, where the default is 8.
 SETTINGS: dict[str, dict[str, object]] = {
     "defaults": {},
@@ -35,7 +35,7 @@ class OpenVinoRunner:
         (self._prompt,) = row.prompts(GGUFReader(path).fields["llama.vocab_size"].contents())
         # The file holds no tokenizer, and a folder without one gives a blank that suits token ids.
         blank = openvino_genai.Tokenizer(path.parent)
-        # Unlike the paged backend, SDPA has no prefix cache: each call reads its whole prompt.
+        # Unlike the paged backend, SDPA has no prefix cache: each call prefills in full.
         common = {"ATTENTION_BACKEND": "SDPA", "INFERENCE_NUM_THREADS": threads}
         try:
             self._pipelines = {

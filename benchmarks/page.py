@@ -26,7 +26,7 @@ ANSWER = 32
 
 
 def write_checkpoint(folder: Path) -> None:
-    """A piece at a time, so that writing takes no memory to speak of."""
+    """Write the weights in small pieces, so that writing adds nothing to the peak memory."""
     (folder / "config.json").write_text(json.dumps(hunyuan_ocr.CONFIG))
     tiny.write_tokenizer(folder)
     shapes, header, end = hunyuan_ocr.tensor_shapes(), {}, 0
@@ -46,7 +46,7 @@ def write_checkpoint(folder: Path) -> None:
 
 
 def take_peak() -> str:
-    """The most that was resident since the last call."""
+    """The peak resident memory since the last call."""
     found = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     Path("/proc/self/clear_refs").write_text("5")
     return format_size(1024 * int(found[0]))
@@ -67,9 +67,8 @@ def read_page(engine: Engine, dpi: int) -> None:
     print(f"{16 * width} × {16 * height} pixels, {len(pixels):,} patches, {len(prompt):,} tokens")
     engine.add(request(prompt, 1 + ANSWER, images=(image,)))
     with timed("tower"):
-        engine.runner.encode_images(
-            [image], lambda: False
-        )  # The first chunk finds its tokens ready.
+        # Encoding the image now keeps the tower's time out of the first prefill chunk.
+        engine.runner.encode_images([image], lambda: False)
     with timed("prompt"):
         while not engine.step()[0].tokens:
             pass

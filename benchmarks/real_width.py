@@ -7,13 +7,14 @@ times them. The vocabulary shrinks with the depth, so the head keeps its share o
 import argparse
 import statistics
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.turns import seconds_of, take_turns
 from tests.support import drive, oracle, tiny
 from tests.support.real_sizes import CODER, GEMMA_26B, GPT_OSS_20B, QWEN_27B
 from tests.support.tiny_configs import WINDOW
@@ -28,7 +29,7 @@ HYBRID, EXPERTS = first_layers(QWEN_27B, 4), first_layers(CODER, 2)
 GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "vocab_size": 201088}
 GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "num_experts_per_tok": 4}
 GEMMA = {"head_dim": 256, "global_head_dim": 512, "vocab_size": 262144}
-# Their windows are cut to 24 tokens, so that the prompt passes them.
+# Sliding windows are cut to 24 tokens, so that the prompt is longer than they are.
 MODELS = {
     "hybrid": ("qwen3_5", HYBRID),
     "experts": ("qwen3_moe", EXPERTS),
@@ -53,7 +54,7 @@ def compare(folder: Path) -> None:
 
 
 def add_head(folder: Path) -> None:
-    """A copy of the attention layer. What a step costs does not depend on what is accepted."""
+    """Add an MTP head that copies the attention layer. Acceptance does not change a step's cost."""
     tensors, layer = load_file(folder / "model.safetensors"), "model.layers.3."
     head = {x.replace(layer, "mtp.layers.0."): y.clone() for x, y in tensors.items() if layer in x}
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
@@ -66,24 +67,20 @@ def add_head(folder: Path) -> None:
 def time_drafts(folder: Path) -> None:
     options = {"dtype": "bfloat16", "quantization": "int4", "group_size": 128, "max_num_seqs": 1}
     engines = {count: drive.start(folder, mtp=count, **options) for count in (0, 2)}
-    times: dict[int, list[float]] = {count: [] for count in engines}
     for engine in engines.values():
         engine.add(drive.request(PROMPT, 400))
-    for _ in range(40):
-        for count, engine in engines.items():
-            start = time.perf_counter()
-            engine.step()
-            times[count].append(time.perf_counter() - start)
+    steps = {count: partial(seconds_of, engine.step) for count, engine in engines.items()}
+    times = take_turns(steps, 40)
     plain, drafting = (statistics.median(each) for each in times.values())
     print(
         f"INT4 step: {plain * 1e3:.1f} ms plain, "
         f"{drafting * 1e3:.1f} ms with 2 drafts ({drafting / plain:.2f}×)"
     )
-    # Drafts from the text cost nothing to make, which leaves the cost of checking them.
-    checking = drive.start(
+    # n-gram drafts cost nothing to make, which leaves the cost of verifying them.
+    verifying = drive.start(
         folder, speculative_config={"method": "ngram", "num_speculative_tokens": 2}, **options
     )
-    for name, engine in (("plain", engines[0]), ("checking 2", checking), ("MTP 2", engines[2])):
+    for name, engine in (("plain", engines[0]), ("verifying 2", verifying), ("MTP 2", engines[2])):
         drive.finish(engine)
         kernels = engine.profile([PROMPT])["decode"]
         seconds, reads = sum(x.seconds for x in kernels), engine.plan.bytes_per_token

@@ -4,12 +4,21 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
+from benchmarks.common import markdown_table
 from benchmarks.rows import Row
+from benchmarks.turns import ratio_with_range, turn_ratios
+
+# The label of each side that xrun is compared with, and the prefix of its ratios' JSON keys.
+RIVALS = {
+    "llama_cpp": ("llama.cpp", ""),
+    "openvino": ("OpenVINO", "openvino_"),
+    "baseline": ("baseline", "baseline_"),
+}
 
 
 @dataclass
 class Side:
-    """One engine's part in a row."""
+    """One engine's measurements in a row."""
 
     description: str
     bytes_per_step: int | None
@@ -38,78 +47,65 @@ class Side:
 @dataclass
 class Result:
     row: Row
-    xrun: Side
-    llama_cpp: Side
-    openvino: Side | None = None
+    sides: dict[str, Side]  # "xrun", and those of RIVALS that took part
     read_gb_per_s: list[float] = field(default_factory=list)  # every reading, in order
 
-    def ratio(self, rival: Side) -> float:
-        return self.xrun.tokens_per_s / rival.tokens_per_s
-
-    def turn_ratios(self, rival: Side) -> list[float]:
-        return [ours / theirs for ours, theirs in zip(self.xrun.rates, rival.rates, strict=True)]
-
     def weight_gb_per_s(self, side: Side) -> list[float]:
-        """For each turn; empty where the figure has no meaning."""
+        """GB/s of weights in each turn. Empty for prefill, or if the weights' size is unknown."""
         if self.row.phase == "prefill" or side.bytes_per_step is None:
             return []
         return [rate / self.row.sequences * side.bytes_per_step / 1e9 for rate in side.rates]
 
     def bandwidth_shares(self, side: Side) -> list[float]:
-        """Bandwidth drifts, so each turn is held against the readings beside it."""
+        """Bandwidth drifts, so each turn is divided by the readings taken around it."""
         rates = self.weight_gb_per_s(side)
         return [rate / side.read_gb_per_s[turn] for turn, rate in enumerate(rates)]
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        for prefix, rival in (("", self.llama_cpp), ("openvino_", self.openvino)):
-            data[f"{prefix}ratio"] = rival and self.ratio(rival)
-            data[f"{prefix}turn_ratios"] = rival and self.turn_ratios(rival)
-        for name in ("xrun", "llama_cpp", "openvino"):
-            if side := getattr(self, name):
-                rates, shares = self.weight_gb_per_s(side), self.bandwidth_shares(side)
-                data[name] |= {
-                    "best_setting": side.best_setting,
-                    "tokens_per_s": side.tokens_per_s,
-                    "weight_gb_per_s": median(rates) if rates else None,
-                    "bandwidth_share": median(shares) if shares else None,
-                    "turn_bandwidth_shares": shares,
-                }
+        xrun = self.sides["xrun"]
+        data = {"row": asdict(self.row), "read_gb_per_s": self.read_gb_per_s}
+        data["xrun"] = self._side_json(xrun)
+        for name, (_, prefix) in RIVALS.items():
+            rival = self.sides.get(name)
+            data[name] = rival and self._side_json(rival)
+            data[f"{prefix}ratio"] = rival and xrun.tokens_per_s / rival.tokens_per_s
+            data[f"{prefix}turn_ratios"] = rival and turn_ratios(xrun.rates, rival.rates)
         return data
 
+    def _side_json(self, side: Side) -> dict[str, Any]:
+        rates, shares = self.weight_gb_per_s(side), self.bandwidth_shares(side)
+        return asdict(side) | {
+            "best_setting": side.best_setting,
+            "tokens_per_s": side.tokens_per_s,
+            "weight_gb_per_s": median(rates) if rates else None,
+            "bandwidth_share": median(shares) if shares else None,
+            "turn_bandwidth_shares": shares,
+        }
 
-def markdown_table(results: list[Result]) -> str:
+
+def results_table(results: list[Result]) -> str:
+    """A column that is empty in every row is left out."""
     rows = [_cells(result) for result in results]
-    heads = list(max(rows, key=len))
-    lines = [heads, ["---"] * len(heads), *([row.get(head, "") for head in heads] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    header = [head for head in max(rows, key=len) if any(row.get(head) for row in rows)]
+    return markdown_table(header, ([row.get(head, "") for head in header] for row in rows))
 
 
 def _cells(result: Result) -> dict[str, str]:
-    xrun, llama, openvino = result.xrun, result.llama_cpp, result.openvino
-    cells = {
-        "Work": result.row.describe(),
-        "xrun tok/s": f"{xrun.tokens_per_s:.1f}",
-        "llama.cpp tok/s": f"{llama.tokens_per_s:.1f}",
-        "Ratio (range)": _ratio(result, llama),
-        "Target": f"{result.row.target:.2f}×",
-        "xrun GB/s (share, range)": _bandwidth(result, xrun),
-        "llama.cpp GB/s (share, range)": _bandwidth(result, llama),
-        "llama.cpp setting": llama.best_setting,
-    }
-    if openvino:
-        cells["OpenVINO tok/s"] = f"{openvino.tokens_per_s:.1f}"
-        cells["Ratio to OpenVINO (range)"] = _ratio(result, openvino)
-        cells["OpenVINO setting"] = openvino.best_setting
-    if xrun.perplexity is not None:
-        cells["xrun perplexity"] = f"{xrun.perplexity:.3f}"
-        cells["llama.cpp perplexity"] = f"{llama.perplexity:.3f}"
+    cells = {"Work": result.row.describe()}
+    for name, side in result.sides.items():
+        label = RIVALS[name][0] if name in RIVALS else name
+        cells[f"{label} tok/s"] = f"{side.tokens_per_s:.1f}"
+        if name in RIVALS:
+            ratio = ratio_with_range(result.sides["xrun"].rates, side.rates)
+            cells[f"Ratio to {label} (range)"] = ratio
+        if name == "llama_cpp":
+            cells["Target"] = f"{result.row.target:.2f}×"
+        cells[f"{label} GB/s (share, range)"] = _bandwidth(result, side)
+        if len(side.turns) > 1:
+            cells[f"{label} setting"] = side.best_setting
+        if side.perplexity is not None:
+            cells[f"{label} perplexity"] = f"{side.perplexity:.3f}"
     return cells
-
-
-def _ratio(result: Result, rival: Side) -> str:
-    turns = result.turn_ratios(rival)
-    return f"{result.ratio(rival):.2f}× ({min(turns):.2f}–{max(turns):.2f})"
 
 
 def _bandwidth(result: Result, side: Side) -> str:

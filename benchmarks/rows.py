@@ -37,17 +37,21 @@ class Row:
     sequences: int = 1
     prompt_len: int = 256
     steps: int = 64  # decode steps that a turn times
-    # Where the prompts take minutes to read, each turn goes on from where the last one stopped.
+    # If prefill takes minutes, it runs once, and each turn decodes on from the last.
     resumes: bool = False
     openvino: bool = False  # whether OpenVINO takes part
+
+    def needs_gguf(self, with_llama_cpp: bool) -> bool:
+        return with_llama_cpp or self.openvino or self.weights.quantization is None
 
     def context(self, turns: int) -> int:
         """Tokens that a sequence can reach, with one to spare so that no turn ends it."""
         steps = WARM_UP_STEPS + self.steps * (turns if self.resumes else 1)
-        return self.prompt_len + self.sequences + steps + 1  # The first decodes as others are read.
+        # The first sequence already decodes while the others are prefilled.
+        return self.prompt_len + self.sequences + steps + 1
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
-        """Random ids: whatever the text, a token meets as many weights."""
+        """Random token ids, since the text does not change a step's cost."""
         generator = random.Random(0)
         ids = range(vocab_size)
         return [generator.choices(ids, k=self.prompt_len) for _ in range(self.sequences)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from xrun.bench.client import BenchClient
+from xrun.client import Client
 from xrun.errors import RunError
 
 STOP_S = 60
@@ -30,7 +30,7 @@ def xrun_server(*words: object) -> AbstractContextManager[Running]:
 
 @contextmanager
 def running(*words: object) -> Iterator[Running]:
-    """Ready to answer. It must take --host and --port, print its URL, and have /health."""
+    """Start a server, and wait until /health answers. It must take --host and --port."""
     command = [*map(str, words), "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as file:
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
@@ -48,9 +48,10 @@ def running(*words: object) -> Iterator[Running]:
 
 def _wait(process: psutil.Popen, log: Path) -> Running:
     while process.poll() is None:
-        if found := re.search(r"(http://127\.0\.0\.1:[1-9]\d*)\D", log.read_text(errors="replace")):
+        found = re.search(r"(http://127\.0\.0\.1:[1-9]\d*)\D", log.read_text(errors="replace"))
+        if found:
             with suppress(RunError):
-                BenchClient(found[1], None).ask("/health")
+                Client(found[1]).ask("/health")
                 return Running(process, found[1], log)
         time.sleep(0.2)
     raise RunError(f"{Path(process.args[0]).name} ended with {process.returncode} as it started.")

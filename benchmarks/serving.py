@@ -1,7 +1,6 @@
 """Throughput with many clients: xrun in process, `xrun serve`, and llama.cpp's llama-server."""
 
 import argparse
-import json
 import re
 import shutil
 import sys
@@ -9,24 +8,34 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
 
-from benchmarks.compare import CACHE, hold_to_cpus, log, positive, processor_name
+from benchmarks.common import (
+    LogReporter,
+    add_comparison_options,
+    exit_code_of,
+    hold_to_cpus,
+    log,
+    markdown_table,
+    output_file,
+    positive,
+    processor_name,
+    save_json,
+)
 from benchmarks.rows import INT4_GROUP_32, LARGE_MODEL
 from benchmarks.servers import Running, running, xrun_server
-from xrun.bench.base import BaseBenchmark
-from xrun.bench.client import BenchClient
+from benchmarks.turns import ratio_with_range, take_turns
+from xrun.bench.benchmark import Benchmark, Reporter
 from xrun.bench.remote import RemoteBenchmark
-from xrun.bench.saving import check_writable, write_atomically
 from xrun.bench.workload import BenchOptions
-from xrun.errors import RunError, UsageError, XrunError
+from xrun.client import Client
+from xrun.errors import RunError, UsageError
 from xrun.options import EngineOptions
-from xrun.progress import Advance, Progress
+from xrun.progress import Advance
 
 LOCAL, SERVED, LLAMA = "xrun bench", "xrun serve", "llama-server"
 TARGETS = {LOCAL: 0.95, LLAMA: 1.5}  # for the speed of `xrun serve` over each one's
@@ -34,7 +43,7 @@ WEIGHTS = INT4_GROUP_32  # as many bytes a weight as Q4_0
 LLAMA_SETTINGS = [
     ("--flash-attn", flash, cache) for flash in ("on", "off") for cache in ("-no-kvu", "-kvu")
 ]
-TRIAL_TOKENS = 8  # that each client asks for, in the choice among those
+TRIAL_TOKENS = 8  # for each client, in the trial that picks the fastest of LLAMA_SETTINGS
 
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
@@ -42,45 +51,44 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=LARGE_MODEL, help="a Llama or Granite MoE in place of the 1.7B")
     add("--llama-server", default=LLAMA, metavar="PATH", help="built for this CPU")
-    add("--no-llama", action="store_true", help="compare xrun with itself alone")
     add("--clients", type=positive, default=16, help="and as many slots (default: 16)")
     add("--num-prompts", type=positive, help="in a turn (default: one for each client)")
     add("--input-len", type=positive, default=32, help="(default: 32)")
     add("--output-len", type=positive, default=48, help="(default: 48)")
-    add("--repeats", type=positive, default=3, help="turns for each side (default: 3)")
-    add("--threads", type=positive, help="CPUs that all is held to (default: all)")
-    add("--output", type=Path, metavar="FILE", help="JSON results (default: in the cache folder)")
-    add("--cache", type=Path, default=CACHE, metavar="FOLDER", help=f"(default: {CACHE})")
+    add_comparison_options(parser)
     return parser.parse_args(arguments)
 
 
 @dataclass
 class Side:
     description: str
-    make: Callable[[Progress], BaseBenchmark]
+    make: Callable[[Reporter], Benchmark]
     server: psutil.Process | None = None
 
     def __post_init__(self) -> None:
-        self._benchmark, self._cpu_s = self.make(self._counting_cpu), dict[str, float]()
+        self._benchmark = self.make(LogReporter(progress=self._counting_cpu))
+        self._cpu_s: dict[str, float] = {}
 
     def measure(self) -> dict[str, Any]:
         self._benchmark.measure()
         result = self._benchmark.result("finished", detailed=False)
         traces = self._benchmark.run.traces
-        if odd := [x for x in traces if x.error or x.output_len != x.sample.output_len]:
+        odd = [x for x in traces if x.error or x.output_len != x.sample.output_len]
+        if odd:
             raise RunError(f"{self.description}: {odd[0].error or 'An answer ended early.'}")
         return result | {"cpu_s": self._cpu_s}
 
     @contextmanager
     def _counting_cpu(self, label: str, total: int, unit: str) -> Iterator[Advance]:
-        """The last stage that reports progress is the measured one."""
+        """A `Progress` that notes CPU times. The measured run reports last, so its times stay."""
         before = self._cpu_times()
         yield lambda amount: None
         self._cpu_s = {key: now - before[key] for key, now in self._cpu_times().items()}
 
     def _cpu_times(self) -> dict[str, float]:
         times = {"client": time.process_time()}
-        if server := self.server:
+        server = self.server
+        if server:
             first = next(each for each in server.threads() if each.id == server.pid)
             times["server"] = sum(server.cpu_times()[:2])
             times["server_main_thread"] = first.user_time + first.system_time
@@ -88,10 +96,10 @@ class Side:
 
 
 def remote_side(description: str, server: Running, load: BenchOptions, slots: int) -> Side:
-    client = BenchClient(server.url, None)
+    client = Client(server.url)
     return Side(
         description,
-        lambda progress: RemoteBenchmark(load, client, progress, log, log, slots=slots),
+        lambda reporter: RemoteBenchmark(load, client, reporter, slots=slots),
         server.process,
     )
 
@@ -99,7 +107,7 @@ def remote_side(description: str, server: Running, load: BenchOptions, slots: in
 def xrun_sides(
     load: BenchOptions, options: argparse.Namespace, stack: ExitStack
 ) -> dict[str, Side]:
-    from xrun.bench.benchmark import Benchmark
+    from xrun.bench.local import LocalBenchmark
 
     asked = {
         "model": options.model,
@@ -112,13 +120,13 @@ def xrun_sides(
     server = stack.enter_context(xrun_server(*(f"--{key}={x}" for key, x in asked.items())))
     engine, plan = EngineOptions(**asked), server.log.read_text().partition("\n")[0]
     return {
-        LOCAL: Side(plan, lambda progress: Benchmark(load, engine, progress, log, log)),
+        LOCAL: Side(plan, lambda reporter: LocalBenchmark(load, engine, reporter)),
         SERVED: remote_side(plan, server, load, options.clients),
     }
 
 
 def llama_side(load: BenchOptions, options: argparse.Namespace, stack: ExitStack) -> Side:
-    """In the setting that a short trial finds fastest."""
+    """Start llama-server with the setting that a short trial finds fastest."""
     from benchmarks.gguf_files import GgufFiles
 
     slots, threads = options.clients, options.threads
@@ -130,7 +138,8 @@ def llama_side(load: BenchOptions, options: argparse.Namespace, stack: ExitStack
     )
     with running(*command, "--verbosity", 4) as server:
         system = re.search("system_info: (.*)", server.log.read_text(errors="replace"))
-    require_vector_units(features := system[1] if system else "")
+    features = system[1] if system else ""
+    require_vector_units(features)
     short = replace(load, num_prompts=slots, input_len=4, output_len=TRIAL_TOKENS)
     rates = {}
     for setting in LLAMA_SETTINGS:
@@ -154,34 +163,27 @@ def require_vector_units(features: str) -> None:
 
 def table(turns: dict[str, list[dict[str, Any]]]) -> str:
     rates = {name: [each["output_throughput"] for each in found] for name, found in turns.items()}
-    lines = [
-        f"| | Output tok/s | First token, ms | Later tokens, ms | `{SERVED}` over it | Target |",
-        "|---|---|---|---|---|---|",
-    ]
+    header = ["", "Output tok/s", "First token, ms", "Later tokens, ms", f"`{SERVED}` over it"]
+    rows = []
     for name, found in turns.items():
         times = (median(x[f"median_{key}_ms"] or 0 for x in found) for key in ("ttft", "tpot"))
         cells = [f"`{name}`", f"{median(rates[name]):.1f}", *(f"{ms:,.0f}" for ms in times)]
-        ratios = [a / b for a, b in zip(rates[SERVED], rates[name], strict=True)]
-        ratio = median(rates[SERVED]) / median(rates[name])
-        spread = f"{ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        cells += [spread, f"{TARGETS[name]}×"] if name in TARGETS else ["", ""]
-        lines.append(f"| {' | '.join(cells)} |")
+        ratio = ratio_with_range(rates[SERVED], rates[name])
+        rows.append(cells + ([ratio, f"{TARGETS[name]}×"] if name in TARGETS else ["", ""]))
     tokens = sum(each["total_output_tokens"] for each in turns[SERVED])
     loop, client = (
         1e6 * sum(each["cpu_s"][key] for each in turns[SERVED]) / tokens
         for key in ("server_main_thread", "client")
     )
     cost = f"CPU time a token: {loop:.0f} µs in xrun's event loop, {client:.0f} µs in the client."
-    return "\n".join([*lines, "", cost])
+    return f"{markdown_table([*header, 'Target'], rows)}\n\n{cost}"
 
 
 def race(options: argparse.Namespace, stack: ExitStack) -> None:
     if not (options.no_llama or shutil.which(options.llama_server)):
         raise UsageError(f"There is no {options.llama_server}. Give --llama-server, or --no-llama.")
     options.threads = hold_to_cpus(options.threads)
-    options.cache.mkdir(parents=True, exist_ok=True)
-    output = options.output or options.cache / f"serving-{datetime.now():%Y%m%d-%H%M%S}.json"
-    check_writable(output)
+    output = output_file(options, "serving")
     load = BenchOptions(
         dataset="random",
         num_prompts=options.num_prompts or options.clients,
@@ -191,15 +193,16 @@ def race(options: argparse.Namespace, stack: ExitStack) -> None:
     )
     sides = {} if options.no_llama else {LLAMA: llama_side(load, options, stack)}
     sides = xrun_sides(load, options, stack) | sides
-    names, turns = list(sides), {name: list[dict[str, Any]]() for name in sides}
-    report = {"processor": processor_name(), "threads": options.threads, "turns": turns}
+    report = {"processor": processor_name(), "threads": options.threads}
     report["descriptions"] = {name: side.description for name, side in sides.items()}
-    for turn in range(options.repeats):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            turns[name].append(result := sides[name].measure())
-            log(f"turn {turn + 1}, {name}: {result['output_throughput']:.1f} tok/s")
-        write_atomically(output, json.dumps(report, indent=2) + "\n")
+
+    def save(turns: dict[str, list[dict[str, Any]]]) -> None:
+        rates = (f"{name} {own[-1]['output_throughput']:.1f}" for name, own in turns.items())
+        log(f"turn {len(turns[SERVED])}: {', '.join(rates)} tok/s")
+        save_json(output, report | {"turns": turns})
+
+    measures = {name: side.measure for name, side in sides.items()}
+    turns = take_turns(measures, options.repeats, after_turn=save)
     print(table(turns))
     print(
         f"{report['processor']}, {options.threads} threads. {options.clients} clients send "
@@ -212,15 +215,12 @@ def race(options: argparse.Namespace, stack: ExitStack) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse_arguments(arguments)
-    try:
+
+    def race_and_stop_servers() -> None:
         with ExitStack() as stack:
             race(options, stack)
-    except (XrunError, OSError, ImportError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_code if isinstance(error, XrunError) else UsageError.exit_code
-    except KeyboardInterrupt:
-        return 130
-    return 0
+
+    return exit_code_of(race_and_stop_servers)
 
 
 if __name__ == "__main__":

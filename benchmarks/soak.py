@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.common import LogReporter, exit_code_of
 from benchmarks.leaving import LEFT, LeavingClient
 from benchmarks.servers import xrun_server
-from xrun.bench.benchmark import Benchmark
+from xrun.bench.local import LocalBenchmark
 from xrun.bench.remote import RemoteBenchmark
 from xrun.bench.saving import ResultFile
 from xrun.bench.workload import MAX_PROMPT_TOKENS, MAX_TOTAL_TOKENS, BenchOptions
-from xrun.errors import RunError, XrunError
+from xrun.errors import RunError
 from xrun.fields import declared
 from xrun.options import EngineOptions
-from xrun.progress import silent
 
 MIB = 1 << 20
 # The first rounds touch KV pages for the first time, and fill the allocators' pools.
@@ -56,7 +56,7 @@ class Round(NamedTuple):
 
 
 def resident_mib(first: psutil.Process) -> list[float]:
-    """By rank, since rank 0 starts the others in order."""
+    """Each rank's resident memory. Rank 0 starts the others in the order of their ranks."""
     workers = [
         each for each in first.children() if "xrun.engine.distributed.worker" in each.cmdline()
     ]
@@ -65,7 +65,7 @@ def resident_mib(first: psutil.Process) -> list[float]:
 
 
 def local_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Round]:
-    benchmark = Benchmark(settings, options, silent, print, print)
+    benchmark = LocalBenchmark(settings, options, LogReporter())
     print(benchmark.llm.plan.describe())
     try:
         while True:
@@ -73,7 +73,8 @@ def local_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Rou
             result = benchmark.result("finished", detailed=True)
             gc.collect()
             # Appending a result reads all earlier ones, and glibc keeps what that frees.
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+            if trim:
                 trim(0)
             yield Round(result, resident_mib(psutil.Process()))
     finally:
@@ -90,7 +91,7 @@ def http_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Roun
     with xrun_server(*words, f"--max-model-len={context}") as server:
         print(server.log.read_text().strip())
         client, slots = LeavingClient(server.url), options.max_num_seqs
-        benchmark = RemoteBenchmark(settings, client, silent, print, print, slots=slots)
+        benchmark = RemoteBenchmark(settings, client, LogReporter(), slots=slots)
         while True:
             cut = client.metric("request_success_total", finished_reason="abort")
             client.choose_leavers(benchmark.run)
@@ -103,7 +104,7 @@ def http_rounds(settings: BenchOptions, options: EngineOptions) -> Iterator[Roun
 
 
 def check_flat(history: list[list[float]], allowed_mib: float) -> float:
-    """Gives the most that any rank rose, since pages that the system took back could hide it."""
+    """Return the most that a rank rose above its own low, which a later fall cannot hide."""
     gain, rank = max(
         (size - lowest, rank)
         for rank, sizes in enumerate(zip(*history[SETTLING_ROUNDS - 1 :], strict=True))
@@ -138,7 +139,8 @@ def soak(arguments: argparse.Namespace, scratch: Path) -> None:
         for number in range(1, arguments.rounds + 1):
             result, sizes, remark = next(rounds)
             file.save(result)
-            if errors := [each for each in result["errors"] if each not in ("", LEFT)]:
+            errors = [each for each in result["errors"] if each not in ("", LEFT)]
+            if errors:
                 raise RunError(f"Round {number}: {errors[0]}")
             history.append(sizes)
             print(
@@ -160,13 +162,8 @@ def write_tiny_moe(folder: Path) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            soak(arguments, Path(scratch))
-    except XrunError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        return exit_code_of(lambda: soak(arguments, Path(scratch)))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
+from benchmarks.turns import take_turns
 from xrun.checkpoint import open_checkpoint
 from xrun.options import DEFAULT_MODEL
 
@@ -12,7 +14,7 @@ IMPORTS = "import sys, torch; from transformers import AutoTokenizer"
 CHECKPOINT = open_checkpoint(DEFAULT_MODEL)
 COMMANDS = {
     "imports": ["-c", f"{IMPORTS}; print(flush=True)"],
-    # Most of this is more imports, which transformers leaves until it knows the model's type.
+    # Loading a tokenizer is mostly imports, which transformers defers until it knows the model.
     "tokenizer": [
         "-c",
         f"{IMPORTS}; AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)",
@@ -38,8 +40,8 @@ def seconds_to_output(arguments: list[str]) -> float:
 
 
 def main() -> None:
-    turns = [list(map(seconds_to_output, COMMANDS.values())) for _ in range(6)][1:]
-    *others, chat = map(statistics.median, zip(*turns, strict=True))
+    sides = {name: partial(seconds_to_output, words) for name, words in COMMANDS.items()}
+    *others, chat = map(statistics.median, take_turns(sides, 5, warm_ups=1).values())
     print(f"first token {chat:.2f} s")
     for name, seconds in zip(COMMANDS, others, strict=False):
         print(f"{name:<11} {seconds:.2f} s, so xrun adds {chat - seconds:.2f} s")

@@ -3,22 +3,34 @@
 import multiprocessing
 import pkgutil
 import signal
+import subprocess
+import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
 from xrun.errors import RunError, XrunError
 
 
 class Worker:
-    """Builds `module:Class` in a child, which sleeps on a pipe between calls."""
+    """Builds `module:Class` in a child process, which sleeps on a pipe between calls.
 
-    def __init__(self, target: str, *arguments: object) -> None:
-        context = multiprocessing.get_context("spawn")
+    The class and xrun are imported from `checkout`, by default this one.
+    """
+
+    def __init__(self, target: str, *arguments: object, checkout: Path | None = None) -> None:
+        # The child runs this file too, and an older checkout has no benchmarks.turns.
+        from benchmarks.turns import THIS_CHECKOUT, environment_for
+
         self._target = target
-        self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, target, arguments))
-        self._process.start()
-        far_end.close()
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            self._process = subprocess.Popen(
+                [sys.executable, __file__, str(far_end.fileno())],
+                env=environment_for(checkout or THIS_CHECKOUT),
+                pass_fds=[far_end.fileno()],
+            )
+        self._pipe.send((target, arguments))
 
     def __enter__(self) -> Self:
         try:
@@ -32,7 +44,7 @@ class Worker:
         self._pipe.close()
         if error_type is not None:
             self._process.terminate()
-        self._process.join()
+        self._process.wait()
 
     def call(self, method: str, *arguments: object) -> Any:
         self._pipe.send((method, arguments))
@@ -41,17 +53,17 @@ class Worker:
     def _receive(self) -> Any:
         try:
             reply = self._pipe.recv()
-        except EOFError:
-            self._process.join()
-            raise RunError(f"{self._target} ended with status {self._process.exitcode}.") from None
+        except (EOFError, ConnectionResetError):
+            raise RunError(f"{self._target} ended with status {self._process.wait()}.") from None
         if isinstance(reply, XrunError):
             raise reply
         return reply
 
 
-def _serve(pipe: Connection, target: str, arguments: tuple[object, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     try:
+        target, arguments = pipe.recv()
         instance = pkgutil.resolve_name(target)(*arguments)
         pipe.send(None)
         while True:
@@ -61,3 +73,7 @@ def _serve(pipe: Connection, target: str, arguments: tuple[object, ...]) -> None
         pipe.send(error)
     except (EOFError, BrokenPipeError):
         return
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

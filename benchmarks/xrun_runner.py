@@ -1,4 +1,7 @@
-"""xrun's side of a row."""
+"""xrun's side of a row.
+
+The runner steps an engine that has no `Loop`, since a loop runs ahead into the next side's turn.
+"""
 
 import time
 
@@ -57,12 +60,12 @@ class XrunRunner:
         requests = [Request(prompt=tuple(prompt), sampling=greedy) for prompt in self._prompts]
         start = time.perf_counter()
         self._running = [self._engine.add(request) for request in requests]
-        reading = set(self._running)
+        prefilling = set(self._running)
         prefilled = 0
-        while reading:
+        while prefilling:
             updates = self._step()
             prefilled += sum(update.prefilled for update in updates)
-            reading -= {update.request_id for update in updates if update.tokens}
+            prefilling -= {update.request_id for update in updates if update.tokens}
         return prefilled / (time.perf_counter() - start)
 
     def _decode(self, steps: int) -> float:

@@ -33,7 +33,7 @@ class Instruction(NamedTuple):
 
     @property
     def loaded(self) -> int:
-        """Bytes from global memory."""
+        """The bytes that the instruction loads from global memory."""
         if not self.name.startswith("load.ugm") or self.operands.split()[0].startswith("null"):
             return 0
         return self.size
@@ -46,7 +46,7 @@ class Instruction(NamedTuple):
 
     @property
     def products(self) -> int:
-        """Multiply-adds."""
+        """The multiply-adds that the instruction does."""
         if self.name.startswith("dpas"):
             depth, rows = map(int, self.name.partition(".")[2].split("x"))
             return rows * self.lanes * depth * (4 if re.search(r":u?b\b", self.operands) else 2)
@@ -58,14 +58,14 @@ class Instruction(NamedTuple):
 @dataclass(frozen=True)
 class Loop:
     code: tuple[Instruction, ...]
-    start: int = 0  # in its listing
+    start: int = 0  # the index of the loop's first instruction in its listing
 
     def __len__(self) -> int:
         return len(self.code)
 
     @cached_property
     def unit(self) -> str:
-        """What does its multiplying."""
+        """The instruction with which the loop multiplies: dpas, dp4a or mad."""
         names = {each.name.partition(".")[0] for each in self.code}
         return next((name for name in ("dpas", "dp4a") if name in names), "mad")
 
@@ -79,17 +79,17 @@ class Loop:
 
     @cached_property
     def load_sizes(self) -> list[int]:
-        """Of its loads from global and from local memory."""
+        """The bytes of each of the loop's loads from global and from local memory."""
         return [each.size for each in self.code if each.name.startswith(("load.ugm", "load.slm"))]
 
     @cached_property
     def store_sizes(self) -> list[int]:
-        """Of its stores to global memory."""
+        """The bytes of each of the loop's stores to global memory."""
         return [each.size for each in self.code if each.name.startswith("store.ugm")]
 
     @property
     def load_width(self) -> int:
-        """That of the loads which bring the most."""
+        """The load size that accounts for the most bytes in the loop."""
         widths = Counter[int]()
         for each in self.code:
             widths[each.loaded] += each.loaded
@@ -137,7 +137,7 @@ class Listing:
 
     @cached_property
     def loops(self) -> list[Loop]:
-        """The innermost ones that read global memory, in order."""
+        """The innermost loops that read global memory, in order."""
         spans = self.parsed[1]
         inner = (x for x in spans if not any(y != x and y.start in x and y[-1] in x for y in spans))
         return [loop for loop in map(self._loop, inner) if loop.loaded]
@@ -168,7 +168,7 @@ class Listing:
 
 @cache
 def ocloc() -> tuple[str, str]:
-    """The program, and its version."""
+    """The path of ocloc, and its version."""
     program = shutil.which(os.environ.get("OCLOC", "ocloc"))
     if not program:
         raise BuildError("There is no ocloc. Set OCLOC, or run this through make, which gets one.")

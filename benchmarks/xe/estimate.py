@@ -22,7 +22,7 @@ from xrun.plan.placement import HOST_GB_PER_S
 
 
 class NoRuleError(Exception):
-    """Work that would otherwise be estimated to take less time than it does."""
+    """Raised for work that has no rule, which a default rule would underestimate."""
 
     def __init__(self, work: str) -> None:
         super().__init__(f"Nothing estimates {work}. Give it a rule in benchmarks/xe/demands.")
@@ -34,7 +34,7 @@ class Pass(NamedTuple):
     loop: Loop
     step: float  # bytes of the stream in one iteration
     total: float  # over all threads
-    rows: int = 0  # that a matmul's loop serves
+    rows: int = 0  # activation rows that one iteration of a matmul's loop serves
     fresh: float = 1  # the share of its loads that miss the core's own cache
 
     @property
@@ -56,21 +56,21 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
-    """What a launch asks of the card. It takes as long as its tightest limit, and then a gap."""
+    """The resources that a launch needs. Its time is set by the tightest one, plus a gap."""
 
     nbytes: float  # to and from the card's memory. What is read twice counts once.
     passes: list[Pass] = field(default_factory=list)
-    groups: float = 1  # that have work
+    groups: float = 1  # work-groups that have work
     parts: int = 1
     flops: float = 0  # on the matrix units, as if in 16 bits
-    most_flops: float = math.inf  # a cap on their rate, on a B70
+    most_flops: float = math.inf  # a cap on the matrix units' rate, on a B70
     is_torch_attention: bool = False
-    l2_bytes: float = 0  # that cores fetch from the shared cache. What two fetch counts twice.
+    l2_bytes: float = 0  # bytes fetched from the shared cache, counted once for each core
     other_instructions: float = 0  # outside the passes, over all threads
-    exposed_trips: int = 0  # to memory, before and after the loops, which nothing overlaps
-    local_bytes: int = 0  # of a work-group
-    registers: int = 128  # of a thread
-    launches: int = 1  # that share all this
+    exposed_trips: int = 0  # memory round trips outside the loops, which nothing overlaps
+    local_bytes: int = 0  # shared local memory of a work-group
+    registers: int = 128  # registers of a thread
+    launches: int = 1  # launches that the figures above are summed over
 
     def resident_groups(self, card: Card) -> float:
         """The work-groups that the card holds at once."""
@@ -81,7 +81,7 @@ class Demand:
         return min(by_threads, card.cores * (card.local_bytes // allotted))
 
     def limits(self, case: Case, card: Card = B70) -> dict[str, float]:
-        """Seconds, by what would bound it."""
+        """The launch's seconds if each resource in turn were the only limit."""
         instruction_s = case.cycles / (case.hertz * card.clock)
         threads = min(self.groups, self.resident_groups(card)) * self.parts
         engines = min(
@@ -107,13 +107,13 @@ class Demand:
 
 @dataclass(frozen=True)
 class Stall:
-    """What the host does while the card waits for it. The parts follow one another."""
+    """Host work during which the GPU is idle. The times of its fields add up."""
 
-    waits: int = 0  # for the card, or for a blocking copy
-    messages: int = 0  # that are summed between cards
-    peer_bytes: float = 0  # that this card sends to others
+    waits: int = 0  # times that the host waits for the GPU or for a blocking copy
+    messages: int = 0  # all-reduce messages between cards
+    peer_bytes: float = 0  # bytes that this card sends to other cards
     bus_bytes: float = 0  # between the host and the card
-    host_bytes: float = 0  # that the CPU reads
+    host_bytes: float = 0  # bytes that the CPU reads from host memory
     nbytes: float = 0  # to and from the card's memory, for copies within it
 
     def limits(self, case: Case, card: Card = B70) -> dict[str, float]:

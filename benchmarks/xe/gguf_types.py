@@ -25,7 +25,7 @@ _HEIGHT, _WIDTH = 5120, 17408
 
 
 def demands(name: str, device: str) -> list[Demand]:
-    """For each count of `ROWS`."""
+    """The demand of a GGUF type's matmul, for each count in `ROWS`."""
     workspace = Workspace(meta := torch.device("meta"), rounds=True, dtype="bfloat16")
     allocate = partial(torch.empty, device=meta)
     weight = PackedWeight.empty(

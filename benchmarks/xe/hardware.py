@@ -21,18 +21,18 @@ class Card(NamedTuple):
     cores: int
     threads: int  # with 128 registers each
     clock: float = 1  # relative to a B70's
-    local_bytes: int = 128 << 10  # of a core
+    local_bytes: int = 128 << 10  # shared local memory of a core
     bus_bytes_per_s: float = 13e9  # from the host, over PCIe 4.0 x8
 
     @property
     def matrix_share(self) -> float:
-        """Its matrix units' rate, relative to a B70's."""
+        """The card's matrix units' rate, relative to a B70's."""
         return self.clock * self.cores / B70.cores
 
 
 B70 = Card("b70", "bmg-g31", 560e9, 32, 2048, bus_bytes_per_s=26e9)
 B580 = Card("b580", "bmg-g21", 420e9, 20, 1280)
-# Two of its engines, which are eight lanes wide, count as one of Battlemage's.
+# Two of the A770's engines, which are eight lanes wide, count as one of Battlemage's.
 A770 = Card(
     "a770", "acm-g10", 515e9, 32, 4096, clock=2.4 / 2.8, local_bytes=64 << 10, bus_bytes_per_s=26e9
 )
@@ -50,8 +50,8 @@ class Case(NamedTuple):
     all_reduce_s: float  # for each message that the host sums between cards
     wait_s: float  # for the host to learn that the card is done, or for a small blocking copy
     eager_launch_s: float  # the host's time for a launch that was not recorded
-    loop_launch_s: float  # the same for one that was recorded, but not as a graph
-    graph_launch_s: float  # the same for each launch of a graph
+    loop_launch_s: float  # the host's time for a launch that is replayed in a loop
+    graph_launch_s: float  # the host's time for each launch of a replayed graph
 
 
 CASES = {

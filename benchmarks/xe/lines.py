@@ -1,4 +1,4 @@
-"""A traced step as the lines of a report: what is alike in it, and how long that takes."""
+"""A traced step as the lines of a report: launches that are alike, and their time."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import fields, is_dataclass
@@ -29,18 +29,18 @@ IDLE = "idle, waiting for the host"
 
 class Line(NamedTuple):
     name: str
-    times: dict[str, float]  # of all its launches, in each case
+    times: dict[str, float]  # seconds of all the line's launches, for each of CASES
     launches: int = 0
     groups: int = 0
     op: Op | None = None
-    demand: Demand | Stall | None = None  # of one of them
+    demand: Demand | Stall | None = None  # the demand of one launch
 
     def seconds(self, case: str) -> float:
         return self.times[case]
 
 
 def lines_of(step: Step, context: int, device: str) -> list[Line]:
-    """They add up to the step's time, with `context` tokens behind each sequence."""
+    """Lines that add up to the step's time, when each sequence has `context` cached tokens."""
     work, length = step.work, context + step.work.rows
     listings = build_all(spirv_images(find_runtime(), kernels_of(x for _, x in step)), device)
     known: dict[Hashable, list[Line]] = {}
@@ -95,7 +95,7 @@ def _tasks(
 
 
 def _named(name: str, op: Op) -> str:
-    """With what tells it from other work of that name."""
+    """Add to a name what sets this op apart from others of that name: a shape or a window."""
     if isinstance(op, ops.Matmul) and "×" not in name:
         return f"{name} {op.weight.panels * PANEL}×{op.weight.width}"
     if isinstance(op, ops.PagedAttention) and op.window:
@@ -104,7 +104,7 @@ def _named(name: str, op: Op) -> str:
 
 
 def _add(lines: list[Line], new: Line) -> None:
-    """Work that differs in nothing that takes time shares a line."""
+    """Merge `new` into a line with the same name and demand, or else append it."""
     for index, old in enumerate(lines):
         if (old.name, old.groups, old.demand) == (new.name, new.groups, new.demand):
             times = {case: old.times[case] + new.times[case] for case in CASES}
@@ -114,9 +114,9 @@ def _add(lines: list[Line], new: Line) -> None:
 
 
 def signature(value: object) -> Hashable:
-    """All of a value but its tensors' contents. Work with one signature is estimated once.
+    """A key for a value that ignores its tensors' contents. Equal work is estimated once.
 
-    It takes in every field of an op, so that a window or a sink can never be overlooked.
+    The key covers every field of an op, so that a window or a sink can never be overlooked.
     """
     match value:
         case None | bool() | int() | float() | str() | range():

@@ -24,11 +24,11 @@ DEPTHS = {"": 2048, "-32k": 32768, "-128k": 131072}
 
 
 class Setup(NamedTuple):
-    """How the engine is started. All else has its default."""
+    """The engine options of a load. All other options have their defaults."""
 
     sequences: int = 1
     drafts: int = 0
-    drafter: str = "ngram"  # which costs the card nothing
+    drafter: str = "ngram"  # n-gram drafts cost the GPU nothing
     card: Card = B70
     ranks: int = 1
     host_layers: int | None = 0  # None leaves it to the plan.
@@ -42,11 +42,11 @@ class Work(NamedTuple):
     name: str
     context: int  # tokens of each sequence before the step
     setup: Setup = Setup()
-    prompt_rows: int = 0  # Without any, the step decodes.
+    prompt_rows: int = 0  # 0 for a decode step
 
     @property
     def rows(self) -> int:
-        """Of each sequence."""
+        """The tokens that the step appends to each sequence."""
         return self.prompt_rows or self.setup.drafts + 1
 
 
@@ -95,7 +95,7 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
 
 @cache
 def _plan(folder: Path, quantization: str, setup: Setup) -> tuple[Plan, bool]:
-    """The plan, and whether it has the default share of memory. If not, it has all that it can."""
+    """The plan, and whether it fits the default share of memory. If not, the plan takes it all."""
     drafting = {"method": setup.drafter, "num_speculative_tokens": setup.drafts}
     if setup.drafter == "dflash":
         drafting["model"] = str(write_dflash(folder / "dflash"))

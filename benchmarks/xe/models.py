@@ -20,15 +20,15 @@ from tests.support.real_sizes import (
 from tests.support.tiny_configs import HYBRID
 
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
-_ATTENTION_LAYER = "model.layers.3."  # the first, in a hybrid
+_ATTENTION_LAYER = "model.layers.3."  # a hybrid's first attention layer
 
-Tensors = dict[str, tuple[str, list[int]]]  # each one's type and shape
+Tensors = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape, by name
 
 
 class Model(NamedTuple):
     settings: dict[str, Any]
-    packed: bool  # whether it is stored as AutoRound's INT4, and not quantized at load
-    mtp_head: Callable[[Tensors], Tensors] | None = None  # all of it but its layer
+    packed: bool  # whether the model is stored as AutoRound's INT4, and not quantized at load
+    mtp_head: Callable[[Tensors], Tensors] | None = None  # the head's tensors outside its layer
 
     @property
     def quantization(self) -> str:

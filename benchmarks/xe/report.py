@@ -22,7 +22,7 @@ _ATTENTION = (ops.PagedAttention, ops.PickTiles)
 
 
 def table(lines: list[Line], card: Card, most: int | None) -> Iterator[str]:
-    """The slowest lines first."""
+    """Format a step's lines as a table, with the slowest first."""
     lines = sorted(lines, key=lambda line: -line.seconds("poor"))
     if most and len(lines) > most + 1:
         rest = {case: _seconds(lines[most:], case) for case in CASES}
@@ -91,7 +91,7 @@ def _parse() -> tuple[argparse.Namespace, list[Work]]:
 
 
 def _estimate(folder: Path, work: Work, arguments: argparse.Namespace) -> str:
-    """Prints the load's lines, and gives its row of the summary."""
+    """Print a load's table, and return its row of the summary."""
     print(f"\n{_describe(work)}")
     try:
         step = trace(folder, MODELS[work.model].quantization, work)

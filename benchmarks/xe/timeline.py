@@ -20,11 +20,11 @@ Submission = Literal["eager", "loop", "graph"]
 class Task(NamedTuple):
     """A launch or a host call."""
 
-    seconds: float  # of the card's
+    seconds: float  # on the GPU
     submission: Submission
     op: int = 0  # The tasks of one op have the same number.
     launches: int = 1
-    stalls: bool = False  # whether the host is busy until it has ended
+    stalls: bool = False  # whether the host is busy until the task has ended
 
 
 def idle_seconds(

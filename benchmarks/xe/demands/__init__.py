@@ -16,7 +16,7 @@ from xrun.kernels import ops
 from xrun.kernels.op import Launch, Op
 
 _MODULES = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
-# The size of their tensors says too little about their time.
+# The time of these ops does not follow from the size of their tensors.
 _NEVER_ELEMENTWISE = (ops.Matmul, ops.PagedAttention, ops.AllReduce)
 
 

@@ -8,7 +8,7 @@ from xrun.kernels.runtime.kernel import LANES
 
 
 def _cache_loops(listing: Listing) -> list[Loop]:
-    """Those that load and multiply sixteen channels of sixteen tokens, or more."""
+    """The loops over the KV cache, which load and multiply at least 16 channels of 16 tokens."""
     return [loop for loop in listing.loops if min(loop.products, loop.loaded) >= LANES**2]
 
 
@@ -18,14 +18,14 @@ def keys_and_values(listing: Listing) -> tuple[Loop, Loop]:
 
 
 def _read_tokens(op: ops.PagedAttention, length: int) -> int:
-    """Of a span. At the worst, each group that a row picks lies in a tile of its own."""
+    """The cached tokens that a span reads. At worst, each picked group has a tile of its own."""
     if op.picks is not None:
         return min(length, op.picks.shape[1] * LANES)
     return min(length, op.window + op.segment.widest) if op.window else length
 
 
 def _chunk(launch: Launch) -> int:
-    """The tokens that a work-group takes at once: a tile for each part of a team."""
+    """The tokens that a work-group takes at once: a tile for each sub-group of a team."""
     return launch.kernel.parts // dict(launch.kernel.constants).get("kTeams", 1) * LANES
 
 
@@ -38,12 +38,12 @@ def _splits_written(launch: Launch, tokens: int) -> int:
 def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
     constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
     tokens, parts, size = _read_tokens(op, length), launch.kernel.parts, op.pages.padded_size
-    token_bytes = op.pages.pool.shape[3] / LANES  # of one head
+    token_bytes = op.pages.pool.shape[3] / LANES  # K and V of one head
     readers, queries = launch.groups / splits, constants["kRows"] * constants["kHeads"]
     read, loops = readers * tokens * token_bytes, keys_and_values(listing)
     passes = [Pass(x, x.products / queries * token_bytes / 2 / size, read / 2) for x in loops]
     written, chunks = _splits_written(launch, tokens), divide_up(tokens, _chunk(launch))
-    sums = launch.arguments["partials"].nbytes / splits  # of one split
+    sums = launch.arguments["partials"].nbytes / splits  # the partial sums of one split
     each_chunk = listing.around(*loops)
     if each_chunk.store_sizes:  # The sums grow in global memory: later chunks read and write them.
         sums *= 2 * chunks - written
@@ -73,7 +73,7 @@ def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int)
 
 
 def unpage(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
-    """It reads the sequence's cache from `origin` on, and writes all of that again."""
+    """The kernel copies the sequence's KV cache, from `origin` on, out of its pages."""
     tokens = op.pages.heads * (op.segment.start + len(op.queries) - launch.arguments["origin"])
     read = tokens * op.pages.pool.shape[3] / LANES
     written = tokens * 2 * op.pages.padded_size * launch.arguments["keys"].element_size()

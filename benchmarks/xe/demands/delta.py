@@ -9,7 +9,7 @@ from xrun.kernels.runtime.kernel import LANES
 
 
 def _turns(loop: Loop, count: float, waits: int = 0) -> Pass:
-    """Each turn makes whole trips for its loads, and `waits` more to look up addresses."""
+    """`count` iterations, each with whole round trips for its loads and `waits` for addresses."""
     trips = math.ceil(loop.loaded / loop.in_flight) + waits
     return Pass(loop, loop.loaded, count * loop.loaded, fresh=trips * loop.in_flight / loop.loaded)
 
@@ -19,7 +19,7 @@ def _products(passes: list[Pass]) -> float:
 
 
 def _tiles(op: ops.Delta) -> int:
-    """Of each span. The report's spans are all alike."""
+    """The tiles in each span. A report's spans all have the same length."""
     return divide_up(op.spans.rows // len(op.spans), LANES)
 
 
@@ -38,7 +38,7 @@ def convolve(op: ops.Convolve, launch: Launch, listing: Listing, length: int) ->
 
 
 def delta(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
-    """It takes every draft of the step before to have been kept, which costs the most."""
+    """Assumes that the previous step accepted every draft, which costs the most."""
     spans, (heads, values, _) = len(op.spans), op.states.shape[1:]
     rows = 0 if launch.arguments["scanned"] else op.spans.rows // spans
     drafts = 0 if op.prompts else rows - 1
@@ -72,5 +72,5 @@ def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> 
     passes = [_turns(loop, launch.groups * parts * _tiles(op))]
     prepared = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
     states = 2 * op.states[0].nbytes * len(op.spans)
-    nbytes = prepared + states + 2 * size_of(op.z) + size_of(op.out)  # The values are as z.
+    nbytes = prepared + states + 2 * size_of(op.z) + size_of(op.out)  # V has the size of z.
     return Demand(nbytes, passes, launch.groups, parts, _products(passes))

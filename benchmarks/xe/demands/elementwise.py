@@ -24,15 +24,15 @@ def streamed(listing: Listing, loaded: float) -> list[Pass]:
 
 
 def elementwise(op: Op, launch: Launch, listing: Listing, length: int) -> Demand:
-    """It touches each of its tensors once."""
+    """The default rule: the kernel reads or writes each of its tensors once."""
     indexed = _INDEXED.get(launch.kernel.file, ())
     nbytes = sum(size_of(value) for name, value in launch.arguments.items() if name not in indexed)
     if isinstance(op, ops.Norm) and op.update is not None:
-        nbytes += size_of(op.residual)  # It is written back.
+        nbytes += size_of(op.residual)  # The residual is also written back.
     if isinstance(op, ops.Gather):
         nbytes += op.out.rows * op.x[0].nbytes - op.x.nbytes
     if isinstance(op, ops.Rotary):
-        nbytes += op.k.shape[:2].numel() * op.pages.pool.shape[3] / LANES  # what it caches
+        nbytes += op.k.shape[:2].numel() * op.pages.pool.shape[3] / LANES  # the new K and V
     # A loop that expands what it reads moves more than it loads.
     passes = streamed(listing, launch.weight_bytes or nbytes)
     return Demand(nbytes, passes, launch.groups, launch.kernel.parts)

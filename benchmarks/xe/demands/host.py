@@ -1,4 +1,4 @@
-"""What a host call asks. One that is all torch is run on the meta device, and its ops are noted."""
+"""The demands of host calls. A call that only uses torch is traced on the meta device."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -20,12 +20,12 @@ from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import HostCall, Op
 
-_FUSED_QUERIES = 64  # of one head, that a work-group of oneDNN's attention takes on one core
+_FUSED_QUERIES = 64  # queries of one head in a work-group of oneDNN's attention
 _WRITE_ONLY = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "full_like", "zeros_like")
 
 
 def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall]:
-    """By the name of its line in the report."""
+    """A host call's demands, by the name of their line in the report."""
     if isinstance(op, ops.HostLookup):
         copied = op.keys.nbytes + op.out.nbytes
         return {call.name: Stall(waits=2, bus_bytes=copied, host_bytes=op.out.nbytes)}
@@ -43,7 +43,7 @@ def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall
 
 
 def all_reduce(nbytes: int, ranks: int) -> Stall:
-    """In a ring, by the message. Each message is copied to xccl's buffer and back."""
+    """A ring all-reduce. Each message is copied to xccl's buffer and back."""
     return Stall(
         messages=divide_up(nbytes, MESSAGE_BYTES),
         peer_bytes=2 * (ranks - 1) / ranks * nbytes,
@@ -52,18 +52,18 @@ def all_reduce(nbytes: int, ranks: int) -> Stall:
 
 
 def _of_host_experts(name: str, step: Step) -> Stall:
-    """For the average layer. Nothing is taken to overlap the card's work."""
+    """The stall of an average offloaded layer, assuming no overlap with the GPU's work."""
     layers = [each.layer for each in step.program.host.layers]
     first, rows = layers[0], step.work.setup.sequences * step.work.rows
     layer_bytes = sum(layer.experts.nbytes for layer in layers) / len(layers)
     copies, activations = len(first.experts.tensors), rows * first.width * 4
     if name == "stage experts":
         return Stall(waits=2, bus_bytes=layer_bytes)
-    if name == "hand over":  # It waits, copies the input down, and copies the card's routing up.
+    if name == "hand over":  # Wait, copy the input to the host, and copy the routing back.
         return Stall(waits=3, bus_bytes=activations)
     if name != "take back":
         raise NoRuleError(f"the host call {name!r}")
-    # The CPU reads the chosen experts that the card has not cached. Its sums and one expert go up.
+    # The CPU reads the chosen experts that the GPU lacks, and uploads its sums and one expert.
     chosen = 1 - (1 - first.choices / first.count) ** rows
     missed = 1 - step.plan.host_weights.cached_experts / len(first.own)
     return Stall(
@@ -74,7 +74,7 @@ def _of_host_experts(name: str, step: Step) -> Stall:
 
 
 def of_torch_call(call: HostCall, card: Card) -> dict[str, Demand]:
-    """Its attention and its matmuls have its name. The ops around those have a line apart."""
+    """Trace a torch call into separate lines for its attention, its matmuls and its other ops."""
     kinds = defaultdict[str, Counter](Counter)
     with _Attention(kinds["attention"], card), _Ops(kinds):
         call.call()
@@ -92,7 +92,7 @@ def of_torch_call(call: HostCall, card: Card) -> dict[str, Demand]:
 
 
 def _stored_bytes(values: object) -> int:
-    """Of all the tensors in them. An expanded dimension takes no memory."""
+    """The bytes of all tensors in `values`. An expanded dimension takes no memory."""
     total = 0
     for tensor in tree_leaves(values):
         if isinstance(tensor, Tensor):

@@ -5,17 +5,17 @@ from xrun.kernels.op import Launch
 
 _HELD_KEYS = 2  # kHeld in score_groups.cpp
 _SEARCHES = 32  # pick_tiles.cpp counts the scores once for each bit, and once more for ties.
-_CACHED_BYTES = 64 << 10  # of a row's scores, that stay in a core's own cache
+_CACHED_BYTES = 64 << 10  # A row's scores up to this size stay in a core's own cache.
 
 
 def _scores(op: ops.PickTiles, length: int) -> int:
-    """Over all rows, as if each were its sequence's last. A row that may pick all scores none."""
+    """The scores of all rows, each taken as its sequence's last. Zero if all groups are picked."""
     groups = length // op.pages.ratio
     return len(op.queries) * groups if groups > op.budget else 0
 
 
 def score_groups(op: ops.PickTiles, launch: Launch, listing: Listing, length: int) -> Demand:
-    """Each row fetches every key of its sequence, and turns its inner loop once for each head."""
+    """Each row fetches every key of its sequence, and runs its inner loop once for each head."""
     (rows, heads, _), scores = op.queries.shape, _scores(op, length)
     key_bytes, head = op.pages.keys[0, 0].nbytes, listing.loops[-1]
     turns = scores / _HELD_KEYS
@@ -34,7 +34,7 @@ def score_groups(op: ops.PickTiles, launch: Launch, listing: Listing, length: in
 
 
 def pick_tiles(op: ops.PickTiles, launch: Launch, listing: Listing, length: int) -> Demand:
-    """It searches a row's scores bit by bit, and then goes through them three times to list."""
+    """The kernel searches a row's scores bit by bit, then reads them three times to list picks."""
     nbytes, count, threads = 4 * _scores(op, length), listing.loops[0], launch.kernel.parts
     reads, is_cached = _SEARCHES + 3, nbytes / len(op.queries) <= _CACHED_BYTES
     return Demand(

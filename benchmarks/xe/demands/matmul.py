@@ -18,7 +18,7 @@ _EXPOSED_TRIPS = 4
 
 
 def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) -> Iterator[Pass]:
-    """The bodies through which that many rows go, each reading `nbytes` of codes."""
+    """The matmul loops that serve `rows` rows. Each pass reads `nbytes` of weight codes."""
     constants = dict(launch.kernel.constants)
     heights = [constants["kRows"]]
     if constants["Matrix"] != "void":
@@ -100,7 +100,7 @@ def _binomial(trials: int, chance: float, experts: int) -> Counter:
 
 
 def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
-    """It writes only its own tile of the output."""
+    """The kernel reads torch's product for one tile, and writes that tile of the output."""
     read = size_of(launch.arguments["product"])
     written = size_of(op.out) * launch.arguments["panels"] / op.weight.panels
     loop = max(listing.loops, key=len)
@@ -110,7 +110,7 @@ def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, length: in
 
 
 def dequantize(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
-    """Its stores lie a row apart, so one that is narrower than a cache line costs a whole line."""
+    """The kernel's stores lie a row apart, so even a narrow store costs a whole cache line."""
     width = min(max(listing.whole.store_sizes), _LINE_BYTES)
     written = size_of(launch.arguments["out"]) * _LINE_BYTES / width
     passes = streamed(listing, launch.weight_bytes)

@@ -8,7 +8,7 @@ from xrun.kernels.runtime.kernel import LANES
 
 
 def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -> Pass:
-    """For work that is no stream: each work-group's instructions, and its serial trips."""
+    """A pass for work that does not stream, from a work-group's instructions and round trips."""
     whole, threads = listing.whole, launch.groups * launch.kernel.parts
     total = instructions * launch.groups / len(whole) * whole.loaded
     waves = max(threads / B70.threads, 1)
@@ -18,7 +18,7 @@ def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -
 
 def route(op: ops.Route, launch: Launch, listing: Listing, length: int) -> Demand:
     """A thread takes a row, and then a run of experts. Only the loops over choices and over the
-    tiles' counts turn often."""
+    tiles' counts have many iterations."""
     parts, tiles = launch.kernel.parts, launch.groups
     (rows, choices), runs = op.out.places.shape, divide_up(op.logits.shape[1], LANES)
     code, spans = listing.parsed

@@ -6,7 +6,7 @@ from xrun.kernels.op import Launch
 
 
 def sample(op: ops.Sample, launch: Launch, listing: Listing, length: int) -> Demand:
-    """With top-k and top-p, if no block can be skipped and the tokens in doubt are few."""
+    """Assumes top-k and top-p, no skipped block, and few tokens near the cutoff."""
     stage, last = launch.arguments["stage"], launch.arguments["last_stage"]
     fill = max(listing.loops, key=lambda loop: loop.loaded)
     count, choose = (loop for loop in listing.loops if loop.load_width == 128)
