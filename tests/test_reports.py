@@ -6,13 +6,16 @@ import shlex
 import shutil
 import threading
 from contextlib import nullcontext
+from functools import partial
 
 import httpx2
 import pytest
 import torch
 
+from tests.support.held_weights import watching_loads, with_held_weights
 from tests.support.oracle import reference_logits
 from tests.support.pictures import noise, reference_answer
+from tests.support.rounded_inputs import logits_with_rounded_inputs
 from tests.support.threads import ranks_as_threads
 from tests.support.tiny import CORPUS, edit_config
 from xrun.bench.dataset import BUILT_IN
@@ -42,7 +45,9 @@ MOE_ON_FOUR = (
 )
 
 
-@pytest.fixture(params=["", "--enforce-eager"], ids=["recorded", "eager"])
+@pytest.fixture(
+    params=["", pytest.param("--enforce-eager", marks=pytest.mark.full)], ids=["recorded", "eager"]
+)
 def eager(request):
     return request.param
 
@@ -84,7 +89,7 @@ def served(capsys, eager, monkeypatch):
     return run
 
 
-def logits_behind(model, generated, cache=None):
+def logits_behind(model, generated, cache=None, oracle=reference_logits):
     """transformers' logits at each token of an answer to the usual question."""
     from transformers import AutoTokenizer
 
@@ -92,7 +97,7 @@ def logits_behind(model, generated, cache=None):
     prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
         messages, add_generation_prompt=True
     )["input_ids"]
-    return reference_logits(model, prompt + generated[:-1], cache=cache)[-len(generated) :]
+    return oracle(model, tokens=prompt + generated[:-1], cache=cache)[-len(generated) :]
 
 
 def test_llama_with_an_fp8_cache(tiny, chat, served):
@@ -111,7 +116,7 @@ def test_llama_with_an_fp8_cache(tiny, chat, served):
     assert served(model, FP8_CACHE, ignore_eos=True, max_tokens=20) == result["text"]
 
 
-@pytest.mark.parametrize("eager", ["", pytest.param("--enforce-eager", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_smollm2_with_an_fp8_cache(smol, chat):
     generated = chat(smol, f"{FP8_CACHE} --max-tokens 24 --temperature 0")["token_ids"]
     logits = logits_behind(smol, generated)
@@ -143,17 +148,31 @@ def test_an_int4_hybrid_with_mtp(trained, trained_int4, tmp_path, chat, served, 
         pytest.param("", "processes", marks=pytest.mark.full),
     ],
 )
-def test_experts_in_fp8_on_four_ranks(tiny, chat, served, eager, ranks):
+def test_experts_in_fp8_on_four_ranks(tiny, tmp_path, chat, served, eager, ranks):
     model = tiny("qwen3_moe", dtype=torch.bfloat16, max_position_embeddings=262144)
+    flags = f"{MOE_ON_FOUR} --temperature 0 --ignore-eos --max-tokens 20 --logprobs 0"
+    with ranks_as_threads(), watching_loads() as packings:
+        result = chat(model, flags)
+    held = with_held_weights(model, packings, tmp_path / "held")
+    if ranks == "processes":
+        result = chat(model, flags)
     with ranks_as_threads() if ranks == "threads" else nullcontext():
-        result = chat(model, f"{MOE_ON_FOUR} --temperature 0 --ignore-eos --max-tokens 20")
         body = {"temperature": 0, "ignore_eos": True, "max_tokens": 20}
         assert served(model, MOE_ON_FOUR, **body) == result["text"]
     plan, generated = result["plan"], result["token_ids"]
     assert (plan["tensor_parallel_size"], plan["quantization"]) == (4, "fp8")
-    # FP8 may change a close call.
-    logits = logits_behind(model, generated)
-    assert (logits.argmax(1) == torch.tensor(generated)).sum() >= 14
+
+    found = torch.tensor([each["logprob"] for each in result["logprobs"]])
+    oracle = partial(logits_with_rounded_inputs, source=model, only_head=True)
+    dequantized, unquantized = (
+        logits_behind(each, generated, torch.bfloat16, oracle).log_softmax(1)
+        for each in (held, model)
+    )
+    chosen = range(20), generated
+    assert (dequantized.amax(1) - dequantized[chosen]).max() < 0.02
+    # The bound is tight enough to tell FP8 weights from the checkpoint's own.
+    assert (found - dequantized[chosen]).abs().max() < 0.02
+    assert (found - unquantized[chosen]).abs().max() > 0.02
 
 
 def test_hunyuanocr_in_half_with_an_image(tiny, tmp_path, chat, served):

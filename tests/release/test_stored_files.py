@@ -30,7 +30,7 @@ def test_a_config_file_has_the_effect_that_it_had(scripted):
 
 
 def test_a_session_goes_on(scripted, release):
-    """The session has a system message, an image, reasoning, and a call that waits for its result."""
+    """The session has a system message, an image, reasoning, and a call with no result yet."""
     shutil.copy(FILES / release / "session.json", ".")
     result = f"{write_tools()} --tool-result 'Rain, 9 °C'"
     (answer,) = run(f"chat --json --no-stdin --session session.json {result}", scripted)
@@ -38,7 +38,9 @@ def test_a_session_goes_on(scripted, release):
     assert (answer["text"], answer["usage"]["prompt_tokens"]) == (ANSWER, len(prompt))
     messages = json.loads(Path("session.json").read_text())["messages"]
     assert messages[:-2] == released(f"{release}/session")["messages"]
-    for now, then in zip(messages, released(f"{release}/session_continued")["messages"], strict=True):
+    for now, then in zip(
+        messages, released(f"{release}/session_continued")["messages"], strict=True
+    ):
         assert then.items() <= now.items()
     assert xrun.load(scripted, backend="torch").encode(messages[:-1], tools=TOOLS) == prompt
 

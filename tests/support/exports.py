@@ -40,8 +40,8 @@ class Export(NamedTuple):
 def auto_round(source, folder, *, format="auto_round", dequantize=True, **settings):
     """`settings` are AutoRound's: scheme, bits, group_size, sym, layer_config, quant_lm_head...
 
-    auto-round works on the loaded model, as calibration does. `disable_model_free=False` takes its other
-    route, which rewrites the files. Schemes that xrun refuses need `dequantize=False`.
+    auto-round works on the loaded model, as calibration does. With `disable_model_free=False` it
+    rewrites the files instead. Schemes that xrun refuses need `dequantize=False`.
     """
     return _cached(_auto_round, source, folder, format, dequantize, settings)
 

@@ -1,6 +1,6 @@
 """transformers' logits when matmuls with integer weights round their inputs to 8 bits.
 
-xrun rounds so unless --dtype is float32. The rule is restated here, with none of xrun's code.
+xrun rounds so unless the dtype is float32. The rule is restated here, with none of xrun's code.
 """
 
 import torch
