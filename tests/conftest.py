@@ -8,9 +8,9 @@ import torch
 from hypothesis import settings
 
 from tests.support import exports
+from tests.support.cache import MODELS, cached_tiny, locked
 from tests.support.drafters import cached_drafter
 from tests.support.threads import start_on_threads
-from tests.support.tiny import write_tiny
 from tests.support.training import cached_trained, stored_as
 from xrun.fields import declared
 from xrun.options import EngineOptions
@@ -42,7 +42,7 @@ def tiny(tmp_path_factory):
     def get(family, **options):
         key = repr((family, sorted(options.items())))
         if key not in folders:
-            folders[key] = write_tiny(tmp_path_factory.mktemp(family), family, **options)
+            folders[key] = cached_tiny(tmp_path_factory.mktemp(family), family, **options)
         return folders[key]
 
     return get
@@ -51,7 +51,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained():
     """`.folder` is a nested hybrid with an MTP head, which knows the tokens of `.passage`."""
-    return cached_trained(Path(os.environ["XRUN_CACHE"]) / "test models")
+    with locked("trained"):
+        return cached_trained(MODELS)
 
 
 @pytest.fixture(scope="session")

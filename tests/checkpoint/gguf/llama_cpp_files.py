@@ -13,7 +13,7 @@ import tokenizers
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.compare import CACHE
+from benchmarks.common import CACHE
 from benchmarks.gguf_files import quantize
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from benchmarks.rows import EXPERTS_MODEL, LARGE_MODEL, SMALL_MODEL

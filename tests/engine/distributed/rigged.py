@@ -20,15 +20,15 @@ def rig(rank, fault):
     def start_without_deadline(rank_group, plan, *arguments):
         start(rank_group, replace(plan, step_timeout=0), *arguments)
 
-    def rigged_drive(run, loop, advance):
-        engine = loop.engine
+    def rigged_drive(run, target, slots, advance):
+        engine = target.loop.engine
 
         def advance_and_strike(amount):
             if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
                 engine._ranks._plan = engine.plan
                 faults.plant(engine, rank, fault)
 
-        drive(run, loop, advance_and_strike)
+        drive(run, target, slots, advance_and_strike)
 
     BenchRun.drive, RankGroup.__init__ = rigged_drive, start_without_deadline
 
