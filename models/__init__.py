@@ -1,1 +1,1 @@
-"""Shared layers, and a file for each `model_type` that puts them together."""
+"""The model families, and the layers that they are built from."""

@@ -1,4 +1,4 @@
-"""A model's settings. transformers supplies the defaults, and reads old and nested layouts."""
+"""A model's validated config. transformers supplies defaults, and reads old and nested layouts."""
 
 import copy
 import math
@@ -14,18 +14,20 @@ _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
 _ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu"}
 _BY_TYPE = ("head_dim", "num_key_value_heads")
 _ORIGINAL = "original_max_position_embeddings"
-# The most that each rotary setting may be.
+# The upper limit of each rotary setting.
 _ROTARY_LIMITS = {"rope_theta": 1e38, "partial_rotary_factor": 1} | dict.fromkeys(
     (_ORIGINAL, "factor", "attention_factor", "mscale", "mscale_all_dim"), _LARGEST_SIZE
 )
 
 
 class Config:
-    def __init__(self, checkpoint: Checkpoint, family: str) -> None:
-        self._name, self.family = checkpoint.name, family
+    def __init__(
+        self, checkpoint: Checkpoint, activation_key: str = "hidden_act", norm_offset: int = 0
+    ) -> None:
+        self._name, self.family = checkpoint.name, self.family_in(checkpoint.config)
         self._saved = copy.deepcopy(checkpoint.config)
         self._saved.pop("quantization_config", None)
-        self._disarm(self._saved)
+        self._limit_counts(self._saved)
         self.layer_type: str | None = None
         self.whole, self._own, self._tower, self._by_type = self.cached("config", self._resolve)
 
@@ -35,15 +37,20 @@ class Config:
         self.context = self.size("max_position_embeddings")
         self.heads = self.size("num_attention_heads")
         self.tied = bool(self.whole.get("tie_word_embeddings"))
-        self.norm_offset = 0  # Some families' norms multiply by 1 + weight.
+        self.norm_offset = norm_offset
         self.epsilon = self.number("rms_norm_eps")
-        activation = self.get("hidden_activation" if "gemma" in family else "hidden_act", "silu")
+        activation = self.get(activation_key, "silu")
         if not isinstance(activation, str) or activation not in _ACTIVATIONS:
             raise self.unsupported(f"the activation {activation!r}")
         self.activation = _ACTIVATIONS[activation]
         self._read_heads()
         if not self._by_type:
             self._check_rotary(self.get("rope_parameters"))
+
+    @staticmethod
+    def family_in(config: dict[str, Any]) -> str:
+        """The model_type, without the suffix of a multimodal model's text part saved alone."""
+        return str(config.get("model_type")).removesuffix("_text")
 
     def _read_heads(self) -> None:
         self.kv_heads = self.size("num_key_value_heads")
@@ -70,7 +77,7 @@ class Config:
         return float(value)
 
     def multiplier(self, key: str, default: float | None = None) -> float:
-        """Far enough inside float32's range that a few may be multiplied or divided."""
+        """A factor that is bounded so that a product of a few stays within float32's range."""
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
             raise self.invalid(f"{key} is {value!r}, and must be a number from 1e-6 to 1e6")
@@ -88,14 +95,15 @@ class Config:
 
     def with_section(self, key: str) -> "Config":
         """A view in which the settings nested under this key come before the others."""
-        if not isinstance(section := self.get(key, {}), dict):
+        section = self.get(key, {})
+        if not isinstance(section, dict):
             raise self.invalid(f"{key} is {section!r}, and must be an object")
         view = copy.copy(self)
         view._own = self._own | section
         return view
 
     def of_layer_type(self, kind: str) -> "Config":
-        """A view with the heads and the rotary of those layers, in a model whose types differ."""
+        """A view with the heads and rotary settings of one layer type, such as full_attention."""
         if kind not in self._by_type:
             raise self.unsupported(f"{kind!r} layers")
         view = copy.copy(self)
@@ -116,7 +124,7 @@ class Config:
         return self.size("sliding_window")
 
     def cached(self, name: str, work_out: Callable[[], object]) -> Any:
-        """For what needs `in_transformers`, whose imports take a second or two."""
+        """Cache on disk a result that needs transformers, whose import takes a second or two."""
         return cached(name, [self._saved, self.layer_type], work_out)
 
     def in_transformers(self) -> Any:
@@ -125,7 +133,7 @@ class Config:
 
         try:
             return CONFIG_MAPPING[self._saved["model_type"]].from_dict(copy.deepcopy(self._saved))
-        except Exception as error:  # Its validators raise many types.
+        except Exception as error:  # transformers' validators raise many types.
             raise self.invalid(" ".join(str(error).split())[:200]) from error
 
     def invalid(self, problem: str) -> ModelError:
@@ -144,20 +152,21 @@ class Config:
         """The settings of the whole, the text model, the tower, and each type of layer."""
         whole = self.in_transformers()
         try:
-            parts = (whole, text := whole.get_text_config(), getattr(whole, "vision_config", None))
+            text = whole.get_text_config()
+            parts = (whole, text, getattr(whole, "vision_config", None))
             return [*(None if part is None else _settings(part) for part in parts), _by_type(text)]
         except (TypeError, ValueError) as error:
             raise self.invalid(first_line(error)) from error
 
-    def _disarm(self, settings: dict[str, Any]) -> None:
-        """transformers makes a list entry for each label and layer, however many they are."""
+    def _limit_counts(self, settings: dict[str, Any]) -> None:
+        """transformers builds a list entry for each label and layer, which could exhaust memory."""
         settings.pop("num_labels", None)
         layers = settings.get("num_hidden_layers")
         if isinstance(layers, int) and layers > _MOST_LAYERS:
             raise self.invalid(f"num_hidden_layers is more than {_MOST_LAYERS:,}")
         for inner in settings.values():
             if isinstance(inner, dict):
-                self._disarm(inner)
+                self._limit_counts(inner)
 
     def _check_rotary(self, parameters: object) -> None:
         if not isinstance(parameters, dict):
@@ -171,9 +180,10 @@ class Config:
 
 
 def _settings(part: Any) -> dict[str, Any]:
-    """Under each of their names. For one that varies by layer, the default."""
+    """A transformers config as a dict, with aliases. A per-layer setting gives its default."""
     if getattr(part, "is_heterogeneous", False):
-        if odd := part.per_layer_attributes - set(_BY_TYPE):
+        odd = part.per_layer_attributes - set(_BY_TYPE)
+        if odd:
             raise ValueError(f"{min(odd)} may not vary by layer")
         return dict(part.to_dict())
     names = [*getattr(part, "__dict__", ()), *getattr(part, "attribute_map", ())]

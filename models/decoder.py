@@ -1,108 +1,154 @@
-"""The frame that every family shares: embedding, blocks, a last norm and the output head."""
+"""The base class of model families: an embedding, blocks, a final norm and the output head."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.drafters.mtp import MtpNetwork
-from xrun.models.layers.basic import Linear, ResidualUpdate, RMSNorm
-from xrun.models.layers.block import Block, Layer, Mixer, Sublayers
-from xrun.models.layers.embedding import Embedding
-from xrun.models.layers.rope import Angles
+from xrun.models.layers.attention import Attention, AttentionSpec
+from xrun.models.layers.basic import MLP, Embedding, Linear, ResidualUpdate, RMSNorm
+from xrun.models.layers.block import Block, FeedForward, Layer, Mixer, Sublayers
+from xrun.models.layers.rope import Angles, Rope
 from xrun.models.step import Step
-from xrun.models.vision.image_layout import ImageLayout
 from xrun.models.vision.tower import Tower
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 
+FinalNorm = Callable[[Step, Tensor, ResidualUpdate | None], Operand]
+
+# Where a checkpoint keeps its text model. Multimodal checkpoints nest it.
+_PREFIXES = ("model", "model.language_model", "language_model.model")
+
 
 class Decoder:
-    images: ImageLayout | None = None  # if the checkpoint has a vision tower
-    tower: Tower | None = None  # if it is loaded
-    # What makes the residual stream of the embeddings, if more is to be done first.
-    prelude: Callable[[Step, Tensor], Tensor] | None = None
+    """A family subclasses this, sets the traits below, and overrides the `make_` methods."""
 
-    def __init__(
-        self,
-        config: Config,
-        loader: Loader,
-        choose: Callable[[int, str], Sublayers],
-        *,
-        name: str = "model",
-        head_name: str = "lm_head",
-        block: Callable[[Config, Loader, str, Sublayers], Layer] = Block,
-        embedding_gain: float = 1.0,
-        logits_gain: float = 1.0,
-        logits_cap: float | None = None,
-        norm: Callable[[Step, Tensor, ResidualUpdate | None], Operand] | None = None,
-        mtp: MtpNetwork | None = None,
-    ) -> None:
-        """`choose` gives a layer's parts, from its number and its name in the checkpoint."""
+    gguf = GgufMapping
+    attention = AttentionSpec()
+    block: Callable[[Config, Loader, str, Sublayers], Layer] = Block
+    activation_key = "hidden_act"  # the config's key for the MLP's activation
+    norm_offset = 0  # Norms multiply by norm_offset + weight.
+    partial_rotary = False  # whether the family implements partial_rotary_factor
+    sliding_windows = False  # whether the family implements sliding_window
+    overflows_float16 = False  # whether activations can exceed float16's range
+    embedding_gain = 1.0
+    logits_gain = 1.0
+    logits_cap: float | None = None
+    tower_class: type[Tower] | None = None
+    tower_prefixes: tuple[str, ...] = ()  # of image and audio encoders, which may stay unloaded
+
+    def __init__(self, config: Config, loader: Loader) -> None:
         self.config, self.vocabulary = config, config.vocabulary
-        self._vision, self._cap = loader.policy.vision, logits_cap
+        self.prefix = _text_model_prefix(loader)
+        self._ropes: dict[str | None, Rope] = {}
 
+        towers = self.tower_class if config.has_tower else None
+        tower_name = towers.find(loader, self.tower_prefixes) if towers else None
+        self.images = towers.image_layout(config) if towers and tower_name else None
+        self.axes = self.images.axes if self.images and loader.policy.vision else 1
+        self.tower: Tower | None = None
+
+        head_name = loader.pick("", "lm_head", "language_model.lm_head")
         self.own_tokens = loader.shard.columns(config.vocabulary)
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
-        table = LinearSpec(f"{name}.embed_tokens", *size, role="embedding", own_rows=own)
-        # A head on disk is used whatever the config says.
+        table = LinearSpec(f"{self.prefix}.embed_tokens", *size, role="embedding", own_rows=own)
+        # A stored output head is used even if the config ties it to the embedding.
         tied = config.tied and not loader.has(head_name)
         if config.tied and loader.has(head_name) and not loader.has(table.name):
             tied, table = True, replace(table, name=head_name)
         head = replace(table, name=table.name if tied else head_name, role="head")
         self.lm_head = self.draft_lm_head = Linear(loader, head)
         self.embedding = Embedding(config, loader, table, self.lm_head if tied else None)
-        self.embedding_gain = embedding_gain
 
         self.layers = []
         for number in range(config.layers):
-            layer = f"{name}.layers.{number}"
-            self.layers.append(block(config, loader, layer, choose(number, layer)))
-        # The head is linear, and may be quantized or tied, so its input takes the gain.
-        self.norm = norm or RMSNorm(config, loader, f"{name}.norm", logits_gain)
+            name = f"{self.prefix}.layers.{number}"
+            mixer = self.make_mixer(loader, number, name)
+            feed_forward = self.make_feed_forward(loader, number, name)
+            self.layers.append(self.block(config, loader, name, (mixer, feed_forward)))
+        self.norm = self.make_norm(loader)
 
-        self.mtp = mtp
+        self.mtp = self.make_mtp(loader) if loader.policy.mtp else None
         if loader.policy.draft_copy and not loader.is_quantized(head):
             self.draft_lm_head = Linear(loader, replace(head, role="draft"))
-        # The first of several heads serves for every draft.
+        # Of several MTP layers, the first is used for every draft token.
         loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
 
-        layers = [*self.layers, *([mtp.layer] if mtp else [])]
-        self.mixers: list[Mixer] = [layer.mixer for layer in layers]
+        if towers and tower_name and self.images and loader.loads_tower:
+            self.tower = towers(config, loader, self.images, tower_name)
+        elif self.tower_prefixes:
+            loader.ignore(rf"({'|'.join(map(re.escape, self.tower_prefixes))})\..*")
+
+        layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
         self.experts = [layer.experts for layer in self.layers if layer.experts]
         self.host_experts = [each for each in self.experts if each.on_host]
         self.stateful: list[Stateful] = [each for layer in layers for each in layer.stateful]
-        self.ropes = list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
-        context = min((rope.context for rope in self.ropes), default=config.context)
-        self.window = max(mixer.window or 0 for mixer in self.mixers)
-        # A family that has no window layers cannot honour one that its config names.
-        self.context = context if self.window else min(context, config.window or context)
+        self.ropes = list(self._ropes.values())
+        self.context = min((rope.context for rope in self.ropes), default=config.context)
+        self.window = max(layer.mixer.window or 0 for layer in layers)
+        # Without sliding-window layers, a window in the config is honoured by limiting the context.
+        if config.window and not self.window:
+            self.context = min(self.context, config.window)
 
-    @property
-    def axes(self) -> int:
-        return self.images.axes if self.images and self._vision else 1
+    def make_mixer(self, loader: Loader, number: int, name: str) -> Mixer:
+        """The attention or recurrent half of layer `number`, whose tensors are under `name`."""
+        config = self.layer_config(number)
+        window = config.window_of(number) if self.sliding_windows else None
+        rope = self.shared_rope(loader, config)
+        return Attention(config, loader, f"{name}.self_attn", self.attention, rope, window)
+
+    def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
+        return MLP(self.config, loader, f"{name}.mlp")
+
+    def make_norm(self, loader: Loader) -> FinalNorm:
+        # The head may be quantized or tied, so the gain of the logits is applied to its input.
+        return RMSNorm(self.config, loader, f"{self.prefix}.norm", self.logits_gain)
+
+    def make_mtp(self, loader: Loader) -> MtpNetwork | None:
+        return None
+
+    def layer_config(self, number: int) -> Config:
+        return self.config
+
+    def rotary_axes(self, loader: Loader) -> Sequence[int]:
+        """For a family with images: the position axis that rotates each channel of a head."""
+        return ()
+
+    def shared_rope(self, loader: Loader, config: Config) -> Rope:
+        """Layers of one type share a rotary embedding, whose angles are computed once a step."""
+        if config.layer_type not in self._ropes:
+            axes = self.rotary_axes(loader) if self.axes > 1 else ()
+            rope = Rope(config, loader, partial=self.partial_rotary, axis_of=axes)
+            self._ropes[config.layer_type] = rope
+        return self._ropes[config.layer_type]
+
+    def first_residual(self, step: Step) -> Tensor:
+        return self.embed(step)
 
     def __call__(self, step: Step) -> Operand:
-        """The hidden state of each row, after the last norm."""
-        residual = self.embed(step)
-        residual = self.prelude(step, residual) if self.prelude else residual
+        """The hidden state of each row, after the final norm."""
+        residual = self.first_residual(step)
         angles, update = self.rope(step), None
         for number, layer in enumerate(self.layers):
             update = layer(step, residual, update, angles, step.taps.get(number - 1))
         hidden = self.norm(step, residual, update)
-        if tap := step.taps.get(len(self.layers) - 1):  # transformers gives the last one normed.
+        tap = step.taps.get(len(self.layers) - 1)
+        if tap:  # As in transformers, the last layer's hidden state is taken after the final norm.
             step.run(ops.Gather(x=hidden.values, out=tap))
         return hidden
 
     def rope(self, step: Step) -> Angles:
-        """Layers that share a rope share its angles."""
         return {rope: rope(step, f"angles {number}") for number, rope in enumerate(self.ropes)}
 
     def embed(self, step: Step, gain: float | None = None) -> Tensor:
+        """Look up the step's tokens, and paste image embeddings over their placeholders."""
         out = step.workspace.take("residual", step.rows, self.embedding.width)
         step.run(self.embedding.op(step.tokens, gain or self.embedding_gain, out))
         for top, count, values, span in step.embeddings:
@@ -113,9 +159,17 @@ class Decoder:
         return step.summed(out)
 
     def logits(self, step: Step, hidden: Operand, draft_head: Linear | None = None) -> Tensor:
-        """For this rank's tokens."""
+        """The logits of this rank's share of the vocabulary."""
         head = draft_head or self.lm_head
         out = head(step, hidden, "draft logits" if draft_head else "logits")
-        if self._cap:
-            step.run(ops.SoftCap(x=out, cap=self._cap))
+        if self.logits_cap:
+            step.run(ops.SoftCap(x=out, cap=self.logits_cap))
         return head.split(out)[0]
+
+
+def _text_model_prefix(loader: Loader) -> str:
+    for prefix in _PREFIXES:
+        # A checkpoint with tied embeddings may store only the output head.
+        if loader.has(f"{prefix}.embed_tokens") or loader.has(f"{prefix}.norm"):
+            return prefix
+    return _PREFIXES[0]

@@ -1,1 +1,1 @@
-"""Turns each disk format into a PackedWeight. Used only while loading."""
+"""Loads weights: each format on disk becomes one of the few layouts that kernels read."""

@@ -1,4 +1,8 @@
-"""Kernels need each group of columns to be a run of whole blocks. Other groups are rearranged."""
+"""Maps a rank's columns to quantization groups.
+
+Kernels need each group to be contiguous and a multiple of 32 wide. Under activation order, or with
+another group size, the columns are permuted and padded to make it so.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.errors import ModelError
+from xrun.errors import Message, ModelError
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.quant.formats.stored import Stored
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that a rank holds. Where they cut a group, each piece repeats its scale."""
+    """The columns that a rank holds. If ranks split a group, each gets a copy of its scale."""
 
     stored: Stored
     total: int
@@ -21,10 +25,11 @@ class Columns:
 
     def __post_init__(self) -> None:
         if self.stored.subgroup and self.own.start % BLOCK:
-            raise ModelError(
-                "This many ranks would cut the weights' blocks of 32 columns.\n"
-                "Choose another --tensor-parallel-size."
+            template = (
+                "This many ranks would split the weights' blocks of 32 columns.\n"
+                "Choose another {--tensor-parallel-size}."
             )
+            raise ModelError(Message(template))
 
     @property
     def rearranged(self) -> bool:
@@ -34,7 +39,7 @@ class Columns:
 
     @property
     def group(self) -> int:
-        """Its size in memory."""
+        """The group size in memory."""
         if self.stored.group >= self.total:
             return round_up(len(self.own))
         if self.rearranged:
@@ -48,18 +53,17 @@ class Columns:
         groups = divide_up(self.total, self.stored.group)
         if len(self.own) == self.total:
             return groups * self.group
-        # Each group that may have columns here may need padding.
+        # Any group that may have columns on this rank may need padding to a whole block.
         met = groups if self.stored.group_of else divide_up(len(self.own), self.stored.group) + 1
         return round_up(len(self.own) + met * (BLOCK - 1))
 
     def arrange(self) -> tuple[Tensor | None, Tensor]:
-        """The own column at each place (-1 for padding), and the stored group of each group."""
+        """For the layout in memory: each column's source (-1 for padding), and each group's."""
         stored, own, size = self.stored, torch.arange(self.own.start, self.own.stop), self.group
         if not self.rearranged:
             return None, own[::size] // stored.group
-        groups, by_group = (
-            stored.group_of()[own] if stored.group_of else own // stored.group
-        ).sort(stable=True)
+        group_of = stored.group_of()[own] if stored.group_of else own // stored.group
+        groups, by_group = group_of.sort(stable=True)
         met, counts = groups.unique(return_counts=True)
         pieces = -(-counts // size)
         if met[0] < 0 or met[-1] * stored.group >= self.total or pieces.sum() * size > self.width:
@@ -69,8 +73,7 @@ class Columns:
             )
         padding = pieces * size - counts
         order, sources = torch.full((self.width,), -1), met[:1].repeat(self.width // size)
-        order[torch.arange(len(own)) + (padding.cumsum(0) - padding).repeat_interleave(counts)] = (
-            by_group
-        )
+        padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
+        order[torch.arange(len(own)) + padding_before] = by_group
         sources[: int(pieces.sum())] = met.repeat_interleave(pieces)
         return order, sources

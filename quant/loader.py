@@ -1,7 +1,7 @@
 """Hands layers their weights.
 
-A layer gets its tensors at once, empty, and `fill` reads into them later. So the plan builds the
-very same model on the meta device, and learns every format, size and fault from the headers alone.
+A layer gets empty tensors at once, and `fill` reads into them later. So the planner can build the
+same model on the meta device, and learn every format, size and error from the file headers alone.
 """
 
 import re
@@ -60,13 +60,13 @@ class Loader:
         shard: Shard,
         host: torch.device | None = None,
     ) -> None:
-        """Without a `host`, what would live there is on `device`, as for a plan."""
+        """Offloaded weights go to `host`. By default, as in planning, they go to `device` too."""
         self.tensors = Tensors(checkpoint)
         self.settings = QuantConfig(self.tensors)
         refuse_other_methods(self.tensors, self.settings)
         self.policy, self.shard = policy, shard
         self.arena, self.host_arena = Arena(device), Arena(host or device)
-        self.expert_layers = 0  # so far
+        self.expert_layers = 0  # how many layers of experts have been built
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the disk formats that were met
         self.tables: list[DiskTable] = []
@@ -80,38 +80,40 @@ class Loader:
         return any(f"{module}.{suffix}" in self.tensors for suffix in WEIGHT_SUFFIXES)
 
     def pick(self, prefix: str, *names: str) -> str:
-        """The name that a module has in this checkpoint, or else its first."""
+        """The first of a module's possible names that this checkpoint has, or else the first."""
         return prefix + next((name for name in names if self.has(prefix + name)), names[0])
 
     @property
     def loads_tower(self) -> bool:
-        """Rank 0 runs it for all."""
+        """Only rank 0 holds and runs the vision tower."""
         return self.policy.vision and self.shard.rank == 0
 
     def is_quantized(self, part: LinearSpec) -> bool:
-        """On disk."""
+        """Whether the module is quantized in the checkpoint."""
         return bool(self._open(part).copies[0].stored.group)
 
     def stack(self, *parts: LinearSpec) -> list[Matrix]:
-        """One above the other, each padded to whole panels. Neighbours of a layout become one."""
+        """Stack modules, each padded to whole panels. Neighbours of equal layout share a matrix."""
         groups = groupby(map(self._open, parts), lambda each: each.layout)
         return [self._stack(list(members)) for _, members in groups]
 
     def interleave(self, gate: LinearSpec, up: LinearSpec) -> list[Matrix]:
-        """One matrix of alternating panels, so that a work-group sees both halves of a gated
-        output. Two, if their layouts differ."""
+        """Interleave the panels of gate and up, so that one work-group can apply the gating.
+
+        If their layouts differ, they stay two matrices.
+        """
         pair = [self._open(gate), self._open(up)]
         if pair[0].layout != pair[1].layout:
             return [self._stack([each]) for each in pair]
         return [self._matrix(pair, [range(first, 2 * gate.panels, 2) for first in (0, 1)])]
 
-    def weigh(self, matrices: Sequence[Matrix], gains: Tensor) -> None:
-        """Name the weights of the norm whose output these matrices read."""
+    def set_input_norm(self, matrices: Sequence[Matrix], gains: Tensor) -> None:
+        """Record the norm that feeds these matrices. Quantizing weighs errors by its `gains`."""
         if self.policy.mixed:
             self._gains |= {id(matrix.weight): gains for matrix in matrices}
 
     def plain(self, module: str, shape: tuple[int, ...]) -> Tensor:
-        """A vision tower's weight, whole and unpacked, as torch takes it."""
+        """A vision tower's weight as an ordinary torch tensor."""
         name = f"{module}.weight"
         floats = name in self.tensors and self.tensors.info(name).dtype in FLOAT_DTYPES
         if self.has(module) and not floats:
@@ -121,12 +123,19 @@ class Loader:
             )
         stored = FLOAT_NAMES.get(self.tensors.claim(name, shape).dtype, "float32")
         format = self.formats[module] = self.policy.unquantized(stored)
-        return self.computed(shape, FLOATS[format.kind], lambda: self.tensors.read(name))
+        return self.tensor(name, shape, FLOATS[format.kind])
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self.tensors.claim(name, shape)
+        return self.computed(shape, dtype, lambda: self.tensors.read(name))
+
+    def constant(self, values: Tensor) -> Tensor:
+        return self.computed(tuple(values.shape), values.dtype, lambda: values)
 
     def vector(
         self, name: str, size: int, offset: float = 0, own: range | None = None, gain: float = 1
     ) -> Tensor:
-        """float32, padded to whole blocks."""
+        """(stored + offset) × gain for the items in `own`, in float32, padded to whole blocks."""
         self.tensors.claim(name, (size,))
         kept = own or range(size)
         return self.computed(
@@ -140,12 +149,13 @@ class Loader:
         return info is not None and (bool(info.blocks) or info.dtype in SCALE_DTYPES)
 
     def on_disk(self, names: Sequence[str], rows: int, width: int) -> DiskTable:
-        self.tables.append(table := DiskTable(self.tensors, names, rows, width))
+        table = DiskTable(self.tensors, names, rows, width)
+        self.tables.append(table)
         self.when_loading(table.open)
         return table
 
     def when_loading(self, read: Callable[[], None]) -> None:
-        """For what the host keeps. The files may not be here before."""
+        """Defer a read until `fill`, since the weights may not be downloaded before then."""
         self._reading.append(read)
 
     def computed(
@@ -155,6 +165,7 @@ class Loader:
         make: Callable[[], Tensor],
         arena: Arena | None = None,
     ) -> Tensor:
+        """An empty tensor, into which `fill` copies the result of `make`."""
         tensor = (arena or self.arena)(shape, dtype)
         self._copying.append((make, tensor))
         return tensor
@@ -165,7 +176,8 @@ class Loader:
 
     def refuse_leftovers(self) -> None:
         self.ignore(UNUSED_SCALES)
-        if left := list(self.tensors.unclaimed):
+        left = list(self.tensors.unclaimed)
+        if left:
             more = f" and {len(left) - 1} more" if left[1:] else ""
             raise self.tensors.fault(
                 f"has tensors that its config does not explain: {left[0]}{more}",
@@ -188,16 +200,15 @@ class Loader:
         if saved and not restored:
             saved.save()
         backend.wait()  # Steps run on another thread, which may have another stream.
-        self._copying.clear()  # Its closures would keep the weights alive after the model.
+        self._copying.clear()  # These closures would keep the weights alive after the model.
 
     def _saved(self) -> SavedWeights:
         checkpoint = self.tensors.checkpoint
         contents = [(parts, weight.format) for parts, weight in self._quantized]
         layers = (format for parts, format in contents if parts[0].role == "layer")
         heads = (f"{format.kind} {parts[0].role}" for parts, format in contents)
-        label = " and ".join(dict.fromkeys(map(str, layers)) or heads).replace(
-            "draft", "draft head"
-        )
+        label = " and ".join(dict.fromkeys(map(str, layers)) or heads)
+        label = label.replace("draft", "draft head")
         if self.shard.size > 1:
             label += f", rank {self.shard.rank} of {self.shard.size}"
         return SavedWeights(
@@ -243,15 +254,12 @@ class Loader:
         biases = []
         for each, place in zip(group, places, strict=True):
             part, modules = each.part, each.part.modules
-            for index, (number, columns) in enumerate(
-                zip(part.own_experts, each.copies, strict=True)
-            ):
-                panels = range(
-                    index * height + place.start, index * height + place.stop, place.step
-                )
+            for index, columns in enumerate(each.copies):
+                first = index * height
+                panels = range(first + place.start, first + place.stop, place.step)
                 self._packing.append(Packing(columns, part.row_ranges, weight, panels))
                 # Where ranks split the columns and add their results, only one adds the bias.
-                name = f"{modules[number]}.bias"
+                name = f"{modules[part.own_experts[index]]}.bias"
                 if name in self.tensors and columns.own.start == 0:
                     biases.append((name, part.row_ranges, panels))
         if self._packing[-1].quantizes:
@@ -264,7 +272,8 @@ class Loader:
             return joined
 
         def read_orders() -> Tensor:
-            return torch.stack([x for columns in copies if (x := columns.arrange()[0]) is not None])
+            orders = (columns.arrange()[0] for columns in copies)
+            return torch.stack([order for order in orders if order is not None])
 
         bias = self.computed((rows,), torch.float32, read_biases, arena) if biases else None
         if not copies[0].rearranged:

@@ -17,8 +17,8 @@ from xrun.quant.formats.stored import MatrixReader
 
 _CHUNK_WEIGHTS = 1 << 22
 
-# Multiples of the plain step's inverse to try. Above 1 they clip the extreme weight.
-# Below 0 they send it to the positive end.
+# Quantizing tries these multiples of the round-to-nearest inverse scale, and keeps the best.
+# One above 1 clips the largest weight, and a negative one maps it to the highest code.
 STRETCHES = {
     "int4": (1.0, 0.88, 0.91, 0.94, 0.97, 1.03, 1.06, 1.09, 1.12, 1.16, 1.2),
     "nl4": (1.0, 0.94, 0.88, 1.06, 1.12, -0.89, -0.83, -0.95, -1.01),
@@ -31,6 +31,8 @@ STRETCHES = {
 
 @dataclass(frozen=True)
 class Packing:
+    """The job of filling some panels of a matrix from one stored module."""
+
     columns: Columns
     rows: Sequence[range]
     matrix: PackedWeight
@@ -92,28 +94,26 @@ class Packing:
 
 
 def staged(source: Tensor, target: Tensor) -> Tensor:
-    """A copy to a card straight from a file's mapping has been reported to stall."""
+    """Clone a tensor that is bound for a GPU: copies from a mapped file are reported to stall."""
     return source if target.is_cpu else source.clone()
 
 
 def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
     """The stored rows for `count` rows from `first` on, of the ranges laid end to end."""
     for rows in ranges:
-        if part := rows[max(first, 0) : max(first + count, 0)]:
+        part = rows[max(first, 0) : max(first + count, 0)]
+        if part:
             yield slice(part.start, part.stop)
         first -= len(rows)
 
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend, gains: Tensor | None) -> None:
-    """`gains` are those of the norm before the matrix, which magnify its columns' errors."""
-    device = backend.workspace.device  # It does the search for the host's weights too.
+    """`gains` are the weights of the preceding norm, which magnify each column's error."""
+    device = backend.workspace.device  # Offloaded weights are also quantized on this device.
     source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=device)
-    source.copy_(
-        (values if values.device == device else staged(values, source))
-        .to(device)
-        .unflatten(0, (-1, PANEL))
-        .mT
-    )
+    if values.device != device:
+        values = staged(values, source)
+    source.copy_(values.to(device).unflatten(0, (-1, PANEL)).mT)
     # `out` may be every other panel, and the kernel writes whole tensors.
     whole = out.map(lambda part: part.new_empty(part.shape, device=device))
     stretches = source.new_tensor(STRETCHES[out.format.kind])

@@ -14,18 +14,18 @@ from xrun.quant.policy import Role
 class LinearSpec:
     """A linear module of the checkpoint, in the shape that the config implies."""
 
-    name: str  # For experts, * stands for the number.
+    name: str  # For experts, * stands for the expert's index.
     rows: int
     columns: int
     bias: bool = False
     role: Role = "layer"
-    sensitive: bool = False  # whether a mix of formats gives it more bits
-    # What this rank holds, if not all.
+    sensitive: bool = False  # whether mixed-precision int4 gives the module more bits
+    # The rows and columns that this rank holds. None means all.
     own_rows: tuple[range, ...] | None = None
     own_columns: range | None = None
     experts: int = 0
     own_experts: range = range(1)
-    on_host: bool = field(default=False, repr=False)  # Its packed form is the same anywhere.
+    on_host: bool = field(default=False, repr=False)  # The repr is a key of the weight cache.
 
     @property
     def row_ranges(self) -> tuple[range, ...]:
@@ -41,13 +41,13 @@ class LinearSpec:
 
     @property
     def modules(self) -> list[str]:
-        """On all ranks."""
+        """The module's name, or the names of all its experts, including other ranks'."""
         return [self.name.replace("*", str(number)) for number in range(self.experts or 1)]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """What one matmul needs. Experts lie one above the other."""
+    """The weight, bias and column order of one matmul. Experts are stacked along the rows."""
 
     weight: PackedWeight
     height: int  # padded rows, of one expert

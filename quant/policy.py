@@ -10,9 +10,9 @@ from xrun.quant.columns import Columns
 Role = Literal["layer", "head", "embedding", "router", "draft"]
 
 DEFAULT_GROUP = 128
-# The kind and the scales' type for each choice at load. FP8's scales would underflow float16.
+# The types of codes and of scales for each --quantization. FP8's scales would underflow float16.
 AT_LOAD = {"int4": ("int4", "float16"), "int8": ("int8", "float16"), "fp8": ("e4m3", "bfloat16")}
-# Plain int4, by bits. The first and the last are GGUF's IQ4_XS and Q6_K.
+# The formats that int4 mixes if no group size is given. 4 is GGUF's IQ4_XS, and 6 is its Q6_K.
 MIX = {
     4: Format("nl4", 256, "float16", subgroup=32),
     5: Format("int5", 256, "float16", subgroup=32),
@@ -23,18 +23,18 @@ MIX = {
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     dtype: str
-    at_load: str | None = None
+    at_load: str | None = None  # the key of AT_LOAD to which float weights are quantized
     group_size: int = DEFAULT_GROUP
     mixed: bool = False  # whether int4 stands for MIX
     int8_head: bool = False  # whether the head is quantized at load though the layers are not
     expert_parallel: bool = False
-    host_layers: int = 0  # whose experts live in host memory
-    disk_embedding: bool = False
+    host_layers: int = 0  # how many layers have their experts offloaded to host memory
+    disk_embedding: bool = False  # whether the embedding's rows are read from disk as needed
     mtp: bool = False  # whether an MTP head is loaded
-    draft_copy: bool = False  # whether it gets a 4-bit copy of the output head
+    draft_copy: bool = False  # whether drafting uses a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images
     tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
-    xdrope_layout: str = "tencent"
+    xdrope_layout: str = "tencent"  # the engine option, which only HunyuanOCR reads
 
     def format_for(self, columns: Columns, role: Role, sensitive: bool = False) -> Format:
         stored = columns.stored
@@ -44,10 +44,11 @@ class Policy:
         if stored.inexact:
             return _quantized("int8", len(columns.own), BLOCK)
         if self.mixed and role != "router":
-            return MIX[6 if role == "head" else 5 if sensitive else 4]
+            layer_bits = 5 if sensitive else 4
+            return MIX[6 if role == "head" else layer_bits]
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
-        # The head decides close calls, and INT8 is the most exact of the three.
+        # Errors in the output head flip close tokens, so it gets INT8, the most exact choice.
         if role == "head" and (self.at_load or self.int8_head):
             return _quantized("int8", len(columns.own), DEFAULT_GROUP)
         if self.at_load is None or role in ("embedding", "router"):
@@ -55,7 +56,7 @@ class Policy:
         return _quantized(self.at_load, len(columns.own), self.group_size)
 
     def unquantized(self, stored: str) -> Format:
-        """Weights are widened as they are read, so float32 arithmetic needs no float32 copy."""
+        """Kernels widen weights as they read them, so float32 keeps the stored type."""
         return Format(stored if self.dtype == "float32" else self.dtype)
 
 

@@ -1,4 +1,4 @@
-"""A table that stays in its files, from which a step reads the few rows that it needs."""
+"""An embedding table that stays on disk, from which each step reads the rows that it needs."""
 
 import os
 import weakref
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xrun.checkpoint.gguf.header import dequantize
 from xrun.errors import RunError
 from xrun.quant.formats.stored import SCALE_DTYPES, Tensors
 
@@ -17,11 +18,11 @@ _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().n
 
 
 class DiskTable:
-    """Rows are read and not mapped: the kernel maps a touched page's neighbours too, which would
-    count as resident, and a file that shrank under a mapping would end the process."""
+    """Rows are read with pread. With mmap, Linux would count neighbouring pages as resident too,
+    and a truncated file would kill the process."""
 
     def __init__(self, tensors: Tensors, names: Sequence[str], rows: int, width: int) -> None:
-        """The named tensors lie one above the other."""
+        """The table is the named tensors, concatenated along their rows."""
         self._checkpoint, self._names = tensors.checkpoint, names
         self._info = info = tensors.info(names[0])
         heights = [tensors.matrix_shape(name)[0] for name in names]
@@ -36,7 +37,7 @@ class DiskTable:
         self._row_bytes = info.nbytes // heights[0]
 
     def open(self) -> None:
-        """Once the files are here. One that is replaced later is still the one that is read."""
+        """The files stay open, so deleting one or renaming another over it changes nothing."""
         paths, starts = zip(*map(self._checkpoint.locate, self._names), strict=True)
         files = {path: os.open(path, os.O_RDONLY) for path in set(paths)}
         for file in files.values():
@@ -46,27 +47,26 @@ class DiskTable:
         self._files, self._starts = np.array([files[x] for x in paths]), np.array(starts)
 
     def read(self, rows: NDArray[Any]) -> NDArray[np.float32]:
-        """[len(rows), their widths side by side]. Padding may ask for any row."""
+        """Indices [n] or [n, k] give [n, k × width]. They are clipped, since padding has any."""
         wanted, back = np.unique(rows.clip(0, self._rows - 1).astype(np.int64), return_inverse=True)
         part, size = np.searchsorted(self._firsts, wanted, "right") - 1, self._row_bytes
         offsets = self._starts[part] + (wanted - self._firsts[part]) * size
         places = list(zip(self._files[part].tolist(), offsets.tolist(), strict=True))
-        for file, offset in places:  # The disk then works on all at once.
+        for file, offset in places:  # Prefetching lets the disk serve all the rows in parallel.
             os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
         data = b"".join([os.pread(file, size, offset) for file, offset in places])
-        # A write stamps the file before it changes a byte, so a check after the read sees it.
+        # A write updates the file's times before its bytes, so checking after the read is safe.
         files = {file for file, _ in places}
         if len(data) != len(places) * size or not all(map(self._is_unchanged, files)):
             raise RunError(
                 f"The files of {self._checkpoint.name} changed while it was running.\n"
                 "Load the model again once they are fully written."
             )
-        return self._widen(np.frombuffer(data, np.uint8).reshape(-1, size))[back].reshape(
-            len(rows), -1
-        )
+        values = self._widen(np.frombuffer(data, np.uint8).reshape(-1, size))
+        return values[back].reshape(len(rows), -1)
 
     def _is_unchanged(self, file: int) -> bool:
-        """A writer can set the mtime back, but not the ctime. Links and unlinks move that too."""
+        """A writer can restore the mtime but not the ctime, which a link or unlink also moves."""
         old, new = self._statuses[file], os.fstat(file)
         if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
             return False
@@ -76,9 +76,7 @@ class DiskTable:
 
     def _widen(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         if self._info.blocks:
-            import gguf
-
-            return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self._info.blocks]))
+            return dequantize(self._info.blocks, data)
         if self._info.dtype == torch.float8_e4m3fn:
             return np.asarray(_E4M3[data])
         if self._info.dtype == torch.bfloat16:

@@ -1,4 +1,4 @@
-"""Keeps weights that were quantized at load, so that the search is paid once.
+"""The disk cache of weights that were quantized at load, so that only the first load is slow.
 
 An entry is a line of JSON that describes it, the tensors' bytes in order, and their CRC-32.
 """
@@ -50,7 +50,7 @@ class SavedWeights:
         except OSError:
             return False
         with suppress(OSError):
-            os.utime(self.path)  # The entry that was used longest ago is the first to go.
+            os.utime(self.path)  # Eviction is least recently used, by mtime.
         return True
 
     def save(self) -> None:

@@ -1,14 +1,16 @@
-"""Which part of each layer a rank holds. Earlier ranks never hold less than later ones."""
+"""Splits layers among tensor-parallel ranks. A lower rank never holds less than a higher one."""
 
 from xrun.kernels.layouts.operand import BLOCK, divide_up
 
-_WORTH_ALIGNING = 1.03  # Cutting a group in two repeats its scales, which costs about as much.
+# Shares may be this much larger to keep quantization groups whole. Splitting a group duplicates its
+# scales, which costs about as much.
+_WORTH_ALIGNING = 1.03
 
 
 class Shard:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.most_ranks = 1 << 30  # that what was split so far would allow
+        self.most_ranks = 1 << 30  # the most ranks that every layer so far could be split among
 
     def items(self, count: int) -> range:
         self.most_ranks = min(self.most_ranks, count)
@@ -21,17 +23,14 @@ class Shard:
         def largest(unit: int) -> int:
             return divide_up(divide_up(width, unit), self.size) * unit
 
-        aligned = (
-            x
-            for x in (128, 64)
-            if width >= x * self.size and largest(x) <= _WORTH_ALIGNING * largest(BLOCK)
-        )
+        limit = _WORTH_ALIGNING * largest(BLOCK)
+        aligned = (x for x in (128, 64) if width >= x * self.size and largest(x) <= limit)
         unit = next(aligned, BLOCK)
         units = _share(divide_up(width, unit), self.rank, self.size)
         return range(units.start * unit, min(units.stop * unit, width))
 
     def heads(self, shared: int, heads: int) -> tuple[range, range]:
-        """KV heads, and the heads that share them. Ranks that outnumber the first hold copies."""
+        """This rank's KV heads and query heads. With more ranks than KV heads, those are copied."""
         self.most_ranks = min(self.most_ranks, heads)
         each = heads // shared
         if self.size <= shared:
@@ -41,9 +40,8 @@ class Shard:
         from_end = self.size - 1 - self.rank
         index = next(n for n in range(shared) if from_end in _share(self.size, n, shared))
         team, head = _share(self.size, index, shared), shared - 1 - index
-        return range(head, head + 1), scaled(
-            _share(each, team[-1] - from_end, len(team)), 1, head * each
-        )
+        own = _share(each, team[-1] - from_end, len(team))
+        return range(head, head + 1), scaled(own, 1, head * each)
 
 
 def scaled(items: range, size: int, first: int = 0) -> range:

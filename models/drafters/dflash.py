@@ -1,6 +1,6 @@
-"""DFlash and DFlash2: a few Qwen3 layers that fill in a block of masks after the newest token.
+"""DFlash and DFlash2: a few Qwen3 layers that predict a block of masked tokens in one pass.
 
-They attend to the target's hidden states, and use its embedding and its output head.
+The layers attend to the target model's hidden states, and use its embedding and output head.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers.attention import QK_NORMS, Attention, AttentionSpec
 from xrun.models.layers.basic import MLP, Linear, RMSNorm
-from xrun.models.layers.block import Block
+from xrun.models.layers.block import Block, Sublayers
 from xrun.models.layers.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
@@ -45,44 +45,33 @@ class DFlash:
         self.embedding_gain = config.multiplier("input_embedding_scale", 1)
         gain = config.multiplier("output_multiplier", 1)
 
-        self.rope, self.stateful, self.layers = (
-            Rope(config, loader),
-            list[Attention](),
-            list[Block](),
-        )
-        is_second = loader.has("candidate_selector.hidden_projection")
+        self.rope = Rope(config, loader)
+        self.stateful: list[Attention] = []
+        self.layers: list[Block] = []
+        is_dflash2 = loader.has("candidate_selector.hidden_projection")
         for number in range(config.layers):
-            name = f"layers.{number}"
-            spec, window = self._spec(number), config.window_of(number)
-            attention = Attention(config, loader, f"{name}.self_attn", spec, window)
-            parts: Any = attention, MLP(config, loader, f"{name}.mlp")
-            if is_second:
-                names = f"{name}.attention_conv", f"{name}.mlp_conv"
-                parts = tuple(map(partial(Convolved, config, loader), names, parts))
+            name, window = f"layers.{number}", config.window_of(number)
+            slides = config.get("layer_types")[number] == "sliding_attention"
+            spec = AttentionSpec(qk_norms=QK_NORMS, causal=bool(config.get("is_causal", slides)))
+            attention = Attention(config, loader, f"{name}.self_attn", spec, self.rope, window)
+            mlp = MLP(config, loader, f"{name}.mlp")
+            parts: Sublayers = attention, mlp
+            if is_dflash2:
+                mixer = Convolved(config, loader, f"{name}.attention_conv", attention)
+                parts = mixer, Convolved(config, loader, f"{name}.mlp_conv", mlp)
             self.stateful.append(attention)
             self.layers.append(Block(config, loader, name, parts))
         self.fc = Linear(loader, LinearSpec("fc", self.width, len(self.taps) * self.width))
         self.hidden_norm = RMSNorm(config, loader, "hidden_norm")
         self.norm = RMSNorm(config, loader, "norm", gain)
-        self.selector = Selector(config, loader, 1 / gain) if is_second else None
-
-    def _spec(self, number: int) -> AttentionSpec:
-        config, bias = self.config, self.config.get("attention_bias", False)
-        slides = config.get("layer_types")[number] == "sliding_attention"
-        return AttentionSpec(
-            rope=self.rope,
-            qkv_bias=bias,
-            out_bias=bias,
-            qk_norms=QK_NORMS,
-            causal=bool(config.get("is_causal", slides)),
-        )
+        self.selector = Selector(config, loader, 1 / gain) if is_dflash2 else None
 
     def observe(self, step: Step, tapped: Operand) -> None:
-        """Cache what the target's rows give each layer to attend to."""
+        """Write each layer's keys and values for the target model's hidden states."""
         context = self.hidden_norm(step, self.fc(step, tapped, "residual"), None)
         angles = {self.rope: self.rope(step, "angles 0")}
         for attention in self.stateful:
-            attention.remember(step, context, angles)
+            attention.write_kv(step, context, angles)
 
     def __call__(self, step: Step, embedded: Tensor) -> Operand:
         angles, update = {self.rope: self.rope(step, "angles 0")}, None
@@ -92,22 +81,17 @@ class DFlash:
 
 
 class Convolved:
-    """A mixer or a feed-forward between two convolutions, which its input steers."""
+    """DFlash2's wrapper: attention or an MLP between two convolutions with dynamic kernels."""
 
-    rope: Rope | None = None
     window: int | None = None
 
     def __init__(self, config: Config, loader: Loader, name: str, inner: Any) -> None:
-        taps, size, width = (
-            config.size("conv_kernel_size"),
-            config.size("conv_group_size"),
-            config.hidden,
-        )
+        taps, size = config.size("conv_kernel_size"), config.size("conv_group_size")
+        width = config.hidden
         if width % size:
             raise config.invalid(f"groups of {size} do not divide a width of {width}")
         self.inner, self.readers, self.inputs = inner, list[Matrix](), list[Matrix]()
-        loader.tensors.claim(base := f"{name}.base_kernel", shape := (2, taps, width))
-        self.base_kernel = loader.computed(shape, torch.float32, lambda: loader.tensors.read(base))
+        self.base_kernel = loader.tensor(f"{name}.base_kernel", (2, taps, width), torch.float32)
         projection = LinearSpec(f"{name}.kernel_projection", 2 * taps * width // size, width)
         self.kernel_projection = Linear(loader, projection)
 
@@ -121,47 +105,41 @@ class Convolved:
         out = step.workspace.operand("convolved", x.rows, width)
         step.run(convolve(x=x.values, base=self.base_kernel[0], dynamic=first, out=out))
         update = self.inner(step, out) if angles is None else self.inner(step, out, angles)
-        # It is linear, so each rank may convolve its own share.
-        step.run(
-            convolve(x=update, base=self.base_kernel[1], dynamic=second, out=Operand(out.values))
-        )
+        # A convolution is linear, so each rank can apply it to its partial sum.
+        result = Operand(out.values)
+        step.run(convolve(x=update, base=self.base_kernel[1], dynamic=second, out=result))
         return out.values
 
 
 class Selector:
+    """DFlash2's weights for choosing one path through each position's likeliest tokens."""
+
     def __init__(self, config: Config, loader: Loader, gain: float) -> None:
-        self.count, width, self.gain = (
-            config.size("selector_top_k"),
-            config.size("selector_rank"),
-            gain,
-        )
+        self.count, self.gain = config.size("selector_top_k"), gain
+        width = config.size("selector_rank")
         if self.count > MOST_LOGPROBS or width % LANES:
             raise config.unsupported(f"a selector of rank {width} over {self.count} candidates")
         name = "candidate_selector"
 
         def codebook(role: str) -> Tensor:
-            book, shape = f"{name}.{role}_codebook", (config.vocabulary, width)
+            book = f"{name}.{role}_codebook"
             book = book if book in loader.tensors else f"{book}.weight"
-            loader.tensors.claim(book, shape)
-            return loader.computed(
-                shape, FLOATS[loader.policy.dtype], lambda: loader.tensors.read(book)
-            )
+            return loader.tensor(book, (config.vocabulary, width), FLOATS[loader.policy.dtype])
 
         self.predecessors, self.successors = codebook("predecessor"), codebook("successor")
-        self.projection = Linear(
-            loader, LinearSpec(f"{name}.hidden_projection", width, config.hidden)
-        )
+        projection = LinearSpec(f"{name}.hidden_projection", width, config.hidden)
+        self.projection = Linear(loader, projection)
 
 
 def _tapped_layers(config: Config) -> list[int]:
-    """Of the target. Unless they are named, they lie evenly from its second to its third last."""
-    if (taps := config.get("target_layer_ids")) is None:
+    """The layers of the target model whose hidden states the drafter reads."""
+    taps = config.get("target_layer_ids")
+    if taps is None:  # By default they are spread evenly from the second to the third last.
         theirs, last = config.size("num_target_layers"), config.layers - 1
-        return (
-            [round(1 + x * (theirs - 4) / last) for x in range(last + 1)] if last else [theirs // 2]
-        )
-    if not (isinstance(taps, list) and taps and all(type(x) is int for x in taps)) or len(
-        set(taps)
-    ) < len(taps):
+        if last == 0:
+            return [theirs // 2]
+        return [round(1 + x * (theirs - 4) / last) for x in range(last + 1)]
+    is_list = isinstance(taps, list) and taps and all(type(x) is int for x in taps)
+    if not is_list or len(set(taps)) < len(taps):
         raise config.invalid(f"target_layer_ids is {taps!r}, and must list different layers")
-    return taps
+    return list(taps)

@@ -14,27 +14,27 @@ from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 
 LAYER = "mtp.layers.0"
-# Entry i depends on token i + 1, and is cached at that token's position. So a prefix's entries
-# depend on the prefix alone, and position 0 is empty.
+# The head's KV entry for row i depends on token i + 1, and is cached at position i + 1. A prefix's
+# entries then depend on that prefix alone, which prefix caching needs. Position 0 stays empty.
 FIRST_POSITION = 1
 
 
 class MtpNetwork(Protocol):
-    width: int  # of its state
+    width: int  # of the head's hidden state
 
     @property
     def layer(self) -> Layer: ...
 
     def source(self, step: Step, hidden: Tensor) -> Tensor:
-        """The model's state for each row, given its output."""
+        """The target model's state that the head reads, given that model's final hidden state."""
 
     def __call__(
         self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles, out: Operand | None
     ) -> Operand:
-        """Its own state, from each row's last state and the token after it."""
+        """The head's next state, from each row's state and the embedding of the next token."""
 
     def output(self, step: Step, state: Operand) -> Operand:
-        """What the output head reads."""
+        """The input of the output head, given the MTP head's state."""
 
 
 class MtpHead:

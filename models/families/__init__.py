@@ -1,55 +1,92 @@
-"""From a checkpoint's `model_type` to its family's file."""
+"""The registry of model families, and the functions that open and build a model."""
 
-from importlib import import_module
+import reprlib
+from pkgutil import resolve_name
 
-from xrun.errors import ModelError
+from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.errors import Message, ModelError
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash, is_dflash
+from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
 
-FAMILIES = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "smollm3",
-    "granite",
-    "granitemoe",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_next",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen4",
-    "qwen4_moe",
-    "qwen4_exp",
-    "hunyuan_vl",
-    "gemma3",
-    "gemma4",
-    "gemma4_unified",
-    "gpt_oss",
-)
+# transformers' model_type: (file:class in this folder, GGUF's architecture). A family's file is
+# imported only when a model needs it.
+FAMILIES = {
+    "llama": ("llama:LlamaDecoder", "llama"),
+    "mistral": ("llama:MistralDecoder", None),  # GGUF stores Mistral and Mixtral as llama.
+    "mixtral": ("llama:MixtralDecoder", None),
+    "smollm3": ("smollm3:SmolLM3Decoder", "smollm3"),
+    "granite": ("granite:GraniteDecoder", "granite"),
+    "granitemoe": ("granite:GraniteMoeDecoder", "granitemoe"),
+    "qwen2": ("qwen2:Qwen2Decoder", "qwen2"),
+    "qwen3": ("qwen3:Qwen3Decoder", "qwen3"),
+    "qwen3_moe": ("qwen3:Qwen3MoeDecoder", "qwen3moe"),
+    "qwen3_next": ("qwen3_5:Qwen3NextDecoder", "qwen3next"),
+    "qwen3_5": ("qwen3_5:Qwen35Decoder", "qwen35"),
+    "qwen3_5_moe": ("qwen3_5:Qwen35MoeDecoder", "qwen35moe"),
+    "qwen4": ("qwen4:Qwen4Decoder", None),
+    "qwen4_moe": ("qwen4:Qwen4MoeDecoder", None),
+    "qwen4_exp": ("qwen4:Qwen4MoeDecoder", None),  # Qwen3.8-Flash-Next
+    "hunyuan_vl": ("hunyuan_vl:HunyuanOcrDecoder", "hunyuan_vl"),
+    "gemma3": ("gemma3:Gemma3Decoder", "gemma3"),
+    "gemma4": ("gemma4:Gemma4Decoder", "gemma4"),
+    "gemma4_unified": ("gemma4:Gemma4Decoder", None),  # Gemma 4 12B
+    "gpt_oss": ("gpt_oss:GptOssDecoder", "gpt-oss"),
+}
 
 
-def build_model(loader: Loader) -> Decoder:
-    checkpoint = loader.tensors.checkpoint
-    if is_dflash(checkpoint.config):
+def open_model(model: str, revision: str | None = None, progress: Progress = silent) -> Checkpoint:
+    """Open a checkpoint. A GGUF file gets transformers' config and tensor names from its family."""
+    checkpoint = open_checkpoint(model, revision, progress)
+    if isinstance(checkpoint, GgufCheckpoint):
+        translate_gguf(checkpoint)
+    return checkpoint
+
+
+def translate_gguf(checkpoint: GgufCheckpoint) -> None:
+    metadata = Metadata(checkpoint.name, checkpoint.metadata)
+    families = {gguf: family for family, (_, gguf) in FAMILIES.items() if gguf}
+    if metadata.architecture not in families:
         raise ModelError(
-            f"{checkpoint.name} is a DFlash drafter, which cannot answer on its own.\n"
-            "Give it as --draft, with the model that it was trained for as --model."
+            f"{checkpoint.name} has the architecture {reprlib.repr(metadata.architecture)}, which "
+            f"xrun cannot run.\nChoose a GGUF model of one of these: {', '.join(families)}."
         )
-    model_type = checkpoint.config.get("model_type")
-    family = str(model_type).removesuffix("_text")  # A nested model's text part, saved alone.
+    family = families[metadata.architecture]
+    checkpoint.translate(_import_family(family).gguf(family, metadata, checkpoint.stored))
+
+
+def family_of(checkpoint: Checkpoint) -> type[Decoder]:
+    if is_dflash(checkpoint.config):
+        template = (
+            "{name} is a DFlash drafter, which cannot answer on its own.\n"
+            "Give it as {--draft}, with the model that it was trained for as {--model}."
+        )
+        raise ModelError(Message(template, name=checkpoint.name))
+    family = Config.family_in(checkpoint.config)
     if family not in FAMILIES:
+        model_type = checkpoint.config.get("model_type")
         found = f"is a {model_type!r} model" if model_type else "has no model_type in config.json"
         raise ModelError(
             f"{checkpoint.name} {found}, which xrun cannot run.\n"
             f"Choose a model of one of these types: {', '.join(FAMILIES)}."
         )
-    config = Config(checkpoint, family)
-    model: Decoder = import_module(f"xrun.models.families.{family}").build(config, loader)
-    loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved it.
+    return _import_family(family)
+
+
+def _import_family(family: str) -> type[Decoder]:
+    decoder: type[Decoder] = resolve_name(f"{__name__}.{FAMILIES[family][0]}")
+    return decoder
+
+
+def build_model(loader: Loader) -> Decoder:
+    checkpoint = loader.tensors.checkpoint
+    family = family_of(checkpoint)
+    model = family(Config(checkpoint, family.activation_key, family.norm_offset), loader)
+    loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved this buffer.
     loader.refuse_leftovers()
     return model
 
@@ -58,12 +95,13 @@ def build_drafter(loader: Loader) -> Decoder | DFlash:
     checkpoint = loader.tensors.checkpoint
     if not is_dflash(checkpoint.config):
         return build_model(loader)
-    if (model_type := checkpoint.config.get("model_type")) != "qwen3":
+    model_type = checkpoint.config.get("model_type")
+    if model_type != "qwen3":
         raise ModelError(
             f"{checkpoint.name} is a DFlash drafter made of {model_type!r} layers, which xrun "
             "cannot run.\nChoose one whose model_type is qwen3."
         )
-    drafter = DFlash(Config(checkpoint, "qwen3"), loader)
-    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target's
+    drafter = DFlash(Config(checkpoint), loader)
+    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target model's
     loader.refuse_leftovers()
     return drafter

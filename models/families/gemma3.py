@@ -1,59 +1,75 @@
-"""Gemma 3: window layers with a rotary of their own, and a norm after each half of a block."""
+"""Gemma 3: sliding-window layers with their own rotary, and a norm after each half of a block."""
 
 from functools import partial
 from typing import Any
 
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
-from xrun.models.layers.attention import QK_NORMS, Attention, AttentionSpec
-from xrun.models.layers.basic import MLP
-from xrun.models.layers.block import Block, Sublayers
-from xrun.models.layers.rope import Rope
+from xrun.models.layers.attention import QK_NORMS, AttentionSpec
+from xrun.models.layers.block import Block
 from xrun.quant.loader import Loader
 
-_TOWERS = "vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio|vision_embedder"
+_VISION = ("vision_tower", "multi_modal_projector", "embed_vision", "vision_embedder")
+_TOWERS = (*_VISION, "audio_tower", "embed_audio")
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    config.norm_offset = 1
-    if config.get("attn_logit_softcapping"):
-        raise config.unsupported("capped attention scores")
-    kinds = by_layer(config, loader, scale=config.multiplier("query_pre_attn_scalar") ** -0.5)
-
-    def parts(number: int, name: str) -> Sublayers:
-        (own, spec), window = kinds[number], config.window_of(number)
-        attention = Attention(own, loader, f"{name}.self_attn", spec, window)
-        return attention, MLP(config, loader, f"{name}.mlp")
-
-    return Decoder(
-        config, loader, parts, block=partial(Block, sandwich=True), **frame(config, loader)
-    )
-
-
-def by_layer(config: Config, loader: Loader, **more: Any) -> list[tuple[Config, AttentionSpec]]:
-    """Layers of one type share their settings, and so their rotary."""
-    if config.get("use_bidirectional_attention") in (True, "all"):
-        raise config.unsupported("attention that is not causal")
-    bias, types, kinds = config.get("attention_bias", False), config.get("layer_types"), {}
-    for kind in dict.fromkeys(types):
-        own = config.of_layer_type(kind)
-        kinds[kind] = (
-            own,
-            AttentionSpec(
-                rope=Rope(own, loader), qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS, **more
-            ),
-        )
-    return [kinds[kind] for kind in types]
-
-
-def frame(config: Config, loader: Loader) -> dict[str, Any]:
-    """The settings of a Gemma's `Decoder`. Its towers stay on disk."""
-    loader.ignore(rf"(model\.)?({_TOWERS})\..*")
-    nested = ("model.language_model", "language_model.model")
-    capped = config.get("final_logit_softcapping")
-    return {
-        "name": next((x for x in nested if loader.has(f"{x}.embed_tokens")), "model"),
-        "head_name": loader.pick("", "lm_head", "language_model.lm_head"),
-        "embedding_gain": config.hidden**0.5,
-        "logits_cap": config.multiplier("final_logit_softcapping") if capped else None,
+class GemmaGguf(GgufMapping):
+    layer_modules = GgufMapping.layer_modules | {
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
     }
+    model_type_suffix = "_text"
+
+    def family_config(self) -> dict[str, Any]:
+        get = self.metadata.get
+        full = self.config["rope_parameters"]
+        sliding = {"rope_type": "default", "rope_theta": get(".rope.freq_base_swa", float, 1e4)}
+        return self.window_config(usual_period=6) | {
+            "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
+            "final_logit_softcapping": get(".final_logit_softcapping", float, 0) or None,
+        }
+
+
+class Gemma3Gguf(GemmaGguf):
+    norm_offset = 1
+
+    def family_config(self) -> dict[str, Any]:
+        # GGUF lacks this scalar. Only the 27B differs, and llama.cpp knows it by its depth.
+        scalar = self.config["head_dim"]
+        if self.layers == 62:
+            scalar = self.config["hidden_size"] // self.config["num_attention_heads"]
+        return super().family_config() | {"query_pre_attn_scalar": scalar}
+
+
+class GemmaDecoder(Decoder):
+    """What Gemma 3 and Gemma 4 share."""
+
+    activation_key = "hidden_activation"
+    sliding_windows = True
+    overflows_float16 = True
+    tower_prefixes = (*_TOWERS, *(f"model.{name}" for name in _TOWERS))
+
+    def __init__(self, config: Config, loader: Loader) -> None:
+        if config.get("use_bidirectional_attention") in (True, "all"):
+            raise config.unsupported("attention that is not causal")
+        self.embedding_gain = config.hidden**0.5
+        if config.get("final_logit_softcapping"):
+            self.logits_cap = config.multiplier("final_logit_softcapping")
+        super().__init__(config, loader)
+
+    def layer_config(self, number: int) -> Config:
+        return self.config.of_layer_type(self.config.get("layer_types")[number])
+
+
+class Gemma3Decoder(GemmaDecoder):
+    gguf = Gemma3Gguf
+    block = staticmethod(partial(Block, sandwich=True))
+    norm_offset = 1
+
+    def __init__(self, config: Config, loader: Loader) -> None:
+        if config.get("attn_logit_softcapping"):
+            raise config.unsupported("capped attention scores")
+        scale = config.multiplier("query_pre_attn_scalar") ** -0.5
+        self.attention = AttentionSpec(qk_norms=QK_NORMS, scale=scale)
+        super().__init__(config, loader)

@@ -1,28 +1,79 @@
-"""gpt-oss: sinks in attention, a window in every other layer, and biased, clamped experts."""
+"""gpt-oss: attention sinks, a sliding window in every other layer, and biased, clamped experts."""
 
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.kernels.ops.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
-from xrun.models.layers.attention import Attention, AttentionSpec
-from xrun.models.layers.block import Sublayers
-from xrun.models.layers.moe import Experts
-from xrun.models.layers.rope import Rope
-from xrun.quant.formats.fused import unfuse_alternating
+from xrun.models.layers.attention import AttentionSpec
+from xrun.models.layers.block import FeedForward
+from xrun.models.layers.moe import STACKED_PROJECTIONS, STACKS, Experts
+from xrun.quant.formats.stored import Tensors
 from xrun.quant.loader import Loader
 
+# The suffix of a tensor of stacked experts: (that tensor's name in one expert, the stack's axes).
+_STACK_SUFFIXES = {
+    "": ("weight", 3),
+    "_bias": ("bias", 2),
+    "_blocks": ("weight_blocks", 4),
+    "_scales": ("weight_scales", 3),
+    "_scale_inv": ("weight_scale_inv", 3),
+}
 
-def build(config: Config, loader: Loader) -> Decoder:
-    for key, usual in (("swiglu_alpha", CLAMPED_SLOPE), ("swiglu_limit", CLAMPED_LIMIT)):
-        if config.get(key, usual) != usual:
-            raise config.unsupported(f"a {key} other than {usual}")
-    config.activation, bias = "Clamped", config.get("attention_bias", True)
-    spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=bias, out_bias=bias, sinks=True)
 
-    def parts(number: int, name: str) -> Sublayers:
-        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
-        unfuse_alternating(loader.tensors, mlp := f"{name}.mlp", config.size("num_experts"))
-        return attention, Experts(
-            config, loader, mlp, width_key="intermediate_size", router="router", bias=True
+class GptOssGguf(GgufMapping):
+    layer_modules = GgufMapping.layer_modules | {"ffn_gate_inp": "mlp.router"}
+    layer_parameters: ClassVar = {"attn_sinks.weight": "self_attn.sinks"}
+
+    def family_config(self) -> dict[str, Any]:
+        rotary = self.config["rope_parameters"]
+        if "truncate" in rotary:  # The first gpt-oss files lack this key, and need false.
+            rotary["truncate"] = self.metadata.get(".rope.scaling.yarn_truncate", bool, False)
+        return self.experts_config() | self.window_config(usual_period=2)
+
+
+class GptOssDecoder(Decoder):
+    gguf = GptOssGguf
+    attention = AttentionSpec(sinks=True)
+    sliding_windows = True
+
+    def __init__(self, config: Config, loader: Loader) -> None:
+        for key, usual in (("swiglu_alpha", CLAMPED_SLOPE), ("swiglu_limit", CLAMPED_LIMIT)):
+            if config.get(key, usual) != usual:
+                raise config.unsupported(f"a {key} other than {usual}")
+        config.activation = "Clamped"
+        super().__init__(config, loader)
+
+    def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
+        name = f"{name}.mlp"
+        _unstack(loader.tensors, name, self.config.size("num_experts"))
+        return Experts(
+            self.config, loader, name, width_key="intermediate_size", router="router", bias=True
         )
 
-    return Decoder(config, loader, parts)
+
+def _unstack(tensors: Tensors, prefix: str, experts: int) -> None:
+    """Name each expert's tensors. Gate and up rows alternate, and floats are transposed."""
+    for stack, projections in zip(STACKS, STACKED_PROJECTIONS, strict=True):
+        if f"{prefix}.{stack}_scale" in tensors:  # Nothing says whether these are transposed.
+            raise tensors.unsupported("stacked FP8 or INT8 gpt-oss")
+        for suffix, (own_name, axes) in _STACK_SUFFIXES.items():
+            name = f"{prefix}.{stack}{suffix}"
+            if name not in tensors:
+                continue
+            shape = tensors.info(name).shape
+            if len(shape) != axes or shape[0] != experts:
+                raise tensors.misshapen(name, f"which does not fit {experts} experts")
+            for index, projection in enumerate(projections):
+                by_block = suffix == "_scale_inv"  # An FP8 block has both gate and up rows.
+                rows = slice(None) if by_block else slice(index, None, len(projections))
+                view = partial(_rows, rows, by_block or not suffix)
+                tensors.add_aliases(f"{prefix}.experts.*.{projection}.{own_name}", name, view)
+
+
+def _rows(rows: slice, transposed: bool, stored: Tensor) -> Tensor:
+    return (stored.T if transposed else stored)[rows]

@@ -1,19 +1,45 @@
-"""Llama 2, 3 and 3.1, and models of their design such as SmolLM2."""
+"""Llama 2 and 3, SmolLM2, Mistral and Mixtral, which GGUF stores under one architecture."""
 
-from xrun.models.config import Config
+from typing import Any
+
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.models.decoder import Decoder
-from xrun.models.layers.attention import Attention, AttentionSpec
-from xrun.models.layers.basic import MLP
-from xrun.models.layers.rope import Rope
+from xrun.models.layers.attention import AttentionSpec
+from xrun.models.layers.basic import MLP, PROJECTIONS
+from xrun.models.layers.block import FeedForward
+from xrun.models.layers.moe import Experts
 from xrun.quant.loader import Loader
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-    spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=bias, out_bias=bias)
+class LlamaGguf(GgufMapping):
+    interleaved_rotary = True
 
-    def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(config, loader, f"{name}.self_attn", spec)
-        return attention, MLP(config, loader, f"{name}.mlp", bias=mlp_bias)
+    def family_config(self) -> dict[str, Any]:
+        window = self.metadata.size(".attention.sliding_window", 0) or None
+        if len(self.dense_layers) < self.layers:
+            return self.experts_config() | {"sliding_window": window, "model_type": "mixtral"}
+        # transformers' Llama has no window, and refuses a width that its heads do not divide.
+        is_mistral = window or self.config["hidden_size"] % self.config["num_attention_heads"]
+        return {"sliding_window": window, "model_type": "mistral" if is_mistral else "llama"}
 
-    return Decoder(config, loader, parts)
+
+class LlamaDecoder(Decoder):
+    gguf: type[GgufMapping] = LlamaGguf
+
+    def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
+        return MLP(self.config, loader, f"{name}.mlp", bias=self.config.get("mlp_bias", False))
+
+
+class MistralDecoder(Decoder):
+    attention = AttentionSpec(qkv_bias=False, out_bias=False)
+    sliding_windows = True
+
+
+class MixtralDecoder(MistralDecoder):
+    def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
+        # Published checkpoints have the first names, and transformers uses the second in memory.
+        moe = loader.pick(f"{name}.", "block_sparse_moe.gate", "mlp.gate").removesuffix(".gate")
+        projections = ("w1", "w3", "w2") if loader.has(f"{moe}.experts.0.w1") else PROJECTIONS
+        return Experts(
+            self.config, loader, moe, width_key="intermediate_size", projections=projections
+        )

@@ -1,19 +1,52 @@
-"""Qwen3: each head of q and k is normed before rotary."""
+"""Qwen3 and its mixtures of experts: each head of q and k is normed before rotary."""
 
+from typing import Any
+
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
-from xrun.models.layers.attention import QK_NORMS, Attention, AttentionSpec
+from xrun.models.layers.attention import QK_NORMS, AttentionSpec
 from xrun.models.layers.basic import MLP
-from xrun.models.layers.rope import Rope
+from xrun.models.layers.block import FeedForward
+from xrun.models.layers.moe import Experts
 from xrun.quant.loader import Loader
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    bias = config.get("attention_bias", False)
-    spec = AttentionSpec(rope=Rope(config, loader), qkv_bias=bias, out_bias=bias, qk_norms=QK_NORMS)
+class Qwen3MoeGguf(GgufMapping):
+    has_shared_expert = False
 
-    def parts(number: int, name: str) -> tuple[Attention, MLP]:
-        attention = Attention(config, loader, f"{name}.self_attn", spec, config.window_of(number))
-        return attention, MLP(config, loader, f"{name}.mlp")
+    def feed_forward_config(self) -> dict[str, Any]:
+        config = super().feed_forward_config() if self.dense_layers else {}
+        experts = self.experts_config("num_experts")
+        config["num_experts_per_tok"] = experts["num_experts_per_tok"]
+        if self.has_shared_expert:
+            width = self.metadata.size(".expert_shared_feed_forward_length")
+            config["shared_expert_intermediate_size"] = width
+        return config | {
+            "num_experts": experts["num_experts"],
+            "moe_intermediate_size": self.metadata.size(".expert_feed_forward_length"),
+            "mlp_only_layers": self.dense_layers,
+            "norm_topk_prob": True,  # GGUF has no such key, and llama.cpp always normalizes.
+        }
 
-    return Decoder(config, loader, parts)
+
+class Qwen3Decoder(Decoder):
+    attention = AttentionSpec(qk_norms=QK_NORMS)
+    sliding_windows = True
+
+
+class Qwen3MoeDecoder(Qwen3Decoder):
+    gguf = Qwen3MoeGguf
+
+    def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
+        return mlp_or_experts(self.config, loader, number, f"{name}.mlp", shared=False)
+
+
+def mlp_or_experts(
+    config: Config, loader: Loader, number: int, name: str, shared: bool
+) -> FeedForward:
+    is_dense = number in config.get("mlp_only_layers", [])
+    if (number + 1) % config.size("decoder_sparse_step") or is_dense:
+        return MLP(config, loader, name)
+    normalize = config.get("norm_topk_prob", False)
+    return Experts(config, loader, name, normalize=normalize, shared=shared)

@@ -1,7 +1,6 @@
 """Grouped-query attention over the paged cache."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,20 +21,17 @@ QK_NORMS = ("q_norm", "k_norm")
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """One layer's settings."""
-
-    rope: Rope | None
     scale: float | None = None  # of the scores, if not 1 / sqrt(head size)
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norms: tuple[str, str] | None = None  # their names
-    norm_after: bool = False  # whether they follow rotary
-    gated: bool = False
-    first_position: int = 0
+    qkv_bias: bool | None = None  # None follows the config's attention_bias.
+    out_bias: bool | None = None
+    qk_norms: tuple[str, str] | None = None  # the names of the per-head norms of q and k
+    norm_after: bool = False  # whether those norms come after rotary
+    gated: bool = False  # whether the q projection also gives a gate for the output
+    first_position: int = 0  # the first position that holds a KV entry
     causal: bool = True
     sinks: bool = False
     normed_values: bool = False
-    keys_as_values: bool = False  # as they are before their norm
+    keys_as_values: bool = False  # whether the k projection, before its norm, also serves as v
 
 
 class Attention:
@@ -45,35 +41,39 @@ class Attention:
         loader: Loader,
         name: str,
         spec: AttentionSpec,
+        rope: Rope | None,
         window: int | None = None,
         source: "Attention | None" = None,
     ) -> None:
-        """With a `source`, it has no keys and values of its own, and reads that layer's."""
+        """With a `source`, this layer has no keys or values, and reads that layer's KV cache."""
         self.window, self.source = window, source
         kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
         self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
-        self.spec, self.rope, self.epsilon = spec, spec.rope, config.epsilon
+        self.spec, self.rope, self.epsilon = spec, rope, config.epsilon
+        bias = config.get("attention_bias", False)
+        qkv_bias = bias if spec.qkv_bias is None else spec.qkv_bias
+        out_bias = bias if spec.out_bias is None else spec.out_bias
         self.scale = self.size**-0.5 if spec.scale is None else spec.scale
 
         def projection(letter: str, count: int, own: range, size: int) -> LinearSpec:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
-            # Values need the bits most, and one format keeps the three in one matmul.
+            # Only v needs the extra bits, but one format for q, k and v keeps them in one matmul.
             return LinearSpec(
-                module, count * size, config.hidden, spec.qkv_bias, own_rows=rows, sensitive=True
+                module, count * size, config.hidden, qkv_bias, own_rows=rows, sensitive=True
             )
 
-        letters = "" if source else "k" if spec.keys_as_values else "kv"
+        letters = "k" if spec.keys_as_values else "kv"
+        if source:
+            letters = ""
         self.qkv = Linear(
             loader,
-            projection("q", config.heads, heads, self.size * (1 + spec.gated)),
+            projection("q", config.heads, heads, 2 * self.size if spec.gated else self.size),
             *(projection(letter, config.kv_heads, kv_heads, self.size) for letter in letters),
         )
         width, own = config.heads * self.size, scaled(heads, self.size)
         self.readers = self.qkv.matrices
-        self.out = Linear(
-            loader,
-            LinearSpec(f"{name}.o_proj", config.hidden, width, spec.out_bias, own_columns=own),
-        )
+        out = LinearSpec(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
+        self.out = Linear(loader, out)
 
         def norm(own: str) -> Tensor:
             return loader.vector(f"{name}.{own}.weight", self.size, config.norm_offset)[: self.size]
@@ -82,9 +82,7 @@ class Attention:
         self.k_norm = norm(spec.qk_norms[1]) if spec.qk_norms and letters else None
         self.v_norm = self.sinks = None
         if spec.normed_values and letters:
-            self.v_norm = loader.computed(
-                (self.size,), torch.float32, partial(torch.ones, self.size)
-            )
+            self.v_norm = loader.constant(torch.ones(self.size))
         if spec.sinks:
             self.sinks = loader.vector(f"{name}.sinks", config.heads, own=heads)[: self.heads]
 
@@ -92,8 +90,8 @@ class Attention:
         if not self.source:
             cache.add_pages(self, self.kv_heads, self.size, self.window)
 
-    def remember(self, step: Step, x: Operand, angles: Angles) -> None:
-        """Cache the keys and values of rows that only others attend to."""
+    def write_kv(self, step: Step, x: Operand, angles: Angles) -> None:
+        """Write these rows' keys and values to the KV cache, without attending."""
         both = self.qkv.narrow(round_up(self.qkv.sizes[0]), self.qkv.sizes[1:])
         k, v = both.split(both(step, x, "projected"))
         self._rotate(step, k.view(x.rows, -1, self.size)[:, :0], k, v, angles)

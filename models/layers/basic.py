@@ -1,16 +1,19 @@
-"""The layers that hold no state."""
+"""The layers that hold no state: norms, linear layers, the embedding and the MLP."""
 
 import copy
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand, round_up
 from xrun.kernels.layouts.packed import PANEL
 from xrun.kernels.layouts.routing import Routing
+from xrun.kernels.op import Op
 from xrun.models.config import Config
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
@@ -20,7 +23,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class ResidualUpdate(NamedTuple):
-    """What a layer adds to the residual stream. The next norm does that, as `ops.Norm` says."""
+    """A layer's output. The next norm adds it to the residual stream, as `ops.Norm` describes."""
 
     values: Tensor
     weight: Tensor | None = None
@@ -41,7 +44,7 @@ class RMSNorm:
         update: ResidualUpdate | None,
         out: Operand | None = None,
     ) -> Operand:
-        """Adds the last layer's update to the residual stream on the way."""
+        """Add `update` to `residual` in place, and return the norm of the sum."""
         out = out or step.workspace.operand("normed", len(residual), self.width)
         values, weight, gain = update or (None, None, None)
         step.run(
@@ -71,11 +74,12 @@ class Linear:
         return _project(step, self.matrices, x, buffer)
 
     def narrow(self, first: int, sizes: list[int]) -> Self:
-        """A view of the modules, or of the start of one, that begin at this padded row."""
+        """A view of the output rows from padded row `first` on, as modules of these sizes."""
         view, stop = copy.copy(self), first + sum(map(round_up, sizes))
         view.matrices, view.sizes = [], sizes
         for matrix in self.matrices:
-            if rows := range(max(first, 0), min(stop, matrix.height)):
+            rows = range(max(first, 0), min(stop, matrix.height))
+            if rows:
                 weight = matrix.weight[rows.start // PANEL : rows.stop // PANEL]
                 bias = None if matrix.bias is None else matrix.bias[rows.start : rows.stop]
                 view.matrices.append(Matrix(weight, len(rows), bias, matrix.order))
@@ -88,7 +92,38 @@ class Linear:
         return [columns[:, :size] for columns, size in zip(padded, self.sizes, strict=True)]
 
 
+class Embedding:
+    """The token embedding, on the device or on disk. A rank gives zeros for others' tokens."""
+
+    def __init__(
+        self, config: Config, loader: Loader, spec: LinearSpec, tied: Linear | None
+    ) -> None:
+        self.width, self._own, self._disk = round_up(config.hidden), spec.row_ranges[0], None
+        if loader.policy.disk_embedding and not tied and loader.can_stay_on_disk(spec.name):
+            self._disk = loader.on_disk([f"{spec.name}.weight"], spec.rows, spec.columns)
+            return
+        (matrix,) = (tied or Linear(loader, spec)).matrices
+        if matrix.order is not None:
+            raise config.unsupported("an embedding in activation order or in odd groups")
+        self._table = matrix.weight
+
+    def op(self, tokens: Tensor, gain: float, out: Tensor) -> Op:
+        if self._disk:
+            return ops.HostLookup(read=partial(self._read, gain), keys=tokens, out=out)
+        first = self._own.start
+        return ops.Embed(table=self._table, tokens=tokens, out=out, first_token=first, gain=gain)
+
+    def _read(self, gain: float, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+        assert self._disk
+        rows, out = self._disk.read(tokens), np.zeros((len(tokens), self.width), np.float32)
+        held = (self._own.start <= tokens) & (tokens < self._own.stop)
+        out[held, : rows.shape[1]] = rows[held] * gain
+        return out
+
+
 class MLP:
+    """A gated MLP, or a stack of them as experts."""
+
     def __init__(
         self,
         config: Config,
@@ -101,7 +136,7 @@ class MLP:
         projections: tuple[str, str, str] = PROJECTIONS,
         on_host: bool = False,
     ) -> None:
-        """`experts` is how many there are, and which of them this rank holds."""
+        """`experts` is the number of experts, and the range of them that this rank holds."""
         hidden, width = config.hidden, width or config.size("intermediate_size")
         whole = experts[0] and loader.policy.expert_parallel
         own = range(width) if whole else loader.shard.columns(width)
@@ -133,7 +168,7 @@ class MLP:
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
     ) -> Tensor:
-        """With a routing, the result has a row for each pair."""
+        """With a routing, the result has a row for each pair of a token and an expert."""
         rows, readers = (routing.pairs, []) if routing else (x.rows, self.down.matrices)
         inner = step.operand("inner", rows, self.width, readers)
         sources = routing.sources if routing else None
@@ -169,7 +204,7 @@ def _multiply(
     sources: Tensor | None,
     activation: str = "",
 ) -> None:
-    """With an activation, the matrix has the two halves of a gated output."""
+    """With an activation, the matrix holds gate and up, and the matmul fuses the gating."""
     if matrix.order is not None:
         ordered = step.workspace.operand("reordered", out.rows, matrix.weight.width)
         step.run(

@@ -1,4 +1,7 @@
-"""A block is two norms, a mixer and a feed-forward. Each of the two gives its rank's share."""
+"""A decoder block: two norms, a mixer (attention or DeltaNet) and a feed-forward.
+
+The mixer and the feed-forward return this rank's partial sum, which the block all-reduces.
+"""
 
 from functools import partial
 from typing import Protocol
@@ -11,15 +14,14 @@ from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.layers.basic import ResidualUpdate, RMSNorm
 from xrun.models.layers.moe import Experts
-from xrun.models.layers.rope import Angles, Rope
+from xrun.models.layers.rope import Angles
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import Matrix
 
 
 class Mixer(Stateful, Protocol):
-    readers: list[Matrix]  # all that read `x`, or none if anything else does
-    rope: Rope | None
+    readers: list[Matrix]  # The matrices that read `x`. Empty if any other op reads it too.
     window: int | None
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor: ...
@@ -27,7 +29,7 @@ class Mixer(Stateful, Protocol):
 
 class FeedForward(Protocol):
     readers: list[Matrix]
-    inputs: list[Matrix]  # all that read `x`, a router aside
+    inputs: list[Matrix]  # Every matrix that reads `x`, except a router.
 
     def __call__(self, step: Step, x: Operand) -> Tensor: ...
 
@@ -54,7 +56,7 @@ class Block:
     def __init__(
         self, config: Config, loader: Loader, name: str, parts: Sublayers, sandwich: bool = False
     ) -> None:
-        """In a `sandwich`, each of the two parts has a norm after it too."""
+        """In a `sandwich` block, the mixer and the feed-forward are also followed by norms."""
         self.mixer, self.feed_forward = parts
         self.experts = parts[1] if isinstance(parts[1], Experts) else None
         self.stateful: list[Stateful] = [self.mixer]
@@ -66,8 +68,8 @@ class Block:
         self.before_feed_forward = norm("pre_feedforward" if sandwich else "post_attention")
         self.after_mixer = norm("post_attention") if sandwich else None
         self.after_feed_forward = norm("post_feedforward") if sandwich else None
-        loader.weigh(self.mixer.readers, self.before_mixer.weight)
-        loader.weigh(self.feed_forward.inputs, self.before_feed_forward.weight)
+        loader.set_input_norm(self.mixer.readers, self.before_mixer.weight)
+        loader.set_input_norm(self.feed_forward.inputs, self.before_feed_forward.weight)
 
     def __call__(
         self,
@@ -77,7 +79,7 @@ class Block:
         angles: Angles,
         tap: Operand | None = None,
     ) -> ResidualUpdate:
-        """`tap` gets a copy of the stream as the block before left it."""
+        """`tap` receives the previous block's hidden state, which a DFlash drafter reads."""
         normed = partial(step.operand, "normed", len(residual), self.before_mixer.width)
         x = self.before_mixer(step, residual, update, normed(self.mixer.readers))
         if tap:

@@ -14,35 +14,31 @@ from xrun.kernels.ops.delta import note_width
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers.basic import Linear
-from xrun.models.layers.rope import Angles, Rope
+from xrun.models.layers.rope import Angles
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
 
 
-def _prompts(step: Step) -> Segment | None:
-    """All of the step's chunks of prompts as one segment."""
+def _prefill_segment(step: Step) -> Segment | None:
+    """All of the step's prefill chunks as one segment."""
     found = [x for x in step.segments if x.rows.start >= step.rows - step.prompt_rows]
     if not found:
         return None
-    spans, rows = (
-        range(found[0].spans.start, len(step.spans)),
-        range(found[0].rows.start, step.rows),
-    )
+    spans = range(found[0].spans.start, len(step.spans))
+    rows = range(found[0].rows.start, step.rows)
     return Segment(spans, rows, max(x.widest for x in found))
 
 
 class DeltaNet:
-    rope: Rope | None = None
     window: int | None = None
 
-    def __init__(self, config: Config, loader: Loader, name: str, fused: bool = False) -> None:
-        """`fused` says that q, k, v and z may share a module, and so may b and a."""
-        all_keys, all_heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
-        self.key_size, self.value_size = (
-            config.size(f"linear_{x}_head_dim") for x in ("key", "value")
-        )
+    def __init__(self, config: Config, loader: Loader, name: str) -> None:
+        all_keys = config.size("linear_num_key_heads")
+        all_heads = config.size("linear_num_value_heads")
+        self.key_size = config.size("linear_key_head_dim")
+        self.value_size = config.size("linear_value_head_dim")
         self.taps, self.epsilon = config.size("linear_conv_kernel_dim"), config.epsilon
         self.sigmoid_gate = config.get("output_gate_type") == "sigmoid"
         if self.key_size % BLOCK or self.value_size % BLOCK or all_heads % all_keys:
@@ -58,8 +54,8 @@ class DeltaNet:
         self.key_heads, self.heads = len(keys), len(heads)
         self.width, self.channels = len(values), sum(map(len, qkv))
 
-        if fused and not loader.has(f"{name}.in_proj_qkv"):
-            # Its rows are listed head by head, so a false count must fail before that.
+        if loader.has(f"{name}.in_proj_qkvz"):
+            # Check the config's head count first, since a huge one would exhaust memory below.
             loader.tensors.claim(f"{name}.A_log", (all_heads,))
             inputs = self._fused_inputs(config.hidden, name, keys, heads, all_keys, all_heads)
         else:
@@ -71,10 +67,10 @@ class DeltaNet:
             ]
         self.in_proj = Linear(loader, *(replace(x, sensitive=True) for x in inputs))
         self.readers = self.in_proj.matrices
-        self.out_proj = Linear(
-            loader, LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)
-        )
-        loader.tensors.claim(conv := f"{name}.conv1d.weight", (channels, 1, self.taps))
+        out = LinearSpec(f"{name}.out_proj", config.hidden, width, own_columns=values)
+        self.out_proj = Linear(loader, out)
+        conv = f"{name}.conv1d.weight"
+        loader.tensors.claim(conv, (channels, 1, self.taps))
         self.conv1d = loader.computed(
             (self.taps, self.channels),
             torch.float32,
@@ -87,7 +83,10 @@ class DeltaNet:
     def _fused_inputs(
         self, hidden: int, name: str, keys: range, heads: range, all_keys: int, all_heads: int
     ) -> list[LinearSpec]:
-        """The rows lie by key head: its q and k, then v and z, or b and a, of its value heads."""
+        """Split in_proj_qkvz and in_proj_ba, whose rows are grouped by key head.
+
+        A group is that head's q and k followed by v and z of its value heads, or their b and a.
+        """
         each, key, value = all_heads // all_keys, self.key_size, self.value_size
         stride = 2 * key + 2 * each * value
 
@@ -148,7 +147,7 @@ class DeltaNet:
                 certain=step.certain,
                 out=out,
                 sigmoid_gate=self.sigmoid_gate,
-                prompts=_prompts(step),
+                prompts=_prefill_segment(step),
                 dtype=step.workspace.dtype,
             )
         )

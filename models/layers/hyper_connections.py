@@ -1,4 +1,4 @@
-"""Hyper-connections: a residual of several streams, which layers mix and write behind gates."""
+"""Hyper-connections: a residual of several streams. A layer reads a mix, and writes with gates."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
 
-STREAMS = "streams"  # the workspace's buffer
+STREAMS = "streams"  # the workspace buffer that holds the residual streams
 
 
 class GroupedNorm:
@@ -28,7 +28,7 @@ class GroupedNorm:
     def __call__(
         self, step: Step, streams: Tensor, update: ResidualUpdate | None, begins: bool = False
     ) -> Operand:
-        """An update's gain holds its gates."""
+        """Add `update` to each stream, gated by `update.gain`, and norm each stream separately."""
         out = step.workspace.operand("wide", *streams.shape)
         step.run(
             ops.StreamNorm(
@@ -46,18 +46,17 @@ class GroupedNorm:
 
 
 class HyperConnection:
-    """Every rank computes all of it."""
+    """Mixes the streams into a layer's input. Every rank computes all of it."""
 
     def __init__(self, config: Config, loader: Loader, name: str, writes: bool = True) -> None:
         count, rank = config.size("hc_count"), config.size("hc_lowrank")
-        # The mean, the low-rank mix and the gates each divide by the count, so the norm does.
+        # The mean, the low-rank mix and the gates all divide by the count, so the norm does that.
         self.norm = GroupedNorm(config, loader, f"{name}.hc_norm", 1 / count)
         part, width = partial(LinearSpec, sensitive=True), self.norm.width
-        gates = [part(f"{name}.block_inject_weight", count, width)] * writes
+        gates = [part(f"{name}.block_inject_weight", count, width)] if writes else []
         self.down = Linear(loader, part(f"{name}.input_mix_weight_down", rank, width), *gates)
         self.up = Linear(loader, part(f"{name}.input_mix_weight_up", width, rank))
-        padded = (1, round_up(rank))
-        self._ones = loader.computed(padded, torch.float32, partial(torch.ones, padded))
+        self._ones = loader.constant(torch.ones(1, round_up(rank)))
 
     def __call__(self, step: Step, streams: Tensor, update: ResidualUpdate | None) -> Operand:
         return self.read(step, streams, update, ())[0]
@@ -75,7 +74,7 @@ class HyperConnection:
         return out, gates[:, : self.norm.count]
 
     def spread(self, step: Step, embedded: Tensor) -> Tensor:
-        """Each stream begins as the embedding."""
+        """Start every stream as a copy of the embedding."""
         streams = step.workspace.take(STREAMS, len(embedded), self.norm.width)
         self.norm(step, streams, ResidualUpdate(embedded), begins=True)
         return streams

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 
 from torch import Tensor
 
@@ -11,13 +12,17 @@ from xrun.kernels.layouts.routing import Routing
 from xrun.models.config import Config
 from xrun.models.layers.basic import MLP, PROJECTIONS, Linear
 from xrun.models.step import Step
-from xrun.quant.formats.fused import unfuse
+from xrun.quant.formats.stored import Tensors
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
 
+# transformers stacks a layer's experts into two tensors, which hold these projections.
+STACKS = ("experts.gate_up_proj", "experts.down_proj")
+STACKED_PROJECTIONS = (("gate_proj", "up_proj"), ("down_proj",))
+
 
 class Experts:
-    """Ranks split the experts between them, or else each expert's width."""
+    """With expert parallelism, ranks hold whole experts. Otherwise they split each one's width."""
 
     def __init__(
         self,
@@ -30,20 +35,23 @@ class Experts:
         choices_key: str = "num_experts_per_tok",
         router: str = "gate",
         projections: tuple[str, str, str] = PROJECTIONS,
+        stacks: tuple[str, str] = STACKS,
         normalize: bool = True,
         shared: bool = False,
         bias: bool = False,
         gains: str | None = None,
     ) -> None:
-        """`gains` names a tensor with a factor for each expert's output."""
+        """`stacks` are the family's other names for STACKS. `gains` names a tensor that scales
+        each expert's output."""
         count, self.choices = config.size(count_key), config.size(choices_key)
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
         self.normalize, self.gains = normalize, loader.vector(gains, count) if gains else None
         self.count, self.width = count, round_up(config.hidden)
-        self.is_movable = not name.startswith("mtp.")  # A head runs several times in a step.
-        self.on_host = self.is_movable and loader.expert_layers < loader.policy.host_layers
-        loader.expert_layers += self.is_movable
+        # An MTP head runs several times in a step, so its experts always stay on the device.
+        can_offload = not name.startswith("mtp.")
+        self.on_host = can_offload and loader.expert_layers < loader.policy.host_layers
+        loader.expert_layers += can_offload
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
         gates = [LinearSpec(f"{name}.{router}", count, config.hidden, bias, "router")]
         self.shared_expert = None
@@ -52,8 +60,9 @@ class Experts:
             width = config.size("shared_expert_intermediate_size")
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)
-        self.readers = list[Matrix]()  # Experts never go through torch.
-        unfuse(loader.tensors, name, count)
+        self.readers = list[Matrix]()  # Experts never use torch's matmul.
+        for names in {STACKS, stacks}:
+            _unstack(loader.tensors, name, names, count)
         width = config.size(width_key)
         self.experts = MLP(
             config,
@@ -65,9 +74,9 @@ class Experts:
             projections=projections,
             on_host=self.on_host,
         )
-        self.inputs = self.experts.inputs + (
-            self.shared_expert.inputs if self.shared_expert else []
-        )
+        self.inputs = list(self.experts.inputs)
+        if self.shared_expert:
+            self.inputs += self.shared_expert.inputs
 
     def routing(self, step: Step) -> Routing:
         return Routing.empty(step.workspace, step.rows, self.choices, len(self.own), self.count)
@@ -78,9 +87,8 @@ class Experts:
     ) -> Iterator[tuple[Tensor, Routing]]:
         yield self.experts(step, x, "experts", routing), routing
 
-    def __call__(self, step: Step, x: Operand, steering: Operand | None = None) -> Tensor:
-        """`steering` is what the router reads, if not `x`."""
-        logits, *shared_gate = self.gate.split(self.gate(step, steering or x, "router"))
+    def __call__(self, step: Step, x: Operand, router_input: Operand | None = None) -> Tensor:
+        logits, *shared_gate = self.gate.split(self.gate(step, router_input or x, "router"))
         placement = step.placements[self] if self.on_host else self
         routing = placement.routing(step)
         step.run(
@@ -106,3 +114,21 @@ class Experts:
             )
         )
         return out
+
+
+def _unstack(tensors: Tensors, prefix: str, stacks: tuple[str, str], experts: int) -> None:
+    """Give each expert's slice of a stacked tensor the name that it has when stored alone."""
+    for stack, projections in zip(stacks, STACKED_PROJECTIONS, strict=True):
+        for suffix in ("", "_scale_inv", "_scale"):
+            name = f"{prefix}.{stack}{suffix}"
+            if name not in tensors.unclaimed:  # It is absent, or the family has unstacked it.
+                continue
+            shape = tensors.info(name).shape
+            is_stack = len(shape) == 3 and all(shape) and shape[0] == experts
+            if not is_stack or (shape[1] > 1 and shape[1] % len(projections)):
+                raise tensors.misshapen(name, f"which does not fit {experts} experts")
+            height = max(shape[1] // len(projections), 1)  # One scale may serve gate and up.
+            for index, projection in enumerate(projections):
+                first = index * height % shape[1]
+                rows = itemgetter(slice(first, first + height))
+                tensors.add_aliases(f"{prefix}.experts.*.{projection}.weight{suffix}", name, rows)

@@ -1,4 +1,4 @@
-"""Qwen4's embeddings of the last few tokens. Their table stays on disk, and is read by hash."""
+"""Embeddings of the last few tokens. Their table stays on disk, and is indexed by hashes."""
 
 from itertools import count, takewhile
 
@@ -35,14 +35,15 @@ class NgramTable:
         self._table = loader.on_disk(names, rows, self.width // heads)
         for key, length in zip(_HASHING, (self.size, heads, heads), strict=True):
             tensors.claim(f"{name}.{key}", (length,), (torch.int64,))
-        if scaled := (scale := f"{table}.weight_scale") in tensors:  # as FP8 releases have it
-            tensors.claim(scale, tensors.info(scale).shape and (1,))
+        scale = f"{table}.weight_scale"
+        if scale in tensors:  # FP8 checkpoints have one scale, as a scalar or a vector of one.
+            tensors.claim(scale, (1,) if tensors.info(scale).shape else ())
 
         def read_hashing() -> None:
             self._multipliers, self._sizes, self._offsets = (
                 tensors.read(f"{name}.{key}").numpy().copy() for key in _HASHING
             )
-            self._scale = np.float32(float(tensors.read(scale)) if scaled else 1)
+            self._scale = np.float32(float(tensors.read(scale)) if scale in tensors else 1)
             ends = self._offsets + self._sizes
             if not (self._sizes.min() > 0 and self._offsets.min() >= 0 and ends.max() <= rows):
                 raise tensors.fault(
@@ -53,20 +54,17 @@ class NgramTable:
         loader.when_loading(read_hashing)
 
     def read(self, recent: NDArray[np.int32]) -> NDArray[np.float32]:
-        """From each row's token and those before it. An end token hides all that is earlier."""
+        """`recent` has each row's token, then earlier ones. An EOS token masks all before it."""
         tokens, earlier = recent.astype(np.int64), recent[:, 1:]
-        tokens[:, 1:][np.logical_or.accumulate((earlier == self._end) | (earlier < 0), 1)] = (
-            self._end
-        )
+        masked = np.logical_or.accumulate((earlier == self._end) | (earlier < 0), 1)
+        tokens[:, 1:][masked] = self._end
         hashes = np.bitwise_xor.accumulate(tokens * self._multipliers, 1)[:, 1:]
-        return (
-            self._table.read(hashes.repeat(self.each, 1) % self._sizes + self._offsets)
-            * self._scale
-        )
+        rows = hashes.repeat(self.each, 1) % self._sizes + self._offsets
+        return self._table.read(rows) * self._scale
 
 
 class NgramLayer:
-    """Every rank computes all of it."""
+    """Adds gated n-gram embeddings to the residual streams. Every rank computes all of it."""
 
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.table = NgramTable(config, loader, f"{name}.ple_embedding")
@@ -81,7 +79,8 @@ class NgramLayer:
             LinearSpec(f"{name}.key_proj", self.width, self.table.width),
             LinearSpec(f"{name}.value_proj", config.hidden, self.table.width),
         )
-        loader.tensors.claim(conv := f"{name}.conv1d.weight", (self.width, 1, self.taps))
+        conv = f"{name}.conv1d.weight"
+        loader.tensors.claim(conv, (self.width, 1, self.taps))
         self.conv1d = loader.computed(
             (self.taps, self.width), torch.float32, lambda: loader.tensors.read(conv)[:, 0].T
         )
@@ -97,7 +96,8 @@ class NgramLayer:
         )
         found = take("n-grams", rows, self.table.width)
         step.run(ops.HostLookup(read=self.table.read, keys=recent, out=found))
-        step.run(ops.Gather(x=found, out=(x := step.workspace.operand("normed", *found.shape))))
+        x = step.workspace.operand("normed", *found.shape)
+        step.run(ops.Gather(x=found, out=x))
         keys, value = self.key_value.split(self.key_value(step, x, "projected"))
         (ring,) = step.cache.recurrent[self]
         lagged = Lagged(take("injected", rows, self.width), ring.places)

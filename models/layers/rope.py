@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Rotary position embeddings."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,30 +10,30 @@ from xrun.models.config import Config
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 
-# The others change their frequencies as a sequence grows, which a KV cache cannot follow.
+# Other scalings change their frequencies as a sequence grows, which a KV cache cannot follow.
 _SCALINGS = ("linear", "llama3", "yarn", "proportional")
-_DIVISORS = "model.rotary_emb.divisors.weight"  # a scaling that is stored, as GGUF's for Llama 3
+_DIVISORS = "model.rotary_emb.divisors.weight"  # GGUF stores Llama 3's scaling as a tensor.
 
 
 class Rope:
     def __init__(
         self, config: Config, loader: Loader, *, partial: bool = False, axis_of: Sequence[int] = ()
     ) -> None:
-        """`partial` says that the family may turn only the first channels of a head. `axis_of`
-        gives each channel's axis of position, which text does without: its axes are all equal."""
+        """`partial` allows rotating only the first channels of a head. `axis_of` gives the position
+        axis of each channel, which only images need: for text, all axes are equal."""
         frequencies, self.gain = _frequencies(config, partial)
         self.channels = 2 * len(frequencies)
-        size = (self.channels,)
-        if divided := _DIVISORS in loader.tensors and config.layer_type != "sliding_attention":
+        divided = _DIVISORS in loader.tensors and config.layer_type != "sliding_attention"
+        if divided:
             loader.tensors.claim(_DIVISORS, (len(frequencies),))
         self.frequencies = loader.computed(
-            size,
+            (self.channels,),
             torch.float32,
             lambda: (frequencies / (loader.tensors.read(_DIVISORS) if divided else 1)).repeat(2),
         )
         axes = torch.tensor(axis_of or [0] * self.channels)
-        self.axis_of = loader.computed(size, torch.int32, lambda: axes)
-        # YaRN is switched on by editing the config, whose own limit then often stays as it was.
+        self.axis_of = loader.computed((self.channels,), torch.int32, lambda: axes)
+        # Users enable YaRN by editing the config, and often leave max_position_embeddings alone.
         parameters = config.get("rope_parameters")
         self.context = config.context
         if parameters["rope_type"] == "yarn" and parameters.get("factor"):
@@ -62,7 +62,7 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
     kind = parameters.get("rope_type")
     if kind != "default" and kind not in _SCALINGS:
         raise config.unsupported(f"{kind!r} rotary scaling")
-    # The channels that a proportional one leaves still have frequencies of zero.
+    # Proportional scaling covers the whole head: its unrotated channels have a frequency of zero.
     share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
     if share != 1 and not partial:
         raise config.unsupported("partial rotary")
@@ -76,10 +76,8 @@ def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:
             frequencies = torch.tensor(values, dtype=torch.float32)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise config.invalid(f"its rotary settings cannot be used ({error})") from error
-    if (
-        not frequencies.isfinite().all()
-        or not 0 < 2 * len(frequencies) == channels <= config.head_size
-    ):
+    fits_head = 0 < 2 * len(frequencies) == channels <= config.head_size
+    if not (fits_head and frequencies.isfinite().all()):
         raise config.invalid("its rotary settings give no usable frequencies")
     return frequencies, float(gain)
 

@@ -16,28 +16,29 @@ from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers.attention import Attention, AttentionSpec
 from xrun.models.layers.basic import Linear
-from xrun.models.layers.rope import Angles
+from xrun.models.layers.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec
 
-_ROWS = 256  # that pick at once, since each has a score for every group of the context
+_ROWS = 256  # Rows are indexed this many at a time, since each scores the whole context.
 
 
 class SparseAttention(Attention):
-    """Every rank has the whole indexer, so all pick alike."""
+    """Every rank holds the whole indexer, so all ranks pick the same tokens."""
 
-    def __init__(self, config: Config, loader: Loader, name: str, spec: AttentionSpec) -> None:
-        super().__init__(config, loader, name, spec)
+    def __init__(
+        self, config: Config, loader: Loader, name: str, spec: AttentionSpec, rope: Rope
+    ) -> None:
+        super().__init__(config, loader, name, spec, rope)
         heads, size, self.ratio, tokens = (
             config.size(f"indexer_{x}") for x in ("n_heads", "head_dim", "compress_ratio", "budget")
         )
         if size % BLOCK or size > 512 or self.ratio == 1 or LANES % self.ratio:
             raise config.unsupported(f"an indexer of {size} channels over groups of {self.ratio}")
         self.index_size, self.budget, name = size, tokens // self.ratio, f"{name}.indexer"
-        both = LinearSpec(
-            f"{name}.index_qk_proj", (heads + 1) * size, config.hidden, sensitive=True
-        )
+        rows = (heads + 1) * size  # the query heads, and one key head
+        both = LinearSpec(f"{name}.index_qk_proj", rows, config.hidden, sensitive=True)
         self.index_qk = Linear(loader, both)
         self.readers = self.readers + self.index_qk.matrices
         self.index_q_norm, self.index_k_norm = (
@@ -63,7 +64,8 @@ class SparseAttention(Attention):
                 epsilon=self.epsilon,
                 angles=angles[self.rope],
                 spans=step.spans,
-                pages=Pages(pages.pool, pages.table, pages.kind, self.index_size),  # for its size
+                # Nothing is written to these pages. They only tell the op the head size.
+                pages=Pages(pages.pool, pages.table, pages.kind, self.index_size),
                 queries=self._index_queries(step),
             )
         )
@@ -93,7 +95,8 @@ class SparseAttention(Attention):
             return
         integers = partial(step.workspace.take, dtype=torch.int32)
         for first in range(0, len(rows), _ROWS):
-            count = len(own := rows[first : first + _ROWS])
+            own = rows[first : first + _ROWS]
+            count = len(own)
             picking = ops.PickTiles(
                 queries=self._index_queries(step)[own.start : own.stop],
                 first_row=own.start,

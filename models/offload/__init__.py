@@ -1,1 +1,1 @@
-"""Experts that live in host memory."""
+"""Mixture-of-experts layers whose weights are offloaded to host memory."""

@@ -1,13 +1,11 @@
-"""The card's memory for experts that live on the host.
+"""GPU memory for offloaded experts.
 
-Two buffers each take a whole layer while a prompt is read. In decoding they, and whatever else is
-spare, hold each layer's most recent experts.
+During prefill, two staging buffers each hold one whole layer. During decoding, those buffers and
+any spare memory hold an LRU cache of each layer's experts.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +13,14 @@ from torch import Tensor
 from xrun.kernels.runtime.memory import Arena, Carver
 from xrun.models.layers.basic import MLP
 
-_RECENT_STEPS = 8  # A full cache takes an expert only at its second miss within this many.
+# A row of `Routing.runs`: an expert, its first (token, expert) pair, and its number of pairs.
+ExpertRun = Sequence[int]
+
+_RECENT_STEPS = 8  # A full cache admits an expert only if it misses twice within this many steps.
 
 
 def places_for(experts: MLP, held: int, count: int, allocate: Callable[..., Tensor]) -> MLP:
-    """Empty places for `count` experts like these, of which there are `held`."""
+    """Allocate room for `count` experts shaped like the `held` ones in `experts`."""
     return experts.map(lambda x: allocate((len(x) // held * count, *x.shape[1:]), x.dtype))
 
 
@@ -28,12 +29,16 @@ def carved_bytes(experts: MLP, held: int, count: int) -> int:
 
 
 def layout(layers: Sequence[tuple[MLP, int]], count: int) -> tuple[list[int], list[int | None]]:
-    """The buffers' sizes, and the one in which each layer's cache of this many lies, if any."""
+    """The staging buffers' sizes, and which buffer each layer's cache of `count` experts fits in.
+
+    `layers` has each layer's experts and their number. A cache that fits in no buffer gets None.
+    """
     sizes = [max(carved_bytes(x, held, held) for x, held in layers)] * min(len(layers), 2)
     left, homes = sizes.copy(), list[int | None]()
     for experts, held in layers:
         size = carved_bytes(experts, held, count)
-        homes.append(home := next((at for at, room in enumerate(left) if size <= room), None))
+        home = next((at for at, room in enumerate(left) if size <= room), None)
+        homes.append(home)
         if home is not None:
             left[home] -= size
     return sizes, homes
@@ -48,52 +53,55 @@ def card_bytes(layers: Sequence[tuple[MLP, int]], count: int) -> int:
 def allocate_card(
     layers: Sequence[tuple[MLP, int]], count: int, arena: Arena
 ) -> list[tuple[MLP, "ExpertCache"]]:
-    """For each layer, where all of it goes for a prompt, and its cache."""
+    """Each layer's place in a staging buffer, and its cache."""
     sizes, homes = layout(layers, count)
     buffers = [arena((size,), torch.uint8) for size in sizes]
     carvers = [Carver(each) for each in buffers]
-    return [
-        (
-            places_for(experts, held, held, Carver(buffers[number % 2])),
-            ExpertCache(
-                places_for(experts, held, count, arena if home is None else carvers[home]),
-                count,
-                is_borrowed=home is not None,
-            ),
-        )
-        for number, ((experts, held), home) in enumerate(zip(layers, homes, strict=True))
-    ]
+    allocated = []
+    for number, ((experts, held), home) in enumerate(zip(layers, homes, strict=True)):
+        staged = places_for(experts, held, held, Carver(buffers[number % 2]))
+        cached = places_for(experts, held, count, arena if home is None else carvers[home])
+        allocated.append((staged, ExpertCache(cached, count, is_borrowed=home is not None)))
+    return allocated
 
 
 class ExpertCache:
     def __init__(self, experts: MLP, count: int, is_borrowed: bool) -> None:
         self.experts, self.count = experts, count
-        self.is_borrowed = is_borrowed  # whether a prompt overwrites it
-        self.slots = OrderedDict[int, int]()  # by expert. The one used longest ago comes first.
-        self._missed: dict[int, int] = {}
+        self.is_borrowed = (
+            is_borrowed  # whether it is in a staging buffer, which prefill overwrites
+        )
+        self.slots = OrderedDict[int, int]()  # each cached expert's slot, least recently used first
+        self._last_miss: dict[int, int] = {}  # the step, by expert
         self._steps = 0
 
-    def split(self, runs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Runs as Routing has them: the hits, with slots for their experts, and the misses."""
-        hits, misses = [], []
-        for run in runs:
-            if run[2] and run[0] in self.slots:
-                self.slots.move_to_end(run[0])
-                hits.append((self.slots[run[0]], run[1], run[2]))
-            elif run[2]:
-                misses.append(run)
+    def split(self, runs: Sequence[ExpertRun]) -> tuple[list[ExpertRun], list[ExpertRun]]:
+        """Divide runs into hits and misses. In a hit, the expert's slot replaces its number."""
+        hits: list[ExpertRun] = []
+        misses: list[ExpertRun] = []
+        for expert, first, pairs in runs:
+            if pairs and expert in self.slots:
+                self.slots.move_to_end(expert)
+                hits.append((self.slots[expert], first, pairs))
+            elif pairs:
+                misses.append((expert, first, pairs))
         return hits, misses
 
-    def admit(self, misses: Sequence[Any]) -> tuple[int, int] | None:
-        """An expert to copy up, and its slot. One in a step is what the bus has time for."""
-        now = self._steps = self._steps + 1
-        horizon = math.inf if len(self.slots) < self.count else _RECENT_STEPS
-        ages = [(now - self._missed.get(run[0], -_RECENT_STEPS), -run[2], run[0]) for run in misses]
-        self._missed |= {run[0]: now for run in misses}
-        if not (ages and self.count) or (best := min(ages))[0] > horizon:
+    def admit(self, misses: Sequence[ExpertRun]) -> tuple[int, int] | None:
+        """Choose an expert to cache, and its slot. PCIe has time for one a layer in each step."""
+        self._steps += 1
+        ranked = [
+            (self._steps - self._last_miss.get(expert, -_RECENT_STEPS), -pairs, expert)
+            for expert, _, pairs in misses
+        ]
+        self._last_miss |= {run[0]: self._steps for run in misses}
+        if not (ranked and self.count):
             return None
-        is_full = len(self.slots) == self.count
-        slot = self.slots[best[2]] = (
-            self.slots.popitem(last=False)[1] if is_full else len(self.slots)
-        )
-        return best[2], slot
+        age, _, expert = min(ranked)
+        if len(self.slots) < self.count:
+            self.slots[expert] = len(self.slots)
+        elif age <= _RECENT_STEPS:
+            _, self.slots[expert] = self.slots.popitem(last=False)
+        else:
+            return None
+        return expert, self.slots[expert]

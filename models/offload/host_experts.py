@@ -1,16 +1,15 @@
-"""Experts that live in host memory.
+"""Runs the experts that are offloaded to host memory.
 
-For few rows the CPU computes them, except those that the card has cached, and the two work at once.
-For many rows each layer goes up to the card, while the one before it is in use.
+In a step with few rows, the GPU computes the experts that it has cached while the CPU computes the
+rest. In a large prefill, each layer is uploaded whole while the GPU computes the previous one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,27 +22,27 @@ from xrun.kernels.runtime.copies import beside, pinned, transfer
 from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.models.layers.basic import MLP
 from xrun.models.layers.moe import Experts
-from xrun.models.offload.expert_cache import ExpertCache, allocate_card
+from xrun.models.offload.expert_cache import ExpertCache, ExpertRun, allocate_card
 from xrun.models.offload.transfer_buffer import Divider, TransferBuffer
 from xrun.models.step import Placement, Step
 
-_ROWS_AN_EXPERT = 8  # on average, from which sending a layer up is estimated to pay
+_ROWS_AN_EXPERT = 8  # Uploading a layer is estimated to pay from this many rows per expert.
 
 
 @dataclass
 class Traffic:
-    """Of one rank, since its start."""
+    """One rank's counters of expert offloading."""
 
-    hits: int = 0  # an expert that a step needed in a layer, and the card had
+    hits: int = 0  # experts that a step needed and the GPU had cached
     misses: int = 0
     activation_bytes: int = 0
-    cached_bytes: int = 0  # of the experts that went up to a cache
-    staged_bytes: int = 0  # of the layers that went up for prompts
+    cached_bytes: int = 0  # of the experts that were uploaded to a cache
+    staged_bytes: int = 0  # of the layers that were uploaded for prefill
     hand_over_s: float = 0.0  # the host's time for the copies and for dividing the work
 
 
 class HostExperts:
-    """What such layers share. `backend` is the host's, and `card` the step's."""
+    """What all offloaded layers share. `backend` runs ops on the CPU, and `card` on the GPU."""
 
     backend: Backend
     card: Backend
@@ -56,7 +55,8 @@ class HostExperts:
         arena: Arena,
         workspace: Workspace,
     ) -> None:
-        """`decoding` is the most rows of a step beside its prompts. `workspace` is the host's."""
+        """`cached` is the size of a layer's cache, in experts. `decoding` is the most decode rows
+        of a step. `workspace` is in host memory."""
         self.workspace, self.traffic, first = workspace, Traffic(), layers[0]
         self.many_rows = _ROWS_AN_EXPERT * first.count // first.choices
         self.most_rows = decoding + self.many_rows
@@ -72,35 +72,30 @@ class HostExperts:
         return {each.layer: each for each in self.layers}
 
     def holds(self, tensor: Tensor) -> bool:
-        """Whether it is the host's memory, which a CPU standing in for a card cannot tell."""
-        scratch = (self.memory, *self.workspace.buffers.values())
+        """Whether a tensor is on the host's side, even when the CPU stands in for the GPU."""
         address = tensor.untyped_storage().data_ptr()
-        return address in self._weights or any(
-            address == x.untyped_storage().data_ptr() for x in scratch
-        )
+        scratch = (self.memory, *self.workspace.buffers.values())
+        return address in self._weights or address in _addresses(scratch)
 
     @cached_property
     def _weights(self) -> set[int]:
-        return {
-            x.untyped_storage().data_ptr()
-            for each in self.layers
-            for x in each.layer.experts.tensors
-        }
+        return _addresses(x for each in self.layers for x in each.layer.experts.tensors)
 
     def stage(self, layer: "HostLayer") -> None:
-        """Have it whole on the card, and begin on the next."""
-        self.card.wait()  # The buffer that the next will take was the last one's.
+        """Finish uploading this layer, and start uploading the next."""
+        self.card.wait()  # The next layer reuses the previous layer's staging buffer.
         ahead = self.settle()
         for each in self.layers:
             if each.cache.is_borrowed:
                 each.cache.slots.clear()
         if ahead is not layer:
             layer.upload()
-        for following in self.layers[self.layers.index(layer) + 1 :][:1]:
+        if layer is not self.layers[-1]:
+            following = self.layers[self.layers.index(layer) + 1]
             self._ahead = following, self._uploader.submit(following.upload)
 
     def settle(self) -> "HostLayer | None":
-        """Wait for the layer that is on its way, as one may be after a step that was stopped."""
+        """Wait for the upload in progress, and return its layer. A cancelled step may leave one."""
         if self._ahead is None:
             return None
         (layer, upload), self._ahead = self._ahead, None
@@ -108,8 +103,12 @@ class HostExperts:
         return layer
 
 
+def _addresses(tensors: Iterable[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
 class HostLayer:
-    """A `Placement`."""
+    """The `Placement` of one offloaded layer."""
 
     def __init__(
         self, shared: HostExperts, layer: Experts, staged: MLP, cache: ExpertCache
@@ -117,17 +116,16 @@ class HostLayer:
         self.shared, self.layer, self.cache, self._staged = shared, layer, cache, staged
 
     def upload(self) -> None:
-        with beside(self._staged.tensors[0].device):
-            for target, source in zip(
-                self._staged.tensors, self.layer.experts.tensors, strict=True
-            ):
+        targets, sources = self._staged.tensors, self.layer.experts.tensors
+        with beside(targets[0].device):
+            for target, source in zip(targets, sources, strict=True):
                 transfer(target, source)
         self.shared.traffic.staged_bytes += self._staged.nbytes
 
     def routing(self, step: Step) -> Routing:
         if step.prompt_rows >= self.shared.many_rows:
             return self.layer.routing(step)
-        return self._parcel(step).routing
+        return self._buffer(step).routing
 
     @contextmanager
     def computing(
@@ -137,7 +135,7 @@ class HostLayer:
             step.run(ops.HostWork("stage experts", partial(self.shared.stage, self)))
             yield self._staged(step, x, "experts", routing), routing
             return
-        card, host = self._parcel(step), self._parcel(step, self.shared.memory)
+        card, host = self._buffer(step), self._buffer(step, self.shared.memory)
         results = step.workspace.take("experts", routing.pairs + x.rows, self.layer.width)
         exchange = _Exchange(self, step, card, host, results[routing.pairs :])
         step.run(ops.Gather(x=x.values, out=card.x))
@@ -148,41 +146,37 @@ class HostLayer:
         step.run(ops.HostWork("take back", exchange.take_back))
 
     def program(self, step: Step) -> Program:
-        """What the host computes in such a step."""
-        parcel = self._parcel(step, self.shared.memory)
+        """The ops that the CPU runs for a step of this shape."""
+        buffer = self._buffer(step, self.shared.memory)
+        routing = buffer.routing
 
         def compute(run: Run) -> None:
             own = replace(step, run=run, workspace=self.shared.workspace, prompt_rows=0)
-            results = self.layer.experts(own, parcel.x, "experts", parcel.routing)
+            results = self.layer.experts(own, buffer.x, "experts", routing)
             run(
                 ops.Combine(
-                    results=results,
-                    routing=parcel.routing,
-                    shared=None,
-                    shared_gate=None,
-                    out=parcel.sums,
+                    results=results, routing=routing, shared=None, shared_gate=None, out=buffer.sums
                 )
             )
 
         return compute
 
-    def _parcel(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
-        """The card's, unless `memory` is the host's."""
+    def _buffer(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
+        """The transfer buffer in `memory`, or by default the one on the GPU."""
+        workspace = step.workspace
         if memory is None:
-            memory = step.workspace.take("parcel", len(self.shared.memory), dtype=torch.uint8)
-        return TransferBuffer(
-            memory, self.layer, step.rows, self.cache.count, step.workspace.rounds
-        )
+            memory = workspace.take("transfer", len(self.shared.memory), dtype=torch.uint8)
+        return TransferBuffer(memory, self.layer, step.rows, self.cache.count, workspace.rounds)
 
 
 class _Exchange:
-    """One layer's two host calls, in one shape of step."""
+    """The two host calls with which one layer hands work to the CPU and takes the result back."""
 
     def __init__(
         self, owner: HostLayer, step: Step, card: TransferBuffer, host: TransferBuffer, sums: Tensor
     ) -> None:
         self._owner, self._step, self._card, self._host, self._sums = owner, step, card, host, sums
-        self._misses: list[Any] = []
+        self._misses: list[ExpertRun] = []
         self._recording: Callable[[], object] | None = None
         self._uses = 0
 
@@ -200,12 +194,13 @@ class _Exchange:
         self._divider(hits, self._misses)
         transfer(card.reply, host.reply)
         traffic = shared.traffic
-        traffic.hits, traffic.misses = traffic.hits + len(hits), traffic.misses + len(self._misses)
+        traffic.hits += len(hits)
+        traffic.misses += len(self._misses)
         traffic.activation_bytes += host.request.nbytes + host.reply.nbytes
         traffic.hand_over_s += perf_counter() - began
 
     def take_back(self) -> None:
-        """The card has its work by now, so it computes while the host does."""
+        """Compute the misses on the CPU. The GPU's hits are already queued, so the two overlap."""
         if not self._misses:
             return
         owner, traffic = self._owner, self._owner.shared.traffic
@@ -214,22 +209,19 @@ class _Exchange:
         transfer(self._sums, self._host.sums)
         traffic.activation_bytes += self._sums.nbytes
         traffic.hand_over_s += perf_counter() - began
-        if admitted := owner.cache.admit(self._misses):
-            sides = (
-                (owner.layer.experts, len(owner.layer.own)),
-                (owner.cache.experts, owner.cache.count),
-            )
-            sources, targets = (
-                [x.unflatten(0, (count, -1))[index] for x in experts.tensors]
-                for (experts, count), index in zip(sides, admitted, strict=True)
-            )
+        admitted = owner.cache.admit(self._misses)
+        if admitted:
+            expert, slot = admitted
+            targets, sources = owner.cache.experts.tensors, owner.layer.experts.tensors
             for target, source in zip(targets, sources, strict=True):
-                transfer(target, source)
-                traffic.cached_bytes += source.nbytes
+                weights = source.unflatten(0, (len(owner.layer.own), -1))[expert]
+                transfer(target.unflatten(0, (owner.cache.count, -1))[slot], weights)
+                traffic.cached_bytes += weights.nbytes
 
     def _compute(self) -> None:
-        """A second use shows that the step is a recorded one."""
-        backend, self._uses = self._owner.shared.backend, self._uses + 1
+        """A second call means that the step is replayed, so the CPU's ops get recorded too."""
+        backend = self._owner.shared.backend
+        self._uses += 1
         if self._uses == 2:
             self._recording = backend.record(self._owner.program(self._step))
         if self._recording:

@@ -1,7 +1,6 @@
-"""The few bytes that cross the bus when the host computes a layer's experts."""
+"""The activations and routing that cross PCIe when the CPU computes a layer's experts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +10,14 @@ from xrun.kernels.layouts.operand import BLOCK, Operand
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.runtime.memory import Carver
 from xrun.models.layers.moe import Experts
+from xrun.models.offload.expert_cache import ExpertRun
 
 
 class TransferBuffer:
-    """A layer's input and its routing, then the card's part of that routing, then the host's sums.
+    """Three contiguous regions, each moved in one copy. The GPU and the host each have a buffer.
 
-    Each of the three is one run of bytes, so it crosses in one copy. The card and the host each
-    have such a parcel.
+    `request` is the layer's input and routing, `reply` the routing of the experts that the GPU has
+    cached, and `sums` the CPU's result.
     """
 
     def __init__(
@@ -31,19 +31,17 @@ class TransferBuffer:
 
         self.x = Operand(take((rows, width), torch.float32))
         if rounds:
-            scales = (rows, width // BLOCK, 2)
-            self.x = Operand(
-                self.x.values, take((rows, width), torch.int8), take(scales, torch.float32)
-            )
+            codes = take((rows, width), torch.int8)
+            self.x = Operand(self.x.values, codes, take((rows, width // BLOCK, 2), torch.float32))
         weights, places = take((rows, choices), torch.float32), integers(rows, choices)
         sources, runs = integers(pairs), integers(min(held, pairs), 3)
         self.routing = Routing(held, weights, places, sources, integers(pairs), runs, layer.count)
-        self.request = memory[: (first := take.used)]
-        # A last choice stands for the host's sum.
+        self.request = memory[: take.used]
+        # The GPU adds the CPU's sum as one more expert choice of each token.
         weights, places = take((rows, choices + 1), torch.float32), integers(rows, choices + 1)
         runs = integers(min(cached, pairs), 3)
         self.hits = Routing(cached, weights, places, sources, integers(pairs), runs, layer.count)
-        self.reply = memory[first : take.used]
+        self.reply = memory[len(self.request) : take.used]
         self.sums = take((rows, width), torch.float32)
         self.nbytes = take.used
 
@@ -54,20 +52,20 @@ class TransferBuffer:
 
 
 class Divider:
-    """Divides the routing in the host's parcel between the card and the host, in numpy."""
+    """Splits the routing in the host's buffer into the GPU's hits and the CPU's misses."""
 
-    def __init__(self, parcel: TransferBuffer) -> None:
+    def __init__(self, buffer: TransferBuffer) -> None:
         self._own, self._card = (
             {name: getattr(each, name).numpy() for name in ("weights", "places", "experts", "runs")}
-            for each in (parcel.routing, parcel.hits)
+            for each in (buffer.routing, buffer.hits)
         )
-        self._sums = parcel.routing.pairs + np.arange(len(parcel.sums), dtype=np.int32)
+        self._sums = buffer.routing.pairs + np.arange(len(buffer.sums), dtype=np.int32)
 
     @property
-    def runs(self) -> Any:
-        return self._own["runs"].tolist()
+    def runs(self) -> list[ExpertRun]:
+        return list(self._own["runs"].tolist())
 
-    def __call__(self, hits: Sequence[Any], misses: Sequence[Any]) -> None:
+    def __call__(self, hits: Sequence[ExpertRun], misses: Sequence[ExpertRun]) -> None:
         own, card = self._own, self._card
         card["experts"][:] = -1
         for slot, first, count in hits:
@@ -76,7 +74,7 @@ class Divider:
             side["runs"][len(runs) :] = 0
             if runs:
                 side["runs"][: len(runs)] = runs
-        on_card = card["experts"][own["places"]] >= 0  # A place of -1 stays so on both sides.
+        on_card = card["experts"][own["places"]] >= 0  # An unused place stays -1 on both sides.
         card["weights"][:, :-1], card["weights"][:, -1] = own["weights"], 1
         card["places"][:, :-1] = np.where(on_card, own["places"], -1)
         card["places"][:, -1] = self._sums if misses else -1

@@ -1,1 +1,1 @@
-"""Vision towers, and how their images lie in a prompt."""
+"""What the families' vision towers share."""

@@ -1,4 +1,4 @@
-"""How images lie in a prompt."""
+"""The tokens and rotary positions that images take in a prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class ImageLayout(ABC):
     token_id: int  # of the placeholder
     patch: int  # pixels along a patch's side
     merge: int  # patches along a token's side
-    values: int  # in a patch
+    values: int  # numbers in a flattened patch
     axes: int  # of a rotary position
 
     @abstractmethod
@@ -37,9 +37,9 @@ class ImageLayout(ABC):
 
 
 class ImageEmbedding(NamedTuple):
-    """An image's tokens, which take the place of embeddings. It may reach beyond its span."""
+    """An image's embeddings, which replace its placeholders'. A chunk may hold only some."""
 
     first_row: int
     rows: int
     values: Tensor | None  # [rows, hidden]. Only rank 0 has them, and the others add zeros.
-    span: range  # its sequence's rows
+    span: range  # the step's rows that belong to the image's sequence

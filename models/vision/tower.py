@@ -1,6 +1,7 @@
-"""What vision towers share. They are plain torch, and run once for each image, between steps.
+"""The base class of vision towers, which are plain torch and run between steps, once an image.
 
-Only the residual stream, q, k and v exist for all patches at once. The rest goes block by block.
+To bound memory, only the residual stream, q, k and v exist for all patches at once. Everything
+else is computed for a block of patches at a time.
 """
 
 import warnings
@@ -22,9 +23,9 @@ from xrun.models.vision.image_layout import Grid, ImageLayout
 from xrun.quant.loader import Loader
 
 ROWS = 1024
-SCORES = 2**26  # that one attention call may hold, where torch has no fused kernel for it
+SCORES = 2**26  # The most attention scores of one call, which torch's unfused path allocates.
 
-Heartbeat = Callable[[], None]  # says that a block of work has been issued
+Heartbeat = Callable[[], None]  # called after each block, to restart the step's deadline
 Turn = Callable[[Tensor, slice], Tensor]  # rotates [rows, heads, head size] of these patches
 
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
@@ -36,7 +37,7 @@ class Dense:
     def __init__(self, loader: Loader, name: str, *shape: int) -> None:
         self.dtype = FLOATS[loader.policy.tower_dtype]
         self.weight = loader.plain(name, shape).flatten(1)
-        self.bias = loader.vector(f"{name}.bias", shape[0])[: shape[0]]
+        self.bias = loader.tensor(f"{name}.bias", shape[:1], torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(*(each.to(self.dtype) for each in (x, self.weight, self.bias)))
@@ -45,9 +46,8 @@ class Dense:
 class LayerNorm:
     def __init__(self, loader: Loader, name: str, width: int, epsilon: float) -> None:
         self.epsilon = epsilon
-        self.weight, self.bias = (
-            loader.vector(f"{name}.{each}", width)[:width] for each in ("weight", "bias")
-        )
+        self.weight = loader.tensor(f"{name}.weight", (width,), torch.float32)
+        self.bias = loader.tensor(f"{name}.bias", (width,), torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
@@ -64,12 +64,13 @@ class TowerLayer:
 
 
 class Tower(ABC):
+    marker: str  # a module whose presence shows that a checkpoint holds this tower
     patch_embedding: Dense
-    table: Tensor  # of positions: [side, side, width]
+    table: Tensor  # learned position embeddings: [side, side, width]
     layers: list[TowerLayer]
     _fused = True  # until torch's own attention fails
 
-    def __init__(self, config: Config, loader: Loader, layout: ImageLayout) -> None:
+    def __init__(self, config: Config, loader: Loader, layout: ImageLayout, name: str) -> None:
         own = config.of_tower()
         self.layout, self.hidden = layout, config.hidden
         self.width, self.inner = own.size("hidden_size"), own.size("intermediate_size")
@@ -77,9 +78,24 @@ class Tower(ABC):
         self.dtype = FLOATS[loader.policy.tower_dtype]
         if self.width % self.heads:
             raise config.invalid(f"its tower's width is no multiple of {self.heads} heads")
-        if (name := own.get("hidden_act")) not in _GELUS:
-            raise config.unsupported(f"the activation {name!r} in its vision tower")
-        self.activation = partial(F.gelu, approximate=_GELUS[name])
+        activation = own.get("hidden_act")
+        if activation not in _GELUS:
+            raise config.unsupported(f"the activation {activation!r} in its vision tower")
+        self.activation = partial(F.gelu, approximate=_GELUS[activation])
+        self._build(own, loader, name)
+
+    @classmethod
+    def find(cls, loader: Loader, prefixes: Sequence[str]) -> str | None:
+        return next((each for each in prefixes if loader.has(f"{each}.{cls.marker}")), None)
+
+    @staticmethod
+    @abstractmethod
+    def image_layout(config: Config) -> ImageLayout | None:
+        """None if the text model's config has no positions for images."""
+
+    @abstractmethod
+    def _build(self, config: Config, loader: Loader, name: str) -> None:
+        """Claim the weights under `name`. `config` reads the tower's settings."""
 
     @abstractmethod
     def learned_positions(self, grid: Grid) -> Tensor:
@@ -87,7 +103,7 @@ class Tower(ABC):
 
     @abstractmethod
     def merged(self, x: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
-        """The last layer's output as tokens."""
+        """Merge the last layer's patches into embeddings for the text model."""
 
     def rotary(self, grid: Grid) -> Turn:
         return lambda x, rows: x
@@ -102,7 +118,7 @@ class Tower(ABC):
         return self.merged(x, grid, heartbeat)
 
     def scratch_bytes(self, most_pixels: int, context: int, chunk: int) -> int:
-        """A bound on what torch allocates for an image, and on the tokens that wait to be read."""
+        """An upper bound on torch's memory for one image, and for embeddings awaiting prefill."""
         merge = self.layout.merge
         squares = min(most_pixels // (self.layout.patch * merge) ** 2, context)
         patches = squares * merge**2
@@ -119,13 +135,13 @@ class Tower(ABC):
         return 4 * floats + 3 * patches * self.width * self.dtype.itemsize
 
     def resized_table(self, **how: object) -> Tensor:
-        """[height, width, channels]"""
+        """The position embeddings, interpolated to [height, width, channels]."""
         table = self.table.float().permute(2, 0, 1)[None]
         resized: Tensor = F.interpolate(table, mode="bilinear", **how)  # type: ignore[arg-type]
         return resized[0].permute(1, 2, 0).contiguous()
 
     def in_squares(self, x: Tensor) -> Tensor:
-        """[height, width, n] to [patches, n], with those that become one token side by side."""
+        """[height, width, n] to [patches, n], with the patches of each merged token adjacent."""
         merge = self.layout.merge
         squares = x.view(len(x) // merge, merge, -1, merge, x.shape[2])
         return squares.transpose(1, 2).flatten(0, 3)
@@ -133,7 +149,7 @@ class Tower(ABC):
     def each_square(
         self, x: Tensor, merger: Callable[[Tensor], Tensor], heartbeat: Heartbeat
     ) -> Tensor:
-        """`merger` makes [rows, hidden] of [rows, patches in a square, width]."""
+        """Apply `merger` by block. It maps [tokens, a token's patches, width] to embeddings."""
         squares = x.unflatten(0, (-1, self.layout.merge**2))
         out = x.new_empty(len(squares), self.hidden)
         for rows in blocks(len(out), max(ROWS // squares.shape[1], 1), heartbeat):
@@ -150,7 +166,7 @@ class Tower(ABC):
             new_q, new_k, new_v = projected.unflatten(1, (3, self.heads, -1)).unbind(1)
             for whole, part in ((q, turn(new_q, rows)), (k, turn(new_k, rows)), (v, new_v)):
                 whole[0, :, rows] = part.transpose(0, 1)
-        # No later block reads these queries, so their results take their place.
+        # Each block's output overwrites its queries, which no later block reads.
         for rows in blocks(patches, min(max(SCORES // (self.heads * patches), 1), ROWS), heartbeat):
             q[:, :, rows] = self._attend(q[:, :, rows], k, v)
         for rows in blocks(patches, ROWS, heartbeat):

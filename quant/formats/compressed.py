@@ -1,33 +1,32 @@
 """compressed-tensors' integers: packed into words as [N, K / per word], or one in each byte."""
 
 import torch
-from torch import Tensor
 
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES
-from xrun.quant.formats.blocks import block_height, by_blocks
 from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.readers import by_blocks, count_bits, unpacked
 from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
-from xrun.quant.formats.words import count_bits, unpacked
 
 
 def open_compressed(
     tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
 ) -> Stored:
-    if (name := f"{module}.weight_packed") in tensors:
+    name = f"{module}.weight_packed"
+    if name in tensors:
         if tensors.info(name).dtype == torch.uint8:
-            raise tensors.unsupported(
-                "NVFP4" if f"{module}.weight_global_scale" in tensors else "MXFP4"
-            )
+            is_nvfp4 = f"{module}.weight_global_scale" in tensors
+            raise tensors.unsupported("NVFP4" if is_nvfp4 else "MXFP4")
         bits = count_bits(tensors, tensors.matrix_shape(name)[1], columns)
         tensors.claim(name, (rows, divide_up(columns * bits, 32)), (torch.int32,))
         tensors.skip(f"{module}.weight_shape")
         codes = unpacked(tensors.grid(name), bits, axis=1)
     else:
-        tensors.claim(name := f"{module}.weight", (rows, columns), (torch.int8,))
+        name = f"{module}.weight"
+        tensors.claim(name, (rows, columns), (torch.int8,))
         bits, codes = 8, _unsigned(tensors.grid(name), 8)
 
-    scale, height = f"{module}.weight_scale", block_height(settings)
+    scale, height = f"{module}.weight_scale", settings.block_height
     scales, groups = by_blocks(tensors, scale, rows, SCALE_DTYPES, height)
     group = settings.group_size(module, columns, groups)
     return Stored(
@@ -54,7 +53,4 @@ def _zeros(
 
 
 def _unsigned(signed: MatrixReader, bits: int) -> MatrixReader:
-    def read(rows: slice, columns: slice) -> Tensor:
-        return signed(rows, columns).view(torch.uint8) + (1 << (bits - 1))
-
-    return read
+    return lambda rows, columns: signed(rows, columns).view(torch.uint8) + (1 << (bits - 1))

@@ -1,4 +1,4 @@
-"""What a config says about its quantization. It is asked only what the tensors cannot tell."""
+"""A checkpoint's quantization_config, which is consulted only for what shapes cannot show."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +19,7 @@ class QuantConfig:
         self.values = _find(tensors)
         self.method = self.word("quant_method").replace("-", "_").removeprefix("intel/")
         self._stated_groups = list(dict.fromkeys(_group_sizes(self.values)))
+        self.block_height = self._block_height()
         self._sym = self.values.get("sym")
         overrides = (*self.table("extra_config").values(), *self.table("dynamic").values())
         self._sym_varies = any(
@@ -26,7 +27,7 @@ class QuantConfig:
         )
 
     def word(self, key: str) -> str:
-        """Fit to stand in a message."""
+        """A setting as lower-case text, escaped and shortened so that an error can quote it."""
         return repr(str(self.values.get(key) or "").lower())[1:-1][:100]
 
     def table(self, key: str) -> Mapping[str, Any]:
@@ -39,7 +40,7 @@ class QuantConfig:
         return (self._sym if own is None else own) is True
 
     def group_size(self, module: str, columns: int, groups: int) -> int:
-        """Shapes alone cannot tell 8 groups of 120 from 7 of 128 and a short one."""
+        """The config decides, since 8 groups of 120 look like 7 groups of 128 and a short one."""
         if groups == 1:
             return columns
         even = divide_up(columns, groups)
@@ -57,7 +58,7 @@ class QuantConfig:
         )
 
     def activation_order(self, name: str, columns: int, group: int) -> Callable[[], Tensor] | None:
-        """Reads each column's group, unless the groups are plain runs."""
+        """A function that reads each column's group (g_idx), or None if groups are contiguous."""
         tensors = self._tensors
         if name not in tensors:
             return None
@@ -70,14 +71,22 @@ class QuantConfig:
             ordered = self.values.get("desc_act", self.method == "compressed_tensors")
         return (lambda: tensors.read(name).long()) if ordered else None
 
+    def _block_height(self) -> object:
+        """The config decides, since two blocks of 96 rows look like one of 128 and a short one."""
+        blocks = [self.values.get("weight_block_size")]
+        for scheme in self.table("config_groups").values():
+            weights = scheme.get("weights") if isinstance(scheme, dict) else None
+            blocks.append(weights.get("block_structure") if isinstance(weights, dict) else None)
+        return next((block[0] for block in blocks if isinstance(block, list) and block), None)
+
     def _override(self, module: str) -> Mapping[str, Any]:
         """The module's own settings: AutoRound's `extra_config`, or GPTQModel's `dynamic`."""
         for key, matches in (("extra_config", re.search), ("dynamic", re.match)):
             overrides = self.table(key)
             for written in [module] if module in overrides else overrides:
-                pattern = written.removeprefix("+:")
-                if pattern.startswith("-:") or not isinstance(own := overrides[written], dict):
-                    continue  # It names modules that are not quantized.
+                pattern, own = written.removeprefix("+:"), overrides[written]
+                if pattern.startswith("-:") or not isinstance(own, dict):
+                    continue  # Such an entry names modules that are not quantized.
                 with suppress(re.error, OverflowError):
                     if pattern == module or matches(pattern, module):
                         return own
@@ -89,9 +98,10 @@ def _find(tensors: Tensors) -> Mapping[str, Any]:
     for config in (checkpoint.config, checkpoint.config.get("text_config")):
         if isinstance(config, dict):
             for key in ("quantization_config", "compression_config"):
-                if isinstance(found := config.get(key), dict):
+                found = config.get(key)
+                if isinstance(found, dict):
                     return found
-    # A damaged one is refused, since only it may say how zero points are stored.
+    # A damaged file raises, since it may be the only record of how zero points are stored.
     return next(filter(None, map(checkpoint.read_json, QUANTIZATION_CONFIGS)), {})
 
 

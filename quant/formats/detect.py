@@ -1,33 +1,32 @@
-"""Tells each module's disk format from its tensors."""
+"""Detects each module's format on disk from its tensors."""
 
 import torch
 
 from xrun.kernels.layouts.packed import FLOAT_NAMES
-from xrun.quant.formats.awq import open_awq
 from xrun.quant.formats.compressed import open_compressed
 from xrun.quant.formats.config import QuantConfig
-from xrun.quant.formats.fp8 import FP8_DTYPES, open_fp8
+from xrun.quant.formats.floats import FP8_DTYPES, open_fp8, open_mxfp4
 from xrun.quant.formats.ggml import open_ggml
-from xrun.quant.formats.gptq import open_gptq
-from xrun.quant.formats.mxfp4 import open_mxfp4
+from xrun.quant.formats.gptq_awq import open_awq, open_gptq
 from xrun.quant.formats.stored import FLOAT_DTYPES, Stored, Tensors
 
 METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8", "mxfp4")
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
-# xrun scales activations and the cache as it goes, and has no use for fixed scales.
+# xrun scales activations and the KV cache dynamically, so it ignores their stored scales.
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
 
-_ALSO_READ = ("", "fbgemm_fp8", "modelopt")
+_ALSO_READ = ("", "fbgemm_fp8", "modelopt")  # quant_methods that --quantization has no name for
 _PLAIN_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.bool)  # The last two are buffers' types.
 
 
 def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
-    """Some formats look like one of ours, and would load as nonsense."""
+    """Refuse formats whose tensors look like a supported one's, and would load as nonsense."""
     if any(name.endswith(".biases") for name in tensors.checkpoint.tensors):
         raise tensors.unsupported("MLX")
     if settings.table("transform_config") or settings.table("rotation_config"):
         raise tensors.unsupported("rotated")
-    # A merge or a dequantization leaves the old config. BitNet rounds its floats as it runs.
+    # A merged or dequantized model often keeps its old quantization_config, which is then ignored.
+    # BitNet is the exception: it stores floats and rounds them at run time.
     is_plain = all(info.dtype in _PLAIN_DTYPES for info in tensors.infos.values())
     if is_plain and settings.method != "bitnet":
         return
@@ -50,19 +49,18 @@ def open_stored(
 ) -> tuple[str, Stored]:
     """The module's weight, and the name of its packing."""
     arguments = (tensors, settings, module, rows, columns)
-    if (name := f"{module}.qweight") in tensors:
-        if tensors.matrix_shape(name)[0] == columns:
+    name = f"{module}.weight"
+    if f"{module}.qweight" in tensors:
+        if tensors.matrix_shape(f"{module}.qweight")[0] == columns:
             return "awq", open_awq(*arguments)
         return "gptq", open_gptq(*arguments)
-    if (name := f"{module}.weight") in tensors and tensors.info(name).blocks:
+    if name in tensors and tensors.info(name).blocks:
         return "gguf", open_ggml(tensors, name, rows, columns)
     if f"{module}.weight_blocks" in tensors:
         return "mxfp4", open_mxfp4(tensors, module, rows, columns)
-    packed = f"{module}.weight_packed" in tensors
-    dtype = None if packed else tensors.info(f"{module}.weight").dtype
-    if packed or dtype == torch.int8:
+    if f"{module}.weight_packed" in tensors or tensors.info(name).dtype == torch.int8:
         return "compressed_tensors", open_compressed(*arguments)
-    if dtype in FP8_DTYPES:
+    if tensors.info(name).dtype in FP8_DTYPES:
         return "fp8", open_fp8(*arguments)
-    dtype = tensors.claim(name := f"{module}.weight", (rows, columns)).dtype
+    dtype = tensors.claim(name, (rows, columns)).dtype
     return "none", Stored(kind=FLOAT_NAMES.get(dtype, "float32"), codes=tensors.grid(name))

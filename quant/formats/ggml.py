@@ -1,4 +1,4 @@
-"""GGUF's blocks, taken apart into codes, scales and subscales."""
+"""Unpacks GGUF's quantized blocks into codes, scales and subscales, without loss."""
 
 import math
 from collections.abc import Callable
@@ -10,30 +10,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xrun.checkpoint.gguf.header import dequantize
 from xrun.kernels.layouts.operand import BLOCK
 from xrun.kernels.layouts.packed import Format
 from xrun.quant.formats.stored import MatrixReader, Stored, Tensors
 
 Bytes = NDArray[np.uint8]
-Part = Callable[[Bytes], NDArray[Any]]  # from blocks [count, their bytes] to [count, any]
+Part = Callable[[Bytes], NDArray[Any]]  # extracts one field from blocks of [count, bytes]
 
 
 class _Layout(NamedTuple):
-    format: Format  # whose group is the block
+    format: Format  # Its group size is the size of a GGUF block.
     scales: Part
     codes: Part
     subscales: Part | None = None
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Of each run of bytes, the lowest fields come first, and then the next higher."""
+    """Unpack bit fields. Each `run` bytes give their lowest fields first, then the next."""
     runs = data.reshape(len(data), -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return (runs >> shifts & (1 << bits) - 1).reshape(len(data), -1).astype(np.uint8, copy=False)
 
 
 def _halves(start: int, *signs: int) -> Part:
-    """A scale, and with two signs an offset."""
+    """Read float16 values at `start`, times `signs`: the scale, and optionally the offset."""
     end = start + 2 * len(signs)
     return lambda blocks: blocks[:, start:end].copy().view(np.float16) * np.array(signs, np.float16)
 
@@ -47,23 +48,26 @@ def _five_bits(start: int) -> Part:
 
 
 def _six_bit_pairs(blocks: Bytes) -> Bytes:
-    """Q4_K's and Q5_K's eight scales and minimums. The last four lend the first their top bits."""
+    """The eight 6-bit scales and minimums of Q4_K and Q5_K.
+
+    The last four of each keep their top two bits in the bytes of the first four.
+    """
     first, shared = blocks[:, 4:12].reshape(-1, 2, 4), _fields(blocks[:, 12:16], 4, 4)
     both = np.concatenate([first & 63, shared.reshape(-1, 2, 4) | first >> 6 << 4], 2)
     return both.swapaxes(1, 2).reshape(len(blocks), -1).astype(np.uint8, copy=False)
 
 
 def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
-    """For a type whose weights are small integers times a subscale, `unit` and the half at `place`.
+    """For a type whose weight is a small integer × a subscale × `unit` × the float16 at `place`.
 
-    The gguf package gives those products once the half is 1, and each subgroup's common divisor
-    parts them again. So xrun needs none of the types' grids.
+    With that float16 set to 1, the gguf package gives integer × subscale, and each subgroup's
+    greatest common divisor separates the two. So xrun needs none of these types' codebooks.
     """
 
-    def parted(blocks: Bytes) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
+    def factored(blocks: Bytes) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
         plain = blocks.copy()
         plain[:, place : place + 2] = np.array([1], np.float16).view(np.uint8)
-        products = (_dequantized(name, plain) / unit).astype(np.int16)
+        products = (dequantize(name, plain) / unit).astype(np.int16)
         products = products.reshape(len(blocks), -1, format.subgroup)
         subscales = _byte_divisors()[np.gcd.reduce(products, 2)]
         return products // subscales[..., None] + (1 << format.bits - 1), subscales
@@ -71,8 +75,8 @@ def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
     return _Layout(
         format,
         lambda blocks: _halves(place, 1)(blocks).astype(np.float32) * np.float32(unit),
-        lambda blocks: parted(blocks)[0].astype(np.uint8),
-        lambda blocks: parted(blocks)[1].astype(np.uint8),
+        lambda blocks: factored(blocks)[0].astype(np.uint8),
+        lambda blocks: factored(blocks)[1].astype(np.uint8),
     )
 
 
@@ -83,13 +87,6 @@ def _byte_divisors() -> NDArray[np.int16]:
     for divisor in range(2, 128):
         largest[::divisor] = divisor
     return largest
-
-
-def _dequantized(name: str, blocks: Bytes) -> NDArray[np.float32]:
-    import gguf
-
-    values: NDArray[np.float32] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
-    return values
 
 
 _SMALL = partial(Format, group=32, scale="float16")
@@ -166,8 +163,9 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
         return read
 
     layout = LAYOUTS.get(info.blocks)
-    floats = reader(partial(_dequantized, info.blocks), columns)
-    if (scale := f"{name}_scale") in tensors:
+    floats = reader(partial(dequantize, info.blocks), columns)
+    scale = f"{name}_scale"
+    if scale in tensors:
         tensors.claim(scale, (1,))
         return Stored(
             kind="float32", codes=lambda *part: floats(*part) * tensors.read(scale), inexact=True
@@ -175,7 +173,7 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
     if layout is None or columns // len(runs) % BLOCK:
         return Stored(kind="float32", codes=floats, inexact=True)
     format, block = layout.format, layout.format.group
-    # Where the order of columns cuts a block, each piece repeats its scale.
+    # If permuting the columns splits a block, each piece gets a copy of the block's scale.
     group = math.gcd(block, columns // len(runs))
     return Stored(
         kind=format.kind,

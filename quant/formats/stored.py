@@ -1,4 +1,4 @@
-"""One linear weight as a checkpoint stores it."""
+"""A checkpoint's tensors, and one linear weight in the terms that all disk formats share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint, TensorInfo
-from xrun.errors import ModelError
+from xrun.errors import Message, ModelError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,11 +26,11 @@ class Stored:
     scale: str = "float32"
     scales: MatrixReader | None = None  # [rows, groups]
     zeros: MatrixReader | None = None  # uint8 [rows, groups]; without them, the middle code
-    offsets: bool = False  # One follows each scale, and each subscale.
+    offsets: bool = False  # whether each scale and each subscale is followed by an offset
     subgroup: int = 0
     subscales: MatrixReader | None = None  # uint8 [rows, subgroups]
-    inexact: bool = False  # These floats come from a quantized type that no layout holds.
-    group_of: Callable[[], Tensor] | None = None  # [columns], where groups are not runs
+    inexact: bool = False  # True for floats that were dequantized from a type no kernel reads.
+    group_of: Callable[[], Tensor] | None = None  # reads g_idx, for activation order
 
 
 class Tensors:
@@ -52,7 +52,7 @@ class Tensors:
         return self.checkpoint.read(name)
 
     def add_aliases(self, names: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
-        """Name the same view of each item of a stack. * stands for the item's number."""
+        """Name a view of each item of the stacked tensor `source`. * stands for its index."""
         stack = self.infos[source]
         part = view(torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta"))
         info = TensorInfo(stack.dtype, tuple(part.shape), part.nbytes)
@@ -65,6 +65,7 @@ class Tensors:
     def claim(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     ) -> TensorInfo:
+        """Check a tensor's type and shape, and record that the model uses it."""
         info = self.info(name)
         if info.dtype not in dtypes:
             raise self.fault(
@@ -102,16 +103,17 @@ class Tensors:
             return lambda rows, columns: self.read(name)[columns, rows].T
         return lambda rows, columns: self.read(name)[rows, columns]
 
-    def fault(self, problem: str, fix: str) -> ModelError:
-        return ModelError(f"{self.checkpoint.name} {problem}.\n{fix}")
+    def fault(self, problem: str, fix: str | Message) -> ModelError:
+        name = self.checkpoint.name
+        return ModelError(Message("{name} {problem}.\n{fix}", name=name, problem=problem, fix=fix))
 
     def misshapen(self, name: str, why: str) -> ModelError:
         problem = f"has {name} in shape {list(self.infos[name].shape)}, {why}"
         return self.fault(problem, "Use the config.json that belongs to these weights.")
 
     def unsupported(self, format: str) -> ModelError:
-        return self.fault(
-            f"holds {format} weights, which xrun cannot run",
+        fix = Message(
             "Use a 4-bit or 8-bit AutoRound, GPTQ or AWQ release, an FP8 one, or the original "
-            "with --quantization int4.",
+            "with {--quantization} int4."
         )
+        return self.fault(f"holds {format} weights, which xrun cannot run", fix)

@@ -11,7 +11,7 @@ from xrun.checkpoint.gguf.names import choose_file, has_only_gguf, is_gguf
 from xrun.checkpoint.layout import path_hint
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.safetensors_file import TensorInfo
-from xrun.errors import ModelError, UsageError
+from xrun.errors import Message, ModelError, UsageError
 from xrun.progress import Progress, silent
 
 __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
@@ -25,36 +25,41 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a GGUF file, or a folder or a hub id with an optional :QUANT.
 
-    This reads small files and headers, and downloads no weights.
+    This reads small files and headers, and downloads no weights. To plan or run a model, use
+    `xrun.models.families.open_model`, which also translates GGUF into transformers' terms.
     """
     if not model.strip():
-        raise UsageError("The model's name is empty. Give --model a folder, a file or a hub id.")
-    # Unlike Path's, these two functions never raise on an odd name.
+        raise UsageError(
+            Message("The model's name is empty. Give {--model} a folder, a file or a hub id.")
+        )
+    # os.path is used here because Path's methods raise on a name that is too long or malformed.
     path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if (is_local := os.path.exists(path)) and revision:  # noqa: PTH110
-        raise UsageError(f"--revision is for hub ids, and {model} is a local path. Drop it.")
-    if is_local:
-        return (
-            _open_folder(model, path, None, progress) if path.is_dir() else _open_file(model, path)
-        )
     place, _, quant = model.partition(":")
-    if place and quant and os.path.isdir(folder := os.path.expanduser(place)):  # noqa: PTH111, PTH112
-        if revision:
-            raise UsageError(f"--revision is for hub ids, and {place} is a local path. Drop it.")
+    if os.path.exists(path):  # noqa: PTH110
+        _refuse_revision(model, revision)
+        if path.is_dir():
+            return _open_folder(model, path, None, progress)
+        return _open_file(model, path)
+    folder = os.path.expanduser(place)  # noqa: PTH111
+    if quant and os.path.isdir(folder):  # noqa: PTH112
+        _refuse_revision(place, revision)
         return _open_folder(place, Path(folder), quant, progress)
-    if is_gguf(place) and not quant:
+    is_file = is_gguf(place) and not quant
+    if is_file or not HUB_ID.fullmatch(place) or model.endswith(":"):
+        kind, example = ("file", "owner/name:Q4_K_M") if is_file else ("folder", "owner/name")
         raise ModelError(
-            f"Model file {model} was not found. "
-            f"Check the path, or give a hub id such as owner/name:Q4_K_M.{path_hint(path)}"
+            f"Model {kind} {model} was not found.\n"
+            f"Check the path, or give a hub id such as {example}.{path_hint(path)}"
         )
-    if not HUB_ID.fullmatch(place) or model.endswith(":"):
-        raise ModelError(
-            f"Model folder {model} was not found. "
-            f"Check the path, or give a hub id such as owner/name.{path_hint(path)}"
-        )
-    from xrun.checkpoint.hub import open_hub  # Folders need not pay for the hub's client.
+    from xrun.checkpoint.hub import open_hub  # huggingface_hub is slow to import.
 
     return open_hub(model, revision or None, progress)
+
+
+def _refuse_revision(path: str, revision: str | None) -> None:
+    if revision:
+        template = "{--revision} is for hub ids, and {path} is a local path. Drop it."
+        raise UsageError(Message(template, path=path))
 
 
 def _open_folder(name: str, folder: Path, quant: str | None, progress: Progress) -> Checkpoint:
@@ -73,7 +78,8 @@ def _open_file(name: str, path: Path) -> Checkpoint:
             f"{name} is a file, and not a GGUF one. Give the folder that holds config.json and "
             f"the safetensors weights, such as {path.parent}."
         )
-    # The file itself may be a link, as in the hub's cache, and its name tells its other parts.
+    # The file may be a symlink, as in the hub's cache. Resolving it would lose the name, from which
+    # the other parts of a split model are found.
     return GgufCheckpoint(name, path.parent.resolve(), path.name)
 
 

@@ -1,4 +1,4 @@
-"""What every checkpoint offers, and its tensors' files, which must not change once seen."""
+"""The base class of checkpoints. It maps weight files, and notices if one changes on disk."""
 
 import hashlib
 import json
@@ -14,14 +14,14 @@ import torch
 
 from xrun.checkpoint.layout import CONFIG, QUANTIZATION_CONFIGS
 from xrun.checkpoint.safetensors_file import BadFileError, Header, TensorInfo, map_file, view_tensor
-from xrun.errors import ModelError, lack_of_memory
+from xrun.errors import Message, ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
-# The first image or a later load reads these again, so their bytes are kept from the opening on.
+# The first image or a later load needs these files, so they are read once, at opening.
 _SETTINGS = (CONFIG, "processor_config.json", "preprocessor_config.json", *QUANTIZATION_CONFIGS)
-_MOST_SETTINGS_BYTES = 100_000_000
+MOST_SETTINGS_BYTES = 100_000_000
 
 
 class Checkpoint(ABC):
@@ -30,33 +30,30 @@ class Checkpoint(ABC):
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tensors: Mapping[str, TensorInfo]  # under transformers' names
-    stored: Mapping[str, TensorInfo]  # under the files' own
-    no_vision = (  # the cause and the fix, if it takes no images
+    stored: Mapping[str, TensorInfo]  # under the names in the files
+    no_vision = (  # the cause and the fix to report when a text-only model is given an image
         "it has no vision tower that xrun supports.\n"
         "Leave the images out, or choose a model such as tencent/HunyuanOCR or Qwen3.5."
     )
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self.path = folder  # which opens this very checkpoint again, once its weights are here
-        self._stamps: dict[str, tuple[int, ...]] = {}  # of each weight file, when first seen
-        self._first_load: object = None  # what a later load must find again
-        self._settings: dict[str, bytes] = {}  # the small files that are read after the opening
-        # A file stays mapped only while one of its tensors is alive, so streaming holds no pages.
+        self.path = folder  # A path that opens this checkpoint again, once it is downloaded.
+        self._stamps: dict[str, tuple[int, ...]] = {}  # each weight file's stat, when first seen
+        self._first_load: object = None  # a fingerprint that later loads must match
+        self._settings: dict[str, bytes] = {}  # the contents of _SETTINGS
+        # A file stays mapped only while one of its tensors is alive, so a load frees its pages.
         self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
     def fetch_weights(self, progress: Progress = silent) -> None:
-        """Have every weight file here, and as it was when the plan was made."""
+        """Download any missing weights, and check that they are those that were planned for."""
         for file, planned in self._headers.items():
-            self._stamps.pop(file, None)  # A load starts, and a chmod since the last is no harm.
+            self._stamps.pop(file, None)  # A chmod between two loads is harmless.
             if not self._has_header(file, planned):
                 with self._blaming(file):
                     raise BadFileError(*_CHANGED)
-        self._refuse_another_model()
-
-    def _refuse_another_model(self) -> None:
-        """A model loads again for its vision tower, or after an unload, and must be the same."""
-        # Without the ctime, which a chmod moves too. The samples stand in for it.
+        # A model is loaded again for its vision tower or after an unload, and must be the same.
+        # A chmod changes the ctime, so the sampled contents are compared in its place.
         stamps = {file: stamp[:-1] for file, stamp in self._stamps.items()}
         found = stamps, self.sample_digest(), self._read_settings()
         self._first_load = self._first_load or found
@@ -77,9 +74,9 @@ class Checkpoint(ABC):
         """The vocabulary's tokens by id, or none if its files do not list them."""
         model = self.read_json("tokenizer.json").get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else None
-        return (
-            sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, dict) else []
-        )
+        if not isinstance(vocabulary, dict):
+            return []
+        return sorted(vocabulary, key=vocabulary.__getitem__)
 
     def read(self, name: str) -> torch.Tensor:
         """One of `tensors`, on the CPU. Never write to it."""
@@ -88,25 +85,24 @@ class Checkpoint(ABC):
     def read_stored(self, name: str) -> torch.Tensor:
         """A CPU tensor mapped from its file: only what is used is read. Never write to it."""
         if name not in self._file_of:
-            raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
+            raise ModelError(f"{self.name} has no tensor {name}.\nUse a complete checkpoint.")
         file = self._file_of[name]
-        with self._blaming(file):
-            self._check_stamp(file)
+        with self._unchanged(file) as path:
             mapping = self._mappings.get(file)
             if mapping is None:
-                mapping = self._mappings[file] = map_file(self.folder / file)
-                self._check_stamp(file)  # It may have been replaced this very moment.
+                mapping = self._mappings[file] = map_file(path)
+                self._check_stamp(file)  # The file may have been replaced since the last check.
             return view_tensor(mapping, self._headers[file], name)
 
     def locate(self, name: str) -> tuple[Path, int]:
-        """The file and the first byte of one of `tensors` that is stored just as it is read."""
-        path, header = self.folder / (file := self._file_of[name]), self._headers[file]
-        with self._blaming(file):
-            self._check_stamp(file)
+        """The file and offset of one of `tensors`, which must be stored without rearrangement."""
+        file = self._file_of[name]
+        header = self._headers[file]
+        with self._unchanged(file) as path:
             return path, path.stat().st_size - header.data_bytes + header.offsets[name]
 
     def refuse_changes(self) -> None:
-        """Passes only if all that has been read so far came from the files as they were opened."""
+        """Raise if any weight file has changed since it was first read."""
         for file in self._headers:
             with self._blaming(file):
                 self._check_stamp(file)
@@ -115,16 +111,16 @@ class Checkpoint(ABC):
     def identity(self) -> str:
         """Changes whenever the weights do. Valid after `fetch_weights`."""
         self.refuse_changes()
-        # A read-only image can give two files one stamp, so their contents count too.
+        # A container image can give different files the same stat, so contents are sampled too.
         return _digest([str(self.folder), sorted(self._stamps.items()), self.sample_digest()])
 
     def sample_digest(self) -> str:
-        """Tells a fine-tune from its base by samples, since reading every byte would take minutes.
+        """Hash samples of the weights, which tells a fine-tune from its base in little time.
 
-        Batch output stores it, so it must stay as it is.
+        Batch output stores this digest, so the way that it is computed must not change.
         """
         total = hashlib.sha256()
-        # Not every nth name, which could miss one kind of projection in every layer.
+        # Tensors are chosen by hash, since every nth name could miss one projection in all layers.
         for name in sorted(self.stored, key=_digest)[:_SAMPLED_TENSORS]:
             data = self.read_stored(name).reshape(-1).view(torch.uint8)
             for start in (0, len(data) // 2):
@@ -132,17 +128,18 @@ class Checkpoint(ABC):
         return total.hexdigest()[:16]
 
     def _check_stamp(self, file: str) -> None:
-        """Programs can set a file's mtime back, but not its ctime."""
+        """The stamp includes the ctime, because a program can set the mtime back."""
         status = (self.folder / file).stat()
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if self._stamps.setdefault(file, stamp) != stamp:
             raise BadFileError(*_CHANGED)
 
     def _open(self, files: list[str], progress: Progress) -> None:
-        if missing := [file for file in files if not self._has(file)]:
+        missing = [file for file in files if not self._has(file)]
+        if missing:
             more = f" and {len(missing) - 1} more of its weight files" if missing[1:] else ""
             raise ModelError(
-                f"{self.name} is missing {missing[0]}{more}. "
+                f"{self.name} is missing {missing[0]}{more}.\n"
                 "Download the rest, or use a complete copy of the model."
             )
         self._headers = self._read_headers(files, progress)
@@ -150,10 +147,10 @@ class Checkpoint(ABC):
         self._file_of: dict[str, str] = {}
         for file, header in self._headers.items():
             for tensor in header.tensors:
-                if self._file_of.setdefault(tensor, file) != file:
+                first = self._file_of.setdefault(tensor, file)
+                if first != file:
                     raise ModelError(
-                        f"{self.name} has tensor {tensor} in both {self._file_of[tensor]} and "
-                        f"{file}. "
+                        f"{self.name} has tensor {tensor} in both {first} and {file}.\n"
                         "Remove the file that does not belong, or download the model again."
                     )
         self.stored = {
@@ -161,12 +158,14 @@ class Checkpoint(ABC):
         }
 
     def _read_settings(self) -> dict[str, bytes]:
-        """A GGUF file holds its own. What cannot be read here is reported where it is needed."""
+        """An unreadable file is skipped here, and reported by whatever needs it."""
+        if self.path != self.folder:  # A GGUF file holds its own settings.
+            return {}
         found = {}
-        for file in _SETTINGS if self.path == self.folder else ():
+        for file in _SETTINGS:
             path = self.folder / file
             with suppress(OSError):
-                if path.is_file() and path.stat().st_size <= _MOST_SETTINGS_BYTES:
+                if path.is_file() and path.stat().st_size <= MOST_SETTINGS_BYTES:
                     found[file] = path.read_bytes()
         return found
 
@@ -182,19 +181,29 @@ class Checkpoint(ABC):
     def _has_header(self, file: str, header: Header) -> bool:
         return self._read_header(file) == header
 
-    def _repair(self, file: str) -> str:
+    def _repair(self, file: str) -> str | Message:
+        """What to advise for a damaged file."""
         return "Download or copy it again."
 
     @contextmanager
+    def _unchanged(self, file: str) -> Iterator[Path]:
+        with self._blaming(file):
+            self._check_stamp(file)
+            yield self.folder / file
+
+    @contextmanager
     def _blaming(self, file: str) -> Iterator[None]:
+        """Turn a failure to read a file into an error that names the file."""
         path = self.folder / file
         try:
             yield
         except BadFileError as error:
-            raise ModelError(f"{path} {error}. {error.fix or self._repair(file)}") from error
+            fix = error.fix or self._repair(file)
+            message = Message("{path} {problem}.\n{fix}", path=path, problem=error, fix=fix)
+            raise ModelError(message) from error
         except OSError as error:
             raise lack_of_memory(error) or ModelError(
-                f"{path} cannot be read: {error.strerror or error}. "
+                f"{path} cannot be read: {error.strerror or error}.\n"
                 "Check that it exists and is readable."
             ) from error
 

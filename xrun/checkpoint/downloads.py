@@ -1,16 +1,10 @@
 """The models in the hub's cache. Nothing here makes a request."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from huggingface_hub import (
-    CachedFileInfo,
-    CachedRepoInfo,
-    HFCacheInfo,
-    constants,
-    errors,
-    scan_cache_dir,
-)
+import huggingface_hub as hub
 
 from xrun.checkpoint.gguf.names import is_gguf, quants
 from xrun.errors import RunError
@@ -19,50 +13,49 @@ from xrun.errors import RunError
 @dataclass(frozen=True)
 class Download:
     name: str  # as --model takes it
-    place: str  # the same, as a path
+    place: str  # the snapshot's path, followed by :QUANT for a GGUF model
     size: int
     used: float
-    repository: CachedRepoInfo
-    files: frozenset[CachedFileInfo]  # over all revisions
+    repository: hub.CachedRepoInfo
+    files: frozenset[hub.CachedFileInfo]  # over all revisions
 
     @property
     def has_weights(self) -> bool:
-        """`xrun plan` leaves only the small files."""
+        """False after `xrun plan`, which downloads only configs and tokenizers."""
         return any(x.file_name.endswith((".safetensors", ".gguf", ".bin")) for x in self.files)
 
 
 class Downloads:
     def __init__(self) -> None:
-        self._cache: HFCacheInfo | None
-        try:
-            self._cache = scan_cache_dir(constants.HF_HUB_CACHE)
-        except errors.CacheNotFound:
-            self._cache = None
-        found = (x for x in (self._cache.repos if self._cache else ()) if x.repo_type == "model")
+        self._cache: hub.HFCacheInfo | None = None
+        with suppress(hub.errors.CacheNotFound):
+            self._cache = hub.scan_cache_dir(hub.constants.HF_HUB_CACHE)
+        repositories = self._cache.repos if self._cache else ()
+        found = (each for each in repositories if each.repo_type == "model")
         self.models = sorted((x for each in found for x in _models(each)), key=lambda x: x.name)
 
     def named(self, name: str) -> list[Download]:
-        """A repository's name stands for all its GGUF models."""
-        spellings = ((x, (x.name.lower(), x.repository.repo_id.lower())) for x in self.models)
-        return [each for each, names in spellings if name.lower() in names]
+        """The models of this name, in any case. A repository's name matches all its GGUF models."""
+        wanted = name.lower()
+        return [x for x in self.models if wanted in (x.name.lower(), x.repository.repo_id.lower())]
 
     def remove(self, models: list[Download]) -> None:
-        """A repository goes whole with its last model."""
+        """Removing a repository's last model removes the whole repository."""
         assert self._cache
         kept = {each.repository for each in self.models if each not in models}
         files = (file for each in models if each.repository in kept for file in each.files)
         self._cache.delete_files(*files).execute()
         gone = frozenset(each.repository for each in models) - kept
-        # Two repositories may have a commit in common.
+        # Two repositories may share a commit hash, so the deletion is limited to those in `gone`.
         commits = (revision.commit_hash for each in gone for revision in each.revisions)
         replace(self._cache, repos=gone).delete_revisions(*commits).execute()
-        for each in gone:  # The client only logs what it cannot delete.
+        for each in gone:  # huggingface_hub only logs what it cannot delete.
             if each.repo_path.exists():
                 raise RunError(f"Cannot remove {each.repo_path}. Check the folder's permissions.")
 
 
-def _models(repository: CachedRepoInfo) -> Iterator[Download]:
-    # What main names comes last, and so wins.
+def _models(repository: hub.CachedRepoInfo) -> Iterator[Download]:
+    # The revision of `main` is sorted last, so that a model's `place` is in that snapshot.
     revisions = sorted(repository.revisions, key=lambda x: ("main" in x.refs, x.last_modified))
     paths = {
         file: (revision.snapshot_path, str(file.file_path.relative_to(revision.snapshot_path)))
@@ -70,7 +63,7 @@ def _models(repository: CachedRepoInfo) -> Iterator[Download]:
         for file in revision.files
     }
 
-    def model(suffix: str, files: list[CachedFileInfo]) -> Download:
+    def model(suffix: str, files: list[hub.CachedFileInfo]) -> Download:
         size = sum({file.blob_path: file.size_on_disk for file in files}.values())
         name, place = f"{repository.repo_id}{suffix}", f"{paths[files[-1]][0]}{suffix}"
         used = max(file.blob_last_accessed for file in files)
@@ -80,5 +73,7 @@ def _models(repository: CachedRepoInfo) -> Iterator[Download]:
     for quant, parts in ggufs.items():
         yield model(f":{quant}", [file for file, (_, name) in paths.items() if name in parts])
     others = [file for file, (_, name) in paths.items() if not (ggufs and is_gguf(name))]
-    if others and ((plain := model("", others)).has_weights or not ggufs):
-        yield plain
+    if others:
+        plain = model("", others)
+        if plain.has_weights or not ggufs:
+            yield plain

@@ -15,23 +15,15 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
+from xrun.checkpoint import layout
 from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.header import Fetch
 from xrun.checkpoint.gguf.names import choose_file, has_only_gguf
-from xrun.checkpoint.layout import (
-    CONFIG,
-    SMALL_FILES,
-    TEKKEN,
-    TIKTOKEN,
-    TOKENIZER,
-    VOCABULARIES,
-    path_hint,
-)
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.safetensors_file import BadFileError, Header, make_header
 from xrun.checkpoint.transfer import RemoteFile, failed_request, fetch_range, retried
-from xrun.errors import ModelError, first_line
+from xrun.errors import Message, ModelError, first_line
 from xrun.io.files import replacing
 from xrun.progress import Progress, silent
 
@@ -44,11 +36,14 @@ class _GoneError(ModelError):
 
 
 class _OnHub(Checkpoint):
-    """A folder of the hub's cache, where the weights may not be yet."""
+    """Makes a checkpoint class read from a snapshot whose weights may not be downloaded yet."""
 
-    _commit: str
-    _sizes: dict[str, int]
     revision: str | None = None  # as the user gave it
+
+    def __init__(self, name: str, folder: Path, *arguments: Any) -> None:
+        self._repository, self._commit = _repository(name), folder.name
+        self._sizes = _listing(self._repository, folder)
+        super().__init__(name, folder, *arguments)
 
     def fetch_weights(self, progress: Progress = silent) -> None:
         try:
@@ -61,12 +56,13 @@ class _OnHub(Checkpoint):
 
     def _follow_branch(self) -> bool:
         """Move to the branch's new commit. The plan holds only if the files are the same."""
-        name = _repository(self.name)
+        name = self._repository
         with _explained(self.name, self.revision):
-            if (commit := _resolve(name, self.revision)) == self._commit:
+            commit = _resolve(name, self.revision)
+            if commit == self._commit:
                 return False
             held = [x for x in self._sizes if x.endswith(".json") and (self.folder / x).is_file()]
-            folder = _snapshot(name, SMALL_FILES if held else (), self.revision, commit)
+            folder = _snapshot(name, layout.SMALL_FILES if held else (), self.revision, commit)
         old, new = ({x.path: x.blob_id for x in _tree(name, at)} for at in (self.folder, folder))
         if any(old.get(file) != new.get(file) for file in (*self._headers, *held)):
             raise ModelError(
@@ -97,50 +93,54 @@ class _OnHub(Checkpoint):
         return headers
 
     def _download(self, progress: Progress) -> None:
-        if not (absent := self._absent(self._headers)):
+        absent = self._absent(self._headers)
+        if not absent:
             return
         with _explained(self.name, self._commit):
-            files = [RemoteFile(_repository(self.name), file, self._commit) for file in absent]
+            files = [RemoteFile(self._repository, file, self._commit) for file in absent]
             total, missing = sum(x.size for x in files), sum(x.missing for x in files)
-        if missing > (free := shutil.disk_usage(self.folder).free):
+        free = shutil.disk_usage(self.folder).free
+        if missing > free:
             raise ModelError(
                 f"{self.name} needs {missing / 1e9:.1f} GB of disk, and {self.folder.parents[2]} "
                 f"has {free / 1e9:.1f} GB free. Make room, or set HF_HOME to a larger disk."
             )
-        # One file at a time keeps Ctrl-C prompt.
+        # Files download one at a time on this thread, so that Ctrl-C takes effect at once.
         with progress("Downloading", total, "B") as advance, _explained(self.name, self._commit):
             advance(total - missing)
             for file in files:
                 file.download(advance)
 
-    def _repair(self, file: str) -> str:
-        if not (self.folder / file).is_file():
-            return "Try another --revision, or another release of this model."
-        name = _repository(self.name)
-        return f"Run `hf download {name} {file} --revision {self._commit} --force-download`."
+    def _repair(self, file: str) -> str | Message:
+        if self._absent([file]):
+            return Message("Try another {--revision}, or another release of this model.")
+        command = f"hf download {self._repository} {file} --revision {self._commit}"
+        return f"Run `{command} --force-download`."
+
+    @contextmanager
+    def _remote(self, file: str) -> Iterator[Fetch]:
+        url = hub.hf_hub_url(self._repository, file, revision=self._commit)
+        with self._blaming(file), _explained(self.name, self._commit):
+            yield partial(fetch_range, url)
 
 
 class HubCheckpoint(_OnHub, SafetensorsCheckpoint):
-    def __init__(self, name: str, folder: Path, progress: Progress) -> None:
-        self._commit, self._sizes = folder.name, _listing(name, folder)
-        super().__init__(name, folder, progress)
-
     def _list_files(self) -> frozenset[str]:
         return frozenset(file for file in self._sizes if "/" not in file) or super()._list_files()
 
     def _read_header(self, file: str) -> Header:
         if (self.folder / file).is_file():
             return super()._read_header(file)
-        url = hub.hf_hub_url(self.name, file, revision=self._commit)
-        with self._blaming(file), _explained(self.name, self._commit):
-            return _safetensors_header(partial(fetch_range, url))
+        with self._remote(file) as fetch:
+            return _safetensors_header(fetch)
 
 
 def _safetensors_header(fetch: Fetch) -> Header:
-    """The client's own reader has no retries, and takes a mirror's whole file for a range."""
+    """huggingface_hub's reader never retries, and fails if a mirror ignores the Range header."""
     damaged = BadFileError("is damaged on the hub: it has no valid safetensors header")
     data = fetch(0, _FIRST_BYTES)
-    if (end := 8 + int.from_bytes(data[:8], "little")) > _MOST_HEADER_BYTES:
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end > _MOST_HEADER_BYTES:
         raise damaged
     if end > len(data) == _FIRST_BYTES:
         data += fetch(len(data), end - len(data))
@@ -153,19 +153,14 @@ def _safetensors_header(fetch: Fetch) -> Header:
 
 
 class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
-    def __init__(self, name: str, folder: Path, file: str, progress: Progress) -> None:
-        self._commit, self._sizes = folder.name, _listing(_repository(name), folder)
-        super().__init__(name, folder, file, progress)
-
     @contextmanager
     def _bytes_of(self, file: str) -> Iterator[tuple[Fetch, int]]:
         if (self.folder / file).is_file():
             with super()._bytes_of(file) as source:
                 yield source
-            return
-        url = hub.hf_hub_url(_repository(self.name), file, revision=self._commit)
-        with _explained(self.name, self._commit):
-            yield partial(fetch_range, url), self._sizes[file]
+        else:
+            with self._remote(file) as fetch:
+                yield fetch, self._sizes[file]
 
 
 def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
@@ -185,29 +180,30 @@ def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
     with _explained(name, revision):
         if name != _repository(name):
             return _open_quant(name, revision, progress)
-        # A cache that has tokenizer.json does without the other forms of its vocabulary.
-        has_json = isinstance(hub.try_to_load_from_cache(name, TOKENIZER, revision=revision), str)
-        files = [file for file in SMALL_FILES if not (has_json and file in (TEKKEN, TIKTOKEN))]
+        files = list(layout.SMALL_FILES)
+        # With tokenizer.json cached, a missing second form of the vocabulary is worth no request.
+        if isinstance(hub.try_to_load_from_cache(name, layout.TOKENIZER, revision=revision), str):
+            files = [file for file in files if file not in (layout.TEKKEN, layout.TIKTOKEN)]
         with suppress(errors.LocalEntryNotFoundError):
             folder = _cached_snapshot(name, files, revision)
             if _listing(name, folder):
                 return _open_snapshot(name, folder, progress)
-            # Older hub clients cached files with no listing, so what they left may be only a part.
-            if any((folder / file).is_file() for file in VOCABULARIES):
+            # Older versions of huggingface_hub cached no file listing, so files may be missing.
+            if any((folder / file).is_file() for file in layout.VOCABULARIES):
                 with suppress(ModelError):
                     return HubCheckpoint(name, folder, progress)
         # Stay on a commit that is partly cached: a newer one could mean fetching every weight.
-        config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
+        config = hub.try_to_load_from_cache(name, layout.CONFIG, revision=revision)
         commit = Path(config).parent.name if isinstance(config, str) else revision
         return _open_snapshot(name, _snapshot(name, files, commit), progress)
 
 
 def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
-    """The cached commit serves if it has that model, since a newer one could mean a download."""
+    """Prefer the cached commit if it has this QUANT, since a newer one could mean a download."""
     repository, _, quant = name.partition(":")
     with suppress(errors.LocalEntryNotFoundError):
         folder = _cached_snapshot(repository, (), revision)
-        if not _listing(repository, folder):  # An older client's cache has only some of the files.
+        if not _listing(repository, folder):  # An old cache knows only the files that it holds.
             with suppress(ModelError):
                 file = choose_file(repository, _files(repository, folder), quant, exact=True)
                 return HubGgufCheckpoint(name, folder, file, progress)
@@ -218,7 +214,8 @@ def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
         except ModelError:
             with suppress(OSError, httpx2.HTTPError):
                 files = hub.list_repo_files(repository, revision=revision)
-            choose_file(repository, files, quant)  # A misspelling must not move the cache on.
+            # This raises for a misspelt QUANT, before the cache moves to a newer commit.
+            choose_file(repository, files, quant)
         else:
             return HubGgufCheckpoint(name, folder, file, progress)
     folder = _snapshot(repository, (), revision)
@@ -227,32 +224,30 @@ def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
 
 
 def _open_snapshot(name: str, folder: Path, progress: Progress) -> _OnHub:
-    if has_only_gguf(files := _files(name, folder)):
+    files = _files(name, folder)
+    if has_only_gguf(files):
         return HubGgufCheckpoint(name, folder, choose_file(name, files, None), progress)
     return HubCheckpoint(name, folder, progress)
 
 
 def _cached_snapshot(name: str, files: Sequence[str], revision: str | None) -> Path:
-    return Path(
-        hub.snapshot_download(
-            name, revision=revision, allow_patterns=[*files], local_files_only=True
-        )
-    )
+    download = partial(hub.snapshot_download, local_files_only=True)
+    return Path(download(name, revision=revision, allow_patterns=[*files]))
 
 
 def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str = "") -> Path:
-    """Download these files of the revision's present commit, and have the cache name that."""
+    """Download these files of the revision's current commit, and update the cache's ref."""
     commit = commit or _resolve(name, revision)
     download = partial(
         hub.snapshot_download,
         name,
         revision=commit,
-        # The client warns if nothing matches, and every repository has this file.
+        # huggingface_hub warns if nothing matches, and every repository has this file.
         allow_patterns=[*files, ".gitattributes"],
         tqdm_class=_HiddenBar,
     )
     folder = Path(retried(download))
-    folder.mkdir(parents=True, exist_ok=True)  # The client has not, if it downloaded nothing.
+    folder.mkdir(parents=True, exist_ok=True)  # It is missing if nothing was downloaded.
     if revision != commit:
         ref = folder.parents[1] / "refs" / (revision or hub.constants.DEFAULT_REVISION)
         ref.parent.mkdir(parents=True, exist_ok=True)
@@ -262,7 +257,7 @@ def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str
 
 
 def _resolve(name: str, revision: str | None) -> str:
-    """Left to itself, the client would answer a 429 or a 503 with the commit in its cache."""
+    """snapshot_download would answer a 429 or a 503 with the stale commit in its cache."""
     if revision and _COMMIT.fullmatch(revision):
         return revision
     commit = retried(partial(hub.model_info, name, revision=revision)).sha or ""
@@ -276,7 +271,7 @@ def _repository(name: str) -> str:
 
 
 def _files(name: str, folder: Path) -> list[str]:
-    """The repository's, or else those that an older client left in the cache."""
+    """The repository's files or, if the cache has no listing, the files that it holds."""
     found = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     return list(_listing(name, folder) or found)
 
@@ -297,14 +292,14 @@ def _tree(name: str, folder: Path) -> list[hub.RepoFile]:
 def _explained(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except (OSError, httpx2.HTTPError, RuntimeError) as caught:  # hf_xet raises the last.
+    except (OSError, httpx2.HTTPError, RuntimeError) as caught:  # hf_xet raises RuntimeError.
         error = failed_request(caught)
         is_gone = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
         raise (_GoneError if is_gone else ModelError)(_explain(error, name, revision)) from caught
 
 
 def _explain(error: BaseException, name: str, revision: str | None) -> str:
-    hint = path_hint(Path(name))
+    hint = layout.path_hint(Path(name))
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         return (

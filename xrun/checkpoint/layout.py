@@ -16,11 +16,11 @@ SINGLE = "model.safetensors"
 TOKENIZER, TEKKEN, TIKTOKEN = "tokenizer.json", "tekken.json", "tiktoken.model"
 VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")  # best first
 QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
-# Qwen4's own tokenizer is remote code. This folder has a plain one, and the chat template.
+# A model whose tokenizer is remote code, as Qwen4's is, may have a standard one in this folder.
 COMPAT_FOLDER = "tokenizer-compat"
 _TOKENIZER_FILES = (
     *VOCABULARIES,
-    "tokenizer.[0-9]*.json",  # for releases of transformers, as fast_tokenizer_files lists them
+    "tokenizer.[0-9]*.json",  # for particular versions of transformers
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -42,9 +42,9 @@ SMALL_FILES = (
     "processor_config.json",
     *QUANTIZATION_CONFIGS,
 )
-# Quantizers put draft heads and other extras in these, and often leave them out of the index.
+# Quantizers put MTP heads and other extras in these files, and often leave them out of the index.
 SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")
-# The same weights under other names, or not the model's weights at all.
+# Files to ignore: copies of the weights under other tensor names, adapters and hidden files.
 FOREIGN_FILES = ("consolidated*.safetensors", "adapter_model*.safetensors", ".*")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model*")
 PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
@@ -72,16 +72,17 @@ def refuse_other_formats(name: str, files: Collection[str]) -> None:
     """Name the format of a checkpoint that holds no safetensors model."""
     if adapter_file(files):
         raise ModelError(
-            f"{name} is a LoRA adapter, not a whole model. Merge it into its base model first."
+            f"{name} is a LoRA adapter, not a whole model.\nMerge it into its base model first."
         )
     if _matching(files, ("*.gguf",)):
         raise ModelError(
-            f"{name} has no model in transformers' format, but has GGUF files. "
+            f"{name} has no model in transformers' format, but has GGUF files.\n"
             f"Name one, as in {name}:Q4_K_M."
         )
-    if pickles := _matching(files, PICKLES):
+    pickles = _matching(files, PICKLES)
+    if pickles:
         raise ModelError(
-            f"{name} has its weights only as pickles ({min(pickles)}), which can run code. "
+            f"{name} has its weights only as pickles ({min(pickles)}), which can run code.\n"
             "Use a safetensors release, or save one with transformers' save_pretrained."
         )
 
@@ -90,20 +91,22 @@ def _without_index(name: str, files: Collection[str], candidates: set[str]) -> s
     if not candidates:
         refuse_other_formats(name, files)
         raise ModelError(
-            f"{name} has neither {SINGLE} nor {INDEX}. "
+            f"{name} has neither {SINGLE} nor {INDEX}.\n"
             "Download its weights, or use a release in transformers' format."
         )
     main = {min(candidates)}
-    if numbered := NUMBERED.fullmatch(min(candidates)):
+    numbered = NUMBERED.fullmatch(min(candidates))
+    if numbered:
         stem, number, count = numbered.groups()
         main = {
             f"{stem}-{part:0{len(number)}}-of-{count}.safetensors"
             for part in range(1, int(count) + 1)
         }
-    if others := candidates - main:
+    others = candidates - main
+    if others:
         raise ModelError(
             f"{name} has several sets of weights ({min(candidates)}, {max(others)}) and no "
-            f"{INDEX}. Put one set in a folder of its own."
+            f"{INDEX}.\nPut one set in a folder of its own."
         )
     return main
 

@@ -2,24 +2,17 @@
 
 import json
 import warnings
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from xrun.checkpoint import layout
-from xrun.checkpoint.base import Checkpoint
-from xrun.checkpoint.safetensors_file import (
-    BadFileError,
-    Header,
-    read_header,
-    refuse_lfs_pointer,
-)
+from xrun.checkpoint.base import MOST_SETTINGS_BYTES, Checkpoint
+from xrun.checkpoint.safetensors_file import BadFileError, Header, read_header, refuse_lfs_pointer
 from xrun.errors import ModelError, XrunWarning
 from xrun.io.json_input import nests_beyond
 from xrun.progress import Progress, silent
 
-_MOST_JSON_BYTES = 100_000_000
-_MOST_JSON_LEVELS = 50  # What reads a config recurses.
+_MOST_JSON_LEVELS = 50  # Code that reads a config recurses, and must not overflow the stack.
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -27,15 +20,26 @@ class SafetensorsCheckpoint(Checkpoint):
         super().__init__(name, folder)
         with self._blaming("."):
             self._files = self._list_files()
-        self.config = self._read_config()
+        if layout.CONFIG not in self._files:
+            layout.refuse_other_formats(name, self._files)
+            raise ModelError(
+                f"{name} has no config.json.\nGive the folder or hub id of a model in "
+                "transformers' format, with config.json at its top level."
+            )
+        self.config = self.read_json(layout.CONFIG)
         self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
         self._open(layout.weight_files(name, self._files, index), progress)
-        self._check_index(index)
+        # A tensor in the index must exist, but any of the files may hold it.
+        for tensor, file in index.items():
+            if tensor not in self.stored:
+                with self._blaming(file):
+                    raise BadFileError(f"lacks tensor {tensor}, which the index places there")
         self.tensors = self.stored
 
     def fetch_weights(self, progress: Progress = silent) -> None:
-        if adapter := layout.adapter_file(self._files):
+        adapter = layout.adapter_file(self._files)
+        if adapter:
             warnings.warn(
                 f"{self.name} also holds a LoRA adapter ({adapter}), which xrun does not apply. "
                 "Merge it into the weights, unless they hold it already.",
@@ -44,21 +48,11 @@ class SafetensorsCheckpoint(Checkpoint):
             )
         super().fetch_weights(progress)
 
-    def _read_config(self) -> dict[str, Any]:
-        if layout.CONFIG not in self._files:
-            layout.refuse_other_formats(self.name, self._files)
-            raise ModelError(
-                f"{self.name} has no config.json. Give the folder or hub id of a model in "
-                "transformers' format, with config.json at its top level."
-            )
-        return self.read_json(layout.CONFIG)
-
     def read_json(self, file: str) -> dict[str, Any]:
-        """A file that the checkpoint does not have reads as empty."""
         if file not in self._files:
             return {}
         with self._blaming(file):
-            if (self.folder / file).stat().st_size > _MOST_JSON_BYTES:
+            if (self.folder / file).stat().st_size > MOST_SETTINGS_BYTES:
                 raise BadFileError("is far too large for a file of settings")
             content = self._settings.get(file) or (self.folder / file).read_bytes()
             refuse_lfs_pointer(content)
@@ -86,22 +80,12 @@ class SafetensorsCheckpoint(Checkpoint):
         return {} if layout.SINGLE in self._files.difference(index.values()) else index
 
     def _list_files(self) -> frozenset[str]:
-        """The top level only."""
+        """The names at the folder's top level."""
         return frozenset(path.name for path in self.folder.iterdir())
 
     def _read_header(self, file: str) -> Header:
-        with self._blaming(file):
-            self._check_stamp(file)
-            return read_header(self.folder / file)
-
-    def _check_index(self, index: Mapping[str, str]) -> None:
-        """The files have the last word on where a tensor is; the index only says it must exist."""
-        for tensor, file in index.items():
-            if tensor not in self.stored:
-                raise ModelError(
-                    f"{self.folder / file} lacks tensor {tensor}, which the index places there. "
-                    f"{self._repair(file)}"
-                )
+        with self._unchanged(file) as path:
+            return read_header(path)
 
 
 def _is_inside(file: object) -> bool:

@@ -41,9 +41,9 @@ class TensorInfo:
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
-    # GGUF's quantized type. Then `dtype` is uint8, and a row is read as its bytes.
+    # The GGUF quantization type, such as Q4_K. `dtype` is then uint8, and rows are read as bytes.
     blocks: str = ""
-    # For blocks: the stored run of columns that goes in each place.
+    # A permutation of equal runs of columns, which the loader applies after it unpacks the blocks.
     column_order: tuple[int, ...] = ()
 
 
@@ -57,7 +57,7 @@ class Header:
 
 
 class BadFileError(Exception):
-    """What is wrong with a file, worded to follow its name. No `fix` means: get it again."""
+    """What is wrong with a file, worded to follow its path. The default fix is to get it again."""
 
     def __init__(self, problem: str, fix: str | None = None) -> None:
         super().__init__(problem)
@@ -73,7 +73,7 @@ def refuse_lfs_pointer(start: bytes) -> None:
 
 
 def read_header(path: Path) -> Header:
-    """safetensors checks that the tensors tile the file exactly, so that no read can go astray."""
+    """safetensors checks that the tensors fill the file exactly, so all reads are in bounds."""
     with path.open("rb") as raw:
         start = raw.read(len(LFS_POINTER))
     refuse_lfs_pointer(start)
@@ -97,7 +97,7 @@ def make_header(entries: Iterable[tuple[str, str, Sequence[int]]]) -> Header:
     """From each tensor's name, type and shape, in the order of the file."""
     tensors, offsets, end = {}, {}, 0
     for name, code, shape in entries:
-        if not name.isprintable():  # Errors name tensors.
+        if not name.isprintable():  # Error messages quote tensor names.
             raise BadFileError(f"is damaged: it has a tensor named {name[:80]!r}")
         if code not in DTYPES:
             raise BadFileError(

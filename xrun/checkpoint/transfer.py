@@ -1,7 +1,7 @@
 """Bytes from the hub, with retries, and downloads that resume.
 
-The hub's client deletes a partial file. So a file is fetched here into the client's own place for
-partial files, becomes a blob of its cache once whole, and is then linked by the client as usual.
+huggingface_hub deletes a partial file when a download fails. So this module downloads into that
+library's cache itself, renames the finished file to its blob, and lets the library link to it.
 """
 
 import hashlib
@@ -28,20 +28,20 @@ from xrun.progress import Advance
 
 T = TypeVar("T")
 
-_TRIES = 6  # in a row that bring no byte, as in the client
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRIES = 6  # consecutive attempts that bring no byte, as in huggingface_hub
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _HASHES = {40: hashlib.sha1, 64: hashlib.sha256}  # by their length in hexadecimal
-_CUT = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
+_CONNECTION_LOST = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 
 
 def failed_request(error: BaseException) -> BaseException:
-    """The client reports a failed request as a miss in its cache, caused by that failure."""
+    """The HTTP error behind `error`, which huggingface_hub may have wrapped in a cache miss."""
     is_miss = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
     return (is_miss and error.__cause__) or error
 
 
 def retried(call: Callable[[], T]) -> T:
-    """For the client's calls that have no backoff of their own."""
+    """Retry a call of huggingface_hub's that has no backoff of its own."""
     for _ in range(_TRIES - 1):
         try:
             return call()
@@ -49,9 +49,9 @@ def retried(call: Callable[[], T]) -> T:
             error = failed_request(caught)
             if not isinstance(error, errors.HfHubHTTPError):
                 raise
-            if error.response.status_code not in _PASSING_STATUSES:
+            if error.response.status_code not in _TRANSIENT_STATUSES:
                 raise
-            # The client's backoff knows the hub's rate limits, and returns once the hub answers.
+            # http_stream_backoff honours the hub's rate limits, and returns once the hub answers.
             request = error.response.request
             with http_stream_backoff(
                 "HEAD" if request.method == "HEAD" else "GET",
@@ -64,19 +64,19 @@ def retried(call: Callable[[], T]) -> T:
 
 
 def fetch_range(url: str, start: int, length: int) -> bytes:
-    """Fewer bytes, if the file ends before."""
+    """The result is shorter than `length` if the file ends first."""
     return b"".join(_stream(url, start, start + length))
 
 
 def _stream(url: str, start: int, end: int | None = None) -> Generator[bytes, None, None]:
-    """Asks again from where a body was cut."""
+    """Stream a range of bytes. If the connection is lost, request the rest."""
     failures = 0
     while True:
         try:
             for chunk in _request(url, start, end):
                 start, failures = start + len(chunk), 0
                 yield chunk
-        except _CUT:
+        except _CONNECTION_LOST:
             failures += 1
             if failures == _TRIES:
                 raise
@@ -97,7 +97,8 @@ def _request(url: str, start: int, end: int | None) -> Generator[bytes, None, No
         # A mirror may ignore the range, and send the whole file.
         position = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
         for chunk in response.iter_bytes():
-            if wanted := chunk[max(start - position, 0) : end and end - position]:
+            wanted = chunk[max(start - position, 0) : end - position if end else None]
+            if wanted:
                 yield wanted
             position += len(chunk)
             if end and position >= end:
@@ -110,7 +111,7 @@ class RemoteFile:
     def __init__(self, repository: str, file: str, commit: str) -> None:
         self._repository, self._file, self._commit = repository, file, commit
         self._url = hub.hf_hub_url(repository, file, revision=commit)
-        # The client finds a blob that another commit or repository has brought.
+        # The dry run also finds a blob that was downloaded for another commit or repository.
         found = hub.hf_hub_download(repository, file, revision=commit, dry_run=True)
         self.size: int = found.file_size or 0
         self._is_cached = found.is_cached
@@ -121,7 +122,8 @@ class RemoteFile:
 
     @cached_property
     def _blob(self) -> Path:
-        if not (etag := self._metadata.etag) or "/" in etag:
+        etag = self._metadata.etag
+        if not etag or "/" in etag:
             raise OSError(f"the hub gives no usable ETag for {self._file}")
         folder = repo_folder_name(repo_id=self._repository, repo_type="model")
         return Path(hub.constants.HF_HUB_CACHE).expanduser() / folder / "blobs" / etag
@@ -141,7 +143,7 @@ class RemoteFile:
     def download(self, advance: Advance) -> None:
         if not self._is_cached:
             folder = self._blob.parents[1]
-            # The client's own lock, so that `hf download` takes turns with xrun too.
+            # This is huggingface_hub's lock, so that `hf download` takes turns with xrun too.
             lock = folder.parent / ".locks" / folder.name / f"{self._blob.name}.lock"
             for path in (lock, self._blob):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -150,11 +152,11 @@ class RemoteFile:
                     self._complete(advance)
                     self._partial.replace(self._blob)
         path = Path(hub.hf_hub_download(self._repository, self._file, revision=self._commit))
-        if not (self._is_cached or path.is_symlink()):  # Without links the client has made a copy.
+        if not (self._is_cached or path.is_symlink()):  # Without symlinks, the blob was copied.
             self._blob.unlink(missing_ok=True)
 
     def _complete(self, advance: Advance) -> None:
-        """What an earlier run left may be damaged, as by a power cut. Then it starts again."""
+        """Finish the download. A resumed file that fails its checksum is downloaded afresh."""
         is_resumed = self._partial.exists()
         self._append(advance)
         if _has_digest(self._partial, self._blob.name, self.size):
@@ -180,7 +182,8 @@ class RemoteFile:
                 raise OSError(f"{self._file} ended after {file.tell():,} of {self.size:,} bytes")
 
     def _chunks(self, start: int) -> Generator[bytes, None, None]:
-        if not ((xet := self._metadata.xet_file_data) and is_xet_available()):
+        xet = self._metadata.xet_file_data
+        if not (xet and is_xet_available()):
             yield from _stream(self._url, start)
             return
         import hf_xet  # type: ignore[import-untyped]
@@ -195,11 +198,12 @@ class RemoteFile:
 def _has_digest(path: Path, etag: str, size: int) -> bool:
     """The hub's ETag is a large file's SHA-256, and git's hash of a small one.
 
-    A mirror's may be no hash. Then only the size can be checked, as the client does.
+    A mirror's ETag may be no hash. Then only the size is checked, as huggingface_hub does.
     """
     if size and path.stat().st_size != size:
         return False
-    if not (algorithm := _HASHES.get(len(etag))):
+    algorithm = _HASHES.get(len(etag))
+    if not algorithm:
         return True
     for prefix in (b"", b"blob %d\0" % path.stat().st_size):
         with path.open("rb") as file:

@@ -19,6 +19,7 @@ from xrun.io.cache import (
 )
 from xrun.sizes import format_size
 
+_ACTIONS = ("list", "clear")
 _PARTS = ("all", KERNELS, WEIGHTS)
 
 
@@ -48,14 +49,15 @@ def cache(
     xrun cache clear weights
     """
     action, part = action.lower(), part and part.lower()
-    if wrong := {action} - {"list", "clear", *_PARTS} or {part} - {None, *_PARTS}:
+    if action in _PARTS and not part:
+        action, part = "list", action
+    chosen = part or "all"
+    if action not in _ACTIONS or chosen not in _PARTS:
         raise UsageError(
-            f"xrun cache can list or clear kernels, weights or all, and knows no {wrong.pop()!r}.\n"
+            f"xrun cache takes list or clear, and then kernels, weights or all, not "
+            f"{chosen if action in _ACTIONS else action!r}.\n"
             "For downloads, use `xrun models` and `xrun models rm MODEL`."
         )
-    if part and action not in ("list", "clear"):
-        raise UsageError(f"Name one part, not {action} and {part}. `xrun cache` lists both.")
-    chosen = part or ("all" if action in ("list", "clear") else action)
     kernels, weights = (
         entries(name) if chosen in (name, "all") else [] for name in (KERNELS, WEIGHTS)
     )
@@ -67,26 +69,27 @@ def cache(
         ],
         "weights_limit_bytes": _limit(terminal),
     }
-    lines = [str(cache_folder())]
     if action == "clear":
         remove_entries([*kernels, *weights])
-        lines = [f"Removed {format_size(_total(kernels) + _total(weights))} from {cache_folder()}"]
+        text = f"Removed {format_size(_total([*kernels, *weights]))} from {cache_folder()}\n"
     else:
+        rows = []
         if chosen != WEIGHTS:
             about = f"kernels and tokenizers, in {len(kernels)} files"
-            lines.append(f"{format_size(_total(kernels)):>10}  {about}")
+            rows.append((format_size(_total(kernels)), about))
         for each in weights:
             about = ", ".join(each.description().values())
-            lines.append(f"{format_size(each.size):>10}  {about}, last used {_day(each)}")
-    terminal.write_result(summary, "\n".join(lines) + "\n", as_json)
+            rows.append((format_size(each.size), f"{about}, last used {_day(each)}"))
+        text = f"{cache_folder()}\n{terminal.table((), rows, 'rl')}"
+    terminal.write_result(summary, text, as_json)
 
 
 def _limit(terminal: Terminal) -> int | None:
-    """Listing and clearing need no limit, so a bad one does not stop them."""
+    """A bad XRUN_CACHE_GIB is only a warning here, since listing and clearing do not need it."""
     try:
         return weights_limit()
     except UsageError as error:
-        terminal.warn(str(error))
+        terminal.warn(error.render({}))
         return None
 
 

@@ -64,32 +64,37 @@ def _list(terminal: Terminal, as_json: bool) -> None:
         for each in found:
             rows.append(_row(each))
             advance(1)
-    width = max((len(row["model"]) for row in rows), default=0)
-    lines = [f"{'MODEL':<{width}}  {'SIZE':>10}  {'PACKED':>10}  RUNS"] if rows else []
-    for row in rows:
-        packed = format_size(row["packed_bytes"]) if row["packed_bytes"] else "-"
-        runs = "yes" if row["runs"] else f"no: {row['problem']}"
-        lines.append(
-            f"{row['model']:<{width}}  {format_size(row['bytes']):>10}  {packed:>10}  {runs}"
+    cells = [
+        (
+            row["model"],
+            format_size(row["bytes"]),
+            format_size(row["packed_bytes"]) if row["packed_bytes"] else "-",
+            "yes" if row["runs"] else f"no: {row['problem']}",
         )
-    terminal.write_result({"models": rows}, "".join(f"{line}\n" for line in lines), as_json)
-    if not (rows or as_json):
+        for row in rows
+    ]
+    if as_json:
+        terminal.write_json({"models": rows})
+    elif rows:
+        terminal.write(terminal.table(("MODEL", "SIZE", "PACKED", "RUNS"), cells, "lrrl"))
+    else:
         terminal.note("No model is downloaded. `xrun models pull MODEL` fetches one.")
 
 
 def _row(download: "Download") -> dict[str, Any]:
-    from xrun.checkpoint import open_checkpoint
+    from xrun.models.families import open_model
 
     problem = None
     try:
         if download.has_weights:
-            _require_support(open_checkpoint(download.place))
+            _require_support(open_model(download.place))
         else:
             problem = "its weights are not downloaded"
     except ModelError as error:
+        # The row already names the model, so the snapshot's long path is left out of the cause.
         folder = download.place.partition(":")[0]
-        cause = first_line(str(error).replace(download.place, "it").replace(f"{folder}/", ""))
-        problem = cause.partition(". ")[0].rstrip(".")
+        message = error.render({}).replace(f"{folder}/", "").replace(download.place, "it")
+        problem = first_line(message).rstrip(".")
     return {
         "model": download.name,
         "bytes": download.size,
@@ -101,24 +106,22 @@ def _row(download: "Download") -> dict[str, Any]:
 
 
 def _require_support(checkpoint: "Checkpoint") -> None:
-    """Whether it fits depends on the options, which `xrun plan` takes."""
+    """Raise if xrun cannot run the model. Its size is ignored, since options can reduce that."""
     from xrun.plan import make_plan
     from xrun.prompt.gguf_tokenizer import check_tokenizer
 
     check_tokenizer(checkpoint)
+    options = EngineOptions(device="cpu", backend="torch", max_num_seqs=1, max_model_len=16)
     with suppress(TooLargeError):
-        make_plan(
-            EngineOptions(device="cpu", backend="torch", max_num_seqs=1, max_model_len=16),
-            checkpoint,
-        )
+        make_plan(options, checkpoint)
 
 
 def _pull(name: str, revision: str | None, terminal: Terminal) -> None:
-    from xrun.checkpoint import open_checkpoint
+    from xrun.models.families import open_model
 
     if os.path.exists(name):  # noqa: PTH110
         raise UsageError(f"{name} is on this machine already. Give a hub id, such as OWNER/MODEL.")
-    checkpoint = open_checkpoint(name, revision, terminal.progress)
+    checkpoint = open_model(name, revision, terminal.progress)
     _require_support(checkpoint)  # before gigabytes are fetched in vain
     checkpoint.fetch_weights(terminal.progress)
     size = sum(each.nbytes for each in checkpoint.stored.values())
@@ -129,7 +132,8 @@ def _remove(name: str, yes: bool, terminal: Terminal) -> None:
     from xrun.checkpoint.downloads import Downloads
 
     downloads = Downloads()
-    if not (chosen := downloads.named(name)):
+    chosen = downloads.named(name)
+    if not chosen:
         close = get_close_matches(name, [each.name for each in downloads.models], n=1)
         advice = f"Did you mean {close[0]}?" if close else "`xrun models` lists those that are."
         raise UsageError(f"{name} is not among the downloads. {advice}")

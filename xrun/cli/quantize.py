@@ -39,7 +39,7 @@ def quantize(
 
     model, output = model_of(model), output.expanduser()
     log = terminal.show if terminal.debug else lambda line: None
-    with handling_kill(signal.default_int_handler):  # It must clean up as Ctrl-C does.
+    with handling_kill(signal.default_int_handler):  # SIGTERM must clean up as Ctrl-C does.
         export.quantize(model, output, recipe, revision, terminal.progress, terminal.note, log)
     size = sum(path.stat().st_size for path in output.glob("*.safetensors"))
     terminal.note(f"Wrote {output} ({size / 2**20:,.1f} MiB of weights).")

@@ -1,7 +1,7 @@
 """One export, from the checks to the finished folder.
 
 auto-round runs in a child process: it patches transformers, prints freely and writes into its
-working folder, and if the system kills it for memory, someone must still clean up.
+working folder. If the system kills it for lack of memory, the parent can still clean up.
 """
 
 import json
@@ -11,28 +11,31 @@ import re
 import signal
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.devices.survey import survey
-from xrun.errors import ModelError, RunError, UsageError, XrunWarning
+from xrun.errors import Message, ModelError, RunError, UsageError, XrunWarning, lack_of_memory
 from xrun.io.child import running
 from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
 from xrun.prompt.tokenizer import Tokenizer
-from xrun.quantize import staging
+from xrun.quantize import staging, worker
 from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGTH, Recipe
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
-_TOWER, _HEAD = ("model.visual.", "visual.", "vit.", "model.vision_tower."), "mtp."
+_TOWER = ("model.visual.", "visual.", "vit.", "model.vision_tower.")  # prefixes of vision towers
+# auto-round has two routes: it loads the whole model, or it rewrites the files one at a time.
+# It cannot load and save the first model types. File by file, it quantizes the routers of the
+# second and skips a third of their experts' weights.
+_CANNOT_LOAD, _MUST_LOAD = ("hunyuan_vl", "mixtral"), ("granitemoe",)
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
-_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 
 
 def quantize(
@@ -69,16 +72,16 @@ def quantize(
         )
         staging.link_source(checkpoint.folder, work / "source")
         (work / "job.json").write_text(json.dumps(job))
-        config = checkpoint.config.get("text_config") or checkpoint.config
-        _run_worker(work, model, config.get("num_hidden_layers", 1), progress, log)
+        layers = _text_config(checkpoint).get("num_hidden_layers", 1)
+        _run_worker(work, model, layers, progress, log)
         _check_result(open_checkpoint(str(work / "result")), checkpoint)
         staging.copy_processor_configs(work / "source", work / "result")
         staging.publish(work / "result", output)
 
 
 def _check_device(device: str) -> None:
-    if device == "auto" and not torch.cuda.is_available():
-        for warning in survey().fallback_warnings() if survey().unusable else ():
+    if device == "auto" and not torch.cuda.is_available() and survey().unusable:
+        for warning in survey().fallback_warnings():
             warnings.warn(warning, XrunWarning, stacklevel=1)
     if device.startswith("xpu") and int(device[4:] or 0) >= survey().count():
         raise UsageError(f"torch sees no {device}. Use --device cpu, or run `xrun doctor`.")
@@ -101,17 +104,22 @@ def _check_source(checkpoint: Checkpoint, output: Path) -> None:
 
 def _check_result(result: Checkpoint, source: Checkpoint) -> None:
     if not _is_quantized(result):
-        raise ModelError(
-            f"auto-round quantized no layer of {source.name}: it needs widths that are multiples "
-            "of 32. Use --quantization at load instead."
+        template = (
+            "auto-round quantized no layer of {name}: it needs widths that are multiples of 32.\n"
+            "Use {--quantization} at load instead."
         )
-    # It copies what transformers does not load as a last step, and only warns if that fails.
-    for part, prefix in (("vision tower", _TOWER), ("MTP head", _HEAD)):
+        raise ModelError(Message(template, name=source.name))
+    # auto-round copies the tensors that transformers does not load, and only warns if that fails.
+    for part, prefix in (("vision tower", _TOWER), ("MTP head", "mtp.")):
         if _holds(source, prefix) and not _holds(result, prefix):
             raise RunError(
                 f"auto-round left out the {part} of {source.name}.\n"
                 "Check the free disk space, and run again with --debug to see its output."
             )
+
+
+def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.config.get("text_config") or checkpoint.config
 
 
 def _holds(checkpoint: Checkpoint, prefix: str | tuple[str, ...]) -> bool:
@@ -126,8 +134,7 @@ def cut_samples(
     text: str, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe
 ) -> list[list[int]]:
     """Windows that do not overlap, drawn from the whole text rather than from its start."""
-    config = checkpoint.config.get("text_config") or checkpoint.config
-    context = config.get("max_position_embeddings") or SEQUENCE_LENGTH
+    context = _text_config(checkpoint).get("max_position_embeddings") or SEQUENCE_LENGTH
     length = recipe.sequence_length or min(SEQUENCE_LENGTH, context)
     if length > context:
         raise UsageError(
@@ -161,15 +168,15 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
         "samples": samples,
         "load_with_tower": load and _holds(checkpoint, _TOWER),
     }
-    if load and checkpoint.config.get("model_type") in ("hunyuan_vl", "mixtral"):
+    if load and checkpoint.config.get("model_type") in _CANNOT_LOAD:
         raise ModelError(
             f"auto-round can quantize {checkpoint.name} only file by file.\n"
             "Leave out --text, and use a --group-size that divides every width, such as 32."
         )
-    # The other route and published exports leave these alone.
-    kept = [name for name in (*_TOWER, "mtp.fc") if _holds(checkpoint, name)]
-    if kept and not load:
-        job["ignore_layers"] = ",".join(kept)
+    # A loaded model and published exports leave these modules unquantized, so both routes do.
+    ignored = [name for name in (*_TOWER, "mtp.fc") if _holds(checkpoint, name)]
+    if ignored and not load:
+        job["ignore_layers"] = ",".join(ignored)
     if not samples:
         return job | {"iters": 0, "disable_opt_rtn": True, "disable_model_free": load}
     return job | {
@@ -181,12 +188,14 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
 
 
 def _needs_loading(checkpoint: Checkpoint, group_size: int) -> bool:
-    # The route that never loads the model needs little memory, but pads a short last group,
-    # which auto-round's own layers then cannot load, and skips every layer if groups are rows.
-    # It also rounds Granite's routers and skips a third of its experts' weights.
-    if checkpoint.config.get("model_type") == "granitemoe":
+    """Whether auto-round must load the model, rather than rewrite its files in little memory.
+
+    File by file it skips every layer if a group is a whole row, and pads a short last group in a
+    way that its own layers cannot load.
+    """
+    if group_size < 0 or checkpoint.config.get("model_type") in _MUST_LOAD:
         return True
-    return group_size < 0 or any(
+    return any(
         info.shape[1] % group_size
         for name, info in checkpoint.tensors.items()
         if len(info.shape) == 2 and not name.startswith(_TOWER)
@@ -197,38 +206,32 @@ def _run_worker(
     work: Path, model: str, layers: int, progress: Progress, log: Callable[[str], None]
 ) -> None:
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-    tail: deque[str] = deque(maxlen=200)
-    # By path, since the caller's way of finding xrun may not hold in another folder.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    # The worker is named by its path, since `-m` may not find xrun from another working folder.
+    command = [sys.executable, "-P", worker.__file__]
     environment = os.environ | offline | {"AR_WORK_SPACE": str(work / "scratch")}
     with (
         running(command, cwd=work, env=environment) as child,
         progress("Quantizing", layers, "layer") as advance,
     ):
-        done = 0
+        done, cause = 0, ""
         for line in child.stdout or ():
             log(line)
-            tail.append(line.strip())
-            if (match := _LAYER.search(line)) and int(match[1]) > done:
+            if line.startswith(worker.ERROR_MARK):
+                cause = line.removeprefix(worker.ERROR_MARK).strip()
+            match = _LAYER.search(line)
+            if match and int(match[1]) > done:
                 advance(int(match[1]) - done)
                 done = int(match[1])
         child.wait()
-    if child.returncode:
-        # The workspace is gone by the time anyone reads this.
-        lines = [line.replace(str(work / "source"), model) for line in tail if line]
-        raise _failure(child.returncode, [line.replace(f"{work}/", "") for line in lines])
-
-
-def _failure(status: int, lines: list[str]) -> ModelError | RunError:
-    start = max((at for at, line in enumerate(lines) if _EXCEPTION.match(line)), default=-1)
-    # A message may begin on the line after its exception's name.
-    words = " ".join(lines[start:] if lines and lines[start].endswith(":") else lines[start:][:1])
-    cause = words[:300] if words and status > 0 else f"it ended with status {status}"
-    if status == -signal.SIGKILL or re.search(
-        "out.?of.?memory|allocate memory|MemoryError", cause, re.IGNORECASE
-    ):
-        return ModelError(
+    if child.returncode == 0:
+        return
+    is_killed = child.returncode == -signal.SIGKILL
+    if is_killed or "MemoryError" in cause or lack_of_memory(Exception(cause)):
+        raise ModelError(
             "auto-round ran out of memory, or was killed.\n"
             "Lower --batch-size, --samples or --sequence-length, or leave out --text."
         )
-    return RunError(f"auto-round failed: {cause}\nRun again with --debug to see its output.")
+    # The workspace is about to be removed, so the message leaves out its path.
+    cause = cause.replace(str(work / "source"), model).replace(f"{work}/", "")[:300]
+    cause = cause or f"it ended with status {child.returncode}"
+    raise RunError(f"auto-round failed: {cause}\nRun again with --debug to see its output.")

@@ -1,4 +1,4 @@
-"""What to ask of auto-round. Checked without importing anything heavy."""
+"""The options of `xrun quantize`, which are validated without importing torch."""
 
 import re
 from dataclasses import dataclass

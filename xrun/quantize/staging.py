@@ -1,4 +1,4 @@
-"""The folders of one export: a harmless view of the source, and an output that appears at once."""
+"""The folders of one export: a view of the source without its code, and an atomic output."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from xrun.checkpoint.layout import COMPAT_FOLDER, SMALL_FILES
 from xrun.errors import ModelError, RunError, UsageError
 
-# Each makes transformers import something that the checkpoint names.
+# Each of these config keys makes transformers import code that the checkpoint names.
 _CODE_KEYS = {"auto_map", "custom_pipelines", "attn_implementation", "_attn_implementation"}
 _COMPANIONS = (*SMALL_FILES, "video_preprocessor_config.json")
 
@@ -37,15 +37,15 @@ def workspace(output: Path) -> Iterator[Path]:
 
 
 def link_source(source: Path, view: Path) -> None:
-    """Some of auto-round's loaders trust a checkpoint's code whatever they are told.
+    """Fill `view` with only the safetensors, the tokenizer, and configs that name no code.
 
-    So they see only safetensors, and configs that name no code.
+    Some of auto-round's loaders run a checkpoint's code even with trust_remote_code=False.
     """
     view.mkdir()
     for path in source.glob("*.safetensors"):
         (view / path.name).symlink_to(path)
     for path in (path for pattern in _COMPANIONS for path in source.glob(pattern)):
-        # auto-round reads the top folder, so a plain tokenizer takes the place of remote code's.
+        # auto-round reads only the top folder, so the tokenizer in COMPAT_FOLDER moves up there.
         copy = view / str(path.relative_to(source)).removeprefix(f"{COMPAT_FOLDER}/")
         copy.parent.mkdir(exist_ok=True)
         if path.name.endswith("config.json"):
@@ -65,7 +65,7 @@ def _read_without_code(path: Path) -> object:
 
 
 def copy_processor_configs(view: Path, folder: Path) -> None:
-    """Images need these, and auto-round writes them only for a processor that it has loaded."""
+    """Image input needs these configs, which auto-round writes only if it loaded a processor."""
     for path in view.glob("*processor_config.json"):
         shutil.copyfile(path, folder / path.name)
 
@@ -75,7 +75,7 @@ def publish(folder: Path, output: Path) -> None:
     mode = (folder / "config.json").stat().st_mode
     for path in folder.glob("*.safetensors"):
         path.chmod(mode)
-    # Without this, a power cut could leave the new name on files that are still empty.
+    # Without fsync, a power cut could leave the new name on files that are still empty.
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+ERROR_MARK = "xrun worker error: "  # starts the line of output that tells the parent what failed
+
 
 def main() -> None:
     import torch
@@ -26,7 +28,7 @@ def main() -> None:
     if samples:
         rounder.model.register_forward_pre_hook(_without_mask, with_kwargs=True)
     _, folders = rounder.quantize_and_save("export", format="auto_round")
-    # It chooses a name of its own under the one that it was given.
+    # auto-round saves into a subfolder of "export", whose name it chooses.
     Path(folders if isinstance(folders, str) else folders[0]).rename("result")
 
 
@@ -35,16 +37,16 @@ def _without_mask(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The samples have no padding, so run them as auto-round runs its own data sets.
 
-    It would make up a mask and give the first layer's to all, but a hybrid's layers take two kinds.
+    auto-round would give the first layer's mask to all, but a hybrid's layers need two kinds.
     """
     return arguments, options | {"attention_mask": None}
 
 
 def _load_with_tower(source: str) -> dict[str, Any]:
-    """The whole model, for auto-round to calibrate as a text model. It leaves the tower alone.
+    """Load a multimodal model whole, for auto-round to calibrate as a text model.
 
-    Its own route for such models needs an image processor, and so torchvision. Its text loader
-    would drop the tower and flatten the config.
+    auto-round's multimodal route needs torchvision, and its text loader would drop the vision
+    tower and flatten the config.
     """
     from auto_round.utils.model import _LLM_ONLY_MODEL_TYPES
     from transformers import AutoModelForImageTextToText, AutoTokenizer
@@ -52,10 +54,15 @@ def _load_with_tower(source: str) -> dict[str, Any]:
     model = AutoModelForImageTextToText.from_pretrained(
         source, dtype="auto", trust_remote_code=False
     )
-    _LLM_ONLY_MODEL_TYPES.add(model.config.model_type)  # It has no option for this.
+    _LLM_ONLY_MODEL_TYPES.add(model.config.model_type)  # auto-round has no option for this.
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return {"model": model, "tokenizer": tokenizer}
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception as error:
+        words = f"{type(error).__name__}: {error}".split()
+        print(f"\n{ERROR_MARK}{' '.join(words)}", flush=True)  # noqa: T201
+        raise

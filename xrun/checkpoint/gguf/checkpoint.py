@@ -1,7 +1,7 @@
 """A checkpoint in one GGUF file, or in the parts of one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
@@ -9,9 +9,11 @@ from typing import cast
 import torch
 
 from xrun.checkpoint.base import Checkpoint
+from xrun.checkpoint.gguf.config import read_generation_config
 from xrun.checkpoint.gguf.header import Fetch, GgufHeader, parse_header
+from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.checkpoint.gguf.names import parts_of, side_kind
-from xrun.checkpoint.gguf.translate import translate
+from xrun.checkpoint.gguf.view import View
 from xrun.checkpoint.safetensors_file import BadFileError, Header
 from xrun.errors import ModelError
 from xrun.progress import Progress, silent
@@ -27,6 +29,8 @@ _SIDE_TYPES = {
 
 
 class GgufCheckpoint(Checkpoint):
+    """Until `translate` is called, the checkpoint has no config and uses GGUF's tensor names."""
+
     no_vision = (
         "a GGUF model's vision file (mmproj) is not read.\n"
         "Leave the images out, or use the model's safetensors release."
@@ -44,9 +48,17 @@ class GgufCheckpoint(Checkpoint):
         for key in ("general.type", "general.architecture"):
             self._refuse_side_file(_SIDE_TYPES.get(str(self.metadata.get(key))))
         self._check_parts(files, headers)
-        self._translation = translation = translate(name, self.metadata, self.stored)
-        self.config, self.generation_config = translation.config, translation.generation_config
-        self.tensors = translation.tensors
+        self.tensors = self.stored
+        self._views: Mapping[str, View] = {}
+        # The loader reads a matrix a few megabytes at a time, so the last rearranged one is cached.
+        self._last_copy: dict[str, torch.Tensor] = {}
+
+    def translate(self, mapping: GgufMapping) -> None:
+        """Present the config and the tensors as transformers has them."""
+        self.config = mapping.config
+        self.generation_config = read_generation_config(mapping.metadata)
+        self._views = mapping.views
+        self.tensors = {name: view.info for name, view in mapping.views.items()}
 
     def is_downloaded(self, name: str) -> bool:
         return all((self.folder / file).is_file() for file in self._headers)
@@ -58,19 +70,25 @@ class GgufCheckpoint(Checkpoint):
         return tokens
 
     def read(self, name: str) -> torch.Tensor:
-        if name not in self.tensors:
-            raise ModelError(f"{self.name} has no tensor {name}. Use a complete checkpoint.")
-        return self._translation.read(name, self.read_stored)
+        if name not in self._views:
+            return self.read_stored(name)
+        tensor = self._last_copy.get(name)
+        if tensor is None:
+            self._last_copy.clear()
+            tensor = self._views[name].read(self.read_stored)
+            if self._views[name].copies and tensor.ndim > 1:
+                self._last_copy[name] = tensor
+        return tensor
 
     def locate(self, name: str) -> tuple[Path, int]:
-        return super().locate(self._translation.sources[name])
+        return super().locate(self._views[name].source)
 
     def _refuse_side_file(self, kind: str | None) -> None:
         if kind:
             raise ModelError(f"{self.name} is {kind}, not a model. Give the model's own GGUF file.")
 
     def _check_parts(self, files: list[str], headers: list[GgufHeader]) -> None:
-        """Later parts say nothing else of the model that they belong to."""
+        """Only the split.* keys can show that a later part belongs to another model."""
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
             told = header.metadata
             place = told.get("split.no", 0), told.get("split.count") or 1
@@ -89,16 +107,15 @@ class GgufCheckpoint(Checkpoint):
                     )
 
     def _read_header(self, file: str) -> Header:
-        with self._blaming(file), self._bytes_of(file) as source:
+        with self._bytes_of(file) as source:
             return parse_header(*source)
 
     def _has_header(self, file: str, header: Header) -> bool:
-        with self._blaming(file), self._bytes_of(file) as source:
+        with self._bytes_of(file) as source:
             return cast(GgufHeader, header).begins(*source)
 
     @contextmanager
     def _bytes_of(self, file: str) -> Iterator[tuple[Fetch, int]]:
-        self._check_stamp(file)
-        with (self.folder / file).open("rb") as raw:
+        with self._unchanged(file) as path, path.open("rb") as raw:
             size = os.fstat(raw.fileno()).st_size
             yield lambda start, length: os.pread(raw.fileno(), length, start), size

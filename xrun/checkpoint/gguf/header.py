@@ -1,6 +1,7 @@
 """One GGUF file's header, checked against the file's size.
 
-The gguf package's reader needs the whole file, makes two arrays of each token, and believes counts.
+The gguf package's reader needs the whole file, takes seconds on a large vocabulary, and trusts the
+lengths that it reads.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from xrun.checkpoint.safetensors_file import (
     DTYPES,
@@ -46,7 +48,7 @@ class GgufHeader(Header):
     digest: bytes
 
     def begins(self, fetch: Fetch, size: int) -> bool:
-        """Whether a file has this header, which is quicker than parsing it again."""
+        """Whether a file still has this header. Hashing is quicker than parsing again."""
         return size == self.file_bytes and _digest(fetch(0, self.length)) == self.digest
 
 
@@ -56,12 +58,14 @@ def parse_header(fetch: Fetch, size: int) -> GgufHeader:
     tensor_count = cursor.count("tensors", _MOST_ENTRIES)
     metadata: dict[str, Any] = {}
     for _ in range(cursor.count("metadata keys", _MOST_ENTRIES)):
-        if (key := cursor.name()) in metadata:
+        key = cursor.name()
+        if key in metadata:
             raise BadFileError(f"is damaged: it has the key {key} twice")
         metadata[key] = cursor.value(key)
     tensors, offsets = {}, {}
     for _ in range(tensor_count):
-        if (name := cursor.name()) in tensors:
+        name = cursor.name()
+        if name in tensors:
             raise BadFileError(f"is damaged: it has the tensor {name} twice")
         tensors[name], offsets[name] = _tensor_info(cursor, name), cursor.number("Q")
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -75,7 +79,7 @@ def parse_header(fetch: Fetch, size: int) -> GgufHeader:
 
 
 class _Cursor:
-    """Fetches the file's start as far as it is needed, and believes no length."""
+    """Reads the start of a file on demand, and checks every length before it is used."""
 
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch, self.size = fetch, size
@@ -89,7 +93,8 @@ class _Cursor:
             )
         if end > _MOST_BYTES:
             raise BadFileError(f"is damaged: its header is longer than {_MOST_BYTES:,} bytes")
-        if end > (have := len(self.data)):
+        have = len(self.data)
+        if end > have:
             ahead = min(max(4 * have, _FIRST_FETCH), _LARGEST_FETCH)
             self.data += self._fetch(have, min(max(end, have + ahead), self.size) - have)
             if end > len(self.data):
@@ -107,19 +112,21 @@ class _Cursor:
         return int(self.numbers(code, 1)[0])
 
     def count(self, things: str, most: int, code: str = "Q") -> int:
-        if (count := self.number(code)) > most:
+        count = self.number(code)
+        if count > most:
             raise BadFileError(f"is damaged: it claims {count:,} {things}")
         return count
 
     def name(self) -> str:
-        """Errors quote it."""
+        """A key or a tensor's name, which must be printable because errors quote it."""
         name = self.take(self.count("bytes for a name", _MOST_NAME_BYTES)).decode(errors="replace")
         if not name or not name.isprintable():
             raise BadFileError(f"is damaged: it has a key or a tensor named {name[:80]!r}")
         return name
 
     def value(self, key: str) -> Any:
-        if (kind := self.number("I")) != _ARRAY:
+        kind = self.number("I")
+        if kind != _ARRAY:
             return self._values(key, kind, 1)[0]
         kind, count = self.number("I"), self.count(f"values for {key}", self._values_left)
         self._values_left -= count
@@ -134,12 +141,14 @@ class _Cursor:
         raise BadFileError(f"is damaged: its {key} {problem}")
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary and its merges are half a million, so this loop calls little."""
+        """A vocabulary and its merges are half a million strings, so this loop avoids calls."""
         strings, data, end = [], self.data, self.at
         for _ in range(count):
-            if (start := end + _LENGTH.size) > len(data):
+            start = end + _LENGTH.size
+            if start > len(data):
                 self.reach(start)
-            if (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
                 self.reach(end)
             strings.append(data[start:end].decode("utf-8", "replace"))
         self.at = end
@@ -155,14 +164,16 @@ def _check_start(cursor: _Cursor) -> None:
     version = cursor.take(4)
     if int.from_bytes(version, "big") in _VERSIONS:
         raise BadFileError("is a big-endian GGUF file", "Use the usual, little-endian one.")
-    if (number := int.from_bytes(version, "little")) not in _VERSIONS:
+    number = int.from_bytes(version, "little")
+    if number not in _VERSIONS:
         raise BadFileError(f"is of GGUF version {number}, and xrun reads 2 and 3", _OTHER_RELEASE)
 
 
 def _tensor_info(cursor: _Cursor, name: str) -> TensorInfo:
     dimensions = cursor.count(f"dimensions for {name}", _MOST_DIMENSIONS, "I")
     shape = tuple(reversed(cursor.numbers("Q", dimensions)))
-    kind, block, block_bytes = _tensor_type(cursor.number("I"))
+    type_id = cursor.number("I")
+    kind, block, block_bytes = _tensor_types().get(type_id, (f"type {type_id}", 0, 0))
     if not block:
         raise BadFileError(f"stores {name} as {kind}, which xrun cannot read", _OTHER_RELEASE)
     if 0 in shape or math.prod(shape[-1:]) % block:
@@ -173,13 +184,15 @@ def _tensor_info(cursor: _Cursor, name: str) -> TensorInfo:
     return TensorInfo(torch.uint8, shape, size, kind)
 
 
-def _tensor_type(number: int) -> tuple[str, int, int]:
-    """Its name, and a block's weights and bytes. Both are 0 if it cannot be read."""
-    return _tensor_types().get(number, (f"type {number}", 0, 0))
+def dequantize(kind: str, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+    import gguf
+
+    return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
 
 
 @cache
 def _tensor_types() -> dict[int, tuple[str, int, int]]:
+    """Each type's name, and its weights and bytes per block: 0 if gguf cannot dequantize it."""
     import gguf
 
     types = {}
@@ -200,7 +213,7 @@ def _check_places(header: GgufHeader, alignment: int) -> None:
             raise BadFileError(f"is damaged: {name} is not aligned to {alignment} bytes")
         if offset < end:
             raise BadFileError(f"is damaged: {name} overlaps {last}")
-        # Writers leave no gap, so a changed type or shape shows here, and not as wrong weights.
+        # Writers leave no gaps, so a gap means a damaged type or shape, and wrong weights.
         if offset >= end + alignment and offset < header.data_bytes:
             raise BadFileError(f"is damaged: {offset - end:,} bytes before {name} are unused")
         end, last = offset + header.tensors[name].nbytes, name

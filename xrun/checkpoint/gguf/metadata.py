@@ -1,4 +1,4 @@
-"""A GGUF file's metadata, which gives no value before it has checked its type."""
+"""Typed access to a GGUF file's metadata."""
 
 import reprlib
 from collections.abc import Mapping
@@ -13,20 +13,21 @@ _REQUIRED: Any = object()
 
 
 class Metadata:
-    """A key that begins with a dot is the architecture's own."""
+    """A key that begins with a dot gets the architecture as its prefix: llama.block_count."""
 
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
         self.name, self.values, self.architecture = name, values, ""
         self.architecture = self.get("general.architecture", str)
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        if (key := self._whole(key)) not in self.values:
+        key = self._whole(key)
+        if key not in self.values:
             if default is _REQUIRED:
                 raise self.invalid(f"{key} is missing")
             return default
         value = self.values[key]
         if kind is float and type(value) in (int, float):
-            # The shortest spelling of its float32 is what the model's makers wrote.
+            # The shortest decimal that rounds to this float32 is the value that config.json had.
             with np.errstate(over="ignore"):
                 return float(str(np.float32(value)))
         if type(value) is not kind:
@@ -34,27 +35,31 @@ class Metadata:
         return value
 
     def size(self, key: str, default: Any = _REQUIRED, most: int = 2**31 - 1) -> int:
-        """0 stands for a size that is not given."""
+        """A positive integer. Converters write 0 for a missing size, so 0 gives the default."""
         if default is not _REQUIRED and not self.get(key, int, 0):
             return int(default)
-        if not 0 < (value := self.get(key, int)) <= most:
+        value: int = self.get(key, int)
+        if not 0 < value <= most:
             raise self.wrong(key, f"from 1 to {most:,}")
-        return int(value)
+        return value
 
     def each(self, key: str, kind: type, count: int | None = None, default: Any = _REQUIRED) -> Any:
         values = self.get(key, list, default)
-        # A list's values are all of one type.
-        if values is not default and (
-            count not in (None, len(values)) or (values and type(values[0]) is not kind)
-        ):
+        if values is default:
+            return values
+        # A GGUF array holds values of one type, so checking the first is enough.
+        if count not in (None, len(values)) or (values and type(values[0]) is not kind):
             raise self.wrong(key, f"a list of {count or 'any'} {_KINDS[kind]}s")
         return values
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.values.get(self._whole(key)), list)
+
     def by_layer(self, key: str, layers: int, default: Any = _REQUIRED) -> list[int]:
-        """One size stands for all, except in Gemma 4."""
-        if self.architecture != "gemma4" or not isinstance(self.values.get(self._whole(key)), list):
-            return [self.size(key, default)] * layers
-        return list(self.each(key, int, layers))
+        """A size for each layer, from a list or from one number."""
+        if self.is_list(key):
+            return list(self.each(key, int, layers))
+        return [self.size(key, default)] * layers
 
     def wrong(self, key: str, expected: str) -> ModelError:
         key = self._whole(key)

@@ -19,14 +19,15 @@ def is_gguf(file: str) -> bool:
 
 
 def has_only_gguf(files: Collection[str]) -> bool:
-    """Safetensors at the top level come first, unless a GGUF file is asked for."""
+    """Whether there are GGUF files and no top-level safetensors, which would be preferred."""
     top = (file for file in files if "/" not in file)
     return any(map(is_gguf, files)) and not any(".safetensors" in file for file in top)
 
 
 def parts_of(file: str) -> list[str]:
     """All the files of a model, given any one."""
-    if not (part := _PART.fullmatch(file)) or not 0 < int(part[2]) <= int(part[3]):
+    part = _PART.fullmatch(file)
+    if not part or not 0 < int(part[2]) <= int(part[3]):
         return [file]
     stem, _, count, suffix = part.groups()
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
@@ -51,9 +52,9 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
         raise ModelError(f"{name} has no GGUF file. Name its GGUF release, or give no :QUANT.")
     models = _models(ggufs)
     if not models:
-        return ggufs[0]  # Opening it says what it is.
+        return ggufs[0]  # Opening this side file gives an error that says what it holds.
     found = _matching(models, quant.lower(), exact) if quant else list(models)
-    if quant and not found:  # NAME-mtp-Q4_K_M may be a whole model too, and its header will say.
+    if quant and not found:  # NAME-mtp-Q4_K_M may be a whole model, which only its header shows.
         others = {_stem(x): x for x in ggufs if "-mtp-" in PurePosixPath(x).name}
         named = _matching(others, quant.lower(), exact)
         if len(named) == 1:
@@ -61,7 +62,9 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
     if len(found) == 1:
         return models[found[0]]
     choices = [_choice(stem, models) for stem in found or models]
-    listed = ", ".join(choices[:_MOST_LISTED]) + ", …" * (len(choices) > _MOST_LISTED)
+    listed = ", ".join(choices[:_MOST_LISTED])
+    if len(choices) > _MOST_LISTED:
+        listed += ", …"
     problem = "several GGUF models" if found else f"no GGUF model {quant!r}"
     raise ModelError(
         f"{name} has {problem}.\nName one, as in {name}:{choices[0]}. It has {listed}."
@@ -77,38 +80,39 @@ def quants(files: Collection[str]) -> dict[str, list[str]]:
 def _models(ggufs: list[str]) -> dict[str, str]:
     """A file of each model, by its stem."""
     models = {_stem(file): file for file in ggufs if not side_kind(file)}
-    # Among drafters alone, the header decides: a whole model may have such a name too.
+    # If every file is named like a drafter, keep them all: a whole model may have such a name.
     return {stem: file for stem, file in models.items() if not _is_drafter(file)} or models
 
 
 def _is_drafter(file: str) -> bool:
-    """NAME-MTP-Q8_0, in capitals, is a whole model with its head, as llama.cpp takes it."""
+    """As in llama.cpp, NAME-MTP-Q8_0 in capitals is a whole model that includes its MTP head."""
     path = PurePosixPath(file)
     in_mtp_folder = "mtp" in map(str.lower, path.parts[:-1])
     return in_mtp_folder or "mtp-" in path.name or bool(_DRAFTER.search(path.name.lower()))
 
 
 def _choice(stem: str, stems: Collection[str]) -> str:
-    is_own = [_label(each).lower() for each in stems].count(_label(stem).lower()) == 1
-    return _label(stem) if is_own else stem
+    """The QUANT that selects a model: its label if that is unique, or else its whole stem."""
+    labels = [_label(each).lower() for each in stems]
+    return _label(stem) if labels.count(_label(stem).lower()) == 1 else stem
 
 
 def _matching(stems: Collection[str], quant: str, exact: bool) -> list[str]:
-    """The closest kind of match wins, so that Q4_K_M is UD-Q4_K_M only where there is no other."""
+    """The closest match wins, so Q4_K_M selects UD-Q4_K_M only if there is no plain Q4_K_M."""
     quant = _stem(quant) if is_gguf(quant) else quant
-    for found in (
-        [stem for stem in stems if stem.lower() == quant],
-        [stem for stem in stems if _label(stem).lower() == quant],
-        [stem for stem in stems if re.search(rf"[-./]{re.escape(quant)}($|[-./])", stem.lower())],
-    )[: 2 if exact else 3]:
-        if found:
-            return found
-    return []
+    found = [stem for stem in stems if stem.lower() == quant]
+    found = found or [stem for stem in stems if _label(stem).lower() == quant]
+    if found or exact:
+        return found
+    return [x for x in stems if re.search(rf"[-./]{re.escape(quant)}($|[-./])", x.lower())]
 
 
 def _stem(file: str) -> str:
-    return part[1] if (part := _PART.fullmatch(file)) else file[: -len(".gguf")]
+    part = _PART.fullmatch(file)
+    return part[1] if part else file[: -len(".gguf")]
 
 
 def _label(stem: str) -> str:
-    return str([stem, *_QUANT.findall(stem)][-1])
+    """The last quantization type in a file's name, or else the whole name."""
+    types: list[str] = _QUANT.findall(stem)
+    return types[-1] if types else stem

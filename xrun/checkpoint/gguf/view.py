@@ -1,4 +1,4 @@
-"""One of transformers' tensors, as a selection from a stored one."""
+"""Lazy slices and permutations of a tensor in a GGUF file."""
 
 import math
 from collections.abc import Callable
@@ -8,23 +8,24 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from xrun.checkpoint.gguf.header import dequantize
 from xrun.checkpoint.safetensors_file import TensorInfo
 
-Step = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class View:
-    """Nothing is as large as a row count until it is read, since a header may claim any."""
+    """A view allocates nothing until it is read, since a damaged header may claim any size."""
 
     source: str
     info: TensorInfo
-    steps: tuple[Step, ...] = ()
-    copies: bool = False  # whether a step is more than a view of the file
+    steps: tuple[Transform, ...] = ()
+    copies: bool = False  # whether any step copies the data out of the file's mapping
     scale: "View | None" = None  # a factor for the matrix, or one for each of a stack
 
     def read(self, read_stored: Callable[[str], Tensor]) -> Tensor:
-        """Blocks come without their `scale`, which the loader applies as it takes them apart."""
+        """Quantized blocks are returned unscaled, and the loader applies `scale` to them."""
         tensor = read_stored(self.source)
         for step in self.steps:
             tensor = step(tensor)
@@ -35,7 +36,9 @@ class View:
     def scaled(self, scale: "View") -> Self:
         return replace(self if self.info.blocks else self.floats(), scale=scale.floats())
 
-    def then(self, step: Step, shape: tuple[int, ...] | None = None, copies: bool = True) -> Self:
+    def then(
+        self, step: Transform, shape: tuple[int, ...] | None = None, copies: bool = True
+    ) -> Self:
         shape = shape or self.info.shape
         nbytes = self.info.nbytes * math.prod(shape) // math.prod(self.info.shape)
         info = replace(self.info, shape=shape, nbytes=nbytes)
@@ -50,7 +53,10 @@ class View:
         return self.then(lambda tensor: tensor[start : start + count], shape, copies=False)
 
     def gathered(self, groups: int, *widths: int, skip: int = 0) -> Self:
-        """The rows lie in equal groups. Gives the first run after `skip` of each, then the next."""
+        """Split the rows into equal groups, and each group after `skip` into runs of `widths`.
+
+        The result has every group's first run, then every group's second run, and so on.
+        """
 
         def gather(tensor: Tensor) -> Tensor:
             runs = tensor.unflatten(0, (groups, -1))[:, skip : skip + sum(widths)].split(widths, 1)
@@ -59,7 +65,7 @@ class View:
         return self.then(gather, (groups * sum(widths), *self.info.shape[1:]))
 
     def swapped(self, outer: int, first: int, second: int, skip: int = 0) -> Self:
-        """The rows after `skip` lie as [outer, first, second, any]. Swaps the middle two."""
+        """View the rows after `skip` as [outer, first, second, -1], and swap the middle axes."""
 
         def swap(tensor: Tensor) -> Tensor:
             order = torch.arange(skip, len(tensor)).view(outer, first, second, -1).transpose(1, 2)
@@ -68,7 +74,7 @@ class View:
         return self.then(swap)
 
     def swapped_columns(self, first: int, second: int) -> Self:
-        """Columns share their blocks' scales, so the loader moves those of a quantized matrix."""
+        """Quantized blocks cannot be cut, so the loader permutes them after unpacking."""
         if self.info.blocks:
             order = tuple(x * second + y for y in range(second) for x in range(first))
             return replace(self, info=replace(self.info, column_order=order))
@@ -78,13 +84,7 @@ class View:
         kind, shape = self.info.blocks, self.info.shape
 
         def widen(tensor: Tensor) -> Tensor:
-            import gguf
-
-            if not kind:
-                return tensor.float()
-            return torch.from_numpy(
-                gguf.dequantize(tensor.numpy(), gguf.GGMLQuantizationType[kind])
-            )
+            return torch.from_numpy(dequantize(kind, tensor.numpy())) if kind else tensor.float()
 
         info = TensorInfo(torch.float32, shape, 4 * math.prod(shape))
         return replace(self.then(widen), info=info)

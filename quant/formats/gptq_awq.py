@@ -1,4 +1,7 @@
-"""GPTQ's and AutoRound's packing: at 4 bits, codes [K / 8, N] and zeros [K / G, N / 8]."""
+"""The GPTQ and AWQ packings, which AutoRound also writes. K is inputs, N outputs, G a group.
+
+At 4 bits, GPTQ's codes are [K / 8, N] and AWQ's [K, N / 8]. Both have zero points [K / G, N / 8].
+"""
 
 import torch
 from torch import Tensor
@@ -6,10 +9,11 @@ from torch import Tensor
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.readers import count_bits, unpacked
 from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
-from xrun.quant.formats.words import count_bits, unpacked
 
 _ONES = {4: 0x11111111, 8: 0x01010101}
+_AWQ_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # A word has its even outputs first.
 
 
 def open_gptq(
@@ -17,7 +21,7 @@ def open_gptq(
 ) -> Stored:
     codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
     words, groups = tensors.matrix_shape(codes)[0], tensors.matrix_shape(scales)[0]
-    # AutoRound without calibration pads the codes to whole groups, so the zeros tell the bits best.
+    # AutoRound may pad the codes to whole groups, so the bits are first inferred from the zeros.
     fitting = [n for n in (4, 8) if divide_up(rows * n, 32) == tensors.matrix_shape(zeros)[1]]
     bits = fitting[0] if len(fitting) == 1 else count_bits(tensors, words, columns)
     group = settings.group_size(module, columns, groups)
@@ -29,9 +33,9 @@ def open_gptq(
     zero_words = tensors.grid(zeros, transposed=True)
     scale_grid, zero_grid = tensors.grid(scales, transposed=True), None
     if settings.is_symmetric(module):
-        # Its zero is the middle code. Some writers store that less one and some do not, alike in
-        # all that their configs say.
-        scale_grid = _if_level(scale_grid, unpacked(zero_words, bits, axis=0), tensors, zeros)
+        # The zero point is the middle code. Some writers store it minus one and others do not, with
+        # the same config, so the stored value is ignored.
+        scale_grid = _checking_zeros(scale_grid, unpacked(zero_words, bits, axis=0), tensors, zeros)
     elif _zeros_are_stored_less_one(settings):
         zero_grid = unpacked(_plus_ones(zero_words, bits), bits, axis=0)
     else:
@@ -47,13 +51,14 @@ def open_gptq(
     )
 
 
-def _if_level(
+def _checking_zeros(
     scales: MatrixReader, zeros: MatrixReader, tensors: Tensors, name: str
 ) -> MatrixReader:
-    """Dropping zero points that differ would give wrong text."""
+    """Read `scales`, and refuse zero points that differ, since ignoring those gives wrong text."""
 
     def read(rows: slice, columns: slice) -> Tensor:
-        if torch.ne(*zeros(rows, columns).aminmax()):
+        lowest, highest = zeros(rows, columns).aminmax()
+        if lowest != highest:
             raise tensors.fault(
                 f"has zero points that differ in {name}, which its config calls symmetric",
                 'Set "sym" to false in its quantization config.',
@@ -71,9 +76,28 @@ def _zeros_are_stored_less_one(settings: QuantConfig) -> bool:
 
 
 def _plus_ones(words: MatrixReader, bits: int) -> MatrixReader:
-    """Added to whole words, since a zero point of 0 borrowed from its neighbour."""
+    """Add to whole words, since the writer's subtraction borrowed from the next zero point."""
 
     def read(rows: slice, columns: slice) -> Tensor:
         return (words(rows, columns).long() + _ONES[bits]).int()
 
     return read
+
+
+def open_awq(
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
+) -> Stored:
+    codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
+    bits = count_bits(tensors, tensors.matrix_shape(codes)[1], rows)
+    groups, words = tensors.matrix_shape(scales)[0], divide_up(rows * bits, 32)
+    tensors.claim(codes, (columns, words), (torch.int32,))
+    dtype = tensors.claim(scales, (groups, rows), SCALE_DTYPES).dtype
+    tensors.claim(zeros, (groups, words), (torch.int32,))
+    return Stored(
+        kind=f"int{bits}",
+        codes=unpacked(tensors.grid(codes, transposed=True), bits, axis=0, order=_AWQ_ORDER[bits]),
+        group=settings.group_size(module, columns, groups),
+        scale=FLOAT_NAMES[dtype],
+        scales=tensors.grid(scales, transposed=True),
+        zeros=unpacked(tensors.grid(zeros, transposed=True), bits, axis=0, order=_AWQ_ORDER[bits]),
+    )

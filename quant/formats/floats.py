@@ -1,0 +1,45 @@
+"""Small floats: FP8 with scales by block, channel or tensor, and gpt-oss's MXFP4."""
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.layouts.operand import BLOCK, divide_up
+from xrun.kernels.layouts.packed import FLOAT_NAMES
+from xrun.quant.formats.config import QuantConfig
+from xrun.quant.formats.readers import by_blocks
+from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def open_fp8(
+    tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
+) -> Stored:
+    codes, name = f"{module}.weight", f"{module}.weight_scale"
+    dtype = tensors.claim(codes, (rows, columns), FP8_DTYPES).dtype
+    if f"{name}_inv" in tensors:  # Despite its name, this scale also multiplies the codes.
+        name += "_inv"
+    if tensors.info(name).dtype in (torch.uint8, torch.float8_e8m0fnu):
+        raise tensors.unsupported("MXFP8")
+    scales, groups = by_blocks(tensors, name, rows, SCALE_DTYPES, settings.block_height)
+    return Stored(
+        kind=FLOAT_NAMES[dtype],
+        codes=tensors.grid(codes),
+        group=settings.group_size(module, columns, groups),
+        scale=FLOAT_NAMES[tensors.info(name).dtype],
+        scales=scales,
+    )
+
+
+def open_mxfp4(tensors: Tensors, module: str, rows: int, columns: int) -> Stored:
+    """Two E2M1 codes to a byte, and a power of two as the scale of each 32."""
+    blocks, scales = f"{module}.weight_blocks", f"{module}.weight_scales"
+    shape = (rows, divide_up(columns, BLOCK))
+    tensors.claim(blocks, (*shape, BLOCK // 2), (torch.uint8,))
+    tensors.claim(scales, shape, (torch.uint8,))
+
+    def codes(own_rows: slice, own_columns: slice) -> Tensor:
+        pairs = tensors.read(blocks)[own_rows]
+        return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, own_columns]
+
+    return Stored(kind="e2m1", codes=codes, group=BLOCK, scale="e8m0", scales=tensors.grid(scales))

@@ -1,0 +1,237 @@
+"""The translation of a GGUF file into transformers' config and tensor names.
+
+`GgufMapping` holds what llama.cpp does alike for all architectures. A model family subclasses it in
+its own file, to add its settings and to undo what llama.cpp's converter did to its weights.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from xrun.checkpoint.gguf.config import read_common_config
+from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.checkpoint.gguf.view import View
+from xrun.checkpoint.safetensors_file import TensorInfo
+from xrun.errors import ModelError
+
+NamedViews = Iterator[tuple[str, View]]
+
+_MTP_MODULES = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+}
+# xrun scales activations and the KV cache dynamically, so it ignores their stored scales.
+_UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
+_LAYER_TENSOR = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
+_MOST_EXPERTS = 4096
+_MOST_TENSORS = 400_000  # Qwen3-Next has 75,000 when each expert is counted separately.
+
+
+class GgufMapping:
+    # transformers' name for each GGUF module, outside the layers and within one.
+    model_modules: ClassVar[dict[str, str]] = {
+        "token_embd": "model.embed_tokens",
+        "output_norm": "model.norm",
+        "output": "lm_head",
+        "rope_freqs": "model.rotary_emb.divisors",
+    }
+    layer_modules: ClassVar[dict[str, str]] = {
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_output": "self_attn.o_proj",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+        "ffn_gate_inp": "mlp.gate",
+    }
+    layer_parameters: ClassVar[dict[str, str]] = {}  # tensors that belong to no module
+    experts_module = "mlp.experts"
+    model_type_suffix = ""  # "_text" if transformers nests the config of the text model
+    norm_offset = 0  # what the converter added to the weights of norms
+    interleaved_rotary = False  # whether the converter permuted the rows of q and k
+    partial_rotary = False  # whether transformers' default partial_rotary_factor is below 1
+    gated_attention = False  # whether the q projection also gives an output gate
+
+    def __init__(self, family: str, metadata: Metadata, stored: Mapping[str, TensorInfo]) -> None:
+        self.metadata, self.stored = metadata, stored
+        # Batch output stores a digest of this config, so even the order of its keys must stay.
+        self.config: dict[str, Any] = {"model_type": family + self.model_type_suffix}
+        self.config |= read_common_config(metadata, stored, self.partial_rotary)
+        self.layers: int = self.config["num_hidden_layers"]
+        self.dense_layers = [
+            number
+            for number in range(self.layers)
+            if f"blk.{number}.ffn_gate_inp.weight" not in stored
+        ]
+        self.config |= self.feed_forward_config()
+        self.config |= self.family_config()
+
+        self.views: dict[str, View] = {}  # by transformers' name
+        for view in self._stored_views():
+            self._add_views(view)
+            if len(self.views) > _MOST_TENSORS:
+                raise self.error(f"has more than {_MOST_TENSORS:,} matrices")
+
+    def feed_forward_config(self) -> dict[str, Any]:
+        return {"intermediate_size": self.metadata.by_layer(".feed_forward_length", self.layers)[0]}
+
+    def family_config(self) -> dict[str, Any]:
+        """The family's own settings, which may also replace the common ones."""
+        return {}
+
+    def experts_config(self, count_key: str = "num_local_experts") -> dict[str, Any]:
+        count = self.metadata.size(".expert_count", most=_MOST_EXPERTS)
+        chosen = self.metadata.size(".expert_used_count", most=count)
+        return {"num_experts_per_tok": chosen, count_key: count}
+
+    def window_config(self, usual_period: int) -> dict[str, Any]:
+        """For a family in which the last layer of each period has full attention."""
+        metadata, key = self.metadata, ".attention.sliding_window_pattern"
+        window = metadata.size(".attention.sliding_window", 0)
+        if not window:
+            slides = [False] * self.layers
+        elif metadata.is_list(key):
+            slides = metadata.each(key, bool, self.layers)
+        else:
+            slides = self.all_but_every(metadata.size(key, usual_period))
+        kinds = ["sliding_attention" if each else "full_attention" for each in slides]
+        return {"sliding_window": window or 1, "layer_types": kinds}
+
+    def all_but_every(self, period: int) -> list[bool]:
+        """A flag for each layer, which is False for the last layer of each period."""
+        return [(number + 1) % period > 0 for number in range(self.layers)]
+
+    def layer_views(self, number: int, name: str, view: View) -> NamedViews:
+        """The tensors that one stored tensor of a layer holds, named relative to that layer."""
+        module, _, kind = name.rpartition(".")
+        if name in self.layer_parameters:
+            yield self.layer_parameters[name], view
+        elif module in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps"):
+            yield from self._expert_views(module.split("_")[1:-1], kind, view)
+        elif module == "attn_qkv":  # The converter has an option that fuses the three.
+            size = self.config["head_dim"]
+            q = self.config["num_attention_heads"] * size * (2 if self.gated_attention else 1)
+            kv = self.config["num_key_value_heads"] * size
+            for part, rows in self.split(view, {"attn_q": q, "attn_k": kv, "attn_v": kv}):
+                yield from self.layer_views(number, f"{part}.{kind}", rows)
+        else:
+            if self.interleaved_rotary and module in ("attn_q", "attn_k"):
+                view = self._deinterleaved(module, view)
+            yield f"{self.look_up(self.layer_modules, module, view)}.{kind}", view
+
+    def _stored_views(self) -> Iterable[View]:
+        """An NVFP4 matrix has a `.scale` tensor, which stays if the file is quantized again."""
+        used = (name for name in self.stored if not name.endswith(_UNUSED_SCALES))
+        views = {name: View(name, self.stored[name]) for name in used}
+        for name, view in list(views.items()):
+            self.expect(view, len(view.info.shape) > 0)
+            if not name.endswith(".scale") or name.split(".", 2)[-1] in self.layer_parameters:
+                continue
+            matrix = views.get(f"{name.removesuffix('.scale')}.weight")
+            # An embedding's rows may be read straight from the file, so it can have no scale.
+            if not matrix or len(matrix.info.shape) < 2 or "token_embd" in name:
+                raise self._unexplained(view)
+            self.expect(view, view.info.shape == (matrix.info.shape[:-2] or (1,)))
+            views[matrix.source] = matrix.scaled(views.pop(name))
+        return views.values()
+
+    def _add_views(self, stored: View) -> None:
+        is_vector = len(stored.info.shape) == 1
+        # Layers read vectors and routers as floats, even if the file has them quantized.
+        if is_vector or (stored.info.blocks and ".ffn_gate_inp" in stored.source):
+            stored = stored.floats()
+        module = stored.source.rpartition(".")[0]
+        if is_vector and module == "rope_freqs":
+            stored = stored.then(lambda values: self.checked(values, values > 0, module))
+        elif is_vector and self.has_norm_offset(module):
+            stored = stored.then(lambda values: values - self.norm_offset)
+        for name, view in self._named_views(stored):
+            if name in self.views:
+                raise self.error(f"has both {self.views[name].source} and {stored.source}")
+            self.views[name] = view
+            if view.scale and view.info.blocks:
+                self.views[f"{name}_scale"] = view.scale
+
+    def has_norm_offset(self, module: str) -> bool:
+        return self.norm_offset != 0 and module.endswith("norm")
+
+    def _named_views(self, view: View) -> NamedViews:
+        match = _LAYER_TENSOR.fullmatch(view.source)
+        if not match:
+            module, _, kind = view.source.rpartition(".")
+            yield f"{self.look_up(self.model_modules, module, view)}.{kind}", view
+            return
+        number, name = int(match[1]), match[2]
+        if number >= self.metadata.size(".block_count"):
+            raise self._unexplained(view)
+        mtp_number = number - self.layers  # MTP layers follow the model's own.
+        module, _, kind = name.rpartition(".")
+        if mtp_number < 0 or not module.startswith("nextn."):
+            layer = f"model.layers.{number}" if mtp_number < 0 else f"mtp.layers.{mtp_number}"
+            for own_name, part in self.layer_views(number, name, view):
+                yield f"{layer}.{own_name}", part
+        elif mtp_number == 0 and module in _MTP_MODULES:
+            # Any other `nextn` tensor copies the embedding or the head, or serves a later layer.
+            yield f"{_MTP_MODULES[module]}.{kind}", view
+
+    def _expert_views(self, projections: list[str], kind: str, stack: View) -> NamedViews:
+        """`stack` is [experts, rows, ...], with the rows of the projections one after another."""
+        count = self.config.get("num_experts") or self.config.get("num_local_experts")
+        shape, axes = stack.info.shape, 2 if kind == "bias" else 3
+        self.expect(stack, len(shape) == axes and shape[0] == count)
+        height, rest = divmod(shape[1], len(projections))
+        self.expect(stack, rest == 0)
+        for index, projection in enumerate(projections):
+            for expert in range(shape[0]):
+                view = stack.item(expert)
+                if len(projections) > 1:
+                    view = view.rows(index * height, height)
+                yield f"{self.experts_module}.{expert}.{projection}_proj.{kind}", view
+
+    def _deinterleaved(self, module: str, view: View) -> View:
+        """llama.cpp rotates adjacent channels, and transformers the two halves of a head."""
+        heads = self.config["num_attention_heads" if module == "attn_q" else "num_key_value_heads"]
+        pairs = self.config["head_dim"] // 2
+        self.expect(view, view.info.shape[0] == heads * pairs * 2)
+        return view.swapped(heads, pairs, 2)
+
+    def split(self, view: View, heights: Mapping[str, int]) -> NamedViews:
+        self.expect(view, view.info.shape[0] == sum(heights.values()))
+        start = 0
+        for name, height in heights.items():
+            yield name, view.rows(start, height)
+            start += height
+
+    def look_up(self, names: Mapping[str, str], name: str, view: View) -> str:
+        if name not in names:
+            raise self._unexplained(view)
+        return names[name]
+
+    def expect(self, view: View, shape_fits: bool) -> None:
+        if not shape_fits:
+            shape = list(view.info.shape)
+            raise self.error(f"has {view.source} in shape {shape}, which does not fit its metadata")
+
+    def checked(self, values: Tensor, are_valid: Tensor, name: str) -> Tensor:
+        if not are_valid.all():
+            raise self.error(f"is damaged: {name} holds an impossible value")
+        return values
+
+    def _unexplained(self, view: View) -> ModelError:
+        return self.error(f"has a tensor that its metadata does not explain: {view.source}")
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(
+            f"{self.metadata.name} {problem}.\n"
+            "Download it again, or use a standard release of the model."
+        )
