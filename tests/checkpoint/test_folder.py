@@ -138,5 +138,7 @@ def test_wrong_paths(single):
 def test_wrong_usage(single):
     with pytest.raises(UsageError, match="empty"):
         open_checkpoint("")
-    with pytest.raises(UsageError, match="revision"):
+    with pytest.raises(UsageError, match="revision") as caught:
         open_checkpoint(str(single), "main")
+    assert caught.value.render({}).startswith(f"--revision is for hub ids, and {single} is")
+    assert caught.value.render({"--revision": "revision"}).startswith("revision is for")

@@ -19,7 +19,6 @@ from tests.checkpoint.fake_hub import MODEL
 from xrun.checkpoint import TensorInfo, open_checkpoint
 from xrun.checkpoint.gguf.header import parse_header
 from xrun.checkpoint.gguf.names import choose_file, quants
-from xrun.checkpoint.gguf.translate import Translation
 from xrun.checkpoint.safetensors_file import BadFileError
 from xrun.errors import ModelError
 
@@ -32,15 +31,6 @@ TENSORS = {
     "pile": (Type.Q8_0, (2, 3, 64)),
 }
 TOKENS = ["a", "", "é漢\0", "\n"]
-
-
-@pytest.fixture(autouse=True)
-def untranslated(monkeypatch):
-    """These files hold no model."""
-    monkeypatch.setattr(
-        "xrun.checkpoint.gguf.checkpoint.translate",
-        lambda name, metadata, stored: Translation({}, {}, stored, lambda x, read: read(x), {}),
-    )
 
 
 def write(path, tensors=TENSORS, seed=0, architecture="llama", tokens=TOKENS, align=0, **split):

@@ -7,7 +7,6 @@ import pytest
 
 from tests.checkpoint.test_gguf import Type, write
 from xrun.checkpoint import open_checkpoint
-from xrun.checkpoint.gguf.translate import Translation
 from xrun.cli.options import refuse_model_as_argument
 from xrun.cli.plan import _file_types
 from xrun.errors import ModelError, UsageError
@@ -32,18 +31,16 @@ NORMS = ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "xrun.checkpoint.gguf.checkpoint.translate",
-        lambda name, metadata, stored: Translation(CONFIG, {}, stored, lambda x, read: read(x), {}),
-    )
+def model(tmp_path):
     tensors = {f"model.{x}.weight": (kind, (WIDTH, WIDTH)) for x, kind in MATRICES.items()}
     tensors |= {f"model.{x}.weight": (Type.F32, (WIDTH,)) for x in NORMS}
     return str(write(tmp_path / "m.gguf", tensors))
 
 
 def plan_for(model, **options):
-    return make_plan(EngineOptions(model=model, **options), open_checkpoint(model), "b60")
+    checkpoint = open_checkpoint(model)
+    checkpoint.config = CONFIG
+    return make_plan(EngineOptions(model=model, **options), checkpoint, "b60")
 
 
 def test_the_plan_gives_each_types_cost(model):

@@ -1,11 +1,13 @@
 """Mixtures of experts: their options, their storage and their MTP head."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.models.tiers import cases
 from tests.support import exports
 from tests.support.drive import (
     answer_all,
@@ -46,8 +48,7 @@ def test_each_option_of_the_config(tiny, on_ranks, changes):
         assert_gives_reference(on_ranks(folder, ranks, enable_expert_parallel=apart), folder)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("idle", [0, 1])
+@pytest.mark.parametrize(("idle", "backend"), cases([(1, "sycl")], product((0, 1), BACKENDS)))
 def test_no_token_reaches_the_experts_of_a_rank(tiny, tmp_path, on_ranks, idle, backend):
     """Tokens share a large first channel, which routers hold against three of the experts."""
     folder = shutil.copytree(tiny("qwen3_moe"), tmp_path / "m")
@@ -63,7 +64,7 @@ def test_no_token_reaches_the_experts_of_a_rank(tiny, tmp_path, on_ranks, idle, 
     assert_gives_reference(engine, folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", cases(["qwen3_moe"], ["qwen3_5_moe"]))
 def test_a_batch_with_padding_rows_and_rejected_drafts(tiny, on_ranks, family):
     ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
     options = {"max_num_seqs": 20, "speculative_config": ngram, "enable_expert_parallel": True}
@@ -72,8 +73,8 @@ def test_a_batch_with_padding_rows_and_rejected_drafts(tiny, on_ranks, family):
     assert found == [reference_tokens(tiny(family), x, 3) for x in prompts]
 
 
-@pytest.mark.parametrize(("ranks", "apart"), [(1, False), (3, False), (4, True)])
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize(("ranks", "apart"), cases([(4, True)], [(1, False), (3, False)]))
+@pytest.mark.parametrize("family", cases(["qwen3_moe"], ["qwen3_5_moe"]))
 def test_fused_experts(tiny, tmp_path, on_ranks, family, ranks, apart):
     folder = exports.fused(tiny(family), tmp_path / "m")
     assert not [name for name in exports.read_tensors(folder) if "experts.0." in name]
@@ -115,7 +116,7 @@ def test_more_choices_than_experts_are_refused(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "apart", "backend"),
-    [(1, False, "sycl"), (2, False, "sycl"), (4, True, "sycl"), (2, True, "torch")],
+    cases([(2, False, "sycl")], [(1, False, "sycl"), (4, True, "sycl"), (2, True, "torch")]),
 )
 def test_an_mtp_head_with_experts(with_head, on_ranks, ranks, apart, backend):
     engine = on_ranks(with_head, ranks, mtp=2, enable_expert_parallel=apart, backend=backend)

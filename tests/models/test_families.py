@@ -1,11 +1,13 @@
 """In float32, xrun computes what transformers computes."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.models.tiers import cases
 from tests.support.drive import answer, assert_same_logits, logits, plan_for, prompt, start
 from tests.support.oracle import reference_logits, reference_tokens
 from tests.support.tiny import edit_config, to_old_layout
@@ -13,6 +15,9 @@ from tests.support.tiny_configs import FAMILIES
 from xrun.errors import ModelError
 
 BACKENDS = ["sycl", "torch"]
+# Each family once. These run the kernels that no earlier one of them runs.
+ON_SYCL = ("llama", "qwen3_moe", "qwen3_5", "gemma4", "gpt_oss", "qwen4_moe", "hunyuan_vl")
+ONCE = [(family, "sycl" if family in ON_SYCL else "torch") for family in FAMILIES]
 
 
 def assert_matches(folder, length=150, count=12, **options):
@@ -21,8 +26,7 @@ def assert_matches(folder, length=150, count=12, **options):
     assert answer(engine, tokens, count) == reference_tokens(folder, tokens, count)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "backend"), cases(ONCE, product(FAMILIES, BACKENDS)))
 def test_each_family(tiny, family, backend):
     assert_matches(tiny(family), backend=backend)
 
@@ -108,7 +112,7 @@ def test_shards(tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "type_key"), [("llama", "type"), ("llama3", "rope_type"), ("yarn", "type")]
+    ("family", "type_key"), cases([("yarn", "type")], [("llama", "type"), ("llama3", "rope_type")])
 )
 def test_old_config_layouts_agree_at_position_2000(tiny, tmp_path, family, type_key):
     old = to_old_layout(shutil.copytree(tiny(family), tmp_path / "old"), type_key=type_key)

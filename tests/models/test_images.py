@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import save_file
 
+from tests.models.tiers import cases
 from tests.support.drive import (
     answer,
     answer_all,
@@ -56,7 +57,7 @@ def test_each_shape(tiny, engine_for, family, name):
     assert_sees(engine_for(family), tiny(family), *illustrated(family, *PROMPTS[name]))
 
 
-@pytest.mark.parametrize(("chunk", "backend"), [(1, "sycl"), (5, "sycl"), (7, "torch")])
+@pytest.mark.parametrize(("chunk", "backend"), cases([(5, "sycl")], [(1, "sycl"), (7, "torch")]))
 @pytest.mark.parametrize("family", SEEING)
 def test_across_chunk_edges(tiny, engine_for, family, chunk, backend):
     engine = engine_for(family, max_num_batched_tokens=chunk, backend=backend)
@@ -86,7 +87,7 @@ def test_two_ranks(tiny, on_ranks, family):
     assert [bool(each.program.model.tower) for each in engine.runners] == [True, False]
 
 
-@pytest.mark.parametrize(("ranks", "chunk"), [(1, 5), (1, 256), (2, 8)])
+@pytest.mark.parametrize(("ranks", "chunk"), cases([(1, 5)], [(1, 256), (2, 8)]))
 def test_the_mtp_head_sees_the_images_too(trained, on_ranks, ranks, chunk):
     """With 5 rows a chunk, the first image starts just after one."""
     engine = on_ranks(trained.folder, ranks, vision=True, mtp=2, max_num_batched_tokens=chunk)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.models.tiers import cases
 from tests.support import exports
 from tests.support.drive import (
     assert_drafts_match,
@@ -47,7 +48,7 @@ def acceptance(engine, passage):
 
 
 @pytest.mark.parametrize(
-    ("drafts", "backend"), [(1, "sycl"), (3, "sycl"), (8, "sycl"), (3, "torch")]
+    ("drafts", "backend"), cases([(3, "sycl")], [(1, "sycl"), (8, "sycl"), (3, "torch")])
 )
 def test_draft_logits_after_each_step(trained, drafts, backend):
     engine = start(trained.folder, mtp=drafts, backend=backend, block_size=16)
@@ -55,14 +56,14 @@ def test_draft_logits_after_each_step(trained, drafts, backend):
     assert set(accepted) >= set(range(min(drafts, 3) + 1))
 
 
-@pytest.mark.parametrize("chunk", [1, 16, 33])
+@pytest.mark.parametrize("chunk", cases([16], [1, 33]))
 def test_draft_logits_after_a_prompt_in_chunks(trained, chunk):
     engine = start(trained.folder, mtp=2, max_num_batched_tokens=chunk, block_size=16)
     for length in (32, 67):
         assert_drafts_match(engine, trained.folder, trained.passage[:length], 1)
 
 
-@pytest.mark.parametrize("fork", range(30, 35))
+@pytest.mark.parametrize("fork", cases([32, 33], range(30, 35)))
 def test_draft_logits_after_a_reused_prefix_diverges_near_a_page_edge(trained, fork):
     """The head's last entry for the shared tokens belongs to the other continuation."""
     engine, passage = (
@@ -126,7 +127,7 @@ def test_a_head_that_is_not_finite_spoils_no_answer(trained, tmp_path, backend):
     assert tokens_of(updates) == trained.passage[9:18]
 
 
-@pytest.mark.parametrize("stored", ["bfloat16", "int4", "mixed"])
+@pytest.mark.parametrize("stored", cases(["mixed"], ["bfloat16", "int4"]))
 def test_heads_of_each_type_on_an_int4_model(trained, trained_int4, tmp_path, stored):
     body, packed = split(trained_int4.folder)
     dense_body, dense = split(trained_int4.reference)

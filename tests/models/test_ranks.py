@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.models.tiers import cases
 from tests.support.drive import (
     answer_all,
     assert_drafts_match,
@@ -35,29 +36,23 @@ SAMPLINGS = [
 
 
 def splits():
-    """CI takes each family once, and the Coder's on every count."""
-    quick = {"llama": 3, "llama3": 4, "yarn": 3, "qwen2": 4, "qwen3": 2, "qwen3_5": 4}
-    quick |= {"smollm3": 2, "mixtral": 2, "granitemoe": 2, "qwen3_next": 4}
-    quick |= dict.fromkeys(("gemma4", "gemma4_moe", "gpt_oss", "qwen4_moe"), 2)
-    for family, ranks, apart, backend in itertools.product(
-        FAMILIES, (2, 3, 4), (False, True), BACKENDS
-    ):
-        if (apart and not FAMILIES[family].keys() & {"num_experts_per_tok", "top_k_experts"}) or (
-            family,
-            ranks,
-        ) == (
-            "llama",
-            4,
-        ):
+    """The quick cases split each kind of layer once."""
+    quick = {
+        ("llama", 3, False, "torch"),
+        ("qwen2", 4, False, "sycl"),
+        ("qwen3_moe", 3, True, "sycl"),
+        ("qwen3_next", 4, False, "sycl"),
+        ("gemma4_moe", 2, False, "sycl"),
+        ("gpt_oss", 2, False, "sycl"),
+        ("qwen4_moe", 2, True, "sycl"),
+    }
+    for case in itertools.product(FAMILIES, (2, 3, 4), (False, True), BACKENDS):
+        family, ranks, apart, backend = case
+        has_experts = FAMILIES[family].keys() & {"num_experts_per_tok", "top_k_experts"}
+        if (apart and not has_experts) or (family, ranks) == ("llama", 4):
             continue
-        in_ci = (
-            family == "qwen3_moe"
-            or (family == "qwen3_5_moe" and ranks == 4)
-            or quick.get(family) == ranks
-        )
-        in_ci &= backend == "sycl" or (ranks == 3 and family != "qwen3_5_moe")
         name = f"{family}-{ranks}-{'experts' if apart else 'widths'}-{backend}"
-        marks = () if in_ci else pytest.mark.full
+        marks = () if case in quick else pytest.mark.full
         yield pytest.param(family, ranks, apart, backend, id=name, marks=marks)
 
 
@@ -68,23 +63,27 @@ def test_each_family(tiny, on_ranks, family, ranks, apart, backend):
     assert_gives_reference(on_ranks(tiny(family), ranks, **options), tiny(family), 70)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "backend"), cases([(3, "sycl")], itertools.product((2, 3), BACKENDS))
+)
 def test_sizes_that_fit_no_block_with_every_bias(tiny, on_ranks, ranks, backend):
     sizes = {"hidden_size": 75, "intermediate_size": 101, "head_dim": 24}
     folder = tiny("llama", **sizes, attention_bias=True, mlp_bias=True)
     assert_gives_reference(on_ranks(folder, ranks, backend=backend), folder)
 
 
-def test_kv_heads_that_ranks_cannot_share_evenly(tiny, on_ranks):
+@pytest.mark.parametrize("ranks", cases([4], [2, 5]))
+def test_kv_heads_that_ranks_cannot_share_evenly(tiny, on_ranks, ranks):
     folder = tiny("qwen3", num_attention_heads=6, num_key_value_heads=3)
-    for ranks in (2, 4, 5):
-        assert_gives_reference(on_ranks(folder, ranks), folder)
+    assert_gives_reference(on_ranks(folder, ranks), folder)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "most"),
-    [("llama", {}, 3), ("qwen3_5_moe", {}, 4), ("qwen3_moe", {"enable_expert_parallel": True}, 6)],
+    cases(
+        [("llama", {}, 3)],
+        [("qwen3_5_moe", {}, 4), ("qwen3_moe", {"enable_expert_parallel": True}, 6)],
+    ),
 )
 def test_a_refusal_lists_the_counts_that_work(tiny, on_ranks, family, options, most):
     counts = ", ".join(map(str, range(1, most + 1)))
@@ -120,7 +119,7 @@ def test_no_message_of_a_decode_step_is_as_large_as_the_logits(tiny, on_ranks):
     assert 0 < max(sizes) < 20011 / 8
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", cases(["qwen3_5_moe"], ["qwen3_moe"]))
 def test_a_reused_prefix(tiny, on_ranks, family):
     engine = on_ranks(tiny(family), 2, enable_prefix_caching=True, block_size=16)
     first = prompt(45)

@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.models.tiers import cases
 from tests.support import drive
 from tests.support.drive import answer_all, assert_same_logits, logits, prompt, request, start
 from tests.support.oracle import reference_logits, reference_tokens
@@ -14,9 +16,8 @@ from tests.support.tiny_configs import WINDOW
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 
-FULL = pytest.mark.full
-FAMILIES = ["gemma4", "gpt_oss", "qwen4_moe"]
-FAMILIES += [pytest.param(each, marks=FULL) for each in ("gemma3", "gemma4_moe", "qwen4")]
+ALL = ["gemma3", "gemma4", "gemma4_moe", "gpt_oss", "qwen4", "qwen4_moe"]
+FAMILIES = cases(["gpt_oss", "qwen4_moe"], ALL)  # a sliding window, and an indexer
 SMALL = {"block_size": 16, "max_num_batched_tokens": 20}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
 
@@ -25,8 +26,9 @@ def window_pages(engine):
     return sum(map(bool, engine.scheduler.windows.allocator.pins))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("chunk", [1, 20, 512])
+@pytest.mark.parametrize(
+    ("family", "chunk"), cases([("gpt_oss", 20), ("qwen4_moe", 512)], product(ALL, (1, 20, 512)))
+)
 def test_every_length_whole_and_in_chunks(tiny, family, chunk):
     folder, tokens = tiny(family), prompt(90)
     expected = reference_logits(folder, tokens)
@@ -37,8 +39,9 @@ def test_every_length_whole_and_in_chunks(tiny, family, chunk):
         assert found == expected.argmax(-1, keepdim=True).tolist()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "drafts"])
+@pytest.mark.parametrize(
+    ("family", "drafts"), cases([("gemma4", NGRAM)], product(ALL, (None, NGRAM)))
+)
 def test_batched(tiny, family, drafts):
     folder, prompts = tiny(family), [prompt(length, vocabulary=9) for length in (3, 22, 47)]
     engine = start(folder, speculative_config=drafts, **SMALL)

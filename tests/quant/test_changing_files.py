@@ -81,7 +81,7 @@ def test_ranks_never_read_two_models(folder, swap, on_ranks, monkeypatch):
         return open_checkpoint(name)
 
     monkeypatch.setattr(Loader, "fill", lambda *given: (fill(*given), filled.set()))
-    monkeypatch.setattr("xrun.checkpoint.open_checkpoint", swap_and_open)
+    monkeypatch.setattr("xrun.models.families.open_model", swap_and_open)
     with pytest.raises(ModelError, match="changed after it was opened"):
         on_ranks(folder, 2, backend="torch")
 

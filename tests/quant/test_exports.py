@@ -1,5 +1,7 @@
 """Checkpoints from the real quantizers give what those libraries' own dequantized weights give."""
 
+import re
+
 import pytest
 import torch
 
@@ -165,6 +167,6 @@ def test_the_plan_refuses_other_formats_by_name(tiny, tmp_path, export, settings
     folder, _ = export(tiny(**SOURCE), tmp_path, **settings)
     with pytest.raises(ModelError) as refused:
         drive.plan_for(folder)
-    refused.value.args = (str(refused.value).replace(str(folder), "MODEL"),)
-    refused.match(words)
-    refused.match("int4|xrun quantize")
+    message = str(refused.value).replace(str(folder), "MODEL")
+    assert re.search(words, message)
+    assert re.search("int4|xrun quantize", message)

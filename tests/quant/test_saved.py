@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from tests.models.tiers import cases
 from tests.support.drive import logits, prompt, start
 from xrun.cli.main import main
 from xrun.io.cache import WEIGHTS, entries
@@ -47,12 +48,10 @@ def test_other_settings_or_changed_weights_search_again(load, tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [
-        lambda data: data[:-100],
-        lambda data: data + b"more",
-        lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:],
-        lambda data: b"",
-    ],
+    cases(
+        [lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:]],
+        [lambda data: data[:-100], lambda data: data + b"more", lambda data: b""],
+    ),
 )
 def test_a_damaged_entry_is_made_again(load, damage):
     expected, _ = load()

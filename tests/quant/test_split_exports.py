@@ -35,7 +35,8 @@ def fused_fp8(source, folder):
 
 
 ASYMMETRIC = {"num_bits": 4, "symmetric": False}
-# By name: what CI runs it on, if anything; the exporter, its source and its settings.
+QUICK = ("auto-round", "group-48", "fp8-fused")
+# By name: its backend in the quick tier or beside SYCL; the exporter, its source and its settings.
 CASES = {
     "auto-round": ("sycl", auto_round, MOE, {}),
     "auto-round-narrow": (None, auto_round, NARROW, {"sym": False}),
@@ -74,9 +75,9 @@ CASES = {
 
 
 def on_each_backend():
-    for name, (quick, *case) in CASES.items():
-        for backend in {quick or "sycl", "sycl"}:
-            marks = () if backend == quick else pytest.mark.full
+    for name, (first, *case) in CASES.items():
+        for backend in {first or "sycl", "sycl"}:
+            marks = () if name in QUICK and backend == first else pytest.mark.full
             yield pytest.param(*case, backend, id=f"{name}-{backend}", marks=marks)
 
 
@@ -100,8 +101,8 @@ def test_an_export(tiny, tmp_path, on_ranks, export, source, settings, backend):
 @pytest.mark.parametrize(
     ("quantization", "backend"),
     [
-        ("fp8", "sycl"),
         ("int4", "torch"),
+        pytest.param("fp8", "sycl", marks=pytest.mark.full),
         pytest.param("int4", "sycl", marks=pytest.mark.full),
         pytest.param("int8", "sycl", marks=pytest.mark.full),
     ],

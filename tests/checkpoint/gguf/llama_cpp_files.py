@@ -23,9 +23,9 @@ from tests.support import drive
 from tests.support.oracle import reference_logits, reference_model, reference_tokens
 from tests.support.real_files import real_file
 from tests.support.tiny_configs import FAMILIES
-from xrun.checkpoint import open_checkpoint
 from xrun.checkpoint.gguf.header import parse_header
 from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.models.families import open_model
 from xrun.prompt.gguf_tokenizer import converted
 from xrun.prompt.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ def real_gguf(model, quant):
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".partial")
         if quant == "BF16":
-            (checkpoint := open_checkpoint(model)).fetch_weights()
+            (checkpoint := open_model(model)).fetch_weights()
             script = SOURCE / "convert_hf_to_gguf.py"
             convert(checkpoint.folder, unfinished, "--outtype", "bf16", script=script)
         else:
@@ -65,7 +65,7 @@ def real_gguf(model, quant):
 
 
 def assert_same_checkpoint(path, other):
-    found, expected = (open_checkpoint(str(each)) for each in (path, other))
+    found, expected = (open_model(str(each)) for each in (path, other))
     assert (found.config, found.tensors.keys()) == (expected.config, expected.tensors.keys())
     for name in found.tensors:
         torch.testing.assert_close(found.read(name), expected.read(name), rtol=1e-5, atol=1e-6)
@@ -107,7 +107,7 @@ def test_a_hybrid_with_more_value_heads_gives_llama_cpps_tokens(tiny, tmp_path):
 )
 def test_real_files_give_the_tokens_of_their_weights(tmp_path, model, quant):
     path = real_gguf(model, quant)
-    reference = write_dequantized(open_checkpoint(model).folder, path, tmp_path / "reference")
+    reference = write_dequantized(open_model(model).folder, path, tmp_path / "reference")
     tokens = AutoTokenizer.from_pretrained(model).encode("The sky is blue by day, because")
     logits, answer = reference_logits(reference, tokens), reference_tokens(reference, tokens, 16)
     reference_model.cache_clear()
@@ -142,7 +142,7 @@ def test_a_model_takes_its_files_size(model, quant):
 @pytest.mark.parametrize("text", ["mixed", "wikitext/wiki.test.raw"])
 def test_real_tokenizers_equal_the_originals(model, text):
     text = MIXED if text == "mixed" else real_file(text).read_text()
-    found = Tokenizer(open_checkpoint(str(real_gguf(model, "BF16"))), model)
+    found = Tokenizer(open_model(str(real_gguf(model, "BF16"))), model)
     original = tokenizers.Tokenizer.from_pretrained(model)
     assert (tokens := found.encode(text)) == original.encode(text).ids
     assert found.spell(tokens) == original.decode(tokens, skip_special_tokens=False)

@@ -6,11 +6,11 @@ import tracemalloc
 import pytest
 
 from tests.checkpoint.gguf.writer import Conversion, write_gguf
+from tests.models.tiers import cases
 from tests.support.drive import plan_for
 from xrun.api import LLM
-from xrun.checkpoint import open_checkpoint
-from xrun.checkpoint.gguf.translate import translate
 from xrun.errors import ModelError, XrunError
+from xrun.models.families import open_model, translate_gguf
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 
@@ -51,20 +51,25 @@ def test_a_missing_or_foreign_tensor(tiny, tmp_path, new, cause):
         plan_for(write_gguf(tiny("llama"), tmp_path / "model.gguf", rename=rename))
 
 
-@pytest.mark.parametrize("family", ["yarn", "granitemoe", "smollm3", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family",
+    cases(
+        ["qwen3_5_moe"], ["yarn", "granitemoe", "smollm3", "qwen3_next", "gemma4_moe", "gpt_oss"]
+    ),
+)
 @pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.full)])
 def test_fuzzed_metadata_is_planned_or_refused_in_little_memory(tiny, tmp_path, family, rounds):
-    checkpoint = open_checkpoint(str(write_gguf(tiny(family), tmp_path / "model.gguf", ["Q8_0"])))
+    checkpoint = open_model(str(write_gguf(tiny(family), tmp_path / "model.gguf", ["Q8_0"])))
     keys, generator = sorted(Conversion(tiny(family)).metadata()), random.Random(rounds)
     options, refused = EngineOptions(model=checkpoint.name, max_model_len=64), 0
     make_plan(options, checkpoint)
+    good = checkpoint.metadata
     tracemalloc.start()
     for _ in range(rounds):
-        changed = checkpoint.metadata | {generator.choice(keys): generator.choice(ODD)}
-        metadata = {key: value for key, value in changed.items() if value is not None}
+        changed = good | {generator.choice(keys): generator.choice(ODD)}
+        checkpoint.metadata = {key: value for key, value in changed.items() if value is not None}
         try:
-            found = translate(checkpoint.name, metadata, checkpoint.stored)
-            checkpoint.config, checkpoint.tensors = found.config, found.tensors
+            translate_gguf(checkpoint)
             make_plan(options, checkpoint)
         except XrunError:
             refused += 1

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.checkpoint.gguf.writer import IN_GGUF, write_dequantized, write_gguf
+from tests.models.tiers import cases
 from tests.support.drive import assert_drafts_match, assert_gives_reference, plan_for, start
 from xrun.checkpoint import open_checkpoint
 from xrun.cli.keeper import _files_of
@@ -14,6 +15,8 @@ from xrun.serve.staleness import files_stamp, full_name
 
 # Neighbours differ, so q, k and v do, and so do the experts' gate, up and down.
 MIX = ("Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16")
+# One family for each mapping that changes more than the config.
+QUICK = ["llama3", "granitemoe", "qwen3_5_moe", "qwen3_next", "gemma3", "gemma4_moe", "gpt_oss"]
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def quantized(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", IN_GGUF)
+@pytest.mark.parametrize("family", cases(QUICK, IN_GGUF))
 def test_every_family(tiny, quantized, family):
     path, reference = quantized(tiny(family))
     assert_gives_reference(start(path, backend="torch"), reference)

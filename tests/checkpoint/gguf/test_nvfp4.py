@@ -9,8 +9,8 @@ import torch
 
 from tests.checkpoint.gguf.writer import Type, write_gguf
 from tests.support.drive import logits, plan_for, prompt, start
-from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
+from xrun.models.families import open_model
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.detect import open_stored
 from xrun.quant.formats.stored import Tensors
@@ -70,7 +70,7 @@ def pair(folder, tmp_path, as_floats=False):
 @pytest.mark.parametrize("as_floats", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_each_matrix_and_expert_has_its_scale(tiny, tmp_path, family, as_floats):
-    found, expected = (open_checkpoint(str(x)) for x in pair(tiny(family), tmp_path, as_floats))
+    found, expected = (open_model(str(x)) for x in pair(tiny(family), tmp_path, as_floats))
     tensors, packings = Tensors(found), set()
     for name, info in expected.tensors.items():
         if len(info.shape) == 2 and name.endswith(".weight"):
