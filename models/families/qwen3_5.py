@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint.gguf.config import MOST_HEADS
-from xrun.checkpoint.gguf.mapping import GgufMapping, NamedViews
-from xrun.checkpoint.gguf.view import View
+from xrun.checkpoint.gguf.mapping import GgufMapping, NamedViews, View
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.drafters import mtp

@@ -11,9 +11,8 @@ import torch
 from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.gguf.config import read_generation_config
 from xrun.checkpoint.gguf.header import Fetch, GgufHeader, parse_header
-from xrun.checkpoint.gguf.mapping import GgufMapping
+from xrun.checkpoint.gguf.mapping import GgufMapping, View
 from xrun.checkpoint.gguf.names import parts_of, side_kind
-from xrun.checkpoint.gguf.view import View
 from xrun.checkpoint.safetensors_file import BadFileError, Header
 from xrun.errors import ModelError
 from xrun.progress import Progress, silent
