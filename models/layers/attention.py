@@ -1,13 +1,17 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention over the paged KV cache, dense or sparse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.layouts.operand import Operand, round_up
+from xrun.kernels.layouts.operand import BLOCK, Operand, round_up
+from xrun.kernels.layouts.pages import Pages
+from xrun.kernels.layouts.spans import Segment, Spans
+from xrun.kernels.ops.lagged import Lagged
+from xrun.kernels.runtime.kernel import LANES
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers.basic import Linear
@@ -18,24 +22,22 @@ from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
 
 QK_NORMS = ("q_norm", "k_norm")
+_ROWS = 256  # The indexer takes this many rows at a time, since each scores the whole context.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """One layer's settings."""
-
-    rope: Rope | None
     scale: float | None = None  # of the scores, if not 1 / sqrt(head size)
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norms: tuple[str, str] | None = None  # their names
-    norm_after: bool = False  # whether they follow rotary
-    gated: bool = False
-    first_position: int = 0
+    qkv_bias: bool | None = None  # None follows the config's attention_bias.
+    out_bias: bool | None = None
+    qk_norms: tuple[str, str] | None = None  # the names of the per-head norms of q and k
+    norm_after: bool = False  # whether those norms come after rotary
+    gated: bool = False  # whether the q projection also gives a gate for the output
+    first_position: int = 0  # the first position that holds a KV entry
     causal: bool = True
     sinks: bool = False
     normed_values: bool = False
-    keys_as_values: bool = False  # as they are before their norm
+    keys_as_values: bool = False  # whether the k projection, before its norm, also serves as v
 
 
 class Attention:
@@ -45,35 +47,39 @@ class Attention:
         loader: Loader,
         name: str,
         spec: AttentionSpec,
+        rope: Rope | None,
         window: int | None = None,
         source: "Attention | None" = None,
     ) -> None:
-        """With a `source`, it has no keys and values of its own, and reads that layer's."""
+        """With a `source`, this layer has no keys or values, and reads that layer's KV cache."""
         self.window, self.source = window, source
         kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
         self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
-        self.spec, self.rope, self.epsilon = spec, spec.rope, config.epsilon
+        self.spec, self.rope, self.epsilon = spec, rope, config.epsilon
+        bias = config.get("attention_bias", False)
+        qkv_bias = bias if spec.qkv_bias is None else spec.qkv_bias
+        out_bias = bias if spec.out_bias is None else spec.out_bias
         self.scale = self.size**-0.5 if spec.scale is None else spec.scale
 
         def projection(letter: str, count: int, own: range, size: int) -> LinearSpec:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
-            # Values need the bits most, and one format keeps the three in one matmul.
+            # Only v needs the extra bits, but one format for q, k and v keeps them in one matmul.
             return LinearSpec(
-                module, count * size, config.hidden, spec.qkv_bias, own_rows=rows, sensitive=True
+                module, count * size, config.hidden, qkv_bias, own_rows=rows, sensitive=True
             )
 
-        letters = "" if source else "k" if spec.keys_as_values else "kv"
+        letters = "k" if spec.keys_as_values else "kv"
+        if source:
+            letters = ""
         self.qkv = Linear(
             loader,
-            projection("q", config.heads, heads, self.size * (1 + spec.gated)),
+            projection("q", config.heads, heads, 2 * self.size if spec.gated else self.size),
             *(projection(letter, config.kv_heads, kv_heads, self.size) for letter in letters),
         )
         width, own = config.heads * self.size, scaled(heads, self.size)
         self.readers = self.qkv.matrices
-        self.out = Linear(
-            loader,
-            LinearSpec(f"{name}.o_proj", config.hidden, width, spec.out_bias, own_columns=own),
-        )
+        out = LinearSpec(f"{name}.o_proj", config.hidden, width, out_bias, own_columns=own)
+        self.out = Linear(loader, out)
 
         def norm(own: str) -> Tensor:
             return loader.vector(f"{name}.{own}.weight", self.size, config.norm_offset)[: self.size]
@@ -82,9 +88,7 @@ class Attention:
         self.k_norm = norm(spec.qk_norms[1]) if spec.qk_norms and letters else None
         self.v_norm = self.sinks = None
         if spec.normed_values and letters:
-            self.v_norm = loader.computed(
-                (self.size,), torch.float32, partial(torch.ones, self.size)
-            )
+            self.v_norm = loader.constant(torch.ones(self.size))
         if spec.sinks:
             self.sinks = loader.vector(f"{name}.sinks", config.heads, own=heads)[: self.heads]
 
@@ -92,8 +96,8 @@ class Attention:
         if not self.source:
             cache.add_pages(self, self.kv_heads, self.size, self.window)
 
-    def remember(self, step: Step, x: Operand, angles: Angles) -> None:
-        """Cache the keys and values of rows that only others attend to."""
+    def write_kv(self, step: Step, x: Operand, angles: Angles) -> None:
+        """Write these rows' keys and values to the KV cache, without attending."""
         both = self.qkv.narrow(round_up(self.qkv.sizes[0]), self.qkv.sizes[1:])
         k, v = both.split(both(step, x, "projected"))
         self._rotate(step, k.view(x.rows, -1, self.size)[:, :0], k, v, angles)
@@ -149,3 +153,99 @@ class Attention:
 
     def _attend(self, step: Step, dense: ops.PagedAttention) -> None:
         step.run(dense)
+
+
+class SparseAttention(Attention):
+    """Attends to the tokens that an indexer picks for each row. Every rank holds the indexer."""
+
+    def __init__(
+        self, config: Config, loader: Loader, name: str, spec: AttentionSpec, rope: Rope
+    ) -> None:
+        super().__init__(config, loader, name, spec, rope)
+        heads, size, self.ratio, tokens = (
+            config.size(f"indexer_{x}") for x in ("n_heads", "head_dim", "compress_ratio", "budget")
+        )
+        if size % BLOCK or size > 512 or self.ratio == 1 or LANES % self.ratio:
+            raise config.unsupported(f"an indexer of {size} channels over groups of {self.ratio}")
+        self.index_size, self.budget, name = size, tokens // self.ratio, f"{name}.indexer"
+        rows = (heads + 1) * size  # the query heads, and one key head
+        both = LinearSpec(f"{name}.index_qk_proj", rows, config.hidden, sensitive=True)
+        self.index_qk = Linear(loader, both)
+        self.readers = self.readers + self.index_qk.matrices
+        self.index_q_norm, self.index_k_norm = (
+            loader.vector(f"{name}.{x}_layernorm.weight", size, config.norm_offset) for x in "qk"
+        )
+
+    def reserve(self, cache: Cache) -> None:
+        super().reserve(cache)
+        cache.add_index(self, self.index_size, self.ratio)
+        cache.add_ring(self, (self.index_size,), reach=self.ratio - 1)
+
+    def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
+        assert self.rope
+        both = self.index_qk(step, x, "index").view(x.rows, -1, self.index_size)
+        (ring,), pages, none = step.cache.recurrent[self], step.cache.pages[self], both[:, :0]
+        step.run(
+            ops.Rotary(
+                q=both[:, :-1],
+                k=none,
+                v=none,
+                q_norm=self.index_q_norm,
+                k_norm=None,
+                epsilon=self.epsilon,
+                angles=angles[self.rope],
+                spans=step.spans,
+                # Nothing is written to these pages. They only tell the op the head size.
+                pages=Pages(pages.pool, pages.table, pages.kind, self.index_size),
+                queries=self._index_queries(step),
+            )
+        )
+        lagged = Lagged(both[:, -1], ring.places, self.spec.first_position)
+        step.run(
+            ops.PoolKeys(
+                lagged=lagged,
+                norm=self.index_k_norm,
+                epsilon=self.epsilon,
+                frequencies=self.rope.frequencies,
+                gain=self.rope.gain,
+                spans=step.spans,
+                pages=step.cache.indexes[self],
+            )
+        )
+        step.run(ops.Remember(lagged=lagged, spans=step.spans))
+        return super().__call__(step, x, angles)
+
+    def _index_queries(self, step: Step) -> Tensor:
+        heads = self.index_qk.sizes[0] // self.index_size - 1
+        return step.workspace.take("index queries", step.rows, heads, self.index_size)
+
+    def _attend(self, step: Step, dense: ops.PagedAttention) -> None:
+        rows, start = dense.segment.rows, dense.segment.start
+        if start is not None and (start + len(rows)) // self.ratio <= self.budget:
+            step.run(dense)
+            return
+        integers = partial(step.workspace.take, dtype=torch.int32)
+        for first in range(0, len(rows), _ROWS):
+            own = rows[first : first + _ROWS]
+            count = len(own)
+            picking = ops.PickTiles(
+                queries=self._index_queries(step)[own.start : own.stop],
+                first_row=own.start,
+                spans=step.spans,
+                pages=step.cache.indexes[self],
+                budget=self.budget,
+                picks=integers("picks", count, self.budget + 2),
+                out=Spans(integers("picked spans", count, 4), integers("picked owners", count)),
+            )
+            step.run(picking)
+            step.run(
+                replace(
+                    dense,
+                    queries=dense.queries[first : first + count],
+                    spans=picking.out,
+                    segment=Segment(range(count), range(count), 1),
+                    picks=picking.picks,
+                    gate=None if dense.gate is None else dense.gate[first : first + count],
+                    out=dense.out.narrow(first, count),
+                )
+            )
