@@ -1,15 +1,15 @@
-"""How the next token is chosen."""
+"""The sampling parameters, and the limits that the sampling kernels share with them."""
 
 from dataclasses import dataclass
 
 from xrun.fields import checked, setting
 
-NOT_FINITE = -1  # stands for the token of a row whose logits are not all finite
+NOT_FINITE = -1  # the token id that the sampler returns if a row's logits are not all finite
 MOST_LOGPROBS = 20
-MOST_BIASES = 1024  # tokens that logit_bias and min_tokens name between them
-BANNED = -1e30  # a bias. It is finite, so that its token still serves where a mask allows no other.
-# For free text, where neither the user nor the checkpoint says how to sample. Sampling and the
-# penalty end loops. Either would put errors into a passage that is copied, so quotes are greedy.
+MOST_BIASES = 1024  # tokens that logit_bias, suppress_tokens and min_tokens may bias in all
+BANNED = -1e30  # A finite bias, so that its token can still be sampled if a mask allows no other.
+# The defaults when neither the request nor the checkpoint says how to sample. Sampling and the
+# penalty prevent loops. Both would corrupt text copied from the prompt, so quotes decode greedily.
 FREE_TEXT_SAMPLING = {
     "temperature": 0.8,
     "top_k": 40,
@@ -23,7 +23,7 @@ FREE_TEXT_SAMPLING = {
 class Sampling:
     """Settings apply in this order: penalties, temperature, top-k, top-p, min-p.
 
-    Each field is also one of `Settings`, an option, a name for /set and a key of a request.
+    Each field is also a field of `Settings`, a flag, a name for /set and a key in a request's body.
     """
 
     temperature: float = setting(

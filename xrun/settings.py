@@ -1,4 +1,4 @@
-"""What the user asks of one answer, and how that combines with the checkpoint's defaults."""
+"""The generation settings of one request, and how they combine with the checkpoint's defaults."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, fields, make_dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from xrun.answer.grammar.schema import check_schema
-from xrun.answer.tools import PARSERS, Tool, check_tools, read_choice, with_parameters
-from xrun.errors import KEYWORDS, ModelError, UsageError
+from xrun.answer.tools import PARSER_NAMES, Tool, check_tools, parse_tool_choice, with_parameters
+from xrun.errors import KEYWORDS, Message, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.io.image_files import ImageFile
 from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
@@ -16,6 +15,7 @@ from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
 _FILTERS = {"top_k", "top_p", "min_p"}
 _SAMPLERS = {"temperature", *_FILTERS}  # Giving one of these decides whether tokens are sampled.
 
+# `Settings` has each field of `Sampling`, with None as its default.
 if TYPE_CHECKING:
     _OptionalSampling = Sampling
 else:
@@ -27,25 +27,26 @@ else:
 
 
 def _listed(value: object) -> object:
-    """A set or an array, as a sequence."""
+    """Convert a set or a numpy array to a tuple."""
     if isinstance(value, Iterable) and not isinstance(value, Sequence | Mapping):
         return tuple(value)
     return value
 
 
-def _by_text(value: object) -> object:
-    """Keys as JSON has them."""
+def _as_json(value: object) -> object:
+    """Convert a mapping's keys to strings, as they are in JSON."""
     return {str(key): x for key, x in value.items()} if isinstance(value, Mapping) else value
 
 
 def _images(value: object) -> object:
-    alone = isinstance(value, str | bytes | bytearray | PathLike | ImageFile)
-    return (value,) if alone or hasattr(value, "getpixel") else value  # Pillow is slow to import.
+    is_pillow_image = hasattr(value, "getpixel")  # Importing Pillow to check would be slow.
+    is_one = is_pillow_image or isinstance(value, str | bytes | bytearray | PathLike | ImageFile)
+    return (value,) if is_one else value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(_OptionalSampling):
-    """Generation options, with the fields of `Sampling`. None leaves those to the checkpoint."""
+    """Generation options. A sampling option that is None takes the checkpoint's default."""
 
     system: str | None = setting(
         None, "The system message.", heading="The answer", flags="--system -s", metavar="TEXT"
@@ -73,7 +74,7 @@ class Settings(_OptionalSampling):
         None, "End the answer at this token. Repeatable.", before=_listed, metavar="ID"
     )
     logit_bias: Object | None = setting(
-        None, "What to add to tokens' logits, by id: -100 to 100.", before=_by_text, metavar="JSON"
+        None, "What to add to tokens' logits, by id: -100 to 100.", before=_as_json, metavar="JSON"
     )
     cache_salt: str | None = setting(
         None, "Share cached prefixes only with requests that have this same secret.", metavar="TEXT"
@@ -95,7 +96,9 @@ class Settings(_OptionalSampling):
     parallel_tool_calls: bool | None = setting(
         None, "Allow several calls in one answer. Otherwise the first ends it. Default: on."
     )
-    tool_call_parser: str | None = setting(None, "Default: the chat template's.", choices=PARSERS)
+    tool_call_parser: str | None = setting(
+        None, "Default: the chat template's.", choices=PARSER_NAMES
+    )
     images: Sequence[Any] | None = setting(  # paths, URLs, bytes or Pillow images
         None,
         "A PNG, JPEG, WebP or TIFF to put before the prompt. Repeatable.",
@@ -136,39 +139,32 @@ class Settings(_OptionalSampling):
 
     def __post_init__(self) -> None:
         for name, value in checked(Settings, vars(self)).items():
-            if not isinstance(value, str):  # Batch output stores a digest of a word's spelling.
+            if not isinstance(value, str):  # Batch output has a digest of each string as given.
                 vars(self)[name] = value
         for name, value in (self.override_generation_config or {}).items():
             if name not in _OVERRIDES:
-                raise UsageError(
-                    f"--override-generation-config cannot set {name!r}.\n"
-                    f"It takes {', '.join(_OVERRIDES)}.",
-                    param="override_generation_config",
-                )
-            _OVERRIDES[name].check(value, f"{name} in --override-generation-config")
+                problem = "{--override-generation-config} cannot set {name!r}.\nIt takes {known}."
+                known = ", ".join(_OVERRIDES)
+                raise _invalid("override_generation_config", problem, name=name, known=known)
+            _OVERRIDES[name].check(value, Message("{x} in {--override-generation-config}", x=name))
         if not all(self.stop_strings):
-            raise UsageError("--stop takes text of one character or more.", param="stop")
-        if self.min_tokens > (self.token_limit or self.min_tokens):
-            raise UsageError("--min-tokens is above --max-tokens. Lower it.", param="min_tokens")
+            raise _invalid("stop", "{--stop} takes text of one character or more.")
+        if self.token_limit and self.min_tokens > self.token_limit:
+            raise _invalid("min_tokens", "{--min-tokens} is above {--max-tokens}. Lower it.")
         for token, bias in (self.logit_bias or {}).items():
             if not re.fullmatch("[0-9]{1,10}", token):
-                raise UsageError(
-                    f"--logit-bias takes token ids as keys, not {token[:40]!r}.\n"
-                    'Write it like {"42": -100}.',
-                    param="logit_bias",
-                )
-            _BIAS.check(bias, "Each value of --logit-bias")
-        check_tools(self.tools or ())
-        self._check_tool_choice()
+                problem = "{--logit-bias} takes token ids as keys, not {key!r}.\nWrite it like {x}."
+                raise _invalid("logit_bias", problem, key=token[:40], x='{"42": -100}')
+            _BIAS.check(bias, Message("Each value of {--logit-bias}"))
+        self._check_tools()
         if self.schema is not None:
-            check_schema(self.schema)
-            self._refuse_conflicts_with_schema()
+            self._check_schema(self.schema)
         if self.raw and self.needs_template:
-            raise UsageError(
-                "--raw uses no chat template, so it takes no --system, --think, --tools, "
-                "--thinking-budget, --reasoning-effort or template arguments.\n"
-                "Write them into the prompt, or drop --raw.",
-                param="raw",
+            raise _invalid(
+                "raw",
+                "{--raw} uses no chat template, so it takes no {--system}, {--think}, {--tools}, "
+                "{--thinking-budget}, {--reasoning-effort} or template arguments.\n"
+                "Write them into the prompt, or drop {--raw}.",
             )
 
     @property
@@ -177,24 +173,26 @@ class Settings(_OptionalSampling):
 
     @property
     def offered_tools(self) -> list[Tool]:
-        offered = read_choice(self.tool_choice).mode != "none"
-        return with_parameters(self.tools or ()) if offered else []
+        if parse_tool_choice(self.tool_choice).mode == "none":
+            return []
+        return [with_parameters(tool) for tool in self.tools or ()]
 
     @property
     def callable_tools(self) -> list[Tool]:
-        """The model is shown the others too, so that a choice does not change the prompt."""
-        if (names := read_choice(self.tool_choice).names) is None:
+        """The tools that `tool_choice` allows. The prompt has all tools, so it stays cached."""
+        names = parse_tool_choice(self.tool_choice).names
+        if names is None:
             return self.offered_tools
         allowed = set(names)
         return [tool for tool in self.offered_tools if tool["function"]["name"] in allowed]
 
     @property
     def needs_call(self) -> bool:
-        return read_choice(self.tool_choice).mode == "required"
+        return parse_tool_choice(self.tool_choice).mode == "required"
 
     @property
     def one_call(self) -> bool:
-        return self.parallel_tool_calls is False or read_choice(self.tool_choice).one_call
+        return self.parallel_tool_calls is False or parse_tool_choice(self.tool_choice).one_call
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -210,8 +208,8 @@ class Settings(_OptionalSampling):
 
     @property
     def needs_template(self) -> bool:
-        for_turns = self.system is not None or self.thinking_budget is not None
-        return for_turns or bool(self.template_variables)
+        has_chat_options = self.system is not None or self.thinking_budget is not None
+        return has_chat_options or bool(self.template_variables)
 
     @property
     def token_limit(self) -> int | None:
@@ -220,61 +218,63 @@ class Settings(_OptionalSampling):
 
     def leaves_sampling_open(self, generation_config: Mapping[str, Any]) -> bool:
         """Whether neither these settings nor the checkpoint say if tokens are to be sampled."""
-        given = self._chosen() | _sampling_values(generation_config)
+        given = self._explicit_sampling() | _sampling_values(generation_config)
         switches = {**generation_config, **(self.override_generation_config or {})}
         is_neutral = self.generation_config.lower() == "vllm"
         return not (is_neutral or given.keys() & _SAMPLERS or switches.get("do_sample") is not None)
 
     def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
-        """Explicit settings win over the overrides, and those over the checkpoint's config."""
-        chosen, defaults = self._chosen(), _sampling_values(generation_config)
+        """Explicit settings come first, then the overrides, then the checkpoint's config."""
+        explicit, defaults = self._explicit_sampling(), _sampling_values(generation_config)
         if self.generation_config.lower() == "vllm":
             defaults, samples = {}, True
         elif self.leaves_sampling_open(generation_config):
-            # Greedy decoding loops in free text. Under a schema it gives the likeliest values.
+            # Greedy decoding loops in free text. Under a grammar it gives the likeliest values.
             samples = self.schema is None and not self.needs_call
             defaults = (FREE_TEXT_SAMPLING if samples else {}) | defaults
         else:
             samples = generation_config.get("do_sample", bool(defaults.keys() & _SAMPLERS))
-        # Asking for a filter is asking to sample, since it would otherwise do nothing.
-        samples = samples or bool(chosen.keys() & _FILTERS)
+        # An explicit top-k, top-p or min-p turns sampling on, since it would otherwise do nothing.
+        samples = samples or bool(explicit.keys() & _FILTERS)
         if not (self.override_generation_config or {}).get("do_sample", samples):
             defaults["temperature"] = 0.0
         try:
-            return Sampling(**defaults | chosen)
+            return Sampling(**defaults | explicit)
         except UsageError as error:
-            raise ModelError(
-                f"The model's generation_config.json is faulty: {error}\n"
-                "Set that option yourself, or ignore the file with --generation-config vllm."
-            ) from error
+            problem = (
+                "The model's generation_config.json is faulty: {error}\n"
+                "Set that option yourself, or ignore the file with {--generation-config} vllm."
+            )
+            raise ModelError(Message(problem, error=error)) from error
 
-    def _check_tool_choice(self) -> None:
+    def _check_tools(self) -> None:
+        check_tools(self.tools or ())
         known = {tool["function"]["name"] for tool in self.tools or ()}
-        unknown = [name for name in read_choice(self.tool_choice).names or () if name not in known]
-        if unknown:
-            raise UsageError(
-                f"--tool-choice names {unknown[0]!r}, which is not among the tools.\n"
-                "Give auto, none, required, or the name of a function in --tools.",
-                param="tool_choice",
-                code="invalid_value",
-            )
+        for name in parse_tool_choice(self.tool_choice).names or ():
+            if name not in known:
+                problem = (
+                    "{--tool-choice} names {name!r}, which is not among the tools.\n"
+                    "Give auto, none, required, or the name of a function in {--tools}."
+                )
+                raise _invalid("tool_choice", problem, code="invalid_value", name=name)
         if self.needs_call and self.ignore_eos:
-            raise UsageError(
-                "--ignore-eos would run past the call that --tool-choice asks for. Drop one.",
-                param="tool_choice",
-            )
+            problem = "{--ignore-eos} would run past the call that {--tool-choice} asks for."
+            raise _invalid("tool_choice", f"{problem} Drop one.")
 
-    def _refuse_conflicts_with_schema(self) -> None:
+    def _check_schema(self, schema: Object) -> None:
+        # Imported here, so that a request without a schema does not load the sandbox's modules.
+        from xrun.answer.grammar.schema import check_schema
+
+        check_schema(schema)
         if self.ignore_eos:
-            problem = "--ignore-eos would run past the end of the schema's JSON. Drop one."
-        # The JSON is one line, so a stop string with a line break is never met.
-        elif cutting := [stop for stop in self.stop_strings if "\n" not in stop]:
-            problem = f"--stop {cutting[0]!r} could cut the schema's JSON short. Drop one."
-        else:
-            return
-        raise UsageError(problem, param="schema")
+            problem = "{--ignore-eos} would run past the end of the schema's JSON. Drop one."
+            raise _invalid("schema", problem)
+        for stop in self.stop_strings:
+            if "\n" not in stop:  # The JSON is one line, so a line break cannot cut it.
+                problem = "{--stop} {stop!r} could cut the schema's JSON short. Drop one."
+                raise _invalid("schema", problem, stop=stop)
 
-    def _chosen(self) -> dict[str, Any]:
+    def _explicit_sampling(self) -> dict[str, Any]:
         overrides = dict(self.override_generation_config or {})
         if overrides.get("do_sample") is False:
             overrides["temperature"] = 0.0
@@ -291,3 +291,7 @@ KEYWORDS.update(keywords(Settings), **{"--no-think": "think=False"})
 
 def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:
     return {name: source[name] for name in declared(Sampling) if source.get(name) is not None}
+
+
+def _invalid(param: str, template: str, code: str | None = None, **values: object) -> UsageError:
+    return UsageError(Message(template, **values), param=param, code=code)

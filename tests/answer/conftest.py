@@ -2,6 +2,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
+import xrun
+from tests.answer.replies import VOCABULARY, speaking
 from tests.support.tiny import write_tokenizer
 from xrun.prompt.tokenizer import Tokenizer as XrunTokenizer
 
@@ -57,7 +59,7 @@ def byte_level(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=["spelt", "added", "special"])
 def tagged(request, tmp_path_factory):
-    """The ways in which a tokenizer has the tags of calls."""
+    """A tokenizer that has the tags of tool calls as plain text, added tokens or special tokens."""
 
     def write(folder):
         write_tokenizer(folder)
@@ -79,3 +81,11 @@ def sentencepiece(tmp_path_factory):
 @pytest.fixture(scope="session", params=["byte_level", "sentencepiece"])
 def tokenizer(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def llms(tiny, tmp_path_factory):
+    """Tiny models with Harmony's and Gemma 4's tags and templates."""
+    source, folder = tiny("llama", vocab_size=VOCABULARY), tmp_path_factory.mktemp("replies")
+    options = {"max_model_len": 512, "dtype": "float32"}
+    return {x: xrun.load(speaking(source, folder / x, x), **options) for x in ("harmony", "gemma4")}

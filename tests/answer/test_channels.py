@@ -5,8 +5,6 @@ import json
 import jsonschema
 import pytest
 
-import xrun
-from tests.answer.replies import VOCABULARY, speaking
 from xrun.answer.answer import Answer
 from xrun.engine.request import Update
 from xrun.settings import Settings
@@ -22,13 +20,6 @@ STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": Tru
 THOUGHT = "<|channel|>analysis<|message|>Hm é<|end|><|start|>assistant"
 FINAL, OSLO = "<|channel|>final<|message|>", [("weather", {"city": "Oslo"})]
 CALL = '<|message|>{"city": "Oslo"}<|call|>'
-
-
-@pytest.fixture(scope="module")
-def llms(tiny, tmp_path_factory):
-    source, folder = tiny("llama", vocab_size=VOCABULARY), tmp_path_factory.mktemp("replies")
-    options = {"max_model_len": 512, "dtype": "float32"}
-    return {x: xrun.load(speaking(source, folder / x, x), **options) for x in ("harmony", "gemma4")}
 
 
 def read(llm, reply, **settings):
@@ -215,7 +206,7 @@ def test_gemmas_replies(llms, reply, expected):
 
 
 @pytest.mark.parametrize("kind", ["harmony", "gemma4"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.full) for x in (1, 2))])
 def test_a_model_that_knows_nothing_is_held_to_a_budget_a_schema_and_a_call(llms, kind, seed):
     llm, common = llms[kind], {"seed": seed, "temperature": 1, "max_tokens": 200}
     if kind == "gemma4":

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.answer.reading import answer_for
+from tests.answer.parsing import answer_for
 from xrun.answer.reasoning import find_tags
 from xrun.engine.request import Update
 

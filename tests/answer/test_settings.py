@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -64,6 +66,19 @@ def test_options_win_over_overrides_and_those_over_the_checkpoint(config, settin
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(UsageError, match=message):
         Settings(**settings)
+
+
+def test_errors_name_options_as_each_front_end_does_and_leave_the_users_text_alone():
+    with pytest.raises(UsageError) as refusal:
+        Settings(schema={}, stop="{x} --top-p")
+    assert str(refusal.value).startswith("stop '{x} --top-p' could cut")
+    assert refusal.value.render({}).startswith("--stop '{x} --top-p' could cut")
+
+
+def test_a_client_imports_no_parser_and_no_sandbox():
+    program = "import sys, xrun.settings, xrun.answer.events; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"xrun.answer.tool_parsers", "xrun.answer.grammar", "xrun.io.sandbox"} & {*modules}
 
 
 def test_a_faulty_generation_config_is_the_models_fault_and_can_be_overruled():

@@ -23,7 +23,7 @@ SCHEMA = {
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 AT = {"type": "object", "properties": {"at": SCHEMA}, "required": ["at"]}
 LOOK = [{"type": "function", "function": {"name": "look", "parameters": AT}}]
-# It offers tools in Qwen's JSON form, and opens the reasoning when it is asked to think.
+# It offers tools in Qwen's JSON format, and opens the reasoning when it is asked to think.
 TEMPLATE = (
     '{% if tools %}{{ tools | tojson }}<tool_call>{"arguments": {} }</tool_call>{% endif %}'
     + CHAT_TEMPLATE
@@ -61,7 +61,7 @@ def begin_with(monkeypatch, tokens):
     monkeypatch.setattr(Sequence, "extend", scripted)
 
 
-@pytest.mark.parametrize("think", [False, True])
+@pytest.mark.parametrize("think", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_random_model_validates_with_and_without_drafts(llm, drafting, monkeypatch, think):
     if think:
         begin_with(monkeypatch, llm.tokenizer.encode("Air</think>"))
@@ -107,18 +107,28 @@ def test_a_call_is_read_only_when_tools_are_offered(llm, monkeypatch):
     assert (unread.text, unread.tool_calls, unread.finish_reason) == (output, [], "stop")
 
 
+AFTER_BUDGET = {
+    "text": {"max_tokens": 30},
+    "schema": {"schema": SCHEMA},
+    "required": {"tools": LOOK, "tool_choice": "required", "parallel_tool_calls": False},
+    "named": {
+        "tools": LOOK + TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "look"}},
+    },
+}
+QUICK_CASES = {("text", 0), ("schema", 5), ("named", 5)}
+
+
 @pytest.mark.parametrize(
-    "chosen",
+    ("kind", "budget"),
     [
-        {"max_tokens": 30},
-        {"schema": SCHEMA},
-        {"tools": LOOK, "tool_choice": "required", "parallel_tool_calls": False},
-        {"tools": LOOK + TOOLS, "tool_choice": {"type": "function", "function": {"name": "look"}}},
+        pytest.param(kind, budget, marks=() if (kind, budget) in QUICK_CASES else pytest.mark.full)
+        for kind in AFTER_BUDGET
+        for budget in (0, 5)
     ],
-    ids=["text", "schema", "required", "named"],
 )
-@pytest.mark.parametrize("budget", [0, 5])
-def test_a_budget_ends_in_the_same_answer_with_and_without_drafts(llm, drafting, chosen, budget):
+def test_a_budget_ends_in_the_same_answer_with_and_without_drafts(llm, drafting, kind, budget):
+    chosen = AFTER_BUDGET[kind]
     prompt = 'a\n{"name": "look", "arguments": {"at": ["the sky is blue", "the sky is red", 7]}}'
     how = {"think": True, "thinking_budget": budget, "temperature": 1, "seed": 3, **chosen}
     plain, drafted = (model.generate(prompt, **how) for model in (llm, drafting))

@@ -1,4 +1,4 @@
-"""How well drafts did, added up from the engine's updates."""
+"""Acceptance statistics of speculative decoding, summed over the engine's updates."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,21 +13,21 @@ class DraftStats:
     accepted: int
     # For each position, the share of the steps with drafts that accepted a draft there.
     acceptance_by_position: list[float]
-    tokens_per_step: float  # Over all decode steps, also those that had no draft to check.
+    tokens_per_step: float  # over all decode steps, also those with no draft to verify
 
 
 @dataclass
 class Acceptance:
-    """A step counts once for each request in it."""
+    """Counts decode steps and drafts. A step counts once for each request in its batch."""
 
     steps: int = 0
     tokens: int = 0
     drafting_steps: int = 0
     drafted: int = 0
-    accepted_at: Counter[int] = field(default_factory=Counter)  # by position
+    accepted_at: Counter[int] = field(default_factory=Counter)  # by draft position
 
     def count(self, update: Update, kept: int) -> None:
-        """`kept` is how many of the update's tokens were used, since a stop string can cut them."""
+        """`kept` counts the update's tokens that were used, since a stop string can drop some."""
         if update.prefilled or not kept:
             return
         self.steps += 1

@@ -1,39 +1,43 @@
-"""One answer in progress: the engine's updates go in, and events come out."""
+"""Turns the engine's updates for one request into events.
 
+Tokens go through a reasoning parser, which detokenizes them and checks stop strings. If the
+request has tools, the text then goes through a tool call extractor.
+"""
+
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from xrun.answer.acceptance import Acceptance
-from xrun.answer.calls import Call, CallReader, ThoughtReader
-from xrun.answer.channels import ChannelSplitter
-from xrun.answer.completion import Completion, FinishReason, Timings, Usage
-from xrun.answer.detokenizer import Tokens
+from xrun.answer.calls import CallableTools, ToolCallExtractor
+from xrun.answer.channels import HarmonyReasoningParser
+from xrun.answer.completion import Call, Completion, FinishReason, Timings, Usage
+from xrun.answer.detokenizer import TokenizerLike
 from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, TokenLogprobs, ToolCall
 from xrun.answer.logprobs import LogprobTable
-from xrun.answer.reasoning import Piece, Tags
-from xrun.answer.splitter import Splitter, TagSplitter
+from xrun.answer.reasoning import ReasoningParser, TagReasoningParser, Tags
 from xrun.engine.request import Finish, Request, Update
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These modules import numpy and torch.
     from xrun.answer.grammar.constraint import AnswerConstraint
     from xrun.answer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A request, and how to read its answer. It has state, so it serves once."""
+    """A request, and how to parse its output. A constraint has state, so submit this only once."""
 
     request: Request
-    tokenizer: Tokens
+    tokenizer: TokenizerLike
     stops: Sequence[str] = ()
     tags: Tags | None = None
-    calls: CallReader | None = None
+    calls: CallableTools | None = None
     needs_call: bool = False
-    one_call: bool = False  # The first call ends the answer.
+    one_call: bool = False  # The first tool call ends the answer.
     constraint: "AnswerConstraint | None" = None
-    vocabulary: "Vocabulary | None" = None  # given when log-probabilities are wanted
+    vocabulary: "Vocabulary | None" = None  # given when the request asks for log-probabilities
     draft_method: str | None = None
     drafts: int = 0
 
@@ -44,73 +48,89 @@ class Answer:
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
-        self._splitter = _splitter(prepared)
-        self._thoughts: ThoughtReader | None = None  # while the last piece is reasoning
+        self._parsed = deque[Reasoning | Text | ToolCall]()  # not yet given to the sink
+        self._delivered: list[Reasoning | Text] = []
+        self._extractor = prepared.calls and ToolCallExtractor(prepared.calls, self._parsed.append)
+        self._parser = self._reasoning_parser()
         self._logprobs: LogprobTable | None = None
         self._prompt_logprobs: LogprobTable | None = None
         request, vocabulary = prepared.request, prepared.vocabulary
         if vocabulary and request.logprobs is not None:
-            self._logprobs = LogprobTable(vocabulary.describe)
+            self._logprobs = LogprobTable(vocabulary.token_bytes)
         if vocabulary and request.prompt_logprobs is not None:
-            self._prompt_logprobs = LogprobTable(vocabulary.describe)
+            self._prompt_logprobs = LogprobTable(vocabulary.token_bytes)
             self._prompt_logprobs.add(request.prompt[0], None)
         self._acceptance = Acceptance()
-        self._pieces: list[Piece] = []
         self._tokens: list[int] = []
         self._cached, self._prefill_s = 0, 0.0
         self._started = self._first_token = self._last_token = perf_counter()
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self._pieces if not piece.is_reasoning)
+        return "".join(event.text for event in self._delivered if isinstance(event, Text))
 
     @property
     def reasoning(self) -> str | None:
-        if not self._splitter.reasoned:
+        if not self._parser.reasoned:
             return None
-        return "".join(piece.text for piece in self._pieces if piece.is_reasoning)
+        return "".join(event.text for event in self._delivered if isinstance(event, Reasoning))
 
     def take(self, update: Update) -> bool:
-        """Whether the answer has ended. The engine knows nothing of stop strings."""
-        if self.completion:  # The sink raised on its `End`.
+        """Return whether the answer has ended, which a stop string can cause before the engine."""
+        if self.completion:  # The sink raised an exception on the `End` event.
             return True
-        self._count(update)
-        before, splitter, stop_token = len(self._tokens), self._splitter, None
-        for number, token in enumerate(update.tokens, 1):
-            splitter.may_stop = len(self._tokens) >= self._prepared.request.min_tokens
+        self._record_progress(update)
+        before, stop_token = len(self._tokens), None
+        for at, token in enumerate(update.tokens):
+            self._parser.may_stop = len(self._tokens) >= self._prepared.request.min_tokens
             self._tokens.append(token)
             if self._logprobs is not None and update.logprobs:
-                self._logprobs.add(token, update.logprobs[number - 1])
+                self._logprobs.add(token, update.logprobs[at])
                 self._sink(TokenLogprobs(self._logprobs[-1]))
-            # A stop token is no part of the text, even where the tokenizer would print it.
-            if update.finish == "stop" and number == len(update.tokens):
-                stop_token = token
+            if update.finish == "stop" and at == len(update.tokens) - 1:
+                stop_token = token  # It adds no text, even if it is not a special token.
             else:
-                self._read(splitter.push(token))
-            if splitter.stopped or self._has_its_call:
+                self._parser.push(token)
+                self._deliver()
+            if self._parser.stops.found or self._has_its_call:
                 break
         self._acceptance.count(update, len(self._tokens) - before)
-        stopped = (splitter.stopped or self._has_its_call) and not update.cause
-        if (update.finish or stopped) and not update.cause and not self._has_its_call:
-            self._read([] if stopped else splitter.flush(stop_token))
-            self._read_rest(stop_token)
-            stopped = stopped or (splitter.stopped and stop_token is None)
-        if finish := "stop" if stopped else update.finish:
-            completion = self._complete(finish, update.error, stopped)
-            try:
-                self._sink(End(completion, update.cause))
-            finally:  # Last, so that a reader on another thread finds all events before it.
-                self.completion = completion
-        return self.completion is not None
+        stopped = bool(self._parser.stops.found or self._has_its_call) and not update.cause
+        if not (update.finish or stopped):
+            return False
+        if not (update.cause or self._has_its_call):
+            self._flush(stop_token)
+            stopped = bool(self._parser.stops.found) and stop_token is None
+        finish = update.finish if update.finish and not stopped else "stop"
+        completion = self._complete(finish, update.error, stopped)
+        try:
+            self._sink(End(completion, update.cause))
+        finally:  # Set last, so that another thread that sees the completion has all its events.
+            self.completion = completion
+        return True
 
-    def _count(self, update: Update) -> None:
-        if read := update.cached + update.prefilled:
+    def _reasoning_parser(self) -> ReasoningParser:
+        prepared, extractor = self._prepared, self._extractor
+        tokenizer, stops, tags = prepared.tokenizer, prepared.stops, prepared.tags
+        emit = extractor.push if extractor else self._parsed.append
+        if tags and tags.channels:
+            tools = prepared.calls.schemas if prepared.calls else {}
+            return HarmonyReasoningParser(tokenizer, stops, emit, tools, bool(prepared.constraint))
+        call_tags = prepared.calls.parser.tags if prepared.calls else ()
+        if tags:
+            in_argument = extractor.in_argument if extractor else lambda: False
+            return TagReasoningParser(tokenizer, stops, emit, call_tags, tags, in_argument)
+        return ReasoningParser(tokenizer, stops, emit, call_tags)
+
+    def _record_progress(self, update: Update) -> None:
+        if prompt_tokens := update.cached + update.prefilled:
             self._cached += update.cached
-            if (table := self._prompt_logprobs) is not None:
-                for each in update.prompt_logprobs:
-                    table.add(self._prepared.request.prompt[len(table)], each)
+            table = self._prompt_logprobs
+            if table is not None:
+                for logprobs in update.prompt_logprobs:
+                    table.add(self._prepared.request.prompt[len(table)], logprobs)
             self._prefill_s += update.seconds
-            self.progress = PromptProgress(self.progress.done + read, self.progress.total)
+            self.progress = PromptProgress(self.progress.done + prompt_tokens, self.progress.total)
             self._sink(self.progress)
         if update.tokens:
             self._last_token = perf_counter()
@@ -121,103 +141,62 @@ class Answer:
     def _has_its_call(self) -> bool:
         return self._prepared.one_call and bool(self.tool_calls)
 
-    def _read(self, pieces: list[Piece]) -> None:
-        reader = self._prepared.calls
-        for text, is_reasoning in pieces:
-            if reader is None:
-                self._give(text, is_reasoning)
-            elif is_reasoning:
-                self._thoughts = self._thoughts or ThoughtReader(reader)
-                self._give(self._thoughts.push(text), is_reasoning)
-            else:
-                if self._thoughts and text.strip():
-                    thoughts, self._thoughts = self._thoughts, None
-                    self._give(thoughts.flush() + thoughts.release(), is_reasoning=True)
-                self._give_parts(reader.read(text))
-
-    def _read_rest(self, stop_token: int | None) -> None:
-        """Calls at the end of the reasoning count, if the model then ends without an answer."""
-        reader, thoughts = self._prepared.calls, self._thoughts
-        if reader is None:
-            return
-        # A stop token or a stop string that is ordinary text may have cut a call anywhere.
-        if stop_token is None:
-            stop = self._splitter.stop_string or ""
-            finished = bool(reader.closing) and stop.lstrip().startswith(reader.closing)
-        else:
-            finished = self._prepared.tokenizer.piece(stop_token) is None
-        thought_of: list[Call] = []
-        if thoughts:
-            self._give(thoughts.flush(finished), is_reasoning=True)
+    def _flush(self, stop_token: int | None) -> None:
+        if not self._parser.stops.found:
+            self._parser.flush(stop_token)
+        if self._extractor:
+            # A call was not cut off if a special token or the call's closing tag ended the output.
             if stop_token is None:
-                self._give(thoughts.release(), is_reasoning=True)
-            thought_of = thoughts.calls
-        rest = reader.read_rest(finished)
-        if thought_of:  # As before any call, white space is dropped.
-            rest = [part for part in rest if not (isinstance(part, str) and part.isspace())]
-        self._give_parts([*rest, *thought_of])
-
-    def _give_parts(self, parts: Sequence[str | Call]) -> None:
-        for part in parts:
-            if self._has_its_call:
-                return
-            if isinstance(part, str):
-                self._give(part, is_reasoning=False)
+                finished = self._extractor.is_closing_tag(self._parser.stops.found or "")
             else:
-                self.tool_calls.append(part)
-                self._sink(ToolCall(part))
+                finished = self._prepared.tokenizer.piece(stop_token) is None
+            self._extractor.flush(finished, at_stop_token=stop_token is not None)
+        self._deliver()
 
-    def _give(self, text: str, is_reasoning: bool) -> None:
-        if text:
-            self._pieces.append(Piece(text, is_reasoning))
-            self._sink(Reasoning(text) if is_reasoning else Text(text))
+    def _deliver(self) -> None:
+        while self._parsed and not self._has_its_call:
+            event = self._parsed.popleft()
+            if isinstance(event, ToolCall):
+                self.tool_calls.append(event.call)
+            else:
+                self._delivered.append(event)
+            self._sink(event)
 
     def _complete(self, finish: Finish, error: str | None, stopped: bool) -> Completion:
-        prepared, splitter, (done, total) = self._prepared, self._splitter, self.progress
-        text, calls, constraint = self.text, self.tool_calls, prepared.constraint
-        if constraint and constraint.error and finish != "error":
-            finish, error = "error", constraint.error
+        prepared, text, calls = self._prepared, self.text, self.tool_calls
+        incomplete = prepared.needs_call and not calls
+        if constraint := prepared.constraint:
+            if constraint.error and finish != "error":
+                finish, error = "error", constraint.error
+            incomplete |= not constraint.is_complete()
+            constraint.close()
         reason: FinishReason = "length" if finish == "context" else finish
         method, decode_s = prepared.draft_method, self._last_token - self._first_token
         return Completion(
             text=text,
             reasoning=self.reasoning,
-            unanswered=splitter.reasoned and not (text.strip() or calls or stopped),
+            unanswered=self._parser.reasoned and not (text.strip() or calls or stopped),
             speculation=self._acceptance.summary(method, prepared.drafts) if method else None,
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             tool_calls=calls,
             logprobs=self._logprobs,
             prompt_logprobs=self._prompt_logprobs,
-            schema_incomplete=bool(constraint and not constraint.complete)
-            or (prepared.needs_call and not calls),
-            stop_string=splitter.stop_string,
+            schema_incomplete=incomplete,
+            stop_string=self._parser.stops.found,
             context_exhausted=finish == "context",
             error=error if finish == "error" else None,
             usage=Usage(
-                prompt_tokens=total, cached_tokens=self._cached, completion_tokens=len(self._tokens)
+                prompt_tokens=self.progress.total,
+                cached_tokens=self._cached,
+                completion_tokens=len(self._tokens),
             ),
             timings=Timings(
                 ttft_s=self._first_token - self._started,
-                prefill_tokens_per_s=_rate(done - self._cached, self._prefill_s),
+                prefill_tokens_per_s=_rate(self.progress.done - self._cached, self._prefill_s),
                 decode_tokens_per_s=_rate(len(self._tokens) - 1, decode_s),
             ),
         )
-
-
-def _splitter(prepared: Prepared) -> Splitter:
-    tokenizer, stops, tags, calls = (
-        prepared.tokenizer,
-        prepared.stops,
-        prepared.tags,
-        prepared.calls,
-    )
-    if tags and tags.channels:
-        tools = calls.schemas if calls else {}
-        return ChannelSplitter(tokenizer, stops, tools, constrained=bool(prepared.constraint))
-    if calls:
-        return TagSplitter(tokenizer, stops, tags, calls.tags, calls.in_value)
-    return TagSplitter(tokenizer, stops, tags)
 
 
 def _rate(tokens: int, seconds: float) -> float:

@@ -1,149 +1,184 @@
-"""Takes tool calls out of an answer's text as it streams. What is no whole call stays text."""
+"""Extracts tool calls from streaming text. Whatever is not a complete call stays text."""
 
 import json
 import re
 import secrets
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from xrun.answer.arguments import as_held, typed
-from xrun.answer.tool_parsers.base import Written, offered_name
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
-from xrun.answer.tools import FORMS, CallFormat, Tool
+from xrun.answer.completion import Call
+from xrun.answer.events import Reasoning, Text, ToolCall
+from xrun.answer.tool_parsers import TOOL_PARSERS, CallFormat
+from xrun.answer.tool_parsers.arguments import coerce_arguments
+from xrun.answer.tool_parsers.base import ParsedCall, resolve_name
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
+from xrun.answer.tools import Tool
 
-Call = dict[str, Any]
+
+class _Part(NamedTuple):
+    """A stretch of the model's text, and the calls that it spells. Plain text has no calls."""
+
+    text: str
+    calls: Sequence[Call] = ()
 
 
-class CallReader:
-    """Passes text on, but holds back what could still be a call, and the white space before it.
+class CallableTools:
+    """The tools that an answer may call, and how to find calls of them in text.
 
-    A grammar has held the arguments of the tools in `held` to their schemas. With `or_json` it has
-    made the answer either calls or JSON, whose strings may then spell a call and not be one.
+    A grammar enforces the schemas of the tools in `enforced`. With `or_json`, the grammar makes
+    the answer either calls or JSON, and a call inside a string of that JSON is not a call.
     """
 
     def __init__(
         self,
-        form: CallFormat,
+        call_format: CallFormat,
         tools: Sequence[Tool],
-        held: Collection[str] = (),
+        enforced: Collection[str] = (),
         or_json: bool = False,
     ) -> None:
-        self.calls: list[Call] = []
-        self.form, self.tools = form, tools
-        self._form, self._fitting, self._or_json = FORMS[form], held, or_json
-        self.tags, self.closing = (*self._form.openings, *self._form.inner_tags), self._form.closing
-        # One character, and then all that can neither start an opening nor be the space before it.
-        firsts = re.escape("".join(opening[0] for opening in self._form.openings))
-        self._plain = re.compile(rf".(?:[^{firsts}]*[^{firsts}\s])?", re.DOTALL)
+        self.parser = TOOL_PARSERS[call_format]
         functions = [tool["function"] for tool in tools]
         self.schemas = {each["name"]: each.get("parameters") or {} for each in functions}
-        self._parts: list[str | Call] = []
-        self._spoke = False
-        self._cursor, self._reading = Cursor(), self._read()
+        self._enforced, self._or_json = enforced, or_json
+        # Matches one character, and then up to the white space before a possible opening tag.
+        firsts = re.escape("".join(opening[0] for opening in self.parser.openings))
+        self._plain_text = re.compile(rf".(?:[^{firsts}]*[^{firsts}\s])?", re.DOTALL)
 
-    def in_value(self) -> bool:
-        """Whether the text so far ends within the text of an argument."""
-        return self._cursor.in_value
-
-    def read(self, text: str) -> list[str | Call]:
-        """The text and the calls that are now certain, in their order."""
-        self._cursor.feed(text)
-        next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return parts
-
-    def read_rest(self, finished: bool = False) -> list[str | Call]:
-        """What is left, once no text will follow. `finished` says that nothing was cut off."""
-        self._cursor.closed, self._cursor.finished = True, finished
-        return self.read("")
-
-    def push(self, text: str) -> str:
-        """The text of `read`. The calls gather in `calls`."""
-        return _text_of(self.read(text))
-
-    def flush(self, finished: bool = False) -> str:
-        return _text_of(self.read_rest(finished))
-
-    def _read(self) -> Reading[None]:
-        cursor, form = self._cursor, self._form
-        untagged = [start for start in (form.bare, form.untagged) if start]
+    def scan(self, cursor: Cursor, in_reasoning: bool) -> Generator[_Part | None, None, None]:
+        """Yield each part once it is certain, and None whenever the cursor needs more text."""
+        has_calls = False
+        has_text = in_reasoning  # Only an answer can start with a call that has no opening tag.
         while True:
             start = cursor.position
-            space = yield from cursor.space()
+            text = yield from cursor.space()
             if not (yield from cursor.peek()):
-                self._give("" if self.calls else space)
+                if text and not has_calls:  # With calls, trailing white space is dropped.
+                    yield _Part(text)
                 return
-            is_json = self._or_json and self._spoke
-            opening = "" if is_json else (yield from cursor.skip(*form.openings))
-            if opening or (not self._spoke and (yield from cursor.at(*untagged))):
-                yield from self._read_call(start, space, opening)
-            else:
-                self._give(space + cursor.match(self._plain))
-
-    def _read_call(self, start: int, space: str, opening: str) -> Reading[None]:
-        cursor, form, body = self._cursor, self._form, self._cursor.position
-        # A grammar sees a call without an opening only if it starts as the form writes it.
-        is_seen = opening or (form.bare and (yield from cursor.at('{"name"')))
-        guarded = self.schemas if self._or_json else self._fitting
-        refused = () if is_seen else guarded
-        try:
-            written = yield from form.read(cursor, opening)
-            calls = [self._call(each, refused) for each in written]
-        except NoCallError:
-            cursor.rewind(body)  # What this one swallowed may hold a good call.
+            is_json = self._or_json and has_text and not in_reasoning
+            opening = "" if is_json else (yield from cursor.at(*self.parser.openings))
+            if opening or (not has_text and (yield from cursor.at(self.parser.bare_start))):
+                body = cursor.position + len(opening)
+                cursor.seek(body)
+                with suppress(NoCallError):
+                    calls = yield from self._parse(cursor, opening, in_reasoning)
+                    yield _Part(cursor.since(start), calls)
+                    has_calls = True
+                    continue
+                cursor.rewind(body)  # The text of the failed call may contain a good one.
+                text += (opening if self.parser.keeps_opening else "") + cursor.since(body)
             if not opening:
-                cursor.match(self._plain)
-            self._give(space + (opening if form.shows_opening else "") + cursor.since(body))
-        else:
-            self._take(calls, cursor.since(start))
+                text += cursor.match(self._plain_text)
+            if has_calls and not has_text:
+                text = text.lstrip()
+            if text:
+                yield _Part(text)
+                has_text = True
+                has_calls = has_calls and not in_reasoning  # Text voids calls in reasoning.
 
-    def _take(self, calls: list[Call], spelling: str) -> None:
-        self.calls += calls
-        self._parts += calls
+    def _parse(self, cursor: Cursor, opening: str, in_reasoning: bool) -> Parsing[list[Call]]:
+        # A grammar takes most calls without an opening tag for free text, and enforces nothing.
+        is_constrained = opening or (yield from cursor.at(self.parser.constrained_bare_start))
+        calls = []
+        for parsed in (yield from self.parser.parse(cursor, opening)):
+            name = resolve_name(parsed.name, self.schemas)
+            if name is None or not isinstance(parsed.arguments, dict):
+                raise NoCallError
+            is_enforced = name in self._enforced and not in_reasoning
+            if (is_enforced or self._or_json) and not is_constrained:
+                raise NoCallError
+            calls.append(self._to_call(name, parsed, is_enforced))
+        return calls
 
-    def _give(self, text: str) -> None:
-        if self.calls and not self._spoke:
-            text = text.lstrip()
-        if text:
-            self._spoke = True
-            self._parts.append(text)
-
-    def _call(self, written: Written, refused: Collection[str]) -> Call:
-        name, values = offered_name(written["name"], self.schemas), written["arguments"]
-        if name is None or name in refused or not isinstance(values, dict):
-            raise NoCallError
-        read = as_held if name in self._fitting else typed
+    def _to_call(self, name: str, parsed: ParsedCall, is_enforced: bool) -> Call:
         try:
-            values = read(values, self.schemas[name], written.get("as_text", False))
-            text = json.dumps(values, ensure_ascii=False, allow_nan=False)
-            text.encode()  # An escape may have spelt half a character.
+            values = coerce_arguments(parsed, self.schemas[name], is_enforced)
+            arguments = json.dumps(values, ensure_ascii=False, allow_nan=False)
+            arguments.encode()  # Raises for a lone surrogate, which a JSON escape can spell.
         except (ValueError, RecursionError) as error:
             raise NoCallError from error
-        function = {"name": name, "arguments": text}
+        function = {"name": name, "arguments": arguments}
         return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-class ThoughtReader(CallReader):
-    """For reasoning, where calls count only if nothing follows them. Till then it holds them."""
+class _Scanner:
+    """Runs `CallableTools.scan` over one text: the answer, or a stretch of reasoning."""
 
-    def __init__(self, answer: CallReader) -> None:
-        super().__init__(answer.form, answer.tools)
-        self._spellings: list[str] = []  # of the calls
-        self._spoke = True  # JSON without a tag is only a thought.
+    def __init__(self, tools: CallableTools, in_reasoning: bool) -> None:
+        self.cursor = Cursor()
+        self._parts = tools.scan(self.cursor, in_reasoning)
 
-    def release(self) -> str:
-        """The calls were only thought of. Return them as they were written."""
-        text, self._spellings, self.calls = "".join(self._spellings), [], []
-        return text
+    def push(self, text: str) -> list[_Part]:
+        self.cursor.feed(text)
+        parts = []
+        while part := next(self._parts, None):
+            parts.append(part)
+        return parts
 
-    def _take(self, calls: list[Call], spelling: str) -> None:
-        self.calls += calls
-        self._spellings.append(spelling)
-
-    def _give(self, text: str) -> None:
-        if text:
-            self._parts.append(self.release() + text)
+    def close(self, finished: bool) -> list[_Part]:
+        self.cursor.closed, self.cursor.finished = True, finished
+        return self.push("")
 
 
-def _text_of(parts: list[str | Call]) -> str:
-    return "".join(part for part in parts if isinstance(part, str))
+class ToolCallExtractor:
+    """Passes events through, and turns the text of each tool call into a `ToolCall`.
+
+    Text that could still become a call is held back, with the white space before it. Calls in
+    the reasoning count only if the model ends its turn right after them.
+    """
+
+    def __init__(
+        self, tools: CallableTools, emit: Callable[[Reasoning | Text | ToolCall], None]
+    ) -> None:
+        self._tools, self._emit = tools, emit
+        self._answer = _Scanner(tools, in_reasoning=False)
+        self._reasoning: _Scanner | None = None
+        self._tentative: list[_Part] = []  # the calls at the end of the reasoning so far
+
+    def in_argument(self) -> bool:
+        """Whether the answer so far ends inside a string argument of a call."""
+        return self._answer.cursor.in_string
+
+    def is_closing_tag(self, stop_string: str) -> bool:
+        closing = self._tools.parser.closing
+        return bool(closing) and stop_string.lstrip().startswith(closing)
+
+    def push(self, event: Reasoning | Text) -> None:
+        if isinstance(event, Reasoning):
+            self._reasoning = self._reasoning or _Scanner(self._tools, in_reasoning=True)
+            self._emit_reasoning(self._reasoning.push(event.text))
+            return
+        if self._reasoning and not event.text.isspace():
+            self._emit_reasoning(self._reasoning.close(finished=False), keep_calls=False)
+            self._reasoning = None
+        for part in self._answer.push(event.text):
+            self._emit_answer(part)
+
+    def flush(self, finished: bool, at_stop_token: bool) -> None:
+        """End the output. `finished` says that no call was cut off, so one may lack its end."""
+        if self._reasoning:
+            self._emit_reasoning(self._reasoning.close(finished), keep_calls=at_stop_token)
+        for part in [*self._answer.close(finished), *self._tentative]:
+            if not (self._tentative and part.text.isspace()):
+                self._emit_answer(part)
+
+    def _emit_answer(self, part: _Part) -> None:
+        for call in part.calls:
+            self._emit(ToolCall(call))
+        if not part.calls:
+            self._emit(Text(part.text))
+
+    def _emit_reasoning(self, parts: list[_Part], keep_calls: bool = True) -> None:
+        """Emit reasoning text. With `keep_calls`, the calls at its end stay tentative."""
+        certain = []
+        for part in parts:
+            self._tentative.append(part)
+            if not part.calls:
+                certain += self._tentative
+                self._tentative.clear()
+        if not keep_calls:
+            certain += self._tentative
+            self._tentative.clear()
+        if certain:
+            self._emit(Reasoning("".join(part.text for part in certain)))

@@ -1,153 +1,165 @@
-"""Harmony, gpt-oss's reply: messages whose headers say whether they are thought, text or a call."""
+"""The reasoning parser for Harmony, gpt-oss's output format.
+
+The output is a series of messages, each `<|start|>assistant<|channel|>NAME<|message|>TEXT<|end|>`.
+The header before `<|message|>` says whether the text is reasoning, answer text or a tool call.
+"""
 
 import re
 from collections.abc import Collection, Sequence
 
-from xrun.answer.detokenizer import Detokenizer, Tokens
-from xrun.answer.reasoning import Channels, Piece, Tags
-from xrun.answer.splitter import Splitter
-from xrun.answer.tool_parsers.base import offered_name
+from xrun.answer.detokenizer import TokenizerLike
+from xrun.answer.events import Reasoning
+from xrun.answer.reasoning import Channels, Emit, ReasoningParser, Tags
+from xrun.answer.tool_parsers.base import resolve_name
 from xrun.answer.tool_parsers.harmony import CHANNEL, END, MESSAGE, OPENING, START
 
 _CHANNELS = ("analysis", "commentary", "final")
-_BEGINNINGS = ("assistant", "to=", "<|")  # of the first header
-_LONGEST_HEADER = 256  # in tokens. Beyond it, the model has left out the tag that ends one.
+_NOT_TOOLS = ("assistant", "user", "all", *_CHANNELS)  # recipients that do not name a tool
+_HEADER_WORDS = (*_NOT_TOOLS, "json", "code")
+_FIRST_HEADER_STARTS = ("assistant", "to=", "<|")
+_MAX_HEADER_TOKENS = 256  # A longer header means that the model left out <|message|>.
 _WORD = re.compile(r"(to\s?=\s?)?([^\s<>|]+)")
-_MARK = re.compile(r"<\|\w+\|>")
-# What the model runs on to a tool's name: punctuation, or the header's next word.
-_RUN_ON = re.compile(r"(?:commentary|analysis|json|[?!.,:;\]])\Z")
-_FIELDS = re.compile(
+_TAG = re.compile(r"<\|\w+\|>")
+# The model sometimes joins punctuation, or the header's next word, to a tool's name.
+_JOINED_SUFFIX = re.compile(r"(?:commentary|analysis|json|[?!.,:;\]])\Z")
+_HEADER_FIELDS = re.compile(
     r"(?:\s*(?:<\|\w+\|>|to=[\w./-]*|(?:assistant|analysis|commentary|final|json)(?![a-z])))*:?\s*"
 )
-_NO_TOOLS = ("assistant", "user", "all", *_CHANNELS)  # as recipients
-_HEADER_WORDS = (*_NO_TOOLS, "json", "code")
 
 
-def find_channels(tokenizer: Tokens) -> Tags | None:
+def find_channels(tokenizer: TokenizerLike) -> Tags | None:
+    """Return None for a model that does not use Harmony."""
     start, channel, message, end = map(tokenizer.token_id, (START, CHANNEL, MESSAGE, END))
     if start is None or channel is None or message is None or end is None:
         return None
-    analysis, assistant, final = (
-        tokenizer.encode(word, framed=False) for word in ("analysis", "assistant", "final")
+    channels = Channels(
+        to_analysis=(channel, *tokenizer.encode("analysis", framed=False), message),
+        to_channel=(start, *tokenizer.encode("assistant", framed=False), channel),
+        to_final=(*tokenizer.encode("final", framed=False), message),
     )
-    ways = Channels((channel, *analysis, message), (start, *assistant, channel), (*final, message))
-    return Tags(channel, end, opened=False, channels=ways)
+    return Tags(channel, end, opened=False, channels=channels)
 
 
-class ChannelSplitter(Splitter):
-    """A call goes on as text, under the one header that its form reads."""
+class HarmonyReasoningParser(ReasoningParser):
+    """Emits a tool call as answer text under a normalized header, for the Harmony tool parser."""
 
     def __init__(
-        self, tokenizer: Tokens, stops: Sequence[str], tools: Collection[str], constrained: bool
+        self,
+        tokenizer: TokenizerLike,
+        stops: Sequence[str],
+        emit: Emit,
+        tools: Collection[str],
+        constrained: bool,
     ) -> None:
-        """A constraint takes only `END` for the end of a message, so then the splitter does too."""
-        super().__init__(tokenizer, stops)
+        super().__init__(tokenizer, stops, emit)
         self._tools, self._constrained = tools, constrained
-        self._marks = {tokenizer.token_id(each): each for each in (START, CHANNEL, MESSAGE, END)}
-        self._header: list[int] | None = []  # None within a message's text
-        self._has_role = False  # The header follows `START`.
-        self._opening: str | None = ""  # of the output, until it is known to be a header
-        self._detokenizer, self._thinking = Detokenizer(tokenizer), False
-        self._spoken: set[bool] = set()  # whether as reasoning
-        self._gap = ""  # before the next text, if it follows a message of its kind
+        self._tags = {tokenizer.token_id(tag): tag for tag in (START, CHANNEL, MESSAGE, END)}
+        self._header: list[int] | None = []  # None inside a message's text
+        self._after_start_tag = False
+        self._first_text: str | None = ""  # the output so far, until it is known to be a header
+        self._is_reasoning = False  # describes the current message
+        self._kinds_with_text: set[bool] = set()  # the values of `_is_reasoning` that had text
+        self._separator = ""  # goes before the next text
 
-    def push(self, token: int) -> list[Piece]:
-        mark, header = self._marks.get(token), self._header
-        if mark in (START, END) or (mark == CHANNEL and header is None and not self._constrained):
-            pieces = self._end_message(token, is_last=False)
-            self._header, self._opening = [token] if mark == CHANNEL else [], None
-            self._has_role = mark == START
-            return pieces
-        if header is None:
-            text = self._detokenizer.push(token)
-            if text or self._thinking or self._tokenizer.piece(token) is not None:
-                return self._give(text)
-            return self._answer(self._watch_unshown(token, self._detokenizer))
-        if mark == MESSAGE:
-            return self._begin(self._tokenizer.spell(header))
-        header.append(token)
-        if self._opening is not None:
-            text = self._opening = (self._opening + self._tokenizer.spell([token])).lstrip()
-            if text.startswith(_BEGINNINGS):
-                self._opening = None
-            elif not any(each.startswith(text) for each in _BEGINNINGS):
-                return self._begin_unmarked(header, is_last=True)
-        return self._begin_unmarked(header, is_last=True) if len(header) > _LONGEST_HEADER else []
+    def push(self, token: int) -> None:
+        tag, header = self._tags.get(token), self._header
+        # The model may start a header without <|end|>. A constraint does not follow that slip,
+        # and the parser has to agree with the constraint.
+        skips_end = tag == CHANNEL and header is None and not self._constrained
+        if tag in (START, END) or skips_end:
+            self._end_message(token, is_last=False)
+            self._header = [token] if skips_end else []
+            self._after_start_tag, self._first_text = tag == START, None
+        elif header is None and self._is_reasoning:
+            self._add_text(self._detokenizer.push(token))
+        elif header is None:
+            self._push_answer(token)
+        elif tag == MESSAGE:
+            self._begin_message(self._tokenizer.spell(header))
+        else:
+            header.append(token)
+            if self._starts_without_header(token) or len(header) > _MAX_HEADER_TOKENS:
+                self._recover_message(header, is_last=True)
 
-    def flush(self, stop_token: int | None = None) -> list[Piece]:
-        if self._header and stop_token is None and self._is_only_header(self._header):
-            return []
-        return self._end_message(stop_token, is_last=True)
+    def flush(self, stop_token: int | None) -> None:
+        if self._header and stop_token is None and self._first_text is None:
+            _, text = _split_header(self._tokenizer.spell(self._header))
+            if not re.search(r"[\s{]", text):
+                return  # A token limit cut the output inside a header, so no text is lost.
+        self._end_message(stop_token, is_last=True)
 
-    def _is_only_header(self, tokens: list[int]) -> bool:
-        """Whether these are a header that a limit has cut, with no text of a message in it."""
-        _, text = _split(self._tokenizer.spell(tokens))
-        return self._opening is None and not re.search(r"[\s{]", text)
+    def _starts_without_header(self, token: int) -> bool:
+        if self._first_text is None:
+            return False
+        text = (self._first_text + self._tokenizer.spell([token])).lstrip()
+        if text.startswith(_FIRST_HEADER_STARTS):
+            self._first_text = None
+            return False
+        self._first_text = text
+        return not any(start.startswith(text) for start in _FIRST_HEADER_STARTS)
 
-    def _end_message(self, token: int | None, is_last: bool) -> list[Piece]:
-        pieces = self._begin_unmarked(self._header, is_last) if self._header else []
-        if self._header is not None:
-            return pieces
-        pieces += self._give(self._detokenizer.flush())
-        if self._thinking:
-            return pieces
-        return pieces + self._answer(self._watch_rest(token, self._detokenizer))
+    def _end_message(self, token: int | None, is_last: bool) -> None:
+        if self._header:
+            self._recover_message(self._header, is_last)
+        if self._header is None:
+            super().flush(None if self._is_reasoning else token)
 
-    def _begin_unmarked(self, tokens: list[int], is_last: bool) -> list[Piece]:
-        """The model has left out the header, or the tag that ends it."""
-        header, text = _split(self._tokenizer.spell(tokens))
-        if not (self._has_role or CHANNEL in header or "to=" in header):
-            self._begin("")
-            self._opening = None
-            return [piece for token in tokens for piece in self.push(token)]
-        if not (text or "to=" in header):
-            return []
-        # Words in place of a channel, before another message, are reasoning.
-        is_musing = not (is_last or any(channel in header for channel in _CHANNELS))
-        pieces = self._begin(f"{header} analysis" if is_musing else header)
-        for token in tokens:  # The last may hold a part of a character, which the next completes.
-            self._detokenizer.push(token)
-        return pieces + self._give(_MARK.sub("", text).removesuffix("\ufffd"))
+    def _recover_message(self, tokens: list[int], is_last: bool) -> None:
+        """Parse a message that lacks its header, or the <|message|> after its header."""
+        header, text = _split_header(self._tokenizer.spell(tokens))
+        if not (self._after_start_tag or CHANNEL in header or "to=" in header):
+            self._begin_message("")
+            self._first_text = None
+            for token in tokens:
+                self.push(token)
+        elif text or "to=" in header:
+            if not (is_last or any(channel in header for channel in _CHANNELS)):
+                header += " analysis"  # Text with no channel, before another message, is reasoning.
+            self._begin_message(header)
+            for token in tokens:  # The next token may complete a character that these began.
+                self._detokenizer.push(token)
+            self._add_text(_TAG.sub("", text).removesuffix("\ufffd"))
 
-    def _begin(self, header: str) -> list[Piece]:
-        words = _WORD.findall(_MARK.sub(" ", header))
-        recipients = [word for to, word in words if to and word not in _NO_TOOLS]
+    def _begin_message(self, header: str) -> None:
+        words = _WORD.findall(_TAG.sub(" ", header))
+        recipients = [word for to, word in words if to and word not in _NOT_TOOLS]
         channels = [x for _, word in words for x in _CHANNELS if word.startswith(x)]
-        others = [word for _, word in words if word not in _HEADER_WORDS]
-        # A lone name in place of a channel, or beside the channel of calls, needs no `to=`.
-        is_lone_name = len(others) == 1 and not {"analysis", "final"} & set(channels)
-        function = self._function(recipients or (others if is_lone_name else []))
-        # What it says to a tool of its own, which nobody runs, is no answer.
-        self._thinking = not function and (bool(recipients) or channels[-1:] == ["analysis"])
-        self._header, self._detokenizer = None, Detokenizer(self._tokenizer)
-        self._gap = "\n\n" if self._thinking in self._spoken and not function else ""
-        self.reasoned |= self._thinking
-        return self._answer(f"{OPENING}{function}{MESSAGE}") if function else []
+        unknown = [word for _, word in words if word not in _HEADER_WORDS]
+        # One unknown word names a tool even without `to=`, except on these two channels.
+        is_bare_name = len(unknown) == 1 and not {"analysis", "final"} & set(channels)
+        function = self._function(recipients or (unknown if is_bare_name else []))
+        # xrun runs none of gpt-oss's built-in tools, so a message to one counts as reasoning.
+        self._is_reasoning = not function and (bool(recipients) or channels[-1:] == ["analysis"])
+        self.reasoned |= self._is_reasoning
+        self._header, self._detokenizer = None, self._new_detokenizer()
+        self._separator = ""
+        if function:
+            self._emit_answer(f"{OPENING}{function}{MESSAGE}")
+        elif self._is_reasoning in self._kinds_with_text:
+            self._separator = "\n\n"
 
     def _function(self, words: Sequence[str]) -> str | None:
-        """The function that a header names, even if it is not offered."""
+        """The function that a header's words name, even if it is not among the request's tools."""
         for word in words:
-            for name in (word, _RUN_ON.sub("", word)):
-                if offered := offered_name(name, self._tools):
-                    return offered
+            for name in (word, _JOINED_SUFFIX.sub("", word)):
+                if tool := resolve_name(name, self._tools):
+                    return tool
         named = (x.removeprefix("functions.") for x in words if x.startswith("functions."))
         return next(named, None)
 
-    def _give(self, text: str) -> list[Piece]:
+    def _add_text(self, text: str) -> None:
         if not text:
-            return []
-        text, self._gap = self._gap + text, ""
-        self._spoken.add(self._thinking)
-        return (
-            [Piece(text, is_reasoning=True)] if self._thinking else self._answer(self._watch(text))
-        )
-
-    def _answer(self, text: str) -> list[Piece]:
-        return [Piece(text, is_reasoning=False)] if text else []
+            return
+        text, self._separator = self._separator + text, ""
+        self._kinds_with_text.add(self._is_reasoning)
+        if self._is_reasoning:
+            self._emit(Reasoning(text))
+        else:
+            super()._add_text(text)
 
 
-def _split(text: str) -> tuple[str, str]:
-    """The fields of a header at the start of the text, and the rest."""
-    fields = _FIELDS.match(text)
+def _split_header(text: str) -> tuple[str, str]:
+    """Split off the header fields at the start of the text."""
+    fields = _HEADER_FIELDS.match(text)
     end = fields.end() if fields else 0
     return text[:end], text[end:]

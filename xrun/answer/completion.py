@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xrun.answer.acceptance import DraftStats
-from xrun.answer.calls import Call
-from xrun.answer.logprobs import Entry, ListedWhenRead
+from xrun.answer.logprobs import Entry, LazyList
 from xrun.errors import IncompleteError, RunError, XrunError
+from xrun.errors import Message as ErrorMessage
 
+Call = dict[str, Any]  # one of OpenAI's `tool_calls`
 Message = Mapping[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
@@ -22,29 +23,29 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    ttft_s: float  # From the request to its first token, time in the queue included.
+    ttft_s: float  # from the request to its first token, with the time in the queue
     prefill_tokens_per_s: float
-    decode_tokens_per_s: float  # After the first token; 0 for an answer of one token.
+    decode_tokens_per_s: float  # after the first token; 0 for an answer of one token
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
-    reasoning: str | None  # None if the model did not reason.
-    token_ids: list[int]  # Those of the reasoning, and the one that ended the answer, included.
+    reasoning: str | None  # None if the model did not reason
+    token_ids: list[int]  # all generated tokens, with the reasoning and the stop token
     finish_reason: FinishReason
-    context_exhausted: bool  # "length" was the end of the context, and not max_tokens.
-    unanswered: bool  # It ended while the model reasoned, or right afterwards.
+    context_exhausted: bool  # The context window caused the finish reason "length".
+    unanswered: bool  # The output ended during the reasoning, or right after it.
     error: str | None
     usage: Usage
     timings: Timings
     speculation: DraftStats | None
-    tool_calls: list[Call] = field(default_factory=list)  # As OpenAI's.
-    # OpenAI's `content`: an entry for each token id. The prompt's first has no `logprob`.
-    logprobs: ListedWhenRead = ListedWhenRead()  # noqa: RUF009 (a descriptor, not a shared value)
-    prompt_logprobs: ListedWhenRead = ListedWhenRead()  # noqa: RUF009
-    schema_incomplete: bool = False  # It ended before the JSON did.
-    stop_string: str | None = None  # the one that ended it
+    tool_calls: list[Call] = field(default_factory=list)
+    # An entry for each token, as in OpenAI's API. The first prompt token's `logprob` is None.
+    logprobs: LazyList = LazyList()  # noqa: RUF009 (a descriptor, not a shared value)
+    prompt_logprobs: LazyList = LazyList()  # noqa: RUF009
+    schema_incomplete: bool = False  # The output ended before the JSON or a required call did.
+    stop_string: str | None = None  # the stop string that ended the answer
 
     @property
     def message(self) -> Message:
@@ -52,7 +53,7 @@ class Completion:
         return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     def entries(self, name: Literal["logprobs", "prompt_logprobs"]) -> Sequence[Entry] | None:
-        """That field, without building its list: each entry is made as it is read, and not kept."""
+        """The named field as a lazy sequence, which takes far less memory than the list."""
         entries: Sequence[Entry] | None = vars(self)[name]
         return entries
 
@@ -67,24 +68,26 @@ def assistant_message(
     message: dict[str, Any] = {"role": "assistant", "content": text}
     if tool_calls:
         message |= {"content": text or None, "tool_calls": list(tool_calls)}
-    return message if reasoning is None else message | {"reasoning_content": reasoning}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def verdict(completion: Completion) -> XrunError | None:
-    """Why the answer is not whole, if it is not. The codes are those of batch output."""
+    """The error for a failed or incomplete answer, or None. Batch output stores the codes."""
     if completion.error:
         return RunError(completion.error, code="generation_failed")
     if completion.context_exhausted:
         tokens = completion.usage.prompt_tokens + completion.usage.completion_tokens
         cause = f"The context of {tokens} tokens ended"
-        fix = "Raise --max-model-len if the model allows it"
+        fix = "Raise {--max-model-len} if the model allows it"
     elif completion.finish_reason == "length":
-        cause, fix = "--max-tokens was reached", "Raise --max-tokens"
+        cause, fix = "{--max-tokens} was reached", "Raise {--max-tokens}"
     else:
         cause, fix = "The output ended", "Ask again"
     if completion.unanswered:
         code, effect = "no_answer", "while the model was thinking, so there is no answer"
-        fix += ", or end the thinking sooner with --thinking-budget"
+        fix += ", or end the thinking sooner with {--thinking-budget}"
     elif completion.schema_incomplete:
         code, effect = "schema_incomplete", "before the JSON was whole, so it breaks the schema"
         fix += ", or bound the schema's strings and arrays"
@@ -93,4 +96,4 @@ def verdict(completion: Completion) -> XrunError | None:
         fix += ", or shorten the prompt"
     else:
         return None
-    return IncompleteError(f"{cause} {effect}.\n{fix}.", code=code)
+    return IncompleteError(ErrorMessage(f"{cause} {effect}.\n{fix}."), code=code)

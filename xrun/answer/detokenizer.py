@@ -1,16 +1,18 @@
-"""Tokens to text, one at a time, so that the pieces add up to one whole decode."""
+"""Turns tokens into text one at a time, and finds stop strings in that text."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_INCOMPLETE = "\ufffd"  # An incomplete UTF-8 character decodes to U+FFFD.
+_MAX_CHARACTER_TOKENS = 4  # A UTF-8 character has at most 4 bytes.
 
 
-class Tokens(Protocol):
-    """What reading an answer needs of the tokenizer."""
+class TokenizerLike(Protocol):
+    """The members of `xrun.prompt.tokenizer.Tokenizer` that this package uses."""
 
     name: str
     transformers: Any
@@ -24,46 +26,165 @@ class Tokens(Protocol):
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text can depend on the tokens before it.
+    """An incremental detokenizer, whose pieces add up to the decoding of all tokens at once.
 
-    tokenizers' DecodeStream raises, or gives other text, when a run of byte tokens is not UTF-8.
+    A token's text can depend on earlier tokens, so each step decodes a short window. tokenizers'
+    DecodeStream is not used: on byte tokens that are not UTF-8 it raises, or gives other text.
     """
 
-    def __init__(self, tokenizer: Tokens, tags: Sequence[str] = ()) -> None:
-        """`tags` are spelt out even where the tokenizer calls them special."""
+    def __init__(self, tokenizer: TokenizerLike, tags: Sequence[str] = ()) -> None:
+        """Special tokens are skipped, except for those in `tags`."""
         self._tokenizer = tokenizer
         self._tags = {tokenizer.token_id(tag): tag for tag in tags}
-        self._context: list[int] = []  # Tokens whose text is all given out.
-        self._open: list[int] = []
-        self._given = 0  # Characters of the window that are given out.
+        self._context: list[int] = []  # the window's first tokens, whose text has been returned
+        self._pending: list[int] = []  # the rest of the window
+        self._returned = 0  # characters of the window's text
 
     def push(self, token: int) -> str:
-        """Return the text that this token makes certain."""
+        """Return the text that no later token can change."""
         piece = self._tokenizer.piece(token)
         if piece is None and token in self._tags:
             text = self.flush() + self._tags[token]
-            self._context, self._open, self._given = [], [], 0
+            self._context, self._returned = [], 0
             return text
         if piece is None:
             return ""
-        self._open.append(token)
+        self._pending.append(token)
         if _BYTE_TOKEN.fullmatch(piece):
             # SentencePiece decodes a run of bytes as a whole: one bad byte changes all before it.
             return ""
-        window = self._tokenizer.decode(self._context + self._open)
-        text = window.removesuffix(_UNFINISHED)[self._given :]
-        self._given += len(text)
-        if not window.endswith(_UNFINISHED):
-            self._context, self._open = self._open, []
-            self._given = len(self._tokenizer.decode(self._context))
-        elif len(self._open) > _LONGEST_CHARACTER:
+        window = self._tokenizer.decode(self._context + self._pending)
+        text = window.removesuffix(_INCOMPLETE)[self._returned :]
+        self._returned += len(text)
+        if not window.endswith(_INCOMPLETE):
+            self._context, self._pending = self._pending, []
+            self._returned = len(self._tokenizer.decode(self._context))
+        elif len(self._pending) > _MAX_CHARACTER_TOKENS:
             # Bytes that never make a character would grow the window without end.
-            self._context, self._open = [], self._open[-_LONGEST_CHARACTER:]
-            self._given = len(self._tokenizer.decode(self._open)) - len(_UNFINISHED)
+            self._context, self._pending = [], self._pending[-_MAX_CHARACTER_TOKENS:]
+            self._returned = len(self._tokenizer.decode(self._pending)) - len(_INCOMPLETE)
         return text
 
     def flush(self) -> str:
-        """Return what is left, once no token will continue it."""
-        text = self._tokenizer.decode(self._context + self._open)[self._given :]
-        self._open, self._given = [], len(self._tokenizer.decode(self._context))
+        """Return the remaining text, even if it ends in an incomplete character."""
+        text = self._tokenizer.decode(self._context + self._pending)[self._returned :]
+        self._pending, self._returned = [], len(self._tokenizer.decode(self._context))
         return text
+
+
+@lru_cache(maxsize=8)  # The choices of a request, and the rows of a batch, share one automaton.
+class _Automaton:
+    """An Aho-Corasick automaton: a character costs the same for any number of stop strings.
+
+    A state stands for the longest suffix of the text that is a prefix of some stop string.
+    """
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._next: list[dict[str, int]] = [{}]
+        self.depth = [0]  # the length of each state's prefix
+        self.match: dict[int, str] = {}  # the longest stop string that ends at each state
+        for stop in stops:
+            state = 0
+            for character in stop:
+                if character not in self._next[state]:
+                    self._next[state][character] = len(self._next)
+                    self._next.append({})
+                    self.depth.append(self.depth[state] + 1)
+                state = self._next[state][character]
+            self.match[state] = stop
+        self._fallback = [0] * len(self._next)
+        queue = deque(self._next[0].values())
+        while queue:
+            parent = queue.popleft()
+            for character, state in self._next[parent].items():
+                shorter = self._fallback[state] = self.step(self._fallback[parent], character)
+                if shorter in self.match:
+                    self.match.setdefault(state, self.match[shorter])
+                queue.append(state)
+
+    def step(self, state: int, character: str) -> int:
+        while state and character not in self._next[state]:
+            state = self._fallback[state]
+        return self._next[state].get(character, 0)
+
+
+class StopChecker:
+    """Passes text through, but holds back a suffix that could still grow into a stop string.
+
+    The stop string that ends first wins, so the cut does not depend on token boundaries. A stop
+    string may contain a special token, which the text omits. So the automaton runs over two
+    texts: the visible one, and the raw one, which also has the special tokens in stop strings.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found: str | None = None
+        self._stops, self._automaton = stops, _Automaton(tuple(stops))
+        self._is_in_a_stop: dict[str, bool] = {}  # for each special token that has been seen
+        self._visible_state = self._raw_state = 0
+        self._held = deque[str]()
+        self._length = 0  # of the visible text, with the characters that are held back
+        # For each recent raw character: its offset in the visible text, and whether a stop string
+        # may start at it. None may start in the middle of a special token.
+        self._offsets = deque[tuple[int, bool]](maxlen=max(map(len, stops), default=0))
+
+    def watches(self, special: str) -> bool:
+        """Whether some stop string contains this special token."""
+        if special not in self._is_in_a_stop:
+            self._is_in_a_stop[special] = bool(special) and any(special in x for x in self._stops)
+        return self._is_in_a_stop[special]
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        for character in text:
+            if self.found:
+                break
+            self._visible_state = self._automaton.step(self._visible_state, character)
+            self._step_raw(character, may_start=True)
+            self._held.append(character)
+            self._length += 1
+            self._look_for_stop()
+        return self._release()
+
+    def push_special(self, special: str) -> str:
+        """Add a special token that the checker `watches`. Return any text that this releases."""
+        if not self.found:
+            for at, character in enumerate(special):
+                self._step_raw(character, may_start=at == 0)
+            self._look_for_stop()
+        return self._release()
+
+    def flush(self) -> str:
+        self._visible_state = self._raw_state = 0
+        return self._release()
+
+    def drop_held(self) -> None:
+        """Discard the characters that are held back, which turned out not to be answer text."""
+        self._visible_state = 0
+        self._held.clear()
+
+    def _step_raw(self, character: str, may_start: bool) -> None:
+        self._raw_state = self._automaton.step(self._raw_state, character)
+        self._offsets.append((self._length, may_start))
+
+    def _look_for_stop(self) -> None:
+        """If a stop string has just ended, set `found` and cut the text before that string."""
+        starts = {}
+        if stop := self._automaton.match.get(self._visible_state):
+            starts[stop] = self._length - len(stop)
+        if stop := self._automaton.match.get(self._raw_state):
+            start, may_start = self._offsets[-len(stop)]
+            if may_start:
+                starts.setdefault(stop, start)
+        if starts:
+            self.found = min(starts, key=starts.__getitem__)
+            self._visible_state = self._raw_state = 0
+            for _ in range(min(self._length - starts[self.found], len(self._held))):
+                self._held.pop()
+
+    def _release(self) -> str:
+        """Return the held characters that cannot be part of a stop string."""
+        keep = self._automaton.depth[self._visible_state]
+        if raw_depth := self._automaton.depth[self._raw_state]:
+            keep = max(keep, self._length - self._offsets[-raw_depth][0])
+        return "".join([self._held.popleft() for _ in range(len(self._held) - keep)])

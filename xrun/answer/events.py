@@ -1,10 +1,9 @@
-"""What a request's sink is told, in the order in which it happens."""
+"""The events of one request, which its sink receives in the order in which they happen."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xrun.answer.calls import Call
-from xrun.answer.completion import Completion
+from xrun.answer.completion import Call, Completion
 
 
 class PromptProgress(NamedTuple):
@@ -25,12 +24,12 @@ class ToolCall(NamedTuple):
 
 
 class TokenLogprobs(NamedTuple):
-    entry: dict[str, Any]  # of OpenAI's `logprobs.content`
+    entry: dict[str, Any]  # one entry of OpenAI's `logprobs.content`
 
 
 class End(NamedTuple):
     completion: Completion
-    cause: BaseException | None  # what failed, if that was not the request's own doing
+    cause: BaseException | None  # the exception, if the request failed through no fault of its own
 
 
 Event = PromptProgress | Reasoning | Text | ToolCall | TokenLogprobs | End

@@ -1,4 +1,4 @@
-"""The log-probabilities of an answer or a prompt, kept as numbers until someone reads them."""
+"""The log-probabilities of an answer or a prompt, stored as numbers until they are accessed."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -6,15 +6,16 @@ from typing import Any, overload
 
 from xrun.engine.request import Logprobs
 
-Entry = dict[str, Any]  # of OpenAI's `logprobs.content`
+Entry = dict[str, Any]  # one entry of OpenAI's `logprobs.content`
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class LogprobTable(Sequence[Entry]):
-    """Makes an entry each time it is read. An alternative takes 12 bytes here, and 400 there."""
+    """Builds each entry on access. A top logprob takes 12 bytes here, and 400 bytes in an entry."""
 
-    def __init__(self, describe: Callable[[int, Logprobs | None], Entry]) -> None:
-        self._describe = describe
-        # A row is a token and then its alternatives. Row i spans _edges[i] to _edges[i + 1].
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self._token_bytes = token_bytes
+        # A row has the chosen token, then the top tokens. Row i spans _edges[i] to _edges[i + 1].
         self._tokens, self._values, self._edges = array("i"), array("d"), array("q", [0])
         self._unscored: set[int] = set()
 
@@ -39,17 +40,22 @@ class LogprobTable(Sequence[Entry]):
         row = range(len(self))[index]
         if isinstance(row, range):
             return [self[each] for each in row]
-        span = slice(self._edges[row], self._edges[row + 1])
-        (token, value), *top = zip(self._tokens[span], self._values[span], strict=True)
-        return self._describe(token, None if row in self._unscored else Logprobs(value, tuple(top)))
+        chosen, *top = map(self._entry, range(self._edges[row], self._edges[row + 1]))
+        if row in self._unscored:
+            chosen["logprob"] = None
+        return chosen | {"top_logprobs": top}
+
+    def _entry(self, at: int) -> Entry:
+        data, logprob = self._token_bytes(self._tokens[at]), max(self._values[at], _MIN_LOGPROB)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a deep copy is a plain list, which needs no tokenizer."""
+        """A pickle or a deep copy of the table is a plain list, which needs no tokenizer."""
         return list, (list(self),)
 
 
-class ListedWhenRead:
-    """A dataclass field that takes a `LogprobTable`, and reads as a plain list of its entries."""
+class LazyList:
+    """A dataclass field that accepts a `LogprobTable`, and turns it into a list on first access."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -60,8 +66,8 @@ class ListedWhenRead:
     def __get__(self, instance: object, owner: type | None = None) -> list[Entry] | None:
         if instance is None:
             return None  # the field's default
-        held = vars(instance)
-        if isinstance(held[self._name], LogprobTable):
-            held[self._name] = list(held[self._name])
-        entries: list[Entry] | None = held[self._name]
+        fields = vars(instance)
+        if isinstance(fields[self._name], LogprobTable):
+            fields[self._name] = list(fields[self._name])
+        entries: list[Entry] | None = fields[self._name]
         return entries

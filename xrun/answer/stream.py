@@ -1,4 +1,4 @@
-"""An answer for a caller who reads it, and so steps the loop."""
+"""The Python API's stream of one answer. Iterating over it steps the engine."""
 
 import sys
 from collections import deque
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 class Stream:
     """An iterator over the pieces of one answer. Closing or dropping it frees its slot."""
 
-    _closed = True  # until the loop has the request
+    _closed = True  # so that `__del__` has nothing to cancel if `submit` raises
 
     def __init__(self, loop: "Loop", prepared: Prepared) -> None:
         self._loop = loop
-        self._events = deque[Event]()  # The loop holds these and not the stream, which may go.
-        self._answer = Answer(prepared, partial(_keep, self._events))
+        # The loop refers to this queue and not to the stream, so a dropped stream is collected.
+        self._events = deque[Event]()
+        self._answer = Answer(prepared, partial(_enqueue, self._events))
         self._request_id = loop.submit(prepared.request, self._answer.take)
         self._closed = False
 
@@ -45,7 +46,7 @@ class Stream:
 
     @property
     def completion(self) -> Completion | None:
-        """The whole answer, once it has ended. It stays None for a stream closed before then."""
+        """The finished answer. None while it runs, and for a stream that was closed early."""
         return self._answer.completion
 
     def __iter__(self) -> Self:
@@ -55,10 +56,10 @@ class Stream:
         return next(piece.text for piece in self.pieces() if not piece.is_reasoning)
 
     def prefill(self) -> Iterator[tuple[int, int]]:
-        """Read the prompt. After each step, give the count of its tokens done and of them all."""
+        """Run the prefill. After each step, yield the prompt tokens done and their total."""
         done, total = self._answer.progress
-        while done < total and not (self.completion or self._closed):
-            self._step()
+        while done < total and self._is_running:
+            self.advance()
             done, total = self._answer.progress
             yield done, total
 
@@ -69,12 +70,14 @@ class Stream:
                 yield Piece(event.text, isinstance(event, Reasoning))
 
     def events(self) -> Iterator[Reasoning | Text | ToolCall]:
-        """The pieces, and between them each tool call as soon as it is whole."""
+        """The reasoning and the answer text, and each tool call as soon as it is complete."""
         cause = None
-        while not (self.completion or self._closed) or self._events:
+        while self._is_running or self._events:
             if not self._events:
-                self._step()
-            elif isinstance(event := self._events.popleft(), Reasoning | Text | ToolCall):
+                self.advance()
+                continue
+            event = self._events.popleft()
+            if isinstance(event, Reasoning | Text | ToolCall):
                 yield event
             elif isinstance(event, End):
                 cause = event.cause
@@ -83,16 +86,24 @@ class Stream:
 
     def wait(self) -> Completion:
         """Run to the end. A fault in this answer is reported in its `error`, and not raised."""
-        while (completion := self.completion) is None:
-            if self._closed:
-                raise ValueError("The stream was closed before its answer ended.")
-            self._step()
-        return completion
+        while self._is_running:
+            self.advance()
+        if self.completion is None:
+            raise ValueError("The stream was closed before its answer ended.")
+        return self.completion
 
     def advance(self) -> None:
         """Run one step of the engine, for every open stream, unless this one has ended."""
-        if not (self.completion or self._closed):
-            self._step()
+        try:
+            if self._is_running:
+                self._loop.step()
+        except BaseException as error:
+            if self._events and getattr(self._events[-1], "cause", None) is error:
+                # The caller gets the exception itself, so do not also report it as a completion.
+                self._events.pop()
+                self._answer.completion = None
+            self.close()
+            raise
 
     def close(self) -> None:
         if not self._closed:
@@ -106,21 +117,15 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if sys and not sys.is_finalizing():  # By then the loop's modules may be gone.
+        if sys and not sys.is_finalizing():  # At exit, the loop's modules may be gone.
             self.close()
 
-    def _step(self) -> None:
-        try:
-            self._loop.step()
-        except BaseException as error:
-            if self._events and getattr(self._events[-1], "cause", None) is error:
-                self._events.pop()  # The reader has the error itself, so its stream is only closed.
-                self._answer.completion = None
-            self.close()
-            raise
+    @property
+    def _is_running(self) -> bool:
+        return not (self.completion or self._closed)
 
 
-def _keep(events: deque[Event], event: Event) -> None:
-    """A stream gives log-probabilities only in its completion, which holds them compactly."""
+def _enqueue(events: deque[Event], event: Event) -> None:
+    """Log-probabilities are not queued, since the completion stores them in far less memory."""
     if not isinstance(event, TokenLogprobs):
         events.append(event)

@@ -1,4 +1,4 @@
-"""The tools that a model is offered, and the form in which its template has it call them."""
+"""Checks a request's `tools` and `tool_choice`, which are in OpenAI's format."""
 
 import json
 import re
@@ -6,32 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from xrun.answer.tool_parsers.base import ToolParser, Written
-from xrun.answer.tool_parsers.gemma4 import Gemma4
-from xrun.answer.tool_parsers.granite import Granite
-from xrun.answer.tool_parsers.harmony import Harmony
-from xrun.answer.tool_parsers.hermes import Hermes
-from xrun.answer.tool_parsers.llama3_json import Llama3Json
-from xrun.answer.tool_parsers.mistral import Mistral, MistralArgs
-from xrun.answer.tool_parsers.qwen3_coder import Qwen3Coder
-from xrun.errors import UsageError
+from xrun.errors import Message, UsageError
 
 Tool = Mapping[str, Any]
-CallFormat = str  # a key of FORMS
 
-# A template has the first that fits it.
-FORMS: dict[CallFormat, ToolParser] = {
-    "qwen3_coder": Qwen3Coder(),
-    "hermes": Hermes(),
-    "llama3_json": Llama3Json(),
-    "mistral_args": MistralArgs(),
-    "mistral": Mistral(),
-    "granite": Granite(),
-    "gemma4": Gemma4(),
-    "harmony": Harmony(),
-}
-# vLLM's names for its parsers. Where one reads several forms, the last is the default.
-PARSERS: dict[str, tuple[CallFormat, ...]] = {
+# vLLM's names for --tool-call-parser, and the call formats that each stands for. If the chat
+# template shows none of a name's formats, the last one is used.
+PARSER_NAMES = {
     "qwen3_coder": ("qwen3_coder",),
     "qwen3_xml": ("qwen3_coder",),
     "hermes": ("hermes",),
@@ -41,9 +22,9 @@ PARSERS: dict[str, tuple[CallFormat, ...]] = {
     "gemma4": ("gemma4",),
     "openai": ("harmony",),
 }
-_EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
-_NAMED = '{"type": "function", "function": {"name": "add"}}'
-_refusal = partial(UsageError, param="tools", code="invalid_value")
+_TOOL_EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
+_CHOICE_EXAMPLE = '{"type": "function", "function": {"name": "add"}}'
+_bad_tools = partial(UsageError, param="tools", code="invalid_value")
 
 
 def check_tools(tools: Sequence[Tool]) -> None:
@@ -51,53 +32,28 @@ def check_tools(tools: Sequence[Tool]) -> None:
     for number, tool in enumerate(tools, 1):
         function = tool.get("function")
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
-            raise _refusal(f"Tool {number} is not a function. Write it like {_EXAMPLE}.")
+            raise _bad_tools(f"Tool {number} is not a function. Write it like {_TOOL_EXAMPLE}.")
         name, parameters = function.get("name"), function.get("parameters") or {}
         if not (isinstance(name, str) and re.fullmatch(r'[^\s<>"\\]+', name)):
-            raise _refusal(f"Tool {number} needs a name without spaces, quotes or < and >.")
+            raise _bad_tools(f"Tool {number} needs a name without spaces, quotes or < and >.")
         if name in names:
-            raise _refusal(f"Two tools are named {name!r}. Rename one.")
+            raise _bad_tools(f"Two tools are named {name!r}. Rename one.")
         names.add(name)
-        properties = isinstance(parameters, Mapping) and parameters.get("properties", {})
+        properties = parameters.get("properties", {}) if isinstance(parameters, Mapping) else None
         if not isinstance(properties, Mapping):
-            raise _refusal(f"The parameters of {name!r} must be the JSON Schema of an object.")
+            raise _bad_tools(f"The parameters of {name!r} must be the JSON Schema of an object.")
     try:
         json.dumps(tools, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise _refusal(f"The tools are not plain JSON: {error}.") from error
+        raise _bad_tools(f"The tools are not plain JSON: {error}.") from error
 
 
-def with_parameters(tools: Sequence[Tool]) -> list[Tool]:
-    """OpenAI lets a function leave out its parameters, and some templates do not."""
-    none = {"parameters": {"type": "object", "properties": {}}}
-    return [
-        tool
-        if tool["function"].get("parameters")
-        else {**tool, "function": {**tool["function"], **none}}
-        for tool in tools
-    ]
-
-
-def choose_form(template: str, parser: str | None, model: str) -> CallFormat:
-    if not re.search(r"\btools\b", template):
-        raise UsageError(
-            f"The chat template of {model} has no place for tools, so it would never see them.\n"
-            "Choose a model that calls tools, such as a Qwen or Llama 3.1, or leave them out."
-        )
-    named = PARSERS[parser.lower().replace("-", "_")] if parser else ()
-    if fitting := [form for form in named or FORMS if FORMS[form].fits(template)]:
-        return fitting[0]
-    if named:
-        return named[-1]
-    raise UsageError(
-        f"The chat template of {model} writes tool calls in a form that xrun does not know.\n"
-        f"If one fits, name it with --tool-call-parser: {', '.join(PARSERS)}."
-    )
-
-
-def write_calls(form: CallFormat, calls: Sequence[Written]) -> str:
-    """What the model itself writes for these calls, each a `name` with a mapping of `arguments`."""
-    return FORMS[form].write(calls)
+def with_parameters(tool: Tool) -> Tool:
+    """OpenAI lets a function leave out its parameters, but some chat templates need them."""
+    if tool["function"].get("parameters"):
+        return tool
+    no_parameters = {"type": "object", "properties": {}}
+    return {**tool, "function": {**tool["function"], "parameters": no_parameters}}
 
 
 class ToolChoice(NamedTuple):
@@ -106,45 +62,36 @@ class ToolChoice(NamedTuple):
     one_call: bool = False
 
 
-def read_choice(choice: str | Mapping[str, Any]) -> ToolChoice:
-    match choice:
-        case str() if choice.lower() in ("auto", "none", "required"):
-            return ToolChoice(choice.lower())
-        case {"type": "allowed_tools", "allowed_tools": {**allowed}} | {
-            "type": "allowed_tools",
-            **allowed,
-        }:
-            return _allowed_tools(allowed)
-    if (name := _function_name(choice)) is not None:
-        return ToolChoice("required", (name,), one_call=True)
-    raise _refusal(
-        "--tool-choice must be auto, none, required or a function's name, which may be written "
-        f"as {_NAMED}.",
-        param="tool_choice",
-    )
-
-
-def _allowed_tools(allowed: Mapping[object, Any]) -> ToolChoice:
-    match allowed:
-        case {"mode": "auto", "tools": []}:
-            return ToolChoice("none")
-        case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
-            names = [name for name in map(_function_name, tools) if name is not None]
-            if len(names) == len(tools):
-                return ToolChoice(mode, tuple(names))
-    raise _refusal(
-        "A --tool-choice of type allowed_tools needs a mode, which is auto or required, and "
-        f"tools, which is a list of functions such as {_NAMED}.",
-        param="tool_choice",
-    )
+def parse_tool_choice(choice: str | Mapping[str, Any]) -> ToolChoice:
+    if isinstance(choice, str) and choice.lower() in ("auto", "none", "required"):
+        return ToolChoice(choice.lower())
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        match choice.get("allowed_tools", choice):  # The Responses API does not nest the fields.
+            case {"mode": "auto", "tools": []}:
+                return ToolChoice("none")
+            case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+                names = [name for name in map(_function_name, tools) if name is not None]
+                if len(names) == len(tools):
+                    return ToolChoice(mode, tuple(names))
+        problem = (
+            "A {--tool-choice} of type allowed_tools needs a mode, which is auto or required, and "
+            "tools, which is a list of functions such as {example}."
+        )
+    else:
+        name = _function_name(choice)
+        if name is not None:
+            return ToolChoice("required", (name,), one_call=True)
+        problem = (
+            "{--tool-choice} must be auto, none, required or a function's name, which may be "
+            "written as {example}."
+        )
+    raise _bad_tools(Message(problem, example=_CHOICE_EXAMPLE), param="tool_choice")
 
 
 def _function_name(reference: object) -> str | None:
     match reference:
-        case (
-            str(name)
-            | {"type": "function", "function": {"name": str(name)}}
-            | {"type": "function", "name": str(name)}
-        ):
+        case str(name) | {"type": "function", "function": {"name": str(name)}}:
+            return name
+        case {"type": "function", "name": str(name)}:  # as in the Responses API
             return name
     return None

@@ -1,8 +1,8 @@
-"""Light processes for work whose cost a client's input decides, under limits of time and memory.
+"""Child processes that run functions under limits of CPU time, memory and stack.
 
-One small interpreter starts on first use, and every sandbox is a fork of it or of another sandbox.
-A fork takes milliseconds, and begins with all that earlier calls left in its parent's modules.
-This guards against runaway work. It is no barrier to code that means harm.
+One small interpreter starts on first use, and every other sandbox is a fork of a sandbox. A fork
+takes milliseconds, and inherits the state that earlier calls left in its parent's modules.
+A sandbox guards against runaway work on a client's input. It does not confine malicious code.
 """
 
 import gc
@@ -31,26 +31,26 @@ from xrun.io.child import child_environment, command_for, running
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_DEADLINE_S = 120  # for a process that is stopped or starved, and so never reaches its limit
+_DEADLINE_S = 120  # wall time, for a process that is stopped or starved and so uses no CPU time
 _STACK_MIB = 8
-_BUFFER_BYTES = 2**16  # One read takes a mask.
+_BUFFER_BYTES = 2**16  # enough to read a token mask in one system call
 
 
 class Quota(NamedTuple):
-    seconds: float  # of processor time for each call, so that a busy machine changes no verdict
-    mib: int  # beyond what the process had at its first limited call
+    seconds: float  # CPU time for each call, so that a busy machine does not change the outcome
+    mib: int  # address space, on top of what the process had before its first limited call
     niceness: int = 0
 
 
 class LimitError(XrunError):
-    """A call passed a limit, which ended its sandbox. The message is a phrase: "takes over 5 s"."""
+    """A call exceeded its quota. The message is a predicate, such as "takes over 5 s"."""
 
 
 class Sandbox:
-    """It ends when it is closed or dropped. Threads may share `fork`, but not the calls."""
+    """The process ends when this object is closed or dropped. Only `fork` is thread-safe."""
 
     def __init__(self, link: socket.socket, parent: "Sandbox | None" = None) -> None:
-        self._link, self._parent = link, parent  # The parent reports how this one ended.
+        self._link, self._parent = link, parent  # The parent must live to report this one's death.
         self._quota: Quota | None = None
         self._deadline = 0.0
         self._replies = BufferedReader(FileIO(link.fileno(), closefd=False), _BUFFER_BYTES)
@@ -58,7 +58,7 @@ class Sandbox:
 
     @classmethod
     def start(cls, *modules: str) -> Self:
-        """A new interpreter, which imports these modules for all its forks."""
+        """Start a new interpreter, which imports these modules once for all its forks."""
         ours, theirs = _socket_pair()
         sandbox, stack = cls(ours), ExitStack()
         with theirs:
@@ -72,11 +72,11 @@ class Sandbox:
 
     @property
     def is_alive(self) -> bool:
-        """For one that has no call open."""
+        """Valid only while no call is pending, since a readable socket then means an exit."""
         return self.close.alive and not self._is_readable(0)
 
     def fork(self) -> "Sandbox":
-        """Returns at once. If this one has ended, the fork's first call fails."""
+        """Return without waiting. If this sandbox has ended, the fork's first call fails."""
         ours, theirs = _socket_pair()
         with theirs, suppress(ConnectionError):
             socket.send_fds(self._link, [b"f"], [theirs.fileno()], socket.MSG_NOSIGNAL)
@@ -92,14 +92,14 @@ class Sandbox:
     def send(
         self, quota: Quota | None, function: Callable[[*Arguments], Any], *arguments: *Arguments
     ) -> None:
-        """Begin a call. Its `receive` must come before the next."""
+        """Start a call. `receive` must take its result before the next call starts."""
         self._quota, self._deadline = quota, monotonic() + _DEADLINE_S
         message = b"c" + pickle.dumps((quota, function, arguments))
-        with suppress(ConnectionError):  # `receive` gives the reason.
+        with suppress(ConnectionError):  # `receive` reports why the process ended.
             self._link.sendall(message, socket.MSG_NOSIGNAL)
 
     def has_reply(self, wait_s: float) -> bool:
-        """Whether `receive` would not wait."""
+        """Wait up to `wait_s`, and return whether `receive` would now return without waiting."""
         return self._is_readable(wait_s) or monotonic() > self._deadline
 
     def receive(self) -> Any:
@@ -110,7 +110,7 @@ class Sandbox:
         except (EOFError, ConnectionError, pickle.UnpicklingError) as error:
             raise _failure("has ended") from error
         if kind == "signal":
-            raise _breach(value, self._quota)
+            raise _error_for_signal(value, self._quota)
         if kind == "error":
             raise value
         return value
@@ -129,7 +129,7 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def _stop(stack: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # A fork of the host program shares the process.
+    if os.getpid() == owner:  # If the host program forks, its child must not end the sandbox.
         stack.close()
 
 
@@ -137,7 +137,7 @@ def _failure(what: str) -> RunError:
     return RunError(f"A child process of xrun {what}.\nAsk again. If that recurs, report it.")
 
 
-def _breach(number: int, quota: Quota | None) -> XrunError:
+def _error_for_signal(number: int, quota: Quota | None) -> XrunError:
     if quota and number == signal.SIGPROF:
         return LimitError(f"takes over {quota.seconds:g} s of processor time")
     if quota and number == signal.SIGABRT:  # Rust aborts when an allocation fails.
@@ -148,11 +148,11 @@ def _breach(number: int, quota: Quota | None) -> XrunError:
 
 
 class _Server:
-    """The side of the sandbox's own process."""
+    """The loop that runs inside a sandbox, and serves calls and requests to fork."""
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
-        self._forks: dict[int, socket.socket] = {}  # their ends of their links, by process id
+        self._forks: dict[int, socket.socket] = {}  # by pid, to report a fork's fatal signal
         self._base = 0  # bytes of address space before the first limited call
 
     def run(self) -> NoReturn:
@@ -175,11 +175,11 @@ class _Server:
         return bool(kind)
 
     def _fork(self, link: socket.socket) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the fork is listed
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until `_forks` has the pid
         try:
             pid = os.fork()
         except OSError as error:
-            _last_word(link, "error", _failure(f"could not start ({error.strerror})"))
+            _send_and_close(link, "error", _failure(f"could not start ({error.strerror})"))
         else:
             if pid:
                 self._forks[pid] = link
@@ -190,14 +190,14 @@ class _Server:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def _reap(self, options: int) -> None:
-        # A signal that comes during this handler runs it again, and may leave no fork to wait for.
+        # Another SIGCHLD can re-enter this handler, and leave no child to wait for.
         with suppress(ChildProcessError):
             while self._forks:
                 pid, status = os.waitpid(-1, options)
                 if not pid:
                     return
                 if os.WIFSIGNALED(status):
-                    _last_word(self._forks[pid], "signal", os.WTERMSIG(status))
+                    _send_and_close(self._forks[pid], "signal", os.WTERMSIG(status))
                 self._forks.pop(pid).close()
 
     def _reply(
@@ -206,10 +206,12 @@ class _Server:
         usual_limit = resource.getrlimit(resource.RLIMIT_AS)
         try:
             if quota:
-                self._impose(quota)
+                self._base = self._base or address_space()
+                _limit(resource.RLIMIT_AS, self._base + quota.mib * 2**20)
+                signal.setitimer(signal.ITIMER_PROF, quota.seconds)  # SIGPROF ends the process.
             if not (quota and quota.niceness):
                 return "value", function(*arguments)
-            # On Linux each thread has its own priority, so later calls and forks keep the usual.
+            # On Linux niceness is per thread, so later calls and forks keep the normal priority.
             with ThreadPoolExecutor(1, initializer=os.nice, initargs=(quota.niceness,)) as pool:
                 return "value", pool.submit(function, *arguments).result()
         except MemoryError:
@@ -218,20 +220,15 @@ class _Server:
             return "signal", signal.SIGSEGV
         except XrunError as error:
             return "error", error
-        except BaseException as error:  # A panic of Rust's is no `Exception`.
+        except BaseException as error:  # A Rust panic is not an `Exception`.
             return "error", _failure(f"failed ({type(error).__name__}: {first_line(error)})")
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
             resource.setrlimit(resource.RLIMIT_AS, usual_limit)  # The reply needs memory too.
 
-    def _impose(self, quota: Quota) -> None:
-        self._base = self._base or address_space()
-        _limit(resource.RLIMIT_AS, self._base + quota.mib * 2**20)
-        signal.setitimer(signal.ITIMER_PROF, quota.seconds)  # Its signal ends the process.
-
 
 def address_space() -> int:
-    """This process's, in bytes."""
+    """The size of this process's address space, in bytes."""
     return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
@@ -240,7 +237,7 @@ def _limit(kind: int, most: int) -> None:
     resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
 
 
-def _last_word(link: socket.socket, kind: str, value: object) -> None:
+def _send_and_close(link: socket.socket, kind: str, value: object) -> None:
     with link, suppress(OSError):
         link.send(pickle.dumps((kind, value)), socket.MSG_DONTWAIT)
 
@@ -253,9 +250,9 @@ def _main(descriptor: str, *modules: str) -> NoReturn:
     threading.stack_size(_STACK_MIB * 2**20)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    with suppress(OSError):  # If memory runs out all the same, Linux ends a sandbox first.
+    with suppress(OSError):  # If the machine runs out of memory, Linux kills a sandbox first.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    gc.freeze()  # Otherwise a collection would copy all the objects' pages into each fork.
+    gc.freeze()  # Otherwise a garbage collection in a fork would copy every shared page.
     _Server(socket.socket(fileno=int(descriptor))).run()
 
 

@@ -1,45 +1,89 @@
-"""The grammar of an answer that has to call a tool, or whose calls have to fit their schemas."""
+"""The grammar for an answer that must call a tool, or whose calls must fit their schemas."""
 
 import json
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from xrun.answer.grammar.bounded import Bounded, root
-from xrun.answer.grammar.call_rules import CallOptions, ControlTokens, Written, write_grammar
-from xrun.answer.tool_parsers.base import ToolParser
+from xrun.answer.grammar.rules import ControlTokens, Rules
+from xrun.answer.grammar.schema import AFTER_REASONING, check_enforceable, schema_text
+from xrun.answer.tool_parsers import TOOL_PARSERS, CallFormat
 from xrun.answer.tools import Tool
-from xrun.answer.vocabulary import Vocabulary
-from xrun.errors import XrunWarning
+from xrun.errors import Message, UsageError
 from xrun.io.sandbox import Quota
 
+# With any of these keywords, a schema may need keys that its `properties` do not list.
+_IMPLY_OTHER_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "const", "enum"}
 
-class CallGrammar:
-    """`required` holds all tools to their schemas, and otherwise only strict ones are held.
 
-    The answer is calls alone if they are required, or without `text`.
+class CallGrammar(NamedTuple):
+    direct: str  # for an answer with no reasoning before it
+    after_reasoning: str
+    enforced: set[str]  # the tools whose schemas the grammar enforces
+
+
+class _Options(NamedTuple):
+    controls: ControlTokens
+    call_format: CallFormat
+    required: bool
+    parallel: bool
+    text: bool
+
+
+def call_grammar(
+    controls: ControlTokens,
+    call_format: CallFormat,
+    tools: Sequence[Tool],
+    *,
+    required: bool,
+    parallel: bool,
+    text: bool = True,
+) -> CallGrammar:
+    """Enforce the schemas of strict tools, or of all tools if a call is `required`.
+
+    The answer may have text beside its calls if `text` is set and no call is required.
     """
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        form: ToolParser,
-        tools: Sequence[Tool],
-        *,
-        required: bool,
-        several: bool,
-        text: bool = True,
-    ) -> None:
-        options = CallOptions(form, required, several, text and not required)
-        functions = json.dumps([tool["function"] for tool in tools])
-        self._written = _write(vocabulary.controls, options, functions)
-        self.held = self._written.held
-        for problem in self._written.problems:
-            warnings.warn(problem, XrunWarning, stacklevel=1)
-
-    def __call__(self, after_reasoning: bool) -> str:
-        return self._written.after_reasoning if after_reasoning else self._written.direct
+    options = _Options(controls, call_format, required, parallel, text and not required)
+    return _write_in_sandbox(options, json.dumps([tool["function"] for tool in tools]))
 
 
 @Bounded
-def _write(quota: Quota, controls: ControlTokens, options: CallOptions, functions: str) -> Written:
-    return root().fork().call(quota, write_grammar, controls, options, functions)
+def _write_in_sandbox(quota: Quota, options: _Options, functions: str) -> CallGrammar:
+    return root().fork().call(quota, _write, options, functions)
+
+
+def _write(options: _Options, functions: str) -> CallGrammar:
+    schemas = {each["name"]: _enforced_schema(each, options) for each in json.loads(functions)}
+    enforced = {name for name, schema in schemas.items() if schema}
+    tools = {name: schema or {"type": "object"} for name, schema in schemas.items()}
+    rules = Rules(options.controls, tools, options.parallel)
+    parser = TOOL_PARSERS[options.call_format]
+    if options.text:
+        grammar = rules.grammar(parser.text_and_calls(rules))
+        return CallGrammar(grammar, grammar, enforced)
+    calls = f"({parser.only_calls(rules)})"
+    return CallGrammar(rules.grammar(calls), rules.grammar(AFTER_REASONING + calls), enforced)
+
+
+def _enforced_schema(function: Mapping[str, Any], options: _Options) -> dict[str, Any] | None:
+    """The schema to enforce on a tool's arguments, or None if the tool takes any arguments."""
+    strict = function.get("strict") is True
+    if not (strict or options.required):
+        return None
+    schema = {**function["parameters"], "type": "object"}
+    try:
+        check_enforceable(schema_text(schema))
+        listed = schema.get("properties")
+        if listed is not None and not schema.keys() & _IMPLY_OTHER_KEYS:
+            # An unlisted key is of no use to the tool, and the model could add such keys for ever.
+            needs_unlisted = any(key not in listed for key in schema.get("required", ()))
+            schema.setdefault("additionalProperties", needs_unlisted)
+        # Raises if this call format cannot express the schema.
+        TOOL_PARSERS[options.call_format].call_rules(Rules(options.controls, {"": schema}, False))
+    except UsageError as error:
+        if not strict:
+            return None
+        problem = 'The tool {name!r} is strict. {error} Or drop "strict" from the tool.'
+        message = Message(problem, name=function["name"], error=error)
+        raise UsageError(message, param="tools", code="invalid_value") from error
+    return schema

@@ -1,236 +1,238 @@
-"""Limits an answer token by token: its reasoning to a budget, and what follows to a grammar."""
+"""Masks an answer's tokens, to end its reasoning at a budget and make the rest fit a grammar."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xrun.answer.grammar.guidance import State
-from xrun.answer.grammar.matcher import Compiled, Matcher
+from xrun.answer.grammar.call_grammar import CallGrammar
+from xrun.answer.grammar.matcher import Compiled, Matcher, MatcherState, gave_up
 from xrun.answer.grammar.schema import AFTER_REASONING, to_grammar
 from xrun.answer.reasoning import Tags
 from xrun.answer.vocabulary import Mask, Vocabulary
 from xrun.errors import ModelError
 
-Grammar = Callable[[bool], str]  # told whether the answer follows reasoning
-
 
 class _Phase(Enum):
-    CHOOSING = auto()  # The model may still open its reasoning.
-    THINKING = auto()
-    OWING = auto()  # The reasoning is closed, and the model may not stop before it says something.
-    ANSWERING = auto()
+    START = auto()  # The model may still open its reasoning.
+    REASONING = auto()
+    MUST_ANSWER = auto()  # The reasoning has ended, and the model may not stop with no answer.
+    ANSWER = auto()
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
+    """The state after some tokens. It is immutable, so that trying drafts leaves it as it was."""
+
     phase: _Phase
     matchers: tuple[Matcher, ...] = ()  # one for each grammar that the answer still fits
-    thought: int = 0  # tokens of reasoning
-    last: int | None = None  # of them
-    owed: tuple[int, ...] = ()  # the tokens that have to come next
+    reasoning_tokens: int = 0
+    last_reasoning_token: int | None = None
+    forced: tuple[int, ...] = ()  # the tokens that must come next
 
 
 class AnswerConstraint:
-    """The engine's `Constraint` for one answer. Without `tags` the model may not reason.
+    """The engine's `Constraint` for one answer. Without `tags`, the model may not reason.
 
-    With an `alternative`, the answer fits either grammar. One grammar for both would not do:
-    llguidance's lexer is greedy, so a call's `{"name": ` would shut out other JSON at its `{"`.
+    Given both a `schema` and `calls`, the answer fits either. They stay two grammars because
+    llguidance's lexer is greedy: in one grammar, a call's `{"name": ` would shut out other JSON.
+    `may_call` says that the request has tools, even if no grammar constrains their calls.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
-        grammar: Grammar | None,
         tags: Tags | None,
         budget: int | None = None,
+        schema: Mapping[str, Any] | None = None,
+        calls: CallGrammar | None = None,
         may_call: bool = False,
-        *,
-        alternative: Grammar | None = None,
     ) -> None:
-        if grammar and not vocabulary.stop_ids:
+        if (schema is not None or calls) and not vocabulary.stop_ids:
             raise ModelError(
-                f"{vocabulary.name} names no end-of-sequence token, so an answer to a schema "
-                "could never end.\nSet eos_token_id in its generation_config.json."
+                f"{vocabulary.tokenizer.name} names no end-of-sequence token, so an answer to a "
+                "schema could never end.\nSet eos_token_id in its generation_config.json."
             )
-        self.error: str | None = None  # Set when the grammar gave up, which ends the answer.
-        self.passed_limit = False  # That error is a limit which the grammar has passed.
+        self.error: str | None = None  # set when a grammar fails, which ends the answer
+        self.passed_limit = False  # The error is a limit that the grammar exceeded.
         self._vocabulary, self._tags, self._budget = vocabulary, tags, budget
         self._stopped, self._may_call = False, may_call
-        grammars = [each for each in (grammar, alternative) if each]
-        self._after_thought = tuple(vocabulary.matcher(x(True)) for x in grammars if tags)
-        self._direct: tuple[Matcher, ...] = ()
-        self._place = _Place(_Phase.THINKING)
-        if tags and tags.channels:  # Such a model always reasons first.
-            self._place = _Place(_Phase.THINKING, owed=tags.channels.to_analysis)
-        elif not (tags and tags.opened):
-            self._direct = tuple(vocabulary.matcher(each(False)) for each in grammars)
-            self._place = _Place(_Phase.CHOOSING if tags else _Phase.ANSWERING, self._direct)
+        self._schema_matchers: list[Matcher] = []
 
-    @property
-    def complete(self) -> bool:
-        """Whether the answer is all that was asked for. It has ended, so its sandboxes end too."""
-        complete = self._is_whole()
-        for matcher in (*self._direct, *self._after_thought):
-            matcher.close()
-        return complete
+        def matchers(after_reasoning: bool) -> tuple[Matcher, ...]:
+            found = []
+            if schema is not None:
+                lead = AFTER_REASONING if after_reasoning else ""
+                if calls and tags and tags.channels:  # With tools, the channel is not forced.
+                    lead = f'"final" <[{tags.channels.to_final[-1]}]> '
+                found.append(vocabulary.matcher(to_grammar(schema, lead)))
+                self._schema_matchers += found
+            if calls:
+                grammar = calls.after_reasoning if after_reasoning else calls.direct
+                found.append(vocabulary.matcher(grammar))
+            return tuple(found)
+
+        self._after_reasoning = matchers(after_reasoning=True) if tags else ()
+        if tags and tags.channels:  # A Harmony model always reasons first.
+            self._position = _Position(_Phase.REASONING, forced=tags.channels.to_analysis)
+        elif tags and tags.opened:
+            self._position = _Position(_Phase.REASONING)
+        else:
+            phase = _Phase.START if tags else _Phase.ANSWER
+            self._position = _Position(phase, matchers(after_reasoning=False))
+        self._matchers = self._position.matchers + self._after_reasoning
 
     @property
     def grammars(self) -> list[Compiled]:
-        return [matcher.compiled for matcher in (*self._direct, *self._after_thought)]
+        return [matcher.compiled for matcher in self._matchers]
 
     def is_ready(self) -> bool:
-        """Whether `masks` would not wait long. If not, its work goes on in the background."""
-        return all(matcher.is_ready() for matcher in self._place.matchers)
+        """Whether `masks` would return soon. If not, its work continues in the background."""
+        return all(matcher.is_ready() for matcher in self._position.matchers)
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
-        place, consumers = self._place, list[Matcher]()
-        masks = [mask := self._mask(place)]
+        position, advanced = self._position, list[Matcher]()
+        masks = [self._mask(position)]
         for draft in drafts:
-            if draft in self._vocabulary.stop_ids or not _allows(mask, draft):
+            if draft in self._vocabulary.stop_ids or not _allows(masks[-1], draft):
                 break
-            if any(each.is_slow for each in place.matchers):  # Each draft would cost a mask.
+            if any(each.is_slow for each in position.matchers):  # Each draft would cost a mask.
                 break
-            place, moved = self._consume(place, draft)
-            consumers += moved
-            if not all(each.is_ready() and not each.is_slow for each in place.matchers):
+            position, consumers = self._consume(position, draft)
+            advanced += consumers
+            if not all(each.is_ready() and not each.is_slow for each in position.matchers):
                 break
-            masks.append(mask := self._mask(place))
-        for matcher in set(consumers):
-            matcher.rollback(consumers.count(matcher))
+            masks.append(self._mask(position))
+        for matcher in set(advanced):
+            matcher.rollback(advanced.count(matcher))
         return masks
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            matchers = self._place.matchers
+            matchers = self._position.matchers
             if not (matchers and token in self._vocabulary.stop_ids):
-                self._place, _ = self._consume(self._place, token)
+                self._position, _ = self._consume(self._position, token)
             elif any(each.state(masked=False).accepting for each in matchers):
                 self._stopped = True
             else:
-                self._give_up("no token can continue it")
-        for matcher in (*self._direct, *self._after_thought):
-            if matcher not in self._place.matchers:
+                self.error = gave_up("no token can continue it")
+        for matcher in self._matchers:
+            if matcher not in self._position.matchers:
                 matcher.close()
             elif matcher.error:
-                self._give_up(matcher.error, matcher.is_lost)
-                self.passed_limit = not matcher.is_lost
+                self.error, self.passed_limit = matcher.error, not matcher.is_lost
             elif not (self._stopped or self.error):
                 matcher.prefetch()
 
-    def _is_whole(self) -> bool:
-        return True
+    def is_complete(self) -> bool:
+        """Whether the answer is complete JSON or complete calls. Always true with no schema."""
+        if not self._schema_matchers:
+            return True
+        if self.error or self._stopped:
+            return not self.error
+        for matcher in self._position.matchers:
+            state = matcher.state(masked=False)
+            # A bare number is accepted after each digit, so JSON is complete only once it stops.
+            if state.stopped if matcher in self._schema_matchers else state.accepting:
+                return True
+        return False
 
-    def _consume(self, place: _Place, token: int) -> tuple[_Place, tuple[Matcher, ...]]:
-        """Return the next place, and the matchers that have moved."""
-        phase, matchers, tags = place.phase, place.matchers, self._tags
-        if place.owed:
-            return place._replace(owed=place.owed[1:]), ()
-        if tags and token == tags.opening and self._opens_thought(place, tags):
-            return _Place(_Phase.THINKING, thought=place.thought), ()
-        if tags and phase is _Phase.THINKING:
-            if token != tags.closing:
-                return _Place(phase, (), place.thought + 1, token), ()
-            if not (self._after_thought or self._is_spent(place)):
-                return _Place(_Phase.ANSWERING, thought=place.thought), ()
-            ways = tags.channels
-            owed = ways.to_channel + (() if self._may_call else ways.to_final) if ways else ()
-            return _Place(_Phase.OWING, self._after_thought, place.thought, owed=owed), ()
+    def close(self) -> None:
+        for matcher in self._matchers:
+            matcher.close()
+
+    def _consume(self, position: _Position, token: int) -> tuple[_Position, tuple[Matcher, ...]]:
+        """Return the next position, and the matchers that consumed the token."""
+        phase, matchers, spent = position.phase, position.matchers, position.reasoning_tokens
+        tags = self._tags
+        if position.forced:
+            return position._replace(forced=position.forced[1:]), ()
+        if tags and token == tags.opening and self._opens_reasoning(position, tags):
+            return _Position(_Phase.REASONING, (), spent), ()
+        if tags and phase is _Phase.REASONING:
+            if token == tags.closing:
+                return self._end_reasoning(position, tags), ()
+            return _Position(phase, (), spent + 1, token), ()
         if len(matchers) > 1:
             fitting = tuple(each for each in matchers if _allows(_bits(each.state()), token))
             matchers = fitting or matchers
         for matcher in matchers:
             matcher.consume(token)
-        if phase is not _Phase.ANSWERING and self._says_something(token):
-            phase = _Phase.ANSWERING
-        return _Place(phase, matchers, place.thought), matchers
+        # `spell` keeps special tokens, so the opening tag of a call also starts the answer.
+        if phase is not _Phase.ANSWER and self._vocabulary.tokenizer.spell([token]).strip():
+            phase = _Phase.ANSWER
+        return _Position(phase, matchers, spent), matchers
 
-    def _opens_thought(self, place: _Place, tags: Tags) -> bool:
-        """A later thought counts too, unless its tag is text that an answer may merely quote."""
-        if place.phase is _Phase.CHOOSING:
+    def _opens_reasoning(self, position: _Position, tags: Tags) -> bool:
+        """In free text, a later opening tag counts if it is special, and so unlikely a quote."""
+        if position.phase is _Phase.START:
             return True
-        is_free = place.phase is not _Phase.THINKING and not (place.matchers or tags.channels)
-        return is_free and self._vocabulary.is_hidden(tags.opening)
+        if position.phase is _Phase.REASONING or position.matchers or tags.channels:
+            return False
+        return self._vocabulary.tokenizer.piece(tags.opening) is None
 
-    def _says_something(self, token: int) -> bool:
-        """Such as the tag of a call, which `decode` may leave out."""
-        return bool(self._vocabulary.spelling(token).strip())
+    def _end_reasoning(self, position: _Position, tags: Tags) -> _Position:
+        spent = position.reasoning_tokens
+        if not (self._after_reasoning or self._is_over_budget(position)):
+            return _Position(_Phase.ANSWER, (), spent)
+        forced = tags.channels.to_channel if tags.channels else ()
+        if tags.channels and not self._may_call:
+            forced += tags.channels.to_final
+        return _Position(_Phase.MUST_ANSWER, self._after_reasoning, spent, forced=forced)
 
-    def _is_spent(self, place: _Place) -> bool:
-        return self._budget is not None and place.thought >= self._budget
+    def _is_over_budget(self, position: _Position) -> bool:
+        return self._budget is not None and position.reasoning_tokens >= self._budget
 
-    def _mask(self, place: _Place) -> Mask | None:
-        vocabulary, phase, tags = self._vocabulary, place.phase, self._tags
-        going_on = vocabulary.going_on
-        if place.owed:
-            return vocabulary.mask_of(place.owed[0])
-        if tags and phase is _Phase.THINKING:
-            if self._is_spent(place):
-                return vocabulary.mask_of(self._closing_token(tags, place.last))
-            return going_on if self._after_thought else None
-        states = [matcher.state() for matcher in place.matchers]
-        if not states and phase is _Phase.OWING and tags and tags.channels and self._may_call:
-            return going_on & ~vocabulary.mask_of(tags.channels.to_analysis[1])  # It is spent.
-        if not states and tags and phase is not _Phase.CHOOSING and self._is_spent(place):
-            allowed = going_on if phase is _Phase.OWING else going_on | vocabulary.stopping
-            return allowed if tags.channels else allowed & ~vocabulary.mask_of(tags.opening)
-        if not states:
-            return going_on if phase is _Phase.OWING else None
-        if any(state.error for state in states):
-            return vocabulary.stopping
-        # A stop token ends the answer even if it is also text that the grammar would take.
-        mask = reduce(np.bitwise_or, map(_bits, states))[: len(going_on)] & going_on
-        if tags and phase is _Phase.CHOOSING:
-            mask |= vocabulary.mask_of(tags.opening)
-        accepting = any(state.accepting for state in states)
-        if (accepting and phase is not _Phase.OWING) or not mask.any():
-            mask |= vocabulary.stopping
+    def _mask(self, position: _Position) -> Mask | None:
+        vocabulary, phase, tags = self._vocabulary, position.phase, self._tags
+        if position.forced:
+            return vocabulary.mask_of(position.forced[0])
+        if position.matchers:
+            return self._grammar_mask(position)
+        if not tags or phase is _Phase.START:
+            return None
+        if not self._is_over_budget(position):
+            # Reasoning may not stop while a grammar still waits for its answer.
+            return vocabulary.non_stop_mask if self._after_reasoning else None
+        if phase is _Phase.REASONING:
+            last = position.last_reasoning_token
+            ends_line = last is not None and vocabulary.tokenizer.spell([last]).endswith("\n")
+            if ends_line or tags.line_break is None:
+                return vocabulary.mask_of(tags.closing)
+            return vocabulary.mask_of(tags.line_break)
+        # The budget is spent, so the model may not open its reasoning again.
+        mask = vocabulary.non_stop_mask
+        if phase is _Phase.ANSWER:
+            mask = mask | vocabulary.stop_mask
+        if not tags.channels:
+            return mask & ~vocabulary.mask_of(tags.opening)
+        if phase is _Phase.MUST_ANSWER and self._may_call:  # The model is naming its channel.
+            return mask & ~vocabulary.mask_of(tags.channels.to_analysis[1])
         return mask
 
-    def _closing_token(self, tags: Tags, last: int | None) -> int:
-        broken = last is not None and self._vocabulary.spelling(last).endswith("\n")
-        return tags.closing if broken or tags.line_break is None else tags.line_break
-
-    def _give_up(self, reason: str, is_lost: bool = False) -> None:
-        fix = "Ask again." if is_lost else "Simplify its patterns, bounds or alternatives."
-        self.error = f"The schema could not be followed to its end: {reason}.\n{fix}"
-
-
-class SchemaConstraint(AnswerConstraint):
-    """The answer is JSON that fits the schema, or else what the grammar of `calls` allows."""
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        schema: Mapping[str, Any],
-        tags: Tags | None,
-        budget: int | None = None,
-        calls: Grammar | None = None,
-    ) -> None:
-        def grammar(after_reasoning: bool) -> str:
-            if calls and tags and tags.channels:  # The model chooses the channel.
-                return to_grammar(schema, f'"final" <[{tags.channels.to_final[-1]}]> ')
-            return to_grammar(schema, AFTER_REASONING if after_reasoning else "")
-
-        super().__init__(vocabulary, grammar, tags, budget, bool(calls), alternative=calls)
-        self._of_calls = (self._direct + self._after_thought)[1::2] if calls else ()
-
-    def _is_whole(self) -> bool:
-        """A bare number has not ended, until a stop token follows it."""
-        if self.error or self._stopped:
-            return not self.error
-        states = {each: each.state(masked=False) for each in self._place.matchers}
-        return any(
-            x.accepting if each in self._of_calls else x.stopped for each, x in states.items()
-        )
+    def _grammar_mask(self, position: _Position) -> Mask:
+        vocabulary = self._vocabulary
+        states = [matcher.state() for matcher in position.matchers]
+        if any(state.error for state in states):
+            return vocabulary.stop_mask
+        # A stop token ends the answer, so it is masked even where the grammar takes it as text.
+        non_stop = vocabulary.non_stop_mask
+        mask: Mask = reduce(np.bitwise_or, map(_bits, states))[: len(non_stop)] & non_stop
+        if self._tags and position.phase is _Phase.START:
+            mask |= vocabulary.mask_of(self._tags.opening)
+        accepting = any(state.accepting for state in states)
+        if (accepting and position.phase is not _Phase.MUST_ANSWER) or not mask.any():
+            mask |= vocabulary.stop_mask
+        return mask
 
 
-def _bits(state: State) -> Mask:
+def _bits(state: MatcherState) -> Mask:
     return np.frombuffer(state.mask, np.int32)
 
 
 def _allows(mask: Mask | None, token: int) -> bool:
     if mask is None:
         return True
-    return 0 <= token < 32 * len(mask) and bool(int(mask[token // 32]) >> token % 32 & 1)
+    word, bit = divmod(token, 32)
+    return 0 <= word < len(mask) and bool(int(mask[word]) >> bit & 1)

@@ -1,27 +1,46 @@
-"""One answer's place in a compiled grammar.
+"""Runs llguidance's matchers in sandboxes, since its own limits do not bound the cost of a mask.
 
-Its masks come from a sandbox of its own. llguidance's limits do not cover all that a mask can
-cost, and no trial beforehand can reach every place in a grammar.
+A model has one sandbox that loads its tokenizer. A fork of that compiles each grammar, and a fork
+of the compiled grammar computes the masks of one answer.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from time import process_time
+from typing import TYPE_CHECKING, NamedTuple
 
-from xrun.answer.grammar import guidance
 from xrun.answer.grammar.bounded import FULL, QUICK
-from xrun.answer.grammar.guidance import State
-from xrun.errors import XrunError
+from xrun.answer.grammar.schema import MAX_PROPERTIES, summarize, unenforceable
+from xrun.errors import ModelError, XrunError
 from xrun.io.sandbox import LimitError, Sandbox
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# llguidance's parser holds four items for each optional property, and allows 2,000 by default.
+_MAX_PARSER_ITEMS = 5 * MAX_PROPERTIES
+_LEXER_FUEL = 20_000_000  # The default, 200,000, is too little for a pattern with look-aheads.
 _QUICK_MASK = QUICK._replace(seconds=0.05)
 _FULL_MASK = FULL._replace(seconds=2)
-_USUAL_MASK_S = 0.005  # A matcher that averages more is slow.
-_SLOW_WAIT_S = 0.001
+_USUAL_MASK_S = 0.005  # A matcher is slow if its masks take longer than this on average.
+_SLOW_WAIT_S = 0.001  # how long a step waits for a slow matcher's mask
+
+# These exist only inside a sandbox, and its forks inherit them.
+_tokenizer: "LLTokenizer"
+_matcher: "LLMatcher"
+
+
+class MatcherState(NamedTuple):
+    mask: bytes = b""  # empty after an error, or if no mask was asked for
+    accepting: bool = False
+    stopped: bool = False  # No token can follow.
+    error: str | None = None
+    seconds: float = 0.0  # the CPU time that computing this state took
 
 
 class Compiled(NamedTuple):
     sandbox: Sandbox
-    start: State
-    nbytes: int  # that compiling took, and that it keeps while an answer holds it
+    start: MatcherState
+    nbytes: int  # the memory that the compiled grammar holds
 
     @property
     def is_alive(self) -> bool:
@@ -29,24 +48,28 @@ class Compiled(NamedTuple):
 
 
 class Matcher:
-    """`consume` and `rollback` only note tokens. The sandbox catches up when a state is wanted."""
+    """One answer's position in a grammar.
+
+    `consume` and `rollback` only edit a list of tokens. The sandbox catches up with that list when
+    a state is needed, in one round trip.
+    """
 
     def __init__(self, compiled: Compiled) -> None:
-        self.error: str | None = None  # It stays, even if the token at fault is taken back.
-        self.is_lost = False  # The error is a failure of its sandbox, and not of its grammar.
         self.compiled, self._quota = compiled, _QUICK_MASK
+        self.error: str | None = None  # permanent, even if the token at fault is rolled back
+        self.is_lost = False  # The error is a failure of the sandbox, and not of the grammar.
         self._tokens: list[int] = []
-        self._state: State | None = None  # after those tokens
+        self._state: MatcherState | None = None  # after `_tokens`, if it is known
         self._sandbox: Sandbox | None = None
-        self._sent = 0  # tokens that the sandbox holds
-        self._shared = 0  # of those, how many still begin `_tokens`
-        self._asked = False  # A reply is to come.
-        self._debt_s = 0.0  # time beyond the usual
+        self._sent = 0  # how many tokens the sandbox has consumed
+        self._shared = 0  # how many of the sent tokens are still a prefix of `_tokens`
+        self._awaits_reply = False
+        self._excess_s = 0.0  # the time that recent masks took beyond `_USUAL_MASK_S` each
 
     @property
     def is_slow(self) -> bool:
-        """Whether its masks take so long that other answers should not wait for them."""
-        return self._quota is _FULL_MASK or self._debt_s > _QUICK_MASK.seconds
+        """Whether masks take so long that other answers should not wait for them."""
+        return self._quota is _FULL_MASK or self._excess_s > _QUICK_MASK.seconds
 
     def consume(self, token: int) -> None:
         self._tokens.append(token)
@@ -57,69 +80,126 @@ class Matcher:
         self._shared, self._state = min(self._shared, len(self._tokens)), None
 
     def prefetch(self) -> None:
-        """Begin the next mask, so that the sandboxes of a batch work at the same time."""
-        if self._known() is None and not self.is_slow:
-            self._ask(masked=True)
+        """Start on the next mask, so that the sandboxes of a batch work in parallel."""
+        if not (self._known_state(masked=True) or self.is_slow):
+            self._request(masked=True)
 
     def is_ready(self) -> bool:
-        """Whether `state` would not wait. For a slow matcher this only begins the work."""
-        while self._known() is None:
-            sandbox = self._ask(masked=True)
+        """Wait for the next mask, unless the matcher is slow. Return whether the mask is there."""
+        while not self._known_state(masked=True):
+            sandbox = self._request(masked=True)
             if self.is_slow and not sandbox.has_reply(_SLOW_WAIT_S):
                 return False
             self._receive(sandbox)
         return True
 
-    def state(self, masked: bool = True) -> State:
-        """Without `masked` the state may lack its mask, and is quick to find."""
+    def state(self, masked: bool = True) -> MatcherState:
+        """With `masked=False` the state may lack its mask, which makes it cheap."""
         if masked and not self.error:
-            self._open()  # The first mask is known, so the fork is made while the device works.
-        while (state := self._known(masked)) is None:
-            self._receive(self._ask(masked))
+            self._fork()  # The first mask is already known, so the fork overlaps with the step.
+        while (state := self._known_state(masked)) is None:
+            self._receive(self._request(masked))
         return state
 
     def close(self) -> None:
-        """End the sandbox. If a state is wanted again, a new one consumes all the tokens."""
+        """End the sandbox. If a state is needed later, a new sandbox replays all the tokens."""
         if self._sandbox:
             self._sandbox.close()
-        self._sandbox, self._sent, self._shared, self._asked = None, 0, 0, False
+        self._sandbox, self._awaits_reply = None, False
+        self._sent = self._shared = 0
 
-    def _known(self, masked: bool = True) -> State | None:
+    def _known_state(self, masked: bool) -> MatcherState | None:
         if self.error:
-            return State(error=self.error)
+            return MatcherState(error=self.error)
         if not self._tokens:
             return self.compiled.start
         return self._state if self._state and (self._state.mask or not masked) else None
 
-    def _open(self) -> Sandbox:
+    def _fork(self) -> Sandbox:
         self._sandbox = self._sandbox or self.compiled.sandbox.fork()
         return self._sandbox
 
-    def _ask(self, masked: bool) -> Sandbox:
-        sandbox = self._open()
-        if not self._asked:
-            back, new = self._sent - self._shared, self._tokens[self._shared :]
-            sandbox.send(self._quota, guidance.move, back, new, masked)
+    def _request(self, masked: bool) -> Sandbox:
+        sandbox = self._fork()
+        if not self._awaits_reply:
+            rolled_back, new_tokens = self._sent - self._shared, self._tokens[self._shared :]
+            sandbox.send(self._quota, _advance, rolled_back, new_tokens, masked)
             self._sent = self._shared = len(self._tokens)
-            self._asked = True
+            self._awaits_reply = True
         return sandbox
 
     def _receive(self, sandbox: Sandbox) -> None:
         try:
-            state: State = sandbox.receive()
+            state: MatcherState = sandbox.receive()
         except LimitError as error:
             if self._quota is _FULL_MASK:
-                self.error = f"finding the next tokens {error}, which is the limit"
+                self.error = gave_up(f"finding the next tokens {error}, which is the limit")
             self._quota = _FULL_MASK
             self.close()
         except XrunError as error:
-            self.error, self.is_lost = str(error).splitlines()[0].rstrip("."), True
+            self.error, self.is_lost = str(error), True
             self.close()
-        except BaseException:  # such as Ctrl-C, which may leave half a reply unread
+        except BaseException:  # Ctrl-C, for example, may leave half of a reply in the socket.
             self.close()
             raise
         else:
-            self._asked, self.error = False, state.error
-            self._debt_s = max(self._debt_s + state.seconds - _USUAL_MASK_S, 0)
+            self._awaits_reply = False
+            self.error = state.error and gave_up(state.error)
+            self._excess_s = max(self._excess_s + state.seconds - _USUAL_MASK_S, 0)
             if self._sent == self._shared == len(self._tokens):
                 self._state = state
+
+
+def gave_up(reason: str) -> str:
+    fix = "Simplify its patterns, bounds or alternatives."
+    return f"The schema could not be followed to its end: {reason}.\n{fix}"
+
+
+# The functions below run in a sandbox.
+
+
+def load_tokenizer(
+    name: str, text: str, size: int, stop_ids: list[int], added: Mapping[str, int]
+) -> dict[str, int]:
+    """Return the added tokens that llguidance treats as special, which include all in < and >."""
+    from llguidance import LLTokenizer
+
+    global _tokenizer  # noqa: PLW0603
+    try:
+        _tokenizer = LLTokenizer(text, size, stop_ids or None)
+    except ValueError as error:
+        raise ModelError(
+            f"llguidance cannot read the tokenizer of {name}: {summarize(str(error))}.\n"
+            "Ask without a schema or logprobs, or choose another model."
+        ) from error
+    return {spelling: x for spelling, x in added.items() if _tokenizer.is_special_token(x)}
+
+
+def all_token_bytes() -> list[bytes]:
+    return [_tokenizer.decode_bytes([token]) for token in range(_tokenizer.vocab_size)]
+
+
+def compile_grammar(grammar: str) -> MatcherState:
+    """Return the state before the first token."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    global _matcher  # noqa: PLW0603
+    limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, step_lexer_fuel=_LEXER_FUEL)
+    _matcher = LLMatcher(_tokenizer, grammar, log_level=0, limits=limits)
+    state = _advance(0, [], masked=True)
+    if state.error:
+        raise unenforceable(_matcher.get_error())
+    return state
+
+
+def _advance(rolled_back: int, tokens: Sequence[int], masked: bool) -> MatcherState:
+    started = process_time()
+    if rolled_back:
+        _matcher.rollback(rolled_back)
+    for token in tokens:
+        _matcher.consume_token(token)
+    mask = _matcher.compute_bitmask() if masked else b""
+    if _matcher.is_error():
+        return MatcherState(error=summarize(_matcher.get_error()))
+    seconds = process_time() - started
+    return MatcherState(mask, _matcher.is_accepting(), _matcher.is_stopped(), seconds=seconds)

@@ -1,60 +1,142 @@
-"""Writes a grammar in llguidance's Lark, a rule at a time."""
+"""Builds a grammar for tool calls in llguidance's dialect of Lark, one rule at a time."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from xrun.answer.grammar.schema import json_rule
+from xrun.answer.grammar.schema import json_rule, unenforceable, within_size
 
+TextOption = str | tuple[int, int | None]  # a literal, or the least and most length of free text
 ANY_TEXT = "/(?s:.*)/"
+# These keywords relate parameters to each other, which one rule for each parameter cannot do.
+_ACROSS_PARAMETERS = {
+    *("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties"),
+    *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas"),
+}
+
+dumps = partial(json.dumps, ensure_ascii=False)  # A JSON string is also a Lark literal.
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+@dataclass(frozen=True, eq=False)
+class ControlTokens:
+    """The tokens that llguidance matches only by id, and never as text."""
 
-
-def pattern(text: str) -> str:
-    """A regular expression for just this text."""
-    return re.sub(r"[][\\/.^$|?*+(){}]", r"\\\g<0>", text)
-
-
-def without(text: str) -> str:
-    return f"~/(?s:.*){pattern(text)}(?s:.*)/"
+    ids: Mapping[str, int]  # by their text
+    stop_ids: frozenset[int]
 
 
 class Rules:
-    """Each method gives the name of what it adds. `token_id` finds a tag's control token."""
+    """Each method returns a Lark expression, and records the named rules that it refers to.
 
-    def __init__(self, token_id: Callable[[str], int | None]) -> None:
-        self.token_id = token_id
-        self._names: dict[tuple[str, str], str] = {}
+    `tools` has the schema of each tool's arguments. `parallel` allows more than one call.
+    """
 
-    def tag(self, spelling: str) -> str:
-        """llguidance never takes a control token for text."""
-        if (token := self.token_id(spelling)) is not None:
-            return f"<[{token}]>"
-        return literal(spelling) if spelling else ""
+    def __init__(
+        self, controls: ControlTokens, tools: Mapping[str, Mapping[str, Any]], parallel: bool
+    ) -> None:
+        self.tools, self._controls, self._parallel = tools, controls, parallel
+        self._names: dict[tuple[str, str], str] = {}  # by the rule's kind and body
+
+    def is_token(self, tag: str) -> bool:
+        return tag in self._controls.ids
+
+    def tag(self, tag: str) -> str:
+        return f"<[{self._controls.ids[tag]}]>" if self.is_token(tag) else dumps(tag)
 
     def either(self, options: Iterable[str]) -> str:
         return self._add("rule", " | ".join(options))
 
-    def json(self, schema: Mapping[str, Any]) -> str:
-        return self._add("rule", json_rule(schema))
-
     def terminal(self, body: str) -> str:
         return self._add("TERMINAL", body)
 
-    def up_to(self, text: str, before: str) -> str:
-        """What the terminal `before` allows, to the end of the first `text` in it."""
-        return self._add("lazy", f"{before} {literal(text)}")
+    def repeated(self, call: str, separator: str) -> str:
+        return f"{call} ({separator} {call})*" if self._parallel else call
+
+    def json(self, schema: object, root: Mapping[str, Any] | None = None) -> str:
+        """JSON that fits a schema. Give `root` if the schema is a part of a larger one."""
+        own = dict(schema) if isinstance(schema, Mapping) else {}
+        if root and '"$ref": "#' in json.dumps(own):
+            # Embed the root, and point every reference into it.
+            whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+            text = json.dumps(own | {"$defs": {"root": whole}})
+            own = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return self._add("rule", json_rule(json.dumps(own)))
+
+    def json_call(self, key: str = "arguments", lead: str = "") -> str:
+        """A call as `{"name": ..., KEY: ...}`. `lead` goes at the start of its first terminal."""
+        calls = []
+        for name, schema in self.tools.items():
+            head = dumps(f'{{"name": {dumps(name)}, "{key}": ')
+            calls.append(f'{self.terminal(f"{lead} {head}")} {self.json(schema)} "}}"')
+        return self.either(calls)
+
+    def json_list(self, call: str) -> str:
+        calls = self.repeated(call, '", "')
+        return f'" "? "[" {calls} "]"'
+
+    def free_text(self, calls: Mapping[str, str], condition: str = "") -> tuple[str, str]:
+        """Free text in which every opening tag leads to a call. `calls` has what follows each tag.
+
+        Return the Lark for text up to and including a call or a control token, and the Lark for
+        the text at the end of the answer. `condition` is appended to the terminals of the text.
+        """
+        text = self.terminal(f"({ANY_TEXT} & {_without(*calls)}){condition}")
+        before_tag = self.terminal(ANY_TEXT + condition)
+        others = set(self._controls.ids.values()) - self._controls.stop_ids
+        segments = []
+        for tag, call in calls.items():
+            segments.append(f"{self._add('lazy', f'{before_tag} {dumps(tag)}')} {call}")
+            if self.is_token(tag):
+                segments.append(f"{text}? {self.tag(tag)} {call}")
+                others.discard(self._controls.ids[tag])
+        if others:
+            segments.append(f"{text}? <[{_ranges(others)}]>")
+        return self.either(segments), f"{text}?"
 
     def grammar(self, start: str) -> str:
-        rules = (
-            f"{name}{'[lazy]' * (kind == 'lazy')}: {body}"
-            for (kind, body), name in self._names.items()
-        )
-        return "\n".join([f"start: {start}", *rules])
+        lines = [f"start: {start}"]
+        for (kind, body), name in self._names.items():
+            lines.append(f"{name}[lazy]: {body}" if kind == "lazy" else f"{name}: {body}")
+        return within_size("\n".join(lines))
 
     def _add(self, kind: str, body: str) -> str:
         return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
+
+
+def parameters_of(schema: Mapping[str, Any]) -> dict[str, tuple[Any, bool]] | None:
+    """Each parameter's schema, and whether it is required. None allows any parameters."""
+    properties, required = schema.get("properties", {}), schema.get("required", ())
+    if across := sorted(schema.keys() & _ACROSS_PARAMETERS):
+        raise unenforceable(f"this model's format of tool calls cannot take {across[0]} at the top")
+    if unlisted := [name for name in required if name not in properties]:
+        raise unenforceable(f"{unlisted[0]!r} is required, but is not among the properties")
+    if not properties and schema.get("additionalProperties", True) is True:
+        return None
+    return {name: (x, name in required) for name, x in properties.items() if x is not False}
+
+
+def unquoted_text(options: Sequence[TextOption], *tags: str) -> str:
+    """The body of a terminal for any of the options. Free text may contain none of the tags."""
+    choices = []
+    for option in options:
+        if isinstance(option, str):
+            choices.append(dumps(option))
+        else:
+            least, most = option
+            count = f"{{{least},}}" if most is None else f"{{{least},{most}}}"
+            choices.append(f"(/(?s:.{count})/ & {_without(*tags)})")
+    return " | ".join(choices)
+
+
+def _without(*tags: str) -> str:
+    escaped = (re.sub(r"[][\\/.^$|?*+(){}]", r"\\\g<0>", tag) for tag in tags)
+    return f"~/(?s:.*)({'|'.join(escaped)})(?s:.*)/"
+
+
+def _ranges(tokens: set[int]) -> str:
+    firsts = sorted(token for token in tokens if token - 1 not in tokens)
+    lasts = sorted(token for token in tokens if token + 1 not in tokens)
+    return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

@@ -1,4 +1,4 @@
-"""A JSON Schema, checked and written as a grammar for llguidance."""
+"""Checks a JSON Schema, and turns it into a grammar for llguidance."""
 
 import json
 import re
@@ -11,83 +11,45 @@ from xrun.answer.grammar.schema_rewriting import rewrite
 from xrun.errors import UsageError
 from xrun.io.sandbox import Quota
 
-# Compiling takes time with the square of an object's properties.
-MAX_PROPERTIES = 5000
-_LONGEST_GRAMMAR = 2**24  # characters. Its text is kept in the main process.
-# Models are trained to leave a blank line after their reasoning, so there they may.
-AFTER_REASONING = r"/\n{1,2}/? "
-# No white space is left to the model, so it cannot run on in it. These options also replace any
-# in the schema, some of which would let an invalid answer through.
+MAX_PROPERTIES = 5000  # Compile time is quadratic in the number of an object's properties.
+_MAX_GRAMMAR_LENGTH = 2**24  # characters. The main process caches a grammar's text.
+AFTER_REASONING = r"/\n{1,2}/? "  # Models are trained to leave a blank line after their reasoning.
+# White space is fixed, so that the model cannot loop in it. These options also replace the
+# schema's own `x-guidance`, which could let an invalid answer through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A schema with none of these at its top allows nearly any JSON.
+# A schema with none of these keywords at its top level allows nearly any JSON.
 _KEYWORDS = {
-    "$schema",
-    "type",
-    "properties",
-    "required",
-    "items",
-    "prefixItems",
-    "enum",
-    "const",
-    "$ref",
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "not",
-    "if",
-    "pattern",
-    "format",
+    *("$schema", "$ref", "type", "enum", "const", "pattern", "format", "properties", "required"),
+    *("items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "if"),
 }
-# Why a keyword was not rewritten, and what to do.
-_CAUSES = {
-    "uniqueItems": (
-        "uniqueItems needs items from a short enum, as a grammar cannot remember others",
-        "Ask for a list in place of the set, and drop its repeats afterwards.",
-    ),
-    "propertyNames": (
-        "propertyNames can only list strings, or give either a pattern or a length",
-        "Simplify the keys, or ask for a list of pairs.",
-    ),
-    "oneOf": (
-        "a value might fit two branches of a oneOf",
-        "Give each branch a property with a const of its own, or use anyOf.",
-    ),
+# llguidance only says that it lacks these keywords, though `rewrite` handles their usual uses.
+_UNSUPPORTED_USES = {
+    "uniqueItems": "uniqueItems needs items from a short enum, as a grammar cannot remember "
+    "others.\nAsk for a list in place of the set, and drop its repeats afterwards.",
+    "propertyNames": "propertyNames can only list strings, or give either a pattern or a length.\n"
+    "Simplify the keys, or ask for a list of pairs.",
+    "oneOf": "a value might fit two branches of a oneOf.\n"
+    "Give each branch a property with a const of its own, or use anyOf.",
 }
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The body of a Lark rule for JSON that fits an enforceable schema. Call it in a sandbox."""
-    return f"%json {_rewritten(json.dumps(dict(schema), allow_nan=False))}"
-
-
-@cache  # A tool's schema is checked and then written. This ends with the sandbox.
-def _rewritten(text: str) -> str:
-    schema = json.loads(text)
-    rewrite(schema)
-    return json.dumps(schema | {"x-guidance": _OPTIONS})
-
-
-def to_grammar(schema: Mapping[str, Any], lead: str = "") -> str:
-    """`lead` is what comes before the JSON, as Lark."""
-    return _grammar(_checked_rule(schema_text(schema)), lead)
-
-
-def _grammar(rule: str, lead: str = "") -> str:
-    return f"start: {lead}answer\nanswer: {rule}"
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
-    _checked_rule(schema_text(schema))
+    _check_in_sandbox(schema_text(schema))
 
 
-@Bounded  # Every request and every row of a batch brings its schema again.
-def _checked_rule(quota: Quota, text: str) -> str:
+def to_grammar(schema: Mapping[str, Any], lead: str = "") -> str:
+    """`lead` is the Lark for what comes before the JSON."""
+    return f"start: {lead}answer\nanswer: {_check_in_sandbox(schema_text(schema))}"
+
+
+@Bounded  # The cache matters, since every request and every row of a batch repeats its schema.
+def _check_in_sandbox(quota: Quota, text: str) -> str:
     return root().fork().call(quota, check_enforceable, text)
 
 
 def schema_text(schema: Mapping[str, Any]) -> str:
-    """Its JSON, after those checks whose cost is linear."""
-    # Unknown keywords mean nothing in a schema, so the wrapper would allow any JSON at all.
+    """The schema as JSON text, after the checks that take linear time and so need no sandbox."""
+    # JSON Schema ignores unknown keywords, so OpenAI's wrapper would allow any JSON at all.
     for key in ("json_schema", "schema"):
         if isinstance(schema.get(key), Mapping):
             raise UsageError(f'The schema is in a wrapper. Give only what is under "{key}".')
@@ -102,33 +64,42 @@ def schema_text(schema: Mapping[str, Any]) -> str:
         raise UsageError(f"The schema is not plain JSON: {error}.") from error
 
 
+@cache  # A tool's schema is rewritten for its check and for its grammar, in one sandbox.
+def json_rule(text: str) -> str:
+    """The body of a Lark rule for JSON that fits a schema. Call this only in a sandbox."""
+    schema = json.loads(text)
+    rewrite(schema)
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+
+
 def check_enforceable(text: str) -> str:
-    """Return its `json_rule`. Call it in a sandbox."""
+    """Return a schema's `json_rule` if llguidance enforces all of it. Call this in a sandbox."""
     from llguidance import LLMatcher
 
-    objects: list[dict[str, Any]] = []
+    rule, objects = json_rule(text), list[dict[str, Any]]()
 
-    def note(value: dict[str, Any]) -> dict[str, Any]:
+    def collect(value: dict[str, Any]) -> dict[str, Any]:
         objects.append(value)
         return value
 
-    json.loads(_rewritten(text), object_hook=note)
-    if (count := _count_properties(objects)) > MAX_PROPERTIES:
+    json.loads(rule.removeprefix("%json "), object_hook=collect)
+    count = _count_properties(objects)
+    if count > MAX_PROPERTIES:
         raise UsageError(
             f"The schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}.\n"
             "Split it, or describe keys of one kind with additionalProperties."
         )
-    rule = within_size(json_rule(json.loads(text)))
-    _, problems = LLMatcher.validate_grammar_with_warnings(_grammar(rule))
+    _, problems = LLMatcher.validate_grammar_with_warnings(f"start: {within_size(rule)}")
     if problems:
-        raise refusal(problems[0])
+        raise unenforceable(problems[0])
     if any(map(_counts_free_keys, objects)):
-        raise refusal("minProperties is above the count of required keys, and a key could repeat")
+        problem = "minProperties is above the count of required keys, and a key could repeat"
+        raise unenforceable(problem)
     return rule
 
 
 def _count_properties(objects: list[dict[str, Any]]) -> int:
-    """llguidance makes a property of a name that is only in `required`, at the same cost."""
+    """A name that is only in `required` costs llguidance as much as a listed property."""
     listed: list[str] = []
     required: set[str] = set()
     for each in objects:
@@ -139,33 +110,35 @@ def _count_properties(objects: list[dict[str, Any]]) -> int:
     return len(listed) + len(required.difference(listed))
 
 
+def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
+    """Whether a model could satisfy `minProperties` by repeating a key that it is free to name."""
+    least, required = schema.get("minProperties"), schema.get("required")
+    named = len(required) if isinstance(required, list) else 0
+    has_free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    return isinstance(least, int) and least > named + 1 and has_free_keys
+
+
 def within_size(grammar: str) -> str:
-    if len(grammar) > _LONGEST_GRAMMAR:
-        raise refusal(f"its grammar is over the limit of {_LONGEST_GRAMMAR:,} characters")
+    if len(grammar) > _MAX_GRAMMAR_LENGTH:
+        raise unenforceable(f"its grammar is over the limit of {_MAX_GRAMMAR_LENGTH:,} characters")
     return grammar
 
 
-def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
-    least, required = schema.get("minProperties"), schema.get("required")
-    named = len(required) if isinstance(required, list) else 0
-    return (
-        isinstance(least, int)
-        and least > named + 1
-        and (schema.get("additionalProperties") is not False or "patternProperties" in schema)
+def unenforceable(problem: str) -> UsageError:
+    cause = summarize(problem)
+    if cause.startswith(("Unimplemented keys", "oneOf")):
+        for keyword, explanation in _UNSUPPORTED_USES.items():
+            if keyword in cause:
+                return UsageError(f"The schema cannot be enforced: {explanation}")
+    return UsageError(
+        f"The schema cannot be enforced: {cause}.\nCorrect that part, or take it out."
     )
 
 
-def refusal(problem: str) -> UsageError:
-    cause, fix = summary(problem), "Correct that part, or take it out."
-    if cause.startswith(("Unimplemented keys", "oneOf")):
-        cause, fix = next((why for key, why in _CAUSES.items() if key in cause), (cause, fix))
-    return UsageError(f"The schema cannot be enforced: {cause}.\n{fix}")
-
-
-def summary(problem: str) -> str:
-    """llguidance's message, without the grammar that it quotes."""
+def summarize(problem: str) -> str:
+    """Shorten an error from llguidance, which quotes the whole grammar."""
     first, *rest = problem.strip().splitlines() or [""]
     parts = [re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first)]
-    # The cause of a bad pattern comes some lines later.
+    # For a bad regular expression, the cause is on a later line.
     parts += [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
     return " ".join(parts)[:300].rstrip(".:")

@@ -1,60 +1,108 @@
-"""What pydantic and zod write, put into the keywords that llguidance knows.
+"""Rewrites the schemas that pydantic and zod generate into keywords that llguidance enforces.
 
-Whatever fits the result fits the original. A keyword with no such form stays, for llguidance to
-refuse, and so does a malformed one.
+Every value that fits the rewritten schema fits the original. A keyword that is malformed or has
+no such rewrite is left as it is, for llguidance to refuse.
 """
 
-from collections.abc import Iterator
-from itertools import combinations, count, islice, permutations, product
+import re
+from collections.abc import Iterator, Mapping
+from itertools import combinations, count, islice, pairwise, permutations, product
 from types import NoneType
 from typing import Any
 from urllib.parse import unquote
 
-from xrun.answer.grammar.schema_strings import FORMAT_PATTERNS, FORMATS, ZOD_TIME, without_lookahead
-
 Schema = dict[str, Any]
 
-_HOLD_SCHEMAS = (
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "id", "$comment"}
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
+JSON_TYPES |= {list: "array", dict: "object"}
+_HAVE_SUBSCHEMAS = (
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf"),
 )
-_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_MOVING = {"oneOf", "items", "propertyNames", "additionalProperties"}
+_HAVE_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_MAY_MOVE = {"oneOf", "items", "propertyNames", "additionalProperties"}  # during a rewrite
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "id", "$comment"}
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
-_LARGEST = 9e18  # llguidance writes a number's bounds through 64-bit integers.
-_MOST_LISTS = 1024
-_MOST_BRANCHES = 256  # Each is compared with every other.
+_MAX_BOUND = 9e18  # llguidance converts a number's bounds to 64-bit integers.
+_MAX_SETS = 1024  # the most lists that uniqueItems may be expanded into
+_MAX_BRANCHES = 256  # of a oneOf, whose branches are compared in pairs
+
+_ENFORCED_FORMATS = frozenset(
+    {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
+)
+_HEX = "[0-9a-fA-F]"
+_UUID = f"^{_HEX}{{8}}-{_HEX}{{4}}-VERSION{_HEX}{{3}}-VARIANT{_HEX}{{3}}-{_HEX}{{12}}$"
+_BASE64 = "^(?:DIGIT{4})*(?:DIGIT{2}==|DIGIT{3}=)?$"
+_DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2\d)|(?:0[13-9]|1[0-2])-30|(?:0[13578]|1[02])-31"
+# Patterns for the formats that llguidance lacks, and for keys, where it enforces only patterns.
+_FORMAT_PATTERNS = {
+    "date": rf"^\d{{4}}-(?:{_DAY})$",
+    "uuid": _UUID.replace("VERSION", _HEX).replace("VARIANT", _HEX),
+    **{f"uuid{n}": _UUID.replace("VERSION", n).replace("VARIANT", "[89abAB]") for n in "1345678"},
+    "base64": _BASE64.replace("DIGIT", "[A-Za-z0-9+/]"),
+    "base64url": _BASE64.replace("DIGIT", "[A-Za-z0-9_-]"),
+    "fraction": r"^-?\d+(?:/[1-9]\d*)?$",
+}
+_ZOD_TIME = r"^(?:[01]\d|2[0-3]):[0-5]\d"  # zod forbids the offset that `time` requires.
+
+# Positive equivalents of the negative look-aheads in pydantic's decimals and zod's emails.
+_NEGATIONS = {
+    r"(?!^[-+.]*$)": r"[^-+.]",
+    r"(?!\.)": r"^(?:[^.]|$)",
+    r"(?!.*\.\.)": r"^(?:\.?[^.\n])*\.?(?:\n|$)",
+}
+_REDUNDANT_DIGIT_COUNT = re.compile(r"\(\?=\[\\d\.\]\{1,\d+\}0\*\$\)")  # in pydantic's decimals
+_SECONDS = r"\d+(?:[.,]\d+)?S"
+_TIME = rf"T(?:\d+H(?:\d+M)?(?:{_SECONDS})?|\d+M(?:{_SECONDS})?|{_SECONDS})"
+_DAYS = r"(?:\d+Y(?:\d+M)?(?:\d+D)?|\d+M(?:\d+D)?|\d+D)"
+_ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
+_REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def rewrite(schema: Schema) -> None:
-    """In place, so that a part which several references share changes for all of them."""
+    """Rewrite in place, so that a subschema changes for all the references to it."""
     document = _Document(schema)
-    parts = list(document.parts())
+    parts = list(document.subschemas())
     for part in parts:
-        for key in ("discriminator", "deprecated"):  # Beside a cycle they would count as rules.
+        for key in ("discriminator", "deprecated"):  # llguidance refuses these by a recursive $ref.
             part.pop(key, None)
         for key in _COUNTS:
-            if isinstance(number := part.get(key), float) and number.is_integer():
-                part[key] = int(number)
-    document.separate_branches([part for part in parts if isinstance(part.get("oneOf"), list)])
+            if isinstance(part.get(key), float) and part[key].is_integer():
+                part[key] = int(part[key])
+    document.rewrite_one_of([part for part in parts if isinstance(part.get("oneOf"), list)])
     for part in parts:
-        document.name_keys(part)
-        document.list_sets(part)
+        document.rewrite_property_names(part)
+        document.rewrite_unique_items(part)
     for part in parts:
-        _respell_string(part)
+        _rewrite_string(part)
         _clamp_bounds(part)
         if part.get("not") == {} or part.get("not") is True:
-            _also(part, False, instead_of="not")
+            _add_to_all_of(part, False, instead_of="not")
+
+
+def follow_pointer(reference: str, root: Mapping[str, Any]) -> Any:
+    """The target of a `$ref` that is a JSON pointer into `root`, or None."""
+    start, *steps = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            step = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(step) if isinstance(target, list) else step]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
 
 
 class _Document:
+    """A whole schema, for the rewrites that have to follow references."""
+
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._targets: dict[int, Any] = {}  # by the id of the schema that refers to each
+        self._targets: dict[int, Any] = {}  # the target of each $ref, by the id of its schema
 
-    def parts(self) -> Iterator[Schema]:
+    def subschemas(self) -> Iterator[Schema]:
         waiting: list[tuple[Any, Schema]] = [(self._root, self._root)]
         seen = set()
         while waiting:
@@ -62,38 +110,32 @@ class _Document:
             if not isinstance(part, dict) or id(part) in seen:
                 continue
             seen.add(id(part))
-            if isinstance(name := part.get("$id"), str) and not name.startswith("#"):
+            if isinstance(part.get("$id"), str) and not part["$id"].startswith("#"):
                 base = part
-            inner = [self._pin(part, base)]
-            for key in _HOLD_SCHEMAS:
-                inner += held if isinstance(held := part.get(key), list) else [held]
-            for key in _NAME_SCHEMAS:
+            inner = [self._resolve(part, base)]
+            for key in _HAVE_SUBSCHEMAS:
+                inner += part[key] if isinstance(part.get(key), list) else [part.get(key)]
+            for key in _HAVE_NAMED_SUBSCHEMAS:
                 inner += _mapping(part, key).values()
             waiting += [(each, base) for each in inner]
             yield part
 
-    def _pin(self, part: Schema, base: Schema) -> Any:
-        """What a part refers to. zod points into other parts, which may move, so it gets a name."""
-        if not isinstance(pointer := part.get("$ref"), str):
-            return None
-        start, *steps = unquote(pointer).split("/")
-        if start != "#":
-            return None
-        target: Any = base
-        try:
-            for step in steps:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
+    def _resolve(self, part: Schema, base: Schema) -> Any:
+        """Return the target of a `$ref`. If a rewrite may move the target, name it in `$defs`."""
+        reference = part.get("$ref")
+        target = follow_pointer(reference, base) if isinstance(reference, str) else None
+        if target is None:
             return None
         self._targets[id(part)] = target
-        if _MOVING & {*steps} and isinstance(named := base.setdefault("$defs", {}), dict):
-            name = next(n for at in count() if named.get(n := f"shared{at}", target) is target)
-            named[name], part["$ref"] = target, f"#/$defs/{name}"
+        may_move = _MAY_MOVE.intersection(unquote(part["$ref"]).split("/"))
+        if may_move and isinstance(base.setdefault("$defs", {}), dict):
+            names = (f"shared{number}" for number in count())
+            name = next(x for x in names if base["$defs"].get(x, target) is target)
+            base["$defs"][name], part["$ref"] = target, f"#/$defs/{name}"
         return target
 
     def _leaves(self, schema: Any) -> list[Schema]:
-        """Schemas, of which every value of this one fits at least one."""
+        """Flatten references and unions. Every valid value fits at least one of the results."""
         leaves: list[Schema] = []
         waiting, seen = [schema], set()
         while waiting:
@@ -112,7 +154,7 @@ class _Document:
         return leaves
 
     def _values(self, schema: Any) -> list[Any] | None:
-        """Scalars that include all its values, if it lists them."""
+        """A list of scalars that includes every valid value, or None if the schema has no list."""
         values: list[Any] = []
         for leaf in self._leaves(schema):
             listed = [leaf["const"]] if "const" in leaf else leaf.get("enum")
@@ -123,20 +165,22 @@ class _Document:
             values += listed
         return values
 
-    def separate_branches(self, unions: list[Schema]) -> None:
-        """A oneOf is an anyOf where no value fits two branches, if need be by requiring a tag."""
+    def rewrite_one_of(self, unions: list[Schema]) -> None:
+        """Make a oneOf an anyOf if no value fits two branches. That may mean requiring a tag."""
         plans = [self._tags_to_require(union) for union in unions]
         for union, plan in zip(unions, plans, strict=True):
-            # llguidance judges the other unions, and must see their branches as they were.
-            if plan is not None and not (plan and None in plans):
-                for leaf, tag in plan:
-                    if tag not in (required := leaf.setdefault("required", [])):
-                        required.append(tag)
-                union["anyOf"] = union.pop("oneOf")
+            # If llguidance has to check some oneOf itself, it must see all branches unchanged.
+            if plan is None or (plan and None in plans):
+                continue
+            for leaf, tag in plan:
+                if tag not in leaf.setdefault("required", []):
+                    leaf["required"].append(tag)
+            union["anyOf"] = union.pop("oneOf")
 
     def _tags_to_require(self, union: Schema) -> list[tuple[Schema, str]] | None:
+        """The properties to require so that no two branches overlap, or None if they may."""
         branches = [self._leaves(branch) for branch in union["oneOf"]]
-        if "anyOf" in union or sum(map(len, branches)) > _MOST_BRANCHES:
+        if "anyOf" in union or sum(map(len, branches)) > _MAX_BRANCHES:
             return None
         tags = {id(leaf): self._tags(leaf) for branch in branches for leaf in branch}
         plan = []
@@ -144,11 +188,11 @@ class _Document:
             if _types_differ(a, b):
                 continue
             ours, theirs = tags[id(a)], tags[id(b)]
-            telling = [key for key in ours if key in theirs and ours[key].isdisjoint(theirs[key])]
-            if not telling:
+            distinct = [key for key in ours if key in theirs and ours[key].isdisjoint(theirs[key])]
+            if not distinct:
                 return None
-            if not any(key in leaf.get("required", ()) for key in telling for leaf in (a, b)):
-                plan += [(a, telling[0]), (b, telling[0])]
+            if not any(key in leaf.get("required", ()) for key in distinct for leaf in (a, b)):
+                plan += [(a, distinct[0]), (b, distinct[0])]
         return plan
 
     def _tags(self, leaf: Schema) -> dict[str, set[Any]]:
@@ -157,13 +201,14 @@ class _Document:
         listed = {key: self._values(each) for key, each in _mapping(leaf, "properties").items()}
         return {key: set(values) for key, values in listed.items() if values is not None}
 
-    def name_keys(self, part: Schema) -> None:
-        """propertyNames becomes properties or patternProperties."""
-        if "propertyNames" not in part or (rules := self._key_rules(part["propertyNames"])) is None:
+    def rewrite_property_names(self, part: Schema) -> None:
+        """Turn propertyNames into properties or patternProperties."""
+        rules = self._key_rules(part.get("propertyNames"))
+        if rules is None:
             return
         names = [name for rule in rules if isinstance(rule, list) for name in rule]
         patterns = [rule for rule in rules if isinstance(rule, str)]
-        if "" in patterns:
+        if "" in patterns:  # Any key is allowed.
             del part["propertyNames"]
             return
         alone = not part.keys() & {"properties", "patternProperties"}
@@ -175,18 +220,18 @@ class _Document:
             del part["propertyNames"]
             part.update(keys)
         else:
-            _also(part, keys, instead_of="propertyNames")
+            _add_to_all_of(part, keys, instead_of="propertyNames")
 
     def _key_rules(self, schema: Any, depth: int = 0) -> list[list[str] | str] | None:
-        """The alternatives for a key: each is a list of names, or a pattern."""
+        """The alternatives that a schema allows for a key: each a list of names, or a pattern."""
         if not isinstance(schema, dict) or depth > 4:
             return [""] if schema is True else None
-        rules = {key: each for key, each in schema.items() if key not in _NOTES}
+        rules = {key: each for key, each in schema.items() if key not in ANNOTATIONS}
         if rules.pop("type", "string") != "string":
             return None
-        form = rules.pop("format", None)
-        if isinstance(form, str) and form in FORMAT_PATTERNS and not rules:
-            return [FORMAT_PATTERNS[form]]
+        key_format = rules.pop("format", None)
+        if isinstance(key_format, str) and key_format in _FORMAT_PATTERNS and not rules:
+            return [_FORMAT_PATTERNS[key_format]]
         match rules:
             case {"$ref": _, **rest} if not rest:
                 return self._key_rules(self._targets.get(id(schema)), depth + 1)
@@ -204,9 +249,9 @@ class _Document:
         least, most = rules.get("minLength", 0), rules.get("maxLength", "")
         return [rf"^[\s\S]{{{least},{most}}}$" if rules else ""]
 
-    def list_sets(self, part: Schema) -> None:
-        """uniqueItems over a few values becomes an enum of lists: in any order, or else in one."""
-        least, most = part.get("minItems", 0), part.get("maxItems", _MOST_LISTS)
+    def rewrite_unique_items(self, part: Schema) -> None:
+        """Turn uniqueItems over a few values into an enum of lists, in every order if they fit."""
+        least, most = part.get("minItems", 0), part.get("maxItems", _MAX_SETS)
         if part.get("uniqueItems") is False or ("uniqueItems" in part and most in (0, 1)):
             del part["uniqueItems"]
         if part.get("uniqueItems") is not True or part.get("type") != "array":
@@ -218,47 +263,82 @@ class _Document:
         sizes = range(max(least, 0), min(most, len(values)) + 1)
         for arrange in (permutations, combinations):
             every = (list(each) for size in sizes for each in arrange(values, size))
-            if len(lists := list(islice(every, _MOST_LISTS + 1))) <= _MOST_LISTS:
+            lists = list(islice(every, _MAX_SETS + 1))
+            if len(lists) <= _MAX_SETS:
                 del part["uniqueItems"]
                 part["enum"] = lists
-                if self._only_lists(part["items"]):
-                    del part["items"]  # Comparing it with every list would take seconds.
+                if self._is_plain_enum(part["items"]):
+                    del part["items"]  # Checking each list against `items` would take seconds.
                 return
 
-    def _only_lists(self, schema: Any, depth: int = 0) -> bool:
-        """Whether each of its `_values` fits it."""
+    def _is_plain_enum(self, schema: Any, depth: int = 0) -> bool:
+        """Whether a schema only lists values, so that each of its `_values` is valid."""
         if not isinstance(schema, dict) or depth > 4:
             return False
-        rules = schema.keys() - _NOTES
+        rules = schema.keys() - ANNOTATIONS
         if rules in ({"$ref"}, {"anyOf"}):
             inner = schema.get("anyOf") or [self._targets.get(id(schema))]
-            return all(self._only_lists(each, depth + 1) for each in inner)
-        kinds = {_TYPES[type(value)] for value in self._values(schema) or ()}
+            return all(self._is_plain_enum(each, depth + 1) for each in inner)
+        kinds = {JSON_TYPES[type(value)] for value in self._values(schema) or ()}
         fitting = "type" not in rules or [*kinds] == [schema["type"]]
         return fitting and rules - {"type"} in (set(), {"enum"}, {"const"})
 
 
-def _respell_string(part: Schema) -> None:
-    if part.get("format") == "time" and str(part.get("pattern")).startswith(ZOD_TIME):
+def _rewrite_string(part: Schema) -> None:
+    if part.get("format") == "time" and str(part.get("pattern")).startswith(_ZOD_TIME):
         del part["format"]
-    if isinstance(form := part.get("format"), str) and form not in FORMATS:
-        del part["format"]  # In JSON Schema a format only annotates.
-        if form in FORMAT_PATTERNS:
-            part.setdefault("pattern", FORMAT_PATTERNS[form])
-        elif form == "ipvanyaddress":
-            _also(part, {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
+    if isinstance(part.get("format"), str) and part["format"] not in _ENFORCED_FORMATS:
+        name = part.pop("format")  # In JSON Schema, an unknown format is only an annotation.
+        if name in _FORMAT_PATTERNS:
+            part.setdefault("pattern", _FORMAT_PATTERNS[name])
+        elif name == "ipvanyaddress":
+            _add_to_all_of(part, {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
     if isinstance(part.get("pattern"), str) and isinstance(part.get("allOf", []), list):
         part["pattern"], *others = without_lookahead(part["pattern"])
         for other in others:
-            _also(part, {"pattern": other})
+            _add_to_all_of(part, {"pattern": other})
+
+
+def without_lookahead(pattern: str) -> list[str]:
+    """Split off leading look-aheads. A string matches `pattern` if it matches every result."""
+    if pattern == _ZOD_DURATION:
+        return [rf"^P(?:\d+W|{_DAYS}(?:{_TIME})?|{_TIME})$"]
+    if pattern.startswith("^(?!^[-+.]*$)[+-]?0*(?:\\d{0,"):
+        pattern = _REDUNDANT_DIGIT_COUNT.sub("", pattern)
+    parts = _outer_parts(pattern)
+    if parts[:1] != ["^"] or "|" in parts:
+        return [pattern]
+    found, at = [], 1
+    while at + 1 < len(parts) and parts[at + 1] not in ("?", "*", "+", "{"):
+        if parts[at] in _NEGATIONS:
+            found.append(_NEGATIONS[parts[at]])
+        elif parts[at].startswith("(?="):
+            found.append(f"^(?:{parts[at][3:]}")
+        else:
+            break
+        at += 1
+    return ["^" + "".join(parts[at:]), *found]
+
+
+def _outer_parts(pattern: str) -> list[str]:
+    """Split a regular expression into characters, escapes, classes and top-level groups."""
+    starts, depth = [], 0
+    for part in _REGEX_ATOM.finditer(pattern):
+        if not depth:
+            starts.append(part.start())
+        depth += {"(": 1, ")": -1}.get(part[0], 0)
+    return [pattern[start:end] for start, end in pairwise([*starts, len(pattern)])]
 
 
 def _clamp_bounds(part: Schema) -> None:
     if part.get("type") == "integer":
         return
     for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
-        if isinstance(bound := part.get(key), int | float):
-            part[key] = max(bound, -_LARGEST) if key.endswith("inimum") else min(bound, _LARGEST)
+        bound = part.get(key)
+        if isinstance(bound, int | float):
+            part[key] = (
+                max(bound, -_MAX_BOUND) if key.endswith("inimum") else min(bound, _MAX_BOUND)
+            )
 
 
 def _types_differ(a: Schema, b: Schema) -> bool:
@@ -266,12 +346,13 @@ def _types_differ(a: Schema, b: Schema) -> bool:
     return all(isinstance(kind, str) for kind in kinds) and kinds[0] != kinds[1]
 
 
-def _also(part: Schema, rule: Schema | bool, instead_of: str = "") -> None:
-    if isinstance(rules := part.setdefault("allOf", []), list):
-        rules.append(rule)
+def _add_to_all_of(part: Schema, rule: Schema | bool, instead_of: str = "") -> None:
+    if isinstance(part.setdefault("allOf", []), list):
+        part["allOf"].append(rule)
         if instead_of:
             del part[instead_of]
 
 
 def _mapping(part: Schema, key: str) -> Schema:
-    return value if isinstance(value := part.get(key), dict) else {}
+    value = part.get(key)
+    return value if isinstance(value, dict) else {}

@@ -1,105 +1,65 @@
-"""What a form of tool calls consists of, and the parts that those made of JSON share."""
+"""The interface of a tool parser."""
 
-import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-from xrun.answer.grammar.rules import Rules, literal
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
-from xrun.answer.tool_parsers.values import Values
+from xrun.answer.grammar.rules import Rules
+from xrun.answer.tool_parsers.cursor import Cursor, Parsing
 
-# A call's `name` and `arguments`, and `as_text` if every value was written as bare text.
-Written = Mapping[str, Any]
-Schemas = Mapping[str, Mapping[str, Any]]  # of the arguments, by the tools' names
-
-dumps = partial(json.dumps, ensure_ascii=False)
 _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api)[.:/]")
-_ARGUMENT_KEYS = ({"arguments"}, {"parameters"}, {"args"})
+
+
+class ParsedCall(NamedTuple):
+    """A call as the model wrote it. Neither the name nor the arguments have been checked."""
+
+    name: Any
+    arguments: Any
+    as_text: bool = False  # Every argument was written as unquoted text, whatever its type.
 
 
 class ToolParser(ABC):
-    openings: tuple[str, ...]  # A call starts with one of these, as a token or spelt out.
-    inner_tags: tuple[str, ...] = ()
-    bare = ""  # An answer that starts with this may be a call without an opening.
-    untagged = ""  # The same, where leaving the opening out is a slip that no grammar allows.
+    # Regular expressions that all occur in the source of a chat template with this format.
+    template_patterns: tuple[str, ...]
+    openings: tuple[str, ...]  # A call starts with one of these tags, as a token or as plain text.
     closing = ""  # the tag that ends a call
-    shows_opening = True  # when no call follows it
+    inner_tags: tuple[str, ...] = ()  # any other tags that may be special tokens
+    keeps_opening = True  # An opening tag with no call after it stays in the text.
+    bare_start = ""  # An answer that starts with this text may be a call with no opening tag.
+    constrained_bare_start = ""  # The grammar applies to such a call only if it starts like this.
+    separator: str | None = None  # Lark between two calls. None if one opening tag has all calls.
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.openings, self.closing, *self.inner_tags)))
 
     @abstractmethod
-    def fits(self, template: str) -> bool:
-        """Whether this source of a chat template asks for the form."""
+    def write(self, calls: Sequence[ParsedCall]) -> str: ...
 
     @abstractmethod
-    def write(self, calls: Sequence[Written]) -> str: ...
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
+        """Parse the calls after the tag `opening`, and leave the cursor at their end."""
 
     @abstractmethod
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
-        """The calls that follow `opening`. It leaves the cursor at their end."""
+    def call_rules(self, rules: Rules) -> dict[str, str]:
+        """For each opening tag, the Lark for what follows it in a call of `rules.tools`."""
 
-    @abstractmethod
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
-        """What follows each opening, as Lark. The empty one is for a bare call."""
+    def only_calls(self, rules: Rules) -> str:
+        """The Lark for an answer that has calls and no text."""
+        calls = [f"{rules.tag(tag)} {body}" for tag, body in self.call_rules(rules).items()]
+        if self.separator is None:
+            return " | ".join(calls)
+        return rules.repeated(calls[0], self.separator)
 
-    def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
-        """An answer that is nothing but calls."""
-        return " | ".join(f"{rules.tag(opening)} {body}" for opening, body in bodies.items())
-
-    def optional(self, rules: Rules, bodies: Mapping[str, str]) -> str | None:
-        """An answer that may hold calls, unless that is any text with calls in it."""
-        return None
+    def text_and_calls(self, rules: Rules) -> str:
+        """The Lark for an answer that has text, calls or both."""
+        segment, last_text = rules.free_text(self.call_rules(rules))
+        return f"{segment}* {last_text}"
 
 
-def offered_name(name: object, offered: Collection[str]) -> str | None:
-    """The tool that a name means. Models put a word such as `functions.` before it."""
+def resolve_name(name: object, tools: Collection[str]) -> str | None:
+    """The tool that a call names, if any. Models often add a namespace such as `functions.`."""
     if not isinstance(name, str):
         return None
-    return next((each for each in (name, _NAMESPACE.sub("", name)) if each in offered), None)
-
-
-def read_calls(values: Values, needs_arguments: bool = False) -> Reading[list[Written]]:
-    """One JSON object or more, in a list or not, with at most a comma or semicolon between two."""
-    cursor, calls = values.cursor, list[Written]()
-    listed = yield from cursor.skip("[")
-    while (yield from cursor.sees("{")):
-        members = yield from values.outermost(holds_arguments=True)
-        calls.append(_as_call(members, needs_arguments))
-        yield from cursor.skip(",", ";")
-    if not calls:
-        raise NoCallError
-    if listed and not (yield from values.is_over()):
-        yield from cursor.expect("]")
-    while (yield from cursor.skip("]", "}")):
-        pass
-    return calls
-
-
-def _as_call(members: dict[str, Any], needs_arguments: bool) -> Written:
-    if members.keys() - {"type", "id"} == {"function"} and isinstance(members["function"], dict):
-        members = members["function"]  # as OpenAI's API has it
-    keys = members.keys() - {"name", "type", "id"}
-    if keys not in _ARGUMENT_KEYS and (keys or needs_arguments):
-        raise NoCallError
-    arguments = members[keys.pop()] if keys else None
-    if arguments in (None, "") and not needs_arguments:
-        arguments = {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise NoCallError from error
-    return {"name": members.get("name"), "arguments": arguments}
-
-
-def object_rule(rules: Rules, schemas: Schemas, key: str = "arguments", lead: str = "") -> str:
-    """A call as a JSON object, with its name first. `lead` is a part of its first terminal."""
-    heads = {name: literal(f'{{"name": {dumps(name)}, "{key}": ') for name in schemas}
-    heads = {name: rules.terminal(f"{lead} {head}") for name, head in heads.items()}
-    return rules.either(f'{heads[name]} {rules.json(each)} "}}"' for name, each in schemas.items())
-
-
-def list_rule(call: str, several: bool) -> str:
-    more = f'(", " {call})*' if several else ""
-    return f'" "? "[" {call} {more} "]"'
+    return next((each for each in (name, _NAMESPACE.sub("", name)) if each in tools), None)

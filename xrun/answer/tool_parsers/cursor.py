@@ -1,7 +1,7 @@
-"""A place in text that is still arriving, for readers that go on where they left off.
+"""A cursor over streaming text, for parsers that suspend until more text arrives.
 
-A reader is a generator, which yields when it needs more text. So a call is read once, however many
-tokens it spans, and what is read cannot depend on where the tokens end.
+A parser is a generator that yields whenever it needs more text. So a call is parsed once, however
+many tokens it spans, and the result cannot depend on token boundaries.
 """
 
 import re
@@ -9,24 +9,25 @@ from collections.abc import Generator
 from typing import TypeVar
 
 _T = TypeVar("_T")
-Reading = Generator[None, None, _T]
+Parsing = Generator[None, None, _T]
 
 _SPACE = re.compile(r"\s*")
-_REREADS = 8  # how many times its length a text may be read again after false starts
+_MAX_REPARSES = 8  # Backtracking may parse a text this many times over, so the cost stays linear.
 
 
 class NoCallError(Exception):
-    """No more text could make this a call."""
+    """The text is not a tool call, whatever follows it."""
 
 
 class Cursor:
     def __init__(self) -> None:
-        self.closed = False  # No more text will come.
-        self.finished = False  # The model itself ended the text, so nothing was cut off.
-        self.in_value = False  # The reader waits within the text of an argument.
-        self._passed: list[str] = []  # the text before the window, which is kept short
-        self._window, self._start, self._at = "", 0, 0
-        self._reread = 0
+        self.closed = False  # No more text will arrive.
+        self.finished = False  # The model ended the text itself, so nothing was cut off.
+        self.in_string = False  # The parser is suspended inside a string argument.
+        self._passed: list[str] = []  # the text before the window, so that the window stays short
+        self._window = ""
+        self._start, self._at = 0, 0  # the window's offset in the text, and the cursor's in it
+        self._reparsed = 0  # characters
 
     @property
     def position(self) -> int:
@@ -35,10 +36,11 @@ class Cursor:
     def feed(self, text: str) -> None:
         if self._at:
             self._passed.append(self._window[: self._at])
-        self._window, self._start, self._at = self._window[self._at :] + text, self.position, 0
+        self._window = self._window[self._at :] + text
+        self._start, self._at = self.position, 0
 
     def seek(self, position: int) -> None:
-        """Go to a position that has been reached before."""
+        """Move to a position in the text that has arrived."""
         pieces = [self._window]
         while position < self._start:
             pieces.append(self._passed.pop())
@@ -46,63 +48,65 @@ class Cursor:
         self._window, self._at = "".join(reversed(pieces)), position - self._start
 
     def rewind(self, position: int) -> bool:
-        """As `seek`, for a way back of any length. It refuses once reading would not be linear."""
-        reread = self._reread + self.position - position
-        if reread > _REREADS * self.position:
+        """Backtrack by any distance. Return False, and stay, if that would pass `_MAX_REPARSES`."""
+        reparsed = self._reparsed + self.position - position
+        if reparsed > _MAX_REPARSES * self.position:
             return False
-        self._reread = reread
+        self._reparsed = reparsed
         self.seek(position)
         return True
 
     def since(self, position: int) -> str:
+        """The text from an earlier position up to the cursor."""
         end = self.position
         self.seek(position)
         first, self._at = self._at, end - self._start
         return self._window[first : self._at]
 
     def match(self, pattern: re.Pattern[str]) -> str:
-        """Take what matches in the text that has arrived."""
+        """Consume a match in the text that has arrived, without waiting for more."""
         found = pattern.match(self._window, self._at)
         text = found[0] if found else ""
         self._at += len(text)
         return text
 
-    def peek(self) -> Reading[str]:
-        """The next character, or none at the end."""
+    def peek(self) -> Parsing[str]:
+        """The next character, or "" at the end of the text."""
         while self._at == len(self._window) and not self.closed:
             yield
         return self._window[self._at : self._at + 1]
 
-    def take(self) -> Reading[str]:
+    def take(self) -> Parsing[str]:
         character = yield from self.peek()
         self._at += len(character)
         return character
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Take the longest run of a class of characters, given as `[...]*`."""
+    def run(self, characters: re.Pattern[str]) -> Parsing[str]:
+        """Consume the longest run of a character class, which is given as `[...]*`."""
         pieces = [self.match(characters)]
         while self._at == len(self._window) and not self.closed:
             yield
             pieces.append(self.match(characters))
         return "".join(pieces)
 
-    def space(self) -> Reading[str]:
+    def space(self) -> Parsing[str]:
         return self.run(_SPACE)
 
-    def until(self, *tags: str) -> Reading[str]:
-        """Take the text of a value, up to the first of the tags or the end."""
+    def string_until(self, *tags: str) -> Parsing[str]:
+        """Consume a string argument, up to the first of the tags or the end of the text."""
         start, pattern = self.position, re.compile("|".join(map(re.escape, tags)))
-        self.in_value = True
+        self.in_string = True
         found = pattern.search(self._window, self._at)
         while not (found or self.closed):
             self._at = max(self._at, len(self._window) - max(map(len, tags)))
             yield
             found = pattern.search(self._window, self._at)
-        self._at, self.in_value = found.start() if found else len(self._window), False
+        self.in_string = False
+        self._at = found.start() if found else len(self._window)
         return self.since(start)
 
-    def at(self, *tags: str) -> Reading[str]:
-        """The tag that stands right here, if any. None of them may start another."""
+    def at(self, *tags: str) -> Parsing[str]:
+        """The tag that starts at the cursor, or "". No tag may be a prefix of another."""
         while True:
             ahead = self._window[self._at : self._at + max(map(len, tags), default=0)]
             for tag in tags:
@@ -112,35 +116,31 @@ class Cursor:
                 return ""
             yield
 
-    def skip(self, *tags: str) -> Reading[str]:
-        """Take white space and one of the tags, or else nothing."""
+    def skip(self, *tags: str) -> Parsing[str]:
+        """Consume white space and one of the tags, and return the tag. Else consume nothing."""
         start = self.position
         yield from self.space()
         tag = yield from self.at(*tags)
         self.seek(self.position + len(tag) if tag else start)
         return tag
 
-    def sees(self, *tags: str) -> Reading[str]:
-        """What `skip` would find."""
+    def sees(self, *tags: str) -> Parsing[str]:
+        """Like `skip`, but the cursor does not move."""
         start = self.position
         tag = yield from self.skip(*tags)
         self.seek(start)
         return tag
 
-    def expect(self, *tags: str) -> Reading[str]:
+    def expect(self, *tags: str) -> Parsing[str]:
         tag = yield from self.skip(*tags)
         if not tag:
             raise NoCallError
         return tag
 
-    def at_end(self) -> Reading[bool]:
-        """Whether nothing but white space is left."""
+    def at_end(self) -> Parsing[bool]:
+        """Whether only white space is left."""
         start = self.position
         yield from self.space()
         following = yield from self.peek()
         self.seek(start)
         return not following
-
-    def at_end_of_turn(self) -> Reading[bool]:
-        """Whether the model has ended here by itself, which closes a call as well as a tag does."""
-        return (yield from self.at_end()) and self.finished

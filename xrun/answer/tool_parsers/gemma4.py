@@ -1,40 +1,38 @@
-"""`<|tool_call>call:NAME{key:<|"|>text<|"|>,count:2}<tool_call|>`: JSON with bare keys."""
+"""Gemma 4's tool calls: `<|tool_call>call:NAME{key:<|"|>text<|"|>,count:2}<tool_call|>`."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xrun.answer.arguments import bare_options
-from xrun.answer.grammar.rules import Rules, literal, without
-from xrun.answer.tool_parsers.base import Schemas, ToolParser, Written, dumps
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
-from xrun.answer.tool_parsers.parameters import alone, listed_parameters, of_length
-from xrun.answer.tool_parsers.values import Values, constant
+from xrun.answer.grammar.rules import Rules, TextOption, dumps, parameters_of, unquoted_text
+from xrun.answer.grammar.schema_rewriting import ANNOTATIONS
+from xrun.answer.tool_parsers.arguments import text_options
+from xrun.answer.tool_parsers.base import ParsedCall, ToolParser
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
+from xrun.answer.tool_parsers.lenient_json import LenientJson, decode_json
 
-OPENING, CLOSING, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_CALL = "call:"
+_OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _NAME = re.compile(r"[^\s{(<]*")
-_BARE = re.compile(r"[^,{}\[\])<]*")
-_BARE_AFTER_COMMA = re.compile(r"[^:={}\[\]<]*")
+_UNQUOTED = re.compile(r"[^,{}\[\])<]*")
+_UNQUOTED_AFTER_COMMA = re.compile(r"[^:={}\[\]<]*")
 _PLAIN_WORDS = re.compile(r"[\w/~][\w/~@. -]*")
-# Text that lost its closing quote, and can hold no other argument, then the end of the last call.
-_UNCLOSED = re.compile(rf"([^{{}}\[\],]*[^{{}}\[\],\"'])\}}{re.escape(CLOSING)}\s*")
-_DEEPEST = 8  # A grammar has JSON's own syntax below this, and for what is not plain.
-_NOTES = {"type", "description", "title", "default", "examples"}
+# A string that lacks its closing quote and cannot contain another argument, then the call's end.
+_UNCLOSED = re.compile(rf"([^{{}}\[\],]*[^{{}}\[\],\"'])\}}{re.escape(_CLOSING)}\s*")
+_MAX_DEPTH = 8  # The grammar uses JSON's syntax for deeper values, and for complex schemas.
 
 
-class _Values(Values):
-    """Text stands unescaped between two `QUOTE`s, of which the model may forget either or both."""
+class _GemmaJson(LenientJson):
+    """A string is unescaped text between two quote tokens, which the model may leave out."""
 
-    quotes = (QUOTE, *Values.quotes)
+    quotes = (_QUOTE, *LenientJson.quotes)
     key_characters = re.compile(r"""[^{}\[\](),:="'<]*""")
 
-    def string(self, quote: str) -> Reading[str]:
-        if quote != QUOTE:
+    def string(self, quote: str) -> Parsing[str]:
+        if quote != _QUOTE:
             return (yield from super().string(quote))
         cursor, start = self.cursor, self.cursor.position
-        text = yield from cursor.until(QUOTE)
-        if (yield from cursor.skip(QUOTE)):
+        text = yield from cursor.string_until(_QUOTE)
+        if (yield from cursor.skip(_QUOTE)):
             return text
         unclosed = _UNCLOSED.fullmatch(text)
         if not (unclosed and cursor.finished):
@@ -42,17 +40,17 @@ class _Values(Values):
         cursor.seek(start + unclosed.end(1))
         return unclosed[1]
 
-    def unquoted(self, in_list: bool) -> Reading[Any]:
+    def unquoted(self, in_list: bool) -> Parsing[Any]:
         cursor = self.cursor
-        text = yield from cursor.run(_BARE)
+        text = yield from cursor.run(_UNQUOTED)
         end, rest = cursor.position, ""
-        if not in_list:  # In a list, a comma may as well start the next item.
-            rest = yield from cursor.run(_BARE_AFTER_COMMA)
-        if not rest.rstrip().endswith(",") and (yield from cursor.skip(QUOTE)):
-            return text + rest
+        if not in_list:  # In a list, a comma could also start the next item.
+            rest = yield from cursor.run(_UNQUOTED_AFTER_COMMA)
+        if not rest.rstrip().endswith(",") and (yield from cursor.skip(_QUOTE)):
+            return text + rest  # a string that lacks only its opening quote
         cursor.seek(end)
         try:
-            return constant(text.strip())
+            return decode_json(text.strip())
         except NoCallError:
             if not _PLAIN_WORDS.fullmatch(text.strip()):
                 raise
@@ -60,92 +58,84 @@ class _Values(Values):
 
 
 class Gemma4(ToolParser):
-    openings = (OPENING,)
-    inner_tags = (CLOSING, QUOTE)
-    untagged, closing = _CALL, CLOSING
+    template_patterns = (re.escape(_OPENING),)
+    openings, closing, inner_tags = (_OPENING,), _CLOSING, (_QUOTE,)
+    bare_start = "call:"
+    separator = ""
 
-    def fits(self, template: str) -> bool:
-        return OPENING in template
+    def write(self, calls: Sequence[ParsedCall]) -> str:
+        return "".join(f"{_OPENING}call:{x.name}{_write(x.arguments)}{_CLOSING}" for x in calls)
 
-    def write(self, calls: Sequence[Written]) -> str:
-        return "".join(f"{OPENING}call:{x['name']}{_spelt(x['arguments'])}{CLOSING}" for x in calls)
-
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
-        values = _Values(cursor, (OPENING, CLOSING))
-        yield from cursor.skip(_CALL, ":")
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
+        json = _GemmaJson(cursor, (_OPENING, _CLOSING))
+        yield from cursor.skip("call:", ":")
         yield from cursor.space()
         name = yield from cursor.run(_NAME)
-        # A name alone is a call only between both tags.
-        if opening and (yield from cursor.skip(CLOSING)):
-            return [{"name": name, "arguments": {}}]
-        arguments = yield from values.outermost()
-        if not (yield from values.is_over()):
+        # A name with no arguments is a call only between both tags.
+        if opening and (yield from cursor.skip(_CLOSING)):
+            return [ParsedCall(name, {})]
+        arguments = yield from json.outer_object()
+        if not (yield from json.is_over()):
             raise NoCallError
-        yield from cursor.skip(CLOSING)
-        return [{"name": name, "arguments": arguments}]
+        yield from cursor.skip(_CLOSING)
+        return [ParsedCall(name, arguments)]
 
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
+    def call_rules(self, rules: Rules) -> dict[str, str]:
         calls = (
-            f"{literal(f'call:{name}')} {_object(rules, schema, schema, 0)}"
-            for name, schema in schemas.items()
+            f"{dumps(f'call:{name}')} {_object_rule(rules, schema, schema, 0)}"
+            for name, schema in rules.tools.items()
         )
-        return {OPENING: f"{rules.either(calls)} {rules.tag(CLOSING)}"}
-
-    def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
-        return f"({rules.tag(OPENING)} {bodies[OPENING]}){'+' * several}"
+        return {_OPENING: f"{rules.either(calls)} {rules.tag(_CLOSING)}"}
 
 
-def _spelt(value: Any) -> str:
+def _write(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_spelt(x)}" for key, x in sorted(value.items())) + "}"
+        return "{" + ",".join(f"{key}:{_write(x)}" for key, x in sorted(value.items())) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_spelt, value)) + "]"
-    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dumps(value)
+        return "[" + ",".join(map(_write, value)) + "]"
+    return f"{_QUOTE}{value}{_QUOTE}" if isinstance(value, str) else dumps(value)
 
 
-def _object(rules: Rules, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int) -> str:
-    """Its keys in the template's order, which is sorted."""
-    properties, required = listed_parameters(schema)
-    if not properties and schema.get("additionalProperties", True) is True:
-        return _any_object(rules)
-    start, rest = ['""'], ""  # the ways to write the members from one on: first, and after others
-    for name in sorted(properties, reverse=True):
-        key = literal(f"{name}:" if re.fullmatch(r"[\w.-]+", name) else f"{dumps(name)}:")
-        member = rules.either([f"{key} {_value(rules, properties[name], root, depth + 1)}"])
-        start = [f"{member} {rest}", *(() if name in required else start)]
-        rest = rules.either([f'("," {member}){"?" * (name not in required)} {rest}'])
-    return f'"{{" {rules.either(start)} "}}"'
+def _object_rule(
+    rules: Rules, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int
+) -> str:
+    """The keys are sorted, as the chat template sorts them."""
+    parameters = parameters_of(schema)
+    if parameters is None:
+        any_value = f"({_string_rule(rules, [(0, None)])} | {rules.json({})})"
+        member = rules.either([rf'/[A-Za-z_][A-Za-z0-9_.-]*/ ":" {any_value}'])
+        return f'"{{" ({member} ("," {member})*)? "}}"'
+    # Built from the last key to the first. `firsts` has the ways to write the keys so far at the
+    # start of the object, and `rest` writes them after an earlier key.
+    firsts, rest = ['""'], ""
+    for name, (value, is_required) in sorted(parameters.items(), reverse=True):
+        key = dumps(f"{name}:" if re.fullmatch(r"[\w.-]+", name) else f"{dumps(name)}:")
+        member = rules.either([f"{key} {_value_rule(rules, value, root, depth + 1)}"])
+        firsts = [f"{member} {rest}"] if is_required else [f"{member} {rest}", *firsts]
+        rest = rules.either([f'"," {member} {rest}' if is_required else f'("," {member})? {rest}'])
+    return f'"{{" {rules.either(firsts)} "}}"'
 
 
-def _any_object(rules: Rules) -> str:
-    value = f"({_text(rules, [(0, None)])} | {rules.json({})})"
-    member = rules.either([rf'/[A-Za-z_][A-Za-z0-9_.-]*/ ":" {value}'])
-    return f'"{{" ({member} ("," {member})*)? "}}"'
-
-
-def _value(rules: Rules, schema: Any, root: Mapping[str, Any], depth: int) -> str:
-    if (options := bare_options(schema, root)) is not None:
+def _value_rule(rules: Rules, schema: Any, root: Mapping[str, Any], depth: int) -> str:
+    options = text_options(schema, root)
+    if options is not None:
         texts = [each for each in options if each != "null"]
-        return rules.either([_text(rules, texts)] * bool(texts) + ['"null"'] * (texts != options))
-    match schema if depth < _DEEPEST else None:
-        case {"type": "array", "items": items} if schema.keys() <= {"items", *_NOTES}:
-            item = _value(rules, items, root, depth + 1)
+        strings = [_string_rule(rules, texts)] if texts else []
+        return rules.either([*strings, '"null"'] if "null" in options else strings)
+    if isinstance(schema, Mapping) and depth < _MAX_DEPTH:
+        kind, keys = schema.get("type"), schema.keys() - ANNOTATIONS - {"type"}
+        if kind == "array" and keys == {"items"}:
+            item = _value_rule(rules, schema["items"], root, depth + 1)
             return rules.either([f'"[" ({item} ("," {item})*)? "]"'])
-        case {"type": "object", "properties": {**listed}} if (
-            schema.keys() <= {"properties", "required", "additionalProperties", *_NOTES}
-            and listed.keys() >= {*schema.get("required", ())}
-            and listed
-        ):
-            return rules.either([_object(rules, schema, root, depth)])
-    return rules.json(alone(schema, root))
+        listed = schema.get("properties")
+        is_plain = kind == "object" and keys <= {"properties", "required", "additionalProperties"}
+        if is_plain and listed and listed.keys() >= set(schema.get("required", ())):
+            return rules.either([_object_rule(rules, schema, root, depth)])
+    return rules.json(schema, root)
 
 
-def _text(rules: Rules, options: Sequence[str | tuple[int, int | None]]) -> str:
-    each = (
-        literal(x) if isinstance(x, str) else f"({of_length(*x)} & {without(QUOTE)})"
-        for x in options
-    )
-    body, quote = " | ".join(each), rules.tag(QUOTE)
-    if rules.token_id(QUOTE) is None:  # Then only one terminal can tell where free text ends.
-        return rules.terminal(f"{quote} ({body}) {quote}")
-    return f"{quote} {rules.terminal(body)} {quote}"
+def _string_rule(rules: Rules, options: Sequence[TextOption]) -> str:
+    text, quote = unquoted_text(options, _QUOTE), rules.tag(_QUOTE)
+    if rules.is_token(_QUOTE):
+        return f"{quote} {rules.terminal(text)} {quote}"
+    return rules.terminal(f"{quote} ({text}) {quote}")  # Only a terminal can end free text.

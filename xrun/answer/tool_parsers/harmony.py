@@ -1,12 +1,12 @@
-"""gpt-oss's call: a message to `functions.NAME` that holds the arguments, and ends the answer."""
+"""gpt-oss's tool calls: a Harmony message to `functions.NAME`, whose text is the arguments."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from xrun.answer.grammar.rules import ANY_TEXT, Rules, literal
-from xrun.answer.tool_parsers.base import Schemas, ToolParser, Written, dumps
-from xrun.answer.tool_parsers.cursor import Cursor, Reading
-from xrun.answer.tool_parsers.values import Values
+from xrun.answer.grammar.rules import ANY_TEXT, Rules, dumps
+from xrun.answer.tool_parsers.base import ParsedCall, ToolParser
+from xrun.answer.tool_parsers.cursor import Cursor, Parsing
+from xrun.answer.tool_parsers.lenient_json import LenientJson
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 OPENING = f"{CHANNEL}commentary to=functions."
@@ -14,38 +14,34 @@ _NAME = re.compile(r"[^\s<]*")
 
 
 class Harmony(ToolParser):
-    """Its grammars begin after the channel's tag, up to which the constraint leads."""
+    """The grammars start after `<|channel|>`, since the constraint forces the header up to it."""
 
-    openings = (OPENING,)
-    inner_tags = (MESSAGE,)
+    template_patterns = (r"<\|channel\|>", r"functions\.")
+    openings, inner_tags = (OPENING,), (MESSAGE,)
 
-    def fits(self, template: str) -> bool:
-        return CHANNEL in template and "functions." in template
+    def write(self, calls: Sequence[ParsedCall]) -> str:
+        return "".join(f"{OPENING}{call.name}{MESSAGE}{dumps(call.arguments)}" for call in calls)
 
-    def write(self, calls: Sequence[Written]) -> str:
-        each = (f"{OPENING}{call['name']}{MESSAGE}{dumps(call['arguments'])}" for call in calls)
-        return "".join(each)
-
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
-        values = Values(cursor, self.openings)
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
+        json = LenientJson(cursor, self.openings)
         name = yield from cursor.run(_NAME)
         yield from cursor.expect(MESSAGE)
-        if (yield from values.is_over()):
-            return [{"name": name, "arguments": {}}]
-        return [{"name": name, "arguments": (yield from values.outermost())}]
+        if (yield from json.is_over()):
+            return [ParsedCall(name, {})]
+        return [ParsedCall(name, (yield from json.outer_object()))]
 
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
-        kind = f'{rules.tag("<|constrain|>")} "json" {rules.tag(MESSAGE)}'
+    def call_rules(self, rules: Rules) -> dict[str, str]:
+        content_type = f'{rules.tag("<|constrain|>")} "json" {rules.tag(MESSAGE)}'
         calls = (
-            f"{literal(f'commentary to=functions.{name} ')} {kind} {rules.json(schema)}"
-            for name, schema in schemas.items()
+            f"{dumps(f'commentary to=functions.{name} ')} {content_type} {rules.json(schema)}"
+            for name, schema in rules.tools.items()
         )
         return {OPENING: rules.either(calls)}
 
-    def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
-        return bodies[OPENING]
+    def only_calls(self, rules: Rules) -> str:
+        return self.call_rules(rules)[OPENING]
 
-    def optional(self, rules: Rules, bodies: Mapping[str, str]) -> str:
+    def text_and_calls(self, rules: Rules) -> str:
         text = f"{rules.tag(MESSAGE)} {rules.terminal(ANY_TEXT)}?"
-        turn = f'{rules.tag(END)} {rules.tag(START)} "assistant" {rules.tag(CHANNEL)}'
-        return f'("commentary" {text} {turn})? ("final" {text} | {bodies[OPENING]})'
+        next_header = f'{rules.tag(END)} {rules.tag(START)} "assistant" {rules.tag(CHANNEL)}'
+        return f'("commentary" {text} {next_header})? ("final" {text} | {self.only_calls(rules)})'

@@ -1,54 +1,39 @@
-"""`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, of Qwen2.5, Qwen3 and SmolLM3."""
+"""Hermes tool calls, as Qwen3 writes them: `<tool_call>{"name": ..., ...}</tool_call>`."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from xrun.answer.grammar.rules import Rules
-from xrun.answer.tool_parsers.base import (
-    Schemas,
-    ToolParser,
-    Written,
-    dumps,
-    object_rule,
-    read_calls,
-)
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
-from xrun.answer.tool_parsers.values import Values
+from xrun.answer.grammar.rules import Rules, dumps
+from xrun.answer.tool_parsers.base import ParsedCall, ToolParser
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
+from xrun.answer.tool_parsers.lenient_json import LenientJson
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
-_FENCE = "```"
 
 
 class Hermes(ToolParser):
+    template_patterns = (OPENING, r'"arguments\\?":')
     openings: tuple[str, ...] = (OPENING,)
-    inner_tags = (CLOSING,)
     closing = CLOSING
+    separator = r'"\n"'
 
-    def fits(self, template: str) -> bool:
-        return OPENING in template and bool(re.search(r'"arguments\\?":', template))
+    def write(self, calls: Sequence[ParsedCall]) -> str:
+        return "\n".join(f"{OPENING}\n{self._write_body(call)}\n{CLOSING}" for call in calls)
 
-    def write(self, calls: Sequence[Written]) -> str:
-        return "\n".join(f"{OPENING}\n{self._body(call)}\n{CLOSING}" for call in calls)
+    def _write_body(self, call: ParsedCall) -> str:
+        return dumps({"name": call.name, "arguments": call.arguments})
 
-    def _body(self, call: Written) -> str:
-        return dumps({"name": call["name"], "arguments": call["arguments"]})
-
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
-        values = Values(cursor, (OPENING, CLOSING))
-        fenced = yield from cursor.skip(_FENCE)
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
+        json = LenientJson(cursor, (OPENING, CLOSING))
+        fenced = yield from cursor.skip("```")
         if fenced:
             yield from cursor.skip("json")
-        calls = yield from read_calls(values)
+        calls = yield from json.calls()
         if fenced:
-            yield from cursor.skip(_FENCE)
-        if not (yield from values.is_over()):
+            yield from cursor.skip("```")
+        if not (yield from json.is_over()):
             raise NoCallError
         yield from cursor.skip(CLOSING)
         return calls
 
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
-        return {OPENING: rf'"\n"? {object_rule(rules, schemas)} "\n"? {rules.tag(CLOSING)}'}
-
-    def required(self, rules: Rules, bodies: Mapping[str, str], several: bool) -> str:
-        call = f"{rules.tag(OPENING)} {bodies[OPENING]}"
-        return rf'{call} ("\n" {call})*' if several else call
+    def call_rules(self, rules: Rules) -> dict[str, str]:
+        return {OPENING: rf'"\n"? {rules.json_call()} "\n"? {rules.tag(CLOSING)}'}

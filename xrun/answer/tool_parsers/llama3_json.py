@@ -1,42 +1,43 @@
-"""`{"name": ..., "parameters": {...}}`, as all of Llama 3's answer or after `<|python_tag|>`."""
+"""Llama 3's tool calls: `{"name": ..., "parameters": {...}}`, alone or after `<|python_tag|>`."""
 
-import re
 from collections.abc import Sequence
 
-from xrun.answer.grammar.rules import Rules
-from xrun.answer.tool_parsers.base import (
-    Schemas,
-    ToolParser,
-    Written,
-    dumps,
-    object_rule,
-    read_calls,
-)
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
-from xrun.answer.tool_parsers.values import Values
+from xrun.answer.grammar.rules import Rules, dumps
+from xrun.answer.tool_parsers.base import ParsedCall, ToolParser
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
+from xrun.answer.tool_parsers.lenient_json import LenientJson
 
 _OPENING = "<|python_tag|>"
+_STARTS_LIKE_A_CALL = r'/\s*\{\s*"(name|type|id|arguments|parameters)"(?s:.*)/'
 
 
 class Llama3Json(ToolParser):
+    template_patterns = ("ipython", r'"parameters\\?":')
     openings = (_OPENING,)
-    bare = "{"
-    shows_opening = False  # It also stands before code, and before calls of built-in tools.
+    keeps_opening = False  # The tag also comes before code, and before calls of built-in tools.
+    bare_start, constrained_bare_start = "{", '{"name"'
 
-    def fits(self, template: str) -> bool:
-        return "ipython" in template and bool(re.search(r'"parameters\\?":', template))
+    def write(self, calls: Sequence[ParsedCall]) -> str:
+        return "; ".join(dumps({"name": call.name, "parameters": call.arguments}) for call in calls)
 
-    def write(self, calls: Sequence[Written]) -> str:
-        return "; ".join(dumps({"name": x["name"], "parameters": x["arguments"]}) for x in calls)
-
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
-        # Without tags, {"name": "add"} may as well be an answer, and so may a call before prose.
-        calls = yield from read_calls(Values(cursor), needs_arguments=True)
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
+        # With no tags to mark a call, {"name": "add"} or a call before prose may be an answer.
+        calls = yield from LenientJson(cursor).calls(needs_arguments=True)
         if not (yield from cursor.at_end()):
             raise NoCallError
         return calls
 
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
-        # Free text would take white space that stood alone, and leave no way into a call.
-        call = object_rule(rules, schemas, "parameters", lead=r"/\s{0,2}/")
-        return dict.fromkeys(("", _OPENING), f'{call} (";" {call})*' if several else call)
+    def call_rules(self, rules: Rules) -> dict[str, str]:
+        # Leading white space has to be in the call's first terminal, or free text would take it.
+        return {_OPENING: rules.repeated(rules.json_call("parameters", r"/\s{0,2}/"), '";"')}
+
+    def only_calls(self, rules: Rules) -> str:
+        calls = self.call_rules(rules)[_OPENING]
+        return f"{rules.tag(_OPENING)}? {calls}" if rules.is_token(_OPENING) else calls
+
+    def text_and_calls(self, rules: Rules) -> str:
+        """An answer that starts like a call has to be one. Any other JSON is free text."""
+        calls = self.call_rules(rules)
+        segment, last_text = rules.free_text(calls)
+        first_segment, only_text = rules.free_text(calls, f" & ~{_STARTS_LIKE_A_CALL}")
+        return f"{calls[_OPENING]} | {first_segment} {segment}* {last_text} | {only_text}"

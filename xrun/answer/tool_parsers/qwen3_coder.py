@@ -1,103 +1,98 @@
-"""`<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`."""
+"""Qwen3-Coder's tool calls: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...`."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from xrun.answer.arguments import bare_options
-from xrun.answer.grammar.rules import Rules, literal, without
-from xrun.answer.tool_parsers.base import Schemas, Written, dumps
-from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Reading
+from xrun.answer.grammar.rules import Rules, dumps, parameters_of, unquoted_text
+from xrun.answer.tool_parsers.arguments import text_options
+from xrun.answer.tool_parsers.base import ParsedCall
+from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
 from xrun.answer.tool_parsers.hermes import CLOSING, OPENING, Hermes
-from xrun.answer.tool_parsers.parameters import alone, listed_parameters, of_length
-from xrun.answer.tool_parsers.values import Values
+from xrun.answer.tool_parsers.lenient_json import LenientJson
 
-_FUNCTION, _END = "<function=", "</function>"
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^>\n]*")
-_SHORT_END = re.compile(rf"(?:{_PARAMETER_END}|(?={_END}))(?=\s*(?:{_END}\s*)?{CLOSING})")
-_VALUE_END = literal("\n</parameter>\n")
+# The end of a call that lacks either its last </parameter> or its </function>.
+_PARTIAL_END = re.compile(r"(?:</parameter>|(?=</function>))(?=\s*(?:</function>\s*)?</tool_call>)")
 
 
 class Qwen3Coder(Hermes):
-    openings = (OPENING, _FUNCTION)  # The model often leaves out the first.
+    template_patterns = (OPENING, _PARAMETER)
+    openings = (OPENING, _FUNCTION)  # The model often leaves out <tool_call>.
 
-    def fits(self, template: str) -> bool:
-        return OPENING in template and "<parameter=" in template
+    def _write_body(self, call: ParsedCall) -> str:
+        lines = [f"{_FUNCTION}{call.name}>"]
+        for key, value in call.arguments.items():
+            text = value if isinstance(value, str) else dumps(value)
+            lines += [f"{_PARAMETER}{key}>", text, _PARAMETER_END]
+        return "\n".join([*lines, _FUNCTION_END])
 
-    def _body(self, call: Written) -> str:
-        texts = {k: v if isinstance(v, str) else dumps(v) for k, v in call["arguments"].items()}
-        parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in texts.items())
-        return f"{_FUNCTION}{call['name']}>\n{parameters}{_END}"
-
-    def read(self, cursor: Cursor, opening: str) -> Reading[list[Written]]:
+    def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
         if opening == OPENING and not (yield from cursor.skip(_FUNCTION)):
-            return (yield from super().read(cursor, opening))  # as earlier Qwens wrote calls
-        name, arguments = (yield from _name(cursor)), dict[str, Any]()
-        as_text = not (yield from cursor.sees("{"))
-        if not as_text:
-            arguments = yield from Values(cursor, (_END, CLOSING)).outermost()
-        while not (yield from _skip_end(cursor, opening, lenient=True)):
+            return (yield from super().parse(cursor, opening))  # JSON, as earlier Qwens write
+        name = yield from _parse_name(cursor)
+        arguments: dict[str, Any] = {}
+        is_json = yield from cursor.sees("{")
+        if is_json:
+            arguments = yield from LenientJson(cursor, (_FUNCTION_END, CLOSING)).outer_object()
+        while not ((yield from cursor.skip(CLOSING)) or (yield from _skip_end(cursor, opening))):
             yield from cursor.expect(_PARAMETER)
-            key = yield from _name(cursor)
-            text = yield from _text(cursor, opening)
+            key = yield from _parse_name(cursor)
+            text = yield from _parse_value(cursor, opening)
             arguments[key] = text.removeprefix("\n").removesuffix("\n")
-        return [{"name": name, "arguments": arguments, "as_text": as_text}]
+        return [ParsedCall(name, arguments, as_text=not is_json)]
 
-    def grammar(self, rules: Rules, schemas: Schemas, several: bool) -> dict[str, str]:
-        function = rules.either(
-            f"{literal(name + '>' + chr(10))} {_parameters(rules, schema)} {literal(_END)}"
-            for name, schema in schemas.items()
-        )
-        closing = rf'"\n" {rules.tag(CLOSING)}'
+    def call_rules(self, rules: Rules) -> dict[str, str]:
+        functions = []
+        for name, schema in rules.tools.items():
+            head = dumps(f"{name}>\n")
+            functions.append(f'{head} {_parameters_rule(rules, schema)} "{_FUNCTION_END}"')
+        function, closing = rules.either(functions), rf'"\n" {rules.tag(CLOSING)}'
         return {
-            OPENING: rf'"\n"? {literal(_FUNCTION)} {function} {closing}',
+            OPENING: rf'"\n"? "{_FUNCTION}" {function} {closing}',
             _FUNCTION: f"{function} ({closing})?",
         }
 
 
-def _name(cursor: Cursor) -> Reading[str]:
+def _parse_name(cursor: Cursor) -> Parsing[str]:
     name = yield from cursor.run(_NAME)
     if (yield from cursor.take()) != ">" or not name:
         raise NoCallError
     return name.strip().strip("\"'")
 
 
-def _skip_end(cursor: Cursor, opening: str, lenient: bool) -> Reading[bool]:
-    """Take the end of the call, if it stands here. If `lenient`, it may lack `</function>`."""
+def _skip_end(cursor: Cursor, opening: str) -> Parsing[bool]:
+    """Consume `</function>` and any `</tool_call>` after it, if they end the call here."""
     start = cursor.position
-    ended = yield from cursor.skip(_END)
-    if (ended or lenient) and (yield from cursor.skip(CLOSING)):
-        return True
-    if ended and (opening != OPENING or (yield from cursor.at_end())):
-        return True
-    if ended and (yield from cursor.sees(OPENING, _FUNCTION)):
-        return True
+    if (yield from cursor.skip(_FUNCTION_END)):
+        if (yield from cursor.skip(CLOSING)) or opening != OPENING:
+            return True
+        if (yield from cursor.at_end()) or (yield from cursor.sees(OPENING, _FUNCTION)):
+            return True
     cursor.seek(start)
     return False
 
 
-def _text(cursor: Cursor, opening: str) -> Reading[str]:
-    """Values are not escaped, so a closing tag counts only before the next parameter or the end."""
+def _parse_value(cursor: Cursor, opening: str) -> Parsing[str]:
+    """Values are not escaped, so `</parameter>` counts only before a parameter or the end."""
     start = cursor.position
     while True:
-        # A parameter that was never closed would swallow the next one.
-        yield from cursor.until(_PARAMETER_END, f"\n{_PARAMETER}")
-        end = cursor.position
+        # Stop at a line that starts a parameter too, or an unclosed value would swallow it.
+        yield from cursor.string_until(_PARAMETER_END, f"\n{_PARAMETER}")
         if not (yield from cursor.skip(_PARAMETER_END)):
-            return _text_before_short_end(cursor, start)
-        after = cursor.position
-        if (yield from cursor.sees(_PARAMETER)) or (yield from _skip_end(cursor, opening, False)):
+            return _value_before_partial_end(cursor, start)
+        end = cursor.position
+        if (yield from cursor.sees(_PARAMETER)) or (yield from _skip_end(cursor, opening)):
             cursor.seek(end)
-            text = cursor.since(start)
-            cursor.seek(after)
-            return text
+            return cursor.since(start).removesuffix(_PARAMETER_END)
 
 
-def _text_before_short_end(cursor: Cursor, start: int) -> str:
-    """No proper end came. So `</tool_call>` after only one of the two other tags was the end."""
+def _value_before_partial_end(cursor: Cursor, start: int) -> str:
+    """Backtrack to the first partial end in a value that had no proper end."""
     text = cursor.since(start)
-    end = _SHORT_END.search(text)
+    end = _PARTIAL_END.search(text)
     if not end or _FUNCTION in text[: end.start()] or _PARAMETER in text[: end.start()]:
         raise NoCallError
     another_call = OPENING in text[end.end() :]
@@ -106,25 +101,21 @@ def _text_before_short_end(cursor: Cursor, start: int) -> str:
     return text[: end.start()]
 
 
-def _parameters(rules: Rules, schema: Mapping[str, Any]) -> str:
-    properties, required = listed_parameters(schema)
-    if not properties and schema.get("additionalProperties", True) is True:
-        return rf'("<parameter=" /[^<>\s]+/ ">\n" {_value(rules, {"type": "string"}, schema)})*'
-    return " ".join(
-        f"({literal(f'<parameter={name}>' + chr(10))} {_value(rules, each, schema)})"
-        + "?" * (name not in required)
-        for name, each in properties.items()
-    )
+def _parameters_rule(rules: Rules, schema: Mapping[str, Any]) -> str:
+    parameters = parameters_of(schema)
+    if parameters is None:
+        return rf'("<parameter=" /[^<>\s]+/ ">\n" {_value_rule(rules, {"type": "string"}, {})})*'
+    sequence = []
+    for name, (value, is_required) in parameters.items():
+        head = dumps(f"{_PARAMETER}{name}>\n")
+        parameter = f"{head} {_value_rule(rules, value, schema)}"
+        sequence.append(parameter if is_required else f"({parameter})?")
+    return " ".join(sequence)
 
 
-def _value(rules: Rules, schema: object, root: Mapping[str, Any]) -> str:
-    """With its closing tag, which has to be in the same terminal to end free text."""
-    if (options := bare_options(schema, root)) is None:
-        return f"{rules.json(alone(schema, root))} {_VALUE_END}"
-    texts = [
-        literal(option)
-        if isinstance(option, str)
-        else f"({of_length(*option)} & {without('</parameter>')} & {without('<parameter=')})"
-        for option in options
-    ]
-    return rules.terminal(f"({' | '.join(texts)}) {_VALUE_END}")
+def _value_rule(rules: Rules, schema: object, root: Mapping[str, Any]) -> str:
+    """A value and its closing tag. Free text can only be ended by a tag in the same terminal."""
+    options, end = text_options(schema, root), dumps(f"\n{_PARAMETER_END}\n")
+    if options is None:
+        return f"{rules.json(schema, root)} {end}"
+    return rules.terminal(f"({unquoted_text(options, _PARAMETER_END, _PARAMETER)}) {end}")

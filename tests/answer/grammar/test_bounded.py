@@ -14,12 +14,11 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.answer.test_schema import FAULT, allowed, completion_of, plain, vocabulary_of
+from tests.answer.grammar.test_schema import FAULT, allowed, completion_of, plain, vocabulary_of
 from xrun.answer.grammar import bounded, matcher
-from xrun.answer.grammar.call_grammar import CallGrammar
-from xrun.answer.grammar.constraint import SchemaConstraint
+from xrun.answer.grammar.call_grammar import call_grammar
+from xrun.answer.grammar.constraint import AnswerConstraint
 from xrun.answer.grammar.schema import check_schema
-from xrun.answer.tools import FORMS
 from xrun.answer.vocabulary import Vocabulary
 from xrun.errors import RunError, UsageError
 from xrun.io.sandbox import LimitError, Quota, Sandbox
@@ -65,7 +64,7 @@ RUNAWAYS = {
     },
 }
 
-# In a form that spells out parameters, xrun copies the whole schema for each that has a reference.
+# In a format that spells out parameters, each one with a reference gets a copy of the schema.
 COPIED = {
     "$defs": {"a": {"type": "integer", "description": "long " * 100_000}},
     "properties": {f"p{n}": {"$ref": "#/$defs/a", "title": str(n)} for n in range(900)},
@@ -82,16 +81,16 @@ def test_a_runaway_schema_is_refused_with_its_limit(kind):
 
 
 @pytest.mark.parametrize(
-    ("form", "schema"),
+    ("call_format", "schema"),
     [
         ("hermes", RUNAWAYS["references"]),
         ("qwen3_coder", COPIED),
     ],
 )
-def test_so_is_a_runaway_tool(vocabulary, form, schema):
+def test_so_is_a_runaway_tool(vocabulary, call_format, schema):
     tools = [{"function": {"name": "f", "parameters": schema}}]
     with pytest.raises(UsageError, match="which is the limit"):
-        CallGrammar(vocabulary, FORMS[form], tools, required=True, several=True)
+        call_grammar(vocabulary.controls, call_format, tools, required=True, parallel=True)
 
 
 def test_required_names_count_as_properties_once(monkeypatch):
@@ -104,12 +103,12 @@ def test_required_names_count_as_properties_once(monkeypatch):
 
 def test_an_ordinary_schema_does_not_wait_for_a_heavy_one(vocabulary):
     with ThreadPoolExecutor(1) as pool, bounded._full_quota:
-        work = pool.submit(SchemaConstraint, vocabulary, {"enum": ["unseen"]}, None)
+        work = pool.submit(AnswerConstraint, vocabulary, None, schema={"enum": ["unseen"]})
         assert work.result(timeout=60).masks([])
 
 
 def test_a_runaway_mask_ends_its_own_answer_alone(byte_level, vocabulary):
-    failing, other = (SchemaConstraint(vocabulary, LATE, None) for _ in range(2))
+    failing, other = (AnswerConstraint(vocabulary, None, schema=LATE) for _ in range(2))
     tokens = [*plain(byte_level, '[true, "'), *vocabulary.stop_ids]
     failing.advance(tokens[:-1])
     assert allowed(failing.masks([])[0]) == list(vocabulary.stop_ids)
@@ -118,15 +117,15 @@ def test_a_runaway_mask_ends_its_own_answer_alone(byte_level, vocabulary):
     assert completion.finish_reason == "error"
     assert "finding the next tokens takes over" in completion.error
     assert says(other, plain(byte_level, "[]"))
-    assert other.complete
+    assert other.is_complete()
 
 
 def test_a_mask_that_needs_the_full_quota_is_the_same(byte_level, vocabulary):
-    usual, moved = (SchemaConstraint(vocabulary, FAULT, None) for _ in range(2))
+    usual, moved = (AnswerConstraint(vocabulary, None, schema=FAULT) for _ in range(2))
     tokens, receive = plain(byte_level, '{"where": "ab", "level": null}'), Sandbox.receive
     for at, token in enumerate(tokens):
         expected = allowed(usual.masks([])[0])
-        breaches = [LimitError()] if at == 5 else []
+        breaches = [LimitError("takes too long")] if at == 5 else []
 
         def breaching(sandbox, breaches=breaches):
             if breaches:
@@ -139,7 +138,7 @@ def test_a_mask_that_needs_the_full_quota_is_the_same(byte_level, vocabulary):
         assert len(masks) == (2 if at < 5 else 1)  # A slow matcher takes no drafts.
         usual.advance([token])
         moved.advance([token])
-    assert moved.complete
+    assert moved.is_complete()
 
 
 def test_look_aheads_hold_a_password(byte_level):
@@ -151,14 +150,14 @@ def test_look_aheads_hold_a_password(byte_level):
     schema = {"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$"}
     words = {"the sky is B1ue": True, "the sky is blue 1": False, "aB1": False, "aB1" * 22: False}
     for word, fits in words.items():
-        constraint = SchemaConstraint(vocabulary, schema, None)
+        constraint = AnswerConstraint(vocabulary, None, schema=schema)
         assert says(constraint, plain(byte_level, json.dumps(word))) == fits
         assert constraint.error is None
 
 
 def test_sandboxes_that_were_killed_are_made_again(byte_level, vocabulary):
-    running = SchemaConstraint(vocabulary, FAULT, None)
-    killed = bounded.root(), vocabulary._guide().sandbox, running._direct[0].compiled.sandbox
+    running = AnswerConstraint(vocabulary, None, schema=FAULT)
+    killed = bounded.root(), vocabulary._loaded().sandbox, running.grammars[0].sandbox
     os.killpg(bounded.root().fork().call(None, os.getpgrp), signal.SIGKILL)
     assert all(sandbox._is_readable(60) for sandbox in killed)
     assert not says(running, plain(byte_level, '{"where": ""'))
@@ -166,7 +165,7 @@ def test_sandboxes_that_were_killed_are_made_again(byte_level, vocabulary):
     assert "has ended" in running.error
     assert not running.passed_limit
     check_schema({"const": "after the kill"})
-    assert says(SchemaConstraint(vocabulary, FAULT, None), plain(byte_level, '{"where": ""'))
+    assert says(AnswerConstraint(vocabulary, None, schema=FAULT), plain(byte_level, '{"where": ""'))
 
 
 def test_only_heavy_work_has_a_low_priority():

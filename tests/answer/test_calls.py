@@ -1,18 +1,20 @@
 """Calls come out of the text however it is split, and go back in as the template wants them."""
 
 import copy
+import gc
 import json
+import weakref
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.answer.reading import answer_for
+from tests.answer.parsing import answer_for, extract
 from tests.support.real_files import real_file
-from xrun.answer.calls import CallReader
+from xrun.answer.calls import CallableTools
 from xrun.answer.events import Text, ToolCall
 from xrun.answer.reasoning import find_tags
-from xrun.answer.tools import FORMS, choose_form, write_calls
+from xrun.answer.tool_parsers import TOOL_PARSERS, choose_call_format, write_calls
 from xrun.engine.request import Update
 from xrun.errors import UsageError
 from xrun.prompt.messages import to_messages
@@ -76,18 +78,18 @@ ARGUMENTS = st.fixed_dictionaries(
 WIDTHS = st.lists(st.integers(1, 15), min_size=1, max_size=6)
 
 
-def written(form, name, arguments):
-    if form == "qwen3_coder":
+def written(call_format, name, arguments):
+    if call_format == "qwen3_coder":
         values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         lines = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
         return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
-    if form == "hermes":
+    if call_format == "hermes":
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    if form == "mistral":
+    if call_format == "mistral":
         return f"[TOOL_CALLS] {json.dumps([{'name': name, 'arguments': arguments}])}"
-    if form == "mistral_args":
+    if call_format == "mistral_args":
         return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}"
-    if form == "granite":
+    if call_format == "granite":
         return f"<|tool_call|>{json.dumps([{'arguments': arguments, 'name': name}])}"
     return json.dumps({"name": name, "parameters": arguments})
 
@@ -104,15 +106,14 @@ def bare(calls):
     return [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls]
 
 
-def read(form, text, widths=(10**6,)):
-    reader = CallReader(form, TOOLS)
-    shown = "".join(map(reader.push, split(text, widths))) + reader.flush()
-    return shown, bare(reader.calls)
+def read(call_format, text, widths=(10**6,)):
+    shown, calls = extract(CallableTools(call_format, TOOLS), split(text, widths), finished=False)
+    return shown, bare(calls)
 
 
-def answer_to(tokenizer, form, text, widths=(1,), finish="stop", **how):
+def answer_to(tokenizer, call_format, text, widths=(1,), finish="stop", **how):
     runs = list(split(tuple(tokenizer.encode(text)), widths))
-    tags, calls = find_tags(tokenizer, [], 0), CallReader(form, TOOLS)
+    tags, calls = find_tags(tokenizer, [], 0), CallableTools(call_format, TOOLS)
     answer = answer_for(tokenizer, tags=tags, calls=calls, **how)
     for number, run in enumerate(runs, 1):
         answer.take(
@@ -130,12 +131,15 @@ def with_template(tokenizer, template):
 
 @settings(max_examples=50)
 @given(st.sampled_from(list(CALLS)), st.lists(ARGUMENTS, min_size=1, max_size=2), WIDTHS)
-def test_calls_come_out_whole_at_any_split(tagged, form, calls, widths):
-    before, between = ("", "; ") if form == "llama3_json" else ("Let me <see>.", "\n")
-    output = between.join(written(form, "write", arguments) for arguments in calls)
-    thought = written(form, "now", {})
+def test_calls_come_out_whole_at_any_split(tagged, call_format, calls, widths):
+    before, between = ("", "; ") if call_format == "llama3_json" else ("Let me <see>.", "\n")
+    output = between.join(written(call_format, "write", arguments) for arguments in calls)
+    # The detokenizer skips a special token that is not one of this format's tags.
+    foreign = {"<tool_call>", "</tool_call>"} - set(TOOL_PARSERS[call_format].tags)
+    assume(all(tagged.decode(tagged.encode(tag)) for tag in foreign if tag in output))
+    thought = written(call_format, "now", {})
     text = f"<think>{thought}</think>{before}\n\n{output}\n<|im_end|>"
-    answer = answer_to(tagged, form, text, widths)
+    answer = answer_to(tagged, call_format, text, widths)
     done = answer.completion
     assert bare(done.tool_calls) == [("write", arguments) for arguments in calls]
     assert "".join(x.text for x in answer.events if isinstance(x, Text)) == before
@@ -148,15 +152,15 @@ def test_calls_come_out_whole_at_any_split(tagged, form, calls, widths):
     assert len({call["id"] for call in done.tool_calls}) == len(calls)
 
 
-@pytest.mark.parametrize("form", CALLS)
-def test_what_is_written_for_a_model_reads_back(form):
+@pytest.mark.parametrize("call_format", CALLS)
+def test_what_is_written_for_a_model_reads_back(call_format):
     calls = [("write", {"text": 'é "a"\nb', "count": 3, "paths": [None]}), ("now", {})]
-    text = write_calls(form, [{"name": name, "arguments": values} for name, values in calls])
-    assert read(form, text, [1]) == ("", calls)
+    text = write_calls(call_format, [{"name": name, "arguments": values} for name, values in calls])
+    assert read(call_format, text, [1]) == ("", calls)
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "shown"),
+    ("call_format", "text", "shown"),
     [
         ("qwen3_coder", "Wait.\n\n<function=now>\n</function>\n</tool_call>", "Wait."),
         ("qwen3_coder", "<function=now>\n</function>\nDone.", "Done."),
@@ -167,8 +171,8 @@ def test_what_is_written_for_a_model_reads_back(form):
         ("llama3_json", 'Wait. <|python_tag|>{"name": "now", "parameters": {}}', "Wait."),
     ],
 )
-def test_other_spellings_of_a_call(tagged, form, text, shown):
-    done = answer_to(tagged, form, f"{text}<|im_end|>").completion
+def test_other_spellings_of_a_call(tagged, call_format, text, shown):
+    done = answer_to(tagged, call_format, f"{text}<|im_end|>").completion
     assert (done.text, bare(done.tool_calls)) == (shown, [("now", {})])
 
 
@@ -177,7 +181,7 @@ def test_code_after_llamas_tag_is_text_without_it(tagged):
 
 
 @pytest.mark.parametrize("widths", [[1], [7], [999]])
-@pytest.mark.parametrize("form", CALLS)
+@pytest.mark.parametrize("call_format", CALLS)
 @pytest.mark.parametrize(
     ("ending", "finish", "counts"),
     [
@@ -189,57 +193,75 @@ def test_code_after_llamas_tag_is_text_without_it(tagged):
     ],
 )
 def test_a_call_that_ends_the_reasoning_and_the_output_counts(
-    tagged, form, ending, finish, counts, widths
+    tagged, call_format, ending, finish, counts, widths
 ):
-    call = "<|python_tag|>" * (form == "llama3_json") + written(form, "now", {})
-    answer = answer_to(tagged, form, f"<think>I ask.\n{call}{ending}", widths, finish)
+    call = "<|python_tag|>" * (call_format == "llama3_json") + written(call_format, "now", {})
+    answer = answer_to(tagged, call_format, f"<think>I ask.\n{call}{ending}", widths, finish)
     done, kinds = answer.completion, [type(event).__name__ for event in answer.events]
     assert bare(done.tool_calls) == [("now", {})] * counts
     assert done.finish_reason == ("tool_calls" if counts else finish)
-    assert done.reasoning == "I ask." if counts else written(form, "now", {}) in done.reasoning
+    assert (
+        done.reasoning == "I ask." if counts else written(call_format, "now", {}) in done.reasoning
+    )
     assert kinds[:-1] == sorted(kinds[:-1])  # Reasoning, Text, ToolCall
 
 
-@pytest.mark.parametrize("form", CALLS)
-def test_a_call_that_is_cut_off_is_none(tagged, form):
-    text = written(form, "write", {"text": "long"}).partition("long")[0]
-    done = answer_to(tagged, form, text, finish="length").completion
+@pytest.mark.parametrize("call_format", CALLS)
+def test_a_call_that_is_cut_off_is_none(tagged, call_format):
+    text = written(call_format, "write", {"text": "long"}).partition("long")[0]
+    done = answer_to(tagged, call_format, text, finish="length").completion
     assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "length")
 
 
 @pytest.mark.parametrize("widths", [[1], [999]])
-@pytest.mark.parametrize("form", CALLS)
-def test_the_first_call_can_end_the_answer(tagged, form, widths):
-    text = write_calls(form, [{"name": name, "arguments": {}} for name in ("now", "write")])
-    done = answer_to(tagged, form, f"{text}<|im_end|>", widths, one_call=True).completion
+@pytest.mark.parametrize("call_format", CALLS)
+def test_the_first_call_can_end_the_answer(tagged, call_format, widths):
+    text = write_calls(call_format, [{"name": name, "arguments": {}} for name in ("now", "write")])
+    done = answer_to(tagged, call_format, f"{text}<|im_end|>", widths, one_call=True).completion
     assert (done.text, bare(done.tool_calls)) == ("", [("now", {})])
     assert done.finish_reason == "tool_calls"
 
 
+def test_an_answer_dropped_inside_a_call_is_freed_without_the_collector(byte_level):
+    gc.disable()
+    try:
+        text = '<think>Hm</think><tool_call>{"name": "wri'
+        answer = answer_to(byte_level, "hermes", text, finish=None)
+        references = [weakref.ref(answer), weakref.ref(answer._prepared.calls)]
+        del answer
+        assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_a_mention_of_the_tag_holds_nothing_back():
-    assert CallReader("hermes", TOOLS).push("Use <tool_call> tags") == "Use <tool_call> tags"
+    text = "Use <tool_call> tags"
+    assert extract(CallableTools("hermes", TOOLS), [text]) == (text, [])
 
 
 @settings(max_examples=300)
 @given(st.sampled_from(list(CALLS)), st.lists(DAMAGE | st.integers(1, 130), max_size=4), WIDTHS)
-def test_no_split_changes_the_reading_of_damaged_output(form, parts, widths):
-    call = written(form, "write", {"count": 1})
+def test_no_split_changes_the_reading_of_damaged_output(call_format, parts, widths):
+    call = written(call_format, "write", {"count": 1})
     text = "".join(call[:part] if isinstance(part, int) else part for part in parts)
-    shown, calls = read(form, text)
-    assert read(form, text, widths) == (shown, calls)
+    shown, calls = read(call_format, text)
+    assert read(call_format, text, widths) == (shown, calls)
     assert calls or shown == text
 
 
-@pytest.mark.parametrize("form", CALLS)
-def test_plain_text_is_not_held_back(form):
-    assert CallReader(form, TOOLS).push("If a <b, {x}") == "If a <b, {x}"
+@pytest.mark.parametrize("call_format", CALLS)
+def test_plain_text_is_not_held_back(call_format):
+    assert extract(CallableTools(call_format, TOOLS), ["If a <b, {x}"]) == ("If a <b, {x}", [])
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
-        *((form, written(form, "erase", {})) for form in CALLS),
-        *((form, written(form, "write", {"text": "z"}).partition("z")[0]) for form in CALLS),
+        *((call_format, written(call_format, "erase", {})) for call_format in CALLS),
+        *(
+            (call_format, written(call_format, "write", {"text": "z"}).partition("z")[0])
+            for call_format in CALLS
+        ),
         ("hermes", written("hermes", "write", {"text": "a"})[:-1]),
         ("qwen3_coder", written("qwen3_coder", "write", {"text": "a"}).partition("tion>")[0]),
         ("mistral", "[TOOL_CALLS][]"),
@@ -256,27 +278,27 @@ def test_plain_text_is_not_held_back(form):
         ),
     ],
 )
-def test_a_malformed_call_stays_text(form, text):
-    assert read(form, text, [3]) == (text, [])
+def test_a_malformed_call_stays_text(call_format, text):
+    assert read(call_format, text, [3]) == (text, [])
 
 
-@pytest.mark.parametrize("form", ["qwen3_coder", "hermes"])
+@pytest.mark.parametrize("call_format", ["qwen3_coder", "hermes"])
 @pytest.mark.parametrize("cut", [12, 40, 52])
-def test_a_malformed_call_costs_no_later_one(form, cut):
-    broken = written(form, "write", {"text": "a long line"})[:cut].rstrip()
-    text = f"{broken}\n{written(form, 'write', {'count': 2})}\nDone."
-    assert read(form, text, [1]) == (f"{broken}\nDone.", [("write", {"count": 2})])
+def test_a_malformed_call_costs_no_later_one(call_format, cut):
+    broken = written(call_format, "write", {"text": "a long line"})[:cut].rstrip()
+    text = f"{broken}\n{written(call_format, 'write', {'count': 2})}\nDone."
+    assert read(call_format, text, [1]) == (f"{broken}\nDone.", [("write", {"count": 2})])
 
 
-@pytest.mark.parametrize("form", CALLS)
-def test_values_take_the_types_of_the_schema(form):
+@pytest.mark.parametrize("call_format", CALLS)
+def test_values_take_the_types_of_the_schema(call_format):
     given = {"text": 12, "count": "3.0", "ratio": "1e3", "force": "True", "paths": "['a', None]"}
     expected = {"text": "12", "count": 3, "ratio": 1000.0, "force": True, "paths": ["a", None]}
     for arguments, result in [
         (given | {"note": None, "code": "1"}, expected | {"note": None, "code": "1"}),
         ({"count": "true", "ratio": "NaN", "note": "5", "text": " null\n"},) * 2,
     ]:
-        assert repr(read(form, written(form, "write", arguments))) == repr(
+        assert repr(read(call_format, written(call_format, "write", arguments))) == repr(
             ("", [("write", result)])
         )
 
@@ -284,12 +306,12 @@ def test_values_take_the_types_of_the_schema(form):
 @pytest.mark.parametrize("source", [*CALLS, *REAL])
 def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
     if source in CALLS:
-        form, template = source, TURNS.replace("CALL", CALLS[source])
+        call_format, template = source, TURNS.replace("CALL", CALLS[source])
     else:
-        form, template = REAL[source], real_file(source).read_text()
+        call_format, template = REAL[source], real_file(source).read_text()
         template = json.loads(template)["chat_template"] if source.endswith("json") else template
     tokenizer = with_template(byte_level, template)
-    assert choose_form(tokenizer.template, None, "tiny") == form
+    assert choose_call_format(tokenizer.template, None, "tiny") == call_format
 
     def prompt(word):
         arguments = {"text": f"é\n{word}", "force": True, "paths": [word], "count": 7}
@@ -313,19 +335,19 @@ def test_a_call_and_its_result_go_back_into_the_template(byte_level, source):
     text = spelt(tokens)
     assert f"wrote {word}" in text
     assert f"Ends with {word}" in text
-    if form == "llama3_json":
+    if call_format == "llama3_json":
         text = text[text.rindex('{"name": "write"') : text.rindex("}") + 1]
     else:
-        text = text[text.rindex(FORMS[form].openings[0]) :]
-    assert read(form, text)[1] == [("write", arguments)]
+        text = text[text.rindex(TOOL_PARSERS[call_format].openings[0]) :]
+    assert read(call_format, text)[1] == [("write", arguments)]
 
 
 def test_a_template_that_cannot_serve_tools_is_refused(byte_level):
     with pytest.raises(UsageError, match="no place for tools"):
-        choose_form(byte_level.template, "hermes", "tiny")
+        choose_call_format(byte_level.template, "hermes", "tiny")
     with pytest.raises(UsageError, match="tool_call_parser"):
-        choose_form(TURNS, None, "tiny")
-    assert choose_form(TURNS, "Qwen3_XML", "tiny") == "qwen3_coder"
+        choose_call_format(TURNS, None, "tiny")
+    assert choose_call_format(TURNS, "Qwen3_XML", "tiny") == "qwen3_coder"
     with pytest.raises(UsageError, match="leave out the tool calls"):
         byte_level.encode_chat([{"role": "assistant", "tool_calls": TOOLS[1:]}])
 

@@ -19,9 +19,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter, WithJsonSchema
 
-from tests.answer.walking import allows, matcher_for, walks
+from tests.answer.grammar.walking import allows, matcher_for, walks
 from xrun.answer.grammar.schema import check_schema
-from xrun.answer.grammar.schema_strings import without_lookahead
+from xrun.answer.grammar.schema_rewriting import without_lookahead
 from xrun.errors import UsageError
 
 

@@ -1,4 +1,4 @@
-"""Reading a reply takes work in proportion to its length, since it runs on the engine's thread."""
+"""Parsing a reply takes work in proportion to its length, since it runs on the engine's thread."""
 
 import sys
 import tracemalloc
@@ -8,29 +8,34 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from tests.answer.conftest import TAGS, load
-from tests.answer.test_tools import TOOLS
+from tests.answer.test_calls import TOOLS
 from tests.support.tiny import write_tokenizer
 from xrun.answer.answer import Answer, Prepared
-from xrun.answer.arguments import bare_options
-from xrun.answer.calls import CallReader
+from xrun.answer.calls import CallableTools
 from xrun.answer.channels import find_channels
 from xrun.answer.reasoning import find_tags
-from xrun.answer.tools import FORMS, write_calls
+from xrun.answer.tool_parsers import TOOL_PARSERS, write_calls
+from xrun.answer.tool_parsers.arguments import text_options
 from xrun.engine.request import Request, Update
 
 MARKS = ("<|start|>", "<|end|>", "<|channel|>", "<|message|>")
 LINE = "x = [1, 2]\n"
 
 
-def around(form, arguments, unit):
+def around(call_format, arguments, unit):
     """A call, cut open where its arguments say `@`."""
-    head, _, tail = write_calls(form, [{"name": "write", "arguments": arguments}]).partition("@")
-    return form, head, unit, tail
+    head, _, tail = write_calls(call_format, [{"name": "write", "arguments": arguments}]).partition(
+        "@"
+    )
+    return call_format, head, unit, tail
 
 
-# The form of calls, and a reply: its start, a part that repeats, and its end.
+# The format of calls, and a reply: its start, a part that repeats, and its end.
 REPLIES = {
-    **{f"a long {form} call": around(form, {"text": "@"}, LINE) for form in FORMS},
+    **{
+        f"a long {call_format} call": around(call_format, {"text": "@"}, LINE)
+        for call_format in TOOL_PARSERS
+    },
     "a long list": ("gemma4", "<|tool_call>call:write{paths:[", "1,", "1]}<tool_call|>"),
     "many calls": ("hermes", "", '<tool_call>{"name": "now"}</tool_call>', ""),
     "many calls in reasoning": ("hermes", "<think>", '<tool_call>{"name": "now"}</tool_call>', "."),
@@ -65,9 +70,9 @@ def marked(tmp_path_factory):
     return load(tmp_path_factory, write)
 
 
-def answer_for(tokenizer, form=None, stops=()):
-    tags = find_channels(tokenizer) if form == "harmony" else find_tags(tokenizer, [], 0)
-    how = {"tags": tags, "stops": stops, "calls": form and CallReader(form, TOOLS)}
+def answer_for(tokenizer, call_format=None, stops=()):
+    tags = find_channels(tokenizer) if call_format == "harmony" else find_tags(tokenizer, [], 0)
+    how = {"tags": tags, "stops": stops, "calls": call_format and CallableTools(call_format, TOOLS)}
     return Answer(Prepared(request=Request(prompt=(1,)), tokenizer=tokenizer, **how), id)
 
 
@@ -101,13 +106,22 @@ def work_after(answer, before, unit, length):
     return np.min([work(answer, unit * (20 // len(unit) + 1)) for _ in range(3)], axis=0)
 
 
-@pytest.mark.parametrize("name", REPLIES)
+# These formats share their JSON parser with hermes.
+SLOW = {
+    f"a long {call_format} call"
+    for call_format in ("llama3_json", "mistral", "mistral_args", "granite")
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.full if x in SLOW else ()) for x in REPLIES]
+)
 def test_a_reply_ten_times_as_long_costs_ten_times_as_much(marked, name):
-    form, head, unit, tail = REPLIES[name]
+    call_format, head, unit, tail = REPLIES[name]
     head, unit, tail = map(marked.encode, (head, unit, f"{tail}<|im_end|>"))
     costs = []
     for length in (500, 5000):
-        answer = answer_for(marked, form)
+        answer = answer_for(marked, call_format)
         costs.append((work_after(answer, head, unit, length), work(answer, tail, "stop")))
         assert answer.completion.usage.completion_tokens > length
     (step, end), (later_step, later_end) = costs
@@ -133,11 +147,11 @@ def test_a_reference_is_followed_once():
     followed = []
 
     class Definitions(dict):
-        def get(self, name):
+        def __getitem__(self, name):
             followed.append(name)
-            return self[name]
+            return super().__getitem__(name)
 
     chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(12)}
     root = {"$defs": Definitions(chain, d12={"enum": ["a", "b"]})}
-    assert bare_options({"$ref": "#/$defs/d0"}, root) == ["a", "b"]
+    assert text_options({"$ref": "#/$defs/d0"}, root) == ["a", "b"]
     assert len(followed) == 13

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.answer.reading import answer_for
-from xrun.answer.grammar.constraint import SchemaConstraint
+from tests.answer.parsing import answer_for
+from xrun.answer.grammar.constraint import AnswerConstraint
+from xrun.answer.logprobs import LogprobTable
 from xrun.answer.reasoning import Tags
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Logprobs, Update
@@ -85,7 +86,7 @@ def completion_of(tokenizer, tokens, finish, constraint, tags=None):
 @settings(max_examples=40)
 @given(st.sampled_from(SCHEMAS), st.integers())
 def test_any_path_through_the_masks_validates(tokenizer, vocabulary, schema, seed):
-    constraint = SchemaConstraint(vocabulary, schema, None)
+    constraint = AnswerConstraint(vocabulary, None, schema=schema)
     tokens = wander(constraint, vocabulary, random.Random(seed).choice)
     completion = completion_of(tokenizer, tokens, "stop", constraint)
     jsonschema.validate(json.loads(completion.text), schema)
@@ -94,7 +95,7 @@ def test_any_path_through_the_masks_validates(tokenizer, vocabulary, schema, see
 
 def test_a_model_that_loves_white_space_still_ends(byte_level, thinker):
     tags, schema = tags_of(byte_level, True), {"type": "array", "items": FAULT, "maxItems": 1}
-    constraint = SchemaConstraint(thinker, schema, tags)
+    constraint = AnswerConstraint(thinker, tags, schema=schema)
     constraint.advance([tags.closing])
     tokens = wander(
         constraint, thinker, lambda ids: min(ids, key=lambda t: len(byte_level.decode([t]).strip()))
@@ -105,19 +106,19 @@ def test_a_model_that_loves_white_space_still_ends(byte_level, thinker):
 
 def test_reasoning_is_free_but_cannot_end_the_answer(byte_level, thinker):
     tags = tags_of(byte_level, False)
-    constraint = SchemaConstraint(thinker, FAULT, tags)
+    constraint = AnswerConstraint(thinker, tags, schema=FAULT)
     first = {byte_level.decode([token]) for token in allowed(constraint.masks([])[0])}
     assert first == {"{", "<think>"}
     constraint.advance([tags.opening, *plain(byte_level, "Hm {")])
     assert allowed(constraint.masks([])[0]) == sorted(set(range(SIZE)) - thinker.stop_ids)
-    assert not constraint.complete
+    assert not constraint.is_complete()
 
 
 @settings(max_examples=25)
 @given(st.booleans(), st.booleans(), st.integers())
 def test_drafts_get_the_masks_of_plain_decoding(byte_level, thinker, opened, thinks, seed):
     tags, chance = tags_of(byte_level, opened), random.Random(seed)
-    source, drafting = (SchemaConstraint(thinker, FAULT, tags) for _ in range(2))
+    source, drafting = (AnswerConstraint(thinker, tags, schema=FAULT) for _ in range(2))
     script = [tags.opening] * (not opened) + [*plain(byte_level, "sky"), tags.closing]
     script = script if opened or thinks else []
     tokens, expected = [], []
@@ -150,7 +151,7 @@ def test_drafts_get_the_masks_of_plain_decoding(byte_level, thinker, opened, thi
     [({"type": "array"}, "[1", True), ({"type": "array"}, "[1]", False), ({}, "12", True)],
 )
 def test_an_answer_cut_short_says_so(byte_level, thinker, schema, text, incomplete):
-    constraint, tokens = SchemaConstraint(thinker, schema, None), plain(byte_level, text)
+    constraint, tokens = AnswerConstraint(thinker, None, schema=schema), plain(byte_level, text)
     constraint.advance(tokens)
     completion = completion_of(byte_level, tokens, "length", constraint)
     assert (completion.text, completion.schema_incomplete) == (text, incomplete)
@@ -158,14 +159,14 @@ def test_an_answer_cut_short_says_so(byte_level, thinker, schema, text, incomple
 
 def test_a_stop_token_that_is_also_text_cannot_end_a_string(byte_level):
     (bang,) = plain(byte_level, "!")
-    constraint = SchemaConstraint(vocabulary_of(byte_level, bang), {"type": "string"}, None)
+    constraint = AnswerConstraint(vocabulary_of(byte_level, bang), None, schema={"type": "string"})
     constraint.advance(plain(byte_level, '"a'))
     assert bang not in allowed(constraint.masks([])[0])
 
 
 def test_a_dead_end_is_an_error_and_no_answer(byte_level):
     vocabulary = vocabulary_of(byte_level, *plain(byte_level, "!"))
-    constraint = SchemaConstraint(vocabulary, {"const": "a!"}, None)
+    constraint = AnswerConstraint(vocabulary, None, schema={"const": "a!"})
     completion = completion_of(byte_level, wander(constraint, vocabulary, min), "stop", constraint)
     assert (completion.finish_reason, completion.schema_incomplete) == ("error", True)
     assert "could not be followed" in completion.error
@@ -198,7 +199,9 @@ def test_what_could_break_validity_is_refused(chosen, cause):
 def test_the_bytes_of_logprobs_add_up_to_the_text(byte_level, thinker):
     text = "<think>the ☃ sky<|im_end|>"
     logprobs = Logprobs(-1.0, ((SIZE - 1, float("-inf")),))
-    entries = [thinker.describe(token, logprobs) for token in plain(byte_level, text)]
+    entries = LogprobTable(thinker.token_bytes)
+    for token in plain(byte_level, text):
+        entries.add(token, logprobs)
     assert bytes(byte for entry in entries for byte in entry["bytes"]) == text.encode()
     assert entries[0]["top_logprobs"] == [{"token": "", "logprob": -9999.0, "bytes": []}]
 
@@ -224,7 +227,7 @@ def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_
     vocabulary, schema = vocabulary_of(byte_level), with_properties(700)
 
     def prepare(_):
-        return SchemaConstraint(vocabulary, Settings(schema=dict(schema)).schema, None)
+        return AnswerConstraint(vocabulary, None, schema=Settings(schema=dict(schema)).schema)
 
     with (
         patch.object(Sandbox, "call", autospec=True, side_effect=Sandbox.call) as call,
@@ -233,14 +236,14 @@ def test_a_schema_is_compiled_once_and_each_answer_has_its_own_place_in_it(byte_
         constraints = list(pool.map(prepare, range(3)))
     work = [(each.args[1], each.args[2].__name__) for each in call.call_args_list]
     work = [(quota, name) for quota, name in work if name != "address_space"]  # It only measures.
-    assert {name for _, name in work} == {"check_enforceable", "read_tokenizer", "compile_grammar"}
+    assert {name for _, name in work} == {"check_enforceable", "load_tokenizer", "compile_grammar"}
     assert len(work) == len(set(work))
     for constraint, key in zip(constraints, ("p0", "p350", "p699"), strict=True):
-        assert not constraint.complete
+        assert not constraint.is_complete()
         for token in plain(byte_level, json.dumps({key: None})):
             assert token in allowed(constraint.masks([])[0])
             constraint.advance([token])
-        assert constraint.complete
+        assert constraint.is_complete()
 
 
 def test_too_many_properties_are_refused():

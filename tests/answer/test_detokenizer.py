@@ -4,11 +4,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.answer.reading import answer_for
+from tests.answer.parsing import answer_for
 from tests.support.tiny_configs import VOCAB_SIZE
-from xrun.answer.detokenizer import Detokenizer
+from xrun.answer.detokenizer import Detokenizer, StopChecker
 from xrun.answer.events import Text
-from xrun.answer.stops import StopStrings
 from xrun.engine.request import Update
 
 
@@ -62,7 +61,7 @@ def test_the_cut_does_not_depend_on_where_pieces_end(pieces, stops):
             found = max(ending, key=len)
             expected = whole[: end - len(found)]
             break
-    watcher, text = StopStrings(stops), ""
+    watcher, text = StopChecker(stops), ""
     for piece in pieces:
         if not watcher.found:
             text += watcher.push(piece)

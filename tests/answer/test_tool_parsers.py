@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.answer.test_tools import ARGUMENTS, TOOLS, WIDTHS, answer_to, bare, split
-from xrun.answer.calls import CallReader
+from tests.answer.parsing import extract
+from tests.answer.test_calls import ARGUMENTS, TOOLS, WIDTHS, answer_to, bare, split
+from xrun.answer.calls import CallableTools
 from xrun.answer.events import Text, ToolCall
-from xrun.answer.tools import FORMS, write_calls
+from xrun.answer.tool_parsers import TOOL_PARSERS, write_calls
 
 WRITE, NOW = ("write", {"text": "a b", "count": 3}), ("now", {})
 VALUES = '{"text": "a b", "count": 3}'
@@ -18,10 +19,10 @@ JSON = f'{{"name": "write", "arguments": {VALUES}}}'
 XML = "<function=write>\n<parameter=count>\n3\n</parameter>\n<parameter=text>\na b\n"
 
 
-def read(form, text, widths=(10**6,), finished=True, held=()):
-    reader, text = CallReader(form, TOOLS, held), text.replace("^", '<|"|>')
-    shown = "".join(map(reader.push, split(text, widths))) + reader.flush(finished)
-    return shown.replace('<|"|>', "^"), bare(reader.calls)
+def read(call_format, text, widths=(10**6,), finished=True, enforced=()):
+    pieces = split(text.replace("^", '<|"|>'), widths)
+    shown, calls = extract(CallableTools(call_format, TOOLS, enforced), pieces, finished)
+    return shown.replace('<|"|>', "^"), bare(calls)
 
 
 def hermes(body):
@@ -99,23 +100,23 @@ DOUBTFUL = [
 ]
 
 
-@pytest.mark.parametrize(("form", "text"), PLAIN + UNCLOSED)
-def test_a_plain_call_is_a_call(form, text):
-    assert read(form, text) == read(form, text, [1]) == ("", [WRITE])
+@pytest.mark.parametrize(("call_format", "text"), PLAIN + UNCLOSED)
+def test_a_plain_call_is_a_call(call_format, text):
+    assert read(call_format, text) == read(call_format, text, [1]) == ("", [WRITE])
 
 
-@pytest.mark.parametrize(("form", "text"), UNCLOSED)
-def test_nothing_is_supplied_to_a_call_that_was_cut(form, text):
-    assert read(form, text, finished=False) == (text, [])
+@pytest.mark.parametrize(("call_format", "text"), UNCLOSED)
+def test_nothing_is_supplied_to_a_call_that_was_cut(call_format, text):
+    assert read(call_format, text, finished=False) == (text, [])
 
 
-@pytest.mark.parametrize(("form", "text"), DOUBTFUL)
-def test_a_doubtful_call_stays_text(form, text):
-    assert read(form, text) == read(form, text, [1]) == (text, [])
+@pytest.mark.parametrize(("call_format", "text"), DOUBTFUL)
+def test_a_doubtful_call_stays_text(call_format, text):
+    assert read(call_format, text) == read(call_format, text, [1]) == (text, [])
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
         hermes('{"name": "now", "arguments": null}'),
         *map(gemma, ("call:now", "call:now()")),
@@ -124,8 +125,8 @@ def test_a_doubtful_call_stays_text(form, text):
         ("mistral", "[TOOL_CALLS]now[ARGS]"),
     ],
 )
-def test_a_call_may_leave_out_its_empty_arguments(form, text):
-    assert read(form, text, [2]) == ("", [NOW])
+def test_a_call_may_leave_out_its_empty_arguments(call_format, text):
+    assert read(call_format, text, [2]) == ("", [NOW])
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_the_text_of_an_argument_is_exact(call, text):
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
         ("hermes", f"<tool_call>\n{JSON}\n<tool_call>\n{JSON}\n</tool_call>"),
         hermes(f"{JSON},\n{JSON}"),
@@ -152,47 +153,48 @@ def test_the_text_of_an_argument_is_exact(call, text):
         ("gemma4", "<|tool_call>call:write{count:3,text:^a b^}" * 2),
     ],
 )
-def test_the_next_call_closes_one_that_lacks_a_tag(form, text):
-    assert read(form, text) == read(form, text, [1]) == ("", [WRITE, WRITE])
+def test_the_next_call_closes_one_that_lacks_a_tag(call_format, text):
+    assert read(call_format, text) == read(call_format, text, [1]) == ("", [WRITE, WRITE])
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
         ("gemma4", "call:write{count:^many^}<tool_call|>"),
         ("llama3_json", "{'name': 'write', 'parameters': {'count': 'many'}}"),
     ],
 )
-def test_a_call_that_no_grammar_saw_is_not_one_of_a_strict_tool(form, text):
-    assert read(form, text) == ("", [("write", {"count": "many"})])
-    assert read(form, text, held=["write"]) == (text, [])
+def test_a_call_that_no_grammar_saw_is_not_one_of_a_strict_tool(call_format, text):
+    assert read(call_format, text) == ("", [("write", {"count": "many"})])
+    assert read(call_format, text, enforced=["write"]) == (text, [])
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_json_in_place_of_calls_may_spell_one(form):
-    call = write_calls(form, [{"name": "now", "arguments": {}}])
+@pytest.mark.parametrize("call_format", TOOL_PARSERS)
+def test_json_in_place_of_calls_may_spell_one(call_format):
+    call = write_calls(call_format, [{"name": "now", "arguments": {}}])
     quoted = call.replace('"', "'").replace("\n", " ")
     for text, expected in ((call, [NOW]), (f'{{"example": "{quoted}"}}', [])):
-        reader = CallReader(form, TOOLS, or_json=True)
-        shown = reader.push(text) + reader.flush(finished=True)
-        assert (shown, bare(reader.calls)) == ("" if expected else text, expected)
+        shown, calls = extract(
+            CallableTools(call_format, TOOLS, or_json=True), [text], finished=True
+        )
+        assert (shown, bare(calls)) == ("" if expected else text, expected)
 
 
 @settings(max_examples=100, derandomize=True)
-@given(st.sampled_from(list(FORMS)), ARGUMENTS, WIDTHS)
-def test_tolerance_changes_no_call_that_is_well_formed(form, arguments, widths):
-    text = write_calls(form, [{"name": "write", "arguments": arguments}])
-    assert read(form, text, widths) == ("", [("write", arguments)])
+@given(st.sampled_from(list(TOOL_PARSERS)), ARGUMENTS, WIDTHS)
+def test_tolerance_changes_no_call_that_is_well_formed(call_format, arguments, widths):
+    text = write_calls(call_format, [{"name": "write", "arguments": arguments}])
+    assert read(call_format, text, widths) == ("", [("write", arguments)])
 
 
 @settings(max_examples=300, derandomize=True)
 @given(st.sampled_from(PLAIN + UNCLOSED + DOUBTFUL), st.data(), WIDTHS, st.booleans())
 def test_no_split_changes_the_reading_and_no_text_is_lost(case, data, widths, finished):
-    form, text = case
+    call_format, text = case
     start, end = (data.draw(st.integers(0, len(text))) for _ in range(2))
     text = text[:start] + data.draw(st.text('{}[],:"^ \n\\', max_size=2)) + text[end:]
-    shown, calls = read(form, text, finished=finished)
-    assert read(form, text, widths, finished) == (shown, calls)
+    shown, calls = read(call_format, text, finished=finished)
+    assert read(call_format, text, widths, finished) == (shown, calls)
     assert calls or shown == text or "<|python_tag|>" in text
 
 

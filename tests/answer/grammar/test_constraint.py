@@ -5,14 +5,11 @@ import json
 import jsonschema
 import pytest
 
-from tests.answer.test_channels import CALL, FINAL, OSLO, STRICT, THOUGHT, llms, parts, read
-from tests.answer.test_forcing import SCHEMAS, TEXT_FORMS, Model, call, tools_of
-from xrun.answer.calls import CallReader
-from xrun.answer.grammar.call_grammar import CallGrammar
-from xrun.answer.grammar.constraint import SchemaConstraint
-from xrun.answer.tools import FORMS
-
-__all__ = ["llms"]
+from tests.answer.grammar.test_call_grammar import SCHEMAS, Model, call, each_format, tools_of
+from tests.answer.test_channels import CALL, FINAL, OSLO, STRICT, THOUGHT, parts, read
+from xrun.answer.calls import CallableTools
+from xrun.answer.grammar.call_grammar import call_grammar
+from xrun.answer.grammar.constraint import AnswerConstraint
 
 TOOLS = [*tools_of({"writes": SCHEMAS["writes"]}, strict=True), *tools_of({"now": {}})]
 # It begins as Llama's calls do, and as Mistral's tag.
@@ -20,38 +17,46 @@ PERSON = {"type": "object", "properties": {"name": {"type": "string"}}, "require
 ANSWER = {"anyOf": [PERSON | {"additionalProperties": False}, {"const": [1]}, {"const": {"a": 1}}]}
 
 
-def model_for(tokenizer, form):
+def model_for(tokenizer, call_format):
     model = Model(tokenizer)
-    how = {"required": False, "several": True, "text": False}
-    calls = CallGrammar(model.vocabulary, FORMS[form], TOOLS, **how)
-    model.reader = CallReader(form, TOOLS, calls.held, or_json=True)
-    model.constraint = SchemaConstraint(model.vocabulary, ANSWER, model.tags, None, calls)
+    how = {"required": False, "parallel": True, "text": False}
+    calls = call_grammar(model.vocabulary.controls, call_format, TOOLS, **how)
+    model.tools = CallableTools(call_format, TOOLS, calls.enforced, or_json=True)
+    model.constraint = AnswerConstraint(model.vocabulary, model.tags, None, ANSWER, calls)
     return model
 
 
-@pytest.mark.parametrize("thought", ["", "<think>Hm</think>\n\n"])
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_the_answer_is_a_call_or_the_json(tagged, form, thought):
+@pytest.mark.parametrize(
+    "thought", [pytest.param("", marks=pytest.mark.full), "<think>Hm</think>\n\n"]
+)
+@each_format("llama3_json", "mistral")
+def test_the_answer_is_a_call_or_the_json(tagged, call_format, thought):
     def outcome(text):
-        model = model_for(tagged, form)
+        model = model_for(tagged, call_format)
         if not model.says(f"{thought}{text}<|im_end|>"):
             return None
         done = model.completion()
         assert not done.schema_incomplete
         return parts(done)[1:]
 
-    assert outcome(call(form, "writes", line=True)) == ("", [("writes", {"line": True})])
-    assert outcome(call(form, "now", zone="UTC")) == ("", [("now", {"zone": "UTC"})])
+    assert outcome(call(call_format, "writes", line=True)) == ("", [("writes", {"line": True})])
+    assert outcome(call(call_format, "now", zone="UTC")) == ("", [("now", {"zone": "UTC"})])
     for value in ({"name": "now"}, [1], {"a": 1}, {"name": "<function=now></function>"}):
         assert outcome(json.dumps(value)) == (json.dumps(value), [])
-    for wrong in (call(form, "writes", line=3), "Now.", '{"a": 2}', f"[1]{call(form, 'now')}", ""):
+    for wrong in (
+        call(call_format, "writes", line=3),
+        "Now.",
+        '{"a": 2}',
+        f"[1]{call(call_format, 'now')}",
+        "",
+    ):
         assert outcome(wrong) is None
 
 
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_drafts_get_the_masks_of_plain_decoding(tagged, form):
-    for text in (call(form, "now"), '{"name": "now"}'):
-        plain, drafting = model_for(tagged, form), model_for(tagged, form)
+@each_format("llama3_json")
+def test_drafts_get_the_masks_of_plain_decoding(tagged, call_format):
+    for text in (call(call_format, "now"), '{"name": "now"}'):
+        plain, drafting = model_for(tagged, call_format), model_for(tagged, call_format)
         tokens, expected = tagged.encode(f"<think>x</think>\n{text}"), []
         for token in tokens:
             expected += plain.allowed()
@@ -60,13 +65,13 @@ def test_drafts_get_the_masks_of_plain_decoding(tagged, form):
         for at in range(0, len(tokens), 3):
             assert drafting.allowed(tokens[at : at + 5]) == expected[at : at + 6]
             drafting.constraint.advance(tokens[at : at + 3])
-        assert drafting.constraint.complete
+        assert drafting.constraint.is_complete()
 
 
 def test_a_call_that_is_cut_is_incomplete(byte_level):
     model = model_for(byte_level, "hermes")
     assert model.says(call("hermes", "now")[:20])
-    assert not model.constraint.complete
+    assert not model.constraint.is_complete()
 
 
 def test_harmony_chooses_by_its_channel(llms):

@@ -10,19 +10,20 @@ import pytest
 import tokenizers
 
 from tests.answer.conftest import write_sentencepiece
-from tests.answer.reading import answer_for
-from xrun.answer.calls import CallReader
-from xrun.answer.grammar.call_grammar import CallGrammar
+from tests.answer.parsing import answer_for
+from xrun.answer.calls import CallableTools
+from xrun.answer.grammar.call_grammar import call_grammar
 from xrun.answer.grammar.constraint import AnswerConstraint
 from xrun.answer.reasoning import find_tags
-from xrun.answer.tools import FORMS, write_calls
+from xrun.answer.tool_parsers import TOOL_PARSERS, write_calls
 from xrun.answer.vocabulary import Vocabulary
 from xrun.engine.request import Update
-from xrun.errors import UsageError, XrunWarning
+from xrun.errors import UsageError
 from xrun.prompt.tokenizer import Tokenizer
 
 SIZE = 577
-TEXT_FORMS = [each for each in FORMS if each != "harmony"]  # Its calls are messages of their own.
+# Harmony's calls are messages of their own, which test_channels.py covers.
+TEXT_FORMATS = [each for each in TOOL_PARSERS if each != "harmony"]
 PROPERTIES = {
     "text": {"type": "string", "minLength": 1, "maxLength": 5},
     "line": {"type": "integer", "minimum": 3, "maximum": 40},
@@ -44,11 +45,22 @@ SCHEMAS = {
 }
 
 
+def each_format(*quick):
+    """Each format with each kind of tokenizer. `make test` runs `quick` formats, with one kind."""
+    cases = []
+    for turn, kind in enumerate(("special", "spelt", "added")):
+        for number, call_format in enumerate(TEXT_FORMATS):
+            is_quick = call_format in quick and number % 3 == turn
+            marks = () if is_quick else pytest.mark.full
+            cases.append(pytest.param(kind, call_format, marks=marks))
+    return pytest.mark.parametrize(("tagged", "call_format"), cases, indirect=["tagged"])
+
+
 def tools_of(schemas, **more):
     return [{"function": {"name": k, "parameters": v, **more}} for k, v in schemas.items()]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def vocabulary_of(tokenizer):
     return Vocabulary(tokenizer, SIZE, tokenizer.stop_ids({}, {}))
 
@@ -56,16 +68,18 @@ def vocabulary_of(tokenizer):
 class Model:
     """Follows the masks, and reads what it has said."""
 
-    def __init__(self, tokenizer, form=None, tools=(), budget=None, required=True, several=True):
+    def __init__(
+        self, tokenizer, call_format=None, tools=(), budget=None, required=True, parallel=True
+    ):
         self.tokenizer, self.tokens = tokenizer, []
         self.vocabulary = vocabulary_of(tokenizer)
         (self.stop,) = self.vocabulary.stop_ids
-        self.tags, grammar, self.reader = find_tags(tokenizer, [], 0), None, None
-        if form:
-            how = {"required": required, "several": several}
-            grammar = CallGrammar(self.vocabulary, FORMS[form], tools, **how)
-            self.reader = CallReader(form, tools, grammar.held)
-        self.constraint = AnswerConstraint(self.vocabulary, grammar, self.tags, budget)
+        self.tags, grammar, self.tools = find_tags(tokenizer, [], 0), None, None
+        if call_format:
+            how = {"required": required, "parallel": parallel}
+            grammar = call_grammar(self.vocabulary.controls, call_format, tools, **how)
+            self.tools = CallableTools(call_format, tools, grammar.enforced)
+        self.constraint = AnswerConstraint(self.vocabulary, self.tags, budget, calls=grammar)
 
     def allowed(self, drafts=()):
         return [
@@ -97,27 +111,27 @@ class Model:
         self.take(self.stop)
 
     def completion(self):
-        how = {"tags": self.tags, "calls": self.reader, "constraint": self.constraint}
+        how = {"tags": self.tags, "calls": self.tools, "constraint": self.constraint}
         answer = answer_for(self.tokenizer, **how)
         answer.take(Update(request_id=0, tokens=tuple(self.tokens), finish="stop"))
         return answer.completion
 
 
-def call(form, name, **arguments):
-    return write_calls(form, [{"name": name, "arguments": arguments}])
+def call(call_format, name, **arguments):
+    return write_calls(call_format, [{"name": name, "arguments": arguments}])
 
 
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_any_path_of_a_required_call_validates(tagged, form):
+@each_format("qwen3_coder", "gemma4")
+def test_any_path_of_a_required_call_validates(tagged, call_format):
     names = set()
     for seed in range(20):
-        several = seed % 3 > 0
-        model = Model(tagged, form, tools_of(SCHEMAS), several=several)
+        parallel = seed % 3 > 0
+        model = Model(tagged, call_format, tools_of(SCHEMAS), parallel=parallel)
         assert model.says("<think>Which?</think>" * (seed % 2))
         model.wander(seed)
         done = model.completion()
         assert (done.finish_reason, done.text) == ("tool_calls", "")
-        assert several or len(done.tool_calls) == 1
+        assert parallel or len(done.tool_calls) == 1
         for function in (each["function"] for each in done.tool_calls):
             jsonschema.validate(json.loads(function["arguments"]), SCHEMAS[function["name"]])
             names.add(function["name"])
@@ -125,32 +139,34 @@ def test_any_path_of_a_required_call_validates(tagged, form):
 
 
 @pytest.mark.parametrize("required", [True, False])
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_a_model_may_write_its_own_form_but_no_wrong_call(tagged, form, required):
+@each_format(*TEXT_FORMATS)
+def test_a_model_may_write_its_own_format_but_no_wrong_call(tagged, call_format, required):
     def may_say(text):
-        model = Model(tagged, form, tools_of(SCHEMAS, strict=True), required=required)
+        model = Model(tagged, call_format, tools_of(SCHEMAS, strict=True), required=required)
         return model.says(f"{text}<|im_end|>")
 
     calls = [{"name": "writes", "arguments": {"line": True}}, {"name": "now", "arguments": {}}]
-    assert may_say(write_calls(form, calls))
-    assert may_say(f"<think>Hm</think>\n\n{write_calls(form, calls)}")
-    assert not may_say(call(form, "writes", line=3))
-    assert not may_say(call(form, "writes"))
-    assert not may_say(call(form, "erase"))
-    assert not may_say(f"<think>{call(form, 'writes')}</think>\n")
+    assert may_say(write_calls(call_format, calls))
+    assert may_say(f"<think>Hm</think>\n\n{write_calls(call_format, calls)}")
+    assert not may_say(call(call_format, "writes", line=3))
+    assert not may_say(call(call_format, "writes"))
+    assert not may_say(call(call_format, "erase"))
+    assert not may_say(f"<think>{call(call_format, 'writes')}</think>\n")
     for text in ("It is <b>late</b>, [so] {no}.", '{"a": 1}', "A <|im_start|> or </think>", ""):
         assert may_say(text) != required
 
 
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_beside_a_strict_tool_the_others_and_the_text_are_free(tagged, form):
+@each_format("hermes", "llama3_json")
+def test_beside_a_strict_tool_the_others_and_the_text_are_free(tagged, call_format):
     tools = [*tools_of({"writes": SCHEMAS["writes"]}, strict=True), *tools_of({"now": {}})]
-    lead = "So <" + "<|python_tag|>" * (form == "llama3_json")
-    model = Model(tagged, form, tools, required=False)
-    assert model.says(f"{lead}{call(form, 'now', zone='UTC')}<|im_end|>")
+    lead = "So <" + "<|python_tag|>" * (call_format == "llama3_json")
+    model = Model(tagged, call_format, tools, required=False)
+    assert model.says(f"{lead}{call(call_format, 'now', zone='UTC')}<|im_end|>")
     done = model.completion()
     assert (done.text, done.tool_calls[0]["function"]["arguments"]) == ("So <", '{"zone": "UTC"}')
-    assert not Model(tagged, form, tools, required=False).says(lead + call(form, "writes", line=3))
+    assert not Model(tagged, call_format, tools, required=False).says(
+        lead + call(call_format, "writes", line=3)
+    )
 
 
 def test_a_strict_call_without_its_opening_is_held_too(tagged):
@@ -161,19 +177,23 @@ def test_a_strict_call_without_its_opening_is_held_too(tagged):
 
 
 @pytest.mark.parametrize(
-    ("form", "schema", "cause"),
+    ("call_format", "schema", "cause"),
     [
         ("hermes", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ("qwen3_coder", {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "anyOf"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(byte_level, form, schema, cause):
-    with pytest.raises(UsageError, match=f"'f' is strict.*{cause}"):
-        Model(byte_level, form, tools_of({"f": schema}, strict=True))
-    assert Model(byte_level, form, tools_of({"f": schema})).says(call(form, "f", c="d"))
-    with pytest.warns(XrunWarning, match=f"'f' is strict.*{cause}"):
-        offered = Model(byte_level, form, tools_of({"f": schema}, strict=True), required=False)
-    assert offered.says(call(form, "f", c="d"))
+def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(
+    byte_level, call_format, schema, cause
+):
+    for required in (True, False):
+        with pytest.raises(UsageError, match=f"'f' is strict.*{cause}") as refusal:
+            Model(byte_level, call_format, tools_of({"f": schema}, strict=True), required=required)
+        assert refusal.value.param == "tools"
+        assert str(refusal.value).splitlines()[1].endswith('drop "strict" from the tool.')
+    assert Model(byte_level, call_format, tools_of({"f": schema})).says(
+        call(call_format, "f", c="d")
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,12 +219,14 @@ def test_a_budget_that_is_not_spent_limits_nothing(byte_level, text):
     assert masks == [None] * (len(byte_level.encode(text)) + 1)
 
 
-@pytest.mark.parametrize("required", [True, False])
-@pytest.mark.parametrize("form", TEXT_FORMS)
-def test_drafts_get_the_masks_of_plain_decoding(tagged, form, required):
+@pytest.mark.parametrize("required", [True, pytest.param(False, marks=pytest.mark.full)])
+@each_format("hermes")
+def test_drafts_get_the_masks_of_plain_decoding(tagged, call_format, required):
     tools = tools_of(SCHEMAS, strict=True)
-    plain, drafting = (Model(tagged, form, tools, 2, required) for _ in range(2))
-    text = "\n" * (not required) + f"<think>xy\n</think>\n\n{call(form, 'writes', line=True)}"
+    plain, drafting = (Model(tagged, call_format, tools, 2, required) for _ in range(2))
+    text = (
+        "\n" * (not required) + f"<think>xy\n</think>\n\n{call(call_format, 'writes', line=True)}"
+    )
     tokens, expected = tagged.encode(text), []
     for token in tokens:
         expected += plain.allowed()
