@@ -8,8 +8,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-from xrun.answer.calls import Call
-from xrun.answer.completion import Completion, Message, assistant_message
+from xrun.answer.completion import Call, Completion, Message, assistant_message
 from xrun.answer.events import End, PromptProgress, Reasoning, Text, ToolCall
 from xrun.answer.reasoning import Piece
 from xrun.errors import RunError, TooLongError, UsageError, XrunError, first_line, warn_about_prompt

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
-from xrun.errors import UsageError
+from xrun.errors import Message, UsageError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -60,7 +60,7 @@ class Setting:
         kinds = get_args(self.type) if isinstance(self.type, UnionType) else [self.type]
         return [kind for kind in kinds if kind is not NoneType]
 
-    def check(self, given: object, label: str = "") -> Any:
+    def check(self, given: object, label: str | Message = "") -> Any:
         """The value in its one spelling. An error calls it `label`, or else by its flag."""
         value = self.before(_builtin(given))
         if self.type is bool and value is None:

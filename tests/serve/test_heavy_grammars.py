@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.answer.test_bounds import LATE, TIGHT
+from tests.answer.grammar.test_bounded import LATE, TIGHT
 from tests.serve.served import data_lines, user, wait_for
 from xrun.answer.grammar import bounded, matcher
 from xrun.answer.grammar.schema import check_schema

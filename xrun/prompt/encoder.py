@@ -7,13 +7,13 @@ from numbers import Real
 from typing import Any
 
 from xrun.answer.answer import Prepared
-from xrun.answer.calls import CallReader
+from xrun.answer.calls import CallableTools
 from xrun.answer.channels import find_channels
 from xrun.answer.completion import Message
-from xrun.answer.grammar.call_grammar import CallGrammar
-from xrun.answer.grammar.constraint import AnswerConstraint, SchemaConstraint
+from xrun.answer.grammar.call_grammar import CallGrammar, call_grammar
+from xrun.answer.grammar.constraint import AnswerConstraint
 from xrun.answer.reasoning import Tags, find_tags, may_reason
-from xrun.answer.tools import FORMS, choose_form
+from xrun.answer.tool_parsers import choose_call_format
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
@@ -197,15 +197,13 @@ class PromptEncoder:
         # Where the first token is forced, a model that should not reason might take that way out.
         if (settings.schema is not None or settings.needs_call) and tags:
             tags = tags if may_reason(self.tokenizer, tags, turn) else None
-        if settings.schema is not None and not settings.needs_call:
-            return SchemaConstraint(self._vocabulary, settings.schema, tags, budget, calls)
-        if calls is None and budget is None:
+        schema = None if settings.needs_call else settings.schema
+        if schema is None and calls is None and budget is None:
             return None
-        return AnswerConstraint(
-            self._vocabulary, calls, tags, budget, bool(settings.callable_tools)
-        )
+        may_call = bool(settings.callable_tools)
+        return AnswerConstraint(self._vocabulary, tags, budget, schema, calls, may_call)
 
-    def _calls(self, settings: Settings) -> tuple[CallReader | None, CallGrammar | None]:
+    def _calls(self, settings: Settings) -> tuple[CallableTools | None, CallGrammar | None]:
         tools, required = settings.callable_tools, settings.needs_call
         if required and not tools:  # Not in `Settings`, since a batch's rows may bring the tools.
             raise UsageError(
@@ -215,18 +213,21 @@ class PromptEncoder:
             )
         if not tools:
             return None, None
-        form = choose_form(self.tokenizer.template, settings.tool_call_parser, self.tokenizer.name)
+        tokenizer = self.tokenizer
+        call_format = choose_call_format(
+            tokenizer.template, settings.tool_call_parser, tokenizer.name
+        )
         some_strict = any(tool["function"].get("strict") is True for tool in tools)
         some_forbidden = len(tools) < len(settings.offered_tools)
         or_json = settings.schema is not None and not required
         if not (required or some_strict or some_forbidden or or_json):
-            return CallReader(form, tools), None
-        grammar = CallGrammar(
-            self._vocabulary,
-            FORMS[form],
+            return CallableTools(call_format, tools), None
+        grammar = call_grammar(
+            self._vocabulary.controls,
+            call_format,
             tools,
             required=required,
-            several=not settings.one_call,
+            parallel=not settings.one_call,
             text=not or_json,
         )
-        return CallReader(form, tools, grammar.held, or_json), grammar
+        return CallableTools(call_format, tools, grammar.enforced, or_json), grammar

@@ -13,7 +13,7 @@ from itertools import groupby, takewhile
 from typing import Any, Literal
 
 from xrun.answer.completion import Message
-from xrun.answer.tools import CallFormat, write_calls
+from xrun.answer.tool_parsers import CallFormat, write_calls
 from xrun.prompt.messages import REASONING_KEYS, THOUGHT_KEYS
 
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"

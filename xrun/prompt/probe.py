@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.answer.tools import CallFormat
+from xrun.answer.tool_parsers import CallFormat
 from xrun.prompt.history import (
     CLOSE_THOUGHT,
     OPEN_THOUGHT,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.answer.tools import CallFormat, choose_form
+from xrun.answer.tool_parsers import CallFormat, choose_call_format
 from xrun.errors import ModelError, TooLongError, UsageError, first_line, warn_about_prompt
 from xrun.prompt.history import Rewrites, answer_kind, rewrite
 from xrun.prompt.messages import REASONING_KEYS
@@ -156,7 +156,7 @@ class ChatTemplate:
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
         form = None
         with suppress(UsageError):  # Only a history with calls needs it, and is then refused.
-            form = choose_form(self.source, parser, self._model)
+            form = choose_call_format(self.source, parser, self._model)
         # One tool stands for any, so that each new list of tools needs no new probe.
         tools = {"tools": [{"type": "function", "function": _FUNCTION}]}
         # A probe renders many times, so it gets only the beginning of a list such as `documents`.

@@ -6,8 +6,8 @@ that wrongly for some histories. Messages are escaped by now, so every mark is t
 
 import re
 
+from xrun.answer.tool_parsers import CallFormat
 from xrun.answer.tool_parsers.harmony import CHANNEL, END, MESSAGE, START
-from xrun.answer.tools import CallFormat
 
 _ASSISTANT = f"{START}assistant"
 FINAL = f"{CHANNEL}final{MESSAGE}"

@@ -134,8 +134,8 @@ def test_two_ids_of_one_spelling_both_decode(tiny, tmp_path, small):
     assert new == [last if token == first else token for token in old]
     assert found.decode(old) == found.decode(new) == text
     assert found.encode(tokens[2], framed=False) == [2]  # the end token, and not its double
-    described = Vocabulary(found, last + 2, frozenset([2])).describe
-    assert described(first, None) == described(last, None)
+    token_bytes = Vocabulary(found, last + 2, frozenset([2])).token_bytes
+    assert token_bytes(first) == token_bytes(last)
 
 
 def test_a_grammar_allows_the_tokens_of_its_text(tiny, tmp_path, small):

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from xrun.answer.calls import Call
-from xrun.answer.completion import Completion
+from xrun.answer.completion import Call, Completion
 from xrun.fields import Object
 from xrun.prompt.messages import REASONING_KEYS
 from xrun.protocols.openai.parts import custom_input

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from xrun.answer.calls import Call
-from xrun.answer.completion import Completion
+from xrun.answer.completion import Call, Completion
 from xrun.answer.events import End, Event, Reasoning, Text, ToolCall
 from xrun.fields import Object
 from xrun.protocols.openai.parts import custom_input
