@@ -60,7 +60,7 @@ class Setting:
         kinds = get_args(self.type) if isinstance(self.type, UnionType) else [self.type]
         return [kind for kind in kinds if kind is not NoneType]
 
-    def check(self, given: object, label: str = "") -> Any:
+    def check(self, given: object, label: str | Message = "") -> Any:
         """Validate and normalize a value. An error names it by `label`, or else by its flag."""
         value = self.before(_builtin(given))
         if self.type is bool and value is None:
