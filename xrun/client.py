@@ -1,25 +1,27 @@
 """The HTTP client of an OpenAI-style server, over TCP or a Unix socket.
 
-Requests go straight to httpx2's transport, so they follow no redirect and use no proxy: the key
-and the prompt go only where the user said. Each request has a connection of its own, and any
-thread may send one.
+It is built on http.client. Importing httpx2 would add 55 ms to every warm `xrun chat`, and
+http.client costs less for each chunk, which matters when `xrun bench` shares the server's CPU.
+It follows no redirect and uses no proxy, so the key and the prompt go only where the user said.
 """
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any, Self
-
-import httpx2
+from urllib.parse import SplitResult, urlsplit
 
 from xrun.errors import RunError, UsageError, first_line
 
 CONNECT_S = 10
 SILENCE_S = 600  # as long as OpenAI's clients wait
 _MOST_BYTES = 2**25  # of a JSON reply or of one event
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 
 # Opens a context in which the path of a Unix socket is valid.
-SocketPath = Callable[[], AbstractContextManager[str | None]]
+SocketPath = Callable[[], AbstractContextManager[str]]
 
 
 class UnreachableError(RunError):
@@ -39,30 +41,35 @@ class RefusedError(RunError):
 
 
 class Client:
+    """Each request has a connection of its own, and any thread may send one."""
+
     def __init__(
         self,
         url: str,
         key: str | None = None,
         *,
         option: str = "--server",
-        socket: SocketPath = nullcontext,
+        socket: SocketPath | None = None,
         name: str = "",
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """The URL may leave out its scheme, and may end in /v1.
 
         Errors call the server `name`, and tell the user to check `option`, which gave the URL.
         """
-        address = _parse_url(url.strip(), option)
-        self.url = str(address).rstrip("/").removesuffix("/v1")
-        self.name = name or f"The server at {address.netloc.decode()}"
+        self._address = address = _parse_url(url.strip(), option)
+        self._prefix = address.path.rstrip("/").removesuffix("/v1")
+        self.url = f"{address.scheme}://{address.netloc}{self._prefix}"
+        self.name = name or f"The server at {address.netloc}"
         self.key = (key or "").strip()
         if not (self.key.isascii() and self.key.isprintable()):
             raise UsageError(
                 "The API key must be printable ASCII. Check $XRUN_API_KEY or --api-key."
             )
+        self._headers = {"Content-Type": "application/json", **(headers or {})}
+        if self.key:
+            self._headers["Authorization"] = f"Bearer {self.key}"
         self._option, self._socket = option, socket
-        # Loading the certificates is slow, and only https needs them.
-        self._tls = httpx2.create_ssl_context(verify=address.scheme == "https")
 
     def ask(self, path: str, body: object = None) -> Any:
         """Return the JSON of the response, or None if it holds something else."""
@@ -78,45 +85,33 @@ class Client:
         self, path: str, body: object = None, silence_s: float = SILENCE_S
     ) -> "ServerResponse":
         """GET, or POST the body as JSON, and wait for the headers. Any status but 200 raises."""
-        headers = {"Content-Type": "application/json"}
-        if self.key:
-            headers["Authorization"] = f"Bearer {self.key}"
-        if body is not None and not isinstance(body, bytes):
-            body = json.dumps(body).encode()
-        timeout = httpx2.Timeout(silence_s, connect=min(CONNECT_S, silence_s))
-        request = httpx2.Request(
-            "GET" if body is None else "POST",
-            self.url + path,
-            headers=headers,
-            content=body,
-            extensions={"timeout": timeout.as_dict()},
-        )
-        with self.connection_errors(), self._socket() as socket:
-            transport = httpx2.HTTPTransport(verify=self._tls, uds=socket)
-            raw = transport.handle_request(request)
-        raw.request = request
-        response = ServerResponse(self, raw, transport)
-        if raw.status_code == 200:
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        with self.connection_errors(), ExitStack() as opened:
+            connection = self._connect(opened, min(CONNECT_S, silence_s))
+            connection.sock.settimeout(silence_s)
+            connection.request("POST" if data else "GET", self._prefix + path, data, self._headers)
+            raw = opened.enter_context(connection.getresponse())
+            response = ServerResponse(self, raw, opened.pop_all().close)
+        if raw.status == 200:
             return response
         with response:
             reason, details = self.describe_error(response.text())
-        message = f"{self.url}{path} answered {raw.status_code}: {reason or raw.reason_phrase}"
-        if raw.status_code in (401, 403) and not self.key:
+        message = f"{self.url}{path} answered {raw.status}: {reason or raw.reason}"
+        if raw.status in (401, 403) and not self.key:
             message += "\nIf it wants a key, give --api-key or set XRUN_API_KEY."
-        elif raw.status_code == 401:
+        elif raw.status == 401:
             message += "\nCheck --api-key or XRUN_API_KEY."
-        raise RefusedError(message, raw.status_code, details)
+        raise RefusedError(message, raw.status, details)
 
     @contextmanager
     def connection_errors(self) -> Iterator[None]:
         try:
             yield
-        except (httpx2.HTTPError, OSError, UnicodeError) as error:
-            cause = self._without_key(_root_cause(error))
-            is_garbled = isinstance(error, httpx2.RemoteProtocolError) and "illegal" in cause
-            kind = NotHttpError if is_garbled else UnreachableError
+        except (OSError, HTTPException, UnicodeError) as error:
+            cause = self._without_key(getattr(error, "strerror", "") or first_line(error))
+            kind = NotHttpError if type(error) is BadStatusLine else UnreachableError
             raise kind(
-                f"{self.name} does not answer: {cause}.\n"
+                f"{self.name} does not answer: {cause.rstrip('.')}.\n"
                 f"Check that the server is running, and {self._option}."
             ) from error
 
@@ -130,6 +125,19 @@ class Client:
         is_html = text.lstrip().startswith("<")
         return "" if is_html else first_line(self._without_key(text)), {}
 
+    def _connect(self, opened: ExitStack, timeout: float) -> HTTPConnection:
+        kind, host = _CONNECTIONS[self._address.scheme], str(self._address.hostname)
+        connection = kind(host, self._address.port or kind.default_port, timeout=timeout)
+        opened.enter_context(closing(connection))
+        if self._socket is None:
+            connection.connect()
+            return connection
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(timeout)
+        with self._socket() as path:
+            connection.sock.connect(path)
+        return connection
+
     def _without_key(self, text: str) -> str:
         """Some servers quote the key in their errors, and `xrun bench` saves errors."""
         return text.replace(self.key, "[key]") if self.key else text
@@ -138,39 +146,40 @@ class Client:
 class ServerResponse:
     """A response whose body has not been read yet. Closing it hangs up."""
 
-    def __init__(self, client: Client, raw: httpx2.Response, transport: httpx2.HTTPTransport):
-        self._client, self._raw, self._transport = client, raw, transport
+    def __init__(self, client: Client, raw: HTTPResponse, close: Callable[[], None]) -> None:
+        self._client, self._raw, self.close = client, raw, close
 
     def text(self) -> str:
-        data = bytearray()
         with self._client.connection_errors():
-            for chunk in self._raw.iter_bytes():
-                data += chunk
-                if len(data) > _MOST_BYTES:
-                    break
-        return data.decode(errors="replace")
+            return self._raw.read(_MOST_BYTES).decode(errors="replace")
 
     def json(self) -> Any:
         return _parse_json(self.text())
 
     def events(self, most_bytes: int | None = _MOST_BYTES) -> Iterator[dict[str, Any]]:
         """Yield the JSON of each server-sent event until [DONE]. An error event raises."""
-        self._raw.headers["Content-Type"] = "text/event-stream"  # Not every server says so.
-        with self._client.connection_errors():
-            for event in httpx2.EventSource(self._raw, most_bytes):
-                data = event.data.strip()
-                if data == "[DONE]":
-                    return
-                chunk = _parse_json(data)
-                if isinstance(chunk, dict) and not chunk.get("error"):
-                    yield chunk
-                elif data:
-                    reason, details = self._client.describe_error(data)
-                    raise RefusedError(f"The server said: {reason}", 200, details)
+        for line in self._lines(most_bytes):
+            data = line[5:].decode(errors="replace").strip() if line.startswith(b"data:") else ""
+            if data == "[DONE]":
+                return
+            if not data:
+                continue
+            chunk = _parse_json(data)
+            if not isinstance(chunk, dict) or chunk.get("error"):
+                reason, details = self._client.describe_error(data)
+                raise RefusedError(f"The server said: {reason}", 200, details)
+            yield chunk
 
-    def close(self) -> None:
-        self._raw.close()
-        self._transport.close()
+    def _lines(self, most_bytes: int | None) -> Iterator[bytearray]:
+        pending = bytearray()
+        with self._client.connection_errors():
+            while data := self._raw.read1(2**16):
+                pending += data
+                if b"\n" in data:
+                    *lines, pending = pending.split(b"\n")
+                    yield from lines
+                if most_bytes and len(pending) > most_bytes:
+                    return
 
     def __enter__(self) -> Self:
         return self
@@ -179,27 +188,20 @@ class ServerResponse:
         self.close()
 
 
-def _parse_url(url: str, option: str) -> httpx2.URL:
-    with suppress(httpx2.InvalidURL, ValueError):
-        address = httpx2.URL(url if "://" in url else f"http://{url}")
-        is_http = address.scheme in ("http", "https") and (address.port or 0) < 2**16
-        has_host = address.host and "%" not in address.host
-        if is_http and has_host and not (address.userinfo or address.query or address.fragment):
+def _parse_url(url: str, option: str) -> SplitResult:
+    with suppress(ValueError):  # A bad port or host name raises.
+        address = urlsplit(url if "://" in url else f"http://{url}")
+        host, _ = (address.hostname or "").encode("idna"), address.port
+        is_plain = (
+            url.isascii() and " " not in url and "@" not in address.netloc and not address.query
+        )
+        if address.scheme in _CONNECTIONS and host and is_plain:
             return address
     # The message leaves out the URL, which may hold a secret.
     raise UsageError(
         f"{option} takes an address such as http://127.0.0.1:8000, with no password or query.\n"
         "A key goes in --api-key."
     )
-
-
-def _root_cause(error: BaseException) -> str:
-    """httpx2 wraps the system's error, whose own words are the clearest."""
-    while inner := error.__cause__ or error.__context__:
-        if isinstance(error, OSError):
-            break
-        error = inner
-    return (getattr(error, "strerror", "") or first_line(error)).rstrip(".")
 
 
 def _parse_json(text: str) -> Any:

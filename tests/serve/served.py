@@ -23,12 +23,12 @@ from xrun.settings import Settings
 PATIENCE_S = 120  # Only a hang takes this long.
 
 
-def wait_for(condition):
-    for _ in range(PATIENCE_S * 100):
+def wait_for(condition, seconds=PATIENCE_S, explain=str):
+    for _ in range(seconds * 100):
         if condition():
             return
         time.sleep(0.01)
-    raise AssertionError("It hangs.")
+    raise AssertionError(f"It hangs. {explain()}")
 
 
 def user(text):

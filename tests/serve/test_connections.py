@@ -151,7 +151,7 @@ def test_a_body_is_utf_8_alone(llama, path):
     ):
         found = llama.http.post(path, content=data)
         assert found.status_code == 400
-        assert f"not UTF-8: line {line} " in found.json()["error"]["message"]
+        assert f"not valid UTF-8: line {line} " in found.json()["error"]["message"]
     assert bodies.parse_body(text.encode("utf-8-sig")) == {"a": "Chloé", "prompt": "café"}
 
 

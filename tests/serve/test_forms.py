@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from tests.release.scripted import ANSWER, CALL, FILES, TOOLS
-from tests.serve.dialects import FUNCTION, MESSAGES, RESPONSES, TOOL, calling, prompts, turns
+from tests.serve.protocols import FUNCTION, MESSAGES, RESPONSES, TOOL, calling, prompts, turns
 from tests.serve.served import Served, data_lines, user
-from tests.serve.test_dialects import LEAST, PDF, URL, image_block
+from tests.serve.test_protocols import LEAST, PDF, URL, image_block
 
 CHAT = "/v1/chat/completions"
 PATCH = {"type": "custom", "custom": {"name": "patch", "description": "Edits."}}

@@ -13,7 +13,6 @@ from tests.serve.served import user, wait_for
 from tests.support.pictures import encoded, noise
 from xrun.io.image_files import read_image
 from xrun.io.json_input import MAX_JSON_BYTES
-from xrun.serve import native
 from xrun.serve.app import ROUTES
 
 CHAT = "/v1/chat/completions"
@@ -27,7 +26,7 @@ def test_the_key_guards_every_route_but_health(serve, tiny):
     served = serve(tiny("llama"), server={"api_key": "sesame"})
 
     def statuses(headers):
-        routes = [*ROUTES, *native.ROUTES, ("GET", "/nothing"), ("GET", "/health/../metrics")]
+        routes = [*ROUTES, ("GET", "/nothing"), ("GET", "/health/../metrics")]
         return {
             path: served.http.request(
                 method, re.sub("{.*}", "x", path), headers=headers

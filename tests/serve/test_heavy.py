@@ -12,9 +12,10 @@ from tests.serve.served import data_lines, user, wait_for
 from xrun.answer.events import TokenLogprobs
 from xrun.answer.grammar.bounded import HeavyGrammarError
 from xrun.answer.logprobs import LogprobTable
-from xrun.serve import request_stream as exchange
-from xrun.serve import service, wire, workers
+from xrun.protocols.request import read_body
+from xrun.serve import limits, request_stream, wire, workers
 from xrun.serve.errors import HttpError
+from xrun.settings import Settings
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 PROMPTS = [list(range(5, 90)), list(range(100, 110))]
@@ -86,9 +87,9 @@ def test_a_job_that_starts_again_loses_no_choice(llama, monkeypatch):
 def test_many_choices_leave_a_slot_to_the_next_client(llama):
     body = {"prompt": "Hi", "n": 64, "ignore_eos": True}
     with llama.stepping() as gate, llama.connect(CHAT, body):
-        wait_for(lambda: sum(len(x.prompt_tokens) for x in list(llama.service.exchanges)) >= 3)
+        wait_for(lambda: sum(len(x.prompt_tokens) for x in list(llama.service.streams)) >= 3)
         with llama.connect(CHAT, {"prompt": "Ho", "max_tokens": 1}) as short:
-            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(llama.service.exchanges)) >= 4)
+            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(llama.service.streams)) >= 4)
             gate.release(5)
             assert short.recv(12) == b"HTTP/1.1 200"
     wait_for(lambda: not llama.llm.is_busy)
@@ -131,24 +132,25 @@ def test_the_scores_of_a_prompt_are_spelled_out_once(llama, monkeypatch, stream)
     assert len(made) <= len(alone) + 1  # Iterating ends with an index too many.
 
 
-def test_a_stream_that_falls_far_behind_is_ended(llama, monkeypatch):
-    monkeypatch.setattr(exchange, "MOST_UNSENT_LOGPROBS", 100)
+def test_a_stream_that_falls_far_behind_is_ended(monkeypatch):
+    monkeypatch.setattr(request_stream, "MOST_UNSENT_LOGPROBS", 100)
 
     async def unread():
-        own = exchange.RequestStream()
-        own.request = llama.service.read_request({"prompt": "Hi", "logprobs": 9})
+        own = request_stream.RequestStream()
+        own.request = read_body({"prompt": "Hi", "logprobs": 9}, Settings())
         own.places = 1
         for _ in range(20):
             own._arrive(0, TokenLogprobs({}))
-        await asyncio.wait_for(own.completions(), 5)
+        async with asyncio.timeout(5):
+            async for _ in own.events():
+                pass
 
     with pytest.raises(HttpError, match="too far behind"):
         asyncio.run(unread())
 
 
 def test_a_response_holds_a_bounded_number_of_logprobs(llama, monkeypatch):
-    for module in (service, exchange):
-        monkeypatch.setattr(module, "MOST_LOGPROBS", 300)
+    monkeypatch.setattr(limits, "MOST_LOGPROBS", 300)
     for body, status in (
         ({"prompt": [5] * 100, "prompt_logprobs": 2, "n": 8, "max_tokens": 1}, 200),
         ({"prompt": [5] * 101, "prompt_logprobs": 2, "max_tokens": 1}, 400),
@@ -163,6 +165,6 @@ def test_a_response_holds_a_bounded_number_of_logprobs(llama, monkeypatch):
 def test_json_in_pieces_is_the_same_json():
     long = [{"token": f"é{n}", "top": [n, None]} for n in range(9000)]
     value = {"empty": {}, "none": [], "choices": [{"long": long}, {"exact": [0] * 128}, "text"]}
-    pieces = list(wire.json_pieces(value | {"choices": iter(value["choices"])}))
+    pieces = list(wire.in_pieces(wire.json_parts(value | {"choices": iter(value["choices"])})))
     assert "".join(pieces) == json.dumps(value, separators=(",", ":"))
     assert max(map(len, pieces)) < 1.1 * wire.PIECE_BYTES < sum(map(len, pieces)) / 3

@@ -9,7 +9,8 @@ from tests.answer.test_bounds import LATE, TIGHT
 from tests.serve.served import data_lines, user, wait_for
 from xrun.answer.grammar import bounded, matcher
 from xrun.answer.grammar.schema import check_schema
-from xrun.client import at_url
+from xrun.cli.chat.remote_model import RemoteModel
+from xrun.client import Client
 from xrun.errors import UsageError
 from xrun.serve.workers import Workers
 from xrun.settings import Settings
@@ -42,7 +43,7 @@ def test_a_check_for_xrun_chat_leaves_the_light_threads_too(llama, monkeypatch):
         may_wait.append(not bounded._quick_only.get())
 
     monkeypatch.setattr(llama.llm, "count", lambda *_: bounded.Bounded(work)() or 1)
-    assert at_url(llama.url, "").count(user("Hi"), Settings()) == 1
+    assert RemoteModel(Client(llama.url)).count(user("Hi"), Settings()) == 1
     assert may_wait == [False]
 
 
@@ -65,7 +66,7 @@ def test_a_limit_in_mid_answer_is_a_400(llama, runaway):
 
 
 def test_xrun_chat_gets_the_record_of_such_an_answer(llama, runaway):
-    model = at_url(llama.url, "")
+    model = RemoteModel(Client(llama.url))
     stream = model.start(model.prepare(user("Hi"), Settings(schema=runaway)))
     completion = stream.wait()
     stream.close()
@@ -79,10 +80,10 @@ def test_large_grammars_of_open_requests_share_a_budget(serve, tiny, monkeypatch
     def status(schema):
         return served.chat(guided_json=schema, max_tokens=1).status_code
 
-    monkeypatch.setattr("xrun.serve.service.MOST_GRAMMAR_BYTES", 1)
+    monkeypatch.setattr("xrun.serve.limits.MOST_GRAMMAR_BYTES", 1)
     served = serve(tiny("llama"), max_model_len=4096)
     body = {"messages": user("Hi"), "guided_json": large(20), "stream": True}
     with served.http.stream("POST", "/v1/chat/completions", json=body):
         assert [status(x) for x in (large(21), large(20), {"type": "boolean"})] == [429, 200, 200]
-    wait_for(lambda: not served.service.exchanges)
+    wait_for(lambda: not served.service.streams)
     assert status(large(21)) == 200

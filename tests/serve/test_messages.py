@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tests.release.scripted import ANSWER, REASONING
-from tests.serve.dialects import MESSAGES, TOOL, calling, messages, prompts, turns
+from tests.serve.protocols import MESSAGES, TOOL, calling, messages, prompts, turns
 from tests.serve.served import user
 
 CALLS = calling("weather", city="Oslo") + calling("weather", city="Rome")

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.release.scripted import ANSWER, REASONING, TOOLS
-from tests.serve.dialects import prompts
+from tests.serve.protocols import prompts
 from tests.serve.served import data_lines, user, wait_for
 from tests.support.oracle import reference_logits
 from tests.support.pictures import encoded, noise

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.serve.dialects import prompts
+from tests.serve.protocols import prompts
 from tests.support.pictures import data_url, image_part, noise
 from xrun.errors import UsageError, XrunWarning
-from xrun.serve.limits import MOST_IMAGES, with_images_read
+from xrun.serve.limits import MOST_IMAGES, ImageSources
 
 PICTURE = image_part(data_url(noise(8, 8)))
 RESULT = {"role": "tool", "content": [PICTURE]}
@@ -14,10 +14,10 @@ ASKED = {"role": "user", "content": [PICTURE]}
 
 def test_the_oldest_results_make_room_for_the_latest():
     with pytest.warns(XrunWarning, match=f"limit of {MOST_IMAGES} images"):
-        read = with_images_read([ASKED, *[RESULT] * (MOST_IMAGES + 1)], False, None)
+        read = ImageSources(False, None).read_in([ASKED, *[RESULT] * (MOST_IMAGES + 1)])
     assert [at for at, each in enumerate(read) if "text" in each["content"][0]] == [1, 2]
     with pytest.raises(UsageError, match=f"limit of {MOST_IMAGES} images"):
-        with_images_read([ASKED] * (MOST_IMAGES + 1), False, None)
+        ImageSources(False, None).read_in([ASKED] * (MOST_IMAGES + 1))
 
 
 @pytest.mark.filterwarnings("ignore::xrun.errors.XrunWarning")

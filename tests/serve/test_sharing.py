@@ -6,8 +6,7 @@ import pytest
 
 from tests.serve.served import data_lines, user, wait_for
 from tests.support.pictures import data_url, image_part, noise
-from xrun.serve import limits
-from xrun.serve import request_stream as exchange
+from xrun.serve import limits, request_stream
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": user("Hi"), "ignore_eos": True}
@@ -38,7 +37,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(serve, tiny, stream, 
         gate.release(steps)
         wait_for(lambda: len(gate.batches) == steps + 1)
         with running, served.connect(CHAT, body):
-            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.exchanges)) == 2)
+            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.streams)) == 2)
         wait_for(lambda: len(served.log) == 2)
         gate.release(1000)
         wait_for(lambda: is_idle(served) and not served.llm.is_busy)
@@ -50,7 +49,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(serve, tiny, stream, 
 
 @pytest.mark.parametrize("with_usage", [False, True])
 def test_a_long_prompt_has_headers_at_once_and_then_signs_of_life(llama, monkeypatch, with_usage):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(request_stream, "KEEP_ALIVE_S", 0.02)
     body = ENDLESS | {"stream": True, "stream_options": {"include_usage": with_usage}}
     with llama.stepping(), llama.connect(CHAT, body) as connection:
         text = read_until(connection, b": keep-alive\n\n")
@@ -63,7 +62,7 @@ def test_a_running_answer_advances_beside_a_long_prompt(serve, tiny):
     with served.stepping() as gate, served.connect(CHAT, ENDLESS):
         wait_for(lambda: gate.batches)
         with served.connect(CHAT, {"prompt": "xq " * 300, "max_tokens": 1}) as long:
-            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.exchanges)) == 2)
+            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.streams)) == 2)
             gate.release(1000)
             read_until(long, b"finish_reason")
     reading = [batch for batch in gate.batches[1:] if batch.chunks]
@@ -76,7 +75,7 @@ def test_a_short_request_does_not_wait_for_a_long_prompt(serve, tiny):
     with served.stepping() as gate, served.connect(CHAT, {"prompt": "xq " * 300}):
         wait_for(lambda: gate.batches)
         with served.connect(CHAT, {"prompt": "Hi", "max_tokens": 2}) as short:
-            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.exchanges)) == 2)
+            wait_for(lambda: sum(len(x.prompt_tokens) for x in list(served.service.streams)) == 2)
             gate.release(8)  # of the 30 that the long prompt takes
             assert "200 OK" in read_until(short, b"finish_reason")
 
@@ -105,10 +104,10 @@ def test_health_answers_while_a_prompt_is_tokenized(llama, monkeypatch):
 def test_health_answers_while_an_image_is_read(agent, monkeypatch):
     began, may_end, read = threading.Event(), threading.Event(), limits.read_image
 
-    def slow(source):
+    def slow(source, **options):
         began.set()
         may_end.wait()
-        return read(source)
+        return read(source, **options)
 
     monkeypatch.setattr(limits, "read_image", slow)
     with agent.connect(CHAT, {"messages": user([image_part(data_url(noise(32, 32)))])}) as asking:
@@ -133,7 +132,7 @@ def test_a_stall_fails_open_requests_and_turns_health_red(serve, tiny):
         (last,) = data_lines(served.chat(stream=True).text)
         assert "stalled" in last["error"]["message"]
         assert read_until(whole, b"stalled").startswith("HTTP/1.1 503")
-        wait_for(lambda: served.service.stepper.fault)
+        wait_for(lambda: served.service.fault)
         assert served.http.get("/health").status_code == served.chat().status_code == 503
     wait_for(lambda: served.fault)
     assert served.fault.exit_code == 4

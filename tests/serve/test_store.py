@@ -5,10 +5,11 @@ import json
 import pytest
 
 from tests.release.scripted import ANSWER, REASONING
-from tests.serve.dialects import FUNCTION, RESPONSES, prompts, turns
+from tests.serve.protocols import FUNCTION, RESPONSES, prompts, turns
 from tests.serve.served import user, wait_for
 from xrun.errors import UsageError
-from xrun.protocols.responses import store
+from xrun.protocols import response_store as store
+from xrun.protocols.reading import Fields
 from xrun.serve import bodies
 
 SAID = f"<think>{REASONING}</think>{ANSWER}"
@@ -79,16 +80,20 @@ def test_the_part_of_an_answer_that_a_client_stopped_can_be_referred_to(agent):
     assert f"<|im_start|>assistant\n{delta['delta']}" in read[0]
 
 
+def history(responses, body):
+    return store.StoredHistory(responses, Fields(body))
+
+
 def keep(kept, name, size=0, **body):
     item = {"id": f"msg_{name}", "role": "assistant", "content": name}
-    turn = store.Turn(kept, {"input": "x" * size, **body})
+    turn = history(kept, {"input": "x" * size, **body})
     turn.items()
-    turn.keep({"id": f"resp_{name}", "output": [item]})
+    turn.save({"id": f"resp_{name}", "output": [item]})
 
 
 def recalls(kept, name):
     try:
-        return bool(store.Turn(kept, {"previous_response_id": f"resp_{name}"}).items())
+        return bool(history(kept, {"previous_response_id": f"resp_{name}"}).items())
     except UsageError as error:
         if error.code != "previous_response_not_found":
             raise
@@ -116,9 +121,9 @@ def test_a_chain_that_lost_its_start_is_an_error_and_not_a_shorter_history(monke
 def test_references_cannot_multiply_a_text_without_bound(monkeypatch):
     monkeypatch.setattr(store, "MOST_RECALLED_BYTES", 1000)
     keep(kept := store.ResponseStore(), "a")
-    assert len(store.Turn(kept, {"input": [{"id": "msg_a"}] * 10}).items()) == 10
+    assert len(history(kept, {"input": [{"id": "msg_a"}] * 10}).items()) == 10
     with pytest.raises(UsageError, match="limit"):
-        store.Turn(kept, {"input": [{"id": "msg_a"}] * 100})
+        history(kept, {"input": [{"id": "msg_a"}] * 100})
 
 
 def test_a_recalled_history_is_held_to_the_limit_of_a_body(agent, monkeypatch):

@@ -1,16 +1,19 @@
-"""What `xrun chat` needs of a model. `LLM` meets it, and so does the client of a server."""
+"""What `xrun chat` needs of a model. `LLM` and `RemoteModel` both provide it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from xrun.answer.completion import Completion, Message
 from xrun.answer.reasoning import Piece
 from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
 
+# Of the `xrun` fields that a server sends. Raise it when `ModelInfo` or `Completion` changes.
+EXTENSION_VERSION = 2
+
 
 class ModelInfo(NamedTuple):
-    """Plain data, which can travel as JSON."""
+    """A model's facts, which a server sends as JSON."""
 
     context: int
     vision: bool
@@ -22,7 +25,7 @@ class ModelInfo(NamedTuple):
 
 
 class ChatStream(Protocol):
-    """What it needs of a `Stream`."""
+    """The part of `Stream` that `xrun chat` uses."""
 
     @property
     def text(self) -> str: ...
@@ -46,3 +49,10 @@ class ChatModel(Protocol):
     def start(self, prepared: Any) -> ChatStream: ...
     def load_weights(self) -> None: ...
     def enable_vision(self) -> None: ...
+
+
+@runtime_checkable
+class StartsIfFits(Protocol):
+    """A model that can count, check and start a prompt in one call, to upload it only once."""
+
+    def start_if_fits(self, prompt: Prompt, settings: Settings, room: int) -> ChatStream | None: ...

@@ -1,1 +1,1 @@
-"""Responses and Messages, as translations to a chat body and from an answer's events."""
+"""The HTTP APIs. Each is an `ApiProtocol` that parses a body into a `ChatRequest`."""

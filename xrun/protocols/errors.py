@@ -3,21 +3,26 @@
 from typing import Any
 
 from xrun import errors
-from xrun.errors import RunError, XrunError
+from xrun.errors import KEYWORDS, Message, RunError, XrunError
 from xrun.fields import Object
 
+OVERFLOW = "context_length_exceeded"
 _KINDS: dict[str, type[XrunError]] = {
     name: kind for name, kind in vars(errors).items() if hasattr(kind, "exit_code")
 }
 
 
 def error_to_json(error: XrunError) -> dict[str, Any]:
-    """The error's class gives its exit code, and its message names options by their flags."""
+    """Each flag in the message is a part of its own, so that the receiver can render it."""
     kind = next(each for each in type(error).__mro__ if each in _KINDS.values())
-    message = error.render({})
-    return {"kind": kind.__name__, "message": message, "param": error.param, "code": error.code}
+    parts = error.render({flag: f"\0{flag}\0" for flag in KEYWORDS}).split("\0")
+    return {"kind": kind.__name__, "parts": parts, "param": error.param, "code": error.code}
 
 
 def error_from_json(data: Object) -> XrunError:
+    template = "".join(
+        f"{{{part}}}" if part in KEYWORDS else part.replace("{", "{{").replace("}", "}}")
+        for part in data["parts"]
+    )
     kind = _KINDS.get(data["kind"], RunError)
-    return kind(data["message"], param=data["param"], code=data["code"])
+    return kind(Message(template), param=data["param"], code=data["code"])

@@ -1,37 +1,51 @@
-"""Reading a body's nested fields. One that is wrong is refused under its whole path."""
+"""What every API's parser uses: checked access to a body, and the parts of a prompt and its tools.
 
-from collections.abc import Iterator
+xrun holds messages and tools in the form of OpenAI's chat API, which chat templates read.
+"""
+
+import json
+from base64 import b64decode
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from xrun.errors import UsageError
 from xrun.fields import Object
+from xrun.io.text import decode_text
 
-_WORDS = {str: "a string", bool: "true or false", dict: "a JSON object", list: "a list"}
+_WORDS = {
+    str: "a string",
+    bool: "true or false",
+    int: "a whole number",
+    dict: "a JSON object",
+    list: "a list",
+}
 
 
 class Fields:
-    """An object in a body. Null counts as absent."""
+    """A JSON object in a body. Null counts as absent, and an error gives the field's whole path."""
 
     def __init__(self, values: object, path: str = "") -> None:
         if not isinstance(values, dict):
             raise UsageError(f"{path} must be a JSON object.", param=path, code="invalid_value")
         self.values: Object = values
-        self._prefix = path and f"{path}."
+        self._prefix = f"{path}." if path else ""
 
     def need(self, key: str, *kinds: type) -> Any:
-        if not isinstance(value := self.values.get(key), kinds):
+        value = self.values.get(key)
+        if not isinstance(value, kinds):
             raise self.refusal(key, f"must be {' or '.join(_WORDS[x] for x in kinds)}.")
         return value
 
     def get(self, key: str, *kinds: type) -> Any:
-        """Without `kinds`, the check is left to the chat body."""
+        """Return an optional field. Without `kinds`, any type passes."""
         value = self.values.get(key)
         return self.need(key, *kinds) if kinds and value is not None else value
 
     def one_of(self, key: str, *choices: str) -> str:
-        if (value := self.values.get(key)) not in choices:
+        if self.get(key) not in choices:
             raise self.refusal(key, f"must be one of {', '.join(choices)}.")
-        return str(value)
+        return str(self.get(key))
 
     def inner(self, key: str) -> "Fields":
         return Fields(self.get(key, dict) or {}, self.path(key))
@@ -41,11 +55,9 @@ class Fields:
             yield Fields(value, f"{self._prefix}{key}[{at}]")
 
     def parts(self, key: str) -> Iterator["Fields"]:
-        """A string stands for one part of the type `text`."""
-        if isinstance(value := self.get(key, str, list), str):
-            yield Fields({"type": "text", "text": value})
-        else:
-            yield from self.each(key)
+        """Yield content parts. A string stands for one text part."""
+        value = self.get(key, str, list)
+        return iter([Fields(text_part(value))]) if isinstance(value, str) else self.each(key)
 
     def path(self, key: str) -> str:
         return self._prefix + key
@@ -54,6 +66,73 @@ class Fields:
         return UsageError(f"{self.path(key)} {problem}", param=self.path(key), code=code)
 
     def unsupported(self, key: str, fix: str) -> UsageError:
-        """For the word that is under this key."""
-        problem = f"is {self.values[key][:40]!r}, which is not supported. {fix}"
-        return self.refusal(key, problem, "unsupported")
+        return self.refusal(key, f"is not supported. {fix}", "unsupported")
+
+    def unsupported_type(self, fix: str) -> UsageError:
+        problem = f"is {self.values['type'][:40]!r}, which is not supported. {fix}"
+        return self.refusal("type", problem, "unsupported")
+
+
+def text_part(text: str, title: str | None = None) -> Object:
+    return {"type": "text", "text": f"{title}\n{text}" if title else text}
+
+
+def file_part(name: str | None, url: str | None) -> Object:
+    """A data: URL of plain text becomes that text. No model can read any other file."""
+    heading, _, data = (url or "").partition(",")
+    if heading.startswith("data:text/") and heading.endswith(";base64"):
+        with suppress(ValueError, UsageError):  # The media type may be wrong.
+            return text_part(decode_text(b64decode(data), "The file", None, limit=None), name)
+    file = {"filename": name, "file_data": url}
+    return {"type": "file", "file": {key: x for key, x in file.items() if x}}
+
+
+def result_parts(result: Fields, key: str, read: Callable[[Fields], list[Object]]) -> list[object]:
+    """Parse a tool's result. A block that `read` refuses passes, and later becomes a note.
+
+    An agent resends its results with every turn, so a refusal would end its conversation.
+    """
+    content = result.get(key, str, list)
+    if isinstance(content, str):
+        return [text_part(content)]
+    parts: list[object] = []
+    for block in content or ():
+        try:
+            parts += read(Fields(block))
+        except UsageError:
+            parts.append(block)
+    return parts
+
+
+def function_tool(name: str, description: str | None, schema: object, strict: bool) -> Object:
+    """Empty keys are left out, since a chat template prints every key."""
+    function = {"name": name, "description": description, "parameters": schema, "strict": strict}
+    return {"type": "function", "function": {key: x for key, x in function.items() if x}}
+
+
+def custom_tool(name: str, description: str | None, grammar: Fields) -> Object:
+    """OpenAI's custom tool takes free text. The model sees a function of one string, `input`."""
+    definition = grammar.get("definition", str)
+    text = {"type": "string"}
+    notes = [description, "Give the whole text as the string `input`."]
+    is_regex = bool(definition) and grammar.get("syntax") == "regex"
+    if is_regex:
+        text["pattern"] = f"^(?:{definition})$"
+    elif definition:  # A JSON Schema cannot enforce a Lark grammar.
+        notes.append(f"It follows this grammar:\n{definition}")
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return function_tool(name, "\n".join(filter(None, notes)), schema, is_regex)
+
+
+def custom_input(arguments: str) -> str:
+    """The text for a custom tool. Without a string `input`, the tool gets all the arguments."""
+    text = json.loads(arguments).get("input")
+    return text if isinstance(text, str) else arguments
+
+
+def function_call(call_id: str, name: str, arguments: object) -> Object:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def named_choice(name: str) -> Object:
+    return {"type": "function", "function": {"name": name}}

@@ -3,22 +3,27 @@
 import asyncio
 from collections import deque
 from contextlib import ExitStack, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
 from xrun.errors import UsageError
 from xrun.io.json_input import MAX_JSON_BYTES, parse_json
+from xrun.io.text import decode_utf8
+from xrun.protocols.response_store import MOST_RECALLED_BYTES
 from xrun.serve.errors import HttpError
+from xrun.serve.workers import Workers
 
-# A body competes only with those of its own size class. A small one needs no budget.
+# A body competes for memory only within its size class. Small bodies need no budget.
 SMALL_BYTES, MEDIUM_BYTES = 2**16, 2**20
-BUDGET_BYTES = 4 * MAX_JSON_BYTES  # of each other class
-# A parsed value takes up to 100 bytes, and the parser holds the GIL. A million token ids fit.
-MOST_VALUES = 1_200_000
-# The seconds that a body may be silent for, and the bytes that it must bring each second.
+BUDGET_BYTES = 4 * MAX_JSON_BYTES  # for medium bodies, and again for large ones
+MOST_VALUES = 1_200_000  # The JSON parser holds the GIL. A million token ids must fit.
+_VALUE_BYTES = 100  # the most memory that one parsed value takes
+# A pace is the seconds that an upload may be silent, and the bytes that it must send a second.
 USUAL_PACE = 30.0, 2**12
 CONTENDED_PACE = 5.0, 2**16  # while another body waits for its share of the budget
 _TICK_S = 0.5
@@ -43,7 +48,8 @@ class Budget:
 
     async def hold(self, amount: int, cleanup: ExitStack) -> None:
         """Wait for the amount, which `cleanup` gives back."""
-        self._waiting.append(entry := (amount, asyncio.Event()))
+        entry = amount, asyncio.Event()
+        self._waiting.append(entry)
         try:
             self._wake_first()
             await entry[1].wait()
@@ -67,13 +73,13 @@ class BodyReader:
         self._medium, self._large = Budget(BUDGET_BYTES), Budget(BUDGET_BYTES)
 
     async def read(self, scope: Scope, receive: Receive, cleanup: ExitStack) -> bytes | None:
-        """None if the client left first. The body counts against its budget until `cleanup`."""
+        """Return the body, or None if the client left. It holds its budget until `cleanup`."""
         headers, body = Headers(scope=scope), bytearray()
         length = int(headers.get("content-length", 0))
         _refuse_too_large(length)
-        # The start of a body is free, so that a client which sends no more holds nothing.
+        # The first bytes need no budget, so a client cannot hold one by sending only headers.
         stages: list[tuple[Budget | None, int]] = [(None, SMALL_BYTES)]
-        if "transfer-encoding" in headers:  # Its length is not known.
+        if "transfer-encoding" in headers:  # The length is not known.
             stages += [(self._medium, MEDIUM_BYTES), (self._large, MAX_JSON_BYTES)]
         else:
             stages += [(self._large if length > MEDIUM_BYTES else self._medium, length)]
@@ -93,7 +99,7 @@ class BodyReader:
 
 
 class _Deadline:
-    """Each byte earns a body a little more time, so a trickle runs out of it as silence does."""
+    """Each byte extends an upload's deadline a little, so a trickle times out as silence does."""
 
     def __init__(self, budget: Budget | None) -> None:
         self._budget = budget
@@ -114,8 +120,7 @@ class _Deadline:
 
     def _earn(self, size: int) -> None:
         for (silence_s, rate), due in self._due.items():
-            now = monotonic()
-            self._due[silence_s, rate] = min(due + size / rate, now + silence_s)
+            self._due[silence_s, rate] = min(due + size / rate, monotonic() + silence_s)
 
 
 def _refuse_too_large(size: int) -> None:
@@ -124,8 +129,37 @@ def _refuse_too_large(size: int) -> None:
         raise HttpError(413, limit, "body_too_large")
 
 
+class JsonReader:
+    """Parses bodies on the workers, within a budget for the parsed values of each size class."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._values = {size: Budget(2 * MOST_VALUES) for size in (1, 2)}
+        most_stored = MOST_RECALLED_BYTES + MOST_VALUES * _VALUE_BYTES
+        self._stored_bytes = {size: Budget(2 * most_stored) for size in (1, 2)}
+
+    async def read(self, http: Request) -> dict[str, Any]:
+        data, load = await http.body(), self._workers.load
+        load.size = size_class(len(data))
+        if load.size:
+            load.values = await self._workers.run(partial(count_values, data))
+            await self._values[load.size].hold(load.values, http.state.cleanup)
+        body = await self._workers.run(partial(parse_body, data))
+        if not load.size and b"schema" in data:  # Validating a schema waits for a child process.
+            load.kind = "grammar"
+        return body
+
+    async def admit_stored(self, http: Request, stored: list[bytes]) -> None:
+        """Charge a request for the stored JSON that it recalls, as if that were in its body."""
+        length, load = sum(map(len, stored)), self._workers.load
+        if size := size_class(length):
+            load.size = max(load.size, size)
+            values = await self._workers.run(lambda: count_values(b"".join(stored)))
+            await self._stored_bytes[size].hold(length + values * _VALUE_BYTES, http.state.cleanup)
+
+
 def count_values(data: bytes) -> int:
-    """About how many keys and values the JSON has, without parsing it. It refuses too many."""
+    """Estimate the keys and values in JSON without parsing it, and refuse too many."""
     count, in_string, escape = 0, 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
         text = escape + data[start : start + _SLICE_BYTES]
@@ -144,12 +178,8 @@ def count_values(data: bytes) -> int:
 def parse_body(data: bytes) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"The body is not UTF-8: line {line} has the byte 0x{error.object[error.start]:02X}. "
-            "Send JSON as UTF-8."
-        ) from None
+    except UnicodeDecodeError:
+        text = decode_utf8(data, "The body")  # Slower, and raises an error that names the line.
     body = parse_json(text, "The body")
     if not isinstance(body, dict):
         raise UsageError('The body must be a JSON object, such as {"prompt": "Hello"}.')

@@ -12,12 +12,12 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 HEADERS_S = 20.0  # for a request's headers, from connecting or from their first byte
-IDLE_S = 120  # Longer than clients keep theirs, so that none is closed as it is reused.
+IDLE_S = 120  # Longer than clients keep idle connections, so none is closed as it is reused.
 UNREAD_S = 60.0  # for a client to read some of a response that no longer fits in the socket
 _SWEEP_S = 0.5
 _SPARE_CONNECTIONS = 1024  # beside one for each open request
 _OWN_FILES = 256  # for the weights, the driver and child processes
-_READ_BYTES = 2**15  # What one read brings is parsed before any other connection has its turn.
+_READ_BYTES = 2**15  # A small read keeps one connection from holding up the event loop.
 
 
 def raise_file_limit(open_requests: int) -> None:
@@ -34,9 +34,9 @@ def most_connections(open_requests: int) -> int:
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
-    """uvicorn times only the silence after a response, and any byte stops that clock.
+    """Adds the deadlines that uvicorn lacks: for headers, and for a client that stops reading.
 
-    The deadline of a body that a route waits for is in bodies.py, which can answer with a 408.
+    The deadline for a request's body is in bodies.py, which can answer with a 408.
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -48,7 +48,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
     @property
     def waits_for_client(self) -> bool:
-        """Whether it is idle, has only a part of a request, or has a response that is not read."""
+        """Whether the client is idle, is still sending its request, or is not reading."""
         is_sending = self.conn.their_state is h11.SEND_BODY
         return not self._has_request or is_sending or self._is_unread(_SWEEP_S)
 
@@ -58,7 +58,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
             self._last_sent = monotonic()
         self._unsent = unsent
         is_late = not (self._has_request or unsent) and monotonic() > self._due
-        # A Unix socket is the user's own, whose pager may stop reading for as long as it likes.
+        # A client on a Unix socket is the user's own, and may be paused by a pager for any time.
         is_shared = self.transport.get_extra_info("socket").family != socket.AF_UNIX
         if is_late or (is_shared and self._is_unread(UNREAD_S)):
             self.transport.abort()
@@ -84,9 +84,10 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """Report a reset as a clean close, since only that cancels the idle timer, which holds the
-        connection. A client that stops reading at [DONE] resets."""
+        # uvicorn cancels its idle timer only at a clean close, and the timer holds the connection.
         super().connection_lost(None)
+        # The last request and the connection refer to each other.
+        self.cycle = None  # type: ignore[assignment]
 
     @property
     def _has_request(self) -> bool:
@@ -97,10 +98,10 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
 
 class Acceptor:
-    """asyncio would accept until no file descriptor is left, and then let nobody in."""
+    """Limits open connections. asyncio would accept until it ran out of file descriptors."""
 
     def __init__(self, connect: Callable[[], Connection], opened: object, most: int) -> None:
-        """`opened` is uvicorn's set, in which a connection stays until it is lost."""
+        """`opened` is uvicorn's set of open connections."""
         self._connect, self._most = connect, most
         self._opened = cast("Collection[Connection]", opened)
 
@@ -117,15 +118,16 @@ class Acceptor:
                 await asyncio.sleep(0.05)
                 continue
             with suppress(OSError):  # A Unix socket has no such option.
-                # Or a response's body would wait for the client to acknowledge its headers.
+                # Without it, a response's body waits for the client to acknowledge the headers.
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             await self._make_room()
             await loop.connect_accepted_socket(self._connect, client)
 
     async def _make_room(self) -> None:
-        """Of the connections that wait for their clients, the longest silent gives way."""
+        """Of the connections that wait for their clients, close the one silent for longest."""
         while len(self._opened) >= self._most:
-            if waiting := [each for each in self._opened if each.waits_for_client]:
+            waiting = [each for each in self._opened if each.waits_for_client]
+            if waiting:
                 min(waiting, key=lambda each: each.last_active).transport.abort()
             await asyncio.sleep(0 if waiting else 0.05)
 

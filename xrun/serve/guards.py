@@ -1,26 +1,51 @@
-"""What stands between a connection and the routes."""
+"""The middleware around the routes: CORS, Host and Origin checks, the API key, and the log."""
 
 import asyncio
 import hmac
 import ipaddress
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
+from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xrun.errors import XrunError
 from xrun.serve.bodies import BodyReader
 from xrun.serve.connections import most_connections
-from xrun.serve.errors import HttpError, as_http
+from xrun.serve.errors import HttpError, as_http, drop_tracebacks
 from xrun.serve.options import ServerOptions
-from xrun.serve.service import Service
+from xrun.serve.workers import Workers
 
 Log = Callable[[str], None]
+Report = Callable[[Exception], None]  # gets exceptions that point to a bug
 _SPARE_CONNECTIONS = 256
+
+
+def guarded(
+    routes: list[Route],
+    options: ServerOptions,
+    workers: Workers,
+    local: bool,
+    log: Log,
+    report: Report,
+) -> ASGIApp:
+    """The app that serves these routes. `local` says that it listens on loopback."""
+
+    async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
+        known = ", ".join(route.path for route in routes if "{" not in route.path)
+        raise HttpError(404, f"There is no such route. The routes are {known}.", "not_found")
+
+    router = Router(routes, redirect_slashes=False, default=no_route)
+    app: ASGIApp = RequestGuard(router, options, workers, log, report)
+    origins = [each.rstrip("/") for each in options.allowed_origins or ()]
+    if origins:  # CORS preflights carry no API key, so this wraps the key's guard.
+        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
+    return BrowserGuard(app, options, origins, local)
 
 
 def is_loopback(host: str) -> bool:
@@ -31,11 +56,12 @@ def is_loopback(host: str) -> bool:
 
 
 class BrowserGuard:
-    """Keeps web pages out. One that rebinds its name to loopback still sends that name as Host."""
+    """Keeps web pages out. After DNS rebinding, a page still sends its own name as Host."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions, local: bool) -> None:
-        self._app, self._local = app, local
-        self._origins = {each.rstrip("/") for each in options.allowed_origins or ()}
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, origins: list[str], local: bool
+    ) -> None:
+        self._app, self._origins, self._local = app, set(origins), local
         self._hosts = {each.lower() for each in (options.host, *(options.allowed_hosts or ()))}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,40 +80,43 @@ class RequestGuard:
     """Checks the key, reads the body, and runs the route for as long as its client stays."""
 
     def __init__(
-        self, app: ASGIApp, service: Service, log: Log, report: Callable[[Exception], None]
+        self, app: ASGIApp, options: ServerOptions, workers: Workers, log: Log, report: Report
     ) -> None:
         self._app, self._log, self._report = app, log, report
-        self._key, self._workers = service.options.api_key, service.workers
+        self._key, self._workers = options.api_key, workers
         self._bodies = BodyReader()
-        # A connection with a whole request never gives way, so some must be left for /health.
-        connections = most_connections(service.options.max_open_requests)
+        # A connection with an open request is never closed to make room, so keep some for /health.
+        connections = most_connections(options.max_open_requests)
         self._places = connections - min(connections // 4, _SPARE_CONNECTIONS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, started = 0, monotonic()
 
-        async def noting(message: Message) -> None:
+        async def send_and_note(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         with ExitStack() as cleanup:
-            # A copy, since an idle connection keeps its last scope.
-            scope = {**scope, "state": {"cleanup": cleanup, "exchange": None}}
+            state: dict[str, Any] = {"cleanup": cleanup, "stream": None, "extension": None}
+            scope = {**scope, "state": state}  # a copy, since an idle connection keeps its scope
             try:
                 self._require_key(scope)
                 body = await self._bodies.read(scope, receive, cleanup)
                 if body is not None:
                     with self._place(scope), self._workers.serving():
-                        await self._run(scope, body, receive, noting)
+                        await self._run(scope, body, receive, send_and_note)
             except Exception as error:
                 if not isinstance(error, XrunError):
                     self._report(error)
                 if not status:
-                    await as_http(error).response(scope["path"])(scope, receive, noting)
-                traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
-        if scope["method"] == "POST":
-            self._log(_line(scope, status, monotonic() - started))
+                    is_extended = state["extension"] is not None
+                    response = as_http(error).response(scope["path"], is_extended)
+                    await response(scope, receive, send_and_note)
+                drop_tracebacks(error)
+        # A request that a router has forwarded is logged by the model's own process.
+        if scope["method"] == "POST" and not state.get("forwarded"):
+            self._log(_log_line(scope, status, monotonic() - started))
 
     def _require_key(self, scope: Scope) -> None:
         if self._key is None or scope["path"] == "/health":
@@ -126,15 +155,16 @@ class RequestGuard:
             route.result()
 
 
-def _line(scope: Scope, status: int, seconds: float) -> str:
-    """Nothing in it is the client's text."""
+def _log_line(scope: Scope, status: int, seconds: float) -> str:
+    """The line quotes nothing that the client sent."""
     path = scope["path"] if "endpoint" in scope else "(no route)"
     line = f"POST {path} {status or 'unanswered'} in {seconds:.2f} s"
-    if not ((exchange := scope["state"]["exchange"]) and exchange.prompt_tokens):
+    stream = scope["state"]["stream"]
+    if not (stream and stream.prompt_tokens):
         return line
-    ended = [each.usage for each in exchange.ended.values()]
-    if len(ended) < exchange.places:
+    usages = [each.usage for each in stream.ended.values()]
+    if len(usages) < stream.places:
         return f"{line}: cancelled"
-    read, cached = sum(x.prompt_tokens for x in ended), sum(x.cached_tokens for x in ended)
-    written = sum(each.completion_tokens for each in ended)
-    return f"{line}: {read} tokens in ({cached} cached), {written} out"
+    prompt, cached = sum(x.prompt_tokens for x in usages), sum(x.cached_tokens for x in usages)
+    generated = sum(each.completion_tokens for each in usages)
+    return f"{line}: {prompt} tokens in ({cached} cached), {generated} out"

@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names so that its dashboards work."""
 
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -12,16 +12,16 @@ if TYPE_CHECKING:
 
 _GAUGES = {
     "num_requests_running": "Requests that have a slot.",
-    "num_requests_waiting": "Requests that wait for a slot or for pages.",
-    "kv_cache_usage_perc": "The share of pages that running requests hold, from 0 to 1.",
+    "num_requests_waiting": "Requests that wait for a slot or for KV cache pages.",
+    "kv_cache_usage_perc": "The share of KV cache pages that running requests hold, from 0 to 1.",
 }
 _COUNTERS = {
-    "prompt_tokens": "Tokens in the prompts of ended requests.",
-    "generation_tokens": "Tokens in the answers of ended requests.",
-    "prefix_cache_queries": "Prompt tokens that were looked for in the prefix cache.",
-    "prefix_cache_hits": "Prompt tokens that were found there.",
-    "spec_decode_num_draft_tokens": "Drafts that were checked.",
-    "spec_decode_num_accepted_tokens": "Drafts that were right.",
+    "prompt_tokens": "Prompt tokens of finished requests.",
+    "generation_tokens": "Generated tokens of finished requests.",
+    "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens that were found in the prefix cache.",
+    "spec_decode_num_draft_tokens": "Draft tokens that were verified.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request to its first token.",
@@ -33,33 +33,19 @@ _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 
 
 class Metrics:
     def __init__(self, model: str) -> None:
-        self._model, self._registry = model, (registry := CollectorRegistry())
-        label = ["model_name"]
-        self._gauges = [
-            Gauge(f"vllm:{name}", text, label, registry=registry).labels(model)
-            for name, text in _GAUGES.items()
-        ]
-        self._counters = [
-            Counter(f"vllm:{name}", text, label, registry=registry).labels(model)
-            for name, text in _COUNTERS.items()
-        ]
-        self._histograms = [
-            Histogram(f"vllm:{name}", text, label, registry=registry, buckets=_SECONDS).labels(
-                model
-            )
-            for name, text in _HISTOGRAMS.items()
-        ]
+        self._model, self._registry = model, CollectorRegistry()
+        self._gauges = self._declare(Gauge, _GAUGES)
+        self._counters = self._declare(Counter, _COUNTERS)
+        self._histograms = self._declare(Histogram, _HISTOGRAMS, buckets=_SECONDS)
+        labels = ["model_name", "finished_reason"]
         self._ended = Counter(
-            "vllm:request_success",
-            "Ended requests.",
-            [*label, "finished_reason"],
-            registry=registry,
+            "vllm:request_success", "Finished requests.", labels, registry=self._registry
         )
 
-    def count(self, exchange: RequestStream) -> None:
-        if left := len(exchange.prompt_tokens) - len(exchange.ended):
-            self._ended.labels(self._model, "abort").inc(left)
-        for each in exchange.ended.values():
+    def count(self, stream: RequestStream) -> None:
+        if aborted := len(stream.prompt_tokens) - len(stream.ended):
+            self._ended.labels(self._model, "abort").inc(aborted)
+        for each in stream.ended.values():
             reason = "stop" if each.finish_reason == "tool_calls" else each.finish_reason
             self._ended.labels(self._model, reason).inc()
             usage, drafts, rate = each.usage, each.speculation, each.timings.decode_tokens_per_s
@@ -68,7 +54,7 @@ class Metrics:
             amounts += [drafts.drafted, drafts.accepted] if drafts else [0, 0]
             for counter, amount in zip(self._counters, amounts, strict=True):
                 counter.inc(amount)
-            times = each.timings.ttft_s, rate and 1 / rate, monotonic() - exchange.started
+            times = each.timings.ttft_s, 1 / rate if rate else 0, monotonic() - stream.started
             for histogram, seconds in zip(self._histograms, times, strict=True):
                 if seconds:
                     histogram.observe(seconds)
@@ -79,3 +65,7 @@ class Metrics:
         for gauge, value in zip(self._gauges, values, strict=True):
             gauge.set(value)
         return generate_latest(self._registry)
+
+    def _declare(self, kind: Any, table: dict[str, str], **options: object) -> list[Any]:
+        common = {"labelnames": ["model_name"], "registry": self._registry, **options}
+        return [kind(f"vllm:{x}", text, **common).labels(self._model) for x, text in table.items()]

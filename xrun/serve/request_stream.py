@@ -1,7 +1,6 @@
 """One HTTP request's answers: the engine's thread gives their events, and a route awaits them."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,30 +13,32 @@ from xrun.answer.answer import Prepared
 from xrun.answer.completion import Completion
 from xrun.answer.events import End, Event, PromptProgress, Sink, TokenLogprobs
 from xrun.answer.grammar.constraint import AnswerConstraint
+from xrun.errors import DeviceError, XrunError, device_fault
 from xrun.io.sandbox import Sandbox
-from xrun.protocols.openai.request import ChatRequest
-from xrun.serve.errors import HttpError
-from xrun.serve.limits import MOST_LOGPROBS, too_many_logprobs
+from xrun.protocols.request import ChatRequest
+from xrun.serve import limits
+from xrun.serve.errors import HttpError, as_http
 from xrun.serve.wire import Repeated
 
 KEEP_ALIVE_S = 5.0
-MOST_UNSENT_LOGPROBS = 2**18  # of a stream. In an event, each takes 400 bytes.
+MOST_UNSENT_LOGPROBS = 2**18  # of one stream. Each takes 400 bytes while it waits.
 
 
 class RequestStream:
-    """Made on the event loop. Closing it cancels whatever has not ended."""
+    """Create it on the event loop. Closing it cancels the choices that have not ended."""
 
     request: ChatRequest
 
-    def __init__(self) -> None:
-        self.key, self.started = secrets.token_hex(12), monotonic()
-        self.places = 0  # that it holds in the server's queue
-        self.reuses = True  # whether it takes from the prefix cache, and adds to it
-        self.prompt_tokens: list[int] = []  # of each choice
+    def __init__(self, is_extended: bool = False) -> None:
+        self.is_extended = is_extended  # The body has the `xrun` extension.
+        self.started = monotonic()
+        self.places = 0  # held in the server's queue, one for each choice
+        self.reuses_prefixes = True
+        self.prompt_tokens: list[int] = []  # of each choice that was submitted
         self.ended: dict[int, Completion] = {}  # by choice
         self.running = 0  # choices that the engine has, or is about to get
-        self.has_ended_one = asyncio.Event()
-        self.logprobs = 0  # that it holds, alternatives included
+        self.choice_ended = asyncio.Event()
+        self.logprobs = 0  # in the response so far, alternatives included
         self.large_grammars: dict[Sandbox, int] = {}  # the bytes of each, by its sandbox
         self._constraints: list[AnswerConstraint | None] = []  # of each choice
         self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
@@ -50,10 +51,10 @@ class RequestStream:
     def submit(
         self, prepared: Prepared, submit: Callable[[Prepared, Sink], Callable[[], None]]
     ) -> None:
-        """From a worker thread, which goes on after the client has left."""
+        """Runs on a worker thread, which may still be running after the client has left."""
         if self._closed:
             return
-        if not self.reuses:
+        if not self.reuses_prefixes:
             prepared = replace(prepared, request=replace(prepared.request, reuse=False))
         self.prompt_tokens.append(len(prepared.request.prompt))
         self._constraints.append(prepared.constraint)
@@ -70,43 +71,52 @@ class RequestStream:
             cancel()
 
     def fail(self, error: HttpError) -> None:
-        """End it from the event loop, whatever the engine is doing."""
+        """End the request with this error, whatever the engine is doing."""
         self.close()
         self._events.put_nowait((0, error))
 
-    async def events(self, progress: bool = False) -> AsyncIterator[tuple[int, Event | None]]:
-        """Each choice's index and events, up to its `End`. It raises for an answer that failed.
+    async def events(self) -> AsyncIterator[tuple[int, Event | None]]:
+        """Yield each event with its choice's index, until all choices have ended or one fails.
 
-        An event of None says that nothing came for a while, so the client needs a sign of life.
+        An event of None says that nothing came for a while, so the client needs a keep-alive.
         """
         due = monotonic() + KEEP_ALIVE_S
         while len(self.ended) < self.places:
             index, event = await self._next(due)
             if isinstance(event, HttpError):
                 raise event
-            if isinstance(event, PromptProgress) and not progress:
+            if isinstance(event, PromptProgress) and not self.is_extended:
                 continue
             if isinstance(event, End):
                 self.ended[index] = event.completion
-                if error := event.completion.error:
-                    raise self._failure(index, error, event.cause)
+                self._raise_if_failed(index, event)
             yield index, event
             due = monotonic() + KEEP_ALIVE_S
 
-    async def completions(self) -> list[Completion]:
-        async for _ in self.events():
-            pass
+    @property
+    def completions(self) -> list[Completion]:
         return [self.ended[index] for index in sorted(self.ended)]
 
-    def _failure(self, index: int, error: str, cause: BaseException | None) -> HttpError:
-        constraint = self._constraints[index]
-        if constraint and constraint.passed_limit and error == constraint.error:
-            return HttpError(400, error, "limit_exceeded")
-        return HttpError(503 if cause else 500, error, "generation_failed")
+    def _raise_if_failed(self, index: int, end: End) -> None:
+        message, cause, constraint = end.completion.error, end.cause, self._constraints[index]
+        if not message:
+            return
+        if cause:
+            error = HttpError(503, message, "generation_failed")
+            if isinstance(cause, XrunError):
+                error.original = cause
+            elif isinstance(cause, Exception):
+                error.original = device_fault(cause) or DeviceError(message)
+            raise error
+        if self.is_extended:  # `xrun chat` prints the completion, which has the error.
+            return
+        if constraint and constraint.passed_limit and message == constraint.error:
+            raise HttpError(400, message, "limit_exceeded")
+        raise HttpError(500, message, "generation_failed")
 
     async def _next(self, due: float) -> tuple[int, Event | HttpError | None]:
-        if not self._events.empty():  # Or a backlog would be written with no turn for others.
-            await asyncio.sleep(0)
+        if not self._events.empty():
+            await asyncio.sleep(0)  # Let other requests run while a backlog is written.
             return self._events.get_nowait()
         with suppress(TimeoutError):
             async with asyncio.timeout(due - monotonic()):
@@ -122,21 +132,21 @@ class RequestStream:
         if isinstance(event, TokenLogprobs):
             count = 1 + (self.request.settings.logprobs or 0)
             self.logprobs += count
-            if self.logprobs > MOST_LOGPROBS:
-                self.fail(too_many_logprobs())
+            if self.logprobs > limits.MOST_LOGPROBS:
+                self.fail(as_http(limits.too_many_logprobs()))
             elif count * self._events.qsize() > MOST_UNSENT_LOGPROBS:
                 message = "The client fell too far behind this stream. Read it as it comes."
                 self.fail(HttpError(400, message, "limit_exceeded"))
         if isinstance(event, End):
             self.running -= 1
-            self.has_ended_one.set()
+            self.choice_ended.set()
             if self.request.settings.prompt_logprobs is not None and self.request.n > 1:
                 self._share_prompt_logprobs(index, event)
                 return
         self._events.put_nowait((index, event))
 
     def _share_prompt_logprobs(self, index: int, end: End) -> None:
-        """Only a prompt's first choice has scored it, so the others' ends wait for that one's."""
+        """Only a prompt's first choice scores it, so the other choices end after that one."""
         n = self.request.n
         if index % n == 0:
             self._scores[index // n] = Repeated(end.completion.entries("prompt_logprobs") or [])

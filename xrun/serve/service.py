@@ -1,47 +1,41 @@
-"""What every route shares: the model, the queue's limit, and the way from a body to its answers."""
+"""One model's server state: the engine's thread, the open requests, and their limits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from xrun.answer.answer import Prepared
-from xrun.errors import TooLongError, UsageError
-from xrun.fields import Object
+from xrun.errors import Message, UsageError
 from xrun.prompt.images.parts import has_images, needs_vision
-from xrun.prompt.messages import Prompt
-from xrun.protocols.openai.request import ChatRequest, read_body
-from xrun.protocols.openai.synonyms import with_own_names
-from xrun.serve.bodies import MOST_VALUES, Budget, count_values, parse_body, size_class
-from xrun.serve.errors import OVERFLOW, HttpError, as_http, overflow
-from xrun.serve.limits import (
-    LARGE_GRAMMAR_BYTES,
-    MOST_GRAMMAR_BYTES,
-    MOST_LOGPROBS,
-    check_limits,
-    may_name_images,
-    too_many_logprobs,
-    with_images_read,
-)
+from xrun.protocols.base import ServedModel
+from xrun.protocols.errors import OVERFLOW
+from xrun.protocols.reading import Fields
+from xrun.protocols.request import ChatRequest
+from xrun.protocols.response_store import ResponseStore
+from xrun.serve import limits
+from xrun.serve.bodies import JsonReader
+from xrun.serve.errors import HttpError, as_http, drop_tracebacks
 from xrun.serve.metrics import Metrics
 from xrun.serve.names import is_another_model
 from xrun.serve.options import ServerOptions
 from xrun.serve.request_stream import RequestStream
 from xrun.serve.stepper import Stepper
-from xrun.serve.wire import PIECE_BYTES, json_pieces
+from xrun.serve.wire import PIECE_BYTES, ChunkedResponse, in_pieces, json_parts
 from xrun.serve.workers import Kind, Workers
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-T = TypeVar("T")
-Prepare = Callable[[int], Prepared]  # for the index of a choice
+Prepare = Callable[[int], Prepared]  # takes the index of a choice
+_NO_VISION_TOWER = "This server has left the vision tower on disk. Send only text."
 
 
 class Service:
@@ -51,221 +45,226 @@ class Service:
         defaults: Settings,
         options: ServerOptions,
         presets: Mapping[str, bool] | None = None,
+        pooled_as: str | None = None,
     ) -> None:
-        """`presets` says of each preset whether it is the one that is served."""
+        """`presets` maps each preset's name to whether it is the served model.
+
+        A model of the pool has the name `pooled_as`, and answers a request for any name.
+        """
         self.llm, self.defaults, self.options = llm, defaults, options
         self.names = list(options.served_model_name or [llm.options.model])
-        self.metrics, self.stepper = Metrics(self.names[0]), Stepper(llm)
-        self.open_answers, self.last_used = 0, monotonic()
-        self.exchanges: set[RequestStream] = set()
-        self.draining = False
+        if pooled_as:
+            self.names = [pooled_as]
+        self.metrics, self.responses = Metrics(self.names[0]), ResponseStore()
         self.workers = Workers(lambda: llm.is_busy)
-        self._presets = presets or {}
-        self._values = {size: Budget(2 * MOST_VALUES) for size in (1, 2)}  # of parsed bodies
+        self.reader = JsonReader(self.workers)
+        self.streams: set[RequestStream] = set()
+        self.open_answers, self.last_used, self.draining = 0, monotonic(), False
+        self._presets, self._is_pooled = presets or {}, bool(pooled_as)
+        self._stepper = Stepper(llm)
+
+    @property
+    def model(self) -> ServedModel:
+        apply_limits = partial(limits.apply_limits, self.llm.plan.max_model_len)
+        return ServedModel(self.llm, self.names[0], self.defaults, apply_limits, self.responses)
+
+    @property
+    def fault(self) -> BaseException | None:
+        """The exception that has ended the engine, if any."""
+        return self._stepper.fault
 
     @property
     def is_well(self) -> bool:
-        return not (self.stepper.fault or self.draining)
+        return not (self.fault or self.draining)
 
     def refusal(self) -> HttpError:
-        """Why a server that is not well gives no answer."""
-        if fault := self.stepper.fault:
-            return HttpError(503, f"The engine has failed: {fault}", "engine_failed")
+        """The error for a request to a server that has failed or is draining."""
+        if self.fault:
+            message = Message("The engine has failed: {fault}", fault=self.fault)
+            return HttpError(503, message, "engine_failed")
         return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
 
-    async def in_threadpool(
-        self, work: Callable[..., T], *arguments: Any, kind: Kind | None = None
-    ) -> T:
-        """Run parsing or tokenizing off the event loop, which must go on answering."""
-        try:
-            return await self.workers.run(partial(work, *arguments), kind)
-        except UsageError as error:
-            if isinstance(error, TooLongError) or error.code == OVERFLOW:
-                raise overflow(error, self.llm.plan.max_model_len) from error
-            raise
-
-    async def read_json(self, http: Request) -> dict[str, Any]:
-        data, load = await http.body(), self.workers.load
-        load.size = size_class(len(data))
-        if budget := self._values.get(load.size):
-            load.values = await self.in_threadpool(count_values, data)
-            await budget.hold(load.values, http.state.cleanup)
-        body = await self.in_threadpool(self._read_json, data)
-        if not load.size and b"schema" in data:  # Checking one waits for a child process.
-            load.kind = "grammar"
-        if self.defaults.fetch_images and await self.in_threadpool(may_name_images, body):
-            load.kind = "download"
-        return body
-
-    async def respond(self, value: object) -> Response:
-        """JSON that may be large. A long one is written as its client reads it."""
-        pieces = json_pieces(value)
-        first = await self.in_threadpool(next, pieces, kind="text")
-        if len(first) < PIECE_BYTES:
-            return Response(first, media_type="application/json")
-        return StreamingResponse(self.written(first, pieces), media_type="application/json")
-
-    async def written(self, first: str, pieces: Iterator[str]) -> AsyncIterator[str]:
-        """`first`, and then the pieces, each of which is made aside."""
-        piece: str | None = first
-        while piece is not None:
-            yield piece
-            piece = await self.in_threadpool(next, pieces, None, kind="text")
-
-    def read_request(self, body: Object, is_text_completion: bool = False) -> ChatRequest:
-        """From one of OpenAI's bodies, which other dialects are translated into. Call it aside."""
-        body = with_own_names(body)  # The limits hold for a field under any of its names.
-        check_limits(body)
-        context = self.llm.plan.max_model_len
-        for key in ("max_tokens", "max_completion_tokens"):
-            if isinstance(limit := body.get(key), int | float) and not 0 <= limit <= context:
-                body[key] = context if limit > 0 or limit == -1 else limit
-        if has_images(messages := body.get("messages")):
-            body["messages"] = self.with_images_read(messages)
-        return read_body(body, self.defaults, is_text_completion)
-
-    def with_images_read(self, messages: Any) -> Any:
-        plan, refusal = self.llm.plan, ""
-        if not plan.takes_images and not needs_vision(messages):
-            return messages  # The encoder writes a note for each, and reads none.
-        if plan.takes_images and not plan.vision:
-            refusal = "This server has left the vision tower on disk. Send only text."
-        folder = self.options.allowed_local_media_path
-        return with_images_read(messages, self.defaults.fetch_images, folder, refusal)
-
-    async def start(
-        self, http: Request, body: Object, is_text_completion: bool = False
-    ) -> RequestStream:
-        """Every fault that can be known beforehand is raised here, before any header is sent."""
-        exchange = self.reserve(http)
-        await self.submit(
-            http, exchange, await self.in_threadpool(self.read_request, body, is_text_completion)
-        )
-        return exchange
-
-    def reserve(self, http: Request) -> RequestStream:
-        """A place in the queue, until the response has ended or the client has left."""
-        if not self.is_well:
-            raise self.refusal()
-        exchange = http.state.exchange = RequestStream()
-        self.exchanges.add(exchange)
-        http.state.cleanup.callback(self._release, exchange)
-        self._hold(exchange, 1)
-        return exchange
-
-    async def submit(self, http: Request, exchange: RequestStream, request: ChatRequest) -> None:
-        """Every prompt is checked, and the first choice begins. The others follow as slots free."""
-        exchange.request = request
-        self._hold(exchange, len(request.prompts) * request.n)
-        kind = await self.in_threadpool(kind_of, request.prompts, request.settings)
-        prepare = await self.in_threadpool(self._prepare, exchange, kind=kind)
-        await self._submit_some(exchange, prepare, range(1), "text")
-        if exchange.places > 1:
-            following = asyncio.create_task(self._submit_others(exchange, prepare, kind))
-            http.state.cleanup.callback(following.cancel)
+    def abort(self) -> None:
+        for stream in list(self.streams):
+            stream.fail(self.refusal())
 
     def close(self) -> None:
         self.workers.close()
-        self.stepper.stop()
+        self._stepper.stop()
 
-    def _read_json(self, data: bytes) -> dict[str, Any]:
-        body = parse_body(data)
-        if (name := body.get("model")) and name not in self.names and self._refuses(name):
-            served = f"This server has only the model {', '.join(self.names)}. Ask for that."
-            raise HttpError(404, served, "model_not_found", "model")
+    async def read_json(self, http: Request) -> dict[str, Any]:
+        """Parse the body, and refuse one that asks for another model."""
+        body = await self.reader.read(http)
+        name = body.get("model")
+        is_foreign = name and name not in self.names and not self._is_pooled
+        if is_foreign and await self.workers.run(partial(self._refuses, name), "text"):
+            message = f"This server has only the model {', '.join(self.names)}. Ask for that."
+            raise HttpError(404, message, "model_not_found", "model")
+        if isinstance(body.get("xrun"), dict):
+            http.state.extension = Fields(body["xrun"], "xrun")
+            self.workers.load.warnings = []
         return body
+
+    async def read_request(self, parse: Callable[[], ChatRequest]) -> ChatRequest:
+        """Run a protocol's parser, and then read the images that the request names."""
+        load = self.workers.load
+
+        def parse_and_classify() -> tuple[ChatRequest, bool]:
+            request = parse()
+            shows_images = bool(request.settings.images) or any(map(has_images, request.prompts))
+            load.kind = "pixels" if shows_images else "text"
+            if _needs_grammar(request.settings):
+                load.kind = "grammar"
+            return request, shows_images
+
+        request, shows_images = await self.workers.run(parse_and_classify)
+        if not shows_images:
+            return request
+        kind: Kind = "download" if self.defaults.fetch_images else "text"
+        return await self.workers.run(partial(self._with_images_read, request), kind)
+
+    async def respond(self, make_body: Callable[[], object]) -> Response:
+        """Build and serialize JSON on a worker. A large body is written as the client reads it."""
+
+        def start() -> tuple[str, Iterator[str]]:
+            pieces = in_pieces(json_parts(make_body()))
+            return next(pieces), pieces
+
+        first, rest = await self.workers.run(start, "text")
+        if len(first) < PIECE_BYTES:
+            return Response(first, media_type="application/json")
+        pieces = self.workers.iterate(chain([first], rest))
+        return ChunkedResponse(pieces, media_type="application/json")
+
+    def reserve(self, http: Request) -> RequestStream:
+        """Take a place in the queue, until the response has ended or the client has left."""
+        if not self.is_well:
+            raise self.refusal()
+        stream = http.state.stream = RequestStream(http.state.extension is not None)
+        self.streams.add(stream)
+        http.state.cleanup.callback(self._release, stream)
+        self._hold_places(stream, 1)
+        return stream
+
+    async def submit(self, http: Request, stream: RequestStream, request: ChatRequest) -> None:
+        """Check every prompt, and start the first choice. The others start as slots free up."""
+        stream.request = request
+        self._hold_places(stream, len(request.prompts) * request.n)
+        room = http.state.extension and http.state.extension.get("answer_room", int)
+        prepare = await self.workers.run(partial(self._prepare, stream, room or 1))
+        await self._submit_choices(stream, prepare, range(1), "text")
+        if stream.places > 1:
+            following = asyncio.create_task(self._submit_further_choices(stream, prepare))
+            http.state.cleanup.callback(following.cancel)
 
     def _refuses(self, name: object) -> bool:
         if self.options.served_model_name:
             return True
         return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
 
-    def _prepare(self, exchange: RequestStream) -> Prepare:
-        """Each prompt's first choice now, and the others when their turn comes."""
-        choices, n = list(exchange.request.choices()), exchange.request.n
+    def _with_images_read(self, request: ChatRequest) -> ChatRequest:
+        plan, settings, prompts = self.llm.plan, request.settings, request.prompts
+        sources = limits.ImageSources(settings.fetch_images, self.options.allowed_local_media_path)
+        refusal = _NO_VISION_TOWER if plan.takes_images and not plan.vision else ""
+        # For a text-only model, the encoder replaces a tool's images with notes, and reads none.
+        prompts = [
+            sources.read_in(x, refusal) if plan.takes_images or needs_vision(x) else x
+            for x in prompts
+        ]
+        if settings.images:
+            settings = replace(settings, images=sources.read_all(settings.images))
+        return replace(request, prompts=prompts, settings=settings)
+
+    def _prepare(self, stream: RequestStream, answer_room: int) -> Prepare:
+        """Prepare each prompt's first choice now. The result prepares the others on demand."""
+        choices, n, plan = list(stream.request.choices()), stream.request.n, self.llm.plan
         firsts, logprobs = [], 0
         for prompt, settings in choices[::n]:
             firsts.append(self.llm.prepare(prompt, settings))
+            tokens = len(firsts[-1].request.prompt)
+            if firsts[-1].request.images and not plan.vision:  # Submitting would load it.
+                raise UsageError(_NO_VISION_TOWER)
+            if tokens + answer_room > plan.max_model_len:
+                raise UsageError(f"{tokens} tokens leave the answer no room.", code=OVERFLOW)
             if settings.prompt_logprobs is not None:
-                logprobs += len(firsts[-1].request.prompt) * (1 + settings.prompt_logprobs)
-            if logprobs > MOST_LOGPROBS:
-                raise too_many_logprobs()
-        exchange.logprobs = logprobs
-        self._hold_grammars(exchange, firsts)
+                logprobs += tokens * (1 + settings.prompt_logprobs)
+            if logprobs > limits.MOST_LOGPROBS:
+                raise limits.too_many_logprobs()
+        stream.logprobs = logprobs
+        self._hold_grammars(stream, firsts)
 
         def prepare(index: int) -> Prepared:
             if index % n == 0:
                 return firsts[index // n]
-            prompt, settings = choices[index]  # The first choice has scored the prompt.
+            prompt, settings = choices[index]  # Only the first choice scores the prompt.
             prepared = self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
             was_scored = settings.prompt_logprobs is not None
             return replace(prepared, request=replace(prepared.request, follows_scoring=was_scored))
 
         return prepare
 
-    async def _submit_others(self, exchange: RequestStream, prepare: Prepare, kind: Kind) -> None:
-        left = range(1, exchange.places)
+    async def _submit_further_choices(self, stream: RequestStream, prepare: Prepare) -> None:
+        left = range(1, stream.places)
         try:
             while left:
-                while exchange.running and self._spare_slots() < 1:
-                    exchange.has_ended_one.clear()
-                    await exchange.has_ended_one.wait()
+                while stream.running and self._spare_slots() < 1:
+                    stream.choice_ended.clear()
+                    await stream.choice_ended.wait()
                 count = max(self._spare_slots(), 1)
-                await self._submit_some(exchange, prepare, left[:count], kind)
+                await self._submit_choices(stream, prepare, left[:count])
                 left = left[count:]
         except Exception as error:
-            exchange.fail(as_http(error))
+            stream.fail(as_http(error))
+            drop_tracebacks(error)
 
     def _spare_slots(self) -> int:
         """A request's further choices leave the last slot to the next client."""
-        return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.exchanges)
+        return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.streams)
 
-    async def _submit_some(
-        self, exchange: RequestStream, prepare: Prepare, indices: range, kind: Kind
+    async def _submit_choices(
+        self, stream: RequestStream, prepare: Prepare, indices: range, kind: Kind | None = None
     ) -> None:
-        """Together, so that they share one prefill step."""
+        """All are prepared before any is submitted, so that they share one prefill step."""
 
         def prepare_and_submit() -> None:
             for prepared in list(map(prepare, indices)):
-                if self.stepper.fault:  # The model would load again.
+                if self.fault:  # Submitting would load the model again.
                     raise self.refusal()
-                exchange.submit(prepared, self.stepper.submit)
+                stream.submit(prepared, self._stepper.submit)
 
-        exchange.running += len(indices)
-        await self.in_threadpool(prepare_and_submit, kind=kind)
+        stream.running += len(indices)
+        await self.workers.run(prepare_and_submit, kind)
 
-    def _hold(self, exchange: RequestStream, places: int) -> None:
+    def _hold_places(self, stream: RequestStream, places: int) -> None:
         most = self.options.max_open_requests
         if places > most:
             raise UsageError(f"This server takes {most} answers at once. Ask for fewer.", param="n")
-        if self.open_answers + places - exchange.places > most:
+        if self.open_answers + places - stream.places > most:
             message = f"The server has {most} open answers, which is its limit. Ask again later."
             raise HttpError(429, message, "queue_full")
-        self.open_answers += places - exchange.places
-        exchange.places = places
+        self.open_answers += places - stream.places
+        stream.places = places
 
-    def _hold_grammars(self, exchange: RequestStream, prepared: list[Prepared]) -> None:
-        """An open request keeps its compiled grammars, so the large ones share a budget."""
+    def _hold_grammars(self, stream: RequestStream, prepared: list[Prepared]) -> None:
+        """An open request holds its compiled grammars in memory, so large ones share a budget."""
         grammars = (x for each in prepared if each.constraint for x in each.constraint.grammars)
-        own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > LARGE_GRAMMAR_BYTES}
-        exchange.large_grammars = own  # first, so that two threads cannot both take the last room
-        others = [each.large_grammars for each in self.exchanges.copy() if each is not exchange]
+        own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > limits.LARGE_GRAMMAR_BYTES}
+        stream.large_grammars = own  # Set first, so that two threads cannot take the same room.
+        others = [each.large_grammars for each in self.streams.copy() if each is not stream]
         held = {sandbox: size for each in others for sandbox, size in each.items()}
         adds_to_others = bool(held and own.keys() - held.keys())
-        if adds_to_others and sum((held | own).values()) > MOST_GRAMMAR_BYTES:
+        if adds_to_others and sum((held | own).values()) > limits.MOST_GRAMMAR_BYTES:
             message = "The server has no memory for another large schema now. Ask again later."
             raise HttpError(429, message, "queue_full")
 
-    def _release(self, exchange: RequestStream) -> None:
-        exchange.close()
-        self.exchanges.remove(exchange)
-        self.open_answers, self.last_used = self.open_answers - exchange.places, monotonic()
-        self.metrics.count(exchange)
+    def _release(self, stream: RequestStream) -> None:
+        stream.close()
+        self.streams.remove(stream)
+        self.open_answers -= stream.places
+        self.last_used = monotonic()
+        self.metrics.count(stream)
 
 
-def kind_of(prompts: list[Prompt], settings: Settings) -> Kind:
-    """What preparing them may spend long on."""
+def _needs_grammar(settings: Settings) -> bool:
     is_strict = any(tool["function"].get("strict") for tool in settings.callable_tools)
-    if settings.schema is not None or settings.needs_call or is_strict:
-        return "grammar"
-    return "pixels" if settings.images or any(map(has_images, prompts)) else "text"
+    return settings.schema is not None or settings.needs_call or is_strict

@@ -1,4 +1,4 @@
-"""The engine's thread. It steps the one loop for as long as there is work."""
+"""The thread that steps the engine for as long as there is work."""
 
 from collections.abc import Callable
 from threading import Event, Thread
@@ -10,14 +10,14 @@ from xrun.answer.events import Sink
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-_IDLE_S = 0.5  # between empty steps, each of which would notice a lost rank
+_IDLE_S = 0.5  # An idle engine is still stepped this often, to notice a lost rank.
 
 
 class Stepper:
     def __init__(self, llm: "LLM") -> None:
-        self.fault: BaseException | None = None  # which has ended the engine
+        self.fault: BaseException | None = None  # the exception that ended the engine
         self._llm, self._wake, self._stopping = llm, Event(), False
-        # A daemon, since a stuck driver may never let it end.
+        # The thread is a daemon, since a stuck driver may never let it end.
         self._thread = Thread(target=self._run, name="xrun-engine", daemon=True)
         self._thread.start()
 
@@ -35,7 +35,7 @@ class Stepper:
         try:
             while not self._stopping:
                 self._wake.clear()
-                was_busy = self._llm.is_busy  # One more step frees what was cancelled last.
+                was_busy = self._llm.is_busy  # One more step frees the last cancelled request.
                 self._llm.step()
                 if not was_busy:
                     self._wake.wait(_IDLE_S)

@@ -1,29 +1,30 @@
-"""Bodies and server-sent events as bytes."""
+"""JSON as it goes out: whole, or in pieces when it is large."""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 _ITEMS_AT_ONCE = 32
 PIECE_BYTES = 2**16
 
 
-def _compact(value: object) -> str:
-    """As ASCII, since some clients also split a stream at U+2028, and others guess a charset."""
+def compact(value: object) -> str:
+    """ASCII JSON, since some clients split a stream at U+2028 too, and others guess a charset."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False, default=list)
 
 
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(_compact(value), status, headers, "application/json")
+    return Response(compact(value), status, headers, "application/json")
 
 
 class Repeated(Sequence[Any]):
-    """A long list that a response has many times, so its JSON is made once."""
+    """A long list that occurs many times in a response, and is serialized only once."""
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._items = items
@@ -37,53 +38,52 @@ class Repeated(Sequence[Any]):
 
     def parts(self) -> list[str]:
         if not self._parts:  # Not a cached_property, whose lock all instances share in 3.11.
-            self._parts = list(_parts(self._items))
+            self._parts = list(json_parts(self._items))
         return self._parts
 
 
-def json_pieces(value: object) -> Iterator[str]:
-    """The JSON in pieces, so that a large value holds neither the GIL nor its whole text.
-
-    An iterator is written as a list. Each piece but the last has at least PIECE_BYTES.
-    """
-    parts, size = [], 0
-    for part in _parts(value):
-        parts.append(part)
+def in_pieces(parts: Iterable[str]) -> Iterator[str]:
+    """Join the parts into pieces. Each piece but the last has at least PIECE_BYTES."""
+    piece, size = [], 0
+    for part in parts:
+        piece.append(part)
         size += len(part)
         if size >= PIECE_BYTES:
-            yield "".join(parts)
-            parts, size = [], 0
-    yield "".join(parts)
+            yield "".join(piece)
+            piece, size = [], 0
+    yield "".join(piece)
 
 
-def _parts(value: object) -> Iterator[str]:
+def json_parts(value: object) -> Iterator[str]:
+    """Serialize in small steps, so that a large value neither holds the GIL nor exists whole.
+
+    An iterator is written as a list.
+    """
     if isinstance(value, Repeated):
         yield from value.parts()
     elif isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
-            yield f"{',' if number else '{'}{_compact(str(key))}:"
-            yield from _parts(item)
+            yield f"{',' if number else '{'}{compact(str(key))}:"
+            yield from json_parts(item)
         yield "}"
-    elif isinstance(value, Iterator):  # Its items may be large.
+    elif isinstance(value, Iterator):
         yield "["
         for number, item in enumerate(value):
             yield "," if number else ""
-            yield from _parts(item)
+            yield from json_parts(item)
         yield "]"
     elif isinstance(value, Sequence) and not isinstance(value, str) and len(value) > _ITEMS_AT_ONCE:
         items, opening = iter(value), "["
         while batch := list(islice(items, _ITEMS_AT_ONCE)):
-            yield opening + _compact(batch)[1:-1]
+            yield opening + compact(batch)[1:-1]
             opening = ","
         yield "]"
     else:
-        yield _compact(value)
+        yield compact(value)
 
 
-def sse(data: object, event: str | None = None) -> str:
-    return f"event: {event}\n" * bool(event) + f"data: {_compact(data)}\n\n"
+class ChunkedResponse(StreamingResponse):
+    """The request guard watches for a hang-up. Starlette's own watcher would leave a cycle."""
 
-
-def event_stream(events: AsyncIterator[str]) -> Response:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The latter is for nginx.
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)

@@ -1,13 +1,13 @@
 """The threads that parse, template and tokenize, and that write responses.
 
-They share the GIL with the event loop and the engine. A thread that computes without a pause makes
-those wait for it after every system call and every kernel launch. So heavy work has threads apart
-from light work, and only a share of the time while anything else is being served.
+Workers share the GIL with the event loop and the engine, which must win it back after every system
+call and kernel launch. So heavy requests get threads apart from light ones, and only a share of
+the time while anything else is being served.
 """
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,13 +17,14 @@ from time import monotonic, sleep, thread_time
 from typing import Literal, TypeVar
 
 from xrun.answer.grammar.bounded import HeavyGrammarError, quick_only
+from xrun.errors import PROMPT_WARNINGS
 
 T = TypeVar("T")
-# What a job may spend long on, even for a small body.
+# What may take a job long, even for a small body. Each kind has its own threads.
 Kind = Literal["text", "grammar", "pixels", "download"]
 
 _THREADS: dict[Kind, int] = {"text": 4, "grammar": 4, "pixels": 2, "download": 16}
-# A request is heavy beyond this much processor time, or with this many values to go through.
+# A request is heavy once it has used this much CPU time, or if it has this many JSON values.
 ALLOWANCE_S, MANY_VALUES = 0.1, 20_000
 _SHARE = 0.2  # of the time, for all heavy requests together
 _SLICE_S = 0.002
@@ -31,12 +32,13 @@ _SLICE_S = 0.002
 
 @dataclass(eq=False)
 class Load:
-    """What one request asks of the threads."""
+    """One request's demand on the workers."""
 
-    size: int = 0  # the class of its body: 0 is small
-    kind: Kind = "text"  # of the jobs that name none
-    values: int = 0  # in its body, or in its response
+    size: int = 0  # the size class of its body
+    kind: Kind = "text"  # the default for its jobs
+    values: int = 0  # JSON values in its body, or in its response
     spent_s: float = 0.0
+    warnings: list[str] | None = None  # gathered here if its client asked for them
 
     @property
     def is_heavy(self) -> bool:
@@ -55,8 +57,9 @@ class Workers:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Around a request. The tasks that begin inside it have its `load`."""
-        token = _LOAD.set(load := Load())
+        """Enclose one request. The tasks that start inside share its `load`."""
+        load = Load()
+        token = _LOAD.set(load)
         self._loads.add(load)
         try:
             yield
@@ -69,9 +72,9 @@ class Workers:
         return _LOAD.get()
 
     async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
-        """A job waits only behind those of its own kind, size class and weight.
+        """Run a job off the event loop. It queues only with jobs of its kind, size and weight.
 
-        One that meets a heavy grammar starts again, so it must change nothing before that.
+        A job that meets a heavy grammar is restarted, so it must have no side effects before that.
         """
         load = self.load
         lane = kind or load.kind, load.size, load.is_heavy
@@ -79,6 +82,11 @@ class Workers:
             return await self._run_in(lane, quick_only()(job))
         except HeavyGrammarError:  # Even a small schema can keep a thread waiting for seconds.
             return await self._run_in(("grammar", load.size, True), job)
+
+    async def iterate(self, pieces: Iterator[str]) -> AsyncIterator[str]:
+        """Produce each piece on a worker."""
+        while (piece := await self.run(lambda: next(pieces, None), "text")) is not None:
+            yield piece
 
     async def _run_in(self, lane: tuple[Kind, int, bool], job: Callable[[], T]) -> T:
         if lane not in self._pools:
@@ -91,6 +99,7 @@ class Workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _paced(self, job: Callable[[], T], load: Load) -> T:
+        """Run the job on this thread, with pauses if its request is heavy."""
         counted, due = thread_time(), monotonic() + _SLICE_S
 
         def rest() -> None:
@@ -103,6 +112,7 @@ class Workers:
             if monotonic() > due:
                 rest()
 
+        PROMPT_WARNINGS.set(load.warnings)
         # The profiler's hook can pause any Python code, but makes it several times slower.
         # With few values there is little Python to run, so a rest after the job is enough.
         if load.values > MANY_VALUES:
@@ -114,7 +124,7 @@ class Workers:
             rest()
 
     def _rest(self, load: Load, worked_s: float) -> None:
-        """It only sleeps. Waiting for a turn could deadlock on a lock that the job holds."""
+        """Sleep off the work done. Waiting for a turn could deadlock on a lock the job holds."""
         load.spent_s += worked_s
         if not (load.is_heavy and self._is_contended()):
             return

@@ -10,19 +10,19 @@ from xrun.cli.terminal import Terminal
 from xrun.prompt.chat_model import ChatModel, ChatStream, ModelInfo
 
 OutputStyle = Literal["text", "markdown", "json"]
-# Prompt tokens left after the first step. Fewer are read before a bar could be seen.
+# With fewer prompt tokens left after the first step, the prefill ends before a bar is seen.
 _WORTH_A_BAR = 64
 
 
 def print_answer(llm: ChatModel, stream: ChatStream, terminal: Terminal, form: OutputStyle) -> None:
     """Print all that the model gives, and only then raise if the answer is not whole."""
-    if form == "markdown":  # Importing it would slow every other start.
+    if form == "markdown":  # The import is slow, and other styles do without it.
         from xrun.cli.chat.live import LiveMarkdown
 
     output = LiveMarkdown(terminal) if form == "markdown" else terminal
     with closing(stream):
         try:
-            _read_prompt(stream, terminal)
+            _show_prefill(stream, terminal)
             for text, is_reasoning in stream.pieces():
                 if is_reasoning:
                     terminal.aside(text)
@@ -43,18 +43,19 @@ def print_answer(llm: ChatModel, stream: ChatStream, terminal: Terminal, form: O
         raise flaw
 
 
-def _read_prompt(stream: ChatStream, terminal: Terminal) -> None:
+def _show_prefill(stream: ChatStream, terminal: Terminal) -> None:
     steps = stream.prefill()
     done, total = next(steps, (0, 0))
     if total - done >= _WORTH_A_BAR:
         with terminal.progress("Reading the prompt", total, "tokens", done) as advance:
-            for read, _ in steps:
-                advance(read - done)
-                done = read
+            for prefilled, _ in steps:
+                advance(prefilled - done)
+                done = prefilled
 
 
 def _to_json(info: ModelInfo, completion: Completion) -> dict[str, Any]:
     timings = {"load_s": info.load_s, **asdict(completion.timings)}
+    scores = completion.prompt_logprobs
     return {
         "text": completion.text,
         "reasoning": completion.reasoning,
@@ -62,7 +63,7 @@ def _to_json(info: ModelInfo, completion: Completion) -> dict[str, Any]:
         "finish_reason": completion.finish_reason,
         "token_ids": completion.token_ids,
         "logprobs": completion.logprobs,
-        **({"prompt_logprobs": found} if (found := completion.prompt_logprobs) else {}),
+        **({"prompt_logprobs": scores} if scores else {}),
         "usage": asdict(completion.usage),
         "timings": {name: round(value, 4) for name, value in timings.items()},
         "speculation": asdict(completion.speculation) if completion.speculation else None,

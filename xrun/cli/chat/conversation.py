@@ -1,4 +1,4 @@
-"""Turns of a conversation: fitting them to the context, answering, and keeping them."""
+"""Turns of a conversation: fitting them to the context, answering, and saving them."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from xrun.cli.chat.session import Session, exchange_starts
 from xrun.cli.terminal import Terminal
 from xrun.engine.interrupts import deferring_interrupt
 from xrun.errors import TooLongError
-from xrun.prompt.chat_model import ChatModel
+from xrun.prompt.chat_model import ChatModel, ChatStream, StartsIfFits
 from xrun.prompt.history import leading_system
 from xrun.settings import Settings
 
@@ -34,38 +34,30 @@ class Conversation:
     ) -> None:
         """Answer `new`, after the first `keep` turns or all of them.
 
-        An answer that is stopped is kept as far as it got, unless it would replace another.
-        If none comes, nothing changes.
+        An interrupted answer is saved as far as it got, unless it would replace an earlier one.
+        If no answer comes, the session does not change.
         """
         keep = len(self.session.turns) if keep is None else keep
-        messages, dropped = self.fit([*self.session.turns[:keep], *new])
-        prepared = self.llm.prepare(messages, settings or self.settings)
-        if dropped > self._dropped:
-            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
-            kept = f" {self.session.path} keeps everything." if self.session.path else ""
-            context = self.llm.info.context
-            self.terminal.warn(
-                f"Dropped the oldest {oldest} to fit the context of {context} tokens.{kept}"
-            )
-        self._dropped = dropped
-        stream = self.llm.start(prepared)
+        stream = self._start([*self.session.turns[:keep], *new], settings or self.settings)
         try:
             print_answer(self.llm, stream, self.terminal, self.form)
         finally:
-            if completion := stream.completion:
+            completion = stream.completion
+            if completion:
                 self.completions.append(completion)
-            answered = stream.text or (completion and completion.tool_calls)
-            begun = stream.reasoning or (completion and not completion.error)
-            # An old answer gives way only to a real one that came to its end.
-            replaces = keep < len(self.session.turns)
-            finished = completion and not completion.error
-            if (answered and finished) if replaces else (answered or begun):
+            answered = bool(stream.text or (completion and completion.tool_calls))
+            finished = completion is not None and not completion.error
+            if keep < len(self.session.turns):  # Only a whole answer replaces an earlier one.
+                is_saved = answered and finished
+            else:
+                is_saved = answered or finished or bool(stream.reasoning)
+            if is_saved:
                 self.session.truncate(keep)
                 self.session.extend([*new, completion.message if completion else stream.message])
                 self.save()
 
     def save(self) -> None:
-        # Stopped between the write and its record, a session would add the same turn twice.
+        # Ctrl-C between writing the file and noting that would later add the same turn twice.
         with deferring_interrupt():
             raced = self.session.save()
         if raced:
@@ -74,21 +66,21 @@ class Conversation:
             )
 
     def fit(self, turns: list[Message]) -> tuple[list[Message], int]:
-        """The newest exchanges that leave the answer room, and how many are left out."""
-        context = self.llm.info.context
-        room = max(1, min(self.settings.token_limit or 2048, context // 4))
-        # Every leading instruction stays, though only the first is the session's system message.
+        """Return the newest exchanges that leave room for the answer, and how many are dropped."""
+        most = self.llm.info.context - self._answer_room
+        # All leading system messages stay, though the session holds only the first as its own.
         leading = leading_system(turns[:-1])
         head, turns = [*self.session.head, *leading], turns[len(leading) :]
         starts = exchange_starts(turns)
 
         def fits(start: int) -> bool:
             try:
-                return self.llm.count([*head, *turns[start:]], self.settings) + room <= context
+                return self.llm.count([*head, *turns[start:]], self.settings) <= most
             except TooLongError:
                 return False
 
-        # Search from the newest, so that the cost follows what is kept. The last always stays.
+        # Search backwards in growing steps, so that the cost depends on the part that fits.
+        # The last exchange always stays.
         dropped = len(starts) - 1
         while dropped:
             further = max(0, dropped - 7 * (len(starts) - dropped))
@@ -97,3 +89,26 @@ class Conversation:
                 break
             dropped = further
         return [*head, *turns[starts[dropped] :]], dropped
+
+    @property
+    def _answer_room(self) -> int:
+        return max(1, min(self.settings.token_limit or 2048, self.llm.info.context // 4))
+
+    def _start(self, turns: list[Message], settings: Settings) -> ChatStream:
+        if isinstance(self.llm, StartsIfFits) and not self._dropped:
+            stream = self.llm.start_if_fits(
+                [*self.session.head, *turns], settings, self._answer_room
+            )
+            if stream:
+                return stream
+        messages, dropped = self.fit(turns)
+        prepared = self.llm.prepare(messages, settings)
+        if dropped > self._dropped:
+            oldest = "exchange" if dropped == 1 else f"{dropped} exchanges"
+            saved = f" {self.session.path} keeps everything." if self.session.path else ""
+            context = self.llm.info.context
+            self.terminal.warn(
+                f"Dropped the oldest {oldest} to fit the context of {context} tokens.{saved}"
+            )
+        self._dropped = dropped
+        return self.llm.start(prepared)

@@ -1,38 +1,40 @@
-"""A served model, as `xrun chat` uses it. Every warm call waits for this file's imports."""
+"""A served model, as `xrun chat` uses it: through chat completions with the `xrun` extension."""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
+from urllib.parse import urlencode
 
+from xrun.answer.acceptance import DraftStats
 from xrun.answer.calls import Call
-from xrun.answer.completion import Completion, Message, assistant_message
-from xrun.answer.events import End, PromptProgress, Reasoning, Text, ToolCall
+from xrun.answer.completion import Completion, Message, Timings, Usage, assistant_message
 from xrun.answer.reasoning import Piece
 from xrun.client import Client, NotHttpError, RefusedError, ServerResponse, UnreachableError
 from xrun.errors import RunError, TooLongError, UsageError, XrunError, first_line, warn_about_prompt
-from xrun.fields import declared
+from xrun.fields import Object, declared
 from xrun.io.json_input import MAX_JSON_BYTES
-from xrun.prompt.chat_model import ModelInfo
+from xrun.prompt.chat_model import EXTENSION_VERSION, ModelInfo
 from xrun.prompt.images.parts import ContentPart, convert_images, embed, image_part
 from xrun.prompt.messages import Prompt
-from xrun.protocols.native import PREFIX, VERSION, read_error, read_event
+from xrun.protocols.errors import error_from_json
 from xrun.settings import Settings
 
 _GREETING_S = 20
-_SILENCE_S = 300  # An answer that waits its turn still gives a sign of life every few seconds.
+_SILENCE_S = 300  # A request that waits in the queue still gets a keep-alive every few seconds.
 
 
 class RemoteStream:
-    """Closing it hangs up, which frees its slot."""
+    """A `ChatStream`. Closing it hangs up, which frees the answer's slot."""
 
-    def __init__(self, response: ServerResponse, name: str) -> None:
+    def __init__(self, response: ServerResponse, server_name: str, settings: Settings) -> None:
         self.completion: Completion | None = None
         self.close = response.close
-        self._events, self._name = response.events(None), name
+        self._chunks, self._server_name = response.events(most_bytes=None), server_name
         self._pieces: list[Piece] = []
         self._calls: list[Call] = []
-        self._progress = PromptProgress(0, 1)
+        self._logprobs: list[Any] | None = None if settings.logprobs is None else []
+        self._prompt_logprobs: list[Any] | None = None
+        self._progress = 0, 1  # prompt tokens that are prefilled, and all of them
 
     @property
     def text(self) -> str:
@@ -47,7 +49,8 @@ class RemoteStream:
         return assistant_message(self.text, self.reasoning, self._calls)
 
     def prefill(self) -> Iterator[tuple[int, int]]:
-        while (before := self._progress).done < before.total and not self.completion:
+        while self._progress[0] < self._progress[1] and not self.completion:
+            before = self._progress
             self._receive()
             if self._progress != before:
                 yield self._progress
@@ -69,113 +72,168 @@ class RemoteStream:
         return self.completion
 
     def _receive(self) -> None:
-        data = None
-        with suppress(UnreachableError):
-            data = next(self._events, None)
-        if data is None:
-            raise RunError(f"{self._name} was lost during this answer. Ask again.")
-        match read_event(data):
-            case PromptProgress() as progress:
-                self._progress = progress
-            case Reasoning() | Text() as event:
-                self._pieces.append(Piece(event.text, isinstance(event, Reasoning)))
-            case ToolCall(call):
-                self._calls.append(call)
-            case End(completion):
-                self.completion = completion
+        try:
+            chunk = next(self._chunks)
+        except (StopIteration, UnreachableError) as error:
+            raise RunError(
+                f"{self._server_name} was lost during this answer. Ask again."
+            ) from error
+        except RefusedError as error:
+            raise _error_in_stream(error.details) from error
+        match chunk:
+            case {"xrun": {"warnings": warnings}}:
+                for warning in warnings:
+                    warn_about_prompt(warning)
+            case {"xrun": {"prefill": {"done": done, "total": total}}}:
+                self._progress = done, total
+            case {"xrun": {"completion": fields}}:
+                for name, kind in (
+                    ("usage", Usage),
+                    ("timings", Timings),
+                    ("speculation", DraftStats),
+                ):
+                    fields[name] = fields[name] and kind(**fields[name])
+                fields |= {"logprobs": self._logprobs, "prompt_logprobs": self._prompt_logprobs}
+                self.completion = Completion(**fields)
+            case {"choices": [choice]}:
+                self._add(choice)
+
+    def _add(self, choice: Object) -> None:
+        delta = choice["delta"]
+        for key in ("reasoning", "content"):
+            if delta.get(key):
+                self._pieces.append(Piece(delta[key], key == "reasoning"))
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+            self._calls.append(call)
+        if choice["logprobs"] and self._logprobs is not None:
+            self._logprobs += choice["logprobs"]["content"]
+        self._prompt_logprobs = choice.get("prompt_logprobs")
 
 
 class RemoteModel:
-    """A `ChatModel`, once `greet` has been called. `name` begins the sentences of its errors."""
+    """A `ChatModel`, once `greet` has been called. `model` chooses among a server's models."""
 
     def __init__(self, client: Client, model: str | None = None) -> None:
-        self.client, self.model, self._name = client, model, client.name
+        self.client, self._selector = client, {"model": model} if model else {}
         self.info: ModelInfo
         self.names: list[str] = []
         self.template_reads: list[str] = []
 
     def greet(self) -> None:
-        about = self._ask("model")
-        if about.get("protocol") != VERSION:
-            raise self._stranger()
-        self.info = ModelInfo(**about["info"])._replace(load_s=0.0)
-        self.names, self.template_reads = about["names"], about["template_reads"]
+        with self.send(f"/v1/models?{urlencode({'xrun': 1, **self._selector})}", None) as response:
+            listing = response.json()
+        match listing:
+            case {"data": [{"xrun": dict(facts)}, *_]} if facts.get("version") == EXTENSION_VERSION:
+                self.info = ModelInfo(**facts["info"])._replace(load_s=0.0)
+                self.names, self.template_reads = facts["names"], facts["template_reads"]
+            case _:
+                raise self._not_xrun()
 
     def count(self, prompt: Prompt, settings: Settings) -> int:
-        return int(self._ask("count", _body(prompt, settings))["tokens"])
+        return self._tokenize(self._body(prompt, settings), check=False)
 
-    def prepare(self, prompt: Prompt, settings: Settings) -> bytes:
-        self._ask("check", body := _body(prompt, settings))
-        return body
+    def prepare(self, prompt: Prompt, settings: Settings) -> tuple[Object, Settings]:
+        body = self._body(prompt, settings)
+        self._tokenize(body, check=True)
+        return body, settings
 
-    def start(self, prepared: bytes) -> RemoteStream:
-        return RemoteStream(self.send(PREFIX + "answer", prepared), self._name)
+    def start(self, prepared: tuple[Object, Settings], room: int = 1) -> RemoteStream:
+        body, settings = prepared
+        response = self._post("/v1/chat/completions", {**body, "stream": True}, answer_room=room)
+        return RemoteStream(response, self.client.name, settings)
+
+    def start_if_fits(self, prompt: Prompt, settings: Settings, room: int) -> RemoteStream | None:
+        """Return None for any refusal, since the fault may lie in turns that will be dropped."""
+        try:
+            return self.start((self._body(prompt, settings), settings), room)
+        except UsageError:
+            return None
 
     def load_weights(self) -> None:
-        """A server listens only once it has."""
+        """A server answers only once its weights are loaded."""
 
     def enable_vision(self) -> None:
-        raise UsageError(f"{self._name} has not loaded a vision tower. Send only text.")
-
-    def _ask(self, route: str, body: bytes | None = None) -> dict[str, Any]:
-        with self.send(PREFIX + route, body) as response:
-            reply = response.json()
-        if not isinstance(reply, dict):
-            raise self._stranger()
-        for warning in reply.get("warnings", ()):
-            warn_about_prompt(warning)
-        return reply
+        raise UsageError(f"{self.client.name} has not loaded a vision tower. Send only text.")
 
     def send(self, path: str, body: bytes | None) -> ServerResponse:
+        """Every request passes here. `UnreachableError` says that the server did not take it."""
         try:
             return self.client.send(path, body, _SILENCE_S if body else _GREETING_S)
         except NotHttpError as error:
-            raise self._stranger() from error
+            raise self._not_xrun() from error
         except RefusedError as error:
             raise self._refusal(error.status, error.details) from error
 
-    def _refusal(self, status: int, details: dict[str, Any]) -> XrunError:
-        match status, details:
-            case _, {"xrun": dict(failure)}:
-                return read_error(failure)
-            case 401, _:
-                problem = "refuses this API key" if self.client.key else "wants an API key"
-                return UsageError(f"{self._name} {problem}. Set $XRUN_API_KEY or --api-key.")
-            case _, {"message": str(message)} if status not in (404, 405):
-                kind = (
-                    UnreachableError if status == 503 else RunError if status >= 429 else UsageError
-                )
-                return kind(f"{self._name} says: {first_line(message)}")
-            case _ if status in (502, 503, 504):
-                return UnreachableError(
-                    f"{self._name} is down: its proxy gave the status {status}."
-                )
-        return self._stranger()
+    def _tokenize(self, body: Object, check: bool) -> int:
+        with self._post("/tokenize", body, check=check) as response:
+            reply = response.json()
+        for warning in reply["xrun"]["warnings"]:
+            warn_about_prompt(warning)
+        return int(reply["count"])
 
-    def _stranger(self) -> UsageError:
+    def _post(self, path: str, body: Object, **extension: object) -> ServerResponse:
+        data = json.dumps({**body, "xrun": extension}).encode()
+        if len(data) > MAX_JSON_BYTES:
+            raise TooLongError(
+                f"A served model takes {MAX_JSON_BYTES // 2**20} MiB at once, images included.\n"
+                "Send less, or load the model in this process with --keep-alive 0."
+            )
+        return self.send(path, data)
+
+    def _body(self, prompt: Prompt, settings: Settings) -> Object:
+        """Only settings that differ from the defaults are sent. Images go as data: URLs."""
+
+        def inline(source: object) -> object:
+            is_inline = str(source).startswith("data:")
+            return source if is_inline else embed(source, settings.fetch_images)
+
+        def inline_part(source: object, is_result: bool) -> list[ContentPart]:
+            return [image_part(inline(source))]
+
+        table = declared(Settings)
+        body = {name: x for name, x in vars(settings).items() if x != table[name].default}
+        body.pop("fetch_images", None)
+        if "schema" in body:
+            body["response_format"] = {"type": "json_schema", "schema": body.pop("schema")}
+        if settings.images:
+            body["images"] = list(map(inline, settings.images))
+        if settings.raw:
+            body["prompt"] = prompt
+        elif isinstance(prompt, str):
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["messages"] = convert_images(list(prompt), inline_part)
+        return body | self._selector
+
+    def _refusal(self, status: int, details: Object) -> XrunError:
+        name = self.client.name
+        if "xrun" in details:
+            return error_from_json(details["xrun"])
+        if status == 401:
+            problem = "refuses this API key" if self.client.key else "wants an API key"
+            return UsageError(f"{name} {problem}. Set $XRUN_API_KEY or --api-key.")
+        has_route = status not in (404, 405) or details.get("code") == "model_not_found"
+        if details and has_route:
+            message = f"{name} says: {first_line(str(details['message']))}"
+            if status == 503:
+                return UnreachableError(message)
+            return RunError(message) if status >= 429 else UsageError(message)
+        if status in (502, 503, 504):
+            return UnreachableError(f"{name} is down: its proxy gave the status {status}.")
+        return self._not_xrun()
+
+    def _not_xrun(self) -> UsageError:
         return UsageError(
-            f"{self._name} is not xrun's, or is of another version.\n"
+            f"{self.client.name} is not xrun's, or is of another version.\n"
             "Give --server the address that this version's `xrun serve` prints."
         )
 
 
-def _body(prompt: Prompt, settings: Settings) -> bytes:
-    """With the settings that are not at their defaults, and every image as a data: URL."""
-
-    def inline(source: object) -> object:
-        return source if str(source).startswith("data:") else embed(source, settings.fetch_images)
-
-    def inline_part(source: object, is_result: bool) -> list[ContentPart]:
-        return [image_part(inline(source))]
-
-    table = declared(Settings)
-    given = {name: x for name, x in vars(settings).items() if x != table[name].default}
-    if images := given.pop("images", None):
-        given["images"] = list(map(inline, images))
-    sent = prompt if isinstance(prompt, str) else convert_images(list(prompt), inline_part)
-    if len(body := json.dumps({"prompt": sent, "settings": given}).encode()) > MAX_JSON_BYTES:
-        raise TooLongError(
-            f"A served model takes {MAX_JSON_BYTES // 2**20} MiB at once, images included.\n"
-            "Send less, or load the model in this process with --keep-alive 0."
-        )
-    return body
+def _error_in_stream(details: Object) -> XrunError:
+    if "xrun" in details:
+        return error_from_json(details["xrun"])
+    if details.get("code") == "shutting_down":
+        return RunError("The model was stopped during this answer. Ask again.")
+    kind = UsageError if details.get("type") == "invalid_request_error" else RunError
+    return kind(str(details.get("message")), code=details.get("code"))

@@ -1,7 +1,7 @@
 """Fields that change the answer on other servers, in ways that xrun cannot follow.
 
-To ignore one would give a wrong answer, so it is refused unless its value asks for nothing. A field
-that only tunes one of these, such as mirostat_tau, does nothing alone and is not listed.
+Ignoring such a field would give a wrong answer, so it is refused unless its value is neutral.
+Fields that do nothing alone, such as mirostat_tau, are not listed.
 """
 
 from xrun.protocols.reading import Fields
@@ -36,7 +36,7 @@ _FIXES = {
         logprob_token_ids return_tokens_as_token_ids post_sampling_probs""",
 }
 UNSUPPORTED = {name: fix for fix, names in _FIXES.items() for name in names.split()}
-# What asks for nothing, where that is not simply false, zero or empty. A server's default counts.
+# The neutral values of fields for which that is not false, zero or empty, as on their own servers.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("typical_p", "typ_p", "typical", "tfs_z", "tfs"), (1,)),
     **dict.fromkeys(("guidance_scale", "num_beams", "length_penalty"), (1,)),
@@ -47,8 +47,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
     "repeat_last_n": (-1, 64),
-    "truncate_prompt_tokens": (-1,),  # It would cut only a prompt that is refused as too long.
-    "web_search_options": (),  # Even an empty one asks for a search.
+    "truncate_prompt_tokens": (-1,),  # -1 cuts only a prompt that xrun refuses anyway.
+    "web_search_options": (),  # Even an empty object asks for a search.
     "compaction": (),
     "modalities": ([], ["text"]),
     "verbosity": ("medium",),
@@ -58,11 +58,10 @@ _FILTERS = ["top_k", "top_p", "min_p", "temperature"]  # in llama.cpp's default 
 
 
 def refuse_unless_neutral(owner: Fields, key: str) -> None:
-    if not _is_neutral(key, owner.get(key)):
-        raise owner.refusal(key, f"is not supported. {UNSUPPORTED[key]}", "unsupported")
-
-
-def _is_neutral(key: str, value: object) -> bool:
+    value = owner.get(key)
     if key == "samplers" and isinstance(value, list):
-        return [name for name in value if name in _FILTERS] == _FILTERS
-    return value in _NEUTRAL[key] if key in _NEUTRAL else not value
+        is_neutral = [name for name in value if name in _FILTERS] == _FILTERS
+    else:
+        is_neutral = value in _NEUTRAL[key] if key in _NEUTRAL else not value
+    if not is_neutral:
+        raise owner.unsupported(key, UNSUPPORTED[key])

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.serve.dialects import (
+from tests.serve.protocols import (
     COUNT,
     FUNCTION,
     MESSAGES,
@@ -24,7 +24,7 @@ from tests.serve.test_responses import CODEX_TOOLS
 from tests.serve.test_sharing import is_idle, read_until
 from tests.support.pictures import encoded, noise
 from xrun.io.image_files import read_image
-from xrun.serve import request_stream as exchange
+from xrun.serve import request_stream
 
 URL = read_image(encoded(noise(32, 32))).data_url
 LEAST = {RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": user("Hi")}}
@@ -107,7 +107,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(llama, path, stream):
     [(RESPONSES, "response.created", "response.in_progress"), (MESSAGES, "message_start", "ping")],
 )
 def test_a_long_prompt_has_events_as_signs_of_life(llama, monkeypatch, path, first, sign):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(request_stream, "KEEP_ALIVE_S", 0.02)
     with (
         llama.stepping(),
         llama.http.stream("POST", path, json=LEAST[path] | {"stream": True}) as response,
@@ -121,7 +121,7 @@ def test_a_long_prompt_has_events_as_signs_of_life(llama, monkeypatch, path, fir
 def test_a_fault_after_the_200_is_an_error_to_each_client(serve, tiny):
     served = serve(tiny("llama"), server={"shutdown_timeout": 0.1})
     with served.stepping(), served.connect(RESPONSES, LEAST[RESPONSES] | {"stream": True}) as codex:
-        wait_for(lambda: served.service.exchanges)
+        wait_for(lambda: served.service.streams)
         common = {"model": "any", "stream": True}
         streams = {
             openai: served.openai.responses.create(input="Hi", **common),
@@ -164,7 +164,7 @@ def test_a_fault_after_the_200_is_an_error_to_each_client(serve, tiny):
         (MESSAGES, {"temperature": "hot"}, "temperature"),
     ],
 )
-def test_a_refusal_comes_before_the_200_and_names_the_dialects_field(agent, path, body, param):
+def test_a_refusal_comes_before_the_200_and_names_the_protocols_field(agent, path, body, param):
     found = agent.http.post(path, json=LEAST[path] | body | {"stream": True})
     assert (found.status_code, found.json()["error"]["param"]) == (400, param)
     assert found.json()["error"]["message"].startswith(f"{param} ")

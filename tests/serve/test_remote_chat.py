@@ -11,10 +11,14 @@ import pytest
 from tests.cli.test_conversation import converse  # noqa: F401
 from tests.serve.served import user, wait_for
 from tests.support.pictures import data_url, image_part, noise
+from xrun.cli.chat.remote_model import RemoteModel
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
+from xrun.client import Client
 from xrun.errors import DeviceError
+from xrun.settings import Settings
 
+CHAT = "/v1/chat/completions"
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 ENGINE = ("--max-model-len", 1024, "--max-num-seqs", 4)  # as the servers of these tests have
 
@@ -103,24 +107,66 @@ def test_a_sessions_image_is_read_by_the_client(remote, agent, files):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("route", ["count", "check", "answer"])
-def test_the_routes_keep_the_servers_guards(agent, files, route):
+@pytest.mark.parametrize(
+    ("route", "extension"), [("/tokenize", {}), ("/tokenize", {"check": True}), (CHAT, {})]
+)
+def test_the_extension_keeps_the_servers_guards(agent, files, route, extension):
     path = str(files / "a.png")
-    for body, code in [
-        ({"prompt": user([image_part(path)]), "settings": {}}, "image_not_allowed"),
-        ({"prompt": "Hi", "settings": {"images": [path]}}, "image_not_allowed"),
-        ({"prompt": "Hi", "settings": {"images": path}}, "invalid_request"),
-        (
-            {"prompt": "Hi", "settings": {"images": [agent.url], "fetch_images": True}},
-            "image_not_allowed",
-        ),
-        ({"prompt": "Hi", "settings": {"stop": ["a"] * 65}}, "limit_exceeded"),
-        ({"prompt": "Hi", "settings": {"top_p": 2}}, "invalid_value"),
-        ({"prompt": "Hi", "settings": {"novel": 1}}, "invalid_request"),
-        ({"prompt": 3}, "invalid_request"),
+    for fields, code in [
+        ({"messages": user([image_part(path)])}, "image_not_allowed"),
+        ({"images": [path]}, "image_not_allowed"),
+        ({"images": path}, "image_not_allowed"),
+        ({"images": [None]}, "image_not_allowed"),
+        ({"images": [agent.url]}, "image_not_allowed"),
+        ({"images": [agent.url], "fetch_images": True}, "invalid_request"),
+        ({"images": [data_url(noise(8, 8))] * 65}, "limit_exceeded"),
+        ({"stop": ["a"] * 65}, "limit_exceeded"),
+        ({"top_p": 2}, "invalid_value"),
+        ({"novel": 1}, "invalid_request"),
+        ({"messages": 3}, "invalid_value"),
     ]:
-        response = agent.http.post(f"/xrun/{route}", json=body)
-        assert (response.status_code, response.json()["failure"]["code"]) == (400, code), body
+        response = agent.http.post(route, json={"messages": user("Hi"), "xrun": extension} | fields)
+        assert (response.status_code, response.json()["error"]["xrun"]["code"]) == (400, code)
+
+
+def test_every_setting_reaches_the_server(agent, monkeypatch):
+    settings = Settings(
+        **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty"), 0.5),
+        **dict.fromkeys(("frequency_penalty", "repetition_penalty", "top_k", "quote_tokens"), 2),
+        **dict.fromkeys(("seed", "max_tokens", "min_tokens", "thinking_budget"), 3),
+        **dict.fromkeys(("logprobs", "prompt_logprobs"), 0),
+        **dict.fromkeys(("system", "cache_salt"), "a"),
+        **dict.fromkeys(("think", "parallel_tool_calls"), False),
+        stop=["\n"],
+        stop_token_ids=[1],
+        logit_bias={"5": 1},
+        schema={},
+        tools=[WEATHER],
+        tool_choice="weather",
+        tool_call_parser="hermes",
+        reasoning_effort="low",
+        chat_template_kwargs={"a": 1},
+        generation_config="vllm",
+        override_generation_config={"top_k": 1},
+    )
+    others = Settings(raw=True, ignore_eos=True)
+    unset = {name for name, value in vars(settings).items() if value == vars(Settings())[name]}
+    assert unset == {"raw", "ignore_eos", "images", "fetch_images"}  # Images have their own tests.
+    seen = []
+    monkeypatch.setattr(agent.llm, "count", lambda *given: seen.append(given) or 1)
+    for each in (settings, others):
+        RemoteModel(Client(agent.url)).count(" ", each)
+    assert seen == [(user(" "), settings), (" ", others)]
+
+
+def test_a_later_turn_uploads_its_history_once(remote, llama, files):
+    exchange = [*user("Sky?"), {"role": "assistant", "content": "Blue."}]
+    (files / "s.json").write_text(json.dumps({"messages": exchange * 12}))
+    wait_for(lambda: not llama.service.open_answers)
+    before = len(llama.log)
+    assert remote(llama.url, "Why?", "--session", "s.json", "--max-tokens", 2)[0] == 0
+    wait_for(lambda: llama.log[before:] and llama.log[-1].endswith("2 out"))
+    assert len(llama.log[before:]) == 1
 
 
 def test_a_conversation(converse, expect, llama, monkeypatch):  # noqa: F811
@@ -175,7 +221,9 @@ def test_another_model_is_refused(remote, llama):
     assert (code, out, "and not other/model" in err) == (2, "", True)
 
 
-@pytest.mark.parametrize("url", ["ftp://a", "http://", "http://a:b", "http://[", "u:p@a", "a b"])
+@pytest.mark.parametrize(
+    "url", ["a:99999", "a..b", "ftp://a", "http://", "http://a:b", "http://[", "u:p@a", "a b"]
+)
 def test_a_bad_address(remote, url):
     code, _, err = remote(url, "Hello")
     assert (code, "an address such as" in err) == (2, True)
@@ -193,7 +241,8 @@ def test_a_server_that_is_down(remote):
     [
         b'HTTP/1.0 404 Not Found\r\n\r\n{"error": {"message": "File Not Found"}}',
         b"HTTP/1.0 200 OK\r\n\r\n<html>",
-        b'HTTP/1.0 200 OK\r\n\r\n{"protocol": 0}',
+        b'HTTP/1.0 200 OK\r\n\r\n{"data": [{"id": "vllm"}]}',
+        b'HTTP/1.0 200 OK\r\n\r\n{"data": [{"xrun": {"version": 0}}]}',
         b"SSH-2.0\r\n",
     ],
 )

@@ -1,26 +1,38 @@
 """Other servers' fields, in each API and in a batch row: followed, refused, or of no effect."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from xrun.batch.rows import read_request
 from xrun.errors import UsageError
-from xrun.protocols.anthropic.request import read_messages
-from xrun.protocols.openai.request import read_body
-from xrun.protocols.openai.synonyms import with_own_names
-from xrun.protocols.reading import Fields
-from xrun.protocols.responses.request import read_responses
+from xrun.protocols.anthropic import Messages
+from xrun.protocols.base import ServedModel
+from xrun.protocols.request import read_body
+from xrun.protocols.response_store import ResponseStore
+from xrun.protocols.responses import Responses
 from xrun.settings import Settings
 
 HI = [{"role": "user", "content": "Hi"}]
 LEGS = {"type": "object", "properties": {"legs": {"const": 4}}}
 DEFAULTS = Settings(max_tokens=99)
+LLM = SimpleNamespace(
+    plan=SimpleNamespace(takes_images=False), checkpoint=SimpleNamespace(generation_config={})
+)
+
+
+def parse(kind, body):
+    protocol = kind(ServedModel(LLM, "any", DEFAULTS, lambda values: None, ResponseStore()), body)
+    protocol.recall()
+    return protocol.parse()
+
+
 READERS = {
     "chat": lambda more: read_body({"messages": HI, **more}, DEFAULTS),
     "row": lambda more: read_request({"prompt": "Hi", **more}, DEFAULTS),
-    "messages": lambda more: read_body(read_messages({"messages": HI, **more}, False), DEFAULTS),
-    "responses": lambda more: read_body(read_responses(more, [Fields(HI[0])])[0], DEFAULTS),
+    "messages": lambda more: parse(Messages, {"messages": HI, **more}),
+    "responses": lambda more: parse(Responses, {"input": HI, **more}),
 }
 FOLLOWED = [
     ({"response_format": {"type": "json_object", "schema": LEGS}}, {"schema": LEGS}),
@@ -141,11 +153,6 @@ def test_the_rest_is_refused_under_its_own_name(read):
 def test_neutral_values_and_harmless_fields_change_nothing(read):
     found = read(NEUTRAL)
     assert (found.settings, found.prompts) == (DEFAULTS, read({}).prompts)
-
-
-def test_a_second_pass_changes_nothing():
-    for given, _ in FOLLOWED:
-        assert with_own_names(with_own_names(given)) == with_own_names(given)
 
 
 def test_a_rows_own_data_is_not_taken_for_a_setting():

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from threading import Lock
 from typing import NamedTuple
 
-from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.protocols.reading import Fields
 
@@ -27,10 +26,11 @@ class _Entry(NamedTuple):
 
 
 class ResponseStore:
-    """Threads share it. What was used least recently goes first."""
+    """An LRU cache with limits on bytes and on entries, which threads share."""
 
     def __init__(self) -> None:
-        self._entries, self._size, self._lock = OrderedDict[str, _Entry](), 0, Lock()
+        self._entries = OrderedDict[str, _Entry]()
+        self._size, self._lock = 0, Lock()
 
     def get(self, key: str) -> _Entry | None:
         with self._lock:
@@ -38,10 +38,10 @@ class ResponseStore:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def keep(self, response: Object, asked: bytes, previous: str | None) -> None:
-        """Each item is an entry too, so that a reference to it does not keep a whole input."""
+    def keep(self, response: Object, inputs: bytes, previous: str | None) -> None:
+        """Each output item gets its own entry, so a reference to it does not pin the input."""
         items = {item["id"]: _Entry(_lines([item])) for item in response["output"]}
-        whole = _Entry(b"".join([asked, *(each.lines for each in items.values())]), previous)
+        whole = _Entry(b"".join([inputs, *(each.lines for each in items.values())]), previous)
         with self._lock:
             for key, entry in {response["id"]: whole, **items}.items():
                 if key not in self._entries:
@@ -51,35 +51,34 @@ class ResponseStore:
                 self._size -= len(self._entries.popitem(last=False)[1].lines)
 
 
-class Turn:
-    """One request's history. Finding it is cheap, so its size is known before it is parsed."""
+class StoredHistory:
+    """One request's history. It is looked up first, so that its size is known before parsing."""
 
-    def __init__(self, store: ResponseStore, given: Object) -> None:
-        body = Fields(given)
+    def __init__(self, store: ResponseStore, body: Fields) -> None:
         self._store, self._stores = store, body.get("store", bool) is not False
         self._previous = body.get("previous_response_id", str) or None
         self.recalled: list[bytes] = []  # all that the request takes from the store
-        self.recalled_bytes, self._asked = 0, b""
+        self._recalled_bytes, self._inputs = 0, b""
         self._earlier = self._chain(body) if self._previous else []
         if not self._previous or body.get("input") is not None:
             body.need("input", str, list)
-        if isinstance(text := body.get("input"), str):
+        text = body.get("input")
+        if isinstance(text, str):
             self._own: list[Fields | _Entry] = [Fields({"role": "user", "content": text})]
         else:
             self._own = [self._item(x) if _is_reference(x) else x for x in body.each("input")]
 
     def items(self) -> list[Fields]:
-        """The whole history, with no reference left."""
+        """The whole history, with every reference replaced by its item."""
         own = [Fields(json.loads(x.lines)) if isinstance(x, _Entry) else x for x in self._own]
         if self._stores:
-            self._asked = _lines(each.values for each in own)
+            self._inputs = _lines(each.values for each in own)
         lines = (line for entry in self._earlier for line in entry.lines.splitlines())
         return [*(Fields(json.loads(line), "previous_response_id") for line in lines), *own]
 
-    def keep(self, response: Object) -> None:
-        """Store the response to `items`."""
+    def save(self, response: Object) -> None:
         if self._stores:
-            self._store.keep(response, self._asked, self._previous)
+            self._store.keep(response, self._inputs, self._previous)
 
     def _chain(self, body: Fields) -> list[_Entry]:
         field, key, chain = "previous_response_id", self._previous, []
@@ -91,28 +90,26 @@ class Turn:
         return chain[::-1]
 
     def _item(self, reference: Fields) -> _Entry:
-        if (key := reference.need("id", str)).startswith("resp_"):
+        key = reference.need("id", str)
+        if key.startswith("resp_"):
             raise reference.refusal("id", "names a response. Give it as previous_response_id.")
         return self._take(key, reference, "id", "item_not_found")
 
     def _take(self, key: str, owner: Fields, field: str, code: str) -> _Entry:
-        if (entry := self._store.get(key)) is None:
+        entry = self._store.get(key)
+        if entry is None:
             raise owner.refusal(field, f"{owner.get(field)[:60]!r} {_GONE}", code)
         self.recalled.append(entry.lines)
-        self.recalled_bytes += len(entry.lines)
-        if self.recalled_bytes > MOST_RECALLED_BYTES:
-            raise UsageError(
-                f"The stored history is beyond this server's limit of "
-                f"{MOST_RECALLED_BYTES // 2**20} MiB for a request. Send a shorter one.",
-                param=owner.path(field),
-                code="limit_exceeded",
-            )
+        self._recalled_bytes += len(entry.lines)
+        if self._recalled_bytes > MOST_RECALLED_BYTES:
+            limit = f"this server's limit of {MOST_RECALLED_BYTES // 2**20} MiB for a request"
+            problem = f"recalls a history beyond {limit}. Send a shorter one."
+            raise owner.refusal(field, problem, "limit_exceeded")
         return entry
 
 
 def _is_reference(item: Fields) -> bool:
-    """Its type is optional."""
-    if item.get("type") is None:
+    if item.get("type") is None:  # A reference may leave out its type.
         return item.get("id") is not None and item.get("role") is None
     return bool(item.get("type") == "item_reference")
 

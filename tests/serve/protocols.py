@@ -1,4 +1,4 @@
-"""Asks in each dialect through its own package, and holds every event to that package's types."""
+"""Asks in each API through its own package, and holds every event to that package's types."""
 
 import json
 from contextlib import contextmanager

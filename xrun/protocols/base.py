@@ -1,0 +1,125 @@
+"""What the server's one generating route needs of an API."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from xrun.answer.completion import Completion
+from xrun.answer.events import Event
+from xrun.errors import XrunError
+from xrun.fields import Object
+from xrun.prompt.messages import Prompt
+from xrun.protocols.reading import Fields
+from xrun.protocols.request import FIELD_NAMES, ApplyLimits, ChatRequest, build_request
+from xrun.protocols.response_store import ResponseStore
+from xrun.protocols.synonyms import with_own_names
+from xrun.settings import Settings
+
+if TYPE_CHECKING:
+    from xrun.api import LLM
+
+# JSON objects, or text to send as it is. Each must be written before the next is taken, since
+# later ones change the objects that earlier ones hold.
+Frames = Iterable[Object | str]
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    llm: "LLM"
+    name: str
+    defaults: Settings
+    apply_limits: ApplyLimits
+    store: ResponseStore
+
+
+class ApiProtocol(ABC):
+    """An instance serves one request: it parses the body, and frames the answer's events."""
+
+    media_type: ClassVar[str] = "text/event-stream"
+    # This API's name for each field of a chat body that it names differently.
+    field_names: ClassVar[Mapping[str, str]] = {}
+    # Whether a stream reports a prompt that is too long as an event, and not with status 400.
+    streams_overflow: ClassVar[bool] = False
+
+    def __init__(self, model: ServedModel, body: Object) -> None:
+        self.model, self.body = model, Fields(body)
+        self.key = secrets.token_hex(12)  # for the response's id
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream") and self.body.need("stream", bool))
+
+    def recall(self) -> list[bytes]:
+        """Look up the stored JSON that the body refers to. It counts against the body budgets."""
+        return []
+
+    @abstractmethod
+    def parse(self) -> ChatRequest:
+        """Runs on a worker thread, and may run twice."""
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int, warnings: Sequence[str]) -> Frames:
+        """The opening of a stream. Runs on a worker thread."""
+
+    @abstractmethod
+    def take(self, choice: int, event: Event) -> Frames:
+        """Gets every event, also without a stream, where the frames are dropped."""
+
+    @abstractmethod
+    def keep_alive(self) -> Frames: ...
+
+    @abstractmethod
+    def fail(self, error: Object) -> Frames:
+        """The ending of a stream that failed. `error` is from `describe_error`."""
+
+    def end(self, completions: Sequence[Completion]) -> Frames:
+        return ()
+
+    @abstractmethod
+    def response(self, completions: Sequence[Completion]) -> Object:
+        """The body of a response that is not streamed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the answer has ended or its client has left."""
+
+    def delimiters(self, frame: Object) -> tuple[str, str]:
+        """The text before and after a frame's JSON. Default: a named server-sent event."""
+        return f"event: {frame['type']}\ndata: ", "\n\n"
+
+    @classmethod
+    def describe_error(cls, error: XrunError, status: int) -> dict[str, Any]:
+        names = {flag: cls.field_names.get(name, name) for flag, name in FIELD_NAMES.items()}
+        return {
+            "message": " ".join(error.render(names).splitlines()),
+            "type": _ERROR_TYPES.get(status, "api_error"),
+            "param": error.param and cls.field_names.get(error.param, error.param),
+            "code": error.code,
+        }
+
+    @classmethod
+    def error_body(cls, error: Object) -> Object:
+        return {"error": error}
+
+    def build_request(self, messages: Prompt, parsed: Object) -> ChatRequest:
+        """Combine the fields that this API has `parsed` with the settings that all APIs take."""
+        values = with_own_names({**self.body.values, **parsed})
+        if values.get("n", 1) != 1:
+            raise self.body.unsupported("n", "Send a request for each answer.")
+        for key in ("logprobs", "top_logprobs", "prompt_logprobs"):  # Only chat can return these.
+            values.pop(key, None)
+        self.model.apply_limits(values)
+        return build_request([messages], values, self.model.defaults)

@@ -1,1 +1,0 @@
-"""The bodies of OpenAI's chat completions."""

@@ -1,0 +1,217 @@
+"""Other servers' names for xrun's settings.
+
+A batch row may carry its own data under a common word such as `reasoning` or `options`. So such a
+word counts as a setting only if its value has the shape that some server gives it.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xrun.errors import UsageError
+from xrun.fields import Object, declared
+from xrun.io.json_input import parse_json
+from xrun.prompt.probe import EFFORTS
+from xrun.protocols.reading import Fields
+from xrun.protocols.unsupported import UNSUPPORTED, USE_A_SCHEMA, refuse_unless_neutral
+from xrun.settings import Settings
+
+_TOKEN_LIMITS = ("max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
+_NAMES = {
+    **dict.fromkeys(_TOKEN_LIMITS, "max_tokens"),
+    "enable_thinking": "think",  # Qwen
+    "thinking_token_budget": "thinking_budget",  # vLLM
+    "thinking_budget_tokens": "thinking_budget",  # llama.cpp, as are the next three
+    "reasoning_budget_tokens": "thinking_budget",
+    "reasoning_budget": "thinking_budget",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",  # Anthropic
+    "min_new_tokens": "min_tokens",  # SGLang
+    "extra_key": "cache_salt",
+    "random_seed": "seed",  # Mistral
+}
+_NO_LIMIT = declared(Settings)["max_tokens"].bounds["le"]
+# Objects whose keys are settings: Ollama's, SGLang's, NIM's, and that of OpenAI's package.
+_GROUPS = ("options", "sampling_params", "nvext", "extra_body")
+_IN_GROUPS = {*declared(Settings), "response_format", "max_completion_tokens", "n"}
+_SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False}
+# The keys of vLLM's structured_outputs that xrun follows. The last two are always true of it.
+_OUTPUT_KEYS = ("json", "json_object", "disable_fallback", "disable_any_whitespace")
+_FREE_TEXT, _ANY_OBJECT = False, {"type": "object"}
+
+
+class _Found(NamedTuple):
+    path: str  # as the client wrote it
+    name: str  # xrun's
+    value: Any
+
+
+def with_own_names(given: Object) -> dict[str, Any]:
+    """Rename synonyms, drop nulls, and refuse unsupported fields. Unknown keys stay.
+
+    `response_format` in the result is the JSON Schema itself, or False for free text.
+    """
+    values: dict[str, Any] = {}
+    paths: dict[str, str] = {}
+    own_names_first = sorted(_read_all(Fields(dict(given))), key=lambda x: x.path != x.name)
+    for path, name, value in own_names_first:
+        # Batch and /v1/completions put their default under max_tokens, so a synonym wins.
+        if name not in values or paths[name] == "max_tokens":
+            values[name] = value
+        else:
+            values[name] = _merged(name, values[name], value)
+        if values[name] is None:
+            problem = f"{path} contradicts {paths[name]}. Give one of them."
+            raise UsageError(problem, param=path, code="invalid_value")
+        paths[name] = path
+    return values
+
+
+def _merged(name: str, first: Any, second: Any) -> Any:
+    """Combine two values of one setting, as portable clients send. None if they disagree."""
+    if first in (second, []):
+        return second
+    if second == []:
+        return first
+    if name == "chat_template_kwargs" and isinstance(first, dict) and isinstance(second, dict):
+        return first | second if first | second == second | first else None
+    if name == "response_format":  # The stricter format wins, since it satisfies both.
+        for loose in (_FREE_TEXT, _ANY_OBJECT):
+            if loose in (first, second):
+                return second if first == loose else first
+    return None
+
+
+def _read_all(body: Fields) -> Iterator[_Found]:
+    for key, value in body.values.items():
+        if key not in _GROUPS or not isinstance(value, dict):
+            yield from _read(body, key)
+            continue
+        for inner in value:
+            for found in _read(body.inner(key), inner):
+                if found.name != inner or inner in _IN_GROUPS:
+                    yield found
+
+
+def _read(owner: Fields, key: str) -> Iterator[_Found]:
+    """Yield the settings that one field stands for."""
+    value, path = owner.get(key), owner.path(key)
+    match key, value:
+        case _, None:
+            pass
+        case _, int() | float() if key in _TOKEN_LIMITS and _is_unlimited(value):
+            yield _Found(path, "max_tokens", _NO_LIMIT)
+        case _ if key in _NAMES:
+            yield from _setting(owner, key, _NAMES[key])
+        case "reasoning_format", "hidden":  # Groq
+            yield _Found(path, "include_reasoning", False)
+        case _ if key in UNSUPPORTED:
+            refuse_unless_neutral(owner, key)
+        case "n_cmpl", _:  # llama.cpp, as is the next
+            yield _Found(path, "n", value)
+        case "n_probs", _:
+            if value:
+                yield _Found(path, "top_logprobs", value)
+        case "do_sample", _:  # transformers
+            if not owner.need(key, bool):
+                yield _Found(path, "temperature", 0)
+        case "preserve_thinking" | "clear_thinking", _:  # variables of Qwen's and GLM's templates
+            yield _Found(path, "chat_template_kwargs", {key: owner.need(key, bool)})
+        case "thinking" | "reasoning", bool():
+            yield _Found(path, "think", value)
+        case "thinking" | "reasoning" | "think", str() if value in _SWITCHES:
+            yield _Found(path, "think", _SWITCHES[value])
+        case "thinking" | "reasoning" | "think", str() if value in EFFORTS:  # Ollama
+            yield _Found(path, "reasoning_effort", value)
+        case "thinking", dict():  # Anthropic and DeepSeek
+            yield from _thinking(owner.inner(key))
+        case "reasoning", dict():  # OpenRouter, which extends OpenAI's Responses
+            yield from _reasoning(owner.inner(key))
+        case ("response_format", _) | ("output_format", dict()):
+            yield from _format(owner, key)
+        case "output_config", dict():  # Anthropic
+            yield from _format(owner.inner(key), "format")
+            yield from _setting(owner.inner(key), "effort", "reasoning_effort")
+        case "text", dict():  # OpenAI's Responses
+            yield from _format(owner.inner(key), "format")
+        case "format", "json":  # Ollama
+            yield _Found(path, "response_format", _ANY_OBJECT)
+        case ("guided_json" | "json_schema", _) | ("format", dict()) | ("schema", {"type": _}):
+            yield from _schema(owner, key)
+        case "structured_outputs", _:  # vLLM
+            yield from _structured_outputs(owner.inner(key))
+        case _:
+            yield _Found(path, key, value)
+
+
+def _is_unlimited(tokens: float) -> bool:
+    return tokens in (-1, -2) or tokens > _NO_LIMIT
+
+
+def _setting(owner: Fields, key: str, name: str) -> Iterator[_Found]:
+    """The value is checked here, so that an error names the field that the client sent."""
+    value, path = owner.get(key), owner.path(key)
+    if value is None:
+        return
+    try:
+        declared(Settings)[name].check(value, path)
+    except UsageError as error:
+        error.param = path
+        raise
+    yield _Found(path, name, value)
+
+
+def _thinking(thinking: Fields) -> Iterator[_Found]:
+    """The type `adaptive`, and any unknown type, leaves the choice to the chat template."""
+    think = _SWITCHES.get(thinking.need("type", str)) if thinking.values else None
+    if think is not None:
+        yield _Found(thinking.path("type"), "think", think)
+    if think is not False:
+        yield from _setting(thinking, "budget_tokens", "thinking_budget")
+    yield from _read(thinking, "clear_thinking")
+
+
+def _reasoning(reasoning: Fields) -> Iterator[_Found]:
+    yield from _setting(reasoning, "enabled", "think")
+    yield from _setting(reasoning, "effort", "reasoning_effort")
+    yield from _setting(reasoning, "max_tokens", "thinking_budget")
+    if reasoning.get("max_tokens") and reasoning.get("enabled") is None:
+        yield _Found(reasoning.path("max_tokens"), "think", True)
+    if reasoning.get("exclude", bool):
+        yield _Found(reasoning.path("exclude"), "include_reasoning", False)
+
+
+def _structured_outputs(outputs: Fields) -> Iterator[_Found]:
+    for key, value in outputs.values.items():
+        if value and key not in _OUTPUT_KEYS:
+            raise outputs.unsupported(key, USE_A_SCHEMA)
+    yield from _schema(outputs, "json")
+    if outputs.get("json_object", bool):
+        yield _Found(outputs.path("json_object"), "response_format", _ANY_OBJECT)
+
+
+def _schema(owner: Fields, key: str) -> Iterator[_Found]:
+    schema = owner.get(key, dict, str)
+    # An empty json_schema asks for any JSON. Under the other names it asks for nothing.
+    if schema in (None, "") or (schema == {} and key != "json_schema"):
+        return
+    if isinstance(schema, str):  # vLLM and SGLang also take JSON text.
+        schema = parse_json(schema, owner.path(key))
+    if not isinstance(schema, dict):
+        raise owner.refusal(key, "must be a JSON Schema.")
+    yield _Found(owner.path(key), "response_format", schema)
+
+
+def _format(owner: Fields, key: str) -> Iterator[_Found]:
+    """Chat nests the schema under `json_schema`. The other APIs put it beside `type`."""
+    given = owner.inner(key)
+    if not given.values:
+        return
+    kind = given.one_of("type", "text", "json_object", "json_schema")
+    holder = given if given.get("json_schema") is None else given.inner("json_schema")
+    if kind != "json_schema" and not holder.get("schema"):
+        schema = _FREE_TEXT if kind == "text" else _ANY_OBJECT
+    elif kind == "text":
+        raise given.refusal("type", "is text, which takes no schema. Make it json_schema.")
+    else:
+        schema = holder.need("schema", dict)
+    yield _Found(owner.path(key), "response_format", schema)

@@ -1,0 +1,204 @@
+"""The routes of one model's server. `generate` serves every protocol."""
+
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import Response
+
+from xrun.answer.events import End
+from xrun.errors import UsageError
+from xrun.prompt.chat_model import EXTENSION_VERSION
+from xrun.protocols.anthropic import Messages
+from xrun.protocols.base import ApiProtocol, Frames
+from xrun.protocols.errors import OVERFLOW
+from xrun.protocols.openai import ChatCompletions
+from xrun.protocols.registry import PROTOCOLS
+from xrun.protocols.request import ChatRequest
+from xrun.serve.errors import HttpError, as_http, drop_tracebacks
+from xrun.serve.wire import ChunkedResponse, compact, in_pieces, json_parts, json_response
+
+if TYPE_CHECKING:
+    from xrun.serve.request_stream import RequestStream
+    from xrun.serve.service import Service
+
+_STARTED = int(time.time())
+# Clients tokenize a text in order to cut it to the context, so /tokenize takes longer ones.
+_MOST_TOKENS = 2**17
+_MOST_IDS = 2**20  # for /detokenize
+
+
+async def generate(service: "Service", http: Request) -> Response:
+    """Every fault that can be known beforehand is raised before the headers are sent."""
+    protocol = PROTOCOLS[http.scope["path"]](service.model, await service.read_json(http))
+    streams = protocol.streams
+    stream = service.reserve(http)
+    stream.reuses_prefixes = protocol.body.get("cache_prompt") is not False  # llama.cpp's name
+    await service.reader.admit_stored(http, await service.workers.run(protocol.recall))
+    try:
+        await service.submit(http, stream, await service.read_request(protocol.parse))
+    except UsageError as error:
+        if not (streams and protocol.streams_overflow and error.code == OVERFLOW):
+            raise
+        stream.fail(as_http(error))
+        drop_tracebacks(error)
+    http.state.cleanup.callback(protocol.close)
+    if streams:
+        text = _stream(service, http.scope["path"], protocol, stream)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The last is nginx's.
+        return ChunkedResponse(text, headers=headers, media_type=protocol.media_type)
+    async for choice, event in stream.events():
+        if event is not None:
+            deque(protocol.take(choice, event), maxlen=0)
+    service.workers.load.values = stream.logprobs
+    return await service.respond(lambda: protocol.response(stream.completions))
+
+
+async def _stream(
+    service: "Service", path: str, protocol: ApiProtocol, stream: "RequestStream"
+) -> AsyncIterator[str]:
+    def framed(frames: Frames, to_json: Callable[[object], Iterable[str]]) -> Iterator[str]:
+        for frame in frames:
+            if isinstance(frame, str):
+                yield frame
+            else:
+                before, after = protocol.delimiters(frame)
+                yield before
+                yield from to_json(frame)
+                yield after
+
+    def text(frames: Frames) -> str:
+        return "".join(framed(frames, lambda frame: [compact(frame)]))
+
+    load, prompt_tokens = service.workers.load, sum(stream.prompt_tokens[:1])
+    begin = partial(protocol.begin, prompt_tokens, load.warnings or [])
+    yield await service.workers.run(lambda: text(begin()), "text")
+    try:
+        async for choice, event in stream.events():
+            if event is None:
+                yield text(protocol.keep_alive())
+            elif isinstance(event, End) and event.completion.entries("prompt_logprobs"):
+                load.values = stream.logprobs
+                parts = framed(protocol.take(choice, event), json_parts)
+                async for piece in service.workers.iterate(in_pieces(parts)):
+                    yield piece
+            else:
+                yield text(protocol.take(choice, event))
+        yield text(protocol.end(stream.completions))
+    except HttpError as error:
+        drop_tracebacks(error)
+        yield text(protocol.fail(error.describe(path, stream.is_extended)))
+
+
+async def count_tokens(service: "Service", http: Request) -> Response:
+    protocol = Messages(service.model, await service.read_json(http))
+    tokens = await _encode(service, partial(protocol.parse, allow_prefill=True))
+    return json_response({"input_tokens": len(tokens)})
+
+
+async def tokenize(service: "Service", http: Request) -> Response:
+    body, llm = await service.read_json(http), service.llm
+    protocol, context = ChatCompletions(service.model, body), llm.plan.max_model_len
+    if http.state.extension is not None:
+        request = await service.read_request(protocol.parse)
+        prompt, settings = request.prompts[0], request.settings
+        if http.state.extension.get("check", bool):  # Refuse whatever generating would refuse.
+            prepared = await service.workers.run(partial(llm.prepare, prompt, settings))
+            count = len(prepared.request.prompt)
+        else:
+            count = await service.workers.run(partial(llm.count, prompt, settings))
+        extension = {"warnings": service.workers.load.warnings}
+        return json_response({"count": count, "max_model_len": context, "xrun": extension})
+    if "messages" in body or not isinstance(body.get("prompt"), str):
+        tokens = await _encode(service, protocol.parse)
+    else:
+        most, add_special = max(context, _MOST_TOKENS), body.get("add_special_tokens") is not False
+        encode = partial(llm.tokenizer.encode, body["prompt"], most, add_special)
+        tokens = await service.workers.run(encode)
+    reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+    return await service.respond(lambda: reply)
+
+
+async def _encode(service: "Service", parse: Callable[[], ChatRequest]) -> list[int]:
+    request, llm = await service.read_request(parse), service.llm
+    most = max(llm.plan.max_model_len, _MOST_TOKENS)
+    return await service.workers.run(
+        partial(llm.tokenize, request.prompts[0], request.settings, most)
+    )
+
+
+async def detokenize(service: "Service", http: Request) -> Response:
+    from xrun.prompt.encoder import known_ids  # It imports torch, which a router does without.
+
+    tokens, llm = (await service.read_json(http)).get("tokens"), service.llm
+    if not (isinstance(tokens, list) and len(tokens) <= _MOST_IDS):
+        raise UsageError(f"tokens must be a list of up to {_MOST_IDS:,} ids.", param="tokens")
+    check = partial(known_ids, tokens, llm.plan.vocab_size, "tokens", "tokens")
+    return await service.respond(lambda: {"prompt": llm.tokenizer.spell(check())})
+
+
+async def tokenizer_info(service: "Service", http: Request) -> Response:
+    tokenizer = service.llm.tokenizer.transformers
+    names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+    return json_response({name: getattr(tokenizer, name) for name in names})
+
+
+async def health(service: "Service", http: Request) -> Response:
+    """The reply gives no cause, since this route needs no key."""
+    if service.is_well:
+        return json_response({"status": "ok"})
+    return json_response({"status": "unavailable"}, 503)
+
+
+async def metrics(service: "Service", http: Request) -> Response:
+    if service.fault:
+        raise service.refusal()
+    text = service.metrics.text(service.llm.engine.scheduler)
+    return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def models(service: "Service", http: Request) -> Response:
+    """With ?xrun=1, the first entry also has the facts that `xrun chat` shows."""
+    llm = service.llm
+    cards = [model_card(x, llm.options.model, llm.plan.max_model_len) for x in service.names]
+    if "xrun" in http.query_params:
+        if not service.is_well:
+            raise service.refusal()
+        cards[0]["xrun"] = await service.workers.run(partial(_facts, service))
+    return json_response({"object": "list", "data": cards, "has_more": False})
+
+
+async def model(service: "Service", http: Request) -> Response:
+    name, llm = http.path_params["name"], service.llm
+    if name not in service.names:
+        raise HttpError(404, "There is no such model. See /v1/models.", "model_not_found", "model")
+    return json_response(model_card(name, llm.options.model, llm.plan.max_model_len))
+
+
+def model_card(name: str, root: str, max_model_len: int | None) -> dict[str, Any]:
+    """An entry of /v1/models, with OpenAI's fields, vLLM's and Anthropic's."""
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "xrun",
+        "root": root,
+        "max_model_len": max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+    }
+
+
+def _facts(service: "Service") -> dict[str, Any]:
+    llm, variables = service.llm, ("enable_thinking", "reasoning_effort")
+    return {
+        "version": EXTENSION_VERSION,
+        "info": llm.info._asdict(),
+        "names": [*service.names, llm.options.model],
+        "template_reads": list(filter(llm.tokenizer.template_reads, variables)),
+    }
