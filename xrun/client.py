@@ -1,13 +1,12 @@
 """The HTTP client of an OpenAI-style server, over TCP or a Unix socket.
 
-It is built on http.client. Importing httpx2 would add 55 ms to every warm `xrun chat`, and
-http.client costs less for each chunk, which matters when `xrun bench` shares the server's CPU.
-It follows no redirect and uses no proxy, so the key and the prompt go only where the user said.
+The client is built on http.client. Importing httpx2 would add 55 ms to every warm `xrun chat`.
+No redirect is followed and no proxy is used, so the key and the prompt go only to the given URL.
 """
 
 import json
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any, Self
@@ -51,7 +50,6 @@ class Client:
         option: str = "--server",
         socket: SocketPath | None = None,
         name: str = "",
-        headers: Mapping[str, str] | None = None,
     ) -> None:
         """The URL may leave out its scheme, and may end in /v1.
 
@@ -66,7 +64,7 @@ class Client:
             raise UsageError(
                 "The API key must be printable ASCII. Check $XRUN_API_KEY or --api-key."
             )
-        self._headers = {"Content-Type": "application/json", **(headers or {})}
+        self._headers = {"Content-Type": "application/json"}
         if self.key:
             self._headers["Authorization"] = f"Bearer {self.key}"
         self._option, self._socket = option, socket

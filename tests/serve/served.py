@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import anthropic
 import httpx2
@@ -140,7 +141,8 @@ class Served:
         self.server.stop()
         self.thread.join(PATIENCE_S)
         self.http.close()
-        self.llm.unload_weights()
+        with mock.patch("gc.collect"):  # A full collection takes longer than most tests.
+            self.llm.unload_weights()
         assert not self.reported
 
     def _run(self):

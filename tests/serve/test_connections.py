@@ -130,7 +130,7 @@ def test_a_chunked_body_of_any_size_class_is_read_whole(llama):
         assert llama.http.post(CHAT, content=chunks).status_code == 200
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_client_that_stops_reading_is_dropped(llama, monkeypatch, stream):
     monkeypatch.setattr(connections, "UNREAD_S", 0.2)
     body = {"prompt": [5] * 200, "max_tokens": 1, "n": 64, "prompt_logprobs": 20, "stream": stream}

@@ -159,7 +159,7 @@ def test_a_synonym_is_held_to_the_servers_limits(agent):
     assert (found.status_code, found.json()["error"]["code"]) == (400, "limit_exceeded")
 
 
-@pytest.mark.parametrize("path", [CHAT, *LEAST])
+@pytest.mark.parametrize("path", [CHAT, *(pytest.param(x, marks=pytest.mark.full) for x in LEAST)])
 def test_a_salt_keeps_prefixes_apart(agent, path):
     def cached(salt):
         text = f"A long secret of {path}. " * 9

@@ -151,7 +151,7 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_bad_request_is_a_400_and_harms_only_itself(agent, stream):
     for body, words in BAD:
         if isinstance(body, dict):

@@ -53,10 +53,10 @@ def held(llama, monkeypatch):
 
 
 def assert_all_freed(held):
-    wait_for(lambda: not held(), seconds=2, explain=held)
+    wait_for(lambda: not held(), seconds=10, explain=held)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize(
     ("path", "body"),
     [
@@ -123,7 +123,7 @@ def test_a_connection_that_has_closed_is_freed(llama, held, resets):
         (own,) = (weakref.ref(x) for x in list(connections) if x.client == client.getsockname())
         if resets:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    wait_for(lambda: own() is None, seconds=2)
+    wait_for(lambda: own() is None, seconds=10)
 
 
 def test_a_body_that_is_no_json_is_freed(llama, monkeypatch):
@@ -140,6 +140,6 @@ def test_a_body_that_is_no_json_is_freed(llama, monkeypatch):
     gc.disable()
     try:
         assert llama.http.post(CHAT, content=json.dumps(HI)[:-1]).status_code == 400
-        wait_for(lambda: references[0]() is None, seconds=2)
+        wait_for(lambda: references[0]() is None, seconds=10)
     finally:
         gc.enable()

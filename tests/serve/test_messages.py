@@ -73,22 +73,24 @@ def test_calls_are_blocks_and_parallel_ones_can_be_turned_off(agent):
             assert blocks(found) == expected[:2]
 
 
-def test_a_choice_of_tool_and_a_strict_schema_are_kept(agent):
+@pytest.mark.parametrize("case", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
+def test_a_choice_of_tool_and_a_strict_schema_are_kept(agent, case):
     schema = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
     strict = TOOL | {"input_schema": schema | {"additionalProperties": False}, "strict": True}
-    for tools, choice in (
+    tools, choice = [
+        ([TOOL, strict | {"name": "other"}], {"type": "tool", "name": "other"}),
         ([strict], {"type": "auto"}),
         ([strict | {"strict": False}], {"type": "any"}),
-        ([TOOL, strict | {"name": "other"}], {"type": "tool", "name": "other"}),
-    ):
-        choice["disable_parallel_tool_use"] = True
-        for found in messages(agent, tools=tools, tool_choice=choice):
-            call = found.content[-1]
-            assert (call.name, call.input) == (tools[-1]["name"], {"city": "Rome"})
+    ][case]
+    choice["disable_parallel_tool_use"] = True
+    for found in messages(agent, tools=tools, tool_choice=choice):
+        call = found.content[-1]
+        assert (call.name, call.input) == (tools[-1]["name"], {"city": "Rome"})
     for found in messages(agent, tools=[TOOL], tool_choice={"type": "none"}):
         assert blocks(found)[-1] == ("text", ANSWER)
 
 
+@pytest.mark.full
 def test_what_the_limit_cuts_is_neither_a_call_nor_content(agent):
     with agent.saying(CALLS.replace("Oslo", "Bergen")):
         for found in messages(agent, tools=[TOOL], max_tokens=36):
@@ -133,6 +135,7 @@ def test_a_second_turn_is_cached_despite_attribution_and_a_late_system_message(a
     assert second.usage.cache_read_input_tokens >= known > second.usage.input_tokens
 
 
+@pytest.mark.full
 def test_a_schema_from_pydantic_is_followed(llama):
     class Verdict(pydantic.BaseModel):
         is_blue: bool
@@ -156,9 +159,9 @@ def test_an_overflow_is_a_400_in_anthropics_words(llama, stream):
 
 
 def test_a_full_context_is_not_the_output_limit(serve, tiny):
-    served = serve(tiny("llama"), defaults={"ignore_eos": True}, max_model_len=64)
+    served = serve(tiny("llama"), defaults={"ignore_eos": True}, max_model_len=32)
     for found in messages(served, max_tokens=9000):
         assert found.stop_reason == "model_context_window_exceeded"
-        assert all_input(found.usage) + found.usage.output_tokens == 64
+        assert all_input(found.usage) + found.usage.output_tokens == 32
     found = served.http.post(MESSAGES, json={"messages": user("Hi"), "max_tokens": 32000})
     assert found.json()["stop_reason"] == "model_context_window_exceeded"

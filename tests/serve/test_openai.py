@@ -172,7 +172,7 @@ def test_a_schema_from_pydantic_is_followed(llama):
         is_blue: bool
 
     found = llama.openai.chat.completions.parse(
-        model="any", messages=user("Hi"), response_format=Verdict
+        model="any", messages=user("Hi"), response_format=Verdict, extra_body={"thinking_budget": 2}
     )
     assert isinstance(found.choices[0].message.parsed, Verdict)
 
@@ -205,11 +205,11 @@ def test_an_overflow_is_a_400_in_the_words_that_agents_know(llama, stream, words
 
 
 def test_a_limit_past_the_context_is_clamped(serve, tiny):
-    served = serve(tiny("llama"), max_model_len=64)
+    served = serve(tiny("llama"), max_model_len=32)
     for limit in (32000, 2**40, -1):
         found = served.chat(max_tokens=limit, ignore_eos=True, n=4).json()
         assert {each["finish_reason"] for each in found["choices"]} == {"length"}
-        assert found["usage"]["completion_tokens"] == 4 * (64 - found["usage"]["prompt_tokens"])
+        assert found["usage"]["completion_tokens"] == 4 * (32 - found["usage"]["prompt_tokens"])
 
 
 def test_the_model_is_listed_and_a_given_name_is_required(serve, tiny):

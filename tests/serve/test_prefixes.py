@@ -7,12 +7,12 @@ import pytest
 from tests.serve.served import user
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.full), "qwen3_5"])
 @pytest.mark.parametrize(
     "options",
     [
         pytest.param({"max_num_seqs": None}, marks=pytest.mark.full),
-        {"max_num_seqs": 1},
+        pytest.param({"max_num_seqs": 1}, marks=pytest.mark.full),
         {"max_num_seqs": 1, "max_model_len": 256, "block_size": 16, "kv_offloading_size": 0.1},
     ],
     ids=["default", "one slot", "offloaded"],

@@ -54,6 +54,7 @@ def with_result(path, url):
     return {"messages": [*user("Hi"), {"role": "assistant", "content": [call]}, *user([result])]}
 
 
+@pytest.mark.full
 def test_an_image_gives_the_text_of_the_command(serve, tiny, xrun, tmp_path):
     (path := tmp_path / "page.png").write_bytes(encoded(noise(32, 48)))
     model, url = tiny("qwen3_5_nested"), read_image(path).data_url
@@ -161,6 +162,7 @@ def test_a_fault_after_the_200_is_an_error_to_each_client(serve, tiny):
             "thinking.budget_tokens",
         ),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "absent"}}, "tool_choice"),
+        (MESSAGES, {"extra_body": {"tools": 5}}, "tools"),
         (MESSAGES, {"temperature": "hot"}, "temperature"),
     ],
 )
@@ -198,7 +200,9 @@ def places(value):
 ODD = [None, True, -1, 1.5, 10**30, "", "x", "\ud83d", [], [None], [[]], [{}], {}, {"type": []}]
 
 
-@pytest.mark.parametrize("path", [*LEAST, COUNT])
+@pytest.mark.parametrize(
+    "path", [MESSAGES, *(pytest.param(x, marks=pytest.mark.full) for x in (RESPONSES, COUNT))]
+)
 def test_a_malformed_body_is_a_400_and_never_a_500(agent, path):
     chance, statuses = random.Random(0), []
     for body in rich_bodies(path):

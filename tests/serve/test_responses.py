@@ -50,6 +50,7 @@ def test_reasoning_is_an_item_of_its_own_and_has_an_effort(agent):
         assert ([x.type for x in found.output], found.output_text) == (["message"], ANSWER)
 
 
+@pytest.mark.full
 def test_calls_are_items_and_parallel_ones_can_be_turned_off(agent):
     with agent.saying(f"One moment.{CALLS}"):
         for found in responses(agent, tools=[FUNCTION]):
@@ -61,6 +62,7 @@ def test_calls_are_items_and_parallel_ones_can_be_turned_off(agent):
             assert [x.type for x in found.output] == ["message", "function_call"]
 
 
+@pytest.mark.full
 def test_a_choice_of_tool_is_kept(agent):
     empty = {"type": "object", "properties": {}, "additionalProperties": False}
     tools = [FUNCTION, {"type": "function", "name": "clock", "parameters": empty, "strict": True}]
@@ -73,6 +75,7 @@ def test_a_choice_of_tool_is_kept(agent):
         assert found.output_text == ANSWER
 
 
+@pytest.mark.full
 def test_what_the_limit_cuts_is_neither_a_call_nor_content(agent):
     with agent.saying(CALLS.replace("Oslo", "Bergen")):
         for found in responses(agent, tools=[FUNCTION], max_output_tokens=36):
@@ -148,7 +151,7 @@ def test_a_schema_from_pydantic_is_followed(llama):
         assert isinstance(stream.get_final_response().output_parsed, Verdict)
 
 
-@pytest.mark.parametrize("words", [1000, 100_000])
+@pytest.mark.parametrize("words", [1000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_an_overflow_is_a_400_or_the_event_that_codex_knows(llama, words):
     body = {"model": "any", "input": "xq " * words}
     with pytest.raises(openai.BadRequestError, match="maximum context length is 1024") as raised:
@@ -162,12 +165,12 @@ def test_an_overflow_is_a_400_or_the_event_that_codex_knows(llama, words):
 
 
 def test_a_full_context_is_not_the_output_limit(serve, tiny):
-    served = serve(tiny("llama"), max_model_len=64)
+    served = serve(tiny("llama"), max_model_len=32)
     body = {"input": "Hi", "max_output_tokens": 32000, "ignore_eos": True}
     last = events(served.http.post(RESPONSES, json=body | {"stream": True}).text)[-1]
     for found in (served.http.post(RESPONSES, json=body).json(), last["response"]):
         assert (found["status"], found["error"]["code"]) == ("failed", "context_length_exceeded")
-        assert found["usage"]["total_tokens"] == 64
+        assert found["usage"]["total_tokens"] == 32
         assert found["output"][0]["content"][0]["text"]
 
 

@@ -25,7 +25,7 @@ def read_until(connection, end):
     return text.decode()
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize(
     ("prompt", "steps"), [("xq " * 200, 1), ("Hi", 4)], ids=["prefill", "decode"]
 )

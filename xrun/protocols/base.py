@@ -20,8 +20,8 @@ from xrun.settings import Settings
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-# JSON objects, or text to send as it is. Each must be written before the next is taken, since
-# later ones change the objects that earlier ones hold.
+# The messages of a stream: JSON objects, or text to send as it is. Serialize each frame before
+# taking the next, since making a frame may change the objects that earlier frames hold.
 Frames = Iterable[Object | str]
 
 _ERROR_TYPES = {
@@ -54,6 +54,7 @@ class ApiProtocol(ABC):
     field_names: ClassVar[Mapping[str, str]] = {}
     # Whether a stream reports a prompt that is too long as an event, and not with status 400.
     streams_overflow: ClassVar[bool] = False
+    is_extended = False  # The body asks for the `xrun` extension.
 
     def __init__(self, model: ServedModel, body: Object) -> None:
         self.model, self.body = model, Fields(body)
@@ -69,15 +70,15 @@ class ApiProtocol(ABC):
 
     @abstractmethod
     def parse(self) -> ChatRequest:
-        """Runs on a worker thread, and may run twice."""
+        """Parse the body. The server calls this on a worker thread, and may call it twice."""
 
     @abstractmethod
     def begin(self, prompt_tokens: int, warnings: Sequence[str]) -> Frames:
-        """The opening of a stream. Runs on a worker thread."""
+        """Frame the opening of a stream. The server calls this on a worker thread."""
 
     @abstractmethod
     def take(self, choice: int, event: Event) -> Frames:
-        """Gets every event, also without a stream, where the frames are dropped."""
+        """Frame one event. Without a stream this is called too, and its frames are dropped."""
 
     @abstractmethod
     def keep_alive(self) -> Frames: ...

@@ -24,6 +24,8 @@ _EXTRA_SETTINGS = ("images", "tool_call_parser", "generation_config", "override_
 
 
 class _Completions(ApiProtocol):
+    """What chat and text completions share."""
+
     request: ChatRequest
 
     def __init__(self, model: ServedModel, body: Object) -> None:
@@ -71,14 +73,14 @@ class ChatCompletions(_Completions):
 
     def __init__(self, model: ServedModel, body: Object) -> None:
         super().__init__(model, body)
-        self._is_extended = isinstance(body.get("xrun"), dict)
+        self.is_extended = isinstance(body.get("xrun"), dict)
         self._begun: set[int] = set()
         self._calls = Counter[int]()  # sent so far, for each choice
 
     def parse(self) -> ChatRequest:
         body, defaults = dict(self.body.values), self.model.defaults
         limits = self.model.apply_limits
-        if not self._is_extended:
+        if not self.is_extended:
             self.request = read_body(body, defaults, False, limits)
             return self.request
         extra = {key: body.pop(key) for key in _EXTRA_SETTINGS if key in body}
@@ -93,13 +95,13 @@ class ChatCompletions(_Completions):
     def begin(self, prompt_tokens: int, warnings: Sequence[str]) -> Frames:
         super().begin(prompt_tokens, warnings)
         self._heading["object"] = "chat.completion.chunk"
-        return [self._extension(warnings=warnings)] if self._is_extended else []
+        return [self._extension(warnings=warnings)] if self.is_extended else []
 
     def take(self, choice: int, event: Event) -> Frames:
         if not self.streams:
             return
         match event:
-            case PromptProgress(done, total) if self._is_extended:
+            case PromptProgress(done, total) if self.is_extended:
                 yield self._extension(prefill={"done": done, "total": total})
             case TokenLogprobs(entry):
                 self._logprobs[choice].append(entry)
@@ -115,18 +117,22 @@ class ChatCompletions(_Completions):
                 ending: dict[str, Any] = {"finish_reason": completion.finish_reason}
                 if scores := completion.entries("prompt_logprobs"):
                     ending["prompt_logprobs"] = scores
-                yield self._delta(choice, {} if choice in self._begun else {"content": ""}, ending)
-                if self._is_extended:  # The chunks above have carried the log-probabilities.
+                yield self._delta(
+                    choice, {} if choice in self._begun else {"content": ""}, **ending
+                )
+                if self.is_extended:  # The chunks above have carried the log-probabilities.
                     record = replace(completion, logprobs=None, prompt_logprobs=None)
                     yield self._extension(completion=asdict(record))
 
-    def _delta(self, choice: int, delta: Object, ending: Object | None = None) -> Object:
+    def _delta(self, choice: int, delta: Object, **ending: object) -> Object:
         if choice not in self._begun:
             self._begun.add(choice)
             delta = {"role": "assistant", **delta}
         entries = self._logprobs.pop(choice, None)
-        fields = {"delta": delta, "logprobs": {"content": entries} if entries else None}
-        return self._chunk(choice, {**fields, "finish_reason": None, **(ending or {})})
+        logprobs = {"content": entries} if entries else None
+        return self._chunk(
+            choice, {"delta": delta, "logprobs": logprobs, "finish_reason": None, **ending}
+        )
 
     def _extension(self, **fields: object) -> Object:
         return self._heading | {"choices": [], "xrun": fields}

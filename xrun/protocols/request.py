@@ -21,7 +21,7 @@ from xrun.sampling import Sampling
 from xrun.settings import Settings
 
 MOST_CHOICES = 128  # of one request: n for each of its prompts
-# A server's limits. It gets a body under xrun's own names, and clamps values in place or raises.
+# Applies a server's limits to the result of `with_own_names`: it clamps in place, or raises.
 ApplyLimits = Callable[[dict[str, Any]], None]
 
 
@@ -60,8 +60,8 @@ _NO_TEMPLATE: dict[str, Any] = dict.fromkeys(
     ("system", "think", "reasoning_effort", "chat_template_kwargs", "tools", "thinking_budget")
 ) | {"tool_choice": "auto"}
 _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "service_tier")
-_KNOWN = {*_SETTINGS, *declared(_CommonFields), *declared(_ChatFields), *_HARMLESS}
-_KNOWN.add("response_format")
+_DECLARED = (*declared(_CommonFields), *declared(_ChatFields))
+_KNOWN = {*_SETTINGS, *_DECLARED, *_HARMLESS, "response_format"}
 # A body's name for each flag, with which errors are rendered.
 FIELD_NAMES = {flag: name for flag, name in keywords(Settings).items() if name in _KNOWN} | {
     "--schema": "response_format",

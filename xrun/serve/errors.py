@@ -1,6 +1,5 @@
 """Errors with an HTTP status."""
 
-import traceback
 from typing import Any
 
 from starlette.responses import Response
@@ -76,6 +75,5 @@ def drop_tracebacks(error: BaseException | None) -> None:
     A traceback's frames hold the request, and a frame that holds the error too makes a cycle.
     """
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None
         error = error.__context__

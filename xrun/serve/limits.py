@@ -33,17 +33,16 @@ def apply_limits(context: int, values: dict[str, Any]) -> None:
         tokens = values.get(key)
         if isinstance(tokens, int | float) and (tokens > context or tokens == -1):
             values[key] = context
-    stops, tools = values.get("stop"), values.get("tools")
-    stops = stops if isinstance(stops, list) else [stops]
+    stops, tools = _as_list(values.get("stop")), _as_list(values.get("tools"))
     if len(stops) > MOST_STOPS or any(isinstance(x, str) and len(x) > LONGEST_STOP for x in stops):
         raise _beyond("stop", f"{MOST_STOPS} strings of {LONGEST_STOP} characters")
-    if len(tools or ()) > MOST_TOOLS:
+    if len(tools) > MOST_TOOLS:
         raise _beyond("tools", f"{MOST_TOOLS} tools")
     for key in ("response_format", "tools", "chat_template_kwargs"):
         if len(json.dumps(values.get(key))) > MOST_SCHEMA_BYTES:
             raise _beyond(key, f"{MOST_SCHEMA_BYTES // 2**20} MiB")
     for key, schemas in (("response_format", [values.get("response_format")]), ("tools", tools)):
-        if any(_count_properties(schema) > MOST_PROPERTIES for schema in schemas or ()):
+        if any(_count_properties(schema) > MOST_PROPERTIES for schema in schemas):
             raise _beyond(key, f"{MOST_PROPERTIES:,} properties in a schema")
 
 
@@ -53,6 +52,10 @@ def too_many_logprobs() -> UsageError:
         "alternatives included. Ask for fewer alternatives, or split the request."
     )
     return UsageError(message, param="logprobs", code="limit_exceeded")
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _count_properties(value: object) -> int:

@@ -25,12 +25,12 @@ MOST_UNSENT_LOGPROBS = 2**18  # of one stream. Each takes 400 bytes while it wai
 
 
 class RequestStream:
-    """Create it on the event loop. Closing it cancels the choices that have not ended."""
+    """Made on the event loop. `close` cancels the choices that have not ended."""
 
     request: ChatRequest
 
-    def __init__(self, is_extended: bool = False) -> None:
-        self.is_extended = is_extended  # The body has the `xrun` extension.
+    def __init__(self) -> None:
+        self.is_extended = False  # A stream with the `xrun` extension also gets prefill progress.
         self.started = monotonic()
         self.places = 0  # held in the server's queue, one for each choice
         self.reuses_prefixes = True
@@ -51,7 +51,7 @@ class RequestStream:
     def submit(
         self, prepared: Prepared, submit: Callable[[Prepared, Sink], Callable[[], None]]
     ) -> None:
-        """Runs on a worker thread, which may still be running after the client has left."""
+        """Submit one choice. A worker thread may call this after the client has left."""
         if self._closed:
             return
         if not self.reuses_prefixes:

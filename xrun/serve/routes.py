@@ -37,6 +37,7 @@ async def generate(service: "Service", http: Request) -> Response:
     protocol = PROTOCOLS[http.scope["path"]](service.model, await service.read_json(http))
     streams = protocol.streams
     stream = service.reserve(http)
+    stream.is_extended = streams and protocol.is_extended
     stream.reuses_prefixes = protocol.body.get("cache_prompt") is not False  # llama.cpp's name
     await service.reader.admit_stored(http, await service.workers.run(protocol.recall))
     try:
@@ -132,7 +133,7 @@ async def _encode(service: "Service", parse: Callable[[], ChatRequest]) -> list[
 
 
 async def detokenize(service: "Service", http: Request) -> Response:
-    from xrun.prompt.encoder import known_ids  # It imports torch, which a router does without.
+    from xrun.prompt.encoder import known_ids  # A router must not import its torch.
 
     tokens, llm = (await service.read_json(http)).get("tokens"), service.llm
     if not (isinstance(tokens, list) and len(tokens) <= _MOST_IDS):

@@ -140,7 +140,7 @@ class Service:
         """Take a place in the queue, until the response has ended or the client has left."""
         if not self.is_well:
             raise self.refusal()
-        stream = http.state.stream = RequestStream(http.state.extension is not None)
+        stream = http.state.stream = RequestStream()
         self.streams.add(stream)
         http.state.cleanup.callback(self._release, stream)
         self._hold_places(stream, 1)
@@ -163,13 +163,13 @@ class Service:
         return isinstance(name, str) and is_another_model(name, self.llm.checkpoint, self._presets)
 
     def _with_images_read(self, request: ChatRequest) -> ChatRequest:
-        plan, settings, prompts = self.llm.plan, request.settings, request.prompts
+        plan, settings = self.llm.plan, request.settings
         sources = limits.ImageSources(settings.fetch_images, self.options.allowed_local_media_path)
         refusal = _NO_VISION_TOWER if plan.takes_images and not plan.vision else ""
         # For a text-only model, the encoder replaces a tool's images with notes, and reads none.
         prompts = [
             sources.read_in(x, refusal) if plan.takes_images or needs_vision(x) else x
-            for x in prompts
+            for x in request.prompts
         ]
         if settings.images:
             settings = replace(settings, images=sources.read_all(settings.images))
@@ -182,7 +182,7 @@ class Service:
         for prompt, settings in choices[::n]:
             firsts.append(self.llm.prepare(prompt, settings))
             tokens = len(firsts[-1].request.prompt)
-            if firsts[-1].request.images and not plan.vision:  # Submitting would load it.
+            if firsts[-1].request.images and not plan.vision:  # Submitting would load the tower.
                 raise UsageError(_NO_VISION_TOWER)
             if tokens + answer_room > plan.max_model_len:
                 raise UsageError(f"{tokens} tokens leave the answer no room.", code=OVERFLOW)
