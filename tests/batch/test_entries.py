@@ -22,7 +22,10 @@ LAYOUTS = {
 }
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 VALUES = st.recursive(
-    st.none() | st.integers() | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
+    st.none()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"]'), inner, max_size=3),
     max_leaves=6,
 )
@@ -122,15 +125,16 @@ def test_endless_input_is_refused(chunk, words):
         (b"[{}] 7", "text follows"),
         (b"[{}] {}", "text follows"),
         (b"[{} {}]", "entry 2: a comma is missing"),
-        (b"[{},]", "entry 2: a value is missing"),
-        (b"[{}}", "a brace closes nothing"),
+        (b"[{},]", "entry 2: Expecting value"),
+        (b"[{}}", "entry 2: a comma is missing"),
         (b'[{"a": 1]]', "in entry 1"),
-        (b'["a]', "does not end"),
+        (b'["a]', "entry 1: Unterminated string"),
+        (b"[{}, 1", "entry 3: the list does not end"),
         (b"[{}, {'a': 1}, {}]", "not valid JSON, in entry 2"),
         (b'[{}, {"a": NaN}]', "not valid JSON, in entry 2"),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16-LE: line 2"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_input_that_cannot_be_followed_is_named(data, words):
     with pytest.raises(UsageError, match=words):

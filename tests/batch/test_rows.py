@@ -252,6 +252,6 @@ def test_a_hopeless_job_is_refused_before_the_model_is_opened(batch, rows, argum
 
 
 def test_a_row_with_nan_keeps_its_id():
-    entry = Entry("Line", 6, b'{"custom_id": "f", "prompt": "Hi", "temperature": NaN}')
+    entry = Entry("Line 6", 6, '{"custom_id": "f", "prompt": "Hi", "temperature": NaN}')
     (row,) = json_rows([entry], "in.jsonl")
     assert (row.custom_id, row.problem.code) == ("f", "invalid_json")

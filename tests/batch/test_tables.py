@@ -19,7 +19,7 @@ from xrun.batch.runner import BatchRunner
 from xrun.batch.table import write_table
 from xrun.batch.template import RowTemplate
 from xrun.errors import UsageError
-from xrun.io.formulas import guard
+from xrun.io.table import guard
 
 TEMPLATE = "Classify: {text}"
 CUT = "The token limit cut this answer short. --max-tokens raises it."
@@ -73,7 +73,7 @@ def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(name):
     assert [(x.custom_id, x.value, x.problem) for x in rows] == [
         (str(number), {"prompt": prompt}, None) for number, prompt in enumerate(PROMPTS, 1)
     ]
-    assert [row.cells.values[0] for row in rows] == ["007", "1.10", "-5"]
+    assert [row.cells[0] for row in rows] == ["007", "1.10", "-5"]
 
 
 @given(
@@ -83,13 +83,13 @@ def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(name):
 )
 def test_cells_survive_any_chunks(rows, delimiter, size):
     found = rows_of(saved([("id", "text"), *rows], delimiter).encode(), size=size)
-    assert [tuple(row.cells.values) for row in found] == rows
+    assert [tuple(row.cells) for row in found] == rows
 
 
 def test_one_column_keeps_its_commas_and_a_template_its_json():
     (row,) = rows_of(b"text\nHello, you; there", 'As {"a": {"b": 1}}, {{x}}, {}: {text}')
     assert row.value["prompt"] == 'As {"a": {"b": 1}}, {x}, {}: Hello, you; there'
-    assert [x.cells.values for x in rows_of(b"text\ntext, too\nb")] == [["text, too"], ["b"]]
+    assert [x.cells for x in rows_of(b"text\ntext, too\nb")] == [["text, too"], ["b"]]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_objects_differ_in_their_keys_and_a_shard_has_its_own_rows(run):
         (("--resume", "-o", "new.jsonl"), "it exists"),
         (("--table", "t.csv", "--overwrite"), "it is the input"),
         (("--table", "both", "-o", "both"), "-o names it too"),
-        (("--table", "no/out.csv"), "does not exist"),
+        (("--table", "no/out.csv"), "there is no folder"),
         (("--table", "out.xlsx"), "CSV or TSV"),
         (("--template", "{{text}}"), "names no column"),
     ],
@@ -263,7 +263,7 @@ def test_only_what_could_run_is_guarded_and_a_second_pass_reads_it_bare(run):
     assert read("out.csv")[1:] == [[each, each, "'+44 20", ""] for each in cells]
     again = rows_of(Path("out.csv").read_bytes(), "{-a note} {answer}")
     assert [row.value["prompt"] for row in again] == [f"{x} +44 20" for x in harmless + risky]
-    assert [row.cells.values[1] for row in again] == cells
+    assert [row.cells[1] for row in again] == cells
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"])
@@ -271,7 +271,7 @@ def test_numbers_stay_as_they_were_written(layout):
     cells = ["1.10", "1e3", "-0", "0.00000010", "12345678901234567890.5", '[2.50, {"a": "1.0"}]']
     text = "{" + ", ".join(f'"c{at}": {each}' for at, each in enumerate(cells)) + "}"
     (row,) = rows_of(layout.format(text).encode(), "{c0} {c5}", size=1)
-    assert (row.cells.values, row.value) == (cells, {"prompt": f"{cells[0]} {cells[5]}"})
+    assert (row.cells, row.value) == (cells, {"prompt": f"{cells[0]} {cells[5]}"})
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_saving_the_input_during_the_job_pairs_no_answer_wrongly(run, monkeypatc
         start(*arguments, **options)
 
     monkeypatch.setattr(BatchRunner, "run", sort_and_start)
-    monkeypatch.setattr(source, "MOST_COPIED_BYTES", 1000 if is_copied else 0)
+    monkeypatch.setattr(source, "MAX_COPIED_BYTES", 1000 if is_copied else 0)
     code, _, err = run(CLEAN)
     assert "changed" in err
     if is_copied:

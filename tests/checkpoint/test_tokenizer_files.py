@@ -160,18 +160,18 @@ def test_templates_are_found_wherever_transformers_keeps_them(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "file", "damage", "cause"),
     [
-        ("sentencepiece", "tokenizer.model", lambda data: data[:1001], "whole SentencePiece"),
+        ("sentencepiece", "tokenizer.model", lambda data: data[:1001], "Error parsing"),
         ("sentencepiece", "tokenizer.model", lambda data: data[: 2 + data[1]], "whole"),
         ("sentencepiece", "tokenizer.model", lambda data: LFS_POINTER, "LFS pointer"),
-        ("tiktoken", "tiktoken.model", lambda data: b"<html>", "tiktoken's"),
-        ("tekken", "tekken.json", lambda data: data[:99], "not valid JSON"),
+        ("tiktoken", "tiktoken.model", lambda data: b"<html>", "Error parsing"),
+        ("tekken", "tekken.json", lambda data: data[:99], "line 1 column"),
         ("tekken", "tekken.json", lambda data: b"{}", "'config' is missing"),
         ("merges", "merges.txt", lambda data: None, "No such file"),
         ("merges", "merges.txt", lambda data: b"", "empty"),
-        ("merges", "vocab.json", lambda data: b"[]", "JSON object"),
+        ("merges", "vocab.json", lambda data: b"[]", "Bad vocabulary json"),
         ("json", "tokenizer.json", lambda data: LFS_POINTER, "git lfs pull"),
-        ("json", "tokenizer_config.json", lambda data: data[:9], "not valid JSON"),
-        ("json", "chat_template.jinja", lambda data: b"\xff", "UTF-8"),
+        ("json", "tokenizer_config.json", lambda data: data[:9], "Unterminated string"),
+        ("json", "chat_template.jinja", lambda data: b"\xff", "utf-8"),
     ],
 )
 def test_a_damaged_file_is_named_with_the_cause(tmp_path, kind, file, damage, cause):

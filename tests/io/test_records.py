@@ -13,7 +13,7 @@ from xrun.io.records import NO_DELIMITER, RecordReader
 
 def read(text, delimiter="\t"):
     reader = RecordReader(io.StringIO(text, ""), delimiter, 1, "It")
-    return [record.cells for record in reader.records()], reader.doubt
+    return [record.cells for record in reader.records()], reader.warning
 
 
 @pytest.mark.parametrize(("delimiter", "end"), [("\t", "\n"), ("\t", "\r\n"), ("|", "\n")])

@@ -9,7 +9,7 @@ import pytest
 
 from tests.prompt.test_histories import TOOLS, history
 from xrun.errors import TooLongError
-from xrun.prompt import escaping, rendering, template
+from xrun.prompt import escaping, template
 from xrun.prompt.messages import to_messages
 
 HI = {"role": "user", "content": "Hi"}
@@ -50,11 +50,9 @@ def test_text_that_the_template_drops_does_not_count(templated):
 
 def test_a_slow_template_is_stopped(monkeypatch):
     clock = iter(range(0, 1000, 8))
-    monkeypatch.setattr(rendering, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(template, "thread_time", lambda: next(clock))
     with pytest.raises(TooLongError, match="more than 20 s to write these 1,000 messages"):
-        rendering.render(
-            "{% for m in messages %}{{ m.content }}{% endfor %}", [HI] * 1000, {}, True
-        )
+        template.render("{% for m in messages %}{{ m.content }}{% endfor %}", [HI] * 1000, {}, True)
 
 
 def test_long_text_takes_the_call_that_releases_the_gil(named):

@@ -155,7 +155,7 @@ def test_references_that_double_at_each_level_stay_references(templated):
 
 
 def test_beyond_the_limit_of_probes_nothing_is_lost(templated, monkeypatch):
-    monkeypatch.setattr(tool_schemas, "_MOST_WORK", 100_000)
+    monkeypatch.setattr(tool_schemas, "_MAX_WORK", 100_000)
     tools = awkward_tool(0)
     text = spelt(templated(SMALL["skips names"] + " "), [HI], tools=tools)
     assert set(FACT.findall(text)) == set(FACT.findall(json.dumps(tools)))

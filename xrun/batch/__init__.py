@@ -1,1 +1,1 @@
-"""Many prompts with one load: rows in, OpenAI's result lines out, and resuming."""
+"""Offline batches: rows in, result lines in OpenAI's batch format out, and resuming."""

@@ -1,4 +1,4 @@
-"""Where rows come from. A file can be read again, and a pipe is read once, as it arrives."""
+"""The sources of a batch's rows: one file or pipe of rows, or a list of files with a prompt."""
 
 import hashlib
 import os
@@ -7,52 +7,38 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from xrun.batch.rows import Row, json_rows
+from xrun.batch.rows import Row
 from xrun.errors import UsageError
 from xrun.io.image_files import is_image, read_image
-from xrun.io.json_entries import read_entries
-from xrun.io.text import CHUNK_BYTES, read_text_file
+from xrun.io.text import CHUNK_BYTES, read_text_file, unreadable
 from xrun.prompt.images.parts import with_images
 from xrun.prompt.messages import join_prompt
 
-_PATIENCE_S = 3.0
-MOST_COPIED_BYTES = 2**28  # The temporary folder may be in memory, and each shard makes a copy.
+_SILENT_PIPE_S = 3.0
+MAX_COPIED_BYTES = 2**28  # The temporary folder may be in memory, and each shard makes a copy.
 
 Reader = Callable[[Iterator[bytes], str], Iterator[Row]]
 
 
-def read_requests(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[Row]:
-    """JSON Lines or a list."""
-    for row in json_rows(read_entries(chunks, name, encoding), name):
-        if row.number == 1 and row.problem and name.lower().endswith((".csv", ".tsv")):
-            raise UsageError(
-                f"{name} is a table. Say what to ask of each row, with its columns in braces:\n"
-                '--template "Classify: {text}"'
-            )
-        yield row
-
-
 class StreamSource:
-    """Rows that `read` finds in a file or a pipe."""
+    """The rows that `read` parses from a file, which is `repeatable`, or from a pipe."""
 
     def __init__(
         self, descriptor: int, name: str, read: Reader, warn: Callable[[str], None]
     ) -> None:
-        self.name, self._read = name, read
+        self.name, self._read, self._warn = name, read, warn
         self.statuses = [os.fstat(descriptor)]
-        self.repeatable = stat.S_ISREG(self.statuses[0].st_mode)
-        self._descriptor, self._warn = descriptor, warn
-        self._version = _version(self.statuses[0])
-        self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
+        self._read_from(descriptor)
 
     def rows(self) -> Iterator[Row]:
         return self._read(self._chunks(), self.name)
 
-    def keep(self, stack: ExitStack) -> None:
+    def spool(self, stack: ExitStack) -> None:
         """Copy a pipe to a temporary file, so that all of it can be checked before any is used."""
         if self.repeatable:
             return
@@ -65,33 +51,46 @@ class StreamSource:
 
         for _ in self._read(copying(), self.name):
             pass  # Parsing refuses endless junk before it fills the disk.
-        self._use(copy)
+        self._read_copy(copy)
 
     def snapshot(self, stack: ExitStack) -> None:
-        """Read a file from a copy, so that saving it during the job changes no row.
+        """Read a file from a copy, so that saving the original during the job changes no row.
 
         A file that is too large, or finds no room, is read in place. A change then ends the job.
         """
-        if not self.repeatable or self.statuses[0].st_size > MOST_COPIED_BYTES:
+        if not self.repeatable or self.statuses[0].st_size > MAX_COPIED_BYTES:
             return
         with suppress(OSError), ExitStack() as attempt:
             copy = attempt.enter_context(tempfile.TemporaryFile())
             copy.writelines(self._chunks())
-            self._use(copy)
+            self._read_copy(copy)
             stack.push(attempt.pop_all())
 
-    def _use(self, copy: IO[bytes]) -> None:
-        copy.flush()
-        self._descriptor, self._start, self.repeatable = copy.fileno(), 0, True
-        self._version = _version(os.fstat(self._descriptor))
+    def has_changed(self) -> bool:
+        """Whether the file that `name` refers to was written to since it was opened."""
+        (before,) = self.statuses
+        with suppress(OSError):
+            now = Path(self.name).stat()
+            return stat.S_ISREG(before.st_mode) and _version(now) != _version(before)
+        return False
+
+    def _read_copy(self, copy: IO[bytes]) -> None:
+        copy.seek(0)
+        self._read_from(copy.fileno())
+
+    def _read_from(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        self._descriptor, self._version = descriptor, _version(status)
+        self.repeatable = stat.S_ISREG(status.st_mode)
+        self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if self.repeatable else 0
 
     def _chunks(self) -> Iterator[bytes]:
         if self.repeatable:
             os.lseek(self._descriptor, self._start, os.SEEK_SET)
-        elif not self._ready(_PATIENCE_S):
+        elif not select.select([self._descriptor], [], [], _SILENT_PIPE_S)[0]:
             self._warn(f"{self.name} is silent; waiting for rows. To read a file, pass -i FILE.")
         while True:
-            self._ready(None)  # The pipe may be one that does not block.
+            select.select([self._descriptor], [], [])  # The pipe may be non-blocking.
             try:
                 chunk = os.read(self._descriptor, CHUNK_BYTES)
             except OSError as error:
@@ -105,22 +104,13 @@ class StreamSource:
                 return
             yield chunk
 
-    def _ready(self, seconds: float | None) -> bool:
-        return bool(select.select([self._descriptor], [], [], seconds)[0])
-
-
-def has_changed(path: Path, before: os.stat_result) -> bool:
-    with suppress(OSError):
-        return stat.S_ISREG(before.st_mode) and _version(path.stat()) != _version(before)
-    return False
-
 
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
 class FileSource:
-    """One row for each file. `-` is read through `read_pipe`."""
+    """One row for each text file, and for each page of an image. `read_pipe` reads `-`."""
 
     name = "The list of files"
     repeatable = True
@@ -133,9 +123,9 @@ class FileSource:
         encoding: str,
         read_pipe: Callable[[], str],
     ) -> None:
-        self._names, self._prompt, self._raw, self._read_pipe = names, prompt, raw, read_pipe
-        self._encoding = encoding
-        self._piped: dict[str, str | UsageError] = {}
+        self._names, self._prompt, self._raw = names, prompt, raw
+        self._encoding, self._read_pipe = encoding, read_pipe
+        self._from_pipes: dict[str, list[Row]] = {}
         self.statuses = []
         for name in names:
             with suppress(OSError):
@@ -145,54 +135,41 @@ class FileSource:
         """Each file is asked what `xrun chat PROMPT < FILE` would ask, or `--image FILE`."""
         numbers = count(1)
         for name in self._names:
-            try:
-                if is_image(name):
-                    values = _page_requests(name, self._prompt)
-                elif (text := self._read(name)).strip():
-                    values = {name: {"prompt": join_prompt(text, self._prompt, self._raw)}}
-                else:
-                    raise UsageError(f"{name} is empty. Leave it out.")
-            except UsageError as error:
-                row = Row(number=next(numbers), custom_id=name, place=name)
-                yield row.failed("invalid_file", str(error))
+            rows = self._from_pipes.get(name) or self._rows_of(name)
+            if name == "-" or not os.path.isfile(name):  # noqa: PTH113 (it never raises)
+                self._from_pipes[name] = rows  # `-` and <(command) can be read only once.
+            for row in rows:
+                yield replace(row, number=next(numbers))
+
+    def _rows_of(self, name: str) -> list[Row]:
+        row = Row(number=0, custom_id=name, place=name, is_file=True)
+        try:
+            if is_image(name):
+                return self._pages_of(row)
+            if name == "-":
+                text = self._read_pipe()
             else:
-                for place, value in values.items():
-                    yield Row(number=next(numbers), custom_id=place, place=place, value=value)
+                text = read_text_file(Path(name), name, self._encoding)
+        except UsageError as error:
+            return [row.failed("invalid_file", error.render({}))]
+        if not text.strip():
+            return [row.failed("invalid_file", f"{name} is empty. Leave it out.")]
+        return [replace(row, value={"prompt": join_prompt(text, self._prompt, self._raw)})]
 
-    def _read(self, name: str) -> str:
-        if name != "-" and os.path.isfile(name):  # noqa: PTH113 (it never raises)
-            return read_text_file(Path(name), name, self._encoding)
-        if name not in self._piped:  # Such as <(command), which can be read only once.
-            try:
-                self._piped[name] = (
-                    self._read_pipe()
-                    if name == "-"
-                    else read_text_file(Path(name), name, self._encoding)
-                )
-            except UsageError as error:
-                self._piped[name] = error
-        if isinstance(found := self._piped[name], UsageError):
-            raise found
-        return found
+    def _pages_of(self, row: Row) -> list[Row]:
+        """Each page gets a row, so that none outgrows the context. Its id is NAME or NAME#PAGE."""
+        from xrun.prompt.images.decoding import ImagePages
 
-
-def _page_requests(name: str, prompt: str) -> dict[str, dict[str, Any]]:
-    """A row for each page, so that none outgrows the context. Its id is NAME, or NAME#PAGE."""
-    file = read_image(Path(name))
-    pages = len(file.open()) if file.page is None else 1  # A page's id names it already.
-    # With the content in the row's digest, --resume notices a file that has changed.
-    metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
-    marks = [""] if pages == 1 else [f"#{page}" for page in range(1, pages + 1)]
-    # Under ./ a name such as data:1.png is still a path.
-    path = f"./{name}" if ":" in name and not name.startswith("/") else name
-    return {
-        name + mark: {
-            "messages": [{"role": "user", "content": with_images(prompt, [path + mark])}],
-            "metadata": metadata,
-        }
-        for mark in marks
-    }
-
-
-def unreadable(name: str, error: OSError) -> UsageError:
-    return UsageError(f"{name} cannot be read: {error.strerror}. Check -i.")
+        name = row.place
+        file = read_image(Path(name))
+        pages = ImagePages(file).count if file.page is None else 1
+        # With the content in the row's digest, --resume notices a file that has changed.
+        metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
+        # The ./ keeps a name such as data:1.png from being read as a URL.
+        path = f"./{name}" if ":" in name and not name.startswith("/") else name
+        rows = []
+        for page in [""] if pages == 1 else [f"#{number + 1}" for number in range(pages)]:
+            message = {"role": "user", "content": with_images(self._prompt, [path + page])}
+            value = {"messages": [message], "metadata": metadata}
+            rows.append(replace(row, custom_id=name + page, place=name + page, value=value))
+        return rows

@@ -1,4 +1,4 @@
-"""The output file: one writer at a time, a whole line at a time, and nothing lost unasked."""
+"""The output file of a batch: locked against other runs, and appended to one line at a time."""
 
 import errno
 import fcntl
@@ -18,11 +18,15 @@ from xrun.io.image_files import is_image
 _SYNC_EVERY_S = 5.0
 
 
+def cannot_write(path: Path, error: OSError) -> RunError:
+    return RunError(f"Cannot write {path}: {error.strerror}. Fix that, then pass --resume.")
+
+
 def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) -> None:
     """Without a `path` the output is standard output."""
     if path and is_image(str(path)):  # A row or --image may name it.
         raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
-    with suppress(OSError):  # It does not exist yet, or is no file.
+    with suppress(OSError):  # The output does not exist yet, or has no descriptor.
         output = path.stat() if path else os.fstat(sys.stdout.fileno() if sys.stdout else 1)
         if stat.S_ISREG(output.st_mode) and any(os.path.samestat(output, x) for x in inputs):
             raise UsageError(
@@ -31,7 +35,7 @@ def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) 
 
 
 def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
-    """Refuse what the options do not allow, and read what is to be resumed. Changes nothing."""
+    """Check the output against the options, and read the results to resume. Nothing is written."""
     if not path.is_file():
         if path.is_dir() or not path.exists():  # A pipe or a device is a valid output.
             check_writable(path)
@@ -46,7 +50,7 @@ def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
 
 
 class OutputFile:
-    """Old content stays until the first new line, so a run that cannot start costs nothing."""
+    """Old content is cut only at the first write, so a run that cannot start loses nothing."""
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
         self._path, self._is_new = path, not os.path.lexists(path)
@@ -57,7 +61,7 @@ class OutputFile:
         try:
             self._regular = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
             self._lock()
-            self.earlier = inspect_output(path, resume, overwrite)
+            self.state = inspect_output(path, resume, overwrite)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -71,7 +75,7 @@ class OutputFile:
         self._append(b"", sync=True)
 
     def close(self) -> None:
-        if self._is_new and not self._begun and not self.earlier.size:
+        if self._is_new and not self._begun and not self.state.size:
             self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
 
@@ -79,8 +83,8 @@ class OutputFile:
         try:
             if self._regular and not self._begun:
                 self._begun = True
-                os.ftruncate(self._descriptor, self.earlier.size)
-                data = self.earlier.newline + data
+                os.ftruncate(self._descriptor, self.state.size)
+                data = self.state.newline + data
             while data:
                 data = data[os.write(self._descriptor, data) :]
             if self._regular and sync:
@@ -89,9 +93,7 @@ class OutputFile:
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise RunError(
-                f"Cannot write {self._path}: {error.strerror}. Fix that, then pass --resume."
-            ) from error
+            raise cannot_write(self._path, error) from error
 
     def _lock(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The output's lines: OpenAI's batch result, and under "xrun" what resuming needs to know."""
+"""The output's lines: OpenAI's batch result, with the digests that --resume compares."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from xrun.settings import Settings
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-VERSION = 1  # Digests are stored, so a change to one needs a new version.
-# What every line of one output shares, and what it means if that differs.
+VERSION = 1  # Output files store digests, so changing how one is computed needs a new version.
+# The keys that every line of one output shares, and what a difference in each means.
 _DIFFERENCES = {
     "model": "another model, chat template or quantization, or other image options such as "
     "--xdrope-layout",
@@ -26,7 +26,7 @@ _DIFFERENCES = {
     "input": "an input that has changed since",
     "shard": "another --shard",
 }
-# What a terminal obeys, what some readers take for a line end, and what UTF-8 cannot hold.
+# Characters to escape: terminal controls, Unicode's line separators, and lone surrogates.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -48,26 +48,25 @@ def result_line(row: Row, answers: Answers | None, llm: "LLM", job: Object) -> s
 
 def settings_digest(settings: Settings, prompt: str | None) -> str:
     """Defaults are left out, so that a release with more options resumes an older one's job."""
-    given = {
-        each.name: value
-        for each in fields(settings)
-        if (value := getattr(settings, each.name)) != each.default and value != []
-    }
-    for name in ("fetch_images", "cache_salt"):  # They change no answer.
-        given.pop(name, None)
+    given = {}
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        changes_answers = each.name not in ("fetch_images", "cache_salt")
+        if changes_answers and value not in (each.default, []):
+            given[each.name] = value
     return digest([prompt, sorted(given.items())])
 
 
 def model_digest(llm: "LLM") -> str:
-    """Needs no weights. Paths and times play no part, so a copy on another machine is the same."""
+    """A digest that needs no weights, and is the same for a copy of the model at another path."""
     from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 
     checkpoint, plan = llm.checkpoint, llm.plan
-    # Other models have no layout, and their stored digests hold this word.
+    # Only HunyuanOCR has an XD-RoPE layout. Other models' stored digests hold "transformers".
     layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
-    seeing = [plan.max_image_pixels, layout.lower()]
+    image_options = [plan.max_image_pixels, layout.lower()]
     generation = dict(checkpoint.generation_config)
-    if isinstance(checkpoint, GgufCheckpoint):  # Stored digests of these files lack this key.
+    if isinstance(checkpoint, GgufCheckpoint):  # Earlier releases did not read this key.
         generation.pop("suppress_tokens", None)
     return digest(
         [
@@ -78,7 +77,7 @@ def model_digest(llm: "LLM") -> str:
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
             *(["mixed bits"] if plan.mixed_bits else []),
             *(["int8 head"] if plan.int8_head else []),
-            *(seeing if plan.takes_images else []),
+            *(image_options if plan.takes_images else []),
         ]
     )
 
@@ -89,29 +88,24 @@ class ResumeState:
 
     name: str = ""
     digests: dict[int, str] = field(default_factory=dict)  # by row number
-    facts: set[tuple[str, str | None]] = field(default_factory=set)  # of its lines' jobs
+    facts: set[tuple[str, str | None]] = field(default_factory=set)  # the lines' `job` items
     failed: int = 0
     size: int = 0  # bytes to keep, which leaves out a torn last line
-    newline: bytes = b""  # if the last of them lacks its own
-    # This run's. None is not known, as a pipe's input is not, and is not compared.
+    newline: bytes = b""  # to write first, if the last whole line lacks its end
+    # What this run's lines store. None is unknown, as a pipe's input is, and is never compared.
     job: dict[str, str | None] = field(
         default_factory=lambda: dict.fromkeys(_DIFFERENCES) | {"default_sampling": "sampled"}
     )
 
-    @property
-    def is_greedy_by_default(self) -> bool:
-        """A job goes on as it began. One whose lines do not say how began with greedy decoding."""
-        return self.job["default_sampling"] == "greedy"
-
     def require(self, key: str, now: str) -> None:
         """Add a fact to this run's job, and refuse an output that was written with another."""
-        for name, then in self.facts:
-            if name == key and then and then != now:
-                raise self._mismatch(key, f" ({then})" * (key == "shard"))
+        for name, stored in self.facts:
+            if name == key and stored and stored != now:
+                raise self._mismatch(key, f" ({stored})" if key == "shard" else "")
         self.job[key] = now
 
     def survey(self, rows: Iterable[Row], shard: RowShard) -> tuple[int, int]:
-        """Require the same input. Count this shard's rows to do, and those of them with images."""
+        """Require the same input. Return this shard's rows to do, and how many have images."""
         whole, remaining, with_images, last = "", 0, 0, 0
         for row in rows:
             own, last = row.digest, row.number
@@ -134,7 +128,8 @@ class ResumeState:
 
 
 def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
-    earlier, torn = ResumeState(name), 0
+    earlier = ResumeState(name)
+    torn = 0  # the number of a line that does not parse. Only the last line may be torn.
     for number, line in enumerate(lines, 1):
         if line.strip():
             if torn:
@@ -146,17 +141,17 @@ def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
             except (ValueError, RecursionError):
                 # A kill leaves the start of a line, and a power cut may leave zeros.
                 if not earlier.digests and (line[:1] not in b"{\0" or line.endswith(b"\n")):
-                    raise _foreign(number, name) from None
+                    raise _not_a_result(number, name) from None
                 torn = number
             else:
-                _take(earlier, value, number)
+                _add_result(earlier, value, number)
         if not torn:
             earlier.size += len(line)
             earlier.newline = b"" if line.endswith(b"\n") else b"\n"
     return earlier
 
 
-def _take(earlier: ResumeState, value: Any, number: int) -> None:
+def _add_result(earlier: ResumeState, value: Any, number: int) -> None:
     match value:
         case {"xrun": {"version": int(version)}} if version > VERSION:
             raise UsageError(f"{earlier.name} was written by a newer xrun. Upgrade to resume it.")
@@ -165,14 +160,15 @@ def _take(earlier: ResumeState, value: Any, number: int) -> None:
         ):
             earlier.digests[row] = row_digest
             earlier.facts.update((key, value["xrun"].get(key)) for key in _DIFFERENCES)
+            # A job begun by a release whose default was greedy lacks this key, and stays greedy.
             if facts.get("default_sampling") != "sampled":
                 earlier.job["default_sampling"] = "greedy"
             earlier.failed += value.get("error") is not None
         case _:
-            raise _foreign(number, earlier.name)
+            raise _not_a_result(number, earlier.name)
 
 
-def _foreign(number: int, name: str) -> UsageError:
+def _not_a_result(number: int, name: str) -> UsageError:
     return UsageError(
         f"Line {number} of {name} is not a result of xrun batch, so it cannot be resumed.\n"
         "Name another -o, or replace the file with --overwrite."

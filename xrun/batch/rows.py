@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self
 from xrun.answer.completion import Completion
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.io.json_entries import Entry
+from xrun.io.json_entries import Entry, read_entries
 from xrun.prompt.images.parts import has_images
 from xrun.protocols.openai.request import ChatRequest, read_body
 from xrun.settings import Settings
 
-# After this many lines without one JSON object, the input is some other kind of file.
-_HOPELESS = 1000
+# After this many lines without one JSON object, the input is refused as another kind of file.
+_MAX_LINES_WITHOUT_OBJECT = 1000
 EXAMPLE = '{"prompt": "Hello"}'
 DEFAULT_MAX_TOKENS = 2048
 _CHAT_URL, _TEXT_URL = "/v1/chat/completions", "/v1/completions"
@@ -25,7 +25,7 @@ _ENVELOPE = ("custom_id", "method", "url", "body")
 
 
 def digest(value: object) -> str:
-    """Keys keep their order, since a schema's order shapes the answer."""
+    """A short hash of JSON. Keys are not sorted, as their order in a schema shapes the answer."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
@@ -39,22 +39,17 @@ class RowError(NamedTuple):
     message: str
 
 
-class Cells(NamedTuple):
-    """What a template was filled from. Values beyond the names are a faulty row's."""
-
-    names: Sequence[str] = ()
-    values: Sequence[str] = ()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Row:
     number: int  # from 1, over all shards
     custom_id: str | int
-    place: str  # as errors name it
-    value: dict[str, Any] = field(default_factory=dict)
-    cells: Cells = field(default_factory=Cells)
-    problem: RowError | None = None  # why it has no answer, or no whole one
-    stored_digest: str = ""  # where it is not that of `value`
+    place: str  # what errors call the row, such as "Line 3"
+    is_file: bool = False  # whether the row is one of --prompt's files
+    value: dict[str, Any] = field(default_factory=dict)  # the request
+    columns: Sequence[str] = ()  # the names of `cells`, under --template
+    cells: Sequence[str] = ()  # A faulty row may have more cells than columns.
+    problem: RowError | None = None  # why the row has no answer, or an incomplete one
+    stored_digest: str = ""  # overrides the digest of `value`
 
     def failed(self, code: str, message: str) -> Self:
         return replace(self, problem=RowError(code, " ".join(message.splitlines())))
@@ -78,7 +73,7 @@ class RowShard:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """0 stands for N, so that task ids from 0 and from 1 both cover each row once."""
+        """In I/N, an I of 0 stands for N, so that task ids may count from 0 or from 1."""
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
         if not match or not int(match[2]) or int(match[1]) > int(match[2]):
             raise UsageError(f"--shard takes I/N with I at most N, such as 2/8, not {text!r}.")
@@ -91,6 +86,17 @@ class RowShard:
         return f"{self.index}/{self.count}"
 
 
+def request_rows(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[Row]:
+    """Read JSON Lines or a JSON list in which each object is a request."""
+    for row in json_rows(read_entries(chunks, name, encoding), name):
+        if row.number == 1 and row.problem and name.lower().endswith((".csv", ".tsv")):
+            raise UsageError(
+                f"{name} is a table. Say what to ask of each row, with its columns in braces:\n"
+                '--template "Classify: {text}"'
+            )
+        yield row
+
+
 def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
     found_object = False
     for number, entry in enumerate(entries, 1):
@@ -100,22 +106,21 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
             if not isinstance(value, dict):
                 raise UsageError(f"{entry.place} is not a JSON object. Write it like {EXAMPLE}.")
         except UsageError as error:
-            if number == _HOPELESS and not found_object:
+            if number == _MAX_LINES_WITHOUT_OBJECT and not found_object:
                 raise UsageError(
-                    f"{name} has no JSON object in its first {_HOPELESS:,} rows.\n"
+                    f"{name} has no JSON object in its first {number:,} rows.\n"
                     f"Write each on one line, like {EXAMPLE}. For text: jq -cR '{{prompt: .}}'"
                 ) from error
-            with suppress(ValueError, RecursionError):  # Python writes NaN, which is no JSON.
-                if isinstance(loose := json.loads(entry.data), dict):
-                    row = replace(identified(replace(row, value=loose)), value=row.value)
-            yield row.failed("invalid_json", str(error))
+            # A row with a NaN, as Python writes it, is not JSON but still has a readable id.
+            with suppress(ValueError, RecursionError, AttributeError):
+                row = with_id(row, json.loads(entry.data).get("custom_id"))
+            yield row.failed("invalid_json", error.render({}))
         else:
             found_object = True
-            yield identified(replace(row, value=value))
+            yield with_id(replace(row, value=value), value.get("custom_id"))
 
 
-def identified(row: Row) -> Row:
-    custom_id = row.value.get("custom_id")
+def with_id(row: Row, custom_id: Any) -> Row:
     if custom_id is None:
         return row
     if type(custom_id) in (str, int):

@@ -1,4 +1,4 @@
-"""The table of a job: the input's columns and rows in their order, with the answers beside them."""
+"""Writes --table: the input's columns and rows in their order, with the answers beside them."""
 
 import csv
 import io
@@ -8,44 +8,37 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, count, islice
+from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any
 
+from xrun.batch.output import cannot_write
 from xrun.batch.rows import Row
 from xrun.batch.template import cell_text, parse_as_written
-from xrun.errors import RunError, UsageError
+from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.io.files import check_writable, replacing
-from xrun.io.formulas import guard, guard_input
-from xrun.io.table import matching
+from xrun.io.table import find_column, guard, guard_input
 
+# The first line of a table that xrun wrote: a byte order mark, and `error` as the last column.
 _OWN_HEADER = re.compile(rb"\xef\xbb\xbf[^\r]*[,;\t]error(_\d+)?\r\n")
 _CUT = "The token limit cut this answer short. --max-tokens raises it."
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
 
 
 def check_table(
-    path: Path,
-    output: Path | None,
-    inputs: Iterable[os.stat_result],
-    overwrite: bool,
-    resumes: bool,
+    path: Path, output: Path | None, inputs: Iterable[os.stat_result], overwrite: bool, resume: bool
 ) -> None:
-    """Refuse now what would fail, or destroy something, after all the work."""
+    """Refuse, before the job runs, a table that could not be written or would destroy a file."""
     check_writable(path)
-    target = Path(os.path.realpath(path))
+    exists = path.exists()
     if path.suffix.lower() in _NOT_TEXT or str(path) == "-":
         problem = "it must be a CSV or TSV file"
-    elif output and target == Path(os.path.realpath(output)):
+    elif output and os.path.realpath(path) == os.path.realpath(output):
         problem = "-o names it too"
-    elif target.exists() and any(os.path.samestat(target.stat(), each) for each in inputs):
+    elif exists and any(os.path.samestat(path.stat(), each) for each in inputs):
         problem = "it is the input"
-    elif (
-        target.exists()
-        and target.stat().st_size
-        and not (overwrite or (resumes and _is_ours(target)))
-    ):
+    elif exists and path.stat().st_size and not (overwrite or (resume and _is_ours(path))):
         problem = "it exists, and only --overwrite or the resumed job that wrote it replaces it"
     else:
         return
@@ -64,55 +57,55 @@ def write_table(
     schema: Object | None,
     delimiter: str,
 ) -> int:
-    """Give the number of cells that would have opened as formulas.
+    """Write the table, and return the number of cells that were guarded as formulas.
 
     Rows are read twice and results are found by their offsets, so memory holds one of each.
     """
     offsets, fields = _offsets(results), list((schema or {}).get("properties") or ())
-    # JSON objects may differ in their keys, and a CSV may repeat a name.
-    remaining = rows()
-    names = [name for row in islice(remaining, 1) for name in row.cells.names]
-    later = dict.fromkeys(name for row in remaining for name in row.cells.names)
-    for name in names:
-        later.pop(name, None)
-    names += later
+    columns: list[str] = []
+    seen: set[str] = set()
+    for row in rows():  # JSON objects may differ in their keys, and a CSV may repeat a name.
+        columns += [name for name in row.columns if name not in seen]
+        seen.update(row.columns)
     added: list[str] = []
     for name in [*(fields or ["answer"]), "error"]:
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))
-        added.append(next(each for each in spellings if not matching([*names, *added], each)))
+        added.append(next(each for each in spellings if not find_column(columns + added, each)))
 
     def lines() -> Iterator[tuple[Sequence[str], Sequence[str], Sequence[str]]]:
-        """The input's cells, xrun's own, and any that a faulty row has beyond the header."""
-        yield names, added, ()
+        """Each line's input cells, added cells, and the surplus cells of a faulty row."""
+        yield columns, added, ()
         for row in rows():
+            cells, surplus = row.cells[: len(row.columns)], row.cells[len(row.columns) :]
+            if row.columns != columns:
+                by_name = dict(zip(row.columns, cells, strict=True))
+                cells = [by_name.get(name, "") for name in columns]
             results.seek(offsets[row.number])
-            own, values = row.cells
-            by_name = dict(zip(own, values, strict=False))
-            cells = values[: len(own)] if own == names else [by_name.get(x, "") for x in names]
-            answer = _answer(json.loads(results.readline()), schema is not None, fields)
-            yield cells, answer, values[len(own) :]
+            result = json.loads(results.readline())
+            yield cells, _answer_cells(result, schema is not None, fields), surplus
 
     guarded = 0
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if delimiter == ";" else ","
+    if path.suffix.lower() == ".tsv":
+        delimiter = "\t"
+    elif delimiter != ";":
+        delimiter = ","
     try:
         with replacing(Path(os.path.realpath(path)), durable=True, mode=0o666) as file:
             # Without the byte order mark, Excel reads UTF-8 as the local code page.
             text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
             writer = csv.writer(text, delimiter=delimiter)
-            for cells, own, extra in lines():
-                safe = [*map(guard_input, cells), *map(guard, own), *map(guard_input, extra)]
+            for cells, own, surplus in lines():
+                safe = [*map(guard_input, cells), *map(guard, own), *map(guard_input, surplus)]
                 writer.writerow(safe)
-                guarded += sum(map(str.__ne__, safe, chain(cells, own, extra)))
+                guarded += sum(map(str.__ne__, safe, chain(cells, own, surplus)))
             text.detach()
     except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Fix that, then pass --resume."
-        ) from error
+        raise cannot_write(path, error) from error
     return guarded
 
 
 def _offsets(results: IO[bytes]) -> "array[int]":
-    """Where each row's result begins, by the row's number."""
+    """The file offset of each row's result line, indexed by the row's number."""
     offsets, at = array("q"), results.seek(0)
     for line in results:
         if line.strip():
@@ -123,7 +116,7 @@ def _offsets(results: IO[bytes]) -> "array[int]":
     return offsets
 
 
-def _answer(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[str]:
+def _answer_cells(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[str]:
     choice = result["response"]["body"]["choices"][0] if result["response"] else {}
     error = _CUT if choice.get("finish_reason") == "length" else ""
     if result["error"]:
@@ -131,7 +124,7 @@ def _answer(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[st
     message = choice.get("message", {})
     answer = message.get("content") or message.get("tool_calls")
     if is_json:
-        with suppress(ValueError, TypeError):  # It was cut short, or is a list of tool calls.
+        with suppress(ValueError, TypeError):  # The answer was cut short, or is tool calls.
             answer = parse_as_written(answer or "")
     values = [answer.get(each) if isinstance(answer, dict) else None for each in fields]
     return [*map(cell_text, values or [answer]), error]

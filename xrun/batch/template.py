@@ -1,4 +1,4 @@
-"""Rows made from a table or from flat JSON objects, by filling a template with their cells."""
+"""Makes rows from a table or from JSON objects, by filling --template with their cells."""
 
 import json
 import re
@@ -7,26 +7,24 @@ from dataclasses import replace
 from itertools import chain, islice, tee
 from typing import Any
 
-from xrun.batch.rows import Cells, Row, identified, json_rows
+from xrun.batch.rows import Row, json_rows, with_id
 from xrun.errors import UsageError
-from xrun.io.formulas import unguard
 from xrun.io.json_entries import split_entries
 from xrun.io.records import RecordReader
-from xrun.io.table import matching, no_column, read_table
+from xrun.io.table import find_column, no_column, read_table, unguard
 from xrun.io.text import UTF_8, decode_stream
 
 # Braces around a quote or a line break are text, so a template can show JSON as it is.
 _FIELD = re.compile(r'\{\{(?P<text>[^{}]*)\}\}|\{(?P<column> *[^{}"\s][^{}"\n]*)\}')
-# After a comment or a Markdown fence it is still JSON, whose reader names that line.
-_JSON = re.compile(r'(\s*+(#|//|```).*+)*+\s*(\[\s*)?\{\s*["}]')
-_OPENING = re.compile(r"[\s\[{]*")  # A pipe may bring this much before what tells JSON from CSV.
-_LONGEST_OPENING = 1000
-_GLANCE = 100  # objects, of which one must have each key
+# JSON may follow comments or a Markdown fence. Those lines then fail as rows.
+_JSON_START = re.compile(r'(\s*+(#|//|```).*+)*+\s*(\[\s*)?\{\s*["}]')
+_COULD_BE_JSON_OR_CSV = re.compile(r"[\s\[{]{0,999}")
+_OBJECTS_TO_FIND_KEYS_IN = 100
 
 
 class RowTemplate:
     def __init__(self, text: str) -> None:
-        self.text = text
+        self._text = text
         self.columns = [each["column"] for each in _FIELD.finditer(text) if each["column"]]
         self.delimiter, self.header_line = ",", 1  # of the table that was read
         self._reader: RecordReader | None = None
@@ -38,61 +36,66 @@ class RowTemplate:
 
     def rows(self, chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> Iterator[Row]:
         stream = decode_stream(chunks, name, encoding)
-        start = next(stream, "")
-        while _OPENING.fullmatch(start) and len(start) < _LONGEST_OPENING:
-            if (more := next(stream, None)) is None:
+        start = ""
+        for piece in stream:
+            start += piece
+            if not _COULD_BE_JSON_OR_CSV.fullmatch(start):
                 break
-            start += more
-        read = self._of_objects if _JSON.match(start) else self._of_table
+        read = self._of_objects if _JSON_START.match(start) else self._of_table
         return read(chain([start], stream), name)
 
     @property
-    def doubt(self) -> str:
-        """A warning about the quotes of the rows read so far, if there is one."""
-        return self._reader.doubt if self._reader else ""
+    def warning(self) -> str:
+        """A warning about ambiguous quotes in the rows read so far, or ""."""
+        return self._reader.warning if self._reader else ""
 
     def _of_table(self, stream: Iterator[str], name: str) -> Iterator[Row]:
         header, records, self._reader = read_table(stream, name, self.columns)
         self.delimiter, self.header_line, width = header.delimiter, header.line, len(header.names)
-        if (first := next(records, None)) is None:
-            raise UsageError(f"{name} has no rows under its header, in line {header.line}.")
-        for number, (line, values, as_csv) in enumerate(chain([first], records), 1):
-            padding = [""] * (width - len(values))
-            cells = Cells(header.names, values + padding)
-            row = Row(number=number, custom_id=str(number), place=f"Line {line}", cells=cells)
-            if any(each.strip() for each in values[width:]):
-                cause = f"{row.place} has {len(values)} cells, and the header {width}."
+        number = 0
+        for number, (line, cells, as_csv) in enumerate(records, 1):
+            place = f"Line {line}"
+            row = Row(number=number, custom_id=str(number), place=place, columns=header.names)
+            if any(each.strip() for each in cells[width:]):
+                cause = f"{place} has {len(cells)} cells, and the header {width}."
                 fix = f"Put quotes around a cell that holds {header.delimiter!r}."
-                yield row.failed("invalid_request", f"{cause} {fix}")
+                yield replace(row, cells=cells).failed("invalid_request", f"{cause} {fix}")
             else:
-                row = replace(row, cells=Cells(header.names, cells.values[:width]))
-                yield self._asked(row, [*map(unguard, row.cells.values)], as_csv + padding)
+                padding = [""] * (width - len(cells))
+                row = replace(row, cells=cells[:width] + padding)
+                yield self._with_prompt(row, [*map(unguard, row.cells)], as_csv + padding)
+        if not number:
+            raise UsageError(f"{name} has no rows under its header, in line {header.line}.")
 
     def _of_objects(self, stream: Iterator[str], name: str) -> Iterator[Row]:
         entries, again = tee(split_entries(stream, name))
         rows = zip(json_rows(entries, name), again, strict=True)
-        first = list(islice(rows, _GLANCE))
+        first = list(islice(rows, _OBJECTS_TO_FIND_KEYS_IN))
         keys = list(dict.fromkeys(key for row, _ in first for key in row.value))
-        if keys and (missing := [each for each in self.columns if not matching(keys, each)]):
-            raise UsageError(no_column(name, missing[0], keys))
+        for column in self.columns:
+            if keys and not find_column(keys, column):
+                raise UsageError(no_column(name, column, keys))
         for row, entry in chain(first, rows):
             written = parse_as_written(entry.data) if row.value else {}
-            row = replace(row, cells=Cells([*written], [*map(cell_text, written.values())]))
+            row = replace(row, columns=[*written], cells=[*map(cell_text, written.values())])
             parsed = [*map(cell_text, row.value.values())]
-            yield row if row.problem else self._asked(row, row.cells.values, parsed)
+            yield row if row.problem else self._with_prompt(row, row.cells, parsed)
 
-    def _asked(self, row: Row, texts: Sequence[str], parsed: Sequence[str]) -> Row:
-        """The model reads `texts`. The stored digest is of the cells as CSV or JSON parses them."""
-        asked = self._filled(row, texts)
+    def _with_prompt(self, row: Row, texts: Sequence[str], parsed: Sequence[str]) -> Row:
+        """The model reads `texts`. The digest is of the `parsed` cells, as in earlier releases."""
+        filled = self._filled(row, texts)
         if texts == parsed:
-            return asked
-        return replace(asked, stored_digest=self._filled(row, parsed).digest)
+            return filled
+        return replace(filled, stored_digest=self._filled(row, parsed).digest)
 
     def _filled(self, row: Row, texts: Sequence[str]) -> Row:
-        cells = Cells(row.cells.names, texts)
-        used = {each: _cell(cells, each) for each in self.columns}
-        if missing := [each for each, text in used.items() if text is None]:
-            return row.failed("invalid_request", f"{row.place} has no key {missing[0]!r}.")
+        def cell(column: str) -> str | None:
+            return next((texts[at] for at in find_column(row.columns, column)), None)
+
+        used = {column: cell(column) for column in self.columns}
+        for column, text in used.items():
+            if text is None:
+                return row.failed("invalid_request", f"{row.place} has no key {column!r}.")
         if not any(text and text.strip() for text in used.values()):
             columns = " or ".join(map(repr, used))
             return row.failed("invalid_request", f"{row.place} has no text under {columns}.")
@@ -102,9 +105,11 @@ class RowTemplate:
                 return f"{{{field['text']}}}"
             return re.sub(r"\r\n?", "\n", used[field["column"]] or "")
 
-        own = row.value.get("custom_id") or _cell(cells, "custom_id")
-        value = {"prompt": _FIELD.sub(fill, self.text)} | ({"custom_id": own} if own else {})
-        return identified(replace(row, value=value))
+        value = {"prompt": _FIELD.sub(fill, self._text)}
+        custom_id = row.value.get("custom_id") or cell("custom_id")
+        if custom_id:
+            value["custom_id"] = custom_id
+        return with_id(replace(row, value=value), custom_id or None)
 
 
 class _Number(str):
@@ -112,7 +117,7 @@ class _Number(str):
 
 
 def parse_as_written(text: str | bytes) -> Any:
-    """JSON, for `cell_text`."""
+    """Parse JSON so that `cell_text` gives each number back as it was written."""
     return json.loads(text, parse_float=_Number, parse_int=_Number)
 
 
@@ -129,8 +134,3 @@ def _json_text(value: object) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_json_text, value)) + "]"
     return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
-
-
-def _cell(cells: Cells, column: str) -> str | None:
-    places = matching(cells.names, column)
-    return cells.values[places[0]] if places else None

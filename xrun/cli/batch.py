@@ -1,4 +1,4 @@
-"""`xrun batch`: many prompts or files with one load, resumable."""
+"""`xrun batch`: answers many prompts or files with one load of the model, and can resume."""
 
 import itertools
 import sys
@@ -12,17 +12,10 @@ from typing import IO, Annotated
 
 from typer import Argument, Option
 
-from xrun.batch.inputs import (
-    FileSource,
-    Reader,
-    StreamSource,
-    has_changed,
-    read_requests,
-    unreadable,
-)
+from xrun.batch.inputs import FileSource, Reader, StreamSource
 from xrun.batch.output import OutputFile, inspect_output, refuse_input_as_output
 from xrun.batch.results import ResumeState, model_digest, result_line, settings_digest
-from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates
+from xrun.batch.rows import EXAMPLE, Answers, Row, RowShard, refusing_duplicates, request_rows
 from xrun.batch.runner import BatchRunner
 from xrun.batch.table import check_table, write_table
 from xrun.batch.template import RowTemplate
@@ -32,7 +25,7 @@ from xrun.cli.stdin import read_pipe, stdin_is_terminal
 from xrun.cli.terminal import Terminal
 from xrun.cli.values import parse_text
 from xrun.errors import ModelError, UsageError
-from xrun.io.text import InputOptions
+from xrun.io.text import InputOptions, unreadable
 from xrun.options import EngineOptions
 from xrun.prompt.images.parts import embed
 from xrun.settings import Settings
@@ -92,21 +85,22 @@ def batch(
     xrun batch -i in.jsonl -o out.jsonl --resume
     xrun batch --prompt "One-line summary" --max-tokens 60 notes/*.md
     """
-    part = RowShard.parse(shard)
+    own_shard = RowShard.parse(shard)
     if resume and overwrite:
         raise UsageError("--resume keeps the output and --overwrite replaces it. Pass one.")
     if resume and output_name == "-":
         raise UsageError("--resume needs the file to continue. Name it with -o.")
     if table and template is None:
         raise UsageError('--table needs rows that fill a template: --template "Classify: {text}"')
-    filler = None if template is None else RowTemplate(template)
+    row_template = None if template is None else RowTemplate(template)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images)
     with ExitStack() as stack:
         if prompt is None:
-            read = partial(filler.rows if filler else read_requests, encoding=inputs.encoding)
+            parse = row_template.rows if row_template else request_rows
+            read = partial(parse, encoding=inputs.encoding)
             source: Source = _stream_source(input_name, files or [], read, terminal, stack)
-        elif input_name is not None or filler or not files:
+        elif input_name is not None or row_template or not files:
             raise UsageError(
                 '--prompt takes files and no -i: xrun batch --prompt "Sum up" *.md\n'
                 "For the rows of a table, use --template in its place."
@@ -121,37 +115,39 @@ def batch(
             earlier = inspect_output(path, resume, overwrite=True)
         elif path:
             output = stack.enter_context(closing(OutputFile(path, resume, overwrite)))
-            earlier = output.earlier
+            earlier = output.state
         if table:
             check_table(table, path, source.statuses, overwrite or dry_run, bool(earlier.digests))
         if isinstance(source, StreamSource):
             source.snapshot(stack)
             if earlier.digests or table:
-                source.keep(stack)
-        # All of this comes before the model is opened, so that bad input is refused at once.
+                source.spool(stack)
+        # The input is checked before the model is opened, so that bad input is refused at once.
         earlier.require("settings", settings_digest(settings, template or prompt))
-        earlier.require("shard", str(part))
-        rows, count, with_images = _find_work(source, part, earlier)
-        if filler and filler.header_line > 1:
-            terminal.note(f"The header is line {filler.header_line}. What is above it is skipped.")
+        earlier.require("shard", str(own_shard))
+        rows, count, with_images = _find_work(source, own_shard, earlier)
+        if row_template and row_template.header_line > 1:
+            terminal.note(f"The header is line {row_template.header_line}. Title rows are skipped.")
         if images or (count and with_images == count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
-        options = _as_begun(options, earlier, terminal)
+        options = _with_original_group_size(options, earlier, terminal)
         llm = open_to_generate(options, settings, terminal, images=with_images > 0)
         earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
         results = _results(path, stack) if table and not dry_run else None
 
         def deliver(row: Row, answers: Answers | None) -> None:
-            (output or report).write(line := result_line(row, answers, llm, earlier.job))
+            line = result_line(row, answers, llm, earlier.job)
+            (output or report).write(line)
             if results and results.writable():
                 results.write(line.encode())
             report.count(row, answers)
 
         take = report.count if dry_run else deliver
-        runner = BatchRunner(llm, settings, take, report.warn, earlier.is_greedy_by_default)
+        greedy = earlier.job["default_sampling"] == "greedy"
+        runner = BatchRunner(llm, settings, take, report.warn, greedy)
         if dry_run:
-            report.most_shown = sys.maxsize
+            report.max_warnings = sys.maxsize
             with report.counting("Checking", count):
                 tokens = runner.check(rows)
             report.checked(tokens)
@@ -165,26 +161,30 @@ def batch(
                 runner.run(rows, piped=not source.repeatable)
                 if output:
                     output.finish()
-        if table and filler and results:
+        if table and row_template and results:
 
             def own_rows() -> Iterator[Row]:
-                return filter(part.has, source.rows())
+                return filter(own_shard.has, source.rows())
 
-            guarded = write_table(table, own_rows, results, settings.schema, filler.delimiter)
+            guarded = write_table(table, own_rows, results, settings.schema, row_template.delimiter)
             report.wrote_table(table, guarded)
-    if filler and filler.doubt:
-        terminal.warn(filler.doubt)
-    if input_name not in (None, "-") and has_changed(Path(source.name), source.statuses[0]):
-        terminal.warn(f"{input_name} changed during the job. The results are of its earlier rows.")
+    if row_template and row_template.warning:
+        terminal.warn(row_template.warning)
+    if input_name not in (None, "-") and isinstance(source, StreamSource) and source.has_changed():
+        terminal.warn(
+            f"{input_name} changed during the job. Results are for its rows as they were."
+        )
     report.raise_if_failed()
 
 
-def _as_begun(options: EngineOptions, earlier: ResumeState, terminal: Terminal) -> EngineOptions:
-    """Plain int4 once meant groups of 128, and a job keeps the weights that it began with."""
+def _with_original_group_size(
+    options: EngineOptions, earlier: ResumeState, terminal: Terminal
+) -> EngineOptions:
+    """int4 without --group-size once meant groups of 128. A job that began so resumes so."""
     from xrun.api import LLM
 
     if earlier.digests and options.quantization == "int4" and not options.group_size:
-        with suppress(ModelError):  # Then the job did not begin so, or the next plan says why.
+        with suppress(ModelError):  # Any error that matters recurs when the model is opened.
             llm = LLM(replace(options, group_size=128), terminal.progress)
             if llm.plan.quantizes_at_load and ("model", model_digest(llm)) in earlier.facts:
                 terminal.note(f"{earlier.name} began with --group-size 128, and goes on with it.")
@@ -193,7 +193,7 @@ def _as_begun(options: EngineOptions, earlier: ResumeState, terminal: Terminal) 
 
 
 def _results(output: Path | None, stack: ExitStack) -> IO[bytes]:
-    """Where the table finds the results: the output, or a copy if that cannot be read back."""
+    """The results for --table: the output file, or a temporary copy if the output is a pipe."""
     if output and output.is_file():
         return stack.enter_context(output.open("rb"))
     return stack.enter_context(tempfile.TemporaryFile())
@@ -220,10 +220,10 @@ def _stream_source(
 def _find_work(
     source: Source, shard: RowShard, earlier: ResumeState
 ) -> tuple[Iterator[Row], int | None, int]:
-    """The rows to do, their count unless they are piped, and how many seen so far have images."""
+    """Return the rows to do, their count (None for a pipe), and how many seen have images."""
     counts = earlier.survey(source.rows(), shard) if source.repeatable else None
     rows = refusing_duplicates(source.rows())
-    start = []
+    start = []  # A pipe is read up to its first JSON object, so that junk is refused early.
     for row in rows:
         start.append(row)
         if row.value or not row.problem or source.repeatable:

@@ -1,4 +1,4 @@
-"""What `xrun batch` says on standard error: a bar, the rows that fail, and a summary."""
+"""What `xrun batch` prints on standard error: a progress bar, the rows that fail, and a summary."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from xrun.sizes import counted
 class BatchReport:
     def __init__(self, terminal: Terminal, earlier: ResumeState, output: Path | None) -> None:
         self.terminal, self.earlier, self._output = terminal, earlier, output
-        self.most_shown = 10  # The output has them all.
+        self.max_warnings = 10  # about failed rows. The output file records every failure.
         self._done = self._failed = self._cut = self._tokens = 0
         self._advance: Advance = lambda amount: None
         self._advice = "Find them with: jq 'select(.error)'"
@@ -37,7 +37,7 @@ class BatchReport:
             self._cut += cut and not row.problem
         if row.problem:
             self._failed += 1
-            if self._failed <= self.most_shown:
+            if self._failed <= self.max_warnings:
                 self.warn(row.problem.message)
         self._advance(1)
 
@@ -50,7 +50,8 @@ class BatchReport:
             self.terminal.warn(message)
 
     def resuming(self, remaining: int | None) -> None:
-        if done := len(self.earlier.digests):
+        done = len(self.earlier.digests)
+        if done:
             self.terminal.note(f"Resuming: {counted(done, 'row')} done, {remaining or 0:,} to go.")
 
     def checked(self, tokens: int) -> None:
@@ -65,7 +66,8 @@ class BatchReport:
             with self.counting("Answering", total):
                 yield
         except BaseException:
-            if self._output and (saved := self._done + len(self.earlier.digests)):
+            saved = self._done + len(self.earlier.digests)
+            if self._output and saved:
                 self.terminal.note(f"{counted(saved, 'row')} saved. Add --resume to do the rest.")
             raise
         seconds = perf_counter() - started
@@ -90,7 +92,8 @@ class BatchReport:
             self.terminal.note(f"{cells} got a ' in front, so that none opens as a formula.")
 
     def raise_if_failed(self) -> None:
-        if failed := self._failed + self.earlier.failed:
+        failed = self._failed + self.earlier.failed
+        if failed:
             total = self._done + len(self.earlier.digests)
             raise IncompleteError(f"{failed:,} of {counted(total, 'row')} failed. {self._advice}")
 

@@ -1,1 +1,1 @@
-"""Text, JSON, atomic files, the cache and child processes."""
+"""Reading text, JSON, tables and images; atomic files, the disk cache and child processes."""

@@ -1,4 +1,4 @@
-"""The folder that keeps what is slow to make: compiled kernels, packed weights and tokenizers."""
+"""The disk cache: compiled kernels, packed weights, and converted configs and tokenizers."""
 
 import hashlib
 import inspect
@@ -17,8 +17,8 @@ from typing import Any
 from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 
-KERNELS, WEIGHTS = "kernels", "weights"  # its two parts
-DRIVER = "gpu-driver"  # a folder among the kernels, in which the driver keeps their machine code
+KERNELS, WEIGHTS = "kernels", "weights"  # the cache's two folders
+DRIVER = "gpu-driver"  # a folder under KERNELS, where the driver caches its machine code
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT_GIB = 64
@@ -36,7 +36,7 @@ class CacheEntry:
     used: float
 
     def description(self) -> dict[str, str]:
-        """The model and the format of packed weights."""
+        """The model and format that the header of a packed-weights file names."""
         with suppress(OSError, ValueError, KeyError, TypeError), self.path.open("rb") as file:
             header = json.loads(file.readline(1 << 16))
             if self.path.suffix != ".part":
@@ -49,7 +49,7 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("XRUN_CACHE") or usual)
     try:
         return folder.expanduser()
-    except RuntimeError as error:  # as for a container's nameless user
+    except RuntimeError as error:  # A container's user may have no home folder.
         raise UsageError(
             f"The cache {folder} is in a home folder that does not exist. "
             "Set XRUN_CACHE to a folder's full path."
@@ -62,7 +62,7 @@ def fingerprint(*facts: object) -> str:
 
 @contextmanager
 def lock(key: str) -> Iterator[None]:
-    """Lets processes take turns. Nobody waits long, and work goes on where there are no locks."""
+    """A best-effort lock between processes: the block still runs if locking times out or fails."""
     from filelock import FileLock
 
     with ExitStack() as stack:
@@ -72,7 +72,7 @@ def lock(key: str) -> Iterator[None]:
 
 
 def store(path: Path, content: bytes) -> None:
-    """Keep an entry if the folder allows it. A full or read-only cache only costs time."""
+    """Write an entry with its checksum. Errors are ignored, since a miss only costs time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -80,7 +80,7 @@ def store(path: Path, content: bytes) -> None:
 
 
 def read(path: Path) -> bytes | None:
-    """What `store` kept, or None if it is absent or damaged."""
+    """The content that `store` wrote, or None if it is absent or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -89,24 +89,26 @@ def read(path: Path) -> bytes | None:
     return content if hashlib.sha256(content).digest() == digest else None
 
 
-def cached(name: str, facts: object, work_out: Callable[[], object]) -> Any:
-    """A slow answer of transformers', as it reads back from JSON.
+def cached(name: str, facts: object, compute: Callable[[], object]) -> Any:
+    """Cache the result of a slow call into transformers, and return it as parsed from JSON.
 
-    It may depend on `facts`, on the libraries' versions, and on the file that defines `work_out`.
+    The key covers `facts`, the libraries' versions, and the source file that defines `compute`.
     """
     versions = [metadata.version(each) for each in ("transformers", "tokenizers")]
-    path, code = None, Path(inspect.getfile(work_out)).read_bytes()
-    with suppress(UsageError):  # With no folder, it is worked out each time.
+    code = Path(inspect.getfile(compute)).read_bytes()
+    path = None
+    with suppress(UsageError):  # Without a cache folder, the result is computed each time.
         path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts, versions, code)}"
-    if not (text := path and read(path)):
-        text = json.dumps(work_out(), default=lambda other: None).encode()
+    text = read(path) if path else None
+    if not text:
+        text = json.dumps(compute(), default=lambda other: None).encode()
         if path:
             store(path, text)
     return json.loads(text)
 
 
 def entries(part: str) -> list[CacheEntry]:
-    """The most recently used first."""
+    """The entries under KERNELS or WEIGHTS, most recently used first."""
     found = []
     folder = cache_folder() / part
     own = [path for path in folder.glob("*") if _ENTRY.fullmatch(path.name)]
@@ -132,13 +134,13 @@ def weights_limit() -> int:
     value = os.environ.get("XRUN_CACHE_GIB") or str(_DEFAULT_LIMIT_GIB)
     if not re.fullmatch(r"\d{1,9}(\.\d+)?", value):
         raise UsageError(
-            f"XRUN_CACHE_GIB is {value!r}. Set it to a number, or to 0 to keep nothing."
+            f"XRUN_CACHE_GIB is {value!r}. Set it to a number, or to 0 to cache no weights."
         )
     return int(float(value) * 2**30)
 
 
 def make_room(size: int) -> bool:
-    """Drop the packed weights that were used longest ago, until `size` more bytes fit."""
+    """Evict the least recently used packed weights until `size` more bytes fit, if they can."""
     (cache_folder() / WEIGHTS).mkdir(parents=True, exist_ok=True)
     kept = []
     for entry in entries(WEIGHTS):

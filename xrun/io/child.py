@@ -1,4 +1,4 @@
-"""Child processes, which a driver or a compiler may crash or hang without harm to the parent."""
+"""Runs work in child processes, so that a driver or compiler that crashes or hangs is survived."""
 
 import json
 import os
@@ -13,9 +13,9 @@ from typing import IO, Any, NoReturn
 
 from xrun.errors import ModelError, XrunError
 
-_MARK = "xrun answer: "  # Drivers print too.
+_MARK = "xrun answer: "  # tells the answer from what a driver prints
 _POLL_S = 0.02
-_GRACE_S = 2  # A process that is stuck in the kernel outlives KILL.
+_GRACE_S = 2  # A process that is stuck in the kernel outlives SIGKILL.
 
 
 class ChildError(XrunError):
@@ -23,18 +23,18 @@ class ChildError(XrunError):
 
 
 def command_for(module: str, *arguments: object) -> list[str]:
-    """-P keeps the working folder's files from shadowing a package."""
+    """The command that runs a module. -P keeps files in the working folder off its import path."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
 def child_environment() -> dict[str, str]:
-    """In it a child finds the packages that this process does."""
+    """An environment in which a child imports the same packages as this process."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 @contextmanager
 def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
-    """A child with all its output on `stdout`. It ends with the block, and so do its own."""
+    """Start a child with stderr joined to stdout. Leaving the block kills its process group."""
     options.setdefault("stdout", subprocess.PIPE)
     options.setdefault("env", child_environment())
     child = subprocess.Popen(
@@ -81,11 +81,11 @@ def ask(
 def answer(job: Callable[[Any], object]) -> NoReturn:
     """The child's side of `ask`."""
     question, deadline_s = json.loads(sys.argv[1])
-    signal.alarm(deadline_s + _GRACE_S)  # in case the asker is killed
+    signal.alarm(deadline_s + _GRACE_S)  # in case the parent is killed
     try:
         reply = {"value": job(question)}
     except XrunError as error:
-        reply = {"error": error.args[0]}  # The asker spells the flags.
+        reply = {"error": error.render({})}
     os.write(1, f"\n{_MARK}{json.dumps(reply)}\n".encode())
     os._exit(0)  # An orderly exit could wait on a stuck device.
 
@@ -101,4 +101,5 @@ def _read(log: IO[bytes], status: int) -> Any:
             return reply["value"]
     if status < 0:
         raise ChildError(f"crashed ({signal.strsignal(-status)})")
-    raise ChildError(f"failed ({lines[-1][:200] if lines else f'exit code {status}'})")
+    cause = lines[-1][:200] if lines else f"exit code {status}"
+    raise ChildError(f"failed ({cause})")

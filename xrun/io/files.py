@@ -1,4 +1,4 @@
-"""Files that are replaced whole, and memory that is mapped."""
+"""Atomic replacement of files, and anonymous files to map or to share between processes."""
 
 import mmap
 import os
@@ -40,8 +40,8 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all, even when two processes write it at once.
 
-    `durable` makes that hold through a power cut. An old file keeps its permissions.
-    The file has no name until it is whole, so nothing stays however the process ends.
+    `durable` makes that hold through a power cut. An existing file keeps its permissions.
+    The file has no name until it is whole, so even SIGKILL leaves no partial file.
     """
     # The name is cut so that a long one stays within the file system's limit.
     partial = path.with_name(f".{path.name[-50:]}.{secrets.token_hex(4)}.part")
@@ -64,15 +64,15 @@ def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterat
 
 
 def _create(path: Path, mode: int) -> tuple[int, bool]:
-    """A new file in the path's folder, and whether it has that name already."""
-    with suppress(AttributeError, OSError):  # NFS and FAT have no nameless files.
+    """Open a new file in the path's folder. Return its descriptor, and whether it has the name."""
+    with suppress(AttributeError, OSError):  # NFS and FAT do not support O_TMPFILE.
         return os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, mode), False
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
 
 
 def nameless_file() -> int:
-    """The descriptor of a file in memory, which ends with the last process that holds it."""
+    """The descriptor of a file in memory, which is freed when the last process closes it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("xrun")
-    with tempfile.TemporaryFile() as file:  # Some Python builds leave the first out.
+    with tempfile.TemporaryFile() as file:  # Some builds of Python lack memfd_create.
         return os.dup(file.fileno())

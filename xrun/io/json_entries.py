@@ -1,47 +1,45 @@
-"""JSON Lines or one JSON list, cut into entries as it arrives. Memory holds one entry at a time."""
+"""Splits JSON Lines or a JSON list into entries as the text arrives, holding one at a time."""
 
-import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from json import JSONDecodeError
+from typing import Any, NamedTuple
 
 from xrun.errors import UsageError
-from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, parse_json, too_deep
+from xrun.io.json_input import (
+    MAX_DEPTH,
+    MAX_JSON_BYTES,
+    STRICT_JSON,
+    nests_beyond,
+    parse_json,
+    too_deep,
+)
 from xrun.io.text import UTF_8, binary_error, decode_stream
 
-# An entry beyond the limit is skipped, unless it is so far beyond that it may never end.
+# An entry over MAX_JSON_BYTES fails alone. One over this size may be endless, and fails the input.
 _ENDLESS_BYTES = 4 * MAX_JSON_BYTES
-_LIMIT = f"the limit of {MAX_JSON_BYTES / 2**20:g} MiB"
-_BLANK = b" \t\r\n\xef\xbb\xbf"  # Joining files leaves byte order marks in the middle.
-_LONE_CR = re.compile(rb"(?<=\})\s*+(?<=\r)(?=\{)")  # No one JSON value holds this.
-_LIST_AMONG_LINES = re.compile(rb"\[[^\n]*\][ \t\r]*+\n\s*+\{")
-_OPEN_STRING = rb'"(?:[^"\\]++|\\.)*+'
-# Text and whole strings, up to a bracket, a comma, or the end of a piece within a string.
-_RUN = re.compile(
-    rb'(?P<run>(?:[^][{},"]++|%s")*+(?:%s(?P<escape>\\?))?)(?P<mark>[][{},])?'
-    % (_OPEN_STRING, _OPEN_STRING),
-    re.DOTALL,
-)
-_ELEMENT = b"element"  # in place of a mark, after an object or a list that has just ended
+_LIMIT = f"the limit of {MAX_JSON_BYTES // 2**20} MiB"
+_BLANK = " \t\r\n\ufeff"  # Concatenated files have byte order marks in the middle.
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_CR_BETWEEN_OBJECTS = re.compile(r"(?<=\})\s*+(?<=\r)(?=\{)", re.ASCII)
+_LIST_AMONG_LINES = re.compile(r"\[[^\n]*\][ \t\r]*+\n\s*+\{")
+# The punctuation that may follow each token of a top-level list. Lists may follow each other.
+_MAY_FOLLOW = {"[": "]", "element": ",]", ",": "", "]": "["}
+_LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
-@dataclass(frozen=True)
-class Entry:
-    unit: str  # "Line", or "Entry" in a list
+class Entry(NamedTuple):
+    place: str  # "Line 3", or "Entry 3" in a list
     number: int  # from 1; blank lines count
-    data: bytes
-
-    @property
-    def place(self) -> str:
-        return f"{self.unit} {self.number}"
+    data: str
 
     def parse(self, name: str) -> Any:
-        if len(self.data) > MAX_JSON_BYTES:
+        if len(self.data.encode()) > MAX_JSON_BYTES:
             raise UsageError(f"{name} is longer than {_LIMIT}. Shorten it.")
-        if b"\0" in self.data:
+        if "\0" in self.data:
             raise binary_error(name)
-        return parse_json(self.data.decode("utf-8-sig"), name)
+        return parse_json(self.data, name)
 
 
 def read_entries(chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> Iterator[Entry]:
@@ -49,111 +47,98 @@ def read_entries(chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> I
 
 
 def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
-    """A bad line raises only when it is parsed. This raises when no later entry can be found."""
-    size = 0  # since the last entry
+    """A bad line raises only in `Entry.parse`. A bad list raises here, as its rest is lost too."""
+    size = 0  # bytes since the last entry
 
-    def bounded() -> Iterator[bytes]:
+    def bounded() -> Iterator[str]:
         nonlocal size
-        for piece in map(str.encode, texts):
-            if (size := size + len(piece)) > _ENDLESS_BYTES:
+        for piece in texts:
+            size += len(piece.encode())
+            if size > _ENDLESS_BYTES:
                 raise UsageError(
                     f"{name} has a row far longer than {_LIMIT}. "
                     "Put each object on a line of its own."
                 )
             yield piece
 
-    stream, head, start = bounded(), [], b""
-    while not start and (piece := next(stream, b"")):
+    pieces, head, start = bounded(), [], ""
+    for piece in pieces:
         head.append(piece)
         start = piece.lstrip(_BLANK)
-    if start.startswith(b"version https://git-lfs"):
+        if start:
+            break
+    if start.startswith("version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if b"\0" in start[:4096] and not start.startswith(b'{"'):  # There it spoils only its row.
+    if "\0" in start[:4096] and not start.startswith('{"'):  # In JSON Lines, only its row fails.
         raise binary_error(name)
-    if start.startswith(b"[") and not _LIST_AMONG_LINES.match(start):
-        entries = _elements(itertools.chain([start], stream), name)
-    else:
-        entries = _lines(itertools.chain(head, stream, [b"\n"]))
-    for entry in entries:
+    is_list = start.startswith("[") and not _LIST_AMONG_LINES.match(start)
+    pieces = chain(head, pieces)
+    for entry in _list_elements(pieces, name) if is_list else _lines(pieces):
         size = 0
         yield entry
 
 
-def _lines(stream: Iterator[bytes]) -> Iterator[Entry]:
-    begun, number = list[bytes](), 0
-    for piece in stream:
-        *ends, rest = piece.split(b"\n")
+def _lines(pieces: Iterator[str]) -> Iterator[Entry]:
+    unfinished, number = list[str](), 0
+    for piece in chain(pieces, ["\n"]):
+        *ends, rest = piece.split("\n")
         for end in ends:
-            whole, begun = b"".join([*begun, end]), []
-            for line in _LONE_CR.split(whole) if b"\r{" in whole else [whole]:
+            text, unfinished = "".join([*unfinished, end]), []
+            for line in _CR_BETWEEN_OBJECTS.split(text) if "\r{" in text else [text]:
                 number += 1
                 if line.strip(_BLANK):
-                    yield Entry("Line", number, line.strip())
-        begun.append(rest)
+                    yield Entry(f"Line {number}", number, line.strip(_BLANK))
+        unfinished.append(rest)
 
 
-def _elements(stream: Iterator[bytes], name: str) -> Iterator[Entry]:
-    """The elements as they were written. Several lists may follow each other."""
-    parts, depth, number, previous = list[bytes](), 0, 1, b""
-    for text, mark in _up_to_marks(stream):
-        parts.append(text)
-        before = depth
-        depth += (mark in (b"[", b"{")) - (mark in (b"]", b"}"))
-        if depth > MAX_DEPTH + 1:
-            raise too_deep(f"Entry {number} of {name}")
-        if max(before, depth) > 1:
-            parts.append(mark)
-        if not mark or depth > 1:
-            continue
-        data, parts = b"".join(parts).strip(_BLANK), []
-        if not before:
-            if data or mark != b"[":
-                raise _broken_list(name, number, "text follows its list")
-        elif before == 1 and mark == b"}":
-            raise _broken_list(name, number, "a brace closes nothing")
-        elif not data:
-            if previous != _ELEMENT and previous + mark != b"[]":
-                raise _broken_list(name, number, "a value is missing")
-        elif previous == _ELEMENT:
-            raise _broken_list(name, number, "a comma is missing")
-        else:
-            yield _checked(Entry("Entry", number, data), name)
-            number += 1
-        previous = _ELEMENT if before > 1 else mark
-    if depth:
-        raise _broken_list(name, number, "the list does not end")
-    if b"".join(parts).strip(_BLANK):
-        raise _broken_list(name, number, "text follows its list")
+def _list_elements(pieces: Iterator[str], name: str) -> Iterator[Entry]:
+    text, unparsed, previous, number = "", 0, "]", 1
+    try:
+        for piece in chain(pieces, [""]):
+            text += piece
+            # An unfinished element is parsed again from its start. To keep that linear, wait until
+            # the text has grown by a quarter, or ends where an element could.
+            may_be_whole = not piece or piece.rstrip().endswith(("}", "]", ","))
+            if len(text) < 1.25 * unparsed and not may_be_whole:
+                continue
+            end = 0
+            while token := _NOT_BLANK.search(text, end):
+                if token[0] in _MAY_FOLLOW[previous]:
+                    previous, end = token[0], token.end()
+                    continue
+                if previous == "]":
+                    raise ValueError("text follows its list")
+                if previous == "element":
+                    raise ValueError("a comma is missing")
+                data = _first_value(text, token.start(), is_last_piece=not piece)
+                if data is None:
+                    break
+                yield Entry(f"Entry {number}", number, data)
+                previous, end, number = "element", token.start() + len(data), number + 1
+            text = text[end:]
+            unparsed = len(text)
+        if previous != "]":
+            raise ValueError("the list does not end")
+    except RecursionError:
+        raise too_deep(f"Entry {number} of {name}") from None
+    except ValueError as error:
+        problem = error.msg.removesuffix(" at") if isinstance(error, JSONDecodeError) else error
+        raise UsageError(
+            f"{name} is not valid JSON, in entry {number}: {problem!s:.80}.\n"
+            "Check that it holds one whole list, or put each object on a line of its own."
+        ) from error
 
 
-def _up_to_marks(stream: Iterator[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    """Runs of text, each with the bracket or comma after it, if any. Strings hide those."""
-    begun = b""  # A string that a piece leaves open is opened again before the next.
-    for piece in stream:
-        text, start, at = begun + piece, len(begun), 0
-        while True:
-            match = _RUN.match(text, at)
-            assert match
-            yield text[start : match.end("run")], match["mark"] or b""
-            if not match["mark"]:
-                break
-            start = at = match.end()
-        begun = b'"' + match["escape"] if match["escape"] is not None else b""
-
-
-def _checked(entry: Entry, name: str) -> Entry:
-    """After an element that is no JSON, the brackets cannot be trusted to part the others."""
-    if len(entry.data) <= MAX_JSON_BYTES:
-        try:
-            entry.parse("it")
-        except UsageError as error:
-            reason = str(error).removeprefix("it is not valid JSON: ").rstrip(".")
-            raise _broken_list(name, entry.number, reason) from error
-    return entry
-
-
-def _broken_list(name: str, number: int, reason: str) -> UsageError:
-    return UsageError(
-        f"{name} is not valid JSON, in entry {number}: {reason[:80]}.\n"
-        "Check that it holds one whole list, or put each object on a line of its own."
-    )
+def _first_value(text: str, start: int, is_last_piece: bool) -> str | None:
+    """The text of the JSON value at `start`, or None if the next piece may continue it."""
+    try:
+        value, end = STRICT_JSON.raw_decode(text, start)
+    except JSONDecodeError as error:
+        is_cut = error.msg.startswith("Unterminated") or len(text) - error.pos <= _LONGEST_TOKEN
+        if is_cut and not is_last_piece:
+            return None
+        raise
+    if nests_beyond(value, MAX_DEPTH):
+        raise RecursionError  # as the parser itself does, at a far greater depth
+    number_may_go_on = text[end - 1].isdigit() and not text[end : end + 3].strip(".eE+-")
+    return None if number_may_go_on and not is_last_piece else text[start:end]

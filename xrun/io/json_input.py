@@ -1,4 +1,4 @@
-"""JSON as people save it, within limits on size and nesting."""
+"""Parses JSON from users, with limits on size and nesting, and without NaN or infinity."""
 
 import json
 import math
@@ -8,18 +8,28 @@ from typing import Any
 from xrun.errors import UsageError
 from xrun.io.text import read_text_file
 
-# One line, array element or small file. Room for the longest context, and for images in base64.
+# The limit for one line, list element or small file. The longest context fits, as do base64 images.
 MAX_JSON_BYTES = 32 * 2**20
-# Real schemas stay under 30 levels, and what reads them recurses.
+# Real schemas stay under 30 levels, and the code that walks them is recursive.
 MAX_DEPTH = 100
 
 
-def read_json_file(path: Path, what: str) -> Any:
-    """Return the one value in a file. `what` names it in errors, as in "--schema".
+def _finite_number(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
 
-    --encoding does not apply: a table in a code page is often used with a schema in UTF-8.
+
+STRICT_JSON = json.JSONDecoder(parse_constant=_finite_number, parse_float=_finite_number)
+
+
+def read_json_file(path: Path, option: str) -> Any:
+    """Parse the file that an option such as "--schema" names.
+
+    --encoding does not apply, since a table in a code page is often used with a schema in UTF-8.
     """
-    name = f"{what} {path}"
+    name = f"{option} {path}"
     return parse_json(read_text_file(path, name, None, limit=MAX_JSON_BYTES), name)
 
 
@@ -27,16 +37,14 @@ def parse_json(text: str, name: str) -> Any:
     if not text.strip():
         raise UsageError(f"{name} is empty. It must hold JSON.")
     try:
-        value = json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
+        value = STRICT_JSON.decode(text)
     except RecursionError:
         raise too_deep(name) from None
     except json.JSONDecodeError as error:
-        place = f"column {error.colno}"
-        if "\n" in text.strip():
-            place = f"line {error.lineno}, {place}"
-        reason = error.msg.removesuffix(" at")
-        raise UsageError(f"{name} is not valid JSON: {reason} at {place}.") from error
-    except ValueError as error:
+        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
+        problem = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
+        raise UsageError(f"{name} is not valid JSON: {problem}.") from error
+    except ValueError as error:  # a number that is not finite, or has too many digits
         raise UsageError(f"{name} is not valid JSON: {str(error).split(':')[0]}.") from error
     if nests_beyond(value, MAX_DEPTH):
         raise too_deep(name)
@@ -52,13 +60,3 @@ def nests_beyond(value: object, levels: int) -> bool:
 
 def too_deep(name: str) -> UsageError:
     return UsageError(f"{name} nests more than {MAX_DEPTH} levels deep. Flatten it.")
-
-
-def _refuse_constant(word: str) -> None:
-    raise ValueError(f"{word} is not a JSON number")
-
-
-def _finite(digits: str) -> float:
-    if math.isinf(number := float(digits)):
-        raise ValueError(f"{digits[:20]} is too large a number")
-    return number

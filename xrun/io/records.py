@@ -1,140 +1,139 @@
-"""Lines cut into rows of cells.
+"""Splits the lines of a table into cells, and infers whether the file quotes its cells.
 
 Spreadsheets quote the cells of a TSV as they do a CSV's. Databases, `cut` and `awk` quote nothing,
-so there a quote is text. The rows show which kind a file is.
+so in their files a quote is plain text.
 """
 
 import csv
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from xrun.errors import UsageError
 
-NO_DELIMITER = "\0"  # for one column, whose commas a spreadsheet may leave unquoted
+NO_DELIMITER = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 _MAY_BE_UNQUOTED = ("\t", "|", NO_DELIMITER)
-_MOST_HELD = 1000  # rows that wait for a later one to show whether their quotes are text
+_LOOKAHEAD_ROWS = 1000  # how far to search for a row that shows whether the file quotes
 
 
 class Record(NamedTuple):
     line: int
     cells: list[str]
-    as_csv: list[str]  # the same cells under CSV's rules, which take outer quotes off
+    as_csv: list[str]  # the same cells under CSV's rules, which remove outer quotes
 
 
 class RecordReader:
-    """`lines` begin with the header, which is line number `line`, and keep their ends."""
+    """`lines` keep their line ends, and begin with the header, which is line number `line`."""
 
     def __init__(self, lines: Iterator[str], delimiter: str, line: int, name: str) -> None:
         self._lines, self._delimiter, self._line, self._name = lines, delimiter, line, name
         self._put_back = deque[str]()
-        self._width, self._row_end = 0, ""  # as the header has them
-        # Whether the file's writer quotes cells. None until a row shows it.
-        self._quotes: bool | None = None if delimiter in _MAY_BE_UNQUOTED else True
-        self._splits_only = False  # once a row has broken CSV's rules
-        self.doubt = ""  # a warning, if a row could be read in two ways
+        self._width, self._row_end = 0, ""  # the header's
+        self._is_quoted: bool | None = None if delimiter in _MAY_BE_UNQUOTED else True
+        self._ignores_quotes = False  # set once a row has broken CSV's rules
+        self.warning = ""  # set if a row could be read in two ways
 
     def records(self) -> Iterator[Record]:
         held: list[Record] = []
         for record in self._read():
             held.append(record)
-            if self._quotes is None and held[0].cells != held[0].as_csv and len(held) < _MOST_HELD:
-                continue
-            yield from map(self._settled, held)
-            held = []
-        yield from map(self._settled, held)
+            is_ambiguous = self._is_quoted is None and held[0].cells != held[0].as_csv
+            if not is_ambiguous or len(held) == _LOOKAHEAD_ROWS:
+                yield from map(self._resolved, held)
+                held = []
+        yield from map(self._resolved, held)
 
-    def _settled(self, record: Record) -> Record:
-        return record if self._quotes is False else record._replace(cells=record.as_csv)
+    def _resolved(self, record: Record) -> Record:
+        return record if self._is_quoted is False else record._replace(cells=record.as_csv)
 
     def _read(self) -> Iterator[Record]:
         while True:
-            taken, cells = self._next_row()
-            if not taken:
+            lines, cells = self._next_row()
+            if not lines:
                 return
-            self._weigh(taken, cells)
-            plain = self._split(taken[0])
-            if self._splits_only or cells is None:
-                self._put_back.extendleft(reversed(taken[1:]))
-                taken, cells = taken[:1], plain
-            # Both readings are possible where they differ by their quotes alone.
-            both = len(taken) == 1 and len(plain) == len(cells)
-            yield Record(self._line, plain if both else cells, cells)
+            plain = self._split(lines[0])
+            if not self._ignores_quotes and (cells is None or '"' in lines[0]):
+                self._infer_quoting(lines, cells, plain)
+            if self._ignores_quotes or cells is None:
+                self._put_back.extendleft(reversed(lines[1:]))
+                lines, cells = lines[:1], plain
+            differs_only_in_quotes = len(lines) == 1 and len(plain) == len(cells)
+            yield Record(self._line, plain if differs_only_in_quotes else cells, cells)
             if not self._width:
-                self._width, self._row_end = len(cells), _line_end(taken[-1])
-            self._line += len(taken)
+                self._width, self._row_end = len(cells), _line_end(lines[-1])
+            self._line += len(lines)
 
     def _next_row(self) -> tuple[list[str], list[str] | None]:
         """The lines of one row under CSV's rules, and its cells, or None if it breaks the rules."""
-        taken: list[str] = []
+        lines: list[str] = []
 
-        def take() -> str:
-            if taken and self._splits_only:
+        def next_line() -> str:
+            if lines and self._ignores_quotes:
                 return ""
             line = self._put_back.popleft() if self._put_back else next(self._lines, "")
-            taken.extend(filter(None, [line]))
+            if line:
+                lines.append(line)
             return line
 
         try:
-            reader = csv.reader(iter(take, ""), delimiter=self._delimiter, strict=True)
-            return taken, next(reader, [])
+            reader = csv.reader(iter(next_line, ""), delimiter=self._delimiter, strict=True)
+            return lines, next(reader, [])
         except csv.Error:
-            return taken, None
+            return lines, None
 
-    def _weigh(self, taken: list[str], cells: list[str] | None) -> None:
-        """Learn from a row whether the file quotes its cells."""
-        if self._splits_only or (cells is not None and '"' not in taken[0]):
-            return
-        plain = self._split(taken[0])
+    def _infer_quoting(self, lines: list[str], cells: list[str] | None, plain: list[str]) -> None:
+        """Compare a row's `cells` under CSV's rules with the `plain` split of its first line."""
         if cells is None:
-            if self._quotes or len(plain) > self._width:
+            if self._is_quoted or len(plain) > self._width:
                 raise UsageError(
                     f"In the row at line {self._line} of {self._name}, a cell begins with a quote "
                     "and does not end with one.\n"
                     "Put the whole cell in quotes, and double those inside it."
                 )
-            self._stop_quoting()
+            self._ignore_quotes()
         elif self._delimiter not in _MAY_BE_UNQUOTED:
             return
-        elif len(taken) > 1:
-            self._weigh_joined(taken, cells)
-        elif len(plain) == self._width > len(cells) and not self._quotes:
-            self._stop_quoting()
-        elif self._quotes is None:
-            if plain == cells:  # A writer that quotes would have quoted this row's quote.
-                self._quotes = False
-            elif len(plain) > len(cells) or _doubles_quotes(plain, cells) or not self._width:
-                self._quotes = True
+        elif len(lines) > 1:
+            self._infer_from_multiline_row(lines, cells)
+        elif len(plain) == self._width > len(cells) and not self._is_quoted:
+            self._ignore_quotes()
+        elif self._is_quoted is None:
+            pairs = zip(plain, cells, strict=False)
+            has_doubled_quote = any('"' in cell and cell != text for text, cell in pairs)
+            if plain == cells:  # A writer that quotes would have escaped this row's quote.
+                self._is_quoted = False
+            elif len(plain) > len(cells) or has_doubled_quote or not self._width:
+                self._is_quoted = True
 
-    def _weigh_joined(self, taken: list[str], cells: list[str]) -> None:
+    def _infer_from_multiline_row(self, lines: list[str], cells: list[str]) -> None:
         """CSV's rules join these lines into one row, but each may be a row of its own."""
         # Spreadsheets end a row with CRLF, and a line within a cell with LF.
-        if _line_end(taken[0]) != self._row_end:
-            self._quotes = True
+        if _line_end(lines[0]) != self._row_end:
+            self._is_quoted = True
             return
-        rows = [self._split(each) for each in taken if each.strip()]
+        rows = [self._split(line) for line in lines if line.strip()]
         widths = [len(row) for row in rows]
-        like_rows = (
+        look_like_rows = (
             max(widths) == self._width > 1
             and widths.count(self._width) * 2 > len(widths)
             and all(row[0] for row in rows[1:])  # Indented code begins its lines with tabs.
         )
         encloses_delimiters = sum(widths) - len(widths) >= len(cells)
-        quotes = self._quotes or any('"' in cell for cell in cells)
-        if like_rows and not quotes:
-            self._stop_quoting()
-        elif like_rows or (not quotes and (encloses_delimiters or self._width == 1)):
-            self.doubt = self.doubt or (
-                f"Lines {self._line} to {self._line + len(taken) - 1} of {self._name} were read as "
+        is_quoted = self._is_quoted or any('"' in cell for cell in cells)
+        if look_like_rows and not is_quoted:
+            self._ignore_quotes()
+        elif look_like_rows or (not is_quoted and (encloses_delimiters or self._width == 1)):
+            self.warning = self.warning or (
+                f"Lines {self._line} to {self._line + len(lines) - 1} of {self._name} were read as "
                 "one row, since quotes enclose them. If they are several, put quotes around the "
                 "first such cell, and double those inside it."
             )
         else:
-            self._quotes = True
+            self._is_quoted = True
 
-    def _stop_quoting(self) -> None:
-        self._quotes, self._splits_only = False, True
-        self.doubt = (
+    def _ignore_quotes(self) -> None:
+        self._is_quoted, self._ignores_quotes = False, True
+        self.warning = (
             f"Line {self._line} of {self._name} has a quote that encloses no cell, so quotes were "
             "read as text and each line as a row."
         )
@@ -145,7 +144,3 @@ class RecordReader:
 
 def _line_end(line: str) -> str:
     return line[len(line.rstrip("\r\n")) :]
-
-
-def _doubles_quotes(plain: Sequence[str], cells: Sequence[str]) -> bool:
-    return any('"' in cell and cell != text for text, cell in zip(plain, cells, strict=True))

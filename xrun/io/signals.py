@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextmanager
 def handling_kill(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    """For SIGTERM and SIGHUP, unless someone has chosen otherwise, as nohup does."""
+    """Handle SIGTERM and SIGHUP, unless they already have a handler or are ignored (nohup)."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
     for number in numbers:
@@ -19,18 +19,18 @@ def handling_kill(handler: Callable[[int, FrameType | None], object]) -> Iterato
         yield
     finally:
         for number in numbers:
-            if signal.getsignal(number) is handler:  # A failure under torchrun sets it aside.
+            if signal.getsignal(number) is handler:  # The block may have replaced the handler.
                 signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
 def unwinding_on_kill() -> Iterator[None]:
-    """The signal still ends the process, but only once the block has unwound."""
+    """On SIGTERM or SIGHUP, run the block's cleanup first, and then die of that signal."""
     received = 0
 
     def unwind(number: int, frame: FrameType | None) -> None:
         nonlocal received
-        if not received:  # A closing terminal may send two.
+        if not received:  # A closing terminal may send two signals.
             received = number
             raise SystemExit(128 + number)
 

@@ -1,7 +1,8 @@
-"""CSV and TSV as spreadsheets save them: the delimiter, the header and its columns."""
+"""Reads CSV and TSV as spreadsheets save them: finds the delimiter, the header and its columns."""
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
@@ -9,14 +10,14 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from xrun.errors import UsageError
-from xrun.io.formulas import unguard
 from xrun.io.records import NO_DELIMITER, Record, RecordReader
 from xrun.io.text import MAX_TEXT_BYTES
 
-_HEAD_LINES = 50  # among which the header stands
+_HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",;\t|"
-_FENCE = "```"
-_MOST_LISTED = 20
+_MARKDOWN_FENCE = "```"
+_FORMULA = re.compile(r"\s*+[=+\-@＝＋－＠]\s*+\S")
+_SIGNED_NUMBER = re.compile(r"\s*+[+-][\d.,]++([eE][+-]?\d++)?\s*+%?\s*+")
 
 
 class HeaderRow(NamedTuple):
@@ -25,107 +26,121 @@ class HeaderRow(NamedTuple):
     names: list[str]
 
 
-class Table(NamedTuple):
-    header: HeaderRow
-    records: Iterator[Record]
-    reader: RecordReader
-
-
-def read_table(pieces: Iterator[str], name: str, wanted: Collection[str]) -> Table:
-    """The header is the first row that names all the `wanted` columns. Empty rows are left out."""
+def read_table(
+    pieces: Iterator[str], name: str, wanted: Collection[str]
+) -> tuple[HeaderRow, Iterator[Record], RecordReader]:
+    """The header is the first row that names all the `wanted` columns. Empty rows are skipped."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = _lines(pieces, name)
-    head = list(islice(lines, _HEAD_LINES))
+    head = list(islice(lines, _HEADER_SEARCH_LINES))
     header = _find_header(head, name, wanted)
-    from_header = chain(head[header.line - 1 :], lines)
-    reader = RecordReader(from_header, header.delimiter, header.line, name)
-    records = (each for each in reader.records() if _reach(each.cells))
-    if any(each.startswith(_FENCE) for each in head[: header.line - 1]):  # Markdown's code block
-        records = (each for each in records if each.cells != [_FENCE])
-    header = header._replace(names=next(records).cells)
-    if not header.names[1:]:
-        return Table(header, records, reader)
-    # Joining files repeats the header, with its byte order mark.
-    again = (header.names, ["\ufeff" + header.names[0], *header.names[1:]])
-    return Table(header, (each for each in records if each.cells not in again), reader)
+    titles, head = head[: header.line - 1], head[header.line - 1 :]
+    reader = RecordReader(chain(head, lines), header.delimiter, header.line, name)
+    records = (each for each in reader.records() if _width(each.cells))
+    names, skipped = next(records).cells, []
+    if any(line.startswith(_MARKDOWN_FENCE) for line in titles):
+        skipped.append([_MARKDOWN_FENCE])
+    if len(names) > 1:  # Concatenated files repeat the header, with its byte order mark.
+        skipped += [names, ["\ufeff" + names[0], *names[1:]]]
+    records = (each for each in records if each.cells not in skipped)
+    return header._replace(names=names), records, reader
 
 
-def matching(names: Sequence[str], wanted: str) -> list[int]:
-    """Where a column stands. Letter case and spacing count only among several that fit."""
-    found = [at for at, each in enumerate(names) if _folded(each) == _folded(wanted)]
+def find_column(names: Sequence[str], wanted: str) -> list[int]:
+    """The indices of the columns of that name, ignoring case and spacing unless one is exact."""
+    found = [at for at, each in enumerate(names) if _normalized(each) == _normalized(wanted)]
     return [at for at in found if names[at] == wanted] or found
 
 
 def no_column(name: str, missing: str, names: Sequence[str]) -> str:
-    listed = ", ".join(repr(each[:40]) for each in names[:_MOST_LISTED] if each.strip())
+    listed = ", ".join(repr(each[:40]) for each in names[:20] if each.strip())
     close = get_close_matches(missing, [each[:100] for each in names], n=1)
     advice = f"Did you mean {{{close[0]}}}?" if close else "Name one of those in --template."
     return f"{name} has no column {missing!r}, but {listed or 'none'}.\n{advice}"
 
 
-def _folded(name: str) -> str:
+def guard(cell: str) -> str:
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if _is_formula(cell) else cell
+
+
+def guard_input(cell: str) -> str:
+    """As `guard`, but spares a sign with no letter after it, such as a phone number."""
+    is_signed = cell.lstrip().startswith(tuple("+-＋－"))
+    return cell if is_signed and not any(map(str.isalpha, cell)) else guard(cell)
+
+
+def unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+
+
+def _is_formula(cell: str) -> bool:
+    return bool(_FORMULA.match(cell)) and not _SIGNED_NUMBER.fullmatch(cell)
+
+
+def _normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", unguard(name)).casefold().split())
 
 
 def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
-    """With their ends, which may be CR, LF or both."""
-    begun, size = list[str](), 0  # the line whose end has not come yet
+    """Split text into lines that keep their ends, which may be CR, LF or CRLF."""
+    unfinished = ""
     for piece in pieces:
-        if size > MAX_TEXT_BYTES:
+        if len(unfinished) > MAX_TEXT_BYTES:
             raise UsageError(f"{name} has a line of over {MAX_TEXT_BYTES >> 20} MiB. Shorten it.")
-        begun.append(piece)
-        size += len(piece)
+        unfinished += piece
         if "\n" in piece or "\r" in piece:
-            *whole, rest = io.StringIO("".join(begun), "").readlines()
-            begun, size = [rest], len(rest)
+            *whole, unfinished = io.StringIO(unfinished, newline="").readlines()
             yield from whole
-    yield from io.StringIO("".join(begun), "")
+    yield from io.StringIO(unfinished, newline="")
 
 
 def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderRow:
-    rows = [
-        max(
-            (HeaderRow(at + 1, each, _rows(head[at:], each, 1)[0]) for each in _DELIMITERS),
-            key=lambda row: (sum(bool(matching(row.names, x)) for x in wanted), len(row.names)),
-        )
-        for at in range(len(head))
-    ]
-    if not any(_reach(row.names) for row in rows):
+    def missing(row: HeaderRow) -> list[str]:
+        return [column for column in wanted if not find_column(row.names, column)]
+
+    rows = []  # each line, split at the delimiter that finds the most columns
+    for at in range(len(head)):
+        splits = (HeaderRow(at + 1, each, _parse(head[at:], each, 1)[0]) for each in _DELIMITERS)
+        rows.append(max(splits, key=lambda row: (-len(missing(row)), len(row.names))))
+    if not any(_width(row.names) for row in rows):
         raise UsageError(f"{name} is empty. It needs a header, and a row for each answer.")
-    naming = [row for row in rows if all(matching(row.names, each) for each in wanted)]
-    if not (fitting := [row for row in naming if _has_only_titles_above(row, head)]):
-        likeliest = max(rows, key=lambda row: _reach(row.names))
-        missing = next((x for x in wanted if not matching(likeliest.names, x)), next(iter(wanted)))
-        hint = (
-            f" If line {naming[0].line} is the header, put an empty row above it." if naming else ""
-        )
-        raise UsageError(no_column(name, missing, likeliest.names) + hint)
-    header = fitting[0]
-    if _reach(header.names) == 1:  # A title may read just as the column does.
-        header = next((row for row in fitting if _heads_columns(row, head)), header)
-    if twice := [each for each in wanted if len(matching(header.names, each)) > 1]:
-        raise UsageError(f"{name} has several columns named {twice[0]!r}. Rename all but one.")
-    return header if header.names[1:] else header._replace(delimiter=NO_DELIMITER)
+    complete = [row for row in rows if not missing(row)]
+    candidates = [row for row in complete if _has_only_titles_above(row, head)]
+    if not candidates:
+        widest = max(rows, key=lambda row: _width(row.names))
+        problem = no_column(name, [*missing(widest), *wanted][0], widest.names)
+        if complete:
+            problem += f" If line {complete[0].line} is the header, put an empty row above it."
+        raise UsageError(problem)
+    header = candidates[0]
+    if _width(header.names) == 1:  # This may be a title that has the same text as the column.
+        header = next((row for row in candidates if _starts_regular_rows(row, head)), header)
+    for column in wanted:
+        if len(find_column(header.names, column)) > 1:
+            raise UsageError(f"{name} has several columns named {column!r}. Rename all but one.")
+    return header if len(header.names) > 1 else header._replace(delimiter=NO_DELIMITER)
 
 
 def _has_only_titles_above(row: HeaderRow, head: list[str]) -> bool:
-    """Otherwise it is a row of data, in which a cell happens to spell a column's name."""
-    above = [_reach(_rows([line], row.delimiter, 1)[0]) for line in head[: row.line - 1]]
-    return above[-1:] == [0] or all(each < max(_reach(row.names), 2) for each in above)
+    """Tells a header from a data row in which a cell happens to spell a column's name."""
+    above = [_width(_parse([line], row.delimiter, 1)[0]) for line in head[: row.line - 1]]
+    follows_empty_row = above[-1:] == [0]
+    return follows_empty_row or all(each < max(_width(row.names), 2) for each in above)
 
 
-def _heads_columns(row: HeaderRow, head: list[str]) -> bool:
-    widths = {len(each) for each in _rows(head[row.line - 1 :], row.delimiter, 5) if each}
-    return _reach(row.names) > 1 and len(widths) == 1
+def _starts_regular_rows(row: HeaderRow, head: list[str]) -> bool:
+    lengths = {len(each) for each in _parse(head[row.line - 1 :], row.delimiter, 5) if each}
+    return _width(row.names) > 1 and len(lengths) == 1
 
 
-def _rows(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
+def _parse(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
     try:
         return list(islice(csv.reader(lines, delimiter=delimiter), count))
-    except csv.Error:  # A quote that is never closed.
+    except csv.Error:  # A quote is never closed.
         return [[]]
 
 
-def _reach(cells: Sequence[str]) -> int:
-    """Up to the last cell that has text."""
+def _width(cells: Sequence[str]) -> int:
+    """The number of cells, without the empty ones at the end."""
     return max((at + 1 for at, each in enumerate(cells) if each.strip()), default=0)

@@ -1,11 +1,11 @@
-"""Turns a prompt and its settings into a request, once. It never touches the engine."""
+"""Turns a prompt and its settings into a request for the engine. No weights are needed."""
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
+from xrun import errors
 from xrun.answer.answer import Prepared
 from xrun.answer.calls import CallReader
 from xrun.answer.channels import find_channels
@@ -21,42 +21,49 @@ from xrun.errors import ModelError, UsageError, warn_about_prompt
 from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images.parts import attach
-from xrun.prompt.images.placeholders import ImagePrompts, too_long
+from xrun.prompt.images.placeholders import ImagePrompts
 from xrun.prompt.messages import Prompt, to_messages
-from xrun.prompt.tokenizer import Tokenizer
+from xrun.prompt.tokenizer import Tokenizer, too_long
 from xrun.sampling import BANNED, MOST_BIASES
 from xrun.settings import Settings
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     tokens: list[int]
-    unexpanded: list[int]  # with one token for each image
-    messages: list[Message] | None  # as the template reads them; None for a raw prompt
+    unexpanded: list[int]  # with one placeholder token for each image
+    messages: list[Message] | None  # as the template gets them; None for a raw prompt
     files: list[ImageFile]
-    starts: list[int]  # of each page's tokens
+    starts: list[int]  # the index in `tokens` of each image
 
 
-def known_ids(given: Iterable[Any], size: int, label: str, param: str) -> list[int]:
-    for token in (tokens := list(given)):
+def known_ids(given: Iterable[Any], size: int, label: object, param: str) -> list[int]:
+    """Require token ids below `size`. `label` is a string or Message that names them in errors."""
+    tokens = list(given)
+    for token in tokens:
         is_number = isinstance(token, Real) and not isinstance(token, bool)
-        if not (is_number and token % 1 == 0 <= token < size):
-            raise UsageError(
-                f"{label} holds {reprlib.repr(token)}, and this model's token ids are the whole "
-                f"numbers below {size}.\nUse the tokenizer that belongs to this model.",
-                param=param,
+        if not (is_number and token % 1 == 0 and 0 <= token < size):
+            text = (
+                "{label} holds {token}, and this model's token ids are the whole numbers below "
+                "{size}.\nUse the tokenizer that belongs to this model."
             )
+            message = errors.Message(text, label=label, token=reprlib.repr(token), size=size)
+            raise UsageError(message, param=param)
     return list(map(int, tokens))
 
 
+def _is_token_ids(prompt: Prompt) -> bool:
+    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
+    return is_list and len(prompt) > 0 and isinstance(prompt[0], Real)
+
+
 def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
-    """Tokens that the checkpoint forbids. Older ones list them in config.json."""
+    """The checkpoint's `suppress_tokens`, which older checkpoints list in config.json."""
     configs = checkpoint.config | checkpoint.generation_config
     listed = configs.get("suppress_tokens") or []
     if not (isinstance(listed, list) and all(type(token) is int for token in listed)):
         raise ModelError(
             f"The suppress_tokens of {checkpoint.name} are not a list of token ids.\n"
-            "Mend them in its generation_config.json."
+            "Correct them in its generation_config.json."
         )
     if len(listed) > MOST_BIASES // 2:  # The rest are for stop tokens and --logit-bias.
         raise ModelError(
@@ -78,16 +85,15 @@ class PromptEncoder:
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)
 
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
-        """`plan` is the present one, whose context shrinks when it gains a vision tower."""
+        """`plan` is passed on each call because loading a vision tower can shrink the context."""
         calls, grammar = self._calls(settings)
         encoded = self.encode(prompt, settings, plan.max_model_len)
         tokens = encoded.tokens
         # The engine refuses this too, but only once the weights are downloaded and loaded.
         if len(tokens) >= plan.max_model_len:
-            raise too_long(plan, len(tokens), len(encoded.starts))
+            raise too_long(len(tokens), plan.max_model_len, len(encoded.starts))
         boundary = self._boundary(encoded, settings)
-        # A raw prompt has no turns, and its continuation is given as it comes.
-        tags = None
+        tags = None  # The continuation of a raw prompt is not parsed for reasoning.
         if boundary is not None:
             tags = find_channels(self.tokenizer) or find_tags(self.tokenizer, tokens, boundary)
         constraint = self._constraint(settings, grammar, tags, tokens[boundary:])
@@ -99,7 +105,7 @@ class PromptEncoder:
                 boundary=boundary,
                 sampling=settings.sampling(self._generation_config),
                 max_tokens=settings.token_limit,
-                **self._steering(settings),
+                **self._stops_and_biases(settings),
                 constraint=constraint,
                 logprobs=settings.logprobs,
                 prompt_logprobs=settings.prompt_logprobs,
@@ -118,74 +124,69 @@ class PromptEncoder:
         )
 
     def encode(self, prompt: Prompt, settings: Settings, context: int | None = None) -> Encoded:
-        """A prompt far beyond a `context` is refused, without being read to its end."""
-        messages, fetch = None, settings.fetch_images
-        if (ids := self._token_ids(prompt, settings)) is not None:
-            files, tokens = [self.images.read(x, fetch) for x in settings.images or ()], ids
+        """A prompt that is far longer than `context` is refused before all of it is tokenized."""
+        messages, fetch, images = None, settings.fetch_images, settings.images or ()
+        if _is_token_ids(prompt):
+            if settings.needs_template:
+                text = (
+                    "Token ids pass no chat template, so they take no {--system}, {--think}, "
+                    "{--tools}, {--thinking-budget}, {--reasoning-effort} or template arguments.\n"
+                    "Drop those, or give text."
+                )
+                raise UsageError(errors.Message(text))
+            tokens = known_ids(prompt, self._vocab_size, "The prompt", "prompt")
         elif not settings.raw:
-            messages = attach(to_messages(prompt, settings.system), settings.images or ())
+            messages = attach(to_messages(prompt, settings.system), images)
             messages, files = self.images.extract(messages, fetch, context)
             tokens = self.tokenizer.encode_chat(
                 messages, settings.template_variables, context, parser=settings.tool_call_parser
             )
         elif isinstance(prompt, str):
-            files = [self.images.read(source, fetch) for source in settings.images or ()]
             tokens = self.tokenizer.encode(prompt, context)
         else:
             raise UsageError("A raw prompt is a string. Messages need the chat template.")
-        expanded, starts = self.images.expand(tokens, files, messages is None)
+        if messages is None:
+            files = [self.images.read(source, fetch) for source in images]
+        expanded, starts = self.images.expand(tokens, files, raw=messages is None)
         return Encoded(expanded, tokens, messages, files, starts)
 
-    def _token_ids(self, prompt: Prompt, settings: Settings) -> list[int] | None:
-        """None unless the prompt is given as token ids, which go to the model as they are."""
-        if isinstance(prompt, str | bytes) or not (isinstance(prompt, Sequence) and prompt):
-            return None
-        if not isinstance(prompt[0], Real):
-            return None
-        if settings.needs_template:
-            raise UsageError(
-                "Token ids pass no chat template, so they take no --system, --think, --tools, "
-                "--thinking-budget, --reasoning-effort or template arguments.\n"
-                "Drop those, or give text."
-            )
-        return known_ids(prompt, self._vocab_size, "The prompt", "prompt")
-
-    def _steering(self, settings: Settings) -> dict[str, Any]:
+    def _stops_and_biases(self, settings: Settings) -> dict[str, Any]:
         given, size = settings.logit_bias or {}, self._vocab_size
-        biased = known_ids(map(int, given), size, "--logit-bias", "logit_bias")
-        stops = known_ids(settings.stop_token_ids or (), size, "--stop-token-ids", "stop_token_ids")
+        biased = known_ids(map(int, given), size, errors.Message("{--logit-bias}"), "logit_bias")
+        label = errors.Message("{--stop-token-ids}")
+        stops = known_ids(settings.stop_token_ids or (), size, label, "stop_token_ids")
         stop_ids = frozenset(stops) | (set() if settings.ignore_eos else self._vocabulary.stop_ids)
         if len(stop_ids.union(biased, self._suppressed)) > MOST_BIASES:
-            raise UsageError(
-                f"--logit-bias and --stop-token-ids may name {MOST_BIASES:,} tokens between them, "
-                "the model's own end and suppressed tokens included.",
-                param="logit_bias" if biased else "stop_token_ids",
+            text = (
+                "{--logit-bias} and {--stop-token-ids} may name {limit:,} tokens between them, "
+                "the model's own end and suppressed tokens included."
             )
-        if settings.schema is not None and (cutting := list(filter(self._is_in_json, stops))):
-            raise UsageError(
-                f"--stop-token-ids holds {cutting[0]}, which could cut the schema's JSON short. "
-                "Drop one.",
-                param="stop_token_ids",
-            )
+            param = "logit_bias" if biased else "stop_token_ids"
+            raise UsageError(errors.Message(text, limit=MOST_BIASES), param=param)
+        for token in stops if settings.schema is not None else ():
+            if self._may_be_in_json(token):
+                text = "{label} holds {token}, which could cut the schema's JSON short. Drop one."
+                message = errors.Message(text, label=label, token=token)
+                raise UsageError(message, param="stop_token_ids")
         bias = dict(zip(biased, map(float, given.values()), strict=True))
         bias |= dict.fromkeys(self._suppressed, BANNED)
         return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
 
-    def _is_in_json(self, token: int) -> bool:
-        """Whether an answer to a schema could hold it. That is one line, with no control token."""
+    def _may_be_in_json(self, token: int) -> bool:
+        """An answer under a schema is one line of JSON, with no control tokens."""
         vocabulary, text = self._vocabulary, self.tokenizer.spell([token])
         is_control = token in vocabulary.stop_ids or vocabulary.controls.ids.get(text) == token
         return not (is_control or "\n" in text)
 
     def _boundary(self, encoded: Encoded, settings: Settings) -> int | None:
-        """How many tokens stand before the assistant's turn."""
+        """The index at which the generation prompt starts. None for a raw prompt."""
         if encoded.messages is None:
             return None
         short, variables = encoded.unexpanded, settings.template_variables
-        boundary = self.tokenizer.boundary(
+        start = self.tokenizer.boundary(
             short, encoded.messages, variables, settings.tool_call_parser
         )
-        return self.images.expanded_length(short[:boundary], encoded.files)
+        return start + len(encoded.tokens) - len(short)  # Every image comes before it.
 
     def _constraint(
         self, settings: Settings, calls: CallGrammar | None, tags: Tags | None, turn: Sequence[int]
@@ -194,7 +195,7 @@ class PromptEncoder:
         if budget != settings.thinking_budget:
             note = f"The thinking budget has no effect: {self.tokenizer.name} does not reason."
             warn_about_prompt(note)
-        # Where the first token is forced, a model that should not reason might take that way out.
+        # Unless the model should reason here, a grammar must not offer reasoning as a way out.
         if (settings.schema is not None or settings.needs_call) and tags:
             tags = tags if may_reason(self.tokenizer, tags, turn) else None
         if settings.schema is not None and not settings.needs_call:
@@ -209,7 +210,7 @@ class PromptEncoder:
         tools, required = settings.callable_tools, settings.needs_call
         if required and not tools:  # Not in `Settings`, since a batch's rows may bring the tools.
             raise UsageError(
-                "--tool-choice required needs a tool to call. Give --tools, or drop it.",
+                errors.Message("{--tool-choice} required needs a tool to call. Give {--tools}."),
                 param="tool_choice",
                 code="invalid_value",
             )

@@ -1,8 +1,7 @@
 """Keeps text that spells a control token, such as `<|im_end|>`, from becoming that token.
 
-A tokenizer looks for its added tokens first, and normalises the text afterwards. So a mark inside
-the spelling hides it from the search, and a normaliser that removes the mark lets the text be
-split just as any other text in that place would be.
+A tokenizer looks for its added tokens first, and normalizes the text afterwards. So MARK is put
+inside the spelling to hide it from that search, and an added normalizer then removes MARK.
 """
 
 import json
@@ -13,16 +12,15 @@ from itertools import groupby
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.prompt.history import CLOSE_THOUGHT
 from xrun.prompt.messages import REASONING_KEYS
 
 # Unicode reserves these noncharacters for a program's internal use.
 MARK = "\ufdd0\ufdef\ufdd0"
-# How the mark comes out where a template prints a list with Python's repr, or JSON as ASCII.
-_SPELT_MARK = ascii(MARK)[1:-1]
+# MARK as it comes out of a template that prints with Python's repr, or as ASCII-only JSON.
+_ESCAPED_MARK = ascii(MARK)[1:-1]
 # Some tokenizers also add runs of spaces or plain words, and those are ordinary text.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
-_SHORT_TEXT = 2048  # characters, which take a few milliseconds
+_SHORT_TEXT = 2048  # characters; tokenizing so many takes a few milliseconds
 
 
 class Escaper:
@@ -31,19 +29,19 @@ class Escaper:
         by_id = backend.get_added_tokens_decoder()
         added = by_id.values()
         special = {token.content for token in added if token.special}
-        if image_token_id in by_id:  # Not every copy of a tokenizer calls it special.
+        if image_token_id in by_id:  # Some tokenizer files do not flag it as special.
             special.add(by_id[image_token_id].content)
         markup = {token.content for token in added if _MARKUP.fullmatch(token.content)}
         self._special, self._control = frozenset(special), frozenset(special | markup)
-        # The closing tag would have ended the reasoning, so there it was text.
-        self._in_thought = self._special | (self._control & {CLOSE_THOUGHT})
+        # A real </think> token would have ended the reasoning, so one inside it was plain text.
+        self._in_reasoning = self._special | (self._control & {"</think>"})
 
     def escape(self, message: Message) -> Message:
         """Mark the control tokens in every string of a message."""
         if message["role"] != "assistant":
             return {key: _mark(value, self._control) for key, value in message.items()}
         # An earlier answer keeps its markup: templates look for </think> there to drop reasoning.
-        by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, self._in_thought)}
+        by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, self._in_reasoning)}
         return {key: _mark(value, by_key.get(key, self._special)) for key, value in message.items()}
 
     def escape_data(self, value: Any) -> Any:
@@ -51,26 +49,26 @@ class Escaper:
 
     def encode(self, text: str) -> list[int]:
         """Encode text that may hold marks, adding no tokens around it."""
-        text = text.replace(_SPELT_MARK, MARK)
+        text = text.replace(_ESCAPED_MARK, MARK)
         backend = self._unmarking_backend if MARK in text else self._backend
         tokens: list[int] = encoding(backend, text).ids
         return tokens
 
     @cached_property
     def _unmarking_backend(self) -> Any:
-        """A copy, made only when needed, since a large vocabulary takes a second."""
+        """A copy of the tokenizer that removes MARK. Copying a large one takes a second."""
         layout = json.loads(self._backend.to_str())
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         steps = [unmark, layout["normalizer"]] if layout["normalizer"] else [unmark]
         layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in layout["added_tokens"]:
             if token["content"] in self._control:
-                token["normalized"] = False  # Or it would be looked for once the mark is gone.
+                token["normalized"] = False  # Otherwise it would match once MARK is removed.
         return type(self._backend).from_str(json.dumps(layout))
 
 
 def encoding(backend: Any, text: str, framed: bool = False) -> Any:
-    """Only the batch call releases the GIL. Short texts avoid its pool, where they could queue."""
+    """Long texts use the batch call, which releases the GIL. Short ones avoid its thread pool."""
     if len(text) <= _SHORT_TEXT:
         return backend.encode(text, add_special_tokens=framed)
     return backend.encode_batch_fast([text], add_special_tokens=framed)[0]
@@ -88,13 +86,13 @@ def _mark(value: Any, spellings: frozenset[str]) -> Any:
 
 @lru_cache(maxsize=16)
 def _first_characters(spellings: frozenset[str]) -> re.Pattern[str]:
-    """The mark follows a spelling's first character. A lookahead finds those that overlap, too."""
+    """Matches the first character of each spelling. The lookahead finds overlapping ones too."""
     branches = _branches(sorted(spellings))
     return re.compile("|".join(f"{first}(?={rest})" for first, rest in branches))
 
 
 def _branches(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Sorted words as a trie of patterns, whose search takes no longer for a thousand words."""
+    """Turn sorted words into a regex trie, whose search time does not grow with their number."""
     for first, group in groupby(filter(None, words), lambda word: word[0]):
         rests = [word[1:] for word in group]
         if len(rests) == 1 or not rests[0]:

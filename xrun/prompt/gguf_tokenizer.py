@@ -1,8 +1,8 @@
-"""The tokenizer that a GGUF file's metadata describes.
+"""Builds the tokenizer that a GGUF file's metadata describes.
 
-The file has the vocabulary, but only a name for the rule that splits text. transformers' builder of
-byte-level tokenizers takes GPT-2's rule for a name that it does not know, omits normalizers and
-`ignore_merges`, and drops control tokens outside Latin-1, so only its patterns serve here.
+The file has the vocabulary, but only a name for its pre-tokenizer. transformers' own builder is not
+used: it takes GPT-2's pre-tokenizer for an unknown name, omits normalizers and `ignore_merges`, and
+drops control tokens outside Latin-1. Only its regular expressions are used here.
 """
 
 import json
@@ -21,9 +21,9 @@ from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # kinds of token
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # llama.cpp's token types
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_LONGEST_PIECE = 1024  # Finding a SentencePiece token's merges takes the square of its length.
+_LONGEST_PIECE = 1024  # Finding a SentencePiece token's merges is quadratic in its length.
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 _BARRED = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>")
 _PLAIN_TAG = re.compile(r"</?\w+(?<!_of_turn)>")  # such as <think>, which an answer may show
@@ -38,17 +38,19 @@ _DEEPSEEK_3 = (
 
 
 class Rule(NamedTuple):
+    """What a value of `tokenizer.ggml.pre` stands for."""
+
     splits: tuple[str, ...] = ()  # patterns, or their names in transformers; without any, GPT-2's
     digits: bool = False  # whether each digit is split off first
     composes: bool = False  # whether text is normalized to NFC
     whole_words: bool = False  # whether a word in the vocabulary is taken without merging
-    bos: bool = False  # for a file that does not say
+    bos: bool = False  # whether to add BOS, if the file does not say
 
 
 RULES = {
     name: rule
     for names, rule in {
-        # The converter calls Granite 3.1's `refact`, and its tokenizer.json splits off no digits.
+        # llama.cpp labels Granite 3.1 `refact`, but Granite's tokenizer.json splits off no digits.
         "gpt-2 granite-docling refact": Rule(),
         "smollm starcoder": Rule(digits=True),
         "llama-bpe llama3 llama-v3": Rule(("llama3",), whole_words=True, bos=True),
@@ -80,13 +82,16 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
             "gemma4.\nUse another release of this model."
         )
     tokens = metadata.each("tokenizer.ggml.tokens", str)
-    if is_gemma := kind == "gemma4" or (kind, metadata.architecture) == ("llama", "gemma3"):
-        tokens = [x if x.strip(" ") else "▁" * len(x) for x in tokens]  # The converter undoes this.
+    is_gemma = kind == "gemma4" or (kind, metadata.architecture) == ("llama", "gemma3")
+    if is_gemma:  # llama.cpp's converter writes Gemma's runs of ▁ as spaces.
+        tokens = [x if x.strip(" ") else "▁" * len(x) for x in tokens]
     kinds = _kinds(metadata, tokens)
-    # The converter pads the vocabulary to the embedding's height.
-    if not (size := next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)):
+    # llama.cpp's converter pads the vocabulary with unused tokens, to the embedding's height.
+    size = next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)
+    if not size:
         raise metadata.invalid("its vocabulary is empty")
-    ids = {x: number for x in _ROLES if (number := token_id(metadata, x)) in range(size)}
+    listed = {role: token_id(metadata, role) for role in _ROLES}
+    ids = {role: x for role, x in listed.items() if x is not None and 0 <= x < size}
     has_duplicates = len(set(tokens[:size])) < size
     if has_duplicates:
         tokens = _with_aliases(tokens[:size], kinds, ids.values()) + tokens[size:]
@@ -125,12 +130,12 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
 
 
 def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
-    """Some exports call the template's marks NORMAL, and they would be spelt out in pieces."""
+    """Each token's type. Control tokens that a file mislabels NORMAL would be split in pieces."""
     kinds = list(metadata.each("tokenizer.ggml.token_type", int, len(tokens)))
     templates = _templates(metadata) or ""
     source = templates if isinstance(templates, str) else "\n".join(templates.values())
     marks = {*_MARKUP.findall(source), *END_MARKS}
-    # A template may also build a mark, as in '<|' + role + '|>'.
+    # A template may also build a control token, as in '<|' + role + '|>'.
     suspects = [
         number
         for number, token in enumerate(tokens)
@@ -139,16 +144,17 @@ def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
     merges = metadata.each("tokenizer.ggml.merges", str, default=[]) if suspects else []
     learned = {merge.replace(" ", "", 1) for merge in merges}
     for number in suspects:
-        if (token := tokens[number]) not in learned:
+        token = tokens[number]
+        if token not in learned:
             is_shown = _PLAIN_TAG.fullmatch(token) and token not in END_MARKS
             kinds[number] = _USER_DEFINED if is_shown else _CONTROL
     return kinds
 
 
 def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int | None]) -> list[str]:
-    """The tokenizers library holds one id for a spelling, so the others get a suffix.
+    """Add a suffix to duplicate tokens, since the tokenizers library has one id for each string.
 
-    Text gives the id that the metadata names, else a control token, else the last.
+    The plain string stays with the id that the metadata names, else a control token, else the last.
     """
 
     def rank(number: int) -> tuple[bool, bool, bool]:
@@ -162,7 +168,7 @@ def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int | N
 
 
 def _dropping_aliases(text: str) -> str:
-    """The decoder stays one flat list, which is how llguidance tells the kind of vocabulary."""
+    """Make decoding drop duplicates' suffixes. llguidance needs a flat list of decoders."""
     layout = json.loads(text)
     drop = {"type": "Replace", "pattern": {"Regex": rf"{ALIAS_MARK}\d+"}, "content": ""}
     steps = layout["decoder"].get("decoders", [layout["decoder"]])
@@ -170,7 +176,7 @@ def _dropping_aliases(text: str) -> str:
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
-    """Refuse a rule that the header shows to be unknown, before the weights are fetched."""
+    """Refuse an unknown pre-tokenizer from the header alone, before the weights are fetched."""
     if isinstance(checkpoint, GgufCheckpoint):
         metadata = Metadata(checkpoint.name, checkpoint.metadata)
         if metadata.values.get("tokenizer.ggml.model") == "gpt2":
@@ -191,8 +197,8 @@ def _rule(metadata: Metadata) -> Rule:
 
 def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in metadata.each("tokenizer.ggml.merges", str)]
-    # The tokenizers library panics on some such merges.
-    if odd := next((x for x in merges if "".join(x) not in vocabulary), None):
+    odd = next((x for x in merges if "".join(x) not in vocabulary), None)
+    if odd:  # The tokenizers library would panic.
         raise metadata.invalid(f"the merge {reprlib.repr(odd)} gives no token of its vocabulary")
     return merges
 
@@ -208,7 +214,7 @@ def _generated_merges(
 
 
 def _gemma(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
-    """Gemma 3's files list no merges, whose order is that of the tokens and not of their scores."""
+    """Gemma 3's files list no merges. They are rebuilt in the order of token ids, not of scores."""
     from transformers import GemmaTokenizer
 
     merges: Any
@@ -228,7 +234,7 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int], rule: Rule) -> T
     patterns = [GGUF_PRE_TOKENIZER_SPLITS.get(split, split) for split in rule.splits]
     tokenizer.pre_tokenizer = Sequence(
         [
-            *[Digits(individual_digits=True)] * rule.digits,
+            *([Digits(individual_digits=True)] if rule.digits else []),
             *(Split(Regex(pattern), "isolated") for pattern in patterns),
             ByteLevel(add_prefix_space=False, use_regex=not patterns),
         ]
@@ -267,4 +273,6 @@ def _templates(metadata: Metadata) -> str | dict[str, str] | None:
     default: str | None = metadata.get("tokenizer.chat_template", str, None)
     names = metadata.each("tokenizer.chat_templates", str, default=[])
     others = {name: metadata.get(f"tokenizer.chat_template.{name}", str) for name in names}
-    return others | ({"default": default} if default else {}) if others else default
+    if others and default:
+        return others | {"default": default}
+    return others or default

@@ -1,7 +1,7 @@
-"""Rewrites a history into the messages that a template can show.
+"""Rewrites a chat history into messages that a template can show. probe.py chooses the rewrites.
 
-Each message is rewritten from itself and its neighbours in the same turn, so a history's prompt
-stays the beginning of its continuation's. Text is escaped by now, and markup added here counts.
+A message's rewrite depends only on its own turn, so a history's prompt stays a prefix of the next
+turn's. The text is already escaped, so any markup that is added here becomes control tokens.
 """
 
 import hashlib
@@ -14,42 +14,41 @@ from typing import Any, Literal
 
 from xrun.answer.completion import Message
 from xrun.answer.tools import CallFormat, write_calls
-from xrun.prompt.messages import REASONING_KEYS, THOUGHT_KEYS
+from xrun.prompt.messages import ALL_REASONING_KEYS, REASONING, REASONING_KEYS
 
-OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
-_THOUGHT = re.compile(rf"\s*{OPEN_THOUGHT}.*{CLOSE_THOUGHT}", re.DOTALL)
-# Harmony's templates would show the text beside a call as reasoning, or as the turn's answer.
-_BEFORE_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
+_THINK_BLOCK = re.compile(r"\s*<think>.*</think>", re.DOTALL)
+_NEXT_IS_COMMENTARY = "<|end|><|start|>assistant<|channel|>commentary<|message|>"  # in Harmony
 
 Content = str | list[Any]
 
 
 @dataclass(frozen=True)
 class Rewrites:
-    """What one template needs. The defaults change nothing."""
+    """The rewrites that one template needs. The defaults change nothing."""
 
-    content_as_parts: bool = False
+    content_as_parts: bool = False  # Give text as a list of content parts.
     join_leading_system: bool = False
     system_in_first_question: bool = False
-    late_system_as_user: bool = False
+    late_system_as_user: bool = False  # A system message in mid-history gets the role user.
     join_same_roles: bool = False
     no_empty_answers: bool = False
-    user_first: bool = False
-    user_if_none: bool = False
-    null_beside_calls: bool = False
+    user_first: bool = False  # Add an empty user message if the history starts with another role.
+    user_if_none: bool = False  # Add an empty user message if the history has none.
+    null_beside_calls: bool = False  # Empty content beside tool calls becomes None.
     arguments_as_json: bool = False
-    collections_as_json: bool = False  # each argument that is a list or an object
-    short_ids: bool = False  # Nine letters or digits, and each result names its function too.
-    calls_in_content: bool = False
+    collections_as_json: bool = False  # Give each list or object among the arguments as JSON text.
+    short_ids: bool = False  # Ids are nine letters or digits, and a result names its function.
+    calls_in_content: bool = False  # Write tool calls into the text, as the model generates them.
     one_call_a_message: bool = False
+    # The text of a message with calls stays, gets a message of its own, or takes in the calls.
     text_beside_calls: Literal["beside", "apart", "in_content"] = "beside"
-    thought_with_calls: bool = False  # where the text beside them stands apart
+    reasoning_with_calls: bool = False  # With "apart", reasoning goes with the calls, not the text.
     results_as_user: bool = False
-    results_with_calls: bool = False  # as `tool_responses`, in the message that made the calls
-    strays_as_user: bool = False  # results that follow no call
-    answer_after_results: bool = False
+    results_with_calls: bool = False  # Results go in `tool_responses` of the calling message.
+    strays_as_user: bool = False  # A result that follows no call gets the role user.
+    answer_after_results: bool = False  # Add an empty answer between a result and a user message.
     reasoning_in_content: bool = False
-    # Keys of reasoning that spoil a kind of message, by that kind's `answer_kind`.
+    # Keys of reasoning to remove, each with the `answer_kind` of the messages that it would damage.
     withheld: frozenset[tuple[str, tuple[bool, bool]]] = frozenset()
     call_format: CallFormat | None = None
 
@@ -66,8 +65,9 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     if head and (how.join_leading_system or how.system_in_first_question):
         head = [_merged(head)]
     if head and how.system_in_first_question:
-        asked = turns[:1] if turns and turns[0]["role"] == "user" else []
-        head, turns = [], [{**_merged([*head, *asked]), "role": "user"}, *turns[len(asked) :]]
+        question = [turns.pop(0)] if turns and turns[0]["role"] == "user" else []
+        turns.insert(0, {**_merged([*head, *question]), "role": "user"})
+        head = []
     starts_otherwise = bool(turns) and turns[0]["role"] != "user"
     has_no_user = all(each["role"] != "user" for each in turns)
     if (how.user_first and starts_otherwise) or (how.user_if_none and has_no_user):
@@ -83,7 +83,7 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     ]
     if how.answer_after_results:
         turns = list(_answering_results(turns))
-    if how.join_same_roles:  # Again, as results may have become the user's.
+    if how.join_same_roles:  # again, since results may now have the role user
         turns = list(_alternating(turns))
     return [_finished(message, how) for message in (*head, *turns)]
 
@@ -93,12 +93,12 @@ def leading_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def answer_kind(message: Message) -> tuple[bool, bool]:
-    """Whether it has text, and whether it has calls."""
+    """Whether a message has text, and whether it has tool calls."""
     return bool(message["content"]), "tool_calls" in message
 
 
 def _results_first(turns: list[Message]) -> list[Message]:
-    """A result goes before what the user said while its call was running."""
+    """Move each tool result ahead of messages that the user sent while its call was running."""
     ordered: list[Message] = []
     held: list[Message] = []
     waiting: set[str] = set()
@@ -115,14 +115,17 @@ def _results_first(turns: list[Message]) -> list[Message]:
 
 
 def _with_preambles(turns: list[Message]) -> Iterator[Message]:
-    """While a turn is open, the text beside a call goes at the end of its thought."""
+    """In the last, unfinished turn, append the text beside a call to that call's reasoning.
+
+    Harmony's templates would otherwise show that text as reasoning, or as the final answer.
+    """
     ends = (at for at, x in enumerate(turns) if x["role"] != "tool" and "tool_calls" not in x)
     last_end = max(ends, default=-1)
     for at, message in enumerate(turns):
         text = message["content"]
         if at > last_end and "tool_calls" in message and text and isinstance(text, str):
-            thought = f"{message.get(REASONING_KEYS[0]) or ''}{_BEFORE_PREAMBLE}{text}".lstrip("\n")
-            message = {**message, "content": "", **dict.fromkeys(REASONING_KEYS, thought)}
+            both = f"{message.get(REASONING) or ''}{_NEXT_IS_COMMENTARY}{text}".lstrip("\n")
+            message = {**message, "content": "", **dict.fromkeys(REASONING_KEYS, both)}
         yield message
 
 
@@ -139,46 +142,47 @@ def _with_results(turns: list[Message]) -> list[tuple[Message, list[Message]]]:
 def _rewrite_turn(
     message: Message, results: list[Message], number: int, how: Rewrites
 ) -> Iterator[Message]:
-    """A message, and the results of its calls."""
+    """Rewrite one message together with the results of its tool calls."""
     calls = message.get("tool_calls", [])
     answers, strays = _pair(calls, results)
     if how.short_ids:
-        calls = [{**call, "id": _short(call.get("id"), number, n)} for n, call in enumerate(calls)]
+        calls = [{**x, "id": _short_id(x.get("id"), number, n)} for n, x in enumerate(calls)]
         answers = {
             n: {"name": calls[n]["function"]["name"], **result, "tool_call_id": calls[n]["id"]}
             for n, result in answers.items()
         }
-    said = {key: value for key, value in message.items() if key != "tool_calls"}
-    in_content = how.calls_in_content or (said["content"] and how.text_beside_calls == "in_content")
+    body = {key: value for key, value in message.items() if key != "tool_calls"}
+    in_content = how.calls_in_content or (body["content"] and how.text_beside_calls == "in_content")
     if message["role"] == "tool":
         strays = [message]
     elif not calls:
-        yield _thinking(said, how)
+        yield _with_think_block(body, how)
     elif in_content and how.call_format:
         written = write_calls(how.call_format, [call["function"] for call in calls])
-        yield _thinking({**said, "content": _joined([said["content"], written], "\n")}, how)
+        body["content"] = _joined([body["content"], written], "\n")
+        yield _with_think_block(body, how)
         # With no ids in the prompt, only their order says which call a result answers.
         yield from _results([answers[n] for n in sorted(answers)], how.results_as_user)
     else:
-        yield from _calling(_thinking(said, how), calls, answers, how)
+        yield from _calling(_with_think_block(body, how), calls, answers, how)
     yield from _results(strays, how.results_as_user or how.strays_as_user)
 
 
 def _calling(
-    said: Message, calls: Sequence[Message], answers: dict[int, Message], how: Rewrites
+    body: Message, calls: Sequence[Message], answers: dict[int, Message], how: Rewrites
 ) -> Iterator[Message]:
-    blank = {"role": said["role"], "content": ""}
-    if said["content"] and how.text_beside_calls == "apart":
-        if how.thought_with_calls:
-            yield {**blank, "content": said["content"]}
-            said = {**said, "content": ""}
+    blank = {"role": body["role"], "content": ""}
+    if body["content"] and how.text_beside_calls == "apart":
+        if how.reasoning_with_calls:
+            yield {**blank, "content": body["content"]}
+            body = {**body, "content": ""}
         else:
-            yield said
-            said = blank
+            yield body
+            body = blank
     numbers = range(len(calls))
     groups = [range(n, n + 1) for n in numbers] if how.one_call_a_message else [numbers]
     for group in groups:
-        message = {**said, "tool_calls": [calls[n] for n in group]}
+        message = {**body, "tool_calls": [calls[n] for n in group]}
         answered = [n for n in group if n in answers]
         if how.results_with_calls and answered:
             responses = [
@@ -189,13 +193,13 @@ def _calling(
         else:
             yield message
             yield from _results([answers[n] for n in answered], how.results_as_user)
-        said = blank
+        body = blank
 
 
 def _pair(
     calls: Sequence[Message], results: Sequence[Message]
 ) -> tuple[dict[int, Message], list[Message]]:
-    """Each call's result, by id or else by position, and the results that are left over."""
+    """Match results to calls' indices, by id or else by position. Also return unmatched results."""
     places = {str(call.get("id")): n for n, call in reversed(list(enumerate(calls)))}
     answers: dict[int, Message] = {}
     unnamed = []
@@ -209,7 +213,7 @@ def _pair(
     return answers | dict(zip(waiting, unnamed, strict=False)), unnamed[len(waiting) :]
 
 
-def _short(given: object, *place: int) -> str:
+def _short_id(given: object, *place: int) -> str:
     if isinstance(given, str) and re.fullmatch("[a-zA-Z0-9]{9}", given):
         return given
     return hashlib.sha256(ascii(given or place).encode()).hexdigest()[:9]
@@ -222,14 +226,14 @@ def _results(results: list[Message], as_user: bool) -> list[Message]:
     return [{"role": "user", "content": _joined([part for each in tagged for part in each], "\n")}]
 
 
-def _thinking(message: Message, how: Rewrites) -> Message:
-    reasoning = message.get(REASONING_KEYS[0])
+def _with_think_block(message: Message, how: Rewrites) -> Message:
+    reasoning = message.get(REASONING)
     if not (how.reasoning_in_content and isinstance(reasoning, str)):
         return message
-    if message["role"] != "assistant" or _THOUGHT.match(str(message["content"])):
-        return message  # Some clients send it in both places.
-    thought = "\n".join((OPEN_THOUGHT, reasoning.strip("\n"), CLOSE_THOUGHT))
-    return {**message, "content": _joined([thought, message["content"]])}
+    if message["role"] != "assistant" or _THINK_BLOCK.match(str(message["content"])):
+        return message  # Some clients send the reasoning both in the content and under its key.
+    block = "\n".join(("<think>", reasoning.strip("\n"), "</think>"))
+    return {**message, "content": _joined([block, message["content"]])}
 
 
 def _answering_results(turns: list[Message]) -> Iterator[Message]:
@@ -247,20 +251,21 @@ def _alternating(turns: list[Message]) -> Iterator[Message]:
 
 def _merged(messages: Sequence[Message]) -> Message:
     merged = {**messages[-1], "content": _joined([each["content"] for each in messages])}
-    thoughts = [each.get(REASONING_KEYS[0]) for each in messages]
-    if thought := _joined([each for each in thoughts if isinstance(each, str)]):
-        merged |= dict.fromkeys(REASONING_KEYS, thought)
-    if calls := [call for each in messages for call in each.get("tool_calls", ())]:
-        merged["tool_calls"] = calls
-    if responses := [x for each in messages for x in each.get("tool_responses", ())]:
-        merged["tool_responses"] = responses
+    reasoning = _joined([x[REASONING] for x in messages if isinstance(x.get(REASONING), str)])
+    if reasoning:
+        merged |= dict.fromkeys(REASONING_KEYS, reasoning)
+    for key in ("tool_calls", "tool_responses"):
+        items = [item for each in messages for item in each.get(key, ())]
+        if items:
+            merged[key] = items
     return merged
 
 
 def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
-    """The gap also keeps the halves of a control token from meeting."""
+    """Join texts or lists of parts. The gap also keeps two texts from forming a control token."""
     given = list(filter(None, contents))
-    if len(texts := [each for each in given if isinstance(each, str)]) == len(given):
+    texts = [each for each in given if isinstance(each, str)]
+    if len(texts) == len(given):
         return gap.join(texts)
     return [part for each in given for part in (*_parts(gap), *_parts(each))][1:]
 
@@ -272,32 +277,27 @@ def _parts(content: Content) -> list[Any]:
 
 
 def _finished(message: Message, how: Rewrites) -> Message:
+    """Apply the rewrites that change only how one message's fields are spelled."""
     finished = dict(message)
-    if thought := message.get(REASONING_KEYS[0]):
-        finished |= dict.fromkeys(THOUGHT_KEYS, thought)
+    if message.get(REASONING):
+        finished |= dict.fromkeys(ALL_REASONING_KEYS, message[REASONING])
     for key, kind in how.withheld:
         if kind == answer_kind(message):
             finished.pop(key, None)
     if how.content_as_parts:
         finished["content"] = _parts(message["content"])
-    if calls := message.get("tool_calls"):
+    if message.get("tool_calls"):
         if how.null_beside_calls and not message["content"]:
             finished["content"] = None
-        if how.arguments_as_json:
-            finished["tool_calls"] = [_with_json_arguments(call) for call in calls]
-        elif how.collections_as_json:
-            finished["tool_calls"] = [_with_json_collections(call) for call in calls]
+        if how.arguments_as_json or how.collections_as_json:
+            finished["tool_calls"] = [_with_json(call, how) for call in message["tool_calls"]]
     return finished
 
 
-def _with_json_arguments(call: Message) -> Message:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+def _with_json(call: Message, how: Rewrites) -> Message:
+    def as_json(value: object) -> object:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
-
-def _with_json_collections(call: Message) -> Message:
-    arguments = {
-        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
-        for name, value in call["function"]["arguments"].items()
-    }
+    given = dict(call["function"]["arguments"])
+    arguments = as_json(given) if how.arguments_as_json else {x: as_json(given[x]) for x in given}
     return {**call, "function": {**call["function"], "arguments": arguments}}

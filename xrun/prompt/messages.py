@@ -1,4 +1,4 @@
-"""Prompts as callers give them, checked and turned into OpenAI-style messages."""
+"""Validates a caller's prompt, and normalizes it into OpenAI-style messages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,17 +11,17 @@ from xrun.prompt.images.parts import ContentPart, image_part, note_for, part_sou
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
-REASONING_KEYS = ("reasoning_content", "reasoning")  # vLLM's earlier name, and its present one
-THOUGHT_KEYS = (*REASONING_KEYS, "thinking")  # The last is transformers' name for gpt-oss.
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning")  # vLLM's earlier name, and its present one
+ALL_REASONING_KEYS = (*REASONING_KEYS, "thinking")  # with the name in gpt-oss's template
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-_BESIDE_CONTENT = {"role", "name", "refusal", *THOUGHT_KEYS}
+_BESIDE_CONTENT = {"role", "name", "refusal", *ALL_REASONING_KEYS}
 _ATTACHMENTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
     **dict.fromkeys(("file", "input_file", "document"), "a file"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url"), "a video"),
 }
-_LONGEST_NAME = 100
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _PARTS = '{"type": "text", "text": "Hi"} or {"type": "image_url", "image_url": {"url": "a.png"}}'
 _CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
@@ -46,7 +46,7 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
 
 
 def join_prompt(text: str, question: str, raw: bool) -> str:
-    """A pipe's or a file's text, and then the question about it."""
+    """Join the text of a pipe or file, and the question about it."""
     # `echo hi | xrun chat` asks what `xrun chat hi` asks. In raw text the last newline matters.
     if question or not raw:
         text = text.rstrip("\n")
@@ -54,27 +54,24 @@ def join_prompt(text: str, question: str, raw: bool) -> str:
 
 
 def for_template(message: Message) -> Message:
-    """Templates want text as content, arguments as a mapping, and no empty list of calls.
+    """Templates expect no nulls, no empty `tool_calls`, and arguments as a mapping.
 
-    They read past reasoning under either name.
+    Past reasoning is given under both of vLLM's names, since a template may read either.
     """
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = message.get("content") or ""
-    thoughts = [plain.pop(key) for key in THOUGHT_KEYS if isinstance(plain.get(key), str)]
-    if thoughts:
-        plain |= dict.fromkeys(REASONING_KEYS, next(filter(None, thoughts), ""))
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = list(map(_for_template, calls))
+    given = [plain.pop(key) for key in ALL_REASONING_KEYS if isinstance(plain.get(key), str)]
+    if given:
+        plain |= dict.fromkeys(REASONING_KEYS, next(filter(None, given), ""))
+    for call in plain.pop("tool_calls", ()) or ():
+        function = {**call["function"], "arguments": _arguments(call)}
+        call = {**call, "type": call.get("type") or "function", "function": function}
+        plain.setdefault("tool_calls", []).append(call)
     return plain
 
 
-def _for_template(call: Message) -> Message:
-    function = {**call["function"], "arguments": _arguments(call)}
-    return {**call, "type": call.get("type") or "function", "function": function}
-
-
 def _arguments(call: object) -> Mapping[str, Any] | None:
-    """None if the call is malformed."""
+    """A tool call's arguments as a mapping, or None if the call is malformed."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         return None
@@ -90,7 +87,7 @@ def _arguments(call: object) -> Mapping[str, Any] | None:
 def _checked(message: object, number: int, warnings: set[str]) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"Message {number} has no role. Write it like {_EXAMPLE}.")
-    if message["role"] not in _ROLES:  # Some templates would skip the message without a word.
+    if message["role"] not in _ROLES:  # Some templates would silently skip the message.
         raise UsageError(
             f"Message {number} has the role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
         )
@@ -101,12 +98,10 @@ def _checked(message: object, number: int, warnings: set[str]) -> Message:
             f"Each tool call of message {number} needs a name, and a JSON object as "
             f"arguments.\nWrite them like {_CALL}."
         )
-    if any(message.get(key) and not isinstance(message[key], str) for key in THOUGHT_KEYS):
+    if any(message.get(key) and not isinstance(message[key], str) for key in ALL_REASONING_KEYS):
         warnings.add("Past reasoning that is not a string may not reach the model.")
-    if content is None and not calls:
-        content = _in_place_of_content(message, number)
-    elif content is None:
-        content = ""
+    if content is None:
+        content = "" if calls else _in_place_of_content(message, number)
     if isinstance(content, list):
         if message["role"] == "tool":
             content = [_in_result(part, warnings) for part in content]
@@ -117,21 +112,21 @@ def _checked(message: object, number: int, warnings: set[str]) -> Message:
 
 
 def _in_place_of_content(message: Message, number: int) -> object:
-    """What a message without content or calls says. None if that is under some other key."""
+    """The text of a message with no content or calls. None if a key seems to be misspelled."""
     if message.get("function_call"):
         raise UsageError(
             f"Message {number} has a function_call, which no chat template shows.\n"
             f"Give it as tool_calls, like {_CALL}."
         )
     others = {key for key, value in message.items() if value} - _BESIDE_CONTENT
-    # Only an answer may lack the key. Elsewhere that is more likely a misspelling.
+    # Only an assistant message may omit `content`, and only if it has no unknown key.
     if "content" in message or (message["role"] == "assistant" and not others):
         return message.get("refusal") or ""
     return None
 
 
 def joined_texts(content: Sequence[ContentPart]) -> str | list[ContentPart]:
-    """Texts that touch are joined here. A template could make a control token of two halves."""
+    """Join adjacent text parts, which a template could otherwise splice into a control token."""
     parts: list[ContentPart] = []
     for is_text, run in groupby(content, lambda part: "text" in part):
         if is_text:
@@ -144,16 +139,16 @@ def joined_texts(content: Sequence[ContentPart]) -> str | list[ContentPart]:
 
 
 def _in_result(part: object, warnings: set[str]) -> object:
-    """A tool may return anything, and its result stays in the history, so nothing is refused."""
+    """Turn any part of a tool result into text or an image. An agent would resend a refused one."""
     match part:
         case {"text": str()}:
             return part
         case _ if part_source(part) is not None:
             return part
         case {"type": "file", "file": {"filename": str(name)}} if name:
-            what = f"the file {name[:_LONGEST_NAME]!r}"
+            what = f"the file {name[:100]!r}"
         case {"type": str(kind)}:
-            what = _ATTACHMENTS.get(kind, f"content of the type {kind[:_LONGEST_NAME]!r}")
+            what = _ATTACHMENTS.get(kind, f"content of the type {kind[:100]!r}")
         case str():
             return {"text": part}
         case _:  # LangChain passes on the list that a tool returns.
@@ -163,7 +158,8 @@ def _in_result(part: object, warnings: set[str]) -> object:
 
 
 def _checked_part(part: object, number: int) -> ContentPart:
-    if (source := part_source(part)) is not None:
+    source = part_source(part)
+    if source is not None:
         return image_part(source)
     if isinstance(part, Mapping) and isinstance(part.get("text"), str):
         return {"text": part["text"]}

@@ -1,8 +1,13 @@
-"""Finds what a chat template can show, by rendering histories whose every part is a sentinel."""
+"""Finds which rewrites a chat template needs, by rendering small histories made of sentinels.
+
+A test history is written as letters: S is a system message, U a user message and T a tool result.
+An assistant message is A with text, C with one tool call, P with two parallel calls, B with both
+text and a call, and E if it is empty. The template "shows" a history if every sentinel comes out.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -10,177 +15,180 @@ from typing import Any
 
 from xrun.answer.completion import Message
 from xrun.answer.tools import CallFormat
-from xrun.prompt.history import (
-    CLOSE_THOUGHT,
-    OPEN_THOUGHT,
-    Rewrites,
-    answer_kind,
-    leading_system,
-    rewrite,
-)
-from xrun.prompt.messages import REASONING_KEYS, THOUGHT_KEYS
+from xrun.prompt.history import Rewrites, answer_kind, leading_system, rewrite
+from xrun.prompt.messages import ALL_REASONING_KEYS, REASONING, REASONING_KEYS
 from xrun.prompt.tool_schemas import ToolProbe
-from xrun.prompt.turns import FINAL, as_the_model_writes
-
-Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
+from xrun.prompt.turns import FINAL, normalize_turns
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-OFF = "off"  # Qwen4's word for the effort none
 CALL = "a tool call"
-_PARTS = {
+_TEXT = {"text": {"type": "string", "description": "A text."}}
+_PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS},
+}
+_CONTENT_NAMES = {
     "system": "a system message",
     "user": "a message of the user",
     "assistant": "the text of an earlier answer",
     "tool": "a tool result",
 }
 _SENTINEL = re.compile(r"Zq(\d+)qZ")
-TOOL_NAME = "probe_tool"
-_THOUGHT = "ZqThoughtqZ"
-# The letters that spell a history.
-_ROLES = {"S": "system", "U": "user", "T": "tool"}
-# An assistant's message, by whether it has text and how many calls it makes.
-_ANSWERS = {"A": (True, 0), "C": (False, 1), "P": (False, 2), "B": (True, 1), "E": (False, 0)}
+_THOUGHT = "ZqThoughtqZ"  # the sentinel for past reasoning
 
 
 class Probe:
-    """One template under one set of variables."""
+    """Facts about one template under one set of variables. `render` returns "" on any error."""
 
     def __init__(
-        self, render: Render, source: str, has_tools: bool, call_format: CallFormat | None
+        self,
+        render: Callable[..., str],
+        source: str,
+        has_tools: bool,
+        call_format: CallFormat | None,
     ) -> None:
-        self._render, self._has_tools, self._call_format = render, has_tools, call_format
-        self._source = source
+        self._render, self._source = render, source
+        self._has_tools, self._call_format = has_tools, call_format
 
     @cached_property
     def tools(self) -> ToolProbe:
         def with_tool(function: Mapping[str, Any]) -> str:
-            messages = rewrite(_history("U"), self.rewrites)
-            return self._text(messages, tools=[{"type": "function", "function": function}])
+            messages = rewrite(sample_history("U"), self.rewrites)
+            return self._render(messages, tools=[{"type": "function", "function": function}])
 
         return ToolProbe(with_tool, self._source)
 
     @cached_property
     def rewrites(self) -> Rewrites:
-        """Each choice builds on those before it, and is the least that shows every part."""
+        """The fewest rewrites that show every test history. Each step builds on those before it."""
         how = Rewrites(call_format=self._call_format)
-        how = self._choose(how, ["UAU"], {"content_as_parts": True})
-        how = self._choose(how, ["UU", "UAAU"], {"join_same_roles": True})
-        how = self._choose(how, ["UEU"], {"no_empty_answers": True})
-        how = self._choose(how, ["AU"], {"user_first": True}, unlike="UU")
-        names = ("null_beside_calls", "short_ids", "arguments_as_json")
-        native = [dict(zip(names, on, strict=True)) for on in product((False, True), repeat=3)]
-        changes = [
-            {**change, "results_as_user": as_user}
-            for ways in (native, [{"calls_in_content": True}])
-            for as_user in (False, True)
-            for change in ways
-        ]
-        how = self._choose(how, ["UCTAU"], *changes)
-        if not self._shows(how, "UCTAU"):  # Results can still be shown where calls cannot.
-            how = self._choose(how, ["UAT"], {"results_as_user": True})
-        # A template with a place for results beside their calls may print any role as it is.
-        if self._shows(with_calls := replace(how, results_with_calls=True), "UCTAU"):
-            how = replace(with_calls, strays_as_user=True)
-        how = self._choose(how, ["UT", "UAT"], {"strays_as_user": True})
-        if self._call_format == "qwen3_coder":  # Its values have no quotes, so JSON text can pass.
-            how = replace(how, collections_as_json=self._prints_python(how))
-        how = self._choose(how, ["UPTTAU"], {"one_call_a_message": True})
-        places = [{"text_beside_calls": place} for place in ("apart", "in_content")]
-        how = self._choose(how, ["UBTBTAU"], *places)
-        # Text that is shown after the results of its calls would read as the answer to them.
-        if how.results_with_calls:
-            how = self._choose(how, ["UBTBTAU"], places[0], in_place=True)
-        if how.text_beside_calls == "apart" and not self._shows_thought(how, "UBT"):
-            moved = replace(how, thought_with_calls=True)
-            how = moved if self._shows_thought(moved, "UBT") else how
-        how = self._choose(how, ["UCTU"], {"answer_after_results": True})
-        shapes = ["SU", "SUAU", *(["SUCT"] if self._has_tools and self._shows(how, "UCT") else [])]
+        how = self._choose(how, "UAU", {"content_as_parts": True})
+        how = self._choose(how, "UU UAAU", {"join_same_roles": True})
+        how = self._choose(how, "UEU", {"no_empty_answers": True})
+        how = self._choose(how, "AU", {"user_first": True}, unlike="UU")
+        how = self._with_call_rewrites(how)
+        shapes = "SU SUAU SUCT" if self._has_tools and self._shows(how, "UCT") else "SU SUAU"
         how = self._choose(how, shapes, {"system_in_first_question": True})
-        how = self._choose(how, ["SSU"], {"join_leading_system": True}, unlike="SUU")
-        how = self._choose(how, ["SUASSU", "UAUS"], {"late_system_as_user": True}, in_place=True)
-        # Some templates write the tools into a message of the user.
-        shows_tools = [TOOL_NAME in self._spelt(how, shape)[0] for shape in ("S", "SU")]
-        if shows_tools == [False, True]:
+        how = self._choose(how, "SSU", {"join_leading_system": True}, unlike="SUU")
+        how = self._choose(how, "SUASSU UAUS", {"late_system_as_user": True}, in_order=True)
+        # Some templates write the tools into a user message, and so lose them if there is none.
+        if "probe_tool" in self._text(how, "SU") and "probe_tool" not in self._text(how, "S"):
             return replace(how, user_if_none=True)
-        return self._choose(how, ["S", "SA"], {"user_if_none": True})
+        return self._choose(how, "S SA", {"user_if_none": True})
+
+    def _with_call_rewrites(self, how: Rewrites) -> Rewrites:
+        names = ("results_as_user", "null_beside_calls", "short_ids", "arguments_as_json")
+        native = [dict(zip(names, on, strict=True)) for on in product((False, True), repeat=4)]
+        as_text = [{"calls_in_content": True, "results_as_user": on} for on in (False, True)]
+        how = self._choose(how, "UCTAU", *native, *as_text)
+        if not self._shows(how, "UCTAU"):  # Results can still be shown where calls cannot.
+            how = self._choose(how, "UAT", {"results_as_user": True})
+        # `tool_responses` is preferred, as a template that reads it may print the role `tool` raw.
+        if self._shows(replace(how, results_with_calls=True), "UCTAU"):
+            how = replace(how, results_with_calls=True, strays_as_user=True)
+        how = self._choose(how, "UT UAT", {"strays_as_user": True})
+        if self._call_format == "qwen3_coder":  # Its values are unquoted, so JSON text can pass.
+            history = sample_history("UCT", argument=["Zq0qZ"])
+            prints_python = "['Zq0qZ']" in self._render(rewrite(history, how))
+            how = replace(how, collections_as_json=prints_python)
+        how = self._choose(how, "UPTTAU", {"one_call_a_message": True})
+        apart = {"text_beside_calls": "apart"}
+        how = self._choose(how, "UBTBTAU", apart, {"text_beside_calls": "in_content"})
+        if how.results_with_calls:  # Text shown after the results would read as the reply to them.
+            how = self._choose(how, "UBTBTAU", apart, in_order=True)
+        if how.text_beside_calls == "apart" and not self._shows_reasoning(how, "UBT"):
+            moved = replace(how, reasoning_with_calls=True)
+            how = moved if self._shows_reasoning(moved, "UBT") else how
+        return self._choose(how, "UCTU", {"answer_after_results": True})
+
+    def rewrites_for(self, messages: Sequence[Message]) -> tuple[Rewrites, bool]:
+        """The rewrites for this history, and whether some of its reasoning is lost even so."""
+        reasoned = [each for each in messages if REASONING in each]
+        if not reasoned:
+            return self.rewrites, False
+        how = self._reasoning_rewrites
+        if self._handles_reasoning:
+            in_empty_answer = any(x[REASONING] for x in reasoned if not any(answer_kind(x)))
+            return how, how.no_empty_answers and in_empty_answer
+        if self._uses_think_tags:
+            return replace(how, reasoning_in_content=not self._adds_empty_think(messages)), False
+        return how, any(each[REASONING] for each in reasoned)
 
     @cached_property
-    def reasoning_rewrites(self) -> Rewrites:
-        """For a history with reasoning, which may add itself to the prompt and do nothing else."""
+    def _reasoning_rewrites(self) -> Rewrites:
+        """`rewrites`, without the keys of reasoning that damage the prompt of their message."""
         withheld = set()
-        for shape, key in product(("UAU", "UCT", "UBT"), THOUGHT_KEYS):
-            history, _ = _sentinels(_history(shape))
-            plain = rewrite(history, self.rewrites)
-            if self._spoils(plain, key):
+        for shape, key in product(("UAU", "UCT", "UBT"), ALL_REASONING_KEYS):
+            plain = rewrite(_with_sentinels(sample_history(shape))[0], self.rewrites)
+            # The key is there already if a rewrite has put the text beside a call under it.
+            if key not in plain[1] and self._is_damaged_by(key, plain):
                 withheld.add((key, answer_kind(plain[1])))
         return replace(self.rewrites, withheld=frozenset(withheld))
 
-    def _spoils(self, plain: list[Message], key: str) -> bool:
-        """Whether reasoning under this key changes how the second message is shown."""
-        if key in plain[1]:  # The text beside a call has been put there.
-            return False
-        before = self._text(plain)
-        after = self._text([plain[0], {**plain[1], key: _THOUGHT}, *plain[2:]])
+    def _is_damaged_by(self, key: str, history: list[Message]) -> bool:
+        """Whether reasoning under `key` in the second message does more than add itself."""
+        before = self._render(history)
+        after = self._render([history[0], {**history[1], key: _THOUGHT}, *history[2:]])
         if _THOUGHT not in after:
             return after != before
-        loses_a_part = set(_SENTINEL.findall(before)) - set(_SENTINEL.findall(after))
-        return bool(loses_a_part) or after.count(FINAL) < before.count(FINAL)
+        lost = set(_SENTINEL.findall(before)) - set(_SENTINEL.findall(after))
+        return bool(lost) or after.count(FINAL) < before.count(FINAL)
+
+    @cached_property
+    def _handles_reasoning(self) -> bool:
+        """Whether the template shows past reasoning anywhere, or strips it from the content."""
+        for shape in ("UAU", "UA", "UCT"):
+            if self._shows_reasoning(self._reasoning_rewrites, shape, preserve_thinking=True):
+                return True
+        history = [{**each, REASONING: _THOUGHT} for each in sample_history("UAU")]
+        how = replace(self.rewrites, reasoning_in_content=True)
+        return _THOUGHT not in self._render(rewrite(history, how))
+
+    @cached_property
+    def _uses_think_tags(self) -> bool:
+        """The vocabulary is no guide: some models have the tags, but were not trained on them."""
+        return any("<think>" in self._one_question(enable_thinking=on) for on in (False, True))
+
+    def _adds_empty_think(self, messages: Sequence[Message]) -> bool:
+        """Whether past answers get an empty <think> block. A system message can switch that on."""
+        history = [*leading_system(messages), *_with_sentinels(sample_history("UAU"))[0]]
+        before_answer = _SENTINEL.split(self._render(rewrite(history, self.rewrites)))[2:3]
+        return "</think>" in "".join(before_answer)
 
     @cached_property
     def misplaces_answers(self) -> bool:
-        """Whether Harmony's past answers stand anywhere but on its final channel."""
-        text = as_the_model_writes(self._spelt(self.rewrites, "UAU")[0], self._call_format)
+        """Whether a Harmony template puts past answers anywhere but on the final channel."""
+        text = normalize_turns(self._text(self.rewrites, "UAU"), self._call_format)
         return self._call_format == "harmony" and "Zq1qZ" in text and FINAL not in text
 
     @cached_property
-    def decides_on_reasoning(self) -> bool:
-        """Whether the template shows past reasoning anywhere, or takes it out of the content."""
-        for shape in ("UAU", "UA", "UCT"):
-            if self._shows_thought(self.reasoning_rewrites, shape, preserve_thinking=True):
-                return True
-        history = [{**each, REASONING_KEYS[0]: _THOUGHT} for each in _history("UAU")]
-        text = self._text(rewrite(history, replace(self.rewrites, reasoning_in_content=True)))
-        return _THOUGHT not in text
-
-    @cached_property
-    def thinks(self) -> bool:
-        """Some models have the tags in their vocabulary, but were never taught to use them."""
-        return any(OPEN_THOUGHT in self._plain(enable_thinking=think) for think in (False, True))
-
-    def closes_thoughts(self, messages: Sequence[Message]) -> bool:
-        """Whether past answers get an empty thought. A system message can switch that on."""
-        history, _ = _sentinels(_history("UAU"))
-        between = _SENTINEL.split(
-            self._text(rewrite([*leading_system(messages), *history], self.rewrites))
-        )[2:3]
-        return CLOSE_THOUGHT in "".join(between)
-
-    @cached_property
     def switches_thinking(self) -> bool:
-        return self._plain(enable_thinking=True) != self._plain(enable_thinking=False)
+        return self._one_question(enable_thinking=True) != self._one_question(enable_thinking=False)
 
     @cached_property
     def thinks_only_if_asked(self) -> bool:
-        return self.switches_thinking and self._plain() == self._plain(enable_thinking=False)
+        is_off_by_default = self._one_question() == self._one_question(enable_thinking=False)
+        return self.switches_thinking and is_off_by_default
 
     @cached_property
     def efforts(self) -> dict[str, str]:
-        """The levels that the template tells from a made-up one, and its word for each."""
-        if self._call_format == "harmony":  # Its template passes on any word.
+        """The template's word for each level of effort that it tells from a made-up level."""
+        if self._call_format == "harmony":  # These templates print any word.
             return {level: level for level in ("low", "medium", "high")}
-        unknown = self._plain(reasoning_effort="unknown")
+        unknown = self._one_question(reasoning_effort="unknown")
         known = {
-            "none" if word == OFF else word: word
-            for word in (OFF, *EFFORTS)
-            if self._plain(reasoning_effort=word) not in ("", unknown)
+            "none" if word == "off" else word: word
+            for word in ("off", *EFFORTS)
+            if self._one_question(reasoning_effort=word) not in ("", unknown)
         }
-        # Where any word is let pass, the default looks like an unknown level.
+        # A template that accepts unknown levels renders them as its default, which hides that one.
         return known | {"medium": "medium"} if known and unknown else known
 
     def left_out(self, messages: Sequence[Message], how: Rewrites) -> list[str]:
-        """The kinds of part that the prompt of these messages lacks."""
-        history, kinds = _sentinels(messages)
-        text = self._text(rewrite(history, how))
+        """Name the kinds of content in these messages that their prompt would lack."""
+        history, kinds = _with_sentinels(messages)
+        text = self._render(rewrite(history, how))
         found = set(map(int, _SENTINEL.findall(text)))
         lost = (kind for number, kind in enumerate(kinds) if number not in found)
         return list(dict.fromkeys(lost)) if text else []
@@ -188,102 +196,84 @@ class Probe:
     def _choose(
         self,
         how: Rewrites,
-        shapes: Sequence[str],
+        shapes: str,
         *changes: Mapping[str, Any],
         unlike: str | None = None,
-        in_place: bool = False,
+        in_order: bool = False,
     ) -> Rewrites:
-        """`unlike` has the same texts in other roles, and must give another prompt."""
-        confused = unlike and self._spelt(how, shapes[0])[0] == self._spelt(how, unlike)[0]
-        for change in changes if confused else ({}, *changes):
+        """Apply the first of `changes` that shows all the `shapes`, unless `how` shows them.
+
+        A change is also needed if the template renders the history `unlike`, which has the same
+        texts under other roles, just as it does `shapes`.
+        """
+        confuses_roles = unlike and self._text(how, shapes) == self._text(how, unlike)
+        for change in changes if confuses_roles else ({}, *changes):
             changed = replace(how, **change)
-            if all(self._shows(changed, shape, in_place) for shape in shapes):
+            if all(self._shows(changed, shape, in_order) for shape in shapes.split()):
                 return changed
         return how
 
-    def _shows(self, how: Rewrites, shape: str, in_place: bool = False) -> bool:
-        text, count = self._spelt(how, shape)
+    def _shows(self, how: Rewrites, shape: str, in_order: bool = False) -> bool:
+        history, kinds = _with_sentinels(sample_history(shape))
+        text = self._render(rewrite(history, how))
         found = list(dict.fromkeys(map(int, _SENTINEL.findall(text))))
-        if in_place:  # Some templates move the first system message, whatever follows it.
-            return len(found) == count and list(filter(None, found)) == list(range(1, count))
-        return len(found) == count
+        # Sentinel 0 may be anywhere, since some templates always move the first system message.
+        later = [number for number in found if number != 0]
+        return len(found) == len(kinds) and (not in_order or later == sorted(later))
 
-    def _prints_python(self, how: Rewrites) -> bool:
-        """Whether a list among a call's arguments comes out as Python's, and not as JSON."""
-        history = _history("UCT")
-        history[1]["tool_calls"][0]["function"]["arguments"] = {"text": ["Zq0qZ"]}
-        return "['Zq0qZ']" in self._text(rewrite(history, how))
+    def _shows_reasoning(self, how: Rewrites, shape: str, **variables: object) -> bool:
+        more = dict.fromkeys(REASONING_KEYS, _THOUGHT)
+        history = [{**x, **more} if x["role"] == "assistant" else x for x in sample_history(shape)]
+        return _THOUGHT in self._render(rewrite(history, how), **variables)
 
-    def _shows_thought(self, how: Rewrites, shape: str, **variables: object) -> bool:
-        thought = dict.fromkeys(REASONING_KEYS, _THOUGHT)
-        history = [{**x, **thought} if x["role"] == "assistant" else x for x in _history(shape)]
-        return _THOUGHT in self._text(rewrite(history, how), **variables)
+    def _text(self, how: Rewrites, shape: str) -> str:
+        return self._render(rewrite(_with_sentinels(sample_history(shape))[0], how))
 
-    def _spelt(self, how: Rewrites, shape: str) -> tuple[str, int]:
-        history, kinds = _sentinels(_history(shape))
-        return self._text(rewrite(history, how)), len(kinds)
-
-    def _plain(self, **variables: object) -> str:
-        return self._text(_history("U"), **variables)
-
-    def _text(self, messages: Sequence[Message], **variables: object) -> str:
-        """Empty if the template refuses."""
-        try:
-            return self._render(messages, variables)
-        except Exception:  # A template is a program, and can raise anything.
-            return ""
+    def _one_question(self, **variables: object) -> str:
+        return self._render(sample_history("U"), **variables)
 
 
-def history_with_result(content: object) -> list[Message]:
-    *start, result = _history("UCT")
-    return [*start, {**result, "content": content}]
+def sample_history(shape: str, argument: object = "Text") -> list[Message]:
+    """The test history that the letters of `shape` spell."""
+    history: list[Message] = []
+    unanswered: list[str] = []
+    call = {"type": "function", "function": {"name": "probe", "arguments": {"text": argument}}}
+    for at, letter in enumerate(shape):
+        role = {"S": "system", "U": "user", "T": "tool"}.get(letter, "assistant")
+        message: dict[str, Any] = {"role": role, "content": "" if letter in "CPE" else "Text"}
+        if letter in "CPB":
+            unanswered = [f"call_{at:012}{number}" for number in range(2 if letter == "P" else 1)]
+            message["tool_calls"] = [{"id": each, **call} for each in unanswered]
+        elif letter == "T" and unanswered:
+            message["tool_call_id"] = unanswered.pop(0)
+        history.append(message)
+    return history
 
 
-def _history(shape: str) -> list[Message]:
-    def messages() -> Iterator[Message]:
-        waiting: list[str] = []
-        for at, letter in enumerate(shape):
-            if letter in _ROLES:
-                answers = {"tool_call_id": waiting.pop(0)} if waiting else {}
-                yield {"role": _ROLES[letter], "content": "Text", **answers}
-                continue
-            has_text, count = _ANSWERS[letter]
-            waiting = [f"call_{at:012}{number}" for number in range(count)]
-            function = {"name": "probe", "arguments": {"text": "Text"}}
-            calls = [{"id": each, "type": "function", "function": function} for each in waiting]
-            said = {"role": "assistant", "content": "Text" if has_text else ""}
-            yield {**said, "tool_calls": calls} if calls else said
-
-    return list(messages())
-
-
-def _sentinels(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
-    """The messages with a numbered sentinel for each text and call, and what each stands for."""
+def _with_sentinels(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
+    """Replace each text and tool call with a numbered sentinel. Also return what each replaces."""
     kinds: list[str] = []
 
     def sentinel(kind: str) -> str:
         kinds.append(kind)
         return f"Zq{len(kinds) - 1}qZ"
 
-    def call(given: Message) -> Message:
-        function = {"name": sentinel(CALL), "arguments": {"text": sentinel(CALL)}}
-        return {**given, "function": function}
-
-    # A name tells the model something only where one role has several.
+    # A speaker's name matters only if several speakers share a role.
     names = {(x["role"], str(x["name"])) for x in messages if "name" in x and x["role"] != "tool"}
     speakers = Counter(role for role, _ in names)
-
-    def message(given: Message) -> Message:
-        if "name" in given and speakers[given["role"]] > 1:
-            given = {**given, "name": sentinel("the speakers' names")}
-        content, kind = given["content"], _PARTS[given["role"]]
+    history: list[Message] = []
+    for message in map(dict, messages):
+        if "name" in message and speakers[message["role"]] > 1:
+            message["name"] = sentinel("the speakers' names")
+        content, kind = message["content"], _CONTENT_NAMES[message["role"]]
         if isinstance(content, list):
             content = [{**x, "text": sentinel(kind)} if "text" in x else x for x in content]
         elif content.strip():
             content = sentinel(kind)
-        calls = (
-            {"tool_calls": list(map(call, given["tool_calls"]))} if "tool_calls" in given else {}
-        )
-        return {**given, "content": content, **calls}
-
-    return list(map(message, messages)), kinds
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                {**x, "function": {"name": sentinel(CALL), "arguments": {"text": sentinel(CALL)}}}
+                for x in message["tool_calls"]
+            ]
+        history.append({**message, "content": content})
+    return history, kinds

@@ -1,17 +1,17 @@
-"""JSON Schema's structure, and two respellings that leave its meaning alone."""
+"""Walks a JSON Schema, and rewrites references and optional fields without changing its meaning."""
 
 from collections.abc import Iterator
 from typing import Any
 
 DEFINITIONS = ("$defs", "definitions")
-# The keywords that hold schemas: by name, and alone or in a list.
+# Keywords whose value maps names to schemas, and those whose value is a schema or a list of them.
 BY_NAME = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
 UNNAMED = (
     *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
 )
-_MOST_COPIES = 2000  # of a definition's nodes. Nested references can double at each level.
-_DEEPEST = 32
+_MAX_COPIED_NODES = 2000  # Inlining nested references can double the size at each level.
+_MAX_DEPTH = 32
 
 
 def children(keyword: str, value: object) -> Iterator[tuple[str | None, Any]]:
@@ -25,7 +25,7 @@ def children(keyword: str, value: object) -> Iterator[tuple[str | None, Any]]:
 
 
 def with_children(value: object, found: list[tuple[str | None, Any]]) -> Any:
-    """The inverse of `children`: a keyword's value, of the same form, that holds `found`."""
+    """The inverse of `children`: a value of the same shape as `value` that holds `found`."""
     if isinstance(value, list):
         return [child for _, child in found]
     name, first = found[0]
@@ -33,7 +33,7 @@ def with_children(value: object, found: list[tuple[str | None, Any]]) -> Any:
 
 
 def inlined(root: dict[str, Any]) -> dict[str, Any]:
-    """References give way to their definitions. Those stay if a reference does, as in a cycle."""
+    """Replace each $ref with its target. The definitions stay if any $ref does, as in a cycle."""
     targets = {
         f"#/{keyword}/{name}": target
         for keyword in DEFINITIONS
@@ -46,14 +46,15 @@ def inlined(root: dict[str, Any]) -> dict[str, Any]:
         nonlocal copies, is_whole
         if not isinstance(node, dict):
             return node
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             is_whole = False
             return node
         copies += bool(within)
-        if isinstance(reference := node.get("$ref"), str):
+        reference = node.get("$ref")
+        if isinstance(reference, str):
             beside = {key: value for key, value in node.items() if key != "$ref"}
             target = targets.get(reference)
-            if target is not None and reference not in within and copies < _MOST_COPIES:
+            if target is not None and reference not in within and copies < _MAX_COPIED_NODES:
                 return visit(target | beside, (*within, reference), depth + 1)
             is_whole = False
         changed = dict(node)
@@ -69,7 +70,7 @@ def inlined(root: dict[str, Any]) -> dict[str, Any]:
 
 
 def unwrapped(node: dict[str, Any], keyword: str) -> dict[str, Any]:
-    """A choice of one schema becomes that schema, and a choice of it or null becomes `nullable`."""
+    """Turn `anyOf: [X]` into X and `anyOf: [X, null]` into X with `nullable`. Likewise oneOf."""
     beside = {key: value for key, value in node.items() if key != keyword}
     match node[keyword]:
         case [dict(only)]:

@@ -1,53 +1,75 @@
-"""A chat template. What the client sent reaches the model in its own form, or the user is told."""
+"""Renders a chat template, and warns or refuses if a part of the request would be left out."""
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
+from time import thread_time
 from typing import Any
 
+from xrun import errors
 from xrun.answer.completion import Message
 from xrun.answer.tools import CallFormat, choose_form
 from xrun.errors import ModelError, TooLongError, UsageError, first_line, warn_about_prompt
-from xrun.prompt.history import Rewrites, answer_kind, rewrite
-from xrun.prompt.messages import REASONING_KEYS
-from xrun.prompt.probe import CALL, EFFORTS, OFF, TOOL_NAME, Probe
-from xrun.prompt.rendering import render
-from xrun.prompt.turns import as_the_model_writes
+from xrun.prompt.history import rewrite
+from xrun.prompt.probe import CALL, EFFORTS, PROBE_TOOL, Probe
+from xrun.prompt.turns import normalize_turns
 
-# Arguments of transformers' renderer, which would never reach the template as variables.
+# Gemma 4's and gpt-oss's templates take a time that is quadratic in the number of messages.
+MAX_RENDER_SECONDS = 20.0
+# Arguments of transformers' apply_chat_template, which never reach a template as variables.
 _RESERVED = frozenset(
     {"conversation", "conversations", "messages", "chat_template", "tokenize"}
     | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
 )
-_REASONING = REASONING_KEYS[0]
-_PROBED_ITEMS = 4
-_MOST_NAMED = 3
-_REPLACE = "--chat-template FILE replaces a faulty template."
-_TEXT = {"text": {"type": "string", "description": "A text."}}
-_PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
-_FUNCTION = {"name": TOOL_NAME, "description": "A tool.", "parameters": _PARAMETERS}
+
+
+def render(
+    source: str, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
+) -> str:
+    """Run a template in transformers' sandbox. `opening` is its `add_generation_prompt`.
+
+    `apply_chat_template` is not used: it removes a null content, which some templates need beside
+    tool calls, and adds the key `thinking`, which makes some show an answer as reasoning.
+    """
+    from transformers.utils.chat_template_utils import _compile_jinja_template, _plain_template_data
+
+    given = {"tools": None, "documents": None, **variables, "messages": list(messages)}
+    # The sandbox lets a template call methods, so it only gets JSON's types.
+    plain = _plain_template_data(given)
+    pieces = _compile_jinja_template(source).generate(plain, add_generation_prompt=opening)
+    deadline = thread_time() + MAX_RENDER_SECONDS
+    written: list[str] = []
+    while some := list(islice(pieces, 8)):
+        written += some
+        if thread_time() > deadline:
+            raise TooLongError(
+                f"The chat template takes more than {MAX_RENDER_SECONDS:g} s to write these "
+                f"{len(messages):,} messages.\nSend fewer messages.",
+                code="context_length_exceeded",
+            )
+    return "".join(written)
 
 
 class ChatTemplate:
     def __init__(
         self,
         sources: str | Mapping[str, str] | None,
-        tokens: Mapping[str, Any],
+        special_tokens: Mapping[str, Any],
         model: str,
         file: str | None = None,
     ) -> None:
-        """`tokens` are the special tokens by name. `file` is that of --chat-template."""
+        """`sources` is one template, or several by name. `file` is the value of --chat-template."""
         self._sources = {"default": sources} if isinstance(sources, str) else dict(sources or {})
-        self._tokens, self._model = tokens, model
+        self._special_tokens, self._model = special_tokens, model
         self._label = f"The chat template in {file}" if file else f"The chat template of {model}"
         self.source = "\n".join(self._sources.values())
 
     def reads(self, word: str) -> bool:
-        """Whether a thinking variable changes the prompt. Other words are sought in the source."""
+        """Whether a thinking variable changes the prompt, or any other word is in the source."""
         if self.source and word == "enable_thinking":
-            return self._probe({}).switches_thinking or _has_only_off(self._probe({}))
+            return self._probe({}).switches_thinking or "none" in self._probe({}).efforts
         if self.source and word == "reasoning_effort":
             has_levels = any(self._probe(x).efforts for x in ({}, {"enable_thinking": True}))
             return has_levels or self._probe({}).thinks_only_if_asked
@@ -60,142 +82,132 @@ class ChatTemplate:
         opening: bool,
         parser: str | None = None,
     ) -> str:
-        """Without the `opening` of an answer this is no prompt, so nobody is told of losses."""
-        from jinja2 import TemplateSyntaxError
-
-        if not self.source:
-            raise UsageError(
-                f"{self._model} has no chat template, so it is probably a base model.\n"
-                "Use --raw to continue plain text, choose an instruction-tuned model, or give one "
-                "with --chat-template FILE. "
-                "For a Mistral folder with tekken.json, `pip install mistral-common` gives one."
-            )
-        if reserved := sorted(_RESERVED & variables.keys()):
+        """Omissions are reported only with `opening`, since only then is the text a prompt."""
+        reserved = sorted(_RESERVED & variables.keys())
+        if reserved:
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
-        source = self._chosen(variables)
+        source = self._source_for(variables)
         try:
             variables = self._with_known_effort(variables)
             probe = self._probe(variables, parser)
-            how, lost = _rewrites(probe, messages)
-            shown = variables
-            if isinstance(tools := variables.get("tools"), list | tuple) and tools:
-                fitted = probe.tools.fit(tools)
-                shown = {**variables, "tools": fitted.tools}
-                lost += [f"a part of the tool {name!r}" for name in fitted.lost[:_MOST_NAMED]]
-            text = render(source, rewrite(messages, how), {**self._tokens, **shown}, opening)
-        except TemplateSyntaxError as error:
-            raise ModelError(
-                f"{self._label} is damaged at line {error.lineno}: "
-                f"{error.message}\nFetch the model again, give --chat-template FILE, or use --raw."
-            ) from error
+            rewrites, drops_reasoning = probe.rewrites_for(messages)
+            shown, incomplete_tools = {**self._special_tokens, **variables}, list[str]()
+            if isinstance(shown.get("tools"), list | tuple) and shown["tools"]:
+                shown["tools"], incomplete_tools = probe.tools.fit(shown["tools"])
+            text = render(source, rewrite(messages, rewrites), shown, opening)
         except TooLongError:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
-            raise self._refusal(error, messages, variables) from error
+            raise self._failure(error, messages, variables) from error
         if opening:
-            if not _shows_tools(text, variables):
-                lost = [each for each in lost if "the tool " not in each] + ["the tools"]
-            self._tell([*lost, *probe.left_out(messages, how)])
+            omitted = [f"a part of the tool {name!r}" for name in incomplete_tools[:3]]
+            match variables.get("tools"):
+                case [{"function": {"name": str(name)}}, *_] if name not in text:
+                    omitted = ["the tools"]
+            if drops_reasoning:
+                omitted.insert(0, "past reasoning")
+            self._report([*omitted, *probe.left_out(messages, rewrites)])
             if probe.misplaces_answers and any(x["role"] == "assistant" for x in messages):
-                warn_about_prompt(f"{self._label} shows past answers as reasoning. {_REPLACE}")
-        return as_the_model_writes(text, how.call_format)
+                fix = "--chat-template FILE replaces a faulty template."
+                warn_about_prompt(f"{self._label} shows past answers as reasoning. {fix}")
+        return normalize_turns(text, rewrites.call_format)
 
-    def _tell(self, lost: Sequence[str]) -> None:
-        if CALL in lost:
+    def _report(self, omitted: Sequence[str]) -> None:
+        if CALL in omitted:
             raise UsageError(
-                f"{self._label} would leave out the tool calls in the "
-                "messages.\nChoose a model that calls tools, or write the calls as text."
+                f"{self._label} would leave out the tool calls in the messages.\n"
+                "Choose a model that calls tools, or write the calls as text."
             )
-        for part in lost:
-            warning = f"{self._label} leaves out {part}"
-            warn_about_prompt(f"{warning}, which the model will not see.")
+        for part in omitted:
+            warn_about_prompt(f"{self._label} leaves out {part}, which the model will not see.")
 
-    def _refusal(
+    def _failure(
         self, error: Exception, messages: Sequence[Message], variables: Mapping[str, Any]
-    ) -> UsageError:
-        fix = "Change the messages, --system or --default-chat-template-kwargs."
+    ) -> errors.XrunError:
+        from jinja2 import TemplateSyntaxError
+
+        if isinstance(error, TemplateSyntaxError):
+            text = (
+                "{label} is damaged at line {line}: {cause}\n"
+                "Fetch the model again, give {--chat-template} FILE, or use {--raw}."
+            )
+            fields = {"label": self._label, "line": error.lineno, "cause": error.message}
+            return ModelError(errors.Message(text, **fields))
+        fix = "Change the messages, {--system} or {--default-chat-template-kwargs}."
         if any(isinstance(message.get("content"), list) for message in messages):
-            fix += " Images need a user's message, and a template that shows them."
+            fix += " Images need a user message, and a template that shows them."
         if variables.get("tools"):
-            fix += " It may also be unable to show one of the tools."
+            fix += " The template may also be unable to show one of the tools."
         if "reasoning_effort" in variables and "effort" in str(error).lower():
-            fix = "Give --reasoning-effort a level that the template knows, or leave it out."
-        return UsageError(
-            f"{self._label} refused the request: {first_line(error)}\n{fix} {_REPLACE}"
-        )
+            fix = "Give {--reasoning-effort} a level that the template knows, or leave it out."
+        fix += " {--chat-template} FILE replaces a faulty template."
+        text = "{label} refused the request: {cause}\n" + fix
+        return UsageError(errors.Message(text, label=self._label, cause=first_line(error)))
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Replace `reasoning_effort` with the nearest level or switch that the template has."""
         effort = variables.get("reasoning_effort")
-        thinking_is_off = effort is None and variables.get("enable_thinking") is False
-        if effort == OFF or (thinking_is_off and _has_only_off(self._probe(variables))):
+        if effort is None and variables.get("enable_thinking") is False:
+            probe = self._probe(variables)
+            if "none" in probe.efforts and not probe.switches_thinking:
+                effort = "none"
+        if effort == "off":  # Qwen4's word
             effort = "none"
         if effort not in EFFORTS:
             return variables
         others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         probe = self._probe(others)
         if effort == "none" and effort not in probe.efforts and probe.switches_thinking:
-            others = {"enable_thinking": False, **others}
+            others.setdefault("enable_thinking", False)
         elif not probe.efforts and probe.thinks_only_if_asked:
-            others = {"enable_thinking": True, **others}
-        # Of two that are as near, the higher is the safer for the answer.
+            others.setdefault("enable_thinking", True)
+        # A tie goes to the higher level, which is the safer for the answer's quality.
         levels = sorted(map(EFFORTS.index, probe.efforts or [effort]), reverse=True)
-        nearest = min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))
-        return others | {"reasoning_effort": probe.efforts.get(EFFORTS[nearest], EFFORTS[nearest])}
+        nearest = EFFORTS[min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))]
+        return others | {"reasoning_effort": probe.efforts.get(nearest, nearest)}
 
-    def _chosen(self, variables: Mapping[str, Any]) -> str:
-        """As in transformers, but a lone template serves under any name."""
-        names = ("tool_use", "default") if variables.get("tools") else ("default", "tool_use")
-        for name in (*names, *(self._sources if len(self._sources) == 1 else ())):
+    def _source_for(self, variables: Mapping[str, Any]) -> str:
+        """Choose among named templates as transformers does. A lone one serves under any name."""
+        if not self.source:
+            text = (
+                "{model} has no chat template, so it is probably a base model.\n"
+                "Use {--raw} to continue plain text, choose an instruction-tuned model, or give a "
+                "template with {--chat-template} FILE. "
+                "For a Mistral folder with tekken.json, `pip install mistral-common` provides one."
+            )
+            raise UsageError(errors.Message(text, model=self._model))
+        if len(self._sources) == 1:
+            return self.source
+        for name in ("tool_use", "default") if variables.get("tools") else ("default", "tool_use"):
             if name in self._sources:
                 return self._sources[name]
-        raise ModelError(
-            f"{self._model} has the chat templates {', '.join(self._sources)}, and no default.\n"
-            "Choose one with --chat-template FILE."
+        text = (
+            "{model} has the chat templates {names}, and no default.\n"
+            "Choose one with {--chat-template} FILE."
         )
+        raise ModelError(errors.Message(text, model=self._model, names=", ".join(self._sources)))
 
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
-        form = None
-        with suppress(UsageError):  # Only a history with calls needs it, and is then refused.
-            form = choose_form(self.source, parser, self._model)
-        # One tool stands for any, so that each new list of tools needs no new probe.
-        tools = {"tools": [{"type": "function", "function": _FUNCTION}]}
-        # A probe renders many times, so it gets only the beginning of a list such as `documents`.
-        short = {key: x[:_PROBED_ITEMS] for key, x in variables.items() if isinstance(x, list)}
-        probed = {**self._tokens, **variables, **short, **(tools if variables.get("tools") else {})}
-        return _probe(self._chosen(variables), json.dumps(probed, default=str, skipkeys=True), form)
+        call_format = None
+        with suppress(UsageError):  # Only a history with tool calls needs it, and is refused later.
+            call_format = choose_form(self.source, parser, self._model)
+        probed = {**self._special_tokens, **variables}
+        # A probe renders many times, so it gets only the start of a list such as `documents`.
+        probed |= {key: value[:4] for key, value in variables.items() if isinstance(value, list)}
+        if variables.get("tools"):  # With a fixed tool, requests with other tools share the probe.
+            probed["tools"] = [PROBE_TOOL]
+        as_json = json.dumps(probed, default=str, skipkeys=True)
+        return _probe(self._source_for(variables), as_json, call_format)
 
 
 @lru_cache(maxsize=32)
-def _probe(source: str, spelt_variables: str, form: CallFormat | None) -> Probe:
-    variables = json.loads(spelt_variables)
+def _probe(source: str, variables_as_json: str, call_format: CallFormat | None) -> Probe:
+    variables = json.loads(variables_as_json)
 
-    def run(messages: Sequence[Message], more: Mapping[str, Any]) -> str:
-        return render(source, messages, {**variables, **more}, opening=True)
+    def try_render(messages: Sequence[Message], **more: object) -> str:
+        try:
+            return render(source, messages, variables | more, opening=True)
+        except Exception:  # A template is a program, and can raise anything.
+            return ""
 
-    return Probe(run, source, bool(variables.get("tools")), form)
-
-
-def _rewrites(probe: Probe, messages: Sequence[Message]) -> tuple[Rewrites, list[str]]:
-    """What this history needs, and what will be lost even so."""
-    thoughts = [each[_REASONING] for each in messages if _REASONING in each]
-    if not thoughts:
-        return probe.rewrites, []
-    how = probe.reasoning_rewrites
-    if probe.decides_on_reasoning:
-        only_thought = (x.get(_REASONING) for x in messages if not any(answer_kind(x)))
-        return how, ["past reasoning"] if how.no_empty_answers and any(only_thought) else []
-    if probe.thinks:
-        return replace(how, reasoning_in_content=not probe.closes_thoughts(messages)), []
-    return how, ["past reasoning"] if any(thoughts) else []
-
-
-def _has_only_off(probe: Probe) -> bool:
-    """Whether the effort none is the template's one way to switch thinking off."""
-    return not probe.switches_thinking and "none" in probe.efforts
-
-
-def _shows_tools(text: str, variables: Mapping[str, Any]) -> bool:
-    match variables.get("tools"):
-        case [{"function": {"name": str(name)}}, *_]:
-            return name in text
-    return True
+    return Probe(try_render, source, bool(variables.get("tools")), call_format)

@@ -1,4 +1,4 @@
-"""The file that --chat-template names."""
+"""Reads the file that --chat-template names."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from xrun.io.text import read_text_file
 
 
 def read_template(file: str) -> str | dict[str, str]:
-    """Jinja, or JSON that holds it as tokenizer_config.json does: one template or several."""
+    """Read a Jinja file, or a JSON file with one or more templates as in tokenizer_config.json."""
     from jinja2 import TemplateSyntaxError
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -25,7 +25,7 @@ def read_template(file: str) -> str | dict[str, str]:
         except TemplateSyntaxError as error:
             raise UsageError(
                 f"{name} is not valid Jinja at line {error.lineno}: {error.message}\n"
-                "Give a template as transformers reads it. Ollama's, which are in Go, do not fit."
+                "Give a template in transformers' format. Ollama's Go templates are not supported."
             ) from error
     return found
 

@@ -6,34 +6,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from xrun import errors
 from xrun.answer.completion import Message
 from xrun.answer.tool_parsers import harmony
 from xrun.checkpoint import Checkpoint
 from xrun.errors import TooLongError, UsageError, XrunError
 from xrun.prompt.escaping import Escaper, encoding
 from xrun.prompt.messages import for_template
-from xrun.prompt.probe import history_with_result
 from xrun.prompt.template import ChatTemplate
 from xrun.prompt.template_file import read_template
 from xrun.prompt.tokenizer_files import load_tokenizer
+from xrun.sizes import counted
 
-# Variables of templates that hold the user's text.
-_DATA = ("tools", "xml_tools", "python_tools", "documents")
-_ANSWER = "An answer that no template holds"
+# Template variables that hold the user's text, which must be escaped.
+_USER_VARIABLES = ("tools", "xml_tools", "python_tools", "documents")
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
-# Far more tokens than the text after a cut could merge away from the end of the text before it.
-_CUT_MARGIN = 4096
-_LEAST_CALL_TOKENS = 3  # its name, and a mark on each side
-
-# Harmony's and Gemma 4's ends of a call, which some releases do not list.
-_AWAITING_RESULTS = ("<|call|>", "<|tool_response>")
-_HARMONY_TURN_END = "<|return|>"
+# A prefix of a text can have more tokens than its part of the whole text, but far fewer than this.
+_PREFIX_MARGIN = 4096
+_MIN_CALL_TOKENS = 3  # the function's name, and a delimiter on each side
+# Harmony's and Gemma 4's ends of a tool call, which some checkpoints do not list as EOS.
+_CALL_ENDS = ("<|call|>", "<|tool_response>")
 
 
 class Tokenizer:
     """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run.
 
-    It remembers no prompt, so threads may share it.
+    A tokenizer holds no state of any prompt, so threads may share it.
     """
 
     def __init__(
@@ -57,7 +55,7 @@ class Tokenizer:
         self._strips_spaces = any(token.lstrip for token in added.values())
 
     def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]:
-        """Encode a raw prompt. Control tokens count as such, and BOS appears once if `framed`."""
+        """Encode a raw prompt, control tokens included. `framed` adds BOS, but never twice."""
         self._check(text, context, partial(encoding, self._backend))
         encoded = encoding(self._backend, text, framed)
         tokens: list[int] = encoded.ids
@@ -73,51 +71,50 @@ class Tokenizer:
         opening: bool = True,
         parser: str | None = None,
     ) -> list[int]:
-        """Encode messages and the `opening` of the answer. Text in a message stays text.
+        """Encode messages, whose text never becomes a control token.
 
-        `parser` names the form of past calls, where the template has no place for them.
+        `opening` adds the generation prompt. `parser` is the tool parser, in whose format past
+        calls are written if the template has no place for them.
         """
         if context:
             self._check_before_rendering(messages, context)
         escaped = [self._escaper.escape(for_template(message)) for message in messages]
         variables = dict(template_kwargs or {})
-        for name in variables.keys() & _DATA:
+        for name in variables.keys() & _USER_VARIABLES:
             variables[name] = self._escaper.escape_data(variables[name])
         text = self._chat.render(escaped, variables, opening, parser)
         self._check(text, context, self._escaper.encode)
         # The template writes BOS itself if the model wants one.
         return self._escaper.encode(text)
 
-    def encode_result(self, content: object) -> list[int]:
-        """A short history whose tool returns this content. Empty if the template refuses it."""
-        try:
-            return self.encode_chat(history_with_result(content), opening=False)
-        except XrunError:
-            return []
-
     def _check_before_rendering(self, messages: Sequence[Message], context: int) -> None:
-        """An answer's text is not counted, since it may be reasoning that the template drops."""
+        """Refuse a hopeless history. Answers do not count, as the template may drop reasoning."""
         calls = sum(len(each.get("tool_calls") or ()) for each in messages)
-        least = len(messages) + _LEAST_CALL_TOKENS * calls
+        least = len(messages) + _MIN_CALL_TOKENS * calls
         if least > context:
-            raise _too_long(least - 1, context)
+            raise too_long(least - 1, context, is_prefix=True)
         contents = (each["content"] for each in messages if each["role"] != "assistant")
         texts = (content.strip() for content in contents if isinstance(content, str))
         self._check("".join(texts), context, partial(encoding, self._backend))
 
     def _check(self, text: str, context: int | None, encode: Callable[[str], Sized]) -> None:
-        """Tokenizing takes 200 bytes a character, so a long text is tried by growing prefixes."""
-        if not text.isascii() and (lone := re.search("[\ud800-\udfff]", text)):
+        """Refuse invalid text, and text with a prefix that already overfills the context.
+
+        Tokenizing takes 200 bytes a character, so a huge text must not be tokenized whole.
+        """
+        lone = None if text.isascii() else re.search("[\ud800-\udfff]", text)
+        if lone:
             raise UsageError(
                 f"The prompt holds a lone surrogate, {lone[0]!r}, which is not a character. "
                 "Decode the text with its real encoding."
             )
-        size = 6 * (context + _CUT_MARGIN) if context else len(text)
+        size = 6 * (context + _PREFIX_MARGIN) if context else len(text)
         while context and size < len(text):
-            # Such a token swallows any number of spaces before it.
+            # An added token with `lstrip` would swallow any number of spaces before it.
             prefix = text[:size].rstrip() if self._strips_spaces else text[:size]
-            if (least := len(encode(prefix)) - _CUT_MARGIN) >= context:
-                raise _too_long(least, context)
+            least = len(encode(prefix)) - _PREFIX_MARGIN
+            if least >= context:
+                raise too_long(least, context, is_prefix=True)
             size *= 2
 
     def boundary(
@@ -127,9 +124,9 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any],
         parser: str | None = None,
     ) -> int:
-        """How many tokens of the encoded `messages` stand before the assistant's turn."""
+        """The index in `prompt`, the encoded `messages`, at which the generation prompt starts."""
         history = self.encode_chat(messages, template_kwargs, opening=False, parser=parser)
-        # A token can span the join, and a template can end a closed conversation in its own way.
+        # `history` need not be a prefix: a token can span the join, and a template can add EOS.
         pairs = enumerate(zip(history, prompt, strict=False))
         return next((at for at, (a, b) in pairs if a != b), min(len(history), len(prompt)))
 
@@ -152,7 +149,7 @@ class Tokenizer:
         return token
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Decode without control tokens, or ids from the padding beyond the vocabulary."""
+        """Decode, skipping control tokens and ids in the padding beyond the vocabulary."""
         text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
         return text
 
@@ -170,7 +167,7 @@ class Tokenizer:
     ) -> frozenset[int]:
         """Every end-of-sequence id. Checkpoints spread them over four places that disagree."""
         found = [self.transformers.eos_token_id, self._turn_end()]
-        found += map(self.token_id, _AWAITING_RESULTS)
+        found += map(self.token_id, _CALL_ENDS)
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [value]
@@ -178,27 +175,33 @@ class Tokenizer:
         ids = frozenset(token for token in found if isinstance(token, int) and token >= 0)
         if None in map(self.token_id, (harmony.START, harmony.CHANNEL, harmony.MESSAGE)):
             return ids
-        # In Harmony a turn has several messages, whatever a template or a config says of their end.
-        turn_end = self.token_id(_HARMONY_TURN_END)
+        # Harmony's <|end|> closes only one message of a turn, even if a config lists it as EOS.
+        turn_end = self.token_id("<|return|>")
         return ids if turn_end is None else ids - {self.token_id(harmony.END)} | {turn_end}
 
     def _turn_end(self) -> int | None:
-        """The control token that closes an answer in the template. Fine-tunes often list none."""
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
+        """The control token that closes an answer in the template. Fine-tunes often omit it."""
+        answer = "An answer that no template holds"
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
         try:
-            after = self._chat.render(turns, {}, opening=False).partition(_ANSWER)[2]
-        except XrunError:  # A prompt that needs the template will report it.
+            after = self._chat.render(turns, {}, opening=False).partition(answer)[2]
+        except XrunError:  # The first prompt that needs the template will report the error.
             return None
         for token in self._escaper.encode(after.encode(errors="replace").decode()):
-            # Not every tokenizer calls its control tokens special.
+            # Some tokenizer files do not flag their control tokens as special.
             if token in self._special_ids or _TURN_MARK.fullmatch(self.piece(token) or ""):
                 return token
         return None
 
 
-def _too_long(least: int, context: int) -> TooLongError:
-    return TooLongError(
-        f"The prompt has more than {least} tokens, and the context holds {context}, "
-        "answer included.\n"
-        "Shorten the prompt, or raise --max-model-len if the model allows it."
-    )
+def too_long(tokens: int, context: int, images: int = 0, is_prefix: bool = False) -> UsageError:
+    """The error for a prompt that overfills the context. `is_prefix`: only a part was counted."""
+    subject = "The prompt"
+    fix = "Shorten the prompt, or raise {--max-model-len} if the model allows it."
+    if images:
+        subject = f"With {counted(images, 'image')} the prompt"
+        fix = "Give fewer pages, lower {--max-image-pixels}, or raise {--max-model-len}."
+    text = subject + (" has more than" if is_prefix else " has")
+    text += " {tokens} tokens, and the context holds {context}, answer included.\n" + fix
+    message = errors.Message(text, tokens=tokens, context=context)
+    return (TooLongError if is_prefix else UsageError)(message, code="context_length_exceeded")

@@ -1,7 +1,7 @@
-"""A checkpoint's tokenizer files, converted by transformers once.
+"""Loads a checkpoint's tokenizer, which transformers converts once and the disk cache then holds.
 
-AutoTokenizer scans every model of transformers, imports a config class and rebuilds the vocabulary,
-which takes seconds. What it makes is cached, and loads through a class that needs none of that.
+AutoTokenizer imports transformers' models and rebuilds the vocabulary, which takes seconds. The
+cached result loads through TokenizersBackend, which does neither.
 """
 
 import errno
@@ -9,31 +9,24 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from xrun.checkpoint import Checkpoint
+from xrun.checkpoint import Checkpoint, layout
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.metadata import Metadata
-from xrun.checkpoint.layout import (
-    COMPAT_FOLDER,
-    CONFIG,
-    TEKKEN,
-    TIKTOKEN,
-    TOKENIZER,
-    TOKENIZER_FILES,
-    VOCABULARIES,
-)
-from xrun.checkpoint.safetensors_file import BadFileError, refuse_lfs_pointer
+from xrun.checkpoint.safetensors_file import refuse_lfs_pointer
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
 from xrun.io.files import nameless_file
 
-_SETTINGS, _OLD_TEMPLATE = "tokenizer_config.json", "chat_template.json"
-_TEMPLATE = "chat_template.jinja"
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-_RANKS = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")  # tiktoken's lines
+_TIKTOKEN_LINES = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")
 
 
 def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
@@ -42,181 +35,148 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
 
         return _restore(*converted(Metadata(name, source.metadata)))
     folder = source if isinstance(source, Path) else source.folder
-    compat = folder / COMPAT_FOLDER
-    loaded = _from_folder(compat if _vocabulary(compat) else folder, name)
-    if compat.is_dir():  # Either folder may have the template without a vocabulary.
-        own = _template_in(compat, name) or loaded.chat_template
-        loaded.chat_template = own or _template_in(folder, name)
-    return loaded
-
-
-def _vocabulary(folder: Path) -> str | None:
-    return next((file for file in VOCABULARIES if (folder / file).is_file()), None)
-
-
-def _template_in(folder: Path, name: str) -> str | None:
-    for path in (folder / file for file in (_TEMPLATE, _SETTINGS, _OLD_TEMPLATE)):
-        if path.is_file():
-            _check(path, name)
-            text = path.read_bytes().decode()
-            found = text if path.name == _TEMPLATE else json.loads(text).get("chat_template")
-            if found and isinstance(found, str):
-                return found
-    return None
-
-
-def _from_folder(folder: Path, name: str) -> Any:
-    vocabulary = _vocabulary(folder)
-    # Without this check transformers builds an empty tokenizer, and says nothing.
-    if not vocabulary:
+    compat = folder / layout.COMPAT_FOLDER
+    files = (each / file for each in (compat, folder) for file in layout.VOCABULARIES)
+    vocabulary = next(filter(Path.is_file, files), None)
+    if vocabulary is None:  # transformers would build an empty tokenizer, and report nothing.
         raise ModelError(
             f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
             "from the model that it was made from."
         )
+    with _reading(name, f"{vocabulary.name} and its settings"):
+        tokenizer = _restore(*_converted(vocabulary, name))
+    if compat.is_dir():  # The template may be in another folder than the vocabulary.
+        template = _template_in(compat, name) or tokenizer.chat_template
+        tokenizer.chat_template = template or _template_in(folder, name)
+    return tokenizer
+
+
+@contextmanager
+def _reading(name: str, file: str) -> Iterator[None]:
+    """Add the file's name to a library's error."""
     try:
-        # transformers has exceptions for some models, which it knows by their paths.
-        facts = (folder, _digests(folder), _has_mistral_common())
-        return _restore(*cached("tokenizer", facts, lambda: _convert(folder, vocabulary, name)))
-    except ModelError:
-        raise
+        yield
     except Exception as error:  # The tokenizers library raises a bare Exception.
-        if getattr(error, "errno", None) in (errno.EFBIG, errno.ENOMEM):
-            raise  # The fault is a limit of this process.
-        # The libraries' messages name no file.
-        for each in _files(folder):
-            if each.name == vocabulary or each.name not in (*VOCABULARIES, "merges.txt"):
-                _check(each, name)
+        hit_a_limit = getattr(error, "errno", None) in (errno.EFBIG, errno.ENOMEM)
+        if hit_a_limit or isinstance(error, ModelError):
+            raise
         cause = f"the key {error} is missing" if isinstance(error, KeyError) else first_line(error)
-        fix = "Fetch its files again" + ("" if vocabulary == TOKENIZER else f", or add {TOKENIZER}")
+        fix = "Fetch it again. A tokenizer that needs the checkpoint's own code cannot run."
         raise ModelError(
-            f"The tokenizer of {name} cannot be read from {vocabulary} and its settings: {cause}\n"
-            f"{fix}. A tokenizer that needs the checkpoint's own code cannot run."
+            f"The tokenizer of {name} cannot be read from {file}: {cause}\n"
+            f"{getattr(error, 'fix', None) or fix}"
         ) from error
 
 
-def _restore(layout: str, settings: dict[str, Any]) -> Any:
+def _template_in(folder: Path, name: str, *files: str) -> Any:
+    for file in files or (_TEMPLATE, _SETTINGS, _OLD_TEMPLATE):
+        if (folder / file).is_file():
+            with _reading(name, file):
+                text = _checked_content(folder / file).decode()
+                template = text if file == _TEMPLATE else json.loads(text).get("chat_template")
+            if template and isinstance(template, str):
+                return template
+    return None
+
+
+def _restore(serialized: str, settings: dict[str, Any]) -> Any:
     import transformers
 
-    with os.fdopen(descriptor := nameless_file(), "wb") as file:
-        file.write(layout.encode())
+    descriptor = nameless_file()
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(serialized.encode())
         file.seek(0)
-        path = f"/dev/fd/{descriptor}"  # Given an object, it would make a copy of it.
-        return transformers.TokenizersBackend(tokenizer_file=path, **settings)
+        # A path is passed because transformers would make a deep copy of a tokenizer object.
+        return transformers.TokenizersBackend(tokenizer_file=f"/dev/fd/{descriptor}", **settings)
 
 
-def _files(folder: Path) -> list[Path]:
-    paths = (path for pattern in (CONFIG, *TOKENIZER_FILES) for path in folder.glob(pattern))
-    return sorted(path for path in paths if path.is_file())
+def _converted(vocabulary: Path, name: str) -> Any:
+    folder = vocabulary.parent  # in the key, since transformers special-cases some models by path
+    patterns = (layout.CONFIG, *layout.TOKENIZER_FILES)
+    files = sorted(path for each in patterns for path in folder.glob(each) if path.is_file())
+    digests = [(path, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
+    key = (folder, digests, bool(find_spec("mistral_common")))
+    return cached("tokenizer", key, lambda: _convert(vocabulary, name))
 
 
-def _digests(folder: Path) -> list[tuple[Path, str]]:
-    return [(path, hashlib.sha256(path.read_bytes()).hexdigest()) for path in _files(folder)]
-
-
-def _has_mistral_common() -> bool:
-    return find_spec("mistral_common") is not None
-
-
-def _convert(folder: Path, vocabulary: str, name: str) -> tuple[str, dict[str, Any]]:
-    path = folder / _SETTINGS
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
-    # Damage to these would load in silence.
-    for file in {"vocab.json": ["merges.txt"], TOKENIZER: []}.get(vocabulary, [vocabulary]):
-        _check(folder / file, name)
-    for path in folder.glob("*.jinja"):
-        _check(path, name)
-    found = _load(folder, vocabulary, config, name)
+def _convert(vocabulary: Path, name: str) -> tuple[str, dict[str, Any]]:
+    folder = vocabulary.parent
+    merges = [folder / "merges.txt"] if vocabulary.name == "vocab.json" else []
+    for path in (vocabulary, *merges, *folder.glob("*.jinja")):
+        with _reading(name, path.name):
+            _checked_content(path)
+    with _reading(name, _SETTINGS):
+        path = folder / _SETTINGS
+        config = json.loads(path.read_bytes()) if path.is_file() else {}
+    found = _from_pretrained(vocabulary, config, name)
     if not hasattr(found, "backend_tokenizer") or found.vocab_size <= len(found.all_special_ids):
         raise ModelError(
             f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
         )
-    named = found.special_tokens_map
-    usual = {key: named.pop(key) for key in type(found).SPECIAL_TOKENS_ATTRIBUTES if key in named}
-    template = _templates(folder, found.chat_template, config, name)
-    settings = {"chat_template": template, **usual, "extra_special_tokens": named}
+    extra = found.special_tokens_map
+    usual = {key: extra.pop(key) for key in type(found).SPECIAL_TOKENS_ATTRIBUTES if key in extra}
+    template = _templates(folder, found.chat_template, name)
+    settings = {"chat_template": template, **usual, "extra_special_tokens": extra}
     return found.backend_tokenizer.to_str(), settings
 
 
-def _load(folder: Path, vocabulary: str, config: dict[str, Any], name: str) -> Any:
-    from unittest.mock import patch
+def _checked_content(path: Path) -> bytes:
+    """Read a file, and refuse the kinds of damage that transformers would load without an error."""
+    content = path.read_bytes()
+    refuse_lfs_pointer(content)
+    if path.suffix != ".model":
+        if not content.decode() and path.name == "merges.txt":
+            raise ValueError("it is empty")
+    elif not _TIKTOKEN_LINES.fullmatch(content):
+        from transformers.convert_slow_tokenizer import import_protobuf
 
+        # A SentencePiece model that is cut between two pieces still parses.
+        if not import_protobuf().ModelProto.FromString(content).HasField("trainer_spec"):
+            raise ValueError("it is not a whole SentencePiece model")
+    return content
+
+
+def _from_pretrained(vocabulary: Path, config: dict[str, Any], name: str) -> Any:
     from transformers import AutoTokenizer, TokenizersBackend
 
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-    if vocabulary not in (TOKENIZER, "vocab.json"):
-        options["vocab_file"] = str(folder / vocabulary)  # Else the folder's order chooses it.
-    if vocabulary == TEKKEN:
+    if vocabulary.name not in (layout.TOKENIZER, "vocab.json"):
+        options["vocab_file"] = str(vocabulary)  # Otherwise the folder's listing order decides.
+    if vocabulary.name == layout.TEKKEN:
         options |= {key: value for key, value in _TEKKEN_SETTINGS.items() if key not in config}
         try:
-            return TokenizersBackend.from_pretrained(folder, **options)
+            return TokenizersBackend.from_pretrained(vocabulary.parent, **options)
         except ImportError as error:
             raise ModelError(
-                f"The {TEKKEN} of {name} is of the older kind, which lists no control tokens.\n"
+                f"The tekken.json of {name} is of the older kind, which lists no control tokens.\n"
                 "Run `pip install mistral-common`, which knows them, or add a tokenizer.json."
             ) from error
-    # tiktoken would keep a copy under the file's path, and go on reading that after a change.
-    with patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):
-        # mistral-common's own tokenizer has no chat template and no place for grammars.
-        return AutoTokenizer.from_pretrained(folder, mistral_format=False, **options)
+    # tiktoken's own cache is keyed on the path alone, so it would hide a change to the file.
+    previous = os.environ.get("TIKTOKEN_CACHE_DIR")
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
+    try:
+        # mistral-common's own tokenizer has no chat template, and does not work with grammars.
+        return AutoTokenizer.from_pretrained(vocabulary.parent, mistral_format=False, **options)
+    finally:
+        os.environ.pop("TIKTOKEN_CACHE_DIR", None)
+        if previous is not None:
+            os.environ["TIKTOKEN_CACHE_DIR"] = previous
 
 
-def _templates(folder: Path, found: Any, config: dict[str, Any], name: str) -> Any:
-    """Where AutoTokenizer finds no default template, look where else transformers keeps one."""
+def _templates(folder: Path, found: Any, name: str) -> Any:
+    """If AutoTokenizer `found` no default template, look in the other places that may hold one."""
     if found and (not isinstance(found, dict) or "default" in found):
         return found
-    if (path := folder / _OLD_TEMPLATE).is_file():
-        _check(path, name)
-        default = json.loads(path.read_bytes())["chat_template"]
-    elif (folder / TEKKEN).is_file() and _has_mistral_common() and not found:
+    if (folder / _OLD_TEMPLATE).is_file():
+        with _reading(name, _OLD_TEMPLATE):
+            default = json.loads((folder / _OLD_TEMPLATE).read_bytes())["chat_template"]
+    elif (folder / layout.TEKKEN).is_file() and find_spec("mistral_common") and not found:
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-        _check(folder / TEKKEN, name)
-        default = convert_tekken_tokenizer(str(folder / TEKKEN)).chat_template
-    else:
-        default = config.get("chat_template")  # additional_chat_templates/ hides it.
+        with _reading(name, layout.TEKKEN):
+            default = convert_tekken_tokenizer(str(folder / layout.TEKKEN)).chat_template
+    else:  # With additional_chat_templates/ present, transformers ignores the settings' template.
+        default = _template_in(folder, name, _SETTINGS)
     if not found:
         return default
     return {"default": default, **found} if isinstance(default, str) else found
-
-
-def _check(path: Path, name: str) -> None:
-    try:
-        content = path.read_bytes()
-        refuse_lfs_pointer(content)
-        _check_content(path, content)
-    except (BadFileError, OSError) as error:
-        problem = f"cannot be opened ({error.strerror})" if isinstance(error, OSError) else error
-        fix = getattr(error, "fix", None) or "Fetch that file again."
-        raise ModelError(
-            f"The tokenizer of {name} cannot be read: {path.name} {problem}.\n{fix}"
-        ) from error
-
-
-def _check_content(path: Path, content: bytes) -> None:
-    if path.suffix == ".model":
-        if not _RANKS.fullmatch(content) and (path.name == TIKTOKEN or not _is_whole(content)):
-            raise BadFileError("is neither a whole SentencePiece model nor a list of tiktoken's")
-        return
-    try:
-        text = content.decode()
-        value = json.loads(text) if path.suffix == ".json" else {}
-    except (ValueError, RecursionError) as error:
-        kind = "UTF-8" if isinstance(error, UnicodeError) else "JSON"
-        raise BadFileError(f"is not valid {kind} ({error})") from error
-    if not isinstance(value, dict):
-        raise BadFileError("does not hold a JSON object")
-    if path.name == _OLD_TEMPLATE and not isinstance(value.get("chat_template"), str | list):
-        raise BadFileError('has no "chat_template"')
-    if path.name == "merges.txt" and not text:
-        raise BadFileError("is empty")
-
-
-def _is_whole(content: bytes) -> bool:
-    """A SentencePiece model that is cut between two pieces still parses, but lacks what follows."""
-    from google.protobuf.message import DecodeError
-    from transformers.convert_slow_tokenizer import import_protobuf
-
-    try:
-        return bool(import_protobuf().ModelProto.FromString(content).HasField("trainer_spec"))
-    except DecodeError:
-        return False

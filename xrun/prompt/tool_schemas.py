@@ -1,8 +1,8 @@
-"""Rewrites tools so that a template shows all that their schemas say.
+"""Rewrites tool definitions so that a chat template shows everything in their schemas.
 
-A keyword is shown if another value for it gives another prompt. That is probed with a small
-stand-in for the keyword and the schemas around it, so tools of like shapes share their probes.
-What is not shown, or makes the template fail, is written as JSON into the nearest description.
+A keyword counts as shown if changing its value changes the prompt. That is tested on a small
+stand-in for the keyword and its enclosing schemas, so tools of similar shapes share their tests.
+A keyword that is hidden, or makes the template fail, is added as JSON to the nearest description.
 """
 
 import hashlib
@@ -11,23 +11,25 @@ import re
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from xrun.prompt.escaping import MARK
 from xrun.prompt.schemas import BY_NAME, DEFINITIONS, children, inlined, unwrapped, with_children
 
 Schema = dict[str, Any]
+# The way from the root to a schema: a stand-in for each ancestor, and the keyword that leads on.
+Ancestors = tuple[tuple[Schema, str], ...]
 
-_DEEPEST = 8  # Below this, a keyword is probed as a whole.
-# One request's work, in characters of stand-ins. What remains is taken to be hidden.
-_MOST_WORK, _RENDERING_COST = 2**25, 32
-_KEPT_EFFECTS = 10_000
-_LONGEST_TYPE = 100
-# gpt-oss's template hides an array's items if they take over 50 characters, as real ones do.
+_MAX_DEPTH = 8  # A keyword deeper than this is tested as a whole, without its children.
+# A request's budget for tests, in characters of stand-ins. Untested keywords count as hidden.
+_MAX_WORK, _RENDERING_COST = 2**25, 32
+_MAX_CACHED_EFFECTS = 10_000
+_MAX_TYPE_LENGTH = 100
+# The name is long because gpt-oss's template hides an array's items if they exceed 50 characters.
 _NAME = "name_" * 12
 _CHILD = {"type": "string", "description": "a"}
 _OTHER_CHILD = {"type": "boolean", "description": "b"}
-# These say nothing about how to call a tool. Generators add them to every schema.
+# Keywords and values that generators add to every schema, and that say nothing about a call.
 _LABELS = ("$schema", "$id", "$comment", "title")
 _IMPLIED = {"additionalProperties": False, "nullable": False, "required": [], "properties": {}}
 
@@ -38,84 +40,55 @@ class Effect(Enum):
     FAILS = auto()
 
 
-class _Descent(NamedTuple):
-    """From a stand-in for a schema down to one of its children."""
-
-    parent: Schema
-    keyword: str
-
-
-class Fitted(NamedTuple):
-    tools: list[Any]
-    lost: list[str]  # the names of tools that are still shown only in part
-
-
 class ToolProbe:
-    """One template's view of tools. `render` gives a prompt with one function, or "" on failure."""
+    """How one template shows tools. `render` gives the prompt for one function, or "" on error."""
 
     def __init__(self, render: Callable[[Schema], str], source: str) -> None:
-        self._render = render
-        # A template can treat a name specially only if it spells it, or if every dict has it.
+        self.render = render
+        # A template can treat a name specially only if it contains it, or it is a method of dict.
         self.words = frozenset((*re.findall(r"[\w$]+", source), *dir(dict)))
-        self._effects: dict[bytes, Effect] = {}
-        self._fit_spelt = lru_cache(maxsize=2)(self._fit)
+        self.effects: dict[bytes, Effect] = {}  # by the digest of the two stand-ins
+        self._fit_json = lru_cache(maxsize=2)(lambda text: _Fitter(self).tools(json.loads(text)))
 
-    def fit(self, tools: Sequence[Any]) -> Fitted:
+    def fit(self, tools: Sequence[Any]) -> tuple[list[Any], list[str]]:
+        """Return the rewritten tools, and the names of those that are still shown only in part."""
         if self._prints_everything:
-            return Fitted(list(tools), [])
-        return self._fit_spelt(json.dumps(tools, default=str, skipkeys=True))
-
-    def _fit(self, spelt: str) -> Fitted:
-        fitter, fitted = _Fitter(self), Fitted([], [])
-        for tool in json.loads(spelt):
-            match tool:
-                case {"function": {"name": str(name)} as function}:
-                    function, is_whole = fitter.function(function)
-                    fitted.tools.append({**tool, "function": function})
-                    fitted.lost.extend([] if is_whole else [name])
-                case _:  # The template's arguments may hold tools of any form.
-                    fitted.tools.append(tool)
-        return fitted
-
-    def effect(self, key: bytes, one: Schema, other: Schema) -> Effect:
-        """What the change from `one` function to the `other` does. `key` is their digest."""
-        effect = self._effects.get(key)
-        if effect is None:
-            first = self._render(one)
-            effect = Effect.HIDDEN if first == self._render(other) else Effect.SHOWN
-            effect = effect if first else Effect.FAILS
-            if len(self._effects) >= _KEPT_EFFECTS:
-                self._effects.clear()
-            self._effects[key] = effect
-        return effect
+            return list(tools), []
+        return self._fit_json(json.dumps(tools, default=str, skipkeys=True))
 
     @cached_property
     def _prints_everything(self) -> bool:
-        """Most templates print a tool as JSON, and need no probe for each keyword."""
+        """Most templates print a tool as JSON, and need no test for each keyword."""
         odd = {"type": {"odd": "Zq1"}, "description": True, "list": {"items": {"odd": "Zq2"}}}
         parameters = {"properties": odd, "odd": {"odd": "Zq3"}}
-        bare = self._render({"name": "probe", "parameters": parameters})
-        described = self._render({"name": "probe", "description": "Zq4"})
+        bare = self.render({"name": "probe", "parameters": parameters})
+        described = self.render({"name": "probe", "description": "Zq4"})
         return all(f"Zq{number}" in bare + described for number in range(1, 5))
 
 
 class _Fitter:
-    """One request's tools. The result does not depend on what earlier requests have probed."""
+    """Rewrites one request's tools. The result does not depend on what earlier requests cached."""
 
     def __init__(self, probe: ToolProbe) -> None:
         self._probe, self._asked, self._work = probe, set[bytes](), 0
         plain = (_function({"type": "object", "properties": x}) for x in ({}, {_NAME: _CHILD}))
         effects = (self._compare(each, each | {"description": "b"}) for each in plain)
-        self._has_place = Effect.SHOWN in effects  # for a function's description
+        self._shows_function_description = Effect.SHOWN in effects
 
-    def function(self, given: Schema) -> tuple[Schema, bool]:
-        """The function as the template needs it, and whether all of it will be shown."""
-        function, rest = dict(given), Schema()
-        if isinstance(parameters := given.get("parameters"), dict):
-            function["parameters"], rest = self._parameters(parameters)
-        # Templates fail on a missing description, or print None.
-        function["description"] = _described(given.get("description"), rest)
-        return function, self._has_place or not function["description"]
+    def tools(self, tools: list[Any]) -> tuple[list[Any], list[str]]:
+        """Rewrite `tools` in place. One that is not in OpenAI's format is left as it is."""
+        incomplete = []
+        for tool in tools:
+            match tool:
+                case {"function": dict({"name": str(name)}) as function}:
+                    rest = Schema()
+                    if isinstance(function.get("parameters"), dict):
+                        function["parameters"], rest = self._parameters(function["parameters"])
+                    # Templates fail on a missing description, or print None.
+                    function["description"] = _described(function.get("description"), rest)
+                    if function["description"] and not self._shows_function_description:
+                        incomplete.append(name)
+        return tools, incomplete
 
     def _parameters(self, root: Schema) -> tuple[Schema, Schema]:
         context = {"type": "object", "properties": {_NAME: _CHILD}}
@@ -126,15 +99,15 @@ class _Fitter:
         rest.pop("type", None)  # Arguments are always an object.
         return fitted, rest
 
-    def _schema(self, node: Any, path: tuple[_Descent, ...]) -> tuple[Any, Schema]:
-        """The schema to give the template, and what a description further up must say of it."""
+    def _schema(self, node: Any, path: Ancestors) -> tuple[Any, Schema]:
+        """Return the schema for the template, and the `rest` that a description above must hold."""
         if not isinstance(node, dict):  # true allows any value, and false none.
             if self._effect(path, bool(node), bool(node)) is not Effect.FAILS:
                 return node, {}
             node = {} if node else {"not": {}}
         node = self._unwrapped(node, path)
-        context = self._least(node, path)
-        if context is None:  # The template will say what is wrong.
+        context = self._minimal_stand_in(node, path)
+        if context is None:  # No stand-in renders, so the template's own error will follow.
             return node, {}
         fitted = node | {key: value for key, value in context.items() if key not in node}
         rest = Schema()
@@ -144,7 +117,7 @@ class _Fitter:
             effect = self._effect(path, context, context | other)
             if effect is not Effect.SHOWN or context["type"] != node["type"]:
                 rest["type"] = node["type"]
-        nested = [key for key in node if len(path) < _DEEPEST and any(children(key, node[key]))]
+        nested = [key for key in node if len(path) < _MAX_DEPTH and any(children(key, node[key]))]
         shown = [x for x in nested if self._holds(path, context, x, node[x]) is Effect.SHOWN]
         for keyword in nested:
             if keyword not in shown:
@@ -152,24 +125,24 @@ class _Fitter:
                 _blank(fitted, keyword, context)
         context = context | {x: _holding(x, node[x], _NAME, _CHILD) for x in shown}
         for keyword in shown:
-            self._fit_children(fitted, rest, (*path, _Descent(context, keyword)))
+            self._fit_children(fitted, rest, (*path, (context, keyword)))
         self._fit_values(fitted, rest, [x for x in node if x not in nested], context, path)
         if path and rest and self._shows_description(path, context):
             fitted["description"] = _described(fitted.get("description"), rest)
             return fitted, {}
         return fitted, rest
 
-    def _unwrapped(self, node: Schema, path: tuple[_Descent, ...]) -> Schema:
-        """pydantic wraps optional fields and references in choices, which few templates read."""
+    def _unwrapped(self, node: Schema, path: Ancestors) -> Schema:
+        """pydantic wraps optional fields and references in anyOf, which few templates read."""
         for keyword in ("anyOf", "oneOf", "allOf"):
             if path and keyword in node and self._holds(path, {}, keyword, []) is not Effect.SHOWN:
                 node = unwrapped(node, keyword)
         return node
 
-    def _least(self, node: Schema, path: tuple[_Descent, ...]) -> Schema | None:
-        """The schema's type, with as few blanks as the template needs beside it."""
+    def _minimal_stand_in(self, node: Schema, path: Ancestors) -> Schema | None:
+        """The schema's type, with the fewest empty keywords that the template needs to render."""
         kind = {"type": node["type"]} if "type" in node else {}
-        if len(str(kind)) > _LONGEST_TYPE:  # Every stand-in below it would hold a copy.
+        if len(str(kind)) > _MAX_TYPE_LENGTH:  # The stand-in of every child would hold a copy.
             kind = {"type": "any"}
         blanks: list[Schema] = [{}, {"description": ""}, {"description": "", "properties": {}}]
         blanks.append({"description": "", "properties": {}, "required": [], "items": {}})
@@ -181,28 +154,30 @@ class _Fitter:
                 return each
         return None
 
-    def _takes_keywords_for_names(self, path: tuple[_Descent, ...]) -> bool:
+    def _takes_keywords_for_names(self, path: Ancestors) -> bool:
         """Gemma 4 lists the keywords of an object that has no `properties` as its parameters."""
         contexts: list[Schema] = [{"type": "object"}, {"type": "object", "properties": {}}]
         effects = [self._holds(path, context, "other", {}) for context in contexts]
         return effects == [Effect.SHOWN, Effect.HIDDEN]
 
-    def _fit_children(self, fitted: Schema, rest: Schema, path: tuple[_Descent, ...]) -> None:
-        keyword = path[-1].keyword
+    def _fit_children(self, fitted: Schema, rest: Schema, path: Ancestors) -> None:
+        keyword = path[-1][1]
         value, found, hidden = fitted[keyword], [], []
         for name, child in children(keyword, value):
             shown, more = self._schema(child, path)
             found.append((name and self._shown_name(name, path), shown))
-            hidden += [(name, more)] if more else []
+            if more:
+                hidden.append((name, more))
         fitted[keyword] = with_children(value, found)
         if hidden:  # The members of a list have no names, so all of them are repeated.
             rest[keyword] = value if isinstance(value, list) else with_children(value, hidden)
-        if keyword == "properties" and isinstance(required := fitted.get("required"), list):
+        required = fitted.get("required")
+        if keyword == "properties" and isinstance(required, list):
             names = {old: new for old, (new, _) in zip(value, found, strict=True)}
             fitted["required"] = [names.get(x, x) if isinstance(x, str) else x for x in required]
 
-    def _shown_name(self, name: str, path: tuple[_Descent, ...]) -> str:
-        """Gemma 4 skips a parameter called `type`. The tokenizer drops the mark that hides it."""
+    def _shown_name(self, name: str, path: Ancestors) -> str:
+        """Disguise a name that the template skips (Gemma 4: `type`). The tokenizer drops MARK."""
         if name not in self._probe.words:
             return name
         parent, keyword = path[-1]
@@ -210,14 +185,9 @@ class _Fitter:
         return name if self._effect(path[:-1], named, absent) is Effect.SHOWN else name + MARK
 
     def _fit_values(
-        self,
-        fitted: Schema,
-        rest: Schema,
-        keywords: list[str],
-        context: Schema,
-        path: tuple[_Descent, ...],
+        self, fitted: Schema, rest: Schema, keywords: list[str], context: Schema, path: Ancestors
     ) -> None:
-        """Keywords that hold no schema. How a default is written depends on those before it."""
+        """Test the keywords that hold no schema. `default` goes last, as it depends on the rest."""
         for keyword in sorted(keywords, key=lambda each: each == "default"):
             if keyword == "type":
                 continue
@@ -225,7 +195,7 @@ class _Fitter:
             key = keyword if keyword in self._probe.words else "other"
             one, other = ([_NAME], []) if keyword == "required" and value else _stand_ins(value)
             effect = self._effect(path, context | {key: one}, context | {key: other})
-            if effect is Effect.FAILS and keyword == "default":  # It may be joined as text.
+            if effect is Effect.FAILS and keyword == "default":  # The template may need a string.
                 fitted[keyword], one = json.dumps(value, ensure_ascii=False), "a"
                 effect = self._effect(path, context | {key: one}, context | {key: "b"})
             if effect is Effect.SHOWN:
@@ -235,19 +205,19 @@ class _Fitter:
             if not _says_nothing(keyword, value):
                 rest[keyword] = value
 
-    def _shows_description(self, path: tuple[_Descent, ...], context: Schema) -> bool:
+    def _shows_description(self, path: Ancestors, context: Schema) -> bool:
         one, other = (context | {"description": text} for text in "ab")
         return self._effect(path, one, other) is Effect.SHOWN
 
-    def _holds(
-        self, path: tuple[_Descent, ...], context: Schema, keyword: str, like: object
-    ) -> Effect:
-        """Whether anything is shown of the schemas under a keyword."""
+    def _holds(self, path: Ancestors, context: Schema, keyword: str, like: object) -> Effect:
+        """Test whether the template shows anything of the schemas under a keyword."""
         one = _holding(keyword, like, _NAME, _CHILD)
         other = _holding(keyword, like, f"{_NAME}b", _OTHER_CHILD)
         return self._effect(path, context | {keyword: one}, context | {keyword: other})
 
-    def _effect(self, path: tuple[_Descent, ...], one: object, other: object) -> Effect:
+    def _effect(self, path: Ancestors, one: object, other: object) -> Effect:
+        """Test whether changing the schema at `path` from `one` to `other` changes the prompt."""
+
         def placed(node: object) -> Schema:
             for parent, keyword in reversed(path):
                 node = parent | {keyword: _holding(keyword, parent[keyword], _NAME, node)}
@@ -256,17 +226,25 @@ class _Fitter:
         return self._compare(placed(one), placed(other))
 
     def _compare(self, one: Schema, other: Schema) -> Effect:
-        if self._work > _MOST_WORK:
+        if self._work > _MAX_WORK:
             return Effect.HIDDEN
-        spelt = json.dumps([one, other]).encode()
-        key = hashlib.sha256(spelt).digest()
-        self._work += len(spelt) * (1 if key in self._asked else _RENDERING_COST)
+        as_json = json.dumps([one, other]).encode()
+        key = hashlib.sha256(as_json).digest()
+        self._work += len(as_json) * (1 if key in self._asked else _RENDERING_COST)
         self._asked.add(key)
-        return self._probe.effect(key, one, other)
+        effect = self._probe.effects.get(key)
+        if effect is None:
+            first = self._probe.render(one)
+            effect = Effect.HIDDEN if first == self._probe.render(other) else Effect.SHOWN
+            effect = effect if first else Effect.FAILS
+            if len(self._probe.effects) >= _MAX_CACHED_EFFECTS:
+                self._probe.effects.clear()
+            self._probe.effects[key] = effect
+        return effect
 
 
 def _blank(fitted: Schema, keyword: str, context: Schema) -> None:
-    """Take a keyword from the template, which may need an empty one in its place."""
+    """Remove a keyword, or empty it if the template fails without it."""
     if keyword in context:
         fitted[keyword] = context[keyword]
     else:
@@ -278,14 +256,14 @@ def _function(parameters: object) -> Schema:
 
 
 def _holding(keyword: str, like: object, name: str, child: object) -> object:
-    """A keyword's value with one child, of the same form as `like`."""
+    """A value for `keyword` that has one child, and is a list if `like` is."""
     if keyword in BY_NAME:
         return {name: child}
     return [child] if isinstance(like, list) else child
 
 
 def _stand_ins(value: object) -> tuple[object, object]:
-    """Two values of its kind. One that is false stays, since templates often skip those."""
+    """Two values of the same type. The first is falsy if `value` is, as templates skip those."""
     match value:
         case bool():
             return value, not value
@@ -308,7 +286,7 @@ def _says_nothing(keyword: str, value: object) -> bool:
 
 
 def _described(description: object, rest: Schema) -> str:
-    """On one line, since gpt-oss reads a description as a `//` comment."""
+    """Append `rest` to a description, on the same line because gpt-oss shows a `//` comment."""
     text = str(description or "")
     if not rest:
         return text

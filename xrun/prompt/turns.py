@@ -1,7 +1,7 @@
-"""Puts a rendered prompt's turns into the form that the model itself writes.
+"""Corrects a rendered prompt of Gemma 4 or gpt-oss to the format that the model itself generates.
 
-Gemma 4 and gpt-oss write thoughts, text and calls all within one turn, and their templates frame
-that wrongly for some histories. Messages are escaped by now, so every mark is the template's.
+These models write reasoning, text and tool calls within one turn, and their templates get that
+wrong for some histories. Messages are already escaped, so every control token is the template's.
 """
 
 import re
@@ -22,14 +22,14 @@ _BETWEEN = re.compile(rf"(?={re.escape(_OPEN)})|(?<={re.escape(_CLOSE)})")
 _THOUGHT_START, _THOUGHT_END = "<|channel>", "<channel|>"
 
 
-def as_the_model_writes(text: str, form: CallFormat | None) -> str:
-    if form == "harmony":
-        return _on_their_channels(text)
-    return _with_nulls(_with_whole_turns(text)) if form == "gemma4" else text
+def normalize_turns(text: str, call_format: CallFormat | None) -> str:
+    if call_format == "harmony":
+        return _with_right_channels(text)
+    return _with_nulls(_with_whole_turns(text)) if call_format == "gemma4" else text
 
 
-def _on_their_channels(text: str) -> str:
-    """An answer is final, and text that leads up to a call is commentary."""
+def _with_right_channels(text: str) -> str:
+    """Put answers on Harmony's final channel, and text before a call on its commentary channel."""
     text = text.replace(_ASSISTANT + MESSAGE, _ASSISTANT + FINAL)
     text = text.replace(_EMPTY_THOUGHT + _ASSISTANT + _PREAMBLE, _ASSISTANT + _PREAMBLE)
     messages = re.split(f"(?={re.escape(START)})", text)
@@ -42,17 +42,17 @@ def _on_their_channels(text: str) -> str:
 
 
 def _with_whole_turns(text: str) -> str:
-    """Gemma 4's turn goes on through calls and their results, and is closed before the next."""
+    """Keep Gemma 4's turn open through its calls and results, and close it before another role."""
     if _CALL not in text:
         return text
     pieces: list[str] = []
     in_model = False
     for piece in filter(None, _BETWEEN.split(text)):
         is_model = piece.startswith(_MODEL) or (in_model and not piece.startswith(_OPEN))
-        if in_model:
-            pieces[-1:] = (
-                _continued(pieces[-1], piece) if is_model else [_closed(pieces[-1]), piece]
-            )
+        if in_model and is_model:
+            pieces[-1:] = _continued(pieces[-1], piece)
+        elif in_model:
+            pieces[-1:] = [_closed(pieces[-1]), piece]
         else:
             pieces.append(piece)
         in_model = is_model
@@ -60,15 +60,15 @@ def _with_whole_turns(text: str) -> str:
 
 
 def _continued(before: str, piece: str) -> list[str]:
-    """Two pieces of the model's that follow each other."""
+    """Join two consecutive pieces of the model's output into one turn, or keep them as two."""
     body = piece.removeprefix(_MODEL)
     if before.endswith(_RESULT_END):
         return [before, body]
     if not before.endswith(_CLOSE):  # a call that got no result
         return [_closed(before), _MODEL + body]
-    if _CALL not in body:  # a second answer, or the opening of the next
+    if _CALL not in body:  # a second answer, or the generation prompt
         return [before, _MODEL + body]
-    # The text beside a call came as a message of its own. It belongs after the call's thought.
+    # `before` is the text beside a call, as a message of its own. It goes after the reasoning.
     thought = ""
     if body.startswith(_THOUGHT_START) and _THOUGHT_END in body:
         end = body.index(_THOUGHT_END) + len(_THOUGHT_END)
@@ -83,7 +83,7 @@ def _closed(piece: str) -> str:
 
 
 def _with_nulls(text: str) -> str:
-    """Gemma 4's first templates print a null argument as Python does."""
+    """Gemma 4's first templates print a null argument as `None`."""
     first, *pieces = text.split(_CALL)
     for at, piece in enumerate(pieces):
         call, end, rest = piece.partition(_CALL_END)

@@ -9,7 +9,9 @@ from PIL import Image, TiffImagePlugin
 
 from tests.support.pictures import encoded, noise, tiff
 from xrun.errors import UsageError, XrunWarning
-from xrun.io.image_files import ImageFile, read_image
+from xrun.io.image_files import ImageFile
+from xrun.prompt.images.decoding import ImagePages
+from xrun.prompt.images.parts import load_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL")  # It remarks on damaged files.
 
@@ -30,7 +32,7 @@ STORED = {
 
 
 def pages(data, page=None):
-    return [np.array(each).astype(int) for each in ImageFile("scan", data).open().read(page)]
+    return [np.array(each).astype(int) for each in ImagePages(ImageFile("scan", data, page))]
 
 
 def assert_shows(data, grey, within=0):
@@ -47,7 +49,7 @@ def test_every_orientation_is_turned_upright(kind):
         best = {} if kind == "TIFF" else {"quality": 100}
         data = encoded(Image.fromarray(stored.copy()), kind, exif=exif, **best)
         assert_shows(data, BLOCKS, within=3)
-        assert_shows(read_image(Image.open(io.BytesIO(data))).data, BLOCKS, within=3)
+        assert_shows(load_image(Image.open(io.BytesIO(data)), False).data, BLOCKS, within=3)
 
 
 def test_broken_exif_does_not_spoil_a_photo():
@@ -100,7 +102,7 @@ def test_a_tiff_gives_every_page_and_no_thumbnail():
             writer.newFrame()
     data = buffer.getvalue()
     first, second = pages(data)
-    assert len(ImageFile("scan", data).open()) == 2
+    assert ImagePages(ImageFile("scan", data)).count == 2
     assert np.array_equal(first, sheets[0])
     assert np.array_equal(second[..., 0], sheets[2])
     assert np.array_equal(pages(data, page=2), [second])

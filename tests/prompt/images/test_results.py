@@ -48,7 +48,11 @@ def history(*parts, role="tool"):
         ("qwen3_5_nested", image_part(encoded(noise(64, 64))[:200]), "is damaged"),
         ("qwen3_5_nested", image_part(data_url(noise(900, 2))), "one side is more than"),
         ("qwen3_5_nested", image_part("data:application/pdf,%PDF-1.7"), "is a PDF"),
-        ("qwen3_5_nested", image_part("http://127.0.0.1/a.png"), "fetches no image unasked"),
+        (
+            "qwen3_5_nested",
+            image_part("http://127.0.0.1/a.png"),
+            "does not fetch images by default",
+        ),
     ],
 )
 def test_an_unreadable_part_is_a_note_in_a_result_and_refused_elsewhere(opened, model, part, note):

@@ -7,6 +7,7 @@ from tests.support.pictures import data_url, encoded, noise
 from xrun.errors import UsageError
 from xrun.io import image_files as source
 from xrun.io.image_files import read_image
+from xrun.prompt.images.parts import load_image
 
 PNG = encoded(noise(8, 8))
 
@@ -29,7 +30,7 @@ def test_every_way_to_name_an_image(tmp_path):
         ("missing.png", "missing.png cannot be read: No such file"),
         ("", "not a regular file"),
         ("a\0b", "not a valid path"),
-        ("iVBOR" * 999, "File name too long. Give a path, or a data: URL"),
+        ("iVBOR" * 999, "File name too long.\nGive a path, or a data: URL"),
         ("data:image/png;base64,@@@@", "not valid base64"),
         ("data:image/png;base64,\ud800", "not valid base64"),
         (7, "not int"),
@@ -38,7 +39,7 @@ def test_every_way_to_name_an_image(tmp_path):
 )
 def test_a_bad_source(given, message):
     with pytest.raises(UsageError, match=message) as caught:
-        read_image(given)
+        load_image(given, False)
     assert len(str(caught.value)) < 200
 
 

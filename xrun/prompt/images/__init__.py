@@ -1,1 +1,1 @@
-"""From a file, a URL or bytes to the patches and tokens that the engine takes."""
+"""Turns a prompt's images into the patches and placeholder tokens that the engine takes."""

@@ -1,4 +1,4 @@
-"""Photos and scans as a viewer shows them: upright, in 8-bit RGB, on white."""
+"""Decodes images as a viewer shows them: upright, in 8-bit RGB, on white."""
 
 import io
 import warnings
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from xrun.errors import UsageError, XrunError, XrunWarning
+from xrun.errors import XrunError, XrunWarning
+from xrun.io.image_files import ImageError, ImageFile, image_format
 
 # More than a 108-megapixel photo, or an A3 page at 600 dpi.
 MAX_DECODED_PIXELS = 120_000_000
@@ -21,43 +22,59 @@ _THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
 
 class ImagePages:
-    """An opened file. No pixels are decoded until a page is read."""
+    """The pages of a file, or only its chosen page. Iterating decodes them one at a time."""
 
-    def __init__(self, name: str, data: bytes, kind: str) -> None:
-        self._name = name
-        with _blaming(name):
+    def __init__(self, file: ImageFile) -> None:
+        name, kind = file.name, image_format(file.data)
+        if file.data.startswith(b"%PDF"):
+            raise ImageError(
+                f"{name} is a PDF.\nMake images of it first: pdftoppm -r 150 -png FILE page"
+            )
+        if not kind:
+            cause = "is not a PNG, JPEG, WebP or TIFF image" if file.data else "is empty"
+            raise ImageError(f"{name} {cause}.\nConvert it to PNG, or give another image.")
+        self._name, self._chosen = name, file.page
+        with _decoding(name):
             # Naming the format keeps Pillow's other decoders, Ghostscript among them, from running.
-            self._image = Image.open(io.BytesIO(data), formats=[kind.upper()])
-            self._frames = _tiff_pages(self._image, data, name) if kind == "tiff" else [0]
+            self._image = Image.open(io.BytesIO(file.data), formats=[kind.upper()])
+            self._frames = _tiff_pages(self._image, file.data, name) if kind == "tiff" else [0]
+        self.count = len(self._frames)
+        if file.page is not None and not 1 <= file.page <= self.count:
+            raise ImageError(f"{name} has no page {file.page}. Its pages are 1 to {self.count}.")
 
-    def __len__(self) -> int:
-        return len(self._frames)
-
-    def read(self, chosen: int | None) -> Iterator[Image.Image]:
-        """Decode the chosen page, or each in turn."""
+    def __iter__(self) -> Iterator[Image.Image]:
         name, image = self._name, self._image
         if image.format in ("PNG", "WEBP") and getattr(image, "is_animated", False):
             warnings.warn(f"{name} is animated. Only its first frame is read.", XrunWarning, 2)
-        if chosen is not None and not 1 <= chosen <= len(self):
-            raise UsageError(f"{name} has no page {chosen}. Its pages are 1 to {len(self)}.")
         for page, frame in enumerate(self._frames, 1):
-            if chosen in (None, page):
-                place = f"{name} (page {page})" if len(self) > 1 else name
-                with _blaming(place):
+            if self._chosen in (None, page):
+                place = f"{name} (page {page})" if self.count > 1 else name
+                with _decoding(place):
                     image.seek(frame)
-                yield upright_rgb(image, place)
+                yield _upright_rgb(image, place)
 
 
-def upright_rgb(image: Image.Image, name: str) -> Image.Image:
+def from_pillow(source: object) -> ImageFile:
+    if not isinstance(source, Image.Image):
+        raise ImageError(
+            f"An image is a path, a URL, bytes or a Pillow image, not {type(source).__name__}."
+        )
+    buffer = io.BytesIO()
+    _upright_rgb(source, "The Pillow image").save(buffer, "TIFF")
+    return ImageFile("The Pillow image", buffer.getvalue())
+
+
+def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
     if image.width * image.height > MAX_DECODED_PIXELS:
         raise _too_large(f"{name}, at {image.width} x {image.height},")
     if not image.width * image.height:
-        raise UsageError(f"{name} has no pixels. Give another image.")
-    with _blaming(name):
-        image.load()  # This turns a TIFF upright, and drops its tag.
+        raise ImageError(f"{name} has no pixels.\nGive another image.")
+    with _decoding(name):
+        image.load()  # For a TIFF, this applies the orientation tag and removes it.
         tags = getattr(image, "tag_v2", {})
         image = image.copy()
-        with suppress(Exception):  # Cameras write broken EXIF. In place, the turn comes first.
+        # Cameras write broken EXIF. In place, the image is rotated before the EXIF is rewritten.
+        with suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             image = _eight_bits(image, tags)
@@ -82,8 +99,8 @@ def _tiff_pages(image: Any, data: bytes, name: str) -> list[int]:
         except EOFError:
             break
         if frame == MAX_PAGES:
-            raise UsageError(f"{name} has more than {MAX_PAGES:,} pages. Split it.")
-        # Pillow only warns when a page's directory is cut, and the later pages vanish.
+            raise ImageError(f"{name} has more than {MAX_PAGES:,} pages.\nSplit it.")
+        # Pillow only warns about a truncated page directory, and then drops the later pages.
         whole.seek(image.tag_v2.offset)
         image.tag_v2.load(whole)
         if not image.getexif().get(_TAGS.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
@@ -92,7 +109,7 @@ def _tiff_pages(image: Any, data: bytes, name: str) -> list[int]:
 
 
 def _eight_bits(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
-    """Scale deep grey. Pillow would clip it at 255, which leaves a white page."""
+    """Scale grey of more than 8 bits. Pillow would clip it at 255, which leaves a white page."""
     values = np.nan_to_num(np.array(image, dtype=np.float32), posinf=0, neginf=0)
     if image.mode.startswith("I;16"):
         black, white = 0.0, 2.0 ** tags.get(_TAGS.BitsPerSample, (16,))[0] - 1
@@ -100,15 +117,15 @@ def _eight_bits(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
         black, white = min(float(values.min()), 0.0), max(float(values.max()), 1.0)
     if tags.get(_TAGS.PhotometricInterpretation) == 0:
         black, white = white, black
-    if isinstance(clear := image.info.get("transparency"), int):
-        values[values == clear] = white
+    if isinstance(image.info.get("transparency"), int):
+        values[values == image.info["transparency"]] = white
     values -= black
     values *= 255 / (white - black)
     return Image.fromarray(values.round().astype(np.uint8))
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _decoding(name: str) -> Iterator[None]:
     try:
         yield
     except XrunError:
@@ -119,10 +136,10 @@ def _blaming(name: str) -> Iterator[None]:
         cause = " ".join(str(error).split()).rstrip(".")[:120] or type(error).__name__
         if isinstance(error, UnidentifiedImageError):
             cause = "its header cannot be read"
-        raise UsageError(
+        raise ImageError(
             f"{name} is damaged: {cause}.\nCopy it again, or save it anew as PNG."
         ) from error
 
 
-def _too_large(name: str) -> UsageError:
-    return UsageError(f"{name} is past the limit of {MAX_DECODED_PIXELS:,} pixels. Scale it down.")
+def _too_large(name: str) -> ImageError:
+    return ImageError(f"{name} is past the limit of {MAX_DECODED_PIXELS:,} pixels.\nScale it down.")

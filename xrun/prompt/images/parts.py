@@ -1,10 +1,10 @@
-"""Images as parts of OpenAI-style messages."""
+"""Finds, replaces and adds the image parts of OpenAI-style messages."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xrun.errors import TooLongError, UsageError, first_line, warn_about_prompt
-from xrun.io.image_files import read_image
+from xrun.io.image_files import ImageFile, ImageSource, read_image
 
 ContentPart = Mapping[str, Any]
 
@@ -14,7 +14,7 @@ def image_part(source: object) -> ContentPart:
 
 
 def part_source(part: object) -> object | None:
-    """What an image part points to, as OpenAI or transformers spell it. None for other parts."""
+    """The source in an image part of OpenAI's or transformers' format. None for other parts."""
     match part:
         case {"type": "text"}:
             return None
@@ -27,11 +27,11 @@ def part_source(part: object) -> object | None:
 
 
 def has_images(messages: object) -> bool:
-    """Safe on messages that have not been checked."""
     return count_images(messages) > 0
 
 
 def count_images(messages: object) -> int:
+    """Count the image parts. The messages need not have been validated."""
     if not isinstance(messages, list):
         return 0
     return sum(
@@ -43,27 +43,28 @@ def count_images(messages: object) -> int:
 
 
 def needs_vision(messages: object) -> bool:
-    """Whether an image stands outside tools' results, where no note can take its place."""
+    """Whether there is an image outside tool results, where a text note cannot replace it."""
     return isinstance(messages, list) and has_images([x for x in messages if not _is_result(x)])
 
 
 def convert_images(messages: Any, convert: Callable[[object, bool], Iterable[ContentPart]]) -> Any:
-    """The messages with `convert(source, is_result)` for each image. Safe on unchecked messages.
+    """Replace each image part with `convert(source, is_result)`. Invalid messages pass unchanged.
 
-    An agent sends its tools' results again with each turn, so a refusal would end its conversation
-    for good. There, an image that `convert` refuses becomes a note to the model.
+    In a tool result, an image that `convert` refuses becomes a text note. An agent resends its
+    results with every turn, so an error would end its conversation for good.
     """
     causes: list[str] = []
 
     def converted(part: Any, is_result: bool) -> Iterable[ContentPart]:
-        if (source := part_source(part)) is None:
+        source = part_source(part)
+        if source is None:
             return [part]
         try:
             return convert(source, is_result)
         except UsageError as error:
             if not is_result or isinstance(error, TooLongError):
                 raise
-            causes.append(first_line(error.args[0]).partition(". ")[0].rstrip("."))
+            causes.append(first_line(error.render({})).rstrip("."))
             return [note_for("an image", causes[-1])]
 
     def each(message: Any) -> object:
@@ -80,7 +81,7 @@ def convert_images(messages: Any, convert: Callable[[object, bool], Iterable[Con
 
 
 def note_for(what: str, cause: str = "") -> ContentPart:
-    """What the model reads in place of a part of a tool's result."""
+    """The text that replaces a part of a tool result that the model cannot read."""
     text = f"The tool returned {what}, which you cannot read here."
     return {"type": "text", "text": f"[{text} {cause}.]" if cause else f"[{text}]"}
 
@@ -92,8 +93,9 @@ def _is_result(message: object) -> bool:
 def with_images(
     content: str | Sequence[ContentPart], sources: Iterable[object]
 ) -> str | Sequence[ContentPart]:
-    """Images go before the text, as both families were trained."""
-    if not (parts := list(map(image_part, sources))):
+    """Put images before the text, which is the order that the models were trained on."""
+    parts = list(map(image_part, sources))
+    if not parts:
         return content
     if isinstance(content, str):
         content = [{"type": "text", "text": content}] if content else []
@@ -101,7 +103,7 @@ def with_images(
 
 
 def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[ContentPart]:
-    """Add images to the last message of the user."""
+    """Add images to the last user message."""
     if not sources:
         return list(messages)
     users = [at for at, message in enumerate(messages) if message["role"] == "user"]
@@ -112,9 +114,20 @@ def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[C
     return [*messages[:at], message, *messages[at + 1 :]]
 
 
+def load_image(source: object, fetch: bool, pipes: bool = False) -> ImageFile:
+    """As `read_image`, but also takes a Pillow image."""
+    if isinstance(source, ImageSource):
+        return read_image(source, fetch=fetch, pipes=pipes)
+    from xrun.prompt.images.decoding import from_pillow
+
+    return from_pillow(source)
+
+
 def embed(source: object, fetch: bool) -> str:
-    """A data: URL of the image, which outlives its file. Damage is found now, under its name."""
-    file = read_image(source, fetch=fetch, pipes=True)
-    for _ in file.open().read(file.page):
+    """Return an image as a data: URL. It is decoded first, so that an error can name its file."""
+    from xrun.prompt.images.decoding import ImagePages
+
+    file = load_image(source, fetch, pipes=True)
+    for _ in ImagePages(file):
         pass
     return file.data_url

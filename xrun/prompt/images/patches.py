@@ -1,4 +1,4 @@
-"""Pages as a vision tower takes them, through transformers' image processors for Pillow."""
+"""Cuts images into a vision tower's patches, with transformers' Pillow image processors."""
 
 import hashlib
 import threading
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xrun.checkpoint import Checkpoint
-from xrun.errors import ModelError, UsageError
-from xrun.io.image_files import ImageFile
+from xrun.errors import ModelError
+from xrun.io.image_files import ImageError, ImageFile
 from xrun.models.vision.image_layout import Grid, ImageLayout
+from xrun.prompt.images.decoding import ImagePages
 
-MOST_ELONGATED = 200  # The processors' own limit.
-
-_KEPT_BYTES, _KEPT_FILES = 256 * 2**20, 4096
+_MAX_ASPECT_RATIO = 200  # the image processors' own limit
+_CACHE_BYTES, _CACHE_FILES = 256 * 2**20, 4096
 _SETTINGS = (
     *("size", "min_pixels", "max_pixels", "resample"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
@@ -26,7 +26,7 @@ _SETTINGS = (
 class Patches:
     pixels: NDArray[np.float32]  # [patches, values]
     grid: Grid
-    key: int
+    key: int  # a hash of the pixels and grid, for prefix caching
 
 
 class Patcher:
@@ -41,9 +41,9 @@ class Patcher:
             settings |= {"patch_size": layout.patch, "merge_size": layout.merge}
             self._processor = processor = layout.processor(settings)
             self._side: int = processor.patch_size * processor.merge_size
-            self._most: int = min(processor.size.longest_edge, max_pixels)
-            self._least: int = min(processor.size.shortest_edge, self._most)
-            if self._least < 1:
+            self._max_pixels: int = min(processor.size.longest_edge, max_pixels)
+            self._min_pixels: int = min(processor.size.shortest_edge, self._max_pixels)
+            if self._min_pixels < 1:
                 raise ValueError("its sizes must be positive")
             trial = self.patches(Image.new("RGB", (1, 1)), (layout.merge, layout.merge))
             if not np.isfinite(trial.pixels).all():
@@ -57,17 +57,17 @@ class Patcher:
     def grid(self, page: Image.Image, name: str) -> Grid:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        if max(page.size) > MOST_ELONGATED * min(page.size):
-            raise UsageError(
-                f"{name} is {page.width} x {page.height}: one side is more than {MOST_ELONGATED} "
-                "times the other. Cut it into pieces."
+        if max(page.size) > _MAX_ASPECT_RATIO * min(page.size):
+            raise ImageError(
+                f"{name} is {page.width} x {page.height}: one side is more than "
+                f"{_MAX_ASPECT_RATIO} times the other.\nCut it into pieces."
             )
         side, merge = self._side, self._processor.merge_size
-        # Both families round in this way.
-        height, width = smart_resize(page.height, page.width, side, self._least, self._most)
+        limits = self._min_pixels, self._max_pixels
+        height, width = smart_resize(page.height, page.width, side, *limits)  # in both families
         rows, columns = height // side, width // side
-        # Rounding up a small or thin image can pass the limit that the plan counted on.
-        while rows * columns > max(1, self._most // side**2):
+        # Rounding up a small or thin image can exceed the pixels that memory was planned for.
+        while rows * columns > max(1, self._max_pixels // side**2):
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
         return rows * merge, columns * merge
 
@@ -83,28 +83,28 @@ class Patcher:
 
 
 class ImageReader:
-    """One model's view of files, remembered so that a conversation decodes each only once."""
+    """An LRU cache of files' grids and patches, so that a conversation decodes each image once."""
 
     def __init__(self, patcher: Patcher) -> None:
         self._patcher, self._lock = patcher, threading.Lock()
-        # Grids, patches once they are asked for, and bytes. The least recently used comes first.
-        self._kept: dict[object, tuple[list[Grid], list[Patches], int]] = {}
-        self._kept_bytes = 0
+        # Each value has the grids, the patches if they were asked for, and its size in bytes.
+        self._cache: dict[object, tuple[list[Grid], list[Patches], int]] = {}
+        self._cached_bytes = 0
 
     def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Patches]]:
-        """Each page's grid, and with `cut` its patches, which wait until the prompt fits."""
+        """Each page's grid, and with `cut` its patches. The grids alone give a prompt's length."""
         key = hashlib.sha256(file.data).digest(), file.page  # The file behind a path can change.
-        grids, patches, _ = self._kept.get(key, ([], [], 0))
+        grids, patches, _ = self._cache.get(key, ([], [], 0))
         if not grids or (cut and not patches):
             grids, patches = [], []
-            for page in file.open().read(file.page):
+            for page in ImagePages(file):
                 grids.append(self._patcher.grid(page, file.name))
                 if cut:
                     patches.append(self._patcher.patches(page, grids[-1]))
-        size = sum(each.pixels.nbytes for each in patches) + _KEPT_BYTES // _KEPT_FILES
+        size = sum(each.pixels.nbytes for each in patches) + _CACHE_BYTES // _CACHE_FILES
         with self._lock:
-            self._kept_bytes += size - self._kept.pop(key, ([], [], 0))[2]
-            self._kept[key] = grids, patches, size
-            while self._kept_bytes > _KEPT_BYTES:
-                self._kept_bytes -= self._kept.pop(next(iter(self._kept)))[2]
+            self._cached_bytes += size - self._cache.pop(key, ([], [], 0))[2]
+            self._cache[key] = grids, patches, size
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= self._cache.pop(next(iter(self._cache)))[2]
         return grids, patches
