@@ -33,6 +33,8 @@ class StreamSource:
     ) -> None:
         self.name, self._read, self._warn = name, read, warn
         self.statuses = [os.fstat(descriptor)]
+        # Called while a pipe has no data, for as long as it returns True.
+        self.while_waiting: Callable[[], bool] = lambda: False
         self._read_from(descriptor)
 
     def rows(self) -> Iterator[Row]:
@@ -87,10 +89,12 @@ class StreamSource:
     def _chunks(self) -> Iterator[bytes]:
         if self.repeatable:
             os.lseek(self._descriptor, self._start, os.SEEK_SET)
-        elif not select.select([self._descriptor], [], [], _SILENT_PIPE_S)[0]:
+        elif not self._has_data(_SILENT_PIPE_S):
             self._warn(f"{self.name} is silent; waiting for rows. To read a file, pass -i FILE.")
         while True:
-            select.select([self._descriptor], [], [])  # The pipe may be non-blocking.
+            while not self._has_data(0) and self.while_waiting():
+                pass
+            self._has_data(None)  # The pipe may be non-blocking.
             try:
                 chunk = os.read(self._descriptor, CHUNK_BYTES)
             except OSError as error:
@@ -103,6 +107,9 @@ class StreamSource:
             if not chunk:
                 return
             yield chunk
+
+    def _has_data(self, timeout: float | None) -> bool:
+        return bool(select.select([self._descriptor], [], [], timeout)[0])
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:

@@ -1,13 +1,11 @@
 """Keeps the engine's batch full of rows, and delivers each result as it finishes."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
-from queue import Empty, Queue
-from threading import Thread
 from typing import TYPE_CHECKING
 
 from xrun.answer.answer import Prepared
@@ -23,7 +21,6 @@ if TYPE_CHECKING:
     from xrun.api import LLM
 
 _MAX_KEY_WARNINGS = 10
-_PIPE_POLL_S = 0.001  # how long to wait for a piped row between engine steps
 
 
 class BatchRunner:
@@ -56,50 +53,29 @@ class BatchRunner:
             self._deliver(row, None)
         return tokens
 
-    def run(self, rows: Iterable[Row], piped: bool) -> None:
+    def run(self, rows: Iterable[Row]) -> None:
         """Queue as many rows as can run, so that the batch refills in the step after one ends."""
         try:
-            for row in self._as_they_arrive(rows) if piped else rows:
+            for row in rows:
                 self._admit(row)
                 while self._open >= 2 * self._llm.plan.max_num_seqs:
-                    self._step()
+                    self.step()
         except (UsageError, ModelError) as error:  # bad input, or a vision tower that cannot fit
             self._fault = error
-        while self._open:
-            self._step()
+        while self.step():
+            pass
         if self._fault:
             raise self._fault
 
-    def _as_they_arrive(self, rows: Iterable[Row]) -> Iterator[Row]:
-        arrived = Queue[Row | BaseException | None](1)
-
-        def read() -> None:
-            try:
-                for row in rows:
-                    arrived.put(row)
-                arrived.put(None)
-            except BaseException as error:
-                arrived.put(error)
-
-        Thread(target=read, daemon=True).start()
-        while True:
-            try:
-                item = arrived.get(timeout=_PIPE_POLL_S if self._open else None)
-            except Empty:
-                self._step()
-                continue
-            if isinstance(item, BaseException):
-                raise item
-            if item is None:
-                return
-            yield item
-
-    def _step(self) -> None:
+    def step(self) -> bool:
+        """Run one engine step if a row is open. Return whether any is still open."""
         try:
-            self._llm.step()
+            if self._open:
+                self._llm.step()
         finally:  # Rows that ended before a stall or an interrupt are still saved.
             while self._ended:
                 self._finish(*self._ended.popleft())
+        return self._open > 0
 
     def _finish(self, row: Row, request: ChatRequest, ends: list[End]) -> None:
         self._open -= len(ends)

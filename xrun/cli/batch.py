@@ -108,6 +108,7 @@ def batch(
         else:
             piped = partial(read_pipe, terminal, inputs.encoding)
             source = FileSource(files, prompt, settings.raw, inputs.encoding, piped)
+
         path = None if output_name == "-" else Path(output_name)
         refuse_input_as_output(path, source.statuses)
         earlier, output = ResumeState(), None
@@ -122,12 +123,14 @@ def batch(
             source.snapshot(stack)
             if earlier.digests or table:
                 source.spool(stack)
+
         # The input is checked before the model is opened, so that bad input is refused at once.
         earlier.require("settings", settings_digest(settings, template or prompt))
         earlier.require("shard", str(own_shard))
         rows, count, with_images = _find_work(source, own_shard, earlier)
         if row_template and row_template.header_line > 1:
             terminal.note(f"The header is line {row_template.header_line}. Title rows are skipped.")
+
         if images or (count and with_images == count):
             options = replace(options, vision=True)  # A text-only model would fail every row.
         options = _with_original_group_size(options, earlier, terminal)
@@ -157,8 +160,10 @@ def batch(
             report.resuming(count)
             if count != 0:
                 llm.load_weights()
+            if isinstance(source, StreamSource):
+                source.while_waiting = runner.step  # A piped row does not wait for the next.
             with report.answering(count):
-                runner.run(rows, piped=not source.repeatable)
+                runner.run(rows)
                 if output:
                     output.finish()
         if table and row_template and results:
@@ -171,9 +176,7 @@ def batch(
     if row_template and row_template.warning:
         terminal.warn(row_template.warning)
     if input_name not in (None, "-") and isinstance(source, StreamSource) and source.has_changed():
-        terminal.warn(
-            f"{input_name} changed during the job. Results are for its rows as they were."
-        )
+        terminal.warn(f"{input_name} changed during the job. The results are for its old rows.")
     report.raise_if_failed()
 
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from xrun.errors import Message, UsageError, first_line
@@ -44,9 +45,6 @@ class ImageFile:
         return f"data:image/{image_format(self.data)};base64,{payload}{page}"
 
 
-ImageSource = ImageFile | bytes | bytearray | str | os.PathLike  # type: ignore[type-arg]
-
-
 def image_format(start: bytes) -> str | None:
     """The format that a file's first 12 bytes announce, if xrun reads it."""
     match = _SIGNATURE.match(start)
@@ -64,8 +62,8 @@ def is_image(name: str) -> bool:
         return False
 
 
-def read_image(source: ImageSource, *, fetch: bool = False, pipes: bool = False) -> ImageFile:
-    """`fetch` allows the network. `pipes` allows files that are not regular, and may never end."""
+def read_image(source: Any, *, fetch: bool = False, pipes: bool = False) -> ImageFile:
+    """Read a path, a URL or bytes. `fetch` allows the network, and `pipes` non-regular files."""
     if isinstance(source, ImageFile):
         return source
     if isinstance(source, bytes | bytearray):

@@ -93,43 +93,44 @@ def _lines(pieces: Iterator[str]) -> Iterator[Entry]:
 
 def _list_elements(pieces: Iterator[str], name: str) -> Iterator[Entry]:
     text, unparsed, previous, number = "", 0, "]", 1
-    try:
-        for piece in chain(pieces, [""]):
-            text += piece
-            # An unfinished element is parsed again from its start. To keep that linear, wait until
-            # the text has grown by a quarter, or ends where an element could.
-            may_be_whole = not piece or piece.rstrip().endswith(("}", "]", ","))
-            if len(text) < 1.25 * unparsed and not may_be_whole:
-                continue
-            end = 0
-            while token := _NOT_BLANK.search(text, end):
-                if token[0] in _MAY_FOLLOW[previous]:
-                    previous, end = token[0], token.end()
-                    continue
-                if previous == "]":
-                    raise ValueError("text follows its list")
-                if previous == "element":
-                    raise ValueError("a comma is missing")
-                data = _first_value(text, token.start(), is_last_piece=not piece)
-                if data is None:
-                    break
-                yield Entry(f"Entry {number}", number, data)
-                previous, end, number = "element", token.start() + len(data), number + 1
-            text = text[end:]
-            unparsed = len(text)
-        if previous != "]":
-            raise ValueError("the list does not end")
-    except RecursionError:
-        raise too_deep(f"Entry {number} of {name}") from None
-    except ValueError as error:
-        problem = error.msg.removesuffix(" at") if isinstance(error, JSONDecodeError) else error
-        raise UsageError(
-            f"{name} is not valid JSON, in entry {number}: {problem!s:.80}.\n"
+
+    def invalid(problem: str) -> UsageError:
+        return UsageError(
+            f"{name} is not valid JSON, in entry {number}: {problem.removesuffix(' at')[:80]}.\n"
             "Check that it holds one whole list, or put each object on a line of its own."
-        ) from error
+        )
+
+    for piece in chain(pieces, [""]):
+        text += piece
+        # An unfinished element is parsed again from its start. To keep that linear, wait until
+        # the text has grown by a quarter, or ends where an element could.
+        may_be_whole = not piece or piece.rstrip().endswith(("}", "]", ","))
+        if len(text) < 1.25 * unparsed and not may_be_whole:
+            continue
+        end = 0
+        while token := _NOT_BLANK.search(text, end):
+            if token[0] in _MAY_FOLLOW[previous]:
+                previous, end = token[0], token.end()
+                continue
+            if previous in ("]", "element"):
+                raise invalid("text follows its list" if previous == "]" else "a comma is missing")
+            try:
+                data = _value_at(text, token.start(), is_last_piece=not piece)
+            except RecursionError:
+                raise too_deep(f"Entry {number} of {name}") from None
+            except ValueError as error:
+                raise invalid(getattr(error, "msg", str(error))) from error
+            if data is None:
+                break
+            yield Entry(f"Entry {number}", number, data)
+            previous, end, number = "element", token.start() + len(data), number + 1
+        text = text[end:]
+        unparsed = len(text)
+    if previous != "]":
+        raise invalid("the list does not end")
 
 
-def _first_value(text: str, start: int, is_last_piece: bool) -> str | None:
+def _value_at(text: str, start: int, is_last_piece: bool) -> str | None:
     """The text of the JSON value at `start`, or None if the next piece may continue it."""
     try:
         value, end = STRICT_JSON.raw_decode(text, start)

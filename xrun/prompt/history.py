@@ -73,19 +73,19 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     if (how.user_first and starts_otherwise) or (how.user_if_none and has_no_user):
         turns.insert(0, {"role": "user", "content": ""})
     if how.join_same_roles:
-        turns = list(_alternating(turns))
+        turns = list(_join_same_roles(turns))
     if how.call_format == "harmony":
-        turns = list(_with_preambles(turns))
+        turns = list(_with_commentary(turns))
     turns = [
         each
-        for number, (message, results) in enumerate(_with_results(turns))
+        for number, (message, results) in enumerate(_group_with_results(turns))
         for each in _rewrite_turn(message, results, number, how)
     ]
     if how.answer_after_results:
-        turns = list(_answering_results(turns))
+        turns = list(_answer_after_results(turns))
     if how.join_same_roles:  # again, since results may now have the role user
-        turns = list(_alternating(turns))
-    return [_finished(message, how) for message in (*head, *turns)]
+        turns = list(_join_same_roles(turns))
+    return [_respelled(message, how) for message in (*head, *turns)]
 
 
 def leading_system(messages: Sequence[Message]) -> list[Message]:
@@ -114,7 +114,7 @@ def _results_first(turns: list[Message]) -> list[Message]:
     return ordered + held
 
 
-def _with_preambles(turns: list[Message]) -> Iterator[Message]:
+def _with_commentary(turns: list[Message]) -> Iterator[Message]:
     """In the last, unfinished turn, append the text beside a call to that call's reasoning.
 
     Harmony's templates would otherwise show that text as reasoning, or as the final answer.
@@ -129,7 +129,7 @@ def _with_preambles(turns: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def _with_results(turns: list[Message]) -> list[tuple[Message, list[Message]]]:
+def _group_with_results(turns: list[Message]) -> list[tuple[Message, list[Message]]]:
     grouped: list[tuple[Message, list[Message]]] = []
     for message in turns:
         if message["role"] == "tool" and grouped and "tool_calls" in grouped[-1][0]:
@@ -144,12 +144,12 @@ def _rewrite_turn(
 ) -> Iterator[Message]:
     """Rewrite one message together with the results of its tool calls."""
     calls = message.get("tool_calls", [])
-    answers, strays = _pair(calls, results)
+    matched, strays = _match_results(calls, results)
     if how.short_ids:
         calls = [{**x, "id": _short_id(x.get("id"), number, n)} for n, x in enumerate(calls)]
-        answers = {
+        matched = {
             n: {"name": calls[n]["function"]["name"], **result, "tool_call_id": calls[n]["id"]}
-            for n, result in answers.items()
+            for n, result in matched.items()
         }
     body = {key: value for key, value in message.items() if key != "tool_calls"}
     in_content = how.calls_in_content or (body["content"] and how.text_beside_calls == "in_content")
@@ -162,14 +162,14 @@ def _rewrite_turn(
         body["content"] = _joined([body["content"], written], "\n")
         yield _with_think_block(body, how)
         # With no ids in the prompt, only their order says which call a result answers.
-        yield from _results([answers[n] for n in sorted(answers)], how.results_as_user)
+        yield from _result_messages([matched[n] for n in sorted(matched)], how.results_as_user)
     else:
-        yield from _calling(_with_think_block(body, how), calls, answers, how)
-    yield from _results(strays, how.results_as_user or how.strays_as_user)
+        yield from _call_messages(_with_think_block(body, how), calls, matched, how)
+    yield from _result_messages(strays, how.results_as_user or how.strays_as_user)
 
 
-def _calling(
-    body: Message, calls: Sequence[Message], answers: dict[int, Message], how: Rewrites
+def _call_messages(
+    body: Message, calls: Sequence[Message], matched: dict[int, Message], how: Rewrites
 ) -> Iterator[Message]:
     blank = {"role": body["role"], "content": ""}
     if body["content"] and how.text_beside_calls == "apart":
@@ -183,34 +183,34 @@ def _calling(
     groups = [range(n, n + 1) for n in numbers] if how.one_call_a_message else [numbers]
     for group in groups:
         message = {**body, "tool_calls": [calls[n] for n in group]}
-        answered = [n for n in group if n in answers]
+        answered = [n for n in group if n in matched]
         if how.results_with_calls and answered:
             responses = [
-                {"name": calls[n]["function"]["name"], "response": answers[n]["content"]}
+                {"name": calls[n]["function"]["name"], "response": matched[n]["content"]}
                 for n in answered
             ]
             yield {**message, "tool_responses": responses}
         else:
             yield message
-            yield from _results([answers[n] for n in answered], how.results_as_user)
+            yield from _result_messages([matched[n] for n in answered], how.results_as_user)
         body = blank
 
 
-def _pair(
+def _match_results(
     calls: Sequence[Message], results: Sequence[Message]
 ) -> tuple[dict[int, Message], list[Message]]:
     """Match results to calls' indices, by id or else by position. Also return unmatched results."""
     places = {str(call.get("id")): n for n, call in reversed(list(enumerate(calls)))}
-    answers: dict[int, Message] = {}
+    matched: dict[int, Message] = {}
     unnamed = []
     for result in results:
         place = places.pop(str(result.get("tool_call_id")), None)
         if place is None:
             unnamed.append(result)
         else:
-            answers[place] = result
-    waiting = [n for n in range(len(calls)) if n not in answers]
-    return answers | dict(zip(waiting, unnamed, strict=False)), unnamed[len(waiting) :]
+            matched[place] = result
+    waiting = [n for n in range(len(calls)) if n not in matched]
+    return matched | dict(zip(waiting, unnamed, strict=False)), unnamed[len(waiting) :]
 
 
 def _short_id(given: object, *place: int) -> str:
@@ -219,7 +219,7 @@ def _short_id(given: object, *place: int) -> str:
     return hashlib.sha256(ascii(given or place).encode()).hexdigest()[:9]
 
 
-def _results(results: list[Message], as_user: bool) -> list[Message]:
+def _result_messages(results: list[Message], as_user: bool) -> list[Message]:
     if not (results and as_user):
         return results
     tagged = [("<tool_response>", each["content"], "</tool_response>") for each in results]
@@ -236,14 +236,14 @@ def _with_think_block(message: Message, how: Rewrites) -> Message:
     return {**message, "content": _joined([block, message["content"]])}
 
 
-def _answering_results(turns: list[Message]) -> Iterator[Message]:
+def _answer_after_results(turns: list[Message]) -> Iterator[Message]:
     for at, message in enumerate(turns):
         if at and (turns[at - 1]["role"], message["role"]) == ("tool", "user"):
             yield {"role": "assistant", "content": ""}
         yield message
 
 
-def _alternating(turns: list[Message]) -> Iterator[Message]:
+def _join_same_roles(turns: list[Message]) -> Iterator[Message]:
     for role, run in groupby(turns, lambda each: each["role"]):
         messages = list(run)
         yield from messages if role == "tool" else [_merged(messages)]
@@ -276,22 +276,22 @@ def _parts(content: Content) -> list[Any]:
     return [{"type": "text", "text": content}] if content else []
 
 
-def _finished(message: Message, how: Rewrites) -> Message:
+def _respelled(message: Message, how: Rewrites) -> Message:
     """Apply the rewrites that change only how one message's fields are spelled."""
-    finished = dict(message)
+    changed = dict(message)
     if message.get(REASONING):
-        finished |= dict.fromkeys(ALL_REASONING_KEYS, message[REASONING])
+        changed |= dict.fromkeys(ALL_REASONING_KEYS, message[REASONING])
     for key, kind in how.withheld:
         if kind == answer_kind(message):
-            finished.pop(key, None)
+            changed.pop(key, None)
     if how.content_as_parts:
-        finished["content"] = _parts(message["content"])
+        changed["content"] = _parts(message["content"])
     if message.get("tool_calls"):
         if how.null_beside_calls and not message["content"]:
-            finished["content"] = None
+            changed["content"] = None
         if how.arguments_as_json or how.collections_as_json:
-            finished["tool_calls"] = [_with_json(call, how) for call in message["tool_calls"]]
-    return finished
+            changed["tool_calls"] = [_with_json(call, how) for call in message["tool_calls"]]
+    return changed
 
 
 def _with_json(call: Message, how: Rewrites) -> Message:

@@ -102,15 +102,15 @@ class _Fitter:
     def _schema(self, node: Any, path: Ancestors) -> tuple[Any, Schema]:
         """Return the schema for the template, and the `rest` that a description above must hold."""
         if not isinstance(node, dict):  # true allows any value, and false none.
-            if self._effect(path, bool(node), bool(node)) is not Effect.FAILS:
+            if self._renders(path, bool(node)):
                 return node, {}
             node = {} if node else {"not": {}}
         node = self._unwrapped(node, path)
-        context = self._minimal_stand_in(node, path)
+        context = self._minimal_stand_in(node, path)  # Each keyword is tested inside this.
         if context is None:  # No stand-in renders, so the template's own error will follow.
             return node, {}
         fitted = node | {key: value for key, value in context.items() if key not in node}
-        rest = Schema()
+        rest = Schema()  # the keywords that the template hides
         if "type" in node:
             fitted["type"] = context["type"]
             other = {"type": "string" if node["type"] == "boolean" else "boolean"}
@@ -127,7 +127,8 @@ class _Fitter:
         for keyword in shown:
             self._fit_children(fitted, rest, (*path, (context, keyword)))
         self._fit_values(fitted, rest, [x for x in node if x not in nested], context, path)
-        if path and rest and self._shows_description(path, context):
+        described = (context | {"description": text} for text in "ab")
+        if path and rest and self._effect(path, *described) is Effect.SHOWN:
             fitted["description"] = _described(fitted.get("description"), rest)
             return fitted, {}
         return fitted, rest
@@ -149,10 +150,7 @@ class _Fitter:
         blanks.append({"description": "", "type": "any"})
         if node.get("type") == "object" and self._takes_keywords_for_names(path):
             kind["properties"] = {}
-        for each in (kind | blank for blank in blanks):
-            if self._effect(path, each, each) is not Effect.FAILS:
-                return each
-        return None
+        return next((kind | each for each in blanks if self._renders(path, kind | each)), None)
 
     def _takes_keywords_for_names(self, path: Ancestors) -> bool:
         """Gemma 4 lists the keywords of an object that has no `properties` as its parameters."""
@@ -205,9 +203,8 @@ class _Fitter:
             if not _says_nothing(keyword, value):
                 rest[keyword] = value
 
-    def _shows_description(self, path: Ancestors, context: Schema) -> bool:
-        one, other = (context | {"description": text} for text in "ab")
-        return self._effect(path, one, other) is Effect.SHOWN
+    def _renders(self, path: Ancestors, node: object) -> bool:
+        return self._effect(path, node, node) is not Effect.FAILS
 
     def _holds(self, path: Ancestors, context: Schema, keyword: str, like: object) -> Effect:
         """Test whether the template shows anything of the schemas under a keyword."""

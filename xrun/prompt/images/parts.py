@@ -1,10 +1,11 @@
 """Finds, replaces and adds the image parts of OpenAI-style messages."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from xrun.errors import TooLongError, UsageError, first_line, warn_about_prompt
-from xrun.io.image_files import ImageFile, ImageSource, read_image
+from xrun.io.image_files import ImageFile, read_image
 
 ContentPart = Mapping[str, Any]
 
@@ -53,30 +54,28 @@ def convert_images(messages: Any, convert: Callable[[object, bool], Iterable[Con
     In a tool result, an image that `convert` refuses becomes a text note. An agent resends its
     results with every turn, so an error would end its conversation for good.
     """
-    causes: list[str] = []
+    if not has_images(messages):
+        return messages
+    cause = ""
 
     def converted(part: Any, is_result: bool) -> Iterable[ContentPart]:
+        nonlocal cause
         source = part_source(part)
-        if source is None:
-            return [part]
         try:
-            return convert(source, is_result)
+            return [part] if source is None else convert(source, is_result)
         except UsageError as error:
             if not is_result or isinstance(error, TooLongError):
                 raise
-            causes.append(first_line(error.render({})).rstrip("."))
-            return [note_for("an image", causes[-1])]
+            cause = first_line(error.render({})).rstrip(".")
+            return [note_for("an image", cause)]
 
-    def each(message: Any) -> object:
-        if not has_images([message]):
-            return message
-        is_result = _is_result(message)
-        content = [new for part in message["content"] for new in converted(part, is_result)]
-        return {**message, "content": content}
-
-    changed = list(map(each, messages)) if has_images(messages) else messages
-    if causes:
-        warn_about_prompt(f"The model gets a note for an image in a tool's result. {causes[-1]}.")
+    changed = list(messages)
+    for at, message in enumerate(messages):
+        if has_images([message]):
+            parts = [new for x in message["content"] for new in converted(x, _is_result(message))]
+            changed[at] = {**message, "content": parts}
+    if cause:
+        warn_about_prompt(f"The model gets a note for an image in a tool's result. {cause}.")
     return changed
 
 
@@ -116,7 +115,7 @@ def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[C
 
 def load_image(source: object, fetch: bool, pipes: bool = False) -> ImageFile:
     """As `read_image`, but also takes a Pillow image."""
-    if isinstance(source, ImageSource):
+    if isinstance(source, ImageFile | bytes | bytearray | str | PathLike):
         return read_image(source, fetch=fetch, pipes=pipes)
     from xrun.prompt.images.decoding import from_pillow
 

@@ -2,13 +2,12 @@
 
 import hashlib
 import threading
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+import PIL.Image
 
 from xrun.checkpoint import Checkpoint
+from xrun.engine.request import Image
 from xrun.errors import ModelError
 from xrun.io.image_files import ImageError, ImageFile
 from xrun.models.vision.image_layout import Grid, ImageLayout
@@ -20,13 +19,6 @@ _SETTINGS = (
     *("size", "min_pixels", "max_pixels", "resample"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Patches:
-    pixels: NDArray[np.float32]  # [patches, values]
-    grid: Grid
-    key: int  # a hash of the pixels and grid, for prefix caching
 
 
 class Patcher:
@@ -45,7 +37,7 @@ class Patcher:
             self._min_pixels: int = min(processor.size.shortest_edge, self._max_pixels)
             if self._min_pixels < 1:
                 raise ValueError("its sizes must be positive")
-            trial = self.patches(Image.new("RGB", (1, 1)), (layout.merge, layout.merge))
+            trial = self.patches(PIL.Image.new("RGB", (1, 1)), (layout.merge, layout.merge))
             if not np.isfinite(trial.pixels).all():
                 raise ValueError("it gives values that are not finite")
         except (TypeError, ValueError, AttributeError) as error:
@@ -54,7 +46,7 @@ class Patcher:
                 "Fetch it again, or remove it to use the family's defaults."
             ) from error
 
-    def grid(self, page: Image.Image, name: str) -> Grid:
+    def grid(self, page: PIL.Image.Image, name: str) -> Grid:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         if max(page.size) > _MAX_ASPECT_RATIO * min(page.size):
@@ -71,7 +63,8 @@ class Patcher:
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
         return rows * merge, columns * merge
 
-    def patches(self, page: Image.Image, grid: Grid) -> Patches:
+    def patches(self, page: PIL.Image.Image, grid: Grid) -> Image:
+        """Scale a page to `grid` and cut it. The caller sets the `start` of the result."""
         patch = self._processor.patch_size
         page = page.resize((grid[1] * patch, grid[0] * patch), self._processor.resample)
         result = self._processor(images=[page], do_resize=False, return_tensors="np")
@@ -79,7 +72,7 @@ class Patcher:
         _, height, width = map(int, result["image_grid_thw"][0])
         digest = hashlib.sha256(f"{height}x{width}".encode())
         digest.update(pixels.data)
-        return Patches(pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
+        return Image(0, pixels, (height, width), int.from_bytes(digest.digest()[:8]) >> 2)
 
 
 class ImageReader:
@@ -88,10 +81,10 @@ class ImageReader:
     def __init__(self, patcher: Patcher) -> None:
         self._patcher, self._lock = patcher, threading.Lock()
         # Each value has the grids, the patches if they were asked for, and its size in bytes.
-        self._cache: dict[object, tuple[list[Grid], list[Patches], int]] = {}
+        self._cache: dict[object, tuple[list[Grid], list[Image], int]] = {}
         self._cached_bytes = 0
 
-    def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Patches]]:
+    def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Image]]:
         """Each page's grid, and with `cut` its patches. The grids alone give a prompt's length."""
         key = hashlib.sha256(file.data).digest(), file.page  # The file behind a path can change.
         grids, patches, _ = self._cache.get(key, ([], [], 0))

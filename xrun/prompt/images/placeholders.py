@@ -1,6 +1,7 @@
 """Takes a prompt's images out for the chat template, and puts them back as tokens and patches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -108,10 +109,7 @@ class ImagePrompts:
 
     def images(self, files: Sequence[ImageFile], starts: Sequence[int]) -> tuple[Image, ...]:
         pages = [page for file in files for page in self._reader.read(file, cut=True)[1]]
-        return tuple(
-            Image(start, page.pixels, page.grid, page.key)
-            for start, page in zip(starts, pages, strict=True)
-        )
+        return tuple(replace(page, start=at) for page, at in zip(pages, starts, strict=True))
 
     def _lengths(self, file: ImageFile) -> list[int]:
         grids, _ = self._reader.read(file)
