@@ -30,9 +30,8 @@ def start(model, arguments, backend):
     return subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, env=environment)
 
 
-@pytest.mark.parametrize(
-    ("count", "kills"), [(100, 1), pytest.param(2000, 3, marks=pytest.mark.full)]
-)
+@pytest.mark.full  # test_resume.py has an interrupt and torn lines, without a second process.
+@pytest.mark.parametrize(("count", "kills"), [(100, 1), (2000, 3)])
 def test_a_killed_batch_resumes_with_each_id_once(xrun, tiny, expect, tmp_path, count, kills):
     model, backend = tiny("llama"), "sycl" if kills > 1 else "torch"
     output, arguments = job(tmp_path, count)

@@ -183,7 +183,7 @@ def test_a_prompt_is_asked_of_each_file(xrun, expect, tmp_path, monkeypatch):
     assert (code, lines["c"]["error"]["code"]) == (5, "invalid_file")
 
 
-@pytest.mark.parametrize("indices", [(0, 1, 2), (1, 2, 3)])
+@pytest.mark.parametrize("indices", [(0, 1, 2), pytest.param((1, 2, 3), marks=pytest.mark.full)])
 def test_shards_cover_each_row_once(batch, indices):
     parts = [batch(numbered(7), "--max-tokens", 1, "--shard", f"{i}/3")[1] for i in indices]
     assert sorted(by_id("".join(parts))) == [f"r{n}" for n in range(7)]
@@ -197,6 +197,7 @@ def test_short_rows_fill_every_slot_with_default_options(batch, tiny, expect, wi
     assert max(widths) == 16
 
 
+@pytest.mark.full
 def test_a_small_cache_fills_every_slot_and_changes_no_answer(batch, expect, monkeypatch, widths):
     rows = [{"prompt": "Hi", "stop": expect("Hi", count=4).text}] * 4
     rows.append({"prompt": "Hi", "max_tokens": 90, "temperature": 0.5, "seed": 3})

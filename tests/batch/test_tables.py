@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_old_table(run, monkeypatch):
     assert (Path("out.csv").read_text(), len(list(Path().iterdir()))) == ("old", 2)
 
 
-@pytest.mark.parametrize("count", [5000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_memory_stays_flat(tmp_path, count):
     def rows():
         lines = (f"{number},{'word ' * 400}\n".encode() * 10 for number in range(count // 10))
@@ -237,7 +237,10 @@ def test_memory_stays_flat(tmp_path, count):
     assert read(tmp_path / "out.csv")[-1][::3] == [str(count // 10 - 1), f"Row {count}"]
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1250", "Zażółć"), ("cp932", "荷物の表")])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1250", "Zażółć"), pytest.param("cp932", "荷物の表", marks=pytest.mark.full)],
+)
 def test_a_code_page_is_refused_until_it_is_named(run, xrun, tmp_path, monkeypatch, encoding, text):
     clean = f"id,text\r\n1,Hi\r\n2,{text}\r\n"
     assert run(clean, "-o", "out.jsonl")[0] == 0

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -133,10 +134,12 @@ def test_the_older_tekken_names_the_package_that_it_needs(tmp_path):
         Tokenizer(tmp_path, "model")
 
 
-def test_a_changed_tiktoken_file_is_read_again(tmp_path):
+def test_a_changed_tiktoken_file_is_read_again(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", cache := str(tmp_path_factory.mktemp("tiktoken")))
     for pieces in (PIECES, PIECES[:257]):
         wanted = write_tiktoken(tmp_path, pieces=pieces)
         assert Tokenizer(tmp_path, "model").encode(TEXT) == wanted
+    assert os.environ["TIKTOKEN_CACHE_DIR"] == cache
 
 
 def test_templates_are_found_wherever_transformers_keeps_them(tmp_path):
@@ -171,6 +174,7 @@ def test_templates_are_found_wherever_transformers_keeps_them(tmp_path):
         ("merges", "vocab.json", lambda data: b"[]", "Bad vocabulary json"),
         ("json", "tokenizer.json", lambda data: LFS_POINTER, "git lfs pull"),
         ("json", "tokenizer_config.json", lambda data: data[:9], "Unterminated string"),
+        ("json", "chat_template.jinja", lambda data: LFS_POINTER, "git lfs pull"),
         ("json", "chat_template.jinja", lambda data: b"\xff", "utf-8"),
     ],
 )

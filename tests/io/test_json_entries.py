@@ -3,12 +3,14 @@
 import gzip
 import itertools
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from xrun.errors import UsageError
+from xrun.io import json_entries
 from xrun.io.json_entries import read_entries
 from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, read_json_file
 
@@ -102,6 +104,20 @@ def test_an_entry_comes_before_the_next_chunk_is_asked_for(chunk):
     chunks = iter([chunk, b" "])
     assert next(read_entries(chunks, "It")).parse("It") == {"prompt": "a"}
     assert list(chunks) == [b" "]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_piece_may_end_within_any_token_of_a_list(size):
+    text = r'[-1.5e+10, 12, true, null, "\ud83d\ude00 \\", {"a": [1, "],"]}, 1E2]'
+    assert outcomes(text.encode(), size) == json.loads(text)
+
+
+def test_a_long_element_is_not_parsed_again_for_each_piece(monkeypatch):
+    decoder = Mock(wraps=json_entries.STRICT_JSON)
+    monkeypatch.setattr(json_entries, "STRICT_JSON", decoder)
+    rows = [{"image": "a" * 1_000_000}]
+    assert outcomes(json.dumps(rows).encode(), 100) == rows
+    assert sum(len(call.args[0]) for call in decoder.raw_decode.call_args_list) < 7_000_000
 
 
 def test_a_first_line_that_is_a_list_does_not_hide_the_lines_after_it():

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from xrun.errors import UsageError
@@ -27,12 +27,15 @@ def test_a_byte_order_mark_decides(encoding, named):
     assert decode_text(data, "It", named) == TEXT
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
-@example("¯\\_(ツ)_/¯")
-@example("Ã©")
-@example("<meta charset=cp1252> café")
+@pytest.mark.parametrize("text", ["¯\\_(ツ)_/¯", "Ã©", "<meta charset=cp1252> café"])
 def test_utf_8_is_never_taken_for_anything_else(text):
     assert decode_text(text.encode(), "It") == decode_utf8(text.encode(), "It") == text
+
+
+@pytest.mark.full
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_any_utf_8_comes_back(text):
+    test_utf_8_is_never_taken_for_anything_else(text)
 
 
 @pytest.mark.parametrize(("encoding", "text"), CODE_PAGES.items())

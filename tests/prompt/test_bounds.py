@@ -8,7 +8,9 @@ from unittest.mock import Mock, patch
 import pytest
 
 from tests.prompt.test_histories import TOOLS, history
-from xrun.errors import TooLongError
+from xrun.api import LLM
+from xrun.errors import TooLongError, UsageError
+from xrun.options import EngineOptions
 from xrun.prompt import escaping, template
 from xrun.prompt.messages import to_messages
 
@@ -37,6 +39,20 @@ def test_a_history_that_is_far_too_long_is_never_rendered(named, messages):
     ):
         named("none").encode_chat(messages, context=100)
     assert not render.called
+
+
+@pytest.mark.parametrize(("count", "kind"), [(100, UsageError), (100_000, TooLongError)])
+def test_a_prompt_that_is_too_long_gives_its_numbers_as_fields(tiny, count, kind):
+    llm = LLM(EngineOptions(model=str(tiny("llama")), backend="torch", max_model_len=64))
+    with pytest.raises(UsageError) as caught:
+        llm.check("<|im_end|>" * count, raw=True)
+    error = caught.value
+    assert (type(error), error.code) == (kind, "context_length_exceeded")
+    assert " 64, " in error.render({})
+    assert "raise LIMIT if" in error.render({"--max-model-len": "LIMIT"})
+    fields = error.args[0].fields
+    assert fields["context"] == 64
+    assert fields["tokens"] == count if kind is UsageError else 64 <= fields["tokens"] < count
 
 
 def test_text_that_the_template_drops_does_not_count(templated):

@@ -75,16 +75,21 @@ def prompt(tokenizer, messages, **variables):
     return tokens, [str(each.message) for each in told]
 
 
-def cases(name):
+@pytest.fixture(params=[range(5), pytest.param(range(5, 25), marks=pytest.mark.full)], ids=str)
+def seeds(request):
+    return request.param
+
+
+def cases(name, seeds):
     calls = name != SMOLLM2  # It has no form of call, and such a history is refused.
-    for seed in range(25):
+    for seed in seeds:
         yield seed, calls, {"tools": TOOLS} if calls and seed % 4 else {}
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_every_part_reaches_the_prompt_once(named, name):
+def test_every_part_reaches_the_prompt_once(named, name, seeds):
     tokenizer = named(name)
-    for seed, calls, variables in cases(name):
+    for seed, calls, variables in cases(name, seeds):
         messages, _ = history(seed, calls)
         tokens, told = prompt(tokenizer, messages, **variables)
         parts = PART.findall(json.dumps(messages))
@@ -98,9 +103,9 @@ def test_every_part_reaches_the_prompt_once(named, name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_each_prompt_begins_the_next(named, name):
+def test_each_prompt_begins_the_next(named, name, seeds):
     tokenizer = named(name)
-    for seed, calls, variables in cases(name):
+    for seed, calls, variables in cases(name, seeds):
         messages, asked = history(seed, calls)
         whole, _ = prompt(tokenizer, messages, **variables)
         for length in asked:
@@ -115,7 +120,7 @@ def test_rewritten_text_stays_text(named, name):
     tokenizer = named(name)
     added = tokenizer.transformers.added_tokens_decoder
     spellings = "".join([token.content for token in added.values() if token.special][-3:])
-    for seed, calls, variables in list(cases(name))[:5]:
+    for seed, calls, variables in cases(name, range(5)):
         found = [
             prompt(tokenizer, history(seed, calls, tail)[0], **variables)[0]
             for tail in ("", spellings)

@@ -29,8 +29,8 @@ def from_file(tiny, tmp_path, changes):
     ("model", "rule"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"),
-        ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact"),
-        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"),
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", "refact", marks=pytest.mark.full),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", "smaug-bpe", marks=pytest.mark.full),
     ],
 )
 def test_byte_level(tiny, tmp_path, model, rule):

@@ -10,7 +10,7 @@ from tests.support.pictures import encoded, noise
 from xrun.engine.engine import Engine
 
 
-@pytest.fixture(params=["hunyuan_vl", "qwen3_5_nested"])
+@pytest.fixture(params=["hunyuan_vl", pytest.param("qwen3_5_nested", marks=pytest.mark.full)])
 def family(request, tiny):
     return tiny(request.param)
 

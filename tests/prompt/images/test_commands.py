@@ -114,7 +114,10 @@ def test_a_batch_of_scans(run, model, loads):
     assert (code, "wide.png differs" in err) == (2, True)
 
 
-@pytest.mark.parametrize(("piped", "wanted_loads"), [(False, [True]), (True, [False, True])])
+@pytest.mark.parametrize(
+    ("piped", "wanted_loads"),
+    [pytest.param(False, [True], marks=pytest.mark.full), (True, [False, True])],
+)
 def test_rows_with_images_after_a_row_of_text(run, model, loads, piped, wanted_loads):
     rows = '{"prompt": "Hi"}\n' + row("wide.png") + row(data_url(TALL)) + row("gone.png")
     Path("in.jsonl").write_text(rows)

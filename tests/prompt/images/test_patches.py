@@ -29,8 +29,9 @@ def with_settings(folder, tmp_path, **changes):
     return copy
 
 
-def test_patches_are_those_of_transformers(family, tmp_path):
-    folder = with_settings(family, tmp_path, resample=1)  # Which only Qwen heeds.
+@pytest.mark.parametrize("name", ["hunyuan_vl", "qwen3_5_nested"])
+def test_patches_are_those_of_transformers(tiny, name, tmp_path):
+    folder = with_settings(tiny(name), tmp_path, resample=1)  # Which only Qwen heeds.
     for size in [(32, 32), (3, 3), (61, 20), (90, 301), (1, 7)]:
         wanted = reference_processor(folder)(images=[noise(*size)], return_tensors="np")
         patches = cut(folder, noise(*size))
