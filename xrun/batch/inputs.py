@@ -117,7 +117,7 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 
 class FileSource:
-    """One row for each text file, and for each page of an image. `read_pipe` reads `-`."""
+    """Makes a row of each text file and each page of an image. `read_pipe` reads `-`."""
 
     name = "The list of files"
     repeatable = True

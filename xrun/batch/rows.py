@@ -148,7 +148,8 @@ def read_request(value: Object, defaults: Settings) -> ChatRequest:
     url = "/v1" + str(value.get("url") or _CHAT_URL).removeprefix("/v1")
     if url not in (_CHAT_URL, _TEXT_URL):
         raise UsageError(f"Only the urls {_CHAT_URL} and {_TEXT_URL} are served.")
-    if not isinstance(inner := value.get("body", {}), dict):
+    inner = value.get("body", {})
+    if not isinstance(inner, dict):
         raise UsageError(f"body must be an object, such as {EXAMPLE}.")
     body = {key: item for key, item in {**value, **inner}.items() if key not in _ENVELOPE}
     if body.get("max_tokens") is None:

@@ -183,7 +183,7 @@ def batch(
 def _with_original_group_size(
     options: EngineOptions, earlier: ResumeState, terminal: Terminal
 ) -> EngineOptions:
-    """int4 without --group-size once meant groups of 128. A job that began so resumes so."""
+    """Resume a job with groups of 128 if it began when that was int4's default --group-size."""
     from xrun.api import LLM
 
     if earlier.digests and options.quantization == "int4" and not options.group_size:

@@ -114,7 +114,7 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
             problem += f" If line {complete[0].line} is the header, put an empty row above it."
         raise UsageError(problem)
     header = candidates[0]
-    if _width(header.names) == 1:  # This may be a title that has the same text as the column.
+    if _width(header.names) == 1:  # A title may have the same text as the column's name.
         header = next((row for row in candidates if _starts_regular_rows(row, head)), header)
     for column in wanted:
         if len(find_column(header.names, column)) > 1:

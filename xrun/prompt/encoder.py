@@ -186,7 +186,7 @@ class PromptEncoder:
         start = self.tokenizer.boundary(
             short, encoded.messages, variables, settings.tool_call_parser
         )
-        return start + len(encoded.tokens) - len(short)  # Every image comes before it.
+        return start + len(encoded.tokens) - len(short)  # All images precede the boundary.
 
     def _constraint(
         self, settings: Settings, calls: CallGrammar | None, tags: Tags | None, turn: Sequence[int]

@@ -174,7 +174,7 @@ class Probe:
     @cached_property
     def efforts(self) -> dict[str, str]:
         """The template's word for each level of effort that it tells from a made-up level."""
-        if self._call_format == "harmony":  # These templates print any word.
+        if self._call_format == "harmony":  # Harmony's templates print any word as a level.
             return {level: level for level in ("low", "medium", "high")}
         unknown = self._one_question(reasoning_effort="unknown")
         known = {

@@ -86,7 +86,8 @@ def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
 
 class _WholeReads(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
-        if len(data := super().read(size)) < (size or 0):
+        data = super().read(size)
+        if len(data) < (size or 0):
             raise ValueError("it is cut short")
         return data
 
