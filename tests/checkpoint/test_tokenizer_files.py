@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -133,10 +134,12 @@ def test_the_older_tekken_names_the_package_that_it_needs(tmp_path):
         Tokenizer(tmp_path, "model")
 
 
-def test_a_changed_tiktoken_file_is_read_again(tmp_path):
+def test_a_changed_tiktoken_file_is_read_again(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", cache := str(tmp_path_factory.mktemp("tiktoken")))
     for pieces in (PIECES, PIECES[:257]):
         wanted = write_tiktoken(tmp_path, pieces=pieces)
         assert Tokenizer(tmp_path, "model").encode(TEXT) == wanted
+    assert os.environ["TIKTOKEN_CACHE_DIR"] == cache
 
 
 def test_templates_are_found_wherever_transformers_keeps_them(tmp_path):
@@ -160,18 +163,19 @@ def test_templates_are_found_wherever_transformers_keeps_them(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "file", "damage", "cause"),
     [
-        ("sentencepiece", "tokenizer.model", lambda data: data[:1001], "whole SentencePiece"),
+        ("sentencepiece", "tokenizer.model", lambda data: data[:1001], "Error parsing"),
         ("sentencepiece", "tokenizer.model", lambda data: data[: 2 + data[1]], "whole"),
         ("sentencepiece", "tokenizer.model", lambda data: LFS_POINTER, "LFS pointer"),
-        ("tiktoken", "tiktoken.model", lambda data: b"<html>", "tiktoken's"),
-        ("tekken", "tekken.json", lambda data: data[:99], "not valid JSON"),
+        ("tiktoken", "tiktoken.model", lambda data: b"<html>", "Error parsing"),
+        ("tekken", "tekken.json", lambda data: data[:99], "line 1 column"),
         ("tekken", "tekken.json", lambda data: b"{}", "'config' is missing"),
         ("merges", "merges.txt", lambda data: None, "No such file"),
         ("merges", "merges.txt", lambda data: b"", "empty"),
-        ("merges", "vocab.json", lambda data: b"[]", "JSON object"),
+        ("merges", "vocab.json", lambda data: b"[]", "Bad vocabulary json"),
         ("json", "tokenizer.json", lambda data: LFS_POINTER, "git lfs pull"),
-        ("json", "tokenizer_config.json", lambda data: data[:9], "not valid JSON"),
-        ("json", "chat_template.jinja", lambda data: b"\xff", "UTF-8"),
+        ("json", "tokenizer_config.json", lambda data: data[:9], "Unterminated string"),
+        ("json", "chat_template.jinja", lambda data: LFS_POINTER, "git lfs pull"),
+        ("json", "chat_template.jinja", lambda data: b"\xff", "utf-8"),
     ],
 )
 def test_a_damaged_file_is_named_with_the_cause(tmp_path, kind, file, damage, cause):

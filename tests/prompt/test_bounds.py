@@ -8,8 +8,10 @@ from unittest.mock import Mock, patch
 import pytest
 
 from tests.prompt.test_histories import TOOLS, history
-from xrun.errors import TooLongError
-from xrun.prompt import escaping, rendering, template
+from xrun.api import LLM
+from xrun.errors import TooLongError, UsageError
+from xrun.options import EngineOptions
+from xrun.prompt import escaping, template
 from xrun.prompt.messages import to_messages
 
 HI = {"role": "user", "content": "Hi"}
@@ -39,6 +41,20 @@ def test_a_history_that_is_far_too_long_is_never_rendered(named, messages):
     assert not render.called
 
 
+@pytest.mark.parametrize(("count", "kind"), [(100, UsageError), (100_000, TooLongError)])
+def test_a_prompt_that_is_too_long_gives_its_numbers_as_fields(tiny, count, kind):
+    llm = LLM(EngineOptions(model=str(tiny("llama")), backend="torch", max_model_len=64))
+    with pytest.raises(UsageError) as caught:
+        llm.check("<|im_end|>" * count, raw=True)
+    error = caught.value
+    assert (type(error), error.code) == (kind, "context_length_exceeded")
+    assert " 64, " in error.render({})
+    assert "raise LIMIT if" in error.render({"--max-model-len": "LIMIT"})
+    fields = error.args[0].fields
+    assert fields["context"] == 64
+    assert fields["tokens"] == count if kind is UsageError else 64 <= fields["tokens"] < count
+
+
 def test_text_that_the_template_drops_does_not_count(templated):
     tokenizer = templated(
         "{% for m in messages %}{{ m.content.split('|')[-1] | trim }}{% endfor %}"
@@ -50,11 +66,9 @@ def test_text_that_the_template_drops_does_not_count(templated):
 
 def test_a_slow_template_is_stopped(monkeypatch):
     clock = iter(range(0, 1000, 8))
-    monkeypatch.setattr(rendering, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(template, "thread_time", lambda: next(clock))
     with pytest.raises(TooLongError, match="more than 20 s to write these 1,000 messages"):
-        rendering.render(
-            "{% for m in messages %}{{ m.content }}{% endfor %}", [HI] * 1000, {}, True
-        )
+        template.render("{% for m in messages %}{{ m.content }}{% endfor %}", [HI] * 1000, {}, True)
 
 
 def test_long_text_takes_the_call_that_releases_the_gil(named):

@@ -3,12 +3,14 @@
 import gzip
 import itertools
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from xrun.errors import UsageError
+from xrun.io import json_entries
 from xrun.io.json_entries import read_entries
 from xrun.io.json_input import MAX_DEPTH, MAX_JSON_BYTES, read_json_file
 
@@ -22,7 +24,10 @@ LAYOUTS = {
 }
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 VALUES = st.recursive(
-    st.none() | st.integers() | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
+    st.none()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text('a\\",[]{}\n\u2028é🙂', max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"]'), inner, max_size=3),
     max_leaves=6,
 )
@@ -101,6 +106,20 @@ def test_an_entry_comes_before_the_next_chunk_is_asked_for(chunk):
     assert list(chunks) == [b" "]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_piece_may_end_within_any_token_of_a_list(size):
+    text = r'[-1.5e+10, 12, true, null, "\ud83d\ude00 \\", {"a": [1, "],"]}, 1E2]'
+    assert outcomes(text.encode(), size) == json.loads(text)
+
+
+def test_a_long_element_is_not_parsed_again_for_each_piece(monkeypatch):
+    decoder = Mock(wraps=json_entries.STRICT_JSON)
+    monkeypatch.setattr(json_entries, "STRICT_JSON", decoder)
+    rows = [{"image": "a" * 1_000_000}]
+    assert outcomes(json.dumps(rows).encode(), 100) == rows
+    assert sum(len(call.args[0]) for call in decoder.raw_decode.call_args_list) < 7_000_000
+
+
 def test_a_first_line_that_is_a_list_does_not_hide_the_lines_after_it():
     assert outcomes(f"[1, 2]\n{LINES[0]}".encode()) == [[1, 2], ROWS[0]]
 
@@ -122,15 +141,16 @@ def test_endless_input_is_refused(chunk, words):
         (b"[{}] 7", "text follows"),
         (b"[{}] {}", "text follows"),
         (b"[{} {}]", "entry 2: a comma is missing"),
-        (b"[{},]", "entry 2: a value is missing"),
-        (b"[{}}", "a brace closes nothing"),
+        (b"[{},]", "entry 2: Expecting value"),
+        (b"[{}}", "entry 2: a comma is missing"),
         (b'[{"a": 1]]', "in entry 1"),
-        (b'["a]', "does not end"),
+        (b'["a]', "entry 1: Unterminated string"),
+        (b"[{}, 1", "entry 3: the list does not end"),
         (b"[{}, {'a': 1}, {}]", "not valid JSON, in entry 2"),
         (b'[{}, {"a": NaN}]', "not valid JSON, in entry 2"),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16-LE: line 2"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_input_that_cannot_be_followed_is_named(data, words):
     with pytest.raises(UsageError, match=words):
