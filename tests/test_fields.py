@@ -24,7 +24,7 @@ from xrun.kernels.layouts.operand import BLOCK
 from xrun.kernels.runtime.kernel import LANES
 from xrun.options import EngineOptions
 from xrun.plan.plan import CACHE_KINDS
-from xrun.protocols.openai.request import read_body
+from xrun.protocols.request import read_body
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import Sampling

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from xrun.batch.rows import Answers, Row, RowShard, digest
 from xrun.errors import UsageError
 from xrun.fields import Object
-from xrun.protocols.openai.response import response_body
+from xrun.protocols.openai import response_body
 from xrun.settings import Settings
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from xrun.errors import UsageError
 from xrun.fields import Object
 from xrun.io.json_entries import Entry, read_entries
 from xrun.prompt.images.parts import has_images
-from xrun.protocols.openai.request import ChatRequest, read_body
+from xrun.protocols.request import ChatRequest, read_body
 from xrun.settings import Settings
 
 # After this many lines without one JSON object, the input is refused as another kind of file.

@@ -14,7 +14,7 @@ from xrun.answer.events import End, Event
 from xrun.batch.rows import Answers, Row, read_request
 from xrun.errors import ModelError, UsageError
 from xrun.io.image_files import ImageError
-from xrun.protocols.openai.request import FIELD_NAMES, ChatRequest
+from xrun.protocols.request import FIELD_NAMES, ChatRequest
 from xrun.settings import Settings
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from xrun.answer.acceptance import DraftStats
-from xrun.answer.calls import Call
+from xrun.answer.completion import Call
 from xrun.answer.completion import Completion, Message, Timings, Usage, assistant_message
 from xrun.answer.reasoning import Piece
 from xrun.client import Client, NotHttpError, RefusedError, ServerResponse, UnreachableError
