@@ -24,7 +24,7 @@ from xrun.kernels.layouts.operand import BLOCK
 from xrun.kernels.runtime.kernel import LANES
 from xrun.options import EngineOptions
 from xrun.plan.plan import CACHE_KINDS
-from xrun.protocols.request import read_body
+from xrun.protocols.request import FIELD_NAMES, read_body
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
 from xrun.sampling import Sampling
@@ -127,10 +127,10 @@ def test_each_front_end_spells_an_option_in_its_way(capsys):
     assert "error: --top-p must" in capsys.readouterr().err
     with pytest.raises(UsageError, match=r"^top_p must") as caught:
         Settings(top_p=7)
-    assert str(caught.value.respell(settable.COMMANDS)).startswith("/set top_p must")
+    assert caught.value.render(settable.COMMANDS).startswith("/set top_p must")
     with pytest.raises(UsageError) as caught:
         read_body({"prompt": "Hi", "top_p": 7}, Settings())
-    assert caught.value.args[0].startswith("top_p must")
+    assert caught.value.render(FIELD_NAMES).startswith("top_p must")
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,10 @@ class Sandbox:
         if kind == "signal":
             raise _error_for_signal(value, self._quota)
         if kind == "error":
-            raise value
+            try:
+                raise value
+            finally:
+                del value  # The traceback holds this frame, so the name would make a cycle.
         return value
 
     def _is_readable(self, wait_s: float) -> bool:
