@@ -1,11 +1,12 @@
-"""What an op is: a reference in plain torch, and the launches that compute the same."""
+"""An op is a reference in plain torch, and the kernel launches that compute the same."""
 
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from itertools import product
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import torch
 from torch import Tensor
@@ -13,135 +14,148 @@ from torch import Tensor
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.layouts.packed import SCALES
-from xrun.kernels.runtime.kernel import Kernel, Parameter
+from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 Argument = Tensor | Operand | int | float | None
-Use = tuple[Kernel, tuple[bool, ...]]  # and which of its arguments are null
 
 _OPERAND_KINDS = (torch.float32, torch.bfloat16, torch.float16)
-# Any other pointer is to 32-bit integers, or to structs of 32-bit fields.
-_POINTED_AT = SCALES | {
-    "float": torch.float32,
-    "Search": torch.float32,
-    "int8_t": torch.int8,
-    "uint8_t": torch.uint8,
+# The dtype that each C pointer takes. Any other points to int32, or to structs of 32-bit fields.
+_POINTERS = {f"{name}*": dtype for name, dtype in SCALES.items()} | {
+    "float*": torch.float32,
+    "Search*": torch.float32,
+    "int8_t*": torch.int8,
+    "uint8_t*": torch.uint8,
 }
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
-    groups: int
+    groups: int  # work-groups
     arguments: Mapping[str, Argument]
-    weight_bytes: int = 0  # what it reads of the model's weights
-    detail: str = ""  # tells it from other launches of its file in a profile
+    weight_bytes: int = 0  # bytes of the model's weights that the launch reads
+    detail: str = ""  # tells launches of one source file apart in a profile
 
     @property
     def name(self) -> str:
         return f"{self.kernel.file} {self.detail}".strip()
 
-    @property
-    def use(self) -> Use:
-        """Launches that differ in this run different code."""
-        return self.kernel, tuple(value is None for value in self.arguments.values())
-
     def encode(
         self, device: torch.device, pointer_to: Callable[[Tensor], int] = Tensor.data_ptr
-    ) -> tuple[bytes, list[int]]:
-        """The launcher's form of the arguments, each checked against the kernel's signature."""
-        given: dict[str, Argument] = {}
-        for name, value in self.arguments.items():
-            if isinstance(value, Operand):
-                given[f"{name}_stride"] = value.values.stride(0)
-                given[f"{name}_kind"] = _OPERAND_KINDS.index(value.values.dtype)
-                given |= {f"{name}_{field}": part for field, part in vars(value).items()}
-            else:
-                given[name] = value
-        parameters = self.kernel.parameters
-        if odd := given.keys() ^ {parameter.name for parameter in parameters}:
-            raise TypeError(f"{self.kernel}: missing or unknown arguments {sorted(odd)}")
-        kinds = "".join("p" if parameter.is_pointer else "v" for parameter in parameters)
-        words = [self._word(each, given[each.name], device, pointer_to) for each in parameters]
-        return kinds.encode(), words
+    ) -> list[int]:
+        """The arguments as 64-bit words. Each is checked against its type in the kernel."""
+        words = []
+        for name, kind, value in self._flat_arguments():
+            match value:
+                case None if kind[-1] == "*":
+                    words.append(0)
+                case int() if kind == "int" and abs(value) < 2**31:
+                    words.append(value & 0xFFFFFFFF)
+                case int() | float() if kind == "float":
+                    words.append(int.from_bytes(struct.pack("<f", value), "little"))
+                case Tensor() if _fits(value, kind, device):
+                    words.append(pointer_to(value))
+                case _:
+                    if isinstance(value, Tensor):
+                        value = f"{value.dtype} on {value.device} with strides {value.stride()}"
+                    raise TypeError(f"{self.kernel} on {device}: {name} is {kind}, not {value}")
+        return words
 
-    def _word(
-        self,
-        parameter: Parameter,
-        value: Argument,
-        device: torch.device,
-        pointer_to: Callable[[Tensor], int],
-    ) -> int:
-        match parameter.is_pointer, parameter.type, value:
-            case True, _, None:
-                return 0
-            case True, kind, Tensor() as tensor:
-                dtype = tensor.dtype if kind == "void" else _POINTED_AT.get(kind, torch.int32)
-                if tensor.dtype == dtype and tensor.device == device and _is_dense(tensor):
-                    return pointer_to(tensor)
-                value_text = f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
-            case False, "float", float(number) | int(number):
-                return int.from_bytes(struct.pack("<f", number), "little")
-            case False, "int", int(number) if abs(number) < 2**31:
-                return number & 0xFFFFFFFF
-            case _:
-                value_text = repr(value)
-        raise TypeError(
-            f"{self.kernel} on {device}: {parameter.name} is {parameter.type}, not {value_text}"
-        )
+    def _flat_arguments(self) -> Iterator[tuple[str, str, object]]:
+        """Each C parameter's name, type and value. An OPERAND of layouts.hpp stands for five."""
+        for name, kind in self.kernel.parameters.items():
+            value = self.arguments[name]
+            if kind == "OPERAND" and isinstance(value, Operand):
+                yield name, "void*", value.values
+                yield name, "int8_t*", value.codes
+                yield name, "float*", value.scales
+                yield name, "int", value.values.stride(0)
+                yield name, "int", _OPERAND_KINDS.index(value.values.dtype)
+            else:
+                yield name, kind, value
 
 
 @dataclass(frozen=True)
 class HostCall:
-    """Work between kernels that torch does, and that a recording must repeat."""
+    """Work that torch or the host does between kernels, and that each replay must repeat."""
 
     name: str
     call: Callable[[], object]
 
 
 Work = Iterator[Launch | HostCall]
-Case = Callable[[CaseBuilder], "Op"]
+Case = Callable[[CaseBuilder], "Op"]  # builds a small random instance of an op, for a check
 Cases = Iterator[Case]
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """One way to compute an op."""
 
     name: str
     lower: Callable[[Any, KernelConfig, Workspace], Work]
-    cases: Callable[[Any, KernelConfig], Cases]
-    applies: Callable[[Any, KernelConfig], bool] = lambda op, config: True
-    dense: bool = False  # whether it rounds its input to the op's `dtype`
-    through_torch: bool = False
+    cases: Callable[[], Cases]
+    dense: bool = False  # whether the variant rounds its input to the op's `dtype`
 
 
+def grid(**arguments: Any) -> tuple[dict[str, Any], ...]:
+    """Every combination of arguments for an op's `case`. A list gives an argument's values."""
+    axes = [x if isinstance(x, list) else [x] for x in arguments.values()]
+    return tuple(dict(zip(arguments, values, strict=True)) for values in product(*axes))
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Op(ABC):
-    case: ClassVar[Callable[..., "Op"]]  # a small one, for any op that has a kernel
-    dtype = "float32"  # the plan's, in an op whose variants may round to it
+    """Each subclass becomes a frozen dataclass, whose fields are its inputs and outputs."""
+
+    case: ClassVar[Callable[..., "Op"]]  # Every op that has a kernel defines this classmethod.
+    CASES: ClassVar[tuple[dict[str, Any], ...]] = grid()  # the arguments of `all_cases`
+    dtype = "float32"  # An op whose variants may round to the plan's dtype makes this a field.
+
+    def __init_subclass__(cls, kw_only: bool = True) -> None:
+        dataclass(frozen=True, kw_only=kw_only)(cls)
 
     @abstractmethod
     def reference(self) -> None:
-        """The specification."""
+        """Compute the op in plain torch. This is its specification."""
 
     @abstractmethod
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        """The variant that always applies."""
+        """The launches of the plain variant, which always applies."""
 
-    def variants(self) -> tuple[Variant, ...]:
-        """The fastest first."""
-        return (Variant("plain", type(self).lower, type(self).cases),)
+    def variants(self, config: KernelConfig) -> Iterator[Variant]:
+        """The variants that apply to this op, fastest first."""
+        yield Variant("plain", type(self).lower, self.cases)
 
-    def cases(self, config: KernelConfig) -> Cases:
-        """Small ones that between them run all the code that this op could."""
+    def cases(self) -> Cases:
+        """The cases of the start-up check, which between them run all code that this op could."""
         return self.all_cases()
 
     @classmethod
     def all_cases(cls) -> Cases:
-        """For the tests and the doctor."""
-        yield partial(cls.case)
+        """The cases that the tests and `xrun doctor --kernels` run."""
+        return (partial(cls.case, **arguments) for arguments in cls.CASES)
+
+    def launch(self, kernel: Kernel, groups: int, /, *layouts: Any, **given: Argument) -> Launch:
+        """Bind each of the kernel's parameters by its name.
+
+        The value comes from `given`, or else from a layout's `arguments`, or else from a field.
+        """
+        known = dict(vars(self))
+        for layout in layouts:
+            known |= layout.arguments
+        known |= given
+        if not given.keys() <= kernel.parameters.keys():
+            raise TypeError(f"{kernel} takes no {sorted(given.keys() - kernel.parameters.keys())}")
+        return Launch(kernel, groups, {name: known[name] for name in kernel.parameters})
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+def row_stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.stride(0)
+
+
+def _fits(tensor: Tensor, kind: str, device: torch.device) -> bool:
+    if kind[-1] != "*" or tensor.device != device:
+        return False
+    is_dense = tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+    return is_dense and (kind == "void*" or tensor.dtype == _POINTERS.get(kind, torch.int32))

@@ -55,7 +55,7 @@ def empty_cache() -> None:
 
 
 def select(device: torch.device) -> torch.device:
-    """Make it this thread's GPU. Gives the device on which its tensors are to be made."""
+    """Make `device` current in this thread, and return the device to create tensors on."""
     torch.xpu.set_device(device)
     return device
 

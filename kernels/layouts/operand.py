@@ -1,4 +1,4 @@
-"""Activations as matmuls read them. The other side is Operand in sycl/layouts.hpp."""
+"""Activations as matmuls read them. Mirrors Operand in sycl/layouts.hpp."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 32  # rows are padded with zeros to a multiple of this, and rounded in blocks of it
+BLOCK = 32  # rows are padded with zeros to a multiple of this, and quantized in blocks of it
 
 
 def divide_up(value: int, step: int) -> int:
@@ -19,11 +19,11 @@ def round_up(value: int, step: int = BLOCK) -> int:
 
 @dataclass(frozen=True)
 class Operand:
-    """The kernel that makes a matmul's input also rounds it, so that it is rounded only once."""
+    """A matmul's input. The kernel that produces it also rounds it to int8 for integer weights."""
 
     values: Tensor  # float32 [rows, padded width]; for torch's matmul on a GPU, 16 bits
     codes: Tensor | None = None  # int8, the same shape
-    scales: Tensor | None = None  # float32 [rows, blocks, 2]: the step, and the rounded sum
+    scales: Tensor | None = None  # float32 [rows, blocks, 2]: a block's scale, and its rounded sum
 
     @property
     def rows(self) -> int:
@@ -34,21 +34,21 @@ class Operand:
         return self.values.shape[1] // BLOCK
 
     def narrow(self, first: int, count: int) -> "Operand":
-        parts = (self.codes, self.scales)
+        others = (self.codes, self.scales)
         return Operand(
             self.values[first : first + count],
-            *(None if part is None else part[first : first + count] for part in parts),
+            *(None if other is None else other[first : first + count] for other in others),
         )
 
     def columns(self, first: int, count: int) -> "Operand":
-        """Whole blocks of each row."""
+        """A view of `count` columns, which must be whole blocks."""
         place, blocks = slice(first, first + count), slice(first // BLOCK, (first + count) // BLOCK)
         if self.codes is None or self.scales is None:
             return Operand(self.values[:, place])
         return Operand(self.values[:, place], self.codes[:, place], self.scales[:, blocks])
 
     def reshaped(self, width: int) -> "Operand":
-        """The same memory as more rows of fewer blocks."""
+        """A view of the same memory as more rows of this smaller width."""
         if self.codes is None or self.scales is None:
             return Operand(self.values.view(-1, width))
         scales = self.scales.view(-1, width // BLOCK, 2)

@@ -1,4 +1,4 @@
-"""The one layout that weights have in memory. The other side is sycl/packed.hpp."""
+"""The layout of weights in memory: panels of 32 output rows. Mirrors sycl/packed.hpp."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ FLOATS = {
 }
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
 SCALES = FLOATS | {"e8m0": torch.float8_e8m0fnu}
-# What the codes of a table stand for: GGUF's non-linear IQ4_NL, and MXFP4's floats.
+# The lookup tables of 4-bit codes: GGUF's non-linear IQ4_NL, and MXFP4's floats.
 TABLES = {
     "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
     "e2m1": (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6),
@@ -35,15 +35,15 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 class Format:
     """weight = (code - zero) × scale - offset
 
-    Integers count from their stored zeros, from 0 if they have offsets, and else from their middle.
+    An integer's zero is the stored zero point, or 0 with offsets, or else the middle code.
     """
 
     kind: str  # a key of FLOATS or INTEGER_BITS
     group: int = 0  # columns that share a scale, a multiple of BLOCK; 0 for no scales
     scale: str = "float32"
-    zeros: bool = False  # only for int4 and int8, and with neither of the next two
-    offsets: bool = False  # of the scale's type; not for int8 or a table
-    subgroup: int = 0  # 16 or 32 columns whose own signed bytes multiply the scale and the offset
+    zeros: bool = False  # stored zero points: only for int4 and int8, without offsets or subgroup
+    offsets: bool = False  # stored in the scales' dtype; not for int8 or a lookup table
+    subgroup: int = 0  # GGUF's sub-block: 16 or 32 columns whose int8 multiply scale and offset
 
     @property
     def is_integer(self) -> bool:
@@ -59,10 +59,14 @@ class Format:
         return {"Weight": self.kind, "Scale": self.scale, **more}
 
     def __str__(self) -> str:
-        kind = f"fp8 {self.kind}" if self.kind in ("e4m3", "e5m2") else self.kind
-        group = f" group {self.group}" if self.group else ""
-        group += f"/{self.subgroup}" if self.subgroup else ""
-        return kind + group + " with zero points" * self.zeros + " with offsets" * self.offsets
+        text = f"fp8 {self.kind}" if self.kind in ("e4m3", "e5m2") else self.kind
+        if self.group:
+            text += f" group {self.group}"
+        if self.subgroup:
+            text += f"/{self.subgroup}"
+        if self.zeros:
+            text += " with zero points"
+        return f"{text} with offsets" if self.offsets else text
 
 
 @dataclass(frozen=True)
@@ -72,21 +76,20 @@ class PackedWeight:
     format: Format
     codes: Tensor  # int32 [panels, words, PANEL]
     scales: Tensor | None  # [panels, groups, PANEL]; an offset follows each scale
-    bytes: Tensor | None  # uint8: a zero for each group, or subscales, laid out as the scales are
+    bytes: Tensor | None  # uint8: zero points or sub-block scales, laid out like `scales`
 
     @classmethod
     def empty(cls, format: Format, rows: int, columns: int, allocate: Allocate) -> "PackedWeight":
         panels, width = divide_up(rows, PANEL), round_up(columns)
         groups, each = divide_up(width, format.group or width), 1 + format.offsets
-        small = width // format.subgroup * each if format.subgroup else groups * format.zeros
-        return cls(
-            format,
-            allocate((panels, width * format.bits // 32, PANEL), torch.int32),
-            allocate((panels, groups * each, PANEL), SCALES[format.scale])
-            if format.group
-            else None,
-            allocate((panels, small, PANEL), torch.uint8) if small else None,
-        )
+        codes = allocate((panels, width * format.bits // 32, PANEL), torch.int32)
+        if not format.group:
+            return cls(format, codes, None, None)
+        scales = allocate((panels, groups * each, PANEL), SCALES[format.scale])
+        if not (format.subgroup or format.zeros):
+            return cls(format, codes, scales, None)
+        count = width // format.subgroup * each if format.subgroup else groups
+        return cls(format, codes, scales, allocate((panels, count, PANEL), torch.uint8))
 
     @property
     def panels(self) -> int:
@@ -98,7 +101,7 @@ class PackedWeight:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [part for part in (self.codes, self.scales, self.bytes) if part is not None]
+        return [x for x in (self.codes, self.scales, self.bytes) if x is not None]
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +109,7 @@ class PackedWeight:
 
     @property
     def arguments(self) -> dict[str, Tensor | int | None]:
-        """What every kernel that reads a weight takes."""
+        """The arguments of every kernel that reads a weight."""
         return {
             "codes": self.codes,
             "scales": self.scales,
@@ -116,20 +119,20 @@ class PackedWeight:
         }
 
     def __getitem__(self, panels: slice | Tensor) -> "PackedWeight":
-        return self.map(lambda part: part[panels])
+        return self.map(lambda tensor: tensor[panels])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
-        others = (None if part is None else change(part) for part in (self.scales, self.bytes))
+        others = (None if x is None else change(x) for x in (self.scales, self.bytes))
         return PackedWeight(self.format, change(self.codes), *others)
 
     def write(self, codes: Tensor, scales: Tensor | None, bytes: Tensor | None) -> None:
-        """Pack whole panels, from matrices with a row for each of theirs. Integers are uint8."""
-        if (bits := self.format.bits) < 8:
+        """Pack row-major matrices that have PANEL rows for each panel. Integer codes are uint8."""
+        bits = self.format.bits
+        if bits < 8:
             quads = codes.unflatten(1, (-1, 8, 4))
-            planes = [
-                _merged(quads & 15, 4),
-                *([_merged(quads >> 4, bits - 4)] if bits > 4 else []),
-            ]
+            planes = [_pack_fields(quads & 15, 4)]
+            if bits > 4:
+                planes.append(_pack_fields(quads >> 4, bits - 4))
             codes = torch.cat(planes, 2).flatten(1)
         words = codes.contiguous().view(torch.int32)
         for packed, plain in ((self.codes, words), (self.scales, scales), (self.bytes, bytes)):
@@ -143,10 +146,10 @@ class PackedWeight:
         codes = _rows(self.codes).view(FLOATS.get(format.kind, torch.uint8))
         if format.bits < 8:
             low, high = codes.unflatten(1, (-1, format.bits, 4)).tensor_split([4], 2)
-            quads = _parted(low, 4)
-            codes = (
-                quads | _parted(high, format.bits - 4) << 4 if format.bits > 4 else quads
-            ).flatten(1)
+            quads = _unpack_fields(low, 4)
+            if format.bits > 4:
+                quads |= _unpack_fields(high, format.bits - 4) << 4
+            codes = quads.flatten(1)
         weight = codes.float()
         if format.kind in TABLES:
             weight = weight.new_tensor(TABLES[format.kind])[codes.long()]
@@ -156,36 +159,32 @@ class PackedWeight:
             weight -= 1 << (format.bits - 1)
         if self.scales is None:
             return weight
-        return (
-            weight * self._factor(0) - self._factor(1)
-            if format.offsets
-            else weight * self._factor(0)
-        )
+        weight = weight * self._factor(0)
+        return weight - self._factor(1) if format.offsets else weight
 
     def _factor(self, which: int) -> Tensor:
-        """Each weight's scale, or its offset."""
+        """Each weight's scale if `which` is 0, or its offset if it is 1."""
         format, own = self.format, slice(which, None, 1 + self.format.offsets)
         assert self.scales is not None
         factor = self._spread(_rows(self.scales.float())[:, own], format.group)
         if format.subgroup and self.bytes is not None:
-            factor = factor * self._spread(
-                _rows(self.bytes).view(torch.int8)[:, own], format.subgroup
-            )
+            subscales = _rows(self.bytes).view(torch.int8)[:, own]
+            factor = factor * self._spread(subscales, format.subgroup)
         return factor
 
     def _spread(self, grouped: Tensor, columns: int) -> Tensor:
         return grouped.float().repeat_interleave(columns, 1)[:, : self.width]
 
 
-def _merged(quads: Tensor, bits: int) -> Tensor:
-    """[rows, blocks, 8, 4] to [rows, blocks, bits, 4]: a byte takes fields from several quads."""
+def _pack_fields(quads: Tensor, bits: int) -> Tensor:
+    """Pack fields of `bits` bits into bytes: [rows, blocks, 8, 4] to [rows, blocks, bits, 4]."""
     first, *rest = torch.unbind(quads.unflatten(2, (bits, -1)), 3)
     for place, field in enumerate(rest, 1):
         first = first | field << place * bits
     return first
 
 
-def _parted(words: Tensor, bits: int) -> Tensor:
+def _unpack_fields(words: Tensor, bits: int) -> Tensor:
     fields = [words >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return torch.stack(fields, 3).flatten(2, 3)
 

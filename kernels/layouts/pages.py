@@ -1,4 +1,4 @@
-"""One layer's paged KV cache. The other side is Tile and Pages in sycl/layouts.hpp."""
+"""One layer's paged KV cache. Mirrors Tile and Pages in sycl/layouts.hpp."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from xrun.kernels.runtime.kernel import LANES, Constant
 
 @dataclass(frozen=True)
 class Pages:
-    """A tile holds sixteen tokens of one head: keys, values, and any scales."""
+    """Pages are made of tiles. A tile has one head's keys, values and FP8 scales of 16 tokens."""
 
     pool: Tensor  # uint8 [pages, heads, tiles, tile bytes]
     table: Tensor  # int32 [slots, pages]: the pages of each slot, shared by all layers
@@ -78,9 +78,9 @@ class Pages:
         found = []
         for stored, scales in self._views():
             plain = stored[index].contiguous().flatten(-3).view(FLOATS[self.kind]).float()
-            found.append(
-                (plain if scales is None else plain * scales[index])[..., : self.head_size]
-            )
+            if scales is not None:
+                plain = plain * scales[index]
+            found.append(plain[..., : self.head_size])
         return found
 
     def _index(self, slot: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,23 +91,18 @@ class Pages:
         """Keys, then values: bytes [page, tile, token, head, run, channel, byte], and scales."""
         size, padded = FLOATS[self.kind].itemsize, self.padded_size
         half = LANES * padded * size
-        keys = self.pool[..., :half].unflatten(-1, (-1, LANES, LANES, size)).movedim(5, 3)
-        values = (
-            self.pool[..., half : 2 * half].unflatten(-1, (-1, LANES, LANES, size)).movedim(4, 3)
-        )
-        keys, values = keys.movedim(1, 3), values.movedim(1, 3)
+        both = self.pool[..., : 2 * half].unflatten(-1, (2, -1, LANES, LANES, size))
+        keys = both[:, :, :, 0].movedim(5, 3).movedim(1, 3)
+        values = both[:, :, :, 1].movedim(4, 3).movedim(1, 3)
         if size > 1:
             return [(keys, None), (values, None)]
         scales = self.pool[..., 2 * half :].view(torch.float32).unflatten(-1, (2, LANES, 1))
-        return [
-            (keys, scales[:, :, :, 0].movedim(1, 3)),
-            (values, scales[:, :, :, 1].movedim(1, 3)),
-        ]
+        return list(zip((keys, values), scales.movedim(1, 4).unbind(2), strict=True))
 
 
 @dataclass(frozen=True)
 class IndexPages:
-    """An indexer's key for each `ratio` tokens. The other side is sycl/index_keys.hpp."""
+    """Sparse attention's index: a key for each `ratio` tokens. Mirrors sycl/index_keys.hpp."""
 
     keys: Tensor  # [pages, groups, size]
     table: Tensor

@@ -1,4 +1,4 @@
-"""Where a step's rows go among a layer's experts."""
+"""The result of routing a step's rows to a layer's experts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from xrun.kernels.runtime.memory import Workspace
 
 @dataclass(frozen=True)
 class Routing:
-    """A pair is a row and an expert that it chose. Experts see the pairs sorted by expert."""
+    """A pair is a row and an expert that it chose. Its place is its index, sorted by expert."""
 
     expert_count: int  # on this rank
     weights: Tensor  # float32 [rows, choices]
@@ -41,12 +41,16 @@ class Routing:
         return len(self.sources)
 
     @property
+    def arguments(self) -> dict[str, Tensor | int]:
+        return vars(self) | {"held": self.expert_count}
+
+    @property
     def share_read(self) -> float:
-        """Of this rank's experts, on average, if the pairs all differ."""
+        """The share of this rank's experts that a step reads, if no two pairs share an expert."""
         return min(self.pairs / self.all_experts, 1)
 
     def __iter__(self) -> Iterator[tuple[int, slice]]:
-        """Each chosen expert, and its places. It reads the device, so references only."""
+        """Each chosen expert and its places. This reads the device, so only references use it."""
         for expert, first, count in self.runs.tolist():
             if count:
                 yield expert, slice(first, first + count)

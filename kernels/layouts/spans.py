@@ -1,4 +1,4 @@
-"""Which sequence each row of a step belongs to. The other side is Span in sycl/prelude.hpp."""
+"""Which sequence each row of a step belongs to. Mirrors Span in sycl/prelude.hpp."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 class Segment(NamedTuple):
-    """Neighbouring spans that attention treats alike, as the host knows them."""
+    """Adjacent spans that one launch of attention serves, as the host knows them."""
 
     spans: range
     rows: range
-    widest: int  # a bound on a span's rows
-    start: int | None = None  # the position of one long chunk of a prompt
-    drafted: bool = False  # Then `widest` is the same in every step, so a kernel may be cut to it.
+    widest: int  # the most rows that any of the spans may have
+    start: int | None = None  # the first position, if the segment is one long prefill chunk
+    drafted: bool = False  # for verifying drafts: `widest` is fixed, so kernels specialize on it
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Spans:
         return len(self.table)
 
     def __iter__(self) -> Iterator[tuple[int, int, slice]]:
-        """The slot, start and rows of each span. It reads the device, so references only."""
+        """Each span's slot, start and rows. This reads the device, so only references use it."""
         for slot, start, count, first in self.table.tolist():
             if count:
                 yield slot, start, slice(first, first + count)

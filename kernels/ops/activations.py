@@ -1,4 +1,4 @@
-"""What a gated feed-forward makes of its two halves. The other side is sycl/gates.hpp."""
+"""The activations that join a gated MLP's gate and up projections. Mirrors sycl/gates.hpp."""
 
 from collections.abc import Callable
 

@@ -1,29 +1,37 @@
-from dataclasses import dataclass
+"""Paged attention: xrun's own kernel, and torch's for long prefill chunks on a GPU."""
+
+from collections.abc import Iterator
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS, KernelConfig
+from xrun.kernels.config import MANY_ROWS, MOST_SUBGROUPS, KernelConfig
 from xrun.kernels.layouts.operand import Operand, divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Segment, Spans
-from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
+from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work, grid, row_stride
 from xrun.kernels.ops.torch_attention import PrefillAttention
-from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.kernel import LANES, Constant, Kernel
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 
-_TWIN_ROWS = 64  # keeps the reference's scores from growing with the square of a chunk
+_REFERENCE_ROWS = 64  # keeps the reference's scores from growing with the square of a chunk
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # Gemma's and Mistral's
 _UNBOUNDED = 1 << 30
+_PHASES = [DECODING, CHUNKS, PROMPT]
+_USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
 
 
-@dataclass(frozen=True, kw_only=True)
+def _drafts(widest: int) -> Ranges:
+    """Spans to verify. The first has rows on both sides of a boundary between splits."""
+    return ((127, widest), (3, 1), (20, widest - 1))
+
+
 class PagedAttention(Op):
-    """Attention over the cache, which already holds the step's own keys and values."""
+    """Attention over the KV cache, which already holds the step's own keys and values."""
 
     queries: Tensor  # [the segment's rows, heads, padded head size]
     spans: Spans
@@ -32,14 +40,30 @@ class PagedAttention(Op):
     scale: float
     out: Operand  # zero in padding rows
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
-    picks: Tensor | None = None  # with `spans`, as PickTiles gives them
+    picks: Tensor | None = None  # for sparse attention: PickTiles.picks, with its `out` as `spans`
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax, and has no value
-    first_position: int = 0  # the cache holds nothing before it
-    window: int | None = None  # A row sees only what is less far from it than this.
-    causal: bool = True  # If not, it also sees the later rows of its span.
+    first_position: int = 0  # the first position that the cache holds
+    window: int | None = None  # A row sees only positions that are closer to it than this.
+    causal: bool = True  # If False, a row also sees the later rows of its span.
     dtype: str = "float32"
-    most_splits: int = 64  # A case lowers it, so that a split has several chunks.
-    most_torch_rows: int | None = None  # A case sets it, so that torch gets several slices.
+    most_splits: int = 64  # Cases lower this to give a split several chunks.
+    most_torch_rows: int | None = None  # Cases set this to make several calls of torch's attention.
+
+    CASES = grid(kind="bfloat16", size=64, sharing=1, ranges=_PHASES)
+    CASES += grid(kind="float16", size=128, sharing=7, ranges=_PHASES)
+    CASES += grid(kind="float32", size=72, sharing=3, ranges=_PHASES)
+    CASES += grid(kind="e4m3", size=128, sharing=4, ranges=_PHASES)
+    CASES += grid(kind="e5m2", size=64, sharing=2, ranges=_PHASES)
+    CASES += grid(kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
+    CASES += grid(kind="e4m3", size=80, sharing=6, ranges=_drafts(8), drafted=True)
+    CASES += grid(kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), most_splits=2)
+    CASES += grid(kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True)
+    CASES += grid(**_USUAL, ranges=((250, 16), (3, 9)), window=[None, 5, 200], causal=False)
+    CASES += grid(**_USUAL, ranges=((250, 16), (3, 9)), window=[1, 150], causal=True)
+    CASES += grid(**_USUAL, ranges=PROMPT, window=21, gated=True, sinks=True)
+    CASES += grid(**_USUAL, ranges=PROMPT, window=128, sinks=True, most_torch_rows=40)
+    CASES += grid(**_USUAL, ranges=DECODING, window=32, most_splits=2, sinks=True)
+    CASES += grid(**_USUAL, ranges=DECODING, gated=True, sparse=True)
 
     def reference(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
@@ -51,7 +75,9 @@ class PagedAttention(Op):
             rows = slice(first - base, first - base + count)
             keys, values = self.pages.read(slot, self._visible(span, start, count))
             earlier = len(keys) - count
-            for q, result in zip(*(x[rows].split(_TWIN_ROWS) for x in (queries, out)), strict=True):
+            for q, result in zip(
+                *(x[rows].split(_REFERENCE_ROWS) for x in (queries, out)), strict=True
+            ):
                 seen = slice(earlier + len(q) if self.causal else None)
                 result.copy_(self._attend(q, keys[seen], values[seen], earlier))
                 earlier += len(q)
@@ -82,7 +108,7 @@ class PagedAttention(Op):
         return ((picks >> 16 & 0xFFFF) * LANES + lanes)[(picks >> lanes & 1).bool()]
 
     def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
-        """What is added to the scores of rows that follow `earlier` of the keys."""
+        """The additive mask for `rows` rows, whose own keys come after `earlier` others."""
         (behind, ahead), hidden = self._reach.values(), like.new_full((rows, keys), -torch.inf)
         mask = hidden.triu(min(earlier + ahead + 1, keys))
         return mask.add_(hidden.tril_(earlier - behind - 1)) if self.window else mask
@@ -96,30 +122,46 @@ class PagedAttention(Op):
         weights = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hgrt,thc->rhgc", weights, values).flatten(1, 2)
 
-    def variants(self) -> tuple[Variant, ...]:
-        return _VARIANTS
+    def variants(self, config: KernelConfig) -> Iterator[Variant]:
+        if config.torch_rows > 0 and self.segment.start is not None and self.causal:
+            yield Variant("torch", PagedAttention.through_torch, self.torch_cases, dense=True)
+        yield from super().variants(config)
 
     def _merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
-        rows, heads, _ = self.queries.shape
-        group_blocks = max(config.parts, rows * self.out.blocks // config.groups)
-        return Launch(
+        rows, heads, splits, _ = partials.shape
+        group_blocks = max(config.subgroups, rows * self.out.blocks // config.groups)
+        return self.launch(
             config.kernel("merge", kHead=self.pages.head_size),
             rows * divide_up(self.out.blocks, group_blocks),
-            {
-                **self.spans.arguments,
-                **self._reach,
-                "row_base": self.segment.rows.start,
-                "partials": partials,
-                "heads": heads,
-                "splits": partials.shape[2],
-                "out": self.out,
-                "gate": self.gate,
-                "sinks": sinks,
-                "gate_stride": 0 if self.gate is None else self.gate.stride(0),
-                "gate_head_stride": 0 if self.gate is None else self.gate.stride(1),
-                "group_blocks": group_blocks,
-            },
+            self.spans,
+            **self._reach,
+            row_base=self.segment.rows.start,
+            partials=partials,
+            heads=heads,
+            splits=splits,
+            sinks=sinks,
+            gate_stride=row_stride(self.gate),
+            gate_head_stride=0 if self.gate is None else self.gate.stride(1),
+            group_blocks=group_blocks,
         )
+
+    def _kernel(self, config: KernelConfig, rows: int, heads: int) -> Kernel:
+        """The kernel with the fewest teams of sub-groups whose sums fit in registers, if any."""
+        queries, vectors = rows * heads, divide_up(self.queries.shape[2], LANES)
+        constants: dict[str, Constant] = self.pages.constants
+        constants |= {"kRows": rows, "kHeads": heads, "kSparse": self.picks is not None}
+        most_teams = MOST_SUBGROUPS // config.subgroups if config.subgroups > 1 else 0
+        for teams in (x for x in (1, 2, 4) if x <= most_teams):
+            sums = queries * divide_up(vectors, teams * config.subgroups)
+            scores = divide_up(queries, teams)
+            if sums <= config.queries and scores <= config.queries // 2:
+                keys = 2 * LANES  # a run of keys as it is loaded, and again as floats
+                # The registers hold about 2.5 floats a lane for each of `config.queries`.
+                crowded = sums + scores + keys > 2.5 * config.queries
+                constants |= {"kTeams": teams, "kResident": True, "kCrowded": crowded}
+                return config.kernel("attention", teams * config.subgroups, **constants)
+        constants |= {"kTeams": 1, "kResident": False, "kCrowded": False}
+        return config.kernel("attention", **constants)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, heads, padded = self.queries.shape
@@ -131,26 +173,19 @@ class PagedAttention(Op):
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
         splits = min(divide_up(config.groups, groups), self.most_splits)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
-        held, sparse = {"kRows": held_rows, "kHeads": held_heads}, self.picks is not None
-        constants = {**self.pages.constants, **held, "kSparse": sparse}
-        yield Launch(
-            config.attention_kernel(held_rows * held_heads, padded, **constants),
+        yield self.launch(
+            self._kernel(config, held_rows, held_heads),
             groups * splits,
-            {
-                **self.pages.arguments,
-                **self._reach,
-                "spans": self._table,
-                "picks": self.picks,
-                "pick_stride": 0 if self.picks is None else self.picks.stride(0),
-                "widest": widest,
-                "row_base": self.segment.rows.start,
-                "partials": partials,
-                "heads": heads,
-                "splits": splits,
-                "all_queries": self.queries,
-                "first_position": self.first_position,
-                "scale": self.scale,
-            },
+            self.pages,
+            **self._reach,
+            spans=self._table,
+            pick_stride=row_stride(self.picks),
+            widest=widest,
+            row_base=self.segment.rows.start,
+            partials=partials,
+            heads=heads,
+            splits=splits,
+            all_queries=self.queries,
         )
         yield self._merge(config, partials, self.sinks)
 
@@ -163,19 +198,10 @@ class PagedAttention(Op):
         capacity = min(context, (self.window or context) + rows + LANES)
         cache = workspace.take("dense cache", 2, pages.heads, capacity, padded, dtype=dtype)
         shares = divide_up(config.groups, pages.heads)
-        yield Launch(
-            config.kernel("unpage", **pages.constants, Dense=self.dtype),
-            pages.heads * shares,
-            {
-                **pages.arguments,
-                "spans": self._table,
-                "keys": cache[0],
-                "values": cache[1],
-                "origin": origin,
-                "capacity": capacity,
-                "shares": shares,
-            },
-        )
+        kernel = config.kernel("unpage", **pages.constants, Dense=self.dtype)
+        tensors = {"spans": self._table, "keys": cache[0], "values": cache[1]}
+        sizes = {"origin": origin, "capacity": capacity, "shares": shares}
+        yield self.launch(kernel, pages.heads * shares, pages, **tensors, **sizes)
         attention = PrefillAttention(
             self.queries,
             cache,
@@ -190,7 +216,7 @@ class PagedAttention(Op):
 
         def attend() -> None:
             attention()
-            partials[..., padded:] = 1  # A single split, with a mass of 1.
+            partials[..., padded:] = 1  # The merge sees one split, whose softmax sums to 1.
 
         yield HostCall("torch attention", attend)
         yield self._merge(config, partials, None)
@@ -204,27 +230,24 @@ class PagedAttention(Op):
         sharing: int,
         ranges: Ranges,
         gated: bool = False,
-        dtype: str = "float32",
         drafted: bool = False,
-        most_splits: int = 64,
-        most_torch_rows: int | None = None,
-        window: int | None = None,
-        causal: bool = True,
         sinks: bool = False,
         sparse: bool = False,
+        kv_heads: int = 2,
+        **fields: Any,
     ) -> Self:
-        """`sharing` query heads share each KV head. The gated form also leaves position 0 empty."""
+        """`sharing` query heads share each KV head. A gated case also leaves position 0 empty."""
         first = int(gated)
         ranges = [(start + first, count) for start, count in ranges]
         spans = build.spans(ranges)
         widest = max(count for _, count in ranges)
         start = ranges[0][0] if widest >= MANY_ROWS else None
         segment = Segment(range(len(ranges)), range(spans.rows), widest, start, drafted)
-        pages = build.pages(kind, 2, size, [sum(each) for each in ranges])
+        pages = build.pages(kind, kv_heads, size, [sum(each) for each in ranges])
         for slot, start, rows in spans:
-            length = start + rows.stop - rows.start - first
-            pages.write(slot, first, build.normal(length, 2, size), build.normal(length, 2, size))
-        heads = 2 * sharing
+            shape = start + rows.stop - rows.start - first, kv_heads, size
+            pages.write(slot, first, build.normal(*shape), build.normal(*shape))
+        heads = kv_heads * sharing
         queries = build.normal(spans.rows, heads, round_up(size, LANES))
         queries[..., size:] = 0
         return cls(
@@ -236,18 +259,14 @@ class PagedAttention(Op):
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
             sinks=build.normal(heads).mul_(4).round_() if sinks else None,
-            picks=_sample_picks(build, ranges) if sparse else None,
+            picks=_case_picks(build, ranges) if sparse else None,
             first_position=first,
-            window=window,
-            causal=causal,
-            most_splits=most_splits,
-            most_torch_rows=most_torch_rows,
-            dtype=dtype,
+            **fields,
         )
 
     @property
     def _similar_case(self) -> partial[Self]:
-        """A small case of this op's kind. The caller gives it `ranges` and `window`."""
+        """A case that compiles this op's kernels. The caller adds `ranges` and `window`."""
         return partial(
             self.case,
             kind=self.pages.kind,
@@ -260,7 +279,7 @@ class PagedAttention(Op):
             dtype=self.dtype,
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         widest, drafted = self.segment.widest, self.segment.drafted
         ranges = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
         window = self.window and min(self.window, 40)
@@ -268,8 +287,8 @@ class PagedAttention(Op):
         yield case
         yield partial(case, ranges=tuple((300 + at, count) for at, count in ranges), most_splits=2)
 
-    def torch_cases(self, config: KernelConfig) -> Cases:
-        """A whole call, and slices beyond a window of a real size.
+    def torch_cases(self) -> Cases:
+        """One whole call of torch's attention, and several slices under a realistic window.
 
         Layers with and without a window launch the same kernels, so one is checked for them all.
         """
@@ -278,31 +297,9 @@ class PagedAttention(Op):
         ranges = tuple((window + start, count) for start, count in PROMPT)
         yield partial(self._similar_case, ranges=ranges, window=window, most_torch_rows=40)
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        kinds = ("bfloat16", "float16", "float32", "e4m3", "e5m2")
-        for kind, size, sharing in zip(kinds, (64, 128, 72, 128, 64), (1, 7, 3, 4, 2), strict=True):
-            for ranges in (DECODING, CHUNKS, PROMPT):
-                yield partial(cls.case, kind=kind, size=size, sharing=sharing, ranges=ranges)
-        yield partial(cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), gated=True)
-        yield partial(cls.case, kind="e4m3", size=80, sharing=6, ranges=_drafts(8), drafted=True)
-        yield partial(
-            cls.case, kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), most_splits=2
-        )
-        yield partial(
-            cls.case, kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True
-        )
-        plain = partial(cls.case, kind="bfloat16", size=64, sharing=2)
-        for window, causal in ((None, False), (5, False), (200, False), (1, True), (150, True)):
-            yield partial(plain, ranges=((250, 16), (3, 9)), window=window, causal=causal)
-        yield partial(plain, ranges=PROMPT, window=21, gated=True, sinks=True)
-        yield partial(plain, ranges=PROMPT, window=128, sinks=True, most_torch_rows=40)
-        yield partial(plain, ranges=DECODING, window=32, most_splits=2, sinks=True)
-        yield partial(plain, ranges=DECODING, gated=True, sparse=True)
 
-
-def _sample_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
-    """Of spans of one row. The first and the last tile stay, and those between come in reverse."""
+def _case_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
+    """Picks for one-row spans: the first tile, the middle ones in reverse, and the last."""
     lasts = [start // LANES for start, _ in ranges]
     picks = build.integers(0, 1 << LANES, len(ranges), max(lasts) + 1)
     for span, last in enumerate(lasts):
@@ -310,21 +307,3 @@ def _sample_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
         picks[span, : last + 1] |= picks.new_tensor(tiles) << 16
         picks[span, 0] |= 3
     return picks
-
-
-def _drafts(widest: int) -> Ranges:
-    """The first rows of a span end in one split, and the others in the next."""
-    return ((127, widest), (3, 1), (20, widest - 1))
-
-
-_VARIANTS = (
-    Variant(
-        "torch",
-        PagedAttention.through_torch,
-        PagedAttention.torch_cases,
-        lambda op, config: config.torch_rows > 0 and op.segment.start is not None and op.causal,
-        dense=True,
-        through_torch=True,
-    ),
-    Variant("plain", PagedAttention.lower, PagedAttention.cases),
-)

@@ -1,8 +1,7 @@
-"""Gated DeltaNet. A span may start where any draft of the last one did, so rejecting is free."""
+"""Gated DeltaNet. A step may start at any draft of the step before, so rollback is free."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
 from typing import Any, Self
 
 import torch
@@ -12,32 +11,33 @@ from torch import Tensor
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.kernels.layouts.spans import Segment, Spans
-from xrun.kernels.op import Argument, Case, Cases, Launch, Op, Variant, Work
+from xrun.kernels.op import Argument, Cases, Op, Variant, Work, grid
 from xrun.kernels.runtime.kernel import LANES, Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
-_RANGES = (DECODING, CHUNKS, ((1, 3), (2, 2)))
-_MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # one that decodes, then prompts
+_RANGES = [DECODING, CHUNKS, ((1, 3), (2, 2))]
+_MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # a decode, then prefills
 _SHARE = 32  # rows for each work-group of a convolution
 
 
 def note_width(key_size: int, value_size: int) -> int:
-    """A pending row's key, its change and its decay, padded so that the next is aligned."""
+    """The floats of a row in Delta.pending: its key, its state update and its decay, padded."""
     return key_size + value_size + LANES
 
 
-@dataclass(frozen=True, kw_only=True)
 class Convolve(Op):
-    """A causal depthwise convolution and SiLU. Then q and k get unit length, and q its scale."""
+    """A causal depthwise convolution and SiLU. Then q and k are L2-normed, and q is scaled."""
 
     x: Tensor  # [rows, channels]: q, k, v
     weight: Tensor  # [taps, channels]
     spans: Spans
-    rings: Tensor  # [slots, ring, channels]: the last rows of x, each at its position modulo ring
+    rings: Tensor  # [slots, ring, channels]: earlier rows of x, at their positions modulo `ring`
     key_heads: int
     key_size: int
     out: Tensor  # [rows, channels]
+
+    CASES = grid(size=128, taps=4, ranges=[*_RANGES, _MIXED], ring=[3, 6])
 
     def reference(self) -> None:
         taps, size = len(self.weight), self.rings.shape[1]
@@ -55,52 +55,37 @@ class Convolve(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         taps, channels = self.weight.shape
-        shares = divide_up(max(self.spans.rows - max(taps - 1, config.parts), 0), _SHARE)
-        yield Launch(
-            config.kernel("convolve", kKey=self.key_size, kTaps=taps, kShare=_SHARE),
-            (len(self.spans) + shares) * divide_up(channels, self.key_size),
-            {
-                **{name: getattr(self, name) for name in ("x", "weight", "rings", "out")},
-                **self.spans.arguments,
-                "stride": self.x.stride(0),
-                "channels": channels,
-                "key_heads": self.key_heads,
-                "ring_size": self.rings.shape[1],
-                "span_count": len(self.spans),
-                "rows": self.spans.rows,
-            },
-        )
+        shares = divide_up(max(self.spans.rows - max(taps - 1, config.subgroups), 0), _SHARE)
+        kernel = config.kernel("convolve", kKey=self.key_size, kTaps=taps, kShare=_SHARE)
+        groups = (len(self.spans) + shares) * divide_up(channels, self.key_size)
+        sizes = {"stride": self.x.stride(0), "channels": channels, "ring_size": self.rings.shape[1]}
+        counts = {"span_count": len(self.spans), "rows": self.spans.rows}
+        yield self.launch(kernel, groups, self.spans, **sizes, **counts)
 
     @classmethod
     def case(cls, build: CaseBuilder, size: int, taps: int, ranges: Ranges, ring: int = 5) -> Self:
         spans, channels = build.spans(ranges), 4 * size + 160
-        rings = build.normal(len(ranges), max(ring, taps - 1), channels)
-        build.watch("the rings", lambda: rings)
         return cls(
+            rings=build.watch(
+                "the rings", build.normal(len(ranges), max(ring, taps - 1), channels)
+            ),
             x=build.normal(spans.rows, channels + 32)[:, :channels],
             weight=build.normal(taps, channels),
             spans=spans,
-            rings=rings,
             key_heads=2,
             key_size=size,
             out=build.output(spans.rows, channels),
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, size=self.key_size, taps=len(self.weight), ranges=_MIXED)
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        for ranges, ring in product((*_RANGES, _MIXED), (3, 6)):
-            yield partial(cls.case, size=128, taps=4, ranges=ranges, ring=ring)
 
-
-@dataclass(frozen=True, kw_only=True)
 class Delta(Op):
     """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride.
 
-    A slot has one state. Rows that may yet be rejected leave it alone, and note what they would do
-    to it. The next span applies the notes of those that lie before its start.
+    A slot has one recurrent state. Draft rows leave it unchanged, and store their updates in
+    `pending`. The next step first applies those that were accepted, which lie before its start.
     """
 
     mixed: Tensor  # [rows, channels], from Convolve
@@ -114,13 +99,21 @@ class Delta(Op):
     key_heads: int
     spans: Spans
     states: Tensor  # [slots, heads, value size, key size]
-    held: Tensor  # [slots, heads]: the length that a state stands for
-    pending: Tensor  # [slots, heads, places, note_width]: the rows from that length on
-    certain: int = 1  # how many of a span's rows will be kept. All of a prompt's will.
+    held: Tensor  # [slots, heads]: the number of tokens that a state covers
+    pending: Tensor  # [slots, heads, places, note_width]: the updates of the rows after `held`
+    certain: int = 1  # the leading rows of a decode span that cannot be rejected
     out: Operand
-    sigmoid_gate: bool = False  # in place of silu(z)
-    prompts: Segment | None = None  # the last spans, which are chunks of prompts
+    sigmoid_gate: bool = False  # sigmoid(z) in place of silu(z)
+    prompts: Segment | None = None  # the last spans, which are prefill chunks
     dtype: str = "float32"
+
+    CASES = grid(key_size=128, size=128, ranges=_RANGES, places=[0, 3])
+    CASES += grid(key_size=64, size=32, ranges=((20, 17), (40, 9)), places=16)
+    CASES += grid(key_size=64, size=32, ranges=((9, 1), (5, 1), (7, 1)), certain=0)
+    CASES += grid(key_size=32, size=96, ranges=CHUNKS, sigmoid=True)
+    CASES += grid(ranges=_MIXED, key_size=128, size=128, places=0, dtype="bfloat16")
+    CASES += grid(ranges=_MIXED, key_size=128, size=128, places=3, dtype="float16")
+    CASES += grid(ranges=_MIXED, key_size=32, size=96, places=2, dtype="bfloat16", sigmoid=True)
 
     def reference(self) -> None:
         _, heads, value_size, key_size = self.states.shape
@@ -153,17 +146,16 @@ class Delta(Op):
         for _, _, rows in self.spans:
             self.out.narrow(rows.start, len(gated[rows])).write(gated[rows])
 
-    def variants(self) -> tuple[Variant, ...]:
-        chunked = Variant("chunked", Delta._chunked, Delta._chunked_cases, Delta._fits_tiles, True)
-        return chunked, *super().variants()
-
-    def _fits_tiles(self, config: KernelConfig) -> bool:
+    def variants(self, config: KernelConfig) -> Iterator[Variant]:
         is_long = self.prompts is not None and self.prompts.widest >= LANES
         fits_registers = max(self.states.shape[2:]) <= 128
-        return is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32"
+        if is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32":
+            cases = partial(self.cases, _MIXED, dtype=self.dtype)
+            yield Variant("chunked", Delta._chunked, cases, dense=True)
+        yield from super().variants(config)
 
     def _chunked(self, config: KernelConfig, workspace: Workspace) -> Work:
-        """Prompts in the WY form, in tiles of sixteen rows. All other rows go one by one."""
+        """Prefill in the chunked WY form, 16 rows at a time. Decode rows still go one by one."""
         assert self.prompts
         _, heads, value_size, key_size = self.states.shape
         spans, tiles = self.prompts.spans, divide_up(self.prompts.widest, LANES)
@@ -175,57 +167,35 @@ class Delta(Op):
             "kEmulated": config.emulates_dpas,
         }
         shared: dict[str, Argument] = {
-            "mixed": self.mixed,
-            "spans": self.spans.table,
             "of_keys": words("delta keys", places, self.key_heads, 3, key_size * LANES // 2),
             "of_heads": words("delta heads", places, heads, 5, 4 * LANES),
             "stride": self.z.stride(0),
             "channels": self.mixed.shape[1],
-            "key_heads": self.key_heads,
             "heads": heads,
             "first_span": spans.start,
         }
         yield from self.lower(config, workspace, scanned=True)
-        yield Launch(
-            config.one_part_kernel("delta_prepare", **constants),
-            len(spans) * tiles * self.key_heads,
-            shared | self._named("a", "b", "a_log", "dt_bias") | {"tiles": tiles},
-        )
-        yield Launch(
-            replace(config, parts=value_size // 8).kernel(
-                "delta_scan", **constants, kValue=value_size, kSigmoid=self.sigmoid_gate
-            ),
-            len(spans) * heads,
-            shared | self._named("z", "norm", "states", "out", "epsilon"),
-        )
-
-    def _named(self, *names: str) -> dict[str, Argument]:
-        return {name: getattr(self, name) for name in names}
+        kernel = config.narrow_kernel("delta_prepare", **constants)
+        groups = len(spans) * tiles * self.key_heads
+        yield self.launch(kernel, groups, self.spans, tiles=tiles, **shared)
+        constants |= {"kValue": value_size, "kSigmoid": self.sigmoid_gate}
+        kernel = config.kernel("delta_scan", value_size // 8, **constants)
+        yield self.launch(kernel, len(spans) * heads, self.spans, **shared)
 
     def lower(self, config: KernelConfig, workspace: Workspace, scanned: bool = False) -> Work:
-        """Of prompts that are to be scanned, it only brings the states up to their starts."""
+        """With `scanned`, prefill spans get only their pending updates, and not their rows."""
         _, heads, value_size, key_size = self.states.shape
-        names = ("mixed", "z", "a", "b", "a_log", "dt_bias", "norm", "states", "out", "epsilon")
-        yield Launch(
-            config.wide_kernel(
-                "delta",
-                kKey=key_size,
-                kValue=value_size,
-                kColumns=config.tiles,
-                kSigmoid=self.sigmoid_gate,
-            ),
+        sizes = {"kKey": key_size, "kValue": value_size, "kColumns": config.tiles}
+        yield self.launch(
+            config.wide_kernel("delta", **sizes, kSigmoid=self.sigmoid_gate),
             len(self.spans) * heads,
-            {
-                **self._named(*names, "held", "pending", "certain"),
-                "spans": self.spans.table,
-                "scratch": workspace.take("delta", self.out.rows, heads, value_size + 2),
-                "stride": self.z.stride(0),
-                "key_heads": self.key_heads,
-                "heads": heads,
-                "places": self.pending.shape[2],
-                "first_prompt": self.prompts.spans.start if self.prompts else len(self.spans),
-                "scanned": int(scanned),
-            },
+            self.spans,
+            scratch=workspace.take("delta", self.out.rows, heads, value_size + 2),
+            stride=self.z.stride(0),
+            heads=heads,
+            places=self.pending.shape[2],
+            first_prompt=self.prompts.spans.start if self.prompts else len(self.spans),
+            scanned=scanned,
         )
 
     @classmethod
@@ -239,68 +209,48 @@ class Delta(Op):
         certain: int = 1,
         dtype: str = "float32",
         sigmoid: bool = False,
+        key_heads: int = 2,
     ) -> Self:
-        """Spans are prompts from the first that is too long for the places."""
-        spans, heads = build.spans(ranges), 6
-        states = build.normal(len(ranges), heads, size, key_size)
+        """The first span with more drafts than `places`, and all after it, are prefills."""
+        spans, heads = build.spans(ranges), 3 * key_heads
+        states = build.watch("the states", build.normal(len(ranges), heads, size, key_size))
         pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)
         held = torch.zeros(len(ranges), heads)
         for index, (slot, start, count, _) in enumerate(spans.table.tolist()):
             room = places if certain else max(places - count, 0)
             held[slot] = max(start - (index + 2) % (room + 1), 0)
-        held = build.hold(held)
-        build.watch("the states", lambda: states)
-        build.watch("their lengths", lambda: held)
+        held = build.watch("the states' lengths", build.hold(held))
         if places:
-            build.watch("the pending rows", lambda: pending)
+            build.watch("the pending rows", pending)
         counts = [count for _, count in ranges]
         first = next((at for at, x in enumerate(counts) if x > certain + places), len(counts))
         firsts = [*spans.table[:, 3].tolist(), spans.rows]
         widths = [heads * size, heads, heads]
         z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
+        channels = 2 * key_heads * key_size + heads * size
+        prompts = Segment(range(first, len(counts)), range(firsts[first], spans.rows), max(counts))
         return cls(
-            mixed=build.normal(spans.rows, 4 * key_size + heads * size).mul_(key_size**-0.5),
+            mixed=build.normal(spans.rows, channels).mul_(key_size**-0.5),
             z=z,
             a=a,
             b=b,
-            a_log=build.normal(heads).sub_(
-                torch.arange(heads, device=build.device)
-            ),  # some remember long
+            a_log=build.normal(heads).sub_(torch.arange(heads, device=build.device)),  # slow decays
             dt_bias=build.normal(heads),
             norm=build.normal(size),
             epsilon=0.001,
-            key_heads=2,
+            key_heads=key_heads,
             spans=spans,
             states=states,
             held=held,
             pending=pending,
             certain=certain,
             out=build.output_operand(spans.rows, heads * size, rounded=True),
-            prompts=Segment(
-                range(first, len(counts)), range(firsts[first], spans.rows), max(counts)
-            ),
+            prompts=prompts,
             dtype=dtype,
             sigmoid_gate=sigmoid,
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
-        yield self._alike(ranges=((4, 3), *CHUNKS))
-
-    def _chunked_cases(self, config: KernelConfig) -> Cases:
-        yield self._alike(ranges=_MIXED, dtype=self.dtype)
-
-    def _alike(self, **more: Any) -> Case:
+    def cases(self, ranges: Ranges = ((4, 3), *CHUNKS), **more: Any) -> Cases:
         size, key_size = self.states.shape[2:]
-        return partial(self.case, key_size=key_size, size=size, sigmoid=self.sigmoid_gate, **more)
-
-    @classmethod
-    def all_cases(cls) -> Cases:
-        for ranges, places in product(_RANGES, (0, 3)):
-            yield partial(cls.case, key_size=128, size=128, ranges=ranges, places=places)
-        yield partial(cls.case, key_size=64, size=32, ranges=((20, 17), (40, 9)), places=16)
-        yield partial(cls.case, key_size=64, size=32, ranges=((9, 1), (5, 1), (7, 1)), certain=0)
-        yield partial(cls.case, key_size=32, size=96, ranges=CHUNKS, sigmoid=True)
-        mixed = partial(cls.case, ranges=_MIXED)
-        yield partial(mixed, key_size=128, size=128, places=0, dtype="bfloat16")
-        yield partial(mixed, key_size=128, size=128, places=3, dtype="float16")
-        yield partial(mixed, key_size=32, size=96, places=2, dtype="bfloat16", sigmoid=True)
+        case = partial(self.case, key_size=key_size, size=size, sigmoid=self.sigmoid_gate)
+        yield partial(case, ranges=ranges, **more)

@@ -1,8 +1,7 @@
-"""What comes before and after the experts' matmuls."""
+"""The routing before a mixture of experts' matmuls, and the weighted sum after them."""
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,23 +10,26 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Argument, Cases, Launch, Op, Work
+from xrun.kernels.op import Cases, Op, Work, grid, row_stride
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
-_TILE = 32  # kTile in route.cpp
+_TILE = 32  # rows for each work-group: kTile in route.cpp
+_MANY_TILES = ((0, 290), (7, 0), (3, 9))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Route(Op):
-    """A softmax over all experts, of which each real row chooses the likeliest."""
+    """Top-k routing on a softmax over all experts. Padding rows choose no expert."""
 
     logits: Tensor  # [rows, all experts], padded in memory to whole blocks
     spans: Spans
     normalize: bool  # whether a row's weights are rescaled to sum to 1
-    first_expert: int  # this rank's
+    first_expert: int  # the first that this rank holds
     out: Routing
-    gains: Tensor | None = None  # [all experts]: each multiplies its expert's weights
+    gains: Tensor | None = None  # [all experts]: each multiplies its expert's routing weight
+
+    CASES = grid(normalize=False, gains=False) + grid(normalize=True, gains=True)
+    CASES += grid(experts=256, choices=8, held=range(256), ranges=[((5, 1),), _MANY_TILES])
 
     def reference(self) -> None:
         out = self.out
@@ -46,30 +48,19 @@ class Route(Op):
         out.sources.zero_()[: len(pairs)] = pairs // chosen.shape[1]
         out.experts.fill_(-1)[: len(pairs)] = local[pairs]
         experts, counts = local[pairs].unique(return_counts=True)
-        out.runs.zero_()[: len(experts)] = torch.stack(
-            [experts, counts.cumsum(0) - counts, counts], 1
-        )
+        runs = torch.stack([experts, counts.cumsum(0) - counts, counts], 1)
+        out.runs.zero_()[: len(runs)] = runs
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         out, (rows, experts) = self.out, self.logits.shape
         kernel = config.wide_kernel("route", kExperts=experts, kChoices=out.places.shape[1])
-        tiles, tensors = divide_up(rows, _TILE), ("weights", "places", "sources", "experts", "runs")
-        arguments: dict[str, Argument] = {
-            **{name: getattr(out, name) for name in tensors},
-            **self.spans.arguments,
-            "logits": self.logits,
-            "gains": self.gains,
-            "counts": workspace.take("routing counts", tiles, round_up(experts), dtype=torch.int32),
-            "rows": rows,
-            "stride": self.logits.stride(0),
-            "first_expert": self.first_expert,
-            "held": out.expert_count,
-            "run_count": len(out.runs),
-            "normalize": self.normalize,
-        }
+        tiles = divide_up(rows, _TILE)
+        counts = workspace.take("routing counts", tiles, round_up(experts), dtype=torch.int32)
+        sizes = {"rows": rows, "stride": self.logits.stride(0), "run_count": len(out.runs)}
+        launch = partial(self.launch, kernel, tiles, out, self.spans, counts=counts, **sizes)
         if tiles > 1:
-            yield Launch(kernel, tiles, arguments | {"counting": True}, detail="counts")
-        yield Launch(kernel, tiles, arguments | {"counting": False})
+            yield launch(counting=True)._replace(detail="counts")
+        yield launch(counting=False)
 
     @classmethod
     def case(
@@ -82,43 +73,35 @@ class Route(Op):
         ranges: Ranges = CHUNKS,
         gains: bool = False,
     ) -> Self:
-        """Logits repeat, so ties are decided too."""
+        """The logits are whole numbers, so the case also checks how ties are broken."""
         spans = build.spans(ranges)
         rows, pairs = spans.rows, spans.rows * choices
         sizes = [(rows, choices), (pairs,), (pairs,), (min(len(held), pairs), 3)]
         places, sources, chosen, runs = (build.integer_output(*size) for size in sizes)
         weights = build.output(rows, choices)
-        out = Routing(len(held), weights, places, sources, chosen, runs, experts)
-        logits = build.normal(rows, round_up(experts)).mul_(3).round_()[:, :experts]
         return cls(
-            logits=logits,
+            logits=build.normal(rows, round_up(experts)).mul_(3).round_()[:, :experts],
             spans=spans,
             normalize=normalize,
             first_expert=held.start,
-            out=out,
+            out=Routing(len(held), weights, places, sources, chosen, runs, experts),
             gains=build.normal(experts) if gains else None,
         )
 
     @classmethod
-    def routing_case(cls, build: CaseBuilder, choices: int = 3) -> Routing:
-        (op := cls.case(build, experts=max(21, choices), choices=choices)).reference()
+    def routing_case(cls, build: CaseBuilder, **arguments: Any) -> Routing:
+        op = cls.case(build, **arguments)
+        op.reference()
         return op.out
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         held = range(self.first_expert, self.first_expert + self.out.expert_count)
         case = partial(self.case, experts=self.logits.shape[1], choices=self.out.places.shape[1])
         case = partial(case, gains=self.gains is not None)
         for ranges in (CHUNKS, DECODING):
             yield partial(case, normalize=self.normalize, held=held, ranges=ranges)
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        yield from (partial(cls.case, normalize=each, gains=each) for each in (False, True))
-        for ranges in (((5, 1),), ((0, 290), (7, 0), (3, 9))):
-            yield partial(cls.case, experts=256, choices=8, held=range(256), ranges=ranges)
 
-
-@dataclass(frozen=True, kw_only=True)
 class Combine(Op):
     """out = the weighted sum of each row's experts + sigmoid(shared_gate) × shared"""
 
@@ -137,26 +120,14 @@ class Combine(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, width = self.out.shape
-        splits = divide_up(width, config.parts * BLOCK) if config.dialect == "subgroup" else 1
-        yield Launch(
-            config.kernel("combine", kChoices=self.routing.places.shape[1]),
-            rows * splits,
-            {
-                **{
-                    name: getattr(self, name)
-                    for name in ("results", "shared", "shared_gate", "out")
-                },
-                "weights": self.routing.weights,
-                "places": self.routing.places,
-                "width": width,
-                "splits": splits,
-                "gate_stride": 0 if self.shared_gate is None else self.shared_gate.stride(0),
-            },
-        )
+        splits = divide_up(width, config.subgroups * BLOCK) if config.is_for_gpu else 1
+        kernel = config.kernel("combine", kChoices=self.routing.places.shape[1])
+        sizes = {"width": width, "splits": splits, "gate_stride": row_stride(self.shared_gate)}
+        yield self.launch(kernel, rows * splits, self.routing, **sizes)
 
     @classmethod
     def case(cls, build: CaseBuilder, choices: int = 3) -> Self:
-        routing = Route.routing_case(build, choices)
+        routing = Route.routing_case(build, experts=max(21, choices), choices=choices)
         return cls(
             results=build.normal(routing.pairs, 288),
             routing=routing,
@@ -165,5 +136,5 @@ class Combine(Op):
             out=build.output(38, 288),
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, choices=self.routing.places.shape[1])

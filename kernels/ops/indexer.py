@@ -1,6 +1,5 @@
-"""Sparse attention's indexer: a key for each group of tokens, and the groups that a row picks."""
+"""Sparse attention's indexer, which scores groups of tokens and picks those to attend to."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -12,7 +11,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.layouts.pages import IndexPages
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Argument, Cases, Launch, Op, Work
+from xrun.kernels.op import Cases, Op, Work
 from xrun.kernels.ops.lagged import Lagged
 from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
@@ -21,14 +20,16 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 LONGEST_CONTEXT = LANES << 16  # A pick has 16 bits for its tile's number.
 
 
-def _sample_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: int) -> IndexPages:
+def _case_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: int) -> IndexPages:
     table = build.permutation(len(CHUNKS) * divide_up(length, 32)).view(len(CHUNKS), -1)
     return IndexPages.empty(table, kind, (table.numel(), 32 // ratio, size), ratio, build.allocate)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoolKeys(Op):
-    """A row that ends a group stores its keys' mean, normed, and turned as the first would be."""
+    """Caches one index key for each group of tokens that a step completes.
+
+    The key is the mean of the group's keys, normed, and rotated to the group's first position.
+    """
 
     lagged: Lagged
     norm: Tensor
@@ -47,30 +48,21 @@ class PoolKeys(Op):
             keys = F.rms_norm(keys, self.norm.shape, self.norm, self.epsilon)
             angles = keys.new_tensor(groups)[:, None] * ratio * self.frequencies
             low, high = keys[:, :channels].chunk(2, 1)
-            turned = keys[:, :channels] * angles.cos() + torch.cat([-high, low], 1) * angles.sin()
-            keys[:, :channels] = turned * self.gain
+            rotated = keys[:, :channels] * angles.cos() + torch.cat([-high, low], 1) * angles.sin()
+            keys[:, :channels] = rotated * self.gain
             self.pages.keys[self.pages.places(slot, groups)] = keys.to(self.pages.keys.dtype)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        own = {name: getattr(self, name) for name in ("norm", "epsilon", "frequencies", "gain")}
-        yield Launch(
-            config.one_part_kernel("pool_keys", **self.pages.constants),
-            self.spans.rows,
-            {
-                **self.lagged.arguments,
-                **self.spans.arguments,
-                **self.pages.arguments,
-                **own,
-                "channels": len(self.frequencies),
-            },
-        )
+        kernel = config.narrow_kernel("pool_keys", **self.pages.constants)
+        layouts = self.lagged, self.spans, self.pages
+        yield self.launch(kernel, self.spans.rows, *layouts, channels=len(self.frequencies))
 
     @classmethod
     def case(
         cls, build: CaseBuilder, kind: str = "bfloat16", size: int = 64, ratio: int = 4
     ) -> Self:
-        lagged, spans = Lagged.sample(build, 1, size, ratio + 1)
-        pages = _sample_pages(build, kind, size, ratio, 96)
+        lagged, spans = Lagged.case(build, 1, size, ratio + 1)
+        pages = _case_pages(build, kind, size, ratio, 96)
         build.watch("the keys", pages.keys.float, edge=torch.finfo(pages.keys.dtype).eps)
         return cls(
             lagged=lagged,
@@ -82,20 +74,19 @@ class PoolKeys(Op):
             pages=pages,
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, kind=self.pages.kind, size=len(self.norm), ratio=self.pages.ratio)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PickTiles(Op):
     """Each row picks its `budget` best whole groups, and the tokens after the last whole one.
 
-    The cache is read by the tile, so a pick is a tile's number × 2^16 + the mask of its tokens,
-    read as unsigned. The first tile and the row's own are always listed. Each row then has a span
-    of its own, at the position that it would have if only its tiles existed.
+    Attention reads the KV cache in tiles of 16 tokens. So a pick is an unsigned tile number × 2^16
+    + a mask of the tile's chosen tokens. The first tile and the row's own are always listed. `out`
+    gives each row a span of its own, at the position that it would have if only its tiles existed.
     """
 
-    queries: Tensor  # [rows, heads, size], from `first_row` of the step on
+    queries: Tensor  # [rows, heads, size]: the step's rows from `first_row` on
     first_row: int
     spans: Spans
     pages: IndexPages
@@ -108,7 +99,8 @@ class PickTiles(Op):
         table[:, 3] = self.out.owners.copy_(torch.arange(len(table)))
         for slot, start, rows in self.spans:
             for position, row in enumerate(range(rows.start, rows.stop), start):
-                if not 0 <= (row := row - self.first_row) < len(table):
+                row -= self.first_row
+                if not 0 <= row < len(table):
                     continue
                 count, last = (position + 1) // ratio, position // LANES
                 keys = self.pages.keys[self.pages.places(slot, range(count))].float()
@@ -119,37 +111,21 @@ class PickTiles(Op):
                 masks = (bits << torch.arange(LANES).to(bits)).sum(1).tolist()
                 picks = [x << 16 | mask for x, mask in enumerate(masks) if mask or x in (0, last)]
                 self.picks[row, : len(picks)] = torch.tensor(picks).int()
-                table[row, :3] = table.new_tensor(
-                    [slot, (len(picks) - 1) * LANES + position % LANES, 1]
-                )
+                packed_position = (len(picks) - 1) * LANES + position % LANES
+                table[row, :3] = table.new_tensor([slot, packed_position, 1])
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         (rows, heads, _), pages = self.queries.shape, self.pages
         scores = workspace.take("index scores", rows, round_up(pages.most_groups))
-        shared: dict[str, Argument] = {
-            **self.spans.arguments,
-            "scores": scores,
-            "budget": self.budget,
-        }
-        shared |= {"row_base": self.first_row, "score_stride": scores.stride(0)}
+        launch = partial(
+            self.launch, scores=scores, score_stride=scores.stride(0), row_base=self.first_row
+        )
+        kernel = config.kernel("score_groups", **pages.constants)
         splits = divide_up(config.groups, rows)
-        yield Launch(
-            config.kernel("score_groups", **pages.constants),
-            rows * splits,
-            {
-                **shared,
-                **pages.arguments,
-                "queries": self.queries,
-                "heads": heads,
-                "splits": splits,
-            },
-        )
-        out = {"picks": self.picks, "out_spans": self.out.table, "out_owners": self.out.owners}
-        yield Launch(
-            config.kernel("pick_tiles", kRatio=pages.ratio),
-            rows,
-            {**shared, **out, "pick_stride": self.picks.stride(0)},
-        )
+        yield launch(kernel, rows * splits, self.spans, pages, heads=heads, splits=splits)
+        kernel = config.kernel("pick_tiles", kRatio=pages.ratio)
+        out = {"out_spans": self.out.table, "out_owners": self.out.owners}
+        yield launch(kernel, rows, self.spans, pick_stride=self.picks.stride(0), **out)
 
     @classmethod
     def case(
@@ -157,7 +133,7 @@ class PickTiles(Op):
     ) -> Self:
         """Small whole numbers make the scores exact, and many of them equal."""
         spans = build.spans(((30, 19), (2500, 6), (7, 0), (90, 11)))
-        pages, rows = _sample_pages(build, kind, size, ratio, 2506), spans.rows - 3
+        pages, rows = _case_pages(build, kind, size, ratio, 2506), spans.rows - 3
         pages.keys.copy_(build.integers(-1, 2, *pages.keys.shape))
         return cls(
             queries=build.hold(build.integers(-1, 2, rows, 3, size).float()),
@@ -169,6 +145,6 @@ class PickTiles(Op):
             out=Spans(build.integer_output(rows, 4), build.integer_output(rows)),
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         size, pages = self.queries.shape[2], self.pages
         yield partial(self.case, kind=pages.kind, size=size, ratio=pages.ratio)

@@ -1,5 +1,5 @@
-from dataclasses import dataclass
-from functools import partial
+"""Log-probabilities, from a summary of each row of logits."""
+
 from typing import Self
 
 import numpy as np
@@ -9,21 +9,21 @@ from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Op, Work, grid
 from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import MOST_LOGPROBS
 
-# What a rank finds for a row: its peak, the mass relative to that, the sample's logit or 0, the
-# highest logits, and their tokens + 1 or 0. Other ranks' places are 0, so a sum gathers them all.
+# A rank's summary of a row holds its highest logit, the sum of exp(logit - highest), the sampled
+# token's logit or 0, the top logits, and their token ids + 1. A rank leaves the other ranks'
+# summaries 0, so an all-reduce gathers them.
 WIDTH = 3 + 2 * MOST_LOGPROBS
 _STRETCH = 16 * LANES
 
 
-@dataclass(frozen=True, kw_only=True)
 class TopLogits(Op):
-    """What log-probabilities need, so that a row of logits never crosses to the host."""
+    """Summarizes each row of logits for `read_logprobs`, so that no whole row goes to the host."""
 
     logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
     wanted: Tensor  # int32 [rows]: how many of the likeliest tokens, or -1 to skip the row
@@ -32,6 +32,8 @@ class TopLogits(Op):
     rank: int
     out: Tensor  # [rows, ranks, WIDTH]
 
+    CASES = grid() + grid(vocabulary=13)
+
     def reference(self) -> None:
         self.out.zero_()
         for row, (logits, out) in enumerate(zip(self.logits, self.out[:, self.rank], strict=True)):
@@ -39,33 +41,29 @@ class TopLogits(Op):
             if count >= 0 and sample >= 0:
                 values, tokens = logits.sort(descending=True, stable=True)
                 out[0], out[1] = values[0], (logits - values[0]).exp().sum()
-                if 0 <= (sample := sample - self.first_token) < len(logits):
-                    out[2] = logits[sample]
+                if 0 <= sample - self.first_token < len(logits):
+                    out[2] = logits[sample - self.first_token]
                 out[3:][:count] = values[:count]
                 out[3 + MOST_LOGPROBS :][:count] = tokens[:count] + self.first_token + 1
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, count = self.logits.shape
         stretches = round_up(divide_up(count, _STRETCH), LANES)
-        yield Launch(
+        yield self.launch(
             config.wide_kernel("logprobs", kMost=MOST_LOGPROBS),
             rows,
-            {
-                **{name: getattr(self, name) for name in ("logits", "wanted", "samples", "out")},
-                "all_peaks": workspace.take("logit peaks", rows, stretches),
-                "first": self.first_token,
-                "count": count,
-                "stride": self.logits.stride(0),
-                "rank": self.rank,
-                "ranks": self.out.shape[1],
-            },
+            all_peaks=workspace.take("logit peaks", rows, stretches),
+            first=self.first_token,
+            count=count,
+            stride=self.logits.stride(0),
+            ranks=self.out.shape[1],
         )
 
     @classmethod
     def case(cls, build: CaseBuilder, vocabulary: int = 5003) -> Self:
-        """Logits repeat, so ties are decided too."""
+        """The logits are whole numbers, so the case also checks how ties are broken."""
         out = build.allocate((6, 2, WIDTH))
-        build.watch("the masses", lambda: out[..., 1])
+        build.watch("the masses", out[..., 1])
         build.watch("the logits and tokens", lambda: torch.cat([out[..., :1], out[..., 2:]], 2), 0)
         return cls(
             logits=build.normal(6, round_up(vocabulary)).mul_(8).round_()[:, :vocabulary],
@@ -76,13 +74,9 @@ class TopLogits(Op):
             out=out,
         )
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        yield from (partial(cls.case), partial(cls.case, vocabulary=13))
-
 
 def read_logprobs(found: NDArray[np.float32]) -> tuple[float, list[tuple[int, float]]]:
-    """From one row of `out`: the sample's log-probability, and the tokens found, best first."""
+    """The sampled token's log-probability and the top tokens', from a row of TopLogits.out."""
     peaks, masses, sample = found[:, :3].T.astype(np.float64)
     total = float(np.logaddexp.reduce(peaks + np.log(masses)))
     logits, tokens = (each.ravel().tolist() for each in np.split(found[:, 3:], 2, axis=1))

@@ -1,5 +1,7 @@
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+"""Matmuls on packed weights, for dense layers and for experts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -11,29 +13,28 @@ from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.layouts.routing import Routing
-from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work
+from xrun.kernels.op import Cases, HostCall, Op, Variant, Work
 from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.runtime.kernel import Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
-_TWIN_WEIGHTS = 1 << 21  # the reference expands this many weights at a time
-_TILE_WEIGHTS = 1 << 26
+_REFERENCE_WEIGHTS = 1 << 21  # the reference expands this many weights at a time
+_TILE_WEIGHTS = 1 << 26  # the torch variant expands this many at a time
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
 _DPAS_ROWS = 16
 _LOCAL_BYTES = 1 << 16
-_GROUP_BYTES = 1 << 18  # a work-group's rows stay within a core's cache
+_GROUP_BYTES = 1 << 18  # of input for a CPU's work-group, so that it stays in the core's cache
 
-# How many of a GPU's sub-groups share an inner sum: many for few panels, and few for a short sum.
+# Split-K on a GPU: "wide" uses many sub-groups, for few outputs; "narrow" uses few, for a short K.
 KSplit = Literal["usual", "wide", "narrow"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Matmul(Op):
-    """out = x Wᵀ + bias. Integer weights meet the rounded x, if there is one.
+    """out = x Wᵀ + bias. Integer weights use x's 8-bit codes, if it has them.
 
-    With a routing, the weight is a stack of experts, and `out` has a row for each pair.
+    With a routing, the weight is a stack of experts, and `out` has a row for each (row, expert).
     """
 
     weight: PackedWeight
@@ -43,10 +44,12 @@ class Matmul(Op):
     gated: bool = False  # Panels alternate between gate and up, which `activation` joins.
     activation: str = "Silu"
     routing: Routing | None = None
-    sources: Tensor | None = None  # each pair's row of x, unless x too has a row for each
-    prompt_rows: int = 0  # in the step. Only many of those repay expanding the weights.
+    sources: Tensor | None = None  # the row of x for each row of `out`; None if they match
+    prompt_rows: int = (
+        0  # the step's prefill rows. Only many repay expanding the weights for torch.
+    )
     dtype: str = "float32"
-    split: KSplit | None = None  # for a case, in place of what its small size would give
+    split: KSplit | None = None  # lets a small case use the split of the large op that it checks
 
     def reference(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
@@ -61,7 +64,7 @@ class Matmul(Op):
             self.out.narrow(places.start, len(rows)).write(product)
 
     def _product(self, x: Tensor, panels: slice) -> Tensor:
-        weight, step = self.weight[panels], divide_up(_TWIN_WEIGHTS, PANEL * self.weight.width)
+        weight, step = self.weight[panels], divide_up(_REFERENCE_WEIGHTS, PANEL * self.weight.width)
         tiles = (weight[at : at + step] for at in range(0, weight.panels, step))
         out = torch.cat([x @ tile.dequantize().T for tile in tiles], 1)
         if self.bias is not None:
@@ -83,8 +86,19 @@ class Matmul(Op):
     def _gating(self) -> dict[str, Constant]:
         return {"kGated": self.gated, "Gate": self.activation if self.gated else "Silu"}
 
-    def variants(self) -> tuple[Variant, ...]:
-        return _VARIANTS
+    def variants(self, config: KernelConfig) -> Iterator[Variant]:
+        cases, least = partial(self._cases, config), config.dpas_rows
+        if 0 < config.torch_rows <= self.prompt_rows and not self.routing:
+            yield Variant(
+                "torch", Matmul.through_torch, partial(cases, [config.torch_rows + 3]), dense=True
+            )
+        rows = len(self.routing.places) if self.routing else self.x.rows
+        if 0 < least <= rows and (self.rounded or self.fits_16_bits):
+            dpas_cases = partial(cases, [least, least + 8, least + 32])
+            yield Variant("dpas", partial(Matmul.lower, unit="dpas"), dpas_cases, not self.rounded)
+        if self.rounded and config.simd != "vector":
+            yield Variant("dp4a", partial(Matmul.lower, unit="dp4a"), cases)
+        yield Variant("plain", Matmul.lower, cases)
 
     def _split(self) -> KSplit:
         blocks = self.weight.width // BLOCK
@@ -93,12 +107,12 @@ class Matmul(Op):
         return self.split or ("wide" if self.weight.panels <= 64 <= blocks else "usual")
 
     def _held_rows(self, config: KernelConfig, unit: str) -> int:
-        """Some formats leave too few registers for all the rows that a GPU could hold."""
+        """The rows in a register tile. Some formats need more registers, and so get fewer."""
         format = self.weight.format
         if self.rounded:
             is_tight = format.offsets and format.subgroup == 16
         else:
-            is_tight = format.kind in TABLES or (format.zeros and config.parts > 1)
+            is_tight = format.kind in TABLES or (format.zeros and config.subgroups > 1)
         if unit == "dpas":
             return _DPAS_ROWS // 2 if is_tight else _DPAS_ROWS
         return min(config.rows, 4 if is_tight else _DPAS_ROWS)
@@ -108,15 +122,16 @@ class Matmul(Op):
         experts, sides = routing.expert_count if routing else 1, 2 if self.gated else 1
         panels = weight.panels // experts // sides
         held = self._held_rows(config, unit)
-        if config.parts > 1:
-            parts = {"usual": config.parts, "wide": 32, "narrow": 2}[self._split()]
-            fitting = _LOCAL_BYTES // (sides * held * PANEL * 4)
-            config, group_rows = replace(config, parts=min(parts, fitting)), held
+        subgroups, group_rows = config.subgroups, held
+        if subgroups > 1:
+            wanted = {"usual": subgroups, "wide": 32, "narrow": 2}[self._split()]
+            subgroups = min(wanted, _LOCAL_BYTES // (sides * held * PANEL * 4))
         else:
             fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
             group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), held)
         kernel = config.kernel(
             "matmul",
+            subgroups,
             **weight.format.constants,
             kRounded=rounded,
             kByteDots=unit == "dp4a",
@@ -127,30 +142,23 @@ class Matmul(Op):
             kTiles=config.tiles,
             kPages=config.prefetch_pages,
         )
-        size = f"{weight.panels // experts * PANEL}×{weight.width}"
-        yield Launch(
-            kernel,
-            panels * (len(routing.runs) if routing else divide_up(rows, group_rows)),
-            {
-                **weight.arguments,
-                "bias": self.bias,
-                "runs": routing.runs if routing else None,
-                "sources": self.sources,
-                "x": self.x,
-                "out": self.out,
-                "rows": rows,
-                "group_rows": group_rows,
-                "panels": panels,
-            },
-            round(weight.nbytes * (routing.share_read if routing else 1)),
-            f"{weight.format.kind} {size}{' experts' * bool(routing)}",
+        groups = panels * (len(routing.runs) if routing else divide_up(rows, group_rows))
+        sizes = {"rows": rows, "group_rows": group_rows, "panels": panels}
+        launch = self.launch(
+            kernel, groups, weight, runs=routing.runs if routing else None, **sizes
+        )
+        detail = f"{weight.format.kind} {weight.panels // experts * PANEL}×{weight.width}"
+        yield launch._replace(
+            weight_bytes=round(weight.nbytes * (routing.share_read if routing else 1)),
+            detail=f"{detail} experts" if routing else detail,
         )
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
-        """Expands a tile at a time for torch's matmul, which reaches the matrix units."""
+        """Dequantize the weight a tile at a time, and multiply each tile with torch's matmul."""
         weight, rows, dense = self.weight, self.x.rows, self.dtype
         take = partial(workspace.take, dtype=FLOATS[dense])
-        if (x := self.x.values).dtype != FLOATS[dense]:
+        x = self.x.values
+        if x.dtype != FLOATS[dense]:
             x = take("dense input", rows, weight.width)
             yield HostCall("convert", partial(x.copy_, self.x.values))
         step = 2 * divide_up(_TILE_WEIGHTS, 2 * PANEL * weight.width)
@@ -158,19 +166,12 @@ class Matmul(Op):
             tile = weight[first : first + step]
             expanded = take("dense weight", weight.width, tile.panels * PANEL)
             product = take("dense product", rows, tile.panels * PANEL)
-            yield Launch(
-                config.wide_kernel("dequantize", **weight.format.constants, Dense=dense),
-                tile.panels,
-                {**tile.arguments, "out": expanded, "panels": tile.panels},
-                tile.nbytes,
-            )
+            kernel = config.wide_kernel("dequantize", **weight.format.constants, Dense=dense)
+            launch = self.launch(kernel, tile.panels, tile, out=expanded, panels=tile.panels)
+            yield launch._replace(weight_bytes=tile.nbytes)
             yield HostCall("torch matmul", partial(torch.mm, x, expanded, out=product))
-            places = {"panels": tile.panels, "first_panel": first}
-            yield Launch(
-                config.kernel("matmul_epilogue", Dense=dense, **self._gating),
-                rows,
-                {"product": product, "bias": self.bias, "out": self.out, **places},
-            )
+            kernel = config.kernel("matmul_epilogue", Dense=dense, **self._gating)
+            yield self.launch(kernel, rows, product=product, panels=tile.panels, first_panel=first)
 
     @classmethod
     def case(
@@ -199,7 +200,7 @@ class Matmul(Op):
     def expert_case(
         cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool, **more: Any
     ) -> Self:
-        """The runs have every length from 1 to 9, and then a long one."""
+        """Experts get every count of rows from 1 to 9, and then one gets 37."""
         counts = torch.tensor([*range(1, 10), 37])
         firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
         runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
@@ -212,15 +213,15 @@ class Matmul(Op):
             weight=build.weight(format, 5 * 4 * PANEL, 333),
             x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
             out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
-            bias=build.normal(5 * 4 * PANEL).mul_(4),  # Some reach past a clamp.
+            bias=build.normal(5 * 4 * PANEL).mul_(4),  # large enough to reach Clamped's limit
             gated=gated,
             routing=routing,
             sources=routing.sources if gated else None,
             **more,
         )
 
-    def cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
-        """Each count of rows may have a body of its own."""
+    def _cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
+        """A case for each count of rows, since the kernel may have a separate loop for each."""
         alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
         alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
         alike |= {"activation": self.activation} if self.gated else {}
@@ -229,10 +230,9 @@ class Matmul(Op):
             return
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
-        # Only in a long sum does each part meet several blocks, and a second group.
-        yield partial(
-            self.case, **alike, rows=rows + 1, prefill=rows >= config.torch_rows, columns=4300
-        )
+        # Only with a long K does each sub-group meet several blocks, and a second group of scales.
+        prefill = rows >= config.torch_rows
+        yield partial(self.case, **alike, rows=rows + 1, prefill=prefill, columns=4300)
 
     @classmethod
     def all_cases(cls) -> Cases:
@@ -250,64 +250,19 @@ class Matmul(Op):
                 if rounded or format.kind == "bfloat16":
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
                     yield partial(experts, gated=True)
-        for format in GGUF_FORMATS:  # Only their inner loops differ from the others'.
+        for format in GGUF_FORMATS:  # These differ from the other formats only in the inner loop.
             case = partial(cls.case, format=format, gated=False, dtype="bfloat16", columns=700)
             yield from (partial(case, rounded=True, rows=x) for x in (1, 19, MANY_ROWS + 3))
             yield partial(case, rounded=False, rows=3)
-            yield partial(
-                cls.expert_case, format=format, rounded=True, gated=False, dtype="bfloat16"
-            )
-        plain: dict[str, Any] = {"format": FORMATS[2], "rounded": False, "dtype": "bfloat16"}
+            experts = partial(cls.expert_case, format=format, rounded=True)
+            yield partial(experts, gated=False, dtype="bfloat16")
+        plain: dict[str, Any] = {
+            "format": Format("bfloat16"),
+            "rounded": False,
+            "dtype": "bfloat16",
+        }
         yield partial(cls.case, **plain, gated=True, rows=MANY_ROWS + 3, activation="Gelu")
         yield partial(cls.expert_case, **plain, gated=True, activation="Clamped")
         for rows in (1, 19):
-            yield partial(
-                cls.case,
-                format=Format("bfloat16"),
-                rounded=False,
-                gated=False,
-                rows=rows,
-                columns=2100,
-                dtype="bfloat16",
-            )
-
-
-def _on_matrix_units(op: Matmul, config: KernelConfig) -> bool:
-    rows = len(op.routing.places) if op.routing else op.x.rows
-    return 0 < config.dpas_rows <= rows
-
-
-def _dpas_cases(op: Matmul, config: KernelConfig) -> Cases:
-    return op.cases(config, (config.dpas_rows, config.dpas_rows + 8, config.dpas_rows + 32))
-
-
-_VARIANTS = (
-    Variant(
-        "torch",
-        Matmul.through_torch,
-        lambda op, config: op.cases(config, [config.torch_rows + 3]),
-        lambda op, config: 0 < config.torch_rows <= op.prompt_rows and not op.routing,
-        dense=True,
-        through_torch=True,
-    ),
-    Variant(
-        "dpas",
-        partial(Matmul.lower, unit="dpas"),
-        _dpas_cases,
-        lambda op, config: op.rounded and _on_matrix_units(op, config),
-    ),
-    Variant(
-        "dpas",
-        partial(Matmul.lower, unit="dpas"),
-        _dpas_cases,
-        lambda op, config: op.fits_16_bits and _on_matrix_units(op, config),
-        dense=True,
-    ),
-    Variant(
-        "dp4a",
-        partial(Matmul.lower, unit="dp4a"),
-        Matmul.cases,
-        lambda op, config: op.rounded and config.dialect != "vector",
-    ),
-    Variant("plain", Matmul.lower, Matmul.cases),
-)
+            case = partial(cls.case, format=plain["format"], rounded=False, gated=False, rows=rows)
+            yield partial(case, columns=2100, dtype="bfloat16")

@@ -1,18 +1,19 @@
-from dataclasses import dataclass
+"""The ops that add to the residual and normalize it."""
+
 from functools import partial
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.layouts.operand import Operand
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.layouts.operand import Operand, divide_up
+from xrun.kernels.op import Cases, Op, Work, grid, row_stride
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
-@dataclass(frozen=True, kw_only=True)
 class Norm(Op):
     """residual += update, then out = rmsnorm(residual) × weight."""
 
@@ -22,28 +23,28 @@ class Norm(Op):
     out: Operand
     width: int
     epsilon: float
-    update_weight: Tensor | None = None  # of a norm that the update goes through first
-    gain: Tensor | None = None  # Its first element multiplies the sum.
+    update_weight: Tensor | None = None  # the weight of an RMS norm on the update itself
+    gain: Tensor | None = None  # gain[0] multiplies the residual after the addition
+
+    CASES = grid() + grid(width=20, rounded=False, update=False) + grid(width=5000)
+    CASES += grid(gain=True) + grid(width=5000, normed=True, gain=True)
 
     @property
     def is_plain(self) -> bool:
         return self.update_weight is None and self.gain is None
 
     def reference(self) -> None:
-        if (update := self.update) is not None:
-            weight = self.update_weight
-            self.residual.add_(update if weight is None else self._normed(update) * weight)
+        if self.update is not None:
+            update = self.update
+            if self.update_weight is not None:
+                update = _normed(update, self.width, self.epsilon) * self.update_weight
+            self.residual.add_(update)
             if self.gain is not None:
                 self.residual.mul_(self.gain[0])
-        self.out.write(self._normed(self.residual) * self.weight)
-
-    def _normed(self, x: Tensor) -> Tensor:
-        mean = x.square().sum(-1, keepdim=True) / self.width
-        # An overflowed mean would scale the row to a quiet zero; mean - mean makes that NaN.
-        return x * (torch.rsqrt(mean + self.epsilon) + (mean - mean))
+        self.out.write(_normed(self.residual, self.width, self.epsilon) * self.weight)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield Launch(config.wide_kernel("norm", kPlain=self.is_plain), self.out.rows, vars(self))
+        yield self.launch(config.wide_kernel("norm", kPlain=self.is_plain), self.out.rows)
 
     @classmethod
     def case(
@@ -54,21 +55,20 @@ class Norm(Op):
         update: bool = True,
         normed: bool = False,
         gain: bool = False,
+        rows: int = 3,
     ) -> Self:
-        residual = build.padded(3, width)
-        build.watch("the residual", lambda: residual)
         return cls(
-            residual=residual,
-            update=build.padded(3, width).mul_(3) if update else None,
+            residual=build.watch("the residual", build.padded(rows, width)),
+            update=build.padded(rows, width).mul_(3) if update else None,
             weight=build.padded(width),
-            out=build.output_operand(3, width, rounded),
+            out=build.output_operand(rows, width, rounded),
             width=width,
             epsilon=0.01,
             update_weight=build.padded(width) if normed else None,
             gain=build.normal(1) if gain else None,
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         case = partial(
             self.case,
             rounded=self.out.codes is not None,
@@ -76,10 +76,137 @@ class Norm(Op):
             normed=self.update_weight is not None,
             gain=self.gain is not None,
         )
-        yield from (case, partial(case, width=5000))  # for all the blocks that a part holds
+        yield case
+        yield partial(case, width=5000)  # This fills all the blocks that a sub-group loads at once.
+
+
+class StreamNorm(Op):
+    """Norm, for a residual of several streams that lie side by side in each row.
+
+    Each stream += 2 sigmoid(its gate) × update, then out = rmsnorm(each stream) × weight.
+    """
+
+    streams: Tensor  # [rows, count × width]
+    update: Tensor | None  # [rows, width]
+    gates: Tensor | None  # [rows, count]
+    weight: Tensor  # [count × width]
+    out: Operand
+    count: int
+    epsilon: float
+    begins: bool = False  # whether the streams start from zero, whatever they hold
+
+    CASES = grid(update=False, gates=False) + grid(update=True, gates=True)
+    CASES += grid(update=True, gates=False, begins=True)
+
+    def reference(self) -> None:
+        streams = self.streams.unflatten(1, (self.count, -1))
+        if self.begins:
+            streams.zero_()
+        if self.update is not None:
+            gains = 1 if self.gates is None else 2 * self.gates.sigmoid()[..., None]
+            streams += self.update[:, None] * gains
+        self.out.write(_normed(streams, streams.shape[2], self.epsilon).flatten(1) * self.weight)
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        sizes = {"blocks": self.out.blocks // self.count, "gate_stride": row_stride(self.gates)}
+        yield self.launch(config.wide_kernel("stream_norm"), self.out.rows * self.count, **sizes)
 
     @classmethod
-    def all_cases(cls) -> Cases:
-        yield from (partial(cls.case), partial(cls.case, width=20, rounded=False, update=False))
-        yield from (partial(cls.case, width=5000), partial(cls.case, gain=True))
-        yield partial(cls.case, width=5000, normed=True, gain=True)
+    def case(cls, build: CaseBuilder, update: bool, gates: bool, begins: bool = False) -> Self:
+        streams = build.allocate((2, 3 * 1120)) if begins else build.normal(2, 3 * 1120)
+        return cls(
+            streams=build.watch("the streams", streams),
+            update=build.normal(2, 1120) if update else None,
+            gates=build.normal(2, 32)[:, :3] if gates else None,
+            weight=build.normal(3 * 1120),
+            out=build.output_operand(2, 3 * 1120, rounded=True),
+            count=3,
+            epsilon=0.01,
+            begins=begins,
+        )
+
+
+class MixStreams(Op):
+    """out = the sum over the residual's streams of sigmoid(gates) × x"""
+
+    x: Tensor  # [rows, count × width]
+    gates: Tensor
+    out: Operand
+
+    @property
+    def count(self) -> int:
+        return self.x.shape[1] // self.out.values.shape[1]
+
+    def reference(self) -> None:
+        self.out.write((self.gates.sigmoid() * self.x).unflatten(1, (self.count, -1)).sum(1))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        rows, blocks = self.out.rows, self.out.blocks
+        splits = divide_up(blocks, config.subgroups) if config.is_for_gpu else 1
+        kernel = config.kernel("mix_streams", kStreams=self.count)
+        yield self.launch(kernel, rows * splits, blocks=blocks, splits=splits)
+
+    @classmethod
+    def case(cls, build: CaseBuilder, count: int = 4) -> Self:
+        x, gates = build.normal(2, 3, count * 352)
+        return cls(x=x, gates=gates, out=build.output_operand(3, 352, rounded=True))
+
+    def cases(self) -> Cases:
+        yield partial(self.case, count=self.count)
+
+
+class InjectValue(Op):
+    """Adds `value` to each stream of the residual, gated by the stream's query · normed key.
+
+    `out` is what was added, after an RMS norm.
+    """
+
+    streams: Tensor  # [rows, count × width]
+    queries: Tensor
+    keys: Tensor  # `keys` and `value` have the same row stride.
+    value: Tensor  # [rows, width]
+    key_norm: Tensor  # [count × width]
+    out_norm: Tensor
+    epsilon: float
+    out: Tensor
+
+    def reference(self) -> None:
+        width = self.value.shape[1]
+
+        def normed(x: Tensor, weight: Tensor) -> Tensor:
+            streams = F.rms_norm(x.unflatten(1, (-1, width)), (width,), eps=self.epsilon)
+            return streams.flatten(1) * weight
+
+        products = (normed(self.keys, self.key_norm) * self.queries).unflatten(1, (-1, width))
+        agreement = products.sum(2, keepdim=True) * width**-0.5
+        gates = (agreement.abs().clamp(min=1e-6).sqrt() * agreement.sign()).sigmoid()
+        taken = (gates * self.value[:, None]).flatten(1)
+        self.streams.add_(taken)
+        self.out.copy_(normed(taken, self.out_norm))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        rows, width = self.value.shape
+        count = self.streams.shape[1] // width
+        sizes = {"count": count, "width": width, "stride": self.keys.stride(0)}
+        yield self.launch(config.wide_kernel("inject_value"), rows * count, **sizes)
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        streams, queries = build.normal(2, 5, 3 * 608)
+        keys, value = build.normal(5, 4 * 608).tensor_split([3 * 608], 1)
+        return cls(
+            streams=build.watch("the streams", streams),
+            queries=queries,
+            keys=keys,
+            value=value,
+            key_norm=build.normal(3 * 608),
+            out_norm=build.normal(3 * 608),
+            epsilon=0.01,
+            out=build.output(5, 3 * 608),
+        )
+
+
+def _normed(x: Tensor, width: int, epsilon: float) -> Tensor:
+    mean = x.square().sum(-1, keepdim=True) / width
+    # An overflowed mean would silently scale the row to zero; mean - mean makes that NaN.
+    return x * (torch.rsqrt(mean + epsilon) + (mean - mean))

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+"""Quantization of float weights while they load."""
+
 from functools import partial
 from itertools import pairwise
 from typing import Self
@@ -10,24 +11,31 @@ from torch import Tensor
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Cases, Op, Work, grid
 from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, CaseBuilder
 
-# The subscale of a group's plain step leaves room for longer steps.
+# A sub-block as large as its group gets the subscale 100, which leaves room for larger steps.
 _PLAIN_SUBSCALE, _SMALLEST_SCALE = 100, 2.0**-24
 
 
-@dataclass(frozen=True, kw_only=True)
 class Quantize(Op):
-    """Quantizes symmetrically. For each group, or each subgroup, it stretches the plain step by
-    each of `stretches`, refits the step by weighted least squares, and keeps the best."""
+    """Symmetric quantization with a searched step for each group, or each sub-block.
+
+    The search multiplies the range by each of `stretches`, refits the step by weighted least
+    squares, and keeps the step with the least error.
+    """
 
     source: Tensor  # float32 [panels, width, PANEL]
-    importance: Tensor  # float32 [width]: what each column's squared error counts for
+    importance: Tensor  # float32 [width]: the weight of each column's squared error
     stretches: Tensor  # float32 [tries]
     out: PackedWeight
+
+    CASES = grid(format=[x for x in FORMATS if x.kind in ("int4", "int8", "e4m3") and not x.zeros])
+    CASES += grid(format=Format("int8", 32, "float16"))
+    CASES += grid(format=[Format(x, 256, "float16", subgroup=32) for x in ("nl4", "int5")])
+    CASES += grid(format=Format("int6", 256, "float16", subgroup=16))
 
     def reference(self) -> None:
         format, width = self.out.format, self.out.width
@@ -47,7 +55,7 @@ class Quantize(Op):
         self.out.write(codes, scale[..., 0], subscales)
 
     def _best_step(self, weight: Tensor, importance: Tensor) -> Tensor:
-        # The extreme keeps its sign and meets the negative end, which reaches further.
+        # The largest weight maps to the lowest code, since there are more negative codes.
         extreme = weight.gather(2, weight.abs().argmax(2, keepdim=True))
         unit = weight * _reciprocal(extreme)
         stress = (0.25 + unit.abs()) * importance
@@ -70,36 +78,27 @@ class Quantize(Op):
 
     def _encode(self, x: Tensor) -> Tensor:
         """The code of the nearest stored value."""
-        if table := TABLES.get(self.out.format.kind):
+        table = TABLES.get(self.out.format.kind)
+        if table:
             return torch.bucketize(x, x.new_tensor([sum(y) / 2 for y in pairwise(table)])).byte()
         if self.out.format.is_integer:
             return (x.round().clamp(-self._range, self._range - 1) + self._range).byte()
         return x.clamp(-self._range, self._range).to(FLOATS["e4m3"])
 
     def _decode(self, codes: Tensor) -> Tensor:
-        if table := TABLES.get(self.out.format.kind):
+        table = TABLES.get(self.out.format.kind)
+        if table:
             return self.source.new_tensor(table)[codes.int()]
-        return codes.float() - self._range * self.out.format.is_integer
+        return codes.float() - (self._range if self.out.format.is_integer else 0)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
-        yield Launch(
-            config.one_part_kernel(
-                "quantize", Weight=format.kind, Scale=format.scale, kSubgroup=format.subgroup
-            ),
-            self.out.panels * divide_up(width, format.group) * PANEL // LANES,
-            {
-                "source": self.source,
-                "importance": self.importance,
-                "stretches": self.stretches,
-                "codes": self.out.codes,
-                "scales": self.out.scales,
-                "bytes": self.out.bytes,
-                "width": width,
-                "group": format.group,
-                "tries": len(self.stretches),
-            },
+        kernel = config.narrow_kernel(
+            "quantize", Weight=format.kind, Scale=format.scale, kSubgroup=format.subgroup
         )
+        groups = self.out.panels * divide_up(width, format.group) * PANEL // LANES
+        sizes = {"width": width, "group": format.group, "tries": len(self.stretches)}
+        yield self.launch(kernel, groups, self.out, **sizes)
 
     @classmethod
     def case(cls, build: CaseBuilder, format: Format) -> Self:
@@ -109,29 +108,17 @@ class Quantize(Op):
         importance = build.hold(0.1 + build.normal(width).square())
         out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
 
-        # Two steps may fit about equally well, so compare how good the result is.
+        # Two steps may fit about equally well, so the check compares errors and not codes.
         def error() -> torch.Tensor:
             return ((out.dequantize() - source.mT.flatten(0, 1)).square() * importance).mean(1)
 
         build.watch("each row's squared error", error, 0.1)
         build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
-        return cls(
-            source=source,
-            importance=importance,
-            stretches=build.hold(torch.tensor([1, 0.9, 1.1, -0.9], dtype=torch.float32)),
-            out=out,
-        )
+        stretches = build.hold(torch.tensor([1, 0.9, 1.1, -0.9], dtype=torch.float32))
+        return cls(source=source, importance=importance, stretches=stretches, out=out)
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, format=self.out.format)
-
-    @classmethod
-    def all_cases(cls) -> Cases:
-        for format in (*FORMATS, Format("int8", 32, "float16")):
-            if format.kind in ("int4", "int8", "e4m3") and not format.zeros:
-                yield partial(cls.case, format=format)
-        for kind, subgroup in (("nl4", 32), ("int5", 32), ("int6", 16)):
-            yield partial(cls.case, format=Format(kind, 256, "float16", subgroup=subgroup))
 
 
 def _grouped(x: Tensor, size: int) -> Tensor:

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+"""Rotary position embeddings, and the write to the KV cache."""
+
 from functools import partial
 from typing import Self
 
@@ -10,18 +11,17 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Cases, Launch, Op, Work
+from xrun.kernels.op import Cases, Op, Work, grid
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 
-@dataclass(frozen=True, kw_only=True)
 class Angles(Op):
     """The cosines and sines that every layer's rotary shares."""
 
     positions: Tensor  # int32 [rows, axes]
     frequencies: Tensor  # [channels]
-    axis_of: Tensor  # int32 [channels]: the axis of position that turns each channel
+    axis_of: Tensor  # int32 [channels]: which axis of the position rotates each channel
     gain: float
     out: Tensor  # [rows, 2, channels]
 
@@ -31,8 +31,9 @@ class Angles(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, axes = self.positions.shape
-        sizes = {"axes": axes, "channels": len(self.frequencies)}
-        yield Launch(config.one_part_kernel("angles"), rows, vars(self) | sizes)
+        yield self.launch(
+            config.narrow_kernel("angles"), rows, axes=axes, channels=len(self.axis_of)
+        )
 
     @classmethod
     def case(cls, build: CaseBuilder, channels: int = 40) -> Self:
@@ -45,9 +46,11 @@ class Angles(Op):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Rotary(Op):
-    """Norms and rotates q and k, hands on q, and stores k and v. The three share a row stride."""
+    """QK norm and rotary. Writes q to `queries`, and k and v to the KV cache.
+
+    q, k and v have the same row stride.
+    """
 
     q: Tensor  # [rows, heads, head size]
     k: Tensor  # [rows, KV heads, head size]; no heads, if another layer fills the cache
@@ -57,17 +60,25 @@ class Rotary(Op):
     v_norm: Tensor | None = None
     epsilon: float
     norm_after: bool = False
-    angles: Tensor | None  # [rows, 2, channels]; a head's later channels do not turn
+    angles: Tensor | None  # [rows, 2, channels]; channels beyond these are not rotated
     spans: Spans
     pages: Pages
     queries: Tensor  # out: [rows, heads, padded head size]
+
+    CASES = grid(kind="e4m3", size=128, channels=128)
+    CASES += grid(kind="e5m2", size=64, channels=64, values=True)
+    CASES += grid(kind="e5m2", size=64, channels=64, stores=False)
+    CASES += grid(kind="bfloat16", size=64, channels=64, normed=False)
+    CASES += grid(kind="float16", size=128, channels=128, after=True)
+    CASES += grid(kind="float32", size=72, channels=36)
+    CASES += grid(kind="float32", size=64, channels=0, normed=False)
 
     @property
     def channels(self) -> int:
         return 0 if self.angles is None else self.angles.shape[2]
 
     def reference(self) -> None:
-        q, k = self._turn(self.q, self.q_norm), self._turn(self.k, self.k_norm)
+        q, k = self._rotate(self.q, self.q_norm), self._rotate(self.k, self.k_norm)
         v = self._normed(self.v, self.v_norm)
         for slot, start, rows in self.spans:
             self.queries[rows] = F.pad(q[rows], (0, self.queries.shape[2] - q.shape[2]))
@@ -77,40 +88,28 @@ class Rotary(Op):
     def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, self.epsilon)
 
-    def _turn(self, x: Tensor, weight: Tensor | None) -> Tensor:
+    def _rotate(self, x: Tensor, weight: Tensor | None) -> Tensor:
         normed = partial(self._normed, weight=weight)
         if self.angles is None:
             return normed(x)
         x = x if self.norm_after else normed(x)
         cosines, sines = self.angles[:, None].unbind(2)
-        turning, rest = x.tensor_split([cosines.shape[-1]], -1)
-        low, high = turning.chunk(2, -1)
-        x = torch.cat([turning * cosines + torch.cat([-high, low], -1) * sines, rest], -1)
+        rotated, rest = x.tensor_split([cosines.shape[-1]], -1)
+        low, high = rotated.chunk(2, -1)
+        x = torch.cat([rotated * cosines + torch.cat([-high, low], -1) * sines, rest], -1)
         return normed(x) if self.norm_after else x
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        rows, heads, _ = self.q.shape
-        kernel = config.one_part_kernel(
-            "rotary",
+        (rows, heads, _), kv_heads = self.q.shape, self.k.shape[1]
+        constants = {
             **self.pages.constants,
-            kRotary=self.channels,
-            kNormAfter=self.norm_after,
-        )
-        tensors = ("q", "k", "v", "q_norm", "k_norm", "v_norm", "angles", "queries")
-        yield Launch(
-            kernel,
-            rows * (heads + self.k.shape[1]),
-            {
-                **{name: getattr(self, name) for name in tensors},
-                **self.spans.arguments,
-                **self.pages.arguments,
-                "stride": (self.q if heads else self.k).stride(0),
-                "q_stride": self.q.stride(1),
-                "heads": heads,
-                "kv_heads": self.k.shape[1],
-                "epsilon": self.epsilon,
-            },
-        )
+            "kRotary": self.channels,
+            "kNormAfter": self.norm_after,
+        }
+        kernel = config.narrow_kernel("rotary", **constants)
+        sizes = {"heads": heads, "kv_heads": kv_heads, "q_stride": self.q.stride(1)}
+        sizes["stride"] = (self.q if heads else self.k).stride(0)
+        yield self.launch(kernel, rows * (heads + kv_heads), self.spans, self.pages, **sizes)
 
     @classmethod
     def case(
@@ -126,14 +125,14 @@ class Rotary(Op):
     ) -> Self:
         spans = build.spans(CHUNKS)
         pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
-        every = torch.arange(96, device=build.device)
-        build.watch(
-            "the cache",
-            lambda: torch.cat(
-                [each for slot in range(len(CHUNKS)) for each in pages.read(slot, every)]
-            ),
-            edge=torch.finfo(FLOATS[kind]).eps,
-        )
+
+        def cache() -> Tensor:
+            positions = torch.arange(96, device=build.device)
+            return torch.cat(
+                [x for slot in range(len(CHUNKS)) for x in pages.read(slot, positions)]
+            )
+
+        build.watch("the cache", cache, edge=torch.finfo(FLOATS[kind]).eps)
         q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)
         return cls(
             q=q,
@@ -150,18 +149,8 @@ class Rotary(Op):
             queries=build.output(spans.rows, 4, pages.padded_size),
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         kind, size, channels = self.pages.kind, self.pages.head_size, self.channels
         case = partial(self.case, kind=kind, size=size, channels=channels)
         case = partial(case, normed=self.q_norm is not None, after=self.norm_after)
         yield partial(case, values=self.v_norm is not None, stores=self.k.shape[1] > 0)
-
-    @classmethod
-    def all_cases(cls) -> Cases:
-        yield partial(cls.case, kind="e4m3", size=128, channels=128)
-        yield partial(cls.case, kind="e5m2", size=64, channels=64, values=True)
-        yield partial(cls.case, kind="e5m2", size=64, channels=64, stores=False)
-        yield partial(cls.case, kind="bfloat16", size=64, channels=64, normed=False)
-        yield partial(cls.case, kind="float16", size=128, channels=128, after=True)
-        yield partial(cls.case, kind="float32", size=72, channels=36)
-        yield partial(cls.case, kind="float32", size=64, channels=0, normed=False)

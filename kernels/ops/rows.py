@@ -1,6 +1,5 @@
 """Small ops on whole rows."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -9,15 +8,48 @@ from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up
+from xrun.kernels.layouts.packed import PANEL, Format, PackedWeight
 from xrun.kernels.layouts.routing import Routing
-from xrun.kernels.op import Argument, Cases, Launch, Op, Work
+from xrun.kernels.op import Cases, Op, Work, grid
 from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.runtime.memory import Workspace
-from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
 
-@dataclass(frozen=True, kw_only=True)
+class Embed(Op):
+    """Looks up rows of a table that starts at `first_token`. Tokens outside it give zeros."""
+
+    table: PackedWeight
+    tokens: Tensor  # int32 [rows]
+    out: Tensor  # [rows, padded width]
+    first_token: int = 0
+    gain: float = 1.0
+
+    CASES = grid(format=[*FORMATS, *GGUF_FORMATS])
+
+    def reference(self) -> None:
+        rows = self.tokens.long() - self.first_token
+        held = (rows >= 0) & (rows < self.table.panels * PANEL)
+        panels, place = torch.unique(rows * held // PANEL, return_inverse=True)
+        found = self.table[panels].dequantize()[place * PANEL + rows % PANEL]
+        self.out.copy_(torch.where(held[:, None], found * self.gain, 0))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        kernel, table = config.kernel("embed", **self.table.format.constants), self.table
+        yield self.launch(kernel, len(self.tokens), table, table_rows=table.panels * PANEL)
+
+    @classmethod
+    def case(cls, build: CaseBuilder, format: Format) -> Self:
+        table = build.weight(format, 70, 300)
+        tokens = build.integers(0, 130, 23)
+        out = build.output(23, table.width)
+        return cls(table=table, tokens=tokens, out=out, first_token=9, gain=1.5)
+
+    def cases(self) -> Cases:
+        yield partial(self.case, format=self.table.format)
+
+
 class Activate(Op):
     """out = activation(gate, up)"""
 
@@ -26,17 +58,15 @@ class Activate(Op):
     out: Operand
     activation: str = "Silu"
 
+    CASES = grid(activation=list(ACTIVATIONS))
+
     def reference(self) -> None:
         self.out.write(ACTIVATIONS[self.activation](self.gate, self.up))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        arguments: dict[str, Argument] = {"gate": self.gate, "up": self.up, "out": self.out}
-        arguments |= {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
-        yield Launch(
-            config.kernel("activate", Gate=self.activation),
-            self.out.rows,
-            arguments | {"blocks": self.out.blocks},
-        )
+        kernel = config.kernel("activate", Gate=self.activation)
+        strides = {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
+        yield self.launch(kernel, self.out.rows, blocks=self.out.blocks, **strides)
 
     @classmethod
     def case(cls, build: CaseBuilder, activation: str = "Silu") -> Self:
@@ -44,19 +74,14 @@ class Activate(Op):
         out = build.output_operand(3, 352, rounded=True)
         return cls(gate=gate, up=up, out=out, activation=activation)
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, activation=self.activation)
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        return (partial(cls.case, activation=each) for each in ACTIVATIONS)
 
-
-@dataclass(frozen=True, kw_only=True)
 class SoftCap(Op):
     """x = cap × tanh(x / cap), where x is finite."""
 
-    x: Tensor  # whole blocks, with no gap between its rows
+    x: Tensor  # contiguous, and a multiple of BLOCK wide
     cap: float
 
     def reference(self) -> None:
@@ -64,26 +89,25 @@ class SoftCap(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         blocks = self.x.numel() // BLOCK
-        run = divide_up(blocks, 4 * config.groups * config.parts)
-        groups = divide_up(blocks, run * config.parts)
-        yield Launch(config.kernel("soft_cap"), groups, vars(self) | {"blocks": blocks, "run": run})
+        run = divide_up(blocks, 4 * config.groups * config.subgroups)
+        groups = divide_up(blocks, run * config.subgroups)
+        yield self.launch(config.kernel("soft_cap"), groups, blocks=blocks, run=run)
 
     @classmethod
     def case(cls, build: CaseBuilder) -> Self:
-        x = build.normal(7, 1301 * BLOCK).mul_(40)
-        build.watch("the output", lambda: x)
-        return cls(x=x, cap=30.0)
+        return cls(x=build.watch("the output", build.normal(7, 1301 * BLOCK).mul_(40)), cap=30.0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Reorder(Op):
     """out[:, i] = x[:, order[i]], or zero where order[i] is negative."""
 
     x: Tensor
     order: Tensor  # int32 [experts, padded width]
     out: Operand
-    routing: Routing | None = None  # as in Matmul
+    routing: Routing | None = None  # This and `sources` are as in Matmul.
     sources: Tensor | None = None
+
+    CASES = grid(routed=[False, True])
 
     def reference(self) -> None:
         for expert, places in self.routing or [(0, slice(0, self.out.rows))]:
@@ -92,10 +116,9 @@ class Reorder(Op):
             self.out.narrow(places.start, len(x)).write(torch.where(order < 0, 0, x[:, order]))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        arguments = {name: getattr(self, name) for name in ("x", "order", "sources", "out")}
-        arguments["experts"] = self.routing.experts if self.routing else None
+        experts = self.routing.experts if self.routing else None
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield Launch(config.kernel("reorder"), self.out.rows, arguments | sizes)
+        yield self.launch(config.kernel("reorder"), self.out.rows, experts=experts, **sizes)
 
     @classmethod
     def case(cls, build: CaseBuilder, routed: bool = False) -> Self:
@@ -108,34 +131,27 @@ class Reorder(Op):
             sources=routing.sources if routing else None,
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, routed=self.routing is not None)
 
-    @classmethod
-    def all_cases(cls) -> Cases:
-        yield from (partial(cls.case, routed=routed) for routed in (False, True))
 
-
-@dataclass(frozen=True, kw_only=True)
 class Gather(Op):
     """out[i] = x[rows[i]]"""
 
     x: Tensor
-    rows: Tensor | None = None  # int32; by default, all in order
+    rows: Tensor | None = None  # int32; None takes all rows in order
     out: Operand
+
+    CASES = grid(picks=[True, False])
 
     def reference(self) -> None:
         self.out.write(self.x if self.rows is None else self.x[self.rows.long()])
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield Launch(config.kernel("gather"), self.out.rows, vars(self) | sizes)
+        yield self.launch(config.kernel("gather"), self.out.rows, **sizes)
 
     @classmethod
     def case(cls, build: CaseBuilder, picks: bool = True) -> Self:
         out = build.output_operand(4 if picks else 9, 352, rounded=True)
         return cls(x=build.normal(9, 352), rows=build.integers(0, 9, 4) if picks else None, out=out)
-
-    @classmethod
-    def all_cases(cls) -> Cases:
-        return (partial(cls.case, picks=picks) for picks in (True, False))

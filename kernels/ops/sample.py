@@ -1,7 +1,8 @@
+"""The sampler: biases, penalties, masks, temperature, top-k, top-p, min-p and Gumbel-max."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from typing import Self
 
 import numpy as np
@@ -12,13 +13,13 @@ from torch import Tensor
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Argument, Cases, HostCall, Launch, Op, Work
+from xrun.kernels.op import Argument, Cases, HostCall, Op, Work, grid, row_stride
 from xrun.kernels.runtime.group import ALONE, Group
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import BANNED, MOST_BIASES, NOT_FINITE, Sampling
 
-# One slot's settings. The other side is Settings in sycl/sampling.hpp.
+# One slot's sampling settings. Mirrors Settings in sycl/sampling.hpp.
 SETTINGS = np.dtype(
     [
         *((name, "<f4") for name in ("temperature", "top_p", "min_p")),
@@ -34,8 +35,8 @@ BIASES = np.dtype([("count", "<i4"), ("until", "<i4"), ("entries", _BIAS, MOST_B
 BIASES_WORDS = BIASES.itemsize // 4
 _COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
 _BINS = 2048
-_PASSES = 3  # over the vocabulary: the first stages of sample.cpp
-_LEAST_SHARE = 512  # tokens that are worth a work-group
+_PASSES = 3  # the first stages of sample.cpp, each of which reads the whole vocabulary
+_LEAST_SHARE = 512  # the fewest tokens that are worth a work-group
 _WORD = 0xFFFFFFFF
 SAMPLINGS = (
     Sampling(temperature=0),
@@ -62,7 +63,7 @@ _PLAIN_GREEDY = encode_settings(Sampling(temperature=0), 0, 0).view(SETTINGS)[0]
 def encode_biases(
     added: Mapping[int, float], held: frozenset[int], length: int
 ) -> NDArray[np.int32]:
-    """The words that matter. No `held` token is chosen until the sequence has this length."""
+    """The used prefix of a slot's BIASES. `held` tokens are banned below this sequence length."""
     entries = [
         (token, BANNED if token in held else added[token], added.get(token, 0))
         for token in added.keys() | held
@@ -72,33 +73,36 @@ def encode_biases(
 
 
 def filters_of(settings: NDArray[np.int32]) -> tuple[bool, bool]:
-    """Whether a slot uses top-k, and top-p."""
+    """Whether a slot uses top-k, and whether it uses top-p."""
     own = settings.view(SETTINGS)[0]
     return own["temperature"] > 0 and own["top_k"] > 0, own["temperature"] > 0 and own["top_p"] < 1
 
 
 @dataclass(frozen=True)
 class Split:
-    """A vocabulary that is split over ranks. They find the cuts of top-k and top-p together, a
-    few bits at a time, and never gather the logits."""
+    """A vocabulary that is split over ranks.
+
+    The ranks find the thresholds of top-k and top-p together, a few bits at a time, and never
+    gather the logits.
+    """
 
     group: Group
     first_token: int
-    filters: NDArray[np.int32]  # on the host: whether a row of this step uses top-k; top-p
+    filters: NDArray[np.int32]  # on the host: whether any row of this step uses top-k, and top-p
 
     def reduce(self, tensor: Tensor, users: slice | None = None) -> None:
-        """Unless it is only for these filters, and no row uses them."""
+        """All-reduce a tensor. If only the filters `users` need it, skip it when no row does."""
         if users is None or self.filters[users].any():
-            self.group.all_reduce(floats := tensor.float())
+            floats = tensor.float()
+            self.group.all_reduce(floats)
             tensor.copy_(floats)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(Op):
-    """Picks each real row's next token, and notes the row's own token in the slot's history."""
+    """Samples the next token for each row, and appends the row's own to its slot's history."""
 
     logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
-    vocabulary: int  # A drafter's logits may end before it does.
+    vocabulary: int  # may exceed the width of a drafter's logits
     spans: Spans
     tokens: Tensor  # int32 [rows]
     settings: Tensor  # int32 [slots, SETTINGS_WORDS]
@@ -106,13 +110,15 @@ class Sample(Op):
     samples: Tensor  # out: int32 [rows]
     masked: Tensor | None = None  # int32 [rows]: whether the row has a mask
     masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
-    greedy: Tensor | None = None  # int32 [rows]: whether it takes no temperature and no penalty
+    greedy: Tensor | None = None  # int32 [rows]: whether to skip temperature and penalties
     biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
     split: Split | None = None
 
+    CASES = grid(vocabulary=[1003, 13], split=[False, True])
+
     def reference(self) -> None:
-        logits = self.logits
-        if split := self.split:
+        logits, split = self.logits, self.split
+        if split:
             logits = split.group.join_columns(logits, split.first_token, self.vocabulary)
         for slot, start, rows in self.spans:
             settings = self.settings[slot].cpu().numpy().view(SETTINGS)[0]
@@ -144,19 +150,16 @@ class Sample(Op):
         group = self.split.group if self.split else ALONE
         kernel = config.wide_kernel("sample", kMostBiases=MOST_BIASES)
         shares = 1
-        if config.dialect == "subgroup":  # All ranks must come to the same number.
+        if config.is_for_gpu:  # All ranks must arrive at the same number of shares.
             most = divide_up(self.vocabulary // group.size, _LEAST_SHARE)
-            shares = max(min(config.groups * config.parts // (kernel.parts * rows), most, 64), 1)
+            busy = config.groups * config.subgroups // (kernel.subgroups * rows)
+            shares = max(min(busy, most, 64), 1)
         integers = partial(workspace.take, dtype=torch.int32)
         peaks, masses, choices = workspace.take("sample posts", 3, rows, 2, group.size, shares)
         bins = integers("sample bins", rows, _BINS)
         arguments: dict[str, Argument] = {
-            **self.spans.arguments,
-            **{x: getattr(self, x) for x in ("logits", "tokens", "masked", "masks", "histories")},
-            "greedy": self.greedy,
             "all_settings": self.settings,
-            "biases": self.biases,
-            "mask_stride": 0 if self.masks is None else self.masks.stride(0),
+            "mask_stride": row_stride(self.masks),
             "history_stride": self.histories.stride(0),
             "scores": workspace.take("sample scores", rows, stride),
             "listed_scores": workspace.take("sample listed scores", rows, stride),
@@ -167,26 +170,27 @@ class Sample(Op):
             "peaks": peaks,
             "masses": masses,
             "choices": choices,
-            "samples": self.samples,
             "first": self.split.first_token if self.split else 0,
-            "vocabulary": self.vocabulary,
             "count": count,
             "stride": stride,
             "rank": group.rank,
             "ranks": group.size,
             "shares": shares,
         }
-        # What ranks sum after each stage of sample.cpp but the last, and for which filters.
+        # What ranks all-reduce after each stage of sample.cpp, and the filters that need it.
         either, top_k, top_p = slice(2), slice(1), slice(1, 2)
         sums = [(peaks, None), (bins, either), (masses, top_p)]
         sums += [*[(bins, top_k)] * 3, *[(bins, top_p)] * 3, (choices, None)]
         # A launch ends where work-groups or ranks have to wait for each other.
-        starts = range(len(sums) + 1 if self.split else _PASSES + 1 if shares > 1 else 1)
+        alone = _PASSES + 1 if shares > 1 else 1
+        starts = range(len(sums) + 1 if self.split else alone)
         for stage in starts:
             last = len(sums) if stage == starts[-1] else stage
             groups = rows * shares if stage < _PASSES else rows
-            stages = {"stage": stage, "last_stage": last}
-            yield Launch(kernel, groups, arguments | stages, detail=str(stage or ""))
+            launch = self.launch(
+                kernel, groups, self.spans, stage=stage, last_stage=last, **arguments
+            )
+            yield launch._replace(detail=str(stage or ""))
             if self.split and stage < len(sums):
                 yield HostCall("all-reduce", partial(self.split.reduce, *sums[stage]))
 
@@ -205,7 +209,6 @@ class Sample(Op):
             added = {slot: -9.0, 11: 7.0, vocabulary - 1: 12.0}
             words = encode_biases(added, frozenset({5, vocabulary - 1}), 22 + slot)
             biases[slot, : len(words)] = words
-        build.watch("the histories", lambda: histories, 0)
         return cls(
             logits=logits[:, :vocabulary],
             split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
@@ -217,17 +220,12 @@ class Sample(Op):
             masked=build.integers(0, 2, spans.rows),
             greedy=build.hold((torch.arange(spans.rows) % 5 == 4).int()),
             masks=build.integers(-(2**31), 2**31, spans.rows, divide_up(vocabulary, 32)),
-            histories=histories,
+            histories=build.watch("the histories", histories, 0),
             samples=build.integer_output(spans.rows),
         )
 
-    def cases(self, config: KernelConfig) -> Cases:
+    def cases(self) -> Cases:
         yield partial(self.case, split=self.split is not None)
-
-    @classmethod
-    def all_cases(cls) -> Cases:
-        for vocabulary, split in product((1003, 13), (False, True)):
-            yield partial(cls.case, vocabulary=vocabulary, split=split)
 
 
 def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) -> int:
@@ -262,7 +260,7 @@ def _penalize(logits: Tensor, settings: np.void, history: Tensor) -> Tensor:
 
 
 def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
-    """Depends on the seed, the position to be predicted and the token alone."""
+    """Noise for each token that depends only on the seed, the predicted position and the token."""
     low, high = np.array([[seed + 0x9E3779B9 & _WORD], [seed >> 32]], np.uint32)
     key = _mix(_mix(low) + np.uint32(position))
     hashed = _mix(_mix(np.arange(vocabulary, dtype=np.uint32) + key) ^ _mix(key + high))

@@ -15,11 +15,11 @@ from torch import Tensor
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.runtime.memory import Workspace
 
-_MOST_SCORES = 1 << 27  # of one call, in case torch falls back on plain arithmetic
+_MOST_SCORES = 1 << 27  # in one call, in case torch falls back on unfused attention
 _MOST_PADDED = 1 << 17  # keys in the padded copy. A longer cache goes a few KV heads at a time.
-_WINDOW_ROWS = 256  # the fewest that torch takes at once, as it scores all that any of them sees
-_FAULTY_WIDTHS = range(33, 65)  # oneDNN cuts its kernel alike for all of these
-_SAFE_WIDTH = 96  # the narrowest above them that is reported to work
+_WINDOW_ROWS = 256  # Small slices suit a window: torch scores all keys that any row sees.
+_FAULTY_WIDTHS = range(33, 65)  # head sizes for which oneDNN builds the kernel that it does for 64
+_SAFE_WIDTH = 96  # the next larger head size that is reported to work
 _TRIES = 3
 
 
@@ -40,13 +40,13 @@ def until_finite(attend: Callable[[], Tensor]) -> Tensor:
         finite = out.sum(dtype=torch.float32).isfinite()
         if finite.is_meta or finite:  # The meta device has no values to look at.
             return out
-    return attend()  # If this one is not finite either, the inputs are to blame.
+    return attend()  # If the last result is not finite either, the inputs are to blame.
 
 
 class PrefillAttention:
     """Causal attention of a chunk of one sequence, in slices of heads and of rows.
 
-    The workspace holds all that it needs but torch's result, so that the plan counts it.
+    Every buffer but torch's result comes from the workspace, so that the plan counts it.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class PrefillAttention:
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
-        most_rows: int | None = None,  # in a slice
+        most_rows: int | None = None,  # the most rows in one call of torch's attention
     ) -> None:
         (rows, heads, size), (_, kv_heads, capacity, _) = queries.shape, cache.shape
         self._queries, self._out, self._sinks = queries, out, sinks
@@ -96,7 +96,7 @@ class PrefillAttention:
         return self._out
 
     def _pad(self, cache: Tensor) -> Tensor:
-        """Keys and values at the safe width. With sinks, a spare place comes before them."""
+        """Keys and values padded to `safe_width`. With sinks, a spare key comes first."""
         if self._padded_cache is None:
             return cache
         _, kv_heads, keys, size = cache.shape
@@ -118,7 +118,7 @@ class PrefillAttention:
             self._out[first:last, heads] = self._attend(queries, seen, sinks)
 
     def _attend(self, queries: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
-        """With sinks, the first place of `seen` is one that no row from here on needs."""
+        """One call of torch's. With sinks, it overwrites the first key, which no row needs."""
         rows, heads, size = queries.shape
         padded = self._padded_queries[: rows * heads].unflatten(0, (rows, heads))
         padded[..., :size] = queries
@@ -142,7 +142,7 @@ class PrefillAttention:
         return out[0, :, :, :size].transpose(0, 1)
 
     def _causal_mask(self, rows: int, keys: int) -> Tensor:
-        """0 where a row sees a key, and -inf elsewhere. It is made in place."""
+        """A mask in the workspace: 0 where a row sees a key, and -inf elsewhere."""
         earlier = keys - rows
         visible = self._mask[: rows * keys].view(rows, keys).fill_(1).tril_(earlier)
         if self._window:

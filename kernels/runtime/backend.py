@@ -1,7 +1,8 @@
-"""The ways to run an op that need no SYCL: through its reference, or only on paper."""
+"""The interface that runs ops, the backend of plain torch, and tracing with no device."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,70 +15,51 @@ from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
 Program = Callable[[Run], object]  # issues ops, and does nothing else
-Fused = Mapping[
-    type, Callable[[Any], None]
-]  # for a class of op, what runs in place of its reference
+Fused = Mapping[type, Callable[[Any], None]]  # what replaces the reference of a class of op
 
 
-class Backend(Protocol):
+class Backend(ABC):
     workspace: Workspace
+
+    @abstractmethod
+    def run(self, op: Op) -> None: ...
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         """Do now whatever would delay the first run of these programs."""
-
-    def run(self, op: Op) -> None: ...
-
-    def rounding(self, op: Op) -> float:
-        """The share by which the op's results may differ from its reference's, beyond float32's."""
-
-    def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
-        """Return a call that has the program's effect. Only a graph takes memory on the device."""
-
-    def wait(self) -> None:
-        """Let all work end, so that torch may touch its tensors."""
-
-    def check_for_reset(self) -> None:
-        """Raise if the GPU was reset. Any thread may ask, while another waits for the device."""
-
-    def abandon(self) -> None:
-        """Never wait for the device again, since it has stalled."""
-
-
-class TorchBackend:
-    def __init__(self, workspace: Workspace, fused: Fused | None = None) -> None:
-        self.workspace, self.fused = workspace, fused or {}
-
-    def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         for program in programs:
             program(lambda op: None)  # This brings the workspace to its full size.
 
-    def run(self, op: Op) -> None:
-        with torch.no_grad():
-            if fused := self.fused.get(type(op)):
-                fused(op)
-            else:
-                op.reference()
-
     def rounding(self, op: Op) -> float:
+        """The relative error that the op's variant may add to that of float32 sums."""
         return 0
 
     def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
+        """Return a call that replays the program. Only a graph takes memory on the device."""
         return lambda: program(self.run)
 
-    def wait(self) -> None:
-        """References are torch ops, which are in order with all others."""
+    def wait(self) -> None:  # noqa: B027
+        """Wait for all kernels to end, so that torch may touch their tensors."""
 
-    def check_for_reset(self) -> None:
-        """torch's own errors name a reset."""
+    def check_for_reset(self) -> None:  # noqa: B027
+        """Raise if the GPU was reset. Any thread may ask, while another waits for the device."""
 
-    def abandon(self) -> None:
-        """This backend never waits."""
+    def abandon(self) -> None:  # noqa: B027
+        """Never wait for the device again, since it has stalled."""
+
+
+class TorchBackend(Backend):
+    def __init__(self, workspace: Workspace, fused: Fused | None = None) -> None:
+        self.workspace, self.fused = workspace, fused or {}
+
+    def run(self, op: Op) -> None:
+        with torch.no_grad():
+            self.fused.get(type(op), type(op).reference)(op)
 
 
 def trace(
     program: Program, config: KernelConfig, workspace: Workspace, refused: Refused = ()
 ) -> list[Launch | HostCall]:
-    """The work that a program would do. It needs no device, and accepts meta tensors."""
+    """The launches and host calls of a program. This needs no device, and accepts meta tensors."""
     work: list[Launch | HostCall] = []
     program(lambda op: work.extend(choose(op, config, refused).lower(workspace)))
     return work

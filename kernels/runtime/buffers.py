@@ -21,7 +21,8 @@ class StepBuffers:
         self.device: dict[str, Tensor] = {}
         first = 0
         for name, shape in shapes.items():
-            place = slice(first, first := first + math.prod(shape))
+            place = slice(first, first + math.prod(shape))
+            first = place.stop
             self.host[name] = self._host[place].view(shape).numpy()
             self.device[name] = self._device[place].view(shape)
 

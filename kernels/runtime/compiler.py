@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from xrun.errors import ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 from xrun.io.child import child_environment, command_for, running
+from xrun.kernels.runtime import toolchain
 from xrun.kernels.runtime.kernel import Kernel, translation_unit
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
@@ -22,10 +22,10 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
     paths = {kernel: entry_path(kernel, "spirv", runtime.version) for kernel in kernels}
     images = {kernel: image for kernel, path in paths.items() if (image := read(path))}
     missing = [kernel for kernel in paths if kernel not in images]
-    for dialect in {kernel.dialect for kernel in missing}:
-        # One source for all of them, since most of the time goes into the runtime's headers.
-        together = [kernel for kernel in missing if kernel.dialect == dialect]
-        compiled = _compile_in_child(translation_unit(dialect, together))
+    for simd in {kernel.simd for kernel in missing}:
+        # The kernels share one source, since parsing the runtime's headers takes most of the time.
+        together = [kernel for kernel in missing if kernel.simd == simd]
+        compiled = _compile_in_child(translation_unit(simd, together))
         for kernel in together:
             images[kernel] = next(image for image in compiled if kernel.symbol.encode() in image)
             store(paths[kernel], images[kernel])
@@ -33,19 +33,18 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
 
 
 def _compile_in_child(source: str) -> list[bytes]:
-    """The compiler crashes under SYCL_CACHE_PERSISTENT=1, which many Arc guides set."""
+    """A child can turn off SYCL_CACHE_PERSISTENT, which Arc guides set. It crashes compiles."""
     environment = child_environment() | {"SYCL_CACHE_PERSISTENT": "0"}
     if environment.get(SELECTOR) != CPU_ONLY:
-        environment.pop(SELECTOR, None)  # It compiles on the CPU, for any device.
+        environment.pop(SELECTOR, None)  # The CPU device compiles for every device.
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "source").write_bytes(source.encode())
         with running(command_for(__name__, folder), env=environment) as child:
             output = child.communicate()[0]
         if child.returncode:
-            error = ModelError(
-                f"The SYCL compiler failed with status {child.returncode}: "
-                f"{first_error(output)}\n"
-                "Reinstall intel-sycl-rt and intel-opencl-rt, or use --backend torch."
+            error = toolchain.unusable(
+                f"The SYCL compiler failed with status {child.returncode}: {first_error(output)}",
+                "Reinstall intel-sycl-rt and intel-opencl-rt",
             )
             error.add_note(output)
             raise error
@@ -55,7 +54,7 @@ def _compile_in_child(source: str) -> list[bytes]:
 def _main(folder: Path) -> None:
     launcher = Launcher(find_runtime())
     try:
-        images = launcher.compile(launcher.cpu_queue(), (folder / "source").read_text("utf-8"))
+        images = launcher.gather("compile", launcher.cpu_queue(), (folder / "source").read_bytes())
     except LauncherError as error:
         sys.exit(error.detail)
     for number, image in enumerate(images):

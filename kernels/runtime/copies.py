@@ -13,7 +13,7 @@ from xrun.kernels.runtime.memory import CPU, Arena
 def pinned(
     shape: tuple[int, ...], dtype: torch.dtype, card: torch.device, host: torch.device = CPU
 ) -> Tensor:
-    """Host memory for copies to and from a card. If the driver will not pin it, they are slower."""
+    """Pinned host memory for a GPU's copies, or plain memory if the driver will not pin any."""
     if card.type == "xpu":
         with suppress(RuntimeError):
             tensor = xpu.pinned_empty(shape, dtype)
@@ -23,7 +23,7 @@ def pinned(
 
 
 def transfer(target: Tensor, source: Tensor) -> None:
-    """Between contiguous tensors of one size. Within the host it wakes no torch threads."""
+    """Copy a contiguous tensor to one of its size. On the host this wakes no torch threads."""
     if target.is_cpu and source.is_cpu:
         ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
     else:
@@ -31,5 +31,5 @@ def transfer(target: Tensor, source: Tensor) -> None:
 
 
 def beside(device: torch.device) -> AbstractContextManager[None]:
-    """Copies within it do not wait for the card's kernels, and have ended after it."""
+    """A block whose copies run beside the GPU's kernels, and have ended when it exits."""
     return xpu.side_stream(device) if device.type == "xpu" else nullcontext()

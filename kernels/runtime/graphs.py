@@ -1,7 +1,7 @@
 """Which launches of a recorded step become graphs, and what those take of the device's memory.
 
 Intel's driver takes over 3 MiB for a graph, however short. All-reduces cut a large model's step
-into 140 segments, so a graph for each, at each batch size, would take more than a card has.
+into 140 runs of launches, and a graph for each run at each batch size would not fit on a card.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.op import HostCall, Launch
 
-_FEWEST_LAUNCHES = 64  # in a graph that is only a part of its step
+_FEWEST_LAUNCHES = 64  # for a graph that covers only some of a step
 _BYTES_A_GRAPH, _LAUNCHES_A_GRAPH = 4 << 20, 1000
 
 
@@ -25,18 +25,18 @@ class LaunchRun(NamedTuple):
 def split_at_host_calls(work: Iterable[Launch | HostCall]) -> list[LaunchRun | HostCall]:
     groups = [list(items) for _, items in groupby(work, type)]
     is_one_run = sum(isinstance(items[0], Launch) for items in groups) == 1
-    parts: list[LaunchRun | HostCall] = []
+    runs: list[LaunchRun | HostCall] = []
     for items in groups:
         launches = [item for item in items if isinstance(item, Launch)]
         if launches:
-            parts.append(LaunchRun(launches, is_one_run or len(launches) >= _FEWEST_LAUNCHES))
-        parts += (item for item in items if isinstance(item, HostCall))
-    return parts
+            runs.append(LaunchRun(launches, is_one_run or len(launches) >= _FEWEST_LAUNCHES))
+        runs += (item for item in items if isinstance(item, HostCall))
+    return runs
 
 
 def graph_bytes(work: Iterable[Launch | HostCall]) -> int:
     return sum(
-        _BYTES_A_GRAPH * divide_up(len(part.launches), _LAUNCHES_A_GRAPH)
-        for part in split_at_host_calls(work)
-        if isinstance(part, LaunchRun) and part.is_worth_a_graph
+        _BYTES_A_GRAPH * divide_up(len(run.launches), _LAUNCHES_A_GRAPH)
+        for run in split_at_host_calls(work)
+        if isinstance(run, LaunchRun) and run.is_worth_a_graph
     )

@@ -13,12 +13,12 @@ class Group:
     # Sums a contiguous float32 tensor over the ranks, in place. Every rank gets the same bits.
     all_reduce: Callable[[Tensor], None] = lambda tensor: None
 
-    def join_columns(self, part: Tensor, first: int, width: int) -> Tensor:
-        """The whole of a matrix of which this rank holds the columns from `first` on."""
+    def join_columns(self, own: Tensor, first: int, width: int) -> Tensor:
+        """All-gather a matrix of which this rank holds the columns from `first` on."""
         if self.size == 1:
-            return part
-        whole = part.new_zeros(len(part), width)
-        whole[:, first : first + part.shape[1]] = part
+            return own
+        whole = own.new_zeros(len(own), width)
+        whole[:, first : first + own.shape[1]] = own
         self.all_reduce(whole)
         return whole
 

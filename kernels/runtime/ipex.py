@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -16,46 +15,22 @@ from xrun.kernels import ops
 from xrun.kernels.op import Case
 from xrun.kernels.runtime.backend import Fused, TorchBackend
 from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.runtime.toolchain import installed_version
 from xrun.kernels.selfcheck.comparison import check
 
 PACKAGE = "intel-extension-for-pytorch"
-_REMOVE = f"xrun does not need it: `pip uninstall {PACKAGE}`."
-
-
-def installed_version() -> str | None:
-    try:
-        return metadata.version(PACKAGE)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def mismatch(version: str, device: torch.device) -> str | None:
-    """Why it must not be imported. Beside another release of torch, that ends the process."""
-    release = ".".join(version.split(".")[:2])
-    if not torch.__version__.startswith(f"{release}."):
-        return (
-            f"{PACKAGE} {version} is not used: it needs torch {release}, "
-            f"and this is {torch.__version__}.\n{_REMOVE}"
-        )
-    if device.type == "xpu" and "xpu" not in version:
-        return f"{PACKAGE} {version} is not used: it is the CPU build.\n{_REMOVE}"
-    return None
 
 
 def fused_ops(device: torch.device) -> Fused:
-    """Those that equal their references on this device."""
-    if (version := installed_version()) is None:
-        return {}
-    if reason := mismatch(version, device):
-        warnings.warn(reason, XrunWarning, stacklevel=1)
+    """The extension's ops that equal their references on this device, if it is installed."""
+    version = installed_version(PACKAGE)
+    if version is None:
         return {}
     try:
-        with redirect_stdout(io.StringIO()):  # It prints its complaints where the answer goes.
-            library = importlib.import_module("intel_extension_for_pytorch.llm.functional")
-    except (Exception, SystemExit) as error:
-        summary = f"{type(error).__name__}: {first_line(error)}"
-        reason = f"{PACKAGE} {version} is not used: importing it failed ({summary}).\n{_REMOVE}"
-        warnings.warn(reason, XrunWarning, stacklevel=1)
+        library = _import_library(version, device)
+    except ImportError as reason:
+        fix = f"xrun does not need it: `pip uninstall {PACKAGE}`."
+        warnings.warn(f"{PACKAGE} {version} is not used: {reason}.\n{fix}", XrunWarning, 1)
         return {}
     candidates: list[tuple[type, Callable[[Any], None], Case]] = [
         (ops.Norm, partial(_norm, library), partial(ops.Norm.case, width=352)),
@@ -64,22 +39,37 @@ def fused_ops(device: torch.device) -> Fused:
     return {kind: run for kind, run, case in candidates if _agrees({kind: run}, case, device)}
 
 
+def _import_library(version: str, device: torch.device) -> Any:
+    # Importing the extension beside another release of torch ends the process.
+    release = ".".join(version.split(".")[:2])
+    if not torch.__version__.startswith(f"{release}."):
+        raise ImportError(f"it needs torch {release}, and this is {torch.__version__}")
+    if device.type == "xpu" and "xpu" not in version:
+        raise ImportError("it is the CPU build")
+    try:
+        with redirect_stdout(io.StringIO()):  # The extension's complaints would join the answer.
+            return importlib.import_module("intel_extension_for_pytorch.llm.functional")
+    except (Exception, SystemExit) as error:
+        summary = f"{type(error).__name__}: {first_line(error)}"
+        raise ImportError(f"importing it failed ({summary})") from error
+
+
 def _agrees(fused: Fused, case: Case, device: torch.device) -> bool:
     try:
         return check(case, TorchBackend(Workspace(device), fused)) is None
-    except Exception:  # Its builds differ in which ops they have, and in how they say so.
+    except Exception:  # The extension's builds lack different ops, and raise different errors.
         return False
 
 
 def _norm(library: Any, op: ops.Norm) -> None:
-    # Its mean would count the padding.
+    # The extension's mean would count the padding.
     if op.width != op.residual.shape[1] or not op.is_plain:
         op.reference()
         return
     if op.update is not None:
         op.residual.add_(op.update)
     normed = library.rms_norm(op.residual.contiguous(), op.weight, op.epsilon)
-    # As in the reference, a row that overflows becomes NaN and not a quiet zero.
+    # As in the reference, a row that overflows becomes NaN and not zero.
     length = torch.linalg.vector_norm(op.residual, dim=-1, keepdim=True)
     op.out.write(normed + (length - length))
 

@@ -1,16 +1,15 @@
 """The Python side of launcher.cpp."""
 
 import ctypes
-from collections.abc import Sequence
-from ctypes import byref, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
 from typing import Any
 
-from xrun.errors import RunError, device_fault, first_line
-from xrun.host import claim_process, is_forked, keeping_signal_handlers
+from xrun.errors import Message, RunError, device_fault, first_line
+from xrun.host import claim_process, keeping_signal_handlers
 from xrun.io.files import nameless_file
 from xrun.kernels.runtime.toolchain import Runtime
 
-Handle = int  # the address of a queue, a kernel or a segment
+Handle = int  # the address of a queue, a kernel or a segment (a recorded list of launches)
 
 _Sink = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
 _SIGNATURES: dict[str, list[Any]] = {
@@ -34,10 +33,9 @@ class LauncherError(RunError):
     """The SYCL runtime refused a call. `detail` is its whole message."""
 
     def __init__(self, action: str, detail: str) -> None:
-        super().__init__(
-            f"The SYCL runtime failed ({action.replace('_', ' ')}): {first_line(detail)}\n"
-            "Check the device's driver, or use --backend torch."
-        )
+        cause = f"The SYCL runtime failed ({action.replace('_', ' ')}): {first_line(detail)}"
+        template = "{cause}\nCheck the device's driver, or use {--backend} torch."
+        super().__init__(Message(template, cause=cause))
         self.detail = detail
 
 
@@ -52,73 +50,26 @@ class Launcher:
 
     def cpu_queue(self) -> Handle:
         with keeping_signal_handlers():
-            return self._make("cpu_queue")
+            return self.make("cpu_queue")
 
-    def describe(self, queue: Handle) -> list[str]:
-        """The device's name and its driver's version."""
-        return [text.decode().strip() for text in self._gather("describe", queue)]
-
-    def compile(self, queue: Handle, source: str) -> list[bytes]:
-        return self._gather("compile", queue, source.encode())
-
-    def load_spirv(self, queue: Handle, image: bytes, symbol: str) -> Handle:
-        with keeping_signal_handlers():  # A GPU's driver loads its compiler now.
-            return self._make("load_spirv", queue, image, len(image), symbol.encode())
-
-    def load_native(self, queue: Handle, image: bytes, symbol: str) -> Handle:
-        return self._make("load_native", queue, image, len(image), symbol.encode())
-
-    def save_native(self, queue: Handle, kernel: Handle) -> bytes:
-        return b"".join(self._gather("save_native", queue, kernel))
-
-    def launch(
-        self,
-        queue: Handle,
-        segment: Handle | None,
-        kernel: Handle,
-        size: tuple[int, int],
-        kinds: bytes,
-        values: Sequence[int],
-        check_pointers: bool,
-    ) -> None:
-        """Submit a kernel, or add it to a segment. `size` is work-groups, and items in each."""
-        array = (c_uint64 * len(values))(*values)
-        self._call("launch", queue, segment, kernel, *size, kinds, array, check_pointers)
-
-    def new_segment(self, direct: bool) -> Handle:
-        return self._make("new_segment", direct)
-
-    def build_graph(self, queue: Handle, segment: Handle) -> None:
-        self._call("build_graph", queue, segment)
-
-    def replay(self, queue: Handle, segment: Handle) -> None:
-        self._call("replay", queue, segment)
-
-    def free_segment(self, segment: Handle) -> None:
-        if not is_forked():
-            self._call("free_segment", segment)
-
-    def wait(self, queue: Handle) -> None:
-        if not is_forked():  # Finalizers call these two, and the work is the parent's.
-            self._call("wait", queue)
-
-    def check_for_reset(self, queue: Handle) -> None:
-        self._call("check_for_reset", queue)
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if message := self._functions[name](*arguments):
+    def call(self, name: str, *arguments: object) -> None:
+        """Call the function xrun_NAME, and raise the error that it reports, if any."""
+        message = self._functions[name](*arguments)
+        if message:
             error = LauncherError(name, message.decode(errors="replace"))
             raise device_fault(error) or error
 
-    def _make(self, name: str, *arguments: object) -> Handle:
+    def make(self, name: str, *arguments: object) -> Handle:
+        """Call a function that returns a new object through its last parameter."""
         handle = c_void_p()
-        self._call(name, *arguments, byref(handle))
+        self.call(name, *arguments, byref(handle))
         return handle.value or 0
 
-    def _gather(self, name: str, *arguments: object) -> list[bytes]:
+    def gather(self, name: str, *arguments: object) -> list[bytes]:
+        """Call a function that passes its results to a callback, its last parameter."""
         found: list[bytes] = []
         sink = _Sink(lambda start, size: found.append(ctypes.string_at(start, size)))
-        self._call(name, *arguments, sink)
+        self.call(name, *arguments, sink)
         return found
 
 

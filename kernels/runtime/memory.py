@@ -16,7 +16,7 @@ _CHUNK = 32 << 20
 
 
 class Arena:
-    """Allocates uninitialised tensors, and counts them. On a CPU they lie in huge pages."""
+    """Allocates uninitialised tensors, and counts them. On a CPU they use huge pages."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,7 +46,7 @@ class Arena:
 
 
 class Carver:
-    """Allocates from the start of some bytes."""
+    """Allocates tensors one after another from a given tensor of bytes."""
 
     def __init__(self, memory: Tensor) -> None:
         self._memory, self.used = memory, 0
@@ -62,13 +62,13 @@ class Carver:
 
 
 class Workspace:
-    """Scratch buffers by name. A name's buffer grows to its largest use, and then stays put."""
+    """Scratch buffers by name. Each grows to its largest use, and then keeps its address."""
 
     def __init__(self, device: torch.device, rounds: bool = False, dtype: str = "float32") -> None:
         self.device = device
-        self.dtype = dtype  # of what goes to the matrix units
+        self.dtype = dtype  # the plan's, in which the matrix units get their input
         self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
-        self.torch_rows = 0  # as in KernelConfig, while torch's matmul is in use
+        self.torch_rows = 0  # KernelConfig.torch_rows, or 0 once torch's matmul has failed
         self.buffers: dict[str, Tensor] = {}
 
     @property

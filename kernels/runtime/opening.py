@@ -6,24 +6,24 @@ from pathlib import Path
 
 import torch
 
-from xrun.errors import ModelError, RunError
+from xrun.errors import RunError
 from xrun.kernels import xpu
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.queue import Queue
-from xrun.kernels.runtime.toolchain import SELECTOR, find_runtime, refuse_two_runtimes
+from xrun.kernels.runtime.toolchain import SELECTOR, find_runtime, refuse_two_runtimes, unusable
 
 
 def select_device(device: torch.device) -> torch.device:
-    """Make it this thread's device. Gives the device on which its tensors are to be made."""
+    """Make `device` current in this thread, and return the device to create tensors on."""
     return xpu.select(device) if device.type == "xpu" else device
 
 
 def open_queue(device: torch.device, for_host: bool = False) -> Queue:
-    """The process's queue for a device. The CPU has a second, for the host's experts."""
+    """The process's queue for a device. `for_host` is a second, for experts on the CPU."""
     queue = _open_queue(device, for_host)
     queue.check_for_reset()
     if queue.stalled:
-        raise RunError(f"{queue.name} stalled earlier in this process.\nStart a new one.")
+        raise RunError(f"{queue.name} stalled earlier in this process.\nStart a new process.")
     return queue
 
 
@@ -38,7 +38,5 @@ def _open_queue(device: torch.device, for_host: bool = False) -> Queue:
         own = launcher.cpu_queue()
     except LauncherError as error:
         fix = f"Unset {SELECTOR}" if SELECTOR in os.environ else "Reinstall intel-opencl-rt"
-        raise ModelError(
-            f"The SYCL runtime offers no CPU device.\n{fix}, or use --backend torch."
-        ) from error
+        raise unusable("The SYCL runtime offers no CPU device.", fix) from error
     return Queue(runtime, launcher, device, lambda: own)

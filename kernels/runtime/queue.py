@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from ctypes import c_uint64
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from xrun.errors import ResetError
+from xrun.host import is_forked, keeping_signal_handlers
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, lock, read, store
 from xrun.kernels.op import Launch
 from xrun.kernels.runtime.compiler import entry_path, spirv_images
@@ -19,6 +20,8 @@ from xrun.progress import Progress, silent
 
 
 class Queue:
+    pointer_to = staticmethod(torch.Tensor.data_ptr)  # the address at which kernels find a tensor
+
     def __init__(
         self,
         runtime: Runtime,
@@ -26,14 +29,14 @@ class Queue:
         device: torch.device,
         address: Callable[[], Handle],
     ) -> None:
-        """`address` gives a `sycl::queue*`. It is asked each time, as torch may change streams."""
+        """`address` gives a `sycl::queue*`. Each call asks it, as torch may change streams."""
         self.runtime, self.launcher, self.device, self.address = runtime, launcher, device, address
-        self.name, driver = launcher.describe(address())
+        self.name, driver = (x.decode().strip() for x in launcher.gather("describe", address()))
         self.identity = (runtime.version, self.name, driver)
         # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
         self.checks_pointers = device.type != "cpu" and not _maps_virtual_memory()
         self.stalled = False  # After a stall or a reset, a wait might never end.
-        self.abandoned: list[object] = []
+        self.abandoned: list[object] = []  # holds the tensors that stalled kernels may yet write
         self._loaded: dict[Kernel, Handle] = {}
         self._trusted: set[str] = set()
 
@@ -45,9 +48,11 @@ class Queue:
         with progress("Compiling kernels", len(missing), "kernel") as advance, lock(key):
             missing = [kernel for kernel in missing if not self._load_native(kernel)]
             for kernel, image in spirv_images(self.runtime, missing).items():
-                handle = self.launcher.load_spirv(self.address(), image, kernel.symbol)
-                self._loaded[kernel] = handle
-                if native := self.launcher.save_native(self.address(), handle):
+                with keeping_signal_handlers():  # A GPU's driver loads its compiler now.
+                    self._load_image("load_spirv", kernel, image)
+                for native in self.launcher.gather(
+                    "save_native", self.address(), self._loaded[kernel]
+                ):
                     store(entry_path(kernel, "native", self.identity), native)
                 advance(1)
 
@@ -64,43 +69,38 @@ class Queue:
         kernel = launch.kernel
         if kernel not in self._loaded:
             self.load([kernel])
-        self._call(
-            self.launcher.launch,
-            segment,
-            self._loaded[kernel],
-            (launch.groups, kernel.group_size),
-            *launch.encode(self.device, self.pointer_to),
-            self.checks_pointers and segment is not None,
-        )
-
-    def pointer_to(self, tensor: torch.Tensor) -> int:
-        """The address at which a kernel finds the tensor."""
-        return tensor.data_ptr()
+        words = launch.encode(self.device, self.pointer_to)
+        arguments = kernel.kinds, (c_uint64 * len(words))(*words)
+        size = launch.groups, kernel.group_size
+        checks = self.checks_pointers and segment is not None
+        self._call("launch", segment, self._loaded[kernel], *size, *arguments, checks)
 
     def new_segment(self, direct: bool) -> Handle:
-        """A list of launches. It replays through SYCL, or `direct` through the CPU's OpenCL."""
-        return self.launcher.new_segment(direct)
+        """An empty list of launches. `direct` replays it through the CPU's OpenCL, not SYCL."""
+        return self.launcher.make("new_segment", direct)
 
     def build_graph(self, segment: Handle) -> None:
         """From now on the segment replays as a graph, which takes memory on the device."""
-        self._call(self.launcher.build_graph, segment)
+        self._call("build_graph", segment)
 
     def replay(self, segment: Handle) -> None:
-        self._call(self.launcher.replay, segment)
+        self._call("replay", segment)
 
     def free_segment(self, segment: Handle) -> None:
-        self.launcher.free_segment(segment)
+        if not is_forked():
+            self.launcher.call("free_segment", segment)
 
     def wait(self) -> None:
-        self._call(self.launcher.wait)
+        if not is_forked():  # Finalizers also run in a forked child, but the work is the parent's.
+            self._call("wait")
 
     def check_for_reset(self) -> None:
-        """Raises ResetError. It does not wait for the device, so any thread may call it."""
-        self._call(self.launcher.check_for_reset)
+        """Raise ResetError after a GPU reset. This does not wait, so any thread may call it."""
+        self._call("check_for_reset")
 
-    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         try:
-            function(self.address(), *arguments)
+            self.launcher.call(name, self.address(), *arguments)
         except ResetError:
             self.stalled = True
             raise
@@ -109,17 +109,22 @@ class Queue:
         return cache_folder() / KERNELS / f"check-{fingerprint(check, self.identity)}"
 
     def _load_native(self, kernel: Kernel) -> bool:
-        if kernel not in self._loaded and (
-            image := read(entry_path(kernel, "native", self.identity))
-        ):
+        """Load the kernel's cached machine code, and return whether the kernel is now loaded."""
+        is_loaded = kernel in self._loaded
+        image = None if is_loaded else read(entry_path(kernel, "native", self.identity))
+        if image:
             with suppress(LauncherError):  # A cache may have come from another machine.
-                self._loaded[kernel] = self.launcher.load_native(
-                    self.address(), image, kernel.symbol
-                )
+                self._load_image("load_native", kernel, image)
         return kernel in self._loaded
+
+    def _load_image(self, function: str, kernel: Kernel, image: bytes) -> None:
+        symbol = kernel.symbol.encode()
+        self._loaded[kernel] = self.launcher.make(
+            function, self.address(), image, len(image), symbol
+        )
 
 
 def _maps_virtual_memory() -> bool:
-    """Many Arc recipes ask torch for it, and SYCL may then not know a tensor for the device's."""
+    """Whether torch uses expandable segments, whose pointers SYCL may not recognize."""
     settings = (os.environ.get(f"PYTORCH{x}_ALLOC_CONF", "") for x in ("", "_CUDA", "_XPU"))
     return any("expandable_segments:True" in each.replace(" ", "") for each in settings)

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import ModelError, XrunWarning, device_fault, first_line
+from xrun.errors import Message, ModelError, XrunWarning, device_fault, first_line
 from xrun.io.cache import fingerprint
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand
 from xrun.kernels.layouts.packed import FLOATS
-from xrun.kernels.op import HostCall, Launch, Op, Use
+from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.ops import Norm
-from xrun.kernels.runtime.backend import Program, kernels_of, trace
+from xrun.kernels.runtime.backend import Backend, Program, kernels_of, trace
 from xrun.kernels.runtime.graphs import split_at_host_calls
+from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.queue import Queue
@@ -31,25 +32,27 @@ OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install inte
 _REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doctor --kernels`."
 
 
-class SyclBackend:
+class SyclBackend(Backend):
     def __init__(self, queue: Queue, config: KernelConfig, workspace: Workspace) -> None:
         self.queue, self.config, self.workspace = queue, config, workspace
         workspace.torch_rows = config.torch_rows
-        self.refused: set[str] = set()  # the variants that this device has failed
+        self.refused: set[str] = set()  # the names of the choices that failed their check here
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
-        self._graphs_proved = False
-        # Where two queues share one memory, this stands for the check of a card's pointers.
+        self._graphs_checked = False
+        # Says which tensors are this queue's when two queues share the CPU. Recording refuses
+        # any other, as it does a host pointer on a GPU.
         self.owns: Callable[[torch.Tensor], bool] | None = None
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         """Load the programs' kernels, and check each against its reference once for this device."""
         programs = list(programs)
-        while failure := self._prove(programs, progress):
+        while failure := self._first_failure(programs, progress):
             self._refuse(*failure)
-        if self.config.as_graph and not self._graphs_proved:
-            self._graphs_proved = True
-            if fault := self._prove_graphs():
+        if self.config.as_graph and not self._graphs_checked:
+            self._graphs_checked = True
+            fault = self._check_graphs()
+            if fault:
                 self.config = replace(self.config, as_graph=False)
                 problem = f"Graphs do not work on {self.queue.name}: {fault}"
                 warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
@@ -75,7 +78,7 @@ class SyclBackend:
         with _OnlyViews():  # type: ignore[no-untyped-call]
             work = self.trace(program)
         if self.owns:
-            _check_sides(work, self.owns)
+            _check_ownership(work, self.owns)
         return Recording(self.queue, work, self.config, as_graph)
 
     def wait(self) -> None:
@@ -87,56 +90,61 @@ class SyclBackend:
     def abandon(self) -> None:
         self.queue.stalled = True
 
-    def _prove(self, programs: list[Program], progress: Progress) -> tuple[Choice, str] | None:
+    def _first_failure(
+        self, programs: list[Program], progress: Progress
+    ) -> tuple[Choice, str] | None:
         """The first variant that fails to build or to match its reference, and what is wrong."""
         ops: list[Op] = []
         for program in programs:
             program(ops.append)
-        uses: dict[tuple[tuple[Use, ...], torch.dtype], Choice] = {}
+        # Ops run the same code if they have the same kernels, null arguments and output dtype.
+        distinct: dict[tuple[tuple[Kernel, ...], tuple[bool, ...], torch.dtype], Choice] = {}
         for choice in map(self.choose, ops):
-            launches = (x for x in choice.lower(self.workspace) if isinstance(x, Launch))
-            if use := tuple(launch.use for launch in launches):
+            launches = [x for x in choice.lower(self.workspace) if isinstance(x, Launch)]
+            if launches:
+                nulls = tuple(value is None for x in launches for value in x.arguments.values())
                 out = getattr(choice.op, "out", None)
-                uses[use, out.values.dtype if isinstance(out, Operand) else torch.float32] = choice
-        with suppress(LauncherError):  # One by one, below, the culprit shows.
-            self.queue.load(dict.fromkeys(x for use, _ in uses for x, _ in use), progress)
+                dtype = out.values.dtype if isinstance(out, Operand) else torch.float32
+                distinct[tuple(x.kernel for x in launches), nulls, dtype] = choice
+        with suppress(LauncherError):  # The loop below finds the kernel that is at fault.
+            self.queue.load(dict.fromkeys(x for kernels, *_ in distinct for x in kernels), progress)
         trials = {}
-        for (use, dtype), choice in uses.items():
-            kernels, cases = [kernel for kernel, _ in use], choice.cases()
-            key = fingerprint([x.name for x in kernels], str(dtype), *map(label, cases))
+        for (kernels, _, dtype), choice in distinct.items():
+            labels = map(label, choice.variant.cases())
+            key = fingerprint([x.name for x in kernels], str(dtype), *labels)
             if not self.queue.is_trusted(key):
-                trials[key] = choice, kernels, cases, dtype
-        workspace = Workspace(self.queue.device)
+                trials[key] = choice, kernels, dtype
         with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
-            for key, (choice, kernels, cases, dtype) in trials.items():
+            for key, (choice, kernels, dtype) in trials.items():
                 try:
                     self.queue.load(kernels)
-                    apart = OneVariant(self.queue, choice, workspace)
-                    differences = (check(x, apart, dtype) for x in cases)
-                    if difference := next(filter(None, differences), None):
-                        return choice, f"is wrong on {self.queue.name}: {difference}"
-                except (LauncherError, RuntimeError) as error:  # torch's, or oneDNN's
+                    difference = OneVariant(self.queue, choice).first_difference(dtype)
+                except (LauncherError, RuntimeError) as error:  # torch and oneDNN raise the latter.
                     if device_fault(error):
                         raise
                     return choice, f"fails on {self.queue.name}: {first_line(error)}"
+                if difference:
+                    return choice, f"is wrong on {self.queue.name}: {difference}"
                 # What torch can run depends on packages that the driver's version does not show.
-                self.queue.trust(key, lasting=not choice.variant.through_torch)
+                self.queue.trust(key, lasting=choice.variant.name != "torch")
                 advance(1)
         return None
 
     def _refuse(self, choice: Choice, fault: str) -> None:
         problem = f"Kernel {choice.name} {fault}."
         if not next(choices(choice.op, self.config, self.refused | {choice.name}), None):
-            raise ModelError(f"{problem}\nUpdate the device's driver, or use --backend torch.")
+            template = "{problem}\nUpdate the device's driver, or use {--backend} torch."
+            raise ModelError(Message(template, problem=problem))
         self.refused.add(choice.name)
-        if choice.variant.through_torch:  # Our own matmuls take no 16-bit input.
-            self.workspace.torch_rows = 0
-        advice = OPENCL_ADVICE if choice.variant.through_torch else _REPORT_ADVICE
+        advice = _REPORT_ADVICE
+        if choice.variant.name == "torch":
+            advice = OPENCL_ADVICE
+            self.workspace.torch_rows = 0  # xrun's own matmuls take no 16-bit input.
         instead = f"Using {self.choose(choice.op).name}, which is slower."
         warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
 
-    def _prove_graphs(self) -> str | None:
-        """What is wrong with replays. They must keep their order among torch's own ops."""
+    def _check_graphs(self) -> str | None:
+        """What is wrong with graph replays, if anything. They must stay in order with torch."""
         total, one, out = torch.ones(3, 1, BLOCK, dtype=torch.float32).to(self.queue.device)
         op = Norm(residual=total, update=one, weight=one[0], out=Operand(out), width=1, epsilon=1)
         (add,) = self.choose(op).lower(self.workspace)
@@ -152,14 +160,19 @@ class SyclBackend:
 
 
 class OneVariant(SyclBackend):
-    """For a check, whose small cases might otherwise take another."""
+    """Runs every op in one variant, which a check's small cases might otherwise not choose."""
 
-    def __init__(self, queue: Queue, choice: Choice, workspace: Workspace) -> None:
-        super().__init__(queue, choice.config, workspace)
+    def __init__(self, queue: Queue, choice: Choice) -> None:
+        super().__init__(queue, choice.config, Workspace(queue.device))
         self._choice = choice
 
     def choose(self, op: Op) -> Choice:
         return self._choice._replace(op=op)
+
+    def first_difference(self, out_dtype: torch.dtype = torch.float32) -> str | None:
+        """Check the variant's cases against their references, up to the first that differs."""
+        differences = (check(case, self, out_dtype) for case in self._choice.variant.cases())
+        return next(filter(None, differences), None)
 
 
 class Recording:
@@ -174,25 +187,25 @@ class Recording:
     ) -> None:
         """Graphs are built now, so that a replay needs no more memory."""
         queue.load(kernels_of(work))
-        self._parts: list[Callable[[], None]] = []
+        self._steps: list[Callable[[], None]] = []
         segments: list[int] = []
-        # Not at exit, when the device's thread may be replaying a step that ran ahead.
+        # Nothing is freed at exit, when the device's thread may still be replaying a step.
         weakref.finalize(self, _release, queue, segments, list(work)).atexit = False
-        for part in split_at_host_calls(work):
-            if isinstance(part, HostCall):
-                self._parts.append(partial(_call_between, queue, part))
+        for run in split_at_host_calls(work):
+            if isinstance(run, HostCall):
+                self._steps.append(partial(_call_between, queue, run))
                 continue
-            segment = queue.new_segment(direct=config.dialect != "subgroup")
+            segment = queue.new_segment(direct=not config.is_for_gpu)
             segments.append(segment)
-            for launch in part.launches:
+            for launch in run.launches:
                 queue.submit(launch, segment)
-            if as_graph and config.as_graph and part.is_worth_a_graph:
+            if as_graph and config.as_graph and run.is_worth_a_graph:
                 queue.build_graph(segment)
-            self._parts.append(partial(queue.replay, segment))
+            self._steps.append(partial(queue.replay, segment))
 
     def __call__(self) -> None:
-        for part in self._parts:
-            part()
+        for step in self._steps:
+            step()
 
 
 class _OnlyViews(TorchDispatchMode):
@@ -200,7 +213,7 @@ class _OnlyViews(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
+        return False  # To skip dynamo, torch would import it, which takes seconds.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -210,7 +223,9 @@ class _OnlyViews(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _check_sides(work: Iterable[Launch | HostCall], owns: Callable[[torch.Tensor], bool]) -> None:
+def _check_ownership(
+    work: Iterable[Launch | HostCall], owns: Callable[[torch.Tensor], bool]
+) -> None:
     for launch in (item for item in work if isinstance(item, Launch)):
         for name, value in launch.arguments.items():
             tensor = value.values if isinstance(value, Operand) else value
@@ -227,7 +242,7 @@ def _call_between(queue: Queue, item: HostCall) -> None:
 
 def _drain(queue: Queue, held: list[Any]) -> None:
     if queue.stalled:
-        queue.abandoned += held  # Its kernels may yet write to their tensors.
+        queue.abandoned += held  # Stalled kernels may yet write to these tensors.
     else:
         queue.wait()
     held.clear()
@@ -235,5 +250,6 @@ def _drain(queue: Queue, held: list[Any]) -> None:
 
 def _release(queue: Queue, segments: list[int], held: list[Any]) -> None:
     _drain(queue, held)
-    for segment in () if queue.stalled else segments:
-        queue.free_segment(segment)
+    if not queue.stalled:
+        for segment in segments:
+            queue.free_segment(segment)

@@ -12,15 +12,20 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from xrun.errors import ModelError
+from xrun.errors import Message, ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 
 OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
-FIRST_TORCH = "2.13.0"  # whose XPU build brings such a runtime
+FIRST_TORCH = "2.13.0"  # the first whose XPU build brings a runtime of OLDEST_YEAR
 XPU_INDEX = "https://download.pytorch.org/whl/xpu"
 SELECTOR, CPU_ONLY = "ONEAPI_DEVICE_SELECTOR", "opencl:cpu"
 _LAUNCHER = Path(__file__).with_name("launcher.cpp")
-_FALLBACK = "or use --backend torch, which is slower."
+
+
+def unusable(cause: str, fix: str) -> ModelError:
+    """The error for a toolchain that cannot build kernels. The torch backend needs none."""
+    template = "{cause}\n{fix}, or use {--backend} torch, which is slower."
+    return ModelError(Message(template, cause=cause, fix=fix))
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,18 @@ class Runtime:
     prefix: Path  # holds include/ and lib/
 
     def expose_cpu_device(self) -> None:
-        """The wheel's own .icd file holds a wrong path. Call this before the runtime loads."""
+        """Register the OpenCL CPU driver, whose .icd file is wrong, before the runtime loads."""
         driver = self.prefix / "lib" / "libintelocl.so"
         if not driver.exists():
-            raise ModelError(
-                "Intel's OpenCL CPU runtime, which also compiles the kernels, is not installed.\n"
-                f"Run `pip install intel-opencl-rt=={self.version}`, {_FALLBACK}"
+            raise unusable(
+                "Intel's OpenCL CPU runtime, which also compiles the kernels, is not installed.",
+                f"Run `pip install intel-opencl-rt=={self.version}`",
             )
         listed = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(":"))
         os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys([str(driver), *listed]))
         if SELECTOR in os.environ:
-            # libOpenCL cannot find these. It relies on Level Zero's adapter to have loaded them,
-            # and a selector may leave that out.
+            # libOpenCL cannot find the libraries below. It relies on Level Zero's adapter to have
+            # loaded them, and ONEAPI_DEVICE_SELECTOR may leave that adapter out.
             for name in ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so"):
                 with suppress(OSError):
                     ctypes.CDLL(str(self.prefix / "lib" / name))
@@ -49,25 +54,24 @@ class Runtime:
         """The launcher's shared library, built on first use."""
         key = fingerprint(_LAUNCHER.read_bytes(), self)
         path = cache_folder() / KERNELS / f"launcher-{key}"
-        if (library := read(path)) is None:
-            store(path, library := self._build_launcher())
+        library = read(path)
+        if library is None:
+            library = self._build_launcher()
+            store(path, library)
         return library
 
     def _build_launcher(self) -> bytes:
         libraries = self.prefix / "lib"
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder) / "launcher.so"
-            command = [
-                *(*find_compiler(), "-std=c++17", "-w", "-shared", "-fPIC", str(_LAUNCHER)),
-                *(f"-I{self.prefix / 'include'}", f"-L{libraries}", "-lsycl", "-ldl"),
-                *("-Xlinker", f"-rpath={libraries}", "-o", str(output)),
-            ]
+            command = [*find_compiler(), "-std=c++17", "-w", "-shared", "-fPIC", str(_LAUNCHER)]
+            command += [f"-I{self.prefix / 'include'}", f"-L{libraries}", "-lsycl", "-ldl"]
+            command += ["-Xlinker", f"-rpath={libraries}", "-o", str(output)]
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
-                raise ModelError(
-                    f"{command[0]} could not build the kernel launcher: "
-                    f"{first_error(result.stderr)}\n"
-                    f"Set CXX to g++ 9 or later, {_FALLBACK}"
+                cause = f"{command[0]} could not build the kernel launcher"
+                raise unusable(
+                    f"{cause}: {first_error(result.stderr)}", "Set CXX to g++ 9 or later"
                 )
             return output.read_bytes()
 
@@ -78,9 +82,9 @@ def hide_gpus() -> None:
     os.environ["OCL_ICD_VENDORS"] = os.devnull  # in place of the system's list of OpenCL drivers
 
 
-def runtime_version() -> str | None:
+def installed_version(package: str) -> str | None:
     try:
-        return metadata.version("intel-sycl-rt")
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
@@ -89,28 +93,28 @@ def find_runtime() -> Runtime:
     try:
         package = metadata.distribution("intel-sycl-rt")
     except metadata.PackageNotFoundError:
-        raise ModelError(
-            "The SYCL runtime is not installed. It exists for x86-64 Linux.\n"
-            f"Run `pip install intel-sycl-rt intel-opencl-rt`, {_FALLBACK}"
+        raise unusable(
+            "The SYCL runtime is not installed. It exists for x86-64 Linux.",
+            "Run `pip install intel-sycl-rt intel-opencl-rt`",
         ) from None
     if int(package.version.partition(".")[0]) < OLDEST_YEAR:
-        raise ModelError(
+        raise unusable(
             f"SYCL runtime {package.version} cannot compile kernels; {OLDEST_YEAR}.0 is the first "
-            "that can.\nOn Intel's older images (torch 2.8 to 2.12), use --backend torch, which is "
-            f"slower. Or get torch 2.13 or later: `pip install -U torch --index-url {XPU_INDEX}`."
+            "that can. Intel's older images (torch 2.8 to 2.12) have such a runtime.",
+            f"Get torch 2.13 or later with `pip install -U torch --index-url {XPU_INDEX}`",
         )
     record = re.search(r"^(.*)libsycl\.so,", package.read_text("RECORD") or "", re.MULTILINE)
     prefix = Path(str(package.locate_file(record[1] if record else ""))).resolve().parent
     if not (prefix / "lib" / "libsycl.so").exists():
-        raise ModelError(
-            f"The SYCL runtime's libraries are not in {prefix / 'lib'}.\n"
-            f"Run `pip install --force-reinstall intel-sycl-rt=={package.version}`, {_FALLBACK}"
+        raise unusable(
+            f"The SYCL runtime's libraries are not in {prefix / 'lib'}.",
+            f"Run `pip install --force-reinstall intel-sycl-rt=={package.version}`",
         )
     return Runtime(package.version, prefix)
 
 
 def refuse_two_runtimes(memory_map: str) -> None:
-    """A queue of one runtime would crash the other."""
+    """Raise if two SYCL runtimes are loaded, since a queue of one would crash the other."""
     loaded = sorted(set(re.findall(r"/.*/libsycl\.so[.\d]*$", memory_map, re.MULTILINE)))
     if len(loaded) > 1:
         raise ModelError(
@@ -125,10 +129,8 @@ def find_compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     named = f"CXX names {chosen[0]}, which was not found" if chosen else "No C++ compiler was found"
-    raise ModelError(
-        f"{named}. xrun needs one once, to build its kernel launcher.\n"
-        f"Install g++ (`sudo apt install g++`), {_FALLBACK}"
-    )
+    cause = f"{named}. xrun needs one once, to build its kernel launcher."
+    raise unusable(cause, "Install g++ (`sudo apt install g++`)")
 
 
 def first_error(log: str) -> str:

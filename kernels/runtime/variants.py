@@ -1,13 +1,13 @@
-"""Which variant of an op serves: the first that applies, and that the device has not failed."""
+"""Chooses an op's variant: the first that applies, and that has not failed on this device."""
 
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from xrun.kernels.config import KernelConfig, cautious_config
-from xrun.kernels.op import Case, Op, Variant, Work
+from xrun.kernels.config import CAUTIOUS_XE, PLAIN_CPU, KernelConfig
+from xrun.kernels.op import Op, Variant, Work
 from xrun.kernels.runtime.memory import Workspace
 
-Refused = Container[str]  # names of choices
+Refused = Container[str]  # the names of choices that have failed
 
 
 class Choice(NamedTuple):
@@ -22,18 +22,14 @@ class Choice(NamedTuple):
     def lower(self, workspace: Workspace) -> Work:
         return self.variant.lower(self.op, self.config, workspace)
 
-    def cases(self) -> list[Case]:
-        return list(self.variant.cases(self.op, self.config))
-
 
 def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Choice]:
-    """After the last variant, all of them get another try in the cautious shape."""
-    for each in (config, cautious_config(config)):
-        for variant in op.variants():
-            if variant.applies(op, each):
-                choice = Choice(op, variant, each)
-                if not (refused and choice.name in refused):
-                    yield choice
+    """The op's variants under `config`, and then again under the most cautious config."""
+    for each in (config, CAUTIOUS_XE if config.is_for_gpu else PLAIN_CPU):
+        for variant in op.variants(each):
+            choice = Choice(op, variant, each)
+            if not (refused and choice.name in refused):
+                yield choice
 
 
 def choose(op: Op, config: KernelConfig, refused: Refused = ()) -> Choice:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ FORMATS = (
     Format("e4m3", 128, "bfloat16"),
     Format("e5m2", 352, "float32"),
 )
-# Those of GGUF's types: Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
+# The formats of Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
 GGUF_FORMATS = (
     Format("int4", 256, "float16", offsets=True, subgroup=32),
     Format("int5", 256, "float16", offsets=True, subgroup=32),
@@ -43,17 +43,21 @@ GGUF_FORMATS = (
     Format("int8", 256, "float32", subgroup=16),
 )
 _GUARD = 256  # bytes on each side of a tensor
-EXACT = 2e-5  # float32 sums in another order
-_ON_EDGES = 0.05
+EXACT = 2e-5  # the tolerance for float32 sums in another order
+_ON_EDGES = 0.05  # the share of values that may use the wider tolerance, Watched.edge
 _PAGE_SIZE = 32
 
 
-@dataclass(frozen=True)
-class Watched:
+_Result = TypeVar("_Result", Tensor, Callable[[], Tensor])
+
+
+class Watched(NamedTuple):
+    """A result that a check compares between an op and its reference."""
+
     name: str
     read: Callable[[], Tensor]
-    tolerance: float  # a share of the largest value
-    edge: float  # the same for the few values that lie between two codes, and fall to either
+    tolerance: float  # relative to the largest value
+    edge: float  # more tolerance, for the few values that may round to either of two codes
 
     def compare(self, found: Tensor, slack: float = 0) -> str | None:
         wanted, found = self.read().double(), found.cpu().double()
@@ -71,7 +75,7 @@ class Watched:
 
 
 class CaseBuilder:
-    """Makes a case's tensors. They start as NaN, and lie between guard bands."""
+    """Makes a case's tensors, each filled with NaN at first and placed between guard bands."""
 
     def __init__(self, device: torch.device, out_dtype: torch.dtype = torch.float32) -> None:
         self.device, self._out_dtype = device, out_dtype
@@ -80,9 +84,12 @@ class CaseBuilder:
         self._generator = torch.Generator().manual_seed(0)
 
     def watch(
-        self, name: str, read: Callable[[], Tensor], tolerance: float = EXACT, edge: float = 0
-    ) -> None:
+        self, name: str, result: _Result, tolerance: float = EXACT, edge: float = 0
+    ) -> _Result:
+        """Have the check compare a tensor, or what a function returns. Gives `result` back."""
+        read = result.detach if isinstance(result, Tensor) else result
         self.results.append(Watched(name, read, tolerance, edge))
+        return result
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -110,19 +117,15 @@ class CaseBuilder:
         return self.hold(torch.randperm(count, generator=self._generator).int())
 
     def output(self, *shape: int) -> Tensor:
-        out = self.allocate(shape)
-        self.watch("the output", lambda: out)
-        return out
+        return self.watch("the output", self.allocate(shape))
 
     def integer_output(self, *shape: int) -> Tensor:
-        out = self.allocate(shape, torch.int32)
-        self.watch("the output", lambda: out, 0)
-        return out
+        return self.watch("the output", self.allocate(shape, torch.int32), 0)
 
     def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         operand = self._operand(rows, width, rounded)
         operand.write(self.normal(rows, width))
-        operand.values.copy_(operand.rounded())  # Then a variant may read either.
+        operand.values.copy_(operand.rounded())  # A variant may then read values or codes.
         return operand
 
     def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
@@ -131,8 +134,9 @@ class CaseBuilder:
             self.watch("the output", out.values.float, edge=torch.finfo(self._out_dtype).eps)
             return out
         out = self._operand(rows, width, rounded)
-        self.watch("the output", lambda: out.values)
-        if (scales := out.scales) is not None:
+        self.watch("the output", out.values)
+        scales = out.scales
+        if scales is not None:
             self.watch("the rounded output", out.rounded, edge=1 / 120)
             self.watch("the rounded sums", lambda: _agreement(scales[..., 1], out.rounded()))
         return out
@@ -140,44 +144,37 @@ class CaseBuilder:
     def weight(self, format: Format, rows: int, columns: int) -> PackedWeight:
         weight = PackedWeight.empty(format, rows, columns, self.allocate)
         size = (weight.panels * PANEL, weight.width)
-        grouped, small = (
-            (size[0], 1 if x is None else x.shape[1]) for x in (weight.scales, weight.bytes)
-        )
+        counts = (1 if x is None else x.shape[1] for x in (weight.scales, weight.bytes))
+        scale_count, byte_count = counts
         spread, levels = columns**-0.5, 1 << min(format.bits, 8)
         if format.is_integer:
             extent = 2 * max(TABLES[format.kind]) if format.kind in TABLES else levels
             codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / extent
         else:
             codes = (self.normal(*size) * (1 if format.group else spread)).to(FLOATS[format.kind])
-        scales = self.normal(*grouped) * spread / (64 if format.subgroup else 1)
+        scales = self.normal(size[0], scale_count) * spread / (64 if format.subgroup else 1)
         if format.offsets:
             scales[:, 1::2] *= levels / 2
-        bytes = self.integers(0, 256 if format.subgroup else levels, *small)
+        bytes = self.integers(0, 256 if format.subgroup else levels, size[0], byte_count)
         weight.write(codes, scales.abs() if format.scale == "e8m0" else scales, bytes)
         return weight
 
-    def spans(self, ranges: Sequence[tuple[int, int]]) -> Spans:
-        """Each span's start and count. Slots run backwards, and two rows of padding follow."""
+    def spans(self, ranges: Ranges) -> Spans:
+        """Spans whose slots run backwards. After several spans come two rows of padding."""
         table, owners = [], list[int]()
         for index, (start, count) in enumerate(ranges):
             table.append((len(ranges) - 1 - index, start, count, len(owners)))
             owners += [index] * count
-        owners += owners[-1:] * 2 * (len(ranges) > 1)
+        if len(ranges) > 1:
+            owners += owners[-1:] * 2
         return Spans(*(self.hold(torch.tensor(x, dtype=torch.int32)) for x in (table, owners)))
 
     def pages(self, kind: str, heads: int, size: int, lengths: Sequence[int]) -> Pages:
         """An empty cache with its pages out of order, for slots that reach these lengths."""
         each = divide_up(max(lengths), _PAGE_SIZE)
         table = self.permutation(len(lengths) * each).view(len(lengths), each)
-        return Pages.empty(
-            table,
-            kind,
-            pages=table.numel(),
-            page_size=_PAGE_SIZE,
-            heads=heads,
-            head_size=size,
-            allocate=self.allocate,
-        )
+        sizes = {"pages": table.numel(), "page_size": _PAGE_SIZE, "heads": heads, "head_size": size}
+        return Pages.empty(table, kind, **sizes, allocate=self.allocate)
 
     def _operand(self, rows: int, width: int, rounded: bool) -> Operand:
         size = (rows, round_up(width))
@@ -188,6 +185,6 @@ class CaseBuilder:
 
 
 def _agreement(sums: Tensor, values: Tensor) -> Tensor:
-    """1 for each block of values that has the given sum."""
+    """Close to 1 for each block of `values` whose sum is the stored one."""
     actual = values.view(*sums.shape, BLOCK).sum(2)
     return 1 + (sums - actual) / actual.abs().max()

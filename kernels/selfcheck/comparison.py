@@ -18,11 +18,10 @@ def check(
     builder: Callable[[torch.device, torch.dtype], CaseBuilder] = CaseBuilder,
 ) -> str | None:
     """How the backend's result differs from the reference's on the CPU, or None if it does not."""
-    expected, actual = (
-        builder(x, out_dtype) for x in (torch.device("cpu"), backend.workspace.device)
-    )
+    expected = builder(torch.device("cpu"), out_dtype)
+    actual = builder(backend.workspace.device, out_dtype)
     reference, op = case(expected).reference, case(actual)
-    # Inputs are rounded as they are made, and a GPU's arithmetic may tip one to the next code.
+    # Both sides get the CPU's inputs, since a GPU may have rounded one to a neighbouring code.
     for theirs, ours in zip(actual.memory, expected.memory, strict=True):
         theirs.copy_(ours)
     reference()
@@ -34,18 +33,15 @@ def check(
 
 
 def all_cases() -> dict[str, Case]:
-    kinds = (getattr(ops, name) for name in ops.__all__)
-    return {label(x): x for kind in kinds if hasattr(kind, "case") for x in kind.all_cases()}
+    kinds = (kind for _, kind in sorted(vars(ops).items()) if hasattr(kind, "case"))
+    return {label(case): case for kind in kinds for case in kind.all_cases()}
 
 
 def label(case: Case) -> str:
     assert isinstance(case, partial)
-    name = case.func.__qualname__.lower().removesuffix(".case")
-    return " ".join([name, *map(_label, case.keywords.items())])
-
-
-def _label(item: tuple[str, object]) -> str:
-    name, value = item
-    if isinstance(value, tuple):
-        value = f"{len(value)}x{max(count for _, count in value)}"
-    return f"{name}={value}"
+    words = [case.func.__qualname__.lower().removesuffix(".case")]
+    for name, value in case.keywords.items():
+        if isinstance(value, tuple):  # Ranges are shown as spans × the most rows.
+            value = f"{len(value)}x{max(count for _, count in value)}"
+        words.append(f"{name}={value}")
+    return " ".join(words)

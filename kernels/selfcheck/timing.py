@@ -1,4 +1,4 @@
-"""Times kernels in place, each kind over all the layers, so that weights come from memory."""
+"""Times launches. A kernel is timed over all layers at once, so its weights are not cached."""
 
 import statistics
 import time
@@ -42,22 +42,20 @@ def profile(
     repeats: int,
     heartbeat: Callable[[], None],
 ) -> list[KernelTime]:
-    """It leaves the step's sequences with wrong state."""
+    """Time each kind of kernel in a step. This corrupts the state of the step's sequences."""
     kinds = defaultdict(list)
     for item in work:
         kinds[item.name].append(item)
     whole = Recording(backend.queue, work, backend.config)
 
     def refresh() -> None:
-        whole()  # Real values return to the buffers, and the timed weights leave the caches.
+        whole()  # This refills the buffers with real values, and evicts the timed weights.
         heartbeat()
 
-    return [
-        KernelTime(
-            name,
-            len(items),
-            time_work(backend, items, repeats, refresh),
-            sum(item.weight_bytes for item in items if isinstance(item, Launch)),
+    times = []
+    for name, items in kinds.items():
+        size = sum(item.weight_bytes for item in items if isinstance(item, Launch))
+        times.append(
+            KernelTime(name, len(items), time_work(backend, items, repeats, refresh), size)
         )
-        for name, items in kinds.items()
-    ]
+    return times

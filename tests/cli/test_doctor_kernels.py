@@ -10,7 +10,7 @@ from xrun.doctor import kernels, trials
 from xrun.kernels import ops
 from xrun.kernels.config import EMULATED_XE2
 from xrun.kernels.runtime.opening import open_queue
-from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
 from xrun.kernels.selfcheck import tuning
 from xrun.kernels.selfcheck.case_builder import FORMATS
 from xrun.kernels.selfcheck.workloads import Workloads
@@ -44,8 +44,9 @@ def test_dpas_is_checked_with_its_fallbacks_though_tuning_turned_it_off(capsys, 
     monkeypatch.setattr(kernels, "tuned_config", lambda *_: replace(EMULATED_XE2, dpas_rows=0))
     variants = ops.Matmul.variants
 
-    def without_dp4a(op):
-        return [replace(x, lower=lambda *_: ()) if x.name == "dp4a" else x for x in variants(op)]
+    def without_dp4a(op, config):
+        found = variants(op, config)
+        return [x._replace(lower=lambda *_: ()) if x.name == "dp4a" else x for x in found]
 
     monkeypatch.setattr(ops.Matmul, "variants", without_dp4a)
     assert main(["doctor", "--kernels", "--json"]) == 3
@@ -59,7 +60,7 @@ def tune(capsys, monkeypatch, tmp_path):
     """With a clock that favours many work-groups, and kernels that are never run."""
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(kernels, "Workloads", partial(Workloads, width=128, layers=1))
-    monkeypatch.setattr(tuning, "check", lambda case, backend: None)
+    monkeypatch.setattr(OneVariant, "first_difference", lambda backend: None)
     monkeypatch.setattr(SyclBackend, "prepare", lambda *_: None)
 
     def seconds(backend, work, repeats):
@@ -84,13 +85,15 @@ def test_the_tuning_report_marks_what_it_kept(tune):
 
 def test_a_known_card_is_held_against_its_rating(tune, monkeypatch):
     monkeypatch.setattr(kernels, "config_for", lambda *_: EMULATED_XE2)
-    monkeypatch.setattr(tuning, "_GPU_CHOICES", {"groups": (1024,)})
+    monkeypatch.setattr(tuning, "_KNOBS", {x: tuning._KNOBS[x] for x in ("subgroups", "groups")})
     monkeypatch.setattr(
         open_queue(torch.device("cpu")), "name", "Intel(R) Arc(TM) Pro B70 Graphics"
     )
     assert "matmul bf16 16 dpas 0.1 1048.6 172%" in tune()
     result = json.loads(tune("--json"))["tuning"]
     assert (result["rated_gb_per_s"], result["chosen"]["groups"]) == (608, 1024)
+    assert (result["usual"]["dialect"], result["usual"]["parts"]) == ("subgroup", 8)
+    assert {trial["setting"] for trial in result["trials"]} == {"parts", "groups"}
     rows = {(row["kernel"], row["rows"]): row for row in result["bandwidth"]}
     cache = 256 * 4 * 128 * 2 * 2  # tokens, heads, channels, keys and values, bytes
     assert rows["attention", 4]["share"] == pytest.approx(cache / 62.5 / 608)

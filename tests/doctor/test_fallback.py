@@ -13,7 +13,7 @@ from xrun.cli.main import main
 from xrun.devices import device, hardware, survey
 from xrun.devices.device import Device, choose_devices
 from xrun.devices.xpu_query import Xpu
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
 
 
 def fallback():
@@ -87,6 +87,19 @@ def test_an_older_torch_does_not_say_which_gpu_is_integrated(machine, name, pci_
     machine.plug("lnl")
     machine.plug("b60")
     assert device._is_integrated(Xpu(name, "", pci_id, None, 0, 0)) == is_integrated
+
+
+@pytest.mark.parametrize("is_integrated", [False, True])
+def test_only_a_gpu_with_memory_of_its_own_is_crowded(is_integrated):
+    gpu = Device(id="xpu:0", name="half free", total=100, free=50, is_integrated=is_integrated)
+    assert gpu.is_crowded != is_integrated
+
+
+def test_an_error_names_options_as_the_front_end_does(machine):
+    with pytest.raises(UsageError) as caught:
+        choose_devices("{--device}", None)
+    assert caught.value.render({}).startswith("--device cannot be '{--device}'.")
+    assert caught.value.render({"--device": "device"}).startswith("device cannot be '{--device}'.")
 
 
 def test_a_model_too_large_for_the_cpu_still_names_the_card(

@@ -87,7 +87,7 @@ class MirroredQueue(CardQueue):
 
     def submit(self, launch, segment=None):
         super().submit(launch, segment)
-        self._cpu.submit(replace(launch, kernel=emulated(launch.kernel)), self._on_cpu.get(segment))
+        self._cpu.submit(launch._replace(kernel=emulated(launch.kernel)), self._on_cpu.get(segment))
 
     def new_segment(self, direct):
         segment = super().new_segment(direct)

@@ -47,8 +47,14 @@ def test_no_graph_is_replayed_twice_in_a_row(machine, trained, expected, monkeyp
     machine.plug("a770")
     engine, replays = start(trained.folder, mtp=5, **EXACT), []
     launcher = engine.runner.backend.queue.launcher
-    replay = launcher.replay
-    monkeypatch.setattr(launcher, "replay", lambda *x: (replays.append(x), replay(*x)))
+    call = launcher.call
+
+    def noting(name, *arguments):
+        if name == "replay":
+            replays.append(arguments)
+        call(name, *arguments)
+
+    monkeypatch.setattr(launcher, "call", noting)
     assert answer(engine, trained.passage[:100], 16) == expected
     assert len(replays) >= 12
     assert all(first != second for first, second in pairwise(replays))

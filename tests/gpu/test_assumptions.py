@@ -12,7 +12,7 @@ from xrun.errors import XrunWarning
 from xrun.kernels import ops, xpu
 from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.runtime.copies import pinned
-from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
@@ -40,7 +40,7 @@ def refuse(*arguments):
     ("replay", "cause"), [(refuse, "UNSUPPORTED_FEATURE"), (lambda *_: None, "wrong values")]
 )
 def test_graphs_that_fail_are_dropped_before_the_first_prompt(monkeypatch, replay, cause):
-    monkeypatch.setattr(Launcher, "replay", replay)
+    monkeypatch.setattr(Queue, "replay", replay)
     with pytest.warns(XrunWarning, match=f"Graphs do not work .*{cause}"):
         (backend := backend_in(XE)).prepare([])
     assert backend.config == replace(XE, as_graph=False)
@@ -57,8 +57,8 @@ def test_inputs_that_a_device_rounds_its_own_way_do_not_fail_a_right_kernel():
     assert check(case, backend_in(cpu_configs()[0])) is None
 
 
-def test_no_tuned_shape_has_work_groups_beyond_512_items():
-    assert replace(XE, parts=16).wide_kernel("sample").group_size == 512
+def test_no_tuned_config_has_work_groups_beyond_512_items():
+    assert replace(XE, subgroups=16).wide_kernel("sample").group_size == 512
 
 
 @pytest.mark.parametrize(

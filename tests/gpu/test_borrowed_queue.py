@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -72,15 +73,8 @@ def test_many_rows_in_16_bits_and_in_several_tiles(owner, monkeypatch, dtype):
         check(lambda build: ops.Matmul.case(build, format, True, True, 67, dtype=dtype), backend)
         is None
     )
-    assert (
-        check(
-            lambda build: ops.PagedAttention.case(
-                build, "e4m3", 128, 4, builder.PROMPT, True, dtype
-            ),
-            backend,
-        )
-        is None
-    )
+    attention = partial(ops.PagedAttention.case, kind="e4m3", size=128, sharing=4, gated=True)
+    assert check(partial(attention, ranges=builder.PROMPT, dtype=dtype), backend) is None
 
 
 def test_a_recording_refuses_memory_that_is_not_the_devices(owner):

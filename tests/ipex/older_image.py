@@ -14,6 +14,7 @@ from xrun.kernels import ops
 from xrun.kernels.runtime import ipex
 from xrun.kernels.runtime.backend import TorchBackend
 from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.runtime.toolchain import installed_version
 from xrun.kernels.selfcheck.comparison import all_cases, check
 
 CPU = torch.device("cpu")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 
 def test_installing_xrun_left_torch_in_place():
     assert torch.__version__.startswith("2.8.")
-    assert ipex.installed_version().startswith("2.8.")
+    assert installed_version(ipex.PACKAGE).startswith("2.8.")
 
 
 def overflowing(stage):

@@ -1,6 +1,6 @@
-"""Each kernel equals its reference, in every shape that this CPU can run.
+"""Each kernel equals its reference, in every config that this CPU can run.
 
-All tensors end at a closed page. The strict shapes also run their sub-groups in reverse order, and
+All tensors end at a closed page. The strict configs also run their sub-groups in reverse order, and
 spoil any block load that a GPU leaves undefined. test_strict.py shows that each of these can fail.
 """
 
@@ -27,7 +27,7 @@ from xrun.kernels.selfcheck.case_builder import GGUF_FORMATS, CaseBuilder
 from xrun.kernels.selfcheck.comparison import all_cases, check, label
 
 CPU = torch.device("cpu")
-# On a GPU, sums that last through several chunks: with two teams of parts, and with two turns each.
+# On a GPU these keep sums in registers over several chunks: with two teams, and with two turns.
 LONG = partial(ops.PagedAttention.case, most_splits=2)
 LONG_CASES = (
     partial(LONG, kind="float16", size=128, sharing=7, ranges=((300, 19), (700, 6))),
@@ -37,9 +37,9 @@ CASES = all_cases() | {label(case): case for case in LONG_CASES}
 STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS = (
     replace(x, name=f"{x.name}-strict", strict=True) for x in (XE, EMULATED_XE2, CAUTIOUS_XE)
 )
-SHAPES = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS]
-# In CI the other CPU shapes run what sets them apart, which is the byte products.
-USUAL_SHAPES, APART = (SHAPES[0], XE), "rounded=True gated=False"
+CONFIGS = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS]
+# In CI the other CPU configs run what sets them apart, which is the byte products.
+USUAL_CONFIGS, APART = (CONFIGS[0], XE), "rounded=True gated=False"
 # The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
 COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
 ON_DPAS = re.compile(
@@ -84,18 +84,18 @@ def is_usual(config, name):
     if config in ONCE and ONCE[config].search(name):
         return False
     if GGUF.search(name):
-        if config == SHAPES[0] and "int5 group 256" in name:
+        if config == CONFIGS[0] and "int5 group 256" in name:
             return True
         return (
             bool(USUAL_GGUF.search(name))
-            and config in (SHAPES[0], EMULATED_XE2)
+            and config in (CONFIGS[0], EMULATED_XE2)
             and "matmul" in name
         )
     if config == EMULATED_XE2:  # CI runs only what differs from XE's kernels.
         return bool(ON_DPAS.search(name))
     if config == XE and COMBINED.search(name):
         return False
-    return config in USUAL_SHAPES or (
+    return config in USUAL_CONFIGS or (
         config != CAUTIOUS_XE and APART in name and "zero" not in name
     )
 
@@ -116,7 +116,7 @@ def compile_together(config, usual):
     ("config", "name"),
     [
         pytest.param(x, y, id=f"{x.name}-{y}", marks=() if is_usual(x, y) else pytest.mark.full)
-        for x in SHAPES
+        for x in CONFIGS
         for y in CASES
     ],
 )
@@ -138,7 +138,7 @@ def test_ci_runs_every_kernel_file_in_both_orders():
 
 class Meddling(SyclBackend):
     def __init__(self, meddle):
-        super().__init__(open_queue(CPU), SHAPES[0], Workspace(CPU))
+        super().__init__(open_queue(CPU), CONFIGS[0], Workspace(CPU))
         self.meddle = meddle
 
     def run(self, op):

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -27,8 +27,7 @@ def add(total, update):
     return ops.Norm(residual=total, update=update, weight=update[0], out=out, width=32, epsilon=1)
 
 
-@dataclass
-class Double(Op):
+class Double(Op, kw_only=False):
     tensor: torch.Tensor
     reference = None
 
@@ -70,6 +69,12 @@ def test_an_undeclared_torch_op_is_refused():
 def test_a_tensor_that_the_kernel_was_not_built_for_is_refused(update):
     with pytest.raises(TypeError, match="update is float"):
         backend().run(add(torch.zeros(1, 32), update))
+
+
+def test_a_misspelled_argument_is_refused_and_not_taken_from_a_field():
+    op = add(torch.zeros(1, 32), torch.ones(1, 32))
+    with pytest.raises(TypeError, match=r"takes no.*epsilom"):
+        op.launch(cpu_configs()[0].kernel("norm"), 1, epsilom=2.0)
 
 
 def test_a_borrowed_queue_is_asked_for_at_each_call():

@@ -15,7 +15,7 @@ from xrun.kernels.config import PLAIN_CPU, XE, cpu_configs
 from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime import queue, sycl_backend
 from xrun.kernels.runtime.backend import kernels_of
-from xrun.kernels.runtime.launcher import Launcher, LauncherError
+from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.variants import choose
@@ -63,7 +63,7 @@ def test_a_wrong_kernel_stops_the_load_each_time(tiny, fresh, monkeypatch):
             start(tiny("llama"), using=fresh())
 
 
-def test_a_wrong_op_gives_way_to_its_cautious_shape_alone(tiny, fresh, monkeypatch):
+def test_a_wrong_op_gives_way_to_its_cautious_config_alone(tiny, fresh, monkeypatch):
     lower, backend, folder = ops.Norm.lower, fresh(), tiny("llama")
 
     def lower_wrongly(op, config, workspace):
@@ -86,7 +86,7 @@ def test_a_fault_in_one_body_of_a_matmul_is_found(fresh, monkeypatch, rows):
         if dict(launch.kernel.constants)["kByteDots"] and rows == (
             given["rows"] if given["runs"] is None else "routed"
         ):
-            launch = replace(launch, arguments=given | {"group_blocks": 2})
+            launch = launch._replace(arguments=given | {"group_blocks": 2})
         submit(self, launch, segment)
 
     monkeypatch.setattr(queue.Queue, "submit", submit_wrongly)
@@ -99,14 +99,14 @@ def test_a_fault_in_one_body_of_a_matmul_is_found(fresh, monkeypatch, rows):
 
 
 def test_a_driver_that_cannot_build_dp4a_loses_only_that(fresh, monkeypatch):
-    load = Launcher.load_spirv
+    load = queue.Queue._load_image
 
-    def old_driver(self, address, image, symbol):
+    def old_driver(self, function, kernel, image):
         if b"dot_4x8packed" in image:
-            raise LauncherError("load_spirv", "undefined reference to dot_4x8packed_us_int")
-        return load(self, address, image, symbol)
+            raise LauncherError(function, "undefined reference to dot_4x8packed_us_int")
+        load(self, function, kernel, image)
 
-    monkeypatch.setattr(Launcher, "load_spirv", old_driver)
+    monkeypatch.setattr(queue.Queue, "_load_image", old_driver)
     monkeypatch.setattr(queue.Queue, "_load_native", lambda self, x: x in self._loaded)
     backend, case = fresh(XE), partial(ops.Matmul.case, **INT4, rows=3)
     with pytest.warns(XrunWarning, match=r"(?s)undefined reference.*Using matmul \(plain, xe\)"):
@@ -150,5 +150,5 @@ def test_an_ops_cases_run_the_ops_own_kernels(config):
 
     for name, case in all_cases().items():
         op = case(CaseBuilder(CPU))
-        for alike in choose(op, config).cases()[:: config.rows]:
+        for alike in list(choose(op, config).variant.cases())[:: config.rows]:
             assert kernels(alike(CaseBuilder(CPU))) == kernels(op), name

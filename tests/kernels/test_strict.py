@@ -1,6 +1,6 @@
-"""Planted faults that a CPU forgives, and that the strict shapes and the fences catch."""
+"""Planted faults that a CPU forgives, and that the strict configs and the fences catch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.selfcheck.comparison import check
 
 STRICT = replace(XE, strict=True)
-SIZE = XE.parts * LANES
+SIZE = XE.subgroups * LANES
 SOUND = {"offset": 4, "skew": -1, "idle": -1, "peek": SIZE + 3, "poke": 0, "waits": 1}
 
 
@@ -29,11 +29,10 @@ class PlantedKernel(Kernel):
 
 def kernel_for(config):
     real = config.kernel("planted")
-    return PlantedKernel(real.file, real.dialect, real.parts, real.constants)
+    return PlantedKernel(real.file, real.simd, real.subgroups, real.constants)
 
 
-@dataclass(frozen=True)
-class AddPrevious(Op):
+class AddPrevious(Op, kw_only=False):
     x: Tensor
     out: Tensor
     arguments: dict
@@ -72,7 +71,7 @@ def test_only_the_reverse_order_catches_a_missing_barrier():
 
 
 @pytest.mark.parametrize("fault", [{"offset": 1}, {"offset": 2}, {"skew": 5}, {"idle": 5}], ids=str)
-def test_only_the_strict_shape_catches_an_undefined_block_load(fault):
+def test_only_the_strict_config_catches_an_undefined_block_load(fault):
     assert check_fenced(planted(**fault), XE) is None
     assert "the output has" in check_fenced(planted(**fault), STRICT)
 

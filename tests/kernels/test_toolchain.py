@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 def test_an_old_runtime_is_refused(monkeypatch):
     monkeypatch.setattr(metadata, "distribution", lambda name: SimpleNamespace(version="2025.3.1"))
-    with pytest.raises(ModelError, match=r"(?s)2025\.3\.1.*older images.*backend torch.*2\.13"):
+    with pytest.raises(ModelError, match=r"(?s)2025\.3\.1.*older images.*2\.13.*backend torch"):
         find_runtime()
 
 

@@ -142,7 +142,7 @@ def test_a_tower_repeats_a_call_that_gave_nan(tiny, monkeypatch, family):
 def test_the_start_up_check_meets_many_keys_a_real_window_and_slices(
     attention, backend, window, checked
 ):
-    for case in choose(CASE(CaseBuilder(CPU), window=window), XE).cases():
+    for case in choose(CASE(CaseBuilder(CPU), window=window), XE).variant.cases():
         assert check(case, backend) is None
     assert attention.calls == [(67, 160), (40, checked + 39), (27, checked + 26)]
 

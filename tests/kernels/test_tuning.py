@@ -9,6 +9,7 @@ from xrun.io.cache import store
 from xrun.kernels import ops
 from xrun.kernels.config import EMULATED_XE2, XE, config_for
 from xrun.kernels.op import HostCall
+from xrun.kernels.runtime import sycl_backend
 from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue
@@ -30,10 +31,11 @@ def tune(monkeypatch, tmp_path):
             tuning, "_time", lambda backend, load: seconds(backend.choose(load.ops[0]))
         )
         if fault:
-            monkeypatch.setattr(SyclBackend, "_prove_graphs", lambda backend: None)
-            monkeypatch.setattr(tuning, "check", lambda case, backend: fault(backend._choice))
-        trials = []
-        return tuning.tune(open_queue(CPU), usual or config_for(CPU), SMALL, trials.append), trials
+            monkeypatch.setattr(SyclBackend, "_check_graphs", lambda backend: None)
+            monkeypatch.setattr(
+                sycl_backend, "check", lambda case, backend, dtype: fault(backend._choice)
+            )
+        return tuning.tune(open_queue(CPU), usual or config_for(CPU), SMALL)
 
     return run
 
@@ -48,14 +50,16 @@ def crossing_at(dpas, torch):
     return seconds
 
 
-def test_the_fastest_correct_shape_is_kept(tune):
+def test_the_fastest_correct_config_is_kept(tune):
     best, trials = tune(
         lambda choice: abs(choice.config.rows - 5.9) + 100 / choice.config.groups,
         lambda choice: "wrong" if choice.config.groups == 64 else None,
     )
     assert best == replace(config_for(CPU), rows=6, groups=16) == tuning.tuned_config(CPU, "")
     assert [(x.setting, x.value) for x in trials if x.fault] == [("groups", 64)]
-    assert len(trials) == tuning.candidate_count(config_for(CPU))
+    assert len(trials) == 2 + 3 + 3 + 2 + (
+        config_for(CPU).rows == 2
+    )  # tiles, rows, groups, queries
 
 
 def test_a_gain_within_the_noise_changes_nothing(tune):
@@ -85,8 +89,8 @@ def test_what_cannot_be_built_is_reported_and_the_rest_is_tuned(tune, error):
         if choice.variant.name == "dpas":
             raise error("no such instruction")
 
-    best, trials = tune(lambda choice: 1 / choice.config.parts, fault, EMULATED_XE2)
-    assert (best.dpas_rows, best.parts) == (0, 16)
+    best, trials = tune(lambda choice: 1 / choice.config.subgroups, fault, EMULATED_XE2)
+    assert (best.dpas_rows, best.subgroups) == (0, 16)
     faults = {(x.setting, "no such instruction" in x.fault) for x in trials if x.fault}
     assert faults == {("dpas_rows", True)}
 
@@ -95,8 +99,8 @@ def test_wrong_graphs_are_turned_off(tune, monkeypatch):
     def seconds(choice):
         return 1 if choice.config.as_graph else 2
 
-    monkeypatch.setattr(tuning, "check", lambda case, backend: None)
-    monkeypatch.setattr(SyclBackend, "_prove_graphs", lambda backend: "a wrong replay")
+    monkeypatch.setattr(sycl_backend, "check", lambda case, backend, dtype: None)
+    monkeypatch.setattr(SyclBackend, "_check_graphs", lambda backend: "a wrong replay")
     best, trials = tune(seconds, None, XE)
     assert best == replace(XE, as_graph=False)
     assert ["a wrong replay" in x.fault for x in trials if x.fault] == [True]
@@ -112,15 +116,17 @@ def wrong_dpas(monkeypatch):
     monkeypatch.setattr(
         ops.Matmul,
         "variants",
-        lambda op: tuple(
-            replace(x, lower=partial(spoil, x.lower)) if x.name == "dpas" else x
-            for x in variants(op)
+        lambda op, config: (
+            x._replace(lower=partial(spoil, x.lower)) if x.name == "dpas" else x
+            for x in variants(op, config)
         ),
     )
 
 
 def test_a_fast_variant_that_differs_from_its_reference_is_not_kept(tune, monkeypatch, wrong_dpas):
-    monkeypatch.setattr(tuning, "_GPU_CHOICES", {"dpas_rows": (0,)})
+    monkeypatch.setattr(
+        tuning, "_KNOBS", {"dpas_rows": tuning._KNOBS["dpas_rows"]._replace(on_gpu=(0,))}
+    )
     best, (wrong, _) = tune(crossing_at(1, 1), None, EMULATED_XE2)
     assert (best.dpas_rows, "matmul (dpas, xe2-emulated) is wrong" in wrong.fault) == (0, True)
 
@@ -146,8 +152,8 @@ def test_a_tuning_of_an_older_layout_is_ignored(tune):
 @pytest.mark.full
 def test_real_timings(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
-    trials, queue = [], open_queue(CPU)
-    best = tuning.tune(queue, config_for(CPU), SMALL, trials.append)
+    queue = open_queue(CPU)
+    best, trials = tuning.tune(queue, config_for(CPU), SMALL)
     backend = SyclBackend(queue, best, Workspace(CPU))
     speeds = [tuning.measure(backend, make) for make in SMALL.main().values()]
     assert all(each.fault is None and each.seconds > 0 for each in (*trials, *speeds))

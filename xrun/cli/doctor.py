@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from itertools import groupby
-from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -66,11 +64,13 @@ def doctor(
         if extras["kernels"]["failures"]:
             message = "Some kernels are wrong here.\nUpdate the driver, or report this output."
             report.add(message, stops=True)
-    lines = [f"{label:<14}{value}" for label, value in _facts(report)]
-    lines += _tuning_lines(extras["tuning"]) if "tuning" in extras else []
-    lines += _bandwidth_lines(extras["tuning"]) if "tuning" in extras else []
-    lines += _kernel_lines(extras["kernels"]) if "kernels" in extras else []
-    text = "\n".join([*lines, *_problem_lines(report)]) + "\n"
+    sections = [terminal.table([], _facts(report), "ll")]
+    if "tuning" in extras:
+        sections += [_trials(extras["tuning"], terminal), _bandwidth(extras["tuning"], terminal)]
+    if "kernels" in extras:
+        sections.append(_kernel_checks(extras["kernels"]))
+    problems = ["{severity}: {cause}\n  {fix}\n".format(**each) for each in report.problems]
+    text = "\n".join([*sections, *(problems or ["No problems found.\n"])])
     terminal.write_result({"ok": report.ok, **asdict(report), **extras}, text, as_json)
     if not report.ok:
         raise ModelError("xrun cannot run here as asked. The report names each error's fix.")
@@ -89,14 +89,15 @@ def _facts(report: "Report") -> list[tuple[str, str]]:
     ]
     for device in report.devices:
         memory = f"{format_size(device['free'])} free of {format_size(device['total'])}"
-        chosen = " (chosen)" * (device["id"] in report.chosen)
+        chosen = " (chosen)" if device["id"] in report.chosen else ""
         rows.append(("Device", f"{device['id']}{chosen}: {device['name']}, {memory}"))
-    if backend := report.backend:
+    backend, sums = report.backend, report.collectives
+    if backend:
         detail = f", driver {backend['driver']}" if "driver" in backend else ""
         if backend.get("fused_ops"):
             detail += f", with IPEX's {' and '.join(backend['fused_ops'])}"
         rows.append(("Backend", f"{backend['name']}{detail}: test computations are right"))
-    if sums := report.collectives:
+    if sums:
         speed = f"sums are right, and 8 KB takes {sums['all_reduce_8kb_ms']} ms"
         rows.append(("Collectives", f"{sums['ranks']} ranks through {sums['path']}: {speed}"))
     return rows
@@ -111,42 +112,41 @@ def _gpu(gpu: Mapping[str, Any]) -> str:
     )
 
 
-def _problem_lines(report: "Report") -> list[str]:
-    lines = []
-    for problem in report.problems:
-        lines += ["", f"{problem['severity']}: {problem['cause']}", f"  {problem['fix']}"]
-    return lines or ["", "No problems found."]
+def _trials(tuning: Mapping[str, Any], terminal: Terminal) -> str:
+    rows, described = [], dict(_SETTINGS)
+    for trial in tuning["trials"]:
+        setting, value = trial["setting"], trial["value"]
+        time = "" if trial["fault"] else f"{1e3 * trial['seconds']:.3f} ms"
+        outcome = "kept" if tuning["chosen"][setting] == value else ""
+        meaning = described.pop(setting, "")  # Only a setting's first row explains it.
+        rows.append([setting, str(value), time, trial["fault"] or outcome, meaning])
+    return "Autotuning, one setting at a time:\n" + terminal.table([], rows, "lrrll")
 
 
-def _tuning_lines(tuning: Mapping[str, Any]) -> list[str]:
-    lines = ["", "Autotuning, one setting at a time:"]
-    for setting, trials in groupby(tuning["trials"], itemgetter("setting")):
-        lines.append(f"  {_SETTINGS[setting]}")
-        for trial in trials:
-            kept = "  kept" * (tuning["chosen"][setting] == trial["value"])
-            result = trial["fault"] or f"{1e3 * trial['seconds']:9.3f} ms{kept}"
-            lines.append(f"    {setting:<10}{trial['value']!s:>6}  {result}")
-    return lines
-
-
-def _bandwidth_lines(tuning: Mapping[str, Any]) -> list[str]:
-    rated = tuning["rated_gb_per_s"]
-    against = f"and its share of the card's rated {rated} GB/s" if rated else "with no known rating"
-    header = f"  {'Kernel':<14}{'Rows':>4}  {'Variant':<18}{'Time, us':>10}{'GB/s':>8}"
-    lines = ["", f"Measured memory bandwidth, {against}:", header + "  Share" * bool(rated)]
+def _bandwidth(tuning: Mapping[str, Any], terminal: Terminal) -> str:
+    rated, rows = tuning["rated_gb_per_s"], []
     for row in tuning["bandwidth"]:
-        result = row["fault"] or (
-            f"{row['variant']:<18}{1e6 * row['seconds']:10.1f}{row['gb_per_s']:8.1f}"
-            + (f"{row['share']:7.0%}" if rated else "")
-        )
-        lines.append(f"  {row['kernel']:<14}{row['rows']:>4}  {result}")
-    return lines
+        result = [row["fault"]]
+        if not row["fault"]:
+            share = f"{row['share']:.0%}" if rated else ""
+            result = [
+                row["variant"],
+                f"{1e6 * row['seconds']:.1f}",
+                f"{row['gb_per_s']:.1f}",
+                share,
+            ]
+        rows.append([row["kernel"], str(row["rows"]), *result])
+    against = f"and its share of the card's rated {rated} GB/s" if rated else "with no known rating"
+    header = ["Kernel", "Rows", "Variant", "Time, us", "GB/s", "Share" if rated else ""]
+    return f"Measured memory bandwidth, {against}:\n" + terminal.table(header, rows, "lrlrrr")
 
 
-def _kernel_lines(result: Mapping[str, Any]) -> list[str]:
-    shape = ", ".join(f"{key}={value}" for key, value in result["shape"].items())
-    summary = (
-        f"{len(result['failures'])} of {result['cases']} kernel cases differ from their references."
-    )
-    failures = (f"  {case}: {fault}" for case, fault in result["failures"].items())
-    return ["", f"Shape: {shape}", f"Variants: {', '.join(result['variants'])}", summary, *failures]
+def _kernel_checks(result: Mapping[str, Any]) -> str:
+    failures = result["failures"]
+    lines = [
+        "Config: " + ", ".join(f"{key}={value}" for key, value in result["shape"].items()),
+        "Variants: " + ", ".join(result["variants"]),
+        f"{len(failures)} of {result['cases']} kernel cases differ from their references.",
+        *(f"  {case}: {fault}" for case, fault in failures.items()),
+    ]
+    return "\n".join(lines) + "\n"

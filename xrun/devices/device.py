@@ -5,26 +5,27 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from xrun.devices.isolation import ISOLATE, isolating_variables, start_on, visible_xpus
-from xrun.devices.survey import Survey, driver_fix, query, survey
+from xrun.devices.survey import Survey, query, query_failure, survey
 from xrun.devices.torchrun import torchrun_place
 from xrun.devices.xpu_query import Xpu
-from xrun.errors import ModelError, UsageError
+from xrun.errors import Message, ModelError, UsageError
 from xrun.io.child import ChildError
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.xpu import is_initialized
 from xrun.sizes import format_size
 
-# A container's limit and use, under cgroups version 2 and version 1.
+# The files with a container's memory limit and use, under cgroups version 2 and version 1.
 _CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
-# Free memory that no plan takes. It is for the driver's queues and kernels (about 250 MiB), what
+# GPU memory that no plan takes. It is for the driver's queues and kernels (about 250 MiB), what
 # torch's allocator rounds up (as much again), oneDNN's scratch, and a desktop that grows.
 GPU_RESERVE = 768 << 20
 _INTEGRATED_NAME = re.compile(r"HD Graphics|Iris|Arc\S* (Graphics|1\d0[TV])")
@@ -36,9 +37,9 @@ class Device:
     name: str
     total: int
     free: int
-    warnings: tuple[str, ...] = ()  # why it serves in place of a better one
-    is_mirrored: bool = False  # whether the driver may hold a copy of its memory in host RAM
-    is_integrated: bool = False  # whether it is a GPU whose memory is the host's
+    warnings: tuple[str, ...] = ()  # why this device serves in place of a better one
+    is_mirrored: bool = False  # whether the driver may copy all of the GPU's memory to host RAM
+    is_integrated: bool = False  # a GPU that shares the host's memory
     has_dpas: bool = False  # matrix units that are sixteen lanes wide
 
     @property
@@ -52,18 +53,17 @@ class Device:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether it is a GPU of which other programs hold over a tenth."""
-        return not self.is_cpu and self.free < 0.9 * self.total
+        """Whether other programs hold over a tenth of a discrete GPU's own memory."""
+        return not (self.is_cpu or self.is_integrated) and self.free < 0.9 * self.total
 
     def budget(self, utilization: float) -> int:
         return min(int(self.total * utilization), self.usable)
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     name: str
-    mebibytes: int  # SYCL 2026's total: all of a Battlemage card, and 95% of an Alchemist
-    gb_per_s: int  # rated
+    mebibytes: int  # as SYCL 2026 reports it: all of a Battlemage card, and 95% of an Alchemist
+    gb_per_s: int  # the rated memory bandwidth
     has_dpas: bool = True
 
 
@@ -80,33 +80,34 @@ CARDS = {
 
 
 def choose_devices(requested: str, ranks: int | None) -> list[Device]:
-    """One for each rank. `auto` takes discrete GPUs, then an integrated one, then the CPU."""
+    """A device for each rank. `auto` prefers discrete GPUs to an integrated one or the CPU."""
     match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", requested.replace(" ", ""))
     if not match:
-        raise UsageError(
-            f"--device cannot be {requested!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M."
-        )
-    found = _survey()  # For the CPU too, since its runtime loads the GPUs' drivers.
-    count = len(xpus := () if requested == "cpu" else found.listed())
-    if requested in ("cpu", "auto") and not count:
+        template = "{--device} cannot be {value!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M."
+        raise UsageError(Message(template, value=requested))
+    found = _survey()  # The CPU needs the survey too, since its runtime loads the GPUs' drivers.
+    xpus = () if requested == "cpu" else found.listed()
+    if requested in ("cpu", "auto") and not xpus:
         cpu, ranks = _cpu(), ranks or 1
         cpu = replace(cpu, warnings=found.fallback_warnings() if requested == "auto" else ())
         return [replace(cpu, total=cpu.total // ranks, free=cpu.free // ranks)] * ranks
-    if not count and found.problems:
-        raise ModelError(f"--device {requested} needs a usable Intel GPU. {found.problems[0]}")
-    if not count:
-        raise ModelError(
-            f"--device {requested} needs an Intel GPU, and torch {torch.__version__} sees none.\n"
-            "Install torch's XPU build and the GPU's driver, or use --device cpu."
+    if not xpus and found.problems:
+        template = "{--device} {value} needs a usable Intel GPU. {problem}"
+        raise ModelError(Message(template, value=requested, problem=found.problems[0]))
+    if not xpus:
+        template = (
+            "{--device} {value} needs an Intel GPU, and torch {version} sees none.\n"
+            "Install torch's XPU build and the GPU's driver, or use {--device} cpu."
         )
-    indices = _named(match[1], ranks, count) if match[1] else _best(ranks or 1, xpus)
+        raise ModelError(Message(template, value=requested, version=torch.__version__))
+    indices = _named(match[1], ranks, len(xpus)) if match[1] else _best(ranks or 1, xpus)
     place = torchrun_place()
     start_on(f"xpu:{indices[place.rank % len(indices) if place else 0]}", len(indices))
     reasons = found.problems if not match[1] and _is_integrated(xpus[indices[0]]) else ()
     notices = tuple(f"Using the integrated GPU. {problem}" for problem in reasons)
     gpus = [replace(gpu, warnings=notices) for gpu in _gpus(indices)]
     if len(gpus) > 1 and not isolating_variables(gpus[-1].id, len(gpus)):
-        return [replace(gpu, is_mirrored=True) for gpu in gpus]  # whatever rank 0 sees
+        return [replace(gpu, is_mirrored=True) for gpu in gpus]  # The other ranks see every card.
     return gpus
 
 
@@ -115,17 +116,18 @@ def list_devices() -> list[Device]:
 
 
 def host_memory() -> int:
-    """Bytes that are free."""
+    """The host's free memory in bytes, within a container's limit."""
     return _cpu().free
 
 
 def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ...]:
     needed = bytes_each * sum(device.is_mirrored for device in devices)
-    if not needed or needed <= (free := _cpu().free):
+    free = host_memory() if needed else 0
+    if needed <= free:
         return ()
-    fix = f"Set {ISOLATE}=1, or show it one card with ZE_AFFINITY_MASK"
-    if len(devices) > 1:
-        fix = f"Set {ISOLATE}=1"
+    fix = f"Set {ISOLATE}=1"
+    if len(devices) == 1:
+        fix += ", or show it one card with ZE_AFFINITY_MASK"
     warning = (
         "A process sees several cards, and the driver may then mirror their memory in host RAM: "
         f"{format_size(needed)}, where {format_size(free)} is free.\n"
@@ -136,14 +138,15 @@ def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ..
 
 def recognize(name: str) -> Card | None:
     """The card in a name such as `Intel(R) Arc(TM) Pro B60 Graphics`."""
-    return next(
-        (CARDS[word] for word in re.findall(r"[a-z]\d+", name.lower()) if word in CARDS), None
-    )
+    words = re.findall(r"[a-z]\d+", name.lower())
+    return next((CARDS[word] for word in words if word in CARDS), None)
 
 
 def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
-    if not (card := recognize(card_name)):
-        raise UsageError(f"--card cannot be {card_name!r}. Choose one of: {', '.join(CARDS)}.")
+    card = recognize(card_name)
+    if not card:
+        template = "{--card} cannot be {value!r}. Choose one of: {cards}."
+        raise UsageError(Message(template, value=card_name, cards=", ".join(CARDS)))
     size = card.mebibytes << 20
     first = Device(id="xpu:0", name=card.name, total=size, free=size, has_dpas=card.has_dpas)
     return [replace(first, id=f"xpu:{n}") for n in range(ranks or 1)]
@@ -160,17 +163,19 @@ def _named(numbers: str, ranks: int | None, count: int) -> list[int]:
     if max(indices) >= count:
         raise UsageError(f"There is no xpu:{max(indices)}. torch sees xpu:0 to xpu:{count - 1}.")
     if len(set(indices)) != len(indices) or ranks not in (None, len(indices)):
-        raise UsageError(f"--device xpu:{numbers} must name each of {ranks or 'its'} devices once.")
+        template = "{--device} xpu:{numbers} must name each of {count} devices once."
+        raise UsageError(Message(template, numbers=numbers, count=ranks or "its"))
     return indices
 
 
 def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
     cards = [index for index, xpu in enumerate(xpus) if not _is_integrated(xpu)]
     if ranks > max(len(cards), 1):
-        raise ModelError(
-            f"-tp {ranks} needs {ranks} discrete GPUs, and torch sees {len(cards)}.\n"
-            "Lower -tp, or use --device cpu. `xrun doctor` says if a card is out of reach."
+        template = (
+            "{-tp} {ranks} needs {ranks} discrete GPUs, and torch sees {count}.\n"
+            "Lower {-tp}, or use {--device} cpu. `xrun doctor` says if a card is out of reach."
         )
+        raise ModelError(Message(template, ranks=ranks, count=len(cards)))
     if is_initialized():
         visible = visible_xpus()  # An earlier model may have left this process one card.
         cards.sort(key=lambda index: index not in visible)
@@ -192,20 +197,19 @@ def _gpus(indices: Sequence[int]) -> list[Device]:
         try:  # Only a child can say what is free on a card that this process does not see.
             xpus = dict(enumerate(query(survey().gpus, {}, fresh=True))) | xpus
         except ChildError as error:
-            raise ModelError(f"The query for Intel GPUs {error}.\n{driver_fix()}") from None
-    if lost := set(indices) - xpus.keys():
+            raise ModelError(query_failure(error)) from None
+    lost = set(indices) - xpus.keys()
+    if lost:
         raise ModelError(f"torch no longer sees xpu:{min(lost)}.\nRun `xrun doctor`.")
     return [_gpu(index, xpus[index], is_mirrored) for index in indices]
 
 
 def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
-    # An integrated GPU's memory is the host's.
-    free = min(xpu.free, _cpu().free) if _is_integrated(xpu) else xpu.free
     return Device(
         id=f"xpu:{index}",
         name=xpu.name,
         total=xpu.total,
-        free=free,
+        free=min(xpu.free, host_memory()) if _is_integrated(xpu) else xpu.free,
         is_mirrored=is_mirrored,
         is_integrated=_is_integrated(xpu),
         has_dpas=xpu.has_dpas,

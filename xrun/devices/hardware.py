@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _INTEL, _DISPLAY = "0x8086", "0x03"
-_INTEGRATED = "0000:00:02.0"  # Intel's processors keep their graphics here.
+_INTEGRATED = "0000:00:02.0"  # the PCI address of every Intel processor's own graphics
 _DRIVERS = ("xe", "i915")
 
 
@@ -17,8 +17,8 @@ _DRIVERS = ("xe", "i915")
 class Gpu:
     address: str
     pci_id: int
-    driver: str | None  # the kernel's
-    node: Path | None  # its render node, which need not exist in a container
+    driver: str | None  # the Linux driver that has claimed the GPU
+    node: Path | None  # the render node, which need not exist in a container
 
     @property
     def is_integrated(self) -> bool:
@@ -48,7 +48,7 @@ class Gpu:
                 "Start a container with `--device /dev/dri`. On a host, read `sudo dmesg`."
             )
         if not self.is_accessible:
-            return f"This user may not open {self.node}.\n{_way_in(self.node)}"
+            return f"This user may not open {self.node}.\n{_access_fix(self.node)}"
         return None
 
 
@@ -78,7 +78,7 @@ def intel_gpus() -> list[Gpu]:
     return found
 
 
-def _way_in(node: Path) -> str:
+def _access_fix(node: Path) -> str:
     status, wanted = node.stat(), stat.S_IRGRP | stat.S_IWGRP
     if status.st_gid == 0 or status.st_mode & wanted != wanted:
         return f"Run `sudo chgrp render {node} && sudo chmod g+rw {node}`, and join that group."

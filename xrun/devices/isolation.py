@@ -1,4 +1,4 @@
-"""Shows a process only its own card. One that sees several may mirror their memory in host RAM.
+"""Hides other cards from a process, since the driver may mirror all visible cards in host RAM.
 
 A plan numbers cards as torch does under the user's own variables. `torch_device` translates.
 """
@@ -20,19 +20,21 @@ ISOLATE = "XRUN_ISOLATE_CARDS"
 
 
 def isolating_variables(device: str, ranks: int) -> dict[str, str]:
-    """Under these torch sees that card alone, as xpu:0. Empty if there is no wish or no way."""
-    if (choice := os.environ.get(ISOLATE, "")) not in ("", "0", "1"):
+    """The variables under which torch sees only `device`, as xpu:0, or none if not isolating."""
+    choice = os.environ.get(ISOLATE, "")
+    if choice not in ("", "0", "1"):
         raise UsageError(f"{ISOLATE} cannot be {choice!r}. Choose 0 or 1.")
-    # oneCCL is reported to hang on isolated cards in Docker, so several ranks have to ask. So does
+    # oneCCL is reported to hang on isolated cards in Docker, so several ranks must opt in. So must
     # a program that imports xrun, since it may want its other cards.
     wanted = choice == "1" if choice else ranks == 1 and is_command()
     if device == "cpu" or not wanted or not _can_tell_cards_apart():
         return {}
     index, found = torch.device(device).index, survey()
     variables = {}
-    if SELECTOR in os.environ:  # Its numbers count what the mask leaves.
-        variables[SELECTOR] = "level_zero:gpu;opencl:*" if _keeps_opencl() else "level_zero:gpu"
-    # The driver keeps its own order, whatever the mask's.
+    if SELECTOR in os.environ:  # The selector's numbers would count only the cards in the mask.
+        has_opencl = any(x.startswith(("opencl:", "*:")) for x in os.environ[SELECTOR].split(";"))
+        variables[SELECTOR] = "level_zero:gpu;opencl:*" if has_opencl else "level_zero:gpu"
+    # The driver numbers cards in its own order, whatever their order in the mask.
     allowed = sorted(filter(None, os.environ.get(MASK, "").replace(" ", "").split(",")), key=_order)
     allowed = allowed or list(map(str, range(len(found.gpus))))
     # The driver also counts GPUs that torch leaves out, so a child confirms the guess.
@@ -45,21 +47,21 @@ def isolating_variables(device: str, ranks: int) -> dict[str, str]:
 
 
 def start_on(device: str, ranks: int) -> None:
-    """Start torch.xpu. If the program or its driver has started before, the mask has no effect."""
+    """Start torch.xpu with only this card visible. That has no effect if it has started before."""
     started = xpu.is_initialized()
     variables = {} if started else isolating_variables(device, ranks)
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         list_xpus()
-    finally:  # The driver has read them, and the program's children may want other cards.
+    finally:  # The driver has read the variables, and child processes may want other cards.
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
 
 
 def visible_xpus() -> dict[int, Xpu]:
-    """What this process sees, in torch's order, by the plan's numbers. It starts torch.xpu."""
+    """The GPUs that this process sees, by their numbers in a plan. This starts torch.xpu."""
     if not _can_tell_cards_apart():
         return dict(enumerate(list_xpus()))
     numbers = {gpu.uuid: index for index, gpu in enumerate(survey().xpus)}
@@ -82,10 +84,6 @@ def torch_device(device: str) -> torch.device:
 def _can_tell_cards_apart() -> bool:
     xpus = survey().xpus
     return len({gpu.uuid for gpu in xpus}) == len(xpus) > 1
-
-
-def _keeps_opencl() -> bool:
-    return any(term.startswith(("opencl:", "*:")) for term in os.environ[SELECTOR].split(";"))
 
 
 def _order(entry: str) -> tuple[int, str]:

@@ -19,11 +19,6 @@ from xrun.io.child import ChildError, ask
 from xrun.kernels import xpu
 from xrun.kernels.runtime.toolchain import FIRST_TORCH, SELECTOR, XPU_INDEX, hide_gpus
 
-DRIVER_FIX = (
-    "Install Level Zero's loader and driver and the OpenCL driver, from one recent release: on "
-    "Ubuntu, `sudo add-apt-repository ppa:kobuk-team/intel-graphics && "
-    "sudo apt install libze1 libze-intel-gpu1 intel-opencl-icd`."
-)
 MASK = "ZE_AFFINITY_MASK"
 _DEADLINE_S = 60
 _MASKS = (SELECTOR, MASK)
@@ -35,10 +30,10 @@ class Survey:
     gpus: tuple[Gpu, ...]
     problems: tuple[str, ...]  # each a cause, and a fix on the next line
     unusable: bool  # There are GPUs, and torch must not be asked about them.
-    xpus: tuple[Xpu, ...] = ()  # the child's answer, whose free memory may be old
+    xpus: tuple[Xpu, ...] = ()  # what torch saw in a child process; the free memory may be stale
 
     def listed(self) -> tuple[Xpu, ...]:
-        """Where Linux shows no GPU, as under WSL, no child was asked."""
+        """The GPUs that torch can use. If Linux shows none, as under WSL, this asks torch now."""
         return self.xpus if self.xpus or self.unusable else tuple(list_xpus())
 
     def count(self) -> int:
@@ -59,7 +54,7 @@ def torch_build() -> str:
 
 @cache
 def survey() -> Survey:
-    """Made once, since drivers list their devices once. With no Intel GPU it starts no process."""
+    """Probe the GPUs once, as drivers list devices once. With no Intel GPU, no child starts."""
     gpus = tuple(hardware.intel_gpus())
     if not gpus:
         return Survey((), (), unusable=False)
@@ -74,7 +69,7 @@ def survey() -> Survey:
             cards = sum(not each.is_integrated for each in xpus)
             problems += _unseen(gpus, len(xpus), cards, len(gpus) - len(problems))
         except ChildError as error:
-            problems.append(f"The query for Intel GPUs {error}.\n{driver_fix()}")
+            problems.append(query_failure(error))
     if not xpus:
         hide_gpus()
     return Survey(gpus, tuple(problems), unusable=not xpus, xpus=xpus)
@@ -85,14 +80,14 @@ def query(
 ) -> tuple[Xpu, ...]:
     """What torch sees in a child that also has these variables.
 
-    The child takes seconds to import torch, so good answers stand until something changes.
+    The child takes seconds to import torch, so a good answer is cached until the drivers change.
     """
     state, key = _driver_state(gpus), fingerprint(variables)
-    known = json.loads(read(_memory()) or b"{}").get(state, {})
+    known = json.loads(read(_answers_path()) or b"{}").get(state, {})
     if fresh or key not in known:
         known[key] = ask("xrun.devices.xpu_query", [variables], _DEADLINE_S)[0]
         if known[key] or variables:  # A mask that shows nothing is an answer too.
-            store(_memory(), json.dumps({state: known}).encode())
+            store(_answers_path(), json.dumps({state: known}).encode())
     return tuple(Xpu(*each) for each in known[key])
 
 
@@ -100,13 +95,21 @@ def forget() -> None:
     """Make the next survey ask the driver, even if it has answered before."""
     survey.cache_clear()
     with suppress(OSError):
-        _memory().unlink()
+        _answers_path().unlink()
 
 
 def driver_fix() -> str:
     if "SETVARS_COMPLETED" in os.environ:
         return "Use a shell without oneAPI's setvars.sh, whose libraries displace torch's own."
-    return DRIVER_FIX
+    return (
+        "Install Level Zero's loader and driver and the OpenCL driver, from one recent release: on "
+        "Ubuntu, `sudo add-apt-repository ppa:kobuk-team/intel-graphics && "
+        "sudo apt install libze1 libze-intel-gpu1 intel-opencl-icd`."
+    )
+
+
+def query_failure(error: ChildError) -> str:
+    return f"The query for Intel GPUs {error}.\n{driver_fix()}"
 
 
 def _wrong_build() -> str:
@@ -120,7 +123,7 @@ def _wrong_build() -> str:
 
 
 def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[str]:
-    """A mask may hide some GPUs on purpose, and an integrated one may be too old for torch."""
+    """The problem if torch misses GPUs. Masks may hide some, and an integrated one may be old."""
     masks = [name for name in _MASKS if name in os.environ]
     if not count and masks:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)
@@ -133,7 +136,7 @@ def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) 
 
 
 def _driver_state(gpus: tuple[Gpu, ...]) -> str:
-    """Changes with a reboot, with any library that is installed, and with the drivers' settings."""
+    """A fingerprint that changes with a reboot, a new system library or a driver's variables."""
     facts: list[object] = [gpus, torch.__version__, os.getuid(), os.getgroups()]
     facts += sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
     with suppress(OSError):
@@ -143,5 +146,5 @@ def _driver_state(gpus: tuple[Gpu, ...]) -> str:
     return fingerprint(*facts)
 
 
-def _memory() -> Path:
+def _answers_path() -> Path:
     return cache_folder() / KERNELS / f"xpus-{fingerprint(sys.prefix)}"

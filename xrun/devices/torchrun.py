@@ -1,4 +1,4 @@
-"""What torchrun tells a process about its place. This needs no torch."""
+"""The rank and world size that torchrun gives a process. This module needs no torch."""
 
 import os
 from typing import NamedTuple

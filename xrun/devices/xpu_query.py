@@ -1,4 +1,4 @@
-"""What the planner asks torch.xpu. Run as a module, this is the child process that asks first."""
+"""Lists GPUs through torch.xpu. Run as a module, this is the child that probes the driver."""
 
 import os
 from contextlib import suppress
@@ -14,7 +14,7 @@ _DRIVER_CACHE = "NEO_CACHE_DIR"
 
 
 class Xpu(NamedTuple):
-    """An older torch gives no UUID, no PCI id, or no word on integration."""
+    """A GPU as torch sees it. An older torch may not give `uuid`, `pci_id` or `is_integrated`."""
 
     name: str
     uuid: str
@@ -26,7 +26,7 @@ class Xpu(NamedTuple):
 
 
 def list_xpus() -> list[Xpu]:
-    """Starts torch.xpu, since until then its count ignores ONEAPI_DEVICE_SELECTOR."""
+    """List GPUs. This starts torch.xpu, whose count until then ignores ONEAPI_DEVICE_SELECTOR."""
     if xpu.is_built():
         _place_driver_cache()
     with keeping_signal_handlers():
@@ -43,7 +43,7 @@ def list_xpus() -> list[Xpu]:
 
 
 def has_dpas(device: str) -> bool:
-    """Matrix units of sixteen lanes. The GPUs that have sub-groups of eight are the older ones."""
+    """Whether the matrix units are 16 lanes wide. Older GPUs also offer sub-groups of eight."""
     if device == "cpu":
         return False
     properties = xpu.properties(int(device.partition(":")[2] or 0))
@@ -51,7 +51,7 @@ def has_dpas(device: str) -> bool:
 
 
 def _place_driver_cache() -> None:
-    """Only the driver can cache a GPU's machine code. It then lasts as long as xrun's cache."""
+    """Point the driver's cache of GPU machine code, which xrun cannot store, at xrun's cache."""
     if _DRIVER_CACHE in os.environ:
         return
     with suppress(OSError, UsageError):  # The driver then keeps to its own folder.

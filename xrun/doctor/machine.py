@@ -22,7 +22,7 @@ from xrun.errors import ModelError, first_line
 from xrun.io.cache import cache_folder
 from xrun.io.child import ChildError
 from xrun.kernels.runtime import ipex
-from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, runtime_version
+from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, installed_version
 from xrun.sizes import format_size
 
 _LEAST_ROOM = 1 << 30  # what the default model needs
@@ -33,8 +33,8 @@ _ADAPTER = "SYCL_UR_USE_LEVEL_ZERO_V2"
 class Report:
     machine: dict[str, str | None] = field(default_factory=dict)
     gpus: list[dict[str, Any]] = field(default_factory=list)  # as Linux knows them
-    devices: list[dict[str, Any]] = field(default_factory=list)  # as torch does
-    chosen: list[str] = field(default_factory=list)  # by rank
+    devices: list[dict[str, Any]] = field(default_factory=list)  # as torch knows them
+    chosen: list[str] = field(default_factory=list)  # each rank's device
     backend: dict[str, Any] | None = None
     collectives: dict[str, Any] | None = None
     problems: list[dict[str, str]] = field(default_factory=list)
@@ -43,9 +43,9 @@ class Report:
     def ok(self) -> bool:
         return all(problem["severity"] != "error" for problem in self.problems)
 
-    def add(self, message: object, *, stops: bool) -> None:
+    def add(self, message: str, *, stops: bool) -> None:
         """`message` is a cause, and a fix on the next line."""
-        cause, _, fix = str(message).partition("\n")
+        cause, _, fix = message.partition("\n")
         problem = {"severity": "error" if stops else "warning", "cause": cause, "fix": fix}
         self.problems = [*(each for each in self.problems if each["cause"] != cause), problem]
 
@@ -54,7 +54,7 @@ class Report:
         try:
             yield
         except ModelError as error:
-            self.add(error, stops=stops)
+            self.add(error.render({}), stops=stops)
 
 
 def examine(device: str, backend: str, ranks: int | None) -> Report:
@@ -70,11 +70,13 @@ def examine(device: str, backend: str, ranks: int | None) -> Report:
             chosen = choose_devices(device, ranks)
             report.chosen = [each.id for each in chosen]
             for gpu in (each for each in chosen if not each.is_cpu and each.usable < _LEAST_ROOM):
-                report.add(
-                    f"{gpu.id} has only {format_size(gpu.free)} free, too little for most models.\n"
-                    "Close other programs on it. `xrun ps` lists the models that xrun keeps.",
-                    stops=False,
+                fix = "Close other programs on it."
+                if gpu.is_integrated:
+                    fix = "It shares the host's memory, so close other programs."
+                cause = (
+                    f"{gpu.id} has only {format_size(gpu.free)} free, too little for most models."
                 )
+                report.add(f"{cause}\n{fix} `xrun ps` lists xrun's loaded models.", stops=False)
     _check_software(report, backend)
     if report.ok:
         with report.checking():
@@ -103,9 +105,9 @@ def _check_software(report: Report, backend: str) -> None:
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "torch": torch.__version__,
         "torch_build": survey.torch_build(),
-        "sycl_runtime": runtime_version(),
+        "sycl_runtime": installed_version("intel-sycl-rt"),
         "compiler": None,
-        "ipex": ipex.installed_version(),
+        "ipex": installed_version(ipex.PACKAGE),
         "cache": str(cache_folder()),
     }
     if backend == "sycl":
@@ -120,7 +122,7 @@ def _check_software(report: Report, backend: str) -> None:
             os.write(file.fileno(), b"room")
     except OSError as error:
         report.add(
-            f"Nothing can be kept in {cache_folder()} ({error.strerror}), so every start is slow.\n"
+            f"{cache_folder()} cannot be written ({error.strerror}), so every start is slow.\n"
             "Set XRUN_CACHE to a folder that you can write to.",
             stops=False,
         )
@@ -128,10 +130,8 @@ def _check_software(report: Report, backend: str) -> None:
 
 def _compiler_version() -> str:
     command = find_compiler()
-    result = subprocess.run(
-        [*command, "--version"], capture_output=True, text=True, errors="replace", check=False
-    )
-    return first_line(result.stdout) or shlex.join(command)
+    result = subprocess.run([*command, "--version"], capture_output=True, check=False)
+    return first_line(result.stdout.decode(errors="replace")) or shlex.join(command)
 
 
 def _check_backend(report: Report, backend: str) -> None:
@@ -149,11 +149,10 @@ def _check_backend(report: Report, backend: str) -> None:
         raise ModelError(f"A trial of --backend {backend} on {device} {error}.\n{fix}") from None
     for warning in result.pop("warnings"):
         report.add(warning, stops=False)
-    if difference := result.pop("difference"):
-        raise ModelError(
-            f"A test computation on {device} gave a wrong result: {difference}.\n{fix}"
-        )
-    if fault := result.pop("torch_fault"):
+    difference, fault = result.pop("difference"), result.pop("torch_fault")
+    if difference:
+        raise ModelError(f"A test computation on {device} is wrong: {difference}.\n{fix}")
+    if fault:
         raise ModelError(f"{fault}\n{'Reinstall torch.' if device == 'cpu' else fix}")
     report.backend = {"name": backend, **result}
 
@@ -164,6 +163,7 @@ def _check_collectives(report: Report) -> None:
         result = try_collectives(report.chosen)
     except ChildError as error:
         raise ModelError(f"A sum over {len(report.chosen)} ranks {error}.\n{fix}") from None
-    if warning := result.pop("warning"):
+    warning = result.pop("warning")
+    if warning:
         report.add(f"{warning}\n{fix}", stops=False)
     report.collectives = result

@@ -1,4 +1,4 @@
-"""What the doctor tries on a device. Run as a module, this is the child process that tries it."""
+"""The doctor's test computations. Run as a module, this is the child process that runs one."""
 
 import os
 import statistics
@@ -39,25 +39,18 @@ def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
 
 
 def try_collectives(devices: list[str]) -> dict[str, Any]:
-    """Connect a process for each device, as a run does, and time a small sum."""
-    channel, host = SharedChannel.create(len(devices)), wants_host_memory(torch.device(devices[0]))
+    """Connect a process for each device, as a run does, and time a small all-reduce."""
+    size = len(devices)
+    channel, host = SharedChannel.create(size), wants_host_memory(torch.device(devices[0]))
     with tempfile.TemporaryDirectory() as folder:
-        shared = {
-            "channel": channel.descriptor,
-            "size": channel.size,
-            "folder": folder,
-            "host": host,
-        }
-        questions = [
-            shared | {"rank": rank} | _place(each, channel.size)
-            for rank, each in enumerate(devices)
-        ]
+        shared = {"channel": channel.descriptor, "size": size, "folder": folder, "host": host}
+        questions = [shared | {"rank": rank} | _place(x, size) for rank, x in enumerate(devices)]
         result: dict[str, Any] = ask(__name__, questions, _DEADLINE_S, [channel.descriptor])[0]
     return result
 
 
 def _place(device: str, ranks: int) -> dict[str, Any]:
-    """A child sees the cards that a run's process would."""
+    """The device and variables under which a child sees the cards that a real run would."""
     variables = isolating_variables(device, ranks)
     return {"device": "xpu:0" if variables else device, "variables": variables}
 
@@ -70,7 +63,7 @@ def _prefill_attention(noise: torch.Tensor) -> torch.Tensor:
 
 
 def _torch_fault(device: torch.device) -> str | None:
-    """Prompts and images go through these two, which on a GPU need oneDNN and the OpenCL driver."""
+    """Try torch's matmul and attention, which on a GPU need oneDNN and the OpenCL driver."""
     noise = torch.randn(25, 300, 64, generator=torch.Generator().manual_seed(0)).half()
     trials: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
         "matmul": lambda x: torch.mm(x[0, :64], x[1, :64]),

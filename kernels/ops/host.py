@@ -1,0 +1,71 @@
+"""Ops that have no kernel. Each lowers to one call on the host."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.op import HostCall, Op, Work
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
+
+
+class HostWork(Op, kw_only=False):
+    """Calls a function at this point of a step, and again in each replay."""
+
+    name: str
+    call: Callable[[], object]
+
+    def reference(self) -> None:
+        self.call()
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        yield HostCall(self.name, self.call)
+
+
+class AllReduce(Op, kw_only=False):
+    group: Group
+    tensor: Tensor
+
+    def reference(self) -> None:
+        self.group.all_reduce(self.tensor)
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        yield HostCall("all-reduce", self.reference)
+
+
+class HostLookup(Op):
+    """out = read(keys), for an embedding table that stays in host memory or on disk."""
+
+    read: Callable[[NDArray[np.int32]], NDArray[np.float32]]
+    keys: Tensor  # int32 [rows, ...]
+    out: Tensor  # [rows, width]
+
+    def reference(self) -> None:
+        found = self.read(self.keys.cpu().numpy())
+        if self.out.is_cpu:
+            self.out.numpy()[:] = found  # Unlike a torch op, numpy wakes no threads.
+        else:
+            self.out.copy_(torch.from_numpy(found))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        yield HostCall("host lookup", self.reference)
+
+
+class Paste(Op):
+    """out = x, or zero if x is None. Only the prefill of images needs this, so torch does it."""
+
+    x: Tensor | None
+    out: Tensor
+
+    def reference(self) -> None:
+        if self.x is None:
+            self.out.zero_()
+        else:
+            self.out.copy_(self.x)
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        yield HostCall("paste", self.reference)
