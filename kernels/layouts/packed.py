@@ -55,7 +55,7 @@ class Format:
 
     @property
     def constants(self) -> dict[str, Constant]:
-        more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubgroup": self.subgroup}
+        more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubblock": self.subgroup}
         return {"Weight": self.kind, "Scale": self.scale, **more}
 
     def __str__(self) -> str:

@@ -75,9 +75,8 @@ class PagedAttention(Op):
             rows = slice(first - base, first - base + count)
             keys, values = self.pages.read(slot, self._visible(span, start, count))
             earlier = len(keys) - count
-            for q, result in zip(
-                *(x[rows].split(_REFERENCE_ROWS) for x in (queries, out)), strict=True
-            ):
+            blocks = (x[rows].split(_REFERENCE_ROWS) for x in (queries, out))
+            for q, result in zip(*blocks, strict=True):
                 seen = slice(earlier + len(q) if self.causal else None)
                 result.copy_(self._attend(q, keys[seen], values[seen], earlier))
                 earlier += len(q)

@@ -12,6 +12,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Argument, Cases, Op, Variant, Work, grid
+from xrun.kernels.ops.lagged import Lagged, Remember
 from xrun.kernels.runtime.kernel import LANES, Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
@@ -40,18 +41,15 @@ class Convolve(Op):
     CASES = grid(size=128, taps=4, ranges=[*_RANGES, _MIXED], ring=[3, 6])
 
     def reference(self) -> None:
-        taps, size = len(self.weight), self.rings.shape[1]
+        taps, lagged = len(self.weight), Lagged(self.x, self.rings)
         for slot, start, rows in self.spans:
-            x, ring = self.x[rows], self.rings[slot]
-            earlier = ring[[position % size for position in range(max(start - taps + 1, 0), start)]]
-            padded = F.pad(torch.cat([earlier, x]), (0, 0, taps - 1 - len(earlier), 0))
+            x, padded = self.x[rows], lagged.window(slot, start, rows, taps - 1)
             out = F.silu((padded.unfold(0, taps, 1) * self.weight.T).sum(2))
             qk = out[:, : 2 * self.key_heads * self.key_size].view(len(x), 2, -1, self.key_size)
             qk *= torch.rsqrt(qk.square().sum(3, keepdim=True) + 1e-6)
             qk[:, 0] *= self.key_size**-0.5
             self.out[rows] = out
-            for row in range(max(len(x) - size, 0), len(x)):
-                ring[(start + row) % size] = x[row]
+        Remember(lagged=lagged, spans=self.spans).reference()
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         taps, channels = self.weight.shape
@@ -65,10 +63,9 @@ class Convolve(Op):
     @classmethod
     def case(cls, build: CaseBuilder, size: int, taps: int, ranges: Ranges, ring: int = 5) -> Self:
         spans, channels = build.spans(ranges), 4 * size + 160
+        rings = build.normal(len(ranges), max(ring, taps - 1), channels)
         return cls(
-            rings=build.watch(
-                "the rings", build.normal(len(ranges), max(ring, taps - 1), channels)
-            ),
+            rings=build.watch("the rings", rings),
             x=build.normal(spans.rows, channels + 32)[:, :channels],
             weight=build.normal(taps, channels),
             spans=spans,

@@ -21,11 +21,11 @@ from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
 _REFERENCE_WEIGHTS = 1 << 21  # the reference expands this many weights at a time
-_TILE_WEIGHTS = 1 << 26  # the torch variant expands this many at a time
+_TILE_WEIGHTS = 1 << 26  # the torch variant expands this many weights at a time
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
-_DPAS_ROWS = 16
-_LOCAL_BYTES = 1 << 16
-_GROUP_BYTES = 1 << 18  # of input for a CPU's work-group, so that it stays in the core's cache
+_DPAS_ROWS = 16  # the most rows in a register tile
+_LOCAL_BYTES = 1 << 16  # the most local memory for a GPU's work-group
+_GROUP_BYTES = 1 << 18  # the most input for a CPU's work-group, to fit the core's cache
 
 # Split-K on a GPU: "wide" uses many sub-groups, for few outputs; "narrow" uses few, for a short K.
 KSplit = Literal["usual", "wide", "narrow"]
@@ -45,9 +45,7 @@ class Matmul(Op):
     activation: str = "Silu"
     routing: Routing | None = None
     sources: Tensor | None = None  # the row of x for each row of `out`; None if they match
-    prompt_rows: int = (
-        0  # the step's prefill rows. Only many repay expanding the weights for torch.
-    )
+    prompt_rows: int = 0  # the step's prefill rows; only many are worth the torch variant
     dtype: str = "float32"
     split: KSplit | None = None  # lets a small case use the split of the large op that it checks
 
@@ -89,9 +87,8 @@ class Matmul(Op):
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         cases, least = partial(self._cases, config), config.dpas_rows
         if 0 < config.torch_rows <= self.prompt_rows and not self.routing:
-            yield Variant(
-                "torch", Matmul.through_torch, partial(cases, [config.torch_rows + 3]), dense=True
-            )
+            torch_cases = partial(cases, [config.torch_rows + 3])
+            yield Variant("torch", Matmul.through_torch, torch_cases, dense=True)
         rows = len(self.routing.places) if self.routing else self.x.rows
         if 0 < least <= rows and (self.rounded or self.fits_16_bits):
             dpas_cases = partial(cases, [least, least + 8, least + 32])
@@ -144,9 +141,8 @@ class Matmul(Op):
         )
         groups = panels * (len(routing.runs) if routing else divide_up(rows, group_rows))
         sizes = {"rows": rows, "group_rows": group_rows, "panels": panels}
-        launch = self.launch(
-            kernel, groups, weight, runs=routing.runs if routing else None, **sizes
-        )
+        runs = routing.runs if routing else None
+        launch = self.launch(kernel, groups, weight, runs=runs, **sizes)
         detail = f"{weight.format.kind} {weight.panels // experts * PANEL}×{weight.width}"
         yield launch._replace(
             weight_bytes=round(weight.nbytes * (routing.share_read if routing else 1)),
@@ -192,7 +188,7 @@ class Matmul(Op):
             out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
             bias=build.normal(6 * PANEL) if rows % 2 else None,
             gated=gated,
-            prompt_rows=rows * prefill,
+            prompt_rows=rows if prefill else 0,
             **more,
         )
 
@@ -224,7 +220,8 @@ class Matmul(Op):
         """A case for each count of rows, since the kernel may have a separate loop for each."""
         alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
         alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
-        alike |= {"activation": self.activation} if self.gated else {}
+        if self.gated:
+            alike["activation"] = self.activation
         if self.routing:
             yield partial(self.expert_case, **alike)
             return
@@ -250,19 +247,16 @@ class Matmul(Op):
                 if rounded or format.kind == "bfloat16":
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
                     yield partial(experts, gated=True)
-        for format in GGUF_FORMATS:  # These differ from the other formats only in the inner loop.
+        for format in GGUF_FORMATS:  # GGUF's formats differ from the rest only in the inner loop.
             case = partial(cls.case, format=format, gated=False, dtype="bfloat16", columns=700)
             yield from (partial(case, rounded=True, rows=x) for x in (1, 19, MANY_ROWS + 3))
             yield partial(case, rounded=False, rows=3)
             experts = partial(cls.expert_case, format=format, rounded=True)
             yield partial(experts, gated=False, dtype="bfloat16")
-        plain: dict[str, Any] = {
-            "format": Format("bfloat16"),
-            "rounded": False,
-            "dtype": "bfloat16",
-        }
+        bf16 = Format("bfloat16")
+        plain: dict[str, Any] = {"format": bf16, "rounded": False, "dtype": "bfloat16"}
         yield partial(cls.case, **plain, gated=True, rows=MANY_ROWS + 3, activation="Gelu")
         yield partial(cls.expert_case, **plain, gated=True, activation="Clamped")
         for rows in (1, 19):
-            case = partial(cls.case, format=plain["format"], rounded=False, gated=False, rows=rows)
+            case = partial(cls.case, format=bf16, rounded=False, gated=False, rows=rows)
             yield partial(case, columns=2100, dtype="bfloat16")

@@ -94,7 +94,7 @@ class Quantize(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
         kernel = config.narrow_kernel(
-            "quantize", Weight=format.kind, Scale=format.scale, kSubgroup=format.subgroup
+            "quantize", Weight=format.kind, Scale=format.scale, kSubblock=format.subgroup
         )
         groups = self.out.panels * divide_up(width, format.group) * PANEL // LANES
         sizes = {"width": width, "group": format.group, "tries": len(self.stretches)}

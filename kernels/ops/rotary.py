@@ -31,9 +31,8 @@ class Angles(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, axes = self.positions.shape
-        yield self.launch(
-            config.narrow_kernel("angles"), rows, axes=axes, channels=len(self.axis_of)
-        )
+        kernel = config.narrow_kernel("angles")
+        yield self.launch(kernel, rows, axes=axes, channels=len(self.axis_of))
 
     @classmethod
     def case(cls, build: CaseBuilder, channels: int = 40) -> Self:
@@ -127,10 +126,8 @@ class Rotary(Op):
         pages = build.pages(kind, 2, size, [96] * len(CHUNKS))
 
         def cache() -> Tensor:
-            positions = torch.arange(96, device=build.device)
-            return torch.cat(
-                [x for slot in range(len(CHUNKS)) for x in pages.read(slot, positions)]
-            )
+            every = torch.arange(96, device=build.device)
+            return torch.cat([x for slot in range(len(CHUNKS)) for x in pages.read(slot, every)])
 
         build.watch("the cache", cache, edge=torch.finfo(FLOATS[kind]).eps)
         q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)

@@ -187,9 +187,8 @@ class Sample(Op):
         for stage in starts:
             last = len(sums) if stage == starts[-1] else stage
             groups = rows * shares if stage < _PASSES else rows
-            launch = self.launch(
-                kernel, groups, self.spans, stage=stage, last_stage=last, **arguments
-            )
+            arguments |= {"stage": stage, "last_stage": last}
+            launch = self.launch(kernel, groups, self.spans, **arguments)
             yield launch._replace(detail=str(stage or ""))
             if self.split and stage < len(sums):
                 yield HostCall("all-reduce", partial(self.split.reduce, *sums[stage]))

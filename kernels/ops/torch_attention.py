@@ -118,7 +118,7 @@ class PrefillAttention:
             self._out[first:last, heads] = self._attend(queries, seen, sinks)
 
     def _attend(self, queries: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
-        """One call of torch's. With sinks, it overwrites the first key, which no row needs."""
+        """Attend for one slice. The sinks' key overwrites the first of `seen`, which is spare."""
         rows, heads, size = queries.shape
         padded = self._padded_queries[: rows * heads].unflatten(0, (rows, heads))
         padded[..., :size] = queries

@@ -20,7 +20,8 @@ def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
 
 def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, bytes]:
     paths = {kernel: entry_path(kernel, "spirv", runtime.version) for kernel in kernels}
-    images = {kernel: image for kernel, path in paths.items() if (image := read(path))}
+    cached = {kernel: read(path) for kernel, path in paths.items()}
+    images = {kernel: image for kernel, image in cached.items() if image}
     missing = [kernel for kernel in paths if kernel not in images]
     for simd in {kernel.simd for kernel in missing}:
         # The kernels share one source, since parsing the runtime's headers takes most of the time.

@@ -73,7 +73,7 @@ class Kernel:
             f"using {key} = {value};"
             if isinstance(value, str)
             else f"constexpr int {key} = {value:d};"
-            for key, value in (("kParts", self.subgroups), *self.constants)
+            for key, value in (("kSubgroups", self.subgroups), *self.constants)
         ]
         return "\n".join([*lines, _labelled(f"{self.file}.cpp", self.text)])
 

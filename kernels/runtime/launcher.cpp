@@ -1,5 +1,5 @@
 // The C interface through which Python compiles, loads and submits kernels.
-// It is the only code that touches the runtime's experimental extensions.
+// This file is the only code that touches the runtime's experimental extensions.
 #include <CL/cl.h>
 #include <dlfcn.h>
 
@@ -11,7 +11,7 @@ namespace ex = sycl::ext::oneapi::experimental;
 
 namespace {
 
-// A driver has been seen to leak on each replay until it aborts; a fresh graph starts it over.
+// A driver has been seen to leak on each replay of a graph until it aborts. Rebuilding the graph frees the leak.
 constexpr int kReplaysPerGraph = 2000;
 
 constexpr const char* kResetMessage = "ZE_RESULT_ERROR_DEVICE_LOST";
@@ -31,7 +31,7 @@ void check(cl_int status) {
   if (status != CL_SUCCESS) throw std::runtime_error("OpenCL error " + std::to_string(status));
 }
 
-// Whether Linux has reset the GPU. Only Level Zero can say, and it does not wait for the GPU to do so.
+// Whether Linux has reset the GPU. Only Level Zero can say, and it answers without waiting for the GPU.
 bool was_reset(const sycl::queue& queue) {
   constexpr auto level_zero = sycl::backend::ext_oneapi_level_zero;
   constexpr int kDeviceLost = 0x70000001;  // ZE_RESULT_ERROR_DEVICE_LOST
@@ -57,7 +57,7 @@ struct Launch {
     });
   }
 
-  // A copy of the kernel that holds its arguments.
+  // A copy of the OpenCL kernel with this launch's arguments already set.
   cl_kernel bind() const {
     cl_int status;
     const cl_kernel bound = OPENCL(clCloneKernel)(sycl::get_native<sycl::backend::opencl>(kernel), &status);
@@ -71,18 +71,19 @@ struct Launch {
   }
 };
 
+// Recorded launches, which replay as a graph once one is built, and until then as a loop.
 struct Segment {
-  bool direct;
+  bool direct;  // whether the loop bypasses SYCL and calls the CPU's OpenCL driver
   std::vector<Launch> launches;
   std::optional<ex::command_graph<ex::graph_state::executable>> graph;
-  int replays = 0;  // of this graph
+  int replays = 0;  // since the graph was built
   std::vector<cl_kernel> bound;
 
   ~Segment() {
     for (const cl_kernel kernel : bound) OPENCL(clReleaseKernel)(kernel);
   }
 
-  // On a CPU a launch costs as much as a small kernel, and setting arguments is part of that.
+  // On a CPU a launch costs as much as a small kernel, so this loop sets the arguments only once.
   void replay_on_cpu(sycl::queue& queue) {
     static const auto enqueue = OPENCL(clEnqueueNDRangeKernel);
     static const auto finish = OPENCL(clFinish);
@@ -99,7 +100,7 @@ struct Segment {
   }
 
   void build_graph(sycl::queue& queue) {
-    // A queue of its own, so that a borrowed one is never left in the recording state.
+    // Recording uses a queue of its own, so that torch's is never left in the recording state.
     sycl::queue recorder(queue.get_context(), queue.get_device(), sycl::property::queue::in_order{});
     ex::command_graph recording(queue.get_context(), queue.get_device());
     recording.begin_recording(recorder);
@@ -135,7 +136,7 @@ const char* guarded(Body body) {
   }
 }
 
-// After a reset the runtime reports other errors too, such as a lack of memory.
+// After a GPU reset the runtime also reports misleading errors, such as a lack of memory, so this names the reset.
 template <class Body>
 const char* guarded(const sycl::queue* queue, Body body) {
   const char* message = guarded(body);

@@ -50,9 +50,8 @@ class Queue:
             for kernel, image in spirv_images(self.runtime, missing).items():
                 with keeping_signal_handlers():  # A GPU's driver loads its compiler now.
                     self._load_image("load_spirv", kernel, image)
-                for native in self.launcher.gather(
-                    "save_native", self.address(), self._loaded[kernel]
-                ):
+                handle = self._loaded[kernel]
+                for native in self.launcher.gather("save_native", self.address(), handle):
                     store(entry_path(kernel, "native", self.identity), native)
                 advance(1)
 
@@ -118,10 +117,8 @@ class Queue:
         return kernel in self._loaded
 
     def _load_image(self, function: str, kernel: Kernel, image: bytes) -> None:
-        symbol = kernel.symbol.encode()
-        self._loaded[kernel] = self.launcher.make(
-            function, self.address(), image, len(image), symbol
-        )
+        arguments = self.address(), image, len(image), kernel.symbol.encode()
+        self._loaded[kernel] = self.launcher.make(function, *arguments)
 
 
 def _maps_virtual_memory() -> bool:

@@ -69,10 +69,8 @@ class Runtime:
             command += ["-Xlinker", f"-rpath={libraries}", "-o", str(output)]
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
-                cause = f"{command[0]} could not build the kernel launcher"
-                raise unusable(
-                    f"{cause}: {first_error(result.stderr)}", "Set CXX to g++ 9 or later"
-                )
+                cause = f"{command[0]} could not build the launcher: {first_error(result.stderr)}"
+                raise unusable(cause, "Set CXX to g++ 9 or later")
             return output.read_bytes()
 
 

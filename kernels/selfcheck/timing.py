@@ -55,7 +55,6 @@ def profile(
     times = []
     for name, items in kinds.items():
         size = sum(item.weight_bytes for item in items if isinstance(item, Launch))
-        times.append(
-            KernelTime(name, len(items), time_work(backend, items, repeats, refresh), size)
-        )
+        seconds = time_work(backend, items, repeats, refresh)
+        times.append(KernelTime(name, len(items), seconds, size))
     return times

@@ -22,7 +22,7 @@ from xrun.kernels.selfcheck.timing import time_work
 from xrun.kernels.selfcheck.workloads import Workload, Workloads
 from xrun.progress import Progress, silent
 
-_WORTH_IT = 0.97  # A smaller gain may be noise.
+_WORTH_IT = 0.97  # A candidate must be 3% faster, since a smaller gain may be noise.
 
 
 class Knob(NamedTuple):
@@ -35,7 +35,7 @@ class Knob(NamedTuple):
 
 
 _PREFILL, _PREFILL_ROWS = partial(Workloads.matmul, prompt=True), (64, 128, 256, 512, 1024, 2048)
-# These are tuned in turn. Graphs and DPAS come first: if one fails, the rest go without it.
+# Settings are tuned in this order. If graphs or DPAS fail, the later trials go without them.
 _KNOBS = {
     "as_graph": Knob((True, False), (), Workloads.norm, (1,)),
     "dpas_rows": Knob((0, 1, 2, 3, 5, 9), (), Workloads.matmul, (1, 2, 4, 8, 16)),

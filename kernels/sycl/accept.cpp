@@ -1,5 +1,5 @@
-// Keeps the drafts that equal the samples, and sets the links at the tokens after them.
-// A work-group of one part takes one span. Drafting mirrors `drafting` in ops/accept.py.
+// Accepts the drafts that equal the target's samples, and sets each sequence's link: the token that the drafter
+// goes on from. A work-group of one sub-group takes one span. Drafting mirrors Accept.drafting in ops/drafting.py.
 struct Drafting { int drafts, last_sample, following, limit; };
 
 KERNEL(const Span* spans, const Drafting* drafting, const int* tokens, const int* positions, const int* samples,

@@ -1,22 +1,22 @@
-// Attention over a paged cache. A work-group takes kRows rows of kHeads query heads that
-// share a KV head, and one split of the context, so each key and value is read once for all of them.
-// It goes chunk by chunk: parts share out tokens for the scores, then queries for the softmax,
-// then channels for the values. merge.cpp joins the splits.
-// With kResident, each part holds its channels' sums in registers through all chunks. To leave room for
-// them, kTeams teams of parts share out the queries for the scores. Otherwise the sums grow in `partials`.
+// Attention over a paged KV cache. A work-group takes one split of the context, for kRows rows of kHeads
+// query heads that share a KV head, so it reads each key and value once for all those queries.
+// For each chunk of its split, the sub-groups divide the tokens for the scores, then the queries for the
+// online softmax, then the channels for the values. merge.cpp joins the splits.
+// With kResident, each sub-group keeps its channels' sums in registers through all chunks. To leave room,
+// kTeams teams of sub-groups divide the queries for the scores. Otherwise the sums grow in `partials`.
 // With kSparse, a span's context is the tiles in its list of `picks`, one after the other.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded, kVectors = kPadded / kLanes;
 constexpr int kQueries = kRows * kHeads;
-constexpr int kTeamParts = kParts / kTeams, kTeamQueries = divide_up(kQueries, kTeams);
-constexpr int kChunk = context_chunk(kTeamParts);
-// Channels of keys, and tokens of values, that are loaded at once. kCrowded leaves keys few registers.
+constexpr int kTeamSize = kSubgroups / kTeams, kTeamQueries = divide_up(kQueries, kTeams);
+constexpr int kChunk = context_chunk(kTeamSize);
+// Channels of keys, and tokens of values, that are loaded at once. kCrowded means that few registers are left for keys.
 constexpr int kKeyRun = !kOnGpu ? 4 : kCrowded ? kLanes / 2 : kLanes, kValueRun = kOnGpu ? kLanes : 1;
 // With few queries, several sums run side by side to hide the latency of a multiply-add.
 constexpr int kChains = !kOnGpu && kQueries < 4 ? 4 : 1;
 constexpr int kWanted = kOnGpu ? 1 : kQueries <= 4 ? 4 : 2;
 constexpr int kSpan = kVectors % kWanted == 0 ? kWanted : 1;
-constexpr int kTurnChannels = kParts * kSpan * kLanes, kTurns = divide_up(kPadded, kTurnChannels);
+constexpr int kTurnChannels = kSubgroups * kSpan * kLanes, kTurns = divide_up(kPadded, kTurnChannels);
 
 template <class Queries>
 INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, Floats* scores) {
@@ -54,7 +54,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   // Rows past the span's end repeat its last one.
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
   const Reach reach{span, behind, ahead};
-  const int share = reach.share(splits, kTeamParts), begin = reach.origin() + split * share;
+  const int share = reach.share(splits, kTeamSize), begin = reach.origin() + split * share;
   const int end = lesser(reach.last(row_of(kQueries - 1)) + 1, begin + share);
   if (first_row >= span.count || begin >= end) return;
   const int64_t first = int64_t(span.first - row_base) * heads + first_head;
@@ -62,14 +62,14 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   float* const own = partials + (first * splits + split) * (kPadded + 2);
   const auto partial = [&](int query) { return own + unsigned((row_of(query) * heads + query % kHeads) * splits * (kPadded + 2)); };
 
-  for (int query = part(); query < kQueries; query += kParts) peaks[query] = -3e38f, masses[query] = 0.f;
+  for (int query = subgroup_id(); query < kQueries; query += kSubgroups) peaks[query] = -3e38f, masses[query] = 0.f;
   barrier();
 
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads,
                                   first_head / (heads / kv_heads), page_tiles};
   const auto pick = [&](int position) { return picks[int64_t(rest) * pick_stride + position / kLanes]; };
   const auto tile_at = [&](int position) { return pages.tile(kSparse ? (unsigned(pick(position)) >> 16) * kLanes : position); };
-  const int team_first = kTeams > 1 ? part() / kTeamParts * kTeamQueries : 0, member = kTeams > 1 ? part() % kTeamParts : part();
+  const int team_first = kTeams > 1 ? subgroup_id() / kTeamSize * kTeamQueries : 0, member = kTeams > 1 ? subgroup_id() % kTeamSize : subgroup_id();
   const auto team_queries = [&](int query) { return queries(team_first + query); };
   using TurnSums = Floats[kQueries][kSpan];
   const auto store_sums = [&](int channel, const TurnSums& sums) {
@@ -79,7 +79,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   TurnSums resident[kResident ? kTurns : 1] = {};
   const auto each_resident = [&](auto use) {
     UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-      const int channel = turn * kTurnChannels + part() * kSpan * kLanes;
+      const int channel = turn * kTurnChannels + subgroup_id() * kSpan * kLanes;
       if (kPadded % kTurnChannels == 0 || channel < kPadded) use(channel, resident[turn]);
     }
   };
@@ -87,7 +87,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   for (int chunk = begin; chunk < end; chunk += kChunk) {
     const int tokens = lesser(kChunk, end - chunk);
 
-    for (int at = member * kLanes; at < tokens; at += kTeamParts * kLanes) {
+    for (int at = member * kLanes; at < tokens; at += kTeamSize * kLanes) {
       const CacheTile tile = tile_at(chunk + at);
       Floats scores[kTeamQueries];
       score_tile(tile.keys(), team_queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
@@ -98,7 +98,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     }
     barrier();
 
-    for (int query = part(); query < kQueries; query += kParts) {
+    for (int query = subgroup_id(); query < kQueries; query += kSubgroups) {
       float* row = weights + query * kChunk;
       const float old_peak = peaks[query], old_mass = masses[query];
       Floats tops = old_peak, mass = 0.f;
@@ -148,7 +148,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     } else {
       // A GPU's compiler that sees a single turn keeps every query's address across the chunks, and spills.
       const int stride = kTurnChannels * (kOnGpu ? lesser(heads, 1) : 1);
-      for (int channel = part() * kSpan * kLanes; channel < kPadded; channel += stride) {
+      for (int channel = subgroup_id() * kSpan * kLanes; channel < kPadded; channel += stride) {
         TurnSums sums = {};
         if (chunk > begin)
           UNROLL for (int query = 0; query < kQueries; ++query)
@@ -161,6 +161,6 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   }
 
   if constexpr (kResident) each_resident(store_sums);
-  for (int query = part(); query < kQueries && first_row + query / kHeads < span.count; query += kParts)
+  for (int query = subgroup_id(); query < kQueries && first_row + query / kHeads < span.count; query += kSubgroups)
     if (leader()) partial(query)[kPadded] = peaks[query], partial(query)[kPadded + 1] = masses[query];
 }

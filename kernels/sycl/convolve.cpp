@@ -1,7 +1,7 @@
 // DeltaNet's causal convolution and SiLU, then the L2 norm of q and k. A work-group takes kKey channels.
-// One for each span takes its first rows, which alone read the ring, and then stores the last ones there.
-// The others take kShare of the step's rows each, and skip those.
-constexpr int kVectors = kKey / kLanes, kLeading = greater(kTaps - 1, kParts);
+// One work-group for each span takes its first rows, which alone read the ring buffer of earlier rows, and
+// then stores the span's last rows there. The other work-groups take kShare of the step's remaining rows each.
+constexpr int kVectors = kKey / kLanes, kLeading = greater(kTaps - 1, kSubgroups);
 
 KERNEL(const float* x, const float* weight, const Span* spans, const int* owners, float* rings, float* out,
        int stride, int channels, int key_heads, int ring_size, int span_count, int rows) {
@@ -21,7 +21,7 @@ KERNEL(const float* x, const float* weight, const Span* spans, const int* owners
   const int begin = leads ? led.first : kLeading + (index - span_count) * kShare;
   const int end = leads ? begin + lesser(led.count, kLeading) : lesser(begin + kShare, rows);
 
-  for (int row = begin + part(); row < end; row += kParts) {
+  for (int row = begin + subgroup_id(); row < end; row += kSubgroups) {
     const Span span = leads ? led : spans[owners[row]];
     if (!leads && (row < span.first + kLeading || !span.has(row))) continue;
     Floats sums[kVectors] = {}, squares = 0.f;
@@ -42,7 +42,7 @@ KERNEL(const float* x, const float* weight, const Span* spans, const int* owners
   }
   if (!leads) return;
   barrier();
-  for (int row = led.first + greater(led.count - ring_size, 0) + part(); led.has(row); row += kParts) {
+  for (int row = led.first + greater(led.count - ring_size, 0) + subgroup_id(); led.has(row); row += kSubgroups) {
     Floats inputs[kVectors];
     load_many<kVectors>(input(row), inputs);
     put(kept(led, row), inputs, 1.f);

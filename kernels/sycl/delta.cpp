@@ -1,8 +1,8 @@
 // The gated delta rule and its gated norm. A work-group takes one value head of one sequence.
-// The state is [value][key]: lanes own keys, and a part carries kColumns values through all rows.
+// The state is [value][key]: lanes own keys, and a sub-group carries kColumns values through all rows.
 constexpr int kVectors = kKey / kLanes;
 constexpr int kScratch = kValue + 2;  // for each row and head: the output, the decay and beta
-constexpr int kNote = kKey + kValue + kLanes;  // of a pending row: its key, its change and its decay
+constexpr int kNote = kKey + kValue + kLanes;  // a draft row's pending update: its key, change and decay
 
 INLINE float softplus(float x) {
   if (x > 20.f) return x;
@@ -18,24 +18,24 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
   const Span span = spans[group_id() / heads];
   if (!span.count) return;
   const bool is_prompt = group_id() / heads >= first_prompt;
-  const int rows = is_prompt && scanned ? 0 : span.count;  // delta_scan.cpp takes the others
+  const int rows = is_prompt && scanned ? 0 : span.count;  // delta_scan.cpp takes the rows of a scanned prefill
   certain = is_prompt ? span.count : lesser(certain, span.count);
   const int first_row = span.first, channels = 2 * key_heads * kKey + heads * kValue;
   const int64_t own = int64_t(span.slot) * heads + head;
   scratch += (int64_t(first_row) * heads + head * span.count) * kScratch;
   states += own * kValue * kKey, pending += own * places * kNote;
   const int lag = span.start ? lesser(greater(span.start - int(held[own]), 0), places) : 0;
-  const int first_place = certain ? -certain : lag;  // Row r, if pending, is noted at first_place + r.
+  const int first_place = certain ? -certain : lag;  // Draft row r stores its update at first_place + r.
   const int noted = lesser(rows, places - first_place);
 
-  for (int row = part() * kLaneStep + first_lane(); row < rows; row += kParts * kLaneStep) {
+  for (int row = subgroup_id() * kLaneStep + first_lane(); row < rows; row += kSubgroups * kLaneStep) {
     const int64_t at = int64_t(first_row + row) * stride + head;
     scratch[row * kScratch + kValue] = exponential(-exponential(a_log[head]) * softplus(a[at] + dt_bias[head]));
     scratch[row * kScratch + kValue + 1] = sigmoid(b[at]);
   }
   barrier();
 
-  for (int column = part() * kColumns; column < kValue && rows + lag; column += kParts * kColumns) {
+  for (int column = subgroup_id() * kColumns; column < kValue && rows + lag; column += kSubgroups * kColumns) {
     Floats state[kColumns][kVectors];
     UNROLL for (int c = 0; c < kColumns; ++c) {
       const float* from = states + (column + c) * kKey;
@@ -84,9 +84,9 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
   }
   barrier();
 
-  // Only now has every part read the old notes.
-  if (certain && !part() && leader()) held[own] = span.start + certain;
-  for (int row = part(); row < rows; row += kParts) {
+  // Only now has every sub-group read the old pending updates.
+  if (certain && !subgroup_id() && leader()) held[own] = span.start + certain;
+  for (int row = subgroup_id(); row < rows; row += kSubgroups) {
     if (row >= certain && row < noted) {
       float* note = pending + (first_place + row) * kNote;
       const float* k = mixed + int64_t(first_row + row) * channels + (key_heads + key_head) * kKey;

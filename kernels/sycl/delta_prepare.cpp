@@ -1,5 +1,5 @@
-// All of the chunked delta rule that needs no state. A part takes one key head of one tile of sixteen
-// rows, and leaves operands for delta_scan.cpp. With G[t][s] the decay from row s to row t:
+// The steps of the chunked delta rule that need no state. A sub-group takes one key head of one tile of
+// sixteen rows, and writes operands for delta_scan.cpp. With G[t][s] the decay from row s to row t:
 //
 //   solve  = (I + beta G K K', below the diagonal)^-1 beta    from errors to the changes they make
 //   attend = G Q K', up to the diagonal                       from changes to outputs
@@ -26,7 +26,7 @@ KERNEL(const float* mixed, const float* a, const float* b, const float* a_log, c
   const int64_t first_row = span.first + tile * kLanes, own_row = first_row + lesser(lane, count - 1);
   const int64_t place = first_row / kLanes + index;
 
-  Sums<Dense> kk[2] = {}, qk[2] = {};  // Lanes are t, here and below.
+  Sums<Dense> kk[2] = {}, qk[2] = {};  // Lane t holds row t, here and below.
   _Pragma("nounroll") for (int v = 0; v < kVectors; ++v) {
     const float* q = mixed + key_head * kKey + v * kLanes;
     const float* k = q + key_heads * kKey;
@@ -51,7 +51,7 @@ KERNEL(const float* mixed, const float* a, const float* b, const float* a_log, c
     const float softplus = x > 20.f ? x : e < 0.001f ? e : logarithm(1.f + e);
     const float rate = exponential(a_log[head]) * softplus, gate = sigmoid(b[own_row * stride + head]);
     const float decay = lane < count ? exponential(-rate) : 1.f, beta = lane < count ? gate : 0.f;
-    // G is built from products alone, so no decay is too strong for it.
+    // G is built from products alone, so a strong decay cannot overflow it.
     float solve[kLanes], attend[kLanes], since = 0.f, until_end = 0.f;
     UNROLL for (int s = kLanes - 1; s >= 0; --s) {
       since = lane == s ? 1.f : since;

@@ -1,15 +1,15 @@
 // The gated delta rule on the matrix units, a tile of sixteen rows at a time, and its gated norm. A
-// work-group takes one value head of one sequence, and a part holds eight values of its state, in float32.
+// work-group takes one value head of one sequence, and a sub-group holds eight value channels of its state, in float32.
 using Quad = Vec<int, 4>;
 using Eight = Sums<Dense>;
 constexpr int kVectors = kKey / kLanes, kPitch = kValue + 1;
-constexpr int kOfKeys = 6 * kVectors, kOfHead = 5, kRuns = kOfKeys + kOfHead, kShare = divide_up(kRuns, kParts);  // runs of Quads
-// The rule is linear in the values. Scaled down, a state may outgrow float16's largest activation.
+constexpr int kOfKeys = 6 * kVectors, kOfHead = 5, kRuns = kOfKeys + kOfHead, kShare = divide_up(kRuns, kSubgroups);  // runs of Quads
+// The rule is linear in the values. Scaling them down lets a state exceed float16's range.
 constexpr float kScale = kSame<Dense, float16> ? 1.f / 16 : 1.f;
 
 INLINE Eight multiply(Eight x, const Quad* w, Eight sums) {
   Rows rows;
-  UNROLL for (int at = 0; at < 8; ++at)  // Adding half a step and cutting takes half of encode's instructions.
+  UNROLL for (int at = 0; at < 8; ++at)  // Adding half an ulp and truncating takes half of encode's instructions.
     rows[at] = kSame<Dense, float16> ? encode<float16>(x[at]) : bits_of(x[at] + from_bits(bits_of(x[at]) & 0xff800000) * 0x1p-8f) >> 16;
   Column column;
   column.lo = load_raw(w), column.hi = load_raw(w + kLanes);
@@ -22,7 +22,7 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
   LOCAL(Quad, operands, kRuns * kLanes);
   LOCAL(float, outputs, kLanes * kPitch);
   const int head = group_id() % heads, key_head = head / (heads / key_heads), lane = first_lane();
-  const int index = first_span + group_id() / heads, column = 8 * part();
+  const int index = first_span + group_id() / heads, column = 8 * subgroup_id();
   const Span span = spans[index];
   const int count = span.count;
   if (!count) return;
@@ -37,20 +37,20 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
   _Pragma("nounroll") for (int done = 0; done < count; done += kLanes) {
     const int64_t first_row = span.first + done, place = first_row / kLanes + index;
     const int rows = lesser(count - done, kLanes);
-    // The parts fetch what they all need between them, so that a tile waits for it only once.
+    // The sub-groups load the operands cooperatively, so that a tile waits for memory only once.
     const Quad* keys = reinterpret_cast<const Quad*>(of_keys) + (place * key_heads + key_head) * kOfKeys * kLanes;
     const Quad* own = reinterpret_cast<const Quad*>(of_heads) + (place * heads + head) * kOfHead * kLanes;
     Quad fetched[kShare];
     UNROLL for (int at = 0; at < kShare; ++at) {
-      const int run = at * kParts + part();
-      const bool is_key = (at + 1) * kParts <= kOfKeys || run < kOfKeys;
+      const int run = at * kSubgroups + subgroup_id();
+      const bool is_key = (at + 1) * kSubgroups <= kOfKeys || run < kOfKeys;
       fetched[at] = load_raw(is_key ? keys + run * kLanes : own + lesser(run - kOfKeys, kOfHead - 1) * kLanes);
     }
     const float* row_of_lane = mixed + (first_row + lesser(lane, rows - 1)) * channels;
     const Eight values = *reinterpret_cast<const Eight*>(row_of_lane + 2 * key_heads * kKey + head * kValue + column);
     UNROLL for (int at = 0; at < kShare; ++at) {
-      const int run = at * kParts + part();
-      if ((at + 1) * kParts <= kRuns || run < kRuns) store_raw(operands + run * kLanes, fetched[at]);
+      const int run = at * kSubgroups + subgroup_id();
+      if ((at + 1) * kSubgroups <= kRuns || run < kRuns) store_raw(operands + run * kLanes, fetched[at]);
     }
     barrier();
 
@@ -69,8 +69,8 @@ KERNEL(const float* mixed, const float* z, const float* norm, const Span* spans,
     UNROLL for (int v = 0; v < kVectors; ++v) state[v] = multiply(changes * until_end, operand(6 * v + 4), state[v] * decay);
     barrier();
 
-    UNROLL for (int turn = 0; turn < divide_up(kLanes, kParts); ++turn) {
-      const int row = turn * kParts + part();
+    UNROLL for (int turn = 0; turn < divide_up(kLanes, kSubgroups); ++turn) {
+      const int row = turn * kSubgroups + subgroup_id();
       if (row >= rows) break;
       float gated[kValue / kLanes], weights[kValue / kLanes], squares = 0.f;
       load_many<kValue / kLanes>(z + (first_row + row) * stride + head * kValue, gated);

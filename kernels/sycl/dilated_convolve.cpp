@@ -9,7 +9,7 @@ KERNEL(const float* x, const float* rings, const float* weight, const Span* span
   const Lagged lagged{x, rings, stride, ring_size, width, first_position};
   const float* rows[kTaps];
   UNROLL for (int tap = 0; tap < kTaps; ++tap) rows[tap] = lagged.at(span, row, (kTaps - 1 - tap) * dilation);
-  for (int at = (group_id() % splits * kParts + part()) * kLanes; at < width; at += splits * kParts * kLanes) {
+  for (int at = (group_id() % splits * kSubgroups + subgroup_id()) * kLanes; at < width; at += splits * kSubgroups * kLanes) {
     Floats total = 0.f;
     UNROLL for (int tap = 0; tap < kTaps; ++tap)
       if (rows[tap]) total += load(rows[tap] + at) * load(weight + tap * width + at);

@@ -12,8 +12,8 @@ BUILTIN Sums<int8> intel_sub_group_i8_i8_matrix_mad_k32(Rows, Column, Sums<int8>
 BUILTIN Sums<float16> intel_sub_group_f16_f16_matrix_mad_k16(Rows, Column, Sums<float16>);
 BUILTIN Sums<bfloat16> intel_sub_group_bf16_bf16_matrix_mad_k16(Rows, Column, Sums<bfloat16>);
 
-// The same, lane for lane as cl_intel_subgroup_matrix_multiply_accumulate words it, for a device that
-// has no such unit. A call and not inlined, since that compiles many times faster.
+// dpas for a device with no matrix units, lane for lane as cl_intel_subgroup_matrix_multiply_accumulate
+// specifies it. It is not inlined, since a call compiles many times faster.
 template <class T>
 __attribute__((noinline, convergent)) Sums<T> emulated_dpas(Rows x, Column w, Sums<T> sums) {
   UNROLL for (int lane = 0; lane < kLanes; ++lane)
@@ -33,15 +33,15 @@ INLINE Sums<T> dpas(Rows x, Column w, Sums<T> sums) {
   else return intel_sub_group_bf16_bf16_matrix_mad_k16(x, w, sums);
 }
 
-// As Panel. `Dense` is int8 for integer weights and rounded rows, and else a 16-bit type.
+// panel.hpp's Panel on the matrix units. `Dense` is int8 for integer weights with 8-bit input, or else a 16-bit type.
 template <class Stored, class Dense, bool kEmulated>
 struct MatrixPanel : Stored {
   using Weight = typename Stored::Weight;
   using Packed = typename Stored::Packed;
   static constexpr int kTiles = kPanel / kLanes, kWords = Packed::kWordsPerBlock, kHalves = Stored::kHalves;
   static constexpr bool kBytes = kSame<Dense, int8>, kNibbles = kSame<Weight, int4>, kZeros = Stored::kZeros;
-  // Codes count from their middle, for which they move to the top of their bytes. Narrow ones with a
-  // zero point or an offset stay as they are, and the matrix unit takes off a zero point in a product of its own.
+  // dpas takes signed bytes, so codes are usually shifted to the top of their bytes and centred. Codes with an
+  // offset, and nibbles with a zero point, stay as stored; one more dpas then subtracts the zero point.
   static constexpr bool kAsStored = Stored::kOffsets || (kNibbles && kZeros);
   static constexpr int spare_bits() {
     if constexpr (kBytes && !kAsStored) return 8 - Packed::kValueBits;
@@ -93,7 +93,7 @@ struct MatrixPanel : Stored {
           if constexpr (kBytes) rows[row / 8][step][row % 8] = loaded[step];
           else rows[row / 8][step][row % 8] = encode<Dense>(from_bits(loaded[step]));
       }
-      Vec<float, 2> rounding = 1.f;  // the step, and the sum
+      Vec<float, 2> rounding = 1.f;  // the input block's scale, and its sum
       if constexpr (kBytes) rounding = steps[block];
       typename Stored::Factors factors[kTiles];
       this->template factors<kTiles>(group, block, 0, factors);

@@ -1,4 +1,4 @@
-// A causal convolution within a block of drafts, with weights of each row's own. A work-group takes one row.
+// DFlash2's causal convolution within a block of drafts, with weights for each row. A work-group takes one row.
 KERNEL(const float* x, const float* base, const float* dynamic, OPERAND(out), int stride, int dynamic_stride,
        int taps, int width, int groups, int block) {
   const int row = group_id(), group_size = width / groups;
@@ -11,6 +11,6 @@ KERNEL(const float* x, const float* base, const float* dynamic, OPERAND(out), in
     }
     return total;
   };
-  for (int at = part() * kBlock; at < width; at += kParts * kBlock)
+  for (int at = subgroup_id() * kBlock; at < width; at += kSubgroups * kBlock)
     AS_OPERAND(out).write(row, at / kBlock, convolved(at), convolved(at + kLanes));
 }

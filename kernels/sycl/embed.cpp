@@ -8,7 +8,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const i
   const auto panel = PANEL_AT(held ? token / kPanel : 0);
   out += int64_t(group_id()) * blocks * kBlock;
 
-  for (int block = part(); block < blocks; block += kParts) {
+  for (int block = subgroup_id(); block < blocks; block += kSubgroups) {
     Floats low = 0.f, high = 0.f;
     panel.each_weight(block, row / kLanes * kLanes, [&](int column, Floats weights) {
       const Floats weight = broadcast(weights, row % kLanes);

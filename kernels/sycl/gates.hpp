@@ -1,14 +1,14 @@
-// What a gated feed-forward makes of its two halves. The other side is activations.py.
+// The activations that join a gated MLP's gate and up projections. Mirrors ops/activations.py.
 struct Silu {
   INLINE static Floats of(Floats gate, Floats up) { return silu(gate) * up; }
 };
 
-// The tanh form: 1 + tanh(y) is 2 sigmoid(2y).
+// GELU's tanh approximation, in which 1 + tanh(y) is 2 sigmoid(2y).
 struct Gelu {
   INLINE static Floats of(Floats gate, Floats up) { return gate * sigmoid(gate * (1.5957691f + 0.07135481f * gate * gate)) * up; }
 };
 
-// gpt-oss's. The comparisons let NaN through.
+// gpt-oss's clamped SwiGLU. The comparisons let NaN through.
 struct Clamped {
   INLINE static Floats of(Floats gate, Floats up) {
     gate = gate > 7.f ? Floats(7.f) : gate;

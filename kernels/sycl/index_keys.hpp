@@ -1,4 +1,4 @@
-// One sequence's pooled keys, in a pool of [pages][groups][kSize].
+// One sequence's index keys for sparse attention, in a pool of [pages][groups][kSize].
 struct IndexKeys {
   uint8_t* pool;
   const int* table;

@@ -1,10 +1,10 @@
-// A row's predecessors: in its span, or else in its slot's ring. The other side is ops/lagged.py.
+// The rows of earlier tokens: in this step, or else in the slot's ring buffer. Mirrors ops/lagged.py.
 struct Lagged {
   const float* x;
   const float* rings;
   int stride, ring_size, width, first_position;
 
-  // Null before the sequence's start.
+  // The row that lies `lag` tokens before `row`, or null before the sequence's start.
   INLINE const float* at(Span span, int row, int lag) const {
     const int index = span.position(row) - first_position - lag;
     if (index < 0) return nullptr;

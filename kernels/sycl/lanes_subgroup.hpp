@@ -1,15 +1,15 @@
-// Sixteen lanes as a sub-group of sixteen work-items: the form for GPUs.
+// The sub-group of prelude.hpp on a GPU: sixteen work-items.
 //
-// kStrict takes away two things that a CPU device forgives and a GPU does not. A CPU runs a group's
-// sub-groups one after another, which hides a missing barrier, so kStrict numbers them backwards. And a
-// CPU carries out any block load, so kStrict gives all bits set for one that a GPU leaves undefined.
+// For tests, kStrict exposes two faults that a CPU device forgives and a GPU does not. A CPU runs sub-groups
+// one after another, which hides a missing barrier, so kStrict numbers them backwards. A CPU also carries
+// out block loads that are undefined on a GPU, so kStrict makes those return all bits set.
 #include <sycl/sycl.hpp>
 namespace ex = sycl::ext::oneapi::experimental;
 
 #define KERNEL                                                            \
   extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>))  \
       SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::sub_group_size<kLanes>))     \
-          SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::work_group_size<kLanes * kParts>)) void KERNEL_NAME
+          SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::work_group_size<kLanes * kSubgroups>)) void KERNEL_NAME
 #define UNROLL_ON_GPU UNROLL
 #define LOCAL(type, name, count)                           \
   static ex::work_group_static<type[count]> name##_memory; \
@@ -22,10 +22,10 @@ using Ints = int32_t;
 using Words = uint32_t;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
-INLINE int parts() { return item().get_local_range(0) / kLanes; }
-INLINE int part() {
+INLINE int subgroup_count() { return item().get_local_range(0) / kLanes; }
+INLINE int subgroup_id() {
   const int index = item().get_sub_group().get_group_linear_id();
-  if constexpr (kStrict) return parts() - 1 - index;
+  if constexpr (kStrict) return subgroup_count() - 1 - index;
   else return index;
 }
 INLINE int first_lane() { return item().get_sub_group().get_local_linear_id(); }
@@ -35,14 +35,14 @@ INLINE void barrier() { sycl::group_barrier(item().get_group()); }
 
 template <class T>
 INLINE T load_raw(const T* from) { return from[first_lane()]; }
-// All lanes must take part, with the same address, which is a multiple of four bytes.
-// A call and not inlined, since that compiles faster.
+// Whether a block load is defined: all lanes must be active, with one address that is a multiple of four.
+// It is not inlined, since a call compiles faster.
 inline __attribute__((noinline, convergent)) bool is_block_load(unsigned address) {
   const auto lanes = item().get_sub_group();
   const bool agrees = address % 4 == 0 && address == sycl::group_broadcast(lanes, address, 0);
   return reduce_over_group(lanes, int(agrees), sycl::plus<int>()) == kLanes;
 }
-// Only a barrier orders a block load after the lanes' own stores.
+// A block load sees the lanes' own earlier stores only after a barrier.
 template <int n, class T>
 INLINE void load_runs(const T* from, T* to) {
   constexpr int kEach = n >= 8 ? 8 : n >= 4 ? 4 : n >= 2 ? 2 : 1;
@@ -94,7 +94,7 @@ constexpr bool kShufflesBytes = false;
 template <uint64_t kLow, uint64_t kHigh>
 Words shuffle_bytes(Words indices);
 
-// OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, in which the compiler misses nibbles.
+// OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, which the compiler does not turn into dp4a for nibbles.
 SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
 
 template <int kBits>

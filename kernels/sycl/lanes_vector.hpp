@@ -1,6 +1,6 @@
-// Sixteen lanes as one vector in one work-item: the form for CPUs.
-// The CPU compiler never turns a sub-group's byte products into dot-product instructions, and
-// these two headers compile several times faster than all of sycl.hpp.
+// The sub-group of prelude.hpp on a CPU: one vector of sixteen lanes, in one work-item.
+// The CPU compiler never turns a real sub-group's byte products into dot-product instructions.
+// The headers below compile several times faster than all of sycl.hpp.
 #include <sycl/ext/oneapi/free_function_queries.hpp>
 #include <sycl/ext/oneapi/kernel_properties/properties.hpp>
 #include <sycl/nd_item.hpp>
@@ -17,8 +17,8 @@ using Ints = Lanes<int32_t>;
 using Words = Lanes<uint32_t>;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
-constexpr int part() { return 0; }
-constexpr int parts() { return 1; }
+constexpr int subgroup_id() { return 0; }
+constexpr int subgroup_count() { return 1; }
 constexpr int first_lane() { return 0; }
 constexpr int kLaneStep = 1;
 constexpr bool kOnGpu = false;
@@ -99,7 +99,7 @@ struct ByteDots {
   Ints total = 0;
   INLINE void add(Words codes, int32_t x) {
     // "+v" would not do: for SPIR-V the compiler does not tie such an input to its output.
-    // Being volatile keeps these in order, which keeps the sums in registers.
+    // `volatile` keeps the instructions in order, which keeps the sums in registers.
     asm volatile("vpdpbusd %2, %1, %0" : "=v"(total) : "v"(codes), "v"(Ints(x)), "0"(total));
   }
   INLINE Ints result() const { return total; }
@@ -146,5 +146,5 @@ struct ByteDots {
 };
 #else
 template <int kBits>
-struct ByteDots;  // This dialect has no such instruction.
+struct ByteDots;  // A CPU without AVX2 has no byte dot product, and uses PlainDots.
 #endif

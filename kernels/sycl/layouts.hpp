@@ -1,12 +1,12 @@
-// The memory layouts that kernels share. Their Python sides are in operand.py and pages.py.
+// The memory layouts that kernels share. They mirror layouts/operand.py and layouts/pages.py.
 
 // A matmul's input, as its producer writes it.
 struct Operand {
   void* values;   // [rows][stride]
-  int8_t* codes;  // [rows][stride], or null when no consumer rounds
-  float* scales;  // [rows][stride / kBlock][2]: the step, and the sum of the rounded values
+  int8_t* codes;  // [rows][stride], or null when no matmul needs int8 input
+  float* scales;  // [rows][stride / kBlock][2]: a block's scale, and the sum of its rounded values
   int stride;
-  int kind;       // of the values: float32, or for torch's matmul bfloat16 or float16
+  int kind;       // the values' type: 0 is float32; for torch's matmul, 1 is bfloat16 and 2 is float16
 
   INLINE float* floats() const { return static_cast<float*>(values); }
 
@@ -39,7 +39,7 @@ struct Tile {
   uint8_t* bytes;
 
   INLINE Cache* keys() const { return reinterpret_cast<Cache*>(bytes); }  // [kPadded][kLanes]
-  // Sixteen channels from `channel` on. Those of the next token follow them, so one load takes many.
+  // A token's sixteen values from `channel` on. The next token's follow them, so one load takes many.
   INLINE Cache* values(int token, int channel) const { return keys() + (kPadded + channel + token) * kLanes; }
   INLINE float* key_scales() const { return reinterpret_cast<float*>(keys() + 2 * kPadded * kLanes); }
   INLINE float* value_scales() const { return key_scales() + kLanes; }
@@ -59,8 +59,8 @@ struct Pages {
   }
 };
 
-// Attention reads a context in chunks, and each split of the context takes this many tokens.
-constexpr int context_chunk(int parts) { return greater(parts, 4) * kLanes; }
+// The tokens that attention scores at a time. Each split of the context is a multiple of this.
+constexpr int context_chunk(int subgroups) { return greater(subgroups, 4) * kLanes; }
 
 // The positions that a span's rows see, and how attention's splits share them.
 struct Reach {
@@ -69,7 +69,7 @@ struct Reach {
   INLINE int first(int row) const { return greater(span.start + row - behind, 0); }
   INLINE int last(int row) const { return span.start + lesser(row + ahead, span.count - 1); }
   INLINE int origin() const { return first(0) / kLanes * kLanes; }
-  INLINE int share(int splits, int parts) const {
-    return round_up(divide_up(span.start + span.count - origin(), splits), context_chunk(parts));
+  INLINE int share(int splits, int subgroups) const {
+    return round_up(divide_up(span.start + span.count - origin(), splits), context_chunk(subgroups));
   }
 };

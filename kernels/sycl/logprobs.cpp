@@ -1,10 +1,10 @@
-// What a row's log-probabilities need of this rank's logits. A work-group takes one row.
-// One pass finds the peak of each stretch of tokens, so that each of the likeliest costs only a
-// look at those peaks and at one stretch.
+// Summarizes this rank's logits for log-probabilities, in the layout of ops/logprobs.py. A work-group takes
+// one row. One pass finds the highest logit in each stretch of kStretch tokens. Finding each top token then
+// costs only a scan of those peaks and of one stretch.
 constexpr int kStretch = 16 * kLanes, kWidth = 3 + 2 * kMost;
 struct Pick { float score; int index; };
 
-// The best that comes after `last`, in order of score and then of index.
+// The best score that comes after `last`, in order of score and then of index.
 INLINE Pick next_best(const float* scores, int begin, int end, Pick last) {
   Floats best = -kInfinity;
   Ints which = begin;
@@ -23,8 +23,8 @@ KERNEL(const float* logits, const int* wanted, const int* samples, float* all_pe
        int count, int stride, int rank, int ranks) {
   const int64_t row = group_id();
   const int stretches = divide_up(count, kStretch), sample = samples[row] - first;
-  const bool writer = part() == 0 && leader();
-  for (int at = part() * kLaneStep + first_lane(); at < ranks * kWidth; at += kParts * kLaneStep) out[row * ranks * kWidth + at] = 0.f;
+  const bool writer = subgroup_id() == 0 && leader();
+  for (int at = subgroup_id() * kLaneStep + first_lane(); at < ranks * kWidth; at += kSubgroups * kLaneStep) out[row * ranks * kWidth + at] = 0.f;
   if (wanted[row] < 0 || samples[row] < 0) return;
   logits += row * stride, out += (row * ranks + rank) * kWidth;
   float* peaks = all_peaks + row * round_up(stretches, kLanes);
@@ -34,13 +34,13 @@ KERNEL(const float* logits, const int* wanted, const int* samples, float* all_pe
 
   Pick last{kInfinity, 0};
   Floats highs = -kInfinity, mass = 0.f;
-  for (int stretch = part(); stretch < stretches; stretch += kParts) {
+  for (int stretch = subgroup_id(); stretch < stretches; stretch += kSubgroups) {
     const float score = best_in(stretch, last).score;
     if (leader()) peaks[stretch] = score;
     highs = greater(highs, Floats(score));
   }
   const float peak = group_largest(highs);
-  for (int at = part() * kLanes; at < count; at += kParts * kLanes)
+  for (int at = subgroup_id() * kLanes; at < count; at += kSubgroups * kLanes)
     mass += lane_ids() + at < count ? exponential(greater(load(logits + at) - peak, Floats(-80.f))) : Floats(0.f);
   const float total = group_sum(mass);
   barrier();

@@ -1,4 +1,4 @@
-// Lays out a link's token and the masks after it. A work-group of one part takes one link.
+// Lays out DFlash's input: a sequence's newest token, then mask tokens. A work-group of one sub-group takes one sequence.
 KERNEL(const Span* link_spans, const int* link_tokens, const int* link_positions, const LinkProgress* link_progress,
        Span* spans, int* owners, int* tokens, int* positions, Span* sampled_spans, int axes, int block, int mask_token) {
   const int link = group_id(), first = link * block;

@@ -1,6 +1,6 @@
 // out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = Gate::of(gate, up).
-// A work-group takes one panel of outputs and `group_rows` rows; its parts split the inner sum.
-// With `runs`, it takes one expert's run of rows instead, which `sources` may place in x.
+// A work-group takes one panel of outputs and `group_rows` rows; its sub-groups split K.
+// With `runs`, a work-group takes one expert's rows instead, and `sources` may say which rows of x they are.
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
   if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles, kPages>{panel};
@@ -10,14 +10,14 @@ INLINE auto on_its_unit(const WEIGHTS& panel) {
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const float* bias, const int* runs,
        const int* sources, OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
   constexpr int kSides = kGated ? 2 : 1;
-  LOCAL(float, sums, kParts * kSides * kRows * kPanel);
+  LOCAL(float, sums, kSubgroups * kSides * kRows * kPanel);
   // On a GPU, groups that read the same weights run together, so that all but one find them cached.
   const int together = kOnGpu && !runs ? divide_up(rows, group_rows) : 1;
   const int run = together > 1 ? group_id() % together : group_id() / panels, out_panel = group_id() / together % panels;
   const int panel = out_panel + (runs ? runs[3 * run] * panels : 0);
   const int first = runs ? runs[3 * run + 1] : run * group_rows;
   const int last = runs ? first + runs[3 * run + 2] : lesser(rows, first + group_rows);
-  const int share = divide_up(blocks, kParts), begin = part() * share, end = lesser(blocks, begin + share);
+  const int share = divide_up(blocks, kSubgroups), begin = subgroup_id() * share, end = lesser(blocks, begin + share);
 
   for (int row = first; row < last; row += kRows) {
     const int count = lesser(kRows, last - row);
@@ -29,13 +29,13 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
       on_its_unit(PANEL_AT(panel * kSides + side))
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
-                                sums + (part() * kSides + side) * kRows * kPanel);
+                                sums + (subgroup_id() * kSides + side) * kRows * kPanel);
     barrier();
 
-    for (int r = part(); r < count; r += kParts) {
+    for (int r = subgroup_id(); r < count; r += kSubgroups) {
       const auto total = [&](int side, int lane) {
         Floats value = bias ? load(bias + (panel * kSides + side) * kPanel + lane) : Floats(0.f);
-        for (int p = 0; p < kParts; ++p) value += load(sums + ((p * kSides + side) * kRows + r) * kPanel + lane);
+        for (int p = 0; p < kSubgroups; ++p) value += load(sums + ((p * kSides + side) * kRows + r) * kPanel + lane);
         return value;
       };
       const auto result = [&](int lane) { return kGated ? Gate::of(total(0, lane), total(1, lane)) : total(0, lane); };

@@ -3,7 +3,7 @@
 constexpr int kPadded = round_up(kHead, kLanes), kPartial = kPadded + 2;
 constexpr int kHeld = kOnGpu ? 8 : 1;  // splits that are loaded at once
 
-// `read(p, i)` gives the i-th of the n wanted values, where p is the first.
+// Merges n channels over the splits' softmaxes. `read(p, i)` gives the i-th of the n wanted values, where p is the first.
 template <int n, class T, class Read>
 INLINE void join(const float* partials, int channel, int splits, const float* gate, const float* sink, Read read, T* totals) {
   T gates[n];
@@ -39,7 +39,7 @@ KERNEL(const float* partials, const float* gate, const float* sinks, const Span*
   const Span span = spans[owners[row_base + row]];
   const bool live = span.has(row_base + row);
   const Reach reach{span, behind, ahead};
-  const int written = live ? (reach.last(row_base + row - span.first) - reach.origin()) / reach.share(splits, kParts) + 1 : 0;
+  const int written = live ? (reach.last(row_base + row - span.first) - reach.origin()) / reach.share(splits, kSubgroups) + 1 : 0;
 
   const auto result = [&](int column, auto read, auto& values) {
     const int head = column / kHead, channel = column % kHead;
@@ -47,7 +47,7 @@ KERNEL(const float* partials, const float* gate, const float* sinks, const Span*
       join<sizeof(values) / sizeof(*values)>(partials + (int64_t(row) * heads + head) * splits * kPartial, channel, written,
           gate ? gate + int64_t(row) * gate_stride + head * gate_head_stride + channel : gate, sinks ? sinks + head : sinks, read, values);
   };
-  for (int block = first + part(); block < lesser(blocks, first + group_blocks); block += kParts) {
+  for (int block = first + subgroup_id(); block < lesser(blocks, first + group_blocks); block += kSubgroups) {
     Floats halves[2] = {};
     if constexpr (kHead % kBlock == 0) {
       result(block * kBlock, [](const float* at, int half) { return load(at + half * kLanes); }, halves);

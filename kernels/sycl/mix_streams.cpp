@@ -1,7 +1,7 @@
-// out = the sum over the streams of sigmoid(gates) * x. `splits` work-groups take one row.
+// out = the sum over the residual's streams of sigmoid(gates) * x. `splits` work-groups take one row.
 KERNEL(const float* x, const float* gates, OPERAND(out), int blocks, int splits) {
   const int row = group_id() / splits;
-  for (int block = group_id() % splits * kParts + part(); block < blocks; block += splits * kParts) {
+  for (int block = group_id() % splits * kSubgroups + subgroup_id(); block < blocks; block += splits * kSubgroups) {
     Floats totals[2] = {};
     UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       const int64_t at = ((int64_t(row) * kStreams + stream) * blocks + block) * kBlock;

@@ -1,28 +1,28 @@
 // residual += update, then out = rmsnorm(residual) * weight. A work-group takes one row.
 // Unless kPlain, the update may go through a norm first, and a gain may multiply the sum.
-constexpr int kHeld = kOnGpu ? 4 : 1;  // blocks that a part loads at once
+constexpr int kHeld = kOnGpu ? 4 : 1;  // blocks that a sub-group loads at once
 
 KERNEL(float* residual, const float* update, const float* weight, const float* update_weight, const float* gain,
        OPERAND(out), int width, float epsilon) {
   const int row = group_id(), blocks = divide_up(width, kBlock);
   float* const own = residual + int64_t(row) * blocks * kBlock;
   const auto with = [&](const float* other, auto use, bool stored = false) {
-    _Pragma("nounroll") for (int first = part(); first < blocks; first += kHeld * kParts) {
+    _Pragma("nounroll") for (int first = subgroup_id(); first < blocks; first += kHeld * kSubgroups) {
       Floats values[kHeld][2], others[kHeld][2];
       UNROLL for (int held = 0; held < kHeld; ++held) {
-        const int block = first + held * kParts < blocks ? first + held * kParts : first;
+        const int block = first + held * kSubgroups < blocks ? first + held * kSubgroups : first;
         if (stored) reload_many<2>(own + block * kBlock, values[held]);
         else load_many<2>(own + block * kBlock, values[held]);
         load_many<2>(other + block * kBlock, others[held]);
       }
       UNROLL for (int held = 0; held < kHeld; ++held)
-        if (first + held * kParts < blocks) use(first + held * kParts, values[held], others[held]);
+        if (first + held * kSubgroups < blocks) use(first + held * kSubgroups, values[held], others[held]);
     }
   };
 
   const auto factor_for = [&](Floats squares) {
     const float mean = group_sum(squares) / width;
-    // An overflowed mean would scale the row to a quiet zero; mean - mean makes that NaN instead.
+    // An overflowed mean would silently scale the row to zero; mean - mean makes that NaN instead.
     return inverse_root(mean + epsilon) + (mean - mean);
   };
 

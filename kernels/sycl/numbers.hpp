@@ -7,7 +7,8 @@ enum class e5m2 : uint8_t {};
 enum class e8m0 : uint8_t {};
 using float32 = float;
 
-// Integer codes count from their middle. Those of a table stand for its signed bytes, over kPerUnit.
+// An integer code whose middle value means zero. With a lookup table, a code instead selects one of the
+// sixteen signed bytes in kLow and kHigh, divided by kPerUnit.
 template <int kWidth, uint64_t kLow = 0, uint64_t kHigh = 0, int kPerUnit = 1>
 struct Integer {};
 using int4 = Integer<4>;
@@ -51,7 +52,7 @@ INLINE Floats clamp(Floats x, float low, float high) { return lesser(greater(x, 
 INLINE Words magnitude_bits(Floats value) { return bits_of(value) & 0x7fffffff; }
 INLINE float largest_magnitude(Words bits) { return __builtin_bit_cast(float, largest(bits)); }
 
-// Reads the low bits of each word, and ignores the rest.
+// Converts the T in the low bits of each word to float, and ignores the other bits.
 template <class T>
 INLINE Floats decode(Words bits) {
   if constexpr (kSame<T, float32>) return from_bits(bits);
@@ -60,7 +61,7 @@ INLINE Floats decode(Words bits) {
   if constexpr (kSame<T, float16>)
     return convert<float>(__builtin_bit_cast(Lanes<_Float16>, convert<uint16_t>(bits)));
   if constexpr (kSame<T, e5m2>) return decode<float16>(bits << 8);
-  if constexpr (kSame<T, e4m3>) {  // as a half of the same bits, which keeps subnormals exact
+  if constexpr (kSame<T, e4m3>) {  // The bits are widened to a float16, which keeps subnormals exact
     const Ints extended = convert<int32_t>(convert<int8_t>(bits));
     return decode<float16>(convert<uint32_t>(extended) << 7 & 0xbf80) * 256.f;
   }
@@ -69,7 +70,7 @@ INLINE Floats decode(Words bits) {
 template <class T>
 constexpr float kLargest = kSame<T, e4m3> ? 448.f : 57344.f;
 
-// Rounds to the nearest, ties to even. FP8 saturates.
+// Converts to the bits of a T. Rounds to the nearest, ties to even. FP8 saturates.
 template <class T>
 INLINE Words encode(Floats value) {
   const Words bits = bits_of(value);
@@ -97,7 +98,7 @@ INLINE Floats load(const T* from) {
   else return decode<T>(convert<uint32_t>(load_raw(reinterpret_cast<const Raw<T>*>(from))));
 }
 
-// `n` runs of sixteen from global memory, as load_runs takes them.
+// Loads `n` runs of sixteen values from global memory, under the rules of load_runs.
 template <int n, class T>
 INLINE void load_many(const T* from, Floats* to) {
   Lanes<Raw<T>> raw[n];
@@ -105,7 +106,7 @@ INLINE void load_many(const T* from, Floats* to) {
   UNROLL for (int at = 0; at < n; ++at) to[at] = decode<T>(convert<uint32_t>(raw[at]));
 }
 
-// As load_many, for what this part has stored since its last barrier. Each lane reads its own values.
+// As load_many, for values that this sub-group has stored since its last barrier. Each lane reads its own values.
 template <int n, class T>
 INLINE void reload_many(const T* from, Floats* to) {
   UNROLL for (int at = 0; at < n; ++at) to[at] = load(from + at * kLanes);

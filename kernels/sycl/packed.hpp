@@ -1,8 +1,8 @@
-// Weights as they lie in memory. The other side is packed.py.
-// They come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
+// The layout of weights in memory. Mirrors layouts/packed.py.
+// Weights come in panels of 32 output rows. Each lane owns a row, so no sum crosses lanes.
 constexpr int kPanel = 32;
 
-// Swaps the index of the word with the low bits of the index of the bit.
+// Transposes kCount words as square matrices of kCount × kCount bits.
 template <int kCount>
 INLINE void transpose_bits(Words* words) {
   UNROLL for (int step = 1; step < kCount; step *= 2) {
@@ -15,7 +15,7 @@ INLINE void transpose_bits(Words* words) {
   }
 }
 
-// In each place, the bit of kTruth that the planes' bits there select.
+// A bit-sliced lookup: at each bit position, the planes' bits are an index into the truth table kTruth.
 template <uint32_t kTruth, int kPlanes>
 INLINE Words select_bit(const Words* planes) {
   if constexpr (kPlanes == 0) {
@@ -28,7 +28,7 @@ INLINE Words select_bit(const Words* planes) {
   }
 }
 
-// How one row's block of codes lies in words.
+// How one row's block of 32 codes is packed into 32-bit words.
 template <class Weight>
 struct Packing {
   static constexpr bool kInteger = false, kWhole = false, kScaled = sizeof(Weight) == 1;
@@ -43,7 +43,7 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   static constexpr bool kInteger = true, kScaled = true, kTable = kLow != 0;
   static constexpr int kBits = kWidth, kPerWord = kBits == 8 ? 4 : 8, kWordsPerBlock = kBits;
   static constexpr int kValueBits = kTable ? 8 : kBits;
-  static constexpr bool kWhole = kTable || kBits % 4;  // whether a word alone does not give its values
+  static constexpr bool kWhole = kTable || kBits % 4;  // whether decoding needs all of a block's words
   static constexpr float kMiddle = 1 << (kValueBits - 1), kUnit = 1.f / kPerUnit;
 
   // Nibbles alternate between a word's two halves, so one mask gives four neighbours as bytes.
@@ -51,7 +51,7 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   INLINE static Floats code(Words word, int index) { return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1))); }
 
   // A block's values as unsigned bytes, four neighbours in each of eight quads.
-  // The bits above the fourth follow in words of their own, in the bytes where they are wanted.
+  // The high bits of 5- and 6-bit codes follow in separate words, each already in the byte of its code.
   INLINE static void expand(const Words* words, int stride, Words* quads) {
     if constexpr (kTable && !kShufflesBytes) return look_up(words, stride, quads, std::make_integer_sequence<int, 8>());
     constexpr int kExtra = kBits % 4;
@@ -85,15 +85,15 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   }
 };
 
-// One panel. weight = (code - zero) × scale - offset, as Format has it.
-template <class Code, class Scale, bool kHasZeros, bool kHasOffsets, int kSubgroup>
+// One panel. weight = (code - zero) × scale - offset, as in Python's Format.
+template <class Code, class Scale, bool kHasZeros, bool kHasOffsets, int kSubblock>
 struct Weights {
   using Weight = Code;
   using Packed = Packing<Weight>;
   static constexpr bool kZeros = kHasZeros, kOffsets = kHasOffsets;
-  static constexpr bool kPlain = !(Packed::kWhole || kOffsets || kSubgroup);
-  static constexpr int kHalves = kSubgroup == 16 ? 2 : 1, kFloats = 1 + kOffsets;
-  static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel, kBlockBytes = kSubgroup ? kHalves * kFloats * kPanel : 0;
+  static constexpr bool kPlain = !(Packed::kWhole || kOffsets || kSubblock);
+  static constexpr int kHalves = kSubblock == 16 ? 2 : 1, kFloats = 1 + kOffsets;
+  static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel, kBlockBytes = kSubblock ? kHalves * kFloats * kPanel : 0;
 
   const uint32_t* codes;  // [blocks][kWordsPerBlock][kPanel]
   const Scale* scales;    // [groups][kFloats][kPanel]
@@ -103,19 +103,19 @@ struct Weights {
   INLINE static Weights at(int64_t index, const uint32_t* codes, const Scale* scales, const uint8_t* bytes, int blocks, int group_blocks) {
     const int64_t first_group = index * divide_up(blocks, group_blocks) * kPanel;
     return {codes + index * blocks * kBlockWords, scales + first_group * kFloats,
-            bytes + (kSubgroup ? index * blocks * kBlockBytes : first_group), group_blocks};
+            bytes + (kSubblock ? index * blocks * kBlockBytes : first_group), group_blocks};
   }
 
   struct Factors { Floats zero, scale[kHalves], offset[kHalves]; };
 
-  // For one block of kTiles runs of sixteen rows, from row `first` on.
+  // Loads one block's zeros, scales and offsets, for kTiles runs of sixteen rows from row `first` on.
   template <int kTiles>
   INLINE void factors(int group, int block, int first, Factors* out) const {
     Floats floats[kFloats][kTiles];
     Lanes<uint8_t> small[kHalves * kFloats][kTiles];
     if constexpr (Packed::kScaled && kTiles == 2) load_many<kFloats * 2>(scales + group * kFloats * kPanel, *floats);
     else UNROLL for (int at = 0; at < kFloats; ++at) floats[at][0] = floats[at][kTiles - 1] = Packed::kScaled ? load(scales + (group * kFloats + at) * kPanel + first) : Floats(1.f);
-    if constexpr (kZeros || kSubgroup) {
+    if constexpr (kZeros || kSubblock) {
       const uint8_t* from = bytes + (kZeros ? group * kPanel : block * kBlockBytes) + first;
       if constexpr (kTiles == 2) load_runs<kHalves * kFloats * 2>(from, *small);
       else UNROLL for (int at = 0; at < kHalves * kFloats; ++at) small[at][0] = load_raw(from + at * kPanel);
@@ -123,16 +123,16 @@ struct Weights {
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       out[tile].zero = kZeros ? convert<float>(convert<int32_t>(small[0][tile])) : Floats(kOffsets ? 0.f : Packed::kMiddle);
       UNROLL for (int half = 0; half < kHalves; ++half) {
-        const auto part = [&](int at) {
-          if constexpr (kSubgroup) return floats[at][tile] * convert<float>(convert<int32_t>(convert<int8_t>(small[half * kFloats + at][tile])));
+        const auto factor = [&](int at) {
+          if constexpr (kSubblock) return floats[at][tile] * convert<float>(convert<int32_t>(convert<int8_t>(small[half * kFloats + at][tile])));
           else return floats[at][tile];
         };
-        out[tile].scale[half] = part(0) * Packed::kUnit, out[tile].offset[half] = kOffsets ? part(kFloats - 1) : Floats(0.f);
+        out[tile].scale[half] = factor(0) * Packed::kUnit, out[tile].offset[half] = kOffsets ? factor(kFloats - 1) : Floats(0.f);
       }
     }
   }
 
-  // Gives `use` each column of a block, and the weights of the sixteen rows from `first` on.
+  // Calls `use` with each column of a block, and the dequantized weights of the sixteen rows from `first` on.
   template <class Use>
   INLINE void each_weight(int block, int first, Use use) const {
     Factors own;
@@ -151,5 +151,5 @@ struct Weights {
   }
 };
 // The kernel's weights, from its constants and its arguments.
-#define WEIGHTS Weights<Weight, Scale, kZeros, kOffsets, kSubgroup>
+#define WEIGHTS Weights<Weight, Scale, kZeros, kOffsets, kSubblock>
 #define PANEL_AT(index) WEIGHTS::at(index, codes, scales, bytes, blocks, group_blocks)

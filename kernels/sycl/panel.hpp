@@ -11,7 +11,7 @@ struct PlainDots {
   INLINE Ints result() const { return total; }
 };
 
-// Whether these ByteDots take two quads at a time.
+// Whether a type of ByteDots has add_two, which takes eight codes at a time.
 template <class Dots, class = void>
 constexpr bool kInPairs = false;
 template <class Dots>
@@ -26,8 +26,8 @@ struct Panel : Stored {
   template <int kBits>
   using Dots = std::conditional_t<kByteDots, ByteDots<kBits>, PlainDots>;
 
-  // Some cores read several pages side by side faster than in turn. So while one uses a set of them,
-  // it asks for the next a line from each. With many rows, arithmetic is the limit and not memory.
+  // The line to prefetch. Some CPU cores read several pages side by side faster than in turn, so while one
+  // set of kPages pages is in use, the next set is prefetched a line from each page at a time.
   INLINE static const uint32_t* across_pages(const uint32_t* words) {
     constexpr uint64_t kPage = 4096, kSet = kPages * kPage;
     const uint64_t at = uint64_t(words), line = at % kSet / 64;
@@ -46,7 +46,8 @@ struct Panel : Stored {
     }
   }
 
-  // The three add one block to totals[row][tile]. `x` holds offsets into `input`.
+  // exact_block, expanded_block and rounded_block each add one block's products to totals[row][tile].
+  // `x` holds each row's offset into `input`.
   template <int kRows>
   INLINE void exact_block(const uint32_t* words, const Factors* factors, const Operand& input,
                           const int64_t* x, int column, Floats (*totals)[kTiles]) const {
@@ -87,7 +88,7 @@ struct Panel : Stored {
       load_words<kRows, kWords>(words, loaded);
       UNROLL for (int tile = 0; tile < kTiles; ++tile) Packed::expand(*loaded + tile, kTiles, quads[tile]);
     }
-    Dots<4> first_half[kRows];  // The operand has only the whole block's sum.
+    Dots<4> first_half[kRows];  // sums half a block of input, since the operand has only the whole block's sum
     UNROLL for (int half = 0; half < kHalves; ++half) {
       Products dots[kRows][kTiles];
       UNROLL for (int quad = half * 8 / kHalves; quad < (half + 1) * 8 / kHalves; ++quad) {
@@ -153,10 +154,10 @@ struct Panel : Stored {
           store(out + row * kPanel + (pass * kTiles + tile) * kLanes, totals[pass][row][tile]);
   }
 
-  // The same for any count up to kMost. `x` holds kMost valid offsets.
+  // `multiply` for any count of rows up to kMost. `x` holds kMost valid offsets.
   template <int kMost>
   INLINE void multiply_some(int count, const Operand& input, const int64_t* x, int begin, int end, float* out) const {
-    constexpr bool kRare = !kRounded && !Stored::kPlain;  // only for float32, and slow to compile
+    constexpr bool kRare = !kRounded && !Stored::kPlain;  // Only --dtype float32 needs this, and it is slow to compile.
     constexpr int kFewer = kRare ? kMost > 1 : kMost > 4 ? kMost - 2 : kMost - 1;
     if constexpr (kFewer > 0)
       if (count <= kFewer) return multiply_some<kFewer>(count, input, x, begin, end, out);

@@ -1,29 +1,29 @@
-// Lists the tiles that hold a row's best groups, each with a mask of its chosen tokens. Of equal
-// scores the earlier wins. A work-group takes one row, and each of its lanes a run of tiles.
-constexpr int kWorkers = kParts * kLaneStep, kGroups = kLanes / kRatio;
+// For sparse attention, lists the KV tiles that hold a row's best groups of tokens, each with a mask of the chosen
+// tokens. The earlier group wins a tie. A work-group takes one row, and each of its lanes a run of tiles.
+constexpr int kWorkers = kSubgroups * kLaneStep, kGroups = kLanes / kRatio;
 
 KERNEL(const float* scores, const Span* spans, const int* owners, int* picks, Span* out_spans, int* out_owners,
        int row_base, int score_stride, int pick_stride, int budget) {
   LOCAL(int, ties, kWorkers);
   LOCAL(int, lengths, kWorkers);
-  const int row = group_id(), worker = part() * kLaneStep + first_lane();
+  const int row = group_id(), worker = subgroup_id() * kLaneStep + first_lane();
   const Span span = spans[owners[row_base + row]];
   if (worker == 0) out_owners[row] = row;
   if (worker == 0 && !span.has(row_base + row)) out_spans[row] = {0, 0, 0, row};
   if (!span.has(row_base + row)) return;
   const int position = span.position(row_base + row), count = (position + 1) / kRatio, last = position / kLanes;
-  // No score is negative, so their bits are in their order.
+  // No score is negative, so their bits sort as integers do.
   const int* const bits = reinterpret_cast<const int*>(scores) + int64_t(row) * score_stride;
   const auto above = [&](int bound) {
     Ints found = 0;
-    for (int at = part() * kLanes; at < count; at += kParts * kLanes)
+    for (int at = subgroup_id() * kLanes; at < count; at += kSubgroups * kLanes)
       found += ((lane_ids() + at < count) & (load_raw(bits + at) > bound)) ? Ints(1) : Ints(0);
     return group_sum(found);
   };
-  int least = 0;  // of the scores that are chosen
+  int least = 0;  // the lowest score that is chosen, found bit by bit
   _Pragma("nounroll") for (int bit = 30; bit >= 0 && count > budget; --bit)
     if (above((least | 1 << bit) - 1) >= budget) least |= 1 << bit;
-  const int open = count > budget ? budget - above(least) : 0;  // places for scores that equal it
+  const int open = count > budget ? budget - above(least) : 0;  // the places left for scores that equal `least`
 
   const int share = divide_up(last + 1, kWorkers), begin = worker * share, end = lesser(last + 1, begin + share);
   const auto each_tile = [&](int tied, auto use) {

@@ -1,5 +1,5 @@
-// A row that ends a group of kRatio tokens stores their keys' mean, normed, and turned as the first
-// of them would be. A work-group of one part takes one row.
+// Caches sparse attention's index key for each group of kRatio tokens: the mean of their keys, normed, and
+// rotated to the group's first position. A work-group of one sub-group takes one row, if that ends a group.
 #include "lagged.hpp"
 #include "index_keys.hpp"
 

@@ -1,26 +1,28 @@
-// Kernels are written for "parts" of sixteen lanes that share their control flow. A work-group has
-// kParts, or parts(), of them. lanes_vector.hpp and lanes_subgroup.hpp each define:
+// Kernels are written for sub-groups of sixteen SIMD lanes. A work-group has kSubgroups of them.
+// On a GPU a lane is a work-item (lanes_subgroup.hpp). On a CPU a work-group is a single work-item,
+// and its one sub-group is a vector (lanes_vector.hpp). Both headers define:
 //
 //   Floats, Ints, Words       a value in each lane, with the usual operators and `mask ? a : b`
-//   part(), barrier(), LOCAL  the place in the work-group, and the memory that its parts share
-//   sum, largest              over one part; group_sum and group_largest cover the work-group
-//   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value there
-//   broadcast                 one lane's value, for all
+//   subgroup_id()             the sub-group's index in its work-group
+//   barrier(), LOCAL          the work-group's barrier, and its shared local memory
+//   sum, largest              reduce over a sub-group; group_sum and group_largest over the work-group
+//   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value's lane
+//   broadcast                 one lane's value, for all lanes
 //   load_runs<n>              n runs of sixteen integers from global memory; on a GPU, in block loads
-//   UNROLL_ON_GPU             for a loop that would spill on a CPU, and index memory on a GPU
-//   ByteDots<bits>            up to eight sums of four unsigned codes times four signed bytes;
-//                             every code counts as kOffset less than it is
-//   shuffle_bytes<low, high>  each byte's entry in a table of sixteen, if kShufflesBytes
+//   UNROLL_ON_GPU             for a loop that spills if unrolled on a CPU, or if not unrolled on a GPU
+//   ByteDots<bits>            accumulates up to eight dot products of four unsigned codes and four
+//                             signed bytes, with kOffset subtracted from each code
+//   shuffle_bytes<low, high>  looks each byte up in a table of sixteen, if kShufflesBytes
 #include <cstdint>
 #include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-// Shares a scalar loop between the lanes of a part.
+// Shares a scalar loop between the lanes of a sub-group.
 #define SPREAD(index, count) for (int index = first_lane(); index < (count); index += kLaneStep)
 
 constexpr int kLanes = 16;
-constexpr int kBlock = 32;  // activations are padded to, and rounded in, blocks of this width
+constexpr int kBlock = 32;  // activations are padded to, and quantized in, blocks of this width
 constexpr float kInfinity = __builtin_inff();
 
 template <class T, int n>
@@ -33,5 +35,5 @@ struct Span {
   INLINE int position(int row) const { return start + row - first; }
 };
 
-// Mirrors Links.progress in ops/accept.py.
+// A sequence's drafts so far, and the position at which drafting stops: Links.progress in ops/drafting.py.
 struct LinkProgress { int done, limit; };

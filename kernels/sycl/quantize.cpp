@@ -1,8 +1,8 @@
-// Quantizes float panels, symmetrically. A work-group of one part takes one group of sixteen rows.
-// For the group, or each subgroup, it tries several steps, refits each by least squares and keeps the best.
+// Quantizes float panels, symmetrically. A work-group of one sub-group takes one scale group of sixteen rows.
+// For the group, or each sub-block, it tries several steps, refits each by least squares and keeps the best.
 using Packed = Packing<Weight>;
 constexpr float kRange = kSame<Weight, nl4> ? 127 : Packed::kInteger ? Packed::kMiddle : kLargest<e4m3>;
-// The subscale of a group's plain step leaves room for longer steps. float16 holds the smallest scale.
+// A sub-block as large as its group gets the subscale 100, which leaves room for larger steps. float16 holds the smallest scale.
 constexpr float kPlainSubscale = 100, kSmallestScale = 0x1p-24f;
 
 template <int kWidth, uint64_t kLow, uint64_t kHigh>
@@ -35,7 +35,7 @@ INLINE Floats extreme_of(const float* source, int count) {
   return extreme;
 }
 
-// The extreme keeps its sign and meets the negative end of the range, which reaches further.
+// The step with the least weighted error. The largest weight maps to the lowest code, as more codes are negative.
 INLINE Floats best_step(const float* source, const float* importance, int count, const float* stretches, int tries) {
   const Floats extreme = extreme_of(source, count), unit = reciprocal(extreme);
   Floats step = extreme / -kRange, best = 0.f;
@@ -55,7 +55,7 @@ INLINE Floats best_step(const float* source, const float* importance, int count,
   return step;
 }
 
-// One block, as Packing::expand reads it. Each half has the inverse of its own step.
+// Quantizes and packs one block as Packing::expand reads it. Each half of the block has its own 1 / step.
 INLINE void pack(const float* source, Floats low_inverse, Floats high_inverse, uint32_t* codes) {
   constexpr int kExtra = Packed::kBits % 4;
   Words words[Packed::kWordsPerBlock] = {};
@@ -77,19 +77,19 @@ KERNEL(const float* source, const float* importance, const float* stretches, uin
   source += start * kPanel + tile, importance += first, codes += start / 32 * Packed::kWordsPerBlock * kPanel + tile;
 
   Scale* stored = scales + int64_t(group_id() / 2) * kPanel + tile;
-  if constexpr (kSubgroup) store(stored, from_bits(magnitude_bits(extreme_of(source, count))) / (kRange * kPlainSubscale) + kSmallestScale);
+  if constexpr (kSubblock) store(stored, from_bits(magnitude_bits(extreme_of(source, count))) / (kRange * kPlainSubscale) + kSmallestScale);
   else store(stored, best_step(source, importance, count, stretches, tries));
   const Floats scale = load(stored);
 
-  constexpr int kHalves = kSubgroup == 16 ? 2 : 1;
+  constexpr int kHalves = kSubblock == 16 ? 2 : 1;
   for (int k = 0; k < count; k += 32, codes += Packed::kWordsPerBlock * kPanel) {
     Floats inverses[kHalves];
     UNROLL for (int half = 0; half < kHalves; ++half) {
       Floats subscale = 1.f;
-      if constexpr (kSubgroup) {
-        const int at = k + half * kSubgroup;
-        subscale = clamp(nearest(best_step(source + at * kPanel, importance + at, kSubgroup, stretches, tries) / scale), -128, 127);
-        store_raw(bytes + (start + at) / kSubgroup * kPanel + tile, convert<uint8_t>(convert<int32_t>(subscale)));
+      if constexpr (kSubblock) {
+        const int at = k + half * kSubblock;
+        subscale = clamp(nearest(best_step(source + at * kPanel, importance + at, kSubblock, stretches, tries) / scale), -128, 127);
+        store_raw(bytes + (start + at) / kSubblock * kPanel + tile, convert<uint8_t>(convert<int32_t>(subscale)));
       }
       inverses[half] = reciprocal(scale * subscale);
     }

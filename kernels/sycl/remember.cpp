@@ -1,8 +1,8 @@
-// Copies each span's last rows to its slot's ring. A work-group takes one place of one ring.
+// Copies each span's last rows to its slot's ring buffer. A work-group takes one row of one ring.
 KERNEL(const float* x, float* rings, const Span* spans, int stride, int ring_size, int width, int first_position) {
   const Span span = spans[group_id() / ring_size];
   const int row = span.count - 1 - group_id() % ring_size;
   if (row < 0) return;
   float* const to = rings + (int64_t(span.slot) * ring_size + (span.start + row - first_position) % ring_size) * width;
-  for (int at = part() * kLanes; at < width; at += kParts * kLanes) store(to + at, load(x + int64_t(span.first + row) * stride + at));
+  for (int at = subgroup_id() * kLanes; at < width; at += kSubgroups * kLanes) store(to + at, load(x + int64_t(span.first + row) * stride + at));
 }

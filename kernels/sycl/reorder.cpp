@@ -5,7 +5,7 @@ KERNEL(const float* x, const int* order, const int* experts, const int* sources,
   if (expert < 0) return;
   order += expert * blocks * kBlock;
   const float* row = x + int64_t(sources ? sources[group_id()] : group_id()) * stride;
-  for (int block = part(); block < blocks; block += kParts) {
+  for (int block = subgroup_id(); block < blocks; block += kSubgroups) {
     const auto picked = [&](int first) {
       return each_lane<float>([&](int lane) { return order[first + lane] < 0 ? 0.f : row[order[first + lane]]; });
     };

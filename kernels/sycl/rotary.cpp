@@ -1,4 +1,4 @@
-// QK norm, rotary and the KV write. A work-group of one part takes one head of one row.
+// QK norm, rotary and the KV write. A work-group of one sub-group takes one head of one row.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded;
 

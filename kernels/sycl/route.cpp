@@ -1,9 +1,9 @@
-// Chooses each row's experts, and sorts the pairs by expert. A work-group takes a tile of rows, with
-// a bit for each in a word for each expert, so the order of the atomics cannot matter. Several tiles
-// need a launch before, `counting`, in which they tell each other their counts.
+// Chooses each row's top experts, and sorts the (row, expert) pairs by expert. A work-group takes a tile of
+// 32 rows. Each expert has a word with a bit for each row, so the order of the atomics cannot matter. With
+// several tiles, an earlier launch with `counting` set writes each tile's count of rows for each expert.
 constexpr int kTile = 32, kRuns = divide_up(kExperts, kLanes), kPadded = kRuns * kLanes;
-#define SHARE(index, count) for (int index = part() * kLaneStep + first_lane(); index < (count); index += kParts * kLaneStep)
-#define OVER_RUNS(at) for (int at = part() * kLanes; at < kPadded; at += kParts * kLanes)
+#define SHARE(index, count) for (int index = subgroup_id() * kLaneStep + first_lane(); index < (count); index += kSubgroups * kLaneStep)
+#define OVER_RUNS(at) for (int at = subgroup_id() * kLanes; at < kPadded; at += kSubgroups * kLanes)
 
 KERNEL(const float* logits, const float* gains, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
        int* runs, uint32_t* counts, int rows, int stride, int first_expert, int held, int run_count, int normalize,
@@ -14,11 +14,11 @@ KERNEL(const float* logits, const float* gains, const Span* spans, const int* ow
   LOCAL(int, chosen, kTile * kChoices);
   LOCAL(float, picked, kTile * kChoices);
   LOCAL(float, divisors, kTile);
-  LOCAL(int, ends, 2);  // of the places and the runs that are used
+  LOCAL(int, ends, 2);  // how many places and how many runs are used
   const int tile = group_id(), tiles = divide_up(rows, kTile), first = tile * kTile, own = lesser(kTile, rows - first);
   OVER_RUNS(at) store_raw(choosers + at, Ints(0));
   barrier();
-  for (int row = part(); row < own; row += kParts) {
+  for (int row = subgroup_id(); row < own; row += kSubgroups) {
     Floats scores[kRuns], highs = -kInfinity, mass = 0.f;
     load_many<kRuns>(logits + int64_t(first + row) * stride, scores);
     const bool live = spans[owners[first + row]].has(first + row);
@@ -29,7 +29,7 @@ KERNEL(const float* logits, const float* gains, const Span* spans, const int* ow
     const float peak = largest(highs);
     UNROLL for (int run = 0; run < kRuns; ++run) {
       mass += exponential(scores[run] - peak);
-      scores[run] = greater(scores[run], Floats(-3e38f));  // A row of NaN, too, chooses no expert twice.
+      scores[run] = greater(scores[run], Floats(-3e38f));  // Even a row of NaN then chooses no expert twice.
     }
     float total = 0.f;
     _Pragma("nounroll") for (int pair = row * kChoices, expert = -1; pair < (row + 1) * kChoices; ++pair) {
@@ -45,7 +45,7 @@ KERNEL(const float* logits, const float* gains, const Span* spans, const int* ow
       total += weight;
       if (leader()) picked[pair] = weight, chosen[pair] = live && unsigned(expert - first_expert) < held ? expert : -1;
     }
-    // A logit that is NaN is not chosen, so it has to reach the weights this way.
+    // A logit that is NaN is not chosen, so whole - whole carries it into the weights.
     const float whole = sum(mass);
     if (leader()) divisors[row] = normalize ? total + (whole - whole) : whole;
   }

@@ -1,21 +1,21 @@
 // Biases, penalties, temperature, top-k, top-p and min-p, then Gumbel-max. Gives -1 for a row with a logit
 // that is not finite. A launch runs the stages from `stage` to `last_stage`, and ranks that split the
-// vocabulary sum their posts or bins between launches. Three stages pass over the vocabulary, of
-// which each of a row's `shares` work-groups takes a share:
-//   0       scores; posts the peak
+// vocabulary all-reduce their partial results between launches. Three stages pass over the vocabulary,
+// which a row's `shares` work-groups divide between them:
+//   0       computes the scores, and publishes the highest, the peak
 //   1       counts the tokens in bins, by their distance from the peak
 //   2       chooses among the tokens that the bins show to be kept, and lists those in doubt
 // One work-group for each row does the rest, on that list:
-//   3 to 5  top-k, and 6 to 8 top-p: each makes a histogram of the next bits of the cut
+//   3 to 5  top-k, and 6 to 8 top-p: each makes a histogram of the next bits of the threshold
 //   9       chooses among those that are left
 //   10      takes the best choice
 // Whatever atomics add is an integer, so that their order cannot matter.
 #include "sampling.hpp"
 constexpr int kBins = 2048;
-#define OVER_BINS(at) for (int at = part() * kLanes; at < kBins; at += kParts * kLanes)
+#define OVER_BINS(at) for (int at = subgroup_id() * kLanes; at < kBins; at += kSubgroups * kLanes)
 
-// Bin 0 has the peak and its equals. The others have 64 steps to each doubling, up to kFarthest.
-// No noise makes up for that distance, and all the tokens beyond it weigh less than a rounding.
+// Tokens are binned by their distance below the peak. Bin 0 has the peak and its ties, and the others have 64
+// steps to each doubling. Beyond kFarthest no Gumbel noise can win, and the total probability is below float32's rounding.
 constexpr float kFarthest = 32.f;
 constexpr int kNearest = (127 - 27) << 6;
 INLINE Floats edge_of(Ints bin) { return from_bits(convert<uint32_t>(bin + kNearest) << 17); }
@@ -28,17 +28,17 @@ INLINE Floats weight_of(Floats distance) { return exponential(-lesser(distance, 
 INLINE Words key_of(Floats score) { return score < 0.f ? bits_of(score) : ~bits_of(score) & 0x7fffffff; }
 constexpr int shift_of(int level) { return level == 0 ? 21 : level == 1 ? 10 : 0; }
 
-// Turns the bins into running sums. `totals` has room for each part's.
+// Turns the bins into running sums. `totals` has room for each sub-group's total.
 template <class T>
 INLINE void accumulate(T* bins, T* totals) {
-  constexpr int kEach = kBins / kParts;
-  const int begin = part() * kEach;
+  constexpr int kEach = kBins / kSubgroups;
+  const int begin = subgroup_id() * kEach;
   Lanes<T> total = 0, earlier = 0;
   barrier();
-  for (int at = begin; kParts > 1 && at < begin + kEach; at += kLanes) total += load_raw(bins + at);
-  if (const T own = sum(total); leader()) totals[part()] = own;
+  for (int at = begin; kSubgroups > 1 && at < begin + kEach; at += kLanes) total += load_raw(bins + at);
+  if (const T own = sum(total); leader()) totals[subgroup_id()] = own;
   barrier();
-  for (int at = 0; at < part(); at += kLanes) earlier += lane_ids() + at < part() ? load_raw(totals + at) : Lanes<T>(0);
+  for (int at = 0; at < subgroup_id(); at += kLanes) earlier += lane_ids() + at < subgroup_id() ? load_raw(totals + at) : Lanes<T>(0);
   T before = sum(earlier);
   for (int at = begin; at < begin + kEach; at += kLanes) {
     Lanes<T> own = load_raw(bins + at), running = 0;
@@ -50,7 +50,7 @@ INLINE void accumulate(T* bins, T* totals) {
 }
 template <class T>
 INLINE T below(const T* running, int bin) { return bin ? running[lesser(bin, kBins) - 1] : 0; }
-// The first bin that passes a test which all later ones pass, or kBins.
+// A binary search for the first bin that passes a monotonic test, or kBins if none does.
 template <class Test>
 INLINE int first_bin(Test test) {
   int low = 0, high = kBins;
@@ -60,11 +60,12 @@ INLINE int first_bin(Test test) {
   return low;
 }
 
+// The state of a row's search for the thresholds of top-k and top-p, which lasts between launches.
 struct Search {
-  int kth, begin, end;    // In doubt are the bin of top-k's cut, and the bins that top-p's may be in.
-  int wanted;             // what the cut has yet to take in: tokens, or units of weight
+  int kth, begin, end;    // the bin of top-k's threshold, and the bins that may hold top-p's
+  int wanted;             // how many more tokens, or units of probability, the threshold must admit
   float unit;
-  uint32_t prefix, last;  // the bits of the cut so far, and the last key that is kept
+  uint32_t prefix, last;  // the threshold's bits so far, and the last key that is kept
 
   INLINE auto doubts(Ints bin) const { return (bin > 0) & ((bin == kth) | ((bin >= begin) & (bin < end))); }
 };
@@ -75,8 +76,8 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
        float* peaks, float* masses, float* choices, int* samples, int vocabulary, int first, int count, int stride,
        int rank, int ranks, int shares, int stage, int last_stage) {
   LOCAL(int, sums, kBins + kLanes);
-  LOCAL(int, part_counts, round_up(kParts, kLanes));
-  LOCAL(float, part_weights, round_up(kParts, kLanes));
+  LOCAL(int, subgroup_counts, round_up(kSubgroups, kLanes));
+  LOCAL(float, subgroup_weights, round_up(kSubgroups, kLanes));
   LOCAL(float, light, kBins);
   LOCAL(float, heavy, kBins);
   const int groups = stage <= 2 ? shares : 1, share = group_id() % groups, posts = ranks * shares;
@@ -87,12 +88,12 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
   if (greedy && greedy[row]) settings.temperature = settings.presence = settings.frequency = 0.f, settings.repetition = 1.f;
   const int each = round_up(divide_up(count, shares), kBlock), position = span.position(row);
   const Share own{settings, scores + row * stride, first, share * each, lesser(count, (share + 1) * each), position};
-  const bool writer = part() == 0 && leader(), by_count = !own.greedy() && settings.top_k > 0;
+  const bool writer = subgroup_id() == 0 && leader(), by_count = !own.greedy() && settings.top_k > 0;
   const bool by_mass = !own.greedy() && settings.top_p < 1.f, filters = by_count || by_mass;
   listed_scores += row * stride, listed += row * stride, bins += row * kBins;
   peaks += row * 2 * posts, masses += row * 2 * posts, choices += row * 2 * posts;
 
-  // Each share of each rank posts a pair of numbers.
+  // Each work-group of each rank publishes a pair of numbers, and zeros for the other ranks.
   const auto post = [&](float* to, float one, float two) {
     for (int other = 0; writer && other < ranks; ++other)
       to[other * shares + share] = other == rank ? one : 0.f, to[posts + other * shares + share] = other == rank ? two : 0.f;
@@ -149,14 +150,14 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
         store(heavy + at, found * weight_of(edge_of(lane_ids() + at)) * 1.0001f);
       }
       if (by_count) {
-        accumulate(sums, part_counts);
+        accumulate(sums, subgroup_counts);
         search.kth = first_bin([&](int bin) { return sums[bin] >= settings.top_k; });
         search.wanted = settings.top_k - below(sums, search.kth);
         search.begin = search.end = greater(search.kth, 1);
       }
       if (by_mass) {
         // A token is kept if (1 - p) × the weight above it < p × the rest. Bounds on the weights settle most bins.
-        accumulate(light, part_weights), accumulate(heavy, part_weights);
+        accumulate(light, subgroup_weights), accumulate(heavy, subgroup_weights);
         const float p = settings.top_p, least = below(light, search.kth), most = below(heavy, search.kth + 1) + unseen;
         search.begin = greater(first_bin([&](int bin) { return (1.f - p) * heavy[bin] >= p * (least - light[bin]); }), 1);
         search.end = first_bin([&](int bin) { return bin >= search.kth || (1.f - p) * below(light, bin) >= p * (most - below(heavy, bin)); });
@@ -170,7 +171,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
         UNROLL for (int half = 0; half < 2; ++half, at += kLanes) {
           const Ints bin = filters ? bin_of(peak - score[half]) : Ints(0);
           const Floats sure = bin < search.begin ? score[half] : Floats(-kInfinity);
-          if (largest(sure) >= floor) own.offer(best, sure, lane_ids() + at, floor, peak);  // Most are spared the noise.
+          if (largest(sure) >= floor) own.offer(best, sure, lane_ids() + at, floor, peak);  // Most blocks need no noise.
           if (!filters) continue;
           if (by_mass) {
             const Floats weight = weight_of(peak - score[half]);
@@ -191,7 +192,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
     }
 
     if (searching(stage - 1)) {
-      accumulate(sums, part_counts);
+      accumulate(sums, subgroup_counts);
       const int level = (stage - 4) % 3, total = sums[kBins - 1];
       if (stage == 7) {
         Floats kept = 0.f, dropped = 0.f;
@@ -206,7 +207,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
       if (level == 2) search.last = search.prefix, search.prefix = 0;
     }
     const auto each_listed = [&](auto use) {
-      for (int at = part() * kLanes, length = lengths[row]; at < length; at += kParts * kLanes) {
+      for (int at = subgroup_id() * kLanes, length = lengths[row]; at < length; at += kSubgroups * kLanes) {
         const Floats score = load(listed_scores + at);
         use(at, (lane_ids() + at < length) & (key_of(score) <= search.last) ? score : Floats(-kInfinity));
       }

@@ -26,7 +26,7 @@ INLINE Floats noise(const Settings& settings, int position, Ints tokens) {
   return -logarithm(-logarithm(uniform));
 }
 
-// Gives what was there before. It holds between work-groups, of which a CPU has one for each row.
+// A fetch-and-add that is atomic across work-groups. A CPU needs no atomic, as each row has one work-group.
 INLINE int add_across(int* counter, int amount) {
 #ifdef DOTS_SUBGROUP
   return sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::device>(*counter).fetch_add(amount);
@@ -35,7 +35,7 @@ INLINE int add_across(int* counter, int amount) {
 #endif
 }
 
-// Each lane's best token so far, and the first of equals.
+// Each lane's best token so far. The lowest id wins a tie.
 struct Choice {
   Floats value = -kInfinity;
   Ints token = 0;
@@ -59,10 +59,10 @@ struct Share {
 
   INLINE bool greedy() const { return settings.temperature == 0.f; }
 
-  // One pass over the vocabulary, two runs at a time.
+  // Calls `use` for each block of 32 scores in the share.
   template <class Use>
   INLINE void each_block(Use use, const float* from = nullptr) const {
-    for (int at = begin + part() * kBlock; at < end; at += kParts * kBlock) {
+    for (int at = begin + subgroup_id() * kBlock; at < end; at += kSubgroups * kBlock) {
       Floats values[2];
       load_many<2>((from ? from : scores) + at, values);
       use(at, values);
@@ -75,9 +75,9 @@ struct Share {
                     int* repeats, const Biases* biases, float* added) const {
     const int biased = biases ? biases->count : 0;
     if (biased) {
-      for (int at = begin + part() * kLanes; at < end; at += kParts * kLanes) store(added + at, Floats(0.f));
+      for (int at = begin + subgroup_id() * kLanes; at < end; at += kSubgroups * kLanes) store(added + at, Floats(0.f));
       barrier();
-      for (int at = part() * kLaneStep + first_lane(); at < biased; at += kParts * kLaneStep) {
+      for (int at = subgroup_id() * kLaneStep + first_lane(); at < biased; at += kSubgroups * kLaneStep) {
         const int token = biases->entries[at].token - first;
         if (token >= begin && token < end) added[token] = position < biases->until ? biases->entries[at].early : biases->entries[at].late;
       }
@@ -85,9 +85,9 @@ struct Share {
     }
     const bool penalized = settings.presence != 0.f || settings.frequency != 0.f || settings.repetition != 1.f;
     if (penalized) {
-      for (int at = begin + part() * kLanes; at < end; at += kParts * kLanes) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
+      for (int at = begin + subgroup_id() * kLanes; at < end; at += kSubgroups * kLanes) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
       barrier();
-      for (int at = part() * kLaneStep + first_lane(); at <= position; at += kParts * kLaneStep) {
+      for (int at = subgroup_id() * kLaneStep + first_lane(); at <= position; at += kSubgroups * kLaneStep) {
         const int token = (at < start ? history[at] : tokens[at - position]) - first;
         if (token < begin || token >= end) continue;
         scores[token] = 1.f;

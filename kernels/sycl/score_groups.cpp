@@ -1,5 +1,5 @@
-// The sum over a row's heads of relu(query . key), for each whole group up to the row, if there are
-// more than it may pick. `splits` work-groups take one row, and a part takes kHeld groups at a time.
+// Sparse attention's score for each whole group of tokens up to a row: relu(query . key), summed over heads. Rows
+// within the budget are skipped. `splits` work-groups take one row, and a sub-group kHeld groups at a time.
 #include "index_keys.hpp"
 constexpr int kVectors = kSize / kLanes, kHeld = kOnGpu ? 2 : 1;
 
@@ -10,7 +10,7 @@ KERNEL(const float* queries, const Span* spans, const int* owners, const int* pa
   const int count = span.has(row_base + row) ? (span.position(row_base + row) + 1) / kRatio : 0;
   if (count <= budget) return;
   const IndexKeys keys{pool, page_table + int64_t(span.slot) * table_stride, page_groups};
-  for (int first = (group_id() % splits * kParts + part()) * kHeld; first < count; first += splits * kParts * kHeld) {
+  for (int first = (group_id() % splits * kSubgroups + subgroup_id()) * kHeld; first < count; first += splits * kSubgroups * kHeld) {
     Floats key[kHeld][kVectors];
     float totals[kHeld] = {};
     UNROLL for (int held = 0; held < kHeld; ++held) load_many<kVectors>(keys.at(lesser(first + held, count - 1)), key[held]);

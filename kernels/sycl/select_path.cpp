@@ -1,4 +1,4 @@
-// DFlash2's path through each row's likeliest tokens. A work-group takes one span, and its parts share the candidates.
+// DFlash2's path through each row's likeliest tokens. A work-group takes one span, and its sub-groups divide the candidates.
 #include "sampling.hpp"
 constexpr int kFound = 3 + 2 * kMost;  // what logprobs.cpp leaves for a row and a rank
 
@@ -10,10 +10,10 @@ KERNEL(const float* candidates, const float* hidden, const Code* predecessors, c
   for (int row = span.first; row < span.first + span.count; ++row) {
     const auto entry = [&](int at) { return candidates + (row * ranks + at / count) * kFound + 3 + at % count; };
     Choice best;
-    for (int at = part(); at < ranks * count; at += kParts) {
+    for (int at = subgroup_id(); at < ranks * count; at += kSubgroups) {
       const float logit = *entry(at);
       const int token = int(entry(at)[kMost]) - 1;
-      int above = 0;  // Each rank has offered its own likeliest.
+      int above = 0;  // Each rank offered its own top tokens, of which only the overall top count.
       for (int other = 0; ranks > 1 && other < ranks * count; ++other) above += entry(other)[kMost] > 0 && *entry(other) > logit;
       if (token < 0 || above >= count) continue;
       Floats fit = 0.f;
@@ -26,6 +26,6 @@ KERNEL(const float* candidates, const float* hidden, const Code* predecessors, c
     }
     best.join();
     previous = largest(best.value) > -kInfinity ? largest(best.token) : -1;
-    if (!part() && leader()) samples[row] = previous;
+    if (!subgroup_id() && leader()) samples[row] = previous;
   }
 }

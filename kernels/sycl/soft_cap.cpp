@@ -1,11 +1,11 @@
-// x = cap * tanh(x / cap). A part takes `run` blocks.
+// x = cap * tanh(x / cap). A sub-group takes `run` blocks.
 KERNEL(float* x, int blocks, int run, float cap) {
-  const int first = (group_id() * kParts + part()) * run;
+  const int first = (group_id() * kSubgroups + subgroup_id()) * run;
   for (int block = first; block < lesser(blocks, first + run); ++block) {
     float* const own = x + int64_t(block) * kBlock;
     Floats halves[2];
     load_many<2>(own, halves);
-    // value - value keeps an overflow from passing for the cap.
+    // Adding x - x turns an infinite x into NaN, which would otherwise become the cap.
     UNROLL for (int half = 0; half < 2; ++half)
       store(own + half * kLanes, 2.f * cap * sigmoid(halves[half] * (2.f / cap)) - cap + (halves[half] - halves[half]));
   }

@@ -1,4 +1,4 @@
-// Adds an update to each stream behind its gate, and norms each. A work-group takes one stream of one row.
+// Adds a gated update to each stream of the residual, and RMS-norms each. A work-group takes one stream of one row.
 KERNEL(float* streams, const float* update, const float* gates, const float* weight, OPERAND(out), int count, int blocks,
        int gate_stride, int begins, float epsilon) {
   const int row = group_id() / count, stream = group_id() % count, width = blocks * kBlock;
@@ -6,7 +6,7 @@ KERNEL(float* streams, const float* update, const float* gates, const float* wei
   const float* const added = update ? update + int64_t(row) * width : own;
   const float gain = gates ? 2.f * sigmoid(gates[row * gate_stride + stream]) : 1.f;
   Floats squares = 0.f;
-  for (int at = part() * kBlock; at < width; at += kParts * kBlock) {
+  for (int at = subgroup_id() * kBlock; at < width; at += kSubgroups * kBlock) {
     Floats values[2], updates[2];
     load_many<2>(own + at, values), load_many<2>(added + at, updates);
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -15,7 +15,7 @@ KERNEL(float* streams, const float* update, const float* gates, const float* wei
     }
   }
   const float mean = group_sum(squares) / width, factor = inverse_root(mean + epsilon) + (mean - mean);
-  for (int block = part(); block < blocks; block += kParts) {
+  for (int block = subgroup_id(); block < blocks; block += kSubgroups) {
     Floats values[2], weights[2];
     reload_many<2>(own + block * kBlock, values), load_many<2>(weight + stream * width + block * kBlock, weights);
     AS_OPERAND(out).write(row, stream * blocks + block, values[0] * factor * weights[0], values[1] * factor * weights[1]);

@@ -9,7 +9,7 @@ KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Den
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(spans->slot) * table_stride, kv_heads, head, page_tiles};
   for (int first = origin + group_id() % shares * kLanes; first < length; first += shares * kLanes) {
     const CacheTile tile = pages.tile(first);
-    for (int token = part(); token < lesser(kLanes, length - first); token += kParts)
+    for (int token = subgroup_id(); token < lesser(kLanes, length - first); token += kSubgroups)
       for (int at = 0; at < kPadded; at += kLanes) {
         Floats key = decode<Cache>(each_lane<uint32_t>([&](int lane) {
           return reinterpret_cast<const Raw<Cache>*>(tile.keys())[(at + lane) * kLanes + token];

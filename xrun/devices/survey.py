@@ -59,7 +59,7 @@ def survey() -> Survey:
     if not gpus:
         return Survey((), (), unusable=False)
     cards_first = sorted(gpus, key=lambda gpu: gpu.is_integrated)
-    problems = [problem for gpu in cards_first if (problem := gpu.problem())]
+    problems = list(filter(None, map(Gpu.problem, cards_first)))
     reachable, xpus = len(problems) < len(gpus), tuple[Xpu, ...]()
     if torch_build() != "XPU":
         problems.append(_wrong_build())

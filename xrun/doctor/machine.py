@@ -73,9 +73,8 @@ def examine(device: str, backend: str, ranks: int | None) -> Report:
                 fix = "Close other programs on it."
                 if gpu.is_integrated:
                     fix = "It shares the host's memory, so close other programs."
-                cause = (
-                    f"{gpu.id} has only {format_size(gpu.free)} free, too little for most models."
-                )
+                free = format_size(gpu.free)
+                cause = f"{gpu.id} has only {free} free, too little for most models."
                 report.add(f"{cause}\n{fix} `xrun ps` lists xrun's loaded models.", stops=False)
     _check_software(report, backend)
     if report.ok:
@@ -144,7 +143,7 @@ def _check_backend(report: Report, backend: str) -> None:
     try:
         result = try_backend(device, backend, len(report.chosen))
     except ChildError as error:
-        if device != "cpu" and "crashed" in str(error) and os.environ.get(_ADAPTER) != "0":
+        if device != "cpu" and error.code == "crashed" and os.environ.get(_ADAPTER) != "0":
             fix = f"Try {_ADAPTER}=0, which avoids a crash at the first kernel. Otherwise: {fix}"
         raise ModelError(f"A trial of --backend {backend} on {device} {error}.\n{fix}") from None
     for warning in result.pop("warnings"):
