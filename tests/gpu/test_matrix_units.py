@@ -118,6 +118,7 @@ def test_a_device_without_the_units_gives_way_to_dp4a():
     assert check(case, backend) is None
 
 
+@pytest.mark.full
 def test_without_torchs_matmul_no_input_is_in_16_bits(trained, monkeypatch):
     def no_primitive(*arguments, **options):
         raise RuntimeError("OpenCL device not found")

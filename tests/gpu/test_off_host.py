@@ -141,7 +141,13 @@ def run_steps(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# One family of each kind of layer. `make test-full` runs the others.
+USUAL = ("llama", "gemma4_moe", "gpt_oss", "qwen3_5_moe", "qwen4_moe")
+
+
+@pytest.mark.parametrize(
+    "family", [x if x in USUAL else pytest.param(x, marks=pytest.mark.full) for x in FAMILIES]
+)
 def test_each_family(tiny, run_steps, family):
     assert run_steps(tiny(family), quantization="int4", kv_cache_dtype="fp8") > 50
 

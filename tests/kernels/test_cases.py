@@ -38,66 +38,49 @@ STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS = (
     replace(x, name=f"{x.name}-strict", strict=True) for x in (XE, EMULATED_XE2, CAUTIOUS_XE)
 )
 CONFIGS = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS]
-# In CI the other CPU configs run what sets them apart, which is the byte products.
-USUAL_CONFIGS, APART = (CONFIGS[0], XE), "rounded=True gated=False"
-# The GPU's matmuls are slow to build, so CI leaves out those that only combine features again.
-COMBINED = re.compile(r"int8 group 64.* rounded|(group 96|group 128).* gated=True")
-ON_DPAS = re.compile(
-    r"matmul(?!.*(float32|rows=[12]\b|int.*rounded=False))|drafted|^delta ranges.*128 .*bfloat16"
+# Building a kernel costs far more than running it: up to half a minute for a GPU's integer matmul.
+# So `make test` builds each kernel file and each feature once, by these patterns of labels, and
+# `make test-full` runs every case in every config.
+SMALL_OPS = r"^(?!matmul|embed|pagedattention|quantize|rotary|activate|delta|route|selectpath)"
+ONE_OF_EACH = (
+    SMALL_OPS,
+    r"^activate.*Silu|^route normalize|^selectpath.*bfloat16|^rotary kind=e4m3|^delta key_size=128",
+    r"^(embed|quantize) format=(int4 group 96|int5 group 256)",
 )
-
-
-# Of GGUF's formats CI builds three, which have every feature between them.
-GGUF = re.compile("|".join(f"format={each}( [a-z]+=|$)" for each in GGUF_FORMATS))
-USUAL_GGUF = re.compile(r"(int5 group 256|int6|nl4 group 256)(?!.*(rounded=False|rows=67))")
-
-
-# A GPU's integer matmul takes half a minute to build for a CPU, so CI builds each feature once.
-ONCE = {
-    XE: re.compile(
-        r"expert.*(96|fp8|=float|32 .*gated=False)|int8 group|zero.*rounded=False"
-        r"|int4.*(8200|gated=True rows)"
+GGUF = "|".join(f"format={each}( [a-z]+=|$)" for each in GGUF_FORMATS)
+USUAL = {
+    # The other CPU configs differ from the first only in their byte products.
+    **dict.fromkeys(cpu_configs(), (r"int(4 group 32|8 group 128) rounded=True.*gated=False",)),
+    CONFIGS[0]: (
+        rf"^(?!.*({GGUF}))|int5 group 256",
+        r"^matmul.*(int6|nl4 group 256)(?!.*(rounded=False|rows=67))",
     ),
-    EMULATED_XE2: re.compile(r"expert(?!.*int4 group 32.*gated=True)|int6|group 64|256.*rows=1$"),
-}
-
-# A strict kernel is a build of its own, so CI takes each file, and each way to load weights, once.
-USUAL_STRICT = {
-    STRICT_XE: re.compile(
-        r"^(?!matmul|embed|pagedattention|quantize|delta ranges)"
-        r"|^pagedattention.*(sharing=7 ranges=\dx(19|67)|size=208|sparse)"
-        r"|^(embed|quantize) format=(int4 group 96|int5 group 256)"
-        r"|^matmul\S* format=(bfloat16|int4 group 96 .*) rounded=False dtype=\w+ gated=False"
-        r"(?!.*columns)"
+    XE: (
+        *ONE_OF_EACH,
+        r"^pagedattention.*(sharing=7 ranges=(5x1|1x67)|size=208|sinks|size=80)",
+        r"^matmul\S* format=bfloat16 .*(gated=False|rows=67)",
+        r"^matmul format=(int4 group 32 rounded=True|fp8 e4m3).*gated=False rows=\d+$",
     ),
-    STRICT_XE2: re.compile(
-        r"^delta ranges.*size=128 .*bfloat16"
-        r"|^matmul format=(bfloat16 |int4 group 96.*rounded=True).*gated=False rows=19$"
-        r"|^matmul format=int5 group 256.*gated=False.*rounded=True rows=19"
+    EMULATED_XE2: (
+        r"^delta ranges.*size=128 .*bfloat16",
+        r"^matmul format=(bfloat16|fp8 e4m3|int4 group 96.*rounded=True).*gated=False rows=(3|19)$",
+        r"^matmul.expert_case format=int4 group 32 rounded=True.*gated=True",
+        r"^matmul format=nl4 group 256.*rounded=True rows=19",
+    ),
+    STRICT_XE: (
+        *ONE_OF_EACH,
+        r"^pagedattention.*(sharing=7 ranges=\dx(19|67)|sparse)",
+        r"^matmul format=bfloat16 rounded=False dtype=\w+ gated=False(?!.*columns)",
+    ),
+    STRICT_XE2: (
+        r"^delta ranges.*size=128 .*bfloat16",
+        r"^matmul format=int5 group 256.*gated=False.*rounded=True rows=19",
     ),
 }
 
 
 def is_usual(config, name):
-    if config.strict:
-        return config in USUAL_STRICT and bool(USUAL_STRICT[config].search(name))
-    if config in ONCE and ONCE[config].search(name):
-        return False
-    if GGUF.search(name):
-        if config == CONFIGS[0] and "int5 group 256" in name:
-            return True
-        return (
-            bool(USUAL_GGUF.search(name))
-            and config in (CONFIGS[0], EMULATED_XE2)
-            and "matmul" in name
-        )
-    if config == EMULATED_XE2:  # CI runs only what differs from XE's kernels.
-        return bool(ON_DPAS.search(name))
-    if config == XE and COMBINED.search(name):
-        return False
-    return config in USUAL_CONFIGS or (
-        config != CAUTIOUS_XE and APART in name and "zero" not in name
-    )
+    return any(re.search(pattern, name) for pattern in USUAL.get(config, ()))
 
 
 @cache

@@ -131,6 +131,7 @@ def test_what_torch_refuses_gives_way_to_our_own_kernel(fresh, monkeypatch, modu
     with pytest.warns(XrunWarning, match=r"(?s)OpenCL device not found.*intel-opencl-icd"):
         prepare(backend := fresh(XE), case)
     assert (len(backend.refused), backend.config) == (1, XE)
+    assert backend.workspace.torch_rows == 0  # Layers then write no 16-bit input for torch.
     assert backend.choose(case(CaseBuilder(CPU))).config == XE
     assert check(case, backend) is None
 

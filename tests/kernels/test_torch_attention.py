@@ -72,9 +72,12 @@ def backend():
     "shape",
     [
         {},
-        {"dtype": "bfloat16"},
+        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.full),
         {"sharing": 8, "sinks": True},
-        {"sharing": 8, "sinks": True, "window": 128, "dtype": "bfloat16"},
+        pytest.param(
+            {"sharing": 8, "sinks": True, "window": 128, "dtype": "bfloat16"},
+            marks=pytest.mark.full,
+        ),
         {"size": 128, "sinks": True, "window": 21, "gated": True},
         {"size": 128, "window": 21},
     ],
