@@ -1,15 +1,17 @@
 """The work-group sizes, register tiles and thresholds that suit a class of device."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from xrun.kernels.runtime.kernel import Constant, Kernel, Simd
 
 MANY_ROWS = 64
+JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}  # what `--json` calls these two fields
 # 512 work-items, which is the limit of integrated GPUs and of kernels with many registers.
 MOST_SUBGROUPS = 32
 
@@ -36,6 +38,9 @@ class KernelConfig:
     @property
     def is_for_gpu(self) -> bool:
         return self.simd == "subgroup"
+
+    def to_json(self) -> dict[str, Any]:
+        return {JSON_KEYS.get(name, name): value for name, value in asdict(self).items()}
 
     def kernel(self, file: str, subgroups: int | None = None, /, **constants: Constant) -> Kernel:
         """The kernel of sycl/FILE.cpp. `subgroups` overrides the config's work-group size."""

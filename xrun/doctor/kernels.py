@@ -1,6 +1,6 @@
 """Checks, tunes and measures the kernels on the user's own device."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from xrun.devices.device import recognize
 from xrun.devices.xpu_query import has_dpas
 from xrun.errors import XrunError, first_line
-from xrun.kernels.config import MANY_ROWS, KernelConfig, config_for
+from xrun.kernels.config import JSON_KEYS, MANY_ROWS, config_for
 from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
@@ -19,8 +19,6 @@ from xrun.kernels.selfcheck.comparison import all_cases, check
 from xrun.kernels.selfcheck.tuning import measure, tune, tuned_config
 from xrun.kernels.selfcheck.workloads import Workloads
 from xrun.progress import Progress
-
-_REPORTED_AS = {"simd": "dialect", "subgroups": "parts"}  # the report's keys for these fields
 
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
@@ -50,14 +48,15 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
                 failures[name] = f"{choice.variant.name} variant: {difference}"
             advance(1)
     variants = sorted({choice.variant.name for _, choice in table.values()})
-    return {"shape": _keyed(tuned), "cases": len(table), "variants": variants, "failures": failures}
+    config_json = tuned.to_json()
+    return {"shape": config_json, "cases": len(table), "variants": variants, "failures": failures}
 
 
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     queue, usual = open_queue(device), config_for(device, has_dpas(str(device)))
     workloads = Workloads(queue.device)
     best, trials = tune(queue, usual, workloads, progress)
-    trials = [x._replace(setting=_REPORTED_AS.get(x.setting, x.setting)) for x in trials]
+    trials = [x._replace(setting=JSON_KEYS.get(x.setting, x.setting)) for x in trials]
     card = recognize(queue.name)
     rated = card.gb_per_s if card else None
     backend = SyclBackend(queue, best, Workspace(queue.device))
@@ -69,13 +68,9 @@ def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
             speeds.append({"kernel": kernel, "rows": rows, **speed._asdict(), "share": share})
             advance(1)
     return {
-        "usual": _keyed(usual),
-        "chosen": _keyed(best),
+        "usual": usual.to_json(),
+        "chosen": best.to_json(),
         "trials": [trial._asdict() for trial in trials],
         "rated_gb_per_s": rated,
         "bandwidth": speeds,
     }
-
-
-def _keyed(config: KernelConfig) -> dict[str, Any]:
-    return {_REPORTED_AS.get(name, name): value for name, value in asdict(config).items()}
