@@ -1,4 +1,4 @@
-"""What layers are told about a step."""
+"""The context of one forward pass, which every layer receives."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -24,17 +24,17 @@ class Placement(Protocol):
     """Where a layer's experts are computed."""
 
     def routing(self, step: "Step") -> Routing:
-        """An empty one."""
+        """Empty buffers for the router's output."""
 
     def computing(
         self, step: "Step", x: Operand, routing: Routing
     ) -> AbstractContextManager[tuple[Tensor, Routing]]:
-        """What `ops.Combine` takes, once it has ended. Other work may go within it."""
+        """Yields the inputs of `ops.Combine`, valid after the block. Ops in it may overlap."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Append each span of rows to its sequence. Prefill and decoding differ only in their spans."""
+    """Appends a span of rows to each sequence. Prefill and decode differ only in their spans."""
 
     run: Run
     workspace: Workspace
@@ -44,19 +44,19 @@ class Step:
     segments: Sequence[Segment]
     tokens: Tensor  # int32 [rows]
     histories: Tensor  # int32 [slots, context]: each sequence's tokens before its span
-    positions: Tensor  # int32 [rows, axes]: for rotary, apart from the place in the cache
+    positions: Tensor  # int32 [rows, axes]: rotary positions; images shift them from the indices
     embeddings: Sequence[ImageEmbedding] = ()
     prompt_rows: int = 0
-    certain: int = 1  # how many rows of a span that decodes cannot be rejected
-    taps: Mapping[int, Operand] = field(default_factory=dict)  # for these layers' outputs
-    placements: Mapping[object, Placement] = field(default_factory=dict)  # of the host's experts
+    certain: int = 1  # the leading rows of a decode span that are not drafts
+    taps: Mapping[int, Operand] = field(default_factory=dict)  # by layer: where to copy its output
+    placements: Mapping[object, Placement] = field(default_factory=dict)  # for offloaded experts
 
     @property
     def rows(self) -> int:
         return self.spans.rows
 
     def operand(self, name: str, rows: int, width: int, readers: Sequence[Matrix]) -> Operand:
-        """A place for these matrices' input. If only torch's matmul reads it, it is in its type."""
+        """A buffer for the input of `readers`, in the model's dtype if torch's matmul reads it."""
         x, dense = self.workspace.operand(name, rows, width), self.workspace.dtype
         direct = readers and all(matrix.order is None for matrix in readers)
         if not (direct and 0 < self.workspace.torch_rows <= self.prompt_rows):
@@ -64,7 +64,7 @@ class Step:
         return Operand(x.values.view(-1).view(FLOATS[dense])[: x.values.numel()].view(rows, -1))
 
     def summed(self, share: Tensor) -> Tensor:
-        """Adds the other ranks' shares of a result to this one's."""
+        """All-reduce this rank's partial sum, in place."""
         if self.group.size > 1:
             self.run(AllReduce(self.group, share))
         return share

@@ -12,7 +12,7 @@ import torch
 
 from xrun.engine.distributed import worker
 from xrun.engine.distributed.channel import SharedChannel
-from xrun.errors import ModelError, UsageError
+from xrun.errors import Message, ModelError, UsageError
 from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, read, store
 from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
@@ -143,4 +143,17 @@ def test_another_rank_that_is_out_of_memory_names_the_fix(monkeypatch):
     monkeypatch.setattr(worker, "_serve", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     channel = SharedChannel.create(1)
     assert worker.follow(channel, lambda: None, None) == ModelError.exit_code
-    assert b"Lower --max-model-len" in channel.headers["error"][0]
+    assert "Lower --max-model-len" in channel.errors()[0].render({})
+
+
+@pytest.mark.parametrize(
+    ("field", "sent_whole"),
+    [("short", True), ("long" * 9000, False), (lambda: 0, False)],
+    ids=["short", "long", "unpicklable"],
+)
+def test_a_ranks_error_reaches_rank_0_with_its_fields_or_as_text(field, sent_whole):
+    channel = SharedChannel.create(1)
+    channel.report(ModelError(Message("Lower {--max-model-len}: {field}", field=field)))
+    text = channel.errors()[0].render({})
+    assert text.startswith("Lower --max-model-len: ")
+    assert isinstance(channel.errors()[0], ModelError) == sent_whole

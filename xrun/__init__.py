@@ -6,30 +6,17 @@ from typing import TYPE_CHECKING
 from xrun.errors import IncompleteError, ModelError, RunError, UsageError, XrunError
 
 if TYPE_CHECKING:
-    from xrun.answer.completion import Completion
-    from xrun.answer.events import Reasoning, Text, ToolCall
-    from xrun.answer.reasoning import Piece
-    from xrun.answer.stream import Stream
-    from xrun.api import LLM, load, make_plan
+    from xrun.answer.completion import Completion as Completion
+    from xrun.answer.events import Reasoning as Reasoning
+    from xrun.answer.events import Text as Text
+    from xrun.answer.events import ToolCall as ToolCall
+    from xrun.answer.reasoning import Piece as Piece
+    from xrun.answer.stream import Stream as Stream
+    from xrun.api import LLM as LLM
+    from xrun.api import load as load
+    from xrun.api import make_plan as make_plan
 
-__all__ = [
-    "LLM",
-    "Completion",
-    "IncompleteError",
-    "ModelError",
-    "Piece",
-    "Reasoning",
-    "RunError",
-    "Stream",
-    "Text",
-    "ToolCall",
-    "UsageError",
-    "XrunError",
-    "load",
-    "make_plan",
-]
-
-# Imported on first use, since torch takes seconds to load.
+# These names are imported on first use, since torch takes seconds to load.
 _LAZY = {
     "LLM": "xrun.api",
     "load": "xrun.api",
@@ -41,6 +28,8 @@ _LAZY = {
     "Text": "xrun.answer.events",
     "ToolCall": "xrun.answer.events",
 }
+__all__ = ["IncompleteError", "ModelError", "RunError", "UsageError", "XrunError"]
+__all__ += list(_LAZY)
 
 
 def __getattr__(name: str) -> object:

@@ -3,13 +3,13 @@
 import gc
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import fields, replace
 from difflib import get_close_matches
-from functools import partial, wraps
+from functools import partial
 from threading import RLock
 from time import perf_counter
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion
@@ -18,7 +18,7 @@ from xrun.answer.stream import Stream
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
-from xrun.errors import RunError, UsageError
+from xrun.errors import Message, RunError, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
 from xrun.options import DEFAULT_MODEL, EngineOptions
@@ -31,7 +31,6 @@ from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
 
 Model = str | os.PathLike[str] | None
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def load(model: Model = None, *, progress: Progress = silent, **options: Any) -> "LLM":
@@ -51,17 +50,6 @@ def make_plan(
     )
 
 
-def _locked(method: _Method) -> _Method:
-    @wraps(method)
-    def call(self: "LLM", *arguments: Any, **keywords: Any) -> Any:
-        refuse_fork()  # A fork may have inherited the lock while it was held.
-        # Whoever holds the lock may be waiting for the step that this sink is part of.
-        with nullcontext() if (loop := self._loop) and loop.is_stepping else self._lock:
-            return method(self, *arguments, **keywords)
-
-    return cast("_Method", call)
-
-
 class LLM:
     """A model, which threads may share. Its methods' `settings` are the fields of `Settings`."""
 
@@ -79,16 +67,16 @@ class LLM:
         self._lock = RLock()  # over loading and unloading
 
     @property
-    @_locked
     def loop(self) -> Loop:
-        """Asking for it loads the weights."""
-        if self._loop and self._loop.engine.is_closed and not self._loop.is_stepping:
-            self.unload_weights()
-        if self._loop is None:
-            started = perf_counter()
-            self._loop = Loop(Engine(self.plan, self.checkpoint, self._progress))
-            self.load_s += perf_counter() - started
-        return self._loop
+        """The engine's loop. Reading this property loads the weights."""
+        with self._locked():
+            if self._loop and self._loop.engine.is_closed and not self._loop.is_stepping:
+                self.unload_weights()
+            if self._loop is None:
+                started = perf_counter()
+                self._loop = Loop(Engine(self.plan, self.checkpoint, self._progress))
+                self.load_s += perf_counter() - started
+            return self._loop
 
     @property
     def engine(self) -> Engine:
@@ -111,33 +99,31 @@ class LLM:
 
     def unload_weights(self) -> None:
         """Free the device's memory. Open answers fail, and the next request loads again."""
-        if not is_forked():  # They are the parent's.
-            self._unload()
+        if is_forked():  # The weights belong to the parent process.
+            return
+        with self._locked():
+            if self._loop:
+                try:
+                    self._loop.close("The model was unloaded during this answer. Ask again.")
+                finally:
+                    self._loop = None
+                gc.collect()
+                if self.plan.device != "cpu":
+                    xpu.empty_cache()
 
-    @_locked
-    def _unload(self) -> None:
-        if self._loop:
-            try:
-                self._loop.close("The model was unloaded during this answer. Ask again.")
-            finally:
-                self._loop = None
-            gc.collect()
-            if self.plan.device != "cpu":
-                xpu.empty_cache()
-
-    @_locked
     def enable_vision(self) -> None:
         """Plan for the vision tower. If weights were loaded without it, they are freed.
 
         Open answers run to their ends first, and can still be read.
         """
-        if self.plan.vision:
-            return
-        self._encoder.images.require_support()
-        if self._loop is not None:
-            self._loop.drain()
-        self.unload_weights()  # The new plan counts on their memory.
-        self.plan = plan_checkpoint(replace(self.options, vision=True), self.checkpoint)
+        with self._locked():
+            if self.plan.vision:
+                return
+            self._encoder.images.require_support()
+            if self._loop is not None:
+                self._loop.drain()
+            self.unload_weights()  # The new plan needs to see that memory as free.
+            self.plan = plan_checkpoint(replace(self.options, vision=True), self.checkpoint)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """Answer a string, or a list of messages."""
@@ -161,10 +147,10 @@ class LLM:
             try:
                 prepared.append(self.prepare(prompt, chosen))
             except UsageError as error:
-                error.args = (f"Prompt {number}: {error.args[0]}",)
-                raise
+                message = Message("Prompt {number}: {error}", number=number, error=error)
+                raise type(error)(message, param=error.param, code=error.code) from None
         if any(each.request.images for each in prepared):
-            self.enable_vision()
+            self.enable_vision()  # Otherwise the text prompts before it would load the model too.
         with ExitStack() as stack:
             streams = [stack.enter_context(self.start(each)) for each in prepared]
             return [stream.wait() for stream in streams]
@@ -178,40 +164,48 @@ class LLM:
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
     def count(self, prompt: Prompt, settings: Settings) -> int:
-        """The prompt's tokens. Only one that is far beyond the context is refused as too long."""
+        """Count the prompt's tokens. Only a prompt far beyond the context is refused."""
         return len(self.tokenize(prompt, settings, self.plan.max_model_len))
 
     def tokenize(self, prompt: Prompt, settings: Settings, most: int | None = None) -> list[int]:
-        """A prompt far beyond `most` tokens is refused, without being read to its end."""
+        """A prompt far beyond `most` tokens is refused before all of it is tokenized."""
         refuse_fork()
         return self._encoder.encode(prompt, settings, most).tokens
 
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
-        """Template, tokenize and check a prompt, for one `start` or `submit`. It takes no lock."""
+        """Template, tokenize and check a prompt for one `start` or `submit`, without locking."""
         refuse_fork()
         return self._encoder.prepare(prompt, settings, self.plan)
 
-    @_locked
     def start(self, prepared: Prepared) -> Stream:
-        return Stream(self._loop_for(prepared), prepared)
+        with self._locked():
+            return Stream(self._loop_for(prepared), prepared)
 
-    @_locked
     def submit(self, prepared: Prepared, sink: Sink) -> Callable[[], None]:
         """The sink gets the answer's events during `step`. Return a call that cancels it."""
-        loop = self._loop_for(prepared)
-        return partial(loop.cancel, loop.submit(prepared.request, Answer(prepared, sink).take))
+        with self._locked():
+            loop = self._loop_for(prepared)
+            return partial(loop.cancel, loop.submit(prepared.request, Answer(prepared, sink).take))
 
     @property
     def is_busy(self) -> bool:
         """Whether an answer is open."""
-        return bool((loop := self._loop) and loop.is_busy)
+        loop = self._loop
+        return loop is not None and loop.is_busy
 
     def step(self) -> None:
         """Run one step of the engine, for every open answer."""
         if loop := self._loop:
             loop.step()
 
+    def _locked(self) -> AbstractContextManager[object]:
+        refuse_fork()  # A fork may have inherited the lock while it was held.
+        loop = self._loop
+        # A sink runs inside a step, and the lock's holder may be waiting for that step.
+        return nullcontext() if loop and loop.is_stepping else self._lock
+
     def _loop_for(self, prepared: Prepared) -> Loop:
+        """The first request with an image reloads the model with its vision tower."""
         if prepared.request.images:
             self.enable_vision()
         return self.loop
@@ -230,9 +224,9 @@ def _settings(settings: dict[str, Any]) -> Settings:
 
 
 def _check_keywords(given: Iterable[str], kind: Any, other_kind: Any, other_call: str) -> None:
-    known = [field.name for field in fields(kind)]
+    known, misplaced = ([field.name for field in fields(each)] for each in (kind, other_kind))
     for name in given:
-        if name in (field.name for field in fields(other_kind)):
+        if name in misplaced:
             raise UsageError(f"{name} has no place in this call. Pass it to {other_call}.")
         if name not in known:
             (nearest,) = get_close_matches(name, known, n=1, cutoff=0)

@@ -1,4 +1,4 @@
-"""What the user asks of the engine. The plan turns these requests into decisions."""
+"""The engine's options, as the user gives them. The plan resolves them."""
 
 import os
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ def _path(value: object) -> object:
 
 
 def _full_path(value: object) -> object:
-    """From the root, since another process may read it. An empty path names no file."""
+    """An absolute path, since a server process may read it. An empty string means no file."""
     path = _path(value)
     if not isinstance(path, str):
         return path
@@ -44,7 +44,7 @@ def _full_path(value: object) -> object:
 
 
 def _name(value: object) -> object:
-    """That of torch.float16, a torch.device or a numpy dtype."""
+    """Accept torch.float16, a torch.device or a numpy dtype in place of its name."""
     if isinstance(value, str) or type(value).__module__ in ("torch", "numpy.dtypes"):
         return str(value).lower().removeprefix("torch.")
     return "auto" if value is None else value
@@ -120,7 +120,7 @@ class EngineOptions:
         flags="--max-num-seqs --batch-size --max-concurrency",
     )
     max_num_batched_tokens: int | None = setting(
-        None, "Prompt tokens that one step reads: the prefill chunk.", **_TOKENS
+        None, "The most prompt tokens in a step: the prefill chunk.", **_TOKENS
     )
     block_size: int = setting(64, "Tokens in a KV cache page.", ge=16, le=4096, multiple_of=16)
     gpu_memory_utilization: float = setting(
@@ -131,7 +131,7 @@ class EngineOptions:
     )
     kv_offloading_size: float | None = setting(
         None,
-        "GiB of host memory, over all ranks, for prefixes that the device gives up.",
+        "GiB of host memory, over all ranks, for prefixes that the device evicts.",
         metavar="GIB",
         ge=0,
         le=2**20,
@@ -189,7 +189,7 @@ class EngineOptions:
         60, "End the run when a step stalls for this many seconds; 0 never does.", ge=0, le=10**7
     )
     enforce_eager: bool = setting(
-        False, "Launch kernels one by one, in place of replaying a graph. Slower."
+        False, "Launch kernels one by one, instead of replaying a graph. Slower."
     )
     vision: bool = setting(
         False, "Load the vision tower before the first image.", heading="Images", flags="--vision"

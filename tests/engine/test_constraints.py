@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.drive import finish, request, start, tokens_of
+from tests.support.drive import finish, full_but, request, start, tokens_of
 from tests.support.oracle import reference_logits
 from tests.support.tiny_configs import VOCAB_SIZE
 
@@ -58,7 +58,11 @@ def test_an_answer_whose_mask_is_late_sits_out_and_is_the_same(trained, mtp):
 
 
 @pytest.mark.parametrize(
-    "options", [{"mtp": 0}, {"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}], ids=str
+    "options",
+    full_but(
+        [{"mtp": 3}], [{"mtp": 0}, {"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}]
+    ),
+    ids=str,
 )
 def test_the_best_allowed_token_is_chosen_and_scored(trained, options):
     engine, prompt = (

@@ -11,6 +11,7 @@ from tests.support.drive import (
     answer_all,
     assert_same_logits,
     finish,
+    full_but,
     poison,
     prompt,
     request,
@@ -82,7 +83,7 @@ def assert_plain(engine, trained, plain):
     return [each for found in updates.values() for each in found]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", full_but(["llama"], METHODS))
 @pytest.mark.parametrize(
     "count",
     [pytest.param(None, marks=full), *(pytest.param(x, marks=full) for x in range(1, 16)), 16],
@@ -94,8 +95,8 @@ def test_a_mixed_load_then_its_prefixes_again_in_too_few_pages(
     engine = start(
         trained.folder, pages=15, max_model_len=192, **options, **drafting(method, count)
     )
-    preempt, preempted = engine.scheduler._preempt, []
-    engine.scheduler._preempt = lambda: preempted.append(preempt()) or preempted[-1]
+    preempt, preempted = engine.scheduler.preempt, []
+    engine.scheduler.preempt = lambda: preempted.append(preempt()) or preempted[-1]
     updates = assert_plain(engine, trained, plain) + assert_plain(engine, trained, plain)
     assert sum(x.drafted for x in updates) > sum(x.accepted for x in updates) > 0
     assert sum(x.cached for x in updates) > 0
@@ -105,22 +106,14 @@ def test_a_mixed_load_then_its_prefixes_again_in_too_few_pages(
     assert preempted or count != 16
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "mtp",
-        "qwen3_5",
-        "dflash2",
-        *(pytest.param(x, marks=full) for x in ("ngram", "llama", "dflash")),
-    ],
-)
+@pytest.mark.parametrize("method", full_but(["dflash2"], METHODS))
 def test_two_ranks(trained, drafting, plain, method):
     engine = start_on_threads(trained.folder, 2, **drafting(method, 16))
     assert max(x.accepted for x in assert_plain(engine, trained, plain)) >= 4
     engine.close()
 
 
-@pytest.mark.parametrize("method", ["qwen3_5", "dflash2"])
+@pytest.mark.parametrize("method", full_but(["dflash2"], ["qwen3_5", "dflash2"]))
 def test_torch_gives_the_same_text_among_the_first_tokens_alone(trained, drafting, method):
     options = drafting(method, 5, draft_vocab_size=448)
     engine = start(trained.folder, backend="torch", **options)
@@ -143,7 +136,7 @@ def offers(engine, tokens, steps):
     engine.abort(number)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", full_but([1], [1, 2]))
 @pytest.mark.parametrize("method", ["dflash", "dflash2"])
 def test_dflash_gives_its_makers_logits(trained, drafter, drafting, method, ranks):
     options = drafting(method, BLOCK - 1, prompt_lookup_max=0) | {"max_num_batched_tokens": 16}
@@ -165,7 +158,7 @@ def test_dflash_gives_its_makers_logits(trained, drafter, drafting, method, rank
     engine.close()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", full_but(["llama"], ["llama", "qwen3_5"]))
 def test_a_draft_model_drafts_its_own_greedy_text(trained, drafter, drafting, family):
     options = drafting(family, 6, prompt_lookup_max=0) | {"enable_prefix_caching": True}
     engine = start(trained.folder, block_size=16, max_num_batched_tokens=32, **options)
@@ -186,7 +179,7 @@ def test_a_draft_model_with_a_shorter_vocabulary(tiny):
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("sycl", marks=full)])
-@pytest.mark.parametrize("sizes", [(515, 2048), (2048, 515)])
+@pytest.mark.parametrize("sizes", full_but([(515, 2048)], [(515, 2048), (2048, 515)]))
 def test_either_embedding_may_have_any_padding(tiny, sizes, backend):
     target, drafter = (tiny("llama", vocab_size=size) for size in sizes)
     config = {"model": str(drafter), "num_speculative_tokens": 3}
@@ -202,10 +195,10 @@ def test_a_long_match_in_the_text_goes_before_the_head(trained):
     text, engine = prompt(40), start(trained.folder, mtp=5)
     engine.add(request(text + text[:20], 9, logit_bias={text[20]: 100.0}))
     engine.step()
-    assert engine.scheduler.next_batch().decoding[0].tokens == text[20:26]
+    assert engine.scheduler.schedule().decoding[0].tokens == text[20:26]
 
 
-@pytest.mark.parametrize("method", ["mtp", "llama", "dflash"])
+@pytest.mark.parametrize("method", full_but(["dflash"], ["mtp", "llama", "dflash"]))
 def test_drafts_stop_at_the_end_of_the_context(trained, drafting, method):
     engine = start(trained.folder, max_model_len=64, block_size=16, **drafting(method, 16))
     poison(engine)
@@ -234,7 +227,7 @@ def test_prompts_join_a_step_that_drafts_have_filled(trained):
         assert found == passage[at : at + 30]
 
 
-@pytest.mark.parametrize("method", ["mtp", "llama"])
+@pytest.mark.parametrize("method", full_but(["mtp"], ["mtp", "llama"]))
 def test_a_mixed_load_at_adaptive_depth(trained, drafting, plain, method):
     updates = assert_plain(start(trained.folder, **drafting(method)), trained, plain)
     assert any(update.drafted for update in updates)

@@ -78,8 +78,8 @@ def test_an_image_needs_a_tower(tiny, family, message):
 def test_a_tower_beats_with_each_block(tiny, monkeypatch):
     monkeypatch.setattr("xrun.models.vision.tower.ROWS", 8)
     runner = start(tiny(FAMILY), vision=True, backend="torch").runner
-    assert runner.encode_images(illustrated(FAMILY, (8, 8))[1], lambda: False)
-    assert runner.heartbeats >= 2 * 3 * 8  # layers, passes and blocks
+    assert runner.images.encode(illustrated(FAMILY, (8, 8))[1], lambda: False)
+    assert runner.executor.heartbeats >= 2 * 3 * 8  # layers, passes and blocks
 
 
 def test_ctrl_c_stops_a_tower_and_loses_nothing(tiny, monkeypatch, looks):
@@ -88,7 +88,7 @@ def test_ctrl_c_stops_a_tower_and_loses_nothing(tiny, monkeypatch, looks):
     number = engine.add(request(tokens, 4, images=images))
 
     def interrupt_once():
-        if not engine.runner.heartbeats:
+        if not engine.runner.executor.heartbeats:
             os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.15)  # The main thread must wake to run the handler.
 

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -73,7 +72,7 @@ def test_a_finished_slot_is_refilled_while_others_run(folder):
 
 def test_requests_wait_for_pages(folder):
     plan = plan_for(folder, max_model_len=64, max_num_seqs=4, block_size=16)
-    engine = Engine(replace(plan, num_pages=5), open_checkpoint(str(folder)))
+    engine = Engine(plan.with_cache(pages=5), open_checkpoint(str(folder)))
     prompts = [prompt(30, seed) for seed in range(4)]
     found = answer_all(engine, [request(each, 10) for each in prompts])
     assert found == [reference_tokens(folder, each, 10) for each in prompts]

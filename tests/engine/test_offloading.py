@@ -16,8 +16,9 @@ from tests.support.drive import (
     updates_for,
 )
 from tests.support.oracle import reference_logits, reference_tokens
-from xrun.engine.batch import CopySnapshot, RestorePages, Snapshot, SpillPages
-from xrun.plan import fitting, offloading
+from xrun.engine.batch import CopyState, Swap
+from xrun.models.cache_config import CacheGroup
+from xrun.plan import fitting, paging
 
 SMALL = {"enable_prefix_caching": True, "block_size": 16, "max_model_len": 96, "max_num_seqs": 1}
 HOST = SMALL | {"kv_offloading_size": 0.05}
@@ -27,7 +28,7 @@ HOST = SMALL | {"kv_offloading_size": 0.05}
 def little_room(monkeypatch):
     """Four snapshots, and a prefix takes several copies."""
     monkeypatch.setattr(fitting, "_AMPLE_SNAPSHOTS", 0)
-    monkeypatch.setattr(offloading, "_STAGING", 200_000)
+    monkeypatch.setattr(paging, "_STAGING", 200_000)
 
 
 def flood(engine):
@@ -40,8 +41,10 @@ def flood(engine):
 
 
 def commands_of(engine, monkeypatch):
-    seen, apply = [], engine.runner._apply
-    monkeypatch.setattr(engine.runner, "_apply", lambda each: (seen.append(each), apply(each)))
+    seen, apply = [], engine.runner.copier.apply
+    monkeypatch.setattr(
+        engine.runner.copier, "apply", lambda each: (seen.append(each), apply(each))
+    )
     return seen
 
 
@@ -86,11 +89,11 @@ def test_restored_logits_are_undisturbed_ones(
     assert torch.equal(logits, expected)
     if "kv_cache_dtype" not in options:
         assert said == reference_tokens(folder, tokens, 8)
-        if not engine.plan.uses_mtp:
+        if not engine.plan.limits.mtp:
             assert_same_logits(logits, reference_logits(folder, tokens)[-1])
-    assert [len(x.pages) for x in commands if type(x) is RestorePages][-1] == 4
+    assert [len(x.blocks) for x in commands if type(x) is Swap and not x.to_host][-1] == 4
     if hybrid:
-        assert [x.number for x in commands if type(x) is Snapshot and x.restore][-1] >= 4
+        assert [x.on_host for x in commands if type(x) is CopyState and x.restore][-1]
 
 
 def test_an_image_comes_back_only_for_the_same_image(tiny):
@@ -127,17 +130,18 @@ def test_a_preempted_sequence_does_not_read_its_tokens_again(tiny, trained, monk
     assert [tokens_of(updates[x]) for x in numbers] == [
         reference_tokens(folder, tokens, 60) for tokens in prompts
     ]
-    assert RestorePages in map(type, commands)
+    assert any(type(x) is Swap and not x.to_host for x in commands)
     assert read == [30, 30, 1]
 
 
 def test_the_pool_is_the_plans_and_each_copy_feeds_the_watchdog(trained):
     runner = start(trained.folder, **HOST).runner
-    pool, sizes = runner._host, runner.plan.offloading
-    slabs = pool.pages[0]._pages._slabs + pool._snapshots._slabs
+    host, sizes = runner.copier.host, runner.plan.offloading
+    slabs = [slab for blocks in host.values() for slab in blocks.slabs]
     assert 0.049 * 2**30 < sum(slab.nbytes for slab in slabs) == sizes.bytes <= 0.05 * 2**30
-    assert len({pool.pages[0]._pages[x].data_ptr() for x in range(sizes.pages)}) == sizes.pages
+    assert len({host[CacheGroup.FULL][x].data_ptr() for x in range(sizes.pages)}) == sizes.pages
     last = sizes.pages - 1
-    runner._apply(SpillPages([0] * 3 * sizes.pages_a_copy, [last] * 3 * sizes.pages_a_copy))
-    runner._apply(CopySnapshot(0, 4 + sizes.snapshots - 1))
-    assert runner.heartbeats == 4
+    count = 3 * sizes.pages_a_copy
+    runner.copier.apply(Swap(CacheGroup.FULL, [0] * count, [last] * count, to_host=True))
+    runner.copier.apply(Swap(CacheGroup.STATE, [0], [sizes.snapshots - 1], to_host=True))
+    assert runner.executor.heartbeats == 4

@@ -12,6 +12,7 @@ from tests.support.drive import (
     answer_all,
     assert_same_logits,
     finish,
+    full_but,
     last_logits,
     prompt,
     request,
@@ -48,7 +49,7 @@ def read(engine, tokens, count=8, **settings):
     while not tokens_of(updates):
         updates += engine.step()
     plan = engine.plan
-    if plan.uses_mtp:
+    if plan.limits.mtp:
         expected = reference_draft_logits(plan.model, tokens + tokens_of(updates), plan.drafts)
     else:
         expected = reference_logits(plan.model, tokens)
@@ -59,7 +60,9 @@ def read(engine, tokens, count=8, **settings):
 
 
 @pytest.mark.parametrize("thinking", ["kept", "dropped"])
-@pytest.mark.parametrize("kind", ["attention", "hybrid", "hybrid mtp"])
+@pytest.mark.parametrize(
+    "kind", full_but(["attention", "hybrid mtp"], ["attention", "hybrid", "hybrid mtp"])
+)
 def test_five_turns_read_only_the_last_exchange(begin, kind, thinking):
     engine, history, known = begin(kind, max_num_seqs=1), prompt(20), 0
     for turn in range(5):
@@ -75,7 +78,7 @@ def test_five_turns_read_only_the_last_exchange(begin, kind, thinking):
         known = len(history) - 2 if thinking == "kept" else boundary
 
 
-@pytest.mark.parametrize("backend", ["sycl", "torch"])
+@pytest.mark.parametrize("backend", full_but(["sycl"], ["sycl", "torch"]))
 def test_state_after_a_rejection_at_each_position_and_an_interrupt(begin, trained, backend):
     engine, passage, seen = begin("hybrid mtp", backend=backend), trained.passage, set()
     for length in range(8, 40):
@@ -111,7 +114,7 @@ def test_state_after_a_stop_token_inside_an_accepted_run(begin, trained):
         assert read(engine, held + prompt(2))[0] == len(held) - 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", full_but(["attention", "hybrid mtp"], KINDS))
 def test_a_regenerated_answer(begin, trained, kind):
     engine, tokens = begin(kind), trained.passage[:40]
     (_, first), (cached, again) = (read(engine, tokens, boundary=37) for _ in range(2))
@@ -119,7 +122,9 @@ def test_a_regenerated_answer(begin, trained, kind):
     assert first == again == reference_tokens(engine.plan.model, tokens, 8)
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid", "hybrid mtp"])
+@pytest.mark.parametrize(
+    "kind", full_but(["attention", "hybrid"], ["attention", "hybrid", "hybrid mtp"])
+)
 def test_regenerating_again_when_an_answer_reserves_the_whole_cache(begin, trained, kind):
     """That is a chat's usual state: one slot, and no token limit."""
     engine, tokens = begin(kind, max_num_seqs=1, max_model_len=64), trained.passage[:40]
@@ -137,7 +142,9 @@ def test_an_interrupted_prompt_is_not_read_again(begin, kind):
     assert read(engine, tokens)[0] == 40
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid", "hybrid mtp"])
+@pytest.mark.parametrize(
+    "kind", full_but(["attention", "hybrid"], ["attention", "hybrid", "hybrid mtp"])
+)
 def test_requests_that_run_together_share_a_system_message(begin, kind):
     engine = begin(kind)
     requests = [request(prompt(50) + prompt(6, seed), 9) for seed in range(4)]
@@ -182,7 +189,7 @@ def test_state_that_is_not_finite_is_never_reused(tiny, tmp_path, family):
     ("kind", "seed"),
     [
         ("attention ngram", 0),
-        ("hybrid mtp", 0),
+        pytest.param("hybrid mtp", 0, marks=pytest.mark.full),
         *(pytest.param(x, seed, marks=pytest.mark.full) for x in KINDS for seed in range(1, 7)),
     ],
 )
@@ -230,7 +237,7 @@ def test_random_traffic_gives_cold_answers_and_leaks_nothing(begin, trained, kin
     assert found == answer_all(cold, whole)
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid mtp"])
+@pytest.mark.parametrize("kind", full_but(["attention"], ["attention", "hybrid mtp"]))
 def test_a_prefix_serves_only_requests_with_its_salt(begin, kind):
     engine, tokens = begin(kind), prompt(70)
     salts = ["a", "b", None, "", "\ud800"]

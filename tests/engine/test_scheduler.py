@@ -4,61 +4,65 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from tests.engine.fake_device import Device, alone
-from xrun.engine.batch import (
-    CopyPage,
-    CopySnapshot,
-    RestorePages,
-    SpillPages,
-    Timing,
-)
+from xrun.engine.batch import CopyPage, Swap, Timing
 from xrun.engine.request import Request
-from xrun.engine.scheduler import Limits, Scheduler
+from xrun.engine.scheduler import Scheduler
 from xrun.engine.sequence import Sequence
 from xrun.engine.spec_decode.speculator import Speculator
+from xrun.models.cache_config import CacheConfig, CacheGroup, Offloading
 from xrun.plan.speculation import Speculation
-from xrun.step.shapes import StepSizes
+from xrun.step.shapes import Limits
+
+FULL = pytest.mark.full
 
 
 def check_pages(scheduler):
-    """No page of either pool is lost, and none is both free and held."""
-    prefixes, nodes = scheduler.prefixes, []
-    for node in (tree := [prefixes._root]):
+    """No block of any group is lost, and none is both free and held."""
+    cache, running = scheduler.kv_cache, scheduler.running.values()
+    for node in (tree := [cache.full.root]):
         tree += node.children
-        nodes += node.children
-    assert Counter(nodes) == Counter([*prefixes._ordinary, *prefixes._favoured, *prefixes._spilled])
-    running = Counter(page for each in scheduler.running.values() for page in each.pages)
-    pools = [(scheduler.allocator, running, nodes, False), (scheduler.host, Counter(), nodes, True)]
-    if windows := scheduler.windows:
-        assert windows.kept.keys() <= set(nodes)
-        assert windows.held.keys() == {each.slot for each in scheduler.running.values()}
-        held = Counter(page for each in windows.held.values() for page in each.values())
-        kept = windows.kept.values()
-        pools += [(windows.allocator, held, kept, False), (windows.host, Counter(), kept, True)]
-    for allocator, pins, kept, spilled in pools:
-        pages = range(len(allocator.pins))
-        keeps = Counter(each.page for each in kept if each.spilled == spilled)
-        assert allocator.pins == [pins[page] for page in pages]
-        assert allocator.keeps == [keeps[page] for page in pages]
-        assert sorted(allocator.free) == [page for page in pages if not pins[page] + keeps[page]]
-        assert allocator.available == len(pages) - len(pins)
+    groups = [(cache.full, [each.pages for each in running], tree[1:])]
+    if cache.window:
+        assert cache.window.tables.keys() == {each.slot for each in running}
+        cached = [x.window for x in tree if x.window and x.window.tier]
+        groups.append((cache.window, [x.values() for x in cache.window.tables.values()], cached))
+    if cache.state:
+        groups.append((cache.state, [], [x for x in cache.state._snapshots if x.tier]))
+    for group, tables, cached in groups:
+        pinned = [page for table in tables for page in table]
+        assert all(each.tier for each in cached)
+        for tier, pins in ((group.device, Counter(pinned)), (group.host, Counter())):
+            own = [each for each in cached if each.tier is tier]
+            assert Counter(own) == Counter(each for queue in tier.queues for each in queue)
+            entries = Counter(each.number for each in own)
+            assert {at: count for at, count in enumerate(tier.pins) if count} == pins
+            assert {at: count for at, count in enumerate(tier.entries) if count} == entries
+            assert sorted(tier.free) == sorted(set(range(len(tier.pins))) - {*pins, *entries})
+            assert tier.available == len(tier.pins) - len(pins)
 
 
 class Traffic:
-    def __init__(self, context=64, seed=0, speculation=None, **limits):
-        usual = {"slots": 4, "pages": 64, "page_size": 4, "chunk": 16, "scored_rows": 1}
-        speculator, usual = None, usual | limits
+    def __init__(self, context=64, seed=0, speculation=None, slots=4, chunk=16, **sizes):
+        limits, speculator = Limits(slots=slots, context=context, chunk=chunk), None
+        host = {x.removeprefix("host_"): sizes.pop(x) for x in list(sizes) if "host_" in x}
+        cache = CacheConfig(**{"pages": 64, "page_size": 4} | sizes, offloading=Offloading(**host))
         if speculation:
             drafts, method = speculation.num_speculative_tokens, speculation.method
-            sizes = StepSizes(usual["slots"], drafts, speculation.adaptive)
-            speculator = Speculator(speculation, sizes, 9, usual["page_size"])
-            usual |= {"mtp": method == "mtp", "ahead": drafts * (method != "ngram")}
-        self.scheduler, self.context = Scheduler(Limits(**usual), speculator), context
-        self.device = Device(self.scheduler.limits, random.Random(seed))
+            limits = replace(limits, drafts=drafts, adaptive=speculation.adaptive)
+            limits = replace(limits, mtp=method == "mtp", lookahead=drafts * (method != "ngram"))
+            speculator = Speculator(speculation, limits, 9, cache.page_size)
+        self.scheduler, self.context = Scheduler(limits, cache, speculator), context
+        self.device = Device(limits, cache, random.Random(seed))
         self.sequences, self.updates = [], []
+
+    def cached_length(self, prompt):
+        sequence = Sequence(0, Request(prompt=(*prompt, 1)), self.context)
+        return self.scheduler.kv_cache.find_prefix(sequence).length
 
     def add(self, prompt, count=None, **settings):
         request = Request(prompt=tuple(prompt), max_tokens=count, **settings)
@@ -68,7 +72,7 @@ class Traffic:
         return sequence.id
 
     def step(self, meanwhile=lambda: None):
-        if batch := self.scheduler.next_batch():
+        if batch := self.scheduler.schedule():
             assert sum(len(span.tokens) for span in batch.chunks) <= self.scheduler.limits.chunk
             output = self.device.run(batch)
             meanwhile()
@@ -76,9 +80,8 @@ class Traffic:
                 times = (self.device.choose.random() * x for x in (1, 0.1, 0.3))
                 self.scheduler.speculator.timed(batch, Timing(*times))
             self.scheduler.commit(batch, *output)
-        for update in self.scheduler.updates:
+        for update in self.scheduler.take_updates():
             self.updates[update.request_id].append(update)
-        self.scheduler.updates.clear()
         check_pages(self.scheduler)
         return batch
 
@@ -89,16 +92,21 @@ class Traffic:
         return [token for update in self.updates[number] for token in update.tokens]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(x, marks=FULL) for x in range(100, 600, 100))]
+)
 def test_random_traffic_ends_with_the_answers_that_each_has_alone(first_seed):
     totals = sum(map(random_traffic, range(first_seed, first_seed + 100)), Counter())
     assert min(totals["preempted"], totals["cached"], totals["accepted"]) > 50
     assert min(totals["restored pages"], totals["restored states"], totals["passed"]) > 5
 
 
-def test_random_traffic_through_window_layers():
-    totals = sum((random_traffic(seed, (1, 5, 16)[seed % 3]) for seed in range(300)), Counter())
-    assert min(totals[x] for x in ("preempted", "cached", "accepted", "restored windows")) > 50
+@pytest.mark.parametrize("seeds", [60, pytest.param(300, marks=FULL)])
+def test_random_traffic_through_window_layers(seeds):
+    totals = sum((random_traffic(seed, (1, 5, 16)[seed % 3]) for seed in range(seeds)), Counter())
+    assert (
+        min(totals[x] for x in ("preempted", "cached", "accepted", "restored windows")) > seeds / 6
+    )
 
 
 def random_traffic(seed, window=0):
@@ -148,8 +156,8 @@ def random_traffic(seed, window=0):
         in_line = (*scheduler.running, *scheduler.waiting)  # by admission, then by arrival
         oldest = next((each for each in in_line if each not in cancelled), None)
         running = set(scheduler.running)
-        readers = [x for x in scheduler.running.values() if x.reading and x.id not in cancelled]
-        due = [min(at for at in (*x.pauses, len(x.tokens)) if at > x.length) for x in readers]
+        readers = [x for x in scheduler.running.values() if x.prefilling and x.id not in cancelled]
+        due = [min(at for at in (*x.stops, len(x.tokens)) if at > x.computed) for x in readers]
         batch = traffic.step(meanwhile=cancel)
         if readers and readers[0].id not in {*scheduler.waiting, *cancelled}:
             # Short prompts that pass the one being read leave it half of the budget.
@@ -161,7 +169,7 @@ def random_traffic(seed, window=0):
             assert oldest in [span.request_id for span in (*batch.decoding, *batch.chunks)]
         elif turn >= 30:
             break
-    assert (scheduler.pending, scheduler.allocator.available) == (0, scheduler.limits.pages)
+    assert (scheduler.pending, scheduler.kv_cache.usage) == (0, 0)
     for sequence, updates in zip(traffic.sequences, traffic.updates, strict=True):
         prompt, said = sequence.request.prompt, traffic.said(sequence.id)
         whole = alone(prompt, sequence.limit - len(prompt))
@@ -204,7 +212,7 @@ def test_as_many_prefixes_are_kept_as_free_pages_hold():
     for prompt in prompts:
         traffic.add(prompt, 1)
     traffic.finish()
-    found = [traffic.scheduler.prefixes.match((*prompt, 1)).length for prompt in prompts]
+    found = [traffic.cached_length(prompt) for prompt in prompts]
     assert found == [0] * 10 + [8] * 50
 
 
@@ -226,15 +234,20 @@ def test_a_constraint_that_raises_ends_only_its_request(method):
     assert traffic.said(good) == alone([2, 1], 5)
 
 
-@pytest.mark.parametrize("skipped", [CopyPage, SpillPages, RestorePages, CopySnapshot])
+@pytest.mark.parametrize(
+    "skipped",
+    [
+        lambda x: type(x) is CopyPage,
+        lambda x: type(x) is Swap and x.group == CacheGroup.FULL and x.to_host,
+        lambda x: type(x) is Swap and not x.to_host,
+        lambda x: type(x) is Swap and x.group == CacheGroup.STATE,
+    ],
+    ids=["copy", "swap out", "swap in", "swap out a snapshot"],
+)
 def test_a_copy_that_is_left_out_is_noticed(monkeypatch, skipped):
     def apply(device, command, apply=Device.apply):
-        if type(command) is not skipped:
+        if not skipped(command):
             apply(device, command)
-        elif skipped is SpillPages:
-            device.host = [[{} for _ in each] for each in device.host]
-        elif skipped is CopySnapshot:
-            device.snapshots[command.target] = None
 
     monkeypatch.setattr(Device, "apply", apply)
     with pytest.raises(AssertionError, match=r"model|mtp|state|window"):
@@ -331,7 +344,7 @@ def test_host_memory_gives_up_the_prefix_used_longest_ago():
     for index in (0, 1, 2, 3, 0, 4, 5, 6):
         traffic.add([*prompts[index], 9], 1)
         traffic.finish()
-    found = [traffic.scheduler.prefixes.match((*prompt, 1)).length for prompt in prompts]
+    found = [traffic.cached_length(prompt) for prompt in prompts]
     assert found == [8, 0, 0, 0, 8, 8, 8]
 
 
@@ -352,7 +365,7 @@ def test_a_prompt_that_is_scored_gets_a_fifth_of_the_time_beside_an_answer(besid
         traffic.step()
     scored = traffic.add([2, 3] * 64, 1, prompt_logprobs=0)
     while scored in scheduler.waiting or scored in scheduler.running:
-        batch = scheduler.next_batch()
+        batch = scheduler.schedule()
         rows = sum(len(span.tokens) for span in batch.chunks)
         scheduler.commit(batch, *traffic.device.run(batch), seconds=(1 + rows) / 1000)
         scoring_ms, total_ms, chunks = scoring_ms + rows, total_ms + 1 + rows, [*chunks, rows]

@@ -6,7 +6,16 @@ import pytest
 
 from tests.engine.test_constraints import NoSevenths
 from tests.engine.test_equivalences import SEEDED
-from tests.support.drive import answer_all, finish, illustrated, prompt, request, start, tokens_of
+from tests.support.drive import (
+    answer_all,
+    finish,
+    full_but,
+    illustrated,
+    prompt,
+    request,
+    start,
+    tokens_of,
+)
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 # The model, and the engine's options.
@@ -19,7 +28,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=full_but(["attention", "hybrid with mtp and images"], KINDS))
 def begin(request, tiny, trained, on_ranks):
     family, options = KINDS[request.param]
     folder, options = trained.folder if family == "trained" else tiny(family), dict(options)
@@ -54,8 +63,8 @@ def watch(engine):
 @pytest.mark.parametrize("caching", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_preempted_equals_undisturbed(begin, trained, caching):
     engine = begin(max_num_seqs=5, max_model_len=128, pages=13, enable_prefix_caching=caching)
-    preempted, preempt = [], engine.scheduler._preempt
-    engine.scheduler._preempt = lambda: preempted.append(found := preempt()) or found
+    preempted, preempt = [], engine.scheduler.preempt
+    engine.scheduler.preempt = lambda: preempted.append(found := preempt()) or found
     requests = mixture(engine, trained.passage)
     numbers, updates = list(map(engine.add, requests)), finish(engine)
     assert {bool(x.request.images or x.request.constraint) for x in preempted} >= {True}

@@ -8,6 +8,7 @@ import torch
 from tests.support.drive import (
     answer_all,
     finish,
+    full_but,
     poison,
     prompt,
     request,
@@ -52,9 +53,9 @@ def expected(trained):
 @pytest.mark.parametrize(
     ("drafts", "mode"),
     [
-        *((drafts, "recorded") for drafts in (0, 1, 2, 3, 4, 8)),
-        (3, "torch"),
-        pytest.param(3, "eager", marks=pytest.mark.full),
+        (3, "recorded"),
+        *(pytest.param(x, "recorded", marks=pytest.mark.full) for x in (0, 1, 2, 4, 8)),
+        *(pytest.param(3, mode, marks=pytest.mark.full) for mode in ("torch", "eager")),
     ],
 )
 def test_alone_and_in_a_ragged_batch(trained, expected, drafts, mode):
@@ -70,7 +71,7 @@ def test_alone_and_in_a_ragged_batch(trained, expected, drafts, mode):
 
 @pytest.mark.parametrize(
     ("drafts", "longest"),
-    [(2, 80), *(pytest.param(each, 200, marks=pytest.mark.full) for each in range(5))],
+    [(2, 36), *(pytest.param(each, 200, marks=pytest.mark.full) for each in range(5))],
 )
 def test_every_prompt_length(trained, drafts, longest):
     passage = trained.passage
@@ -96,7 +97,7 @@ def test_rows_that_accept_none_one_and_all_share_a_step(trained):
     assert found == {x: passage[at : at + 40 - at // 2] for x, at in lengths.items()}
 
 
-@pytest.mark.parametrize("backend", ["sycl", "torch"])
+@pytest.mark.parametrize("backend", full_but(["sycl"], ["sycl", "torch"]))
 def test_drafts_stop_at_the_end_of_the_context(trained, backend):
     engine = start(trained.folder, mtp=4, max_model_len=64, block_size=16, backend=backend)
     lengths = {engine.add(request(trained.passage[:at], None)): at for at in (40, *range(57, 64))}
@@ -122,7 +123,9 @@ def test_an_answer_ends_inside_an_accepted_run(trained, reason):
 
 
 @pytest.mark.parametrize(
-    "options", [{"mtp": 3}, {"mtp": 3, "backend": "torch"}, ngram()], ids=["mtp", "torch", "ngram"]
+    "options",
+    full_but([{"mtp": 3}], [{"mtp": 3}, {"mtp": 3, "backend": "torch"}, ngram()]),
+    ids=["mtp", "torch", "ngram"],
 )
 def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(trained, options):
     greedy = replace(PENALISED, temperature=0)
@@ -140,6 +143,7 @@ def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(trained, options)
     assert sum(x.drafted for x in every) > sum(x.accepted for x in every) >= ("mtp" in options)
 
 
+@pytest.mark.full
 def test_sampling_with_drafts_keeps_the_distribution(trained):
     """Chi-squared over whole answers, against transformers' chance for each."""
     tokens, temperature, top_k, count, runs = trained.passage[:6], 5.0, 2, 4, 400
@@ -170,7 +174,7 @@ def test_sampling_with_drafts_keeps_the_distribution(trained):
     assert min(accepted.count(0), accepted.count(2)) > runs / 20
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", full_but(["recorded"], MODES))
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_ngram_drafts(tiny, family, mode):
     """Every token is in the long prompt, so each step has drafts, and nearly all are wrong."""

@@ -4,14 +4,16 @@ import random
 
 import pytest
 
+from tests.support.drive import full_but
 from xrun.engine.batch import Timing
 from xrun.engine.request import Request
-from xrun.engine.scheduler import Limits, Scheduler
+from xrun.engine.scheduler import Scheduler
 from xrun.engine.sequence import Sequence
-from xrun.engine.spec_decode.drafters import NgramDrafter
+from xrun.engine.spec_decode.drafters import AcceptanceCounts, NgramDrafter
 from xrun.engine.spec_decode.speculator import Speculator
+from xrun.models.cache_config import CacheConfig
 from xrun.plan.speculation import Speculation
-from xrun.step.shapes import StepSizes
+from xrun.step.shapes import Limits
 
 # The rows that cost no more than one, and a draft pass as a share of a step.
 MACHINES = {"card": (16, 0.03), "cpu": (5, 0.06)}
@@ -21,23 +23,30 @@ def serve(machine, method, chances, count=None, tokens=700):
     """The time that it takes, and the drafts that each request checked in each step."""
     (free, share), slots, choose = MACHINES[machine], len(chances), random.Random(0)
     settings = Speculation(method, 15 if count is None else count, 0, 0, count is None)
-    sizes = StepSizes(slots, settings.num_speculative_tokens, settings.adaptive)
+    sizes = Limits(
+        slots=slots,
+        context=9999,
+        chunk=256,
+        drafts=settings.num_speculative_tokens,
+        adaptive=settings.adaptive,
+        lookahead=16,
+    )
     speculator = Speculator(settings, sizes, 9, 16)
-    limits = Limits(slots=slots, pages=9999, page_size=16, chunk=256, scored_rows=1, ahead=16)
-    scheduler, total, checked = Scheduler(limits, speculator), 0, [[] for _ in chances]
+    cache = CacheConfig(pages=9999, page_size=16)
+    scheduler, total, checked = Scheduler(sizes, cache, speculator), 0, [[] for _ in chances]
     # The text is all ones. Every run drafts the same token for a position.
     luck = [[1 + (choose.random() > x) for _ in range(tokens + 99)] for x in chances]
     for number in range(slots):
         scheduler.add(
             Sequence(number, Request(prompt=(1,) * 64, max_tokens=tokens, reuse=False), 9999)
         )
-    while batch := scheduler.next_batch():
-        spans = (*batch.decoding, *batch.chunks)
+    while batch := scheduler.schedule():
+        spans, order = batch.spans, batch.drafting
         rows = sum(len(span.tokens) for span in spans)
         if not batch.chunks:
             rows = int.__mul__(*sizes.padded(len(spans), rows))
-        passes = min(batch.depth, 1) if method == "dflash" else batch.depth
-        unread = sum(len(span.unread) for span in spans)
+        passes = min(order.depth, 1) if method == "dflash" else order.depth
+        unread = sum(len(span.tokens) for span in order.backlog)
         times = (
             max(rows / free, 1),
             share * unread / free,
@@ -51,7 +60,9 @@ def serve(machine, method, chances, count=None, tokens=700):
                 [*span.tokens[1:], 2].index(2) if span in batch.decoding else len(span.tokens) - 1
             )
             first = span.start + kept + 2
-            drafts.append(luck[span.request_id][first : first + batch.depth * bool(span.limit)])
+            drafts.append(
+                luck[span.request_id][first : first + order.depth * (span.slot in order.limits)]
+            )
         scheduler.commit(batch, [[1] * len(span.tokens) for span in spans], drafts)
         for span in batch.decoding:
             checked[span.request_id].append(len(span.tokens) - 1)
@@ -59,7 +70,7 @@ def serve(machine, method, chances, count=None, tokens=700):
 
 
 @pytest.mark.parametrize("slots", [1, 3, pytest.param(16, marks=pytest.mark.full)])
-@pytest.mark.parametrize("chance", [0.0, 0.3, 0.6, 0.8, 0.95])
+@pytest.mark.parametrize("chance", full_but([0.0, 0.8], [0.0, 0.3, 0.6, 0.8, 0.95]))
 @pytest.mark.parametrize(
     ("machine", "method"), [("cpu", "draft_model"), ("card", "mtp"), ("card", "dflash")]
 )
@@ -94,16 +105,20 @@ def test_an_explicit_count_stays_though_no_draft_is_right():
 )
 def test_what_ngram_drafts(tokens, size, drafts):
     whole, part = (Sequence(0, Request(prompt=tuple(x)), 99) for x in (tokens, tokens[:1]))
-    growing = NgramDrafter(part, size)
+    growing = NgramDrafter(part, AcceptanceCounts(), size)
     for token in tokens[1:]:
-        growing.offer([], 3)
+        growing.propose([], 3)
         part.tokens.append(token)
-    assert list(growing.offer([], 3)) == list(NgramDrafter(whole, size).offer([], 3)) == drafts
+    assert (
+        list(growing.propose([], 3))
+        == list(NgramDrafter(whole, AcceptanceCounts(), size).propose([], 3))
+        == drafts
+    )
 
 
 @pytest.mark.parametrize("slots", [1, 5, 7, 16, 20, 70])
 def test_a_step_has_a_recorded_shape_however_many_are_preempted(slots):
-    sizes = StepSizes(slots, 15, adaptive=True)
+    sizes = Limits(slots=slots, context=99, chunk=1, drafts=15, adaptive=True)
     for before in range(1, slots + 1):
         allotted = sizes.bucket(before) * sizes.widths(sizes.bucket(before))[-1] - before
         for left in range(1, before + 1):

@@ -3,12 +3,23 @@
 import pytest
 import torch
 
-from tests.support.drive import answer, finish, prompt, request, start, tokens_of, updates_for
+from tests.support.drive import (
+    answer,
+    finish,
+    full_but,
+    prompt,
+    request,
+    start,
+    tokens_of,
+    updates_for,
+)
 from tests.support.oracle import reference_logits
 from xrun.sampling import Sampling
 
 ENGINES = pytest.mark.parametrize(
-    "options", [{"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}], ids=str
+    "options",
+    full_but([{"mtp": 3}], [{"mtp": 3}, {"backend": "torch"}, {"tensor_parallel_size": 2}]),
+    ids=str,
 )
 
 
@@ -80,7 +91,7 @@ def test_a_prompt_is_scored_once_though_it_is_cached_or_preempted(trained):
     assert_scored(found, trained.folder, text)
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", full_but([3], [1, 3]))
 def test_a_quote_from_the_prompt_goes_on_greedily_with_and_without_drafts(trained, size):
     tokens = trained.passage[20:50] + trained.passage[:12]
     sampling = Sampling(temperature=1.2, presence_penalty=2, quote_tokens=size, seed=1)

@@ -47,7 +47,8 @@ def test_gemma_4_26b_fits_in_int4(tmp_path, card, context):
     assert plan.memory.kv_cache < 220_000 * context / 3
 
 
-@pytest.mark.parametrize("name", ["Coder", pytest.param("35B-A3B", marks=FULL)])
+@FULL
+@pytest.mark.parametrize("name", ["Coder", "35B-A3B"])
 def test_a_b580_takes_as_few_experts_off_as_it_must(tmp_path, name):
     write_release(tmp_path, MODELS[name].settings)
     plan = plan_on("b580", tmp_path, quantization="int4")

@@ -7,7 +7,7 @@ from tests.support.drive import plan_for
 from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions
-from xrun.plan import make_plan, offloading
+from xrun.plan import make_plan, paging
 
 PAGE = 64 * 2 * 2 * 2 * 128 * 4  # tokens, layers, K and V of 2 heads, in float32
 MIB = 1 / 1024
@@ -48,7 +48,7 @@ def test_a_hybrid_gets_snapshots_or_a_note(trained):
 
 
 def test_it_is_counted_against_the_hosts_memory(tiny, monkeypatch):
-    monkeypatch.setattr(offloading, "host_memory", lambda: 100 << 20)
+    monkeypatch.setattr(paging, "host_memory", lambda: 100 << 20)
     assert plan_for(tiny("qwen3"), kv_offloading_size=10 * MIB).memory.available == 90 << 20
     with pytest.raises(ModelError, match="a lower kv_offloading_size"):
         plan_for(tiny("qwen3"), kv_offloading_size=99 * MIB)

@@ -37,7 +37,7 @@ def derived():
     return config | {"quantization_config": quantization}, in_int4_with_head(tensors)
 
 
-@pytest.fixture(scope="module", params=[published, derived])
+@pytest.fixture(scope="module", params=[pytest.param(published, marks=pytest.mark.full), derived])
 def model(request, tmp_path_factory):
     (config, tensors), folder = request.param(), tmp_path_factory.mktemp("27b")
     (folder / "config.json").write_text(json.dumps(config))

@@ -58,7 +58,7 @@ def derived(folder):
     write_sparse(folder / "model.safetensors", tensors)
 
 
-@pytest.fixture(scope="module", params=[published, derived])
+@pytest.fixture(scope="module", params=[pytest.param(published, marks=pytest.mark.full), derived])
 def model(request, tmp_path_factory):
     request.param(folder := tmp_path_factory.mktemp("coder"))
     write_tokenizer(folder)

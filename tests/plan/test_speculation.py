@@ -30,7 +30,7 @@ def test_the_head_is_loaded_only_when_it_drafts(trained, options, method, drafts
     plan = plan_for(trained.folder, **options)
     assert (plan.speculation and plan.speculation.method, plan.drafts) == (method, drafts)
     assert ("mtp.fc" in plan.weight_formats) == (method == "mtp")
-    assert plan.step_sizes.adaptive == (drafts == 15)
+    assert plan.limits.adaptive == (drafts == 15)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,10 @@ def test_the_head_is_loaded_only_when_it_drafts(trained, options, method, drafts
         ({"method": "eagle"}, "mtp, ngram, draft_model, dflash, not 'eagle'"),
         ({"method": "dflash"}, "needs a model"),
         ({"model": " "}, "needs a model"),
-        ({"model": "a/b", "quantization": "int3"}, "quantization in .* one of auto, none, int4"),
+        (
+            {"model": "a/b", "quantization": "int3"},
+            "speculative_config, quantization must be one of auto, none, int4",
+        ),
         ({"method": "ngram", "prompt_lookup_max": 0}, "1 or more"),
         *(({"num_speculative_tokens": x}, "from 0 up to 16") for x in (17, -1, 2.5, "2", True)),
         ({"method": "ngram", "prompt_lookup_min": 0}, "prompt_lookup_min"),

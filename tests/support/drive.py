@@ -1,9 +1,9 @@
 """Short ways to run the engine in token ids."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.oracle import reference_draft_logits, reference_logits, reference_tokens
@@ -11,11 +11,17 @@ from tests.support.tiny_configs import IMAGE, IMAGE_END, IMAGE_START, PATCH
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image, Request
+from xrun.models.cache_config import CacheGroup
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.sampling import Sampling
 
 GREEDY = Sampling(temperature=0)
+
+
+def full_but(quick, cases):
+    """Parameters that run only in `make test-full`, except for those in `quick`."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.full) for x in cases]
 
 
 def plan_for(model, **options):
@@ -27,7 +33,7 @@ def start(model, *, using=None, pages=None, **options):
     options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4} | options
     options.setdefault("enable_prefix_caching", False)
     plan = plan_for(model, **options)
-    plan = replace(plan, num_pages=pages or plan.num_pages)
+    plan = plan.with_cache(pages=pages or plan.num_pages)
     engine = Engine(plan, open_checkpoint(str(model)), backend=using)
     poison(engine)
     return engine
@@ -38,9 +44,10 @@ def poison(engine):
 
 
 def poison_runner(runner):
-    for pool in runner.program.cache.pools(False) + runner.program.cache.pools(True):
+    cache = runner.program.cache
+    for pool in cache.groups[CacheGroup.FULL] + cache.groups[CacheGroup.WINDOW]:
         pool.view(torch.uint8).fill_(255)
-    for ring in runner.program.cache.recurrent_states + runner.program.cache.unsaved_states:
+    for ring in cache.target_states + cache.drafter_states:
         ring.places.fill_(torch.nan)
         ring.saved.fill_(torch.nan)
 
@@ -106,7 +113,7 @@ def logits(engine, tokens, images=()):
 def last_logits(engine):
     """After a prompt: the model's logits. With MTP, after any step: those of the last draft."""
     ranks = [runner.program for runner in getattr(engine, "runners", [engine.runner])]
-    name = "draft logits" if engine.plan.uses_mtp else "logits"
+    name = "draft logits" if engine.plan.limits.mtp else "logits"
     return torch.cat([x.workspace.buffers[name][: len(x.model.own_tokens)] for x in ranks])
 
 

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def open_llm(options: EngineOptions, terminal: Terminal, images: bool = False) -> "LLM":
-    """Plan and read the tokenizer. Weights wait until needed, so a bad prompt is refused early.
+    """Plan and read the tokenizer. Weights load on first use, so a bad prompt is refused early.
 
-    `images` says that some will come. Unlike --vision, it lets a text-only model open.
+    With `images`, a vision tower is planned for, if the model has one, to avoid a second load.
     """
     from xrun.api import LLM
 
@@ -38,11 +38,12 @@ def open_to_generate(
 def warn_of_unread(
     settings: Settings, template_reads: Callable[[str], bool], terminal: Terminal
 ) -> None:
+    """Warn of each reasoning option whose variable the chat template does not use."""
     for option, variable, value in (
         ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
         ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
     ):
-        # The effort none switches thinking off, where a template has no levels.
+        # With a template that has no effort levels, `none` switches thinking off.
         is_off = str(value).lower() in ("none", "off")
         names = (variable, "enable_thinking") if is_off else (variable,)
         if value is not None and not any(map(template_reads, names)):

@@ -19,10 +19,10 @@ from xrun.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from xrun.plan import Plan
-    from xrun.plan.plan import FileType, HostWeights, Offloading
+    from xrun.plan.file_types import FileType
 
 _LABEL_WIDTH = 22
-_WIDENED = 1.1  # Below this, it is only scales that grow.
+_WIDENED = 1.1  # A GGUF type that grows less than this in memory has only wider scales.
 
 
 def plan(
@@ -63,93 +63,96 @@ def plan(
     if kernel_folder is not None:
         dump_kernels(resolved, checkpoint, kernel_folder)
         terminal.note(f"The kernels are listed in {kernel_folder / INDEX}.")
-    types, weights = _file_types(resolved.file_types), _weights(resolved.weight_formats)
-    sections = filter(
-        None, (_decisions(resolved), _options(options, origins), types, weights, _memory(resolved))
-    )
-    text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+    sections = [
+        _decisions(resolved),
+        _options(options, origins),
+        _file_types(resolved.file_types),
+        _weights(resolved.weight_formats),
+        _memory(resolved),
+    ]
+    text = "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
     terminal.write_result(resolved.to_json() | {"origins": origins}, text, as_json)
     report_adjustments(resolved, terminal)
 
 
 def _decisions(plan: "Plan") -> list[str]:
-    rounding = "; integer matmuls round their input to 8 bits" if plan.rounds_activations else ""
+    from xrun.plan.placement import HOST_GB_PER_S
+
     steps = "kernels launched one by one" if plan.enforce_eager else "decoding replayed as a graph"
-    on_disk = plan.disk_table_bytes
-    kernels = counted(plan.launches_per_step, "kernel")
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
         "Device": f"{plan.device} ({plan.device_name})",
-        "Tensor parallel": _ranks(plan),
+        "Tensor parallel": f"{plan.tensor_parallel_size}",
         "Backend": f"{plan.backend}, {steps}",
-        "Type": f"{plan.dtype}{rounding}",
-        "Quantization": plan.quantization + "; the output head becomes int8" * plan.int8_head,
+        "Type": plan.dtype,
+        "Quantization": plan.quantization,
         "Context": f"{plan.max_model_len:,} tokens",
         "Batch size": f"{plan.max_num_seqs}",
         "Prefill chunk": f"{plan.max_num_batched_tokens:,} tokens",
         "KV cache": f"{plan.kv_cache_dtype}, {plan.num_pages:,} pages of {plan.block_size} tokens",
-        **({"Window layers": _window(plan)} if plan.window else {}),
-        **({"Host experts": _host(plan.host_weights)} if plan.host_weights else {}),
-        **({"On disk": f"{format_size(on_disk)} of tables, read by row"} if on_disk else {}),
-        "Speculative decoding": _drafts(plan),
-        "Prefix caching": _reuse(plan),
-        **({"Host memory": _offloading(plan, plan.offloading)} if plan.offloading else {}),
-        "Decode step": f"reads {format_size(plan.bytes_per_token)} of weights, in {kernels}",
     }
+    if plan.tensor_parallel_size > 1:
+        experts = ", with whole experts" if plan.expert_parallel else ""
+        rows["Tensor parallel"] += f"{experts}; the sizes below are those of the largest"
+    if plan.rounds_activations:
+        rows["Type"] += "; integer matmuls round their input to 8 bits"
+    if plan.int8_head:
+        rows["Quantization"] += "; the output head becomes int8"
+    if plan.window:
+        pages = counted(plan.window_pages, "page")
+        rows["Window layers"] = f"see {plan.window:,} tokens, and have {pages} of their own"
+    if host := plan.host_weights:
+        room = "" if host.available is None else f" of {format_size(host.available)}"
+        rows["Host experts"] = (
+            f"{counted(host.layers, 'layer')}, {format_size(host.bytes)}{room}; the device "
+            f"caches {counted(host.cached_experts, 'expert')} a layer, and the CPU reads about "
+            f"{format_size(host.bytes_per_token)} a step"
+        )
+    if plan.disk_table_bytes:
+        rows["On disk"] = f"{format_size(plan.disk_table_bytes)} of tables, read by row"
+    rows["Speculative decoding"] = _drafts(plan)
+    rows["Prefix caching"] = "as many prefixes as the free pages hold"
+    if not plan.cache.prefix_caching:
+        rows["Prefix caching"] = "off"
+    elif plan.cache.snapshots:
+        rows["Prefix caching"] = (
+            f"up to {plan.cache.snapshots} prefixes, each with a snapshot of the recurrent state"
+        )
+    if offloading := plan.offloading:
+        tokens = offloading.pages * plan.block_size
+        rows["Host memory"] = f"{format_size(offloading.bytes)} for {tokens:,} tokens"
+        if plan.cache.snapshots:
+            rows["Host memory"] += f" and {counted(offloading.snapshots, 'snapshot')}"
+    kernels = counted(plan.launches_per_step, "kernel")
+    rows["Decode step"] = f"reads {format_size(plan.bytes_per_token)} of weights, in {kernels}"
     if ceiling := plan.ceiling_steps_per_s:
-        from xrun.plan.placement import HOST_GB_PER_S
-
-        host = f" and {HOST_GB_PER_S} GB/s on the host" * bool(plan.host_weights)
+        on_host = f" and {HOST_GB_PER_S} GB/s on the host" if host else ""
         rows["Ceiling"] = (
-            f"{ceiling:,} steps/s at the card's rated bandwidth{host}; not a measurement"
+            f"{ceiling:,} steps/s at the card's rated bandwidth{on_host}; not a measurement"
         )
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
 
 
 def _options(options: EngineOptions, origins: Origins) -> list[str]:
-    """Where each value came from, if any came from beyond the command line."""
+    """Each option's source, if any came from the environment or the config file."""
     if origins.keys() == origins.typed:
         return []
-    given = {
-        f"{setting.flag} {_as_typed(getattr(options, name))}": origins[name]
-        for name, setting in declared(EngineOptions).items()
-        if name in origins
-    }
+    given = {}
+    for name, setting in declared(EngineOptions).items():
+        if name in origins:
+            value = getattr(options, name)
+            typed = value if isinstance(value, str) else json.dumps(value)
+            given[f"{setting.flag} {typed}"] = origins[name]
     width = max(map(len, given))
     return ["Options", *(f"  {text:<{width}}  from {origin}" for text, origin in given.items())]
 
 
-def _as_typed(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _window(plan: "Plan") -> str:
-    return f"see {plan.window:,} tokens, and have {counted(plan.window_pages, 'page')} of their own"
-
-
-def _host(weights: "HostWeights") -> str:
-    room = "" if weights.available is None else f" of {format_size(weights.available)}"
-    return (
-        f"{counted(weights.layers, 'layer')}, {format_size(weights.bytes)}{room}; the device "
-        f"caches {counted(weights.cached_experts, 'expert')} a layer, and the CPU reads about "
-        f"{format_size(weights.bytes_per_token)} a step"
-    )
-
-
-def _ranks(plan: "Plan") -> str:
-    if plan.tensor_parallel_size == 1:
-        return "1"
-    experts = ", with whole experts" if plan.expert_parallel else ""
-    return f"{plan.tensor_parallel_size}{experts}; the sizes below are those of the largest"
-
-
 def _drafts(plan: "Plan") -> str:
-    if (speculation := plan.speculation) is None:
+    speculation = plan.speculation
+    if speculation is None:
         return "none"
-    facts = [
-        speculation.method,
-        f"{'up to ' * speculation.adaptive}{counted(plan.drafts, 'draft token')} in each step",
-    ]
+    count = f"{counted(plan.drafts, 'draft token')} in each step"
+    facts = [speculation.method, f"up to {count}" if speculation.adaptive else count]
     if speculation.model:
         weights = "" if speculation.quantization == "none" else f" in {speculation.quantization}"
         facts.append(f"from {speculation.model} ({format_size(plan.drafter_bytes)}{weights})")
@@ -158,19 +161,6 @@ def _drafts(plan: "Plan") -> str:
     if speculation.draft_vocab_size:
         facts.append(f"among the first {speculation.draft_vocab_size:,} tokens")
     return ", ".join(facts)
-
-
-def _reuse(plan: "Plan") -> str:
-    if not plan.cached_prefixes:
-        return "off"
-    if not plan.memory.state:
-        return "as many prefixes as the free pages hold"
-    return f"up to {plan.cached_prefixes} prefixes, each with a snapshot of the recurrent state"
-
-
-def _offloading(plan: "Plan", sizes: "Offloading") -> str:
-    snapshots = f" and {counted(sizes.snapshots, 'snapshot')}" if plan.memory.state else ""
-    return f"{format_size(sizes.bytes)} for {sizes.pages * plan.block_size:,} tokens{snapshots}"
 
 
 def _file_types(types: Mapping[str, "FileType"]) -> list[str]:

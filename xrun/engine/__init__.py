@@ -1,1 +1,1 @@
-"""The loop: a static batch of slots over a paged cache, in token ids."""
+"""Continuous batching over a paged KV cache. All that goes in and out is token ids."""

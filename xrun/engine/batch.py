@@ -1,112 +1,108 @@
-"""What a step is to do, as plain data. Every rank gets the same."""
+"""The scheduler's output for one step, as plain data. Every rank gets the same batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xrun.sampling import Sampling
+from xrun.engine.request import Request
+from xrun.models.cache_config import CacheGroup
 
 
 class Start(NamedTuple):
-    """A sequence takes a slot."""
+    """Sets up a slot's sampler for a sequence that was just admitted."""
 
     slot: int
     tokens: Sequence[int]
-    prompt_length: int
-    sampling: Sampling
     seed: int
-    logit_bias: Mapping[int, float]
-    stop_ids: frozenset[int]
-    min_tokens: int
+    request: Request  # without its constraint and images, which stay on rank 0
 
 
 class Assign(NamedTuple):
+    """Writes pages into a slot's page table, from index `first` on."""
+
+    group: CacheGroup
     slot: int
-    first: int  # the index of the first of these pages in the slot's table
+    first: int
     pages: Sequence[int]
-    windowed: bool = False  # whether they are the window layers'
 
 
 class CopyPage(NamedTuple):
+    group: CacheGroup
     source: int
     target: int
-    windowed: bool = False
 
 
-class SpillPages(NamedTuple):
-    """Copies pages to places in host memory, in order."""
+class Swap(NamedTuple):
+    """Copies blocks to or from host memory, in order."""
 
-    pages: Sequence[int]
-    places: Sequence[int]
-    windowed: bool = False
-
-
-class RestorePages(NamedTuple):
-    pages: Sequence[int]
-    places: Sequence[int]
-    windowed: bool = False
+    group: CacheGroup
+    blocks: Sequence[int]
+    host_blocks: Sequence[int]
+    to_host: bool
 
 
-class Snapshot(NamedTuple):
-    """Copies a slot's recurrent state at this length, or brings it back."""
+class CopyState(NamedTuple):
+    """Saves a slot's recurrent state at this length to a snapshot, or restores it from one."""
 
     slot: int
     length: int
-    number: int  # Those past the device's last are in host memory.
+    snapshot: int
     restore: bool
-
-
-class CopySnapshot(NamedTuple):
-    source: int
-    target: int
+    on_host: bool = False
 
 
 class RecordSteps(NamedTuple):
-    """Records every size of decode step, which is otherwise done on first use."""
+    """Records the usual decode steps now, and not on first use."""
 
 
-Command = (
-    Start | Assign | CopyPage | SpillPages | RestorePages | Snapshot | CopySnapshot | RecordSteps
-)
+CacheCommand = Assign | CopyPage | Swap | CopyState
+Command = Start | RecordSteps | CacheCommand
+
+
+class SampledRows(NamedTuple):
+    """What a span's sampled rows need beyond the slot's settings."""
+
+    logprobs: int | None  # how many top tokens to report
+    masks: Sequence[Any]  # by row, from a `Constraint`
+    greedy: Sequence[bool]  # by row: whether it continues a quote from the prompt
+
+
+class ChunkImages(NamedTuple):
+    positions: Any  # rotary, as int32 [tokens + 1, axes]
+    places: Sequence[tuple[int, int, int]]  # each image's first row in the span, rows and key
 
 
 class Span(NamedTuple):
-    """Tokens to append to a slot at position `start`."""
+    """Tokens to append to a slot's sequence at index `start`."""
 
     request_id: int
     slot: int
     start: int
     tokens: Sequence[int]
-    limit: int = 0  # if a network is to draft after it, the length up to which
-    unread: Sequence[int] = ()  # by the draft model, up to and with the first of `tokens`
-    logprobs: int | None = None
-    masks: Sequence[Any] = ()  # for the rows that are sampled, as a Constraint gives them
-    quoting: Sequence[bool] = ()  # for those rows: whether each goes on a quote, and so is greedy
-    offset: int = 0  # from an index to its rotary position, after images
-    following: int = -1  # the next token of a prompt that goes on
-    positions: Any = None  # in place of the offset: int32 [tokens + 1, axes]
-    images: Sequence[tuple[int, int, int]] = ()  # the first row, the rows and the key of each
-    logprob_rows: range = range(0)  # of its tokens: those whose next ones get log-probabilities
-    prompt_logprobs: int = 0  # how many of the likeliest tokens go with each of those
+    sampled: SampledRows | None = None
+    rope_offset: int = 0  # from an index to its rotary position, after images
+    # The rest is for prefill.
+    next_token: int = -1  # the prompt's token after this chunk; -1 in the last chunk
+    images: ChunkImages | None = None
+    prompt_logprobs: tuple[range, int] | None = None  # the rows that get them, and top tokens
 
 
-class Batch(NamedTuple):
-    commands: list[Command]  # for the caches, in order, before the step
-    decoding: Sequence[Span] = ()  # a newest token and its drafts
-    chunks: Sequence[Span] = ()  # of prompts
-    scoring: bool = False  # whether to give the logits after each row, and sample nothing
-    profile: bool = False  # whether to time it kernel by kernel, which spoils its sequences
-    depth: int = 0  # how many tokens a network drafts after the step
-    narrow: bool = True  # whether it may leave out the end of the vocabulary
+class DraftOrder(NamedTuple):
+    """What the drafter's network is to do around a step."""
 
-    def unread_chunks(self, budget: int) -> Iterator[list[Span]]:
-        """What the draft model has to read first, as steps of up to this many rows."""
+    depth: int = 0  # tokens to draft
+    limits: Mapping[int, int] = {}  # the slots that get drafts, with each one's greatest length
+    narrow: bool = True  # whether to draft from the first `draft_vocab_size` tokens only
+    backlog: Sequence[Span] = ()  # tokens that a draft model has to prefill first
+
+    def backlog_steps(self, budget: int) -> Iterator[list[Span]]:
+        """The backlog, cut into steps of up to `budget` rows."""
         chunks, room = list[Span](), budget
-        for span in self.decoding:
-            tokens = span.unread
-            while tokens:
-                start = span.start + 1 - len(tokens)
-                chunks.append(Span(span.request_id, span.slot, start, tokens[:room]))
-                tokens, room = tokens[room:], room - len(chunks[-1].tokens)
+        for span in self.backlog:
+            while span.tokens:
+                tokens, rest = span.tokens[:room], span.tokens[room:]
+                chunks.append(span._replace(tokens=tokens))
+                span = span._replace(start=span.start + len(tokens), tokens=rest)
+                room -= len(tokens)
                 if not room:
                     yield chunks
                     chunks, room = [], budget
@@ -114,9 +110,22 @@ class Batch(NamedTuple):
             yield chunks
 
 
-class Timing(NamedTuple):
-    """Seconds that a batch took, apart from recording."""
+class Batch(NamedTuple):
+    commands: list[Command]  # run in order, before the step
+    decoding: Sequence[Span] = ()  # each has a sequence's last token, and its drafts
+    chunks: Sequence[Span] = ()  # prefill
+    drafting: DraftOrder = DraftOrder()
+    logits_only: bool = False  # Return every row's logits, and sample nothing.
+    profile: bool = False  # Time each kernel. This repeats kernels, and so corrupts the sequences.
 
-    check: float = 0.0  # the target's step
-    catch_up: float = 0.0  # a draft model's reading
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return (*self.decoding, *self.chunks)
+
+
+class Timing(NamedTuple):
+    """The seconds that a batch's stages took, not counting their recording."""
+
+    target: float = 0.0
+    backlog: float = 0.0
     draft: float = 0.0

@@ -1,10 +1,17 @@
-"""What a prompt's images mean for the engine: checks, positions, and identity."""
+"""A prompt's images in the engine: their checks, positions and cache keys, and the vision tower."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from xrun.engine.request import Request
-from xrun.errors import UsageError
+from xrun.engine.batch import ChunkImages, Span
+from xrun.engine.executor import Executor, StoppedError
+from xrun.engine.request import Image, Request
+from xrun.errors import Message, UsageError
+from xrun.models.vision.image_layout import ImageEmbedding
+from xrun.models.vision.tower import Tower
 from xrun.plan import Plan
 
 
@@ -15,23 +22,59 @@ class PromptImages:
         assert plan.image_layout
         length, places = len(request.prompt), [(x.start, x.grid) for x in request.images]
         self._positions = plan.image_layout.positions(length + 1, places)
-        self.offset = int(self._positions[length, 0]) - length  # to a later token's position
+        self.offset = int(self._positions[length, 0]) - length  # the answer's `Span.rope_offset`
 
-    def positions(self, start: int, end: int) -> NDArray[np.int32]:
-        later = np.arange(max(start, len(self._positions)), end, dtype=np.int32) + self.offset
-        axes = self._positions.shape[1]
-        return np.concatenate([self._positions[start:end], later[:, None].repeat(axes, 1)])
-
-    def places(self, start: int, end: int) -> list[tuple[int, int, int]]:
-        """Of the images among these tokens: the first row from `start`, the rows and the key."""
-        among = ((x, stop) for x, stop in self._spans if x.start < end and start < stop)
-        return [(image.start - start, stop - image.start, image.key) for image, stop in among]
+    def of_chunk(self, start: int, end: int, mtp: bool) -> ChunkImages:
+        """The images' part of a prefill span. The MTP head reads one token past the span."""
+        known, axes = self._positions.shape
+        later = np.arange(max(start, known), end + 1, dtype=np.int32) + self.offset
+        parts = self._positions[start : end + 1], later[:, None].repeat(axes, 1)
+        places = [
+            (image.start - start, stop - image.start, image.key)
+            for image, stop in self._spans
+            if image.start < end + mtp and start < stop
+        ]
+        return ChunkImages(np.concatenate(parts), places)
 
     def keyed(self, tokens: list[int]) -> list[int]:
-        """Placeholders are all alike, so each becomes a negative number that names its image."""
+        """For the prefix cache, replace each placeholder token by its image's negated hash."""
         for image, stop in self._spans:
             tokens[image.start : stop] = [~image.key] * len(tokens[image.start : stop])
         return tokens
+
+
+class ImageEncoder:
+    """Runs the vision tower between steps, and caches its output. Only rank 0 has a tower."""
+
+    def __init__(self, tower: Tower | None, executor: Executor) -> None:
+        self._tower, self._executor = tower, executor
+        self._encoded: dict[int, torch.Tensor] = {}  # by the image's key
+
+    def encode(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
+        """Cache these images and no others. Returns False if `stopped` cut that short."""
+        assert self._tower
+        keys = {image.key for image in images}
+        self._encoded = {key: tokens for key, tokens in self._encoded.items() if key in keys}
+        heartbeat = partial(self._executor.checkpoint, stopped)
+        try:
+            for image in images:
+                if image.key not in self._encoded:
+                    pixels = torch.from_numpy(np.require(image.pixels, np.float32, ["C", "W"]))
+                    self._encoded[image.key] = self._tower(pixels, image.grid, heartbeat)
+        except StoppedError:
+            return False
+        return True
+
+    def embeddings(self, chunks: Sequence[Span], first_row: int) -> list[ImageEmbedding]:
+        """Where the encoded images go in a step whose prefill spans begin at `first_row`."""
+        embeddings = []
+        for span in chunks:
+            rows = range(first_row, first_row + len(span.tokens))
+            for top, size, key in span.images.places if span.images else ():
+                values = self._encoded[key] if self._tower else None
+                embeddings.append(ImageEmbedding(first_row + top, size, values, rows))
+            first_row = rows.stop
+        return embeddings
 
 
 def _check(request: Request, plan: Plan) -> None:
@@ -48,11 +91,13 @@ def _check(request: Request, plan: Plan) -> None:
                 f"Image {number} was not cut into the patches that {plan.model} takes.\n"
                 "Use the preprocessor_config.json that belongs to this model."
             )
-        if (pixels := height * width * layout.patch**2) > plan.max_image_pixels:
-            raise UsageError(
-                f"Image {number} has {pixels:,} pixels, and the plan has room for "
-                f"{plan.max_image_pixels:,}.\nScale it down, or raise --max-image-pixels."
+        pixels, most = height * width * layout.patch**2, plan.max_image_pixels
+        if pixels > most:
+            template = (
+                "Image {number} has {pixels:,} pixels, and the plan has room for {most:,}.\n"
+                "Scale it down, or raise {--max-image-pixels}."
             )
+            raise UsageError(Message(template, number=number, pixels=pixels, most=most))
         count, ordered = layout.tokens(image.grid), image.start >= end
         end = image.start + count
         if not ordered or tuple(request.prompt[image.start : end]) != (layout.token_id,) * count:

@@ -11,7 +11,7 @@ from types import FrameType
 def deferring_interrupt() -> Iterator[Callable[[], bool]]:
     """The first Ctrl-C takes effect when the block ends, and a second one at once.
 
-    The block gets a function that says whether one is waiting.
+    Yields a function that says whether a Ctrl-C is pending.
     """
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):

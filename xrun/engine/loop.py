@@ -11,12 +11,12 @@ from xrun.engine.request import Request, Update, failure
 from xrun.errors import RunError, UsageError
 from xrun.host import refuse_fork
 
-UpdateSink = Callable[[Update], object]  # It gives a true value once it wants no more.
+UpdateSink = Callable[[Update], object]  # A sink returns a true value to end its request.
 
 
 class Loop:
-    """One thread at a time has the engine. Others, and the garbage collector, leave their changes
-    in an inbox, so that they never wait for a step and never land in the middle of one."""
+    """One thread at a time owns the engine. Other threads and finalizers post their changes to an
+    inbox, so they never wait for a step, and never change the engine in the middle of one."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -24,7 +24,7 @@ class Loop:
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock, self._released = Lock(), Condition()
         self._owner: int | None = None
-        self._closing: str | None = None  # the reason
+        self._closing: str | None = None  # why the loop is being closed
 
     @property
     def is_stepping(self) -> bool:
@@ -42,10 +42,10 @@ class Loop:
 
         def enqueue() -> None:
             self._sinks[sequence.id] = sink
-            if self._closing:  # since the test above
+            if self._closing:  # Another thread closed the loop after the test above.
                 self._deliver(failure(sequence.id, RunError(self._closing)))
             else:
-                self.engine.enqueue(sequence)
+                self.engine.scheduler.add(sequence)
 
         self._post(enqueue)
         return sequence.id
@@ -71,7 +71,7 @@ class Loop:
         self._closing = reason
         self._post(partial(self._fail_all, RunError(reason)))
         self._post(self.engine.close)
-        if self.is_stepping:  # as from a signal handler, which may never return
+        if self.is_stepping:  # The caller may be a signal handler that never returns to the step.
             self._read_inbox()
         while self._inbox or not self.engine.is_closed:
             self.step()
@@ -81,6 +81,7 @@ class Loop:
         self._take_turn(lambda: None)
 
     def _take_turn(self, work: Callable[[], None]) -> bool:
+        """Empty the inbox and do `work`. Returns False at once if another call owns the engine."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -107,18 +108,19 @@ class Loop:
         if not self.engine.busy:
             self._fail_all(RunError("The engine no longer has this request. Ask again."))
         try:
-            # The device is on the next step while the sinks, and their readers, do the text work.
+            # The device runs the next step while the sinks detokenize this one.
             for update in self.engine.step(ahead=True):
                 self._deliver(update)
         except BaseException as error:
-            self._fail_all(error)  # The step may have swallowed a token of any answer.
-            if not (self._closing and isinstance(error, RunError)):  # Closing cut it short.
+            self._fail_all(error)  # Any answer may have lost a token in this step.
+            if not (self._closing and isinstance(error, RunError)):  # `close` stopped the step.
                 raise
 
     def _deliver(self, update: Update) -> None:
-        if not (sink := self._sinks.get(update.request_id)):
+        sink = self._sinks.get(update.request_id)
+        if not sink:
             return
-        if update.finish:  # A sink that closes the loop at its end must not be ended again.
+        if update.finish:  # If the sink now closes the loop, it must not get a second end.
             self._sinks[update.request_id] = lambda again: True
         try:
             ended = sink(update) or update.finish

@@ -16,10 +16,10 @@ Finish = Literal["stop", "length", "context", "error"]
 
 
 class Constraint(Protocol):
-    """Limits which tokens an answer may have. It has state, so it serves one request."""
+    """Restricts an answer's tokens, as a grammar does. Each request needs its own."""
 
     def is_ready(self) -> bool:
-        """False while a slow mask is being computed. The answer then sits out a step."""
+        """False while a slow mask is being computed. The request then skips a step."""
 
     def masks(self, drafts: Sequence[int]) -> "list[NDArray[np.int32] | None]":
         """A mask for the next token, and one after each draft for as long as they are allowed.
@@ -28,12 +28,12 @@ class Constraint(Protocol):
         """
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """These tokens were generated."""
+        """Move past tokens that were generated."""
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Of the model's own distribution, before penalties, temperature, filters and constraints."""
+    """Log-probabilities before penalties, temperature, filters and constraints are applied."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
@@ -54,18 +54,19 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None runs until the context ends
     stop_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0  # No stop token comes before this many others.
+    min_tokens: int = 0  # Stop tokens are banned until the answer has this many tokens.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # How much of the prompt a later one is likely to repeat: all before the assistant's turn.
     boundary: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
-    prompt_logprobs: int | None = None  # the same for the prompt, which is then read whole
-    # It is a further choice for a prompt that was scored, and shares the scoring's time.
+    prompt_logprobs: int | None = None  # the same for the prompt; bypasses the prefix cache
+    # With n > 1, only the first choice has `prompt_logprobs`. The others set this, so that the
+    # scheduler throttles them along with it and does not count them as other clients.
     follows_scoring: bool = False
-    reuse: bool = True  # whether it takes from the prefix cache, and adds to it
-    cache_salt: str | None = None  # It shares prefixes only with requests of the same salt.
-    scoring: bool = False  # It wants the logits after each token, and has the engine to itself.
+    reuse: bool = True  # whether to read and write the prefix cache
+    cache_salt: str | None = None  # Only requests with the same salt share prefixes.
+    logits_only: bool = False  # for `Engine.logits`, which needs an idle engine
 
 
 class Update(NamedTuple):
@@ -73,22 +74,22 @@ class Update(NamedTuple):
 
     request_id: int
     tokens: tuple[int, ...] = ()  # a final stop token included
-    prefilled: int = 0  # prompt tokens that this step read for the first time
-    cached: int = 0  # prompt tokens before those, which needed no reading
-    drafted: int = 0  # drafts that this step checked
-    accepted: int = 0  # how many of them, from the first, were right
+    prefilled: int = 0  # prompt tokens that this step computed for the first time
+    cached: int = 0  # prompt tokens before those, which the prefix cache had
+    drafted: int = 0  # drafts that this step verified
+    accepted: int = 0  # drafts that it accepted
     seconds: float = 0.0  # that the step took
     finish: Finish | None = None
     logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
     prompt_logprobs: tuple[Logprobs, ...] = ()  # for the prompt's next tokens, from its second
-    error: str | None = None  # the cause and the fix, when finish is "error"
-    cause: BaseException | None = None  # what failed, if that was not the request's own doing
+    error: str | None = None  # the cause and the fix, naming options by their flags
+    cause: BaseException | None = None  # the exception behind `error`, if there was one
 
 
 def failure(request_id: int, cause: BaseException) -> Update:
     error = "A step was interrupted during this answer. Ask again."
     if isinstance(cause, XrunError):
-        error = str(cause)
+        error = cause.render({})
     elif isinstance(cause, Exception):
         error = f"Unexpected {type(cause).__name__}: {first_line(cause)}\nPlease report it."
     return Update(request_id=request_id, finish="error", error=error, cause=cause)

@@ -1,4 +1,4 @@
-"""A request on its way through the engine."""
+"""The state of one request inside the engine."""
 
 import hashlib
 import secrets
@@ -17,26 +17,35 @@ class Sequence:
     def __init__(self, id: int, request: Request, context: int) -> None:
         self.id, self.request = id, request
         self.images: PromptImages | None = None
-        # It is drawn once, so that reading its tokens again changes nothing.
-        self.seed = secrets.randbits(63) if (seed := request.sampling.seed) is None else seed
+        seed = request.sampling.seed  # A random seed is drawn once, to survive a preemption.
+        self.seed = secrets.randbits(63) if seed is None else seed
         self.tokens = list(request.prompt)
         self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
-        self.length = 0  # how many of the tokens the cache holds
-        self.reading = True  # until the cache holds all that was known when it got its slot
-        self.resumed_at = 0  # the length that the prefix cache gave it then
-        self.reported = 0  # how much of the prompt its updates have accounted for
-        self.pauses: list[int] = []  # lengths at which reading stops, to keep a state or a window
-        self.saved_at = 0  # the length of the last snapshot that it took or resumed from
-        self.converses = False  # whether its prompt goes on from an earlier request's
-        self.slot = -1
-        self.pages: list[int] = []
+        self.computed = 0  # tokens that are in the KV cache
+        self.prefilling = True
+        self.reported = 0  # prompt tokens that updates have counted as prefilled or cached
         wanted = len(self.tokens) + (request.max_tokens or context)
         self.limit = min(wanted, context)
         self._at_limit: Finish = "length" if wanted <= context else "context"
+        # The KV cache manager sets the rest.
+        self.slot = -1
+        self.pages: list[int] = []  # of full attention
+        self.resumed_at = 0  # the length of the cached prefix at admission
+        self.snapshot_at = 0  # the length of the last snapshot that it took or resumed from
+        self.stops: list[int] = []  # where prefill chunks must end, to cache a state or a window
+        self.is_conversation = False  # whether the prompt extends a recent request's
+
+    def prefilled_to(self, end: int) -> tuple[int, int]:
+        """Returns the prefilled and the cached prompt tokens that were not yet reported."""
+        self.computed, prompt = end, len(self.request.prompt)
+        cached = max(min(self.resumed_at, prompt) - self.reported, 0)
+        prefilled = max(min(end, prompt) - self.reported - cached, 0)
+        self.reported += cached + prefilled
+        return prefilled, cached
 
     def key(self, length: int | None = None) -> tuple[int, ...]:
-        """Its first tokens, as the prefix cache tells them from others'."""
+        """The first tokens as the prefix cache sees them, with images and salt mixed in."""
         tokens = self.tokens[:length]
         if self.images:
             tokens = self.images.keyed(tokens)
@@ -46,11 +55,11 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """How many drafts could be of use: a step gives one token more than it accepts."""
+        """The most drafts that are useful. A step yields one token more than it accepts."""
         return self.limit - len(self.tokens) - 1
 
     def masks(self) -> list[Any]:
-        """For the next step. Drafts that the constraint forbids are dropped."""
+        """The constraint's masks for the next step. Drafts that it forbids are dropped."""
         if self.request.constraint is None:
             return []
         masks = self.request.constraint.masks(self.drafts)
@@ -73,7 +82,7 @@ class Sequence:
         return _searchable(self.request.prompt)
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
-        """Take samples until one differs from its draft or ends the answer. Gives those taken."""
+        """Append and return samples, until one differs from its draft or ends the answer."""
         request, drafts, self.drafts = self.request, self.drafts, []
         taken: list[int] = []
         finish: Finish | None = None
@@ -89,7 +98,7 @@ class Sequence:
             if finish or len(taken) > len(drafts) or token != drafts[len(taken) - 1]:
                 break
         self.tokens += taken
-        self.length, self.reading = len(self.tokens) - 1, False
+        self.computed, self.prefilling = len(self.tokens) - 1, False
         if request.constraint:
             request.constraint.advance(taken)
         return tuple(taken), finish
@@ -101,7 +110,7 @@ def _searchable(tokens: Iterable[int]) -> str:
 
 
 def _salt_number(salt: str | None) -> int:
-    """Its low 64 bits are zero, which leaves room for any token or image."""
+    """A hash whose low 64 bits are zero, which leaves room for a token id or an image's key."""
     if salt is None:
         return 0
     return int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()) << 64

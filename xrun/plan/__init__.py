@@ -1,6 +1,6 @@
-"""One frozen plan, made from options, config, headers and device before any weight is read."""
+"""Decides every dtype, format and size of a run from the headers, before a weight is read."""
 
-from xrun.plan.plan import Memory, Plan
+from xrun.plan.plan import Plan
 from xrun.plan.planner import make_plan
 
-__all__ = ["Memory", "Plan", "make_plan"]
+__all__ = ["Plan", "make_plan"]

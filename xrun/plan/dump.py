@@ -1,4 +1,4 @@
-"""A plan's steps on paper, and their kernels as files for a GPU's offline compiler."""
+"""`xrun plan --dump-kernels`: traces a plan's steps, and writes their kernels as SPIR-V."""
 
 import json
 from collections.abc import Iterator
@@ -13,13 +13,10 @@ from xrun.kernels import ops
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.compiler import spirv_images
-from xrun.kernels.runtime.group import Group
-from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.variants import choose
-from xrun.plan.models import build_models, open_drafter
+from xrun.plan.models import META, build_models, build_program, open_drafter
 from xrun.plan.plan import Plan
-from xrun.step.program import StepProgram
 from xrun.step.shapes import StepShape
 
 INDEX = "kernels.json"
@@ -34,17 +31,14 @@ class Sketch:
     """Rank 0's steps, on the meta device."""
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
-        meta, ranks = torch.device("meta"), plan.tensor_parallel_size
-        models = build_models(plan, checkpoint, open_drafter(plan), meta)
-        workspace = Workspace(meta, plan.rounds_activations, plan.dtype)
-        self.program = StepProgram(plan, models, workspace, Group(0, ranks))
+        self.program = build_program(plan, build_models(plan, checkpoint, open_drafter(plan), META))
         self.config = plan.kernel_config
-        workspace.torch_rows = self.config.torch_rows
+        self.program.workspace.torch_rows = self.config.torch_rows
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
-        """With the drafting that a next step of this width needs."""
-        check = StepShape(sequences, sequences * width, widest=self.program.sizes.widest(width))
-        stages = [check, *self.program.stages(check, width - 1, narrow=True)]
+        """A decode step, and the drafting that the next step of this width needs."""
+        target = StepShape(sequences, sequences * width, widest=self.program.limits.widest(width))
+        stages = [target, *self.program.stages(target, width - 1, narrow=True)]
         return [each for stage in stages for each in self._trace(stage)]
 
     def prefill(self, rows: int) -> list[Traced]:
@@ -72,7 +66,7 @@ def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
         ) from error
     sketch = Sketch(plan, checkpoint)
     steps = {
-        "decode": sketch.decode(plan.max_num_seqs, plan.step_sizes.widths(plan.max_num_seqs)[-1]),
+        "decode": sketch.decode(plan.max_num_seqs, plan.limits.widths(plan.max_num_seqs)[-1]),
         "prefill": sketch.prefill(plan.max_num_batched_tokens),
     }
     kernels = kernels_of(item for step in steps.values() for _, item in step)

@@ -1,6 +1,7 @@
-"""What each of a GGUF file's types takes in the file, and in memory."""
+"""The bytes that each tensor type of a GGUF file takes, in the file and in memory."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import torch
 
@@ -8,7 +9,6 @@ from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.safetensors_file import DTYPES
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.layouts.packed import PANEL, PackedWeight
-from xrun.plan.plan import FileType
 from xrun.quant.columns import Columns
 from xrun.quant.formats.ggml import open_ggml
 from xrun.quant.loader import Loader
@@ -16,8 +16,16 @@ from xrun.quant.loader import Loader
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileType:
+    tensors: int
+    file_bytes: int
+    memory_bytes: int | None  # over all ranks; None for a float type
+    exact: bool  # whether loading keeps the values
+
+
 def file_types(loader: Loader) -> dict[str, FileType]:
-    """The largest first. All of the file counts, even an MTP head that is left on disk."""
+    """By type, largest first. The whole file counts, even an MTP head that is not loaded."""
     tensors = loader.tensors
     if not isinstance(tensors.checkpoint, GgufCheckpoint):
         return {}
@@ -28,11 +36,12 @@ def file_types(loader: Loader) -> dict[str, FileType]:
         in_file[kind] += info.nbytes
     matrices = {name: x for name, x in tensors.infos.items() if x.blocks and len(x.shape) == 2}
     copies, rounded = Counter(matrices.values()), set()
+    # Several names may be views of one stored tensor, whose format is worked out once.
     for info, name in {info: name for name, info in matrices.items()}.items():
         rows, width = info.shape
         columns = Columns(open_ggml(tensors, name, rows, width), width, range(width))
         format = loader.policy.format_for(columns, "layer")
-        weight = PackedWeight.empty(format, round_up(rows, PANEL), columns.width, _on_paper)
+        weight = PackedWeight.empty(format, round_up(rows, PANEL), columns.width, _meta_tensor)
         in_memory[info.blocks] += copies[info] * sum(x.nbytes for x in weight.tensors)
         if columns.stored.inexact:
             rounded.add(info.blocks)
@@ -47,5 +56,5 @@ def file_types(loader: Loader) -> dict[str, FileType]:
     }
 
 
-def _on_paper(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _meta_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")

@@ -4,137 +4,217 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from xrun.devices.device import GPU_RESERVE, Device, recognize
-from xrun.errors import ModelError, TooLargeError, UsageError
-from xrun.kernels.config import KernelConfig
+from xrun.errors import Message, ModelError, TooLargeError, UsageError
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.op import Launch
+from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.backend import trace
 from xrun.kernels.runtime.graphs import graph_bytes
-from xrun.kernels.runtime.group import Group
-from xrun.kernels.runtime.memory import Workspace
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
-from xrun.plan.models import Models
-from xrun.plan.offloading import divide
-from xrun.plan.paging import LARGEST_TENSOR, PageSizes, with_pages
+from xrun.plan.models import build_program
+from xrun.plan.paging import LARGEST_TENSOR, Sizes, usual_prefixes, with_offloading, with_pages
 from xrun.plan.placement import AMPLE_CONTEXT, HOST_GB_PER_S, with_expert_cache
 from xrun.plan.plan import Plan
 from xrun.sizes import format_size
-from xrun.step.program import StepProgram
+from xrun.step.buffers import Models
 from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
 _MOST_ADVISED_RANKS = 8
-_AMPLE_SNAPSHOTS = 16  # for two first turns, each with three side requests
+_AMPLE_SNAPSHOTS = 16  # for two first turns, each followed by three requests for titles or tags
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
-_SHORTEST_CONTEXT = 512  # Less is no use, unless it was asked for.
+_SHORTEST_CONTEXT = 512  # unless --max-model-len asks for less
 
 
 def fit(
-    plan: Plan, options: EngineOptions, models: Models, device: Device, can_offload: bool
+    unsized: Plan, options: EngineOptions, models: Models, device: Device, can_offload: bool
 ) -> Plan:
     """The plan with its sizes and its memory. The models are on the meta device.
 
-    `can_offload` says that weights can leave the card, so a short context is no answer.
+    With `can_offload`, a short context counts as not fitting, so that the caller offloads experts.
     """
-    model, unsized = models.target, plan
-    plan = _with_context(plan, options, model, can_offload)
-    plan = _with_slots(plan, options.max_num_seqs, options)
-    allowed_context = plan.max_model_len
-    spare = plan.memory.available - plan.memory.weights
-    if spare <= 0 and not options.max_num_seqs:
-        plan = _with_slots(plan, 1, options)
-    needs, shortest = _Needs(plan, models), AMPLE_CONTEXT if can_offload else _SHORTEST_CONTEXT
-    least = options.max_model_len or min(plan.max_model_len, shortest)
-    # Slots that nobody asked for leave at least half of the room to the pages, and move no experts.
-    share = min(spare // 2, spare - needs.page_sizes.least(plan, least) * can_offload)
-    while not options.max_num_seqs and plan.max_num_seqs > 1 and not needs.within(share):
-        plan = _with_slots(plan, plan.max_num_seqs // 2, options)
-        needs = _Needs(plan, models)
+    model = models.target
+    plan = _with_context(unsized, options, model, can_offload)
+    allowed = plan.max_model_len
+    shortest = AMPLE_CONTEXT if can_offload else _SHORTEST_CONTEXT
+    least = options.max_model_len or min(allowed, shortest)
+    if options.max_num_seqs:
+        plan, sizes = _measure(_with_slots(plan, options.max_num_seqs), models)
+    else:
+        plan, sizes = _with_default_slots(plan, models, least if can_offload else 0)
     if not (options.max_model_len or can_offload):
-        plan, needs = _with_context_that_fits(plan, needs, models)
-    slots, per_slot = plan.max_num_seqs, plan.cache_config.pages_per_slot
-    if needs.largest > LARGEST_TENSOR and not device.is_cpu:
-        raise ModelError(
-            f"{slots} slots need a buffer of {format_size(needs.largest)}, and Arc "
-            "GPUs take no tensor of 4 GiB.\nLower --max-num-seqs."
+        plan, sizes = _with_context_that_fits(plan, sizes, models)
+    slots = plan.max_num_seqs
+    if sizes.largest_buffer > LARGEST_TENSOR and not device.is_cpu:
+        template = (
+            "{slots} slots need a buffer of {size}, and Arc GPUs take no tensor of 4 GiB.\n"
+            "Lower {--max-num-seqs}."
         )
-    sizes, state, workspace = needs.page_sizes, needs.state, needs.workspace
-    page = sum(sizes.full) + sum(sizes.windowed)
-    plan = divide(
-        plan, options.kv_offloading_size, sum(sizes.full), sum(sizes.windowed), needs.snapshot
-    )
-    if plan.offloading:  # The pages of a copy, and one layer's share of them on its way there.
-        workspace += plan.offloading.pages_a_copy * (page + max(sizes.full + sizes.windowed))
-    besides = workspace + state + needs.graphs
-    total = plan.memory.weights + besides + sizes.least(plan, least)
-    room = spare - besides
-    if plan.host_weights:  # Half is for the cache of experts.
-        room = min(room, max(room // 2, sizes.least(plan, least)))
+        raise ModelError(Message(template, slots=slots, size=format_size(sizes.largest_buffer)))
+
+    plan = with_offloading(plan, sizes, options.kv_offloading_size)
+    if plan.offloading:  # The staging buffer, and one layer's pages on their way into it.
+        per_page = sizes.of(1, 1) + max(sizes.full + sizes.window)
+        staging = plan.offloading.pages_a_copy * per_page
+        plan = plan.with_memory(workspace=plan.memory.workspace + staging)
+    room, needed = _unused(plan), sizes.least(plan, least)
+    total = plan.memory.total + needed
+    if plan.host_weights:  # Half of the room is for the cache of experts.
+        room = min(room, max(room // 2, needed))
     plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
-    if sizes.windowed and not plan.window:
-        plan = divide(plan, options.kv_offloading_size, page, 0, needs.snapshot)
-    pages, kv_cache = plan.num_pages, sizes.of(plan)
-    context, notes = min(plan.max_model_len, pages * plan.block_size), list(plan.notes)
+    if sizes.window and not plan.window:  # The window layers have joined the other group.
+        plan = with_offloading(plan, sizes, options.kv_offloading_size)
+    capacity = plan.num_pages * plan.block_size
+    context = min(plan.max_model_len, capacity)
     if context < least:
         if options.max_model_len and not can_offload:  # A shorter context has smaller buffers too.
             with suppress(TooLargeError):
                 unasked = replace(options, max_model_len=None, max_num_seqs=slots)
                 context = fit(unsized, unasked, models, device, can_offload).max_model_len
-        fixes = _smaller(plan, options, model, device, context, total)
-        host = plan.host_weights
-        moved = f", beside {format_size(host.bytes)} of experts on the host" if host else ""
-        error = TooLargeError(
-            f"{options.model} needs {format_size(total)} at a context of {least:,} "
-            f"({format_size(plan.memory.weights)} of it weights{moved}), and {device.name} has "
-            f"{format_size(plan.memory.available)} for it.{_why_less(device)}\n"
-            f"Try {', '.join(fixes)}{' or ' * bool(fixes)}a smaller model."
+        advice = _advice(plan, options, model, device, context, total)
+        raise _too_large(plan, options.model, device, least, total, advice)
+
+    if context < allowed:
+        plan = plan.with_note(
+            f"The context is {context:,} tokens, which is what fits. The model allows {allowed:,}."
         )
-        error.excess = total - plan.memory.available
-        raise error
-    if context < allowed_context:
-        notes.append(
-            f"The context is {context:,} tokens, which is what fits. "
-            f"The model allows {allowed_context:,}."
-        )
-    if slots > 1 and pages < 2 * per_slot:
-        notes.append(
-            f"The slots share a cache of {pages * plan.block_size:,} tokens. "
+    if slots > 1 and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len):
+        plan = plan.with_note(
+            f"The slots share a cache of {capacity:,} tokens. "
             "When it is full, the youngest request waits."
         )
-    if plan.cached_prefixes and not needs.state:  # Only recurrent state limits the prefixes.
-        plan = replace(plan, cached_prefixes=pages)
-    elif plan.cached_prefixes:  # More snapshots may have half of what the pages cannot use.
-        affordable = (spare - besides - kv_cache) // 2 // needs.snapshot
-        more = max(min(_AMPLE_SNAPSHOTS - plan.cached_prefixes, affordable), 0)
-        plan = replace(plan, cached_prefixes=plan.cached_prefixes + more)
-        state += more * needs.snapshot
-    plan = replace(
-        plan,
-        max_model_len=context,
-        max_num_batched_tokens=min(plan.max_num_batched_tokens, context * slots),
-        bytes_per_token=sum(launch.weight_bytes for launch in needs.decode),
-        launches_per_step=len(needs.decode),
-        memory=replace(
-            plan.memory,
-            kv_cache=kv_cache,
-            state=state,
-            workspace=workspace,
-            graphs=needs.graphs,
-            total=plan.memory.weights + kv_cache + state + workspace + needs.graphs,
-        ),
-        notes=tuple(notes),
-    )
+    plan = plan.with_limits(context=context, chunk=min(plan.limits.chunk, context * slots))
+    window_pages = plan.window_pages if plan.window else plan.num_pages
+    plan = plan.with_memory(kv_cache=sizes.of(plan.num_pages, window_pages))
+    plan = _with_snapshots(plan, sum(sizes.state))
     if plan.host_weights:
-        left = plan.memory.available - plan.memory.total
-        plan = with_expert_cache(plan, model.host_experts, left, options.moe_cache_mib)
+        plan = with_expert_cache(plan, model.host_experts, _unused(plan), options.moe_cache_mib)
     elif options.moe_cache_mib:
-        note = "--moe-cache-mib has no effect, since no experts are in host memory."
-        plan = replace(plan, notes=(*plan.notes, note))
-    if not (card := recognize(device.name)):
+        plan = plan.with_note("--moe-cache-mib has no effect, since no experts are in host memory.")
+    return _with_ceiling(plan)
+
+
+def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
+    """Fill in all memory but the pages, by tracing the program that the engine will run."""
+    program, tower = build_program(plan, models), models.target.tower
+    cache, workspace, limits = program.cache, program.workspace, plan.limits
+
+    def traced(shape: StepShape) -> list[Launch | HostCall]:
+        return trace(partial(program, shape), plan.kernel_config, workspace)
+
+    for shape in program.extremes():  # These grow the workspace's buffers to their full sizes.
+        traced(shape)
+    full, window, snapshot = ([x[:1].nbytes for x in layers] for layers in cache.groups.values())
+    largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
+    sizes = Sizes(full, window, snapshot, largest)
+    state = sum(each.places.nbytes + each.saved.nbytes for each in cache.target_states)
+    scratch = program.arena.nbytes - sizes.of(plan.num_pages, plan.window_pages) - state
+    buffers = (workspace, program.inputs, program.outputs, program.top, program.prompt_logprobs)
+    scratch += sum(each.nbytes for each in buffers)
+    if tower:
+        scratch += tower.scratch_bytes(plan.max_image_pixels, limits.context, limits.chunk)
+
+    depth = 0 if limits.adaptive else limits.drafts  # that of the cheapest decode step
+    target = StepShape(1, 1 + depth)
+    stages = [target, *program.stages(target, depth, narrow=True)]
+    traces = {stage: traced(stage) for stage in set(stages)}
+    launches = [item for stage in stages for item in traces[stage] if isinstance(item, Launch)]
+
+    graphs = 0
+    shapes = program.usual_shapes() if plan.builds_graphs else []
+    for stage in {shape.stage for shape in shapes}:
+        # Tracing every shape would take seconds, so each counts as the largest of its stage.
+        alike = [shape for shape in shapes if shape.stage == stage]
+        graphs += len(alike) * graph_bytes(traced(max(alike, key=lambda shape: shape.rows)))
+    plan = replace(
+        plan.with_memory(state=state, workspace=scratch, graphs=graphs),
+        bytes_per_token=sum(launch.weight_bytes for launch in launches),
+        launches_per_step=len(launches),
+    )
+    return plan, sizes
+
+
+def _unused(plan: Plan) -> int:
+    return plan.memory.available - plan.memory.total
+
+
+def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
+    """The plan with the longest context and prefill chunk to try."""
+    limit, asked = model.context, options.max_model_len
+    context = asked or limit
+    reason = ", the sliding window in its config" if limit == model.config.window else ""
+    if context > limit:
+        template = (
+            "{--max-model-len} is {asked:,}, and {name} allows {limit:,}{reason}.\n"
+            "Use {limit:,} or less."
+        )
+        message = Message(template, asked=asked, name=options.model, limit=limit, reason=reason)
+        raise UsageError(message)
+    if reason and not asked:
+        plan = plan.with_note(f"The context is {limit:,} tokens{reason}.")
+    is_offloading = can_offload and plan.disk_embedding
+    if is_offloading and not asked and context > AMPLE_CONTEXT:
+        context = AMPLE_CONTEXT
+        plan = plan.with_note(
+            f"The context is {context:,} tokens. A --max-model-len of up to {limit:,} moves more "
+            "weights off the card."
+        )
+    chunk = options.max_num_batched_tokens or (_CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK)
+    if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
+        chunk = _LARGEST_CHUNK
+        plan = plan.with_note(
+            f"Prefill takes {chunk:,} tokens a step. More would only cost memory."
+        )
+    window = model.window if model.window < context else 0
+    return plan.with_limits(context=context, chunk=chunk).with_cache(window=window)
+
+
+def _with_slots(plan: Plan, slots: int) -> Plan:
+    plan = plan.with_limits(slots=slots, chunk=min(plan.limits.chunk, plan.limits.context * slots))
+    return plan.with_cache(snapshots=usual_prefixes(plan))
+
+
+def _with_default_slots(plan: Plan, models: Models, context: int) -> tuple[Plan, Sizes]:
+    """Halve the slots until they leave the pages half of the room, and enough for `context`."""
+    spare = _unused(plan)
+    plan, sizes = _measure(_with_slots(plan, _MOST_SLOTS if spare > 0 else 1), models)
+    for_pages = max(spare - spare // 2, sizes.least(plan, context))
+    while plan.max_num_seqs > 1:
+        if _unused(plan) >= for_pages and sizes.largest_buffer <= LARGEST_TENSOR:
+            break
+        plan, sizes = _measure(_with_slots(plan, plan.max_num_seqs // 2), models)
+    return plan, sizes
+
+
+def _with_context_that_fits(plan: Plan, sizes: Sizes, models: Models) -> tuple[Plan, Sizes]:
+    """Attention's buffers grow with the context, so a shorter one also leaves more for pages."""
+    longest = plan.max_model_len
+    left_at_longest = _unused(plan) - sizes.least(plan, longest)
+    if left_at_longest >= 0 or longest <= _SHORTEST_CONTEXT:
+        return plan, sizes
+    plan, sizes = _measure(plan.with_limits(context=_SHORTEST_CONTEXT), models)
+    left = _unused(plan) - sizes.least(plan, _SHORTEST_CONTEXT)
+    if left <= 0:
+        return plan, sizes
+    # Memory grows about linearly. If this overshoots, `fit` cuts the context to the pages.
+    more = (longest - _SHORTEST_CONTEXT) * left // (left - left_at_longest)
+    context = _SHORTEST_CONTEXT + more - more % plan.block_size
+    return _measure(plan.with_limits(context=context), models)
+
+
+def _with_snapshots(plan: Plan, size: int) -> Plan:
+    """Extra snapshots of `size` bytes may take half of the memory that the pages cannot use."""
+    if not size:
+        return plan.with_cache(snapshots=0)
+    more = max(min(_AMPLE_SNAPSHOTS - plan.cache.snapshots, _unused(plan) // 2 // size), 0)
+    plan = plan.with_cache(snapshots=plan.cache.snapshots + more)
+    return plan.with_memory(state=plan.memory.state + more * size)
+
+
+def _with_ceiling(plan: Plan) -> Plan:
+    card = recognize(plan.device_name)
+    if not card:
         return plan
     host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
     nanoseconds = plan.bytes_per_token / card.gb_per_s
@@ -142,146 +222,49 @@ def fit(
     return replace(plan, ceiling_steps_per_s=round(1e9 / nanoseconds, 1))
 
 
-class _Needs:
-    """Traces the real steps, so that the sums cannot drift from what the engine allocates."""
-
-    def __init__(self, plan: Plan, models: Models) -> None:
-        config, model = plan.kernel_config, models.target
-        workspace = Workspace(torch.device("meta"), plan.rounds_activations, plan.dtype)
-        program = StepProgram(plan, models, workspace, Group(0, plan.tensor_parallel_size))
-        for shape in program.extremes():
-            trace(partial(program, shape), config, workspace)
-        pools = program.cache.pools(False), program.cache.pools(True)
-        self.page_sizes = PageSizes(*([pool[0].nbytes for pool in each] for each in pools))
-        self.state = sum(
-            ring.places.nbytes + ring.saved.nbytes for ring in program.cache.recurrent_states
-        )
-        self.snapshot = sum(ring.saved[:1].nbytes for ring in program.cache.recurrent_states)
-        tables = program.arena.nbytes - self.page_sizes.of(plan) - self.state
-        scratch = (workspace, program.inputs, program.outputs, program.top, program.prompt_logprobs)
-        self.workspace = tables + sum(each.nbytes for each in scratch)
-        if model.tower:
-            self.workspace += model.tower.scratch_bytes(
-                plan.max_image_pixels, plan.max_model_len, plan.max_num_batched_tokens
-            )
-        self.largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
-        depth = 0 if plan.step_sizes.adaptive else plan.drafts  # the least that a step may have
-        check = StepShape(1, 1 + depth)
-        stages = [check, *program.stages(check, depth, narrow=True)]
-        traces = {x: trace(partial(program, x), config, workspace) for x in set(stages)}
-        self.decode = [item for x in stages for item in traces[x] if isinstance(item, Launch)]
-        self.graphs = _graph_bytes(program, config) if plan.builds_graphs else 0
-
-    @property
-    def besides_pages(self) -> int:
-        return self.workspace + self.state + self.graphs
-
-    def within(self, room: int) -> bool:
-        return self.besides_pages <= room and self.largest <= LARGEST_TENSOR
-
-
-def _with_context_that_fits(plan: Plan, needs: _Needs, models: Models) -> tuple[Plan, _Needs]:
-    """Attention's buffers grow with the context, so a shorter one also leaves more for pages."""
-
-    def bytes_left(plan: Plan, needs: _Needs) -> int:
-        pages = needs.page_sizes.least(plan, plan.max_model_len)
-        return plan.memory.available - plan.memory.weights - needs.besides_pages - pages
-
-    at_longest = bytes_left(plan, needs)
-    if at_longest >= 0 or plan.max_model_len <= _SHORTEST_CONTEXT:
-        return plan, needs
-    shortest = replace(plan, max_model_len=_SHORTEST_CONTEXT)
-    shortest_needs = _Needs(shortest, models)
-    at_shortest = bytes_left(shortest, shortest_needs)
-    if at_shortest <= 0:
-        return shortest, shortest_needs
-    # Both grow about linearly. If this is a little too long, the pages that fit shorten it.
-    more = (plan.max_model_len - _SHORTEST_CONTEXT) * at_shortest // (at_shortest - at_longest)
-    plan = replace(plan, max_model_len=_SHORTEST_CONTEXT + more - more % plan.block_size)
-    return plan, _Needs(plan, models)
-
-
-def _graph_bytes(program: StepProgram, config: KernelConfig) -> int:
-    """Tracing every shape takes seconds, so each counts as the largest shape of its stage."""
-    shapes, total = program.usual_shapes(), 0
-    for stage in {shape.stage for shape in shapes}:
-        alike = [shape for shape in shapes if shape.stage == stage]
-        largest = max(alike, key=lambda shape: shape.rows)
-        work = trace(partial(program, largest), config, program.workspace)
-        total += len(alike) * graph_bytes(work)
-    return total
-
-
-def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
-    limit, notes = model.context, list(plan.notes)
-    context = options.max_model_len or limit
-    reason = ", the sliding window in its config" if limit == model.config.window else ""
-    if context > limit:
-        raise UsageError(
-            f"--max-model-len is {context:,}, and {options.model} allows {limit:,}{reason}.\n"
-            f"Use {limit:,} or less."
-        )
-    if reason and not options.max_model_len:
-        notes.append(f"The context is {limit:,} tokens{reason}.")
-    if (
-        can_offload
-        and plan.disk_embedding
-        and not options.max_model_len
-        and context > AMPLE_CONTEXT
-    ):
-        context = AMPLE_CONTEXT
-        notes.append(
-            f"The context is {context:,} tokens. A --max-model-len of up to {limit:,} moves more "
-            "weights off the card."
-        )
-    usual = _CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK
-    chunk = options.max_num_batched_tokens or usual
-    if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
-        chunk = _LARGEST_CHUNK
-        notes.append(f"Prefill takes {chunk:,} tokens a step. More would only cost memory.")
-    window = model.window if model.window < context else 0
-    plan = replace(plan, max_model_len=context, window=window)
-    return replace(plan, max_num_batched_tokens=chunk, notes=tuple(notes))
-
-
-def _with_slots(plan: Plan, slots: int | None, options: EngineOptions) -> Plan:
-    slots = slots or _MOST_SLOTS
-    # A conversation needs two prefixes, and a shared system message one.
-    prefixes = 0 if options.enable_prefix_caching is False else min(slots, _MOST_SLOTS) + 3
-    chunk = min(plan.max_num_batched_tokens, plan.max_model_len * slots)
-    return replace(plan, max_num_seqs=slots, cached_prefixes=prefixes, max_num_batched_tokens=chunk)
-
-
-def _why_less(device: Device) -> str:
-    if not device.is_crowded:
-        return ""
-    return (
-        f" Only {format_size(device.free)} of its {format_size(device.total)} is free, and "
-        f"{format_size(GPU_RESERVE)} of that is a reserve."
+def _too_large(
+    plan: Plan, name: str, device: Device, context: int, total: int, advice: Message
+) -> TooLargeError:
+    weights = f"{format_size(plan.memory.weights)} of it weights"
+    if plan.host_weights:
+        weights += f", beside {format_size(plan.host_weights.bytes)} of experts on the host"
+    problem = (
+        f"{name} needs {format_size(total)} at a context of {context:,} ({weights}), "
+        f"and {device.name} has {format_size(plan.memory.available)} for it."
     )
+    if device.is_crowded:
+        problem += (
+            f" Only {format_size(device.free)} of its {format_size(device.total)} is free, and "
+            f"{format_size(GPU_RESERVE)} of that is a reserve."
+        )
+    error = TooLargeError(Message("{problem}\n{advice}", problem=problem, advice=advice))
+    error.excess = total - plan.memory.available
+    return error
 
 
-def _smaller(
-    plan: Plan, options: EngineOptions, model: Decoder, device: Device, fitting: int, total: int
-) -> list[str]:
-    """What may help a model that needs `total` bytes, and has room for a context of `fitting`."""
+def _advice(
+    plan: Plan, options: EngineOptions, model: Decoder, device: Device, context: int, total: int
+) -> Message:
+    """What may help a model that needs `total` bytes, and has room for `context` tokens."""
     budget, ranks = plan.memory.available, plan.tensor_parallel_size
     weights_fit = plan.memory.weights < budget
     quantizable = plan.quantizes_at_load or plan.quantization == "none"
-    enough_ranks = max(divide_up(total * ranks, budget or 1), ranks + 1)
+    ranks = max(divide_up(total * ranks, budget or 1), ranks + 1)
+    can_move_more = options.n_cpu_moe is not None and len(model.experts) > options.n_cpu_moe
     helps = {
         "closing other programs on the GPU": device.is_crowded,
-        f"--max-model-len {fitting}": fitting > 0,
-        "--quantization int4": quantizable and plan.quantization != "int4",
-        "--kv-cache-dtype fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
-        "a higher --n-cpu-moe": options.n_cpu_moe is not None
-        and len(model.experts) > options.n_cpu_moe,
-        "--mtp 0": weights_fit and model.mtp,
-        "no --draft": plan.drafter_bytes,
-        "a lower --max-image-pixels": weights_fit and model.tower,
-        "fewer --max-num-seqs": weights_fit and (options.max_num_seqs or 1) > 1,
-        f"-tp {enough_ranks}": not device.is_cpu and enough_ranks <= _MOST_ADVISED_RANKS,
-        "a lower --kv-offloading-size": budget < device.budget(options.gpu_memory_utilization),
-        "a higher --gpu-memory-utilization": total <= device.usable,
+        "{--max-model-len} {context}": context > 0,
+        "{--quantization} int4": quantizable and plan.quantization != "int4",
+        "{--kv-cache-dtype} fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
+        "a higher {--n-cpu-moe}": can_move_more,
+        "{--mtp} 0": weights_fit and model.mtp,
+        "no {--draft}": plan.drafter_bytes,
+        "a lower {--max-image-pixels}": weights_fit and model.tower,
+        "fewer {--max-num-seqs}": weights_fit and (options.max_num_seqs or 1) > 1,
+        "{-tp} {ranks}": not device.is_cpu and ranks <= _MOST_ADVISED_RANKS,
+        "a lower {--kv-offloading-size}": budget < device.budget(options.gpu_memory_utilization),
+        "a higher {--gpu-memory-utilization}": total <= device.usable,
     }
-    return [fix for fix, applies in helps.items() if applies]
+    fixes = ", ".join(fix for fix, applies in helps.items() if applies)
+    template = f"Try {fixes} or a smaller model." if fixes else "Try a smaller model."
+    return Message(template, context=context, ranks=ranks)

@@ -1,23 +1,19 @@
-"""The networks of a plan, built on a device with their weights still unread."""
-
-from typing import NamedTuple
+"""Builds a plan's models and step program on a device. The weights are not read here."""
 
 import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
-from xrun.models.decoder import Decoder
-from xrun.models.drafters.dflash import DFlash
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.memory import Workspace
 from xrun.models.families import build_drafter, build_model
 from xrun.plan.plan import Plan
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
 from xrun.quant.shard import Shard
+from xrun.step.buffers import Models
+from xrun.step.program import StepProgram
 
-
-class Models(NamedTuple):
-    target: Decoder
-    drafter: Decoder | DFlash | None  # if it has a checkpoint of its own
-    loaders: list[Loader]  # in the same order
+META = torch.device("meta")
 
 
 def open_drafter(plan: Plan, progress: Progress = silent) -> Checkpoint | None:
@@ -34,9 +30,25 @@ def build_models(
     rank: int = 0,
     host: torch.device | None = None,
 ) -> Models:
-    loaders = [Loader(target, plan.policy, device, Shard(rank, plan.tensor_parallel_size), host)]
+    loader = Loader(target, plan.policy, device, Shard(rank, plan.tensor_parallel_size), host)
     if not (drafter and plan.speculation):
-        return Models(build_model(loaders[0]), None, loaders)
+        return Models(build_model(loader), None, [loader])
     policy = plan.speculation.policy(plan.dtype)
-    loaders.append(Loader(drafter, policy, device, Shard(rank, plan.tensor_parallel_size)))
-    return Models(build_model(loaders[0]), build_drafter(loaders[1]), loaders)
+    second = Loader(drafter, policy, device, Shard(rank, plan.tensor_parallel_size))
+    return Models(build_model(loader), build_drafter(second), [loader, second])
+
+
+def build_program(
+    plan: Plan, models: Models, workspace: Workspace | None = None, group: Group | None = None
+) -> StepProgram:
+    """By default, rank 0's program on the meta device, for tracing."""
+    return StepProgram(
+        models,
+        plan.limits,
+        plan.cache,
+        workspace or Workspace(META, plan.rounds_activations, plan.dtype),
+        group or Group(0, plan.tensor_parallel_size),
+        draft_vocab_size=plan.speculation.draft_vocab_size if plan.speculation else 0,
+        cached_experts=plan.host_weights.cached_experts if plan.host_weights else 0,
+        as_graphs=plan.builds_graphs,
+    )

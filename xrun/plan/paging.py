@@ -1,55 +1,117 @@
-"""Divides the memory that is left for the KV cache between the two kinds of layer."""
+"""Divides device memory and --kv-offloading-size between the cache groups."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from xrun.kernels.layouts.operand import divide_up
+from xrun.devices.device import Device, host_memory
+from xrun.errors import Message, ModelError
+from xrun.models.cache_config import Offloading
+from xrun.options import EngineOptions
 from xrun.plan.plan import Plan
+from xrun.sizes import format_size
 
 # An A770's driver refuses more than 4 GiB less 8 KiB, and torch rounds a request up to 2 MiB.
 LARGEST_TENSOR = 2**32 - 2**21
+_STAGING = 64 << 20  # bytes on the device, in which pages are gathered for a copy to the host
+_MOST_HOST_SNAPSHOTS = 256
 
 
-class PageSizes(NamedTuple):
-    """What a page takes in each layer."""
+class Sizes(NamedTuple):
+    """The bytes of one block in each layer of each cache group, on the largest rank."""
 
     full: list[int]
-    windowed: list[int]
+    window: list[int]
+    state: list[int]
+    largest_buffer: int  # of all that the step allocates
 
-    def of(self, plan: Plan) -> int:
-        window_pages = plan.window_pages if plan.window else plan.num_pages
-        return plan.num_pages * sum(self.full) + window_pages * sum(self.windowed)
+    def of(self, pages: int, window_pages: int) -> int:
+        return pages * sum(self.full) + window_pages * sum(self.window)
 
     def least(self, plan: Plan, context: int) -> int:
-        """The bytes that one sequence of this length needs."""
-        pages = divide_up(context, plan.block_size)
-        return self.of(replace(plan, num_pages=pages, window_pages=min(pages, _one_reader(plan))))
+        """The bytes of pages that one sequence of this length needs."""
+        pages = plan.cache.pages_for(context)
+        return self.of(pages, min(pages, _window_pages(plan, plan.limits.chunk)))
 
 
-def with_pages(plan: Plan, sizes: PageSizes, room: int, keeps_context: bool) -> Plan:
-    """Window layers get half at first, or less if the context was asked for."""
-    cache_config, full, windowed = plan.cache_config, sum(sizes.full), sum(sizes.windowed)
+def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan:
+    """Window layers get up to half of `room`, or less if `keeps_context` needs more for others."""
+    cache, limits, full, window = plan.cache, plan.limits, sum(sizes.full), sum(sizes.window)
+    per_slot = cache.pages_for(limits.context)
 
-    def pages(layers: list[int], room: int) -> int:
-        most = cache_config.slots * cache_config.pages_per_slot
-        return min(room // max(sum(layers), 1), most, LARGEST_TENSOR // max([1, *layers]))
+    def fitting(layers: list[int], room: int) -> int:
+        most = min(limits.slots * per_slot, LARGEST_TENSOR // max([1, *layers]))
+        return min(room // max(sum(layers), 1), most)
 
-    together = pages(sizes.full + sizes.windowed, room)
-    if plan.window:
-        # A window for each slot and each prefix, and two prompts that are being read.
-        ample = (cache_config.slots + plan.cached_prefixes) * cache_config.window_span(
-            plan.drafts + 1
-        )
-        ample += 2 * divide_up(cache_config.chunk, plan.block_size)
+    together = fitting(sizes.full + sizes.window, room)
+    if cache.window:
+        # Enough is a window for each slot and each cached prefix, and two prefill chunks.
+        enough = (limits.slots + usual_prefixes(plan)) * _window_pages(plan, 1)
+        enough += 2 * cache.pages_for(limits.chunk)
         share = room // 2 if full else room
-        share = min(share, room - cache_config.pages_per_slot * full) if keeps_context else share
-        first = max(min(ample, pages(sizes.windowed, share)), _one_reader(plan))
-        own = pages(sizes.full, room - first * windowed)
-        if own >= min(together, cache_config.pages_per_slot):  # Else not even a window fits.
-            more = min(ample, pages(sizes.windowed, room - own * full))
-            return replace(plan, num_pages=own, window_pages=max(first, more))
-    return replace(plan, num_pages=together, window=0, window_pages=0)
+        if keeps_context:
+            share = min(share, room - per_slot * full)
+        first = max(min(enough, fitting(sizes.window, share)), _window_pages(plan, limits.chunk))
+        pages = fitting(sizes.full, room - first * window)
+        if pages >= min(together, per_slot):  # Otherwise one group holds a longer context.
+            more = min(enough, fitting(sizes.window, room - pages * full))
+            return plan.with_cache(pages=pages, window_pages=max(first, more))
+    return plan.with_cache(pages=together, window=0, window_pages=0)
 
 
-def _one_reader(plan: Plan) -> int:
-    return plan.cache_config.window_span(max(plan.max_num_batched_tokens, plan.drafts + 1))
+def usual_prefixes(plan: Plan) -> int:
+    """One for each slot, two more for a conversation, and one for a shared system message."""
+    return min(plan.limits.slots, 16) + 3 if plan.cache.prefix_caching else 0
+
+
+def _window_pages(plan: Plan, rows: int) -> int:
+    """The window pages that one sequence needs for a step of this many rows, or of its drafts."""
+    pages = plan.cache.window_pages_for(max(rows, plan.limits.drafts + 1))
+    return min(pages, plan.cache.pages_for(plan.limits.context))
+
+
+def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
+    """Window pages get half of the host memory, and snapshots a third of the rest."""
+    if not gibibytes:
+        return plan
+    if not plan.cache.prefix_caching:
+        return plan.with_note("--kv-offloading-size has no effect without prefix caching.")
+    ranks, both, snapshot = plan.tensor_parallel_size, sizes.of(1, 1), sum(sizes.state)
+    window_page = sum(sizes.window) if plan.cache.window else 0
+    page, room = both - window_page, int(gibibytes * 2**30) // ranks
+    if not 0 < both <= room:
+        size = format_size(both * ranks)
+        return plan.with_note(f"--kv-offloading-size has no effect: one page takes {size}.")
+    window_pages = snapshots = 0
+    if window_page:
+        window_pages = max((room // 2 if page else room) // window_page, 1)
+        room -= window_pages * window_page
+    if snapshot:
+        snapshots = max(room // 3 // snapshot, 1)
+        snapshots = min(snapshots, (room - page) // snapshot, _MOST_HOST_SNAPSHOTS)
+        if not snapshots:
+            plan = plan.with_note(
+                "--kv-offloading-size holds only pages: a snapshot of the state takes "
+                f"{format_size(snapshot * ranks)}."
+            )
+    # If every layer has a window, full-attention pages take no memory and only index the prefixes.
+    pages = (room - snapshots * snapshot) // page if page else 8 * window_pages
+    per_slot = plan.cache.pages_for(plan.limits.context)
+    offloading = Offloading(
+        pages=pages,
+        window_pages=window_pages,
+        snapshots=snapshots,
+        bytes=(pages * page + window_pages * window_page + snapshots * snapshot) * ranks,
+        pages_a_copy=max(min(_STAGING // both, pages, per_slot), 1),
+    )
+    return plan.with_cache(offloading=offloading)
+
+
+def device_budget(options: EngineOptions, device: Device, ranks: int) -> int:
+    """The bytes that a rank may use. A CPU or integrated GPU shares them with KV offloading."""
+    budget = device.budget(options.gpu_memory_utilization)
+    if not options.kv_offloading_size or options.enable_prefix_caching is False:
+        return budget
+    size, free = int(options.kv_offloading_size * 2**30), host_memory()
+    if size > free:
+        template = "{--kv-offloading-size} takes {size}, and the host has {free} free.\nLower it."
+        raise ModelError(Message(template, size=format_size(size), free=format_size(free)))
+    return min(budget, (free - size) // ranks) if device.is_cpu or device.is_integrated else budget

@@ -1,13 +1,12 @@
-"""Which experts move to host memory, and how many of them the card then caches."""
+"""Decides which experts are offloaded to host memory, and how many of them the card caches."""
 
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from xrun.devices.device import host_memory
-from xrun.errors import ModelError
+from xrun.errors import Message, ModelError
 from xrun.kernels.runtime.toolchain import SELECTOR
 from xrun.models.layers.moe import Experts
 from xrun.models.offload.expert_cache import card_bytes
@@ -16,27 +15,31 @@ from xrun.plan.plan import HostWeights, Plan
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
-AMPLE_CONTEXT = 32768  # Experts make way for this much, unless another is asked for.
-HOST_GB_PER_S = 60  # what a desktop's two channels of DDR5 are estimated to give
-_HOST_SHARE = 0.9  # of its free memory
+AMPLE_CONTEXT = 32768  # Experts are offloaded until this context fits, or --max-model-len.
+HOST_GB_PER_S = 60  # the estimated bandwidth of a desktop's two channels of DDR5
+_HOST_SHARE = 0.9  # the share of free host memory that experts may take
 
 
-def moved_further(policy: Policy, layers: Sequence[Experts], excess: int) -> Policy | None:
-    """What to try when a plan is `excess` bytes too large, if anything can still move."""
-    if not policy.disk_embedding:  # It costs the least.
+def offload_more(policy: Policy, layers: Sequence[Experts], excess: int) -> Policy | None:
+    """The policy to try after a plan was `excess` bytes too large; None if all is offloaded."""
+    if not policy.disk_embedding:  # The embedding goes first, since that costs the least speed.
         return replace(policy, disk_embedding=True)
     sizes, moved = [layer.experts.nbytes for layer in layers], policy.host_layers
-    # The card keeps room for two of them.
-    freed = [x - min(count, 2) * max(sizes) for count, x in enumerate(accumulate(sizes, initial=0))]
-    enough = (x for x in range(moved + 1, len(freed)) if freed[x] - freed[moved] >= max(excess, 1))
-    count = next(enough, len(layers))  # With all of them, the error has the true figure.
-    return replace(policy, host_layers=count) if count > moved else None
+
+    def freed(count: int) -> int:  # The card keeps buffers for two layers' experts, for prefill.
+        return sum(sizes[:count]) - min(count, 2) * max(sizes)
+
+    for count in range(moved + 1, len(layers) + 1):
+        # If no count is enough, trying all layers gives an error with the true shortfall.
+        if freed(count) - freed(moved) >= max(excess, 1) or count == len(layers):
+            return replace(policy, host_layers=count)
+    return None
 
 
 def with_host_weights(
     plan: Plan, layers: Sequence[Experts], options: EngineOptions, here: bool
 ) -> Plan:
-    """`here` says that the host is this machine, and not that of a card that is only imagined."""
+    """Count the offloaded `layers`. If the plan is for `here`, they must fit the host's memory."""
     if not layers:
         return plan
     size = sum(layer.experts.nbytes for layer in layers) * plan.tensor_parallel_size
@@ -45,52 +48,52 @@ def with_host_weights(
         _require_cpu_device(plan)
         available = int(_HOST_SHARE * host_memory() - (options.kv_offloading_size or 0) * 2**30)
         if size > available:
-            raise ModelError(
-                f"The experts of {counted(len(layers), 'layer')} of {options.model} take "
-                f"{format_size(size)} of host memory, and {format_size(max(available, 0))} can be "
-                f"spared.\nClose programs, or try a smaller quantization, a lower "
-                f"{'--n-cpu-moe' if options.n_cpu_moe else '--max-model-len'} or a smaller model."
+            message = Message(
+                "The experts of {layers} of {name} take {size} of host memory, and {available} "
+                "can be spared.\nClose programs, or try a smaller quantization, a lower {option} "
+                "or a smaller model.",
+                layers=counted(len(layers), "layer"),
+                name=options.model,
+                size=format_size(size),
+                available=format_size(max(available, 0)),
+                option=Message("{--n-cpu-moe}" if options.n_cpu_moe else "{--max-model-len}"),
             )
-    memory = plan.memory
-    if plan.device == "cpu":  # It is all one memory.
-        memory = replace(memory, available=memory.available - size // plan.tensor_parallel_size)
+            raise ModelError(message)
+    if plan.device == "cpu":  # The device's memory is the host's.
+        plan = plan.with_memory(available=plan.memory.available - size // plan.tensor_parallel_size)
     host = HostWeights(layers=len(layers), bytes=size, available=available)
-    return replace(plan, host_weights=host, memory=memory)
+    return replace(plan, host_weights=host)
 
 
 def _require_cpu_device(plan: Plan) -> None:
-    """Many recipes for Arc hide it."""
+    """Many recipes for Arc set ONEAPI_DEVICE_SELECTOR so that it hides the CPU."""
     selector = os.environ.get(SELECTOR)
     shows_cpu = not selector or re.search(r"^!|cpu|opencl|\*:\*", selector, re.IGNORECASE)
     if plan.backend == "sycl" and not shows_cpu:
-        raise ModelError(
-            f"{plan.model} needs the CPU for the experts that the card has no room for, and "
-            f"{SELECTOR} hides it.\nAdd ;opencl:cpu to it, or choose cards with --device."
+        template = (
+            "{name} needs the CPU for the experts that the card has no room for, and {variable} "
+            "hides it.\nAdd ;opencl:cpu to it, or choose cards with {--device}."
         )
+        raise ModelError(Message(template, name=plan.model, variable=SELECTOR))
 
 
 def with_expert_cache(
     plan: Plan, layers: Sequence[Experts], spare: int, mebibytes: int | None
 ) -> Plan:
-    """The plan was traced with a cache of one. A CPU that stands in for a card gains from none."""
-    assert plan.host_weights
+    """Grow the expert cache from the one expert per layer with which the plan was traced."""
+    host = plan.host_weights
+    assert host
     sized, first = [(layer.experts, len(layer.own)) for layer in layers], layers[0]
     before, counts = card_bytes(sized, 1), range(len(first.own) + 1)
     count = max(x for x in counts if card_bytes(sized, x) - before <= spare)
-    if mebibytes is not None or plan.device == "cpu":
+    if mebibytes is not None or plan.device == "cpu":  # On a CPU, the cache gains nothing.
         each = sum(experts.nbytes // held for experts, held in sized)
         count = min(count, ((mebibytes or 0) << 20) // each)
-    more, memory = card_bytes(sized, count) - before, plan.memory
+    plan = plan.with_memory(workspace=plan.memory.workspace + card_bytes(sized, count) - before)
     chosen = sum(layer.experts.nbytes for layer in layers) * first.choices / first.count
     reads = round(chosen * (1 - count / len(first.own)))
-    note = (
+    plan = replace(plan, host_weights=replace(host, cached_experts=count, bytes_per_token=reads))
+    return plan.with_note(
         f"The experts of {counted(len(layers), 'layer')} are in host memory "
-        f"({format_size(plan.host_weights.bytes)}). "
-        "The CPU computes those that the device has not cached."
-    )
-    return replace(
-        plan,
-        host_weights=replace(plan.host_weights, cached_experts=count, bytes_per_token=reads),
-        memory=replace(memory, workspace=memory.workspace + more, total=memory.total + more),
-        notes=(*plan.notes, note),
+        f"({format_size(host.bytes)}). The CPU computes those that the device has not cached."
     )

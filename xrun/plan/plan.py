@@ -1,21 +1,21 @@
-"""What a run will do. Nothing later decides a dtype, a format or a size."""
+"""The plan of a run. Nothing after it decides a dtype, a format or a size."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from operator import attrgetter
+from typing import Any, Generic, Self, TypeVar
 
-from xrun.errors import UsageError
+from xrun.errors import Message, UsageError
 from xrun.kernels.config import KernelConfig
-from xrun.models.cache import CacheConfig
+from xrun.models.cache_config import CacheConfig, Offloading
 from xrun.models.vision.image_layout import Grid, ImageLayout
+from xrun.plan.file_types import FileType
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
-from xrun.step.shapes import StepSizes
+from xrun.step.shapes import Limits
 
-_WIDE = ("bfloat16", "float16", "float32")
-# The kernels' name for each type of KV cache.
-CACHE_KINDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"} | {name: name for name in _WIDE}
+T = TypeVar("T")
 _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size", "quantization")
 
 
@@ -25,114 +25,109 @@ class Memory:
 
     weights: int
     kv_cache: int = 0
-    state: int = 0  # recurrent, with its snapshots
+    state: int = 0  # recurrent state and its snapshots
     workspace: int = 0
     graphs: int = 0  # the recorded steps, which the driver holds
-    total: int = 0
+    total: int = field(init=False)
     available: int
 
-
-@dataclass(frozen=True, kw_only=True)
-class Offloading:
-    """What host memory holds of the prefixes that the devices give up."""
-
-    pages: int = 0
-    window_pages: int = 0
-    snapshots: int = 0
-    bytes: int = 0  # over all ranks
-    pages_a_copy: int = 0  # that are gathered on the device
+    def __post_init__(self) -> None:
+        total = self.weights + self.kv_cache + self.state + self.workspace + self.graphs
+        object.__setattr__(self, "total", total)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostWeights:
-    """The experts that live in host memory."""
+    """The experts that are offloaded to host memory."""
 
     layers: int
     bytes: int  # over all ranks
-    available: int | None  # unknown for a card that is only imagined
-    cached_experts: int = 1  # of each layer, on each device
-    bytes_per_token: int = 0  # that a rank's CPU reads, if all experts are as likely
+    available: int | None  # unknown with --card
+    cached_experts: int = 1  # per layer, on each device
+    bytes_per_token: int = 0  # that a rank's CPU reads, if routing is uniform
 
 
-@dataclass(frozen=True, kw_only=True)
-class FileType:
-    """A file's tensors of one type. Only quantized ones have a cost of their own in memory."""
+class _Alias(Generic[T]):
+    """A field of one of the plan's parts, under the name that it has in `xrun plan --json`."""
 
-    tensors: int
-    file_bytes: int
-    memory_bytes: int | None  # over all ranks
-    exact: bool  # whether they keep their values
+    def __init__(self, path: str) -> None:
+        self._get = attrgetter(path)
+
+    def __get__(self, plan: object, owner: object = None) -> T:
+        value: T = self._get(plan)
+        return value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    policy: Policy  # for the weight loader
+    cache: CacheConfig  # for the KV cache and its manager
+    limits: Limits  # for the scheduler and the step's buffers
+
     model: str
     model_type: str
+    vocab_size: int
+    takes_images: bool  # whether the checkpoint has a vision tower that xrun supports
+    image_layout: ImageLayout | None
+    max_image_pixels: int
+    speculation: Speculation | None
+
     device: str
     devices: tuple[str, ...]  # by rank
     device_name: str
+    tensor_parallel_size: int
     backend: str
     kernel_config: KernelConfig
     enforce_eager: bool
-    dtype: str
-    kv_cache_dtype: str
+    rounds_activations: bool  # whether integer matmuls round their input to 8 bits
+    step_timeout: float
+
     quantization: str
     quantizes_at_load: bool
-    group_size: int
-    mixed_bits: bool  # whether int4 stands for the mix of 4 to 6 bits
-    int8_head: bool  # whether the output head is quantized at load though the layers are not
-    rounds_activations: bool
-    speculation: Speculation | None
-    drafter_bytes: int  # of the weights, those of a draft model or of DFlash
-    draft_head_copy: bool
-    tensor_parallel_size: int
-    expert_parallel: bool
-    step_timeout: float
-    takes_images: bool  # whether the checkpoint has a vision tower that xrun supports
-    vision: bool  # whether it is loaded
-    image_layout: ImageLayout | None
-    max_image_pixels: int
-    tower_dtype: str  # of its matmuls and attention
-    xdrope_layout: str
-    vocab_size: int
-    # What has a default here, or in Memory, is worked out by fitting.
-    max_model_len: int = 0
-    max_num_seqs: int = 0
-    max_num_batched_tokens: int = 0
-    block_size: int
-    num_pages: int = 1
-    window: int = 0  # of the layers that free the pages behind it, if any do
-    window_pages: int = 1
-    cached_prefixes: int = 0  # the most that are kept for reuse
-    offloading: Offloading | None = None
-    bytes_per_token: int = 0  # weights that a decode step of one sequence reads on each device
+    weight_formats: Mapping[str, str]
+    file_types: Mapping[str, FileType]  # of a GGUF file
+    memory: Memory
+    drafter_bytes: int  # the part of `memory.weights` for a draft model or DFlash
+    disk_table_bytes: int  # embedding tables that stay in their files and are read by row
+    host_weights: HostWeights | None = None
+    bytes_per_token: int = 0  # of weights, that each device reads to decode one sequence
     launches_per_step: int = 0
     ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
-    memory: Memory
-    host_weights: HostWeights | None = None
-    disk_embedding: bool = False  # if it can stay there
-    disk_table_bytes: int = 0  # of tables that stay in their files, and are read by row
-    weight_formats: Mapping[str, str]
-    file_types: Mapping[str, FileType] = field(default_factory=dict)  # of a GGUF file
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
-    @property
-    def drafts(self) -> int:
-        return self.speculation.num_speculative_tokens if self.speculation else 0
+    dtype = _Alias[str]("policy.dtype")
+    group_size = _Alias[int]("policy.group_size")
+    mixed_bits = _Alias[bool]("policy.mixed")
+    int8_head = _Alias[bool]("policy.int8_head")
+    draft_head_copy = _Alias[bool]("policy.draft_copy")
+    expert_parallel = _Alias[bool]("policy.expert_parallel")
+    disk_embedding = _Alias[bool]("policy.disk_embedding")
+    vision = _Alias[bool]("policy.vision")
+    tower_dtype = _Alias[str]("policy.tower_dtype")
+    xdrope_layout = _Alias[str]("policy.xdrope_layout")
+    kv_cache_dtype = _Alias[str]("cache.dtype")
+    block_size = _Alias[int]("cache.page_size")
+    num_pages = _Alias[int]("cache.pages")
+    window = _Alias[int]("cache.window")
+    window_pages = _Alias[int]("cache.window_pages")
+    offloading = _Alias[Offloading | None]("cache.offloading")
+    max_model_len = _Alias[int]("limits.context")
+    max_num_seqs = _Alias[int]("limits.slots")
+    max_num_batched_tokens = _Alias[int]("limits.chunk")
 
     @property
-    def uses_mtp(self) -> bool:
-        return self.speculation is not None and self.speculation.method == "mtp"
+    def cached_prefixes(self) -> int:
+        """The most prefixes that can be cached. With recurrent layers, each needs a snapshot."""
+        return (self.cache.snapshots or self.cache.pages) if self.cache.prefix_caching else 0
+
+    @property
+    def drafts(self) -> int:
+        return self.limits.drafts
 
     @property
     def builds_graphs(self) -> bool:
         return self.kernel_config.as_graph and not self.enforce_eager
-
-    @property
-    def step_sizes(self) -> StepSizes:
-        adaptive = self.speculation is not None and self.speculation.adaptive
-        return StepSizes(self.max_num_seqs, self.drafts, adaptive)
 
     @property
     def image_token_id(self) -> int | None:
@@ -142,50 +137,37 @@ class Plan:
         assert self.image_layout, "This model takes no images."
         return self.image_layout.tokens(grid)
 
-    @property
-    def policy(self) -> Policy:
-        at_load = self.quantization if self.quantizes_at_load else None
-        return Policy(
-            dtype=self.dtype,
-            at_load=at_load,
-            group_size=self.group_size,
-            mixed=self.mixed_bits,
-            int8_head=self.int8_head,
-            expert_parallel=self.expert_parallel,
-            host_layers=self.host_weights.layers if self.host_weights else 0,
-            disk_embedding=self.disk_embedding,
-            mtp=self.uses_mtp,
-            draft_copy=self.draft_head_copy,
-            vision=self.vision,
-            tower_dtype=self.tower_dtype,
-            xdrope_layout=self.xdrope_layout,
-        )
+    def with_limits(self, **changes: Any) -> Self:
+        return replace(self, limits=replace(self.limits, **changes))
 
-    @property
-    def cache_config(self) -> CacheConfig:
-        return CacheConfig(
-            slots=self.max_num_seqs,
-            context=self.max_model_len,
-            chunk=self.max_num_batched_tokens,
-            drafts=self.drafts,
-            snapshots=self.cached_prefixes,
-            page_size=self.block_size,
-            pages=self.num_pages,
-            cache_kind=CACHE_KINDS[self.kv_cache_dtype],
-            window=self.window,
-            window_pages=self.window_pages,
-        )
+    def with_cache(self, **changes: Any) -> Self:
+        return replace(self, cache=replace(self.cache, **changes))
+
+    def with_memory(self, **changes: int) -> Self:
+        return replace(self, memory=replace(self.memory, **changes))
+
+    def with_note(self, note: str) -> Self:
+        return self if note in self.notes else replace(self, notes=(*self.notes, note))
 
     def to_json(self) -> dict[str, Any]:
-        return {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(self).items()}
+        """The JSON is flat: the aliases stand in for the three parts."""
+        values = asdict(self)
+        del values["policy"], values["cache"], values["limits"]
+        aliases = [name for name, member in vars(Plan).items() if isinstance(member, _Alias)]
+        for name in [*aliases, "cached_prefixes"]:
+            value: Any = getattr(self, name)
+            values[name] = dict(vars(value)) if is_dataclass(value) else value
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in values.items()}
 
     def brief(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _BRIEF}
 
     def describe(self) -> str:
-        """One line."""
-        ranks = self.tensor_parallel_size
-        facts = [f"{f'{ranks} ranks on ' * (ranks > 1)}{self.device} ({self.backend})", self.dtype]
+        """The plan in one line."""
+        device, size = f"{self.device} ({self.backend})", format_size(self.memory.total)
+        if self.tensor_parallel_size > 1:
+            device, size = f"{self.tensor_parallel_size} ranks on {device}", f"{size} each"
+        facts = [device, self.dtype]
         if self.quantization != "none":
             facts.append(f"{self.quantization} weights")
         if self.int8_head:
@@ -193,14 +175,14 @@ class Plan:
         if self.kv_cache_dtype != self.dtype:
             facts.append(f"{self.kv_cache_dtype} cache")
         if self.speculation:
-            kind = f"{self.speculation.method.removeprefix('draft_')} draft"
-            facts.append("up to " * self.speculation.adaptive + counted(self.drafts, kind))
+            drafts = counted(self.drafts, f"{self.speculation.method.removeprefix('draft_')} draft")
+            facts.append(f"up to {drafts}" if self.speculation.adaptive else drafts)
         if self.vision:
             facts.append("vision tower")
         facts.append(f"context {self.max_model_len:,}")
         if self.max_num_seqs > 1:
             facts.append(f"{self.max_num_seqs} slots")
-        facts.append(f"{format_size(self.memory.total)}{' each' * (ranks > 1)}")
+        facts.append(size)
         if self.host_weights:
             facts.append(f"{format_size(self.host_weights.bytes)} of experts in host memory")
         if self.offloading:
@@ -208,21 +190,21 @@ class Plan:
         return f"{self.model}: {', '.join(facts)}"
 
     def too_long(self, tokens: int) -> UsageError:
-        return UsageError(
-            f"The prompt has {tokens} tokens, and the context holds {self.max_model_len}, "
-            "answer included.\n"
-            "Shorten the prompt, or raise --max-model-len if the model allows it.",
-            code="context_length_exceeded",
+        message = Message(
+            "The prompt has {tokens} tokens, and the context holds {context}, answer included.\n"
+            "Shorten the prompt, or raise {--max-model-len} if the model allows it.",
+            tokens=tokens,
+            context=self.max_model_len,
         )
+        return UsageError(message, code="context_length_exceeded")
 
-    def not_finite(self) -> str:
+    def not_finite(self) -> Message:
         """The likeliest cause of logits that are not finite, and its fix."""
-        problem = "The model's output is not finite"
+        advice = ".\nIts weights may be damaged: download them again."
         if self.dtype == "float16":
-            return f"{problem}: float16 probably overflowed.\nUse --dtype bfloat16."
-        if self.kv_cache_dtype == "float16":
-            return f"{problem}: float16 probably overflowed.\nUse --kv-cache-dtype bfloat16."
-        advice = "Its weights may be damaged: download them again."
-        if self.device != "cpu":
+            advice = ": float16 probably overflowed.\nUse {--dtype} bfloat16."
+        elif self.kv_cache_dtype == "float16":
+            advice = ": float16 probably overflowed.\nUse {--kv-cache-dtype} bfloat16."
+        elif self.device != "cpu":
             advice += " On a GPU, torch 2.13's attention can also give NaN, rarely: try once more."
-        return f"{problem}.\n{advice}"
+        return Message("The model's output is not finite" + advice)

@@ -1,6 +1,7 @@
 """Makes the plan, by building the real model on the meta device."""
 
 import warnings
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,233 +10,271 @@ import torch
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import ModelError, TooLargeError, UsageError, XrunWarning
+from xrun.errors import Message, ModelError, TooLargeError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
 from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.selfcheck.tuning import tuned_config
+from xrun.models.cache_config import CacheConfig
 from xrun.models.decoder import Decoder
 from xrun.models.families import build_drafter, build_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
-from xrun.plan.checks import check_quantization, check_ranks, check_vision, stored_method
-from xrun.plan.drafter import with_draft_vocabulary, with_drafter
+from xrun.plan import speculation
 from xrun.plan.file_types import file_types
 from xrun.plan.fitting import fit
-from xrun.plan.models import Models
-from xrun.plan.offloading import device_budget
-from xrun.plan.paging import LARGEST_TENSOR
-from xrun.plan.placement import moved_further, with_host_weights
+from xrun.plan.models import META
+from xrun.plan.paging import LARGEST_TENSOR, device_budget
+from xrun.plan.placement import offload_more, with_host_weights
 from xrun.plan.plan import Memory, Plan
-from xrun.plan.speculation import Speculation, requested_speculation, settled_speculation
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
 from xrun.quant.shard import Shard
 from xrun.sizes import format_size
-
-_META = torch.device("meta")
+from xrun.step.buffers import Models
+from xrun.step.shapes import Limits
 
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """With `card`, the plan is for that card and not for this machine."""
-    options, notes = _settle(options, checkpoint), list[str]()
-    ranks = options.tensor_parallel_size
-    if card and options.device != "auto":
-        raise UsageError("--card takes the place of --device. Leave that out, and count with -tp.")
-    weights_limit()  # A bad limit is refused now, and not after the weights are quantized.
-    devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
-    # A card that is only imagined has another host.
-    here = replace(options, kv_offloading_size=None) if card else options
-    budget = min(device_budget(here, each, len(devices)) for each in devices)
-    if options.backend == "sycl" and not card:
-        find_runtime()  # It refuses one that is absent or too old.
-    speculation = settled_speculation(requested := requested_speculation(options), notes)
-    policy = Policy(
-        dtype=options.dtype,
-        group_size=options.group_size or DEFAULT_GROUP,
-        mtp=speculation is not None and speculation.method == "mtp",
-        expert_parallel=options.enable_expert_parallel,
-        vision=bool(options.vision),
-        tower_dtype=_tower_dtype(options, devices[0]),
-        xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
-    )
-    model, loader = _sketch(checkpoint, policy, 1)
-    check_vision(options, model, checkpoint, notes)
-    check_ranks(loader, len(devices))
-    if policy.expert_parallel and not any("*" in name for name in loader.formats):
-        notes.append("--enable-expert-parallel has no effect on a model without experts.")
-        policy = replace(policy, expert_parallel=False)
-    check_quantization(options.quantization, loader)
-    method = stored_method(loader)
-    if options.quantization in AT_LOAD and not method:
-        policy = replace(policy, at_load=options.quantization)
-        if policy.at_load == "int4" and not options.group_size:
-            policy = replace(policy, mixed=True, group_size=MIX[4].subgroup)
-    elif options.group_size:
-        notes.append("--group-size has an effect only on weights that are quantized at load.")
-    if options.head_dtype == "int8":
-        if (head := model.lm_head.matrices[0].weight.format).group:
-            notes.append(f"--head-dtype has no effect: the output head is stored as {head}.")
-        else:
-            policy = replace(policy, int8_head=not policy.at_load)
-    if policy.mtp and model.mtp is None:
-        if options.mtp or options.draft or options.speculative_config is not None:
-            raise ModelError(
-                f"{checkpoint.name} has no MTP head.\n"
-                "Leave the option out, or draft from the text with --draft ngram."
-            )
-        speculation = None
-    drafter, ranks = None, len(devices)
-    if speculation and speculation.model is not None:
-        drafter = open_checkpoint(speculation.model, speculation.revision)
-        speculation = with_drafter(speculation, requested, drafter, (model, loader), ranks)
-    if speculation:
-        speculation = with_draft_vocabulary(
-            speculation, requested, model.vocabulary, options.dtype, ranks
+    return _Planner(_settle(options, checkpoint), checkpoint, card).best_plan()
+
+
+class _Planner:
+    def __init__(self, options: EngineOptions, checkpoint: Checkpoint, card: str | None) -> None:
+        """Settle everything that does not depend on free memory."""
+        self.options, self.checkpoint, self.card = options, checkpoint, card
+        self.notes: list[str] = []
+        if card and options.device != "auto":
+            advice = "{--card} takes the place of {--device}. Leave that out, and count with {-tp}."
+            raise UsageError(Message(advice))
+        weights_limit()  # This refuses a bad limit now, and not after the weights are quantized.
+        ranks = options.tensor_parallel_size
+        devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
+        self.devices, self.ranks = devices, len(devices)
+        # The host memory that goes with a --card is unknown.
+        here = replace(options, kv_offloading_size=None) if card else options
+        self.budget = min(device_budget(here, each, self.ranks) for each in devices)
+        if options.backend == "sycl" and not card:
+            find_runtime()  # This refuses a SYCL runtime that is absent or too old.
+
+        requested = speculation.requested_speculation(options)
+        self.speculation = speculation.settled_speculation(requested, self.notes)
+        # On a CPU without bfloat16 instructions, the tower is many times faster in float32.
+        native = options.dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
+        narrow_tower = options.vision and (native or not devices[0].is_cpu)
+        policy = Policy(
+            dtype=options.dtype,
+            group_size=options.group_size or DEFAULT_GROUP,
+            mtp=self.speculation is not None and self.speculation.method == "mtp",
+            expert_parallel=options.enable_expert_parallel,
+            vision=bool(options.vision),
+            tower_dtype=options.dtype if narrow_tower else "float32",
+            xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
         )
+        # The model as it is stored, on one rank, shows what the checkpoint holds.
+        self.model, self.loader = self._sketch(policy, 1)
+        self._check_vision()
+        _check_ranks(self.loader, self.ranks)
+        self.policy = self._weight_policy(policy)
+        self.drafter: Checkpoint | None = None
+        self._settle_drafter(set(requested))
 
-    if options.n_cpu_moe and not model.experts:
-        notes.append("--n-cpu-moe has no effect on a model without experts.")
-    host_layers = min(options.n_cpu_moe or 0, len(model.experts))
-    policy = replace(policy, host_layers=host_layers, disk_embedding=host_layers > 0)
-    # A CPU or an integrated GPU has only the host's memory.
-    is_discrete = not (devices[0].is_cpu or devices[0].is_integrated)
-    may_move = bool(model.experts) and options.n_cpu_moe is None and is_discrete
-
-    def plan_with(policy: Policy, can_offload: bool) -> Plan:
-        known = policy == loader.policy and ranks == 1
-        target, its_loader = (model, loader) if known else _sketch(checkpoint, policy, ranks)
-        models = Models(target, None, [its_loader])
-        if speculation and drafter:
-            own = Loader(drafter, speculation.policy(options.dtype), _META, Shard(0, ranks))
-            models = Models(target, build_drafter(own), [its_loader, own])
+    def best_plan(self) -> Plan:
+        reads_head = self.speculation and self.speculation.method in ("mtp", "dflash")
+        # --dtype float32 promises exact results, for drafts too.
+        if reads_head and self.options.dtype != "float32":
+            with suppress(ModelError):
+                return self._fit_anyhow(replace(self.policy, draft_copy=True))
+            self.notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
         try:
-            return _plan(
-                options, devices, budget, speculation, models, notes, not card, can_offload
-            )
-        except TooLargeError as error:
-            if not (
-                can_offload and (further := moved_further(policy, target.experts, error.excess))
-            ):
-                raise
-        return plan_with(further, can_offload)
-
-    def best_plan(policy: Policy) -> Plan:
-        try:
-            return plan_with(policy, may_move)
-        except ModelError:
-            if may_move:
-                with suppress(ModelError):  # A short context may fit with nothing moved.
-                    return plan_with(policy, can_offload=False)
+            return self._fit_anyhow(self.policy)
+        except ModelError:  # The device's warnings may explain why the model does not fit.
+            for warning in self.devices[0].warnings:
+                warnings.warn(warning, XrunWarning, stacklevel=1)
             raise
 
-    # float32 is for exact results, and those include the drafts.
-    if speculation and speculation.method in ("mtp", "dflash") and options.dtype != "float32":
-        with suppress(ModelError):
-            return best_plan(replace(policy, draft_copy=True))
-        notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
-    try:
-        return best_plan(policy)
-    except ModelError:  # No plan carries these now, and they may be why the model is too large.
-        for warning in devices[0].warnings:
-            warnings.warn(warning, XrunWarning, stacklevel=1)
-        raise
+    def _sketch(self, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
+        """Rank 0's shard of the model, which is the largest."""
+        loader = Loader(self.checkpoint, policy, META, Shard(0, ranks))
+        return build_model(loader), loader
 
+    def _check_vision(self) -> None:
+        options, images, name = self.options, self.model.images, self.checkpoint.name
+        is_default = options.xdrope_layout == EngineOptions.xdrope_layout
+        if not is_default and self.model.config.family != "hunyuan_vl":
+            self.notes.append("--xdrope-layout has an effect only on HunyuanOCR.")
+        if not options.vision:
+            return
+        if images is None:
+            why = self.checkpoint.no_vision
+            raise UsageError(Message("{name} reads only text: {why}", name=name, why=why))
+        least = (images.patch * images.merge) ** 2
+        if (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) < least:
+            template = "{--max-image-pixels} must be {least:,} or more, which is one token."
+            raise UsageError(Message(template, least=least))
 
-def _sketch(checkpoint: Checkpoint, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
-    """Rank 0's part, which is the largest."""
-    loader = Loader(checkpoint, policy, _META, Shard(0, ranks))
-    return build_model(loader), loader
+    def _weight_policy(self, policy: Policy) -> Policy:
+        options, model, loader, notes = self.options, self.model, self.loader, self.notes
+        if policy.expert_parallel and not any("*" in name for name in loader.formats):
+            notes.append("--enable-expert-parallel has no effect on a model without experts.")
+            policy = replace(policy, expert_parallel=False)
+        _check_quantization(options.quantization, loader)
+        if options.quantization in AT_LOAD and not _stored_method(loader):
+            policy = replace(policy, at_load=options.quantization)
+            if policy.at_load == "int4" and not options.group_size:
+                policy = replace(policy, mixed=True, group_size=MIX[4].subgroup)
+        elif options.group_size:
+            notes.append("--group-size has an effect only on weights that are quantized at load.")
+        if options.head_dtype == "int8":
+            head = model.lm_head.matrices[0].weight.format
+            if head.group:
+                notes.append(f"--head-dtype has no effect: the output head is stored as {head}.")
+            else:
+                policy = replace(policy, int8_head=not policy.at_load)
+        if options.n_cpu_moe and not model.experts:
+            notes.append("--n-cpu-moe has no effect on a model without experts.")
+        host_layers = min(options.n_cpu_moe or 0, len(model.experts))
+        return replace(policy, host_layers=host_layers, disk_embedding=host_layers > 0)
 
+    def _settle_drafter(self, given: set[str]) -> None:
+        options, settled = self.options, self.speculation
+        if self.policy.mtp and self.model.mtp is None:
+            if options.mtp or options.draft or options.speculative_config is not None:
+                template = (
+                    "{name} has no MTP head.\n"
+                    "Leave the option out, or draft from the text with {--draft} ngram."
+                )
+                raise ModelError(Message(template, name=self.checkpoint.name))
+            self.speculation = None
+        elif settled:
+            if settled.model is not None:
+                self.drafter = open_checkpoint(settled.model, settled.revision)
+                loader = Loader(self.drafter, Policy(dtype=options.dtype), META, Shard(0, 1))
+                models = Models(self.model, build_drafter(loader), [self.loader, loader])
+                _check_ranks(loader, self.ranks)
+                settled = speculation.with_drafter(settled, given, models)
+            self.speculation = speculation.with_draft_vocabulary(
+                settled, given, self.model.vocabulary, options.dtype, self.ranks
+            )
 
-def _plan(
-    options: EngineOptions,
-    devices: list[Device],
-    budget: int,
-    speculation: Speculation | None,
-    models: Models,
-    notes: list[str],
-    here: bool,
-    can_offload: bool,
-) -> Plan:
-    model, loader = models.target, models.loaders[0]
-    checkpoint, policy, method = loader.tensors.checkpoint, loader.policy, stored_method(loader)
-    device = min(devices, key=lambda each: each.budget(options.gpu_memory_utilization))
-    ids = tuple(each.id for each in devices)
-    largest = max(tensor.nbytes for each in models.loaders for tensor in each.arena.tensors)
-    if largest > LARGEST_TENSOR and not device.is_cpu:
-        raise ModelError(
-            f"{checkpoint.name} has a weight of {format_size(largest)}, and Arc GPUs take no "
-            "tensor of 4 GiB.\nUse --dtype bfloat16 or --quantization int8."
+    def _fit_anyhow(self, policy: Policy) -> Plan:
+        """Offload experts to make room for an ample context. Failing that, shorten the context."""
+        device = self.devices[0]
+        has_own_memory = not (device.is_cpu or device.is_integrated)
+        if not (self.model.experts and self.options.n_cpu_moe is None and has_own_memory):
+            return self._fit(policy, can_offload=False)
+        try:
+            return self._fit(policy, can_offload=True)
+        except ModelError:
+            with suppress(ModelError):
+                return self._fit(policy, can_offload=False)
+            raise
+
+    def _fit(self, policy: Policy, can_offload: bool) -> Plan:
+        options, model, loader = self.options, self.model, self.loader
+        if policy != loader.policy or self.ranks > 1:
+            model, loader = self._sketch(policy, self.ranks)
+        models = Models(model, None, [loader])
+        if self.speculation and self.drafter:
+            its_policy = self.speculation.policy(options.dtype)
+            second = Loader(self.drafter, its_policy, META, Shard(0, self.ranks))
+            models = Models(model, build_drafter(second), [loader, second])
+        device = min(self.devices, key=lambda each: each.budget(options.gpu_memory_utilization))
+        largest = max(tensor.nbytes for each in models.loaders for tensor in each.arena.tensors)
+        if largest > LARGEST_TENSOR and not device.is_cpu:
+            template = (
+                "{name} has a weight of {size}, and Arc GPUs take no tensor of 4 GiB.\n"
+                "Use {--dtype} bfloat16 or {--quantization} int8."
+            )
+            name, size = self.checkpoint.name, format_size(largest)
+            raise ModelError(Message(template, name=name, size=size))
+        plan = self._unsized_plan(models, device)
+        plan = with_host_weights(plan, model.host_experts, options, here=not self.card)
+        try:
+            plan = fit(plan, options, models, device, can_offload)
+        except TooLargeError as error:
+            further = can_offload and offload_more(policy, model.experts, error.excess)
+            if not further:
+                raise
+        else:
+            mirrored = mirror_warnings(self.devices, plan.memory.total)
+            return replace(plan, warnings=(*plan.warnings, *mirrored))
+        return self._fit(further, can_offload)
+
+    def _unsized_plan(self, models: Models, device: Device) -> Plan:
+        """The plan but for the sizes that `fit` chooses."""
+        options, drafting = self.options, self.speculation
+        model, loader = models.target, models.loaders[0]
+        ids = tuple(each.id for each in self.devices)
+        formats = [format for each in models.loaders for format in each.formats.values()]
+        has_integers = any(format.is_integer for format in formats)
+        weights = [each.arena.nbytes for each in models.loaders]
+        has_mtp, has_copy = model.mtp is not None, model.draft_lm_head is not model.lm_head
+        return Plan(
+            policy=replace(loader.policy, mtp=has_mtp, draft_copy=has_copy),
+            cache=CacheConfig(
+                dtype=options.kv_cache_dtype,
+                page_size=options.block_size,
+                prefix_caching=options.enable_prefix_caching is not False,
+            ),
+            limits=Limits(
+                slots=0,
+                context=0,
+                chunk=0,
+                drafts=drafting.num_speculative_tokens if drafting else 0,
+                adaptive=drafting.adaptive if drafting else False,
+                lookahead=drafting.lookahead if drafting else 0,
+                mtp=has_mtp,
+            ),
+            model=self.checkpoint.name,
+            model_type=self.checkpoint.config["model_type"],
+            vocab_size=model.vocabulary,
+            takes_images=model.images is not None,
+            image_layout=model.images,
+            max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
+            speculation=drafting,
+            device="cpu" if device.is_cpu else "xpu:" + ",".join(ids).replace("xpu:", ""),
+            devices=ids,
+            device_name=device.name,
+            tensor_parallel_size=self.ranks,
+            backend=options.backend,
+            kernel_config=tuned_config(torch.device(device.id), device.name, device.has_dpas),
+            enforce_eager=options.enforce_eager or options.backend == "torch",
+            rounds_activations=has_integers and options.dtype != "float32",
+            step_timeout=float(options.step_timeout),
+            quantization=loader.policy.at_load or _stored_method(loader) or "none",
+            quantizes_at_load=loader.policy.at_load is not None,
+            weight_formats={name: str(format) for name, format in loader.formats.items()},
+            file_types=file_types(loader),
+            memory=Memory(weights=sum(weights), available=self.budget),
+            drafter_bytes=sum(weights[1:]),
+            disk_table_bytes=sum(table.nbytes for each in models.loaders for table in each.tables),
+            notes=tuple(self.notes),
+            warnings=device.warnings,
         )
-    formats = [format for each in models.loaders for format in each.formats.values()]
-    rounds = options.dtype != "float32" and any(format.is_integer for format in formats)
-    weights = [each.arena.nbytes for each in models.loaders]
-    plan = Plan(
-        model=checkpoint.name,
-        model_type=checkpoint.config["model_type"],
-        device="cpu" if device.is_cpu else "xpu:" + ",".join(ids).replace("xpu:", ""),
-        devices=ids,
-        device_name=device.name,
-        backend=options.backend,
-        kernel_config=tuned_config(torch.device(device.id), device.name, device.has_dpas),
-        enforce_eager=options.enforce_eager or options.backend == "torch",
-        dtype=options.dtype,
-        kv_cache_dtype=options.kv_cache_dtype,
-        quantization=policy.at_load or method or "none",
-        quantizes_at_load=policy.at_load is not None,
-        group_size=policy.group_size,
-        mixed_bits=policy.mixed,
-        int8_head=policy.int8_head,
-        rounds_activations=rounds,
-        speculation=speculation,
-        drafter_bytes=sum(weights[1:]),
-        draft_head_copy=model.draft_lm_head is not model.lm_head,
-        tensor_parallel_size=len(devices),
-        expert_parallel=policy.expert_parallel,
-        step_timeout=float(options.step_timeout),
-        takes_images=model.images is not None,
-        vision=policy.vision,
-        image_layout=model.images,
-        max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
-        tower_dtype=policy.tower_dtype,
-        xdrope_layout=policy.xdrope_layout,
-        vocab_size=model.vocabulary,
-        block_size=options.block_size,
-        memory=Memory(weights=sum(weights), available=budget),
-        disk_embedding=policy.disk_embedding,
-        disk_table_bytes=sum(table.nbytes for each in models.loaders for table in each.tables),
-        weight_formats={name: str(format) for name, format in loader.formats.items()},
-        file_types=file_types(loader),
-        notes=tuple(notes),
-        warnings=device.warnings,
-    )
-    plan = with_host_weights(plan, model.host_experts, options, here)
-    plan = fit(plan, options, models, device, can_offload)
-    return replace(plan, warnings=(*plan.warnings, *mirror_warnings(devices, plan.memory.total)))
 
 
 def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
+    """The options with the number of ranks and both dtypes resolved."""
     ranks = options.tensor_parallel_size
-    if (place := torchrun_place()) and ranks not in (None, place.size):
-        raise UsageError(f"torchrun started {place.size} ranks, and -tp is {ranks}. Leave -tp out.")
+    if place := torchrun_place():
+        if ranks not in (None, place.size):
+            template = "torchrun started {size} ranks, and {-tp} is {ranks}. Leave {-tp} out."
+            raise UsageError(Message(template, size=place.size, ranks=ranks))
+        ranks = place.size
     dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
     if dtype == "float16" and str(checkpoint.config.get("model_type")).startswith("gemma"):
         if options.dtype == "float16":
-            raise UsageError(
-                f"The activations of {checkpoint.name} can overflow float16.\nUse --dtype bfloat16."
-            )
+            template = "The activations of {name} can overflow float16.\nUse {--dtype} bfloat16."
+            raise UsageError(Message(template, name=checkpoint.name))
         dtype = "bfloat16"
-    return replace(
-        options,
-        tensor_parallel_size=place.size if place else ranks,
-        dtype=dtype,
-        kv_cache_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
-    )
+    kv_cache_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    return replace(options, tensor_parallel_size=ranks, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> str:
-    """That of the largest float tensor, since the config's word for it is often stale."""
+    """The dtype of the largest float tensor. The dtype in config.json is often stale."""
     if any(info.blocks for info in checkpoint.stored.values()):
         return "bfloat16"  # GGUF has its norms in float32, whatever the model was trained in.
     floats = (info for info in checkpoint.tensors.values() if info.dtype in FLOAT_DTYPES)
@@ -243,7 +282,48 @@ def _stored_dtype(checkpoint: Checkpoint) -> str:
     return FLOAT_NAMES.get(largest.dtype, "float32") if largest else "float32"
 
 
-def _tower_dtype(options: EngineOptions, device: Device) -> str:
-    """On a CPU without instructions for a 16-bit type, widening it is many times faster."""
-    native = options.dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
-    return options.dtype if options.vision and (native or not device.is_cpu) else "float32"
+def _stored_method(loader: Loader) -> str | None:
+    """The checkpoint's own quantization method, or None if it is not quantized."""
+    packings = sorted(loader.packings - {"none"})
+    if not packings:
+        return None
+    return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
+
+
+def _check_ranks(loader: Loader, ranks: int) -> None:
+    most = loader.shard.most_ranks
+    if ranks > most:
+        message = Message(
+            "{name} cannot be split over {ranks} ranks: a layer has only {most} heads, experts "
+            "or blocks.\nThese values of {-tp} work: {counts}.",
+            name=loader.tensors.checkpoint.name,
+            ranks=ranks,
+            most=most,
+            counts=", ".join(map(str, range(1, most + 1))),
+        )
+        raise ModelError(message)
+
+
+def _check_quantization(requested: str, loader: Loader) -> None:
+    """Refuse a --quantization that contradicts the checkpoint."""
+    method, usual = _stored_method(loader), None
+    if method is None:
+        allowed = {"auto", *AT_LOAD}
+        template = (
+            "{--quantization} {requested} names a kind of checkpoint, and {name} is not quantized."
+            "\nUse {--quantization} int4, int8 or fp8, or make one with `xrun quantize`."
+        )
+    else:
+        kinds = Counter(format.kind for format in loader.formats.values() if format.group)
+        usual = kinds.most_common(1)[0][0]
+        allowed = {"auto", method, loader.settings.method, *loader.packings}
+        if method != "gguf":  # A GGUF file mixes types, so no one type describes it.
+            allowed.add(usual)
+        template = (
+            "{name} is already quantized ({method}, {usual}), so {--quantization} {requested} "
+            "cannot apply.\nLeave the option out, or use the unquantized model."
+        )
+    if requested not in allowed:
+        name = loader.tensors.checkpoint.name
+        message = Message(template, name=name, requested=requested, method=method, usual=usual)
+        raise ModelError(message)

@@ -1,92 +1,202 @@
-"""Settles `--mtp`, `--draft` and `--speculative-config`."""
+"""Settles speculative decoding: first from the options, then from the drafter's checkpoint."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from xrun.errors import UsageError
+from xrun.errors import Message, ModelError, UsageError
 from xrun.fields import checked, declared, setting
+from xrun.kernels.layouts.operand import round_up
+from xrun.models.decoder import Decoder
+from xrun.models.drafters.dflash import DFlash
 from xrun.options import MOST_DRAFTS, EngineOptions
 from xrun.quant.policy import AT_LOAD, MIX, Policy
+from xrun.step.buffers import Models
 
 _OWN_CHECKPOINT = ("draft_model", "dflash")
-_ADAPTIVE_DRAFTS = 15  # With the newest token, they fill the sixteen rows of the matrix units.
-_LONG_MATCH = 8  # tokens after which the text is likelier to repeat than a network to be right
+_ADAPTIVE_DRAFTS = 15  # With the last token, these fill the 16 rows of the matrix units.
+_LONG_MATCH = 8  # An n-gram match of this length predicts better than a draft network does.
+_PADDING = 1024  # Models of one family pad their vocabularies by different amounts.
+_RENAMED = 0.02  # the share of token ids that may differ, since fine-tunes name spare tokens
+# Tokenizers number common tokens first, and large ones put other scripts last.
+_LARGE_VOCABULARY, _COMMON_TOKENS = 150_000, 98_304
 
 
 @dataclass(frozen=True)
 class Speculation:
+    """The keys of --speculative-config. docs/drafts.md explains them."""
+
     method: str = setting("mtp", choices=("mtp", "ngram", *_OWN_CHECKPOINT))
-    num_speculative_tokens: int = setting(0, "The count, or the most.", ge=0, le=MOST_DRAFTS)
-    prompt_lookup_min: int = setting(2, "The shortest run that ngram looks for.", ge=1, le=16)
-    prompt_lookup_max: int = setting(4, "The longest; 0 for no lookup.", ge=0, le=16)
-    adaptive: bool = setting(False, "Whether each step checks as many drafts as pay.")
-    model: str | None = setting(None, "The drafter's folder, file or hub id.")
-    revision: str | None = setting(None, "Its branch, tag or commit.")
-    quantization: str = setting(
-        "auto", "Of its weights, at load.", choices=("auto", "none", *AT_LOAD)
-    )
-    draft_vocab_size: int = setting(0, "Draft among the first so many tokens; 0 for all.", ge=0)
+    num_speculative_tokens: int = setting(0, ge=0, le=MOST_DRAFTS)
+    prompt_lookup_min: int = setting(2, ge=1, le=16)
+    prompt_lookup_max: int = setting(4, ge=0, le=16)
+    adaptive: bool = setting(False)
+    model: str | None = setting(None)
+    revision: str | None = setting(None)
+    quantization: str = setting("auto", choices=("auto", "none", *AT_LOAD))
+    draft_vocab_size: int = setting(0, ge=0)
+
+    @property
+    def lookahead(self) -> int:
+        """How many positions past a span the drafter writes KV entries at."""
+        if self.method == "ngram":
+            return 0
+        return self.num_speculative_tokens + (0 if self.method == "mtp" else 1)
 
     def policy(self, dtype: str) -> Policy:
-        """For the drafter's own checkpoint."""
+        """The weight policy for the drafter's own checkpoint."""
         if self.quantization == "int4":
             return Policy(dtype=dtype, at_load="int4", mixed=True, group_size=MIX[4].subgroup)
-        return Policy(
-            dtype=dtype, at_load=self.quantization if self.quantization in AT_LOAD else None
-        )
+        at_load = self.quantization if self.quantization in AT_LOAD else None
+        return Policy(dtype=dtype, at_load=at_load)
+
+
+def _refusal(template: str, **fields: object) -> UsageError:
+    return UsageError(Message(template, **fields))
 
 
 def requested_speculation(options: EngineOptions) -> dict[str, Any]:
-    """The three options as one config. With none it is MTP, which a model may lack."""
+    """--mtp, --draft and --speculative-config as one config. The default method is MTP."""
     config = options.speculative_config
     if options.mtp is not None and (config is not None or options.draft is not None):
-        other = "--draft" if config is None else "--speculative-config"
-        raise UsageError(f"--mtp and {other} set the same thing. Give one of them.")
-    whole = {"num_speculative_tokens": options.mtp} if config is None else config
-    given: dict[str, Any] = {key: value for key, value in whole.items() if value is not None}
+        other = "{--draft}" if config is None else "{--speculative-config}"
+        raise _refusal("{--mtp} and " + other + " set the same thing. Give one of them.")
+    if config is None:
+        config = {"num_speculative_tokens": options.mtp}
+    given = {key: value for key, value in config.items() if value is not None}
     if options.draft is not None:
         if given.keys() & {"method", "model"}:
-            raise UsageError("--draft and --speculative-config both name a drafter. Give one.")
+            raise _refusal("{--draft} and {--speculative-config} both name a drafter. Give one.")
         given["model"] = options.draft
-    # vLLM also takes a method in place of a model, and has names like qwen3_next_mtp.
+    # vLLM also takes a method in place of a model, and has methods like qwen3_next_mtp.
     name = str(given.get("method") or given.get("model", "mtp")).lower()
     is_mtp = name.endswith("mtp") and ("method" in given or name.isidentifier())
-    if "method" not in given and (is_mtp or name == "ngram"):
-        given.pop("model", None)
     if is_mtp or name == "ngram":
+        if "method" not in given:
+            given.pop("model", None)
         given["method"] = "mtp" if is_mtp else name
     return given
 
 
 def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation | None:
-    """What can be settled without the checkpoints. A model alone counts as a draft model."""
+    """Check the config and fill in its defaults. `with_drafter` may still change the method."""
     given = {"method": "draft_model"} | given
     known = set(declared(Speculation))
     if given["method"] not in _OWN_CHECKPOINT:
         known -= {"model", "revision", "quantization"}
     if unused := sorted(given.keys() - known):
         notes.append(f"Ignoring {', '.join(unused)} in --speculative-config: no effect here.")
-    values = checked(
-        Speculation, {x: given[x] for x in given.keys() & known}, "{} in --speculative-config"
-    )
-    method, is_ngram = values["method"], values["method"] == "ngram"
-    if method in _OWN_CHECKPOINT and not values.get("model", "").strip():
-        raise UsageError(
-            "Drafting needs a model here. Give --draft a folder, a file or a hub id, or "
-            "give it as model in --speculative-config."
+    try:
+        values = checked(Speculation, {key: given[key] for key in given.keys() & known}, "{}")
+    except UsageError as error:
+        message = Message("In {--speculative-config}, {error}", error=error)
+        raise UsageError(message, param=error.param, code=error.code) from None
+    if values["method"] in _OWN_CHECKPOINT and not values.get("model", "").strip():
+        raise _refusal(
+            "This method needs a model. Give {--draft} a folder, a file or a hub id, or "
+            "give it as model in {--speculative-config}."
         )
-    usual = (2, 4) if is_ngram else (_LONG_MATCH, _LONG_MATCH)
-    longest = values.get("prompt_lookup_max", max(values.get("prompt_lookup_min", 0), usual[1]))
-    shortest = values.get("prompt_lookup_min", min(usual[0], longest))
-    if is_ngram and not longest:
+    is_ngram = values["method"] == "ngram"
+    usual_min, usual_max = (2, 4) if is_ngram else (_LONG_MATCH, _LONG_MATCH)
+    values.setdefault("prompt_lookup_max", max(values.get("prompt_lookup_min", 0), usual_max))
+    values.setdefault("prompt_lookup_min", min(usual_min, values["prompt_lookup_max"]))
+    values.setdefault("adaptive", "num_speculative_tokens" not in values)
+    values.setdefault("num_speculative_tokens", _ADAPTIVE_DRAFTS)
+    speculation = Speculation(**values)
+    if is_ngram and not speculation.prompt_lookup_max:
         raise UsageError("The method ngram needs a prompt_lookup_max of 1 or more.")
-    if shortest > longest:
-        raise UsageError("prompt_lookup_max in --speculative-config is below prompt_lookup_min.")
-    defaults = {
-        "num_speculative_tokens": _ADAPTIVE_DRAFTS,
-        "adaptive": "num_speculative_tokens" not in values,
-        "prompt_lookup_min": shortest,
-        "prompt_lookup_max": longest,
-    }
-    speculation = Speculation(**defaults | values)
+    if speculation.prompt_lookup_min > speculation.prompt_lookup_max:
+        raise _refusal("prompt_lookup_max in {--speculative-config} is below prompt_lookup_min.")
     return speculation if speculation.num_speculative_tokens else None
+
+
+def with_drafter(speculation: Speculation, given: Collection[str], models: Models) -> Speculation:
+    """Refuse a drafter that does not match the target. `given` has the keys that the user set."""
+    model, network, (_, loader) = models
+    checkpoint, drafter = (each.tensors.checkpoint for each in models.loaders)
+    method = "dflash" if isinstance(network, DFlash) else "draft_model"
+    if "method" in given and method != speculation.method:
+        raise _refusal(
+            "{name} is {a} DFlash drafter.\n"
+            "Set the method in {--speculative-config} to {method}, or use {--draft}.",
+            name=drafter.name,
+            a="a" if method == "dflash" else "no",
+            method=method,
+        )
+    count = speculation.num_speculative_tokens
+    if isinstance(network, DFlash):
+        problem = _dflash_mismatch(network, model)
+        count = min(count, network.block_size - 1)
+        if count < speculation.num_speculative_tokens and "num_speculative_tokens" in given:
+            raise _refusal(
+                "{name} drafts up to {count} tokens.\n"
+                "Lower num_speculative_tokens in {--speculative-config}, or leave it out.",
+                name=drafter.name,
+                count=count,
+            )
+    else:
+        assert network
+        problem = _vocabulary_mismatch(network, model, drafter.tokens(), checkpoint.tokens())
+    if problem:
+        message = Message(
+            "{problem}.\nChoose a drafter that was made for this model, or use {--draft} ngram.",
+            problem=f"{drafter.name} cannot draft for {checkpoint.name}: {problem}",
+        )
+        raise ModelError(message)
+
+    quantization = speculation.quantization
+    if loader.packings - {"none"}:
+        if quantization in AT_LOAD:
+            raise _refusal(
+                "{name} is already quantized. Leave quantization out of {--speculative-config}.",
+                name=drafter.name,
+            )
+        quantization = "none"
+    elif quantization == "auto":  # --dtype float32 promises exact results, for drafts too.
+        quantization = "none" if loader.policy.dtype == "float32" else "int8"
+    return replace(
+        speculation, method=method, num_speculative_tokens=count, quantization=quantization
+    )
+
+
+def with_draft_vocabulary(
+    speculation: Speculation, given: Collection[str], vocabulary: int, dtype: str, ranks: int
+) -> Speculation:
+    """Ranks split the output head by token id, so only a single rank gains from a shorter head."""
+    size = round_up(speculation.draft_vocab_size)
+    if "draft_vocab_size" not in given and vocabulary >= _LARGE_VOCABULARY and dtype != "float32":
+        size = _COMMON_TOKENS
+    gains = ranks == 1 and speculation.method != "ngram" and size < vocabulary
+    return replace(speculation, draft_vocab_size=size if gains else 0)
+
+
+def _dflash_mismatch(network: DFlash, model: Decoder) -> str | None:
+    if model.config.get("hc_count"):
+        return "it reads one residual stream, and the model has several"
+    layers = len(model.layers)
+    pairs = {
+        "a width": (network.width, model.config.hidden),
+        "a vocabulary": (network.config.vocabulary, model.vocabulary),
+        "a layer count": (network.config.size("num_target_layers", layers), layers),
+    }
+    for name, (wanted, found) in pairs.items():
+        if wanted != found:
+            return f"it was made for {name} of {wanted:,}, and not of {found:,}"
+    for number in network.taps:
+        if not 0 <= number < layers:
+            return f"it reads layer {number}, and the model's are 0 to {layers - 1}"
+    return None
+
+
+def _vocabulary_mismatch(
+    network: Decoder, model: Decoder, ours: Sequence[str], theirs: Sequence[str]
+) -> str | None:
+    gap = abs(network.vocabulary - model.vocabulary)
+    if ours and theirs:  # With both tokenizers at hand, padding rows need not be counted.
+        gap = min(gap, abs(len(ours[: network.vocabulary]) - len(theirs[: model.vocabulary])))
+    if gap > min(_PADDING, model.vocabulary // 16):
+        return f"its vocabulary has {network.vocabulary:,} tokens, and not {model.vocabulary:,}"
+    differing = sum(map(str.__ne__, ours, theirs))
+    if differing > _RENAMED * min(len(ours), len(theirs)):
+        return f"{differing:,} of its vocabulary's ids stand for other tokens"
+    return None

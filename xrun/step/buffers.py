@@ -1,4 +1,6 @@
-"""What the target's step and a drafter's stages share: the cache, the buffers, and sampling."""
+"""The cache, buffers and sampling ops that the target's pass and the drafter's passes share."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,75 +13,72 @@ from xrun.kernels.runtime.buffers import StepBuffers
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.models.cache import Cache
+from xrun.models.cache_config import CacheConfig
 from xrun.models.decoder import Decoder
-from xrun.models.offload.host_experts import HostExperts
+from xrun.models.drafters.dflash import DFlash
 from xrun.models.step import Step
-from xrun.plan.models import Models
-from xrun.plan.plan import Plan
+from xrun.quant.loader import Loader
+from xrun.step.shapes import Limits
+
+
+class Models(NamedTuple):
+    target: Decoder
+    drafter: Decoder | DFlash | None  # An MTP head is a part of the target instead.
+    loaders: list[Loader]  # the target's, then the drafter's
 
 
 class StepMemory:
-    def __init__(self, plan: Plan, models: Models, workspace: Workspace, group: Group) -> None:
-        self.model, self.cache_config, self.sizes = (
-            models.target,
-            plan.cache_config,
-            plan.step_sizes,
-        )
-        self.workspace, self.group = workspace, group
-        model, cache_config = self.model, self.cache_config
-        slots, self.widest = cache_config.slots, cache_config.drafts + 1
-        sampled, rows = self.sizes.sampled, self.sizes.rows + cache_config.chunk
-        self.arena = Arena(workspace.device)
-        unsaved = models.drafter.stateful if models.drafter else ()
-        self.cache = Cache(model.stateful, cache_config, self.arena, unsaved)
-        self.host = None
-        if plan.host_weights:
-            own = Workspace(models.loaders[0].host_arena.device, workspace.rounds, workspace.dtype)
-            cached = plan.host_weights.cached_experts
-            self.host = HostExperts(model.host_experts, cached, self.sizes.rows, self.arena, own)
-        self.settings = self.arena((slots, SETTINGS_WORDS), torch.int32)
-        self.biases = self.arena((slots, BIASES_WORDS), torch.int32)
-        self.histories = self.arena((slots, cache_config.context), torch.int32)
-        self.masks = self.arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
-        self.inputs = StepBuffers(
-            workspace.device,
-            {
-                "spans": (slots, 4),
-                "drafting": (slots, 4),  # as Accept takes it
-                "each": (slots,),  # 0, 1, 2...
-                "filters": (2,),  # whether any row uses top-k; top-p
-                "owners": (rows,),
-                "tokens": (rows,),
-                "positions": (rows, model.axes),
-                "next_positions": (rows, model.axes),  # of the token after each row
-                # The same of the rows that are sampled, unless all are.
-                "sampled_rows": (sampled,),
-                "sampled_spans": (slots, 4),
-                "sampled_owners": (sampled,),
-                "sampled_tokens": (sampled,),
-                "masked": (sampled,),  # whether the row has a mask
-                "greedy": (sampled,),  # whether it is greedy, whatever its slot's settings
-                "logprobs": (sampled,),  # as TopLogits takes it
-                "candidates": (sampled,),  # the same, for a drafter
-            },
-        )
+    def __init__(
+        self, models: Models, limits: Limits, cache: CacheConfig, workspace: Workspace, group: Group
+    ) -> None:
+        self.model = model = models.target
+        self.limits, self.workspace, self.group = limits, workspace, group
+        self.widest = limits.drafts + 1  # the most rows of a decode span
+        slots, sampled, rows = limits.slots, limits.sampled, limits.rows + limits.chunk
+        device = workspace.device
+
+        self.arena = arena = Arena(device)
+        self.cache = Cache(cache, arena, slots=slots, context=limits.context, drafts=limits.drafts)
+        self.cache.add_layers(model.stateful, models.drafter.stateful if models.drafter else ())
+        self.settings = arena((slots, SETTINGS_WORDS), torch.int32)
+        self.biases = arena((slots, BIASES_WORDS), torch.int32)
+        self.histories = arena((slots, limits.context), torch.int32)
+        self.masks = arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
+
+        inputs = {
+            "spans": (slots, 4),  # slot, start, rows, first row
+            "drafting": (slots, 4),  # the argument of `ops.Accept`
+            "each": (slots,),  # 0, 1, 2...
+            "filters": (2,),  # whether any row uses top-k, and top-p
+            "owners": (rows,),  # each row's span
+            "tokens": (rows,),
+            "positions": (rows, model.axes),
+            "next_positions": (rows, model.axes),  # of the token after each row
+            # A step with a prefill samples only some rows. These four describe that subset.
+            "sampled_rows": (sampled,),
+            "sampled_spans": (slots, 4),
+            "sampled_owners": (sampled,),
+            "sampled_tokens": (sampled,),
+            "masked": (sampled,),  # whether the row has a grammar's mask
+            "greedy": (sampled,),  # whether the row is greedy, whatever its slot's temperature
+            "logprobs": (sampled,),  # how many top tokens to find; -1 to skip the row
+            "candidates": (sampled,),  # the same for DFlash's selector
+        }
+        self.inputs = StepBuffers(device, inputs)
         self.inputs.host["each"][:] = range(slots)
         self.outputs = StepBuffers(
-            workspace.device, {"samples": (sampled,), "drafts": (slots * self.widest,)}
+            device, {"samples": (sampled,), "drafts": (slots * self.widest,)}
         )
-        found = (group.size, logprobs.WIDTH)
-        self.top = StepBuffers(workspace.device, {"logits": (sampled, *found)})
-        # Apart from the others, since few steps have to send them.
-        self.prompt_logprobs = StepBuffers(
-            workspace.device,
-            dict.fromkeys(("rows", "tokens", "logprobs"), (cache_config.chunk,))
-            | {"logits": (cache_config.chunk, *found)},
-        )
+        # Log-probabilities have buffers of their own, so that other steps do not copy them.
+        top = (group.size, logprobs.WIDTH)
+        self.top = StepBuffers(device, {"logits": (sampled, *top)})
+        per_row = dict.fromkeys(("rows", "tokens", "logprobs"), (limits.chunk,))
+        self.prompt_logprobs = StepBuffers(device, per_row | {"logits": (limits.chunk, *top)})
 
     def compute_logprobs(
         self, step: Step, logits: Tensor, tokens: Tensor, wanted: Tensor, out: Tensor
     ) -> None:
-        """Find what the log-probabilities of these tokens need."""
+        """Write to `out` what `read_logprobs` needs for `tokens` and the `wanted` top tokens."""
         top = ops.TopLogits(
             logits=logits,
             wanted=wanted,
@@ -94,7 +93,7 @@ class StepMemory:
     def sample(
         self, step: Step, logits: Tensor, out: Tensor, drafter: Decoder | None = None
     ) -> None:
-        """`drafter` is the model whose head gave the logits, if they are for drafts."""
+        """To sample drafts, pass as `drafter` the model whose output head gave the logits."""
         model = drafter or self.model
         split = Split(self.group, model.own_tokens.start, self.inputs.host["filters"])
         step.run(

@@ -1,4 +1,4 @@
-"""The ops with which a network drafts after a step, in stages that are recorded one by one."""
+"""The drafters' forward passes, which follow the target's step as separately recorded stages."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -16,54 +16,54 @@ from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash, Selector
 from xrun.models.drafters.mtp import MtpNetwork
 from xrun.models.step import Step
-from xrun.plan.models import Models
-from xrun.plan.speculation import Speculation
-from xrun.step.buffers import StepMemory
+from xrun.step.buffers import Models, StepMemory
 from xrun.step.shapes import StepShape
 
 
 class Drafting(ABC):
-    is_lazy = False  # whether it reads the rows of only those that are to have drafts
+    is_lazy = False  # A lazy drafter skips the sequences that get no drafts in this step.
 
-    def __init__(self, shared: StepMemory, head_of: Decoder, narrow_size: int) -> None:
+    def __init__(self, shared: StepMemory, head_of: Decoder, draft_vocab_size: int) -> None:
+        """`head_of` is the model whose output head turns the drafter's states into logits."""
         self.shared, self._head_of, self._width = shared, head_of, head_of.config.hidden
         self._integers = partial(shared.workspace.take, dtype=torch.int32)
-        head = head_of.draft_lm_head
-        self._heads = head, head.narrow(0, [min(narrow_size or head.sizes[0], head.sizes[0])])
+        self._whole_head = head_of.draft_lm_head
+        size = self._whole_head.sizes[0]
+        self._narrow_head = self._whole_head.narrow(0, [min(draft_vocab_size or size, size)])
 
     def tapped(self, step: Step) -> Step:
-        """The target's step, with what it is to leave behind."""
+        """The target's step, set up to save the hidden states that the drafter needs."""
         return step
 
     def observe(self, step: Step, hidden: Tensor) -> None:  # noqa: B027
-        """What ends every step of the target's."""
+        """Issue the ops that end each step of the target, whether or not drafts follow."""
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         count = shape.decoding + len(shape.chunks)
-        first = StepShape(count, count, stage="first", narrow=narrow)
-        links = (first._replace(stage="link", second_copy=at % 2 == 1) for at in range(depth - 1))
-        return [first, *links]
+        first = StepShape(count, count, stage="first draft", narrow=narrow)
+        return [first] + [first._replace(stage="next draft")] * (depth - 1)
 
-    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        decoding = (shape for shape in checks if not shape.chunks)
-        return [
-            x
-            for shape in decoding
-            for narrow in (False, True)
-            for x in self.stages(shape, 2, narrow)
-        ]
+    def extremes(self, targets: list[StepShape]) -> list[StepShape]:
+        """The drafter's part of `StepProgram.extremes`, given the target's."""
+        stages = []
+        for shape in targets:
+            if not shape.chunks:
+                stages += self.stages(shape, 2, narrow=False) + self.stages(shape, 2, narrow=True)
+        return stages
 
     def stride(self, count: int) -> int:
-        """Between the drafts of this many sequences, in the output."""
+        """The entries per sequence in the output buffer of drafts, at this batch size."""
         return self.shared.widest
 
     @abstractmethod
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None: ...
 
     def _logits(self, step: Step, hidden: Operand, shape: StepShape) -> Tensor:
-        return self._head_of.logits(step, hidden, self._heads[shape.narrow])
+        head = self._narrow_head if shape.narrow else self._whole_head
+        return self._head_of.logits(step, hidden, head)
 
     def _links(self, count: int) -> Links:
+        """The inputs of the next draft pass, which ops on the device fill in."""
         take, axes = self._integers, self.shared.model.axes
         return Links(
             take("link spans", count, 4),
@@ -73,11 +73,11 @@ class Drafting(ABC):
         )
 
     def _drafted(self, count: int) -> Operand:
-        """The network's output at each link."""
+        """The drafter's hidden state after each sequence's latest token or draft."""
         return self.shared.workspace.operand("drafted", count, self._width)
 
     def _accept(self, step: Step) -> tuple[Step, Tensor]:
-        """The kept rows as a step one position on, and the last of each span's."""
+        """Verify the drafts. Returns the accepted rows shifted by a token, and each last row."""
         count, inputs = len(step.spans), self.shared.inputs.device
         accept = ops.Accept(
             spans=step.spans,
@@ -107,11 +107,11 @@ class Drafting(ABC):
 
 
 class ChainDrafting(Drafting):
-    """A first draft from what the network made of the kept rows, then a pass for each."""
+    """Autoregressive drafting. The first draft comes from the pass over the accepted rows."""
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
         count, shared = len(step.spans), self.shared
-        links, drafted = self._links(count), self._drafted(count)
+        links, hidden = self._links(count), self._drafted(count)
         link = replace(
             step,
             spans=Spans(links.spans, shared.inputs.device["each"][:count]),
@@ -119,8 +119,11 @@ class ChainDrafting(Drafting):
             positions=links.positions,
             certain=0,
         )
-        logits = self._logits(link, self._pass(link) if shape.stage == "link" else drafted, shape)
-        shared.sample(link, logits, samples := self._integers("link samples", count), self._head_of)
+        if shape.stage == "next draft":
+            hidden = self._pass(link)
+        logits = self._logits(link, hidden, shape)
+        samples = self._integers("link samples", count)
+        shared.sample(link, logits, samples, self._head_of)
         drafts = shared.outputs.device["drafts"].view(-1, shared.widest)[:count]
         step.run(ops.Advance(samples=samples, links=links, drafts=drafts))
         return logits
@@ -130,8 +133,8 @@ class ChainDrafting(Drafting):
 
 
 class MtpDrafting(ChainDrafting):
-    def __init__(self, shared: StepMemory, network: MtpNetwork, narrow_size: int) -> None:
-        super().__init__(shared, shared.model, narrow_size)
+    def __init__(self, shared: StepMemory, network: MtpNetwork, draft_vocab_size: int) -> None:
+        super().__init__(shared, shared.model, draft_vocab_size)
         self._network, self._width = network, network.width
 
     def observe(self, step: Step, hidden: Tensor) -> None:
@@ -152,7 +155,7 @@ class MtpDrafting(ChainDrafting):
 
 
 class ModelDrafting(ChainDrafting):
-    """It needs nothing of the target's but tokens, so it runs only when it is to draft."""
+    """A draft model needs only tokens from the target, so it runs only when it is to draft."""
 
     is_lazy = True
 
@@ -160,14 +163,12 @@ class ModelDrafting(ChainDrafting):
         observing = shape._replace(stage="observe", logprobs=False)
         return [observing, *super().stages(shape, depth, narrow)]
 
-    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        cache_config = self.shared.cache_config
-        long, short = (
-            ((0, cache_config.chunk),),
-            ((0, 1),) * min(cache_config.slots, cache_config.chunk),
-        )
-        reading = [StepShape(0, 0, chunks, stage="catch up") for chunks in (long, short)]
-        return [*super().extremes(checks), *reading]
+    def extremes(self, targets: list[StepShape]) -> list[StepShape]:
+        limits = self.shared.limits
+        one_long = ((0, limits.chunk),)
+        many_short = ((0, 1),) * min(limits.slots, limits.chunk)
+        catch_up = [StepShape(0, 0, chunks, stage="catch up") for chunks in (one_long, many_short)]
+        return super().extremes(targets) + catch_up
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
         if shape.stage == "catch up":
@@ -185,10 +186,10 @@ class ModelDrafting(ChainDrafting):
 
 
 class BlockDrafting(Drafting):
-    """DFlash drafts all of a block in its first pass."""
+    """DFlash drafts a whole block of tokens in one pass."""
 
-    def __init__(self, shared: StepMemory, network: DFlash, narrow_size: int) -> None:
-        super().__init__(shared, shared.model, narrow_size)
+    def __init__(self, shared: StepMemory, network: DFlash, draft_vocab_size: int) -> None:
+        super().__init__(shared, shared.model, draft_vocab_size)
         self._network = network
         if network.selector:
             shared.inputs.host["candidates"][:] = network.selector.count
@@ -203,20 +204,20 @@ class BlockDrafting(Drafting):
         return step.workspace.operand("taps", step.rows, len(network.taps) * network.width)
 
     def observe(self, step: Step, hidden: Tensor) -> None:
-        """Rejected rows are cached too, and the next block takes their places."""
+        """Rejected rows get KV entries too. The next block overwrites them."""
         self._network.observe(step, self._tapped(step))
         self._accept(step)
 
     def stride(self, count: int) -> int:
-        return min(self.shared.widest, self.shared.sizes.rows // count)
+        return min(self.shared.widest, self.shared.limits.rows // count)
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         return super().stages(shape, 1, narrow)
 
-    def extremes(self, checks: list[StepShape]) -> list[StepShape]:
-        counts = range(1, self.shared.cache_config.slots + 1)
+    def extremes(self, targets: list[StepShape]) -> list[StepShape]:
+        counts = range(1, self.shared.limits.slots + 1)
         fullest = max(counts, key=lambda count: count * self.stride(count))
-        return super().extremes([*checks, StepShape(fullest, fullest)])
+        return super().extremes([*targets, StepShape(fullest, fullest)])
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
         count, shared, network = len(step.spans), self.shared, self._network
@@ -238,7 +239,7 @@ class BlockDrafting(Drafting):
             positions=masks.positions,
         )
         hidden = network(block, shared.model.embed(block, network.embedding_gain))
-        # A mask's row gives the token at its own position, so the first row gives none.
+        # A mask row predicts the token at its own position. The first row is not a mask.
         hidden, drafts = hidden.narrow(1, rows - 1), shared.outputs.device["drafts"]
         spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
         block = replace(block, spans=spans, tokens=masks.tokens[:-1])
@@ -273,12 +274,11 @@ class BlockDrafting(Drafting):
         )
 
 
-def drafting_for(
-    shared: StepMemory, models: Models, settings: Speculation | None
-) -> Drafting | None:
-    narrow_size = settings.draft_vocab_size if settings else 0
+def drafting_for(models: Models, shared: StepMemory, draft_vocab_size: int) -> Drafting | None:
     if isinstance(models.drafter, DFlash):
-        return BlockDrafting(shared, models.drafter, narrow_size)
+        return BlockDrafting(shared, models.drafter, draft_vocab_size)
     if models.drafter:
-        return ModelDrafting(shared, models.drafter, narrow_size)
-    return MtpDrafting(shared, models.target.mtp, narrow_size) if models.target.mtp else None
+        return ModelDrafting(shared, models.drafter, draft_vocab_size)
+    if models.target.mtp:
+        return MtpDrafting(shared, models.target.mtp, draft_vocab_size)
+    return None

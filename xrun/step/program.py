@@ -1,8 +1,7 @@
-"""The one step, as a list of ops."""
+"""The forward step as a program of ops. Tracing, recording and eager runs all call it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from torch import Tensor
 
@@ -12,68 +11,121 @@ from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.runtime.backend import Program, Run
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
+from xrun.models.cache_config import CacheConfig
+from xrun.models.offload.host_experts import HostExperts
 from xrun.models.step import Step
 from xrun.models.vision.image_layout import ImageEmbedding
-from xrun.plan.models import Models
-from xrun.plan.plan import Plan
-from xrun.step.buffers import StepMemory
+from xrun.step.buffers import Models, StepMemory
 from xrun.step.drafting import drafting_for
-from xrun.step.shapes import StepShape
-
-SCORED_ROWS = 32  # rows that get logits at once when a text is scored
+from xrun.step.shapes import LOGITS_ROWS, Limits, StepShape
 
 
 class StepProgram(StepMemory):
-    def __init__(self, plan: Plan, models: Models, workspace: Workspace, group: Group) -> None:
-        super().__init__(plan, models, workspace, group)
-        self.drafting = drafting_for(self, models, plan.speculation)
+    def __init__(
+        self,
+        models: Models,
+        limits: Limits,
+        cache: CacheConfig,
+        workspace: Workspace,
+        group: Group,
+        *,
+        draft_vocab_size: int,
+        cached_experts: int,
+        as_graphs: bool,
+    ) -> None:
+        super().__init__(models, limits, cache, workspace, group)
+        self.drafting = drafting_for(models, self, draft_vocab_size)
+        self._as_graphs = as_graphs
+        self.host = None
+        if experts := self.model.host_experts:
+            on_host = Workspace(
+                models.loaders[0].host_arena.device, workspace.rounds, workspace.dtype
+            )
+            self.host = HostExperts(experts, cached_experts, limits.rows, self.arena, on_host)
 
     def extremes(self) -> list[StepShape]:
-        """Between them, these use every kernel and the most of every buffer."""
-        slots, chunk, widest, most = (
-            self.cache_config.slots,
-            self.cache_config.chunk,
-            self.widest,
-            self.sizes.rows,
-        )
-        few = self.sizes.widest(2)
+        """Shapes that together use every kernel, and every buffer at its largest."""
+        limits, widest = self.limits, self.widest
+        slots, chunk, rows = limits.slots, limits.chunk, limits.rows
+        short, logits_rows = limits.widest(2), min(chunk, LOGITS_ROWS)
         shapes = [
-            StepShape(slots - 1, min((slots - 1) * widest, most), ((0, chunk),)),
-            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), scoring=True),
-            StepShape(0, 0, ((0, min(chunk, SCORED_ROWS)),), logprob_rows=min(chunk, SCORED_ROWS)),
-            StepShape(slots, most, logprobs=True),
+            StepShape(slots - 1, min((slots - 1) * widest, rows), ((0, chunk),)),
+            StepShape(0, 0, ((0, logits_rows),), logits_only=True),
+            StepShape(0, 0, ((0, logits_rows),), logprob_rows=logits_rows),
+            StepShape(slots, rows, logprobs=True),
             StepShape(1, widest),
-            StepShape(1, few or widest, widest=few),
+            StepShape(1, short or widest, widest=short),
             StepShape(1, 1),
         ]
-        if self.cache.indexes:  # Only late chunks are sparse.
-            shapes.append(StepShape(0, 0, ((self.cache_config.context, chunk),)))
-        if joining := min(self.sizes.sampled - most, chunk):
-            shapes.append(StepShape(slots - joining, most, ((0, 1),) * joining, logprobs=True))
+        if self.cache.indexes:  # Sparse attention is dense at the start of a prompt.
+            shapes.append(StepShape(0, 0, ((limits.context, chunk),)))
+        prefills = min(limits.sampled - rows, chunk)
+        if prefills:  # One-token prefills beside a full decode step sample the most rows.
+            shapes.append(StepShape(slots - prefills, rows, ((0, 1),) * prefills, logprobs=True))
         if self.drafting:
             shapes += self.drafting.extremes(shapes)
         return list(dict.fromkeys(shapes))
 
     def usual_shapes(self) -> list[StepShape]:
-        """The decode steps that most requests meet, and their drafting. Only these get graphs."""
-        sizes, shapes = self.sizes, list[StepShape]()
-        # A network's fixed count fills the step, except just before a limit.
-        first = -1 if self.drafting and not sizes.adaptive else 0
-        for size in sorted(set(map(sizes.bucket, range(1, sizes.slots + 1)))):
-            for width in sizes.widths(size)[first:]:
+        """The common decode shapes, with their drafting stages. Only these get graphs."""
+        limits, shapes = self.limits, list[StepShape]()
+        for size in sorted(set(map(limits.bucket, range(1, limits.slots + 1)))):
+            widths = limits.widths(size)
+            if self.drafting and not limits.adaptive:  # A fixed depth fills nearly every step.
+                widths = widths[-1:]
+            for width in widths:
                 for longest in (width, size * (width - 1) + 1):
-                    shape = StepShape(size, size * width, widest=sizes.widest(longest))
-                    shapes += [shape, *self.stages(shape, sizes.drafts, narrow=True)]
+                    shape = StepShape(size, size * width, widest=limits.widest(longest))
+                    shapes += [shape, *self.stages(shape, limits.drafts, narrow=True)]
         return list(dict.fromkeys(shapes))
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
-        """What drafts this many tokens after a step of this shape."""
-        return self.drafting.stages(shape, depth, narrow) if self.drafting and depth else []
+        """The stages that draft `depth` tokens after a step of this shape."""
+        if not (self.drafting and depth):
+            return []
+        stages = self.drafting.stages(shape, depth, narrow)
+        if self._as_graphs:  # Replaying a graph that is still running would block the host.
+            for index in range(1, len(stages)):
+                if stages[index] == stages[index - 1]:
+                    stages[index] = stages[index]._replace(second_copy=True)
+        return stages
 
     def host_programs(self) -> list[Program]:
-        """Between them, these use every kernel that the host will."""
+        """Programs that together use every kernel of the experts that the CPU computes."""
         step = self._step(StepShape(1, 1), lambda op: None)
         return [layer.program(step) for layer in self.host.layers] if self.host else []
+
+    def __call__(
+        self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
+    ) -> Tensor | None:
+        """Give `run` the ops of one stage. Returns this rank's share of the logits."""
+        if self.drafting and shape.stage != "target":
+            return self.drafting(shape, self._step(shape, run))
+        step, inputs = self._step(shape, run, embeddings), self.inputs.device
+        if self.drafting:
+            step = self.drafting.tapped(step)
+        hidden = self.model(step)
+        if shape.logits_only:
+            return self.model.logits(step, hidden)
+        self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)
+
+        sampled, picked = step, hidden
+        if shape.chunks:  # Only the last row of a prefill span is sampled.
+            count = shape.rows + len(shape.chunks)
+            table = inputs["sampled_spans"][: len(step.spans)]
+            spans = Spans(table, inputs["sampled_owners"][:count])
+            tokens = inputs["sampled_tokens"][:count]
+            sampled = replace(step, spans=spans, tokens=tokens, prompt_rows=0)
+            picked = self.workspace.operand("picked", count, hidden.values.shape[1])
+            run(ops.Gather(x=hidden.values, rows=inputs["sampled_rows"][:count], out=picked))
+        logits, samples = self.model.logits(sampled, picked), self.outputs.device["samples"]
+        self.sample(sampled, logits, samples)
+        if shape.logprobs:
+            top = self.top.device["logits"]
+            self.compute_logprobs(step, logits, samples, inputs["logprobs"], top)
+        if self.drafting:
+            self.drafting.observe(step, hidden.values)
+        return logits
 
     def _step(self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()) -> Step:
         inputs, segments = self.inputs.device, self._segments(shape)
@@ -88,59 +140,36 @@ class StepProgram(StepMemory):
             tokens=inputs["tokens"][:rows],
             histories=self.histories,
             positions=inputs["positions"][:rows],
-            embeddings=embeddings if shape.stage == "check" else (),
+            embeddings=embeddings,
             prompt_rows=rows - shape.rows,
             placements=self.host.placements if self.host else {},
         )
 
-    def __call__(
-        self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
-    ) -> Tensor | None:
-        """Append each span's rows to its sequence, and sample. Gives this rank's logits."""
-        step, inputs = self._step(shape, run, embeddings), self.inputs.device
-        if self.drafting and shape.stage != "check":
-            return self.drafting(shape, step)
-        spans, step = len(step.spans), self.drafting.tapped(step) if self.drafting else step
-        hidden = picked = self.model(step)
-        if shape.scoring:
-            return self.model.logits(step, hidden)
-        self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)
-        last, count = step, shape.rows + len(shape.chunks)
-        if shape.chunks:
-            own = Spans(inputs["sampled_spans"][:spans], inputs["sampled_owners"][:count])
-            last = replace(step, spans=own, tokens=inputs["sampled_tokens"][:count], prompt_rows=0)
-            picked = self.workspace.operand("picked", count, hidden.values.shape[1])
-            run(ops.Gather(x=hidden.values, rows=inputs["sampled_rows"][:count], out=picked))
-        logits, samples = self.model.logits(last, picked), self.outputs.device["samples"]
-        self.sample(last, logits, samples)
-        if shape.logprobs:
-            self.compute_logprobs(
-                step, logits, samples, inputs["logprobs"], self.top.device["logits"]
-            )
-        if self.drafting:
-            self.drafting.observe(step, hidden.values)
-        return logits
-
     def _segments(self, shape: StepShape) -> list[Segment]:
-        """Those that decode; then each long chunk alone, and short ones together."""
+        """Groups of spans that share a launch: the decodes, a long prefill, or short prefills."""
         span, row, segments = shape.decoding, shape.rows, []
         if span:
             widest = 1 if row == span else shape.widest or self.widest
             segments.append(Segment(range(span), range(row), widest, drafted=widest > 1))
-        for _, alike in groupby(shape.chunks, lambda chunk: chunk[1] >= MANY_ROWS and object()):
-            starts, counts = zip(*alike, strict=True)
-            spans, rows = range(span, span + len(counts)), range(row, row + sum(counts))
-            start = starts[0] if counts[0] >= MANY_ROWS else None
-            segments.append(Segment(spans, rows, max(counts), start))
-            span, row = spans.stop, rows.stop
+        follows_short = False
+        for start, count in shape.chunks:
+            spans, rows = range(span, span + 1), range(row, row + count)
+            span, row, is_short = spans.stop, rows.stop, count < MANY_ROWS
+            widest = count
+            if is_short and follows_short:
+                last = segments.pop()
+                spans, rows = range(last.spans.start, span), range(last.rows.start, row)
+                widest = max(count, last.widest)
+            segments.append(Segment(spans, rows, widest, None if is_short else start))
+            follows_short = is_short
         return segments
 
     def _compute_prompt_logprobs(self, step: Step, hidden: Tensor, count: int) -> None:
-        """A few rows at a time, since a chunk's logits would take gigabytes."""
-        for first in range(0, count, SCORED_ROWS):
+        """Takes a few rows at a time, since a whole chunk's logits would need gigabytes."""
+        for first in range(0, count, LOGITS_ROWS):
             rows, tokens, wanted, out = (
-                each[first : min(first + SCORED_ROWS, count)]
-                for each in self.prompt_logprobs.device.values()
+                buffer[first : min(first + LOGITS_ROWS, count)]
+                for buffer in self.prompt_logprobs.device.values()
             )
             picked = self.workspace.operand("picked", len(rows), hidden.shape[1])
             step.run(ops.Gather(x=hidden, rows=rows, out=picked))

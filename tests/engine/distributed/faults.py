@@ -8,6 +8,7 @@ import threading
 import time
 
 from xrun.engine.batch import CopyPage
+from xrun.models.cache_config import CacheGroup
 
 
 class Fault(CopyPage):
@@ -15,8 +16,8 @@ class Fault(CopyPage):
 
     @property
     def source(self):
-        rank, fault, _ = self
-        if sys._getframe(1).f_locals["self"].program.group.rank == rank:
+        _, rank, fault = self
+        if sys._getframe(2).f_locals["self"].program.group.rank == rank:
             fault()
         return 0
 
@@ -24,7 +25,7 @@ class Fault(CopyPage):
 
 
 def plant(engine, rank, fault):
-    engine.scheduler._commands.append(Fault(rank, fault))
+    engine.scheduler.kv_cache.commands.append(Fault(CacheGroup.FULL, rank, fault))
 
 
 def freeze():

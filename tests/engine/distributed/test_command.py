@@ -66,6 +66,7 @@ def test_a_fault_is_named_and_finished_results_are_kept(
     assert saved() == ("failed", 2, [3, 3])
 
 
+@pytest.mark.full
 def test_a_stall_on_one_device_ends_the_run_though_its_thread_never_returns(bench, saved):
     command = bench(0, "stick", ranks=1, deadline=0.5, backend="sycl")
     assert command.finish() == 4, command.err

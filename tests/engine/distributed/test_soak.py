@@ -11,9 +11,8 @@ from xrun.errors import RunError
 from xrun.kernels.runtime.backend import trace
 
 
-@pytest.mark.parametrize(
-    ("ranks", "prompts"), [(2, 12), pytest.param(4, 48, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("ranks", "prompts"), [(2, 12), (4, 48)])
 def test_a_short_soak(python, tiny, tmp_path, ranks, prompts):
     """In a process of its own, so that no other test's memory counts."""
     command = python(

@@ -1,1 +1,1 @@
-"""Several devices: one process each, with the user's own as rank 0."""
+"""Tensor parallelism: a process for each device. The user's own process is rank 0."""

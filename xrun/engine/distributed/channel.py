@@ -1,4 +1,4 @@
-"""The memory that all ranks share. It has no name, so no file can outlive them."""
+"""Shared memory between the ranks. The memory has no name, so no file can outlive a run."""
 
 import ctypes
 import errno
@@ -6,23 +6,26 @@ import mmap
 import os
 import pickle
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xrun.errors import RunError, XrunError
 from xrun.io.files import nameless_file
 
 MESSAGE_BYTES = 1 << 20  # A larger all-reduce has been seen to hang on B60s, at 22 MB.
+_ERROR_BYTES = 16000
 
 _HEADER = np.dtype(
     [
         ("semaphore", "u1", 64),
         ("pid", "i8"),
-        ("heartbeat", "i8"),  # grows while the process runs at all
-        ("arrivals", "i8"),  # at barriers
-        ("exit_code", "i8"),
-        ("error", "S4000"),
+        ("heartbeat", "i8"),  # grows for as long as the process is not frozen
+        ("arrivals", "i8"),  # how many exchanges the rank has reached
+        ("failed", "i8"),
+        ("error", f"S{_ERROR_BYTES}"),  # a pickled XrunError
     ]
 )
 _LENGTH_BYTES = 8
@@ -40,7 +43,7 @@ class SharedChannel:
         headers, messages, self._closed = np.split(memory, [size * _HEADER.itemsize, -1])
         self.headers = headers.view(_HEADER)
         self._arrivals = self.headers["arrivals"]
-        # Two sets, so that one is never rewritten while a slow rank still reads it.
+        # Exchanges alternate between two sets of buffers, since a slow rank may still read one.
         self._messages = messages.reshape(2, size, MESSAGE_BYTES)
         self._semaphores = [
             ctypes.c_void_p(headers.ctypes.data + index * _HEADER.itemsize) for index in range(size)
@@ -68,7 +71,7 @@ class SharedChannel:
         return box
 
     def exchange(self) -> NDArray[np.uint8]:
-        """Wait for every rank. Gives what each wrote, which lasts until the next exchange ends."""
+        """A barrier. Returns every rank's outbox, which is valid until the next exchange ends."""
         messages: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2]
         self._arrivals[self.rank] += 1
         own = self._semaphores[self.rank]
@@ -77,14 +80,15 @@ class SharedChannel:
                 self._libc.sem_post(semaphore)
         for _ in range(self.size - 1):
             while not self._closed[0] and self._libc.sem_wait(own):
-                if (number := ctypes.get_errno()) != errno.EINTR:
+                number = ctypes.get_errno()
+                if number != errno.EINTR:
                     raise OSError(number, os.strerror(number))
             if self._closed[0]:
                 raise ClosedError
         return messages
 
     def broadcast(self, value: object = None) -> Any:
-        """Rank 0's value, in blocks of a fixed size. Only this run's processes can write here."""
+        """Returns rank 0's value. Unpickling is safe, since only this run can write here."""
         data = b""
         if self.rank == 0:
             data = pickle.dumps(value)
@@ -99,9 +103,19 @@ class SharedChannel:
             received += block[: total - len(received)]
         return value if self.rank == 0 else pickle.loads(received[_LENGTH_BYTES:])
 
-    def report(self, exit_code: int, message: str) -> None:
-        self.headers["error"][self.rank] = message.encode(errors="replace")
-        self.headers["exit_code"][self.rank] = exit_code
+    def report(self, error: XrunError) -> None:
+        """Leave an error for rank 0: with its fields if they can be sent, and otherwise as text."""
+        data = pickle.dumps(RunError(error.render({})[: _ERROR_BYTES // 8]))
+        with suppress(Exception):
+            whole = pickle.dumps(error)
+            pickle.loads(whole[:_ERROR_BYTES])
+            data = whole
+        self.headers["error"][self.rank] = data
+        self.headers["failed"][self.rank] = 1
+
+    def errors(self) -> dict[int, XrunError]:
+        failed = np.flatnonzero(self.headers["failed"]).tolist()
+        return {rank: pickle.loads(self.headers["error"][rank]) for rank in failed}
 
     def close(self) -> None:
         """Make every exchange raise, now and later."""

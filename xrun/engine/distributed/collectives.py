@@ -1,4 +1,4 @@
-"""All-reduce through torch.distributed or through host memory, checked by value before use."""
+"""All-reduce through torch.distributed or shared host memory, tested at start-up."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=3650)  # The watchdog keeps the deadlines.
 _MESSAGE = MESSAGE_BYTES // 4
 _CHECKED_SIZES = (1, 2048, 3 * _MESSAGE + 5)
-# Left to itself, oneCCL prints warnings to standard output. It also listens on the network, and
+# By default, oneCCL prints warnings to standard output. It also listens on the network, and
 # fails on a machine that has none.
 _ONECCL_DEFAULTS = {
     "CCL_LOG_LEVEL": "error",
@@ -42,7 +42,7 @@ def wants_host_memory(device: torch.device) -> bool:
 def connect(
     channel: SharedChannel, store: dist.Store, device: torch.device, host: bool
 ) -> tuple[Reducer, str | None]:
-    """The first path that gives right sums on every rank, and a warning if that is the second."""
+    """Returns an all-reduce that passed its test on every rank, and a warning if it fell back."""
     through_host = partial(host_all_reduce, channel)
     problem = None
     if not host:
@@ -84,26 +84,27 @@ class Distributed:
         # oneCCL keeps a peer's handle to a buffer after it is freed, so there is only this one.
         self._buffer = torch.empty(_MESSAGE, dtype=torch.float32, device=device)
         self._options = dist.AllreduceOptions()
-        # On the kernels' own queue. Otherwise xccl takes another, and joins the two by events.
+        # This keeps xccl on the kernels' queue. Otherwise it joins two queues with events.
         self._options.asyncOp = False
 
     def __call__(self, tensor: Tensor) -> None:
         for piece in torch.split(tensor.view(-1), _MESSAGE):
             staged = self._buffer[: len(piece)].copy_(piece)
-            if (work := self._group.allreduce([staged], self._options)) is not None:
+            work = self._group.allreduce([staged], self._options)
+            if work is not None:
                 work.wait()
             piece.copy_(staged)
 
 
 def open_process_group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
-    """A group apart from torch's default one, which belongs to the caller."""
+    """A private process group, since torch's default group belongs to the user's program."""
     if device.type == "xpu" and not dist.is_xccl_available():
         raise RuntimeError("this torch has no xccl")
     kind: Any = getattr(dist, "ProcessGroupXCCL" if device.type == "xpu" else "ProcessGroupGloo")
     if device.type == "xpu":
         for name, value in _ONECCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        if torch.__version__ < "2.9":  # It takes no options there.
+        if torch.__version__ < "2.9":  # Before 2.9, the constructor takes no options.
             return kind(dist.PrefixStore("xrun", store), rank, size)
         options = kind.Options()
         options.global_ranks_in_group, options.group_name = list(range(size)), "xrun"
@@ -115,7 +116,7 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
 
 
 def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device) -> bool:
-    """Peer access may be advertised, and still copy wrong bytes."""
+    """Test by value, since a driver may advertise peer access and still copy wrong bytes."""
     results = []
     for count in _CHECKED_SIZES:
         pattern = (torch.arange(count) % 1009 + 1).float()

@@ -1,4 +1,4 @@
-"""Rank 0's view of the other ranks: it starts or meets them, watches them, and ends them."""
+"""Rank 0's control of the worker processes: starting them, watching them and ending them."""
 
 import os
 import signal
@@ -9,7 +9,6 @@ import threading
 import time
 from contextlib import suppress
 
-import numpy as np
 import torch.distributed as dist
 
 from xrun.devices.isolation import isolating_variables
@@ -17,12 +16,12 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import FOREVER, LOOPBACK
 from xrun.engine.distributed.watchdog import TICK_S
-from xrun.errors import ModelError, RunError, UsageError, XrunError
+from xrun.errors import Message, ModelError, RunError, UsageError, XrunError
 from xrun.io.child import child_environment, command_for
 from xrun.plan import Plan
 
 _GRACE_S = 2
-_DYING_S = 1  # from a process's sockets closing to its end
+_DYING_S = 1  # the time from a dying process's sockets closing to its exit status
 
 
 class WorkerProcesses:
@@ -36,7 +35,8 @@ class WorkerProcesses:
         if torchrun_place():
             self.store: dist.Store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
             if self.store.check([channel_key()]):
-                raise UsageError("Under torchrun, xrun loads one model. Use -tp without torchrun.")
+                advice = "Under torchrun, xrun loads one model. Use {-tp} without torchrun."
+                raise UsageError(Message(advice))
             self.store.set(channel_key(), path)
         else:
             self.store, port = _loopback_store(self.channel.size)
@@ -48,24 +48,21 @@ class WorkerProcesses:
 
     def loss(self, during: str, suspected: bool = False) -> XrunError | None:
         """The error for a rank that has died or raised."""
-        raised = np.flatnonzero(self.channel.headers["exit_code"]).tolist()
-        # A death makes other ranks raise, in torch.distributed, just before it can be seen.
+        raised = self.channel.errors()
+        # When a rank dies, torch.distributed raises in its peers before the death can be seen.
         until = time.monotonic() + (_DYING_S if suspected or raised else 0)
-        while not (ended := self._ended()) and time.monotonic() < until:
+        while not self._ended() and time.monotonic() < until:
             time.sleep(TICK_S)
-        for rank, status in ended.items():
-            return RunError(f"Rank {rank} was lost {during}: {self._describe_end(rank, status)}")
-        for rank in raised:
-            header = self.channel.headers[rank]
-            kinds = {UsageError.exit_code: UsageError, ModelError.exit_code: ModelError}
-            message = header["error"].decode(errors="replace")
-            return kinds.get(header["exit_code"], RunError)(
-                f"Rank {rank} failed {during}: {message}"
-            )
+        for rank, status in self._ended().items():
+            what, why = f"Rank {rank} was lost {during}", self._describe_end(rank, status)
+            return RunError(Message("{what}: {why}", what=what, why=why))
+        for rank, error in raised.items():
+            kind = next((x for x in (UsageError, ModelError) if isinstance(error, x)), RunError)
+            return kind(Message("{what}: {why}", what=f"Rank {rank} failed {during}", why=error))
         return None
 
     def laggards(self) -> list[int]:
-        """The ranks that others wait for."""
+        """The ranks that have not reached the exchange at which the others wait."""
         arrivals = self.channel.headers["arrivals"].tolist()
         return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
 
@@ -82,9 +79,9 @@ class WorkerProcesses:
             log.close()
 
     def _end_under_torchrun(self) -> None:
-        """torchrun would take half a minute to end a frozen rank."""
+        """Kill the workers, since torchrun would take half a minute to end a frozen one."""
         if threading.current_thread() is threading.main_thread():
-            # It answers a rank's end with TERM to the rest, which would cut off rank 0's report.
+            # torchrun then sends TERM to the other ranks, which would cut off rank 0's report.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in filter(None, self.channel.headers["pid"][1:].tolist()):
             with suppress(OSError):
@@ -92,11 +89,9 @@ class WorkerProcesses:
 
     def _ended(self) -> dict[int, int]:
         """The exit status of each child that has ended without a report."""
-        return {
-            rank: status
-            for rank, child in self._children.items()
-            if (status := child.poll()) is not None and not self.channel.headers["exit_code"][rank]
-        }
+        statuses = {rank: child.poll() for rank, child in self._children.items()}
+        failed = self.channel.headers["failed"]
+        return {rank: x for rank, x in statuses.items() if x is not None and not failed[rank]}
 
     def _spawn(self, plan: Plan, rank: int, port: int) -> subprocess.Popen[bytes]:
         environment = child_environment()
@@ -117,14 +112,17 @@ class WorkerProcesses:
             start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
         )
 
-    def _describe_end(self, rank: int, status: int) -> str:
+    def _describe_end(self, rank: int, status: int) -> str | Message:
         if status == -signal.SIGKILL:
-            return "it was killed, perhaps for lack of memory.\nTry a lower --max-model-len."
+            return Message(
+                "it was killed, perhaps for lack of memory.\nTry a lower {--max-model-len}."
+            )
         log = self._logs[rank]
         log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
         last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
         ending = signal.strsignal(-status) if status < 0 else f"exit code {status}"
-        return f"{ending}{f' ({last})' if last else ''}.\nCheck `dmesg` for a fault of the device."
+        detail = f" ({last})" if last else ""
+        return f"{ending}{detail}.\nCheck `dmesg` for a fault of the device."
 
 
 def channel_key() -> str:
@@ -132,7 +130,7 @@ def channel_key() -> str:
 
 
 def _loopback_store(size: int) -> tuple[dist.Store, int]:
-    """Left to itself, a TCPStore listens on every interface."""
+    """A store on a socket of our own, since by default a TCPStore listens on every interface."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
         descriptor = listener.detach()

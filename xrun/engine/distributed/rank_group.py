@@ -1,12 +1,13 @@
-"""Gives the same batch to every rank's Runner, and gives each step a deadline."""
+"""Sends each batch to every rank's runner, and enforces --step-timeout."""
 
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,10 +18,19 @@ from xrun.engine.batch import Batch
 from xrun.engine.distributed.channel import ClosedError
 from xrun.engine.distributed.collectives import CHOICE, connect, wants_host_memory
 from xrun.engine.distributed.processes import WorkerProcesses
-from xrun.engine.distributed.watchdog import TICK_S, DeviceThread, IdleTimer, StallTimer
+from xrun.engine.distributed.watchdog import TICK_S, DeviceThread, StallTimer
 from xrun.engine.request import Image
-from xrun.engine.runner import Output, Runner, open_backend
-from xrun.errors import DeviceError, RunError, StallError, XrunError, XrunWarning, device_fault
+from xrun.engine.runner import Runner, open_backend
+from xrun.engine.step_io import Output
+from xrun.errors import (
+    DeviceError,
+    Message,
+    RunError,
+    StallError,
+    XrunError,
+    XrunWarning,
+    device_fault,
+)
 from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks, refuse_fork
 from xrun.kernels.runtime.backend import Backend
 from xrun.kernels.runtime.group import ALONE, Group
@@ -31,8 +41,8 @@ from xrun.progress import Advance, Progress
 
 T = TypeVar("T")
 
-_START_UP_S = 60.0  # the least that a rank may be silent for while it imports and loads
-_FROZEN_S = 1.0  # without a heartbeat, for a rank to be named as the cause of a stall
+_START_UP_S = 60.0  # the shortest deadline for a worker that is importing or loading
+_FROZEN_S = 1.0  # A worker with no heartbeat for this long is named as the cause of a stall.
 
 
 class RankGroup:
@@ -44,7 +54,7 @@ class RankGroup:
         self._plan, self._steps = plan, 0
         self._start_up_s = plan.step_timeout and max(plan.step_timeout, _START_UP_S)
         self._failure: XrunError | None = None
-        self._idle = IdleTimer()
+        self._idle_timers, self._checked = defaultdict[int, StallTimer](StallTimer), monotonic()
         self._thread = DeviceThread()
         self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
         self._end = weakref.finalize(self, _end, self._thread, self._workers)
@@ -60,7 +70,7 @@ class RankGroup:
         return not self._end.alive
 
     def launch(self, batch: Batch) -> None:
-        """Start a step. It returns once the device has it, so the caller's work delays nothing."""
+        """Start a step. This waits for the launch, which the caller's Python would delay."""
         runner, workers, launched = self.runner, self._workers, SimpleQueue[None]()
         ending = self._thread.ending.is_set
 
@@ -80,22 +90,24 @@ class RankGroup:
         return result
 
     def encode_images(self, images: Sequence[Image], interrupted: Callable[[], bool]) -> bool:
-        """A step of rank 0 alone, which the others wait out."""
+        """Run the vision tower on rank 0, while the other ranks wait."""
         stopped = lambda: interrupted() or self.is_closed  # noqa: E731
-        self._begin(lambda: self.runner.encode_images(images, stopped), "encode_images")
+        self._begin(lambda: self.runner.images.encode(images, stopped), "encode_images")
         return bool(self._finish())
 
     def check(self) -> None:
         """Between steps: raise if a rank has been lost, or has been frozen for the deadline."""
-        if not self._workers or self.is_closed:
+        if self.is_closed:
             return
-        workers, during, deadline_s = self._workers[0], "while idle", self._plan.step_timeout
-        if error := workers.loss(during):
+        # A long gap between two checks may be time for which the whole run was suspended.
+        ticks = min(monotonic() - self._checked, _FROZEN_S) / TICK_S
+        self._checked, deadline_s = monotonic(), self._plan.step_timeout
+        frozen_s = deadline_s and max(deadline_s, _FROZEN_S)
+        try:
+            if frozen := self._frozen_workers("while idle", self._idle_timers, frozen_s, ticks):
+                raise self._stall(frozen, "while idle", deadline_s)
+        except XrunError as error:
             self._fail(error)
-        still = self._idle.note({rank: workers.heartbeat(rank) for rank in workers.ranks})
-        frozen = [rank for rank, seconds in still.items() if seconds >= max(deadline_s, _FROZEN_S)]
-        if frozen and deadline_s:
-            self._fail(self._stall(frozen, during, deadline_s))
 
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
@@ -120,33 +132,35 @@ class RankGroup:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """The ranks are out of step, or the device's state is unknown."""
+        """Close the model and raise: after a failed step, the ranks' state is unknown."""
         self._failure = error if isinstance(error, XrunError) else None
         self.close(failed=True)
-        if self._failure and self._thread.is_alive:  # A lost rank can leave it stuck too.
+        if self._failure and self._thread.is_alive:  # The thread is stuck in the driver.
             self.runner.backend.abandon()
         if isinstance(error, RunError) and not isinstance(error, DeviceError):
-            self._failure = DeviceError(str(error))
+            self._failure = DeviceError(Message("{error}", error=error))
             raise self._failure from error
         raise error
 
     def _heartbeats(self) -> int:
         # After a reset a wait may never end, and the deadline would blame a slow machine.
         self.runner.backend.check_for_reset()
-        return self.runner.heartbeats
+        return self.runner.executor.heartbeats
 
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
         host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
-        checkpoints = [checkpoint, *filter(None, [drafter := open_drafter(plan, progress)])]
+        drafter = open_drafter(plan, progress)
+        checkpoints = [checkpoint, drafter] if drafter else [checkpoint]
         for each in checkpoints:
             each.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
         self._thread.call(lambda: select_device(device))
         if plan.tensor_parallel_size == 1:
-            with torch.inference_mode(False):  # Its tensors could not be written to afterwards.
+            with torch.inference_mode(False):  # Inference tensors would be read-only later.
                 return Runner(plan, checkpoint, backend, group, progress, drafter)
-        self._workers.append(workers := self._thread.call(lambda: WorkerProcesses(plan)))
+        workers = self._thread.call(lambda: WorkerProcesses(plan))
+        self._workers.append(workers)
         channel, during = workers.channel, "while loading"
         paths = [str(each.path) for each in checkpoints]
         self._watch(lambda: channel.broadcast((plan, paths, host)), during)
@@ -169,7 +183,7 @@ class RankGroup:
         return runner
 
     def _until_closed(self, progress: Progress) -> Progress:
-        """Stops a load on the device's thread, once the caller has given up on it."""
+        """A progress callback that stops the device thread's load once the group is closed."""
 
         @contextmanager
         def guarded(label: str, total: int, unit: str) -> Iterator[Advance]:
@@ -189,48 +203,58 @@ class RankGroup:
         return value
 
     def _await(self, during: str, deadline_s: float, heartbeats: Callable[[], int]) -> Any:
-        """Each heartbeat restarts the deadline. With none, only a frozen rank is a stall."""
+        """Wait for the device thread's job. Each heartbeat restarts the deadline.
+
+        With a deadline of 0, only a frozen worker process counts as a stall.
+        """
         workers = self._workers[0] if self._workers else None
-        work, timers = (
-            StallTimer(),
-            {rank: StallTimer() for rank in workers.ranks} if workers else {},
-        )
+        job_timer, worker_timers = StallTimer(), defaultdict[int, StallTimer](StallTimer)
         frozen_s = _FROZEN_S if deadline_s else self._start_up_s
 
         def tick() -> None:
-            if workers and (error := workers.loss(during)):
-                raise error
-            frozen = [
-                rank
-                for rank, timer in timers.items()
-                if workers and timer.note(workers.heartbeat(rank)) >= frozen_s > 0
-            ]
-            if work.note(heartbeats()) >= deadline_s if deadline_s else frozen:
+            frozen = self._frozen_workers(during, worker_timers, frozen_s)
+            is_late = job_timer.note(heartbeats()) >= deadline_s if deadline_s else bool(frozen)
+            if is_late:
                 ranks = frozen or (workers.laggards() if workers else [0])
                 raise self._stall(ranks, during, deadline_s or frozen_s)
 
         try:
             return self._thread.result(tick)
-        except RuntimeError as symptom:  # as torch.distributed raises when a peer is gone
-            if workers and (error := workers.loss(during, suspected=True)):
-                raise error from symptom
-            if error := device_fault(symptom):
-                raise error from symptom
+        except RuntimeError as symptom:  # torch.distributed raises this when a peer is gone.
+            loss = workers.loss(during, suspected=True) if workers else None
+            if cause := loss or device_fault(symptom):
+                raise cause from symptom
             raise
+
+    def _frozen_workers(
+        self, during: str, timers: dict[int, StallTimer], seconds: float, ticks: float = 1
+    ) -> list[int]:
+        """The workers with no heartbeat for `seconds`, if that is not 0. Raises if one is lost."""
+        if not self._workers:
+            return []
+        (workers,) = self._workers
+        if error := workers.loss(during):
+            raise error
+        silences = {x: timers[x].note(workers.heartbeat(x), ticks) for x in workers.ranks}
+        return [rank for rank, silence in silences.items() if silence >= seconds > 0]
 
     def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
         names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)
         in_collective = len(ranks) == self._plan.tensor_parallel_size > 1
         fix = f"Try {CHOICE}=host" if in_collective else "Check `dmesg` for a reset of the device"
-        return StallError(
-            f"Rank{'s' * (len(ranks) > 1)} {names} stalled {during}: "
-            f"no progress for {seconds:g} s.\n"
-            f"{fix}, or raise --step-timeout if the machine is only slow."
+        message = Message(
+            "{who} stalled {during}: no progress for {seconds:g} s.\n"
+            "{fix}, or raise {--step-timeout} if the machine is only slow.",
+            who=f"Ranks {names}" if len(ranks) > 1 else f"Rank {names}",
+            during=during,
+            seconds=seconds,
+            fix=fix,
         )
+        return StallError(message)
 
 
 def _end(thread: DeviceThread, workers: list[WorkerProcesses], failed: bool = False) -> None:
-    if is_forked():  # The ranks are the parent's.
+    if is_forked():  # The workers belong to the parent process.
         return
     for each in workers:
         with suppress(OSError):

@@ -3,26 +3,22 @@
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Outcome = tuple[Any, BaseException | None]
 
 TICK_S = 0.1
-_LONGEST_LOOK_S = 1.0
 
 
 class DeviceThread:
-    """It has one job at a time."""
+    """Runs one job at a time."""
 
     def __init__(self) -> None:
-        self._jobs, self._outcomes = (
-            SimpleQueue[Callable[[], Any] | None](),
-            SimpleQueue[_Outcome](),
-        )
-        self.ending = threading.Event()  # for a long job to look at
-        # A daemon, since a stuck driver may never let it end.
+        self._jobs = SimpleQueue[Callable[[], Any] | None]()
+        self._outcomes = SimpleQueue[_Outcome]()
+        self.ending = threading.Event()  # A long job polls this.
+        # The thread is a daemon, since a stuck driver may never let it end.
         self._thread = threading.Thread(
             target=_work, args=[self._jobs, self._outcomes], name="xrun", daemon=True
         )
@@ -62,35 +58,15 @@ class DeviceThread:
 
 
 class StallTimer:
-    """How long a counter has stood still, for one who looks at it on each tick."""
-
     def __init__(self) -> None:
         self._count: int | None = None
-        self._ticks = 0
+        self._ticks = 0.0
 
-    def note(self, count: int) -> float:
-        self._ticks = self._ticks + 1 if count == self._count else 0
+    def note(self, count: int, ticks: float = 1) -> float:
+        """The seconds for which a counter has not changed. `ticks` passed since the last call."""
+        self._ticks = self._ticks + ticks if count == self._count else 0
         self._count = count
         return self._ticks * TICK_S
-
-
-class IdleTimer:
-    """How long each counter has stood still, for one who looks at them now and then."""
-
-    def __init__(self) -> None:
-        self._counts: dict[int, int] = {}
-        self._seconds: dict[int, float] = {}
-        self._looked = monotonic()
-
-    def note(self, counts: dict[int, int]) -> dict[int, float]:
-        # A long gap between two looks may be time for which the whole run was suspended.
-        passed = min(monotonic() - self._looked, _LONGEST_LOOK_S)
-        self._seconds = {
-            key: self._seconds[key] + passed if count == self._counts.get(key) else 0.0
-            for key, count in counts.items()
-        }
-        self._counts, self._looked = counts, monotonic()
-        return self._seconds
 
 
 def _work(jobs: SimpleQueue[Callable[[], Any] | None], outcomes: SimpleQueue[_Outcome]) -> None:
@@ -99,6 +75,6 @@ def _work(jobs: SimpleQueue[Callable[[], Any] | None], outcomes: SimpleQueue[_Ou
             outcome: _Outcome = job(), None
         except BaseException as error:
             outcome = None, error
-        del job  # It would keep a dropped model alive.
+        del job  # A job or an outcome would keep a dropped model alive.
         outcomes.put(outcome)
         del outcome

@@ -1,4 +1,4 @@
-"""A rank other than 0. It runs the batches that rank 0 runs, and consults no clock and no text."""
+"""A worker, which is any rank but 0. It runs the batches that rank 0 broadcasts."""
 
 import ctypes
 import os
@@ -36,7 +36,7 @@ def join_torchrun(place: Place) -> NoReturn:
 def follow(
     channel: SharedChannel, open_store: Callable[[], "Store"], device_name: str | None
 ) -> int:
-    """Serve until rank 0 ends the run. Gives the exit code."""
+    """Serve until rank 0 ends the run. Returns the exit code."""
     try:
         _serve(channel, open_store(), device_name)
     except ClosedError:
@@ -44,7 +44,7 @@ def follow(
     except Exception as error:
         known = error if isinstance(error, XrunError) else device_fault(error)
         reported = known or RunError(f"{type(error).__name__}: {first_line(error)}")
-        channel.report(reported.exit_code, reported.args[0])  # Rank 0 spells the flags.
+        channel.report(reported)
         return reported.exit_code
 
 
@@ -87,7 +87,7 @@ def _exit_after(
 
 
 def _die_with_parent(parent: int) -> None:
-    """The kernel does it, so it holds after a KILL, and for a frozen process."""
+    """Linux sends the signal, so this works if the parent is killed or this process frozen."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(RunError.exit_code)

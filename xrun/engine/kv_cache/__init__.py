@@ -1,1 +1,1 @@
-"""The KV cache's bookkeeping: pages, prefixes, recurrent snapshots and offloading."""
+"""The KV cache manager, and the copies that it orders on each rank."""

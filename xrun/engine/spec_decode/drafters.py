@@ -1,111 +1,110 @@
-"""Where drafts come from. A drafter serves one sequence; a network's own work is on the device."""
+"""The sources of a sequence's drafts, with their acceptance rates. Networks run in xrun.step."""
 
 from collections import abc
-from typing import Protocol
+from dataclasses import dataclass
 
-from xrun.engine.batch import Span
 from xrun.engine.sequence import Sequence
 
-
-class Drafter(Protocol):
-    name: str  # Drafters of one name learn from each other's luck.
-    prior: float  # the chance that a draft is right, until there is evidence
-    is_free: bool  # whether it offers drafts without being ordered to
-
-    def offer(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
-        """Up to `count` tokens to follow the sequence. The device has just drafted these."""
-
-    def passes(self, depth: int) -> int:
-        """How often its network runs to draft this many."""
-
-    def behind(self) -> int:
-        """How many tokens it would have to read first."""
-
-    def order(self, span: Span) -> Span:
-        """The span, with what the device needs to draft after it."""
+_PRIOR_TRIALS = 5  # how many drafts a prior is worth
+_OWN_DECAY = 0.95  # of a sequence's own acceptance counts, per step
 
 
-class NgramDrafter:
-    """Offers what followed the last few tokens when they occurred before."""
+@dataclass
+class AcceptanceCounts:
+    accepted: float = 0.0
+    tried: float = 0.0
 
-    is_free = True
+    def decay(self, factor: float) -> None:
+        self.accepted *= factor
+        self.tried *= factor
 
-    def __init__(self, sequence: Sequence, size: int) -> None:
-        self.name, self.prior = f"{size}-gram", min(0.3 + 0.07 * size, 0.86)
-        self._tokens, self._size = sequence.tokens, size
-        self._after: dict[int, int] = {}  # by a run's hash, where its latest occurrence ends
-        self._indexed = size
+    def rate(self, prior: float) -> float:
+        return (self.accepted + _PRIOR_TRIALS * prior) / (self.tried + _PRIOR_TRIALS)
 
-    def offer(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
-        tokens, size, end = self._tokens, self._size, len(self._tokens)
-        if end > self._indexed:  # No loop in Python, since a prompt may be long.
-            runs = zip(
-                *(tokens[self._indexed - at : end - at] for at in range(size, 0, -1)), strict=True
-            )
-            self._after.update(zip(map(hash, runs), range(self._indexed, end), strict=True))
+
+class Drafter:
+    """Drafts for one sequence with an MTP head or DFlash. Other methods are subclasses."""
+
+    prior = 0.7  # the acceptance rate, until one has been measured
+
+    def __init__(self, sequence: Sequence, shared: AcceptanceCounts) -> None:
+        """`shared` has the counts of all sequences for this kind of drafter."""
+        self.sequence, self._shared, self._own = sequence, shared, AcceptanceCounts()
+        self.offer: abc.Sequence[int] = ()  # its drafts for the next step
+
+    @property
+    def chance(self) -> float:
+        """The estimated chance that a draft is accepted, given that those before it are."""
+        return self._own.rate(self._shared.rate(self.prior))
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that the drafter has to prefill before it can draft."""
+        return 0
+
+    def expected_tokens(self) -> float:
+        chance = self.chance
+        return chance * (1 - chance ** len(self.offer)) / (1 - chance)
+
+    def score(self, tokens: abc.Sequence[int]) -> None:
+        """Compare the offer with the tokens that were sampled, even if it was not verified."""
+        self._own.decay(_OWN_DECAY)
+        for draft, token in zip(self.offer, tokens, strict=False):
+            for counts in (self._own, self._shared):
+                counts.accepted += draft == token
+                counts.tried += 1
+            if draft != token:
+                break
+
+    def propose(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
+        """Up to `count` tokens to follow the sequence. `drafted` is the network's output."""
+        return drafted[:count]
+
+
+class NgramDrafter(Drafter):
+    """Proposes what followed the last `size` tokens when they last occurred."""
+
+    def __init__(self, sequence: Sequence, shared: AcceptanceCounts, size: int) -> None:
+        super().__init__(sequence, shared)
+        self.prior = min(0.3 + 0.07 * size, 0.86)
+        self._size = self._indexed = size
+        self._ends: dict[int, int] = {}  # by an n-gram's hash, where its latest occurrence ends
+
+    def propose(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
+        tokens, size = self.sequence.tokens, self._size
+        end = len(tokens)
+        if end > self._indexed:  # This avoids a Python loop, since a prompt may be long.
+            shifted = [tokens[self._indexed - back : end - back] for back in range(size, 0, -1)]
+            hashes = map(hash, zip(*shifted, strict=True))
+            self._ends.update(zip(hashes, range(self._indexed, end), strict=True))
             self._indexed = end
-        if not (first := self._after.get(hash(tuple(tokens[-size:])))):
+        first = self._ends.get(hash(tuple(tokens[-size:])))
+        if not first:
             return ()
-        return (tokens[first : first + count] * count)[:count]  # A match near the end repeats.
-
-    def passes(self, depth: int) -> int:
-        return 0
-
-    def behind(self) -> int:
-        return 0
-
-    def order(self, span: Span) -> Span:
-        return span
+        return (tokens[first : first + count] * count)[:count]  # A match near the end is a cycle.
 
 
-class HeadDrafter:
-    """A network that reads the target's hidden states in every step: an MTP head, or DFlash."""
+class ModelDrafter(Drafter):
+    """A draft model prefills only when it is about to draft, so it costs nothing while unused."""
 
-    name, prior, is_free = "head", 0.7, False
-
-    def __init__(self, sequence: Sequence, in_blocks: bool = False) -> None:
-        self._sequence, self._in_blocks = sequence, in_blocks
-
-    def offer(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
-        return drafted[:count]
-
-    def passes(self, depth: int) -> int:
-        return 1 if self._in_blocks else depth
-
-    def behind(self) -> int:
-        return 0
-
-    def order(self, span: Span) -> Span:
-        return span._replace(limit=self._sequence.limit)
-
-
-class ModelDrafter:
-    """A model of its own. It reads the text only when it is to draft, so resting costs nothing."""
-
-    name, prior, is_free = "model", 0.7, False
-
-    def __init__(self, sequence: Sequence, read_pages: set[int] | None, page_size: int) -> None:
-        """`read_pages` are those that it has filled. With recurrent state, none is of use."""
-        self._sequence, self._read_pages, self._page_size = sequence, read_pages, page_size
+    def __init__(
+        self, sequence: Sequence, shared: AcceptanceCounts, filled: set[int], page_size: int
+    ) -> None:
+        """`filled` has the pages in which the draft model's KV entries are valid."""
+        super().__init__(sequence, shared)
+        self._filled, self._page_size = filled, page_size
         pages = 0
-        while pages < sequence.length // page_size and sequence.pages[pages] in (read_pages or ()):
+        while pages < sequence.computed // page_size and sequence.pages[pages] in filled:
             pages += 1
-        self._read = pages * page_size
+        self._computed = pages * page_size
 
-    def offer(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
+    @property
+    def backlog(self) -> int:
+        return len(self.sequence.tokens) - self._computed
+
+    def propose(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
         if drafted:
-            first, self._read = self._read // self._page_size, len(self._sequence.tokens)
-            if self._read_pages is not None:
-                self._read_pages.update(self._sequence.pages[first : self._read // self._page_size])
+            first = self._computed // self._page_size
+            self._computed = len(self.sequence.tokens)
+            self._filled.update(self.sequence.pages[first : self._computed // self._page_size])
         return drafted[:count]
-
-    def passes(self, depth: int) -> int:
-        return depth
-
-    def behind(self) -> int:
-        return len(self._sequence.tokens) - self._read
-
-    def order(self, span: Span) -> Span:
-        if self._sequence.reading:  # The first token does not wait for it.
-            return span
-        return span._replace(limit=self._sequence.limit, unread=self._sequence.tokens[self._read :])

@@ -1,224 +1,181 @@
-"""Decides how much to draft and to check, from how often drafts were right and what steps cost."""
+"""Decides how many tokens to draft and to verify, from acceptance rates and measured step times."""
 
 from collections import abc, defaultdict
-from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING
 
-from xrun.engine.batch import Batch, Span, Timing
+from xrun.engine.batch import Batch, DraftOrder, Span, Timing
 from xrun.engine.sequence import Sequence
-from xrun.engine.spec_decode.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
+from xrun.engine.spec_decode.drafters import AcceptanceCounts, Drafter, ModelDrafter, NgramDrafter
 from xrun.engine.spec_decode.step_costs import StepCosts
+from xrun.step.shapes import Limits
 
 if TYPE_CHECKING:
     from xrun.plan.speculation import Speculation
-    from xrun.step.shapes import StepSizes
 
-_OWN_FADE, _SHARED_FADE = 0.95, 0.997  # of evidence, in a step
-_PRIOR_TRIALS = 5
-_MARGIN = 1.03  # Drafts must promise this much, since the estimates are noisy.
-_NEGLIGIBLE = 0.03  # a draft's chance
-_RECENT = 32  # tokens that tell which part of the vocabulary a text is in
-_USUAL_ANSWER = 128  # tokens over which a drafter's catching up is spread, at least
-
-
-@dataclass
-class _Evidence:
-    right: float = 0.0
-    tried: float = 0.0
-
-    def fade(self, share: float) -> None:
-        self.right, self.tried = self.right * share, self.tried * share
-
-    def chance(self, prior: float) -> float:
-        return (self.right + _PRIOR_TRIALS * prior) / (self.tried + _PRIOR_TRIALS)
-
-
-@dataclass
-class _Source:
-    """A drafter, its record with this sequence and with all, and what it offers now."""
-
-    drafter: Drafter
-    shared: _Evidence
-    own: _Evidence = field(default_factory=_Evidence)
-    offer: abc.Sequence[int] = ()
-
-    @property
-    def chance(self) -> float:
-        """That a draft is right if those before it are."""
-        return self.own.chance(self.shared.chance(self.drafter.prior))
-
-    @property
-    def worth(self) -> float:
-        chance = self.chance
-        return chance * (1 - chance ** len(self.offer)) / (1 - chance)
-
-    def score(self, tokens: abc.Sequence[int]) -> None:
-        """An offer that was not checked still shows how it would have begun."""
-        self.own.fade(_OWN_FADE)
-        for draft, token in zip(self.offer, tokens, strict=False):
-            for evidence in (self.own, self.shared):
-                evidence.right += draft == token
-                evidence.tried += 1
-            if draft != token:
-                break
+_SHARED_DECAY = 0.997  # of the acceptance counts over all sequences, per step
+_MARGIN = 1.03  # Drafting must promise this speed-up, since the estimates are noisy.
+_NEGLIGIBLE = 0.03  # A draft with a lower chance is never verified.
+_RECENT = 32  # tokens that show which part of the vocabulary a text uses
+_USUAL_ANSWER = 128  # the fewest tokens over which the cost of a backlog is amortized
 
 
 class Speculator:
-    """Plain Python, as the scheduler is. With a fixed count it only picks among the offers."""
+    """With a fixed `num_speculative_tokens`, this only picks each sequence's best drafter."""
 
     def __init__(
         self,
         settings: "Speculation",
-        sizes: "StepSizes",
+        limits: Limits,
         vocabulary: int,
         page_size: int,
         recurrent: bool = False,
     ) -> None:
-        """`recurrent` says that a draft model has such state."""
-        self._settings, self._sizes, self._page_size = settings, sizes, page_size
+        """`recurrent` says that the draft model has recurrent state, so it reuses no prefix."""
+        self._settings, self._limits = settings, limits
+        self._page_size, self._recurrent = page_size, recurrent
         self._is_token = range(vocabulary).__contains__
-        self.costs = StepCosts()
-        self._shared = defaultdict[str, _Evidence](_Evidence)
-        self._sources: dict[int, list[_Source]] = {}  # by sequence. A network comes last.
-        self._read_pages = None if recurrent else set[int]()  # that a draft model has filled too
-        self._passes = 0  # of the last order
-        self._overhead = 0.0  # what they cost
+        self._costs = StepCosts()
+        self._shared = defaultdict[int, AcceptanceCounts](AcceptanceCounts)  # by n-gram size, or 0
+        self._drafters: dict[int, list[Drafter]] = {}  # by request
+        self._networks: dict[int, Drafter] = {}  # by request: the drafter that runs on the device
+        self._draft_cost = 0.0  # the estimated time of the last order
 
-    def start(self, sequence: Sequence) -> None:
-        """It has just got its slot and its pages."""
-        settings = self._settings
+    def start(self, sequence: Sequence, drafter_pages: set[int]) -> None:
+        settings, shared = self._settings, self._shared
         sizes = range(settings.prompt_lookup_max, settings.prompt_lookup_min - 1, -1)
-        drafters: list[Drafter] = [NgramDrafter(sequence, size) for size in sizes if size]
+        drafters: list[Drafter] = [NgramDrafter(sequence, shared[n], n) for n in sizes if n]
+        network = None
         if settings.method in ("mtp", "dflash"):
-            drafters.append(HeadDrafter(sequence, in_blocks=settings.method == "dflash"))
+            network = Drafter(sequence, shared[0])
         elif settings.method == "draft_model" and not sequence.images:
-            drafters.append(ModelDrafter(sequence, self._read_pages, self._page_size))
-        self._sources[sequence.id] = [_Source(x, self._shared[x.name]) for x in drafters]
+            filled = set() if self._recurrent else drafter_pages
+            network = ModelDrafter(sequence, shared[0], filled, self._page_size)
+        if network:
+            self._networks[sequence.id] = network
+            drafters.append(network)
+        self._drafters[sequence.id] = drafters
 
     def stop(self, sequence: Sequence) -> None:
-        del self._sources[sequence.id]
-
-    def forget(self, pages: abc.Iterable[int]) -> None:
-        """These are about to hold other tokens."""
-        if self._read_pages:
-            self._read_pages.difference_update(pages)
+        del self._drafters[sequence.id]
+        self._networks.pop(sequence.id, None)
 
     def observe(
         self, sequence: Sequence, tokens: abc.Sequence[int], drafted: abc.Sequence[int]
     ) -> None:
-        """It has grown by these tokens, after which the device drafted those."""
-        room = min(self._settings.num_speculative_tokens, sequence.room)
-        for source in self._sources[sequence.id]:
-            source.score(tokens)
-            source.offer = list(takewhile(self._is_token, source.drafter.offer(drafted, room)))
+        """A step added `tokens` to the sequence, and the network then drafted `drafted`."""
+        room = min(self._limits.drafts, sequence.room)
+        for drafter in self._drafters[sequence.id]:
+            drafter.score(tokens)
+            drafter.offer = list(takewhile(self._is_token, drafter.propose(drafted, room)))
 
     def choose(self, sequences: abc.Sequence[Sequence]) -> None:
-        """Give those that are about to decode the drafts that are worth checking."""
-        if any(sequence.drafts for sequence in sequences):  # Their step was taken back.
+        """Give each sequence that is about to decode the drafts that are worth verifying."""
+        if any(sequence.drafts for sequence in sequences):  # Their last batch was taken back.
             return
-        offers = [(x, best) for x in sequences if (best := self._best_offer(x))]
-        counts = [len(source.offer) for _, source in offers]
-        if self._settings.adaptive and offers:
-            claims = [(source.chance, len(source.offer)) for _, source in offers]
-            counts = self._allot(claims, len(sequences), lambda counts: self._overhead)
-        for (sequence, source), count in zip(offers, counts, strict=True):
-            sequence.drafts = list(source.offer[:count])
+        drafters = list(filter(None, map(self._best_offer, sequences)))
+        counts = [len(drafter.offer) for drafter in drafters]
+        if self._limits.adaptive and drafters:
+            claims = [(drafter.chance, len(drafter.offer)) for drafter in drafters]
+            counts = self._allot(claims, len(sequences), lambda counts: self._draft_cost)
+        for drafter, count in zip(drafters, counts, strict=True):
+            drafter.sequence.drafts = list(drafter.offer[:count])
 
-    def order(self, batch: Batch, running: abc.Mapping[int, Sequence]) -> Batch:
-        """The batch, with what the device is to draft after it."""
-        self._passes, self._overhead = 0, 0.0
-        if batch.scoring or (batch.chunks and self._settings.method == "draft_model"):
+    def order(self, batch: Batch) -> Batch:
+        """The batch, with what the network is to draft after it."""
+        self._draft_cost = 0.0
+        if batch.logits_only or (batch.chunks and self._settings.method == "draft_model"):
             return batch
-        spans = [x for x in (*batch.decoding, *batch.chunks) if x.following < 0]
-        networks = {
-            span.request_id: sources[-1]
-            for span in spans
-            if (sources := self._sources[span.request_id]) and not sources[-1].drafter.is_free
-        }
-        if not networks:
+        sampled = [span.request_id for span in batch.spans if span.next_token < 0]
+        networks = list(filter(None, map(self._networks.get, sampled)))
+        depths = [self._limits.drafts] * len(networks)
+        if self._limits.adaptive and networks:
+            depths = self._depths(networks, len(sampled))
+        depth = max(depths, default=0)
+        if not depth:
             return batch
-        depths = dict.fromkeys(networks, self._settings.num_speculative_tokens)
-        if self._settings.adaptive:
-            depths = self._depths([(running[x], y) for x, y in networks.items()], len(spans))
-        if not (depth := max(depths.values())):
-            return batch
-        self._passes = next(iter(networks.values())).drafter.passes(depth)
-        self._overhead = self._passes * self.costs.draft_pass(self._sizes.bucket(len(spans)))
+        self._draft_cost = self._passes(depth) * self._pass_cost(len(sampled))
+        limits, backlog = {}, []
+        for network, wanted in zip(networks, depths, strict=True):
+            sequence, count = network.sequence, network.backlog
+            # The passes run for the whole batch, so only a backlog makes a sequence cost more.
+            if wanted or not count:
+                limits[sequence.slot] = sequence.limit
+            if wanted and count:
+                start = len(sequence.tokens) - count
+                backlog.append(Span(sequence.id, sequence.slot, start, sequence.tokens[start:]))
+        narrow = all(self._suits_narrow_head(network.sequence) for network in networks)
+        return batch._replace(drafting=DraftOrder(depth, limits, narrow, backlog))
 
-        def ordered(span: Span) -> Span:
-            """The passes cost the same for all, so only one with reading to do is left out."""
-            source = networks.get(span.request_id)
-            if source and (depths[span.request_id] or not source.drafter.behind()):
-                return source.drafter.order(span)
-            return span
+    def timed(self, batch: Batch, timing: Timing) -> None:
+        if not self._limits.adaptive or batch.logits_only:
+            return
+        for counts in self._shared.values():
+            counts.decay(_SHARED_DECAY)
+        rows, order = sum([len(span.tokens) for span in batch.spans]), batch.drafting
+        if batch.chunks:
+            self._costs.add_prefill(rows, timing)
+        else:
+            size, width = self._limits.padded(len(batch.decoding), rows)
+            backlog = sum([len(span.tokens) for span in order.backlog])
+            self._costs.add_decode(size, width, self._passes(order.depth), backlog, timing)
 
-        narrow = all(self._suits_narrow_head(running[each]) for each in networks)
-        decoding, chunks = ([*map(ordered, each)] for each in (batch.decoding, batch.chunks))
-        return batch._replace(decoding=decoding, chunks=chunks, depth=depth, narrow=narrow)
+    def _passes(self, depth: int) -> int:
+        return min(depth, 1) if self._settings.method == "dflash" else depth
+
+    def _pass_cost(self, sequences: int) -> float:
+        return self._costs.draft_pass(self._limits.bucket(sequences))
 
     def _suits_narrow_head(self, sequence: Sequence) -> bool:
+        """Whether at most an eighth of the recent tokens lie past `draft_vocab_size`."""
         size = self._settings.draft_vocab_size
         return not size or sum(map(size.__le__, sequence.tokens[-_RECENT:])) <= _RECENT // 8
 
-    def timed(self, batch: Batch, timing: Timing) -> None:
-        """For the batch of the last order."""
-        if not self._settings.adaptive or batch.scoring:
-            return
-        for evidence in self._shared.values():
-            evidence.fade(_SHARED_FADE)
-        rows = sum([len(span.tokens) for span in (*batch.decoding, *batch.chunks)])
-        if batch.chunks:
-            self.costs.add_prompts(rows, timing)
-        else:
-            unread = sum([len(span.unread) for span in batch.decoding])
-            shape = self._sizes.padded(len(batch.decoding), rows)
-            self.costs.add(*shape, self._passes, unread, timing)
+    def _best_offer(self, sequence: Sequence) -> Drafter | None:
+        offering = [drafter for drafter in self._drafters[sequence.id] if drafter.offer]
+        return max(offering, key=Drafter.expected_tokens, default=None)
 
-    def _best_offer(self, sequence: Sequence) -> _Source | None:
-        offering = [source for source in self._sources[sequence.id] if source.offer]
-        return max(offering, key=lambda source: source.worth, default=None)
-
-    def _depths(self, networks: list[tuple[Sequence, _Source]], sequences: int) -> dict[int, int]:
-        claims, debts = [], []
-        for sequence, source in networks:
-            # A match in the text that will probably go on needs no network beside it.
+    def _depths(self, networks: list[Drafter], sequences: int) -> list[int]:
+        """How many tokens each network should draft for the step after this one."""
+        claims, backlog_costs = [], []
+        for network in networks:
+            sequence, chance = network.sequence, network.chance
+            most = min(self._limits.drafts, sequence.room - 1)
             used = self._best_offer(sequence) if sequence.drafts else None
-            lasts = used and used.drafter.is_free and used.chance ** len(sequence.drafts) > 0.5
-            most = min(self._settings.num_speculative_tokens, sequence.room - 1)
-            claims.append((source.chance, 0 if lasts else most))
+            if isinstance(used, NgramDrafter) and used.chance ** len(sequence.drafts) > 0.5:
+                most = 0  # The n-gram match will probably continue.
+            claims.append((chance, most))
             written = len(sequence.tokens) - len(sequence.request.prompt)
             horizon: float = min(max(_USUAL_ANSWER, written), sequence.room + 1)
-            horizon *= min(source.chance / source.drafter.prior, 1) ** 3  # A poor one soon rests.
-            debts.append(source.drafter.behind() * self.costs.unread_token / horizon)
-        each, drafter = self.costs.draft_pass(self._sizes.bucket(sequences)), source.drafter
+            # Low acceptance raises the cost of catching up, so drafting stops sooner.
+            horizon *= min(chance / network.prior, 1) ** 3
+            backlog_costs.append(network.backlog * self._costs.backlog_token / horizon)
+        pass_cost = self._pass_cost(sequences)
 
         def overhead(counts: list[int]) -> float:
-            reading = sum(
-                x * (1 + count / 2) for x, count in zip(debts, counts, strict=True) if count
-            )
-            return each * drafter.passes(max(counts)) + reading
+            pairs = zip(backlog_costs, counts, strict=True)
+            catching_up = sum(cost * (1 + count / 2) for cost, count in pairs if count)
+            return pass_cost * self._passes(max(counts)) + catching_up
 
-        counts = self._allot(claims, sequences, overhead, optional=True)
-        if any(counts) and drafter.passes(2) == 1:  # A block comes whole.
-            counts = [self._settings.num_speculative_tokens] * len(counts)
-        return {sequence.id: count for (sequence, _), count in zip(networks, counts, strict=True)}
+        counts = self._allot(claims, sequences, overhead)
+        if any(counts) and self._settings.method == "dflash":  # DFlash drafts a whole block.
+            return [self._limits.drafts] * len(counts)
+        return counts
 
     def _allot(
         self,
         claims: list[tuple[float, int]],
         sequences: int,
         overhead: abc.Callable[[list[int]], float],
-        optional: bool = False,
     ) -> list[int]:
-        """The drafts for each claim (a chance and a most) that give the most tokens a second.
+        """How many drafts each claim gets, to maximize the expected tokens per second.
 
-        The likeliest drafts fill each width of step in turn. `overhead` is the time beside the
-        step, which no drafts would save if it is `optional`.
+        A claim is an acceptance rate and a greatest count. Each recorded width is tried, filled
+        with the likeliest drafts. `overhead` gives the drafter's time for a list of counts.
         """
-        size, counts = self._sizes.bucket(sequences), [0] * len(claims)
+        size, counts = self._limits.bucket(sequences), [0] * len(claims)
         best = counts.copy()
-        if self.costs.is_blank:  # Plain steps come first, as the measure of all others.
+        if self._costs.is_blank:  # Plain steps are timed first, as the baseline.
             return best
         drafts = [
             (odds, index)
@@ -226,16 +183,17 @@ class Speculator:
             for odds in takewhile(_NEGLIGIBLE.__lt__, (chance**at for at in range(1, most + 1)))
         ]
         drafts.sort(reverse=True)
-        gains = list(accumulate((odds for odds, _ in drafts), initial=sequences))
-        plain = self.costs.check(size, 1) + (0 if optional else overhead(counts))
-        best_rate, taken = _MARGIN * sequences / plain, 0
-        for width in self._sizes.widths(size)[1:]:
+        expected_tokens = list(accumulate((odds for odds, _ in drafts), initial=sequences))
+        best_rate = _MARGIN * sequences / (self._costs.verify(size, 1) + overhead(counts))
+        taken = 0
+        for width in self._limits.widths(size)[1:]:
             if taken == len(drafts):
                 break
-            for _, index in drafts[taken : (taken := min(size * width - sequences, len(drafts)))]:
+            room = min(size * width - sequences, len(drafts))
+            for _, index in drafts[taken:room]:
                 counts[index] += 1
-            if (
-                rate := gains[taken] / (self.costs.check(size, width) + overhead(counts))
-            ) > best_rate:
+            taken = room
+            rate = expected_tokens[taken] / (self._costs.verify(size, width) + overhead(counts))
+            if rate > best_rate:
                 best_rate, best = rate, counts.copy()
         return best

@@ -1,0 +1,201 @@
+"""Gives sequences their blocks in every cache group, and caches their prefixes.
+
+Like the scheduler, this is plain Python over integers. Its `commands` tell the ranks what to copy.
+"""
+
+from collections import abc, deque
+from typing import NamedTuple
+
+from xrun.engine.batch import Command, CopyState
+from xrun.engine.kv_cache.block_pool import Priority, Reuse
+from xrun.engine.kv_cache.groups import (
+    FullAttentionGroup,
+    Node,
+    RecurrentGroup,
+    SlidingWindowGroup,
+    Snapshot,
+    Tokens,
+)
+from xrun.engine.sequence import Sequence
+from xrun.models.cache_config import CacheConfig
+from xrun.step.shapes import Limits
+
+_WORTH_SHARING = 32  # the fewest tokens of prefill that justify a wait or an extra snapshot
+_RECENT_PROMPTS = 256  # A prompt that extends one of these is a conversation's next turn.
+_FINGERPRINT_TOKENS = 32
+
+
+class PrefixHit(NamedTuple):
+    key: Tokens = ()  # the tokens that were looked up
+    length: int = 0  # the prefix that every cache group has
+    common: int = 0  # the prefix that full attention has. It may lack a window or a snapshot.
+    path: abc.Sequence[Node] = ()
+    pages: Reuse = Reuse()
+    snapshot: Snapshot | None = None
+
+
+class KVCacheManager:
+    def __init__(self, config: CacheConfig, limits: Limits) -> None:
+        self.config, self._limits = config, limits
+        self.commands: list[Command] = []  # for the next batch
+        self.full = FullAttentionGroup(config, self.commands)
+        self.window = SlidingWindowGroup(config, self.commands) if config.window else None
+        self.state = RecurrentGroup(config, self.commands) if config.snapshots else None
+        self.drafter_pages: set[int] = set()  # pages in which a draft model's entries are valid too
+        self._extra = int(limits.mtp)  # tokens past a prefix on which its KV entries depend
+        self._prompts = deque[tuple[int, Tokens]](maxlen=_RECENT_PROMPTS)
+
+    @property
+    def usage(self) -> float:
+        """The share of full-attention pages that running sequences pin."""
+        return 1 - self.full.device.available / self.config.pages
+
+    def find_prefix(self, sequence: Sequence) -> PrefixHit:
+        """The last token is never a part of the hit, since its logits are needed."""
+        if not self._caches(sequence) or sequence.request.prompt_logprobs is not None:
+            return PrefixHit()
+        key, snapshot = sequence.key(), None
+        path, matched = self.full.match(key)
+        length = common = max(min(matched - self._extra, len(key) - 1), 0)
+        if self.state:
+            snapshot = self.state.match(key, common + self._extra)
+            length = len(snapshot.tokens) - self._extra if snapshot else 0
+        if self.window:
+            with_window = self.window.match(path, length)
+            length = 0 if snapshot and with_window < length else with_window
+        if not length:
+            return PrefixHit(key, 0, common)
+        pages = self.full.resume(path, length, self._extra)
+        return PrefixHit(key, length, common, path, pages, snapshot)
+
+    def will_grow(self, hit: PrefixHit, prefilling: abc.Iterable[Sequence]) -> bool:
+        """Whether one of these prefills is about to make the hit much longer."""
+        length = hit.length + _WORTH_SHARING + self._extra
+        return length < len(hit.key) and any(x.key(length) == hit.key[:length] for x in prefilling)
+
+    def reserve(self, sequence: Sequence, slot: int, hit: PrefixHit, spare: int) -> bool:
+        """Whether all the sequence's tokens fit, with `spare` pages left. If so, call `admit`."""
+        device, end = self.full.device, len(sequence.tokens)
+        pinned = sum(1 for page in hit.pages.shared.values() if device.pins[page])
+        if self._pages_for(sequence, end) - pinned + spare > device.available:
+            return False
+        return not self.window or self.window.reserve(slot, hit.length, end, self._limits.chunk)
+
+    def admit(self, sequence: Sequence, slot: int, hit: PrefixHit) -> None:
+        caches, end = self._caches(sequence), len(sequence.tokens)
+        if caches and sequence.slot < 0:  # A sequence that was preempted has been counted.
+            self._count_request(sequence)
+        sequence.slot = slot
+        sequence.computed = sequence.resumed_at = sequence.snapshot_at = hit.length
+        if self.window:  # This goes first: evicting a full-attention page drops its window page.
+            self.window.resume(slot, hit.path, hit.length)
+        self._add_pages(sequence, end, hit.pages)
+        if hit.pages.swapped:  # Let the tree point to the device's copies.
+            self._cache(sequence, snapshot=False)
+        if self.state and hit.snapshot:
+            number, on_host = hit.snapshot.number, hit.snapshot.tier is self.state.host
+            self.commands.append(CopyState(slot, hit.length, number, restore=True, on_host=on_host))
+        # A later prompt is likely to repeat this one up to the assistant's turn, or up to the
+        # point where this one diverged from a cached prefix.
+        wanted = {sequence.request.boundary or 0} if caches else set()
+        if hit.common >= hit.length + _WORTH_SHARING:
+            wanted.add(hit.common)
+        sequence.stops = [at for at in wanted if hit.length < at < end and self._is_lost(at, end)]
+
+    def allocate_prefill(self, sequence: Sequence, budget: int) -> int:
+        """Prepare the sequence's next chunk, of up to `budget` rows. Returns where it ends."""
+        start = sequence.computed
+        end = min(start + budget, len(sequence.tokens), *(x for x in sequence.stops if x > start))
+        if self.window:
+            self.window.slide(sequence.slot, start, end)
+        return end
+
+    def allocate_decode(self, sequence: Sequence, rows: int) -> bool:
+        """Make room for a decode span. False means that a sequence has to be preempted."""
+        start, end = sequence.computed, sequence.computed + rows
+        if end + self._limits.lookahead > len(sequence.pages) * self.config.page_size:
+            if self._pages_for(sequence, end) - len(sequence.pages) > self.full.device.available:
+                return False
+            self._add_pages(sequence, end, Reuse())
+        if self.window:
+            if not self.window.reserve(sequence.slot, start, end, rows):
+                return False
+            self.window.slide(sequence.slot, start, end)
+        return True
+
+    def after_prefill(self, sequence: Sequence) -> None:
+        """Cache the prefix after the last chunk, and after a chunk that ended at a stop."""
+        at_stop = sequence.computed in sequence.stops
+        if at_stop or not sequence.prefilling:
+            self._cache(sequence, snapshot=at_stop)
+
+    def free(self, sequence: Sequence, *, cache: bool, will_return: bool = False) -> None:
+        if cache:
+            least = Priority.SHARED if will_return else Priority.NORMAL
+            self._cache(sequence, snapshot=True, least=least)
+        self.full.device.unpin(reversed(sequence.pages))
+        sequence.pages = []
+        if self.window:
+            self.window.release(sequence.slot)
+
+    def _caches(self, sequence: Sequence) -> bool:
+        return self.config.prefix_caching and sequence.request.reuse
+
+    def _pages_for(self, sequence: Sequence, length: int) -> int:
+        return self.config.pages_for(min(length + self._limits.lookahead, sequence.limit))
+
+    def _add_pages(self, sequence: Sequence, length: int, reuse: Reuse) -> None:
+        indices = range(len(sequence.pages), self._pages_for(sequence, length))
+        pages = self.full.assign(sequence.slot, indices, reuse)
+        self.drafter_pages -= set(pages).difference(reuse.shared.values())
+        sequence.pages += pages
+
+    def _is_lost(self, length: int, end: int) -> bool:
+        """Whether the state or the window at `length` is gone when the prefill reaches `end`."""
+        slides = self.window and self.window.first(length) < self.window.first(end - 1)
+        return bool(self.state or slides)
+
+    def _count_request(self, sequence: Sequence) -> None:
+        """The tree cannot tell what is a conversation, since a first turn may have been evicted."""
+        for group in filter(None, (self.full, self.window, self.state)):
+            group.count_request()
+        key = sequence.key(sequence.request.boundary or None)
+        sequence.is_conversation = any(
+            length < len(key) and _fingerprint(key, length) == fingerprint
+            for length, fingerprint in self._prompts
+        )
+        self._prompts.append((len(key), _fingerprint(key, len(key))))
+
+    def _cache(self, sequence: Sequence, snapshot: bool, least: Priority = Priority.NORMAL) -> None:
+        length = sequence.computed
+        if not (length and self._caches(sequence)):
+            return
+        key = sequence.key(length + self._extra)
+        # A prompt that fills a quarter of the cache costs too much to lose, even in a first turn.
+        protect = sequence.is_conversation or 4 * len(sequence.pages) > self.config.pages
+        priority = Priority.CONVERSATION if protect else Priority.NORMAL
+        path = self.full.insert(key, sequence.pages, priority)
+        if self.window:
+            self.window.insert(sequence.slot, length, path, priority)
+        if self.state and snapshot:
+            priority, turn = self._classify_snapshot(sequence)
+            saves, sequence.snapshot_at = length - sequence.snapshot_at, length
+            new = Snapshot(tokens=key, turn=turn, priority=max(priority, least), saves=saves)
+            if self.state.insert(new, sequence.resumed_at + self._extra):
+                self.commands.append(CopyState(sequence.slot, length, new.number, restore=False))
+
+    def _classify_snapshot(self, sequence: Sequence) -> tuple[Priority, int]:
+        """The priority and the `turn` of a snapshot at the sequence's present length."""
+        length, boundary = sequence.computed, sequence.request.boundary
+        if boundary and length > boundary:  # within or after the answer
+            priority = Priority.UNPROVEN if sequence.is_conversation else Priority.ANSWER
+            return priority, boundary + self._extra
+        if length != boundary and length in sequence.stops:  # where two prompts diverge
+            return Priority.UNPROVEN if sequence.is_conversation else Priority.SHARED, 0
+        priority = Priority.CONVERSATION if sequence.is_conversation else Priority.UNPROVEN
+        return priority, length + self._extra
+
+
+def _fingerprint(key: Tokens, length: int) -> Tokens:
+    """Identifies a prefix by its first token, which carries the cache salt, and its last few."""
+    return key[:1] + key[max(length - _FINGERPRINT_TOKENS, 0) : length]
