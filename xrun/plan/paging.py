@@ -58,7 +58,7 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
 
 
 def usual_prefixes(plan: Plan) -> int:
-    """One for each slot, two more for a conversation, and one for a shared system message."""
+    """Prefixes to make room for: one per slot, two for a conversation, and a system message."""
     return min(plan.limits.slots, 16) + 3 if plan.cache.prefix_caching else 0
 
 
