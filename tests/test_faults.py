@@ -157,3 +157,10 @@ def test_a_ranks_error_reaches_rank_0_with_its_fields_or_as_text(field, sent_who
     text = channel.errors()[0].render({})
     assert text.startswith("Lower --max-model-len: ")
     assert isinstance(channel.errors()[0], ModelError) == sent_whole
+
+
+def test_the_rank_that_failed_first_comes_first():
+    channel = SharedChannel.create(3)
+    for rank in (2, 1):
+        SharedChannel(os.dup(channel.descriptor), rank, 3).report(ModelError(f"of rank {rank}"))
+    assert list(channel.errors()) == [2, 1]

@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import pickle
+import time
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -24,7 +25,7 @@ _HEADER = np.dtype(
         ("pid", "i8"),
         ("heartbeat", "i8"),  # grows for as long as the process is not frozen
         ("arrivals", "i8"),  # how many exchanges the rank has reached
-        ("failed", "i8"),
+        ("failed", "i8"),  # when the rank raised, on the monotonic clock; 0 if it has not
         ("error", f"S{_ERROR_BYTES}"),  # a pickled XrunError
     ]
 )
@@ -111,10 +112,12 @@ class SharedChannel:
             pickle.loads(whole[:_ERROR_BYTES])
             data = whole
         self.headers["error"][self.rank] = data
-        self.headers["failed"][self.rank] = 1
+        self.headers["failed"][self.rank] = time.monotonic_ns()
 
     def errors(self) -> dict[int, XrunError]:
-        failed = np.flatnonzero(self.headers["failed"]).tolist()
+        """By rank, earliest first, since one rank's failure makes its peers raise too."""
+        times = self.headers["failed"].tolist()
+        failed = sorted(np.flatnonzero(times).tolist(), key=times.__getitem__)
         return {rank: pickle.loads(self.headers["error"][rank]) for rank in failed}
 
     def close(self) -> None:
