@@ -40,7 +40,7 @@ def compare_prefill(model: str, turns: int) -> None:
 def idle_ms(llm: xrun.LLM, slots: int, logprobs: int | None, steps: int) -> float:
     """From the end of one step's kernels to the launch of the next, with all the text work on."""
     runner, moments = llm.engine.runner, []
-    recording = runner._recorded.get
+    recording = runner.executor.recorded
 
     def timed(shape):
         def step() -> None:
@@ -52,7 +52,7 @@ def idle_ms(llm: xrun.LLM, slots: int, logprobs: int | None, steps: int) -> floa
         replay = recording(shape)
         return step
 
-    runner._recorded.get = timed
+    runner.executor.recorded = timed
     settings = Settings(ignore_eos=True, temperature=0, logprobs=logprobs, raw=True)
     streams = [llm.start(llm.prepare(f"{number} is", settings)) for number in range(slots)]
     while len(moments) < steps:
@@ -60,7 +60,7 @@ def idle_ms(llm: xrun.LLM, slots: int, logprobs: int | None, steps: int) -> floa
     for stream in streams:
         stream.close()
     llm.step()
-    del runner._recorded.get
+    del runner.executor.recorded
     return 1e3 * median(after[0] - before[1] for before, after in pairwise(moments))
 
 

@@ -67,7 +67,7 @@ def read_page(engine: Engine, dpi: int) -> None:
     print(f"{16 * width} × {16 * height} pixels, {len(pixels):,} patches, {len(prompt):,} tokens")
     engine.add(request(prompt, 1 + ANSWER, images=(image,)))
     with timed("tower"):
-        engine.runner.encode_images(
+        engine.runner.images.encode(
             [image], lambda: False
         )  # The first chunk finds its tokens ready.
     with timed("prompt"):

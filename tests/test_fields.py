@@ -21,9 +21,9 @@ from xrun.errors import UsageError
 from xrun.fields import Setting, declared
 from xrun.io.image_files import ImageFile
 from xrun.kernels.layouts.operand import BLOCK
+from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.runtime.kernel import LANES
 from xrun.options import EngineOptions
-from xrun.plan.plan import CACHE_KINDS
 from xrun.protocols.openai.request import read_body
 from xrun.quant.formats.detect import METHODS
 from xrun.quant.policy import AT_LOAD
@@ -117,7 +117,8 @@ def test_the_declarations_agree_with_the_kernels():
     """They repeat these values, whose modules import torch."""
     options = declared(EngineOptions)
     assert set(options["quantization"].choices) == {"auto", *AT_LOAD, *METHODS}
-    assert set(options["kv_cache_dtype"].choices) == {"auto", "fp8", *CACHE_KINDS}
+    kinds = {name.removeprefix("fp8_") for name in options["kv_cache_dtype"].choices}
+    assert kinds == {"auto", "fp8", *FLOATS}
     assert options["group_size"].bounds["multiple_of"] == BLOCK
     assert options["block_size"].bounds["multiple_of"] == LANES
 

@@ -75,10 +75,9 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
     cached = plan.num_pages * plan.block_size
     fits = is_default and length <= plan.max_model_len and sequences * length <= cached
     # Buffers that are too short for the load would silently cut its step short.
-    plan = replace(
-        plan,
-        max_model_len=max(plan.max_model_len, length),
-        max_num_batched_tokens=max(plan.max_num_batched_tokens, work.prompt_rows),
+    plan = plan.with_limits(
+        context=max(plan.max_model_len, length),
+        chunk=max(plan.max_num_batched_tokens, work.prompt_rows),
     )
     sketch, summed = Sketch(plan, open_checkpoint(str(folder))), list[Tensor]()
     program = sketch.program
@@ -87,7 +86,7 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
     if work.prompt_rows:
         first = StepShape(0, 0, ((work.context, work.rows),))
     else:
-        first = StepShape(sequences, sequences * work.rows, widest=program.sizes.widest(work.rows))
+        first = StepShape(sequences, sequences * work.rows, widest=program.limits.widest(work.rows))
     shapes = [first, *program.stages(first, work.setup.drafts, narrow=True)]
     traces = {shape: list(sketch._trace(shape)) for shape in dict.fromkeys(shapes)}
     return Step(work, plan, program, [traces[shape] for shape in shapes], summed, fits)

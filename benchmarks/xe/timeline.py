@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from benchmarks.xe.hardware import Case
-from xrun.engine.runner import _GPU_OPS_A_WAIT, _SHORT_STEP
+from xrun.engine.executor import _GPU_OPS_A_WAIT, _SHORT_STEP
 
 # The device's idle time between steps by the count of sequences, from `python -m benchmarks.loop`.
 _LOOP_SECONDS = {1: 0.26e-3, 16: 0.43e-3, 128: 1.2e-3}

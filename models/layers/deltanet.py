@@ -112,7 +112,7 @@ class DeltaNet:
         cache.add_ring(self, (self.heads, self.value_size, self.key_size))
         cache.add_ring(self, (self.heads,))
         width = note_width(self.key_size, self.value_size)
-        cache.add_ring(self, (self.heads, cache.cache_config.drafts, width))
+        cache.add_ring(self, (self.heads, cache.drafts, width))
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
         inputs, states, held, pending = step.cache.recurrent[self]

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -203,7 +202,7 @@ def test_a_small_cache_fills_every_slot_and_changes_no_answer(batch, expect, mon
     options = ("--max-num-seqs", 4, "--max-model-len", 384, "--block-size", 16)
     roomy = batch(rows, *options)[1]
     plan = api.plan_checkpoint
-    monkeypatch.setattr(api, "plan_checkpoint", lambda *given: replace(plan(*given), num_pages=24))
+    monkeypatch.setattr(api, "plan_checkpoint", lambda *given: plan(*given).with_cache(pages=24))
     widths.clear()
     tight = batch(rows, *options)[1]
     assert max(widths) == 4

@@ -7,18 +7,16 @@ import torch
 from tests.driver.cards import all_cards
 from tests.driver.mirror import CardQueue
 from xrun.checkpoint import open_checkpoint
-from xrun.engine.recorded_steps import RecordedSteps
+from xrun.engine.executor import Executor
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.backend import kernels_of
-from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.launcher import Launcher
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
-from xrun.plan.models import build_models
-from xrun.step.program import StepProgram
+from xrun.plan.models import build_models, build_program
 
 META = torch.device("meta")
 
@@ -44,7 +42,7 @@ class RealSize:
         self.plan = plan = make_plan(EngineOptions(**options), checkpoint)
         models = build_models(plan, checkpoint, None, META)
         workspace = Workspace(META, plan.rounds_activations, plan.dtype)
-        self.program = StepProgram(plan, models, workspace, Group(0, plan.tensor_parallel_size))
+        self.program = build_program(plan, models, workspace)
         self.queue = card_queue(META)
         self.backend = WithoutHostCalls(self.queue, plan.kernel_config, workspace)
         extremes = [x for shape in self.program.extremes() for x in self.launches(shape)]
@@ -52,9 +50,9 @@ class RealSize:
         weights = [tensor for loader in models.loaders for tensor in loader.arena.tensors]
         for tensor in (*weights, *self.program.arena.tensors, *workspace.buffers.values()):
             self.queue.pointer_to(tensor)
-        self.recorded = RecordedSteps(self.program, self.backend)
+        self.executor = Executor(self.program, self.backend)
         free = self.queue.card.free_bytes()
-        self.recorded.record_usual()
+        self.executor.record_usual()
         self.graph_bytes = free - self.queue.card.free_bytes()
 
     def launches(self, shape):
@@ -67,5 +65,5 @@ class RealSize:
             for launch in self.launches(shape):
                 self.queue.submit(launch)
         else:
-            self.recorded.get(shape)()
+            self.executor.recorded(shape)()
         self.queue.wait()

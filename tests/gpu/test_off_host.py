@@ -14,12 +14,11 @@ from xrun.checkpoint import open_checkpoint
 from xrun.engine.batch import (
     Assign,
     Batch,
+    ChunkImages,
     CopyPage,
-    CopySnapshot,
-    RestorePages,
-    Snapshot,
+    CopyState,
     Span,
-    SpillPages,
+    Swap,
 )
 from xrun.engine.runner import Runner
 from xrun.kernels import ops
@@ -27,10 +26,12 @@ from xrun.kernels.config import XE
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
+from xrun.models.cache_config import CacheGroup
 from xrun.progress import silent
 from xrun.step.shapes import StepShape
 
 META = torch.device("meta")
+FULL, STATE = CacheGroup.FULL, CacheGroup.STATE
 
 
 class PaperQueue:
@@ -87,13 +88,13 @@ class Sides(TorchDispatchMode):
 
 
 def offload(runner):
-    cache, host = runner.program.cache, runner.plan.cache_config.snapshots
-    commands = [SpillPages([3, 1], [0, 2]), CopySnapshot(1, host)]
-    commands += [RestorePages([2, 0], [0, 2]), Snapshot(0, 5, host, restore=True)]
+    cache = runner.program.cache
+    commands = [Swap(FULL, [3, 1], [0, 2], True), Swap(STATE, [1], [0], True)]
+    commands += [Swap(FULL, [2, 0], [0, 2], False), CopyState(0, 5, 0, True, on_host=True)]
     with Bus() as bus:
         runner.run(Batch(commands if cache.recurrent else commands[::2]))
-    size = 2 * sum(pool[0].nbytes for pool in cache.pools(False))
-    size += sum(ring.saved[0].nbytes for ring in cache.recurrent_states)
+    size = 2 * sum(pool[0].nbytes for pool in cache.groups[FULL])
+    size += sum(ring.saved[0].nbytes for ring in cache.target_states)
     assert bus.bytes == {"cpu": size, "meta": size}
 
 
@@ -107,7 +108,7 @@ def run_steps(monkeypatch):
         plan = plan_for(
             folder, dtype=dtype, max_model_len=512, tensor_parallel_size=ranks, **options
         )
-        plan = replace(plan, tower_dtype=plan.dtype)  # as on a GPU
+        plan = replace(plan, policy=replace(plan.policy, tower_dtype=plan.dtype))  # as on a GPU
         config = replace(XE, as_graph=False)  # Proving that graphs work takes a read.
         backend = SyclBackend(
             PaperQueue(), config, Workspace(META, plan.rounds_activations, plan.dtype)
@@ -118,8 +119,8 @@ def run_steps(monkeypatch):
         sides = Sides if plan.disk_table_bytes or plan.host_weights else nullcontext
         with sides():
             runner = Runner(plan, open_checkpoint(str(folder)), backend, group, silent)
-        snapshots = [Snapshot(0, 5, 0, restore) for restore in (False, True)]
-        runner.run(Batch([Assign(0, 0, [1, 0]), CopyPage(0, 1), *snapshots]))
+        snapshots = [CopyState(0, 5, 0, restore) for restore in (False, True)]
+        runner.run(Batch([Assign(FULL, 0, 0, [1, 0]), CopyPage(FULL, 0, 1), *snapshots]))
         offload(runner)
         loading = backend.queue.launches
         with sides():
@@ -129,10 +130,13 @@ def run_steps(monkeypatch):
             for program in runner.program.host_programs():
                 host.backend.record(program)
         for image in images:
-            assert runner.encode_images([image], lambda: False)
+            assert runner.images.encode([image], lambda: False)
             place = (image.start, plan.image_tokens(image.grid), image.key)
-            chunk, shape = Span(0, 0, 0, [3] * 20, images=[place]), StepShape(0, 0, ((0, 20),))
-            (embedding,) = embeddings = runner._send(Batch([], [], [chunk]), shape)[1]
+            chunk, shape = (
+                Span(0, 0, 0, [3] * 20, images=ChunkImages(None, [place])),
+                StepShape(0, 0, ((0, 20),)),
+            )
+            (embedding,) = embeddings = runner.images.embeddings([chunk], 0)
             assert embedding.values.shape == (embedding.rows, 128)
             assert (embedding.values.device, embedding.values.dtype) == (META, torch.float32)
             runner.program(shape, backend.run, embeddings)

@@ -175,5 +175,5 @@ def test_the_first_chunk_takes_all_the_memory_that_any_chunk_needs(monkeypatch, 
 
 def test_the_message_about_nan_names_torchs_attention_on_a_gpu(tiny):
     plan = plan_for(tiny("llama"), dtype="bfloat16", device="cpu")
-    assert "attention" not in plan.not_finite()
-    assert "torch 2.13's attention" in replace(plan, device="xpu:0").not_finite()
+    assert "attention" not in str(plan.not_finite())
+    assert "torch 2.13's attention" in str(replace(plan, device="xpu:0").not_finite())

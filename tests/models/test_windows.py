@@ -1,7 +1,6 @@
 """Layers that see only a window, or only what an indexer picks, give transformers' results."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -22,7 +21,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
 
 
 def window_pages(engine):
-    return sum(map(bool, engine.scheduler.windows.allocator.pins))
+    return sum(map(bool, engine.scheduler.kv_cache.window.device.pins))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -73,7 +72,7 @@ def test_a_conversation_of_ten_windows_reads_only_what_is_new(tiny, family):
         updates = []
         while engine.busy:
             updates += engine.step()
-            held += [window_pages(engine)] if engine.scheduler.windows else []
+            held += [window_pages(engine)] if engine.scheduler.kv_cache.window else []
         assert sum(each.cached for each in updates) == known
         history += drive.tokens_of(updates)
     assert history[-8:] == reference_tokens(folder, history[:-8], 8)
@@ -95,7 +94,7 @@ def test_a_prefix_whose_window_is_gone_is_read_again_and_then_kept(tiny):
 def test_few_window_pages_preempt_requests_and_spill_prefixes(tiny):
     folder, options = tiny("gpt_oss"), {"dtype": "float32", "max_model_len": 256} | SMALL
     plan = drive.plan_for(folder, max_num_seqs=4, kv_offloading_size=0.01, **options)
-    engine = Engine(replace(plan, window_pages=5), open_checkpoint(str(folder)))
+    engine = Engine(plan.with_cache(window_pages=5), open_checkpoint(str(folder)))
     drive.poison(engine)
     prompts = [prompt(10, seed) for seed in range(4)]
     found = answer_all(engine, [request(each, 50) for each in prompts])

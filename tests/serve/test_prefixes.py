@@ -40,4 +40,4 @@ def test_each_reads_only_its_last_exchange(serve, tiny, family, options):
             history.append({"role": "assistant", "content": text(5)})
             for task in tasks:
                 ask(user(task + text(50)))
-    assert bool(served.scheduler.prefixes._spilled) == ("kv_offloading_size" in options)
+    assert any(served.scheduler.kv_cache.full.host.entries) == ("kv_offloading_size" in options)

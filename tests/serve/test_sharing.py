@@ -15,7 +15,7 @@ ENDLESS = {"messages": user("Hi"), "ignore_eos": True}
 
 def is_idle(served):
     scheduler = served.scheduler
-    return not scheduler.running and scheduler.allocator.available == scheduler.limits.pages
+    return not scheduler.running and not scheduler.kv_cache.usage
 
 
 def read_until(connection, end):
@@ -124,7 +124,7 @@ def test_a_large_limit_reserves_no_pages(serve, tiny):
     served = serve(tiny("llama"), block_size=64)
     with served.stepping() as gate, served.connect(CHAT, {"prompt": "Hi", "max_tokens": 32000}):
         wait_for(lambda: gate.batches)
-        assert served.scheduler.limits.pages - served.scheduler.allocator.available == 1
+        assert sum(served.scheduler.kv_cache.full.device.pins) == 1
 
 
 def test_a_stall_fails_open_requests_and_turns_health_red(serve, tiny):

@@ -13,7 +13,7 @@ import torch
 
 from xrun.api import LLM
 from xrun.engine.request import Request
-from xrun.errors import ModelError, RunError, UsageError
+from xrun.errors import Message, ModelError, RunError, UsageError
 from xrun.evaluate.scores import Logits, Scores, log_softmax
 from xrun.options import EngineOptions
 from xrun.progress import Advance
@@ -115,7 +115,7 @@ def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:
 
 
 def _not_finite(model: LLM) -> RunError:
-    return RunError(f"{model.plan.model}: {model.plan.not_finite()}")
+    return RunError(Message("{name}: {why}", name=model.plan.model, why=model.plan.not_finite()))
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class Metrics:
                     histogram.observe(seconds)
 
     def text(self, scheduler: "Scheduler") -> bytes:
-        used = 1 - scheduler.allocator.available / scheduler.limits.pages
+        used = scheduler.kv_cache.usage
         values = len(scheduler.running), len(scheduler.waiting), used
         for gauge, value in zip(self._gauges, values, strict=True):
             gauge.set(value)
