@@ -68,7 +68,7 @@ def read_page(engine: Engine, dpi: int) -> None:
     engine.add(request(prompt, 1 + ANSWER, images=(image,)))
     with timed("tower"):
         # Encoding the image now keeps the tower's time out of the first prefill chunk.
-        engine.runner.encode_images([image], lambda: False)
+        engine.runner.images.encode([image], lambda: False)
     with timed("prompt"):
         while not engine.step()[0].tokens:
             pass
