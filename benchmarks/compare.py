@@ -55,12 +55,12 @@ def choose_rows(names: list[str], model: str) -> list[Row]:
 def read_windows(path: Path, count: int, models: set[str]) -> dict[str, list[list[int]]]:
     from transformers import AutoTokenizer
 
-    from xrun.checkpoint import open_checkpoint
+    from xrun.models.families import open_model
 
     text = decode_text(path.read_bytes(), str(path), encoding=None)
     windows = {}
     for model in models:
-        tokenizer = AutoTokenizer.from_pretrained(open_checkpoint(model).folder)
+        tokenizer = AutoTokenizer.from_pretrained(open_model(model).folder)
         tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         windows[model] = cut_windows(tokens, count)
     return windows

@@ -15,8 +15,9 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
-from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint import Checkpoint
 from xrun.errors import ModelError, RunError
+from xrun.models.families import open_model
 from xrun.prompt.tokenizer import Tokenizer
 
 CONVERTER_VERSION = 1  # part of the files' names; raise it when their contents change
@@ -27,7 +28,7 @@ TOLERANCE = 0.01  # float16 rounding gives about 0.001, and a wrong rotary layou
 class GgufFiles:
     def __init__(self, model: str, cache: Path) -> None:
         start_llama_cpp()
-        self._checkpoint = open_checkpoint(model)
+        self._checkpoint = open_model(model)
         self._checkpoint.fetch_weights()
         key = hashlib.sha256(f"{CONVERTER_VERSION} {self._checkpoint.identity}".encode())
         self._folder = cache / f"{Path(model).name}-{key.hexdigest()[:12]}"

@@ -14,9 +14,9 @@ from benchmarks.common import markdown_row, markdown_table, positive
 from benchmarks.rows import EXPERTS_MODEL
 from benchmarks.turns import seconds_of, take_turns
 from xrun.api import LLM
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Request
+from xrun.models.families import open_model
 from xrun.models.offload.host_experts import Traffic
 from xrun.options import EngineOptions
 from xrun.plan import Plan
@@ -69,7 +69,7 @@ def main() -> None:
     )
     llm, split = LLM(whole), LLM(replace(whole, n_cpu_moe=2**20)).plan
     plans = [llm.plan, *(with_cache(split, each) for each in options.cached)]
-    engines = [Engine(plan, open_checkpoint(options.model)) for plan in plans]
+    engines = [Engine(plan, open_model(options.model)) for plan in plans]
     prompts = read_prompts(options.sharegpt, llm, options.prompts)
     rounds = [decode(engines, prompt, options.tokens) for prompt in prompts]
     plain, *others = ([x for each in own for x in each] for own in zip(*rounds, strict=True))

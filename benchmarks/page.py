@@ -15,10 +15,10 @@ import torch
 
 from tests.support import hunyuan_ocr, tiny
 from tests.support.drive import plan_for, request
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image
 from xrun.kernels import xpu
+from xrun.models.families import open_model
 from xrun.sizes import format_size
 
 A4_INCHES = (11.69, 8.27)
@@ -89,7 +89,7 @@ def main() -> None:
         write_checkpoint(Path(folder))
         plan = plan_for(folder, vision=True, max_model_len=8192, max_num_seqs=1, **options)
         print(plan.describe(), f"on {plan.device_name}, {torch.get_num_threads()} torch threads")
-        engine = Engine(plan, open_checkpoint(folder))
+        engine = Engine(plan, open_model(folder))
         print(f"peak host memory while loading: {take_peak()}")
         read_page(engine, dpi)
         print(f"peak host memory for the page: {take_peak()}")

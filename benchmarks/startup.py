@@ -7,11 +7,11 @@ import time
 from functools import partial
 
 from benchmarks.turns import take_turns
-from xrun.checkpoint import open_checkpoint
+from xrun.models.families import open_model
 from xrun.options import DEFAULT_MODEL
 
 IMPORTS = "import sys, torch; from transformers import AutoTokenizer"
-CHECKPOINT = open_checkpoint(DEFAULT_MODEL)
+CHECKPOINT = open_model(DEFAULT_MODEL)
 COMMANDS = {
     "imports": ["-c", f"{IMPORTS}; print(flush=True)"],
     # Loading a tokenizer is mostly imports, which transformers defers until it knows the model.

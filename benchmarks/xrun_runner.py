@@ -9,10 +9,10 @@ import torch
 
 from benchmarks.perplexity import WINDOW, Logits, perplexity
 from benchmarks.rows import Row
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Request, Update
 from xrun.errors import RunError
+from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.sampling import Sampling
@@ -30,7 +30,7 @@ class XrunRunner:
             max_num_seqs=row.sequences,
             max_model_len=max(row.context(turns), WINDOW + 1),
         )
-        checkpoint = open_checkpoint(row.model)
+        checkpoint = open_model(row.model)
         self._row = row
         self._engine = Engine(make_plan(options, checkpoint), checkpoint)
         self._prompts = row.prompts(self._engine.plan.vocab_size)

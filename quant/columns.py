@@ -24,7 +24,7 @@ class Columns:
     own: range
 
     def __post_init__(self) -> None:
-        if self.stored.subgroup and self.own.start % BLOCK:
+        if self.stored.subblock and self.own.start % BLOCK:
             template = (
                 "This many ranks would split the weights' blocks of 32 columns.\n"
                 "Choose another {--tensor-parallel-size}."

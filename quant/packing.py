@@ -88,7 +88,7 @@ class Packing:
                 for grid in (stored.scales, stored.zeros)
             )
             if stored.subscales:
-                start, count = (x // stored.subgroup * each for x in (own.start, out.width))
+                start, count = (x // stored.subblock * each for x in (own.start, out.width))
                 small = read(stored.subscales, slice(start, start + count), None, count)
             out.write(codes, scales, small)
 

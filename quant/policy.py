@@ -14,9 +14,9 @@ DEFAULT_GROUP = 128
 AT_LOAD = {"int4": ("int4", "float16"), "int8": ("int8", "float16"), "fp8": ("e4m3", "bfloat16")}
 # The formats that int4 mixes if no group size is given. 4 is GGUF's IQ4_XS, and 6 is its Q6_K.
 MIX = {
-    4: Format("nl4", 256, "float16", subgroup=32),
-    5: Format("int5", 256, "float16", subgroup=32),
-    6: Format("int6", 256, "float16", subgroup=16),
+    4: Format("nl4", 256, "float16", subblock=32),
+    5: Format("int5", 256, "float16", subblock=32),
+    6: Format("int6", 256, "float16", subblock=16),
 }
 
 
@@ -39,7 +39,7 @@ class Policy:
     def format_for(self, columns: Columns, role: Role, sensitive: bool = False) -> Format:
         stored = columns.stored
         if stored.group:
-            details = stored.zeros is not None, stored.offsets, stored.subgroup
+            details = stored.zeros is not None, stored.offsets, stored.subblock
             return Format(stored.kind, columns.group, stored.scale, *details)
         if stored.inexact:
             return _quantized("int8", len(columns.own), BLOCK)

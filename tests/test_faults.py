@@ -136,7 +136,7 @@ def test_a_driver_that_is_out_of_memory_is_not_called_faulty():
     launcher = Launcher(open_queue(CPU).runtime)
     launcher._functions["wait"] = lambda queue: b"error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"
     with pytest.raises(ModelError, match="Lower max_model_len"):
-        launcher.wait(0)
+        launcher.call("wait", 0)
 
 
 def test_another_rank_that_is_out_of_memory_names_the_fix(monkeypatch):

@@ -15,7 +15,7 @@ LINKED = {"kernels", "models", "quant"}
 ORDER = """
 __main__ cli serve batch bench evaluate quantize doctor __init__ client protocols api prompt
 settings answer engine plan step devices models quant kernels checkpoint io
-options sampling fields host progress sizes errors
+options sampling fields host progress errors sizes
 """.split()  # noqa: SIM905
 PARTS = {
     path.stem: [path] if path.is_file() else sorted(path.rglob("*.py"))

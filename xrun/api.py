@@ -15,12 +15,12 @@ from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion
 from xrun.answer.events import Sink
 from xrun.answer.stream import Stream
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
 from xrun.errors import Message, RunError, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
+from xrun.models.families import open_model
 from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
@@ -46,7 +46,7 @@ def make_plan(
     """Return the plan that `load` would follow here, or on a `card`. No weights are read."""
     requested = _engine_options(model, options)
     return plan_checkpoint(
-        requested, open_checkpoint(requested.model, requested.revision, progress), card
+        requested, open_model(requested.model, requested.revision, progress), card
     )
 
 
@@ -57,7 +57,7 @@ class LLM:
         """Make the plan and read the tokenizer. The weights load when they are first needed."""
         refuse_fork()
         started = perf_counter()
-        self.checkpoint = checkpoint = open_checkpoint(options.model, options.revision, progress)
+        self.checkpoint = checkpoint = open_model(options.model, options.revision, progress)
         self.plan = plan_checkpoint(options, checkpoint)
         self._encoder = PromptEncoder(checkpoint, self.plan, options.chat_template)
         self.tokenizer, self.stop_ids = self._encoder.tokenizer, self._encoder.stop_ids

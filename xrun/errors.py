@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from string import Formatter
 
+from xrun.sizes import counted
+
 # Names for `render`. Python's are filled in by the modules that declare the options.
 FLAGS: Mapping[str, str] = {}
 KEYWORDS: dict[str, str] = {}
@@ -148,6 +150,24 @@ def warn_about_prompt(message: str) -> None:
         warnings.warn(message, XrunWarning, stacklevel=1)
     else:
         gathered.append(message)
+
+
+def too_long(tokens: int, context: int, images: int = 0, is_prefix: bool = False) -> UsageError:
+    """The error for a prompt that overfills the context. `is_prefix`: only a part was counted."""
+    subject = "The prompt"
+    fix = "Shorten the prompt, or raise {--max-model-len} if the model allows it."
+    if images:
+        subject = f"With {counted(images, 'image')} the prompt"
+        fix = "Give fewer pages, lower {--max-image-pixels}, or raise {--max-model-len}."
+    verb = " has more than" if is_prefix else " has"
+    text = (
+        subject
+        + verb
+        + " {tokens} tokens, and the context holds {context}, answer included.\n"
+        + fix
+    )
+    message = Message(text, tokens=tokens, context=context)
+    return (TooLongError if is_prefix else UsageError)(message, code="context_length_exceeded")
 
 
 def lack_of_memory(error: Exception) -> ModelError | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from benchmarks.xe.hardware import A770, B70, B580, Card
 from benchmarks.xe.models import write_dflash
-from xrun.checkpoint import open_checkpoint
 from xrun.errors import TooLargeError
 from xrun.kernels.runtime.group import Group
+from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import Plan, make_plan
 from xrun.plan.dump import Sketch, Traced
@@ -79,7 +79,7 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
         context=max(plan.max_model_len, length),
         chunk=max(plan.max_num_batched_tokens, work.prompt_rows),
     )
-    sketch, summed = Sketch(plan, open_checkpoint(str(folder))), list[Tensor]()
+    sketch, summed = Sketch(plan, open_model(str(folder))), list[Tensor]()
     program = sketch.program
     program.group = Group(0, work.setup.ranks, summed.append)
     program.inputs.host["filters"][:] = 1  # With top-k and top-p, ranks exchange the most.
@@ -107,7 +107,7 @@ def _plan(folder: Path, quantization: str, setup: Setup) -> tuple[Plan, bool]:
         kv_cache_dtype=setup.kv_cache_dtype,
         speculative_config=drafting,
     )
-    plan = partial(make_plan, checkpoint=open_checkpoint(str(folder)), card=setup.card.name)
+    plan = partial(make_plan, checkpoint=open_model(str(folder)), card=setup.card.name)
     try:
         return plan(options), True
     except TooLargeError:

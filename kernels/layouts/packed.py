@@ -41,9 +41,9 @@ class Format:
     kind: str  # a key of FLOATS or INTEGER_BITS
     group: int = 0  # columns that share a scale, a multiple of BLOCK; 0 for no scales
     scale: str = "float32"
-    zeros: bool = False  # stored zero points: only for int4 and int8, without offsets or subgroup
+    zeros: bool = False  # stored zero points: only for int4 and int8, without offsets or subblock
     offsets: bool = False  # stored in the scales' dtype; not for int8 or a lookup table
-    subgroup: int = 0  # GGUF's sub-block: 16 or 32 columns whose int8 multiply scale and offset
+    subblock: int = 0  # GGUF's sub-block: 16 or 32 columns whose int8 multiply scale and offset
 
     @property
     def is_integer(self) -> bool:
@@ -55,15 +55,15 @@ class Format:
 
     @property
     def constants(self) -> dict[str, Constant]:
-        more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubblock": self.subgroup}
+        more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubblock": self.subblock}
         return {"Weight": self.kind, "Scale": self.scale, **more}
 
     def __str__(self) -> str:
         text = f"fp8 {self.kind}" if self.kind in ("e4m3", "e5m2") else self.kind
         if self.group:
             text += f" group {self.group}"
-        if self.subgroup:
-            text += f"/{self.subgroup}"
+        if self.subblock:
+            text += f"/{self.subblock}"
         if self.zeros:
             text += " with zero points"
         return f"{text} with offsets" if self.offsets else text
@@ -86,9 +86,9 @@ class PackedWeight:
         if not format.group:
             return cls(format, codes, None, None)
         scales = allocate((panels, groups * each, PANEL), SCALES[format.scale])
-        if not (format.subgroup or format.zeros):
+        if not (format.subblock or format.zeros):
             return cls(format, codes, scales, None)
-        count = width // format.subgroup * each if format.subgroup else groups
+        count = width // format.subblock * each if format.subblock else groups
         return cls(format, codes, scales, allocate((panels, count, PANEL), torch.uint8))
 
     @property
@@ -167,9 +167,9 @@ class PackedWeight:
         format, own = self.format, slice(which, None, 1 + self.format.offsets)
         assert self.scales is not None
         factor = self._spread(_rows(self.scales.float())[:, own], format.group)
-        if format.subgroup and self.bytes is not None:
+        if format.subblock and self.bytes is not None:
             subscales = _rows(self.bytes).view(torch.int8)[:, own]
-            factor = factor * self._spread(subscales, format.subgroup)
+            factor = factor * self._spread(subscales, format.subblock)
         return factor
 
     def _spread(self, grouped: Tensor, columns: int) -> Tensor:

@@ -107,7 +107,7 @@ class Matmul(Op):
         """The rows in a register tile. Some formats need more registers, and so get fewer."""
         format = self.weight.format
         if self.rounded:
-            is_tight = format.offsets and format.subgroup == 16
+            is_tight = format.offsets and format.subblock == 16
         else:
             is_tight = format.kind in TABLES or (format.zeros and config.subgroups > 1)
         if unit == "dpas":

@@ -34,15 +34,15 @@ class Quantize(Op):
 
     CASES = grid(format=[x for x in FORMATS if x.kind in ("int4", "int8", "e4m3") and not x.zeros])
     CASES += grid(format=Format("int8", 32, "float16"))
-    CASES += grid(format=[Format(x, 256, "float16", subgroup=32) for x in ("nl4", "int5")])
-    CASES += grid(format=Format("int6", 256, "float16", subgroup=16))
+    CASES += grid(format=[Format(x, 256, "float16", subblock=32) for x in ("nl4", "int5")])
+    CASES += grid(format=Format("int6", 256, "float16", subblock=16))
 
     def reference(self) -> None:
         format, width = self.out.format, self.out.width
-        size, rows = format.subgroup or format.group, self.source.mT.flatten(0, 1)
+        size, rows = format.subblock or format.group, self.source.mT.flatten(0, 1)
         weight = _grouped(rows, size)
         step, subscales = self._best_step(weight, _grouped(self.importance, size)), None
-        if format.subgroup:
+        if format.subblock:
             largest = _grouped(rows, format.group).abs().amax(2, keepdim=True)
             scale = largest / (self._range * _PLAIN_SUBSCALE) + _SMALLEST_SCALE
             scale = scale.to(FLOATS[format.scale])
@@ -94,7 +94,7 @@ class Quantize(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
         kernel = config.narrow_kernel(
-            "quantize", Weight=format.kind, Scale=format.scale, kSubblock=format.subgroup
+            "quantize", Weight=format.kind, Scale=format.scale, kSubblock=format.subblock
         )
         groups = self.out.panels * divide_up(width, format.group) * PANEL // LANES
         sizes = {"width": width, "group": format.group, "tries": len(self.stretches)}
@@ -102,7 +102,7 @@ class Quantize(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, format: Format) -> Self:
-        width = 320 if format.subgroup else divide_up(300, format.group) * format.group
+        width = 320 if format.subblock else divide_up(300, format.group) * format.group
         source = build.normal(3, width, PANEL)
         source[0, :, :3] = 0
         importance = build.hold(0.1 + build.normal(width).square())

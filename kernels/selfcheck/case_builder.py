@@ -31,16 +31,16 @@ FORMATS = (
 )
 # The formats of Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
 GGUF_FORMATS = (
-    Format("int4", 256, "float16", offsets=True, subgroup=32),
-    Format("int5", 256, "float16", offsets=True, subgroup=32),
-    Format("int6", 256, "float16", subgroup=16),
-    Format("nl4", 256, "float16", subgroup=32),
+    Format("int4", 256, "float16", offsets=True, subblock=32),
+    Format("int5", 256, "float16", offsets=True, subblock=32),
+    Format("int6", 256, "float16", subblock=16),
+    Format("nl4", 256, "float16", subblock=32),
     Format("nl4", 32, "float16"),
     Format("e2m1", 32, "e8m0"),
     Format("int5", 32, "float16"),
     Format("int4", 32, "float16", offsets=True),
-    Format("int4", 64, "float16", offsets=True, subgroup=16),
-    Format("int8", 256, "float32", subgroup=16),
+    Format("int4", 64, "float16", offsets=True, subblock=16),
+    Format("int8", 256, "float32", subblock=16),
 )
 _GUARD = 256  # bytes on each side of a tensor
 EXACT = 2e-5  # the tolerance for float32 sums in another order
@@ -152,10 +152,10 @@ class CaseBuilder:
             codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / extent
         else:
             codes = (self.normal(*size) * (1 if format.group else spread)).to(FLOATS[format.kind])
-        scales = self.normal(size[0], scale_count) * spread / (64 if format.subgroup else 1)
+        scales = self.normal(size[0], scale_count) * spread / (64 if format.subblock else 1)
         if format.offsets:
             scales[:, 1::2] *= levels / 2
-        bytes = self.integers(0, 256 if format.subgroup else levels, size[0], byte_count)
+        bytes = self.integers(0, 256 if format.subblock else levels, size[0], byte_count)
         weight.write(codes, scales.abs() if format.scale == "e8m0" else scales, bytes)
         return weight
 

@@ -60,7 +60,7 @@ def _six_bit_pairs(blocks: Bytes) -> Bytes:
 def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
     """For a type whose weight is a small integer × a subscale × `unit` × the float16 at `place`.
 
-    With that float16 set to 1, the gguf package gives integer × subscale, and each subgroup's
+    With that float16 set to 1, the gguf package gives integer × subscale, and each subblock's
     greatest common divisor separates the two. So xrun needs none of these types' codebooks.
     """
 
@@ -68,7 +68,7 @@ def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
         plain = blocks.copy()
         plain[:, place : place + 2] = np.array([1], np.float16).view(np.uint8)
         products = (dequantize(name, plain) / unit).astype(np.int16)
-        products = products.reshape(len(blocks), -1, format.subgroup)
+        products = products.reshape(len(blocks), -1, format.subblock)
         subscales = _byte_divisors()[np.gcd.reduce(products, 2)]
         return products // subscales[..., None] + (1 << format.bits - 1), subscales
 
@@ -101,49 +101,49 @@ LAYOUTS = {
     "IQ4_NL": _Layout(_SMALL("nl4"), _halves(0, 1), _nibbles(2)),
     "MXFP4": _Layout(_SMALL("e2m1", scale="e8m0"), lambda x: x[:, :1], _nibbles(1)),
     "Q2_K": _Layout(
-        _LARGE("int4", offsets=True, subgroup=16),
+        _LARGE("int4", offsets=True, subblock=16),
         _halves(80, 1, 1),
         lambda x: _fields(x[:, 16:80], 2, 32),
         lambda x: _fields(x[:, :16], 4, 1),
     ),
     "Q3_K": _Layout(
-        _LARGE("int4", subgroup=16),
+        _LARGE("int4", subblock=16),
         _halves(108, 1),
         lambda x: (_fields(x[:, 32:96], 2, 32) | _fields(x[:, :32], 1, 32) << 2) + 4,
         lambda x: (_fields(x[:, 96:104], 4, 8) | _fields(x[:, 104:108], 2, 4) << 4) - 32,
     ),
     "Q4_K": _Layout(
-        _LARGE("int4", offsets=True, subgroup=32),
+        _LARGE("int4", offsets=True, subblock=32),
         _halves(0, 1, 1),
         lambda x: _fields(x[:, 16:], 4, 32),
         _six_bit_pairs,
     ),
     "Q5_K": _Layout(
-        _LARGE("int5", offsets=True, subgroup=32),
+        _LARGE("int5", offsets=True, subblock=32),
         _halves(0, 1, 1),
         lambda x: _fields(x[:, 48:], 4, 32) | _fields(x[:, 16:48], 1, 32) << 4,
         _six_bit_pairs,
     ),
     "Q6_K": _Layout(
-        _LARGE("int6", subgroup=16),
+        _LARGE("int6", subblock=16),
         _halves(208, 1),
         lambda x: _fields(x[:, :128], 4, 64) | _fields(x[:, 128:192], 2, 32) << 4,
         lambda x: x[:, 192:208],
     ),
     "IQ4_XS": _Layout(
-        _LARGE("nl4", subgroup=32),
+        _LARGE("nl4", subblock=32),
         _halves(0, 1),
         _nibbles(8),
         lambda x: (_fields(x[:, 4:8], 4, 1) | _fields(x[:, 2:4], 2, 1) << 4) - 32,
     ),
-    "IQ3_S": _integers("IQ3_S", 0, 1, _WIDENED("int5", subgroup=32)),
-    "IQ3_XXS": _integers("IQ3_XXS", 0, 1 / 4, _WIDENED("int8", subgroup=32)),
-    "IQ2_S": _integers("IQ2_S", 0, 1 / 8, _WIDENED("int8", subgroup=16)),
-    "IQ2_XS": _integers("IQ2_XS", 0, 1 / 8, _WIDENED("int8", subgroup=16)),
-    "IQ2_XXS": _integers("IQ2_XXS", 0, 1 / 8, _WIDENED("int8", subgroup=32)),
-    "IQ1_S": _integers("IQ1_S", 0, 1 / 8, _WIDENED("int5", subgroup=32)),
-    "TQ1_0": _integers("TQ1_0", 52, 1, _WIDENED("int4", subgroup=32)),
-    "TQ2_0": _integers("TQ2_0", 64, 1, _WIDENED("int4", subgroup=32)),
+    "IQ3_S": _integers("IQ3_S", 0, 1, _WIDENED("int5", subblock=32)),
+    "IQ3_XXS": _integers("IQ3_XXS", 0, 1 / 4, _WIDENED("int8", subblock=32)),
+    "IQ2_S": _integers("IQ2_S", 0, 1 / 8, _WIDENED("int8", subblock=16)),
+    "IQ2_XS": _integers("IQ2_XS", 0, 1 / 8, _WIDENED("int8", subblock=16)),
+    "IQ2_XXS": _integers("IQ2_XXS", 0, 1 / 8, _WIDENED("int8", subblock=32)),
+    "IQ1_S": _integers("IQ1_S", 0, 1 / 8, _WIDENED("int5", subblock=32)),
+    "TQ1_0": _integers("TQ1_0", 52, 1, _WIDENED("int4", subblock=32)),
+    "TQ2_0": _integers("TQ2_0", 64, 1, _WIDENED("int4", subblock=32)),
 }
 
 
@@ -182,6 +182,6 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
         scale=format.scale,
         scales=reader(layout.scales, block, block // group),
         offsets=format.offsets,
-        subgroup=format.subgroup,
+        subblock=format.subblock,
         subscales=layout.subscales and reader(layout.subscales, block),
     )

@@ -27,8 +27,8 @@ class Stored:
     scales: MatrixReader | None = None  # [rows, groups]
     zeros: MatrixReader | None = None  # uint8 [rows, groups]; without them, the middle code
     offsets: bool = False  # whether each scale and each subscale is followed by an offset
-    subgroup: int = 0
-    subscales: MatrixReader | None = None  # uint8 [rows, subgroups]
+    subblock: int = 0
+    subscales: MatrixReader | None = None  # uint8 [rows, subblocks]
     inexact: bool = False  # True for floats that were dequantized from a type no kernel reads.
     group_of: Callable[[], Tensor] | None = None  # reads g_idx, for activation order
 

@@ -16,8 +16,8 @@ from benchmarks.perplexity import WINDOW, cut_windows, perplexity
 from benchmarks.results import Result, Side, results_table
 from benchmarks.rows import ROWS, SMALL_MODEL
 from benchmarks.worker import Worker
-from xrun.checkpoint import open_checkpoint
 from xrun.errors import RunError, UsageError
+from xrun.models.families import open_model
 
 
 def test_perplexity_equals_torchs_cross_entropy():
@@ -208,7 +208,7 @@ def test_openvino_continues_a_prompt_as_transformers_does(tiny, tmp_path, monkey
     from benchmarks.openvino_runner import OpenVinoRunner
 
     path = tmp_path / "F16.gguf"
-    write_f16(open_checkpoint(str(tiny("llama"))), path)
+    write_f16(open_model(str(tiny("llama"))), path)
     prompt = list(range(10, 50))
     runner = OpenVinoRunner(ROWS["int4-g32"], 1, 1, path)
     (answer,) = runner.generate("INT8 activations, 16-bit KV", prompt, 8).tokens

@@ -1,7 +1,6 @@
 """Layers that see only a window, or only what an indexer picks, give transformers' results."""
 
 import shutil
-from dataclasses import replace
 from itertools import product
 
 import pytest

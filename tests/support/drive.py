@@ -8,10 +8,10 @@ import torch
 
 from tests.support.oracle import reference_draft_logits, reference_logits, reference_tokens
 from tests.support.tiny_configs import IMAGE, IMAGE_END, IMAGE_START, PATCH
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.engine import Engine
 from xrun.engine.request import Image, Request
 from xrun.models.cache_config import CacheGroup
+from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.sampling import Sampling
@@ -25,7 +25,7 @@ def full_but(quick, cases):
 
 
 def plan_for(model, **options):
-    return make_plan(EngineOptions(model=str(model), **options), open_checkpoint(str(model)))
+    return make_plan(EngineOptions(model=str(model), **options), open_model(str(model)))
 
 
 def start(model, *, using=None, pages=None, **options):
@@ -34,7 +34,7 @@ def start(model, *, using=None, pages=None, **options):
     options.setdefault("enable_prefix_caching", False)
     plan = plan_for(model, **options)
     plan = plan.with_cache(pages=pages or plan.num_pages)
-    engine = Engine(plan, open_checkpoint(str(model)), backend=using)
+    engine = Engine(plan, open_model(str(model)), backend=using)
     poison(engine)
     return engine
 

@@ -52,12 +52,12 @@ def plan(
     xrun plan -q int4 --max-model-len 4K
     xrun plan -m HuggingFaceTB/SmolLM3-3B --card b580
     """
-    from xrun.checkpoint import open_checkpoint
+    from xrun.models.families import open_model
     from xrun.plan import make_plan
     from xrun.plan.dump import INDEX, dump_kernels
     from xrun.prompt.gguf_tokenizer import check_tokenizer
 
-    checkpoint = open_checkpoint(options.model, options.revision, terminal.progress)
+    checkpoint = open_model(options.model, options.revision, terminal.progress)
     resolved = make_plan(options, checkpoint, card)
     check_tokenizer(checkpoint)
     if kernel_folder is not None:

@@ -19,7 +19,7 @@ from xrun.engine.scheduler import Scheduler
 from xrun.engine.sequence import Sequence
 from xrun.engine.spec_decode.speculator import Speculator
 from xrun.engine.step_io import Output
-from xrun.errors import UsageError
+from xrun.errors import UsageError, too_long
 from xrun.kernels.ops.logprobs import read_logprobs
 from xrun.kernels.runtime.backend import Backend
 from xrun.kernels.selfcheck.timing import KernelTime
@@ -81,7 +81,7 @@ class Engine:
             raise UsageError("The prompt has no tokens. Give it some text.")
         answer = 0 if request.logits_only else 1
         if len(tokens) + answer > plan.max_model_len:
-            raise plan.too_long(len(tokens))
+            raise too_long(len(tokens), plan.max_model_len)
         if not 0 <= min(tokens) <= max(tokens) < plan.vocab_size:
             raise UsageError(
                 f"The prompt has a token id outside the model's {plan.vocab_size:,}.\n"

@@ -100,6 +100,6 @@ def _read(log: IO[bytes], status: int) -> Any:
                 raise ModelError(reply["error"])
             return reply["value"]
     if status < 0:
-        raise ChildError(f"crashed ({signal.strsignal(-status)})")
+        raise ChildError(f"crashed ({signal.strsignal(-status)})", code="crashed")
     cause = lines[-1][:200] if lines else f"exit code {status}"
     raise ChildError(f"failed ({cause})")

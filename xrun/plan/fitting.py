@@ -232,7 +232,7 @@ def _too_large(
         f"{name} needs {format_size(total)} at a context of {context:,} ({weights}), "
         f"and {device.name} has {format_size(plan.memory.available)} for it."
     )
-    if device.is_crowded:
+    if device.is_crowded or device.is_integrated:
         problem += (
             f" Only {format_size(device.free)} of its {format_size(device.total)} is free, and "
             f"{format_size(GPU_RESERVE)} of that is a reserve."

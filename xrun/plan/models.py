@@ -2,10 +2,10 @@
 
 import torch
 
-from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint import Checkpoint
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
-from xrun.models.families import build_drafter, build_model
+from xrun.models.families import build_drafter, build_model, open_model
 from xrun.plan.plan import Plan
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
@@ -19,7 +19,7 @@ META = torch.device("meta")
 def open_drafter(plan: Plan, progress: Progress = silent) -> Checkpoint | None:
     if not (plan.speculation and plan.speculation.model):
         return None
-    return open_checkpoint(plan.speculation.model, plan.speculation.revision, progress)
+    return open_model(plan.speculation.model, plan.speculation.revision, progress)
 
 
 def build_models(

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
-from xrun.errors import Message, UsageError
+from xrun.errors import Message
 from xrun.kernels.config import KernelConfig
 from xrun.models.cache_config import CacheConfig, Offloading
 from xrun.models.vision.image_layout import Grid, ImageLayout
@@ -151,7 +151,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """The JSON is flat: the aliases stand in for the three parts."""
-        values = asdict(self)
+        values = asdict(self) | {"kernel_config": self.kernel_config.to_json()}
         del values["policy"], values["cache"], values["limits"]
         aliases = [name for name, member in vars(Plan).items() if isinstance(member, _Alias)]
         for name in [*aliases, "cached_prefixes"]:
@@ -188,15 +188,6 @@ class Plan:
         if self.offloading:
             facts.append(f"{format_size(self.offloading.bytes)} of host memory for prefixes")
         return f"{self.model}: {', '.join(facts)}"
-
-    def too_long(self, tokens: int) -> UsageError:
-        message = Message(
-            "The prompt has {tokens} tokens, and the context holds {context}, answer included.\n"
-            "Shorten the prompt, or raise {--max-model-len} if the model allows it.",
-            tokens=tokens,
-            context=self.max_model_len,
-        )
-        return UsageError(message, code="context_length_exceeded")
 
     def not_finite(self) -> Message:
         """The likeliest cause of logits that are not finite, and its fix."""

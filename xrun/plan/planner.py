@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
 from xrun.errors import Message, ModelError, TooLargeError, UsageError, XrunWarning
@@ -17,7 +17,7 @@ from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.selfcheck.tuning import tuned_config
 from xrun.models.cache_config import CacheConfig
 from xrun.models.decoder import Decoder
-from xrun.models.families import build_drafter, build_model
+from xrun.models.families import build_drafter, build_model, family_of, open_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan import speculation
 from xrun.plan.file_types import file_types
@@ -123,7 +123,7 @@ class _Planner:
         if options.quantization in AT_LOAD and not _stored_method(loader):
             policy = replace(policy, at_load=options.quantization)
             if policy.at_load == "int4" and not options.group_size:
-                policy = replace(policy, mixed=True, group_size=MIX[4].subgroup)
+                policy = replace(policy, mixed=True, group_size=MIX[4].subblock)
         elif options.group_size:
             notes.append("--group-size has an effect only on weights that are quantized at load.")
         if options.head_dtype == "int8":
@@ -149,7 +149,7 @@ class _Planner:
             self.speculation = None
         elif settled:
             if settled.model is not None:
-                self.drafter = open_checkpoint(settled.model, settled.revision)
+                self.drafter = open_model(settled.model, settled.revision)
                 loader = Loader(self.drafter, Policy(dtype=options.dtype), META, Shard(0, 1))
                 models = Models(self.model, build_drafter(loader), [self.loader, loader])
                 _check_ranks(loader, self.ranks)
@@ -264,7 +264,7 @@ def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
             raise UsageError(Message(template, size=place.size, ranks=ranks))
         ranks = place.size
     dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
-    if dtype == "float16" and str(checkpoint.config.get("model_type")).startswith("gemma"):
+    if dtype == "float16" and family_of(checkpoint).overflows_float16:
         if options.dtype == "float16":
             template = "The activations of {name} can overflow float16.\nUse {--dtype} bfloat16."
             raise UsageError(Message(template, name=checkpoint.name))

@@ -46,7 +46,7 @@ class Speculation:
     def policy(self, dtype: str) -> Policy:
         """The weight policy for the drafter's own checkpoint."""
         if self.quantization == "int4":
-            return Policy(dtype=dtype, at_load="int4", mixed=True, group_size=MIX[4].subgroup)
+            return Policy(dtype=dtype, at_load="int4", mixed=True, group_size=MIX[4].subblock)
         at_load = self.quantization if self.quantization in AT_LOAD else None
         return Policy(dtype=dtype, at_load=at_load)
 

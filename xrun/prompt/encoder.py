@@ -17,13 +17,13 @@ from xrun.answer.tool_parsers import choose_call_format
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import ModelError, UsageError, warn_about_prompt
+from xrun.errors import ModelError, UsageError, too_long, warn_about_prompt
 from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images.parts import attach
 from xrun.prompt.images.placeholders import ImagePrompts
 from xrun.prompt.messages import Prompt, to_messages
-from xrun.prompt.tokenizer import Tokenizer, too_long
+from xrun.prompt.tokenizer import Tokenizer
 from xrun.sampling import BANNED, MOST_BIASES
 from xrun.settings import Settings
 

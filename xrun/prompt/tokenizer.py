@@ -6,17 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xrun import errors
 from xrun.answer.completion import Message
 from xrun.answer.tool_parsers import harmony
 from xrun.checkpoint import Checkpoint
-from xrun.errors import TooLongError, UsageError, XrunError
+from xrun.errors import UsageError, XrunError, too_long
 from xrun.prompt.escaping import Escaper, encoding
 from xrun.prompt.messages import for_template
 from xrun.prompt.template import ChatTemplate
 from xrun.prompt.template_file import read_template
 from xrun.prompt.tokenizer_files import load_tokenizer
-from xrun.sizes import counted
 
 # Template variables that hold the user's text, which must be escaped.
 _USER_VARIABLES = ("tools", "xml_tools", "python_tools", "documents")
@@ -192,16 +190,3 @@ class Tokenizer:
             if token in self._special_ids or _TURN_MARK.fullmatch(self.piece(token) or ""):
                 return token
         return None
-
-
-def too_long(tokens: int, context: int, images: int = 0, is_prefix: bool = False) -> UsageError:
-    """The error for a prompt that overfills the context. `is_prefix`: only a part was counted."""
-    subject = "The prompt"
-    fix = "Shorten the prompt, or raise {--max-model-len} if the model allows it."
-    if images:
-        subject = f"With {counted(images, 'image')} the prompt"
-        fix = "Give fewer pages, lower {--max-image-pixels}, or raise {--max-model-len}."
-    text = subject + (" has more than" if is_prefix else " has")
-    text += " {tokens} tokens, and the context holds {context}, answer included.\n" + fix
-    message = errors.Message(text, tokens=tokens, context=context)
-    return (TooLongError if is_prefix else UsageError)(message, code="context_length_exceeded")

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from xrun.answer.completion import Call
-from xrun.answer.completion import Completion
+from xrun.answer.completion import Call, Completion
 from xrun.answer.events import End, Event, PromptProgress, Reasoning, Text, TokenLogprobs, ToolCall
 from xrun.errors import UsageError
 from xrun.fields import Object

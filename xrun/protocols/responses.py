@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any, ClassVar
 
-from xrun.answer.completion import Call
-from xrun.answer.completion import Completion
+from xrun.answer.completion import Call, Completion
 from xrun.answer.events import End, Event, Reasoning, Text, ToolCall
 from xrun.answer.reasoning import find_tags
 from xrun.fields import Object

@@ -11,7 +11,7 @@ from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.ops import logprobs
-from xrun.kernels.ops.accept import Links
+from xrun.kernels.ops.drafting import Links
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash, Selector
 from xrun.models.drafters.mtp import MtpNetwork

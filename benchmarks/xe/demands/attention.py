@@ -26,7 +26,7 @@ def _read_tokens(op: ops.PagedAttention, length: int) -> int:
 
 def _chunk(launch: Launch) -> int:
     """The tokens that a work-group takes at once: a tile for each sub-group of a team."""
-    return launch.kernel.parts // dict(launch.kernel.constants).get("kTeams", 1) * LANES
+    return launch.kernel.subgroups // dict(launch.kernel.constants).get("kTeams", 1) * LANES
 
 
 def _splits_written(launch: Launch, tokens: int) -> int:
@@ -37,7 +37,7 @@ def _splits_written(launch: Launch, tokens: int) -> int:
 
 def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
     constants, splits = dict(launch.kernel.constants), launch.arguments["splits"]
-    tokens, parts, size = _read_tokens(op, length), launch.kernel.parts, op.pages.padded_size
+    tokens, parts, size = _read_tokens(op, length), launch.kernel.subgroups, op.pages.padded_size
     token_bytes = op.pages.pool.shape[3] / LANES  # K and V of one head
     readers, queries = launch.groups / splits, constants["kRows"] * constants["kHeads"]
     read, loops = readers * tokens * token_bytes, keys_and_values(listing)
@@ -69,7 +69,7 @@ def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int)
     trips = blocks * (1 + divide_up(written - 1, 8))
     passes = [Pass(loop, loop.in_flight, trips * loop.in_flight)]
     nbytes = sums + size_of(op.gate) + size_of(op.out)
-    return Demand(nbytes, passes, launch.groups, launch.kernel.parts)
+    return Demand(nbytes, passes, launch.groups, launch.kernel.subgroups)
 
 
 def unpage(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
@@ -77,4 +77,4 @@ def unpage(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int
     tokens = op.pages.heads * (op.segment.start + len(op.queries) - launch.arguments["origin"])
     read = tokens * op.pages.pool.shape[3] / LANES
     written = tokens * 2 * op.pages.padded_size * launch.arguments["keys"].element_size()
-    return Demand(read + written, streamed(listing, read), launch.groups, launch.kernel.parts)
+    return Demand(read + written, streamed(listing, read), launch.groups, launch.kernel.subgroups)

@@ -25,7 +25,7 @@ def _tiles(op: ops.Delta) -> int:
 
 def convolve(op: ops.Convolve, launch: Launch, listing: Listing, length: int) -> Demand:
     spans, rows, (taps, channels) = len(op.spans), op.spans.rows, op.weight.shape
-    heads, parts = divide_up(channels, op.key_size), launch.kernel.parts
+    heads, parts = divide_up(channels, op.key_size), launch.kernel.subgroups
     kept = min(rows // spans, op.rings.shape[1])
     row, ring = max(listing.loops, key=len), listing.loops[-1]
     is_long = rows // spans > parts
@@ -54,7 +54,7 @@ def delta(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Deman
             _turns(listing.loops[-1], spans * heads * rows),
         ],
         launch.groups,
-        launch.kernel.parts,
+        launch.kernel.subgroups,
     )
 
 
@@ -68,7 +68,7 @@ def delta_prepare(op: ops.Delta, launch: Launch, listing: Listing, length: int) 
 
 
 def delta_scan(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
-    (loop,), parts = listing.loops, launch.kernel.parts
+    (loop,), parts = listing.loops, launch.kernel.subgroups
     passes = [_turns(loop, launch.groups * parts * _tiles(op))]
     prepared = sum(size_of(launch.arguments[name]) for name in ("of_keys", "of_heads"))
     states = 2 * op.states[0].nbytes * len(op.spans)

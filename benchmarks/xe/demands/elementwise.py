@@ -35,4 +35,4 @@ def elementwise(op: Op, launch: Launch, listing: Listing, length: int) -> Demand
         nbytes += op.k.shape[:2].numel() * op.pages.pool.shape[3] / LANES  # the new K and V
     # A loop that expands what it reads moves more than it loads.
     passes = streamed(listing, launch.weight_bytes or nbytes)
-    return Demand(nbytes, passes, launch.groups, launch.kernel.parts)
+    return Demand(nbytes, passes, launch.groups, launch.kernel.subgroups)

@@ -26,7 +26,7 @@ def score_groups(op: ops.PickTiles, launch: Launch, listing: Listing, length: in
         scores / rows * min(len(op.spans), rows) * key_bytes + 4 * scores + op.queries.nbytes,
         passes,
         launch.groups,
-        launch.kernel.parts,
+        launch.kernel.subgroups,
         l2_bytes=scores * key_bytes,
         other_instructions=turns * around,
         exposed_trips=2,
@@ -35,7 +35,7 @@ def score_groups(op: ops.PickTiles, launch: Launch, listing: Listing, length: in
 
 def pick_tiles(op: ops.PickTiles, launch: Launch, listing: Listing, length: int) -> Demand:
     """The kernel searches a row's scores bit by bit, then reads them three times to list picks."""
-    nbytes, count, threads = 4 * _scores(op, length), listing.loops[0], launch.kernel.parts
+    nbytes, count, threads = 4 * _scores(op, length), listing.loops[0], launch.kernel.subgroups
     reads, is_cached = _SEARCHES + 3, nbytes / len(op.queries) <= _CACHED_BYTES
     return Demand(
         nbytes + op.picks.nbytes,

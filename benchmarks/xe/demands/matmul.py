@@ -31,7 +31,7 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
     bits = Format(constants["Weight"]).bits
     # With stored zeros, nibbles take a second product on the matrix units.
     repeats = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
-    if constants["kSubgroup"] == 16:  # Each half has a product, and so may the sum of its inputs.
+    if constants["kSubblock"] == 16:  # Each half has a product, and so may the sum of its inputs.
         repeats = (
             2 * (1 + constants["kOffsets"]) if unit == "dpas" else 1.25 if unit == "dp4a" else 1
         )
@@ -67,7 +67,7 @@ def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Dem
         op.weight.nbytes / experts * runs.total() + size_of(op.x) + size_of(op.out),
         passes,
         launch.groups * (runs.total() / len(routing.runs) if routing else 1),
-        launch.kernel.parts,
+        launch.kernel.subgroups,
         on_matrix / (2 if op.rounded else 1),
         l2_bytes=bodies * op.weight.nbytes / experts + input_bytes,
         other_instructions=_outside_loops(launch, listing, bodies * panels, row_reads),
@@ -77,7 +77,7 @@ def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Dem
 
 def _outside_loops(launch: Launch, listing: Listing, bodies: float, rows: float) -> float:
     """The instructions with which threads start, set up each body, and sum and write each row."""
-    (code, spans), parts = listing.parsed, launch.kernel.parts
+    (code, spans), parts = listing.parsed, launch.kernel.subgroups
     first = next(loop for loop in listing.loops if loop.products)
     starting = min(span.start for span in spans)
     barrier = next(at for at in range(first.start, len(code)) if code[at].name == "send.gtwy")
@@ -105,7 +105,7 @@ def matmul_epilogue(op: ops.Matmul, launch: Launch, listing: Listing, length: in
     written = size_of(op.out) * launch.arguments["panels"] / op.weight.panels
     loop = max(listing.loops, key=len)
     return Demand(
-        read + written, [Pass(loop, loop.loaded, read)], launch.groups, launch.kernel.parts
+        read + written, [Pass(loop, loop.loaded, read)], launch.groups, launch.kernel.subgroups
     )
 
 
@@ -114,4 +114,4 @@ def dequantize(op: ops.Matmul, launch: Launch, listing: Listing, length: int) ->
     width = min(max(listing.whole.store_sizes), _LINE_BYTES)
     written = size_of(launch.arguments["out"]) * _LINE_BYTES / width
     passes = streamed(listing, launch.weight_bytes)
-    return Demand(launch.weight_bytes + written, passes, launch.groups, launch.kernel.parts)
+    return Demand(launch.weight_bytes + written, passes, launch.groups, launch.kernel.subgroups)

@@ -9,7 +9,7 @@ from xrun.kernels.runtime.kernel import LANES
 
 def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -> Pass:
     """A pass for work that does not stream, from a work-group's instructions and round trips."""
-    whole, threads = listing.whole, launch.groups * launch.kernel.parts
+    whole, threads = listing.whole, launch.groups * launch.kernel.subgroups
     total = instructions * launch.groups / len(whole) * whole.loaded
     waves = max(threads / B70.threads, 1)
     fresh = trips * waves * min(threads, B70.threads) * whole.in_flight / total
@@ -19,7 +19,7 @@ def steps(listing: Listing, launch: Launch, instructions: float, trips: float) -
 def route(op: ops.Route, launch: Launch, listing: Listing, length: int) -> Demand:
     """A thread takes a row, and then a run of experts. Only the loops over choices and over the
     tiles' counts have many iterations."""
-    parts, tiles = launch.kernel.parts, launch.groups
+    parts, tiles = launch.kernel.subgroups, launch.groups
     (rows, choices), runs = op.out.places.shape, divide_up(op.logits.shape[1], LANES)
     code, spans = listing.parsed
     exponentials = {at for at, each in enumerate(code) if each.name == "math.exp"}
@@ -41,4 +41,4 @@ def combine(op: ops.Combine, launch: Launch, listing: Listing, length: int) -> D
     (loop,), threads = listing.loops, op.out.numel() / BLOCK / launch.groups
     trips = 2 + divide_up(loop.loaded, loop.in_flight)
     passes = [steps(listing, launch, threads * len(listing.whole), trips)]
-    return Demand(nbytes, passes, launch.groups, launch.kernel.parts)
+    return Demand(nbytes, passes, launch.groups, launch.kernel.subgroups)

@@ -13,6 +13,6 @@ def sample(op: ops.Sample, launch: Launch, listing: Listing, length: int) -> Dem
     loops = [fill, count, choose][stage : last + 1]
     passes = [Pass(loop, 128, op.logits.nbytes) for loop in loops]
     # Each stage is charged a quarter of all the code for its bins and posts, and two trips.
-    stages, parts = last - stage + 1, launch.kernel.parts
+    stages, parts = last - stage + 1, launch.kernel.subgroups
     passes.append(steps(listing, launch, stages * parts * len(listing.whole) / 4, 2 * stages))
     return Demand(op.logits.nbytes * (len(loops) + (stage == 0)), passes, launch.groups, parts)

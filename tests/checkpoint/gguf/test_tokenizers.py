@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from tests.checkpoint.gguf.writer import vocabulary, write_gguf
 from tests.support.tiny import CORPUS
 from xrun.answer.vocabulary import Vocabulary
-from xrun.checkpoint import open_checkpoint
+from xrun.models.families import open_model
 from xrun.prompt.tokenizer import Tokenizer
 
 MIXED = (
@@ -22,7 +22,7 @@ MIXED = (
 
 def from_file(tiny, tmp_path, changes):
     path = write_gguf(tiny("llama"), tmp_path / "model.gguf", changes=changes)
-    return Tokenizer(open_checkpoint(str(path)), "model")
+    return Tokenizer(open_model(str(path)), "model")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_suppressed_tokens_reach_the_generation_config_only_if_listed(tiny, tmp_
     def config(tokens):
         changes = {"tokenizer.ggml.suppress_tokens": tokens}
         path = write_gguf(tiny("llama"), tmp_path / "model.gguf", changes=changes)
-        return open_checkpoint(str(path)).generation_config
+        return open_model(str(path)).generation_config
 
     assert config(None).keys() == {"eos_token_id"}
     assert config([7, 300, -1, 10**6]) == config(None) | {"suppress_tokens": [7, 300]}

@@ -6,8 +6,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from xrun.answer.acceptance import DraftStats
-from xrun.answer.completion import Call
-from xrun.answer.completion import Completion, Message, Timings, Usage, assistant_message
+from xrun.answer.completion import Call, Completion, Message, Timings, Usage, assistant_message
 from xrun.answer.reasoning import Piece
 from xrun.client import Client, NotHttpError, RefusedError, ServerResponse, UnreachableError
 from xrun.errors import RunError, TooLongError, UsageError, XrunError, first_line, warn_about_prompt

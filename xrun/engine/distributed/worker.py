@@ -51,11 +51,11 @@ def follow(
 def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> NoReturn:
     import torch
 
-    from xrun.checkpoint import open_checkpoint
     from xrun.devices.isolation import torch_device
     from xrun.engine.distributed.collectives import connect
     from xrun.engine.runner import Runner, open_backend
     from xrun.kernels.runtime.group import Group
+    from xrun.models.families import open_model
     from xrun.progress import silent
 
     plan, paths, host = channel.broadcast()
@@ -64,7 +64,7 @@ def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> N
     channel.exchange()
     all_reduce, _ = connect(channel, store, backend.workspace.device, host)
     group = Group(channel.rank, channel.size, all_reduce)
-    checkpoint, *drafter = map(open_checkpoint, paths)
+    checkpoint, *drafter = map(open_model, paths)
     runner = Runner(plan, checkpoint, backend, group, silent, *drafter)
     channel.exchange()
     while True:

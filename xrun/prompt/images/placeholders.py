@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from xrun.answer.completion import Message
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Image
-from xrun.errors import UsageError, XrunError
+from xrun.errors import UsageError, XrunError, too_long
 from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images.parts import ContentPart, convert_images, load_image
 from xrun.prompt.messages import joined_texts
 from xrun.prompt.probe import sample_history
-from xrun.prompt.tokenizer import Tokenizer, too_long
+from xrun.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from xrun.prompt.images.patches import ImageReader
