@@ -1,4 +1,4 @@
-"""`xrun ps` and `xrun stop`: the models that `xrun chat --keep-alive` has left loaded."""
+"""`xrun ps` and `xrun stop`: this user's servers, in the model pool or in the foreground."""
 
 import math
 from time import time
@@ -9,7 +9,7 @@ from typer import Argument, Option
 from xrun.cli.defaults import model_of
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
-from xrun.serve.kept import Kept, kept_models
+from xrun.serve.registry import Record, ServerEntry, running_servers
 from xrun.serve.staleness import full_name
 from xrun.sizes import format_size
 
@@ -18,64 +18,84 @@ def ps(
     terminal: Terminal,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """List the models that are kept loaded.
+    """List your servers, and the models that are kept loaded.
 
     xrun ps --json
     """
-    rows = [_row(kept, record) for kept in kept_models() if (record := kept.record())]
-    lines = [f"{'PID':>7}  {'MEMORY':>9}  {'ENDS IN':>8}  MODEL", *map(_line, rows)] if rows else []
-    terminal.write_result({"models": rows}, "".join(f"{line}\n" for line in lines), as_json)
-    if not (rows or as_json):
-        terminal.note("No model is kept loaded. `xrun chat --keep-alive 10m` keeps one.")
+    rows = [_row(entry, record) for entry, record in running_servers().items() if "pid" in record]
+    if as_json:
+        terminal.write_json({"models": rows})
+    elif rows:
+        header = ["PID", "MEMORY", "ENDS IN", "SERVES", "MODEL"]
+        terminal.write(terminal.table(header, map(_cells, rows), "rrrll"))
+    else:
+        terminal.note("No model is loaded. `xrun chat --keep-alive 10m` keeps one.")
 
 
 def stop(
     terminal: Terminal,
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="As `xrun ps` shows it. Default: all.")
+        str | None,
+        Argument(metavar="MODEL", help="A model, a PID, or router. Default: all pooled models."),
     ] = None,
 ) -> None:
-    """Unload a kept model, or all of them.
+    """Unload the pool's models, or end the server that is named.
 
     xrun stop HuggingFaceTB/SmolLM2-360M-Instruct
     """
-    model = model and model_of(model)
-    records = {kept: kept.record() for kept in kept_models()}
-    chosen = [kept for kept, record in records.items() if model is None or _is(model, record)]
-    if records and not chosen:
-        raise UsageError(f"{model} is not kept loaded. `xrun ps` lists the models that are.")
-    for kept in chosen:
-        kept.stop()
-        terminal.note(f"Stopped {records[kept].get('model', 'a model')}.")
-    if not chosen:
-        terminal.note("No model is kept loaded.")
+    servers = running_servers()
+    chosen = [entry for entry, record in servers.items() if _is_meant(model, record)]
+    if model is not None and servers and not chosen:
+        raise UsageError(f"{model} is not loaded. `xrun ps` lists the models that are.")
+    for entry in chosen:
+        entry.stop()
+        terminal.note(f"Stopped {servers[entry].get('model', 'the server')}.")
+    if model is None and len(chosen) < len(servers):
+        terminal.note("A server in the foreground ends only if you name it. See `xrun ps`.")
+    elif not chosen:
+        terminal.note("No model is loaded.")
 
 
-def _is(model: str, record: dict[str, Any]) -> bool:
-    name = record.get("full_name", "")
-    return full_name(model) == name or model in (record.get("model"), name.rpartition("/")[2])
+def _is_meant(name: str | None, record: Record) -> bool:
+    kind, full = record.get("kind", "pooled"), record.get("full_name")
+    if name is None:
+        return kind == "pooled"
+    if name == str(record.get("pid")) or name == kind == "router":
+        return True
+    if full is None:
+        return False
+    model = model_of(name)
+    return full_name(model) == full or bool({name, model} & {record["model"], full.split("/")[-1]})
 
 
-def _row(kept: Kept, record: dict[str, Any]) -> dict[str, Any]:
-    (used, seconds), is_ready = kept.lease(), record.get("ready")
-    left = max(0.0, used + seconds - time()) if is_ready else seconds
+def _row(entry: ServerEntry, record: Record) -> dict[str, Any]:
+    kind, seconds = record.get("kind", "pooled"), record.get("keep_alive_s", math.inf)
+    left = max(0.0, record.get("last_used", time()) + seconds - time())
     return {
-        "model": record["full_name"],
+        "model": record.get("full_name"),
         "pid": record["pid"],
-        "state": "ready" if is_ready else "loading",
+        "kind": kind,
+        "state": "ready" if record.get("ready") else "loading",
         "description": record.get("description"),
         "plan": record.get("plan"),
         "bytes": record.get("bytes"),
         "keep_alive_s": seconds if math.isfinite(seconds) else None,
         "ends_in_s": round(left, 1) if math.isfinite(left) else None,
-        "socket": str(kept.socket),
+        "socket": str(entry.socket) if kind == "pooled" else None,
+        "url": record.get("url"),
+        "router_pid": record.get("router"),
     }
 
 
-def _line(row: dict[str, Any]) -> str:
-    size = "loading" if row["state"] == "loading" else format_size(row["bytes"])
-    left = "never" if row["ends_in_s"] is None else _short_time(row["ends_in_s"])
-    return f"{row['pid']:>7}  {size:>9}  {left:>8}  {row['description'] or row['model']}"
+def _cells(row: dict[str, Any]) -> list[str]:
+    size = format_size(row["bytes"]) if row["bytes"] else "-"
+    return [
+        str(row["pid"]),
+        "loading" if row["state"] == "loading" else size,
+        "never" if row["ends_in_s"] is None else _short_time(row["ends_in_s"]),
+        row["url"] or (f"router {row['router_pid']}" if row["router_pid"] else "xrun chat"),
+        row["description"] or row["model"] or "router",
+    ]
 
 
 def _short_time(seconds: float) -> str:

@@ -1,30 +1,56 @@
-"""`xrun serve`: the model behind HTTP."""
+"""`xrun serve`: one model behind HTTP, or with no model named, a router to the model pool."""
 
+import math
 import signal
-from typing import TYPE_CHECKING, Annotated
+import socket
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from xrun.cli.defaults import Origins, read_saved
+from xrun.cli.defaults import COMMAND_LINE, Chosen, Origins, SavedDefaults, read_saved
 from xrun.cli.loading import open_to_generate
+from xrun.cli.main import explain
 from xrun.cli.terminal import Terminal
-from xrun.errors import ModelError, RunError, UsageError
+from xrun.devices.torchrun import torchrun_place
+from xrun.errors import Message, ModelError, RunError, UsageError, XrunWarning
 from xrun.fields import declared
+from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
+from xrun.progress import Advance
+from xrun.protocols.errors import error_to_json
 from xrun.sampling import Sampling
 from xrun.serve.options import ServerOptions
+from xrun.serve.process import ServerSpec
+from xrun.serve.registry import POLL_S, Registration, ServerEntry, claim_new_entry
+from xrun.serve.staleness import full_name
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
     from xrun.api import LLM
+    from xrun.serve.names import Catalog
 
-# What makes sense as the default of every request.
+# The generation settings that make sense as defaults for every request.
 _DEFAULTS = (
     *declared(Sampling),
     *("system", "max_tokens", "stop", "think", "reasoning_effort", "thinking_budget"),
     *("chat_template_kwargs", "generation_config", "override_generation_config"),
     *("tool_call_parser", "fetch_images"),
 )
+# These options describe one checkpoint. On a router's command line they are the default model's.
+_OF_ONE_MODEL = {
+    *("model", "revision", "chat_template", "quantization", "group_size", "head_dtype"),
+    *("mtp", "draft", "speculative_config", "n_cpu_moe", "moe_cache_mib"),
+    *("vision", "xdrope_layout", "tool_call_parser"),
+}
 
 
 def serve(
@@ -33,66 +59,274 @@ def serve(
     defaults: Annotated[Settings, *_DEFAULTS],
     terminal: Terminal,
     origins: Origins,
-    name: Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")] = None,
-    # Recipes have these two. Calls and reasoning are always read, in the model's own form.
+    name: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="Serve only this model. Default: any, by a request's name."),
+    ] = None,
+    pooled: Annotated[Path | None, Option(hidden=True)] = None,  # the model pool's lock file
+    # vLLM's recipes have these two. xrun always parses tool calls and reasoning.
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = False,
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
 
+    xrun serve
     xrun serve HuggingFaceTB/SmolLM2-1.7B-Instruct -q int8 --port 8000
     """
-    from xrun.serve.app import make_app
     from xrun.serve.connections import raise_file_limit
     from xrun.serve.guards import is_loopback
-    from xrun.serve.server import Server, listen
-    from xrun.serve.service import Service
+    from xrun.serve.names import Catalog
+    from xrun.serve.server import listen
 
-    def report(error: Exception) -> None:  # Its message might quote a prompt.
-        terminal.report(RunError(f"A request met an unexpected {type(error).__name__}."), error)
-
+    if pooled:
+        _serve_for_pool(ServerEntry(pooled), terminal)
+        return
     raise_file_limit(server.max_open_requests)
-    with listen(server.host, server.port) as listener:
+    idle_s = math.inf if server.sleep_idle_seconds < 0 else server.sleep_idle_seconds
+    spec = ServerSpec(
+        name=options.model, engine=options, defaults=defaults, server=server, keep_alive_s=idle_s
+    )
+    is_router = not ("model" in origins.typed or server.served_model_name or torchrun_place())
+    with listen(server.host, server.port) as listener, unwinding_on_kill():
         address, port, *_ = listener.getsockname()
-        if not ((local := is_loopback(address)) or server.api_key):
+        if not (is_loopback(address) or server.api_key):
             terminal.warn(
                 f"Anyone who can reach {address} port {port} can use the model. Set --api-key."
             )
-        llm = _open(options, defaults, server, terminal)
-        llm.load_weights()
-        service = Service(llm, defaults, server, _presets(name, origins, options, defaults, server))
-        log = (lambda line: None) if server.disable_log_requests else terminal.note
-        running = Server(service, make_app(service, local, log, report), listener)
-        host = f"[{address}]" if ":" in address else address
-        terminal.reply(f"Serving {service.names[0]} at http://{host}:{port}/v1")
-        running.run()
+        url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+        try:
+            entry, lock = claim_new_entry()
+        except UsageError as error:
+            if is_router:
+                terminal.warn(f"Serving only {options.model}. {error.render({})}")
+            entry, lock, is_router = None, -1, False
+        saved = read_saved()
+        presets = _served_presets(saved, name, origins, spec)
+        facts = {"kind": "router"} if is_router else _facts("foreground", spec)
+        with closing(Registration(entry, lock, url=url, **facts)) as own:
+            if is_router:
+                catalog = Catalog(spec, presets, partial(_spec_of, saved, spec, origins.typed))
+                _route(catalog, listener, own, terminal)
+            else:
+                _serve_model(_open(spec, terminal), spec, presets, listener, own, terminal)
+
+
+def _facts(kind: str, spec: ServerSpec) -> dict[str, object]:
+    return {"kind": kind, "model": spec.name, "full_name": full_name(spec.engine.model)}
+
+
+def _served_presets(
+    saved: SavedDefaults, named: str | None, origins: Origins, spec: ServerSpec
+) -> dict[str, bool]:
+    """For each preset, whether the server took its options or runs with equal ones."""
+    values = _values(spec)
+    return {
+        name: name == named
+        or any(each.origin in origins.values() for each in preset.values())
+        or all(values.get(key) == each.value for key, each in preset.items())
+        for name, preset in saved.presets.items()
+    }
+
+
+def _values(spec: ServerSpec) -> dict[str, Any]:
+    return vars(spec.engine) | vars(spec.defaults) | vars(spec.server)
+
+
+def _spec_of(saved: SavedDefaults, default: ServerSpec, typed: set[str], name: str) -> ServerSpec:
+    """The options that `xrun serve NAME` would have with the router's command line."""
+    values = _values(default)
+    given = {key: Chosen(values[key], COMMAND_LINE) for key in typed - _OF_ONE_MODEL}
+    resolved = saved.resolve(given | {"model": Chosen(name, COMMAND_LINE)})
+    chosen = {key: each.value for key, each in resolved.items()}
+    # What clients may reach is for the router to say, whatever a preset has.
+    chosen["fetch_images"] = default.defaults.fetch_images
+    text_only = chosen.get("language_model_only", False)
+    return replace(
+        default,
+        name=name,
+        engine=EngineOptions(**{x: chosen[x] for x in declared(EngineOptions) if x in chosen}),
+        defaults=Settings(**{x: chosen[x] for x in _DEFAULTS if x in chosen}),
+        server=replace(default.server, language_model_only=text_only),
+        caps_context=True,
+    )
+
+
+def _route(
+    catalog: "Catalog", listener: socket.socket, own: Registration, terminal: Terminal
+) -> None:
+    import asyncio
+
+    from xrun.serve.guards import guarded
+    from xrun.serve.router import ModelRouter
+    from xrun.serve.server import Server
+
+    flags = [flag for flag, on in (("--quiet", terminal.quiet), ("--debug", terminal.debug)) if on]
+    router = ModelRouter(catalog, terminal.note, flags)
+    arguments = _guard_arguments(router.options, listener, terminal)
+    app = guarded(router.routes(), router.options, router.workers, *arguments)
+    running = Server(router, app, listener)
+
+    async def load_and_serve() -> None:
+        await router.load_default()
+        own.publish(ready=True)
+        terminal.note("A request may name any preset or downloaded model. /v1/models lists them.")
+        terminal.reply(f"Serving {catalog.default.name} at {own.record['url']}")
+        await running.serve()
+
+    asyncio.run(load_and_serve())
+    if signal.SIGINT in running.signals:
+        raise KeyboardInterrupt
+
+
+def _serve_model(
+    llm: "LLM",
+    spec: ServerSpec,
+    presets: dict[str, bool] | None,
+    listener: socket.socket,
+    own: Registration,
+    terminal: Terminal,
+) -> None:
+    """Serve one model until it is stopped. A pooled server has no `presets`."""
+    from xrun.serve.app import make_app
+    from xrun.serve.pooled import IdleTimer, RouterStore
+    from xrun.serve.server import Server
+    from xrun.serve.service import Service
+
+    llm.load_weights()
+    plan, is_pooled = llm.plan, presets is None
+    service = Service(llm, spec.defaults, spec.server, presets, spec.name if is_pooled else None)
+    if spec.router:
+        service.responses = RouterStore(spec.router.store)  # type: ignore[assignment]
+    label = f"{spec.name}: " if spec.router else ""
+    app = make_app(service, *_guard_arguments(spec.server, listener, terminal, label))
+    if is_pooled:
+        timer = IdleTimer(app, spec, own)
+        running = Server(service, timer, listener)
+        threading.Thread(target=timer.watch, args=(service, running.stop), daemon=True).start()
+    else:
+        running = Server(service, app, listener)
+    own.publish(
+        ready=True,
+        description=plan.describe(),
+        plan=plan.brief(),
+        bytes=plan.memory.total * plan.tensor_parallel_size,
+        max_model_len=plan.max_model_len,
+        vision=bool(plan.vision),
+        takes_images=plan.takes_images,
+    )
+    if not is_pooled:
+        terminal.reply(f"Serving {service.names[0]} at {own.record['url']}")
+    running.run()
     llm.unload_weights()
     if signal.SIGINT in running.signals:
         raise KeyboardInterrupt
 
 
-def _presets(named: str | None, origins: Origins, *groups: object) -> dict[str, bool]:
-    """For each preset, whether it is served: the server took its options, or runs with the same."""
-    values = {key: value for group in groups for key, value in vars(group).items()}
-    return {
-        name: name == named
-        or any(each.origin in origins.values() for each in preset.values())
-        or all(values.get(key) == each.value for key, each in preset.items())
-        for name, preset in read_saved().presets.items()
-    }
+def _guard_arguments(
+    options: ServerOptions, listener: socket.socket, terminal: Terminal, label: str = ""
+) -> tuple[bool, Callable[[str], None], Callable[[Exception], None]]:
+    from xrun.serve.guards import is_loopback
+
+    def log(line: str) -> None:
+        if not options.disable_log_requests:
+            terminal.note(label + line)
+
+    def report(error: Exception) -> None:  # The error's own message might quote a prompt.
+        terminal.report(RunError(f"A request met an unexpected {type(error).__name__}."), error)
+
+    return listener.family == socket.AF_UNIX or is_loopback(listener.getsockname()[0]), log, report
 
 
-def _open(
-    options: EngineOptions, defaults: Settings, server: ServerOptions, terminal: Terminal
-) -> "LLM":
-    """With the vision tower, since loading it for a first image would stop every answer."""
-    if server.language_model_only and options.vision:
-        raise UsageError("--language-model-only leaves out what --vision loads. Drop one.")
+def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
+    """Plan with the vision tower, since loading it for a first image would stall every answer."""
+    options, with_tower = spec.engine, not spec.server.language_model_only
+    if options.vision and not with_tower:
+        template = "{--language-model-only} leaves out what {--vision} loads. Drop one."
+        raise UsageError(Message(template))
     try:
-        return open_to_generate(options, defaults, terminal, not server.language_model_only)
-    except ModelError:
-        if server.language_model_only or options.vision:
+        return open_to_generate(options, spec.defaults, terminal, with_tower)
+    except UsageError:
+        if not (spec.caps_context and options.max_model_len):
             raise
-    llm = open_to_generate(options, defaults, terminal)
-    terminal.warn("The vision tower cannot be loaded beside this, so images will be refused.")
+        # The model may allow less than --max-model-len. Any other error comes again.
+        return _open(replace(spec, engine=replace(options, max_model_len=None)), terminal)
+    except ModelError:
+        if options.vision or not with_tower:
+            raise
+    llm = open_to_generate(options, spec.defaults, terminal)
+    terminal.warn("The vision tower cannot be loaded beside this model, so images will be refused.")
     return llm
+
+
+def _serve_for_pool(entry: ServerEntry, terminal: Terminal) -> None:
+    """Take the options from the model pool, and report the load in the record that it polls."""
+    from xrun.serve import pooled
+    from xrun.serve.connections import raise_file_limit
+
+    spec, lock = pooled.read_spec()
+    raise_file_limit(spec.server.max_open_requests)
+    own = Registration(
+        entry,
+        lock,
+        **_facts("pooled", spec),
+        router=spec.router and spec.router.pid,
+        program=spec.program,
+        keep_alive_s=spec.keep_alive_s,
+        messages=[],
+    )
+    recorder = _RecordingTerminal(own, terminal)
+    warnings.showwarning = recorder.show_warning
+    with unwinding_on_kill(), closing(own):
+        try:
+            listener = pooled.listen(entry)
+            llm = pooled.plan_beside_others(partial(_open, spec, recorder), spec, own)
+            own.publish(**pooled.load_and_stamp(llm))
+        except Exception as cause:
+            error = explain(cause)
+            own.publish(error=error_to_json(error), traceback=traceback.format_exc())
+            raise Exit(error.exit_code) from cause
+        # The router has checked the key, and nobody else can reach the socket.
+        spec = replace(spec, server=replace(spec.server, api_key=None))
+        _serve_model(llm, spec, None, listener, own, terminal)
+
+
+class _RecordingTerminal(Terminal):
+    """Publishes a load's notes, warnings and progress, for each caller of the server to show."""
+
+    def __init__(self, own: Registration, terminal: Terminal) -> None:
+        super().__init__(terminal.quiet, terminal.debug)
+        self._own = own
+
+    def note(self, message: str) -> None:
+        self._own.publish(messages=[*self._own.record["messages"], ["note", message]])
+
+    def warn(self, message: str) -> None:
+        super().warn(message)
+        self._own.publish(messages=[*self._own.record["messages"], ["warning", message]])
+
+    def show_warning(self, message: Warning | str, category: type[Warning], *_: Any) -> None:
+        # A worker's warning is about one client's prompt, which must not reach the disk.
+        is_worker = threading.current_thread().name.startswith("xrun-prepare")
+        if issubclass(category, XrunWarning) and not is_worker:
+            self.warn(str(message))
+        elif self.debug or issubclass(category, XrunWarning):
+            super().warn(str(message))
+
+    @contextmanager
+    def progress(self, label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+        published_at = 0.0
+
+        def advance(amount: int) -> None:
+            nonlocal done, published_at
+            done += amount
+            draw(amount)
+            if monotonic() > published_at + POLL_S:
+                published_at = monotonic()
+                self._own.publish(progress=[label, total, unit, done])
+
+        try:
+            with super().progress(label, total, unit, done) as draw:
+                advance(0)
+                yield advance
+        finally:
+            self._own.publish(progress=None)

@@ -1,47 +1,118 @@
-"""Which names a request may give as its model.
+"""Which model a request's `model` field names.
 
-Agents send the names of models that were never here, and are answered. The name of another model
-that this user has is refused, since its asker would take this model's answer for that one's.
+Agents send the names of models that this user does not have, and any model may answer them. The
+name of a preset or of a downloaded model must be answered by that model, or else be refused.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 
-from xrun.checkpoint import Checkpoint
-from xrun.checkpoint.gguf.names import choose_file, parts_of
 from xrun.errors import ModelError
+from xrun.serve.errors import HttpError
+from xrun.serve.process import ServerSpec
+from xrun.serve.staleness import is_local
 
-_WEIGHTS = (".safetensors", ".gguf", ".bin")  # `xrun plan` downloads only the small files.
+if TYPE_CHECKING:
+    from xrun.checkpoint import Checkpoint
+
+_WEIGHTS = (".safetensors", ".gguf", ".bin")  # `xrun plan` downloads only the other files.
 
 
-def is_another_model(name: str, served: Checkpoint, presets: Mapping[str, bool]) -> bool:
-    """`presets` says of each whether it is the served one. This reads folders, so call it aside."""
+def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool]) -> bool:
+    """For a server of one model. `presets` says of each preset whether it is the served one."""
     if name in presets:
         return not presets[name]
+    found = downloads_named(name)
+    own = served.folder.resolve() / served.path.relative_to(served.folder)
+    if ":" not in name:  # A repository's name stands for any of its models and revisions.
+        return bool(found) and not any(
+            own.is_relative_to(x.resolve()) for x in _cache_folders(name)
+        )
+    return bool(found) and not any(own in files for files in found.values())
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The models that a router offers. Its methods read folders, so call them in a thread."""
+
+    default: ServerSpec
+    presets: Mapping[str, bool]  # whether each is the default model
+    spec_of: Callable[[str], ServerSpec]  # for a preset or a hub id
+
+    def find(self, name: object) -> ServerSpec:
+        """Only the names of presets and of downloads get further, so a request names no path."""
+        if not isinstance(name, str) or name == self.default.name or self.presets.get(name):
+            return self.default
+        if name in self.presets:
+            if not self._is_here(name):
+                message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
+                raise HttpError(404, message, "model_not_found", "model")
+            return self.spec_of(name)
+        found = list(downloads_named(name))
+        if not found or self._default_download() in found:
+            return self.default
+        if len(found) > 1 and ":" in found[0]:
+            message = f"That repository has several models. Ask for one of {', '.join(found)}."
+            raise HttpError(404, message, "model_not_found", "model")
+        return self.spec_of(found[0])
+
+    def names(self) -> list[str]:
+        """The default model's name comes first."""
+        downloads = {name for folder in _cache_folders() for name in _models_in(folder)}
+        others = [
+            *filter(self._is_here, self.presets),
+            *sorted(downloads - {self._default_download()}),
+        ]
+        return list(dict.fromkeys([self.default.name, *others]))
+
+    def _default_download(self) -> str | None:
+        model = self.default.engine.model
+        return None if is_local(model) else next(iter(downloads_named(model)), None)
+
+    def _is_here(self, preset: str) -> bool:
+        model = self.spec_of(preset).engine.model
+        return is_local(model) or bool(downloads_named(model))
+
+
+def downloads_named(name: str) -> dict[str, list[Path]]:
+    """The downloaded models that OWNER/REPO[:QUANT] can mean, each with its weight files."""
     repository, _, quant = name.partition(":")
-    folders = _cached(repository)
-    return bool(folders) and all(_holds_another(x / "snapshots", quant, served) for x in folders)
+    found: dict[str, list[Path]] = {}
+    for folder in _cache_folders(repository):
+        with suppress(ModelError):  # No such quantization is downloaded.
+            found |= _models_in(folder, quant)
+    return found
 
 
-def _holds_another(snapshots: Path, quant: str, served: Checkpoint) -> bool:
+def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
+    """A cached repository's models, safetensors first. `scan_cache_dir` would read all of them."""
+    repository = folder.name.removeprefix("models--").replace("--", "/")
+    snapshots = folder.resolve() / "snapshots"
     weights = (path for path in snapshots.glob("*/**/*") if path.name.endswith(_WEIGHTS))
-    files = {"/".join(path.relative_to(snapshots).parts[1:]) for path in weights}
-    is_own = served.folder.resolve().is_relative_to(snapshots)
-    if not quant:
-        return bool(files) and not is_own
-    with suppress(ModelError):  # No such quantization is downloaded.
-        file = choose_file("", files, quant)
-        return not (is_own and any(map(str(served.path).endswith, parts_of(file))))
-    return False
+    files = {path: "/".join(path.relative_to(snapshots).parts[1:]) for path in weights}
+    plain = [path for path in files if path.suffix != ".gguf"]
+    models = {repository: plain} if plain and not quant else {}
+    if len(plain) < len(files):
+        from xrun.checkpoint.gguf.names import choose_file, quants  # This imports torch.
+
+        chosen = quant and choose_file(repository, set(files.values()), quant)
+        for label, parts in quants(set(files.values())).items():
+            if not chosen or chosen in parts:
+                models[f"{repository}:{label}"] = [x for x in files if files[x] in parts]
+    return models
 
 
-def _cached(repository: str) -> list[Path]:
-    """Its folders in the hub's cache. The hub ignores case, and the cache keeps it."""
-    wanted = f"models--{repository.replace('/', '--')}".lower()
+def _cache_folders(repository: str | None = None) -> list[Path]:
+    """The hub cache's folders of one repository, in any case, or of all."""
     with suppress(OSError):
-        folders = Path(constants.HF_HUB_CACHE).iterdir()
-        return [each.resolve() for each in folders if each.name.lower() == wanted]
+        folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
+        if repository is None:
+            return folders
+        wanted = f"models--{repository.replace('/', '--')}".lower()
+        return [each for each in folders if each.name.lower() == wanted]
     return []

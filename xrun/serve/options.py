@@ -1,4 +1,4 @@
-"""What the user asks of the server, apart from the engine and the answers' defaults."""
+"""The options of `xrun serve`, apart from the engine's and the generation defaults."""
 
 import json
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xrun.errors import UsageError
+from xrun.errors import Message, UsageError
 from xrun.fields import checked, setting
 
 
-def _spread(value: object) -> object:
-    """vLLM takes one JSON list."""
+def _from_json_list(value: object) -> object:
+    """vLLM takes the origins as one JSON list."""
     match value:
         case [str(text)] if text.startswith("["):
             with suppress(ValueError, RecursionError):
@@ -23,7 +23,7 @@ def _spread(value: object) -> object:
 class ServerOptions:
     host: str = setting(
         "127.0.0.1",
-        "The address to listen on. 0.0.0.0 is every one.",
+        "The address to listen on. 0.0.0.0 is every interface.",
         heading="Server",
         metavar="ADDRESS",
     )
@@ -37,7 +37,10 @@ class ServerOptions:
         metavar="NAME",
     )
     allowed_origins: Sequence[str] | None = setting(
-        None, "A web origin that may call, or *. Repeatable.", before=_spread, metavar="ORIGIN"
+        None,
+        "A web origin that may call, or *. Repeatable.",
+        before=_from_json_list,
+        metavar="ORIGIN",
     )
     allowed_hosts: Sequence[str] | None = setting(
         None, "A Host to accept on loopback, as a proxy's. Repeatable.", metavar="NAME"
@@ -54,6 +57,12 @@ class ServerOptions:
     shutdown_timeout: float = setting(
         30, "Seconds that open answers get to end after TERM.", ge=0, le=10**7
     )
+    models_max: int = setting(
+        4, "With no MODEL: the most models loaded at once. 0 sets no limit.", ge=0, le=1024
+    )
+    sleep_idle_seconds: float = setting(
+        900, "With no MODEL: unload a model that is idle this long. -1 never does.", ge=-1, le=10**9
+    )
     disable_log_requests: bool = setting(
         False, "Print no line for each request.", flags="--disable-log-requests"
     )
@@ -61,8 +70,10 @@ class ServerOptions:
     def __post_init__(self) -> None:
         vars(self).update(checked(ServerOptions, vars(self)))
         if self.api_key is not None and not self.api_key.strip():
-            raise UsageError("--api-key is empty, so it would guard nothing. Give it a value.")
+            raise UsageError(Message("{--api-key} is empty, so it would guard nothing. Set a key."))
         if not self.host.strip():
-            raise UsageError("--host is empty. Give an address, such as 127.0.0.1.")
-        if (folder := self.allowed_local_media_path) and not folder.is_dir():
-            raise UsageError(f"--allowed-local-media-path {folder} is not a folder.")
+            raise UsageError(Message("{--host} is empty. Give an address, such as 127.0.0.1."))
+        folder = self.allowed_local_media_path
+        if folder and not folder.is_dir():
+            template = "{--allowed-local-media-path} {folder} is not a folder."
+            raise UsageError(Message(template, folder=folder))

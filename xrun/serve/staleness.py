@@ -1,4 +1,4 @@
-"""Whether a kept model is still what a fresh process would load."""
+"""Digests that tell whether a pooled server is still what a fresh process would load."""
 
 import glob
 import hashlib
@@ -8,61 +8,78 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xrun.fields import declared
 from xrun.options import EngineOptions
 
-DIGITS = 24  # of a key or a stamp
+if TYPE_CHECKING:
+    from xrun.checkpoint import Checkpoint
+
+KEY_DIGITS = 24
 _PACKAGE = Path(__file__).parents[1]
-# Those of xrun, the drivers, the compiler, torch and the collectives.
+# Environment variables that steer xrun, the drivers, the compiler, torch or the collectives.
 _PREFIXES = (
     *("XRUN_", "LD_", "ONEAPI_", "SYCL_", "UR_", "OCL_", "IGC_", "CXX"),
-    # Not ZE and NEO alone: terminals and editors set ZELLIJ_PANE_ID, ZED_TERM and NEOVIDE_*.
+    # ZE and NEO alone would match ZELLIJ_PANE_ID, ZED_TERM and NEOVIDE_*, which terminals set.
     *("ZE_", "ZEL_", "ZES_", "ZET_", "ZEX_", "NEO_", "NEOReadDebugKeys"),
     *("PYTORCH_", "OMP_", "MKL_", "CCL_"),
 )
-_OF_THE_CALLER = {
-    f"XRUN_{name}"
-    for name in ("KEEP_ALIVE", "SERVER", "API_KEY", "HISTORY", "RUNTIME_DIR", "CONFIG")
-} | {
+# These variables steer only the calling process, or `options_key` covers them.
+_IGNORED = {
     f"XRUN_{name.upper()}"
-    for name in declared(EngineOptions)  # The key covers these.
-}
+    for name in ("keep_alive", "server", "api_key", "history", "runtime_dir", "config")
+} | {f"XRUN_{name.upper()}" for name in declared(EngineOptions)}
 _FOLDERS = ("XRUN_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HOME")
 
 
 def full_name(model: str) -> str:
-    """A hub id as it is, and a path from the root, with its links resolved."""
+    """A hub id as it is, and a path as an absolute one with its links resolved."""
     folder, colon, quant = model.partition(":")
     for place, rest in ((model, ""), (folder, colon + quant)):
-        # Path's methods raise on an odd name.
-        if os.path.exists(path := os.path.expanduser(place)):  # noqa: PTH110, PTH111
+        path = os.path.expanduser(place)  # noqa: PTH111  Path's methods raise on an odd name.
+        if os.path.exists(path):  # noqa: PTH110
             return os.path.realpath(path) + rest
     return model
 
 
-def _draft_model(options: EngineOptions) -> str | None:
-    name = options.draft or (options.speculative_config or {}).get("model")
-    return full_name(name) if isinstance(name, str) else None
+def is_local(model: str) -> bool:
+    return full_name(model).startswith("/")
 
 
 def options_key(options: EngineOptions) -> str:
-    """Without `vision`, since a model that has its tower also answers text."""
-    speculation = {**(options.speculative_config or {}), "model": _draft_model(options)}
+    """The key leaves out `vision`, since a model that has its vision tower also answers text."""
+    speculation = dict(options.speculative_config or {})
+    drafter = options.draft or speculation.get("model")
+    speculation["model"] = full_name(drafter) if isinstance(drafter, str) else None
     resolved = {"model": full_name(options.model), "speculative_config": speculation}
     return _digest(vars(options) | resolved | {"vision": None, "draft": None})
 
 
 def program_stamp() -> str:
-    """It changes with xrun's source, the installed packages, and what steers the devices."""
+    """A digest of xrun's source, the installed packages, the CPU affinity and the environment."""
     variables = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_PREFIXES) and name not in _OF_THE_CALLER
+        if name.startswith(_PREFIXES) and name not in _IGNORED
     }
     variables |= {x: os.path.realpath(os.environ[x]) for x in _FOLDERS if os.environ.get(x)}
     files = _states([sysconfig.get_path("purelib"), *_sources()])
     return _digest([sys.prefix, variables, sorted(os.sched_getaffinity(0)), files])
+
+
+def file_patterns(checkpoint: "Checkpoint") -> list[str]:
+    """Glob patterns for the files that make up a checkpoint."""
+    from xrun.checkpoint.gguf.names import parts_of
+    from xrun.checkpoint.layout import SMALL_FILES
+
+    folder, files = checkpoint.folder.absolute(), [*SMALL_FILES, "*.safetensors"]
+    if checkpoint.path != checkpoint.folder:  # A GGUF file shares its folder with other models.
+        files = [*map(glob.escape, parts_of(str(checkpoint.path.relative_to(checkpoint.folder))))]
+    patterns = [f"{glob.escape(str(folder))}/{each}" for each in files]
+    if not is_local(checkpoint.name):  # A pull moves a branch in the hub's cache.
+        patterns.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")
+    return patterns
 
 
 def files_stamp(patterns: Iterable[str]) -> str:
@@ -76,11 +93,11 @@ def _sources() -> Iterator[str]:
 
 
 def _states(paths: Iterable[str]) -> list[object]:
-    """The time of the last change of any kind, since a copy can keep that of the content."""
+    """Each file's size and times. The ctime is included because a copy can preserve the mtime."""
     states: list[object] = []
     for path in sorted(paths):
         try:
-            found = os.stat(path)  # noqa: PTH116  It is several times quicker.
+            found = os.stat(path)  # noqa: PTH116  Path.stat is several times slower.
         except OSError:
             continue
         states.append((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
@@ -88,4 +105,4 @@ def _states(paths: Iterable[str]) -> list[object]:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGITS]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]

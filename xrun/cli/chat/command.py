@@ -42,7 +42,7 @@ def chat(
     no_stdin: Annotated[bool, Option("--no-stdin", help="Do not read a pipe.")] = False,
     session_file: Annotated[
         Path | None,
-        Option("--session", metavar="FILE", help="Continue the conversation kept in this file."),
+        Option("--session", metavar="FILE", help="Continue the conversation in this file."),
     ] = None,
     tool_results: Annotated[
         list[str] | None,
@@ -69,15 +69,15 @@ def chat(
             "A conversation needs the chat template. "
             "Give --raw a prompt or a pipe, and no --session."
         )
-    form: OutputStyle = "json" if as_json else "text"
+    style: OutputStyle = "json" if as_json else "text"
     if markdown and terminal.can_draw and not (as_json or settings.raw) and settings.schema is None:
-        form = "markdown"
+        style = "markdown"
     if not (as_json or settings.logprobs is settings.prompt_logprobs is None):
         raise UsageError("Log-probabilities are reported in the JSON record. Add --json.")
     if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
-    if session.system and "system" not in origins.typed:  # A saved one is only a default.
+    if session.system and "system" not in origins.typed:  # The session's wins over a default.
         settings = replace(settings, system=None)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images if settings.raw else None)
@@ -87,36 +87,37 @@ def chat(
         from xrun.cli.chat.interactive import Interactive
 
         llm = open_model(options, settings)
-        conversation = Conversation(llm, settings, terminal, form, session)
+        conversation = Conversation(llm, settings, terminal, style, session)
         Interactive(conversation, images, inputs.encoding).run()
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     prompt = parse_text(prompt or "")
-    goes_on = bool(prompt.strip() or tool_results)  # Otherwise an empty pipe is an error.
-    piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding, warn_if_empty=goes_on)
+    has_other_input = bool(prompt.strip() or tool_results)  # Otherwise an empty pipe is an error.
+    piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding, warn_if_empty=has_other_input)
     if piped.strip() and prompt and not tool_results:
-        # In `while read`, that is the rest of the loop's lines.
+        # Inside a shell's `while read` loop, the pipe holds the loop's remaining lines.
         lines = counted(len(piped.splitlines()), "line")
         terminal.note(f"Read {lines} of standard input, before the prompt. --no-stdin reads none.")
     if settings.raw and not tool_results:
         text = _join(piped, prompt, raw=True)
         llm = open_model(options, settings)
-        print_answer(llm, llm.start(llm.prepare(text, settings)), terminal, form)
+        print_answer(llm, llm.start(llm.prepare(text, settings)), terminal, style)
         return
     new = _new_messages(session, piped, prompt, tool_results or [])
     if images and not (new and new[-1]["role"] == "user"):
         new.append({"role": "user", "content": ""})
     new = attach(new, images)
-    Conversation(open_model(options, settings), settings, terminal, form, session).answer(new)
+    Conversation(open_model(options, settings), settings, terminal, style, session).answer(new)
 
 
 def _new_messages(session: Session, piped: str, prompt: str, results: list[str]) -> list[Message]:
     if not results:
         waits = session.turns and session.turns[-1]["role"] in ("user", "tool")
         if waits and not (piped + prompt).strip():
-            return []  # Another program has written the last message into the file.
+            return []  # The session file already ends with a message to answer.
         return [{"role": "user", "content": _join(piped, prompt, raw=False)}]
-    if not (calls := session.unanswered_calls):
+    calls = session.unanswered_calls
+    if not calls:
         raise UsageError("--tool-result needs a --session whose last answer called a tool.")
     if len(results) != len(calls):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Where a chat's model runs: in this process, in one that keeps it loaded, or on a server."""
+"""Where a chat's model runs: in this process, in the model pool, or on a server."""
 
 import math
 import re
@@ -13,12 +13,12 @@ from xrun.errors import UsageError
 from xrun.fields import declared, setting
 from xrun.options import EngineOptions
 from xrun.prompt.chat_model import ChatModel
-from xrun.serve.kept import Kept, existing_folder, make_folder
+from xrun.serve.registry import ServerEntry, existing_folder, make_folder
 from xrun.serve.staleness import full_name, options_key
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
-    from xrun.client import RemoteModel
+    from xrun.cli.chat.remote_model import RemoteModel
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)"
@@ -40,13 +40,14 @@ class ConnectionOptions:
     api_key: str | None = setting(None, "The server's key.", envvar="XRUN_API_KEY", metavar="KEY")
 
     def __post_init__(self) -> None:
-        _ = self.seconds
+        _ = self.seconds  # This refuses a malformed time.
 
     @property
     def seconds(self) -> float | None:
         if self.keep_alive is None:
             return None
-        if (text := self.keep_alive.strip().lower()) in ("forever", "-1"):  # the latter as Ollama's
+        text = self.keep_alive.strip().lower()
+        if text in ("forever", "-1"):  # -1 is Ollama's spelling.
             return math.inf
         if not re.fullmatch(rf"{_AMOUNT}|({_AMOUNT}[smhd])+", text):
             raise UsageError(
@@ -68,13 +69,13 @@ def open_chat_model(
     if where.server and {"server", "keep_alive"} <= typed:
         raise UsageError("--keep-alive loads a model here, and --server uses another's. Drop one.")
     remote: RemoteModel | None = None
-    if torchrun_place():  # The other ranks wait for this process.
+    if torchrun_place():  # torchrun's other ranks wait for this process to load the model.
         if typed & {"server", "keep_alive"} and (where.server or where.seconds):
             raise UsageError("Under torchrun the model runs here. Drop --keep-alive and --server.")
     elif where.server and "keep_alive" not in typed:
         remote = _on_server(where.server, where.api_key or "", options, typed, terminal)
     elif where.seconds != 0:
-        remote = _kept(where.seconds, options, terminal)
+        remote = _from_pool(where.seconds, options, terminal)
     if remote is None:
         return open_to_generate(options, settings, terminal)
     warn_of_unread(settings, remote.template_reads.__contains__, terminal)
@@ -84,35 +85,43 @@ def open_chat_model(
 def _on_server(
     url: str, key: str, options: EngineOptions, typed: Set[str], terminal: Terminal
 ) -> "RemoteModel":
-    from xrun.client import at_url
+    from xrun.cli.chat.remote_model import RemoteModel
+    from xrun.client import Client
 
-    remote = at_url(url.strip(), key.strip())
+    model = options.model if "model" in typed else None
+    remote = RemoteModel(Client(url, key), model)
     remote.greet()
-    if "model" in typed and full_name(options.model) not in map(full_name, remote.names):
+    if model and full_name(model) not in map(full_name, remote.names):
         raise UsageError(
             f"The server has {remote.names[0]}, and not {options.model}.\n"
             "Drop --model, or load it here with --server ''."
         )
-    table = declared(EngineOptions)
-    if flags := [each.flag for name, each in table.items() if name in typed - {"model"}]:
+    if model and model != remote.names[0]:  # The server may accept only its own spelling.
+        remote = RemoteModel(remote.client, remote.names[0])
+        remote.greet()
+    flags = [each.flag for x, each in declared(EngineOptions).items() if x in typed - {"model"}]
+    if flags:
         terminal.warn(f"Ignoring {', '.join(flags)}: the server has loaded its model already.")
     terminal.note(remote.info.description)
     return remote
 
 
-def _kept(
+def _from_pool(
     seconds: float | None, options: EngineOptions, terminal: Terminal
 ) -> "RemoteModel | None":
-    """With no `seconds`, only a model that is kept already, which goes on for its own time."""
-    if not (folder := make_folder() if seconds else existing_folder()):
+    """With no `seconds`, use the model only if it is loaded already, and keep its idle limit."""
+    folder = make_folder() if seconds else existing_folder()
+    if folder is None:
         return None
-    kept = Kept(folder / f"{options_key(options)}.lock")
-    if not (seconds := seconds or (kept.lease()[1] if kept.is_alive() else None)):
+    entry = ServerEntry(folder / f"{options_key(options)}.lock")
+    record = entry.read() if entry.is_alive() else {}
+    seconds = seconds or record.get("keep_alive_s")
+    if not seconds:
         return None
-    if options.vision and kept.record().get("takes_images") is False:
-        return None  # The plan will say why not, and the kept model stays.
-    from xrun.cli.chat.kept_model import KeptModel
+    if options.vision and record.get("takes_images") is False:
+        return None  # A local plan gives the error, and the pooled model stays loaded.
+    from xrun.cli.chat.pooled_model import PooledModel
 
-    model = KeptModel(kept, options, seconds, terminal)
+    model = PooledModel(entry, options, seconds, terminal)
     model.attach()
     return model

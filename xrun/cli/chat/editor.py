@@ -32,17 +32,17 @@ _PROMPT = "> "
 def open_editor(
     terminal: Terminal, completer: Completer, commands: Collection[str]
 ) -> Iterator[Callable[[], str]]:
-    """Give a function that reads one message. It raises EOFError at Ctrl-D.
+    """Yield a function that reads one message, and that raises EOFError at Ctrl-D.
 
-    A byte that the locale cannot decode comes as a surrogate, for `parse_text`.
+    A byte that the locale cannot decode becomes a surrogate, which `parse_text` then refuses.
     """
     if isinstance(sys.stdin, TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # One stray byte must not end the talk.
+        sys.stdin.reconfigure(errors="surrogateescape")
     if not sys.stdin.isatty() or os.environ.get("TERM") == "dumb":
         yield lambda: _read_plainly(terminal)
         return
     with ExitStack() as stack:
-        # The prompt belongs on the screen, wherever the two output streams lead.
+        # The prompt goes to the terminal, even if both output streams are redirected.
         screen = next((each for each in (sys.stderr, sys.stdout) if each and each.isatty()), None)
         screen = screen or stack.enter_context(Path(os.ttyname(sys.stdin.fileno())).open("w"))
         editor: PromptSession[str] = PromptSession(
@@ -62,7 +62,7 @@ def open_editor(
 
 
 def _read_plainly(terminal: Terminal) -> str:
-    terminal.show(_PROMPT)  # input() would write it among the answers.
+    terminal.show(_PROMPT)  # input() would write its prompt to standard output.
     try:
         lines = [input()]
     except (EOFError, KeyboardInterrupt):
@@ -83,7 +83,7 @@ def _bindings(commands: Collection[str]) -> KeyBindings:
 
     @keys.add("enter", filter=typing)
     def send(event: KeyPressEvent) -> None:
-        # Some terminals do not mark a paste. There, text that is already waiting gives it away.
+        # Some terminals do not mark a paste, so input that already waits is taken as a sign of one.
         queued = islice(event.app.key_processor.input_queue, 16)
         after = "".join(press.data for press in queued if press.key != Keys.CPRResponse)
         pasting = (after[0] >= " " or after[0] in "\r\n\t") if after else _keys_wait()
@@ -126,19 +126,20 @@ def _no_echo(descriptor: int) -> Iterator[None]:
 
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
-        with suppress(OSError, UsageError):  # A full disk must not cost the message.
+        with suppress(OSError, UsageError):  # A message is sent even if it cannot be stored.
             super().store_string(parse_text(string))
 
 
 def _history(terminal: Terminal) -> History:
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    if not (name := os.environ.get("XRUN_HISTORY", str(state / "xrun/history"))):
+    name = os.environ.get("XRUN_HISTORY", str(state / "xrun/history"))
+    if not name:
         return InMemoryHistory()
     path = Path(name).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     except OSError as error:
-        terminal.warn(f"No history is kept in {path}: {error.strerror}. Set XRUN_HISTORY.")
+        terminal.warn(f"History cannot be saved in {path}: {error.strerror}. Set XRUN_HISTORY.")
         return InMemoryHistory()
     return _History(path)

@@ -27,18 +27,19 @@ from xrun.cli.chat.session import Session, exchange_starts, tool_result
 from xrun.cli.terminal import OutputError
 from xrun.cli.values import parse_text, parse_value
 from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
+from xrun.errors import Message as ErrorMessage
 from xrun.io.text import UTF_8, read_text_file
 from xrun.prompt.images.parts import embed, with_images
 from xrun.settings import Settings
 from xrun.sizes import counted
 
-# /etc/hosts and // begin a message, and so does anything after a space.
+# A line such as /etc/hosts or //, or one with a leading space, is a message and not a command.
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
 _KEYS = """
 Enter sends, and Alt-Enter starts a new line. A pasted block is one message.
 Up and Ctrl-R recall messages. Tab completes commands and file names.
 Ctrl-C stops an answer. Ctrl-D leaves."""
-_SHOWN = 140  # characters of an earlier message
+_SHOWN = 140  # characters of each message when an earlier exchange is shown
 
 
 class SlashCommand(NamedTuple):
@@ -87,7 +88,8 @@ class Interactive:
     def run(self) -> None:
         self._check(self.conversation.settings)
         self.llm.load_weights()
-        if count := len(exchange_starts(self.session.turns)):
+        count = len(exchange_starts(self.session.turns))
+        if count:
             self.terminal.note(
                 f"Continuing {self.session.path} after {counted(count, 'exchange')}. The last:"
             )
@@ -98,7 +100,8 @@ class Interactive:
         with open_editor(self.terminal, _Completer(list(self._commands)), self._commands) as read:
             while True:
                 try:
-                    if line := read().strip("\n").rstrip():
+                    line = read().strip("\n").rstrip()
+                    if line:
                         self._act(line)
                 except EOFError:
                     break
@@ -122,7 +125,7 @@ class Interactive:
         except (OutputError, DeviceError):
             raise
         except (UsageError, RunError, IncompleteError) as error:
-            self.terminal.report(error.respell(settable.COMMANDS))
+            self.terminal.report(UsageError(error.render(settable.COMMANDS)), error)
         self.terminal.gap()
 
     def _command(self, name: str, argument: str) -> None:
@@ -144,10 +147,9 @@ class Interactive:
         self._ask_for_result()
 
     def _ask_for_result(self) -> None:
-        if calls := self.session.unanswered_calls:
-            match calls[0]:
-                case {"function": {"name": name}}:
-                    self.terminal.note(f"Give the result of {name} with /result TEXT.")
+        match self.session.unanswered_calls:
+            case [{"function": {"name": name}}, *_]:
+                self.terminal.note(f"Give the result of {name} with /result TEXT.")
 
     def _with_files(self, text: str) -> str:
         texts = [each.content for each in self._attached if not each.is_image]
@@ -155,7 +157,7 @@ class Interactive:
 
     @contextmanager
     def _using_up(self, used: list[Attachment]) -> Iterator[None]:
-        """Files wait on until a turn that holds them is stored."""
+        """Drop these attachments once a turn that holds them is stored. Otherwise they stay."""
         before = len(self.session.turns)
         try:
             yield
@@ -166,7 +168,7 @@ class Interactive:
                 self.terminal.note("Your files wait for the next message. /undo takes one back.")
 
     def _check(self, settings: Settings) -> None:
-        """A template that refuses these settings would refuse every turn, so find out now."""
+        """Refuse now the settings with which the chat template would refuse every turn."""
         hello = {"role": "user", "content": "Hello"}
         self.llm.prepare([*self.session.head, hello], settings)
 
@@ -186,13 +188,14 @@ class Interactive:
     def _image(self, name: str) -> None:
         settings = self.conversation.settings
         url = embed(_unquoted(name), settings.fetch_images)
-        self.llm.prepare("", with_image := replace(settings, images=[url]))
+        with_image = replace(settings, images=[url])
+        self.llm.prepare("", with_image)  # A bad image is refused before the model is reloaded.
         if not self.llm.info.vision:
             self.terminal.note("Loading again with the vision tower. --vision does so at once.")
             try:
                 self.llm.enable_vision()
-            except ModelError as error:  # The conversation can go on without.
-                raise UsageError(str(error)) from error
+            except ModelError as error:  # The conversation can go on without the tower.
+                raise UsageError(ErrorMessage("{error}", error=error)) from error
             self.terminal.note(self.llm.info.description)
             self.llm.load_weights()
         self._attached.append(Attachment(url, is_image=True))
@@ -203,7 +206,8 @@ class Interactive:
 
     def _regen(self) -> None:
         turns, settings = self.session.turns, self.conversation.settings
-        if not (starts := exchange_starts(turns)) or turns[starts[-1]]["role"] != "user":
+        starts = exchange_starts(turns)
+        if not starts or turns[starts[-1]]["role"] != "user":
             raise UsageError("There is no answer to replace yet.")
         if not settings.sampling(self.llm.info.generation_config).temperature:
             self.terminal.note("At temperature 0 an answer repeats. Try /set temperature 0.7")
@@ -215,10 +219,11 @@ class Interactive:
         self._ask_for_result()
 
     def _undo(self) -> None:
+        starts = exchange_starts(self.session.turns)
         if self._attached:
             self._attached.pop()
             self.terminal.reply("Took back the file.")
-        elif starts := exchange_starts(self.session.turns):
+        elif starts:
             taken = _last_exchange(self.session.turns)
             self.session.truncate(starts[-1])
             self.terminal.reply(f"Took back the last exchange, leaving {len(starts) - 1}.")
@@ -232,11 +237,11 @@ class Interactive:
 
     def _clear(self) -> None:
         self._attached = []
-        self._copies = {}  # They hold the earlier conversation, which /save must not replace.
+        self._copies = {}  # A later /save must not overwrite a copy of the cleared turns.
         self.session.clear()
         self.conversation.save()
-        kept = f" {self.session.path} keeps the earlier turns." if self.session.path else ""
-        self.terminal.reply(f"Cleared. /undo brings it back.{kept}")
+        stored = f" {self.session.path} keeps the earlier turns." if self.session.path else ""
+        self.terminal.reply(f"Cleared. /undo brings it back.{stored}")
 
     def _set(self, argument: str) -> None:
         name, value, *_ = *re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""
@@ -296,7 +301,7 @@ class Interactive:
         else:
             if copy.messages and path not in self._copies:
                 raise UsageError(f"{path} holds another conversation. Name a new file.")
-            if copy.messages:  # This run's earlier copy, to which others may have added.
+            if copy.messages:  # This run saved the file before, and others may have added to it.
                 copy = self._copies[path]
             copy.system = self.session.system
             copy.truncate(0)
@@ -309,12 +314,13 @@ class Interactive:
         self.terminal.reply(f"Saved to {path}.")
 
     def _result(self, text: str) -> None:
-        if not (calls := self.session.unanswered_calls):
+        calls = self.session.unanswered_calls
+        if not calls:
             raise UsageError("No tool call waits for a result.")
         if not text and all(each.is_image for each in self._attached):
             raise UsageError("Write it as /result TEXT, or /read a file first.")
         result = tool_result(calls[0], self._with_files(text))
-        # Images wait on for a message of the user.
+        # A tool result takes only text, so images stay attached for the next user message.
         with self._using_up([each for each in self._attached if not each.is_image]):
             if len(calls) == 1:
                 self._answer([result])
@@ -348,15 +354,17 @@ class _Completer(Completer):
 
 
 def _last_exchange(turns: list[Message]) -> str:
-    """A line or two of each of its messages."""
+    """The beginning of each message of the last exchange."""
     lines = []
     for message in turns[exchange_starts(turns)[-1] :]:
-        if isinstance(content := message.get("content"), list):
+        content = message.get("content")
+        if isinstance(content, list):
             content = " ".join(
                 str(x.get("text", "[image]")) for x in content if isinstance(x, dict)
             )
         text = " ".join(str(content or "[no text]").split())
-        lines.append(f"  {message['role']}: {text[:_SHOWN]}{'…' * (len(text) > _SHOWN)}")
+        ellipsis = "…" if len(text) > _SHOWN else ""
+        lines.append(f"  {message['role']}: {text[:_SHOWN]}{ellipsis}")
     return "\n".join(lines)
 
 
@@ -369,4 +377,4 @@ def _path(name: str) -> Path:
     name = _unquoted(name)
     if "\0" in name:
         raise UsageError("A file name cannot hold a NUL character.")
-    return Path(os.path.expanduser(name))  # noqa: PTH111, as Path's own raises for an unknown user
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path's raises for an unknown ~user.

@@ -13,39 +13,40 @@ _FRAME_S = 0.04
 
 
 class LiveMarkdown:
-    """Takes text as `Terminal` does. rich's own Live cannot scroll beyond the screen's height."""
+    """Has `Terminal`'s `write` and `end_line`. rich's Live cannot exceed the screen's height."""
 
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
         self._renderer = Renderer()
         self._open = ""  # The text of the blocks that may still change.
-        self._shown: list[str] = []  # Their lines, which stand just above the cursor.
-        # What opens the first of them a second time, if it goes on from the text above.
+        self._shown: list[str] = []  # Those blocks' drawn lines, just above the cursor.
+        # If a long block was cut: the lines, such as a table's header, that reopen its remainder.
         self._head: str | None = ""
         self._next_frame = 0.0
 
     def write(self, text: str) -> None:
         self._open += escape_controls(text)
-        if (started := monotonic()) >= self._next_frame:
+        started = monotonic()
+        if started >= self._next_frame:
             self._draw(_BARE_MARKER.sub("", self._open))
-            # A long block is drawn less often, so that the model keeps the processor.
+            # Slow frames are drawn less often, so that drawing takes little CPU from the model.
             self._next_frame = started + max(_FRAME_S, min(1.0, 20 * (monotonic() - started)))
 
     def end_line(self) -> None:
         self._draw(self._open)
 
     def _draw(self, text: str) -> None:
-        """Draw a long block in parts, so that a frame costs the same however far it has got."""
+        """Draw a long block in parts, so that a frame's cost does not grow with the block."""
         while cut := self._renderer.cut(blocks := self._renderer.blocks(text)):
             done, head = cut
             self._show(done)
-            if head:  # Blank lines within code are a part of it.
+            if head:  # Keep the blank lines at a cut inside a code block.
                 self._terminal.draw("\n" * (len(done[-1]) - len(done[-1].rstrip("\n")) - 1))
             used = sum(map(len, done))
             text, self._open = head + text[used:], head + self._open[used:]
             self._shown, self._head = [], head
         drawn = self._show(blocks)
-        if len(blocks) > 2:  # The last block can still turn out to belong to the one before it.
+        if len(blocks) > 2:  # Two blocks stay open, since the last may yet join the one before.
             self._open, self._head = self._open[sum(map(len, blocks[:-2])) :], None
             self._shown = [*drawn[-2], *drawn[-1]]
 
@@ -55,7 +56,7 @@ class LiveMarkdown:
         width = max(columns - 1, 8)
         drawn = [["", *self._renderer.lines(block, width)] for block in blocks]
         if drawn and self._head is not None:
-            # A table's columns take new widths, so only its header is shown again.
+            # Hide the reopening lines, unless they draw differently, as a table's header may.
             head = ["", *self._renderer.lines(self._head, width)]
             if list(map(_spaced, drawn[0][: len(head)])) == list(map(_spaced, head)):
                 del drawn[0][: len(head)]
@@ -65,10 +66,10 @@ class LiveMarkdown:
         return drawn
 
     def _changes(self, lines: list[str], reach: int) -> str:
-        gone = max(0, len(self._shown) - reach)  # These have scrolled off the screen.
+        gone = max(0, len(self._shown) - reach)  # lines that have scrolled off the screen
         same = 0
         for old, new in zip(self._shown, lines, strict=False):
-            # Lines that are gone are repeated only if their words moved.
+            # A line that has scrolled off is drawn again only if its words have changed.
             if old != new and (same >= gone or _words(old) != _words(new)):
                 break
             same += 1

@@ -1,4 +1,4 @@
-"""Markdown as styled lines. The model's text picks among styles, and never writes a code."""
+"""Markdown as styled lines. The model's text never reaches the terminal as an escape code."""
 
 import os
 import re
@@ -17,10 +17,11 @@ from rich.theme import Theme
 
 from xrun.cli.terminal import escape_controls
 
-# No backgrounds, so that light and dark terminals both work.
+# The theme has no background colours, so that it suits light and dark terminals.
 _THEME = {"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.block_quote": "none"}
-# Where a long block is cut: at a new definition or item, else a line, else a word, else anywhere.
+# A long block's first part. It ends at a blank line, else a line, else a word, else anywhere.
 _PART = re.compile(r"(?s).{2000,4000}?\n\n(?=\S)|.{4000,5000}?\n(?=[^\n])|.{5000,5100}? |.{5100}")
+# How many lines open each kind of block, and are repeated after a cut.
 _OPENING_LINES = {"list_item_open": 1, "fence": 1, "table_open": 2}
 
 
@@ -31,7 +32,7 @@ class _Heading(Heading):
 
 
 class _Code(CodeBlock):
-    """With no margin, so that code can be copied from the screen."""
+    """A code block with no margin, so that code can be copied from the screen."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
@@ -47,7 +48,7 @@ class _Markdown(Markdown):
 
 class Renderer:
     def __init__(self) -> None:
-        # Each of these rules would hide text, such as <div>, &amp; or [1]: a source.
+        # The disabled rules would hide text, such as <div>, &amp; or [1]: a source.
         self._parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
         self._parser.disable(["reference", "entity", "image"])
         self._console = Console(theme=Theme(_THEME), markup=False, emoji=False, highlight=False)
@@ -64,7 +65,8 @@ class Renderer:
     def cut(self, blocks: list[str]) -> tuple[list[str], str] | None:
         """The blocks up to a long one's first part, and the lines that open it for the rest."""
         for at, block in enumerate(blocks):
-            if part := _PART.match(block.rstrip()):
+            part = _PART.match(block.rstrip())
+            if part:
                 lines, row = block.split("\n"), part[0].count("\n")
                 head = {
                     number: lines[number] + "\n"
@@ -77,11 +79,11 @@ class Renderer:
         return None
 
     def lines(self, block: str, width: int) -> list[str]:
-        """One block. If drawing it would lose a letter or a digit, it is shown as written."""
+        """Draw one block. If Markdown would lose a letter or a digit, it is shown as written."""
         markdown = _Markdown("", hyperlinks=False)
         markdown.parsed = tokens = self._parser.parse(block)
         for child in (child for token in tokens for child in token.children or ()):
-            if child.type == "softbreak":  # Models break a line where they mean to, as in verse.
+            if child.type == "softbreak":  # A model's line break is deliberate, as in verse.
                 child.type = "hardbreak"
         drawn = self._draw(markdown, width)
         shown = "".join(segment.text for line in drawn for segment in line)
@@ -101,7 +103,7 @@ class Renderer:
         for text, style, _ in reversed(line):
             style = (style or Style()).update_link(None)
             style = style if self._colour else style.without_color
-            # A link's %1b is decoded by the parser, so the text is defused once more.
+            # The parser decodes %1b in a link, so control characters are escaped again.
             text = escape_controls(text if painted else text.rstrip())
             painted = style.render(text, color_system=ColorSystem.STANDARD) + painted
         return painted

@@ -2,14 +2,14 @@
 
 import errno
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
+from xrun.errors import Message as ErrorMessage
 from xrun.errors import RunError, UsageError
-from xrun.io.files import replacing
+from xrun.io.files import check_writable, replacing
 from xrun.io.json_input import parse_json
 from xrun.io.text import decode_utf8
 
@@ -22,29 +22,31 @@ Document = dict[str, Any]
 
 
 class Session:
-    """OpenAI-style messages, kept as they were read. Without a path they stay in memory.
+    """OpenAI-style messages, with unknown keys preserved. Without a path they stay in memory.
 
-    `turns` are all but a leading system message. Change them with `extend` and `truncate`, so
-    that `save` can tell this run's changes from those of another run on the same file.
-    `cleared` holds the turns that each `clear` set aside, oldest first. The file keeps them too.
+    `turns` are all messages but a leading system message. Change them with `extend` and
+    `truncate`, so that `save` can tell this run's changes from another run's in the same file.
+    `cleared` holds the turns that each `clear` removed, oldest first. The file stores those too.
     """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self.system: Message | None
-        self.turns: list[Message]
-        self.cleared: list[list[Message]]
-        self._kept: int  # How many of the saved turns are still wanted.
-        self._kept_cleared: int
         self._adopt({"messages": []})
         if path is not None:
+            check_writable(path)  # Refuse now a file that could not be saved after the answer.
             try:
-                _check_place(path)
                 self._adopt(_read(path))
             except OSError as error:
                 raise UsageError(
                     f"{path} cannot be read: {error.strerror}. Name another session file."
                 ) from error
+
+    def _adopt(self, document: Document) -> None:
+        self.system, self.turns = _split(document["messages"])
+        self.cleared: list[list[Message]] = document.get(_CLEARED, [])
+        self._saved_system, self._saved, self._saved_cleared = self.system, self.turns, self.cleared
+        # How many of the saved turns, and of the saved cleared lists, this run has not taken back.
+        self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
 
     @property
     def head(self) -> list[Message]:
@@ -61,7 +63,7 @@ class Session:
         for message in reversed(self.turns):
             if message["role"] != "tool":
                 calls = message.get("tool_calls") or []
-                if None in answered:  # Results without ids go by position.
+                if None in answered:  # Results that have no ids are matched by position.
                     return list(calls[len(answered) :])
                 return [call for call in calls if call.get("id") not in answered]
             answered.append(message.get("tool_call_id"))
@@ -89,19 +91,19 @@ class Session:
         self.extend(latest)
 
     def save(self) -> bool:
-        """Write any change. True if another run had changed the file; its turns are kept too."""
+        """Write any change. Return True if another run's changes had to be merged in."""
         now = (self.system, self.turns, self.cleared)
         if now == (self._saved_system, self._saved, self._saved_cleared):
             self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
             return False
-        # A `clear` reaches the file with the next change, so leaving after it changes nothing.
+        # A `clear` is written only with the next change, so /clear and Ctrl-D leave the file alone.
         only_cleared = now == (self._saved_system, [], [*self._saved_cleared, self._saved])
         if self.path is None or only_cleared:
             return False
         from filelock import FileLock
 
         try:
-            target = self.path.resolve()  # A link stays a link.
+            target = self.path.resolve()  # Replacing the link's target keeps a symlink intact.
             with FileLock(target.with_name(f".{target.name[-50:]}.lock")):
                 document = _read(self.path)
                 system, turns = _split(document["messages"])
@@ -124,12 +126,6 @@ class Session:
         self._adopt(document)
         return raced
 
-    def _adopt(self, document: Document) -> None:
-        self.system, self.turns = _split(document["messages"])
-        self.cleared = self._saved_cleared = document.get(_CLEARED, [])
-        self._saved_system, self._saved = self.system, self.turns
-        self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
-
 
 def tool_result(call: Message, text: str) -> Message:
     return {"role": "tool", "tool_call_id": call.get("id"), "content": text}
@@ -141,9 +137,10 @@ def exchange_starts(turns: list[Message]) -> list[int]:
 
 
 def _merged(stored: list[Any], saved: list[Any], kept: int, now: list[Any]) -> list[Any]:
-    """This run read `saved`, took back all but `kept` of them, and has `now`.
+    """Merge this run's list into the file's, which is `stored`.
 
-    What it took back goes, unless another run has rewritten the same history.
+    This run read `saved`, took back all but the first `kept` items, and now has `now`. The items
+    that it took back are removed, unless another run has rewritten the same history.
     """
     if stored[: len(saved)] == saved:
         stored = stored[:kept] + stored[len(saved) :]
@@ -156,17 +153,6 @@ def _split(messages: list[Message]) -> tuple[Message | None, list[Message]]:
     return None, messages
 
 
-def _check_place(path: Path) -> None:
-    """Refuse now what could not be saved after the answer."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise UsageError(f"{path} is not a regular file. Name a session file such as chat.json.")
-    if not target.parent.is_dir():
-        raise UsageError(f"There is no folder {target.parent}. Make it, or name another file.")
-    if not all(os.access(place, os.W_OK) for place in (target.parent, target) if place.exists()):
-        raise UsageError(f"{path} or its folder is read-only. Copy it, or name another file.")
-
-
 def _read(path: Path) -> Document:
     if not path.exists():
         return {"messages": []}
@@ -174,11 +160,11 @@ def _read(path: Path) -> Document:
         raise _refusal(path, f"it holds more than {MAX_SESSION_BYTES // 2**20} MiB")
     try:
         text = decode_utf8(path.read_bytes(), str(path))
-        if not text.strip():  # As mktemp leaves it.
+        if not text.strip():  # mktemp makes an empty file.
             return {"messages": []}
         document = parse_json(text, str(path))
     except UsageError as error:
-        raise UsageError(f"{error}\n{_ADVICE}") from error
+        raise UsageError(ErrorMessage("{error}\n{advice}", error=error, advice=_ADVICE)) from error
     version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
     if type(version) is not int or version < 1:
         raise _refusal(path, "its version is not a whole number from 1")
@@ -213,8 +199,8 @@ def _refusal(path: Path, cause: str) -> UsageError:
 
 def _write(path: Path, document: Document) -> None:
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
-    data = text.encode(errors="backslashreplace")  # JSON's own form for a surrogate.
-    if len(data) > MAX_SESSION_BYTES:  # It could not be read again.
+    data = text.encode(errors="backslashreplace")  # This gives JSON's escape for a lone surrogate.
+    if len(data) > MAX_SESSION_BYTES:  # `_read` would refuse the file.
         raise OSError(errno.EFBIG, f"it would hold more than {MAX_SESSION_BYTES // 2**20} MiB")
     with replacing(path, durable=True) as file:
         file.write(data)

@@ -19,6 +19,7 @@ NAMES = {
         "system",
     )
 }
+# What an error calls each flag during a conversation.
 COMMANDS = {each.flag: f"/set {name}" for name, each in NAMES.items()} | {
     "--think": "/think on",
     "--no-think": "/think off",
@@ -26,9 +27,10 @@ COMMANDS = {each.flag: f"/set {name}" for name, each in NAMES.items()} | {
 
 
 def find(written: str) -> str:
-    """The name may be written as its option is, or cut to a unique prefix."""
+    """The setting that the user means, who may write its flag or a unique prefix."""
     name = written.lower().lstrip("-").replace("-", "_")
-    if len(longer := [each for each in NAMES if each.startswith(name)]) == 1:
+    longer = [each for each in NAMES if each.startswith(name)]
+    if len(longer) == 1:
         return longer[0]
     if name not in NAMES:
         close = longer or get_close_matches(name, NAMES, n=1)
@@ -38,7 +40,7 @@ def find(written: str) -> str:
 
 
 def describe(name: str, conversation: Conversation) -> str:
-    """The value in effect, which may come from the checkpoint."""
+    """A setting's value in effect, which may be the checkpoint's default."""
     settings = conversation.settings
     values = vars(settings) | vars(settings.sampling(conversation.llm.info.generation_config))
     values |= {

@@ -1,0 +1,191 @@
+"""The router's models: which are loaded, which loads next, and which is unloaded to make room."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, Pipe
+from threading import Thread
+from time import monotonic
+
+from xrun.errors import XrunError
+from xrun.protocols.response_store import ResponseStore
+from xrun.serve.errors import HttpError
+from xrun.serve.process import NO_ROOM, ModelProcess, RouterLink, ServerSpec
+from xrun.serve.registry import POLL_S, Record, claim_new_entry
+
+
+def shutting_down() -> HttpError:
+    return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
+
+
+@dataclass(eq=False)
+class Instance:
+    """One load of a model, from its place in the queue until its process has ended."""
+
+    spec: ServerSpec
+    may_download: bool
+    task: asyncio.Task[None] = field(init=False)
+    process: ModelProcess = field(init=False)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # The load has ended.
+    error: Exception | None = None
+    requests: int = 0  # that wait for the load, or are being answered
+    last_used: float = 0.0
+    is_retired: bool = False  # It takes no new request, and ends after the open ones.
+
+
+class ModelPool:
+    """Models load one at a time, in the order of their first requests.
+
+    A request holds an instance from before its load, so a model answers all who waited for it
+    before it can be unloaded. A request for a retired model queues for a new instance, so a busy
+    model cannot starve the others.
+    """
+
+    def __init__(
+        self,
+        default: ServerSpec,
+        note: Callable[[str], None],
+        before_unload: Callable[[Instance], Awaitable[None]],
+        flags: Sequence[str] = (),
+    ) -> None:
+        self._most, self._share = default.server.models_max, default.engine.gpu_memory_utilization
+        self._note, self._before_unload, self._flags = note, before_unload, flags
+        self.instances: list[Instance] = []
+        self.loaded: list[Instance] = []
+        self.records: dict[str, Record] = {}  # of each model's last load, with its plan's sizes
+        self._capacity: dict[str, int] = {}  # each device's budget, as measured with no model on it
+        self._turn = asyncio.Lock()  # asyncio's lock is first come, first served.
+        self._store = ResponseStore()
+
+    @asynccontextmanager
+    async def using(self, spec: ServerSpec, may_download: bool = False) -> AsyncIterator[Instance]:
+        """Wait until the model is loaded, and keep it loaded during the block."""
+        current = (x for x in self.instances if x.spec.name == spec.name and not x.is_retired)
+        instance = next(current, None)
+        if instance is None:
+            instance = Instance(spec, may_download)
+            instance.task = asyncio.create_task(self._run(instance))
+            self.instances.append(instance)
+        instance.requests += 1
+        try:
+            await instance.settled.wait()
+            if instance.error:
+                raise instance.error
+            yield instance
+        finally:
+            instance.requests -= 1
+            instance.last_used = monotonic()
+
+    async def _run(self, instance: Instance) -> None:
+        try:
+            async with self._turn:
+                if not instance.requests:  # Its clients have hung up.
+                    return
+                await self._load(instance)
+                self.loaded.append(instance)
+            instance.last_used = monotonic()
+            instance.settled.set()
+            await self._keep_loaded(instance)
+        except asyncio.CancelledError:
+            instance.error = shutting_down()
+        except Exception as error:
+            instance.error = error
+        finally:
+            instance.is_retired = True
+            instance.settled.set()
+            self.loaded = [each for each in self.loaded if each is not instance]
+            try:
+                if hasattr(instance, "process"):
+                    await asyncio.to_thread(instance.process.end)
+            finally:
+                self.instances.remove(instance)
+
+    async def _keep_loaded(self, instance: Instance) -> None:
+        spec = instance.spec
+        while instance.process.child.poll() is None:
+            is_idle = monotonic() > instance.last_used + spec.keep_alive_s
+            if not instance.requests and (instance.is_retired or is_idle):
+                instance.is_retired = True
+                self._note(f"Unloading {spec.name}.")
+                await self._before_unload(instance)
+                return
+            await asyncio.sleep(POLL_S)
+        self._note(f"The process of {spec.name} has ended. The next request loads it again.")
+
+    async def _load(self, instance: Instance) -> None:
+        """A model's size is known only once its process has planned it, so a first try may fail."""
+        name = instance.spec.name
+        while True:
+            await self._make_room(self.records.get(name, {}).get("sizes", {}))
+            self._note(f"Loading {name}.")
+            room = self._room()
+            record, error = await self._start(instance, room)
+            capacity = record.get("capacity", {})
+            self._capacity |= {device: x for device, x in capacity.items() if device not in room}
+            if error is None:
+                break
+            if error.code != NO_ROOM:
+                raise error
+            await asyncio.to_thread(instance.process.end)
+            await self._unload_one(self._loaded_on(set(capacity)))
+            await self._make_room(record.get("sizes", {}))
+        self.records[name] = record
+        for kind, message in record["messages"]:
+            if kind == "note":  # The process has printed its warnings itself.
+                self._note(message)
+
+    async def _start(
+        self, instance: Instance, room: dict[str, int]
+    ) -> tuple[Record, XrunError | None]:
+        own_end, child_end = Pipe()
+        Thread(target=self._serve_store, args=[own_end], daemon=True).start()
+        with child_end:
+            link = RouterLink(
+                os.getpid(), child_end.fileno(), self._share, room, instance.may_download
+            )
+            spec = replace(instance.spec, router=link)
+            instance.process = ModelProcess(*claim_new_entry(), spec, *self._flags)
+        while True:
+            record, error = instance.process.poll()
+            if error or record.get("ready"):
+                return record, error
+            await asyncio.sleep(POLL_S)
+
+    def _serve_store(self, pipe: Connection) -> None:
+        """Answer the calls of one process's `RouterStore`, until that process ends."""
+        with pipe, suppress(EOFError, OSError):
+            while True:
+                method, arguments = pipe.recv()
+                pipe.send(getattr(self._store, method)(*arguments))
+
+    def _room(self) -> dict[str, int]:
+        """The bytes that are left on each device that holds a model."""
+        held = Counter[str]()
+        for each in self.loaded:
+            held.update(self.records[each.spec.name]["sizes"])
+        return {device: self._capacity[device] - size for device, size in held.items()}
+
+    def _loaded_on(self, devices: set[str]) -> list[Instance]:
+        return [x for x in self.loaded if devices & self.records[x.spec.name]["sizes"].keys()]
+
+    async def _make_room(self, sizes: dict[str, int]) -> None:
+        while True:
+            room = self._room()
+            full = {device for device, size in sizes.items() if size > room.get(device, size)}
+            # A retired model is about to free its memory, so waiting for it spares the others.
+            in_the_way = [x for x in self.instances if x.is_retired] or self._loaded_on(full)
+            if not in_the_way and 0 < self._most <= len(self.loaded):
+                in_the_way = self.loaded
+            if not in_the_way:
+                return
+            await self._unload_one(in_the_way)
+
+    async def _unload_one(self, candidates: list[Instance]) -> None:
+        """Retire the least recently used, idle ones first, and wait for its open answers."""
+        if candidates:
+            victim = min(candidates, key=lambda each: (each.requests > 0, each.last_used))
+            victim.is_retired = True
+            await asyncio.wait([victim.task])

@@ -1,0 +1,114 @@
+"""Starts `xrun serve MODEL` as a pooled server: a child process that listens on a Unix socket.
+
+`xrun chat --keep-alive` and the router both get their models this way. The child's side is in
+pooled.py.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xrun.errors import ModelError, RunError, XrunError
+from xrun.io.child import child_environment, command_for
+from xrun.io.files import nameless_file
+from xrun.options import EngineOptions
+from xrun.protocols.errors import error_from_json
+from xrun.serve.options import ServerOptions
+from xrun.serve.registry import Record, ServerEntry, end_process
+from xrun.settings import Settings
+
+NO_ROOM = "no_room"  # the error code of a model that does not fit beside the router's others
+
+
+class RouterLink(NamedTuple):
+    """What a router tells the pooled server that it starts."""
+
+    pid: int
+    store: int  # the descriptor of a pipe to the router's store of responses
+    share: float  # of a device's memory, for all of the router's models together
+    room: dict[str, int]  # the bytes left on each device that holds other models
+    may_download: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSpec:
+    """The options of a pooled server."""
+
+    name: str
+    engine: EngineOptions
+    defaults: Settings = field(default_factory=Settings)
+    server: ServerOptions
+    keep_alive_s: float
+    caps_context: bool = False  # whether --max-model-len may exceed what the model allows
+    program: str = ""  # the caller's `program_stamp`
+    router: RouterLink | None = None
+
+
+class ModelProcess:
+    def __init__(self, entry: ServerEntry, lock: int, spec: ServerSpec, *flags: str) -> None:
+        """Start the server, which inherits the entry's lock.
+
+        The lock also stays open here during the load, so that no other process removes the record
+        before a load error has been read from it.
+        """
+        self.entry, self._name, self._lock = entry, spec.name, open(lock, "rb")  # noqa: SIM115
+        entry.write({"model": spec.name, "keep_alive_s": spec.keep_alive_s})
+        # The spec is complete, so the child must not apply the saved defaults again.
+        environment = child_environment() | {"XRUN_CONFIG": os.devnull, "XRUN_API_KEY": ""}
+        if spec.router and not spec.router.may_download:
+            environment["HF_HUB_OFFLINE"] = "1"
+        # The spec goes on standard input, since any user can read a command line.
+        with os.fdopen(nameless_file(), "w+b") as stdin:
+            pickle.dump((spec, lock), stdin)
+            stdin.seek(0)
+            self.child = subprocess.Popen(
+                command_for(
+                    "xrun", "serve", f"--model={spec.name}", "--pooled", entry.lock, *flags
+                ),
+                stdin=stdin,
+                stdout=subprocess.DEVNULL,
+                # A server that outlives its caller must not hold the caller's pipes open.
+                stderr=None if spec.router else subprocess.DEVNULL,
+                pass_fds=[lock, spec.router.store] if spec.router else [lock],
+                env=environment,
+                start_new_session=True,
+            )
+
+    def poll(self) -> tuple[Record, XrunError | None]:
+        """The server's record so far, and the error if its load has failed."""
+        status, record = self.child.poll(), self.entry.read()
+        if record.get("pid") != self.child.pid:
+            record = {}
+        if "error" in record:
+            error = error_from_json(record["error"])
+            error.add_note(record["traceback"])  # for --debug
+            return record, error
+        if record.get("ready"):
+            self._lock.close()
+        elif status is not None:
+            return record, self._death(status)
+        return record, None
+
+    def end(self) -> None:
+        self._lock.close()
+        if self.child.poll() is None:
+            end_process(self.child.pid)
+            self.child.wait()
+        self.entry.is_alive()  # This removes the files that the process left.
+
+    def _death(self, status: int) -> XrunError:
+        if -status in (signal.SIGTERM, signal.SIGHUP):
+            return RunError("The model was stopped while it loaded. Ask again.")
+        if -status == signal.SIGKILL:
+            return ModelError(
+                f"The process that loaded {self._name} was killed, perhaps for lack of memory.\n"
+                "Close programs, shorten the context, or quantize the model."
+            )
+        ending = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+        return RunError(
+            f"The process that loaded {self._name} crashed: {ending}.\n"
+            f"To see why, run `xrun serve {self._name}` with the same options."
+        )

@@ -1,0 +1,197 @@
+"""`xrun serve` with no model: forwards each request to the pooled server of the model it names."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import httpx2
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from xrun.errors import XrunError
+from xrun.serve.app import ROUTES
+from xrun.serve.bodies import JsonReader
+from xrun.serve.errors import HttpError
+from xrun.serve.names import Catalog
+from xrun.serve.pool import Instance, ModelPool, shutting_down
+from xrun.serve.process import ServerSpec
+from xrun.serve.routes import model_card
+from xrun.serve.wire import json_response
+from xrun.serve.workers import Workers
+
+_SCRAPE_S = 5  # for a model's server to give its metrics
+_OWN_HEADERS = (b"date", b"connection", b"transfer-encoding")  # Each hop sets these for itself.
+
+
+class ModelRouter:
+    fault = None  # An engine's fault ends only its own process.
+
+    def __init__(self, catalog: Catalog, note: Callable[[str], None], flags: Sequence[str]) -> None:
+        self.options, self.draining = catalog.default.server, False
+        self.workers = Workers(lambda: False)
+        self._catalog, self._note, self._json = catalog, note, JsonReader(self.workers)
+        self._pool = ModelPool(catalog.default, note, self._keep_metrics, flags)
+        self._past_metrics = _MetricSums()
+        self._no_tls = httpx2.create_ssl_context(verify=False)  # The default one is slow to make.
+
+    @property
+    def open_answers(self) -> int:
+        return sum(each.requests for each in self._pool.instances)
+
+    def routes(self) -> list[Route]:
+        own = {
+            "/health": self._health,
+            "/metrics": self._metrics,
+            "/v1/models": self._models,
+            "/v1/models/{name:path}": self._model,
+        }
+        return [Route(path, own.get(path, self._forward), methods=[verb]) for verb, path in ROUTES]
+
+    async def load_default(self) -> None:
+        """This is the only load that may download."""
+        async with self._pool.using(self._catalog.default, may_download=True):
+            pass
+
+    def abort(self) -> None:
+        """Each model's process ends its open answers with an error, which is still relayed."""
+        for instance in self._pool.instances:
+            instance.task.cancel()
+
+    def close(self) -> None:
+        self.workers.close()
+
+    async def _health(self, http: Request) -> Response:
+        if self.draining:
+            return json_response({"status": "unavailable"}, 503)
+        return json_response({"status": "ok"})
+
+    async def _models(self, http: Request) -> ASGIApp:
+        if "xrun" in http.query_params:  # `xrun chat --server` asks for one model's plan.
+            return await self._forward(http)
+        cards = list(map(self._card, await self.workers.run(self._catalog.names)))
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    async def _model(self, http: Request) -> Response:
+        name = http.path_params["name"]
+        if name not in await self.workers.run(self._catalog.names):
+            message = "There is no such model. See /v1/models."
+            raise HttpError(404, message, "model_not_found", "model")
+        return json_response(self._card(name))
+
+    def _card(self, name: str) -> dict[str, object]:
+        """A model's context is unknown until it has been loaded once."""
+        context = self._pool.records.get(name, {}).get("max_model_len")
+        is_loaded = any(each.spec.name == name for each in self._pool.loaded)
+        status = {"value": "loaded" if is_loaded else "unloaded"}  # as llama.cpp's router has it
+        return model_card(name, name, context) | {"status": status}
+
+    async def _forward(self, http: Request) -> ASGIApp:
+        fields = await self._json.read(http) if http.method == "POST" else http.query_params
+        spec = await self.workers.run(partial(self._catalog.find, fields.get("model")))
+        return partial(self._relay, spec, http)
+
+    async def _relay(
+        self, spec: ServerSpec, http: Request, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """A hang-up cancels this, which closes the connection to the model's server."""
+        if self.open_answers >= self.options.max_open_requests:
+            message = "The server has too many open requests. Ask again later."
+            raise HttpError(429, message, "queue_full")
+        target = scope["raw_path"] + b"?" + scope["query_string"]
+        url = httpx2.URL(scheme="http", host="localhost", raw_path=target)
+        request = httpx2.Request(http.method, url, content=await http.body())
+        for _ in range(2):  # A process may have died just now, in which case it is started again.
+            async with AsyncExitStack() as stack:
+                instance = await self._hold(spec, stack)
+                try:
+                    response = await stack.enter_async_context(self._send(instance, request))
+                    if response.status_code == 503:  # Its engine has failed, or it was stopped.
+                        instance.is_retired = True
+                    http.state.forwarded = True
+                    await _copy(response, send)
+                    return
+                except (httpx2.ConnectError, OSError):
+                    instance.is_retired = True
+                except httpx2.TransportError:
+                    instance.is_retired, http.state.forwarded = True, False
+                    break
+        raise HttpError(502, f"The process of {spec.name} has ended. Ask again.", "model_crashed")
+
+    async def _hold(self, spec: ServerSpec, stack: AsyncExitStack) -> Instance:
+        if self.draining:
+            raise shutting_down()
+        try:
+            return await stack.enter_async_context(self._pool.using(spec))
+        except (XrunError, OSError) as error:
+            if self.draining:
+                raise shutting_down() from None
+            cause = error.render({}) if isinstance(error, XrunError) else error.strerror
+            message = f"{spec.name} cannot be loaded: {cause}"
+            self._note(message)
+            raise HttpError(500, message, "model_load_failed", "model") from None
+
+    @asynccontextmanager
+    async def _send(
+        self, instance: Instance, request: httpx2.Request
+    ) -> AsyncIterator[httpx2.Response]:
+        async with AsyncExitStack() as stack:
+            with instance.process.entry.address() as address:
+                transport = httpx2.AsyncHTTPTransport(verify=self._no_tls, uds=address)
+                stack.push_async_callback(transport.aclose)
+                response = await transport.handle_async_request(request)
+            yield response
+
+    async def _metrics(self, http: Request) -> Response:
+        sums = deepcopy(self._past_metrics)
+        for text in await asyncio.gather(*map(self._scrape, self._pool.loaded)):
+            sums.add(text, is_live=True)
+        return Response(generate_latest(sums), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _keep_metrics(self, instance: Instance) -> None:
+        self._past_metrics.add(await self._scrape(instance), is_live=False)
+
+    async def _scrape(self, instance: Instance) -> str:
+        request = httpx2.Request("GET", "http://localhost/metrics")
+        with suppress(httpx2.TransportError, OSError):
+            async with asyncio.timeout(_SCRAPE_S), self._send(instance, request) as response:
+                if response.status_code == 200:
+                    return (await response.aread()).decode()
+        return ""
+
+
+async def _copy(response: httpx2.Response, send: Send) -> None:
+    headers = [each for each in response.headers.raw if each[0].lower() not in _OWN_HEADERS]
+    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+    async for chunk in response.aiter_raw():
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+class _MetricSums(Collector):
+    """Sums the samples of several servers, so that a model's counters go on across its loads."""
+
+    def __init__(self) -> None:
+        self._families: dict[tuple[str, str, str], dict[Any, float]] = {}
+
+    def add(self, text: str, is_live: bool) -> None:
+        for family in text_string_to_metric_families(text):
+            sums = self._families.setdefault((family.name, family.documentation, family.type), {})
+            is_stale = family.type == "gauge" and not is_live
+            for name, labels, value, *_ in family.samples:
+                key = name, tuple(labels.items())
+                sums[key] = sums.get(key, 0) + (0 if is_stale else value)
+
+    def collect(self) -> Iterator[Metric]:
+        for family, sums in self._families.items():
+            metric = Metric(*family)
+            for (name, labels), value in sums.items():
+                metric.add_sample(name, dict(labels), value)
+            yield metric
