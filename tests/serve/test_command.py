@@ -1,7 +1,7 @@
 """`xrun serve` as a process."""
 
+import json
 import re
-import signal
 import socket
 
 import httpx2
@@ -18,7 +18,10 @@ def started(python, *words):
     return command, httpx2.Client(base_url=url, trust_env=False, timeout=PATIENCE_S)
 
 
-def test_it_serves_on_loopback_with_the_key_of_the_variable(python, tiny, expect, monkeypatch):
+def test_it_serves_with_the_key_of_the_variable_until_stop_names_it(
+    python, tiny, expect, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("XRUN_RUNTIME_DIR", str(folder := tmp_path / "runtime"))
     monkeypatch.setenv("XRUN_API_KEY", "sesame")
     recipe = [
         "--enable-auto-tool-choice",
@@ -33,12 +36,18 @@ def test_it_serves_on_loopback_with_the_key_of_the_variable(python, tiny, expect
         "/v1/chat/completions", json={"messages": user("Hi")}, headers={"x-api-key": "sesame"}
     )
     assert found.json()["choices"][0]["message"]["content"] == expect("Hi").text
-    command.process.send_signal(signal.SIGTERM)
-    assert command.finish() == 0
+    assert main(["stop"]) == 0
+    assert main(["ps", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["models"]
+    assert (row["kind"], row["pid"], row["state"]) == ("foreground", command.process.pid, "ready")
+    assert (row["model"], row["url"]) == (str(tiny("llama")), f"{http.base_url}/v1")
+    assert main(["stop", str(tiny("llama"))]) == 0
+    assert (command.finish(), list(folder.iterdir())) == (0, [])
     assert re.search(r"POST /v1/chat/completions 200 .* 8 out", command.err)
     assert not re.search("sesame|warning|Ignoring", command.err)
 
 
+@pytest.mark.full
 def test_a_rank_that_is_lost_while_idle_ends_it_with_4(python, tiny):
     command, http = started(python, "--model", tiny("llama"), "-tp", 2)
     assert http.get("/health").status_code == 200
@@ -49,6 +58,7 @@ def test_a_rank_that_is_lost_while_idle_ends_it_with_4(python, tiny):
     assert "Rank 1 was lost while idle" in command.err
 
 
+@pytest.mark.full
 def test_a_rank_that_freezes_while_idle_ends_it_with_4(python, tiny):
     command, http = started(python, "--model", tiny("llama"), "-tp", 2, "--step-timeout", 3)
     assert http.get("/health").status_code == 200

@@ -9,7 +9,11 @@ from huggingface_hub import constants
 
 from tests.serve.served import user
 from tests.serve.test_command import started
-from xrun.serve.names import is_another_model
+from xrun.options import EngineOptions
+from xrun.serve.errors import HttpError
+from xrun.serve.names import Catalog, is_another_model
+from xrun.serve.options import ServerOptions
+from xrun.serve.process import ServerSpec
 
 FILES = {
     "Owner--Plain": ["model.safetensors"],
@@ -45,7 +49,7 @@ def test_only_other_downloads_are_other_models(snapshot, repository, file, other
     assert {name for name in names if is_another_model(name, served, {})} == others
 
 
-def test_another_model_is_a_404_in_each_dialect(llama, snapshot):
+def test_another_model_is_a_404_in_each_protocol(llama, snapshot):
     asked = {"model": "owner/plain", "messages": user("Hi"), "max_tokens": 1}
     with pytest.raises(openai.NotFoundError, match="has only the model"):
         llama.openai.chat.completions.create(**asked)
@@ -60,6 +64,30 @@ def test_another_model_is_a_404_in_each_dialect(llama, snapshot):
     assert llama.anthropic.messages.create(**asked | {"model": "claude-x"}).usage.output_tokens == 1
 
 
+def catalog_of(default, **presets):
+    def spec_of(name):
+        engine = EngineOptions(model=presets.get(name, name))
+        return ServerSpec(name=name, engine=engine, server=ServerOptions(), keep_alive_s=1)
+
+    return Catalog(spec_of(default), {name: name == "same" for name in presets}, spec_of)
+
+
+def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(snapshot, tmp_path):
+    catalog = catalog_of("owner/plain", same="owner/plain", mine=str(tmp_path), far="owner/planned")
+    quants = ["owner/gguf:Q4_K_M", "owner/gguf:Q8_0"]
+    assert catalog.names() == ["owner/plain", "same", "mine", *quants]
+    wanted = {"mine": "mine", "OWNER/gguf:q8_0": quants[1], "owner/gguf:m-Q4_K_M.gguf": quants[0]}
+    others = [None, 7, "", "same", "Owner/Plain", "gpt-5", "owner/planned", "owner/gguf:Q2_K"]
+    paths = [str(tmp_path), str(snapshot("owner--gguf")), "..", "*", "\0", "\ud83d", "x" * 5000]
+    wanted |= dict.fromkeys(others + paths, "owner/plain")
+    assert {name: catalog.find(name).name for name in wanted} == wanted
+    for name, advice in (("far", "xrun models pull far"), ("owner/gguf", ", ".join(quants))):
+        with pytest.raises(HttpError, match=advice):
+            catalog.find(name)
+    assert catalog_of(quants[1]).find("owner/gguf").name == quants[1]
+
+
+@pytest.mark.full
 def test_a_preset_is_answered_only_if_it_is_the_served_one(python, tiny, tmp_path, monkeypatch):
     model = f'model = "{tiny("llama")}"\n'
     presets = {

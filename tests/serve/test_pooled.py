@@ -15,34 +15,34 @@ import psutil
 import pytest
 
 from tests.serve.served import PATIENCE_S, wait_for
-from tests.serve.test_client import comparable
+from tests.serve.test_remote_chat import comparable
 from tests.support.pictures import noise
 from xrun.cli.chat.connection import ConnectionOptions
-from xrun.cli.chat.kept_model import KeptModel
+from xrun.cli.chat.pooled_model import PooledModel
 from xrun.cli.main import main
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.serve import staleness
-from xrun.serve.kept import Kept
+from xrun.serve.registry import ServerEntry
 from xrun.serve.staleness import options_key, program_stamp
 from xrun.settings import Settings
 
-HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "httpx2"}
+HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "uvicorn"}
 
 
-def keepers(folder):
+def servers(folder):
     found = psutil.process_iter(["cmdline"])
     return [each for each in found if str(folder) in " ".join(each.info["cmdline"] or ())]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Its path is too long for a socket's."""
+    """A runtime folder whose path is too long for a socket's address."""
     folder = tmp_path / ("long" * 30)
     monkeypatch.setenv("XRUN_RUNTIME_DIR", str(folder))
     yield folder
-    for each in keepers(folder):
+    for each in servers(folder):
         with suppress(psutil.NoSuchProcess):
             each.kill()
 
@@ -70,32 +70,34 @@ def start(model, *words, python=(), **variables):
 
 
 def finish(process):
-    """It returns only if the kept process holds neither pipe."""
+    """This returns only if the pooled server holds neither of the call's pipes."""
     out, err = process.communicate(timeout=PATIENCE_S)
     return process.returncode, out, err
 
 
 def is_clean(folder):
-    return not (keepers(folder) or list(folder.iterdir()))
+    return not (servers(folder) or list(folder.iterdir()))
 
 
-def test_a_kept_models_life(folder, tiny, xrun, expect, ps, capsys, monkeypatch):
-    model, prompts = tiny("llama"), ("Hello", "Why?", "Who?")
+def test_calls_at_once_load_one_model_that_later_calls_use(
+    folder, tiny, xrun, expect, ps, capsys, monkeypatch
+):
+    model, prompts = tiny("llama"), ("Hello", "Why?")
     calls = [start(model, each, "--keep-alive", "10m", "--json") for each in prompts]
     for call, prompt in zip(calls, prompts, strict=True):
         code, out, err = finish(call)
         assert code == 0, err
         assert json.loads(out)["token_ids"] == expect(prompt).tokens
-    (row,), (keeper,) = ps(), keepers(folder)
-    assert (row["model"], row["pid"], row["keep_alive_s"]) == (str(model), keeper.pid, 600)
-    assert (folder.stat().st_mode & 0o777, os.getsid(keeper.pid)) == (0o700, keeper.pid)
+    (row,), (server,) = ps(), servers(folder)
+    assert (row["model"], row["pid"], row["keep_alive_s"]) == (str(model), server.pid, 600)
+    assert (folder.stat().st_mode & 0o777, os.getsid(server.pid)) == (0o700, server.pid)
     assert Path(row["socket"]).stat().st_mode & 0o777 == 0o600
 
     # A later call needs no option, and imports nothing heavy.
     code, out, err = finish(start(model, "Hello", "--temperature", 0, python=["-X", "importtime"]))
     assert (code, out.rstrip("\n")) == (0, expect("Hello").text.rstrip("\n"))
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    assert imported & {*HEAVY, "http.client"} == {"http.client"}
+    assert imported & {*HEAVY, "httpx2"} == {"httpx2"}
 
     code, _, err = finish(start(model, "Hello", "--stop", "a" * 257))
     assert (code, "--keep-alive 0" in err) == (2, True)
@@ -109,7 +111,7 @@ def test_a_kept_models_life(folder, tiny, xrun, expect, ps, capsys, monkeypatch)
         assert comparable(warm) == comparable(
             xrun("chat", *words, "--max-tokens", 8, "--keep-alive", 0, model=elsewhere)
         )
-    assert [each["pid"] for each in ps()] == [keeper.pid]
+    assert [each["pid"] for each in ps()] == [server.pid]
 
     for command in ("chat", "bench"):
         code, _, err = xrun(
@@ -117,6 +119,8 @@ def test_a_kept_models_life(folder, tiny, xrun, expect, ps, capsys, monkeypatch)
         )
         assert (code, f"{model} (" in err, "`xrun stop`" in err) == (3, True, True)
 
+    # No prompt has reached the disk.
+    assert not [x for x in folder.glob("*.json") if "Hello" in x.read_text()]
     assert main(["stop", "another"]) == 2
     assert main(["stop", elsewhere]) == 0
     assert is_clean(folder)
@@ -139,7 +143,7 @@ def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp
     tokens, err = ask()
     assert wanted != tokens == ask("--keep-alive", 0)[0]
     assert "its files have changed" in err
-    assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
+    assert [each.pid for each in servers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
     assert ask("--keep-alive", "0.5s")[0] == tokens
     wait_for(lambda: is_clean(folder))
 
@@ -156,7 +160,7 @@ def test_a_new_drafter_replaces_it(folder, tiny, xrun, tmp_path):
 @pytest.mark.full
 def test_a_model_answers_the_call_that_loaded_it_before_it_is_replaced(folder, tiny, expect, ps):
     first = start(tiny("llama"), "Hello", "--keep-alive", "10m", "--json")
-    wait_for(lambda: list(folder.glob("*.json")))
+    wait_for(ps)
     first.send_signal(signal.SIGSTOP)  # so that the other call always sees the model first
     try:
         second = start(tiny("llama"), "Why?", "--json", MKL_ANYTHING="1")
@@ -175,10 +179,10 @@ def test_a_process_that_hangs_is_replaced(folder, tiny, xrun, ps, monkeypatch):
     words = ("chat", "Hello", "--max-tokens", 8, "--keep-alive", "10m")
     wanted, (old,) = xrun(*words)[:2], ps()
     os.kill(old["pid"], signal.SIGSTOP)
-    monkeypatch.setattr("xrun.cli.chat.kept_model._HUNG_S", 0)
-    monkeypatch.setattr("xrun.client._GREETING_S", 3)
+    monkeypatch.setattr("xrun.cli.chat.pooled_model._HUNG_S", 0)
+    monkeypatch.setattr("xrun.cli.chat.remote_model._GREETING_S", 3)
     assert xrun(*words)[:2] == wanted
-    assert [each.pid for each in keepers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
+    assert [each.pid for each in servers(folder)] == [ps()[0]["pid"]] != [old["pid"]]
 
 
 @pytest.mark.full
@@ -189,8 +193,8 @@ def test_a_conversation_outlives_its_process_and_gains_the_tower(
 
     def lines():
         yield "Sky?"
-        (keeper,) = keepers(folder)
-        keeper.kill()
+        (server,) = servers(folder)
+        server.kill()
         yield "Sea?"
         yield f"/image {image}"
         yield "And this?"
@@ -217,11 +221,16 @@ def test_a_failed_load_is_a_local_ones_and_leaves_nothing(folder, tiny, xrun):
 
 
 @pytest.mark.parametrize(
-    ("end", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), ("stop", 4)]
+    ("end", "code"),
+    [
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, -signal.SIGTERM, marks=pytest.mark.full),
+        pytest.param("stop", 4, marks=pytest.mark.full),
+    ],
 )
 def test_an_interrupted_load_leaves_nothing(folder, tiny, ps, end, code):
     call = start(tiny("llama"), "Hello", "--keep-alive", "10m")
-    wait_for(lambda: list(folder.glob("*.json")))
+    wait_for(ps)
     if end == "stop":
         assert main(["stop"]) == 0
     else:
@@ -231,10 +240,28 @@ def test_an_interrupted_load_leaves_nothing(folder, tiny, ps, end, code):
 
 
 @pytest.mark.full
+def test_the_load_draws_the_bars_of_a_local_one(folder, xrun, monkeypatch):
+    jobs, progress = [], Terminal.progress
+
+    def noting(terminal, *job):
+        jobs.append(job[:3])
+        return progress(terminal, *job)
+
+    monkeypatch.setattr(Terminal, "progress", noting)
+    monkeypatch.setattr("xrun.cli.chat.pooled_model.POLL_S", 0.001)
+    words = ("chat", "Hi", "--max-tokens", 1, "-q", "int4", "--keep-alive")
+    assert xrun(*words, "10m")[0] == 0
+    pooled, jobs[:] = set(jobs), []
+    assert xrun(*words, 0)[0] == 0
+    assert pooled
+    assert pooled <= set(jobs)
+
+
+@pytest.mark.full
 def test_stop_ends_every_rank(folder, tiny, xrun):
     assert xrun("chat", "Hello", "--max-tokens", 2, "-tp", 2, "--keep-alive", "10m")[0] == 0
-    (keeper,) = keepers(folder)
-    assert (ranks := keeper.children(recursive=True))
+    (server,) = servers(folder)
+    assert (ranks := server.children(recursive=True))
     assert main(["stop"]) == 0
     assert is_clean(folder)
     assert not [each for each in ranks if each.is_running()]
@@ -258,9 +285,9 @@ def test_a_folder_that_is_not_private_is_never_used(folder, xrun, tmp_path, monk
 
 def test_a_folder_that_is_no_longer_private_is_sent_nothing(folder, tiny):
     folder.mkdir(0o700)
-    kept = Kept(folder / "a.lock")
-    model = KeptModel(kept, EngineOptions(model=tiny("llama")), 60, Terminal())
-    with kept.address() as address, socket.create_server(address, family=socket.AF_UNIX) as other:
+    entry = ServerEntry(folder / "a.lock")
+    model = PooledModel(entry, EngineOptions(model=tiny("llama")), 60, Terminal())
+    with entry.address() as address, socket.create_server(address, family=socket.AF_UNIX) as other:
         folder.chmod(0o777)
         other.setblocking(False)
         with pytest.raises(UsageError, match="mode 700"):

@@ -30,10 +30,10 @@ def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool
     found = downloads_named(name)
     own = served.folder.resolve() / served.path.relative_to(served.folder)
     if ":" not in name:  # A repository's name stands for any of its models and revisions.
-        return bool(found) and not any(
-            own.is_relative_to(x.resolve()) for x in _cache_folders(name)
-        )
-    return bool(found) and not any(own in files for files in found.values())
+        is_served = any(own.is_relative_to(each.resolve()) for each in _cache_folders(name))
+    else:
+        is_served = any(own in files for files in found.values())
+    return bool(found) and not is_served
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,9 @@ class Catalog:
     def names(self) -> list[str]:
         """The default model's name comes first."""
         downloads = {name for folder in _cache_folders() for name in _models_in(folder)}
-        others = [
-            *filter(self._is_here, self.presets),
-            *sorted(downloads - {self._default_download()}),
-        ]
-        return list(dict.fromkeys([self.default.name, *others]))
+        others = sorted(downloads - {self._default_download()})
+        presets = filter(self._is_here, self.presets)
+        return list(dict.fromkeys([self.default.name, *presets, *others]))
 
     def _default_download(self) -> str | None:
         model = self.default.engine.model

@@ -60,14 +60,13 @@ class ModelProcess:
         environment = child_environment() | {"XRUN_CONFIG": os.devnull, "XRUN_API_KEY": ""}
         if spec.router and not spec.router.may_download:
             environment["HF_HUB_OFFLINE"] = "1"
+        command = command_for("xrun", "serve", f"--model={spec.name}", f"--pooled={entry.lock}")
         # The spec goes on standard input, since any user can read a command line.
         with os.fdopen(nameless_file(), "w+b") as stdin:
             pickle.dump((spec, lock), stdin)
             stdin.seek(0)
             self.child = subprocess.Popen(
-                command_for(
-                    "xrun", "serve", f"--model={spec.name}", "--pooled", entry.lock, *flags
-                ),
+                [*command, *flags],
                 stdin=stdin,
                 stdout=subprocess.DEVNULL,
                 # A server that outlives its caller must not hold the caller's pipes open.

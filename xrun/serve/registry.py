@@ -221,7 +221,7 @@ def end_process(pid: int) -> None:
 
 
 def _wait_for_end(process: "psutil.Process") -> bool:
-    """Unlike psutil's `wait`, this takes a zombie for ended, and leaves its status to its parent."""
+    """Unlike psutil's `wait`, this counts a zombie as ended, and does not reap it."""
     import psutil
 
     deadline = monotonic() + _GRACE_S
