@@ -317,10 +317,10 @@ def spec_with(room, **engine):
 
 
 def test_a_plan_is_never_shrunk_to_fit_beside_another_model(tiny, monkeypatch, tmp_path):
-    def plan(room, free, model=tiny("llama")):
+    def plan(room, free, model=None):
         memory = SimpleNamespace(total=2**30, available=free)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        spec = spec_with(room, model=model, max_num_seqs=1)
+        spec = spec_with(room, model=model or tiny("llama"), max_num_seqs=1)
         return plan_beside_others(lambda: LLM(spec.engine), spec, Registration(None)).plan
 
     ample = {"cpu": 2**40}
