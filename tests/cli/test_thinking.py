@@ -38,6 +38,10 @@ OUTPUT = f"{THOUGHT}\n</think>\n\n{ANSWER}<|im_end|>"
 QUESTIONS = ["Why is the sky blue?", "And in the evening?", "Is </think> a tag?", "Why?", "Thanks."]
 
 
+def full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     def with_template(family, template):
@@ -213,8 +217,8 @@ def test_a_stream_gives_the_answer_and_its_pieces_give_both(model, script):
         llm.generate("Why?", think="no")
 
 
-@pytest.mark.parametrize("kept", [True, False])
-@pytest.mark.parametrize("model", ["attention", "recurrent"], indirect=True)
+@pytest.mark.parametrize("kept", [True, full(False)])
+@pytest.mark.parametrize("model", ["attention", full("recurrent")], indirect=True)
 def test_five_turns_through_the_api_read_only_the_last_exchange(model, script, kept):
     llm = load(model, backend="torch", max_num_seqs=1)
     settings = {"temperature": 0, "chat_template_kwargs": {"preserve_thinking": kept}}
@@ -232,8 +236,8 @@ def test_five_turns_through_the_api_read_only_the_last_exchange(model, script, k
     assert warm == script.samples
 
 
-@pytest.mark.parametrize("kept", [True, False])
-@pytest.mark.parametrize("model", ["recurrent", "real"], indirect=True)
+@pytest.mark.parametrize("kept", [full(True), False])
+@pytest.mark.parametrize("model", ["recurrent", full("real")], indirect=True)
 def test_five_turns_of_a_conversation_read_only_the_last_exchange(converse, script, kept):
     variables = json.dumps({"preserve_thinking": kept})
     code, out, err = converse(QUESTIONS, "--default-chat-template-kwargs", variables)
@@ -242,8 +246,8 @@ def test_five_turns_of_a_conversation_read_only_the_last_exchange(converse, scri
     assert_only_the_last_exchange_is_read(script, kept)
 
 
-@pytest.mark.parametrize("kept", [pytest.param(True, marks=pytest.mark.full), False])
-@pytest.mark.parametrize("left", [1, 9], ids=["answering", "thinking"])
+@pytest.mark.parametrize("kept", [full(True), False])
+@pytest.mark.parametrize("left", [full(1), 9], ids=["answering", "thinking"])
 @pytest.mark.parametrize("model", ["recurrent"], indirect=True)
 def test_an_interrupted_answer_costs_no_earlier_turn(converse, script, kept, left):
     length = len(script.tokenizer.encode(OUTPUT))

@@ -127,6 +127,7 @@ def test_calls_at_once_load_one_model_that_later_calls_use(
     assert (ps(), main(["stop"])) == ([], 0)
 
 
+@pytest.mark.full
 def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp_path):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")
 

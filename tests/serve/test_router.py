@@ -39,7 +39,7 @@ from xrun.serve.registry import Registration
 from xrun.settings import Settings
 
 SIZES = {"backend": "torch", "max_model_len": 512, "max_num_seqs": 2}
-LONG = {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
+LONG = {"max_tokens": 150, "extra_body": {"ignore_eos": True}}
 
 
 class Router:

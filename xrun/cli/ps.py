@@ -59,7 +59,7 @@ def stop(
 def _is_meant(name: str | None, record: Record) -> bool:
     kind, full = record.get("kind", "pooled"), record.get("full_name")
     if name is None:
-        return kind == "pooled"
+        return bool(kind == "pooled")
     if name == str(record.get("pid")) or name == kind == "router":
         return True
     if full is None:

@@ -304,7 +304,9 @@ class _RecordingTerminal(Terminal):
         super().warn(message)
         self._own.publish(messages=[*self._own.record["messages"], ["warning", message]])
 
-    def show_warning(self, message: Warning | str, category: type[Warning], *_: Any) -> None:
+    def show_warning(
+        self, message: Warning | str, category: type[Warning], *_: Any, **__: Any
+    ) -> None:
         # A worker's warning is about one client's prompt, which must not reach the disk.
         is_worker = threading.current_thread().name.startswith("xrun-prepare")
         if issubclass(category, XrunWarning) and not is_worker:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
 from xrun.serve.errors import HttpError
 from xrun.serve.process import ServerSpec
 from xrun.serve.staleness import is_local
@@ -57,7 +57,7 @@ class Catalog:
         if not found or self._default_download() in found:
             return self.default
         if len(found) > 1 and ":" in found[0]:
-            message = f"That repository has several models. Ask for one of {', '.join(found)}."
+            message = f"That repository has several models. Name one: {', '.join(sorted(found))}."
             raise HttpError(404, message, "model_not_found", "model")
         return self.spec_of(found[0])
 
@@ -73,8 +73,10 @@ class Catalog:
         return None if is_local(model) else next(iter(downloads_named(model)), None)
 
     def _is_here(self, preset: str) -> bool:
-        model = self.spec_of(preset).engine.model
-        return is_local(model) or bool(downloads_named(model))
+        with suppress(UsageError):  # A preset with conflicting options must not break the list.
+            model = self.spec_of(preset).engine.model
+            return is_local(model) or bool(downloads_named(model))
+        return True
 
 
 def downloads_named(name: str) -> dict[str, list[Path]]:

@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from threading import Thread
 from time import monotonic, sleep, time
+from typing import TYPE_CHECKING
 
 from xrun.cli.chat.remote_model import RemoteModel
 from xrun.cli.terminal import Terminal
@@ -11,10 +12,11 @@ from xrun.client import Client, ServerResponse, UnreachableError
 from xrun.errors import Message, RunError, UsageError, XrunError
 from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
-from xrun.serve.options import ServerOptions
-from xrun.serve.process import ModelProcess, ServerSpec
 from xrun.serve.registry import POLL_S, Record, ServerEntry, make_folder
 from xrun.serve.staleness import files_stamp, program_stamp
+
+if TYPE_CHECKING:
+    from xrun.serve.process import ModelProcess
 
 _HUNG_S = 15  # A replaced server that neither answers nor ends for this long is killed.
 _DRAIN_S = 3600  # for a replaced server to finish other calls' answers
@@ -98,6 +100,9 @@ class PooledModel(RemoteModel):
 
     def _load(self, lock: int, stamp: str) -> int:
         """Start the server, show its load as a local one would be shown, and return its pid."""
+        from xrun.serve.options import ServerOptions
+        from xrun.serve.process import ModelProcess, ServerSpec
+
         options = self._options
         server = ServerOptions(shutdown_timeout=_DRAIN_S, language_model_only=not options.vision)
         spec = ServerSpec(
@@ -117,7 +122,7 @@ class PooledModel(RemoteModel):
         Thread(target=process.child.wait, daemon=True).start()  # This prevents a zombie.
         return process.child.pid
 
-    def _follow(self, process: ModelProcess) -> None:
+    def _follow(self, process: "ModelProcess") -> None:
         job, drawn = None, 0
         with ExitStack() as bar:
             while True:
