@@ -74,7 +74,9 @@ class Router:
         return self
 
     def __exit__(self, *exception):
-        self.command.process.kill()
+        self.command.wait_for(lambda: True)  # This notes the router's present children.
+        with suppress(psutil.NoSuchProcess):
+            self.command.process.kill()
         self.command.finish()  # It fails if a model's process outlives the router.
 
     @property
