@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import anthropic
 import httpx2
@@ -23,12 +24,12 @@ from xrun.settings import Settings
 PATIENCE_S = 120  # Only a hang takes this long.
 
 
-def wait_for(condition):
-    for _ in range(PATIENCE_S * 100):
+def wait_for(condition, seconds=PATIENCE_S, explain=str):
+    for _ in range(seconds * 100):
         if condition():
             return
         time.sleep(0.01)
-    raise AssertionError("It hangs.")
+    raise AssertionError(f"It hangs. {explain()}")
 
 
 def user(text):
@@ -140,7 +141,8 @@ class Served:
         self.server.stop()
         self.thread.join(PATIENCE_S)
         self.http.close()
-        self.llm.unload_weights()
+        with mock.patch("gc.collect"):  # A full collection takes longer than most tests.
+            self.llm.unload_weights()
         assert not self.reported
 
     def _run(self):

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from tests.release.scripted import ANSWER, CALL, FILES, TOOLS
-from tests.serve.dialects import FUNCTION, MESSAGES, RESPONSES, TOOL, calling, prompts, turns
+from tests.serve.protocols import FUNCTION, MESSAGES, RESPONSES, TOOL, calling, prompts, turns
 from tests.serve.served import Served, data_lines, user
-from tests.serve.test_dialects import LEAST, PDF, URL, image_block
+from tests.serve.test_protocols import LEAST, PDF, URL, image_block
 
 CHAT = "/v1/chat/completions"
 PATCH = {"type": "custom", "custom": {"name": "patch", "description": "Edits."}}
@@ -159,7 +159,7 @@ def test_a_synonym_is_held_to_the_servers_limits(agent):
     assert (found.status_code, found.json()["error"]["code"]) == (400, "limit_exceeded")
 
 
-@pytest.mark.parametrize("path", [CHAT, *LEAST])
+@pytest.mark.parametrize("path", [CHAT, *(pytest.param(x, marks=pytest.mark.full) for x in LEAST)])
 def test_a_salt_keeps_prefixes_apart(agent, path):
     def cached(salt):
         text = f"A long secret of {path}. " * 9
