@@ -7,28 +7,30 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.serve.served import PATIENCE_S, wait_for
-from tests.serve.test_remote_chat import comparable
+from tests.serve.test_client import comparable
 from tests.support.pictures import noise
 from xrun.cli.chat.connection import ConnectionOptions
 from xrun.cli.chat.pooled_model import PooledModel
 from xrun.cli.main import main
+from xrun.cli.serve import _RecordingTerminal
 from xrun.cli.terminal import Terminal
 from xrun.errors import UsageError
 from xrun.options import EngineOptions
 from xrun.serve import staleness
-from xrun.serve.registry import ServerEntry
+from xrun.serve.registry import Registration, ServerEntry
 from xrun.serve.staleness import options_key, program_stamp
 from xrun.settings import Settings
 
-HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "uvicorn"}
+HEAVY = {"torch", "transformers", "numpy", "llguidance", "rich", "starlette", "uvicorn", "httpx2"}
 
 
 def servers(folder):
@@ -97,7 +99,7 @@ def test_calls_at_once_load_one_model_that_later_calls_use(
     code, out, err = finish(start(model, "Hello", "--temperature", 0, python=["-X", "importtime"]))
     assert (code, out.rstrip("\n")) == (0, expect("Hello").text.rstrip("\n"))
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    assert imported & {*HEAVY, "httpx2"} == {"httpx2"}
+    assert imported & {*HEAVY, "http.client"} == {"http.client"}
 
     code, _, err = finish(start(model, "Hello", "--stop", "a" * 257))
     assert (code, "--keep-alive 0" in err) == (2, True)
@@ -240,22 +242,27 @@ def test_an_interrupted_load_leaves_nothing(folder, tiny, ps, end, code):
     assert is_clean(folder)
 
 
-@pytest.mark.full
-def test_the_load_draws_the_bars_of_a_local_one(folder, xrun, monkeypatch):
-    jobs, progress = [], Terminal.progress
+def test_a_call_shows_the_notes_and_bars_of_its_servers_load(folder, monkeypatch, capsys):
+    own, records, drawn = Registration(None, messages=[]), [], []
 
-    def noting(terminal, *job):
-        jobs.append(job[:3])
-        return progress(terminal, *job)
+    @contextmanager
+    def progress(*job):
+        drawn.append(job)
+        yield drawn.append
+        drawn.append("end")
 
-    monkeypatch.setattr(Terminal, "progress", noting)
-    monkeypatch.setattr("xrun.cli.chat.pooled_model.POLL_S", 0.001)
-    words = ("chat", "Hi", "--max-tokens", 1, "-q", "int4", "--keep-alive")
-    assert xrun(*words, "10m")[0] == 0
-    pooled, jobs[:] = set(jobs), []
-    assert xrun(*words, 0)[0] == 0
-    assert pooled
-    assert pooled <= set(jobs)
+    monkeypatch.setattr("xrun.cli.serve.POLL_S", -1)
+    monkeypatch.setattr(own, "publish", lambda **facts: records.append(records[-1] | facts))
+    records.append({"model": "a", "messages": [["note", "a: the plan"]]})
+    with _RecordingTerminal(own, Terminal()).progress("Loading", 9, "B") as advance:
+        advance(4)
+        advance(5)
+    own.publish(ready=True)
+    monkeypatch.setattr(terminal := Terminal(), "progress", progress)
+    model = PooledModel(ServerEntry(folder / "a.lock"), EngineOptions(model="./a"), 1, terminal)
+    model._follow(SimpleNamespace(poll=lambda: (records.pop(0), None)))
+    assert drawn == [("Loading", 9, "B"), 0, 4, 5, "end"]
+    assert capsys.readouterr().err == "./a: the plan\n"
 
 
 @pytest.mark.full
