@@ -24,7 +24,7 @@ _WEIGHTS = (".safetensors", ".gguf", ".bin")  # `xrun plan` downloads only the o
 
 
 def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool]) -> bool:
-    """For a server of one model. `presets` says of each preset whether it is the served one."""
+    """Whether a server of one model must refuse the name. `presets` is true for the served one."""
     if name in presets:
         return not presets[name]
     found = downloads_named(name)
@@ -90,7 +90,7 @@ def downloads_named(name: str) -> dict[str, list[Path]]:
 
 
 def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
-    """A cached repository's models, safetensors first. `scan_cache_dir` would read all of them."""
+    """A cached repository's models, safetensors first. `scan_cache_dir` is too slow here."""
     repository = folder.name.removeprefix("models--").replace("--", "/")
     snapshots = folder.resolve() / "snapshots"
     weights = (path for path in snapshots.glob("*/**/*") if path.name.endswith(_WEIGHTS))

@@ -29,11 +29,11 @@ class Instance:
     may_download: bool
     task: asyncio.Task[None] = field(init=False)
     process: ModelProcess = field(init=False)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # The load has ended.
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when the load ends
     error: Exception | None = None
     requests: int = 0  # that wait for the load, or are being answered
     last_used: float = 0.0
-    is_retired: bool = False  # It takes no new request, and ends after the open ones.
+    is_retired: bool = False  # A retired model takes no new request, and ends when idle.
 
 
 class ModelPool:
@@ -82,7 +82,7 @@ class ModelPool:
     async def _run(self, instance: Instance) -> None:
         try:
             async with self._turn:
-                if not instance.requests:  # Its clients have hung up.
+                if not instance.requests:  # Every client that wanted the model has hung up.
                     return
                 await self._load(instance)
                 self.loaded.append(instance)
@@ -184,7 +184,7 @@ class ModelPool:
             await self._unload_one(in_the_way)
 
     async def _unload_one(self, candidates: list[Instance]) -> None:
-        """Retire the least recently used, idle ones first, and wait for its open answers."""
+        """Unload the least recently used model, idle ones first, after its open answers."""
         if candidates:
             victim = min(candidates, key=lambda each: (each.requests > 0, each.last_used))
             victim.is_retired = True

@@ -40,7 +40,7 @@ class ModelRouter:
         self._catalog, self._note, self._json = catalog, note, JsonReader(self.workers)
         self._pool = ModelPool(catalog.default, note, self._keep_metrics, flags)
         self._past_metrics = _MetricSums()
-        self._no_tls = httpx2.create_ssl_context(verify=False)  # The default one is slow to make.
+        self._no_tls = httpx2.create_ssl_context(verify=False)  # Loading certificates is slow.
 
     @property
     def open_answers(self) -> int:
@@ -56,12 +56,12 @@ class ModelRouter:
         return [Route(path, own.get(path, self._forward), methods=[verb]) for verb, path in ROUTES]
 
     async def load_default(self) -> None:
-        """This is the only load that may download."""
+        """Load the default model. No other load may download anything."""
         async with self._pool.using(self._catalog.default, may_download=True):
             pass
 
     def abort(self) -> None:
-        """Each model's process ends its open answers with an error, which is still relayed."""
+        """End every model's process. Its open answers get an error, which is still relayed."""
         for instance in self._pool.instances:
             instance.task.cancel()
 
@@ -101,7 +101,7 @@ class ModelRouter:
     async def _relay(
         self, spec: ServerSpec, http: Request, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """A hang-up cancels this, which closes the connection to the model's server."""
+        """Pass a request and its response on. A client's hang-up closes the model's connection."""
         if self.open_answers >= self.options.max_open_requests:
             message = "The server has too many open requests. Ask again later."
             raise HttpError(429, message, "queue_full")
@@ -113,7 +113,7 @@ class ModelRouter:
                 instance = await self._hold(spec, stack)
                 try:
                     response = await stack.enter_async_context(self._send(instance, request))
-                    if response.status_code == 503:  # Its engine has failed, or it was stopped.
+                    if response.status_code == 503:  # The model's server has failed or stopped.
                         instance.is_retired = True
                     http.state.forwarded = True
                     await _copy(response, send)
