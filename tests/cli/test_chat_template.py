@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.serve.test_kept import folder  # noqa: F401
+from tests.serve.test_pooled import folder  # noqa: F401
 from tests.support.tiny import CHAT_TEMPLATE
 from xrun.api import LLM, load
 from xrun.batch.results import model_digest

@@ -31,7 +31,7 @@ from xrun.errors import (
     first_line,
 )
 from xrun.host import run_as_command
-from xrun.serve.kept import holders_of_memory
+from xrun.serve.registry import holders_of_memory
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

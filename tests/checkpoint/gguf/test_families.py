@@ -8,10 +8,9 @@ from tests.checkpoint.gguf.writer import IN_GGUF, write_dequantized, write_gguf
 from tests.models.tiers import cases
 from tests.support.drive import assert_drafts_match, assert_gives_reference, plan_for, start
 from xrun.checkpoint import open_checkpoint
-from xrun.cli.keeper import _files_of
 from xrun.cli.main import main
 from xrun.errors import ModelError
-from xrun.serve.staleness import files_stamp, full_name
+from xrun.serve.staleness import file_patterns, files_stamp, full_name, is_local
 
 # Neighbours differ, so q, k and v do, and so do the experts' gate, up and down.
 MIX = ("Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16")
@@ -75,10 +74,10 @@ def test_a_kept_file_is_known_by_its_place_and_watched_alone(tiny, tmp_path, mon
     path = write_gguf(tiny("llama"), folder / "a[1]-Q8_0.gguf", ("Q8_0",))
     monkeypatch.chdir(tmp_path)
     assert full_name("./m:Q8_0") == f"{folder}:Q8_0"
-    watched, is_local = _files_of(open_checkpoint("m:Q8_0"))
+    watched = file_patterns(open_checkpoint("m:Q8_0"))
     before = files_stamp(watched)
     (folder / "other.gguf").touch()
-    assert (files_stamp(watched), is_local) == (before, True)
+    assert (files_stamp(watched), is_local("m:Q8_0")) == (before, True)
     path.write_bytes(b"")
     assert files_stamp(watched) != before
 
