@@ -13,8 +13,12 @@ constexpr int kChunk = context_chunk(kTeamSize);
 // Channels of keys, and tokens of values, that are loaded at once. kCrowded means that few registers are left for keys.
 constexpr int kKeyRun = !kOnGpu ? 4 : kCrowded ? kLanes / 2 : kLanes, kValueRun = kOnGpu ? kLanes : 1;
 // With few queries, several sums run side by side to hide the latency of a multiply-add.
-constexpr int kChains = !kOnGpu && kQueries < 4 ? 4 : 1;
-constexpr int kWanted = kOnGpu ? 1 : kQueries <= 4 ? 4 : 2;
+// Without AVX-512 a sum takes two of the sixteen registers, so more than four sums would spill.
+#ifdef DOTS_VNNI
+constexpr int kChains = kQueries < 4 ? 4 : 1, kWanted = kQueries <= 4 ? 4 : 2;
+#else
+constexpr int kChains = kOnGpu ? 1 : greater(4 / kQueries, 1), kWanted = kChains;
+#endif
 constexpr int kSpan = kVectors % kWanted == 0 ? kWanted : 1;
 constexpr int kTurnChannels = kSubgroups * kSpan * kLanes, kTurns = divide_up(kPadded, kTurnChannels);
 
