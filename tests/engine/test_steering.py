@@ -102,7 +102,7 @@ def test_a_quote_from_the_prompt_goes_on_greedily_with_and_without_drafts(traine
     is_likeliest = {True: [], False: []}
     for at in range(1, len(found)):
         last = found[max(at - size, 0) : at]
-        quotes = any(tokens[x : x + len(last)] == last for x in range(len(tokens)))
+        quotes = occurrences(last, found[:at]) <= 2 * occurrences(last, tokens)
         is_likeliest[quotes].append(found[at] == likeliest[at])
     assert len(is_likeliest[True]) > 8
     assert all(is_likeliest[True])

@@ -12,6 +12,10 @@ from xrun.sampling import NOT_FINITE
 if TYPE_CHECKING:
     from xrun.engine.images import PromptImages
 
+# A model may copy a passage in its reasoning and again in its answer. More copies are likely a
+# loop, which greedy decoding would never leave.
+_MOST_COPIES = 2
+
 
 class Sequence:
     def __init__(self, id: int, request: Request, context: int) -> None:
@@ -20,6 +24,7 @@ class Sequence:
         seed = request.sampling.seed  # A random seed is drawn once, to survive a preemption.
         self.seed = secrets.randbits(63) if seed is None else seed
         self.tokens = list(request.prompt)
+        self._searchable_answer = ""
         self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
         self.computed = 0  # tokens that are in the KV cache
@@ -68,14 +73,17 @@ class Sequence:
 
     def quoting(self) -> list[bool]:
         """For the next token and the one after each draft: whether the answer quotes the prompt."""
-        sampling, written = self.request.sampling, len(self.tokens) - len(self.request.prompt)
-        size = sampling.quote_tokens
-        if not (size and sampling.temperature and written):
+        sampling = self.request.sampling
+        if not (sampling.quote_tokens and sampling.temperature and self._searchable_answer):
             return []
-        last = self.tokens[-min(size, written) :]
-        text = _searchable(last + self.drafts)
-        ends = range(len(last), len(text) + 1)
-        return [text[max(end - size, 0) : end] in self._searchable_prompt for end in ends]
+        text = self._searchable_answer + _searchable(self.drafts)
+        ends = range(len(self._searchable_answer), len(text) + 1)
+        return [self._ends_in_quote(text[:end]) for end in ends]
+
+    def _ends_in_quote(self, answer: str) -> bool:
+        phrase = answer[-self.request.sampling.quote_tokens :]
+        in_prompt = self._searchable_prompt.count(phrase)
+        return in_prompt > 0 and answer.count(phrase) <= _MOST_COPIES * in_prompt
 
     @cached_property
     def _searchable_prompt(self) -> str:
@@ -98,6 +106,7 @@ class Sequence:
             if finish or len(taken) > len(drafts) or token != drafts[len(taken) - 1]:
                 break
         self.tokens += taken
+        self._searchable_answer += _searchable(taken)
         self.computed, self.prefilling = len(self.tokens) - 1, False
         if request.constraint:
             request.constraint.advance(taken)
