@@ -14,6 +14,8 @@ from tests.support.drive import (
     updates_for,
 )
 from tests.support.oracle import reference_logits
+from xrun.engine.request import Request
+from xrun.engine.sequence import Sequence
 from xrun.sampling import Sampling
 
 ENGINES = pytest.mark.parametrize(
@@ -107,3 +109,15 @@ def test_a_quote_from_the_prompt_goes_on_greedily_with_and_without_drafts(traine
     assert len(is_likeliest[True]) > 8
     assert all(is_likeliest[True])
     assert not all(is_likeliest[False])
+
+
+def occurrences(phrase, tokens):
+    return sum(tokens[at : at + len(phrase)] == phrase for at in range(len(tokens)))
+
+
+def test_a_third_copy_of_the_prompt_is_no_quote_so_that_a_loop_can_end():
+    sampling = Sampling(temperature=1, quote_tokens=2)
+    sequence = Sequence(0, Request(prompt=[1, 2, 3, 9], sampling=sampling), context=100)
+    sequence.extend([1])
+    sequence.drafts = [2, 3, 1, 2, 3, 1, 2, 3]
+    assert sequence.quoting() == [True, True, True, False, True, True, False, False, False]
