@@ -188,7 +188,7 @@ def _serve_model(
 ) -> None:
     """Serve one model until it is stopped. A pooled server has no `presets`."""
     from xrun.serve.app import make_app
-    from xrun.serve.pooled import IdleTimer, RouterStore
+    from xrun.serve.pooled import KeepAliveTimer, RouterStore
     from xrun.serve.server import Server
     from xrun.serve.service import Service
 
@@ -200,7 +200,7 @@ def _serve_model(
     label = f"{spec.name}: " if spec.router else ""
     app = make_app(service, *_guard_arguments(spec.server, listener, terminal, label))
     if is_pooled:
-        timer = IdleTimer(app, spec, own)
+        timer = KeepAliveTimer(app, spec, own)
         running = Server(service, timer, listener)
         threading.Thread(target=timer.watch, args=(service, running.stop), daemon=True).start()
     else:

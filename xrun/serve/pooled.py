@@ -118,7 +118,7 @@ def load_and_stamp(llm: "LLM") -> dict[str, object]:
     return {"watched": watched, "files": stamp}
 
 
-class IdleTimer:
+class KeepAliveTimer:
     """ASGI middleware that notes each request's time. `?keep_alive=SECONDS` sets the idle limit."""
 
     def __init__(self, app: ASGIApp, spec: ServerSpec, own: Registration) -> None:
