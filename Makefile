@@ -1,6 +1,7 @@
 # make run        answer PROMPT with MODEL, after setting up .venv
 # make run-driver  the same, through Intel's real GPU driver on a stub CARD, with no GPU
 # make test       lint, type-check and test; ARGS go to pytest
+# make test-quick  the part of that which takes about a minute
 # make test-full  the same, with the slow tests too
 # make test-driver  the tests on Intel's real GPU driver
 # make test-gpu-build  compile the kernels for real GPUs, and check their assembly
@@ -44,8 +45,8 @@ INSTALL = $(BIN)/python -m pip install
 TORCH_INDEX = $(if $(filter xpu,$(TORCH)),--index-url https://download.pytorch.org/whl/xpu)
 installed = $(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$(1)'))"
 
-.PHONY: reports run test test-full test-gpu-build test-ipex test-clients lint format bench \
-	bench-serve soak xe-report test-gguf test-harmony llama-cpp run-driver test-driver \
+.PHONY: reports run test test-quick test-full test-gpu-build test-ipex test-clients lint format \
+	bench bench-serve soak xe-report test-gguf test-harmony llama-cpp run-driver test-driver \
 	test-comply test-tokenizers bench-neighbours
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
@@ -61,6 +62,14 @@ run-driver: $(VENV)/.installed $(STUB)
 
 test: lint
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# These tests seldom build a kernel or start a process.
+QUICK = tests/io tests/prompt/test_*.py tests/answer/test_*.py tests/batch tests/plan/test_plan.py \
+	tests/engine/test_scheduler.py tests/engine/test_loop.py tests/serve/test_protocols.py \
+	tests/serve/test_pool.py tests/cli/test_chat.py tests/cli/test_spelling.py \
+	tests/test_api.py tests/test_errors.py tests/test_fields.py tests/test_imports.py
+test-quick: lint
+	$(BIN)/python -m pytest -n 2 $(QUICK) $(ARGS)
 
 test-full: lint $(NEEDS_OCLOC) $(STUB)
 	$(BIN)/python -m pytest -n 2 -m "not driver" $(ARGS)

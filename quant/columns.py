@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.quant.formats.stored import Stored
 
@@ -29,7 +29,7 @@ class Columns:
                 "This many ranks would split the weights' blocks of 32 columns.\n"
                 "Choose another {--tensor-parallel-size}."
             )
-            raise ModelError(Message(template))
+            raise ModelError(ErrorText(template))
 
     @property
     def rearranged(self) -> bool:

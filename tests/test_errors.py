@@ -5,13 +5,13 @@ import pickle
 import re
 
 from tests.test_imports import FILES
-from xrun.errors import FLAGS, KEYWORDS, Message, UsageError
+from xrun.errors import FLAGS, KEYWORDS, ErrorText, UsageError
 from xrun.options import EngineOptions
 from xrun.settings import Settings
 
 
 def test_each_front_end_has_its_own_name_for_an_option():
-    error = UsageError(Message("Lower {--max-tokens} to {limit:,}.", limit=1000))
+    error = UsageError(ErrorText("Lower {--max-tokens} to {limit:,}.", limit=1000))
     assert error.render(FLAGS) == "Lower --max-tokens to 1,000."
     assert str(error) == "Lower max_tokens to 1,000."
     assert error.render({"--max-tokens": "n_predict"}) == "Lower n_predict to 1,000."
@@ -21,13 +21,13 @@ def test_each_front_end_has_its_own_name_for_an_option():
 def test_the_users_text_is_not_a_template():
     text = "{--top-p} --top-p {0} {"
     assert str(UsageError(text)) == text
-    error = UsageError(Message("{text} is no {--seed}.", text=text))
+    error = UsageError(ErrorText("{text} is no {--seed}.", text=text))
     assert str(error) == f"{text} is no seed."
     assert not error.names_option("--top-p")
 
 
 def test_a_wrapped_error_keeps_its_options_in_another_process():
-    error = UsageError(Message("Row 3: {cause}", cause=UsageError(Message("Drop {--raw}."))))
+    error = UsageError(ErrorText("Row 3: {cause}", cause=UsageError(ErrorText("Drop {--raw}."))))
     error.add_line("See the manual.")
     copy = pickle.loads(pickle.dumps(error))
     assert copy.render(FLAGS) == "Row 3: Drop --raw.\nSee the manual."
@@ -45,7 +45,7 @@ def calls(name):
 def test_every_template_has_its_fields():
     """Most errors are rare, and a missing field would replace one with a KeyError."""
     wrong = []
-    for place, call in calls("Message"):
+    for place, call in calls("ErrorText"):
         template, given = call.args[0], {each.arg for each in call.keywords}
         if isinstance(template, ast.Constant) and None not in given:
             wanted = set(re.findall(r"(?<!\{)\{(\w+)", template.value))
@@ -56,11 +56,12 @@ def test_every_template_has_its_fields():
 def test_no_error_below_the_commands_spells_a_flag_as_plain_text():
     assert {EngineOptions.__module__, Settings.__module__} <= FILES.keys()  # They fill KEYWORDS.
     only_in_shell = ("xrun.cli", "xrun.bench", "xrun.quantize", "xrun.evaluate", "xrun.doctor")
+    for_the_owner = "xrun.serve"  # These errors tell a client how the server was started.
     found = []
-    for place, call in calls(r"[A-Z]\w*Error|Message"):
+    for place, call in calls(r"[A-Z]\w*Error|ErrorText"):
         strings = (x.value for x in ast.walk(call) if isinstance(x, ast.Constant))
         text = re.sub("`.*?`", "", " ".join(x for x in strings if isinstance(x, str)))
         flags = set(re.findall(r"(?<!\S)--[a-z-]+", text)) & KEYWORDS.keys()
-        if flags and not place.startswith(only_in_shell):
+        if flags and not place.startswith((*only_in_shell, for_the_owner)):
             found.append((place, flags))
     assert found == []

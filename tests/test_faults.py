@@ -12,7 +12,7 @@ import torch
 
 from xrun.engine.distributed import worker
 from xrun.engine.distributed.channel import SharedChannel
-from xrun.errors import Message, ModelError, UsageError
+from xrun.errors import ErrorText, ModelError, UsageError
 from xrun.io.cache import KERNELS, WEIGHTS, cache_folder, read, store
 from xrun.kernels import ops
 from xrun.kernels.config import cpu_configs
@@ -153,7 +153,7 @@ def test_another_rank_that_is_out_of_memory_names_the_fix(monkeypatch):
 )
 def test_a_ranks_error_reaches_rank_0_with_its_fields_or_as_text(field, sent_whole):
     channel = SharedChannel.create(1)
-    channel.report(ModelError(Message("Lower {--max-model-len}: {field}", field=field)))
+    channel.report(ModelError(ErrorText("Lower {--max-model-len}: {field}", field=field)))
     text = channel.errors()[0].render({})
     assert text.startswith("Lower --max-model-len: ")
     assert isinstance(channel.errors()[0], ModelError) == sent_whole

@@ -134,15 +134,6 @@ def test_each_front_end_spells_an_option_in_its_way(capsys):
     assert caught.value.render(FIELD_NAMES).startswith("top_p must")
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["'a --seed b'", repr("it's \" --seed "), "`x --device y`", "a--seed", "--seed.txt", "--seeds"],
-)
-def test_the_text_in_a_message_keeps_its_flags(text):
-    error = UsageError(f"The model's {text} needs --top-p, not a row's -tp.")
-    assert str(error) == f"The model's {text} needs top_p, not a row's tensor_parallel_size."
-
-
 def test_whole_numbers_may_have_a_point():
     body = {"prompt": "Hi", "max_completion_tokens": 5.0, "top_logprobs": 2.0, "seed": 1.0}
     settings = read_body(body, Settings()).settings

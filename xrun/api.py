@@ -17,7 +17,7 @@ from xrun.answer.events import Sink
 from xrun.answer.stream import Stream
 from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
-from xrun.errors import Message, RunError, UsageError
+from xrun.errors import ErrorText, RunError, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
 from xrun.models.families import open_model
@@ -147,7 +147,7 @@ class LLM:
             try:
                 prepared.append(self.prepare(prompt, chosen))
             except UsageError as error:
-                message = Message("Prompt {number}: {error}", number=number, error=error)
+                message = ErrorText("Prompt {number}: {error}", number=number, error=error)
                 raise type(error)(message, param=error.param, code=error.code) from None
         if any(each.request.images for each in prepared):
             self.enable_vision()  # Otherwise the text prompts before it would load the model too.

@@ -1,7 +1,7 @@
 """Errors that name a cause and a fix. Each carries the exit code that the command line uses.
 
 An option has a different name in each front end: --top-p in the shell, top_p in Python and in a
-request's body. So an error that names an option is a `Message`, which the front end renders.
+request's body. So an error that names an option is an `ErrorText`, which the front end renders.
 """
 
 import errno
@@ -27,12 +27,12 @@ _OUT_OF_MEMORY = re.compile(
 _LONGEST_LINE = 300
 
 
-class Message:
+class ErrorText:
     """A template for `str.format`, and its fields.
 
     An option is a field that is named after its flag and has no value:
-    `Message("Lower {--max-tokens} to {limit}.", limit=100)`. Text from the user goes in a field,
-    never in the template. A field may hold another message or an error.
+    `ErrorText("Lower {--max-tokens} to {limit}.", limit=100)`. Text from the user goes in a field,
+    never in the template. A field may hold another `ErrorText` or an error.
     """
 
     def __init__(self, template: str, /, **fields: object) -> None:
@@ -42,11 +42,13 @@ class Message:
         """`names` has the front end's name for each flag. Any other flag stays as it is."""
         values: dict[str, object] = {flag: names.get(flag, flag) for flag in self._own_flags()}
         for name, value in self.fields.items():
-            values[name] = value.render(names) if isinstance(value, Message | XrunError) else value
+            values[name] = (
+                value.render(names) if isinstance(value, ErrorText | XrunError) else value
+            )
         return self.template.format_map(values)
 
     def names_option(self, flag: str) -> bool:
-        nested = (each for each in self.fields.values() if isinstance(each, Message | XrunError))
+        nested = (each for each in self.fields.values() if isinstance(each, ErrorText | XrunError))
         return flag in self._own_flags() or any(each.names_option(flag) for each in nested)
 
     def _own_flags(self) -> list[str]:
@@ -63,10 +65,10 @@ class XrunError(Exception):
     exit_code, code = 1, "error"
 
     def __init__(
-        self, message: str | Message, *, param: str | None = None, code: str | None = None
+        self, message: str | ErrorText, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.message = Message("{text}", text=message) if isinstance(message, str) else message
+        self.message = ErrorText("{text}", text=message) if isinstance(message, str) else message
         self.param, self.code = param, code or self.code
 
     @property
@@ -79,8 +81,8 @@ class XrunError(Exception):
     def names_option(self, flag: str) -> bool:
         return self.message.names_option(flag)
 
-    def add_line(self, line: str | Message) -> None:
-        self.message = Message("{first}\n{line}", first=self.message, line=line)
+    def add_line(self, line: str | ErrorText) -> None:
+        self.message = ErrorText("{first}\n{line}", first=self.message, line=line)
 
     def __str__(self) -> str:
         return self.render(KEYWORDS)
@@ -166,7 +168,7 @@ def too_long(tokens: int, context: int, images: int = 0, is_prefix: bool = False
         + " {tokens} tokens, and the context holds {context}, answer included.\n"
         + fix
     )
-    message = Message(text, tokens=tokens, context=context)
+    message = ErrorText(text, tokens=tokens, context=context)
     return (TooLongError if is_prefix else UsageError)(message, code="context_length_exceeded")
 
 
@@ -183,7 +185,7 @@ def lack_of_memory(error: Exception) -> ModelError | None:
         fix = f"`ulimit -v` allows {limit / 2**30:.1f} GiB, and mapped files count. Raise it."
         return OutOfMemoryError(f"Out of memory.\n{fix}")
     return OutOfMemoryError(
-        Message(
+        ErrorText(
             "Out of memory.\nLower {--max-model-len} or {--max-num-seqs}, "
             "try {--quantization} int4, or close programs."
         )

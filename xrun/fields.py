@@ -13,7 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -60,7 +60,7 @@ class Setting:
         kinds = get_args(self.type) if isinstance(self.type, UnionType) else [self.type]
         return [kind for kind in kinds if kind is not NoneType]
 
-    def check(self, given: object, label: str | Message = "") -> Any:
+    def check(self, given: object, label: str | ErrorText = "") -> Any:
         """Validate and normalize a value. An error names it by `label`, or else by its flag."""
         value = self.before(_builtin(given))
         if self.type is bool and value is None:
@@ -78,9 +78,9 @@ class Setting:
                 return word
         elif self._adapter.validator.isinstance_python(value, strict=True):
             return value
-        message = Message(
+        message = ErrorText(
             "{label} must be {wanted}, not {given}.",
-            label=label or Message(f"{{{self.flag}}}"),
+            label=label or ErrorText(f"{{{self.flag}}}"),
             wanted=self._wanted(),
             given=reprlib.repr(given),
         )

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from xrun.answer.tools import PARSER_NAMES, Tool, check_tools, parse_tool_choice, with_parameters
-from xrun.errors import KEYWORDS, Message, ModelError, UsageError
+from xrun.errors import KEYWORDS, ErrorText, ModelError, UsageError
 from xrun.fields import Object, Setting, checked, declared, keywords, setting
 from xrun.io.image_files import ImageFile
 from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
@@ -146,7 +146,9 @@ class Settings(_OptionalSampling):
                 problem = "{--override-generation-config} cannot set {name!r}.\nIt takes {known}."
                 known = ", ".join(_OVERRIDES)
                 raise _invalid("override_generation_config", problem, name=name, known=known)
-            _OVERRIDES[name].check(value, Message("{x} in {--override-generation-config}", x=name))
+            _OVERRIDES[name].check(
+                value, ErrorText("{x} in {--override-generation-config}", x=name)
+            )
         if not all(self.stop_strings):
             raise _invalid("stop", "{--stop} takes text of one character or more.")
         if self.token_limit and self.min_tokens > self.token_limit:
@@ -155,7 +157,7 @@ class Settings(_OptionalSampling):
             if not re.fullmatch("[0-9]{1,10}", token):
                 problem = "{--logit-bias} takes token ids as keys, not {key!r}.\nWrite it like {x}."
                 raise _invalid("logit_bias", problem, key=token[:40], x='{"42": -100}')
-            _BIAS.check(bias, Message("Each value of {--logit-bias}"))
+            _BIAS.check(bias, ErrorText("Each value of {--logit-bias}"))
         self._check_tools()
         if self.schema is not None:
             self._check_schema(self.schema)
@@ -245,7 +247,7 @@ class Settings(_OptionalSampling):
                 "The model's generation_config.json is faulty: {error}\n"
                 "Set that option yourself, or ignore the file with {--generation-config} vllm."
             )
-            raise ModelError(Message(problem, error=error)) from error
+            raise ModelError(ErrorText(problem, error=error)) from error
 
     def _check_tools(self) -> None:
         check_tools(self.tools or ())
@@ -294,4 +296,4 @@ def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _invalid(param: str, template: str, code: str | None = None, **values: object) -> UsageError:
-    return UsageError(Message(template, **values), param=param, code=code)
+    return UsageError(ErrorText(template, **values), param=param, code=code)

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
 from typing import Any
 
-from xrun.errors import Message, RunError, device_fault, first_line
+from xrun.errors import ErrorText, RunError, device_fault, first_line
 from xrun.host import claim_process, keeping_signal_handlers
 from xrun.io.files import nameless_file
 from xrun.kernels.runtime.toolchain import Runtime
@@ -35,7 +35,7 @@ class LauncherError(RunError):
     def __init__(self, action: str, detail: str) -> None:
         cause = f"The SYCL runtime failed ({action.replace('_', ' ')}): {first_line(detail)}"
         template = "{cause}\nCheck the device's driver, or use {--backend} torch."
-        super().__init__(Message(template, cause=cause))
+        super().__init__(ErrorText(template, cause=cause))
         self.detail = detail
 
 

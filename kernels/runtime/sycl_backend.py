@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xrun.errors import Message, ModelError, XrunWarning, device_fault, first_line
+from xrun.errors import ErrorText, ModelError, XrunWarning, device_fault, first_line
 from xrun.io.cache import fingerprint
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand
@@ -134,7 +134,7 @@ class SyclBackend(Backend):
         problem = f"Kernel {choice.name} {fault}."
         if not next(choices(choice.op, self.config, self.refused | {choice.name}), None):
             template = "{problem}\nUpdate the device's driver, or use {--backend} torch."
-            raise ModelError(Message(template, problem=problem))
+            raise ModelError(ErrorText(template, problem=problem))
         self.refused.add(choice.name)
         advice = _REPORT_ADVICE
         if choice.variant.name == "torch":

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 
 OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
@@ -25,7 +25,7 @@ _LAUNCHER = Path(__file__).with_name("launcher.cpp")
 def unusable(cause: str, fix: str) -> ModelError:
     """The error for a toolchain that cannot build kernels. The torch backend needs none."""
     template = "{cause}\n{fix}, or use {--backend} torch, which is slower."
-    return ModelError(Message(template, cause=cause, fix=fix))
+    return ModelError(ErrorText(template, cause=cause, fix=fix))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.metadata import Metadata
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash, is_dflash
@@ -65,7 +65,7 @@ def family_of(checkpoint: Checkpoint) -> type[Decoder]:
             "{name} is a DFlash drafter, which cannot answer on its own.\n"
             "Give it as {--draft}, with the model that it was trained for as {--model}."
         )
-        raise ModelError(Message(template, name=checkpoint.name))
+        raise ModelError(ErrorText(template, name=checkpoint.name))
     family = Config.family_in(checkpoint.config)
     if family not in FAMILIES:
         model_type = checkpoint.config.get("model_type")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint, TensorInfo
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -103,16 +103,18 @@ class Tensors:
             return lambda rows, columns: self.read(name)[columns, rows].T
         return lambda rows, columns: self.read(name)[rows, columns]
 
-    def fault(self, problem: str, fix: str | Message) -> ModelError:
+    def fault(self, problem: str, fix: str | ErrorText) -> ModelError:
         name = self.checkpoint.name
-        return ModelError(Message("{name} {problem}.\n{fix}", name=name, problem=problem, fix=fix))
+        return ModelError(
+            ErrorText("{name} {problem}.\n{fix}", name=name, problem=problem, fix=fix)
+        )
 
     def misshapen(self, name: str, why: str) -> ModelError:
         problem = f"has {name} in shape {list(self.infos[name].shape)}, {why}"
         return self.fault(problem, "Use the config.json that belongs to these weights.")
 
     def unsupported(self, format: str) -> ModelError:
-        fix = Message(
+        fix = ErrorText(
             "Use a 4-bit or 8-bit AutoRound, GPTQ or AWQ release, an FP8 one, or the original "
             "with {--quantization} int4."
         )

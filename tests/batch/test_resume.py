@@ -28,7 +28,9 @@ def whole(batch):
     return OUT.read_bytes()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(PromptEncoder, "prepare"), (Answer, "_count")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(PromptEncoder, "prepare"), (Answer, "_record_progress")]
+)
 def test_a_bug_of_ours_is_no_bad_row(batch, monkeypatch, owner, name):
     real, calls = getattr(owner, name), []
 

@@ -35,10 +35,10 @@ class ClockworkEngine:
         assert len(self.left) <= self.plan.max_num_seqs
         return SimpleNamespace(id=number)
 
-    def enqueue(self, sequence):
+    def abort(self, request_id):
         pass
 
-    abort, busy = enqueue, True
+    busy, scheduler = True, SimpleNamespace(add=lambda sequence: None)
 
     def step(self, ahead):
         if self.unread:

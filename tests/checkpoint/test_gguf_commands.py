@@ -1,14 +1,13 @@
 """What the commands say of a GGUF model. Its tensors keep transformers' names here."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 
 from tests.checkpoint.test_gguf import Type, write
 from xrun.checkpoint import open_checkpoint
-from xrun.cli.options import refuse_model_as_argument
 from xrun.cli.plan import _file_types
+from xrun.cli.spelling import read_arguments
 from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
@@ -78,6 +77,6 @@ def test_a_model_is_not_taken_for_a_prompt(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for word in ("m.gguf", str(tmp_path), "owner/name:Q4_K_M", "owner/name-GGUF"):
         with pytest.raises(UsageError, match="looks like a model"):
-            refuse_model_as_argument(SimpleNamespace(positional=[word], options=[], ignored=[]))
+            read_arguments("chat", [word], [])
     for word in ("What is a .gguf", "1/2:3"):
-        refuse_model_as_argument(SimpleNamespace(positional=[word], options=[], ignored=[]))
+        assert read_arguments("chat", [word], []).positional == [word]

@@ -107,7 +107,12 @@ def test_each_prompt_is_scored_once_and_every_choice_has_its_scores(llama, strea
     with llama.stepping() as gate:
         gate.release(1000)
         together = choices(PROMPTS, 5)
-    scored = sum(len(span.logprob_rows) for batch in gate.batches for span in batch.chunks)
+    scored = sum(
+        len(x.prompt_logprobs[0])
+        for batch in gate.batches
+        for x in batch.chunks
+        if x.prompt_logprobs
+    )
     assert scored == sum(len(prompt) - 1 for prompt in PROMPTS)
     assert [each["index"] for each in together] == list(range(10))
     for each in together:

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from xrun.answer.acceptance import DraftStats
 from xrun.answer.logprobs import Entry, LazyList
-from xrun.errors import IncompleteError, RunError, XrunError
-from xrun.errors import Message as ErrorMessage
+from xrun.errors import ErrorText, IncompleteError, RunError, XrunError
 
 Call = dict[str, Any]  # one of OpenAI's `tool_calls`
 Message = Mapping[str, Any]
@@ -96,4 +95,4 @@ def verdict(completion: Completion) -> XrunError | None:
         fix += ", or shorten the prompt"
     else:
         return None
-    return IncompleteError(ErrorMessage(f"{cause} {effect}.\n{fix}."), code=code)
+    return IncompleteError(ErrorText(f"{cause} {effect}.\n{fix}."), code=code)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 
 Tool = Mapping[str, Any]
 
@@ -85,7 +85,7 @@ def parse_tool_choice(choice: str | Mapping[str, Any]) -> ToolChoice:
             "{--tool-choice} must be auto, none, required or a function's name, which may be "
             "written as {example}."
         )
-    raise _bad_tools(Message(problem, example=_CHOICE_EXAMPLE), param="tool_choice")
+    raise _bad_tools(ErrorText(problem, example=_CHOICE_EXAMPLE), param="tool_choice")
 
 
 def _function_name(reference: object) -> str | None:

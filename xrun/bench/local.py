@@ -11,7 +11,7 @@ from xrun.bench.run import BenchRun, Trace
 from xrun.bench.workload import BenchOptions
 from xrun.engine.loop import Loop
 from xrun.engine.request import Request, Update
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.models.offload.host_experts import Traffic
 from xrun.options import EngineOptions
 from xrun.sampling import Sampling
@@ -86,13 +86,13 @@ class LocalBenchmark(Benchmark):
         plan, self._tokenizer = self.llm.plan, self.llm.tokenizer.transformers
         if settings.net_gain and plan.speculation is None:
             raise UsageError(
-                Message(
+                ErrorText(
                     "--net-gain compares a run with drafts against one without, and this has none."
                     "\nUse a model with an MTP head, or {--draft}."
                 )
             )
         if settings.profile and plan.backend != "sycl":
-            raise UsageError(Message("--profile times the SYCL kernels. Drop {--backend} torch."))
+            raise UsageError(ErrorText("--profile times the SYCL kernels. Drop {--backend} torch."))
         count = workload.CPU_PROMPTS if plan.device == "cpu" else workload.GPU_PROMPTS
         super().__init__(settings, reporter, count)
         self.llm = self._sized_llm(options)
@@ -155,7 +155,7 @@ class LocalBenchmark(Benchmark):
         needs, context = self._context_sentence, options.max_model_len or self._context_needed
         if context < self._context_needed:
             template = "{needs}, but {--max-model-len} is {context:,}. Raise it, or leave it out."
-            raise UsageError(Message(template, needs=needs, context=context))
+            raise UsageError(ErrorText(template, needs=needs, context=context))
         slots = options.max_num_seqs or min(self.llm.plan.max_num_seqs, len(self._samples))
         sized = replace(options, max_model_len=context, max_num_seqs=slots)
         try:

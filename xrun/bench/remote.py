@@ -15,7 +15,7 @@ from xrun.bench.dataset import BUILT_IN, read_pairs
 from xrun.bench.run import BenchRun, Trace
 from xrun.bench.workload import BenchOptions, BenchRequest
 from xrun.client import Client, RefusedError
-from xrun.errors import Message, RunError, UsageError
+from xrun.errors import ErrorText, RunError, UsageError
 
 COMPLETIONS = "/v1/completions"
 DEFAULT_SLOTS = 16
@@ -146,7 +146,7 @@ class RemoteBenchmark(Benchmark):
                 raise
             if not self._tokenizer:
                 template = "{error}\nIf it takes only text, give --tokenizer."
-                raise RunError(Message(template, error=error)) from error
+                raise RunError(ErrorText(template, error=error)) from error
             self._sends_text = True
             self._probe(sample)
             self._reporter.warn("The server refuses token ids, so the prompts go as text.")
@@ -184,10 +184,10 @@ class RemoteBenchmark(Benchmark):
                     return ids
         except RefusedError as error:
             if error.status == 401:  # llama.cpp lists its models without a key, and fails here.
-                raise UsageError(Message("{error}", error=error)) from error
+                raise UsageError(ErrorText("{error}", error=error)) from error
             cause = error
         template = "{cause}\nGive --tokenizer the model's folder or hub id."
-        raise UsageError(Message(template, cause=cause))
+        raise UsageError(ErrorText(template, cause=cause))
 
     def _find_plain_ids(self) -> list[int]:
         if self._tokenizer:
@@ -209,7 +209,7 @@ def _find_model(client: Client, name: str | None) -> tuple[str, int | None]:
         if error.status >= 500:
             raise
         if error.status not in (404, 405):
-            raise UsageError(Message("{error}", error=error)) from error
+            raise UsageError(ErrorText("{error}", error=error)) from error
     with suppress(TypeError, KeyError, StopIteration):
         entry = next(each for each in listed["data"] if name in (None, each["id"]))
         context = entry.get("max_model_len")
@@ -219,7 +219,7 @@ def _find_model(client: Client, name: str | None) -> tuple[str, int | None]:
             "{url}/v1/models lists no model, so this may be no OpenAI-style server.\n"
             "Check --base-url, or name the model with {--model}."
         )
-        raise UsageError(Message(template, url=client.url))
+        raise UsageError(ErrorText(template, url=client.url))
     return name, None
 
 

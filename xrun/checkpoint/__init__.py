@@ -11,7 +11,7 @@ from xrun.checkpoint.gguf.names import choose_file, has_only_gguf, is_gguf
 from xrun.checkpoint.layout import path_hint
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.safetensors_file import TensorInfo
-from xrun.errors import Message, ModelError, UsageError
+from xrun.errors import ErrorText, ModelError, UsageError
 from xrun.progress import Progress, silent
 
 __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
@@ -30,7 +30,7 @@ def open_checkpoint(
     """
     if not model.strip():
         raise UsageError(
-            Message("The model's name is empty. Give {--model} a folder, a file or a hub id.")
+            ErrorText("The model's name is empty. Give {--model} a folder, a file or a hub id.")
         )
     # os.path is used here because Path's methods raise on a name that is too long or malformed.
     path = Path(os.path.expanduser(model))  # noqa: PTH111
@@ -59,7 +59,7 @@ def open_checkpoint(
 def _refuse_revision(path: str, revision: str | None) -> None:
     if revision:
         template = "{--revision} is for hub ids, and {path} is a local path. Drop it."
-        raise UsageError(Message(template, path=path))
+        raise UsageError(ErrorText(template, path=path))
 
 
 def _open_folder(name: str, folder: Path, quant: str | None, progress: Progress) -> Checkpoint:

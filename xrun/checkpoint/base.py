@@ -14,7 +14,7 @@ import torch
 
 from xrun.checkpoint.layout import CONFIG, QUANTIZATION_CONFIGS
 from xrun.checkpoint.safetensors_file import BadFileError, Header, TensorInfo, map_file, view_tensor
-from xrun.errors import Message, ModelError, lack_of_memory
+from xrun.errors import ErrorText, ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
@@ -181,7 +181,7 @@ class Checkpoint(ABC):
     def _has_header(self, file: str, header: Header) -> bool:
         return self._read_header(file) == header
 
-    def _repair(self, file: str) -> str | Message:
+    def _repair(self, file: str) -> str | ErrorText:
         """What to advise for a damaged file."""
         return "Download or copy it again."
 
@@ -199,7 +199,7 @@ class Checkpoint(ABC):
             yield
         except BadFileError as error:
             fix = error.fix or self._repair(file)
-            message = Message("{path} {problem}.\n{fix}", path=path, problem=error, fix=fix)
+            message = ErrorText("{path} {problem}.\n{fix}", path=path, problem=error, fix=fix)
             raise ModelError(message) from error
         except OSError as error:
             raise lack_of_memory(error) or ModelError(

@@ -23,7 +23,7 @@ from xrun.checkpoint.gguf.names import choose_file, has_only_gguf
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.safetensors_file import BadFileError, Header, make_header
 from xrun.checkpoint.transfer import RemoteFile, failed_request, fetch_range, retried
-from xrun.errors import Message, ModelError, first_line
+from xrun.errors import ErrorText, ModelError, first_line
 from xrun.io.files import replacing
 from xrun.progress import Progress, silent
 
@@ -111,9 +111,9 @@ class _OnHub(Checkpoint):
             for file in files:
                 file.download(advance)
 
-    def _repair(self, file: str) -> str | Message:
+    def _repair(self, file: str) -> str | ErrorText:
         if self._absent([file]):
-            return Message("Try another {--revision}, or another release of this model.")
+            return ErrorText("Try another {--revision}, or another release of this model.")
         command = f"hf download {self._repository} {file} --revision {self._commit}"
         return f"Run `{command} --force-download`."
 

@@ -21,7 +21,7 @@ from xrun.cli.loading import open_to_generate
 from xrun.cli.main import explain
 from xrun.cli.terminal import Terminal
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import Message, ModelError, RunError, UsageError, XrunWarning
+from xrun.errors import ErrorText, ModelError, RunError, UsageError, XrunWarning
 from xrun.fields import declared
 from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
@@ -242,7 +242,7 @@ def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
     options, with_tower = spec.engine, not spec.server.language_model_only
     if options.vision and not with_tower:
         template = "{--language-model-only} leaves out what {--vision} loads. Drop one."
-        raise UsageError(Message(template))
+        raise UsageError(ErrorText(template))
     try:
         return open_to_generate(options, spec.defaults, terminal, with_tower)
     except UsageError:

@@ -123,13 +123,13 @@ class Terminal:
         if self._stderr_is_terminal():
             self.show("\n")
 
-    def aside(self, text: str) -> None:
+    def write_reasoning(self, text: str) -> None:
         """Stream a piece of the model's reasoning to standard error, unless --quiet is set."""
         if text and not self.quiet:
             self._is_reasoning = True
             self.show(self._styled(escape_controls(text), style="2"))
 
-    def end_aside(self) -> None:
+    def end_reasoning(self) -> None:
         """End the reasoning's last line. On a terminal, a blank line follows it."""
         if self._is_reasoning:
             self._is_reasoning = False

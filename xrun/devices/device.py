@@ -14,7 +14,7 @@ from xrun.devices.isolation import ISOLATE, isolating_variables, start_on, visib
 from xrun.devices.survey import Survey, query, query_failure, survey
 from xrun.devices.torchrun import torchrun_place
 from xrun.devices.xpu_query import Xpu
-from xrun.errors import Message, ModelError, UsageError
+from xrun.errors import ErrorText, ModelError, UsageError
 from xrun.io.child import ChildError
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.xpu import is_initialized
@@ -84,7 +84,7 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
     match = re.fullmatch(r"auto|cpu|xpu(?::(\d{1,4}(?:,\d{1,4})*))?", requested.replace(" ", ""))
     if not match:
         template = "{--device} cannot be {value!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M."
-        raise UsageError(Message(template, value=requested))
+        raise UsageError(ErrorText(template, value=requested))
     found = _survey()  # The CPU needs the survey too, since its runtime loads the GPUs' drivers.
     xpus = () if requested == "cpu" else found.listed()
     if requested in ("cpu", "auto") and not xpus:
@@ -93,13 +93,13 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
         return [replace(cpu, total=cpu.total // ranks, free=cpu.free // ranks)] * ranks
     if not xpus and found.problems:
         template = "{--device} {value} needs a usable Intel GPU. {problem}"
-        raise ModelError(Message(template, value=requested, problem=found.problems[0]))
+        raise ModelError(ErrorText(template, value=requested, problem=found.problems[0]))
     if not xpus:
         template = (
             "{--device} {value} needs an Intel GPU, and torch {version} sees none.\n"
             "Install torch's XPU build and the GPU's driver, or use {--device} cpu."
         )
-        raise ModelError(Message(template, value=requested, version=torch.__version__))
+        raise ModelError(ErrorText(template, value=requested, version=torch.__version__))
     indices = _named(match[1], ranks, len(xpus)) if match[1] else _best(ranks or 1, xpus)
     place = torchrun_place()
     start_on(f"xpu:{indices[place.rank % len(indices) if place else 0]}", len(indices))
@@ -146,7 +146,7 @@ def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
     card = recognize(card_name)
     if not card:
         template = "{--card} cannot be {value!r}. Choose one of: {cards}."
-        raise UsageError(Message(template, value=card_name, cards=", ".join(CARDS)))
+        raise UsageError(ErrorText(template, value=card_name, cards=", ".join(CARDS)))
     size = card.mebibytes << 20
     first = Device(id="xpu:0", name=card.name, total=size, free=size, has_dpas=card.has_dpas)
     return [replace(first, id=f"xpu:{n}") for n in range(ranks or 1)]
@@ -164,7 +164,7 @@ def _named(numbers: str, ranks: int | None, count: int) -> list[int]:
         raise UsageError(f"There is no xpu:{max(indices)}. torch sees xpu:0 to xpu:{count - 1}.")
     if len(set(indices)) != len(indices) or ranks not in (None, len(indices)):
         template = "{--device} xpu:{numbers} must name each of {count} devices once."
-        raise UsageError(Message(template, numbers=numbers, count=ranks or "its"))
+        raise UsageError(ErrorText(template, numbers=numbers, count=ranks or "its"))
     return indices
 
 
@@ -175,7 +175,7 @@ def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
             "{-tp} {ranks} needs {ranks} discrete GPUs, and torch sees {count}.\n"
             "Lower {-tp}, or use {--device} cpu. `xrun doctor` says if a card is out of reach."
         )
-        raise ModelError(Message(template, ranks=ranks, count=len(cards)))
+        raise ModelError(ErrorText(template, ranks=ranks, count=len(cards)))
     if is_initialized():
         visible = visible_xpus()  # An earlier model may have left this process one card.
         cards.sort(key=lambda index: index not in visible)

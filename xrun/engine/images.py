@@ -9,7 +9,7 @@ import torch
 from xrun.engine.batch import ChunkImages, Span
 from xrun.engine.executor import Executor, StoppedError
 from xrun.engine.request import Image, Request
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.models.vision.image_layout import ImageEmbedding
 from xrun.models.vision.tower import Tower
 from xrun.plan import Plan
@@ -97,7 +97,7 @@ def _check(request: Request, plan: Plan) -> None:
                 "Image {number} has {pixels:,} pixels, and the plan has room for {most:,}.\n"
                 "Scale it down, or raise {--max-image-pixels}."
             )
-            raise UsageError(Message(template, number=number, pixels=pixels, most=most))
+            raise UsageError(ErrorText(template, number=number, pixels=pixels, most=most))
         count, ordered = layout.tokens(image.grid), image.start >= end
         end = image.start + count
         if not ordered or tuple(request.prompt[image.start : end]) != (layout.token_id,) * count:

@@ -13,7 +13,7 @@ import torch
 
 from xrun.api import LLM
 from xrun.engine.request import Request
-from xrun.errors import Message, ModelError, RunError, UsageError
+from xrun.errors import ErrorText, ModelError, RunError, UsageError
 from xrun.evaluate.scores import Logits, Scores, log_softmax
 from xrun.options import EngineOptions
 from xrun.progress import Advance
@@ -32,7 +32,7 @@ def for_windows(options: EngineOptions, window: int) -> EngineOptions:
             "--window {window} is longer than {--max-model-len} {context}. "
             "Shorten the window, or leave {--max-model-len} out."
         )
-        raise UsageError(Message(template, window=window, context=options.max_model_len))
+        raise UsageError(ErrorText(template, window=window, context=options.max_model_len))
     return replace(
         options,
         max_model_len=window,
@@ -119,7 +119,7 @@ def _predict(model: LLM, tokens: Sequence[int]) -> Iterator[Logits]:
 
 
 def _not_finite(model: LLM) -> RunError:
-    return RunError(Message("{name}: {why}", name=model.plan.model, why=model.plan.not_finite()))
+    return RunError(ErrorText("{name}: {why}", name=model.plan.model, why=model.plan.not_finite()))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from xrun.errors import Message, UsageError, first_line
+from xrun.errors import ErrorText, UsageError, first_line
 
 MAX_IMAGE_BYTES = 128 * 2**20
 FETCH_SECONDS = 30.0
@@ -139,7 +139,7 @@ def _read_url(url: str, fetch: bool) -> ImageFile:
             "{url} is on the network, and xrun does not fetch images by default.\n"
             "Pass {--fetch-images}, or download it and give its path."
         )
-        raise ImageError(Message(template, url=name))
+        raise ImageError(ErrorText(template, url=name))
     import httpx2
 
     url, page = _split_page(url)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from xrun.checkpoint import Checkpoint
-from xrun.errors import UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.kernels import ops
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.backend import kernels_of
@@ -55,9 +55,9 @@ class Sketch:
 def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
     """Write the SPIR-V of the largest decode step and of a full prefill chunk, and their index."""
     if plan.backend != "sycl":
-        raise UsageError("--dump-kernels is for the SYCL kernels. Leave out --backend.")
+        raise UsageError(ErrorText("--dump-kernels needs the SYCL kernels. Drop {--backend}."))
     if plan.device == "cpu":
-        raise UsageError("--dump-kernels is for a GPU's compiler. Name a card with --card.")
+        raise UsageError(ErrorText("--dump-kernels is for a GPU. Name one with {--card}."))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from xrun.devices.device import GPU_RESERVE, Device, recognize
-from xrun.errors import Message, ModelError, TooLargeError, UsageError
+from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.backend import trace
@@ -51,7 +51,7 @@ def fit(
             "{slots} slots need a buffer of {size}, and Arc GPUs take no tensor of 4 GiB.\n"
             "Lower {--max-num-seqs}."
         )
-        raise ModelError(Message(template, slots=slots, size=format_size(sizes.largest_buffer)))
+        raise ModelError(ErrorText(template, slots=slots, size=format_size(sizes.largest_buffer)))
 
     plan = with_offloading(plan, sizes, options.kv_offloading_size)
     if plan.offloading:  # The staging buffer, and one layer's pages on their way into it.
@@ -149,7 +149,7 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offloa
             "{--max-model-len} is {asked:,}, and {name} allows {limit:,}{reason}.\n"
             "Use {limit:,} or less."
         )
-        message = Message(template, asked=asked, name=options.model, limit=limit, reason=reason)
+        message = ErrorText(template, asked=asked, name=options.model, limit=limit, reason=reason)
         raise UsageError(message)
     if reason and not asked:
         plan = plan.with_note(f"The context is {limit:,} tokens{reason}.")
@@ -223,7 +223,7 @@ def _with_ceiling(plan: Plan) -> Plan:
 
 
 def _too_large(
-    plan: Plan, name: str, device: Device, context: int, total: int, advice: Message
+    plan: Plan, name: str, device: Device, context: int, total: int, advice: ErrorText
 ) -> TooLargeError:
     weights = f"{format_size(plan.memory.weights)} of it weights"
     if plan.host_weights:
@@ -237,14 +237,14 @@ def _too_large(
             f" Only {format_size(device.free)} of its {format_size(device.total)} is free, and "
             f"{format_size(GPU_RESERVE)} of that is a reserve."
         )
-    error = TooLargeError(Message("{problem}\n{advice}", problem=problem, advice=advice))
+    error = TooLargeError(ErrorText("{problem}\n{advice}", problem=problem, advice=advice))
     error.excess = total - plan.memory.available
     return error
 
 
 def _advice(
     plan: Plan, options: EngineOptions, model: Decoder, device: Device, context: int, total: int
-) -> Message:
+) -> ErrorText:
     """What may help a model that needs `total` bytes, and has room for `context` tokens."""
     budget, ranks = plan.memory.available, plan.tensor_parallel_size
     weights_fit = plan.memory.weights < budget
@@ -267,4 +267,4 @@ def _advice(
     }
     fixes = ", ".join(fix for fix, applies in helps.items() if applies)
     template = f"Try {fixes} or a smaller model." if fixes else "Try a smaller model."
-    return Message(template, context=context, ranks=ranks)
+    return ErrorText(template, context=context, ranks=ranks)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from xrun.devices.device import Device, host_memory
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 from xrun.models.cache_config import Offloading
 from xrun.options import EngineOptions
 from xrun.plan.plan import Plan
@@ -113,5 +113,5 @@ def device_budget(options: EngineOptions, device: Device, ranks: int) -> int:
     size, free = int(options.kv_offloading_size * 2**30), host_memory()
     if size > free:
         template = "{--kv-offloading-size} takes {size}, and the host has {free} free.\nLower it."
-        raise ModelError(Message(template, size=format_size(size), free=format_size(free)))
+        raise ModelError(ErrorText(template, size=format_size(size), free=format_size(free)))
     return min(budget, (free - size) // ranks) if device.is_cpu or device.is_integrated else budget

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xrun.devices.device import host_memory
-from xrun.errors import Message, ModelError
+from xrun.errors import ErrorText, ModelError
 from xrun.kernels.runtime.toolchain import SELECTOR
 from xrun.models.layers.moe import Experts
 from xrun.models.offload.expert_cache import card_bytes
@@ -48,7 +48,7 @@ def with_host_weights(
         _require_cpu_device(plan)
         available = int(_HOST_SHARE * host_memory() - (options.kv_offloading_size or 0) * 2**30)
         if size > available:
-            message = Message(
+            message = ErrorText(
                 "The experts of {layers} of {name} take {size} of host memory, and {available} "
                 "can be spared.\nClose programs, or try a smaller quantization, a lower {option} "
                 "or a smaller model.",
@@ -56,7 +56,7 @@ def with_host_weights(
                 name=options.model,
                 size=format_size(size),
                 available=format_size(max(available, 0)),
-                option=Message("{--n-cpu-moe}" if options.n_cpu_moe else "{--max-model-len}"),
+                option=ErrorText("{--n-cpu-moe}" if options.n_cpu_moe else "{--max-model-len}"),
             )
             raise ModelError(message)
     if plan.device == "cpu":  # The device's memory is the host's.
@@ -74,7 +74,7 @@ def _require_cpu_device(plan: Plan) -> None:
             "{name} needs the CPU for the experts that the card has no room for, and {variable} "
             "hides it.\nAdd ;opencl:cpu to it, or choose cards with {--device}."
         )
-        raise ModelError(Message(template, name=plan.model, variable=SELECTOR))
+        raise ModelError(ErrorText(template, name=plan.model, variable=SELECTOR))
 
 
 def with_expert_cache(

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
-from xrun.errors import Message
+from xrun.errors import ErrorText
 from xrun.kernels.config import KernelConfig
 from xrun.models.cache_config import CacheConfig, Offloading
 from xrun.models.vision.image_layout import Grid, ImageLayout
@@ -189,7 +189,7 @@ class Plan:
             facts.append(f"{format_size(self.offloading.bytes)} of host memory for prefixes")
         return f"{self.model}: {', '.join(facts)}"
 
-    def not_finite(self) -> Message:
+    def not_finite(self) -> ErrorText:
         """The likeliest cause of logits that are not finite, and its fix."""
         advice = ".\nIts weights may be damaged: download them again."
         if self.dtype == "float16":
@@ -198,4 +198,4 @@ class Plan:
             advice = ": float16 probably overflowed.\nUse {--kv-cache-dtype} bfloat16."
         elif self.device != "cpu":
             advice += " On a GPU, torch 2.13's attention can also give NaN, rarely: try once more."
-        return Message("The model's output is not finite" + advice)
+        return ErrorText("The model's output is not finite" + advice)

@@ -10,7 +10,7 @@ import torch
 from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
 from xrun.devices.torchrun import torchrun_place
-from xrun.errors import Message, ModelError, TooLargeError, UsageError, XrunWarning
+from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
 from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
@@ -47,7 +47,7 @@ class _Planner:
         self.notes: list[str] = []
         if card and options.device != "auto":
             advice = "{--card} takes the place of {--device}. Leave that out, and count with {-tp}."
-            raise UsageError(Message(advice))
+            raise UsageError(ErrorText(advice))
         weights_limit()  # This refuses a bad limit now, and not after the weights are quantized.
         ranks = options.tensor_parallel_size
         devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
@@ -108,11 +108,11 @@ class _Planner:
             return
         if images is None:
             why = self.checkpoint.no_vision
-            raise UsageError(Message("{name} reads only text: {why}", name=name, why=why))
+            raise UsageError(ErrorText("{name} reads only text: {why}", name=name, why=why))
         least = (images.patch * images.merge) ** 2
         if (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) < least:
             template = "{--max-image-pixels} must be {least:,} or more, which is one token."
-            raise UsageError(Message(template, least=least))
+            raise UsageError(ErrorText(template, least=least))
 
     def _weight_policy(self, policy: Policy) -> Policy:
         options, model, loader, notes = self.options, self.model, self.loader, self.notes
@@ -145,7 +145,7 @@ class _Planner:
                     "{name} has no MTP head.\n"
                     "Leave the option out, or draft from the text with {--draft} ngram."
                 )
-                raise ModelError(Message(template, name=self.checkpoint.name))
+                raise ModelError(ErrorText(template, name=self.checkpoint.name))
             self.speculation = None
         elif settled:
             if settled.model is not None:
@@ -188,7 +188,7 @@ class _Planner:
                 "Use {--dtype} bfloat16 or {--quantization} int8."
             )
             name, size = self.checkpoint.name, format_size(largest)
-            raise ModelError(Message(template, name=name, size=size))
+            raise ModelError(ErrorText(template, name=name, size=size))
         plan = self._unsized_plan(models, device)
         plan = with_host_weights(plan, model.host_experts, options, here=not self.card)
         try:
@@ -261,13 +261,13 @@ def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
     if place := torchrun_place():
         if ranks not in (None, place.size):
             template = "torchrun started {size} ranks, and {-tp} is {ranks}. Leave {-tp} out."
-            raise UsageError(Message(template, size=place.size, ranks=ranks))
+            raise UsageError(ErrorText(template, size=place.size, ranks=ranks))
         ranks = place.size
     dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
     if dtype == "float16" and family_of(checkpoint).overflows_float16:
         if options.dtype == "float16":
             template = "The activations of {name} can overflow float16.\nUse {--dtype} bfloat16."
-            raise UsageError(Message(template, name=checkpoint.name))
+            raise UsageError(ErrorText(template, name=checkpoint.name))
         dtype = "bfloat16"
     kv_cache_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     return replace(options, tensor_parallel_size=ranks, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
@@ -293,7 +293,7 @@ def _stored_method(loader: Loader) -> str | None:
 def _check_ranks(loader: Loader, ranks: int) -> None:
     most = loader.shard.most_ranks
     if ranks > most:
-        message = Message(
+        message = ErrorText(
             "{name} cannot be split over {ranks} ranks: a layer has only {most} heads, experts "
             "or blocks.\nThese values of {-tp} work: {counts}.",
             name=loader.tensors.checkpoint.name,
@@ -325,5 +325,5 @@ def _check_quantization(requested: str, loader: Loader) -> None:
         )
     if requested not in allowed:
         name = loader.tensors.checkpoint.name
-        message = Message(template, name=name, requested=requested, method=method, usual=usual)
+        message = ErrorText(template, name=name, requested=requested, method=method, usual=usual)
         raise ModelError(message)

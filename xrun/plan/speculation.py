@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xrun.errors import Message, ModelError, UsageError
+from xrun.errors import ErrorText, ModelError, UsageError
 from xrun.fields import checked, declared, setting
 from xrun.kernels.layouts.operand import round_up
 from xrun.models.decoder import Decoder
@@ -52,7 +52,7 @@ class Speculation:
 
 
 def _refusal(template: str, **fields: object) -> UsageError:
-    return UsageError(Message(template, **fields))
+    return UsageError(ErrorText(template, **fields))
 
 
 def requested_speculation(options: EngineOptions) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation 
     try:
         values = checked(Speculation, {key: given[key] for key in given.keys() & known}, "{}")
     except UsageError as error:
-        message = Message("In {--speculative-config}, {error}", error=error)
+        message = ErrorText("In {--speculative-config}, {error}", error=error)
         raise UsageError(message, param=error.param, code=error.code) from None
     if values["method"] in _OWN_CHECKPOINT and not values.get("model", "").strip():
         raise _refusal(
@@ -138,7 +138,7 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
         assert network
         problem = _vocabulary_mismatch(network, model, drafter.tokens(), checkpoint.tokens())
     if problem:
-        message = Message(
+        message = ErrorText(
             "{problem}.\nChoose a drafter that was made for this model, or use {--draft} ngram.",
             problem=f"{drafter.name} cannot draft for {checkpoint.name}: {problem}",
         )

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from xrun import errors
 from xrun.answer.answer import Prepared
 from xrun.answer.calls import CallableTools
 from xrun.answer.channels import find_channels
@@ -17,7 +16,7 @@ from xrun.answer.tool_parsers import choose_call_format
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import ModelError, UsageError, too_long, warn_about_prompt
+from xrun.errors import ErrorText, ModelError, UsageError, too_long, warn_about_prompt
 from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images.parts import attach
@@ -46,7 +45,7 @@ def known_ids(given: Iterable[Any], size: int, label: object, param: str) -> lis
                 "{label} holds {token}, and this model's token ids are the whole numbers below "
                 "{size}.\nUse the tokenizer that belongs to this model."
             )
-            message = errors.Message(text, label=label, token=reprlib.repr(token), size=size)
+            message = ErrorText(text, label=label, token=reprlib.repr(token), size=size)
             raise UsageError(message, param=param)
     return list(map(int, tokens))
 
@@ -133,7 +132,7 @@ class PromptEncoder:
                     "{--tools}, {--thinking-budget}, {--reasoning-effort} or template arguments.\n"
                     "Drop those, or give text."
                 )
-                raise UsageError(errors.Message(text))
+                raise UsageError(ErrorText(text))
             tokens = known_ids(prompt, self._vocab_size, "The prompt", "prompt")
         elif not settings.raw:
             messages = attach(to_messages(prompt, settings.system), images)
@@ -152,8 +151,8 @@ class PromptEncoder:
 
     def _stops_and_biases(self, settings: Settings) -> dict[str, Any]:
         given, size = settings.logit_bias or {}, self._vocab_size
-        biased = known_ids(map(int, given), size, errors.Message("{--logit-bias}"), "logit_bias")
-        label = errors.Message("{--stop-token-ids}")
+        biased = known_ids(map(int, given), size, ErrorText("{--logit-bias}"), "logit_bias")
+        label = ErrorText("{--stop-token-ids}")
         stops = known_ids(settings.stop_token_ids or (), size, label, "stop_token_ids")
         stop_ids = frozenset(stops) | (set() if settings.ignore_eos else self._vocabulary.stop_ids)
         if len(stop_ids.union(biased, self._suppressed)) > MOST_BIASES:
@@ -162,11 +161,11 @@ class PromptEncoder:
                 "the model's own end and suppressed tokens included."
             )
             param = "logit_bias" if biased else "stop_token_ids"
-            raise UsageError(errors.Message(text, limit=MOST_BIASES), param=param)
+            raise UsageError(ErrorText(text, limit=MOST_BIASES), param=param)
         for token in stops if settings.schema is not None else ():
             if self._may_be_in_json(token):
                 text = "{label} holds {token}, which could cut the schema's JSON short. Drop one."
-                message = errors.Message(text, label=label, token=token)
+                message = ErrorText(text, label=label, token=token)
                 raise UsageError(message, param="stop_token_ids")
         bias = dict(zip(biased, map(float, given.values()), strict=True))
         bias |= dict.fromkeys(self._suppressed, BANNED)
@@ -208,7 +207,7 @@ class PromptEncoder:
         tools, required = settings.callable_tools, settings.needs_call
         if required and not tools:  # Not in `Settings`, since a batch's rows may bring the tools.
             raise UsageError(
-                errors.Message("{--tool-choice} required needs a tool to call. Give {--tools}."),
+                ErrorText("{--tool-choice} required needs a tool to call. Give {--tools}."),
                 param="tool_choice",
                 code="invalid_value",
             )

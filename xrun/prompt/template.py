@@ -8,10 +8,16 @@ from itertools import islice
 from time import thread_time
 from typing import Any
 
-from xrun import errors
 from xrun.answer.completion import Message
 from xrun.answer.tool_parsers import CallFormat, choose_call_format
-from xrun.errors import ModelError, TooLongError, UsageError, first_line, warn_about_prompt
+from xrun.errors import (
+    ErrorText,
+    ModelError,
+    TooLongError,
+    UsageError,
+    first_line,
+    warn_about_prompt,
+)
 from xrun.prompt.history import rewrite
 from xrun.prompt.probe import CALL, EFFORTS, PROBE_TOOL, Probe
 from xrun.prompt.turns import normalize_turns
@@ -123,7 +129,7 @@ class ChatTemplate:
 
     def _failure(
         self, error: Exception, messages: Sequence[Message], variables: Mapping[str, Any]
-    ) -> errors.XrunError:
+    ) -> XrunError:
         from jinja2 import TemplateSyntaxError
 
         if isinstance(error, TemplateSyntaxError):
@@ -132,7 +138,7 @@ class ChatTemplate:
                 "Fetch the model again, give {--chat-template} FILE, or use {--raw}."
             )
             fields = {"label": self._label, "line": error.lineno, "cause": error.message}
-            return ModelError(errors.Message(text, **fields))
+            return ModelError(ErrorText(text, **fields))
         fix = "Change the messages, {--system} or {--default-chat-template-kwargs}."
         if any(isinstance(message.get("content"), list) for message in messages):
             fix += " Images need a user message, and a template that shows them."
@@ -142,7 +148,7 @@ class ChatTemplate:
             fix = "Give {--reasoning-effort} a level that the template knows, or leave it out."
         fix += " {--chat-template} FILE replaces a faulty template."
         text = "{label} refused the request: {cause}\n" + fix
-        return UsageError(errors.Message(text, label=self._label, cause=first_line(error)))
+        return UsageError(ErrorText(text, label=self._label, cause=first_line(error)))
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         """Replace `reasoning_effort` with the nearest level or switch that the template has."""
@@ -175,7 +181,7 @@ class ChatTemplate:
                 "template with {--chat-template} FILE. "
                 "For a Mistral folder with tekken.json, `pip install mistral-common` provides one."
             )
-            raise UsageError(errors.Message(text, model=self._model))
+            raise UsageError(ErrorText(text, model=self._model))
         if len(self._sources) == 1:
             return self.source
         for name in ("tool_use", "default") if variables.get("tools") else ("default", "tool_use"):
@@ -185,7 +191,7 @@ class ChatTemplate:
             "{model} has the chat templates {names}, and no default.\n"
             "Choose one with {--chat-template} FILE."
         )
-        raise ModelError(errors.Message(text, model=self._model, names=", ".join(self._sources)))
+        raise ModelError(ErrorText(text, model=self._model, names=", ".join(self._sources)))
 
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
         call_format = None

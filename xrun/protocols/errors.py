@@ -3,7 +3,7 @@
 from typing import Any
 
 from xrun import errors
-from xrun.errors import KEYWORDS, Message, RunError, XrunError
+from xrun.errors import KEYWORDS, ErrorText, RunError, XrunError
 from xrun.fields import Object
 
 OVERFLOW = "context_length_exceeded"
@@ -25,4 +25,4 @@ def error_from_json(data: Object) -> XrunError:
         for part in data["parts"]
     )
     kind = _KINDS.get(data["kind"], RunError)
-    return kind(Message(template), param=data["param"], code=data["code"])
+    return kind(ErrorText(template), param=data["param"], code=data["code"])

@@ -21,7 +21,7 @@ import torch
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.devices.survey import survey
-from xrun.errors import Message, ModelError, RunError, UsageError, XrunWarning, lack_of_memory
+from xrun.errors import ErrorText, ModelError, RunError, UsageError, XrunWarning, lack_of_memory
 from xrun.io.child import running
 from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
@@ -108,7 +108,7 @@ def _check_result(result: Checkpoint, source: Checkpoint) -> None:
             "auto-round quantized no layer of {name}: it needs widths that are multiples of 32.\n"
             "Use {--quantization} at load instead."
         )
-        raise ModelError(Message(template, name=source.name))
+        raise ModelError(ErrorText(template, name=source.name))
     # auto-round copies the tensors that transformers does not load, and only warns if that fails.
     for part, prefix in (("vision tower", _TOWER), ("MTP head", "mtp.")):
         if _holds(source, prefix) and not _holds(result, prefix):

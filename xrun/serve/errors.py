@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from xrun.errors import Message, RunError, TooLongError, UsageError, XrunError, lack_of_memory
+from xrun.errors import ErrorText, RunError, TooLongError, UsageError, XrunError, lack_of_memory
 from xrun.protocols.errors import OVERFLOW, error_to_json
 from xrun.protocols.registry import protocol_at
 from xrun.serve.wire import json_response
@@ -21,7 +21,7 @@ class HttpError(XrunError):
     original: XrunError | None = None  # what a local call would have raised, if anything
 
     def __init__(
-        self, status: int, message: str | Message, code: str, param: str | None = None
+        self, status: int, message: str | ErrorText, code: str, param: str | None = None
     ) -> None:
         super().__init__(message, code=code, param=param)
         self.status = status
@@ -48,17 +48,17 @@ def as_http(error: Exception) -> HttpError:
         http = HttpError(400, _overflow_message(error), OVERFLOW, "messages")
     else:
         status = 400 if isinstance(error, UsageError) else 500
-        http = HttpError(status, Message("{error}", error=error), error.code, error.param)
+        http = HttpError(status, ErrorText("{error}", error=error), error.code, error.param)
     http.original = error
     return http
 
 
-def _overflow_message(error: XrunError) -> Message:
+def _overflow_message(error: XrunError) -> ErrorText:
     """Agents shorten their history when an error has OpenAI's or Anthropic's phrase for this."""
     context = error.fields.get("context")
     if not isinstance(context, int):
-        return Message("The prompt is too long. {error}", error=error)
-    return Message(
+        return ErrorText("The prompt is too long. {error}", error=error)
+    return ErrorText(
         "This model's maximum context length is {context} tokens, answer included, and the "
         "prompt is too long: {tokens} tokens > {most} maximum{note}. Shorten it, or start the "
         "server with a larger {--max-model-len}.",

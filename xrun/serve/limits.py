@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.io.image_files import ImageFile, locate_page, read_image
 from xrun.prompt.images.parts import ContentPart, convert_images, count_images, image_part
 
@@ -69,7 +69,7 @@ def _count_properties(value: object) -> int:
 
 def _beyond(key: str, limit: str) -> UsageError:
     template = _SUBJECTS.get(key, "The prompt") + " is beyond this server's limit of {limit}."
-    message = Message(template + " Send less.", limit=limit)
+    message = ErrorText(template + " Send less.", limit=limit)
     return UsageError(message, param=key, code="limit_exceeded")
 
 

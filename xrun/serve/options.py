@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.fields import checked, setting
 
 
@@ -70,10 +70,12 @@ class ServerOptions:
     def __post_init__(self) -> None:
         vars(self).update(checked(ServerOptions, vars(self)))
         if self.api_key is not None and not self.api_key.strip():
-            raise UsageError(Message("{--api-key} is empty, so it would guard nothing. Set a key."))
+            raise UsageError(
+                ErrorText("{--api-key} is empty, so it would guard nothing. Set a key.")
+            )
         if not self.host.strip():
-            raise UsageError(Message("{--host} is empty. Give an address, such as 127.0.0.1."))
+            raise UsageError(ErrorText("{--host} is empty. Give an address, such as 127.0.0.1."))
         folder = self.allowed_local_media_path
         if folder and not folder.is_dir():
             template = "{--allowed-local-media-path} {folder} is not a folder."
-            raise UsageError(Message(template, folder=folder))
+            raise UsageError(ErrorText(template, folder=folder))

@@ -15,7 +15,7 @@ from typing import Protocol
 import uvicorn
 from starlette.types import ASGIApp
 
-from xrun.errors import Message, RunError, UsageError, XrunError, first_line
+from xrun.errors import ErrorText, RunError, UsageError, XrunError, first_line
 from xrun.serve.connections import IDLE_S, Acceptor, Connection, most_connections
 from xrun.serve.options import ServerOptions
 
@@ -118,5 +118,5 @@ class Server:
         fault = service.fault
         if fault:
             cause = fault if isinstance(fault, XrunError) else repr(fault)
-            raise RunError(Message("{cause}", cause=cause)) from fault
+            raise RunError(ErrorText("{cause}", cause=cause)) from fault
         service.close()

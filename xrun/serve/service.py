@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from xrun.answer.answer import Prepared
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.prompt.images.parts import has_images, needs_vision
 from xrun.protocols.base import ServedModel
 from xrun.protocols.errors import OVERFLOW
@@ -80,7 +80,7 @@ class Service:
     def refusal(self) -> HttpError:
         """The error for a request to a server that has failed or is draining."""
         if self.fault:
-            message = Message("The engine has failed: {fault}", fault=self.fault)
+            message = ErrorText("The engine has failed: {fault}", fault=self.fault)
             return HttpError(503, message, "engine_failed")
         return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
 

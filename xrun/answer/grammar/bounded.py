@@ -13,7 +13,7 @@ from threading import Lock
 from types import SimpleNamespace
 from typing import Generic, TypeVar
 
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.io.sandbox import LimitError, Quota, Sandbox
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Bounded(Generic[T]):
                 "The schema cannot be enforced: compiling it {error}, which is the limit.\n"
                 "Give fewer or smaller schemas, with simpler patterns and references."
             )
-            raise UsageError(Message(problem, error=error), code="limit_exceeded") from error
+            raise UsageError(ErrorText(problem, error=error), code="limit_exceeded") from error
 
 
 # Every other sandbox descends from this one. Its modules must import neither torch nor numpy.

@@ -9,7 +9,7 @@ from xrun.answer.grammar.rules import ControlTokens, Rules
 from xrun.answer.grammar.schema import AFTER_REASONING, check_enforceable, schema_text
 from xrun.answer.tool_parsers import TOOL_PARSERS, CallFormat
 from xrun.answer.tools import Tool
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.io.sandbox import Quota
 
 # With any of these keywords, a schema may need keys that its `properties` do not list.
@@ -84,6 +84,6 @@ def _enforced_schema(function: Mapping[str, Any], options: _Options) -> dict[str
         if not strict:
             return None
         problem = 'The tool {name!r} is strict. {error} Or drop "strict" from the tool.'
-        message = Message(problem, name=function["name"], error=error)
+        message = ErrorText(problem, name=function["name"], error=error)
         raise UsageError(message, param="tools", code="invalid_value") from error
     return schema

@@ -13,7 +13,7 @@ from xrun.answer.tool_parsers.llama3_json import Llama3Json
 from xrun.answer.tool_parsers.mistral import Mistral, MistralArgs
 from xrun.answer.tool_parsers.qwen3_coder import Qwen3Coder
 from xrun.answer.tools import PARSER_NAMES
-from xrun.errors import Message, UsageError
+from xrun.errors import ErrorText, UsageError
 
 CallFormat = str  # a key of TOOL_PARSERS
 
@@ -47,7 +47,7 @@ def choose_call_format(template: str, parser_name: str | None, model: str) -> Ca
         "The chat template of {model} writes tool calls in a format that xrun does not know.\n"
         "If a tool parser fits, name it with {--tool-call-parser}: {names}."
     )
-    raise UsageError(Message(problem, model=model, names=", ".join(PARSER_NAMES)))
+    raise UsageError(ErrorText(problem, model=model, names=", ".join(PARSER_NAMES)))
 
 
 def write_calls(call_format: CallFormat, calls: Sequence[Mapping[str, Any]]) -> str:

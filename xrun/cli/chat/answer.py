@@ -25,12 +25,12 @@ def print_answer(llm: ChatModel, stream: ChatStream, terminal: Terminal, form: O
             _show_prefill(stream, terminal)
             for text, is_reasoning in stream.pieces():
                 if is_reasoning:
-                    terminal.aside(text)
+                    terminal.write_reasoning(text)
                 elif form != "json":
-                    terminal.end_aside()
+                    terminal.end_reasoning()
                     output.write(text)
         finally:
-            terminal.end_aside()
+            terminal.end_reasoning()
             output.end_line()
             if form == "json" and stream.completion:
                 terminal.write_json(_to_json(llm.info, stream.completion))

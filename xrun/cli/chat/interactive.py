@@ -26,8 +26,7 @@ from xrun.cli.chat.editor import open_editor
 from xrun.cli.chat.session import Session, exchange_starts, tool_result
 from xrun.cli.terminal import OutputError
 from xrun.cli.values import parse_text, parse_value
-from xrun.errors import DeviceError, IncompleteError, ModelError, RunError, UsageError
-from xrun.errors import Message as ErrorMessage
+from xrun.errors import DeviceError, ErrorText, IncompleteError, ModelError, RunError, UsageError
 from xrun.io.text import UTF_8, read_text_file
 from xrun.prompt.images.parts import embed, with_images
 from xrun.settings import Settings
@@ -195,7 +194,7 @@ class Interactive:
             try:
                 self.llm.enable_vision()
             except ModelError as error:  # The conversation can go on without the tower.
-                raise UsageError(ErrorMessage("{error}", error=error)) from error
+                raise UsageError(ErrorText("{error}", error=error)) from error
             self.terminal.note(self.llm.info.description)
             self.llm.load_weights()
         self._attached.append(Attachment(url, is_image=True))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from xrun.cli.chat.remote_model import RemoteModel
 from xrun.cli.terminal import Terminal
 from xrun.client import Client, ServerResponse, UnreachableError
-from xrun.errors import Message, RunError, UsageError, XrunError
+from xrun.errors import ErrorText, RunError, UsageError, XrunError
 from xrun.io.signals import unwinding_on_kill
 from xrun.options import EngineOptions
 from xrun.serve.registry import POLL_S, Record, ServerEntry, make_folder
@@ -94,7 +94,7 @@ class PooledModel(RemoteModel):
                 if error.code != "limit_exceeded":
                     raise
                 advice = "This model is kept loaded. With --keep-alive 0 there is no such limit."
-                message = Message("{error}\n{advice}", error=error, advice=advice)
+                message = ErrorText("{error}\n{advice}", error=error, advice=advice)
                 raise UsageError(message, code=error.code) from error
         raise RunError(f"{self.client.name} takes no request. Try `xrun stop`, or --keep-alive 0.")
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xrun.answer.completion import Message
-from xrun.errors import Message as ErrorMessage
-from xrun.errors import RunError, UsageError
+from xrun.errors import ErrorText, RunError, UsageError
 from xrun.io.files import check_writable, replacing
 from xrun.io.json_input import parse_json
 from xrun.io.text import decode_utf8
@@ -164,7 +163,7 @@ def _read(path: Path) -> Document:
             return {"messages": []}
         document = parse_json(text, str(path))
     except UsageError as error:
-        raise UsageError(ErrorMessage("{error}\n{advice}", error=error, advice=_ADVICE)) from error
+        raise UsageError(ErrorText("{error}\n{advice}", error=error, advice=_ADVICE)) from error
     version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
     if type(version) is not int or version < 1:
         raise _refusal(path, "its version is not a whole number from 1")

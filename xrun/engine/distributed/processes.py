@@ -16,7 +16,7 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import FOREVER, LOOPBACK
 from xrun.engine.distributed.watchdog import TICK_S
-from xrun.errors import Message, ModelError, RunError, UsageError, XrunError
+from xrun.errors import ErrorText, ModelError, RunError, UsageError, XrunError
 from xrun.io.child import child_environment, command_for
 from xrun.plan import Plan
 
@@ -36,7 +36,7 @@ class WorkerProcesses:
             self.store: dist.Store = next(dist.rendezvous("env://", timeout=FOREVER))[0]
             if self.store.check([channel_key()]):
                 advice = "Under torchrun, xrun loads one model. Use {-tp} without torchrun."
-                raise UsageError(Message(advice))
+                raise UsageError(ErrorText(advice))
             self.store.set(channel_key(), path)
         else:
             self.store, port = _loopback_store(self.channel.size)
@@ -55,10 +55,10 @@ class WorkerProcesses:
             time.sleep(TICK_S)
         for rank, status in self._ended().items():
             what, why = f"Rank {rank} was lost {during}", self._describe_end(rank, status)
-            return RunError(Message("{what}: {why}", what=what, why=why))
+            return RunError(ErrorText("{what}: {why}", what=what, why=why))
         for rank, error in raised.items():
             kind = next((x for x in (UsageError, ModelError) if isinstance(error, x)), RunError)
-            return kind(Message("{what}: {why}", what=f"Rank {rank} failed {during}", why=error))
+            return kind(ErrorText("{what}: {why}", what=f"Rank {rank} failed {during}", why=error))
         return None
 
     def laggards(self) -> list[int]:
@@ -112,9 +112,9 @@ class WorkerProcesses:
             start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
         )
 
-    def _describe_end(self, rank: int, status: int) -> str | Message:
+    def _describe_end(self, rank: int, status: int) -> str | ErrorText:
         if status == -signal.SIGKILL:
-            return Message(
+            return ErrorText(
                 "it was killed, perhaps for lack of memory.\nTry a lower {--max-model-len}."
             )
         log = self._logs[rank]

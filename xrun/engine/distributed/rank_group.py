@@ -24,7 +24,7 @@ from xrun.engine.runner import Runner, open_backend
 from xrun.engine.step_io import Output
 from xrun.errors import (
     DeviceError,
-    Message,
+    ErrorText,
     RunError,
     StallError,
     XrunError,
@@ -138,7 +138,7 @@ class RankGroup:
         if self._failure and self._thread.is_alive:  # The thread is stuck in the driver.
             self.runner.backend.abandon()
         if isinstance(error, RunError) and not isinstance(error, DeviceError):
-            self._failure = DeviceError(Message("{error}", error=error))
+            self._failure = DeviceError(ErrorText("{error}", error=error))
             raise self._failure from error
         raise error
 
@@ -242,7 +242,7 @@ class RankGroup:
         names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)
         in_collective = len(ranks) == self._plan.tensor_parallel_size > 1
         fix = f"Try {CHOICE}=host" if in_collective else "Check `dmesg` for a reset of the device"
-        message = Message(
+        message = ErrorText(
             "{who} stalled {during}: no progress for {seconds:g} s.\n"
             "{fix}, or raise {--step-timeout} if the machine is only slow.",
             who=f"Ranks {names}" if len(ranks) > 1 else f"Rank {names}",
