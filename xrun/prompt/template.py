@@ -15,6 +15,7 @@ from xrun.errors import (
     ModelError,
     TooLongError,
     UsageError,
+    XrunError,
     first_line,
     warn_about_prompt,
 )
