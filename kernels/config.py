@@ -11,7 +11,8 @@ import torch
 from xrun.kernels.runtime.kernel import Constant, Kernel, Simd
 
 MANY_ROWS = 64
-JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}  # what `--json` calls these two fields
+# The keys of these two fields in `--json` output.
+JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}
 # 512 work-items, which is the limit of integrated GPUs and of kernels with many registers.
 MOST_SUBGROUPS = 32
 

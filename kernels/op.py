@@ -128,7 +128,7 @@ class Op(ABC):
         yield Variant("plain", type(self).lower, self.cases)
 
     def cases(self) -> Cases:
-        """The cases of the start-up check, which between them run all code that this op could."""
+        """The cases of the start-up check. Together they cover all code that this op could run."""
         return self.all_cases()
 
     @classmethod

@@ -25,7 +25,7 @@ class RecurrentState:
     reach: int  # how many earlier positions a row reads; 0 for a state that is updated in place
 
     def pairs(self, slot: int, length: int, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each entry that a sequence of this length reads, in its slot and in the snapshot."""
+        """Yield (slot's tensor, snapshot's tensor) for each entry that this length still needs."""
         for index, saved in enumerate(snapshot):
             yield self.places[slot, (length - self.reach + index) % self.places.shape[1]], saved
 

@@ -226,7 +226,7 @@ class Loader:
             )
             self.packings.add(packing)
             copies.append(Columns(stored, part.columns, part.own_columns or range(part.columns)))
-            # GPTQ's packers give every module a bias, which is then zero.
+            # GPTQ's packers store a bias for every module, all zeros if the model has none.
             if part.bias or (stored.group and f"{module}.bias" in self.tensors):
                 self.tensors.claim(f"{module}.bias", (part.rows,))
         layouts = {

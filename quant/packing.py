@@ -99,7 +99,7 @@ def staged(source: Tensor, target: Tensor) -> Tensor:
 
 
 def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
-    """The stored rows for `count` rows from `first` on, of the ranges laid end to end."""
+    """The stored slices of rows `first` to `first + count` of the concatenated `ranges`."""
     for rows in ranges:
         part = rows[max(first, 0) : max(first + count, 0)]
         if part:

@@ -25,7 +25,8 @@ class LinearSpec:
     own_columns: range | None = None
     experts: int = 0
     own_experts: range = range(1)
-    on_host: bool = field(default=False, repr=False)  # The repr is a key of the weight cache.
+    # Left out of the repr, which is a key of the weight cache.
+    on_host: bool = field(default=False, repr=False)
 
     @property
     def row_ranges(self) -> tuple[range, ...]:

@@ -34,7 +34,7 @@ class Policy:
     draft_copy: bool = False  # whether drafting uses a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images
     tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
-    xdrope_layout: str = "tencent"  # the engine option, which only HunyuanOCR reads
+    xdrope_layout: str = "tencent"  # --xdrope-layout, which only HunyuanOCR uses
 
     def format_for(self, columns: Columns, role: Role, sensitive: bool = False) -> Format:
         stored = columns.stored
@@ -56,7 +56,7 @@ class Policy:
         return _quantized(self.at_load, len(columns.own), self.group_size)
 
     def unquantized(self, stored: str) -> Format:
-        """Kernels widen weights as they read them, so float32 keeps the stored type."""
+        """The format of a float weight. Under float32 it stays as stored, and kernels widen it."""
         return Format(stored if self.dtype == "float32" else self.dtype)
 
 

@@ -47,7 +47,7 @@ class DiskTable:
         self._files, self._starts = np.array([files[x] for x in paths]), np.array(starts)
 
     def read(self, rows: NDArray[Any]) -> NDArray[np.float32]:
-        """Indices [n] or [n, k] give [n, k × width]. They are clipped, since padding has any."""
+        """Look up rows: [n] or [n, k] gives [n, k × width]. Clips indices, as padding is junk."""
         wanted, back = np.unique(rows.clip(0, self._rows - 1).astype(np.int64), return_inverse=True)
         part, size = np.searchsorted(self._firsts, wanted, "right") - 1, self._row_bytes
         offsets = self._starts[part] + (wanted - self._firsts[part]) * size

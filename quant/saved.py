@@ -54,7 +54,7 @@ class SavedWeights:
         return True
 
     def save(self) -> None:
-        """A cache that is full or read-only only costs time."""
+        """Write the entry. Errors are ignored, since a full or read-only cache only costs time."""
         with suppress(OSError):
             if not make_room(self._size):
                 return

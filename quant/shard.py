@@ -17,7 +17,7 @@ class Shard:
         return _share(count, self.rank, self.size)
 
     def columns(self, width: int) -> range:
-        """Whole blocks, and whole groups of the usual sizes where that keeps the shares even."""
+        """This rank's columns: whole blocks, and whole quantization groups if shares stay even."""
         self.most_ranks = min(self.most_ranks, divide_up(width, BLOCK))
 
         def largest(unit: int) -> int:
@@ -36,7 +36,7 @@ class Shard:
         if self.size <= shared:
             own = _share(shared, self.rank, self.size)
             return own, scaled(own, each)
-        # Counted from the end, so that the first KV head has the fewest ranks.
+        # Count ranks from the end, so that the first KV head gets the fewest ranks.
         from_end = self.size - 1 - self.rank
         index = next(n for n in range(shared) if from_end in _share(self.size, n, shared))
         team, head = _share(self.size, index, shared), shared - 1 - index
@@ -45,7 +45,7 @@ class Shard:
 
 
 def scaled(items: range, size: int, first: int = 0) -> range:
-    """The rows or columns of items of this size, which start at `first`."""
+    """Convert a range of items of `size` rows each to a range of rows, offset by `first`."""
     return range(first + items.start * size, first + items.stop * size)
 
 

@@ -150,17 +150,18 @@ class LLM:
                 message = ErrorText("Prompt {number}: {error}", number=number, error=error)
                 raise type(error)(message, param=error.param, code=error.code) from None
         if any(each.request.images for each in prepared):
-            self.enable_vision()  # Otherwise the text prompts before it would load the model too.
+            # Enable vision first, or an earlier text prompt would load the model without its tower.
+            self.enable_vision()
         with ExitStack() as stack:
             streams = [stack.enter_context(self.start(each)) for each in prepared]
             return [stream.wait() for stream in streams]
 
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
-        """Return the token ids that the model would read for this prompt."""
+        """Return the token ids that the model would get for this prompt."""
         return self.tokenize(prompt, _settings(settings))
 
     def check(self, prompt: Prompt, **settings: Any) -> int:
-        """Refuse what `stream` would, without loading weights. Return the prompt's token count."""
+        """Validate as `stream` does, without loading weights. Return the prompt's token count."""
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
     def count(self, prompt: Prompt, settings: Settings) -> int:

@@ -111,7 +111,7 @@ class OutOfMemoryError(ModelError):
 class TooLargeError(OutOfMemoryError):
     """The plan needs more memory than the device has free."""
 
-    excess = 0  # bytes
+    excess = 0  # the bytes by which the plan exceeds the free memory
 
 
 class RunError(XrunError):

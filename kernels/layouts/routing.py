@@ -11,7 +11,7 @@ from xrun.kernels.runtime.memory import Workspace
 
 @dataclass(frozen=True)
 class Routing:
-    """A pair is a row and an expert that it chose. Its place is its index, sorted by expert."""
+    """Each (row, chosen expert) is a pair. A pair's place is its index once sorted by expert."""
 
     expert_count: int  # on this rank
     weights: Tensor  # float32 [rows, choices]

@@ -26,7 +26,7 @@ _USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
 
 
 def _drafts(widest: int) -> Ranges:
-    """Spans to verify. The first has rows on both sides of a boundary between splits."""
+    """Test spans with drafts. The first straddles a boundary between attention's KV splits."""
     return ((127, widest), (3, 1), (20, widest - 1))
 
 
@@ -46,7 +46,7 @@ class PagedAttention(Op):
     window: int | None = None  # A row sees only positions that are closer to it than this.
     causal: bool = True  # If False, a row also sees the later rows of its span.
     dtype: str = "float32"
-    most_splits: int = 64  # Cases lower this to give a split several chunks.
+    most_splits: int = 64  # of the context; tests lower it so that a split has several chunks
     most_torch_rows: int | None = None  # Cases set this to make several calls of torch's attention.
 
     CASES = grid(kind="bfloat16", size=64, sharing=1, ranges=_PHASES)
@@ -145,7 +145,7 @@ class PagedAttention(Op):
         )
 
     def _kernel(self, config: KernelConfig, rows: int, heads: int) -> Kernel:
-        """The kernel with the fewest teams of sub-groups whose sums fit in registers, if any."""
+        """The attention kernel, with the fewest sub-group teams that keep its sums in registers."""
         queries, vectors = rows * heads, divide_up(self.queries.shape[2], LANES)
         constants: dict[str, Constant] = self.pages.constants
         constants |= {"kRows": rows, "kHeads": heads, "kSparse": self.picks is not None}
@@ -235,7 +235,7 @@ class PagedAttention(Op):
         kv_heads: int = 2,
         **fields: Any,
     ) -> Self:
-        """`sharing` query heads share each KV head. A gated case also leaves position 0 empty."""
+        """A test case, with `sharing` query heads per KV head. If `gated`, position 0 is empty."""
         first = int(gated)
         ranges = [(start + first, count) for start, count in ranges]
         spans = build.spans(ranges)
@@ -287,9 +287,9 @@ class PagedAttention(Op):
         yield partial(case, ranges=tuple((300 + at, count) for at, count in ranges), most_splits=2)
 
     def torch_cases(self) -> Cases:
-        """One whole call of torch's attention, and several slices under a realistic window.
+        """Test cases for torch's attention: one whole call, and slices under a realistic window.
 
-        Layers with and without a window launch the same kernels, so one is checked for them all.
+        Layers with and without a window launch the same kernels, so one check covers them all.
         """
         yield partial(self._similar_case, ranges=PROMPT)
         window = min(self.window or _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW)

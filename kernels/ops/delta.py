@@ -156,7 +156,8 @@ class Delta(Op):
         assert self.prompts
         _, heads, value_size, key_size = self.states.shape
         spans, tiles = self.prompts.spans, divide_up(self.prompts.widest, LANES)
-        places = self.spans.rows // LANES + len(self.spans)  # Each span may end in a short tile.
+        # Counts the row tiles. Each span may end in a short one.
+        places = self.spans.rows // LANES + len(self.spans)
         words = partial(workspace.take, dtype=torch.int32)
         constants: dict[str, Constant] = {
             "Dense": self.dtype,
@@ -208,7 +209,7 @@ class Delta(Op):
         sigmoid: bool = False,
         key_heads: int = 2,
     ) -> Self:
-        """The first span with more drafts than `places`, and all after it, are prefills."""
+        """A test case. Spans are prefills from the first that has more drafts than `places`."""
         spans, heads = build.spans(ranges), 3 * key_heads
         states = build.watch("the states", build.normal(len(ranges), heads, size, key_size))
         pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)

@@ -37,7 +37,7 @@ class Links:
 
     @classmethod
     def case(cls, build: CaseBuilder) -> Self:
-        """The links are far from their limit, just below it, and at it."""
+        """A test case, with links far from their drafting limit, just below it, and at it."""
         links = cls(
             build.spans([(9, 1), (20, 1), (31, 1), (7, 0)]).table,
             build.integers(0, 99, 4),
@@ -97,7 +97,7 @@ class Accept(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, lazy: bool = False) -> Self:
-        """Spans with drafts, and then a prompt that ends and one that goes on."""
+        """A test case: spans with drafts, then a prompt's last chunk and an earlier chunk."""
         spans = build.spans([(7 * x, (4, 17, 1, 0, 3)[x % 5]) for x in range(40)] + [(5, 21)] * 2)
         count, rows, (_, starts, counts, firsts) = len(spans), spans.rows, spans.table.cpu().T
         drafts, following = (counts - 1).clamp(min=0), torch.full_like(counts, -1)

@@ -45,7 +45,7 @@ class Matmul(Op):
     activation: str = "Silu"
     routing: Routing | None = None
     sources: Tensor | None = None  # the row of x for each row of `out`; None if they match
-    prompt_rows: int = 0  # the step's prefill rows; only many are worth the torch variant
+    prompt_rows: int = 0  # the step's prefill rows; torch's matmul pays off only for many
     dtype: str = "float32"
     split: KSplit | None = None  # lets a small case use the split of the large op that it checks
 
@@ -227,7 +227,7 @@ class Matmul(Op):
             return
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
-        # Only with a long K does each sub-group meet several blocks, and a second group of scales.
+        # A long K gives each sub-group several blocks, and a second group of scales.
         prefill = rows >= config.torch_rows
         yield partial(self.case, **alike, rows=rows + 1, prefill=prefill, columns=4300)
 

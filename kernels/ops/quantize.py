@@ -16,7 +16,7 @@ from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, CaseBuilder
 
-# A sub-block as large as its group gets the subscale 100, which leaves room for larger steps.
+# The largest sub-block of a group gets about subscale 100, so the search can try larger steps.
 _PLAIN_SUBSCALE, _SMALLEST_SCALE = 100, 2.0**-24
 
 

@@ -198,7 +198,7 @@ class Sample(Op):
         slots = len(SAMPLINGS)
         spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)])
         logits = build.normal(spans.rows, round_up(vocabulary)).mul_(2)
-        logits[:, :12] += 4  # The tokens of the history lead, so that penalties decide.
+        logits[:, :12] += 4  # Boost the history's tokens, so that penalties decide the sample.
         logits[:, vocabulary:] = torch.nan
         logits[7, 5], logits[10, vocabulary - 1] = torch.inf, torch.nan
         settings = np.stack([encode_settings(each, 9, 2**40 + 7) for each in SAMPLINGS])

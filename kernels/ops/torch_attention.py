@@ -18,7 +18,7 @@ from xrun.kernels.runtime.memory import Workspace
 _MOST_SCORES = 1 << 27  # in one call, in case torch falls back on unfused attention
 _MOST_PADDED = 1 << 17  # keys in the padded copy. A longer cache goes a few KV heads at a time.
 _WINDOW_ROWS = 256  # Small slices suit a window: torch scores all keys that any row sees.
-_FAULTY_WIDTHS = range(33, 65)  # head sizes for which oneDNN builds the kernel that it does for 64
+_FAULTY_WIDTHS = range(33, 65)  # head sizes for which oneDNN uses its faulty kernel for size 64
 _SAFE_WIDTH = 96  # the next larger head size that is reported to work
 _TRIES = 3
 
@@ -69,7 +69,7 @@ class PrefillAttention:
         most_rows = min(most_rows or rows, rows, max(window or rows, _WINDOW_ROWS))
         places, room = capacity + 1, kv_heads * (capacity + 1)  # One place is for the sinks' key.
 
-        # No buffer's size depends on `visible`, so one chunk shows the plan what any other needs.
+        # Buffer sizes do not depend on `visible`, so the planner need trace only one chunk.
         take = partial(workspace.take, dtype=cache.dtype)
         self._padded_cache: Tensor | None = None
         if self._width > size:

@@ -27,7 +27,7 @@ class Backend(ABC):
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
         """Do now whatever would delay the first run of these programs."""
         for program in programs:
-            program(lambda op: None)  # This brings the workspace to its full size.
+            program(lambda op: None)  # A dry run grows the workspace to its full size.
 
     def rounding(self, op: Op) -> float:
         """The relative error that the op's variant may add to that of float32 sums."""

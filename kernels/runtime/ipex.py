@@ -47,7 +47,8 @@ def _import_library(version: str, device: torch.device) -> Any:
     if device.type == "xpu" and "xpu" not in version:
         raise ImportError("it is the CPU build")
     try:
-        with redirect_stdout(io.StringIO()):  # The extension's complaints would join the answer.
+        # The extension prints warnings to standard output, which is for the answer.
+        with redirect_stdout(io.StringIO()):
             return importlib.import_module("intel_extension_for_pytorch.llm.functional")
     except (Exception, SystemExit) as error:
         summary = f"{type(error).__name__}: {first_line(error)}"

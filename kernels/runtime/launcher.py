@@ -78,5 +78,5 @@ def _load_library(image: bytes) -> ctypes.CDLL:
     descriptor = nameless_file()
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(image)
-    # The descriptor stays open: the loader would take a later file of that number for this one.
+    # Keep the descriptor open: dlopen caches by path, so a reused number would give this library.
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

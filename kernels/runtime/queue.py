@@ -29,7 +29,7 @@ class Queue:
         device: torch.device,
         address: Callable[[], Handle],
     ) -> None:
-        """`address` gives a `sycl::queue*`. Each call asks it, as torch may change streams."""
+        """`address` returns a `sycl::queue*`. It is called anew as torch may change streams."""
         self.runtime, self.launcher, self.device, self.address = runtime, launcher, device, address
         self.name, driver = (x.decode().strip() for x in launcher.gather("describe", address()))
         self.identity = (runtime.version, self.name, driver)
@@ -112,7 +112,7 @@ class Queue:
         is_loaded = kernel in self._loaded
         image = None if is_loaded else read(entry_path(kernel, "native", self.identity))
         if image:
-            with suppress(LauncherError):  # A cache may have come from another machine.
+            with suppress(LauncherError):  # The cached code may be another machine's.
                 self._load_image("load_native", kernel, image)
         return kernel in self._loaded
 

@@ -125,7 +125,7 @@ class SyclBackend(Backend):
                     return choice, f"fails on {self.queue.name}: {first_line(error)}"
                 if difference:
                     return choice, f"is wrong on {self.queue.name}: {difference}"
-                # What torch can run depends on packages that the driver's version does not show.
+                # A torch variant's pass is not saved: it depends on more than the driver's version.
                 self.queue.trust(key, lasting=choice.variant.name != "torch")
                 advance(1)
         return None
@@ -213,7 +213,7 @@ class _OnlyViews(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # To skip dynamo, torch would import it, which takes seconds.
+        return False  # With True, torch would import dynamo, which takes seconds.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

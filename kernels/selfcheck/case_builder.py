@@ -17,7 +17,7 @@ Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
 
 DECODING: Ranges = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
 CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))  # 38 rows, with their padding
-PROMPT: Ranges = ((93, MANY_ROWS + 3),)  # oneDNN's attention takes 128 keys at a time.
+PROMPT: Ranges = ((93, MANY_ROWS + 3),)  # spans more than one of oneDNN's 128-key blocks
 FORMATS = (
     Format("float32"),
     Format("float16"),
@@ -125,7 +125,8 @@ class CaseBuilder:
     def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         operand = self._operand(rows, width, rounded)
         operand.write(self.normal(rows, width))
-        operand.values.copy_(operand.rounded())  # A variant may then read values or codes.
+        # Values and int8 codes now agree, so a variant may read either.
+        operand.values.copy_(operand.rounded())
         return operand
 
     def output_operand(self, rows: int, width: int, rounded: bool) -> Operand:
@@ -185,6 +186,6 @@ class CaseBuilder:
 
 
 def _agreement(sums: Tensor, values: Tensor) -> Tensor:
-    """Close to 1 for each block of `values` whose sum is the stored one."""
+    """For each block of `values`, 1 + the relative error of its stored sum."""
     actual = values.view(*sums.shape, BLOCK).sum(2)
     return 1 + (sums - actual) / actual.abs().max()

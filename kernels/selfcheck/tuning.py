@@ -31,7 +31,8 @@ class Knob(NamedTuple):
     on_gpu: tuple[int, ...]  # the candidates, besides the default
     on_cpu: tuple[int, ...]
     workload: Callable[[Workloads, int], Workload]
-    rows: tuple[int, ...]  # For a threshold, one count of rows lies between any two candidates.
+    # The row counts to time; for a threshold, one between each two candidates.
+    rows: tuple[int, ...]
 
 
 _PREFILL, _PREFILL_ROWS = partial(Workloads.matmul, prompt=True), (64, 128, 256, 512, 1024, 2048)
@@ -114,7 +115,8 @@ def _candidates(usual: KernelConfig) -> dict[str, list[Any]]:
     found = {}
     for setting, knob in _KNOBS.items():
         default, values = getattr(usual, setting), knob.on_gpu if usual.is_for_gpu else knob.on_cpu
-        if default and values:  # What is off by default stays off, as the hardware may be absent.
+        # A feature that defaults to off is not tuned, since the hardware may lack it.
+        if default and values:
             found[setting] = list(dict.fromkeys([default, *values]))
     return found
 
@@ -136,6 +138,6 @@ def _time(backend: SyclBackend, load: Workload) -> float:
 
 
 def _path(usual: KernelConfig, name: str) -> Path:
-    # Linux and the driver may spell a CPU's name differently, and a machine has one kind.
+    # A CPU's name is left out of the key, since Linux and the driver may spell it differently.
     key = fingerprint(usual, name if usual.is_for_gpu else None)
     return cache_folder() / KERNELS / f"config-{key}"

@@ -65,7 +65,7 @@ class Workloads:
         return Workload([matmul(weight=each) for each in weights], count * weights[0].nbytes)
 
     def experts(self, rows: int) -> Workload:
-        """The gate and up projections. All layers share one stack, but route differently."""
+        """The experts' gate and up matmul. Layers share the weights, but route differently."""
         build, height, width = CaseBuilder(self.device), max(self.width // 4, 64), self.width // 2
         weight = self._weight(_FORMATS["int4"], _EXPERTS * height, width)
         x = build.input_operand(rows, width, True)
@@ -79,14 +79,14 @@ class Workloads:
         return Workload(matmuls, chosen * weight.nbytes // _EXPERTS)
 
     def attention(self, rows: int) -> Workload:
-        """The last rows of one sequence, whose context is twice the hidden size."""
+        """Attention for the last rows of a sequence whose length is twice the hidden size."""
         build, ranges = CaseBuilder(self.device), [(2 * self.width - rows, rows)]
         op = ops.PagedAttention.case(build, _DTYPE, _HEAD, _SHARING, ranges, kv_heads=_KV_HEADS)
         pools = self._copies(op.pages.pool, self.layers)
         return Workload([replace(op, pages=replace(op.pages, pool=x)) for x in pools], pools.nbytes)
 
     def delta(self, rows: int) -> Workload:
-        """One sequence, with all rows but the first as drafts. Each state is read and written."""
+        """DeltaNet verifying `rows` - 1 drafts of one sequence. Each state is read and written."""
         build, key_heads = CaseBuilder(self.device), divide_up(self.width, 2 * _HEAD)
         op = ops.Delta.case(build, _HEAD, _HEAD, [(1, rows)], places=rows - 1, key_heads=key_heads)
         states = self._copies(op.states, self.layers)
@@ -100,7 +100,7 @@ class Workloads:
         return Workload(norms, count * rows * self.width * 17)
 
     def sample(self, rows: int) -> Workload:
-        """Top-k and top-p, as Qwen's models ask, for a row of each sequence."""
+        """Sampling of one row per sequence, with the top-k and top-p of Qwen's models."""
         build, vocabulary = CaseBuilder(self.device), 60 * self.width
         settings = encode_settings(Sampling(top_k=20, top_p=0.95), 0, 0)
         spans = build.spans([(0, 1)] * rows)

@@ -59,7 +59,8 @@ class GptOssDecoder(Decoder):
 def _unstack(tensors: Tensors, prefix: str, experts: int) -> None:
     """Name each expert's tensors. Gate and up rows alternate, and floats are transposed."""
     for stack, projections in zip(STACKS, STACKED_PROJECTIONS, strict=True):
-        if f"{prefix}.{stack}_scale" in tensors:  # Nothing says whether these are transposed.
+        # No metadata says whether quantized stacks are transposed.
+        if f"{prefix}.{stack}_scale" in tensors:
             raise tensors.unsupported("stacked FP8 or INT8 gpt-oss")
         for suffix, (own_name, axes) in _STACK_SUFFIXES.items():
             name = f"{prefix}.{stack}{suffix}"

@@ -81,7 +81,7 @@ class HunyuanTower(Tower):
         self.patch_embedding = dense(f"{embeddings}.patch_embedding", *shape)
         side = config.size("max_image_size") // patch
         table = loader.plain(f"{embeddings}.position_embedding", (1 + side**2, width))
-        self.table = table[1:].view(side, side, width)  # Row 0 was a class token's.
+        self.table = table[1:].view(side, side, width)  # Skip row 0, the unused class token's.
         self.layers = [self._layer(loader, f"{name}.layers.{x}") for x in range(self.depth)]
 
         merger = loader.pick(f"{name}.", "perceive.mlp", "patch_merger.mlp").removesuffix("mlp")
@@ -98,7 +98,8 @@ class HunyuanTower(Tower):
         self.after_rms = vector("after_rms.weight", self.hidden)
         self.newline = vector("image_newline", inner)
         self.begin, self.end = (vector(f"image_{x}", self.hidden) for x in ("begin", "end"))
-        loader.tensors.skip(f"{merger}image_sep")  # Neither implementation uses it.
+        # Neither Tencent's code nor transformers uses this tensor.
+        loader.tensors.skip(f"{merger}image_sep")
 
     def learned_positions(self, grid: Grid) -> Tensor:
         if self.resizes_by_factor:

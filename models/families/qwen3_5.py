@@ -95,7 +95,8 @@ class Qwen35Gguf(GgufMapping):
             yield from self.split(view, {"attn_qkv.weight": qkv, "attn_gate.weight": values})
         elif name == "ssm_beta_alpha.weight":
             yield from self.split(view, {"ssm_beta.weight": heads, "ssm_alpha.weight": heads})
-        elif name == "ssm_ba.weight":  # This and the next have their rows grouped by key head.
+        # This tensor and the next case's have their rows grouped by key head.
+        elif name == "ssm_ba.weight":
             self.expect(view, view.info.shape[0] == 2 * heads)
             yield "ssm_beta.weight", view.gathered(keys, each)
             yield "ssm_alpha.weight", view.gathered(keys, each, skip=each)
@@ -136,7 +137,7 @@ class Qwen3NextGguf(Qwen35MoeGguf):
 
 
 class QwenLayout(ImageLayout):
-    """The axes are time, row and column. Text after an image skips its longer side's length."""
+    """Positions are (time, row, column). An image advances them by its longer side, in tokens."""
 
     def tokens(self, grid: Grid) -> int:
         return grid[0] * grid[1] // self.merge**2

@@ -69,7 +69,7 @@ class HyperConnection:
 
     def __init__(self, config: Config, loader: Loader, name: str, writes: bool = True) -> None:
         count, rank = config.size("hc_count"), config.size("hc_lowrank")
-        # The mean, the low-rank mix and the gates all divide by the count, so the norm does that.
+        # The mean, the low-rank mix and the gates all need 1 / count, so the norm applies it.
         self.norm = GroupedNorm(config, loader, f"{name}.hc_norm", 1 / count)
         part, width = partial(LinearSpec, sensitive=True), self.norm.width
         gates = [part(f"{name}.block_inject_weight", count, width)] if writes else []

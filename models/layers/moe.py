@@ -121,7 +121,8 @@ def _unstack(tensors: Tensors, prefix: str, stacks: tuple[str, str], experts: in
     for stack, projections in zip(stacks, STACKED_PROJECTIONS, strict=True):
         for suffix in ("", "_scale_inv", "_scale"):
             name = f"{prefix}.{stack}{suffix}"
-            if name not in tensors.unclaimed:  # It is absent, or the family has unstacked it.
+            # The tensor is absent, or the family's own code has already unstacked it.
+            if name not in tensors.unclaimed:
                 continue
             shape = tensors.info(name).shape
             is_stack = len(shape) == 3 and all(shape) and shape[0] == experts

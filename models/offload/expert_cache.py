@@ -53,7 +53,7 @@ def card_bytes(layers: Sequence[tuple[MLP, int]], count: int) -> int:
 def allocate_card(
     layers: Sequence[tuple[MLP, int]], count: int, arena: Arena
 ) -> list[tuple[MLP, "ExpertCache"]]:
-    """Each layer's place in a staging buffer, and its cache."""
+    """Allocate GPU memory: for each layer, its experts in a staging buffer, and its cache."""
     sizes, homes = layout(layers, count)
     buffers = [arena((size,), torch.uint8) for size in sizes]
     carvers = [Carver(each) for each in buffers]
@@ -69,10 +69,10 @@ class ExpertCache:
     def __init__(self, experts: MLP, count: int, is_borrowed: bool) -> None:
         self.experts, self.count = experts, count
         self.is_borrowed = (
-            is_borrowed  # whether it is in a staging buffer, which prefill overwrites
+            is_borrowed  # whether the cache lies in a staging buffer, which prefill overwrites
         )
         self.slots = OrderedDict[int, int]()  # each cached expert's slot, least recently used first
-        self._last_miss: dict[int, int] = {}  # the step, by expert
+        self._last_miss: dict[int, int] = {}  # for each expert, the step of its last cache miss
         self._steps = 0
 
     def split(self, runs: Sequence[ExpertRun]) -> tuple[list[ExpertRun], list[ExpertRun]]:
@@ -88,7 +88,7 @@ class ExpertCache:
         return hits, misses
 
     def admit(self, misses: Sequence[ExpertRun]) -> tuple[int, int] | None:
-        """Choose an expert to cache, and its slot. PCIe has time for one a layer in each step."""
+        """Choose one missed expert to cache, and its slot. PCIe allows one per layer per step."""
         self._steps += 1
         ranked = [
             (self._steps - self._last_miss.get(expert, -_RECENT_STEPS), -pairs, expert)

@@ -91,7 +91,7 @@ class Tower(ABC):
     @staticmethod
     @abstractmethod
     def image_layout(config: Config) -> ImageLayout | None:
-        """None if the text model's config has no positions for images."""
+        """The layout of image tokens, or None if the text config has no positions for images."""
 
     @abstractmethod
     def _build(self, config: Config, loader: Loader, name: str) -> None:

@@ -40,7 +40,7 @@ class QuantConfig:
         return (self._sym if own is None else own) is True
 
     def group_size(self, module: str, columns: int, groups: int) -> int:
-        """The config decides, since 8 groups of 120 look like 7 groups of 128 and a short one."""
+        """The config's group size. Shapes cannot tell 8 groups of 120 from 7.5 groups of 128."""
         if groups == 1:
             return columns
         even = divide_up(columns, groups)
@@ -72,7 +72,7 @@ class QuantConfig:
         return (lambda: tensors.read(name).long()) if ordered else None
 
     def _block_height(self) -> object:
-        """The config decides, since two blocks of 96 rows look like one of 128 and a short one."""
+        """The config's FP8 block height. Shapes cannot tell 2 blocks of 96 from 1.5 of 128."""
         blocks = [self.values.get("weight_block_size")]
         for scheme in self.table("config_groups").values():
             weights = scheme.get("weights") if isinstance(scheme, dict) else None

@@ -16,7 +16,7 @@ WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
 
 _ALSO_READ = ("", "fbgemm_fp8", "modelopt")  # quant_methods that --quantization has no name for
-_PLAIN_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.bool)  # The last two are buffers' types.
+_PLAIN_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.bool)  # Buffers may be int64 or bool.
 
 
 def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:

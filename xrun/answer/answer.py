@@ -88,7 +88,7 @@ class Answer:
                 self._logprobs.add(token, update.logprobs[at])
                 self._sink(TokenLogprobs(self._logprobs[-1]))
             if update.finish == "stop" and at == len(update.tokens) - 1:
-                stop_token = token  # It adds no text, even if it is not a special token.
+                stop_token = token  # A stop token adds no text, even if it is not special.
             else:
                 self._parser.push(token)
                 self._deliver()

@@ -75,10 +75,11 @@ class CallableTools:
             if text:
                 yield _Part(text)
                 has_text = True
-                has_calls = has_calls and not in_reasoning  # Text voids calls in reasoning.
+                # Calls inside the reasoning do not count if text follows them.
+                has_calls = has_calls and not in_reasoning
 
     def _parse(self, cursor: Cursor, opening: str, in_reasoning: bool) -> Parsing[list[Call]]:
-        # A grammar takes most calls without an opening tag for free text, and enforces nothing.
+        # The grammar treats most calls with no opening tag as free text, and enforces nothing.
         is_constrained = opening or (yield from cursor.at(self.parser.constrained_bare_start))
         calls = []
         for parsed in (yield from self.parser.parse(cursor, opening)):
@@ -156,7 +157,7 @@ class ToolCallExtractor:
             self._emit_answer(part)
 
     def flush(self, finished: bool, at_stop_token: bool) -> None:
-        """End the output. `finished` says that no call was cut off, so one may lack its end."""
+        """End the output. If `finished`, nothing was cut off, so a call may omit its end tag."""
         if self._reasoning:
             self._emit_reasoning(self._reasoning.close(finished), keep_calls=at_stop_token)
         for part in [*self._answer.close(finished), *self._tentative]:

@@ -57,7 +57,7 @@ class HarmonyReasoningParser(ReasoningParser):
         self._header: list[int] | None = []  # None inside a message's text
         self._after_start_tag = False
         self._first_text: str | None = ""  # the output so far, until it is known to be a header
-        self._is_reasoning = False  # describes the current message
+        self._is_reasoning = False  # whether the current message is reasoning
         self._kinds_with_text: set[bool] = set()  # the values of `_is_reasoning` that had text
         self._separator = ""  # goes before the next text
 

@@ -119,7 +119,8 @@ class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
         self._stops, self._automaton = stops, _Automaton(tuple(stops))
-        self._is_in_a_stop: dict[str, bool] = {}  # for each special token that has been seen
+        # By special token: whether a stop string contains it.
+        self._is_in_a_stop: dict[str, bool] = {}
         self._visible_state = self._raw_state = 0
         self._held = deque[str]()
         self._length = 0  # of the visible text, with the characters that are held back

@@ -155,13 +155,13 @@ class TagReasoningParser(ReasoningParser):
         self._block: _ReasoningBlock | None = None  # None outside reasoning
         self._separator = ""  # goes before the next reasoning text
         self._has_reasoning_text = self._has_answer_text = False
-        self._leading_space: list[str] = []  # held back, since reasoning after it would drop it
+        self._leading_space: list[str] = []  # held back, and dropped if reasoning follows
         self._skips_line_breaks = False
         # How the answer so far ends, which tells a quoted tag from a real one.
-        self._last_character = ""  # not counting spaces
+        self._last_character = ""  # the answer's last character other than a space
         self._after_word = self._in_code = self._in_quotes = False
         self._undecided: list[int] | None = None  # tokens that may be reasoning or answer
-        self._looks_like_reasoning = False  # describes the undecided tokens
+        self._looks_like_reasoning = False  # whether the undecided tokens look like reasoning
         if tags.opened:
             self._open()
         elif tags.label:  # Gemma 4 may write its label without the opening tag.
@@ -196,7 +196,8 @@ class TagReasoningParser(ReasoningParser):
     def _is_quoted(self, token: int) -> bool:
         if self._in_argument():
             return True
-        if self._is_special(token):  # A model seldom quotes a special token, so be strict.
+        # A special token is seldom quoted, so it counts as quoted only right after a backtick.
+        if self._is_special(token):
             return self._in_code and self._last_character == "`"
         return self._in_code
 
@@ -304,7 +305,8 @@ class _ReasoningBlock:
         self._started = False
 
     def push(self, token: int) -> str:
-        if token == self._opening and not self._started:  # The model may repeat the prompt's tag.
+        # The model may repeat the opening tag that the prompt already has.
+        if token == self._opening and not self._started:
             return ""
         return self._trim(self._detokenizer.push(token))
 

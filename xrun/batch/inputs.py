@@ -52,7 +52,7 @@ class StreamSource:
                 yield chunk
 
         for _ in self._read(copying(), self.name):
-            pass  # Parsing refuses endless junk before it fills the disk.
+            pass  # Parsing while copying rejects endless junk before it fills the disk.
         self._read_copy(copy)
 
     def snapshot(self, stack: ExitStack) -> None:
@@ -139,7 +139,7 @@ class FileSource:
                 self.statuses.append(os.fstat(0) if name == "-" else Path(name).stat())
 
     def rows(self) -> Iterator[Row]:
-        """Each file is asked what `xrun chat PROMPT < FILE` would ask, or `--image FILE`."""
+        """A file's row equals `xrun chat PROMPT < FILE`, or `--image FILE` for an image."""
         numbers = count(1)
         for name in self._names:
             rows = self._from_pipes.get(name) or self._rows_of(name)

@@ -66,7 +66,8 @@ def model_digest(llm: "LLM") -> str:
     layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
     image_options = [plan.max_image_pixels, layout.lower()]
     generation = dict(checkpoint.generation_config)
-    if isinstance(checkpoint, GgufCheckpoint):  # Earlier releases did not read this key.
+    # Earlier releases ignored a GGUF file's suppress_tokens, and digests must not change.
+    if isinstance(checkpoint, GgufCheckpoint):
         generation.pop("suppress_tokens", None)
     return digest(
         [
@@ -88,7 +89,8 @@ class ResumeState:
 
     name: str = ""
     digests: dict[int, str] = field(default_factory=dict)  # by row number
-    facts: set[tuple[str, str | None]] = field(default_factory=set)  # the lines' `job` items
+    # The `job` items found in the output.
+    facts: set[tuple[str, str | None]] = field(default_factory=set)
     failed: int = 0
     size: int = 0  # bytes to keep, which leaves out a torn last line
     newline: bytes = b""  # to write first, if the last whole line lacks its end
@@ -105,7 +107,7 @@ class ResumeState:
         self.job[key] = now
 
     def survey(self, rows: Iterable[Row], shard: RowShard) -> tuple[int, int]:
-        """Require the same input. Return this shard's rows to do, and how many have images."""
+        """Refuse changed input. Count this shard's remaining rows, and those with images."""
         whole, remaining, with_images, last = "", 0, 0, 0
         for row in rows:
             own, last = row.digest, row.number

@@ -82,7 +82,7 @@ class RowTemplate:
             yield row if row.problem else self._with_prompt(row, row.cells, parsed)
 
     def _with_prompt(self, row: Row, texts: Sequence[str], parsed: Sequence[str]) -> Row:
-        """The model reads `texts`. The digest is of the `parsed` cells, as in earlier releases."""
+        """Fill the template with `texts`. The digest uses `parsed`, to match earlier releases."""
         filled = self._filled(row, texts)
         if texts == parsed:
             return filled

@@ -101,7 +101,7 @@ class LocalBenchmark(Benchmark):
         if settings.net_gain:  # Plan now, while the device's memory is still free.
             plain = replace(self.llm.options, mtp=0, draft=None, speculative_config=None)
             self._plain_llm = LLM(replace(plain, max_num_seqs=self.slots), reporter.progress)
-        self._figures: dict[str, Any] = {}  # what only the engine can tell
+        self._figures: dict[str, Any] = {}  # the metrics that only a local engine can report
 
     def measure(self) -> None:
         self.run, self._figures = BenchRun(self._samples, self._arrivals), {}

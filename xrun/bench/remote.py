@@ -67,7 +67,8 @@ class ServerTarget:
                         finish, trace.ended = choice["finish_reason"], perf_counter()
         if finish in (None, "error", "abort"):
             raise RunError(f"The stream from {self._client.url} ended before the answer did.")
-        trace.emissions = trace.emissions or [trace.ended]  # Not every token has text.
+        # An answer with no text counts as one emission, at its end.
+        trace.emissions = trace.emissions or [trace.ended]
         match usage:
             case {"prompt_tokens": int(inputs), "completion_tokens": int(outputs)}:
                 trace.input_len, trace.output_len = inputs, outputs
@@ -176,7 +177,8 @@ class RemoteBenchmark(Benchmark):
         if self._tokenizer:
             return super()._encode(text)
         body = {"model": self.model, "prompt": text, "add_special_tokens": special_tokens}
-        body |= {"content": text, "add_special": special_tokens}  # llama.cpp's names for the same
+        # Llama.cpp's names for the same fields.
+        body |= {"content": text, "add_special": special_tokens}
         cause: object = f"{self._client.url}/tokenize gave no list of token ids."
         try:
             match self._client.ask("/tokenize", body):
@@ -227,5 +229,6 @@ def _open_tokenizer(name: str) -> Any:
     from xrun.checkpoint import open_checkpoint
     from xrun.prompt.tokenizer import Tokenizer
 
-    folder = Path(name).expanduser()  # A local folder needs no weights, so it is no checkpoint.
+    # A local folder need not hold weights, so it is not opened as a checkpoint.
+    folder = Path(name).expanduser()
     return Tokenizer(folder if folder.is_dir() else open_checkpoint(name), name).transformers

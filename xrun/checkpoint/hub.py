@@ -28,7 +28,8 @@ from xrun.io.files import replacing
 from xrun.progress import Progress, silent
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_FIRST_BYTES, _MOST_HEADER_BYTES = 100_000, 100_000_000  # of a safetensors file
+# The bytes to fetch first from a safetensors file, and the limit on its header's size.
+_FIRST_BYTES, _MOST_HEADER_BYTES = 100_000, 100_000_000
 
 
 class _GoneError(ModelError):
@@ -181,7 +182,7 @@ def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
         if name != _repository(name):
             return _open_quant(name, revision, progress)
         files = list(layout.SMALL_FILES)
-        # With tokenizer.json cached, a missing second form of the vocabulary is worth no request.
+        # With tokenizer.json cached, do not request the other vocabulary formats.
         if isinstance(hub.try_to_load_from_cache(name, layout.TOKENIZER, revision=revision), str):
             files = [file for file in files if file not in (layout.TEKKEN, layout.TIKTOKEN)]
         with suppress(errors.LocalEntryNotFoundError):
@@ -247,7 +248,7 @@ def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str
         tqdm_class=_HiddenBar,
     )
     folder = Path(retried(download))
-    folder.mkdir(parents=True, exist_ok=True)  # It is missing if nothing was downloaded.
+    folder.mkdir(parents=True, exist_ok=True)  # The folder is missing if nothing was downloaded.
     if revision != commit:
         ref = folder.parents[1] / "refs" / (revision or hub.constants.DEFAULT_REVISION)
         ref.parent.mkdir(parents=True, exist_ok=True)

@@ -120,7 +120,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def view_tensor(mapping: mmap.mmap, header: Header, name: str) -> torch.Tensor:
-    """The tensor keeps the mapping alive."""
+    """A view of one tensor in a mapped file. The view keeps the mapping alive."""
     info = header.tensors[name]
     if info.nbytes == 0:
         return torch.empty(info.shape, dtype=info.dtype)

@@ -148,7 +148,8 @@ class RemoteFile:
             for path in (lock, self._blob):
                 path.parent.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(lock):
-                if not self._blob.exists():  # Another process may have held the lock.
+                # Another process may have downloaded the file while this one waited for the lock.
+                if not self._blob.exists():
                     self._complete(advance)
                     self._partial.replace(self._blob)
         path = Path(hub.hf_hub_download(self._repository, self._file, revision=self._commit))

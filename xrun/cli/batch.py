@@ -161,7 +161,8 @@ def batch(
             if count != 0:
                 llm.load_weights()
             if isinstance(source, StreamSource):
-                source.while_waiting = runner.step  # A piped row does not wait for the next.
+                # Keep stepping the engine while the pipe has no new row.
+                source.while_waiting = runner.step
             with report.answering(count):
                 runner.run(rows)
                 if output:

@@ -177,7 +177,7 @@ def _tables(result: dict[str, Any], terminal: Terminal) -> Iterator[str]:
 
     totals = [[label, result[key]] for key, label in _TOTALS.items() if key in result]
     for position, share in enumerate(result.get("spec_decode_per_position_acceptance_rates", [])):
-        if share or position == 0:  # The shares only fall, and most runs never reach the last.
+        if share or position == 0:  # Omit the later draft positions at which nothing was accepted.
             totals.append([f"Accepted at position {position + 1} (%)", 100 * share])
     yield table([], totals)
 

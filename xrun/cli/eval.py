@@ -193,7 +193,8 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
     try:
         return open_llm(options, terminal)
     except XrunError as error:
-        message = error.render({"--max-model-len": "--window"})  # The window sets the context.
+        # In `xrun eval`, --window sets the context length.
+        message = error.render({"--max-model-len": "--window"})
         raise type(error)(message, param=error.param, code=error.code) from error
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from xrun.plan.file_types import FileType
 
 _LABEL_WIDTH = 22
-_WIDENED = 1.1  # A GGUF type that grows less than this in memory has only wider scales.
+_WIDENED = 1.1  # Below this growth in memory, a GGUF type has only its scales widened.
 
 
 def plan(

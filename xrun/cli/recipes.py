@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Refusal(NamedTuple):
     reason: str
-    harmless: tuple[str, ...] = ()  # values that ask for nothing
+    harmless: tuple[str, ...] = ()  # values that leave the feature off, and so are accepted
 
 
 # Ignoring these changes no answer. xrun always parses tool calls and reasoning.

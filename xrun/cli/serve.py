@@ -138,7 +138,7 @@ def _spec_of(saved: SavedDefaults, default: ServerSpec, typed: set[str], name: s
     given = {key: Chosen(values[key], COMMAND_LINE) for key in typed - _OF_ONE_MODEL}
     resolved = saved.resolve(given | {"model": Chosen(name, COMMAND_LINE)})
     chosen = {key: each.value for key, each in resolved.items()}
-    # What clients may reach is for the router to say, whatever a preset has.
+    # Only the router's own --fetch-images counts: a preset must not widen what clients can reach.
     chosen["fetch_images"] = default.defaults.fetch_images
     text_only = chosen.get("language_model_only", False)
     return replace(
@@ -248,7 +248,7 @@ def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
     except UsageError:
         if not (spec.caps_context and options.max_model_len):
             raise
-        # The model may allow less than --max-model-len. Any other error comes again.
+        # Retry with the model's own context limit. An error with another cause will recur.
         return _open(replace(spec, engine=replace(options, max_model_len=None)), terminal)
     except ModelError:
         if options.vision or not with_tower:

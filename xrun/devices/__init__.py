@@ -1,1 +1,1 @@
-"""What this machine has."""
+"""Finds and chooses this machine's devices."""

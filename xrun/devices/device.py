@@ -85,7 +85,8 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
     if not match:
         template = "{--device} cannot be {value!r}. Choose auto, cpu, xpu, xpu:N or xpu:N,M."
         raise UsageError(ErrorText(template, value=requested))
-    found = _survey()  # The CPU needs the survey too, since its runtime loads the GPUs' drivers.
+    # Probe the GPUs even for a CPU run, since the SYCL runtime loads their drivers too.
+    found = _survey()
     xpus = () if requested == "cpu" else found.listed()
     if requested in ("cpu", "auto") and not xpus:
         cpu, ranks = _cpu(), ranks or 1
@@ -107,7 +108,8 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
     notices = tuple(f"Using the integrated GPU. {problem}" for problem in reasons)
     gpus = [replace(gpu, warnings=notices) for gpu in _gpus(indices)]
     if len(gpus) > 1 and not isolating_variables(gpus[-1].id, len(gpus)):
-        return [replace(gpu, is_mirrored=True) for gpu in gpus]  # The other ranks see every card.
+        # Without isolation, the ranks see every card, which the driver may mirror in host RAM.
+        return [replace(gpu, is_mirrored=True) for gpu in gpus]
     return gpus
 
 
@@ -153,7 +155,8 @@ def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
 
 
 def _survey() -> Survey:
-    with suppress(ModelError):  # Counting GPUs may start the runtime, which lists devices once.
+    # Register the CPU device first: counting GPUs may start the runtime, which lists devices once.
+    with suppress(ModelError):
         find_runtime().expose_cpu_device()
     return survey()
 

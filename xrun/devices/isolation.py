@@ -37,7 +37,7 @@ def isolating_variables(device: str, ranks: int) -> dict[str, str]:
     # The driver numbers cards in its own order, whatever their order in the mask.
     allowed = sorted(filter(None, os.environ.get(MASK, "").replace(" ", "").split(",")), key=_order)
     allowed = allowed or list(map(str, range(len(found.gpus))))
-    # The driver also counts GPUs that torch leaves out, so a child confirms the guess.
+    # The driver also numbers GPUs that torch omits, so a child process confirms each mask.
     for entry in allowed[index:] + allowed[:index]:
         with suppress(ChildError):
             seen = query(found.gpus, variables | {MASK: entry})

@@ -41,7 +41,7 @@ class Survey:
 
     def fallback_warnings(self) -> tuple[str, ...]:
         """What to say when the CPU serves in place of a GPU."""
-        # Most integrated GPUs are too old for torch, so one counts only beside its XPU build.
+        # Most integrated GPUs are too old for torch, so warn of one only under torch's XPU build.
         if torch_build() != "XPU" and all(gpu.is_integrated for gpu in self.gpus):
             return ()
         return tuple(f"Using the CPU. {problem}" for problem in self.problems)
@@ -86,7 +86,8 @@ def query(
     known = json.loads(read(_answers_path()) or b"{}").get(state, {})
     if fresh or key not in known:
         known[key] = ask("xrun.devices.xpu_query", [variables], _DEADLINE_S)[0]
-        if known[key] or variables:  # A mask that shows nothing is an answer too.
+        # Under a mask, an empty list of GPUs is a valid result and is cached too.
+        if known[key] or variables:
             store(_answers_path(), json.dumps({state: known}).encode())
     return tuple(Xpu(*each) for each in known[key])
 
@@ -123,7 +124,7 @@ def _wrong_build() -> str:
 
 
 def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[str]:
-    """The problem if torch misses GPUs. Masks may hide some, and an integrated one may be old."""
+    """Describe why torch misses GPUs, unless a mask hides them or they are integrated."""
     masks = [name for name in _MASKS if name in os.environ]
     if not count and masks:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)

@@ -36,7 +36,7 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     work = (item for _, choice in table.values() for item in choice.lower(Workspace(CPU)))
     try:
         queue.load(kernels_of(work), progress)
-    except XrunError as error:  # The cases below will tell which kernel it was.
+    except XrunError as error:  # The checks below identify the kernel that failed.
         failures["loading"] = first_line(error)
     with progress("Checking kernels", len(table), "case") as advance:
         for name, (case, choice) in table.items():

@@ -79,15 +79,16 @@ class Span(NamedTuple):
     start: int
     tokens: Sequence[int]
     sampled: SampledRows | None = None
-    rope_offset: int = 0  # from an index to its rotary position, after images
-    # The rest is for prefill.
+    rope_offset: int = 0  # added to a token's index to get its rotary position, after images
+    # The fields below are only for prefill.
     next_token: int = -1  # the prompt's token after this chunk; -1 in the last chunk
     images: ChunkImages | None = None
-    prompt_logprobs: tuple[range, int] | None = None  # the rows that get them, and top tokens
+    # The rows that get prompt log-probabilities, and how many top tokens.
+    prompt_logprobs: tuple[range, int] | None = None
 
 
 class DraftOrder(NamedTuple):
-    """What the drafter's network is to do around a step."""
+    """The work that the draft network does before and after a step."""
 
     depth: int = 0  # tokens to draft
     limits: Mapping[int, int] = {}  # the slots that get drafts, with each one's greatest length

@@ -53,7 +53,7 @@ class Engine:
         self.scheduler = Scheduler(plan.limits, plan.cache, speculator)
         self._ids = itertools.count()
         self._in_flight: Batch | None = None
-        self._output = Output()  # of the last step
+        self._output = Output()  # the last step's output
         self._updates: list[Update] = []
 
     @property

@@ -25,7 +25,7 @@ class PromptImages:
         self.offset = int(self._positions[length, 0]) - length  # the answer's `Span.rope_offset`
 
     def of_chunk(self, start: int, end: int, mtp: bool) -> ChunkImages:
-        """The images' part of a prefill span. The MTP head reads one token past the span."""
+        """The image data and positions of a prefill chunk. MTP needs one token past the chunk."""
         known, axes = self._positions.shape
         later = np.arange(max(start, known), end + 1, dtype=np.int32) + self.offset
         parts = self._positions[start : end + 1], later[:, None].repeat(axes, 1)

@@ -56,7 +56,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0  # Stop tokens are banned until the answer has this many tokens.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # How much of the prompt a later one is likely to repeat: all before the assistant's turn.
+    # The length of the prompt before the assistant's turn, which a later prompt will likely repeat.
     boundary: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
@@ -78,7 +78,7 @@ class Update(NamedTuple):
     cached: int = 0  # prompt tokens before those, which the prefix cache had
     drafted: int = 0  # drafts that this step verified
     accepted: int = 0  # drafts that it accepted
-    seconds: float = 0.0  # that the step took
+    seconds: float = 0.0  # the step's duration
     finish: Finish | None = None
     logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
     prompt_logprobs: tuple[Logprobs, ...] = ()  # for the prompt's next tokens, from its second

@@ -15,9 +15,9 @@ from xrun.models.cache_config import CacheConfig
 from xrun.sampling import NOT_FINITE
 from xrun.step.shapes import LOGITS_ROWS, Limits
 
-_THROTTLED_ROWS = 16  # in a step
+_THROTTLED_ROWS = 16  # the most tokens of throttled prefill in a step
 _PAUSE_RATIO = 4  # seconds for other requests, for each second of throttled prefill
-_ALONE_AFTER_S = 1.0  # of steps with no other request, after which the throttle lifts
+_ALONE_AFTER_S = 1.0  # The throttle lifts after this much step time with no other request.
 
 
 class _Throttle:
@@ -27,9 +27,9 @@ class _Throttle:
     """
 
     def __init__(self) -> None:
-        self._alone_s = inf  # of steps since another request ran
-        self._pause_s = 0.0  # that the throttled prefills still have to wait
-        self._usual_step_s = 0.0  # of the last step with no throttled prefill
+        self._alone_s = inf  # step time since an unthrottled request last ran
+        self._pause_s = 0.0  # how long the throttled prefills must still wait
+        self._usual_step_s = 0.0  # the duration of the last step with no throttled prefill
 
     def budget(self, others_run: bool) -> float:
         """The rows of the next step that all throttled prefills may have together."""
@@ -185,7 +185,8 @@ class Scheduler:
         if sequence.images:
             span = span._replace(images=sequence.images.of_chunk(start, end, self.limits.mtp))
         if request.prompt_logprobs is not None:
-            first = max(sequence.reported, start)  # Some were reported before a preemption.
+            # Skip the log-probabilities that were reported before a preemption.
+            first = max(sequence.reported, start)
             rows = range(first - start, min(end, len(request.prompt) - 1) - start)
             span = span._replace(prompt_logprobs=(rows, request.prompt_logprobs))
         if end < len(tokens):
@@ -195,7 +196,7 @@ class Scheduler:
 
     def _admit(self, prefilling: list[Sequence], most: float = inf) -> Sequence | None:
         """Admit the next waiting sequence that has at most `most` tokens to prefill, if it fits."""
-        # Only as many are considered as have free slots, so one that is passed still gets a slot.
+        # Consider one sequence per free slot, so that an overtaken sequence still gets a slot.
         for sequence in islice(self.waiting.values(), len(self._free_slots)):
             hit = self.kv_cache.find_prefix(sequence)
             is_short = len(sequence.tokens) - hit.length <= most

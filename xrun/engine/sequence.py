@@ -33,9 +33,9 @@ class Sequence:
         wanted = len(self.tokens) + (request.max_tokens or context)
         self.limit = min(wanted, context)
         self._at_limit: Finish = "length" if wanted <= context else "context"
-        # The KV cache manager sets the rest.
+        # The KV cache manager sets the attributes below.
         self.slot = -1
-        self.pages: list[int] = []  # of full attention
+        self.pages: list[int] = []  # the sequence's full-attention pages
         self.resumed_at = 0  # the length of the cached prefix at admission
         self.snapshot_at = 0  # the length of the last snapshot that it took or resumed from
         self.stops: list[int] = []  # where prefill chunks must end, to cache a state or a window
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """The most drafts that are useful. A step yields one token more than it accepts."""
+        """The most drafts that fit the token limit, given that a step also adds its own token."""
         return self.limit - len(self.tokens) - 1
 
     def masks(self) -> list[Any]:

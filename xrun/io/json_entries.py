@@ -69,7 +69,8 @@ def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
             break
     if start.startswith("version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if "\0" in start[:4096] and not start.startswith('{"'):  # In JSON Lines, only its row fails.
+    # In JSON Lines, a NUL byte fails only its own row.
+    if "\0" in start[:4096] and not start.startswith('{"'):
         raise binary_error(name)
     is_list = start.startswith("[") and not _LIST_AMONG_LINES.match(start)
     pieces = chain(head, pieces)

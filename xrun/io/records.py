@@ -28,7 +28,7 @@ class RecordReader:
     def __init__(self, lines: Iterator[str], delimiter: str, line: int, name: str) -> None:
         self._lines, self._delimiter, self._line, self._name = lines, delimiter, line, name
         self._put_back = deque[str]()
-        self._width, self._row_end = 0, ""  # the header's
+        self._width, self._row_end = 0, ""  # the header's cell count and line ending
         self._is_quoted: bool | None = None if delimiter in _MAY_BE_UNQUOTED else True
         self._ignores_quotes = False  # set once a row has broken CSV's rules
         self.warning = ""  # set if a row could be read in two ways

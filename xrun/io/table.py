@@ -65,7 +65,7 @@ def guard(cell: str) -> str:
 
 
 def guard_input(cell: str) -> str:
-    """As `guard`, but spares a sign with no letter after it, such as a phone number."""
+    """As `guard`, but leaves a signed cell with no letters, such as a phone number, as it is."""
     is_signed = cell.lstrip().startswith(tuple("+-＋－"))
     return cell if is_signed and not any(map(str.isalpha, cell)) else guard(cell)
 

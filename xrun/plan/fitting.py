@@ -22,7 +22,8 @@ from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
 _MOST_ADVISED_RANKS = 8
-_AMPLE_SNAPSHOTS = 16  # for two first turns, each followed by three requests for titles or tags
+# Snapshots for two first turns, each followed by an agent's three requests for titles or tags.
+_AMPLE_SNAPSHOTS = 16
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # unless --max-model-len asks for less
 
@@ -63,7 +64,8 @@ def fit(
     if plan.host_weights:  # Half of the room is for the cache of experts.
         room = min(room, max(room // 2, needed))
     plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
-    if sizes.window and not plan.window:  # The window layers have joined the other group.
+    # `with_pages` has put the sliding-window layers in the full-attention group.
+    if sizes.window and not plan.window:
         plan = with_offloading(plan, sizes, options.kv_offloading_size)
     capacity = plan.num_pages * plan.block_size
     context = min(plan.max_model_len, capacity)
@@ -115,7 +117,7 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
     if tower:
         scratch += tower.scratch_bytes(plan.max_image_pixels, limits.context, limits.chunk)
 
-    depth = 0 if limits.adaptive else limits.drafts  # that of the cheapest decode step
+    depth = 0 if limits.adaptive else limits.drafts  # the drafts of the cheapest decode step
     target = StepShape(1, 1 + depth)
     stages = [target, *program.stages(target, depth, narrow=True)]
     traces = {stage: traced(stage) for stage in set(stages)}
@@ -176,7 +178,7 @@ def _with_slots(plan: Plan, slots: int) -> Plan:
 
 
 def _with_default_slots(plan: Plan, models: Models, context: int) -> tuple[Plan, Sizes]:
-    """Halve the slots until they leave the pages half of the room, and enough for `context`."""
+    """Halve the slots until the KV pages get half of the spare memory, and fit `context`."""
     spare = _unused(plan)
     plan, sizes = _measure(_with_slots(plan, _MOST_SLOTS if spare > 0 else 1), models)
     for_pages = max(spare - spare // 2, sizes.least(plan, context))

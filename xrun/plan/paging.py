@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
     full: list[int]
     window: list[int]
     state: list[int]
-    largest_buffer: int  # of all that the step allocates
+    largest_buffer: int  # the bytes of the step's largest buffer
 
     def of(self, pages: int, window_pages: int) -> int:
         return pages * sum(self.full) + window_pages * sum(self.window)
@@ -51,7 +51,8 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
             share = min(share, room - per_slot * full)
         first = max(min(enough, fitting(sizes.window, share)), _window_pages(plan, limits.chunk))
         pages = fitting(sizes.full, room - first * window)
-        if pages >= min(together, per_slot):  # Otherwise one group holds a longer context.
+        # Split into two cache groups only if that does not shorten the context.
+        if pages >= min(together, per_slot):
             more = min(enough, fitting(sizes.window, room - pages * full))
             return plan.with_cache(pages=pages, window_pages=max(first, more))
     return plan.with_cache(pages=together, window=0, window_pages=0)

@@ -44,7 +44,7 @@ class HostWeights:
     bytes: int  # over all ranks
     available: int | None  # unknown with --card
     cached_experts: int = 1  # per layer, on each device
-    bytes_per_token: int = 0  # that a rank's CPU reads, if routing is uniform
+    bytes_per_token: int = 0  # expert weights that a rank's CPU reads, if routing is uniform
 
 
 class _Alias(Generic[T]):

@@ -72,7 +72,7 @@ class _Planner:
             tower_dtype=options.dtype if narrow_tower else "float32",
             xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
         )
-        # The model as it is stored, on one rank, shows what the checkpoint holds.
+        # Build the model as stored, on one rank, to learn what the checkpoint holds.
         self.model, self.loader = self._sketch(policy, 1)
         self._check_vision()
         _check_ranks(self.loader, self.ranks)
@@ -203,7 +203,7 @@ class _Planner:
         return self._fit(further, can_offload)
 
     def _unsized_plan(self, models: Models, device: Device) -> Plan:
-        """The plan but for the sizes that `fit` chooses."""
+        """The plan, without the sizes that `fit` chooses later."""
         options, drafting = self.options, self.speculation
         model, loader = models.target, models.loaders[0]
         ids = tuple(each.id for each in self.devices)

@@ -162,7 +162,7 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
 def with_draft_vocabulary(
     speculation: Speculation, given: Collection[str], vocabulary: int, dtype: str, ranks: int
 ) -> Speculation:
-    """Ranks split the output head by token id, so only a single rank gains from a shorter head."""
+    """Settle `draft_vocab_size`. Ranks split the head by token id, so it helps only one rank."""
     size = round_up(speculation.draft_vocab_size)
     if "draft_vocab_size" not in given and vocabulary >= _LARGE_VOCABULARY and dtype != "float32":
         size = _COMMON_TOKENS

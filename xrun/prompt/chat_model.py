@@ -8,7 +8,7 @@ from xrun.answer.reasoning import Piece
 from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
 
-# Of the `xrun` fields that a server sends. Raise it when `ModelInfo` or `Completion` changes.
+# The version of the server's `xrun` extension. Raise it when `ModelInfo` or `Completion` changes.
 EXTENSION_VERSION = 2
 
 

@@ -36,7 +36,7 @@ class Encoded(NamedTuple):
 
 
 def known_ids(given: Iterable[Any], size: int, label: object, param: str) -> list[int]:
-    """Require token ids below `size`. `label` is a string or Message that names them in errors."""
+    """Require token ids below `size`. `label`, a string or `ErrorText`, names them in errors."""
     tokens = list(given)
     for token in tokens:
         is_number = isinstance(token, Real) and not isinstance(token, bool)
@@ -64,7 +64,8 @@ def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
             f"The suppress_tokens of {checkpoint.name} are not a list of token ids.\n"
             "Correct them in its generation_config.json."
         )
-    if len(listed) > MOST_BIASES // 2:  # The rest are for stop tokens and --logit-bias.
+    # Half of the logit biases are reserved for stop tokens and --logit-bias.
+    if len(listed) > MOST_BIASES // 2:
         raise ModelError(
             f"{checkpoint.name} has {len(listed):,} suppress_tokens, and xrun can ban "
             f"{MOST_BIASES // 2}.\nShorten the list in its generation_config.json."
@@ -205,7 +206,8 @@ class PromptEncoder:
 
     def _calls(self, settings: Settings) -> tuple[CallableTools | None, CallGrammar | None]:
         tools, required = settings.callable_tools, settings.needs_call
-        if required and not tools:  # Not in `Settings`, since a batch's rows may bring the tools.
+        # `Settings` cannot check this, since a batch's rows may supply the tools.
+        if required and not tools:
             raise UsageError(
                 ErrorText("{--tool-choice} required needs a tool to call. Give {--tools}."),
                 param="tool_choice",

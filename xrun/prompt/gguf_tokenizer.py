@@ -248,7 +248,8 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[i
     from transformers import LlamaTokenizer
 
     scores = metadata.each("tokenizer.ggml.scores", float, len(kinds))
-    if len(set(scores)) == 1:  # A file made from tokenizer.json has only the tokens' order.
+    # A file converted from tokenizer.json has no real scores, so rank tokens by id.
+    if len(set(scores)) == 1:
         scores = [-number for number in range(len(scores))]
     pieces = {token: scores[x] for token, x in vocabulary.items() if kinds[x] == _NORMAL}
     adds_space = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)

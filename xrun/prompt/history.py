@@ -40,7 +40,7 @@ class Rewrites:
     short_ids: bool = False  # Ids are nine letters or digits, and a result names its function.
     calls_in_content: bool = False  # Write tool calls into the text, as the model generates them.
     one_call_a_message: bool = False
-    # The text of a message with calls stays, gets a message of its own, or takes in the calls.
+    # Where a call's accompanying text goes: beside it, in its own message, or merged with it.
     text_beside_calls: Literal["beside", "apart", "in_content"] = "beside"
     reasoning_with_calls: bool = False  # With "apart", reasoning goes with the calls, not the text.
     results_as_user: bool = False
@@ -83,7 +83,7 @@ def rewrite(messages: Sequence[Message], how: Rewrites) -> list[Message]:
     ]
     if how.answer_after_results:
         turns = list(_answer_after_results(turns))
-    if how.join_same_roles:  # again, since results may now have the role user
+    if how.join_same_roles:  # Join again, since tool results may now have the role user.
         turns = list(_join_same_roles(turns))
     return [_respelled(message, how) for message in (*head, *turns)]
 

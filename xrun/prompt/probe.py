@@ -88,7 +88,8 @@ class Probe:
         if self._shows(replace(how, results_with_calls=True), "UCTAU"):
             how = replace(how, results_with_calls=True, strays_as_user=True)
         how = self._choose(how, "UT UAT", {"strays_as_user": True})
-        if self._call_format == "qwen3_coder":  # Its values are unquoted, so JSON text can pass.
+        # This format leaves values unquoted, so JSON text can stand in for a list.
+        if self._call_format == "qwen3_coder":
             history = sample_history("UCT", argument=["Zq0qZ"])
             prints_python = "['Zq0qZ']" in self._render(rewrite(history, how))
             how = replace(how, collections_as_json=prints_python)
@@ -173,7 +174,7 @@ class Probe:
 
     @cached_property
     def efforts(self) -> dict[str, str]:
-        """The template's word for each level of effort that it tells from a made-up level."""
+        """The template's word for each effort level that renders unlike an unknown level."""
         if self._call_format == "harmony":  # Harmony's templates print any word as a level.
             return {level: level for level in ("low", "medium", "high")}
         unknown = self._one_question(reasoning_effort="unknown")
@@ -182,7 +183,7 @@ class Probe:
             for word in ("off", *EFFORTS)
             if self._one_question(reasoning_effort=word) not in ("", unknown)
         }
-        # A template that accepts unknown levels renders them as its default, which hides that one.
+        # The default level renders like an unknown one and is missed above, so add "medium".
         return known | {"medium": "medium"} if known and unknown else known
 
     def left_out(self, messages: Sequence[Message], how: Rewrites) -> list[str]:

@@ -195,7 +195,8 @@ class ChatTemplate:
 
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
         call_format = None
-        with suppress(UsageError):  # Only a history with tool calls needs it, and is refused later.
+        # Only a history with tool calls needs a tool parser, and it is refused later.
+        with suppress(UsageError):
             call_format = choose_call_format(self.source, parser, self._model)
         probed = {**self._special_tokens, **variables}
         # A probe renders many times, so it gets only the start of a list such as `documents`.

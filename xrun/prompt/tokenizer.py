@@ -86,7 +86,7 @@ class Tokenizer:
         return self._escaper.encode(text)
 
     def _check_before_rendering(self, messages: Sequence[Message], context: int) -> None:
-        """Refuse a hopeless history. Answers do not count, as the template may drop reasoning."""
+        """Refuse a history that cannot fit. Assistant text is ignored, as templates may cut it."""
         calls = sum(len(each.get("tool_calls") or ()) for each in messages)
         least = len(messages) + _MIN_CALL_TOKENS * calls
         if least > context:

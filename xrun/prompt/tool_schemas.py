@@ -106,7 +106,8 @@ class _Fitter:
                 return node, {}
             node = {} if node else {"not": {}}
         node = self._unwrapped(node, path)
-        context = self._minimal_stand_in(node, path)  # Each keyword is tested inside this.
+        # Each keyword is tested inside this minimal schema.
+        context = self._minimal_stand_in(node, path)
         if context is None:  # No stand-in renders, so the template's own error will follow.
             return node, {}
         fitted = node | {key: value for key, value in context.items() if key not in node}
@@ -167,7 +168,7 @@ class _Fitter:
             if more:
                 hidden.append((name, more))
         fitted[keyword] = with_children(value, found)
-        if hidden:  # The members of a list have no names, so all of them are repeated.
+        if hidden:  # A list's subschemas have no names, so the description repeats the whole list.
             rest[keyword] = value if isinstance(value, list) else with_children(value, hidden)
         required = fitted.get("required")
         if keyword == "properties" and isinstance(required, list):

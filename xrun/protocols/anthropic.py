@@ -118,7 +118,8 @@ class Messages(ApiProtocol):
         yield self._block_event("start", content_block=self._blocks[-1])
 
     def _stop_block(self) -> Frames:
-        if self._open == "thinking":  # Clients drop unsigned thinking, so it gets a dummy.
+        # Clients drop a thinking block with no signature, so add a dummy one.
+        if self._open == "thinking":
             self._blocks[-1]["signature"] = self.key
             yield self._delta("signature", signature=self.key)
         if self._open:

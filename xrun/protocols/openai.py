@@ -39,11 +39,11 @@ class _Completions(ApiProtocol):
         self._heading = _heading(self.request, self.model.name, self.key)
         if self._with_usage:
             self._heading["usage"] = None
-        return ()  # Benchmarks take the first chunk for the first token.
+        return ()  # Send nothing yet: benchmarks time the first chunk as the first token.
 
     def keep_alive(self) -> Frames:
         yield ": keep-alive\n\n"
-        # Some clients ignore comments. Those that ask for usage accept a chunk with no choices.
+        # Some clients ignore SSE comments. Those that ask for usage accept a chunk with no choices.
         if self._with_usage:
             yield self._heading | {"choices": []}
 
@@ -167,7 +167,7 @@ class TextCompletions(_Completions):
     def take(self, choice: int, event: Event) -> Frames:
         if not self.streams:
             return
-        # The prompt's log-probabilities go first but come last, so then there is a single chunk.
+        # Prompt logprobs must be sent first but arrive last, so such a stream is one chunk.
         scores_prompt = self.request.echo and self.request.settings.logprobs is not None
         match event:
             case TokenLogprobs(entry):

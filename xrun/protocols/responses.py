@@ -83,7 +83,8 @@ class Responses(ApiProtocol):
         return [self._event("created", response=self._response), *self.keep_alive()]
 
     def keep_alive(self) -> Frames:
-        return [self._event("in_progress", response=self._response)]  # Codex ignores comments.
+        # Codex ignores SSE comments, so send an event.
+        return [self._event("in_progress", response=self._response)]
 
     def take(self, choice: int, event: Event) -> Frames:
         match event:
@@ -100,7 +101,7 @@ class Responses(ApiProtocol):
                 yield self._end(completion)
 
     def fail(self, error: Object) -> Frames:
-        """OpenAI's packages raise for the first event, and Codex reads the second."""
+        """Send `error`, on which OpenAI's SDKs raise, and then `response.failed` for Codex."""
         number = next(self._sequence_numbers)
         yield {**error, "type": "error", "error": error, "sequence_number": number}
         # A response's error takes only a few codes, and clients retry after a server_error.

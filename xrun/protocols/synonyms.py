@@ -34,14 +34,14 @@ _NO_LIMIT = declared(Settings)["max_tokens"].bounds["le"]
 _GROUPS = ("options", "sampling_params", "nvext", "extra_body")
 _IN_GROUPS = {*declared(Settings), "response_format", "max_completion_tokens", "n"}
 _SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False}
-# The keys of vLLM's structured_outputs that xrun follows. The last two are always true of it.
+# The keys of vLLM's structured_outputs that xrun accepts. It always behaves as the last two ask.
 _OUTPUT_KEYS = ("json", "json_object", "disable_fallback", "disable_any_whitespace")
 _FREE_TEXT, _ANY_OBJECT = False, {"type": "object"}
 
 
 class _Found(NamedTuple):
-    path: str  # as the client wrote it
-    name: str  # xrun's
+    path: str  # the field's path, as the client wrote it
+    name: str  # xrun's name for the setting
     value: Any
 
 

@@ -31,9 +31,9 @@ from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGT
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _TOWER = ("model.visual.", "visual.", "vit.", "model.vision_tower.")  # prefixes of vision towers
-# auto-round has two routes: it loads the whole model, or it rewrites the files one at a time.
-# It cannot load and save the first model types. File by file, it quantizes the routers of the
-# second and skips a third of their experts' weights.
+# auto-round has two routes: it loads the whole model, or it rewrites the files one at a time. It
+# cannot load and save the _CANNOT_LOAD types. File by file, it quantizes the routers of the
+# _MUST_LOAD types and skips a third of their experts' weights.
 _CANNOT_LOAD, _MUST_LOAD = ("hunyuan_vl", "mixtral"), ("granitemoe",)
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
 
@@ -173,7 +173,7 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
             f"auto-round can quantize {checkpoint.name} only file by file.\n"
             "Leave out --text, and use a --group-size that divides every width, such as 32."
         )
-    # A loaded model and published exports leave these modules unquantized, so both routes do.
+    # auto-round skips these modules in a loaded model, as published exports do. Match that here.
     ignored = [name for name in (*_TOWER, "mtp.fc") if _holds(checkpoint, name)]
     if ignored and not load:
         job["ignore_layers"] = ",".join(ignored)

@@ -1,1 +1,1 @@
-"""The HTTP server: one loop, with a thin translation for each dialect."""
+"""The HTTP server: one engine loop, with a thin translation for each protocol."""

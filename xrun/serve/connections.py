@@ -15,7 +15,7 @@ HEADERS_S = 20.0  # for a request's headers, from connecting or from their first
 IDLE_S = 120  # Longer than clients keep idle connections, so none is closed as it is reused.
 UNREAD_S = 60.0  # for a client to read some of a response that no longer fits in the socket
 _SWEEP_S = 0.5
-_SPARE_CONNECTIONS = 1024  # beside one for each open request
+_SPARE_CONNECTIONS = 1024  # connections allowed beyond one for each open request
 _OWN_FILES = 256  # for the weights, the driver and child processes
 _READ_BYTES = 2**15  # A small read keeps one connection from holding up the event loop.
 

@@ -91,7 +91,8 @@ class ImageSources:
             nonlocal excess, taken
             if refusal:
                 raise UsageError(refusal)
-            if is_result and excess > 0:  # The oldest results go, since an agent needs its latest.
+            # Drop the oldest tool results' images, since an agent needs its latest.
+            if is_result and excess > 0:
                 excess -= 1
                 raise _beyond("messages", f"{MOST_IMAGES} images")
             taken += 1

@@ -45,7 +45,7 @@ class Catalog:
     spec_of: Callable[[str], ServerSpec]  # for a preset or a hub id
 
     def find(self, name: object) -> ServerSpec:
-        """Only the names of presets and of downloads get further, so a request names no path."""
+        """The model for a name. Only presets and downloads match, so no request can name a path."""
         if not isinstance(name, str) or name == self.default.name or self.presets.get(name):
             return self.default
         if name in self.presets:

@@ -130,7 +130,7 @@ class KeepAliveTimer:
         if scope["path"] != "/metrics":
             self._last_used = time()
         seconds = QueryParams(scope["query_string"]).get("keep_alive")
-        if seconds and not self._has_router:  # A router's clients have no say in this.
+        if seconds and not self._has_router:  # A router's clients may not set the idle limit.
             self._seconds = float(seconds)
             self._own.publish(last_used=time(), keep_alive_s=self._seconds)
         await self._app(scope, receive, send)

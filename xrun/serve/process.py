@@ -28,7 +28,7 @@ class RouterLink(NamedTuple):
 
     pid: int
     store: int  # the descriptor of a pipe to the router's store of responses
-    share: float  # of a device's memory, for all of the router's models together
+    share: float  # the share of a device's memory for all of the router's models together
     room: dict[str, int]  # the bytes left on each device that holds other models
     may_download: bool
 

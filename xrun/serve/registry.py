@@ -170,7 +170,8 @@ class Registration:
     def close(self) -> None:
         with self._mutex, suppress(OSError):
             entry, self._entry = self._entry, None
-            if entry and "error" not in self.record:  # The server's parent has yet to read that.
+            # After an error, keep the record so that the server's parent can read it.
+            if entry and "error" not in self.record:
                 entry.release(self._lock)
 
 
@@ -190,7 +191,7 @@ def running_servers() -> dict[ServerEntry, Record]:
 
 
 def holders_of_memory() -> str:
-    """A line to follow the error for a model that does not fit."""
+    """A line that names the other servers holding memory, to append to a "does not fit" error."""
     with suppress(OSError):
         loaded = [record for record in running_servers().values() if record.get("bytes")]
         if loaded:

@@ -32,7 +32,7 @@ class RequestStream:
     def __init__(self) -> None:
         self.is_extended = False  # A stream with the `xrun` extension also gets prefill progress.
         self.started = monotonic()
-        self.places = 0  # held in the server's queue, one for each choice
+        self.places = 0  # the places held in the server's queue, one for each choice
         self.reuses_prefixes = True
         self.prompt_tokens: list[int] = []  # of each choice that was submitted
         self.ended: dict[int, Completion] = {}  # by choice
@@ -42,7 +42,8 @@ class RequestStream:
         self.large_grammars: dict[Sandbox, int] = {}  # the bytes of each, by its sandbox
         self._constraints: list[AnswerConstraint | None] = []  # of each choice
         self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
-        self._early: list[tuple[int, End]] = []  # choices that ended before their prompt's first
+        # Choices that ended before their prompt's first choice, which scores the prompt.
+        self._early: list[tuple[int, End]] = []
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
         self._cancels: list[Callable[[], None]] = []

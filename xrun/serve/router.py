@@ -32,7 +32,7 @@ _OWN_HEADERS = (b"date", b"connection", b"transfer-encoding")  # Each hop sets t
 
 
 class ModelRouter:
-    fault = None  # An engine's fault ends only its own process.
+    fault = None  # An engine's fault ends that model's process, and never the router.
 
     def __init__(self, catalog: Catalog, note: Callable[[str], None], flags: Sequence[str]) -> None:
         self.options, self.draining = catalog.default.server, False

@@ -38,7 +38,8 @@ async def generate(service: "Service", http: Request) -> Response:
     streams = protocol.streams
     stream = service.reserve(http)
     stream.is_extended = streams and protocol.is_extended
-    stream.reuses_prefixes = protocol.body.get("cache_prompt") is not False  # llama.cpp's name
+    # `cache_prompt` is llama.cpp's field.
+    stream.reuses_prefixes = protocol.body.get("cache_prompt") is not False
     await service.reader.admit_stored(http, await service.workers.run(protocol.recall))
     try:
         await service.submit(http, stream, await service.read_request(protocol.parse))
@@ -50,7 +51,8 @@ async def generate(service: "Service", http: Request) -> Response:
     http.state.cleanup.callback(protocol.close)
     if streams:
         text = _stream(service, http.scope["path"], protocol, stream)
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The last is nginx's.
+        # X-Accel-Buffering stops nginx from buffering the stream.
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return ChunkedResponse(text, headers=headers, media_type=protocol.media_type)
     async for choice, event in stream.events():
         if event is not None:
@@ -133,7 +135,8 @@ async def _encode(service: "Service", parse: Callable[[], ChatRequest]) -> list[
 
 
 async def detokenize(service: "Service", http: Request) -> Response:
-    from xrun.prompt.encoder import known_ids  # A router must not import its torch.
+    # Imported late, since the module imports torch, which a router must not load.
+    from xrun.prompt.encoder import known_ids
 
     tokens, llm = (await service.read_json(http)).get("tokens"), service.llm
     if not (isinstance(tokens, list) and len(tokens) <= _MOST_IDS):

@@ -182,7 +182,8 @@ class Service:
         for prompt, settings in choices[::n]:
             firsts.append(self.llm.prepare(prompt, settings))
             tokens = len(firsts[-1].request.prompt)
-            if firsts[-1].request.images and not plan.vision:  # Submitting would load the tower.
+            # Submitting would reload the model with its vision tower.
+            if firsts[-1].request.images and not plan.vision:
                 raise UsageError(_NO_VISION_TOWER)
             if tokens + answer_room > plan.max_model_len:
                 raise UsageError(f"{tokens} tokens leave the answer no room.", code=OVERFLOW)
@@ -249,7 +250,8 @@ class Service:
         """An open request holds its compiled grammars in memory, so large ones share a budget."""
         grammars = (x for each in prepared if each.constraint for x in each.constraint.grammars)
         own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > limits.LARGE_GRAMMAR_BYTES}
-        stream.large_grammars = own  # Set first, so that two threads cannot take the same room.
+        # Register before counting, so that two threads cannot claim the same budget.
+        stream.large_grammars = own
         others = [each.large_grammars for each in self.streams.copy() if each is not stream]
         held = {sandbox: size for each in others for sandbox, size in each.items()}
         adds_to_others = bool(held and own.keys() - held.keys())

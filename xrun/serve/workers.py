@@ -20,13 +20,13 @@ from xrun.answer.grammar.bounded import HeavyGrammarError, quick_only
 from xrun.errors import PROMPT_WARNINGS
 
 T = TypeVar("T")
-# What may take a job long, even for a small body. Each kind has its own threads.
+# The kinds of job, which can be slow even for a small body. Each kind has its own threads.
 Kind = Literal["text", "grammar", "pixels", "download"]
 
 _THREADS: dict[Kind, int] = {"text": 4, "grammar": 4, "pixels": 2, "download": 16}
 # A request is heavy once it has used this much CPU time, or if it has this many JSON values.
 ALLOWANCE_S, MANY_VALUES = 0.1, 20_000
-_SHARE = 0.2  # of the time, for all heavy requests together
+_SHARE = 0.2  # the share of the time that all heavy requests get together
 _SLICE_S = 0.002
 
 
@@ -124,7 +124,7 @@ class Workers:
             rest()
 
     def _rest(self, load: Load, worked_s: float) -> None:
-        """Sleep off the work done. Waiting for a turn could deadlock on a lock the job holds."""
+        """Throttle a heavy request by sleeping. Queueing could deadlock on a lock that it holds."""
         load.spent_s += worked_s
         if not (load.is_heavy and self._is_contended()):
             return

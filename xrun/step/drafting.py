@@ -44,7 +44,7 @@ class Drafting(ABC):
         return [first] + [first._replace(stage="next draft")] * (depth - 1)
 
     def extremes(self, targets: list[StepShape]) -> list[StepShape]:
-        """The drafter's part of `StepProgram.extremes`, given the target's."""
+        """The drafter's shapes for `StepProgram.extremes`, given the target model's shapes."""
         stages = []
         for shape in targets:
             if not shape.chunks:

@@ -71,7 +71,8 @@ class StepProgram(StepMemory):
         limits, shapes = self.limits, list[StepShape]()
         for size in sorted(set(map(limits.bucket, range(1, limits.slots + 1)))):
             widths = limits.widths(size)
-            if self.drafting and not limits.adaptive:  # A fixed depth fills nearly every step.
+            # With a fixed draft count, nearly every step has the greatest width.
+            if self.drafting and not limits.adaptive:
                 widths = widths[-1:]
             for width in widths:
                 for longest in (width, size * (width - 1) + 1):

@@ -16,7 +16,7 @@ class StepShape(NamedTuple):
     """Everything that decides which ops a step issues. All else is data in its buffers."""
 
     decoding: int  # the number of decode spans, which come first
-    rows: int  # of the decode spans. All are sampled.
+    rows: int  # the total rows of the decode spans, all of which are sampled
     chunks: tuple[tuple[int, int], ...] = ()  # prefill spans, as (start, rows)
     logprobs: bool = False
     logits_only: bool = False  # Return every row's logits, and sample nothing.

@@ -97,7 +97,8 @@ class AnswerConstraint:
         for draft in drafts:
             if draft in self._vocabulary.stop_ids or not _allows(masks[-1], draft):
                 break
-            if any(each.is_slow for each in position.matchers):  # Each draft would cost a mask.
+            # Skip drafts under a slow grammar, since each needs a mask of its own.
+            if any(each.is_slow for each in position.matchers):
                 break
             position, consumers = self._consume(position, draft)
             advanced += consumers
@@ -207,7 +208,8 @@ class AnswerConstraint:
             mask = mask | vocabulary.stop_mask
         if not tags.channels:
             return mask & ~vocabulary.mask_of(tags.opening)
-        if phase is _Phase.MUST_ANSWER and self._may_call:  # The model is naming its channel.
+        # Next comes the Harmony channel's name, which may not be `analysis`.
+        if phase is _Phase.MUST_ANSWER and self._may_call:
             return mask & ~vocabulary.mask_of(tags.channels.to_analysis[1])
         return mask
 

@@ -21,7 +21,8 @@ _HAVE_SUBSCHEMAS = (
     *("anyOf", "oneOf", "allOf"),
 )
 _HAVE_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_MAY_MOVE = {"oneOf", "items", "propertyNames", "additionalProperties"}  # during a rewrite
+# Keywords whose subschemas a rewrite may move.
+_MAY_MOVE = {"oneOf", "items", "propertyNames", "additionalProperties"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _MAX_BOUND = 9e18  # llguidance converts a number's bounds to 64-bit integers.
 _MAX_SETS = 1024  # the most lists that uniqueItems may be expanded into
@@ -66,7 +67,8 @@ def rewrite(schema: Schema) -> None:
     document = _Document(schema)
     parts = list(document.subschemas())
     for part in parts:
-        for key in ("discriminator", "deprecated"):  # llguidance refuses these by a recursive $ref.
+        # Llguidance refuses these annotations next to a recursive $ref.
+        for key in ("discriminator", "deprecated"):
             part.pop(key, None)
         for key in _COUNTS:
             if isinstance(part.get(key), float) and part[key].is_integer():

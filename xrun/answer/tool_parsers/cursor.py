@@ -27,7 +27,7 @@ class Cursor:
         self._passed: list[str] = []  # the text before the window, so that the window stays short
         self._window = ""
         self._start, self._at = 0, 0  # the window's offset in the text, and the cursor's in it
-        self._reparsed = 0  # characters
+        self._reparsed = 0  # characters parsed again after backtracking
 
     @property
     def position(self) -> int:

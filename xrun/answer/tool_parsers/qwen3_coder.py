@@ -31,7 +31,8 @@ class Qwen3Coder(Hermes):
 
     def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
         if opening == OPENING and not (yield from cursor.skip(_FUNCTION)):
-            return (yield from super().parse(cursor, opening))  # JSON, as earlier Qwens write
+            # The call is Hermes-style JSON, as earlier Qwen models write.
+            return (yield from super().parse(cursor, opening))
         name = yield from _parse_name(cursor)
         arguments: dict[str, Any] = {}
         is_json = yield from cursor.sees("{")

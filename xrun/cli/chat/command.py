@@ -77,7 +77,8 @@ def chat(
     if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
-    if session.system and "system" not in origins.typed:  # The session's wins over a default.
+    # A session's system message wins over a saved default.
+    if session.system and "system" not in origins.typed:
         settings = replace(settings, system=None)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
     settings = replace(settings, images=images if settings.raw else None)
@@ -92,7 +93,8 @@ def chat(
         return
     skip_pipe = no_stdin or (tool_results and "-" not in tool_results)
     prompt = parse_text(prompt or "")
-    has_other_input = bool(prompt.strip() or tool_results)  # Otherwise an empty pipe is an error.
+    # With no other input, an empty pipe is an error and not just a warning.
+    has_other_input = bool(prompt.strip() or tool_results)
     piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding, warn_if_empty=has_other_input)
     if piped.strip() and prompt and not tool_results:
         # Inside a shell's `while read` loop, the pipe holds the loop's remaining lines.

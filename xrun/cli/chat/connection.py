@@ -119,7 +119,7 @@ def _from_pool(
     if not seconds:
         return None
     if options.vision and record.get("takes_images") is False:
-        return None  # A local plan gives the error, and the pooled model stays loaded.
+        return None  # Plan locally to report the error, and leave the pooled model loaded.
     from xrun.cli.chat.pooled_model import PooledModel
 
     model = PooledModel(entry, options, seconds, terminal)

@@ -57,7 +57,7 @@ class Conversation:
                 self.save()
 
     def save(self) -> None:
-        # Ctrl-C between writing the file and noting that would later add the same turn twice.
+        # Ctrl-C after the write, but before the session records it, would save the turn twice.
         with deferring_interrupt():
             raced = self.session.save()
         if raced:
@@ -68,7 +68,7 @@ class Conversation:
     def fit(self, turns: list[Message]) -> tuple[list[Message], int]:
         """Return the newest exchanges that leave room for the answer, and how many are dropped."""
         most = self.llm.info.context - self._answer_room
-        # All leading system messages stay, though the session holds only the first as its own.
+        # Keep all leading system messages. `session.head` has only the first.
         leading = leading_system(turns[:-1])
         head, turns = [*self.session.head, *leading], turns[len(leading) :]
         starts = exchange_starts(turns)

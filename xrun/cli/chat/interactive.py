@@ -167,7 +167,7 @@ class Interactive:
                 self.terminal.note("Your files wait for the next message. /undo takes one back.")
 
     def _check(self, settings: Settings) -> None:
-        """Refuse now the settings with which the chat template would refuse every turn."""
+        """Render a trial turn, so that settings that the chat template rejects fail at once."""
         hello = {"role": "user", "content": "Hello"}
         self.llm.prepare([*self.session.head, hello], settings)
 

@@ -63,7 +63,7 @@ class Renderer:
         return ["".join(lines[edges[at] : edges[at + 1]]) for at in range(len(starts))]
 
     def cut(self, blocks: list[str]) -> tuple[list[str], str] | None:
-        """The blocks up to a long one's first part, and the lines that open it for the rest."""
+        """Cut the first long block. Return the blocks before the cut, and its reopening lines."""
         for at, block in enumerate(blocks):
             part = _PART.match(block.rstrip())
             if part:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _HUNG_S = 15  # A replaced server that neither answers nor ends for this long is killed.
 _DRAIN_S = 3600  # for a replaced server to finish other calls' answers
-_ATTEMPTS = 3  # Another call may replace the server between a greeting and a request.
+_ATTEMPTS = 3  # Another call may replace the server between `greet` and a request.
 
 
 class PooledModel(RemoteModel):
@@ -37,7 +37,7 @@ class PooledModel(RemoteModel):
         self._load_s, self._hides_notes = 0.0, False
 
     def attach(self) -> None:
-        """Wait until a server with this call's options, program and files greets it."""
+        """Connect to a server with this call's options, code and files. Start one if needed."""
         make_folder()  # /tmp may have been cleaned since the last message.
         entry, began, stamp = self._entry, monotonic(), program_stamp()
         retired_at, own_pid = None, None
@@ -57,7 +57,8 @@ class PooledModel(RemoteModel):
             elif (is_own or self._is_current(record, stamp)) and self._greets():
                 break
             elif not is_own and time() < record["spared_until"]:
-                pass  # Otherwise two calls that cannot share a server replace it for ever.
+                # Let the server answer first, or two incompatible calls would keep replacing it.
+                pass
             elif retired_at is None:
                 entry.socket.unlink(missing_ok=True)  # The server sees this, drains and ends.
                 retired_at = time()
@@ -79,7 +80,7 @@ class PooledModel(RemoteModel):
             raise
 
     def send(self, path: str, body: bytes | None) -> ServerResponse:
-        if body is None:  # The greeting also sets the idle limit.
+        if body is None:  # The GET request that `greet` sends also sets the idle limit.
             return super().send(f"{path}&keep_alive={self._seconds}", None)
         for attempt in range(_ATTEMPTS):
             if attempt:

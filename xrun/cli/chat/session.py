@@ -44,7 +44,7 @@ class Session:
         self.system, self.turns = _split(document["messages"])
         self.cleared: list[list[Message]] = document.get(_CLEARED, [])
         self._saved_system, self._saved, self._saved_cleared = self.system, self.turns, self.cleared
-        # How many of the saved turns, and of the saved cleared lists, this run has not taken back.
+        # The counts of saved turns and saved cleared lists that this run has not undone.
         self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
 
     @property

@@ -62,7 +62,7 @@ class WorkerProcesses:
         return None
 
     def laggards(self) -> list[int]:
-        """The ranks that have not reached the exchange at which the others wait."""
+        """The ranks that have not reached the barrier at which the others wait."""
         arrivals = self.channel.headers["arrivals"].tolist()
         return [rank for rank, count in enumerate(arrivals) if count == min(arrivals)]
 

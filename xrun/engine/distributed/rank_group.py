@@ -70,7 +70,7 @@ class RankGroup:
         return not self._end.alive
 
     def launch(self, batch: Batch) -> None:
-        """Start a step. This waits for the launch, which the caller's Python would delay."""
+        """Start a step, and wait until it launches, lest the caller's use of the GIL delay it."""
         runner, workers, launched = self.runner, self._workers, SimpleQueue[None]()
         ending = self._thread.ending.is_set
 

@@ -18,18 +18,18 @@ from xrun.models.cache_config import CacheConfig, CacheGroup
 class Priority(IntEnum):
     """A priority above NORMAL expires when its block goes unused for some number of requests."""
 
-    SUPERSEDED = 0  # The conversation has a later snapshot.
+    SUPERSEDED = 0  # a snapshot whose conversation has a later one
     NORMAL = 1
-    ANSWER = 2  # ends with an answer, which only a next turn would reuse
-    UNPROVEN = 3  # may be a conversation's first turn, or a one-off request for a title
-    SHARED = 4  # was common to two prompts
+    ANSWER = 2  # a prefix that ends with an answer, which only a next turn would reuse
+    UNPROVEN = 3  # a prompt that may be a conversation's first turn, or a one-off request
+    SHARED = 4  # a prefix that two prompts had in common
     CONVERSATION = 5
 
 
 # Recency says little at these priorities, so the block that saves the least prefill goes first.
 _GUESSES = (Priority.ANSWER, Priority.UNPROVEN)
-_GUESS_REQUESTS = 8  # after which those two priorities expire
-# When the higher priorities expire. Pages expire sooner, since one conversation can hold them all.
+_GUESS_REQUESTS = 8  # ANSWER and UNPROVEN expire once a block goes unused for this many requests.
+# The same for SHARED and CONVERSATION. Pages expire sooner, as one conversation can hold them all.
 _PAGE_REQUESTS, _SNAPSHOT_REQUESTS = 16, 64
 
 
@@ -38,8 +38,8 @@ class CachedBlock:
     tier: "Tier | None" = None  # None once it is dropped
     number: int = -1
     priority: Priority = Priority.NORMAL
-    used: int = 0  # the pool's `requests` at the last use
-    saves: int = 0  # tokens of prefill
+    used: int = 0  # the pool's request count when the block was last used
+    saves: int = 0  # the tokens of prefill that a hit on this block saves
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -61,8 +61,9 @@ class Tier:
     """The blocks on the device, or in host memory. A block is free unless pinned or cached."""
 
     def __init__(self, size: int) -> None:
-        self.free = list(reversed(range(size)))  # A stack keeps a light load in warm memory.
-        self.pins, self.entries = [0] * size, [0] * size  # by block: its sequences, its prefixes
+        self.free = list(reversed(range(size)))  # LIFO, so that a light load reuses warm memory.
+        # For each block: the sequences that pin it, and the cached prefixes that refer to it.
+        self.pins, self.entries = [0] * size, [0] * size
         self.available = size  # blocks that are not pinned
         self.queues = [OrderedDict[CachedBlock, None]() for _ in Priority]  # oldest first
 
@@ -81,7 +82,7 @@ class Tier:
                     self.free.append(number)
 
     def add(self, block: CachedBlock, number: int) -> None:
-        """Cache `block` under this number, in place of wherever it was."""
+        """Cache `block` in this tier under `number`, and remove it from its previous tier."""
         self.entries[number] += 1
         if block.tier:
             block.tier.remove(block)
@@ -125,11 +126,11 @@ class Reuse(NamedTuple):
 class BlockPool:
     def __init__(self, group: CacheGroup, config: CacheConfig, commands: list[Command]) -> None:
         self.device, self.host = Tier(config.blocks(group)), Tier(config.host_blocks(group))
-        self.requests = 0  # the clock
+        self.requests = 0  # requests so far, which is how block ages are measured
         self._group, self._commands = group, commands
 
     def count_request(self) -> None:
-        """Advance the clock, and let priorities expire."""
+        """Count a new request, and demote blocks that have long gone unused to NORMAL priority."""
         self.requests += 1
         proven = _SNAPSHOT_REQUESTS if self._group == CacheGroup.STATE else _PAGE_REQUESTS
         for tier in (self.device, self.host):
@@ -174,7 +175,8 @@ class BlockPool:
         """Fill these entries of a slot's page table, from `reuse` and with new pages."""
         group, shared, host_pages = self._group, reuse.shared, list(reuse.swapped.values())
         self.device.pin(shared.values())
-        self.host.pin(host_pages)  # Allocating may swap out other pages over these.
+        # Otherwise `allocate` could overwrite these host pages by swapping out.
+        self.host.pin(host_pages)
         new = iter(self.allocate(len(indices) - len(shared)))
         self.host.unpin(host_pages)
         table = {at: shared[at] if at in shared else next(new) for at in indices}

@@ -49,7 +49,7 @@ class Node(CachedBlock):
 
 
 class FullAttentionGroup(BlockPool):
-    """A sequence pins a page for all its tokens. Cached prefixes form a tree of pages."""
+    """Full-attention pages. A sequence pins all of its pages. Cached prefixes form a tree."""
 
     def __init__(self, config: CacheConfig, commands: list[Command]) -> None:
         super().__init__(CacheGroup.FULL, config, commands)
@@ -93,7 +93,7 @@ class FullAttentionGroup(BlockPool):
                 node = Node(tokens=own, parent=parent)
                 parent.children.insert(bisect_left(parent.children, own, key=_TOKENS), node)
                 self.device.add(node, page)
-            elif len(tokens) - first > len(node.tokens):  # This page covers the node's tokens.
+            elif len(tokens) - first > len(node.tokens):  # The new page extends this node.
                 node.tokens = own
                 self.device.add(node, page)
             path.append(node)
@@ -149,7 +149,8 @@ class SlidingWindowGroup(BlockPool):
         for index in indices:
             page = path[index].window
             assert page
-            if page.priority == Priority.NORMAL:  # A conversation moves on to a later window.
+            # Do not renew higher priorities: a conversation's next turn needs a later window.
+            if page.priority == Priority.NORMAL:
                 self.touch(page)
             pages[index] = page
         reuse = self.reuse(pages, written=length // self._size)

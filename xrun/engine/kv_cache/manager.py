@@ -69,7 +69,7 @@ class KVCacheManager:
         return PrefixHit(key, length, common, path, pages, snapshot)
 
     def will_grow(self, hit: PrefixHit, prefilling: abc.Iterable[Sequence]) -> bool:
-        """Whether one of these prefills is about to make the hit much longer."""
+        """Whether a running prefill will soon cache a much longer prefix than `hit`."""
         length = hit.length + _WORTH_SHARING + self._extra
         return length < len(hit.key) and any(x.key(length) == hit.key[:length] for x in prefilling)
 
@@ -83,11 +83,12 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, slot: int, hit: PrefixHit) -> None:
         caches, end = self._caches(sequence), len(sequence.tokens)
-        if caches and sequence.slot < 0:  # A sequence that was preempted has been counted.
+        if caches and sequence.slot < 0:  # A preempted sequence was counted at its first admission.
             self._count_request(sequence)
         sequence.slot = slot
         sequence.computed = sequence.resumed_at = sequence.snapshot_at = hit.length
-        if self.window:  # This goes first: evicting a full-attention page drops its window page.
+        # Resume the window first: evicting a full-attention page drops its window page.
+        if self.window:
             self.window.resume(slot, hit.path, hit.length)
         self._add_pages(sequence, end, hit.pages)
         if hit.pages.swapped:  # Let the tree point to the device's copies.
@@ -124,7 +125,7 @@ class KVCacheManager:
         return True
 
     def after_prefill(self, sequence: Sequence) -> None:
-        """Cache the prefix after the last chunk, and after a chunk that ended at a stop."""
+        """Cache the prefix after the last chunk, or one that ended at one of `sequence.stops`."""
         at_stop = sequence.computed in sequence.stops
         if at_stop or not sequence.prefilling:
             self._cache(sequence, snapshot=at_stop)
@@ -156,7 +157,10 @@ class KVCacheManager:
         return bool(self.state or slides)
 
     def _count_request(self, sequence: Sequence) -> None:
-        """The tree cannot tell what is a conversation, since a first turn may have been evicted."""
+        """Age the caches by one request, and note whether the prompt extends a recent one.
+
+        The prefix tree cannot tell that, since the earlier turn may have been evicted.
+        """
         for group in filter(None, (self.full, self.window, self.state)):
             group.count_request()
         key = sequence.key(sequence.request.boundary or None)

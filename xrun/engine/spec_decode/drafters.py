@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from xrun.engine.sequence import Sequence
 
-_PRIOR_TRIALS = 5  # how many drafts a prior is worth
-_OWN_DECAY = 0.95  # of a sequence's own acceptance counts, per step
+_PRIOR_TRIALS = 5  # the weight of the prior acceptance rate, in observed drafts
+_OWN_DECAY = 0.95  # the decay per step of a sequence's own acceptance counts
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Drafter:
     def __init__(self, sequence: Sequence, shared: AcceptanceCounts) -> None:
         """`shared` has the counts of all sequences for this kind of drafter."""
         self.sequence, self._shared, self._own = sequence, shared, AcceptanceCounts()
-        self.offer: abc.Sequence[int] = ()  # its drafts for the next step
+        self.offer: abc.Sequence[int] = ()  # the drafts proposed for the next step
 
     @property
     def chance(self) -> float:
@@ -47,7 +47,7 @@ class Drafter:
         return chance * (1 - chance ** len(self.offer)) / (1 - chance)
 
     def score(self, tokens: abc.Sequence[int]) -> None:
-        """Compare the offer with the tokens that were sampled, even if it was not verified."""
+        """Update acceptance counts from the sampled tokens, even for drafts not verified."""
         self._own.decay(_OWN_DECAY)
         for draft, token in zip(self.offer, tokens, strict=False):
             for counts in (self._own, self._shared):
@@ -81,7 +81,8 @@ class NgramDrafter(Drafter):
         first = self._ends.get(hash(tuple(tokens[-size:])))
         if not first:
             return ()
-        return (tokens[first : first + count] * count)[:count]  # A match near the end is a cycle.
+        # A match near the end has too few tokens after it, so repeat them as a cycle.
+        return (tokens[first : first + count] * count)[:count]
 
 
 class ModelDrafter(Drafter):

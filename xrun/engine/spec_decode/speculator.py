@@ -13,7 +13,7 @@ from xrun.step.shapes import Limits
 if TYPE_CHECKING:
     from xrun.plan.speculation import Speculation
 
-_SHARED_DECAY = 0.997  # of the acceptance counts over all sequences, per step
+_SHARED_DECAY = 0.997  # the decay per step of the acceptance counts over all sequences
 _MARGIN = 1.03  # Drafting must promise this speed-up, since the estimates are noisy.
 _NEGLIGIBLE = 0.03  # A draft with a lower chance is never verified.
 _RECENT = 32  # tokens that show which part of the vocabulary a text uses
@@ -39,7 +39,7 @@ class Speculator:
         self._shared = defaultdict[int, AcceptanceCounts](AcceptanceCounts)  # by n-gram size, or 0
         self._drafters: dict[int, list[Drafter]] = {}  # by request
         self._networks: dict[int, Drafter] = {}  # by request: the drafter that runs on the device
-        self._draft_cost = 0.0  # the estimated time of the last order
+        self._draft_cost = 0.0  # the estimated time of the last DraftOrder
 
     def start(self, sequence: Sequence, drafter_pages: set[int]) -> None:
         settings, shared = self._settings, self._shared
@@ -71,7 +71,8 @@ class Speculator:
 
     def choose(self, sequences: abc.Sequence[Sequence]) -> None:
         """Give each sequence that is about to decode the drafts that are worth verifying."""
-        if any(sequence.drafts for sequence in sequences):  # Their last batch was taken back.
+        # The drafts remain from a batch that was scheduled and did not run.
+        if any(sequence.drafts for sequence in sequences):
             return
         drafters = list(filter(None, map(self._best_offer, sequences)))
         counts = [len(drafter.offer) for drafter in drafters]
@@ -82,7 +83,7 @@ class Speculator:
             drafter.sequence.drafts = list(drafter.offer[:count])
 
     def order(self, batch: Batch) -> Batch:
-        """The batch, with what the network is to draft after it."""
+        """Return the batch with its `DraftOrder`, which says what to draft after the step."""
         self._draft_cost = 0.0
         if batch.logits_only or (batch.chunks and self._settings.method == "draft_model"):
             return batch
@@ -98,7 +99,7 @@ class Speculator:
         limits, backlog = {}, []
         for network, wanted in zip(networks, depths, strict=True):
             sequence, count = network.sequence, network.backlog
-            # The passes run for the whole batch, so only a backlog makes a sequence cost more.
+            # Draft passes cover the whole batch, so a sequence with no backlog drafts for free.
             if wanted or not count:
                 limits[sequence.slot] = sequence.limit
             if wanted and count:
@@ -168,10 +169,10 @@ class Speculator:
         sequences: int,
         overhead: abc.Callable[[list[int]], float],
     ) -> list[int]:
-        """How many drafts each claim gets, to maximize the expected tokens per second.
+        """How many drafts each sequence gets, to maximize the expected tokens per second.
 
-        A claim is an acceptance rate and a greatest count. Each recorded width is tried, filled
-        with the likeliest drafts. `overhead` gives the drafter's time for a list of counts.
+        `claims` has each sequence's acceptance rate and most drafts. Each recorded width is tried,
+        filled with the likeliest drafts. `overhead` gives the drafter's time for a list of counts.
         """
         size, counts = self._limits.bucket(sequences), [0] * len(claims)
         best = counts.copy()

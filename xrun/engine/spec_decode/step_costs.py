@@ -6,9 +6,11 @@ from statistics import median_low
 from xrun.engine.batch import Timing
 
 _STALE = 1000  # steps after which a shape's time is forgotten, so that the shape is tried again
-_MEMORY_BOUND = 16  # rows up to which a step's time does not follow from prefill's time per row
+# Up to this many rows, a step's time cannot be estimated from prefill's time per row.
+_MEMORY_BOUND = 16
 _LONG_CHUNK = 32  # the fewest rows from which to measure a time per row
-_DRAFTER_SHARE = 0.05  # of the target's time, assumed until the drafter has been timed
+# A draft pass is assumed to take this share of the target's time, until it has been timed.
+_DRAFTER_SHARE = 0.05
 
 
 class _Times:
@@ -24,8 +26,11 @@ class _Times:
 
 
 class StepCosts:
-    """Times are stored relative to a level that follows the machine's load and the contexts'
-    growth, so that old times stay comparable with new ones."""
+    """Measured step times, by shape.
+
+    Times are stored relative to a level that follows the machine's load and the contexts' growth,
+    so that old times stay comparable with new ones.
+    """
 
     def __init__(self) -> None:
         self._level, self._steps = 1.0, 0

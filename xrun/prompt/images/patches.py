@@ -56,7 +56,8 @@ class Patcher:
             )
         side, merge = self._side, self._processor.merge_size
         limits = self._min_pixels, self._max_pixels
-        height, width = smart_resize(page.height, page.width, side, *limits)  # in both families
+        # Both vision families use this resize.
+        height, width = smart_resize(page.height, page.width, side, *limits)
         rows, columns = height // side, width // side
         # Rounding up a small or thin image can exceed the pixels that memory was planned for.
         while rows * columns > max(1, self._max_pixels // side**2):
