@@ -17,7 +17,7 @@ from xrun.answer.events import Sink
 from xrun.answer.stream import Stream
 from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
-from xrun.errors import ErrorText, RunError, UsageError
+from xrun.errors import ErrorText, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
 from xrun.models.families import open_model
@@ -128,10 +128,9 @@ class LLM:
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """Answer a string, or a list of messages."""
         with self.stream(prompt, **settings) as stream:
-            completion = stream.wait()
-        if completion.error:
-            raise RunError(completion.error)
-        return completion
+            for _ in stream.events():  # This raises the error of an answer that fails.
+                pass
+            return stream.wait()
 
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
         """Answer piece by piece. The stream's `completion` is set when it ends."""

@@ -48,8 +48,16 @@ class ErrorText:
         return self.template.format_map(values)
 
     def names_option(self, flag: str) -> bool:
-        nested = (each for each in self.fields.values() if isinstance(each, ErrorText | XrunError))
-        return flag in self._own_flags() or any(each.names_option(flag) for each in nested)
+        return flag in self._own_flags() or any(x.names_option(flag) for x in self._nested())
+
+    def rename(self, flags: Mapping[str, str]) -> None:
+        for old, new in flags.items():
+            self.template = self.template.replace(f"{{{old}}}", f"{{{new}}}")
+        for each in self._nested():
+            each.rename(flags)
+
+    def _nested(self) -> "list[ErrorText | XrunError]":
+        return [each for each in self.fields.values() if isinstance(each, ErrorText | XrunError)]
 
     def _own_flags(self) -> list[str]:
         names = (name for _, name, _, _ in Formatter().parse(self.template))
@@ -80,6 +88,10 @@ class XrunError(Exception):
 
     def names_option(self, flag: str) -> bool:
         return self.message.names_option(flag)
+
+    def rename(self, flags: Mapping[str, str]) -> None:
+        """For a command in which another option does an engine option's job."""
+        self.message.rename(flags)
 
     def add_line(self, line: str | ErrorText) -> None:
         self.message = ErrorText("{first}\n{line}", first=self.message, line=line)

@@ -15,7 +15,7 @@ def parse(monkeypatch, capsys):
     """Runs `xrun chat` up to where it would open the model. `parse.settings` are its last ones."""
     seen = []
 
-    def stop_there(where, typed, terminal, options, settings):
+    def stop_there(where, origins, terminal, options, settings):
         seen.append(options)
         run.settings = settings
         raise ModelError("Far enough.")

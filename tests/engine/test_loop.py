@@ -125,7 +125,7 @@ def test_a_row_that_is_not_finite_fails_alone(folder, tmp_path, backend):
     updates = finish(engine)
     (failure,) = updates[bad]
     assert (failure.finish, failure.tokens) == ("error", ())
-    assert "not finite" in failure.error
+    assert "not finite" in str(failure.error)
     assert tokens_of(updates[good]) == reference_tokens(folder, prompt(9), 5)
     for _ in range(2):  # Both slots serve again.
         assert answer(engine, prompt(9), 5) == reference_tokens(folder, prompt(9), 5)

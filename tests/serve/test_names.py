@@ -92,7 +92,7 @@ def test_a_preset_is_answered_only_if_it_is_the_served_one(python, tiny, tmp_pat
     model = f'model = "{tiny("llama")}"\n'
     presets = {
         "served": f'{model}system = "Be brief."\nmax-model-len = 64',
-        "alias": model,
+        "plain": model,
         "pirate": f'{model}system = "Be a pirate."',
         "other": 'model = "owner/other"',
     }
@@ -105,4 +105,4 @@ def test_a_preset_is_answered_only_if_it_is_the_served_one(python, tiny, tmp_pat
         name: http.post("/v1/completions", json=body | {"model": name}).status_code
         for name in [*presets, "unknown"]
     }
-    assert found == {"served": 200, "alias": 200, "pirate": 404, "other": 404, "unknown": 200}
+    assert found == {"served": 200, "plain": 404, "pirate": 404, "other": 404, "unknown": 200}

@@ -21,10 +21,16 @@ class World:
     def __init__(self, idle_s=1000, **server):
         self.running, self.loads = {}, []
         self._server, self._idle_s = ServerOptions(**server), idle_s
-        self.pool = ModelPool(self.spec("default0"), lambda line: None, lambda _: asyncio.sleep(0))
+        self.frozen = set()
+        self.pool = ModelPool(
+            self.spec("default0"), lambda line: None, lambda _: asyncio.sleep(0), self.probe
+        )
+
+    async def probe(self, instance):
+        return instance.spec.name not in self.frozen
 
     def spec(self, name):
-        options = {"engine": EngineOptions(), "server": self._server}
+        options = {"engine": EngineOptions(step_timeout=0.05), "server": self._server}
         return ServerSpec(name=name, keep_alive_s=self._idle_s, **options)
 
     def start(self, entry, lock, spec):
@@ -66,6 +72,7 @@ def run(monkeypatch):
 
     monkeypatch.setattr(pool, "claim_new_entry", lambda: (None, -1))
     monkeypatch.setattr(pool, "POLL_S", 0.001)
+    monkeypatch.setattr(pool, "_PROBE_S", 0.001)
     return start
 
 
@@ -146,3 +153,26 @@ def test_an_idle_model_is_unloaded_but_not_during_an_answer(run):
         await world.ask("a1")
 
     assert run(story, idle_s=0.02) == ["a1", "a1"]
+
+
+def test_a_frozen_model_is_ended_and_a_slow_one_is_not(run):
+    async def story(world):
+        async with world.pool.using(world.spec("a6")):
+            waiting = asyncio.create_task(world.ask("b6"))
+            await asyncio.sleep(0.2)
+            assert set(world.running) == {"a6"}
+            world.frozen.add("a6")
+            await waiting
+
+    assert run(story) == ["a6", "b6"]
+
+
+def test_no_model_loads_for_a_client_that_left_while_room_was_made(run):
+    async def story(world):
+        async with world.pool.using(world.spec("a1")):
+            leaving = asyncio.create_task(world.ask("b1"))
+            await asyncio.sleep(0.02)
+            leaving.cancel()
+        await world.ask("c1")
+
+    assert run(story, models_max=1) == ["a1", "c1"]

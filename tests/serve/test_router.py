@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import anthropic
@@ -27,7 +28,7 @@ from tests.support.oracle import reference_tokens
 from xrun.api import LLM
 from xrun.cli.defaults import Chosen, SavedDefaults
 from xrun.cli.main import main
-from xrun.cli.serve import _open, _spec_of
+from xrun.cli.serve import _is_served, _open, _spec_of
 from xrun.cli.terminal import Terminal
 from xrun.devices import device
 from xrun.errors import ModelError
@@ -350,3 +351,42 @@ def test_the_routers_options_apply_to_other_models_unless_they_describe_one(tiny
     assert (spec.defaults, spec.server) == (Settings(system="Arr", max_tokens=5), ServerOptions())
     allowed = json.loads((tiny("llama") / "config.json").read_text())["max_position_embeddings"]
     assert _open(spec, Terminal()).plan.max_model_len == allowed
+
+
+def saved_with(**presets):
+    tables = {
+        name: {key: Chosen(x, "") for key, x in each.items()} for name, each in presets.items()
+    }
+    return SavedDefaults(presets=tables)
+
+
+def test_a_preset_is_the_default_model_only_if_all_their_options_are_equal():
+    pirate = {"model": "owner/m", "system": "Arr"}
+    saved = saved_with(pirate=pirate, same=pirate, plain={"model": "owner/m"})
+    default = _spec_of(saved, spec_with({}), set(), "pirate")
+    spec_of = partial(_spec_of, saved, default, set())
+    assert [x for x in saved.presets if _is_served(x, default, spec_of)] == ["pirate", "same"]
+
+
+def test_the_routers_limits_raise_no_presets_and_its_variables_describe_one_model(monkeypatch):
+    monkeypatch.setenv("XRUN_REVISION", "v2")
+    typed = {"max_model_len": 4096, "gpu_memory_utilization": 0.8}
+    saved = saved_with(b={"model": "owner/m", "max_model_len": 64, "gpu_memory_utilization": 0.1})
+    engine = _spec_of(saved, spec_with({}, **typed), set(typed), "b").engine
+    assert (engine.max_model_len, engine.gpu_memory_utilization, engine.revision) == (64, 0.1, None)
+
+
+def test_chat_and_stop_name_a_routers_preset_and_not_its_checkpoint(
+    router, answers, capsys, monkeypatch
+):
+    monkeypatch.setenv("XRUN_RUNTIME_DIR", str(router.runtime))
+    monkeypatch.setenv("XRUN_CONFIG", str(router.runtime.with_name("config.toml")))
+    words = ["--server", router.url, "--api-key", "sesame", "-m", "other", "--max-tokens", "8"]
+    assert main(["chat", "Hi", "--no-stdin", *words]) == 0
+    assert capsys.readouterr().out == answers.other + "\n"
+    (config := router.runtime.with_name("more.toml")).write_text(
+        f'[presets.unused]\nmodel = "{router.default}"\n[presets.other]\nmodel = "{router.default}"'
+    )
+    monkeypatch.setenv("XRUN_CONFIG", str(config))
+    assert (main(["stop", "unused"]), main(["stop", "other"])) == (2, 0)
+    assert set(router.loaded) == {router.default}

@@ -19,6 +19,7 @@ from xrun.answer.events import End, PromptProgress, Reasoning, Sink, Text, Token
 from xrun.answer.logprobs import LogprobTable
 from xrun.answer.reasoning import ReasoningParser, TagReasoningParser, Tags
 from xrun.engine.request import Finish, Request, Update
+from xrun.errors import ErrorText
 
 if TYPE_CHECKING:  # These modules import numpy and torch.
     from xrun.answer.grammar.constraint import AnswerConstraint
@@ -45,6 +46,7 @@ class Prepared:
 class Answer:
     def __init__(self, prepared: Prepared, sink: Sink) -> None:
         self.completion: Completion | None = None
+        self.error: str | ErrorText | None = None  # `completion.error`, before it is rendered
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
@@ -102,7 +104,8 @@ class Answer:
             self._flush(stop_token)
             stopped = bool(self._parser.stops.found) and stop_token is None
         finish = update.finish if update.finish and not stopped else "stop"
-        completion = self._complete(finish, update.error, stopped)
+        self.error = update.error
+        completion = self._complete(finish, str(update.error) if update.error else None, stopped)
         try:
             self._sink(End(completion, update.cause))
         finally:  # Set last, so that another thread that sees the completion has all its events.

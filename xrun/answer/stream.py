@@ -82,7 +82,7 @@ class Stream:
             elif isinstance(event, End):
                 cause = event.cause
         if self.completion and self.completion.error:
-            raise RunError(self.completion.error) from cause
+            raise RunError(self._answer.error or self.completion.error) from cause
 
     def wait(self) -> Completion:
         """Run to the end. A fault in this answer is reported in its `error`, and not raised."""

@@ -64,7 +64,7 @@ class EngineTarget:
                 trace.ended = now
                 trace.output_len += len(update.tokens)
             if update.finish:
-                trace.error = update.error
+                trace.error = str(update.error) if update.error else None
                 del self._running[update.request_id]
         return sum(update.finish is not None for update in self._updates)
 

@@ -1,7 +1,7 @@
 """Where an option's value comes from: the command line, an XRUN_ variable, or the config file."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -41,6 +41,8 @@ class Chosen(NamedTuple):
 class Origins(dict[str, str]):
     """For each option that is not at its default, where its value came from."""
 
+    preset: str | None = None  # the preset that the model's name selected
+
     @property
     def typed(self) -> set[str]:
         return {name for name, origin in self.items() if origin == COMMAND_LINE}
@@ -53,12 +55,20 @@ class SavedDefaults:
     common: dict[str, Chosen] = field(default_factory=dict)
     presets: dict[str, dict[str, Chosen]] = field(default_factory=dict)
 
-    def resolve(self, given: Mapping[str, Chosen]) -> dict[str, Chosen]:
+    def selected(self, given: Mapping[str, Chosen]) -> str | None:
+        """The name of the preset that the model's name selects, if any."""
+        model = given.get("model") or self.common.get("model")
+        return model.value if model and model.value in self.presets else None
+
+    def resolve(
+        self, given: Mapping[str, Chosen], no_variables: Container[str] = ()
+    ) -> dict[str, Chosen]:
         """In order of precedence: `given`, XRUN_ variables, the model's preset, the file's top."""
         model = given.get("model") or self.common.get("model")
         preset = self.presets.get(model.value, {}) if model else {}
+        variables = {name: each for name, each in _variables() if name not in no_variables}
         chosen = {"model": model._replace(value=preset["model"].value)} if model and preset else {}
-        for layer in (given, dict(_variables()), preset, self.common):
+        for layer in (given, variables, preset, self.common):
             settled = {other for name in chosen for other in _EXCLUDES.get(name, ())}
             chosen = {name: each for name, each in layer.items() if name not in settled} | chosen
         return chosen

@@ -194,8 +194,8 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
         return open_llm(options, terminal)
     except XrunError as error:
         # In `xrun eval`, --window sets the context length.
-        message = error.render({"--max-model-len": "--window"})
-        raise type(error)(message, param=error.param, code=error.code) from error
+        error.rename({"--max-model-len": "--window"})
+        raise
 
 
 def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:

@@ -86,13 +86,15 @@ def with_groups(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(context: Context, **values: Any) -> None:
         given = dict(_given(context, values, settings))
+        origins = Origins()
         if savable:
             # quantize has a --model of its own, which may name a preset too.
             model = {} if "model" in settings else {"model": Chosen(values.get("model"), "")}
-            saved = read_saved().resolve(given | model)
+            config = read_saved()
+            origins.preset, saved = config.selected(given | model), config.resolve(given | model)
             given |= {x: saved[x] for x in saved.keys() & savable}
         values |= {name: each.value for name, each in given.items()}
-        origins = Origins({name: each.origin for name, each in given.items()})
+        origins.update({name: each.origin for name, each in given.items()})
         if "origins" in signature.parameters:
             values["origins"] = origins
         with _naming_origins(origins, settings):

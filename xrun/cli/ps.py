@@ -65,6 +65,9 @@ def _is_meant(name: str | None, record: Record) -> bool:
     if full is None:
         return False
     model = model_of(name)
+    is_chats = kind == "pooled" and not record.get("router")
+    if model != name and not is_chats:  # Several presets may share one checkpoint.
+        return name == record.get("preset")
     return full_name(model) == full or bool({name, model} & {record["model"], full.split("/")[-1]})
 
 
@@ -73,6 +76,7 @@ def _row(entry: ServerEntry, record: Record) -> dict[str, Any]:
     left = max(0.0, record.get("last_used", time()) + seconds - time())
     return {
         "model": record.get("full_name"),
+        "preset": record.get("preset"),
         "pid": record["pid"],
         "kind": kind,
         "state": "ready" if record.get("ready") else "loading",
@@ -89,12 +93,13 @@ def _row(entry: ServerEntry, record: Record) -> dict[str, Any]:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     size = format_size(row["bytes"]) if row["bytes"] else "-"
+    model = row["description"] or row["model"] or "router"
     return [
         str(row["pid"]),
         "loading" if row["state"] == "loading" else size,
         "never" if row["ends_in_s"] is None else _short_time(row["ends_in_s"]),
         row["url"] or (f"router {row['router_pid']}" if row["router_pid"] else "xrun chat"),
-        row["description"] or row["model"] or "router",
+        f"{row['preset']} = {model}" if row["preset"] else model,
     ]
 
 

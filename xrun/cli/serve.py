@@ -7,7 +7,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,6 +51,8 @@ _OF_ONE_MODEL = {
     *("mtp", "draft", "speculative_config", "n_cpu_moe", "moe_cache_mib"),
     *("vision", "xdrope_layout", "tool_call_parser"),
 }
+# A router's values of these limit every model, and do not raise a preset's own.
+_UPPER_LIMITS = ("max_model_len", "gpu_memory_utilization")
 
 
 def serve(
@@ -84,7 +86,12 @@ def serve(
     raise_file_limit(server.max_open_requests)
     idle_s = math.inf if server.sleep_idle_seconds < 0 else server.sleep_idle_seconds
     spec = ServerSpec(
-        name=options.model, engine=options, defaults=defaults, server=server, keep_alive_s=idle_s
+        name=options.model,
+        preset=origins.preset,
+        engine=options,
+        defaults=defaults,
+        server=server,
+        keep_alive_s=idle_s,
     )
     is_router = not ("model" in origins.typed or server.served_model_name or torchrun_place())
     with listen(server.host, server.port) as listener, unwinding_on_kill():
@@ -101,49 +108,47 @@ def serve(
                 terminal.warn(f"Serving only {options.model}. {error.render({})}")
             entry, lock, is_router = None, -1, False
         saved = read_saved()
-        presets = _served_presets(saved, name, origins, spec)
+        spec_of = partial(_spec_of, saved, spec, origins.typed)
+        presets = {each: _is_served(each, spec, spec_of) for each in saved.presets}
         facts = {"kind": "router"} if is_router else _facts("foreground", spec)
         with closing(Registration(entry, lock, url=url, **facts)) as own:
             if is_router:
-                catalog = Catalog(spec, presets, partial(_spec_of, saved, spec, origins.typed))
-                _route(catalog, listener, own, terminal)
+                _route(Catalog(spec, presets, spec_of), listener, own, terminal)
             else:
                 _serve_model(_open(spec, terminal), spec, presets, listener, own, terminal)
 
 
 def _facts(kind: str, spec: ServerSpec) -> dict[str, object]:
-    return {"kind": kind, "model": spec.name, "full_name": full_name(spec.engine.model)}
+    names = {"model": spec.name, "full_name": full_name(spec.engine.model), "preset": spec.preset}
+    return {"kind": kind, **names}
 
 
-def _served_presets(
-    saved: SavedDefaults, named: str | None, origins: Origins, spec: ServerSpec
-) -> dict[str, bool]:
-    """For each preset, whether the server took its options or runs with equal ones."""
-    values = _values(spec)
-    return {
-        name: name == named
-        or any(each.origin in origins.values() for each in preset.values())
-        or all(values.get(key) == each.value for key, each in preset.items())
-        for name, preset in saved.presets.items()
-    }
-
-
-def _values(spec: ServerSpec) -> dict[str, Any]:
-    return vars(spec.engine) | vars(spec.defaults) | vars(spec.server)
+def _is_served(preset: str, spec: ServerSpec, spec_of: Callable[[str], ServerSpec]) -> bool:
+    """Whether `spec` came from this preset, or has exactly the options that the preset gives."""
+    if preset == spec.preset:
+        return True
+    with suppress(UsageError):  # A preset with conflicting options must not stop the server.
+        other = spec_of(preset)
+        return (other.engine, other.defaults) == (spec.engine, spec.defaults)
+    return False
 
 
 def _spec_of(saved: SavedDefaults, default: ServerSpec, typed: set[str], name: str) -> ServerSpec:
     """The options that `xrun serve NAME` would have with the router's command line."""
-    values = _values(default)
+    values = vars(default.engine) | vars(default.defaults) | vars(default.server)
     given = {key: Chosen(values[key], COMMAND_LINE) for key in typed - _OF_ONE_MODEL}
-    resolved = saved.resolve(given | {"model": Chosen(name, COMMAND_LINE)})
+    resolved = saved.resolve(given | {"model": Chosen(name, COMMAND_LINE)}, _OF_ONE_MODEL)
     chosen = {key: each.value for key, each in resolved.items()}
+    for key, each in saved.presets.get(name, {}).items():
+        if key in _UPPER_LIMITS and each.value and chosen[key]:
+            chosen[key] = min(chosen[key], each.value)
     # Only the router's own --fetch-images counts: a preset must not widen what clients can reach.
     chosen["fetch_images"] = default.defaults.fetch_images
     text_only = chosen.get("language_model_only", False)
     return replace(
         default,
         name=name,
+        preset=name if name in saved.presets else None,
         engine=EngineOptions(**{x: chosen[x] for x in declared(EngineOptions) if x in chosen}),
         defaults=Settings(**{x: chosen[x] for x in _DEFAULTS if x in chosen}),
         server=replace(default.server, language_model_only=text_only),

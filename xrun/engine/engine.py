@@ -215,7 +215,7 @@ class Engine:
             rows, count = output.logprobs[request_id]
             update = update._replace(logprobs=_logprobs(rows[: len(update.tokens)], count))
         if update.finish == "error" and not update.error:
-            update = update._replace(error=self.plan.not_finite().render({}))
+            update = update._replace(error=self.plan.not_finite())
         return update
 
 

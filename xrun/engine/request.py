@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from xrun.errors import XrunError, first_line
+from xrun.errors import ErrorText, XrunError, first_line
 from xrun.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -82,14 +82,14 @@ class Update(NamedTuple):
     finish: Finish | None = None
     logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
     prompt_logprobs: tuple[Logprobs, ...] = ()  # for the prompt's next tokens, from its second
-    error: str | None = None  # the cause and the fix, naming options by their flags
+    error: str | ErrorText | None = None  # what went wrong, and the fix
     cause: BaseException | None = None  # the exception behind `error`, if there was one
 
 
 def failure(request_id: int, cause: BaseException) -> Update:
-    error = "A step was interrupted during this answer. Ask again."
+    error: str | ErrorText = "A step was interrupted during this answer. Ask again."
     if isinstance(cause, XrunError):
-        error = cause.render({})
+        error = cause.message
     elif isinstance(cause, Exception):
         error = f"Unexpected {type(cause).__name__}: {first_line(cause)}\nPlease report it."
     return Update(request_id=request_id, finish="error", error=error, cause=cause)

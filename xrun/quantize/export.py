@@ -21,7 +21,15 @@ import torch
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.devices.survey import survey
-from xrun.errors import ErrorText, ModelError, RunError, UsageError, XrunWarning, lack_of_memory
+from xrun.errors import (
+    ErrorText,
+    ModelError,
+    OutOfMemoryError,
+    RunError,
+    UsageError,
+    XrunWarning,
+    lack_of_memory,
+)
 from xrun.io.child import running
 from xrun.io.text import read_text_file
 from xrun.progress import Progress, silent
@@ -227,7 +235,7 @@ def _run_worker(
         return
     is_killed = child.returncode == -signal.SIGKILL
     if is_killed or "MemoryError" in cause or lack_of_memory(Exception(cause)):
-        raise ModelError(
+        raise OutOfMemoryError(
             "auto-round ran out of memory, or was killed.\n"
             "Lower --batch-size, --samples or --sequence-length, or leave out --text."
         )

@@ -16,6 +16,8 @@ from xrun.serve.errors import HttpError
 from xrun.serve.process import NO_ROOM, ModelProcess, RouterLink, ServerSpec
 from xrun.serve.registry import POLL_S, Record, claim_new_entry
 
+_PROBE_S = 5  # between checks that a busy model's process responds
+
 
 def shutting_down() -> HttpError:
     return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
@@ -46,13 +48,15 @@ class ModelPool:
 
     def __init__(
         self,
-        default: ServerSpec,
+        common: ServerSpec,
         note: Callable[[str], None],
         before_unload: Callable[[Instance], Awaitable[None]],
+        probe: Callable[[Instance], Awaitable[object]],  # false if the process does not respond
         flags: Sequence[str] = (),
     ) -> None:
-        self._most, self._share = default.server.models_max, default.engine.gpu_memory_utilization
+        self._most, self._share = common.server.models_max, common.engine.gpu_memory_utilization
         self._note, self._before_unload, self._flags = note, before_unload, flags
+        self._probe = probe
         self.instances: list[Instance] = []
         self.loaded: list[Instance] = []
         self.records: dict[str, Record] = {}  # of each model's last load, with its plan's sizes
@@ -82,9 +86,8 @@ class ModelPool:
     async def _run(self, instance: Instance) -> None:
         try:
             async with self._turn:
-                if not instance.requests:  # Every client that wanted the model has hung up.
+                if not await self._load(instance):
                     return
-                await self._load(instance)
                 self.loaded.append(instance)
             instance.last_used = monotonic()
             instance.settled.set()
@@ -104,8 +107,15 @@ class ModelPool:
                 self.instances.remove(instance)
 
     async def _keep_loaded(self, instance: Instance) -> None:
-        spec = instance.spec
+        spec, seen_at = instance.spec, monotonic()
         while instance.process.child.poll() is None:
+            # A frozen process would otherwise hold its requests, and its room, for ever.
+            silent_s = monotonic() - seen_at
+            if not instance.requests or (silent_s > _PROBE_S and await self._probe(instance)):
+                seen_at = monotonic()
+            elif 0 < spec.engine.step_timeout < silent_s - _PROBE_S:
+                self._note(f"The process of {spec.name} does not respond, so it is ended.")
+                return
             is_idle = monotonic() > instance.last_used + spec.keep_alive_s
             if not instance.requests and (instance.is_retired or is_idle):
                 instance.is_retired = True
@@ -115,11 +125,17 @@ class ModelPool:
             await asyncio.sleep(POLL_S)
         self._note(f"The process of {spec.name} has ended. The next request loads it again.")
 
-    async def _load(self, instance: Instance) -> None:
-        """A model's size is known only once its process has planned it, so a first try may fail."""
+    async def _load(self, instance: Instance) -> bool:
+        """Returns False, with nothing loaded, if every client that wanted the model has hung up.
+
+        A model's size is known only once its process has planned it, so a first try may fail.
+        """
         name = instance.spec.name
         while True:
-            await self._make_room(self.records.get(name, {}).get("sizes", {}))
+            if instance.requests:
+                await self._make_room(self.records.get(name, {}).get("sizes", {}))
+            if not instance.requests:
+                return False
             self._note(f"Loading {name}.")
             room = self._room()
             record, error = await self._start(instance, room)
@@ -136,6 +152,7 @@ class ModelPool:
         for kind, message in record["messages"]:
             if kind == "note":  # The process has printed its warnings itself.
                 self._note(message)
+        return True
 
     async def _start(
         self, instance: Instance, room: dict[str, int]

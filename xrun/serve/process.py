@@ -38,6 +38,7 @@ class ServerSpec:
     """The options of a pooled server."""
 
     name: str
+    preset: str | None = None
     engine: EngineOptions
     defaults: Settings = field(default_factory=Settings)
     server: ServerOptions

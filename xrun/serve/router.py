@@ -38,7 +38,9 @@ class ModelRouter:
         self.options, self.draining = catalog.default.server, False
         self.workers = Workers(lambda: False)
         self._catalog, self._note, self._json = catalog, note, JsonReader(self.workers)
-        self._pool = ModelPool(catalog.default, note, self._keep_metrics, flags)
+        # The pool's memory budget comes from the router's options, not from the default's preset.
+        common = catalog.spec_of(catalog.default.engine.model)
+        self._pool = ModelPool(common, note, self._keep_metrics, self._scrape, flags)
         self._past_metrics = _MetricSums()
         self._no_tls = httpx2.create_ssl_context(verify=False)  # Loading certificates is slow.
 
@@ -88,8 +90,9 @@ class ModelRouter:
 
     def _card(self, name: str) -> dict[str, object]:
         """A model's context is unknown until it has been loaded once."""
-        context = self._pool.records.get(name, {}).get("max_model_len")
-        is_loaded = any(each.spec.name == name for each in self._pool.loaded)
+        served = self._catalog.default.name if self._catalog.presets.get(name) else name
+        context = self._pool.records.get(served, {}).get("max_model_len")
+        is_loaded = any(each.spec.name == served for each in self._pool.loaded)
         status = {"value": "loaded" if is_loaded else "unloaded"}  # as llama.cpp's router has it
         return model_card(name, name, context) | {"status": status}
 

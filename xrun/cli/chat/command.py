@@ -60,7 +60,7 @@ def chat(
     xrun chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct -q int8 --session chat.json
     git diff | xrun chat -s "Be brief." -n 100 "Write a commit message"
     """
-    open_model = partial(open_chat_model, where, origins.typed, terminal)
+    open_model = partial(open_chat_model, where, origins, terminal)
     if options.max_num_seqs is None:
         options = replace(options, max_num_seqs=1)
     interactive = prompt is None and not tool_results and stdin_is_terminal()

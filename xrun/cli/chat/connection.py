@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from xrun.cli.defaults import Origins
 from xrun.cli.loading import open_to_generate, warn_of_unread
 from xrun.cli.terminal import Terminal
 from xrun.devices.torchrun import torchrun_place
@@ -60,12 +60,12 @@ class ConnectionOptions:
 
 def open_chat_model(
     where: ConnectionOptions,
-    typed: Set[str],
+    origins: Origins,
     terminal: Terminal,
     options: EngineOptions,
     settings: Settings,
 ) -> ChatModel:
-    """`typed` names the options on the command line, which win over the environment."""
+    typed = origins.typed  # Options on the command line win over the environment.
     if where.server and {"server", "keep_alive"} <= typed:
         raise UsageError("--keep-alive loads a model here, and --server uses another's. Drop one.")
     remote: RemoteModel | None = None
@@ -73,7 +73,7 @@ def open_chat_model(
         if typed & {"server", "keep_alive"} and (where.server or where.seconds):
             raise UsageError("Under torchrun the model runs here. Drop --keep-alive and --server.")
     elif where.server and "keep_alive" not in typed:
-        remote = _on_server(where.server, where.api_key or "", options, typed, terminal)
+        remote = _on_server(where.server, where.api_key or "", options, origins, terminal)
     elif where.seconds != 0:
         remote = _from_pool(where.seconds, options, terminal)
     if remote is None:
@@ -83,22 +83,23 @@ def open_chat_model(
 
 
 def _on_server(
-    url: str, key: str, options: EngineOptions, typed: Set[str], terminal: Terminal
+    url: str, key: str, options: EngineOptions, origins: Origins, terminal: Terminal
 ) -> "RemoteModel":
     from xrun.cli.chat.remote_model import RemoteModel
     from xrun.client import Client
 
+    typed = origins.typed
     model = options.model if "model" in typed else None
     remote = RemoteModel(Client(url, key), model)
+    is_listed = remote.choose(*filter(None, [origins.preset, model])) if model else remote.choose()
     remote.greet()
-    if model and full_name(model) not in map(full_name, remote.names):
-        raise UsageError(
-            f"The server has {remote.names[0]}, and not {options.model}.\n"
-            "Drop --model, or load it here with --server ''."
-        )
-    if model and model != remote.names[0]:  # The server may accept only its own spelling.
-        remote = RemoteModel(remote.client, remote.names[0])
-        remote.greet()
+    if model and not is_listed:  # The server may know the model by another path or spelling.
+        if full_name(model) not in map(full_name, remote.names):
+            raise UsageError(
+                f"The server has {remote.names[0]}, and not {model}.\n"
+                "Drop --model, or load it here with --server ''."
+            )
+        remote.choose(remote.names[0])
     flags = [each.flag for x, each in declared(EngineOptions).items() if x in typed - {"model"}]
     if flags:
         terminal.warn(f"Ignoring {', '.join(flags)}: the server has loaded its model already.")

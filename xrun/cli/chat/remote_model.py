@@ -118,6 +118,24 @@ class RemoteModel:
         self.info: ModelInfo
         self.names: list[str] = []
         self.template_reads: list[str] = []
+        self._greeting_s = _GREETING_S
+
+    def choose(self, *names: str) -> bool:
+        """Select the first of these names that the server lists. False if it lists none."""
+        with self.send("/v1/models", None) as response:
+            listing = response.json()
+        match listing:
+            case {"data": [{"owned_by": "xrun"}, *_] as cards}:
+                listed = [card["id"] for card in cards]
+            case _:
+                raise self._not_xrun()
+        self._greeting_s = _SILENCE_S  # The server is up, but a router may have to load the model.
+        for name in names:
+            found = [x for x in listed if x == name or ("/" in x and x.lower() == name.lower())]
+            if found:
+                self._selector = {"model": name if name in found else found[0]}
+                return True
+        return False
 
     def greet(self) -> None:
         with self.send(f"/v1/models?{urlencode({'xrun': 1, **self._selector})}", None) as response:
@@ -158,7 +176,7 @@ class RemoteModel:
     def send(self, path: str, body: bytes | None) -> ServerResponse:
         """Every request passes here. `UnreachableError` says that the server did not take it."""
         try:
-            return self.client.send(path, body, _SILENCE_S if body else _GREETING_S)
+            return self.client.send(path, body, _SILENCE_S if body else self._greeting_s)
         except NotHttpError as error:
             raise self._not_xrun() from error
         except RefusedError as error:

@@ -16,7 +16,7 @@ from xrun.devices.torchrun import torchrun_place
 from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import FOREVER, LOOPBACK
 from xrun.engine.distributed.watchdog import TICK_S
-from xrun.errors import ErrorText, ModelError, RunError, UsageError, XrunError
+from xrun.errors import ErrorText, ModelError, OutOfMemoryError, RunError, UsageError, XrunError
 from xrun.io.child import child_environment, command_for
 from xrun.plan import Plan
 
@@ -57,7 +57,8 @@ class WorkerProcesses:
             what, why = f"Rank {rank} was lost {during}", self._describe_end(rank, status)
             return RunError(ErrorText("{what}: {why}", what=what, why=why))
         for rank, error in raised.items():
-            kind = next((x for x in (UsageError, ModelError) if isinstance(error, x)), RunError)
+            kinds = UsageError, OutOfMemoryError, ModelError
+            kind = next((x for x in kinds if isinstance(error, x)), RunError)
             return kind(ErrorText("{what}: {why}", what=f"Rank {rank} failed {during}", why=error))
         return None
 
