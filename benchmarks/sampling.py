@@ -14,8 +14,8 @@ LONGEST = 1000  # tokens, after which an answer counts as endless
 COPY = "Repeat the following text exactly, and write nothing else.\n\n{}"
 
 
-def count_endless(llm: xrun.LLM, settings: dict[str, Any]) -> int:
-    answers = llm.generate_many(DATA["open_ended"], max_tokens=LONGEST, **settings)
+def count_endless(llm: xrun.LLM, settings: dict[str, Any], prompts: list[str]) -> int:
+    answers = llm.generate_many(prompts, max_tokens=LONGEST, **settings)
     return sum(len(answer.token_ids) == LONGEST for answer in answers)
 
 
@@ -41,8 +41,10 @@ def main() -> None:
     )
     for text in arguments.settings:
         settings = json.loads(text)
-        endless = count_endless(llm, settings)
+        endless = count_endless(llm, settings, DATA["open_ended"])
         line = f"{text}: {endless} of {len(DATA['open_ended'])} ran to {LONGEST:,} tokens"
+        repetitive = DATA["repetitive"] * 2
+        line += f"; {count_endless(llm, settings, repetitive)} of {len(repetitive)} repetitive ones"
         if arguments.repeats:
             scores = copy_scores(llm, settings, arguments.repeats)
             line += f"; {scores.count(1)} of {len(scores)} copies exact"

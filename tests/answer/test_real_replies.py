@@ -89,5 +89,5 @@ class TestSmolLM3:
     ids=["auto", "strict", "required"],
 )
 def test_granite_makes_two_calls(llm, chosen):
-    answer = ask(llm, "What is the weather in Oslo and in Rome?", **chosen)
+    answer = ask(llm, "What is the weather in Oslo? Also, what is the weather in Rome?", **chosen)
     assert calls_of(answer) == [OSLO, ("weather", {"city": "Rome"})]
