@@ -13,7 +13,7 @@ from xrun.kernels.runtime.kernel import Constant, Kernel, Simd
 MANY_ROWS = 64
 # The keys of these two fields in `--json` output.
 JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}
-# 512 work-items, which is the limit of integrated GPUs and of kernels with many registers.
+# 32 sub-groups are 512 work-items, the limit on integrated GPUs and with many registers.
 MOST_SUBGROUPS = 32
 
 # Every eager launch asks for its kernel. Sharing the objects parses each source only once.

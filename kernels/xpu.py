@@ -21,7 +21,7 @@ def is_built() -> bool:
 
 
 def device_count() -> int:
-    """Until `init`, this ignores ONEAPI_DEVICE_SELECTOR."""
+    """The number of GPUs. Until `init` is called, the count ignores ONEAPI_DEVICE_SELECTOR."""
     return torch.xpu.device_count()
 
 
@@ -38,7 +38,7 @@ def properties(index: int) -> Any:
 
 
 def free_memory(index: int) -> int:
-    """Several integrated GPUs cannot answer, and raise RuntimeError."""
+    """The GPU's free bytes. Some integrated GPUs cannot report this, and raise RuntimeError."""
     return torch.xpu.mem_get_info(index)[0]
 
 

@@ -36,7 +36,7 @@ class Packing:
     columns: Columns
     rows: Sequence[range]
     matrix: PackedWeight
-    panels: range  # of the matrix
+    panels: range  # the panels of `matrix` to fill
 
     @property
     def quantizes(self) -> bool:

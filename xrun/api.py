@@ -64,7 +64,7 @@ class LLM:
         self.load_s = perf_counter() - started
         self.options, self._progress = options, progress
         self._loop: Loop | None = None
-        self._lock = RLock()  # over loading and unloading
+        self._lock = RLock()  # guards loading and unloading the weights
 
     @property
     def loop(self) -> Loop:

@@ -137,7 +137,7 @@ class Client:
         return connection
 
     def _without_key(self, text: str) -> str:
-        """Some servers quote the key in their errors, and `xrun bench` saves errors."""
+        """Redact the API key: some servers quote it in errors, and `xrun bench` saves errors."""
         return text.replace(self.key, "[key]") if self.key else text
 
 

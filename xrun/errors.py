@@ -90,7 +90,7 @@ class XrunError(Exception):
         return self.message.names_option(flag)
 
     def rename(self, flags: Mapping[str, str]) -> None:
-        """For a command in which another option does an engine option's job."""
+        """Replace flags in the message, for a command with its own name for an engine option."""
         self.message.rename(flags)
 
     def add_line(self, line: str | ErrorText) -> None:

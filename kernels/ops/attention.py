@@ -19,7 +19,7 @@ from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 
 _REFERENCE_ROWS = 64  # keeps the reference's scores from growing with the square of a chunk
-_USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # Gemma's and Mistral's
+_USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # The sliding windows of Gemma and of Mistral.
 _UNBOUNDED = 1 << 30
 _PHASES = [DECODING, CHUNKS, PROMPT]
 _USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
@@ -46,7 +46,7 @@ class PagedAttention(Op):
     window: int | None = None  # A row sees only positions that are closer to it than this.
     causal: bool = True  # If False, a row also sees the later rows of its span.
     dtype: str = "float32"
-    most_splits: int = 64  # of the context; tests lower it so that a split has several chunks
+    most_splits: int = 64  # the most KV splits; tests lower it so that a split has several chunks
     most_torch_rows: int | None = None  # Cases set this to make several calls of torch's attention.
 
     CASES = grid(kind="bfloat16", size=64, sharing=1, ranges=_PHASES)
@@ -298,7 +298,7 @@ class PagedAttention(Op):
 
 
 def _case_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
-    """Picks for one-row spans: the first tile, the middle ones in reverse, and the last."""
+    """Sparse tiles for one-row test spans: the first, the middle ones reversed, and the last."""
     lasts = [start // LANES for start, _ in ranges]
     picks = build.integers(0, 1 << LANES, len(ranges), max(lasts) + 1)
     for span, last in enumerate(lasts):

@@ -181,7 +181,7 @@ class Delta(Op):
         yield self.launch(kernel, len(spans) * heads, self.spans, **shared)
 
     def lower(self, config: KernelConfig, workspace: Workspace, scanned: bool = False) -> Work:
-        """With `scanned`, prefill spans get only their pending updates, and not their rows."""
+        """With `scanned`, `_chunked` computes prefill rows, so their spans only apply `pending`."""
         _, heads, value_size, key_size = self.states.shape
         sizes = {"kKey": key_size, "kValue": value_size, "kColumns": config.tiles}
         yield self.launch(
@@ -209,7 +209,7 @@ class Delta(Op):
         sigmoid: bool = False,
         key_heads: int = 2,
     ) -> Self:
-        """A test case. Spans are prefills from the first that has more drafts than `places`."""
+        """A test case. The first span with over `places` drafts, and all later, are prefills."""
         spans, heads = build.spans(ranges), 3 * key_heads
         states = build.watch("the states", build.normal(len(ranges), heads, size, key_size))
         pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)

@@ -25,7 +25,7 @@ from xrun.sampling import MOST_BIASES, MOST_LOGPROBS, NOT_FINITE, Sampling
 class Links:
     """A link is a sequence's newest token, from which the drafter predicts the next. All int32."""
 
-    spans: Tensor  # [spans, 4]: one row each, or none once a sequence may draft no further
+    spans: Tensor  # [spans, 4]: a span has one row, or none once its drafting has stopped
     tokens: Tensor  # [spans]
     positions: Tensor  # [spans, axes]
     progress: Tensor  # [spans, 2]: the drafts so far, and the position at which drafting stops

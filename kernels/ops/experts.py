@@ -24,7 +24,7 @@ class Route(Op):
     logits: Tensor  # [rows, all experts], padded in memory to whole blocks
     spans: Spans
     normalize: bool  # whether a row's weights are rescaled to sum to 1
-    first_expert: int  # the first that this rank holds
+    first_expert: int  # the first expert that this rank holds
     out: Routing
     gains: Tensor | None = None  # [all experts]: each multiplies its expert's routing weight
 

@@ -196,7 +196,7 @@ class Matmul(Op):
     def expert_case(
         cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool, **more: Any
     ) -> Self:
-        """Experts get every count of rows from 1 to 9, and then one gets 37."""
+        """A test case for experts, with runs of 1 to 9 rows and one run of 37."""
         counts = torch.tensor([*range(1, 10), 37])
         firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
         runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)

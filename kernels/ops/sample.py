@@ -63,7 +63,7 @@ _PLAIN_GREEDY = encode_settings(Sampling(temperature=0), 0, 0).view(SETTINGS)[0]
 def encode_biases(
     added: Mapping[int, float], held: frozenset[int], length: int
 ) -> NDArray[np.int32]:
-    """The used prefix of a slot's BIASES. `held` tokens are banned below this sequence length."""
+    """Encode a slot's logit biases as BIASES. `held` tokens are banned below `length` tokens."""
     entries = [
         (token, BANNED if token in held else added[token], added.get(token, 0))
         for token in added.keys() | held
@@ -150,7 +150,7 @@ class Sample(Op):
         group = self.split.group if self.split else ALONE
         kernel = config.wide_kernel("sample", kMostBiases=MOST_BIASES)
         shares = 1
-        if config.is_for_gpu:  # All ranks must arrive at the same number of shares.
+        if config.is_for_gpu:  # `shares`, the work-groups per row, must match on all ranks.
             most = divide_up(self.vocabulary // group.size, _LEAST_SHARE)
             busy = config.groups * config.subgroups // (kernel.subgroups * rows)
             shares = max(min(busy, most, 64), 1)

@@ -15,7 +15,7 @@ from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
 Program = Callable[[Run], object]  # issues ops, and does nothing else
-Fused = Mapping[type, Callable[[Any], None]]  # what replaces the reference of a class of op
+Fused = Mapping[type, Callable[[Any], None]]  # fused replacements for references, by op class
 
 
 class Backend(ABC):

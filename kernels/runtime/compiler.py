@@ -34,7 +34,7 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
 
 
 def _compile_in_child(source: str) -> list[bytes]:
-    """A child can turn off SYCL_CACHE_PERSISTENT, which Arc guides set. It crashes compiles."""
+    """Use a child to turn off SYCL_CACHE_PERSISTENT. Arc guides set it; it crashes compiles."""
     environment = child_environment() | {"SYCL_CACHE_PERSISTENT": "0"}
     if environment.get(SELECTOR) != CPU_ONLY:
         environment.pop(SELECTOR, None)  # The CPU device compiles for every device.

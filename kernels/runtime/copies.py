@@ -31,5 +31,5 @@ def transfer(target: Tensor, source: Tensor) -> None:
 
 
 def beside(device: torch.device) -> AbstractContextManager[None]:
-    """A block whose copies run beside the GPU's kernels, and have ended when it exits."""
+    """A context whose copies overlap with the GPU's kernels, and have ended when it exits."""
     return xpu.side_stream(device) if device.type == "xpu" else nullcontext()

@@ -36,7 +36,7 @@ class SyclBackend(Backend):
     def __init__(self, queue: Queue, config: KernelConfig, workspace: Workspace) -> None:
         self.queue, self.config, self.workspace = queue, config, workspace
         workspace.torch_rows = config.torch_rows
-        self.refused: set[str] = set()  # the names of the choices that failed their check here
+        self.refused: set[str] = set()  # the op variants that failed their check on this device
         self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
         self._graphs_checked = False
         # Says which tensors are this queue's when two queues share the CPU. Recording refuses

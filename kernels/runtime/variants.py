@@ -7,7 +7,7 @@ from xrun.kernels.config import CAUTIOUS_XE, PLAIN_CPU, KernelConfig
 from xrun.kernels.op import Op, Variant, Work
 from xrun.kernels.runtime.memory import Workspace
 
-Refused = Container[str]  # the names of choices that have failed
+Refused = Container[str]  # the `Choice.name` of each variant that failed its check
 
 
 class Choice(NamedTuple):

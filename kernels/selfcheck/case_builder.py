@@ -161,7 +161,7 @@ class CaseBuilder:
         return weight
 
     def spans(self, ranges: Ranges) -> Spans:
-        """Spans whose slots run backwards. After several spans come two rows of padding."""
+        """Spans with slots in reverse order. Two padding rows follow if there are several spans."""
         table, owners = [], list[int]()
         for index, (start, count) in enumerate(ranges):
             table.append((len(ranges) - 1 - index, start, count, len(owners)))

@@ -134,7 +134,7 @@ class Selector:
 def _tapped_layers(config: Config) -> list[int]:
     """The layers of the target model whose hidden states the drafter reads."""
     taps = config.get("target_layer_ids")
-    if taps is None:  # By default they are spread evenly from the second to the third last.
+    if taps is None:  # By default, spread evenly from the second layer to the third last.
         theirs, last = config.size("num_target_layers"), config.layers - 1
         if last == 0:
             return [theirs // 2]

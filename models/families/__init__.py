@@ -102,6 +102,6 @@ def build_drafter(loader: Loader) -> Decoder | DFlash:
             "cannot run.\nChoose one whose model_type is qwen3."
         )
     drafter = DFlash(Config(checkpoint), loader)
-    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target model's
+    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target's weights
     loader.refuse_leftovers()
     return drafter

@@ -35,7 +35,7 @@ class Gemma3Gguf(GemmaGguf):
     norm_offset = 1
 
     def family_config(self) -> dict[str, Any]:
-        # GGUF lacks this scalar. Only the 27B differs, and llama.cpp knows it by its depth.
+        # GGUF lacks the query scalar. Only the 27B's differs; llama.cpp detects it by layer count.
         scalar = self.config["head_dim"]
         if self.layers == 62:
             scalar = self.config["hidden_size"] // self.config["num_attention_heads"]

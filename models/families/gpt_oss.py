@@ -31,7 +31,7 @@ class GptOssGguf(GgufMapping):
 
     def family_config(self) -> dict[str, Any]:
         rotary = self.config["rope_parameters"]
-        if "truncate" in rotary:  # The first gpt-oss files lack this key, and need false.
+        if "truncate" in rotary:  # Early gpt-oss GGUF files lack yarn_truncate, and need false.
             rotary["truncate"] = self.metadata.get(".rope.scaling.yarn_truncate", bool, False)
         return self.experts_config() | self.window_config(usual_period=2)
 

@@ -37,7 +37,7 @@ class MistralDecoder(Decoder):
 
 class MixtralDecoder(MistralDecoder):
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
-        # Published checkpoints have the first names, and transformers uses the second in memory.
+        # Published checkpoints use block_sparse_moe and w1 to w3. transformers renames them.
         moe = loader.pick(f"{name}.", "block_sparse_moe.gate", "mlp.gate").removesuffix(".gate")
         projections = ("w1", "w3", "w2") if loader.has(f"{moe}.experts.0.w1") else PROJECTIONS
         return Experts(

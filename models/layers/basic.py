@@ -159,7 +159,7 @@ class MLP:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """The same layer on other tensors."""
+        """A copy of the layer with `change` applied to each of its weight tensors."""
         view = copy.copy(self)
         view.gate_up, view.down = [each.map(change) for each in self.gate_up], copy.copy(self.down)
         view.down.matrices = [each.map(change) for each in self.down.matrices]

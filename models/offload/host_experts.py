@@ -287,7 +287,7 @@ class _Exchange:
                 traffic.cached_bytes += weights.nbytes
 
     def _compute(self) -> None:
-        """A second call means that the step is replayed, so the CPU's ops get recorded too."""
+        """Run the CPU's experts. A second call means a replayed step, so it records their ops."""
         backend = self._owner.shared.backend
         self._uses += 1
         if self._uses == 2:

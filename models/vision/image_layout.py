@@ -25,14 +25,14 @@ class ImageLayout(ABC):
 
     @abstractmethod
     def positions(self, length: int, images: Sequence[tuple[int, Grid]]) -> NDArray[np.int32]:
-        """[length, axes], for a prompt with images that start at these indices."""
+        """Rotary positions [length, axes] of a prompt, given each image's start and grid."""
 
     @abstractmethod
     def processor(self, settings: dict[str, Any]) -> Any:
         """transformers' image processor for Pillow, given the checkpoint's settings for it."""
 
     def counting(self, length: int) -> NDArray[np.int32]:
-        """The positions of text alone."""
+        """The rotary positions of text with no images: 0, 1, 2... on every axis."""
         return np.arange(length, dtype=np.int32)[:, None].repeat(self.axes, 1)
 
 

@@ -68,7 +68,7 @@ class Tower(ABC):
     patch_embedding: Dense
     table: Tensor  # learned position embeddings: [side, side, width]
     layers: list[TowerLayer]
-    _fused = True  # until torch's own attention fails
+    _fused = True  # whether to use torch's fused attention; turned off if that fails
 
     def __init__(self, config: Config, loader: Loader, layout: ImageLayout, name: str) -> None:
         own = config.of_tower()

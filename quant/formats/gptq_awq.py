@@ -76,7 +76,7 @@ def _zeros_are_stored_less_one(settings: QuantConfig) -> bool:
 
 
 def _plus_ones(words: MatrixReader, bits: int) -> MatrixReader:
-    """Add to whole words, since the writer's subtraction borrowed from the next zero point."""
+    """Add 1 to zero points a word at a time, as the writer's subtraction borrowed across them."""
 
     def read(rows: slice, columns: slice) -> Tensor:
         return (words(rows, columns).long() + _ONES[bits]).int()

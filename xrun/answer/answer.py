@@ -78,7 +78,7 @@ class Answer:
         return "".join(event.text for event in self._delivered if isinstance(event, Reasoning))
 
     def take(self, update: Update) -> bool:
-        """Return whether the answer has ended, which a stop string can cause before the engine."""
+        """Parse an update. Return whether the answer has ended, as a stop string may end it."""
         if self.completion:  # The sink raised an exception on the `End` event.
             return True
         self._record_progress(update)

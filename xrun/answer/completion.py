@@ -63,7 +63,7 @@ class Completion:
 def assistant_message(
     text: str, reasoning: str | None, tool_calls: Sequence[Mapping[str, Any]] = ()
 ) -> Message:
-    """Templates take past reasoning from `reasoning_content`, and decide whether to keep it."""
+    """An answer as a message. The template decides whether to show `reasoning_content`."""
     message: dict[str, Any] = {"role": "assistant", "content": text}
     if tool_calls:
         message |= {"content": text or None, "tool_calls": list(tool_calls)}

@@ -24,7 +24,7 @@ def cannot_write(path: Path, error: OSError) -> RunError:
 
 def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) -> None:
     """Without a `path` the output is standard output."""
-    if path and is_image(str(path)):  # A row or --image may name it.
+    if path and is_image(str(path)):  # A row or --image may name that image as an input.
         raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
     with suppress(OSError):  # The output does not exist yet, or has no descriptor.
         output = path.stat() if path else os.fstat(sys.stdout.fileno() if sys.stdout else 1)
@@ -50,7 +50,7 @@ def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
 
 
 class OutputFile:
-    """Old content is cut only at the first write, so a run that cannot start loses nothing."""
+    """The results file. It is truncated only at the first write, so a failed start keeps it."""
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
         self._path, self._is_new = path, not os.path.lexists(path)

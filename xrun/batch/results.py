@@ -47,7 +47,7 @@ def result_line(row: Row, answers: Answers | None, llm: "LLM", job: Object) -> s
 
 
 def settings_digest(settings: Settings, prompt: str | None) -> str:
-    """Defaults are left out, so that a release with more options resumes an older one's job."""
+    """Hash the non-default settings, so a release with more options resumes an older job."""
     given = {}
     for each in fields(settings):
         value = getattr(settings, each.name)

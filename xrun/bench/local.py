@@ -166,7 +166,7 @@ class LocalBenchmark(Benchmark):
             ) from error
 
     def _find_plain_ids(self) -> list[int]:
-        """A tokenizer may have ids beyond the model's vocabulary."""
+        """The ids for random prompts, less any that lie beyond the model's vocabulary."""
         return [each for each in super()._find_plain_ids() if each < self.llm.plan.vocab_size]
 
     def _profile(self) -> dict[str, Any]:

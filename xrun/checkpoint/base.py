@@ -128,7 +128,7 @@ class Checkpoint(ABC):
         return total.hexdigest()[:16]
 
     def _check_stamp(self, file: str) -> None:
-        """The stamp includes the ctime, because a program can set the mtime back."""
+        """Raise if the file changed. The ctime counts, as a program can set the mtime back."""
         status = (self.folder / file).stat()
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if self._stamps.setdefault(file, stamp) != stamp:

@@ -137,7 +137,7 @@ class HubCheckpoint(_OnHub, SafetensorsCheckpoint):
 
 
 def _safetensors_header(fetch: Fetch) -> Header:
-    """huggingface_hub's reader never retries, and fails if a mirror ignores the Range header."""
+    """Fetch a header. huggingface_hub's reader never retries, and needs Range to be honoured."""
     damaged = BadFileError("is damaged on the hub: it has no valid safetensors header")
     data = fetch(0, _FIRST_BYTES)
     end = 8 + int.from_bytes(data[:8], "little")
@@ -200,7 +200,7 @@ def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
 
 
 def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
-    """Prefer the cached commit if it has this QUANT, since a newer one could mean a download."""
+    """Open OWNER/REPO:QUANT, from the cached commit if it has that QUANT, to avoid a download."""
     repository, _, quant = name.partition(":")
     with suppress(errors.LocalEntryNotFoundError):
         folder = _cached_snapshot(repository, (), revision)
@@ -258,7 +258,7 @@ def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str
 
 
 def _resolve(name: str, revision: str | None) -> str:
-    """snapshot_download would answer a 429 or a 503 with the stale commit in its cache."""
+    """The revision's commit. On a 429 or 503, snapshot_download would give a stale one."""
     if revision and _COMMIT.fullmatch(revision):
         return revision
     commit = retried(partial(hub.model_info, name, revision=revision)).sha or ""

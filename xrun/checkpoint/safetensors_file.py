@@ -94,7 +94,7 @@ def read_header(path: Path) -> Header:
 
 
 def make_header(entries: Iterable[tuple[str, str, Sequence[int]]]) -> Header:
-    """From each tensor's name, type and shape, in the order of the file."""
+    """Build a header from each tensor's name, type and shape, in the order of the file."""
     tensors, offsets, end = {}, {}, 0
     for name, code, shape in entries:
         if not name.isprintable():  # Error messages quote tensor names.

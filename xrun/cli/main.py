@@ -189,7 +189,7 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
 
 
 def _follow_torchrun(command: str, options: list[str]) -> None:
-    """torchrun gives every rank the command line, and only rank 0 acts on it."""
+    """Under torchrun, make every rank but 0 a worker or exit, so only rank 0 runs the command."""
     place = torchrun_place()
     if place and place.rank:
         if command not in _LOADING or {"--help", "-h", "--dry-run"} & set(options):
@@ -217,7 +217,7 @@ def _own_warnings_only(terminal: Terminal) -> Iterator[None]:
 
 
 def _fill_closed_descriptors() -> None:
-    """After `2>&-` the next file opened would become descriptor 2, and get libraries' messages."""
+    """Open /dev/null on closed descriptors 0 to 2, or a later file would get stray messages."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -74,7 +74,7 @@ def read_arguments(command: str, words: Iterable[str], parameters: Iterable[Any]
 
 
 def _refuse_model_as_argument(arguments: Arguments) -> None:
-    """`vllm serve` takes the model where chat takes a prompt, which may be "TCP/IP" or "1/2"."""
+    """Refuse a model given as the prompt, as in `vllm serve`. "TCP/IP" and "1/2" are prompts."""
     if not arguments.positional or arguments.values("--model"):
         return
     word = arguments.positional[0]

@@ -63,7 +63,7 @@ def _place_driver_cache() -> None:
 def _describe(index: int) -> Xpu:
     properties = xpu.properties(index)
     free = properties.total_memory - xpu.reserved_memory(index)
-    with suppress(RuntimeError):  # Several integrated GPUs cannot answer.
+    with suppress(RuntimeError):  # Some integrated GPUs cannot report their free memory.
         free = min(free, xpu.free_memory(index))
     return Xpu(
         name=properties.name,

@@ -177,7 +177,7 @@ class Engine:
         self._collect()
 
     def _launch(self, interrupted: abc.Callable[[], bool] | None) -> None:
-        """A vision tower can take minutes, so it runs only when Ctrl-C can be polled to stop it."""
+        """Launch the next step. A vision tower is slow, so it runs only if Ctrl-C is polled."""
         batch = self.scheduler.schedule()
         if batch is None:
             self._ranks.check()

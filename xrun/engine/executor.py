@@ -44,7 +44,7 @@ class Executor:
             raise StoppedError("The step was stopped.")
 
     def recorded(self, shape: StepShape) -> Launchable:
-        """The plan has memory for graphs of the usual shapes only. Others replay as launches."""
+        """Record a shape once. Only usual shapes have memory for graphs; others replay launches."""
         if shape not in self._recordings:
             step = partial(self._program, shape)
             self._recordings[shape] = self._backend.record(step, as_graph=shape in self._usual)

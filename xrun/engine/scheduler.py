@@ -75,7 +75,7 @@ class Scheduler:
         self.waiting[sequence.id] = sequence
 
     def cancel(self, request_id: int) -> None:
-        """A running sequence may be on the device, so it is freed only by the next `schedule`."""
+        """Cancel a request. A running one may be on the device, so the next `schedule` frees it."""
         self.waiting.pop(request_id, None)
         if request_id in self.running:
             self._cancelled.add(request_id)
@@ -248,7 +248,7 @@ class Scheduler:
         )
 
     def _masks(self, sequence: Sequence) -> abc.Sequence[object] | None:
-        """None if the sequence has failed, or skips this step because its mask is not ready."""
+        """The grammar's masks. None if the sequence failed, or skips a step to wait for them."""
         constraint = sequence.request.constraint
         try:
             if constraint and not sequence.prefilling and not constraint.is_ready():

@@ -103,7 +103,7 @@ def decoding_speeds(models: Sequence[LLM], token: int) -> list[float | None]:
 
 
 def _decode_step_seconds(model: LLM, request: Request) -> list[float]:
-    """The first decode step is left out, since it may be recorded as a graph."""
+    """Time each decode step but the first, which may include recording a graph."""
     times: list[float] = []
     model.loop.submit(request, lambda update: times.append(perf_counter()))
     model.loop.drain()
@@ -124,7 +124,7 @@ def _not_finite(model: LLM) -> RunError:
 
 @contextmanager
 def _one_torch_thread(models: Sequence[LLM]) -> Iterator[None]:
-    """After torch copies logits, its idle threads spin on the cores that the SYCL kernels need."""
+    """Limit torch to one thread: its idle threads spin on the cores that SYCL kernels need."""
     threads = torch.get_num_threads()
     if all(model.plan.backend == "sycl" for model in models):
         torch.set_num_threads(1)

@@ -72,7 +72,7 @@ class Sandbox:
 
     @property
     def is_alive(self) -> bool:
-        """Valid only while no call is pending, since a readable socket then means an exit."""
+        """Whether the process lives. Ask only between calls, when a readable socket means exit."""
         return self.close.alive and not self._is_readable(0)
 
     def fork(self) -> "Sandbox":

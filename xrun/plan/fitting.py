@@ -22,7 +22,7 @@ from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
 _MOST_ADVISED_RANKS = 8
-# Snapshots for two first turns, each followed by an agent's three requests for titles or tags.
+# State snapshots for two first turns, each followed by an agent's three title or tag requests.
 _AMPLE_SNAPSHOTS = 16
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 _SHORTEST_CONTEXT = 512  # unless --max-model-len asks for less
@@ -190,7 +190,7 @@ def _with_default_slots(plan: Plan, models: Models, context: int) -> tuple[Plan,
 
 
 def _with_context_that_fits(plan: Plan, sizes: Sizes, models: Models) -> tuple[Plan, Sizes]:
-    """Attention's buffers grow with the context, so a shorter one also leaves more for pages."""
+    """Shorten the context to fit. That also shrinks attention's buffers, leaving more pages."""
     longest = plan.max_model_len
     left_at_longest = _unused(plan) - sizes.least(plan, longest)
     if left_at_longest >= 0 or longest <= _SHORTEST_CONTEXT:

@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
 
 
 def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan:
-    """Window layers get up to half of `room`, or less if `keeps_context` needs more for others."""
+    """Divide `room` into KV pages. Window layers get up to half, or less to keep the context."""
     cache, limits, full, window = plan.cache, plan.limits, sum(sizes.full), sum(sizes.window)
     per_slot = cache.pages_for(limits.context)
 
@@ -43,7 +43,7 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
 
     together = fitting(sizes.full + sizes.window, room)
     if cache.window:
-        # Enough is a window for each slot and each cached prefix, and two prefill chunks.
+        # The window pool needs a window for each slot and cached prefix, and two prefill chunks.
         enough = (limits.slots + usual_prefixes(plan)) * _window_pages(plan, 1)
         enough += 2 * cache.pages_for(limits.chunk)
         share = room // 2 if full else room

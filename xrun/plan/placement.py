@@ -66,7 +66,7 @@ def with_host_weights(
 
 
 def _require_cpu_device(plan: Plan) -> None:
-    """Many recipes for Arc set ONEAPI_DEVICE_SELECTOR so that it hides the CPU."""
+    """Refuse a ONEAPI_DEVICE_SELECTOR that hides the CPU, as many recipes for Arc set it."""
     selector = os.environ.get(SELECTOR)
     shows_cpu = not selector or re.search(r"^!|cpu|opencl|\*:\*", selector, re.IGNORECASE)
     if plan.backend == "sycl" and not shows_cpu:

@@ -173,7 +173,7 @@ class PromptEncoder:
         return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
 
     def _may_be_in_json(self, token: int) -> bool:
-        """An answer under a schema is one line of JSON, with no control tokens."""
+        """Whether a token can occur in a schema's JSON: one line, with no control tokens."""
         vocabulary, text = self._vocabulary, self.tokenizer.spell([token])
         is_control = token in vocabulary.stop_ids or vocabulary.controls.ids.get(text) == token
         return not (is_control or "\n" in text)

@@ -148,7 +148,7 @@ class Probe:
 
     @cached_property
     def _uses_think_tags(self) -> bool:
-        """The vocabulary is no guide: some models have the tags, but were not trained on them."""
+        """Whether the template writes <think>. Some models have the tag but never learned it."""
         return any("<think>" in self._one_question(enable_thinking=on) for on in (False, True))
 
     def _adds_empty_think(self, messages: Sequence[Message]) -> bool:

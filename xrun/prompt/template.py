@@ -89,7 +89,7 @@ class ChatTemplate:
         opening: bool,
         parser: str | None = None,
     ) -> str:
-        """Omissions are reported only with `opening`, since only then is the text a prompt."""
+        """Render messages. Dropped content is reported only for a real prompt (`opening`)."""
         reserved = sorted(_RESERVED & variables.keys())
         if reserved:
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")

@@ -20,7 +20,7 @@ Schema = dict[str, Any]
 # The way from the root to a schema: a stand-in for each ancestor, and the keyword that leads on.
 Ancestors = tuple[tuple[Schema, str], ...]
 
-_MAX_DEPTH = 8  # A keyword deeper than this is tested as a whole, without its children.
+_MAX_DEPTH = 8  # Schemas nested deeper are probed against the template whole, not by keyword.
 # A request's budget for tests, in characters of stand-ins. Untested keywords count as hidden.
 _MAX_WORK, _RENDERING_COST = 2**25, 32
 _MAX_CACHED_EFFECTS = 10_000
@@ -58,7 +58,7 @@ class ToolProbe:
 
     @cached_property
     def _prints_everything(self) -> bool:
-        """Most templates print a tool as JSON, and need no test for each keyword."""
+        """Whether the template prints tools as JSON, as most do, so no keyword needs a test."""
         odd = {"type": {"odd": "Zq1"}, "description": True, "list": {"items": {"odd": "Zq2"}}}
         parameters = {"properties": odd, "odd": {"odd": "Zq3"}}
         bare = self.render({"name": "probe", "parameters": parameters})
@@ -135,7 +135,7 @@ class _Fitter:
         return fitted, rest
 
     def _unwrapped(self, node: Schema, path: Ancestors) -> Schema:
-        """pydantic wraps optional fields and references in anyOf, which few templates read."""
+        """Remove pydantic's anyOf around optional fields and $refs, if the template hides it."""
         for keyword in ("anyOf", "oneOf", "allOf"):
             if path and keyword in node and self._holds(path, {}, keyword, []) is not Effect.SHOWN:
                 node = unwrapped(node, keyword)
@@ -154,7 +154,7 @@ class _Fitter:
         return next((kind | each for each in blanks if self._renders(path, kind | each)), None)
 
     def _takes_keywords_for_names(self, path: Ancestors) -> bool:
-        """Gemma 4 lists the keywords of an object that has no `properties` as its parameters."""
+        """Whether an object without `properties` shows its keywords as parameters (Gemma 4)."""
         contexts: list[Schema] = [{"type": "object"}, {"type": "object", "properties": {}}]
         effects = [self._holds(path, context, "other", {}) for context in contexts]
         return effects == [Effect.SHOWN, Effect.HIDDEN]

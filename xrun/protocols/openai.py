@@ -145,7 +145,7 @@ class TextCompletions(_Completions):
 
     @property
     def _only_scores(self) -> bool:
-        """Evaluation harnesses score a text with `echo` and no new tokens."""
+        """Whether the body has `echo` and no new tokens, as evaluation harnesses score a text."""
         return bool(self.body.get("echo")) and self.body.get("max_tokens") == 0 and not self.streams
 
     def parse(self) -> ChatRequest:

@@ -105,7 +105,7 @@ def result_parts(result: Fields, key: str, read: Callable[[Fields], list[Object]
 
 
 def function_tool(name: str, description: str | None, schema: object, strict: bool) -> Object:
-    """Empty keys are left out, since a chat template prints every key."""
+    """A tool in OpenAI's format, without empty keys, since a chat template prints every key."""
     function = {"name": name, "description": description, "parameters": schema, "strict": strict}
     return {"type": "function", "function": {key: x for key, x in function.items() if x}}
 

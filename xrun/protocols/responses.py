@@ -113,7 +113,7 @@ class Responses(ApiProtocol):
         return self._response
 
     def close(self) -> None:
-        """A client that stops an answer keeps what it has, and may refer to those items by id."""
+        """Store an unfinished response, since a client that stops it may refer to its items."""
         if self._response["status"] == "in_progress":
             self._history.save(self._response)
 

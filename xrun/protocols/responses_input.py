@@ -84,7 +84,7 @@ def read_messages(items: list[Fields]) -> list[dict[str, Any]]:
 
 
 def _continues(last: Object, message: Object) -> bool:
-    """Whether both are of one answer, which is reasoning and then text and calls in any order."""
+    """Whether two messages are parts of one answer: reasoning, then text and calls in any order."""
     if not last["role"] == message["role"] == "assistant":
         return False
     if "reasoning_content" in message:

@@ -21,7 +21,7 @@ _READ_BYTES = 2**15  # A small read keeps one connection from holding up the eve
 
 
 def raise_file_limit(open_requests: int) -> None:
-    """The usual limit of 1,024 open files is too low for the default --max-open-requests."""
+    """Raise the limit on open files: 1,024 is too low for the default --max-open-requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # A request has its connection, and under a grammar also a socket to a child process.
     wanted = 2 * open_requests + _SPARE_CONNECTIONS + _OWN_FILES

@@ -54,7 +54,7 @@ def as_http(error: Exception) -> HttpError:
 
 
 def _overflow_message(error: XrunError) -> ErrorText:
-    """Agents shorten their history when an error has OpenAI's or Anthropic's phrase for this."""
+    """Word a context overflow as OpenAI and Anthropic do, so that agents shorten their history."""
     context = error.fields.get("context")
     if not isinstance(context, int):
         return ErrorText("The prompt is too long. {error}", error=error)

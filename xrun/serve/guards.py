@@ -156,7 +156,7 @@ class RequestGuard:
 
 
 def _log_line(scope: Scope, status: int, seconds: float) -> str:
-    """The line quotes nothing that the client sent."""
+    """A request's log line, which quotes nothing that the client sent."""
     path = scope["path"] if "endpoint" in scope else "(no route)"
     line = f"POST {path} {status or 'unanswered'} in {seconds:.2f} s"
     stream = scope["state"]["stream"]

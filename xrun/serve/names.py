@@ -24,7 +24,7 @@ _WEIGHTS = (".safetensors", ".gguf", ".bin")  # `xrun plan` downloads only the o
 
 
 def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool]) -> bool:
-    """Whether a server of one model must refuse the name. `presets` is true for the served one."""
+    """Whether a one-model server must refuse `name`. `presets` maps the served preset to True."""
     if name in presets:
         return not presets[name]
     found = downloads_named(name)

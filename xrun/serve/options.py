@@ -11,7 +11,7 @@ from xrun.fields import checked, setting
 
 
 def _from_json_list(value: object) -> object:
-    """vLLM takes the origins as one JSON list."""
+    """Accept --allowed-origins as one JSON list, as vLLM does."""
     match value:
         case [str(text)] if text.startswith("["):
             with suppress(ValueError, RecursionError):

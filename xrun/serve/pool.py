@@ -33,7 +33,7 @@ class Instance:
     process: ModelProcess = field(init=False)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when the load ends
     error: Exception | None = None
-    requests: int = 0  # that wait for the load, or are being answered
+    requests: int = 0  # the requests that wait for the load, or are being answered
     last_used: float = 0.0
     is_retired: bool = False  # A retired model takes no new request, and ends when idle.
 

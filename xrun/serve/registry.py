@@ -201,7 +201,7 @@ def holders_of_memory() -> str:
 
 
 def end_process(pid: int) -> None:
-    """Cut a server's open answers, and wait until it and its children have ended."""
+    """Stop a server, aborting its open requests, and wait for it and its children to exit."""
     import psutil
 
     family = []

@@ -89,7 +89,7 @@ class ModelRouter:
         return json_response(self._card(name))
 
     def _card(self, name: str) -> dict[str, object]:
-        """A model's context is unknown until it has been loaded once."""
+        """A model's entry in /v1/models. Its context length is unknown until its first load."""
         served = self._catalog.default.name if self._catalog.presets.get(name) else name
         context = self._pool.records.get(served, {}).get("max_model_len")
         is_loaded = any(each.spec.name == served for each in self._pool.loaded)

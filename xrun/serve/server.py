@@ -56,7 +56,7 @@ class Servable(Protocol):
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's handler stops listening at once, so a drain would look like a crash."""
+        """Skip uvicorn's handlers: they stop listening at once, so a drain looks like a crash."""
         yield
 
 
@@ -82,7 +82,7 @@ class Server:
         self._acceptor = Acceptor(partial(Connection, config, state, {}), state.connections, most)
 
     def stop(self, number: int = signal.SIGTERM) -> None:
-        """The first call lets open answers end, and a second one cuts them."""
+        """Shut down. The first call drains open requests, and a second one aborts them."""
         self.signals.append(number)
 
     def run(self) -> None:

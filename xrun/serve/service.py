@@ -219,13 +219,13 @@ class Service:
             drop_tracebacks(error)
 
     def _spare_slots(self) -> int:
-        """A request's further choices leave the last slot to the next client."""
+        """The free slots for a request's extra choices (n > 1). One is kept for the next client."""
         return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.streams)
 
     async def _submit_choices(
         self, stream: RequestStream, prepare: Prepare, indices: range, kind: Kind | None = None
     ) -> None:
-        """All are prepared before any is submitted, so that they share one prefill step."""
+        """Prepare all the choices before submitting any, so that they share one prefill step."""
 
         def prepare_and_submit() -> None:
             for prepared in list(map(prepare, indices)):

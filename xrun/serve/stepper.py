@@ -39,5 +39,5 @@ class Stepper:
                 self._llm.step()
                 if not was_busy:
                     self._wake.wait(_IDLE_S)
-        except BaseException as error:  # The loop has failed every open answer with it.
+        except BaseException as error:  # The loop has already failed every open request.
             self.fault = error

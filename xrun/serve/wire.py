@@ -83,7 +83,7 @@ def json_parts(value: object) -> Iterator[str]:
 
 
 class ChunkedResponse(StreamingResponse):
-    """The request guard watches for a hang-up. Starlette's own watcher would leave a cycle."""
+    """Leaves disconnects to RequestGuard: Starlette's watcher would leave a reference cycle."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.stream_response(send)

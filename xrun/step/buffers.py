@@ -23,7 +23,7 @@ from xrun.step.shapes import Limits
 
 class Models(NamedTuple):
     target: Decoder
-    drafter: Decoder | DFlash | None  # An MTP head is a part of the target instead.
+    drafter: Decoder | DFlash | None  # None for MTP, whose head is a part of `target`.
     loaders: list[Loader]  # the target's, then the drafter's
 
 

@@ -204,7 +204,7 @@ class BlockDrafting(Drafting):
         return step.workspace.operand("taps", step.rows, len(network.taps) * network.width)
 
     def observe(self, step: Step, hidden: Tensor) -> None:
-        """Rejected rows get KV entries too. The next block overwrites them."""
+        """Write the drafter's KV entries. The next block overwrites those of rejected rows."""
         self._network.observe(step, self._tapped(step))
         self._accept(step)
 

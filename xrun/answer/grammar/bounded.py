@@ -90,6 +90,6 @@ class Bounded(Generic[T]):
             raise UsageError(ErrorText(problem, error=error), code="limit_exceeded") from error
 
 
-# Every other sandbox descends from this one. Its modules must import neither torch nor numpy.
+# The root sandbox imports these, and all others fork from it. They may not import torch or numpy.
 _MODULES = ("llguidance", "xrun.answer.grammar.call_grammar", "xrun.answer.grammar.matcher")
 root = SharedCache(partial(Sandbox.start, *_MODULES))

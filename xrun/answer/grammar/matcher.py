@@ -24,7 +24,7 @@ _FULL_MASK = FULL._replace(seconds=2)
 _USUAL_MASK_S = 0.005  # A matcher is slow if its masks take longer than this on average.
 _SLOW_WAIT_S = 0.001  # how long a step waits for a slow matcher's mask
 
-# These exist only inside a sandbox, and its forks inherit them.
+# These globals are set only inside a sandbox process, and its forks inherit them.
 _tokenizer: "LLTokenizer"
 _matcher: "LLMatcher"
 

@@ -82,7 +82,7 @@ def _from_text(text: str, types: set[str]) -> Any:
 
 
 def _parse_literal(text: str, allow_python: bool) -> Any:
-    """Qwen3-Coder's template prints Python's `True` and `{'a': 1}`, so the model does too."""
+    """Parse JSON, or Python such as `True`, which Qwen3-Coder copies from its template."""
     try:
         value = json.loads(text)
     except ValueError:

@@ -87,7 +87,7 @@ class GgufCheckpoint(Checkpoint):
             raise ModelError(f"{self.name} is {kind}, not a model. Give the model's own GGUF file.")
 
     def _check_parts(self, files: list[str], headers: list[GgufHeader]) -> None:
-        """Only the split.* keys can show that a later part belongs to another model."""
+        """Refuse a part of another split model, which only the split.* keys can reveal."""
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
             told = header.metadata
             place = told.get("split.no", 0), told.get("split.count") or 1

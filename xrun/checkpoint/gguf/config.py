@@ -75,13 +75,13 @@ def read_generation_config(metadata: Metadata) -> dict[str, Any]:
 
 
 def token_id(metadata: Metadata, role: str) -> int | None:
-    """Converters have written -1 and ids past the vocabulary for tokens that a model lacks."""
+    """A special token's id, or None: converters write -1 or too large an id if it is absent."""
     number: int = metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1)
     return number if 0 <= number < len(metadata.get("tokenizer.ggml.tokens", list, [])) else None
 
 
 def _rotary(metadata: Metadata, head_size: int, partial_rotary: bool) -> dict[str, Any]:
-    """Llama 3's scaling is not in the metadata: GGUF stores it as the tensor `rope_freqs`."""
+    """The rotary settings, except Llama 3's scaling, which is the tensor `rope_freqs`."""
     base = metadata.get(".rope.freq_base", float, 10000.0)
     alpha = metadata.get(".rope.scaling.alpha", float, 0)
     if alpha:

@@ -141,7 +141,7 @@ class _Cursor:
         raise BadFileError(f"is damaged: its {key} {problem}")
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary and its merges are half a million strings, so this loop avoids calls."""
+        """Read strings with few calls, since a vocabulary and its merges have half a million."""
         strings, data, end = [], self.data, self.at
         for _ in range(count):
             start = end + _LENGTH.size

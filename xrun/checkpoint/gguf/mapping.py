@@ -98,7 +98,7 @@ class View:
         return self.then(swap)
 
     def swapped_columns(self, first: int, second: int) -> Self:
-        """Quantized blocks cannot be cut, so the loader permutes them after unpacking."""
+        """Permute columns. Quantized blocks cannot be cut, so the loader permutes once unpacked."""
         if self.info.blocks:
             order = tuple(x * second + y for y in range(second) for x in range(first))
             return replace(self, info=replace(self.info, column_order=order))

@@ -85,7 +85,7 @@ def _models(ggufs: list[str]) -> dict[str, str]:
 
 
 def _is_drafter(file: str) -> bool:
-    """As in llama.cpp, NAME-MTP-Q8_0 in capitals is a whole model that includes its MTP head."""
+    """Whether a file is named as a drafter. As in llama.cpp, NAME-MTP-Q8_0 is a whole model."""
     path = PurePosixPath(file)
     in_mtp_folder = "mtp" in map(str.lower, path.parts[:-1])
     return in_mtp_folder or "mtp-" in path.name or bool(_DRAFTER.search(path.name.lower()))

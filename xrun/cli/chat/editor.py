@@ -113,7 +113,7 @@ def _keys_wait() -> bool:
 
 @contextmanager
 def _no_echo(descriptor: int) -> Iterator[None]:
-    """Keys typed during an answer wait for the next prompt, and do not show in the answer."""
+    """Turn off echo, so keys typed during an answer show only at the next prompt."""
     before = termios.tcgetattr(descriptor)
     during = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
     termios.tcsetattr(descriptor, termios.TCSANOW, during)

@@ -368,7 +368,7 @@ def _last_exchange(turns: list[Message]) -> str:
 
 
 def _unquoted(name: str) -> str:
-    """Terminals put quotes around a file that is dropped on them."""
+    """Strip the quotes that a terminal puts around the name of a file dropped on it."""
     return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
 
 

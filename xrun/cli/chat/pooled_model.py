@@ -162,7 +162,7 @@ class PooledModel(RemoteModel):
         return False
 
     def _renamed(self, text: str, record: Record) -> str:
-        """The call that loaded the model may have spelled its path in another way."""
+        """Name the model as this call does: the call that loaded it may have used another path."""
         rest = text.removeprefix(f"{record['model']}: ")
         return text if rest == text else f"{self._options.model}: {rest}"
 

@@ -168,7 +168,7 @@ class RemoteModel:
             return None
 
     def load_weights(self) -> None:
-        """A server answers only once its weights are loaded."""
+        """Do nothing, since a server responds only once its weights are loaded."""
 
     def enable_vision(self) -> None:
         raise UsageError(f"{self.client.name} has not loaded a vision tower. Send only text.")

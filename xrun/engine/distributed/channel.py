@@ -115,7 +115,7 @@ class SharedChannel:
         self.headers["failed"][self.rank] = time.monotonic_ns()
 
     def errors(self) -> dict[int, XrunError]:
-        """By rank, earliest first, since one rank's failure makes its peers raise too."""
+        """Each failed rank's error, earliest first, since one failure makes its peers raise too."""
         times = self.headers["failed"].tolist()
         failed = sorted(np.flatnonzero(times).tolist(), key=times.__getitem__)
         return {rank: pickle.loads(self.headers["error"][rank]) for rank in failed}

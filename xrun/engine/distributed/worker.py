@@ -87,7 +87,7 @@ def _exit_after(
 
 
 def _die_with_parent(parent: int) -> None:
-    """Linux sends the signal, so this works if the parent is killed or this process frozen."""
+    """Have Linux kill this process when its parent dies, even if this process is frozen."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(RunError.exit_code)

@@ -83,7 +83,7 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, slot: int, hit: PrefixHit) -> None:
         caches, end = self._caches(sequence), len(sequence.tokens)
-        if caches and sequence.slot < 0:  # A preempted sequence was counted at its first admission.
+        if caches and sequence.slot < 0:  # Readmission after preemption does not age the cache.
             self._count_request(sequence)
         sequence.slot = slot
         sequence.computed = sequence.resumed_at = sequence.snapshot_at = hit.length
