@@ -72,7 +72,7 @@ def test_qwen4s_table_stays_on_disk(tmp_path):
 
 MEASURE = """
 import json, sys, psutil
-from tests import drive
+from tests.support import drive
 engine = drive.start(sys.argv[1], max_model_len=1100, max_num_seqs=1, max_num_batched_tokens=64)
 drive.answer(engine, drive.prompt(70), 2)
 before = psutil.Process().memory_info().rss
