@@ -75,7 +75,7 @@ class XrunError(Exception):
     def __init__(
         self, message: str | ErrorText, *, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(str(message))
         self.message = ErrorText("{text}", text=message) if isinstance(message, str) else message
         self.param, self.code = param, code or self.code
 
