@@ -43,7 +43,10 @@ def load(model: Model = None, *, progress: Progress = silent, **options: Any) ->
 def make_plan(
     model: Model = None, *, card: str | None = None, progress: Progress = silent, **options: Any
 ) -> Plan:
-    """Return the plan that `load` would follow here, or on a `card`. No weights are read."""
+    """Return the plan that `load` would follow on this machine or on the GPU named by `card`.
+
+    No weights are read.
+    """
     requested = _engine_options(model, options)
     return plan_checkpoint(
         requested, open_model(requested.model, requested.revision, progress), card
@@ -51,7 +54,7 @@ def make_plan(
 
 
 class LLM:
-    """A model, which threads may share. Its methods' `settings` are the fields of `Settings`."""
+    """A model that threads may share. Its methods take the fields of `Settings` as keywords."""
 
     def __init__(self, options: EngineOptions, progress: Progress = silent) -> None:
         """Make the plan and read the tokenizer. The weights load when they are first needed."""
@@ -68,7 +71,7 @@ class LLM:
 
     @property
     def loop(self) -> Loop:
-        """The engine's loop. Reading this property loads the weights."""
+        """The `Loop` that drives the engine. The first access loads the weights."""
         with self._locked():
             if self._loop and self._loop.engine.is_closed and not self._loop.is_stepping:
                 self.unload_weights()
@@ -98,8 +101,8 @@ class LLM:
         _ = self.loop
 
     def unload_weights(self) -> None:
-        """Free the device's memory. Open answers fail, and the next request loads again."""
-        if is_forked():  # The weights belong to the parent process.
+        """Free the device's memory. Unfinished requests fail, and the next request reloads."""
+        if is_forked():  # In a forked child, the weights belong to the parent process.
             return
         with self._locked():
             if self._loop:
@@ -112,9 +115,9 @@ class LLM:
                     xpu.empty_cache()
 
     def enable_vision(self) -> None:
-        """Plan for the vision tower. If weights were loaded without it, they are freed.
+        """Plan the model again with its vision tower, unloading weights loaded without it.
 
-        Open answers run to their ends first, and can still be read.
+        Unfinished requests run to completion first, and their output can still be read.
         """
         with self._locked():
             if self.plan.vision:
@@ -122,22 +125,25 @@ class LLM:
             self._encoder.images.require_support()
             if self._loop is not None:
                 self._loop.drain()
-            self.unload_weights()  # The new plan needs to see that memory as free.
+            self.unload_weights()  # The new plan must count the weights' memory as free.
             self.plan = plan_checkpoint(replace(self.options, vision=True), self.checkpoint)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
-        """Answer a string, or a list of messages."""
+        """Generate a completion for a prompt, which is a string or a list of chat messages."""
         with self.stream(prompt, **settings) as stream:
-            for _ in stream.events():  # This raises the error of an answer that fails.
+            for _ in stream.events():  # Iterating raises the error if the request fails.
                 pass
             return stream.wait()
 
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
-        """Answer piece by piece. The stream's `completion` is set when it ends."""
+        """Stream the answer as it is generated. The stream's `completion` is set when it ends."""
         return self.start(self.prepare(prompt, _settings(settings)))
 
     def generate_many(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
-        """Answer prompts side by side, in order. One that fails has `error` set; the rest go on."""
+        """Generate for all prompts concurrently, and return the completions in the same order.
+
+        A request that fails has `error` set in its completion, and the others continue.
+        """
         if isinstance(prompts, str):
             raise UsageError("generate_many takes a list of prompts. Use generate for one.")
         chosen = _settings(settings)
@@ -164,11 +170,11 @@ class LLM:
         return len(self.prepare(prompt, _settings(settings)).request.prompt)
 
     def count(self, prompt: Prompt, settings: Settings) -> int:
-        """Count the prompt's tokens. Only a prompt far beyond the context is refused."""
+        """Count the prompt's tokens. A prompt far longer than the context length raises."""
         return len(self.tokenize(prompt, settings, self.plan.max_model_len))
 
     def tokenize(self, prompt: Prompt, settings: Settings, most: int | None = None) -> list[int]:
-        """A prompt far beyond `most` tokens is refused before all of it is tokenized."""
+        """Return the prompt's token ids. A prompt far longer than `most` tokens raises early."""
         refuse_fork()
         return self._encoder.encode(prompt, settings, most).tokens
 
@@ -182,30 +188,31 @@ class LLM:
             return Stream(self._loop_for(prepared), prepared)
 
     def submit(self, prepared: Prepared, sink: Sink) -> Callable[[], None]:
-        """The sink gets the answer's events during `step`. Return a call that cancels it."""
+        """Queue a request whose events go to `sink` during `step`. Return its cancel function."""
         with self._locked():
             loop = self._loop_for(prepared)
             return partial(loop.cancel, loop.submit(prepared.request, Answer(prepared, sink).take))
 
     @property
     def is_busy(self) -> bool:
-        """Whether an answer is open."""
+        """Whether any request is queued or running."""
         loop = self._loop
         return loop is not None and loop.is_busy
 
     def step(self) -> None:
-        """Run one step of the engine, for every open answer."""
+        """Run one engine step, for all unfinished requests."""
         if loop := self._loop:
             loop.step()
 
     def _locked(self) -> AbstractContextManager[object]:
-        refuse_fork()  # A fork may have inherited the lock while it was held.
+        refuse_fork()  # A forked child may have inherited `_lock` in its locked state.
         loop = self._loop
-        # A sink runs inside a step, and the lock's holder may be waiting for that step.
+        # A request's callback runs inside an engine step, and the lock's holder may be waiting for
+        # that step, so taking the lock there could deadlock.
         return nullcontext() if loop and loop.is_stepping else self._lock
 
     def _loop_for(self, prepared: Prepared) -> Loop:
-        """The first request with an image reloads the model with its vision tower."""
+        """Return the engine loop, first enabling the vision tower if the request has images."""
         if prepared.request.images:
             self.enable_vision()
         return self.loop

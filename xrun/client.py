@@ -15,11 +15,11 @@ from urllib.parse import SplitResult, urlsplit
 from xrun.errors import RunError, UsageError, first_line
 
 CONNECT_S = 10
-SILENCE_S = 600  # as long as OpenAI's clients wait
-_MOST_BYTES = 2**25  # of a JSON reply or of one event
+SILENCE_S = 600  # the read timeout, the same as in OpenAI's client libraries
+_MOST_BYTES = 2**25  # the size limit of a JSON response, or of one server-sent event
 _CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 
-# Opens a context in which the path of a Unix socket is valid.
+# A factory of context managers that yield a Unix socket's path, valid only inside the block.
 SocketPath = Callable[[], AbstractContextManager[str]]
 
 
@@ -28,7 +28,7 @@ class UnreachableError(RunError):
 
 
 class NotHttpError(UnreachableError):
-    """Another kind of program listens at the address."""
+    """The program that listens at the server's address does not speak HTTP."""
 
 
 class RefusedError(RunError):
@@ -40,7 +40,7 @@ class RefusedError(RunError):
 
 
 class Client:
-    """Each request has a connection of its own, and any thread may send one."""
+    """A thread-safe HTTP client, which opens a new connection for each request."""
 
     def __init__(
         self,
@@ -53,7 +53,8 @@ class Client:
     ) -> None:
         """The URL may leave out its scheme, and may end in /v1.
 
-        Errors call the server `name`, and tell the user to check `option`, which gave the URL.
+        Error messages refer to the server as `name`, and tell the user to check `option`, the
+        command-line flag that supplied the URL.
         """
         self._address = address = _parse_url(url.strip(), option)
         self._prefix = address.path.rstrip("/").removesuffix("/v1")
@@ -70,12 +71,12 @@ class Client:
         self._option, self._socket = option, socket
 
     def ask(self, path: str, body: object = None) -> Any:
-        """Return the JSON of the response, or None if it holds something else."""
+        """Send a request and return the response's parsed JSON, or None if it is not JSON."""
         with self.send(path, body) as response:
             return response.json()
 
     def stream(self, path: str, body: object) -> Iterator[dict[str, Any]]:
-        """Yield the response's events. Closing the iterator hangs up."""
+        """Yield the response's server-sent events. Closing the iterator closes the connection."""
         with self.send(path, body) as response:
             yield from response.events()
 
@@ -114,7 +115,7 @@ class Client:
             ) from error
 
     def describe_error(self, text: str) -> tuple[str, dict[str, Any]]:
-        """Return the reason that an error's body gives, and its `error` object."""
+        """Return the message in an HTTP error's body, and the body's JSON `error` object if any."""
         match _parse_json(text):
             case {"error": {"message": message} as details}:
                 return first_line(self._without_key(str(message))), details
@@ -142,7 +143,7 @@ class Client:
 
 
 class ServerResponse:
-    """A response whose body has not been read yet. Closing it hangs up."""
+    """An HTTP response whose body has not been read yet. Closing it closes the connection."""
 
     def __init__(self, client: Client, raw: HTTPResponse, close: Callable[[], None]) -> None:
         self._client, self._raw, self.close = client, raw, close
@@ -187,7 +188,7 @@ class ServerResponse:
 
 
 def _parse_url(url: str, option: str) -> SplitResult:
-    with suppress(ValueError):  # A bad port or host name raises.
+    with suppress(ValueError):  # Parsing raises ValueError for a bad port or host name.
         address = urlsplit(url if "://" in url else f"http://{url}")
         host, _ = (address.hostname or "").encode("idna"), address.port
         is_plain = (

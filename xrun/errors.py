@@ -14,11 +14,13 @@ from string import Formatter
 
 from xrun.sizes import counted
 
-# Names for `render`. Python's are filled in by the modules that declare the options.
+# Option names for `render`. FLAGS is empty, so command-line flags stay as they are. KEYWORDS maps
+# flags to Python keywords, and is filled in by the modules that declare the options.
 FLAGS: Mapping[str, str] = {}
 KEYWORDS: dict[str, str] = {}
 
-# How torch, Level Zero and OpenCL report a failed allocation. The last is the v1 adapter's.
+# How torch, Level Zero and OpenCL word a failed allocation. The "command-buffer" message comes from
+# version 1 of SYCL's Level Zero adapter.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot) allocate memory|bad_alloc"
     r"|failed to create UR command-buffer",
@@ -28,9 +30,9 @@ _LONGEST_LINE = 300
 
 
 class ErrorText:
-    """A template for `str.format`, and its fields.
+    """An error message as a `str.format` template and its fields, rendered by each front end.
 
-    An option is a field that is named after its flag and has no value:
+    The template names an option by its flag in braces, and no value is passed for that field:
     `ErrorText("Lower {--max-tokens} to {limit}.", limit=100)`. Text from the user goes in a field,
     never in the template. A field may hold another `ErrorText` or an error.
     """
@@ -39,7 +41,7 @@ class ErrorText:
         self.template, self.fields = template, fields
 
     def render(self, names: Mapping[str, str]) -> str:
-        """`names` has the front end's name for each flag. Any other flag stays as it is."""
+        """Format the message, replacing each flag by its entry in `names` if it has one."""
         values: dict[str, object] = {flag: names.get(flag, flag) for flag in self._own_flags()}
         for name, value in self.fields.items():
             values[name] = (
@@ -107,7 +109,7 @@ class UsageError(XrunError):
 
 
 class TooLongError(UsageError):
-    """A prompt whose beginning already overfills the context, so the rest was not tokenized."""
+    """The prompt's first part already exceeds the context length, so the rest was not tokenized."""
 
 
 class ModelError(XrunError):
@@ -117,7 +119,7 @@ class ModelError(XrunError):
 
 
 class OutOfMemoryError(ModelError):
-    """An allocation failed, or would fail."""
+    """A memory allocation failed, or is predicted to fail."""
 
 
 class TooLargeError(OutOfMemoryError):
@@ -133,17 +135,17 @@ class RunError(XrunError):
 
 
 class IncompleteError(XrunError):
-    """The run ended without a whole answer."""
+    """Generation ended before the answer was complete."""
 
     exit_code, code = 5, "incomplete"
 
 
 class DeviceError(RunError):
-    """A device or a rank failed, which ends every answer and closes the model."""
+    """A device or a tensor-parallel rank failed, which fails all requests and closes the engine."""
 
 
 class StallError(DeviceError):
-    """A step passed its deadline. The device may never answer again."""
+    """An engine step did not finish within its timeout. The device may be hung for good."""
 
 
 class ResetError(DeviceError):
@@ -151,7 +153,7 @@ class ResetError(DeviceError):
 
 
 class XrunWarning(UserWarning):
-    """A problem that the run survives. The command line shows these, and no library's."""
+    """A non-fatal problem. The CLI shows only this category, and hides libraries' warnings."""
 
 
 # The server sets this to a list, to send a request's warnings to its client and not to the log.
@@ -167,7 +169,10 @@ def warn_about_prompt(message: str) -> None:
 
 
 def too_long(tokens: int, context: int, images: int = 0, is_prefix: bool = False) -> UsageError:
-    """The error for a prompt that overfills the context. `is_prefix`: only a part was counted."""
+    """Build the error for a prompt that exceeds the context length.
+
+    With `is_prefix`, `tokens` counts only the first part of the prompt.
+    """
     subject = "The prompt"
     fix = "Shorten the prompt, or raise {--max-model-len} if the model allows it."
     if images:

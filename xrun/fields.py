@@ -1,6 +1,6 @@
-"""A setting is declared once, as a dataclass's field with its type, bounds and help.
+"""Declares each setting once, as a dataclass field with its type, bounds and help text.
 
-The checks, the command line's options, /set and a request's fields derive from that. pydantic is
+Validation, CLI options, the chat command /set and HTTP request fields derive from it. pydantic is
 imported late, since `--help` has no use for it.
 """
 
@@ -41,15 +41,18 @@ class Setting:
     type: Any = None
     default: Any = None
     help: str = ""
-    bounds: Object = field(default_factory=dict)  # as pydantic names them
+    bounds: Object = field(default_factory=dict)  # keyed by pydantic's names, such as "ge"
     choices: Collection[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
-    before: Callable[[Any], object] = lambda value: value  # normalizes a value before the check
-    fix: str = ""  # advice for a refused value
-    flags: str = ""  # space-separated. Default: --name, and --no-name for a boolean
-    envvar: str | None = None  # read by the command line if the option is absent
-    heading: str = ""  # of the help's section that starts at this setting
-    metavar: str | None = None  # shown in the help; also chooses the parser in cli/values.py
+    before: Callable[[Any], object] = lambda value: value  # normalizes a value before validation
+    fix: str = ""  # advice that is appended to the error for an invalid value
+    # Command-line flags, separated by spaces. Default: --name, and --no-name for a boolean.
+    flags: str = ""
+    # The environment variable that the command line reads if the flag is absent.
+    envvar: str | None = None
+    heading: str = ""  # the title of a --help section that starts at this setting
+    # The value's placeholder in --help, which also selects its parser in cli/values.py.
+    metavar: str | None = None
 
     @property
     def flag(self) -> str:
@@ -104,7 +107,7 @@ class Setting:
 
 
 def setting(default: object = None, help: str = "", **details: Any) -> Any:
-    """A dataclass's field. `details` are bounds, such as `ge=0`, and attributes of `Setting`."""
+    """Declare a dataclass field. `details` holds bounds, like `ge=0`, and `Setting` attributes."""
     bounds = {key: details.pop(key) for key in _BOUNDS if key in details}
     return field(default=default, metadata={"help": help, "bounds": bounds, **details})
 
@@ -118,7 +121,10 @@ def declared(kind: Any) -> dict[str, Setting]:
 
 
 def checked(kind: Any, values: Object, label: str = "") -> dict[str, Any]:
-    """Validate the values that `kind` declares, and drop the rest. `label` formats their names."""
+    """Validate the values that are fields of the dataclass `kind`, and drop the others.
+
+    `label` is a format string that turns a field's name into the name shown in errors.
+    """
     return {
         name: given if given is each.default else each.check(given, label.format(name))
         for name, given in values.items()
@@ -127,7 +133,7 @@ def checked(kind: Any, values: Object, label: str = "") -> dict[str, Any]:
 
 
 def keywords(kind: Any) -> dict[str, str]:
-    """The field that each flag stands for."""
+    """Map each command-line flag of the dataclass `kind` to the name of its field."""
     table = declared(kind).items()
     return {flag: name for name, each in table for flag in (each.flag, *each.flags.split())}
 

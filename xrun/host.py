@@ -1,4 +1,4 @@
-"""Keeps xrun from harming the program that imports it: its signal handlers, and its forks."""
+"""Protects a program that imports xrun: restores its signal handlers, and detects its forks."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from xrun.errors import UsageError
 
-_libc = ctypes.PyDLL(None)  # These calls are too short to give up the GIL for.
+_libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, which these short libc calls need not release.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _Action = ctypes.c_size_t * 19  # struct sigaction, which starts with the handler
 _owner: int | None = None
@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_leak)
 
 
 def run_as_command() -> None:
-    """Record that this process is the xrun command, so no other code in it needs a device."""
+    """Record that this process is the xrun CLI, so no host application in it needs a GPU."""
     global _is_command  # noqa: PLW0603
     _is_command = True
 
@@ -79,7 +79,10 @@ def _action(number: int) -> "ctypes.Array[ctypes.c_size_t]":
 
 
 def _is_a_librarys(handler: int) -> bool:
-    """Whether a handler is in a native library. One that Python code installed must stay."""
+    """Whether a signal handler's address lies in a native library other than Python itself.
+
+    Handlers that Python code installed must not be reverted.
+    """
     python = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
     return _library_of(handler) not in (0, _library_of(python))
 

@@ -1,4 +1,4 @@
-"""The engine's options, as the user gives them. The plan resolves them."""
+"""The engine's options as the user gives them. The planner resolves "auto" and None values."""
 
 import os
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ def _path(value: object) -> object:
 
 
 def _full_path(value: object) -> object:
-    """An absolute path, since a server process may read it. An empty string means no file."""
+    """Make a path absolute, since a server process may open it. An empty string becomes None."""
     path = _path(value)
     if not isinstance(path, str):
         return path
@@ -52,7 +52,7 @@ def _name(value: object) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """Engine settings under vLLM's names. None leaves the choice to the plan."""
+    """Engine settings under vLLM's names. The planner chooses the value of any that is None."""
 
     model: str = setting(
         DEFAULT_MODEL,

@@ -1,4 +1,4 @@
-"""How long jobs report their progress without printing anything themselves."""
+"""The callback types through which long jobs report progress, without printing it themselves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -6,10 +6,14 @@ from xrun.fields import checked, setting
 
 NOT_FINITE = -1  # the token id that the sampler returns if a row's logits are not all finite
 MOST_LOGPROBS = 20
-MOST_BIASES = 1024  # tokens that logit_bias, suppress_tokens and min_tokens may bias in all
-BANNED = -1e30  # A finite bias, so that its token can still be sampled if a mask allows no other.
-# The defaults when neither the request nor the checkpoint says how to sample. Sampling and the
-# penalty prevent loops. Both would corrupt text copied from the prompt, so quotes decode greedily.
+# The most token ids that logit_bias, suppress_tokens and min_tokens may bias together.
+MOST_BIASES = 1024
+# The logit bias of a banned token. It is finite, so that the token can still be sampled if a
+# grammar's mask allows no other.
+BANNED = -1e30
+# The defaults when neither the request nor the checkpoint says how to sample. Random sampling and
+# the presence penalty prevent repetition loops. Both would corrupt text that the model copies from
+# the prompt, so `quote_tokens` switches to greedy decoding while it copies.
 FREE_TEXT_SAMPLING = {
     "temperature": 0.8,
     "top_k": 40,
@@ -21,9 +25,9 @@ FREE_TEXT_SAMPLING = {
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings apply in this order: penalties, temperature, top-k, top-p, min-p.
+    """Sampling parameters, applied in this order: penalties, temperature, top-k, top-p, min-p.
 
-    Each field is also a field of `Settings`, a flag, a name for /set and a key in a request's body.
+    Each is also a field of `Settings`, a flag, a name for chat's /set and an HTTP request's key.
     """
 
     temperature: float = setting(
@@ -47,7 +51,8 @@ class Sampling:
     )
     seed: int | None = setting(
         None,
-        "Make sampling repeatable. -1 draws a fresh one.",  # as in vLLM and llama.cpp
+        # -1 means a random seed in vLLM and llama.cpp too.
+        "Make sampling repeatable. -1 draws a fresh one.",
         ge=-(2**63),
         le=2**63 - 1,
         before=lambda seed: None if isinstance(seed, int | float) and seed == -1 else seed,

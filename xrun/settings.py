@@ -13,7 +13,8 @@ from xrun.io.image_files import ImageFile
 from xrun.sampling import FREE_TEXT_SAMPLING, MOST_LOGPROBS, Sampling
 
 _FILTERS = {"top_k", "top_p", "min_p"}
-_SAMPLERS = {"temperature", *_FILTERS}  # Giving one of these decides whether tokens are sampled.
+# Setting any of these parameters overrides xrun's choice of greedy or random sampling.
+_SAMPLERS = {"temperature", *_FILTERS}
 
 # `Settings` has each field of `Sampling`, with None as its default.
 if TYPE_CHECKING:
@@ -139,7 +140,9 @@ class Settings(_OptionalSampling):
 
     def __post_init__(self) -> None:
         for name, value in checked(Settings, vars(self)).items():
-            if not isinstance(value, str):  # Batch output has a digest of each string as given.
+            if not isinstance(value, str):
+                # Strings are left unnormalized, because the output of `xrun batch` holds a digest
+                # of the settings as the user gave them.
                 vars(self)[name] = value
         for name, value in (self.override_generation_config or {}).items():
             if name not in _OVERRIDES:
@@ -181,7 +184,10 @@ class Settings(_OptionalSampling):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        """The tools that `tool_choice` allows. The prompt has all tools, so it stays cached."""
+        """The tools that `tool_choice` lets the model call.
+
+        The prompt still lists all offered tools, so that it keeps hitting the prefix cache.
+        """
         names = parse_tool_choice(self.tool_choice).names
         if names is None:
             return self.offered_tools
@@ -198,7 +204,7 @@ class Settings(_OptionalSampling):
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        """`think` and `reasoning_effort` win over the same variables in the template arguments."""
+        """The chat template's variables. `think` and `reasoning_effort` override its kwargs."""
         variables = dict(self.chat_template_kwargs or {})
         if tools := self.offered_tools:
             variables["tools"] = tools
@@ -219,19 +225,23 @@ class Settings(_OptionalSampling):
         return limit and int(limit)
 
     def leaves_sampling_open(self, generation_config: Mapping[str, Any]) -> bool:
-        """Whether neither these settings nor the checkpoint say if tokens are to be sampled."""
+        """Whether neither the request nor the checkpoint chooses greedy or random sampling."""
         given = self._explicit_sampling() | _sampling_values(generation_config)
         switches = {**generation_config, **(self.override_generation_config or {})}
         is_neutral = self.generation_config.lower() == "vllm"
         return not (is_neutral or given.keys() & _SAMPLERS or switches.get("do_sample") is not None)
 
     def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
-        """Explicit settings come first, then the overrides, then the checkpoint's config."""
+        """Resolve the sampling parameters.
+
+        Explicit settings win over `override_generation_config`, which wins over the checkpoint.
+        """
         explicit, defaults = self._explicit_sampling(), _sampling_values(generation_config)
         if self.generation_config.lower() == "vllm":
             defaults, samples = {}, True
         elif self.leaves_sampling_open(generation_config):
-            # Greedy decoding loops in free text. Under a grammar it gives the likeliest values.
+            # Greedy decoding falls into repetition in free text, so sample there. Under a schema or
+            # a forced tool call, stay greedy to get the likeliest values.
             samples = self.schema is None and not self.needs_call
             defaults = (FREE_TEXT_SAMPLING if samples else {}) | defaults
         else:
@@ -264,7 +274,7 @@ class Settings(_OptionalSampling):
             raise _invalid("tool_choice", f"{problem} Drop one.")
 
     def _check_schema(self, schema: Object) -> None:
-        # Imported here, so that a request without a schema does not load the sandbox's modules.
+        # A late import, so that a request with no schema does not load the grammar sandbox.
         from xrun.answer.grammar.schema import check_schema
 
         check_schema(schema)
@@ -272,7 +282,9 @@ class Settings(_OptionalSampling):
             problem = "{--ignore-eos} would run past the end of the schema's JSON. Drop one."
             raise _invalid("schema", problem)
         for stop in self.stop_strings:
-            if "\n" not in stop:  # The JSON is one line, so a line break cannot cut it.
+            if "\n" not in stop:
+                # The generated JSON is one line, so a stop string with a newline can never match
+                # inside it.
                 problem = "{--stop} {stop!r} could cut the schema's JSON short. Drop one."
                 raise _invalid("schema", problem, stop=stop)
 

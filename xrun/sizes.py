@@ -1,4 +1,4 @@
-"""Sizes and counts as people read them."""
+"""Formats byte sizes and counts for messages."""
 
 
 def format_size(count: int) -> str:

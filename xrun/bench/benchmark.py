@@ -1,4 +1,4 @@
-"""What a benchmark does wherever the model runs: choose requests, drive them, and report."""
+"""What local and remote benchmarks share: choosing requests, sending them, and reporting."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,14 +27,14 @@ class Reporter(Protocol):
 
 
 class Benchmark(ABC):
-    """Constructing a benchmark reads no weights and sends no load, so bad input fails early."""
+    """A benchmark. Its constructor loads no weights and sends no load, so bad input fails early."""
 
     model: str
     slots: int
     _tokenizer: Any  # transformers' tokenizer
 
     def __init__(self, settings: BenchOptions, reporter: Reporter, default_count: int) -> None:
-        """A subclass must be ready to tokenize before it calls this."""
+        """Choose the requests. A subclass must have set up its tokenizer before it calls this."""
         self._settings, self._reporter = settings, reporter
         count, seed = settings.num_prompts or default_count, settings.seed
         if settings.dataset == "random":
@@ -59,7 +59,7 @@ class Benchmark(ABC):
 
     @abstractmethod
     def measure(self) -> None:
-        """Warm up, and then send the load. `run` holds its traces, even after an exception."""
+        """Warm up, then send the requests. `self.run` keeps their timings, even after an error."""
 
     def result(self, status: str, detailed: bool) -> dict[str, Any]:
         rate = self._settings.request_rate

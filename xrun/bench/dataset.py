@@ -15,7 +15,8 @@ REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
 FILENAME = "ShareGPT_V3_unfiltered_cleaned_split.json"
 PROBE_TIMEOUT_S = 5
 BUILT_IN = Path(__file__).with_name("builtin_sample.json")
-MAX_FILE_BYTES = 2**31  # Three times the real file's size. The limit stops an endless pipe.
+# Three times the size of the ShareGPT file. The limit stops reading from an endless pipe.
+MAX_FILE_BYTES = 2**31
 
 Pair = tuple[str, str]  # a conversation's first two turns
 
@@ -56,7 +57,7 @@ def _hub_file(note: Callable[[str], None]) -> Path:
 
 
 def read_pairs(path: Path, encoding: str = UTF_8) -> list[Pair]:
-    """The first two turns of each entry that has two, from a JSON list or from JSON Lines."""
+    """Read the first two turns of each conversation that has two, from JSON or JSON Lines."""
     pairs, size = [], 0
     try:
         with path.open("rb") as file:

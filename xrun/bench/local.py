@@ -79,9 +79,10 @@ class EngineTarget:
 
 class LocalBenchmark(Benchmark):
     def __init__(self, settings: BenchOptions, options: EngineOptions, reporter: Reporter) -> None:
-        # A data set repeats prompts, so the prefix cache is off unless it is asked for.
+        # A data set may repeat prompts, so prefix caching is off unless the user asks for it.
         options = replace(options, enable_prefix_caching=bool(options.enable_prefix_caching))
-        # This first plan gives the device and the tokenizer. The second is sized for the requests.
+        # This first LLM only supplies the device and the tokenizer. It is replaced below by one
+        # whose context length and batch size suit the requests.
         self.llm = LLM(options, reporter.progress)
         plan, self._tokenizer = self.llm.plan, self.llm.tokenizer.transformers
         if settings.net_gain and plan.speculation is None:
@@ -98,7 +99,8 @@ class LocalBenchmark(Benchmark):
         self.llm = self._sized_llm(options)
         self.model, self.slots = self.llm.plan.model, self.llm.plan.max_num_seqs
         self._plain_llm = None
-        if settings.net_gain:  # Plan now, while the device's memory is still free.
+        if settings.net_gain:
+            # Plan the run without drafts now, while the device's memory is still free.
             plain = replace(self.llm.options, mtp=0, draft=None, speculative_config=None)
             self._plain_llm = LLM(replace(plain, max_num_seqs=self.slots), reporter.progress)
         self._figures: dict[str, Any] = {}  # the metrics that only a local engine can report
@@ -133,7 +135,7 @@ class LocalBenchmark(Benchmark):
         return result | self._figures
 
     def _measure_on(self, llm: LLM, run: BenchRun, figures: dict[str, Any], label: str) -> None:
-        """Add the engine's own figures to `figures`, even if the run is interrupted."""
+        """Run the benchmark on `llm`, and add engine metrics to `figures` even if interrupted."""
         loop, plan = llm.loop, llm.plan
         loop.engine.record_steps()
         short = workload.warm_up_samples(
@@ -160,7 +162,9 @@ class LocalBenchmark(Benchmark):
         sized = replace(options, max_model_len=context, max_num_seqs=slots)
         try:
             return LLM(sized, self._reporter.progress)
-        except UsageError as error:  # The first plan passed, so only the length can be at fault.
+        except UsageError as error:
+            # The same options were valid with the default context, so the requests must be too
+            # long.
             raise UsageError(
                 f"{needs}, more than this model takes. Lower --input-len or --output-len."
             ) from error
@@ -188,7 +192,7 @@ class LocalBenchmark(Benchmark):
 
 
 def _expert_traffic(traffic: Traffic, run: BenchRun) -> dict[str, float | None]:
-    """The traffic of rank 0's offloaded experts, prefill included."""
+    """Cache hit rate and bus traffic of rank 0's offloaded experts, over prefill and decode."""
     moved = traffic.activation_bytes + traffic.cached_bytes + traffic.staged_bytes
     tokens = sum(trace.output_len for trace in run.completed)
     return {

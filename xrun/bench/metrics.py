@@ -1,4 +1,4 @@
-"""The figures of `vllm bench serve`, computed from a run's traces."""
+"""The metrics of `vllm bench serve`, computed from each request's recorded timings."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -19,7 +19,7 @@ GAINS = {"net_gain": "output_throughput", "decode_gain": "decode_tokens_per_s"}
 
 
 def summarize(run: BenchRun) -> dict[str, float | None]:
-    """Totals and latencies cover completed requests. A figure with no data behind it is None."""
+    """Compute throughput and latency over completed requests. A metric with no data is None."""
     done = run.completed
     inputs = sum(trace.input_len for trace in done)
     outputs = sum(trace.output_len for trace in done)
@@ -33,7 +33,7 @@ def summarize(run: BenchRun) -> dict[str, float | None]:
         "request_throughput": ratio(len(done), run.duration),
         "output_throughput": ratio(outputs, run.duration),
         "total_token_throughput": ratio(inputs + outputs, run.duration),
-        # A server's steps cannot be seen, so only a local run fills in these three.
+        # A remote server's steps are not visible, so only a local run fills in these three rates.
         **dict.fromkeys(("prefill_tokens_per_s", "decode_tokens_per_s", "weight_gb_per_s")),
     }
     latencies = {
@@ -54,7 +54,10 @@ def summarize(run: BenchRun) -> dict[str, float | None]:
 
 
 def drafting(run: BenchRun, method: str, positions: int) -> dict[str, Any]:
-    """vLLM's `spec_decode_` figures omit steps without drafts. `tokens_per_step` includes them."""
+    """Speculative decoding metrics.
+
+    As in vLLM, the `spec_decode_` keys omit steps without drafts. `tokens_per_step` includes them.
+    """
     total = Acceptance()
     for trace in run.completed:
         for update in trace.updates:
@@ -73,7 +76,7 @@ def drafting(run: BenchRun, method: str, positions: int) -> dict[str, Any]:
 
 
 def gains(drafted: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
-    """Speed with drafts over speed without. Below 1, drafts cost more than they save."""
+    """Divide the speed with speculative decoding by the speed without. Below 1, drafts slow it."""
     same_load = drafted["completed"] == plain["completed"]
     ratios = {
         name: ratio(drafted[key], plain[key]) if same_load and drafted[key] else None
@@ -83,7 +86,7 @@ def gains(drafted: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any
 
 
 def details(run: BenchRun) -> dict[str, list[Any]]:
-    """A list for each key, with an item for each request. Times are in seconds, as in vLLM."""
+    """Per-request results, as one list for each key. Times are in seconds, as in vLLM."""
     traces = run.traces
     return {
         "input_lens": [trace.input_len for trace in traces],

@@ -23,7 +23,7 @@ _WARM_UP_CONTEXT = 128
 
 
 class ServerTarget:
-    """Each request has a thread, which fills in its trace. `poll` marks the trace as ended."""
+    """Sends each request from its own thread, which fills in its `Trace`. `poll` marks it ended."""
 
     def __init__(self, client: Client, body_of: Callable[[BenchRequest], object]) -> None:
         self._client, self._body_of = client, body_of
@@ -52,13 +52,14 @@ class ServerTarget:
 
     def _read_stream(self, trace: Trace) -> None:
         body = self._body_of(trace.sample)
-        trace.sent = perf_counter()  # The server's latency excludes this client's preparation.
+        # Restart the timer, so that latency excludes the time to build the request's body.
+        trace.sent = perf_counter()
         usage, finish = None, None
         for chunk in self._client.stream(COMPLETIONS, body):
             usage = chunk.get("usage") or usage
             match chunk.get("choices"):
                 case [dict(choice), *_]:
-                    # A chunk with only a role or a finish reason has no text, and is no emission.
+                    # A chunk with only a role or a finish reason does not count toward TTFT or ITL.
                     text = choice.get("text")
                     if text and isinstance(text, str):
                         trace.text += text
@@ -67,7 +68,7 @@ class ServerTarget:
                         finish, trace.ended = choice["finish_reason"], perf_counter()
         if finish in (None, "error", "abort"):
             raise RunError(f"The stream from {self._client.url} ended before the answer did.")
-        # An answer with no text counts as one emission, at its end.
+        # If no chunk had text, use the end of the stream as the time of the first token.
         trace.emissions = trace.emissions or [trace.ended]
         match usage:
             case {"prompt_tokens": int(inputs), "completion_tokens": int(outputs)}:
@@ -177,7 +178,7 @@ class RemoteBenchmark(Benchmark):
         if self._tokenizer:
             return super()._encode(text)
         body = {"model": self.model, "prompt": text, "add_special_tokens": special_tokens}
-        # Llama.cpp's names for the same fields.
+        # llama.cpp's /tokenize has other names for the prompt and add_special_tokens fields.
         body |= {"content": text, "add_special": special_tokens}
         cause: object = f"{self._client.url}/tokenize gave no list of token ids."
         try:
@@ -185,7 +186,8 @@ class RemoteBenchmark(Benchmark):
                 case {"tokens": list(ids)} if all(isinstance(each, int) for each in ids):
                     return ids
         except RefusedError as error:
-            if error.status == 401:  # llama.cpp lists its models without a key, and fails here.
+            if error.status == 401:
+                # llama.cpp lists its models without an API key, so a bad key first shows up here.
                 raise UsageError(ErrorText("{error}", error=error)) from error
             cause = error
         template = "{cause}\nGive --tokenizer the model's folder or hub id."
@@ -194,7 +196,8 @@ class RemoteBenchmark(Benchmark):
     def _find_plain_ids(self) -> list[int]:
         if self._tokenizer:
             return super()._find_plain_ids()
-        # No route lists a server's vocabulary, so take the ids that the built-in sample uses.
+        # No endpoint lists a server's vocabulary, so use the token ids that it returns for the
+        # built-in sample conversations.
         turns = [turn for pair in read_pairs(BUILT_IN) for turn in pair]
         ids = {each for turn in turns for each in self._encode(turn, special_tokens=False)}
         if not ids:

@@ -1,4 +1,4 @@
-"""The benchmark's driver: it sends each request once it has arrived and a slot is free."""
+"""The benchmark's driver: sends each request at its arrival time, within the concurrency limit."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,23 +10,27 @@ from xrun.bench.workload import BenchRequest
 from xrun.engine.request import Update
 from xrun.progress import Advance
 
-LONGEST_WAIT_S = 60.0  # The gaps of a tiny request rate would overflow a timeout.
+# The longest single wait for a request. At a tiny request rate, the gap between arrivals would
+# overflow a timeout.
+LONGEST_WAIT_S = 60.0
 
 
 @dataclass
 class Trace:
-    """The record of one request. Times are readings of `perf_counter`."""
+    """The timings and output of one benchmark request. Times are readings of `perf_counter`."""
 
     sample: BenchRequest
     input_len: int
     arrival: float = 0.0
     sent: float = 0.0
-    emissions: list[float] = field(default_factory=list)  # An emission may hold several tokens.
+    # When each piece of output arrived. One piece may hold several tokens.
+    emissions: list[float] = field(default_factory=list)
     ended: float = 0.0
     output_len: int = 0
     cached: int = 0
-    text: str = ""  # from a server
-    updates: list[Update] = field(default_factory=list)  # from the engine in this process
+    text: str = ""  # the generated text, in a benchmark of a server
+    # The engine's updates, in a benchmark of a model in this process.
+    updates: list[Update] = field(default_factory=list)
     error: str | None = "The run ended before this request did."
 
 
@@ -40,7 +44,7 @@ class Target(Protocol):
 
 
 class BenchRun:
-    """The traces are valid between any two polls, so an interrupted run can still be reported."""
+    """One pass over the requests. Their timings can be reported even if it is interrupted."""
 
     def __init__(self, samples: Sequence[BenchRequest], arrivals: Sequence[float]) -> None:
         """`arrivals` are in seconds from the start of the run."""
@@ -63,7 +67,8 @@ class BenchRun:
             now = perf_counter()
             while waiting and free_since and waiting[0].arrival <= now:
                 trace = waiting.popleft()
-                # Not `now`: a request that arrived during a step has been waiting for the engine.
+                # Count the request as sent when it could first have been, and not `now`: if it
+                # arrived during an engine step, that wait is part of its latency.
                 trace.sent = max(trace.arrival, free_since.popleft())
                 target.send(trace)
             timeout = LONGEST_WAIT_S

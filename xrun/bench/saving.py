@@ -1,4 +1,4 @@
-"""Result files: one JSON object a line, so that a file of one run is also plain JSON."""
+"""Benchmark result files: one JSON object per line, so a file with one result is valid JSON too."""
 
 import json
 from collections.abc import Mapping
@@ -29,7 +29,8 @@ class ResultFile:
 
     def save(self, result: Mapping[str, Any]) -> None:
         target = self.path.resolve()
-        with lock(fingerprint(target)):  # Two runs that end together must both keep their line.
+        with lock(fingerprint(target)):
+            # Lock the file, so that two runs that finish together both keep their results.
             lines = self._earlier_lines() if self.append else []
             try:
                 with replacing(target, durable=True, mode=0o666) as file:

@@ -13,7 +13,8 @@ from xrun.io.text import InputOptions
 
 RANDOM_INPUT_LEN = 1024
 RANDOM_OUTPUT_LEN = 128
-CPU_PROMPTS = 8  # about a minute on two cores with the default model
+# The default request count on a CPU: about a minute on two cores with the default model.
+CPU_PROMPTS = 8
 GPU_PROMPTS = 200
 MIN_TOKENS = 4
 MAX_PROMPT_TOKENS = 1024
@@ -22,7 +23,7 @@ MAX_TOTAL_TOKENS = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(InputOptions):
-    """What the user asks of a benchmark. None leaves the choice to the data set or the device."""
+    """The options of `xrun bench`. For None, the default depends on the data set or the device."""
 
     dataset: str = setting(
         "sharegpt",
@@ -127,7 +128,7 @@ def repeat_to(samples: list[BenchRequest], count: int, seed: int) -> list[BenchR
 
 
 def _well_formed(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which tokenizers refuse."""
+    """Replace lone surrogates, which JSON can hold but tokenizers refuse."""
     return text.encode(errors="replace").decode()
 
 
@@ -143,9 +144,9 @@ def random_samples(ids: Sequence[int], count: int, settings: BenchOptions) -> li
 def warm_up_samples(
     ids: Sequence[int], slots: int, context: int, drafts: int = 0
 ) -> list[BenchRequest]:
-    """Short requests that finish in waves, so that the batch halves through every power of two.
+    """Make short requests that finish in groups, so the batch size passes every power of two.
 
-    The prompts have a seed of their own, so no measured prompt finds them in a prefix cache.
+    The prompts use their own seed, so that no measured request hits them in a prefix cache.
     """
     generator = random.Random("warm-up")
     samples = []
@@ -158,6 +159,6 @@ def warm_up_samples(
 
 
 def arrival_times(count: int, rate: float, seed: int) -> list[float]:
-    """Seconds from the start, with exponential gaps. An infinite rate gives all zeros."""
+    """Poisson arrival times, in seconds from the start. An infinite rate gives all zeros."""
     generator = random.Random(seed)
     return list(accumulate((generator.expovariate(rate) for _ in range(count - 1)), initial=0.0))

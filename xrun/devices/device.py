@@ -25,22 +25,22 @@ _CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
-# GPU memory that no plan takes. It is for the driver's queues and kernels (about 250 MiB), what
-# torch's allocator rounds up (as much again), oneDNN's scratch, and a desktop that grows.
+# GPU memory that xrun leaves free, for the driver's queues and kernels (about 250 MiB), rounding in
+# torch's allocator (as much again), oneDNN's scratch, and growth in the desktop's use.
 GPU_RESERVE = 768 << 20
 _INTEGRATED_NAME = re.compile(r"HD Graphics|Iris|Arc\S* (Graphics|1\d0[TV])")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    id: str  # as torch names it
+    id: str  # torch's name for the device, such as "cpu" or "xpu:0"
     name: str
     total: int
     free: int
-    warnings: tuple[str, ...] = ()  # why this device serves in place of a better one
+    warnings: tuple[str, ...] = ()  # why xrun fell back to this device from a better one
     is_mirrored: bool = False  # whether the driver may copy all of the GPU's memory to host RAM
     is_integrated: bool = False  # a GPU that shares the host's memory
-    has_dpas: bool = False  # matrix units that are sixteen lanes wide
+    has_dpas: bool = False  # whether the GPU has 16-lane matrix (DPAS) units
 
     @property
     def is_cpu(self) -> bool:
@@ -48,7 +48,7 @@ class Device:
 
     @property
     def usable(self) -> int:
-        """The most that a plan may take."""
+        """The most bytes that xrun may allocate: the free memory, minus a reserve on a GPU."""
         return self.free if self.is_cpu else max(self.free - GPU_RESERVE, 0)
 
     @property
@@ -62,12 +62,13 @@ class Device:
 
 class Card(NamedTuple):
     name: str
-    mebibytes: int  # as SYCL 2026 reports it: all of a Battlemage card, and 95% of an Alchemist
+    # The memory that SYCL 2026 reports: 100% of a Battlemage card's, and 95% of an Alchemist's.
+    mebibytes: int
     gb_per_s: int  # the rated memory bandwidth
     has_dpas: bool = True
 
 
-# `xrun plan --card` can plan for these on any machine.
+# The GPU models that `xrun plan --card` can plan for, even on a machine without them.
 CARDS = {
     "b70": Card("Arc Pro B70", 32_656, 608),
     "b65": Card("Arc Pro B65", 32_656, 608),
@@ -108,7 +109,8 @@ def choose_devices(requested: str, ranks: int | None) -> list[Device]:
     notices = tuple(f"Using the integrated GPU. {problem}" for problem in reasons)
     gpus = [replace(gpu, warnings=notices) for gpu in _gpus(indices)]
     if len(gpus) > 1 and not isolating_variables(gpus[-1].id, len(gpus)):
-        # Without isolation, the ranks see every card, which the driver may mirror in host RAM.
+        # Unless each rank is limited to its own card, it sees them all, and the driver may then
+        # mirror their memory in host RAM.
         return [replace(gpu, is_mirrored=True) for gpu in gpus]
     return gpus
 
@@ -139,7 +141,7 @@ def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ..
 
 
 def recognize(name: str) -> Card | None:
-    """The card in a name such as `Intel(R) Arc(TM) Pro B60 Graphics`."""
+    """Return the entry of CARDS for a device name such as `Intel(R) Arc(TM) Pro B60 Graphics`."""
     words = re.findall(r"[a-z]\d+", name.lower())
     return next((CARDS[word] for word in words if word in CARDS), None)
 
@@ -155,7 +157,8 @@ def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
 
 
 def _survey() -> Survey:
-    # Register the CPU device first: counting GPUs may start the runtime, which lists devices once.
+    # Register the CPU's OpenCL device first: counting GPUs may start the SYCL runtime, which
+    # enumerates devices only once.
     with suppress(ModelError):
         find_runtime().expose_cpu_device()
     return survey()
@@ -180,7 +183,9 @@ def _best(ranks: int, xpus: Sequence[Xpu]) -> list[int]:
         )
         raise ModelError(ErrorText(template, ranks=ranks, count=len(cards)))
     if is_initialized():
-        visible = visible_xpus()  # An earlier model may have left this process one card.
+        # Prefer visible cards: loading an earlier model may have hidden all but one from this
+        # process.
+        visible = visible_xpus()
         cards.sort(key=lambda index: index not in visible)
     return cards[:ranks] or [0]
 
@@ -197,7 +202,8 @@ def _gpus(indices: Sequence[int]) -> list[Device]:
     xpus = visible_xpus() if indices else {}
     is_mirrored = sum(not _is_integrated(xpu) for xpu in xpus.values()) > 1
     if not xpus.keys() >= set(indices):
-        try:  # Only a child can say what is free on a card that this process does not see.
+        try:
+            # Only a child process can query the free memory of a card that is hidden from this one.
             xpus = dict(enumerate(query(survey().gpus, {}, fresh=True))) | xpus
         except ChildError as error:
             raise ModelError(query_failure(error)) from None

@@ -1,4 +1,4 @@
-"""The Intel GPUs that Linux knows of, whatever torch sees. Reading this loads no driver."""
+"""Lists Intel GPUs from Linux's sysfs, whether or not torch sees them. No driver is loaded."""
 
 import grp
 import os
@@ -18,7 +18,7 @@ class Gpu:
     address: str
     pci_id: int
     driver: str | None  # the Linux driver that has claimed the GPU
-    node: Path | None  # the render node, which need not exist in a container
+    node: Path | None  # the render node in /dev/dri, which may be missing in a container
 
     @property
     def is_integrated(self) -> bool:
@@ -53,7 +53,7 @@ class Gpu:
 
 
 def sysroot() -> Path:
-    """Where /sys and /dev are read from. The tests describe other machines through this."""
+    """The root folder of /sys and /dev. Tests set XRUN_SYSROOT to simulate other machines."""
     return Path(os.environ.get("XRUN_SYSROOT") or "/")
 
 
@@ -63,7 +63,7 @@ def intel_gpus() -> list[Gpu]:
         with suppress(OSError, ValueError):
             if (folder / "vendor").read_text().strip() != _INTEL:
                 continue
-            # A virtual function is a share of a card that is listed already.
+            # Skip non-display devices, and SR-IOV virtual functions, whose card is already listed.
             if (folder / "class").read_text()[:4] != _DISPLAY or (folder / "physfn").exists():
                 continue
             driver, node = folder / "driver", next(folder.glob("drm/renderD*"), None)
@@ -84,7 +84,7 @@ def _access_fix(node: Path) -> str:
         return f"Run `sudo chgrp render {node} && sudo chmod g+rw {node}`, and join that group."
     try:
         group, user = grp.getgrgid(status.st_gid), pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # A container has the host's numbers without their names.
+    except KeyError:  # A container has the host's user and group ids, but not their names.
         return f"Start the container with `--group-add {status.st_gid}`."
     if user in group.gr_mem:
         return f"Log in again, or run `newgrp {group.gr_name}`: this session predates the group."

@@ -1,6 +1,7 @@
 """Hides other cards from a process, since the driver may mirror all visible cards in host RAM.
 
-A plan numbers cards as torch does under the user's own variables. `torch_device` translates.
+A plan numbers cards as torch does in the user's own environment, before any is hidden.
+`torch_device` converts such a number to this process's.
 """
 
 import os
@@ -20,24 +21,27 @@ ISOLATE = "XRUN_ISOLATE_CARDS"
 
 
 def isolating_variables(device: str, ranks: int) -> dict[str, str]:
-    """The variables under which torch sees only `device`, as xpu:0, or none if not isolating."""
+    """Environment variables that make torch see only `device`, as xpu:0. Empty if hiding is off."""
     choice = os.environ.get(ISOLATE, "")
     if choice not in ("", "0", "1"):
         raise UsageError(f"{ISOLATE} cannot be {choice!r}. Choose 0 or 1.")
-    # oneCCL is reported to hang on isolated cards in Docker, so several ranks must opt in. So must
-    # a program that imports xrun, since it may want its other cards.
+    # Hide other cards by default only in a single-rank xrun command: oneCCL is reported to hang on
+    # hidden cards in Docker, and a program that imports xrun may need its other cards.
     wanted = choice == "1" if choice else ranks == 1 and is_command()
     if device == "cpu" or not wanted or not _can_tell_cards_apart():
         return {}
     index, found = torch.device(device).index, survey()
     variables = {}
-    if SELECTOR in os.environ:  # The selector's numbers would count only the cards in the mask.
+    if SELECTOR in os.environ:
+        # Replace the user's ONEAPI_DEVICE_SELECTOR, since its device numbers would now count only
+        # the cards in ZE_AFFINITY_MASK.
         has_opencl = any(x.startswith(("opencl:", "*:")) for x in os.environ[SELECTOR].split(";"))
         variables[SELECTOR] = "level_zero:gpu;opencl:*" if has_opencl else "level_zero:gpu"
-    # The driver numbers cards in its own order, whatever their order in the mask.
+    # The driver numbers cards in its own order, whatever their order in ZE_AFFINITY_MASK.
     allowed = sorted(filter(None, os.environ.get(MASK, "").replace(" ", "").split(",")), key=_order)
     allowed = allowed or list(map(str, range(len(found.gpus))))
-    # The driver also numbers GPUs that torch omits, so a child process confirms each mask.
+    # The driver also numbers GPUs that torch omits, so try each ZE_AFFINITY_MASK value in a child
+    # process until one shows the wanted card.
     for entry in allowed[index:] + allowed[:index]:
         with suppress(ChildError):
             seen = query(found.gpus, variables | {MASK: entry})
@@ -47,21 +51,23 @@ def isolating_variables(device: str, ranks: int) -> dict[str, str]:
 
 
 def start_on(device: str, ranks: int) -> None:
-    """Start torch.xpu with only this card visible. That has no effect if it has started before."""
+    """Initialize torch.xpu, hiding other cards if that is enabled and it has not started yet."""
     started = xpu.is_initialized()
     variables = {} if started else isolating_variables(device, ranks)
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         list_xpus()
-    finally:  # The driver has read the variables, and child processes may want other cards.
+    finally:
+        # Restore the environment: the driver has read it by now, and child processes may need other
+        # cards.
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
 
 
 def visible_xpus() -> dict[int, Xpu]:
-    """The GPUs that this process sees, by their numbers in a plan. This starts torch.xpu."""
+    """This process's GPUs, keyed by their indices before any was hidden. Starts torch.xpu."""
     if not _can_tell_cards_apart():
         return dict(enumerate(list_xpus()))
     numbers = {gpu.uuid: index for index, gpu in enumerate(survey().xpus)}
@@ -69,7 +75,7 @@ def visible_xpus() -> dict[int, Xpu]:
 
 
 def torch_device(device: str) -> torch.device:
-    """This process's name for a plan's device."""
+    """Convert a plan's device name to this process's, which differs if cards are hidden from it."""
     if device == "cpu" or not _can_tell_cards_apart():
         return torch.device(device)
     visible = [f"xpu:{index}" for index in visible_xpus()]

@@ -28,9 +28,11 @@ _DRIVER_VARIABLES = ("LD_", "ONEAPI_", "SYCL_", "UR_", "ZE")
 @dataclass(frozen=True)
 class Survey:
     gpus: tuple[Gpu, ...]
-    problems: tuple[str, ...]  # each a cause, and a fix on the next line
-    unusable: bool  # There are GPUs, and torch must not be asked about them.
-    xpus: tuple[Xpu, ...] = ()  # what torch saw in a child process; the free memory may be stale
+    problems: tuple[str, ...]  # why GPUs are unusable: each has a cause, and a fix on the next line
+    # Linux shows Intel GPUs but torch can use none, so torch.xpu must not be queried.
+    unusable: bool
+    # The GPUs that torch saw in a child process; their free memory may be out of date.
+    xpus: tuple[Xpu, ...] = ()
 
     def listed(self) -> tuple[Xpu, ...]:
         """The GPUs that torch can use. If Linux shows none, as under WSL, this asks torch now."""
@@ -40,7 +42,7 @@ class Survey:
         return len(self.listed())
 
     def fallback_warnings(self) -> tuple[str, ...]:
-        """What to say when the CPU serves in place of a GPU."""
+        """Return the warnings to show when xrun falls back from a GPU to the CPU."""
         # Most integrated GPUs are too old for torch, so warn of one only under torch's XPU build.
         if torch_build() != "XPU" and all(gpu.is_integrated for gpu in self.gpus):
             return ()
@@ -54,7 +56,10 @@ def torch_build() -> str:
 
 @cache
 def survey() -> Survey:
-    """Probe the GPUs once, as drivers list devices once. With no Intel GPU, no child starts."""
+    """Probe the GPUs in a child process, unless Linux shows no Intel GPU.
+
+    The result is cached, since drivers enumerate devices only once per process.
+    """
     gpus = tuple(hardware.intel_gpus())
     if not gpus:
         return Survey((), (), unusable=False)
@@ -78,22 +83,22 @@ def survey() -> Survey:
 def query(
     gpus: tuple[Gpu, ...], variables: dict[str, str], *, fresh: bool = False
 ) -> tuple[Xpu, ...]:
-    """What torch sees in a child that also has these variables.
+    """List the GPUs that torch sees in a child process with these extra environment variables.
 
-    The child takes seconds to import torch, so a good answer is cached until the drivers change.
+    The child takes seconds to import torch, so a valid result is cached until the drivers change.
     """
     state, key = _driver_state(gpus), fingerprint(variables)
     known = json.loads(read(_answers_path()) or b"{}").get(state, {})
     if fresh or key not in known:
         known[key] = ask("xrun.devices.xpu_query", [variables], _DEADLINE_S)[0]
-        # Under a mask, an empty list of GPUs is a valid result and is cached too.
+        # An empty GPU list is cached only if `variables` were given, since they may hide every GPU.
         if known[key] or variables:
             store(_answers_path(), json.dumps({state: known}).encode())
     return tuple(Xpu(*each) for each in known[key])
 
 
 def forget() -> None:
-    """Make the next survey ask the driver, even if it has answered before."""
+    """Clear the cached GPU lists in memory and on disk, so the next survey queries the driver."""
     survey.cache_clear()
     with suppress(OSError):
         _answers_path().unlink()
@@ -124,7 +129,7 @@ def _wrong_build() -> str:
 
 
 def _unseen(gpus: tuple[Gpu, ...], count: int, seen_cards: int, reachable: int) -> list[str]:
-    """Describe why torch misses GPUs, unless a mask hides them or they are integrated."""
+    """Explain why torch misses GPUs, except integrated ones or some that the user has hidden."""
     masks = [name for name in _MASKS if name in os.environ]
     if not count and masks:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in masks)

@@ -12,7 +12,7 @@ class Place(NamedTuple):
 
 
 def torchrun_place() -> Place | None:
-    """None unless torchrun started this process as one of several."""
+    """Return this process's rank and world size, or None unless torchrun started several ranks."""
     size = int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
     if size == 1:
         return None

@@ -1,4 +1,4 @@
-"""Lists GPUs through torch.xpu. Run as a module, this is the child that probes the driver."""
+"""Lists GPUs through torch.xpu. Run as a module, it is the child process that probes the driver."""
 
 import os
 from contextlib import suppress
@@ -26,7 +26,7 @@ class Xpu(NamedTuple):
 
 
 def list_xpus() -> list[Xpu]:
-    """List GPUs. This starts torch.xpu, whose count until then ignores ONEAPI_DEVICE_SELECTOR."""
+    """List GPUs. This initializes torch.xpu, as its count ignores ONEAPI_DEVICE_SELECTOR before."""
     if xpu.is_built():
         _place_driver_cache()
     with keeping_signal_handlers():
@@ -43,7 +43,10 @@ def list_xpus() -> list[Xpu]:
 
 
 def has_dpas(device: str) -> bool:
-    """Whether the matrix units are 16 lanes wide. Older GPUs also offer sub-groups of eight."""
+    """Whether the GPU's matrix units are 16 lanes wide, judged by its smallest sub-group size.
+
+    Older GPUs, whose units are narrower, also offer sub-groups of eight.
+    """
     if device == "cpu":
         return False
     properties = xpu.properties(int(device.partition(":")[2] or 0))
@@ -51,10 +54,11 @@ def has_dpas(device: str) -> bool:
 
 
 def _place_driver_cache() -> None:
-    """Point the driver's cache of GPU machine code, which xrun cannot store, at xrun's cache."""
+    """Put the driver's cache of GPU machine code, which xrun cannot save, in xrun's cache."""
     if _DRIVER_CACHE in os.environ:
         return
-    with suppress(OSError, UsageError):  # The driver then keeps to its own folder.
+    with suppress(OSError, UsageError):
+        # On failure, the driver keeps using its default cache folder.
         folder = (cache_folder() / KERNELS / DRIVER).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         os.environ[_DRIVER_CACHE] = str(folder)

@@ -1,1 +1,1 @@
-"""Checks of the machine, the kernels and the collectives."""
+"""`xrun doctor`: checks of the machine, the kernels and the collectives between ranks."""

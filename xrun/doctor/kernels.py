@@ -22,11 +22,11 @@ from xrun.progress import Progress
 
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    """Compare every case with its reference, in each variant that could serve it."""
+    """Run each op's test cases on every applicable kernel variant, against the reference."""
     queue, dpas = open_queue(device), has_dpas(str(device))
     usual, tuned = config_for(device, dpas), tuned_config(device, queue.name, dpas)
     table, failures = {}, {}
-    # The cases must reach every variant, wherever the thresholds were tuned to.
+    # Override the tuned row-count thresholds, so that the test cases reach every kernel variant.
     config = replace(tuned, dpas_rows=usual.dpas_rows, torch_rows=min(usual.torch_rows, MANY_ROWS))
     for name, case in all_cases().items():
         op = case(CaseBuilder(CPU))
@@ -36,7 +36,8 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     work = (item for _, choice in table.values() for item in choice.lower(Workspace(CPU)))
     try:
         queue.load(kernels_of(work), progress)
-    except XrunError as error:  # The checks below identify the kernel that failed.
+    except XrunError as error:
+        # Continue after a failed load, since checking each case shows which kernel is at fault.
         failures["loading"] = first_line(error)
     with progress("Checking kernels", len(table), "case") as advance:
         for name, (case, choice) in table.items():

@@ -1,4 +1,4 @@
-"""Examines the machine for one way of running, and names the fix for each problem."""
+"""Checks that this machine can run a given device, backend and rank count, and suggests fixes."""
 
 import os
 import platform
@@ -25,15 +25,15 @@ from xrun.kernels.runtime import ipex
 from xrun.kernels.runtime.toolchain import find_compiler, find_runtime, installed_version
 from xrun.sizes import format_size
 
-_LEAST_ROOM = 1 << 30  # what the default model needs
+_LEAST_ROOM = 1 << 30  # the bytes of device memory that the default model needs
 _ADAPTER = "SYCL_UR_USE_LEVEL_ZERO_V2"
 
 
 @dataclass
 class Report:
     machine: dict[str, str | None] = field(default_factory=dict)
-    gpus: list[dict[str, Any]] = field(default_factory=list)  # as Linux knows them
-    devices: list[dict[str, Any]] = field(default_factory=list)  # as torch knows them
+    gpus: list[dict[str, Any]] = field(default_factory=list)  # the Intel GPUs that Linux lists
+    devices: list[dict[str, Any]] = field(default_factory=list)  # the devices that torch can use
     chosen: list[str] = field(default_factory=list)  # each rank's device
     backend: dict[str, Any] | None = None
     collectives: dict[str, Any] | None = None
@@ -44,7 +44,7 @@ class Report:
         return all(problem["severity"] != "error" for problem in self.problems)
 
     def add(self, message: str, *, stops: bool) -> None:
-        """`message` is a cause, and a fix on the next line."""
+        """Record a problem, as an error if `stops`. `message` has a cause line, then a fix line."""
         cause, _, fix = message.partition("\n")
         problem = {"severity": "error" if stops else "warning", "cause": cause, "fix": fix}
         self.problems = [*(each for each in self.problems if each["cause"] != cause), problem]
@@ -112,7 +112,8 @@ def _check_software(report: Report, backend: str) -> None:
     if backend == "sycl":
         with report.checking():
             find_runtime().expose_cpu_device()
-    # A launcher in the cache needs no compiler. Without either, the trial of the backend fails.
+    # A missing compiler is only a warning, since xrun's kernel launcher may already be built and
+    # cached. If it is not, the backend test that follows fails.
     with report.checking(stops=False) if backend == "sycl" else suppress(ModelError):
         report.machine["compiler"] = _compiler_version()
     try:

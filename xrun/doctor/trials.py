@@ -27,12 +27,17 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.selfcheck.comparison import check
 from xrun.kernels.selfcheck.tuning import tuned_config
 
-_DEADLINE_S = 180  # The first kernel waits for the launcher's build and for the compiler.
+# A test's timeout is long, since its first kernel waits for the launcher's build and its own
+# compilation.
+_DEADLINE_S = 180
 _TIMED_SUMS, _TIMED_VALUES = 20, 2048
 
 
 def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
-    """Run one op of xrun's, and two of torch's. `difference` and `torch_fault` are what failed."""
+    """Test one xrun op and torch's matmul and attention in a child process.
+
+    In the result, `difference` describes a failure of xrun's op, and `torch_fault` one of torch's.
+    """
     question = _place(device, ranks) | {"backend": backend}
     result: dict[str, Any] = ask(__name__, [question], _DEADLINE_S)[0]
     return result
@@ -50,13 +55,13 @@ def try_collectives(devices: list[str]) -> dict[str, Any]:
 
 
 def _place(device: str, ranks: int) -> dict[str, Any]:
-    """The device and variables under which a child sees the cards that a real run would."""
+    """Return the device and environment with which a child process sees what a real rank would."""
     variables = isolating_variables(device, ranks)
     return {"device": "xpu:0" if variables else device, "variables": variables}
 
 
 def _prefill_attention(noise: torch.Tensor) -> torch.Tensor:
-    """A chunk of 200 tokens after 100, with the default model's 15 heads and 5 KV heads."""
+    """Attend 200 new tokens after 100 cached, with the default model's 15 heads and 5 KV heads."""
     queries, cache = noise[:15, 100:].transpose(0, 1), noise[15:].unflatten(0, (2, 5))
     out, workspace = torch.empty_like(queries), Workspace(noise.device)
     return PrefillAttention(queries, cache, out, workspace, visible=range(300), scale=0.125)()
@@ -101,9 +106,10 @@ def _sum(device: torch.device, channel: SharedChannel, folder: str, host: bool) 
     for _ in range(_TIMED_SUMS):
         started = time.perf_counter()
         all_reduce(tensor)
-        tensor.cpu()  # waits for the device
+        tensor.cpu()  # Copying to the host waits for the all-reduce to finish.
         seconds.append(time.perf_counter() - started)
-    channel.exchange()  # A rank that left early would close the others' sockets.
+    # Wait for all ranks, since one that exited early would close the others' sockets.
+    channel.exchange()
     library = "xccl" if device.type == "xpu" else "gloo"
     return {
         "ranks": channel.size,

@@ -1,1 +1,1 @@
-"""Continuous batching over a paged KV cache. All that goes in and out is token ids."""
+"""The engine: continuous batching over a paged KV cache. It works on token ids, not text."""

@@ -8,7 +8,7 @@ from xrun.models.cache_config import CacheGroup
 
 
 class Start(NamedTuple):
-    """Sets up a slot's sampler for a sequence that was just admitted."""
+    """A command that initializes a batch slot's sampler state for a newly admitted sequence."""
 
     slot: int
     tokens: Sequence[int]
@@ -17,7 +17,7 @@ class Start(NamedTuple):
 
 
 class Assign(NamedTuple):
-    """Writes pages into a slot's page table, from index `first` on."""
+    """A command that writes KV page ids into a batch slot's page table, from index `first` on."""
 
     group: CacheGroup
     slot: int
@@ -32,7 +32,7 @@ class CopyPage(NamedTuple):
 
 
 class Swap(NamedTuple):
-    """Copies blocks to or from host memory, in order."""
+    """A command that copies cache blocks between the device and host memory, in list order."""
 
     group: CacheGroup
     blocks: Sequence[int]
@@ -41,7 +41,7 @@ class Swap(NamedTuple):
 
 
 class CopyState(NamedTuple):
-    """Saves a slot's recurrent state at this length to a snapshot, or restores it from one."""
+    """A command that saves a slot's recurrent state at `length` tokens, or restores a snapshot."""
 
     slot: int
     length: int
@@ -51,7 +51,7 @@ class CopyState(NamedTuple):
 
 
 class RecordSteps(NamedTuple):
-    """Records the usual decode steps now, and not on first use."""
+    """A command that records the common decode steps for replay now, instead of on first use."""
 
 
 CacheCommand = Assign | CopyPage | Swap | CopyState
@@ -59,44 +59,49 @@ Command = Start | RecordSteps | CacheCommand
 
 
 class SampledRows(NamedTuple):
-    """What a span's sampled rows need beyond the slot's settings."""
+    """One sequence's sampling inputs for this step, beyond its fixed sampling parameters."""
 
     logprobs: int | None  # how many top tokens to report
-    masks: Sequence[Any]  # by row, from a `Constraint`
-    greedy: Sequence[bool]  # by row: whether it continues a quote from the prompt
+    masks: Sequence[Any]  # the grammar's token mask for each sampled row, from a `Constraint`
+    # For each sampled row: whether to decode greedily, because the answer is quoting the prompt.
+    greedy: Sequence[bool]
 
 
 class ChunkImages(NamedTuple):
-    positions: Any  # rotary, as int32 [tokens + 1, axes]
-    places: Sequence[tuple[int, int, int]]  # each image's first row in the span, rows and key
+    positions: Any  # RoPE positions of the chunk and one more token, as int32 [tokens + 1, axes]
+    # For each image: its first row relative to the chunk, its number of rows, and its hash.
+    places: Sequence[tuple[int, int, int]]
 
 
 class Span(NamedTuple):
-    """Tokens to append to a slot's sequence at index `start`."""
+    """One sequence's tokens in a step, which are appended to that sequence at index `start`."""
 
     request_id: int
     slot: int
     start: int
     tokens: Sequence[int]
     sampled: SampledRows | None = None
-    rope_offset: int = 0  # added to a token's index to get its rotary position, after images
+    # Added to a token's index to get its RoPE position, which earlier images shift.
+    rope_offset: int = 0
     # The fields below are only for prefill.
     next_token: int = -1  # the prompt's token after this chunk; -1 in the last chunk
     images: ChunkImages | None = None
-    # The rows that get prompt log-probabilities, and how many top tokens.
+    # Which rows of this chunk get prompt log-probabilities, and how many top tokens each reports.
     prompt_logprobs: tuple[range, int] | None = None
 
 
 class DraftOrder(NamedTuple):
     """The work that the draft network does before and after a step."""
 
-    depth: int = 0  # tokens to draft
-    limits: Mapping[int, int] = {}  # the slots that get drafts, with each one's greatest length
-    narrow: bool = True  # whether to draft from the first `draft_vocab_size` tokens only
-    backlog: Sequence[Span] = ()  # tokens that a draft model has to prefill first
+    depth: int = 0  # how many tokens to draft after the step
+    # Maps each batch slot that gets drafts to the greatest length that its sequence may reach.
+    limits: Mapping[int, int] = {}
+    narrow: bool = True  # whether to restrict drafts to the first `draft_vocab_size` token ids
+    # Tokens that a separate draft model must prefill to catch up with the target model.
+    backlog: Sequence[Span] = ()
 
     def backlog_steps(self, budget: int) -> Iterator[list[Span]]:
-        """The backlog, cut into steps of up to `budget` rows."""
+        """Split the tokens that the draft model must prefill into steps of `budget` or fewer."""
         chunks, room = list[Span](), budget
         for span in self.backlog:
             while span.tokens:
@@ -112,12 +117,14 @@ class DraftOrder(NamedTuple):
 
 
 class Batch(NamedTuple):
-    commands: list[Command]  # run in order, before the step
-    decoding: Sequence[Span] = ()  # each has a sequence's last token, and its drafts
-    chunks: Sequence[Span] = ()  # prefill
+    commands: list[Command]  # cache and sampler commands, run in order before the forward pass
+    # A span for each decoding sequence: its last token, followed by its drafts.
+    decoding: Sequence[Span] = ()
+    chunks: Sequence[Span] = ()  # the prefill chunks
     drafting: DraftOrder = DraftOrder()
     logits_only: bool = False  # Return every row's logits, and sample nothing.
-    profile: bool = False  # Time each kernel. This repeats kernels, and so corrupts the sequences.
+    # Time each kernel. That reruns kernels, which corrupts the state of the batch's sequences.
+    profile: bool = False
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -125,7 +132,7 @@ class Batch(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The seconds that a batch's stages took, not counting their recording."""
+    """Seconds in the target's pass, the draft model's catch-up and drafting, without recording."""
 
     target: float = 0.0
     backlog: float = 0.0

@@ -28,7 +28,7 @@ from xrun.progress import Progress, silent
 
 
 class Engine:
-    """An engine is not thread-safe. `Loop` shares one between threads."""
+    """Owns the scheduler and the ranks. It is not thread-safe; `Loop` shares it between threads."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Engine:
         return sequence.id
 
     def accept(self, request: Request) -> Sequence:
-        """Check a request and give it an id. This method alone is thread-safe."""
+        """Validate a request and give it an id. This is the engine's only thread-safe method."""
         plan, tokens = self.plan, request.prompt
         if not tokens:
             raise UsageError("The prompt has no tokens. Give it some text.")
@@ -98,7 +98,7 @@ class Engine:
         self._updates = [each for each in self._updates if each.request_id != request_id]
 
     def step(self, ahead: bool = False) -> list[Update]:
-        """With `ahead`, the device is already running the next step when this returns.
+        """Run a step and return its updates. With `ahead`, launch the next step before returning.
 
         After a KeyboardInterrupt, the next call returns the interrupted step's updates.
         """
@@ -106,7 +106,9 @@ class Engine:
             with deferring_interrupt() as interrupted:
                 self._collect()
                 updates = self.scheduler.take_updates()
-                if not updates:  # No step ran ahead, or all its requests were cancelled since.
+                if not updates:
+                    # No step was launched in advance, or all of its requests have been cancelled
+                    # since.
                     self._launch(interrupted)
                     self._collect()
                     updates = self.scheduler.take_updates()
@@ -117,7 +119,10 @@ class Engine:
         return updates
 
     def record_steps(self) -> None:
-        """Record the usual decode steps now. A GPU does so at load, and a CPU on first use."""
+        """Record the common decode steps for replay now.
+
+        Otherwise a GPU records them when the model loads, and a CPU on first use.
+        """
         self._require_idle()
         with deferring_interrupt():
             self._ranks.launch(Batch([RecordSteps()]))
@@ -126,7 +131,7 @@ class Engine:
     def logits(
         self, tokens: abc.Sequence[int], images: abc.Sequence[Image] = ()
     ) -> abc.Iterator[Tensor]:
-        """The logits after each token, a few rows at a time, from the kernels that decode."""
+        """Yield the logits after each token, a few rows at a time, using the decode kernels."""
         self._require_idle()
         request = Request(prompt=tuple(tokens), images=tuple(images), reuse=False, logits_only=True)
         request_id = self.add(request)
@@ -163,7 +168,8 @@ class Engine:
                 if is_timed:
                     return list(self._output.times)
                 for sequence in self.scheduler.running.values():
-                    if not sequence.prefilling:  # Time a full step, whatever was drafted.
+                    if not sequence.prefilling:
+                        # Pad with dummy drafts, so that the timed step verifies the full number.
                         sequence.drafts = sequence.tokens[:1] * min(drafts, sequence.room)
             return []
         finally:
@@ -177,7 +183,11 @@ class Engine:
         self._collect()
 
     def _launch(self, interrupted: abc.Callable[[], bool] | None) -> None:
-        """Launch the next step. A vision tower is slow, so it runs only if Ctrl-C is polled."""
+        """Schedule and launch the next step.
+
+        A step with images is postponed if `interrupted` is None, since the vision tower is slow and
+        must be able to poll for Ctrl-C.
+        """
         batch = self.scheduler.schedule()
         if batch is None:
             self._ranks.check()

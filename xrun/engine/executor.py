@@ -1,4 +1,4 @@
-"""Launches a step's stages on the device: from recordings, or eagerly, op by op."""
+"""Launches a step's forward passes on the device, by replaying recordings or eagerly, op by op."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,14 +15,14 @@ from xrun.progress import Progress, silent
 from xrun.step.program import StepProgram
 from xrun.step.shapes import StepShape
 
-_SHORT_STEP = 16  # prefill rows. A longer step sends heartbeats.
+_SHORT_STEP = 16  # A step with more prefill tokens than this sends heartbeats to the watchdog.
 _GPU_OPS_A_WAIT = 32
 
 Launchable = Callable[[], Any]
 
 
 class StoppedError(RunError):
-    """Unwinds a vision tower or a long prefill that nobody waits for any more."""
+    """Raised to abandon a vision encoding or a long prefill whose result is no longer wanted."""
 
 
 class Executor:
@@ -30,13 +30,13 @@ class Executor:
         self._program, self._backend = program, backend
         self._usual = program.usual_shapes()
         self._recordings: dict[StepShape, Launchable] = {}
-        self.heartbeats = 0  # The watchdog restarts its deadline when this grows.
+        self.heartbeats = 0  # The stall watchdog restarts its timeout whenever this count grows.
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
 
     def checkpoint(self, stopped: Callable[[], bool], wait: bool = True) -> None:
-        """Within long work: show the watchdog that the device is alive, and stop if asked to."""
+        """Send the stall watchdog a heartbeat during long work, and raise if `stopped()`."""
         if wait:
             self._backend.wait()
         self.heartbeat()
@@ -44,7 +44,10 @@ class Executor:
             raise StoppedError("The step was stopped.")
 
     def recorded(self, shape: StepShape) -> Launchable:
-        """Record a shape once. Only usual shapes have memory for graphs; others replay launches."""
+        """Return the replayable recording of a step of this shape, recording it on first use.
+
+        Graph memory is budgeted only for the common shapes. Others replay a list of launches.
+        """
         if shape not in self._recordings:
             step = partial(self._program, shape)
             self._recordings[shape] = self._backend.record(step, as_graph=shape in self._usual)
@@ -75,7 +78,7 @@ class Executor:
         return [partial(self._program, shape, run, embeddings) for shape in shapes]
 
     def timed(self, stages: Sequence[Launchable]) -> tuple[Any, float]:
-        """Launch the stages and wait. Returns the last one's result, and the seconds of all."""
+        """Launch the passes and wait for them. Return the last result and the total seconds."""
         started = perf_counter()
         try:
             results = [stage() for stage in stages]

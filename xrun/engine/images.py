@@ -1,4 +1,4 @@
-"""A prompt's images in the engine: their checks, positions and cache keys, and the vision tower."""
+"""Image inputs in the engine: validation, RoPE positions, prefix cache keys and vision encoding."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,10 +22,11 @@ class PromptImages:
         assert plan.image_layout
         length, places = len(request.prompt), [(x.start, x.grid) for x in request.images]
         self._positions = plan.image_layout.positions(length + 1, places)
-        self.offset = int(self._positions[length, 0]) - length  # the answer's `Span.rope_offset`
+        # A generated token's RoPE position minus its index.
+        self.offset = int(self._positions[length, 0]) - length
 
     def of_chunk(self, start: int, end: int, mtp: bool) -> ChunkImages:
-        """The image data and positions of a prefill chunk. MTP needs one token past the chunk."""
+        """Return the images and RoPE positions of a prefill chunk. MTP needs one token past it."""
         known, axes = self._positions.shape
         later = np.arange(max(start, known), end + 1, dtype=np.int32) + self.offset
         parts = self._positions[start : end + 1], later[:, None].repeat(axes, 1)
@@ -51,7 +52,7 @@ class ImageEncoder:
         self._encoded: dict[int, torch.Tensor] = {}  # by the image's key
 
     def encode(self, images: Sequence[Image], stopped: Callable[[], bool]) -> bool:
-        """Cache these images and no others. Returns False if `stopped` cut that short."""
+        """Encode `images`, evicting other cached encodings. Return False if `stopped` fires."""
         assert self._tower
         keys = {image.key for image in images}
         self._encoded = {key: tokens for key, tokens in self._encoded.items() if key in keys}
@@ -66,7 +67,7 @@ class ImageEncoder:
         return True
 
     def embeddings(self, chunks: Sequence[Span], first_row: int) -> list[ImageEmbedding]:
-        """Where the encoded images go in a step whose prefill spans begin at `first_row`."""
+        """Map the encoded images to rows of a step whose prefill chunks begin at `first_row`."""
         embeddings = []
         for span in chunks:
             rows = range(first_row, first_row + len(span.tokens))

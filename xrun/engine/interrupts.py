@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from landing in the middle of a step's bookkeeping."""
+"""Defers Ctrl-C, so that KeyboardInterrupt cannot leave the engine's state half updated."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""The one owner of the engine: `submit`, `cancel` and `step`, from any thread."""
+"""Shares the engine between threads: any thread may call `submit`, `cancel` and `step`."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from xrun.engine.request import Request, Update, failure
 from xrun.errors import RunError, UsageError
 from xrun.host import refuse_fork
 
-UpdateSink = Callable[[Update], object]  # A sink returns a true value to end its request.
+# A request's callback for its updates. Returning a true value ends the request.
+UpdateSink = Callable[[Update], object]
 
 
 class Loop:
@@ -28,7 +29,7 @@ class Loop:
 
     @property
     def is_stepping(self) -> bool:
-        """Whether the caller is inside a step, as a sink or a signal handler is."""
+        """Whether this thread is inside an engine step, as in a callback or a signal handler."""
         return self._owner == get_ident()
 
     @property
@@ -42,7 +43,7 @@ class Loop:
 
         def enqueue() -> None:
             self._sinks[sequence.id] = sink
-            if self._closing:  # Another thread closed the loop after the test above.
+            if self._closing:  # Another thread closed the loop after `submit` had checked.
                 self._deliver(failure(sequence.id, RunError(self._closing)))
             else:
                 self.engine.scheduler.add(sequence)
@@ -81,7 +82,7 @@ class Loop:
         self._take_turn(lambda: None)
 
     def _take_turn(self, work: Callable[[], None]) -> bool:
-        """Empty the inbox and do `work`. Returns False at once if another call owns the engine."""
+        """Lock the engine, apply queued changes and run `work`. Return False if it was locked."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -108,19 +109,23 @@ class Loop:
         if not self.engine.busy:
             self._fail_all(RunError("The engine no longer has this request. Ask again."))
         try:
-            # The device runs the next step while the sinks detokenize this one.
+            # The device runs the next step while the requests' callbacks detokenize this one.
             for update in self.engine.step(ahead=True):
                 self._deliver(update)
         except BaseException as error:
-            self._fail_all(error)  # Any answer may have lost a token in this step.
-            if not (self._closing and isinstance(error, RunError)):  # `close` stopped the step.
+            self._fail_all(error)  # Any request may have lost a token in the failed step.
+            if not (self._closing and isinstance(error, RunError)):
+                # A RunError during closing only means that `close` interrupted the step, so it is
+                # not raised.
                 raise
 
     def _deliver(self, update: Update) -> None:
         sink = self._sinks.get(update.request_id)
         if not sink:
             return
-        if update.finish:  # If the sink now closes the loop, it must not get a second end.
+        if update.finish:
+            # Swap in a no-op, so that a callback that closes the loop is not sent a second final
+            # update.
             self._sinks[update.request_id] = lambda again: True
         try:
             ended = sink(update) or update.finish

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# "length" is max_tokens; "context" is the end of the context window.
+# Why a request ended. "length" means max_tokens was reached, and "context" means max_model_len.
 Finish = Literal["stop", "length", "context", "error"]
 
 
@@ -19,16 +19,17 @@ class Constraint(Protocol):
     """Restricts an answer's tokens, as a grammar does. Each request needs its own."""
 
     def is_ready(self) -> bool:
-        """False while a slow mask is being computed. The request then skips a step."""
+        """False while a slow token mask is being computed. The request then skips a step."""
 
     def masks(self, drafts: Sequence[int]) -> "list[NDArray[np.int32] | None]":
-        """A mask for the next token, and one after each draft for as long as they are allowed.
+        """Return a token mask for the next position, and one after each draft that is allowed.
 
-        Bit t % 32 of word t // 32 allows token t, and one bit at least is set. None allows all.
+        The masks end at the first forbidden draft. Bit t % 32 of word t // 32 allows token id t,
+        and at least one bit is set. A mask of None allows every token.
         """
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """Move past tokens that were generated."""
+        """Update the constraint's state with newly generated tokens."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Logprobs:
     """Log-probabilities before penalties, temperature, filters and constraints are applied."""
 
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability) pairs, likeliest first
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    start: int  # the index in the prompt of its first placeholder token
+    start: int  # the index in the prompt of the image's first placeholder token
     pixels: "NDArray[np.float32]" = field(repr=False)  # [patches, values], from the image processor
     grid: tuple[int, int]  # height and width, in patches
     key: int  # a 62-bit hash of pixels and grid
@@ -49,10 +50,10 @@ class Image:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    prompt: tuple[int, ...]  # with every placeholder token of its images
-    images: tuple[Image, ...] = ()  # in order
+    prompt: tuple[int, ...]  # token ids, including all the placeholder tokens of the images
+    images: tuple[Image, ...] = ()  # in the order of their positions in the prompt
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None  # None runs until the context ends
+    max_tokens: int | None = None  # With None, generation may run up to max_model_len.
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0  # Stop tokens are banned until the answer has this many tokens.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -60,28 +61,32 @@ class Request:
     boundary: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
-    prompt_logprobs: int | None = None  # the same for the prompt; bypasses the prefix cache
-    # With n > 1, only the first choice has `prompt_logprobs`. The others set this, so that the
-    # scheduler throttles them along with it and does not count them as other clients.
+    # How many top tokens to report for each prompt token. Setting it bypasses the prefix cache.
+    prompt_logprobs: int | None = None
+    # When a request has n > 1 choices, only the first has `prompt_logprobs`. The others set this
+    # flag, so that the scheduler throttles their prefill with the first's and does not mistake them
+    # for other clients' requests.
     follows_scoring: bool = False
     reuse: bool = True  # whether to read and write the prefix cache
     cache_salt: str | None = None  # Only requests with the same salt share prefixes.
-    logits_only: bool = False  # for `Engine.logits`, which needs an idle engine
+    # Compute logits and sample nothing. Set by `Engine.logits`, which needs an idle engine.
+    logits_only: bool = False
 
 
 class Update(NamedTuple):
-    """What one step did for one request. A prefill chunk before the last brings no tokens."""
+    """One step's output for one request. Only a prompt's last prefill chunk generates a token."""
 
     request_id: int
-    tokens: tuple[int, ...] = ()  # a final stop token included
+    tokens: tuple[int, ...] = ()  # the newly generated tokens, including a final stop token
     prefilled: int = 0  # prompt tokens that this step computed for the first time
-    cached: int = 0  # prompt tokens before those, which the prefix cache had
-    drafted: int = 0  # drafts that this step verified
-    accepted: int = 0  # drafts that it accepted
+    cached: int = 0  # prompt tokens that came from the prefix cache, not yet reported
+    drafted: int = 0  # draft tokens that this step verified
+    accepted: int = 0  # draft tokens that this step accepted
     seconds: float = 0.0  # the step's duration
     finish: Finish | None = None
-    logprobs: tuple[Logprobs, ...] = ()  # for each token, if they were asked for
-    prompt_logprobs: tuple[Logprobs, ...] = ()  # for the prompt's next tokens, from its second
+    logprobs: tuple[Logprobs, ...] = ()  # one for each of `tokens`, if the request asked for them
+    # For the prompt tokens scored in this step. The prompt's first token never has one.
+    prompt_logprobs: tuple[Logprobs, ...] = ()
     error: str | ErrorText | None = None  # what went wrong, and the fix
     cause: BaseException | None = None  # the exception behind `error`, if there was one
 

@@ -64,7 +64,7 @@ class Runner:
         self.copier = CacheCopier(program.cache, self.executor.heartbeat)
         if plan.builds_graphs:  # Graphs take memory, which must not run out during an answer.
             if backend.workspace.device.type == "xpu":
-                xpu.empty_cache()  # This returns the load's scratch memory to the driver.
+                xpu.empty_cache()  # Return the memory used while loading to the driver.
             self.executor.record_usual(progress)
 
     def run(
@@ -73,7 +73,11 @@ class Runner:
         launching: Callable[[], object] = lambda: None,
         stopped: Callable[[], bool] = lambda: False,
     ) -> Output:
-        """`launching` is called when the host's work is done. A long prefill polls `stopped`."""
+        """Run one batch on this rank.
+
+        `launching` is called once the inputs are ready, just before kernels are launched. A long
+        prefill polls `stopped`, and is abandoned if that returns True.
+        """
         program, executor, order = self.program, self.executor, batch.drafting
         for command in batch.commands:
             if isinstance(command, Start):

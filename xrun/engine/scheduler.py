@@ -15,9 +15,11 @@ from xrun.models.cache_config import CacheConfig
 from xrun.sampling import NOT_FINITE
 from xrun.step.shapes import LOGITS_ROWS, Limits
 
-_THROTTLED_ROWS = 16  # the most tokens of throttled prefill in a step
-_PAUSE_RATIO = 4  # seconds for other requests, for each second of throttled prefill
-_ALONE_AFTER_S = 1.0  # The throttle lifts after this much step time with no other request.
+# The most tokens per step for prefills that compute prompt_logprobs, while they are throttled.
+_THROTTLED_ROWS = 16
+_PAUSE_RATIO = 4  # seconds that other requests get for each second of prompt_logprobs prefill
+# prompt_logprobs prefills run unthrottled after this many seconds of steps with no other request.
+_ALONE_AFTER_S = 1.0
 
 
 class _Throttle:
@@ -27,12 +29,12 @@ class _Throttle:
     """
 
     def __init__(self) -> None:
-        self._alone_s = inf  # step time since an unthrottled request last ran
+        self._alone_s = inf  # seconds of steps since an unthrottled request last ran
         self._pause_s = 0.0  # how long the throttled prefills must still wait
         self._usual_step_s = 0.0  # the duration of the last step with no throttled prefill
 
     def budget(self, others_run: bool) -> float:
-        """The rows of the next step that all throttled prefills may have together."""
+        """Return how many tokens all throttled prefills together may have in the next step."""
         if others_run and self._pause_s > 0:
             return 0
         return _THROTTLED_ROWS if others_run or self._alone_s < _ALONE_AFTER_S else inf
@@ -50,8 +52,8 @@ class _Throttle:
 class Scheduler:
     """Each step decodes the running sequences, and spends its token budget on chunked prefill.
 
-    Prompts go first come, first served, except that short ones may pass a long one. When pages
-    run out, the sequence admitted last is preempted, so the first always advances.
+    Prompts are admitted in arrival order, but short ones may overtake a long one. When KV pages
+    run out, the sequence admitted last is preempted, so the oldest always makes progress.
     """
 
     def __init__(
@@ -65,7 +67,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.slots)))
         self._cancelled: set[int] = set()
         self._throttle = _Throttle()
-        self._throttled: set[int] = set()  # the running requests that the throttle applies to
+        # Ids of the running requests whose prefill is throttled, because of prompt_logprobs.
+        self._throttled: set[int] = set()
 
     @property
     def pending(self) -> int:
@@ -75,7 +78,7 @@ class Scheduler:
         self.waiting[sequence.id] = sequence
 
     def cancel(self, request_id: int) -> None:
-        """Cancel a request. A running one may be on the device, so the next `schedule` frees it."""
+        """Cancel a request. A running one may be in the current step, so `schedule` frees it."""
         self.waiting.pop(request_id, None)
         if request_id in self.running:
             self._cancelled.add(request_id)
@@ -96,7 +99,7 @@ class Scheduler:
         return self.speculator.order(batch) if self.speculator else batch
 
     def take_back(self, batch: Batch) -> None:
-        """Undo `schedule` for a batch that will not run. The next batch gets its commands."""
+        """Undo `schedule` for a batch that will not run. Its commands move to the next batch."""
         self.kv_cache.commands[:0] = batch.commands
 
     def commit(
@@ -122,7 +125,7 @@ class Scheduler:
                 self._free(sequence, cache=update.finish != "error")
 
     def preempt(self) -> Sequence:
-        """Free the sequence admitted last. It later recomputes what is no longer cached."""
+        """Preempt the newest running sequence. It later recomputes what the prefix cache lacks."""
         sequence = next(reversed(self.running.values()))
         self._free(sequence, cache=True, will_return=True)
         sequence.prefilling, sequence.drafts = True, []
@@ -145,7 +148,9 @@ class Scheduler:
     def _schedule_prefills(self) -> list[Span]:
         prefilling = [each for each in self.running.values() if each.prefilling]
         queue, chunks, budget = prefilling.copy(), list[Span](), self.limits.chunk
-        if queue:  # Short prompts may take half of the budget, so as not to wait for a long one.
+        if queue:
+            # Short prompts may take half of the token budget first, so that they do not wait behind
+            # a long prefill.
             room = budget // 2
             while short := self._admit(prefilling, room):
                 queue.insert(0, short)
@@ -196,7 +201,8 @@ class Scheduler:
 
     def _admit(self, prefilling: list[Sequence], most: float = inf) -> Sequence | None:
         """Admit the next waiting sequence that has at most `most` tokens to prefill, if it fits."""
-        # Consider one sequence per free slot, so that an overtaken sequence still gets a slot.
+        # Look at only as many waiting sequences as there are free batch slots, so that a sequence
+        # that is overtaken still finds a slot.
         for sequence in islice(self.waiting.values(), len(self._free_slots)):
             hit = self.kv_cache.find_prefix(sequence)
             is_short = len(sequence.tokens) - hit.length <= most
@@ -204,7 +210,8 @@ class Scheduler:
                 break
         else:
             return None
-        # After a preemption, leave a page for each running sequence, or it would soon recur.
+        # To readmit a preempted sequence, require a spare KV page for each running sequence.
+        # Otherwise it would soon be preempted again.
         spare = len(self.running) if sequence.reported else 0
         if not self.kv_cache.reserve(sequence, self._free_slots[-1], hit, spare):
             return None
@@ -248,7 +255,7 @@ class Scheduler:
         )
 
     def _masks(self, sequence: Sequence) -> abc.Sequence[object] | None:
-        """The grammar's masks. None if the sequence failed, or skips a step to wait for them."""
+        """Return the grammar's token masks, or None if they failed or are not ready this step."""
         constraint = sequence.request.constraint
         try:
             if constraint and not sequence.prefilling and not constraint.is_ready():

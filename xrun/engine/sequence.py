@@ -12,8 +12,8 @@ from xrun.sampling import NOT_FINITE
 if TYPE_CHECKING:
     from xrun.engine.images import PromptImages
 
-# A model may copy a passage in its reasoning and again in its answer. More copies are likely a
-# loop, which greedy decoding would never leave.
+# How often the answer may repeat a phrase of the prompt and still decode it greedily: once in the
+# reasoning and once in the reply. More is likely a loop, which greedy decoding would never leave.
 _MOST_COPIES = 2
 
 
@@ -21,28 +21,33 @@ class Sequence:
     def __init__(self, id: int, request: Request, context: int) -> None:
         self.id, self.request = id, request
         self.images: PromptImages | None = None
-        seed = request.sampling.seed  # A random seed is drawn once, to survive a preemption.
+        # Without a seed, one is drawn here once, so that it stays the same across preemptions.
+        seed = request.sampling.seed
         self.seed = secrets.randbits(63) if seed is None else seed
         self.tokens = list(request.prompt)
         self._searchable_answer = ""
         self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
-        self.computed = 0  # tokens that are in the KV cache
+        self.computed = 0  # the number of this sequence's tokens that are in the KV cache
         self.prefilling = True
-        self.reported = 0  # prompt tokens that updates have counted as prefilled or cached
+        self.reported = 0  # prompt tokens already reported in an `Update` as prefilled or cached
         wanted = len(self.tokens) + (request.max_tokens or context)
         self.limit = min(wanted, context)
         self._at_limit: Finish = "length" if wanted <= context else "context"
         # The KV cache manager sets the attributes below.
         self.slot = -1
-        self.pages: list[int] = []  # the sequence's full-attention pages
+        self.pages: list[int] = []  # the sequence's KV pages for the full-attention layers
         self.resumed_at = 0  # the length of the cached prefix at admission
-        self.snapshot_at = 0  # the length of the last snapshot that it took or resumed from
-        self.stops: list[int] = []  # where prefill chunks must end, to cache a state or a window
-        self.is_conversation = False  # whether the prompt extends a recent request's
+        # The token count at the last recurrent-state snapshot that the sequence saved or resumed
+        # from.
+        self.snapshot_at = 0
+        # Token positions at which a prefill chunk must end, so that the recurrent state or the
+        # sliding window there can be cached.
+        self.stops: list[int] = []
+        self.is_conversation = False  # whether the prompt extends that of a recent request
 
     def prefilled_to(self, end: int) -> tuple[int, int]:
-        """Returns the prefilled and the cached prompt tokens that were not yet reported."""
+        """Record a prefill up to `end`. Return the unreported (prefilled, cached) token counts."""
         self.computed, prompt = end, len(self.request.prompt)
         cached = max(min(self.resumed_at, prompt) - self.reported, 0)
         prefilled = max(min(end, prompt) - self.reported - cached, 0)
@@ -50,21 +55,22 @@ class Sequence:
         return prefilled, cached
 
     def key(self, length: int | None = None) -> tuple[int, ...]:
-        """The first tokens as the prefix cache sees them, with images and salt mixed in."""
+        """The prefix cache key of the first `length` tokens, with image hashes and `cache_salt`."""
         tokens = self.tokens[:length]
         if self.images:
             tokens = self.images.keyed(tokens)
-        if tokens:  # Keys that differ in their first token share no prefix.
+        if tokens:
+            # Salting the first token is enough, since keys that differ there share no prefix.
             tokens[0] += self._salt
         return tuple(tokens)
 
     @property
     def room(self) -> int:
-        """The most drafts that fit the token limit, given that a step also adds its own token."""
+        """The most drafts that fit the length limit, besides the token that every step samples."""
         return self.limit - len(self.tokens) - 1
 
     def masks(self) -> list[Any]:
-        """The constraint's masks for the next step. Drafts that it forbids are dropped."""
+        """Return the grammar's token masks for the next step, and drop drafts that it forbids."""
         if self.request.constraint is None:
             return []
         masks = self.request.constraint.masks(self.drafts)
@@ -90,7 +96,10 @@ class Sequence:
         return _searchable(self.request.prompt)
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
-        """Append and return samples, until one differs from its draft or ends the answer."""
+        """Append sampled tokens, up to the first that rejects a draft or ends the answer.
+
+        Returns the appended tokens and the finish reason.
+        """
         request, drafts, self.drafts = self.request, self.drafts, []
         taken: list[int] = []
         finish: Finish | None = None
@@ -114,12 +123,12 @@ class Sequence:
 
 
 def _searchable(tokens: Iterable[int]) -> str:
-    """A character for each token, since Python searches a string far faster than a list."""
+    """Encode each token id as one character, since Python searches a string faster than a list."""
     return "".join(map(chr, tokens))
 
 
 def _salt_number(salt: str | None) -> int:
-    """A hash whose low 64 bits are zero, which leaves room for a token id or an image's key."""
+    """Hash `cache_salt` to an integer whose low 64 bits are zero, free for a token or image id."""
     if salt is None:
         return 0
     return int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()) << 64

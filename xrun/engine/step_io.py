@@ -16,24 +16,26 @@ from xrun.kernels.selfcheck.timing import KernelTime
 from xrun.step.program import StepProgram
 from xrun.step.shapes import StepShape
 
-# Rows for `read_logprobs`, and how many top tokens the request wants.
+# A request's raw log-probability rows, which `read_logprobs` decodes, and its top-token count.
 TopLogits = tuple[NDArray[np.float32], int]
 
 
 class Output(NamedTuple):
-    samples: Sequence[Sequence[int]] = ()  # by span
-    drafts: Sequence[Sequence[int]] = ()  # by span: the network's, after the last accepted row
-    logprobs: Mapping[int, TopLogits] = {}  # by request
-    prompt_logprobs: Mapping[int, TopLogits] = {}  # by request
+    samples: Sequence[Sequence[int]] = ()  # the sampled tokens of each span in the batch
+    # For each span: the draft network's new drafts, which follow its last accepted token.
+    drafts: Sequence[Sequence[int]] = ()
+    logprobs: Mapping[int, TopLogits] = {}  # keyed by request id
+    prompt_logprobs: Mapping[int, TopLogits] = {}  # keyed by request id
     logits: Tensor | None = None  # on the host, for a `logits_only` batch
-    times: Sequence[KernelTime] = ()  # for a profiled batch
+    times: Sequence[KernelTime] = ()  # each kernel's time, if `Batch.profile` was set
     timing: Timing = Timing()
 
 
 class StepIO:
     def __init__(self, program: StepProgram) -> None:
         self._program, self._inputs = program, program.inputs.host
-        self._filters = np.zeros((program.limits.slots, 2), bool)  # by slot: top-k, top-p
+        # For each batch slot: whether it uses top-k, and whether it uses top-p.
+        self._filters = np.zeros((program.limits.slots, 2), bool)
 
     def start(self, start: Start) -> None:
         program, slot, request = self._program, start.slot, start.request
@@ -46,7 +48,7 @@ class StepIO:
         self._filters[slot] = filters_of(settings)
 
     def send(self, batch: Batch, padded: bool) -> StepShape:
-        """Fill the inputs. With `padded`, the shape is rounded up to that of a recording."""
+        """Write the batch to the input buffers. `padded` rounds its shape up for graph replay."""
         inputs, spans, shape = self._inputs, batch.spans, self._shape(batch, padded)
         counts = [len(span.tokens) for span in spans]
         *firsts, rows = accumulate(counts, initial=0)
@@ -161,7 +163,7 @@ class StepIO:
 
 
 def _sample_edges(batch: Batch) -> list[int]:
-    """Where each span's samples start, and where the last span's end."""
+    """Return each span's start offset in the buffer of sampled tokens, followed by the total."""
     counts = [len(span.tokens) for span in batch.decoding] + [1] * len(batch.chunks)
     return list(accumulate(counts, initial=0))
 

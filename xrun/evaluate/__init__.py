@@ -1,1 +1,1 @@
-"""Perplexity on a text, and how far one set of options moves a model from another."""
+"""`xrun eval`: perplexity on a text, and the KL divergence of models from a reference model."""

@@ -1,4 +1,4 @@
-"""Scores several models on the same windows in lockstep, so that no logits need be stored."""
+"""Scores several models on the same token windows in lockstep, so that no logits are stored."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,8 @@ from xrun.progress import Advance
 from xrun.sampling import Sampling
 from xrun.sizes import format_size
 
-_TURNS, _TOKENS_A_TURN = 4, 10  # for 32 timed decode steps of each model
+# To measure decode speed, the models take turns generating. That times 32 decode steps of each.
+_TURNS, _TOKENS_A_TURN = 4, 10
 
 
 def for_windows(options: EngineOptions, window: int) -> EngineOptions:
@@ -45,7 +46,7 @@ def for_windows(options: EngineOptions, window: int) -> EngineOptions:
 
 
 def check_together(models: Sequence[LLM]) -> None:
-    """Refuse, before any weight is read, models that cannot be compared or held at once."""
+    """Refuse models that differ in vocabulary or do not fit together. No weights are read."""
     first = models[0]
     for other in models[1:]:
         if other.checkpoint.path != first.checkpoint.path and (
@@ -91,7 +92,10 @@ def score(
 
 
 def decoding_speeds(models: Sequence[LLM], token: int) -> list[float | None]:
-    """Each model's tokens a second after `token`, from its median step. The models take turns."""
+    """Each model's decode tokens per second, from its median step after the prompt `[token]`.
+
+    The models are timed in alternation.
+    """
     count = min(_TOKENS_A_TURN, models[0].plan.max_model_len - 1)
     request = Request(prompt=(token,), max_tokens=count, sampling=Sampling(temperature=0))
     steps = [list[float]() for _ in models]

@@ -1,4 +1,4 @@
-"""A text of any length as windows of token ids, with only a piece of it in memory at a time."""
+"""Reads a text of any length as windows of token ids, holding only a piece in memory at a time."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,8 +11,8 @@ from xrun.io.text import CHUNK_BYTES, UTF_8, decode_stream
 from xrun.prompt.tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 2**16
-# Matches up to the last gap between two words, which no token spans. In a text with no such gap
-# it matches as much as it can without splitting a CRLF.
+# Matches a text up to its last space between two words, where it can be split without changing its
+# tokens. With no such space, it matches as much as it can without splitting a CRLF.
 _HEAD = re.compile(r".*\w(?= \w)|.*(?!(?<=\r)(?:\n|\Z))", re.DOTALL)
 
 
@@ -32,17 +32,18 @@ def read_text(file: IO[bytes], name: str, encoding: str = UTF_8) -> Iterator[str
 
 
 def encode_pieces(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[int]:
-    """The ids of the pieces, with no BOS."""
+    """Tokenize consecutive pieces of a text, and yield their token ids without BOS."""
     backend = tokenizer.transformers.backend_tokenizer
     for number, text in enumerate(texts):
-        # Some tokenizers prepend a space to any text. A dummy word absorbs it, and is dropped.
+        # Some tokenizers prepend a space to any text. To keep that out of later pieces, tokenize
+        # them after a dummy word and drop that word's tokens.
         lead = "a" if number and text.startswith(" ") else ""
         dropped = len(backend.encode(lead, add_special_tokens=False))
         yield from backend.encode(lead + text, add_special_tokens=False).ids[dropped:]
 
 
 def cut_windows(tokenizer: Tokenizer, tokens: Iterable[int], length: int) -> Iterator[list[int]]:
-    """Yield windows that do not overlap. Each starts with BOS if the tokenizer adds one."""
+    """Yield non-overlapping token windows. Each starts with BOS if the tokenizer adds one."""
     bos = tokenizer.transformers.bos_token_id
     opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
     remaining = iter(tokens)

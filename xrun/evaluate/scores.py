@@ -1,4 +1,4 @@
-"""Running sums for perplexity and KL. numpy, unlike torch, takes no cores from the kernels."""
+"""Running sums for perplexity and KL. They use numpy, as torch's threads would slow the kernels."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Logits = NDArray[np.float32]  # [vocabulary]
 
 @dataclass
 class Scores:
-    """`add` and `compare` take the log-probabilities at one position."""
+    """One model's running totals. `add` and `compare` take one position's log-probabilities."""
 
     count: int = 0
     loss: float = 0.0
@@ -38,7 +38,7 @@ class Scores:
 
     @property
     def kl_divergence(self) -> float:
-        """KL(reference ‖ this) in nats a token. Rounding can leave the sum just below zero."""
+        """Mean KL(reference ‖ this model) in nats per token. Rounding below zero is clamped."""
         return max(self.divergence / self.count, 0.0)
 
     @property

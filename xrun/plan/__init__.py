@@ -1,4 +1,4 @@
-"""Decides every dtype, format and size of a run from the headers, before a weight is read."""
+"""Decides a run's dtypes, weight formats and sizes from checkpoint headers, reading no weights."""
 
 from xrun.plan.plan import Plan
 from xrun.plan.planner import make_plan

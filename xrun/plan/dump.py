@@ -28,7 +28,7 @@ class Traced(NamedTuple):
 
 
 class Sketch:
-    """Rank 0's steps, on the meta device."""
+    """Rank 0's step program, built on the meta device so that its kernel launches can be traced."""
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
         self.program = build_program(plan, build_models(plan, checkpoint, open_drafter(plan), META))
@@ -36,7 +36,7 @@ class Sketch:
         self.program.workspace.torch_rows = self.config.torch_rows
 
     def decode(self, sequences: int, width: int) -> list[Traced]:
-        """A decode step, and the drafting that the next step of this width needs."""
+        """Trace a decode step of `width` tokens per sequence, and the draft passes after it."""
         target = StepShape(sequences, sequences * width, widest=self.program.limits.widest(width))
         stages = [target, *self.program.stages(target, width - 1, narrow=True)]
         return [each for stage in stages for each in self._trace(stage)]
@@ -53,7 +53,7 @@ class Sketch:
 
 
 def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
-    """Write the SPIR-V of the largest decode step and of a full prefill chunk, and their index."""
+    """Write the SPIR-V kernels of the largest decode step and a full prefill, and a JSON index."""
     if plan.backend != "sycl":
         raise UsageError(ErrorText("--dump-kernels needs the SYCL kernels. Drop {--backend}."))
     if plan.device == "cpu":

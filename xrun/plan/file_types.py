@@ -20,12 +20,12 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 class FileType:
     tensors: int
     file_bytes: int
-    memory_bytes: int | None  # over all ranks; None for a float type
-    exact: bool  # whether loading keeps the values
+    memory_bytes: int | None  # summed over all ranks; None for an unquantized tensor type
+    exact: bool  # whether loading preserves the stored values, with no rounding
 
 
 def file_types(loader: Loader) -> dict[str, FileType]:
-    """By type, largest first. The whole file counts, even an MTP head that is not loaded."""
+    """Sizes by GGUF tensor type, largest first. They include an MTP head that is not loaded."""
     tensors = loader.tensors
     if not isinstance(tensors.checkpoint, GgufCheckpoint):
         return {}

@@ -1,4 +1,4 @@
-"""Fits slots, context and pages into the memory that the weights leave."""
+"""Chooses max_num_seqs, max_model_len and the KV page count to fit beside the weights."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -22,16 +22,18 @@ from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
 _MOST_ADVISED_RANKS = 8
-# State snapshots for two first turns, each followed by an agent's three title or tag requests.
+# Enough recurrent-state snapshots for the first turns of two conversations, each followed by the
+# three requests for a title or tags that an agent client sends.
 _AMPLE_SNAPSHOTS = 16
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
-_SHORTEST_CONTEXT = 512  # unless --max-model-len asks for less
+# A model that cannot fit this many tokens is refused, unless --max-model-len asks for fewer.
+_SHORTEST_CONTEXT = 512
 
 
 def fit(
     unsized: Plan, options: EngineOptions, models: Models, device: Device, can_offload: bool
 ) -> Plan:
-    """The plan with its sizes and its memory. The models are on the meta device.
+    """Fill in the plan's batch size, context length and memory. `models` are on the meta device.
 
     With `can_offload`, a short context counts as not fitting, so that the caller offloads experts.
     """
@@ -55,22 +57,27 @@ def fit(
         raise ModelError(ErrorText(template, slots=slots, size=format_size(sizes.largest_buffer)))
 
     plan = with_offloading(plan, sizes, options.kv_offloading_size)
-    if plan.offloading:  # The staging buffer, and one layer's pages on their way into it.
+    if plan.offloading:
+        # KV offloading needs device memory for a staging buffer, and for one layer's pages while
+        # they are gathered into it.
         per_page = sizes.of(1, 1) + max(sizes.full + sizes.window)
         staging = plan.offloading.pages_a_copy * per_page
         plan = plan.with_memory(workspace=plan.memory.workspace + staging)
     room, needed = _unused(plan), sizes.least(plan, least)
     total = plan.memory.total + needed
-    if plan.host_weights:  # Half of the room is for the cache of experts.
+    if plan.host_weights:  # Leave up to half of the free memory for caching offloaded experts.
         room = min(room, max(room // 2, needed))
     plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
-    # `with_pages` has put the sliding-window layers in the full-attention group.
+    # If `with_pages` merged the sliding-window layers into the full-attention cache group, the host
+    # memory must be divided again.
     if sizes.window and not plan.window:
         plan = with_offloading(plan, sizes, options.kv_offloading_size)
     capacity = plan.num_pages * plan.block_size
     context = min(plan.max_model_len, capacity)
     if context < least:
-        if options.max_model_len and not can_offload:  # A shorter context has smaller buffers too.
+        if options.max_model_len and not can_offload:
+            # Find the context length to suggest by fitting again, since a shorter one also shrinks
+            # the buffers.
             with suppress(TooLargeError):
                 unasked = replace(options, max_model_len=None, max_num_seqs=slots)
                 context = fit(unsized, unasked, models, device, can_offload).max_model_len
@@ -98,14 +105,15 @@ def fit(
 
 
 def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
-    """Fill in all memory but the pages, by tracing the program that the engine will run."""
+    """Measure all memory except the KV pages, by tracing the program that the engine will run."""
     program, tower = build_program(plan, models), models.target.tower
     cache, workspace, limits = program.cache, program.workspace, plan.limits
 
     def traced(shape: StepShape) -> list[Launch | HostCall]:
         return trace(partial(program, shape), plan.kernel_config, workspace)
 
-    for shape in program.extremes():  # These grow the workspace's buffers to their full sizes.
+    for shape in program.extremes():
+        # Tracing the worst-case shapes grows the workspace's buffers to their full sizes.
         traced(shape)
     full, window, snapshot = ([x[:1].nbytes for x in layers] for layers in cache.groups.values())
     largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
@@ -117,7 +125,8 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
     if tower:
         scratch += tower.scratch_bytes(plan.max_image_pixels, limits.context, limits.chunk)
 
-    depth = 0 if limits.adaptive else limits.drafts  # the drafts of the cheapest decode step
+    # The number of drafts in the cheapest decode step.
+    depth = 0 if limits.adaptive else limits.drafts
     target = StepShape(1, 1 + depth)
     stages = [target, *program.stages(target, depth, narrow=True)]
     traces = {stage: traced(stage) for stage in set(stages)}
@@ -126,7 +135,8 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
     graphs = 0
     shapes = program.usual_shapes() if plan.builds_graphs else []
     for stage in {shape.stage for shape in shapes}:
-        # Tracing every shape would take seconds, so each counts as the largest of its stage.
+        # Tracing every shape would take seconds, so estimate each graph's memory from the largest
+        # shape of the same forward pass.
         alike = [shape for shape in shapes if shape.stage == stage]
         graphs += len(alike) * graph_bytes(traced(max(alike, key=lambda shape: shape.rows)))
     plan = replace(
@@ -142,7 +152,7 @@ def _unused(plan: Plan) -> int:
 
 
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
-    """The plan with the longest context and prefill chunk to try."""
+    """Return the plan with the longest context and prefill chunk that fitting should try."""
     limit, asked = model.context, options.max_model_len
     context = asked or limit
     reason = ", the sliding window in its config" if limit == model.config.window else ""
@@ -178,7 +188,7 @@ def _with_slots(plan: Plan, slots: int) -> Plan:
 
 
 def _with_default_slots(plan: Plan, models: Models, context: int) -> tuple[Plan, Sizes]:
-    """Halve the slots until the KV pages get half of the spare memory, and fit `context`."""
+    """Halve max_num_seqs until the KV pages get half of the spare memory and hold `context`."""
     spare = _unused(plan)
     plan, sizes = _measure(_with_slots(plan, _MOST_SLOTS if spare > 0 else 1), models)
     for_pages = max(spare - spare // 2, sizes.least(plan, context))
@@ -199,14 +209,15 @@ def _with_context_that_fits(plan: Plan, sizes: Sizes, models: Models) -> tuple[P
     left = _unused(plan) - sizes.least(plan, _SHORTEST_CONTEXT)
     if left <= 0:
         return plan, sizes
-    # Memory grows about linearly. If this overshoots, `fit` cuts the context to the pages.
+    # Interpolate, since memory grows about linearly with the context length. If the result is too
+    # long, `fit` reduces it to what the KV pages hold.
     more = (longest - _SHORTEST_CONTEXT) * left // (left - left_at_longest)
     context = _SHORTEST_CONTEXT + more - more % plan.block_size
     return _measure(plan.with_limits(context=context), models)
 
 
 def _with_snapshots(plan: Plan, size: int) -> Plan:
-    """Extra snapshots of `size` bytes may take half of the memory that the pages cannot use."""
+    """Add recurrent-state snapshots of `size` bytes, in up to half of the memory still unused."""
     if not size:
         return plan.with_cache(snapshots=0)
     more = max(min(_AMPLE_SNAPSHOTS - plan.cache.snapshots, _unused(plan) // 2 // size), 0)
@@ -247,7 +258,7 @@ def _too_large(
 def _advice(
     plan: Plan, options: EngineOptions, model: Decoder, device: Device, context: int, total: int
 ) -> ErrorText:
-    """What may help a model that needs `total` bytes, and has room for `context` tokens."""
+    """Suggest options for a model that needs `total` bytes, when only `context` tokens fit."""
     budget, ranks = plan.memory.available, plan.tensor_parallel_size
     weights_fit = plan.memory.weights < budget
     quantizable = plan.quantizes_at_load or plan.quantization == "none"

@@ -41,7 +41,7 @@ def build_models(
 def build_program(
     plan: Plan, models: Models, workspace: Workspace | None = None, group: Group | None = None
 ) -> StepProgram:
-    """Build the step program: by default rank 0's, on the meta device, for tracing."""
+    """Build the `StepProgram`. The defaults give rank 0's on the meta device, for tracing."""
     return StepProgram(
         models,
         plan.limits,

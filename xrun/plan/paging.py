@@ -1,4 +1,4 @@
-"""Divides device memory and --kv-offloading-size between the cache groups."""
+"""Divides device memory and --kv-offloading-size among full-attention, window and state caches."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,15 @@ from xrun.options import EngineOptions
 from xrun.plan.plan import Plan
 from xrun.sizes import format_size
 
-# An A770's driver refuses more than 4 GiB less 8 KiB, and torch rounds a request up to 2 MiB.
+# The largest allocation, in bytes: an A770's driver refuses more than 4 GiB minus 8 KiB, and torch
+# rounds each allocation up to a multiple of 2 MiB.
 LARGEST_TENSOR = 2**32 - 2**21
 _STAGING = 64 << 20  # bytes on the device, in which pages are gathered for a copy to the host
 _MOST_HOST_SNAPSHOTS = 256
 
 
 class Sizes(NamedTuple):
-    """The bytes of one block in each layer of each cache group, on the largest rank."""
+    """Bytes per layer of one KV page or recurrent-state snapshot, on the rank that holds most."""
 
     full: list[int]
     window: list[int]
@@ -27,13 +28,17 @@ class Sizes(NamedTuple):
         return pages * sum(self.full) + window_pages * sum(self.window)
 
     def least(self, plan: Plan, context: int) -> int:
-        """The bytes of pages that one sequence of this length needs."""
+        """Return the bytes of KV pages that one sequence of `context` tokens needs."""
         pages = plan.cache.pages_for(context)
         return self.of(pages, min(pages, _window_pages(plan, plan.limits.chunk)))
 
 
 def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan:
-    """Divide `room` into KV pages. Window layers get up to half, or less to keep the context."""
+    """Divide `room` bytes into KV pages.
+
+    Sliding-window layers get up to half. With `keeps_context` they get less, if the full-attention
+    layers need that memory for the whole context.
+    """
     cache, limits, full, window = plan.cache, plan.limits, sum(sizes.full), sum(sizes.window)
     per_slot = cache.pages_for(limits.context)
 
@@ -43,7 +48,8 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
 
     together = fitting(sizes.full + sizes.window, room)
     if cache.window:
-        # The window pool needs a window for each slot and cached prefix, and two prefill chunks.
+        # The sliding-window pool needs one window of pages for each running sequence and each
+        # cached prefix, plus pages for two prefill chunks.
         enough = (limits.slots + usual_prefixes(plan)) * _window_pages(plan, 1)
         enough += 2 * cache.pages_for(limits.chunk)
         share = room // 2 if full else room
@@ -51,7 +57,7 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
             share = min(share, room - per_slot * full)
         first = max(min(enough, fitting(sizes.window, share)), _window_pages(plan, limits.chunk))
         pages = fitting(sizes.full, room - first * window)
-        # Split into two cache groups only if that does not shorten the context.
+        # Give sliding-window layers their own pool only if that does not shorten the context.
         if pages >= min(together, per_slot):
             more = min(enough, fitting(sizes.window, room - pages * full))
             return plan.with_cache(pages=pages, window_pages=max(first, more))
@@ -59,18 +65,21 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
 
 
 def usual_prefixes(plan: Plan) -> int:
-    """Prefixes to make room for: one per slot, two for a conversation, and a system message."""
+    """Cached prefixes to budget for: one per sequence, two for a chat, one for a system prompt."""
     return min(plan.limits.slots, 16) + 3 if plan.cache.prefix_caching else 0
 
 
 def _window_pages(plan: Plan, rows: int) -> int:
-    """The window pages that one sequence needs for a step of this many rows, or of its drafts."""
+    """Sliding-window pages that a sequence needs for a step of `rows` tokens, or its drafts."""
     pages = plan.cache.window_pages_for(max(rows, plan.limits.drafts + 1))
     return min(pages, plan.cache.pages_for(plan.limits.context))
 
 
 def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
-    """Window pages get half of the host memory, and snapshots a third of the rest."""
+    """Divide the host memory of --kv-offloading-size among the cache groups.
+
+    Sliding-window pages get half, and recurrent-state snapshots a third of the rest.
+    """
     if not gibibytes:
         return plan
     if not plan.cache.prefix_caching:
@@ -93,7 +102,8 @@ def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
                 "--kv-offloading-size holds only pages: a snapshot of the state takes "
                 f"{format_size(snapshot * ranks)}."
             )
-    # If every layer has a window, full-attention pages take no memory and only index the prefixes.
+    # If every layer uses a sliding window, full-attention pages take no memory and serve only as
+    # the prefix cache's index.
     pages = (room - snapshots * snapshot) // page if page else 8 * window_pages
     per_slot = plan.cache.pages_for(plan.limits.context)
     offloading = Offloading(
@@ -107,7 +117,7 @@ def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
 
 
 def device_budget(options: EngineOptions, device: Device, ranks: int) -> int:
-    """The bytes that a rank may use. A CPU or integrated GPU shares them with KV offloading."""
+    """Return the bytes that a rank may use, minus KV offloading's on a CPU or integrated GPU."""
     budget = device.budget(options.gpu_memory_utilization)
     if not options.kv_offloading_size or options.enable_prefix_caching is False:
         return budget

@@ -15,22 +15,26 @@ from xrun.plan.plan import HostWeights, Plan
 from xrun.quant.policy import Policy
 from xrun.sizes import counted, format_size
 
-AMPLE_CONTEXT = 32768  # Experts are offloaded until this context fits, or --max-model-len.
+# Experts are offloaded until this many tokens of context fit, or --max-model-len if it is set.
+AMPLE_CONTEXT = 32768
 HOST_GB_PER_S = 60  # the estimated bandwidth of a desktop's two channels of DDR5
 _HOST_SHARE = 0.9  # the share of free host memory that experts may take
 
 
 def offload_more(policy: Policy, layers: Sequence[Experts], excess: int) -> Policy | None:
-    """The policy to try after a plan was `excess` bytes too large; None if all is offloaded."""
-    if not policy.disk_embedding:  # The embedding goes first, since that costs the least speed.
+    """Return a policy that offloads more weights to free `excess` bytes, or None if none remain."""
+    if not policy.disk_embedding:
+        # First leave the embedding table on disk, since that costs the least speed.
         return replace(policy, disk_embedding=True)
     sizes, moved = [layer.experts.nbytes for layer in layers], policy.host_layers
 
-    def freed(count: int) -> int:  # The card keeps buffers for two layers' experts, for prefill.
+    # Device bytes freed by offloading `count` layers, minus the buffers for two layers' experts
+    # that prefill needs.
+    def freed(count: int) -> int:
         return sum(sizes[:count]) - min(count, 2) * max(sizes)
 
     for count in range(moved + 1, len(layers) + 1):
-        # If no count is enough, trying all layers gives an error with the true shortfall.
+        # If no layer count frees enough, offload all, so that the error shows the true shortfall.
         if freed(count) - freed(moved) >= max(excess, 1) or count == len(layers):
             return replace(policy, host_layers=count)
     return None
@@ -39,7 +43,7 @@ def offload_more(policy: Policy, layers: Sequence[Experts], excess: int) -> Poli
 def with_host_weights(
     plan: Plan, layers: Sequence[Experts], options: EngineOptions, here: bool
 ) -> Plan:
-    """Count the offloaded `layers`. If the plan is for `here`, they must fit the host's memory."""
+    """Add the offloaded experts to the plan. With `here`, they must fit this machine's RAM."""
     if not layers:
         return plan
     size = sum(layer.experts.nbytes for layer in layers) * plan.tensor_parallel_size
@@ -59,14 +63,15 @@ def with_host_weights(
                 option=ErrorText("{--n-cpu-moe}" if options.n_cpu_moe else "{--max-model-len}"),
             )
             raise ModelError(message)
-    if plan.device == "cpu":  # The device's memory is the host's.
+    if plan.device == "cpu":
+        # On a CPU, the offloaded experts take from the same memory as the rest of the model.
         plan = plan.with_memory(available=plan.memory.available - size // plan.tensor_parallel_size)
     host = HostWeights(layers=len(layers), bytes=size, available=available)
     return replace(plan, host_weights=host)
 
 
 def _require_cpu_device(plan: Plan) -> None:
-    """Refuse a ONEAPI_DEVICE_SELECTOR that hides the CPU, as many recipes for Arc set it."""
+    """Refuse a ONEAPI_DEVICE_SELECTOR that hides the CPU, which many Arc setup guides suggest."""
     selector = os.environ.get(SELECTOR)
     shows_cpu = not selector or re.search(r"^!|cpu|opencl|\*:\*", selector, re.IGNORECASE)
     if plan.backend == "sycl" and not shows_cpu:
@@ -80,13 +85,15 @@ def _require_cpu_device(plan: Plan) -> None:
 def with_expert_cache(
     plan: Plan, layers: Sequence[Experts], spare: int, mebibytes: int | None
 ) -> Plan:
-    """Grow the expert cache from the one expert per layer with which the plan was traced."""
+    """Grow the device's cache of offloaded experts from one per layer, into `spare` bytes."""
     host = plan.host_weights
     assert host
     sized, first = [(layer.experts, len(layer.own)) for layer in layers], layers[0]
     before, counts = card_bytes(sized, 1), range(len(first.own) + 1)
     count = max(x for x in counts if card_bytes(sized, x) - before <= spare)
-    if mebibytes is not None or plan.device == "cpu":  # On a CPU, the cache gains nothing.
+    if mebibytes is not None or plan.device == "cpu":
+        # Apply --moe-cache-mib. On a CPU it defaults to 0, since caching experts gains nothing
+        # there.
         each = sum(experts.nbytes // held for experts, held in sized)
         count = min(count, ((mebibytes or 0) << 20) // each)
     plan = plan.with_memory(workspace=plan.memory.workspace + card_bytes(sized, count) - before)

@@ -1,4 +1,4 @@
-"""The plan of a run. Nothing after it decides a dtype, a format or a size."""
+"""`Plan`, which fixes every dtype, weight format and size of a run before the weights load."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
@@ -21,13 +21,13 @@ _BRIEF = ("device", "backend", "dtype", "kv_cache_dtype", "tensor_parallel_size"
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes on each device."""
+    """The planned memory use of each device, in bytes."""
 
     weights: int
     kv_cache: int = 0
     state: int = 0  # recurrent state and its snapshots
     workspace: int = 0
-    graphs: int = 0  # the recorded steps, which the driver holds
+    graphs: int = 0  # the recorded graphs of decode steps, which the driver allocates
     total: int = field(init=False)
     available: int
 
@@ -41,14 +41,15 @@ class HostWeights:
     """The experts that are offloaded to host memory."""
 
     layers: int
-    bytes: int  # over all ranks
-    available: int | None  # unknown with --card
-    cached_experts: int = 1  # per layer, on each device
-    bytes_per_token: int = 0  # expert weights that a rank's CPU reads, if routing is uniform
+    bytes: int  # the size of the offloaded experts, summed over all ranks
+    available: int | None  # host bytes that experts may take; None when planning for --card
+    cached_experts: int = 1  # how many experts of each offloaded layer a device caches
+    # Bytes of expert weights that a rank reads on the CPU per token, if routing is uniform.
+    bytes_per_token: int = 0
 
 
 class _Alias(Generic[T]):
-    """A field of one of the plan's parts, under the name that it has in `xrun plan --json`."""
+    """Exposes a field of the plan's policy, cache or limits under its `xrun plan --json` name."""
 
     def __init__(self, path: str) -> None:
         self._get = attrgetter(path)
@@ -73,7 +74,7 @@ class Plan:
     speculation: Speculation | None
 
     device: str
-    devices: tuple[str, ...]  # by rank
+    devices: tuple[str, ...]  # each rank's device
     device_name: str
     tensor_parallel_size: int
     backend: str
@@ -85,14 +86,16 @@ class Plan:
     quantization: str
     quantizes_at_load: bool
     weight_formats: Mapping[str, str]
-    file_types: Mapping[str, FileType]  # of a GGUF file
+    file_types: Mapping[str, FileType]  # the sizes of a GGUF file's tensors, by tensor type
     memory: Memory
     drafter_bytes: int  # the part of `memory.weights` for a draft model or DFlash
-    disk_table_bytes: int  # embedding tables that stay in their files and are read by row
+    # The size of the embedding tables that stay on disk and are read row by row.
+    disk_table_bytes: int
     host_weights: HostWeights | None = None
-    bytes_per_token: int = 0  # of weights, that each device reads to decode one sequence
+    bytes_per_token: int = 0  # weight bytes that each device reads in a decode step of one sequence
     launches_per_step: int = 0
-    ceiling_steps_per_s: float | None = None  # if those reads ran at the card's rated bandwidth
+    # Decode steps per second if weights were read at the card's rated memory bandwidth.
+    ceiling_steps_per_s: float | None = None
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -150,7 +153,7 @@ class Plan:
         return self if note in self.notes else replace(self, notes=(*self.notes, note))
 
     def to_json(self) -> dict[str, Any]:
-        """The JSON is flat: the aliases stand in for the three parts."""
+        """Return flat JSON, where top-level keys replace the nested policy, cache and limits."""
         values = asdict(self) | {"kernel_config": self.kernel_config.to_json()}
         del values["policy"], values["cache"], values["limits"]
         aliases = [name for name, member in vars(Plan).items() if isinstance(member, _Alias)]
@@ -190,7 +193,7 @@ class Plan:
         return f"{self.model}: {', '.join(facts)}"
 
     def not_finite(self) -> ErrorText:
-        """The likeliest cause of logits that are not finite, and its fix."""
+        """Return an error message with the likeliest cause of non-finite logits, and its fix."""
         advice = ".\nIts weights may be damaged: download them again."
         if self.dtype == "float16":
             advice = ": float16 probably overflowed.\nUse {--dtype} bfloat16."

@@ -36,23 +36,24 @@ from xrun.step.shapes import Limits
 
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
-    """With `card`, the plan is for that card and not for this machine."""
+    """Plan a run on this machine's devices, or on the GPU model that `card` names."""
     return _Planner(_settle(options, checkpoint), checkpoint, card).best_plan()
 
 
 class _Planner:
     def __init__(self, options: EngineOptions, checkpoint: Checkpoint, card: str | None) -> None:
-        """Settle everything that does not depend on free memory."""
+        """Resolve every choice of the plan that does not depend on free memory."""
         self.options, self.checkpoint, self.card = options, checkpoint, card
         self.notes: list[str] = []
         if card and options.device != "auto":
             advice = "{--card} takes the place of {--device}. Leave that out, and count with {-tp}."
             raise UsageError(ErrorText(advice))
-        weights_limit()  # This refuses a bad limit now, and not after the weights are quantized.
+        # Validate the weight cache's size limit now, and not after the weights have been quantized.
+        weights_limit()
         ranks = options.tensor_parallel_size
         devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
         self.devices, self.ranks = devices, len(devices)
-        # The host memory that goes with a --card is unknown.
+        # With --card the plan is for another machine, so skip KV offloading's host memory check.
         here = replace(options, kv_offloading_size=None) if card else options
         self.budget = min(device_budget(here, each, self.ranks) for each in devices)
         if options.backend == "sycl" and not card:
@@ -60,7 +61,7 @@ class _Planner:
 
         requested = speculation.requested_speculation(options)
         self.speculation = speculation.settled_speculation(requested, self.notes)
-        # On a CPU without bfloat16 instructions, the tower is many times faster in float32.
+        # On a CPU with no bfloat16 instructions, the vision tower is many times faster in float32.
         native = options.dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
         narrow_tower = options.vision and (native or not devices[0].is_cpu)
         policy = Policy(
@@ -82,7 +83,8 @@ class _Planner:
 
     def best_plan(self) -> Plan:
         reads_head = self.speculation and self.speculation.method in ("mtp", "dflash")
-        # --dtype float32 promises exact results, for drafts too.
+        # Try a 4-bit copy of the output head for drafting, except under --dtype float32, which
+        # promises exact results for drafts too.
         if reads_head and self.options.dtype != "float32":
             with suppress(ModelError):
                 return self._fit_anyhow(replace(self.policy, draft_copy=True))
@@ -95,7 +97,7 @@ class _Planner:
             raise
 
     def _sketch(self, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
-        """Rank 0's shard of the model, which is the largest."""
+        """Build rank 0's shard of the model, which is the largest, on the meta device."""
         loader = Loader(self.checkpoint, policy, META, Shard(0, ranks))
         return build_model(loader), loader
 
@@ -159,7 +161,7 @@ class _Planner:
             )
 
     def _fit_anyhow(self, policy: Policy) -> Plan:
-        """Offload experts to make room for an ample context. Failing that, shorten the context."""
+        """Fit the plan in memory by offloading experts, or else by shortening the context."""
         device = self.devices[0]
         has_own_memory = not (device.is_cpu or device.is_integrated)
         if not (self.model.experts and self.options.n_cpu_moe is None and has_own_memory):
@@ -203,7 +205,7 @@ class _Planner:
         return self._fit(further, can_offload)
 
     def _unsized_plan(self, models: Models, device: Device) -> Plan:
-        """The plan, without the sizes that `fit` chooses later."""
+        """Build the plan without the batch size, context and KV pages, which `fit` chooses."""
         options, drafting = self.options, self.speculation
         model, loader = models.target, models.loaders[0]
         ids = tuple(each.id for each in self.devices)
@@ -256,7 +258,7 @@ class _Planner:
 
 
 def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
-    """The options with the number of ranks and both dtypes resolved."""
+    """Return the options with tensor_parallel_size, dtype and kv_cache_dtype resolved."""
     ranks = options.tensor_parallel_size
     if place := torchrun_place():
         if ranks not in (None, place.size):

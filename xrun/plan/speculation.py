@@ -1,4 +1,4 @@
-"""Settles speculative decoding: first from the options, then from the drafter's checkpoint."""
+"""Resolves the speculative decoding config from the options, then from the drafter's checkpoint."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +14,18 @@ from xrun.quant.policy import AT_LOAD, MIX, Policy
 from xrun.step.buffers import Models
 
 _OWN_CHECKPOINT = ("draft_model", "dflash")
-_ADAPTIVE_DRAFTS = 15  # With the last token, these fill the 16 rows of the matrix units.
-_LONG_MATCH = 8  # An n-gram match of this length predicts better than a draft network does.
-_PADDING = 1024  # Models of one family pad their vocabularies by different amounts.
-_RENAMED = 0.02  # the share of token ids that may differ, since fine-tunes name spare tokens
-# Tokenizers number common tokens first, and large ones put other scripts last.
+# The most drafts in adaptive mode. With the sequence's last token, they fill the 16 rows of the
+# GPU's matrix units.
+_ADAPTIVE_DRAFTS = 15
+_LONG_MATCH = 8  # An n-gram match of this many tokens predicts better than a draft network does.
+# How far a draft model's vocabulary size may differ from the target's, since models of one family
+# pad theirs by different amounts.
+_PADDING = 1024
+# The share of token ids that may differ between a draft model and the target, since fine-tunes
+# rename spare tokens.
+_RENAMED = 0.02
+# With a vocabulary of _LARGE_VOCABULARY or more, drafts default to the first _COMMON_TOKENS ids.
+# Tokenizers number common tokens first, and large ones put other writing systems last.
 _LARGE_VOCABULARY, _COMMON_TOKENS = 150_000, 98_304
 
 
@@ -38,13 +45,13 @@ class Speculation:
 
     @property
     def lookahead(self) -> int:
-        """How many positions past a span the drafter writes KV entries at."""
+        """Positions past a sequence's scheduled tokens for which the drafter writes KV entries."""
         if self.method == "ngram":
             return 0
         return self.num_speculative_tokens + (0 if self.method == "mtp" else 1)
 
     def policy(self, dtype: str) -> Policy:
-        """The weight policy for the drafter's own checkpoint."""
+        """Return the dtype and quantization policy for loading the drafter's own checkpoint."""
         if self.quantization == "int4":
             return Policy(dtype=dtype, at_load="int4", mixed=True, group_size=MIX[4].subblock)
         at_load = self.quantization if self.quantization in AT_LOAD else None
@@ -56,7 +63,7 @@ def _refusal(template: str, **fields: object) -> UsageError:
 
 
 def requested_speculation(options: EngineOptions) -> dict[str, Any]:
-    """--mtp, --draft and --speculative-config as one config. The default method is MTP."""
+    """Merge --mtp, --draft and --speculative-config into one dict. The default method is MTP."""
     config = options.speculative_config
     if options.mtp is not None and (config is not None or options.draft is not None):
         other = "{--draft}" if config is None else "{--speculative-config}"
@@ -68,7 +75,7 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
         if given.keys() & {"method", "model"}:
             raise _refusal("{--draft} and {--speculative-config} both name a drafter. Give one.")
         given["model"] = options.draft
-    # vLLM also takes a method in place of a model, and has methods like qwen3_next_mtp.
+    # vLLM accepts a method's name as the model, and has MTP method names like qwen3_next_mtp.
     name = str(given.get("method") or given.get("model", "mtp")).lower()
     is_mtp = name.endswith("mtp") and ("method" in given or name.isidentifier())
     if is_mtp or name == "ngram":
@@ -79,7 +86,7 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
 
 
 def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation | None:
-    """Check the config and fill in its defaults. `with_drafter` may still change the method."""
+    """Validate the speculative config and add defaults. `with_drafter` may change its method."""
     given = {"method": "draft_model"} | given
     known = set(declared(Speculation))
     if given["method"] not in _OWN_CHECKPOINT:
@@ -111,7 +118,10 @@ def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation 
 
 
 def with_drafter(speculation: Speculation, given: Collection[str], models: Models) -> Speculation:
-    """Refuse a drafter that does not match the target. `given` has the keys that the user set."""
+    """Check the drafter against the target, and resolve its method, draft count and quantization.
+
+    `given` holds the keys of the speculative config that the user set.
+    """
     model, network, (_, loader) = models
     checkpoint, drafter = (each.tensors.checkpoint for each in models.loaders)
     method = "dflash" if isinstance(network, DFlash) else "draft_model"
@@ -152,7 +162,9 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
                 name=drafter.name,
             )
         quantization = "none"
-    elif quantization == "auto":  # --dtype float32 promises exact results, for drafts too.
+    elif quantization == "auto":
+        # Quantize the drafter to int8, except under --dtype float32, which promises exact results
+        # for drafts too.
         quantization = "none" if loader.policy.dtype == "float32" else "int8"
     return replace(
         speculation, method=method, num_speculative_tokens=count, quantization=quantization
@@ -162,7 +174,11 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
 def with_draft_vocabulary(
     speculation: Speculation, given: Collection[str], vocabulary: int, dtype: str, ranks: int
 ) -> Speculation:
-    """Settle `draft_vocab_size`. Ranks split the head by token id, so it helps only one rank."""
+    """Resolve `draft_vocab_size`, the number of leading token ids that drafts may use.
+
+    It is off under tensor parallelism: ranks split the output head by token id, so limiting the ids
+    speeds up only a run on one rank.
+    """
     size = round_up(speculation.draft_vocab_size)
     if "draft_vocab_size" not in given and vocabulary >= _LARGE_VOCABULARY and dtype != "float32":
         size = _COMMON_TOKENS
@@ -192,7 +208,9 @@ def _vocabulary_mismatch(
     network: Decoder, model: Decoder, ours: Sequence[str], theirs: Sequence[str]
 ) -> str | None:
     gap = abs(network.vocabulary - model.vocabulary)
-    if ours and theirs:  # With both tokenizers at hand, padding rows need not be counted.
+    if ours and theirs:
+        # If both token lists are known, compare their lengths, which exclude the embeddings'
+        # padding.
         gap = min(gap, abs(len(ours[: network.vocabulary]) - len(theirs[: model.vocabulary])))
     if gap > min(_PADDING, model.vocabulary // 16):
         return f"its vocabulary has {network.vocabulary:,} tokens, and not {model.vocabulary:,}"

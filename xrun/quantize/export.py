@@ -1,4 +1,4 @@
-"""One export, from the checks to the finished folder.
+"""Runs `xrun quantize`, from validating the input to writing the quantized checkpoint's folder.
 
 auto-round runs in a child process: it patches transformers, prints freely and writes into its
 working folder. If the system kills it for lack of memory, the parent can still clean up.
@@ -39,9 +39,9 @@ from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGT
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _TOWER = ("model.visual.", "visual.", "vit.", "model.vision_tower.")  # prefixes of vision towers
-# auto-round has two routes: it loads the whole model, or it rewrites the files one at a time. It
-# cannot load and save the _CANNOT_LOAD types. File by file, it quantizes the routers of the
-# _MUST_LOAD types and skips a third of their experts' weights.
+# auto-round either loads the whole model or rewrites its files one at a time. It cannot load and
+# save the model types in _CANNOT_LOAD. For those in _MUST_LOAD, working file by file would quantize
+# the MoE routers and skip a third of the experts' weights.
 _CANNOT_LOAD, _MUST_LOAD = ("hunyuan_vl", "mixtral"), ("granitemoe",)
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
 
@@ -55,7 +55,7 @@ def quantize(
     note: Callable[[str], None] = lambda message: None,
     log: Callable[[str], None] = lambda line: None,
 ) -> None:
-    """Write `model`, quantized, to the new folder `output`. `log` gets auto-round's own lines."""
+    """Quantize `model` into the new folder `output`. `log` gets auto-round's output lines."""
     staging.check_output(output)
     if find_spec("auto_round") is None:
         raise UsageError(
@@ -141,7 +141,7 @@ def _is_quantized(checkpoint: Checkpoint) -> bool:
 def cut_samples(
     text: str, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe
 ) -> list[list[int]]:
-    """Windows that do not overlap, drawn from the whole text rather than from its start."""
+    """Draw non-overlapping calibration samples at random from the whole text."""
     context = _text_config(checkpoint).get("max_position_embeddings") or SEQUENCE_LENGTH
     length = recipe.sequence_length or min(SEQUENCE_LENGTH, context)
     if length > context:
@@ -164,7 +164,7 @@ def cut_samples(
 
 
 def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> dict[str, object]:
-    """AutoRound's arguments, and the worker's own `samples` and `load_with_tower`."""
+    """Build the worker's job: AutoRound's arguments, plus `samples` and `load_with_tower`."""
     load = bool(samples) or _needs_loading(checkpoint, recipe.group_size)
     job: dict[str, object] = {
         "scheme": f"W{recipe.bits}A16",
@@ -181,7 +181,8 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
             f"auto-round can quantize {checkpoint.name} only file by file.\n"
             "Leave out --text, and use a --group-size that divides every width, such as 32."
         )
-    # auto-round skips these modules in a loaded model, as published exports do. Match that here.
+    # auto-round leaves the vision tower and mtp.fc unquantized when it loads the model, as
+    # published checkpoints do. Make it skip them when it works file by file too.
     ignored = [name for name in (*_TOWER, "mtp.fc") if _holds(checkpoint, name)]
     if ignored and not load:
         job["ignore_layers"] = ",".join(ignored)
@@ -198,7 +199,7 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
 def _needs_loading(checkpoint: Checkpoint, group_size: int) -> bool:
     """Whether auto-round must load the model, rather than rewrite its files in little memory.
 
-    File by file it skips every layer if a group is a whole row, and pads a short last group in a
+    Rewriting files, it skips all layers if a group is a whole row, and pads a short last group in a
     way that its own layers cannot load.
     """
     if group_size < 0 or checkpoint.config.get("model_type") in _MUST_LOAD:
@@ -239,7 +240,7 @@ def _run_worker(
             "auto-round ran out of memory, or was killed.\n"
             "Lower --batch-size, --samples or --sequence-length, or leave out --text."
         )
-    # The workspace is about to be removed, so the message leaves out its path.
+    # The temporary folder is about to be removed, so take its path out of the error message.
     cause = cause.replace(str(work / "source"), model).replace(f"{work}/", "")[:300]
     cause = cause or f"it ended with status {child.returncode}"
     raise RunError(f"auto-round failed: {cause}\nRun again with --debug to see its output.")

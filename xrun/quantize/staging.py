@@ -1,4 +1,4 @@
-"""The folders of one export: a view of the source without its code, and an atomic output."""
+"""The folders of `xrun quantize`: the source model without custom code, and an atomic output."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def check_output(output: Path) -> None:
 
 @contextmanager
 def workspace(output: Path) -> Iterator[Path]:
-    """A folder beside the output, since a rename is atomic only within one file system."""
+    """Yield a temporary folder beside `output`, as a rename is atomic only within a file system."""
     try:
         folder = tempfile.TemporaryDirectory(prefix=".xrun-quantize-", dir=output.parent)
     except OSError as error:

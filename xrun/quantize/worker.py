@@ -12,12 +12,14 @@ def main() -> None:
     import torch
     from auto_round import AutoRound
 
-    gc.freeze()  # auto-round collects after every layer, and need not walk the imports each time.
+    # auto-round runs the garbage collector after every layer. Freezing keeps it from scanning the
+    # imported modules each time.
+    gc.freeze()
     job = json.loads(Path("job.json").read_text())
     samples = [torch.tensor([tokens]) for tokens in job.pop("samples")]
     source = str(Path("source").absolute())
     model = _load_with_tower(source) if job.pop("load_with_tower") else {"model": source}
-    # auto-round takes a list of batches as they are, and fetches a data set if it is given none.
+    # auto-round uses a list of batches unchanged, and downloads a data set if it is given none.
     rounder = AutoRound(
         **model,
         dataset=samples,
@@ -35,9 +37,9 @@ def main() -> None:
 def _without_mask(
     model: object, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The samples have no padding, so run them as auto-round runs its own data sets.
+    """Drop the attention mask, as auto-round does for its own data sets. Samples have no padding.
 
-    auto-round would give the first layer's mask to all, but a hybrid's layers need two kinds.
+    auto-round would reuse the first layer's mask in all layers, but a hybrid model needs two kinds.
     """
     return arguments, options | {"attention_mask": None}
 
@@ -54,7 +56,8 @@ def _load_with_tower(source: str) -> dict[str, Any]:
     model = AutoModelForImageTextToText.from_pretrained(
         source, dtype="auto", trust_remote_code=False
     )
-    _LLM_ONLY_MODEL_TYPES.add(model.config.model_type)  # auto-round has no option for this.
+    # Mark the model as text-only, for which auto-round has no public option.
+    _LLM_ONLY_MODEL_TYPES.add(model.config.model_type)
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return {"model": model, "tokenizer": tokenizer}
 

@@ -23,8 +23,8 @@ from xrun.step.shapes import Limits
 
 class Models(NamedTuple):
     target: Decoder
-    drafter: Decoder | DFlash | None  # None for MTP, whose head is a part of `target`.
-    loaders: list[Loader]  # the target's, then the drafter's
+    drafter: Decoder | DFlash | None  # None for MTP, whose head is part of the target model
+    loaders: list[Loader]  # the weight loaders: the target model's, then the drafter's
 
 
 class StepMemory:
@@ -33,7 +33,8 @@ class StepMemory:
     ) -> None:
         self.model = model = models.target
         self.limits, self.workspace, self.group = limits, workspace, group
-        self.widest = limits.drafts + 1  # the most rows of a decode span
+        # The most tokens of one sequence in a decode step: its last token and its drafts.
+        self.widest = limits.drafts + 1
         slots, sampled, rows = limits.slots, limits.sampled, limits.rows + limits.chunk
         device = workspace.device
 
@@ -46,30 +47,32 @@ class StepMemory:
         self.masks = arena((sampled, divide_up(model.vocabulary, 32)), torch.int32)
 
         inputs = {
-            "spans": (slots, 4),  # slot, start, rows, first row
-            "drafting": (slots, 4),  # the argument of `ops.Accept`
-            "each": (slots,),  # 0, 1, 2...
-            "filters": (2,),  # whether any row uses top-k, and top-p
-            "owners": (rows,),  # each row's span
+            # For each sequence: batch slot, start index, token count, first row in the step.
+            "spans": (slots, 4),
+            "drafting": (slots, 4),  # for each sequence: the `drafting` argument of `ops.Accept`
+            "each": (slots,),  # constant: the indices 0 to slots - 1
+            "filters": (2,),  # two flags: whether any row uses top-k, and whether any uses top-p
+            "owners": (rows,),  # for each token row, the index of its entry in "spans"
             "tokens": (rows,),
             "positions": (rows, model.axes),
-            "next_positions": (rows, model.axes),  # of the token after each row
-            # A step with a prefill samples only some rows. These four describe that subset.
+            "next_positions": (rows, model.axes),  # the RoPE position of the token after each row
+            # A step with prefill chunks samples only some of its token rows. The four "sampled_"
+            # buffers describe those rows.
             "sampled_rows": (sampled,),
             "sampled_spans": (slots, 4),
             "sampled_owners": (sampled,),
             "sampled_tokens": (sampled,),
             "masked": (sampled,),  # whether the row has a grammar's mask
-            "greedy": (sampled,),  # whether the row is greedy, whatever its slot's temperature
-            "logprobs": (sampled,),  # how many top tokens to find; -1 to skip the row
-            "candidates": (sampled,),  # the same for DFlash's selector
+            "greedy": (sampled,),  # whether to decode the row greedily, whatever its temperature
+            "logprobs": (sampled,),  # how many top tokens to report for the row; -1 for none
+            "candidates": (sampled,),  # how many top tokens DFlash's selector considers for the row
         }
         self.inputs = StepBuffers(device, inputs)
         self.inputs.host["each"][:] = range(slots)
         self.outputs = StepBuffers(
             device, {"samples": (sampled,), "drafts": (slots * self.widest,)}
         )
-        # Log-probabilities have buffers of their own, so that other steps do not copy them.
+        # Log-probabilities have separate buffers, so that steps without them skip the transfer.
         top = (group.size, logprobs.WIDTH)
         self.top = StepBuffers(device, {"logits": (sampled, *top)})
         per_row = dict.fromkeys(("rows", "tokens", "logprobs"), (limits.chunk,))
@@ -78,7 +81,10 @@ class StepMemory:
     def compute_logprobs(
         self, step: Step, logits: Tensor, tokens: Tensor, wanted: Tensor, out: Tensor
     ) -> None:
-        """Write to `out` what `read_logprobs` needs for `tokens` and the `wanted` top tokens."""
+        """Compute the log-probability data of `tokens` and of the `wanted` likeliest tokens.
+
+        The results go to `out`, in the layout that `read_logprobs` decodes.
+        """
         top = ops.TopLogits(
             logits=logits,
             wanted=wanted,
@@ -93,7 +99,7 @@ class StepMemory:
     def sample(
         self, step: Step, logits: Tensor, out: Tensor, drafter: Decoder | None = None
     ) -> None:
-        """To sample drafts, pass as `drafter` the model whose output head gave the logits."""
+        """Sample `logits` into `out`. For drafts, `drafter` is the model whose head made them."""
         model = drafter or self.model
         split = Split(self.group, model.own_tokens.start, self.inputs.host["filters"])
         step.run(

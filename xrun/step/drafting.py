@@ -1,4 +1,4 @@
-"""The drafters' forward passes, which follow the target's step as separately recorded stages."""
+"""The drafters' forward passes. Each runs after the target model's, and is recorded separately."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -21,7 +21,7 @@ from xrun.step.shapes import StepShape
 
 
 class Drafting(ABC):
-    is_lazy = False  # A lazy drafter skips the sequences that get no drafts in this step.
+    is_lazy = False  # whether the drafter skips the sequences that get no drafts in this step
 
     def __init__(self, shared: StepMemory, head_of: Decoder, draft_vocab_size: int) -> None:
         """`head_of` is the model whose output head turns the drafter's states into logits."""
@@ -32,11 +32,11 @@ class Drafting(ABC):
         self._narrow_head = self._whole_head.narrow(0, [min(draft_vocab_size or size, size)])
 
     def tapped(self, step: Step) -> Step:
-        """The target's step, set up to save the hidden states that the drafter needs."""
+        """Return the target's step, set up to save the hidden states that the drafter needs."""
         return step
 
     def observe(self, step: Step, hidden: Tensor) -> None:  # noqa: B027
-        """Issue the ops that end each step of the target, whether or not drafts follow."""
+        """Issue the drafter's ops that end every target step, even if no drafting follows."""
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         count = shape.decoding + len(shape.chunks)
@@ -44,7 +44,7 @@ class Drafting(ABC):
         return [first] + [first._replace(stage="next draft")] * (depth - 1)
 
     def extremes(self, targets: list[StepShape]) -> list[StepShape]:
-        """The drafter's shapes for `StepProgram.extremes`, given the target model's shapes."""
+        """The drafter's worst-case step shapes for `StepProgram.extremes`, given the target's."""
         stages = []
         for shape in targets:
             if not shape.chunks:
@@ -63,7 +63,7 @@ class Drafting(ABC):
         return self._head_of.logits(step, hidden, head)
 
     def _links(self, count: int) -> Links:
-        """The inputs of the next draft pass, which ops on the device fill in."""
+        """Buffers for the next draft pass's inputs, which kernels fill in on the device."""
         take, axes = self._integers, self.shared.model.axes
         return Links(
             take("link spans", count, 4),
@@ -77,7 +77,10 @@ class Drafting(ABC):
         return self.shared.workspace.operand("drafted", count, self._width)
 
     def _accept(self, step: Step) -> tuple[Step, Tensor]:
-        """Verify the drafts. Returns the accepted rows shifted by a token, and each last row."""
+        """Verify the drafts on the device, and build the drafter's input from the accepted rows.
+
+        Returns a step over those rows, shifted ahead by one token, and each sequence's last row.
+        """
         count, inputs = len(step.spans), self.shared.inputs.device
         accept = ops.Accept(
             spans=step.spans,
@@ -107,7 +110,7 @@ class Drafting(ABC):
 
 
 class ChainDrafting(Drafting):
-    """Autoregressive drafting. The first draft comes from the pass over the accepted rows."""
+    """Drafts one token per pass. The first comes from the drafter's pass over accepted tokens."""
 
     def __call__(self, shape: StepShape, step: Step) -> Tensor | None:
         count, shared = len(step.spans), self.shared
@@ -155,7 +158,7 @@ class MtpDrafting(ChainDrafting):
 
 
 class ModelDrafting(ChainDrafting):
-    """A draft model needs only tokens from the target, so it runs only when it is to draft."""
+    """Drafts with a separate model. It needs no target hidden states, so it runs only to draft."""
 
     is_lazy = True
 
@@ -204,7 +207,7 @@ class BlockDrafting(Drafting):
         return step.workspace.operand("taps", step.rows, len(network.taps) * network.width)
 
     def observe(self, step: Step, hidden: Tensor) -> None:
-        """Write the drafter's KV entries. The next block overwrites those of rejected rows."""
+        """Write the drafter's KV cache. The next draft block overwrites rejected entries."""
         self._network.observe(step, self._tapped(step))
         self._accept(step)
 
@@ -239,7 +242,8 @@ class BlockDrafting(Drafting):
             positions=masks.positions,
         )
         hidden = network(block, shared.model.embed(block, network.embedding_gain))
-        # A mask row predicts the token at its own position. The first row is not a mask.
+        # Each mask token's row predicts the token at its own position. Row 0 holds the sequence's
+        # last real token and not a mask, so it is dropped.
         hidden, drafts = hidden.narrow(1, rows - 1), shared.outputs.device["drafts"]
         spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
         block = replace(block, spans=spans, tokens=masks.tokens[:-1])

@@ -1,4 +1,4 @@
-"""The forward step as a program of ops. Tracing, recording and eager runs all call it."""
+"""The forward step as a sequence of ops, shared by tracing, graph recording and eager execution."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ class StepProgram(StepMemory):
             self.host = HostExperts(experts, cached_experts, limits.rows, self.arena, on_host)
 
     def extremes(self) -> list[StepShape]:
-        """Shapes that together use every kernel, and every buffer at its largest."""
+        """Return step shapes that together use every kernel, and every buffer at its largest."""
         limits, widest = self.limits, self.widest
         slots, chunk, rows = limits.slots, limits.chunk, limits.rows
         short, logits_rows = limits.widest(2), min(chunk, LOGITS_ROWS)
@@ -57,21 +57,24 @@ class StepProgram(StepMemory):
             StepShape(1, short or widest, widest=short),
             StepShape(1, 1),
         ]
-        if self.cache.indexes:  # Sparse attention is dense at the start of a prompt.
+        if self.cache.indexes:
+            # Sparse attention runs dense at the start of a prompt, so add a chunk at the end of the
+            # context.
             shapes.append(StepShape(0, 0, ((limits.context, chunk),)))
         prefills = min(limits.sampled - rows, chunk)
-        if prefills:  # One-token prefills beside a full decode step sample the most rows.
+        if prefills:
+            # The step that samples the most rows is a full decode batch plus one-token prefills.
             shapes.append(StepShape(slots - prefills, rows, ((0, 1),) * prefills, logprobs=True))
         if self.drafting:
             shapes += self.drafting.extremes(shapes)
         return list(dict.fromkeys(shapes))
 
     def usual_shapes(self) -> list[StepShape]:
-        """The common decode shapes, with their drafting stages. Only these get graphs."""
+        """The common decode step shapes and their draft passes. Only these become graphs."""
         limits, shapes = self.limits, list[StepShape]()
         for size in sorted(set(map(limits.bucket, range(1, limits.slots + 1)))):
             widths = limits.widths(size)
-            # With a fixed draft count, nearly every step has the greatest width.
+            # With a fixed draft count, nearly every step has the maximum tokens per sequence.
             if self.drafting and not limits.adaptive:
                 widths = widths[-1:]
             for width in widths:
@@ -81,25 +84,27 @@ class StepProgram(StepMemory):
         return list(dict.fromkeys(shapes))
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
-        """The stages that draft `depth` tokens after a step of this shape."""
+        """Return the shapes of the passes that draft `depth` tokens after a step of this shape."""
         if not (self.drafting and depth):
             return []
         stages = self.drafting.stages(shape, depth, narrow)
-        if self._as_graphs:  # Replaying a graph that is still running would block the host.
+        if self._as_graphs:
+            # Replaying a graph that is still running would block the host, so a repeated pass
+            # alternates between two recordings.
             for index in range(1, len(stages)):
                 if stages[index] == stages[index - 1]:
                     stages[index] = stages[index]._replace(second_copy=True)
         return stages
 
     def host_programs(self) -> list[Program]:
-        """Programs that together use every kernel of the experts that the CPU computes."""
+        """Return traceable programs that cover every kernel the CPU needs for offloaded experts."""
         step = self._step(StepShape(1, 1), lambda op: None)
         return [layer.program(step) for layer in self.host.layers] if self.host else []
 
     def __call__(
         self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
     ) -> Tensor | None:
-        """Give `run` the ops of one stage. Returns this rank's share of the logits."""
+        """Call `run` on each op of one forward pass. Return this rank's shard of the logits."""
         if self.drafting and shape.stage != "target":
             return self.drafting(shape, self._step(shape, run))
         step, inputs = self._step(shape, run, embeddings), self.inputs.device
@@ -111,7 +116,7 @@ class StepProgram(StepMemory):
         self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)
 
         sampled, picked = step, hidden
-        if shape.chunks:  # Only the last row of a prefill span is sampled.
+        if shape.chunks:  # Only the last token of a prefill chunk is sampled.
             count = shape.rows + len(shape.chunks)
             table = inputs["sampled_spans"][: len(step.spans)]
             spans = Spans(table, inputs["sampled_owners"][:count])
@@ -147,7 +152,10 @@ class StepProgram(StepMemory):
         )
 
     def _segments(self, shape: StepShape) -> list[Segment]:
-        """Groups of spans that share a launch: the decodes, a long prefill, or short prefills."""
+        """Group the step's sequences by shared kernel launch.
+
+        All decodes form one group, as does each long prefill chunk and each run of short chunks.
+        """
         span, row, segments = shape.decoding, shape.rows, []
         if span:
             widest = 1 if row == span else shape.widest or self.widest
@@ -166,7 +174,7 @@ class StepProgram(StepMemory):
         return segments
 
     def _compute_prompt_logprobs(self, step: Step, hidden: Tensor, count: int) -> None:
-        """Takes a few rows at a time, since a whole chunk's logits would need gigabytes."""
+        """Compute prompt logprobs in slices, since a whole chunk's logits would take gigabytes."""
         for first in range(0, count, LOGITS_ROWS):
             rows, tokens, wanted, out = (
                 buffer[first : min(first + LOGITS_ROWS, count)]

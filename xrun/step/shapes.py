@@ -3,28 +3,34 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-LOGITS_ROWS = 32  # Prompt rows get their logits this many at a time, to bound the memory.
-_ADAPTIVE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # rows per sequence
-_SHORT_SPAN = 4  # rows
-_MEMORY_BOUND_ROWS = 64  # Past this, verifying a draft costs about as much as decoding a token.
+# Logits of prompt tokens are computed this many rows at a time, to bound their memory.
+LOGITS_ROWS = 32
+# The tokens per sequence for which decode steps are recorded, when the draft count is adaptive.
+_ADAPTIVE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+_SHORT_SPAN = 4  # Attention has a cheaper kernel for up to this many decode tokens per sequence.
+# Past this many tokens in a decode step, verifying a draft costs about as much as decoding a token.
+_MEMORY_BOUND_ROWS = 64
 
-# The target model's pass, or a drafter's. Each is recorded alone, so that the depth can vary.
+# Which forward pass to run: the target model's, or one of the drafter's. Each is recorded
+# separately, so that the number of drafts can vary from step to step.
 Stage = Literal["target", "catch up", "observe", "first draft", "next draft"]
 
 
 class StepShape(NamedTuple):
-    """Everything that decides which ops a step issues. All else is data in its buffers."""
+    """Everything that decides which ops a step issues. Other inputs are data in device buffers."""
 
-    decoding: int  # the number of decode spans, which come first
-    rows: int  # the total rows of the decode spans, all of which are sampled
-    chunks: tuple[tuple[int, int], ...] = ()  # prefill spans, as (start, rows)
+    decoding: int  # the number of decoding sequences, whose rows come before the prefill chunks
+    rows: int  # the total tokens of the decoding sequences, all of which are sampled
+    chunks: tuple[tuple[int, int], ...] = ()  # each prefill chunk, as (start index, token count)
     logprobs: bool = False
     logits_only: bool = False  # Return every row's logits, and sample nothing.
     logprob_rows: int = 0  # prefill rows that get prompt log-probabilities
-    widest: int = 0  # a bound on the rows of one decode span; 0 for the most that drafts allow
+    # An upper bound on one decoding sequence's tokens; 0 means the most drafts plus one.
+    widest: int = 0
     stage: Stage = "target"
-    narrow: bool = False  # Draft from the first `draft_vocab_size` tokens only.
-    second_copy: bool = False  # a second recording of the same stage
+    narrow: bool = False  # whether drafts are limited to the first `draft_vocab_size` token ids
+    # Selects a duplicate recording, which can be launched while the first is still running.
+    second_copy: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +39,17 @@ class Limits:
 
     slots: int  # max_num_seqs
     context: int  # max_model_len
-    chunk: int  # max_num_batched_tokens: prefill rows in a step, beside the decode rows
-    drafts: int = 0  # the most that one sequence verifies in a step
+    chunk: int  # max_num_batched_tokens: prefill tokens per step, on top of decode tokens
+    drafts: int = 0  # the most draft tokens that one sequence verifies in a step
     adaptive: bool = False  # whether the number of drafts is chosen at each step
-    lookahead: int = 0  # positions past a span at which a drafter writes KV entries
-    mtp: bool = False  # The MTP head's KV entry for a position also depends on the next token.
+    # How many positions past a sequence's scheduled tokens the drafter writes KV entries for.
+    lookahead: int = 0
+    # Whether an MTP head is loaded, whose KV entry for a position also depends on the next token.
+    mtp: bool = False
 
     @property
     def rows(self) -> int:
-        """The most decode rows in a step."""
+        """The most decode tokens in a step, over all sequences and including drafts."""
         rows = self.slots * (self.drafts + 1)
         if self.adaptive:
             return min(rows, max(_MEMORY_BOUND_ROWS, _SHORT_SPAN * self.slots))
@@ -58,15 +66,16 @@ class Limits:
         return min(-(-sequences // step) * step, self.slots)
 
     def widths(self, bucket: int) -> list[int]:
-        """The mean rows per sequence that a recorded step of this batch size may have."""
+        """The mean tokens per sequence for which decode steps of this batch size are recorded."""
         most = min(self.drafts + 1, self.rows // bucket)
         candidates = _ADAPTIVE_WIDTHS if self.adaptive else range(1, most)
         return [width for width in candidates if width < most] + [most]
 
     def padded(self, sequences: int, rows: int) -> tuple[int, int]:
-        """The smallest bucket and width that hold a decode step.
+        """Return the smallest recorded (batch size, tokens per sequence) that fits a decode step.
 
-        After a preemption, the drafts that were allotted may fit only a larger bucket.
+        After a preemption, the drafts already given to the other sequences may fit only a larger
+        batch size.
         """
         least_width = 2 if rows > sequences else 1
         return next(
@@ -77,5 +86,8 @@ class Limits:
         )
 
     def widest(self, longest: int) -> int:
-        """`StepShape.widest`. Attention has a cheaper kernel for steps with only short spans."""
+        """Return `StepShape.widest` for a step with at most `longest` decode tokens per sequence.
+
+        Attention has a cheaper kernel for steps in which every sequence has only a few tokens.
+        """
         return _SHORT_SPAN if self.adaptive and 1 < longest <= _SHORT_SPAN <= self.drafts else 0
