@@ -1,1 +1,1 @@
-"""Offline batches: rows in, result lines in OpenAI's batch format out, and resuming."""
+"""Offline batches: reads input rows, writes results in OpenAI's batch format, and can resume."""

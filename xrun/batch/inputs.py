@@ -20,20 +20,21 @@ from xrun.prompt.images.parts import with_images
 from xrun.prompt.messages import join_prompt
 
 _SILENT_PIPE_S = 3.0
-MAX_COPIED_BYTES = 2**28  # The temporary folder may be in memory, and each shard makes a copy.
+# Larger inputs are not copied: the temporary folder may be in RAM, and each shard makes a copy.
+MAX_COPIED_BYTES = 2**28
 
 Reader = Callable[[Iterator[bytes], str], Iterator[Row]]
 
 
 class StreamSource:
-    """The rows that `read` parses from a file, which is `repeatable`, or from a pipe."""
+    """The input rows of one file or pipe. Only a file is `repeatable`: it can be read again."""
 
     def __init__(
         self, descriptor: int, name: str, read: Reader, warn: Callable[[str], None]
     ) -> None:
         self.name, self._read, self._warn = name, read, warn
         self.statuses = [os.fstat(descriptor)]
-        # Called while a pipe has no data, for as long as it returns True.
+        # A callback that is run repeatedly while the pipe has no data, until it returns False.
         self.while_waiting: Callable[[], bool] = lambda: False
         self._read_from(descriptor)
 
@@ -52,13 +53,15 @@ class StreamSource:
                 yield chunk
 
         for _ in self._read(copying(), self.name):
-            pass  # Parsing while copying rejects endless junk before it fills the disk.
+            # Parse while copying, so an endless invalid stream fails before it fills the disk.
+            pass
         self._read_copy(copy)
 
     def snapshot(self, stack: ExitStack) -> None:
-        """Read a file from a copy, so that saving the original during the job changes no row.
+        """Switch to a temporary copy of the input file, so edits during the job change no row.
 
-        A file that is too large, or finds no room, is read in place. A change then ends the job.
+        A file that is too large or cannot be copied is read in place, and an edit then ends the
+        job.
         """
         if not self.repeatable or self.statuses[0].st_size > MAX_COPIED_BYTES:
             return
@@ -94,7 +97,8 @@ class StreamSource:
         while True:
             while not self._has_data(0) and self.while_waiting():
                 pass
-            self._has_data(None)  # The pipe may be non-blocking.
+            # Wait for data, since `os.read` would fail on an empty non-blocking pipe.
+            self._has_data(None)
             try:
                 chunk = os.read(self._descriptor, CHUNK_BYTES)
             except OSError as error:
@@ -117,7 +121,7 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 
 class FileSource:
-    """Makes a row of each text file and each page of an image. `read_pipe` reads `-`."""
+    """Makes a batch row of each text file and each image page. The name `-` is standard input."""
 
     name = "The list of files"
     repeatable = True
@@ -139,7 +143,7 @@ class FileSource:
                 self.statuses.append(os.fstat(0) if name == "-" else Path(name).stat())
 
     def rows(self) -> Iterator[Row]:
-        """A file's row equals `xrun chat PROMPT < FILE`, or `--image FILE` for an image."""
+        """Yield rows that ask what `xrun chat PROMPT < FILE` does, or `--image FILE` for images."""
         numbers = count(1)
         for name in self._names:
             rows = self._from_pipes.get(name) or self._rows_of(name)
@@ -164,13 +168,16 @@ class FileSource:
         return [replace(row, value={"prompt": join_prompt(text, self._prompt, self._raw)})]
 
     def _pages_of(self, row: Row) -> list[Row]:
-        """Each page gets a row, so that none outgrows the context. Its id is NAME or NAME#PAGE."""
+        """Make a row for each page of an image, so that no prompt exceeds the context.
+
+        A row's custom_id is the file's name, followed by #PAGE if the file has several pages.
+        """
         from xrun.prompt.images.decoding import ImagePages
 
         name = row.place
         file = read_image(Path(name))
         pages = ImagePages(file).count if file.page is None else 1
-        # With the content in the row's digest, --resume notices a file that has changed.
+        # The image's hash goes into the row's digest, so that --resume detects a changed file.
         metadata = {"sha256": hashlib.sha256(file.data).hexdigest()}
         # The ./ keeps a name such as data:1.png from being read as a URL.
         path = f"./{name}" if ":" in name and not name.startswith("/") else name

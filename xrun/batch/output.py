@@ -23,7 +23,7 @@ def cannot_write(path: Path, error: OSError) -> RunError:
 
 
 def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) -> None:
-    """Without a `path` the output is standard output."""
+    """Raise if the output file (standard output if `path` is None) would overwrite an input."""
     if path and is_image(str(path)):  # A row or --image may name that image as an input.
         raise UsageError(f"The output {path} is an image, and may be an input. Choose another.")
     with suppress(OSError):  # The output does not exist yet, or has no descriptor.
@@ -35,7 +35,10 @@ def refuse_input_as_output(path: Path | None, inputs: Iterable[os.stat_result]) 
 
 
 def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
-    """Check the output against the options, and read the results to resume. Nothing is written."""
+    """Check the output file against --resume and --overwrite, and read it if resuming.
+
+    Nothing is written.
+    """
     if not path.is_file():
         if path.is_dir() or not path.exists():  # A pipe or a device is a valid output.
             check_writable(path)
@@ -50,7 +53,10 @@ def inspect_output(path: Path, resume: bool, overwrite: bool) -> ResumeState:
 
 
 class OutputFile:
-    """The results file. It is truncated only at the first write, so a failed start keeps it."""
+    """The results file.
+
+    It is truncated only at the first write, so a failed start loses nothing.
+    """
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
         self._path, self._is_new = path, not os.path.lexists(path)
@@ -99,7 +105,8 @@ class OutputFile:
         try:
             if self._regular:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some cluster file systems have no locks, and must still work.
+        except OSError as error:
+            # Some cluster file systems have no flock, so fail only if another run holds the lock.
             if error.errno == errno.EWOULDBLOCK:
                 raise UsageError(
                     f"Another run is writing {self._path}. Wait for it, or give each its own -o."

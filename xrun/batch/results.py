@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from xrun.api import LLM
 
 VERSION = 1  # Output files store digests, so changing how one is computed needs a new version.
-# The keys that every line of one output shares, and what a difference in each means.
+# The job's properties that each result line stores, with how a --resume error describes a mismatch.
 _DIFFERENCES = {
     "model": "another model, chat template or quantization, or other image options such as "
     "--xdrope-layout",
@@ -62,11 +62,11 @@ def model_digest(llm: "LLM") -> str:
     from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 
     checkpoint, plan = llm.checkpoint, llm.plan
-    # Only HunyuanOCR has an XD-RoPE layout. Other models' stored digests hold "transformers".
+    # Only HunyuanOCR uses --xdrope-layout. Other models hash a constant, as existing outputs did.
     layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
     image_options = [plan.max_image_pixels, layout.lower()]
     generation = dict(checkpoint.generation_config)
-    # Earlier releases ignored a GGUF file's suppress_tokens, and digests must not change.
+    # Leave out a GGUF file's suppress_tokens, so the digest matches those of earlier releases.
     if isinstance(checkpoint, GgufCheckpoint):
         generation.pop("suppress_tokens", None)
     return digest(
@@ -88,26 +88,31 @@ class ResumeState:
     """What an earlier run left in the output, and whether this run is the same job."""
 
     name: str = ""
-    digests: dict[int, str] = field(default_factory=dict)  # by row number
-    # The `job` items found in the output.
+    # The digest of each finished row's input, by row number.
+    digests: dict[int, str] = field(default_factory=dict)
+    # The (key, value) pairs of `job` that the existing result lines hold.
     facts: set[tuple[str, str | None]] = field(default_factory=set)
     failed: int = 0
-    size: int = 0  # bytes to keep, which leaves out a torn last line
-    newline: bytes = b""  # to write first, if the last whole line lacks its end
-    # What this run's lines store. None is unknown, as a pipe's input is, and is never compared.
+    size: int = 0  # bytes of the output to keep, which excludes a partly written last line
+    newline: bytes = b""  # written before new results, if the last kept line has no newline
+    # The job's properties, which go into each result line. None means unknown, as for the digest of
+    # piped input, and is never compared.
     job: dict[str, str | None] = field(
         default_factory=lambda: dict.fromkeys(_DIFFERENCES) | {"default_sampling": "sampled"}
     )
 
     def require(self, key: str, now: str) -> None:
-        """Add a fact to this run's job, and refuse an output that was written with another."""
+        """Record a property of this job, and raise if existing results have another value."""
         for name, stored in self.facts:
             if name == key and stored and stored != now:
                 raise self._mismatch(key, f" ({stored})" if key == "shard" else "")
         self.job[key] = now
 
     def survey(self, rows: Iterable[Row], shard: RowShard) -> tuple[int, int]:
-        """Refuse changed input. Count this shard's remaining rows, and those with images."""
+        """Check that the input is unchanged, and count this shard's rows that are left to run.
+
+        Return that count, and how many of those rows have images.
+        """
         whole, remaining, with_images, last = "", 0, 0, 0
         for row in rows:
             own, last = row.digest, row.number
@@ -131,7 +136,7 @@ class ResumeState:
 
 def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
     earlier = ResumeState(name)
-    torn = 0  # the number of a line that does not parse. Only the last line may be torn.
+    torn = 0  # the number of a line that does not parse, which only the last line may be
     for number, line in enumerate(lines, 1):
         if line.strip():
             if torn:
@@ -141,7 +146,8 @@ def read_earlier(lines: Iterable[bytes], name: str) -> ResumeState:
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError):
-                # A kill leaves the start of a line, and a power cut may leave zeros.
+                # A killed run leaves a partial JSON line, and a power cut may leave NUL bytes. Any
+                # other invalid first line means that this is not a results file.
                 if not earlier.digests and (line[:1] not in b"{\0" or line.endswith(b"\n")):
                     raise _not_a_result(number, name) from None
                 torn = number
@@ -162,7 +168,7 @@ def _add_result(earlier: ResumeState, value: Any, number: int) -> None:
         ):
             earlier.digests[row] = row_digest
             earlier.facts.update((key, value["xrun"].get(key)) for key in _DIFFERENCES)
-            # A job begun by a release whose default was greedy lacks this key, and stays greedy.
+            # Results without `default_sampling` predate the sampling default, so stay greedy.
             if facts.get("default_sampling") != "sampled":
                 earlier.job["default_sampling"] = "greedy"
             earlier.failed += value.get("error") is not None

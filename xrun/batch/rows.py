@@ -1,4 +1,4 @@
-"""The rows of a job: their ids, shards and requests."""
+"""The input rows of a batch job: their ids, their sharding, and parsing them into requests."""
 
 import hashlib
 import json
@@ -25,13 +25,13 @@ _ENVELOPE = ("custom_id", "method", "url", "body")
 
 
 def digest(value: object) -> str:
-    """A short hash of JSON. Keys are not sorted, as their order in a schema shapes the answer."""
+    """A short hash of JSON. Keys are not sorted, since a schema's key order affects the output."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 class Answers(NamedTuple):
     request: ChatRequest
-    completions: list[Completion]  # one for each of its choices
+    completions: list[Completion]  # one for each of the request's choices
 
 
 class RowError(NamedTuple):
@@ -41,15 +41,18 @@ class RowError(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    number: int  # from 1, over all shards
+    number: int  # the row's position in the whole input, from 1, before sharding
     custom_id: str | int
     place: str  # what errors call the row, such as "Line 3"
     is_file: bool = False  # whether the row is one of --prompt's files
-    value: dict[str, Any] = field(default_factory=dict)  # the request
-    columns: Sequence[str] = ()  # the names of `cells`, under --template
-    cells: Sequence[str] = ()  # A faulty row may have more cells than columns.
+    # The request's JSON body, bare or in OpenAI's batch envelope.
+    value: dict[str, Any] = field(default_factory=dict)
+    columns: Sequence[str] = ()  # the table's column names, if --template is used
+    # the row's cells. A malformed row may have more than there are columns.
+    cells: Sequence[str] = ()
     problem: RowError | None = None  # why the row has no answer, or an incomplete one
-    stored_digest: str = ""  # overrides the digest of `value`
+    # If set, used as the row's digest for --resume, in place of a hash of `value`.
+    stored_digest: str = ""
 
     def failed(self, code: str, message: str) -> Self:
         return replace(self, problem=RowError(code, " ".join(message.splitlines())))
@@ -66,14 +69,14 @@ class Row:
 
 @dataclass(frozen=True)
 class RowShard:
-    """Every `count`th row, from row `index`."""
+    """One shard of a batch (--shard): every `count`th row, starting at row `index`."""
 
     index: int = 1
     count: int = 1
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """In I/N, an I of 0 stands for N, so that task ids may count from 0 or from 1."""
+        """Parse --shard INDEX/COUNT. Index 0 equals COUNT, so task ids may start at 0 or at 1."""
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
         if not match or not int(match[2]) or int(match[1]) > int(match[2]):
             raise UsageError(f"--shard takes I/N with I at most N, such as 2/8, not {text!r}.")
@@ -111,7 +114,7 @@ def json_rows(entries: Iterable[Entry], name: str) -> Iterator[Row]:
                     f"{name} has no JSON object in its first {number:,} rows.\n"
                     f"Write each on one line, like {EXAMPLE}. For text: jq -cR '{{prompt: .}}'"
                 ) from error
-            # A row with a NaN, as Python writes it, is not JSON but still has a readable id.
+            # Python's json writes NaN, which makes a row invalid. Still try to read its custom_id.
             with suppress(ValueError, RecursionError, AttributeError):
                 row = with_id(row, json.loads(entry.data).get("custom_id"))
             yield row.failed("invalid_json", error.render({}))
@@ -144,7 +147,7 @@ def refusing_duplicates(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def read_request(value: Object, defaults: Settings) -> ChatRequest:
-    """A row is the body of a request, bare or in the envelope of OpenAI's batch input."""
+    """Parse a row, which is a request body either bare or in OpenAI's batch input envelope."""
     url = "/v1" + str(value.get("url") or _CHAT_URL).removeprefix("/v1")
     if url not in (_CHAT_URL, _TEXT_URL):
         raise UsageError(f"Only the urls {_CHAT_URL} and {_TEXT_URL} are served.")

@@ -24,7 +24,11 @@ _MAX_KEY_WARNINGS = 10
 
 
 class BatchRunner:
-    """A UsageError fails only its row. Any other error ends the job, and leaves the row undone."""
+    """Runs batch rows through the engine.
+
+    A UsageError fails only its own row. Any other error ends the job, and that row gets no result,
+    so --resume runs it again.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,7 @@ class BatchRunner:
         self._fault: BaseException | None = None
 
     def check(self, rows: Iterable[Row]) -> int:
-        """Validate and deliver each row without running it. Return the valid prompts' tokens."""
+        """Validate each row for --dry-run, and return the total prompt tokens of the valid rows."""
         tokens = 0
         for row in rows:
             try:
@@ -54,13 +58,14 @@ class BatchRunner:
         return tokens
 
     def run(self, rows: Iterable[Row]) -> None:
-        """Queue as many rows as can run, so that the batch refills in the step after one ends."""
+        """Run all rows, submitting up to twice max_num_seqs so a freed slot refills at once."""
         try:
             for row in rows:
                 self._admit(row)
                 while self._open >= 2 * self._llm.plan.max_num_seqs:
                     self.step()
-        except (UsageError, ModelError) as error:  # bad input, or a vision tower that cannot fit
+        except (UsageError, ModelError) as error:
+            # On bad input, or a vision tower that does not fit, finish running rows before raising.
             self._fault = error
         while self.step():
             pass
@@ -68,11 +73,11 @@ class BatchRunner:
             raise self._fault
 
     def step(self) -> bool:
-        """Run one engine step if a row is open. Return whether any is still open."""
+        """Run one engine step if any row is unfinished. Return whether any still is."""
         try:
             if self._open:
                 self._llm.step()
-        finally:  # Rows that ended before a stall or an interrupt are still saved.
+        finally:  # Save the finished rows even if the step timed out or was interrupted.
             while self._ended:
                 self._finish(*self._ended.popleft())
         return self._open > 0
@@ -101,7 +106,8 @@ class BatchRunner:
 
         try:
             request, choices = self._prepare(row)
-            with ExitStack() as cancel:  # `submit` can refuse too, if it loads a vision tower.
+            # If `submit` raises, as loading a vision tower can, cancel the row's earlier choices.
+            with ExitStack() as cancel:
                 for index, prepared in enumerate(choices):
                     cancel.callback(self._llm.submit(prepared, partial(sink, index)))
                 cancel.pop_all()

@@ -20,7 +20,7 @@ from xrun.fields import Object
 from xrun.io.files import check_writable, replacing
 from xrun.io.table import find_column, guard, guard_input
 
-# The first line of a table that xrun wrote: a byte order mark, and `error` as the last column.
+# Matches the header of a --table file that xrun wrote: a byte order mark, and `error` last.
 _OWN_HEADER = re.compile(rb"\xef\xbb\xbf[^\r]*[,;\t]error(_\d+)?\r\n")
 _CUT = "The token limit cut this answer short. --max-tokens raises it."
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
@@ -57,9 +57,10 @@ def write_table(
     schema: Object | None,
     delimiter: str,
 ) -> int:
-    """Write the table, and return the number of cells that were guarded as formulas.
+    """Write the table. Return how many cells got a leading ' so as not to open as formulas.
 
-    Rows are read twice and results are found by their offsets, so memory holds one of each.
+    The input is read twice and each result is read at its file offset, so only one row and one
+    result are in memory at a time.
     """
     offsets, fields = _offsets(results), list((schema or {}).get("properties") or ())
     columns: list[str] = []
@@ -73,7 +74,7 @@ def write_table(
         added.append(next(each for each in spellings if not find_column(columns + added, each)))
 
     def lines() -> Iterator[tuple[Sequence[str], Sequence[str], Sequence[str]]]:
-        """Each line's input cells, added cells, and the surplus cells of a faulty row."""
+        """Yield each line's input cells, answer and error cells, and any cells past the header."""
         yield columns, added, ()
         for row in rows():
             cells, surplus = row.cells[: len(row.columns)], row.cells[len(row.columns) :]
@@ -124,7 +125,8 @@ def _answer_cells(result: dict[str, Any], is_json: bool, fields: list[str]) -> l
     message = choice.get("message", {})
     answer = message.get("content") or message.get("tool_calls")
     if is_json:
-        with suppress(ValueError, TypeError):  # The answer was cut short, or is tool calls.
+        # The answer does not parse as JSON if it was truncated, or is a list of tool calls.
+        with suppress(ValueError, TypeError):
             answer = parse_as_written(answer or "")
     values = [answer.get(each) if isinstance(answer, dict) else None for each in fields]
     return [*map(cell_text, values or [answer]), error]

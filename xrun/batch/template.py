@@ -14,9 +14,10 @@ from xrun.io.records import RecordReader
 from xrun.io.table import find_column, no_column, read_table, unguard
 from xrun.io.text import UTF_8, decode_stream
 
-# Braces around a quote or a line break are text, so a template can show JSON as it is.
+# Matches {column}, or {{text}} for literal braces. Braces around a quote or a line break are not
+# matched, so a template can contain JSON unescaped.
 _FIELD = re.compile(r'\{\{(?P<text>[^{}]*)\}\}|\{(?P<column> *[^{}"\s][^{}"\n]*)\}')
-# JSON may follow comments or a Markdown fence. Those lines then fail as rows.
+# Detects JSON input, even after comment lines or a Markdown fence, which then become failed rows.
 _JSON_START = re.compile(r'(\s*+(#|//|```).*+)*+\s*(\[\s*)?\{\s*["}]')
 _COULD_BE_JSON_OR_CSV = re.compile(r"[\s\[{]{0,999}")
 _OBJECTS_TO_FIND_KEYS_IN = 100
@@ -26,7 +27,7 @@ class RowTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
         self.columns = [each["column"] for each in _FIELD.finditer(text) if each["column"]]
-        self.delimiter, self.header_line = ",", 1  # of the table that was read
+        self.delimiter, self.header_line = ",", 1  # set from the CSV or TSV input, once it is read
         self._reader: RecordReader | None = None
         if not self.columns:
             raise UsageError(
@@ -82,7 +83,11 @@ class RowTemplate:
             yield row if row.problem else self._with_prompt(row, row.cells, parsed)
 
     def _with_prompt(self, row: Row, texts: Sequence[str], parsed: Sequence[str]) -> Row:
-        """Fill the template with `texts`. The digest uses `parsed`, to match earlier releases."""
+        """Fill the template with the cells `texts`.
+
+        The row's digest is computed from `parsed`, the cells as earlier releases read them, so that
+        their jobs can be resumed.
+        """
         filled = self._filled(row, texts)
         if texts == parsed:
             return filled

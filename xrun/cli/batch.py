@@ -132,7 +132,8 @@ def batch(
             terminal.note(f"The header is line {row_template.header_line}. Title rows are skipped.")
 
         if images or (count and with_images == count):
-            options = replace(options, vision=True)  # A text-only model would fail every row.
+            # Require vision, so that a text-only model is refused now and does not fail every row.
+            options = replace(options, vision=True)
         options = _with_original_group_size(options, earlier, terminal)
         llm = open_to_generate(options, settings, terminal, images=with_images > 0)
         earlier.require("model", model_digest(llm))
@@ -184,7 +185,7 @@ def batch(
 def _with_original_group_size(
     options: EngineOptions, earlier: ResumeState, terminal: Terminal
 ) -> EngineOptions:
-    """Resume a job with groups of 128 if it began when that was int4's default --group-size."""
+    """Keep --group-size 128 when resuming an int4 job that began when 128 was the default."""
     from xrun.api import LLM
 
     if earlier.digests and options.quantization == "int4" and not options.group_size:
@@ -224,7 +225,10 @@ def _stream_source(
 def _find_work(
     source: Source, shard: RowShard, earlier: ResumeState
 ) -> tuple[Iterator[Row], int | None, int]:
-    """Return the rows to do, their count (None for a pipe), and how many seen have images."""
+    """Return the rows left to run, their count (None for a pipe), and how many have images.
+
+    For a pipe, only the rows read so far are checked for images.
+    """
     counts = earlier.survey(source.rows(), shard) if source.repeatable else None
     rows = refusing_duplicates(source.rows())
     start = []  # A pipe is read up to its first JSON object, so that junk is refused early.

@@ -17,7 +17,8 @@ from xrun.sizes import counted
 class BatchReport:
     def __init__(self, terminal: Terminal, earlier: ResumeState, output: Path | None) -> None:
         self.terminal, self.earlier, self._output = terminal, earlier, output
-        self.max_warnings = 10  # about failed rows. The output file records every failure.
+        # Only this many failed rows are printed. The output file records all.
+        self.max_warnings = 10
         self._done = self._failed = self._cut = self._tokens = 0
         self._advance: Advance = lambda amount: None
         self._advice = "Find them with: jq 'select(.error)'"

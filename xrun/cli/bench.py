@@ -87,7 +87,8 @@ def bench(
         model = remote.model if remote else options.model
         name = result_filename or _default_filename(model, settings.request_rate, append_result)
         file = ResultFile((result_dir or Path()) / name, append_result)
-        file.check()  # A local benchmark may download a data set, so the file is checked first.
+        # Check that the result file is writable first, since opening a benchmark may download data.
+        file.check()
     benchmark = remote or _open_local(settings, options, terminal)
 
     def report(status: str) -> None:
@@ -155,7 +156,7 @@ def _note_ignored(origins: Origins, is_remote: bool, terminal: Terminal) -> None
 
 
 def _default_filename(model: str, request_rate: float, append: bool) -> str:
-    """A file to append to has no date in its name, so that the next run finds it."""
+    """Name the result file. With --append-result it has no date, so that later runs reuse it."""
     name = re.sub(r"[^\w.-]+", "_", Path(model).name)
     if append:
         return f"xrun-{name}.jsonl"

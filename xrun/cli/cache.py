@@ -85,7 +85,10 @@ def cache(
 
 
 def _limit(terminal: Terminal) -> int | None:
-    """A bad XRUN_CACHE_GIB is only a warning here, since listing and clearing do not need it."""
+    """The size limit of the packed-weights cache, or None with a warning if XRUN_CACHE_GIB is bad.
+
+    Listing and clearing do not need the limit, so a bad value is not an error here.
+    """
     try:
         return weights_limit()
     except UsageError as error:

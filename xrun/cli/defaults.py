@@ -16,7 +16,7 @@ from xrun.io.text import decode_utf8, read_bytes
 from xrun.options import EngineOptions
 
 COMMAND_LINE = "the command line"
-# The classes whose fields the config file may set. Their modules are imported only if it exists.
+# The option classes that the config file may set, with their modules, imported only if it exists.
 SAVED_KINDS = {
     "EngineOptions": "xrun.options",
     "Settings": "xrun.settings",
@@ -56,14 +56,18 @@ class SavedDefaults:
     presets: dict[str, dict[str, Chosen]] = field(default_factory=dict)
 
     def selected(self, given: Mapping[str, Chosen]) -> str | None:
-        """The name of the preset that the model's name selects, if any."""
+        """The config file's preset that --model names, or None if it names no preset."""
         model = given.get("model") or self.common.get("model")
         return model.value if model and model.value in self.presets else None
 
     def resolve(
         self, given: Mapping[str, Chosen], no_variables: Container[str] = ()
     ) -> dict[str, Chosen]:
-        """In order of precedence: `given`, XRUN_ variables, the model's preset, the file's top."""
+        """Merge the options.
+
+        By precedence: `given`, XRUN_ variables, the model's preset, and the top level of the config
+        file.
+        """
         model = given.get("model") or self.common.get("model")
         preset = self.presets.get(model.value, {}) if model else {}
         variables = {name: each for name, each in _variables() if name not in no_variables}
@@ -75,7 +79,7 @@ class SavedDefaults:
 
 
 def model_of(name: str) -> str:
-    """A preset's model, for the commands that take no other option from it."""
+    """Resolve a preset's name to its model, ignoring its other options. Other names pass as is."""
     preset = read_saved().presets.get(name)
     return preset["model"].value if preset else name
 
@@ -111,7 +115,7 @@ class _ConfigFile:
             for kind, module in SAVED_KINDS.items()
             for setting in declared(getattr(import_module(module), kind)).values()
             for spelling in map(_normal, [setting.name, *setting.flags.split()])
-            # A saved relative path would name a different file in each working folder.
+            # FILE options cannot be saved, since a relative path depends on the working folder.
             if len(spelling) > 2 and not (setting.metavar or "").startswith("FILE")
         }
 
@@ -157,10 +161,14 @@ class _ConfigFile:
         return "Engine, generation and server options can be saved, but none that names a file."
 
     def _place(self, *keys: str) -> str:
-        """The file and line of a key, found by parsing prefixes, since tomllib has no positions."""
+        """The file and line of a key.
+
+        tomllib has no positions, so the leading lines are reparsed.
+        """
         lines, found = self._text.split("\n"), ""
         for at in (at for at, line in enumerate(lines) if keys[-1] in line):
-            with suppress(ValueError):  # The prefix ends inside a multi-line value.
+            # The lines before `at` do not parse if they end inside a multi-line value.
+            with suppress(ValueError):
                 if _has(_parse("\n".join(lines[:at])), keys):
                     break
                 found = f", line {at + 1}"
@@ -168,7 +176,7 @@ class _ConfigFile:
 
 
 def _parse(text: str) -> dict[str, Any]:
-    import tomllib  # Most calls have no file to read.
+    import tomllib  # imported late, since most runs have no config file
 
     return tomllib.loads(text)
 

@@ -118,7 +118,7 @@ def _trials(tuning: Mapping[str, Any], terminal: Terminal) -> str:
         setting, value = trial["setting"], trial["value"]
         time = "" if trial["fault"] else f"{1e3 * trial['seconds']:.3f} ms"
         outcome = "kept" if tuning["chosen"][setting] == value else ""
-        meaning = described.pop(setting, "")  # Only a setting's first row explains it.
+        meaning = described.pop(setting, "")  # Describe each tuning setting in its first row only.
         rows.append([setting, str(value), time, trial["fault"] or outcome, meaning])
     return "Autotuning, one setting at a time:\n" + terminal.table([], rows, "lrrll")
 

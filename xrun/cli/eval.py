@@ -1,4 +1,4 @@
-"""`xrun eval`: perplexity on a text, and the distance from a reference's predictions."""
+"""`xrun eval`: perplexity on a text, and KL divergence from a reference model's predictions."""
 
 import io
 import os
@@ -101,7 +101,8 @@ def evaluate(
             return cut_windows(tokenizer, tokens, length)
 
         total = max_tokens or 0
-        if file.seekable():  # A first pass sizes the bar, and finds bad bytes before the long wait.
+        # A first pass counts tokens for the progress bar, and finds encoding errors early.
+        if file.seekable():
             start = file.tell()
             total = sum(len(each) - 1 for each in read())
             file.seek(start)
@@ -127,7 +128,7 @@ def evaluate(
 
 
 def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
-    """Options with changes such as `quantization=int4,group-size=32`."""
+    """Apply an --against or --also value, such as `quantization=int4,group-size=32`."""
     values: dict[str, Any] = {}
     for change in changes.split(","):
         name, _, value = (part.strip() for part in change.partition("="))
@@ -142,7 +143,8 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
         else:
             setting = declared(EngineOptions)[name.replace("-", "_")]
             values[setting.name] = parse_value(setting, value)
-    # A revision and a quantization belong to their model, and a group size to its quantization.
+    # Changing the model resets the revision and quantization options, and changing the quantization
+    # resets the group size, unless `changes` sets them too.
     if "model" in values:
         values = _AS_STORED | {"revision": None} | values | {"model": model_of(values["model"])}
     if "quantization" in values:
@@ -165,7 +167,7 @@ def _default_comparison(options: EngineOptions, terminal: Terminal) -> tuple[str
     if options != apply_changes(options, "unquantized"):
         return "unquantized", []
     if LLM(for_windows(options, 2), terminal.progress).plan.quantization != "none":
-        return None, []  # The checkpoint is stored quantized.
+        return None, []  # The checkpoint is already quantized, so there is nothing to compare.
     return None, ["quantization=int8", "quantization=int4"]
 
 
@@ -235,7 +237,7 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
 
 
 def _groups(plan: "Plan") -> str:
-    """The group sizes in use, which are several if the chosen size does not divide a layer."""
+    """The quantization group sizes in use: several if the chosen one does not divide a layer."""
     formats = [x for x in plan.weight_formats.values() if x.startswith(plan.quantization)]
     sizes = {int(size) for each in formats for size in re.findall(r"group (\d+)", each)}
     return "/".join(map(str, sorted(sizes)))

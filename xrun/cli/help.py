@@ -9,12 +9,12 @@ _OWN = "Options"
 
 
 class GroupedHelp(TyperCommand):
-    """The epilog holds the examples, and an option's `rich_help_panel` its heading."""
+    """Formats --help with examples from the epilog, and options grouped by `rich_help_panel`."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Examples"):
             for line in (self.epilog or "").splitlines():
-                formatter.write(f"  {line}\n")  # Not wrapped, so that it can be pasted.
+                formatter.write(f"  {line}\n")  # Examples are not wrapped, so they can be pasted.
         sections = defaultdict[str, list[tuple[str, str]]](list, Arguments=[], Model=[], Options=[])
         parameters: list[Any] = self.get_params(ctx)
         for each in parameters:

@@ -1,4 +1,4 @@
-"""Opening a model for a command, and telling the user what was decided."""
+"""Opens a model for a command, and prints its plan with the planner's notes and warnings."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def open_llm(options: EngineOptions, terminal: Terminal, images: bool = False) -> "LLM":
-    """Plan and read the tokenizer. Weights load on first use, so a bad prompt is refused early.
+    """Plan memory and load the tokenizer. Weights load on first use, so bad prompts fail early.
 
     With `images`, a vision tower is planned for, if the model has one, to avoid a second load.
     """
@@ -43,7 +43,7 @@ def warn_of_unread(
         ("--think" if settings.think else "--no-think", "enable_thinking", settings.think),
         ("--reasoning-effort", "reasoning_effort", settings.reasoning_effort),
     ):
-        # With a template that has no effort levels, `none` switches thinking off.
+        # If the chat template has no effort levels, the effort `none` works by enable_thinking.
         is_off = str(value).lower() in ("none", "off")
         names = (variable, "enable_thinking") if is_off else (variable,)
         if value is not None and not any(map(template_reads, names)):

@@ -33,7 +33,7 @@ from xrun.errors import (
 from xrun.host import run_as_command
 from xrun.serve.registry import holders_of_memory
 
-# What a shell reports for a process that SIGINT or SIGPIPE ended.
+# The exit codes that a shell reports for a process killed by SIGINT or by SIGPIPE.
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _OBJECTS_A_COLLECTION = 100_000
 _LOADING = ("chat", "serve", "batch", "bench", "eval")
@@ -107,14 +107,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _flush_or_discard()
         os._exit(code)  # An orderly exit would wait for the device, which may be stuck.
     if argv is None:
-        gc.freeze()  # Skips the garbage collections at exit, a seventh of a warm chat's time.
+        # Skip the GC at exit: it is a seventh of `xrun chat`'s time when the model is kept loaded.
+        gc.freeze()
     return code
 
 
 def own_the_process() -> None:
-    # Imports make a million objects, which the collector would otherwise walk many times.
+    # Collect garbage less often: imports make a million objects, which it would scan many times.
     gc.set_threshold(_OBJECTS_A_COLLECTION)
-    # pydantic's search for plugins reads the metadata of every installed package.
+    # Turn off pydantic's plugin search, which reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     run_as_command()
 
@@ -183,7 +184,7 @@ def _dispatch(words: list[str], terminal: Terminal) -> None:
         terminal.debug = "--debug" in arguments.options
         if arguments.ignored:
             terminal.note(f"Ignoring {', '.join(arguments.ignored)}: no effect here.")
-    # Not typer's own main, which prints errors its own way and exits with 1 on a closed pipe.
+    # Bypass typer's `main`, which prints errors its own way and exits with 1 on a closed pipe.
     with _own_warnings_only(terminal), group.make_context("xrun", words) as context:
         group.invoke(context)
 
@@ -217,7 +218,10 @@ def _own_warnings_only(terminal: Terminal) -> Iterator[None]:
 
 
 def _fill_closed_descriptors() -> None:
-    """Open /dev/null on closed descriptors 0 to 2, or a later file would get stray messages."""
+    """Open /dev/null on any closed descriptor from 0 to 2.
+
+    Otherwise a file opened later would take that number, and receive output meant for the terminal.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

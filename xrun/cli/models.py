@@ -122,7 +122,7 @@ def _pull(name: str, revision: str | None, terminal: Terminal) -> None:
     if os.path.exists(name):  # noqa: PTH110
         raise UsageError(f"{name} is on this machine already. Give a hub id, such as OWNER/MODEL.")
     checkpoint = open_model(name, revision, terminal.progress)
-    _require_support(checkpoint)  # before gigabytes are fetched in vain
+    _require_support(checkpoint)  # Reject an unsupported model before downloading its weights.
     checkpoint.fetch_weights(terminal.progress)
     size = sum(each.nbytes for each in checkpoint.stored.values())
     terminal.note(f"{name} is ready ({format_size(size)}). Run it with: xrun chat -m {name}")

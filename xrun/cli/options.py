@@ -1,4 +1,4 @@
-"""Turns declared settings into options. A command receives each group as one instance."""
+"""Turns the fields of option dataclasses into CLI options, and passes commands the instances."""
 
 import functools
 import inspect
@@ -34,7 +34,8 @@ def _parameter(setting: Setting, heading: str | None) -> inspect.Parameter:
     kind: Any = setting.type
     if setting.metavar in ("JSON", "FILE|JSON"):
         kind = object
-    elif setting.metavar == "CHOICE":  # --tool-choice is an object only in Python and in requests.
+    elif setting.metavar == "CHOICE":
+        # --tool-choice is a string here, though Python callers and requests may give an object.
         kind = str
     elif get_origin(setting.kinds[-1]) is Sequence:
         kind = (list[int] if setting.kinds == [Sequence[int]] else list[str]) | None
@@ -80,7 +81,7 @@ def with_groups(command: Command) -> Command:
             own.append(parameter.replace(kind=_KEYWORD))
     own.append(inspect.Parameter("context", _KEYWORD, annotation=Context))
     settings = {x: declared(kind)[x] for kind, names in groups.values() for x in names}
-    # By class and not by name, or a saved sampling seed would become `xrun bench`'s --seed.
+    # Match saved options by class, not name, or a saved sampling seed would set bench's --seed.
     savable = {x for kind, names in groups.values() for x in names if _is_savable(kind, x)}
 
     @functools.wraps(command)
@@ -88,7 +89,7 @@ def with_groups(command: Command) -> Command:
         given = dict(_given(context, values, settings))
         origins = Origins()
         if savable:
-            # quantize has a --model of its own, which may name a preset too.
+            # `xrun quantize` declares --model outside `EngineOptions`. It too may name a preset.
             model = {} if "model" in settings else {"model": Chosen(values.get("model"), "")}
             config = read_saved()
             origins.preset, saved = config.selected(given | model), config.resolve(given | model)

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from xrun.plan.file_types import FileType
 
 _LABEL_WIDTH = 22
-_WIDENED = 1.1  # Below this growth in memory, a GGUF type has only its scales widened.
+# A GGUF type is labelled "widened" if it takes this many times its file size in memory. Smaller
+# growth comes only from storing its scales in a wider type.
+_WIDENED = 1.1
 
 
 def plan(
@@ -134,7 +136,7 @@ def _decisions(plan: "Plan") -> list[str]:
 
 
 def _options(options: EngineOptions, origins: Origins) -> list[str]:
-    """Each option's source, if any came from the environment or the config file."""
+    """List where each option was set, if any came from the environment or the config file."""
     if origins.keys() == origins.typed:
         return []
     given = {}
@@ -177,7 +179,7 @@ def _file_types(types: Mapping[str, "FileType"]) -> list[str]:
 
 
 def _weights(formats: Mapping[str, str]) -> list[str]:
-    """One entry for each format, with the modules of all layers counted together."""
+    """List the modules stored in each weight format, with repeats across layers counted as ×N."""
     groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for module, weight_format in formats.items():
         groups[weight_format][module.removesuffix(".weight").rpartition(".")[2]] += 1

@@ -66,7 +66,8 @@ def _is_meant(name: str | None, record: Record) -> bool:
         return False
     model = model_of(name)
     is_chats = kind == "pooled" and not record.get("router")
-    if model != name and not is_chats:  # Several presets may share one checkpoint.
+    # Match a preset by its own name, since several presets may share one checkpoint.
+    if model != name and not is_chats:
         return name == record.get("preset")
     return full_name(model) == full or bool({name, model} & {record["model"], full.split("/")[-1]})
 

@@ -8,7 +8,8 @@ class Refusal(NamedTuple):
     harmless: tuple[str, ...] = ()  # values that leave the feature off, and so are accepted
 
 
-# Ignoring these changes no answer. xrun always parses tool calls and reasoning.
+# vLLM flags that are accepted and ignored, since they cannot change the output. xrun always parses
+# tool calls and reasoning.
 IGNORED_FLAGS = """
 --trust-remote-code --disable-sliding-window --disable-log-requests --enable-auto-tool-choice
 --language-model-only --async-scheduling --no-async-scheduling --enable-chunked-prefill

@@ -45,13 +45,13 @@ _DEFAULTS = (
     *("chat_template_kwargs", "generation_config", "override_generation_config"),
     *("tool_call_parser", "fetch_images"),
 )
-# These options describe one checkpoint. On a router's command line they are the default model's.
+# Checkpoint-specific options. On the router's command line they apply only to the default model.
 _OF_ONE_MODEL = {
     *("model", "revision", "chat_template", "quantization", "group_size", "head_dtype"),
     *("mtp", "draft", "speculative_config", "n_cpu_moe", "moe_cache_mib"),
     *("vision", "xdrope_layout", "tool_call_parser"),
 }
-# A router's values of these limit every model, and do not raise a preset's own.
+# For these options, a preset's model gets the lower of the router's value and the preset's.
 _UPPER_LIMITS = ("max_model_len", "gpu_memory_utilization")
 
 
@@ -65,8 +65,9 @@ def serve(
         str | None,
         Argument(metavar="MODEL", help="Serve only this model. Default: any, by a request's name."),
     ] = None,
-    pooled: Annotated[Path | None, Option(hidden=True)] = None,  # the model pool's lock file
-    # vLLM's recipes have these two. xrun always parses tool calls and reasoning.
+    # Set when the model pool starts this process: the path of the server's lock file.
+    pooled: Annotated[Path | None, Option(hidden=True)] = None,
+    # Accepted so that vLLM command lines work, and ignored: xrun always parses calls and reasoning.
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = False,
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
@@ -134,7 +135,7 @@ def _is_served(preset: str, spec: ServerSpec, spec_of: Callable[[str], ServerSpe
 
 
 def _spec_of(saved: SavedDefaults, default: ServerSpec, typed: set[str], name: str) -> ServerSpec:
-    """The options that `xrun serve NAME` would have with the router's command line."""
+    """Resolve the options for the router's model `name`, from its flags and the config file."""
     values = vars(default.engine) | vars(default.defaults) | vars(default.server)
     given = {key: Chosen(values[key], COMMAND_LINE) for key in typed - _OF_ONE_MODEL}
     resolved = saved.resolve(given | {"model": Chosen(name, COMMAND_LINE)}, _OF_ONE_MODEL)
@@ -191,7 +192,7 @@ def _serve_model(
     own: Registration,
     terminal: Terminal,
 ) -> None:
-    """Serve one model until it is stopped. A pooled server has no `presets`."""
+    """Serve one model until stopped. `presets` is None in a process started by the model pool."""
     from xrun.serve.app import make_app
     from xrun.serve.pooled import KeepAliveTimer, RouterStore
     from xrun.serve.server import Server
@@ -236,14 +237,18 @@ def _guard_arguments(
         if not options.disable_log_requests:
             terminal.note(label + line)
 
-    def report(error: Exception) -> None:  # The error's own message might quote a prompt.
+    # Print only the error's type, since its message might quote a prompt.
+    def report(error: Exception) -> None:
         terminal.report(RunError(f"A request met an unexpected {type(error).__name__}."), error)
 
     return listener.family == socket.AF_UNIX or is_loopback(listener.getsockname()[0]), log, report
 
 
 def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
-    """Plan with the vision tower, since loading it for a first image would stall every answer."""
+    """Open the model with its vision tower if possible.
+
+    Loading the tower only when the first image arrives would stall every running request.
+    """
     options, with_tower = spec.engine, not spec.server.language_model_only
     if options.vision and not with_tower:
         template = "{--language-model-only} leaves out what {--vision} loads. Drop one."
@@ -264,7 +269,7 @@ def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
 
 
 def _serve_for_pool(entry: ServerEntry, terminal: Terminal) -> None:
-    """Take the options from the model pool, and report the load in the record that it polls."""
+    """Run as a child of the model pool: read options from stdin, and publish the load's status."""
     from xrun.serve import pooled
     from xrun.serve.connections import raise_file_limit
 
@@ -290,13 +295,13 @@ def _serve_for_pool(entry: ServerEntry, terminal: Terminal) -> None:
             error = explain(cause)
             own.publish(error=error_to_json(error), traceback=traceback.format_exc())
             raise Exit(error.exit_code) from cause
-        # The router has checked the key, and nobody else can reach the socket.
+        # Drop the API key: a router has checked it, and other users cannot reach the Unix socket.
         spec = replace(spec, server=replace(spec.server, api_key=None))
         _serve_model(llm, spec, None, listener, own, terminal)
 
 
 class _RecordingTerminal(Terminal):
-    """Publishes a load's notes, warnings and progress, for each caller of the server to show."""
+    """Writes a load's notes, warnings and progress to the status record, for clients to show."""
 
     def __init__(self, own: Registration, terminal: Terminal) -> None:
         super().__init__(terminal.quiet, terminal.debug)
@@ -312,7 +317,7 @@ class _RecordingTerminal(Terminal):
     def show_warning(
         self, message: Warning | str, category: type[Warning], *_: Any, **__: Any
     ) -> None:
-        # A worker's warning is about one client's prompt, which must not reach the disk.
+        # A worker thread's warning is about a client's prompt, so it must not be written to disk.
         is_worker = threading.current_thread().name.startswith("xrun-prepare")
         if issubclass(category, XrunWarning) and not is_worker:
             self.warn(str(message))

@@ -7,7 +7,7 @@ from typer.completion import completion_init, get_completion_script, shell_compl
 
 from xrun.cli.terminal import Terminal
 
-# The script sets this when it calls xrun back for the candidates.
+# The shell's completion script sets this environment variable when it runs xrun for candidates.
 VARIABLE = "_XRUN_COMPLETE"
 
 

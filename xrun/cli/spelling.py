@@ -1,4 +1,4 @@
-"""vLLM's command line as users paste it, rewritten into the options that a command declares."""
+"""Rewrites command lines pasted from vLLM into the options that an xrun command declares."""
 
 import glob
 import os
@@ -29,7 +29,7 @@ class Arguments:
         return [each.partition("=")[2] for each in self.options if each.startswith(f"{flag}=")]
 
 
-# vLLM's options. A command's own option of the same name takes precedence.
+# The vLLM options that xrun ignores or rejects. A command's own option of that name wins.
 _PASTED = (
     *(OptionSpec(name, takes_value=False, ignored=True) for name in IGNORED_FLAGS.split()),
     *(OptionSpec(name, takes_value=True, ignored=True) for name in IGNORED_VALUES.split()),
@@ -37,9 +37,9 @@ _PASTED = (
 )
 # Short options of llama.cpp, and what to suggest in their place.
 _LETTERS = {"-t": "--temperature", "-c": "--max-model-len", "-p": "a prompt with no option"}
-# As in argparse, "-5" and "- a list item" are no options.
+# Matches an option. As in argparse, "-5" and "- a list item" are positional arguments.
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
-# A size, a version or a family after the slash, as in owner/Name-7B.
+# Matches a likely model id: one with a size, version or family after the slash, as owner/Name-7B.
 _MODEL_NAME = re.compile(
     r"/.*([-_]\d+(\.\d+)?[bm]\b|[a-z]-v?\d|-instruct|-chat|[-.]gguf\b|:i?q\d_"
     r"|qwen|llama|mi[sx]tral|hunyuan|smollm)",
@@ -48,7 +48,7 @@ _MODEL_NAME = re.compile(
 
 
 def read_arguments(command: str, words: Iterable[str], parameters: Iterable[Any]) -> Arguments:
-    """Resolve underscores, capitals and prefixes against a typer command's parameters."""
+    """Match the words to a command's options, allowing underscores, capitals and abbreviations."""
     table = {spec.name: spec for spec in _PASTED} | dict(_declared(parameters))
     arguments = Arguments()
     remaining = iter(words)
@@ -65,7 +65,8 @@ def read_arguments(command: str, words: Iterable[str], parameters: Iterable[Any]
             arguments.positional.append(word)
     has_server = arguments.values("--server") or os.environ.get("XRUN_SERVER")
     if command == "chat" and arguments.values("--api-key") and not has_server:
-        arguments.ignored.append("--api-key")  # It came with a pasted `vllm serve` line.
+        # With no server, the key must be from a pasted `vllm serve` line.
+        arguments.ignored.append("--api-key")
     if command in ("chat", "bench", "plan"):
         _refuse_model_as_argument(arguments)
     if command == "serve" and len(arguments.positional) == 1:
@@ -74,7 +75,10 @@ def read_arguments(command: str, words: Iterable[str], parameters: Iterable[Any]
 
 
 def _refuse_model_as_argument(arguments: Arguments) -> None:
-    """Refuse a model given as the prompt, as in `vllm serve`. "TCP/IP" and "1/2" are prompts."""
+    """Reject a positional argument that looks like a model, as `vllm serve MODEL` would take.
+
+    Text such as "TCP/IP" or "1/2" is still accepted as a prompt.
+    """
     if not arguments.positional or arguments.values("--model"):
         return
     word = arguments.positional[0]
@@ -132,7 +136,8 @@ def _add(arguments: Arguments, spec: OptionSpec, value: str | None) -> None:
     if spec.takes_value != (value is not None):
         raise UsageError(f"{spec.name} {'needs a' if spec.takes_value else 'takes no'} value.")
     if spec.ignored:
-        arguments.ignored.append(spec.name)  # The value is left out, since it may be a secret.
+        # Record only the ignored option's name, since its value may be a secret.
+        arguments.ignored.append(spec.name)
     elif spec.name == "--backend" and (value or "").lower() == "vllm":
         arguments.ignored.append("--backend vllm")
     else:

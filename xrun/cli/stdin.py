@@ -34,7 +34,7 @@ def read_pipe(terminal: Terminal, encoding: str, *, warn_if_empty: bool = False)
             f"Standard input cannot be read: {error.strerror}. Pass --no-stdin to skip it."
         ) from error
     text = decode_text(data, "Standard input", encoding)
-    # `< /dev/null` is a character device, and deserves no warning.
+    # Do not warn of empty input under `< /dev/null`, which is a character device and not a pipe.
     if warn_if_empty and not text.strip() and not stat.S_ISCHR(os.fstat(descriptor).st_mode):
         terminal.warn(
             "The pipe was empty, and the model answers without it. If no text is meant, "
@@ -48,7 +48,7 @@ def _read(descriptor: int, terminal: Terminal) -> bytes:
     patience: float | None = PATIENCE_S
     while len(data) <= MAX_TEXT_BYTES:
         if not select.select([descriptor], [], [], patience)[0]:
-            # ssh, cron and CI jobs hand down pipes that nobody writes to or closes.
+            # Explain the wait, since ssh, cron and CI jobs often pass a pipe that never closes.
             terminal.warn("Waiting for standard input to end. If none is meant, pass --no-stdin.")
             patience = None
         elif chunk := os.read(descriptor, 2**20):

@@ -25,7 +25,7 @@ class OutputError(RunError):
 
 @dataclass
 class Terminal:
-    """Writes plain text, never markup. Colour and bars appear only on a terminal."""
+    """A command's output. Text is never read as markup; colour and progress bars need a TTY."""
 
     quiet: bool = setting(False, "Print only problems to standard error.", flags="--quiet")
     debug: bool = setting(False, "Show tracebacks and the warnings of libraries.", flags="--debug")
@@ -74,7 +74,7 @@ class Terminal:
         return 80, 24
 
     def write_json(self, value: object) -> None:
-        # json leaves DEL and the C1 controls as they are, and a terminal obeys some of those.
+        # Escape DEL and the C1 control characters, which json leaves in and terminals may act on.
         text = json.dumps(value, ensure_ascii=False)
         self.write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
@@ -85,7 +85,7 @@ class Terminal:
             self.write(text)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str = "") -> str:
-        """Plain lines with aligned columns. `header` may be empty.
+        """Format a table as plain text with aligned columns. `header` may be empty.
 
         `align` has "l" or "r" for each column. By default all but the first align right.
         """
@@ -98,7 +98,7 @@ class Terminal:
         for index, column in enumerate(table.columns):
             is_left = align[index] == "l" if align else index == 0
             column.justify = "left" if is_left else "right"
-        # So wide that no cell wraps, which keeps a row on one line for grep.
+        # Use a width at which no cell wraps, so that each row stays on one line for grep.
         console = Console(width=10_000, color_system=None, markup=False, emoji=False)
         with console.capture() as captured:
             console.print(table)
@@ -110,16 +110,16 @@ class Terminal:
             self.write("\n")
 
     def note(self, message: str) -> None:
-        """Say something that --quiet hides."""
+        """Print an informational message to standard error, unless --quiet is set."""
         if not self.quiet:
             self._tell(message, style="2")
 
     def reply(self, message: str) -> None:
-        """Write a slash command's result or the like to standard error, even under --quiet."""
+        """Print a message, such as a slash command's result, to standard error despite --quiet."""
         self.show(escape_controls(message) + "\n")
 
     def gap(self) -> None:
-        """Leave a blank line on a terminal."""
+        """Print a blank line to standard error, if that is a terminal."""
         if self._stderr_is_terminal():
             self.show("\n")
 
@@ -137,7 +137,7 @@ class Terminal:
             self.gap()
 
     def warn(self, message: str) -> None:
-        """Report a problem that the run survives."""
+        """Print a warning to standard error, even under --quiet."""
         self._tell(f"warning: {message}", style="33")
 
     def report(self, error: XrunError, cause: Exception | None = None) -> None:
@@ -158,7 +158,7 @@ class Terminal:
 
     @contextmanager
     def progress(self, label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
-        """A `Progress` that draws a bar, and removes it when the job ends."""
+        """Draw a progress bar on standard error during the block, if that is a terminal."""
         if self.quiet or not self._stderr_is_terminal():
             yield lambda amount: None
             return
@@ -195,5 +195,5 @@ def discard(stream: TextIO) -> None:
 
 
 def escape_controls(text: str) -> str:
-    """Spell out control characters, so that text cannot move the cursor or set the clipboard."""
+    """Escape control characters, so printed text cannot move the cursor or set the clipboard."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))

@@ -1,4 +1,4 @@
-"""The values of options, read from their text."""
+"""Parsers that turn the text of a command-line option into its value."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _TRUTH |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def parse_tokens(value: str) -> int | None:
-    """A count such as 4096, 64K or 1M. vLLM's `auto` and -1 leave it to the plan."""
+    """Parse a token count such as 4096, 64K or 1M. vLLM's `auto` and -1 give None (automatic)."""
     if value.lower() in ("auto", "-1"):
         return None
     match = re.fullmatch(r"(\d{1,12})|(\d{1,6}(?:\.\d+)?)([km])", value.strip().lower())
@@ -48,12 +48,13 @@ def parse_text(value: str, name: str = "An argument") -> str:
 
 
 def parse_file(path: str) -> object:
-    """A file's JSON, or JSON that stands in place of its name."""
+    """Parse an option's value that is either the path of a JSON file or inline JSON."""
     if path.lstrip().startswith(("{", "[")) and not os.path.exists(path):  # noqa: PTH110
         return parse_json(parse_text(path), "The value")
     content = read_json_file(Path(path), "The file")
     if content is None:
-        raise BadParameter(f"{path} holds only null.")  # None means that the option is absent.
+        # JSON null is refused, since None would mean that the option was not given.
+        raise BadParameter(f"{path} holds only null.")
     return content
 
 

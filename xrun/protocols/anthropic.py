@@ -37,7 +37,7 @@ class Messages(ApiProtocol):
     def __init__(self, model: ServedModel, body: Object) -> None:
         super().__init__(model, body)
         self._blocks: list[dict[str, Any]] = []
-        self._open: str | None = None  # the type of the block that is being written
+        self._open: str | None = None  # the type of the content block being streamed, if any
         self._message: dict[str, Any] = {
             "id": f"msg_{self.key}",
             "type": "message",
@@ -51,13 +51,14 @@ class Messages(ApiProtocol):
         body, takes_images = self.body, self.model.llm.plan.takes_images
         body.need("messages", list)
         for key in ("thinking", "output_config", "output_format"):
-            body.get(key, dict)  # `with_own_names` would ignore a value of another type.
+            # Type check only: `with_own_names` would ignore a value that is not an object.
+            body.get(key, dict)
         if body.inner("thread").get("previous_message_id"):
             raise body.unsupported("thread", "Send the whole history.")
         messages = [x for each in body.each("messages") for x in _messages(each, takes_images)]
         if not messages:
             raise body.refusal("messages", "is empty. Give it a message of the user.")
-        # A chat template would close the assistant's message, and the model would begin another.
+        # A final assistant message cannot be continued: the template would end it and start anew.
         if messages[-1]["role"] == "assistant" and not allow_prefill:
             problem = (
                 "ends with the assistant's, and a prefill is not supported. End with the user's, "
@@ -118,7 +119,7 @@ class Messages(ApiProtocol):
         yield self._block_event("start", content_block=self._blocks[-1])
 
     def _stop_block(self) -> Frames:
-        # Clients drop a thinking block with no signature, so add a dummy one.
+        # Clients drop a thinking block that has no signature, so add a dummy signature.
         if self._open == "thinking":
             self._blocks[-1]["signature"] = self.key
             yield self._delta("signature", signature=self.key)
@@ -147,7 +148,8 @@ class Messages(ApiProtocol):
 
 def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Object:
     return {
-        "input_tokens": prompt_tokens - cached_tokens,  # Clients add up the three input counts.
+        # Anthropic's input_tokens excludes cached tokens: clients sum the three input counts.
+        "input_tokens": prompt_tokens - cached_tokens,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": cached_tokens,
         "output_tokens": output_tokens,
@@ -159,7 +161,7 @@ def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Object
 
 
 def _tools(body: Fields) -> Iterator[Object]:
-    """Anthropic's built-in tools are skipped: they have no schema to show the model."""
+    """Convert the tools to OpenAI's format, skipping Anthropic's built-ins, which lack a schema."""
     for tool in body.each("tools"):
         if tool.get("type", str) in (None, "custom"):
             name, description = tool.need("name", str), tool.get("description", str)
@@ -168,7 +170,7 @@ def _tools(body: Fields) -> Iterator[Object]:
 
 
 def _tool_choice(choice: Fields) -> Object:
-    """Return the settings `tool_choice` and `parallel_tool_calls`."""
+    """Convert Anthropic's `tool_choice` to OpenAI's `tool_choice` and `parallel_tool_calls`."""
     if not choice.values:
         return {"tool_choice": None}
     kind = choice.one_of("type", "auto", "any", "tool", "none")
@@ -181,7 +183,7 @@ def _tool_choice(choice: Fields) -> Object:
 
 
 def _messages(message: Fields, takes_images: bool) -> list[Object]:
-    """A user's message becomes one message for each tool result, and one for the other blocks."""
+    """Convert an Anthropic message to OpenAI's format, where each tool result is a message."""
     role = message.one_of("role", "user", "assistant", "system")
     message.need("content", str, list)
     blocks = list(message.parts("content"))
@@ -193,7 +195,7 @@ def _messages(message: Fields, takes_images: bool) -> list[Object]:
     for block in (each for each in blocks if each.get("type") != "tool_result"):
         for part in _parts(block):
             if results and part["type"] not in readable:
-                # Claude Code puts a PDF that its tool has read beside the result, and not in it.
+                # Claude Code sends a PDF read by a tool after the tool_result: move it inside.
                 results[-1]["content"].append(part)
             elif part["type"] in ("text", "image_url"):
                 parts.append(part)
@@ -224,7 +226,8 @@ def _assistant_message(blocks: list[Fields]) -> Object:
 
 def _tool_result(block: Fields) -> Object:
     parts = result_parts(block, "content", _parts)
-    if block.get("is_error", bool):  # No chat template has a place for this flag.
+    # Chat templates have no field for `is_error`, so it is written into the result's text.
+    if block.get("is_error", bool):
         parts.insert(0, text_part("Error:"))
     return {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": parts}
 
@@ -233,7 +236,8 @@ def _parts(block: Fields) -> list[Object]:
     match block.need("type", str):
         case "text":
             return [_text(block)]
-        case "tool_reference":  # The result of a tool search. The model sees all tools anyway.
+        # A tool search's result. Its name is enough, since every tool is already in the prompt.
+        case "tool_reference":
             return [text_part(block.need("tool_name", str))]
         case "search_result":
             heading = text_part(block.need("source", str), block.get("title", str))

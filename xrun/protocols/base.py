@@ -1,4 +1,4 @@
-"""What the server's one generating route needs of an API."""
+"""The interface that each HTTP API implements for the server's shared generation handler."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -50,22 +50,22 @@ class ApiProtocol(ABC):
     """An instance serves one request: it parses the body, and frames the answer's events."""
 
     media_type: ClassVar[str] = "text/event-stream"
-    # This API's name for each field of a chat body that it names differently.
+    # Maps a chat completions field to this API's name for it, if different, for error messages.
     field_names: ClassVar[Mapping[str, str]] = {}
     # Whether a stream reports a prompt that is too long as an event, and not with status 400.
     streams_overflow: ClassVar[bool] = False
-    is_extended = False  # The body asks for the `xrun` extension.
+    is_extended = False  # true if the body has an `xrun` object, which asks for extra stream events
 
     def __init__(self, model: ServedModel, body: Object) -> None:
         self.model, self.body = model, Fields(body)
-        self.key = secrets.token_hex(12)  # for the response's id
+        self.key = secrets.token_hex(12)  # the random part of the response's id
 
     @property
     def streams(self) -> bool:
         return bool(self.body.get("stream") and self.body.need("stream", bool))
 
     def recall(self) -> list[bytes]:
-        """Look up the stored JSON that the body refers to. It counts against the body budgets."""
+        """Fetch the stored responses that the body refers to, so their memory can be budgeted."""
         return []
 
     @abstractmethod
@@ -74,18 +74,21 @@ class ApiProtocol(ABC):
 
     @abstractmethod
     def begin(self, prompt_tokens: int, warnings: Sequence[str]) -> Frames:
-        """Frame the opening of a stream. The server calls this on a worker thread."""
+        """Return the first frames of a streamed response. This runs on a worker thread."""
 
     @abstractmethod
     def take(self, choice: int, event: Event) -> Frames:
-        """Frame one event. Without a stream this is called too, and its frames are dropped."""
+        """Convert a generation event to stream frames.
+
+        This is also called for a response that is not streamed, and the frames are then discarded.
+        """
 
     @abstractmethod
     def keep_alive(self) -> Frames: ...
 
     @abstractmethod
     def fail(self, error: Object) -> Frames:
-        """The ending of a stream that failed. `error` is from `describe_error`."""
+        """Return the last frames of a stream that failed. `error` is from `describe_error`."""
 
     def end(self, completions: Sequence[Completion]) -> Frames:
         return ()
@@ -116,11 +119,12 @@ class ApiProtocol(ABC):
         return {"error": error}
 
     def build_request(self, messages: Prompt, parsed: Object) -> ChatRequest:
-        """Combine the fields that this API has `parsed` with the settings that all APIs take."""
+        """Build the request from the body's common settings and this API's own `parsed` fields."""
         values = with_own_names({**self.body.values, **parsed})
         if values.get("n", 1) != 1:
             raise self.body.unsupported("n", "Send a request for each answer.")
-        for key in ("logprobs", "top_logprobs", "prompt_logprobs"):  # Only chat can return these.
+        # Only the chat and text completions APIs can return log-probabilities.
+        for key in ("logprobs", "top_logprobs", "prompt_logprobs"):
             values.pop(key, None)
         self.model.apply_limits(values)
         return build_request([messages], values, self.model.defaults)

@@ -1,4 +1,4 @@
-"""An error as JSON, for another xrun process that reports it as its own."""
+"""Converts errors to and from JSON, so that an xrun client can re-raise a server's error."""
 
 from typing import Any
 
@@ -13,7 +13,11 @@ _KINDS: dict[str, type[XrunError]] = {
 
 
 def error_to_json(error: XrunError) -> dict[str, Any]:
-    """Each flag in the message is a part of its own, so that the receiver can render it."""
+    """Serialize an error.
+
+    Option names in its message are split out as separate parts, so that the receiver can spell them
+    as flags, keywords or request fields.
+    """
     kind = next(each for each in type(error).__mro__ if each in _KINDS.values())
     parts = error.render({flag: f"\0{flag}\0" for flag in KEYWORDS}).split("\0")
     return {"kind": kind.__name__, "parts": parts, "param": error.param, "code": error.code}

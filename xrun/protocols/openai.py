@@ -16,9 +16,9 @@ from xrun.protocols.reading import custom_input
 from xrun.protocols.request import ChatRequest, read_body
 
 Decode = Callable[[Iterable[int]], str]
-_DEFAULT_TEXT_TOKENS = 16  # as OpenAI's
+_DEFAULT_TEXT_TOKENS = 16  # OpenAI's default max_tokens for /v1/completions
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-# Settings that a body can give only together with the `xrun` extension.
+# Settings that are accepted only in a body that has an `xrun` object, as `xrun chat` sends.
 _EXTRA_SETTINGS = ("images", "tool_call_parser", "generation_config", "override_generation_config")
 
 
@@ -31,7 +31,7 @@ class _Completions(ApiProtocol):
         super().__init__(model, body)
         options = body.get("stream_options")
         self._with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-        # For each choice, the log-probabilities of the tokens whose text is still held back.
+        # For each choice, the log-probabilities of the tokens whose text has not been streamed yet.
         self._logprobs = defaultdict[int, list[Object]](list)
         self._heading: dict[str, Any] = {}  # the fields that every chunk repeats
 
@@ -63,18 +63,22 @@ class _Completions(ApiProtocol):
         return "data: ", "\n\n"
 
     def _chunk(self, index: int, choice: Object) -> dict[str, Any]:
-        # As an iterator, a large choice is serialized in pieces.
+        # Wrap the choice in an iterator, so that `json_parts` serializes a large one incrementally.
         return self._heading | {"choices": iter([{"index": index, **choice}])}
 
 
 class ChatCompletions(_Completions):
-    """A body with an `xrun` object also gets what `xrun chat` shows and OpenAI's form lacks."""
+    """OpenAI's /v1/chat/completions.
+
+    A body with an `xrun` object also gets warnings, prefill progress and the whole `Completion`,
+    which `xrun chat` shows.
+    """
 
     def __init__(self, model: ServedModel, body: Object) -> None:
         super().__init__(model, body)
         self.is_extended = isinstance(body.get("xrun"), dict)
         self._begun: set[int] = set()
-        self._calls = Counter[int]()  # sent so far, for each choice
+        self._calls = Counter[int]()  # the number of tool calls streamed so far, for each choice
 
     def parse(self) -> ChatRequest:
         body, defaults = dict(self.body.values), self.model.defaults
@@ -83,7 +87,7 @@ class ChatCompletions(_Completions):
             self.request = read_body(body, defaults, False, limits)
             return self.request
         extra = {key: body.pop(key) for key in _EXTRA_SETTINGS if key in body}
-        # A raw prompt is parsed as a text completion, which drops the server's template defaults.
+        # Parse a raw prompt as a text completion, which skips the server's chat template defaults.
         request = read_body(body, replace(defaults, **extra), body.get("raw") is True, limits)
         unknown = [key for key in request.ignored if key != "xrun"]
         if unknown:
@@ -119,7 +123,8 @@ class ChatCompletions(_Completions):
                 yield self._delta(
                     choice, {} if choice in self._begun else {"content": ""}, **ending
                 )
-                if self.is_extended:  # The chunks above have carried the log-probabilities.
+                # Send the `Completion` without its log-probabilities, which earlier chunks carried.
+                if self.is_extended:
                     record = replace(completion, logprobs=None, prompt_logprobs=None)
                     yield self._extension(completion=asdict(record))
 
@@ -140,18 +145,19 @@ class ChatCompletions(_Completions):
 class TextCompletions(_Completions):
     def __init__(self, model: ServedModel, body: Object) -> None:
         super().__init__(model, body)
-        self._unsent = defaultdict[int, str](str)  # text, for each choice
-        self._offsets = Counter[int]()  # of each choice's next token in its text
+        self._unsent = defaultdict[int, str](str)  # each choice's text that is not yet streamed
+        self._offsets = Counter[int]()  # each choice's `text_offset` for its next token
 
     @property
     def _only_scores(self) -> bool:
-        """Whether the body has `echo` and no new tokens, as evaluation harnesses score a text."""
+        """Whether the request only scores its prompt (`echo`, max_tokens 0), as evals do."""
         return bool(self.body.get("echo")) and self.body.get("max_tokens") == 0 and not self.streams
 
     def parse(self) -> ChatRequest:
         body, defaults = dict(self.body.values), self.model.defaults
         if self._only_scores:
-            body["max_tokens"] = 1  # The last step of a prefill samples a token in any case.
+            # A prefill always samples one token, which `response` then drops.
+            body["max_tokens"] = 1
         elif body.get("max_tokens") is None:
             body["max_tokens"] = defaults.token_limit or _DEFAULT_TEXT_TOKENS
         self.request = read_body(body, defaults, True, self.model.apply_limits)
@@ -167,7 +173,7 @@ class TextCompletions(_Completions):
     def take(self, choice: int, event: Event) -> Frames:
         if not self.streams:
             return
-        # Prompt logprobs must be sent first but arrive last, so such a stream is one chunk.
+        # Echoed prompt logprobs go first but arrive last, so the whole choice is sent as one chunk.
         scores_prompt = self.request.echo and self.request.settings.logprobs is not None
         match event:
             case TokenLogprobs(entry):
@@ -226,7 +232,7 @@ def _heading(request: ChatRequest, model: str, key: str) -> dict[str, Any]:
 
 
 def _usage(request: ChatRequest, completions: Sequence[Completion]) -> Object:
-    """A prompt counts once, however many choices it has."""
+    """Build the response's `usage`. A prompt's tokens count once, however many choices it has."""
     prompts = [each.usage for each in completions[:: request.n]]
     prompt_tokens = sum(each.prompt_tokens for each in prompts)
     completion_tokens = sum(each.usage.completion_tokens for each in completions)
@@ -244,7 +250,8 @@ def _choices(
     echo, echo_columns = "", _logprob_columns([])
     for index, completion in enumerate(completions):
         scores, entries = completion.entries("prompt_logprobs"), completion.entries("logprobs")
-        if request.echo and index % request.n == 0:  # once for all choices of a prompt
+        # Build the echoed prompt once, and reuse it for all of that prompt's choices.
+        if request.echo and index % request.n == 0:
             echo = _prompt_text(request.prompts[index // request.n], decode)
             echo_columns = _logprob_columns(scores if scores and entries is not None else [])
         if request.is_text_completion:
@@ -288,10 +295,12 @@ def _prompt_text(prompt: Any, decode: Decode) -> str:
 def _logprob_columns(entries: Sequence[Object], offset: int = 0) -> dict[str, list[Any]]:
     """Log-probabilities in the form of /v1/completions, which has a list for each field."""
     columns: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
-    for entry in entries:  # One pass, since each access builds the entry anew.
+    # Iterate only once, since `entries` builds each dict anew on every access.
+    for entry in entries:
         top: dict[str, float] = {}
         for each in (*entry["top_logprobs"], entry):
-            top.setdefault(each["token"], each["logprob"])  # Partial characters decode alike.
+            # Tokens that are partial UTF-8 characters can decode to the same text: keep the first.
+            top.setdefault(each["token"], each["logprob"])
         row = entry["token"], entry["logprob"], None if entry["logprob"] is None else top, offset
         for name, value in zip(_COLUMNS, row, strict=True):
             columns[name].append(value)

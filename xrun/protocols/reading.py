@@ -38,7 +38,7 @@ class Fields:
         return value
 
     def get(self, key: str, *kinds: type) -> Any:
-        """Return an optional field. Without `kinds`, any type passes."""
+        """Return an optional field, or None. If `kinds` are given, it must have such a type."""
         value = self.values.get(key)
         return self.need(key, *kinds) if kinds and value is not None else value
 
@@ -55,7 +55,7 @@ class Fields:
             yield Fields(value, f"{self._prefix}{key}[{at}]")
 
     def parts(self, key: str) -> Iterator["Fields"]:
-        """Yield content parts. A string stands for one text part."""
+        """Yield the content parts under `key`. A plain string counts as one text part."""
         value = self.get(key, str, list)
         return iter([Fields(text_part(value))]) if isinstance(value, str) else self.each(key)
 
@@ -78,19 +78,21 @@ def text_part(text: str, title: str | None = None) -> Object:
 
 
 def file_part(name: str | None, url: str | None) -> Object:
-    """A data: URL of plain text becomes that text. No model can read any other file."""
+    """Make a content part for a file. A text data: URL becomes text, as models read no others."""
     heading, _, data = (url or "").partition(",")
     if heading.startswith("data:text/") and heading.endswith(";base64"):
-        with suppress(ValueError, UsageError):  # The media type may be wrong.
+        # A file labelled as text may not decode, and then stays a file part.
+        with suppress(ValueError, UsageError):
             return text_part(decode_text(b64decode(data), "The file", None, limit=None), name)
     file = {"filename": name, "file_data": url}
     return {"type": "file", "file": {key: x for key, x in file.items() if x}}
 
 
 def result_parts(result: Fields, key: str, read: Callable[[Fields], list[Object]]) -> list[object]:
-    """Parse a tool's result. A block that `read` refuses passes, and later becomes a note.
+    """Parse the content of a tool result. Blocks that `read` rejects are kept unparsed.
 
-    An agent resends its results with every turn, so a refusal would end its conversation.
+    They later become a text placeholder in the prompt. An agent resends its tool results with every
+    turn, so an error here would end its conversation.
     """
     content = result.get(key, str, list)
     if isinstance(content, str):
@@ -111,21 +113,22 @@ def function_tool(name: str, description: str | None, schema: object, strict: bo
 
 
 def custom_tool(name: str, description: str | None, grammar: Fields) -> Object:
-    """OpenAI's custom tool takes free text. The model sees a function of one string, `input`."""
+    """Convert OpenAI's free-text custom tool into a function with one string argument, `input`."""
     definition = grammar.get("definition", str)
     text = {"type": "string"}
     notes = [description, "Give the whole text as the string `input`."]
     is_regex = bool(definition) and grammar.get("syntax") == "regex"
     if is_regex:
         text["pattern"] = f"^(?:{definition})$"
-    elif definition:  # A JSON Schema cannot enforce a Lark grammar.
+    elif definition:
+        # A JSON Schema cannot enforce a Lark grammar, so it goes in the tool's description.
         notes.append(f"It follows this grammar:\n{definition}")
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return function_tool(name, "\n".join(filter(None, notes)), schema, is_regex)
 
 
 def custom_input(arguments: str) -> str:
-    """The text for a custom tool. Without a string `input`, the tool gets all the arguments."""
+    """Extract a custom tool call's text: its string argument `input`, or else all its arguments."""
     text = json.loads(arguments).get("input")
     return text if isinstance(text, str) else arguments
 

@@ -1,4 +1,4 @@
-"""The protocol of each route that generates."""
+"""Maps each generation route to the `ApiProtocol` class that implements its API."""
 
 from xrun.protocols.anthropic import Messages
 from xrun.protocols.base import ApiProtocol
@@ -15,5 +15,5 @@ COUNT_TOKENS = "/v1/messages/count_tokens"
 
 
 def protocol_at(path: str) -> type[ApiProtocol]:
-    """The protocol that spells a route's errors. It is OpenAI's for all other routes."""
+    """The API whose error format a route uses. Routes that belong to no API use OpenAI's."""
     return Messages if path == COUNT_TOKENS else PROTOCOLS.get(path, ChatCompletions)

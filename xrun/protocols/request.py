@@ -1,4 +1,4 @@
-"""The one request that every API and every batch row is parsed into."""
+"""`ChatRequest`: the common form into which every API's body and every batch row is parsed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +20,8 @@ from xrun.protocols.synonyms import with_own_names
 from xrun.sampling import Sampling
 from xrun.settings import Settings
 
-MOST_CHOICES = 128  # of one request: n for each of its prompts
-# Applies a server's limits to the result of `with_own_names`: it clamps in place, or raises.
+MOST_CHOICES = 128  # the most choices in one request: `n` times the number of prompts
+# Applies the server's limits to a request's normalized fields: it clamps them in place, or raises.
 ApplyLimits = Callable[[dict[str, Any]], None]
 
 
@@ -42,14 +42,14 @@ class _CommonFields:
     echo: bool = False
     max_completion_tokens: int | None = setting(ge=1)
     chat_template_kwargs: Object | None = None
-    include_reasoning: bool = True  # vLLM's and OpenRouter's
+    include_reasoning: bool = True  # a field of vLLM and OpenRouter; false hides the reasoning
     best_of: int | None = None
     add_special_tokens: bool | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = setting(ge=0)
 
 
-# The fields that go into `Settings` unchanged.
+# The request fields that are copied into `Settings` unchanged.
 _SETTINGS = (
     *declared(Sampling),
     *("max_tokens", "stop", "ignore_eos", "raw", "think", "system", "reasoning_effort"),
@@ -62,12 +62,13 @@ _NO_TEMPLATE: dict[str, Any] = dict.fromkeys(
 _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "service_tier")
 _DECLARED = (*declared(_CommonFields), *declared(_ChatFields))
 _KNOWN = {*_SETTINGS, *_DECLARED, *_HARMLESS, "response_format"}
-# A body's name for each flag, with which errors are rendered.
+# Maps each command-line flag to its request field, so that API errors name the field.
 FIELD_NAMES = {flag: name for flag, name in keywords(Settings).items() if name in _KNOWN} | {
     "--schema": "response_format",
     "--no-think": '"think": false',
 }
-# DeepSeek's and Qwen's marks on a message that the model should continue, and Ollama's images.
+# Message keys that are rejected, each with its advice: DeepSeek's `prefix` and Qwen's `partial`,
+# which ask to continue the message, and Ollama's `images`.
 _UNSUPPORTED_IN_MESSAGES = {
     **dict.fromkeys(("prefix", "partial"), "A message cannot be continued. End with the user's."),
     "images": "Give each as an image_url part of the content.",
@@ -79,14 +80,15 @@ class ChatRequest:
     prompts: list[Prompt]
     settings: Settings
     n: int  # choices for each prompt
-    is_text_completion: bool  # The prompts pass no chat template, as at /v1/completions.
+    is_text_completion: bool  # If true, no chat template is applied, as at /v1/completions.
     echo: bool
     include_reasoning: bool
     ignored: list[str]  # the body's unknown keys
-    custom_tools: frozenset[str] = frozenset()  # the functions whose calls go back as free text
+    # Names of OpenAI custom tools, whose calls are returned as free text and not as JSON.
+    custom_tools: frozenset[str] = frozenset()
 
     def choices(self) -> Iterator[tuple[Prompt, Settings]]:
-        """Yield every choice, by index. Each choice of a prompt gets a seed of its own."""
+        """Yield each choice's prompt and settings in order, with a different seed for each of n."""
         seed = self.settings.seed
         for prompt, number in product(self.prompts, range(self.n)):
             if number and seed is not None and seed != -1:
@@ -102,7 +104,7 @@ def build_request(
     common = _CommonFields(**checked(_CommonFields, values, "{}"))
     if len(prompts) * common.n > MOST_CHOICES:
         raise UsageError(f"One request may ask for {MOST_CHOICES} choices. Split it.", param="n")
-    # A chat template writes its own special tokens, and a text to continue gets the tokenizer's.
+    # The tokenizer adds special tokens only to text completions: a chat template writes its own.
     adds_tokens = is_text_completion and any(isinstance(prompt, str) for prompt in prompts)
     supported = {
         "best_of": (None, 1, common.n),
@@ -138,7 +140,8 @@ def _changes(common: _CommonFields, values: Object, defaults: Settings) -> dict[
         changes["max_tokens"] = common.max_completion_tokens
     if variables := common.chat_template_kwargs:
         changes["chat_template_kwargs"] = {**(defaults.chat_template_kwargs or {}), **variables}
-        # These two settings override their template variables, which a default must not do.
+        # `think` and `reasoning_effort` override their chat template variables, so clear the
+        # server's default for one whose variable the request sets.
         if "enable_thinking" in variables:
             changes.setdefault("think", None)
         if "reasoning_effort" in variables:
@@ -198,7 +201,10 @@ def _prompts(chat: _ChatFields, is_text_completion: bool) -> list[Prompt]:
 
 
 def _message(given: object, at: int) -> object:
-    """Convert what chat templates do not know. The prompt encoder checks the rest."""
+    """Convert a message's refusals, files and custom tool calls into forms that templates read.
+
+    The prompt encoder validates the rest of the message.
+    """
     if not isinstance(given, dict):
         return given
     fields, message = Fields(given, f"messages[{at}]"), dict(given)

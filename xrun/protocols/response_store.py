@@ -10,7 +10,7 @@ from xrun.fields import Object
 from xrun.protocols.reading import Fields
 
 MOST_BYTES, MOST_ENTRIES = 256 * 2**20, 65536
-# A few ids can stand for any amount of text, so one request may recall only so much.
+# Limits the stored history that one request may load, since a few ids can refer to any amount.
 MOST_RECALLED_BYTES = 32 * 2**20
 _GONE = (
     "is not stored here. The server keeps recent responses in memory until it stops, and none "
@@ -19,14 +19,14 @@ _GONE = (
 
 
 class _Entry(NamedTuple):
-    """A response's input and output, or one item."""
+    """A stored value: all input and output items of a response, or a single output item."""
 
-    lines: bytes  # JSON Lines, whose size is known exactly
-    previous: str | None = None  # the response that holds the history before these
+    lines: bytes  # the items as JSON Lines, so that their memory use is known exactly
+    previous: str | None = None  # the id of the response before this one in the conversation
 
 
 class ResponseStore:
-    """An LRU cache with limits on bytes and on entries, which threads share."""
+    """A thread-safe LRU cache of /v1/responses results, limited in bytes and in entries."""
 
     def __init__(self) -> None:
         self._entries = OrderedDict[str, _Entry]()
@@ -39,7 +39,11 @@ class ResponseStore:
             return self._entries.get(key)
 
     def keep(self, response: Object, inputs: bytes, previous: str | None) -> None:
-        """Each output item gets its own entry, so a reference to it does not pin the input."""
+        """Store a response.
+
+        Each output item is also stored alone, so that a reference to it does not keep the whole
+        input in the cache.
+        """
         items = {item["id"]: _Entry(_lines([item])) for item in response["output"]}
         whole = _Entry(b"".join([inputs, *(each.lines for each in items.values())]), previous)
         with self._lock:
@@ -52,12 +56,16 @@ class ResponseStore:
 
 
 class StoredHistory:
-    """One request's history. It is looked up first, so that its size is known before parsing."""
+    """The conversation of one /v1/responses request, including the stored items it refers to.
+
+    Those are fetched on construction, so that their size is known before they are parsed.
+    """
 
     def __init__(self, store: ResponseStore, body: Fields) -> None:
         self._store, self._stores = store, body.get("store", bool) is not False
         self._previous = body.get("previous_response_id", str) or None
-        self.recalled: list[bytes] = []  # all that the request takes from the store
+        # The JSON Lines of every stored entry that the request uses.
+        self.recalled: list[bytes] = []
         self._recalled_bytes, self._inputs = 0, b""
         self._earlier = self._chain(body) if self._previous else []
         if not self._previous or body.get("input") is not None:
@@ -109,7 +117,8 @@ class StoredHistory:
 
 
 def _is_reference(item: Fields) -> bool:
-    if item.get("type") is None:  # A reference may leave out its type.
+    # An item_reference may omit `type`, and then has an id but no role.
+    if item.get("type") is None:
         return item.get("id") is not None and item.get("role") is None
     return bool(item.get("type") == "item_reference")
 

@@ -39,7 +39,7 @@ class Responses(ApiProtocol):
 
     def __init__(self, model: ServedModel, body: Object) -> None:
         super().__init__(model, body)
-        self._tools: dict[str, ToolName] = {}  # by the name that the model sees
+        self._tools: dict[str, ToolName] = {}  # the request's tools, by their name in the prompt
         self._sequence_numbers = count()
         self._output: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None  # the content part that is being written
@@ -63,7 +63,8 @@ class Responses(ApiProtocol):
             if body.get(key):
                 raise body.unsupported(key, SEND_THE_HISTORY)
         for key in ("reasoning", "text"):
-            body.get(key, dict)  # `with_own_names` would ignore a value of another type.
+            # Type check only: `with_own_names` would ignore a value that is not an object.
+            body.get(key, dict)
         messages = read_messages(items)
         if instructions := body.get("instructions", str):
             messages.insert(0, {"role": "system", "content": instructions})
@@ -83,7 +84,7 @@ class Responses(ApiProtocol):
         return [self._event("created", response=self._response), *self.keep_alive()]
 
     def keep_alive(self) -> Frames:
-        # Codex ignores SSE comments, so send an event.
+        # Codex ignores SSE comments, so the keep-alive is a `response.in_progress` event.
         return [self._event("in_progress", response=self._response)]
 
     def take(self, choice: int, event: Event) -> Frames:
@@ -104,7 +105,7 @@ class Responses(ApiProtocol):
         """Send `error`, on which OpenAI's SDKs raise, and then `response.failed` for Codex."""
         number = next(self._sequence_numbers)
         yield {**error, "type": "error", "error": error, "sequence_number": number}
-        # A response's error takes only a few codes, and clients retry after a server_error.
+        # `response.failed` allows only a few error codes, and clients retry after server_error.
         codes = {OVERFLOW: OVERFLOW, "limit_exceeded": "invalid_prompt"}
         code = codes.get(error["code"], "server_error")
         yield self._finish("failed", error={"code": code, "message": error["message"]})
@@ -182,7 +183,7 @@ class Responses(ApiProtocol):
         return tokens.index(tags.closing) + 1 if tags and tags.closing in tokens else len(tokens)
 
     def _finish(self, status: str, **fields: Any) -> Object:
-        """The response is stored before its last event, since a client may continue at once."""
+        """Store the response before its last event is sent, as a client may use its id at once."""
         self._response |= {"status": status, **fields}
         self._history.save(self._response)
         return self._event(status, response=self._response)
@@ -212,12 +213,12 @@ class Responses(ApiProtocol):
 
 
 def _new_id(prefix: str) -> str:
-    """Ids are random, since whoever has one can read what is stored under it."""
+    """Make an unguessable id, since anyone who has a response's id can read that response."""
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
 def _echoed_settings(body: Fields, sampling: Sampling) -> Object:
-    """A response repeats its settings. Typed clients need every one, whatever they sent."""
+    """The request's settings as a response echoes them. Typed SDKs need every field present."""
     reasoning = body.get("reasoning")
     text = {key: x for key, x in body.inner("text").values.items() if x is not None}
     text["format"] = text.get("format") or {"type": "text"}
@@ -235,7 +236,7 @@ def _echoed_settings(body: Fields, sampling: Sampling) -> Object:
         "tool_choice": body.get("tool_choice") or "auto",
         "reasoning": None if reasoning is None else {"effort": None, "summary": None} | reasoning,
         "text": text,
-        # The server always works this way, whatever a request asks.
+        # These values are fixed, since the server ignores what a request gives for them.
         "top_logprobs": 0,
         "truncation": "disabled",
         "background": False,

@@ -1,4 +1,4 @@
-"""The input items and tools of OpenAI's Responses, as messages and functions."""
+"""Converts the input items and tools of /v1/responses into chat messages and function tools."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ SEND_THE_HISTORY = "Send the whole history as input, or continue it with previou
 
 
 class ToolName(NamedTuple):
-    """A tool as the client knows it."""
+    """A tool's name, namespace and type, as the client declared them."""
 
     name: str
     namespace: str | None = None
@@ -28,14 +28,14 @@ class ToolName(NamedTuple):
 
     @property
     def function(self) -> str:
-        """The name that the model sees. Prompts name the default namespace's tools bare."""
+        """The tool's name in the prompt: NAMESPACE__NAME, or NAME in the default namespace."""
         if self.namespace in (None, "", "functions"):
             return self.name
         return f"{str(self.namespace).rstrip('_')}__{self.name}"
 
 
 def read_tools(owner: Fields, namespace: str | None = None) -> Iterator[tuple[ToolName, Object]]:
-    """OpenAI's built-in tools, such as web_search, are skipped."""
+    """Yield each tool's name and function. OpenAI's built-ins, such as web_search, are skipped."""
     for tool in owner.each("tools"):
         kind = tool.need("type", str)
         if kind == "namespace":
@@ -68,7 +68,11 @@ def read_tool_choice(body: Fields, tools: Iterable[ToolName]) -> str | Object | 
 
 
 def read_messages(items: list[Fields]) -> list[dict[str, Any]]:
-    """The items of one answer become one message again, so its tokens hit the prefix cache."""
+    """Convert input items to chat messages.
+
+    The items of one assistant turn are merged into one message, as the model wrote it, so that its
+    tokens hit the prefix cache.
+    """
     messages: list[dict[str, Any]] = []
     for message in filter(None, map(_message, items)):
         if not (messages and _continues(messages[-1], message)):
@@ -84,7 +88,7 @@ def read_messages(items: list[Fields]) -> list[dict[str, Any]]:
 
 
 def _continues(last: Object, message: Object) -> bool:
-    """Whether two messages are parts of one answer: reasoning, then text and calls in any order."""
+    """Whether two messages are one assistant turn: reasoning, then text and calls in any order."""
     if not last["role"] == message["role"] == "assistant":
         return False
     if "reasoning_content" in message:

@@ -18,23 +18,23 @@ from xrun.settings import Settings
 _TOKEN_LIMITS = ("max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
 _NAMES = {
     **dict.fromkeys(_TOKEN_LIMITS, "max_tokens"),
-    "enable_thinking": "think",  # Qwen
-    "thinking_token_budget": "thinking_budget",  # vLLM
-    "thinking_budget_tokens": "thinking_budget",  # llama.cpp, as are the next three
+    "enable_thinking": "think",  # Qwen's name
+    "thinking_token_budget": "thinking_budget",  # vLLM's name
+    "thinking_budget_tokens": "thinking_budget",  # This name and the next three are llama.cpp's.
     "reasoning_budget_tokens": "thinking_budget",
     "reasoning_budget": "thinking_budget",
     "repeat_penalty": "repetition_penalty",
-    "stop_sequences": "stop",  # Anthropic
-    "min_new_tokens": "min_tokens",  # SGLang
+    "stop_sequences": "stop",  # Anthropic's name
+    "min_new_tokens": "min_tokens",  # SGLang's name
     "extra_key": "cache_salt",
-    "random_seed": "seed",  # Mistral
+    "random_seed": "seed",  # Mistral's name
 }
 _NO_LIMIT = declared(Settings)["max_tokens"].bounds["le"]
-# Objects whose keys are settings: Ollama's, SGLang's, NIM's, and that of OpenAI's package.
+# Request fields that hold nested settings, in Ollama, SGLang, NIM and OpenAI's Python package.
 _GROUPS = ("options", "sampling_params", "nvext", "extra_body")
 _IN_GROUPS = {*declared(Settings), "response_format", "max_completion_tokens", "n"}
 _SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False}
-# The keys of vLLM's structured_outputs that xrun accepts. It always behaves as the last two ask.
+# The accepted keys of vLLM's structured_outputs. The two disable_* keys are always in effect here.
 _OUTPUT_KEYS = ("json", "json_object", "disable_fallback", "disable_any_whitespace")
 _FREE_TEXT, _ANY_OBJECT = False, {"type": "object"}
 
@@ -46,7 +46,9 @@ class _Found(NamedTuple):
 
 
 def with_own_names(given: Object) -> dict[str, Any]:
-    """Rename synonyms, drop nulls, and refuse unsupported fields. Unknown keys stay.
+    """Rename a body's fields to xrun's names, drop nulls, and reject unsupported fields.
+
+    Unknown keys are kept.
 
     `response_format` in the result is the JSON Schema itself, or False for free text.
     """
@@ -54,7 +56,7 @@ def with_own_names(given: Object) -> dict[str, Any]:
     paths: dict[str, str] = {}
     own_names_first = sorted(_read_all(Fields(dict(given))), key=lambda x: x.path != x.name)
     for path, name, value in own_names_first:
-        # Batch and /v1/completions put their default under max_tokens, so a synonym wins.
+        # A synonym overrides max_tokens, where `xrun batch` and /v1/completions put their default.
         if name not in values or paths[name] == "max_tokens":
             values[name] = value
         else:
@@ -67,7 +69,7 @@ def with_own_names(given: Object) -> dict[str, Any]:
 
 
 def _merged(name: str, first: Any, second: Any) -> Any:
-    """Combine two values of one setting, as portable clients send. None if they disagree."""
+    """Merge the values of a setting that was sent under two names. Return None on a conflict."""
     if first in (second, []):
         return second
     if second == []:
@@ -93,7 +95,7 @@ def _read_all(body: Fields) -> Iterator[_Found]:
 
 
 def _read(owner: Fields, key: str) -> Iterator[_Found]:
-    """Yield the settings that one field stands for."""
+    """Yield the xrun settings that one request field translates to."""
     value, path = owner.get(key), owner.path(key)
     match key, value:
         case _, None:
@@ -102,16 +104,16 @@ def _read(owner: Fields, key: str) -> Iterator[_Found]:
             yield _Found(path, "max_tokens", _NO_LIMIT)
         case _ if key in _NAMES:
             yield from _setting(owner, key, _NAMES[key])
-        case "reasoning_format", "hidden":  # Groq
+        case "reasoning_format", "hidden":  # Groq's way to hide the reasoning
             yield _Found(path, "include_reasoning", False)
         case _ if key in UNSUPPORTED:
             refuse_unless_neutral(owner, key)
-        case "n_cmpl", _:  # llama.cpp, as is the next
+        case "n_cmpl", _:  # `n_cmpl` and `n_probs` are llama.cpp's fields.
             yield _Found(path, "n", value)
         case "n_probs", _:
             if value:
                 yield _Found(path, "top_logprobs", value)
-        case "do_sample", _:  # transformers
+        case "do_sample", _:  # a field of transformers' `generate`
             if not owner.need(key, bool):
                 yield _Found(path, "temperature", 0)
         case "preserve_thinking" | "clear_thinking", _:  # variables of Qwen's and GLM's templates
@@ -120,24 +122,25 @@ def _read(owner: Fields, key: str) -> Iterator[_Found]:
             yield _Found(path, "think", value)
         case "thinking" | "reasoning" | "think", str() if value in _SWITCHES:
             yield _Found(path, "think", _SWITCHES[value])
-        case "thinking" | "reasoning" | "think", str() if value in EFFORTS:  # Ollama
+        # Ollama gives the reasoning effort as the value of `think`.
+        case "thinking" | "reasoning" | "think", str() if value in EFFORTS:
             yield _Found(path, "reasoning_effort", value)
-        case "thinking", dict():  # Anthropic and DeepSeek
+        case "thinking", dict():  # the form of Anthropic's and DeepSeek's APIs
             yield from _thinking(owner.inner(key))
-        case "reasoning", dict():  # OpenRouter, which extends OpenAI's Responses
+        case "reasoning", dict():  # OpenRouter's form, which extends that of OpenAI's Responses API
             yield from _reasoning(owner.inner(key))
         case ("response_format", _) | ("output_format", dict()):
             yield from _format(owner, key)
-        case "output_config", dict():  # Anthropic
+        case "output_config", dict():  # a field of Anthropic's API
             yield from _format(owner.inner(key), "format")
             yield from _setting(owner.inner(key), "effort", "reasoning_effort")
-        case "text", dict():  # OpenAI's Responses
+        case "text", dict():  # a field of OpenAI's Responses API
             yield from _format(owner.inner(key), "format")
-        case "format", "json":  # Ollama
+        case "format", "json":  # Ollama's JSON mode
             yield _Found(path, "response_format", _ANY_OBJECT)
         case ("guided_json" | "json_schema", _) | ("format", dict()) | ("schema", {"type": _}):
             yield from _schema(owner, key)
-        case "structured_outputs", _:  # vLLM
+        case "structured_outputs", _:  # a field of vLLM
             yield from _structured_outputs(owner.inner(key))
         case _:
             yield _Found(path, key, value)
@@ -148,7 +151,7 @@ def _is_unlimited(tokens: float) -> bool:
 
 
 def _setting(owner: Fields, key: str, name: str) -> Iterator[_Found]:
-    """The value is checked here, so that an error names the field that the client sent."""
+    """Validate a field and yield it as the setting `name`. Errors use the client's field name."""
     value, path = owner.get(key), owner.path(key)
     if value is None:
         return
@@ -161,7 +164,11 @@ def _setting(owner: Fields, key: str, name: str) -> Iterator[_Found]:
 
 
 def _thinking(thinking: Fields) -> Iterator[_Found]:
-    """The type `adaptive`, and any unknown type, leaves the choice to the chat template."""
+    """Translate a `thinking` object.
+
+    The type `adaptive`, or an unknown one, leaves it to the chat template whether the model
+    reasons.
+    """
     think = _SWITCHES.get(thinking.need("type", str)) if thinking.values else None
     if think is not None:
         yield _Found(thinking.path("type"), "think", think)
@@ -191,10 +198,10 @@ def _structured_outputs(outputs: Fields) -> Iterator[_Found]:
 
 def _schema(owner: Fields, key: str) -> Iterator[_Found]:
     schema = owner.get(key, dict, str)
-    # An empty json_schema asks for any JSON. Under the other names it asks for nothing.
+    # An empty `json_schema` asks for any JSON. An empty schema under another key is ignored.
     if schema in (None, "") or (schema == {} and key != "json_schema"):
         return
-    if isinstance(schema, str):  # vLLM and SGLang also take JSON text.
+    if isinstance(schema, str):  # vLLM and SGLang also accept a schema as a string of JSON.
         schema = parse_json(schema, owner.path(key))
     if not isinstance(schema, dict):
         raise owner.refusal(key, "must be a JSON Schema.")
@@ -202,7 +209,10 @@ def _schema(owner: Fields, key: str) -> Iterator[_Found]:
 
 
 def _format(owner: Fields, key: str) -> Iterator[_Found]:
-    """Chat nests the schema under `json_schema`. The other APIs put it beside `type`."""
+    """Read a response format.
+
+    Chat completions nest the schema under `json_schema`, and the other APIs put it beside `type`.
+    """
     given = owner.inner(key)
     if not given.values:
         return

@@ -36,7 +36,7 @@ _FIXES = {
         logprob_token_ids return_tokens_as_token_ids post_sampling_probs""",
 }
 UNSUPPORTED = {name: fix for fix, names in _FIXES.items() for name in names.split()}
-# The neutral values of fields for which that is not false, zero or empty, as on their own servers.
+# Values that turn an unsupported field off on its own server, if not just false, zero or empty.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("typical_p", "typ_p", "typical", "tfs_z", "tfs"), (1,)),
     **dict.fromkeys(("guidance_scale", "num_beams", "length_penalty"), (1,)),
@@ -47,14 +47,16 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
     "repeat_last_n": (-1, 64),
-    "truncate_prompt_tokens": (-1,),  # -1 cuts only a prompt that xrun refuses anyway.
+    # -1 truncates only a prompt beyond the context length, which xrun rejects anyway.
+    "truncate_prompt_tokens": (-1,),
     "web_search_options": (),  # Even an empty object asks for a search.
     "compaction": (),
     "modalities": ([], ["text"]),
     "verbosity": ("medium",),
     "reasoning_format": ("auto", "deepseek", "parsed", "hidden"),
 }
-_FILTERS = ["top_k", "top_p", "min_p", "temperature"]  # in llama.cpp's default order
+# xrun's sampling filters, in llama.cpp's default order, which a `samplers` field must keep.
+_FILTERS = ["top_k", "top_p", "min_p", "temperature"]
 
 
 def refuse_unless_neutral(owner: Fields, key: str) -> None:

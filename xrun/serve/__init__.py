@@ -1,1 +1,1 @@
-"""The HTTP server: one engine loop, with a thin translation for each protocol."""
+"""The HTTP server: one engine loop, and a thin adapter for each of the supported HTTP APIs."""

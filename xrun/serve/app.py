@@ -1,4 +1,4 @@
-"""The route table."""
+"""The table of HTTP routes, and the ASGI app that serves them for one model."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

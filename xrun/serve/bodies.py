@@ -18,25 +18,29 @@ from xrun.protocols.response_store import MOST_RECALLED_BYTES
 from xrun.serve.errors import HttpError
 from xrun.serve.workers import Workers
 
-# A body competes for memory only within its size class. Small bodies need no budget.
+# Request bodies are small, medium or large, and compete for memory only with bodies of the same
+# size class. Small bodies are not counted against any memory budget.
 SMALL_BYTES, MEDIUM_BYTES = 2**16, 2**20
-BUDGET_BYTES = 4 * MAX_JSON_BYTES  # for medium bodies, and again for large ones
-MOST_VALUES = 1_200_000  # The JSON parser holds the GIL. A million token ids must fit.
-_VALUE_BYTES = 100  # the most memory that one parsed value takes
-# A pace is the seconds that an upload may be silent, and the bytes that it must send a second.
+# Medium request bodies share a memory budget of this size, and large ones share another.
+BUDGET_BYTES = 4 * MAX_JSON_BYTES
+# The most JSON values in a request body. The parser holds the GIL, so the count is limited, but a
+# prompt of a million token ids must fit.
+MOST_VALUES = 1_200_000
+_VALUE_BYTES = 100  # the most memory that one JSON value takes once it is parsed
+# An upload's minimum pace: (the seconds that it may send nothing, the bytes it must send a second).
 USUAL_PACE = 30.0, 2**12
-CONTENDED_PACE = 5.0, 2**16  # while another body waits for its share of the budget
+CONTENDED_PACE = 5.0, 2**16  # the stricter pace while another upload waits for memory
 _TICK_S = 0.5
 _SLICE_BYTES = 2**16
 
 
 def size_class(size: int) -> int:
-    """0 for a small body, 1 for a medium one and 2 for a large one."""
+    """Classify a request body by its bytes: 0 for small, 1 for medium and 2 for large."""
     return (size > SMALL_BYTES) + (size > MEDIUM_BYTES)
 
 
 class Budget:
-    """A semaphore that is taken in amounts, in the order of arrival."""
+    """A weighted semaphore: each caller acquires an amount, first come, first served."""
 
     def __init__(self, total: int) -> None:
         self.free = total
@@ -47,7 +51,7 @@ class Budget:
         return bool(self._waiting)
 
     async def hold(self, amount: int, cleanup: ExitStack) -> None:
-        """Wait for the amount, which `cleanup` gives back."""
+        """Wait until `amount` is free and acquire it. It is released when `cleanup` closes."""
         entry = amount, asyncio.Event()
         self._waiting.append(entry)
         try:
@@ -73,13 +77,17 @@ class BodyReader:
         self._medium, self._large = Budget(BUDGET_BYTES), Budget(BUDGET_BYTES)
 
     async def read(self, scope: Scope, receive: Receive, cleanup: ExitStack) -> bytes | None:
-        """Return the body, or None if the client left. It holds its budget until `cleanup`."""
+        """Read a request's body, or return None if the client disconnected.
+
+        The memory reserved for the body is released when `cleanup` closes.
+        """
         headers, body = Headers(scope=scope), bytearray()
         length = int(headers.get("content-length", 0))
         _refuse_too_large(length)
-        # The first bytes need no budget, so a client cannot hold one by sending only headers.
+        # Memory is reserved only after the first SMALL_BYTES have arrived, so that a client cannot
+        # tie up the budget by sending only headers.
         stages: list[tuple[Budget | None, int]] = [(None, SMALL_BYTES)]
-        if "transfer-encoding" in headers:  # The length is not known.
+        if "transfer-encoding" in headers:  # A chunked body's length is not known in advance.
             stages += [(self._medium, MEDIUM_BYTES), (self._large, MAX_JSON_BYTES)]
         else:
             stages += [(self._large if length > MEDIUM_BYTES else self._medium, length)]
@@ -99,7 +107,10 @@ class BodyReader:
 
 
 class _Deadline:
-    """Each byte extends an upload's deadline a little, so a trickle times out as silence does."""
+    """The timeout for receiving a request body.
+
+    Each byte extends it only a little, so a very slow upload times out as a stalled one does.
+    """
 
     def __init__(self, budget: Budget | None) -> None:
         self._budget = budget
@@ -130,7 +141,7 @@ def _refuse_too_large(size: int) -> None:
 
 
 class JsonReader:
-    """Parses bodies on the workers, within a budget for the parsed values of each size class."""
+    """Parses request bodies on worker threads, limiting the parsed JSON that is held at once."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -145,12 +156,13 @@ class JsonReader:
             load.values = await self._workers.run(partial(count_values, data))
             await self._values[load.size].hold(load.values, http.state.cleanup)
         body = await self._workers.run(partial(parse_body, data))
-        if not load.size and b"schema" in data:  # Validating a schema waits for a child process.
+        # Validating a JSON Schema blocks on a child process, so it runs on the grammar threads.
+        if not load.size and b"schema" in data:
             load.kind = "grammar"
         return body
 
     async def admit_stored(self, http: Request, stored: list[bytes]) -> None:
-        """Charge a request for the stored JSON that it recalls, as if that were in its body."""
+        """Reserve memory for the stored responses that a request refers to, as for its body."""
         length, load = sum(map(len, stored)), self._workers.load
         if size := size_class(length):
             load.size = max(load.size, size)
@@ -159,7 +171,7 @@ class JsonReader:
 
 
 def count_values(data: bytes) -> int:
-    """Estimate the keys and values in JSON without parsing it, and refuse too many."""
+    """Estimate the number of keys and values in unparsed JSON, and raise above MOST_VALUES."""
     count, in_string, escape = 0, 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
         text = escape + data[start : start + _SLICE_BYTES]
@@ -179,7 +191,8 @@ def parse_body(data: bytes) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        text = decode_utf8(data, "The body")  # Slower, and raises an error that names the line.
+        # `decode_utf8` is slower, but its error names the line with the invalid bytes.
+        text = decode_utf8(data, "The body")
     body = parse_json(text, "The body")
     if not isinstance(body, dict):
         raise UsageError('The body must be a JSON object, such as {"prompt": "Hello"}.')

@@ -1,4 +1,4 @@
-"""Connections: how many there may be, and how long one may keep the server waiting."""
+"""HTTP connections: the limit on their number, and timeouts for slow or idle clients."""
 
 import asyncio
 import resource
@@ -11,19 +11,22 @@ from typing import Any, cast
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-HEADERS_S = 20.0  # for a request's headers, from connecting or from their first byte
-IDLE_S = 120  # Longer than clients keep idle connections, so none is closed as it is reused.
-UNREAD_S = 60.0  # for a client to read some of a response that no longer fits in the socket
+HEADERS_S = 20.0  # timeout for a request's headers, from the connection or their first byte
+# The keep-alive timeout. It is longer than HTTP clients' own, so that the server never closes a
+# connection just as a client reuses it.
+IDLE_S = 120
+UNREAD_S = 60.0  # timeout for a client that has stopped reading a response, once the socket is full
 _SWEEP_S = 0.5
 _SPARE_CONNECTIONS = 1024  # connections allowed beyond one for each open request
-_OWN_FILES = 256  # for the weights, the driver and child processes
+_OWN_FILES = 256  # file descriptors reserved for weight files, the driver and child processes
 _READ_BYTES = 2**15  # A small read keeps one connection from holding up the event loop.
 
 
 def raise_file_limit(open_requests: int) -> None:
     """Raise the limit on open files: 1,024 is too low for the default --max-open-requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # A request has its connection, and under a grammar also a socket to a child process.
+    # A request needs a descriptor for its connection and, with structured output, one for a socket
+    # to the grammar's child process.
     wanted = 2 * open_requests + _SPARE_CONNECTIONS + _OWN_FILES
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
 
@@ -58,7 +61,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
             self._last_sent = monotonic()
         self._unsent = unsent
         is_late = not (self._has_request or unsent) and monotonic() > self._due
-        # A client on a Unix socket is the user's own, and may be paused by a pager for any time.
+        # A Unix socket's client has no read timeout: it is this user's own process, and a pager
+        # such as `less` may block it indefinitely.
         is_shared = self.transport.get_extra_info("socket").family != socket.AF_UNIX
         if is_late or (is_shared and self._is_unread(UNREAD_S)):
             self.transport.abort()
@@ -84,9 +88,10 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # uvicorn cancels its idle timer only at a clean close, and the timer holds the connection.
+        # Report a clean close: only then does uvicorn cancel its keep-alive timer, which would keep
+        # this connection in memory.
         super().connection_lost(None)
-        # The last request and the connection refer to each other.
+        # Break the reference cycle between this connection and its last request.
         self.cycle = None  # type: ignore[assignment]
 
     @property
@@ -98,7 +103,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
 
 class Acceptor:
-    """Limits open connections. asyncio would accept until it ran out of file descriptors."""
+    """Accepts connections up to a limit. asyncio would accept until file descriptors ran out."""
 
     def __init__(self, connect: Callable[[], Connection], opened: object, most: int) -> None:
         """`opened` is uvicorn's set of open connections."""
@@ -117,14 +122,14 @@ class Acceptor:
             except OSError:  # The client has left, or the system is short of files or memory.
                 await asyncio.sleep(0.05)
                 continue
-            with suppress(OSError):  # A Unix socket has no such option.
-                # Without it, a response's body waits for the client to acknowledge the headers.
+            with suppress(OSError):  # A Unix socket has no TCP_NODELAY option.
+                # Nagle's algorithm would delay a response's body until the headers were ACKed.
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             await self._make_room()
             await loop.connect_accepted_socket(self._connect, client)
 
     async def _make_room(self) -> None:
-        """Of the connections that wait for their clients, close the one silent for longest."""
+        """At the connection limit, close the longest-silent connection that waits on its client."""
         while len(self._opened) >= self._most:
             waiting = [each for each in self._opened if each.waits_for_client]
             if waiting:

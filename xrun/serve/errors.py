@@ -18,7 +18,7 @@ _HEADERS = {
 
 
 class HttpError(XrunError):
-    original: XrunError | None = None  # what a local call would have raised, if anything
+    original: XrunError | None = None  # the error that the same call would raise without a server
 
     def __init__(
         self, status: int, message: str | ErrorText, code: str, param: str | None = None
@@ -27,7 +27,7 @@ class HttpError(XrunError):
         self.status = status
 
     def describe(self, path: str, is_extended: bool) -> dict[str, Any]:
-        """The `error` object, in the words of the route's protocol."""
+        """Build the response's `error` object, in the format of the API served at `path`."""
         details = protocol_at(path).describe_error(self, self.status)
         if is_extended and self.original:
             details["xrun"] = error_to_json(self.original)
@@ -42,7 +42,7 @@ def as_http(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if not isinstance(error, XrunError):
-        # A library's message may quote the prompt, or the server's paths.
+        # Hide an unexpected exception's message, which may quote the prompt or server paths.
         error = lack_of_memory(error) or RunError(f"Unexpected {type(error).__name__}. Report it.")
     if error.code == OVERFLOW:
         http = HttpError(400, _overflow_message(error), OVERFLOW, "messages")
@@ -70,7 +70,7 @@ def _overflow_message(error: XrunError) -> ErrorText:
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Call this for an error that has been handled, so that its request is freed at once.
+    """Clear a handled error's tracebacks, so that the failed request is freed without the GC.
 
     A traceback's frames hold the request, and a frame that holds the error too makes a cycle.
     """

@@ -22,7 +22,7 @@ from xrun.serve.options import ServerOptions
 from xrun.serve.workers import Workers
 
 Log = Callable[[str], None]
-Report = Callable[[Exception], None]  # gets exceptions that point to a bug
+Report = Callable[[Exception], None]  # called with unexpected exceptions, which indicate bugs
 _SPARE_CONNECTIONS = 256
 
 
@@ -34,7 +34,7 @@ def guarded(
     log: Log,
     report: Report,
 ) -> ASGIApp:
-    """The app that serves these routes. `local` says that it listens on loopback."""
+    """Wrap the routes in the server's middleware. `local` is true if it listens on loopback."""
 
     async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
         known = ", ".join(route.path for route in routes if "{" not in route.path)
@@ -43,7 +43,8 @@ def guarded(
     router = Router(routes, redirect_slashes=False, default=no_route)
     app: ASGIApp = RequestGuard(router, options, workers, log, report)
     origins = [each.rstrip("/") for each in options.allowed_origins or ()]
-    if origins:  # CORS preflights carry no API key, so this wraps the key's guard.
+    # CORS preflight requests carry no API key, so CORS is handled before the key is checked.
+    if origins:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
     return BrowserGuard(app, options, origins, local)
 
@@ -56,7 +57,10 @@ def is_loopback(host: str) -> bool:
 
 
 class BrowserGuard:
-    """Keeps web pages out. After DNS rebinding, a page still sends its own name as Host."""
+    """Rejects requests from web pages, by their Origin and Host headers.
+
+    The Host check stops DNS rebinding, after which a page still sends its own domain as Host.
+    """
 
     def __init__(
         self, app: ASGIApp, options: ServerOptions, origins: list[str], local: bool
@@ -77,7 +81,7 @@ class BrowserGuard:
 
 
 class RequestGuard:
-    """Checks the key, reads the body, and runs the route for as long as its client stays."""
+    """Checks the API key, reads the body, and runs the route, cancelling it on a disconnect."""
 
     def __init__(
         self, app: ASGIApp, options: ServerOptions, workers: Workers, log: Log, report: Report
@@ -85,7 +89,8 @@ class RequestGuard:
         self._app, self._log, self._report = app, log, report
         self._key, self._workers = options.api_key, workers
         self._bodies = BodyReader()
-        # A connection with an open request is never closed to make room, so keep some for /health.
+        # Allow fewer open requests than connections, so that /health can always connect. A
+        # connection with an open request is never closed to admit a new one.
         connections = most_connections(options.max_open_requests)
         self._places = connections - min(connections // 4, _SPARE_CONNECTIONS)
 
@@ -99,7 +104,8 @@ class RequestGuard:
 
         with ExitStack() as cleanup:
             state: dict[str, Any] = {"cleanup": cleanup, "stream": None, "extension": None}
-            scope = {**scope, "state": state}  # a copy, since an idle connection keeps its scope
+            # Copy the scope: an idle connection keeps the original, and would keep `state` alive.
+            scope = {**scope, "state": state}
             try:
                 self._require_key(scope)
                 body = await self._bodies.read(scope, receive, cleanup)
@@ -143,7 +149,7 @@ class RequestGuard:
         unread = asyncio.Queue[Message]()
         unread.put_nowait({"type": "http.request", "body": body})
         route = asyncio.ensure_future(self._app(scope, unread.get, send))
-        # After the body, the only message left is that the client has gone or has its answer.
+        # Once the body is read, `receive` returns only on a disconnect or when the response ends.
         gone = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([route, gone], return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""What one request may ask of a server that others share."""
+"""Limits on a single request, which keep one client from overloading a shared server."""
 
 import json
 from collections.abc import Sequence
@@ -12,12 +12,13 @@ from xrun.io.image_files import ImageFile, locate_page, read_image
 from xrun.prompt.images.parts import ContentPart, convert_images, count_images, image_part
 
 MOST_IMAGES = 64
-MOST_STOPS, LONGEST_STOP = 64, 256  # The engine's thread searches for stop strings.
+# Stop strings are limited in number and length, since the engine's thread searches for them.
+MOST_STOPS, LONGEST_STOP = 64, 256
 MOST_TOOLS = 512
 LARGE_GRAMMAR_BYTES = 4 << 20
-MOST_GRAMMAR_BYTES = 512 << 20  # of all the large grammars that open requests hold
-MOST_LOGPROBS = 2**21  # in one response, alternatives included
-# The time to compile a grammar grows with the square of its size.
+MOST_GRAMMAR_BYTES = 512 << 20  # memory for the large compiled grammars of all open requests
+MOST_LOGPROBS = 2**21  # log-probabilities in one response, including each token's top_logprobs
+# Schemas are limited, since the time to compile a grammar grows with the square of their size.
 MOST_PROPERTIES, MOST_SCHEMA_BYTES = 1000, 2**20
 _SUBJECTS = {
     "stop": "{--stop}",
@@ -28,7 +29,7 @@ _SUBJECTS = {
 
 
 def apply_limits(context: int, values: dict[str, Any]) -> None:
-    """Clamp the token limit, and refuse large fields before they are validated or compiled."""
+    """Clamp max_tokens to the context length, and reject oversized fields before validation."""
     for key in ("max_tokens", "max_completion_tokens"):
         tokens = values.get(key)
         if isinstance(tokens, int | float) and (tokens > context or tokens == -1):
@@ -75,13 +76,13 @@ def _beyond(key: str, limit: str) -> UsageError:
 
 @dataclass(frozen=True)
 class ImageSources:
-    """Where a client's images may come from. No URL or path gets past this to the encoder."""
+    """Reads a request's images from the allowed sources, so the encoder gets no URL or path."""
 
     fetch: bool
     folder: Path | None
 
     def read_in(self, messages: Any, refusal: str = "") -> Any:
-        """Return the messages with their images read. With a `refusal`, every image is refused.
+        """Load the images in the messages. A non-empty `refusal` rejects each with that message.
 
         A refused image in a tool's result becomes a note to the model.
         """
@@ -91,7 +92,7 @@ class ImageSources:
             nonlocal excess, taken
             if refusal:
                 raise UsageError(refusal)
-            # Drop the oldest tool results' images, since an agent needs its latest.
+            # Above MOST_IMAGES, drop the oldest tool results' images: an agent needs the newest.
             if is_result and excess > 0:
                 excess -= 1
                 raise _beyond("messages", f"{MOST_IMAGES} images")
@@ -123,7 +124,7 @@ class ImageSources:
         )
 
     def _local_path(self, url: str) -> str | None:
-        """The file's path, if it lies in the allowed folder once links and .. are resolved."""
+        """The path of a file: URL, or None if it resolves to outside the allowed folder."""
         if self.folder is None:
             return None
         try:

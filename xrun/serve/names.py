@@ -20,16 +20,21 @@ from xrun.serve.staleness import is_local
 if TYPE_CHECKING:
     from xrun.checkpoint import Checkpoint
 
-_WEIGHTS = (".safetensors", ".gguf", ".bin")  # `xrun plan` downloads only the other files.
+# A model counts as downloaded only if it has weight files: `xrun plan` fetches just the others.
+_WEIGHTS = (".safetensors", ".gguf", ".bin")
 
 
 def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool]) -> bool:
-    """Whether a one-model server must refuse `name`. `presets` maps the served preset to True."""
+    """Whether `name` means a preset or downloaded model other than the one being served.
+
+    `presets` maps each preset's name to whether it is the served model.
+    """
     if name in presets:
         return not presets[name]
     found = downloads_named(name)
     own = served.folder.resolve() / served.path.relative_to(served.folder)
-    if ":" not in name:  # A repository's name stands for any of its models and revisions.
+    # Without a :QUANT suffix, a repository's name matches any of its models and revisions.
+    if ":" not in name:
         is_served = any(own.is_relative_to(each.resolve()) for each in _cache_folders(name))
     else:
         is_served = any(own in files for files in found.values())
@@ -38,14 +43,17 @@ def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool
 
 @dataclass(frozen=True)
 class Catalog:
-    """The models that a router offers. Its methods read folders, so call them in a thread."""
+    """The models that the multi-model router offers. Methods read the disk: use a thread."""
 
     default: ServerSpec
-    presets: Mapping[str, bool]  # whether each is the default model
-    spec_of: Callable[[str], ServerSpec]  # for a preset or a hub id
+    presets: Mapping[str, bool]  # maps each preset's name to whether it is the default model
+    spec_of: Callable[[str], ServerSpec]  # gives the server options for a preset's name or a hub id
 
     def find(self, name: object) -> ServerSpec:
-        """The model for a name. Only presets and downloads match, so no request can name a path."""
+        """Resolve a request's `model` to a preset, a downloaded model or the default model.
+
+        A path never matches, so a client cannot make the server load arbitrary files.
+        """
         if not isinstance(name, str) or name == self.default.name or self.presets.get(name):
             return self.default
         if name in self.presets:
@@ -62,7 +70,7 @@ class Catalog:
         return self.spec_of(found[0])
 
     def names(self) -> list[str]:
-        """The default model's name comes first."""
+        """List the names of all models on offer, with the default model first."""
         downloads = {name for folder in _cache_folders() for name in _models_in(folder)}
         others = sorted(downloads - {self._default_download()})
         presets = filter(self._is_here, self.presets)
@@ -73,7 +81,8 @@ class Catalog:
         return None if is_local(model) else next(iter(downloads_named(model)), None)
 
     def _is_here(self, preset: str) -> bool:
-        with suppress(UsageError):  # A preset with conflicting options must not break the list.
+        # A preset with conflicting options must not make /v1/models fail.
+        with suppress(UsageError):
             model = self.spec_of(preset).engine.model
             return is_local(model) or bool(downloads_named(model))
         return True
@@ -90,7 +99,10 @@ def downloads_named(name: str) -> dict[str, list[Path]]:
 
 
 def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
-    """A cached repository's models, safetensors first. `scan_cache_dir` is too slow here."""
+    """Map each model in a hub cache folder to its weight files, safetensors before GGUF.
+
+    huggingface_hub's `scan_cache_dir` would be too slow here.
+    """
     repository = folder.name.removeprefix("models--").replace("--", "/")
     snapshots = folder.resolve() / "snapshots"
     weights = (path for path in snapshots.glob("*/**/*") if path.name.endswith(_WEIGHTS))
@@ -98,7 +110,7 @@ def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
     plain = [path for path in files if path.suffix != ".gguf"]
     models = {repository: plain} if plain and not quant else {}
     if len(plain) < len(files):
-        from xrun.checkpoint.gguf.names import choose_file, quants  # This imports torch.
+        from xrun.checkpoint.gguf.names import choose_file, quants  # imported late: it loads torch
 
         chosen = quant and choose_file(repository, set(files.values()), quant)
         for label, parts in quants(set(files.values())).items():
@@ -108,7 +120,7 @@ def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
 
 
 def _cache_folders(repository: str | None = None) -> list[Path]:
-    """The hub cache's folders of one repository, in any case, or of all."""
+    """The hub cache's folders for `repository` (case-insensitive), or for all repositories."""
     with suppress(OSError):
         folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
         if repository is None:

@@ -1,4 +1,4 @@
-"""The router's models: which are loaded, which loads next, and which is unloaded to make room."""
+"""The multi-model router's pool: loads models on demand, and unloads others to free memory."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from xrun.serve.errors import HttpError
 from xrun.serve.process import NO_ROOM, ModelProcess, RouterLink, ServerSpec
 from xrun.serve.registry import POLL_S, Record, claim_new_entry
 
-_PROBE_S = 5  # between checks that a busy model's process responds
+_PROBE_S = 5  # seconds between checks that the process of a model with open requests responds
 
 
 def shutting_down() -> HttpError:
@@ -25,17 +25,19 @@ def shutting_down() -> HttpError:
 
 @dataclass(eq=False)
 class Instance:
-    """One load of a model, from its place in the queue until its process has ended."""
+    """One loaded copy of a model, from when its load is queued until its process has exited."""
 
     spec: ServerSpec
     may_download: bool
     task: asyncio.Task[None] = field(init=False)
     process: ModelProcess = field(init=False)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when the load ends
+    # Set when the model has loaded, or has failed to.
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
     error: Exception | None = None
     requests: int = 0  # the requests that wait for the load, or are being answered
     last_used: float = 0.0
-    is_retired: bool = False  # A retired model takes no new request, and ends when idle.
+    # A retired instance takes no new requests, and is unloaded once its open ones finish.
+    is_retired: bool = False
 
 
 class ModelPool:
@@ -59,9 +61,12 @@ class ModelPool:
         self._probe = probe
         self.instances: list[Instance] = []
         self.loaded: list[Instance] = []
-        self.records: dict[str, Record] = {}  # of each model's last load, with its plan's sizes
-        self._capacity: dict[str, int] = {}  # each device's budget, as measured with no model on it
-        self._turn = asyncio.Lock()  # asyncio's lock is first come, first served.
+        # By model name: the status record of its last load, which includes its planned memory.
+        self.records: dict[str, Record] = {}
+        # Each device's memory budget in bytes, measured while it held no model.
+        self._capacity: dict[str, int] = {}
+        # Serializes model loads. asyncio's lock is first come, first served.
+        self._turn = asyncio.Lock()
         self._store = ResponseStore()
 
     @asynccontextmanager
@@ -109,7 +114,7 @@ class ModelPool:
     async def _keep_loaded(self, instance: Instance) -> None:
         spec, seen_at = instance.spec, monotonic()
         while instance.process.child.poll() is None:
-            # A frozen process would otherwise hold its requests, and its room, for ever.
+            # Probe a busy process, or a hung one would hold its requests and memory for ever.
             silent_s = monotonic() - seen_at
             if not instance.requests or (silent_s > _PROBE_S and await self._probe(instance)):
                 seen_at = monotonic()
@@ -126,7 +131,7 @@ class ModelPool:
         self._note(f"The process of {spec.name} has ended. The next request loads it again.")
 
     async def _load(self, instance: Instance) -> bool:
-        """Returns False, with nothing loaded, if every client that wanted the model has hung up.
+        """Load the model. Return False, without loading, if all its clients have disconnected.
 
         A model's size is known only once its process has planned it, so a first try may fail.
         """
@@ -150,7 +155,8 @@ class ModelPool:
             await self._make_room(record.get("sizes", {}))
         self.records[name] = record
         for kind, message in record["messages"]:
-            if kind == "note":  # The process has printed its warnings itself.
+            # Show only the child's notes, since it has printed its warnings itself.
+            if kind == "note":
                 self._note(message)
         return True
 
@@ -172,14 +178,14 @@ class ModelPool:
             await asyncio.sleep(POLL_S)
 
     def _serve_store(self, pipe: Connection) -> None:
-        """Answer the calls of one process's `RouterStore`, until that process ends."""
+        """Serve a model process's calls to the shared `ResponseStore`, until the process exits."""
         with pipe, suppress(EOFError, OSError):
             while True:
                 method, arguments = pipe.recv()
                 pipe.send(getattr(self._store, method)(*arguments))
 
     def _room(self) -> dict[str, int]:
-        """The bytes that are left on each device that holds a model."""
+        """The unused bytes of the memory budget, for each device that holds a model."""
         held = Counter[str]()
         for each in self.loaded:
             held.update(self.records[each.spec.name]["sizes"])
@@ -192,7 +198,7 @@ class ModelPool:
         while True:
             room = self._room()
             full = {device for device, size in sizes.items() if size > room.get(device, size)}
-            # A retired model is about to free its memory, so waiting for it spares the others.
+            # Wait for a model that is already being unloaded before evicting another.
             in_the_way = [x for x in self.instances if x.is_retired] or self._loaded_on(full)
             if not in_the_way and 0 < self._most <= len(self.loaded):
                 in_the_way = self.loaded
@@ -201,7 +207,7 @@ class ModelPool:
             await self._unload_one(in_the_way)
 
     async def _unload_one(self, candidates: list[Instance]) -> None:
-        """Unload the least recently used model, idle ones first, after its open answers."""
+        """Unload the least recently used candidate, idle ones first, once its requests finish."""
         if candidates:
             victim = min(candidates, key=lambda each: (each.requests > 0, each.last_used))
             victim.is_retired = True

@@ -1,4 +1,7 @@
-"""What a server does only when the model pool has started it. process.py is the parent's side."""
+"""The child side of a pooled server, which the router or `xrun chat --keep-alive` starts.
+
+process.py is the parent's side.
+"""
 
 import ctypes
 import glob
@@ -30,20 +33,23 @@ if TYPE_CHECKING:
     from xrun.api import LLM
 
 _PR_SET_PDEATHSIG = 1
-_HEARTBEAT_S = 0.5  # between updates of the record while answers are open
-_FIRST_USE_S = 2  # the least lifetime, so that the call that loaded the model still finds it
-_SPARED_S = 10  # the longest that other calls wait for the first answer before replacing the server
-_NEARLY_ALL = 0.9  # A plan that takes this share of its budget may have been shrunk to fit.
+_HEARTBEAT_S = 0.5  # seconds between updates of `last_used` in the status record, while busy
+_FIRST_USE_S = 2  # the server's minimum lifetime, so that the command that started it can connect
+# A new server is not replaced until its first request, or for at most this many seconds.
+_SPARED_S = 10
+# A memory plan that uses this share of the available memory may have been shrunk to fit.
+_NEARLY_ALL = 0.9
 
 
 def read_spec() -> tuple[ServerSpec, int]:
-    """The spec and the lock's descriptor, as `ModelProcess` sends them."""
+    """Read the server's options and its lock's file descriptor, sent by the parent on stdin."""
     spec, lock = pickle.load(sys.stdin.buffer)
     os.set_inheritable(lock, False)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `end_process` sends it, also under nohup.
+    # Restore SIGHUP, which nohup ignores, since `end_process` uses it to abort requests.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if spec.router:
         os.set_inheritable(spec.router.store, False)
-        # Linux now kills this process when the router dies, unless that has happened already.
+        # Have Linux kill this process when the router dies, and exit if it has died already.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != spec.router.pid:
             sys.exit()
@@ -58,10 +64,10 @@ def listen(entry: ServerEntry) -> socket.socket:
 
 
 def plan_beside_others(make: Callable[[], "LLM"], spec: ServerSpec, own: Registration) -> "LLM":
-    """Plan the model, and fail with NO_ROOM if the router must first unload another.
+    """Plan the model's memory, and fail with NO_ROOM if the router must first unload another.
 
-    A model gets the plan that it would get alone. So a plan is also refused if the other models'
-    memory may have cost it context or its vision tower.
+    A model must get the same plan as on an empty device. So a plan is also refused if the memory
+    that other models hold may have shortened its context or left out its vision tower.
     """
     from xrun.devices.device import choose_devices
 
@@ -82,7 +88,8 @@ def plan_beside_others(make: Callable[[], "LLM"], spec: ServerSpec, own: Registr
     except ModelError as error:
         if not has_neighbours:
             raise
-        with suppress(TooLargeError):  # This raises if the model is damaged or unsupported.
+        # A minimal CPU plan raises the real error if the model is damaged or unsupported.
+        with suppress(TooLargeError):
             small = {"device": "cpu", "backend": "torch", "max_num_seqs": 1, "max_model_len": 16}
             xrun.make_plan(options.model, revision=options.revision, **small)  # type: ignore[arg-type]
         raise no_room from error
@@ -100,7 +107,7 @@ def plan_beside_others(make: Callable[[], "LLM"], spec: ServerSpec, own: Registr
 
 
 def load_and_stamp(llm: "LLM") -> dict[str, object]:
-    """Load the weights, and return what tells a later call whether their files have changed."""
+    """Load the weights. Return the model's file patterns and a digest, to detect later changes."""
     from xrun.plan.models import open_drafter
     from xrun.prompt.template_file import read_template
 
@@ -111,15 +118,17 @@ def load_and_stamp(llm: "LLM") -> dict[str, object]:
         watched.append(glob.escape(template))
     stamp = files_stamp(watched)
     llm.load_weights()
-    if not all(is_local(each.name) for each in checkpoints):  # The load may have downloaded files.
+    # Loading a hub model may have downloaded files, so compute the digest again.
+    if not all(is_local(each.name) for each in checkpoints):
         stamp = files_stamp(watched)
     if template and read_template(template) != llm.tokenizer.transformers.chat_template:
-        stamp = ""  # The template has changed since it was read, so the next call loads again.
+        # The chat template changed after it was read. An empty digest makes the next client reload.
+        stamp = ""
     return {"watched": watched, "files": stamp}
 
 
 class KeepAliveTimer:
-    """ASGI middleware that notes each request's time. `?keep_alive=SECONDS` sets the idle limit."""
+    """ASGI middleware that tracks idle time. `?keep_alive=SECONDS` sets the idle timeout."""
 
     def __init__(self, app: ASGIApp, spec: ServerSpec, own: Registration) -> None:
         self._app, self._own, self._has_router = app, own, spec.router is not None
@@ -130,15 +139,16 @@ class KeepAliveTimer:
         if scope["path"] != "/metrics":
             self._last_used = time()
         seconds = QueryParams(scope["query_string"]).get("keep_alive")
-        if seconds and not self._has_router:  # A router's clients may not set the idle limit.
+        if seconds and not self._has_router:  # A router's clients may not change the idle timeout.
             self._seconds = float(seconds)
             self._own.publish(last_used=time(), keep_alive_s=self._seconds)
         await self._app(scope, receive, send)
 
     def watch(self, service: Service, stop: Callable[[], None]) -> None:
-        """Publish the server's use, and stop it once it is idle or its socket has been removed.
+        """Publish the time of last use, and stop the server when idle or its socket is removed.
 
-        This goes on while the server drains, so that its successor can tell work from a hang.
+        Publishing continues while the server drains, so that a client that waits to replace the
+        server can tell a busy one from a hung one.
         """
         own, earliest, last_answer = self._own, time() + _FIRST_USE_S, service.last_used
         is_stopping = False
@@ -150,7 +160,7 @@ class KeepAliveTimer:
             if self._last_used > own.record["last_used"] + _HEARTBEAT_S:
                 own.publish(last_used=self._last_used)
             is_idle = not service.open_answers and time() > self._last_used + self._seconds
-            # A router unloads its own models, since only it knows of requests on their way here.
+            # Under a router the idle timeout is the router's job: only it sees requests in transit.
             is_due = is_idle and time() > earliest and not self._has_router
             if not is_stopping and (is_due or not own.has_socket):
                 is_stopping = True
@@ -159,7 +169,7 @@ class KeepAliveTimer:
 
 
 class RouterStore:
-    """Calls the router's `ResponseStore`, so that a response's id outlives its model's process."""
+    """A proxy for the router's `ResponseStore`, so stored responses survive a model's unload."""
 
     def __init__(self, descriptor: int) -> None:
         self._pipe, self._mutex = Connection(descriptor), Lock()

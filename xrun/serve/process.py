@@ -20,22 +20,22 @@ from xrun.serve.options import ServerOptions
 from xrun.serve.registry import Record, ServerEntry, end_process
 from xrun.settings import Settings
 
-NO_ROOM = "no_room"  # the error code of a model that does not fit beside the router's others
+NO_ROOM = "no_room"  # the error code of a model that does not fit beside those already loaded
 
 
 class RouterLink(NamedTuple):
-    """What a router tells the pooled server that it starts."""
+    """What the multi-model router passes to each model's server process that it starts."""
 
     pid: int
-    store: int  # the descriptor of a pipe to the router's store of responses
-    share: float  # the share of a device's memory for all of the router's models together
+    store: int  # the file descriptor of a pipe to the router's `ResponseStore`
+    share: float  # the router's --gpu-memory-utilization, which covers all its models together
     room: dict[str, int]  # the bytes left on each device that holds other models
     may_download: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSpec:
-    """The options of a pooled server."""
+    """The options of one model's server, as passed to a server process in the model pool."""
 
     name: str
     preset: str | None = None
@@ -43,26 +43,27 @@ class ServerSpec:
     defaults: Settings = field(default_factory=Settings)
     server: ServerOptions
     keep_alive_s: float
-    caps_context: bool = False  # whether --max-model-len may exceed what the model allows
-    program: str = ""  # the caller's `program_stamp`
+    # If true, a --max-model-len above the model's limit falls back to the default, and is no error.
+    caps_context: bool = False
+    program: str = ""  # the parent's `program_stamp`: a digest of xrun's code and environment
     router: RouterLink | None = None
 
 
 class ModelProcess:
     def __init__(self, entry: ServerEntry, lock: int, spec: ServerSpec, *flags: str) -> None:
-        """Start the server, which inherits the entry's lock.
+        """Start the server process, which inherits the lock on its registry entry.
 
-        The lock also stays open here during the load, so that no other process removes the record
-        before a load error has been read from it.
+        The parent also holds the lock during the load, so that no other process removes the entry's
+        status record before a load error has been read from it.
         """
         self.entry, self._name, self._lock = entry, spec.name, open(lock, "rb")  # noqa: SIM115
         entry.write({"model": spec.name, "keep_alive_s": spec.keep_alive_s})
-        # The spec is complete, so the child must not apply the saved defaults again.
+        # `spec` already includes the config file's defaults, so the child must not read that file.
         environment = child_environment() | {"XRUN_CONFIG": os.devnull, "XRUN_API_KEY": ""}
         if spec.router and not spec.router.may_download:
             environment["HF_HUB_OFFLINE"] = "1"
         command = command_for("xrun", "serve", f"--model={spec.name}", f"--pooled={entry.lock}")
-        # The spec goes on standard input, since any user can read a command line.
+        # The options go on standard input, since any user can read a process's command line.
         with os.fdopen(nameless_file(), "w+b") as stdin:
             pickle.dump((spec, lock), stdin)
             stdin.seek(0)
@@ -78,13 +79,13 @@ class ModelProcess:
             )
 
     def poll(self) -> tuple[Record, XrunError | None]:
-        """The server's record so far, and the error if its load has failed."""
+        """Return the child's current status record, and the error if its model failed to load."""
         status, record = self.child.poll(), self.entry.read()
         if record.get("pid") != self.child.pid:
             record = {}
         if "error" in record:
             error = error_from_json(record["error"])
-            error.add_note(record["traceback"])  # for --debug
+            error.add_note(record["traceback"])  # shown under --debug
             return record, error
         if record.get("ready"):
             self._lock.close()
@@ -97,7 +98,7 @@ class ModelProcess:
         if self.child.poll() is None:
             end_process(self.child.pid)
             self.child.wait()
-        self.entry.is_alive()  # This removes the files that the process left.
+        self.entry.is_alive()  # `is_alive` removes a dead server's lock, record and socket.
 
     def _death(self, status: int) -> XrunError:
         if -status in (signal.SIGTERM, signal.SIGHUP):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 POLL_S = 0.05
-_GRACE_S = 10  # for a process to end after TERM, and again after KILL
+_GRACE_S = 10  # seconds to wait for a process to exit after SIGTERM, and again after SIGKILL
 # $XRUN_RUNTIME_DIR may also hold other programs' lock files, which must not be removed.
 _LOCK_FILES = "[0-9a-f]" * KEY_DIGITS + ".lock"
 
@@ -69,7 +69,7 @@ def make_folder() -> Path:
 
 @dataclass(frozen=True)
 class ServerEntry:
-    """The files of one key, whether or not a server holds them."""
+    """A server's lock file, status record and socket. The server may or may not be running."""
 
     lock: Path
 
@@ -83,8 +83,9 @@ class ServerEntry:
 
     @contextmanager
     def address(self) -> Iterator[str]:
-        """A short path to the socket, since the address of a Unix socket has only 107 bytes."""
-        if not _is_private(self.lock.parent):  # /tmp may have been cleaned since the last request.
+        """Yield a short path to the socket, since a Unix socket's address has only 107 bytes."""
+        # Check the folder again: it may have been deleted from /tmp and recreated by another user.
+        if not _is_private(self.lock.parent):
             raise PermissionError("its folder is no longer private")
         folder = os.open(self.lock.parent, os.O_PATH)
         try:
@@ -106,7 +107,7 @@ class ServerEntry:
         return None
 
     def release(self, descriptor: int) -> None:
-        """Remove the files, and give up the lock that `claim` took."""
+        """Remove the server's socket, record and lock file, and release the lock from `claim`."""
         for path in (self.socket, self.record_file, self.lock):
             path.unlink(missing_ok=True)
         os.close(descriptor)
@@ -130,15 +131,16 @@ class ServerEntry:
             file.write(json.dumps(record).encode())
 
     def stop(self) -> None:
-        """End the server now, and wait until its memory is free."""
+        """Stop the server without draining it, and wait until its process has exited."""
         import psutil
 
-        while "pid" not in (record := self.read()):  # The process is still starting.
+        # A server that is still starting has not yet written its pid.
+        while "pid" not in (record := self.read()):
             if not self.is_alive():
                 return
             sleep(POLL_S)
         with suppress(psutil.Error):
-            # The pid may be another process's, if the server runs in another container.
+            # Check that the pid holds the lock file: a pid from another container may be unrelated.
             files = psutil.Process(record["pid"]).open_files()
             if os.path.realpath(self.lock) in (each.path for each in files):
                 end_process(record["pid"])
@@ -149,7 +151,10 @@ class ServerEntry:
 
 
 class Registration:
-    """A running server's hold on its entry. With no entry, nothing is published."""
+    """Publishes a running server's status record, which `xrun ps` and clients read.
+
+    If `entry` is None, the record is kept only in memory.
+    """
 
     def __init__(self, entry: ServerEntry | None, lock: int = -1, **facts: object) -> None:
         self._entry, self._lock, self._mutex = entry, lock, Lock()
@@ -170,13 +175,13 @@ class Registration:
     def close(self) -> None:
         with self._mutex, suppress(OSError):
             entry, self._entry = self._entry, None
-            # After an error, keep the record so that the server's parent can read it.
+            # After a load error, leave the status record on disk for the parent process to read.
             if entry and "error" not in self.record:
                 entry.release(self._lock)
 
 
 def claim_new_entry() -> tuple[ServerEntry, int]:
-    """An entry with a random key, for a server that nobody looks up by its options."""
+    """Lock a registry entry with a random key, for a server that is not looked up by options."""
     while True:
         entry = ServerEntry(make_folder() / f"{secrets.token_hex(KEY_DIGITS // 2)}.lock")
         lock = entry.claim()
@@ -209,7 +214,8 @@ def end_process(pid: int) -> None:
         with suppress(psutil.NoSuchProcess):
             server = psutil.Process(pid)
             family = [server, *server.children(recursive=True)]
-            # The second signal cuts open answers, and CONT wakes a suspended process.
+            # The first signal starts a drain, the second aborts open requests, and SIGCONT wakes a
+            # suspended process so that it can handle them.
             for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCONT):
                 server.send_signal(number)
             _wait_for_end(server)
@@ -222,7 +228,7 @@ def end_process(pid: int) -> None:
 
 
 def _wait_for_end(process: "psutil.Process") -> bool:
-    """Unlike psutil's `wait`, this counts a zombie as ended, and does not reap it."""
+    """Wait up to _GRACE_S for an exit. Unlike in psutil, a zombie counts, and is not reaped."""
     import psutil
 
     deadline = monotonic() + _GRACE_S

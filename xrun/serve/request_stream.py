@@ -1,4 +1,4 @@
-"""One HTTP request's answers: the engine's thread gives their events, and a route awaits them."""
+"""Carries one HTTP request's generation events from the engine's thread to its route."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -21,28 +21,34 @@ from xrun.serve.errors import HttpError, as_http
 from xrun.serve.wire import Repeated
 
 KEEP_ALIVE_S = 5.0
-MOST_UNSENT_LOGPROBS = 2**18  # of one stream. Each takes 400 bytes while it waits.
+MOST_UNSENT_LOGPROBS = 2**18  # the most that may queue for one slow client. Each takes 400 bytes.
 
 
 class RequestStream:
-    """Made on the event loop. `close` cancels the choices that have not ended."""
+    """The events of all choices of one request. `close` cancels the unfinished choices.
+
+    Create it on the event loop's thread.
+    """
 
     request: ChatRequest
 
     def __init__(self) -> None:
-        self.is_extended = False  # A stream with the `xrun` extension also gets prefill progress.
+        # True if the body has an `xrun` object, which asks for prefill progress events too.
+        self.is_extended = False
         self.started = monotonic()
-        self.places = 0  # the places held in the server's queue, one for each choice
+        self.places = 0  # this request's count against --max-open-requests: one for each choice
         self.reuses_prefixes = True
-        self.prompt_tokens: list[int] = []  # of each choice that was submitted
-        self.ended: dict[int, Completion] = {}  # by choice
-        self.running = 0  # choices that the engine has, or is about to get
+        self.prompt_tokens: list[int] = []  # the prompt length of each submitted choice
+        self.ended: dict[int, Completion] = {}  # the finished choices, by index
+        self.running = 0  # unfinished choices that are in the engine, or about to be submitted
         self.choice_ended = asyncio.Event()
-        self.logprobs = 0  # in the response so far, alternatives included
-        self.large_grammars: dict[Sandbox, int] = {}  # the bytes of each, by its sandbox
-        self._constraints: list[AnswerConstraint | None] = []  # of each choice
-        self._scores: dict[int, Sequence[Any]] = {}  # the log-probabilities of each prompt
-        # Choices that ended before their prompt's first choice, which scores the prompt.
+        self.logprobs = 0  # log-probabilities in the response so far, including top_logprobs
+        # The size in bytes of each large compiled grammar, by the sandbox process that holds it.
+        self.large_grammars: dict[Sandbox, int] = {}
+        # Each choice's structured-output constraint, if any.
+        self._constraints: list[AnswerConstraint | None] = []
+        self._scores: dict[int, Sequence[Any]] = {}  # prompt_logprobs, by the prompt's index
+        # Finished choices that wait for their prompt's first choice, which has the prompt_logprobs.
         self._early: list[tuple[int, End]] = []
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
@@ -52,7 +58,7 @@ class RequestStream:
     def submit(
         self, prepared: Prepared, submit: Callable[[Prepared, Sink], Callable[[], None]]
     ) -> None:
-        """Submit one choice. A worker thread may call this after the client has left."""
+        """Submit one choice to the engine. Safe on a worker thread, even after a disconnect."""
         if self._closed:
             return
         if not self.reuses_prefixes:
@@ -72,7 +78,7 @@ class RequestStream:
             cancel()
 
     def fail(self, error: HttpError) -> None:
-        """End the request with this error, whatever the engine is doing."""
+        """Cancel all choices and make `events` raise this error, without waiting for the engine."""
         self.close()
         self._events.put_nowait((0, error))
 
@@ -109,7 +115,8 @@ class RequestStream:
             elif isinstance(cause, Exception):
                 error.original = device_fault(cause) or DeviceError(message)
             raise error
-        if self.is_extended:  # `xrun chat` prints the completion, which has the error.
+        # `xrun chat` gets the failed completion itself, and prints its partial text and its error.
+        if self.is_extended:
             return
         if constraint and constraint.passed_limit and message == constraint.error:
             raise HttpError(400, message, "limit_exceeded")
@@ -147,7 +154,10 @@ class RequestStream:
         self._events.put_nowait((index, event))
 
     def _share_prompt_logprobs(self, index: int, end: End) -> None:
-        """Only a prompt's first choice scores it, so the other choices end after that one."""
+        """Give the prompt_logprobs of a prompt's first choice to its other choices.
+
+        Only the first choice computes them, so the others' End events are held until it finishes.
+        """
         n = self.request.n
         if index % n == 0:
             self._scores[index // n] = Repeated(end.completion.entries("prompt_logprobs") or [])

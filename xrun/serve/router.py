@@ -1,4 +1,4 @@
-"""`xrun serve` with no model: forwards each request to the pooled server of the model it names."""
+"""The router, `xrun serve` with no MODEL: forwards each request to its model's own process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -27,8 +27,9 @@ from xrun.serve.routes import model_card
 from xrun.serve.wire import json_response
 from xrun.serve.workers import Workers
 
-_SCRAPE_S = 5  # for a model's server to give its metrics
-_OWN_HEADERS = (b"date", b"connection", b"transfer-encoding")  # Each hop sets these for itself.
+_SCRAPE_S = 5  # timeout in seconds for reading /metrics from a model's server
+# Per-hop headers, which are not copied from a model server's response.
+_OWN_HEADERS = (b"date", b"connection", b"transfer-encoding")
 
 
 class ModelRouter:
@@ -38,11 +39,13 @@ class ModelRouter:
         self.options, self.draining = catalog.default.server, False
         self.workers = Workers(lambda: False)
         self._catalog, self._note, self._json = catalog, note, JsonReader(self.workers)
-        # The pool's memory budget comes from the router's options, not from the default's preset.
+        # Resolve the options without the default model's preset, whose own memory limit must not
+        # become the budget of the whole pool.
         common = catalog.spec_of(catalog.default.engine.model)
         self._pool = ModelPool(common, note, self._keep_metrics, self._scrape, flags)
         self._past_metrics = _MetricSums()
-        self._no_tls = httpx2.create_ssl_context(verify=False)  # Loading certificates is slow.
+        # Unix sockets need no TLS, and loading CA certificates is slow.
+        self._no_tls = httpx2.create_ssl_context(verify=False)
 
     @property
     def open_answers(self) -> int:
@@ -58,12 +61,12 @@ class ModelRouter:
         return [Route(path, own.get(path, self._forward), methods=[verb]) for verb, path in ROUTES]
 
     async def load_default(self) -> None:
-        """Load the default model. No other load may download anything."""
+        """Load the default model at startup. This is the only load that may download files."""
         async with self._pool.using(self._catalog.default, may_download=True):
             pass
 
     def abort(self) -> None:
-        """End every model's process. Its open answers get an error, which is still relayed."""
+        """Stop every model's process. Open requests get its error, which is still forwarded."""
         for instance in self._pool.instances:
             instance.task.cancel()
 
@@ -76,7 +79,8 @@ class ModelRouter:
         return json_response({"status": "ok"})
 
     async def _models(self, http: Request) -> ASGIApp:
-        if "xrun" in http.query_params:  # `xrun chat --server` asks for one model's plan.
+        # `xrun chat --server` sends ?xrun=1 for one model's details, which only its process has.
+        if "xrun" in http.query_params:
             return await self._forward(http)
         cards = list(map(self._card, await self.workers.run(self._catalog.names)))
         return json_response({"object": "list", "data": cards, "has_more": False})
@@ -93,7 +97,8 @@ class ModelRouter:
         served = self._catalog.default.name if self._catalog.presets.get(name) else name
         context = self._pool.records.get(served, {}).get("max_model_len")
         is_loaded = any(each.spec.name == served for each in self._pool.loaded)
-        status = {"value": "loaded" if is_loaded else "unloaded"}  # as llama.cpp's router has it
+        # The format of llama.cpp's router.
+        status = {"value": "loaded" if is_loaded else "unloaded"}
         return model_card(name, name, context) | {"status": status}
 
     async def _forward(self, http: Request) -> ASGIApp:
@@ -104,14 +109,15 @@ class ModelRouter:
     async def _relay(
         self, spec: ServerSpec, http: Request, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Pass a request and its response on. A client's hang-up closes the model's connection."""
+        """Proxy a request to its model's server. A client's disconnect is passed on to it."""
         if self.open_answers >= self.options.max_open_requests:
             message = "The server has too many open requests. Ask again later."
             raise HttpError(429, message, "queue_full")
         target = scope["raw_path"] + b"?" + scope["query_string"]
         url = httpx2.URL(scheme="http", host="localhost", raw_path=target)
         request = httpx2.Request(http.method, url, content=await http.body())
-        for _ in range(2):  # A process may have died just now, in which case it is started again.
+        # Try twice: if the model's process has just died, the second attempt starts a new one.
+        for _ in range(2):
             async with AsyncExitStack() as stack:
                 instance = await self._hold(spec, stack)
                 try:
@@ -179,7 +185,7 @@ async def _copy(response: httpx2.Response, send: Send) -> None:
 
 
 class _MetricSums(Collector):
-    """Sums the samples of several servers, so that a model's counters go on across its loads."""
+    """Sums the Prometheus samples of several servers, so counters survive a model's reload."""
 
     def __init__(self) -> None:
         self._families: dict[tuple[str, str, str], dict[Any, float]] = {}

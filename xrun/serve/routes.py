@@ -1,4 +1,4 @@
-"""The routes of one model's server. `generate` serves every protocol."""
+"""The route handlers of one model's server. `generate` handles all the generation APIs."""
 
 import time
 from collections import deque
@@ -27,18 +27,21 @@ if TYPE_CHECKING:
     from xrun.serve.service import Service
 
 _STARTED = int(time.time())
-# Clients tokenize a text in order to cut it to the context, so /tokenize takes longer ones.
+# /tokenize accepts texts beyond the context length, since clients tokenize in order to truncate.
 _MOST_TOKENS = 2**17
-_MOST_IDS = 2**20  # for /detokenize
+_MOST_IDS = 2**20  # the most token ids that /detokenize accepts
 
 
 async def generate(service: "Service", http: Request) -> Response:
-    """Every fault that can be known beforehand is raised before the headers are sent."""
+    """Handle a generation request of any API.
+
+    Errors that can be found before generation are raised before the response's headers are sent.
+    """
     protocol = PROTOCOLS[http.scope["path"]](service.model, await service.read_json(http))
     streams = protocol.streams
     stream = service.reserve(http)
     stream.is_extended = streams and protocol.is_extended
-    # `cache_prompt` is llama.cpp's field.
+    # llama.cpp's `cache_prompt: false` turns off prefix cache hits for this request.
     stream.reuses_prefixes = protocol.body.get("cache_prompt") is not False
     await service.reader.admit_stored(http, await service.workers.run(protocol.recall))
     try:
@@ -109,7 +112,8 @@ async def tokenize(service: "Service", http: Request) -> Response:
     if http.state.extension is not None:
         request = await service.read_request(protocol.parse)
         prompt, settings = request.prompts[0], request.settings
-        if http.state.extension.get("check", bool):  # Refuse whatever generating would refuse.
+        # With `check`, validate the request fully, and raise any error that generation would.
+        if http.state.extension.get("check", bool):
             prepared = await service.workers.run(partial(llm.prepare, prompt, settings))
             count = len(prepared.request.prompt)
         else:
@@ -152,7 +156,7 @@ async def tokenizer_info(service: "Service", http: Request) -> Response:
 
 
 async def health(service: "Service", http: Request) -> Response:
-    """The reply gives no cause, since this route needs no key."""
+    """Report whether the server is healthy. No cause is given, as this route needs no API key."""
     if service.is_well:
         return json_response({"status": "ok"})
     return json_response({"status": "unavailable"}, 503)
@@ -166,7 +170,7 @@ async def metrics(service: "Service", http: Request) -> Response:
 
 
 async def models(service: "Service", http: Request) -> Response:
-    """With ?xrun=1, the first entry also has the facts that `xrun chat` shows."""
+    """List the served names. With ?xrun=1, the first also has the details for `xrun chat`."""
     llm = service.llm
     cards = [model_card(x, llm.options.model, llm.plan.max_model_len) for x in service.names]
     if "xrun" in http.query_params:

@@ -20,17 +20,17 @@ from xrun.serve.connections import IDLE_S, Acceptor, Connection, most_connection
 from xrun.serve.options import ServerOptions
 
 _TICK_S = 0.05
-_UNHEALTHY_S = 2.0  # how long /health shows a fault before the process ends
-_FAREWELL_S = 2  # for clients to read their last events
+_UNHEALTHY_S = 2.0  # seconds for which /health reports an engine failure before the process exits
+_FAREWELL_S = 2  # seconds at shutdown for clients to read the last events of their streams
 BACKLOG = 2048
 _SWITCH_S = 0.001  # how long a busy thread may keep the GIL from the event loop or the engine
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Call this before the model loads, so that a port in use is reported at once."""
+    """Bind the listening socket. Call it before the model loads, so a busy port fails at once."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found)  # IPv4, where a name has both
+        family, _, _, _, address = min(found)  # Prefer IPv4 if the host has IPv6 too.
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         taken = getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES)
@@ -40,7 +40,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Servable(Protocol):
-    """What a `Server` needs of its routes' owner: a `Service` of one model, or a `ModelRouter`."""
+    """The interface that `Server` runs: a `Service` for one model, or a `ModelRouter`."""
 
     options: ServerOptions
     draining: bool
@@ -56,7 +56,10 @@ class Servable(Protocol):
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Skip uvicorn's handlers: they stop listening at once, so a drain looks like a crash."""
+        """Install no signal handlers.
+
+        uvicorn's close the port at once, so a drain would look like a crash to clients.
+        """
         yield
 
 
@@ -89,9 +92,9 @@ class Server:
         asyncio.run(self.serve())
 
     async def serve(self) -> None:
-        """Serve until `stop` or a signal. A fault that ends the engine is raised."""
+        """Serve until `stop` or a signal. If the engine fails, shut down and raise its error."""
         service, loop = self._service, asyncio.get_running_loop()
-        # Signal handlers and the GIL's switch interval belong to the whole process.
+        # Signal handlers and the GIL's switch interval are process-wide: main thread only.
         if threading.current_thread() is threading.main_thread():
             sys.setswitchinterval(_SWITCH_S)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

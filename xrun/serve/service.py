@@ -34,7 +34,7 @@ from xrun.settings import Settings
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-Prepare = Callable[[int], Prepared]  # takes the index of a choice
+Prepare = Callable[[int], Prepared]  # builds the engine's request for the choice with this index
 _NO_VISION_TOWER = "This server has left the vision tower on disk. Send only text."
 
 
@@ -78,7 +78,7 @@ class Service:
         return not (self.fault or self.draining)
 
     def refusal(self) -> HttpError:
-        """The error for a request to a server that has failed or is draining."""
+        """Build the 503 error for a request that arrives after an engine failure or in a drain."""
         if self.fault:
             message = ErrorText("The engine has failed: {fault}", fault=self.fault)
             return HttpError(503, message, "engine_failed")
@@ -93,7 +93,7 @@ class Service:
         self._stepper.stop()
 
     async def read_json(self, http: Request) -> dict[str, Any]:
-        """Parse the body, and refuse one that asks for another model."""
+        """Parse the JSON body, and raise a 404 if its `model` is one that is not served here."""
         body = await self.reader.read(http)
         name = body.get("model")
         is_foreign = name and name not in self.names and not self._is_pooled
@@ -137,7 +137,7 @@ class Service:
         return ChunkedResponse(pieces, media_type="application/json")
 
     def reserve(self, http: Request) -> RequestStream:
-        """Take a place in the queue, until the response has ended or the client has left."""
+        """Count a request against --max-open-requests until its response ends or it disconnects."""
         if not self.is_well:
             raise self.refusal()
         stream = http.state.stream = RequestStream()
@@ -147,7 +147,10 @@ class Service:
         return stream
 
     async def submit(self, http: Request, stream: RequestStream, request: ChatRequest) -> None:
-        """Check every prompt, and start the first choice. The others start as slots free up."""
+        """Validate every prompt and submit the first choice.
+
+        The rest follow as the batch has room.
+        """
         stream.request = request
         self._hold_places(stream, len(request.prompts) * request.n)
         room = http.state.extension and http.state.extension.get("answer_room", int)
@@ -166,7 +169,7 @@ class Service:
         plan, settings = self.llm.plan, request.settings
         sources = limits.ImageSources(settings.fetch_images, self.options.allowed_local_media_path)
         refusal = _NO_VISION_TOWER if plan.takes_images and not plan.vision else ""
-        # For a text-only model, the encoder replaces a tool's images with notes, and reads none.
+        # A text-only model's encoder replaces tool results' images with text, so they are not read.
         prompts = [
             sources.read_in(x, refusal) if plan.takes_images or needs_vision(x) else x
             for x in request.prompts
@@ -176,13 +179,13 @@ class Service:
         return replace(request, prompts=prompts, settings=settings)
 
     def _prepare(self, stream: RequestStream, answer_room: int) -> Prepare:
-        """Prepare each prompt's first choice now. The result prepares the others on demand."""
+        """Tokenize and validate each prompt now. Return a function that prepares any choice."""
         choices, n, plan = list(stream.request.choices()), stream.request.n, self.llm.plan
         firsts, logprobs = [], 0
         for prompt, settings in choices[::n]:
             firsts.append(self.llm.prepare(prompt, settings))
             tokens = len(firsts[-1].request.prompt)
-            # Submitting would reload the model with its vision tower.
+            # Reject images if the vision tower is not loaded: `submit` would reload the model.
             if firsts[-1].request.images and not plan.vision:
                 raise UsageError(_NO_VISION_TOWER)
             if tokens + answer_room > plan.max_model_len:
@@ -197,7 +200,8 @@ class Service:
         def prepare(index: int) -> Prepared:
             if index % n == 0:
                 return firsts[index // n]
-            prompt, settings = choices[index]  # Only the first choice scores the prompt.
+            # Only a prompt's first choice computes its prompt_logprobs.
+            prompt, settings = choices[index]
             prepared = self.llm.prepare(prompt, replace(settings, prompt_logprobs=None))
             was_scored = settings.prompt_logprobs is not None
             return replace(prepared, request=replace(prepared.request, follows_scoring=was_scored))
@@ -219,7 +223,7 @@ class Service:
             drop_tracebacks(error)
 
     def _spare_slots(self) -> int:
-        """The free slots for a request's extra choices (n > 1). One is kept for the next client."""
+        """Count the batch slots free for extra choices (n > 1), keeping one for other clients."""
         return self.llm.plan.max_num_seqs - 1 - sum(each.running for each in self.streams)
 
     async def _submit_choices(
@@ -229,7 +233,7 @@ class Service:
 
         def prepare_and_submit() -> None:
             for prepared in list(map(prepare, indices)):
-                if self.fault:  # Submitting would load the model again.
+                if self.fault:  # After an engine failure, `submit` would reload the model.
                     raise self.refusal()
                 stream.submit(prepared, self._stepper.submit)
 
@@ -247,10 +251,10 @@ class Service:
         stream.places = places
 
     def _hold_grammars(self, stream: RequestStream, prepared: list[Prepared]) -> None:
-        """An open request holds its compiled grammars in memory, so large ones share a budget."""
+        """Count a request's large compiled grammars against a shared memory budget, or raise."""
         grammars = (x for each in prepared if each.constraint for x in each.constraint.grammars)
         own = {x.sandbox: x.nbytes for x in grammars if x.nbytes > limits.LARGE_GRAMMAR_BYTES}
-        # Register before counting, so that two threads cannot claim the same budget.
+        # Record this request's grammars before summing, so two threads cannot both pass the check.
         stream.large_grammars = own
         others = [each.large_grammars for each in self.streams.copy() if each is not stream]
         held = {sandbox: size for each in others for sandbox, size in each.items()}

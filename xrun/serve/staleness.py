@@ -1,4 +1,4 @@
-"""Digests that tell whether a pooled server is still what a fresh process would load."""
+"""Digests that detect a stale background server: one whose options, code or files changed."""
 
 import glob
 import hashlib
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 KEY_DIGITS = 24
 _PACKAGE = Path(__file__).parents[1]
-# Environment variables that steer xrun, the drivers, the compiler, torch or the collectives.
+# Prefixes of environment variables that affect xrun, the drivers, compiler, torch or collectives.
 _PREFIXES = (
     *("XRUN_", "LD_", "ONEAPI_", "SYCL_", "UR_", "OCL_", "IGC_", "CXX"),
     # ZE and NEO alone would match ZELLIJ_PANE_ID, ZED_TERM and NEOVIDE_*, which terminals set.
     *("ZE_", "ZEL_", "ZES_", "ZET_", "ZEX_", "NEO_", "NEOReadDebugKeys"),
     *("PYTORCH_", "OMP_", "MKL_", "CCL_"),
 )
-# These variables steer only the calling process, or `options_key` covers them.
+# Variables left out of `program_stamp`: they affect only the client, or `options_key` covers them.
 _IGNORED = {
     f"XRUN_{name.upper()}"
     for name in ("keep_alive", "server", "api_key", "history", "runtime_dir", "config")
@@ -34,7 +34,7 @@ _FOLDERS = ("XRUN_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HOME")
 
 
 def full_name(model: str) -> str:
-    """A hub id as it is, and a path as an absolute one with its links resolved."""
+    """Normalize a model's name: a hub id is unchanged, and a path becomes its real path."""
     folder, colon, quant = model.partition(":")
     for place, rest in ((model, ""), (folder, colon + quant)):
         path = os.path.expanduser(place)  # noqa: PTH111  Path's methods raise on an odd name.
@@ -48,7 +48,10 @@ def is_local(model: str) -> bool:
 
 
 def options_key(options: EngineOptions) -> str:
-    """The key leaves out `vision`, since a model that has its vision tower also answers text."""
+    """Hash the engine options into the key under which a background server is looked up.
+
+    `vision` is left out, since a model that has its vision tower loaded also answers text.
+    """
     speculation = dict(options.speculative_config or {})
     drafter = options.draft or speculation.get("model")
     speculation["model"] = full_name(drafter) if isinstance(drafter, str) else None
@@ -77,7 +80,8 @@ def file_patterns(checkpoint: "Checkpoint") -> list[str]:
     if checkpoint.path != checkpoint.folder:  # A GGUF file shares its folder with other models.
         files = [*map(glob.escape, parts_of(str(checkpoint.path.relative_to(checkpoint.folder))))]
     patterns = [f"{glob.escape(str(folder))}/{each}" for each in files]
-    if not is_local(checkpoint.name):  # A pull moves a branch in the hub's cache.
+    # Also watch a hub model's refs, since a new download points a branch at another snapshot.
+    if not is_local(checkpoint.name):
         patterns.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")
     return patterns
 

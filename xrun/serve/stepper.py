@@ -10,7 +10,7 @@ from xrun.answer.events import Sink
 if TYPE_CHECKING:
     from xrun.api import LLM
 
-_IDLE_S = 0.5  # An idle engine is still stepped this often, to notice a lost rank.
+_IDLE_S = 0.5  # An idle engine is still stepped this often, to notice a dead tensor-parallel rank.
 
 
 class Stepper:
@@ -35,9 +35,11 @@ class Stepper:
         try:
             while not self._stopping:
                 self._wake.clear()
-                was_busy = self._llm.is_busy  # One more step frees the last cancelled request.
+                # Check before stepping, so that one more step frees the last cancelled request.
+                was_busy = self._llm.is_busy
                 self._llm.step()
                 if not was_busy:
                     self._wake.wait(_IDLE_S)
-        except BaseException as error:  # The loop has already failed every open request.
+        except BaseException as error:
+            # The engine loop has already sent this error to every open request.
             self.fault = error

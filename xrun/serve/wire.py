@@ -1,4 +1,4 @@
-"""JSON as it goes out: whole, or in pieces when it is large."""
+"""Serializes JSON responses: in one piece, or incrementally when they are large."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ PIECE_BYTES = 2**16
 
 
 def compact(value: object) -> str:
-    """ASCII JSON, since some clients split a stream at U+2028 too, and others guess a charset."""
+    """Serialize as ASCII-only JSON: some clients split lines at U+2028, or guess the charset."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False, default=list)
 
 
@@ -43,7 +43,7 @@ class Repeated(Sequence[Any]):
 
 
 def in_pieces(parts: Iterable[str]) -> Iterator[str]:
-    """Join the parts into pieces. Each piece but the last has at least PIECE_BYTES."""
+    """Join small strings into chunks of at least PIECE_BYTES. The last chunk may be shorter."""
     piece, size = [], 0
     for part in parts:
         piece.append(part)
@@ -55,7 +55,7 @@ def in_pieces(parts: Iterable[str]) -> Iterator[str]:
 
 
 def json_parts(value: object) -> Iterator[str]:
-    """Serialize in small steps, so that a large value neither holds the GIL nor exists whole.
+    """Yield JSON in small strings, so a large value neither blocks the GIL nor fills memory.
 
     An iterator is written as a list.
     """
@@ -83,7 +83,10 @@ def json_parts(value: object) -> Iterator[str]:
 
 
 class ChunkedResponse(StreamingResponse):
-    """Leaves disconnects to RequestGuard: Starlette's watcher would leave a reference cycle."""
+    """A `StreamingResponse` without Starlette's disconnect watcher, which makes a reference cycle.
+
+    `RequestGuard` handles disconnects instead.
+    """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.stream_response(send)

@@ -20,25 +20,26 @@ from xrun.answer.grammar.bounded import HeavyGrammarError, quick_only
 from xrun.errors import PROMPT_WARNINGS
 
 T = TypeVar("T")
-# The kinds of job, which can be slow even for a small body. Each kind has its own threads.
+# Each kind of worker job has its own thread pool, since a job can be slow even for a small body.
 Kind = Literal["text", "grammar", "pixels", "download"]
 
 _THREADS: dict[Kind, int] = {"text": 4, "grammar": 4, "pixels": 2, "download": 16}
-# A request is heavy once it has used this much CPU time, or if it has this many JSON values.
+# A request is "heavy", and may be throttled, above this much CPU time or this many JSON values.
 ALLOWANCE_S, MANY_VALUES = 0.1, 20_000
-_SHARE = 0.2  # the share of the time that all heavy requests get together
+_SHARE = 0.2  # the fraction of wall time that all throttled (heavy) requests get together
 _SLICE_S = 0.002
 
 
 @dataclass(eq=False)
 class Load:
-    """One request's demand on the workers."""
+    """One request's cost to the worker threads, which selects its thread pool and throttling."""
 
-    size: int = 0  # the size class of its body
-    kind: Kind = "text"  # the default for its jobs
+    size: int = 0  # `size_class` of the request's body: 0 small, 1 medium, 2 large
+    kind: Kind = "text"  # the thread pool for the request's jobs, unless a job names another
     values: int = 0  # JSON values in its body, or in its response
     spent_s: float = 0.0
-    warnings: list[str] | None = None  # gathered here if its client asked for them
+    # Warnings about the prompt, collected only if the client asked for them.
+    warnings: list[str] | None = None
 
     @property
     def is_heavy(self) -> bool:
@@ -57,7 +58,7 @@ class Workers:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Enclose one request. The tasks that start inside share its `load`."""
+        """Open the context of one request. Tasks started inside it see its `Load` as `load`."""
         load = Load()
         token = _LOAD.set(load)
         self._loads.add(load)
@@ -72,19 +73,21 @@ class Workers:
         return _LOAD.get()
 
     async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
-        """Run a job off the event loop. It queues only with jobs of its kind, size and weight.
+        """Run a job in the thread pool for its kind, body size and whether it is throttled.
 
-        A job that meets a heavy grammar is restarted, so it must have no side effects before that.
+        A job whose grammar turns out slow to compile is restarted in another pool, so it must have
+        no side effects before it compiles the grammar.
         """
         load = self.load
         lane = kind or load.kind, load.size, load.is_heavy
         try:
             return await self._run_in(lane, quick_only()(job))
-        except HeavyGrammarError:  # Even a small schema can keep a thread waiting for seconds.
+        except HeavyGrammarError:
+            # Even a small schema can take seconds to compile, so retry in the pool for slow jobs.
             return await self._run_in(("grammar", load.size, True), job)
 
     async def iterate(self, pieces: Iterator[str]) -> AsyncIterator[str]:
-        """Produce each piece on a worker."""
+        """Iterate asynchronously, computing each item on a worker thread."""
         while (piece := await self.run(lambda: next(pieces, None), "text")) is not None:
             yield piece
 
@@ -99,7 +102,7 @@ class Workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _paced(self, job: Callable[[], T], load: Load) -> T:
-        """Run the job on this thread, with pauses if its request is heavy."""
+        """Run the job on this thread, sleeping at intervals if its request is being throttled."""
         counted, due = thread_time(), monotonic() + _SLICE_S
 
         def rest() -> None:
@@ -113,8 +116,8 @@ class Workers:
                 rest()
 
         PROMPT_WARNINGS.set(load.warnings)
-        # The profiler's hook can pause any Python code, but makes it several times slower.
-        # With few values there is little Python to run, so a rest after the job is enough.
+        # A `sys.setprofile` hook can throttle any Python code, but makes it several times slower.
+        # A request with few JSON values runs little Python, so one sleep after the job is enough.
         if load.values > MANY_VALUES:
             sys.setprofile(at_each_call)
         try:
@@ -124,7 +127,10 @@ class Workers:
             rest()
 
     def _rest(self, load: Load, worked_s: float) -> None:
-        """Throttle a heavy request by sleeping. Queueing could deadlock on a lock that it holds."""
+        """Sleep to hold heavy requests to their share of the time, while other work is running.
+
+        Making them queue instead could deadlock, since a paused job may hold a lock.
+        """
         load.spent_s += worked_s
         if not (load.is_heavy and self._is_contended()):
             return

@@ -10,13 +10,13 @@ from xrun.cli.terminal import Terminal
 from xrun.prompt.chat_model import ChatModel, ChatStream, ModelInfo
 
 OutputStyle = Literal["text", "markdown", "json"]
-# With fewer prompt tokens left after the first step, the prefill ends before a bar is seen.
+# Show a prefill progress bar only if this many prompt tokens remain after the first step.
 _WORTH_A_BAR = 64
 
 
 def print_answer(llm: ChatModel, stream: ChatStream, terminal: Terminal, form: OutputStyle) -> None:
-    """Print all that the model gives, and only then raise if the answer is not whole."""
-    if form == "markdown":  # The import is slow, and other styles do without it.
+    """Stream an answer to the terminal. If it failed or is invalid, raise after printing it."""
+    if form == "markdown":  # The Markdown renderer is slow to import, so import it only here.
         from xrun.cli.chat.live import LiveMarkdown
 
     output = LiveMarkdown(terminal) if form == "markdown" else terminal

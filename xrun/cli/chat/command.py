@@ -77,7 +77,7 @@ def chat(
     if settings.images and prompt and is_image(prompt):
         raise UsageError(f"{prompt} is an image, and would be the prompt. Repeat --image for each.")
     session = Session(session_file)
-    # A session's system message wins over a saved default.
+    # The session file's system message overrides one from the config file, but not a typed one.
     if session.system and "system" not in origins.typed:
         settings = replace(settings, system=None)
     images = [embed(source, settings.fetch_images) for source in settings.images or ()]
@@ -97,7 +97,7 @@ def chat(
     has_other_input = bool(prompt.strip() or tool_results)
     piped = "" if skip_pipe else read_pipe(terminal, inputs.encoding, warn_if_empty=has_other_input)
     if piped.strip() and prompt and not tool_results:
-        # Inside a shell's `while read` loop, the pipe holds the loop's remaining lines.
+        # Say that stdin was read: in a shell's `while read` loop, this eats the remaining lines.
         lines = counted(len(piped.splitlines()), "line")
         terminal.note(f"Read {lines} of standard input, before the prompt. --no-stdin reads none.")
     if settings.raw and not tool_results:

@@ -40,7 +40,7 @@ class ConnectionOptions:
     api_key: str | None = setting(None, "The server's key.", envvar="XRUN_API_KEY", metavar="KEY")
 
     def __post_init__(self) -> None:
-        _ = self.seconds  # This refuses a malformed time.
+        _ = self.seconds  # Parse --keep-alive now, so that a malformed duration is rejected.
 
     @property
     def seconds(self) -> float | None:
@@ -93,7 +93,8 @@ def _on_server(
     remote = RemoteModel(Client(url, key), model)
     is_listed = remote.choose(*filter(None, [origins.preset, model])) if model else remote.choose()
     remote.greet()
-    if model and not is_listed:  # The server may know the model by another path or spelling.
+    # The server may list the same model under another path or spelling.
+    if model and not is_listed:
         if full_name(model) not in map(full_name, remote.names):
             raise UsageError(
                 f"The server has {remote.names[0]}, and not {model}.\n"
@@ -110,7 +111,10 @@ def _on_server(
 def _from_pool(
     seconds: float | None, options: EngineOptions, terminal: Terminal
 ) -> "RemoteModel | None":
-    """With no `seconds`, use the model only if it is loaded already, and keep its idle limit."""
+    """Connect to the model's background server, or return None to load it in this process.
+
+    Without `seconds`, only a server that is already running is used, and its idle timeout stays.
+    """
     folder = make_folder() if seconds else existing_folder()
     if folder is None:
         return None
@@ -120,7 +124,8 @@ def _from_pool(
     if not seconds:
         return None
     if options.vision and record.get("takes_images") is False:
-        return None  # Plan locally to report the error, and leave the pooled model loaded.
+        # Images for a text-only model: raise the error locally, and leave the server running.
+        return None
     from xrun.cli.chat.pooled_model import PooledModel
 
     model = PooledModel(entry, options, seconds, terminal)

@@ -32,7 +32,7 @@ class Conversation:
     def answer(
         self, new: list[Message], *, keep: int | None = None, settings: Settings | None = None
     ) -> None:
-        """Answer `new`, after the first `keep` turns or all of them.
+        """Answer the `new` messages, with the first `keep` turns (default: all) as history.
 
         An interrupted answer is saved as far as it got, unless it would replace an earlier one.
         If no answer comes, the session does not change.
@@ -47,7 +47,8 @@ class Conversation:
                 self.completions.append(completion)
             answered = bool(stream.text or (completion and completion.tool_calls))
             finished = completion is not None and not completion.error
-            if keep < len(self.session.turns):  # Only a whole answer replaces an earlier one.
+            # When regenerating, only a complete answer replaces the earlier one.
+            if keep < len(self.session.turns):
                 is_saved = answered and finished
             else:
                 is_saved = answered or finished or bool(stream.reasoning)
@@ -57,7 +58,7 @@ class Conversation:
                 self.save()
 
     def save(self) -> None:
-        # Ctrl-C after the write, but before the session records it, would save the turn twice.
+        # Defer Ctrl-C: between the file write and the session's update, it would save a turn twice.
         with deferring_interrupt():
             raced = self.session.save()
         if raced:
@@ -66,7 +67,10 @@ class Conversation:
             )
 
     def fit(self, turns: list[Message]) -> tuple[list[Message], int]:
-        """Return the newest exchanges that leave room for the answer, and how many are dropped."""
+        """Drop the oldest exchanges until the prompt leaves room in the context for the answer.
+
+        Return the remaining messages, and the number of exchanges that were dropped.
+        """
         most = self.llm.info.context - self._answer_room
         # Keep all leading system messages. `session.head` has only the first.
         leading = leading_system(turns[:-1])
@@ -79,8 +83,8 @@ class Conversation:
             except TooLongError:
                 return False
 
-        # Search backwards in growing steps, so that the cost depends on the part that fits.
-        # The last exchange always stays.
+        # Search back from the newest exchange in growing steps, so that a long history is not
+        # tokenized whole. The newest exchange is never dropped.
         dropped = len(starts) - 1
         while dropped:
             further = max(0, dropped - 7 * (len(starts) - dropped))

@@ -1,4 +1,4 @@
-"""Typing a message: history, pasted blocks, and completion of commands and file names."""
+"""The line editor of `xrun chat`: history, pasting, and completion of commands and file names."""
 
 import os
 import select
@@ -42,7 +42,7 @@ def open_editor(
         yield lambda: _read_plainly(terminal)
         return
     with ExitStack() as stack:
-        # The prompt goes to the terminal, even if both output streams are redirected.
+        # Draw the input line on the terminal, even if stdout and stderr are both redirected.
         screen = next((each for each in (sys.stderr, sys.stdout) if each and each.isatty()), None)
         screen = screen or stack.enter_context(Path(os.ttyname(sys.stdin.fileno())).open("w"))
         editor: PromptSession[str] = PromptSession(
@@ -83,7 +83,7 @@ def _bindings(commands: Collection[str]) -> KeyBindings:
 
     @keys.add("enter", filter=typing)
     def send(event: KeyPressEvent) -> None:
-        # Some terminals do not mark a paste, so input that already waits is taken as a sign of one.
+        # Not all terminals bracket a paste, so an Enter followed by queued input counts as pasted.
         queued = islice(event.app.key_processor.input_queue, 16)
         after = "".join(press.data for press in queued if press.key != Keys.CPRResponse)
         pasting = (after[0] >= " " or after[0] in "\r\n\t") if after else _keys_wait()

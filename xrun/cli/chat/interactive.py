@@ -48,7 +48,7 @@ class SlashCommand(NamedTuple):
 
 
 class Attachment(NamedTuple):
-    content: str  # a text, or a data: URL
+    content: str  # a text file's content, or an image's data: URL
     is_image: bool = False
 
 
@@ -106,7 +106,7 @@ class Interactive:
                     break
                 except KeyboardInterrupt:
                     continue
-        self.conversation.save()  # If an earlier save failed, this is the last chance.
+        self.conversation.save()  # Retry the save on exit, in case an earlier one failed.
 
     def _act(self, line: str) -> None:
         try:
@@ -156,7 +156,7 @@ class Interactive:
 
     @contextmanager
     def _using_up(self, used: list[Attachment]) -> Iterator[None]:
-        """Drop these attachments once a turn that holds them is stored. Otherwise they stay."""
+        """Remove these pending attachments only if the block adds a turn to the session."""
         before = len(self.session.turns)
         try:
             yield
@@ -188,12 +188,14 @@ class Interactive:
         settings = self.conversation.settings
         url = embed(_unquoted(name), settings.fetch_images)
         with_image = replace(settings, images=[url])
-        self.llm.prepare("", with_image)  # A bad image is refused before the model is reloaded.
+        # Validate the image first, so that a bad one does not cause a reload of the model.
+        self.llm.prepare("", with_image)
         if not self.llm.info.vision:
             self.terminal.note("Loading again with the vision tower. --vision does so at once.")
             try:
                 self.llm.enable_vision()
-            except ModelError as error:  # The conversation can go on without the tower.
+            except ModelError as error:
+                # Failing to load the vision tower is not fatal: the chat can continue with text.
                 raise UsageError(ErrorText("{error}", error=error)) from error
             self.terminal.note(self.llm.info.description)
             self.llm.load_weights()
@@ -210,7 +212,8 @@ class Interactive:
             raise UsageError("There is no answer to replace yet.")
         if not settings.sampling(self.llm.info.generation_config).temperature:
             self.terminal.note("At temperature 0 an answer repeats. Try /set temperature 0.7")
-        if settings.seed is not None:  # The same seed would give the same answer.
+        # Change a fixed seed, or /regen would produce the same answer again.
+        if settings.seed is not None:
             seed = (settings.seed + 1 + len(self.conversation.completions)) % 2**63
             settings = replace(settings, seed=seed)
         end = len(turns) - (turns[-1]["role"] == "assistant")
@@ -300,7 +303,8 @@ class Interactive:
         else:
             if copy.messages and path not in self._copies:
                 raise UsageError(f"{path} holds another conversation. Name a new file.")
-            if copy.messages:  # This run saved the file before, and others may have added to it.
+            # Reuse the `Session` of this run's earlier /save, to merge in other runs' changes.
+            if copy.messages:
                 copy = self._copies[path]
             copy.system = self.session.system
             copy.truncate(0)
@@ -353,7 +357,7 @@ class _Completer(Completer):
 
 
 def _last_exchange(turns: list[Message]) -> str:
-    """The beginning of each message of the last exchange."""
+    """Summarize the last user message and all that follows it, one truncated line for each."""
     lines = []
     for message in turns[exchange_starts(turns)[-1] :]:
         content = message.get("content")

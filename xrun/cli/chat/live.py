@@ -7,20 +7,24 @@ from xrun.cli.chat.markdown import Renderer, letters
 from xrun.cli.terminal import Terminal, escape_controls
 
 _STYLE = re.compile(r"\x1b\[[\d;]*m")
-# A last line that holds only a marker so far, such as `2.` or `##`, would flicker.
+# Matches a last line that so far is only a Markdown marker, as `2.` or `##`, which would flicker.
 _BARE_MARKER = re.compile(r"^[ \t]*(\d{1,9}[.)]?|[-*+#=`~_>|]+)[ \t*_`]*\Z", re.MULTILINE)
 _FRAME_S = 0.04
 
 
 class LiveMarkdown:
-    """Has `Terminal`'s `write` and `end_line`. rich's Live cannot exceed the screen's height."""
+    """Renders streamed Markdown, with the same `write` and `end_line` methods as `Terminal`.
+
+    rich's `Live` is not used, since it cannot show more lines than the screen has.
+    """
 
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
         self._renderer = Renderer()
-        self._open = ""  # The text of the blocks that may still change.
-        self._shown: list[str] = []  # Those blocks' drawn lines, just above the cursor.
-        # If a long block was cut: the lines, such as a table's header, that reopen its remainder.
+        self._open = ""  # the source of the last Markdown blocks, which more text may still change
+        self._shown: list[str] = []  # the rendered lines of `_open`, just above the cursor
+        # After a long block is split: its opening lines, such as a table's header, which are
+        # prepended to the remainder so that it still parses.
         self._head: str | None = ""
         self._next_frame = 0.0
 
@@ -36,17 +40,18 @@ class LiveMarkdown:
         self._draw(self._open)
 
     def _draw(self, text: str) -> None:
-        """Draw a long block in parts, so that a frame's cost does not grow with the block."""
+        """Render the text, splitting long Markdown blocks so that a redraw's cost stays bounded."""
         while cut := self._renderer.cut(blocks := self._renderer.blocks(text)):
             done, head = cut
             self._show(done)
-            if head:  # Keep the blank lines at a cut inside a code block.
+            if head:  # Keep the blank lines at the point where a code block was split.
                 self._terminal.draw("\n" * (len(done[-1]) - len(done[-1].rstrip("\n")) - 1))
             used = sum(map(len, done))
             text, self._open = head + text[used:], head + self._open[used:]
             self._shown, self._head = [], head
         drawn = self._show(blocks)
-        if len(blocks) > 2:  # Two blocks stay open, since the last may yet join the one before.
+        # Only the last two blocks stay redrawable: more text may yet merge them.
+        if len(blocks) > 2:
             self._open, self._head = self._open[sum(map(len, blocks[:-2])) :], None
             self._shown = [*drawn[-2], *drawn[-1]]
 
@@ -56,7 +61,7 @@ class LiveMarkdown:
         width = max(columns - 1, 8)
         drawn = [["", *self._renderer.lines(block, width)] for block in blocks]
         if drawn and self._head is not None:
-            # Hide the reopening lines, unless they draw differently, as a table's header may.
+            # Hide a split block's repeated opening lines, unless they now render differently.
             head = ["", *self._renderer.lines(self._head, width)]
             if list(map(_spaced, drawn[0][: len(head)])) == list(map(_spaced, head)):
                 del drawn[0][: len(head)]

@@ -1,4 +1,4 @@
-"""Markdown as styled lines. The model's text never reaches the terminal as an escape code."""
+"""Renders Markdown as styled terminal lines. Escape codes in the model's text are neutralized."""
 
 import os
 import re
@@ -19,9 +19,9 @@ from xrun.cli.terminal import escape_controls
 
 # The theme has no background colours, so that it suits light and dark terminals.
 _THEME = {"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.block_quote": "none"}
-# A long block's first part. It ends at a blank line, else a line, else a word, else anywhere.
+# Matches the part to split off a long block: up to a blank line, else a line, a word or anywhere.
 _PART = re.compile(r"(?s).{2000,4000}?\n\n(?=\S)|.{4000,5000}?\n(?=[^\n])|.{5000,5100}? |.{5100}")
-# How many lines open each kind of block, and are repeated after a cut.
+# How many opening lines of each kind of Markdown block are repeated when the block is split.
 _OPENING_LINES = {"list_item_open": 1, "fence": 1, "table_open": 2}
 
 
@@ -48,14 +48,14 @@ class _Markdown(Markdown):
 
 class Renderer:
     def __init__(self) -> None:
-        # The disabled rules would hide text, such as <div>, &amp; or [1]: a source.
+        # HTML, references, entities and images are off: they would hide <div>, &amp; or "[1]: a".
         self._parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
         self._parser.disable(["reference", "entity", "image"])
         self._console = Console(theme=Theme(_THEME), markup=False, emoji=False, highlight=False)
         self._colour = not os.environ.get("NO_COLOR")
 
     def blocks(self, text: str) -> list[str]:
-        """Cut text into its paragraphs, lists, tables and so on. Joined, they are the text."""
+        """Split Markdown into top-level blocks (paragraphs, lists, tables), losing no character."""
         lines = re.findall(r"[^\n]*\n|[^\n]+", text)
         tokens = self._parser.parse(text)
         starts = [token.map[0] for token in tokens if token.map and not token.level]
@@ -63,7 +63,10 @@ class Renderer:
         return ["".join(lines[edges[at] : edges[at + 1]]) for at in range(len(starts))]
 
     def cut(self, blocks: list[str]) -> tuple[list[str], str] | None:
-        """Cut the first long block. Return the blocks before the cut, and its reopening lines."""
+        """Split the first overlong block, or return None if there is none.
+
+        Return the blocks before the split, and the opening lines (such as a code fence) to repeat.
+        """
         for at, block in enumerate(blocks):
             part = _PART.match(block.rstrip())
             if part:
@@ -79,7 +82,7 @@ class Renderer:
         return None
 
     def lines(self, block: str, width: int) -> list[str]:
-        """Draw one block. If Markdown would lose a letter or a digit, it is shown as written."""
+        """Render a Markdown block, or show plain text if rendering loses a letter or digit."""
         markdown = _Markdown("", hyperlinks=False)
         markdown.parsed = tokens = self._parser.parse(block)
         for child in (child for token in tokens for child in token.children or ()):

@@ -1,4 +1,4 @@
-"""`xrun chat --keep-alive`: a client that finds, starts or replaces its model's pooled server."""
+"""`xrun chat --keep-alive`: finds, starts or replaces the background server for a model."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -18,13 +18,16 @@ from xrun.serve.staleness import files_stamp, program_stamp
 if TYPE_CHECKING:
     from xrun.serve.process import ModelProcess
 
-_HUNG_S = 15  # A replaced server that neither answers nor ends for this long is killed.
-_DRAIN_S = 3600  # for a replaced server to finish other calls' answers
-_ATTEMPTS = 3  # Another call may replace the server between `greet` and a request.
+_HUNG_S = 15  # A server being replaced is killed after this many seconds without activity.
+_DRAIN_S = 3600  # seconds that a server being replaced gets to finish other clients' requests
+_ATTEMPTS = 3  # A request is retried, since another client may replace the server just before it.
 
 
 class PooledModel(RemoteModel):
-    """A `ChatModel`, once `attach` has been called. If its server ends, another is started."""
+    """A `ChatModel` backed by a background server, which is restarted if it exits.
+
+    Call `attach` before any other method.
+    """
 
     def __init__(
         self, entry: ServerEntry, options: EngineOptions, seconds: float, terminal: Terminal
@@ -37,8 +40,8 @@ class PooledModel(RemoteModel):
         self._load_s, self._hides_notes = 0.0, False
 
     def attach(self) -> None:
-        """Connect to a server with this call's options, code and files. Start one if needed."""
-        make_folder()  # /tmp may have been cleaned since the last message.
+        """Connect to a server whose options, code and model files are current, or start one."""
+        make_folder()  # Recreate the sockets' folder, in case /tmp was cleaned during the chat.
         entry, began, stamp = self._entry, monotonic(), program_stamp()
         retired_at, own_pid = None, None
         while True:
@@ -57,10 +60,11 @@ class PooledModel(RemoteModel):
             elif (is_own or self._is_current(record, stamp)) and self._greets():
                 break
             elif not is_own and time() < record["spared_until"]:
-                # Let the server answer first, or two incompatible calls would keep replacing it.
+                # Let a new server answer once, or two clients could replace each other's for ever.
                 pass
             elif retired_at is None:
-                entry.socket.unlink(missing_ok=True)  # The server sees this, drains and ends.
+                # Removing its socket tells the stale server to drain and exit.
+                entry.socket.unlink(missing_ok=True)
                 retired_at = time()
             elif time() > max(retired_at, record.get("last_used", 0)) + _HUNG_S:
                 entry.stop()
@@ -72,15 +76,16 @@ class PooledModel(RemoteModel):
 
     def enable_vision(self) -> None:
         before, self._options = self._options, replace(self._options, vision=True)
-        self._hides_notes = True  # The caller shows the new plan.
+        self._hides_notes = True  # Skip the reload's notes: the caller prints the new plan itself.
         try:
             self.attach()
         except BaseException:
-            self._options = before  # The next request loads the model without its tower.
+            self._options = before  # The next request reloads the model without vision.
             raise
 
     def send(self, path: str, body: bytes | None) -> ServerResponse:
-        if body is None:  # The GET request that `greet` sends also sets the idle limit.
+        # The handshake (`greet`) is a GET, which also sets the server's idle timeout.
+        if body is None:
             return super().send(f"{path}&keep_alive={self._seconds}", None)
         for attempt in range(_ATTEMPTS):
             if attempt:
@@ -100,7 +105,7 @@ class PooledModel(RemoteModel):
         raise RunError(f"{self.client.name} takes no request. Try `xrun stop`, or --keep-alive 0.")
 
     def _load(self, lock: int, stamp: str) -> int:
-        """Start the server, show its load as a local one would be shown, and return its pid."""
+        """Start the server, relay its load progress and messages, and return its pid."""
         from xrun.serve.options import ServerOptions
         from xrun.serve.process import ModelProcess, ServerSpec
 
@@ -120,7 +125,8 @@ class PooledModel(RemoteModel):
             except BaseException:
                 process.end()
                 raise
-        Thread(target=process.child.wait, daemon=True).start()  # This prevents a zombie.
+        # Reap the server when it exits, so that it does not stay a zombie.
+        Thread(target=process.child.wait, daemon=True).start()
         return process.child.pid
 
     def _follow(self, process: "ModelProcess") -> None:
@@ -162,7 +168,7 @@ class PooledModel(RemoteModel):
         return False
 
     def _renamed(self, text: str, record: Record) -> str:
-        """Name the model as this call does: the call that loaded it may have used another path."""
+        """Replace the model's name in a server message with the spelling that this command used."""
         rest = text.removeprefix(f"{record['model']}: ")
         return text if rest == text else f"{self._options.model}: {rest}"
 
@@ -171,7 +177,7 @@ class PooledModel(RemoteModel):
             self._show(kind, self._renamed(message, record))
 
     def _show(self, kind: str, message: str) -> None:
-        """Show a note or a warning once."""
+        """Print a note or a warning, unless the same one has been printed before."""
         if (kind, message) not in self._shown:
             self._shown.add((kind, message))
             if kind == "warning":

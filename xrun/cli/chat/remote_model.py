@@ -1,4 +1,4 @@
-"""A served model, as `xrun chat` uses it: through chat completions with the `xrun` extension."""
+"""`xrun chat`'s client for a served model: chat completions, with the extra `xrun` fields."""
 
 import json
 from collections.abc import Iterator
@@ -19,11 +19,12 @@ from xrun.protocols.errors import error_from_json
 from xrun.settings import Settings
 
 _GREETING_S = 20
-_SILENCE_S = 300  # A request that waits in the queue still gets a keep-alive every few seconds.
+# The read timeout in seconds. Even a queued request gets a keep-alive every few seconds.
+_SILENCE_S = 300
 
 
 class RemoteStream:
-    """A `ChatStream`. Closing it hangs up, which frees the answer's slot."""
+    """A `ChatStream` read from a server. Closing it disconnects, which aborts the request."""
 
     def __init__(self, response: ServerResponse, server_name: str, settings: Settings) -> None:
         self.completion: Completion | None = None
@@ -33,7 +34,7 @@ class RemoteStream:
         self._calls: list[Call] = []
         self._logprobs: list[Any] | None = None if settings.logprobs is None else []
         self._prompt_logprobs: list[Any] | None = None
-        self._progress = 0, 1  # prompt tokens that are prefilled, and all of them
+        self._progress = 0, 1  # (prompt tokens prefilled so far, total prompt tokens)
 
     @property
     def text(self) -> str:
@@ -111,7 +112,7 @@ class RemoteStream:
 
 
 class RemoteModel:
-    """A `ChatModel`, once `greet` has been called. `model` chooses among a server's models."""
+    """A `ChatModel` on a server. Call `greet` first. `model` selects one of the served models."""
 
     def __init__(self, client: Client, model: str | None = None) -> None:
         self.client, self._selector = client, {"model": model} if model else {}
@@ -129,7 +130,8 @@ class RemoteModel:
                 listed = [card["id"] for card in cards]
             case _:
                 raise self._not_xrun()
-        self._greeting_s = _SILENCE_S  # The server is up, but a router may have to load the model.
+        # Wait longer in `greet`: the server is up, but a router may first have to load the model.
+        self._greeting_s = _SILENCE_S
         for name in names:
             found = [x for x in listed if x == name or ("/" in x and x.lower() == name.lower())]
             if found:
@@ -161,7 +163,10 @@ class RemoteModel:
         return RemoteStream(response, self.client.name, settings)
 
     def start_if_fits(self, prompt: Prompt, settings: Settings, room: int) -> RemoteStream | None:
-        """Return None for any refusal, since the fault may lie in turns that will be dropped."""
+        """Start the answer, or return None if the server rejects the prompt for any reason.
+
+        The cause may be in old turns, which the caller then drops to fit the context.
+        """
         try:
             return self.start((self._body(prompt, settings), settings), room)
         except UsageError:
@@ -174,7 +179,7 @@ class RemoteModel:
         raise UsageError(f"{self.client.name} has not loaded a vision tower. Send only text.")
 
     def send(self, path: str, body: bytes | None) -> ServerResponse:
-        """Every request passes here. `UnreachableError` says that the server did not take it."""
+        """Send one HTTP request. `UnreachableError` means that the server did not accept it."""
         try:
             return self.client.send(path, body, _SILENCE_S if body else self._greeting_s)
         except NotHttpError as error:
@@ -199,7 +204,7 @@ class RemoteModel:
         return self.send(path, data)
 
     def _body(self, prompt: Prompt, settings: Settings) -> Object:
-        """Only settings that differ from the defaults are sent. Images go as data: URLs."""
+        """Build a request body with the non-default settings, and with images as data: URLs."""
 
         def inline(source: object) -> object:
             is_inline = str(source).startswith("data:")

@@ -44,7 +44,7 @@ class Session:
         self.system, self.turns = _split(document["messages"])
         self.cleared: list[list[Message]] = document.get(_CLEARED, [])
         self._saved_system, self._saved, self._saved_cleared = self.system, self.turns, self.cleared
-        # The counts of saved turns and saved cleared lists that this run has not undone.
+        # How many of the file's turns, and of its cleared conversations, this run has not undone.
         self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
 
     @property
@@ -62,7 +62,7 @@ class Session:
         for message in reversed(self.turns):
             if message["role"] != "tool":
                 calls = message.get("tool_calls") or []
-                if None in answered:  # Results that have no ids are matched by position.
+                if None in answered:  # Tool results without ids are matched to calls by position.
                     return list(calls[len(answered) :])
                 return [call for call in calls if call.get("id") not in answered]
             answered.append(message.get("tool_call_id"))
@@ -95,7 +95,7 @@ class Session:
         if now == (self._saved_system, self._saved, self._saved_cleared):
             self._kept, self._kept_cleared = len(self.turns), len(self.cleared)
             return False
-        # A `clear` is written only with the next change, so /clear and Ctrl-D leave the file alone.
+        # Write a /clear only along with the next change, so /clear and then Ctrl-D keeps the file.
         only_cleared = now == (self._saved_system, [], [*self._saved_cleared, self._saved])
         if self.path is None or only_cleared:
             return False
@@ -131,7 +131,7 @@ def tool_result(call: Message, text: str) -> Message:
 
 
 def exchange_starts(turns: list[Message]) -> list[int]:
-    """An exchange is a user's message and all that follows it, tool calls and results included."""
+    """The index at which each exchange starts: a user message, with its replies and tool calls."""
     return [at for at, message in enumerate(turns) if not at or message["role"] == "user"]
 
 
@@ -159,7 +159,7 @@ def _read(path: Path) -> Document:
         raise _refusal(path, f"it holds more than {MAX_SESSION_BYTES // 2**20} MiB")
     try:
         text = decode_utf8(path.read_bytes(), str(path))
-        if not text.strip():  # mktemp makes an empty file.
+        if not text.strip():  # An empty file, as mktemp creates, is a new session.
             return {"messages": []}
         document = parse_json(text, str(path))
     except UsageError as error:
@@ -198,8 +198,9 @@ def _refusal(path: Path, cause: str) -> UsageError:
 
 def _write(path: Path, document: Document) -> None:
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
-    data = text.encode(errors="backslashreplace")  # This gives JSON's escape for a lone surrogate.
-    if len(data) > MAX_SESSION_BYTES:  # `_read` would refuse the file.
+    # backslashreplace writes a lone surrogate as \udXXX, which is also its JSON escape.
+    data = text.encode(errors="backslashreplace")
+    if len(data) > MAX_SESSION_BYTES:  # Never write a session that is too large to be read back.
         raise OSError(errno.EFBIG, f"it would hold more than {MAX_SESSION_BYTES // 2**20} MiB")
     with replacing(path, durable=True) as file:
         file.write(data)
