@@ -1,1 +1,1 @@
-"""Tokens to events: text, reasoning, tool calls and grammars."""
+"""Parses generated tokens into text, reasoning and tool calls, and enforces structured output."""

@@ -11,23 +11,23 @@ class DraftStats:
     method: str
     drafted: int
     accepted: int
-    # For each position, the share of the steps with drafts that accepted a draft there.
+    # For each draft position, the share of verify steps that accepted the draft token there.
     acceptance_by_position: list[float]
-    tokens_per_step: float  # over all decode steps, also those with no draft to verify
+    tokens_per_step: float  # the mean over all decode steps, including those with no draft tokens
 
 
 @dataclass
 class Acceptance:
-    """Counts decode steps and drafts. A step counts once for each request in its batch."""
+    """Counts decode steps and draft tokens. A step counts once for each request in its batch."""
 
     steps: int = 0
     tokens: int = 0
     drafting_steps: int = 0
     drafted: int = 0
-    accepted_at: Counter[int] = field(default_factory=Counter)  # by draft position
+    accepted_at: Counter[int] = field(default_factory=Counter)  # accepted draft tokens, by position
 
     def count(self, update: Update, kept: int) -> None:
-        """`kept` counts the update's tokens that were used, since a stop string can drop some."""
+        """Record a decode step. `kept` is its token count, less any tokens after a stop string."""
         if update.prefilled or not kept:
             return
         self.steps += 1

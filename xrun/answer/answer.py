@@ -1,4 +1,4 @@
-"""Turns the engine's updates for one request into events.
+"""Turns the engine's output for one request into streaming events: text, reasoning and tool calls.
 
 Tokens go through a reasoning parser, which detokenizes them and checks stop strings. If the
 request has tools, the text then goes through a tool call extractor.
@@ -28,7 +28,10 @@ if TYPE_CHECKING:  # These modules import numpy and torch.
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A request, and how to parse its output. A constraint has state, so submit this only once."""
+    """An engine request, and how to parse its output.
+
+    Submit it only once, since its structured-output constraint is stateful.
+    """
 
     request: Request
     tokenizer: TokenizerLike
@@ -36,9 +39,9 @@ class Prepared:
     tags: Tags | None = None
     calls: CallableTools | None = None
     needs_call: bool = False
-    one_call: bool = False  # The first tool call ends the answer.
+    one_call: bool = False  # Generation stops after the first tool call.
     constraint: "AnswerConstraint | None" = None
-    vocabulary: "Vocabulary | None" = None  # given when the request asks for log-probabilities
+    vocabulary: "Vocabulary | None" = None  # set if the request asks for logprobs
     draft_method: str | None = None
     drafts: int = 0
 
@@ -46,11 +49,13 @@ class Prepared:
 class Answer:
     def __init__(self, prepared: Prepared, sink: Sink) -> None:
         self.completion: Completion | None = None
-        self.error: str | ErrorText | None = None  # `completion.error`, before it is rendered
+        # `completion.error`, with its option names not yet formatted
+        self.error: str | ErrorText | None = None
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
-        self._parsed = deque[Reasoning | Text | ToolCall]()  # not yet given to the sink
+        # events not yet passed to the `sink` callback
+        self._parsed = deque[Reasoning | Text | ToolCall]()
         self._delivered: list[Reasoning | Text] = []
         self._extractor = prepared.calls and ToolCallExtractor(prepared.calls, self._parsed.append)
         self._parser = self._reasoning_parser()
@@ -78,8 +83,13 @@ class Answer:
         return "".join(event.text for event in self._delivered if isinstance(event, Reasoning))
 
     def take(self, update: Update) -> bool:
-        """Parse an update. Return whether the answer has ended, as a stop string may end it."""
-        if self.completion:  # The sink raised an exception on the `End` event.
+        """Parse one engine step's output.
+
+        Return whether the request is finished, which a stop string can cause before the engine
+        reports it.
+        """
+        # Already finished: this call recurs only if the `sink` callback raised on the `End` event.
+        if self.completion:
             return True
         self._record_progress(update)
         before, stop_token = len(self._tokens), None
@@ -90,7 +100,8 @@ class Answer:
                 self._logprobs.add(token, update.logprobs[at])
                 self._sink(TokenLogprobs(self._logprobs[-1]))
             if update.finish == "stop" and at == len(update.tokens) - 1:
-                stop_token = token  # A stop token adds no text, even if it is not special.
+                # A stop token is never detokenized, even if it is not a special token.
+                stop_token = token
             else:
                 self._parser.push(token)
                 self._deliver()
@@ -108,7 +119,8 @@ class Answer:
         completion = self._complete(finish, str(update.error) if update.error else None, stopped)
         try:
             self._sink(End(completion, update.cause))
-        finally:  # Set last, so that another thread that sees the completion has all its events.
+        # Set `completion` last, so that a thread that sees it has already been sent every event.
+        finally:
             self.completion = completion
         return True
 
@@ -148,7 +160,7 @@ class Answer:
         if not self._parser.stops.found:
             self._parser.flush(stop_token)
         if self._extractor:
-            # A call was not cut off if a special token or the call's closing tag ended the output.
+            # A tool call is not truncated if a special token or its closing tag ended the output.
             if stop_token is None:
                 finished = self._extractor.is_closing_tag(self._parser.stops.found or "")
             else:

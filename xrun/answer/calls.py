@@ -17,7 +17,7 @@ from xrun.answer.tools import Tool
 
 
 class _Part(NamedTuple):
-    """A stretch of the model's text, and the calls that it spells. Plain text has no calls."""
+    """A span of the model's output text, and the tool calls parsed from it (none if plain text)."""
 
     text: str
     calls: Sequence[Call] = ()
@@ -26,8 +26,8 @@ class _Part(NamedTuple):
 class CallableTools:
     """The tools that an answer may call, and how to find calls of them in text.
 
-    A grammar enforces the schemas of the tools in `enforced`. With `or_json`, the grammar makes
-    the answer either calls or JSON, and a call inside a string of that JSON is not a call.
+    A grammar enforces the schemas of the tools named in `enforced`. `or_json` means that the output
+    is either tool calls or structured JSON, so call syntax inside that JSON's strings is ignored.
     """
 
     def __init__(
@@ -41,19 +41,19 @@ class CallableTools:
         functions = [tool["function"] for tool in tools]
         self.schemas = {each["name"]: each.get("parameters") or {} for each in functions}
         self._enforced, self._or_json = enforced, or_json
-        # Matches one character, and then up to the white space before a possible opening tag.
+        # Matches plain text: one character, then up to the white space before a possible call tag.
         firsts = re.escape("".join(opening[0] for opening in self.parser.openings))
         self._plain_text = re.compile(rf".(?:[^{firsts}]*[^{firsts}\s])?", re.DOTALL)
 
     def scan(self, cursor: Cursor, in_reasoning: bool) -> Generator[_Part | None, None, None]:
-        """Yield each part once it is certain, and None whenever the cursor needs more text."""
+        """Yield spans of plain text or tool calls once unambiguous, or None to await more text."""
         has_calls = False
-        has_text = in_reasoning  # Only an answer can start with a call that has no opening tag.
+        has_text = in_reasoning  # Tool calls with no opening tag are not recognized in reasoning.
         while True:
             start = cursor.position
             text = yield from cursor.space()
             if not (yield from cursor.peek()):
-                if text and not has_calls:  # With calls, trailing white space is dropped.
+                if text and not has_calls:  # Trailing white space is dropped after tool calls.
                     yield _Part(text)
                 return
             is_json = self._or_json and has_text and not in_reasoning
@@ -66,7 +66,8 @@ class CallableTools:
                     yield _Part(cursor.since(start), calls)
                     has_calls = True
                     continue
-                cursor.rewind(body)  # The text of the failed call may contain a good one.
+                # Rescan the text of a malformed tool call, which may contain a valid one.
+                cursor.rewind(body)
                 text += (opening if self.parser.keeps_opening else "") + cursor.since(body)
             if not opening:
                 text += cursor.match(self._plain_text)
@@ -75,11 +76,11 @@ class CallableTools:
             if text:
                 yield _Part(text)
                 has_text = True
-                # Calls inside the reasoning do not count if text follows them.
+                # Tool calls inside reasoning are not returned as calls if more text follows them.
                 has_calls = has_calls and not in_reasoning
 
     def _parse(self, cursor: Cursor, opening: str, in_reasoning: bool) -> Parsing[list[Call]]:
-        # The grammar treats most calls with no opening tag as free text, and enforces nothing.
+        # Most tool calls with no opening tag are free text to the grammar, and so unconstrained.
         is_constrained = opening or (yield from cursor.at(self.parser.constrained_bare_start))
         calls = []
         for parsed in (yield from self.parser.parse(cursor, opening)):
@@ -104,7 +105,7 @@ class CallableTools:
 
 
 class _Scanner:
-    """Runs `CallableTools.scan` over one text: the answer, or a stretch of reasoning."""
+    """Scans one streaming text for tool calls: the answer's content, or one block of reasoning."""
 
     def __init__(self, tools: CallableTools, in_reasoning: bool) -> None:
         self.cursor = Cursor()
@@ -125,8 +126,8 @@ class _Scanner:
 class ToolCallExtractor:
     """Passes events through, and turns the text of each tool call into a `ToolCall`.
 
-    Text that could still become a call is held back, with the white space before it. Calls in
-    the reasoning count only if the model ends its turn right after them.
+    Text that could still become a tool call is buffered, with the white space before it. Tool calls
+    inside reasoning are emitted as calls only if the model ends its turn right after them.
     """
 
     def __init__(
@@ -135,10 +136,11 @@ class ToolCallExtractor:
         self._tools, self._emit = tools, emit
         self._answer = _Scanner(tools, in_reasoning=False)
         self._reasoning: _Scanner | None = None
-        self._tentative: list[_Part] = []  # the calls at the end of the reasoning so far
+        # tool calls that end the reasoning so far; later text would turn them back into reasoning
+        self._tentative: list[_Part] = []
 
     def in_argument(self) -> bool:
-        """Whether the answer so far ends inside a string argument of a call."""
+        """Whether the output so far ends inside a string argument of a tool call."""
         return self._answer.cursor.in_string
 
     def is_closing_tag(self, stop_string: str) -> bool:
@@ -157,7 +159,11 @@ class ToolCallExtractor:
             self._emit_answer(part)
 
     def flush(self, finished: bool, at_stop_token: bool) -> None:
-        """End the output. If `finished`, nothing was cut off, so a call may omit its end tag."""
+        """Emit all buffered text and calls.
+
+        `finished` means that the output was not truncated, so the last tool call may omit its
+        closing tag.
+        """
         if self._reasoning:
             self._emit_reasoning(self._reasoning.close(finished), keep_calls=at_stop_token)
         for part in [*self._answer.close(finished), *self._tentative]:
@@ -171,7 +177,7 @@ class ToolCallExtractor:
             self._emit(Text(part.text))
 
     def _emit_reasoning(self, parts: list[_Part], keep_calls: bool = True) -> None:
-        """Emit reasoning text. With `keep_calls`, the calls at its end stay tentative."""
+        """Emit reasoning text. With `keep_calls`, tool calls at its end stay buffered."""
         certain = []
         for part in parts:
             self._tentative.append(part)

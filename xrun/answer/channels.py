@@ -14,7 +14,8 @@ from xrun.answer.tool_parsers.base import resolve_name
 from xrun.answer.tool_parsers.harmony import CHANNEL, END, MESSAGE, OPENING, START
 
 _CHANNELS = ("analysis", "commentary", "final")
-_NOT_TOOLS = ("assistant", "user", "all", *_CHANNELS)  # recipients that do not name a tool
+# values of a Harmony header's `to=` that are not tools
+_NOT_TOOLS = ("assistant", "user", "all", *_CHANNELS)
 _HEADER_WORDS = (*_NOT_TOOLS, "json", "code")
 _FIRST_HEADER_STARTS = ("assistant", "to=", "<|")
 _MAX_HEADER_TOKENS = 256  # A longer header means that the model left out <|message|>.
@@ -28,7 +29,7 @@ _HEADER_FIELDS = re.compile(
 
 
 def find_channels(tokenizer: TokenizerLike) -> Tags | None:
-    """Return None for a model that does not use Harmony."""
+    """The token ids that delimit reasoning in Harmony, or None for a model without Harmony."""
     start, channel, message, end = map(tokenizer.token_id, (START, CHANNEL, MESSAGE, END))
     if start is None or channel is None or message is None or end is None:
         return None
@@ -41,7 +42,11 @@ def find_channels(tokenizer: TokenizerLike) -> Tags | None:
 
 
 class HarmonyReasoningParser(ReasoningParser):
-    """Emits a tool call as answer text under a normalized header, for the Harmony tool parser."""
+    """Splits gpt-oss's output by channel.
+
+    A tool call is emitted as answer text with a normalized header, for the Harmony tool parser to
+    read.
+    """
 
     def __init__(
         self,
@@ -54,17 +59,19 @@ class HarmonyReasoningParser(ReasoningParser):
         super().__init__(tokenizer, stops, emit)
         self._tools, self._constrained = tools, constrained
         self._tags = {tokenizer.token_id(tag): tag for tag in (START, CHANNEL, MESSAGE, END)}
-        self._header: list[int] | None = []  # None inside a message's text
+        self._header: list[int] | None = []  # the current header's tokens; None in a message's body
         self._after_start_tag = False
-        self._first_text: str | None = ""  # the output so far, until it is known to be a header
+        # the output so far, while it is unclear whether it starts with a Harmony header; then None
+        self._first_text: str | None = ""
         self._is_reasoning = False  # whether the current message is reasoning
-        self._kinds_with_text: set[bool] = set()  # the values of `_is_reasoning` that had text
-        self._separator = ""  # goes before the next text
+        # Holds True once reasoning text has been emitted, and False once answer text has.
+        self._kinds_with_text: set[bool] = set()
+        self._separator = ""  # a blank line to emit before the next text, between two messages
 
     def push(self, token: int) -> None:
         tag, header = self._tags.get(token), self._header
-        # The model may start a header without <|end|>. A constraint does not follow that slip,
-        # and the parser has to agree with the constraint.
+        # gpt-oss may start a new header without <|end|>. Accept that only in unconstrained output:
+        # the structured-output constraint does not recognize it, and the parser must agree with it.
         skips_end = tag == CHANNEL and header is None and not self._constrained
         if tag in (START, END) or skips_end:
             self._end_message(token, is_last=False)
@@ -116,7 +123,8 @@ class HarmonyReasoningParser(ReasoningParser):
             if not (is_last or any(channel in header for channel in _CHANNELS)):
                 header += " analysis"  # Text with no channel, before another message, is reasoning.
             self._begin_message(header)
-            for token in tokens:  # The next token may complete a character that these began.
+            # Feed the detokenizer, as the next token may complete a partial UTF-8 character.
+            for token in tokens:
                 self._detokenizer.push(token)
             self._add_text(_TAG.sub("", text).removesuffix("\ufffd"))
 
@@ -125,7 +133,7 @@ class HarmonyReasoningParser(ReasoningParser):
         recipients = [word for to, word in words if to and word not in _NOT_TOOLS]
         channels = [x for _, word in words for x in _CHANNELS if word.startswith(x)]
         unknown = [word for _, word in words if word not in _HEADER_WORDS]
-        # One unknown word names a tool even without `to=`, except on these two channels.
+        # A header's one unknown word names a tool without `to=`, except on `analysis` or `final`.
         is_bare_name = len(unknown) == 1 and not {"analysis", "final"} & set(channels)
         function = self._function(recipients or (unknown if is_bare_name else []))
         # xrun runs none of gpt-oss's built-in tools, so a message to one counts as reasoning.
@@ -139,7 +147,7 @@ class HarmonyReasoningParser(ReasoningParser):
             self._separator = "\n\n"
 
     def _function(self, words: Sequence[str]) -> str | None:
-        """The function that a header's words name, even if it is not among the request's tools."""
+        """The function name in a Harmony header's words, even if the request has no such tool."""
         for word in words:
             for name in (word, _JOINED_SUFFIX.sub("", word)):
                 if tool := resolve_name(name, self._tools):
@@ -159,7 +167,7 @@ class HarmonyReasoningParser(ReasoningParser):
 
 
 def _split_header(text: str) -> tuple[str, str]:
-    """Split off the header fields at the start of the text."""
+    """Split the text of a Harmony message into its leading header fields and the rest."""
     fields = _HEADER_FIELDS.match(text)
     end = fields.end() if fields else 0
     return text[:end], text[end:]

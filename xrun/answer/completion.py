@@ -1,4 +1,4 @@
-"""A finished answer."""
+"""The result of a finished request: its text, tool calls, token usage and timings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,9 +22,9 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    ttft_s: float  # from the request to its first token, with the time in the queue
+    ttft_s: float  # time to first token, including the time in the queue
     prefill_tokens_per_s: float
-    decode_tokens_per_s: float  # after the first token; 0 for an answer of one token
+    decode_tokens_per_s: float  # excludes the first token; 0 if only one token was generated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,26 +33,27 @@ class Completion:
     reasoning: str | None  # None if the model did not reason
     token_ids: list[int]  # all generated tokens, with the reasoning and the stop token
     finish_reason: FinishReason
-    context_exhausted: bool  # The context window caused the finish reason "length".
-    unanswered: bool  # The output ended during the reasoning, or right after it.
+    context_exhausted: bool  # The finish reason is "length" because the context window is full.
+    unanswered: bool  # The output ended during or right after the reasoning, with no answer text.
     error: str | None
     usage: Usage
     timings: Timings
     speculation: DraftStats | None
     tool_calls: list[Call] = field(default_factory=list)
-    # An entry for each token, as in OpenAI's API. The first prompt token's `logprob` is None.
+    # One entry per token, in OpenAI's logprobs format. The first prompt token's `logprob` is None.
     logprobs: LazyList = LazyList()  # noqa: RUF009 (a descriptor, not a shared value)
     prompt_logprobs: LazyList = LazyList()  # noqa: RUF009
-    schema_incomplete: bool = False  # The output ended before the JSON or a required call did.
+    # The output ended before its structured JSON or its required tool call was complete.
+    schema_incomplete: bool = False
     stop_string: str | None = None  # the stop string that ended the answer
 
     @property
     def message(self) -> Message:
-        """The answer as the next message of its conversation."""
+        """This completion as an assistant message, to append to the chat history."""
         return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     def entries(self, name: Literal["logprobs", "prompt_logprobs"]) -> Sequence[Entry] | None:
-        """The named field as a lazy sequence, which takes far less memory than the list."""
+        """`logprobs` or `prompt_logprobs` as a lazy sequence, far smaller in memory than a list."""
         entries: Sequence[Entry] | None = vars(self)[name]
         return entries
 
@@ -63,7 +64,7 @@ class Completion:
 def assistant_message(
     text: str, reasoning: str | None, tool_calls: Sequence[Mapping[str, Any]] = ()
 ) -> Message:
-    """An answer as a message. The template decides whether to show `reasoning_content`."""
+    """Build an assistant message. The chat template decides whether to render its reasoning."""
     message: dict[str, Any] = {"role": "assistant", "content": text}
     if tool_calls:
         message |= {"content": text or None, "tool_calls": list(tool_calls)}
@@ -73,7 +74,10 @@ def assistant_message(
 
 
 def verdict(completion: Completion) -> XrunError | None:
-    """The error for a failed or incomplete answer, or None. Batch output stores the codes."""
+    """The error for a failed or incomplete completion, or None.
+
+    Batch output files store these errors' `code` values.
+    """
     if completion.error:
         return RunError(completion.error, code="generation_failed")
     if completion.context_exhausted:

@@ -26,22 +26,22 @@ class TokenizerLike(Protocol):
 
 
 class Detokenizer:
-    """An incremental detokenizer, whose pieces add up to the decoding of all tokens at once.
+    """An incremental detokenizer, whose outputs concatenate to the same text as one full decode.
 
     A token's text can depend on earlier tokens, so each step decodes a short window. tokenizers'
     DecodeStream is not used: on byte tokens that are not UTF-8 it raises, or gives other text.
     """
 
     def __init__(self, tokenizer: TokenizerLike, tags: Sequence[str] = ()) -> None:
-        """Special tokens are skipped, except for those in `tags`."""
+        """Special tokens are omitted from the decoded text, except for those listed in `tags`."""
         self._tokenizer = tokenizer
         self._tags = {tokenizer.token_id(tag): tag for tag in tags}
-        self._context: list[int] = []  # the window's first tokens, whose text has been returned
-        self._pending: list[int] = []  # the rest of the window
-        self._returned = 0  # characters of the window's text
+        self._context: list[int] = []  # the decode window's leading tokens, already output as text
+        self._pending: list[int] = []  # the decode window's tokens that are not yet fully output
+        self._returned = 0  # how many characters of the decode window's text have been returned
 
     def push(self, token: int) -> str:
-        """Return the text that no later token can change."""
+        """Add a token, and return the newly decoded text that no later token can change."""
         piece = self._tokenizer.piece(token)
         if piece is None and token in self._tags:
             text = self.flush() + self._tags[token]
@@ -51,7 +51,7 @@ class Detokenizer:
             return ""
         self._pending.append(token)
         if _BYTE_TOKEN.fullmatch(piece):
-            # SentencePiece decodes a run of bytes as a whole: one bad byte changes all before it.
+            # Wait until a run of byte tokens ends: one invalid byte changes how all of it decodes.
             return ""
         window = self._tokenizer.decode(self._context + self._pending)
         text = window.removesuffix(_INCOMPLETE)[self._returned :]
@@ -60,7 +60,7 @@ class Detokenizer:
             self._context, self._pending = self._pending, []
             self._returned = len(self._tokenizer.decode(self._context))
         elif len(self._pending) > _MAX_CHARACTER_TOKENS:
-            # Bytes that never make a character would grow the window without end.
+            # Trim the decode window, which invalid UTF-8 bytes would otherwise grow without limit.
             self._context, self._pending = [], self._pending[-_MAX_CHARACTER_TOKENS:]
             self._returned = len(self._tokenizer.decode(self._pending)) - len(_INCOMPLETE)
         return text
@@ -72,7 +72,8 @@ class Detokenizer:
         return text
 
 
-@lru_cache(maxsize=8)  # The choices of a request, and the rows of a batch, share one automaton.
+# Cached, so that a request's `n` choices and a batch's rows share one automaton.
+@lru_cache(maxsize=8)
 class _Automaton:
     """An Aho-Corasick automaton: a character costs the same for any number of stop strings.
 
@@ -81,7 +82,7 @@ class _Automaton:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._next: list[dict[str, int]] = [{}]
-        self.depth = [0]  # the length of each state's prefix
+        self.depth = [0]  # for each state, the length of the stop-string prefix that it matches
         self.match: dict[int, str] = {}  # the longest stop string that ends at each state
         for stop in stops:
             state = 0
@@ -111,21 +112,22 @@ class _Automaton:
 class StopChecker:
     """Passes text through, but holds back a suffix that could still grow into a stop string.
 
-    The stop string that ends first wins, so the cut does not depend on token boundaries. A stop
-    string may contain a special token, which the text omits. So the automaton runs over two
-    texts: the visible one, and the raw one, which also has the special tokens in stop strings.
+    The stop string that ends first wins, so the result does not depend on token boundaries. A stop
+    string may contain a special token, which decoded text omits. So two texts are searched: the
+    visible text, and the raw text, which also has the special tokens that occur in stop strings.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
         self._stops, self._automaton = stops, _Automaton(tuple(stops))
-        # By special token: whether a stop string contains it.
+        # A cache of whether any stop string contains a special token, by the token's text.
         self._is_in_a_stop: dict[str, bool] = {}
         self._visible_state = self._raw_state = 0
         self._held = deque[str]()
-        self._length = 0  # of the visible text, with the characters that are held back
-        # For each recent raw character: its offset in the visible text, and whether a stop string
-        # may start at it. None may start in the middle of a special token.
+        # characters of output text so far, including those that are still buffered
+        self._length = 0
+        # For each recent character, special tokens included: its offset in the output text, and
+        # whether a stop string may start there. None may start in the middle of a special token.
         self._offsets = deque[tuple[int, bool]](maxlen=max(map(len, stops), default=0))
 
     def watches(self, special: str) -> bool:
@@ -148,7 +150,10 @@ class StopChecker:
         return self._release()
 
     def push_special(self, special: str) -> str:
-        """Add a special token that the checker `watches`. Return any text that this releases."""
+        """Add a special token that occurs in a stop string.
+
+        Return any text that is now safe to emit.
+        """
         if not self.found:
             for at, character in enumerate(special):
                 self._step_raw(character, may_start=at == 0)
@@ -160,7 +165,7 @@ class StopChecker:
         return self._release()
 
     def drop_held(self) -> None:
-        """Discard the characters that are held back, which turned out not to be answer text."""
+        """Discard the buffered partial stop-string match, which proved not to be answer text."""
         self._visible_state = 0
         self._held.clear()
 
@@ -184,7 +189,7 @@ class StopChecker:
                 self._held.pop()
 
     def _release(self) -> str:
-        """Return the held characters that cannot be part of a stop string."""
+        """Remove and return the buffered characters that can no longer be part of a stop string."""
         keep = self._automaton.depth[self._visible_state]
         if raw_depth := self._automaton.depth[self._raw_state]:
             keep = max(keep, self._length - self._offsets[-raw_depth][0])

@@ -1,4 +1,4 @@
-"""The events of one request, which its sink receives in the order in which they happen."""
+"""The streaming events of one request, which are passed in order to a callback (its `Sink`)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class TokenLogprobs(NamedTuple):
 
 class End(NamedTuple):
     completion: Completion
-    cause: BaseException | None  # the exception, if the request failed through no fault of its own
+    cause: BaseException | None  # the exception, if an engine fault failed the request
 
 
 Event = PromptProgress | Reasoning | Text | ToolCall | TokenLogprobs | End

@@ -11,16 +11,19 @@ _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class LogprobTable(Sequence[Entry]):
-    """Builds each entry on access. A top logprob takes 12 bytes here, and 400 bytes in an entry."""
+    """Stores logprobs in arrays, and builds OpenAI's dicts on access.
+
+    One top logprob takes 12 bytes in the arrays, and 400 bytes as a dict.
+    """
 
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._token_bytes = token_bytes
-        # A row has the chosen token, then the top tokens. Row i spans _edges[i] to _edges[i + 1].
+        # Position i has its chosen token and then its top tokens, from _edges[i] to _edges[i + 1].
         self._tokens, self._values, self._edges = array("i"), array("d"), array("q", [0])
         self._unscored: set[int] = set()
 
     def add(self, token: int, logprobs: Logprobs | None) -> None:
-        """`logprobs` is None for a prompt's first token, which nothing predicts."""
+        """Append one position. `logprobs` is None for a prompt's first token, which has none."""
         if logprobs is None:
             self._unscored.add(len(self))
             logprobs = Logprobs(0.0, ())

@@ -1,6 +1,6 @@
 """Reasoning parsers, which split a model's tokens into reasoning and answer text.
 
-A reasoning tag counts only as its own token. The same characters in other tokens are plain text.
+A tag such as <think> is matched by its token id. The same text from other tokens is plain text.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,16 +11,17 @@ from xrun.answer.events import Reasoning, Text
 
 Emit = Callable[[Reasoning | Text], None]
 
-# The opening tag, the closing tag, the label that follows the opening tag, and whether the model
-# writes a line break before the closing tag.
+# For each reasoning format: the opening tag, the closing tag, the fixed text (label) after the
+# opening tag, and whether the model writes a line break before the closing tag.
 _FORMATS = (
     ("<|channel>", "<channel|>", "thought\n", True),  # Gemma 4
     ("<think>", "</think>", "", True),
     ("[THINK]", "[/THINK]", "", False),  # Mistral
 )
-_LINE_BREAKS = ("Ċ", "<0x0A>", "\n")  # in byte-level, byte-fallback and plain vocabularies
+# the newline token in byte-level, byte-fallback and plain vocabularies
+_LINE_BREAKS = ("Ċ", "<0x0A>", "\n")
 _SENTENCE_ENDS = ("\n", ".", "!", "?", "…", "。", "\uff01", "\uff1f")
-# Reasoning starts with a letter, a digit or one of these. U+FFFD is an incomplete character.
+# Characters besides letters and digits that may start reasoning. U+FFFD is a partial character.
 _REASONING_STARTS = {*"\n*#[(\ufffd"}
 
 
@@ -43,13 +44,16 @@ class Tags(NamedTuple):
     opening: int
     closing: int
     opened: bool  # The prompt has the opening tag, so the output starts as reasoning.
-    line_break: int | None = None  # the token that the model writes before the closing tag
+    line_break: int | None = None  # the newline token that the model writes before the closing tag
     label: str = ""  # text that follows the opening tag, and is not part of the reasoning
     channels: Channels | None = None
 
 
 def find_tags(tokenizer: TokenizerLike, prompt: Sequence[int], boundary: int) -> Tags | None:
-    """Return None for a model without reasoning tags. The assistant's turn starts at `boundary`."""
+    """The token ids of the model's reasoning tags, or None if it has none.
+
+    `boundary` is the index in `prompt` at which the generation prompt starts.
+    """
     for opening_tag, closing_tag, label, ends_line in _FORMATS:
         opening, closing = tokenizer.token_id(opening_tag), tokenizer.token_id(closing_tag)
         if opening is None or closing is None:
@@ -58,7 +62,8 @@ def find_tags(tokenizer: TokenizerLike, prompt: Sequence[int], boundary: int) ->
         last = next(positions, -1)
         opened = last >= 0 and prompt[last] == opening
         if opened and last < boundary:
-            # Some templates always open the reasoning. If text follows, the tag is a stray one.
+            # An opening tag before the generation prompt counts only if no text follows it, as with
+            # templates that always open the reasoning.
             opened = tokenizer.decode(prompt[last + 1 :]).strip() in ("", label.strip())
         candidates = map(tokenizer.token_id, _LINE_BREAKS if ends_line else ())
         breaks = (x for x in candidates if x is not None and tokenizer.decode([x]) == "\n")
@@ -67,9 +72,9 @@ def find_tags(tokenizer: TokenizerLike, prompt: Sequence[int], boundary: int) ->
 
 
 def may_reason(tokenizer: TokenizerLike, tags: Tags, turn: Sequence[int]) -> bool:
-    """Whether the model can still reason. `turn` is the part of its turn that is in the prompt.
+    """Whether the model can still start or continue reasoning. `turn` is the generation prompt.
 
-    Some models have the tags in their vocabulary, but were never trained to use them.
+    Some models have reasoning tags in their vocabulary, but were never trained to use them.
     """
     trained = any(tokenizer.template_reads(closing) for _, closing, _, _ in _FORMATS)
     return tags.opened or bool(tags.channels) or (tags.closing not in turn and trained)
@@ -99,7 +104,7 @@ class ReasoningParser:
         self._push_answer(token)
 
     def flush(self, stop_token: int | None) -> None:
-        """Emit all text that is held back. `stop_token` ended the output, and is not emitted."""
+        """Emit all buffered text. `stop_token`, if any, ended the output and is not emitted."""
         self._add_text(self._detokenizer.flush())
         if stop_token is not None and self._is_special(stop_token):
             self._check_special(stop_token)
@@ -119,7 +124,7 @@ class ReasoningParser:
             self._check_special(token)
 
     def _check_special(self, token: int) -> None:
-        """A special token adds no text, but it can be part of a stop string."""
+        """Check a special token against the stop strings, though the output text omits it."""
         special = self._tokenizer.spell([token])
         if self.may_stop and self.stops.watches(special):
             self._add_text(self._detokenizer.flush())
@@ -136,9 +141,9 @@ class ReasoningParser:
 class TagReasoningParser(ReasoningParser):
     """Parses reasoning between two tags, and drops the line breaks around the tags.
 
-    An opening tag before the answer opens reasoning. So does a later one, unless the answer only
-    quotes the tag. When that is unclear, the tokens are held back until a closing tag decides it.
-    `in_argument` tells whether the answer so far ends inside a string of a tool call.
+    An opening tag before any answer text starts reasoning. So does a later one, unless the answer
+    only quotes the tag. If that is unclear, tokens are buffered until a closing tag settles it.
+    `in_argument` tells whether the output so far ends inside a string argument of a tool call.
     """
 
     def __init__(
@@ -153,18 +158,19 @@ class TagReasoningParser(ReasoningParser):
         super().__init__(tokenizer, stops, emit, call_tags)
         self._tags, self._in_argument = tags, in_argument
         self._block: _ReasoningBlock | None = None  # None outside reasoning
-        self._separator = ""  # goes before the next reasoning text
+        self._separator = ""  # a blank line to emit between two blocks of reasoning
         self._has_reasoning_text = self._has_answer_text = False
-        self._leading_space: list[str] = []  # held back, and dropped if reasoning follows
+        self._leading_space: list[str] = []  # buffered white space, dropped if reasoning follows
         self._skips_line_breaks = False
-        # How the answer so far ends, which tells a quoted tag from a real one.
-        self._last_character = ""  # the answer's last character other than a space
+        # State about the end of the answer text, used to tell a quoted <think> tag from a real one.
+        self._last_character = ""  # the last character of the answer text that is not " "
         self._after_word = self._in_code = self._in_quotes = False
-        self._undecided: list[int] | None = None  # tokens that may be reasoning or answer
-        self._looks_like_reasoning = False  # whether the undecided tokens look like reasoning
+        # buffered tokens, not yet known to be reasoning or answer text
+        self._undecided: list[int] | None = None
+        self._looks_like_reasoning = False  # whether the buffered tokens seem to be reasoning
         if tags.opened:
             self._open()
-        elif tags.label:  # Gemma 4 may write its label without the opening tag.
+        elif tags.label:  # Gemma 4 may start reasoning with "thought\n" and no opening tag.
             self._undecided = []
 
     def push(self, token: int) -> None:
@@ -185,18 +191,19 @@ class TagReasoningParser(ReasoningParser):
             self._push_answer(token)
 
     def flush(self, stop_token: int | None) -> None:
-        # Without a closing tag, undecided tokens are reasoning only if a token limit cut them off.
+        # With no closing tag, ambiguous tokens are reasoning only if a token limit cut them off.
         self._decide(is_reasoning=self._looks_like_reasoning and stop_token is None)
         if self._block:
             self._close(self._block)
             stop_token = None  # Stop strings do not apply inside the reasoning.
-        self._has_answer_text = True  # No tag can follow, so leading white space is the answer.
+        # No reasoning can follow now, so emit any buffered leading white space as answer text.
+        self._has_answer_text = True
         super().flush(stop_token)
 
     def _is_quoted(self, token: int) -> bool:
         if self._in_argument():
             return True
-        # A special token is seldom quoted, so it counts as quoted only right after a backtick.
+        # A special-token tag is seldom quoted, so it counts as quoted only right after a backtick.
         if self._is_special(token):
             return self._in_code and self._last_character == "`"
         return self._in_code
@@ -220,24 +227,25 @@ class TagReasoningParser(ReasoningParser):
             elif text.startswith(tags.label):
                 self._looks_like_reasoning = True
             elif tags.label.startswith(text) and len(tokens) < len(tags.label):
-                return  # More tokens may complete the label.
+                return  # Keep buffering: more tokens may complete Gemma 4's "thought\n" label.
             if not self._looks_like_reasoning:
                 self._decide(is_reasoning=False)
 
     def _starts_reasoning(self, first: str) -> bool:
-        """Whether an opening tag inside the answer, followed by this character, opens reasoning."""
-        if self._after_word or self._in_quotes:  # as in: Write <think>your steps</think> first.
+        """Whether a <think> tag in mid-answer starts reasoning, given the character after it."""
+        # The tag is probably quoted, as in: Write <think>your steps</think> first.
+        if self._after_word or self._in_quotes:
             return first == "\n"
         return first.isalnum() or first in _REASONING_STARTS
 
     def _is_empty_block(self, tokens: list[int]) -> bool:
-        """Whether these undecided tokens and a closing tag make an empty block of reasoning."""
+        """Whether these buffered tokens, plus a closing tag, make an empty reasoning block."""
         if tokens == [self._tags.opening]:
             return self._last_character in _SENTENCE_ENDS
         return self._tokenizer.spell(tokens) == self._tags.label.strip()
 
     def _decide(self, is_reasoning: bool) -> None:
-        """Replay the undecided tokens as reasoning or as answer text."""
+        """Parse the buffered ambiguous tokens again, now as reasoning or as answer text."""
         tokens = self._undecided or []
         self._undecided, self._looks_like_reasoning = None, False
         if is_reasoning:
@@ -296,12 +304,12 @@ class TagReasoningParser(ReasoningParser):
 
 
 class _ReasoningBlock:
-    """Detokenizes one block of reasoning, without its label and the line breaks at both ends."""
+    """Detokenizes one block of reasoning, without Gemma 4's "thought" label or outer newlines."""
 
     def __init__(self, detokenizer: Detokenizer, tags: Tags) -> None:
         self._detokenizer, self._opening, self._label = detokenizer, tags.opening, tags.label
-        self._label_prefix = ""  # held back, since it may grow into the label
-        self._line_breaks = 0  # held back, since the block may end after them
+        self._label_prefix = ""  # buffered text that may turn out to be Gemma 4's "thought\n"
+        self._line_breaks = 0  # buffered newlines, dropped if the reasoning ends after them
         self._started = False
 
     def push(self, token: int) -> str:

@@ -1,4 +1,4 @@
-"""The Python API's stream of one answer. Iterating over it steps the engine."""
+"""The Python API's streaming response to one request. Iterating over it steps the engine."""
 
 import sys
 from collections import deque
@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    """An iterator over the pieces of one answer. Closing or dropping it frees its slot."""
+    """An iterator over one response's text deltas. Closing or dropping it aborts the request."""
 
     _closed = True  # so that `__del__` has nothing to cancel if `submit` raises
 
     def __init__(self, loop: "Loop", prepared: Prepared) -> None:
         self._loop = loop
-        # The loop refers to this queue and not to the stream, so a dropped stream is collected.
+        # The engine loop holds this queue and not the stream, so a dropped stream is
+        # garbage-collected.
         self._events = deque[Event]()
         self._answer = Answer(prepared, partial(_enqueue, self._events))
         self._request_id = loop.submit(prepared.request, self._answer.take)
@@ -31,7 +32,7 @@ class Stream:
 
     @property
     def text(self) -> str:
-        """The answer so far."""
+        """The answer text generated so far, without the reasoning."""
         return self._answer.text
 
     @property
@@ -41,12 +42,12 @@ class Stream:
 
     @property
     def message(self) -> Message:
-        """The answer so far, as the next message of its conversation."""
+        """The output so far as an assistant message, to append to the chat history."""
         return assistant_message(self.text, self.reasoning, self._answer.tool_calls)
 
     @property
     def completion(self) -> Completion | None:
-        """The finished answer. None while it runs, and for a stream that was closed early."""
+        """The final result. None while generation is running, or if the stream was closed early."""
         return self._answer.completion
 
     def __iter__(self) -> Self:
@@ -64,13 +65,13 @@ class Stream:
             yield done, total
 
     def pieces(self) -> Iterator[Piece]:
-        """The reasoning as well as the answer. Iterating the stream itself gives the answer."""
+        """Yield deltas of both reasoning and answer text. Iterating the stream omits reasoning."""
         for event in self.events():
             if not isinstance(event, ToolCall):
                 yield Piece(event.text, isinstance(event, Reasoning))
 
     def events(self) -> Iterator[Reasoning | Text | ToolCall]:
-        """The reasoning and the answer text, and each tool call as soon as it is complete."""
+        """Yield deltas of reasoning and answer text, and each tool call once it is complete."""
         cause = None
         while self._is_running or self._events:
             if not self._events:
@@ -85,7 +86,10 @@ class Stream:
             raise RunError(self._answer.error or self.completion.error) from cause
 
     def wait(self) -> Completion:
-        """Run to the end. A fault in this answer is reported in its `error`, and not raised."""
+        """Generate to the end.
+
+        A failure of this request is set in `Completion.error`, not raised.
+        """
         while self._is_running:
             self.advance()
         if self.completion is None:
@@ -93,7 +97,7 @@ class Stream:
         return self.completion
 
     def advance(self) -> None:
-        """Run one step of the engine, for every open stream, unless this one has ended."""
+        """Run one engine step, which advances all open streams, unless this stream has ended."""
         try:
             if self._is_running:
                 self._loop.step()
@@ -117,7 +121,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if sys and not sys.is_finalizing():  # At exit, the loop's modules may be gone.
+        # At interpreter exit, the engine's modules may already be unloaded.
+        if sys and not sys.is_finalizing():
             self.close()
 
     @property
@@ -126,6 +131,6 @@ class Stream:
 
 
 def _enqueue(events: deque[Event], event: Event) -> None:
-    """Log-probabilities are not queued, since the completion stores them in far less memory."""
+    """Queue any event but logprobs, which the `Completion` stores in far less memory."""
     if not isinstance(event, TokenLogprobs):
         events.append(event)

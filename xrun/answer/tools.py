@@ -10,8 +10,8 @@ from xrun.errors import ErrorText, UsageError
 
 Tool = Mapping[str, Any]
 
-# vLLM's names for --tool-call-parser, and the call formats that each stands for. If the chat
-# template shows none of a name's formats, the last one is used.
+# vLLM's names for --tool-call-parser, and the tool call formats that each stands for. If the chat
+# template matches none of a name's formats, the last one is used.
 PARSER_NAMES = {
     "qwen3_coder": ("qwen3_coder",),
     "qwen3_xml": ("qwen3_coder",),
@@ -49,7 +49,7 @@ def check_tools(tools: Sequence[Tool]) -> None:
 
 
 def with_parameters(tool: Tool) -> Tool:
-    """OpenAI lets a function leave out its parameters, but some chat templates need them."""
+    """Add empty `parameters` to a tool that has none, since some chat templates require them."""
     if tool["function"].get("parameters"):
         return tool
     no_parameters = {"type": "object", "properties": {}}

@@ -27,30 +27,34 @@ class _LoadedTokenizer(NamedTuple):
 
 
 class Vocabulary:
-    """Thread-safe. `size` is the model's vocabulary size, often padded beyond the tokenizer's."""
+    """A model's tokens as bytes, token masks and grammar matchers.
+
+    It is thread-safe. `size` is the model's vocabulary size, often padded beyond the tokenizer's.
+    """
 
     def __init__(self, tokenizer: TokenizerLike, size: int, stop_ids: frozenset[int]) -> None:
         self.tokenizer, self._size = tokenizer, size
         self.stop_ids = frozenset(token for token in stop_ids if token < size)
         self._backend = tokenizer.transformers.backend_tokenizer
-        # These are lazy, since loading a large vocabulary takes a second. They do not refer to
-        # `self`, so that their sandboxes end as soon as the vocabulary is dropped.
+        # These caches fill on first use, as loading a large vocabulary takes a second. They hold no
+        # reference to `self`, so their subprocesses end as soon as this object is dropped.
         self._loaded = SharedCache(partial(_load, tokenizer, size, self.stop_ids))
         self._compiled = Bounded(partial(_compile, self._loaded))
         self._bytes = SharedCache(partial(_token_bytes, self._loaded))
 
     def matcher(self, grammar: str) -> Matcher:
-        """A new matcher for one answer. The compiled grammar is cached."""
+        """A new grammar matcher for one request. The compiled grammar is cached."""
         return Matcher(self._compiled(grammar))
 
     def ready(self) -> Self:
-        """Load the tokens' bytes now, so that a faulty tokenizer cannot interrupt a step."""
+        """Load the tokens' bytes now, so that a faulty tokenizer cannot fail an engine step."""
         self._bytes()
         return self
 
     def token_bytes(self, token: int) -> bytes:
         piece = self._backend.id_to_token(token)
-        if piece is None:  # The token is in the padding.
+        # The id is beyond the tokenizer's vocabulary, in the embedding's padding.
+        if piece is None:
             return b""
         if ALIAS_MARK in piece:  # A GGUF file gave this token the same text as another.
             token = self._backend.token_to_id(piece.partition(ALIAS_MARK)[0])

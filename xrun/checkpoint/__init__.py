@@ -1,4 +1,4 @@
-"""Checkpoints in a folder or on the hub: their configs, and their tensors mapped from disk."""
+"""Opens checkpoints on disk or on the Hugging Face Hub: their configs and memory-mapped tensors."""
 
 import os
 import re
@@ -23,10 +23,10 @@ HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{HUB_NAME}/)?{HUB_NAME}", re.A
 def open_checkpoint(
     model: str, revision: str | None = None, progress: Progress = silent
 ) -> Checkpoint:
-    """Open a GGUF file, or a folder or a hub id with an optional :QUANT.
+    """Open a GGUF file, a folder or a Hub id. The last two take a suffix such as :Q4_K_M.
 
-    This reads small files and headers, and downloads no weights. To plan or run a model, use
-    `xrun.models.families.open_model`, which also translates GGUF into transformers' terms.
+    This reads configs and file headers, and downloads no weights. To plan or run a model, use
+    `xrun.models.families.open_model`, which also gives GGUF transformers' config and tensor names.
     """
     if not model.strip():
         raise UsageError(
@@ -84,7 +84,7 @@ def _open_file(name: str, path: Path) -> Checkpoint:
 
 
 def _begins_as_gguf(path: Path) -> bool:
-    """Some programs keep their models under names with no suffix."""
+    """Whether a file starts with GGUF's magic bytes. Some programs store models with no suffix."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:

@@ -1,4 +1,7 @@
-"""The base class of checkpoints. It maps weight files, and notices if one changes on disk."""
+"""The base class of checkpoints.
+
+It memory-maps weight files, and detects if one changes on disk.
+"""
 
 import hashlib
 import json
@@ -19,18 +22,18 @@ from xrun.progress import Progress, silent
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
-# The first image or a later load needs these files, so they are read once, at opening.
+# Config files that the first image or a reload needs later. They are read once, on opening.
 _SETTINGS = (CONFIG, "processor_config.json", "preprocessor_config.json", *QUANTIZATION_CONFIGS)
 MOST_SETTINGS_BYTES = 100_000_000
 
 
 class Checkpoint(ABC):
-    """A model as transformers would describe it, whatever the format of its files."""
+    """A model's config and tensors under transformers' names, whatever its file format."""
 
     config: dict[str, Any]
     generation_config: dict[str, Any]
-    tensors: Mapping[str, TensorInfo]  # under transformers' names
-    stored: Mapping[str, TensorInfo]  # under the names in the files
+    tensors: Mapping[str, TensorInfo]  # by transformers' tensor names
+    stored: Mapping[str, TensorInfo]  # by the tensor names in the weight files
     no_vision = (  # the cause and the fix to report when a text-only model is given an image
         "it has no vision tower that xrun supports.\n"
         "Leave the images out, or choose a model such as tencent/HunyuanOCR or Qwen3.5."
@@ -40,20 +43,23 @@ class Checkpoint(ABC):
         self.name, self.folder = name, folder
         self.path = folder  # A path that opens this checkpoint again, once it is downloaded.
         self._stamps: dict[str, tuple[int, ...]] = {}  # each weight file's stat, when first seen
-        self._first_load: object = None  # a fingerprint that later loads must match
-        self._settings: dict[str, bytes] = {}  # the contents of _SETTINGS
-        # A file stays mapped only while one of its tensors is alive, so a load frees its pages.
+        # the files' fingerprint at the first load; reloads must match
+        self._first_load: object = None
+        self._settings: dict[str, bytes] = {}  # the contents of the config files, by file name
+        # Weak references: a file is unmapped with its last tensor, so loading frees its pages.
         self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
     def fetch_weights(self, progress: Progress = silent) -> None:
-        """Download any missing weights, and check that they are those that were planned for."""
+        """Download missing weights, and check that their headers match those read on opening."""
         for file, planned in self._headers.items():
-            self._stamps.pop(file, None)  # A chmod between two loads is harmless.
+            # Forget the file's recorded stat, so that a chmod between two loads is not an error.
+            self._stamps.pop(file, None)
             if not self._has_header(file, planned):
                 with self._blaming(file):
                     raise BadFileError(*_CHANGED)
-        # A model is loaded again for its vision tower or after an unload, and must be the same.
-        # A chmod changes the ctime, so the sampled contents are compared in its place.
+        # A reload, to add the vision tower or after an unload, must find the same files. The ctime
+        # is left out of the comparison, since chmod changes it, and sampled contents are compared
+        # instead.
         stamps = {file: stamp[:-1] for file, stamp in self._stamps.items()}
         found = stamps, self.sample_digest(), self._read_settings()
         self._first_load = self._first_load or found
@@ -67,11 +73,11 @@ class Checkpoint(ABC):
         return (self.folder / self._file_of[name]).is_file()
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """A file that the checkpoint does not have reads as empty."""
+        """Parse one of the checkpoint's JSON files, or return {} if it has no such file."""
         return {}
 
     def tokens(self) -> list[str]:
-        """The vocabulary's tokens by id, or none if its files do not list them."""
+        """The vocabulary's tokens in id order, or [] if the checkpoint's files do not list them."""
         model = self.read_json("tokenizer.json").get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else None
         if not isinstance(vocabulary, dict):
@@ -79,11 +85,11 @@ class Checkpoint(ABC):
         return sorted(vocabulary, key=vocabulary.__getitem__)
 
     def read(self, name: str) -> torch.Tensor:
-        """One of `tensors`, on the CPU. Never write to it."""
+        """Read a tensor by its transformers name, on the CPU. The result must not be modified."""
         return self.read_stored(name)
 
     def read_stored(self, name: str) -> torch.Tensor:
-        """A CPU tensor mapped from its file: only what is used is read. Never write to it."""
+        """Memory-map a tensor by its name in the weight file. The result must not be modified."""
         if name not in self._file_of:
             raise ModelError(f"{self.name} has no tensor {name}.\nUse a complete checkpoint.")
         file = self._file_of[name]
@@ -95,7 +101,7 @@ class Checkpoint(ABC):
             return view_tensor(mapping, self._headers[file], name)
 
     def locate(self, name: str) -> tuple[Path, int]:
-        """The file and offset of one of `tensors`, which must be stored without rearrangement."""
+        """The file and byte offset of a tensor, which must be stored in its final layout."""
         file = self._file_of[name]
         header = self._headers[file]
         with self._unchanged(file) as path:
@@ -109,7 +115,7 @@ class Checkpoint(ABC):
 
     @property
     def identity(self) -> str:
-        """Changes whenever the weights do. Valid after `fetch_weights`."""
+        """A hash that changes whenever the weight files do. Valid only after `fetch_weights`."""
         self.refuse_changes()
         # A container image can give different files the same stat, so contents are sampled too.
         return _digest([str(self.folder), sorted(self._stamps.items()), self.sample_digest()])
@@ -117,10 +123,10 @@ class Checkpoint(ABC):
     def sample_digest(self) -> str:
         """Hash samples of the weights, which tells a fine-tune from its base in little time.
 
-        Batch output stores this digest, so the way that it is computed must not change.
+        Batch output files store this digest, so the way that it is computed must not change.
         """
         total = hashlib.sha256()
-        # Tensors are chosen by hash, since every nth name could miss one projection in all layers.
+        # Sample tensors by name hash, since a fixed stride could miss a projection in every layer.
         for name in sorted(self.stored, key=_digest)[:_SAMPLED_TENSORS]:
             data = self.read_stored(name).reshape(-1).view(torch.uint8)
             for start in (0, len(data) // 2):
@@ -158,7 +164,7 @@ class Checkpoint(ABC):
         }
 
     def _read_settings(self) -> dict[str, bytes]:
-        """An unreadable file is skipped here, and reported by whatever needs it."""
+        """Read the checkpoint's config files. An unreadable one is skipped, and reported on use."""
         if self.path != self.folder:  # A GGUF file holds its own settings.
             return {}
         found = {}
@@ -182,7 +188,7 @@ class Checkpoint(ABC):
         return self._read_header(file) == header
 
     def _repair(self, file: str) -> str | ErrorText:
-        """What to advise for a damaged file."""
+        """The advice that an error message gives for a damaged checkpoint file."""
         return "Download or copy it again."
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The models in the hub's cache. Nothing here makes a request."""
+"""Lists and removes the models in the local Hugging Face cache, without any network request."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,16 +12,16 @@ from xrun.errors import RunError
 
 @dataclass(frozen=True)
 class Download:
-    name: str  # as --model takes it
+    name: str  # the model's name, in the form that --model accepts
     place: str  # the snapshot's path, followed by :QUANT for a GGUF model
     size: int
     used: float
     repository: hub.CachedRepoInfo
-    files: frozenset[hub.CachedFileInfo]  # over all revisions
+    files: frozenset[hub.CachedFileInfo]  # the model's cached files, over all revisions
 
     @property
     def has_weights(self) -> bool:
-        """False after `xrun plan`, which downloads only configs and tokenizers."""
+        """Whether any weight file is cached. `xrun plan` downloads only configs and tokenizers."""
         return any(x.file_name.endswith((".safetensors", ".gguf", ".bin")) for x in self.files)
 
 
@@ -35,12 +35,15 @@ class Downloads:
         self.models = sorted((x for each in found for x in _models(each)), key=lambda x: x.name)
 
     def named(self, name: str) -> list[Download]:
-        """The models of this name, in any case. A repository's name matches all its GGUF models."""
+        """The cached models of this name, ignoring case.
+
+        A repository id matches all its GGUF models.
+        """
         wanted = name.lower()
         return [x for x in self.models if wanted in (x.name.lower(), x.repository.repo_id.lower())]
 
     def remove(self, models: list[Download]) -> None:
-        """Removing a repository's last model removes the whole repository."""
+        """Delete these models' cached files, and each repository left with no other model."""
         assert self._cache
         kept = {each.repository for each in self.models if each not in models}
         files = (file for each in models if each.repository in kept for file in each.files)
@@ -49,13 +52,14 @@ class Downloads:
         # Two repositories may share a commit hash, so the deletion is limited to those in `gone`.
         commits = (revision.commit_hash for each in gone for revision in each.revisions)
         replace(self._cache, repos=gone).delete_revisions(*commits).execute()
-        for each in gone:  # huggingface_hub only logs what it cannot delete.
+        # Check the deletion, since huggingface_hub only logs a failure to delete.
+        for each in gone:
             if each.repo_path.exists():
                 raise RunError(f"Cannot remove {each.repo_path}. Check the folder's permissions.")
 
 
 def _models(repository: hub.CachedRepoInfo) -> Iterator[Download]:
-    # The revision of `main` is sorted last, so that a model's `place` is in that snapshot.
+    # Sort the `main` revision last, so that a model's reported path is in that snapshot.
     revisions = sorted(repository.revisions, key=lambda x: ("main" in x.refs, x.last_modified))
     paths = {
         file: (revision.snapshot_path, str(file.file_path.relative_to(revision.snapshot_path)))

@@ -33,13 +33,13 @@ _FIRST_BYTES, _MOST_HEADER_BYTES = 100_000, 100_000_000
 
 
 class _GoneError(ModelError):
-    """The hub answered 404, as it does for every commit of a history that was squashed."""
+    """The Hub answered 404, as it does for old commits once a repository's history is squashed."""
 
 
 class _OnHub(Checkpoint):
-    """Makes a checkpoint class read from a snapshot whose weights may not be downloaded yet."""
+    """A mixin for checkpoints in a Hub snapshot, whose weights may not be downloaded yet."""
 
-    revision: str | None = None  # as the user gave it
+    revision: str | None = None  # the branch, tag or commit as the user gave it, unresolved
 
     def __init__(self, name: str, folder: Path, *arguments: Any) -> None:
         self._repository, self._commit = _repository(name), folder.name
@@ -56,7 +56,10 @@ class _OnHub(Checkpoint):
         super().fetch_weights(progress)
 
     def _follow_branch(self) -> bool:
-        """Move to the branch's new commit. The plan holds only if the files are the same."""
+        """Switch to the branch's current commit, and return whether it differs.
+
+        Raise if its weights or configs differ, since memory was planned from the old files.
+        """
         name = self._repository
         with _explained(self.name, self.revision):
             commit = _resolve(name, self.revision)
@@ -137,7 +140,11 @@ class HubCheckpoint(_OnHub, SafetensorsCheckpoint):
 
 
 def _safetensors_header(fetch: Fetch) -> Header:
-    """Fetch a header. huggingface_hub's reader never retries, and needs Range to be honoured."""
+    """Fetch a remote safetensors header.
+
+    huggingface_hub's own reader is not used: it never retries, and fails on a server that ignores
+    Range requests.
+    """
     damaged = BadFileError("is damaged on the hub: it has no valid safetensors header")
     data = fetch(0, _FIRST_BYTES)
     end = 8 + int.from_bytes(data[:8], "little")
@@ -165,11 +172,11 @@ class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
 
 
 def open_hub(name: str, revision: str | None, progress: Progress) -> Checkpoint:
-    """Download the small files. A repository that is cached makes no request at all."""
+    """Open a Hub model, downloading configs and tokenizer files. If cached, no request is made."""
     try:
         checkpoint = _open(name, revision, progress)
     except _GoneError:
-        # The cache may name a commit that a publisher has squashed away since.
+        # The cached commit is gone if the repository's history was squashed, so resolve it again.
         with _explained(name, revision):
             _snapshot(_repository(name), (), revision)
         checkpoint = _open(name, revision, progress)
@@ -200,11 +207,12 @@ def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
 
 
 def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
-    """Open OWNER/REPO:QUANT, from the cached commit if it has that QUANT, to avoid a download."""
+    """Open a GGUF model named OWNER/REPO:QUANT, preferring the cached commit over a download."""
     repository, _, quant = name.partition(":")
     with suppress(errors.LocalEntryNotFoundError):
         folder = _cached_snapshot(repository, (), revision)
-        if not _listing(repository, folder):  # An old cache knows only the files that it holds.
+        # Older huggingface_hub versions cached no file listing, so try the downloaded files first.
+        if not _listing(repository, folder):
             with suppress(ModelError):
                 file = choose_file(repository, _files(repository, folder), quant, exact=True)
                 return HubGgufCheckpoint(name, folder, file, progress)
@@ -215,7 +223,7 @@ def _open_quant(name: str, revision: str | None, progress: Progress) -> _OnHub:
         except ModelError:
             with suppress(OSError, httpx2.HTTPError):
                 files = hub.list_repo_files(repository, revision=revision)
-            # This raises for a misspelt QUANT, before the cache moves to a newer commit.
+            # Raise now for a misspelt quantization name, before the cache moves to a newer commit.
             choose_file(repository, files, quant)
         else:
             return HubGgufCheckpoint(name, folder, file, progress)
@@ -243,7 +251,7 @@ def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str
         hub.snapshot_download,
         name,
         revision=commit,
-        # huggingface_hub warns if nothing matches, and every repository has this file.
+        # huggingface_hub warns if no file matches, and every repository has a .gitattributes.
         allow_patterns=[*files, ".gitattributes"],
         tqdm_class=_HiddenBar,
     )
@@ -258,7 +266,7 @@ def _snapshot(name: str, files: Sequence[str], revision: str | None, commit: str
 
 
 def _resolve(name: str, revision: str | None) -> str:
-    """The revision's commit. On a 429 or 503, snapshot_download would give a stale one."""
+    """Ask the Hub for a revision's commit. snapshot_download gives a stale one on a 429 or 503."""
     if revision and _COMMIT.fullmatch(revision):
         return revision
     commit = retried(partial(hub.model_info, name, revision=revision)).sha or ""
@@ -272,13 +280,13 @@ def _repository(name: str) -> str:
 
 
 def _files(name: str, folder: Path) -> list[str]:
-    """The repository's files or, if the cache has no listing, the files that it holds."""
+    """A Hub repository's file names, or only the downloaded ones if no listing is cached."""
     found = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     return list(_listing(name, folder) or found)
 
 
 def _listing(name: str, folder: Path) -> dict[str, int]:
-    """The size of each of the repository's files, if the cache knows them."""
+    """The size of each file in a Hub repository, or {} if its file listing is not cached."""
     return {file.path: file.size for file in _tree(name, folder)}
 
 

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's files matter, judged by their names."""
+"""The names of a checkpoint's config, tokenizer and weight files, and which of them to load."""
 
 import difflib
 import os
@@ -14,9 +14,10 @@ GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 TOKENIZER, TEKKEN, TIKTOKEN = "tokenizer.json", "tekken.json", "tiktoken.model"
-VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")  # best first
+# The files that can hold a tokenizer's vocabulary, in order of preference.
+VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")
 QUANTIZATION_CONFIGS = ("quantization_config.json", "quantize_config.json", "quant_config.json")
-# A model whose tokenizer is remote code, as Qwen4's is, may have a standard one in this folder.
+# A model whose tokenizer needs remote code (Qwen4) may ship a standard tokenizer in this folder.
 COMPAT_FOLDER = "tokenizer-compat"
 _TOKENIZER_FILES = (
     *VOCABULARIES,
@@ -42,7 +43,7 @@ SMALL_FILES = (
     "processor_config.json",
     *QUANTIZATION_CONFIGS,
 )
-# Quantizers put MTP heads and other extras in these files, and often leave them out of the index.
+# Quantization tools put MTP heads and other extras in these files, often unlisted in the index.
 SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")
 # Files to ignore: copies of the weights under other tensor names, adapters and hidden files.
 FOREIGN_FILES = ("consolidated*.safetensors", "adapter_model*.safetensors", ".*")
@@ -52,7 +53,7 @@ NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
 def weight_files(name: str, files: Collection[str], index: Mapping[str, str]) -> list[str]:
-    """The files that hold the tensors, given the top-level `files`. Some may be missing."""
+    """The safetensors files to load, given a folder's `files` and index. Some may be missing."""
     side = _matching(files, SIDE_FILES)
     if index:
         main = set(index.values())
@@ -69,7 +70,7 @@ def adapter_file(files: Collection[str]) -> str | None:
 
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
-    """Name the format of a checkpoint that holds no safetensors model."""
+    """Raise an error that names the format, for a LoRA adapter, GGUF files or pickled weights."""
     if adapter_file(files):
         raise ModelError(
             f"{name} is a LoRA adapter, not a whole model.\nMerge it into its base model first."
@@ -116,7 +117,7 @@ def _matching(files: Collection[str], patterns: Collection[str]) -> set[str]:
 
 
 def path_hint(path: Path) -> str:
-    """A question that suggests the closest existing folder or GGUF file, or nothing."""
+    """A "Did you mean" hint with the existing folder or GGUF file closest to `path`, or ""."""
     if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK):  # noqa: PTH112
         names = [sibling.name for sibling in path.parent.iterdir()]
         for close in difflib.get_close_matches(path.name, names, cutoff=0.75):

@@ -1,4 +1,4 @@
-"""A checkpoint in transformers' format: a folder of settings and safetensors."""
+"""A checkpoint in transformers' format: a folder of JSON configs and safetensors files."""
 
 import json
 import warnings
@@ -12,7 +12,7 @@ from xrun.errors import ModelError, XrunWarning
 from xrun.io.json_input import nests_beyond
 from xrun.progress import Progress, silent
 
-_MOST_JSON_LEVELS = 50  # Code that reads a config recurses, and must not overflow the stack.
+_MOST_JSON_LEVELS = 50  # Config nesting is limited, since the code that reads configs recurses.
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -30,7 +30,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self.generation_config = self.read_json(layout.GENERATION_CONFIG)
         index = self._read_index()
         self._open(layout.weight_files(name, self._files, index), progress)
-        # A tensor in the index must exist, but any of the files may hold it.
+        # Every tensor in the safetensors index must exist, though it may be in a different shard.
         for tensor, file in index.items():
             if tensor not in self.stored:
                 with self._blaming(file):
@@ -76,11 +76,11 @@ class SafetensorsCheckpoint(Checkpoint):
             for file in index.values():
                 if not _is_inside(file):
                     raise BadFileError(f"names {file!r}, which is not a file of the checkpoint")
-        # As in transformers, a single file wins over an index left behind by an earlier save.
+        # As in transformers, model.safetensors wins over a stale index left by an earlier save.
         return {} if layout.SINGLE in self._files.difference(index.values()) else index
 
     def _list_files(self) -> frozenset[str]:
-        """The names at the folder's top level."""
+        """The names of the files and subfolders at the top level of the checkpoint's folder."""
         return frozenset(path.name for path in self.folder.iterdir())
 
     def _read_header(self, file: str) -> Header:

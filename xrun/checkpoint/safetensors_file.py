@@ -1,4 +1,4 @@
-"""One safetensors file: its header, checked against its size, and its tensors, mapped."""
+"""Reads and validates a safetensors file's header, and memory-maps its tensors."""
 
 import math
 import mmap
@@ -43,13 +43,13 @@ class TensorInfo:
     nbytes: int
     # The GGUF quantization type, such as Q4_K. `dtype` is then uint8, and rows are read as bytes.
     blocks: str = ""
-    # A permutation of equal runs of columns, which the loader applies after it unpacks the blocks.
+    # A permutation of equal column groups, which the loader applies after unpacking GGUF blocks.
     column_order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Header:
-    """Offsets count from the start of the data, which fills the end of the file."""
+    """A weight file's tensors. Offsets are relative to the data section, which ends the file."""
 
     tensors: Mapping[str, TensorInfo]
     offsets: Mapping[str, int]
@@ -57,7 +57,11 @@ class Header:
 
 
 class BadFileError(Exception):
-    """What is wrong with a file, worded to follow its path. The default fix is to get it again."""
+    """A faulty checkpoint file.
+
+    `problem` is worded to follow the file's path in a sentence. With no `fix`, the advice is to
+    download the file again.
+    """
 
     def __init__(self, problem: str, fix: str | None = None) -> None:
         super().__init__(problem)
@@ -73,7 +77,10 @@ def refuse_lfs_pointer(start: bytes) -> None:
 
 
 def read_header(path: Path) -> Header:
-    """safetensors checks that the tensors fill the file exactly, so all reads are in bounds."""
+    """Read a safetensors header.
+
+    The library checks that the tensors fill the file exactly, so later reads are in bounds.
+    """
     with path.open("rb") as raw:
         start = raw.read(len(LFS_POINTER))
     refuse_lfs_pointer(start)
@@ -111,7 +118,7 @@ def make_header(entries: Iterable[tuple[str, str, Sequence[int]]]) -> Header:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """A private mapping, so that nothing can ever write to the user's file.
+    """Memory-map a file copy-on-write, so that nothing can ever modify the user's checkpoint.
 
     safetensors' own mapping for torch fails on a file that is larger than memory.
     """
@@ -127,5 +134,5 @@ def view_tensor(mapping: mmap.mmap, header: Header, name: str) -> torch.Tensor:
     offset = len(mapping) - header.data_bytes + header.offsets[name]
     data = torch.frombuffer(mapping, dtype=torch.uint8, count=info.nbytes, offset=offset)
     if offset % info.dtype.itemsize:
-        data = data.clone()  # Early writers did not align their tensors.
+        data = data.clone()  # Copy a misaligned tensor, as early safetensors writers produced.
     return data.view(info.dtype).reshape((*info.shape[:-1], -1) if info.blocks else info.shape)

@@ -1,7 +1,7 @@
-"""Bytes from the hub, with retries, and downloads that resume.
+"""Downloads from the Hugging Face Hub, with retries, byte ranges and resumable files.
 
 huggingface_hub deletes a partial file when a download fails. So this module downloads into that
-library's cache itself, renames the finished file to its blob, and lets the library link to it.
+library's cache itself, stores the finished file as a blob, and lets the library symlink to it.
 """
 
 import hashlib
@@ -28,9 +28,9 @@ from xrun.progress import Advance
 
 T = TypeVar("T")
 
-_TRIES = 6  # consecutive attempts that bring no byte, as in huggingface_hub
+_TRIES = 6  # the limit on consecutive download attempts with no progress, as in huggingface_hub
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-_HASHES = {40: hashlib.sha1, 64: hashlib.sha256}  # by their length in hexadecimal
+_HASHES = {40: hashlib.sha1, 64: hashlib.sha256}  # an ETag's hash function, by its hex length
 _CONNECTION_LOST = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 
 
@@ -41,7 +41,7 @@ def failed_request(error: BaseException) -> BaseException:
 
 
 def retried(call: Callable[[], T]) -> T:
-    """Retry a call of huggingface_hub's that has no backoff of its own."""
+    """Call a huggingface_hub function that has no backoff, retrying on transient HTTP errors."""
     for _ in range(_TRIES - 1):
         try:
             return call()
@@ -64,7 +64,7 @@ def retried(call: Callable[[], T]) -> T:
 
 
 def fetch_range(url: str, start: int, length: int) -> bytes:
-    """The result is shorter than `length` if the file ends first."""
+    """Download `length` bytes from offset `start` of a URL, or fewer if the file ends first."""
     return b"".join(_stream(url, start, start + length))
 
 
@@ -106,7 +106,7 @@ def _request(url: str, start: int, end: int | None) -> Generator[bytes, None, No
 
 
 class RemoteFile:
-    """One file of one commit."""
+    """A resumable download of one file, at a fixed commit of a Hub repository."""
 
     def __init__(self, repository: str, file: str, commit: str) -> None:
         self._repository, self._file, self._commit = repository, file, commit
@@ -134,7 +134,7 @@ class RemoteFile:
 
     @property
     def missing(self) -> int:
-        """The bytes that are still to come."""
+        """How many bytes of the file remain to be downloaded."""
         if self._is_cached:
             return 0
         held = self._partial.stat().st_size if self._partial.is_file() else 0
@@ -143,7 +143,7 @@ class RemoteFile:
     def download(self, advance: Advance) -> None:
         if not self._is_cached:
             folder = self._blob.parents[1]
-            # This is huggingface_hub's lock, so that `hf download` takes turns with xrun too.
+            # Take huggingface_hub's own lock, so xrun and `hf download` never write a file at once.
             lock = folder.parent / ".locks" / folder.name / f"{self._blob.name}.lock"
             for path in (lock, self._blob):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -153,7 +153,8 @@ class RemoteFile:
                     self._complete(advance)
                     self._partial.replace(self._blob)
         path = Path(hub.hf_hub_download(self._repository, self._file, revision=self._commit))
-        if not (self._is_cached or path.is_symlink()):  # Without symlinks, the blob was copied.
+        # Where symlinks are unsupported, huggingface_hub copies the blob, so delete the original.
+        if not (self._is_cached or path.is_symlink()):
             self._blob.unlink(missing_ok=True)
 
     def _complete(self, advance: Advance) -> None:
@@ -189,7 +190,7 @@ class RemoteFile:
             return
         import hf_xet  # type: ignore[import-untyped]
 
-        # Xet fetches many parts at once, gives them in order, and has retries of its own.
+        # Xet downloads chunks in parallel, yields them in order, and does its own retries.
         with hf_xet.XetSession().new_download_stream_group(
             token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers()
         ) as group:
@@ -197,7 +198,7 @@ class RemoteFile:
 
 
 def _has_digest(path: Path, etag: str, size: int) -> bool:
-    """The hub's ETag is a large file's SHA-256, and git's hash of a small one.
+    """Check a download against its Hub ETag: SHA-256 for a large file, git's hash for a small one.
 
     A mirror's ETag may be no hash. Then only the size is checked, as huggingface_hub does.
     """

@@ -18,14 +18,14 @@ from xrun.errors import RunError, UsageError
 from xrun.io.files import replacing
 
 KERNELS, WEIGHTS = "kernels", "weights"  # the cache's two folders
-DRIVER = "gpu-driver"  # a folder under KERNELS, where the driver caches its machine code
+DRIVER = "gpu-driver"  # a folder under KERNELS, for the GPU driver's cache of compiled kernels
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_LIMIT_GIB = 64
 _LOCK_WAIT_S = 40
 _SPARE_DISK = 2 << 30
 _ABANDONED_AFTER_S = 3600
-# Only files of these names are ever removed, since the folder may be one of the user's own.
+# Only files whose names match this are deleted, since the cache folder may hold the user's files.
 _ENTRY = re.compile(r".*[0-9a-f]{24}(\.[a-z]+)?(\.\w+\.part)?")
 
 
@@ -36,7 +36,7 @@ class CacheEntry:
     used: float
 
     def description(self) -> dict[str, str]:
-        """The model and format that the header of a packed-weights file names."""
+        """The model name and weight format in the header of a cached file of repacked weights."""
         with suppress(OSError, ValueError, KeyError, TypeError), self.path.open("rb") as file:
             header = json.loads(file.readline(1 << 16))
             if self.path.suffix != ".part":
@@ -72,7 +72,7 @@ def lock(key: str) -> Iterator[None]:
 
 
 def store(path: Path, content: bytes) -> None:
-    """Write an entry with its checksum. Errors are ignored, since a miss only costs time."""
+    """Write a cache file with a checksum. Errors are ignored, as a cache miss only costs time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -80,7 +80,7 @@ def store(path: Path, content: bytes) -> None:
 
 
 def read(path: Path) -> bytes | None:
-    """The content that `store` wrote, or None if it is absent or damaged."""
+    """The content of a cache file written by `store`, or None if it is missing or corrupt."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -90,7 +90,7 @@ def read(path: Path) -> bytes | None:
 
 
 def cached(name: str, facts: object, compute: Callable[[], object]) -> Any:
-    """Cache the result of a slow call into transformers, and return it as parsed from JSON.
+    """Cache a slow transformers call on disk, and return its result after a JSON round trip.
 
     The key covers `facts`, the libraries' versions, and the source file that defines `compute`.
     """
@@ -108,7 +108,7 @@ def cached(name: str, facts: object, compute: Callable[[], object]) -> Any:
 
 
 def entries(part: str) -> list[CacheEntry]:
-    """The entries under KERNELS or WEIGHTS, most recently used first."""
+    """The cache files in the folder `part` (KERNELS or WEIGHTS), most recently used first."""
     found = []
     folder = cache_folder() / part
     own = [path for path in folder.glob("*") if _ENTRY.fullmatch(path.name)]
@@ -140,7 +140,10 @@ def weights_limit() -> int:
 
 
 def make_room(size: int) -> bool:
-    """Evict the least recently used packed weights until `size` more bytes fit, if they can."""
+    """Evict the least recently used weight files until `size` more bytes fit.
+
+    False if they cannot.
+    """
     (cache_folder() / WEIGHTS).mkdir(parents=True, exist_ok=True)
     kept = []
     for entry in entries(WEIGHTS):

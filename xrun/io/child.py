@@ -1,4 +1,4 @@
-"""Runs work in child processes, so that a driver or compiler that crashes or hangs is survived."""
+"""Runs work in child processes, so that xrun survives a crash or hang in a driver or compiler."""
 
 import json
 import os
@@ -13,13 +13,13 @@ from typing import IO, Any, NoReturn
 
 from xrun.errors import ModelError, XrunError
 
-_MARK = "xrun answer: "  # tells the answer from what a driver prints
+_MARK = "xrun answer: "  # prefixes a child's result line, to tell it from a GPU driver's output
 _POLL_S = 0.02
-_GRACE_S = 2  # A process that is stuck in the kernel outlives SIGKILL.
+_GRACE_S = 2  # The wait for a killed child is bounded: one stuck in the OS kernel survives SIGKILL.
 
 
 class ChildError(XrunError):
-    """A child gave no answer. The message says what it did, as in "crashed (Aborted)"."""
+    """A child process returned no result. The message is a phrase like "crashed (Aborted)"."""
 
 
 def command_for(module: str, *arguments: object) -> list[str]:
@@ -60,7 +60,10 @@ def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
 def ask(
     module: str, questions: Sequence[object], deadline_s: int, descriptors: Sequence[int] = ()
 ) -> list[Any]:
-    """Run a module once for each question, all at the same time. The module calls `answer`."""
+    """Run `module` in one child process per question, in parallel, and return the results.
+
+    The module must call `answer`.
+    """
     with ExitStack() as stack:
         children = {}
         for question in questions:
@@ -79,15 +82,15 @@ def ask(
 
 
 def answer(job: Callable[[Any], object]) -> NoReturn:
-    """The child's side of `ask`."""
+    """In a child process started by `ask`, run `job` on its input, print the result and exit."""
     question, deadline_s = json.loads(sys.argv[1])
-    signal.alarm(deadline_s + _GRACE_S)  # in case the parent is killed
+    signal.alarm(deadline_s + _GRACE_S)  # so that the child ends even if its parent is killed
     try:
         reply = {"value": job(question)}
     except XrunError as error:
         reply = {"error": error.render({})}
     os.write(1, f"\n{_MARK}{json.dumps(reply)}\n".encode())
-    os._exit(0)  # An orderly exit could wait on a stuck device.
+    os._exit(0)  # Skip Python's cleanup, which could block on a hung GPU.
 
 
 def _read(log: IO[bytes], status: int) -> Any:

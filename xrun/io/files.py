@@ -40,10 +40,11 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all, even when two processes write it at once.
 
-    `durable` makes that hold through a power cut. An existing file keeps its permissions.
-    The file has no name until it is whole, so even SIGKILL leaves no partial file.
+    `durable` also syncs the data, to survive a power cut. An existing file keeps its permissions.
+    With O_TMPFILE, the file has no name until it is complete, so even SIGKILL leaves no partial
+    file.
     """
-    # The name is cut so that a long one stays within the file system's limit.
+    # Shorten the target's name, so that the temporary name stays within the file system's limit.
     partial = path.with_name(f".{path.name[-50:]}.{secrets.token_hex(4)}.part")
     with unwinding_on_kill():
         try:
@@ -56,7 +57,7 @@ def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterat
                 if durable:
                     os.fsync(descriptor)
                 if not is_named:
-                    # Only with a `src_dir_fd` does Python call linkat, which follows the link.
+                    # `src_dir_fd` makes Python call linkat, which follows the /proc symlink.
                     os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
             partial.replace(path)
         finally:
@@ -64,7 +65,7 @@ def replacing(path: Path, *, durable: bool = False, mode: int = 0o600) -> Iterat
 
 
 def _create(path: Path, mode: int) -> tuple[int, bool]:
-    """Open a new file in the path's folder. Return its descriptor, and whether it has the name."""
+    """Create a file in `path`'s folder, unnamed if possible. Also return whether it is named."""
     with suppress(AttributeError, OSError):  # NFS and FAT do not support O_TMPFILE.
         return os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, mode), False
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True

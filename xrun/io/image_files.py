@@ -20,7 +20,7 @@ _SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<tiff>II[*+]\0|MM\0[*+])",
     re.DOTALL,
 )
-# A file with such a suffix is never read as text, so that its error is about the image.
+# A file with one of these suffixes is never read as text, so a bad one is reported as an image.
 _SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".heic", ".avif", ".pdf"}
 )
@@ -32,7 +32,7 @@ class ImageError(UsageError):
 
 @dataclass(frozen=True)
 class ImageFile:
-    """An encoded image. `page` counts from 1, and None means every page."""
+    """An undecoded image file. `page` selects a page, counting from 1, and None means all."""
 
     name: str = field(compare=False)
     data: bytes = field(repr=False)
@@ -46,7 +46,7 @@ class ImageFile:
 
 
 def image_format(start: bytes) -> str | None:
-    """The format that a file's first 12 bytes announce, if xrun reads it."""
+    """The image format that a file's first 12 bytes identify, or None if it is unsupported."""
     match = _SIGNATURE.match(start)
     return match.lastgroup if match else None
 
@@ -63,7 +63,7 @@ def is_image(name: str) -> bool:
 
 
 def read_image(source: Any, *, fetch: bool = False, pipes: bool = False) -> ImageFile:
-    """Read a path, a URL or bytes. `fetch` allows the network, and `pipes` non-regular files."""
+    """Read an image from a path, URL or bytes. `fetch` allows HTTP, and `pipes` special files."""
     if isinstance(source, ImageFile):
         return source
     if isinstance(source, bytes | bytearray):
@@ -130,7 +130,7 @@ def _read_url(url: str, fetch: bool) -> ImageFile:
         raise ImageError(f"The image's URL is not valid: {error}.") from error
     if scheme == "file" and host in ("", "localhost"):
         return _read_path(unquote(path) + (f"#{fragment}" if fragment else ""), pipes=False)
-    # Errors end up in logs, and a URL's user and query often hold secrets.
+    # Omit the URL's credentials and query, which often hold secrets, since errors get logged.
     name = f"{scheme}://{host.rpartition('@')[2]}{path}"[:200]
     if scheme not in ("http", "https"):
         raise ImageError(f"{name} cannot be read.\nGive a path, or a data: or http(s) URL.")
@@ -153,11 +153,11 @@ def _read_url(url: str, fetch: bool) -> ImageFile:
 
 
 def _download(url: str) -> bytes:
-    """The response's body, cut off soon after MAX_IMAGE_BYTES."""
+    """Download a URL's body, stopping as soon as it exceeds MAX_IMAGE_BYTES."""
     import httpx2
 
     deadline, body = monotonic() + FETCH_SECONDS, bytearray()
-    # httpx would read past the limit if it decompressed a body or followed a redirect itself.
+    # Turn off httpx's decompression and redirects, with which it could read past the size limit.
     with httpx2.Client(timeout=FETCH_SECONDS, headers={"Accept-Encoding": "identity"}) as client:
         request = client.build_request("GET", url)
         for _ in range(MAX_REDIRECTS + 1):

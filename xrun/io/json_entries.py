@@ -17,21 +17,21 @@ from xrun.io.json_input import (
 )
 from xrun.io.text import UTF_8, binary_error, decode_stream
 
-# An entry over MAX_JSON_BYTES fails alone. One over this size may be endless, and fails the input.
+# A row over MAX_JSON_BYTES fails only itself. A row over this size may never end, so reading stops.
 _ENDLESS_BYTES = 4 * MAX_JSON_BYTES
 _LIMIT = f"the limit of {MAX_JSON_BYTES // 2**20} MiB"
 _BLANK = " \t\r\n\ufeff"  # Concatenated files have byte order marks in the middle.
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _CR_BETWEEN_OBJECTS = re.compile(r"(?<=\})\s*+(?<=\r)(?=\{)", re.ASCII)
 _LIST_AMONG_LINES = re.compile(r"\[[^\n]*\][ \t\r]*+\n\s*+\{")
-# The punctuation that may follow each token of a top-level list. Lists may follow each other.
+# The punctuation allowed after each token of a top-level JSON list. Lists may be concatenated.
 _MAY_FOLLOW = {"[": "]", "element": ",]", ",": "", "]": "["}
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
 class Entry(NamedTuple):
     place: str  # "Line 3", or "Entry 3" in a list
-    number: int  # from 1; blank lines count
+    number: int  # the line or list element's number, from 1; blank lines are counted
     data: str
 
     def parse(self, name: str) -> Any:
@@ -47,8 +47,12 @@ def read_entries(chunks: Iterator[bytes], name: str, encoding: str = UTF_8) -> I
 
 
 def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
-    """A bad line raises only in `Entry.parse`. A bad list raises here, as its rest is lost too."""
-    size = 0  # bytes since the last entry
+    """Split streamed JSON Lines or a JSON list into entries.
+
+    An invalid line raises only in `Entry.parse`. An invalid list raises here, since its later
+    elements cannot be found.
+    """
+    size = 0  # bytes read since the last complete entry
 
     def bounded() -> Iterator[str]:
         nonlocal size
@@ -69,7 +73,7 @@ def split_entries(texts: Iterator[str], name: str) -> Iterator[Entry]:
             break
     if start.startswith("version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    # In JSON Lines, a NUL byte fails only its own row.
+    # An early NUL byte means binary data, except in JSON Lines, where it fails only its own row.
     if "\0" in start[:4096] and not start.startswith('{"'):
         raise binary_error(name)
     is_list = start.startswith("[") and not _LIST_AMONG_LINES.match(start)
@@ -103,8 +107,8 @@ def _list_elements(pieces: Iterator[str], name: str) -> Iterator[Entry]:
 
     for piece in chain(pieces, [""]):
         text += piece
-        # An unfinished element is parsed again from its start. To keep that linear, wait until
-        # the text has grown by a quarter, or ends where an element could.
+        # An incomplete list element is reparsed from its start. To keep the total time linear, wait
+        # until the buffer has grown by a quarter, or ends in a character that could end an element.
         may_be_whole = not piece or piece.rstrip().endswith(("}", "]", ","))
         if len(text) < 1.25 * unparsed and not may_be_whole:
             continue
@@ -132,7 +136,7 @@ def _list_elements(pieces: Iterator[str], name: str) -> Iterator[Entry]:
 
 
 def _value_at(text: str, start: int, is_last_piece: bool) -> str | None:
-    """The text of the JSON value at `start`, or None if the next piece may continue it."""
+    """The text of the JSON value at `start`, or None if more input could still continue it."""
     try:
         value, end = STRICT_JSON.raw_decode(text, start)
     except JSONDecodeError as error:
@@ -141,6 +145,7 @@ def _value_at(text: str, start: int, is_last_piece: bool) -> str | None:
             return None
         raise
     if nests_beyond(value, MAX_DEPTH):
-        raise RecursionError  # as the parser itself does, at a far greater depth
+        # the same error that Python's JSON parser raises on far deeper nesting
+        raise RecursionError
     number_may_go_on = text[end - 1].isdigit() and not text[end : end + 3].strip(".eE+-")
     return None if number_may_go_on and not is_last_piece else text[start:end]

@@ -8,9 +8,9 @@ from typing import Any
 from xrun.errors import UsageError
 from xrun.io.text import read_text_file
 
-# The limit for one line, list element or small file. The longest context fits, as do base64 images.
+# The limit for one JSON line, list element or file. The longest context fits, as do base64 images.
 MAX_JSON_BYTES = 32 * 2**20
-# Real schemas stay under 30 levels, and the code that walks them is recursive.
+# JSON nesting is limited because schemas are walked recursively. Real ones stay under 30 levels.
 MAX_DEPTH = 100
 
 
@@ -27,7 +27,7 @@ STRICT_JSON = json.JSONDecoder(parse_constant=_finite_number, parse_float=_finit
 def read_json_file(path: Path, option: str) -> Any:
     """Parse the file that an option such as "--schema" names.
 
-    --encoding does not apply, since a table in a code page is often used with a schema in UTF-8.
+    --encoding is ignored here, since a CSV in a legacy encoding often comes with a UTF-8 schema.
     """
     name = f"{option} {path}"
     return parse_json(read_text_file(path, name, None, limit=MAX_JSON_BYTES), name)

@@ -1,7 +1,7 @@
 """Splits the lines of a table into cells, and infers whether the file quotes its cells.
 
-Spreadsheets quote the cells of a TSV as they do a CSV's. Databases, `cut` and `awk` quote nothing,
-so in their files a quote is plain text.
+Spreadsheets quote the cells of a TSV as they do a CSV's. Databases, `cut` and `awk` never quote
+cells, so in their files a quotation mark is plain text.
 """
 
 import csv
@@ -13,25 +13,29 @@ from xrun.errors import UsageError
 
 NO_DELIMITER = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 _MAY_BE_UNQUOTED = ("\t", "|", NO_DELIMITER)
-_LOOKAHEAD_ROWS = 1000  # how far to search for a row that shows whether the file quotes
+_LOOKAHEAD_ROWS = 1000  # how many rows to search for evidence of whether the file uses CSV quoting
 
 
 class Record(NamedTuple):
     line: int
     cells: list[str]
-    as_csv: list[str]  # the same cells under CSV's rules, which remove outer quotes
+    as_csv: list[str]  # the row's cells as parsed with CSV quoting, which strips enclosing quotes
 
 
 class RecordReader:
-    """`lines` keep their line ends, and begin with the header, which is line number `line`."""
+    """Parses a table's rows.
+
+    `lines` keep their line endings, and start with the header, which is line number `line` of the
+    file.
+    """
 
     def __init__(self, lines: Iterator[str], delimiter: str, line: int, name: str) -> None:
         self._lines, self._delimiter, self._line, self._name = lines, delimiter, line, name
         self._put_back = deque[str]()
         self._width, self._row_end = 0, ""  # the header's cell count and line ending
         self._is_quoted: bool | None = None if delimiter in _MAY_BE_UNQUOTED else True
-        self._ignores_quotes = False  # set once a row has broken CSV's rules
-        self.warning = ""  # set if a row could be read in two ways
+        self._ignores_quotes = False  # set once a row is found to violate CSV's quoting rules
+        self.warning = ""  # a message for the user, set if a row's quoting is ambiguous
 
     def records(self) -> Iterator[Record]:
         held: list[Record] = []
@@ -64,7 +68,10 @@ class RecordReader:
             self._line += len(lines)
 
     def _next_row(self) -> tuple[list[str], list[str] | None]:
-        """The lines of one row under CSV's rules, and its cells, or None if it breaks the rules."""
+        """Parse one CSV row.
+
+        Return its lines and its cells, which are None if its quoting is invalid.
+        """
         lines: list[str] = []
 
         def next_line() -> str:
@@ -82,7 +89,10 @@ class RecordReader:
             return lines, None
 
     def _infer_quoting(self, lines: list[str], cells: list[str] | None, plain: list[str]) -> None:
-        """Compare a row's `cells` under CSV's rules with the `plain` split of its first line."""
+        """Infer whether the file uses CSV quoting, from one row.
+
+        `cells` is the row parsed as CSV, and `plain` is its first line split at every delimiter.
+        """
         if cells is None:
             if self._is_quoted or len(plain) > self._width:
                 raise UsageError(
@@ -100,13 +110,14 @@ class RecordReader:
         elif self._is_quoted is None:
             pairs = zip(plain, cells, strict=False)
             has_doubled_quote = any('"' in cell and cell != text for text, cell in pairs)
-            if plain == cells:  # A writer that quotes would have escaped this row's quote.
+            # A CSV writer would have escaped this row's quotation mark, so the file is unquoted.
+            if plain == cells:
                 self._is_quoted = False
             elif len(plain) > len(cells) or has_doubled_quote or not self._width:
                 self._is_quoted = True
 
     def _infer_from_multiline_row(self, lines: list[str], cells: list[str]) -> None:
-        """CSV's rules join these lines into one row, but each may be a row of its own."""
+        """Decide whether lines enclosed in quotes are one CSV row, or rows of an unquoted file."""
         # Spreadsheets end a row with CRLF, and a line within a cell with LF.
         if _line_end(lines[0]) != self._row_end:
             self._is_quoted = True
@@ -116,7 +127,8 @@ class RecordReader:
         look_like_rows = (
             max(widths) == self._width > 1
             and widths.count(self._width) * 2 > len(widths)
-            and all(row[0] for row in rows[1:])  # Indented code begins its lines with tabs.
+            # Lines that start with a tab suggest indented code inside one cell, not rows.
+            and all(row[0] for row in rows[1:])
         )
         encloses_delimiters = sum(widths) - len(widths) >= len(cells)
         is_quoted = self._is_quoted or any('"' in cell for cell in cells)

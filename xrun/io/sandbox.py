@@ -1,8 +1,8 @@
 """Child processes that run functions under limits of CPU time, memory and stack.
 
-One small interpreter starts on first use, and every other sandbox is a fork of a sandbox. A fork
-takes milliseconds, and inherits the state that earlier calls left in its parent's modules.
-A sandbox guards against runaway work on a client's input. It does not confine malicious code.
+Each process is called a sandbox. One small interpreter starts on first use, and all others are
+forks. A fork takes milliseconds, and inherits the module state left by calls in its parent. A
+sandbox guards against runaway work on a client's input. It does not confine malicious code.
 """
 
 import gc
@@ -31,26 +31,32 @@ from xrun.io.child import child_environment, command_for, running
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_DEADLINE_S = 120  # wall time, for a process that is stopped or starved and so uses no CPU time
+# A wall-clock limit per call, for a subprocess that is stopped or starved and so uses no CPU time.
+_DEADLINE_S = 120
 _STACK_MIB = 8
 _BUFFER_BYTES = 2**16  # enough to read a token mask in one system call
 
 
 class Quota(NamedTuple):
     seconds: float  # CPU time for each call, so that a busy machine does not change the outcome
-    mib: int  # address space, on top of what the process had before its first limited call
+    # the MiB of address space that the process may add, counted from its first call with a quota
+    mib: int
     niceness: int = 0
 
 
 class LimitError(XrunError):
-    """A call exceeded its quota. The message is a predicate, such as "takes over 5 s"."""
+    """A call exceeded its CPU, memory or stack limit. The message reads like "takes over 5 s"."""
 
 
 class Sandbox:
-    """The process ends when this object is closed or dropped. Only `fork` is thread-safe."""
+    """A handle to a subprocess that runs functions under a resource quota.
+
+    The process ends when this object is closed or dropped. Only `fork` is thread-safe.
+    """
 
     def __init__(self, link: socket.socket, parent: "Sandbox | None" = None) -> None:
-        self._link, self._parent = link, parent  # The parent must live to report this one's death.
+        # Keep the parent process alive, since it reports the signal that kills this one.
+        self._link, self._parent = link, parent
         self._quota: Quota | None = None
         self._deadline = 0.0
         self._replies = BufferedReader(FileIO(link.fileno(), closefd=False), _BUFFER_BYTES)
@@ -62,7 +68,7 @@ class Sandbox:
         ours, theirs = _socket_pair()
         sandbox, stack = cls(ours), ExitStack()
         with theirs:
-            # Each of malloc's arenas would take 64 MiB of the limit.
+            # Use one malloc arena, since each would take 64 MiB of the address-space limit.
             environment = child_environment() | {"MALLOC_ARENA_MAX": "1"}
             command = command_for(__name__, theirs.fileno(), *modules)
             options = {"stdout": subprocess.DEVNULL, "pass_fds": [theirs.fileno()]}
@@ -72,11 +78,14 @@ class Sandbox:
 
     @property
     def is_alive(self) -> bool:
-        """Whether the process lives. Ask only between calls, when a readable socket means exit."""
+        """Whether the process is alive.
+
+        Valid only between calls, when a readable socket means exit.
+        """
         return self.close.alive and not self._is_readable(0)
 
     def fork(self) -> "Sandbox":
-        """Return without waiting. If this sandbox has ended, the fork's first call fails."""
+        """Fork this subprocess, without waiting. If it has exited, the fork's first call fails."""
         ours, theirs = _socket_pair()
         with theirs, suppress(ConnectionError):
             socket.send_fds(self._link, [b"f"], [theirs.fileno()], socket.MSG_NOSIGNAL)
@@ -92,7 +101,7 @@ class Sandbox:
     def send(
         self, quota: Quota | None, function: Callable[[*Arguments], Any], *arguments: *Arguments
     ) -> None:
-        """Start a call. `receive` must take its result before the next call starts."""
+        """Start a function call in the subprocess. Call `receive` before starting another."""
         self._quota, self._deadline = quota, monotonic() + _DEADLINE_S
         message = b"c" + pickle.dumps((quota, function, arguments))
         with suppress(ConnectionError):  # `receive` reports why the process ended.
@@ -115,7 +124,8 @@ class Sandbox:
             try:
                 raise value
             finally:
-                del value  # The traceback holds this frame, so the name would make a cycle.
+                # The traceback holds this frame, so keeping `value` would make a reference cycle.
+                del value
         return value
 
     def _is_readable(self, wait_s: float) -> bool:
@@ -127,12 +137,13 @@ class Sandbox:
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for each in pair:
-        each.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        each.setblocking(True)  # overrides any `socket.setdefaulttimeout` of the host program
     return pair
 
 
 def _stop(stack: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # If the host program forks, its child must not end the sandbox.
+    # If the host program forks, its child must not kill xrun's subprocess when it exits.
+    if os.getpid() == owner:
         stack.close()
 
 
@@ -151,12 +162,13 @@ def _error_for_signal(number: int, quota: Quota | None) -> XrunError:
 
 
 class _Server:
-    """The loop that runs inside a sandbox, and serves calls and requests to fork."""
+    """The main loop of a resource-limited subprocess, which serves calls and fork requests."""
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
-        self._forks: dict[int, socket.socket] = {}  # by pid, to report a fork's fatal signal
-        self._base = 0  # bytes of address space before the first limited call
+        # each fork's socket by pid, on which to report the signal that kills it
+        self._forks: dict[int, socket.socket] = {}
+        self._base = 0  # the size of the address space in bytes, before the first call with a quota
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGCHLD, lambda *_: self._reap(os.WNOHANG))
@@ -164,7 +176,7 @@ class _Server:
             while self._serve():
                 pass
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._reap(0)  # Orphans would stay as zombies in a container without an init.
+        self._reap(0)  # Wait for all forks, which would stay zombies in a container with no init.
         os._exit(0)
 
     def _serve(self) -> bool:
@@ -178,7 +190,8 @@ class _Server:
         return bool(kind)
 
     def _fork(self, link: socket.socket) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until `_forks` has the pid
+        # Block SIGCHLD until the new pid is in `_forks`, where the signal handler looks it up.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         try:
             pid = os.fork()
         except OSError as error:
@@ -214,7 +227,7 @@ class _Server:
                 signal.setitimer(signal.ITIMER_PROF, quota.seconds)  # SIGPROF ends the process.
             if not (quota and quota.niceness):
                 return "value", function(*arguments)
-            # On Linux niceness is per thread, so later calls and forks keep the normal priority.
+            # Use a new thread: Linux niceness is per thread, so later calls keep normal priority.
             with ThreadPoolExecutor(1, initializer=os.nice, initargs=(quota.niceness,)) as pool:
                 return "value", pool.submit(function, *arguments).result()
         except MemoryError:
@@ -227,7 +240,8 @@ class _Server:
             return "error", _failure(f"failed ({type(error).__name__}: {first_line(error)})")
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, usual_limit)  # The reply needs memory too.
+            # Lift the memory limit, since pickling the reply also needs memory.
+            resource.setrlimit(resource.RLIMIT_AS, usual_limit)
 
 
 def address_space() -> int:
@@ -253,7 +267,7 @@ def _main(descriptor: str, *modules: str) -> NoReturn:
     threading.stack_size(_STACK_MIB * 2**20)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    with suppress(OSError):  # If the machine runs out of memory, Linux kills a sandbox first.
+    with suppress(OSError):  # Make Linux's out-of-memory killer choose this subprocess first.
         Path("/proc/self/oom_score_adj").write_text("1000")
     gc.freeze()  # Otherwise a garbage collection in a fork would copy every shared page.
     _Server(socket.socket(fileno=int(descriptor))).run()

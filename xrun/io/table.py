@@ -29,7 +29,7 @@ class HeaderRow(NamedTuple):
 def read_table(
     pieces: Iterator[str], name: str, wanted: Collection[str]
 ) -> tuple[HeaderRow, Iterator[Record], RecordReader]:
-    """The header is the first row that names all the `wanted` columns. Empty rows are skipped."""
+    """Parse a table, skipping empty rows. The header is the first row with all `wanted` columns."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = _lines(pieces, name)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
@@ -47,7 +47,7 @@ def read_table(
 
 
 def find_column(names: Sequence[str], wanted: str) -> list[int]:
-    """The indices of the columns of that name, ignoring case and spacing unless one is exact."""
+    """The indices of the columns named `wanted`. Case and spacing are ignored if none is exact."""
     found = [at for at, each in enumerate(names) if _normalized(each) == _normalized(wanted)]
     return [at for at in found if names[at] == wanted] or found
 
@@ -65,7 +65,7 @@ def guard(cell: str) -> str:
 
 
 def guard_input(cell: str) -> str:
-    """As `guard`, but leaves a signed cell with no letters, such as a phone number, as it is."""
+    """Escape a spreadsheet formula, except a signed cell with no letters (a phone number)."""
     is_signed = cell.lstrip().startswith(tuple("+-＋－"))
     return cell if is_signed and not any(map(str.isalpha, cell)) else guard(cell)
 
@@ -99,7 +99,8 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
     def missing(row: HeaderRow) -> list[str]:
         return [column for column in wanted if not find_column(row.names, column)]
 
-    rows = []  # each line, split at the delimiter that finds the most columns
+    # each leading line as a possible header, split at the delimiter that finds the most columns
+    rows = []
     for at in range(len(head)):
         splits = (HeaderRow(at + 1, each, _parse(head[at:], each, 1)[0]) for each in _DELIMITERS)
         rows.append(max(splits, key=lambda row: (-len(missing(row)), len(row.names))))
@@ -114,7 +115,8 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
             problem += f" If line {complete[0].line} is the header, put an empty row above it."
         raise UsageError(problem)
     header = candidates[0]
-    if _width(header.names) == 1:  # A title may have the same text as the column's name.
+    # A one-cell match may be a title that equals the column's name, so prefer a wider header.
+    if _width(header.names) == 1:
         header = next((row for row in candidates if _starts_regular_rows(row, head)), header)
     for column in wanted:
         if len(find_column(header.names, column)) > 1:
@@ -123,7 +125,7 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
 
 
 def _has_only_titles_above(row: HeaderRow, head: list[str]) -> bool:
-    """Tells a header from a data row in which a cell happens to spell a column's name."""
+    """Whether a row follows an empty row or only narrower title rows, and so can be the header."""
     above = [_width(_parse([line], row.delimiter, 1)[0]) for line in head[: row.line - 1]]
     follows_empty_row = above[-1:] == [0]
     return follows_empty_row or all(each < max(_width(row.names), 2) for each in above)
@@ -142,5 +144,5 @@ def _parse(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
 
 
 def _width(cells: Sequence[str]) -> int:
-    """The number of cells, without the empty ones at the end."""
+    """The number of cells in a row, not counting trailing empty cells."""
     return max((at + 1 for at, each in enumerate(cells) if each.strip()), default=0)

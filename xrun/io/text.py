@@ -10,12 +10,12 @@ from pathlib import Path
 from xrun.errors import UsageError
 from xrun.fields import setting
 
-# About two million tokens: beyond any context, and little enough to refuse an endless pipe at once.
+# About two million tokens: more than any context, yet small enough to reject an endless pipe fast.
 MAX_TEXT_BYTES = 8 * 2**20
 CHUNK_BYTES = 2**18
 UTF_8 = "utf-8"
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+# UTF-32-LE's byte order mark starts with UTF-16-LE's, so it must be tested first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -23,7 +23,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: UTF_8,
 }
-# Python's decoders for "utf-16" and "utf-32" require a mark. Windows means little-endian by them.
+# The codec for input with no byte order mark, which Python's "utf-16" and "utf-32" decoders
+# require. On Windows those names mean little-endian.
 _WITHOUT_MARK = {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": UTF_8}
 # Files that are often passed as text by mistake: their first bytes, their name, and the fix.
 _BINARY_FORMATS = (
@@ -34,7 +35,7 @@ _BINARY_FORMATS = (
     (b"PAR1\x15", "Parquet", "Export it as JSON Lines."),
     ((b"\x89PNG", b"\xff\xd8\xff"), "an image", "Pass --image FILE, or --image /dev/stdin."),
 )
-_HEAD_BYTES = 8  # enough for each mark and format above
+_HEAD_BYTES = 8  # enough leading bytes to recognize any byte order mark or binary format
 _SAVE_AS_UTF_8 = " Correct that line, or save the text as UTF-8."
 _NAME_THE_ENCODING = (
     "\nName its encoding, as in --encoding cp1252 (Western), cp1250 (Central European), cp1251 "
@@ -44,7 +45,7 @@ _STOP_AT_BAD_BYTE = "xrun.stop_at_bad_byte"
 
 
 def _stop_at_bad_byte(error: UnicodeError) -> tuple[str, int]:
-    """A codec's error handler that keeps the text before a bad byte, and adds it as a surrogate."""
+    """A codec error handler that ends decoding at an invalid byte, returning it as a surrogate."""
     assert isinstance(error, UnicodeDecodeError)
     return chr(0xDC00 + error.object[error.start]), len(error.object)
 
@@ -76,7 +77,7 @@ def decode_stream(
     marks: bool = True,
     allow_nul: bool = False,
 ) -> Iterator[str]:
-    """Yield text as it arrives, with its line ends unchanged. A bad byte or a NUL raises.
+    """Decode a byte stream, keeping its line endings. Raise on an invalid byte or a NUL.
 
     `encoding` is the value of --encoding, or None for UTF-8 where that option does not apply.
     With `marks`, a byte order mark overrides it. `name` is what errors call the input.
@@ -119,7 +120,7 @@ def decode_text(
     limit: int | None = MAX_TEXT_BYTES,
     marks: bool = True,
 ) -> str:
-    """Decode a whole pipe or file, and turn CRLF into LF. The locale plays no part."""
+    """Decode a whole pipe or file, regardless of the locale, and turn CRLF into LF."""
     if limit is not None and len(data) > limit:
         raise UsageError(
             f"{name} holds more than {limit / 2**20:g} MiB of text. "
@@ -129,7 +130,7 @@ def decode_text(
 
 
 def decode_utf8(data: bytes, name: str, *, limit: int | None = None) -> str:
-    """Decode input that can only be UTF-8: an argument, or one of xrun's own files."""
+    """Decode input that is always UTF-8: a command-line argument, or a file that xrun wrote."""
     return decode_text(data, name, None, limit=limit, marks=False)
 
 

@@ -1,1 +1,1 @@
-"""Messages to tokens: templates, tokenizers and images."""
+"""Turns chat messages into prompt tokens: chat templates, tokenizers and image preprocessing."""

@@ -1,4 +1,4 @@
-"""What `xrun chat` needs of a model. `LLM` and `RemoteModel` both provide it."""
+"""The model interface that `xrun chat` uses, implemented by both `LLM` and `RemoteModel`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -8,12 +8,12 @@ from xrun.answer.reasoning import Piece
 from xrun.prompt.messages import Prompt
 from xrun.settings import Settings
 
-# The version of the server's `xrun` extension. Raise it when `ModelInfo` or `Completion` changes.
+# The version of xrun's extension of the OpenAI API. Bump it if `ModelInfo` or `Completion` changes.
 EXTENSION_VERSION = 2
 
 
 class ModelInfo(NamedTuple):
-    """A model's facts, which a server sends as JSON."""
+    """The properties of a loaded model, which an xrun server sends to its clients as JSON."""
 
     context: int
     vision: bool
@@ -25,7 +25,7 @@ class ModelInfo(NamedTuple):
 
 
 class ChatStream(Protocol):
-    """The part of `Stream` that `xrun chat` uses."""
+    """The members of a streaming response (`xrun.answer.stream.Stream`) that `xrun chat` uses."""
 
     @property
     def text(self) -> str: ...
@@ -53,6 +53,6 @@ class ChatModel(Protocol):
 
 @runtime_checkable
 class StartsIfFits(Protocol):
-    """A model that can count, check and start a prompt in one call, to upload it only once."""
+    """A model that can check a prompt's length and start it in one call, to upload it only once."""
 
     def start_if_fits(self, prompt: Prompt, settings: Settings, room: int) -> ChatStream | None: ...

@@ -29,14 +29,14 @@ from xrun.settings import Settings
 
 class Encoded(NamedTuple):
     tokens: list[int]
-    unexpanded: list[int]  # with one placeholder token for each image
-    messages: list[Message] | None  # as the template gets them; None for a raw prompt
+    unexpanded: list[int]  # the prompt's tokens while each image is still one placeholder token
+    messages: list[Message] | None  # the chat template's input; None for a raw prompt
     files: list[ImageFile]
-    starts: list[int]  # the index in `tokens` of each image
+    starts: list[int]  # the index in `tokens` of each image's first placeholder token
 
 
 def known_ids(given: Iterable[Any], size: int, label: object, param: str) -> list[int]:
-    """Require token ids below `size`. `label`, a string or `ErrorText`, names them in errors."""
+    """Validate token ids against the vocabulary `size`. `label` names the ids in errors."""
     tokens = list(given)
     for token in tokens:
         is_number = isinstance(token, Real) and not isinstance(token, bool)
@@ -64,7 +64,7 @@ def _suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> set[int]:
             f"The suppress_tokens of {checkpoint.name} are not a list of token ids.\n"
             "Correct them in its generation_config.json."
         )
-    # Half of the logit biases are reserved for stop tokens and --logit-bias.
+    # Suppressed tokens use logit-bias entries. Half are reserved for stop tokens and --logit-bias.
     if len(listed) > MOST_BIASES // 2:
         raise ModelError(
             f"{checkpoint.name} has {len(listed):,} suppress_tokens, and xrun can ban "
@@ -85,11 +85,14 @@ class PromptEncoder:
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)
 
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
-        """`plan` is passed on each call because loading a vision tower can shrink the context."""
+        """Build the engine request.
+
+        `plan` is passed anew, as a vision tower can shrink the context.
+        """
         calls, grammar = self._calls(settings)
         encoded = self.encode(prompt, settings, plan.max_model_len)
         tokens = encoded.tokens
-        # The engine refuses this too, but only once the weights are downloaded and loaded.
+        # The engine also rejects an overlong prompt, but only after fetching and loading weights.
         if len(tokens) >= plan.max_model_len:
             raise too_long(len(tokens), plan.max_model_len, len(encoded.starts))
         boundary = self._boundary(encoded, settings)
@@ -124,7 +127,10 @@ class PromptEncoder:
         )
 
     def encode(self, prompt: Prompt, settings: Settings, context: int | None = None) -> Encoded:
-        """A prompt that is far longer than `context` is refused before all of it is tokenized."""
+        """Tokenize a prompt.
+
+        One far longer than `context` tokens is rejected before it is fully tokenized.
+        """
         messages, fetch, images = None, settings.fetch_images, settings.images or ()
         if _is_token_ids(prompt):
             if settings.needs_template:
@@ -173,20 +179,21 @@ class PromptEncoder:
         return {"stop_ids": stop_ids, "min_tokens": settings.min_tokens, "logit_bias": bias}
 
     def _may_be_in_json(self, token: int) -> bool:
-        """Whether a token can occur in a schema's JSON: one line, with no control tokens."""
+        """Whether a token can occur in structured output, which has no newline or control token."""
         vocabulary, text = self._vocabulary, self.tokenizer.spell([token])
         is_control = token in vocabulary.stop_ids or vocabulary.controls.ids.get(text) == token
         return not (is_control or "\n" in text)
 
     def _boundary(self, encoded: Encoded, settings: Settings) -> int | None:
-        """The index at which the generation prompt starts. None for a raw prompt."""
+        """The token index at which the template's generation prompt starts. None if raw."""
         if encoded.messages is None:
             return None
         short, variables = encoded.unexpanded, settings.template_variables
         start = self.tokenizer.boundary(
             short, encoded.messages, variables, settings.tool_call_parser
         )
-        return start + len(encoded.tokens) - len(short)  # All images precede the boundary.
+        # All images precede the generation prompt, so their expanded placeholders shift its index.
+        return start + len(encoded.tokens) - len(short)
 
     def _constraint(
         self, settings: Settings, calls: CallGrammar | None, tags: Tags | None, turn: Sequence[int]
@@ -195,7 +202,7 @@ class PromptEncoder:
         if budget != settings.thinking_budget:
             note = f"The thinking budget has no effect: {self.tokenizer.name} does not reason."
             warn_about_prompt(note)
-        # Unless the model should reason here, a grammar must not offer reasoning as a way out.
+        # Unless the model should reason here, forbid the reasoning tag, which evades the grammar.
         if (settings.schema is not None or settings.needs_call) and tags:
             tags = tags if may_reason(self.tokenizer, tags, turn) else None
         schema = None if settings.needs_call else settings.schema
@@ -206,7 +213,7 @@ class PromptEncoder:
 
     def _calls(self, settings: Settings) -> tuple[CallableTools | None, CallGrammar | None]:
         tools, required = settings.callable_tools, settings.needs_call
-        # `Settings` cannot check this, since a batch's rows may supply the tools.
+        # `Settings` cannot check that a required call has tools, as a batch's rows may supply them.
         if required and not tools:
             raise UsageError(
                 ErrorText("{--tool-choice} required needs a tool to call. Give {--tools}."),

@@ -1,7 +1,7 @@
 """Keeps text that spells a control token, such as `<|im_end|>`, from becoming that token.
 
-A tokenizer looks for its added tokens first, and normalizes the text afterwards. So MARK is put
-inside the spelling to hide it from that search, and an added normalizer then removes MARK.
+A tokenizer matches its added tokens first, and normalizes the text afterwards. So a marker string
+(MARK) is inserted into the token's text to prevent the match, and an extra normalizer removes it.
 """
 
 import json
@@ -16,11 +16,11 @@ from xrun.prompt.messages import REASONING_KEYS
 
 # Unicode reserves these noncharacters for a program's internal use.
 MARK = "\ufdd0\ufdef\ufdd0"
-# MARK as it comes out of a template that prints with Python's repr, or as ASCII-only JSON.
+# The escaped form of MARK, as a template prints it through Python's repr or ASCII-only JSON.
 _ESCAPED_MARK = ascii(MARK)[1:-1]
-# Some tokenizers also add runs of spaces or plain words, and those are ordinary text.
+# Added tokens in <> or [] count as control tokens. Others, such as runs of spaces, are plain text.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
-_SHORT_TEXT = 2048  # characters; tokenizing so many takes a few milliseconds
+_SHORT_TEXT = 2048  # in characters; tokenizing a text of this length takes a few milliseconds
 
 
 class Escaper:
@@ -29,18 +29,18 @@ class Escaper:
         by_id = backend.get_added_tokens_decoder()
         added = by_id.values()
         special = {token.content for token in added if token.special}
-        if image_token_id in by_id:  # Some tokenizer files do not flag it as special.
+        if image_token_id in by_id:  # Some tokenizer files do not flag the image token as special.
             special.add(by_id[image_token_id].content)
         markup = {token.content for token in added if _MARKUP.fullmatch(token.content)}
         self._special, self._control = frozenset(special), frozenset(special | markup)
-        # A real </think> token would have ended the reasoning, so one inside it was plain text.
+        # A "</think>" inside past reasoning was plain text, as the real token would have ended it.
         self._in_reasoning = self._special | (self._control & {"</think>"})
 
     def escape(self, message: Message) -> Message:
-        """Mark the control tokens in every string of a message."""
+        """Escape control tokens in all of a message's strings, so they tokenize as plain text."""
         if message["role"] != "assistant":
             return {key: _mark(value, self._control) for key, value in message.items()}
-        # An earlier answer keeps its markup: templates look for </think> there to drop reasoning.
+        # Escape only special tokens in assistant text: templates need </think> to strip reasoning.
         by_key = {"tool_calls": self._control, **dict.fromkeys(REASONING_KEYS, self._in_reasoning)}
         return {key: _mark(value, by_key.get(key, self._special)) for key, value in message.items()}
 
@@ -48,7 +48,7 @@ class Escaper:
         return _mark(value, self._control)
 
     def encode(self, text: str) -> list[int]:
-        """Encode text that may hold marks, adding no tokens around it."""
+        """Tokenize text whose control tokens may be escaped with MARK, adding no BOS or EOS."""
         text = text.replace(_ESCAPED_MARK, MARK)
         backend = self._unmarking_backend if MARK in text else self._backend
         tokens: list[int] = encoding(backend, text).ids
@@ -56,19 +56,24 @@ class Escaper:
 
     @cached_property
     def _unmarking_backend(self) -> Any:
-        """A copy of the tokenizer that removes MARK. Copying a large one takes a second."""
+        """A copy of the tokenizer that strips the escape marker. A large one copies in a second."""
         layout = json.loads(self._backend.to_str())
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         steps = [unmark, layout["normalizer"]] if layout["normalizer"] else [unmark]
         layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in layout["added_tokens"]:
             if token["content"] in self._control:
-                token["normalized"] = False  # Otherwise it would match once MARK is removed.
+                # Otherwise the control token would match once the escape marker is removed.
+                token["normalized"] = False
         return type(self._backend).from_str(json.dumps(layout))
 
 
 def encoding(backend: Any, text: str, framed: bool = False) -> Any:
-    """Long texts use the batch call, which releases the GIL. Short ones avoid its thread pool."""
+    """Tokenize text.
+
+    A long text uses the batch call, which releases the GIL, and a short one avoids that call's
+    thread pool.
+    """
     if len(text) <= _SHORT_TEXT:
         return backend.encode(text, add_special_tokens=framed)
     return backend.encode_batch_fast([text], add_special_tokens=framed)[0]
@@ -86,7 +91,7 @@ def _mark(value: Any, spellings: frozenset[str]) -> Any:
 
 @lru_cache(maxsize=16)
 def _first_characters(spellings: frozenset[str]) -> re.Pattern[str]:
-    """Matches the first character of each spelling. The lookahead finds overlapping ones too."""
+    """A regex for the first character of each control token, even where the tokens overlap."""
     branches = _branches(sorted(spellings))
     return re.compile("|".join(f"{first}(?={rest})" for first, rest in branches))
 

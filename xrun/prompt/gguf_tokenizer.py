@@ -1,8 +1,8 @@
 """Builds the tokenizer that a GGUF file's metadata describes.
 
-The file has the vocabulary, but only a name for its pre-tokenizer. transformers' own builder is not
-used: it takes GPT-2's pre-tokenizer for an unknown name, omits normalizers and `ignore_merges`, and
-drops control tokens outside Latin-1. Only its regular expressions are used here.
+A GGUF file has the vocabulary, but only a name for its pre-tokenizer. transformers' GGUF converter
+is not used: it assumes GPT-2's pre-tokenizer for an unknown name, omits normalizers and
+`ignore_merges`, and drops control tokens outside Latin-1. Only its regexes are reused here.
 """
 
 import json
@@ -26,7 +26,8 @@ _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 _LONGEST_PIECE = 1024  # Finding a SentencePiece token's merges is quadratic in its length.
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 _BARRED = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>")
-_PLAIN_TAG = re.compile(r"</?\w+(?<!_of_turn)>")  # such as <think>, which an answer may show
+# a tag such as <think>, which decoded output may keep
+_PLAIN_TAG = re.compile(r"</?\w+(?<!_of_turn)>")
 _DEEPSEEK_3 = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -38,13 +39,14 @@ _DEEPSEEK_3 = (
 
 
 class Rule(NamedTuple):
-    """What a value of `tokenizer.ggml.pre` stands for."""
+    """The tokenizer settings implied by a GGUF pre-tokenizer name (`tokenizer.ggml.pre`)."""
 
-    splits: tuple[str, ...] = ()  # patterns, or their names in transformers; without any, GPT-2's
-    digits: bool = False  # whether each digit is split off first
+    # the pre-tokenizer's regexes, or their names in transformers. If empty, GPT-2's regex is used.
+    splits: tuple[str, ...] = ()
+    digits: bool = False  # whether the pre-tokenizer first splits numbers into single digits
     composes: bool = False  # whether text is normalized to NFC
-    whole_words: bool = False  # whether a word in the vocabulary is taken without merging
-    bos: bool = False  # whether to add BOS, if the file does not say
+    whole_words: bool = False  # BPE's `ignore_merges`: a word in the vocabulary is one token
+    bos: bool = False  # whether prompts get a BOS token, if the GGUF metadata does not say
 
 
 RULES = {
@@ -68,7 +70,7 @@ RULES = {
 
 
 def converted(metadata: Metadata) -> Any:
-    """The tokenizer as JSON, and the settings that transformers keeps beside it."""
+    """A GGUF file's tokenizer as tokenizer.json text, and its special tokens and templates."""
     facts = [item for item in metadata.values.items() if item[0].startswith("tokenizer.")]
     return cached("tokenizer", facts, lambda: _convert(metadata))
 
@@ -86,7 +88,7 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
     if is_gemma:  # llama.cpp's converter writes Gemma's runs of ▁ as spaces.
         tokens = [x if x.strip(" ") else "▁" * len(x) for x in tokens]
     kinds = _kinds(metadata, tokens)
-    # llama.cpp's converter pads the vocabulary with unused tokens, to the embedding's height.
+    # llama.cpp's converter pads the vocabulary with unused tokens, to the embedding's row count.
     size = next((x + 1 for x in reversed(range(len(kinds))) if kinds[x] != _UNUSED), 0)
     if not size:
         raise metadata.invalid("its vocabulary is empty")
@@ -130,12 +132,12 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
 
 
 def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
-    """Each token's type. Control tokens that a file mislabels NORMAL would be split in pieces."""
+    """Each token's GGUF type, corrected: a control token mislabelled NORMAL would be split up."""
     kinds = list(metadata.each("tokenizer.ggml.token_type", int, len(tokens)))
     templates = _templates(metadata) or ""
     source = templates if isinstance(templates, str) else "\n".join(templates.values())
     marks = {*_MARKUP.findall(source), *END_MARKS}
-    # A template may also build a control token, as in '<|' + role + '|>'.
+    # A template may assemble a control token, as in '<|' + role + '|>', so check any <|...|> too.
     suspects = [
         number
         for number, token in enumerate(tokens)
@@ -154,7 +156,8 @@ def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:
 def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int | None]) -> list[str]:
     """Add a suffix to duplicate tokens, since the tokenizers library has one id for each string.
 
-    The plain string stays with the id that the metadata names, else a control token, else the last.
+    The unsuffixed text goes to the id that the metadata names as BOS, EOS, UNK or PAD, else to a
+    control token, else to the highest id.
     """
 
     def rank(number: int) -> tuple[bool, bool, bool]:
@@ -168,7 +171,7 @@ def _with_aliases(tokens: list[str], kinds: list[int], named: Collection[int | N
 
 
 def _dropping_aliases(text: str) -> str:
-    """Make decoding drop duplicates' suffixes. llguidance needs a flat list of decoders."""
+    """Add a decoder that strips duplicate tokens' suffixes, in the flat list llguidance needs."""
     layout = json.loads(text)
     drop = {"type": "Replace", "pattern": {"Regex": rf"{ALIAS_MARK}\d+"}, "content": ""}
     steps = layout["decoder"].get("decoders", [layout["decoder"]])
@@ -176,7 +179,7 @@ def _dropping_aliases(text: str) -> str:
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
-    """Refuse an unknown pre-tokenizer from the header alone, before the weights are fetched."""
+    """Reject a GGUF model with an unknown pre-tokenizer before its weights are downloaded."""
     if isinstance(checkpoint, GgufCheckpoint):
         metadata = Metadata(checkpoint.name, checkpoint.metadata)
         if metadata.values.get("tokenizer.ggml.model") == "gpt2":
@@ -198,7 +201,7 @@ def _rule(metadata: Metadata) -> Rule:
 def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in metadata.each("tokenizer.ggml.merges", str)]
     odd = next((x for x in merges if "".join(x) not in vocabulary), None)
-    if odd:  # The tokenizers library would panic.
+    if odd:  # The tokenizers library panics on a merge whose result is not in the vocabulary.
         raise metadata.invalid(f"the merge {reprlib.repr(odd)} gives no token of its vocabulary")
     return merges
 
@@ -214,7 +217,11 @@ def _generated_merges(
 
 
 def _gemma(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
-    """Gemma 3's files list no merges. They are rebuilt in the order of token ids, not of scores."""
+    """Build Gemma's tokenizer.
+
+    Gemma 3's GGUF files list no BPE merges, so they are rebuilt, ranked by token id and not by
+    score.
+    """
     from transformers import GemmaTokenizer
 
     merges: Any
@@ -248,7 +255,7 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[i
     from transformers import LlamaTokenizer
 
     scores = metadata.each("tokenizer.ggml.scores", float, len(kinds))
-    # A file converted from tokenizer.json has no real scores, so rank tokens by id.
+    # A GGUF file converted from tokenizer.json has only dummy token scores, so rank tokens by id.
     if len(set(scores)) == 1:
         scores = [-number for number in range(len(scores))]
     pieces = {token: scores[x] for token, x in vocabulary.items() if kinds[x] == _NORMAL}
@@ -260,9 +267,10 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[i
         **dict.fromkeys(("unk_token", "bos_token", "eos_token")),
     ).backend_tokenizer
     if adds_space:
-        # SentencePiece puts its space even before a text that begins with one, and Metaspace does
-        # not. So the first step sees no spaces, and always adds one to the text's start. The second
-        # adds one after a control token, unless the template has written it, as Mistral's does.
+        # SentencePiece prepends a space even to text that starts with one, and Metaspace does not.
+        # So the normalizer hides spaces from the first Metaspace, which then always prepends one.
+        # The second adds a space after a control token, unless the template wrote it, as Mistral's
+        # does.
         tokenizer.normalizer = normalizers.Replace(" ", "▁")
         tokenizer.pre_tokenizer = Sequence(
             [Metaspace(" ", "first", split=False), Metaspace("▁", "always", split=False)]

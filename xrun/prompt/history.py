@@ -1,7 +1,7 @@
-"""Rewrites a chat history into messages that a template can show. probe.py chooses the rewrites.
+"""Rewrites a chat history so that its chat template renders all of it. probe.py picks the rewrites.
 
-A message's rewrite depends only on its own turn, so a history's prompt stays a prefix of the next
-turn's. The text is already escaped, so any markup that is added here becomes control tokens.
+A message's rewrite depends only on its own turn, so one turn's prompt stays a prefix of the next
+turn's. Control tokens in the messages are already escaped, so only tags added here become tokens.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ Content = str | list[Any]
 
 @dataclass(frozen=True)
 class Rewrites:
-    """The rewrites that one template needs. The defaults change nothing."""
+    """The changes to a chat history that one chat template needs. The defaults change nothing."""
 
     content_as_parts: bool = False  # Give text as a list of content parts.
     join_leading_system: bool = False
@@ -34,21 +34,26 @@ class Rewrites:
     no_empty_answers: bool = False
     user_first: bool = False  # Add an empty user message if the history starts with another role.
     user_if_none: bool = False  # Add an empty user message if the history has none.
-    null_beside_calls: bool = False  # Empty content beside tool calls becomes None.
+    null_beside_calls: bool = False  # Empty `content` in a message with tool calls becomes None.
     arguments_as_json: bool = False
-    collections_as_json: bool = False  # Give each list or object among the arguments as JSON text.
-    short_ids: bool = False  # Ids are nine letters or digits, and a result names its function.
-    calls_in_content: bool = False  # Write tool calls into the text, as the model generates them.
+    collections_as_json: bool = False  # Pass a tool call's list and object arguments as JSON text.
+    # Tool call ids become nine letters or digits, and each tool result gets its function's name.
+    short_ids: bool = False
+    calls_in_content: bool = False  # Write tool calls into `content`, in the model's own format.
     one_call_a_message: bool = False
-    # Where a call's accompanying text goes: beside it, in its own message, or merged with it.
+    # Where the text of a message with tool calls goes: it stays in `content` ("beside"), becomes a
+    # message of its own ("apart"), or is joined with the calls written as text ("in_content").
     text_beside_calls: Literal["beside", "apart", "in_content"] = "beside"
-    reasoning_with_calls: bool = False  # With "apart", reasoning goes with the calls, not the text.
+    # If text and tool calls are split into two messages, the reasoning goes with the calls.
+    reasoning_with_calls: bool = False
     results_as_user: bool = False
-    results_with_calls: bool = False  # Results go in `tool_responses` of the calling message.
-    strays_as_user: bool = False  # A result that follows no call gets the role user.
-    answer_after_results: bool = False  # Add an empty answer between a result and a user message.
+    results_with_calls: bool = False  # Tool results go in the calling message's `tool_responses`.
+    strays_as_user: bool = False  # A tool result that matches no tool call becomes a user message.
+    # Insert an empty assistant message between a tool result and a user message.
+    answer_after_results: bool = False
     reasoning_in_content: bool = False
-    # Keys of reasoning to remove, each with the `answer_kind` of the messages that it would damage.
+    # Reasoning fields that corrupt the prompt and so are removed, each paired with the kind of
+    # message that it affects, as (has text, has tool calls).
     withheld: frozenset[tuple[str, tuple[bool, bool]]] = frozenset()
     call_format: CallFormat | None = None
 
@@ -115,9 +120,9 @@ def _results_first(turns: list[Message]) -> list[Message]:
 
 
 def _with_commentary(turns: list[Message]) -> Iterator[Message]:
-    """In the last, unfinished turn, append the text beside a call to that call's reasoning.
+    """In the last, unfinished turn, append a tool-calling message's text to its reasoning.
 
-    Harmony's templates would otherwise show that text as reasoning, or as the final answer.
+    gpt-oss's templates would otherwise render that text as reasoning, or as the final answer.
     """
     ends = (at for at, x in enumerate(turns) if x["role"] != "tool" and "tool_calls" not in x)
     last_end = max(ends, default=-1)
@@ -161,7 +166,7 @@ def _rewrite_turn(
         written = write_calls(how.call_format, [call["function"] for call in calls])
         body["content"] = _joined([body["content"], written], "\n")
         yield _with_think_block(body, how)
-        # With no ids in the prompt, only their order says which call a result answers.
+        # Tool calls written as text have no ids, so their results must come in the calls' order.
         yield from _result_messages([matched[n] for n in sorted(matched)], how.results_as_user)
     else:
         yield from _call_messages(_with_think_block(body, how), calls, matched, how)
@@ -199,7 +204,7 @@ def _call_messages(
 def _match_results(
     calls: Sequence[Message], results: Sequence[Message]
 ) -> tuple[dict[int, Message], list[Message]]:
-    """Match results to calls' indices, by id or else by position. Also return unmatched results."""
+    """Pair tool results with call indices, by id or else by position. Also return the rest."""
     places = {str(call.get("id")): n for n, call in reversed(list(enumerate(calls)))}
     matched: dict[int, Message] = {}
     unnamed = []
@@ -262,7 +267,7 @@ def _merged(messages: Sequence[Message]) -> Message:
 
 
 def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
-    """Join texts or lists of parts. The gap also keeps two texts from forming a control token."""
+    """Join message contents. The separator `gap` also stops two texts forming a control token."""
     given = list(filter(None, contents))
     texts = [each for each in given if isinstance(each, str)]
     if len(texts) == len(given):
@@ -277,7 +282,7 @@ def _parts(content: Content) -> list[Any]:
 
 
 def _respelled(message: Message, how: Rewrites) -> Message:
-    """Apply the rewrites that change only how one message's fields are spelled."""
+    """Apply the rewrites that change only the names or types of one message's fields."""
     changed = dict(message)
     if message.get(REASONING):
         changed |= dict.fromkeys(ALL_REASONING_KEYS, message[REASONING])

@@ -12,8 +12,8 @@ from xrun.prompt.images.parts import ContentPart, image_part, note_for, part_sou
 Prompt = str | Sequence[Message] | Sequence[int]
 
 REASONING = "reasoning_content"
-REASONING_KEYS = (REASONING, "reasoning")  # vLLM's earlier name, and its present one
-ALL_REASONING_KEYS = (*REASONING_KEYS, "thinking")  # with the name in gpt-oss's template
+REASONING_KEYS = (REASONING, "reasoning")  # vLLM's old and new names for the reasoning field
+ALL_REASONING_KEYS = (*REASONING_KEYS, "thinking")  # gpt-oss's chat template reads `thinking`
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _BESIDE_CONTENT = {"role", "name", "refusal", *ALL_REASONING_KEYS}
 _ATTACHMENTS = {
@@ -28,7 +28,10 @@ _CALL = '[{"type": "function", "function": {"name": "add", "arguments": "{}"}}]'
 
 
 def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
-    """A string becomes one user message. `system` replaces a system message at the start."""
+    """Normalize a prompt to messages.
+
+    A string becomes one user message, and `system` replaces any leading system message.
+    """
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Sequence) or not prompt:
@@ -47,16 +50,17 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
 
 def join_prompt(text: str, question: str, raw: bool) -> str:
     """Join the text of a pipe or file, and the question about it."""
-    # `echo hi | xrun chat` asks what `xrun chat hi` asks. In raw text the last newline matters.
+    # Strip trailing newlines, so that `echo hi | xrun chat` equals `xrun chat hi`. A raw prompt
+    # with no question keeps them, since they affect its continuation.
     if question or not raw:
         text = text.rstrip("\n")
     return "\n\n".join(filter(None, (text, question)))
 
 
 def for_template(message: Message) -> Message:
-    """Templates expect no nulls, no empty `tool_calls`, and arguments as a mapping.
+    """Normalize a message for templates: no nulls, no empty `tool_calls`, arguments as a dict.
 
-    Past reasoning is given under both of vLLM's names, since a template may read either.
+    Past reasoning goes under both `reasoning_content` and `reasoning`: a template may read either.
     """
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = message.get("content") or ""
@@ -87,7 +91,7 @@ def _arguments(call: object) -> Mapping[str, Any] | None:
 def _checked(message: object, number: int, warnings: set[str]) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"Message {number} has no role. Write it like {_EXAMPLE}.")
-    if message["role"] not in _ROLES:  # Some templates would silently skip the message.
+    if message["role"] not in _ROLES:  # Some chat templates silently skip an unknown role.
         raise UsageError(
             f"Message {number} has the role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
         )
@@ -112,7 +116,7 @@ def _checked(message: object, number: int, warnings: set[str]) -> Message:
 
 
 def _in_place_of_content(message: Message, number: int) -> object:
-    """The text of a message with no content or calls. None if a key seems to be misspelled."""
+    """The text for a message with no content or tool calls. None if `content` seems misspelled."""
     if message.get("function_call"):
         raise UsageError(
             f"Message {number} has a function_call, which no chat template shows.\n"
@@ -139,7 +143,10 @@ def joined_texts(content: Sequence[ContentPart]) -> str | list[ContentPart]:
 
 
 def _in_result(part: object, warnings: set[str]) -> object:
-    """Turn any part of a tool result into text or an image. An agent would resend a refused one."""
+    """Turn any part of a tool result into text or an image.
+
+    Rejecting the part would fail every later turn too, since an agent resends its tool results.
+    """
     match part:
         case {"text": str()}:
             return part
@@ -151,7 +158,8 @@ def _in_result(part: object, warnings: set[str]) -> object:
             what = _ATTACHMENTS.get(kind, f"content of the type {kind[:100]!r}")
         case str():
             return {"text": part}
-        case _:  # LangChain passes on the list that a tool returns.
+        # LangChain sends a tool's returned list as the content, so a part can be any value.
+        case _:
             return {"text": json.dumps(part, ensure_ascii=False, skipkeys=True, default=repr)}
     warnings.add("The model gets a note for a part of a tool's result that it cannot read.")
     return note_for(what)

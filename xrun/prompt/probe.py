@@ -1,8 +1,9 @@
-"""Finds which rewrites a chat template needs, by rendering small histories made of sentinels.
+"""Finds which history rewrites a chat template needs, by rendering short test conversations.
 
 A test history is written as letters: S is a system message, U a user message and T a tool result.
 An assistant message is A with text, C with one tool call, P with two parallel calls, B with both
-text and a call, and E if it is empty. The template "shows" a history if every sentinel comes out.
+text and a call, and E if it is empty. Each text is a unique marker string (a sentinel), and the
+template "shows" a history if every sentinel appears in the rendered prompt.
 """
 
 import re
@@ -35,11 +36,11 @@ _CONTENT_NAMES = {
     "tool": "a tool result",
 }
 _SENTINEL = re.compile(r"Zq(\d+)qZ")
-_THOUGHT = "ZqThoughtqZ"  # the sentinel for past reasoning
+_THOUGHT = "ZqThoughtqZ"  # a marker string, to detect past reasoning in a rendered prompt
 
 
 class Probe:
-    """Facts about one template under one set of variables. `render` returns "" on any error."""
+    """Tests how one chat template behaves with fixed variables. `render` returns "" on error."""
 
     def __init__(
         self,
@@ -61,7 +62,10 @@ class Probe:
 
     @cached_property
     def rewrites(self) -> Rewrites:
-        """The fewest rewrites that show every test history. Each step builds on those before it."""
+        """The fewest history rewrites with which the template renders every test conversation.
+
+        Each rewrite is chosen with the earlier ones applied.
+        """
         how = Rewrites(call_format=self._call_format)
         how = self._choose(how, "UAU", {"content_as_parts": True})
         how = self._choose(how, "UU UAAU", {"join_same_roles": True})
@@ -72,7 +76,7 @@ class Probe:
         how = self._choose(how, shapes, {"system_in_first_question": True})
         how = self._choose(how, "SSU", {"join_leading_system": True}, unlike="SUU")
         how = self._choose(how, "SUASSU UAUS", {"late_system_as_user": True}, in_order=True)
-        # Some templates write the tools into a user message, and so lose them if there is none.
+        # Some templates put tool definitions in a user message, and so drop them if there is none.
         if "probe_tool" in self._text(how, "SU") and "probe_tool" not in self._text(how, "S"):
             return replace(how, user_if_none=True)
         return self._choose(how, "S SA", {"user_if_none": True})
@@ -82,13 +86,14 @@ class Probe:
         native = [dict(zip(names, on, strict=True)) for on in product((False, True), repeat=4)]
         as_text = [{"calls_in_content": True, "results_as_user": on} for on in (False, True)]
         how = self._choose(how, "UCTAU", *native, *as_text)
-        if not self._shows(how, "UCTAU"):  # Results can still be shown where calls cannot.
+        # A template that cannot render tool calls may still render tool results as user messages.
+        if not self._shows(how, "UCTAU"):
             how = self._choose(how, "UAT", {"results_as_user": True})
-        # `tool_responses` is preferred, as a template that reads it may print the role `tool` raw.
+        # Prefer `tool_responses`: a template that reads it may print the role `tool` verbatim.
         if self._shows(replace(how, results_with_calls=True), "UCTAU"):
             how = replace(how, results_with_calls=True, strays_as_user=True)
         how = self._choose(how, "UT UAT", {"strays_as_user": True})
-        # This format leaves values unquoted, so JSON text can stand in for a list.
+        # Qwen3-Coder's arguments are unquoted, so a list given as JSON text avoids Python's repr.
         if self._call_format == "qwen3_coder":
             history = sample_history("UCT", argument=["Zq0qZ"])
             prints_python = "['Zq0qZ']" in self._render(rewrite(history, how))
@@ -96,7 +101,8 @@ class Probe:
         how = self._choose(how, "UPTTAU", {"one_call_a_message": True})
         apart = {"text_beside_calls": "apart"}
         how = self._choose(how, "UBTBTAU", apart, {"text_beside_calls": "in_content"})
-        if how.results_with_calls:  # Text shown after the results would read as the reply to them.
+        # A tool call's text must precede the tool results, or it reads as the reply to them.
+        if how.results_with_calls:
             how = self._choose(how, "UBTBTAU", apart, in_order=True)
         if how.text_beside_calls == "apart" and not self._shows_reasoning(how, "UBT"):
             moved = replace(how, reasoning_with_calls=True)
@@ -104,7 +110,7 @@ class Probe:
         return self._choose(how, "UCTU", {"answer_after_results": True})
 
     def rewrites_for(self, messages: Sequence[Message]) -> tuple[Rewrites, bool]:
-        """The rewrites for this history, and whether some of its reasoning is lost even so."""
+        """The rewrites for these messages, and whether the prompt still drops past reasoning."""
         reasoned = [each for each in messages if REASONING in each]
         if not reasoned:
             return self.rewrites, False
@@ -118,17 +124,17 @@ class Probe:
 
     @cached_property
     def _reasoning_rewrites(self) -> Rewrites:
-        """`rewrites`, without the keys of reasoning that damage the prompt of their message."""
+        """The history rewrites, plus removal of the reasoning fields that corrupt the prompt."""
         withheld = set()
         for shape, key in product(("UAU", "UCT", "UBT"), ALL_REASONING_KEYS):
             plain = rewrite(_with_sentinels(sample_history(shape))[0], self.rewrites)
-            # The key is there already if a rewrite has put the text beside a call under it.
+            # Skip a reasoning field that a rewrite has filled with a tool call's text (gpt-oss).
             if key not in plain[1] and self._is_damaged_by(key, plain):
                 withheld.add((key, answer_kind(plain[1])))
         return replace(self.rewrites, withheld=frozenset(withheld))
 
     def _is_damaged_by(self, key: str, history: list[Message]) -> bool:
-        """Whether reasoning under `key` in the second message does more than add itself."""
+        """Whether reasoning in the field `key` of message 2 alters other parts of the prompt."""
         before = self._render(history)
         after = self._render([history[0], {**history[1], key: _THOUGHT}, *history[2:]])
         if _THOUGHT not in after:
@@ -148,18 +154,21 @@ class Probe:
 
     @cached_property
     def _uses_think_tags(self) -> bool:
-        """Whether the template writes <think>. Some models have the tag but never learned it."""
+        """Whether the template writes <think>. Some models have the token but no training on it."""
         return any("<think>" in self._one_question(enable_thinking=on) for on in (False, True))
 
     def _adds_empty_think(self, messages: Sequence[Message]) -> bool:
-        """Whether past answers get an empty <think> block. A system message can switch that on."""
+        """Whether the template adds an empty <think> block to past assistant messages.
+
+        The system message can turn that on.
+        """
         history = [*leading_system(messages), *_with_sentinels(sample_history("UAU"))[0]]
         before_answer = _SENTINEL.split(self._render(rewrite(history, self.rewrites)))[2:3]
         return "</think>" in "".join(before_answer)
 
     @cached_property
     def misplaces_answers(self) -> bool:
-        """Whether a Harmony template puts past answers anywhere but on the final channel."""
+        """Whether a gpt-oss template renders past answers outside Harmony's `final` channel."""
         text = normalize_turns(self._text(self.rewrites, "UAU"), self._call_format)
         return self._call_format == "harmony" and "Zq1qZ" in text and FINAL not in text
 
@@ -174,8 +183,9 @@ class Probe:
 
     @cached_property
     def efforts(self) -> dict[str, str]:
-        """The template's word for each effort level that renders unlike an unknown level."""
-        if self._call_format == "harmony":  # Harmony's templates print any word as a level.
+        """Map each `reasoning_effort` level that the template recognizes to its own word for it."""
+        # gpt-oss's templates print any `reasoning_effort` verbatim, so its levels are listed here.
+        if self._call_format == "harmony":
             return {level: level for level in ("low", "medium", "high")}
         unknown = self._one_question(reasoning_effort="unknown")
         known = {
@@ -183,11 +193,11 @@ class Probe:
             for word in ("off", *EFFORTS)
             if self._one_question(reasoning_effort=word) not in ("", unknown)
         }
-        # The default level renders like an unknown one and is missed above, so add "medium".
+        # The default effort renders like an unknown value and goes undetected, so assume "medium".
         return known | {"medium": "medium"} if known and unknown else known
 
     def left_out(self, messages: Sequence[Message], how: Rewrites) -> list[str]:
-        """Name the kinds of content in these messages that their prompt would lack."""
+        """Name the kinds of content in these messages that the chat template would drop."""
         history, kinds = _with_sentinels(messages)
         text = self._render(rewrite(history, how))
         found = set(map(int, _SENTINEL.findall(text)))
@@ -202,10 +212,11 @@ class Probe:
         unlike: str | None = None,
         in_order: bool = False,
     ) -> Rewrites:
-        """Apply the first of `changes` that shows all the `shapes`, unless `how` shows them.
+        """Apply the first of `changes` with which all test histories (`shapes`) render in full.
 
-        A change is also needed if the template renders the history `unlike`, which has the same
-        texts under other roles, just as it does `shapes`.
+        `how` is returned as it is if it already suffices. It does not suffice if the template
+        confuses roles: if the history `unlike`, the same texts under other roles, gives the same
+        prompt.
         """
         confuses_roles = unlike and self._text(how, shapes) == self._text(how, unlike)
         for change in changes if confuses_roles else ({}, *changes):
@@ -218,7 +229,7 @@ class Probe:
         history, kinds = _with_sentinels(sample_history(shape))
         text = self._render(rewrite(history, how))
         found = list(dict.fromkeys(map(int, _SENTINEL.findall(text))))
-        # Sentinel 0 may be anywhere, since some templates always move the first system message.
+        # Ignore the first text's position, as some templates always move the first system message.
         later = [number for number in found if number != 0]
         return len(found) == len(kinds) and (not in_order or later == sorted(later))
 
@@ -235,7 +246,7 @@ class Probe:
 
 
 def sample_history(shape: str, argument: object = "Text") -> list[Message]:
-    """The test history that the letters of `shape` spell."""
+    """Build a test conversation with a message for each letter of `shape`, such as "SUA"."""
     history: list[Message] = []
     unanswered: list[str] = []
     call = {"type": "function", "function": {"name": "probe", "arguments": {"text": argument}}}
@@ -252,14 +263,14 @@ def sample_history(shape: str, argument: object = "Text") -> list[Message]:
 
 
 def _with_sentinels(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
-    """Replace each text and tool call with a numbered sentinel. Also return what each replaces."""
+    """Replace each text and tool call with a numbered marker string. Also list each one's kind."""
     kinds: list[str] = []
 
     def sentinel(kind: str) -> str:
         kinds.append(kind)
         return f"Zq{len(kinds) - 1}qZ"
 
-    # A speaker's name matters only if several speakers share a role.
+    # A message's `name` must reach the prompt only if several names share its role.
     names = {(x["role"], str(x["name"])) for x in messages if "name" in x and x["role"] != "tool"}
     speakers = Counter(role for role, _ in names)
     history: list[Message] = []

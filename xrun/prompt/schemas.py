@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 DEFINITIONS = ("$defs", "definitions")
-# Keywords whose value maps names to schemas, and those whose value is a schema or a list of them.
+# JSON Schema keywords that map names to subschemas, and those that hold a subschema or a list.
 BY_NAME = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
 UNNAMED = (
     *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
@@ -15,7 +15,7 @@ _MAX_DEPTH = 32
 
 
 def children(keyword: str, value: object) -> Iterator[tuple[str | None, Any]]:
-    """The schemas under a keyword, each with its name if it has one."""
+    """The subschemas in a JSON Schema keyword's value, each with its name if it has one."""
     if keyword in BY_NAME and isinstance(value, dict):
         yield from value.items()
     elif keyword in UNNAMED and isinstance(value, list):
@@ -25,7 +25,7 @@ def children(keyword: str, value: object) -> Iterator[tuple[str | None, Any]]:
 
 
 def with_children(value: object, found: list[tuple[str | None, Any]]) -> Any:
-    """The inverse of `children`: a value of the same shape as `value` that holds `found`."""
+    """Rebuild a schema keyword's `value` (dict, list or schema) with the subschemas `found`."""
     if isinstance(value, list):
         return [child for _, child in found]
     name, first = found[0]
@@ -33,7 +33,7 @@ def with_children(value: object, found: list[tuple[str | None, Any]]) -> Any:
 
 
 def inlined(root: dict[str, Any]) -> dict[str, Any]:
-    """Replace each $ref with its target. The definitions stay if any $ref does, as in a cycle."""
+    """Inline each $ref of a JSON Schema. `$defs` is kept if any $ref remains, as in a cycle."""
     targets = {
         f"#/{keyword}/{name}": target
         for keyword in DEFINITIONS

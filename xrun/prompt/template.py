@@ -23,7 +23,7 @@ from xrun.prompt.history import rewrite
 from xrun.prompt.probe import CALL, EFFORTS, PROBE_TOOL, Probe
 from xrun.prompt.turns import normalize_turns
 
-# Gemma 4's and gpt-oss's templates take a time that is quadratic in the number of messages.
+# A time limit, as Gemma 4's and gpt-oss's templates take quadratic time in the message count.
 MAX_RENDER_SECONDS = 20.0
 # Arguments of transformers' apply_chat_template, which never reach a template as variables.
 _RESERVED = frozenset(
@@ -37,13 +37,13 @@ def render(
 ) -> str:
     """Run a template in transformers' sandbox. `opening` is its `add_generation_prompt`.
 
-    `apply_chat_template` is not used: it removes a null content, which some templates need beside
-    tool calls, and adds the key `thinking`, which makes some show an answer as reasoning.
+    `apply_chat_template` is not used: it removes a null `content`, which some templates need with
+    tool calls, and adds a `thinking` field, which makes some render an answer as reasoning.
     """
     from transformers.utils.chat_template_utils import _compile_jinja_template, _plain_template_data
 
     given = {"tools": None, "documents": None, **variables, "messages": list(messages)}
-    # The sandbox lets a template call methods, so it only gets JSON's types.
+    # Jinja's sandbox lets a template call methods of its inputs, so pass only plain JSON types.
     plain = _plain_template_data(given)
     pieces = _compile_jinja_template(source).generate(plain, add_generation_prompt=opening)
     deadline = thread_time() + MAX_RENDER_SECONDS
@@ -67,14 +67,21 @@ class ChatTemplate:
         model: str,
         file: str | None = None,
     ) -> None:
-        """`sources` is one template, or several by name. `file` is the value of --chat-template."""
+        """`sources` is one Jinja template, or several by name.
+
+        `file` is --chat-template's value.
+        """
         self._sources = {"default": sources} if isinstance(sources, str) else dict(sources or {})
         self._special_tokens, self._model = special_tokens, model
         self._label = f"The chat template in {file}" if file else f"The chat template of {model}"
         self.source = "\n".join(self._sources.values())
 
     def reads(self, word: str) -> bool:
-        """Whether a thinking variable changes the prompt, or any other word is in the source."""
+        """Whether the template uses `word`.
+
+        `enable_thinking` and `reasoning_effort` are tested by rendering, and any other word is
+        searched for in the template's source.
+        """
         if self.source and word == "enable_thinking":
             return self._probe({}).switches_thinking or "none" in self._probe({}).efforts
         if self.source and word == "reasoning_effort":
@@ -89,7 +96,7 @@ class ChatTemplate:
         opening: bool,
         parser: str | None = None,
     ) -> str:
-        """Render messages. Dropped content is reported only for a real prompt (`opening`)."""
+        """Render messages. If `opening` (add_generation_prompt) is set, report dropped content."""
         reserved = sorted(_RESERVED & variables.keys())
         if reserved:
             raise UsageError(f"The chat template's arguments cannot set {', '.join(reserved)}.")
@@ -152,13 +159,13 @@ class ChatTemplate:
         return UsageError(ErrorText(text, label=self._label, cause=first_line(error)))
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Replace `reasoning_effort` with the nearest level or switch that the template has."""
+        """Map `reasoning_effort` to the template's nearest level, or else to `enable_thinking`."""
         effort = variables.get("reasoning_effort")
         if effort is None and variables.get("enable_thinking") is False:
             probe = self._probe(variables)
             if "none" in probe.efforts and not probe.switches_thinking:
                 effort = "none"
-        if effort == "off":  # Qwen4's word
+        if effort == "off":  # Qwen4's chat template uses "off" for the effort level "none".
             effort = "none"
         if effort not in EFFORTS:
             return variables
@@ -168,13 +175,13 @@ class ChatTemplate:
             others.setdefault("enable_thinking", False)
         elif not probe.efforts and probe.thinks_only_if_asked:
             others.setdefault("enable_thinking", True)
-        # A tie goes to the higher level, which is the safer for the answer's quality.
+        # Of two equally near effort levels choose the higher, which is safer for answer quality.
         levels = sorted(map(EFFORTS.index, probe.efforts or [effort]), reverse=True)
         nearest = EFFORTS[min(levels, key=lambda level: abs(level - EFFORTS.index(effort)))]
         return others | {"reasoning_effort": probe.efforts.get(nearest, nearest)}
 
     def _source_for(self, variables: Mapping[str, Any]) -> str:
-        """Choose among named templates as transformers does. A lone one serves under any name."""
+        """Choose among named templates as transformers does. A sole template is always used."""
         if not self.source:
             text = (
                 "{model} has no chat template, so it is probably a base model.\n"
@@ -196,13 +203,14 @@ class ChatTemplate:
 
     def _probe(self, variables: Mapping[str, Any], parser: str | None = None) -> Probe:
         call_format = None
-        # Only a history with tool calls needs a tool parser, and it is refused later.
+        # Ignore a missing tool parser: only a history with tool calls needs one, and fails later.
         with suppress(UsageError):
             call_format = choose_call_format(self.source, parser, self._model)
         probed = {**self._special_tokens, **variables}
-        # A probe renders many times, so it gets only the start of a list such as `documents`.
+        # Probing renders the template many times, so truncate list variables such as `documents`.
         probed |= {key: value[:4] for key, value in variables.items() if isinstance(value, list)}
-        if variables.get("tools"):  # With a fixed tool, requests with other tools share the probe.
+        # Probe the template with one fixed tool, so requests with any tools share a cached result.
+        if variables.get("tools"):
             probed["tools"] = [PROBE_TOOL]
         as_json = json.dumps(probed, default=str, skipkeys=True)
         return _probe(self._source_for(variables), as_json, call_format)

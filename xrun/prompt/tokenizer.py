@@ -19,17 +19,17 @@ from xrun.prompt.tokenizer_files import load_tokenizer
 # Template variables that hold the user's text, which must be escaped.
 _USER_VARIABLES = ("tools", "xml_tools", "python_tools", "documents")
 _TURN_MARK = re.compile(r"<\|.+\|>|<end_of_turn>")
-# A prefix of a text can have more tokens than its part of the whole text, but far fewer than this.
+# An upper bound on how many more tokens a text's prefix has alone than inside the whole text.
 _PREFIX_MARGIN = 4096
-_MIN_CALL_TOKENS = 3  # the function's name, and a delimiter on each side
-# Harmony's and Gemma 4's ends of a tool call, which some checkpoints do not list as EOS.
+_MIN_CALL_TOKENS = 3  # A tool call has at least a function name and two delimiters.
+# The tokens that end a tool call in gpt-oss and Gemma 4. Some checkpoints do not list them as EOS.
 _CALL_ENDS = ("<|call|>", "<|tool_response>")
 
 
 class Tokenizer:
     """Encodes prompts and decodes answers. Code that comes with a checkpoint is never run.
 
-    A tokenizer holds no state of any prompt, so threads may share it.
+    This class keeps no state between calls, so threads may share one instance.
     """
 
     def __init__(
@@ -39,13 +39,13 @@ class Tokenizer:
         image_token_id: int | None = None,
         chat_template: str | None = None,
     ) -> None:
-        """`chat_template` is the file of a template that replaces all of the checkpoint's."""
+        """`chat_template` is the path of a template file that overrides the checkpoint's own."""
         self.name, self._template_file = name, chat_template
         self.transformers: Any = load_tokenizer(source, name)
         if chat_template:
             self.transformers.chat_template = read_template(chat_template)
         self._backend = self.transformers.backend_tokenizer
-        self._backend.no_truncation()  # Some tokenizer files would cut a long prompt silently.
+        self._backend.no_truncation()  # Some tokenizer files enable silent truncation of prompts.
         self._backend.no_padding()
         self._escaper = Escaper(self._backend, image_token_id)
         added = self._backend.get_added_tokens_decoder()
@@ -53,7 +53,7 @@ class Tokenizer:
         self._strips_spaces = any(token.lstrip for token in added.values())
 
     def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]:
-        """Encode a raw prompt, control tokens included. `framed` adds BOS, but never twice."""
+        """Tokenize a raw prompt, parsing its control tokens. `framed` adds BOS if it is absent."""
         self._check(text, context, partial(encoding, self._backend))
         encoded = encoding(self._backend, text, framed)
         tokens: list[int] = encoded.ids
@@ -69,7 +69,7 @@ class Tokenizer:
         opening: bool = True,
         parser: str | None = None,
     ) -> list[int]:
-        """Encode messages, whose text never becomes a control token.
+        """Apply the chat template and tokenize. Text in messages never becomes a control token.
 
         `opening` adds the generation prompt. `parser` is the tool parser, in whose format past
         calls are written if the template has no place for them.
@@ -86,7 +86,10 @@ class Tokenizer:
         return self._escaper.encode(text)
 
     def _check_before_rendering(self, messages: Sequence[Message], context: int) -> None:
-        """Refuse a history that cannot fit. Assistant text is ignored, as templates may cut it."""
+        """Reject messages that surely exceed `context` tokens, before the template renders them.
+
+        Assistant text is not counted, since a template may drop some of it.
+        """
         calls = sum(len(each.get("tool_calls") or ()) for each in messages)
         least = len(messages) + _MIN_CALL_TOKENS * calls
         if least > context:
@@ -96,9 +99,9 @@ class Tokenizer:
         self._check("".join(texts), context, partial(encoding, self._backend))
 
     def _check(self, text: str, context: int | None, encode: Callable[[str], Sized]) -> None:
-        """Refuse invalid text, and text with a prefix that already overfills the context.
+        """Reject invalid Unicode, and text whose prefix alone exceeds `context` tokens.
 
-        Tokenizing takes 200 bytes a character, so a huge text must not be tokenized whole.
+        Tokenizing needs 200 bytes of memory per character, so a huge text is checked by prefixes.
         """
         lone = None if text.isascii() else re.search("[\ud800-\udfff]", text)
         if lone:
@@ -108,7 +111,7 @@ class Tokenizer:
             )
         size = 6 * (context + _PREFIX_MARGIN) if context else len(text)
         while context and size < len(text):
-            # An added token with `lstrip` would swallow any number of spaces before it.
+            # Trailing spaces may cost no tokens, as an added token with `lstrip` can absorb them.
             prefix = text[:size].rstrip() if self._strips_spaces else text[:size]
             least = len(encode(prefix)) - _PREFIX_MARGIN
             if least >= context:
@@ -122,9 +125,10 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any],
         parser: str | None = None,
     ) -> int:
-        """The index in `prompt`, the encoded `messages`, at which the generation prompt starts."""
+        """The index at which the generation prompt starts in `prompt`, the tokenized `messages`."""
         history = self.encode_chat(messages, template_kwargs, opening=False, parser=parser)
-        # `history` need not be a prefix: a token can span the join, and a template can add EOS.
+        # The tokens without the generation prompt need not be a prefix of `prompt`: a token can
+        # span the boundary, and a template can append EOS.
         pairs = enumerate(zip(history, prompt, strict=False))
         return next((at for at, (a, b) in pairs if a != b), min(len(history), len(prompt)))
 
@@ -152,18 +156,18 @@ class Tokenizer:
         return text
 
     def spell(self, tokens: Iterable[int]) -> str:
-        """Decode with the control tokens, as a raw prompt would have them."""
+        """Decode tokens to text, keeping the special tokens."""
         text: str = self._backend.decode(list(tokens), skip_special_tokens=False)
         return text
 
     def piece(self, token: int) -> str | None:
-        """The vocabulary's entry for a token, or None for a token that `decode` leaves out."""
+        """A token's string in the vocabulary, or None for a special token or an unused id."""
         return None if token in self._special_ids else self._backend.id_to_token(token)
 
     def stop_ids(
         self, config: Mapping[str, Any], generation_config: Mapping[str, Any]
     ) -> frozenset[int]:
-        """Every end-of-sequence id. Checkpoints spread them over four places that disagree."""
+        """All EOS token ids, merged from the tokenizer, template and configs, which disagree."""
         found = [self.transformers.eos_token_id, self._turn_end()]
         found += map(self.token_id, _CALL_ENDS)
         for source in (config, config.get("text_config") or {}, generation_config):
@@ -178,12 +182,15 @@ class Tokenizer:
         return ids if turn_end is None else ids - {self.token_id(harmony.END)} | {turn_end}
 
     def _turn_end(self) -> int | None:
-        """The control token that closes an answer in the template. Fine-tunes often omit it."""
+        """The token with which the template ends an assistant turn.
+
+        Fine-tunes often omit it from their EOS ids.
+        """
         answer = "An answer that no template holds"
         turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
         try:
             after = self._chat.render(turns, {}, opening=False).partition(answer)[2]
-        except XrunError:  # The first prompt that needs the template will report the error.
+        except XrunError:  # A template's error is reported later, by the first chat request.
             return None
         for token in self._escaper.encode(after.encode(errors="replace").decode()):
             # Some tokenizer files do not flag their control tokens as special.

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer, which transformers converts once and the disk cache then holds.
+"""Loads a checkpoint's tokenizer. transformers converts it once, and the result is cached on disk.
 
 AutoTokenizer imports transformers' models and rebuilds the vocabulary, which takes seconds. The
 cached result loads through TokenizersBackend, which does neither.
@@ -38,7 +38,8 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
     compat = folder / layout.COMPAT_FOLDER
     files = (each / file for each in (compat, folder) for file in layout.VOCABULARIES)
     vocabulary = next(filter(Path.is_file, files), None)
-    if vocabulary is None:  # transformers would build an empty tokenizer, and report nothing.
+    # With no vocabulary file, transformers would silently build an empty tokenizer.
+    if vocabulary is None:
         raise ModelError(
             f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it "
             "from the model that it was made from."
@@ -53,7 +54,7 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
 
 @contextmanager
 def _reading(name: str, file: str) -> Iterator[None]:
-    """Add the file's name to a library's error."""
+    """Turn a library's error in reading a tokenizer file into a ModelError that names the file."""
     try:
         yield
     except Exception as error:  # The tokenizers library raises a bare Exception.
@@ -91,7 +92,8 @@ def _restore(serialized: str, settings: dict[str, Any]) -> Any:
 
 
 def _converted(vocabulary: Path, name: str) -> Any:
-    folder = vocabulary.parent  # in the key, since transformers special-cases some models by path
+    # The folder is part of the cache key, since transformers special-cases some models by path.
+    folder = vocabulary.parent
     patterns = (layout.CONFIG, *layout.TOKENIZER_FILES)
     files = sorted(path for each in patterns for path in folder.glob(each) if path.is_file())
     digests = [(path, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
@@ -121,7 +123,7 @@ def _convert(vocabulary: Path, name: str) -> tuple[str, dict[str, Any]]:
 
 
 def _checked_content(path: Path) -> bytes:
-    """Read a file, and refuse the kinds of damage that transformers would load without an error."""
+    """Read a tokenizer file, and reject damage that transformers would load without an error."""
     content = path.read_bytes()
     refuse_lfs_pointer(content)
     if path.suffix != ".model":
@@ -130,7 +132,7 @@ def _checked_content(path: Path) -> bytes:
     elif not _TIKTOKEN_LINES.fullmatch(content):
         from transformers.convert_slow_tokenizer import import_protobuf
 
-        # A SentencePiece model that is cut between two pieces still parses.
+        # A truncated SentencePiece model can still parse, but lacks its trailing `trainer_spec`.
         if not import_protobuf().ModelProto.FromString(content).HasField("trainer_spec"):
             raise ValueError("it is not a whole SentencePiece model")
     return content
@@ -141,7 +143,8 @@ def _from_pretrained(vocabulary: Path, config: dict[str, Any], name: str) -> Any
 
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     if vocabulary.name not in (layout.TOKENIZER, "vocab.json"):
-        options["vocab_file"] = str(vocabulary)  # Otherwise the folder's listing order decides.
+        # Name the vocabulary file, or transformers picks one by the directory's listing order.
+        options["vocab_file"] = str(vocabulary)
     if vocabulary.name == layout.TEKKEN:
         options |= {key: value for key, value in _TEKKEN_SETTINGS.items() if key not in config}
         try:
@@ -151,7 +154,7 @@ def _from_pretrained(vocabulary: Path, config: dict[str, Any], name: str) -> Any
                 f"The tekken.json of {name} is of the older kind, which lists no control tokens.\n"
                 "Run `pip install mistral-common`, which knows them, or add a tokenizer.json."
             ) from error
-    # tiktoken's own cache is keyed on the path alone, so it would hide a change to the file.
+    # Disable tiktoken's cache, which is keyed on the path alone and would miss a changed file.
     previous = os.environ.get("TIKTOKEN_CACHE_DIR")
     os.environ["TIKTOKEN_CACHE_DIR"] = ""
     try:
@@ -164,7 +167,7 @@ def _from_pretrained(vocabulary: Path, config: dict[str, Any], name: str) -> Any
 
 
 def _templates(folder: Path, found: Any, name: str) -> Any:
-    """If AutoTokenizer `found` no default template, look in the other places that may hold one."""
+    """The chat templates that AutoTokenizer `found`, plus a default from other files if needed."""
     if found and (not isinstance(found, dict) or "default" in found):
         return found
     if (folder / _OLD_TEMPLATE).is_file():
@@ -175,7 +178,8 @@ def _templates(folder: Path, found: Any, name: str) -> Any:
 
         with _reading(name, layout.TEKKEN):
             default = convert_tekken_tokenizer(str(folder / layout.TEKKEN)).chat_template
-    else:  # With additional_chat_templates/ present, transformers ignores the settings' template.
+    # If additional_chat_templates/ exists, transformers ignores tokenizer_config.json's template.
+    else:
         default = _template_in(folder, name, _SETTINGS)
     if not found:
         return default

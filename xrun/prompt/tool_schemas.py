@@ -1,8 +1,8 @@
-"""Rewrites tool definitions so that a chat template shows everything in their schemas.
+"""Rewrites tool definitions so that a chat template renders every keyword of their JSON Schemas.
 
-A keyword counts as shown if changing its value changes the prompt. That is tested on a small
-stand-in for the keyword and its enclosing schemas, so tools of similar shapes share their tests.
-A keyword that is hidden, or makes the template fail, is added as JSON to the nearest description.
+A keyword counts as rendered if changing its value changes the prompt. That is tested on a small
+dummy schema (a stand-in), so tools of similar structure share cached test results. A keyword that
+the template drops or fails on is appended, as JSON, to the nearest `description`.
 """
 
 import hashlib
@@ -17,19 +17,20 @@ from xrun.prompt.escaping import MARK
 from xrun.prompt.schemas import BY_NAME, DEFINITIONS, children, inlined, unwrapped, with_children
 
 Schema = dict[str, Any]
-# The way from the root to a schema: a stand-in for each ancestor, and the keyword that leads on.
+# The path from a root schema to a subschema: a (dummy schema, keyword) pair for each ancestor.
 Ancestors = tuple[tuple[Schema, str], ...]
 
 _MAX_DEPTH = 8  # Schemas nested deeper are probed against the template whole, not by keyword.
-# A request's budget for tests, in characters of stand-ins. Untested keywords count as hidden.
+# The limit on one request's template tests, in characters of test schemas, and the weight of a
+# test's first run. Keywords that remain untested count as dropped by the template.
 _MAX_WORK, _RENDERING_COST = 2**25, 32
 _MAX_CACHED_EFFECTS = 10_000
 _MAX_TYPE_LENGTH = 100
-# The name is long because gpt-oss's template hides an array's items if they exceed 50 characters.
+# A dummy property name. It is long, as gpt-oss's template drops array items of over 50 characters.
 _NAME = "name_" * 12
 _CHILD = {"type": "string", "description": "a"}
 _OTHER_CHILD = {"type": "boolean", "description": "b"}
-# Keywords and values that generators add to every schema, and that say nothing about a call.
+# Keywords and values that schema generators add everywhere, and that tell the model nothing.
 _LABELS = ("$schema", "$id", "$comment", "title")
 _IMPLIED = {"additionalProperties": False, "nullable": False, "required": [], "properties": {}}
 
@@ -41,17 +42,21 @@ class Effect(Enum):
 
 
 class ToolProbe:
-    """How one template shows tools. `render` gives the prompt for one function, or "" on error."""
+    """Tests how a template renders tools. `render` gives one function's prompt, or "" on error."""
 
     def __init__(self, render: Callable[[Schema], str], source: str) -> None:
         self.render = render
-        # A template can treat a name specially only if it contains it, or it is a method of dict.
+        # The names that a template can treat specially: words in its source, and dict's methods.
         self.words = frozenset((*re.findall(r"[\w$]+", source), *dir(dict)))
-        self.effects: dict[bytes, Effect] = {}  # by the digest of the two stand-ins
+        # test results, by the hash of the two schemas compared
+        self.effects: dict[bytes, Effect] = {}
         self._fit_json = lru_cache(maxsize=2)(lambda text: _Fitter(self).tools(json.loads(text)))
 
     def fit(self, tools: Sequence[Any]) -> tuple[list[Any], list[str]]:
-        """Return the rewritten tools, and the names of those that are still shown only in part."""
+        """Rewrite tools for the template.
+
+        Also name the tools that it still renders only in part.
+        """
         if self._prints_everything:
             return list(tools), []
         return self._fit_json(json.dumps(tools, default=str, skipkeys=True))
@@ -67,7 +72,7 @@ class ToolProbe:
 
 
 class _Fitter:
-    """Rewrites one request's tools. The result does not depend on what earlier requests cached."""
+    """Rewrites one request's tools for a template, with a result independent of cached tests."""
 
     def __init__(self, probe: ToolProbe) -> None:
         self._probe, self._asked, self._work = probe, set[bytes](), 0
@@ -76,7 +81,7 @@ class _Fitter:
         self._shows_function_description = Effect.SHOWN in effects
 
     def tools(self, tools: list[Any]) -> tuple[list[Any], list[str]]:
-        """Rewrite `tools` in place. One that is not in OpenAI's format is left as it is."""
+        """Rewrite `tools` in place for the template, skipping any not in OpenAI's format."""
         incomplete = []
         for tool in tools:
             match tool:
@@ -84,7 +89,7 @@ class _Fitter:
                     rest = Schema()
                     if isinstance(function.get("parameters"), dict):
                         function["parameters"], rest = self._parameters(function["parameters"])
-                    # Templates fail on a missing description, or print None.
+                    # Always set a description: templates fail on a missing one, or print "None".
                     function["description"] = _described(function.get("description"), rest)
                     if function["description"] and not self._shows_function_description:
                         incomplete.append(name)
@@ -96,22 +101,28 @@ class _Fitter:
             if keyword in root and self._holds((), context, keyword, {}) is not Effect.SHOWN:
                 root = inlined(root)
         fitted, rest = self._schema({"type": "object"} | root, ())
-        rest.pop("type", None)  # Arguments are always an object.
+        # A tool's arguments are always an object, so its description need not say so.
+        rest.pop("type", None)
         return fitted, rest
 
     def _schema(self, node: Any, path: Ancestors) -> tuple[Any, Schema]:
-        """Return the schema for the template, and the `rest` that a description above must hold."""
-        if not isinstance(node, dict):  # true allows any value, and false none.
+        """Rewrite a subschema for the template.
+
+        Also return the keywords that the template drops, which an ancestor's description must then
+        hold.
+        """
+        if not isinstance(node, dict):  # A boolean schema: true allows any value, and false none.
             if self._renders(path, bool(node)):
                 return node, {}
             node = {} if node else {"not": {}}
         node = self._unwrapped(node, path)
-        # Each keyword is tested inside this minimal schema.
+        # Each keyword is tested by adding it to the smallest schema that the template can render.
         context = self._minimal_stand_in(node, path)
-        if context is None:  # No stand-in renders, so the template's own error will follow.
+        # The template fails on every test schema, so leave it to raise its error on the real one.
+        if context is None:
             return node, {}
         fitted = node | {key: value for key, value in context.items() if key not in node}
-        rest = Schema()  # the keywords that the template hides
+        rest = Schema()  # the keywords that the template drops from the prompt
         if "type" in node:
             fitted["type"] = context["type"]
             other = {"type": "string" if node["type"] == "boolean" else "boolean"}
@@ -135,16 +146,17 @@ class _Fitter:
         return fitted, rest
 
     def _unwrapped(self, node: Schema, path: Ancestors) -> Schema:
-        """Remove pydantic's anyOf around optional fields and $refs, if the template hides it."""
+        """Unwrap pydantic's anyOf around optional fields and $refs, if the template drops it."""
         for keyword in ("anyOf", "oneOf", "allOf"):
             if path and keyword in node and self._holds(path, {}, keyword, []) is not Effect.SHOWN:
                 node = unwrapped(node, keyword)
         return node
 
     def _minimal_stand_in(self, node: Schema, path: Ancestors) -> Schema | None:
-        """The schema's type, with the fewest empty keywords that the template needs to render."""
+        """A test schema of `node`'s type, with only the empty keywords the template needs."""
         kind = {"type": node["type"]} if "type" in node else {}
-        if len(str(kind)) > _MAX_TYPE_LENGTH:  # The stand-in of every child would hold a copy.
+        # Shorten a huge `type`, since the test schema of every subschema would hold a copy of it.
+        if len(str(kind)) > _MAX_TYPE_LENGTH:
             kind = {"type": "any"}
         blanks: list[Schema] = [{}, {"description": ""}, {"description": "", "properties": {}}]
         blanks.append({"description": "", "properties": {}, "required": [], "items": {}})
@@ -154,7 +166,10 @@ class _Fitter:
         return next((kind | each for each in blanks if self._renders(path, kind | each)), None)
 
     def _takes_keywords_for_names(self, path: Ancestors) -> bool:
-        """Whether an object without `properties` shows its keywords as parameters (Gemma 4)."""
+        """Whether the template renders the keywords of an object schema as parameters.
+
+        Gemma 4's does so if the object has no `properties`.
+        """
         contexts: list[Schema] = [{"type": "object"}, {"type": "object", "properties": {}}]
         effects = [self._holds(path, context, "other", {}) for context in contexts]
         return effects == [Effect.SHOWN, Effect.HIDDEN]
@@ -168,7 +183,8 @@ class _Fitter:
             if more:
                 hidden.append((name, more))
         fitted[keyword] = with_children(value, found)
-        if hidden:  # A list's subschemas have no names, so the description repeats the whole list.
+        # Subschemas in a list have no names to refer to, so the description repeats the whole list.
+        if hidden:
             rest[keyword] = value if isinstance(value, list) else with_children(value, hidden)
         required = fitted.get("required")
         if keyword == "properties" and isinstance(required, list):
@@ -176,7 +192,10 @@ class _Fitter:
             fitted["required"] = [names.get(x, x) if isinstance(x, str) else x for x in required]
 
     def _shown_name(self, name: str, path: Ancestors) -> str:
-        """Disguise a name that the template skips (Gemma 4: `type`). The tokenizer drops MARK."""
+        """Add MARK to a property name that the template skips, as Gemma 4's skips `type`.
+
+        The tokenizer removes MARK again.
+        """
         if name not in self._probe.words:
             return name
         parent, keyword = path[-1]
@@ -186,7 +205,10 @@ class _Fitter:
     def _fit_values(
         self, fitted: Schema, rest: Schema, keywords: list[str], context: Schema, path: Ancestors
     ) -> None:
-        """Test the keywords that hold no schema. `default` goes last, as it depends on the rest."""
+        """Move to `rest` those keywords without subschemas that the template does not render.
+
+        `default` is tested last, since its rendering can depend on the other keywords.
+        """
         for keyword in sorted(keywords, key=lambda each: each == "default"):
             if keyword == "type":
                 continue
@@ -194,7 +216,8 @@ class _Fitter:
             key = keyword if keyword in self._probe.words else "other"
             one, other = ([_NAME], []) if keyword == "required" and value else _stand_ins(value)
             effect = self._effect(path, context | {key: one}, context | {key: other})
-            if effect is Effect.FAILS and keyword == "default":  # The template may need a string.
+            # Some templates can render `default` only as a string, so retry with its JSON text.
+            if effect is Effect.FAILS and keyword == "default":
                 fitted[keyword], one = json.dumps(value, ensure_ascii=False), "a"
                 effect = self._effect(path, context | {key: one}, context | {key: "b"})
             if effect is Effect.SHOWN:
@@ -208,7 +231,7 @@ class _Fitter:
         return self._effect(path, node, node) is not Effect.FAILS
 
     def _holds(self, path: Ancestors, context: Schema, keyword: str, like: object) -> Effect:
-        """Test whether the template shows anything of the schemas under a keyword."""
+        """Test whether the template renders any part of the subschemas under a keyword."""
         one = _holding(keyword, like, _NAME, _CHILD)
         other = _holding(keyword, like, f"{_NAME}b", _OTHER_CHILD)
         return self._effect(path, context | {keyword: one}, context | {keyword: other})
@@ -242,7 +265,7 @@ class _Fitter:
 
 
 def _blank(fitted: Schema, keyword: str, context: Schema) -> None:
-    """Remove a keyword, or empty it if the template fails without it."""
+    """Remove a keyword from a schema, or empty it if the chat template fails without it."""
     if keyword in context:
         fitted[keyword] = context[keyword]
     else:
@@ -254,14 +277,17 @@ def _function(parameters: object) -> Schema:
 
 
 def _holding(keyword: str, like: object, name: str, child: object) -> object:
-    """A value for `keyword` that has one child, and is a list if `like` is."""
+    """A value for a schema `keyword` with `child` as its one subschema, in a list if `like` is."""
     if keyword in BY_NAME:
         return {name: child}
     return [child] if isinstance(like, list) else child
 
 
 def _stand_ins(value: object) -> tuple[object, object]:
-    """Two values of the same type. The first is falsy if `value` is, as templates skip those."""
+    """Two different test values of `value`'s type.
+
+    The first is falsy if `value` is, since templates often skip falsy values.
+    """
     match value:
         case bool():
             return value, not value
@@ -284,7 +310,10 @@ def _says_nothing(keyword: str, value: object) -> bool:
 
 
 def _described(description: object, rest: Schema) -> str:
-    """Append `rest` to a description, on the same line because gpt-oss shows a `//` comment."""
+    """Append the keywords `rest` to a description as JSON.
+
+    They stay on one line, since gpt-oss's template renders a description as a `//` comment.
+    """
     text = str(description or "")
     if not rest:
         return text

@@ -1,7 +1,7 @@
 """Corrects a rendered prompt of Gemma 4 or gpt-oss to the format that the model itself generates.
 
-These models write reasoning, text and tool calls within one turn, and their templates get that
-wrong for some histories. Messages are already escaped, so every control token is the template's.
+Gemma 4 and gpt-oss write reasoning, text and tool calls in one turn, which their templates render
+wrongly for some histories. Messages are escaped, so every control token comes from the template.
 """
 
 import re
@@ -60,15 +60,15 @@ def _with_whole_turns(text: str) -> str:
 
 
 def _continued(before: str, piece: str) -> list[str]:
-    """Join two consecutive pieces of the model's output into one turn, or keep them as two."""
+    """Merge two consecutive model segments of a Gemma 4 prompt if they belong to one turn."""
     body = piece.removeprefix(_MODEL)
     if before.endswith(_RESULT_END):
         return [before, body]
-    if not before.endswith(_CLOSE):  # a call that got no result
+    if not before.endswith(_CLOSE):  # The earlier segment ends in a tool call with no result.
         return [_closed(before), _MODEL + body]
-    if _CALL not in body:  # a second answer, or the generation prompt
+    if _CALL not in body:  # The later segment is a second answer, or the generation prompt.
         return [before, _MODEL + body]
-    # `before` is the text beside a call, as a message of its own. It goes after the reasoning.
+    # `before` is a tool call's text, rendered as its own turn. Move it after the call's reasoning.
     thought = ""
     if body.startswith(_THOUGHT_START) and _THOUGHT_END in body:
         end = body.index(_THOUGHT_END) + len(_THOUGHT_END)
@@ -83,7 +83,7 @@ def _closed(piece: str) -> str:
 
 
 def _with_nulls(text: str) -> str:
-    """Gemma 4's first templates print a null argument as `None`."""
+    """Replace `None` with `null` in tool calls, where Gemma 4's early templates print `None`."""
     first, *pieces = text.split(_CALL)
     for at, piece in enumerate(pieces):
         call, end, rest = piece.partition(_CALL_END)

@@ -1,7 +1,7 @@
-"""Runs work on grammars in sandboxes, since a short schema can take any time, memory or stack.
+"""Runs grammar work in resource-limited subprocesses, as even a short schema can exhaust resources.
 
-Work first gets a small quota, which ordinary schemas never reach. Work that exceeds it starts
-again with the full quota, at a low priority and one job at a time.
+A job first gets a small quota of CPU time and memory, which ordinary schemas never reach. A job
+that exceeds it is restarted with the full quota, at a low priority and one job at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,12 +25,12 @@ _quick_only = ContextVar("quick_only", default=False)
 
 
 class HeavyGrammarError(Exception):
-    """A grammar needs the full quota, and the current thread is inside `quick_only`."""
+    """A grammar exceeded the small CPU or memory quota inside a `quick_only` block."""
 
 
 @contextmanager
 def quick_only() -> Iterator[None]:
-    """Raise `HeavyGrammarError` in place of a long wait. The caller retries on another thread."""
+    """In this block, a costly grammar raises `HeavyGrammarError`, for a retry on another thread."""
     token = _quick_only.set(True)
     try:
         yield
@@ -39,9 +39,9 @@ def quick_only() -> Iterator[None]:
 
 
 class SharedCache(Generic[T]):
-    """An LRU cache of a function's results and refusals. Concurrent callers share one call.
+    """An LRU cache of a function's results and errors. Concurrent callers share one call.
 
-    A result is computed again if it has an `is_alive` that is false, as when its sandbox is killed.
+    A cached result is recomputed if its `is_alive` is false, as when its subprocess was killed.
     """
 
     def __init__(self, function: Callable[..., T], size: int = 1) -> None:
@@ -64,7 +64,7 @@ class SharedCache(Generic[T]):
 
 
 class Bounded(Generic[T]):
-    """Caches `function(quota, *key)`, which gets the quick quota and then, if needed, the full."""
+    """Caches `function(quota, *key)`, run with the small quota and, if exceeded, the full one."""
 
     def __init__(self, function: Callable[..., T]) -> None:
         def with_full_quota(*key: object) -> T:
@@ -72,7 +72,8 @@ class Bounded(Generic[T]):
                 return function(FULL, *key)
 
         self._quick = SharedCache(partial(function, QUICK), size=16)
-        self._full = SharedCache(with_full_quota, size=4)  # A heavy grammar can hold 256 MiB.
+        # Few results are cached under the full quota, since each compiled grammar can hold 256 MiB.
+        self._full = SharedCache(with_full_quota, size=4)
 
     def __call__(self, *key: object) -> T:
         try:
@@ -90,6 +91,6 @@ class Bounded(Generic[T]):
             raise UsageError(ErrorText(problem, error=error), code="limit_exceeded") from error
 
 
-# The root sandbox imports these, and all others fork from it. They may not import torch or numpy.
+# Modules preloaded by the subprocess that all others fork from. None may import torch or numpy.
 _MODULES = ("llguidance", "xrun.answer.grammar.call_grammar", "xrun.answer.grammar.matcher")
 root = SharedCache(partial(Sandbox.start, *_MODULES))

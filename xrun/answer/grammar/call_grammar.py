@@ -17,7 +17,7 @@ _IMPLY_OTHER_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "const"
 
 
 class CallGrammar(NamedTuple):
-    direct: str  # for an answer with no reasoning before it
+    direct: str  # the grammar for output that starts with no reasoning
     after_reasoning: str
     enforced: set[str]  # the tools whose schemas the grammar enforces
 
@@ -39,7 +39,7 @@ def call_grammar(
     parallel: bool,
     text: bool = True,
 ) -> CallGrammar:
-    """Enforce the schemas of strict tools, or of all tools if a call is `required`.
+    """Build a grammar that enforces strict tools' schemas, or all tools' if a call is `required`.
 
     The answer may have text beside its calls if `text` is set and no call is required.
     """
@@ -75,10 +75,10 @@ def _enforced_schema(function: Mapping[str, Any], options: _Options) -> dict[str
         check_enforceable(schema_text(schema))
         listed = schema.get("properties")
         if listed is not None and not schema.keys() & _IMPLY_OTHER_KEYS:
-            # An unlisted key is of no use to the tool, and the model could add such keys for ever.
+            # Forbid keys outside `properties`: they are useless, and could be generated endlessly.
             needs_unlisted = any(key not in listed for key in schema.get("required", ()))
             schema.setdefault("additionalProperties", needs_unlisted)
-        # Raises if this call format cannot express the schema.
+        # Build the rules as a check: this raises if the tool call format cannot express the schema.
         TOOL_PARSERS[options.call_format].call_rules(Rules(options.controls, {"": schema}, False))
     except UsageError as error:
         if not strict:

@@ -1,4 +1,4 @@
-"""Masks an answer's tokens, to end its reasoning at a budget and make the rest fit a grammar."""
+"""Computes token masks that enforce a request's thinking budget and structured-output grammar."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -16,14 +16,17 @@ from xrun.errors import ModelError
 
 
 class _Phase(Enum):
-    START = auto()  # The model may still open its reasoning.
+    START = auto()  # No answer text yet, so the model may still emit the tag that opens reasoning.
     REASONING = auto()
-    MUST_ANSWER = auto()  # The reasoning has ended, and the model may not stop with no answer.
+    MUST_ANSWER = auto()  # The reasoning has ended, and stop tokens are masked until there is text.
     ANSWER = auto()
 
 
 class _Position(NamedTuple):
-    """The state after some tokens. It is immutable, so that trying drafts leaves it as it was."""
+    """The constraint's state after some tokens.
+
+    It is immutable, so that computing masks for draft tokens cannot change it.
+    """
 
     phase: _Phase
     matchers: tuple[Matcher, ...] = ()  # one for each grammar that the answer still fits
@@ -33,11 +36,11 @@ class _Position(NamedTuple):
 
 
 class AnswerConstraint:
-    """The engine's `Constraint` for one answer. Without `tags`, the model may not reason.
+    """Computes one request's token masks. If the reasoning `tags` are None, it may not reason.
 
-    Given both a `schema` and `calls`, the answer fits either. They stay two grammars because
-    llguidance's lexer is greedy: in one grammar, a call's `{"name": ` would shut out other JSON.
-    `may_call` says that the request has tools, even if no grammar constrains their calls.
+    Given both a JSON `schema` and a tool call grammar (`calls`), the output may match either. They
+    stay two grammars because llguidance's lexer is greedy: in one grammar, a call's `{"name": `
+    would rule out other JSON. `may_call` says that the request has tools, even if unconstrained.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class AnswerConstraint:
                 "schema could never end.\nSet eos_token_id in its generation_config.json."
             )
         self.error: str | None = None  # set when a grammar fails, which ends the answer
-        self.passed_limit = False  # The error is a limit that the grammar exceeded.
+        self.passed_limit = False  # whether `error` is a grammar's limit, not a subprocess failure
         self._vocabulary, self._tags, self._budget = vocabulary, tags, budget
         self._stopped, self._may_call = False, may_call
         self._schema_matchers: list[Matcher] = []
@@ -64,7 +67,8 @@ class AnswerConstraint:
             found = []
             if schema is not None:
                 lead = AFTER_REASONING if after_reasoning else ""
-                if calls and tags and tags.channels:  # With tools, the channel is not forced.
+                # With tools, Harmony's `final` channel is not forced, so the grammar includes it.
+                if calls and tags and tags.channels:
                     lead = f'"final" <[{tags.channels.to_final[-1]}]> '
                 found.append(vocabulary.matcher(to_grammar(schema, lead)))
                 self._schema_matchers += found
@@ -74,7 +78,8 @@ class AnswerConstraint:
             return tuple(found)
 
         self._after_reasoning = matchers(after_reasoning=True) if tags else ()
-        if tags and tags.channels:  # A Harmony model always reasons first.
+        # gpt-oss always reasons first, so force the header of Harmony's `analysis` channel.
+        if tags and tags.channels:
             self._position = _Position(_Phase.REASONING, forced=tags.channels.to_analysis)
         elif tags and tags.opened:
             self._position = _Position(_Phase.REASONING)
@@ -88,7 +93,7 @@ class AnswerConstraint:
         return [matcher.compiled for matcher in self._matchers]
 
     def is_ready(self) -> bool:
-        """Whether `masks` would return soon. If not, its work continues in the background."""
+        """Whether the next token mask is available. If not, it is computed in the background."""
         return all(matcher.is_ready() for matcher in self._position.matchers)
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
@@ -97,7 +102,7 @@ class AnswerConstraint:
         for draft in drafts:
             if draft in self._vocabulary.stop_ids or not _allows(masks[-1], draft):
                 break
-            # Skip drafts under a slow grammar, since each needs a mask of its own.
+            # Verify no more drafts if the grammar's masks are slow, as each draft needs a mask.
             if any(each.is_slow for each in position.matchers):
                 break
             position, consumers = self._consume(position, draft)
@@ -127,14 +132,15 @@ class AnswerConstraint:
                 matcher.prefetch()
 
     def is_complete(self) -> bool:
-        """Whether the answer is complete JSON or complete calls. Always true with no schema."""
+        """Whether the output is complete JSON or complete tool calls. True with no JSON schema."""
         if not self._schema_matchers:
             return True
         if self.error or self._stopped:
             return not self.error
         for matcher in self._position.matchers:
             state = matcher.state(masked=False)
-            # A bare number is accepted after each digit, so JSON is complete only once it stops.
+            # A bare number is valid after any digit, so JSON is complete only if no token can
+            # follow.
             if state.stopped if matcher in self._schema_matchers else state.accepting:
                 return True
         return False
@@ -144,7 +150,7 @@ class AnswerConstraint:
             matcher.close()
 
     def _consume(self, position: _Position, token: int) -> tuple[_Position, tuple[Matcher, ...]]:
-        """Return the next position, and the matchers that consumed the token."""
+        """The constraint's state after `token`, and the grammar matchers that consumed it."""
         phase, matchers, spent = position.phase, position.matchers, position.reasoning_tokens
         tags = self._tags
         if position.forced:
@@ -160,13 +166,17 @@ class AnswerConstraint:
             matchers = fitting or matchers
         for matcher in matchers:
             matcher.consume(token)
-        # `spell` keeps special tokens, so the opening tag of a call also starts the answer.
+        # Any non-blank token starts the answer, including a special token that opens a tool call.
         if phase is not _Phase.ANSWER and self._vocabulary.tokenizer.spell([token]).strip():
             phase = _Phase.ANSWER
         return _Position(phase, matchers, spent), matchers
 
     def _opens_reasoning(self, position: _Position, tags: Tags) -> bool:
-        """In free text, a later opening tag counts if it is special, and so unlikely a quote."""
+        """Whether a reasoning tag at this position opens reasoning.
+
+        After unconstrained answer text, it does only if it is a special token, which the model is
+        unlikely to be quoting.
+        """
         if position.phase is _Phase.START:
             return True
         if position.phase is _Phase.REASONING or position.matchers or tags.channels:
@@ -194,7 +204,7 @@ class AnswerConstraint:
         if not tags or phase is _Phase.START:
             return None
         if not self._is_over_budget(position):
-            # Reasoning may not stop while a grammar still waits for its answer.
+            # Mask stop tokens during reasoning if a structured answer still has to follow it.
             return vocabulary.non_stop_mask if self._after_reasoning else None
         if phase is _Phase.REASONING:
             last = position.last_reasoning_token
@@ -202,7 +212,7 @@ class AnswerConstraint:
             if ends_line or tags.line_break is None:
                 return vocabulary.mask_of(tags.closing)
             return vocabulary.mask_of(tags.line_break)
-        # The budget is spent, so the model may not open its reasoning again.
+        # The thinking budget is used up, so the model may not open another block of reasoning.
         mask = vocabulary.non_stop_mask
         if phase is _Phase.ANSWER:
             mask = mask | vocabulary.stop_mask

@@ -1,7 +1,7 @@
-"""Runs llguidance's matchers in sandboxes, since its own limits do not bound the cost of a mask.
+"""Runs llguidance's matchers in subprocesses, as its own limits do not bound a token mask's cost.
 
-A model has one sandbox that loads its tokenizer. A fork of that compiles each grammar, and a fork
-of the compiled grammar computes the masks of one answer.
+Each model has one resource-limited subprocess (a sandbox) that loads its tokenizer. A fork of that
+process compiles each grammar, and a fork of that fork computes one request's token masks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,21 +18,22 @@ if TYPE_CHECKING:
 
 # llguidance's parser holds four items for each optional property, and allows 2,000 by default.
 _MAX_PARSER_ITEMS = 5 * MAX_PROPERTIES
-_LEXER_FUEL = 20_000_000  # The default, 200,000, is too little for a pattern with look-aheads.
+# llguidance's default lexer budget, 200,000, is too small for a pattern with look-aheads.
+_LEXER_FUEL = 20_000_000
 _QUICK_MASK = QUICK._replace(seconds=0.05)
 _FULL_MASK = FULL._replace(seconds=2)
-_USUAL_MASK_S = 0.005  # A matcher is slow if its masks take longer than this on average.
-_SLOW_WAIT_S = 0.001  # how long a step waits for a slow matcher's mask
+_USUAL_MASK_S = 0.005  # A grammar counts as slow if its token masks average more seconds than this.
+_SLOW_WAIT_S = 0.001  # how long an engine step waits for the token mask of a slow grammar
 
-# These globals are set only inside a sandbox process, and its forks inherit them.
+# These globals are set only inside a grammar subprocess, and its forks inherit them.
 _tokenizer: "LLTokenizer"
 _matcher: "LLMatcher"
 
 
 class MatcherState(NamedTuple):
-    mask: bytes = b""  # empty after an error, or if no mask was asked for
+    mask: bytes = b""  # the token bitmask; empty after an error, or if it was not requested
     accepting: bool = False
-    stopped: bool = False  # No token can follow.
+    stopped: bool = False  # The grammar is complete, and allows no further token.
     error: str | None = None
     seconds: float = 0.0  # the CPU time that computing this state took
 
@@ -48,27 +49,27 @@ class Compiled(NamedTuple):
 
 
 class Matcher:
-    """One answer's position in a grammar.
+    """Tracks one request's progress through a grammar, whose matcher runs in a subprocess.
 
-    `consume` and `rollback` only edit a list of tokens. The sandbox catches up with that list when
-    a state is needed, in one round trip.
+    `consume` and `rollback` only edit a local list of tokens. The subprocess is synchronized with
+    that list in one round trip, when a mask or the matcher's state is needed.
     """
 
     def __init__(self, compiled: Compiled) -> None:
         self.compiled, self._quota = compiled, _QUICK_MASK
         self.error: str | None = None  # permanent, even if the token at fault is rolled back
-        self.is_lost = False  # The error is a failure of the sandbox, and not of the grammar.
+        self.is_lost = False  # whether `error` is a failure of the subprocess, not of the grammar
         self._tokens: list[int] = []
-        self._state: MatcherState | None = None  # after `_tokens`, if it is known
+        self._state: MatcherState | None = None  # the cached state after all of `_tokens`, if known
         self._sandbox: Sandbox | None = None
-        self._sent = 0  # how many tokens the sandbox has consumed
-        self._shared = 0  # how many of the sent tokens are still a prefix of `_tokens`
+        self._sent = 0  # how many tokens have been sent to the matcher's subprocess
+        self._shared = 0  # how many of the tokens sent to the subprocess have not been rolled back
         self._awaits_reply = False
         self._excess_s = 0.0  # the time that recent masks took beyond `_USUAL_MASK_S` each
 
     @property
     def is_slow(self) -> bool:
-        """Whether masks take so long that other answers should not wait for them."""
+        """Whether this grammar's token masks are too slow for the batch to wait for them."""
         return self._quota is _FULL_MASK or self._excess_s > _QUICK_MASK.seconds
 
     def consume(self, token: int) -> None:
@@ -80,12 +81,15 @@ class Matcher:
         self._shared, self._state = min(self._shared, len(self._tokens)), None
 
     def prefetch(self) -> None:
-        """Start on the next mask, so that the sandboxes of a batch work in parallel."""
+        """Request the next token mask without waiting, so a batch's masks compute in parallel."""
         if not (self._known_state(masked=True) or self.is_slow):
             self._request(masked=True)
 
     def is_ready(self) -> bool:
-        """Wait for the next mask, unless the matcher is slow. Return whether the mask is there."""
+        """Wait for the next token mask, only briefly if masks are slow.
+
+        Return whether it arrived.
+        """
         while not self._known_state(masked=True):
             sandbox = self._request(masked=True)
             if self.is_slow and not sandbox.has_reply(_SLOW_WAIT_S):
@@ -94,15 +98,19 @@ class Matcher:
         return True
 
     def state(self, masked: bool = True) -> MatcherState:
-        """With `masked=False` the state may lack its mask, which makes it cheap."""
+        """The matcher's current state.
+
+        `masked=False` skips computing the token mask, to save time.
+        """
         if masked and not self.error:
-            self._fork()  # The first mask is already known, so the fork overlaps with the step.
+            # Fork early: the first token's mask is precomputed, so the fork overlaps with a step.
+            self._fork()
         while (state := self._known_state(masked)) is None:
             self._receive(self._request(masked))
         return state
 
     def close(self) -> None:
-        """End the sandbox. If a state is needed later, a new sandbox replays all the tokens."""
+        """End the matcher's subprocess. If it is needed again, a new one replays all the tokens."""
         if self._sandbox:
             self._sandbox.close()
         self._sandbox, self._awaits_reply = None, False
@@ -155,13 +163,16 @@ def gave_up(reason: str) -> str:
     return f"The schema could not be followed to its end: {reason}.\n{fix}"
 
 
-# The functions below run in a sandbox.
+# The functions below run inside a resource-limited subprocess.
 
 
 def load_tokenizer(
     name: str, text: str, size: int, stop_ids: list[int], added: Mapping[str, int]
 ) -> dict[str, int]:
-    """Return the added tokens that llguidance treats as special, which include all in < and >."""
+    """Load the tokenizer into llguidance.
+
+    Return the added tokens that it treats as special, which include every one of the form <...>.
+    """
     from llguidance import LLTokenizer
 
     global _tokenizer  # noqa: PLW0603
@@ -180,7 +191,7 @@ def all_token_bytes() -> list[bytes]:
 
 
 def compile_grammar(grammar: str) -> MatcherState:
-    """Return the state before the first token."""
+    """Compile a grammar in this process, and return the matcher's state before the first token."""
     from llguidance import LLMatcher, LLParserLimits
 
     global _matcher  # noqa: PLW0603

@@ -9,9 +9,10 @@ from typing import Any
 
 from xrun.answer.grammar.schema import json_rule, unenforceable, within_size
 
-TextOption = str | tuple[int, int | None]  # a literal, or the least and most length of free text
+# An allowed string value: a literal, or the minimum and maximum length of arbitrary text.
+TextOption = str | tuple[int, int | None]
 ANY_TEXT = "/(?s:.*)/"
-# These keywords relate parameters to each other, which one rule for each parameter cannot do.
+# JSON Schema keywords that span several parameters, which per-parameter rules cannot enforce.
 _ACROSS_PARAMETERS = {
     *("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties"),
     *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas"),
@@ -24,12 +25,12 @@ dumps = partial(json.dumps, ensure_ascii=False)  # A JSON string is also a Lark 
 class ControlTokens:
     """The tokens that llguidance matches only by id, and never as text."""
 
-    ids: Mapping[str, int]  # by their text
+    ids: Mapping[str, int]  # token ids, by the token's text
     stop_ids: frozenset[int]
 
 
 class Rules:
-    """Each method returns a Lark expression, and records the named rules that it refers to.
+    """Builds a Lark grammar. Methods return expressions, and record the rules that those use.
 
     `tools` has the schema of each tool's arguments. `parallel` allows more than one call.
     """
@@ -56,17 +57,23 @@ class Rules:
         return f"{call} ({separator} {call})*" if self._parallel else call
 
     def json(self, schema: object, root: Mapping[str, Any] | None = None) -> str:
-        """JSON that fits a schema. Give `root` if the schema is a part of a larger one."""
+        """A Lark rule for JSON that matches `schema`.
+
+        For a subschema, `root` resolves its $refs.
+        """
         own = dict(schema) if isinstance(schema, Mapping) else {}
         if root and '"$ref": "#' in json.dumps(own):
-            # Embed the root, and point every reference into it.
+            # Copy the root schema into `$defs`, and redirect every $ref to that copy.
             whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
             text = json.dumps(own | {"$defs": {"root": whole}})
             own = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return self._add("rule", json_rule(json.dumps(own)))
 
     def json_call(self, key: str = "arguments", lead: str = "") -> str:
-        """A call as `{"name": ..., KEY: ...}`. `lead` goes at the start of its first terminal."""
+        """A Lark rule for `{"name": ..., <key>: ...}`.
+
+        `lead` is prepended to its first terminal.
+        """
         calls = []
         for name, schema in self.tools.items():
             head = dumps(f'{{"name": {dumps(name)}, "{key}": ')
@@ -78,7 +85,7 @@ class Rules:
         return f'" "? "[" {calls} "]"'
 
     def free_text(self, calls: Mapping[str, str], condition: str = "") -> tuple[str, str]:
-        """Free text in which every opening tag leads to a call. `calls` has what follows each tag.
+        """Lark for text in which an opening tag must start a tool call, whose rule is `calls[tag]`.
 
         Return the Lark for text up to and including a call or a control token, and the Lark for
         the text at the end of the answer. `condition` is appended to the terminals of the text.
@@ -107,7 +114,7 @@ class Rules:
 
 
 def parameters_of(schema: Mapping[str, Any]) -> dict[str, tuple[Any, bool]] | None:
-    """Each parameter's schema, and whether it is required. None allows any parameters."""
+    """Each tool parameter's schema and whether it is required, or None if any are allowed."""
     properties, required = schema.get("properties", {}), schema.get("required", ())
     if across := sorted(schema.keys() & _ACROSS_PARAMETERS):
         raise unenforceable(f"this model's format of tool calls cannot take {across[0]} at the top")
@@ -119,7 +126,10 @@ def parameters_of(schema: Mapping[str, Any]) -> dict[str, tuple[Any, bool]] | No
 
 
 def unquoted_text(options: Sequence[TextOption], *tags: str) -> str:
-    """The body of a terminal for any of the options. Free text may contain none of the tags."""
+    """A Lark terminal's body that matches any of `options`.
+
+    Arbitrary text may not contain `tags`.
+    """
     choices = []
     for option in options:
         if isinstance(option, str):

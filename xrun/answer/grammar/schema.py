@@ -12,17 +12,17 @@ from xrun.errors import UsageError
 from xrun.io.sandbox import Quota
 
 MAX_PROPERTIES = 5000  # Compile time is quadratic in the number of an object's properties.
-_MAX_GRAMMAR_LENGTH = 2**24  # characters. The main process caches a grammar's text.
+_MAX_GRAMMAR_LENGTH = 2**24  # in characters; limited because the main process caches grammars
 AFTER_REASONING = r"/\n{1,2}/? "  # Models are trained to leave a blank line after their reasoning.
-# White space is fixed, so that the model cannot loop in it. These options also replace the
-# schema's own `x-guidance`, which could let an invalid answer through.
+# JSON white space is fixed, so that the model cannot generate it endlessly. These options also
+# override the schema's own `x-guidance`, which could let invalid output through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A schema with none of these keywords at its top level allows nearly any JSON.
 _KEYWORDS = {
     *("$schema", "$ref", "type", "enum", "const", "pattern", "format", "properties", "required"),
     *("items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "if"),
 }
-# llguidance only says that it lacks these keywords, though `rewrite` handles their usual uses.
+# Clearer errors for keywords that llguidance lacks, in uses that schema rewriting cannot handle.
 _UNSUPPORTED_USES = {
     "uniqueItems": "uniqueItems needs items from a short enum, as a grammar cannot remember "
     "others.\nAsk for a list in place of the set, and drop its repeats afterwards.",
@@ -38,18 +38,18 @@ def check_schema(schema: Mapping[str, Any]) -> None:
 
 
 def to_grammar(schema: Mapping[str, Any], lead: str = "") -> str:
-    """`lead` is the Lark for what comes before the JSON."""
+    """The Lark grammar for JSON that matches `schema`, preceded by the Lark expression `lead`."""
     return f"start: {lead}answer\nanswer: {_check_in_sandbox(schema_text(schema))}"
 
 
-@Bounded  # The cache matters, since every request and every row of a batch repeats its schema.
+@Bounded  # Results are cached, since requests and the rows of a batch usually repeat one schema.
 def _check_in_sandbox(quota: Quota, text: str) -> str:
     return root().fork().call(quota, check_enforceable, text)
 
 
 def schema_text(schema: Mapping[str, Any]) -> str:
-    """The schema as JSON text, after the checks that take linear time and so need no sandbox."""
-    # JSON Schema ignores unknown keywords, so OpenAI's wrapper would allow any JSON at all.
+    """The schema as JSON text, after the checks that are cheap enough for the main process."""
+    # Reject OpenAI's `response_format` wrapper: read as a schema, it would allow any JSON at all.
     for key in ("json_schema", "schema"):
         if isinstance(schema.get(key), Mapping):
             raise UsageError(f'The schema is in a wrapper. Give only what is under "{key}".')
@@ -64,16 +64,19 @@ def schema_text(schema: Mapping[str, Any]) -> str:
         raise UsageError(f"The schema is not plain JSON: {error}.") from error
 
 
-@cache  # A tool's schema is rewritten for its check and for its grammar, in one sandbox.
+@cache  # Cached, as one subprocess needs a tool's rule twice: to validate it and for the grammar.
 def json_rule(text: str) -> str:
-    """The body of a Lark rule for JSON that fits a schema. Call this only in a sandbox."""
+    """The body of a Lark rule for a JSON Schema. Call it only in a resource-limited subprocess."""
     schema = json.loads(text)
     rewrite(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
 def check_enforceable(text: str) -> str:
-    """Return a schema's `json_rule` if llguidance enforces all of it. Call this in a sandbox."""
+    """Return a JSON Schema's Lark rule, or raise if llguidance cannot enforce all of it.
+
+    Call this only in a resource-limited subprocess.
+    """
     from llguidance import LLMatcher
 
     rule, objects = json_rule(text), list[dict[str, Any]]()
@@ -99,7 +102,7 @@ def check_enforceable(text: str) -> str:
 
 
 def _count_properties(objects: list[dict[str, Any]]) -> int:
-    """A name that is only in `required` costs llguidance as much as a listed property."""
+    """Count a schema's properties, and names only in `required`, which cost llguidance as much."""
     listed: list[str] = []
     required: set[str] = set()
     for each in objects:

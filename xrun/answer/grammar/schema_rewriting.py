@@ -21,12 +21,12 @@ _HAVE_SUBSCHEMAS = (
     *("anyOf", "oneOf", "allOf"),
 )
 _HAVE_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-# Keywords whose subschemas a rewrite may move.
+# JSON Schema keywords whose subschemas a rewrite may relocate, which would break a $ref to them.
 _MAY_MOVE = {"oneOf", "items", "propertyNames", "additionalProperties"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _MAX_BOUND = 9e18  # llguidance converts a number's bounds to 64-bit integers.
-_MAX_SETS = 1024  # the most lists that uniqueItems may be expanded into
-_MAX_BRANCHES = 256  # of a oneOf, whose branches are compared in pairs
+_MAX_SETS = 1024  # the most arrays that `uniqueItems` may be expanded into, as an enum
+_MAX_BRANCHES = 256  # the most oneOf branches to check for overlap, which takes quadratic time
 
 _ENFORCED_FORMATS = frozenset(
     {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
@@ -35,7 +35,7 @@ _HEX = "[0-9a-fA-F]"
 _UUID = f"^{_HEX}{{8}}-{_HEX}{{4}}-VERSION{_HEX}{{3}}-VARIANT{_HEX}{{3}}-{_HEX}{{12}}$"
 _BASE64 = "^(?:DIGIT{4})*(?:DIGIT{2}==|DIGIT{3}=)?$"
 _DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2\d)|(?:0[13-9]|1[0-2])-30|(?:0[13578]|1[02])-31"
-# Patterns for the formats that llguidance lacks, and for keys, where it enforces only patterns.
+# Regexes for string formats that llguidance lacks, and for keys, where it enforces only patterns.
 _FORMAT_PATTERNS = {
     "date": rf"^\d{{4}}-(?:{_DAY})$",
     "uuid": _UUID.replace("VERSION", _HEX).replace("VARIANT", _HEX),
@@ -44,7 +44,8 @@ _FORMAT_PATTERNS = {
     "base64url": _BASE64.replace("DIGIT", "[A-Za-z0-9_-]"),
     "fraction": r"^-?\d+(?:/[1-9]\d*)?$",
 }
-_ZOD_TIME = r"^(?:[01]\d|2[0-3]):[0-5]\d"  # zod forbids the offset that `time` requires.
+# The start of zod's pattern for times, which forbids the UTC offset that `format: time` requires.
+_ZOD_TIME = r"^(?:[01]\d|2[0-3]):[0-5]\d"
 
 # Positive equivalents of the negative look-aheads in pydantic's decimals and zod's emails.
 _NEGATIONS = {
@@ -63,7 +64,7 @@ _REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def rewrite(schema: Schema) -> None:
-    """Rewrite in place, so that a subschema changes for all the references to it."""
+    """Rewrite a schema for llguidance, in place so that every $ref sees the changed subschemas."""
     document = _Document(schema)
     parts = list(document.subschemas())
     for part in parts:
@@ -98,11 +99,12 @@ def follow_pointer(reference: str, root: Mapping[str, Any]) -> Any:
 
 
 class _Document:
-    """A whole schema, for the rewrites that have to follow references."""
+    """A root JSON Schema with its $refs resolved, for the rewrites that have to follow them."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._targets: dict[int, Any] = {}  # the target of each $ref, by the id of its schema
+        # each $ref's target, by `id()` of the dict that holds it
+        self._targets: dict[int, Any] = {}
 
     def subschemas(self) -> Iterator[Schema]:
         waiting: list[tuple[Any, Schema]] = [(self._root, self._root)]
@@ -137,7 +139,7 @@ class _Document:
         return target
 
     def _leaves(self, schema: Any) -> list[Schema]:
-        """Flatten references and unions. Every valid value fits at least one of the results."""
+        """Flatten $ref, anyOf and oneOf into alternatives. A valid value matches at least one."""
         leaves: list[Schema] = []
         waiting, seen = [schema], set()
         while waiting:
@@ -156,7 +158,7 @@ class _Document:
         return leaves
 
     def _values(self, schema: Any) -> list[Any] | None:
-        """A list of scalars that includes every valid value, or None if the schema has no list."""
+        """Scalars that include every value a schema allows, or None if it is not enumerable."""
         values: list[Any] = []
         for leaf in self._leaves(schema):
             listed = [leaf["const"]] if "const" in leaf else leaf.get("enum")
@@ -168,10 +170,10 @@ class _Document:
         return values
 
     def rewrite_one_of(self, unions: list[Schema]) -> None:
-        """Make a oneOf an anyOf if no value fits two branches. That may mean requiring a tag."""
+        """Turn each disjoint oneOf into anyOf, making its discriminator required if needed."""
         plans = [self._tags_to_require(union) for union in unions]
         for union, plan in zip(unions, plans, strict=True):
-            # If llguidance has to check some oneOf itself, it must see all branches unchanged.
+            # If any oneOf is left for llguidance to check, add no `required` key to any branch.
             if plan is None or (plan and None in plans):
                 continue
             for leaf, tag in plan:
@@ -180,7 +182,10 @@ class _Document:
             union["anyOf"] = union.pop("oneOf")
 
     def _tags_to_require(self, union: Schema) -> list[tuple[Schema, str]] | None:
-        """The properties to require so that no two branches overlap, or None if they may."""
+        """The discriminators to require so that a oneOf's branches are disjoint.
+
+        None if impossible.
+        """
         branches = [self._leaves(branch) for branch in union["oneOf"]]
         if "anyOf" in union or sum(map(len, branches)) > _MAX_BRANCHES:
             return None
@@ -225,7 +230,7 @@ class _Document:
             _add_to_all_of(part, keys, instead_of="propertyNames")
 
     def _key_rules(self, schema: Any, depth: int = 0) -> list[list[str] | str] | None:
-        """The alternatives that a schema allows for a key: each a list of names, or a pattern."""
+        """The object keys that a `propertyNames` schema allows, as name lists and regexes."""
         if not isinstance(schema, dict) or depth > 4:
             return [""] if schema is True else None
         rules = {key: each for key, each in schema.items() if key not in ANNOTATIONS}
@@ -252,7 +257,7 @@ class _Document:
         return [rf"^[\s\S]{{{least},{most}}}$" if rules else ""]
 
     def rewrite_unique_items(self, part: Schema) -> None:
-        """Turn uniqueItems over a few values into an enum of lists, in every order if they fit."""
+        """Turn uniqueItems over a few values into an enum of arrays, in all orders if they fit."""
         least, most = part.get("minItems", 0), part.get("maxItems", _MAX_SETS)
         if part.get("uniqueItems") is False or ("uniqueItems" in part and most in (0, 1)):
             del part["uniqueItems"]
@@ -270,11 +275,13 @@ class _Document:
                 del part["uniqueItems"]
                 part["enum"] = lists
                 if self._is_plain_enum(part["items"]):
-                    del part["items"]  # Checking each list against `items` would take seconds.
+                    # Drop the redundant `items`, as llguidance would take seconds to check each
+                    # array against it.
+                    del part["items"]
                 return
 
     def _is_plain_enum(self, schema: Any, depth: int = 0) -> bool:
-        """Whether a schema only lists values, so that each of its `_values` is valid."""
+        """Whether a schema only enumerates values, with no other keyword that could exclude one."""
         if not isinstance(schema, dict) or depth > 4:
             return False
         rules = schema.keys() - ANNOTATIONS
@@ -302,7 +309,7 @@ def _rewrite_string(part: Schema) -> None:
 
 
 def without_lookahead(pattern: str) -> list[str]:
-    """Split off leading look-aheads. A string matches `pattern` if it matches every result."""
+    """Split a regex's leading look-aheads into separate regexes, all of which must match."""
     if pattern == _ZOD_DURATION:
         return [rf"^P(?:\d+W|{_DAYS}(?:{_TIME})?|{_TIME})$"]
     if pattern.startswith("^(?!^[-+.]*$)[+-]?0*(?:\\d{0,"):

@@ -17,7 +17,7 @@ from xrun.errors import ErrorText, UsageError
 
 CallFormat = str  # a key of TOOL_PARSERS
 
-# A chat template gets the first parser that matches it, so the order matters.
+# Auto-detection picks the first parser whose patterns match the chat template, so order matters.
 TOOL_PARSERS: dict[CallFormat, ToolParser] = {
     "qwen3_coder": Qwen3Coder(),
     "hermes": Hermes(),
@@ -31,7 +31,7 @@ TOOL_PARSERS: dict[CallFormat, ToolParser] = {
 
 
 def choose_call_format(template: str, parser_name: str | None, model: str) -> CallFormat:
-    """`template` is the chat template's source, and `parser_name` is --tool-call-parser."""
+    """Pick a tool call format from the template's source, or by --tool-call-parser's value."""
     if not re.search(r"\btools\b", template):
         raise UsageError(
             f"The chat template of {model} has no place for tools, so it would never see them.\n"
@@ -51,5 +51,5 @@ def choose_call_format(template: str, parser_name: str | None, model: str) -> Ca
 
 
 def write_calls(call_format: CallFormat, calls: Sequence[Mapping[str, Any]]) -> str:
-    """The text that a model would write for these calls. Each has a `name` and `arguments`."""
+    """The text that a model would generate for these tool calls, given `name` and `arguments`."""
     return TOOL_PARSERS[call_format].write([ParsedCall(x["name"], x["arguments"]) for x in calls])

@@ -15,7 +15,10 @@ warnings.filterwarnings("ignore", module=_FILENAME)  # `ast.parse` warns of esca
 
 
 def coerce_arguments(call: ParsedCall, schema: Mapping[str, Any], enforced: bool) -> dict[str, Any]:
-    """A value that cannot be converted stays as it is. `enforced` says that a grammar wrote it."""
+    """Convert a tool call's arguments to their schema's types, leaving any that cannot be.
+
+    `enforced` means that the call was generated under a grammar.
+    """
     arguments, properties = dict(call.arguments), schema.get("properties", {})
     if enforced and not call.as_text:
         return arguments
@@ -33,18 +36,19 @@ def coerce_arguments(call: ParsedCall, schema: Mapping[str, Any], enforced: bool
 def text_options(
     schema: object, root: Mapping[str, Any], known: dict[str, list[TextOption] | None] | None = None
 ) -> list[TextOption] | None:
-    """The texts that a grammar allows for a string or null that is written without JSON's quotes.
+    """The literals or length ranges allowed for a string or null argument written without quotes.
 
     Return None if the value must be written as JSON, to show its type or to enforce its schema.
     """
     if not isinstance(schema, Mapping):
         return None
-    known = {} if known is None else known  # Following each $ref anew can take exponential time.
+    # Memoize by $ref, since following each reference anew can take exponential time.
+    known = {} if known is None else known
     keys = schema.keys() - ANNOTATIONS
     if keys == {"$ref"}:
         reference = schema["$ref"]
         if reference not in known:
-            known[reference] = None  # ends a cycle of references
+            known[reference] = None  # a placeholder, so that a cyclic $ref does not recurse forever
             known[reference] = text_options(follow_pointer(reference, root), root, known)
         return known[reference]
     if keys == {"anyOf"}:
@@ -57,7 +61,7 @@ def text_options(
     if keys - {"type"} in ({"enum"}, {"const"}):
         values = schema.get("enum", [schema.get("const")])
         words = ["null" if x is None else x for x in values if JSON_TYPES.get(type(x)) in types]
-        # Unquoted, such words could be mistaken for null or for Qwen3-Coder's parameter tags.
+        # Use JSON if an unquoted enum value could be read as null or a Qwen3-Coder parameter tag.
         return None if "null" in values or any("parameter" in x for x in words) else [*words]
     if keys <= {"type", "minLength", "maxLength"}:
         most = schema.get("maxLength")
@@ -70,7 +74,7 @@ def _from_text(text: str, types: set[str]) -> Any:
     if types == {"string"}:
         return text
     try:
-        # Where a string is allowed, `None` and `1_000` are more likely text than Python.
+        # If the schema allows a string, `None` and `1_000` are more likely text than Python.
         value = _parse_literal(text.strip(), allow_python=bool(types) and "string" not in types)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
         return text

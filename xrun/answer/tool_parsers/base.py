@@ -12,7 +12,7 @@ _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api)[.:/]")
 
 
 class ParsedCall(NamedTuple):
-    """A call as the model wrote it. Neither the name nor the arguments have been checked."""
+    """A tool call as the model wrote it, before its name and arguments are validated."""
 
     name: Any
     arguments: Any
@@ -23,12 +23,14 @@ class ToolParser(ABC):
     # Regular expressions that all occur in the source of a chat template with this format.
     template_patterns: tuple[str, ...]
     openings: tuple[str, ...]  # A call starts with one of these tags, as a token or as plain text.
-    closing = ""  # the tag that ends a call
-    inner_tags: tuple[str, ...] = ()  # any other tags that may be special tokens
-    keeps_opening = True  # An opening tag with no call after it stays in the text.
-    bare_start = ""  # An answer that starts with this text may be a call with no opening tag.
-    constrained_bare_start = ""  # The grammar applies to such a call only if it starts like this.
-    separator: str | None = None  # Lark between two calls. None if one opening tag has all calls.
+    closing = ""  # the tag that ends a tool call
+    inner_tags: tuple[str, ...] = ()  # tags inside a tool call that may be special tokens
+    keeps_opening = True  # whether an opening tag that starts no valid tool call stays in the text
+    bare_start = ""  # Output that starts with this text may be a tool call with no opening tag.
+    # The grammar constrains a tool call with no opening tag only if it starts with this text.
+    constrained_bare_start = ""
+    # The Lark expression between parallel tool calls. None if one opening tag precedes all of them.
+    separator: str | None = None
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -39,21 +41,21 @@ class ToolParser(ABC):
 
     @abstractmethod
     def parse(self, cursor: Cursor, opening: str) -> Parsing[list[ParsedCall]]:
-        """Parse the calls after the tag `opening`, and leave the cursor at their end."""
+        """Parse the tool calls after the tag `opening`, and leave the cursor at their end."""
 
     @abstractmethod
     def call_rules(self, rules: Rules) -> dict[str, str]:
-        """For each opening tag, the Lark for what follows it in a call of `rules.tools`."""
+        """Map each opening tag to the Lark expression for the rest of a call of `rules.tools`."""
 
     def only_calls(self, rules: Rules) -> str:
-        """The Lark for an answer that has calls and no text."""
+        """The Lark expression for output that consists only of tool calls."""
         calls = [f"{rules.tag(tag)} {body}" for tag, body in self.call_rules(rules).items()]
         if self.separator is None:
             return " | ".join(calls)
         return rules.repeated(calls[0], self.separator)
 
     def text_and_calls(self, rules: Rules) -> str:
-        """The Lark for an answer that has text, calls or both."""
+        """The Lark expression for output that has free text, tool calls or both."""
         segment, last_text = rules.free_text(self.call_rules(rules))
         return f"{segment}* {last_text}"
 

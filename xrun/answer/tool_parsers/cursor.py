@@ -1,7 +1,7 @@
 """A cursor over streaming text, for parsers that suspend until more text arrives.
 
-A parser is a generator that yields whenever it needs more text. So a call is parsed once, however
-many tokens it spans, and the result cannot depend on token boundaries.
+A parser is a generator that yields whenever it needs more text. So a tool call is parsed once,
+however many tokens it spans, and the result cannot depend on token boundaries.
 """
 
 import re
@@ -12,21 +12,24 @@ _T = TypeVar("_T")
 Parsing = Generator[None, None, _T]
 
 _SPACE = re.compile(r"\s*")
-_MAX_REPARSES = 8  # Backtracking may parse a text this many times over, so the cost stays linear.
+# Backtracking may reparse at most this multiple of the text's length, which keeps the cost linear.
+_MAX_REPARSES = 8
 
 
 class NoCallError(Exception):
-    """The text is not a tool call, whatever follows it."""
+    """The text being parsed is not a valid tool call, whatever text arrives next."""
 
 
 class Cursor:
     def __init__(self) -> None:
-        self.closed = False  # No more text will arrive.
-        self.finished = False  # The model ended the text itself, so nothing was cut off.
+        self.closed = False  # set once generation has ended, so no more text will arrive
+        self.finished = False  # The model ended the text itself, and no token limit truncated it.
         self.in_string = False  # The parser is suspended inside a string argument.
-        self._passed: list[str] = []  # the text before the window, so that the window stays short
+        # consumed text, moved out of `_window` to keep that buffer short
+        self._passed: list[str] = []
         self._window = ""
-        self._start, self._at = 0, 0  # the window's offset in the text, and the cursor's in it
+        # the offset of `_window` in the whole text, and of the cursor in `_window`
+        self._start, self._at = 0, 0
         self._reparsed = 0  # characters parsed again after backtracking
 
     @property
@@ -40,7 +43,7 @@ class Cursor:
         self._start, self._at = self.position, 0
 
     def seek(self, position: int) -> None:
-        """Move to a position in the text that has arrived."""
+        """Move the cursor to an offset in the text received so far."""
         pieces = [self._window]
         while position < self._start:
             pieces.append(self._passed.pop())
@@ -48,7 +51,7 @@ class Cursor:
         self._window, self._at = "".join(reversed(pieces)), position - self._start
 
     def rewind(self, position: int) -> bool:
-        """Backtrack by any distance. Return False, and stay, if that would pass `_MAX_REPARSES`."""
+        """Move the cursor back, or return False if that would exceed the budget for reparsing."""
         reparsed = self._reparsed + self.position - position
         if reparsed > _MAX_REPARSES * self.position:
             return False
@@ -64,7 +67,7 @@ class Cursor:
         return self._window[first : self._at]
 
     def match(self, pattern: re.Pattern[str]) -> str:
-        """Consume a match in the text that has arrived, without waiting for more."""
+        """Consume and return a regex match at the cursor, without waiting for more text."""
         found = pattern.match(self._window, self._at)
         text = found[0] if found else ""
         self._at += len(text)
@@ -106,7 +109,7 @@ class Cursor:
         return self.since(start)
 
     def at(self, *tags: str) -> Parsing[str]:
-        """The tag that starts at the cursor, or "". No tag may be a prefix of another."""
+        """Return which of `tags` starts at the cursor, or "". No tag may be a prefix of another."""
         while True:
             ahead = self._window[self._at : self._at + max(map(len, tags), default=0)]
             for tag in tags:
@@ -125,7 +128,7 @@ class Cursor:
         return tag
 
     def sees(self, *tags: str) -> Parsing[str]:
-        """Like `skip`, but the cursor does not move."""
+        """Return which of `tags` comes next after white space, or "", without moving the cursor."""
         start = self.position
         tag = yield from self.skip(*tags)
         self.seek(start)
@@ -138,7 +141,7 @@ class Cursor:
         return tag
 
     def at_end(self) -> Parsing[bool]:
-        """Whether only white space is left."""
+        """Whether only white space remains between the cursor and the end of the output."""
         start = self.position
         yield from self.space()
         following = yield from self.peek()

@@ -16,13 +16,16 @@ _NAME = re.compile(r"[^\s{(<]*")
 _UNQUOTED = re.compile(r"[^,{}\[\])<]*")
 _UNQUOTED_AFTER_COMMA = re.compile(r"[^:={}\[\]<]*")
 _PLAIN_WORDS = re.compile(r"[\w/~][\w/~@. -]*")
-# A string that lacks its closing quote and cannot contain another argument, then the call's end.
+# Matches a last string argument with no closing quote, up to the tool call's closing tag.
 _UNCLOSED = re.compile(rf"([^{{}}\[\],]*[^{{}}\[\],\"'])\}}{re.escape(_CLOSING)}\s*")
 _MAX_DEPTH = 8  # The grammar uses JSON's syntax for deeper values, and for complex schemas.
 
 
 class _GemmaJson(LenientJson):
-    """A string is unescaped text between two quote tokens, which the model may leave out."""
+    """Parses Gemma 4's arguments, whose strings are unescaped text between <|"|> tokens.
+
+    The model sometimes omits those tokens.
+    """
 
     quotes = (_QUOTE, *LenientJson.quotes)
     key_characters = re.compile(r"""[^{}\[\](),:="'<]*""")
@@ -71,7 +74,7 @@ class Gemma4(ToolParser):
         yield from cursor.skip("call:", ":")
         yield from cursor.space()
         name = yield from cursor.run(_NAME)
-        # A name with no arguments is a call only between both tags.
+        # A function name with no arguments is a tool call only between opening and closing tags.
         if opening and (yield from cursor.skip(_CLOSING)):
             return [ParsedCall(name, {})]
         arguments = yield from json.outer_object()
@@ -99,14 +102,15 @@ def _write(value: Any) -> str:
 def _object_rule(
     rules: Rules, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int
 ) -> str:
-    """The keys are sorted, as the chat template sorts them."""
+    """The Lark for an object in Gemma 4's syntax, with sorted keys as in its chat template."""
     parameters = parameters_of(schema)
     if parameters is None:
         any_value = f"({_string_rule(rules, [(0, None)])} | {rules.json({})})"
         member = rules.either([rf'/[A-Za-z_][A-Za-z0-9_.-]*/ ":" {any_value}'])
         return f'"{{" ({member} ("," {member})*)? "}}"'
-    # Built from the last key to the first. `firsts` has the ways to write the keys so far at the
-    # start of the object, and `rest` writes them after an earlier key.
+    # The rule is built from the last key to the first. `firsts` lists the alternatives for the keys
+    # handled so far if they start the object, and `rest` is their rule if another key precedes
+    # them.
     firsts, rest = ['""'], ""
     for name, (value, is_required) in sorted(parameters.items(), reverse=True):
         key = dumps(f"{name}:" if re.fullmatch(r"[\w.-]+", name) else f"{dumps(name)}:")
@@ -138,4 +142,5 @@ def _string_rule(rules: Rules, options: Sequence[TextOption]) -> str:
     text, quote = unquoted_text(options, _QUOTE), rules.tag(_QUOTE)
     if rules.is_token(_QUOTE):
         return f"{quote} {rules.terminal(text)} {quote}"
-    return rules.terminal(f"{quote} ({text}) {quote}")  # Only a terminal can end free text.
+    # In llguidance, free text can be ended only by a closing quote within the same terminal.
+    return rules.terminal(f"{quote} ({text}) {quote}")

@@ -14,7 +14,10 @@ _NAME = re.compile(r"[^\s<]*")
 
 
 class Harmony(ToolParser):
-    """The grammars start after `<|channel|>`, since the constraint forces the header up to it."""
+    """gpt-oss's tool parser.
+
+    Its grammars start after `<|channel|>`, since `AnswerConstraint` forces the tokens up to there.
+    """
 
     template_patterns = (r"<\|channel\|>", r"functions\.")
     openings, inner_tags = (OPENING,), (MESSAGE,)

@@ -11,7 +11,8 @@ from typing import Any
 from xrun.answer.tool_parsers.base import ParsedCall
 from xrun.answer.tool_parsers.cursor import Cursor, NoCallError, Parsing
 
-_MAX_DEPTH = 128  # Each token passes through one generator for each open bracket.
+# Nesting is limited, since every token passes through one generator for each open bracket.
+_MAX_DEPTH = 128
 _WORD = re.compile(r"[\w$.+-]*")
 _UNESCAPED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
@@ -23,7 +24,7 @@ _ARGUMENT_KEYS = ({"arguments"}, {"parameters"}, {"args"})
 
 
 class LenientJson:
-    """`ends` are the tags that show a call to be over, such as the next call's opening tag."""
+    """Parses a tool call's JSON. `ends` are tags that end a call, such as the next opening tag."""
 
     quotes: tuple[str, ...] = ('"', "'")
     key_characters = _WORD
@@ -32,7 +33,7 @@ class LenientJson:
         self.cursor, self._ends = cursor, ends
 
     def calls(self, needs_arguments: bool = False) -> Parsing[list[ParsedCall]]:
-        """Parse objects that each have a name and arguments. They may be in a list."""
+        """Parse tool calls, each an object with a name and arguments. They may be in a list."""
         cursor, calls = self.cursor, []
         in_list = yield from cursor.skip("[")
         while (yield from cursor.sees("{")):
@@ -56,14 +57,14 @@ class LenientJson:
         while (yield from cursor.skip("}", ")")):
             pass
         end = cursor.position
-        # If more members follow, an extra brace was among them, and their nesting is unknown.
+        # If more keys follow, a stray brace closed the object, and their nesting is ambiguous.
         if (yield from cursor.skip(",")) and (yield from cursor.sees(*self.quotes)):
             raise NoCallError
         cursor.seek(end)
         return members
 
     def is_over(self) -> Parsing[bool]:
-        """Whether the call ends here: at one of the tags, or where the model ended its turn."""
+        """Whether the tool call ends at the cursor: at an end tag, or where the model stopped."""
         if (yield from self.cursor.sees(*self._ends)):
             return True
         return (yield from self.cursor.at_end()) and self.cursor.finished
@@ -107,7 +108,7 @@ class LenientJson:
         return items
 
     def _object(self, depth: int) -> Parsing[tuple[dict[str, Any], bool]]:
-        """Return the members, and whether a bracket closed them. Only depth 0 may lack one."""
+        """Parse an object, and return whether it was closed. Only the outermost may be unclosed."""
         cursor, members = self.cursor, dict[str, Any]()
         closings = ("}",) if depth else ("}", ")")
         yield from cursor.expect("{", "(")
@@ -152,7 +153,7 @@ def _as_call(members: dict[str, Any], needs_arguments: bool) -> ParsedCall:
     arguments = members[keys.pop()] if keys else None
     if arguments in (None, "") and not needs_arguments:
         arguments = {}
-    if isinstance(arguments, str):  # JSON in a string, as in OpenAI's API
+    if isinstance(arguments, str):  # The arguments are a JSON-encoded string, as in OpenAI's API.
         arguments = decode_json(arguments)
     return ParsedCall(members.get("name"), arguments)
 

@@ -13,7 +13,7 @@ _WORD = re.compile(r"[^\s\[{(]*")
 
 
 class Mistral(ToolParser):
-    """Writes the JSON list. Like vLLM's `mistral` parser, it parses both formats."""
+    """Writes tool calls as a JSON list. As in vLLM, it parses that and `NAME[ARGS]{...}`."""
 
     template_patterns: tuple[str, ...] = (re.escape(_OPENING),)
     openings = (_OPENING,)

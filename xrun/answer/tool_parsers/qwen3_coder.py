@@ -77,10 +77,14 @@ def _skip_end(cursor: Cursor, opening: str) -> Parsing[bool]:
 
 
 def _parse_value(cursor: Cursor, opening: str) -> Parsing[str]:
-    """Values are not escaped, so `</parameter>` counts only before a parameter or the end."""
+    """Parse an argument's value.
+
+    Values are not escaped, so `</parameter>` ends one only if another parameter or the end of the
+    call follows.
+    """
     start = cursor.position
     while True:
-        # Stop at a line that starts a parameter too, or an unclosed value would swallow it.
+        # Also stop at a line that starts with `<parameter=`, or an unclosed value would absorb it.
         yield from cursor.string_until(_PARAMETER_END, f"\n{_PARAMETER}")
         if not (yield from cursor.skip(_PARAMETER_END)):
             return _value_before_partial_end(cursor, start)
@@ -91,7 +95,7 @@ def _parse_value(cursor: Cursor, opening: str) -> Parsing[str]:
 
 
 def _value_before_partial_end(cursor: Cursor, start: int) -> str:
-    """Backtrack to the first partial end in a value that had no proper end."""
+    """Recover the last argument of a tool call that lacks `</parameter>` or `</function>`."""
     text = cursor.since(start)
     end = _PARTIAL_END.search(text)
     if not end or _FUNCTION in text[: end.start()] or _PARAMETER in text[: end.start()]:
@@ -115,7 +119,10 @@ def _parameters_rule(rules: Rules, schema: Mapping[str, Any]) -> str:
 
 
 def _value_rule(rules: Rules, schema: object, root: Mapping[str, Any]) -> str:
-    """A value and its closing tag. Free text can only be ended by a tag in the same terminal."""
+    """The Lark for an argument and its `</parameter>`.
+
+    Free text shares one terminal with that tag, since nothing else can end it.
+    """
     options, end = text_options(schema, root), dumps(f"\n{_PARAMETER_END}\n")
     if options is None:
         return f"{rules.json(schema, root)} {end}"

@@ -1,1 +1,1 @@
-"""GGUF files: their names, their headers, and their translation into transformers' terms."""
+"""GGUF support: file names, headers, and translation to transformers' config and tensor names."""

@@ -1,4 +1,4 @@
-"""A checkpoint in one GGUF file, or in the parts of one."""
+"""A checkpoint stored as one GGUF file, or as the shards of a split GGUF model."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ _SIDE_TYPES = {
 
 
 class GgufCheckpoint(Checkpoint):
-    """Until `translate` is called, the checkpoint has no config and uses GGUF's tensor names."""
+    """A GGUF checkpoint. It has no config, and GGUF's tensor names, until `translate` is called."""
 
     no_vision = (
         "a GGUF model's vision file (mmproj) is not read.\n"
@@ -36,7 +36,7 @@ class GgufCheckpoint(Checkpoint):
     )
 
     def __init__(self, name: str, folder: Path, file: str, progress: Progress = silent) -> None:
-        """`file` is any of the model's parts."""
+        """`file` is the GGUF file's name, or the name of any one shard of a split model."""
         super().__init__(name, folder)
         self._refuse_side_file(side_kind(file))
         files = parts_of(file)
@@ -49,11 +49,11 @@ class GgufCheckpoint(Checkpoint):
         self._check_parts(files, headers)
         self.tensors = self.stored
         self._views: Mapping[str, View] = {}
-        # The loader reads a matrix a few megabytes at a time, so the last rearranged one is cached.
+        # Cache the last permuted matrix, as the weight loader reads it a few megabytes at a time.
         self._last_copy: dict[str, torch.Tensor] = {}
 
     def translate(self, mapping: GgufMapping) -> None:
-        """Present the config and the tensors as transformers has them."""
+        """Switch this checkpoint to transformers' config keys, tensor names and tensor layouts."""
         self.config = mapping.config
         self.generation_config = read_generation_config(mapping.metadata)
         self._views = mapping.views
@@ -64,7 +64,8 @@ class GgufCheckpoint(Checkpoint):
 
     def tokens(self) -> list[str]:
         tokens = [str(token) for token in self.metadata.get("tokenizer.ggml.tokens") or ()]
-        while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # the converter's padding
+        # Drop the dummy tokens with which llama.cpp's converter pads the vocabulary.
+        while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":
             tokens.pop()
         return tokens
 
@@ -87,7 +88,7 @@ class GgufCheckpoint(Checkpoint):
             raise ModelError(f"{self.name} is {kind}, not a model. Give the model's own GGUF file.")
 
     def _check_parts(self, files: list[str], headers: list[GgufHeader]) -> None:
-        """Refuse a part of another split model, which only the split.* keys can reveal."""
+        """Reject a shard that belongs to another model, which only the split.* metadata reveals."""
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
             told = header.metadata
             place = told.get("split.no", 0), told.get("split.count") or 1

@@ -1,4 +1,4 @@
-"""The settings in a GGUF file's metadata that all architectures share, under transformers' keys."""
+"""Translates the GGUF metadata that all architectures share into transformers' config keys."""
 
 import reprlib
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ _SAMPLING = {
     "min_p": ("min_p", float),
     "penalty_repeat": ("repetition_penalty", float),
 }
-# GGUF keeps only one of a model's end tokens, so the others are recognised by their text.
+# GGUF metadata keeps only one of a model's EOS tokens, so the others are recognised by their text.
 END_MARKS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
 END_MARKS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
-# If two token ids have the same text, the tokenizer appends this mark and the id to one of them.
-# JSON cannot hold a raw NUL, so a schema's grammar allows only the unmarked token.
+# If two token ids have the same text, xrun's tokenizer appends this marker and the id to one. JSON
+# cannot hold a raw NUL, so structured output can only generate the unmarked token.
 ALIAS_MARK = "\0\ufdd1"
 
 
@@ -69,7 +69,8 @@ def read_generation_config(metadata: Metadata) -> dict[str, Any]:
     ends |= {token_id(metadata, role) for role in ("eos", "eot", "eom")} - {None}  # type: ignore[arg-type]
     suppressed = metadata.each("tokenizer.ggml.suppress_tokens", int, default=[])
     suppressed = [token for token in suppressed if 0 <= token < len(tokens)]
-    if suppressed:  # Batch output stores a digest of this config, which an empty list would change.
+    # Omit an empty list, which would change the hash of this config that batch output files store.
+    if suppressed:
         config["suppress_tokens"] = suppressed
     return config | {"eos_token_id": sorted(ends)}
 
@@ -81,7 +82,7 @@ def token_id(metadata: Metadata, role: str) -> int | None:
 
 
 def _rotary(metadata: Metadata, head_size: int, partial_rotary: bool) -> dict[str, Any]:
-    """The rotary settings, except Llama 3's scaling, which is the tensor `rope_freqs`."""
+    """The RoPE config. Llama 3's scaling is not in it, since GGUF stores that as `rope_freqs`."""
     base = metadata.get(".rope.freq_base", float, 10000.0)
     alpha = metadata.get(".rope.scaling.alpha", float, 0)
     if alpha:

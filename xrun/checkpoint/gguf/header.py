@@ -1,7 +1,7 @@
-"""One GGUF file's header, checked against the file's size.
+"""Parses a GGUF file's header, and validates it against the file's size.
 
-The gguf package's reader needs the whole file, takes seconds on a large vocabulary, and trusts the
-lengths that it reads.
+The gguf package's reader is not used: it needs the whole file, takes seconds on a large vocabulary,
+and does not validate the lengths that it reads.
 """
 
 import hashlib
@@ -26,10 +26,10 @@ from xrun.checkpoint.safetensors_file import (
 )
 
 MAGIC = b"GGUF"
-Fetch = Callable[[int, int], bytes]  # from a start and a length to those bytes of the file
+Fetch = Callable[[int, int], bytes]  # (offset, length) -> those bytes of a local or remote file
 
 _VERSIONS = (2, 3)
-# Gemma's header, one of the largest, has 16 MB and 1.3 million values.
+# Limits on a GGUF header's size. Gemma's, one of the largest, has 16 MB and 1.3 million values.
 _MOST_BYTES, _MOST_VALUES, _MOST_ENTRIES = 100_000_000, 4_000_000, 1 << 16
 _MOST_NAME_BYTES, _MOST_DIMENSIONS = 1024, 4
 _FIRST_FETCH, _LARGEST_FETCH = 1 << 18, 1 << 23
@@ -42,7 +42,7 @@ _OTHER_RELEASE = "Use another release of this model."
 
 @dataclass(frozen=True)
 class GgufHeader(Header):
-    metadata: dict[str, Any]  # numbers, strings and lists of either
+    metadata: dict[str, Any]  # the GGUF key-value pairs: numbers, strings and lists of either
     length: int
     file_bytes: int
     digest: bytes
@@ -79,7 +79,7 @@ def parse_header(fetch: Fetch, size: int) -> GgufHeader:
 
 
 class _Cursor:
-    """Reads the start of a file on demand, and checks every length before it is used."""
+    """Reads a GGUF header incrementally, and bounds-checks every length before it is used."""
 
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch, self.size = fetch, size
@@ -118,7 +118,7 @@ class _Cursor:
         return count
 
     def name(self) -> str:
-        """A key or a tensor's name, which must be printable because errors quote it."""
+        """Read a metadata key or a tensor name, which must be printable because errors quote it."""
         name = self.take(self.count("bytes for a name", _MOST_NAME_BYTES)).decode(errors="replace")
         if not name or not name.isprintable():
             raise BadFileError(f"is damaged: it has a key or a tensor named {name[:80]!r}")
@@ -141,7 +141,7 @@ class _Cursor:
         raise BadFileError(f"is damaged: its {key} {problem}")
 
     def _strings(self, count: int) -> list[str]:
-        """Read strings with few calls, since a vocabulary and its merges have half a million."""
+        """Read a string array in a tight loop: a vocabulary and merges have 500,000 strings."""
         strings, data, end = [], self.data, self.at
         for _ in range(count):
             start = end + _LENGTH.size
@@ -192,7 +192,10 @@ def dequantize(kind: str, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 @cache
 def _tensor_types() -> dict[int, tuple[str, int, int]]:
-    """Each type's name, and its weights and bytes per block: 0 if gguf cannot dequantize it."""
+    """By GGML type id: the name, weights per block and bytes per block.
+
+    Both sizes are 0 if the gguf package cannot dequantize the type.
+    """
     import gguf
 
     types = {}
@@ -213,7 +216,7 @@ def _check_places(header: GgufHeader, alignment: int) -> None:
             raise BadFileError(f"is damaged: {name} is not aligned to {alignment} bytes")
         if offset < end:
             raise BadFileError(f"is damaged: {name} overlaps {last}")
-        # Writers leave no gaps, so a gap means a damaged type or shape, and wrong weights.
+        # GGUF writers leave no gaps between tensors, so a gap means a corrupt tensor type or shape.
         if offset >= end + alignment and offset < header.data_bytes:
             raise BadFileError(f"is damaged: {offset - end:,} bytes before {name} are unused")
         end, last = offset + header.tensors[name].nbytes, name

@@ -1,7 +1,7 @@
 """The translation of a GGUF file into transformers' config and tensor names.
 
-`GgufMapping` holds what llama.cpp does alike for all architectures. A model family subclasses it in
-its own file, to add its settings and to undo what llama.cpp's converter did to its weights.
+`GgufMapping` covers llama.cpp's conventions for all architectures. Each model family subclasses it
+in its own file, to add its config keys and to undo the converter's changes to its weights.
 """
 
 import math
@@ -32,7 +32,7 @@ _MTP_MODULES = {
 _UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _LAYER_TENSOR = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
 _MOST_EXPERTS = 4096
-_MOST_TENSORS = 400_000  # Qwen3-Next has 75,000 when each expert is counted separately.
+_MOST_TENSORS = 400_000  # a sanity limit; Qwen3-Next has 75,000, counting each expert's separately
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,14 @@ class View:
     source: str
     info: TensorInfo
     steps: tuple[Transform, ...] = ()
-    copies: bool = False  # whether any step copies the data out of the file's mapping
-    scale: "View | None" = None  # a factor for the matrix, or one for each of a stack
+    copies: bool = False  # whether any of `steps` copies the data out of the memory-mapped file
+    scale: "View | None" = None  # the matrix's scale factor, or one for each expert if stacked
 
     def read(self, read_stored: Callable[[str], Tensor]) -> Tensor:
-        """Quantized blocks are returned unscaled, and the loader applies `scale` to them."""
+        """Read and transform the tensor.
+
+        A quantized one is unscaled: the loader applies `scale`.
+        """
         tensor = read_stored(self.source)
         for step in self.steps:
             tensor = step(tensor)
@@ -77,9 +80,10 @@ class View:
         return self.then(lambda tensor: tensor[start : start + count], shape, copies=False)
 
     def gathered(self, groups: int, *widths: int, skip: int = 0) -> Self:
-        """Split the rows into equal groups, and each group after `skip` into runs of `widths`.
+        """Regroup the rows of a fused weight, which has `groups` equal groups of rows.
 
-        The result has every group's first run, then every group's second run, and so on.
+        In each group, `skip` rows are dropped and the next are split into slices of `widths` rows.
+        The result has every group's first slice, then every group's second slice, and so on.
         """
 
         def gather(tensor: Tensor) -> Tensor:
@@ -98,7 +102,10 @@ class View:
         return self.then(swap)
 
     def swapped_columns(self, first: int, second: int) -> Self:
-        """Permute columns. Quantized blocks cannot be cut, so the loader permutes once unpacked."""
+        """View the columns as [first, second, -1], and swap the first two of those axes.
+
+        Quantized blocks cannot be split, so for them the loader permutes after unpacking.
+        """
         if self.info.blocks:
             order = tuple(x * second + y for y in range(second) for x in range(first))
             return replace(self, info=replace(self.info, column_order=order))
@@ -137,17 +144,18 @@ class GgufMapping:
         "ffn_down": "mlp.down_proj",
         "ffn_gate_inp": "mlp.gate",
     }
-    layer_parameters: ClassVar[dict[str, str]] = {}  # tensors that belong to no module
+    # transformers' names for a layer's bare parameters, which have no .weight or .bias suffix
+    layer_parameters: ClassVar[dict[str, str]] = {}
     experts_module = "mlp.experts"
     model_type_suffix = ""  # "_text" if transformers nests the config of the text model
-    norm_offset = 0  # what the converter added to the weights of norms
-    interleaved_rotary = False  # whether the converter permuted the rows of q and k
+    norm_offset = 0  # the constant that llama.cpp's converter added to norm weights
+    interleaved_rotary = False  # whether llama.cpp's converter permuted q and k rows for its RoPE
     partial_rotary = False  # whether transformers' default partial_rotary_factor is below 1
     gated_attention = False  # whether the q projection also gives an output gate
 
     def __init__(self, family: str, metadata: Metadata, stored: Mapping[str, TensorInfo]) -> None:
         self.metadata, self.stored = metadata, stored
-        # Batch output stores a digest of this config, so even the order of its keys must stay.
+        # Batch output files store a hash of this config, so even its key order must not change.
         self.config: dict[str, Any] = {"model_type": family + self.model_type_suffix}
         self.config |= read_common_config(metadata, stored, self.partial_rotary)
         self.layers: int = self.config["num_hidden_layers"]
@@ -159,7 +167,7 @@ class GgufMapping:
         self.config |= self.feed_forward_config()
         self.config |= self.family_config()
 
-        self.views: dict[str, View] = {}  # by transformers' name
+        self.views: dict[str, View] = {}  # the tensors, by their names in transformers
         for view in self._stored_views():
             self._add_views(view)
             if len(self.views) > _MOST_TENSORS:
@@ -169,7 +177,7 @@ class GgufMapping:
         return {"intermediate_size": self.metadata.by_layer(".feed_forward_length", self.layers)[0]}
 
     def family_config(self) -> dict[str, Any]:
-        """The family's own settings, which may also replace the common ones."""
+        """The config keys specific to this model family, which may override the common ones."""
         return {}
 
     def experts_config(self, count_key: str = "num_local_experts") -> dict[str, Any]:
@@ -178,7 +186,10 @@ class GgufMapping:
         return {"num_experts_per_tok": chosen, count_key: count}
 
     def window_config(self, usual_period: int) -> dict[str, Any]:
-        """For a family in which the last layer of each period has full attention."""
+        """The sliding-window config.
+
+        By default every `usual_period`-th layer has full attention.
+        """
         metadata, key = self.metadata, ".attention.sliding_window_pattern"
         window = metadata.size(".attention.sliding_window", 0)
         if not window:
@@ -191,17 +202,17 @@ class GgufMapping:
         return {"sliding_window": window or 1, "layer_types": kinds}
 
     def all_but_every(self, period: int) -> list[bool]:
-        """A flag for each layer, which is False for the last layer of each period."""
+        """A flag for each layer: False for every `period`-th layer, and True for the others."""
         return [(number + 1) % period > 0 for number in range(self.layers)]
 
     def layer_views(self, number: int, name: str, view: View) -> NamedViews:
-        """The tensors that one stored tensor of a layer holds, named relative to that layer."""
+        """Yield the transformers tensors in one GGUF layer tensor, named relative to the layer."""
         module, _, kind = name.rpartition(".")
         if name in self.layer_parameters:
             yield self.layer_parameters[name], view
         elif module in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps"):
             yield from self._expert_views(module.split("_")[1:-1], kind, view)
-        elif module == "attn_qkv":  # The converter has an option that fuses the three.
+        elif module == "attn_qkv":  # llama.cpp's converter can fuse q, k and v into one tensor.
             size = self.config["head_dim"]
             q = self.config["num_attention_heads"] * size * (2 if self.gated_attention else 1)
             kv = self.config["num_key_value_heads"] * size
@@ -213,7 +224,10 @@ class GgufMapping:
             yield f"{self.look_up(self.layer_modules, module, view)}.{kind}", view
 
     def _stored_views(self) -> Iterable[View]:
-        """An NVFP4 matrix has a `.scale` tensor, which stays if the file is quantized again."""
+        """A view of each GGUF tensor, with any `.scale` tensor attached to its matrix.
+
+        NVFP4 matrices have such a scale, and keep it if the file is requantized to another type.
+        """
         used = (name for name in self.stored if not name.endswith(_UNUSED_SCALES))
         views = {name: View(name, self.stored[name]) for name in used}
         for name, view in list(views.items()):
@@ -221,7 +235,7 @@ class GgufMapping:
             if not name.endswith(".scale") or name.split(".", 2)[-1] in self.layer_parameters:
                 continue
             matrix = views.get(f"{name.removesuffix('.scale')}.weight")
-            # An embedding's rows may be read straight from the file, so it can have no scale.
+            # The embedding may not have a scale, since its rows may be read straight from the file.
             if not matrix or len(matrix.info.shape) < 2 or "token_embd" in name:
                 raise self._unexplained(view)
             self.expect(view, view.info.shape == (matrix.info.shape[:-2] or (1,)))
@@ -230,7 +244,7 @@ class GgufMapping:
 
     def _add_views(self, stored: View) -> None:
         is_vector = len(stored.info.shape) == 1
-        # Layers read vectors and routers as floats, even if the file has them quantized.
+        # Convert 1-D tensors and MoE router weights to float32, even if the file quantizes them.
         if is_vector or (stored.info.blocks and ".ffn_gate_inp" in stored.source):
             stored = stored.floats()
         module = stored.source.rpartition(".")[0]
@@ -257,18 +271,22 @@ class GgufMapping:
         number, name = int(match[1]), match[2]
         if number >= self.metadata.size(".block_count"):
             raise self._unexplained(view)
-        mtp_number = number - self.layers  # MTP layers follow the model's own.
+        mtp_number = number - self.layers  # GGUF numbers the MTP layers after the decoder layers.
         module, _, kind = name.rpartition(".")
         if mtp_number < 0 or not module.startswith("nextn."):
             layer = f"model.layers.{number}" if mtp_number < 0 else f"mtp.layers.{mtp_number}"
             for own_name, part in self.layer_views(number, name, view):
                 yield f"{layer}.{own_name}", part
         elif mtp_number == 0 and module in _MTP_MODULES:
-            # Any other `nextn` tensor copies the embedding or the head, or serves a later layer.
+            # Other `nextn` tensors are skipped: they duplicate the embedding or the LM head, or
+            # belong to a later MTP layer.
             yield f"{_MTP_MODULES[module]}.{kind}", view
 
     def _expert_views(self, projections: list[str], kind: str, stack: View) -> NamedViews:
-        """`stack` is [experts, rows, ...], with the rows of the projections one after another."""
+        """Split stacked MoE weights, [experts, rows, ...], by expert and by projection.
+
+        The rows of fused projections come one after another.
+        """
         count = self.config.get("num_experts") or self.config.get("num_local_experts")
         shape, axes = stack.info.shape, 2 if kind == "bias" else 3
         self.expect(stack, len(shape) == axes and shape[0] == count)
@@ -282,7 +300,7 @@ class GgufMapping:
                 yield f"{self.experts_module}.{expert}.{projection}_proj.{kind}", view
 
     def _deinterleaved(self, module: str, view: View) -> View:
-        """llama.cpp rotates adjacent channels, and transformers the two halves of a head."""
+        """Reorder q or k rows from llama.cpp's interleaved RoPE to transformers' half-split."""
         heads = self.config["num_attention_heads" if module == "attn_q" else "num_key_value_heads"]
         pairs = self.config["head_dim"] // 2
         self.expect(view, view.info.shape[0] == heads * pairs * 2)

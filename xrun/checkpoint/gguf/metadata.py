@@ -13,7 +13,7 @@ _REQUIRED: Any = object()
 
 
 class Metadata:
-    """A key that begins with a dot gets the architecture as its prefix: llama.block_count."""
+    """Typed GGUF metadata. A key such as ".block_count" gets the architecture as its prefix."""
 
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
         self.name, self.values, self.architecture = name, values, ""
@@ -35,7 +35,7 @@ class Metadata:
         return value
 
     def size(self, key: str, default: Any = _REQUIRED, most: int = 2**31 - 1) -> int:
-        """A positive integer. Converters write 0 for a missing size, so 0 gives the default."""
+        """Read a positive integer. Converters write 0 for a missing size, so 0 gives `default`."""
         if default is not _REQUIRED and not self.get(key, int, 0):
             return int(default)
         value: int = self.get(key, int)
@@ -56,7 +56,7 @@ class Metadata:
         return isinstance(self.values.get(self._whole(key)), list)
 
     def by_layer(self, key: str, layers: int, default: Any = _REQUIRED) -> list[int]:
-        """A size for each layer, from a list or from one number."""
+        """Read a per-layer size, which GGUF stores as a list or as one number for all layers."""
         if self.is_list(key):
             return list(self.each(key, int, layers))
         return [self.size(key, default)] * layers

@@ -1,4 +1,4 @@
-"""Which GGUF files make a model, judged by their names."""
+"""Groups a repository's GGUF files into models and selects one, using only the file names."""
 
 import re
 from collections.abc import Collection
@@ -25,7 +25,7 @@ def has_only_gguf(files: Collection[str]) -> bool:
 
 
 def parts_of(file: str) -> list[str]:
-    """All the files of a model, given any one."""
+    """The file names of all shards of a split GGUF model, given the name of any one."""
     part = _PART.fullmatch(file)
     if not part or not 0 < int(part[2]) <= int(part[3]):
         return [file]
@@ -34,7 +34,7 @@ def parts_of(file: str) -> list[str]:
 
 
 def side_kind(file: str) -> str | None:
-    """What a file holds, if its name says that it is not a model."""
+    """Describe a GGUF file whose name marks it as auxiliary (mmproj, MTP, imatrix), else None."""
     name = PurePosixPath(file).name.lower()
     if "mmproj" in name:
         return "a vision file (mmproj)"
@@ -46,15 +46,17 @@ def side_kind(file: str) -> str | None:
 
 
 def choose_file(name: str, files: Collection[str], quant: str | None, exact: bool = False) -> str:
-    """A file of the model that `quant` names, or of the only one."""
+    """A GGUF file of the model that `quant` (such as Q4_K_M) selects, or of the only model."""
     ggufs = [x for x in sorted(files) if is_gguf(x) and not PurePosixPath(x).name.startswith(".")]
     if not ggufs:
         raise ModelError(f"{name} has no GGUF file. Name its GGUF release, or give no :QUANT.")
     models = _models(ggufs)
     if not models:
-        return ggufs[0]  # Opening this side file gives an error that says what it holds.
+        # There are only auxiliary files, such as mmproj. Opening one raises an error that says so.
+        return ggufs[0]
     found = _matching(models, quant.lower(), exact) if quant else list(models)
-    if quant and not found:  # NAME-mtp-Q4_K_M may be a whole model, which only its header shows.
+    # NAME-mtp-Q4_K_M looks like a draft model, but may be a full one, as only its header shows.
+    if quant and not found:
         others = {_stem(x): x for x in ggufs if "-mtp-" in PurePosixPath(x).name}
         named = _matching(others, quant.lower(), exact)
         if len(named) == 1:
@@ -72,33 +74,33 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
 
 
 def quants(files: Collection[str]) -> dict[str, list[str]]:
-    """Each model's files, by the QUANT that names it."""
+    """Each GGUF model's files, by the suffix that selects it, such as Q4_K_M in NAME:Q4_K_M."""
     models = _models([file for file in sorted(files) if is_gguf(file)])
     return {_choice(stem, models): parts_of(file) for stem, file in models.items()}
 
 
 def _models(ggufs: list[str]) -> dict[str, str]:
-    """A file of each model, by its stem."""
+    """One file of each GGUF model, keyed by its name without the shard number and extension."""
     models = {_stem(file): file for file in ggufs if not side_kind(file)}
-    # If every file is named like a drafter, keep them all: a whole model may have such a name.
+    # If every file is named like a draft model, keep them all: a full model may have such a name.
     return {stem: file for stem, file in models.items() if not _is_drafter(file)} or models
 
 
 def _is_drafter(file: str) -> bool:
-    """Whether a file is named as a drafter. As in llama.cpp, NAME-MTP-Q8_0 is a whole model."""
+    """Whether a file is named as a draft model. As in llama.cpp, NAME-MTP-Q8_0 is a full model."""
     path = PurePosixPath(file)
     in_mtp_folder = "mtp" in map(str.lower, path.parts[:-1])
     return in_mtp_folder or "mtp-" in path.name or bool(_DRAFTER.search(path.name.lower()))
 
 
 def _choice(stem: str, stems: Collection[str]) -> str:
-    """The QUANT that selects a model: its label if that is unique, or else its whole stem."""
+    """The :QUANT suffix for a model: its quantization type if unique, or else its file's stem."""
     labels = [_label(each).lower() for each in stems]
     return _label(stem) if labels.count(_label(stem).lower()) == 1 else stem
 
 
 def _matching(stems: Collection[str], quant: str, exact: bool) -> list[str]:
-    """The closest match wins, so Q4_K_M selects UD-Q4_K_M only if there is no plain Q4_K_M."""
+    """The file stems that best match `quant`: Q4_K_M selects UD-Q4_K_M only if nothing is exact."""
     quant = _stem(quant) if is_gguf(quant) else quant
     found = [stem for stem in stems if stem.lower() == quant]
     found = found or [stem for stem in stems if _label(stem).lower() == quant]

@@ -1,4 +1,4 @@
-"""Decodes images as a viewer shows them: upright, in 8-bit RGB, on white."""
+"""Decodes images as a viewer shows them: rotated by EXIF, in 8-bit RGB, over a white background."""
 
 import io
 import warnings
@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from xrun.errors import XrunError, XrunWarning
 from xrun.io.image_files import ImageError, ImageFile, image_format
 
-# More than a 108-megapixel photo, or an A3 page at 600 dpi.
+# The pixel limit allows a 108-megapixel photo, or an A3 page scanned at 600 dpi.
 MAX_DECODED_PIXELS = 120_000_000
 MAX_PAGES = 10_000
 
@@ -22,7 +22,7 @@ _THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
 
 class ImagePages:
-    """The pages of a file, or only its chosen page. Iterating decodes them one at a time."""
+    """The pages of an image file, or only the one selected. Iterating decodes one at a time."""
 
     def __init__(self, file: ImageFile) -> None:
         name, kind = file.name, image_format(file.data)
@@ -73,7 +73,8 @@ def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
         image.load()  # For a TIFF, this applies the orientation tag and removes it.
         tags = getattr(image, "tag_v2", {})
         image = image.copy()
-        # Cameras write broken EXIF. In place, the image is rotated before the EXIF is rewritten.
+        # Ignore errors from cameras' broken EXIF data: with `in_place`, the image is already
+        # rotated when rewriting the EXIF fails.
         with suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
@@ -110,11 +111,12 @@ def _tiff_pages(image: Any, data: bytes, name: str) -> list[int]:
 
 
 def _eight_bits(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
-    """Scale grey of more than 8 bits. Pillow would clip it at 255, which leaves a white page."""
+    """Rescale greyscale of over 8 bits to 0-255. Pillow would clip it, giving a white page."""
     values = np.nan_to_num(np.array(image, dtype=np.float32), posinf=0, neginf=0)
     if image.mode.startswith("I;16"):
         black, white = 0.0, 2.0 ** tags.get(_TAGS.BitsPerSample, (16,))[0] - 1
-    else:  # Signed, 32-bit and floating-point samples have no agreed white.
+    # Signed, 32-bit and floating-point pixels have no standard range, so use the image's own.
+    else:
         black, white = min(float(values.min()), 0.0), max(float(values.max()), 1.0)
     if tags.get(_TAGS.PhotometricInterpretation) == 0:
         black, white = white, black

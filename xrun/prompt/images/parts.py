@@ -15,7 +15,7 @@ def image_part(source: object) -> ContentPart:
 
 
 def part_source(part: object) -> object | None:
-    """The source in an image part of OpenAI's or transformers' format. None for other parts."""
+    """The URL, path or image in an OpenAI or transformers content part. None if not an image."""
     match part:
         case {"type": "text"}:
             return None
@@ -32,7 +32,7 @@ def has_images(messages: object) -> bool:
 
 
 def count_images(messages: object) -> int:
-    """Count the image parts. The messages need not have been validated."""
+    """Count the image parts in chat messages, which need not have been validated."""
     if not isinstance(messages, list):
         return 0
     return sum(
@@ -44,15 +44,15 @@ def count_images(messages: object) -> int:
 
 
 def needs_vision(messages: object) -> bool:
-    """Whether there is an image outside tool results, where a text note cannot replace it."""
+    """Whether the messages have an image outside tool results, where a text note would do."""
     return isinstance(messages, list) and has_images([x for x in messages if not _is_result(x)])
 
 
 def convert_images(messages: Any, convert: Callable[[object, bool], Iterable[ContentPart]]) -> Any:
     """Replace each image part with `convert(source, is_result)`. Invalid messages pass unchanged.
 
-    In a tool result, an image that `convert` refuses becomes a text note. An agent resends its
-    results with every turn, so an error would end its conversation for good.
+    In a tool result, an image that `convert` rejects is replaced by a text note. An agent resends
+    its tool results with every turn, so an error would fail all later requests of its conversation.
     """
     if not has_images(messages):
         return messages
@@ -92,7 +92,7 @@ def _is_result(message: object) -> bool:
 def with_images(
     content: str | Sequence[ContentPart], sources: Iterable[object]
 ) -> str | Sequence[ContentPart]:
-    """Put images before the text, which is the order that the models were trained on."""
+    """Put images before a message's text, the order that vision models were trained on."""
     parts = list(map(image_part, sources))
     if not parts:
         return content
@@ -114,7 +114,7 @@ def attach(messages: Sequence[ContentPart], sources: Sequence[object]) -> list[C
 
 
 def load_image(source: object, fetch: bool, pipes: bool = False) -> ImageFile:
-    """As `read_image`, but also takes a Pillow image."""
+    """Read an image from a path, a URL or bytes (see `read_image`), or from a Pillow image."""
     if isinstance(source, ImageFile | bytes | bytearray | str | PathLike):
         return read_image(source, fetch=fetch, pipes=pipes)
     from xrun.prompt.images.decoding import from_pillow

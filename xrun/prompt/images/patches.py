@@ -1,4 +1,4 @@
-"""Cuts images into a vision tower's patches, with transformers' Pillow image processors."""
+"""Splits images into a vision tower's input patches, with transformers' Pillow image processors."""
 
 import hashlib
 import threading
@@ -13,7 +13,7 @@ from xrun.io.image_files import ImageError, ImageFile
 from xrun.models.vision.image_layout import Grid, ImageLayout
 from xrun.prompt.images.decoding import ImagePages
 
-_MAX_ASPECT_RATIO = 200  # the image processors' own limit
+_MAX_ASPECT_RATIO = 200  # the limit that transformers' image processors enforce
 _CACHE_BYTES, _CACHE_FILES = 256 * 2**20, 4096
 _SETTINGS = (
     *("size", "min_pixels", "max_pixels", "resample"),
@@ -22,14 +22,14 @@ _SETTINGS = (
 
 
 class Patcher:
-    """Scales a page to whole patches, within `max_pixels`, and cuts it up."""
+    """Resizes an image to a whole number of patches within `max_pixels`, and splits it up."""
 
     def __init__(self, checkpoint: Checkpoint, layout: ImageLayout, max_pixels: int) -> None:
         saved = checkpoint.read_json("processor_config.json").get("image_processor")
         saved = saved or checkpoint.read_json("preprocessor_config.json")
         try:
             settings = {key: saved[key] for key in _SETTINGS if saved.get(key) is not None}
-            # The tower's weights fix the shape of a patch, whatever the processor's file says.
+            # The vision tower's weights fix the patch and merge sizes, whatever the config says.
             settings |= {"patch_size": layout.patch, "merge_size": layout.merge}
             self._processor = processor = layout.processor(settings)
             self._side: int = processor.patch_size * processor.merge_size
@@ -56,7 +56,7 @@ class Patcher:
             )
         side, merge = self._side, self._processor.merge_size
         limits = self._min_pixels, self._max_pixels
-        # Both vision families use this resize.
+        # Qwen's and HunyuanOCR's image processors both resize as Qwen2-VL's `smart_resize` does.
         height, width = smart_resize(page.height, page.width, side, *limits)
         rows, columns = height // side, width // side
         # Rounding up a small or thin image can exceed the pixels that memory was planned for.
@@ -65,7 +65,7 @@ class Patcher:
         return rows * merge, columns * merge
 
     def patches(self, page: PIL.Image.Image, grid: Grid) -> Image:
-        """Scale a page to `grid` and cut it. The caller sets the `start` of the result."""
+        """Resize an image to `grid` and split it into patches. The caller sets `Image.start`."""
         patch = self._processor.patch_size
         page = page.resize((grid[1] * patch, grid[0] * patch), self._processor.resample)
         result = self._processor(images=[page], do_resize=False, return_tensors="np")
@@ -77,17 +77,21 @@ class Patcher:
 
 
 class ImageReader:
-    """An LRU cache of files' grids and patches, so that a conversation decodes each image once."""
+    """An LRU cache of preprocessed images, so that a conversation decodes each image once."""
 
     def __init__(self, patcher: Patcher) -> None:
         self._patcher, self._lock = patcher, threading.Lock()
-        # Each value has the grids, the patches if they were asked for, and its size in bytes.
+        # For each image file: its pages' patch grids, their patches if requested, and a byte count.
         self._cache: dict[object, tuple[list[Grid], list[Image], int]] = {}
         self._cached_bytes = 0
 
     def read(self, file: ImageFile, cut: bool = False) -> tuple[list[Grid], list[Image]]:
-        """Each page's grid, and with `cut` its patches. The grids alone give a prompt's length."""
-        key = hashlib.sha256(file.data).digest(), file.page  # The file behind a path can change.
+        """Return each page's patch grid and, if `cut` is set, its patches.
+
+        The grids alone are enough to count a prompt's tokens.
+        """
+        # The cache key is the content and not the path, since a file can change between requests.
+        key = hashlib.sha256(file.data).digest(), file.page
         grids, patches, _ = self._cache.get(key, ([], [], 0))
         if not grids or (cut and not patches):
             grids, patches = [], []

@@ -1,4 +1,4 @@
-"""Takes a prompt's images out for the chat template, and puts them back as tokens and patches."""
+"""Extracts images before the chat template runs, then adds their placeholder tokens and patches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ImagePrompts:
-    """Handles a prompt's images. The `plan` need not include the vision tower yet."""
+    """Turns a prompt's images into tokens and patches, even if `plan` has no vision tower yet."""
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan, tokenizer: Tokenizer) -> None:
         self._checkpoint, self._plan, self._tokenizer = checkpoint, plan, tokenizer
@@ -39,7 +39,7 @@ class ImagePrompts:
     ) -> tuple[list[Message], list[ImageFile]]:
         """Return the messages with an empty image part for each page, and the files in order.
 
-        Once the images overfill the `context`, the prompt is refused without decoding the rest.
+        Once the images exceed `context` tokens, the prompt is rejected without decoding the rest.
         """
         files: list[ImageFile] = []
         tokens = 0
@@ -60,7 +60,8 @@ class ImagePrompts:
 
         converted = convert_images(list(messages), pages)
         for at, message in enumerate(converted):
-            if isinstance(message["content"], list):  # A note may now be next to other text.
+            # A text note that replaced an image may be next to another text part, so join them.
+            if isinstance(message["content"], list):
                 converted[at] = {**message, "content": joined_texts(message["content"])}
         return converted, files
 
@@ -76,7 +77,10 @@ class ImagePrompts:
     def expand(
         self, tokens: list[int], files: Sequence[ImageFile], raw: bool
     ) -> tuple[list[int], list[int]]:
-        """Repeat each page's placeholder to its full length. Also return where each page starts."""
+        """Repeat each image's placeholder once for each of its tokens.
+
+        Also return the start indices.
+        """
         if not files:
             return tokens, []
         lengths = [length for file in files for length in self._lengths(file)]
@@ -97,7 +101,7 @@ class ImagePrompts:
             if token != self._plan.image_token_id:
                 expanded.append(token)
                 continue
-            # Some copies of HunyuanOCR's template leave out the tokens around an image.
+            # Some copies of HunyuanOCR's chat template omit the image start and end tokens.
             if opening is not None and expanded[-1:] != [opening]:
                 expanded.append(opening)
             length = lengths[len(starts)]
@@ -116,7 +120,7 @@ class ImagePrompts:
         return list(map(self._plan.image_tokens, grids))
 
     def _token_id(self, *keys: str) -> int | None:
-        """Read an id from config.json, because some tokenizer files do not name these tokens."""
+        """Read an image delimiter's token id from config.json, as tokenizers may not name it."""
         config = self._checkpoint.config
         return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
 
