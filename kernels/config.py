@@ -11,12 +11,12 @@ import torch
 from xrun.kernels.runtime.kernel import Constant, Kernel, Simd
 
 MANY_ROWS = 64
-# The keys of these two fields in `--json` output.
+# The names under which `--json` output reports KernelConfig's `simd` and `subgroups` fields.
 JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}
-# 32 sub-groups are 512 work-items, the limit on integrated GPUs and with many registers.
+# A work-group has at most 512 work-items on integrated GPUs, or if a kernel uses many registers.
 MOST_SUBGROUPS = 32
 
-# Every eager launch asks for its kernel. Sharing the objects parses each source only once.
+# Every eager launch constructs its Kernel. Caching the objects parses each source file only once.
 _shared = cache(Kernel)
 
 
@@ -26,15 +26,16 @@ class KernelConfig:
     simd: Simd
     subgroups: int = 1  # sub-groups in a work-group; a matmul splits K between them
     rows: int  # input rows that a matmul holds in registers
-    tiles: int  # runs of sixteen outputs that a matmul holds in registers for each row
+    tiles: int  # vectors of sixteen outputs that a matmul holds in registers for each input row
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that it takes to keep the device busy
-    prefetch_pages: int = 1  # 4 KB pages of weights that a CPU prefetches side by side
-    as_graph: bool = False  # Off on the CPU device, which leaks 2 KB for each launch it replays.
-    torch_rows: int = 0  # prefill rows from which matmuls go to torch; 0 never calls torch
-    dpas_rows: int = 0  # rows from which matmuls use the matrix units; 0 never uses them
+    prefetch_pages: int = 1  # 4 KB pages of weights that a CPU matmul prefetches at the same time
+    # Whether steps replay as graphs. Off on the CPU device, which leaks 2 KB per replayed launch.
+    as_graph: bool = False
+    torch_rows: int = 0  # the fewest prefill rows for which torch's matmul is used; 0 for never
+    dpas_rows: int = 0  # the fewest rows for which matmuls use the matrix units; 0 for never
     emulates_dpas: bool = False  # lets a device without matrix units test the DPAS kernels
-    strict: bool = False  # for tests: reverses the sub-groups, and checks their block loads
+    strict: bool = False  # for tests: reverses the order of sub-groups, and checks block loads
 
     @property
     def is_for_gpu(self) -> bool:
@@ -61,7 +62,7 @@ class KernelConfig:
 VNNI = KernelConfig(name="cpu-vnni", simd="vnni", rows=8, tiles=2, queries=8, groups=16)
 AVX2 = KernelConfig(name="cpu-avx2", simd="avx2", rows=4, tiles=1, queries=4, groups=16)
 PLAIN_CPU = KernelConfig(name="cpu", simd="vector", rows=2, tiles=1, queries=4, groups=16)
-# The last resort for an op that a GPU computes wrongly: few registers, no split-K, no oneDNN.
+# The fallback config for an op that a GPU computes wrongly: few registers, no split-K, no oneDNN.
 CAUTIOUS_XE = KernelConfig(
     name="xe-cautious", simd="subgroup", rows=4, tiles=1, queries=2, groups=256
 )
@@ -76,19 +77,20 @@ XE = KernelConfig(
     as_graph=True,
     torch_rows=MANY_ROWS,
 )
-# Battlemage and later. Older matrix units are eight lanes wide, so older GPUs keep to dp4a.
+# The config for Battlemage and later. Older GPUs use dp4a, as their matrix units have only 8 lanes.
 XE2 = replace(XE, name="xe2", queries=48, torch_rows=256, dpas_rows=3)
 EMULATED_XE2 = replace(XE2, name="xe2-emulated", emulates_dpas=True)
 
 
 def cpu_configs() -> list[KernelConfig]:
-    """The configs that this machine's CPU can run, fastest first."""
+    """The kernel configs that this machine's CPU can run, fastest first."""
     try:
         flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
     except OSError:
         flags = set()
     needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}}
-    # Prefetching eight pages at once is a fifth faster than one on Ice Lake, and slower on Zen 5.
+    # Prefetching eight 4 KB pages of weights at once, and not one, is a fifth faster on Ice Lake
+    # but slower on Zen 5.
     pages = 8 if "GenuineIntel" in flags else 1
     fast = (replace(x, prefetch_pages=pages) for x, wanted in needs.items() if wanted <= flags)
     return [*fast, PLAIN_CPU]

@@ -1,4 +1,4 @@
-"""An op is a reference in plain torch, and the kernel launches that compute the same."""
+"""The base class of ops. Each has a plain torch reference, and kernel launches that match it."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from xrun.kernels.selfcheck.case_builder import CaseBuilder
 Argument = Tensor | Operand | int | float | None
 
 _OPERAND_KINDS = (torch.float32, torch.bfloat16, torch.float16)
-# The dtype that each C pointer takes. Any other points to int32, or to structs of 32-bit fields.
+# The tensor dtype for each C pointer type. Other pointers take int32, as do structs' 32-bit fields.
 _POINTERS = {f"{name}*": dtype for name, dtype in SCALES.items()} | {
     "float*": torch.float32,
     "Search*": torch.float32,
@@ -32,7 +32,7 @@ _POINTERS = {f"{name}*": dtype for name, dtype in SCALES.items()} | {
 
 class Launch(NamedTuple):
     kernel: Kernel
-    groups: int  # work-groups
+    groups: int  # the number of work-groups to launch
     arguments: Mapping[str, Argument]
     weight_bytes: int = 0  # bytes of the model's weights that the launch reads
     detail: str = ""  # tells launches of one source file apart in a profile
@@ -63,7 +63,7 @@ class Launch(NamedTuple):
         return words
 
     def _flat_arguments(self) -> Iterator[tuple[str, str, object]]:
-        """Each C parameter's name, type and value. An OPERAND of layouts.hpp stands for five."""
+        """Yield each C parameter's name, type and value. The OPERAND macro expands to five."""
         for name, kind in self.kernel.parameters.items():
             value = self.arguments[name]
             if kind == "OPERAND" and isinstance(value, Operand):
@@ -85,12 +85,12 @@ class HostCall:
 
 
 Work = Iterator[Launch | HostCall]
-Case = Callable[[CaseBuilder], "Op"]  # builds a small random instance of an op, for a check
+Case = Callable[[CaseBuilder], "Op"]  # builds a small op on random tensors, to test its kernel
 Cases = Iterator[Case]
 
 
 class Variant(NamedTuple):
-    """One way to compute an op."""
+    """One implementation of an op, such as a matmul with dp4a, with DPAS or through torch."""
 
     name: str
     lower: Callable[[Any, KernelConfig, Workspace], Work]
@@ -99,36 +99,39 @@ class Variant(NamedTuple):
 
 
 def grid(**arguments: Any) -> tuple[dict[str, Any], ...]:
-    """Every combination of arguments for an op's `case`. A list gives an argument's values."""
+    """Every combination of keyword arguments for an op's test case. Lists hold the alternatives."""
     axes = [x if isinstance(x, list) else [x] for x in arguments.values()]
     return tuple(dict(zip(arguments, values, strict=True)) for values in product(*axes))
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Op(ABC):
-    """Each subclass becomes a frozen dataclass, whose fields are its inputs and outputs."""
+    """A tensor operation. Each subclass becomes a frozen dataclass of its inputs and outputs."""
 
-    case: ClassVar[Callable[..., "Op"]]  # Every op that has a kernel defines this classmethod.
-    CASES: ClassVar[tuple[dict[str, Any], ...]] = grid()  # the arguments of `all_cases`
-    dtype = "float32"  # An op whose variants may round to the plan's dtype makes this a field.
+    # A classmethod that builds a test case; every op that has a kernel defines it.
+    case: ClassVar[Callable[..., "Op"]]
+    # The arguments of `case` for each test case.
+    CASES: ClassVar[tuple[dict[str, Any], ...]] = grid()
+    # Ops whose variants may round their input to the model's dtype redeclare this as a field.
+    dtype = "float32"
 
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         dataclass(frozen=True, kw_only=kw_only)(cls)
 
     @abstractmethod
     def reference(self) -> None:
-        """Compute the op in plain torch. This is its specification."""
+        """Compute the op in plain torch. The op's kernels are checked against this result."""
 
     @abstractmethod
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        """The launches of the plain variant, which always applies."""
+        """Yield the launches of the op's default implementation, which always applies."""
 
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
-        """The variants that apply to this op, fastest first."""
+        """Yield the implementations that can compute this op under `config`, fastest first."""
         yield Variant("plain", type(self).lower, self.cases)
 
     def cases(self) -> Cases:
-        """The cases of the start-up check. Together they cover all code that this op could run."""
+        """Test cases for the start-up kernel check, covering all code that this op could run."""
         return self.all_cases()
 
     @classmethod
@@ -137,9 +140,9 @@ class Op(ABC):
         return (partial(cls.case, **arguments) for arguments in cls.CASES)
 
     def launch(self, kernel: Kernel, groups: int, /, *layouts: Any, **given: Argument) -> Launch:
-        """Bind each of the kernel's parameters by its name.
+        """Build a launch of `kernel`, binding each of its C parameters by name.
 
-        The value comes from `given`, or else from a layout's `arguments`, or else from a field.
+        A value comes from `given`, or else from a layout's `arguments`, or else from an op field.
         """
         known = dict(vars(self))
         for layout in layouts:

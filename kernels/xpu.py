@@ -1,7 +1,7 @@
-"""Every call to torch.xpu, which cannot run without a card.
+"""Every call to torch.xpu, which cannot run without an Intel GPU.
 
-The tests put a stand-in in this file's place, and run all the other GPU code on Intel's driver.
-So keep logic out of this file.
+The tests replace this module with a stub, and run all the other GPU code on Intel's driver. So keep
+logic out of this file.
 """
 
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def select(device: torch.device) -> torch.device:
 
 
 def borrow_queue(runtime: Runtime, launcher: Launcher, device: torch.device) -> Queue:
-    """torch's own queue, which keeps xrun's kernels in order with torch's ops."""
+    """Wrap torch's own SYCL queue, which keeps xrun's kernels in order with torch's ops."""
     return Queue(runtime, launcher, device, lambda: torch.xpu.current_stream(device).sycl_queue)
 
 
@@ -71,7 +71,7 @@ def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """Work within the block goes to a stream of its own, and has ended after it."""
+    """Run the `with` block's GPU work on a new stream, and wait for that stream on exit."""
     stream = torch.xpu.Stream(device)
     with torch.xpu.stream(stream):
         yield

@@ -14,7 +14,7 @@ from xrun.models.cache_config import CacheConfig, CacheGroup
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """One tensor of a recurrent layer's state, for every slot.
+    """One tensor of a recurrent layer's state, for every sequence slot.
 
     Convolution inputs lie in a ring indexed by position, with spare entries for the drafts,
     so rejecting a draft moves no data.
@@ -22,10 +22,10 @@ class RecurrentState:
 
     places: Tensor  # [slots, ring size, ...]
     saved: Tensor  # [snapshots, reach or 1, ...]
-    reach: int  # how many earlier positions a row reads; 0 for a state that is updated in place
+    reach: int  # how many earlier positions a token reads; 0 for a state that is updated in place
 
     def pairs(self, slot: int, length: int, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield (slot's tensor, snapshot's tensor) for each entry that this length still needs."""
+        """Yield (live, snapshot) tensor pairs of the state needed after `length` tokens."""
         for index, saved in enumerate(snapshot):
             yield self.places[slot, (length - self.reach + index) % self.places.shape[1]], saved
 
@@ -44,8 +44,9 @@ class Cache:
         self._for_drafter = False
         paged_groups = 2 if config.window else 1
         shape = slots, config.pages_for(context)
-        self.tables = [arena(shape, torch.int32) for _ in range(paged_groups)]  # by group
-        # The tensors of each group's layers. The first dimension is the block.
+        # The block table of each paged cache group, indexed by CacheGroup.
+        self.tables = [arena(shape, torch.int32) for _ in range(paged_groups)]
+        # The cache tensors of each group's layers. Their first dimension is the cache block.
         self.groups: dict[CacheGroup, list[Tensor]] = {group: [] for group in CacheGroup}
         self.pages: dict[Stateful, Pages] = {}
         self.indexes: dict[Stateful, IndexPages] = {}
@@ -54,7 +55,8 @@ class Cache:
         self.drafter_states: list[RecurrentState] = []
 
     def add_layers(self, target: Iterable[Stateful], drafter: Sequence[Stateful]) -> None:
-        """A drafter may lag behind the target, so it gets no sliding window and no snapshots."""
+        """Allocate all layers' caches. A drafter may lag, so it frees no pages to a sliding window
+        and gets no state snapshots."""
         for layer in target:
             layer.reserve(self)
         self._for_drafter = True
@@ -76,7 +78,7 @@ class Cache:
         self.groups[group].append(self.pages[layer].pool)
 
     def add_index(self, layer: Stateful, size: int, ratio: int) -> None:
-        """Sparse attention's index: a key for every `ratio` tokens, too few to store in 8 bits."""
+        """Allocate sparse attention's index: a key per `ratio` tokens, too small to need FP8."""
         config, table = self.config, self.tables[CacheGroup.FULL]
         dtype = "bfloat16" if config.dtype.startswith("fp8") else config.dtype
         shape = (config.pages, config.page_size // ratio, size)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 
 class CacheGroup(IntEnum):
-    """Layers in one group share a pool of blocks: block N of the group is row N in each layer."""
+    """Layers in a group share a pool of cache blocks: a block's id indexes each layer's tensor."""
 
     FULL = 0  # Full attention. A block is a page of tokens.
     WINDOW = 1  # Sliding-window attention. A block is a page, freed once the window has passed it.
@@ -14,13 +14,13 @@ class CacheGroup(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Offloading:
-    """The blocks in host memory (--kv-offloading-size), which take what the device evicts."""
+    """The number of KV cache blocks in host memory (--kv-offloading-size), for evicted blocks."""
 
     pages: int = 0
     window_pages: int = 0
     snapshots: int = 0
-    bytes: int = 0  # over all ranks
-    pages_a_copy: int = 0  # the size of the device's staging buffer
+    bytes: int = 0  # the host memory of these blocks, summed over all ranks
+    pages_a_copy: int = 0  # the pages in one copy, which is the size of the device's staging buffer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,8 @@ class CacheConfig:
     page_size: int  # in tokens
     prefix_caching: bool = True
     pages: int = 1
-    window: int = 0  # in tokens. With 0, window layers are in the full-attention group.
+    # The sliding window in tokens. With 0, sliding-window layers use full attention's pages.
+    window: int = 0
     window_pages: int = 1
     snapshots: int = 0
     offloading: Offloading | None = None
@@ -45,5 +46,5 @@ class CacheConfig:
         return -(-tokens // self.page_size)
 
     def window_pages_for(self, rows: int) -> int:
-        """The most pages that a sequence needs in a window layer, for a step of this many rows."""
+        """The most pages a sequence needs in a sliding-window layer, in a step of `rows` tokens."""
         return self.pages_for(self.window - 1) + 1 + self.pages_for(rows - 1)

@@ -49,7 +49,7 @@ class Config:
 
     @staticmethod
     def family_in(config: dict[str, Any]) -> str:
-        """The model_type, without the suffix of a multimodal model's text part saved alone."""
+        """The config's model_type, without the `_text` suffix of a multimodal model's text part."""
         return str(config.get("model_type")).removesuffix("_text")
 
     def _read_heads(self) -> None:
@@ -77,7 +77,7 @@ class Config:
         return float(value)
 
     def multiplier(self, key: str, default: float | None = None) -> float:
-        """A factor that is bounded so that a product of a few stays within float32's range."""
+        """Read a scale factor, bounded so that a product of a few stays within float32's range."""
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
             raise self.invalid(f"{key} is {value!r}, and must be a number from 1e-6 to 1e6")
@@ -94,7 +94,7 @@ class Config:
         return view
 
     def with_section(self, key: str) -> "Config":
-        """A view in which the settings nested under this key come before the others."""
+        """A view of the config in which the settings nested under `key` override top-level ones."""
         section = self.get(key, {})
         if not isinstance(section, dict):
             raise self.invalid(f"{key} is {section!r}, and must be an object")
@@ -128,7 +128,7 @@ class Config:
         return cached(name, [self._saved, self.layer_type], work_out)
 
     def in_transformers(self) -> Any:
-        """transformers' own object for the whole config."""
+        """Parse the whole config.json into transformers' config class for the model."""
         from transformers import CONFIG_MAPPING
 
         try:
@@ -149,7 +149,7 @@ class Config:
         )
 
     def _resolve(self) -> list[dict[str, Any] | None]:
-        """The settings of the whole, the text model, the tower, and each type of layer."""
+        """Settings with defaults, for the whole model, text model, vision tower and layer types."""
         whole = self.in_transformers()
         try:
             text = whole.get_text_config()
@@ -159,7 +159,7 @@ class Config:
             raise self.invalid(first_line(error)) from error
 
     def _limit_counts(self, settings: dict[str, Any]) -> None:
-        """transformers builds a list entry for each label and layer, which could exhaust memory."""
+        """Drop num_labels and refuse huge layer counts, or transformers could exhaust memory."""
         settings.pop("num_labels", None)
         layers = settings.get("num_hidden_layers")
         if isinstance(layers, int) and layers > _MOST_LAYERS:
@@ -180,7 +180,7 @@ class Config:
 
 
 def _settings(part: Any) -> dict[str, Any]:
-    """A transformers config as a dict, with aliases. A per-layer setting gives its default."""
+    """A transformers config as a dict, with attribute aliases. Per-layer settings give defaults."""
     if getattr(part, "is_heterogeneous", False):
         odd = part.per_layer_attributes - set(_BY_TYPE)
         if odd:

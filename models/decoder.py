@@ -28,7 +28,7 @@ _PREFIXES = ("model", "model.language_model", "language_model.model")
 
 
 class Decoder:
-    """A family subclasses this, sets the traits below, and overrides the `make_` methods."""
+    """A decoder-only model. Each family sets the class attributes and overrides `make_` methods."""
 
     gguf = GgufMapping
     attention = AttentionSpec()
@@ -42,7 +42,8 @@ class Decoder:
     logits_gain = 1.0
     logits_cap: float | None = None
     tower_class: type[Tower] | None = None
-    tower_prefixes: tuple[str, ...] = ()  # of image and audio encoders, which may stay unloaded
+    # name prefixes of the image and audio encoders' tensors, which may stay unloaded
+    tower_prefixes: tuple[str, ...] = ()
 
     def __init__(self, config: Config, loader: Loader) -> None:
         self.config, self.vocabulary = config, config.vocabulary
@@ -78,7 +79,7 @@ class Decoder:
         self.mtp = self.make_mtp(loader) if loader.policy.mtp else None
         if loader.policy.draft_copy and not loader.is_quantized(head):
             self.draft_lm_head = Linear(loader, replace(head, role="draft"))
-        # Of several MTP layers, the first is used for every draft token.
+        # Only the first MTP layer is loaded, and it drafts every token. Ignore unused MTP tensors.
         loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
 
         if towers and tower_name and self.images and loader.loads_tower:
@@ -93,12 +94,12 @@ class Decoder:
         self.ropes = list(self._ropes.values())
         self.context = min((rope.context for rope in self.ropes), default=config.context)
         self.window = max(layer.mixer.window or 0 for layer in layers)
-        # Without sliding-window layers, a window in the config is honoured by limiting the context.
+        # If no layer implements the config's sliding window, limit the context to that window.
         if config.window and not self.window:
             self.context = min(self.context, config.window)
 
     def make_mixer(self, loader: Loader, number: int, name: str) -> Mixer:
-        """The attention or recurrent half of layer `number`, whose tensors are under `name`."""
+        """Build layer `number`'s attention or recurrent sublayer, from tensors under `name`."""
         config = self.layer_config(number)
         window = config.window_of(number) if self.sliding_windows else None
         rope = self.shared_rope(loader, config)
@@ -108,7 +109,7 @@ class Decoder:
         return MLP(self.config, loader, f"{name}.mlp")
 
     def make_norm(self, loader: Loader) -> FinalNorm:
-        # The head may be quantized or tied, so the gain of the logits is applied to its input.
+        # The output head may be quantized or tied, so the final norm applies the logits' scale.
         return RMSNorm(self.config, loader, f"{self.prefix}.norm", self.logits_gain)
 
     def make_mtp(self, loader: Loader) -> MtpNetwork | None:
@@ -118,11 +119,11 @@ class Decoder:
         return self.config
 
     def rotary_axes(self, loader: Loader) -> Sequence[int]:
-        """For a family with images: the position axis that rotates each channel of a head."""
+        """For multimodal rotary: the position axis (such as row or column) of each head channel."""
         return ()
 
     def shared_rope(self, loader: Loader, config: Config) -> Rope:
-        """Layers of one type share a rotary embedding, whose angles are computed once a step."""
+        """The rotary embedding that all layers of one type share, so angles are computed once."""
         if config.layer_type not in self._ropes:
             axes = self.rotary_axes(loader) if self.axes > 1 else ()
             rope = Rope(config, loader, partial=self.partial_rotary, axis_of=axes)
@@ -133,7 +134,7 @@ class Decoder:
         return self.embed(step)
 
     def __call__(self, step: Step) -> Operand:
-        """The hidden state of each row, after the final norm."""
+        """Run the forward pass, and return each row's hidden state after the final norm."""
         residual = self.first_residual(step)
         angles, update = self.rope(step), None
         for number, layer in enumerate(self.layers):

@@ -29,12 +29,15 @@ class Placement(Protocol):
     def computing(
         self, step: "Step", x: Operand, routing: Routing
     ) -> AbstractContextManager[tuple[Tensor, Routing]]:
-        """Yields the inputs of `ops.Combine`, valid after the block. Ops in it may overlap."""
+        """Yield the experts' outputs and routing, which are valid once the `with` block exits.
+
+        Ops inside the block may run while the experts are being computed.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Appends a span of rows to each sequence. Prefill and decode differ only in their spans."""
+    """One forward pass, which appends some tokens to each sequence, in prefill and decode alike."""
 
     run: Run
     workspace: Workspace
@@ -43,20 +46,23 @@ class Step:
     spans: Spans
     segments: Sequence[Segment]
     tokens: Tensor  # int32 [rows]
-    histories: Tensor  # int32 [slots, context]: each sequence's tokens before its span
-    positions: Tensor  # int32 [rows, axes]: rotary positions; images shift them from the indices
+    histories: Tensor  # int32 [slots, context]: each sequence's tokens from earlier steps
+    # int32 [rows, axes]: rotary positions, which differ from token indices once a prompt has images
+    positions: Tensor
     embeddings: Sequence[ImageEmbedding] = ()
     prompt_rows: int = 0
-    certain: int = 1  # the leading rows of a decode span that are not drafts
-    taps: Mapping[int, Operand] = field(default_factory=dict)  # by layer: where to copy its output
-    placements: Mapping[object, Placement] = field(default_factory=dict)  # for offloaded experts
+    certain: int = 1  # how many of a decoding sequence's first rows are not drafts
+    # By layer number: the buffer to copy that layer's hidden state to, for a DFlash drafter.
+    taps: Mapping[int, Operand] = field(default_factory=dict)
+    # For each offloaded MoE layer, the object that computes its experts.
+    placements: Mapping[object, Placement] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
         return self.spans.rows
 
     def operand(self, name: str, rows: int, width: int, readers: Sequence[Matrix]) -> Operand:
-        """A buffer for the input of `readers`, in the model's dtype if torch's matmul reads it."""
+        """An input buffer for the matrices `readers`, in the model's dtype for torch's matmul."""
         x, dense = self.workspace.operand(name, rows, width), self.workspace.dtype
         direct = readers and all(matrix.order is None for matrix in readers)
         if not (direct and 0 < self.workspace.torch_rows <= self.prompt_rows):

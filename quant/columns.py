@@ -1,7 +1,7 @@
 """Maps a rank's columns to quantization groups.
 
-Kernels need each group to be contiguous and a multiple of 32 wide. Under activation order, or with
-another group size, the columns are permuted and padded to make it so.
+Kernels need each group to be contiguous and a multiple of 32 wide. Under GPTQ's activation order,
+or with another group size, the columns are permuted and padded to make it so.
 """
 
 import math
@@ -17,7 +17,7 @@ from xrun.quant.formats.stored import Stored
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that a rank holds. If ranks split a group, each gets a copy of its scale."""
+    """A rank's columns of a weight. Ranks that split a quantization group each copy its scale."""
 
     stored: Stored
     total: int
@@ -39,7 +39,7 @@ class Columns:
 
     @property
     def group(self) -> int:
-        """The group size in memory."""
+        """The quantization group size in device memory, which may differ from the checkpoint's."""
         if self.stored.group >= self.total:
             return round_up(len(self.own))
         if self.rearranged:
@@ -53,12 +53,12 @@ class Columns:
         groups = divide_up(self.total, self.stored.group)
         if len(self.own) == self.total:
             return groups * self.group
-        # Any group that may have columns on this rank may need padding to a whole block.
+        # Each quantization group with columns on this rank may need padding to a multiple of 32.
         met = groups if self.stored.group_of else divide_up(len(self.own), self.stored.group) + 1
         return round_up(len(self.own) + met * (BLOCK - 1))
 
     def arrange(self) -> tuple[Tensor | None, Tensor]:
-        """For the layout in memory: each column's source (-1 for padding), and each group's."""
+        """For each column in memory its source column (-1 for padding), and likewise for groups."""
         stored, own, size = self.stored, torch.arange(self.own.start, self.own.stop), self.group
         if not self.rearranged:
             return None, own[::size] // stored.group

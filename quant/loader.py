@@ -1,4 +1,4 @@
-"""Hands layers their weights.
+"""The weight loader, from which layers request their tensors.
 
 A layer gets empty tensors at once, and `fill` reads into them later. So the planner can build the
 same model on the meta device, and learn every format, size and error from the file headers alone.
@@ -41,12 +41,12 @@ from xrun.quant.shard import Shard
 @dataclass(frozen=True)
 class _Opened:
     part: LinearSpec
-    copies: list[Columns]  # one, or one for each of this rank's experts
+    copies: list[Columns]  # one entry for a dense module, or one for each of this rank's experts
     format: Format
 
     @property
     def layout(self) -> object:
-        """Modules of equal layout can share a matmul."""
+        """A key that is equal for modules whose weights can be fused into one matmul."""
         columns = self.copies[0]
         return self.format, columns.stored.group, columns.rearranged and self.part.name
 
@@ -66,26 +66,27 @@ class Loader:
         refuse_other_methods(self.tensors, self.settings)
         self.policy, self.shard = policy, shard
         self.arena, self.host_arena = Arena(device), Arena(host or device)
-        self.expert_layers = 0  # how many layers of experts have been built
+        self.expert_layers = 0  # how many MoE layers have been built so far, not counting MTP's
         self.formats: dict[str, Format] = {}
-        self.packings: set[str] = set()  # the disk formats that were met
+        self.packings: set[str] = set()  # the checkpoint's weight formats, such as gptq or fp8
         self.tables: list[DiskTable] = []
         self._reading: list[Callable[[], None]] = []
         self._packing: list[Packing] = []
         self._quantized: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
-        self._gains: dict[int, Tensor] = {}  # by the id of a weight
+        # The weight of the norm before each matrix, by id() of the matrix's packed weight.
+        self._gains: dict[int, Tensor] = {}
         self._copying: list[tuple[Callable[[], Tensor], Tensor]] = []
 
     def has(self, module: str) -> bool:
         return any(f"{module}.{suffix}" in self.tensors for suffix in WEIGHT_SUFFIXES)
 
     def pick(self, prefix: str, *names: str) -> str:
-        """The first of a module's possible names that this checkpoint has, or else the first."""
+        """The first of a module's possible names that the checkpoint has; `names[0]` if none."""
         return prefix + next((name for name in names if self.has(prefix + name)), names[0])
 
     @property
     def loads_tower(self) -> bool:
-        """Only rank 0 holds and runs the vision tower."""
+        """Whether this rank loads the vision tower, which only rank 0 holds and runs."""
         return self.policy.vision and self.shard.rank == 0
 
     def is_quantized(self, part: LinearSpec) -> bool:
@@ -93,14 +94,14 @@ class Loader:
         return bool(self._open(part).copies[0].stored.group)
 
     def stack(self, *parts: LinearSpec) -> list[Matrix]:
-        """Stack modules, each padded to whole panels. Neighbours of equal layout share a matrix."""
+        """Fuse neighbouring modules of equal format into one matrix, padding each to 32 rows."""
         groups = groupby(map(self._open, parts), lambda each: each.layout)
         return [self._stack(list(members)) for _, members in groups]
 
     def interleave(self, gate: LinearSpec, up: LinearSpec) -> list[Matrix]:
-        """Interleave the panels of gate and up, so that one work-group can apply the gating.
+        """Interleave gate and up in panels of 32 rows, so that one work-group can apply the gating.
 
-        If their layouts differ, they stay two matrices.
+        If their quantization layouts differ, they stay two matrices.
         """
         pair = [self._open(gate), self._open(up)]
         if pair[0].layout != pair[1].layout:
@@ -108,7 +109,7 @@ class Loader:
         return [self._matrix(pair, [range(first, 2 * gate.panels, 2) for first in (0, 1)])]
 
     def set_input_norm(self, matrices: Sequence[Matrix], gains: Tensor) -> None:
-        """Record the norm that feeds these matrices. Quantizing weighs errors by its `gains`."""
+        """Record the norm weights before these matrices, to weight their quantization errors."""
         if self.policy.mixed:
             self._gains |= {id(matrix.weight): gains for matrix in matrices}
 
@@ -135,7 +136,7 @@ class Loader:
     def vector(
         self, name: str, size: int, offset: float = 0, own: range | None = None, gain: float = 1
     ) -> Tensor:
-        """(stored + offset) × gain for the items in `own`, in float32, padded to whole blocks."""
+        """Load a vector's `own` items as float32 (stored + offset) × gain, padded to 32 values."""
         self.tensors.claim(name, (size,))
         kept = own or range(size)
         return self.computed(
@@ -171,7 +172,7 @@ class Loader:
         return tensor
 
     def ignore(self, pattern: str) -> None:
-        """Account for tensors that the model has no use for."""
+        """Mark tensors that match a regex as unused, so that `refuse_leftovers` allows them."""
         self.tensors.skip(*filter(re.compile(pattern).fullmatch, self.tensors.unclaimed))
 
     def refuse_leftovers(self) -> None:
@@ -199,8 +200,10 @@ class Loader:
         self.tensors.checkpoint.refuse_changes()
         if saved and not restored:
             saved.save()
-        backend.wait()  # Steps run on another thread, which may have another stream.
-        self._copying.clear()  # These closures would keep the weights alive after the model.
+        # Finish the uploads now: inference runs on another thread, which may use another stream.
+        backend.wait()
+        # Drop the copy closures, which would keep the weights alive after the model is freed.
+        self._copying.clear()
 
     def _saved(self) -> SavedWeights:
         checkpoint = self.tensors.checkpoint
@@ -226,7 +229,7 @@ class Loader:
             )
             self.packings.add(packing)
             copies.append(Columns(stored, part.columns, part.own_columns or range(part.columns)))
-            # GPTQ's packers store a bias for every module, all zeros if the model has none.
+            # GPTQ quantizers store a bias for every module, all zeros if the model has none.
             if part.bias or (stored.group and f"{module}.bias" in self.tensors):
                 self.tensors.claim(f"{module}.bias", (part.rows,))
         layouts = {
@@ -258,7 +261,7 @@ class Loader:
                 first = index * height
                 panels = range(first + place.start, first + place.stop, place.step)
                 self._packing.append(Packing(columns, part.row_ranges, weight, panels))
-                # Where ranks split the columns and add their results, only one adds the bias.
+                # In a row-parallel layer, whose results are summed, only one rank adds the bias.
                 name = f"{modules[part.own_experts[index]]}.bias"
                 if name in self.tensors and columns.own.start == 0:
                     biases.append((name, part.row_ranges, panels))

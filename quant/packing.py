@@ -1,4 +1,4 @@
-"""Fills a PackedWeight from a stored one, a few megabytes at a time."""
+"""Converts a checkpoint's weight to the kernels' packed layout, a few megabytes at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from xrun.quant.formats.stored import MatrixReader
 
 _CHUNK_WEIGHTS = 1 << 22
 
-# Quantizing tries these multiples of the round-to-nearest inverse scale, and keeps the best.
-# One above 1 clips the largest weight, and a negative one maps it to the highest code.
+# Quantizing tries these multiples of the round-to-nearest inverse scale, and keeps the best. A
+# multiple above 1 clips the largest weight, and a negative one maps it to the highest code.
 STRETCHES = {
     "int4": (1.0, 0.88, 0.91, 0.94, 0.97, 1.03, 1.06, 1.09, 1.12, 1.16, 1.2),
     "nl4": (1.0, 0.94, 0.88, 1.06, 1.12, -0.89, -0.83, -0.95, -1.01),
@@ -31,7 +31,7 @@ STRETCHES = {
 
 @dataclass(frozen=True)
 class Packing:
-    """The job of filling some panels of a matrix from one stored module."""
+    """The job of loading one checkpoint module into its 32-row panels of a packed matrix."""
 
     columns: Columns
     rows: Sequence[range]
@@ -70,7 +70,7 @@ class Packing:
             pieces = [grid(rows, columns) for rows in _within(self.rows, first, height)]
             pieces = [x.view(torch.uint8) if x.element_size() == 1 else x for x in pieces]
             found = torch.cat(pieces) if pieces[1:] else pieces[0]
-            # Padding may hold any weight, since its input is zero.
+            # Padding columns (index -1) may take any weight, since their input is zero.
             found = found if picked is None else found[:, picked]
             return _pad(staged(found, out.codes).to(out.codes.device), height, width)
 
@@ -99,7 +99,7 @@ def staged(source: Tensor, target: Tensor) -> Tensor:
 
 
 def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
-    """The stored slices of rows `first` to `first + count` of the concatenated `ranges`."""
+    """Yield the checkpoint's row slices for `count` rows, from `first`, of the joined `ranges`."""
     for rows in ranges:
         part = rows[max(first, 0) : max(first + count, 0)]
         if part:
@@ -108,13 +108,14 @@ def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
 
 
 def _quantize(values: Tensor, out: PackedWeight, backend: Backend, gains: Tensor | None) -> None:
-    """`gains` are the weights of the preceding norm, which magnify each column's error."""
-    device = backend.workspace.device  # Offloaded weights are also quantized on this device.
+    """Quantize `values` into `out`. `gains`, the preceding norm's weights, weight column errors."""
+    # Weights that are offloaded to the host are also quantized on the model's device.
+    device = backend.workspace.device
     source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=device)
     if values.device != device:
         values = staged(values, source)
     source.copy_(values.to(device).unflatten(0, (-1, PANEL)).mT)
-    # `out` may be every other panel, and the kernel writes whole tensors.
+    # Quantize into a contiguous copy, since `out` is a strided view when gate and up interleave.
     whole = out.map(lambda part: part.new_empty(part.shape, device=device))
     stretches = source.new_tensor(STRETCHES[out.format.kind])
     importance = source.new_ones(out.width) if gains is None else gains.square() + 1e-9

@@ -1,4 +1,4 @@
-"""What a layer asks the loader for, and what it gets."""
+"""LinearSpec, with which a layer requests a weight from the loader, and the Matrix that it gets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,13 +19,13 @@ class LinearSpec:
     columns: int
     bias: bool = False
     role: Role = "layer"
-    sensitive: bool = False  # whether mixed-precision int4 gives the module more bits
+    sensitive: bool = False  # whether mixed-precision int4 gives this module 5 bits and not 4
     # The rows and columns that this rank holds. None means all.
     own_rows: tuple[range, ...] | None = None
     own_columns: range | None = None
     experts: int = 0
     own_experts: range = range(1)
-    # Left out of the repr, which is a key of the weight cache.
+    # Whether the weight is offloaded. Kept out of the repr, which keys the quantized weight cache.
     on_host: bool = field(default=False, repr=False)
 
     @property
@@ -51,9 +51,10 @@ class Matrix:
     """The weight, bias and column order of one matmul. Experts are stacked along the rows."""
 
     weight: PackedWeight
-    height: int  # padded rows, of one expert
+    height: int  # the padded number of output rows; for stacked experts, that of one expert
     bias: Tensor | None
-    order: Tensor | None  # [experts, width]: the input's column for each of the weight's
+    # [experts, width]: for a permuted weight, the input column that each of its columns multiplies
+    order: Tensor | None
 
     @property
     def tensors(self) -> list[Tensor]:

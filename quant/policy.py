@@ -10,9 +10,10 @@ from xrun.quant.columns import Columns
 Role = Literal["layer", "head", "embedding", "router", "draft"]
 
 DEFAULT_GROUP = 128
-# The types of codes and of scales for each --quantization. FP8's scales would underflow float16.
+# The dtypes of codes and scales for each --quantization. FP8's scales would underflow float16.
 AT_LOAD = {"int4": ("int4", "float16"), "int8": ("int8", "float16"), "fp8": ("e4m3", "bfloat16")}
-# The formats that int4 mixes if no group size is given. 4 is GGUF's IQ4_XS, and 6 is its Q6_K.
+# The formats that --quantization int4 mixes if no group size is given, by bit width. The 4-bit one
+# is GGUF's IQ4_XS, and the 6-bit one is its Q6_K.
 MIX = {
     4: Format("nl4", 256, "float16", subblock=32),
     5: Format("int5", 256, "float16", subblock=32),
@@ -23,17 +24,18 @@ MIX = {
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     dtype: str
-    at_load: str | None = None  # the key of AT_LOAD to which float weights are quantized
+    at_load: str | None = None  # the --quantization (int4, int8 or fp8) applied to float weights
     group_size: int = DEFAULT_GROUP
-    mixed: bool = False  # whether int4 stands for MIX
-    int8_head: bool = False  # whether the head is quantized at load though the layers are not
+    mixed: bool = False  # whether int4 quantization uses the 4-, 5- and 6-bit formats of MIX
+    # Whether the output head is quantized to INT8 at load even though the layers are not.
+    int8_head: bool = False
     expert_parallel: bool = False
     host_layers: int = 0  # how many layers have their experts offloaded to host memory
     disk_embedding: bool = False  # whether the embedding's rows are read from disk as needed
     mtp: bool = False  # whether an MTP head is loaded
     draft_copy: bool = False  # whether drafting uses a 4-bit copy of the output head
     vision: bool = False  # whether prompts may hold images
-    tower_dtype: str = "float32"  # of the vision tower's matmuls and attention
+    tower_dtype: str = "float32"  # the dtype of the vision tower's matmuls and attention
     xdrope_layout: str = "tencent"  # --xdrope-layout, which only HunyuanOCR uses
 
     def format_for(self, columns: Columns, role: Role, sensitive: bool = False) -> Format:
@@ -48,7 +50,7 @@ class Policy:
             return MIX[6 if role == "head" else layer_bits]
         if role == "draft":
             return _quantized("int4", len(columns.own), DEFAULT_GROUP)
-        # Errors in the output head flip close tokens, so it gets INT8, the most exact choice.
+        # Errors in the output head swap nearly tied tokens, so it gets the most exact format, INT8.
         if role == "head" and (self.at_load or self.int8_head):
             return _quantized("int8", len(columns.own), DEFAULT_GROUP)
         if self.at_load is None or role in ("embedding", "router"):
@@ -56,7 +58,10 @@ class Policy:
         return _quantized(self.at_load, len(columns.own), self.group_size)
 
     def unquantized(self, stored: str) -> Format:
-        """The format of a float weight. Under float32 it stays as stored, and kernels widen it."""
+        """An unquantized weight's format: the model's dtype, or as stored if that is float32.
+
+        Kernels convert narrower stored floats to float32 as they read them.
+        """
         return Format(stored if self.dtype == "float32" else self.dtype)
 
 

@@ -18,8 +18,11 @@ _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().n
 
 
 class DiskTable:
-    """Rows are read with pread. With mmap, Linux would count neighbouring pages as resident too,
-    and a truncated file would kill the process."""
+    """An embedding table on disk, whose rows are read with pread.
+
+    With mmap, Linux would count neighbouring pages as resident too, and a truncated file would kill
+    the process.
+    """
 
     def __init__(self, tensors: Tensors, names: Sequence[str], rows: int, width: int) -> None:
         """The table is the named tensors, concatenated along their rows."""
@@ -37,7 +40,7 @@ class DiskTable:
         self._row_bytes = info.nbytes // heights[0]
 
     def open(self) -> None:
-        """The files stay open, so deleting one or renaming another over it changes nothing."""
+        """Open the table's files for good, so that deleting or renaming over one is harmless."""
         paths, starts = zip(*map(self._checkpoint.locate, self._names), strict=True)
         files = {path: os.open(path, os.O_RDONLY) for path in set(paths)}
         for file in files.values():
@@ -47,7 +50,7 @@ class DiskTable:
         self._files, self._starts = np.array([files[x] for x in paths]), np.array(starts)
 
     def read(self, rows: NDArray[Any]) -> NDArray[np.float32]:
-        """Look up rows: [n] or [n, k] gives [n, k × width]. Clips indices, as padding is junk."""
+        """Look up row indices [n] or [n, k] as [n, k × width], clipping those of padding tokens."""
         wanted, back = np.unique(rows.clip(0, self._rows - 1).astype(np.int64), return_inverse=True)
         part, size = np.searchsorted(self._firsts, wanted, "right") - 1, self._row_bytes
         offsets = self._starts[part] + (wanted - self._firsts[part]) * size
@@ -55,7 +58,7 @@ class DiskTable:
         for file, offset in places:  # Prefetching lets the disk serve all the rows in parallel.
             os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
         data = b"".join([os.pread(file, size, offset) for file, offset in places])
-        # A write updates the file's times before its bytes, so checking after the read is safe.
+        # Check for changes after reading, which is safe as writes update timestamps before bytes.
         files = {file for file, _ in places}
         if len(data) != len(places) * size or not all(map(self._is_unchanged, files)):
             raise RunError(
@@ -66,7 +69,11 @@ class DiskTable:
         return values[back].reshape(len(rows), -1)
 
     def _is_unchanged(self, file: int) -> bool:
-        """A writer can restore the mtime but not the ctime, which a link or unlink also moves."""
+        """Whether a file is unmodified, by size, mtime and ctime.
+
+        A writer can restore the mtime but not the ctime. A link or unlink also changes the ctime,
+        so that change is allowed.
+        """
         old, new = self._statuses[file], os.fstat(file)
         if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
             return False

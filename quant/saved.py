@@ -29,7 +29,7 @@ class SavedWeights:
         self._header = json.dumps({"model": model, "format": format}).encode() + b"\n"
 
     def restore(self, progress: Progress) -> bool:
-        """Fill the tensors, unless the entry is absent or damaged."""
+        """Fill the tensors from the disk cache. Return False if the entry is absent or damaged."""
         staging, crc = bytearray(_PIECE), 0
         staged = torch.frombuffer(staging, dtype=torch.uint8)
         try:
@@ -50,11 +50,11 @@ class SavedWeights:
         except OSError:
             return False
         with suppress(OSError):
-            os.utime(self.path)  # Eviction is least recently used, by mtime.
+            os.utime(self.path)  # Touch the file, since the cache evicts the oldest mtime first.
         return True
 
     def save(self) -> None:
-        """Write the entry. Errors are ignored, since a full or read-only cache only costs time."""
+        """Write the tensors to the disk cache. Errors are ignored: they only slow the next load."""
         with suppress(OSError):
             if not make_room(self._size):
                 return

@@ -2,8 +2,8 @@
 
 from xrun.kernels.layouts.operand import BLOCK, divide_up
 
-# Shares may be this much larger to keep quantization groups whole. Splitting a group duplicates its
-# scales, which costs about as much.
+# A rank's shard may be larger by this factor to keep quantization groups whole. Splitting a group
+# duplicates its scales, which costs about as much.
 _WORTH_ALIGNING = 1.03
 
 
@@ -17,7 +17,7 @@ class Shard:
         return _share(count, self.rank, self.size)
 
     def columns(self, width: int) -> range:
-        """This rank's columns: whole blocks, and whole quantization groups if shares stay even."""
+        """This rank's columns: multiples of 32, and whole quantization groups if still balanced."""
         self.most_ranks = min(self.most_ranks, divide_up(width, BLOCK))
 
         def largest(unit: int) -> int:
@@ -30,7 +30,7 @@ class Shard:
         return range(units.start * unit, min(units.stop * unit, width))
 
     def heads(self, shared: int, heads: int) -> tuple[range, range]:
-        """This rank's KV heads and query heads. With more ranks than KV heads, those are copied."""
+        """This rank's KV heads and query heads. KV heads are replicated if ranks outnumber them."""
         self.most_ranks = min(self.most_ranks, heads)
         each = heads // shared
         if self.size <= shared:

@@ -1,1 +1,1 @@
-"""How tensors lie in device memory. The kernels' side of each layout is in sycl/."""
+"""The layouts of tensors in device memory. Each has a C++ counterpart in kernels/sycl/."""

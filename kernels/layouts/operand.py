@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 32  # rows are padded with zeros to a multiple of this, and quantized in blocks of it
+BLOCK = 32  # Activation rows are zero-padded and quantized in blocks of this many values.
 
 
 def divide_up(value: int, step: int) -> int:
@@ -22,8 +22,9 @@ class Operand:
     """A matmul's input. The kernel that produces it also rounds it to int8 for integer weights."""
 
     values: Tensor  # float32 [rows, padded width]; for torch's matmul on a GPU, 16 bits
-    codes: Tensor | None = None  # int8, the same shape
-    scales: Tensor | None = None  # float32 [rows, blocks, 2]: a block's scale, and its rounded sum
+    codes: Tensor | None = None  # int8, shaped like `values`: the values quantized to 8 bits
+    # float32 [rows, blocks, 2]: each block's scale, and the sum of its dequantized values
+    scales: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -41,14 +42,14 @@ class Operand:
         )
 
     def columns(self, first: int, count: int) -> "Operand":
-        """A view of `count` columns, which must be whole blocks."""
+        """A view of `count` columns from `first` on. Both must be multiples of BLOCK."""
         place, blocks = slice(first, first + count), slice(first // BLOCK, (first + count) // BLOCK)
         if self.codes is None or self.scales is None:
             return Operand(self.values[:, place])
         return Operand(self.values[:, place], self.codes[:, place], self.scales[:, blocks])
 
     def reshaped(self, width: int) -> "Operand":
-        """A view of the same memory as more rows of this smaller width."""
+        """A view of the same memory in which each row is split into rows of `width` columns."""
         if self.codes is None or self.scales is None:
             return Operand(self.values.view(-1, width))
         scales = self.scales.view(-1, width // BLOCK, 2)

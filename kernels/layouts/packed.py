@@ -9,7 +9,7 @@ from torch import Tensor
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.kernels.runtime.kernel import Constant
 
-PANEL = 32  # output rows that lie side by side, one for each lane
+PANEL = 32  # Weights are stored in panels of this many output rows, one row for each SIMD lane.
 
 # The number types that kernels store, under the names that they have in sycl/numbers.hpp.
 FLOATS = {
@@ -33,17 +33,20 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 @dataclass(frozen=True)
 class Format:
-    """weight = (code - zero) × scale - offset
+    """A weight's number format in memory: weight = (code - zero) × scale - offset.
 
-    An integer's zero is the stored zero point, or 0 with offsets, or else the middle code.
+    For integers, `zero` is the stored zero point, or 0 with offsets, or else the middle code.
     """
 
     kind: str  # a key of FLOATS or INTEGER_BITS
     group: int = 0  # columns that share a scale, a multiple of BLOCK; 0 for no scales
     scale: str = "float32"
-    zeros: bool = False  # stored zero points: only for int4 and int8, without offsets or subblock
-    offsets: bool = False  # stored in the scales' dtype; not for int8 or a lookup table
-    subblock: int = 0  # GGUF's sub-block: 16 or 32 columns whose int8 multiply scale and offset
+    # Whether zero points are stored; only int4 and int8 without offsets or sub-blocks have them.
+    zeros: bool = False
+    # Whether offsets are stored, in the scales' dtype; never for int8 or a lookup table.
+    offsets: bool = False
+    # The columns of a GGUF sub-block, 16 or 32. Each has int8 multipliers for scale and offset.
+    subblock: int = 0
 
     @property
     def is_integer(self) -> bool:
@@ -71,7 +74,7 @@ class Format:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix [rows, columns], padded to whole panels and blocks with weights of zero."""
+    """A weight matrix [rows, columns], zero-padded to whole panels of rows and column blocks."""
 
     format: Format
     codes: Tensor  # int32 [panels, words, PANEL]
@@ -126,7 +129,10 @@ class PackedWeight:
         return PackedWeight(self.format, change(self.codes), *others)
 
     def write(self, codes: Tensor, scales: Tensor | None, bytes: Tensor | None) -> None:
-        """Pack row-major matrices that have PANEL rows for each panel. Integer codes are uint8."""
+        """Pack row-major codes and scales into the panel layout. Integer codes come as uint8.
+
+        Each matrix must have PANEL rows for each of this weight's panels.
+        """
         bits = self.format.bits
         if bits < 8:
             quads = codes.unflatten(1, (-1, 8, 4))
@@ -141,7 +147,7 @@ class PackedWeight:
                 packed.copy_(plain.unflatten(0, (-1, PANEL)).mT)
 
     def dequantize(self) -> Tensor:
-        """float32 [panels * PANEL, width]"""
+        """The weights as a row-major float32 matrix [panels * PANEL, width]."""
         format = self.format
         codes = _rows(self.codes).view(FLOATS.get(format.kind, torch.uint8))
         if format.bits < 8:

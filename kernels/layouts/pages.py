@@ -13,11 +13,11 @@ from xrun.kernels.runtime.kernel import LANES, Constant
 
 @dataclass(frozen=True)
 class Pages:
-    """Pages are made of tiles. A tile has one head's keys, values and FP8 scales of 16 tokens."""
+    """A layer's KV cache. Its pages hold tiles: one head's K, V and FP8 scales for 16 tokens."""
 
     pool: Tensor  # uint8 [pages, heads, tiles, tile bytes]
-    table: Tensor  # int32 [slots, pages]: the pages of each slot, shared by all layers
-    kind: str  # a key of FLOATS
+    table: Tensor  # int32 [slots, pages]: each sequence slot's block table, shared by all layers
+    kind: str  # the KV cache's dtype, as a key of FLOATS
     head_size: int
 
     @classmethod
@@ -60,7 +60,7 @@ class Pages:
         }
 
     def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
-        """Store float32 [tokens, heads, head size]."""
+        """Cache float32 [tokens, heads, head size] keys and values from position `start` on."""
         index = self._index(slot, torch.arange(start, start + len(keys), device=self.pool.device))
         dtype = FLOATS[self.kind]
         for (stored, scales), plain in zip(self._views(), (keys, values), strict=True):
@@ -73,7 +73,7 @@ class Pages:
             stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, stored.shape[-3:])
 
     def read(self, slot: int, positions: Tensor) -> list[Tensor]:
-        """Keys and values, each float32 [tokens, heads, head size]."""
+        """A sequence's cached keys and values, each float32 [tokens, heads, head size]."""
         index = self._index(slot, positions)
         found = []
         for stored, scales in self._views():
@@ -88,7 +88,10 @@ class Pages:
         return self.table[slot, tiles // page_tiles].long(), tiles % page_tiles, positions % LANES
 
     def _views(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Keys, then values: bytes [page, tile, token, head, run, channel, byte], and scales."""
+        """Views of the cached keys, then of the values, each paired with its FP8 scales or None.
+
+        The views are bytes: [page, tile, token, head, run of 16 channels, channel, byte].
+        """
         size, padded = FLOATS[self.kind].itemsize, self.padded_size
         half = LANES * padded * size
         both = self.pool[..., : 2 * half].unflatten(-1, (2, -1, LANES, LANES, size))
@@ -102,9 +105,9 @@ class Pages:
 
 @dataclass(frozen=True)
 class IndexPages:
-    """Sparse attention's index: a key for each `ratio` tokens. Mirrors sycl/index_keys.hpp."""
+    """Sparse attention's paged index: one key per `ratio` tokens. Mirrors sycl/index_keys.hpp."""
 
-    keys: Tensor  # [pages, groups, size]
+    keys: Tensor  # [pages, groups of `ratio` tokens in a page, key size]
     table: Tensor
     kind: str
     ratio: int

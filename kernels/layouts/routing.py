@@ -11,14 +11,20 @@ from xrun.kernels.runtime.memory import Workspace
 
 @dataclass(frozen=True)
 class Routing:
-    """Each (row, chosen expert) is a pair. A pair's place is its index once sorted by expert."""
+    """The MoE router's output, as (row, chosen expert) pairs.
 
-    expert_count: int  # on this rank
+    A pair's "place" is its index once all pairs are sorted by expert.
+    """
+
+    expert_count: int  # the number of experts that this rank holds
     weights: Tensor  # float32 [rows, choices]
-    places: Tensor  # [rows, choices]: each pair's place; -1 for padding, or another rank's expert
-    sources: Tensor  # [pairs]: the row at each place
-    experts: Tensor  # [pairs]: the expert at each place, or -1
-    runs: Tensor  # [experts that could be chosen, 3]: expert, first place, count; then zeros
+    # [rows, choices]: each (row, expert) pair's index once sorted by expert; -1 for a padding row
+    # or another rank's expert
+    places: Tensor
+    sources: Tensor  # [pairs]: the input row of each (row, expert) pair, sorted by expert
+    experts: Tensor  # [pairs]: the expert of each (row, expert) pair in sorted order, or -1
+    # [most chosen experts, 3]: an expert, its first sorted pair and its pair count; then zeros
+    runs: Tensor
     all_experts: int
 
     @classmethod
@@ -46,11 +52,14 @@ class Routing:
 
     @property
     def share_read(self) -> float:
-        """The share of this rank's experts that a step reads, if no two pairs share an expert."""
+        """The fraction of this rank's experts that a step reads, if no two rows share one."""
         return min(self.pairs / self.all_experts, 1)
 
     def __iter__(self) -> Iterator[tuple[int, slice]]:
-        """Each chosen expert and its places. This reads the device, so only references use it."""
+        """Yield each chosen expert and its slice of the (row, expert) pairs, sorted by expert.
+
+        This copies from the device, so only the ops' torch references use it.
+        """
         for expert, first, count in self.runs.tolist():
             if count:
                 yield expert, slice(first, first + count)

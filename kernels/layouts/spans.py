@@ -8,21 +8,24 @@ from torch import Tensor
 
 
 class Segment(NamedTuple):
-    """Adjacent spans that one launch of attention serves, as the host knows them."""
+    """Host-side facts about the adjacent spans (one per sequence) of one attention launch."""
 
     spans: range
     rows: range
     widest: int  # the most rows that any of the spans may have
     start: int | None = None  # the first position, if the segment is one long prefill chunk
-    drafted: bool = False  # for verifying drafts: `widest` is fixed, so kernels specialize on it
+    # Whether the spans verify drafts; `widest` is then fixed, so kernels specialize on it.
+    drafted: bool = False
 
 
 @dataclass(frozen=True)
 class Spans:
-    """A span is the rows that a step appends to one sequence. Other rows are padding, which
-    writes no state and may hold anything."""
+    """A step's batch layout. A span is the rows (tokens) that the step appends to one sequence.
 
-    table: Tensor  # int32 [spans, 4]: slot, start, count, first row
+    Rows outside every span are padding, which writes no state and may hold any values.
+    """
+
+    table: Tensor  # int32 [spans, 4]: sequence slot, first position, row count, first row
     owners: Tensor  # int32 [rows]: a row's span; for padding, any span that starts before it
 
     @property
@@ -37,7 +40,10 @@ class Spans:
         return len(self.table)
 
     def __iter__(self) -> Iterator[tuple[int, int, slice]]:
-        """Each span's slot, start and rows. This reads the device, so only references use it."""
+        """Yield each sequence's slot, first position and slice of the step's rows.
+
+        This copies from the device, so only the ops' torch references use it.
+        """
         for slot, start, count, first in self.table.tolist():
             if count:
                 yield slot, start, slice(first, first + count)

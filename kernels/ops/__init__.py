@@ -1,4 +1,4 @@
-"""Every op of a step. Each has a reference in plain torch, and lowers to kernels of sycl/."""
+"""The ops of a forward pass. Each has a plain torch reference, and runs as kernels from sycl/."""
 # mypy: implicit-reexport
 # ruff: noqa: F401
 

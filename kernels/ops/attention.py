@@ -18,7 +18,8 @@ from xrun.kernels.runtime.kernel import LANES, Constant, Kernel
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
 
-_REFERENCE_ROWS = 64  # keeps the reference's scores from growing with the square of a chunk
+# The torch reference takes this many query rows at a time, to avoid a quadratic score matrix.
+_REFERENCE_ROWS = 64
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # The sliding windows of Gemma and of Mistral.
 _UNBOUNDED = 1 << 30
 _PHASES = [DECODING, CHUNKS, PROMPT]
@@ -26,7 +27,7 @@ _USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
 
 
 def _drafts(widest: int) -> Ranges:
-    """Test spans with drafts. The first straddles a boundary between attention's KV splits."""
+    """(start, row count) of test sequences with drafts. The first crosses a KV split boundary."""
     return ((127, widest), (3, 1), (20, widest - 1))
 
 
@@ -38,16 +39,20 @@ class PagedAttention(Op):
     segment: Segment
     pages: Pages
     scale: float
-    out: Operand  # zero in padding rows
+    out: Operand  # the attention output, which is zero in padding rows
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
-    picks: Tensor | None = None  # for sparse attention: PickTiles.picks, with its `out` as `spans`
-    sinks: Tensor | None = None  # [heads]: a score that joins the softmax, and has no value
+    # For sparse attention, the KV tiles that PickTiles chose. `spans` is then PickTiles.out.
+    picks: Tensor | None = None
+    sinks: Tensor | None = None  # [heads]: attention sinks, which add a logit to the softmax
     first_position: int = 0  # the first position that the cache holds
-    window: int | None = None  # A row sees only positions that are closer to it than this.
-    causal: bool = True  # If False, a row also sees the later rows of its span.
+    # The sliding window: a row attends only to positions less than this far from its own.
+    window: int | None = None
+    causal: bool = True  # If False, a row also attends to its sequence's later rows in this step.
     dtype: str = "float32"
-    most_splits: int = 64  # the most KV splits; tests lower it so that a split has several chunks
-    most_torch_rows: int | None = None  # Cases set this to make several calls of torch's attention.
+    # The limit on KV splits; tests lower it so that one split covers several chunks of keys.
+    most_splits: int = 64
+    # The most rows per call of torch's attention; test cases set it to force several calls.
+    most_torch_rows: int | None = None
 
     CASES = grid(kind="bfloat16", size=64, sharing=1, ranges=_PHASES)
     CASES += grid(kind="float16", size=128, sharing=7, ranges=_PHASES)
@@ -90,16 +95,16 @@ class PagedAttention(Op):
 
     @property
     def _reach(self) -> dict[str, int]:
-        """How many positions a row sees on each side."""
+        """How many positions before and after its own a query row may attend to."""
         behind = self.window - 1 if self.window else _UNBOUNDED
         return {"behind": behind, "ahead": 0 if self.causal else behind}
 
     def _oldest(self, position: int) -> int:
-        """The first position that a row sees. The pages before it may be another sequence's."""
+        """The first position that a row attends to. Earlier pages may be another sequence's."""
         return max(self.first_position, position - self._reach["behind"])
 
     def _visible(self, span: int, start: int, count: int) -> Tensor:
-        """The positions that any of a span's rows sees."""
+        """The cached positions that any of one sequence's query rows attends to."""
         places = torch.arange(self._oldest(start), start + count, device=self.queries.device)
         if self.picks is None:
             return places
@@ -107,7 +112,7 @@ class PagedAttention(Op):
         return ((picks >> 16 & 0xFFFF) * LANES + lanes)[(picks >> lanes & 1).bool()]
 
     def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
-        """The additive mask for `rows` rows, whose own keys come after `earlier` others."""
+        """The additive attention mask for `rows` queries that follow `earlier` cached keys."""
         (behind, ahead), hidden = self._reach.values(), like.new_full((rows, keys), -torch.inf)
         mask = hidden.triu(min(earlier + ahead + 1, keys))
         return mask.add_(hidden.tril_(earlier - behind - 1)) if self.window else mask
@@ -145,7 +150,7 @@ class PagedAttention(Op):
         )
 
     def _kernel(self, config: KernelConfig, rows: int, heads: int) -> Kernel:
-        """The attention kernel, with the fewest sub-group teams that keep its sums in registers."""
+        """The attention kernel with the fewest sub-groups whose registers hold its accumulators."""
         queries, vectors = rows * heads, divide_up(self.queries.shape[2], LANES)
         constants: dict[str, Constant] = self.pages.constants
         constants |= {"kRows": rows, "kHeads": heads, "kSparse": self.picks is not None}
@@ -154,8 +159,8 @@ class PagedAttention(Op):
             sums = queries * divide_up(vectors, teams * config.subgroups)
             scores = divide_up(queries, teams)
             if sums <= config.queries and scores <= config.queries // 2:
-                keys = 2 * LANES  # a run of keys as it is loaded, and again as floats
-                # The registers hold about 2.5 floats a lane for each of `config.queries`.
+                keys = 2 * LANES  # registers per lane for keys: once as loaded, and again as floats
+                # A lane's registers hold about 2.5 × `config.queries` floats.
                 crowded = sums + scores + keys > 2.5 * config.queries
                 constants |= {"kTeams": teams, "kResident": True, "kCrowded": crowded}
                 return config.kernel("attention", teams * config.subgroups, **constants)
@@ -215,7 +220,8 @@ class PagedAttention(Op):
 
         def attend() -> None:
             attention()
-            partials[..., padded:] = 1  # The merge sees one split, whose softmax sums to 1.
+            # torch's output is normalized, so the merge gets one KV split whose softmax sum is 1.
+            partials[..., padded:] = 1
 
         yield HostCall("torch attention", attend)
         yield self._merge(config, partials, None)
@@ -235,7 +241,7 @@ class PagedAttention(Op):
         kv_heads: int = 2,
         **fields: Any,
     ) -> Self:
-        """A test case, with `sharing` query heads per KV head. If `gated`, position 0 is empty."""
+        """A test case with `sharing` query heads per KV head. `gated` also skips position 0."""
         first = int(gated)
         ranges = [(start + first, count) for start, count in ranges]
         spans = build.spans(ranges)
@@ -265,7 +271,7 @@ class PagedAttention(Op):
 
     @property
     def _similar_case(self) -> partial[Self]:
-        """A case that compiles this op's kernels. The caller adds `ranges` and `window`."""
+        """A test case that uses this op's kernels. The caller adds `ranges` and `window`."""
         return partial(
             self.case,
             kind=self.pages.kind,
@@ -287,7 +293,7 @@ class PagedAttention(Op):
         yield partial(case, ranges=tuple((300 + at, count) for at, count in ranges), most_splits=2)
 
     def torch_cases(self) -> Cases:
-        """Test cases for torch's attention: one whole call, and slices under a realistic window.
+        """Test cases for torch's attention: one unsliced call, then slices with a sliding window.
 
         Layers with and without a window launch the same kernels, so one check covers them all.
         """
@@ -298,7 +304,7 @@ class PagedAttention(Op):
 
 
 def _case_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
-    """Sparse tiles for one-row test spans: the first, the middle ones reversed, and the last."""
+    """Test KV tiles for sparse attention: the first, the middle ones reversed, then the last."""
     lasts = [start // LANES for start, _ in ranges]
     picks = build.integers(0, 1 << LANES, len(ranges), max(lasts) + 1)
     for span, last in enumerate(lasts):

@@ -1,4 +1,4 @@
-"""Gated DeltaNet. A step may start at any draft of the step before, so rollback is free."""
+"""Gated DeltaNet's ops. A step can resume after any draft of the last, so rollback is free."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +23,7 @@ _SHARE = 32  # rows for each work-group of a convolution
 
 
 def note_width(key_size: int, value_size: int) -> int:
-    """The floats of a row in Delta.pending: its key, its state update and its decay, padded."""
+    """The floats in Delta.pending for each draft token: key, state update, decay and padding."""
     return key_size + value_size + LANES
 
 
@@ -81,11 +81,11 @@ class Convolve(Op):
 class Delta(Op):
     """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride.
 
-    A slot has one recurrent state. Draft rows leave it unchanged, and store their updates in
-    `pending`. The next step first applies those that were accepted, which lie before its start.
+    Each sequence has one recurrent state. Draft rows leave it unchanged, and store their updates in
+    `pending`. The next step first applies the updates of the drafts that were accepted.
     """
 
-    mixed: Tensor  # [rows, channels], from Convolve
+    mixed: Tensor  # [rows, channels]: q, k and v, as the Convolve op wrote them
     z: Tensor  # [rows, heads × value size]
     a: Tensor  # [rows, heads]
     b: Tensor
@@ -96,12 +96,13 @@ class Delta(Op):
     key_heads: int
     spans: Spans
     states: Tensor  # [slots, heads, value size, key size]
-    held: Tensor  # [slots, heads]: the number of tokens that a state covers
-    pending: Tensor  # [slots, heads, places, note_width]: the updates of the rows after `held`
-    certain: int = 1  # the leading rows of a decode span that cannot be rejected
+    held: Tensor  # [slots, heads]: how many tokens have been applied to each recurrent state
+    # [slots, heads, drafts, note_width]: state updates of draft rows, not yet applied to `states`
+    pending: Tensor
+    certain: int = 1  # how many of a decoding sequence's first rows are not drafts
     out: Operand
-    sigmoid_gate: bool = False  # sigmoid(z) in place of silu(z)
-    prompts: Segment | None = None  # the last spans, which are prefill chunks
+    sigmoid_gate: bool = False  # whether the output gate is sigmoid(z) in place of silu(z)
+    prompts: Segment | None = None  # the step's prefill chunks, which follow its decode rows
     dtype: str = "float32"
 
     CASES = grid(key_size=128, size=128, ranges=_RANGES, places=[0, 3])
@@ -152,11 +153,11 @@ class Delta(Op):
         yield from super().variants(config)
 
     def _chunked(self, config: KernelConfig, workspace: Workspace) -> Work:
-        """Prefill in the chunked WY form, 16 rows at a time. Decode rows still go one by one."""
+        """Prefill in the delta rule's chunked WY form, 16 rows at a time. Decode is row by row."""
         assert self.prompts
         _, heads, value_size, key_size = self.states.shape
         spans, tiles = self.prompts.spans, divide_up(self.prompts.widest, LANES)
-        # Counts the row tiles. Each span may end in a short one.
+        # An upper bound on the number of 16-row tiles, as each sequence may end in a partial one.
         places = self.spans.rows // LANES + len(self.spans)
         words = partial(workspace.take, dtype=torch.int32)
         constants: dict[str, Constant] = {
@@ -181,7 +182,10 @@ class Delta(Op):
         yield self.launch(kernel, len(spans) * heads, self.spans, **shared)
 
     def lower(self, config: KernelConfig, workspace: Workspace, scanned: bool = False) -> Work:
-        """With `scanned`, `_chunked` computes prefill rows, so their spans only apply `pending`."""
+        """Launch the recurrent kernel, which processes each sequence's rows one at a time.
+
+        With `scanned`, it only applies `pending` for prefill chunks: `_chunked` computes the rows.
+        """
         _, heads, value_size, key_size = self.states.shape
         sizes = {"kKey": key_size, "kValue": value_size, "kColumns": config.tiles}
         yield self.launch(
@@ -209,7 +213,7 @@ class Delta(Op):
         sigmoid: bool = False,
         key_heads: int = 2,
     ) -> Self:
-        """A test case. The first span with over `places` drafts, and all later, are prefills."""
+        """A test case. Prefill starts at the first sequence with more than `places` draft rows."""
         spans, heads = build.spans(ranges), 3 * key_heads
         states = build.watch("the states", build.normal(len(ranges), heads, size, key_size))
         pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)
@@ -232,7 +236,8 @@ class Delta(Op):
             z=z,
             a=a,
             b=b,
-            a_log=build.normal(heads).sub_(torch.arange(heads, device=build.device)),  # slow decays
+            # Lowering a_log head by head makes the later heads' states decay slowly.
+            a_log=build.normal(heads).sub_(torch.arange(heads, device=build.device)),
             dt_bias=build.normal(heads),
             norm=build.normal(size),
             epsilon=0.001,

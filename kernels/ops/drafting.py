@@ -1,4 +1,4 @@
-"""The ops of speculative decoding, which verify and draft with no trip to the host."""
+"""The ops of speculative decoding, which verify and draft without synchronizing with the host."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -23,12 +23,14 @@ from xrun.sampling import MOST_BIASES, MOST_LOGPROBS, NOT_FINITE, Sampling
 
 @dataclass(frozen=True)
 class Links:
-    """A link is a sequence's newest token, from which the drafter predicts the next. All int32."""
+    """Each sequence's drafting state, in int32. A "link" is the token to draft from next."""
 
-    spans: Tensor  # [spans, 4]: a span has one row, or none once its drafting has stopped
+    # [spans, 4] as in Spans.table: one row per sequence, or none once it has stopped drafting
+    spans: Tensor
     tokens: Tensor  # [spans]
     positions: Tensor  # [spans, axes]
-    progress: Tensor  # [spans, 2]: the drafts so far, and the position at which drafting stops
+    # [spans, 2]: the number of drafts so far, and the position at which drafting stops
+    progress: Tensor
 
     @property
     def arguments(self) -> dict[str, Argument]:
@@ -37,7 +39,7 @@ class Links:
 
     @classmethod
     def case(cls, build: CaseBuilder) -> Self:
-        """A test case, with links far from their drafting limit, just below it, and at it."""
+        """Test drafting states: far from the position where drafting stops, near it, and at it."""
         links = cls(
             build.spans([(9, 1), (20, 1), (31, 1), (7, 0)]).table,
             build.integers(0, 99, 4),
@@ -50,10 +52,10 @@ class Links:
 
 
 class Accept(Op):
-    """Accepts the drafts that equal the target's samples, and starts a link after the last.
+    """Accepts the drafts that equal the target model's samples, and sets up the next drafting.
 
-    The drafter takes each accepted row with the token after it, and caches the pair at that
-    token's position. All tensors are int32.
+    The drafter's input pairs each accepted row with the token after it, and its KV entry is cached
+    at that token's position. All tensors are int32.
     """
 
     spans: Spans
@@ -63,11 +65,12 @@ class Accept(Op):
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows, axes]: the rotary position of the token after each row
     samples: Tensor
-    lazy: bool = False  # whether the drafter skips the rows of a span that gets no drafts
-    kept_spans: Tensor  # out: [spans, 4]
-    next_tokens: Tensor  # out: [rows]
-    last_rows: Tensor  # out: [spans], the last accepted row of each
-    links: Links  # out
+    lazy: bool = False  # whether the drafter skips the rows of a sequence that will get no drafts
+    # out: [spans, 4], the spans of accepted rows that the drafter then processes
+    kept_spans: Tensor
+    next_tokens: Tensor  # out: [rows], the token that follows each accepted row
+    last_rows: Tensor  # out: [spans], each sequence's last accepted row
+    links: Links  # out: the state from which the drafter predicts each sequence's first draft
 
     CASES = grid(lazy=[False, True])
 
@@ -97,7 +100,7 @@ class Accept(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, lazy: bool = False) -> Self:
-        """A test case: spans with drafts, then a prompt's last chunk and an earlier chunk."""
+        """A test case: sequences with drafts, a prompt's last chunk, and an unfinished prefill."""
         spans = build.spans([(7 * x, (4, 17, 1, 0, 3)[x % 5]) for x in range(40)] + [(5, 21)] * 2)
         count, rows, (_, starts, counts, firsts) = len(spans), spans.rows, spans.table.cpu().T
         drafts, following = (counts - 1).clamp(min=0), torch.full_like(counts, -1)
@@ -120,9 +123,9 @@ class Accept(Op):
 
 
 class Advance(Op):
-    """Stores each link's sample as a draft, and moves the link on to that token.
+    """Appends each sequence's sampled token to its drafts, and makes it the drafter's next input.
 
-    With the state on the device, one recorded pass of the drafter serves for every depth.
+    The drafting state stays on the device, so one recorded drafter pass serves every draft depth.
     """
 
     samples: Tensor  # [spans]
@@ -151,14 +154,15 @@ class Advance(Op):
 
 
 class MaskBlock(Op):
-    """Lays out DFlash's input: each link's token, and then mask tokens up to the link's limit."""
+    """Builds DFlash's input: each sequence's newest token, then one mask token for each draft."""
 
     links: Links
     mask_token: int
-    spans: Spans  # out
+    spans: Spans  # out: the rows of each sequence's block of drafts
     tokens: Tensor  # out: [spans × block]
     positions: Tensor  # out: [spans × block, axes]
-    sampled_spans: Tensor  # out: `spans` less one row each, since the first row is not sampled
+    # out: `spans` with each row count less one, as a block's first row is not sampled
+    sampled_spans: Tensor
 
     def reference(self) -> None:
         links, block = self.links, len(self.tokens) // len(self.spans)
@@ -223,20 +227,21 @@ class DynamicConvolve(Op):
 
 
 class SelectPath(Op):
-    """DFlash2's choice among each row's top tokens, by logit and by fit with the token before.
+    """DFlash2's draft selection: picks a top token per row, by logit and fit with the one before.
 
-    The Gumbel noise is the sampler's, so that a draft tends to equal the target's sample.
+    It adds the same Gumbel noise as the sampler, so that a draft tends to equal the target's
+    sample.
     """
 
     candidates: Tensor  # [rows, ranks, WIDTH], from TopLogits
-    count: int  # candidates for each row
+    count: int  # the number of candidate tokens for each row
     hidden: Tensor  # [rows, the codebooks' width]
-    gain: float  # multiplies `hidden`
+    gain: float  # a constant factor applied to `hidden`
     predecessors: Tensor  # [vocabulary, width], in any float type
     successors: Tensor
     spans: Tensor  # int32 [spans, 4]
-    anchors: Tensor  # int32 [spans]: the token before each span
-    settings: Tensor  # as Sample.settings
+    anchors: Tensor  # int32 [spans]: the token that precedes each sequence's first draft
+    settings: Tensor  # int32 [slots, SETTINGS_WORDS]: each sequence's sampling settings
     samples: Tensor  # out: int32 [rows]
 
     CASES = grid(kind="bfloat16", ranks=1) + grid(kind="float32")

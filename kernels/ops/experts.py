@@ -14,14 +14,14 @@ from xrun.kernels.op import Cases, Op, Work, grid, row_stride
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
-_TILE = 32  # rows for each work-group: kTile in route.cpp
+_TILE = 32  # rows that one work-group routes; must equal kTile in sycl/route.cpp
 _MANY_TILES = ((0, 290), (7, 0), (3, 9))
 
 
 class Route(Op):
     """Top-k routing on a softmax over all experts. Padding rows choose no expert."""
 
-    logits: Tensor  # [rows, all experts], padded in memory to whole blocks
+    logits: Tensor  # [rows, all experts]; in memory, each row is padded to a multiple of 32
     spans: Spans
     normalize: bool  # whether a row's weights are rescaled to sum to 1
     first_expert: int  # the first expert that this rank holds
@@ -73,7 +73,7 @@ class Route(Op):
         ranges: Ranges = CHUNKS,
         gains: bool = False,
     ) -> Self:
-        """The logits are whole numbers, so the case also checks how ties are broken."""
+        """A test case whose router logits are whole numbers, to check how ties are broken."""
         spans = build.spans(ranges)
         rows, pairs = spans.rows, spans.rows * choices
         sizes = [(rows, choices), (pairs,), (pairs,), (min(len(held), pairs), 3)]
@@ -103,7 +103,7 @@ class Route(Op):
 
 
 class Combine(Op):
-    """out = the weighted sum of each row's experts + sigmoid(shared_gate) × shared"""
+    """out = the weighted sum of each row's expert outputs + sigmoid(shared_gate) × shared"""
 
     results: Tensor  # [pairs, padded width]
     routing: Routing

@@ -1,4 +1,4 @@
-"""Ops that have no kernel. Each lowers to one call on the host."""
+"""Ops that have no SYCL kernel. Each runs as one Python call on the host."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from xrun.kernels.runtime.memory import Workspace
 
 
 class HostWork(Op, kw_only=False):
-    """Calls a function at this point of a step, and again in each replay."""
+    """Calls a Python function at this point of a step, and again in each replay of that step."""
 
     name: str
     call: Callable[[], object]
@@ -47,7 +47,8 @@ class HostLookup(Op):
     def reference(self) -> None:
         found = self.read(self.keys.cpu().numpy())
         if self.out.is_cpu:
-            self.out.numpy()[:] = found  # Unlike a torch op, numpy wakes no threads.
+            # Copy with numpy, since a torch op would wake torch's thread pool.
+            self.out.numpy()[:] = found
         else:
             self.out.copy_(torch.from_numpy(found))
 
@@ -56,7 +57,7 @@ class HostLookup(Op):
 
 
 class Paste(Op):
-    """out = x, or zero if x is None. Only the prefill of images needs this, so torch does it."""
+    """out = x, or zero if x is None. Only image prefill needs this copy, so it has no kernel."""
 
     x: Tensor | None
     out: Tensor

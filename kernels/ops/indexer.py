@@ -17,7 +17,7 @@ from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
-LONGEST_CONTEXT = LANES << 16  # A pick has 16 bits for its tile's number.
+LONGEST_CONTEXT = LANES << 16  # Sparse attention numbers its 16-token KV tiles with 16 bits.
 
 
 def _case_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: int) -> IndexPages:
@@ -26,7 +26,7 @@ def _case_pages(build: CaseBuilder, kind: str, size: int, ratio: int, length: in
 
 
 class PoolKeys(Op):
-    """Caches one index key for each group of tokens that a step completes.
+    """Caches sparse attention's index key for each group of tokens that a step completes.
 
     The key is the mean of the group's keys, normed, and rotated to the group's first position.
     """
@@ -34,7 +34,7 @@ class PoolKeys(Op):
     lagged: Lagged
     norm: Tensor
     epsilon: float
-    frequencies: Tensor  # [channels], as Angles takes them
+    frequencies: Tensor  # [channels]: rotary frequencies, as in the Angles op
     gain: float
     spans: Spans
     pages: IndexPages
@@ -79,7 +79,7 @@ class PoolKeys(Op):
 
 
 class PickTiles(Op):
-    """Each row picks its `budget` best whole groups, and the tokens after the last whole one.
+    """Picks the tokens that each row attends to: its `budget` best groups, and an unfinished one.
 
     Attention reads the KV cache in tiles of 16 tokens. So a pick is an unsigned tile number × 2^16
     + a mask of the tile's chosen tokens. The first tile and the row's own are always listed. `out`
@@ -131,7 +131,7 @@ class PickTiles(Op):
     def case(
         cls, build: CaseBuilder, kind: str = "bfloat16", size: int = 64, ratio: int = 4
     ) -> Self:
-        """Small whole numbers make the scores exact, and many of them equal."""
+        """A test case of small whole numbers, so that index scores are exact and often tie."""
         spans = build.spans(((30, 19), (2500, 6), (7, 0), (90, 11)))
         pages, rows = _case_pages(build, kind, size, ratio, 2506), spans.rows - 3
         pages.keys.copy_(build.integers(-1, 2, *pages.keys.shape))

@@ -1,4 +1,4 @@
-"""Ops that read the rows of earlier tokens, which may be from earlier steps."""
+"""Ops that read the activations of a sequence's earlier tokens, even those of earlier steps."""
 
 from functools import partial
 from typing import NamedTuple, Self
@@ -17,11 +17,12 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 
 class Lagged(NamedTuple):
-    """A step's rows, and a ring buffer of earlier rows for each slot. Mirrors sycl/lagged.hpp."""
+    """A step's activations and each sequence's ring of earlier ones. Mirrors sycl/lagged.hpp."""
 
     x: Tensor  # [rows, width]
-    rings: Tensor  # [slots, ring, width]: each earlier row lies at its index modulo `ring`
-    first_position: int = 0  # the position whose index is 0
+    # [slots, ring, width]: a token's row lies at (position - first_position) modulo `ring`
+    rings: Tensor
+    first_position: int = 0  # the token position that maps to entry 0 of a ring buffer
 
     @property
     def arguments(self) -> dict[str, Argument]:
@@ -29,7 +30,7 @@ class Lagged(NamedTuple):
         return self._asdict() | {"stride": self.x.stride(0), "ring_size": ring_size, "width": width}
 
     def window(self, slot: int, start: int, rows: slice, reach: int) -> Tensor:
-        """A span's rows, preceded by `reach` earlier rows. Those before the sequence are zero."""
+        """A sequence's rows in this step, after its `reach` previous rows, padded with zeros."""
         index, ring = start - self.first_position, self.rings[slot]
         earlier = ring[[at % len(ring) for at in range(max(index - reach, 0), index)]]
         return F.pad(torch.cat([earlier, self.x[rows]]), (0, 0, reach - len(earlier), 0))
@@ -42,7 +43,7 @@ class Lagged(NamedTuple):
 
 
 class Remember(Op):
-    """Copies each span's last rows to its ring buffer. Run it after the ops that read the ring."""
+    """Saves each sequence's newest rows in its ring buffer. Must follow the ops that read it."""
 
     lagged: Lagged
     spans: Spans

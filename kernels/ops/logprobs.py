@@ -23,10 +23,10 @@ _STRETCH = 16 * LANES
 
 
 class TopLogits(Op):
-    """Summarizes each row of logits for `read_logprobs`, so that no whole row goes to the host."""
+    """Reduces each row of logits to its top values and softmax sum, for the host to copy."""
 
-    logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
-    wanted: Tensor  # int32 [rows]: how many of the likeliest tokens, or -1 to skip the row
+    logits: Tensor  # [rows, this rank's vocabulary]; in memory, rows are padded to a multiple of 32
+    wanted: Tensor  # int32 [rows]: how many top log-probabilities to report, or -1 to skip the row
     samples: Tensor  # int32 [rows]
     first_token: int
     rank: int
@@ -61,7 +61,7 @@ class TopLogits(Op):
 
     @classmethod
     def case(cls, build: CaseBuilder, vocabulary: int = 5003) -> Self:
-        """The logits are whole numbers, so the case also checks how ties are broken."""
+        """A test case whose logits are whole numbers, to check how ties are broken."""
         out = build.allocate((6, 2, WIDTH))
         build.watch("the masses", out[..., 1])
         build.watch("the logits and tokens", lambda: torch.cat([out[..., :1], out[..., 2:]], 2), 0)

@@ -20,19 +20,20 @@ from xrun.kernels.runtime.kernel import Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
-_REFERENCE_WEIGHTS = 1 << 21  # the reference expands this many weights at a time
-_TILE_WEIGHTS = 1 << 26  # the torch variant expands this many weights at a time
+_REFERENCE_WEIGHTS = 1 << 21  # The torch reference dequantizes this many weights at a time.
+_TILE_WEIGHTS = 1 << 26  # This many weights are dequantized for each call of torch's matmul.
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
-_DPAS_ROWS = 16  # the most rows in a register tile
-_LOCAL_BYTES = 1 << 16  # the most local memory for a GPU's work-group
-_GROUP_BYTES = 1 << 18  # the most input for a CPU's work-group, to fit the core's cache
+_DPAS_ROWS = 16  # the most input rows that a DPAS matmul holds in registers
+_LOCAL_BYTES = 1 << 16  # the most shared local memory that a GPU work-group may use
+_GROUP_BYTES = 1 << 18  # the most input bytes per CPU work-group, so they fit the core's cache
 
-# Split-K on a GPU: "wide" uses many sub-groups, for few outputs; "narrow" uses few, for a short K.
+# How a GPU matmul splits K: among many sub-groups if it has few outputs ("wide"), or among few if K
+# is short ("narrow").
 KSplit = Literal["usual", "wide", "narrow"]
 
 
 class Matmul(Op):
-    """out = x Wᵀ + bias. Integer weights use x's 8-bit codes, if it has them.
+    """out = x Wᵀ + bias. With integer weights, x's int8 quantization is used if x has one.
 
     With a routing, the weight is a stack of experts, and `out` has a row for each (row, expert).
     """
@@ -41,13 +42,16 @@ class Matmul(Op):
     x: Operand
     out: Operand
     bias: Tensor | None = None  # [panels * PANEL]
-    gated: bool = False  # Panels alternate between gate and up, which `activation` joins.
+    # Whether 32-row weight panels alternate between gate and up, which `activation` combines.
+    gated: bool = False
     activation: str = "Silu"
     routing: Routing | None = None
-    sources: Tensor | None = None  # the row of x for each row of `out`; None if they match
+    # The row of x for each row of `out`; None if both are in the same order.
+    sources: Tensor | None = None
     prompt_rows: int = 0  # the step's prefill rows; torch's matmul pays off only for many
     dtype: str = "float32"
-    split: KSplit | None = None  # lets a small case use the split of the large op that it checks
+    # Overrides split-K, so that a small test case uses the same kernel as a large matmul.
+    split: KSplit | None = None
 
     def reference(self) -> None:
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
@@ -104,7 +108,7 @@ class Matmul(Op):
         return self.split or ("wide" if self.weight.panels <= 64 <= blocks else "usual")
 
     def _held_rows(self, config: KernelConfig, unit: str) -> int:
-        """The rows in a register tile. Some formats need more registers, and so get fewer."""
+        """How many input rows the kernel keeps in registers; fewer for costly weight formats."""
         format = self.weight.format
         if self.rounded:
             is_tight = format.offsets and format.subblock == 16
@@ -196,7 +200,7 @@ class Matmul(Op):
     def expert_case(
         cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool, **more: Any
     ) -> Self:
-        """A test case for experts, with runs of 1 to 9 rows and one run of 37."""
+        """A test case for MoE matmuls, in which an expert gets 1 to 9 rows, or 37."""
         counts = torch.tensor([*range(1, 10), 37])
         firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
         runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
@@ -209,7 +213,8 @@ class Matmul(Op):
             weight=build.weight(format, 5 * 4 * PANEL, 333),
             x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
             out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
-            bias=build.normal(5 * 4 * PANEL).mul_(4),  # large enough to reach Clamped's limit
+            # The bias is large enough to reach the limit of gpt-oss's clamped activation.
+            bias=build.normal(5 * 4 * PANEL).mul_(4),
             gated=gated,
             routing=routing,
             sources=routing.sources if gated else None,
@@ -217,7 +222,7 @@ class Matmul(Op):
         )
 
     def _cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
-        """A case for each count of rows, since the kernel may have a separate loop for each."""
+        """A test case for each number of input rows, as the kernel may have a loop for each."""
         alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
         alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
         if self.gated:
@@ -227,7 +232,7 @@ class Matmul(Op):
             return
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
-        # A long K gives each sub-group several blocks, and a second group of scales.
+        # With 4300 columns, each sub-group sums several 32-column blocks and groups of scales.
         prefill = rows >= config.torch_rows
         yield partial(self.case, **alike, rows=rows + 1, prefill=prefill, columns=4300)
 
@@ -247,7 +252,8 @@ class Matmul(Op):
                 if rounded or format.kind == "bfloat16":
                     yield from (partial(case, gated=True, rows=x) for x in (1, 18, MANY_ROWS + 3))
                     yield partial(experts, gated=True)
-        for format in GGUF_FORMATS:  # GGUF's formats differ from the rest only in the inner loop.
+        # GGUF formats get fewer cases, since only their inner loop differs from other formats'.
+        for format in GGUF_FORMATS:
             case = partial(cls.case, format=format, gated=False, dtype="bfloat16", columns=700)
             yield from (partial(case, rounded=True, rows=x) for x in (1, 19, MANY_ROWS + 3))
             yield partial(case, rounded=False, rows=3)

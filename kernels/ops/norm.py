@@ -23,7 +23,7 @@ class Norm(Op):
     out: Operand
     width: int
     epsilon: float
-    update_weight: Tensor | None = None  # the weight of an RMS norm on the update itself
+    update_weight: Tensor | None = None  # If set, `update` is first RMS-normed with this weight.
     gain: Tensor | None = None  # gain[0] multiplies the residual after the addition
 
     CASES = grid() + grid(width=20, rounded=False, update=False) + grid(width=5000)
@@ -77,11 +77,12 @@ class Norm(Op):
             gain=self.gain is not None,
         )
         yield case
-        yield partial(case, width=5000)  # This fills all the blocks that a sub-group loads at once.
+        # Rows this wide fill all the 32-value blocks that a sub-group loads at once.
+        yield partial(case, width=5000)
 
 
 class StreamNorm(Op):
-    """Norm, for a residual of several streams that lie side by side in each row.
+    """Residual add and RMS norm for hyper-connections, where a row holds several residual streams.
 
     Each stream += 2 sigmoid(its gate) × update, then out = rmsnorm(each stream) × weight.
     """
@@ -93,7 +94,7 @@ class StreamNorm(Op):
     out: Operand
     count: int
     epsilon: float
-    begins: bool = False  # whether the streams start from zero, whatever they hold
+    begins: bool = False  # whether to zero the residual streams before adding `update`
 
     CASES = grid(update=False, gates=False) + grid(update=True, gates=True)
     CASES += grid(update=True, gates=False, begins=True)
@@ -208,5 +209,5 @@ class InjectValue(Op):
 
 def _normed(x: Tensor, width: int, epsilon: float) -> Tensor:
     mean = x.square().sum(-1, keepdim=True) / width
-    # An overflowed mean would silently scale the row to zero; mean - mean makes that NaN.
+    # If the mean overflows, the row would silently become zero. Adding mean - mean makes it NaN.
     return x * (torch.rsqrt(mean + epsilon) + (mean - mean))

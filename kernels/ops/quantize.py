@@ -16,15 +16,16 @@ from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, CaseBuilder
 
-# The largest sub-block of a group gets about subscale 100, so the search can try larger steps.
+# A group's scale is set so that its largest sub-block gets an int8 subscale of about 100, which
+# leaves the search room to try larger quantization steps.
 _PLAIN_SUBSCALE, _SMALLEST_SCALE = 100, 2.0**-24
 
 
 class Quantize(Op):
-    """Symmetric quantization with a searched step for each group, or each sub-block.
+    """Symmetric quantization that searches for the best step size of each group or sub-block.
 
-    The search multiplies the range by each of `stretches`, refits the step by weighted least
-    squares, and keeps the step with the least error.
+    The search multiplies the code range by each of `stretches`, refits the step size by weighted
+    least squares, and keeps the step size with the least error.
     """
 
     source: Tensor  # float32 [panels, width, PANEL]
@@ -77,7 +78,7 @@ class Quantize(Op):
         return 1 << (format.bits - 1) if format.is_integer else torch.finfo(FLOATS["e4m3"]).max
 
     def _encode(self, x: Tensor) -> Tensor:
-        """The code of the nearest stored value."""
+        """Round already scaled weights to the nearest value of the format, and return its code."""
         table = TABLES.get(self.out.format.kind)
         if table:
             return torch.bucketize(x, x.new_tensor([sum(y) / 2 for y in pairwise(table)])).byte()
@@ -108,7 +109,7 @@ class Quantize(Op):
         importance = build.hold(0.1 + build.normal(width).square())
         out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
 
-        # Two steps may fit about equally well, so the check compares errors and not codes.
+        # Two step sizes may fit about equally well, so compare quantization errors and not codes.
         def error() -> torch.Tensor:
             return ((out.dequantize() - source.mT.flatten(0, 1)).square() * importance).mean(1)
 

@@ -17,7 +17,7 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, CaseBuilder
 
 
 class Angles(Op):
-    """The cosines and sines that every layer's rotary shares."""
+    """Computes the rotary cosines and sines of each row's position, once for all layers."""
 
     positions: Tensor  # int32 [rows, axes]
     frequencies: Tensor  # [channels]
@@ -46,13 +46,13 @@ class Angles(Op):
 
 
 class Rotary(Op):
-    """QK norm and rotary. Writes q to `queries`, and k and v to the KV cache.
+    """Applies QK norm and rotary embedding. Writes q to `queries`, and k and v to the KV cache.
 
     q, k and v have the same row stride.
     """
 
     q: Tensor  # [rows, heads, head size]
-    k: Tensor  # [rows, KV heads, head size]; no heads, if another layer fills the cache
+    k: Tensor  # [rows, KV heads, head size]; 0 heads if this layer reads another layer's KV cache
     v: Tensor
     q_norm: Tensor | None  # [head size]
     k_norm: Tensor | None

@@ -1,4 +1,4 @@
-"""Small ops on whole rows."""
+"""Small row-wise ops: embedding lookup, gated activation, soft cap, column reorder and gather."""
 
 from functools import partial
 from typing import Self
@@ -18,7 +18,7 @@ from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuild
 
 
 class Embed(Op):
-    """Looks up rows of a table that starts at `first_token`. Tokens outside it give zeros."""
+    """Embedding lookup in a vocabulary shard that starts at `first_token`. Other tokens give 0."""
 
     table: PackedWeight
     tokens: Tensor  # int32 [rows]
@@ -79,7 +79,7 @@ class Activate(Op):
 
 
 class SoftCap(Op):
-    """x = cap × tanh(x / cap), where x is finite."""
+    """Soft-caps logits in place: x = cap × tanh(x / cap). Values that are not finite become NaN."""
 
     x: Tensor  # contiguous, and a multiple of BLOCK wide
     cap: float
@@ -104,7 +104,8 @@ class Reorder(Op):
     x: Tensor
     order: Tensor  # int32 [experts, padded width]
     out: Operand
-    routing: Routing | None = None  # This and `sources` are as in Matmul.
+    # For MoE layers: each expert has its own `order`, and `sources` gives each row's row of x.
+    routing: Routing | None = None
     sources: Tensor | None = None
 
     CASES = grid(routed=[False, True])
@@ -139,7 +140,7 @@ class Gather(Op):
     """out[i] = x[rows[i]]"""
 
     x: Tensor
-    rows: Tensor | None = None  # int32; None takes all rows in order
+    rows: Tensor | None = None  # int32: the rows of x to copy; None copies all, in order
     out: Operand
 
     CASES = grid(picks=[True, False])

@@ -19,7 +19,7 @@ from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import BANNED, MOST_BIASES, NOT_FINITE, Sampling
 
-# One slot's sampling settings. Mirrors Settings in sycl/sampling.hpp.
+# One sequence's sampling parameters, as the kernel reads them: Settings in sycl/sampling.hpp.
 SETTINGS = np.dtype(
     [
         *((name, "<f4") for name in ("temperature", "top_p", "min_p")),
@@ -33,10 +33,10 @@ SETTINGS_WORDS = SETTINGS.itemsize // 4
 _BIAS = np.dtype([("token", "<i4"), ("early", "<f4"), ("late", "<f4")])
 BIASES = np.dtype([("count", "<i4"), ("until", "<i4"), ("entries", _BIAS, MOST_BIASES)])
 BIASES_WORDS = BIASES.itemsize // 4
-_COLDEST = 1e-5  # lower temperatures count as greedy, since they would overflow
+_COLDEST = 1e-5  # Temperatures below this are treated as greedy, since the logits would overflow.
 _BINS = 2048
-_PASSES = 3  # the first stages of sample.cpp, each of which reads the whole vocabulary
-_LEAST_SHARE = 512  # the fewest tokens that are worth a work-group
+_PASSES = 3  # how many of sample.cpp's first stages read the whole vocabulary
+_LEAST_SHARE = 512  # the fewest vocabulary entries that are worth a work-group of their own
 _WORD = 0xFFFFFFFF
 SAMPLINGS = (
     Sampling(temperature=0),
@@ -63,7 +63,7 @@ _PLAIN_GREEDY = encode_settings(Sampling(temperature=0), 0, 0).view(SETTINGS)[0]
 def encode_biases(
     added: Mapping[int, float], held: frozenset[int], length: int
 ) -> NDArray[np.int32]:
-    """Encode a slot's logit biases as BIASES. `held` tokens are banned below `length` tokens."""
+    """Encode a sequence's logit biases. `held` tokens are banned until it has `length` tokens."""
     entries = [
         (token, BANNED if token in held else added[token], added.get(token, 0))
         for token in added.keys() | held
@@ -73,14 +73,14 @@ def encode_biases(
 
 
 def filters_of(settings: NDArray[np.int32]) -> tuple[bool, bool]:
-    """Whether a slot uses top-k, and whether it uses top-p."""
+    """Whether a sequence's encoded sampling settings use top-k, and whether they use top-p."""
     own = settings.view(SETTINGS)[0]
     return own["temperature"] > 0 and own["top_k"] > 0, own["temperature"] > 0 and own["top_p"] < 1
 
 
 @dataclass(frozen=True)
 class Split:
-    """A vocabulary that is split over ranks.
+    """Describes logits whose vocabulary is sharded over tensor-parallel ranks.
 
     The ranks find the thresholds of top-k and top-p together, a few bits at a time, and never
     gather the logits.
@@ -91,7 +91,7 @@ class Split:
     filters: NDArray[np.int32]  # on the host: whether any row of this step uses top-k, and top-p
 
     def reduce(self, tensor: Tensor, users: slice | None = None) -> None:
-        """All-reduce a tensor. If only the filters `users` need it, skip it when no row does."""
+        """All-reduce a tensor, unless no row uses the filters (top-k, top-p) in `users`."""
         if users is None or self.filters[users].any():
             floats = tensor.float()
             self.group.all_reduce(floats)
@@ -99,16 +99,16 @@ class Split:
 
 
 class Sample(Op):
-    """Samples the next token for each row, and appends the row's own to its slot's history."""
+    """Samples each row's next token, and adds the row's input token to its sequence's history."""
 
-    logits: Tensor  # [rows, this rank's tokens], padded in memory to whole blocks
-    vocabulary: int  # may exceed the width of a drafter's logits
+    logits: Tensor  # [rows, this rank's vocabulary]; in memory, rows are padded to a multiple of 32
+    vocabulary: int  # the whole vocabulary's size, which may exceed the width of a drafter's logits
     spans: Spans
     tokens: Tensor  # int32 [rows]
     settings: Tensor  # int32 [slots, SETTINGS_WORDS]
     histories: Tensor  # int32 [slots, context]
     samples: Tensor  # out: int32 [rows]
-    masked: Tensor | None = None  # int32 [rows]: whether the row has a mask
+    masked: Tensor | None = None  # int32 [rows]: whether the row's entry in `masks` applies
     masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
     greedy: Tensor | None = None  # int32 [rows]: whether to skip temperature and penalties
     biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
@@ -177,11 +177,11 @@ class Sample(Op):
             "ranks": group.size,
             "shares": shares,
         }
-        # What ranks all-reduce after each stage of sample.cpp, and the filters that need it.
+        # The tensor to all-reduce after each sampler stage, and whether top-k or top-p needs it.
         either, top_k, top_p = slice(2), slice(1), slice(1, 2)
         sums = [(peaks, None), (bins, either), (masses, top_p)]
         sums += [*[(bins, top_k)] * 3, *[(bins, top_p)] * 3, (choices, None)]
-        # A launch ends where work-groups or ranks have to wait for each other.
+        # Stages share a launch, except where work-groups or ranks must synchronize between them.
         alone = _PASSES + 1 if shares > 1 else 1
         starts = range(len(sums) + 1 if self.split else alone)
         for stage in starts:
@@ -259,7 +259,7 @@ def _penalize(logits: Tensor, settings: np.void, history: Tensor) -> Tensor:
 
 
 def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
-    """Noise for each token that depends only on the seed, the predicted position and the token."""
+    """Gumbel noise for each token id, determined only by the seed, the position and that id."""
     low, high = np.array([[seed + 0x9E3779B9 & _WORD], [seed >> 32]], np.uint32)
     key = _mix(_mix(low) + np.uint32(position))
     hashed = _mix(_mix(np.arange(vocabulary, dtype=np.uint32) + key) ^ _mix(key + high))

@@ -15,22 +15,26 @@ from torch import Tensor
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.runtime.memory import Workspace
 
-_MOST_SCORES = 1 << 27  # in one call, in case torch falls back on unfused attention
-_MOST_PADDED = 1 << 17  # keys in the padded copy. A longer cache goes a few KV heads at a time.
-_WINDOW_ROWS = 256  # Small slices suit a window: torch scores all keys that any row sees.
+# The most attention scores per call, which torch's unfused fallback allocates.
+_MOST_SCORES = 1 << 27
+# The most keys in the zero-padded copy of the KV cache. More are copied a few KV heads at a time.
+_MOST_PADDED = 1 << 17
+# Sliding-window calls are cut to this many rows, or to the window if that is larger, since torch
+# scores every key that any row of a call attends to.
+_WINDOW_ROWS = 256
 _FAULTY_WIDTHS = range(33, 65)  # head sizes for which oneDNN uses its faulty kernel for size 64
-_SAFE_WIDTH = 96  # the next larger head size that is reported to work
+_SAFE_WIDTH = 96  # the next head size above the faulty ones that is reported to work
 _TRIES = 3
 
 
 def safe_width(head_size: int, sinks: bool) -> int:
-    """The channels that heads are padded to with zeros. Sinks take one of the added channels."""
+    """The head size to zero-pad to, avoiding oneDNN's faulty sizes. Sinks need one more channel."""
     width = round_up(head_size + 1, 32) if sinks else head_size
     return _SAFE_WIDTH if width in _FAULTY_WIDTHS else width
 
 
 def until_finite(attend: Callable[[], Tensor]) -> Tensor:
-    """Repeat a call whose result is not finite. This waits for the device.
+    """Retry torch's attention if its result has inf or NaN. This synchronizes with the device.
 
     oneDNN 3.12 may clear a row's running maximum after it has been updated, at any head size.
     Softmax cancels a wrong maximum unless it overflows, so the damage shows as inf or NaN.
@@ -38,15 +42,15 @@ def until_finite(attend: Callable[[], Tensor]) -> Tensor:
     for _ in range(_TRIES - 1):
         out = attend()
         finite = out.sum(dtype=torch.float32).isfinite()
-        if finite.is_meta or finite:  # The meta device has no values to look at.
+        if finite.is_meta or finite:  # Meta tensors have no values to test.
             return out
-    return attend()  # If the last result is not finite either, the inputs are to blame.
+    return attend()  # If the last try also gives inf or NaN, the inputs caused it and not oneDNN.
 
 
 class PrefillAttention:
-    """Causal attention of a chunk of one sequence, in slices of heads and of rows.
+    """Causal attention for one prefill chunk through torch, in slices of heads and of rows.
 
-    Every buffer but torch's result comes from the workspace, so that the plan counts it.
+    Every buffer but torch's result comes from the workspace, so that the memory plan counts it.
     """
 
     def __init__(
@@ -56,7 +60,8 @@ class PrefillAttention:
         out: Tensor,  # like `queries`
         workspace: Workspace,
         *,
-        visible: range,  # the places in `cache` that any row sees. The rows' own come last.
+        # The entries of `cache` that any query attends to, ending with the chunk's own.
+        visible: range,
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
@@ -67,7 +72,8 @@ class PrefillAttention:
         self._cache, self._visible, self._scale, self._window = cache, visible, scale, window
         self._sharing, self._width = heads // kv_heads, safe_width(size, sinks is not None)
         most_rows = min(most_rows or rows, rows, max(window or rows, _WINDOW_ROWS))
-        places, room = capacity + 1, kv_heads * (capacity + 1)  # One place is for the sinks' key.
+        # Reserve one extra key position, for the key that implements attention sinks.
+        places, room = capacity + 1, kv_heads * (capacity + 1)
 
         # Buffer sizes do not depend on `visible`, so the planner need trace only one chunk.
         take = partial(workspace.take, dtype=cache.dtype)
@@ -79,7 +85,7 @@ class PrefillAttention:
         most_scores = max(_MOST_SCORES // (room // places * self._sharing), places)
         self._mask = take("attention mask", min(most_scores, most_rows * places))
 
-        # The plan traces its largest chunk as one sequence, which may exceed the context.
+        # The memory planner traces its largest chunk as one sequence, which may not fit the cache.
         keys = min(len(visible), capacity) + 1
         self._slice_kv_heads = min(room // keys, kv_heads)
         most_scores = _MOST_SCORES // (self._slice_kv_heads * self._sharing)
@@ -96,7 +102,7 @@ class PrefillAttention:
         return self._out
 
     def _pad(self, cache: Tensor) -> Tensor:
-        """Keys and values padded to `safe_width`. With sinks, a spare key comes first."""
+        """Zero-pad keys and values to `safe_width`. With sinks, a spare key comes first."""
         if self._padded_cache is None:
             return cache
         _, kv_heads, keys, size = cache.shape
@@ -118,14 +124,14 @@ class PrefillAttention:
             self._out[first:last, heads] = self._attend(queries, seen, sinks)
 
     def _attend(self, queries: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
-        """Attend for one slice. The sinks' key overwrites the first of `seen`, which is spare."""
+        """Run torch's attention on one slice. With sinks, this overwrites `seen`'s first key."""
         rows, heads, size = queries.shape
         padded = self._padded_queries[: rows * heads].unflatten(0, (rows, heads))
         padded[..., :size] = queries
         padded[..., size:] = 0
         mask = self._causal_mask(rows, seen.shape[2])
         if sinks is not None:
-            # A key whose value is zero, and whose score each head carries in an added channel.
+            # Emulate sinks with a zero-valued key, whose score comes from an extra query channel.
             seen[:, :, 0] = 0
             seen[0, :, 0, size] = 1
             padded[..., size] = sinks / self._scale
@@ -142,7 +148,7 @@ class PrefillAttention:
         return out[0, :, :, :size].transpose(0, 1)
 
     def _causal_mask(self, rows: int, keys: int) -> Tensor:
-        """A mask in the workspace: 0 where a row sees a key, and -inf elsewhere."""
+        """The additive causal mask: 0 where a query attends to a key, and -inf elsewhere."""
         earlier = keys - rows
         visible = self._mask[: rows * keys].view(rows, keys).fill_(1).tril_(earlier)
         if self._window:

@@ -1,4 +1,4 @@
-"""The interface that runs ops, the backend of plain torch, and tracing with no device."""
+"""The interface that runs ops, its plain torch implementation, and tracing without a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -14,8 +14,9 @@ from xrun.kernels.runtime.variants import Refused, choose
 from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
-Program = Callable[[Run], object]  # issues ops, and does nothing else
-Fused = Mapping[type, Callable[[Any], None]]  # fused replacements for references, by op class
+Program = Callable[[Run], object]  # passes each of its ops to `Run`, and has no other effect
+# By op class: fused functions that replace its reference.
+Fused = Mapping[type, Callable[[Any], None]]
 
 
 class Backend(ABC):
@@ -25,26 +26,26 @@ class Backend(ABC):
     def run(self, op: Op) -> None: ...
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
-        """Do now whatever would delay the first run of these programs."""
+        """Do the one-time setup for these lists of ops now, so that their first run is not slow."""
         for program in programs:
             program(lambda op: None)  # A dry run grows the workspace to its full size.
 
     def rounding(self, op: Op) -> float:
-        """The relative error that the op's variant may add to that of float32 sums."""
+        """The relative error that the backend may add by rounding the op's input to 16 bits."""
         return 0
 
     def record(self, program: Program, as_graph: bool = True) -> Callable[[], object]:
-        """Return a call that replays the program. Only a graph takes memory on the device."""
+        """Return a function that replays the program's ops. `as_graph` may cost device memory."""
         return lambda: program(self.run)
 
     def wait(self) -> None:  # noqa: B027
         """Wait for all kernels to end, so that torch may touch their tensors."""
 
     def check_for_reset(self) -> None:  # noqa: B027
-        """Raise if the GPU was reset. Any thread may ask, while another waits for the device."""
+        """Raise if the GPU was reset. Any thread may call this, even while another waits."""
 
     def abandon(self) -> None:  # noqa: B027
-        """Never wait for the device again, since it has stalled."""
+        """Mark the device as stalled, so that this backend never waits for it again."""
 
 
 class TorchBackend(Backend):

@@ -1,4 +1,4 @@
-"""The integers that cross between host and device around a step."""
+"""Buffers for a step's integer inputs and outputs, which are copied between host and device."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Turns kernels into SPIR-V, once. Run as a module, this is the child process that compiles."""
+"""Compiles kernels to SPIR-V and caches it. Run as a module, this is the compiler subprocess."""
 
 import sys
 import tempfile
@@ -14,7 +14,7 @@ from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_run
 
 
 def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
-    """Where something made from a kernel is cached. `facts` are what else it depends on."""
+    """The cache path of a kernel's compiled code. `facts`, such as versions, join the cache key."""
     return cache_folder() / KERNELS / f"{kernel.file}-{fingerprint(kernel.name, facts)}.{suffix}"
 
 
@@ -24,7 +24,7 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
     images = {kernel: image for kernel, image in cached.items() if image}
     missing = [kernel for kernel in paths if kernel not in images]
     for simd in {kernel.simd for kernel in missing}:
-        # The kernels share one source, since parsing the runtime's headers takes most of the time.
+        # Compile all kernels as one source, since parsing SYCL's headers takes most of the time.
         together = [kernel for kernel in missing if kernel.simd == simd]
         compiled = _compile_in_child(translation_unit(simd, together))
         for kernel in together:
@@ -34,10 +34,14 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
 
 
 def _compile_in_child(source: str) -> list[bytes]:
-    """Use a child to turn off SYCL_CACHE_PERSISTENT. Arc guides set it; it crashes compiles."""
+    """Compile in a subprocess without SYCL_CACHE_PERSISTENT, which crashes the compiler.
+
+    Setup guides for Arc GPUs tell users to set that variable.
+    """
     environment = child_environment() | {"SYCL_CACHE_PERSISTENT": "0"}
     if environment.get(SELECTOR) != CPU_ONLY:
-        environment.pop(SELECTOR, None)  # The CPU device compiles for every device.
+        # The compiler needs SYCL's CPU device, even for GPU kernels, so do not filter it out.
+        environment.pop(SELECTOR, None)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "source").write_bytes(source.encode())
         with running(command_for(__name__, folder), env=environment) as child:

@@ -1,4 +1,4 @@
-"""Copies between the host's memory and a card's."""
+"""Copies between host memory and GPU memory."""
 
 import ctypes
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -23,7 +23,7 @@ def pinned(
 
 
 def transfer(target: Tensor, source: Tensor) -> None:
-    """Copy a contiguous tensor to one of its size. On the host this wakes no torch threads."""
+    """Copy between contiguous tensors of equal size. CPU to CPU avoids torch's thread pool."""
     if target.is_cpu and source.is_cpu:
         ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
     else:
@@ -31,5 +31,5 @@ def transfer(target: Tensor, source: Tensor) -> None:
 
 
 def beside(device: torch.device) -> AbstractContextManager[None]:
-    """A context whose copies overlap with the GPU's kernels, and have ended when it exits."""
+    """A context in which copies run on a side stream of the GPU. It waits for them on exit."""
     return xpu.side_stream(device) if device.type == "xpu" else nullcontext()

@@ -1,4 +1,4 @@
-"""Which launches of a recorded step become graphs, and what those take of the device's memory.
+"""Decides which launches of a recorded step become graphs, and estimates their device memory.
 
 Intel's driver takes over 3 MiB for a graph, however short. All-reduces cut a large model's step
 into 140 runs of launches, and a graph for each run at each batch size would not fit on a card.
@@ -11,12 +11,12 @@ from typing import NamedTuple
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.op import HostCall, Launch
 
-_FEWEST_LAUNCHES = 64  # for a graph that covers only some of a step
+_FEWEST_LAUNCHES = 64  # A graph that covers only part of a step needs at least this many launches.
 _BYTES_A_GRAPH, _LAUNCHES_A_GRAPH = 4 << 20, 1000
 
 
 class LaunchRun(NamedTuple):
-    """The launches between two host calls. Unless they become a graph, they replay as a loop."""
+    """The kernel launches between two host calls. They replay as a graph, or else one by one."""
 
     launches: list[Launch]
     is_worth_a_graph: bool

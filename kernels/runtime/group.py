@@ -1,4 +1,4 @@
-"""The ranks that run a model together, as its ops see them."""
+"""The process group of the ranks that run one model: rank, size and all-reduce."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ PACKAGE = "intel-extension-for-pytorch"
 
 
 def fused_ops(device: torch.device) -> Fused:
-    """The extension's ops that equal their references on this device, if it is installed."""
+    """The IPEX fused ops that match xrun's torch references on this device; none without IPEX."""
     version = installed_version(PACKAGE)
     if version is None:
         return {}
@@ -40,14 +40,14 @@ def fused_ops(device: torch.device) -> Fused:
 
 
 def _import_library(version: str, device: torch.device) -> Any:
-    # Importing the extension beside another release of torch ends the process.
+    # Importing IPEX with a torch release that it was not built for exits the process.
     release = ".".join(version.split(".")[:2])
     if not torch.__version__.startswith(f"{release}."):
         raise ImportError(f"it needs torch {release}, and this is {torch.__version__}")
     if device.type == "xpu" and "xpu" not in version:
         raise ImportError("it is the CPU build")
     try:
-        # The extension prints warnings to standard output, which is for the answer.
+        # IPEX prints warnings to stdout, which xrun reserves for the model's output.
         with redirect_stdout(io.StringIO()):
             return importlib.import_module("intel_extension_for_pytorch.llm.functional")
     except (Exception, SystemExit) as error:
@@ -58,19 +58,19 @@ def _import_library(version: str, device: torch.device) -> Any:
 def _agrees(fused: Fused, case: Case, device: torch.device) -> bool:
     try:
         return check(case, TorchBackend(Workspace(device), fused)) is None
-    except Exception:  # The extension's builds lack different ops, and raise different errors.
+    except Exception:  # Different IPEX builds lack different ops, and raise different errors.
         return False
 
 
 def _norm(library: Any, op: ops.Norm) -> None:
-    # The extension's mean would count the padding.
+    # IPEX's RMS norm would include a padded row's zeros in its mean.
     if op.width != op.residual.shape[1] or not op.is_plain:
         op.reference()
         return
     if op.update is not None:
         op.residual.add_(op.update)
     normed = library.rms_norm(op.residual.contiguous(), op.weight, op.epsilon)
-    # As in the reference, a row that overflows becomes NaN and not zero.
+    # Adding length - length turns a row that overflows into NaN, as xrun's own Norm op does.
     length = torch.linalg.vector_norm(op.residual, dim=-1, keepdim=True)
     op.out.write(normed + (length - length))
 

@@ -9,11 +9,11 @@ from typing import Literal
 
 from xrun.io.cache import fingerprint
 
-# What a sub-group of sixteen lanes compiles to. "subgroup" is a GPU's own. The last three are one
-# CPU vector, with VNNI's byte dot products, AVX2's or none. "strict" is "subgroup" with the checks
-# of kStrict in lanes_subgroup.hpp, for tests on the CPU device.
+# How a kernel's 16 lanes are compiled. "subgroup" is a GPU sub-group. The last three are one CPU
+# vector, with VNNI's byte dot products, AVX2's or none. "strict" is "subgroup" with the checks of
+# kStrict in lanes_subgroup.hpp, for tests on the CPU device.
 Simd = Literal["subgroup", "strict", "vnni", "avx2", "vector"]
-Constant = str | int  # A string names a type.
+Constant = str | int  # a kernel's compile-time constant: an integer, or the name of a C++ type
 
 LANES = 16
 _SUBGROUPS = ("subgroup", "strict")
@@ -38,7 +38,7 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
-        """A name that changes whenever the kernel's code does."""
+        """The kernel's function name, with a hash that changes whenever its source code does."""
         return f"{self.file}_{fingerprint(_preamble(self.simd), self._body())}"
 
     @property
@@ -47,7 +47,7 @@ class Kernel:
 
     @cached_property
     def parameters(self) -> dict[str, str]:
-        """Each parameter's C type by name. Parsing the source keeps Python's side from drifting."""
+        """Each kernel parameter's C type by name, parsed from the source so it cannot go stale."""
         declared = self.text.partition("\nKERNEL(")[2].partition(") {")[0]
         aliases = dict(self.constants)
         found = re.findall(r"(\w+)(\*?)[ (](\w+)\)?(?:,|$)", declared)
@@ -99,7 +99,7 @@ def _preamble(simd: Simd) -> str:
 
 
 def _labelled(file: str, text: str) -> str:
-    """The text with its local headers pasted in, since the compiler gets no include path."""
+    """C++ source with its local #includes inlined, since the compiler gets no include path."""
 
     def include(found: re.Match[str]) -> str:
         next_line = len(text[: found.end()].splitlines()) + 1

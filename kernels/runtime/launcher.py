@@ -1,4 +1,4 @@
-"""The Python side of launcher.cpp."""
+"""The ctypes binding of launcher.cpp, the library that compiles, loads and launches kernels."""
 
 import ctypes
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
@@ -30,7 +30,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 class LauncherError(RunError):
-    """The SYCL runtime refused a call. `detail` is its whole message."""
+    """A call into the SYCL runtime failed. `detail` is the runtime's full error message."""
 
     def __init__(self, action: str, detail: str) -> None:
         cause = f"The SYCL runtime failed ({action.replace('_', ' ')}): {first_line(detail)}"
@@ -53,20 +53,20 @@ class Launcher:
             return self.make("cpu_queue")
 
     def call(self, name: str, *arguments: object) -> None:
-        """Call the function xrun_NAME, and raise the error that it reports, if any."""
+        """Call launcher.cpp's function `xrun_<name>`, and raise any error that it reports."""
         message = self._functions[name](*arguments)
         if message:
             error = LauncherError(name, message.decode(errors="replace"))
             raise device_fault(error) or error
 
     def make(self, name: str, *arguments: object) -> Handle:
-        """Call a function that returns a new object through its last parameter."""
+        """Call a launcher.cpp function, and return the handle written to its last argument."""
         handle = c_void_p()
         self.call(name, *arguments, byref(handle))
         return handle.value or 0
 
     def gather(self, name: str, *arguments: object) -> list[bytes]:
-        """Call a function that passes its results to a callback, its last parameter."""
+        """Call a launcher.cpp function, and collect the byte strings it passes to its callback."""
         found: list[bytes] = []
         sink = _Sink(lambda start, size: found.append(ctypes.string_at(start, size)))
         self.call(name, *arguments, sink)
@@ -74,7 +74,7 @@ class Launcher:
 
 
 def _load_library(image: bytes) -> ctypes.CDLL:
-    """Load from memory, which works when the cache is read-only or mounted noexec."""
+    """Load a shared library from memory, which works even if the cache is read-only or noexec."""
     descriptor = nameless_file()
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(image)

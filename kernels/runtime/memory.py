@@ -1,4 +1,4 @@
-"""Device memory: what lives as long as the model, and the buffers that steps share."""
+"""Allocators of device memory: for tensors that live as long as the model, and for scratch."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ _CHUNK = 32 << 20
 
 
 class Arena:
-    """Allocates uninitialised tensors, and counts them. On a CPU they use huge pages."""
+    """Allocates uninitialised tensors and totals their bytes. On a CPU they use huge pages."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,7 +46,7 @@ class Arena:
 
 
 class Carver:
-    """Allocates tensors one after another from a given tensor of bytes."""
+    """A bump allocator: hands out consecutive aligned tensors from one given byte tensor."""
 
     def __init__(self, memory: Tensor) -> None:
         self._memory, self.used = memory, 0
@@ -66,9 +66,10 @@ class Workspace:
 
     def __init__(self, device: torch.device, rounds: bool = False, dtype: str = "float32") -> None:
         self.device = device
-        self.dtype = dtype  # the plan's, in which the matrix units get their input
+        self.dtype = dtype  # the model's dtype, in which the GPU's matrix units get their input
         self.rounds = rounds  # whether integer matmuls get their input rounded to 8 bits
-        self.torch_rows = 0  # KernelConfig.torch_rows, or 0 once torch's matmul has failed
+        # The fewest prefill rows that use torch's matmul; 0 for never, as after it has failed.
+        self.torch_rows = 0
         self.buffers: dict[str, Tensor] = {}
 
     @property
@@ -92,7 +93,7 @@ class Workspace:
 
 
 def _map(size: int) -> Tensor:
-    """Anonymous memory, which costs nothing until it is touched."""
+    """A byte tensor on an anonymous mmap, whose pages take no RAM until they are touched."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     with suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE)

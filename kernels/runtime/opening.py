@@ -19,7 +19,7 @@ def select_device(device: torch.device) -> torch.device:
 
 
 def open_queue(device: torch.device, for_host: bool = False) -> Queue:
-    """The process's queue for a device. `for_host` gives a second, for offloaded experts."""
+    """The process's SYCL queue for a device. `for_host` gives a second, for offloaded experts."""
     queue = _open_queue(device, for_host)
     queue.check_for_reset()
     if queue.stalled:

@@ -29,13 +29,13 @@ class Queue:
         device: torch.device,
         address: Callable[[], Handle],
     ) -> None:
-        """`address` returns a `sycl::queue*`. It is called anew as torch may change streams."""
+        """`address` returns a `sycl::queue*`. Each use calls it, as torch may switch streams."""
         self.runtime, self.launcher, self.device, self.address = runtime, launcher, device, address
         self.name, driver = (x.decode().strip() for x in launcher.gather("describe", address()))
         self.identity = (runtime.version, self.name, driver)
-        # A CPU accepts any pointer. On a GPU a host pointer would take the process down.
+        # Pointer arguments are validated on a GPU, where a host pointer would crash the process.
         self.checks_pointers = device.type != "cpu" and not _maps_virtual_memory()
-        self.stalled = False  # After a stall or a reset, a wait might never end.
+        self.stalled = False  # Set after a stall or GPU reset, when waiting might hang forever.
         self.abandoned: list[object] = []  # holds the tensors that stalled kernels may yet write
         self._loaded: dict[Kernel, Handle] = {}
         self._trusted: set[str] = set()
@@ -48,7 +48,8 @@ class Queue:
         with progress("Compiling kernels", len(missing), "kernel") as advance, lock(key):
             missing = [kernel for kernel in missing if not self._load_native(kernel)]
             for kernel, image in spirv_images(self.runtime, missing).items():
-                with keeping_signal_handlers():  # A GPU's driver loads its compiler now.
+                # A GPU's driver loads its compiler here, which may replace the signal handlers.
+                with keeping_signal_handlers():
                     self._load_image("load_spirv", kernel, image)
                 handle = self._loaded[kernel]
                 for native in self.launcher.gather("save_native", self.address(), handle):
@@ -56,7 +57,7 @@ class Queue:
                 advance(1)
 
     def is_trusted(self, check: str) -> bool:
-        """Whether the check of that name has passed on this device and driver."""
+        """Whether the named kernel self-check has already passed on this device and driver."""
         return check in self._trusted or read(self._verdict_path(check)) is not None
 
     def trust(self, check: str, lasting: bool) -> None:
@@ -75,11 +76,11 @@ class Queue:
         self._call("launch", segment, self._loaded[kernel], *size, *arguments, checks)
 
     def new_segment(self, direct: bool) -> Handle:
-        """An empty list of launches. `direct` replays it through the CPU's OpenCL, not SYCL."""
+        """Start a recorded list of launches. `direct` replays it with CPU OpenCL, not SYCL."""
         return self.launcher.make("new_segment", direct)
 
     def build_graph(self, segment: Handle) -> None:
-        """From now on the segment replays as a graph, which takes memory on the device."""
+        """Turn a recorded list of launches into a graph for replay, which takes device memory."""
         self._call("build_graph", segment)
 
     def replay(self, segment: Handle) -> None:
@@ -90,7 +91,8 @@ class Queue:
             self.launcher.call("free_segment", segment)
 
     def wait(self) -> None:
-        if not is_forked():  # Finalizers also run in a forked child, but the work is the parent's.
+        # A forked child also runs finalizers, and must not wait for its parent's kernels.
+        if not is_forked():
             self._call("wait")
 
     def check_for_reset(self) -> None:
@@ -112,7 +114,7 @@ class Queue:
         is_loaded = kernel in self._loaded
         image = None if is_loaded else read(entry_path(kernel, "native", self.identity))
         if image:
-            with suppress(LauncherError):  # The cached code may be another machine's.
+            with suppress(LauncherError):  # The cached machine code may be for another device.
                 self._load_image("load_native", kernel, image)
         return kernel in self._loaded
 

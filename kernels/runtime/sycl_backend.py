@@ -1,4 +1,4 @@
-"""Runs ops as SYCL kernels, one by one or from a recording."""
+"""The backend that runs ops as SYCL kernels, eagerly or by replaying recorded launches."""
 
 import warnings
 import weakref
@@ -37,15 +37,15 @@ class SyclBackend(Backend):
         self.queue, self.config, self.workspace = queue, config, workspace
         workspace.torch_rows = config.torch_rows
         self.refused: set[str] = set()  # the op variants that failed their check on this device
-        self._in_flight: list[Launch] = []  # A kernel's tensors must outlive it.
+        self._in_flight: list[Launch] = []  # keeps the tensors of queued kernels alive
         self._graphs_checked = False
-        # Says which tensors are this queue's when two queues share the CPU. Recording refuses
-        # any other, as it does a host pointer on a GPU.
+        # Tests whether a tensor belongs to this queue, when two queues share the CPU. `record`
+        # rejects other tensors, just as it rejects a host pointer on a GPU.
         self.owns: Callable[[torch.Tensor], bool] | None = None
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
-        """Load the programs' kernels, and check each against its reference once for this device."""
+        """Load the programs' kernels, and check each against its reference once per device."""
         programs = list(programs)
         while failure := self._first_failure(programs, progress):
             self._refuse(*failure)
@@ -93,11 +93,11 @@ class SyclBackend(Backend):
     def _first_failure(
         self, programs: list[Program], progress: Progress
     ) -> tuple[Choice, str] | None:
-        """The first variant that fails to build or to match its reference, and what is wrong."""
+        """The first op variant that fails to build or to match its torch reference, and why."""
         ops: list[Op] = []
         for program in programs:
             program(ops.append)
-        # Ops run the same code if they have the same kernels, null arguments and output dtype.
+        # Check only one of the ops that have the same kernels, null arguments and output dtype.
         distinct: dict[tuple[tuple[Kernel, ...], tuple[bool, ...], torch.dtype], Choice] = {}
         for choice in map(self.choose, ops):
             launches = [x for x in choice.lower(self.workspace) if isinstance(x, Launch)]
@@ -106,7 +106,8 @@ class SyclBackend(Backend):
                 out = getattr(choice.op, "out", None)
                 dtype = out.values.dtype if isinstance(out, Operand) else torch.float32
                 distinct[tuple(x.kernel for x in launches), nulls, dtype] = choice
-        with suppress(LauncherError):  # The loop below finds the kernel that is at fault.
+        # If loading all kernels together fails, the per-op loop below finds the faulty one.
+        with suppress(LauncherError):
             self.queue.load(dict.fromkeys(x for kernels, *_ in distinct for x in kernels), progress)
         trials = {}
         for (kernels, _, dtype), choice in distinct.items():
@@ -119,13 +120,15 @@ class SyclBackend(Backend):
                 try:
                     self.queue.load(kernels)
                     difference = OneVariant(self.queue, choice).first_difference(dtype)
-                except (LauncherError, RuntimeError) as error:  # torch and oneDNN raise the latter.
+                # torch and oneDNN report their failures as RuntimeError.
+                except (LauncherError, RuntimeError) as error:
                     if device_fault(error):
                         raise
                     return choice, f"fails on {self.queue.name}: {first_line(error)}"
                 if difference:
                     return choice, f"is wrong on {self.queue.name}: {difference}"
-                # A torch variant's pass is not saved: it depends on more than the driver's version.
+                # Variants that call torch are rechecked in each process, since their correctness
+                # depends on more than the driver's version.
                 self.queue.trust(key, lasting=choice.variant.name != "torch")
                 advance(1)
         return None
@@ -139,12 +142,13 @@ class SyclBackend(Backend):
         advice = _REPORT_ADVICE
         if choice.variant.name == "torch":
             advice = OPENCL_ADVICE
-            self.workspace.torch_rows = 0  # xrun's own matmuls take no 16-bit input.
+            # Stop producing 16-bit matmul inputs, which only torch's matmul accepts.
+            self.workspace.torch_rows = 0
         instead = f"Using {self.choose(choice.op).name}, which is slower."
         warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
 
     def _check_graphs(self) -> str | None:
-        """What is wrong with graph replays, if anything. They must stay in order with torch."""
+        """Test that graphs replay correctly and in order with torch ops. Return any fault."""
         total, one, out = torch.ones(3, 1, BLOCK, dtype=torch.float32).to(self.queue.device)
         op = Norm(residual=total, update=one, weight=one[0], out=Operand(out), width=1, epsilon=1)
         (add,) = self.choose(op).lower(self.workspace)
@@ -160,7 +164,7 @@ class SyclBackend(Backend):
 
 
 class OneVariant(SyclBackend):
-    """Runs every op in one variant, which a check's small cases might otherwise not choose."""
+    """A backend that forces one op variant, which small test cases might not otherwise select."""
 
     def __init__(self, queue: Queue, choice: Choice) -> None:
         super().__init__(queue, choice.config, Workspace(queue.device))
@@ -170,13 +174,13 @@ class OneVariant(SyclBackend):
         return self._choice._replace(op=op)
 
     def first_difference(self, out_dtype: torch.dtype = torch.float32) -> str | None:
-        """Check the variant's cases against their references, up to the first that differs."""
+        """Run the variant's test cases, and describe the first mismatch with the reference."""
         differences = (check(case, self, out_dtype) for case in self._choice.variant.cases())
         return next(filter(None, differences), None)
 
 
 class Recording:
-    """Segments of kernels, each replayed with one call, and the host calls between them."""
+    """A step recorded for replay: lists of kernel launches, and the host calls between them."""
 
     def __init__(
         self,
@@ -185,11 +189,11 @@ class Recording:
         config: KernelConfig,
         as_graph: bool = True,
     ) -> None:
-        """Graphs are built now, so that a replay needs no more memory."""
+        """Record `work` and build its graphs at once, so that a replay allocates no memory."""
         queue.load(kernels_of(work))
         self._steps: list[Callable[[], None]] = []
         segments: list[int] = []
-        # Nothing is freed at exit, when the device's thread may still be replaying a step.
+        # Skip this finalizer at process exit, when another thread may still be replaying a step.
         weakref.finalize(self, _release, queue, segments, list(work)).atexit = False
         for run in split_at_host_calls(work):
             if isinstance(run, HostCall):
@@ -209,7 +213,7 @@ class Recording:
 
 
 class _OnlyViews(TorchDispatchMode):
-    """Refuses torch ops that compute, since a replay would skip them."""
+    """While a step is recorded, raises on torch ops that compute, as a replay would skip them."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -234,7 +238,7 @@ def _check_ownership(
 
 
 def _call_between(queue: Queue, item: HostCall) -> None:
-    # On a GPU torch shares the queue, which keeps its ops in order with the kernels.
+    # Only the CPU device must wait here: on a GPU, torch's ops share the kernels' in-order queue.
     if queue.device.type == "cpu":
         queue.wait()
     item.call()

@@ -15,15 +15,15 @@ from pathlib import Path
 from xrun.errors import ErrorText, ModelError
 from xrun.io.cache import KERNELS, cache_folder, fingerprint, read, store
 
-OLDEST_YEAR = 2026  # earlier wheels lack the device libraries that the compiler needs
-FIRST_TORCH = "2.13.0"  # the first whose XPU build brings a runtime of OLDEST_YEAR
+OLDEST_YEAR = 2026  # Earlier SYCL runtime wheels lack device libraries that the compiler needs.
+FIRST_TORCH = "2.13.0"  # the first torch whose XPU build has a SYCL runtime of OLDEST_YEAR
 XPU_INDEX = "https://download.pytorch.org/whl/xpu"
 SELECTOR, CPU_ONLY = "ONEAPI_DEVICE_SELECTOR", "opencl:cpu"
 _LAUNCHER = Path(__file__).with_name("launcher.cpp")
 
 
 def unusable(cause: str, fix: str) -> ModelError:
-    """The error for a toolchain that cannot build kernels. The torch backend needs none."""
+    """The error for a SYCL toolchain that cannot build kernels. It suggests the torch backend."""
     template = "{cause}\n{fix}, or use {--backend} torch, which is slower."
     return ModelError(ErrorText(template, cause=cause, fix=fix))
 
@@ -34,7 +34,7 @@ class Runtime:
     prefix: Path  # holds include/ and lib/
 
     def expose_cpu_device(self) -> None:
-        """Register the OpenCL CPU driver, whose .icd file is wrong, before the runtime loads."""
+        """Register Intel's OpenCL CPU driver, whose own .icd file is wrong, before SYCL loads."""
         driver = self.prefix / "lib" / "libintelocl.so"
         if not driver.exists():
             raise unusable(
@@ -51,7 +51,7 @@ class Runtime:
                     ctypes.CDLL(str(self.prefix / "lib" / name))
 
     def launcher(self) -> bytes:
-        """The launcher's shared library, built on first use."""
+        """The bytes of launcher.cpp's shared library, which is compiled on first use and cached."""
         key = fingerprint(_LAUNCHER.read_bytes(), self)
         path = cache_folder() / KERNELS / f"launcher-{key}"
         library = read(path)
@@ -75,9 +75,9 @@ class Runtime:
 
 
 def hide_gpus() -> None:
-    """Keep the runtime from loading GPU drivers, since a broken one would take the CPU with it."""
+    """Keep SYCL from loading GPU drivers, since a broken one would break the CPU device too."""
     os.environ[SELECTOR] = CPU_ONLY
-    os.environ["OCL_ICD_VENDORS"] = os.devnull  # in place of the system's list of OpenCL drivers
+    os.environ["OCL_ICD_VENDORS"] = os.devnull  # hides the system's list of OpenCL drivers
 
 
 def installed_version(package: str) -> str | None:

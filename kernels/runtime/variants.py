@@ -1,4 +1,4 @@
-"""Chooses an op's variant: the first that applies, and that has not failed on this device."""
+"""Chooses an op's implementation: the fastest that applies and has not failed on this device."""
 
 from collections.abc import Container, Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from xrun.kernels.config import CAUTIOUS_XE, PLAIN_CPU, KernelConfig
 from xrun.kernels.op import Op, Variant, Work
 from xrun.kernels.runtime.memory import Workspace
 
-Refused = Container[str]  # the `Choice.name` of each variant that failed its check
+Refused = Container[str]  # the `Choice.name` of each op variant that failed its self-check
 
 
 class Choice(NamedTuple):
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Choice]:
-    """The op's variants under `config`, and then again under the most cautious config."""
+    """Yield the op's variants that have not failed: under `config`, then the fallback config."""
     for each in (config, CAUTIOUS_XE if config.is_for_gpu else PLAIN_CPU):
         for variant in op.variants(each):
             choice = Choice(op, variant, each)

@@ -1,4 +1,4 @@
-"""The random tensors of a case: a small instance of an op, at awkward sizes."""
+"""Builds the random tensors of kernel test cases, which are small ops at irregular sizes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +13,13 @@ from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWei
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Spans
 
-Ranges = Sequence[tuple[int, int]]  # each sequence's start and count
+Ranges = Sequence[tuple[int, int]]  # each test sequence's first position and number of rows
 
 DECODING: Ranges = ((0, 1), (31, 1), (9, 0), (32, 1), (260, 1))
-CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))  # 38 rows, with their padding
-PROMPT: Ranges = ((93, MANY_ROWS + 3),)  # spans more than one of oneDNN's 128-key blocks
+# These prefill chunks take 38 rows, including two of padding.
+CHUNKS: Ranges = ((0, 19), (61, 6), (7, 0), (30, 11))
+# A chunk whose keys fill more than one of oneDNN's 128-key blocks.
+PROMPT: Ranges = ((93, MANY_ROWS + 3),)
 FORMATS = (
     Format("float32"),
     Format("float16"),
@@ -29,7 +31,7 @@ FORMATS = (
     Format("e4m3", 128, "bfloat16"),
     Format("e5m2", 352, "float32"),
 )
-# The formats of Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K and IQ2_S.
+# The in-memory formats of GGUF's Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K, IQ2_S.
 GGUF_FORMATS = (
     Format("int4", 256, "float16", offsets=True, subblock=32),
     Format("int5", 256, "float16", offsets=True, subblock=32),
@@ -42,9 +44,10 @@ GGUF_FORMATS = (
     Format("int4", 64, "float16", offsets=True, subblock=16),
     Format("int8", 256, "float32", subblock=16),
 )
-_GUARD = 256  # bytes on each side of a tensor
-EXACT = 2e-5  # the tolerance for float32 sums in another order
-_ON_EDGES = 0.05  # the share of values that may use the wider tolerance, Watched.edge
+_GUARD = 256  # guard bytes on each side of a test tensor, which reveal out-of-bounds writes
+EXACT = 2e-5  # the relative tolerance for float32 sums that differ only in the order of addition
+# The fraction of a result's values that may need the extra tolerance `Watched.edge`.
+_ON_EDGES = 0.05
 _PAGE_SIZE = 32
 
 
@@ -52,12 +55,13 @@ _Result = TypeVar("_Result", Tensor, Callable[[], Tensor])
 
 
 class Watched(NamedTuple):
-    """A result that a check compares between an op and its reference."""
+    """An output of a test case, which is compared between the kernel and the torch reference."""
 
     name: str
     read: Callable[[], Tensor]
-    tolerance: float  # relative to the largest value
-    edge: float  # more tolerance, for the few values that may round to either of two codes
+    tolerance: float  # the allowed error, as a fraction of the largest expected magnitude
+    # Extra tolerance for the few values on a rounding boundary, which may go either way.
+    edge: float
 
     def compare(self, found: Tensor, slack: float = 0) -> str | None:
         wanted, found = self.read().double(), found.cpu().double()
@@ -75,7 +79,7 @@ class Watched(NamedTuple):
 
 
 class CaseBuilder:
-    """Makes a case's tensors, each filled with NaN at first and placed between guard bands."""
+    """Makes a test case's tensors, each prefilled with NaN and placed between guard bytes."""
 
     def __init__(self, device: torch.device, out_dtype: torch.dtype = torch.float32) -> None:
         self.device, self._out_dtype = device, out_dtype
@@ -86,7 +90,7 @@ class CaseBuilder:
     def watch(
         self, name: str, result: _Result, tolerance: float = EXACT, edge: float = 0
     ) -> _Result:
-        """Have the check compare a tensor, or what a function returns. Gives `result` back."""
+        """Register a tensor, or a function giving one, for comparison, and return it."""
         read = result.detach if isinstance(result, Tensor) else result
         self.results.append(Watched(name, read, tolerance, edge))
         return result
@@ -105,7 +109,7 @@ class CaseBuilder:
         return self.hold(torch.randn(shape, generator=self._generator, dtype=torch.float32))
 
     def padded(self, *shape: int) -> Tensor:
-        """Random values, and zeros up to a whole block."""
+        """A tensor of normal random values whose rows are zero-padded to a multiple of 32."""
         values = self.normal(*shape[:-1], round_up(shape[-1]))
         values[..., shape[-1] :] = 0
         return values
@@ -125,7 +129,7 @@ class CaseBuilder:
     def input_operand(self, rows: int, width: int, rounded: bool) -> Operand:
         operand = self._operand(rows, width, rounded)
         operand.write(self.normal(rows, width))
-        # Values and int8 codes now agree, so a variant may read either.
+        # Make the floats equal the dequantized int8 codes, so that a kernel may read either.
         operand.values.copy_(operand.rounded())
         return operand
 
@@ -161,7 +165,7 @@ class CaseBuilder:
         return weight
 
     def spans(self, ranges: Ranges) -> Spans:
-        """Spans with slots in reverse order. Two padding rows follow if there are several spans."""
+        """A test batch layout with slots reversed. Several sequences get two padding rows."""
         table, owners = [], list[int]()
         for index, (start, count) in enumerate(ranges):
             table.append((len(ranges) - 1 - index, start, count, len(owners)))
@@ -171,7 +175,7 @@ class CaseBuilder:
         return Spans(*(self.hold(torch.tensor(x, dtype=torch.int32)) for x in (table, owners)))
 
     def pages(self, kind: str, heads: int, size: int, lengths: Sequence[int]) -> Pages:
-        """An empty cache with its pages out of order, for slots that reach these lengths."""
+        """An empty KV cache with shuffled pages, large enough for sequences of these lengths."""
         each = divide_up(max(lengths), _PAGE_SIZE)
         table = self.permutation(len(lengths) * each).view(len(lengths), each)
         sizes = {"pages": table.numel(), "page_size": _PAGE_SIZE, "heads": heads, "head_size": size}
@@ -186,6 +190,6 @@ class CaseBuilder:
 
 
 def _agreement(sums: Tensor, values: Tensor) -> Tensor:
-    """For each block of `values`, 1 + the relative error of its stored sum."""
+    """For each 32-value block of `values`, 1 + the relative error of its entry in `sums`."""
     actual = values.view(*sums.shape, BLOCK).sum(2)
     return 1 + (sums - actual) / actual.abs().max()

@@ -1,4 +1,4 @@
-"""Runs an op and its reference on equal random tensors, and compares all that either writes."""
+"""Runs an op's kernels and its torch reference on equal random inputs, and compares the outputs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +17,11 @@ def check(
     out_dtype: torch.dtype = torch.float32,
     builder: Callable[[torch.device, torch.dtype], CaseBuilder] = CaseBuilder,
 ) -> str | None:
-    """How the backend's result differs from the reference's on the CPU, or None if it does not."""
+    """Run a test case, and describe any difference between the backend and the CPU reference."""
     expected = builder(torch.device("cpu"), out_dtype)
     actual = builder(backend.workspace.device, out_dtype)
     reference, op = case(expected).reference, case(actual)
-    # Both sides get the CPU's inputs, since a GPU may have rounded one to a neighbouring code.
+    # Copy the reference's inputs to the device, since a GPU may have quantized them differently.
     for theirs, ours in zip(actual.memory, expected.memory, strict=True):
         theirs.copy_(ours)
     reference()
@@ -41,7 +41,8 @@ def label(case: Case) -> str:
     assert isinstance(case, partial)
     words = [case.func.__qualname__.lower().removesuffix(".case")]
     for name, value in case.keywords.items():
-        if isinstance(value, tuple):  # Ranges are shown as spans × the most rows.
+        # Label a case's sequences as their count × the most rows of one.
+        if isinstance(value, tuple):
             value = f"{len(value)}x{max(count for _, count in value)}"
         words.append(f"{name}={value}")
     return " ".join(words)

@@ -1,4 +1,4 @@
-"""Times launches. A kernel is timed over all layers at once, so its weights are not cached."""
+"""Times kernels. Each is timed over all layers in turn, so its weights cannot stay in a cache."""
 
 import statistics
 import time
@@ -24,7 +24,7 @@ def time_work(
     repeats: int,
     before: Callable[[], object] = lambda: None,
 ) -> float:
-    """The median time of a replay."""
+    """The median seconds to replay `work`, after one warm-up. `before` precedes each replay."""
     replay, times = Recording(backend.queue, work, backend.config), []
     for _ in range(repeats + 1):
         before()
@@ -49,7 +49,8 @@ def profile(
     whole = Recording(backend.queue, work, backend.config)
 
     def refresh() -> None:
-        whole()  # This refills the buffers with real values, and evicts the timed weights.
+        # Replaying the step refills its buffers, and evicts the timed weights from the caches.
+        whole()
         heartbeat()
 
     times = []

@@ -22,16 +22,16 @@ from xrun.kernels.selfcheck.timing import time_work
 from xrun.kernels.selfcheck.workloads import Workload, Workloads
 from xrun.progress import Progress, silent
 
-_WORTH_IT = 0.97  # A candidate must be 3% faster, since a smaller gain may be noise.
+_WORTH_IT = 0.97  # A candidate config must be 3% faster to win, since a smaller gain may be noise.
 
 
 class Knob(NamedTuple):
     """A field of KernelConfig that tuning varies."""
 
-    on_gpu: tuple[int, ...]  # the candidates, besides the default
+    on_gpu: tuple[int, ...]  # the values to try on a GPU, besides the default
     on_cpu: tuple[int, ...]
     workload: Callable[[Workloads, int], Workload]
-    # The row counts to time; for a threshold, one between each two candidates.
+    # The batch sizes to time. For a row threshold, one lies between each two candidate values.
     rows: tuple[int, ...]
 
 
@@ -52,23 +52,24 @@ _KNOBS = {
 class Trial(NamedTuple):
     setting: str
     value: int
-    seconds: float | None = None  # the geometric mean over the workloads, so each counts alike
+    seconds: float | None = None  # the geometric mean over the batch sizes, so each counts equally
     fault: str | None = None
 
 
 class Speed(NamedTuple):
     variant: str | None = None
-    seconds: float | None = None  # for one op
+    seconds: float | None = None  # the time of one op, averaged over the workload's ops
     gb_per_s: float | None = None
     fault: str | None = None
 
 
 def tuned_config(device: torch.device, name: str, dpas: bool = False) -> KernelConfig:
-    """The device's tuned config, or else its default. This needs no queue, so plans use it."""
+    """The saved tuned config, or else the default. It opens no device, so planning can call it."""
     usual = config_for(device, dpas)
     with suppress(TypeError, ValueError):
         stored = json.loads(read(_path(usual, name)) or b"")
-        if set(stored) == set(vars(usual)):  # Missing fields would get defaults that nobody timed.
+        # Ignore a saved config that lacks fields, since their defaults were never timed with it.
+        if set(stored) == set(vars(usual)):
             return KernelConfig(**stored)
     return usual
 
@@ -97,7 +98,7 @@ def tune(
 
 
 def measure(backend: SyclBackend, make: Callable[[], Workload]) -> Speed:
-    """Time a workload in the variant that a run would choose, after the start-up check."""
+    """Time a workload with the op variant that inference would use, after its self-check."""
     try:
         load = make()
         backend.prepare([lambda run: run(load.ops[0])])
@@ -122,10 +123,10 @@ def _candidates(usual: KernelConfig) -> dict[str, list[Any]]:
 
 
 def _try(queue: Queue, config: KernelConfig, loads: Sequence[Workload]) -> float:
-    """Time a candidate config. A wrong kernel raises here, where a run would fall back."""
+    """Time a candidate config. A kernel that gives wrong results raises, with no fallback."""
     backend = SyclBackend(queue, config, Workspace(queue.device))
     with warnings.catch_warnings(action="error", category=XrunWarning):
-        backend.prepare([])  # This checks graphs.
+        backend.prepare([])  # With no programs, `prepare` only tests that graphs replay correctly.
     for choice in {x.name: x for x in (backend.choose(load.ops[0]) for load in loads)}.values():
         difference = OneVariant(queue, choice).first_difference()
         if difference:

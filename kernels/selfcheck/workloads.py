@@ -1,4 +1,4 @@
-"""The ops' cases at a large model's sizes, for timing.
+"""Benchmark workloads for the kernels: the ops' test cases at a large model's sizes.
 
 The values are random, since a GPU may compress memory that is uniform.
 """
@@ -32,18 +32,18 @@ _EXPERTS, _CHOICES = 256, 8
 
 
 class Workload(NamedTuple):
-    ops: Sequence[Op]  # one for each layer
-    bytes: int  # the least that the ops must move in all
+    ops: Sequence[Op]  # one op for each simulated layer
+    bytes: int  # the least memory traffic that all the ops need together
 
 
 @dataclass(frozen=True)
 class Workloads:
     device: torch.device
-    width: int = 4096  # the hidden size, which the other sizes follow
-    layers: int = 24  # enough that a workload cannot sit in a cache
+    width: int = 4096  # the hidden size, from which the workloads' other sizes are derived
+    layers: int = 24  # enough layers that a workload's data cannot stay in a hardware cache
 
     def main(self) -> dict[tuple[str, int], Callable[[], Workload]]:
-        """A function that makes each workload, by name and rows. Memory holds one at a time."""
+        """Factories of the standard workloads by (name, rows), so memory holds one at a time."""
         kinds: list[tuple[str, Callable[[int], Workload], tuple[int, ...]]] = [
             *((f"matmul {x}", partial(self.matmul, format=x), (1, 4, 16)) for x in _FORMATS),
             ("experts int4", self.experts, (1, 16)),
@@ -65,7 +65,7 @@ class Workloads:
         return Workload([matmul(weight=each) for each in weights], count * weights[0].nbytes)
 
     def experts(self, rows: int) -> Workload:
-        """The experts' gate and up matmul. Layers share the weights, but route differently."""
+        """A workload of MoE gate and up matmuls. Layers share weights, but route differently."""
         build, height, width = CaseBuilder(self.device), max(self.width // 4, 64), self.width // 2
         weight = self._weight(_FORMATS["int4"], _EXPERTS * height, width)
         x = build.input_operand(rows, width, True)
@@ -93,7 +93,7 @@ class Workloads:
         return Workload([replace(op, states=each) for each in states], 2 * states.nbytes)
 
     def norm(self, rows: int) -> Workload:
-        """Each value moves 17 bytes: two floats are read, and two and an int8 are written."""
+        """An RMS norm workload. A value moves 17 bytes: 2 floats in, 2 floats and an int8 out."""
         count = self.layers * 16 if rows == 1 else divide_up(self.layers, 3)
         build = CaseBuilder(self.device)
         norms = [ops.Norm.case(build, self.width, rows=rows) for _ in range(count)]
@@ -113,7 +113,8 @@ class Workloads:
             histories=build.integers(0, vocabulary, rows, 1),
             samples=build.integer_output(spans.rows),
         )
-        count = divide_up(self.layers, rows)  # The logits stay cached, as they are in a step.
+        # All the ops share their logits, which stay in the hardware cache as in a real step.
+        count = divide_up(self.layers, rows)
         return Workload([op] * count, count * rows * vocabulary * 4)
 
     def _weight(self, format: Format, rows: int, columns: int) -> PackedWeight:

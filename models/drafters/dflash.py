@@ -67,7 +67,7 @@ class DFlash:
         self.selector = Selector(config, loader, 1 / gain) if is_dflash2 else None
 
     def observe(self, step: Step, tapped: Operand) -> None:
-        """Write each layer's keys and values for the target model's hidden states."""
+        """Fill the drafter's KV cache from the target model's hidden states, `tapped`."""
         context = self.hidden_norm(step, self.fc(step, tapped, "residual"), None)
         angles = {self.rope: self.rope(step, "angles 0")}
         for attention in self.stateful:
@@ -112,7 +112,7 @@ class Convolved:
 
 
 class Selector:
-    """DFlash2's weights for choosing one path through each position's likeliest tokens."""
+    """DFlash2's weights for choosing one draft token among each position's top candidates."""
 
     def __init__(self, config: Config, loader: Loader, gain: float) -> None:
         self.count, self.gain = config.size("selector_top_k"), gain
@@ -134,7 +134,8 @@ class Selector:
 def _tapped_layers(config: Config) -> list[int]:
     """The layers of the target model whose hidden states the drafter reads."""
     taps = config.get("target_layer_ids")
-    if taps is None:  # By default, spread evenly from the second layer to the third last.
+    # By default, read target layers spread evenly from the second to the third last.
+    if taps is None:
         theirs, last = config.size("num_target_layers"), config.layers - 1
         if last == 0:
             return [theirs // 2]

@@ -20,18 +20,18 @@ FIRST_POSITION = 1
 
 
 class MtpNetwork(Protocol):
-    width: int  # of the head's hidden state
+    width: int  # the width of the MTP head's hidden state
 
     @property
     def layer(self) -> Layer: ...
 
     def source(self, step: Step, hidden: Tensor) -> Tensor:
-        """The target model's state that the head reads, given that model's final hidden state."""
+        """The target model's activations that the MTP head reads, given its final hidden state."""
 
     def __call__(
         self, step: Step, embedded: Tensor, hidden: Tensor, angles: Angles, out: Operand | None
     ) -> Operand:
-        """The head's next state, from each row's state and the embedding of the next token."""
+        """The MTP head's next hidden state, from each row's state and next token's embedding."""
 
     def output(self, step: Step, state: Operand) -> Operand:
         """The input of the output head, given the MTP head's state."""

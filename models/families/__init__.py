@@ -13,8 +13,8 @@ from xrun.models.drafters.dflash import DFlash, is_dflash
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
 
-# transformers' model_type: (file:class in this folder, GGUF's architecture). A family's file is
-# imported only when a model needs it.
+# Maps transformers' model_type to (module:class in this folder, GGUF architecture name). A family's
+# module is imported only when a model needs it.
 FAMILIES = {
     "llama": ("llama:LlamaDecoder", "llama"),
     "mistral": ("llama:MistralDecoder", None),  # GGUF stores Mistral and Mixtral as llama.
@@ -86,7 +86,8 @@ def build_model(loader: Loader) -> Decoder:
     checkpoint = loader.tensors.checkpoint
     family = family_of(checkpoint)
     model = family(Config(checkpoint, family.activation_key, family.norm_offset), loader)
-    loader.ignore(r".*\.rotary_emb\.inv_freq")  # Old checkpoints saved this buffer.
+    # Old checkpoints saved the rotary frequencies, which xrun computes from the config.
+    loader.ignore(r".*\.rotary_emb\.inv_freq")
     loader.refuse_leftovers()
     return model
 
@@ -102,6 +103,7 @@ def build_drafter(loader: Loader) -> Decoder | DFlash:
             "cannot run.\nChoose one whose model_type is qwen3."
         )
     drafter = DFlash(Config(checkpoint), loader)
-    loader.ignore(r"(embed_tokens|lm_head)\.weight")  # copies of the target's weights
+    # A DFlash drafter uses the target model's embedding and head, so its copies are not loaded.
+    loader.ignore(r"(embed_tokens|lm_head)\.weight")
     loader.refuse_leftovers()
     return drafter

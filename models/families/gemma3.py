@@ -1,4 +1,4 @@
-"""Gemma 3: sliding-window layers with their own rotary, and a norm after each half of a block."""
+"""Gemma 3: sliding-window layers with their own rotary base, and norms after attention and MLP."""
 
 from functools import partial
 from typing import Any
@@ -35,7 +35,8 @@ class Gemma3Gguf(GemmaGguf):
     norm_offset = 1
 
     def family_config(self) -> dict[str, Any]:
-        # GGUF lacks the query scalar. Only the 27B's differs; llama.cpp detects it by layer count.
+        # GGUF lacks query_pre_attn_scalar. It is head_dim, except in the 27B model, which is
+        # detected by its layer count as in llama.cpp.
         scalar = self.config["head_dim"]
         if self.layers == 62:
             scalar = self.config["hidden_size"] // self.config["num_attention_heads"]

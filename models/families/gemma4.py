@@ -1,4 +1,4 @@
-"""Gemma 4: Gemma 3 with normed values and a gain for each layer.
+"""Gemma 4: Gemma 3 with an RMS norm on attention's values, and a scale on each layer's output.
 
 Depending on its size, a model also uses keys as values, shares KV caches between layers, has
 experts beside the MLP, or has an embedding for each layer.
@@ -44,7 +44,7 @@ class Gemma4Gguf(GemmaGguf):
     layer_parameters: ClassVar = {
         "layer_output_scale.weight": "layer_scalar",
         "ffn_gate_inp.scale": "router.scale",
-        # The converter folds each expert's NVFP4 scale into this tensor, to the same effect.
+        # The GGUF converter folds each expert's NVFP4 scale into this tensor, which is equivalent.
         "ffn_down_exps.scale": "router.per_expert_scale",
     }
     experts_module = "experts"
@@ -79,7 +79,7 @@ class Gemma4Gguf(GemmaGguf):
 
 
 class PerLayerEmbedding:
-    """Computes every layer's extra input: (table row + normed projection of the embedding) / √2.
+    """Gemma 4's per-layer embeddings: (table row + normed projection of the token embedding) / √2.
 
     The table is large, and stays on disk.
     """
@@ -109,7 +109,8 @@ class PerLayerEmbedding:
                 update=projected,
                 update_weight=self.norm,
                 weight=self.norm,
-                out=Operand(projected),  # unused: only the addition to `inputs` is needed
+                # The normed output is unused: only the addition to `inputs` is needed.
+                out=Operand(projected),
                 width=self.size,
                 epsilon=self.epsilon,
             )
@@ -120,7 +121,7 @@ class PerLayerEmbedding:
 
 
 class LayerInput:
-    """Adds a layer's per-layer embedding, gated by the residual. Every rank computes all of it."""
+    """Adds a layer's per-layer embedding, gated by the residual. It is replicated on all ranks."""
 
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.size, hidden = config.size("hidden_size_per_layer_input"), config.hidden
@@ -131,7 +132,7 @@ class LayerInput:
         self.activation = config.activation
 
     def __call__(self, step: Step, residual: Tensor, update: ResidualUpdate) -> ResidualUpdate:
-        # The norm only adds the update here: the gate reads the residual itself, not normed.
+        # The norm is called only to add `update` to the residual: the gate reads it without a norm.
         x = self.norm(step, residual, update)
         step.run(ops.Gather(x=residual, out=x))
         own = step.workspace.take(_LAYER_INPUTS, x.rows, self.layers, self.size)[:, self.number]
@@ -181,14 +182,15 @@ class Gemma4Decoder(GemmaDecoder):
     block = Gemma4Block
 
     def __init__(self, config: Config, loader: Loader) -> None:
-        # Layers from this one on read the KV cache of the last earlier layer with their window.
+        # Layers from this index on reuse the KV cache of the last earlier layer of their type.
         self._first_sharing = config.layers - config.get("num_kv_shared_layers", 0)
         self._cache_owners: dict[int | None, Attention] = {}
         super().__init__(config, loader)
         self._per_layer_embedding = None
         if config.get("hidden_size_per_layer_input"):
             self._per_layer_embedding = PerLayerEmbedding(config, loader, self.prefix)
-        if self._first_sharing < config.layers:  # Checkpoints hold unused k and v for such layers.
+        # Checkpoints hold unused k and v weights for layers that reuse another layer's KV cache.
+        if self._first_sharing < config.layers:
             loader.ignore(r".*\.self_attn\.[kv]_(proj|norm)\..*")
 
     def make_mixer(self, loader: Loader, number: int, name: str) -> Mixer:

@@ -15,7 +15,7 @@ from xrun.models.layers.moe import STACKED_PROJECTIONS, STACKS, Experts
 from xrun.quant.formats.stored import Tensors
 from xrun.quant.loader import Loader
 
-# The suffix of a tensor of stacked experts: (that tensor's name in one expert, the stack's axes).
+# Maps a stacked expert tensor's suffix to (its name within one expert, its number of dimensions).
 _STACK_SUFFIXES = {
     "": ("weight", 3),
     "_bias": ("bias", 2),
@@ -57,9 +57,9 @@ class GptOssDecoder(Decoder):
 
 
 def _unstack(tensors: Tensors, prefix: str, experts: int) -> None:
-    """Name each expert's tensors. Gate and up rows alternate, and floats are transposed."""
+    """Alias gpt-oss's stacked tensors by expert. Gate and up alternate; floats are transposed."""
     for stack, projections in zip(STACKS, STACKED_PROJECTIONS, strict=True):
-        # No metadata says whether quantized stacks are transposed.
+        # Refuse FP8 and INT8 expert stacks, since no metadata says whether they are transposed.
         if f"{prefix}.{stack}_scale" in tensors:
             raise tensors.unsupported("stacked FP8 or INT8 gpt-oss")
         for suffix, (own_name, axes) in _STACK_SUFFIXES.items():
@@ -70,7 +70,8 @@ def _unstack(tensors: Tensors, prefix: str, experts: int) -> None:
             if len(shape) != axes or shape[0] != experts:
                 raise tensors.misshapen(name, f"which does not fit {experts} experts")
             for index, projection in enumerate(projections):
-                by_block = suffix == "_scale_inv"  # An FP8 block has both gate and up rows.
+                # An FP8 block covers both gate and up rows, so the two projections share its scale.
+                by_block = suffix == "_scale_inv"
                 rows = slice(None) if by_block else slice(index, None, len(projections))
                 view = partial(_rows, rows, by_block or not suffix)
                 tensors.add_aliases(f"{prefix}.experts.*.{projection}.{own_name}", name, view)

@@ -28,7 +28,7 @@ class HunyuanGguf(GgufMapping):
 
 
 class HunyuanLayout(ImageLayout):
-    """A begin token, rows that each end in a newline token, and an end token."""
+    """HunyuanOCR's image tokens: a begin token, rows that each end in a newline, an end token."""
 
     def tokens(self, grid: Grid) -> int:
         return grid[0] // self.merge * (grid[1] // self.merge + 1) + 2
@@ -51,7 +51,7 @@ class HunyuanLayout(ImageLayout):
 
 
 class HunyuanTower(Tower):
-    """Where two module names are offered, the first is Tencent's and the second transformers'."""
+    """HunyuanOCR's vision tower. Of two names for a module, Tencent's precedes transformers'."""
 
     marker = "embeddings.patch_embedding"
 
@@ -81,7 +81,8 @@ class HunyuanTower(Tower):
         self.patch_embedding = dense(f"{embeddings}.patch_embedding", *shape)
         side = config.size("max_image_size") // patch
         table = loader.plain(f"{embeddings}.position_embedding", (1 + side**2, width))
-        self.table = table[1:].view(side, side, width)  # Skip row 0, the unused class token's.
+        # Skip row 0 of the position embeddings, which belongs to an unused class token.
+        self.table = table[1:].view(side, side, width)
         self.layers = [self._layer(loader, f"{name}.layers.{x}") for x in range(self.depth)]
 
         merger = loader.pick(f"{name}.", "perceive.mlp", "patch_merger.mlp").removesuffix("mlp")
@@ -98,7 +99,7 @@ class HunyuanTower(Tower):
         self.after_rms = vector("after_rms.weight", self.hidden)
         self.newline = vector("image_newline", inner)
         self.begin, self.end = (vector(f"image_{x}", self.hidden) for x in ("begin", "end"))
-        # Neither Tencent's code nor transformers uses this tensor.
+        # Skip image_sep, which neither Tencent's code nor transformers uses.
         loader.tensors.skip(f"{merger}image_sep")
 
     def learned_positions(self, grid: Grid) -> Tensor:
@@ -138,13 +139,13 @@ class HunyuanTower(Tower):
 
 class HunyuanOcrDecoder(Decoder):
     gguf = HunyuanGguf
-    # transformers applies these norms even if the config's use_qk_norm is false.
+    # transformers applies the q and k norms even if the config's use_qk_norm is false.
     attention = AttentionSpec(qk_norms=("query_layernorm", "key_layernorm"), norm_after=True)
     tower_class = HunyuanTower
     tower_prefixes = ("vit", "model.vision_tower", "model.vit")
 
     def __init__(self, config: Config, loader: Loader) -> None:
-        # Configs call this scaling dynamic, but with an alpha it is plain rotary on a larger base.
+        # Hunyuan's "dynamic" rotary scaling with an `alpha` is default rotary with a larger base.
         parameters, size = config.get("rope_parameters"), config.head_size
         alpha = parameters.get("alpha")
         if parameters.get("rope_type") == "dynamic" and alpha:
@@ -156,7 +157,8 @@ class HunyuanOcrDecoder(Decoder):
         super().__init__(config, loader)
 
     def rotary_axes(self, loader: Loader) -> Sequence[int]:
-        """Tencent's code divides each half of a head among the axes, and transformers the whole."""
+        """Each rotary channel's position axis. Tencent's code divides each half of a head among the
+        axes, and transformers divides the whole head."""
         sections = self.config.get("rope_parameters")["mrope_section"]
         half = [axis for axis, size in enumerate(sections) for _ in range(size)]
         return half * 2 if loader.policy.xdrope_layout == "tencent" else sorted(half * 2)

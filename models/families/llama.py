@@ -18,7 +18,8 @@ class LlamaGguf(GgufMapping):
         window = self.metadata.size(".attention.sliding_window", 0) or None
         if len(self.dense_layers) < self.layers:
             return self.experts_config() | {"sliding_window": window, "model_type": "mixtral"}
-        # transformers' Llama has no window, and refuses a width that its heads do not divide.
+        # Use Mistral's config for a sliding window, or for a hidden size that the head count does
+        # not divide, since transformers' LlamaConfig supports neither.
         is_mistral = window or self.config["hidden_size"] % self.config["num_attention_heads"]
         return {"sliding_window": window, "model_type": "mistral" if is_mistral else "llama"}
 

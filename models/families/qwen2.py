@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: q, k and v have biases."""
+"""Qwen2 and Qwen2.5, whose q, k and v projections have biases."""
 
 from xrun.models.decoder import Decoder
 from xrun.models.layers.attention import AttentionSpec

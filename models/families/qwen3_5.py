@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3.8 and Qwen3-Next: Gated DeltaNet between gated attention, and an MTP head."""
+"""Qwen3.5, Qwen3.8 and Qwen3-Next: Gated DeltaNet and gated attention layers, and an MTP head."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class Qwen35Gguf(GgufMapping):
     norm_offset = 1
     partial_rotary = True
     gated_attention = True
-    # The converter orders value heads as the first of every key head, then the second, and so on.
+    # GGUF orders DeltaNet's value heads as the first of every key head, then the second, and so on.
     tiles_value_heads = True
 
     def family_config(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Qwen35Gguf(GgufMapping):
             yield from super().layer_views(number, name, view)
 
     def _unfused(self, name: str, view: View) -> NamedViews:
-        """Split the DeltaNet projections that some versions of the converter fuse."""
+        """Split the DeltaNet projections that some versions of the GGUF converter fuse."""
         keys, heads, key_size, value_size = self._sizes
         each, values = heads // keys, heads * value_size
         qkv = 2 * keys * key_size + values
@@ -95,7 +95,7 @@ class Qwen35Gguf(GgufMapping):
             yield from self.split(view, {"attn_qkv.weight": qkv, "attn_gate.weight": values})
         elif name == "ssm_beta_alpha.weight":
             yield from self.split(view, {"ssm_beta.weight": heads, "ssm_alpha.weight": heads})
-        # This tensor and the next case's have their rows grouped by key head.
+        # The rows of ssm_ba.weight and of ssm_in.weight are grouped by key head.
         elif name == "ssm_ba.weight":
             self.expect(view, view.info.shape[0] == 2 * heads)
             yield "ssm_beta.weight", view.gathered(keys, each)
@@ -108,7 +108,7 @@ class Qwen35Gguf(GgufMapping):
             yield name, view
 
     def _restored(self, name: str, view: View) -> View:
-        """Undo what the converter did to one DeltaNet tensor."""
+        """Undo the GGUF converter's reordering and transforms of one DeltaNet tensor."""
         keys, heads, key_size, value_size = self._sizes
         values, shape = heads * value_size, view.info.shape
         if self.tiles_value_heads and heads > keys and name != "ssm_norm.weight":
@@ -122,7 +122,7 @@ class Qwen35Gguf(GgufMapping):
             view = view.swapped(1, heads // keys, keys, qk)
         if name == "ssm_conv1d.weight":
             return view.floats().then(lambda x: x[:, None], (shape[0], 1, *shape[1:]))
-        if name == "ssm_a":  # The file holds -exp(A_log).
+        if name == "ssm_a":  # GGUF stores -exp(A_log) in place of A_log.
             return view.then(lambda x: self.checked(-x, x <= 0, view.source).log())
         return view
 
@@ -137,7 +137,8 @@ class Qwen3NextGguf(Qwen35MoeGguf):
 
 
 class QwenLayout(ImageLayout):
-    """Positions are (time, row, column). An image advances them by its longer side, in tokens."""
+    """Qwen's M-RoPE positions (time, row, column). An image advances them by its longer side,
+    measured in tokens."""
 
     def tokens(self, grid: Grid) -> int:
         return grid[0] * grid[1] // self.merge**2
@@ -154,7 +155,7 @@ class QwenLayout(ImageLayout):
     def processor(self, settings: dict[str, Any]) -> Any:
         from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pil
 
-        # The class's own defaults are those of Qwen2-VL, which normalises differently.
+        # The image processor's own defaults are Qwen2-VL's, which normalises pixels differently.
         defaults: dict[str, Any] = {
             "image_mean": [0.5] * 3,
             "image_std": [0.5] * 3,
@@ -165,7 +166,7 @@ class QwenLayout(ImageLayout):
 
 
 class QwenTower(Tower):
-    """The image processor puts the patches that merge into one token next to each other."""
+    """Qwen3.5's vision tower. Patches that merge into one token are adjacent in its input."""
 
     marker = "pos_embed"
 
@@ -265,7 +266,7 @@ class Qwen35Decoder(Decoder):
         )
 
     def rotary_axes(self, loader: Loader) -> Sequence[int]:
-        """Interleaved M-RoPE: frequencies cycle through time, row and column, and end on time."""
+        """Each channel's M-RoPE axis. Frequencies cycle time, row, column; the last use time."""
         parameters = self.config.get("rope_parameters")
         shares = parameters.get("mrope_section", [11, 11, 10])
         if not isinstance(shares, list) or list(map(type, shares)) != [int] * 3:

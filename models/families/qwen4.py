@@ -65,11 +65,11 @@ class GroupedNorm:
 
 
 class HyperConnection:
-    """Mixes the streams into a layer's input. Every rank computes all of it."""
+    """Mixes the residual streams into a layer's input. It is replicated on all ranks."""
 
     def __init__(self, config: Config, loader: Loader, name: str, writes: bool = True) -> None:
         count, rank = config.size("hc_count"), config.size("hc_lowrank")
-        # The mean, the low-rank mix and the gates all need 1 / count, so the norm applies it.
+        # The norm applies 1 / count, which the stream mean, low-rank mix and gates all need.
         self.norm = GroupedNorm(config, loader, f"{name}.hc_norm", 1 / count)
         part, width = partial(LinearSpec, sensitive=True), self.norm.width
         gates = [part(f"{name}.block_inject_weight", count, width)] if writes else []
@@ -83,7 +83,7 @@ class HyperConnection:
     def read(
         self, step: Step, streams: Tensor, update: ResidualUpdate | None, readers: Sequence[Matrix]
     ) -> tuple[Operand, Tensor]:
-        """A layer's input, and the gates for its update."""
+        """Return a layer's input, and the gates with which its output is added to each stream."""
         normed, rows, rank = self.norm(step, streams, update), len(streams), self._ones.shape[1]
         low, gates = self.down(step, normed, "stream gates").tensor_split([rank], 1)
         inner = step.workspace.operand("inner", rows, rank)
@@ -93,14 +93,14 @@ class HyperConnection:
         return out, gates[:, : self.norm.count]
 
     def spread(self, step: Step, embedded: Tensor) -> Tensor:
-        """Start every stream as a copy of the embedding."""
+        """Initialize every residual stream as a copy of the token embedding."""
         streams = step.workspace.take(STREAMS, len(embedded), self.norm.width)
         self.norm(step, streams, ResidualUpdate(embedded), begins=True)
         return streams
 
 
 class NgramTable:
-    """Embeddings of the last few tokens. The table stays on disk, and is indexed by hashes."""
+    """Qwen4's n-gram embedding table, which stays on disk and is indexed by hashes of tokens."""
 
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.size, self.each = config.size("ngram_size"), config.size("heads_per_ngram")
@@ -134,7 +134,7 @@ class NgramTable:
         loader.when_loading(read_hashing)
 
     def read(self, recent: NDArray[np.int32]) -> NDArray[np.float32]:
-        """`recent` has each row's token, then earlier ones. An EOS token masks all before it."""
+        """Embed `recent`: each row's token, then earlier ones. N-grams do not reach past an EOS."""
         tokens, earlier = recent.astype(np.int64), recent[:, 1:]
         masked = np.logical_or.accumulate((earlier == self._end) | (earlier < 0), 1)
         tokens[:, 1:][masked] = self._end
@@ -144,7 +144,7 @@ class NgramTable:
 
 
 class NgramLayer:
-    """Adds gated n-gram embeddings to the residual streams. Every rank computes all of it."""
+    """Adds gated n-gram embeddings to the residual streams. It is replicated on all ranks."""
 
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.table = NgramTable(config, loader, f"{name}.ple_embedding")
@@ -206,7 +206,7 @@ class NgramLayer:
 
 
 class StreamBlock:
-    """A block whose residual is several streams."""
+    """A decoder block with hyper-connections, whose residual is several parallel streams."""
 
     def __init__(self, config: Config, loader: Loader, name: str, parts: Sublayers) -> None:
         self.mixer, self.feed_forward = parts
@@ -262,7 +262,8 @@ class StreamMtpHead:
         each = self.hidden_norm(step, hidden, None).reshaped(embedded.shape[1])
         streams = self.fc_hidden(step, each, STREAMS).view(-1, self.width)
         update = self.layer(step, streams, update, angles)
-        self.last.norm(step, streams, update)  # Only the norm's residual addition is needed.
+        # The norm is called only to add `update` to the residual streams.
+        self.last.norm(step, streams, update)
         if out:
             step.run(ops.Gather(x=streams, out=out))
         return out or Operand(streams)

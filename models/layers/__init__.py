@@ -1,1 +1,1 @@
-"""The layers that families are built from."""
+"""The layers that model families are built from."""

@@ -22,16 +22,17 @@ from xrun.quant.part import LinearSpec
 from xrun.quant.shard import scaled
 
 QK_NORMS = ("q_norm", "k_norm")
-_ROWS = 256  # The indexer takes this many rows at a time, since each scores the whole context.
+# Sparse attention's indexer takes this many rows at a time, as each scores the whole context.
+_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    scale: float | None = None  # of the scores, if not 1 / sqrt(head size)
+    scale: float | None = None  # the softmax scale, if it is not 1 / sqrt(head size)
     qkv_bias: bool | None = None  # None follows the config's attention_bias.
     out_bias: bool | None = None
     qk_norms: tuple[str, str] | None = None  # the names of the per-head norms of q and k
-    norm_after: bool = False  # whether those norms come after rotary
+    norm_after: bool = False  # whether the q and k norms come after the rotary embedding
     gated: bool = False  # whether the q projection also gives a gate for the output
     first_position: int = 0  # the first position that holds a KV entry
     causal: bool = True
@@ -51,7 +52,7 @@ class Attention:
         window: int | None = None,
         source: "Attention | None" = None,
     ) -> None:
-        """With a `source`, this layer has no keys or values, and reads that layer's KV cache."""
+        """With a `source` layer, this one has no k or v weights, and reads that KV cache."""
         self.window, self.source = window, source
         kv_heads, heads = loader.shard.heads(config.kv_heads, config.heads)
         self.heads, self.kv_heads, self.size = len(heads), len(kv_heads), config.head_size
@@ -63,7 +64,7 @@ class Attention:
 
         def projection(letter: str, count: int, own: range, size: int) -> LinearSpec:
             module, rows = f"{name}.{letter}_proj", (scaled(own, size),)
-            # Only v needs the extra bits, but one format for q, k and v keeps them in one matmul.
+            # Only v needs extra bits, but q, k and v must share a format to share one matmul.
             return LinearSpec(
                 module, count * size, config.hidden, qkv_bias, own_rows=rows, sensitive=True
             )
@@ -127,7 +128,8 @@ class Attention:
         pages = step.cache.pages[self.source or self]
         q, *others = self.qkv.split(self.qkv(step, x, "projected"))
         k, v = (others[0], others[-1]) if others else (q[:, :0], q[:, :0])
-        q = q.view(x.rows, self.heads, -1)  # A gated head's query is followed by its gate.
+        # With an output gate, each head's query channels are followed by its gate channels.
+        q = q.view(x.rows, self.heads, -1)
         queries = self._rotate(step, q[..., : self.size], k, v, angles)
         mixed = step.operand("inner", x.rows, self.heads * self.size, self.out.matrices)
         for segment in step.segments:
@@ -156,7 +158,7 @@ class Attention:
 
 
 class SparseAttention(Attention):
-    """Attends to the tokens that an indexer picks for each row. Every rank holds the indexer."""
+    """Attends only to the tokens that an indexer picks. The indexer is replicated on all ranks."""
 
     def __init__(
         self, config: Config, loader: Loader, name: str, spec: AttentionSpec, rope: Rope
@@ -168,7 +170,8 @@ class SparseAttention(Attention):
         if size % BLOCK or size > 512 or self.ratio == 1 or LANES % self.ratio:
             raise config.unsupported(f"an indexer of {size} channels over groups of {self.ratio}")
         self.index_size, self.budget, name = size, tokens // self.ratio, f"{name}.indexer"
-        rows = (heads + 1) * size  # the query heads, and one key head
+        # The indexer's projection gives its query heads and one key head.
+        rows = (heads + 1) * size
         both = LinearSpec(f"{name}.index_qk_proj", rows, config.hidden, sensitive=True)
         self.index_qk = Linear(loader, both)
         self.readers = self.readers + self.index_qk.matrices

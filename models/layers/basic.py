@@ -23,7 +23,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class ResidualUpdate(NamedTuple):
-    """A layer's output. The next norm adds it to the residual stream, as `ops.Norm` describes."""
+    """A layer's output, which the next RMS norm adds to the residual stream (see `ops.Norm`)."""
 
     values: Tensor
     weight: Tensor | None = None
@@ -63,18 +63,18 @@ class RMSNorm:
 
 
 class Linear:
-    """One or more linear modules with the same input."""
+    """One or more linear modules with the same input, fused into as few matmuls as possible."""
 
     def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
         self.matrices = loader.stack(*parts)
         self.sizes = [part.height for part in parts]
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
-        """The padded outputs side by side, in the workspace's buffer of that name."""
+        """Return the modules' padded outputs side by side, in the scratch buffer named `buffer`."""
         return _project(step, self.matrices, x, buffer)
 
     def narrow(self, first: int, sizes: list[int]) -> Self:
-        """A view of the output rows from padded row `first` on, as modules of these sizes."""
+        """A view of some fused modules: those of these `sizes`, from padded row `first` on."""
         view, stop = copy.copy(self), first + sum(map(round_up, sizes))
         view.matrices, view.sizes = [], sizes
         for matrix in self.matrices:
@@ -87,13 +87,13 @@ class Linear:
         return view
 
     def split(self, out: Tensor) -> list[Tensor]:
-        """Each module's columns, without their padding."""
+        """Split the fused output into each module's columns, without their padding."""
         padded = out.split_with_sizes([round_up(size) for size in self.sizes], 1)
         return [columns[:, :size] for columns, size in zip(padded, self.sizes, strict=True)]
 
 
 class Embedding:
-    """The token embedding, on the device or on disk. A rank gives zeros for others' tokens."""
+    """The token embedding, on the device or on disk. Tokens of other ranks' shards give zeros."""
 
     def __init__(
         self, config: Config, loader: Loader, spec: LinearSpec, tied: Linear | None
@@ -122,7 +122,7 @@ class Embedding:
 
 
 class MLP:
-    """A gated MLP, or a stack of them as experts."""
+    """A gated MLP, or all of an MoE layer's expert MLPs with their weights stacked."""
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ class MLP:
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
     ) -> Tensor:
-        """With a routing, the result has a row for each pair of a token and an expert."""
+        """Run the MLP. With an MoE `routing`, the result has a row per (token, expert) pair."""
         rows, readers = (routing.pairs, []) if routing else (x.rows, self.down.matrices)
         inner = step.operand("inner", rows, self.width, readers)
         sources = routing.sources if routing else None
@@ -204,7 +204,7 @@ def _multiply(
     sources: Tensor | None,
     activation: str = "",
 ) -> None:
-    """With an activation, the matrix holds gate and up, and the matmul fuses the gating."""
+    """Run one matmul. With an `activation`, the matrix holds gate and up, and gating is fused."""
     if matrix.order is not None:
         ordered = step.workspace.operand("reordered", out.rows, matrix.weight.width)
         step.run(

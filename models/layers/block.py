@@ -21,7 +21,8 @@ from xrun.quant.part import Matrix
 
 
 class Mixer(Stateful, Protocol):
-    readers: list[Matrix]  # The matrices that read `x`. Empty if any other op reads it too.
+    # The matrices that multiply this sublayer's input; empty if any other op reads that input too.
+    readers: list[Matrix]
     window: int | None
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor: ...
@@ -29,7 +30,7 @@ class Mixer(Stateful, Protocol):
 
 class FeedForward(Protocol):
     readers: list[Matrix]
-    inputs: list[Matrix]  # Every matrix that reads `x`, except a router.
+    inputs: list[Matrix]  # every matrix that multiplies this sublayer's input, except an MoE router
 
     def __call__(self, step: Step, x: Operand) -> Tensor: ...
 
@@ -56,7 +57,7 @@ class Block:
     def __init__(
         self, config: Config, loader: Loader, name: str, parts: Sublayers, sandwich: bool = False
     ) -> None:
-        """In a `sandwich` block, the mixer and the feed-forward are also followed by norms."""
+        """With `sandwich`, the outputs of attention and the MLP are normed too, as in Gemma."""
         self.mixer, self.feed_forward = parts
         self.experts = parts[1] if isinstance(parts[1], Experts) else None
         self.stateful: list[Stateful] = [self.mixer]

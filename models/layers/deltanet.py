@@ -1,4 +1,4 @@
-"""Gated DeltaNet: a mixer whose state has a fixed size, however long the sequence is."""
+"""Gated DeltaNet: a linear attention layer, whose state does not grow with the sequence."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from xrun.quant.shard import scaled
 
 
 def _prefill_segment(step: Step) -> Segment | None:
-    """All of the step's prefill chunks as one segment."""
+    """One Segment that covers all of the step's prefill chunks, or None if it has none."""
     found = [x for x in step.segments if x.rows.start >= step.rows - step.prompt_rows]
     if not found:
         return None
@@ -55,7 +55,7 @@ class DeltaNet:
         self.width, self.channels = len(values), sum(map(len, qkv))
 
         if loader.has(f"{name}.in_proj_qkvz"):
-            # Check the config's head count first, since a huge one would exhaust memory below.
+            # Check the config's head count against A_log first: a huge one would exhaust memory.
             loader.tensors.claim(f"{name}.A_log", (all_heads,))
             inputs = self._fused_inputs(config.hidden, name, keys, heads, all_keys, all_heads)
         else:
@@ -85,7 +85,7 @@ class DeltaNet:
     ) -> list[LinearSpec]:
         """Split in_proj_qkvz and in_proj_ba, whose rows are grouped by key head.
 
-        A group is that head's q and k followed by v and z of its value heads, or their b and a.
+        Each key head has its q and k and then its value heads' v and z, or those heads' b and a.
         """
         each, key, value = all_heads // all_keys, self.key_size, self.value_size
         stride = 2 * key + 2 * each * value

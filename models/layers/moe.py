@@ -16,13 +16,13 @@ from xrun.quant.formats.stored import Tensors
 from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
 
-# transformers stacks a layer's experts into two tensors, which hold these projections.
+# transformers stacks a layer's experts into two tensors. These are their names and projections.
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
 STACKED_PROJECTIONS = (("gate_proj", "up_proj"), ("down_proj",))
 
 
 class Experts:
-    """With expert parallelism, ranks hold whole experts. Otherwise they split each one's width."""
+    """An MoE layer. Ranks hold whole experts under expert parallelism, or else a slice of each."""
 
     def __init__(
         self,
@@ -41,8 +41,8 @@ class Experts:
         bias: bool = False,
         gains: str | None = None,
     ) -> None:
-        """`stacks` are the family's other names for STACKS. `gains` names a tensor that scales
-        each expert's output."""
+        """`stacks` are the family's names for its stacked expert tensors. `gains` names a tensor
+        that scales each expert's output."""
         count, self.choices = config.size(count_key), config.size(choices_key)
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
@@ -60,7 +60,8 @@ class Experts:
             width = config.size("shared_expert_intermediate_size")
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)
-        self.readers = list[Matrix]()  # Experts never use torch's matmul.
+        # Left empty so that the layer's input stays float32: experts never use torch's matmul.
+        self.readers = list[Matrix]()
         for names in {STACKS, stacks}:
             _unstack(loader.tensors, name, names, count)
         width = config.size(width_key)
@@ -128,7 +129,8 @@ def _unstack(tensors: Tensors, prefix: str, stacks: tuple[str, str], experts: in
             is_stack = len(shape) == 3 and all(shape) and shape[0] == experts
             if not is_stack or (shape[1] > 1 and shape[1] % len(projections)):
                 raise tensors.misshapen(name, f"which does not fit {experts} experts")
-            height = max(shape[1] // len(projections), 1)  # One scale may serve gate and up.
+            # A scale tensor with a single row serves both the gate and the up projection.
+            height = max(shape[1] // len(projections), 1)
             for index, projection in enumerate(projections):
                 first = index * height % shape[1]
                 rows = itemgetter(slice(first, first + height))

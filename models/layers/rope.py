@@ -10,9 +10,11 @@ from xrun.models.config import Config
 from xrun.models.step import Step
 from xrun.quant.loader import Loader
 
-# Other scalings change their frequencies as a sequence grows, which a KV cache cannot follow.
+# The supported rotary scalings. Others change their frequencies as a sequence grows, which would
+# invalidate the cached keys.
 _SCALINGS = ("linear", "llama3", "yarn", "proportional")
-_DIVISORS = "model.rotary_emb.divisors.weight"  # GGUF stores Llama 3's scaling as a tensor.
+# GGUF stores Llama 3's rotary scaling as this tensor of frequency divisors.
+_DIVISORS = "model.rotary_emb.divisors.weight"
 
 
 class Rope:
@@ -33,7 +35,7 @@ class Rope:
         )
         axes = torch.tensor(axis_of or [0] * self.channels)
         self.axis_of = loader.computed((self.channels,), torch.int32, lambda: axes)
-        # Users enable YaRN by editing the config, and often leave max_position_embeddings alone.
+        # Extend the context by YaRN's factor, as users often do not raise max_position_embeddings.
         parameters = config.get("rope_parameters")
         self.context = config.context
         if parameters["rope_type"] == "yarn" and parameters.get("factor"):
@@ -54,7 +56,8 @@ class Rope:
         return out
 
 
-Angles = Mapping[Rope, Tensor]  # the cosines and sines of a step, for each of the model's ropes
+# A step's cosines and sines, for each of the model's rotary embeddings.
+Angles = Mapping[Rope, Tensor]
 
 
 def _frequencies(config: Config, partial: bool) -> tuple[Tensor, float]:

@@ -16,11 +16,12 @@ from xrun.models.layers.basic import MLP
 # A row of `Routing.runs`: an expert, its first (token, expert) pair, and its number of pairs.
 ExpertRun = Sequence[int]
 
-_RECENT_STEPS = 8  # A full cache admits an expert only if it misses twice within this many steps.
+# A full expert cache admits an expert only if it misses twice within this many steps.
+_RECENT_STEPS = 8
 
 
 def places_for(experts: MLP, held: int, count: int, allocate: Callable[..., Tensor]) -> MLP:
-    """Allocate room for `count` experts shaped like the `held` ones in `experts`."""
+    """Allocate room for `count` experts, shaped like those of `experts`, which stacks `held`."""
     return experts.map(lambda x: allocate((len(x) // held * count, *x.shape[1:]), x.dtype))
 
 
@@ -29,7 +30,7 @@ def carved_bytes(experts: MLP, held: int, count: int) -> int:
 
 
 def layout(layers: Sequence[tuple[MLP, int]], count: int) -> tuple[list[int], list[int | None]]:
-    """The staging buffers' sizes, and which buffer each layer's cache of `count` experts fits in.
+    """The prefill staging buffers' sizes, and which one holds each layer's `count` cached experts.
 
     `layers` has each layer's experts and their number. A cache that fits in no buffer gets None.
     """
@@ -76,7 +77,7 @@ class ExpertCache:
         self._steps = 0
 
     def split(self, runs: Sequence[ExpertRun]) -> tuple[list[ExpertRun], list[ExpertRun]]:
-        """Divide runs into hits and misses. In a hit, the expert's slot replaces its number."""
+        """Divide the chosen experts into cache hits and misses. Hits get their cache slot as id."""
         hits: list[ExpertRun] = []
         misses: list[ExpertRun] = []
         for expert, first, pairs in runs:

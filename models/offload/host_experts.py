@@ -26,14 +26,16 @@ from xrun.models.layers.moe import Experts
 from xrun.models.offload.expert_cache import ExpertCache, ExpertRun, allocate_card
 from xrun.models.step import Placement, Step
 
-_ROWS_AN_EXPERT = 8  # Uploading a layer is estimated to pay from this many rows per expert.
+# Uploading a whole layer is estimated to beat the CPU from this many prefill rows per expert.
+_ROWS_AN_EXPERT = 8
 
 
 class TransferBuffer:
-    """Three contiguous regions, each moved in one copy. The GPU and the host each have a buffer.
+    """The data that the GPU and the CPU exchange for an offloaded MoE layer. Each has a copy.
 
-    `request` is the layer's input and routing, `reply` the routing of the experts that the GPU has
-    cached, and `sums` the CPU's result.
+    Each of three contiguous regions moves in one transfer: `request` is the layer's input and
+    routing, `reply` the routing of the experts that the GPU has cached, and `sums` the CPU's
+    result.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class TransferBuffer:
         sources, runs = integers(pairs), integers(min(held, pairs), 3)
         self.routing = Routing(held, weights, places, sources, integers(pairs), runs, layer.count)
         self.request = memory[: take.used]
-        # The GPU adds the CPU's sum as one more expert choice of each token.
+        # The GPU adds the CPU's result as if it came from one more expert that each token chose.
         weights, places = take((rows, choices + 1), torch.float32), integers(rows, choices + 1)
         runs = integers(min(cached, pairs), 3)
         self.hits = Routing(cached, weights, places, sources, integers(pairs), runs, layer.count)
@@ -68,7 +70,7 @@ class TransferBuffer:
 
 
 class Divider:
-    """Splits the routing in the host's buffer into the GPU's hits and the CPU's misses."""
+    """Splits an MoE routing between the experts cached on the GPU and those left to the CPU."""
 
     def __init__(self, buffer: TransferBuffer) -> None:
         self._own, self._card = (
@@ -90,7 +92,8 @@ class Divider:
             side["runs"][len(runs) :] = 0
             if runs:
                 side["runs"][: len(runs)] = runs
-        on_card = card["experts"][own["places"]] >= 0  # An unused place stays -1 on both sides.
+        # A (token, expert) pair that this rank skips keeps index -1 for both the GPU and the CPU.
+        on_card = card["experts"][own["places"]] >= 0
         card["weights"][:, :-1], card["weights"][:, -1] = own["weights"], 1
         card["places"][:, :-1] = np.where(on_card, own["places"], -1)
         card["places"][:, -1] = self._sums if misses else -1
@@ -104,13 +107,13 @@ class Traffic:
     hits: int = 0  # experts that a step needed and the GPU had cached
     misses: int = 0
     activation_bytes: int = 0
-    cached_bytes: int = 0  # of the experts that were uploaded to a cache
-    staged_bytes: int = 0  # of the layers that were uploaded for prefill
-    hand_over_s: float = 0.0  # the host's time for the copies and for dividing the work
+    cached_bytes: int = 0  # bytes of expert weights uploaded to the GPU's expert caches
+    staged_bytes: int = 0  # bytes of whole layers of experts uploaded for prefill
+    hand_over_s: float = 0.0  # host seconds spent copying activations and dividing the experts
 
 
 class HostExperts:
-    """What all offloaded layers share. `backend` runs ops on the CPU, and `card` on the GPU."""
+    """The state that all offloaded MoE layers share. `backend` is the CPU, and `card` the GPU."""
 
     backend: Backend
     card: Backend
@@ -140,7 +143,7 @@ class HostExperts:
         return {each.layer: each for each in self.layers}
 
     def holds(self, tensor: Tensor) -> bool:
-        """Whether a tensor is on the host's side, even when the CPU stands in for the GPU."""
+        """Whether a tensor belongs to the offloaded side, even if a CPU stands in for the GPU."""
         address = tensor.untyped_storage().data_ptr()
         scratch = (self.memory, *self.workspace.buffers.values())
         return address in self._weights or address in _addresses(scratch)
@@ -150,8 +153,9 @@ class HostExperts:
         return _addresses(x for each in self.layers for x in each.layer.experts.tensors)
 
     def stage(self, layer: "HostLayer") -> None:
-        """Finish uploading this layer, and start uploading the next."""
-        self.card.wait()  # The next layer reuses the previous layer's staging buffer.
+        """Finish uploading this layer's experts to the GPU, and start on the next layer's."""
+        # Wait for the GPU, since the next layer's upload overwrites the previous layer's buffer.
+        self.card.wait()
         ahead = self.settle()
         for each in self.layers:
             if each.cache.is_borrowed:
@@ -163,7 +167,7 @@ class HostExperts:
             self._ahead = following, self._uploader.submit(following.upload)
 
     def settle(self) -> "HostLayer | None":
-        """Wait for the upload in progress, and return its layer. A cancelled step may leave one."""
+        """Wait for any background upload, as a cancelled step may leave, and return its layer."""
         if self._ahead is None:
             return None
         (layer, upload), self._ahead = self._ahead, None
@@ -176,7 +180,7 @@ def _addresses(tensors: Iterable[Tensor]) -> set[int]:
 
 
 class HostLayer:
-    """The `Placement` of one offloaded layer."""
+    """Runs one offloaded MoE layer's experts on the GPU and the CPU. Implements `Placement`."""
 
     def __init__(
         self, shared: HostExperts, layer: Experts, staged: MLP, cache: ExpertCache
@@ -214,7 +218,7 @@ class HostLayer:
         step.run(ops.HostWork("take back", exchange.take_back))
 
     def program(self, step: Step) -> Program:
-        """The ops that the CPU runs for a step of this shape."""
+        """The ops that compute the CPU's share of the experts, for a step of this shape."""
         buffer = self._buffer(step, self.shared.memory)
         routing = buffer.routing
 
@@ -230,7 +234,7 @@ class HostLayer:
         return compute
 
     def _buffer(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
-        """The transfer buffer in `memory`, or by default the one on the GPU."""
+        """The layer's TransferBuffer laid out in `memory`, or by default in the GPU's workspace."""
         workspace = step.workspace
         if memory is None:
             memory = workspace.take("transfer", len(self.shared.memory), dtype=torch.uint8)
@@ -238,7 +242,7 @@ class HostLayer:
 
 
 class _Exchange:
-    """The two host calls with which one layer hands work to the CPU and takes the result back."""
+    """The two host calls that send an MoE layer's input to the CPU and fetch the CPU's result."""
 
     def __init__(
         self, owner: HostLayer, step: Step, card: TransferBuffer, host: TransferBuffer, sums: Tensor
@@ -268,7 +272,7 @@ class _Exchange:
         traffic.hand_over_s += perf_counter() - began
 
     def take_back(self) -> None:
-        """Compute the misses on the CPU. The GPU's hits are already queued, so the two overlap."""
+        """Compute the uncached experts on the CPU while the GPU runs its queued, cached ones."""
         if not self._misses:
             return
         owner, traffic = self._owner, self._owner.shared.traffic
@@ -287,7 +291,7 @@ class _Exchange:
                 traffic.cached_bytes += weights.nbytes
 
     def _compute(self) -> None:
-        """Run the CPU's experts. A second call means a replayed step, so it records their ops."""
+        """Run the CPU's experts. A second call means the step is being replayed, so record them."""
         backend = self._owner.shared.backend
         self._uses += 1
         if self._uses == 2:

@@ -14,11 +14,11 @@ Grid = tuple[int, int]  # height and width, in patches
 
 @dataclass(frozen=True, kw_only=True)
 class ImageLayout(ABC):
-    token_id: int  # of the placeholder
+    token_id: int  # the id of the placeholder token that stands for an image in a prompt
     patch: int  # pixels along a patch's side
-    merge: int  # patches along a token's side
+    merge: int  # A square of this many patches a side merges into one token.
     values: int  # numbers in a flattened patch
-    axes: int  # of a rotary position
+    axes: int  # the number of coordinates in a rotary position
 
     @abstractmethod
     def tokens(self, grid: Grid) -> int: ...
@@ -37,7 +37,7 @@ class ImageLayout(ABC):
 
 
 class ImageEmbedding(NamedTuple):
-    """An image's embeddings, which replace its placeholders'. A chunk may hold only some."""
+    """An image's embeddings, which replace its placeholder tokens'. A step may cover only some."""
 
     first_row: int
     rows: int

@@ -23,16 +23,17 @@ from xrun.models.vision.image_layout import Grid, ImageLayout
 from xrun.quant.loader import Loader
 
 ROWS = 1024
-SCORES = 2**26  # The most attention scores of one call, which torch's unfused path allocates.
+SCORES = 2**26  # the most attention scores per call, which torch's unfused fallback allocates
 
-Heartbeat = Callable[[], None]  # called after each block, to restart the step's deadline
-Turn = Callable[[Tensor, slice], Tensor]  # rotates [rows, heads, head size] of these patches
+Heartbeat = Callable[[], None]  # called after each block of patches, to restart the step's timeout
+# Applies rotary to q or k [rows, heads, head size] of a slice of the patches.
+Turn = Callable[[Tensor, slice], Tensor]
 
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
 
 
 class Dense:
-    """A linear module, or a convolution whose stride is its size."""
+    """A linear module, or a convolution whose stride equals its kernel size, run as a matmul."""
 
     def __init__(self, loader: Loader, name: str, *shape: int) -> None:
         self.dtype = FLOATS[loader.policy.tower_dtype]
@@ -56,7 +57,7 @@ class LayerNorm:
 @dataclass(frozen=True, kw_only=True)
 class TowerLayer:
     attention_norm: LayerNorm
-    qkv: Sequence[Dense]  # one module or three
+    qkv: Sequence[Dense]  # one fused projection, or separate ones for q, k and v
     out: Dense
     mlp_norm: LayerNorm
     up: Dense
@@ -95,11 +96,11 @@ class Tower(ABC):
 
     @abstractmethod
     def _build(self, config: Config, loader: Loader, name: str) -> None:
-        """Claim the weights under `name`. `config` reads the tower's settings."""
+        """Declare the tower's weights, stored under `name`. `config` holds the tower's settings."""
 
     @abstractmethod
     def learned_positions(self, grid: Grid) -> Tensor:
-        """A new float32 tensor [patches, width], in the order of the pixels."""
+        """The position embeddings, as new float32 [patches, width] in input patch order."""
 
     @abstractmethod
     def merged(self, x: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
@@ -109,7 +110,7 @@ class Tower(ABC):
         return lambda x, rows: x
 
     def __call__(self, pixels: Tensor, grid: Grid, heartbeat: Heartbeat) -> Tensor:
-        """float32 [tokens, hidden], from pixels [patches, values] on the host."""
+        """Encode an image's host pixels [patches, values] as float32 [tokens, hidden]."""
         x, turn = self.learned_positions(grid), self.rotary(grid)
         for rows in blocks(len(x), ROWS, heartbeat):
             x[rows] += self.patch_embedding(pixels[rows].to(x.device))
@@ -126,9 +127,10 @@ class Tower(ABC):
         rows, merged = min(patches, ROWS), self.width * merge**2
         floats = (
             self.table.numel()
-            + 2 * patches * self.width  # the stream, and a reordered copy
+            + 2 * patches * self.width  # the residual stream, and a reordered copy of it
             + rows * (12 * self.width + 2 * self.inner + self.layout.values)
-            + merged * max(merged, self.inner, self.hidden)  # a widened weight
+            # one weight matrix, converted to float32
+            + merged * max(merged, self.inner, self.hidden)
             + 2 * min(self.heads * patches * rows, max(SCORES, self.heads * patches))
             + (2 * tokens + min(2 * tokens + chunk, context)) * self.hidden
         )
@@ -149,7 +151,7 @@ class Tower(ABC):
     def each_square(
         self, x: Tensor, merger: Callable[[Tensor], Tensor], heartbeat: Heartbeat
     ) -> Tensor:
-        """Apply `merger` by block. It maps [tokens, a token's patches, width] to embeddings."""
+        """Merge patches in batches. `merger` maps [tokens, patches each, width] to embeddings."""
         squares = x.unflatten(0, (-1, self.layout.merge**2))
         out = x.new_empty(len(squares), self.hidden)
         for rows in blocks(len(out), max(ROWS // squares.shape[1], 1), heartbeat):
@@ -166,7 +168,7 @@ class Tower(ABC):
             new_q, new_k, new_v = projected.unflatten(1, (3, self.heads, -1)).unbind(1)
             for whole, part in ((q, turn(new_q, rows)), (k, turn(new_k, rows)), (v, new_v)):
                 whole[0, :, rows] = part.transpose(0, 1)
-        # Each block's output overwrites its queries, which no later block reads.
+        # To save memory, each block of patches overwrites its queries with its attention output.
         for rows in blocks(patches, min(max(SCORES // (self.heads * patches), 1), ROWS), heartbeat):
             q[:, :, rows] = self._attend(q[:, :, rows], k, v)
         for rows in blocks(patches, ROWS, heartbeat):

@@ -1,4 +1,4 @@
-"""compressed-tensors' integers: packed into words as [N, K / per word], or one in each byte."""
+"""Reads compressed-tensors' integer weights: packed along the inputs into int32, or one a byte."""
 
 import torch
 

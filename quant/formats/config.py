@@ -1,4 +1,4 @@
-"""A checkpoint's quantization_config, which is consulted only for what shapes cannot show."""
+"""A checkpoint's quantization_config, consulted only for what tensor shapes cannot show."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -35,12 +35,12 @@ class QuantConfig:
         return value if isinstance(value, dict) else {}
 
     def is_symmetric(self, module: str) -> bool:
-        # Matching every expert against every pattern would take seconds.
+        # Search module overrides only if one changes `sym`: over all experts it takes seconds.
         own = self._override(module).get("sym") if self._sym_varies else None
         return (self._sym if own is None else own) is True
 
     def group_size(self, module: str, columns: int, groups: int) -> int:
-        """The config's group size. Shapes cannot tell 8 groups of 120 from 7.5 groups of 128."""
+        """A module's group size. Shapes alone cannot tell 8 groups of 120 from 7.5 of 128."""
         if groups == 1:
             return columns
         even = divide_up(columns, groups)
@@ -65,7 +65,7 @@ class QuantConfig:
         tensors.claim(name, (columns,), (torch.int32, torch.int64))
         if tensors.checkpoint.is_downloaded(name):
             groups = tensors.read(name)
-            # compressed-tensors leaves -1 in a layer that it did not reorder.
+            # compressed-tensors fills g_idx with -1 in a layer that it did not reorder.
             ordered = not (groups.equal(torch.arange(columns) // group) or (groups == -1).all())
         else:
             ordered = self.values.get("desc_act", self.method == "compressed_tensors")
@@ -86,7 +86,8 @@ class QuantConfig:
             for written in [module] if module in overrides else overrides:
                 pattern, own = written.removeprefix("+:"), overrides[written]
                 if pattern.startswith("-:") or not isinstance(own, dict):
-                    continue  # Such an entry names modules that are not quantized.
+                    # A `-:` pattern, or an entry with no settings, names unquantized modules.
+                    continue
                 with suppress(re.error, OverflowError):
                     if pattern == module or matches(pattern, module):
                         return own
@@ -101,12 +102,12 @@ def _find(tensors: Tensors) -> Mapping[str, Any]:
                 found = config.get(key)
                 if isinstance(found, dict):
                     return found
-    # A damaged file raises, since it may be the only record of how zero points are stored.
+    # Let a damaged quantization config file raise: it may be the only record of zero point format.
     return next(filter(None, map(checkpoint.read_json, QUANTIZATION_CONFIGS)), {})
 
 
 def _group_sizes(value: object) -> Iterator[int]:
-    """Every group size that is named, the outermost first."""
+    """Yield every group size that a nested quantization config names, the outermost first."""
     if isinstance(value, dict):
         block = value.get("weight_block_size") or value.get("block_structure")
         for size in (value.get("group_size"), *(block[-1:] if isinstance(block, list) else ())):

@@ -15,7 +15,8 @@ WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
 # xrun scales activations and the KV cache dynamically, so it ignores their stored scales.
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
 
-_ALSO_READ = ("", "fbgemm_fp8", "modelopt")  # quant_methods that --quantization has no name for
+# Supported quant_method values that are not choices of --quantization.
+_ALSO_READ = ("", "fbgemm_fp8", "modelopt")
 _PLAIN_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.bool)  # Buffers may be int64 or bool.
 
 
@@ -47,7 +48,7 @@ def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
 def open_stored(
     tensors: Tensors, settings: QuantConfig, module: str, rows: int, columns: int
 ) -> tuple[str, Stored]:
-    """The module's weight, and the name of its packing."""
+    """Detect how a module is stored, and return the format's name and readers for its weight."""
     arguments = (tensors, settings, module, rows, columns)
     name = f"{module}.weight"
     if f"{module}.qweight" in tensors:

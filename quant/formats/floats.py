@@ -17,7 +17,8 @@ def open_fp8(
 ) -> Stored:
     codes, name = f"{module}.weight", f"{module}.weight_scale"
     dtype = tensors.claim(codes, (rows, columns), FP8_DTYPES).dtype
-    if f"{name}_inv" in tensors:  # Despite its name, this scale also multiplies the codes.
+    # Despite its name, weight_scale_inv multiplies the FP8 values, just as weight_scale does.
+    if f"{name}_inv" in tensors:
         name += "_inv"
     if tensors.info(name).dtype in (torch.uint8, torch.float8_e8m0fnu):
         raise tensors.unsupported("MXFP8")
@@ -32,7 +33,7 @@ def open_fp8(
 
 
 def open_mxfp4(tensors: Tensors, module: str, rows: int, columns: int) -> Stored:
-    """Two E2M1 codes to a byte, and a power of two as the scale of each 32."""
+    """Open an MXFP4 weight: two E2M1 codes per byte, and a power-of-two scale per 32 columns."""
     blocks, scales = f"{module}.weight_blocks", f"{module}.weight_scales"
     shape = (rows, divide_up(columns, BLOCK))
     tensors.claim(blocks, (*shape, BLOCK // 2), (torch.uint8,))

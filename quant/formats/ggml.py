@@ -16,7 +16,8 @@ from xrun.kernels.layouts.packed import Format
 from xrun.quant.formats.stored import MatrixReader, Stored, Tensors
 
 Bytes = NDArray[np.uint8]
-Part = Callable[[Bytes], NDArray[Any]]  # extracts one field from blocks of [count, bytes]
+# extracts one field from GGUF blocks, given as [blocks, bytes]
+Part = Callable[[Bytes], NDArray[Any]]
 
 
 class _Layout(NamedTuple):
@@ -27,14 +28,14 @@ class _Layout(NamedTuple):
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Unpack bit fields. Each `run` bytes give their lowest fields first, then the next."""
+    """Unpack `bits`-bit fields. Each `run` bytes give all their lowest fields, then the next."""
     runs = data.reshape(len(data), -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return (runs >> shifts & (1 << bits) - 1).reshape(len(data), -1).astype(np.uint8, copy=False)
 
 
 def _halves(start: int, *signs: int) -> Part:
-    """Read float16 values at `start`, times `signs`: the scale, and optionally the offset."""
+    """A reader of a GGUF block's float16 scale, and any offset, at byte `start`, times `signs`."""
     end = start + 2 * len(signs)
     return lambda blocks: blocks[:, start:end].copy().view(np.float16) * np.array(signs, np.float16)
 
@@ -48,7 +49,7 @@ def _five_bits(start: int) -> Part:
 
 
 def _six_bit_pairs(blocks: Bytes) -> Bytes:
-    """The eight 6-bit scales and minimums of Q4_K and Q5_K.
+    """Unpack the eight 6-bit scales and minimums of each Q4_K or Q5_K block.
 
     The last four of each keep their top two bits in the bytes of the first four.
     """
@@ -58,10 +59,11 @@ def _six_bit_pairs(blocks: Bytes) -> Bytes:
 
 
 def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
-    """For a type whose weight is a small integer × a subscale × `unit` × the float16 at `place`.
+    """The layout of a GGUF type whose weight is integer × subscale × `unit` × a float16 scale.
 
-    With that float16 set to 1, the gguf package gives integer × subscale, and each subblock's
-    greatest common divisor separates the two. So xrun needs none of these types' codebooks.
+    With that scale, at byte `place`, set to 1, the gguf package gives integer × subscale, and each
+    sub-block's greatest common divisor separates the two. So xrun needs no codebooks for these
+    types.
     """
 
     def factored(blocks: Bytes) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
@@ -82,7 +84,7 @@ def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
 
 @cache
 def _byte_divisors() -> NDArray[np.int16]:
-    """Each number's largest divisor that fits a signed byte."""
+    """A table of each integer below 4096's largest divisor that fits in a signed byte."""
     largest = np.ones(1 << 12, np.int16)
     for divisor in range(2, 128):
         largest[::divisor] = divisor

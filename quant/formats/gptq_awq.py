@@ -1,6 +1,7 @@
-"""The GPTQ and AWQ packings, which AutoRound also writes. K is inputs, N outputs, G a group.
+"""Reads the GPTQ and AWQ formats, which AutoRound also writes.
 
-At 4 bits, GPTQ's codes are [K / 8, N] and AWQ's [K, N / 8]. Both have zero points [K / G, N / 8].
+With K inputs, N outputs and group size G, GPTQ's 4-bit codes are [K / 8, N] and AWQ's are [K, N /
+8]. Both have zero points [K / G, N / 8].
 """
 
 import torch
@@ -13,7 +14,8 @@ from xrun.quant.formats.readers import count_bits, unpacked
 from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
 
 _ONES = {4: 0x11111111, 8: 0x01010101}
-_AWQ_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # A word has its even outputs first.
+# The position of each output within a packed int32, by bits: AWQ puts the even outputs first.
+_AWQ_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
 
 
 def open_gptq(
@@ -21,7 +23,7 @@ def open_gptq(
 ) -> Stored:
     codes, scales, zeros = (f"{module}.{each}" for each in ("qweight", "scales", "qzeros"))
     words, groups = tensors.matrix_shape(codes)[0], tensors.matrix_shape(scales)[0]
-    # AutoRound may pad the codes to whole groups, so the bits are first inferred from the zeros.
+    # AutoRound may pad qweight to whole groups, so infer the bit width from qzeros if possible.
     fitting = [n for n in (4, 8) if divide_up(rows * n, 32) == tensors.matrix_shape(zeros)[1]]
     bits = fitting[0] if len(fitting) == 1 else count_bits(tensors, words, columns)
     group = settings.group_size(module, columns, groups)
@@ -33,8 +35,8 @@ def open_gptq(
     zero_words = tensors.grid(zeros, transposed=True)
     scale_grid, zero_grid = tensors.grid(scales, transposed=True), None
     if settings.is_symmetric(module):
-        # The zero point is the middle code. Some writers store it minus one and others do not, with
-        # the same config, so the stored value is ignored.
+        # A symmetric weight's zero point is the middle code. Some quantizers store it minus one and
+        # others do not, with the same config, so the stored value is ignored.
         scale_grid = _checking_zeros(scale_grid, unpacked(zero_words, bits, axis=0), tensors, zeros)
     elif _zeros_are_stored_less_one(settings):
         zero_grid = unpacked(_plus_ones(zero_words, bits), bits, axis=0)
@@ -54,7 +56,10 @@ def open_gptq(
 def _checking_zeros(
     scales: MatrixReader, zeros: MatrixReader, tensors: Tensors, name: str
 ) -> MatrixReader:
-    """Read `scales`, and refuse zero points that differ, since ignoring those gives wrong text."""
+    """Wrap a reader of scales so that it raises if a "symmetric" weight's zero points vary.
+
+    Ignoring such zero points would make the model generate wrong text.
+    """
 
     def read(rows: slice, columns: slice) -> Tensor:
         lowest, highest = zeros(rows, columns).aminmax()
@@ -76,7 +81,7 @@ def _zeros_are_stored_less_one(settings: QuantConfig) -> bool:
 
 
 def _plus_ones(words: MatrixReader, bits: int) -> MatrixReader:
-    """Add 1 to zero points a word at a time, as the writer's subtraction borrowed across them."""
+    """Undo GPTQ's minus one on zero points by whole int32s, as it borrowed across packed fields."""
 
     def read(rows: slice, columns: slice) -> Tensor:
         return (words(rows, columns).long() + _ONES[bits]).int()

@@ -13,20 +13,20 @@ _USUAL_BLOCK_HEIGHT = 128
 
 
 def count_bits(tensors: Tensors, words: int, values: int) -> int:
-    """The bits per value, given that `values` values fill `words` words."""
+    """Infer a weight's bit width, given that `values` values are packed into `words` int32s."""
     for bits in (4, 8):
         if words == divide_up(values * bits, 32):
             return bits
     bits = round(words * 32 / values)
     if bits in (1, 2, 3, 5, 6, 7):
         raise tensors.unsupported(f"{bits}-bit")
-    return 4  # The caller's check of the tensor's shape then reports the mismatch.
+    return 4  # No bit width fits: the caller's check of the tensor's shape reports the error.
 
 
 def unpacked(
     words: MatrixReader, bits: int, *, axis: int, order: Sequence[int] = ()
 ) -> MatrixReader:
-    """Unpack words along `axis`, lowest bits first. `order` is each value's place in its word."""
+    """A reader that unpacks int32s along `axis`, low bits first, or in the field order `order`."""
     each = 32 // bits
 
     def read(rows: slice, columns: slice) -> Tensor:
@@ -48,9 +48,9 @@ def unpacked(
 def by_blocks(
     tensors: Tensors, name: str, rows: int, dtypes: tuple[torch.dtype, ...], height: object = None
 ) -> tuple[MatrixReader, int]:
-    """Read scales or zero points that are stored per tensor, row, group or block, as one per row.
+    """A reader that expands per-tensor, per-group or per-block scales or zero points to each row.
 
-    Also returns the groups in a row. `height` is the rows of a block, according to the config.
+    Also returns the number of groups in a row. `height` is the config's rows per block.
     """
     shape = tensors.claim(name, tensors.info(name).shape, dtypes).shape
     bands, groups = (math.prod(shape), 1) if len(shape) < 2 else tensors.matrix_shape(name)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, and one linear weight in the terms that all disk formats share."""
+"""Access to a checkpoint's tensors, and a format-independent description of a stored weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,29 +12,31 @@ from xrun.errors import ErrorText, ModelError
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# Reads some rows and columns of a matrix, unpacked, and touches no others.
+# Reads and unpacks a slice of rows and columns of a stored matrix, without reading the rest.
 MatrixReader = Callable[[slice, slice], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """weight = (code - zero) × scale - offset, as in Format"""
+    """Readers for one linear weight in a checkpoint: weight = (code - zero) × scale - offset."""
 
-    kind: str  # as in Format
+    kind: str  # the type of the codes, such as int4 or bfloat16, as in Format.kind
     codes: MatrixReader  # [rows, columns]: floats, or uint8 for integers
     group: int = 0  # columns that share a scale; 0 for no scales
     scale: str = "float32"
     scales: MatrixReader | None = None  # [rows, groups]
-    zeros: MatrixReader | None = None  # uint8 [rows, groups]; without them, the middle code
+    # zero points, uint8 [rows, groups]; if None, the zero point is the middle code
+    zeros: MatrixReader | None = None
     offsets: bool = False  # whether each scale and each subscale is followed by an offset
     subblock: int = 0
     subscales: MatrixReader | None = None  # uint8 [rows, subblocks]
-    inexact: bool = False  # True for floats that were dequantized from a type no kernel reads.
+    # Whether `codes` are floats dequantized from a GGUF type that no kernel reads.
+    inexact: bool = False
     group_of: Callable[[], Tensor] | None = None  # reads g_idx, for activation order
 
 
 class Tensors:
-    """A checkpoint's tensors, with a record of those that the model has accounted for."""
+    """A checkpoint's tensors, with a record of which ones the model has used or chosen to skip."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -52,7 +54,10 @@ class Tensors:
         return self.checkpoint.read(name)
 
     def add_aliases(self, names: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
-        """Name a view of each item of the stacked tensor `source`. * stands for its index."""
+        """Register an alias for a view of each expert in the stacked tensor `source`.
+
+        In `names`, * stands for the expert's index.
+        """
         stack = self.infos[source]
         part = view(torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta"))
         info = TensorInfo(stack.dtype, tuple(part.shape), part.nbytes)
