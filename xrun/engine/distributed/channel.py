@@ -1,4 +1,7 @@
-"""Shared memory between the ranks. The memory has no name, so no file can outlive a run."""
+"""Shared memory through which tensor-parallel ranks exchange batches, sums and errors.
+
+The memory is a file with no name, so nothing is left behind when the processes end.
+"""
 
 import ctypes
 import errno
@@ -16,16 +19,17 @@ from numpy.typing import NDArray
 from xrun.errors import RunError, XrunError
 from xrun.io.files import nameless_file
 
-MESSAGE_BYTES = 1 << 20  # A larger all-reduce has been seen to hang on B60s, at 22 MB.
+# The most that a rank sends at once. An all-reduce of 22 MB has been seen to hang on B60 GPUs.
+MESSAGE_BYTES = 1 << 20
 _ERROR_BYTES = 16000
 
 _HEADER = np.dtype(
     [
         ("semaphore", "u1", 64),
         ("pid", "i8"),
-        ("heartbeat", "i8"),  # grows for as long as the process is not frozen
-        ("arrivals", "i8"),  # how many exchanges the rank has reached
-        ("failed", "i8"),  # when the rank raised, on the monotonic clock; 0 if it has not
+        ("heartbeat", "i8"),  # a counter that a worker increments until it freezes or dies
+        ("arrivals", "i8"),  # how many calls of `exchange`, the barrier, the rank has entered
+        ("failed", "i8"),  # when the rank reported an error, in monotonic ns; 0 if it has not
         ("error", f"S{_ERROR_BYTES}"),  # a pickled XrunError
     ]
 )
@@ -33,7 +37,7 @@ _LENGTH_BYTES = 8
 
 
 class ClosedError(Exception):
-    """Rank 0 has ended the run."""
+    """Raised in a rank that is still waiting or loading when rank 0 shuts the ranks down."""
 
 
 class SharedChannel:
@@ -44,7 +48,8 @@ class SharedChannel:
         headers, messages, self._closed = np.split(memory, [size * _HEADER.itemsize, -1])
         self.headers = headers.view(_HEADER)
         self._arrivals = self.headers["arrivals"]
-        # Exchanges alternate between two sets of buffers, since a slow rank may still read one.
+        # Exchanges alternate between two sets of buffers, so that a fast rank can write its next
+        # message while a slow rank still reads the previous one.
         self._messages = messages.reshape(2, size, MESSAGE_BYTES)
         self._semaphores = [
             ctypes.c_void_p(headers.ctypes.data + index * _HEADER.itemsize) for index in range(size)
@@ -67,12 +72,12 @@ class SharedChannel:
 
     @property
     def outbox(self) -> NDArray[np.uint8]:
-        """Where this rank writes its part of the next exchange."""
+        """The shared buffer in which this rank writes its message for the next `exchange`."""
         box: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2, self.rank]
         return box
 
     def exchange(self) -> NDArray[np.uint8]:
-        """A barrier. Returns every rank's outbox, which is valid until the next exchange ends."""
+        """Wait for all ranks, and return their messages, valid until the next exchange ends."""
         messages: NDArray[np.uint8] = self._messages[self._arrivals[self.rank] % 2]
         self._arrivals[self.rank] += 1
         own = self._semaphores[self.rank]
@@ -89,7 +94,7 @@ class SharedChannel:
         return messages
 
     def broadcast(self, value: object = None) -> Any:
-        """Returns rank 0's value. Unpickling is safe, since only this run can write here."""
+        """Return rank 0's `value` on every rank. Pickle is safe, as only the ranks write here."""
         data = b""
         if self.rank == 0:
             data = pickle.dumps(value)
@@ -105,7 +110,7 @@ class SharedChannel:
         return value if self.rank == 0 else pickle.loads(received[_LENGTH_BYTES:])
 
     def report(self, error: XrunError) -> None:
-        """Leave an error for rank 0: with its fields if they can be sent, and otherwise as text."""
+        """Store a worker's error for rank 0 to read, as text if it is too big or unpicklable."""
         data = pickle.dumps(RunError(error.render({})[: _ERROR_BYTES // 8]))
         with suppress(Exception):
             whole = pickle.dumps(error)
@@ -121,7 +126,7 @@ class SharedChannel:
         return {rank: pickle.loads(self.headers["error"][rank]) for rank in failed}
 
     def close(self) -> None:
-        """Make every exchange raise, now and later."""
+        """Make `exchange` raise ClosedError on all ranks, including those now waiting in it."""
         self._closed[0] = 1
         for semaphore in self._semaphores:
             self._libc.sem_post(semaphore)

@@ -1,4 +1,4 @@
-"""All-reduce through torch.distributed or shared host memory, tested at start-up."""
+"""All-reduce by torch.distributed or shared host memory. Its sums are verified at start-up."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Reducer = Callable[[Tensor], None]
 
 CHOICE = "XRUN_COLLECTIVES"
 LOOPBACK = "127.0.0.1"
-FOREVER = timedelta(days=3650)  # The watchdog keeps the deadlines.
+FOREVER = timedelta(days=3650)  # torch.distributed's timeout. RankGroup detects stalls instead.
 _MESSAGE = MESSAGE_BYTES // 4
 _CHECKED_SIZES = (1, 2048, 3 * _MESSAGE + 5)
 # By default, oneCCL prints warnings to standard output. It also listens on the network, and
@@ -42,7 +42,10 @@ def wants_host_memory(device: torch.device) -> bool:
 def connect(
     channel: SharedChannel, store: dist.Store, device: torch.device, host: bool
 ) -> tuple[Reducer, str | None]:
-    """Returns an all-reduce that passed its test on every rank, and a warning if it fell back."""
+    """Return an all-reduce that gave correct test sums on every rank, and a warning or None.
+
+    The warning says why torch.distributed was given up for shared host memory.
+    """
     through_host = partial(host_all_reduce, channel)
     problem = None
     if not host:
@@ -64,7 +67,7 @@ def connect(
 
 
 def host_all_reduce(channel: SharedChannel, tensor: Tensor) -> None:
-    # numpy does the work on a CPU, since a torch op would wake threads that then spin.
+    # The sum uses numpy, since a torch op would wake CPU threads that then busy-wait.
     on_host = tensor.is_cpu
     values = (tensor if on_host else tensor.cpu()).numpy().reshape(-1)
     for first in range(0, len(values), _MESSAGE):
@@ -77,14 +80,16 @@ def host_all_reduce(channel: SharedChannel, tensor: Tensor) -> None:
 
 
 class Distributed:
-    """xccl on GPUs and gloo on CPUs."""
+    """An in-place all-reduce by torch.distributed: its xccl backend on GPUs, and gloo on CPUs."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         self._group = open_process_group(store, rank, size, device)
-        # oneCCL keeps a peer's handle to a buffer after it is freed, so there is only this one.
+        # Every all-reduce is staged in this one buffer, since oneCCL keeps a peer's handle to a
+        # buffer even after the buffer is freed.
         self._buffer = torch.empty(_MESSAGE, dtype=torch.float32, device=device)
         self._options = dist.AllreduceOptions()
-        # This keeps xccl on the kernels' queue. Otherwise it joins two queues with events.
+        # A synchronous all-reduce runs on the same SYCL queue as the model's kernels. An
+        # asynchronous one would use a second queue, synchronized with events.
         self._options.asyncOp = False
 
     def __call__(self, tensor: Tensor) -> None:
@@ -104,7 +109,7 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
     if device.type == "xpu":
         for name, value in _ONECCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        if torch.__version__ < "2.9":  # Before 2.9, the constructor takes no options.
+        if torch.__version__ < "2.9":  # Before torch 2.9, ProcessGroupXCCL takes no options.
             return kind(dist.PrefixStore("xrun", store), rank, size)
         options = kind.Options()
         options.global_ranks_in_group, options.group_name = list(range(size)), "xrun"
@@ -116,7 +121,7 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
 
 
 def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device) -> bool:
-    """Test by value, since a driver may advertise peer access and still copy wrong bytes."""
+    """Whether known inputs sum correctly. A driver may claim peer access yet copy wrong bytes."""
     results = []
     for count in _CHECKED_SIZES:
         pattern = (torch.arange(count) % 1009 + 1).float()

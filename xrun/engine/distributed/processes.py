@@ -21,12 +21,12 @@ from xrun.io.child import child_environment, command_for
 from xrun.plan import Plan
 
 _GRACE_S = 2
-_DYING_S = 1  # the time from a dying process's sockets closing to its exit status
+_DYING_S = 1  # seconds to wait, after a dying worker's sockets close, for its exit status
 
 
 class WorkerProcesses:
     def __init__(self, plan: Plan) -> None:
-        """Call this on a thread that lives as long as the run: the children die with it."""
+        """Start the workers. The calling thread must outlive them: Linux kills them if it ends."""
         self.channel = SharedChannel.create(plan.tensor_parallel_size)
         self.ranks = range(1, self.channel.size)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
@@ -47,7 +47,7 @@ class WorkerProcesses:
         return int(self.channel.headers["heartbeat"][rank])
 
     def loss(self, during: str, suspected: bool = False) -> XrunError | None:
-        """The error for a rank that has died or raised."""
+        """The error to raise if a worker has died or reported an exception, and otherwise None."""
         raised = self.channel.errors()
         # When a rank dies, torch.distributed raises in its peers before the death can be seen.
         until = time.monotonic() + (_DYING_S if suspected or raised else 0)
@@ -72,7 +72,7 @@ class WorkerProcesses:
             self._end_under_torchrun()
         self.channel.close()
         for child in self._children.values():
-            child.kill()  # A worker holds nothing that needs saving.
+            child.kill()  # SIGKILL is safe, since a worker has no state to save.
         for child in self._children.values():
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_GRACE_S)
@@ -82,14 +82,15 @@ class WorkerProcesses:
     def _end_under_torchrun(self) -> None:
         """Kill the workers, since torchrun would take half a minute to end a frozen one."""
         if threading.current_thread() is threading.main_thread():
-            # torchrun then sends TERM to the other ranks, which would cut off rank 0's report.
+            # When a worker dies, torchrun sends SIGTERM to the remaining ranks. Rank 0 ignores it,
+            # so that it can finish printing its error.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in filter(None, self.channel.headers["pid"][1:].tolist()):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
     def _ended(self) -> dict[int, int]:
-        """The exit status of each child that has ended without a report."""
+        """By rank, the exit status of each worker that exited without reporting an error."""
         statuses = {rank: child.poll() for rank, child in self._children.items()}
         failed = self.channel.headers["failed"]
         return {rank: x for rank, x in statuses.items() if x is not None and not failed[rank]}
@@ -110,7 +111,7 @@ class WorkerProcesses:
             stderr=subprocess.STDOUT,
             pass_fds=[self.channel.descriptor],
             env=environment,
-            start_new_session=True,  # Ctrl-C is for rank 0 to decide on.
+            start_new_session=True,  # The terminal's Ctrl-C then reaches only rank 0.
         )
 
     def _describe_end(self, rank: int, status: int) -> str | ErrorText:
@@ -131,7 +132,7 @@ def channel_key() -> str:
 
 
 def _loopback_store(size: int) -> tuple[dist.Store, int]:
-    """A store on a socket of our own, since by default a TCPStore listens on every interface."""
+    """A loopback-only TCPStore and its port. By default, a TCPStore listens on all interfaces."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
         descriptor = listener.detach()

@@ -41,7 +41,7 @@ from xrun.progress import Advance, Progress
 
 T = TypeVar("T")
 
-_START_UP_S = 60.0  # the shortest deadline for a worker that is importing or loading
+_START_UP_S = 60.0  # the minimum timeout, in seconds, for a worker that is importing or loading
 _FROZEN_S = 1.0  # A worker with no heartbeat for this long is named as the cause of a stall.
 
 
@@ -56,7 +56,8 @@ class RankGroup:
         self._failure: XrunError | None = None
         self._idle_timers, self._checked = defaultdict[int, StallTimer](StallTimer), monotonic()
         self._thread = DeviceThread()
-        self._workers: list[WorkerProcesses] = []  # one or none; shared with the finalizer
+        # Empty without tensor parallelism, else one item. A list, so that the finalizer sees it.
+        self._workers: list[WorkerProcesses] = []
         self._end = weakref.finalize(self, _end, self._thread, self._workers)
         try:
             with keeping_signal_handlers():
@@ -70,7 +71,10 @@ class RankGroup:
         return not self._end.alive
 
     def launch(self, batch: Batch) -> None:
-        """Start a step, and wait until it launches, lest the caller's use of the GIL delay it."""
+        """Start a step on the device thread, and wait briefly for its kernels to be submitted.
+
+        If the caller went on at once, its use of the GIL would delay the submission.
+        """
         runner, workers, launched = self.runner, self._workers, SimpleQueue[None]()
         ending = self._thread.ending.is_set
 
@@ -85,7 +89,7 @@ class RankGroup:
             launched.get(timeout=TICK_S)
 
     def collect(self) -> tuple[Output, float]:
-        """The step's output, and the seconds that it took."""
+        """Wait for the step that `launch` started. Returns its output and its time in seconds."""
         result: tuple[Output, float] = self._finish()
         return result
 
@@ -96,10 +100,10 @@ class RankGroup:
         return bool(self._finish())
 
     def check(self) -> None:
-        """Between steps: raise if a rank has been lost, or has been frozen for the deadline."""
+        """Between steps, raise if a worker has died, failed, or been frozen for --step-timeout."""
         if self.is_closed:
             return
-        # A long gap between two checks may be time for which the whole run was suspended.
+        # Cap the time counted since the last check: all ranks may have been suspended meanwhile.
         ticks = min(monotonic() - self._checked, _FROZEN_S) / TICK_S
         self._checked, deadline_s = monotonic(), self._plan.step_timeout
         frozen_s = deadline_s and max(deadline_s, _FROZEN_S)
@@ -132,10 +136,10 @@ class RankGroup:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """Close the model and raise: after a failed step, the ranks' state is unknown."""
+        """Shut all ranks down and raise, since their state is unknown after a failed step."""
         self._failure = error if isinstance(error, XrunError) else None
         self.close(failed=True)
-        if self._failure and self._thread.is_alive:  # The thread is stuck in the driver.
+        if self._failure and self._thread.is_alive:  # The device thread is hung in the driver.
             self.runner.backend.abandon()
         if isinstance(error, RunError) and not isinstance(error, DeviceError):
             self._failure = DeviceError(ErrorText("{error}", error=error))
@@ -143,7 +147,8 @@ class RankGroup:
         raise error
 
     def _heartbeats(self) -> int:
-        # After a reset a wait may never end, and the deadline would blame a slow machine.
+        # After a GPU reset, a wait on the device may never return. Report the reset itself, since
+        # the timeout's message would suggest that the machine is only slow.
         self.runner.backend.check_for_reset()
         return self.runner.executor.heartbeats
 
@@ -157,7 +162,8 @@ class RankGroup:
         backend = backend or open_backend(plan, device)
         self._thread.call(lambda: select_device(device))
         if plan.tensor_parallel_size == 1:
-            with torch.inference_mode(False):  # Inference tensors would be read-only later.
+            # Tensors created in a caller's inference mode could not be updated outside that mode.
+            with torch.inference_mode(False):
                 return Runner(plan, checkpoint, backend, group, progress, drafter)
         workers = self._thread.call(lambda: WorkerProcesses(plan))
         self._workers.append(workers)
@@ -178,12 +184,13 @@ class RankGroup:
             lambda: Runner(plan, checkpoint, backend, group, progress, drafter), during
         )
         self._watch(channel.exchange, during)
-        for each in checkpoints:  # Another rank may have opened the files after this one's load.
+        # Raise if the checkpoint files changed: a slower rank may have loaded different weights.
+        for each in checkpoints:
             each.refuse_changes()
         return runner
 
     def _until_closed(self, progress: Progress) -> Progress:
-        """A progress callback that stops the device thread's load once the group is closed."""
+        """Wrap `progress` to abort weight loading with ClosedError once this group is closed."""
 
         @contextmanager
         def guarded(label: str, total: int, unit: str) -> Iterator[Advance]:
@@ -203,9 +210,9 @@ class RankGroup:
         return value
 
     def _await(self, during: str, deadline_s: float, heartbeats: Callable[[], int]) -> Any:
-        """Wait for the device thread's job. Each heartbeat restarts the deadline.
+        """Wait for the device thread's job. Raise if `heartbeats()` is constant for `deadline_s`.
 
-        With a deadline of 0, only a frozen worker process counts as a stall.
+        With a `deadline_s` of 0, only a frozen worker process counts as a stall.
         """
         workers = self._workers[0] if self._workers else None
         job_timer, worker_timers = StallTimer(), defaultdict[int, StallTimer](StallTimer)
@@ -229,7 +236,7 @@ class RankGroup:
     def _frozen_workers(
         self, during: str, timers: dict[int, StallTimer], seconds: float, ticks: float = 1
     ) -> list[int]:
-        """The workers with no heartbeat for `seconds`, if that is not 0. Raises if one is lost."""
+        """Ranks with no heartbeat for `seconds` (0 disables). Raises if a worker died or failed."""
         if not self._workers:
             return []
         (workers,) = self._workers
@@ -254,7 +261,7 @@ class RankGroup:
 
 
 def _end(thread: DeviceThread, workers: list[WorkerProcesses], failed: bool = False) -> None:
-    if is_forked():  # The workers belong to the parent process.
+    if is_forked():  # A forked child must not shut down its parent's workers.
         return
     for each in workers:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Runs device work on a thread of its own, so that the caller can give up on it."""
+"""Runs device work on a separate thread, so that the caller can time out if the device hangs."""
 
 import threading
 from collections.abc import Callable
@@ -12,13 +12,13 @@ TICK_S = 0.1
 
 
 class DeviceThread:
-    """Runs one job at a time."""
+    """A thread that runs jobs (callables that use the device) one at a time, in order."""
 
     def __init__(self) -> None:
         self._jobs = SimpleQueue[Callable[[], Any] | None]()
         self._outcomes = SimpleQueue[_Outcome]()
-        self.ending = threading.Event()  # A long job polls this.
-        # The thread is a daemon, since a stuck driver may never let it end.
+        self.ending = threading.Event()  # set at shutdown; a long job polls it to stop early
+        # A daemon thread, so that the process can exit even if a job hangs in the GPU driver.
         self._thread = threading.Thread(
             target=_work, args=[self._jobs, self._outcomes], name="xrun", daemon=True
         )
@@ -28,8 +28,11 @@ class DeviceThread:
         self._jobs.put(job)
 
     def result(self, tick: Callable[[], None]) -> Any:
-        """`tick` runs each TICK_S until the job ends, and may raise. Counting ticks, unlike
-        reading a clock, leaves out the time that the process or the machine was suspended."""
+        """Wait for the job's result, calling `tick` every TICK_S seconds. `tick` raises to give up.
+
+        A timeout that counts these calls, unlike one that reads a clock, leaves out any time for
+        which the process or the machine was suspended.
+        """
         while True:
             try:
                 value, error = self._outcomes.get(timeout=TICK_S)
@@ -63,7 +66,7 @@ class StallTimer:
         self._ticks = 0.0
 
     def note(self, count: int, ticks: float = 1) -> float:
-        """The seconds for which a counter has not changed. `ticks` passed since the last call."""
+        """Seconds since `count` last changed. `ticks` is the TICK_S periods since the last call."""
         self._ticks = self._ticks + ticks if count == self._count else 0
         self._count = count
         return self._ticks * TICK_S
@@ -75,6 +78,6 @@ def _work(jobs: SimpleQueue[Callable[[], Any] | None], outcomes: SimpleQueue[_Ou
             outcome: _Outcome = job(), None
         except BaseException as error:
             outcome = None, error
-        del job  # A job or an outcome would keep a dropped model alive.
+        del job  # A leftover reference to a job or its result would keep a model in memory.
         outcomes.put(outcome)
         del outcome

@@ -1,4 +1,4 @@
-"""A worker, which is any rank but 0. It runs the batches that rank 0 broadcasts."""
+"""The worker process of each tensor-parallel rank but 0. It runs the batches that rank 0 sends."""
 
 import ctypes
 import os
@@ -36,7 +36,10 @@ def join_torchrun(place: Place) -> NoReturn:
 def follow(
     channel: SharedChannel, open_store: Callable[[], "Store"], device_name: str | None
 ) -> int:
-    """Serve until rank 0 ends the run. Returns the exit code."""
+    """Load this rank's shard and run batches until rank 0 closes the channel or an error occurs.
+
+    Returns the process's exit code.
+    """
     try:
         _serve(channel, open_store(), device_name)
     except ClosedError:
@@ -81,9 +84,10 @@ def _exit_after(
 
     threading.Thread(target=heartbeat, daemon=True).start()
     code = follow(channel, open_store, device)
-    while not channel.is_closed:  # If this rank left, torchrun would end rank 0 before it reports.
+    # If a failed worker exited now, torchrun would kill rank 0 before rank 0 printed the error.
+    while not channel.is_closed:
         time.sleep(_HEARTBEAT_S)
-    os._exit(code)  # An orderly exit could wait on a stuck device.
+    os._exit(code)  # Skip Python's clean-up at exit, which could block on a hung device.
 
 
 def _die_with_parent(parent: int) -> None:

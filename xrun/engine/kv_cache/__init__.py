@@ -1,1 +1,1 @@
-"""The KV cache manager, and the copies that it orders on each rank."""
+"""The KV cache manager (block allocation, prefix caching), and the block copies that ranks run."""

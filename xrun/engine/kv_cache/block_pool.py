@@ -1,8 +1,9 @@
-"""The blocks of one cache group, and the eviction rule that all groups share.
+"""Block allocation and eviction for one cache group: full attention, sliding window or recurrent.
 
-A block that no sequence pins stays cached until its space is needed. The block of the lowest
-priority is evicted first, and within a priority the least recently used. It is swapped out if host
-memory has a free block or one that ranks no higher, and is otherwise dropped.
+A block is a page of KV entries or a snapshot of recurrent state. A block that no running sequence
+pins stays cached until its space is needed. The block of the lowest priority is evicted first, and
+within a priority the least recently used. An evicted block is swapped out if host memory has a free
+block or one of no higher priority, and is otherwise discarded.
 """
 
 from collections import OrderedDict
@@ -16,26 +17,33 @@ from xrun.models.cache_config import CacheConfig, CacheGroup
 
 
 class Priority(IntEnum):
-    """A priority above NORMAL expires when its block goes unused for some number of requests."""
+    """A cached block's eviction priority. The lowest is evicted first.
 
-    SUPERSEDED = 0  # a snapshot whose conversation has a later one
+    A block above NORMAL falls back to NORMAL once it goes unused for some number of requests.
+    """
+
+    SUPERSEDED = 0  # a recurrent-state snapshot whose conversation has a later snapshot
     NORMAL = 1
-    ANSWER = 2  # a prefix that ends with an answer, which only a next turn would reuse
+    ANSWER = 2  # a prefix that ends with generated tokens, which only a next chat turn would reuse
     UNPROVEN = 3  # a prompt that may be a conversation's first turn, or a one-off request
     SHARED = 4  # a prefix that two prompts had in common
     CONVERSATION = 5
 
 
-# Recency says little at these priorities, so the block that saves the least prefill goes first.
+# At these priorities, recent use does not predict reuse, so the block whose cache hit would save
+# the fewest prefill tokens is evicted first.
 _GUESSES = (Priority.ANSWER, Priority.UNPROVEN)
-_GUESS_REQUESTS = 8  # ANSWER and UNPROVEN expire once a block goes unused for this many requests.
-# The same for SHARED and CONVERSATION. Pages expire sooner, as one conversation can hold them all.
+# An ANSWER or UNPROVEN block falls to NORMAL priority after going unused for this many requests.
+_GUESS_REQUESTS = 8
+# A SHARED or CONVERSATION block falls to NORMAL priority after going unused for this many requests.
+# KV pages fall sooner than recurrent-state snapshots, as one conversation can fill all the pages.
 _PAGE_REQUESTS, _SNAPSHOT_REQUESTS = 16, 64
 
 
 @dataclass(eq=False, kw_only=True)
 class CachedBlock:
-    tier: "Tier | None" = None  # None once it is dropped
+    # The device or host memory that holds the block; None once discarded.
+    tier: "Tier | None" = None
     number: int = -1
     priority: Priority = Priority.NORMAL
     used: int = 0  # the pool's request count when the block was last used
@@ -46,7 +54,7 @@ class CachedBlock:
         return self.priority, self.saves if self.priority in _GUESSES else 0
 
     def set_priority(self, priority: Priority) -> None:
-        """This also makes the block the last to be evicted at that priority."""
+        """Set the eviction priority, and make the block the most recently used at that priority."""
         assert self.tier
         del self.tier.queues[self.priority][self]
         self.tier.queues[priority][self] = None
@@ -58,14 +66,16 @@ class CachedBlock:
 
 
 class Tier:
-    """The blocks on the device, or in host memory. A block is free unless pinned or cached."""
+    """The cache blocks in device memory, or in host memory. Each is free, pinned or cached."""
 
     def __init__(self, size: int) -> None:
-        self.free = list(reversed(range(size)))  # LIFO, so that a light load reuses warm memory.
-        # For each block: the sequences that pin it, and the cached prefixes that refer to it.
+        # The free list is a stack, so that a light load keeps reusing recently touched memory.
+        self.free = list(reversed(range(size)))
+        # Reference counts by block number: from running sequences, and from prefix cache entries.
         self.pins, self.entries = [0] * size, [0] * size
-        self.available = size  # blocks that are not pinned
-        self.queues = [OrderedDict[CachedBlock, None]() for _ in Priority]  # oldest first
+        self.available = size  # the number of blocks that are free or can be evicted
+        # The cached blocks of each eviction priority, least recently used first.
+        self.queues = [OrderedDict[CachedBlock, None]() for _ in Priority]
 
     def pin(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -108,7 +118,7 @@ class Tier:
         return None
 
     def admits(self, block: CachedBlock) -> bool:
-        """Whether there is room for `block` without evicting one that ranks higher."""
+        """Whether `block` fits in this tier without evicting a block that is more worth keeping."""
         if self.free:
             return True
         rival = self.next_to_evict()
@@ -118,15 +128,16 @@ class Tier:
 class Reuse(NamedTuple):
     """The cached pages that a new sequence starts from, by their index in its page table."""
 
-    shared: Mapping[int, int] = {}  # device pages, used in place
-    copied: Mapping[int, int] = {}  # a last page that the sequence will write to, if any
-    swapped: Mapping[int, int] = {}  # host pages
+    shared: Mapping[int, int] = {}  # device pages that the sequence shares, with no copy
+    # A partial last page to copy, since the sequence will write to it.
+    copied: Mapping[int, int] = {}
+    swapped: Mapping[int, int] = {}  # pages in host memory, to be swapped in
 
 
 class BlockPool:
     def __init__(self, group: CacheGroup, config: CacheConfig, commands: list[Command]) -> None:
         self.device, self.host = Tier(config.blocks(group)), Tier(config.host_blocks(group))
-        self.requests = 0  # requests so far, which is how block ages are measured
+        self.requests = 0  # the number of requests so far; a block's age is measured in requests
         self._group, self._commands = group, commands
 
     def count_request(self) -> None:
@@ -145,7 +156,7 @@ class BlockPool:
         block.set_priority(max(block.priority, least))
 
     def allocate(self, count: int) -> list[int]:
-        """Pin and return this many device blocks. The caller knows that they are available."""
+        """Pin and return `count` device blocks, evicting as needed. That many must be available."""
         device, host, sources, targets = self.device, self.host, [], []
         while len(device.free) < count:
             victim = device.next_to_evict()
@@ -165,22 +176,25 @@ class BlockPool:
         return numbers
 
     def reuse(self, blocks: Mapping[int, CachedBlock], written: int | None) -> Reuse:
-        """Sort a prefix's pages by where they are. The page at index `written` cannot be shared."""
+        """Split a cached prefix's pages into those to share, to copy and to swap in.
+
+        `written` is the index of the page that the sequence will write to, and so cannot share.
+        """
         shared = {at: block.number for at, block in blocks.items() if block.tier is self.device}
         swapped = {at: block.number for at, block in blocks.items() if block.tier is self.host}
         copied = {written: shared.pop(written)} if written in shared else {}
         return Reuse(shared, copied, swapped)
 
     def assign(self, slot: int, indices: range, reuse: Reuse) -> list[int]:
-        """Fill these entries of a slot's page table, from `reuse` and with new pages."""
+        """Fill `indices` of a slot's page table with cached pages from `reuse`, or new pages."""
         group, shared, host_pages = self._group, reuse.shared, list(reuse.swapped.values())
         self.device.pin(shared.values())
-        # Otherwise `allocate` could overwrite these host pages by swapping out.
+        # Pin the host pages to be swapped in, or `allocate` could swap other pages out over them.
         self.host.pin(host_pages)
         new = iter(self.allocate(len(indices) - len(shared)))
         self.host.unpin(host_pages)
         table = {at: shared[at] if at in shared else next(new) for at in indices}
-        # The copy goes before the swap, since its source may have become one of the new pages.
+        # Copy before swapping in: the copy's source may have been reallocated as a swap target.
         self._commands += [CopyPage(group, page, table[at]) for at, page in reuse.copied.items()]
         if host_pages:
             pages = [table[at] for at in reuse.swapped]

@@ -1,4 +1,4 @@
-"""Carries out the KV cache manager's commands on one rank, and holds that rank's host memory."""
+"""Runs the KV cache manager's page table writes, copies and swaps, and owns a rank's swap space."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,7 +27,8 @@ class CacheCopier:
             case CopyPage(group, source, target):
                 for layer in cache.groups[group]:
                     layer[target] = layer[source]
-            case Swap(CacheGroup.STATE, blocks, host_blocks):  # Snapshots are only swapped out.
+            # Recurrent-state snapshots are never swapped in: CopyState restores them from the host.
+            case Swap(CacheGroup.STATE, blocks, host_blocks):
                 for block, host_block in zip(blocks, host_blocks, strict=True):
                     layers = cache.groups[CacheGroup.STATE]
                     for layer, part in zip(layers, snapshots.parts(host_block), strict=True):
@@ -52,17 +53,18 @@ class CacheCopier:
 
 
 class _HostBlocks:
-    """A group's blocks in pinned memory. Each is one run of bytes, with all its layers."""
+    """A cache group's swap space, in pinned host memory. A block's layers are contiguous."""
 
     def __init__(self, cache: Cache, group: CacheGroup) -> None:
         config, device, self._layers = cache.config, cache.tables[0].device, cache.groups[group]
         self._words = [layer.flatten(1).view(torch.int32) for layer in self._layers]
         self._widths = [words.shape[1] for words in self._words]
         width = sum(self._widths)
-        # Pages are gathered on the device, so that each crosses the bus in one copy.
+        # A page's layers are gathered in this device buffer, so a page takes one host transfer.
         sizes = config.offloading if group != CacheGroup.STATE else None
         self.staging = Arena(device)((sizes.pages_a_copy if sizes else 0, width), torch.int32)
-        # torch rounds each pinned allocation up to a power of two, so the slabs have such sizes.
+        # torch rounds each pinned allocation up to a power of two, so the swap space is split into
+        # slabs of about such sizes, to waste little memory.
         self.slabs: list[Tensor] = []
         count, size = config.host_blocks(group), max(4 * width, 1)
         while count:
@@ -79,7 +81,7 @@ class _HostBlocks:
         raise IndexError(index)
 
     def parts(self, index: int) -> list[Tensor]:
-        """One block, as a tensor for each layer."""
+        """Views of the host block at `index`: a tensor for each layer, shaped as on the device."""
         pairs = zip(self[index].split(self._widths), self._layers, strict=True)
         return [part.view(layer.dtype).view(layer.shape[1:]) for part, layer in pairs]
 

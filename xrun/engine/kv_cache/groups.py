@@ -1,4 +1,7 @@
-"""What each kind of cache group holds for a prefix. Their `BlockPool`s do the evicting."""
+"""Prefix caching for each kind of layer: full attention, sliding window and recurrent.
+
+Eviction is in the base class, `BlockPool`.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ _TOKENS = attrgetter("tokens")
 
 @dataclass(eq=False, kw_only=True)
 class WindowPage(CachedBlock):
-    count: int  # how many of the page's positions are filled
+    count: int  # how many of the page's token positions hold KV entries
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,18 +27,19 @@ class Node(CachedBlock):
 
     tokens: Tokens = ()
     parent: "Node | None" = None
-    children: list["Node"] = field(default_factory=list)  # sorted; none is a prefix of another
-    window: WindowPage | None = None  # the window layers' page for the same tokens
+    # Sorted by their tokens. No child's tokens are a prefix of a sibling's.
+    children: list["Node"] = field(default_factory=list)
+    window: WindowPage | None = None  # the sliding-window layers' KV page for the same tokens
 
     def drop(self) -> None:
-        """Drop this page, and all pages that continue its prefix."""
+        """Remove this page from the prefix cache, along with all its descendants in the tree."""
         assert self.parent
         siblings = self.parent.children
         del siblings[bisect_left(siblings, self.tokens, key=_TOKENS)]
         doomed = [self]
         for node in doomed:
             doomed += node.children
-            node.children = []  # This breaks the reference cycle.
+            node.children = []  # Break the parent-child reference cycle, to free the nodes.
             CachedBlock.drop(node)
             if node.window:
                 node.window.drop()
@@ -68,12 +72,13 @@ class FullAttentionGroup(BlockPool):
         return path, matched
 
     def resume(self, path: Sequence[Node], length: int, lookahead: int) -> Reuse:
-        """How a sequence reuses the first `length` positions of a matched path."""
+        """The pages to share, copy or swap in to reuse `length` tokens of a `match` result."""
         whole, rest = divmod(length, self._size)
         rest += lookahead
         written = None
         if rest:
-            # A partial last page can be extended in place if nothing else depends on its end.
+            # A partly filled last page is copied before it is written to, unless no sequence is
+            # using it and no cached tokens follow the reused ones.
             last = path[whole]
             in_use = last.tier is self.device and self.device.pins[last.number]
             if in_use or last.children or len(last.tokens) != rest:
@@ -84,7 +89,10 @@ class FullAttentionGroup(BlockPool):
         return self.reuse(dict(enumerate(used)), written)
 
     def insert(self, tokens: Tokens, pages: Sequence[int], priority: Priority) -> list[Node]:
-        """Cache a sequence's pages. The sequence may go on, since it writes only past `tokens`."""
+        """Add the pages of `tokens` to the prefix tree, and return their nodes.
+
+        The sequence may keep running, since it writes only to positions after `tokens`.
+        """
         path, parent = [], self.root
         for first, page in zip(range(0, len(tokens), self._size), pages, strict=False):
             own = tokens[first : first + self._size]
@@ -93,36 +101,39 @@ class FullAttentionGroup(BlockPool):
                 node = Node(tokens=own, parent=parent)
                 parent.children.insert(bisect_left(parent.children, own, key=_TOKENS), node)
                 self.device.add(node, page)
-            elif len(tokens) - first > len(node.tokens):  # The new page extends this node.
+            # `page` has this node's tokens and more, so it replaces the node's partly filled page.
+            elif len(tokens) - first > len(node.tokens):
                 node.tokens = own
                 self.device.add(node, page)
             path.append(node)
             parent = node
-        for node in reversed(path):  # In this order, children are evicted before their parents.
+        # Mark the deepest page as used first, so that LRU evicts children before their parents.
+        for node in reversed(path):
             self.touch(node, priority)
         return path
 
 
 class SlidingWindowGroup(BlockPool):
-    """A slot pins only the pages that its next rows attend to.
+    """KV pages of sliding-window layers. A sequence pins only those its next tokens attend to.
 
-    A slot reserves its greatest need beforehand, so a prefill that has begun can always finish.
+    A sequence reserves its peak page count in advance, so a prefill that has begun can always
+    finish.
     """
 
     def __init__(self, config: CacheConfig, commands: list[Command]) -> None:
         super().__init__(CacheGroup.WINDOW, config, commands)
-        self.tables: dict[int, dict[int, int]] = {}  # by slot, then by index in the page table
+        self.tables: dict[int, dict[int, int]] = {}  # slot -> page table index -> device page
         self._config, self._size = config, config.page_size
         self._behind = config.pages_for(config.window - 1)
-        self._reserved: dict[int, int] = {}  # by slot
+        self._reserved: dict[int, int] = {}  # slot -> the number of pages reserved for its sequence
         self._unreserved = config.window_pages
 
     def first(self, position: int) -> int:
-        """The index of the first page that any row in the page of `position` attends to."""
+        """The first page table index that any token in the same page as `position` attends to."""
         return max(position // self._size - self._behind, 0)
 
     def reserve(self, slot: int, start: int, end: int, rows: int) -> bool:
-        """Try to reserve the pages to go from length `start` to `end`, in steps of `rows`."""
+        """Try to reserve the pages to compute positions `start` to `end`, `rows` tokens a step."""
         wanted = min(len(self._indices(start, end)), self._config.window_pages_for(rows))
         more = wanted - self._reserved.get(slot, 0)
         if more > self._unreserved:
@@ -132,7 +143,7 @@ class SlidingWindowGroup(BlockPool):
         return True
 
     def match(self, path: Sequence[Node], most: int) -> int:
-        """The greatest length along `path`, up to `most`, whose whole window is still cached."""
+        """The longest prefix of `path`, up to `most` tokens, whose sliding window is all cached."""
         length = complete_from = 0
         for index, node in enumerate(path):
             count = node.window.count if node.window and node.window.tier else 0
@@ -144,12 +155,13 @@ class SlidingWindowGroup(BlockPool):
         return length
 
     def resume(self, slot: int, path: Sequence[Node], length: int) -> None:
-        """Give a slot the cached window of the prefix of this length."""
+        """Fill a slot's page table with the cached sliding window of a `length`-token prefix."""
         indices, pages = self._indices(length, length), {}
         for index in indices:
             page = path[index].window
             assert page
-            # Do not renew higher priorities: a conversation's next turn needs a later window.
+            # Let pages above NORMAL priority age despite this hit, since their conversation's next
+            # turn will need the window at a later position.
             if page.priority == Priority.NORMAL:
                 self.touch(page)
             pages[index] = page
@@ -157,7 +169,7 @@ class SlidingWindowGroup(BlockPool):
         self.tables[slot] = dict(zip(indices, self.assign(slot, indices, reuse), strict=True))
 
     def slide(self, slot: int, start: int, end: int) -> None:
-        """Pin the pages that the rows from `start` to `end` attend to, and no others."""
+        """Pin the pages that the tokens from `start` to `end` attend to, and unpin the others."""
         table, indices = self.tables[slot], self._indices(start, end)
         self.device.unpin([table.pop(index) for index in table.keys() - indices])
         if new := indices[len(table) :]:
@@ -168,7 +180,7 @@ class SlidingWindowGroup(BlockPool):
         self._unreserved += self._reserved.pop(slot)
 
     def insert(self, slot: int, length: int, path: Sequence[Node], priority: Priority) -> None:
-        """Cache the window of the slot's last token, which a repeated prompt computes again."""
+        """Cache the pages that the last token attends to, as a repeated prompt recomputes it."""
         table = self.tables[slot]
         for index in self._indices(length - 1, length):
             if index not in table:
@@ -189,18 +201,20 @@ class SlidingWindowGroup(BlockPool):
 @dataclass(eq=False, kw_only=True)
 class Snapshot(CachedBlock):
     tokens: Tokens
-    turn: int  # where its turn's messages end in `tokens`; 0 for a prefix that prompts share
+    # The length of the chat messages in `tokens`, before the assistant's reply. It is 0 for a
+    # snapshot taken where two prompts diverge.
+    turn: int
 
 
 class RecurrentGroup(BlockPool):
-    """Recurrent state cannot be rewound, so a prefix is reusable only where it has a snapshot."""
+    """Snapshots of recurrent state, which cannot be rewound: a prefix hit must end at one."""
 
     def __init__(self, config: CacheConfig, commands: list[Command]) -> None:
         super().__init__(CacheGroup.STATE, config, commands)
         self._snapshots: list[Snapshot] = []
 
     def match(self, tokens: Tokens, most: int) -> Snapshot | None:
-        """The longest snapshot of a prefix of `tokens`, up to a length of `most`."""
+        """The snapshot of the longest prefix of `tokens` that has at most `most` tokens."""
         fitting = (
             each
             for each in self._snapshots
@@ -213,10 +227,11 @@ class RecurrentGroup(BlockPool):
         return best
 
     def insert(self, new: Snapshot, resumed_from: int) -> bool:
-        """Give `new` a block, unless it is cached already or is not worth one.
+        """Allocate a block for the snapshot `new`. False if it is cached already or not worth one.
 
-        Snapshots of earlier turns are superseded, except the one of length `resumed_from`:
-        this request may only ask for a title, or its message may yet be edited.
+        Snapshots of the chat's earlier turns become the first to be evicted, except the one at
+        length `resumed_from`, where this request began. That one may be needed again: the request
+        may be a side request for a chat title, or the user may yet edit the message.
         """
         self._snapshots = [each for each in self._snapshots if each.tier]
         length, is_cached = len(new.tokens), False
@@ -227,7 +242,7 @@ class RecurrentGroup(BlockPool):
                 each.turn, is_cached = min(each.turn, new.turn), True
             elif is_earlier and _agree(each.tokens, new.tokens, each.turn):
                 each.set_priority(Priority.SUPERSEDED)
-        # A snapshot after an answer is optional, since its turn has one before the answer.
+        # A snapshot after the assistant's reply is optional: the turn has one before the reply.
         is_optional = 0 < new.turn < length
         if is_cached or (is_optional and not self.device.admits(new)):
             return False
@@ -247,6 +262,6 @@ def _common_length(first: Tokens, second: Tokens) -> int:
 
 
 def _agree(first: Tokens, second: Tokens, length: int) -> bool:
-    """Whether the first `length` tokens are equal. Long prompts often differ only at the end."""
+    """Whether the first `length` tokens match. The end, where prompts often differ, goes first."""
     end = slice(max(length - 16, 0), length)
     return first[end] == second[end] and first[:length] == second[:length]

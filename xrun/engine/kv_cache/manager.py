@@ -1,6 +1,6 @@
-"""Gives sequences their blocks in every cache group, and caches their prefixes.
+"""Allocates sequences' KV pages and recurrent-state snapshots, and runs the prefix cache.
 
-Like the scheduler, this is plain Python over integers. Its `commands` tell the ranks what to copy.
+Like the scheduler, it touches no tensors. Its `commands` tell the ranks which blocks to copy.
 """
 
 from collections import abc, deque
@@ -20,15 +20,20 @@ from xrun.engine.sequence import Sequence
 from xrun.models.cache_config import CacheConfig
 from xrun.step.shapes import Limits
 
-_WORTH_SHARING = 32  # the fewest tokens of prefill that justify a wait or an extra snapshot
-_RECENT_PROMPTS = 256  # A prompt that extends one of these is a conversation's next turn.
+# The fewest saved prefill tokens that justify delaying a request until another has cached their
+# common prefix, or taking an extra snapshot of recurrent state.
+_WORTH_SHARING = 32
+# How many prompts to remember. A prompt that extends one of them counts as a chat's next turn.
+_RECENT_PROMPTS = 256
 _FINGERPRINT_TOKENS = 32
 
 
 class PrefixHit(NamedTuple):
     key: Tokens = ()  # the tokens that were looked up
-    length: int = 0  # the prefix that every cache group has
-    common: int = 0  # the prefix that full attention has. It may lack a window or a snapshot.
+    length: int = 0  # the reusable tokens: the length of the prefix cached for every kind of layer
+    # The tokens cached for full-attention layers. This exceeds `length` if the sliding-window pages
+    # or the recurrent-state snapshot are missing.
+    common: int = 0
     path: abc.Sequence[Node] = ()
     pages: Reuse = Reuse()
     snapshot: Snapshot | None = None
@@ -37,12 +42,15 @@ class PrefixHit(NamedTuple):
 class KVCacheManager:
     def __init__(self, config: CacheConfig, limits: Limits) -> None:
         self.config, self._limits = config, limits
-        self.commands: list[Command] = []  # for the next batch
+        # Page table writes and copies to send with the next batch.
+        self.commands: list[Command] = []
         self.full = FullAttentionGroup(config, self.commands)
         self.window = SlidingWindowGroup(config, self.commands) if config.window else None
         self.state = RecurrentGroup(config, self.commands) if config.snapshots else None
-        self.drafter_pages: set[int] = set()  # pages in which a draft model's entries are valid too
-        self._extra = int(limits.mtp)  # tokens past a prefix on which its KV entries depend
+        # Pages that also hold a draft model's valid KV entries.
+        self.drafter_pages: set[int] = set()
+        # 1 with an MTP head, whose KV entry at a position also depends on the next token; else 0.
+        self._extra = int(limits.mtp)
         self._prompts = deque[tuple[int, Tokens]](maxlen=_RECENT_PROMPTS)
 
     @property
@@ -51,7 +59,7 @@ class KVCacheManager:
         return 1 - self.full.device.available / self.config.pages
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
-        """The last token is never a part of the hit, since its logits are needed."""
+        """Look up the longest cached prefix, short of the last token, whose logits are needed."""
         if not self._caches(sequence) or sequence.request.prompt_logprobs is not None:
             return PrefixHit()
         key, snapshot = sequence.key(), None
@@ -74,7 +82,7 @@ class KVCacheManager:
         return length < len(hit.key) and any(x.key(length) == hit.key[:length] for x in prefilling)
 
     def reserve(self, sequence: Sequence, slot: int, hit: PrefixHit, spare: int) -> bool:
-        """Whether all the sequence's tokens fit, with `spare` pages left. If so, call `admit`."""
+        """Whether the sequence fits in the cache with `spare` pages left. If so, call `admit`."""
         device, end = self.full.device, len(sequence.tokens)
         pinned = sum(1 for page in hit.pages.shared.values() if device.pins[page])
         if self._pages_for(sequence, end) - pinned + spare > device.available:
@@ -83,15 +91,17 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, slot: int, hit: PrefixHit) -> None:
         caches, end = self._caches(sequence), len(sequence.tokens)
-        if caches and sequence.slot < 0:  # Readmission after preemption does not age the cache.
+        # Cached blocks age with each new request. Readmission after preemption is not counted.
+        if caches and sequence.slot < 0:
             self._count_request(sequence)
         sequence.slot = slot
         sequence.computed = sequence.resumed_at = sequence.snapshot_at = hit.length
-        # Resume the window first: evicting a full-attention page drops its window page.
+        # Pin the cached sliding-window pages first: allocating full-attention pages may evict a
+        # prefix, and its sliding-window pages with it.
         if self.window:
             self.window.resume(slot, hit.path, hit.length)
         self._add_pages(sequence, end, hit.pages)
-        if hit.pages.swapped:  # Let the tree point to the device's copies.
+        if hit.pages.swapped:  # Point the prefix tree at the pages that were just swapped in.
             self._cache(sequence, snapshot=False)
         if self.state and hit.snapshot:
             number, on_host = hit.snapshot.number, hit.snapshot.tier is self.state.host
@@ -104,7 +114,7 @@ class KVCacheManager:
         sequence.stops = [at for at in wanted if hit.length < at < end and self._is_lost(at, end)]
 
     def allocate_prefill(self, sequence: Sequence, budget: int) -> int:
-        """Prepare the sequence's next chunk, of up to `budget` rows. Returns where it ends."""
+        """Allocate for the next prefill chunk, of up to `budget` tokens. Returns where it ends."""
         start = sequence.computed
         end = min(start + budget, len(sequence.tokens), *(x for x in sequence.stops if x > start))
         if self.window:
@@ -112,7 +122,7 @@ class KVCacheManager:
         return end
 
     def allocate_decode(self, sequence: Sequence, rows: int) -> bool:
-        """Make room for a decode span. False means that a sequence has to be preempted."""
+        """Allocate pages to decode `rows` tokens. False means that a sequence must be preempted."""
         start, end = sequence.computed, sequence.computed + rows
         if end + self._limits.lookahead > len(sequence.pages) * self.config.page_size:
             if self._pages_for(sequence, end) - len(sequence.pages) > self.full.device.available:
@@ -125,7 +135,7 @@ class KVCacheManager:
         return True
 
     def after_prefill(self, sequence: Sequence) -> None:
-        """Cache the prefix after the last chunk, or one that ended at one of `sequence.stops`."""
+        """Cache the prefix if the prefill has finished or reached one of `sequence.stops`."""
         at_stop = sequence.computed in sequence.stops
         if at_stop or not sequence.prefilling:
             self._cache(sequence, snapshot=at_stop)
@@ -152,14 +162,14 @@ class KVCacheManager:
         sequence.pages += pages
 
     def _is_lost(self, length: int, end: int) -> bool:
-        """Whether the state or the window at `length` is gone when the prefill reaches `end`."""
+        """Whether prefilling to `end` loses the recurrent state or sliding window at `length`."""
         slides = self.window and self.window.first(length) < self.window.first(end - 1)
         return bool(self.state or slides)
 
     def _count_request(self, sequence: Sequence) -> None:
-        """Age the caches by one request, and note whether the prompt extends a recent one.
+        """Age the cached blocks by one request, and note whether the prompt extends a recent one.
 
-        The prefix tree cannot tell that, since the earlier turn may have been evicted.
+        The prefix tree cannot show that, since the chat's earlier turn may have been evicted.
         """
         for group in filter(None, (self.full, self.window, self.state)):
             group.count_request()
@@ -175,7 +185,8 @@ class KVCacheManager:
         if not (length and self._caches(sequence)):
             return
         key = sequence.key(length + self._extra)
-        # A prompt that fills a quarter of the cache costs too much to lose, even in a first turn.
+        # A sequence that fills over a quarter of the KV cache is so costly to prefill again that it
+        # gets a conversation's eviction priority even in its first turn.
         protect = sequence.is_conversation or 4 * len(sequence.pages) > self.config.pages
         priority = Priority.CONVERSATION if protect else Priority.NORMAL
         path = self.full.insert(key, sequence.pages, priority)
@@ -189,12 +200,14 @@ class KVCacheManager:
                 self.commands.append(CopyState(sequence.slot, length, new.number, restore=False))
 
     def _classify_snapshot(self, sequence: Sequence) -> tuple[Priority, int]:
-        """The priority and the `turn` of a snapshot at the sequence's present length."""
+        """The eviction priority and `Snapshot.turn` for a snapshot of the sequence's state now."""
         length, boundary = sequence.computed, sequence.request.boundary
-        if boundary and length > boundary:  # within or after the answer
+        # The snapshot includes the assistant's reply, or part of it.
+        if boundary and length > boundary:
             priority = Priority.UNPROVEN if sequence.is_conversation else Priority.ANSWER
             return priority, boundary + self._extra
-        if length != boundary and length in sequence.stops:  # where two prompts diverge
+        # The snapshot is at the point where this prompt diverges from a cached one.
+        if length != boundary and length in sequence.stops:
             return Priority.UNPROVEN if sequence.is_conversation else Priority.SHARED, 0
         priority = Priority.CONVERSATION if sequence.is_conversation else Priority.UNPROVEN
         return priority, length + self._extra

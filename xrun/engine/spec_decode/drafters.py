@@ -1,4 +1,7 @@
-"""The sources of a sequence's drafts, with their acceptance rates. Networks run in xrun.step."""
+"""Each sequence's proposers of draft tokens, with their acceptance rates.
+
+The forward passes of MTP heads, DFlash and draft models are in xrun.step.
+"""
 
 from collections import abc
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from xrun.engine.sequence import Sequence
 
 _PRIOR_TRIALS = 5  # the weight of the prior acceptance rate, in observed drafts
-_OWN_DECAY = 0.95  # the decay per step of a sequence's own acceptance counts
+_OWN_DECAY = 0.95  # the factor applied at each step to one sequence's draft acceptance counts
 
 
 @dataclass
@@ -23,12 +26,12 @@ class AcceptanceCounts:
 
 
 class Drafter:
-    """Drafts for one sequence with an MTP head or DFlash. Other methods are subclasses."""
+    """Proposes one sequence's MTP or DFlash drafts. Subclasses do n-grams and draft models."""
 
-    prior = 0.7  # the acceptance rate, until one has been measured
+    prior = 0.7  # the draft acceptance rate that is assumed until one has been measured
 
     def __init__(self, sequence: Sequence, shared: AcceptanceCounts) -> None:
-        """`shared` has the counts of all sequences for this kind of drafter."""
+        """`shared` has the acceptance counts of this kind of drafter, summed over all sequences."""
         self.sequence, self._shared, self._own = sequence, shared, AcceptanceCounts()
         self.offer: abc.Sequence[int] = ()  # the drafts proposed for the next step
 
@@ -57,12 +60,12 @@ class Drafter:
                 break
 
     def propose(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
-        """Up to `count` tokens to follow the sequence. `drafted` is the network's output."""
+        """Up to `count` draft tokens. `drafted` is the draft model or head's output, if any."""
         return drafted[:count]
 
 
 class NgramDrafter(Drafter):
-    """Proposes what followed the last `size` tokens when they last occurred."""
+    """Prompt lookup: proposes what followed the last `size` tokens at their previous occurrence."""
 
     def __init__(self, sequence: Sequence, shared: AcceptanceCounts, size: int) -> None:
         super().__init__(sequence, shared)
@@ -73,7 +76,8 @@ class NgramDrafter(Drafter):
     def propose(self, drafted: abc.Sequence[int], count: int) -> abc.Sequence[int]:
         tokens, size = self.sequence.tokens, self._size
         end = len(tokens)
-        if end > self._indexed:  # This avoids a Python loop, since a prompt may be long.
+        # Index the new n-grams with zip and map: a Python loop would be slow on a long prompt.
+        if end > self._indexed:
             shifted = [tokens[self._indexed - back : end - back] for back in range(size, 0, -1)]
             hashes = map(hash, zip(*shifted, strict=True))
             self._ends.update(zip(hashes, range(self._indexed, end), strict=True))
@@ -81,7 +85,7 @@ class NgramDrafter(Drafter):
         first = self._ends.get(hash(tuple(tokens[-size:])))
         if not first:
             return ()
-        # A match near the end has too few tokens after it, so repeat them as a cycle.
+        # If fewer than `count` tokens follow the matched n-gram, repeat them to make up the count.
         return (tokens[first : first + count] * count)[:count]
 
 
@@ -91,7 +95,7 @@ class ModelDrafter(Drafter):
     def __init__(
         self, sequence: Sequence, shared: AcceptanceCounts, filled: set[int], page_size: int
     ) -> None:
-        """`filled` has the pages in which the draft model's KV entries are valid."""
+        """`filled` is the set of KV cache pages that hold valid entries for the draft model."""
         super().__init__(sequence, shared)
         self._filled, self._page_size = filled, page_size
         pages = 0

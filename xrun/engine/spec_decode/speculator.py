@@ -13,15 +13,20 @@ from xrun.step.shapes import Limits
 if TYPE_CHECKING:
     from xrun.plan.speculation import Speculation
 
-_SHARED_DECAY = 0.997  # the decay per step of the acceptance counts over all sequences
-_MARGIN = 1.03  # Drafting must promise this speed-up, since the estimates are noisy.
-_NEGLIGIBLE = 0.03  # A draft with a lower chance is never verified.
-_RECENT = 32  # tokens that show which part of the vocabulary a text uses
-_USUAL_ANSWER = 128  # the fewest tokens over which the cost of a backlog is amortized
+_SHARED_DECAY = 0.997  # the factor applied at each step to all sequences' draft acceptance counts
+# Drafts are used only if their estimated speed-up exceeds this, since the estimates are noisy.
+_MARGIN = 1.03
+_NEGLIGIBLE = 0.03  # A draft token with a lower estimated chance of acceptance is not verified.
+_RECENT = 32  # how many of a sequence's last tokens decide if the reduced draft vocabulary suits it
+# A draft model's catch-up prefill is amortized over at least this many output tokens, if they fit.
+_USUAL_ANSWER = 128
 
 
 class Speculator:
-    """With a fixed `num_speculative_tokens`, this only picks each sequence's best drafter."""
+    """Picks each sequence's best drafter, and how many tokens to draft and to verify.
+
+    With a fixed `num_speculative_tokens`, it only picks the drafter.
+    """
 
     def __init__(
         self,
@@ -36,10 +41,12 @@ class Speculator:
         self._page_size, self._recurrent = page_size, recurrent
         self._is_token = range(vocabulary).__contains__
         self._costs = StepCosts()
-        self._shared = defaultdict[int, AcceptanceCounts](AcceptanceCounts)  # by n-gram size, or 0
-        self._drafters: dict[int, list[Drafter]] = {}  # by request
-        self._networks: dict[int, Drafter] = {}  # by request: the drafter that runs on the device
-        self._draft_cost = 0.0  # the estimated time of the last DraftOrder
+        # Acceptance counts over all sequences, by n-gram size. Key 0 is the draft model or head.
+        self._shared = defaultdict[int, AcceptanceCounts](AcceptanceCounts)
+        self._drafters: dict[int, list[Drafter]] = {}  # each sequence's drafters, by request id
+        # By request id: its draft model, MTP or DFlash drafter.
+        self._networks: dict[int, Drafter] = {}
+        self._draft_cost = 0.0  # the estimated time of the draft passes last requested by `order`
 
     def start(self, sequence: Sequence, drafter_pages: set[int]) -> None:
         settings, shared = self._settings, self._shared
@@ -63,7 +70,10 @@ class Speculator:
     def observe(
         self, sequence: Sequence, tokens: abc.Sequence[int], drafted: abc.Sequence[int]
     ) -> None:
-        """A step added `tokens` to the sequence, and the network then drafted `drafted`."""
+        """Update acceptance rates from a step's accepted `tokens`, and propose the next drafts.
+
+        `drafted` is what the draft model or head produced after that step.
+        """
         room = min(self._limits.drafts, sequence.room)
         for drafter in self._drafters[sequence.id]:
             drafter.score(tokens)
@@ -71,7 +81,7 @@ class Speculator:
 
     def choose(self, sequences: abc.Sequence[Sequence]) -> None:
         """Give each sequence that is about to decode the drafts that are worth verifying."""
-        # The drafts remain from a batch that was scheduled and did not run.
+        # Keep any drafts that were already chosen for a batch that was scheduled but did not run.
         if any(sequence.drafts for sequence in sequences):
             return
         drafters = list(filter(None, map(self._best_offer, sequences)))
@@ -99,7 +109,8 @@ class Speculator:
         limits, backlog = {}, []
         for network, wanted in zip(networks, depths, strict=True):
             sequence, count = network.sequence, network.backlog
-            # Draft passes cover the whole batch, so a sequence with no backlog drafts for free.
+            # Draft passes run on the whole batch, so drafting is free for a sequence whose draft
+            # model or head has no tokens left to prefill.
             if wanted or not count:
                 limits[sequence.slot] = sequence.limit
             if wanted and count:
@@ -128,7 +139,7 @@ class Speculator:
         return self._costs.draft_pass(self._limits.bucket(sequences))
 
     def _suits_narrow_head(self, sequence: Sequence) -> bool:
-        """Whether at most an eighth of the recent tokens lie past `draft_vocab_size`."""
+        """Whether the reduced draft vocabulary covers at least 7/8 of the recent tokens."""
         size = self._settings.draft_vocab_size
         return not size or sum(map(size.__le__, sequence.tokens[-_RECENT:])) <= _RECENT // 8
 
@@ -137,18 +148,19 @@ class Speculator:
         return max(offering, key=Drafter.expected_tokens, default=None)
 
     def _depths(self, networks: list[Drafter], sequences: int) -> list[int]:
-        """How many tokens each network should draft for the step after this one."""
+        """For each sequence, how many tokens its draft model or head drafts for the next step."""
         claims, backlog_costs = [], []
         for network in networks:
             sequence, chance = network.sequence, network.chance
             most = min(self._limits.drafts, sequence.room - 1)
             used = self._best_offer(sequence) if sequence.drafts else None
             if isinstance(used, NgramDrafter) and used.chance ** len(sequence.drafts) > 0.5:
-                most = 0  # The n-gram match will probably continue.
+                most = 0  # N-gram drafts will probably go on matching, so skip the draft passes.
             claims.append((chance, most))
             written = len(sequence.tokens) - len(sequence.request.prompt)
             horizon: float = min(max(_USUAL_ANSWER, written), sequence.room + 1)
-            # Low acceptance raises the cost of catching up, so drafting stops sooner.
+            # Low acceptance inflates the cost charged for the draft model's catch-up prefill, so
+            # that drafting stops sooner.
             horizon *= min(chance / network.prior, 1) ** 3
             backlog_costs.append(network.backlog * self._costs.backlog_token / horizon)
         pass_cost = self._pass_cost(sequences)
@@ -159,7 +171,8 @@ class Speculator:
             return pass_cost * self._passes(max(counts)) + catching_up
 
         counts = self._allot(claims, sequences, overhead)
-        if any(counts) and self._settings.method == "dflash":  # DFlash drafts a whole block.
+        # DFlash drafts all its tokens in one pass, so drafting fewer would save no time.
+        if any(counts) and self._settings.method == "dflash":
             return [self._limits.drafts] * len(counts)
         return counts
 
@@ -171,12 +184,13 @@ class Speculator:
     ) -> list[int]:
         """How many drafts each sequence gets, to maximize the expected tokens per second.
 
-        `claims` has each sequence's acceptance rate and most drafts. Each recorded width is tried,
-        filled with the likeliest drafts. `overhead` gives the drafter's time for a list of counts.
+        `claims` has each sequence's acceptance rate and maximum draft count. Each padded step width
+        (rows per sequence) is tried, filled with the drafts likeliest to be accepted. `overhead`
+        gives the drafter's time for a list of draft counts.
         """
         size, counts = self._limits.bucket(sequences), [0] * len(claims)
         best = counts.copy()
-        if self._costs.is_blank:  # Plain steps are timed first, as the baseline.
+        if self._costs.is_blank:  # Use no drafts until a step without them is timed, as a baseline.
             return best
         drafts = [
             (odds, index)

@@ -1,41 +1,44 @@
-"""Estimates the time of a step from the steps that have run on this machine."""
+"""Estimates the time of verify and draft passes from steps already timed on this machine."""
 
 from collections import defaultdict, deque
 from statistics import median_low
 
 from xrun.engine.batch import Timing
 
-_STALE = 1000  # steps after which a shape's time is forgotten, so that the shape is tried again
-# Up to this many rows, a step's time cannot be estimated from prefill's time per row.
+# A batch shape's timing is forgotten after this many decode steps without it, so it is retried.
+_STALE = 1000
+# A step of up to this many tokens is memory-bound, so prefill's time per token does not predict it.
 _MEMORY_BOUND = 16
-_LONG_CHUNK = 32  # the fewest rows from which to measure a time per row
-# A draft pass is assumed to take this share of the target's time, until it has been timed.
+_LONG_CHUNK = 32  # the fewest tokens in a prefill that is used to measure the time per token
+# Until it has been timed, a draft pass is assumed to take this share of the target model's time.
 _DRAFTER_SHARE = 0.05
 
 
 class _Times:
     def __init__(self) -> None:
         self._samples = deque[float](maxlen=5)
-        self.last_step, self.usual = 0, 0.0  # `usual` is 0 while unknown
+        self.last_step, self.usual = 0, 0.0  # `usual` is the median time, or 0 while unknown
 
     def add(self, value: float, step: int) -> None:
         self._samples.append(value)
         self.last_step = step
-        if len(self._samples) > 1:  # A first run includes page faults.
+        # One sample is not trusted, as a first run includes page faults.
+        if len(self._samples) > 1:
             self.usual = median_low(self._samples)
 
 
 class StepCosts:
-    """Measured step times, by shape.
+    """Measured step times, by padded batch size and tokens per sequence.
 
-    Times are stored relative to a level that follows the machine's load and the contexts' growth,
-    so that old times stay comparable with new ones.
+    Times are divided by a running scale factor that tracks the machine's load and the growth of the
+    contexts, so that old times stay comparable with new ones.
     """
 
     def __init__(self) -> None:
         self._level, self._steps = 1.0, 0
-        self._verify = defaultdict[tuple[int, int], _Times](_Times)  # by batch size and width
-        self._passes = defaultdict[int, _Times](_Times)  # by batch size
+        # The target model's times, by padded batch size and tokens per sequence.
+        self._verify = defaultdict[tuple[int, int], _Times](_Times)
+        self._passes = defaultdict[int, _Times](_Times)  # one draft pass's times, by batch size
         self._prefill_row, self._backlog_token = _Times(), _Times()
 
     def add_prefill(self, rows: int, timing: Timing) -> None:
@@ -61,7 +64,10 @@ class StepCosts:
         return not any(times.usual for times in self._verify.values())
 
     def verify(self, size: int, width: int) -> float:
-        """The target's time. A shape that has not been timed gets a lower bound, so it is tried."""
+        """The target model's time for `size` sequences of `width` tokens each.
+
+        A shape that has not been timed gets a lower bound, so that it will be tried.
+        """
         own, rows = self._verify.get((size, width)), size * width
         if own and own.usual:
             return own.usual
