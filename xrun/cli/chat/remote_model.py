@@ -130,7 +130,7 @@ class RemoteModel:
                 listed = [card["id"] for card in cards]
             case _:
                 raise self._not_xrun()
-        # Wait longer in `greet`: the server is up, but a router may first have to load the model.
+        # The server is up, so allow its next reply minutes: a router may first load the model.
         self._greeting_s = _SILENCE_S
         for name in names:
             found = [x for x in listed if x == name or ("/" in x and x.lower() == name.lower())]
