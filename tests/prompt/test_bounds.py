@@ -50,7 +50,7 @@ def test_a_prompt_that_is_too_long_gives_its_numbers_as_fields(tiny, count, kind
     assert (type(error), error.code) == (kind, "context_length_exceeded")
     assert " 64, " in error.render({})
     assert "raise LIMIT if" in error.render({"--max-model-len": "LIMIT"})
-    fields = error.args[0].fields
+    fields = error.fields
     assert fields["context"] == 64
     assert fields["tokens"] == count if kind is UsageError else 64 <= fields["tokens"] < count
 
