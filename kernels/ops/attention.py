@@ -9,11 +9,10 @@ from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS, MOST_SUBGROUPS, KernelConfig
 from xrun.kernels.layouts.operand import Operand, divide_up, round_up
-from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Segment, Spans
-from xrun.kernels.op import Cases, HostCall, Launch, Op, Variant, Work, grid, row_stride
-from xrun.kernels.ops.torch_attention import PrefillAttention
+from xrun.kernels.op import Cases, Launch, Op, Variant, Work, grid, row_stride
+from xrun.kernels.ops.torch_attention import through_torch
 from xrun.kernels.runtime.kernel import LANES, Constant, Kernel
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBuilder, Ranges
@@ -74,7 +73,7 @@ class PagedAttention(Op):
         queries = self.queries[..., : self.pages.head_size]
         out = torch.zeros_like(queries)
         base = self.segment.rows.start
-        for span, (slot, start, count, first) in enumerate(self._table.tolist()):
+        for span, (slot, start, count, first) in enumerate(self.table.tolist()):
             if not count:
                 continue
             rows = slice(first - base, first - base + count)
@@ -90,22 +89,22 @@ class PagedAttention(Op):
         self.out.write(out.flatten(1))
 
     @property
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
         return self.spans.table[self.segment.spans.start : self.segment.spans.stop]
 
     @property
-    def _reach(self) -> dict[str, int]:
+    def reach(self) -> dict[str, int]:
         """How many positions before and after its own a query row may attend to."""
         behind = self.window - 1 if self.window else _UNBOUNDED
         return {"behind": behind, "ahead": 0 if self.causal else behind}
 
-    def _oldest(self, position: int) -> int:
+    def oldest(self, position: int) -> int:
         """The first position that a row attends to. Earlier pages may be another sequence's."""
-        return max(self.first_position, position - self._reach["behind"])
+        return max(self.first_position, position - self.reach["behind"])
 
     def _visible(self, span: int, start: int, count: int) -> Tensor:
         """The cached positions that any of one sequence's query rows attends to."""
-        places = torch.arange(self._oldest(start), start + count, device=self.queries.device)
+        places = torch.arange(self.oldest(start), start + count, device=self.queries.device)
         if self.picks is None:
             return places
         picks, lanes = self.picks[span, places // LANES], places % LANES
@@ -113,7 +112,7 @@ class PagedAttention(Op):
 
     def _mask(self, like: Tensor, rows: int, keys: int, earlier: int) -> Tensor:
         """The additive attention mask for `rows` queries that follow `earlier` cached keys."""
-        (behind, ahead), hidden = self._reach.values(), like.new_full((rows, keys), -torch.inf)
+        (behind, ahead), hidden = self.reach.values(), like.new_full((rows, keys), -torch.inf)
         mask = hidden.triu(min(earlier + ahead + 1, keys))
         return mask.add_(hidden.tril_(earlier - behind - 1)) if self.window else mask
 
@@ -128,17 +127,17 @@ class PagedAttention(Op):
 
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         if config.torch_rows > 0 and self.segment.start is not None and self.causal:
-            yield Variant("torch", PagedAttention.through_torch, self.torch_cases, dense=True)
+            yield Variant("torch", through_torch, self.torch_cases, dense=True)
         yield from super().variants(config)
 
-    def _merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
+    def merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
         rows, heads, splits, _ = partials.shape
         group_blocks = max(config.subgroups, rows * self.out.blocks // config.groups)
         return self.launch(
             config.kernel("merge", kHead=self.pages.head_size),
             rows * divide_up(self.out.blocks, group_blocks),
             self.spans,
-            **self._reach,
+            **self.reach,
             row_base=self.segment.rows.start,
             partials=partials,
             heads=heads,
@@ -181,8 +180,8 @@ class PagedAttention(Op):
             self._kernel(config, held_rows, held_heads),
             groups * splits,
             self.pages,
-            **self._reach,
-            spans=self._table,
+            **self.reach,
+            spans=self.table,
             pick_stride=row_stride(self.picks),
             widest=widest,
             row_base=self.segment.rows.start,
@@ -191,40 +190,7 @@ class PagedAttention(Op):
             splits=splits,
             all_queries=self.queries,
         )
-        yield self._merge(config, partials, self.sinks)
-
-    def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
-        pages, (rows, heads, padded), start = self.pages, self.queries.shape, self.segment.start
-        assert start is not None
-        partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
-        origin, dtype = self._oldest(start) // LANES * LANES, FLOATS[self.dtype]
-        context = pages.table.shape[1] * pages.pool.shape[2] * LANES
-        capacity = min(context, (self.window or context) + rows + LANES)
-        cache = workspace.take("dense cache", 2, pages.heads, capacity, padded, dtype=dtype)
-        shares = divide_up(config.groups, pages.heads)
-        kernel = config.kernel("unpage", **pages.constants, Dense=self.dtype)
-        tensors = {"spans": self._table, "keys": cache[0], "values": cache[1]}
-        sizes = {"origin": origin, "capacity": capacity, "shares": shares}
-        yield self.launch(kernel, pages.heads * shares, pages, **tensors, **sizes)
-        attention = PrefillAttention(
-            self.queries,
-            cache,
-            partials[:, :, 0, :padded],
-            workspace,
-            visible=range(self._oldest(start) - origin, start + rows - origin),
-            scale=self.scale,
-            window=self.window,
-            sinks=self.sinks,
-            most_rows=self.most_torch_rows,
-        )
-
-        def attend() -> None:
-            attention()
-            # torch's output is normalized, so the merge gets one KV split whose softmax sum is 1.
-            partials[..., padded:] = 1
-
-        yield HostCall("torch attention", attend)
-        yield self._merge(config, partials, None)
+        yield self.merge(config, partials, self.sinks)
 
     @classmethod
     def case(

@@ -7,13 +7,21 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.operand import divide_up, round_up
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.op import HostCall, Work
+from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
+
+if TYPE_CHECKING:
+    from xrun.kernels.ops.attention import PagedAttention
 
 # The most attention scores per call, which torch's unfused fallback allocates.
 _MOST_SCORES = 1 << 27
@@ -25,6 +33,41 @@ _WINDOW_ROWS = 256
 _FAULTY_WIDTHS = range(33, 65)  # head sizes for which oneDNN uses its faulty kernel for size 64
 _SAFE_WIDTH = 96  # the next head size above the faulty ones that is reported to work
 _TRIES = 3
+
+
+def through_torch(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+    """Copy one sequence's KV cache out of its pages, and attend to it with torch."""
+    pages, (rows, heads, padded), start = op.pages, op.queries.shape, op.segment.start
+    assert start is not None
+    partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
+    origin, dtype = op.oldest(start) // LANES * LANES, FLOATS[op.dtype]
+    context = pages.table.shape[1] * pages.pool.shape[2] * LANES
+    capacity = min(context, (op.window or context) + rows + LANES)
+    cache = workspace.take("dense cache", 2, pages.heads, capacity, padded, dtype=dtype)
+    shares = divide_up(config.groups, pages.heads)
+    kernel = config.kernel("unpage", **pages.constants, Dense=op.dtype)
+    tensors = {"spans": op.table, "keys": cache[0], "values": cache[1]}
+    sizes = {"origin": origin, "capacity": capacity, "shares": shares}
+    yield op.launch(kernel, pages.heads * shares, pages, **tensors, **sizes)
+    attention = PrefillAttention(
+        op.queries,
+        cache,
+        partials[:, :, 0, :padded],
+        workspace,
+        visible=range(op.oldest(start) - origin, start + rows - origin),
+        scale=op.scale,
+        window=op.window,
+        sinks=op.sinks,
+        most_rows=op.most_torch_rows,
+    )
+
+    def attend() -> None:
+        attention()
+        # torch's output is normalized, so the merge gets one KV split whose softmax sum is 1.
+        partials[..., padded:] = 1
+
+    yield HostCall("torch attention", attend)
+    yield op.merge(config, partials, None)
 
 
 def safe_width(head_size: int, sinks: bool) -> int:
