@@ -46,7 +46,7 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     add("--turns", type=int, default=5, help="for each input but the two long answers")
     add("--short-tokens", type=int, default=16, help="in the short request's answer")
     add("--long-tokens", type=int, default=7700, help="in the two long answers")
-    add("--growth", type=int, default=1024, help="MiB that the server may gain before it is killed")
+    add("--growth", type=int, default=1024, help="MiB that an input may add to the server")
     arguments, others = parser.parse_known_args(argv)
     if arguments.turns < 1:
         parser.error("--turns must be 1 or more")
@@ -54,7 +54,7 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
 
 
 class MemoryCap:
-    """Kills the server and its children once they have grown too much, and notes their peak.
+    """Kills the server and its children once an input has grown them too much, and notes the peak.
 
     A limit on address space would not do, since the runtimes reserve far more than they use.
     """
@@ -62,8 +62,13 @@ class MemoryCap:
     def __init__(self, server: psutil.Process, growth: int) -> None:
         self._server, self._family = server, [server, *server.children(recursive=True)]
         self.idle = self.peak = self._resident()
-        self.cap, self.was_reached = self.idle + growth, False
+        self._growth, self.cap, self.was_reached = growth, self.idle + growth, False
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def start_input(self) -> None:
+        """Count growth from now, since earlier inputs have filled pages of the planned KV cache."""
+        self.peak = self._resident()
+        self.cap = self.peak + self._growth
 
     def _resident(self) -> int:
         total = 0
@@ -155,6 +160,7 @@ def measure(arguments: argparse.Namespace, port: int, server: psutil.Process) ->
     print("|---|--:|--:|--:|---|--:|---|", flush=True)
     with heavy_process() as pipe:
         for name in arguments.inputs:
+            memory.start_input()
             count = 1 if INPUTS[name].is_long else arguments.turns
             clients = [Client(port, arguments.long_tokens, turn) for turn in range(count)]
             try:
@@ -162,15 +168,11 @@ def measure(arguments: argparse.Namespace, port: int, server: psutil.Process) ->
             except (RunError, EOFError) as error:
                 cause = f"The server grew beyond {memory.cap / MIB:,.0f} MiB."
                 raise RunError(f"{name}: {cause if memory.was_reached else error}") from error
-            peak, memory.peak = memory.peak, 0
-            row, passes = judge(name, turns, peak)
+            row, passes = judge(name, turns, memory.peak)
             print(row, flush=True)
             failed += [] if passes else [name]
-            highest = max(highest, peak)
-    idle, cap = memory.idle / MIB, memory.cap / MIB
-    print(
-        f"\nMemory: {idle:,.0f} MiB idle, {highest / MIB:,.0f} at its peak, capped at {cap:,.0f}."
-    )
+            highest = max(highest, memory.peak)
+    print(f"\nMemory: {memory.idle / MIB:,.0f} MiB idle, and {highest / MIB:,.0f} at its peak.")
     return failed
 
 

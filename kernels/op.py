@@ -95,7 +95,7 @@ class Variant(NamedTuple):
     name: str
     lower: Callable[[Any, KernelConfig, Workspace], Work]
     cases: Callable[[], Cases]
-    dense: bool = False  # whether the variant rounds its input to the op's `dtype`
+    rounds_to: str | None = None  # the type to whose precision the variant rounds its input
 
 
 def grid(**arguments: Any) -> tuple[dict[str, Any], ...]:

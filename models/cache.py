@@ -78,9 +78,9 @@ class Cache:
         self.groups[group].append(self.pages[layer].pool)
 
     def add_index(self, layer: Stateful, size: int, ratio: int) -> None:
-        """Allocate sparse attention's index: a key per `ratio` tokens, too small to need FP8."""
+        """Allocate sparse attention's index: a key per `ratio` tokens, too small to quantize."""
         config, table = self.config, self.tables[CacheGroup.FULL]
-        dtype = "bfloat16" if config.dtype.startswith("fp8") else config.dtype
+        dtype = "bfloat16" if config.dtype.startswith(("fp8", "int")) else config.dtype
         shape = (config.pages, config.page_size // ratio, size)
         self.indexes[layer] = IndexPages.empty(table, dtype, shape, ratio, self._arena)
         self.groups[CacheGroup.FULL].append(self.indexes[layer].keys)

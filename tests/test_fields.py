@@ -118,7 +118,7 @@ def test_the_declarations_agree_with_the_kernels():
     options = declared(EngineOptions)
     assert set(options["quantization"].choices) == {"auto", *AT_LOAD, *METHODS}
     kinds = {name.removeprefix("fp8_") for name in options["kv_cache_dtype"].choices}
-    assert kinds == {"auto", "fp8", *FLOATS}
+    assert kinds == {"auto", "fp8", "int8", "int4", *FLOATS}
     assert options["group_size"].bounds["multiple_of"] == BLOCK
     assert options["block_size"].bounds["multiple_of"] == LANES
 

@@ -103,9 +103,10 @@ class EngineOptions:
     )
     kv_cache_dtype: str = setting(
         "auto",
-        "The KV cache's number type; auto is that of --dtype.",
+        "The KV cache's number type; auto is that of --dtype. int8 is as small as fp8, "
+        "and more precise.",
         heading="Context and memory",
-        choices=(*_DTYPES, "fp8", "fp8_e4m3", "fp8_e5m2"),
+        choices=(*_DTYPES, "fp8", "fp8_e4m3", "fp8_e5m2", "int8", "int4"),
         aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3"},
         before=_name,
     )

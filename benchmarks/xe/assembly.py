@@ -136,6 +136,10 @@ class Listing:
         return Loop(tuple(self.parsed[0]))
 
     @cached_property
+    def all_loops(self) -> list[Loop]:
+        return list(map(self._loop, self.parsed[1]))
+
+    @cached_property
     def loops(self) -> list[Loop]:
         """The innermost loops that read global memory, in order."""
         spans = self.parsed[1]

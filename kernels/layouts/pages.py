@@ -1,23 +1,23 @@
-"""One layer's paged KV cache. Mirrors Tile and Pages in sycl/layouts.hpp."""
+"""One layer's paged KV cache. Mirrors Tile and Pages in sycl/kv_cache.hpp."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.layouts.cache_format import CacheFormat, hadamard
 from xrun.kernels.layouts.packed import FLOATS, Allocate
 from xrun.kernels.runtime.kernel import LANES, Constant
 
 
 @dataclass(frozen=True)
 class Pages:
-    """A layer's KV cache. Its pages hold tiles: one head's K, V and FP8 scales for 16 tokens."""
+    """A layer's KV cache. Its pages hold tiles: one head's K, V and scales for 16 tokens."""
 
     pool: Tensor  # uint8 [pages, heads, tiles, tile bytes]
     table: Tensor  # int32 [slots, pages]: each sequence slot's block table, shared by all layers
-    kind: str  # the KV cache's dtype, as a key of FLOATS
+    kind: str  # the KV cache's dtype, as CacheFormat names it
     head_size: int
 
     @classmethod
@@ -32,10 +32,14 @@ class Pages:
         head_size: int,
         allocate: Allocate,
     ) -> "Pages":
-        size = FLOATS[kind].itemsize
-        tile_bytes = 2 * LANES * (round_up(head_size, LANES) * size + (4 if size == 1 else 0))
+        format = CacheFormat(kind, head_size)
+        tile_bytes = 2 * LANES * (format.word_bytes + (4 if format.is_scaled else 0))
         pool = allocate((pages, heads, page_size // LANES, tile_bytes), torch.uint8)
         return cls(pool, table, kind, head_size)
+
+    @cached_property
+    def format(self) -> CacheFormat:
+        return CacheFormat(self.kind, self.head_size)
 
     @property
     def heads(self) -> int:
@@ -43,7 +47,12 @@ class Pages:
 
     @property
     def padded_size(self) -> int:
-        return round_up(self.head_size, LANES)
+        return self.format.padded_size
+
+    @property
+    def most_tokens(self) -> int:
+        """The longest sequence that the block table can address."""
+        return self.table.shape[1] * self.pool.shape[2] * LANES
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -62,45 +71,44 @@ class Pages:
     def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
         """Cache float32 [tokens, heads, head size] keys and values from position `start` on."""
         index = self._index(slot, torch.arange(start, start + len(keys), device=self.pool.device))
-        dtype = FLOATS[self.kind]
-        for (stored, scales), plain in zip(self._views(), (keys, values), strict=True):
-            plain = F.pad(plain, (0, self.padded_size - self.head_size))
-            if scales is not None:
-                largest = torch.finfo(dtype).max
-                size = plain.abs().amax(-1, keepdim=True).clamp(min=1e-20)
-                scales[index] = size / largest
-                plain = (plain * (largest / size)).clamp(-largest, largest)
-            stored[index] = plain.to(dtype).view(torch.uint8).unflatten(-1, stored.shape[-3:])
+        for (stored, stored_scales, rotation), x in zip(self._views(), (keys, values), strict=True):
+            words, scales = self.format.encode(hadamard(x, rotation))
+            stored[index] = words.view(torch.uint8).unflatten(-1, stored.shape[-3:])
+            if stored_scales is not None and scales is not None:
+                stored_scales[index] = scales
 
     def read(self, slot: int, positions: Tensor) -> list[Tensor]:
         """A sequence's cached keys and values, each float32 [tokens, heads, head size]."""
         index = self._index(slot, positions)
         found = []
-        for stored, scales in self._views():
-            plain = stored[index].contiguous().flatten(-3).view(FLOATS[self.kind]).float()
-            if scales is not None:
-                plain = plain * scales[index]
-            found.append(plain[..., : self.head_size])
+        for stored, scales, rotation in self._views():
+            words = stored[index].contiguous().flatten(-3).view(self.format.word)
+            rotated = self.format.decode(words, None if scales is None else scales[index])
+            found.append(hadamard(rotated, rotation))
         return found
 
     def _index(self, slot: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tiles, page_tiles = positions // LANES, self.pool.shape[2]
         return self.table[slot, tiles // page_tiles].long(), tiles % page_tiles, positions % LANES
 
-    def _views(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Views of the cached keys, then of the values, each paired with its FP8 scales or None.
+    def _views(self) -> list[tuple[Tensor, Tensor | None, int]]:
+        """For the keys and then the values: their bytes, their scales and their Hadamard block.
 
-        The views are bytes: [page, tile, token, head, run of 16 channels, channel, byte].
+        The bytes are [page, tile, token, head, run of 16 words, word, byte].
         """
-        size, padded = FLOATS[self.kind].itemsize, self.padded_size
-        half = LANES * padded * size
-        both = self.pool[..., : 2 * half].unflatten(-1, (2, -1, LANES, LANES, size))
+        format = self.format
+        end = 2 * LANES * format.word_bytes
+        both = self.pool[..., :end].unflatten(-1, (2, -1, LANES, LANES, format.word.itemsize))
         keys = both[:, :, :, 0].movedim(5, 3).movedim(1, 3)
         values = both[:, :, :, 1].movedim(4, 3).movedim(1, 3)
-        if size > 1:
-            return [(keys, None), (values, None)]
-        scales = self.pool[..., 2 * half :].view(torch.float32).unflatten(-1, (2, LANES, 1))
-        return list(zip((keys, values), scales.movedim(1, 4).unbind(2), strict=True))
+        key_scales = value_scales = None
+        if format.is_scaled:
+            scales = self.pool[..., end:].view(torch.float32).unflatten(-1, (2, LANES, 1))
+            key_scales, value_scales = scales.movedim(1, 4).unbind(2)
+        return [
+            (keys, key_scales, format.key_rotation),
+            (values, value_scales, format.value_rotation),
+        ]
 
 
 @dataclass(frozen=True)

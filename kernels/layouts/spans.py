@@ -17,6 +17,11 @@ class Segment(NamedTuple):
     # Whether the spans verify drafts; `widest` is then fixed, so kernels specialize on it.
     drafted: bool = False
 
+    @property
+    def is_one_chunk(self) -> bool:
+        """Whether all the rows prefill one sequence."""
+        return len(self.spans) == 1 and self.widest > 1 and not self.drafted
+
 
 @dataclass(frozen=True)
 class Spans:

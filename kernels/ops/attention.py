@@ -1,4 +1,4 @@
-"""Paged attention: xrun's own kernel, and torch's for long prefill chunks on a GPU."""
+"""Paged attention: its reference, its variants, and the kernel that every device can run."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS, MOST_SUBGROUPS, KernelConfig
-from xrun.kernels.layouts.operand import Operand, divide_up, round_up
+from xrun.kernels.layouts.cache_format import hadamard
+from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Cases, Launch, Op, Variant, Work, grid, row_stride
+from xrun.kernels.ops.flash_attention import flash, tiled
 from xrun.kernels.ops.torch_attention import through_torch
 from xrun.kernels.runtime.kernel import LANES, Constant, Kernel
 from xrun.kernels.runtime.memory import Workspace
@@ -21,8 +23,10 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBu
 _REFERENCE_ROWS = 64
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # The sliding windows of Gemma and of Mistral.
 _UNBOUNDED = 1 << 30
+_FEW_DRAFTS = 4  # Up to this many rows of a sequence, a CPU gains nothing from tiles.
 _PHASES = [DECODING, CHUNKS, PROMPT]
 _USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
+_HALF: dict[str, Any] = {"dtype": "float16"}
 
 
 def _drafts(widest: int) -> Ranges:
@@ -33,7 +37,7 @@ def _drafts(widest: int) -> Ranges:
 class PagedAttention(Op):
     """Attention over the KV cache, which already holds the step's own keys and values."""
 
-    queries: Tensor  # [the segment's rows, heads, padded head size]
+    queries: Tensor  # [the segment's rows, heads, padded head size], rotated as the keys are
     spans: Spans
     segment: Segment
     pages: Pages
@@ -42,6 +46,7 @@ class PagedAttention(Op):
     gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
     # For sparse attention, the KV tiles that PickTiles chose. `spans` is then PickTiles.out.
     picks: Tensor | None = None
+    is_one_chunk: bool = False  # whether the rows with `picks` are consecutive in one sequence
     sinks: Tensor | None = None  # [heads]: attention sinks, which add a logit to the softmax
     first_position: int = 0  # the first position that the cache holds
     # The sliding window: a row attends only to positions less than this far from its own.
@@ -68,9 +73,17 @@ class PagedAttention(Op):
     CASES += grid(**_USUAL, ranges=PROMPT, window=128, sinks=True, most_torch_rows=40)
     CASES += grid(**_USUAL, ranges=DECODING, window=32, most_splits=2, sinks=True)
     CASES += grid(**_USUAL, ranges=DECODING, gated=True, sparse=True)
+    CASES += grid(kind=["int8", "int4"], size=72, sharing=3, ranges=[DECODING, PROMPT], gated=True)
+    # The matrix units serve only 16-bit models.
+    CASES += grid(**_HALF, kind="bfloat16", size=256, sharing=6, ranges=_drafts(8), drafted=True)
+    CASES += grid(**_HALF, kind="float16", size=72, sharing=3, ranges=CHUNKS, gated=True)
+    CASES += grid(**_HALF, kind="float16", size=72, sharing=3, ranges=PROMPT, window=21, sinks=True)
+    CASES += grid(**_HALF, kind=["int8", "int4", "e4m3"], size=128, sharing=4, ranges=DECODING)
+    CASES += grid(**_HALF, kind="int8", size=64, sharing=8, ranges=PROMPT, sparse=True)
 
     def reference(self) -> None:
         queries = self.queries[..., : self.pages.head_size]
+        queries = hadamard(queries, self.pages.format.key_rotation)
         out = torch.zeros_like(queries)
         base = self.segment.rows.start
         for span, (slot, start, count, first) in enumerate(self.table.tolist()):
@@ -91,6 +104,11 @@ class PagedAttention(Op):
     @property
     def table(self) -> Tensor:
         return self.spans.table[self.segment.spans.start : self.segment.spans.stop]
+
+    @property
+    def sharing(self) -> int:
+        """The query heads of each KV head."""
+        return self.queries.shape[1] // self.pages.heads
 
     @property
     def reach(self) -> dict[str, int]:
@@ -126,15 +144,25 @@ class PagedAttention(Op):
         return torch.einsum("hgrt,thc->rhgc", weights, values).flatten(1, 2)
 
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
+        kind, segment = self.pages.kind, self.segment
+        if config.dpas_rows > 0 and "float32" not in (self.dtype, kind):
+            # Queries in int8 are about as precise as in bfloat16.
+            is_coarse = kind == "bfloat16" or self.pages.format.is_integer
+            yield Variant("flash", flash, self.cases, "bfloat16" if is_coarse else "float16")
+        is_wide = segment.widest > 1 and (not segment.drafted or segment.widest > _FEW_DRAFTS)
+        if is_wide and not config.is_for_gpu:
+            yield Variant("tiled", tiled, self.cases)
         if config.torch_rows > 0 and self.segment.start is not None and self.causal:
-            yield Variant("torch", through_torch, self.torch_cases, dense=True)
+            yield Variant("torch", through_torch, self.torch_cases, self.dtype)
         yield from super().variants(config)
 
     def merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
         rows, heads, splits, _ = partials.shape
+        format = self.pages.format
+        sizes = {"kPadded": format.padded_size, "kValueRotation": format.value_rotation}
         group_blocks = max(config.subgroups, rows * self.out.blocks // config.groups)
         return self.launch(
-            config.kernel("merge", kHead=self.pages.head_size),
+            config.kernel("merge", kHead=format.head_size, **sizes),
             rows * divide_up(self.out.blocks, group_blocks),
             self.spans,
             **self.reach,
@@ -153,6 +181,7 @@ class PagedAttention(Op):
         queries, vectors = rows * heads, divide_up(self.queries.shape[2], LANES)
         constants: dict[str, Constant] = self.pages.constants
         constants |= {"kRows": rows, "kHeads": heads, "kSparse": self.picks is not None}
+        constants["kHeldSums"] = config.queries
         most_teams = MOST_SUBGROUPS // config.subgroups if config.subgroups > 1 else 0
         for teams in (x for x in (1, 2, 4) if x <= most_teams):
             sums = queries * divide_up(vectors, teams * config.subgroups)
@@ -167,23 +196,36 @@ class PagedAttention(Op):
         return config.kernel("attention", **constants)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        rows, heads, padded = self.queries.shape
-        sharing, widest = heads // self.pages.heads, self.segment.widest
-        held_heads = max(n for n in range(1, config.queries + 1) if sharing % n == 0)
+        heads, widest = self.queries.shape[1], self.segment.widest
+        held_heads = max(n for n in range(1, config.queries + 1) if self.sharing % n == 0)
         held_rows = config.queries // held_heads
         if widest == 1 or self.segment.drafted:
             held_rows = divide_up(widest, divide_up(widest, held_rows))
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
-        splits = min(divide_up(config.groups, groups), self.most_splits)
+        kernel, stride = self._kernel(config, held_rows, held_heads), row_stride(self.picks)
+        return self.in_splits(config, workspace, kernel, groups, config.groups, pick_stride=stride)
+
+    def in_splits(
+        self,
+        config: KernelConfig,
+        workspace: Workspace,
+        kernel: Kernel,
+        groups: int,
+        wanted_groups: int,
+        **arguments: int,
+    ) -> Work:
+        """Launch `groups` work-groups for each of enough splits of the context, and merge them."""
+        rows, heads, padded = self.queries.shape
+        splits = min(divide_up(wanted_groups, groups), self.most_splits)
         partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
         yield self.launch(
-            self._kernel(config, held_rows, held_heads),
+            kernel,
             groups * splits,
             self.pages,
             **self.reach,
+            **arguments,
             spans=self.table,
-            pick_stride=row_stride(self.picks),
-            widest=widest,
+            widest=self.segment.widest,
             row_base=self.segment.rows.start,
             partials=partials,
             heads=heads,
@@ -219,8 +261,14 @@ class PagedAttention(Op):
             shape = start + rows.stop - rows.start - first, kv_heads, size
             pages.write(slot, first, build.normal(*shape), build.normal(*shape))
         heads = kv_heads * sharing
-        queries = build.normal(spans.rows, heads, round_up(size, LANES))
+        queries = build.normal(spans.rows, heads, pages.padded_size)
         queries[..., size:] = 0
+        picks = None
+        if sparse:
+            # As after PickTiles, each row is a span of its own.
+            fields["is_one_chunk"] = widest > 1
+            picks, spans = _case_picks(build, spans)
+            segment = Segment(range(spans.rows), range(spans.rows), 1)
         return cls(
             queries=queries,
             spans=spans,
@@ -230,7 +278,7 @@ class PagedAttention(Op):
             out=build.output_operand(spans.rows, heads * size, True),
             gate=build.normal(spans.rows, heads, 2 * size)[..., size:] if gated else None,
             sinks=build.normal(heads).mul_(4).round_() if sinks else None,
-            picks=_case_picks(build, ranges) if sparse else None,
+            picks=picks,
             first_position=first,
             **fields,
         )
@@ -242,7 +290,7 @@ class PagedAttention(Op):
             self.case,
             kind=self.pages.kind,
             size=self.pages.head_size,
-            sharing=self.queries.shape[1] // self.pages.heads,
+            sharing=self.sharing,
             gated=self.gate is not None,
             causal=self.causal,
             sinks=self.sinks is not None,
@@ -253,6 +301,7 @@ class PagedAttention(Op):
     def cases(self) -> Cases:
         widest, drafted = self.segment.widest, self.segment.drafted
         ranges = _drafts(widest) if drafted else DECODING if widest == 1 else CHUNKS
+        ranges = PROMPT if self.is_one_chunk else ranges
         window = self.window and min(self.window, 40)
         case = partial(self._similar_case, ranges=ranges, drafted=drafted, window=window)
         yield case
@@ -269,12 +318,18 @@ class PagedAttention(Op):
         yield partial(self._similar_case, ranges=ranges, window=window, most_torch_rows=40)
 
 
-def _case_picks(build: CaseBuilder, ranges: Ranges) -> Tensor:
-    """Test KV tiles for sparse attention: the first, the middle ones reversed, then the last."""
-    lasts = [start // LANES for start, _ in ranges]
-    picks = build.integers(0, 1 << LANES, len(ranges), max(lasts) + 1)
-    for span, last in enumerate(lasts):
-        tiles = [0, *range(last - 1, 0, -1), last][: last + 1]
-        picks[span, : last + 1] |= picks.new_tensor(tiles) << 16
-        picks[span, 0] |= 3
-    return picks
+def _case_picks(build: CaseBuilder, spans: Spans) -> tuple[Tensor, Spans]:
+    """Random picks for sparse attention, and the rows' spans, in the form that PickTiles gives."""
+    most = max(start + rows.stop - rows.start for _, start, rows in spans) // LANES + 1
+    picks = build.integers(0, 1 << LANES, spans.rows, most)
+    is_picked = build.integers(0, 2, spans.rows, most).tolist()
+    table = [[0, 0, 0, row] for row in range(spans.rows)]
+    for slot, start, rows in spans:
+        for position, row in enumerate(range(rows.start, rows.stop), start):
+            last = position // LANES
+            tiles = [x for x in range(last + 1) if is_picked[row][x] or x in (0, last)]
+            picks[row, : len(tiles)] |= picks.new_tensor(tiles) << 16
+            table[row][:3] = slot, (len(tiles) - 1) * LANES + position % LANES, 1
+    picks[:, 0] |= 3  # Every row sees at least one token.
+    owners = torch.arange(spans.rows, dtype=torch.int32)
+    return picks, Spans(build.hold(owners.new_tensor(table)), build.hold(owners))

@@ -149,7 +149,7 @@ class Delta(Op):
         fits_registers = max(self.states.shape[2:]) <= 128
         if is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32":
             cases = partial(self.cases, _MIXED, dtype=self.dtype)
-            yield Variant("chunked", Delta._chunked, cases, dense=True)
+            yield Variant("chunked", Delta._chunked, cases, self.dtype)
         yield from super().variants(config)
 
     def _chunked(self, config: KernelConfig, workspace: Workspace) -> Work:

@@ -92,11 +92,12 @@ class Matmul(Op):
         cases, least = partial(self._cases, config), config.dpas_rows
         if 0 < config.torch_rows <= self.prompt_rows and not self.routing:
             torch_cases = partial(cases, [config.torch_rows + 3])
-            yield Variant("torch", Matmul.through_torch, torch_cases, dense=True)
+            yield Variant("torch", Matmul.through_torch, torch_cases, self.dtype)
         rows = len(self.routing.places) if self.routing else self.x.rows
         if 0 < least <= rows and (self.rounded or self.fits_16_bits):
             dpas_cases = partial(cases, [least, least + 8, least + 32])
-            yield Variant("dpas", partial(Matmul.lower, unit="dpas"), dpas_cases, not self.rounded)
+            rounds_to = None if self.rounded else self.dtype
+            yield Variant("dpas", partial(Matmul.lower, unit="dpas"), dpas_cases, rounds_to)
         if self.rounded and config.simd != "vector":
             yield Variant("dp4a", partial(Matmul.lower, unit="dp4a"), cases)
         yield Variant("plain", Matmul.lower, cases)

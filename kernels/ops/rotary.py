@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.layouts.cache_format import hadamard
 from xrun.kernels.layouts.pages import Pages
 from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Cases, Op, Work, grid
@@ -48,7 +48,7 @@ class Angles(Op):
 class Rotary(Op):
     """Applies QK norm and rotary embedding. Writes q to `queries`, and k and v to the KV cache.
 
-    q, k and v have the same row stride.
+    q, k and v have the same row stride. For an integer cache, q gets the keys' Hadamard rotation.
     """
 
     q: Tensor  # [rows, heads, head size]
@@ -67,6 +67,7 @@ class Rotary(Op):
     CASES = grid(kind="e4m3", size=128, channels=128)
     CASES += grid(kind="e5m2", size=64, channels=64, values=True)
     CASES += grid(kind="e5m2", size=64, channels=64, stores=False)
+    CASES += grid(kind=["int8", "int4"], size=[72, 128], channels=64)
     CASES += grid(kind="bfloat16", size=64, channels=64, normed=False)
     CASES += grid(kind="float16", size=128, channels=128, after=True)
     CASES += grid(kind="float32", size=72, channels=36)
@@ -79,6 +80,7 @@ class Rotary(Op):
     def reference(self) -> None:
         q, k = self._rotate(self.q, self.q_norm), self._rotate(self.k, self.k_norm)
         v = self._normed(self.v, self.v_norm)
+        q = hadamard(q, self.pages.format.key_rotation)
         for slot, start, rows in self.spans:
             self.queries[rows] = F.pad(q[rows], (0, self.queries.shape[2] - q.shape[2]))
             if k.shape[1]:
@@ -104,6 +106,8 @@ class Rotary(Op):
             **self.pages.constants,
             "kRotary": self.channels,
             "kNormAfter": self.norm_after,
+            "kKeyRotation": self.pages.format.key_rotation,
+            "kValueRotation": self.pages.format.value_rotation,
         }
         kernel = config.narrow_kernel("rotary", **constants)
         sizes = {"heads": heads, "kv_heads": kv_heads, "q_stride": self.q.stride(1)}
@@ -129,7 +133,10 @@ class Rotary(Op):
             every = torch.arange(96, device=build.device)
             return torch.cat([x for slot in range(len(CHUNKS)) for x in pages.read(slot, every)])
 
-        build.watch("the cache", cache, edge=torch.finfo(FLOATS[kind]).eps)
+        format = pages.format
+        # One step of an integer code spreads over a whole Hadamard block.
+        edge = 2 ** (1 - 16 // format.pack) if format.is_integer else torch.finfo(format.word).eps
+        build.watch("the cache", cache, edge=edge)
         q, k, v = build.normal(spans.rows, 8, size).split_with_sizes([4, 2, 2], 1)
         return cls(
             q=q,

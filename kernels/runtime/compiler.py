@@ -1,5 +1,6 @@
 """Compiles kernels to SPIR-V and caches it. Run as a module, this is the compiler subprocess."""
 
+import struct
 import sys
 import tempfile
 from collections.abc import Collection
@@ -11,6 +12,8 @@ from xrun.kernels.runtime import toolchain
 from xrun.kernels.runtime.kernel import Kernel, translation_unit
 from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.toolchain import CPU_ONLY, SELECTOR, Runtime, find_runtime, first_error
+
+_HEADER_WORDS, _OP_ENTRY_POINT, _OP_DECORATE, _USER_SEMANTIC = 5, 15, 71, 5635  # from SPIR-V
 
 
 def entry_path(kernel: Kernel, suffix: str, *facts: object) -> Path:
@@ -28,9 +31,26 @@ def spirv_images(runtime: Runtime, kernels: Collection[Kernel]) -> dict[Kernel, 
         together = [kernel for kernel in missing if kernel.simd == simd]
         compiled = _compile_in_child(translation_unit(simd, together))
         for kernel in together:
-            images[kernel] = next(image for image in compiled if kernel.symbol.encode() in image)
+            image = next(image for image in compiled if kernel.symbol.encode() in image)
+            images[kernel] = image if kernel.registers == 128 else _with_256_registers(image)
             store(paths[kernel], images[kernel])
     return images
+
+
+def _with_256_registers(image: bytes) -> bytes:
+    """Annotate a SPIR-V module's kernel so that Intel's GPU compiler gives it 256 registers.
+
+    SYCL's own property for this fails to compile in a CPU context. Unlike a build option, the
+    annotation also reaches whoever builds the output of --dump-kernels, and a CPU ignores it.
+    """
+    words, at = memoryview(image).cast("I"), _HEADER_WORDS
+    while (opcode := words[at] & 0xFFFF) != _OP_DECORATE:
+        if opcode == _OP_ENTRY_POINT:
+            function = words[at + 2]
+        at += words[at] >> 16
+    operands = struct.pack("<II20s", function, _USER_SEMANTIC, b"num-thread-per-eu 4")
+    decoration = struct.pack("<HH", _OP_DECORATE, 1 + len(operands) // 4) + operands
+    return image[: 4 * at] + decoration + image[4 * at :]
 
 
 def _compile_in_child(source: str) -> list[bytes]:

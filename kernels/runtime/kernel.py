@@ -33,6 +33,11 @@ class Kernel:
         return self.subgroups * LANES if self.simd in _SUBGROUPS else 1
 
     @property
+    def registers(self) -> int:
+        """The registers of each GPU thread. Asking for 256 halves the threads that run at once."""
+        return int(dict(self.constants).get("kRegisters", 128))
+
+    @property
     def text(self) -> str:
         return _read(f"{self.file}.cpp")
 

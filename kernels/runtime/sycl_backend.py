@@ -64,7 +64,8 @@ class SyclBackend(Backend):
         return trace(program, self.config, self.workspace, self.refused)
 
     def rounding(self, op: Op) -> float:
-        return 2 * torch.finfo(FLOATS[op.dtype]).eps if self.choose(op).variant.dense else 0
+        dtype = self.choose(op).variant.rounds_to
+        return 2 * torch.finfo(FLOATS[dtype]).eps if dtype else 0
 
     def run(self, op: Op) -> None:
         for item in self.choose(op).lower(self.workspace):

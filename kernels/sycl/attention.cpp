@@ -1,38 +1,34 @@
-// Attention over a paged KV cache. A work-group takes one split of the context, for kRows rows of kHeads
+// Attention over a paged KV cache, without the matrix units. A work-group takes one split of the context, for kRows rows of kHeads
 // query heads that share a KV head, so it reads each key and value once for all those queries.
 // For each chunk of its split, the sub-groups divide the tokens for the scores, then the queries for the
 // online softmax, then the channels for the values. merge.cpp joins the splits.
 // With kResident, each sub-group keeps its channels' sums in registers through all chunks. To leave room,
 // kTeams teams of sub-groups divide the queries for the scores. Otherwise the sums grow in `partials`.
 // With kSparse, a span's context is the tiles in its list of `picks`, one after the other.
-using CacheTile = Tile<Cache, kHead>;
-constexpr int kPadded = CacheTile::kPadded, kVectors = kPadded / kLanes;
+#include "kv_cache.hpp"
 constexpr int kQueries = kRows * kHeads;
 constexpr int kTeamSize = kSubgroups / kTeams, kTeamQueries = divide_up(kQueries, kTeams);
-constexpr int kChunk = context_chunk(kTeamSize);
+constexpr int kChunk = greater(kTeamSize, 4) * kLanes;
 // Channels of keys, and tokens of values, that are loaded at once. kCrowded means that few registers are left for keys.
 constexpr int kKeyRun = !kOnGpu ? 4 : kCrowded ? kLanes / 2 : kLanes, kValueRun = kOnGpu ? kLanes : 1;
 // With few queries, several sums run side by side to hide the latency of a multiply-add.
-// Without AVX-512 a sum takes two of the sixteen registers, so more than four sums would spill.
-#ifdef DOTS_VNNI
-constexpr int kChains = kQueries < 4 ? 4 : 1, kWanted = kQueries <= 4 ? 4 : 2;
-#else
-constexpr int kChains = kOnGpu ? 1 : greater(4 / kQueries, 1), kWanted = kChains;
-#endif
-constexpr int kSpan = kVectors % kWanted == 0 ? kWanted : 1;
+// A CPU's registers hold kHeldSums vectors of sums.
+constexpr int kWanted = kOnGpu ? 1 : lesser(greater(kHeldSums / kQueries, 1), 4), kChains = kQueries < 4 ? kWanted : 1;
+constexpr int kSpan = kRuns % kWanted == 0 ? kWanted : 1;
 constexpr int kTurnChannels = kSubgroups * kSpan * kLanes, kTurns = divide_up(kPadded, kTurnChannels);
 
 template <class Queries>
-INLINE void score_tile(const Cache* keys, Queries queries, const uint8_t* next, Floats* scores) {
+INLINE void score_tile(Tile tile, Queries queries, const uint8_t* next, Floats* scores) {
   Floats chains[kTeamQueries][kChains] = {};
   _Pragma("unroll(kOnGpu ? 1 : 2)") for (int channel = 0; channel < kPadded; channel += kKeyRun) {
     // The tile's values and the keys after them arrive while these keys are used.
-    UNROLL for (int at = 0; at < kKeyRun * kLanes * int(sizeof(Cache)); at += 64) {
-      prefetch(reinterpret_cast<const uint8_t*>(keys + (kPadded + channel) * kLanes) + at);
-      prefetch(next + channel * kLanes * sizeof(Cache) + at);
+    constexpr int kChannelBytes = kLanes * kCacheBits / 8;
+    UNROLL for (int at = 0; at < kKeyRun * kChannelBytes; at += 64) {
+      prefetch(tile.bytes + (kPadded + channel) * kChannelBytes + at);
+      prefetch(next + channel * kChannelBytes + at);
     }
     Floats run[kKeyRun];
-    load_many<kKeyRun>(keys + channel * kLanes, run);
+    load_cache<kKeyRun>(tile.keys(channel), channel, run);
     UNROLL for (int query = 0; query < kTeamQueries; ++query)
       UNROLL for (int step = 0; step < kKeyRun; ++step) chains[query][step % kChains] += run[step] * queries(query)[channel + step];
   }
@@ -58,7 +54,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   // Rows past the span's end repeat its last one.
   const auto row_of = [&](int query) { return lesser(first_row + query / kHeads, span.count - 1); };
   const Reach reach{span, behind, ahead};
-  const int share = reach.share(splits, kTeamSize), begin = reach.origin() + split * share;
+  const int share = reach.share(splits), begin = reach.origin() + split * share;
   const int end = lesser(reach.last(row_of(kQueries - 1)) + 1, begin + share);
   if (first_row >= span.count || begin >= end) return;
   const int64_t first = int64_t(span.first - row_base) * heads + first_head;
@@ -69,8 +65,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   for (int query = subgroup_id(); query < kQueries; query += kSubgroups) peaks[query] = -3e38f, masses[query] = 0.f;
   barrier();
 
-  const Pages<Cache, kHead> pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads,
-                                  first_head / (heads / kv_heads), page_tiles};
+  const Pages pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads, first_head / (heads / kv_heads), page_tiles};
   const auto pick = [&](int position) { return picks[int64_t(rest) * pick_stride + position / kLanes]; };
   const auto tile_at = [&](int position) { return pages.tile(kSparse ? (unsigned(pick(position)) >> 16) * kLanes : position); };
   const int team_first = kTeams > 1 ? subgroup_id() / kTeamSize * kTeamQueries : 0, member = kTeams > 1 ? subgroup_id() % kTeamSize : subgroup_id();
@@ -92,11 +87,11 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     const int tokens = lesser(kChunk, end - chunk);
 
     for (int at = member * kLanes; at < tokens; at += kTeamSize * kLanes) {
-      const CacheTile tile = tile_at(chunk + at);
+      const Tile tile = tile_at(chunk + at);
       Floats scores[kTeamQueries];
-      score_tile(tile.keys(), team_queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
+      score_tile(tile, team_queries, tile_at(lesser(chunk + at + kLanes, end - 1)).bytes, scores);
       UNROLL for (int query = 0; query < kTeamQueries; ++query) {
-        if constexpr (CacheTile::kScaled) scores[query] *= load(tile.key_scales());
+        if constexpr (kScaled) scores[query] *= load(tile.key_scales());
         if (kQueries % kTeams == 0 || team_first + query < kQueries) store(weights + (team_first + query) * kChunk + at, scores[query] * scale);
       }
     }
@@ -119,7 +114,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
       for (int at = 0; at < tokens; at += kLanes) {
         Floats weight = exponential(load(row + at) - peak);
         mass += weight;
-        if constexpr (CacheTile::kScaled) weight = weight == 0.f ? weight : weight * load(tile_at(chunk + at).value_scales());
+        if constexpr (kScaled) weight = weight == 0.f ? weight : weight * load(tile_at(chunk + at).value_scales());
         store(row + at, weight);
       }
       const float total = old_mass * fade + sum(mass);
@@ -129,12 +124,12 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
 
     const auto add_values = [&](int channel, TurnSums& sums) __attribute__((always_inline)) {
       for (int at = 0; at < tokens; at += kLanes) {
-        const CacheTile tile = tile_at(chunk + at);
+        const Tile tile = tile_at(chunk + at);
         const int start = greater(0, first_position - chunk - at), stop = lesser(kLanes, tokens - at);
         _Pragma("nounroll") for (int token = start / kValueRun * kValueRun; token < stop; token += kValueRun)
           UNROLL for (int v = 0; v < kSpan; ++v) {
             Floats run[kValueRun];
-            load_many<kValueRun>(tile.values(token, channel + v * kLanes), run);
+            load_cache<kValueRun>(tile.values(token, channel + v * kLanes), channel + v * kLanes, run);
             // The rest of a tile may hold anything, and a weight of zero does not hide a NaN.
             if constexpr (kValueRun > 1)
               UNROLL for (int step = 0; step < kValueRun; ++step) run[step] = unsigned(token + step - start) < unsigned(stop - start) ? run[step] : Floats(0.f);

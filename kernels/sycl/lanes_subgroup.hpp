@@ -71,6 +71,7 @@ template <class T>
 INLINE T lane_of(Lanes<T> value, int) { return value; }
 template <class T>
 INLINE T broadcast(T value, int lane) { return sycl::group_broadcast(item().get_sub_group(), value, lane); }
+INLINE Floats exchange(Floats value, int distance) { return sycl::permute_group_by_xor(item().get_sub_group(), value, distance); }
 
 template <class T>
 INLINE T sum(T value) { return reduce_over_group(item().get_sub_group(), value, sycl::plus<T>()); }

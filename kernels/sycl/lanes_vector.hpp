@@ -51,6 +51,7 @@ template <class T>
 INLINE T lane_of(Lanes<T> value, int lane) { return value[lane]; }
 template <class V>
 INLINE auto broadcast(V value, int lane) { return value[lane]; }
+INLINE Floats exchange(Floats value, int distance) { return each_lane<float>([&](int lane) { return value[lane ^ distance]; }); }
 
 template <class V, class F>
 INLINE auto fold(V value, F join) {

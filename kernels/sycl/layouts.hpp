@@ -1,6 +1,6 @@
-// The memory layouts that kernels share. They mirror layouts/operand.py and layouts/pages.py.
+// The layouts that kernels share.
 
-// A matmul's input, as its producer writes it.
+// A matmul's input, as its producer writes it. It mirrors layouts/operand.py.
 struct Operand {
   void* values;   // [rows][stride]
   int8_t* codes;  // [rows][stride], or null when no matmul needs int8 input
@@ -30,38 +30,6 @@ struct Operand {
 #define OPERAND(name) void* name##_values, int8_t* name##_codes, float* name##_scales, int name##_stride, int name##_kind
 #define AS_OPERAND(name) Operand{name##_values, name##_codes, name##_scales, name##_stride, name##_kind}
 
-// Sixteen tokens of one KV head. Lanes own tokens in the keys, and channels in the values.
-template <class Cache, int kHead>
-struct Tile {
-  static constexpr bool kScaled = sizeof(Cache) == 1;
-  static constexpr int kPadded = round_up(kHead, kLanes);
-  static constexpr int kBytes = 2 * kLanes * (kPadded * sizeof(Cache) + (kScaled ? 4 : 0));
-  uint8_t* bytes;
-
-  INLINE Cache* keys() const { return reinterpret_cast<Cache*>(bytes); }  // [kPadded][kLanes]
-  // A token's sixteen values from `channel` on. The next token's follow them, so one load takes many.
-  INLINE Cache* values(int token, int channel) const { return keys() + (kPadded + channel + token) * kLanes; }
-  INLINE float* key_scales() const { return reinterpret_cast<float*>(keys() + 2 * kPadded * kLanes); }
-  INLINE float* value_scales() const { return key_scales() + kLanes; }
-};
-
-// One sequence's view of one head in a pool of [pages][heads][tiles].
-template <class Cache, int kHead>
-struct Pages {
-  uint8_t* pool;
-  const int* table;
-  int heads, head, page_tiles;
-
-  INLINE Tile<Cache, kHead> tile(int position) const {
-    const unsigned index = unsigned(position) / kLanes;
-    const int64_t page = table[index / page_tiles];
-    return {pool + ((page * heads + head) * page_tiles + index % page_tiles) * Tile<Cache, kHead>::kBytes};
-  }
-};
-
-// The tokens that attention scores at a time. Each split of the context is a multiple of this.
-constexpr int context_chunk(int subgroups) { return greater(subgroups, 4) * kLanes; }
-
 // The positions that a span's rows see, and how attention's splits share them.
 struct Reach {
   Span span;
@@ -69,7 +37,6 @@ struct Reach {
   INLINE int first(int row) const { return greater(span.start + row - behind, 0); }
   INLINE int last(int row) const { return span.start + lesser(row + ahead, span.count - 1); }
   INLINE int origin() const { return first(0) / kLanes * kLanes; }
-  INLINE int share(int splits, int subgroups) const {
-    return round_up(divide_up(span.start + span.count - origin(), splits), context_chunk(subgroups));
-  }
+  // The positions in each split. They are whole chunks, the tokens that attention scores at a time.
+  INLINE int share(int splits) const { return round_up(divide_up(span.start + span.count - origin(), splits), kOnGpu ? 128 : 64); }
 };

@@ -1,13 +1,13 @@
-// Joins the splits of attention.cpp, applies the sigmoid gate if any, and writes the next matmul's
-// input. A work-group takes `group_blocks` blocks of one row.
-constexpr int kPadded = round_up(kHead, kLanes), kPartial = kPadded + 2;
+// Joins attention's splits of the context, undoes an integer cache's rotation, applies the sigmoid gate if any,
+// and writes the next matmul's input. A work-group takes `group_blocks` blocks of one row.
+#include "hadamard.hpp"
+constexpr int kPartial = kPadded + 2;
 constexpr int kHeld = kOnGpu ? 8 : 1;  // splits that are loaded at once
 
 // Merges n channels over the splits' softmaxes. `read(p, i)` gives the i-th of the n wanted values, where p is the first.
 template <int n, class T, class Read>
-INLINE void join(const float* partials, int channel, int splits, const float* gate, const float* sink, Read read, T* totals) {
-  T gates[n];
-  UNROLL for (int at = 0; at < n; ++at) totals[at] = read(partials + channel, at), gates[at] = read(gate ? gate : partials, at);
+INLINE void join(const float* partials, int channel, int splits, const float* sink, Read read, T* totals) {
+  UNROLL for (int at = 0; at < n; ++at) totals[at] = read(partials + channel, at);
   float peak = partials[kPadded], mass = partials[kPadded + 1];
   _Pragma("nounroll") for (int first = 1; first < splits; first += kHeld) {
     T values[kHeld][n];
@@ -29,7 +29,7 @@ INLINE void join(const float* partials, int channel, int splits, const float* ga
     }
   }
   mass += sink ? exponential(*sink - peak) : 0.f;
-  UNROLL for (int at = 0; at < n; ++at) totals[at] *= (gate ? sigmoid(gates[at]) : T(1.f)) * (1.f / mass);
+  UNROLL for (int at = 0; at < n; ++at) totals[at] *= 1.f / mass;
 }
 
 KERNEL(const float* partials, const float* gate, const float* sinks, const Span* spans, const int* owners, OPERAND(out), int heads, int splits,
@@ -39,16 +39,23 @@ KERNEL(const float* partials, const float* gate, const float* sinks, const Span*
   const Span span = spans[owners[row_base + row]];
   const bool live = span.has(row_base + row);
   const Reach reach{span, behind, ahead};
-  const int written = live ? (reach.last(row_base + row - span.first) - reach.origin()) / reach.share(splits, kSubgroups) + 1 : 0;
+  const int written = live ? (reach.last(row_base + row - span.first) - reach.origin()) / reach.share(splits) + 1 : 0;
 
   const auto result = [&](int column, auto read, auto& values) {
     const int head = column / kHead, channel = column % kHead;
     if (live && column < width)
       join<sizeof(values) / sizeof(*values)>(partials + (int64_t(row) * heads + head) * splits * kPartial, channel, written,
-          gate ? gate + int64_t(row) * gate_stride + head * gate_head_stride + channel : gate, sinks ? sinks + head : sinks, read, values);
+          sinks ? sinks + head : sinks, read, values);
+  };
+  const auto gate_at = [&](int column) { return gate + int64_t(row) * gate_stride + column / kHead * gate_head_stride + column % kHead; };
+  const auto load_gates = [&](int column) {
+    if constexpr (kHead % kLanes == 0) return load(gate_at(lesser(column, width - kLanes)));
+    else return each_lane<float>([&](int lane) { return *gate_at(lesser(column + lane, width - 1)); });
   };
   for (int block = first + subgroup_id(); block < lesser(blocks, first + group_blocks); block += kSubgroups) {
-    Floats halves[2] = {};
+    Floats halves[2] = {}, gates[2] = {};
+    if (gate && live)
+      UNROLL for (int half = 0; half < 2; ++half) gates[half] = load_gates(block * kBlock + half * kLanes);
     if constexpr (kHead % kBlock == 0) {
       result(block * kBlock, [](const float* at, int half) { return load(at + half * kLanes); }, halves);
     } else if constexpr (kHead % kLanes == 0) {
@@ -65,6 +72,9 @@ KERNEL(const float* partials, const float* gate, const float* sinks, const Span*
           return *value;
         });
     }
+    hadamard<kValueRotation>(halves);
+    if (gate)
+      UNROLL for (int half = 0; half < 2; ++half) halves[half] *= sigmoid(gates[half]);
     AS_OPERAND(out).write(row, block, halves[0], halves[1]);
   }
 }

@@ -74,7 +74,8 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
     return truth;
   }
 
-  // Xe cannot shuffle bytes, so all 32 codes go through the table at once, as planes of bits.
+  // Looks up 32 four-bit codes in the table. Xe has no byte shuffle, so the codes are transposed into one word
+  // for each of their bits, and each bit of the results is a Boolean function of those four words.
   template <int... kBit>
   INLINE static void look_up(const Words* words, int stride, Words* quads, std::integer_sequence<int, kBit...>) {
     Words codes[4] = {words[0], words[stride], words[2 * stride], words[3 * stride]};

@@ -8,6 +8,7 @@
 //   sum, largest              reduce over a sub-group; group_sum and group_largest over the work-group
 //   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value's lane
 //   broadcast                 one lane's value, for all lanes
+//   exchange                  for each lane, the value of the lane whose index is its own XOR `distance`
 //   load_runs<n>              n runs of sixteen integers from global memory; on a GPU, in block loads
 //   UNROLL_ON_GPU             for a loop that spills if unrolled on a CPU, or if not unrolled on a GPU
 //   ByteDots<bits>            accumulates up to eight dot products of four unsigned codes and four

@@ -1,13 +1,14 @@
 // QK norm, rotary and the KV write. A work-group of one sub-group takes one head of one row.
-using CacheTile = Tile<Cache, kHead>;
-constexpr int kPadded = CacheTile::kPadded;
+#include "hadamard.hpp"
+#include "kv_cache.hpp"
+constexpr int kWholeRuns = kHead / kLanes * kLanes;  // the channels in whole runs of sixteen
 
 INLINE void normalize(float* head, const float* weight, float epsilon) {
   Floats squares = 0.f;
   for (int at = 0; at < kPadded; at += kLanes) squares += load(head + at) * load(head + at);
   const float factor = inverse_root(sum(squares) / kHead + epsilon);
   UNROLL_ON_GPU for (int at = 0; at + kLanes <= kHead; at += kLanes) store(head + at, load(head + at) * factor * load(weight + at));
-  SPREAD(rest, kHead % kLanes) head[kPadded - kLanes + rest] = head[kPadded - kLanes + rest] * factor * weight[kPadded - kLanes + rest];
+  SPREAD(rest, kHead % kLanes) head[kWholeRuns + rest] = head[kWholeRuns + rest] * factor * weight[kWholeRuns + rest];
   barrier();
 }
 
@@ -29,14 +30,32 @@ INLINE void rotate(float* head, const float* cosines) {
   barrier();
 }
 
-// An FP8 cache scales each token of each head to the type's range. Returns the factor to apply.
-INLINE float fit(const float* head, float* scale) {
-  if constexpr (!CacheTile::kScaled) return 1.f;
+// Rounds a key or a value to the cache's codes, in place, and returns the scale of those codes.
+INLINE float quantize(Floats (&runs)[kRuns]) {
   Words bits = bits_of(Floats(1e-20f));
-  for (int at = 0; at < kPadded; at += kLanes) bits = greater(bits, magnitude_bits(load(head + at)));
-  const float size = largest_magnitude(bits);
-  if (leader()) *scale = size / kLargest<Cache>;
-  return kLargest<Cache> / size;
+  UNROLL for (int run = 0; run < kRuns; ++run) bits = greater(bits, magnitude_bits(runs[run]));
+  const float size = largest_magnitude(bits), limit = kIntegers ? 127.f : kLargest<Cache>;
+  UNROLL for (int run = 0; run < kRuns; ++run) runs[run] *= limit / size;
+  return size / limit;
+}
+
+// Calls `write(channel, words)` for each line of a key's or a value's words.
+template <class T = Cache, class Write>
+INLINE void encode_cache(Floats (&runs)[kRuns], float* scale, Write write) {
+  if constexpr (kScaled) {
+    const float step = quantize(runs);
+    if (leader()) *scale = step;
+  }
+  UNROLL for (int first = 0; first < kRuns; first += kPack) {
+    Words words = 0;
+    if constexpr (kIntegers)
+      UNROLL for (int part = 0; part < kPack; ++part) {
+        const Words byte = convert<uint32_t>(convert<int32_t>(nearest(runs[first + part]))) & 0xff;
+        words |= byte >> (8 - kCacheBits) << (part % 2 * 8 + part / 2 * 4);
+      }
+    else words = encode<T>(runs[first]);
+    write(first * kLanes, words);
+  }
 }
 
 KERNEL(const float* q, const float* k, const float* v, const float* q_norm, const float* k_norm, const float* v_norm,
@@ -54,11 +73,7 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
     Floats runs[greater(kHead / kLanes, 1)];
     if constexpr (kHead >= kLanes) load_many<kHead / kLanes>(from, runs);
     UNROLL for (int run = 0; run < kHead / kLanes; ++run) store(head + run * kLanes, runs[run]);
-    if constexpr (kHead < kPadded)
-      SPREAD(rest, kLanes) {
-        const int at = kPadded - kLanes + rest;
-        head[at] = at < kHead ? from[at] : 0.f;
-      }
+    SPREAD(rest, kPadded - kWholeRuns) head[kWholeRuns + rest] = kWholeRuns + rest < kHead ? from[kWholeRuns + rest] : 0.f;
     barrier();
   };
   const bool is_query = index < heads;
@@ -69,21 +84,23 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
   if constexpr (kRotary > 0) rotate(head, angles + int64_t(row) * 2 * kRotary);
   if (norm && kNormAfter) normalize(head, norm, epsilon);
 
+  Floats channels[kRuns];
+  UNROLL for (int run = 0; run < kRuns; ++run) channels[run] = load(head + run * kLanes);
+  hadamard<kKeyRotation>(channels);
   if (is_query) {
-    for (int at = 0; at < kPadded; at += kLanes)
-      store(queries + (int64_t(row) * heads + index) * kPadded + at, load(head + at));
+    UNROLL for (int run = 0; run < kRuns; ++run) store(queries + (int64_t(row) * heads + index) * kPadded + run * kLanes, channels[run]);
     return;
   }
   const int position = span.position(row), token = position % kLanes;
-  const CacheTile tile =
-      Pages<Cache, kHead>{pool, page_table + int64_t(span.slot) * table_stride, kv_heads, kv_head, page_tiles}.tile(position);
-  float factor = fit(head, tile.key_scales() + token);
-  for (int at = 0; at < kPadded; at += kLanes)
-    for_lanes<uint32_t>(encode<Cache>(load(head + at) * factor), [&](int lane, uint32_t bits) {
-      reinterpret_cast<Raw<Cache>*>(tile.keys())[(at + lane) * kLanes + token] = bits;
-    });
+  const Tile tile = Pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads, kv_head, page_tiles}.tile(position);
+  encode_cache(channels, tile.key_scales() + token, [&](int channel, Words words) {
+    for_lanes<uint32_t>(words, [&](int lane, uint32_t word) { tile.keys(channel + lane)[token] = word; });
+  });
   fetch(v + kv_head * kHead);
   if (v_norm) normalize(head, v_norm, epsilon);
-  factor = fit(head, tile.value_scales() + token);
-  for (int at = 0; at < kPadded; at += kLanes) store(tile.values(token, at), load(head + at) * factor);
+  UNROLL for (int run = 0; run < kRuns; ++run) channels[run] = load(head + run * kLanes);
+  hadamard<kValueRotation>(channels);
+  encode_cache(channels, tile.value_scales() + token, [&](int channel, Words words) {
+    store_raw(tile.values(token, channel), convert<CacheWord>(words));
+  });
 }

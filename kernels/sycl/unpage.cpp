@@ -1,21 +1,19 @@
 // Copies one sequence's cache, from `origin` on, into dense [heads][capacity][kPadded] keys and values, for torch's
 // attention. A work-group takes one head, and its share of the tiles.
-using CacheTile = Tile<Cache, kHead>;
-constexpr int kPadded = CacheTile::kPadded;
+#include "kv_cache.hpp"
 
 KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Dense* values, int kv_heads,
        int table_stride, int page_tiles, int origin, int capacity, int shares) {
   const int head = group_id() / shares, length = spans->start + spans->count;
-  const Pages<Cache, kHead> pages{pool, page_table + int64_t(spans->slot) * table_stride, kv_heads, head, page_tiles};
+  const Pages pages{pool, page_table + int64_t(spans->slot) * table_stride, kv_heads, head, page_tiles};
   for (int first = origin + group_id() % shares * kLanes; first < length; first += shares * kLanes) {
-    const CacheTile tile = pages.tile(first);
+    const Tile tile = pages.tile(first);
     for (int token = subgroup_id(); token < lesser(kLanes, length - first); token += kSubgroups)
       for (int at = 0; at < kPadded; at += kLanes) {
-        Floats key = decode<Cache>(each_lane<uint32_t>([&](int lane) {
-          return reinterpret_cast<const Raw<Cache>*>(tile.keys())[(at + lane) * kLanes + token];
-        }));
-        Floats value = load(tile.values(token, at));
-        if constexpr (CacheTile::kScaled) key *= tile.key_scales()[token], value *= tile.value_scales()[token];
+        const Words keys_of_token = each_lane<uint32_t>([&](int lane) { return tile.keys(at + lane)[token]; });
+        Floats key = decode_cache(keys_of_token, at);
+        Floats value = decode_cache(convert<uint32_t>(load_raw(tile.values(token, at))), at);
+        if constexpr (kScaled) key *= tile.key_scales()[token], value *= tile.value_scales()[token];
         const int64_t place = (int64_t(head) * capacity + first - origin + token) * kPadded + at;
         store(keys + place, key), store(values + place, value);
       }

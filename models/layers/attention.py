@@ -199,7 +199,7 @@ class SparseAttention(Attention):
                 angles=angles[self.rope],
                 spans=step.spans,
                 # Nothing is written to these pages. They only tell the op the head size.
-                pages=Pages(pages.pool, pages.table, pages.kind, self.index_size),
+                pages=Pages(pages.pool, pages.table, "float32", self.index_size),
                 queries=self._index_queries(step),
             )
         )
@@ -248,6 +248,7 @@ class SparseAttention(Attention):
                     spans=picking.out,
                     segment=Segment(range(count), range(count), 1),
                     picks=picking.picks,
+                    is_one_chunk=dense.segment.is_one_chunk,
                     gate=None if dense.gate is None else dense.gate[first : first + count],
                     out=dense.out.narrow(first, count),
                 )

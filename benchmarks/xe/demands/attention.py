@@ -1,10 +1,14 @@
-from benchmarks.xe.assembly import Listing, Loop
+from collections.abc import Iterator, Sequence
+
+from benchmarks.xe.assembly import Instruction, Listing, Loop
 from benchmarks.xe.demands.elementwise import streamed
 from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
-from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import Launch
 from xrun.kernels.runtime.kernel import LANES
+
+_SHARE_TOKENS = 128  # A split of the context is a multiple of this: Reach in layouts.hpp.
 
 
 def _cache_loops(listing: Listing) -> list[Loop]:
@@ -30,9 +34,9 @@ def _chunk(launch: Launch) -> int:
 
 
 def _splits_written(launch: Launch, tokens: int) -> int:
-    """A split has whole chunks, so a short context leaves some without work."""
-    splits, chunk = launch.arguments["splits"], _chunk(launch)
-    return divide_up(tokens, divide_up(divide_up(tokens, splits), chunk) * chunk)
+    """A short context leaves some splits without work."""
+    share = round_up(divide_up(tokens, launch.arguments["splits"]), _SHARE_TOKENS)
+    return divide_up(tokens, share)
 
 
 def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
@@ -59,6 +63,82 @@ def attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: 
         l2_bytes=read + sums,
         other_instructions=readers * chunks * parts * around,
     )
+
+
+def flash_loops(listing: Listing) -> tuple[Loop, list[Loop]]:
+    """The loop over chunks, and the loops with dpas inside it that were not wholly unrolled."""
+    chunks, *inner = sorted((x for x in listing.all_loops if x.unit == "dpas"), key=len)[::-1]
+    return chunks, inner
+
+
+def _dpas_count(code: Sequence[Instruction]) -> int:
+    return sum(each.name.startswith("dpas") for each in code)
+
+
+def _flash_passes(op: ops.PagedAttention, launch: Launch, listing: Listing, chunks: float) -> Iterator[Pass]:
+    """The passes of the sub-groups, which together go through the loop over chunks so many times."""
+    whole, inner = flash_loops(listing)
+    runs, subgroups = op.pages.padded_size // LANES, launch.kernel.subgroups
+    for_a_run = dict(launch.kernel.constants)["kQueries"] // 8
+    for_keys = for_a_run * runs // (2 if op.pages.format.is_integer else 1)
+    for_values = for_a_run * divide_up(runs, subgroups) * subgroups
+    softmax = whole.start + next(at for at, x in enumerate(whole.code) if x.name == "math.exp")
+    for loop in inner:
+        turns = (for_keys if loop.start < softmax else for_values) / _dpas_count(loop.code)
+        yield Pass(loop, loop.loaded, chunks * turns * loop.loaded)
+    inside = {at for loop in inner for at in range(loop.start, loop.start + len(loop))}
+    rest = Loop(tuple(x for at, x in enumerate(whole.code, whole.start) if at not in inside))
+    yield Pass(rest, rest.loaded, chunks * rest.loaded)
+
+
+def _block_tokens(op: ops.PagedAttention, launch: Launch, length: int) -> list[int]:
+    """The cached tokens that each block of queries reads, for one KV head."""
+    queries, widest = dict(launch.kernel.constants)["kQueries"], launch.arguments["widest"]
+    spans, tokens = len(launch.arguments["spans"]), []
+    for first in range(0, widest * op.sharing, queries):
+        rows = range(first // op.sharing, min(divide_up(first + queries, op.sharing), widest))
+        if op.picks is not None:  # At worst, no two rows pick the same tile.
+            tokens.append(min(length, widest * op.picks.shape[1] * LANES))
+        else:
+            visible = length - widest + rows.stop if op.causal else length
+            tokens.append(min(visible, op.window + len(rows) + LANES) if op.window else visible)
+    return tokens * spans
+
+
+def flash_attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
+    subgroups, heads, blocks = launch.kernel.subgroups, op.pages.heads, _block_tokens(op, launch, length)
+    token_bytes = op.pages.pool.shape[3] / LANES  # K and V of one head
+    # A block's last chunk costs as much as a full one.
+    tiles = heads * sum(round_up(divide_up(x, LANES), subgroups) for x in blocks)
+    passes = list(_flash_passes(op, launch, listing, tiles))
+    tokens = min(length, op.window + op.segment.widest) if op.window else length
+    from_memory = sum(blocks) if op.picks is not None else len(op.segment.spans) * tokens
+    written = _splits_written(launch, max(tokens, *blocks) if op.picks is None else max(blocks))
+    sums = launch.arguments["partials"].nbytes * written / launch.arguments["splits"]
+    groups = heads * len(blocks) * written
+    # A dpas takes the same time in integers, where it does twice the products.
+    dpas_count = sum(x.turns * _dpas_count(x.loop.code) for x in passes)
+    return Demand(
+        heads * from_memory * token_bytes + op.queries.nbytes + sums,
+        passes,
+        groups,
+        subgroups,
+        flops=2 * 8 * LANES * LANES * dpas_count,
+        l2_bytes=tiles * LANES * token_bytes + written * op.queries.nbytes + sums,
+        other_instructions=groups * subgroups * (len(listing.whole) - len(flash_loops(listing)[0])),
+        # Before the loop: the span, and the queries twice for each vector of sixteen.
+        exposed_trips=1 + dict(launch.kernel.constants)["kQueries"] // 8,
+    )
+
+
+def join_picks(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
+    """Each lane makes three trips for each of its tiles, and three for each of its picks."""
+    lanes = launch.kernel.subgroups * LANES
+    tiles = divide_up(length, LANES)
+    picks = launch.arguments["block_rows"] * divide_up(min(tiles, op.picks.shape[1]), lanes)
+    nbytes = op.picks.nbytes + launch.arguments["joined"].nbytes
+    trips = 3 * (divide_up(tiles, lanes) + picks)
+    return Demand(nbytes, groups=launch.groups, parts=launch.kernel.subgroups, exposed_trips=trips)
 
 
 def merge(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:

@@ -1,0 +1,94 @@
+"""How the KV cache stores one head's key or value. Mirrors sycl/kv_cache.hpp and rotary.cpp."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xrun.kernels.layouts.operand import round_up
+from xrun.kernels.layouts.packed import FLOATS
+from xrun.kernels.runtime.kernel import LANES
+
+# For each integer type, the bit at which each code starts in a 16-bit word.
+_SHIFTS = {"int8": (0, 8), "int4": (0, 8, 4, 12)}
+# merge.cpp undoes the values' rotation, and holds only this many channels at a time.
+_MOST_VALUE_ROTATION = 32
+
+
+def hadamard(x: Tensor, size: int) -> Tensor:
+    """Rotate each block of `size` channels by a Hadamard matrix. The rotation undoes itself."""
+    if size == 1:
+        return x
+    matrix = x.new_ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
+    return (x.unflatten(-1, (-1, size)) @ matrix * size**-0.5).flatten(-2)
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """A word holds one float, or the integer codes of channels that are sixteen apart."""
+
+    kind: str  # int8, int4, or a key of FLOATS
+    head_size: int
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in _SHIFTS
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether each token's key and value have a float32 scale."""
+        return self.is_integer or self.word.itemsize == 1
+
+    @property
+    def word(self) -> torch.dtype:
+        return torch.int16 if self.is_integer else FLOATS[self.kind]
+
+    @property
+    def pack(self) -> int:
+        """The channels in a word."""
+        return len(_SHIFTS[self.kind]) if self.is_integer else 1
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.head_size, self.pack * LANES)
+
+    @property
+    def word_bytes(self) -> int:
+        """The bytes of one key or value, without its scale."""
+        return self.padded_size // self.pack * self.word.itemsize
+
+    @property
+    def key_rotation(self) -> int:
+        """The Hadamard block of keys and queries: the largest power of two in the head size."""
+        return self.head_size & -self.head_size if self.is_integer else 1
+
+    @property
+    def value_rotation(self) -> int:
+        return min(self.key_rotation, _MOST_VALUE_ROTATION)
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The words and the scales of float32 [..., head size] keys or values."""
+        x = F.pad(x, (0, self.padded_size - self.head_size))
+        if not self.is_scaled:
+            return x.to(self.word), None
+        limit = 127 if self.is_integer else torch.finfo(self.word).max
+        size = x.abs().amax(-1, keepdim=True).clamp(min=1e-20)
+        x = (x * (limit / size)).clamp(-limit, limit)
+        if not self.is_integer:
+            return x.to(self.word), size / limit
+        codes = (x.round().int() & 0xFF) >> (8 - 16 // self.pack)
+        codes = codes.unflatten(-1, (-1, self.pack, LANES))
+        words = (codes << codes.new_tensor(_SHIFTS[self.kind])[:, None]).sum(-2)
+        return words.flatten(-2).to(self.word), size / limit
+
+    def decode(self, words: Tensor, scales: Tensor | None) -> Tensor:
+        if self.is_integer:
+            words = words.unflatten(-1, (-1, 1, LANES))
+            codes = (words >> words.new_tensor(_SHIFTS[self.kind])[:, None]).flatten(-3)
+            # An int4 code is the high half of a signed byte, whose low half is 8.
+            words = (codes if self.kind == "int8" else codes << 4 | 8).to(torch.int8)
+        x = words[..., : self.head_size].float()
+        return x if scales is None else x * scales

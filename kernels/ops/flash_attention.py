@@ -1,0 +1,98 @@
+"""Attention's kernels for blocks of queries: on Xe2's matrix units, and tiled for a CPU."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.spans import Segment, Spans
+from xrun.kernels.op import Launch, Work, row_stride
+from xrun.kernels.runtime.kernel import LANES, Kernel
+from xrun.kernels.runtime.memory import Workspace
+
+if TYPE_CHECKING:
+    from xrun.kernels.ops.attention import PagedAttention
+
+_MOST_SUBGROUPS = 8
+# A sub-group has 256 registers. Sixteen queries take 16 for their scores, and 16 for each run of
+# sixteen channels that the sub-group sums.
+_MOST_VECTORS, _MOST_SUMS = 4, 8
+# Twelve vectors of sums hide a multiply-add's latency, and fit in AVX2's sixteen registers.
+_TILED_ROWS, _TILED_QUERIES = 6, 48
+
+
+def flash(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+    runs = op.pages.padded_size // LANES
+    own_runs = divide_up(runs, _MOST_SUBGROUPS)
+    vectors = min(_MOST_VECTORS, _MOST_SUMS // own_runs)
+    if op.picks is not None and op.is_one_chunk:
+        joining, op = _join_picks(op, config, workspace, max(vectors * LANES // op.sharing, 1))
+        yield joining
+    elif op.segment.widest == 1 or op.segment.drafted:
+        # These steps have few and fixed widths, so each gets a kernel with no spare queries.
+        needed = divide_up(op.segment.widest * op.sharing, LANES)
+        vectors = divide_up(needed, divide_up(needed, vectors))
+    kernel = config.kernel(
+        "flash_attention",
+        divide_up(runs, own_runs),
+        **op.pages.constants,
+        kQueries=vectors * LANES,
+        kSparse=op.picks is not None,
+        kUnroll=2 if vectors * own_runs >= _MOST_SUMS else 4,
+        kValueUnroll=2,
+        kRegisters=256 if vectors * (own_runs + 1) > 3 else 128,
+        kEmulated=config.emulates_dpas,
+    )
+    # With twice the registers, a GPU holds half as many work-groups.
+    groups = config.groups * 128 // kernel.registers
+    yield from _attend(op, config, workspace, kernel, groups, pick_stride=row_stride(op.picks))
+
+
+def tiled(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+    sizes = {"kQueries": _TILED_QUERIES, "kTall": _TILED_ROWS, "kWide": config.tiles}
+    kernel = config.kernel("tiled_attention", **op.pages.constants, **sizes)
+    return _attend(op, config, workspace, kernel, config.groups)
+
+
+def _attend(
+    op: "PagedAttention",
+    config: KernelConfig,
+    workspace: Workspace,
+    kernel: Kernel,
+    wanted_groups: int,
+    **arguments: int,
+) -> Work:
+    blocks = divide_up(op.segment.widest * op.sharing, int(dict(kernel.constants)["kQueries"]))
+    groups = len(op.segment.spans) * op.pages.heads * blocks
+    return op.in_splits(config, workspace, kernel, groups, wanted_groups, **arguments)
+
+
+def _join_picks(
+    op: "PagedAttention", config: KernelConfig, workspace: Workspace, block_rows: int
+) -> tuple[Launch, "PagedAttention"]:
+    """Group a chunk's rows into spans that share a list of picked tiles, and return their op."""
+    assert op.picks is not None
+    rows, tiles = len(op.queries), op.pages.most_tokens // LANES
+    blocks, most_picks = divide_up(rows, block_rows), min(tiles, block_rows * op.picks.shape[1])
+    places = workspace.take("pick places", blocks, tiles, dtype=torch.int32)
+    joined = workspace.take("joined picks", rows, most_picks, dtype=torch.int32)
+    table = workspace.take("joined spans", blocks, 4, dtype=torch.int32)
+    owners = workspace.take("joined owners", rows, dtype=torch.int32)
+    launch = op.launch(
+        config.kernel("join_picks"),
+        blocks,
+        spans=op.table,
+        all_places=places,
+        joined=joined,
+        out_spans=table,
+        out_owners=owners,
+        rows=rows,
+        block_rows=block_rows,
+        pick_stride=op.picks.stride(0),
+        place_stride=tiles,
+        joined_stride=most_picks,
+    )
+    segment = Segment(range(blocks), range(rows), block_rows)
+    return launch, replace(op, spans=Spans(table, owners), segment=segment, picks=joined)

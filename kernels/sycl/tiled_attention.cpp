@@ -1,0 +1,97 @@
+// Attention for many queries on a CPU, over a paged KV cache. merge.cpp joins the splits of the context.
+// Keys and values are decoded into the L1 cache once for all kQueries queries. Both products then
+// run as a matmul does, with kTall queries times kWide vectors of sums in registers.
+#include "query_block.hpp"
+constexpr int kChunkTiles = 8, kChunk = kChunkTiles * kLanes;
+
+// Adds left[kTall][depth] * right[depth][kColumns] to sums[kTall][kColumns]. Strides are those of the rows.
+template <int kColumns, int kLeftStride, int kSumsStride, class Start>
+INLINE void multiply(const float* left, const Floats* right, int from, int to, Floats* sums, Start start) {
+  Floats held[kTall][kColumns];
+  UNROLL for (int row = 0; row < kTall; ++row)
+    UNROLL for (int at = 0; at < kColumns; ++at) held[row][at] = start(row, sums[row * kSumsStride + at]);
+  _Pragma("unroll(4)") for (int64_t step = from; step < to; ++step)
+    UNROLL for (int row = 0; row < kTall; ++row)
+      UNROLL for (int at = 0; at < kColumns; ++at) held[row][at] += right[step * kColumns + at] * left[row * kLeftStride + step];
+  UNROLL for (int row = 0; row < kTall; ++row)
+    UNROLL for (int at = 0; at < kColumns; ++at) sums[row * kSumsStride + at] = held[row][at];
+}
+
+KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8_t* pool, float* partials,
+       int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
+       int first_position, int behind, int ahead, float scale) {
+  constexpr int kRunsAtOnce = kRuns % kWide ? 1 : kWide;
+  LOCAL(Floats, queries, kQueries * kRuns);
+  LOCAL(Floats, sums, kQueries * kRuns);
+  LOCAL(Floats, weights, kQueries * kChunkTiles);
+  LOCAL(Floats, decoded, greater(kPadded, kChunk) * kWide);
+  LOCAL(Floats, masses, kQueries);
+  float peaks[kQueries], fades[kQueries];
+  int oldest[kQueries], newest[kQueries];
+  const QueryBlock block(spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
+  if (!block.is_needed) return;
+  const Pages pages{pool, page_table + int64_t(block.reach.span.slot) * table_stride, kv_heads, block.kv_head, page_tiles};
+  const int count = round_up(block.count, kTall);
+  for (int query = 0; query < count; ++query) {
+    const float* const from = all_queries + block.index(query) * kPadded;
+    for (int run = 0; run < kRuns; ++run) queries[query * kRuns + run] = load(from + run * kLanes) * scale, sums[query * kRuns + run] = 0.f;
+    peaks[query] = -3e38f, masses[query] = 0.f;
+    oldest[query] = block.oldest(query), newest[query] = lesser(block.newest(query), block.end - 1);
+  }
+
+  for (int chunk = block.begin; chunk < block.end; chunk += kChunk) {
+    // Only these of the chunk's tokens are sure to be finite, and a weight of zero would not hide a NaN.
+    const int from = greater(block.lowest - chunk, 0), to = lesser(kChunk, block.end - chunk);
+    const int tile_count = divide_up(to, kLanes);
+    Tile tiles[kChunkTiles];
+    for (int at = 0; at < kChunkTiles; ++at) tiles[at] = pages.tile(lesser(chunk + at * kLanes, block.end - 1));
+
+    for (int first = 0; first < tile_count; first += kWide) {
+      UNROLL for (int at = 0; at < kWide; ++at) {
+        const Tile tile = tiles[first + at], next = pages.tile(lesser(chunk + kChunk + (first + at) * kLanes, block.end - 1));
+        for (int byte = 0; byte < Tile::kBytes; byte += 64) prefetch(next.bytes + byte);
+        for (int channel = 0; channel < kPadded; ++channel) {
+          load_cache<1>(tile.keys(channel), channel, decoded + channel * kWide + at);
+          if constexpr (kScaled) decoded[channel * kWide + at] *= load(tile.key_scales());
+        }
+      }
+      for (int query = 0; query < count; query += kTall)
+        multiply<kWide, kPadded, kChunkTiles>(reinterpret_cast<const float*>(queries + query * kRuns), decoded, 0, kPadded,
+                                              weights + query * kChunkTiles + first, [](int, Floats) { return Floats(0.f); });
+    }
+
+    for (int query = 0; query < count; ++query) {
+      Floats* const row = weights + query * kChunkTiles;
+      if (chunk < oldest[query] || chunk + kChunk - 1 > newest[query])
+        for (int at = 0; at < kChunkTiles; ++at) {
+          const Ints positions = lane_ids() + (chunk + at * kLanes);
+          row[at] = (positions >= oldest[query]) & (positions <= newest[query]) ? row[at] : Floats(-kInfinity);
+        }
+      Floats tops = peaks[query];
+      UNROLL for (int at = 0; at < kChunkTiles; ++at) tops = greater(tops, row[at]);
+      const float peak = largest(tops);
+      fades[query] = peak > peaks[query] ? exponential(peaks[query] - peak) : 1.f;
+      peaks[query] = peak, masses[query] *= fades[query];
+      for (int at = 0; at < tile_count; ++at) masses[query] += row[at] = exponential(row[at] - peak);
+    }
+
+    for (int first = 0; first < kRuns; first += kRunsAtOnce) {
+      for (int token = from; token < to; ++token)
+        UNROLL for (int at = 0; at < kRunsAtOnce; ++at) {
+          const Tile tile = tiles[unsigned(token) / kLanes];
+          const int within = unsigned(token) % kLanes, channel = (first + at) * kLanes;
+          load_cache<1>(tile.values(within, channel), channel, decoded + token * kRunsAtOnce + at);
+          if constexpr (kScaled) decoded[token * kRunsAtOnce + at] *= tile.value_scales()[within];
+        }
+      for (int query = 0; query < count; query += kTall)
+        multiply<kRunsAtOnce, kChunk, kRuns>(reinterpret_cast<const float*>(weights + query * kChunkTiles), decoded, from, to,
+                                             sums + query * kRuns + first, [&](int row, Floats old) { return old * fades[query + row]; });
+    }
+  }
+
+  for (int query = 0; query < block.count; ++query) {
+    float* const partial = block.partial(partials, query);
+    for (int run = 0; run < kRuns; ++run) store(partial + run * kLanes, sums[query * kRuns + run]);
+    partial[kPadded] = peaks[query], partial[kPadded + 1] = sum(masses[query]);
+  }
+}
