@@ -40,8 +40,8 @@ def flash(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> W
         **op.pages.constants,
         kQueries=vectors * LANES,
         kSparse=op.picks is not None,
-        kUnroll=2 if vectors * own_runs >= _MOST_SUMS else 4,
-        kValueUnroll=2,
+        kLinesAtOnce=2 if vectors * own_runs >= _MOST_SUMS else 4,
+        kTilesAtOnce=2,
         kRegisters=256 if vectors * (own_runs + 1) > 3 else 128,
         kEmulated=config.emulates_dpas,
     )

@@ -5,7 +5,6 @@
 #include "query_block.hpp"
 using Half = std::conditional_t<kSame<Cache, bfloat16>, bfloat16, float16>;
 using Factor = std::conditional_t<kIntegers, int8, Half>;  // the type in which keys and queries are multiplied
-using Quad = Vec<int, 4>;
 using Line = Vec<CacheWord, kLanes>;
 using Run = Vec<float, kLanes>;
 struct __attribute__((packed, aligned(8))) PartialRun { Run sums; };
@@ -16,17 +15,25 @@ constexpr int kLineSteps = kPack * kLanes / kDepth;
 constexpr float kCodeUnit = kSame<Cache, e4m3> ? 256.f : 1.f;  // what as_halves divides a code by
 constexpr float kLog2E = 1.44269504f;
 
-INLINE float most(float a, float b) { return __builtin_elementwise_maxnum(a, b); }
+constexpr auto most = [](float a, float b) { return __builtin_elementwise_maxnum(a, b); };
 INLINE float power_of_two(float x) { return sycl::native::exp2(x); }
 
-// Local memory holds a Column as two Quads, so that each is one load for the sub-group.
-INLINE Column load_column(const Quad* columns, int index) {
-  Column column;
-  column.lo = load_raw(columns + 2 * index * kLanes), column.hi = load_raw(columns + (2 * index + 1) * kLanes);
-  return column;
+// Local memory is read and written in blocks of n runs of sixteen words, which need no address for each lane.
+template <int n>
+INLINE Vec<uint32_t, n> load_local(const uint32_t* from) {
+  return __spirv_SubgroupBlockReadINTEL<Vec<uint32_t, n>>((const __attribute__((opencl_local)) uint32_t*)from);
 }
-INLINE void store_column(Quad* columns, int index, Column column) {
-  store_raw<Quad>(columns + 2 * index * kLanes, column.lo), store_raw<Quad>(columns + (2 * index + 1) * kLanes, column.hi);
+template <int n>
+INLINE void store_local(uint32_t* to, Vec<uint32_t, n> words) {
+  __spirv_SubgroupBlockWriteINTEL((__attribute__((opencl_local)) uint32_t*)to, words);
+}
+constexpr int kColumnWords = 8 * kLanes;
+INLINE Column load_column(const uint32_t* columns, int index) { return __builtin_bit_cast(Column, load_local<8>(columns + index * kColumnWords)); }
+INLINE void store_column(uint32_t* columns, int index, Column column) { store_local<8>(columns + index * kColumnWords, __builtin_bit_cast(Vec<uint32_t, 8>, column)); }
+
+// Keeps the compiler from delaying the loads above to their first use, which would leave only one in flight.
+INLINE void issue_loads() {
+  if constexpr (!kEmulated) __spirv_ControlBarrier(__spv::Scope::Subgroup, __spv::Scope::Subgroup, 0);
 }
 
 // Rounds sixteen values of at most 1 to Half. A tie in bfloat16 rounds away from zero, which saves instructions.
@@ -60,9 +67,10 @@ template <class AnyLine>
 INLINE RowPair as_halves(AnyLine line, int part) {
   RowPair rows;
   if constexpr (kIntegers) {
+    // A byte in the low bits of the float16 for 1,024 adds to it, which converts two codes at a time.
     const auto words = __builtin_bit_cast(Vec<uint32_t, kLanes / 2>, as_bytes(line, part / 2)) >> part % 2 * 8;
-    const auto codes = __builtin_bit_cast(Vec<int8_t, 2 * kLanes>, words);
-    UNROLL for (int at = 0; at < kLanes; ++at) rows[at] = __builtin_bit_cast(short, _Float16(codes[2 * at]));
+    const auto biased = __builtin_bit_cast(Vec<_Float16, kLanes>, (words & 0x00ff00ff) ^ 0x64806480);
+    rows = __builtin_bit_cast(RowPair, biased - _Float16(1024 + 128));
   } else {
     UNROLL for (int at = 0; at < kLanes; ++at)
       rows[at] = kSame<Cache, e4m3> ? int8_t(line[at]) << 7 & 0xbf80 : kSame<Cache, e5m2> ? line[at] << 8 : line[at];
@@ -77,17 +85,21 @@ INLINE void multiply(RowPair rows, Column column, Sums<T> (&sums)[2]) {
 }
 
 template <class AnyLine = Line>
-INLINE void score_tile(Tile tile, const Quad* queries, Run* scores) {
+INLINE void score_tile(Tile tile, const uint32_t* queries, Run* scores) {
   Sums<Factor> sums[kVectors][2] = {};
   const AnyLine* lines = reinterpret_cast<const AnyLine*>(tile.keys(first_lane()));
-  _Pragma("unroll(kUnroll)") for (int index = 0; index < kSteps / kLineSteps; ++index) {
-    const AnyLine line = lines[index * kLanes];
-    UNROLL for (int step = 0; step < kLineSteps; ++step) {
+  constexpr int kLines = kSteps / kLineSteps, kHeld = kLines % kLinesAtOnce || kEmulated ? 1 : kLinesAtOnce;
+  _Pragma("nounroll") for (int turn = 0; turn < kLines / kHeld; ++turn) {
+    AnyLine held[kHeld];
+    UNROLL for (int at = 0; at < kHeld; ++at) held[at] = lines[at * kLanes];
+    issue_loads();
+    UNROLL for (int step = 0; step < kHeld * kLineSteps; ++step) {
       RowPair keys;
-      if constexpr (kIntegers) keys = as_bytes(line, step);
-      else keys = as_halves(line, 0);
-      UNROLL for (int v = 0; v < kVectors; ++v) multiply<Factor>(keys, load_column(queries, (index * kLineSteps + step) * kVectors + v), sums[v]);
+      if constexpr (kIntegers) keys = as_bytes(held[step / kLineSteps], step % kLineSteps);
+      else keys = as_halves(held[step], 0);
+      UNROLL for (int v = 0; v < kVectors; ++v) multiply<Factor>(keys, load_column(queries, step * kVectors + v), sums[v]);
     }
+    lines += kHeld * kLanes, queries += kHeld * kLineSteps * kVectors * kColumnWords;
   }
   UNROLL for (int v = 0; v < kVectors; ++v)
     UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = sums[v][token / 8][token % 8];
@@ -96,20 +108,23 @@ INLINE void score_tile(Tile tile, const Quad* queries, Run* scores) {
 KERNEL(const float* all_queries, const Span* spans, const int* page_table, const int* picks, uint8_t* pool, float* partials,
        int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
        int pick_stride, int first_position, int behind, int ahead, float scale) {
-  LOCAL(Quad, queries, kSteps * kVectors * 2 * kLanes);
-  LOCAL(Quad, weights, kSubgroups * kVectors * 2 * kLanes);
-  LOCAL(float, shared, kSubgroups * kQueries);
+  LOCAL(uint32_t, queries, kSteps * kVectors * kColumnWords);
+  LOCAL(uint32_t, weights, kSubgroups * kVectors * kColumnWords);
+  LOCAL(uint32_t, shared, kSubgroups * 4 * kLanes);
+  LOCAL(uint32_t, bounds, kVectors * 4 * kLanes);  // each query's oldest and newest positions, and its row
   const QueryBlock block(spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
   if (!block.is_needed) return;
   const int own = broadcast(subgroup_id(), 0);  // The broadcast tells the compiler that all lanes agree.
   const auto query_of = [](int v) { return v * kLanes + first_lane(); };
   // Joins each query's value over the sub-groups. A barrier must follow before the next call.
   const auto reduce = [&](float* values, auto join) __attribute__((always_inline)) {
-    UNROLL for (int v = 0; v < kVectors; ++v) store(shared + own * kQueries + v * kLanes, values[v]);
+    Vec<uint32_t, 4> words = 0;
+    UNROLL for (int v = 0; v < kVectors; ++v) words[v] = bits_of(values[v]);
+    store_local<4>(shared + own * 4 * kLanes, words);
     barrier();
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      values[v] = load(shared + v * kLanes);
-      UNROLL for (int other = 1; other < kSubgroups; ++other) values[v] = join(values[v], load(shared + other * kQueries + v * kLanes));
+    UNROLL for (int other = 0; other < kSubgroups; ++other) {
+      words = load_local<4>(shared + other * 4 * kLanes);
+      UNROLL for (int v = 0; v < kVectors; ++v) values[v] = other ? join(values[v], from_bits(words[v])) : from_bits(words[v]);
     }
   };
 
@@ -127,6 +142,8 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     _Pragma("nounroll") for (int step = own; step < kSteps; step += kSubgroups)
       store_column(queries, step * kVectors + v, query_column(runs_of(v) + step * (kDepth / kLanes), 1.f / gains[v]));
     gains[v] *= scale * kLog2E * kCodeUnit;
+    const Vec<int, 4> limits = {block.oldest(query_of(v)), lesser(block.newest(query_of(v)), block.end - 1), block.row(query_of(v)), 0};
+    if (own == 0) store_local<4>(bounds + v * 4 * kLanes, __builtin_bit_cast(Vec<uint32_t, 4>, limits));
   }
   barrier();
 
@@ -161,9 +178,10 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     if (kSparse || first < open_from || first + kLanes - 1 > open_to)
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const auto tokens_before = [&](int position) { return (1 << lesser(greater(position - first, 0), kLanes)) - 1; };
-        int visible = tokens_before(lesser(block.newest(query_of(v)) + 1, block.end)) & ~tokens_before(block.oldest(query_of(v)));
-        if constexpr (kSparse) visible &= pick(block.row(query_of(v)), first);
-        UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = visible >> token & 1 ? scores[v][token] : -kInfinity;
+        const auto limits = load_local<4>(bounds + v * 4 * kLanes);
+        int visible = tokens_before(limits[1] + 1) & ~tokens_before(limits[0]);
+        if constexpr (kSparse) visible &= pick(limits[2], first);
+        UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = visible & 1 << token ? scores[v][token] : -kInfinity;
       }
 
     float tops[kVectors];
@@ -180,23 +198,29 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
         scores[v][token] = power_of_two(scores[v][token] - tops[v]);
         masses[v] += scores[v][token] * (kScaled ? broadcast(value_inverse, token) : 1.f);
       }
-      store_column(weights, own * kVectors + v, half_column(scores[v]));
+      store_column(weights + own * kVectors * kColumnWords, v, half_column(scores[v]));
     }
     // Lane i finds the chunk's tile i, so the page table is read once for all of them.
     const uint64_t tiles = uint64_t(tile_at(chunk + first_lane() * kLanes).bytes - pool);
     barrier();
 
-    _Pragma("unroll(kValueUnroll)") for (int index = 0; index < kSubgroups; ++index) {
-      const Tile tile{pool + broadcast(tiles, index)};
-      const int token = unsigned(readable(chunk + index * kLanes + first_lane())) % kLanes;
-      RowPair values[kOwnRuns];
-      UNROLL for (int at = 0; at < kOwnRuns; ++at) {
-        const unsigned run = kRuns % kSubgroups ? lesser(own * kOwnRuns + at, kRuns - 1) : own * kOwnRuns + at;
-        values[at] = as_halves(*reinterpret_cast<const Line*>(tile.values(token, run * kLanes)), run % kPack);
+    constexpr int kTiles = kSubgroups % kTilesAtOnce || kEmulated ? 1 : kTilesAtOnce;
+    const auto run_at = [&](int at) -> unsigned { return kRuns % kSubgroups ? lesser(own * kOwnRuns + at, kRuns - 1) : own * kOwnRuns + at; };
+    _Pragma("nounroll") for (int first_tile = 0; first_tile < kSubgroups; first_tile += kTiles) {
+      Line lines[kTiles][kOwnRuns];
+      UNROLL for (int index = 0; index < kTiles; ++index) {
+        const Tile tile{pool + broadcast(tiles, first_tile + index)};
+        const int token = unsigned(readable(chunk + (first_tile + index) * kLanes + first_lane())) % kLanes;
+        UNROLL for (int at = 0; at < kOwnRuns; ++at) lines[index][at] = *reinterpret_cast<const Line*>(tile.values(token, run_at(at) * kLanes));
       }
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Column column = load_column(weights, index * kVectors + v);
-        UNROLL for (int at = 0; at < kOwnRuns; ++at) multiply<Half>(values[at], column, sums[at][v]);
+      issue_loads();
+      UNROLL for (int index = 0; index < kTiles; ++index) {
+        RowPair values[kOwnRuns];
+        UNROLL for (int at = 0; at < kOwnRuns; ++at) values[at] = as_halves(lines[index][at], run_at(at) % kPack);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Column column = load_column(weights + first_tile * kVectors * kColumnWords, index * kVectors + v);
+          UNROLL for (int at = 0; at < kOwnRuns; ++at) multiply<Half>(values[at], column, sums[at][v]);
+        }
       }
     }
   }
