@@ -1,5 +1,7 @@
 """The model that a request names."""
 
+from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -64,12 +66,21 @@ def test_another_model_is_a_404_in_each_protocol(llama, snapshot):
     assert llama.anthropic.messages.create(**asked | {"model": "claude-x"}).usage.output_tokens == 1
 
 
-def catalog_of(default, **presets):
+def test_a_models_entry_is_found_in_any_case(llama):
+    (name,) = llama.service.names
+    assert llama.openai.models.retrieve(name.upper()).id == name
+
+
+def catalog_of(default, keys=None, **presets):
     def spec_of(name):
         engine = EngineOptions(model=presets.get(name, name))
         return ServerSpec(name=name, engine=engine, server=ServerOptions(), keep_alive_s=1)
 
-    return Catalog(spec_of(default), {name: name == "same" for name in presets}, spec_of)
+    return Catalog(spec_of(default), {name: name == "same" for name in presets}, spec_of, keys or {})
+
+
+def any_key(key):
+    pass
 
 
 def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(snapshot, tmp_path):
@@ -80,11 +91,26 @@ def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(
     others = [None, 7, "", "same", "Owner/Plain", "gpt-5", "owner/planned", "owner/gguf:Q2_K"]
     paths = [str(tmp_path), str(snapshot("owner--gguf")), "..", "*", "\0", "\ud83d", "x" * 5000]
     wanted |= dict.fromkeys(others + paths, "owner/plain")
-    assert {name: catalog.find(name).name for name in wanted} == wanted
+    assert {name: catalog.find(name, any_key).name for name in wanted} == wanted
     for name, advice in (("far", "xrun models pull far"), ("owner/gguf", ", ".join(quants))):
         with pytest.raises(HttpError, match=advice):
-            catalog.find(name)
-    assert catalog_of(quants[1]).find("owner/gguf").name == quants[1]
+            catalog.find(name, any_key)
+    assert catalog_of(quants[1]).find("owner/gguf", any_key).name == quants[1]
+
+
+def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):
+    keys = {"first": "a", "same": "b", "owner/gguf:Q8_0": "c", "far": "d"}
+    catalog = catalog_of("owner/plain", keys, **dict.fromkeys(keys, "owner/planned"))
+    default = replace(catalog.default, preset="first", server=ServerOptions(api_key="router"))
+    catalog = replace(catalog, default=default, presets={**catalog.presets, "first": True})
+    wanted = dict.fromkeys(["first", "owner/plain", "OWNER/PLAIN", "gpt-5", None], "a")
+    wanted |= {"same": "b", "OWNER/gguf:q8_0": "c", "far": "d"}
+    wanted |= dict.fromkeys(["owner/gguf:Q4_K_M", "owner/gguf"], "router")
+    asked = []
+    for name in wanted:
+        with suppress(HttpError):  # The key is asked for before any other refusal.
+            catalog.find(name, asked.append)
+    assert asked == list(wanted.values())
 
 
 @pytest.mark.full

@@ -28,11 +28,12 @@ from tests.support.oracle import reference_tokens
 from xrun.api import LLM
 from xrun.cli.defaults import Chosen, SavedDefaults
 from xrun.cli.main import main
-from xrun.cli.serve import _is_served, _open, _spec_of
+from xrun.cli.serve import _is_served, _open, _preset_keys, _spec_of
 from xrun.cli.terminal import Terminal
 from xrun.devices import device
-from xrun.errors import ModelError
+from xrun.errors import ModelError, UsageError
 from xrun.options import EngineOptions
+from xrun.serve.app import ROUTES
 from xrun.serve.options import ServerOptions
 from xrun.serve.pooled import plan_beside_others
 from xrun.serve.process import NO_ROOM, RouterLink, ServerSpec
@@ -40,16 +41,21 @@ from xrun.serve.registry import Registration
 from xrun.settings import Settings
 
 SIZES = {"backend": "torch", "max_model_len": 512, "max_num_seqs": 2}
+MODEL_ROUTE = "/v1/models/{name:path}"
 LONG = {"max_tokens": 150, "extra_body": {"ignore_eos": True}}
 
 
 class Router:
-    """The default model is a tiny Llama, and the preset `other` a tiny Qwen3."""
+    """The default model is a tiny Llama, and the preset `other` a tiny Qwen3.
+
+    The preset `private` has a key of its own, and shares the default model's process.
+    """
 
     def __init__(self, folder, tiny, *words, **variables):
         self.runtime, self.default = folder / "runtime", str(tiny("llama"))
         presets = {"other": tiny("qwen3"), "absent": MODEL}
         text = "".join(f'[presets.{name}]\nmodel = "{x}"\n' for name, x in presets.items())
+        text += f'[presets.private]\nmodel = "{self.default}"\napi-key = "hush"\n'
         (folder / "config.toml").write_text(text)
         environment = {
             "XRUN_MODEL": self.default,
@@ -166,6 +172,36 @@ def test_the_guards_stand_before_the_pool(router):
     assert router.command.err.count("Loading") == before
 
 
+def test_a_presets_key_and_the_routers_open_only_their_own_models(router):
+    def status(key, model, verb, path):
+        body = {"model": model, "messages": user("Hi"), "prompt": "Hi", "max_tokens": 1}
+        given = {"json": body} if verb == "POST" else {"params": {"model": model, "xrun": 1}}
+        return router.http.request(verb, path, headers={"x-api-key": key}, **given).status_code
+
+    before = router.command.err.count("Loading")
+    for route in ROUTES.keys() - {("GET", x) for x in ("/health", "/metrics", MODEL_ROUTE)}:
+        refused = [("", "private"), ("sesame", "private"), ("hush", "other"), ("hush", "gpt-5")]
+        assert {status(*each, *route) for each in refused} == {401}, route
+    assert router.command.err.count("Loading") == before
+    assert status("hush", "private", "POST", "/v1/chat/completions") == 200
+    assert status("hush", "private", "GET", "/metrics") == 401
+    assert [status(x, "", "GET", "/v1/models/private") for x in ("hush", "sesame")] == [200, 404]
+    for key, names in (("hush", ["private"]), ("sesame", [router.default, "other"])):
+        cards = router.http.get("/v1/models", headers={"x-api-key": key}).json()["data"]
+        assert [card["id"] for card in cards] == names
+
+
+@pytest.mark.full
+def test_a_presets_key_holds_on_a_router_without_one(tmp_path, tiny, answers):
+    with Router(tmp_path, tiny, XRUN_API_KEY="") as router:
+        assert router.text("gpt-5") == answers.default
+        assert [each.id for each in router.openai.models.list()] == [router.default, "other"]
+        with pytest.raises(openai.AuthenticationError):
+            router.chat("private")
+        router.openai.api_key = "hush"
+        assert router.text("private") == answers.default
+
+
 def test_two_first_calls_load_one_model_and_each_api_reaches_it(router, answers, tiny):
     with ThreadPoolExecutor(2) as clients:
         assert list(clients.map(router.text, ["other"] * 2)) == [answers.other] * 2
@@ -237,6 +273,7 @@ def test_a_request_starts_no_download(router, answers, hub, tiny):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(hub.commit)
     max(snapshot.glob("*.safetensors")).unlink()
+    assert router.openai.models.retrieve(MODEL.swapcase()).id == MODEL
     before = router.loaded
     with pytest.raises(openai.InternalServerError, match=f"{MODEL} cannot be loaded"):
         router.chat(MODEL)
@@ -366,6 +403,11 @@ def test_a_preset_is_the_default_model_only_if_all_their_options_are_equal():
     default = _spec_of(saved, spec_with({}), set(), "pirate")
     spec_of = partial(_spec_of, saved, default, set())
     assert [x for x in saved.presets if _is_served(x, default, spec_of)] == ["pirate", "same"]
+
+
+def test_a_presets_empty_key_is_refused():
+    with pytest.raises(UsageError, match="api-key is empty"):
+        _preset_keys(saved_with(a={"model": "owner/m", "api_key": " "}))
 
 
 def test_the_routers_limits_raise_no_presets_and_its_variables_describe_one_model(monkeypatch):

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import Any
@@ -33,20 +33,41 @@ def guarded(
     local: bool,
     log: Log,
     report: Report,
+    model_keys: Collection[str] = (),
 ) -> ASGIApp:
-    """Wrap the routes in the server's middleware. `local` is true if it listens on loopback."""
+    """Wrap the routes in the server's middleware. `local` is true if it listens on loopback.
+
+    `model_keys` pass the API key check too, so each route must check what such a key may reach.
+    """
 
     async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
         known = ", ".join(route.path for route in routes if "{" not in route.path)
         raise HttpError(404, f"There is no such route. The routes are {known}.", "not_found")
 
     router = Router(routes, redirect_slashes=False, default=no_route)
-    app: ASGIApp = RequestGuard(router, options, workers, log, report)
+    keys = [options.api_key, *model_keys]
+    app: ASGIApp = RequestGuard(router, options, keys, workers, log, report)
     origins = [each.rstrip("/") for each in options.allowed_origins or ()]
     # CORS preflight requests carry no API key, so CORS is handled before the key is checked.
     if origins:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
     return BrowserGuard(app, options, origins, local)
+
+
+def has_key(scope: Scope, key: str | None) -> bool:
+    """Whether the request carries this API key. None stands for no key, and admits any request."""
+    if key is None:
+        return True
+    headers, wanted = Headers(scope=scope), key.strip().encode()
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(hmac.compare_digest(x.strip().encode("latin-1"), wanted) for x in offered)
+
+
+def require_key(scope: Scope, *keys: str | None) -> None:
+    if not any(has_key(scope, key) for key in keys):
+        message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+        raise HttpError(401, message, "invalid_api_key")
 
 
 def is_loopback(host: str) -> bool:
@@ -84,10 +105,10 @@ class RequestGuard:
     """Checks the API key, reads the body, and runs the route, cancelling it on a disconnect."""
 
     def __init__(
-        self, app: ASGIApp, options: ServerOptions, workers: Workers, log: Log, report: Report
+        self, app: ASGIApp, options: ServerOptions, keys: list[str | None], workers: Workers, log: Log, report: Report
     ) -> None:
         self._app, self._log, self._report = app, log, report
-        self._key, self._workers = options.api_key, workers
+        self._keys, self._workers = keys, workers
         self._bodies = BodyReader()
         # Allow fewer open requests than connections, so that /health can always connect. A
         # connection with an open request is never closed to admit a new one.
@@ -107,7 +128,8 @@ class RequestGuard:
             # Copy the scope: an idle connection keeps the original, and would keep `state` alive.
             scope = {**scope, "state": state}
             try:
-                self._require_key(scope)
+                if scope["path"] != "/health":
+                    require_key(scope, *self._keys)
                 body = await self._bodies.read(scope, receive, cleanup)
                 if body is not None:
                     with self._place(scope), self._workers.serving():
@@ -123,16 +145,6 @@ class RequestGuard:
         # A request that a router has forwarded is logged by the model's own process.
         if scope["method"] == "POST" and not state.get("forwarded"):
             self._log(_log_line(scope, status, monotonic() - started))
-
-    def _require_key(self, scope: Scope) -> None:
-        if self._key is None or scope["path"] == "/health":
-            return
-        headers, key = Headers(scope=scope), self._key.strip().encode()
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        if not any(hmac.compare_digest(x.strip().encode("latin-1"), key) for x in offered):
-            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-            raise HttpError(401, message, "invalid_api_key")
 
     @contextmanager
     def _place(self, scope: Scope) -> Iterator[None]:

@@ -48,26 +48,50 @@ class Catalog:
     default: ServerSpec
     presets: Mapping[str, bool]  # maps each preset's name to whether it is the default model
     spec_of: Callable[[str], ServerSpec]  # gives the server options for a preset's name or a hub id
+    keys: Mapping[str, str]  # the API key of each preset that has its own
 
-    def find(self, name: object) -> ServerSpec:
-        """Resolve a request's `model` to a preset, a downloaded model or the default model.
+    def meanings(self, name: object) -> list[str]:
+        """The presets or downloaded models that a request's `model` can mean, as `names` has them.
 
         A path never matches, so a client cannot make the server load arbitrary files.
         """
-        if not isinstance(name, str) or name == self.default.name or self.presets.get(name):
-            return self.default
-        if name in self.presets:
-            if not self._is_here(name):
-                message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
-                raise HttpError(404, message, "model_not_found", "model")
-            return self.spec_of(name)
-        found = list(downloads_named(name))
-        if not found or self._default_download() in found:
-            return self.default
-        if len(found) > 1 and ":" in found[0]:
-            message = f"That repository has several models. Name one: {', '.join(sorted(found))}."
+        if not isinstance(name, str):
+            return []
+        if name == self.default.name or name in self.presets:
+            return [name]
+        found = sorted(downloads_named(name))
+        if self._default_download() in found:
+            return [self.default.name]
+        # A repository's safetensors model, which has no :QUANT, is preferred to its GGUF models.
+        return [each for each in found if ":" not in each][:1] or found
+
+    def find(self, name: object, require_key: Callable[[str | None], None]) -> ServerSpec:
+        """Resolve a request's `model` to a preset, a downloaded model or the default model.
+
+        `require_key` is called with that model's API key first, so errors reveal nothing without it.
+        """
+        found = self.meanings(name) or [self.default.name]
+        if len(found) > 1:
+            require_key(self.default.server.api_key)
+            message = f"That repository has several models. Name one: {', '.join(found)}."
             raise HttpError(404, message, "model_not_found", "model")
-        return self.spec_of(found[0])
+        name = found[0]
+        require_key(self.key_of(name))
+        if self.is_default(name):
+            return self.default
+        if name in self.presets and not self._is_here(name):
+            message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
+            raise HttpError(404, message, "model_not_found", "model")
+        return self.spec_of(name)
+
+    def is_default(self, name: str) -> bool:
+        return name == self.default.name or self.presets.get(name, False)
+
+    def key_of(self, name: str) -> str | None:
+        """The API key that a listed model needs: its preset's own, or else the router's."""
+        # The default model is listed under its checkpoint's name, even if a preset selected it.
+        preset = self.default.preset if name == self.default.name else name
+        return self.keys.get(preset or name, self.default.server.api_key)
 
     def names(self) -> list[str]:
         """List the names of all models on offer, with the default model first."""

@@ -20,10 +20,11 @@ from xrun.errors import XrunError
 from xrun.serve.app import ROUTES
 from xrun.serve.bodies import JsonReader
 from xrun.serve.errors import HttpError
+from xrun.serve.guards import has_key, require_key
 from xrun.serve.names import Catalog
 from xrun.serve.pool import Instance, ModelPool, shutting_down
 from xrun.serve.process import ServerSpec
-from xrun.serve.routes import model_card
+from xrun.serve.routes import model_card, no_such_model
 from xrun.serve.wire import json_response
 from xrun.serve.workers import Workers
 
@@ -82,19 +83,23 @@ class ModelRouter:
         # `xrun chat --server` sends ?xrun=1 for one model's details, which only its process has.
         if "xrun" in http.query_params:
             return await self._forward(http)
-        cards = list(map(self._card, await self.workers.run(self._catalog.names)))
+        cards = list(map(self._card, await self._names_for(http)))
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def _model(self, http: Request) -> Response:
-        name = http.path_params["name"]
-        if name not in await self.workers.run(self._catalog.names):
-            message = "There is no such model. See /v1/models."
-            raise HttpError(404, message, "model_not_found", "model")
-        return json_response(self._card(name))
+        found = await self.workers.run(partial(self._catalog.meanings, http.path_params["name"]))
+        if len(found) != 1 or found[0] not in await self._names_for(http):
+            raise no_such_model()
+        return json_response(self._card(found[0]))
+
+    async def _names_for(self, http: Request) -> list[str]:
+        """The names of the models that this request's API key may use."""
+        names = await self.workers.run(self._catalog.names)
+        return [name for name in names if has_key(http.scope, self._catalog.key_of(name))]
 
     def _card(self, name: str) -> dict[str, object]:
         """A model's entry in /v1/models. Its context length is unknown until its first load."""
-        served = self._catalog.default.name if self._catalog.presets.get(name) else name
+        served = self._catalog.default.name if self._catalog.is_default(name) else name
         context = self._pool.records.get(served, {}).get("max_model_len")
         is_loaded = any(each.spec.name == served for each in self._pool.loaded)
         # The format of llama.cpp's router.
@@ -103,8 +108,8 @@ class ModelRouter:
 
     async def _forward(self, http: Request) -> ASGIApp:
         fields = await self._json.read(http) if http.method == "POST" else http.query_params
-        spec = await self.workers.run(partial(self._catalog.find, fields.get("model")))
-        return partial(self._relay, spec, http)
+        find = partial(self._catalog.find, fields.get("model"), partial(require_key, http.scope))
+        return partial(self._relay, await self.workers.run(find), http)
 
     async def _relay(
         self, spec: ServerSpec, http: Request, scope: Scope, receive: Receive, send: Send
@@ -159,6 +164,7 @@ class ModelRouter:
             yield response
 
     async def _metrics(self, http: Request) -> Response:
+        require_key(http.scope, self.options.api_key)  # A preset's key opens only its model.
         sums = deepcopy(self._past_metrics)
         for text in await asyncio.gather(*map(self._scrape, self._pool.loaded)):
             sums.add(text, is_live=True)

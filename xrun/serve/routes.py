@@ -182,9 +182,16 @@ async def models(service: "Service", http: Request) -> Response:
 
 async def model(service: "Service", http: Request) -> Response:
     name, llm = http.path_params["name"], service.llm
+    # As in a request's `model`, case matters only under --served-model-name.
+    if not service.options.served_model_name and name.lower() == service.names[0].lower():
+        name = service.names[0]
     if name not in service.names:
-        raise HttpError(404, "There is no such model. See /v1/models.", "model_not_found", "model")
+        raise no_such_model()
     return json_response(model_card(name, llm.options.model, llm.plan.max_model_len))
+
+
+def no_such_model() -> HttpError:
+    return HttpError(404, "There is no such model. See /v1/models.", "model_not_found", "model")
 
 
 def model_card(name: str, root: str, max_model_len: int | None) -> dict[str, Any]:
