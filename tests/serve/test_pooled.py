@@ -130,6 +130,16 @@ def test_calls_at_once_load_one_model_that_later_calls_use(
 
 
 @pytest.mark.full
+def test_ps_and_stop_know_the_preset_of_a_kept_model(folder, tiny, ps, tmp_path, monkeypatch):
+    text = "".join(f'[presets.{name}]\nmodel = "{tiny("llama")}"\n' for name in ("kept", "unused"))
+    (config := tmp_path / "config.toml").write_text(text)
+    monkeypatch.setenv("XRUN_CONFIG", str(config))
+    assert finish(start("kept", "Hello", "--keep-alive", "10m"))[0] == 0
+    assert [row["preset"] for row in ps()] == ["kept"]
+    assert (main(["stop", "unused"]), main(["stop", "kept"]), ps()) == (2, 0, [])
+
+
+@pytest.mark.full
 def test_new_weights_replace_it_and_idleness_ends_it(folder, tiny, xrun, ps, tmp_path):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")
 

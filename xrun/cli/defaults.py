@@ -55,10 +55,10 @@ class SavedDefaults:
     common: dict[str, Chosen] = field(default_factory=dict)
     presets: dict[str, dict[str, Chosen]] = field(default_factory=dict)
 
-    def selected(self, given: Mapping[str, Chosen]) -> str | None:
-        """The config file's preset that --model names, or None if it names no preset."""
+    def selected(self, given: Mapping[str, Chosen]) -> Chosen | None:
+        """The name of the preset that --model selects, or None if it names no preset."""
         model = given.get("model") or self.common.get("model")
-        return model.value if model and model.value in self.presets else None
+        return model if model and model.value in self.presets else None
 
     def resolve(
         self, given: Mapping[str, Chosen], no_variables: Container[str] = ()
@@ -68,10 +68,10 @@ class SavedDefaults:
         By precedence: `given`, XRUN_ variables, the model's preset, and the top level of the config
         file.
         """
-        model = given.get("model") or self.common.get("model")
-        preset = self.presets.get(model.value, {}) if model else {}
+        selected = self.selected(given)
+        preset = self.presets[selected.value] if selected else {}
         variables = {name: each for name, each in _variables() if name not in no_variables}
-        chosen = {"model": model._replace(value=preset["model"].value)} if model and preset else {}
+        chosen = {"model": selected._replace(value=preset["model"].value)} if selected else {}
         for layer in (given, variables, preset, self.common):
             settled = {other for name in chosen for other in _EXCLUDES.get(name, ())}
             chosen = {name: each for name, each in layer.items() if name not in settled} | chosen

@@ -92,7 +92,8 @@ def with_groups(command: Command) -> Command:
             # `xrun quantize` declares --model outside `EngineOptions`. It too may name a preset.
             model = {} if "model" in settings else {"model": Chosen(values.get("model"), "")}
             config = read_saved()
-            origins.preset, saved = config.selected(given | model), config.resolve(given | model)
+            preset, saved = config.selected(given | model), config.resolve(given | model)
+            origins.preset = preset.value if preset else None
             given |= {x: saved[x] for x in saved.keys() & savable}
         values |= {name: each.value for name, each in given.items()}
         origins.update({name: each.origin for name, each in given.items()})

@@ -64,12 +64,10 @@ def _is_meant(name: str | None, record: Record) -> bool:
         return True
     if full is None:
         return False
-    model = model_of(name)
-    is_chats = kind == "pooled" and not record.get("router")
     # Match a preset by its own name, since several presets may share one checkpoint.
-    if model != name and not is_chats:
+    if model_of(name) != name:
         return name == record.get("preset")
-    return full_name(model) == full or bool({name, model} & {record["model"], full.split("/")[-1]})
+    return full_name(name) == full or name in (record["model"], full.split("/")[-1])
 
 
 def _row(entry: ServerEntry, record: Record) -> dict[str, Any]:

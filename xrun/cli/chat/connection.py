@@ -73,43 +73,42 @@ def open_chat_model(
         if typed & {"server", "keep_alive"} and (where.server or where.seconds):
             raise UsageError("Under torchrun the model runs here. Drop --keep-alive and --server.")
     elif where.server and "keep_alive" not in typed:
-        remote = _on_server(where.server, where.api_key or "", options, origins, terminal)
+        model = options.model if "model" in typed else None
+        remote = _on_server(where.server, where.api_key, model, origins.preset)
+        flags = [each.flag for x, each in declared(EngineOptions).items() if x in typed - {"model"}]
+        if flags:
+            terminal.warn(f"Ignoring {', '.join(flags)}: the server has loaded its model already.")
+        terminal.note(remote.info.description)
     elif where.seconds != 0:
-        remote = _from_pool(where.seconds, options, terminal)
+        remote = _from_pool(where.seconds, options, origins.preset, terminal)
     if remote is None:
         return open_to_generate(options, settings, terminal)
     warn_of_unread(settings, remote.template_reads.__contains__, terminal)
     return remote
 
 
-def _on_server(
-    url: str, key: str, options: EngineOptions, origins: Origins, terminal: Terminal
-) -> "RemoteModel":
+def _on_server(url: str, key: str | None, model: str | None, preset: str | None) -> "RemoteModel":
+    """Connect to the server's `model`, by its preset's name if listed. None takes the default."""
     from xrun.cli.chat.remote_model import RemoteModel
     from xrun.client import Client
 
-    typed = origins.typed
-    model = options.model if "model" in typed else None
-    remote = RemoteModel(Client(url, key), model)
-    is_listed = remote.choose(*filter(None, [origins.preset, model])) if model else remote.choose()
+    remote = RemoteModel(Client(url, key))
+    listed = remote.first_listed([preset or model, model] if model else [])
+    remote.model = listed or model
     remote.greet()
     # The server may list the same model under another path or spelling.
-    if model and not is_listed:
+    if model and not listed:
         if full_name(model) not in map(full_name, remote.names):
             raise UsageError(
                 f"The server has {remote.names[0]}, and not {model}.\n"
                 "Drop --model, or load it here with --server ''."
             )
-        remote.choose(remote.names[0])
-    flags = [each.flag for x, each in declared(EngineOptions).items() if x in typed - {"model"}]
-    if flags:
-        terminal.warn(f"Ignoring {', '.join(flags)}: the server has loaded its model already.")
-    terminal.note(remote.info.description)
+        remote.model = remote.names[0]
     return remote
 
 
 def _from_pool(
-    seconds: float | None, options: EngineOptions, terminal: Terminal
+    seconds: float | None, options: EngineOptions, preset: str | None, terminal: Terminal
 ) -> "RemoteModel | None":
     """Connect to the model's background server, or return None to load it in this process.
 
@@ -128,6 +127,6 @@ def _from_pool(
         return None
     from xrun.cli.chat.pooled_model import PooledModel
 
-    model = PooledModel(entry, options, seconds, terminal)
+    model = PooledModel(entry, options, seconds, terminal, preset)
     model.attach()
     return model

@@ -30,12 +30,12 @@ class PooledModel(RemoteModel):
     """
 
     def __init__(
-        self, entry: ServerEntry, options: EngineOptions, seconds: float, terminal: Terminal
+        self, entry: ServerEntry, options: EngineOptions, seconds: float, terminal: Terminal, preset: str | None = None
     ) -> None:
         name = f"The process that keeps {options.model}"
         super().__init__(Client("localhost", socket=entry.address, name=name))
         self._entry, self._options, self._seconds = entry, options, seconds
-        self._terminal = terminal
+        self._terminal, self._preset = terminal, preset
         self._shown: set[tuple[str, str]] = set()
         self._load_s, self._hides_notes = 0.0, False
 
@@ -113,6 +113,7 @@ class PooledModel(RemoteModel):
         server = ServerOptions(shutdown_timeout=_DRAIN_S, language_model_only=not options.vision)
         spec = ServerSpec(
             name=options.model,
+            preset=self._preset,
             engine=options,
             server=server,
             keep_alive_s=self._seconds,

@@ -112,17 +112,22 @@ class RemoteStream:
 
 
 class RemoteModel:
-    """A `ChatModel` on a server. Call `greet` first. `model` selects one of the served models."""
+    """A `ChatModel` on a server. Call `greet` first."""
 
-    def __init__(self, client: Client, model: str | None = None) -> None:
-        self.client, self._selector = client, {"model": model} if model else {}
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.model: str | None = None  # the `model` of each request; None takes the default
         self.info: ModelInfo
         self.names: list[str] = []
         self.template_reads: list[str] = []
         self._greeting_s = _GREETING_S
 
-    def choose(self, *names: str) -> bool:
-        """Select the first of these names that the server lists. False if it lists none."""
+    @property
+    def _selector(self) -> dict[str, str]:
+        return {"model": self.model} if self.model else {}
+
+    def first_listed(self, names: list[str]) -> str | None:
+        """The first of these names that the server lists, in the server's spelling."""
         with self.send("/v1/models", None) as response:
             listing = response.json()
         match listing:
@@ -135,9 +140,8 @@ class RemoteModel:
         for name in names:
             found = [x for x in listed if x == name or ("/" in x and x.lower() == name.lower())]
             if found:
-                self._selector = {"model": name if name in found else found[0]}
-                return True
-        return False
+                return name if name in found else str(found[0])
+        return None
 
     def greet(self) -> None:
         with self.send(f"/v1/models?{urlencode({'xrun': 1, **self._selector})}", None) as response:
