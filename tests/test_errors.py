@@ -65,10 +65,3 @@ def test_no_error_below_the_commands_spells_a_flag_as_plain_text():
         if flags and not place.startswith((*only_in_shell, for_the_owner)):
             found.append((place, flags))
     assert found == []
-
-
-def test_a_renamed_option_leaves_the_others_named():
-    error = UsageError(ErrorText("{why} Or try {--dtype}.", why=ErrorText("Lower {--top-k}.")))
-    error.rename({"--top-k": "--window"})
-    assert error.render(FLAGS) == "Lower --window. Or try --dtype."
-    assert error.names_option("--dtype")

@@ -50,16 +50,8 @@ class ErrorText:
         return self.template.format_map(values)
 
     def names_option(self, flag: str) -> bool:
-        return flag in self._own_flags() or any(x.names_option(flag) for x in self._nested())
-
-    def rename(self, flags: Mapping[str, str]) -> None:
-        for old, new in flags.items():
-            self.template = self.template.replace(f"{{{old}}}", f"{{{new}}}")
-        for each in self._nested():
-            each.rename(flags)
-
-    def _nested(self) -> "list[ErrorText | XrunError]":
-        return [each for each in self.fields.values() if isinstance(each, ErrorText | XrunError)]
+        nested = (x for x in self.fields.values() if isinstance(x, ErrorText | XrunError))
+        return flag in self._own_flags() or any(each.names_option(flag) for each in nested)
 
     def _own_flags(self) -> list[str]:
         names = (name for _, name, _, _ in Formatter().parse(self.template))
@@ -73,6 +65,7 @@ class XrunError(Exception):
     """Base of every error that xrun raises on purpose. `param` is the keyword at fault, if any."""
 
     exit_code, code = 1, "error"
+    flags = FLAGS  # the names that the command line renders with, if a command has its own
 
     def __init__(
         self, message: str | ErrorText, *, param: str | None = None, code: str | None = None
@@ -90,10 +83,6 @@ class XrunError(Exception):
 
     def names_option(self, flag: str) -> bool:
         return self.message.names_option(flag)
-
-    def rename(self, flags: Mapping[str, str]) -> None:
-        """Replace flags in the message, for a command with its own name for an engine option."""
-        self.message.rename(flags)
 
     def add_line(self, line: str | ErrorText) -> None:
         self.message = ErrorText("{first}\n{line}", first=self.message, line=line)

@@ -40,6 +40,12 @@ def no_loading(monkeypatch):
     monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("weights were loaded"))
 
 
+def test_an_error_about_the_window_does_not_blame_a_saved_context(xrun, text, monkeypatch):
+    monkeypatch.setenv("XRUN_MAX_MODEL_LEN", "16K")
+    code, _, err = xrun("eval", "--text", text, "--window", "8K")
+    assert (code, "--window is 8,192" in err, "--max-model-len" in err) == (2, True, False)
+
+
 def test_perplexity_is_that_of_transformers(xrun, tiny, text):
     code, out, _ = xrun("eval", "--text", text, "--window", 40, "--max-tokens", 100, "--json")
     result = json.loads(out)

@@ -49,8 +49,6 @@ class Prepared:
 class Answer:
     def __init__(self, prepared: Prepared, sink: Sink) -> None:
         self.completion: Completion | None = None
-        # `completion.error`, with its option names not yet formatted
-        self.error: str | ErrorText | None = None
         self.progress = PromptProgress(0, len(prepared.request.prompt))
         self.tool_calls: list[Call] = []
         self._prepared, self._sink = prepared, sink
@@ -115,8 +113,7 @@ class Answer:
             self._flush(stop_token)
             stopped = bool(self._parser.stops.found) and stop_token is None
         finish = update.finish if update.finish and not stopped else "stop"
-        self.error = update.error
-        completion = self._complete(finish, str(update.error) if update.error else None, stopped)
+        completion = self._complete(finish, update.error, stopped)
         try:
             self._sink(End(completion, update.cause))
         # Set `completion` last, so that a thread that sees it has already been sent every event.
@@ -177,7 +174,7 @@ class Answer:
                 self._delivered.append(event)
             self._sink(event)
 
-    def _complete(self, finish: Finish, error: str | None, stopped: bool) -> Completion:
+    def _complete(self, finish: Finish, error: str | ErrorText | None, stopped: bool) -> Completion:
         prepared, text, calls = self._prepared, self.text, self.tool_calls
         incomplete = prepared.needs_call and not calls
         if constraint := prepared.constraint:

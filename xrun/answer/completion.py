@@ -27,6 +27,17 @@ class Timings:
     decode_tokens_per_s: float  # excludes the first token; 0 if only one token was generated
 
 
+class _Rendered:
+    """A dataclass field that accepts an `ErrorText`, and reads as a string."""
+
+    def __set__(self, instance: object, error: str | ErrorText | None) -> None:
+        vars(instance)["error"] = error
+
+    def __get__(self, instance: object, owner: type | None = None) -> str | None:
+        error = instance and vars(instance)["error"]
+        return str(error) if error else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
@@ -35,10 +46,10 @@ class Completion:
     finish_reason: FinishReason
     context_exhausted: bool  # The finish reason is "length" because the context window is full.
     unanswered: bool  # The output ended during or right after the reasoning, with no answer text.
-    error: str | None
     usage: Usage
     timings: Timings
     speculation: DraftStats | None
+    error: _Rendered = _Rendered()  # noqa: RUF009
     tool_calls: list[Call] = field(default_factory=list)
     # One entry per token, in OpenAI's logprobs format. The first prompt token's `logprob` is None.
     logprobs: LazyList = LazyList()  # noqa: RUF009 (a descriptor, not a shared value)
@@ -56,6 +67,11 @@ class Completion:
         """`logprobs` or `prompt_logprobs` as a lazy sequence, far smaller in memory than a list."""
         entries: Sequence[Entry] | None = vars(self)[name]
         return entries
+
+    def raise_if_failed(self, cause: BaseException | None = None) -> None:
+        """Raise `error` from its template, so that each front end spells its options its own way."""
+        if self.error:
+            raise RunError(vars(self)["error"]) from cause
 
     def __str__(self) -> str:
         return self.text

@@ -10,7 +10,6 @@ from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion, Message, assistant_message
 from xrun.answer.events import End, Event, Reasoning, Text, TokenLogprobs, ToolCall
 from xrun.answer.reasoning import Piece
-from xrun.errors import RunError
 
 if TYPE_CHECKING:
     from xrun.engine.loop import Loop
@@ -82,8 +81,8 @@ class Stream:
                 yield event
             elif isinstance(event, End):
                 cause = event.cause
-        if self.completion and self.completion.error:
-            raise RunError(self._answer.error or self.completion.error) from cause
+        if self.completion:
+            self.completion.raise_if_failed(cause)
 
     def wait(self) -> Completion:
         """Generate to the end.

@@ -196,7 +196,7 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
         return open_llm(options, terminal)
     except XrunError as error:
         # In `xrun eval`, --window sets the context length.
-        error.rename({"--max-model-len": "--window"})
+        error.flags = {"--max-model-len": "--window"}
         raise
 
 

@@ -131,6 +131,6 @@ def _naming_origins(origins: Origins, settings: Mapping[str, Setting]) -> Iterat
     except XrunError as error:
         for name, origin in origins.items():
             flag = settings[name].flag
-            if origin != COMMAND_LINE and error.names_option(flag):
+            if origin != COMMAND_LINE and error.names_option(flag) and flag not in error.flags:
                 error.add_line(f"{flag} is set by {origin}.")
         raise

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from xrun.errors import FLAGS, RunError, XrunError
+from xrun.errors import RunError, XrunError
 from xrun.fields import setting
 from xrun.progress import Advance
 
@@ -144,7 +144,7 @@ class Terminal:
         """Show an error. Under --debug, the traceback of its cause comes first."""
         if self.debug:
             self.show("".join(traceback.format_exception(cause or error)))
-        self._tell(f"error: {error.render(FLAGS)}", style="31")
+        self._tell(f"error: {error.render(error.flags)}", style="31")
 
     def show(self, text: str) -> None:
         """Send text to standard error as it is. A broken standard error never ends the run."""

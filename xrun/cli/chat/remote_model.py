@@ -63,8 +63,7 @@ class RemoteStream:
                 given += 1
             else:
                 self._receive()
-        if self.completion.error:
-            raise RunError(self.completion.error)
+        self.completion.raise_if_failed()
 
     def wait(self) -> Completion:
         while not self.completion:
