@@ -1,5 +1,8 @@
 """Logit biases, a least length and the prompt's log-probabilities, against transformers."""
 
+import random
+from functools import partial
+
 import pytest
 import torch
 
@@ -121,3 +124,20 @@ def test_a_third_copy_of_the_prompt_is_no_quote_so_that_a_loop_can_end():
     sequence.extend([1])
     sequence.drafts = [2, 3, 1, 2, 3, 1, 2, 3]
     assert sequence.quoting() == [True, True, True, False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_quotes_are_counted_as_by_a_search_of_the_whole_text(size):
+    def quotes(answer, text):
+        answer, text = bytes(answer), bytes(text)
+        return answer.count(answer[-size:]) <= 2 * text.count(answer[-size:])
+
+    for seed in range(20):
+        draw = partial(random.Random(seed).choices, [1, 1, 2, 3])
+        text, sampling = draw(k=seed + 1), Sampling(temperature=1, quote_tokens=size)
+        sequence = Sequence(0, Request(prompt=text, sampling=sampling), context=1000)
+        for _ in range(30):
+            sequence.extend(draw(k=4))
+            found, sequence.drafts = sequence.tokens[len(text) :], draw(k=3)
+            wanted = [quotes(found + sequence.drafts[:count], text) for count in range(4)]
+            assert sequence.quoting() == wanted

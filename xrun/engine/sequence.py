@@ -2,7 +2,9 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,29 @@ if TYPE_CHECKING:
 _MOST_COPIES = 2
 
 
+@dataclass
+class _Phrases:
+    """Counts the phrases of `size` tokens in a growing text. Overlapping copies count once."""
+
+    size: int
+    length: int = 0
+    last: str = ""  # the text's last phrase, which is shorter than `size` while the text is
+    # For each phrase: its number of copies, and the position at which the last counted one ends.
+    seen: MutableMapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        size, end, last, seen = self.size, self.length, self.last, self.seen
+        for token in _searchable(tokens):
+            end, last = end + 1, (last + token)[-size:]
+            copies, counted_to = seen.get(last, (0, 0))
+            if counted_to <= end - len(last):
+                seen[last] = copies + 1, end
+        self.length, self.last = end, last
+
+    def count(self, phrase: str) -> int:
+        return self.seen.get(phrase, (0, 0))[0]
+
+
 class Sequence:
     def __init__(self, id: int, request: Request, context: int) -> None:
         self.id, self.request = id, request
@@ -25,7 +50,7 @@ class Sequence:
         seed = request.sampling.seed
         self.seed = secrets.randbits(63) if seed is None else seed
         self.tokens = list(request.prompt)
-        self._searchable_answer = ""
+        self._answer_phrases = _Phrases(request.sampling.quote_tokens)
         self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
         self.computed = 0  # the number of this sequence's tokens that are in the KV cache
@@ -79,21 +104,34 @@ class Sequence:
 
     def quoting(self) -> list[bool]:
         """For the next token and the one after each draft: whether the answer quotes the prompt."""
-        sampling = self.request.sampling
-        if not (sampling.quote_tokens and sampling.temperature and self._searchable_answer):
+        sampling, answer = self.request.sampling, self._answer_phrases
+        prompt_length = len(self.request.prompt)
+        if not (sampling.quote_tokens and sampling.temperature) or len(self.tokens) == prompt_length:
             return []
-        text = self._searchable_answer + _searchable(self.drafts)
-        ends = range(len(self._searchable_answer), len(text) + 1)
-        return [self._ends_in_quote(text[:end]) for end in ends]
+        answer.extend(self.tokens[prompt_length + answer.length :])
+        # Drafts may be rejected, so their counts go into a layer that is then dropped.
+        drafted = replace(answer, seen=ChainMap({}, answer.seen))
+        rows = [self._ends_in_quote(answer)]
+        for draft in self.drafts:
+            drafted.extend([draft])
+            rows.append(self._ends_in_quote(drafted))
+        return rows
 
-    def _ends_in_quote(self, answer: str) -> bool:
-        phrase = answer[-self.request.sampling.quote_tokens :]
-        in_prompt = self._searchable_prompt.count(phrase)
-        return in_prompt > 0 and answer.count(phrase) <= _MOST_COPIES * in_prompt
+    def _ends_in_quote(self, answer: _Phrases) -> bool:
+        # Only an answer's first few tokens make a shorter phrase, which has no count.
+        if answer.length < answer.size:
+            return answer.last in self._searchable_prompt
+        return answer.count(answer.last) <= _MOST_COPIES * self._prompt_phrases.count(answer.last)
 
     @cached_property
     def _searchable_prompt(self) -> str:
         return _searchable(self.request.prompt)
+
+    @cached_property
+    def _prompt_phrases(self) -> _Phrases:
+        phrases = _Phrases(self.request.sampling.quote_tokens)
+        phrases.extend(self.request.prompt)
+        return phrases
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Append sampled tokens, up to the first that rejects a draft or ends the answer.
@@ -115,7 +153,6 @@ class Sequence:
             if finish or len(taken) > len(drafts) or token != drafts[len(taken) - 1]:
                 break
         self.tokens += taken
-        self._searchable_answer += _searchable(taken)
         self.computed, self.prefilling = len(self.tokens) - 1, False
         if request.constraint:
             request.constraint.advance(taken)
