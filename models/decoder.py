@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from torch import Tensor
 
@@ -44,6 +45,9 @@ class Decoder:
     tower_class: type[Tower] | None = None
     # name prefixes of the image and audio encoders' tensors, which may stay unloaded
     tower_prefixes: tuple[str, ...] = ()
+    has_xdrope = False  # whether --xdrope-layout changes the positions of its images
+    # For `xrun quantize`: auto-round either loads the whole model or rewrites its files one by one.
+    auto_round_mode: Literal["either", "loaded", "by_file"] = "either"
 
     def __init__(self, config: Config, loader: Loader) -> None:
         self.config, self.vocabulary = config, config.vocabulary

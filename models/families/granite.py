@@ -51,6 +51,8 @@ class GraniteDecoder(LlamaDecoder):
 
 class GraniteMoeDecoder(GraniteDecoder):
     gguf = GraniteMoeGguf
+    # File by file, auto-round would quantize the routers and skip a third of the experts' weights.
+    auto_round_mode = "loaded"
 
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
         name = f"{name}.block_sparse_moe"

@@ -143,6 +143,8 @@ class HunyuanOcrDecoder(Decoder):
     attention = AttentionSpec(qk_norms=("query_layernorm", "key_layernorm"), norm_after=True)
     tower_class = HunyuanTower
     tower_prefixes = ("vit", "model.vision_tower", "model.vit")
+    has_xdrope = True
+    auto_round_mode = "by_file"  # auto-round cannot load and save this model.
 
     def __init__(self, config: Config, loader: Loader) -> None:
         # Hunyuan's "dynamic" rotary scaling with an `alpha` is default rotary with a larger base.

@@ -37,6 +37,8 @@ class MistralDecoder(Decoder):
 
 
 class MixtralDecoder(MistralDecoder):
+    auto_round_mode = "by_file"  # auto-round cannot load and save this model.
+
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
         # Published checkpoints use block_sparse_moe and w1 to w3. transformers renames them.
         moe = loader.pick(f"{name}.", "block_sparse_moe.gate", "mlp.gate").removesuffix(".gate")

@@ -60,10 +60,11 @@ def settings_digest(settings: Settings, prompt: str | None) -> str:
 def model_digest(llm: "LLM") -> str:
     """A digest that needs no weights, and is the same for a copy of the model at another path."""
     from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+    from xrun.models.families import family_of
 
     checkpoint, plan = llm.checkpoint, llm.plan
-    # Only HunyuanOCR uses --xdrope-layout. Other models hash a constant, as existing outputs did.
-    layout = llm.options.xdrope_layout if plan.model_type == "hunyuan_vl" else "transformers"
+    # A model that ignores --xdrope-layout hashes a constant, as in existing output files.
+    layout = llm.options.xdrope_layout if family_of(checkpoint).has_xdrope else "transformers"
     image_options = [plan.max_image_pixels, layout.lower()]
     generation = dict(checkpoint.generation_config)
     # Leave out a GGUF file's suppress_tokens, so the digest matches those of earlier releases.

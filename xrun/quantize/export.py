@@ -32,6 +32,7 @@ from xrun.errors import (
 )
 from xrun.io.child import running
 from xrun.io.text import read_text_file
+from xrun.models.families import family_of
 from xrun.progress import Progress, silent
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import staging, worker
@@ -39,10 +40,6 @@ from xrun.quantize.recipe import BATCH_SIZE, ITERATIONS, SAMPLES, SEQUENCE_LENGT
 
 _QUANTIZED_TENSORS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _TOWER = ("model.visual.", "visual.", "vit.", "model.vision_tower.")  # prefixes of vision towers
-# auto-round either loads the whole model or rewrites its files one at a time. It cannot load and
-# save the model types in _CANNOT_LOAD. For those in _MUST_LOAD, working file by file would quantize
-# the MoE routers and skip a third of the experts' weights.
-_CANNOT_LOAD, _MUST_LOAD = ("hunyuan_vl", "mixtral"), ("granitemoe",)
 _LAYER = re.compile(r"Quantizing \S*?layers\.(\d+)")
 
 
@@ -176,7 +173,7 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
         "samples": samples,
         "load_with_tower": load and _holds(checkpoint, _TOWER),
     }
-    if load and checkpoint.config.get("model_type") in _CANNOT_LOAD:
+    if load and _auto_round_mode(checkpoint) == "by_file":
         raise ModelError(
             f"auto-round can quantize {checkpoint.name} only file by file.\n"
             "Leave out --text, and use a --group-size that divides every width, such as 32."
@@ -196,13 +193,20 @@ def _job(recipe: Recipe, samples: list[list[int]], checkpoint: Checkpoint) -> di
     }
 
 
+def _auto_round_mode(checkpoint: Checkpoint) -> str:
+    try:
+        return family_of(checkpoint).auto_round_mode
+    except ModelError:  # auto-round also quantizes models that xrun cannot run.
+        return "either"
+
+
 def _needs_loading(checkpoint: Checkpoint, group_size: int) -> bool:
     """Whether auto-round must load the model, rather than rewrite its files in little memory.
 
     Rewriting files, it skips all layers if a group is a whole row, and pads a short last group in a
     way that its own layers cannot load.
     """
-    if group_size < 0 or checkpoint.config.get("model_type") in _MUST_LOAD:
+    if group_size < 0 or _auto_round_mode(checkpoint) == "loaded":
         return True
     return any(
         info.shape[1] % group_size
