@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xrun.checkpoint import Checkpoint
+from xrun.models.registry import family_in
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
 
@@ -24,7 +25,7 @@ class Config:
     def __init__(
         self, checkpoint: Checkpoint, activation_key: str = "hidden_act", norm_offset: int = 0
     ) -> None:
-        self._name, self.family = checkpoint.name, self.family_in(checkpoint.config)
+        self._name, self.family = checkpoint.name, family_in(checkpoint.config)
         self._saved = copy.deepcopy(checkpoint.config)
         self._saved.pop("quantization_config", None)
         self._limit_counts(self._saved)
@@ -46,11 +47,6 @@ class Config:
         self._read_heads()
         if not self._by_type:
             self._check_rotary(self.get("rope_parameters"))
-
-    @staticmethod
-    def family_in(config: dict[str, Any]) -> str:
-        """The config's model_type, without the `_text` suffix of a multimodal model's text part."""
-        return str(config.get("model_type")).removesuffix("_text")
 
     def _read_heads(self) -> None:
         self.kv_heads = self.size("num_key_value_heads")

@@ -25,10 +25,6 @@ from xrun.quant.part import LinearSpec, Matrix
 from xrun.sampling import MOST_LOGPROBS
 
 
-def is_dflash(config: dict[str, Any]) -> bool:
-    return "dflash_config" in config or "dflash" in str(config.get("architectures")).lower()
-
-
 class DFlash:
     def __init__(self, config: Config, loader: Loader) -> None:
         self.config = config = config.with_section("dflash_config")

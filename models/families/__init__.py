@@ -1,4 +1,4 @@
-"""The registry of model families, and the functions that open and build a model."""
+"""Opens a checkpoint, and builds its model with its family's class."""
 
 import reprlib
 from pkgutil import resolve_name
@@ -9,34 +9,10 @@ from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.errors import ErrorText, ModelError
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
-from xrun.models.drafters.dflash import DFlash, is_dflash
+from xrun.models.drafters.dflash import DFlash
+from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
-
-# Maps transformers' model_type to (module:class in this folder, GGUF architecture name). A family's
-# module is imported only when a model needs it.
-FAMILIES = {
-    "llama": ("llama:LlamaDecoder", "llama"),
-    "mistral": ("llama:MistralDecoder", None),  # GGUF stores Mistral and Mixtral as llama.
-    "mixtral": ("llama:MixtralDecoder", None),
-    "smollm3": ("smollm3:SmolLM3Decoder", "smollm3"),
-    "granite": ("granite:GraniteDecoder", "granite"),
-    "granitemoe": ("granite:GraniteMoeDecoder", "granitemoe"),
-    "qwen2": ("qwen2:Qwen2Decoder", "qwen2"),
-    "qwen3": ("qwen3:Qwen3Decoder", "qwen3"),
-    "qwen3_moe": ("qwen3:Qwen3MoeDecoder", "qwen3moe"),
-    "qwen3_next": ("qwen3_5:Qwen3NextDecoder", "qwen3next"),
-    "qwen3_5": ("qwen3_5:Qwen35Decoder", "qwen35"),
-    "qwen3_5_moe": ("qwen3_5:Qwen35MoeDecoder", "qwen35moe"),
-    "qwen4": ("qwen4:Qwen4Decoder", None),
-    "qwen4_moe": ("qwen4:Qwen4MoeDecoder", None),
-    "qwen4_exp": ("qwen4:Qwen4MoeDecoder", None),  # Qwen3.8-Flash-Next
-    "hunyuan_vl": ("hunyuan_vl:HunyuanOcrDecoder", "hunyuan_vl"),
-    "gemma3": ("gemma3:Gemma3Decoder", "gemma3"),
-    "gemma4": ("gemma4:Gemma4Decoder", "gemma4"),
-    "gemma4_unified": ("gemma4:Gemma4Decoder", None),  # Gemma 4 12B
-    "gpt_oss": ("gpt_oss:GptOssDecoder", "gpt-oss"),
-}
 
 
 def open_model(model: str, revision: str | None = None, progress: Progress = silent) -> Checkpoint:
@@ -49,7 +25,7 @@ def open_model(model: str, revision: str | None = None, progress: Progress = sil
 
 def translate_gguf(checkpoint: GgufCheckpoint) -> None:
     metadata = Metadata(checkpoint.name, checkpoint.metadata)
-    families = {gguf: family for family, (_, gguf) in FAMILIES.items() if gguf}
+    families = gguf_families()
     if metadata.architecture not in families:
         raise ModelError(
             f"{checkpoint.name} has the architecture {reprlib.repr(metadata.architecture)}, which "
@@ -66,7 +42,7 @@ def family_of(checkpoint: Checkpoint) -> type[Decoder]:
             "Give it as {--draft}, with the model that it was trained for as {--model}."
         )
         raise ModelError(ErrorText(template, name=checkpoint.name))
-    family = Config.family_in(checkpoint.config)
+    family = family_in(checkpoint.config)
     if family not in FAMILIES:
         model_type = checkpoint.config.get("model_type")
         found = f"is a {model_type!r} model" if model_type else "has no model_type in config.json"

@@ -1,5 +1,6 @@
 """The model that a request names."""
 
+import struct
 from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
@@ -24,6 +25,11 @@ FILES = {
 }
 
 
+def gguf_start(architecture):
+    key, value = (struct.pack("<Q", len(x)) + x.encode() for x in ("general.architecture", architecture))
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value
+
+
 @pytest.fixture
 def snapshot(tmp_path, monkeypatch):
     def place(repository):
@@ -32,7 +38,7 @@ def snapshot(tmp_path, monkeypatch):
     for repository, files in FILES.items():
         for path in (place(repository) / file for file in files):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            path.write_bytes(gguf_start("llama") if path.suffix == ".gguf" else b"")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     return place
 
@@ -96,6 +102,29 @@ def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(
         with pytest.raises(HttpError, match=advice):
             catalog.find(name, any_key)
     assert catalog_of(quants[1]).find("owner/gguf", any_key).name == quants[1]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "is_listed"),
+    [
+        ("model.safetensors", b'{"model_type": "gemma3_text"}', True),
+        ("model.safetensors", b'{"model_type": "bert"}', False),
+        ("model.safetensors", b'{"model_type": "qwen3", "dflash_config": {}}', False),
+        ("model.safetensors", b"{", False),
+        ("unet/model.safetensors", b"{}", False),
+        ("pytorch_model.bin", b'{"model_type": "llama"}', False),
+        ("m-Q8_0.gguf", gguf_start("qwen3"), True),
+        ("m-Q8_0.gguf", gguf_start("bert"), False),
+        ("m-Q8_0.gguf", b"", False),
+    ],
+)
+def test_only_downloads_that_xrun_can_run_are_listed(snapshot, file, content, is_listed):
+    catalog = catalog_of("owner/plain")
+    before, path = catalog.names(), snapshot("owner--new") / file
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    (snapshot("owner--new") / "config.json").write_bytes(content)
+    assert len(catalog.names()) == len(before) + is_listed
 
 
 def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):

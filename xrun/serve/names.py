@@ -4,6 +4,8 @@ Agents send the names of models that this user does not have, and any model may 
 name of a preset or of a downloaded model must be answered by that model, or else be refused.
 """
 
+import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 
 from xrun.errors import ModelError, UsageError
+from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
 from xrun.serve.errors import HttpError
 from xrun.serve.process import ServerSpec
 from xrun.serve.staleness import is_local
@@ -95,7 +98,8 @@ class Catalog:
 
     def names(self) -> list[str]:
         """List the names of all models on offer, with the default model first."""
-        downloads = {name for folder in _cache_folders() for name in _models_in(folder)}
+        models = (each for folder in _cache_folders() for each in _models_in(folder).items())
+        downloads = {name for name, weights in models if any(map(_is_supported, weights))}
         others = sorted(downloads - {self._default_download()})
         presets = filter(self._is_here, self.presets)
         return list(dict.fromkeys([self.default.name, *presets, *others]))
@@ -141,6 +145,23 @@ def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
             if not chosen or chosen in parts:
                 models[f"{repository}:{label}"] = [x for x in files if files[x] in parts]
     return models
+
+
+def _is_supported(weights: Path) -> bool:
+    """Whether xrun runs this weight file's architecture: other programs share the hub's cache."""
+    if weights.suffix == ".gguf":
+        from xrun.checkpoint.gguf.header import read_architecture
+        from xrun.checkpoint.safetensors_file import BadFileError
+
+        with suppress(OSError, BadFileError), weights.open("rb") as file:
+            size, descriptor = weights.stat().st_size, file.fileno()
+            found = read_architecture(lambda at, length: os.pread(descriptor, length, at), size)
+            return str(found) in gguf_families()
+    elif weights.suffix == ".safetensors":
+        with suppress(OSError, ValueError, RecursionError):
+            config = json.loads(weights.with_name("config.json").read_bytes())
+            return isinstance(config, dict) and family_in(config) in FAMILIES and not is_dflash(config)
+    return False
 
 
 def _cache_folders(repository: str | None = None) -> list[Path]:

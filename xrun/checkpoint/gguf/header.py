@@ -78,6 +78,19 @@ def parse_header(fetch: Fetch, size: int) -> GgufHeader:
     return header
 
 
+def read_architecture(fetch: Fetch, size: int) -> object:
+    """Read only as far as general.architecture, which comes long before the vocabulary."""
+    cursor = _Cursor(fetch, size)
+    _check_start(cursor)
+    cursor.count("tensors", _MOST_ENTRIES)
+    for _ in range(cursor.count("metadata keys", _MOST_ENTRIES)):
+        key = cursor.name()
+        value = cursor.value(key)
+        if key == "general.architecture":
+            return value
+    return None
+
+
 class _Cursor:
     """Reads a GGUF header incrementally, and bounds-checks every length before it is used."""
 
