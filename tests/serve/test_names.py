@@ -131,8 +131,8 @@ def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):
     keys = {"first": "a", "same": "b", "owner/gguf:Q8_0": "c", "far": "d"}
     catalog = catalog_of("owner/plain", keys, **dict.fromkeys(keys, "owner/planned"))
     default = replace(catalog.default, preset="first", server=ServerOptions(api_key="router"))
-    catalog = replace(catalog, default=default, presets={**catalog.presets, "first": True})
-    wanted = dict.fromkeys(["first", "owner/plain", "OWNER/PLAIN", "gpt-5", None], "a")
+    catalog = replace(catalog, default=default, presets={**catalog.presets, "first": True, "twin": True})
+    wanted = dict.fromkeys(["first", "twin", "owner/plain", "OWNER/PLAIN", "gpt-5", None], "a")
     wanted |= {"same": "b", "OWNER/gguf:q8_0": "c", "far": "d"}
     wanted |= dict.fromkeys(["owner/gguf:Q4_K_M", "owner/gguf"], "router")
     asked = []

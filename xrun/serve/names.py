@@ -92,9 +92,11 @@ class Catalog:
 
     def key_of(self, name: str) -> str | None:
         """The API key that a listed model needs: its preset's own, or else the router's."""
-        # The default model is listed under its checkpoint's name, even if a preset selected it.
-        preset = self.default.preset if name == self.default.name else name
-        return self.keys.get(preset or name, self.default.server.api_key)
+        key = self.default.server.api_key
+        # The preset that selected the default model guards it under its other names too.
+        if self.default.preset and self.is_default(name):
+            key = self.keys.get(self.default.preset, key)
+        return self.keys.get(name, key)
 
     def names(self) -> list[str]:
         """List the names of all models on offer, with the default model first."""

@@ -130,7 +130,8 @@ class RemoteModel:
         with self.send("/v1/models", None) as response:
             listing = response.json()
         match listing:
-            case {"data": [{"owned_by": "xrun"}, *_] as cards}:
+            # A router lists only the models that this key may use, which may be none.
+            case {"data": ([] | [{"owned_by": "xrun"}, *_]) as cards}:
                 listed = [card["id"] for card in cards]
             case _:
                 raise self._not_xrun()
