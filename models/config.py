@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from xrun.checkpoint import Checkpoint
-from xrun.models.registry import family_in
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
+from xrun.models.registry import family_in
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000

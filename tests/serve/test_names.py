@@ -26,7 +26,9 @@ FILES = {
 
 
 def gguf_start(architecture):
-    key, value = (struct.pack("<Q", len(x)) + x.encode() for x in ("general.architecture", architecture))
+    key, value = (
+        struct.pack("<Q", len(x)) + x.encode() for x in ("general.architecture", architecture)
+    )
     return b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value
 
 
@@ -82,7 +84,9 @@ def catalog_of(default, keys=None, **presets):
         engine = EngineOptions(model=presets.get(name, name))
         return ServerSpec(name=name, engine=engine, server=ServerOptions(), keep_alive_s=1)
 
-    return Catalog(spec_of(default), {name: name == "same" for name in presets}, spec_of, keys or {})
+    return Catalog(
+        spec_of(default), {name: name == "same" for name in presets}, spec_of, keys or {}
+    )
 
 
 def any_key(key):
@@ -129,9 +133,11 @@ def test_only_downloads_that_xrun_can_run_are_listed(snapshot, file, content, is
 
 def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):
     keys = {"first": "a", "same": "b", "owner/gguf:Q8_0": "c", "far": "d"}
-    catalog = catalog_of("owner/plain", keys, **dict.fromkeys(keys, "owner/planned"))
+    catalog = catalog_of("owner/plain", keys | {"owner/plain": "hidden"}, **dict.fromkeys(keys, "owner/planned"))
     default = replace(catalog.default, preset="first", server=ServerOptions(api_key="router"))
-    catalog = replace(catalog, default=default, presets={**catalog.presets, "first": True, "twin": True})
+    catalog = replace(
+        catalog, default=default, presets={**catalog.presets, "first": True, "twin": True}
+    )
     wanted = dict.fromkeys(["first", "twin", "owner/plain", "OWNER/PLAIN", "gpt-5", None], "a")
     wanted |= {"same": "b", "OWNER/gguf:q8_0": "c", "far": "d"}
     wanted |= dict.fromkeys(["owner/gguf:Q4_K_M", "owner/gguf"], "router")

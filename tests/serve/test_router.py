@@ -174,7 +174,7 @@ def test_the_guards_stand_before_the_pool(router):
 
 def test_a_presets_key_and_the_routers_open_only_their_own_models(router):
     def status(key, model, verb, path):
-        body = {"model": model, "messages": user("Hi"), "prompt": "Hi", "max_tokens": 1}
+        body = {"model": model, "messages": user("Hi"), "max_tokens": 1}
         given = {"json": body} if verb == "POST" else {"params": {"model": model, "xrun": 1}}
         return router.http.request(verb, path, headers={"x-api-key": key}, **given).status_code
 

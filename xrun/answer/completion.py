@@ -49,7 +49,7 @@ class Completion:
     usage: Usage
     timings: Timings
     speculation: DraftStats | None
-    error: _Rendered = _Rendered()  # noqa: RUF009
+    error: _Rendered = _Rendered()
     tool_calls: list[Call] = field(default_factory=list)
     # One entry per token, in OpenAI's logprobs format. The first prompt token's `logprob` is None.
     logprobs: LazyList = LazyList()  # noqa: RUF009 (a descriptor, not a shared value)
@@ -69,7 +69,7 @@ class Completion:
         return entries
 
     def raise_if_failed(self, cause: BaseException | None = None) -> None:
-        """Raise `error` from its template, so that each front end spells its options its own way."""
+        """Raise `error` from its template, so that each front end can spell the options in it."""
         if self.error:
             raise RunError(vars(self)["error"]) from cause
 

@@ -114,7 +114,9 @@ def serve(
         facts = {"kind": "router"} if is_router else _facts("foreground", spec)
         with closing(Registration(entry, lock, url=url, **facts)) as own:
             if is_router:
-                _route(Catalog(spec, presets, spec_of, _preset_keys(saved)), listener, own, terminal)
+                _route(
+                    Catalog(spec, presets, spec_of, _preset_keys(saved)), listener, own, terminal
+                )
             else:
                 _serve_model(_open(spec, terminal), spec, presets, listener, own, terminal)
 
@@ -128,7 +130,9 @@ def _preset_keys(saved: SavedDefaults) -> dict[str, str]:
     keys = {name: each["api_key"] for name, each in saved.presets.items() if "api_key" in each}
     for key in keys.values():
         if not key.value.strip():
-            raise UsageError(f"{key.origin}: api-key is empty, so it would guard nothing. Set a key.")
+            raise UsageError(
+                f"{key.origin}: api-key is empty, so it would guard nothing. Set a key."
+            )
     return {name: key.value for name, key in keys.items()}
 
 
@@ -177,7 +181,9 @@ def _route(
     flags = [flag for flag, on in (("--quiet", terminal.quiet), ("--debug", terminal.debug)) if on]
     router = ModelRouter(catalog, terminal.note, flags)
     arguments = _guard_arguments(router.options, listener, terminal)
-    app = guarded(router.routes(), router.options, router.workers, *arguments, catalog.keys.values())
+    app = guarded(
+        router.routes(), router.options, router.workers, *arguments, catalog.keys.values()
+    )
     running = Server(router, app, listener)
 
     async def load_and_serve() -> None:

@@ -106,7 +106,10 @@ class Sequence:
         """For the next token and the one after each draft: whether the answer quotes the prompt."""
         sampling, answer = self.request.sampling, self._answer_phrases
         prompt_length = len(self.request.prompt)
-        if not (sampling.quote_tokens and sampling.temperature) or len(self.tokens) == prompt_length:
+        if (
+            not (sampling.quote_tokens and sampling.temperature)
+            or len(self.tokens) == prompt_length
+        ):
             return []
         answer.extend(self.tokens[prompt_length + answer.length :])
         # Drafts may be rejected, so their counts go into a layer that is then dropped.

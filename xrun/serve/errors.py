@@ -38,6 +38,18 @@ class HttpError(XrunError):
         return json_response(body, self.status, _HEADERS.get(self.status))
 
 
+def shutting_down() -> HttpError:
+    return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
+
+
+def queue_full(cause: str = "The server has too many open requests.") -> HttpError:
+    return HttpError(429, f"{cause} Ask again later.", "queue_full")
+
+
+def model_not_found(message: str = "There is no such model. See /v1/models.") -> HttpError:
+    return HttpError(404, message, "model_not_found", "model")
+
+
 def as_http(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error

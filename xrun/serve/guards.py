@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from xrun.errors import XrunError
 from xrun.serve.bodies import BodyReader
 from xrun.serve.connections import most_connections
-from xrun.serve.errors import HttpError, as_http, drop_tracebacks
+from xrun.serve.errors import HttpError, as_http, drop_tracebacks, queue_full
 from xrun.serve.options import ServerOptions
 from xrun.serve.workers import Workers
 
@@ -105,7 +105,13 @@ class RequestGuard:
     """Checks the API key, reads the body, and runs the route, cancelling it on a disconnect."""
 
     def __init__(
-        self, app: ASGIApp, options: ServerOptions, keys: list[str | None], workers: Workers, log: Log, report: Report
+        self,
+        app: ASGIApp,
+        options: ServerOptions,
+        keys: list[str | None],
+        workers: Workers,
+        log: Log,
+        report: Report,
     ) -> None:
         self._app, self._log, self._report = app, log, report
         self._keys, self._workers = keys, workers
@@ -149,8 +155,7 @@ class RequestGuard:
     @contextmanager
     def _place(self, scope: Scope) -> Iterator[None]:
         if self._places <= 0 and scope["method"] == "POST":
-            message = "The server has too many open requests. Ask again later."
-            raise HttpError(429, message, "queue_full")
+            raise queue_full()
         self._places -= 1
         try:
             yield

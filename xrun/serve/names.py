@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 from xrun.errors import ModelError, UsageError
 from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
-from xrun.serve.errors import HttpError
+from xrun.serve.errors import model_not_found
 from xrun.serve.process import ServerSpec
 from xrun.serve.staleness import is_local
 
@@ -71,20 +71,20 @@ class Catalog:
     def find(self, name: object, require_key: Callable[[str | None], None]) -> ServerSpec:
         """Resolve a request's `model` to a preset, a downloaded model or the default model.
 
-        `require_key` is called with that model's API key first, so errors reveal nothing without it.
+        `require_key` gets that model's API key first, so errors reveal nothing without the key.
         """
         found = self.meanings(name) or [self.default.name]
         if len(found) > 1:
             require_key(self.default.server.api_key)
             message = f"That repository has several models. Name one: {', '.join(found)}."
-            raise HttpError(404, message, "model_not_found", "model")
+            raise model_not_found(message)
         name = found[0]
         require_key(self.key_of(name))
         if self.is_default(name):
             return self.default
         if name in self.presets and not self._is_here(name):
             message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
-            raise HttpError(404, message, "model_not_found", "model")
+            raise model_not_found(message)
         return self.spec_of(name)
 
     def is_default(self, name: str) -> bool:
@@ -92,10 +92,12 @@ class Catalog:
 
     def key_of(self, name: str) -> str | None:
         """The API key that a listed model needs: its preset's own, or else the router's."""
-        key = self.default.server.api_key
+        key, preset = self.default.server.api_key, self.default.preset
         # The preset that selected the default model guards it under its other names too.
-        if self.default.preset and self.is_default(name):
-            key = self.keys.get(self.default.preset, key)
+        if preset and self.is_default(name):
+            key = self.keys.get(preset, key)
+        if preset and name == self.default.name:
+            return key  # Another preset of this name is hidden, so its key opens nothing.
         return self.keys.get(name, key)
 
     def names(self) -> list[str]:
@@ -162,7 +164,9 @@ def _is_supported(weights: Path) -> bool:
     elif weights.suffix == ".safetensors":
         with suppress(OSError, ValueError, RecursionError):
             config = json.loads(weights.with_name("config.json").read_bytes())
-            return isinstance(config, dict) and family_in(config) in FAMILIES and not is_dflash(config)
+            return (
+                isinstance(config, dict) and family_in(config) in FAMILIES and not is_dflash(config)
+            )
     return False
 
 

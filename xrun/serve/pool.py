@@ -12,15 +12,11 @@ from time import monotonic
 
 from xrun.errors import XrunError
 from xrun.protocols.response_store import ResponseStore
-from xrun.serve.errors import HttpError
+from xrun.serve.errors import shutting_down
 from xrun.serve.process import NO_ROOM, ModelProcess, RouterLink, ServerSpec
 from xrun.serve.registry import POLL_S, Record, claim_new_entry
 
 _PROBE_S = 5  # seconds between checks that the process of a model with open requests responds
-
-
-def shutting_down() -> HttpError:
-    return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
 
 
 @dataclass(eq=False)

@@ -19,12 +19,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from xrun.errors import XrunError
 from xrun.serve.app import ROUTES
 from xrun.serve.bodies import JsonReader
-from xrun.serve.errors import HttpError
+from xrun.serve.errors import HttpError, model_not_found, queue_full, shutting_down
 from xrun.serve.guards import has_key, require_key
 from xrun.serve.names import Catalog
-from xrun.serve.pool import Instance, ModelPool, shutting_down
+from xrun.serve.pool import Instance, ModelPool
 from xrun.serve.process import ServerSpec
-from xrun.serve.routes import model_card, no_such_model
+from xrun.serve.routes import model_card
 from xrun.serve.wire import json_response
 from xrun.serve.workers import Workers
 
@@ -89,7 +89,7 @@ class ModelRouter:
     async def _model(self, http: Request) -> Response:
         found = await self.workers.run(partial(self._catalog.meanings, http.path_params["name"]))
         if len(found) != 1 or found[0] not in await self._names_for(http):
-            raise no_such_model()
+            raise model_not_found()
         return json_response(self._card(found[0]))
 
     async def _names_for(self, http: Request) -> list[str]:
@@ -116,8 +116,7 @@ class ModelRouter:
     ) -> None:
         """Proxy a request to its model's server. A client's disconnect is passed on to it."""
         if self.open_answers >= self.options.max_open_requests:
-            message = "The server has too many open requests. Ask again later."
-            raise HttpError(429, message, "queue_full")
+            raise queue_full()
         target = scope["raw_path"] + b"?" + scope["query_string"]
         url = httpx2.URL(scheme="http", host="localhost", raw_path=target)
         request = httpx2.Request(http.method, url, content=await http.body())

@@ -19,7 +19,7 @@ from xrun.protocols.errors import OVERFLOW
 from xrun.protocols.openai import ChatCompletions
 from xrun.protocols.registry import PROTOCOLS
 from xrun.protocols.request import ChatRequest
-from xrun.serve.errors import HttpError, as_http, drop_tracebacks
+from xrun.serve.errors import HttpError, as_http, drop_tracebacks, model_not_found
 from xrun.serve.wire import ChunkedResponse, compact, in_pieces, json_parts, json_response
 
 if TYPE_CHECKING:
@@ -186,12 +186,8 @@ async def model(service: "Service", http: Request) -> Response:
     if not service.options.served_model_name and name.lower() == service.names[0].lower():
         name = service.names[0]
     if name not in service.names:
-        raise no_such_model()
+        raise model_not_found()
     return json_response(model_card(name, llm.options.model, llm.plan.max_model_len))
-
-
-def no_such_model() -> HttpError:
-    return HttpError(404, "There is no such model. See /v1/models.", "model_not_found", "model")
 
 
 def model_card(name: str, root: str, max_model_len: int | None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from xrun.protocols.errors import OVERFLOW
 from xrun.protocols.reading import Fields
 from xrun.protocols.request import ChatRequest
 from xrun.protocols.response_store import ResponseStore
-from xrun.serve import limits
+from xrun.serve import errors, limits
 from xrun.serve.bodies import JsonReader
 from xrun.serve.errors import HttpError, as_http, drop_tracebacks
 from xrun.serve.metrics import Metrics
@@ -52,9 +52,7 @@ class Service:
         A model of the pool has the name `pooled_as`, and answers a request for any name.
         """
         self.llm, self.defaults, self.options = llm, defaults, options
-        self.names = list(options.served_model_name or [llm.options.model])
-        if pooled_as:
-            self.names = [pooled_as]
+        self.names = list(options.served_model_name or [pooled_as or llm.options.model])
         self.metrics, self.responses = Metrics(self.names[0]), ResponseStore()
         self.workers = Workers(lambda: llm.is_busy)
         self.reader = JsonReader(self.workers)
@@ -82,7 +80,7 @@ class Service:
         if self.fault:
             message = ErrorText("The engine has failed: {fault}", fault=self.fault)
             return HttpError(503, message, "engine_failed")
-        return HttpError(503, "The server is shutting down. Ask again later.", "shutting_down")
+        return errors.shutting_down()
 
     def abort(self) -> None:
         for stream in list(self.streams):
@@ -99,7 +97,7 @@ class Service:
         is_foreign = name and name not in self.names and not self._is_pooled
         if is_foreign and await self.workers.run(partial(self._refuses, name), "text"):
             message = f"This server has only the model {', '.join(self.names)}. Ask for that."
-            raise HttpError(404, message, "model_not_found", "model")
+            raise errors.model_not_found(message)
         if isinstance(body.get("xrun"), dict):
             http.state.extension = Fields(body["xrun"], "xrun")
             self.workers.load.warnings = []
@@ -245,8 +243,7 @@ class Service:
         if places > most:
             raise UsageError(f"This server takes {most} answers at once. Ask for fewer.", param="n")
         if self.open_answers + places - stream.places > most:
-            message = f"The server has {most} open answers, which is its limit. Ask again later."
-            raise HttpError(429, message, "queue_full")
+            raise errors.queue_full(f"The server has {most} open answers, which is its limit.")
         self.open_answers += places - stream.places
         stream.places = places
 
@@ -260,8 +257,7 @@ class Service:
         held = {sandbox: size for each in others for sandbox, size in each.items()}
         adds_to_others = bool(held and own.keys() - held.keys())
         if adds_to_others and sum((held | own).values()) > limits.MOST_GRAMMAR_BYTES:
-            message = "The server has no memory for another large schema now. Ask again later."
-            raise HttpError(429, message, "queue_full")
+            raise errors.queue_full("The server has no memory for another large schema now.")
 
     def _release(self, stream: RequestStream) -> None:
         stream.close()

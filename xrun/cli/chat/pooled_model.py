@@ -30,7 +30,12 @@ class PooledModel(RemoteModel):
     """
 
     def __init__(
-        self, entry: ServerEntry, options: EngineOptions, seconds: float, terminal: Terminal, preset: str | None = None
+        self,
+        entry: ServerEntry,
+        options: EngineOptions,
+        seconds: float,
+        terminal: Terminal,
+        preset: str | None = None,
     ) -> None:
         name = f"The process that keeps {options.model}"
         super().__init__(Client("localhost", socket=entry.address, name=name))
