@@ -3,9 +3,15 @@
 import ast
 import pickle
 import re
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
 
 from tests.test_imports import FILES
-from xrun.errors import FLAGS, KEYWORDS, ErrorText, UsageError
+from xrun.answer.answer import Answer, Prepared
+from xrun.engine.request import Request, Update
+from xrun.errors import FLAGS, KEYWORDS, ErrorText, RunError, UsageError
 from xrun.options import EngineOptions
 from xrun.settings import Settings
 
@@ -65,3 +71,14 @@ def test_no_error_below_the_commands_spells_a_flag_as_plain_text():
         if flags and not place.startswith((*only_in_shell, for_the_owner)):
             found.append((place, flags))
     assert found == []
+
+
+def test_a_failed_completion_raises_with_each_front_ends_names():
+    error = ErrorText("Use {--dtype} bfloat16.")
+    tokenizer = SimpleNamespace()
+    answer = Answer(Prepared(request=Request(prompt=(1,)), tokenizer=tokenizer), id)
+    answer.take(Update(request_id=0, finish="error", error=error, cause=Exception()))
+    completion = pickle.loads(pickle.dumps(answer.completion))
+    assert asdict(completion)["error"] == completion.error == "Use --dtype bfloat16."
+    with pytest.raises(RunError, match="Use dtype bfloat16"):
+        completion.raise_if_failed()

@@ -133,7 +133,9 @@ def test_only_downloads_that_xrun_can_run_are_listed(snapshot, file, content, is
 
 def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):
     keys = {"first": "a", "same": "b", "owner/gguf:Q8_0": "c", "far": "d"}
-    catalog = catalog_of("owner/plain", keys | {"owner/plain": "hidden"}, **dict.fromkeys(keys, "owner/planned"))
+    catalog = catalog_of(
+        "owner/plain", keys | {"owner/plain": "hidden"}, **dict.fromkeys(keys, "owner/planned")
+    )
     default = replace(catalog.default, preset="first", server=ServerOptions(api_key="router"))
     catalog = replace(
         catalog, default=default, presets={**catalog.presets, "first": True, "twin": True}

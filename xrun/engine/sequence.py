@@ -3,10 +3,12 @@
 import hashlib
 import secrets
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from xrun.engine.request import Finish, Request
 from xrun.sampling import NOT_FINITE
@@ -20,7 +22,7 @@ _MOST_COPIES = 2
 
 
 @dataclass
-class _Phrases:
+class _AnswerPhrases:
     """Counts the phrases of `size` tokens in a growing text. Overlapping copies count once."""
 
     size: int
@@ -30,16 +32,38 @@ class _Phrases:
     seen: MutableMapping[str, tuple[int, int]] = field(default_factory=dict)
 
     def extend(self, tokens: Iterable[int]) -> None:
-        size, end, last, seen = self.size, self.length, self.last, self.seen
         for token in _searchable(tokens):
-            end, last = end + 1, (last + token)[-size:]
-            copies, counted_to = seen.get(last, (0, 0))
-            if counted_to <= end - len(last):
-                seen[last] = copies + 1, end
-        self.length, self.last = end, last
+            self.length += 1
+            self.last = (self.last + token)[-self.size :]
+            copies, counted_to = self.seen.get(self.last, (0, 0))
+            if counted_to <= self.length - len(self.last):
+                self.seen[self.last] = copies + 1, self.length
+
+
+class _PromptPhrases:
+    """Counts a prompt's phrases of `size` tokens on demand. Overlapping copies count once.
+
+    Its index is a sorted array, since filling a dict would hold up a step for 0.1 s at 128K tokens.
+    """
+
+    def __init__(self, tokens: Collection[int], size: int) -> None:
+        self.text, self._counts = _searchable(tokens), dict[str, int]()
+        ids = np.fromiter(tokens, np.int64)
+        starts = np.arange(len(ids) - size + 1)
+        hashes = _phrase_hash(ids[starts + offset] for offset in range(size))
+        # An entry has a phrase's hash in its high half, and its position in its low half.
+        self._index = np.sort(hashes << 32 | starts)
 
     def count(self, phrase: str) -> int:
-        return self.seen.get(phrase, (0, 0))[0]
+        if phrase not in self._counts:
+            key = _phrase_hash(map(ord, phrase))
+            first, last = self._index.searchsorted([key << 32, (key + 1) << 32])
+            copies, counted_to = 0, 0
+            for start in (self._index[first:last] % 2**32).tolist():
+                if start >= counted_to and self.text.startswith(phrase, start):
+                    copies, counted_to = copies + 1, start + len(phrase)
+            self._counts[phrase] = copies
+        return self._counts[phrase]
 
 
 class Sequence:
@@ -50,7 +74,7 @@ class Sequence:
         seed = request.sampling.seed
         self.seed = secrets.randbits(63) if seed is None else seed
         self.tokens = list(request.prompt)
-        self._answer_phrases = _Phrases(request.sampling.quote_tokens)
+        self._answer_phrases = _AnswerPhrases(request.sampling.quote_tokens)
         self._salt = _salt_number(request.cache_salt)
         self.drafts: list[int] = []
         self.computed = 0  # the number of this sequence's tokens that are in the KV cache
@@ -120,21 +144,17 @@ class Sequence:
             rows.append(self._ends_in_quote(drafted))
         return rows
 
-    def _ends_in_quote(self, answer: _Phrases) -> bool:
-        # Only an answer's first few tokens make a shorter phrase, which has no count.
-        if answer.length < answer.size:
-            return answer.last in self._searchable_prompt
-        return answer.count(answer.last) <= _MOST_COPIES * self._prompt_phrases.count(answer.last)
+    def _ends_in_quote(self, answer: _AnswerPhrases) -> bool:
+        phrase, prompt = answer.last, self._prompt_phrases
+        # Only an answer's first few tokens make a phrase that is too short for the index.
+        if len(phrase) < answer.size:
+            return phrase in prompt.text
+        copies, _ = answer.seen[phrase]
+        return copies <= _MOST_COPIES * prompt.count(phrase)
 
     @cached_property
-    def _searchable_prompt(self) -> str:
-        return _searchable(self.request.prompt)
-
-    @cached_property
-    def _prompt_phrases(self) -> _Phrases:
-        phrases = _Phrases(self.request.sampling.quote_tokens)
-        phrases.extend(self.request.prompt)
-        return phrases
+    def _prompt_phrases(self) -> _PromptPhrases:
+        return _PromptPhrases(self.request.prompt, self.request.sampling.quote_tokens)
 
     def extend(self, samples: Iterable[int]) -> tuple[tuple[int, ...], Finish | None]:
         """Append sampled tokens, up to the first that rejects a draft or ends the answer.
@@ -165,6 +185,14 @@ class Sequence:
 def _searchable(tokens: Iterable[int]) -> str:
     """Encode each token id as one character, since Python searches a string faster than a list."""
     return "".join(map(chr, tokens))
+
+
+def _phrase_hash(tokens: Iterable[Any]) -> Any:
+    """A 30-bit hash of token ids. With an array for each token, it hashes many phrases at once."""
+    value = 0
+    for token in tokens:
+        value = (value * 1_000_003 + token) & (2**30 - 1)
+    return value
 
 
 def _salt_number(salt: str | None) -> int:
