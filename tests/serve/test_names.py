@@ -1,5 +1,8 @@
 """The model that a request names."""
 
+import struct
+from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -22,6 +25,13 @@ FILES = {
 }
 
 
+def gguf_start(architecture):
+    key, value = (
+        struct.pack("<Q", len(x)) + x.encode() for x in ("general.architecture", architecture)
+    )
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value
+
+
 @pytest.fixture
 def snapshot(tmp_path, monkeypatch):
     def place(repository):
@@ -30,7 +40,7 @@ def snapshot(tmp_path, monkeypatch):
     for repository, files in FILES.items():
         for path in (place(repository) / file for file in files):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            path.write_bytes(gguf_start("llama") if path.suffix == ".gguf" else b"")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     return place
 
@@ -64,12 +74,23 @@ def test_another_model_is_a_404_in_each_protocol(llama, snapshot):
     assert llama.anthropic.messages.create(**asked | {"model": "claude-x"}).usage.output_tokens == 1
 
 
-def catalog_of(default, **presets):
+def test_a_models_entry_is_found_in_any_case(llama):
+    (name,) = llama.service.names
+    assert llama.openai.models.retrieve(name.upper()).id == name
+
+
+def catalog_of(default, keys=None, **presets):
     def spec_of(name):
         engine = EngineOptions(model=presets.get(name, name))
         return ServerSpec(name=name, engine=engine, server=ServerOptions(), keep_alive_s=1)
 
-    return Catalog(spec_of(default), {name: name == "same" for name in presets}, spec_of)
+    return Catalog(
+        spec_of(default), {name: name == "same" for name in presets}, spec_of, keys or {}
+    )
+
+
+def any_key(key):
+    pass
 
 
 def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(snapshot, tmp_path):
@@ -80,11 +101,53 @@ def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(
     others = [None, 7, "", "same", "Owner/Plain", "gpt-5", "owner/planned", "owner/gguf:Q2_K"]
     paths = [str(tmp_path), str(snapshot("owner--gguf")), "..", "*", "\0", "\ud83d", "x" * 5000]
     wanted |= dict.fromkeys(others + paths, "owner/plain")
-    assert {name: catalog.find(name).name for name in wanted} == wanted
+    assert {name: catalog.find(name, any_key).name for name in wanted} == wanted
     for name, advice in (("far", "xrun models pull far"), ("owner/gguf", ", ".join(quants))):
         with pytest.raises(HttpError, match=advice):
-            catalog.find(name)
-    assert catalog_of(quants[1]).find("owner/gguf").name == quants[1]
+            catalog.find(name, any_key)
+    assert catalog_of(quants[1]).find("owner/gguf", any_key).name == quants[1]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "is_listed"),
+    [
+        ("model.safetensors", b'{"model_type": "gemma3_text"}', True),
+        ("model.safetensors", b'{"model_type": "bert"}', False),
+        ("model.safetensors", b'{"model_type": "qwen3", "dflash_config": {}}', False),
+        ("model.safetensors", b"{", False),
+        ("unet/model.safetensors", b"{}", False),
+        ("pytorch_model.bin", b'{"model_type": "llama"}', False),
+        ("m-Q8_0.gguf", gguf_start("qwen3"), True),
+        ("m-Q8_0.gguf", gguf_start("bert"), False),
+        ("m-Q8_0.gguf", b"", False),
+    ],
+)
+def test_only_downloads_that_xrun_can_run_are_listed(snapshot, file, content, is_listed):
+    catalog = catalog_of("owner/plain")
+    before, path = catalog.names(), snapshot("owner--new") / file
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    (snapshot("owner--new") / "config.json").write_bytes(content)
+    assert len(catalog.names()) == len(before) + is_listed
+
+
+def test_every_name_that_reaches_a_preset_needs_its_key(snapshot):
+    keys = {"first": "a", "same": "b", "owner/gguf:Q8_0": "c", "far": "d"}
+    catalog = catalog_of(
+        "owner/plain", keys | {"owner/plain": "hidden"}, **dict.fromkeys(keys, "owner/planned")
+    )
+    default = replace(catalog.default, preset="first", server=ServerOptions(api_key="router"))
+    catalog = replace(
+        catalog, default=default, presets={**catalog.presets, "first": True, "twin": True}
+    )
+    wanted = dict.fromkeys(["first", "twin", "owner/plain", "OWNER/PLAIN", "gpt-5", None], "a")
+    wanted |= {"same": "b", "OWNER/gguf:q8_0": "c", "far": "d"}
+    wanted |= dict.fromkeys(["owner/gguf:Q4_K_M", "owner/gguf"], "router")
+    asked = []
+    for name in wanted:
+        with suppress(HttpError):  # The key is asked for before any other refusal.
+            catalog.find(name, asked.append)
+    assert asked == list(wanted.values())
 
 
 @pytest.mark.full

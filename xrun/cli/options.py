@@ -92,7 +92,8 @@ def with_groups(command: Command) -> Command:
             # `xrun quantize` declares --model outside `EngineOptions`. It too may name a preset.
             model = {} if "model" in settings else {"model": Chosen(values.get("model"), "")}
             config = read_saved()
-            origins.preset, saved = config.selected(given | model), config.resolve(given | model)
+            preset, saved = config.selected(given | model), config.resolve(given | model)
+            origins.preset = preset.value if preset else None
             given |= {x: saved[x] for x in saved.keys() & savable}
         values |= {name: each.value for name, each in given.items()}
         origins.update({name: each.origin for name, each in given.items()})
@@ -130,6 +131,6 @@ def _naming_origins(origins: Origins, settings: Mapping[str, Setting]) -> Iterat
     except XrunError as error:
         for name, origin in origins.items():
             flag = settings[name].flag
-            if origin != COMMAND_LINE and error.names_option(flag):
+            if origin != COMMAND_LINE and error.names_option(flag) and flag not in error.flags:
                 error.add_line(f"{flag} is set by {origin}.")
         raise

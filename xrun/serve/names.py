@@ -4,6 +4,8 @@ Agents send the names of models that this user does not have, and any model may 
 name of a preset or of a downloaded model must be answered by that model, or else be refused.
 """
 
+import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 
 from xrun.errors import ModelError, UsageError
-from xrun.serve.errors import HttpError
+from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
+from xrun.serve.errors import model_not_found
 from xrun.serve.process import ServerSpec
 from xrun.serve.staleness import is_local
 
@@ -48,30 +51,59 @@ class Catalog:
     default: ServerSpec
     presets: Mapping[str, bool]  # maps each preset's name to whether it is the default model
     spec_of: Callable[[str], ServerSpec]  # gives the server options for a preset's name or a hub id
+    keys: Mapping[str, str]  # the API key of each preset that has its own
 
-    def find(self, name: object) -> ServerSpec:
-        """Resolve a request's `model` to a preset, a downloaded model or the default model.
+    def meanings(self, name: object) -> list[str]:
+        """The presets or downloaded models that a request's `model` can mean, as `names` has them.
 
         A path never matches, so a client cannot make the server load arbitrary files.
         """
-        if not isinstance(name, str) or name == self.default.name or self.presets.get(name):
+        if not isinstance(name, str):
+            return []
+        if name == self.default.name or name in self.presets:
+            return [name]
+        found = sorted(downloads_named(name))
+        if self._default_download() in found:
+            return [self.default.name]
+        # A repository's safetensors model, which has no :QUANT, is preferred to its GGUF models.
+        return [each for each in found if ":" not in each][:1] or found
+
+    def find(self, name: object, require_key: Callable[[str | None], None]) -> ServerSpec:
+        """Resolve a request's `model` to a preset, a downloaded model or the default model.
+
+        `require_key` gets that model's API key first, so errors reveal nothing without the key.
+        """
+        found = self.meanings(name) or [self.default.name]
+        if len(found) > 1:
+            require_key(self.default.server.api_key)
+            message = f"That repository has several models. Name one: {', '.join(found)}."
+            raise model_not_found(message)
+        name = found[0]
+        require_key(self.key_of(name))
+        if self.is_default(name):
             return self.default
-        if name in self.presets:
-            if not self._is_here(name):
-                message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
-                raise HttpError(404, message, "model_not_found", "model")
-            return self.spec_of(name)
-        found = list(downloads_named(name))
-        if not found or self._default_download() in found:
-            return self.default
-        if len(found) > 1 and ":" in found[0]:
-            message = f"That repository has several models. Name one: {', '.join(sorted(found))}."
-            raise HttpError(404, message, "model_not_found", "model")
-        return self.spec_of(found[0])
+        if name in self.presets and not self._is_here(name):
+            message = f"{name} is not downloaded. Run `xrun models pull {name}` on the server."
+            raise model_not_found(message)
+        return self.spec_of(name)
+
+    def is_default(self, name: str) -> bool:
+        return name == self.default.name or self.presets.get(name, False)
+
+    def key_of(self, name: str) -> str | None:
+        """The API key that a listed model needs: its preset's own, or else the router's."""
+        key, preset = self.default.server.api_key, self.default.preset
+        # The preset that selected the default model guards it under its other names too.
+        if preset and self.is_default(name):
+            key = self.keys.get(preset, key)
+        if preset and name == self.default.name:
+            return key  # Another preset of this name is hidden, so its key opens nothing.
+        return self.keys.get(name, key)
 
     def names(self) -> list[str]:
         """List the names of all models on offer, with the default model first."""
-        downloads = {name for folder in _cache_folders() for name in _models_in(folder)}
+        models = (each for folder in _cache_folders() for each in _models_in(folder).items())
+        downloads = {name for name, weights in models if any(map(_is_supported, weights))}
         others = sorted(downloads - {self._default_download()})
         presets = filter(self._is_here, self.presets)
         return list(dict.fromkeys([self.default.name, *presets, *others]))
@@ -117,6 +149,25 @@ def _models_in(folder: Path, quant: str = "") -> dict[str, list[Path]]:
             if not chosen or chosen in parts:
                 models[f"{repository}:{label}"] = [x for x in files if files[x] in parts]
     return models
+
+
+def _is_supported(weights: Path) -> bool:
+    """Whether xrun runs this weight file's architecture: other programs share the hub's cache."""
+    if weights.suffix == ".gguf":
+        from xrun.checkpoint.gguf.header import read_architecture
+        from xrun.checkpoint.safetensors_file import BadFileError
+
+        with suppress(OSError, BadFileError), weights.open("rb") as file:
+            size, descriptor = weights.stat().st_size, file.fileno()
+            found = read_architecture(lambda at, length: os.pread(descriptor, length, at), size)
+            return str(found) in gguf_families()
+    elif weights.suffix == ".safetensors":
+        with suppress(OSError, ValueError, RecursionError):
+            config = json.loads(weights.with_name("config.json").read_bytes())
+            return (
+                isinstance(config, dict) and family_in(config) in FAMILIES and not is_dflash(config)
+            )
+    return False
 
 
 def _cache_folders(repository: str | None = None) -> list[Path]:
