@@ -1,5 +1,7 @@
 """The interface that runs ops, its plain torch implementation, and tracing without a device."""
 
+import statistics
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,7 +12,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.op import HostCall, Launch, Op
 from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.memory import Workspace
-from xrun.kernels.runtime.variants import Refused, choose
+from xrun.kernels.runtime.variants import choose
 from xrun.progress import Progress, silent
 
 Run = Callable[[Op], None]
@@ -38,6 +40,23 @@ class Backend(ABC):
         """Return a function that replays the program's ops. `as_graph` may cost device memory."""
         return lambda: program(self.run)
 
+    def time_replay(
+        self,
+        replay: Callable[[], object],
+        repeats: int,
+        before: Callable[[], object] = lambda: None,
+    ) -> float:
+        """The median seconds of a replay, after one warm-up. `before` precedes each replay."""
+        times = []
+        for _ in range(repeats + 1):
+            before()
+            self.wait()
+            start = time.perf_counter()
+            replay()
+            self.wait()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
     def wait(self) -> None:  # noqa: B027
         """Wait for all kernels to end, so that torch may touch their tensors."""
 
@@ -57,13 +76,18 @@ class TorchBackend(Backend):
             self.fused.get(type(op), type(op).reference)(op)
 
 
-def trace(
-    program: Program, config: KernelConfig, workspace: Workspace, refused: Refused = ()
-) -> list[Launch | HostCall]:
+def trace(program: Program, config: KernelConfig, workspace: Workspace) -> list[Launch | HostCall]:
     """The launches and host calls of a program. This needs no device, and accepts meta tensors."""
     work: list[Launch | HostCall] = []
-    program(lambda op: work.extend(choose(op, config, refused).lower(workspace)))
+    program(lambda op: work.extend(choose(op, config).lower(workspace)))
     return work
+
+
+def ops_of(programs: Iterable[Program]) -> list[Op]:
+    ops: list[Op] = []
+    for program in programs:
+        program(ops.append)
+    return ops
 
 
 def kernels_of(work: Iterable[Launch | HostCall]) -> list[Kernel]:

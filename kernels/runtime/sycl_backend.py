@@ -17,19 +17,22 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand
 from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.op import HostCall, Launch, Op
-from xrun.kernels.ops import Norm
-from xrun.kernels.runtime.backend import Backend, Program, kernels_of, trace
+from xrun.kernels.ops import Matmul, Norm
+from xrun.kernels.runtime.backend import Backend, Program, kernels_of, ops_of
 from xrun.kernels.runtime.graphs import split_at_host_calls
 from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.launcher import LauncherError
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.queue import Queue
-from xrun.kernels.runtime.variants import Choice, choices, choose
+from xrun.kernels.runtime.variants import Choice, choices, choose, rivals
+from xrun.kernels.selfcheck import variant_times
 from xrun.kernels.selfcheck.comparison import check, label
+from xrun.kernels.selfcheck.size_classes import SizeClass, examples, size_class
 from xrun.progress import Progress, silent
 
 OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install intel-opencl-icd`."
 _REPORT_ADVICE = "Update the device's driver, or report the output of `xrun doctor --kernels`."
+_TIMED_REPLAYS = 3
 
 
 class SyclBackend(Backend):
@@ -37,6 +40,8 @@ class SyclBackend(Backend):
         self.queue, self.config, self.workspace = queue, config, workspace
         workspace.torch_rows = config.torch_rows
         self.refused: set[str] = set()  # the op variants that failed their check on this device
+        # The variants, best first, of each size class whose listed order this device overruled.
+        self._rankings: dict[SizeClass | None, list[str]] = {}
         self._in_flight: list[Launch] = []  # keeps the tensors of queued kernels alive
         self._graphs_checked = False
         # Tests whether a tensor belongs to this queue, when two queues share the CPU. `record`
@@ -45,10 +50,14 @@ class SyclBackend(Backend):
         weakref.finalize(self, _drain, queue, self._in_flight)
 
     def prepare(self, programs: Iterable[Program], progress: Progress = silent) -> None:
-        """Load the programs' kernels, and check each against its reference once per device."""
+        """Load the programs' kernels. Once per device, check each, and time rival variants."""
         programs = list(programs)
-        while failure := self._first_failure(programs, progress):
+        ops = ops_of(programs)
+        if variant_times.is_timed(self.queue):
+            self.rank_variants(ops, progress)
+        while failure := self._first_failure(ops, progress):
             self._refuse(*failure)
+            ops = ops_of(programs)  # A refusal may change the dtype of the ops' operands.
         if self.config.as_graph and not self._graphs_checked:
             self._graphs_checked = True
             fault = self._check_graphs()
@@ -57,11 +66,24 @@ class SyclBackend(Backend):
                 problem = f"Graphs do not work on {self.queue.name}: {fault}"
                 warnings.warn(f"{problem}.\nLaunching one by one.", XrunWarning, stacklevel=1)
 
+    def rank_variants(self, ops: Sequence[Op], progress: Progress) -> None:
+        """Have the device rank the variants of each size class, or recall how it did."""
+        found = {size: rivals(op, self.config) for size, op in examples(ops).items()}
+        contested = {size: each for size, each in found.items() if len(each) > 1}
+        timer = variant_times.VariantTimer(self.queue, self._fault, self._seconds)
+        for size, ranking in timer.rankings(contested, progress).items():
+            # A ranking that repeats the listed order would only slow `choose` down.
+            if ranking != [choice.variant.name for choice in contested[size]]:
+                self._rankings[size] = ranking
+
     def choose(self, op: Op) -> Choice:
-        return choose(op, self.config, self.refused)
+        ranking = self._rankings.get(size_class(op), ()) if self._rankings else ()
+        return choose(op, self.config, self.refused, ranking)
 
     def trace(self, program: Program) -> list[Launch | HostCall]:
-        return trace(program, self.config, self.workspace, self.refused)
+        work: list[Launch | HostCall] = []
+        program(lambda op: work.extend(self.choose(op).lower(self.workspace)))
+        return work
 
     def rounding(self, op: Op) -> float:
         return 2 * torch.finfo(FLOATS[op.dtype]).eps if self.choose(op).variant.dense else 0
@@ -90,47 +112,57 @@ class SyclBackend(Backend):
     def abandon(self) -> None:
         self.queue.stalled = True
 
-    def _first_failure(
-        self, programs: list[Program], progress: Progress
-    ) -> tuple[Choice, str] | None:
+    def _seconds(self, choice: Choice, ops: Sequence[Op]) -> float:
+        backend = OneVariant(self.queue, choice)
+        replay = backend.record(lambda run: list(map(run, ops)), as_graph=False)
+        return backend.time_replay(replay, _TIMED_REPLAYS)
+
+    def _first_failure(self, ops: Sequence[Op], progress: Progress) -> tuple[Choice, str] | None:
         """The first op variant that fails to build or to match its torch reference, and why."""
-        ops: list[Op] = []
-        for program in programs:
-            program(ops.append)
+        chosen = list(map(self.choose, ops))
+        if self._rankings:
+            # A size class with no op in `ops` may have a winner of its own.
+            for size, op in examples(ops).items():
+                chosen.append(choose(op, self.config, self.refused, self._rankings.get(size, ())))
         # Check only one of the ops that have the same kernels, null arguments and output dtype.
         distinct: dict[tuple[tuple[Kernel, ...], tuple[bool, ...], torch.dtype], Choice] = {}
-        for choice in map(self.choose, ops):
+        for choice in chosen:
             launches = [x for x in choice.lower(self.workspace) if isinstance(x, Launch)]
             if launches:
                 nulls = tuple(value is None for x in launches for value in x.arguments.values())
-                out = getattr(choice.op, "out", None)
-                dtype = out.values.dtype if isinstance(out, Operand) else torch.float32
-                distinct[tuple(x.kernel for x in launches), nulls, dtype] = choice
+                distinct[tuple(x.kernel for x in launches), nulls, _out_dtype(choice.op)] = choice
         # If loading all kernels together fails, the per-op loop below finds the faulty one.
         with suppress(LauncherError):
             self.queue.load(dict.fromkeys(x for kernels, *_ in distinct for x in kernels), progress)
-        trials = {}
-        for (kernels, _, dtype), choice in distinct.items():
-            labels = map(label, choice.variant.cases())
-            key = fingerprint([x.name for x in kernels], str(dtype), *labels)
-            if not self.queue.is_trusted(key):
-                trials[key] = choice, kernels, dtype
+        checks = {_check_name(x, kernels): (x, kernels) for (kernels, *_), x in distinct.items()}
+        trials = [trial for name, trial in checks.items() if not self.queue.is_trusted(name)]
         with (progress if trials else silent)("Checking kernels", len(trials), "kernel") as advance:
-            for key, (choice, kernels, dtype) in trials.items():
-                try:
-                    self.queue.load(kernels)
-                    difference = OneVariant(self.queue, choice).first_difference(dtype)
-                # torch and oneDNN report their failures as RuntimeError.
-                except (LauncherError, RuntimeError) as error:
-                    if device_fault(error):
-                        raise
-                    return choice, f"fails on {self.queue.name}: {first_line(error)}"
-                if difference:
-                    return choice, f"is wrong on {self.queue.name}: {difference}"
-                # Variants that call torch are rechecked in each process, since their correctness
-                # depends on more than the driver's version.
-                self.queue.trust(key, lasting=choice.variant.name != "torch")
+            for choice, kernels in trials:
+                fault = self._fault(choice, kernels)
+                if fault:
+                    return choice, fault
                 advance(1)
+        return None
+
+    def _fault(self, choice: Choice, kernels: Sequence[Kernel] = ()) -> str | None:
+        """Check a variant, unless it has passed before, and say how it fails."""
+        kernels = kernels or choice.kernels()
+        name = _check_name(choice, kernels)
+        if self.queue.is_trusted(name):
+            return None
+        try:
+            self.queue.load(kernels)
+            difference = OneVariant(self.queue, choice).first_difference(_out_dtype(choice.op))
+        # torch and oneDNN report their failures as RuntimeError.
+        except (LauncherError, RuntimeError) as error:
+            if device_fault(error):
+                raise
+            return f"fails on {self.queue.name}: {first_line(error)}"
+        if difference:
+            return f"is wrong on {self.queue.name}: {difference}"
+        # Variants that call torch are rechecked in each process, since their correctness depends
+        # on more than the driver's version.
+        self.queue.trust(name, lasting=not choice.calls_torch)
         return None
 
     def _refuse(self, choice: Choice, fault: str) -> None:
@@ -138,14 +170,16 @@ class SyclBackend(Backend):
         if not next(choices(choice.op, self.config, self.refused | {choice.name}), None):
             template = "{problem}\nUpdate the device's driver, or use {--backend} torch."
             raise ModelError(ErrorText(template, problem=problem))
+        listed_first = choose(choice.op, self.config, self.refused)
         self.refused.add(choice.name)
-        advice = _REPORT_ADVICE
-        if choice.variant.name == "torch":
-            advice = OPENCL_ADVICE
+        if choice.calls_torch and isinstance(choice.op, Matmul):
             # Stop producing 16-bit matmul inputs, which only torch's matmul accepts.
             self.workspace.torch_rows = 0
-        instead = f"Using {self.choose(choice.op).name}, which is slower."
-        warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
+        # A variant that had only won its place by timing gives it back without a warning.
+        if choice.name == listed_first.name:
+            advice = OPENCL_ADVICE if choice.calls_torch else _REPORT_ADVICE
+            instead = f"Using {self.choose(choice.op).name}, which is slower."
+            warnings.warn(f"{problem}\n{instead} {advice}", XrunWarning, stacklevel=1)
 
     def _check_graphs(self) -> str | None:
         """Test that graphs replay correctly and in order with torch ops. Return any fault."""
@@ -225,6 +259,16 @@ class _OnlyViews(TorchDispatchMode):
         if not func.is_view and func.name() != "aten::empty.memory_format":
             raise RuntimeError(f"{func.name()} ran in a recorded step. Declare it as a HostCall.")
         return func(*args, **kwargs or {})
+
+
+def _out_dtype(op: Op) -> torch.dtype:
+    out = getattr(op, "out", None)
+    return out.values.dtype if isinstance(out, Operand) else torch.float32
+
+
+def _check_name(choice: Choice, kernels: Sequence[Kernel]) -> str:
+    labels = map(label, choice.variant.cases())
+    return fingerprint([x.name for x in kernels], str(_out_dtype(choice.op)), *labels)
 
 
 def _check_ownership(

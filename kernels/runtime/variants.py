@@ -1,10 +1,13 @@
 """Chooses an op's implementation: the fastest that applies and has not failed on this device."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from xrun.kernels.config import CAUTIOUS_XE, PLAIN_CPU, KernelConfig
-from xrun.kernels.op import Op, Variant, Work
+from xrun.kernels.op import Launch, Op, Variant, Work
+from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.memory import Workspace
 
 Refused = Container[str]  # the `Choice.name` of each op variant that failed its self-check
@@ -19,8 +22,17 @@ class Choice(NamedTuple):
     def name(self) -> str:
         return f"{type(self.op).__name__.lower()} ({self.variant.name}, {self.config.name})"
 
+    @property
+    def calls_torch(self) -> bool:
+        return self.variant.name == "torch"
+
     def lower(self, workspace: Workspace) -> Work:
         return self.variant.lower(self.op, self.config, workspace)
+
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The kernels that the variant launches, found without allocating its workspace."""
+        work = self.lower(Workspace(torch.device("meta")))
+        return tuple(item.kernel for item in work if isinstance(item, Launch))
 
 
 def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Choice]:
@@ -32,5 +44,17 @@ def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Cho
                 yield choice
 
 
-def choose(op: Op, config: KernelConfig, refused: Refused = ()) -> Choice:
+def rivals(op: Op, config: KernelConfig) -> list[Choice]:
+    """The variants between which timing decides, for an op that has a size class."""
+    return [Choice(op, variant, config) for variant in op.variants(config)]
+
+
+def choose(
+    op: Op, config: KernelConfig, refused: Refused = (), ranking: Sequence[str] = ()
+) -> Choice:
+    """The op's first working variant in `ranking`, a list of names, or else in its own order."""
+    for name in ranking:
+        for choice in rivals(op, config):
+            if choice.variant.name == name and choice.name not in refused:
+                return choice
     return next(choices(op, config, refused))

@@ -1,7 +1,5 @@
 """Times kernels. Each is timed over all layers in turn, so its weights cannot stay in a cache."""
 
-import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,22 +16,8 @@ class KernelTime:
     bytes: int
 
 
-def time_work(
-    backend: SyclBackend,
-    work: Sequence[Launch | HostCall],
-    repeats: int,
-    before: Callable[[], object] = lambda: None,
-) -> float:
-    """The median seconds to replay `work`, after one warm-up. `before` precedes each replay."""
-    replay, times = Recording(backend.queue, work, backend.config), []
-    for _ in range(repeats + 1):
-        before()
-        backend.wait()
-        start = time.perf_counter()
-        replay()
-        backend.wait()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def time_work(backend: SyclBackend, work: Sequence[Launch | HostCall], repeats: int) -> float:
+    return backend.time_replay(Recording(backend.queue, work, backend.config), repeats)
 
 
 def profile(
@@ -56,6 +40,8 @@ def profile(
     times = []
     for name, items in kinds.items():
         size = sum(item.weight_bytes for item in items if isinstance(item, Launch))
-        seconds = time_work(backend, items, repeats, refresh)
+        seconds = backend.time_replay(
+            Recording(backend.queue, items, backend.config), repeats, refresh
+        )
         times.append(KernelTime(name, len(items), seconds, size))
     return times

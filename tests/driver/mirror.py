@@ -79,6 +79,7 @@ class MirroredQueue(CardQueue):
         super().__init__(runtime, launcher, card, CPU)
         self._cpu = open_queue(CPU)
         self._on_cpu = {}  # the CPU's segment for each of the card's
+        self.computes = True
 
     def load(self, kernels, progress=silent):
         kernels = list(kernels)
@@ -87,7 +88,9 @@ class MirroredQueue(CardQueue):
 
     def submit(self, launch, segment=None):
         super().submit(launch, segment)
-        self._cpu.submit(launch._replace(kernel=emulated(launch.kernel)), self._on_cpu.get(segment))
+        if self.computes:
+            on_cpu = launch._replace(kernel=emulated(launch.kernel))
+            self._cpu.submit(on_cpu, self._on_cpu.get(segment))
 
     def new_segment(self, direct):
         segment = super().new_segment(direct)

@@ -77,5 +77,7 @@ def select(device):
 
 def borrow_queue(runtime, launcher, device):
     from tests.driver.mirror import MirroredQueue
+    from tests.driver.timed import count_as_a_gpu
 
+    count_as_a_gpu(MirroredQueue)
     return MirroredQueue(runtime, launcher, _listed()[device.index])

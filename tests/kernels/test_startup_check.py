@@ -131,7 +131,8 @@ def test_what_torch_refuses_gives_way_to_our_own_kernel(fresh, monkeypatch, modu
     with pytest.warns(XrunWarning, match=r"(?s)OpenCL device not found.*intel-opencl-icd"):
         prepare(backend := fresh(XE), case)
     assert (len(backend.refused), backend.config) == (1, XE)
-    assert backend.workspace.torch_rows == 0  # Layers then write no 16-bit input for torch.
+    # Without torch's matmul, layers write no 16-bit input for it.
+    assert backend.workspace.torch_rows == (0 if name == "mm" else XE.torch_rows)
     assert backend.choose(case(CaseBuilder(CPU))).config == XE
     assert check(case, backend) is None
 

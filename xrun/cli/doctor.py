@@ -1,7 +1,8 @@
 """`xrun doctor`: check the machine, the kernels and the collectives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -33,7 +34,7 @@ def doctor(
         bool, Option("--kernels", help="Check every kernel against plain torch.")
     ] = False,
     tune: Annotated[
-        bool, Option("--tune", help="Autotune the kernels, and measure their bandwidth.")
+        bool, Option("--tune", help="Autotune and time the kernels, and measure their bandwidth.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -53,12 +54,14 @@ def doctor(
         ) from error
 
     from xrun.devices.isolation import torch_device
-    from xrun.doctor.kernels import check_kernels, tune_kernels
+    from xrun.doctor.kernels import check_kernels, time_variants, tune_kernels
     from xrun.doctor.machine import examine
 
     report, extras = examine(options.device, options.backend, options.tensor_parallel_size), {}
     if tune and report.backend:
-        extras["tuning"] = tune_kernels(torch_device(report.chosen[0]), terminal.progress)
+        device = torch_device(report.chosen[0])
+        extras["tuning"] = tune_kernels(device, terminal.progress)
+        report.variant_times = time_variants(device, terminal.progress)
     if kernels and report.backend:
         extras["kernels"] = check_kernels(torch_device(report.chosen[0]), terminal.progress)
         if extras["kernels"]["failures"]:
@@ -67,6 +70,8 @@ def doctor(
     sections = [terminal.table([], _facts(report), "ll")]
     if "tuning" in extras:
         sections += [_trials(extras["tuning"], terminal), _bandwidth(extras["tuning"], terminal)]
+    if report.variant_times:
+        sections.append(_variant_times(report.variant_times, terminal))
     if "kernels" in extras:
         sections.append(_kernel_checks(extras["kernels"]))
     problems = ["{severity}: {cause}\n  {fix}\n".format(**each) for each in report.problems]
@@ -139,6 +144,21 @@ def _bandwidth(tuning: Mapping[str, Any], terminal: Terminal) -> str:
     against = f"and its share of the card's rated {rated} GB/s" if rated else "with no known rating"
     header = ["Kernel", "Rows", "Variant", "Time, us", "GB/s", "Share" if rated else ""]
     return f"Measured memory bandwidth, {against}:\n" + terminal.table(header, rows, "lrlrrr")
+
+
+def _variant_times(classes: Sequence[Mapping[str, Any]], terminal: Terminal) -> str:
+    sections = []
+    for layer, steps in groupby(classes, lambda times: times["layer"]):
+        rows = []
+        for times in steps:
+            for name in times["listed"]:
+                measured = zip(times["seconds"].get(name, []), times["lengths"], strict=False)
+                result = ", ".join(f"{1e3 * x:.3f} ms at {length:,}" for x, length in measured)
+                outcome = "chosen" if name == times["chosen"] else ""
+                rows.append([times["step"], name, outcome, times["faults"].get(name, result)])
+        table = terminal.table(["Step", "Variant", "", "Time, at tokens of context"], rows, "llll")
+        sections.append(f"Variants of {layer}:\n{table}")
+    return "\n".join(sections)
 
 
 def _kernel_checks(result: Mapping[str, Any]) -> str:

@@ -8,14 +8,17 @@ import torch
 from xrun.devices.device import recognize
 from xrun.devices.xpu_query import has_dpas
 from xrun.errors import XrunError, first_line
+from xrun.io.cache import remove_entries
 from xrun.kernels.config import JSON_KEYS, MANY_ROWS, config_for
 from xrun.kernels.runtime.backend import kernels_of
 from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.sycl_backend import OneVariant, SyclBackend
 from xrun.kernels.runtime.variants import Choice
+from xrun.kernels.selfcheck import variant_times
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.kernels.selfcheck.comparison import all_cases, check
+from xrun.kernels.selfcheck.size_classes import usual_ops
 from xrun.kernels.selfcheck.tuning import measure, tune, tuned_config
 from xrun.kernels.selfcheck.workloads import Workloads
 from xrun.progress import Progress
@@ -75,3 +78,14 @@ def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
         "rated_gb_per_s": rated,
         "bandwidth": speeds,
     }
+
+
+def time_variants(device: torch.device, progress: Progress) -> list[dict[str, Any]]:
+    """Forget the device's timings of variants, and time those of a typical model."""
+    queue = open_queue(device)
+    remove_entries(variant_times.stored_files(queue))
+    if variant_times.is_timed(queue):
+        config = tuned_config(device, queue.name, has_dpas(str(device)))
+        backend = SyclBackend(queue, config, Workspace(queue.device))
+        backend.rank_variants(usual_ops(queue.device), progress)
+    return variant_times.stored_times(queue)

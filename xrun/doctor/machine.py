@@ -37,6 +37,8 @@ class Report:
     chosen: list[str] = field(default_factory=list)  # each rank's device
     backend: dict[str, Any] | None = None
     collectives: dict[str, Any] | None = None
+    # What model loads have timed on the first chosen device, for each size class of ops.
+    variant_times: list[dict[str, Any]] = field(default_factory=list)
     problems: list[dict[str, str]] = field(default_factory=list)
 
     @property
@@ -149,6 +151,7 @@ def _check_backend(report: Report, backend: str) -> None:
         raise ModelError(f"A trial of --backend {backend} on {device} {error}.\n{fix}") from None
     for warning in result.pop("warnings"):
         report.add(warning, stops=False)
+    report.variant_times = result.pop("variant_times", [])
     difference, fault = result.pop("difference"), result.pop("torch_fault")
     if difference:
         raise ModelError(f"A test computation on {device} is wrong: {difference}.\n{fix}")

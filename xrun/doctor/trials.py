@@ -26,6 +26,7 @@ from xrun.kernels.runtime.opening import open_queue, select_device
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.selfcheck.comparison import check
 from xrun.kernels.selfcheck.tuning import tuned_config
+from xrun.kernels.selfcheck.variant_times import stored_times
 
 # A test's timeout is long, since its first kernel waits for the launcher's build and its own
 # compilation.
@@ -89,7 +90,8 @@ def _run_op(device: torch.device, place: torch.device, backend: str) -> dict[str
         queue = open_queue(device)
         config = tuned_config(device, queue.name, has_dpas(str(device)))
         difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(place)))
-        return {"driver": queue.identity[2], "difference": difference, "warnings": []}
+        facts = {"driver": queue.identity[2], "variant_times": stored_times(queue)}
+        return facts | {"difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
         fused = fused_ops(place)
     return {

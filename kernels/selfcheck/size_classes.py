@@ -1,0 +1,166 @@
+"""Groups ops into size classes, whose variants are timed together, and builds the ops to time.
+
+To have the device choose another op's variants, give it a `SizeClass`, and add it to `size_class`.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from xrun.kernels.config import MANY_ROWS
+from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.op import Op
+from xrun.kernels.ops import PagedAttention
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+
+_FULL_CHUNK = 512  # the fewest rows of a prefill chunk that counts as full
+_TIMED_ROWS = {"short turn": 32, "short chunk": 192, "full chunk": 1024}
+_CONTEXTS = (1024, 16384)
+# Timing runs beside the model's weights, so models with many KV heads get a shorter context.
+_MOST_KEY_VALUES = 1 << 24
+_SPARSE_ROWS = 16  # Sparse attention treats each row of a prefill chunk as a sequence that decodes.
+# A few rows attend to several layers' KV caches in turn, so that the GPU's L2 cannot hold them.
+_LAYERS_BYTES, _MOST_LAYERS = 64 << 20, 16
+_NOISE_PERIOD = 65521  # a prime, so that the rows of a tensor differ
+
+
+class SizeClass(Hashable, Protocol):
+    """Ops that have the same variants, and are alike enough for one of those to suit them all."""
+
+    def describe(self) -> tuple[str, str]:
+        """The kind of layer and the kind of step, for `xrun doctor`."""
+
+    def smaller(self) -> Sequence["SizeClass"]:
+        """The classes that this layer also runs, and that the largest steps do not show."""
+
+    def lengths(self) -> list[int]:
+        """The sizes at which to time the class, cheapest first."""
+
+    def ops(self, device: torch.device, length: int) -> Sequence[Op]:
+        """Equal ops to time in a row, on random inputs."""
+
+
+class AttentionClass(NamedTuple):
+    step: str
+    rows: int  # the rows of one sequence that are timed
+    kv_heads: int
+    sharing: int
+    head_size: int
+    kind: str
+    dtype: str
+    window: int | None = None
+    causal: bool = True
+    sinks: bool = False
+    sparse: bool = False
+
+    def describe(self) -> tuple[str, str]:
+        facts = {
+            f"attention, {self.kv_heads * self.sharing} heads of {self.head_size}": True,
+            f"{self.kv_heads} KV": True,
+            self.dtype: True,
+            f"{self.kind} cache": self.kind != self.dtype,
+            f"window {self.window}": self.window,
+            "two-way": not self.causal,
+            "sinks": self.sinks,
+            "sparse": self.sparse,
+        }
+        step = f"verify {self.rows}" if self.step == "verify" else self.step
+        return ", ".join(fact for fact, applies in facts.items() if applies), step
+
+    def smaller(self) -> list["AttentionClass"]:
+        short = self._replace(step="short chunk", rows=_TIMED_ROWS["short chunk"])
+        return [short] if self.step == "full chunk" else []
+
+    def lengths(self) -> list[int]:
+        """The tokens of context before the timed rows."""
+        most = _MOST_KEY_VALUES // (self.kv_heads * self.head_size)
+        if self.sparse:
+            most = _CONTEXTS[0]
+        return sorted({min(context, most, self.window or context) for context in _CONTEXTS})
+
+    def ops(self, device: torch.device, length: int) -> list[PagedAttention]:
+        op = PagedAttention.case(
+            _QuickBuilder(device),
+            self.kind,
+            self.head_size,
+            self.sharing,
+            [(length, self.rows)] * (_SPARSE_ROWS if self.sparse else 1),
+            drafted=self.step == "verify",
+            sinks=self.sinks,
+            sparse=self.sparse,
+            kv_heads=self.kv_heads,
+            window=self.window,
+            causal=self.causal,
+            dtype=self.dtype,
+        )
+        pool = op.pages.pool
+        layers = min(_LAYERS_BYTES // pool.nbytes, _MOST_LAYERS) if self.rows < MANY_ROWS else 1
+        copies = (replace(op.pages, pool=pool.clone()) for _ in range(layers - 1))
+        return [op, *(replace(op, pages=pages) for pages in copies)]
+
+
+def size_class(op: Op) -> SizeClass | None:
+    """The op's size class, or None if its variants keep their listed order on every device."""
+    if not isinstance(op, PagedAttention):
+        return None
+    step, pages = _step(op.segment.widest, op.segment.drafted), op.pages
+    return AttentionClass(
+        step=step,
+        rows=_TIMED_ROWS.get(step, op.segment.widest),
+        kv_heads=pages.heads,
+        sharing=op.queries.shape[1] // pages.heads,
+        head_size=pages.head_size,
+        kind=pages.kind,
+        dtype=op.dtype,
+        window=op.window,
+        causal=op.causal,
+        sinks=op.sinks is not None,
+        sparse=op.picks is not None,
+    )
+
+
+def examples(ops: Sequence[Op]) -> dict[SizeClass, Op]:
+    """The size classes that a model with these ops runs, each with an op that stands for it."""
+    found: dict[SizeClass, Op] = {}
+    for op in ops:
+        own = size_class(op)
+        if own and own not in found:
+            found = dict.fromkeys([own, *own.smaller()], op) | found
+    return found
+
+
+def usual_ops(device: torch.device) -> list[Op]:
+    """An op of each size class of a typical model, for timing without one."""
+    steps = {"decode": 1, "verify": 4, **_TIMED_ROWS}
+    classes = [AttentionClass(*step, 4, 8, 128, "bfloat16", "bfloat16") for step in steps.items()]
+    return [each.ops(device, _CONTEXTS[0])[0] for each in classes]
+
+
+def _step(widest: int, drafted: bool) -> str:
+    if drafted:
+        return "verify"
+    if widest == 1:
+        return "decode"
+    if widest < MANY_ROWS:
+        return "short turn"
+    return "short chunk" if widest < _FULL_CHUNK else "full chunk"
+
+
+class _QuickBuilder(CaseBuilder):
+    """Builds large inputs on the device from a little noise, and keeps no temporary alive."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def normal(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        return (
+            super()
+            .normal(_NOISE_PERIOD)
+            .repeat(divide_up(count, _NOISE_PERIOD))[:count]
+            .view(shape)
+        )
