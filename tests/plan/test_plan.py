@@ -1,16 +1,20 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import xrun
+from benchmarks.xe.models import MODELS
 from tests.support.drive import answer, plan_for, prompt, start
 from tests.support.tiny import edit_config
 from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device
 from xrun.errors import ModelError, UsageError
+from xrun.kernels.op import Variant
+from xrun.kernels.ops import PagedAttention
 from xrun.plan import planner
 
 
@@ -138,6 +142,56 @@ def test_the_context_shrinks_to_what_fits(tiny, memory):
     assert "what fits" in plan.notes[0]
     with pytest.raises(ModelError, match=f"max_model_len {plan.max_model_len}"):
         plan_for(tiny("qwen3"), max_model_len=4096)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("27B", {"max_num_seqs": 4, "gpu_memory_utilization": 0.75}),
+        ("27B", {"max_num_seqs": 1, "gpu_memory_utilization": 0.7, "kv_offloading_size": 4}),
+        ("gpt-oss-20b", {"max_num_seqs": 2, "gpu_memory_utilization": 0.42, "n_cpu_moe": 0}),
+    ],
+)
+def test_a_context_cut_short_says_what_integer_caches_hold(tmp_path, name, options):
+    make = partial(xrun.make_plan, MODELS[name].write(tmp_path), card="b70", **options)
+    plan = make()
+    (note,) = (each for each in plan.notes if "what fits" in each)
+    with pytest.raises(ModelError) as refusal:
+        make(max_model_len=plan.max_model_len + 8192)
+    for dtype in ("int8", "int4"):
+        told = plan.to_json()["integer_cache_contexts"][dtype]
+        assert told == pytest.approx(make(kv_cache_dtype=dtype).max_model_len, rel=0.02)
+        assert f"about {told:,} with --kv-cache-dtype {dtype}" in note
+        assert f"kv_cache_dtype {dtype} (about {told:,} tokens)" in str(refusal.value)
+
+
+def test_only_a_smaller_cache_that_helps_is_advised(tiny, memory):
+    assert plan_for(tiny("qwen3")).integer_cache_contexts == {}
+    memory(8 << 20)
+    assert list(plan_for(tiny("qwen3"), kv_cache_dtype="fp8").integer_cache_contexts) == ["int4"]
+    memory(1 << 20)
+    with pytest.raises(ModelError) as refusal:
+        plan_for(tiny("qwen3"))
+    assert "kv_cache_dtype" not in str(refusal.value)
+
+
+def test_a_cards_plan_holds_the_workspace_of_every_variant_that_may_win(tiny, monkeypatch):
+    def greedy(op, config, workspace):
+        workspace.take("a rival's buffer", op.segment.widest, 1 << 10)
+        return iter(())
+
+    def workspaces():
+        sizes = {"max_num_seqs": 1, "max_model_len": 2048, "max_num_batched_tokens": 256}
+        plans = (xrun.make_plan(tiny("qwen3"), card=card, **sizes) for card in ("b70", None))
+        return [plan.memory.workspace for plan in plans]
+
+    variants, (on_card, on_cpu) = PagedAttention.variants, workspaces()
+    monkeypatch.setattr(
+        PagedAttention,
+        "variants",
+        lambda op, config: iter([*variants(op, config), Variant("rival", greedy, op.cases)]),
+    )
+    assert workspaces() == [on_card + 256 * 4096, on_cpu]
 
 
 def test_a_model_that_does_not_fit(tiny, memory):

@@ -96,6 +96,8 @@ def _decisions(plan: "Plan") -> list[str]:
     if plan.tensor_parallel_size > 1:
         experts = ", with whole experts" if plan.expert_parallel else ""
         rows["Tensor parallel"] += f"{experts}; the sizes below are those of the largest"
+    if plan.integer_cache_contexts:
+        rows["Context"] += f"; {plan.describe_integer_caches()}"
     if plan.rounds_activations:
         rows["Type"] += "; integer matmuls round their input to 8 bits"
     if plan.int8_head:

@@ -6,10 +6,15 @@ from functools import partial
 
 from xrun.devices.device import GPU_RESERVE, Device, recognize
 from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError
+from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.op import HostCall, Launch
-from xrun.kernels.runtime.backend import trace
+from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.runtime.backend import ops_of, trace
 from xrun.kernels.runtime.graphs import graph_bytes
+from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.runtime.variants import choose, rivals
+from xrun.kernels.selfcheck.size_classes import examples
+from xrun.models.cache import Cache
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
 from xrun.plan.models import build_program
@@ -28,6 +33,7 @@ _AMPLE_SNAPSHOTS = 16
 _CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 # A model that cannot fit this many tokens is refused, unless --max-model-len asks for fewer.
 _SHORTEST_CONTEXT = 512
+_INTEGER_CACHES = ("int8", "int4")
 
 
 def fit(
@@ -46,8 +52,11 @@ def fit(
         plan, sizes = _measure(_with_slots(plan, options.max_num_seqs), models)
     else:
         plan, sizes = _with_default_slots(plan, models, least if can_offload else 0)
-    if not (options.max_model_len or can_offload):
-        plan, sizes = _with_context_that_fits(plan, sizes, models)
+    short = long = plan
+    if least < allowed and not can_offload and _unused(plan) < sizes.least(plan, allowed):
+        # Shorten the context to fit. That also shrinks attention's buffers, leaving more pages.
+        short, _ = _measure(long.with_limits(context=least), models)
+        plan, sizes = _measure(_interpolated(short, long, sizes), models)
     slots = plan.max_num_seqs
     if sizes.largest_buffer > LARGEST_TENSOR and not device.is_cpu:
         template = (
@@ -56,38 +65,30 @@ def fit(
         )
         raise ModelError(ErrorText(template, slots=slots, size=format_size(sizes.largest_buffer)))
 
-    plan = with_offloading(plan, sizes, options.kv_offloading_size)
-    if plan.offloading:
-        # KV offloading needs device memory for a staging buffer, and for one layer's pages while
-        # they are gathered into it.
-        per_page = sizes.of(1, 1) + max(sizes.full + sizes.window)
-        staging = plan.offloading.pages_a_copy * per_page
-        plan = plan.with_memory(workspace=plan.memory.workspace + staging)
-    room, needed = _unused(plan), sizes.least(plan, least)
-    total = plan.memory.total + needed
-    if plan.host_weights:  # Leave up to half of the free memory for caching offloaded experts.
-        room = min(room, max(room // 2, needed))
-    plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
-    # If `with_pages` merged the sliding-window layers into the full-attention cache group, the host
-    # memory must be divided again.
-    if sizes.window and not plan.window:
-        plan = with_offloading(plan, sizes, options.kv_offloading_size)
-    capacity = plan.num_pages * plan.block_size
-    context = min(plan.max_model_len, capacity)
+    needed = sizes.least(plan, least)
+    plan = _with_kv_cache(plan, sizes, options, least)
+    context, capacity = _held(plan), plan.num_pages * plan.block_size
+    if context < allowed:
+        contexts = _integer_contexts(short, long, sizes, models, options, least)
+        plan = replace(plan, integer_cache_contexts=contexts)
     if context < least:
+        total, fitting = plan.memory.total + needed, plan.with_limits(context=context)
         if options.max_model_len and not can_offload:
             # Find the context length to suggest by fitting again, since a shorter one also shrinks
             # the buffers.
             with suppress(TooLargeError):
                 unasked = replace(options, max_model_len=None, max_num_seqs=slots)
-                context = fit(unsized, unasked, models, device, can_offload).max_model_len
-        advice = _advice(plan, options, model, device, context, total)
+                fitting = fit(unsized, unasked, models, device, can_offload)
+        advice = _advice(fitting, options, model, device, total)
         raise _too_large(plan, options.model, device, least, total, advice)
 
     if context < allowed:
-        plan = plan.with_note(
+        note = (
             f"The context is {context:,} tokens, which is what fits. The model allows {allowed:,}."
         )
+        if plan.integer_cache_contexts:
+            note += f" It would be {plan.describe_integer_caches()}."
+        plan = plan.with_note(note)
     if slots > 1 and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len):
         plan = plan.with_note(
             f"The slots share a cache of {capacity:,} tokens. "
@@ -113,11 +114,9 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
         return trace(partial(program, shape), plan.kernel_config, workspace)
 
     for shape in program.extremes():
-        # Tracing the worst-case shapes grows the workspace's buffers to their full sizes.
-        traced(shape)
-    full, window, snapshot = ([x[:1].nbytes for x in layers] for layers in cache.groups.values())
+        _grow(workspace, ops_of([partial(program, shape)]), plan.kernel_config)
     largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
-    sizes = Sizes(full, window, snapshot, largest)
+    sizes = _sizes(cache, largest)
     state = sum(each.places.nbytes + each.saved.nbytes for each in cache.target_states)
     scratch = program.arena.nbytes - sizes.of(plan.num_pages, plan.window_pages) - state
     buffers = (workspace, program.inputs, program.outputs, program.top, program.prompt_logprobs)
@@ -145,6 +144,20 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
         launches_per_step=len(launches),
     )
     return plan, sizes
+
+
+def _grow(workspace: Workspace, ops: list[Op], config: KernelConfig) -> None:
+    """Grow the workspace's buffers for these ops, in each variant that may serve."""
+    choices = [choose(op, config) for op in ops]
+    if config.is_for_gpu:  # The first load's timing may pick any variant of a size class.
+        choices += (choice for op in examples(ops).values() for choice in rivals(op, config))
+    for choice in choices:
+        list(choice.lower(workspace))
+
+
+def _sizes(cache: Cache, largest_buffer: int) -> Sizes:
+    full, window, snapshot = ([x[:1].nbytes for x in layers] for layers in cache.groups.values())
+    return Sizes(full, window, snapshot, largest_buffer)
 
 
 def _unused(plan: Plan) -> int:
@@ -199,21 +212,63 @@ def _with_default_slots(plan: Plan, models: Models, context: int) -> tuple[Plan,
     return plan, sizes
 
 
-def _with_context_that_fits(plan: Plan, sizes: Sizes, models: Models) -> tuple[Plan, Sizes]:
-    """Shorten the context to fit. That also shrinks attention's buffers, leaving more pages."""
-    longest = plan.max_model_len
-    left_at_longest = _unused(plan) - sizes.least(plan, longest)
-    if left_at_longest >= 0 or longest <= _SHORTEST_CONTEXT:
-        return plan, sizes
-    plan, sizes = _measure(plan.with_limits(context=_SHORTEST_CONTEXT), models)
-    left = _unused(plan) - sizes.least(plan, _SHORTEST_CONTEXT)
+def _interpolated(short: Plan, long: Plan, sizes: Sizes) -> Plan:
+    """Estimate the plan with the longest context that fits, from two that were measured.
+
+    Memory grows about linearly with the context. If the result is too long, the KV pages limit it.
+    """
+    left, left_at_long = (_unused(x) - sizes.least(x, x.max_model_len) for x in (short, long))
+    if left_at_long >= 0:
+        return long
     if left <= 0:
-        return plan, sizes
-    # Interpolate, since memory grows about linearly with the context length. If the result is too
-    # long, `fit` reduces it to what the KV pages hold.
-    more = (longest - _SHORTEST_CONTEXT) * left // (left - left_at_longest)
-    context = _SHORTEST_CONTEXT + more - more % plan.block_size
-    return _measure(plan.with_limits(context=context), models)
+        return short
+    span = long.max_model_len - short.max_model_len
+    more = span * left // (left - left_at_long)
+    more -= more % short.block_size
+    growth = (long.memory.workspace - short.memory.workspace) * more // span
+    plan = short.with_limits(context=short.max_model_len + more)
+    return plan.with_memory(workspace=plan.memory.workspace + growth)
+
+
+def _with_kv_cache(plan: Plan, sizes: Sizes, options: EngineOptions, least: int) -> Plan:
+    """Divide the unused memory into KV pages, for a context of at least `least` if that fits."""
+    plan = with_offloading(plan, sizes, options.kv_offloading_size)
+    if plan.offloading:
+        # KV offloading needs device memory for a staging buffer, and for one layer's pages while
+        # they are gathered into it.
+        per_page = sizes.of(1, 1) + max(sizes.full + sizes.window)
+        staging = plan.offloading.pages_a_copy * per_page
+        plan = plan.with_memory(workspace=plan.memory.workspace + staging)
+    room = _unused(plan)
+    if plan.host_weights:  # Leave up to half of the free memory for caching offloaded experts.
+        room = min(room, max(room // 2, sizes.least(plan, least)))
+    plan = with_pages(plan, sizes, room, keeps_context=least == plan.max_model_len)
+    # If `with_pages` merged the sliding-window layers into the full-attention cache group, the host
+    # memory must be divided again.
+    if sizes.window and not plan.window:
+        plan = with_offloading(plan, sizes, options.kv_offloading_size)
+    return plan
+
+
+def _held(plan: Plan) -> int:
+    """The context that the plan's KV pages hold."""
+    return min(plan.max_model_len, plan.num_pages * plan.block_size)
+
+
+def _integer_contexts(
+    short: Plan, long: Plan, sizes: Sizes, models: Models, options: EngineOptions, least: int
+) -> dict[str, int]:
+    """Estimate the context that each smaller KV cache dtype would hold. This traces no step."""
+    found = {}
+    for dtype in _INTEGER_CACHES:
+        cache = build_program(long.with_cache(dtype=dtype), models).cache
+        smaller = _sizes(cache, sizes.largest_buffer)
+        context = _held(
+            _with_kv_cache(_interpolated(short, long, smaller), smaller, options, least)
+        )
+        if smaller.of(1, 1) < sizes.of(1, 1) and context >= min(least, _SHORTEST_CONTEXT):
+            found[dtype] = context
+    return found
 
 
 def _with_snapshots(plan: Plan, size: int) -> Plan:
@@ -256,10 +311,10 @@ def _too_large(
 
 
 def _advice(
-    plan: Plan, options: EngineOptions, model: Decoder, device: Device, context: int, total: int
+    plan: Plan, options: EngineOptions, model: Decoder, device: Device, total: int
 ) -> ErrorText:
-    """Suggest options for a model that needs `total` bytes, when only `context` tokens fit."""
-    budget, ranks = plan.memory.available, plan.tensor_parallel_size
+    """Suggest options for a model that needs `total` bytes. `plan` has the context that fits."""
+    budget, ranks, context = plan.memory.available, plan.tensor_parallel_size, plan.max_model_len
     weights_fit = plan.memory.weights < budget
     quantizable = plan.quantizes_at_load or plan.quantization == "none"
     ranks = max(divide_up(total * ranks, budget or 1), ranks + 1)
@@ -268,7 +323,10 @@ def _advice(
         "closing other programs on the GPU": device.is_crowded,
         "{--max-model-len} {context}": context > 0,
         "{--quantization} int4": quantizable and plan.quantization != "int4",
-        "{--kv-cache-dtype} fp8": weights_fit and not plan.kv_cache_dtype.startswith("fp8"),
+        **{
+            f"{{--kv-cache-dtype}} {dtype} (about {tokens:,} tokens)": True
+            for dtype, tokens in plan.integer_cache_contexts.items()
+        },
         "a higher {--n-cpu-moe}": can_move_more,
         "{--mtp} 0": weights_fit and model.mtp,
         "no {--draft}": plan.drafter_bytes,

@@ -96,6 +96,8 @@ class Plan:
     launches_per_step: int = 0
     # Decode steps per second if weights were read at the card's rated memory bandwidth.
     ceiling_steps_per_s: float | None = None
+    # If memory limits the context: the estimated context with each smaller KV cache dtype.
+    integer_cache_contexts: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -191,6 +193,10 @@ class Plan:
         if self.offloading:
             facts.append(f"{format_size(self.offloading.bytes)} of host memory for prefixes")
         return f"{self.model}: {', '.join(facts)}"
+
+    def describe_integer_caches(self) -> str:
+        contexts = self.integer_cache_contexts.items()
+        return ", or ".join(f"about {x:,} with --kv-cache-dtype {dtype}" for dtype, x in contexts)
 
     def not_finite(self) -> ErrorText:
         """Return an error message with the likeliest cause of non-finite logits, and its fix."""
