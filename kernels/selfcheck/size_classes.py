@@ -22,7 +22,7 @@ _TIMED_ROWS = {"short turn": 32, "short chunk": 192, "full chunk": 1024}
 _CONTEXTS = (1024, 16384)
 # Timing runs beside the model's weights, so models with many KV heads get a shorter context.
 _MOST_KEY_VALUES = 1 << 24
-_SPARSE_ROWS = 16  # Sparse attention treats each row of a prefill chunk as a sequence that decodes.
+_SPARSE_CONTEXT = 4096  # A test case picks half of these tokens, about as many as a model does.
 # A few rows attend to several layers' KV caches in turn, so that the GPU's L2 cannot hold them.
 _LAYERS_BYTES, _MOST_LAYERS = 64 << 20, 16
 _NOISE_PERIOD = 65521  # a prime, so that the rows of a tensor differ
@@ -79,7 +79,7 @@ class AttentionClass(NamedTuple):
         """The tokens of context before the timed rows."""
         most = _MOST_KEY_VALUES // (self.kv_heads * self.head_size)
         if self.sparse:
-            most = _CONTEXTS[0]
+            most = min(most, _SPARSE_CONTEXT)
         return sorted({min(context, most, self.window or context) for context in _CONTEXTS})
 
     def ops(self, device: torch.device, length: int) -> list[PagedAttention]:
@@ -88,7 +88,7 @@ class AttentionClass(NamedTuple):
             self.kind,
             self.head_size,
             self.sharing,
-            [(length, self.rows)] * (_SPARSE_ROWS if self.sparse else 1),
+            [(length, self.rows)],
             drafted=self.step == "verify",
             sinks=self.sinks,
             sparse=self.sparse,
@@ -107,12 +107,12 @@ def size_class(op: Op) -> SizeClass | None:
     """The op's size class, or None if its variants keep their listed order on every device."""
     if not isinstance(op, PagedAttention):
         return None
-    step, pages = _step(op.segment.widest, op.segment.drafted), op.pages
+    step, pages = _step(op), op.pages
     return AttentionClass(
         step=step,
         rows=_TIMED_ROWS.get(step, op.segment.widest),
         kv_heads=pages.heads,
-        sharing=op.queries.shape[1] // pages.heads,
+        sharing=op.sharing,
         head_size=pages.head_size,
         kind=pages.kind,
         dtype=op.dtype,
@@ -140,8 +140,11 @@ def usual_ops(device: torch.device) -> list[Op]:
     return [each.ops(device, _CONTEXTS[0])[0] for each in classes]
 
 
-def _step(widest: int, drafted: bool) -> str:
-    if drafted:
+def _step(op: PagedAttention) -> str:
+    widest = op.segment.widest
+    if op.is_one_chunk:  # Sparse attention takes a chunk in slices, with a span for each row.
+        return "short chunk"
+    if op.segment.drafted:
         return "verify"
     if widest == 1:
         return "decode"

@@ -9,13 +9,14 @@ from tests.driver.mirror import CardQueue
 from xrun.checkpoint import open_checkpoint
 from xrun.engine.executor import Executor
 from xrun.kernels.op import HostCall, Launch
-from xrun.kernels.runtime.backend import kernels_of
+from xrun.kernels.runtime.backend import kernels_of, ops_of
 from xrun.kernels.runtime.launcher import Launcher
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
+from xrun.plan.fitting import _grow
 from xrun.plan.models import build_models, build_program
 
 META = torch.device("meta")
@@ -47,6 +48,8 @@ class RealSize:
         self.backend = WithoutHostCalls(self.queue, plan.kernel_config, workspace)
         extremes = [x for shape in self.program.extremes() for x in self.launches(shape)]
         self.queue.load(kernels_of(extremes))
+        for shape in self.program.extremes():  # A load's timing may pick any variant.
+            _grow(workspace, ops_of([partial(self.program, shape)]), plan.kernel_config)
         weights = [tensor for loader in models.loaders for tensor in loader.arena.tensors]
         for tensor in (*weights, *self.program.arena.tensors, *workspace.buffers.values()):
             self.queue.pointer_to(tensor)

@@ -233,6 +233,7 @@ def test_the_cpu_device_is_not_timed():
     "fields",
     [
         {"rows": 1, "sparse": True},
+        {"rows": 70, "sparse": True},
         {"rows": 5, "drafted": True, "causal": False, "dtype": "bfloat16"},
         {"rows": 9, "window": 40},
         {"rows": 70, "sinks": True, "size": 72},

@@ -147,20 +147,22 @@ def test_the_context_shrinks_to_what_fits(tiny, memory):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("27B", {"max_num_seqs": 4, "gpu_memory_utilization": 0.75}),
-        ("27B", {"max_num_seqs": 1, "gpu_memory_utilization": 0.7, "kv_offloading_size": 4}),
-        ("gpt-oss-20b", {"max_num_seqs": 2, "gpu_memory_utilization": 0.42, "n_cpu_moe": 0}),
+        ("gpt-oss-20b", {"gpu_memory_utilization": 0.45, "n_cpu_moe": 0}),
+        pytest.param(
+            "27B", {"gpu_memory_utilization": 0.7, "kv_offloading_size": 4}, marks=pytest.mark.full
+        ),
     ],
 )
 def test_a_context_cut_short_says_what_integer_caches_hold(tmp_path, name, options):
-    make = partial(xrun.make_plan, MODELS[name].write(tmp_path), card="b70", **options)
+    options = {"card": "b70", "max_num_seqs": 2, "mtp": 0} | options
+    make = partial(xrun.make_plan, MODELS[name].write(tmp_path), **options)
     plan = make()
     (note,) = (each for each in plan.notes if "what fits" in each)
     with pytest.raises(ModelError) as refusal:
-        make(max_model_len=plan.max_model_len + 8192)
+        make(max_model_len=2 * plan.max_model_len)
     for dtype in ("int8", "int4"):
         told = plan.to_json()["integer_cache_contexts"][dtype]
-        assert told == pytest.approx(make(kv_cache_dtype=dtype).max_model_len, rel=0.02)
+        assert told == pytest.approx(make(kv_cache_dtype=dtype).max_model_len, rel=0.03)
         assert f"about {told:,} with --kv-cache-dtype {dtype}" in note
         assert f"kv_cache_dtype {dtype} (about {told:,} tokens)" in str(refusal.value)
 

@@ -52,7 +52,7 @@ def fit(
         plan, sizes = _measure(_with_slots(plan, options.max_num_seqs), models)
     else:
         plan, sizes = _with_default_slots(plan, models, least if can_offload else 0)
-    short = long = plan
+    long = plan
     if least < allowed and not can_offload and _unused(plan) < sizes.least(plan, allowed):
         # Shorten the context to fit. That also shrinks attention's buffers, leaving more pages.
         short, _ = _measure(long.with_limits(context=least), models)
@@ -65,11 +65,11 @@ def fit(
         )
         raise ModelError(ErrorText(template, slots=slots, size=format_size(sizes.largest_buffer)))
 
-    needed = sizes.least(plan, least)
-    plan = _with_kv_cache(plan, sizes, options, least)
+    measured, needed = plan, sizes.least(plan, least)
+    plan = _with_kv_cache(measured, sizes, options, least)
     context, capacity = _held(plan), plan.num_pages * plan.block_size
     if context < allowed:
-        contexts = _integer_contexts(short, long, sizes, models, options, least)
+        contexts = _integer_contexts(measured, long, sizes, models, options, least)
         plan = replace(plan, integer_cache_contexts=contexts)
     if context < least:
         total, fitting = plan.memory.total + needed, plan.with_limits(context=context)
