@@ -50,6 +50,7 @@ class Cache:
         self.groups: dict[CacheGroup, list[Tensor]] = {group: [] for group in CacheGroup}
         self.pages: dict[Stateful, Pages] = {}
         self.indexes: dict[Stateful, IndexPages] = {}
+        self.dense_tokens = 0  # Sparse attention skips no token of a sequence up to this length.
         self.recurrent: dict[Stateful, list[RecurrentState]] = {}
         self.target_states: list[RecurrentState] = []
         self.drafter_states: list[RecurrentState] = []

@@ -59,7 +59,11 @@ def lines_of(step: Step, context: int, device: str) -> list[Line]:
             _add(lines, line)
     idle = {}
     for name, case in CASES.items():
-        stages = [list(_tasks(stage, own, name, step.is_recorded)) for stage in step.stages]
+        # A pass with a prefill chunk is recorded as a list of launches, and any other as graphs.
+        stages = [
+            list(_tasks(stage, own, name, as_graphs=index > 0 or not work.prompt_rows))
+            for index, stage in enumerate(step.stages)
+        ]
         idle[name] = idle_seconds(stages, case, work.setup.sequences, work.prompt_rows)
     return [*lines, Line(IDLE, idle)]
 
@@ -76,12 +80,12 @@ def _line(name: str, demand: Demand | Stall, op: Op, item: Launch | HostCall, ca
 
 
 def _tasks(
-    stage: list[Traced], own: dict[int, list[Line]], case: str, is_recorded: bool
+    stage: list[Traced], own: dict[int, list[Line]], case: str, as_graphs: bool
 ) -> Iterator[Task]:
     submissions: dict[int, Submission] = {}
     for part in split_at_host_calls(item for _, item in stage):
-        if is_recorded and isinstance(part, LaunchRun):
-            submission = "graph" if part.is_worth_a_graph else "loop"
+        if isinstance(part, LaunchRun):
+            submission = "graph" if as_graphs and part.is_worth_a_graph else "loop"
             submissions |= dict.fromkeys(map(id, part.launches), submission)
     for op, item in stage:
         lines = own[id(item)]

@@ -59,17 +59,12 @@ class Step:
     summed: list[Tensor]  # A host call that is run notes here what it sums between the ranks.
     fits: bool  # whether the default share of the card's memory holds the load
 
-    @property
-    def is_recorded(self) -> bool:
-        """Runner.run launches a step that holds a prompt from Python, op by op."""
-        return not self.work.prompt_rows
-
     def __iter__(self) -> Iterator[Traced]:
         return (traced for stage in self.stages for traced in stage)
 
 
 def trace(folder: Path, quantization: str, work: Work) -> Step:
-    """A step that decodes includes the drafting for a next step as wide."""
+    """A step that decodes includes the drafting for a next step as wide. A prompt is padded."""
     plan, is_default = _plan(folder, quantization, work.setup)
     sequences, length = work.setup.sequences, work.context + work.rows
     cached = plan.num_pages * plan.block_size
@@ -84,7 +79,8 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
     program.group = Group(0, work.setup.ranks, summed.append)
     program.inputs.host["filters"][:] = 1  # With top-k and top-p, ranks exchange the most.
     if work.prompt_rows:
-        first = StepShape(0, 0, ((work.context, work.rows),))
+        first = StepShape(0, 0, (program.chunk(work.context, work.rows, padded=True),))
+        program.inputs.host["spans"][0] = 0, work.context, work.rows, 0  # for the calls to torch
     else:
         first = StepShape(sequences, sequences * work.rows, widest=program.limits.widest(work.rows))
     shapes = [first, *program.stages(first, work.setup.drafts, narrow=True)]

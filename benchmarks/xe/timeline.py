@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from benchmarks.xe.hardware import Case
-from xrun.engine.executor import _GPU_OPS_A_WAIT, _SHORT_STEP
+from xrun.engine.executor import _SHORT_STEP, gpu_ops_a_wait
 
 # The device's idle time between steps by the count of sequences, from `python -m benchmarks.loop`.
 _LOOP_SECONDS = {1: 0.26e-3, 16: 0.43e-3, 128: 1.2e-3}
@@ -32,14 +32,14 @@ def idle_seconds(
 ) -> float:
     """The host submits in order, and the card starts on a task when it has it and is free.
 
-    The host waits where Runner.run does: after the target's stage, after the drafter's last, and
-    now and then in a long prompt.
+    The host waits where Runner.run does: after the last stage, and now and then in a long prompt.
     """
     costs = {"eager": case.eager_launch_s, "loop": case.loop_launch_s, "graph": case.graph_launch_s}
     host = card = 0.0
     for index, stage in enumerate(stages):
         ops = [list(tasks) for _, tasks in groupby(stage, lambda task: task.op)]
-        between_waits = _GPU_OPS_A_WAIT if prompt_rows > _SHORT_STEP else len(ops) + 1
+        is_long = index == 0 and prompt_rows > _SHORT_STEP
+        between_waits = gpu_ops_a_wait(prompt_rows) if is_long else len(ops) + 1
         for first in range(0, len(ops), between_waits):
             if first:
                 host = max(host, card) + case.wait_s
@@ -51,8 +51,7 @@ def idle_seconds(
                 card = max(max(card, ready) + sum(task.seconds for task in tasks), host)
                 if tasks[-1].stalls:
                     host = card
-        if index in (0, len(stages) - 1):
-            host = max(host, card) + case.wait_s
+    host = max(host, card) + case.wait_s
     between_steps = np.interp(sequences, list(_LOOP_SECONDS), list(_LOOP_SECONDS.values()))
     busy = sum(task.seconds for stage in stages for task in stage)
     return host - busy + _COPIES * case.wait_s + float(between_steps)

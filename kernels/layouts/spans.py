@@ -1,6 +1,6 @@
 """Which sequence each row of a step belongs to. Mirrors Span in sycl/prelude.hpp."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,9 +13,16 @@ class Segment(NamedTuple):
     spans: range
     rows: range
     widest: int  # the most rows that any of the spans may have
-    start: int | None = None  # the first position, if the segment is one long prefill chunk
+    # If the segment is one long prefill chunk: returns the positions of its tokens, which may be
+    # fewer than `rows`. They change between replays, so a launch must not depend on them.
+    positions: Callable[[], range] | None = None
     # Whether the spans verify drafts; `widest` is then fixed, so kernels specialize on it.
     drafted: bool = False
+    early: bool = False  # whether the chunk ends before sparse attention starts to skip tokens
+
+    @property
+    def start(self) -> int | None:
+        return self.positions().start if self.positions else None
 
 
 @dataclass(frozen=True)

@@ -212,8 +212,8 @@ class PagedAttention(Op):
         ranges = [(start + first, count) for start, count in ranges]
         spans = build.spans(ranges)
         widest = max(count for _, count in ranges)
-        start = ranges[0][0] if widest >= MANY_ROWS else None
-        segment = Segment(range(len(ranges)), range(spans.rows), widest, start, drafted)
+        positions = partial(range, ranges[0][0], sum(ranges[0])) if widest >= MANY_ROWS else None
+        segment = Segment(range(len(ranges)), range(spans.rows), widest, positions, drafted)
         pages = build.pages(kind, kv_heads, size, [sum(each) for each in ranges])
         for slot, start, rows in spans:
             shape = start + rows.stop - rows.start - first, kv_heads, size

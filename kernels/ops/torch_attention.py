@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
@@ -23,8 +24,8 @@ from xrun.kernels.runtime.memory import Workspace
 if TYPE_CHECKING:
     from xrun.kernels.ops.attention import PagedAttention
 
-# The most attention scores per call, which torch's unfused fallback allocates.
-_MOST_SCORES = 1 << 27
+_MOST_MASK = 1 << 26  # the most entries in a mask. A chunk that needs more takes several calls.
+_GROUP_ROWS = 64  # A work-group of oneDNN's kernel takes this many query rows.
 # The most keys in the zero-padded copy of the KV cache. More are copied a few KV heads at a time.
 _MOST_PADDED = 1 << 17
 # Sliding-window calls are cut to this many rows, or to the window if that is larger, since torch
@@ -37,24 +38,22 @@ _TRIES = 3
 
 def through_torch(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
     """Copy one sequence's KV cache out of its pages, and attend to it with torch."""
-    pages, (rows, heads, padded), start = op.pages, op.queries.shape, op.segment.start
-    assert start is not None
+    pages, (rows, heads, padded), dtype = op.pages, op.queries.shape, FLOATS[op.dtype]
     partials = workspace.take("attention partials", rows, heads, 1, padded + 2)
-    origin, dtype = op.oldest(start) // LANES * LANES, FLOATS[op.dtype]
     context = pages.table.shape[1] * pages.pool.shape[2] * LANES
     capacity = min(context, (op.window or context) + rows + LANES)
     cache = workspace.take("dense cache", 2, pages.heads, capacity, padded, dtype=dtype)
     shares = divide_up(config.groups, pages.heads)
     kernel = config.kernel("unpage", **pages.constants, Dense=op.dtype)
     tensors = {"spans": op.table, "keys": cache[0], "values": cache[1]}
-    sizes = {"origin": origin, "capacity": capacity, "shares": shares}
-    yield op.launch(kernel, pages.heads * shares, pages, **tensors, **sizes)
+    reach = {"origin": op.first_position, "behind": op.reach["behind"]}
+    sizes = {"capacity": capacity, "shares": shares}
+    yield op.launch(kernel, pages.heads * shares, pages, **tensors, **reach, **sizes)
     attention = PrefillAttention(
         op.queries,
         cache,
         partials[:, :, 0, :padded],
         workspace,
-        visible=range(op.oldest(start) - origin, start + rows - origin),
         scale=op.scale,
         window=op.window,
         sinks=op.sinks,
@@ -62,7 +61,11 @@ def through_torch(op: "PagedAttention", config: KernelConfig, workspace: Workspa
     )
 
     def attend() -> None:
-        attention()
+        assert op.segment.positions
+        positions = op.segment.positions()
+        oldest = op.oldest(positions.start)
+        origin = oldest // LANES * LANES  # the position of the dense cache's first entry
+        attention(len(positions), visible=range(oldest - origin, positions.stop - origin))
         # torch's output is normalized, so the merge gets one KV split whose softmax sum is 1.
         partials[..., padded:] = 1
 
@@ -90,6 +93,15 @@ def until_finite(attend: Callable[[], Tensor]) -> Tensor:
     return attend()  # If the last try also gives inf or NaN, the inputs caused it and not oneDNN.
 
 
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Call torch's attention, but not its unfused fallback, whose scores would take gigabytes."""
+    # `sdpa_kernel` would forbid the fallback in every thread of the user's process, so only ask.
+    choice = partial(torch._fused_sdp_choice, q, k, v, mask, scale=scale, enable_gqa=True)
+    if not q.is_meta and SDPBackend(choice()) == SDPBackend.MATH:
+        raise RuntimeError("torch has no fused attention for these tensors")
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+
+
 class PrefillAttention:
     """Causal attention for one prefill chunk through torch, in slices of heads and of rows.
 
@@ -103,8 +115,6 @@ class PrefillAttention:
         out: Tensor,  # like `queries`
         workspace: Workspace,
         *,
-        # The entries of `cache` that any query attends to, ending with the chunk's own.
-        visible: range,
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
@@ -112,37 +122,37 @@ class PrefillAttention:
     ) -> None:
         (rows, heads, size), (_, kv_heads, capacity, _) = queries.shape, cache.shape
         self._queries, self._out, self._sinks = queries, out, sinks
-        self._cache, self._visible, self._scale, self._window = cache, visible, scale, window
+        self._cache, self._scale, self._window = cache, scale, window
         self._sharing, self._width = heads // kv_heads, safe_width(size, sinks is not None)
         most_rows = min(most_rows or rows, rows, max(window or rows, _WINDOW_ROWS))
         # Reserve one extra key position, for the key that implements attention sinks.
         places, room = capacity + 1, kv_heads * (capacity + 1)
 
-        # Buffer sizes do not depend on `visible`, so the planner need trace only one chunk.
+        # Buffer sizes do not depend on the chunk's start, so the planner need trace only one chunk.
         take = partial(workspace.take, dtype=cache.dtype)
         self._padded_cache: Tensor | None = None
         if self._width > size:
             room = min(room, max(places, _MOST_PADDED))
             self._padded_cache = take("padded cache", 2, room, self._width)
         self._padded_queries = take("padded queries", most_rows * heads, self._width)
-        most_scores = max(_MOST_SCORES // (room // places * self._sharing), places)
-        self._mask = take("attention mask", min(most_scores, most_rows * places))
+        self._mask = take("attention mask", min(max(_MOST_MASK, places), most_rows * places))
+        self._room, self._most_rows = room, most_rows
 
-        # The memory planner traces its largest chunk as one sequence, which may not fit the cache.
-        keys = min(len(visible), capacity) + 1
-        self._slice_kv_heads = min(room // keys, kv_heads)
-        most_scores = _MOST_SCORES // (self._slice_kv_heads * self._sharing)
-        self._slice_rows = min(max(most_scores // keys, 1), most_rows)
+    def __call__(self, rows: int, visible: range) -> Tensor:
+        """Attend the first `rows` queries to the cache's `visible` entries, which end with theirs.
 
-    def __call__(self) -> Tensor:
-        return until_finite(self._attend_all)
+        Later rows are padding. They may hold NaN, so torch must not see them.
+        """
+        return until_finite(partial(self._attend_all, rows, visible))
 
-    def _attend_all(self) -> Tensor:
-        for first in range(0, self._cache.shape[1], self._slice_kv_heads):
-            last = first + self._slice_kv_heads
-            cache = self._cache[:, first:last, self._visible.start : self._visible.stop]
-            self._attend_heads(slice(first * self._sharing, last * self._sharing), self._pad(cache))
-        return self._out
+    def _attend_all(self, rows: int, visible: range) -> Tensor:
+        kv_heads = self._room // (len(visible) + 1)
+        for first in range(0, self._cache.shape[1], kv_heads):
+            last = first + kv_heads
+            cache = self._pad(self._cache[:, first:last, visible.start : visible.stop])
+            heads = slice(first * self._sharing, last * self._sharing)
+            self._attend_heads(rows, heads, cache, earlier=len(visible) - rows)
+        return self._out[:rows]
 
     def _pad(self, cache: Tensor) -> Tensor:
         """Zero-pad keys and values to `safe_width`. With sinks, a spare key comes first."""
@@ -155,12 +165,14 @@ class PrefillAttention:
         padded[:, :, -keys:, :size] = cache
         return padded
 
-    def _attend_heads(self, heads: slice, cache: Tensor) -> None:
-        rows = len(self._queries)
-        earlier = len(self._visible) - rows
+    def _attend_heads(self, rows: int, heads: slice, cache: Tensor, earlier: int) -> None:
         sinks = None if self._sinks is None else self._sinks[heads]
-        for first in range(0, rows, self._slice_rows):
-            last = min(first + self._slice_rows, rows)
+        fitting = len(self._mask) // cache.shape[2]
+        if _GROUP_ROWS < fitting < self._most_rows:
+            fitting -= fitting % _GROUP_ROWS
+        slice_rows = min(fitting, self._most_rows)
+        for first in range(0, rows, slice_rows):
+            last = min(first + slice_rows, rows)
             oldest = max(earlier + first - self._window + 1, 0) if self._window else 0
             seen = cache[:, :, oldest : cache.shape[2] - (rows - last)]
             queries = self._queries[first:last, heads]
@@ -180,20 +192,17 @@ class PrefillAttention:
             padded[..., size] = sinks / self._scale
             mask[:, 0] = 0
         keys, values = seen.split(1)
-        out = F.scaled_dot_product_attention(
-            padded.transpose(0, 1)[None],
-            keys,
-            values,
-            mask[None, None],  # oneDNN's fused kernel takes only a mask of four dimensions.
-            scale=self._scale,
-            enable_gqa=True,
-        )
+        mask = mask[None, None]  # oneDNN's fused kernel takes only a mask of four dimensions.
+        out = fused_attention(padded.transpose(0, 1)[None], keys, values, mask, self._scale)
         return out[0, :, :, :size].transpose(0, 1)
 
     def _causal_mask(self, rows: int, keys: int) -> Tensor:
         """The additive causal mask: 0 where a query attends to a key, and -inf elsewhere."""
-        earlier = keys - rows
-        visible = self._mask[: rows * keys].view(rows, keys).fill_(1).tril_(earlier)
+        earlier, mask = keys - rows, self._mask[: rows * keys].view(rows, keys)
+        common = 0 if self._window else earlier  # the first keys, which every query attends to
+        mask[:, :common] = 0
+        visible = mask[:, common:].fill_(1).tril_(earlier - common)
         if self._window:
             visible.triu_(earlier - self._window + 1)
-        return visible.log_()
+        visible.log_()
+        return mask

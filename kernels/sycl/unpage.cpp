@@ -1,10 +1,11 @@
 // Copies one sequence's cache, from `origin` on, into dense [heads][capacity][kPadded] keys and values, for torch's
-// attention. A work-group takes one head, and its share of the tiles.
+// attention. Tiles that lie before the first row's window are skipped. A work-group takes one head, and its share of the tiles.
 using CacheTile = Tile<Cache, kHead>;
 constexpr int kPadded = CacheTile::kPadded;
 
 KERNEL(const Span* spans, const int* page_table, uint8_t* pool, Dense* keys, Dense* values, int kv_heads,
-       int table_stride, int page_tiles, int origin, int capacity, int shares) {
+       int table_stride, int page_tiles, int origin, int behind, int capacity, int shares) {
+  origin = greater(origin, spans->start - behind) / kLanes * kLanes;
   const int head = group_id() / shares, length = spans->start + spans->count;
   const Pages<Cache, kHead> pages{pool, page_table + int64_t(spans->slot) * table_stride, kv_heads, head, page_tiles};
   for (int first = origin + group_id() % shares * kLanes; first < length; first += shares * kLanes) {

@@ -182,6 +182,8 @@ class SparseAttention(Attention):
     def reserve(self, cache: Cache) -> None:
         super().reserve(cache)
         cache.add_index(self, self.index_size, self.ratio)
+        tokens = self.budget * self.ratio
+        cache.dense_tokens = min(tokens, cache.dense_tokens or tokens)
         cache.add_ring(self, (self.index_size,), reach=self.ratio - 1)
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
@@ -223,10 +225,10 @@ class SparseAttention(Attention):
         return step.workspace.take("index queries", step.rows, heads, self.index_size)
 
     def _attend(self, step: Step, dense: ops.PagedAttention) -> None:
-        rows, start = dense.segment.rows, dense.segment.start
-        if start is not None and (start + len(rows)) // self.ratio <= self.budget:
+        if dense.segment.early:
             step.run(dense)
             return
+        rows = dense.segment.rows
         integers = partial(step.workspace.take, dtype=torch.int32)
         for first in range(0, len(rows), _ROWS):
             own = rows[first : first + _ROWS]

@@ -60,10 +60,5 @@ class RealSize:
         return [item for item in work if isinstance(item, Launch)]
 
     def run(self, shape):
-        """A step with a prompt goes launch by launch."""
-        if shape.chunks:
-            for launch in self.launches(shape):
-                self.queue.submit(launch)
-        else:
-            self.executor.recorded(shape)()
+        self.executor.recorded(shape)()
         self.queue.wait()

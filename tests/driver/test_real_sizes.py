@@ -32,7 +32,7 @@ def assert_steps_arrive_in_order(model, shapes):
     log, code_addresses = StubLog(), {}
     for shape in shapes:
         expected = model.launches(shape)
-        for _ in range(1 if shape.chunks else 2):
+        for _ in range(2):
             model.run(shape)
             arrived = log.launches()
             sizes = [(launch.groups, launch.kernel.group_size) for launch in expected]
@@ -68,7 +68,8 @@ def test_each_launch_arrives_in_order(machine, load, name, card, variables):
     assert model.queue.graphs == len(usual)
     assert 0.5 * model.plan.memory.graphs < model.graph_bytes <= model.plan.memory.graphs
     free = model.queue.card.free_bytes()
-    assert_steps_arrive_in_order(model, [*usual[:5], usual[-1], *model.program.extremes()])
+    turns, extremes = model.program.short_turns(), model.program.extremes()
+    assert_steps_arrive_in_order(model, [*usual[:5], usual[-1], *turns[::5], *extremes])
     assert model.queue.graphs == len(usual)
     assert free - model.queue.card.free_bytes() < 32 << 20
 

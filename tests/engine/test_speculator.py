@@ -19,8 +19,11 @@ from xrun.step.shapes import Limits
 MACHINES = {"card": (16, 0.03), "cpu": (5, 0.06)}
 
 
-def serve(machine, method, chances, count=None, tokens=700):
-    """The time that it takes, and the drafts that each request checked in each step."""
+def serve(machine, method, chances, count=None, tokens=700, waits=None):
+    """The time that it takes, and the drafts that each request checked in each step.
+
+    `waits` gets an entry for each step that drafts: whether it waited for the target first.
+    """
     (free, share), slots, choose = MACHINES[machine], len(chances), random.Random(0)
     settings = Speculation(method, 15 if count is None else count, 0, 0, count is None)
     sizes = Limits(
@@ -53,7 +56,12 @@ def serve(machine, method, chances, count=None, tokens=700):
             share * passes * max(len(spans) / free, 1),
         )
         total += sum(times)
-        speculator.timed(batch, Timing(*(x * choose.uniform(0.93, 1.07) for x in times)))
+        timing = Timing(*(x * choose.uniform(0.93, 1.07) for x in times))
+        if not order.timed_apart:
+            timing = Timing(timing.target + timing.draft, timing.backlog)
+        speculator.timed(batch, timing)
+        if waits is not None and passes:
+            waits.append(order.timed_apart)
         drafts = []
         for span in spans:
             kept = (
@@ -79,6 +87,12 @@ def test_it_is_near_the_best_fixed_depth_and_hardly_behind_none(machine, method,
     adaptive, _ = serve(machine, method, [chance] * slots)
     assert adaptive < 1.03 * fixed[0]
     assert adaptive < 1.10 * min(fixed)
+
+
+@pytest.mark.parametrize(("count", "least", "most"), [(None, 0.05, 0.15), (3, 0, 0)])
+def test_few_steps_wait_before_drafting(count, least, most):
+    serve("card", "mtp", [0.8], count, tokens=2000, waits=(waits := []))
+    assert least <= sum(waits) / len(waits) <= most
 
 
 def test_each_request_gets_the_depth_that_it_earns():

@@ -188,13 +188,27 @@ BETWEEN_STEPS = 0.26e-3 + 3 * 30e-6  # the loop, a copy each way, and the last w
         ([Task(1e-2, "eager", launches=100)], 16, 60e-6),
         ([Task(1e-3, "eager", launches=100)], 16, 5e-3),
         # A long prompt waits after 32 and 64 ops, and the host loses its lead each time.
-        ([Task(1e-3, "eager", op) for op in range(70)], 17, 3 * 60e-6 + 2 * 30e-6),
+        ([Task(1e-3, "loop", op) for op in range(70)], 2048, 3 * 10e-6 + 2 * 30e-6),
+        ([Task(1e-3, "loop", op) for op in range(70)], 200, 10e-6),
         # So it does at each all-reduce.
         ([Task(1e-3, "loop"), Task(1e-4, "eager", launches=0, stalls=True)] * 5, 0, 5 * 10e-6),
     ],
 )
 def test_the_card_waits_for_the_host(tasks, prompt_rows, idle):
     assert idle_seconds([tasks], POOR, 1, prompt_rows) == pytest.approx(idle + BETWEEN_STEPS)
+
+
+def test_drafting_is_queued_while_the_target_runs():
+    target, draft = [Task(1e-4, "graph")] * 100, [Task(1e-5, "graph")] * 20
+    idle = idle_seconds([target, draft, draft], POOR, 1, 0)
+    assert idle == pytest.approx(100 * 0.33e-6 + BETWEEN_STEPS)
+
+
+def test_a_turn_is_padded_but_torchs_attention_takes_only_its_tokens(step_of):
+    op, call = first(step := step_of("27B", 1000, 130), "torch attention")
+    assert len(op.queries) == 144
+    # 24 heads × 3 tiles of 64 queries take three turns on 32 cores.
+    assert of_host_call(op, call, step)["torch attention"].flops == 96 * 64 * 1130 * 256 * 4
 
 
 def test_a_mixture_is_traced_in_the_default_mix_with_its_drafter(step_of):

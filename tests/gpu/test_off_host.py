@@ -28,7 +28,7 @@ from xrun.kernels.runtime.memory import CPU, Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.models.cache_config import CacheGroup
 from xrun.progress import silent
-from xrun.step.shapes import StepShape
+from xrun.step.shapes import Chunk, StepShape
 
 META = torch.device("meta")
 FULL, STATE = CacheGroup.FULL, CacheGroup.STATE
@@ -123,6 +123,7 @@ def run_steps(monkeypatch):
         runner.run(Batch([Assign(FULL, 0, 0, [1, 0]), CopyPage(FULL, 0, 1), *snapshots]))
         offload(runner)
         loading = backend.queue.launches
+        runner.program.inputs.host["spans"][:] = 0, 5, 64, 0  # torch's attention reads these
         with sides():
             for shape in runner.program.extremes():
                 runner.program(shape, backend.run)
@@ -134,7 +135,7 @@ def run_steps(monkeypatch):
             place = (image.start, plan.image_tokens(image.grid), image.key)
             chunk, shape = (
                 Span(0, 0, 0, [3] * 20, images=ChunkImages(None, [place])),
-                StepShape(0, 0, ((0, 20),)),
+                StepShape(0, 0, (Chunk(20),)),
             )
             (embedding,) = embeddings = runner.images.embeddings([chunk], 0)
             assert embedding.values.shape == (embedding.rows, 128)

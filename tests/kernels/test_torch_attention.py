@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.drive import (
     answer,
@@ -162,18 +163,44 @@ def test_the_first_chunk_takes_all_the_memory_that_any_chunk_needs(monkeypatch, 
     def attend(earlier, rows):
         queries = torch.empty(rows, 64, 64, device=META)
         shape = {"window": window, "sinks": torch.empty(64, device=META), "scale": 1}
-        visible = range(earlier + rows)
-        return PrefillAttention(queries, cache, queries, workspace, visible=visible, **shape)
+        PrefillAttention(queries, cache, queries, workspace, **shape)(rows, range(earlier + rows))
 
-    monkeypatch.setattr(torch_attention, "_MOST_SCORES", 1 << 21)
+    monkeypatch.setattr(torch_attention, "_MOST_MASK", 1 << 16)
     monkeypatch.setattr(torch_attention, "_MOST_PADDED", 3500)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *rest, **options: q)
     cache, workspace = torch.empty(2, 8, 1024, 64, device=META), Workspace(META)
     attend(0, 300)
     planned = workspace.nbytes
     for earlier, rows in ((0, 64), (724, 300), (960, 64)):
-        attend(earlier, rows)()
+        attend(earlier, rows)
     assert workspace.nbytes == planned
+
+
+@pytest.mark.parametrize(
+    ("earlier", "expected"), [(30_000, [2048]), (131_072, [448, 448, 448, 448, 256])]
+)
+def test_a_deep_chunk_of_the_27b_takes_few_calls(monkeypatch, earlier, expected):
+    masks, keys = [], earlier + 2048
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, v, mask, **options: masks.append(mask) or q
+    )
+    queries = torch.empty(2048, 24, 256, device=META)
+    cache = torch.empty(2, 4, 1 << 18, 256, dtype=torch.bfloat16, device=META)
+    PrefillAttention(queries, cache, queries, Workspace(META), scale=1)(2048, range(keys))
+    assert [mask.shape[2] for mask in masks] == expected
+    assert max(mask.numel() for mask in masks) <= 1 << 26
+
+
+def test_a_mask_that_is_too_large_is_cut_by_rows(attention, backend, monkeypatch):
+    monkeypatch.setattr(torch_attention, "_MOST_MASK", 250 * 70)
+    assert check(partial(CASE, ranges=((150, 100),)), backend) is None
+    assert attention.calls == [(64, 214), (36, 250)]
+
+
+def test_torchs_unfused_fallback_is_never_run(attention, backend):
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(RuntimeError, match="no fused attention"):
+        check(CASE, backend)
+    assert not attention.calls
 
 
 def test_the_message_about_nan_names_torchs_attention_on_a_gpu(tiny):

@@ -64,7 +64,7 @@ def _prefill_attention(noise: torch.Tensor) -> torch.Tensor:
     """Attend 200 new tokens after 100 cached, with the default model's 15 heads and 5 KV heads."""
     queries, cache = noise[:15, 100:].transpose(0, 1), noise[15:].unflatten(0, (2, 5))
     out, workspace = torch.empty_like(queries), Workspace(noise.device)
-    return PrefillAttention(queries, cache, out, workspace, visible=range(300), scale=0.125)()
+    return PrefillAttention(queries, cache, out, workspace, scale=0.125)(200, visible=range(300))
 
 
 def _torch_fault(device: torch.device) -> str | None:

@@ -51,7 +51,7 @@ class CopyState(NamedTuple):
 
 
 class RecordSteps(NamedTuple):
-    """A command that records the common decode steps for replay now, instead of on first use."""
+    """A command that records the common steps for replay now, instead of on first use."""
 
 
 CacheCommand = Assign | CopyPage | Swap | CopyState
@@ -99,6 +99,7 @@ class DraftOrder(NamedTuple):
     narrow: bool = True  # whether to restrict drafts to the first `draft_vocab_size` token ids
     # Tokens that a separate draft model must prefill to catch up with the target model.
     backlog: Sequence[Span] = ()
+    timed_apart: bool = False  # whether to wait for the target's pass, to time drafting by itself
 
     def backlog_steps(self, budget: int) -> Iterator[list[Span]]:
         """Split the tokens that the draft model must prefill into steps of `budget` or fewer."""
@@ -132,7 +133,10 @@ class Batch(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Seconds in the target's pass, the draft model's catch-up and drafting, without recording."""
+    """Seconds in the target's pass, the draft model's catch-up and drafting, without recording.
+
+    Drafting is part of `target`, unless the batch asked for it to be timed apart.
+    """
 
     target: float = 0.0
     backlog: float = 0.0

@@ -119,7 +119,7 @@ class Engine:
         return updates
 
     def record_steps(self) -> None:
-        """Record the common decode steps for replay now.
+        """Record the common steps for replay now.
 
         Otherwise a GPU records them when the model loads, and a CPU on first use.
         """

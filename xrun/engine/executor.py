@@ -1,13 +1,17 @@
 """Launches a step's forward passes on the device, by replaying recordings or eagerly, op by op."""
 
+import weakref
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from time import perf_counter
 from typing import Any
 
 from xrun.errors import RunError
 from xrun.kernels.op import Op
-from xrun.kernels.runtime.backend import Backend
+from xrun.kernels.ops import HostWork
+from xrun.kernels.runtime.backend import Backend, Run
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.selfcheck.timing import KernelTime, profile
 from xrun.models.vision.image_layout import ImageEmbedding
@@ -16,7 +20,13 @@ from xrun.step.program import StepProgram
 from xrun.step.shapes import StepShape
 
 _SHORT_STEP = 16  # A step with more prefill tokens than this sends heartbeats to the watchdog.
-_GPU_OPS_A_WAIT = 32
+# A GPU's prefill waits for a heartbeat after this many ops × rows: every 32 ops of 2,048 rows.
+_WORK_A_WAIT = 1 << 16
+# Recording a step costs the host as much as running it eagerly a few times, and most shapes that
+# mix prefill and decode never recur. So a shape with prefill chunks first runs eagerly this often.
+_EAGER_USES = 3
+_MOST_COUNTED = 4096  # the most shapes whose uses are counted
+_MOST_PREFILLS = 48  # the most recordings with prefill chunks that are kept
 
 Launchable = Callable[[], Any]
 
@@ -25,57 +35,89 @@ class StoppedError(RunError):
     """Raised to abandon a vision encoding or a long prefill whose result is no longer wanted."""
 
 
+def gpu_ops_a_wait(prompt_rows: int) -> int:
+    return _WORK_A_WAIT // max(prompt_rows, 1)
+
+
 class Executor:
     def __init__(self, program: StepProgram, backend: Backend) -> None:
         self._program, self._backend = program, backend
         self._usual = program.usual_shapes()
         self._recordings: dict[StepShape, Launchable] = {}
+        self._prefills = OrderedDict[StepShape, Launchable]()  # the least recently used first
+        self._uses = Counter[StepShape]()
+        # On a CPU, computing the padding of a chunk would take longer than a replay saves.
+        self.records_prefill = isinstance(backend, SyclBackend) and backend.config.is_for_gpu
         self.heartbeats = 0  # The stall watchdog restarts its timeout whenever this count grows.
+        self.stopped: Callable[[], bool] = lambda: False  # A long prefill polls this.
+        # A recording's finalizer holds its host calls, so they must not keep this object alive.
+        executor = weakref.proxy(self)
+        self._check = HostWork("heartbeat", lambda: executor.checkpoint(executor.stopped))
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
 
-    def checkpoint(self, stopped: Callable[[], bool], wait: bool = True) -> None:
+    def checkpoint(self, stopped: Callable[[], bool]) -> None:
         """Send the stall watchdog a heartbeat during long work, and raise if `stopped()`."""
-        if wait:
-            self._backend.wait()
+        self._backend.wait()
         self.heartbeat()
         if stopped():
             raise StoppedError("The step was stopped.")
 
+    def padded(self, shape: StepShape) -> Launchable:
+        """Return the pass of a padded shape: its recording, unless that would not pay off yet."""
+        if shape.chunks and shape not in self._prefills:
+            if len(self._uses) == _MOST_COUNTED:
+                self._uses.clear()
+            self._uses[shape] += 1
+            if self._uses[shape] <= _EAGER_USES:
+                return self.eager(shape)
+            del self._uses[shape]
+        return self.recorded(shape)
+
     def recorded(self, shape: StepShape) -> Launchable:
         """Return the replayable recording of a step of this shape, recording it on first use.
 
-        Graph memory is budgeted only for the common shapes. Others replay a list of launches.
+        Graph memory is budgeted only for the common decode shapes. Others replay a list of launches.
         """
-        if shape not in self._recordings:
-            step = partial(self._program, shape)
-            self._recordings[shape] = self._backend.record(step, as_graph=shape in self._usual)
-        return self._recordings[shape]
+
+        def step(run: Run) -> None:
+            self._program(shape, self._checking(shape, run, partial(run, self._check)))
+
+        kept = self._prefills if shape.chunks else self._recordings
+        if shape not in kept:
+            kept[shape] = self._backend.record(step, as_graph=shape in self._usual)
+        if shape.chunks:
+            self._prefills.move_to_end(shape)
+            if len(self._prefills) > _MOST_PREFILLS:
+                self._prefills.popitem(last=False)
+        return kept[shape]
 
     def record_usual(self, progress: Progress = silent) -> None:
-        with progress("Recording steps", len(self._usual), "step") as advance:
-            for shape in self._usual:
+        shapes = self._usual + (self._program.short_turns() if self.records_prefill else [])
+        with progress("Recording steps", len(shapes), "step") as advance:
+            for shape in shapes:
                 self.recorded(shape)
                 self.heartbeat()
                 advance(1)
 
-    def eager(
-        self,
-        shapes: Sequence[StepShape],
-        embeddings: Sequence[ImageEmbedding],
-        stopped: Callable[[], bool],
-    ) -> list[Launchable]:
-        backend = self._backend
-        on_cpu = backend.workspace.device.type == "cpu"
+    def eager(self, shape: StepShape, embeddings: Sequence[ImageEmbedding] = ()) -> Launchable:
+        run = self._checking(shape, self._backend.run, self._check.call)
+        return partial(self._program, shape, run, embeddings)
 
-        def run_with_heartbeats(op: Op) -> None:
-            backend.run(op)
-            self.checkpoint(stopped, wait=on_cpu or (self.heartbeats + 1) % _GPU_OPS_A_WAIT == 0)
+    def _checking(self, shape: StepShape, run: Run, check: Callable[[], object]) -> Run:
+        """Return `run`, extended for a long prefill to call `check` now and then between ops."""
+        if shape.prompt_rows <= _SHORT_STEP:
+            return run
+        is_fast = self.records_prefill and self._backend.workspace.device.type != "cpu"
+        period, issued = gpu_ops_a_wait(shape.prompt_rows) if is_fast else 1, count(1)
 
-        is_long = sum(rows for _, rows in shapes[0].chunks) > _SHORT_STEP
-        run = run_with_heartbeats if is_long else backend.run
-        return [partial(self._program, shape, run, embeddings) for shape in shapes]
+        def run_and_check(op: Op) -> None:
+            run(op)
+            if next(issued) % period == 0:
+                check()
+
+        return run_and_check
 
     def timed(self, stages: Sequence[Launchable]) -> tuple[Any, float]:
         """Launch the passes and wait for them. Return the last result and the total seconds."""

@@ -22,6 +22,9 @@ from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.plan import Plan
 from xrun.plan.models import build_models, build_program
 from xrun.progress import Progress
+from xrun.step.shapes import CHUNK_STEP
+
+_MOST_PADDING = 2 * CHUNK_STEP  # A step whose chunks need more padding rows than this runs eagerly.
 
 
 def open_backend(plan: Plan, device: torch.device) -> Backend:
@@ -79,6 +82,7 @@ class Runner:
         prefill polls `stopped`, and is abandoned if that returns True.
         """
         program, executor, order = self.program, self.executor, batch.drafting
+        executor.stopped = stopped
         for command in batch.commands:
             if isinstance(command, Start):
                 self.io.start(command)
@@ -91,25 +95,40 @@ class Runner:
 
         backlog_s = draft_s = 0.0
         for chunks in order.backlog_steps(program.limits.chunk):
-            shape = self.io.send(Batch([], chunks=chunks), padded=False)._replace(stage="catch up")
+            backlog = Batch([], chunks=chunks)
+            is_padded = self._pads(backlog)
+            shape = self.io.send(backlog, is_padded)._replace(stage="catch up")
+            catch_up = executor.padded(shape) if is_padded else executor.eager(shape)
             launching()
-            backlog_s += executor.timed(executor.eager([shape], (), stopped))[1]
+            backlog_s += executor.timed([catch_up])[1]
 
-        is_recorded = not (batch.chunks or self.plan.enforce_eager)
-        shape = self.io.send(batch, padded=is_recorded)
+        is_padded = self._pads(batch)
+        shape = self.io.send(batch, is_padded)
         shapes = [shape, *program.stages(shape, order.depth, order.narrow)]
-        if is_recorded:
-            target, *drafting = map(executor.recorded, shapes)
+        if is_padded:
+            passes = list(map(executor.padded, shapes))
         else:
             embeddings = self.images.embeddings(batch.chunks, first_row=shape.rows)
-            target, *drafting = executor.eager(shapes, embeddings, stopped)
+            passes = [executor.eager(each, embeddings) for each in shapes]
         launching()
-        logits, target_s = executor.timed([target])
+        logits, target_s = executor.timed(passes[:1] if order.timed_apart else passes)
         if batch.logits_only:
             model = program.model
             whole = program.group.join_columns(logits, model.own_tokens.start, model.vocabulary)
             return Output([[]], [[]], logits=whole.to("cpu", copy=True))
-        if drafting:
-            draft_s = executor.timed(drafting)[1]
+        if order.timed_apart and passes[1:]:
+            draft_s = executor.timed(passes[1:])[1]
         output = self.io.receive(batch, shape, Timing(target_s, backlog_s, draft_s))
         return output._replace(times=executor.profile(shapes)) if batch.profile else output
+
+    def _pads(self, batch: Batch) -> bool:
+        """Whether to pad the step to a shape that can be recorded."""
+        if self.plan.enforce_eager or batch.logits_only:
+            return False
+        if not batch.chunks:
+            return True
+        limits, counts = self.program.limits, [len(span.tokens) for span in batch.chunks]
+        fits = sum(map(limits.padded_chunk, counts)) <= min(limits.chunk, sum(counts) + _MOST_PADDING)
+        # The places of an image's embeddings are part of the ops that paste them.
+        has_images = any(span.images.places for span in batch.chunks if span.images)
+        return self.executor.records_prefill and fits and not has_images

@@ -1,7 +1,6 @@
 """Writes a batch into the step's input buffers, and reads the results from its output buffers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,15 @@ class Output(NamedTuple):
     timing: Timing = Timing()
 
 
+class _Place(NamedTuple):
+    """Where a span lies in the step's buffers. Padding may leave gaps between spans."""
+
+    span: Span
+    entry: int  # its index in the span table
+    first_row: int
+    samples: slice  # its part of the sampled rows
+
+
 class StepIO:
     def __init__(self, program: StepProgram) -> None:
         self._program, self._inputs = program, program.inputs.host
@@ -48,56 +56,59 @@ class StepIO:
         self._filters[slot] = filters_of(settings)
 
     def send(self, batch: Batch, padded: bool) -> StepShape:
-        """Write the batch to the input buffers. `padded` rounds its shape up for graph replay."""
-        inputs, spans, shape = self._inputs, batch.spans, self._shape(batch, padded)
-        counts = [len(span.tokens) for span in spans]
-        *firsts, rows = accumulate(counts, initial=0)
-        count, table = len(spans), inputs["spans"]
-        table[count : shape.decoding] = 0
-        table[:count].T[:] = [x.slot for x in spans], [x.start for x in spans], counts, firsts
-        inputs["tokens"][:rows] = [token for span in spans for token in span.tokens]
-        inputs["owners"][:rows] = inputs["each"][:count].repeat(counts)
-        inputs["owners"][rows : shape.rows] = 0
-        positions: list[int] = []
-        for span in spans:
-            first = span.start + span.rope_offset
-            positions += range(first, first + len(span.tokens))
-        inputs["positions"][:rows].T[:] = positions
-        edges = _sample_edges(batch)
+        """Write the batch to the input buffers. `padded` rounds its shape up for replay."""
+        inputs, shape = self._inputs, self._shape(batch, padded)
+        places = _places(batch, shape)
+        entries, rows, owners, positions = [], list[int](), list[int](), list[int]()
+        for span, entry, first_row, _ in places:
+            count, position = len(span.tokens), span.start + span.rope_offset
+            entries.append(entry)
+            rows += range(first_row, first_row + count)
+            owners += [entry] * count
+            positions += range(position, position + count)
+        live = np.array(rows)
+        inputs["spans"][: shape.spans] = 0
+        inputs["spans"][entries] = [
+            (span.slot, span.start, len(span.tokens), first_row) for span, _, first_row, _ in places
+        ]
+        inputs["tokens"][live] = [token for span in batch.spans for token in span.tokens]
+        inputs["owners"][: shape.rows + shape.prompt_rows] = 0
+        inputs["owners"][live] = owners
+        inputs["positions"].T[:, live] = positions
         if self._program.drafting:
             limits = batch.drafting.limits
-            inputs["next_positions"][:rows] = inputs["positions"][:rows] + 1
-            inputs["drafting"][: shape.decoding] = 0
-            inputs["drafting"][:count] = [
-                (end - first - 1, end - 1, span.next_token, limits.get(span.slot, 0))
-                for span, (first, end) in zip(spans, pairwise(edges), strict=True)
+            inputs["next_positions"][live] = inputs["positions"][live] + 1
+            inputs["drafting"][: shape.spans] = 0
+            inputs["drafting"][entries] = [
+                (x.stop - x.start - 1, x.stop - 1, span.next_token, limits.get(span.slot, 0))
+                for span, _, _, x in places
             ]
         if batch.chunks:
-            self._send_chunks(batch.chunks, shape)
+            self._send_chunks(places[len(batch.decoding) :], shape)
         if shape.logprob_rows:
-            self._send_prompt_logprobs(batch.chunks, firsts[len(batch.decoding) :])
-        self._send_sampling(spans, edges)
+            self._send_prompt_logprobs(places[len(batch.decoding) :])
+        self._send_sampling(places)
         self._program.inputs.send()
         return shape
 
     def receive(self, batch: Batch, shape: StepShape, timing: Timing) -> Output:
-        program, spans, edges = self._program, batch.spans, _sample_edges(batch)
+        program, places = self._program, _places(batch, shape)
         program.outputs.receive()
-        sampled = program.outputs.host["samples"][: edges[-1]].tolist()
-        samples = [sampled[first:end] for first, end in pairwise(edges)]
-        drafts: list[list[int]] = [[]] * len(spans)
+        sampled = program.outputs.host["samples"][: places[-1].samples.stop].tolist()
+        samples = [sampled[place.samples] for place in places]
+        drafts: list[list[int]] = [[]] * len(places)
         if program.drafting and batch.drafting.depth:
-            stride = program.drafting.stride(shape.decoding + len(shape.chunks))
-            table = program.outputs.host["drafts"][: len(spans) * stride].reshape(-1, stride)
+            stride = program.drafting.stride(shape.spans)
+            table = program.outputs.host["drafts"][: shape.spans * stride].reshape(-1, stride)
             rows = table[:, : min(batch.drafting.depth, stride - 1)].tolist()
             ordered = batch.drafting.limits
-            drafts = [row if x.slot in ordered else [] for row, x in zip(rows, spans, strict=True)]
+            drafts = [rows[x.entry] if x.span.slot in ordered else [] for x in places]
         logprobs, prompt_logprobs = {}, {}
         if shape.logprobs:
-            top = _top_logits(program.top, edges[-1])
-            for span, first in zip(spans, edges, strict=False):
+            top = _top_logits(program.top, len(sampled))
+            for span, _, _, own in places:
                 if span.sampled and span.sampled.logprobs is not None:
-                    logprobs[span.request_id] = top[first:], span.sampled.logprobs
+                    logprobs[span.request_id] = top[own], span.sampled.logprobs
         if shape.logprob_rows:
             top = _top_logits(program.prompt_logprobs, shape.logprob_rows)
             for span in batch.chunks:
@@ -110,20 +121,22 @@ class StepIO:
     def _shape(self, batch: Batch, padded: bool) -> StepShape:
         counts, limits = [len(span.tokens) for span in batch.decoding], self._program.limits
         spans, rows, widest = len(counts), sum(counts), limits.widest(max(counts, default=1))
-        if padded:
+        chunks = tuple(self._program.chunk(x.start, len(x.tokens), padded) for x in batch.chunks)
+        if padded and chunks:
+            spans, rows = limits.padded_beside(len(chunks), spans, rows)
+        elif padded:
             spans, width = limits.padded(spans, rows)
             rows = spans * width
-        chunks = tuple((span.start, len(span.tokens)) for span in batch.chunks)
         logprobs = any(x.sampled.logprobs is not None for x in batch.spans if x.sampled)
         logprob_rows = sum(len(x.prompt_logprobs[0]) for x in batch.chunks if x.prompt_logprobs)
         return StepShape(spans, rows, chunks, logprobs, batch.logits_only, logprob_rows, widest)
 
-    def _send_chunks(self, chunks: Sequence[Span], shape: StepShape) -> None:
+    def _send_chunks(self, chunks: Sequence[_Place], shape: StepShape) -> None:
         inputs, sampled = self._inputs, list(range(shape.rows))
         inputs["sampled_spans"][: shape.decoding] = inputs["spans"][: shape.decoding]
-        for index, span in enumerate(chunks, shape.decoding):
-            _, start, count, first = inputs["spans"][index].tolist()
-            inputs["sampled_spans"][index] = span.slot, start + count - 1, 1, len(sampled)
+        for span, entry, first, samples in chunks:
+            count = len(span.tokens)
+            inputs["sampled_spans"][entry] = span.slot, span.start + count - 1, 1, samples.start
             sampled.append(first + count - 1)
             if span.images:
                 inputs["positions"][first : first + count] = span.images.positions[:-1]
@@ -132,9 +145,9 @@ class StepIO:
         inputs["sampled_owners"][: len(sampled)] = inputs["owners"][sampled]
         inputs["sampled_tokens"][: len(sampled)] = inputs["tokens"][sampled]
 
-    def _send_prompt_logprobs(self, chunks: Sequence[Span], firsts: Sequence[int]) -> None:
+    def _send_prompt_logprobs(self, chunks: Sequence[_Place]) -> None:
         buffers, entries = self._program.prompt_logprobs, []
-        for span, first in zip(chunks, firsts, strict=True):
+        for span, _, first, _ in chunks:
             rows, wanted = span.prompt_logprobs or ((), 0)
             next_tokens = [*span.tokens[1:], span.next_token]
             entries += [(first + row, next_tokens[row], wanted) for row in rows]
@@ -142,14 +155,13 @@ class StepIO:
             buffers.host[name][: len(entries)] = column
         buffers.send()
 
-    def _send_sampling(self, spans: Sequence[Span], edges: list[int]) -> None:
+    def _send_sampling(self, places: Sequence[_Place]) -> None:
         inputs = self._inputs
         inputs["masked"][:], inputs["greedy"][:], inputs["logprobs"][:] = 0, 0, -1
-        for index, span in enumerate(spans):
+        for span, _, _, rows in places:
             if span.sampled is None:
                 continue
             logprobs, masks, greedy = span.sampled
-            rows = slice(edges[index], edges[index + 1])
             if logprobs is not None:
                 inputs["logprobs"][rows] = logprobs
             if greedy:
@@ -159,13 +171,20 @@ class StepIO:
                     inputs["masked"][row] = 1
                     self._program.masks[row] = torch.from_numpy(mask)
         if self._program.group.size > 1:
-            inputs["filters"][:] = self._filters[[span.slot for span in spans]].any(0)
+            inputs["filters"][:] = self._filters[[x.span.slot for x in places]].any(0)
 
 
-def _sample_edges(batch: Batch) -> list[int]:
-    """Return each span's start offset in the buffer of sampled tokens, followed by the total."""
-    counts = [len(span.tokens) for span in batch.decoding] + [1] * len(batch.chunks)
-    return list(accumulate(counts, initial=0))
+def _places(batch: Batch, shape: StepShape) -> list[_Place]:
+    places, row = [], 0
+    for entry, span in enumerate(batch.decoding):
+        places.append(_Place(span, entry, row, slice(row, row + len(span.tokens))))
+        row += len(span.tokens)
+    row = shape.rows
+    for index, (span, chunk) in enumerate(zip(batch.chunks, shape.chunks, strict=True)):
+        sample = shape.rows + index  # Only a chunk's last token is sampled.
+        places.append(_Place(span, shape.decoding + index, row, slice(sample, sample + 1)))
+        row += chunk.rows
+    return places
 
 
 def _top_logits(buffers: StepBuffers, rows: int) -> NDArray[np.float32]:

@@ -42,7 +42,7 @@ class Sketch:
         return [each for stage in stages for each in self._trace(stage)]
 
     def prefill(self, rows: int) -> list[Traced]:
-        return list(self._trace(StepShape(0, 0, ((0, rows),))))
+        return list(self._trace(StepShape(0, 0, (self.program.chunk(0, rows, padded=False),))))
 
     def _trace(self, shape: StepShape) -> Iterator[Traced]:
         issued: list[Op] = []

@@ -17,7 +17,7 @@ from xrun.models.drafters.dflash import DFlash, Selector
 from xrun.models.drafters.mtp import MtpNetwork
 from xrun.models.step import Step
 from xrun.step.buffers import Models, StepMemory
-from xrun.step.shapes import StepShape
+from xrun.step.shapes import Chunk, StepShape
 
 
 class Drafting(ABC):
@@ -39,8 +39,7 @@ class Drafting(ABC):
         """Issue the drafter's ops that end every target step, even if no drafting follows."""
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
-        count = shape.decoding + len(shape.chunks)
-        first = StepShape(count, count, stage="first draft", narrow=narrow)
+        first = StepShape(shape.spans, shape.spans, stage="first draft", narrow=narrow)
         return [first] + [first._replace(stage="next draft")] * (depth - 1)
 
     def extremes(self, targets: list[StepShape]) -> list[StepShape]:
@@ -98,9 +97,7 @@ class Drafting(ABC):
         kept = replace(
             step,
             spans=replace(step.spans, table=accept.kept_spans),
-            segments=[
-                x if x.start is None else x._replace(start=x.start + 1) for x in step.segments
-            ],
+            segments=list(map(_shifted, step.segments)),
             tokens=accept.next_tokens,
             positions=accept.positions,
             embeddings=[each._replace(first_row=each.first_row - 1) for each in step.embeddings],
@@ -168,8 +165,8 @@ class ModelDrafting(ChainDrafting):
 
     def extremes(self, targets: list[StepShape]) -> list[StepShape]:
         limits = self.shared.limits
-        one_long = ((0, limits.chunk),)
-        many_short = ((0, 1),) * min(limits.slots, limits.chunk)
+        one_long = (Chunk(limits.chunk),)
+        many_short = (Chunk(1),) * min(limits.slots, limits.chunk)
         catch_up = [StepShape(0, 0, chunks, stage="catch up") for chunks in (one_long, many_short)]
         return super().extremes(targets) + catch_up
 
@@ -276,6 +273,14 @@ class BlockDrafting(Drafting):
                 samples=drafts,
             )
         )
+
+
+def _shifted(segment: Segment) -> Segment:
+    """The same segment, one position further on."""
+    positions = segment.positions
+    if positions is None:
+        return segment
+    return segment._replace(positions=lambda: range(positions().start + 1, positions().stop + 1))
 
 
 def drafting_for(models: Models, shared: StepMemory, draft_vocab_size: int) -> Drafting | None:

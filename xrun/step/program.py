@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.kernels import ops
@@ -17,7 +20,9 @@ from xrun.models.step import Step
 from xrun.models.vision.image_layout import ImageEmbedding
 from xrun.step.buffers import Models, StepMemory
 from xrun.step.drafting import drafting_for
-from xrun.step.shapes import LOGITS_ROWS, Limits, StepShape
+from xrun.step.shapes import CHUNK_STEP, LOGITS_ROWS, Chunk, Limits, StepShape
+
+_SHORT_TURN = 256  # Lone prefill chunks of up to this many rows are recorded ahead of their use.
 
 
 class StepProgram(StepMemory):
@@ -49,22 +54,21 @@ class StepProgram(StepMemory):
         slots, chunk, rows = limits.slots, limits.chunk, limits.rows
         short, logits_rows = limits.widest(2), min(chunk, LOGITS_ROWS)
         shapes = [
-            StepShape(slots - 1, min((slots - 1) * widest, rows), ((0, chunk),)),
-            StepShape(0, 0, ((0, logits_rows),), logits_only=True),
-            StepShape(0, 0, ((0, logits_rows),), logprob_rows=logits_rows),
+            StepShape(slots - 1, min((slots - 1) * widest, rows), (Chunk(chunk),)),
+            StepShape(0, 0, (Chunk(logits_rows),), logits_only=True),
+            StepShape(0, 0, (Chunk(logits_rows),), logprob_rows=logits_rows),
             StepShape(slots, rows, logprobs=True),
             StepShape(1, widest),
             StepShape(1, short or widest, widest=short),
             StepShape(1, 1),
         ]
-        if self.cache.indexes:
-            # Sparse attention runs dense at the start of a prompt, so add a chunk at the end of the
-            # context.
-            shapes.append(StepShape(0, 0, ((limits.context, chunk),)))
+        if self.cache.dense_tokens:  # Sparse attention runs dense at the start of a prompt.
+            early = self.chunk(0, min(chunk, self.cache.dense_tokens), padded=True)
+            shapes.append(StepShape(0, 0, (early,)))
         prefills = min(limits.sampled - rows, chunk)
         if prefills:
             # The step that samples the most rows is a full decode batch plus one-token prefills.
-            shapes.append(StepShape(slots - prefills, rows, ((0, 1),) * prefills, logprobs=True))
+            shapes.append(StepShape(slots - prefills, rows, (Chunk(1),) * prefills, logprobs=True))
         if self.drafting:
             shapes += self.drafting.extremes(shapes)
         return list(dict.fromkeys(shapes))
@@ -82,6 +86,15 @@ class StepProgram(StepMemory):
                     shape = StepShape(size, size * width, widest=limits.widest(longest))
                     shapes += [shape, *self.stages(shape, limits.drafts, narrow=True)]
         return list(dict.fromkeys(shapes))
+
+    def short_turns(self) -> list[StepShape]:
+        """The shapes of an agent's turn: a short prefill chunk alone, after a cached prefix."""
+        sizes = range(1, min(_SHORT_TURN, self.limits.chunk) + 1, CHUNK_STEP)
+        return [StepShape(0, 0, (Chunk(self.limits.padded_chunk(x)),)) for x in sizes]
+
+    def chunk(self, start: int, tokens: int, padded: bool) -> Chunk:
+        rows = self.limits.padded_chunk(tokens) if padded else tokens
+        return Chunk(rows, early=rows >= MANY_ROWS and start + tokens <= self.cache.dense_tokens)
 
     def stages(self, shape: StepShape, depth: int, narrow: bool) -> list[StepShape]:
         """Return the shapes of the passes that draft `depth` tokens after a step of this shape."""
@@ -161,7 +174,7 @@ class StepProgram(StepMemory):
             widest = 1 if row == span else shape.widest or self.widest
             segments.append(Segment(range(span), range(row), widest, drafted=widest > 1))
         follows_short = False
-        for start, count in shape.chunks:
+        for count, early in shape.chunks:
             spans, rows = range(span, span + 1), range(row, row + count)
             span, row, is_short = spans.stop, rows.stop, count < MANY_ROWS
             widest = count
@@ -169,7 +182,9 @@ class StepProgram(StepMemory):
                 last = segments.pop()
                 spans, rows = range(last.spans.start, span), range(last.rows.start, row)
                 widest = max(count, last.widest)
-            segments.append(Segment(spans, rows, widest, None if is_short else start))
+            entry = self.inputs.host["spans"][spans.start]
+            positions = None if is_short else partial(_positions, entry)
+            segments.append(Segment(spans, rows, widest, positions, early=early))
             follows_short = is_short
         return segments
 
@@ -184,3 +199,9 @@ class StepProgram(StepMemory):
             step.run(ops.Gather(x=hidden, rows=rows, out=picked))
             logits = self.model.logits(replace(step, prompt_rows=0), picked)
             self.compute_logprobs(step, logits, tokens, wanted, out)
+
+
+def _positions(span: NDArray[np.int32]) -> range:
+    """The positions of a span's tokens, from its entry in the host's copy of the span table."""
+    _, start, count, _ = span.tolist()
+    return range(start, start + count)

@@ -1,7 +1,9 @@
-"""The limits of a step, and the padded shapes for which decode steps are recorded."""
+"""The limits of a step, and the padded shapes for which steps are recorded."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from xrun.kernels.layouts.operand import divide_up, round_up
 
 # Logits of prompt tokens are computed this many rows at a time, to bound their memory.
 LOGITS_ROWS = 32
@@ -10,10 +12,20 @@ _ADAPTIVE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _SHORT_SPAN = 4  # Attention has a cheaper kernel for up to this many decode tokens per sequence.
 # Past this many tokens in a decode step, verifying a draft costs about as much as decoding a token.
 _MEMORY_BOUND_ROWS = 64
+# A prefill chunk is padded to a multiple of this many rows, which is one tile of a DPAS matmul.
+# Coarser sizes would cost a long chunk more time in padding than a replay saves it.
+CHUNK_STEP = 16
 
 # Which forward pass to run: the target model's, or one of the drafter's. Each is recorded
 # separately, so that the number of drafts can vary from step to step.
 Stage = Literal["target", "catch up", "observe", "first draft", "next draft"]
+
+
+class Chunk(NamedTuple):
+    """A prefill chunk's part in the shape of a step. Its start and length are data, as in decode."""
+
+    rows: int  # its tokens, and any padding after them
+    early: bool = False  # as in `Segment`
 
 
 class StepShape(NamedTuple):
@@ -21,7 +33,7 @@ class StepShape(NamedTuple):
 
     decoding: int  # the number of decoding sequences, whose rows come before the prefill chunks
     rows: int  # the total tokens of the decoding sequences, all of which are sampled
-    chunks: tuple[tuple[int, int], ...] = ()  # each prefill chunk, as (start index, token count)
+    chunks: tuple[Chunk, ...] = ()
     logprobs: bool = False
     logits_only: bool = False  # Return every row's logits, and sample nothing.
     logprob_rows: int = 0  # prefill rows that get prompt log-probabilities
@@ -31,6 +43,14 @@ class StepShape(NamedTuple):
     narrow: bool = False  # whether drafts are limited to the first `draft_vocab_size` token ids
     # Selects a duplicate recording, which can be launched while the first is still running.
     second_copy: bool = False
+
+    @property
+    def spans(self) -> int:
+        return self.decoding + len(self.chunks)
+
+    @property
+    def prompt_rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +104,21 @@ class Limits:
             for width in self.widths(bucket)
             if bucket * width >= rows and width >= least_width
         )
+
+    def padded_beside(self, chunks: int, sequences: int, rows: int) -> tuple[int, int]:
+        """Return the padded (decoding sequences, their total rows) of a step with prefill chunks.
+
+        The chunks count towards the batch size, so that the drafter's passes have a common shape.
+        """
+        if not sequences:
+            return 0, 0
+        size = self.bucket(sequences + chunks) - chunks
+        least_width = 2 if rows > sequences else 1
+        width = max(divide_up(rows, size), least_width)
+        return size, min(size * width, self.rows)
+
+    def padded_chunk(self, tokens: int) -> int:
+        return min(round_up(tokens, CHUNK_STEP), self.chunk)
 
     def widest(self, longest: int) -> int:
         """Return `StepShape.widest` for a step with at most `longest` decode tokens per sequence.

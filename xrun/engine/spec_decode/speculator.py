@@ -117,7 +117,8 @@ class Speculator:
                 start = len(sequence.tokens) - count
                 backlog.append(Span(sequence.id, sequence.slot, start, sequence.tokens[start:]))
         narrow = all(self._suits_narrow_head(network.sequence) for network in networks)
-        return batch._replace(drafting=DraftOrder(depth, limits, narrow, backlog))
+        order = DraftOrder(depth, limits, narrow, backlog, self._times_apart(batch))
+        return batch._replace(drafting=order)
 
     def timed(self, batch: Batch, timing: Timing) -> None:
         if not self._limits.adaptive or batch.logits_only:
@@ -125,12 +126,20 @@ class Speculator:
         for counts in self._shared.values():
             counts.decay(_SHARED_DECAY)
         rows, order = sum([len(span.tokens) for span in batch.spans]), batch.drafting
-        if batch.chunks:
-            self._costs.add_prefill(rows, timing)
-        else:
+        if not batch.chunks:
             size, width = self._limits.padded(len(batch.decoding), rows)
             backlog = sum([len(span.tokens) for span in order.backlog])
             self._costs.add_decode(size, width, self._passes(order.depth), backlog, timing)
+        elif order.timed_apart or not order.depth:
+            self._costs.add_prefill(rows, timing)
+
+    def _times_apart(self, batch: Batch) -> bool:
+        if not self._limits.adaptive:
+            return False
+        rows = sum([len(span.tokens) for span in batch.spans])
+        if batch.chunks:
+            return self._costs.wants_prefill_apart(rows)
+        return self._costs.wants_decode_apart(*self._limits.padded(len(batch.decoding), rows))
 
     def _passes(self, depth: int) -> int:
         return min(depth, 1) if self._settings.method == "dflash" else depth

@@ -12,6 +12,8 @@ _MEMORY_BOUND = 16
 _LONG_CHUNK = 32  # the fewest tokens in a prefill that is used to measure the time per token
 # Until it has been timed, a draft pass is assumed to take this share of the target model's time.
 _DRAFTER_SHARE = 0.05
+# Timing the drafter by itself leaves the device idle for a moment, so only every 16th step does.
+_TIMED_APART_EVERY = 16
 
 
 class _Times:
@@ -48,16 +50,29 @@ class StepCosts:
     def add_decode(self, size: int, width: int, passes: int, backlog: int, timing: Timing) -> None:
         self._steps += 1
         step, times = self._steps, self._verify[size, width]
+        target = timing.target
+        if passes and not timing.draft and times.usual:
+            # The time includes drafting, so divide it in the proportion that was last measured.
+            target *= times.usual / (times.usual + passes * self.draft_pass(size))
         if times.usual:
-            surprise = timing.target / self._level / times.usual
+            surprise = target / self._level / times.usual
             self._level *= min(max(surprise, 0.5), 2) ** 0.25
-        times.add(timing.target / self._level, step)
-        if passes:
+        times.add(target / self._level, step)
+        if passes and timing.draft:
             self._passes[size].add(timing.draft / passes / self._level, step)
         if backlog >= _LONG_CHUNK:
             self._backlog_token.add(timing.backlog / backlog / self._level, step)
         for shape in [key for key, x in self._verify.items() if x.last_step < step - _STALE]:
             del self._verify[shape]
+
+    def wants_decode_apart(self, size: int, width: int) -> bool:
+        """Whether a decode step that drafts should time its target and its drafter separately."""
+        passes = self._passes[size]
+        is_known = self._verify[size, width].usual and passes.usual
+        return not is_known or self._steps - passes.last_step >= _TIMED_APART_EVERY - 1
+
+    def wants_prefill_apart(self, rows: int) -> bool:
+        return rows >= _LONG_CHUNK and not self._prefill_row.usual
 
     @property
     def is_blank(self) -> bool:
