@@ -1,4 +1,4 @@
-"""Steps with prefill chunks are padded and replayed, under a GPU's kernel config on the CPU device."""
+"""Steps with prefill chunks are padded and replayed, with a GPU's kernels on the CPU device."""
 
 import gc
 import weakref
@@ -95,9 +95,9 @@ def staggered(engine, requests):
 def test_a_hybrid_with_drafts_prefills_beside_decoding(trained, drafter, as_on_a_gpu, method):
     """Twelve sequences reach a batch size that is padded. Drafts show in what is accepted."""
     source = {"method": method} if method == "mtp" else {"model": str(drafter(method))}
-    options = {"max_num_batched_tokens": 80, "max_num_seqs": 12}
+    options = {"max_num_batched_tokens": 96, "max_num_seqs": 12}
     options["speculative_config"] = source | {"num_speculative_tokens": 2}
-    lengths = (150, 7, 20, 70, 3, 30, 9, 5, 12, 18, 2, 11)
+    lengths = (170, 7, 20, 70, 3, 30, 9, 5, 12, 18, 2, 11)
     requests = [request(trained.passage[:x], 45 - 3 * at) for at, x in enumerate(lengths)]
     engine = start(trained.folder, **options)
     spoil(engine)
@@ -137,7 +137,8 @@ def test_experts_on_the_host(tiny, as_on_a_gpu):
         answer(engine, tokens[:length], 1)
         assert_same_logits(last_logits(engine), expected[length - 1])
     traffic = engine.runner.program.host.traffic
-    assert traffic.staged_bytes and traffic.misses
+    assert traffic.staged_bytes
+    assert traffic.misses
 
 
 @pytest.mark.full

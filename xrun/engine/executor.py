@@ -78,7 +78,7 @@ class Executor:
     def recorded(self, shape: StepShape) -> Launchable:
         """Return the replayable recording of a step of this shape, recording it on first use.
 
-        Graph memory is budgeted only for the common decode shapes. Others replay a list of launches.
+        Graph memory is budgeted only for the common decode shapes. Others replay launch lists.
         """
 
         def step(run: Run) -> None:

@@ -128,7 +128,9 @@ class Runner:
         if not batch.chunks:
             return True
         limits, counts = self.program.limits, [len(span.tokens) for span in batch.chunks]
-        fits = sum(map(limits.padded_chunk, counts)) <= min(limits.chunk, sum(counts) + _MOST_PADDING)
+        fits = sum(map(limits.padded_chunk, counts)) <= min(
+            limits.chunk, sum(counts) + _MOST_PADDING
+        )
         # The places of an image's embeddings are part of the ops that paste them.
         has_images = any(span.images.places for span in batch.chunks if span.images)
         return self.executor.records_prefill and fits and not has_images

@@ -22,7 +22,7 @@ Stage = Literal["target", "catch up", "observe", "first draft", "next draft"]
 
 
 class Chunk(NamedTuple):
-    """A prefill chunk's part in the shape of a step. Its start and length are data, as in decode."""
+    """A prefill chunk's part in the shape of a step. Its start and true length are only data."""
 
     rows: int  # its tokens, and any padding after them
     early: bool = False  # as in `Segment`
