@@ -9,6 +9,7 @@ import torch
 from tests.support.drive import (
     answer,
     answer_all,
+    assert_drafts_match,
     assert_same_logits,
     finish,
     full_but,
@@ -77,6 +78,14 @@ def test_sparse_attention_is_dense_only_in_the_chunks_within_its_budget(tiny, as
         answer(engine, tokens[:length], 1)
         assert_same_logits(last_logits(engine), expected[length - 1])
     assert recorded(engine) == [alone(80, early=True), alone(80)]
+
+
+def test_the_mtp_head_attends_one_position_further_on(trained, as_on_a_gpu):
+    engine = start(trained.folder, max_num_batched_tokens=96, mtp=2)
+    for length in (90, 96 + 81):
+        spoil(engine)
+        assert_drafts_match(engine, trained.folder, prompt(length), steps=0)
+    assert recorded(engine) == [alone(96)]
 
 
 def staggered(engine, requests):

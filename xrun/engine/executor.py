@@ -22,8 +22,8 @@ from xrun.step.shapes import StepShape
 _SHORT_STEP = 16  # A step with more prefill tokens than this sends heartbeats to the watchdog.
 # A GPU's prefill waits for a heartbeat after this many ops × rows: every 32 ops of 2,048 rows.
 _WORK_A_WAIT = 1 << 16
-# Recording a step costs the host as much as running it eagerly a few times, and most shapes that
-# mix prefill and decode never recur. So a shape with prefill chunks first runs eagerly this often.
+# The device idles while a step is recorded, but works beside eager launches, and most mixes of
+# prefill and decode never recur. So a shape with prefill chunks first runs eagerly this often.
 _EAGER_USES = 3
 _MOST_COUNTED = 4096  # the most shapes whose uses are counted
 _MOST_PREFILLS = 48  # the most recordings with prefill chunks that are kept
