@@ -23,7 +23,8 @@ def hadamard(x: Tensor, size: int) -> Tensor:
     matrix = x.new_ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
-    return (x.unflatten(-1, (-1, size)) @ matrix * size**-0.5).flatten(-2)
+    rotated: Tensor = x.unflatten(-1, (-1, size)) @ matrix * size**-0.5
+    return rotated.flatten(-2)
 
 
 @dataclass(frozen=True)

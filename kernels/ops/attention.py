@@ -9,10 +9,10 @@ from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS, MOST_SUBGROUPS, KernelConfig
 from xrun.kernels.layouts.cache_format import hadamard
-from xrun.kernels.layouts.operand import Operand, divide_up
-from xrun.kernels.layouts.pages import Pages
+from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.spans import Segment, Spans
-from xrun.kernels.op import Cases, Launch, Op, Variant, Work, grid, row_stride
+from xrun.kernels.op import Cases, Variant, Work, grid, row_stride
+from xrun.kernels.ops.attention_inputs import AttentionInputs
 from xrun.kernels.ops.flash_attention import flash, tiled
 from xrun.kernels.ops.torch_attention import through_torch
 from xrun.kernels.runtime.kernel import LANES, Constant, Kernel
@@ -22,7 +22,6 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, PROMPT, CaseBu
 # The torch reference takes this many query rows at a time, to avoid a quadratic score matrix.
 _REFERENCE_ROWS = 64
 _USUAL_WINDOW, _WIDEST_CHECKED_WINDOW = 1024, 4096  # The sliding windows of Gemma and of Mistral.
-_UNBOUNDED = 1 << 30
 _FEW_DRAFTS = 4  # Up to this many rows of a sequence, a CPU gains nothing from tiles.
 _PHASES = [DECODING, CHUNKS, PROMPT]
 _USUAL: dict[str, Any] = {"kind": "bfloat16", "size": 64, "sharing": 2}
@@ -34,29 +33,8 @@ def _drafts(widest: int) -> Ranges:
     return ((127, widest), (3, 1), (20, widest - 1))
 
 
-class PagedAttention(Op):
+class PagedAttention(AttentionInputs):
     """Attention over the KV cache, which already holds the step's own keys and values."""
-
-    queries: Tensor  # [the segment's rows, heads, padded head size], rotated as the keys are
-    spans: Spans
-    segment: Segment
-    pages: Pages
-    scale: float
-    out: Operand  # the attention output, which is zero in padding rows
-    gate: Tensor | None = None  # [rows, heads, head size]; its sigmoid multiplies the result
-    # For sparse attention, the KV tiles that PickTiles chose. `spans` is then PickTiles.out.
-    picks: Tensor | None = None
-    is_one_chunk: bool = False  # whether the rows with `picks` are consecutive in one sequence
-    sinks: Tensor | None = None  # [heads]: attention sinks, which add a logit to the softmax
-    first_position: int = 0  # the first position that the cache holds
-    # The sliding window: a row attends only to positions less than this far from its own.
-    window: int | None = None
-    causal: bool = True  # If False, a row also attends to its sequence's later rows in this step.
-    dtype: str = "float32"
-    # The limit on KV splits; tests lower it so that one split covers several chunks of keys.
-    most_splits: int = 64
-    # The most rows per call of torch's attention; test cases set it to force several calls.
-    most_torch_rows: int | None = None
 
     CASES = grid(kind="bfloat16", size=64, sharing=1, ranges=_PHASES)
     CASES += grid(kind="float16", size=128, sharing=7, ranges=_PHASES)
@@ -101,25 +79,6 @@ class PagedAttention(Op):
                 out[rows] *= self.gate[rows].sigmoid()
         self.out.write(out.flatten(1))
 
-    @property
-    def table(self) -> Tensor:
-        return self.spans.table[self.segment.spans.start : self.segment.spans.stop]
-
-    @property
-    def sharing(self) -> int:
-        """The query heads of each KV head."""
-        return self.queries.shape[1] // self.pages.heads
-
-    @property
-    def reach(self) -> dict[str, int]:
-        """How many positions before and after its own a query row may attend to."""
-        behind = self.window - 1 if self.window else _UNBOUNDED
-        return {"behind": behind, "ahead": 0 if self.causal else behind}
-
-    def oldest(self, position: int) -> int:
-        """The first position that a row attends to. Earlier pages may be another sequence's."""
-        return max(self.first_position, position - self.reach["behind"])
-
     def _visible(self, span: int, start: int, count: int) -> Tensor:
         """The cached positions that any of one sequence's query rows attends to."""
         places = torch.arange(self.oldest(start), start + count, device=self.queries.device)
@@ -156,26 +115,6 @@ class PagedAttention(Op):
             yield Variant("torch", through_torch, self.torch_cases, self.dtype)
         yield from super().variants(config)
 
-    def merge(self, config: KernelConfig, partials: Tensor, sinks: Tensor | None) -> Launch:
-        rows, heads, splits, _ = partials.shape
-        format = self.pages.format
-        sizes = {"kPadded": format.padded_size, "kValueRotation": format.value_rotation}
-        group_blocks = max(config.subgroups, rows * self.out.blocks // config.groups)
-        return self.launch(
-            config.kernel("merge", kHead=format.head_size, **sizes),
-            rows * divide_up(self.out.blocks, group_blocks),
-            self.spans,
-            **self.reach,
-            row_base=self.segment.rows.start,
-            partials=partials,
-            heads=heads,
-            splits=splits,
-            sinks=sinks,
-            gate_stride=row_stride(self.gate),
-            gate_head_stride=0 if self.gate is None else self.gate.stride(1),
-            group_blocks=group_blocks,
-        )
-
     def _kernel(self, config: KernelConfig, rows: int, heads: int) -> Kernel:
         """The attention kernel with the fewest sub-groups whose registers hold its accumulators."""
         queries, vectors = rows * heads, divide_up(self.queries.shape[2], LANES)
@@ -204,35 +143,6 @@ class PagedAttention(Op):
         groups = len(self.segment.spans) * divide_up(widest, held_rows) * heads // held_heads
         kernel, stride = self._kernel(config, held_rows, held_heads), row_stride(self.picks)
         return self.in_splits(config, workspace, kernel, groups, config.groups, pick_stride=stride)
-
-    def in_splits(
-        self,
-        config: KernelConfig,
-        workspace: Workspace,
-        kernel: Kernel,
-        groups: int,
-        wanted_groups: int,
-        **arguments: int,
-    ) -> Work:
-        """Launch `groups` work-groups for each of enough splits of the context, and merge them."""
-        rows, heads, padded = self.queries.shape
-        splits = min(divide_up(wanted_groups, groups), self.most_splits)
-        partials = workspace.take("attention partials", rows, heads, splits, padded + 2)
-        yield self.launch(
-            kernel,
-            groups * splits,
-            self.pages,
-            **self.reach,
-            **arguments,
-            spans=self.table,
-            widest=self.segment.widest,
-            row_base=self.segment.rows.start,
-            partials=partials,
-            heads=heads,
-            splits=splits,
-            all_queries=self.queries,
-        )
-        yield self.merge(config, partials, self.sinks)
 
     @classmethod
     def case(

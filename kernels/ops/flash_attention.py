@@ -1,7 +1,6 @@
 """Attention's kernels for blocks of queries: on Xe2's matrix units, and tiled for a CPU."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,11 +8,9 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Launch, Work, row_stride
+from xrun.kernels.ops.attention_inputs import AttentionInputs
 from xrun.kernels.runtime.kernel import LANES, Kernel
 from xrun.kernels.runtime.memory import Workspace
-
-if TYPE_CHECKING:
-    from xrun.kernels.ops.attention import PagedAttention
 
 _MOST_SUBGROUPS = 8
 # A sub-group has 256 registers. Sixteen queries take 16 for their scores, and 16 for each run of
@@ -23,7 +20,7 @@ _MOST_VECTORS, _MOST_SUMS = 4, 8
 _TILED_ROWS, _TILED_QUERIES = 6, 48
 
 
-def flash(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Work:
     runs = op.pages.padded_size // LANES
     own_runs = divide_up(runs, _MOST_SUBGROUPS)
     vectors = min(_MOST_VECTORS, _MOST_SUMS // own_runs)
@@ -50,14 +47,14 @@ def flash(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> W
     yield from _attend(op, config, workspace, kernel, groups, pick_stride=row_stride(op.picks))
 
 
-def tiled(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+def tiled(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Work:
     sizes = {"kQueries": _TILED_QUERIES, "kTall": _TILED_ROWS, "kWide": config.tiles}
     kernel = config.kernel("tiled_attention", **op.pages.constants, **sizes)
     return _attend(op, config, workspace, kernel, config.groups)
 
 
 def _attend(
-    op: "PagedAttention",
+    op: AttentionInputs,
     config: KernelConfig,
     workspace: Workspace,
     kernel: Kernel,
@@ -70,8 +67,8 @@ def _attend(
 
 
 def _join_picks(
-    op: "PagedAttention", config: KernelConfig, workspace: Workspace, block_rows: int
-) -> tuple[Launch, "PagedAttention"]:
+    op: AttentionInputs, config: KernelConfig, workspace: Workspace, block_rows: int
+) -> tuple[Launch, AttentionInputs]:
     """Group a chunk's rows into spans that share a list of picked tiles, and return their op."""
     assert op.picks is not None
     rows, tiles = len(op.queries), op.pages.most_tokens // LANES

@@ -7,7 +7,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +17,9 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS
 from xrun.kernels.op import HostCall, Work
+from xrun.kernels.ops.attention_inputs import AttentionInputs
 from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
-
-if TYPE_CHECKING:
-    from xrun.kernels.ops.attention import PagedAttention
 
 _MOST_MASK = 1 << 26  # the most entries in a mask. A chunk that needs more takes several calls.
 _GROUP_ROWS = 64  # A work-group of oneDNN's kernel takes this many query rows.
@@ -36,7 +33,7 @@ _SAFE_WIDTH = 96  # the next head size above the faulty ones that is reported to
 _TRIES = 3
 
 
-def through_torch(op: "PagedAttention", config: KernelConfig, workspace: Workspace) -> Work:
+def through_torch(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Work:
     """Copy one sequence's KV cache out of its pages, and attend to it with torch."""
     pages, (rows, heads, padded), dtype = op.pages, op.queries.shape, FLOATS[op.dtype]
     partials = workspace.take("attention partials", rows, heads, 1, padded + 2)

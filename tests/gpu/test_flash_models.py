@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 
 
 class EmulatedAttention(SyclBackend):
-    """Only attention is Xe2's, in a 16-bit model's form. All else stays exact, and compiles fast."""
+    """Only attention is Xe2's, as in a 16-bit model. All else stays exact, and compiles fast."""
 
     def __init__(self):
         super().__init__(open_queue(CPU), cpu_configs()[0], Workspace(CPU))

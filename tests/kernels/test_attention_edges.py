@@ -58,7 +58,10 @@ def without_scores(case, build):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_query_sees_exactly_its_tokens(config, form):
     """With equal scores no weight is rounded, so one token too many or too few shows."""
-    case, backend = edge_case(**FORMS[form]), Exact(open_queue(CPU), CONFIGS[config], Workspace(CPU))
+    case, backend = (
+        edge_case(**FORMS[form]),
+        Exact(open_queue(CPU), CONFIGS[config], Workspace(CPU)),
+    )
     assert config.startswith(backend.choose(case(CaseBuilder(CPU))).variant.name)
     assert check(partial(without_scores, case), backend) is None
 

@@ -104,7 +104,7 @@ class _Planner:
     def _check_vision(self) -> None:
         options, images, name = self.options, self.model.images, self.checkpoint.name
         is_default = options.xdrope_layout == EngineOptions.xdrope_layout
-        if not is_default and self.model.config.family != "hunyuan_vl":
+        if not is_default and not self.model.has_xdrope:
             self.notes.append("--xdrope-layout has an effect only on HunyuanOCR.")
         if not options.vision:
             return

@@ -75,8 +75,10 @@ def _dpas_count(code: Sequence[Instruction]) -> int:
     return sum(each.name.startswith("dpas") for each in code)
 
 
-def _flash_passes(op: ops.PagedAttention, launch: Launch, listing: Listing, chunks: float) -> Iterator[Pass]:
-    """The passes of the sub-groups, which together go through the loop over chunks so many times."""
+def _flash_passes(
+    op: ops.PagedAttention, launch: Launch, listing: Listing, chunks: float
+) -> Iterator[Pass]:
+    """The passes of the sub-groups, which in all go through the outer loop `chunks` times."""
     whole, inner = flash_loops(listing)
     runs, subgroups = op.pages.padded_size // LANES, launch.kernel.subgroups
     for_a_run = dict(launch.kernel.constants)["kQueries"] // 8
@@ -105,8 +107,14 @@ def _block_tokens(op: ops.PagedAttention, launch: Launch, length: int) -> list[i
     return tokens * spans
 
 
-def flash_attention(op: ops.PagedAttention, launch: Launch, listing: Listing, length: int) -> Demand:
-    subgroups, heads, blocks = launch.kernel.subgroups, op.pages.heads, _block_tokens(op, launch, length)
+def flash_attention(
+    op: ops.PagedAttention, launch: Launch, listing: Listing, length: int
+) -> Demand:
+    subgroups, heads, blocks = (
+        launch.kernel.subgroups,
+        op.pages.heads,
+        _block_tokens(op, launch, length),
+    )
     token_bytes = op.pages.pool.shape[3] / LANES  # K and V of one head
     # A block's last chunk costs as much as a full one.
     tiles = heads * sum(round_up(divide_up(x, LANES), subgroups) for x in blocks)
